@@ -1,0 +1,74 @@
+"""A model's files, in a folder or from the Hugging Face hub. Nothing in them is run as code."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from engine.errors import ModelError
+
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_HUB_FILES = [
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    _WEIGHT_INDEX,
+]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def locate(cls, model: str) -> Self:
+        """Open the folder `model`, or the hub's model of that id, which is downloaded if need be."""
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            return cls(folder.resolve())._complete()
+        if folder.exists() or model.startswith((".", "/", "~")):
+            raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
+        with suppress(ModelError):
+            return cls(_snapshot(model, offline=True))._complete()
+        return cls(_snapshot(model, offline=False))._complete()
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if the checkpoint has no such file."""
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {self.folder / name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.folder / name} must hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
+        return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
+
+    def _complete(self) -> Self:
+        for path in (self.folder / "config.json", self.folder / "tokenizer.json", *self.weight_files()):
+            if not path.is_file():
+                raise ModelError(f"the model in {self.folder} has no {path.name}")
+        return self
+
+
+def _snapshot(model: str, *, offline: bool) -> Path:
+    # Imported here because it is slow to load, and HTTP workers only ever open folders.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=_HUB_FILES, local_files_only=offline))
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(f"{model} is neither a folder nor a model on the hub") from error
+    except (OSError, errors.HTTPError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise ModelError(f"{model} is not a folder, and downloading it failed: {cause}") from error

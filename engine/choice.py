@@ -1,0 +1,52 @@
+from engine.messages import Candidate, Delta, FinishReason, TokenLogprobs
+from engine.scheduler.sequence import Sample, Sequence
+from engine.text.detokenizer import Detokenizer
+from engine.text.tokenizer import Tokenizer
+
+
+class Choice:
+    """One reply as it is written: turns samples into deltas, and decides where it ends."""
+
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, max_model_len: int) -> None:
+        self.sequence = sequence
+        self._tokenizer = tokenizer
+        self._max_tokens = sequence.plan.params.max_tokens or max_model_len - sequence.prompt_length
+        self._text = Detokenizer(sequence.plan.params.stop)
+        self._held_logprobs: list[TokenLogprobs] = []
+
+    def append(self, sample: Sample) -> Delta:
+        sequence = self.sequence
+        sequence.tokens.append(sample.token_id)
+        text = ""
+        reason: FinishReason | None = None
+        if sample.token_id in sequence.plan.end_token_ids:
+            reason = "stop"
+        else:
+            self._hold_logprobs(sample)
+            may_stop = sequence.output_length >= sequence.plan.params.min_tokens
+            text = self._text.push(self._tokenizer.visible_bytes(sample.token_id), may_stop=may_stop)
+            if self._text.stopped:
+                reason = "stop"
+            elif sequence.output_length >= self._max_tokens:
+                reason = "length"
+
+        if reason and not self._text.stopped:
+            text += self._text.flush()
+            logprobs = self._held_logprobs
+        else:
+            logprobs = self._release_logprobs()
+        return Delta(sequence.request_id, sequence.choice, [sample.token_id], text, logprobs, reason)
+
+    def _hold_logprobs(self, sample: Sample) -> None:
+        if sample.logprob is not None:
+            chosen, *top = (
+                Candidate(token_id, self._tokenizer.token_bytes(token_id), logprob)
+                for token_id, logprob in ((sample.token_id, sample.logprob), *sample.top_logprobs)
+            )
+            self._held_logprobs.append(TokenLogprobs(chosen, top, self._text.decoded_length))
+
+    def _release_logprobs(self) -> list[TokenLogprobs]:
+        # They spell out their tokens, so they wait with the text: a stop string must not leak through them.
+        shown = [held for held in self._held_logprobs if held.text_offset < self._text.released_length]
+        del self._held_logprobs[: len(shown)]
+        return shown

@@ -1,0 +1,49 @@
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from engine.errors import ModelError
+
+Device = Literal["auto", "cpu", "cuda"]
+DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
+KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "triton"]
+Quantization = Literal["none", "int8"]
+
+_CHOICES = {"device": Device, "dtype": DType, "kernels": KernelChoice, "quantization": Quantization}
+_COUNTS = (
+    "block_size",
+    "kv_cache_tokens",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "threads",
+)
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """How to run one model. `None` leaves the choice to the engine, which looks at the machine."""
+
+    model: str
+    device: Device = "auto"
+    dtype: DType = "auto"
+    quantization: Quantization | None = None
+    kernels: KernelChoice = "auto"
+    threads: int | None = None
+    block_size: int = 16
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int | None = None
+    # Engines that share a machine split the memory that one alone would take.
+    memory_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) is not None and value not in get_args(choices):
+                raise ModelError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+        for name in _COUNTS:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ModelError(f"{name} must be at least 1, not {value}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ModelError("gpu_memory_utilization must be above 0 and at most 1")

@@ -1,0 +1,122 @@
+"""The engine's loop, free of torch: schedule, run the model, turn its samples into events."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from engine.cache.hashing import HashChain
+from engine.choice import Choice
+from engine.messages import Event, Finished, Generate, ModelInfo, Started
+from engine.sampling.plan import GenerationDefaults, SamplingPlan
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import Chunk, Sample, Sequence
+from engine.text.tokenizer import Tokenizer
+
+
+class Runner(Protocol):
+    def run(self, chunks: list[Chunk]) -> list[Sample]:
+        """Compute the chunks' KV, and sample for each chunk that yields a token, in order."""
+
+
+@dataclass(slots=True)
+class _Generation:
+    """One request in flight. `choices` holds those that the scheduler has and that have not ended."""
+
+    request: Generate
+    plan: SamplingPlan
+    choices: dict[int, Choice] = field(default_factory=dict)
+    started: bool = False
+    reused_tokens: int = 0
+    prefilled_tokens: int = 0  # the most that ever had KV, so that preemption does not count twice
+    output_tokens: int = 0
+
+
+class EngineCore:
+    def __init__(
+        self,
+        *,
+        info: ModelInfo,
+        identity: bytes,
+        tokenizer: Tokenizer,
+        defaults: GenerationDefaults,
+        scheduler: Scheduler,
+        runner: Runner,
+    ) -> None:
+        self.info = info
+        self.tokenizer = tokenizer
+        self.scheduler = scheduler
+        self._identity = identity
+        self._defaults = defaults
+        self._runner = runner
+        self._generations: dict[str, _Generation] = {}
+
+    @property
+    def request_count(self) -> int:
+        return len(self._generations)
+
+    def add(self, request: Generate) -> None:
+        """Queue a request under an id that is not in flight, or raise `InvalidRequestError`."""
+        self.info.check(request.prompt, request.sampling)
+        generation = _Generation(request, self._defaults.plan(request.sampling))
+        self._generations[request.request_id] = generation
+        self.scheduler.add(self._open_choice(generation, 0))
+
+    def abort(self, request_id: str) -> list[Event]:
+        """End a request now. It is no error if it has ended already."""
+        if request_id not in self._generations:
+            return []
+        generation = self._generations[request_id]
+        for choice in generation.choices.values():
+            self.scheduler.remove(choice.sequence)
+        return [self._finish(generation, aborted=True)]
+
+    def step(self) -> list[Event]:
+        chunks = self.scheduler.schedule()
+        samples = iter(self._runner.run(chunks) if chunks else ())
+        events: list[Event] = []
+        for chunk in chunks:
+            generation = self._generations[chunk.sequence.request_id]
+            if not generation.started:
+                generation.started = True
+                generation.reused_tokens = chunk.start
+                events.append(Started(chunk.sequence.request_id, chunk.start))
+            prefilled = min(chunk.stop, chunk.sequence.prompt_length)
+            generation.prefilled_tokens = max(generation.prefilled_tokens, prefilled)
+            self.scheduler.commit(chunk)
+            if chunk.yields_token:
+                events += self._extend(generation, chunk.sequence, next(samples))
+        return events
+
+    def _extend(self, generation: _Generation, sequence: Sequence, sample: Sample) -> list[Event]:
+        if generation.output_tokens == 0:
+            # The other choices start only now, so that they find the prompt's blocks in the cache.
+            others = range(1, generation.plan.params.n)
+            self.scheduler.add_first([self._open_choice(generation, index) for index in others])
+        generation.output_tokens += 1
+        delta = generation.choices[sequence.choice].append(sample)
+        if delta.finish_reason:
+            self.scheduler.remove(sequence)
+            del generation.choices[sequence.choice]
+        return [delta] if generation.choices else [delta, self._finish(generation, aborted=False)]
+
+    def _open_choice(self, generation: _Generation, index: int) -> Sequence:
+        request = generation.request
+        sequence = Sequence(
+            request_id=request.request_id,
+            choice=index,
+            tokens=list(request.prompt),
+            prompt_length=len(request.prompt),
+            plan=generation.plan,
+            hashes=HashChain(request.salt, self._identity, self.scheduler.pool.block_size),
+        )
+        generation.choices[index] = Choice(sequence, self.tokenizer, self.info.max_model_len)
+        return sequence
+
+    def _finish(self, generation: _Generation, *, aborted: bool) -> Finished:
+        del self._generations[generation.request.request_id]
+        return Finished(
+            request_id=generation.request.request_id,
+            reused_tokens=generation.reused_tokens,
+            computed_prompt_tokens=generation.prefilled_tokens - generation.reused_tokens,
+            output_tokens=generation.output_tokens,
+            aborted=aborted,
+        )

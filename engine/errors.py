@@ -1,0 +1,14 @@
+class ModelError(Exception):
+    """A model cannot be found, read or run with the given settings."""
+
+
+class InvalidRequestError(ValueError):
+    """A request that the model cannot serve. `param` names the field at fault."""
+
+    def __init__(self, message: str, *, param: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and its reply, is longer than the model's context."""

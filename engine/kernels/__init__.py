@@ -1,0 +1,1 @@
+"""The fused operations that models are made of: a torch reference, C++ for CPUs and Triton for GPUs."""

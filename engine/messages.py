@@ -1,0 +1,107 @@
+"""What the engine is asked and what it answers, the same in one process and across its socket."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.errors import ContextLengthError, InvalidRequestError
+from engine.sampling.params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+class Generate(Struct, frozen=True, tag=True):
+    """Continue `prompt`. Cached blocks are shared only among requests with the same `salt`."""
+
+    request_id: str
+    prompt: list[int]
+    sampling: SamplingParams
+    salt: bytes
+
+
+class Abort(Struct, frozen=True, tag=True):
+    request_id: str
+
+
+class Candidate(Struct, frozen=True):
+    """A token, its raw bytes (which may be part of a character) and its log probability."""
+
+    token_id: int
+    raw: bytes
+    logprob: float
+
+
+class TokenLogprobs(Struct, frozen=True):
+    chosen: Candidate
+    top: list[Candidate]
+    text_offset: int
+
+
+class Started(Struct, frozen=True, tag=True):
+    """The request has its first blocks. `reused_tokens` is final: preemption does not change it."""
+
+    request_id: str
+    reused_tokens: int
+
+
+class Delta(Struct, frozen=True, tag=True):
+    """New tokens of one choice. Text and logprobs lag while a character or a stop string is incomplete."""
+
+    request_id: str
+    choice: int
+    token_ids: list[int]
+    text: str
+    logprobs: list[TokenLogprobs]
+    finish_reason: FinishReason | None
+
+
+class Finished(Struct, frozen=True, tag=True):
+    """The last event of a request that ran or was aborted, with the work that was done for it."""
+
+    request_id: str
+    reused_tokens: int
+    computed_prompt_tokens: int
+    output_tokens: int
+    aborted: bool
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The last event of a request that the engine could not take or could not finish."""
+
+    request_id: str
+    message: str
+
+
+Command = Generate | Abort
+Event = Started | Delta | Finished | Failed
+
+
+class ModelInfo(Struct, frozen=True, tag=True):
+    """What a loaded model accepts, and a line for people on how it runs."""
+
+    max_model_len: int
+    vocab_size: int
+    description: str
+
+    def check(self, prompt: list[int], sampling: SamplingParams) -> None:
+        """Raise `InvalidRequestError` unless the model can serve this."""
+        if not prompt:
+            raise InvalidRequestError("The prompt is empty.", param="prompt")
+        reply = sampling.max_tokens or max(sampling.min_tokens, 1)
+        if len(prompt) + reply > self.max_model_len:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the request "
+                f"needs {len(prompt) + reply}: {len(prompt)} for the prompt and {reply} for the reply.",
+                param="prompt",
+            )
+        token_fields = {
+            "prompt": prompt,
+            "logit_bias": list(sampling.logit_bias),
+            "stop_token_ids": sampling.stop_token_ids,
+        }
+        for name, token_ids in token_fields.items():
+            if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
+                raise InvalidRequestError(
+                    f"'{name}' has a token id outside the vocabulary (0 to {self.vocab_size - 1}).",
+                    param=name,
+                )

@@ -1,0 +1,70 @@
+from torch import Tensor
+
+from engine.kernels.layout import Batch, PagedKV
+from engine.kernels.reference import Kernels
+from engine.models.config import LlamaConfig
+from engine.models.rope import rotation_table
+from engine.models.weights import Weights
+from engine.placement import Placement
+
+
+class Llama:
+    def __init__(self, config: LlamaConfig, weights: Weights, placement: Placement, max_length: int) -> None:
+        self.config = config
+        self._kernels = placement.kernels
+        self._activation_dtype = placement.activation_dtype
+        self._rotations = rotation_table(config.rope_parameters, config.head_size, max_length).to(placement.device)
+        self._embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+        self._layers = [
+            _Layer(config, weights, placement.kernels, f"model.layers.{index}")
+            for index in range(config.num_hidden_layers)
+        ]
+        self._norm = weights.vector("model.norm.weight", config.hidden_size)
+        if config.tie_word_embeddings:
+            self._head = weights.product(self._embedding)
+        else:
+            self._head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size)
+
+    def forward(self, token_ids: Tensor, batch: Batch, cache: list[PagedKV]) -> Tensor:
+        """Write the tokens' KV to `cache`, and return their final hidden states."""
+        residual = self._embedding[token_ids].to(self._activation_dtype)
+        update = None
+        for layer, kv in zip(self._layers, cache, strict=True):
+            update = layer.forward(residual, update, self._rotations, kv, batch)
+        return self._kernels.add_rms_norm(residual, update, self._norm, self.config.rms_norm_eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float()
+
+
+class _Layer:
+    def __init__(self, config: LlamaConfig, weights: Weights, kernels: Kernels, name: str) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        query, key = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self._kernels = kernels
+        self._epsilon = config.rms_norm_eps
+        self._scale = config.head_size**-0.5
+        self._attention_norm = weights.vector(f"{name}.input_layernorm.weight", hidden)
+        self._qkv = weights.linear(
+            {f"{attention}.q_proj": query, f"{attention}.k_proj": key, f"{attention}.v_proj": key},
+            hidden,
+            bias=config.attention_bias,
+        )
+        self._output = weights.linear({f"{attention}.o_proj": hidden}, query, bias=config.attention_bias)
+        self._mlp_norm = weights.vector(f"{name}.post_attention_layernorm.weight", hidden)
+        self._gate_up = weights.linear(
+            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, bias=config.mlp_bias
+        )
+        self._down = weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias)
+
+    def forward(
+        self, residual: Tensor, update: Tensor | None, rotations: Tensor, kv: PagedKV, batch: Batch
+    ) -> Tensor:
+        """Returns this layer's last update, which the next norm adds to `residual` as it reads it."""
+        kernels = self._kernels
+        x = kernels.add_rms_norm(residual, update, self._attention_norm, self._epsilon)
+        queries = kernels.rope_and_store(self._qkv(x), rotations, kv, batch)
+        attended = self._output(kernels.attention(queries, kv, batch, self._scale))
+        x = kernels.add_rms_norm(residual, attended, self._mlp_norm, self._epsilon)
+        return self._down(kernels.silu_gate(self._gate_up(x)))

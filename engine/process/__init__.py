@@ -1,0 +1,1 @@
+"""The engine as a supervised process behind a local socket."""

@@ -1,0 +1,57 @@
+"""The engine process. It reads a `Launch` from standard input, and lives until that input closes."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from engine.core import EngineCore
+from engine.errors import ModelError
+from engine.loader import load_engine
+from engine.messages import Generate
+from engine.process.launch import Launch, LoadFailed, Report
+from engine.process.server import EngineServer
+from engine.sampling.params import SamplingParams
+
+
+def main() -> None:
+    # A service manager signals all of our processes at once, but streams still need us while they drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    try:
+        core = load_engine(launch.config)
+    except ModelError as error:
+        _report(LoadFailed(str(error)))
+        return
+    _warm_up(core)
+    gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
+    server = EngineServer(core, Path(launch.socket_path))
+    _report(core.info)
+    server.serve_forever()
+
+
+def _warm_up(core: EngineCore) -> None:
+    """Run one token, so that kernels are compiled and a model that cannot run is never called ready."""
+    core.add(Generate("warm-up", [0], SamplingParams(max_tokens=1), salt=os.urandom(32)))
+    core.step()
+
+
+def _exit_with_supervisor() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def _report(report: Report) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+    sys.stdout.flush()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe from here on
+
+
+if __name__ == "__main__":
+    main()

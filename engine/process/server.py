@@ -1,0 +1,108 @@
+"""Serves one engine to any number of local clients, on one thread: sockets between steps."""
+
+import selectors
+import socket
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from engine.core import EngineCore
+from engine.errors import InvalidRequestError
+from engine.messages import Abort, Command, Event, Failed, Finished, Generate
+from engine.process.framing import frame, take_payloads
+
+MAX_REQUESTS = 4096
+
+_commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+
+
+@dataclass(eq=False)
+class _Client:
+    connection: socket.socket
+    incoming: bytearray = field(default_factory=bytearray)
+    outgoing: bytearray = field(default_factory=bytearray)
+
+
+class EngineServer:
+    def __init__(self, core: EngineCore, socket_path: Path) -> None:
+        self._core = core
+        self._owners: dict[str, _Client] = {}
+        self._selector = selectors.DefaultSelector()
+        socket_path.unlink(missing_ok=True)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(socket_path))
+        self._listener.listen()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def serve_forever(self) -> None:
+        while True:
+            for key, ready in self._selector.select(timeout=0 if self._core.request_count else None):
+                if key.fileobj is self._listener:
+                    self._accept()
+                elif ready & selectors.EVENT_READ:
+                    self._receive(key.data)
+                else:
+                    self._flush(key.data)
+            self._deliver(self._core.step())
+
+    def _accept(self) -> None:
+        client = _Client(self._listener.accept()[0])
+        client.connection.setblocking(False)
+        self._selector.register(client.connection, selectors.EVENT_READ, client)
+        client.outgoing += frame(self._core.info)
+        self._flush(client)
+
+    def _receive(self, client: _Client) -> None:
+        try:
+            data = client.connection.recv(1 << 20)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._drop(client)
+            return
+        client.incoming += data
+        for payload in take_payloads(client.incoming):
+            match _commands.decode(payload):
+                case Generate() as request:
+                    self._owners[request.request_id] = client
+                    self._deliver(self._add(request))
+                case Abort(request_id):
+                    self._deliver(self._core.abort(request_id))
+
+    def _add(self, request: Generate) -> list[Event]:
+        if self._core.request_count >= MAX_REQUESTS:
+            return [Failed(request.request_id, "The model's queue is full.")]
+        try:
+            self._core.add(request)
+        except InvalidRequestError as error:
+            return [Failed(request.request_id, str(error))]
+        return []
+
+    def _deliver(self, events: list[Event]) -> None:
+        by_client: dict[_Client, list[Event]] = defaultdict(list)
+        for event in events:
+            by_client[self._owners[event.request_id]].append(event)
+            if isinstance(event, Finished | Failed):
+                del self._owners[event.request_id]
+        for client, own_events in by_client.items():
+            client.outgoing += frame(own_events)
+            self._flush(client)
+
+    def _flush(self, client: _Client) -> None:
+        try:
+            del client.outgoing[: client.connection.send(client.outgoing)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            client.outgoing.clear()  # the next read finds the connection closed, and drops it
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.outgoing else 0)
+        self._selector.modify(client.connection, wanted, client)
+
+    def _drop(self, client: _Client) -> None:
+        self._selector.unregister(client.connection)
+        client.connection.close()
+        for request_id in [request_id for request_id, owner in self._owners.items() if owner is client]:
+            del self._owners[request_id]
+            self._core.abort(request_id)

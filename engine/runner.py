@@ -1,0 +1,65 @@
+import torch
+from torch import Tensor
+
+from engine.kernels.layout import Batch
+from engine.models.llama import Llama
+from engine.placement import Placement
+from engine.sampling.sampler import sample
+from engine.scheduler.sequence import Chunk, Sample
+
+
+class ModelRunner:
+    """Owns the KV tensors, and runs the scheduler's chunks through the model."""
+
+    def __init__(
+        self, model: Llama, placement: Placement, *, block_count: int, block_size: int, vocab_size: int
+    ) -> None:
+        self.model = model
+        self._device = placement.device
+        self._block_size = block_size
+        self._vocab_size = vocab_size
+        shape = (block_count, model.config.kv_heads, block_size, model.config.head_size)
+        self._cache = [
+            placement.kernels.allocate_kv(shape, placement.dtype, placement.device)
+            for _ in range(model.config.num_hidden_layers)
+        ]
+
+    @torch.inference_mode()
+    def run(self, chunks: list[Chunk]) -> list[Sample]:
+        hidden = self.forward(chunks)
+        last_rows, sequences, row = [], [], -1
+        for chunk in chunks:
+            row += chunk.stop - chunk.start
+            if chunk.yields_token:
+                last_rows.append(row)
+                sequences.append(chunk.sequence)
+        if not sequences:
+            return []
+        # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
+        return sample(self.model.logits(hidden[last_rows])[:, : self._vocab_size], sequences)
+
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        """The final hidden state of every token in the chunks."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        query_starts = [0]
+        size = self._block_size
+        for sequence, start, stop in chunks:
+            token_ids += sequence.tokens[start:stop]
+            positions += range(start, stop)
+            slots += [sequence.blocks[at // size] * size + at % size for at in range(start, stop)]
+            query_starts.append(len(token_ids))
+        tables = [chunk.sequence.blocks for chunk in chunks]
+        width = max(map(len, tables))
+        batch = Batch(
+            positions=self._tensor(positions),
+            slots=self._tensor(slots),
+            query_starts=self._tensor(query_starts),
+            context_lengths=self._tensor([chunk.stop for chunk in chunks]),
+            block_tables=self._tensor([table + [0] * (width - len(table)) for table in tables]),
+        )
+        return self.model.forward(self._tensor(token_ids), batch, self._cache)
+
+    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)

@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.cache.hashing import HashChain
+from engine.sampling.plan import SamplingPlan
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One choice of one request. The first `computed` of its tokens have their KV in `blocks`."""
+
+    request_id: str
+    choice: int
+    tokens: list[int]
+    prompt_length: int
+    plan: SamplingPlan
+    hashes: HashChain
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def yields_token(self) -> bool:
+        return self.stop == len(self.sequence.tokens)
+
+
+class Sample(NamedTuple):
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()

@@ -1,0 +1,65 @@
+"""How many KV blocks to allocate, and how long a context they allow."""
+
+import torch
+
+from engine import machine
+from engine.config import EngineConfig
+from engine.errors import ModelError
+from engine.models.config import LlamaConfig
+from engine.placement import Placement
+
+_SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
+
+
+def token_budget(config: EngineConfig, placement: Placement) -> int:
+    # Every running stream waits for the whole step, and a CPU needs far longer for each token in it.
+    return config.max_num_batched_tokens or (256 if placement.device.type == "cpu" else 4096)
+
+
+def wanted_context(config: EngineConfig, model: LlamaConfig) -> int:
+    if (config.max_model_len or 0) > model.max_position_embeddings:
+        raise ModelError(
+            f"max_model_len is {config.max_model_len}, but the model has only "
+            f"{model.max_position_embeddings} positions"
+        )
+    return config.max_model_len or model.max_position_embeddings
+
+
+def block_count(config: EngineConfig, model: LlamaConfig, placement: Placement) -> int:
+    """Call this with the weights loaded, so that it sees the memory which they leave."""
+    token_bytes = 2 * model.num_hidden_layers * model.kv_heads * model.head_size * placement.dtype.itemsize
+    if placement.device.type == "cuda":
+        room = share = _gpu_room(config, model, placement)
+    else:
+        room = machine.free_memory()
+        share = int(room * _SHARE_OF_FREE_RAM * config.memory_share)
+
+    if config.kv_cache_tokens is None:
+        tokens = min(share // token_bytes, config.max_num_seqs * model.max_position_embeddings)
+    elif config.kv_cache_tokens * token_bytes <= room:
+        tokens = config.kv_cache_tokens
+    else:
+        raise ModelError(
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only "
+            f"{max(room, 0) // token_bytes} tokens"
+        )
+
+    blocks = tokens // config.block_size
+    # One sequence of full length must fit, or it could never finish.
+    needed = config.max_model_len or config.block_size
+    if blocks * config.block_size < needed:
+        raise ModelError(
+            f"the KV cache holds {max(blocks, 0) * config.block_size} tokens in whole blocks, but one request "
+            f"may need {needed}; raise kv_cache_tokens, free some memory or lower max_model_len"
+        )
+    return blocks
+
+
+def _gpu_room(config: EngineConfig, model: LlamaConfig, placement: Placement) -> int:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(placement.device)
+    allowed = int(total * config.gpu_memory_utilization * config.memory_share)
+    # A step's largest tensors: the MLP's activations, and the sampler's copies of the logits.
+    per_token = 4 * (3 * model.intermediate_size + 6 * model.hidden_size)
+    step = token_budget(config, placement) * per_token + config.max_num_seqs * model.vocab_size * 32
+    return min(free, allowed - torch.cuda.memory_reserved(placement.device)) - step

@@ -1,0 +1,44 @@
+import codecs
+
+
+class Detokenizer:
+    """Turns a reply's bytes into text, holding back half characters and what may become a stop string."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.released_length = 0
+        self.stopped = False
+
+    @property
+    def decoded_length(self) -> int:
+        return self.released_length + len(self._held)
+
+    def push(self, data: bytes, *, may_stop: bool = True) -> str:
+        """The text that is safe to show now. Sets `stopped` if a stop string came."""
+        checked = len(self._held)
+        self._held += self._decoder.decode(data)
+        if may_stop:
+            # Only a match that ends in the new text counts: earlier ones were passed over on purpose.
+            starts = [self._held.find(stop, max(0, checked - len(stop) + 1)) for stop in self._stops]
+            if found := [start for start in starts if start >= 0]:
+                self.stopped = True
+                return self._release(min(found))
+        return self._release(self._start_of_possible_stop())
+
+    def flush(self) -> str:
+        """All that was held back, for a reply that ended without a stop string."""
+        self._held += self._decoder.decode(b"", final=True)
+        return self._release(len(self._held))
+
+    def _start_of_possible_stop(self) -> int:
+        for start in range(len(self._held)):
+            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+                return start
+        return len(self._held)
+
+    def _release(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        self.released_length += count
+        return text

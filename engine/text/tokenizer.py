@@ -1,0 +1,125 @@
+
+from collections.abc import Sequence
+
+import jinja2
+import tokenizers
+
+from engine.checkpoint import Checkpoint
+from engine.errors import ContextLengthError, InvalidRequestError, ModelError
+from engine.text.markers import Disguise
+from engine.text.template import ChatTemplate, Message, read_template
+from engine.text.token_bytes import spelling_of
+
+_CHARACTERS_PER_TOKEN = 8  # generous, so that a prompt which fits is nearly always tokenized once
+_CUT_SLACK = 64  # tokens that cutting a text in the middle of a word may add
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer and chat template. Safe to share among threads.
+
+    The inner tokenizer reads every marker (such as `<|im_end|>`) as ordinary text, and knows a secret
+    stand-in for each. Only markers that we swapped for their stand-ins become control tokens.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._inner = _load(checkpoint)
+        self._spell = spelling_of(checkpoint.read_json("tokenizer.json").get("decoder"))
+        self._added = self._inner.get_added_tokens_decoder()
+        self._silent = {token_id for token_id, token in self._added.items() if token.special}
+        self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
+
+        named = _named_tokens(checkpoint)
+        self._bos_token_id = self._inner.token_to_id(named["bos_token"]) if "bos_token" in named else None
+        self.eos_token_id = self._inner.token_to_id(named["eos_token"]) if "eos_token" in named else None
+        source = read_template(checkpoint)
+        self._template = ChatTemplate(source, named) if source else None
+
+        # Some checkpoints do not flag their turn markers as special, but their template gives them away.
+        markers = {
+            token_id: token
+            for token_id, token in self._added.items()
+            if token.special or (token.content.strip() and token.content in (source or ""))
+        }
+        self._control = Disguise(token.content for token in markers.values())
+        self._quoted = Disguise(token.content for token in markers.values())
+        self._marker_ids = self._teach_stand_ins(markers)
+
+    def encode(self, text: str, limit: int) -> list[int]:
+        """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
+        ids = self._encode(self._control.apply(text), limit, add_special_tokens=True)
+        return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
+
+    def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
+        """Tokenize a conversation. Markers inside the messages stay text."""
+        if self._template is None:
+            raise InvalidRequestError("This model has no chat template; send it a plain prompt.", param="messages")
+        quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
+        try:
+            rendered = self._template.render(quoted)
+        except jinja2.TemplateError as error:
+            raise InvalidRequestError(
+                f"The model's chat template refused the messages: {self._quoted.undo(str(error))}",
+                param="messages",
+            ) from error
+        # The template writes BOS where the model wants one.
+        return self._encode(self._quoted.undo(self._control.apply(rendered)), limit, add_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id in self._added:
+            return str(self._added[token_id].content).encode()
+        return self._spell(self._inner.id_to_token(token_id) or "")
+
+    def visible_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a reply: nothing, if it is a control token."""
+        return b"" if token_id in self._silent else self.token_bytes(token_id)
+
+    def _encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        # Growing prefixes, so that a huge prompt costs little more than one which just fits.
+        length = limit * _CHARACTERS_PER_TOKEN
+        while True:
+            # The batch form releases the interpreter lock.
+            [encoding] = self._inner.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            if length >= len(text):
+                return [self._marker_ids.get(token_id, token_id) for token_id in encoding.ids]
+            if len(encoding) > limit + _CUT_SLACK:
+                raise ContextLengthError(
+                    f"This model's maximum context length is {limit} tokens, and the prompt is longer.",
+                    param="prompt",
+                )
+            length *= 2
+
+    def _teach_stand_ins(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
+        """Returns the marker's id for each stand-in's id."""
+        self._inner.add_special_tokens([token.content for token in markers.values()])
+        self._inner.encode_special_tokens = True
+        stand_ins = {
+            token_id: tokenizers.AddedToken(
+                self._control.stand_ins[token.content],
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in markers.items()
+        }
+        self._inner.add_tokens(list(stand_ins.values()))
+        return {self._inner.token_to_id(token.content): token_id for token_id, token in stand_ins.items()}
+
+
+def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    try:
+        inner = tokenizers.Tokenizer.from_str((checkpoint.folder / "tokenizer.json").read_text("utf-8-sig"))
+    except Exception as error:  # the only type that the library raises
+        raise ModelError(f"cannot read tokenizer.json in {checkpoint.folder}: {error}") from error
+    inner.no_truncation()
+    inner.no_padding()
+    return inner
+
+
+def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, as templates refer to them."""
+    settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    return {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
