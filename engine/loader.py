@@ -48,6 +48,10 @@ def load_engine(config: EngineConfig) -> EngineCore:
             pool, token_budget=sizing.token_budget(config, placement), max_running=config.max_num_seqs
         ),
         runner=ModelRunner(
-            model, placement, block_count=pool.block_count, block_size=pool.block_size, vocab_size=info.vocab_size
+            model,
+            placement,
+            block_count=pool.block_count,
+            block_size=pool.block_size,
+            vocab_size=info.vocab_size,
         ),
     )

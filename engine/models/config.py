@@ -51,11 +51,15 @@ class LlamaConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
-        given = {name: value for name, value in checkpoint.read_json("config.json").items() if value is not None}
+        given = {
+            name: value for name, value in checkpoint.read_json("config.json").items() if value is not None
+        }
         if (model_type := given.get("model_type")) != "llama":
             raise ModelError(f"model_type {model_type!r} is not supported; Saltgate runs 'llama' models")
         if "quantization_config" in given:
-            raise ModelError("this checkpoint is already quantized; use the original with --quantization int8")
+            raise ModelError(
+                "this checkpoint is already quantized; use the original with --quantization int8"
+            )
         try:
             return msgspec.convert(_in_current_spelling(given), cls)
         except msgspec.ValidationError as error:

@@ -13,7 +13,9 @@ class Llama:
         self.config = config
         self._kernels = placement.kernels
         self._activation_dtype = placement.activation_dtype
-        self._rotations = rotation_table(config.rope_parameters, config.head_size, max_length).to(placement.device)
+        self._rotations = rotation_table(config.rope_parameters, config.head_size, max_length).to(
+            placement.device
+        )
         self._embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         self._layers = [
             _Layer(config, weights, placement.kernels, f"model.layers.{index}")

@@ -14,7 +14,9 @@ def rotation_table(config: RopeConfig, head_size: int, positions: int) -> Tensor
     elif config.rope_type == "llama3":
         # Slow rotations are stretched, fast ones are kept, and those between are blended.
         turns = config.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = ((turns - config.low_freq_factor) / (config.high_freq_factor - config.low_freq_factor)).clamp(0, 1)
+        kept = ((turns - config.low_freq_factor) / (config.high_freq_factor - config.low_freq_factor)).clamp(
+            0, 1
+        )
         frequencies = kept * frequencies + (1 - kept) * frequencies / config.factor
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=-1)

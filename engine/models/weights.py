@@ -29,7 +29,9 @@ class Weights:
         return self._read(name, (rows, columns)).to(self._placement.device, self._placement.dtype, copy=True)
 
     def vector(self, name: str, length: int) -> Tensor:
-        return self._read(name, (length,)).to(self._placement.device, self._placement.activation_dtype, copy=True)
+        return self._read(name, (length,)).to(
+            self._placement.device, self._placement.activation_dtype, copy=True
+        )
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Product:
         """One product for the named layers, which share their input; their outputs lie side by side."""

@@ -57,7 +57,9 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
             row.masked_fill_(row < _least_kept(row, distribution), 0)
 
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    noise = cumulative.new_tensor([[one.plan.noise(one.choice, one.output_length, "token")] for one in sequences])
+    noise = cumulative.new_tensor(
+        [[one.plan.noise(one.choice, one.output_length, "token")] for one in sequences]
+    )
     tokens = torch.searchsorted(cumulative, noise * cumulative[:, -1:], right=True)
     return tokens.squeeze(-1).clamp_(max=logits.shape[-1] - 1)
 
@@ -82,4 +84,6 @@ def _least_kept(probabilities: Tensor, distribution: Distribution) -> Tensor:
 
 def _with_logprobs(token: int, logprobs: Tensor, sequence: Sequence) -> Sample:
     top = logprobs.topk(min(sequence.plan.params.logprobs or 0, len(logprobs)))
-    return Sample(token, logprobs[token].item(), tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+    return Sample(
+        token, logprobs[token].item(), tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+    )

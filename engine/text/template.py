@@ -40,7 +40,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt that asks for the assistant's next turn. Raises `jinja2.TemplateError`."""
-        return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        return self._template.render(
+            messages=messages, add_generation_prompt=True, tools=None, documents=None
+        )
 
 
 class _GenerationTag(Extension):

@@ -1,4 +1,3 @@
-
 from collections.abc import Sequence
 
 import jinja2
@@ -52,7 +51,9 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
         """Tokenize a conversation. Markers inside the messages stay text."""
         if self._template is None:
-            raise InvalidRequestError("This model has no chat template; send it a plain prompt.", param="messages")
+            raise InvalidRequestError(
+                "This model has no chat template; send it a plain prompt.", param="messages"
+            )
         quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
         try:
             rendered = self._template.render(quoted)

@@ -19,7 +19,9 @@ class Kernels:
     description = "torch reference operations"
     has_own_threads = False
 
-    def allocate_kv(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> PagedKV:
+    def allocate_kv(
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
+    ) -> PagedKV:
         return PagedKV(*(torch.empty(shape, dtype=dtype, device=device) for _ in range(2)))
 
     def dense_product(self, weight: Tensor) -> Product:
@@ -40,7 +42,9 @@ class Kernels:
         if update is not None:
             residual += update
         wide = residual.float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(residual.dtype)
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(
+            residual.dtype
+        )
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)

@@ -1,0 +1,16 @@
+// Compiled once for each instruction set, with INSTRUCTION_SET as its name.
+//
+// Everything included here has internal linkage and uses no template of the standard library. Otherwise the
+// linker could keep the AVX-512 copy of a shared function, and run it on a processor without AVX-512.
+#include "instruction_set.h"
+
+#include "attention.h"
+#include "int8_product.h"
+#include "rowwise.h"
+
+namespace saltgate {
+
+const InstructionSet INSTRUCTION_SET = {add_rms_norm,   silu_gate,      quantize_row,
+                                        multiply_panel, rope_and_store, attend};
+
+}  // namespace saltgate

@@ -1,0 +1,144 @@
+#include "kernels.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#ifdef HAS_X86_KERNELS
+#include <cpuid.h>
+#endif
+
+namespace saltgate {
+namespace {
+
+constexpr Size kRowsPerTask = 8;
+constexpr Size kRowsPerProductTask = 128;  // few enough to stay in the L2 cache while panels stream by
+
+Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
+
+template <class T>
+void grow(std::vector<T>& buffer, Size size) {
+  if (static_cast<Size>(buffer.size()) < size) buffer.resize(size);
+}
+
+std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
+  std::vector<std::pair<std::string, const InstructionSet*>> sets;
+#ifdef HAS_X86_KERNELS
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni")) {
+      sets.emplace_back("avx512_vnni", &avx512_vnni);
+    }
+    sets.emplace_back("avx2", &avx2);
+  }
+#endif
+  sets.emplace_back("portable", &portable);
+  return sets;
+}
+
+const InstructionSet& find_set(const std::string& wanted) {
+  for (const auto& [name, set] : usable_sets()) {
+    if (name == wanted) return *set;
+  }
+  throw std::invalid_argument("this processor cannot run " + wanted);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& entry : usable_sets()) names.push_back(entry.first);
+  return names;
+}
+
+Kernels::Kernels(const std::string& instruction_set, int threads)
+    : set_(find_set(instruction_set)), pool_(threads), scratch_(threads) {}
+
+template <class Body>
+void Kernels::for_each_row(Size rows, const Body& body) {
+  pool_.run(parts(rows, kRowsPerTask), [&](Size task, int thread) {
+    const Size stop = std::min(rows, (task + 1) * kRowsPerTask);
+    for (Size row = task * kRowsPerTask; row < stop; ++row) body(row, thread);
+  });
+}
+
+void Kernels::reserve_scratch(Size floats) {
+  for (auto& buffer : scratch_) grow(buffer, floats);
+}
+
+void Kernels::add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
+                           Size width, float* output) {
+  for_each_row(rows, [&](Size row, int) {
+    const Size at = row * width;
+    set_.add_rms_norm(residual + at, update ? update + at : nullptr, weight, epsilon, width, output + at);
+  });
+}
+
+void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* output) {
+  for_each_row(rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
+}
+
+void Kernels::int8_product(const PackedWeights& weights, const float* input, Size rows, float* output) {
+  const Size depth = weights.depth;
+  reserve_scratch(depth);
+  grow(quantized_, rows * depth);
+  grow(row_scales_, rows);
+  for_each_row(rows, [&](Size row, int thread) {
+    row_scales_[row] = set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * depth]);
+  });
+
+  const Size panels = parts(weights.outputs, kPanelWidth);
+  pool_.run(parts(rows, kRowsPerProductTask) * panels, [&](Size task, int) {
+    const Size row = task / panels * kRowsPerProductTask, column = task % panels * kPanelWidth;
+    set_.multiply_panel({&quantized_[row * depth], &row_scales_[row], std::min(kRowsPerProductTask, rows - row),
+                         depth, weights.panels + column * depth, weights.scales + column, weights.sums + column,
+                         output + row * weights.outputs + column, weights.outputs,
+                         std::min(kPanelWidth, weights.outputs - column)});
+  });
+}
+
+void Kernels::rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
+                             const Batch& batch, float* queries) {
+  const Size size = kv.head_size;
+  for_each_row(batch.tokens, [&](Size token, int) {
+    set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size, rotations + batch.positions[token] * size,
+                        heads, kv, batch.slots[token], queries + token * heads * size);
+  });
+}
+
+void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
+                        float* output) {
+  // A row is a token with one of the heads that share a KV head. Rows are numbered through the batch.
+  const Size group = heads / kv.kv_heads;
+  tiles_.clear();
+  for (Size sequence = 0; sequence < batch.sequences; ++sequence) {
+    const Size stop = batch.query_starts[sequence + 1] * group;
+    for (Size row = batch.query_starts[sequence] * group; row < stop; row += kAttentionRows) {
+      tiles_.push_back({sequence, row, std::min(kAttentionRows, stop - row)});
+    }
+  }
+  reserve_scratch(kAttentionRows * (batch.table_width * kv.block_size + kScorePadding));
+
+  const Size tile_count = tiles_.size();
+  pool_.run(kv.kv_heads * tile_count, [&](Size task, int thread) {
+    const TilePlace& place = tiles_[task % tile_count];
+    AttentionTile tile;
+    tile.row_count = place.row_count;
+    tile.kv_head = task / tile_count;
+    tile.blocks = batch.block_tables + place.sequence * batch.table_width;
+    tile.scale = scale;
+    tile.scores = scratch_[thread].data();
+    for (Size r = 0; r < place.row_count; ++r) {
+      const Size token = (place.first_row + r) / group;
+      const Size head = tile.kv_head * group + (place.first_row + r) % group;
+      tile.queries[r] = queries + (token * heads + head) * kv.head_size;
+      tile.outputs[r] = output + (token * heads + head) * kv.head_size;
+      tile.visible[r] = batch.positions[token] + 1;
+    }
+    set_.attend(kv, tile);
+  });
+}
+
+}  // namespace saltgate

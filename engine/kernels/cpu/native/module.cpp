@@ -1,0 +1,75 @@
+// Python bindings. Tensors arrive as addresses, which kernels.py has checked: the buffer protocol would cost
+// more than a small kernel does, and this way nothing here is linked to torch.
+//
+// The interpreter lock stays held, which is what keeps a Kernels object to one caller at a time.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace saltgate;
+
+namespace {
+
+using Address = std::uintptr_t;
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.def("instruction_sets", instruction_sets);
+
+  nb::enum_<Element>(module, "Element")
+      .value("float32", Element::float32)
+      .value("float16", Element::float16)
+      .value("bfloat16", Element::bfloat16);
+
+  nb::class_<PagedKV>(module, "PagedKV")
+      .def("__init__", [](PagedKV* self, Address keys, Address values, Element element, Size kv_heads,
+                          Size block_size, Size head_size) {
+        new (self) PagedKV{at<void>(keys), at<void>(values), element, kv_heads, block_size, head_size};
+      });
+
+  nb::class_<Batch>(module, "Batch")
+      .def("__init__", [](Batch* self, Address positions, Address slots, Address query_starts,
+                          Address block_tables, Size tokens, Size sequences, Size table_width) {
+        using Index = std::int32_t;
+        new (self) Batch{at<Index>(positions), at<Index>(slots), at<Index>(query_starts), at<Index>(block_tables),
+                         tokens, sequences, table_width};
+      });
+
+  nb::class_<PackedWeights>(module, "PackedWeights")
+      .def("__init__", [](PackedWeights* self, Address panels, Address scales, Address sums, Size outputs,
+                          Size depth) {
+        new (self) PackedWeights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
+      });
+
+  nb::class_<Kernels>(module, "Kernels")
+      .def(nb::init<const std::string&, int>())
+      .def("add_rms_norm",
+           [](Kernels& self, Address residual, Address update, Address weight, float epsilon, Size rows,
+              Size width, Address output) {
+             self.add_rms_norm(at(residual), at(update), at(weight), epsilon, rows, width, at(output));
+           })
+      .def("silu_gate",
+           [](Kernels& self, Address gate_up, Size rows, Size width, Address output) {
+             self.silu_gate(at(gate_up), rows, width, at(output));
+           })
+      .def("int8_product",
+           [](Kernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
+             self.int8_product(weights, at(input), rows, at(output));
+           })
+      .def("rope_and_store",
+           [](Kernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv, const Batch& batch,
+              Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); })
+      .def("attention",
+           [](Kernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
+              Address output) { self.attention(at(queries), heads, kv, batch, scale, at(output)); });
+}

@@ -1,0 +1,111 @@
+// Vectors of the widest kind that this compilation may use. `W` is a number of lanes; 1 serves for tails.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "instruction_set.h"
+
+namespace saltgate {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+template <class T, int W>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * W)));
+};
+template <class T, int W = kLanes>
+using Vector = typename VectorOf<T, W>::type;
+template <int W = kLanes>
+using Floats = Vector<float, W>;
+
+// A number as a type, to hand to generic lambdas.
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls `body` with `count`, which is from 1 to Most, as a Constant.
+template <int Most, class Body>
+inline void with_constant(Size count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
+// Calls `body(index, Constant<lanes>)` over whole vectors, then over the rest one at a time.
+template <class Body>
+inline void for_each_vector(Size count, Body body) {
+  Size index = 0;
+  for (; index + kLanes <= count; index += kLanes) body(index, Constant<kLanes>{});
+  for (; index < count; ++index) body(index, Constant<1>{});
+}
+
+template <class T>
+inline T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+inline T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class To>
+inline To read(const void* source) {
+  To value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void write(void* target, T value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+template <int W>
+inline float sum_of(Floats<W> vector) {
+  float sum = 0;
+  for (int lane = 0; lane < W; ++lane) sum += vector[lane];
+  return sum;
+}
+
+template <int W>
+inline float max_of(Floats<W> vector) {
+  float most = vector[0];
+  for (int lane = 1; lane < W; ++lane) most = larger(most, vector[lane]);
+  return most;
+}
+
+// Adding this to a small float leaves the nearest integer in the low bits of the mantissa.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+// e^x as 2^n * e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r. Good to 3e-7; 0 below -87.
+template <int W>
+inline Floats<W> exp(Floats<W> x) {
+  using Bits = Vector<std::uint32_t, W>;
+  const Floats<W> zero = {};
+  const Floats<W> bounded = smaller(larger(x, zero - 87.0f), zero + 88.0f);
+  const Floats<W> shifted = bounded * 1.44269504f + kRoundingShift;
+  const Floats<W> n = shifted - kRoundingShift;
+  const Floats<W> r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
+  Floats<W> series = r * (1.0f / 720) + 1.0f / 120;
+  series = ((((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
+  const Floats<W> power = (Floats<W>)(((Bits)shifted + 127) << 23);
+  return x < -87.0f ? zero : series * power;
+}
+
+}  // namespace
+}  // namespace saltgate
