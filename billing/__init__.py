@@ -1,0 +1,1 @@
+"""Tenants, prices, usage and money. No HTTP and no torch."""

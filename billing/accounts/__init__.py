@@ -1,0 +1,1 @@
+"""Tenants, their API keys and cache salts, and the operator key."""

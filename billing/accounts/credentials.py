@@ -1,0 +1,21 @@
+import hashlib
+import hmac
+import secrets
+
+TENANT_KEY_PREFIX = "sk-sg-"
+ADMIN_KEY_PREFIX = "sk-sg-admin-"
+
+
+def new_secret(prefix: str) -> str:
+    return prefix + secrets.token_hex(24)
+
+
+def hash_secret(secret: str) -> bytes:
+    # A slow hash would add nothing: 192 random bits cannot be guessed.
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def cache_salt(server_secret: bytes, tenant_id: str, subdivision: str = "") -> bytes:
+    """The salt of a tenant's cache. The caller's `subdivision` can only select a part of that space."""
+    tenant_salt = hmac.digest(server_secret, tenant_id.encode(), "sha256")
+    return hmac.digest(tenant_salt, subdivision.encode(), "sha256")

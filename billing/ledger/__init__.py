@@ -1,0 +1,1 @@
+"""An append-only, double-entry account of every change to a balance."""

@@ -1,0 +1,1 @@
+"""One durable record for each request, and the rollups that reports read."""

@@ -1,0 +1,85 @@
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from typing import Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from billing.errors import InvalidInputError
+from billing.fields import checked_time
+from billing.metering.schemas import Bucket, Dimension
+
+T = TypeVar("T")
+
+_BUCKETS: dict[str, Bucket] = {
+    "15m": "15m",
+    "hour": "hour",
+    "1h": "hour",
+    "day": "day",
+    "1d": "day",
+    "month": "month",
+}
+_DIMENSIONS: dict[str, Dimension] = {
+    "tenant": "tenant_id",
+    "tenant_id": "tenant_id",
+    "key": "key_id",
+    "key_id": "key_id",
+    "model": "model",
+}
+# A plus sign that nobody escaped in the URL arrives as a space.
+_OFFSET_AFTER_SPACE = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageQuery:
+    """The range is half-open. Hours, days and months are those of `timezone`."""
+
+    tenant_id: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None
+    bucket: Bucket = "day"
+    group_by: Sequence[Dimension] = ()
+    timezone: tzinfo = UTC
+
+    def __post_init__(self) -> None:
+        if self.start and self.end and self.start > self.end:
+            raise InvalidInputError("'from' must not be after 'to'.", param="from")
+
+    @classmethod
+    def parse(
+        cls, *, tenant_id: str, start: str, end: str, bucket: str, group_by: list[str], timezone: str
+    ) -> Self:
+        """From text, where an empty value is the default."""
+        zone = _zone(timezone or "UTC")
+        names = ",".join(group_by).replace(",", " ").split()
+        return cls(
+            tenant_id=tenant_id or None,
+            start=_time(start, zone, "from") if start else None,
+            end=_time(end, zone, "to") if end else None,
+            bucket=_one_of(_BUCKETS, bucket or "day", "bucket"),
+            group_by=list(dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)),
+            timezone=zone,
+        )
+
+
+def _one_of(choices: Mapping[str, T], name: str, param: str) -> T:
+    if name not in choices:
+        raise InvalidInputError(f"'{param}' takes {', '.join(choices)}; not {name!r}.", param=param)
+    return choices[name]
+
+
+def _zone(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        message = f"'timezone' must be an IANA name such as Europe/Paris, not {name!r}."
+        raise InvalidInputError(message, param="timezone") from None
+
+
+def _time(text: str, zone: tzinfo, param: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(_OFFSET_AFTER_SPACE.sub(r"\1+\2", text.strip().upper()))
+    except ValueError:
+        message = f"'{param}' must be a date or a time such as 2027-01-31T12:00:00Z, not {text!r}."
+        raise InvalidInputError(message, param=param) from None
+    return checked_time(moment if moment.tzinfo else moment.replace(tzinfo=zone), param)

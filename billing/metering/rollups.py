@@ -1,0 +1,44 @@
+"""Usage summed by quarter of an hour, which makes a day exact in every time zone."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from billing.metering.schemas import UsageRecord
+
+WIDTH = timedelta(minutes=15)
+REQUEST_METER = "request"
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class RollupKey(NamedTuple):
+    tenant_id: str
+    start: datetime
+    billing_epoch: int
+    key_id: str
+    model: str
+    tier: str
+    price_id: str
+    meter: str
+    ttl: str
+
+
+def round_down(moment: datetime) -> datetime:
+    return _EPOCH + (moment - _EPOCH) // WIDTH * WIDTH
+
+
+def round_up(moment: datetime) -> datetime:
+    return _EPOCH - (_EPOCH - moment) // WIDTH * WIDTH
+
+
+def roll_up(records: Iterable[UsageRecord], epochs: Mapping[str, int]) -> Counter[RollupKey]:
+    quantities: Counter[RollupKey] = Counter()
+    for record in records:
+        start, epoch = round_down(record.created_at), epochs[record.tenant_id]
+        line = (record.tenant_id, start, epoch, record.key_id, record.model, record.tier, record.price_id)
+        for meter, ttl, quantity in ((REQUEST_METER, "", 1), *record.tokens.counts()):
+            if quantity:
+                quantities[RollupKey(*line, meter, ttl)] += quantity
+    return quantities

@@ -1,0 +1,45 @@
+from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, Table, Text
+
+from billing.accounts.tables import api_keys, tenants
+from billing.prices.tables import prices
+from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
+from billing.tokens import Tokens
+
+usage_records = Table(
+    "usage_records",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant_id", ForeignKey(tenants.c.id), nullable=False),
+    Column("key_id", ForeignKey(api_keys.c.id), nullable=False),
+    Column("model", Text, nullable=False),
+    Column("route", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("tier", Text, nullable=False),
+    Column("tokens", StructColumn(Tokens), nullable=False),
+    Column("price_id", ForeignKey(prices.c.id), nullable=False),
+    Column("cost", AmountColumn, nullable=False),
+    Column("currency", Text, nullable=False),
+    Column("billing_epoch", Integer, nullable=False),
+    Column("created_at", TimeColumn, nullable=False),
+    Column("finished_at", TimeColumn, nullable=False),
+    Index(None, "tenant_id", "id"),  # a page of one tenant's requests
+    info={"noun": "request"},
+)
+
+# Rollups hold counts and a price's id, never money. Integers add up exactly in any database, and a
+# price never changes, so the cost can always be worked out again.
+usage_rollups = Table(
+    "usage_rollups",
+    metadata,
+    Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
+    Column("start", TimeColumn, primary_key=True),
+    Column("billing_epoch", Integer, primary_key=True),
+    Column("key_id", ForeignKey(api_keys.c.id), primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("tier", Text, primary_key=True),
+    Column("price_id", ForeignKey(prices.c.id), primary_key=True),
+    Column("meter", Text, primary_key=True),  # a token class, or "request"
+    Column("ttl", Text, primary_key=True),
+    Column("quantity", BigInteger, nullable=False),
+    Index(None, "start"),  # a period's usage over all tenants
+)

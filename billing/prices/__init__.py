@@ -1,0 +1,1 @@
+"""Dated, immutable prices, and the one function that turns tokens into money."""

@@ -1,0 +1,27 @@
+from collections import defaultdict
+from datetime import datetime
+
+from billing.accounts.schemas import Caller
+from billing.prices.schemas import Price
+
+
+class PriceBook:
+    """Prices in memory, to find the one in force without asking the database."""
+
+    def __init__(self) -> None:
+        self._histories: dict[tuple[str, str, str | None], list[Price]] = defaultdict(list)  # latest first
+
+    def update(self, price: Price) -> None:
+        history = self._histories[price.model, price.currency, price.tenant_id]
+        history[:] = [other for other in history if other.id != price.id]
+        if price.withdrawn_at is None:
+            history.append(price)
+            history.sort(key=lambda entry: (entry.effective_from, entry.id), reverse=True)
+
+    def in_force(self, model: str, caller: Caller, moment: datetime) -> Price | None:
+        """The tenant's own price if it has one, or else the list price in its currency."""
+        for owner in (caller.tenant_id, None):
+            for price in self._histories.get((model, caller.currency, owner), ()):
+                if price.effective_from <= moment:
+                    return price
+        return None

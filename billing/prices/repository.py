@@ -1,0 +1,27 @@
+from billing.prices.schemas import Price
+from billing.prices.tables import prices
+from billing.store.installation import next_revision
+from billing.store.transaction import Page, PageRequest, Transaction, matching
+
+
+async def add_price(tx: Transaction, price: Price) -> None:
+    await tx.add(prices, price, revision=await next_revision(tx))
+
+
+async def get_price(tx: Transaction, price_id: str) -> Price:
+    return await tx.get(prices, Price, price_id)
+
+
+async def list_prices(
+    tx: Transaction, page: PageRequest, *, model: str | None = None, tenant_id: str | None = None
+) -> Page[Price]:
+    return await tx.page(prices, Price, page, *matching(prices, model=model, tenant_id=tenant_id))
+
+
+async def mark_withdrawn(tx: Transaction, price_id: str) -> None:
+    standing = prices.update().where(prices.c.id == price_id, prices.c.withdrawn_at.is_(None))
+    await tx.connection.execute(standing.values(withdrawn_at=tx.now, revision=await next_revision(tx)))
+
+
+async def prices_changed_since(tx: Transaction, revision: int) -> list[Price]:
+    return await tx.all(prices, Price, prices.c.revision > revision)

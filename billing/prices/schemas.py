@@ -1,0 +1,62 @@
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from billing.amounts import Amount
+from billing.fields import Label
+from billing.tokens import Count, Tokens
+
+DEFAULT_IMPLICIT_TTL = "30m"
+
+
+class Rates(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a million tokens of each class cost. `cache_write` is by TTL, such as "5m" or "1h"."""
+
+    input: Amount
+    output: Amount
+    cache_read: Amount
+    cache_write: dict[str, Amount] = {}
+
+    def cost(self, tokens: Tokens) -> Amount:
+        """The one pricing function: records, reports and the ledger all go through it."""
+        return sum((self._rate(count).per_million(count.tokens) for count in tokens.counts()), Amount())
+
+    def _rate(self, count: Count) -> Amount:
+        match count.token_class:
+            case "uncached":
+                return self.input
+            case "cache_read":
+                return self.cache_read
+            case "cache_write":
+                return self.cache_write[count.ttl]
+            case "output":
+                return self.output
+
+
+class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
+    """Without `tenant_id` it is the list price. `currency` defaults to the tenant's, or to USD."""
+
+    model: Label
+    per_million: Rates
+    tenant_id: str | None = None
+    currency: str | None = None
+    effective_from: Annotated[datetime, Meta(tz=True)] | None = None
+    min_cache_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1024
+    implicit_ttl: str | None = DEFAULT_IMPLICIT_TTL
+
+
+class Price(Struct, frozen=True):
+    """`starter` marks a price that Saltgate made up at first start."""
+
+    id: str
+    model: str
+    tenant_id: str | None
+    currency: str
+    per_million: Rates
+    min_cache_tokens: int
+    implicit_ttl: str | None
+    starter: bool
+    effective_from: datetime
+    created_at: datetime
+    withdrawn_at: datetime | None

@@ -1,0 +1,1 @@
+"""The database under all of billing: connections, transactions and column types."""

@@ -1,0 +1,70 @@
+"""Column types that behave the same on PostgreSQL and SQLite."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import JSON, DateTime, Dialect, MetaData, Numeric, Text, TypeDecorator
+from sqlalchemy.types import TypeEngine
+
+from billing.amounts import Amount, decode_amount, encode_amount
+
+T = TypeVar("T")
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+
+class AmountColumn(TypeDecorator[Amount]):
+    """NUMERIC on PostgreSQL. SQLite would make that a float, so there it is text, never summed in SQL."""
+
+    impl = Text
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        return dialect.type_descriptor(Text() if dialect.name == "sqlite" else Numeric())
+
+    def process_bind_param(self, value: Amount | None, dialect: Dialect) -> Decimal | str | None:
+        if value is None:
+            return None
+        return str(value) if dialect.name == "sqlite" else Decimal(str(value))
+
+    def process_result_value(self, value: Decimal | str | None, dialect: Dialect) -> Amount | None:
+        return None if value is None else Amount(value)
+
+
+class TimeColumn(TypeDecorator[datetime]):
+    """An instant, in UTC. SQLite keeps no zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=value.tzinfo or UTC)
+
+
+class StructColumn(TypeDecorator[T]):
+    """A struct that is only ever read whole, as JSON."""
+
+    impl = JSON
+    cache_ok = True
+
+    def __init__(self, struct: type[T]) -> None:
+        super().__init__()
+        self.struct = struct
+
+    def process_bind_param(self, value: T | None, dialect: Dialect) -> object:
+        return msgspec.to_builtins(value, enc_hook=encode_amount)
+
+    def process_result_value(self, value: object, dialect: Dialect) -> T:
+        return msgspec.convert(value, self.struct, dec_hook=decode_amount)

@@ -1,0 +1,33 @@
+"""The one row that belongs to the installation as a whole."""
+
+from sqlalchemy import BigInteger, Column, Integer, LargeBinary, Table, select
+
+from billing.store.columns import metadata
+from billing.store.transaction import Transaction
+
+installation = Table(
+    "installation",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("salt_secret", LargeBinary, nullable=False),
+    Column("revision", BigInteger, nullable=False),
+)
+
+
+async def salt_secret(tx: Transaction) -> bytes:
+    return bytes((await tx.connection.execute(select(installation.c.salt_secret))).scalar_one())
+
+
+async def current_revision(tx: Transaction) -> int:
+    return int((await tx.connection.execute(select(installation.c.revision))).scalar_one())
+
+
+async def next_revision(tx: Transaction) -> int:
+    """The number to stamp on a row that workers cache.
+
+    The update locks the row until commit, so revisions become visible in order and a worker skips none.
+    """
+    bump = (
+        installation.update().values(revision=installation.c.revision + 1).returning(installation.c.revision)
+    )
+    return int((await tx.connection.execute(bump)).scalar_one())

@@ -1,0 +1,79 @@
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Table, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from billing.errors import NotFoundError
+
+MAX_PAGE_SIZE = 1000
+
+T = TypeVar("T")
+Row = TypeVar("Row", bound=Struct)
+
+
+class Page(Struct, Generic[T], frozen=True):
+    """Newest first. Pass `next_cursor` as `cursor` for more; it is null on the last page."""
+
+    data: list[T]
+    next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    limit: int = 100
+    cursor: str | None = None
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """An open transaction, and the time at which all that it does happens.
+
+    Its helpers read a table's rows into a struct whose fields are named after the columns.
+    """
+
+    connection: AsyncConnection
+    now: datetime
+
+    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+        """An INSERT that can say what to do on a conflict."""
+        return sqlite.insert(table) if self.connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+    async def add(self, table: Table, row: Struct, **more: object) -> None:
+        await self.connection.execute(table.insert().values(**values_of(row), **more))
+
+    async def all(
+        self, table: Table, struct: type[Row], *where: ColumnElement[bool], limit: int | None = None
+    ) -> list[Row]:
+        """The matching rows, newest first."""
+        columns = (table.c[name] for name in struct.__struct_fields__)
+        rows = await self.connection.execute(
+            select(*columns).where(*where).order_by(table.c.id.desc()).limit(limit)
+        )
+        return [struct(**row) for row in rows.mappings()]
+
+    async def get(self, table: Table, struct: type[Row], row_id: str) -> Row:
+        # No id of ours has a control character, and PostgreSQL cannot even compare one with a NUL.
+        found = row_id.isprintable() and await self.all(table, struct, table.c.id == row_id)
+        if not found:
+            raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
+        return found[0]
+
+    async def page(
+        self, table: Table, struct: type[Row], request: PageRequest, *where: ColumnElement[bool]
+    ) -> Page[Row]:
+        older = [table.c.id < request.cursor] if request.cursor else []
+        rows: list[Any] = await self.all(table, struct, *where, *older, limit=request.limit + 1)
+        return Page(rows[: request.limit], rows[request.limit - 1].id if len(rows) > request.limit else None)
+
+
+def values_of(row: Struct) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in row.__struct_fields__}
+
+
+def matching(table: Table, **values: object) -> list[ColumnElement[bool]]:
+    """Conditions for the filters that were given; `None` is no filter."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]

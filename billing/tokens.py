@@ -1,0 +1,44 @@
+"""Token counts by the class that they are billed in."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, Self
+
+from msgspec import Struct
+
+TokenClass = Literal["uncached", "cache_read", "cache_write", "output"]
+
+
+class Count(NamedTuple):
+    token_class: TokenClass
+    ttl: str  # empty, except for writes
+    tokens: int
+
+
+class Tokens(Struct, frozen=True):
+    """Each prompt token is in exactly one of `uncached`, `cache_read` and `cache_write`, which is by TTL."""
+
+    uncached: int = 0
+    cache_read: int = 0
+    cache_write: dict[str, int] = {}
+    output: int = 0
+
+    @classmethod
+    def total(cls, counts: Iterable[Count]) -> Self:
+        sums = {"uncached": 0, "cache_read": 0, "output": 0}
+        writes: dict[str, int] = {}
+        for token_class, ttl, tokens in counts:
+            if token_class == "cache_write":
+                writes[ttl] = writes.get(ttl, 0) + tokens
+            else:
+                sums[token_class] += tokens
+        return cls(sums["uncached"], sums["cache_read"], writes, sums["output"])
+
+    @property
+    def prompt(self) -> int:
+        return self.uncached + self.cache_read + sum(self.cache_write.values())
+
+    def counts(self) -> Iterator[Count]:
+        yield Count("uncached", "", self.uncached)
+        yield Count("cache_read", "", self.cache_read)
+        yield from (Count("cache_write", ttl, tokens) for ttl, tokens in self.cache_write.items())
+        yield Count("output", "", self.output)
