@@ -69,6 +69,6 @@ def _snapshot(model: str, *, offline: bool) -> Path:
         raise ModelError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(f"{model} is neither a folder nor a model on the hub") from error
-    except (OSError, errors.HTTPError) as error:
+    except Exception as error:  # of the hub's client, its HTTP library, its storage layer or the disk
         cause = " ".join(str(error.__cause__ or error).split())
         raise ModelError(f"{model} is not a folder, and downloading it failed: {cause}") from error

@@ -1,14 +1,14 @@
 """The engine as a library, in the caller's process."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.loader import load_engine
-from engine.messages import Delta, Event, FinishReason, Generate, Started, TokenLogprobs
+from engine.messages import Delta, Event, Generate, Started
 from engine.sampling.params import SamplingParams
 from engine.text.template import Message
 
@@ -17,19 +17,13 @@ Prompt = str | list[int]
 _DEFAULT_SAMPLING = SamplingParams()
 
 
-@dataclass
-class Reply:
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Completion:
+    """Each of `choices` has `text`, `token_ids`, `logprobs` and `finish_reason`."""
+
     prompt_token_ids: list[int]
-    choices: list[Reply]
-    reused_tokens: int = 0
+    choices: list[Delta]
+    reused_tokens: int
 
     @property
     def text(self) -> str:
@@ -46,7 +40,6 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._core = load_engine(EngineConfig(model=os.fspath(model), **settings))
-        self._request_numbers = count()
 
     @property
     def description(self) -> str:
@@ -61,24 +54,20 @@ class LLM:
             raise TypeError("generate() takes a list of prompts; put the prompt in a list")
         tokenizer, limit = self._core.tokenizer, self._core.info.max_model_len
         encoded = [tokenizer.encode(one, limit) if isinstance(one, str) else one for one in prompts]
-        completions = {
-            str(next(self._request_numbers)): Completion(prompt, [Reply() for _ in range(sampling.n)])
-            for prompt in encoded
-        }
         requests = [
-            Generate(request_id, completion.prompt_token_ids, sampling, salt.encode())
-            for request_id, completion in completions.items()
+            Generate(str(index), prompt, sampling, salt.encode()) for index, prompt in enumerate(encoded)
         ]
+        events: dict[str, list[Event]] = defaultdict(list)
         try:
             for request in requests:
                 self._core.add(request)
             while self._core.request_count:
                 for event in self._core.step():
-                    _record(completions[event.request_id], event)
+                    events[event.request_id].append(event)
         finally:
             for request in requests:
                 self._core.abort(request.request_id)
-        return list(completions.values())
+        return [_completion(request, events[request.request_id]) for request in requests]
 
     def chat(
         self, messages: Sequence[Message], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
@@ -88,12 +77,11 @@ class LLM:
         return self.generate([prompt], sampling, salt=salt)[0]
 
 
-def _record(completion: Completion, event: Event) -> None:
-    if isinstance(event, Started):
-        completion.reused_tokens = event.reused_tokens
-    elif isinstance(event, Delta):
-        reply = completion.choices[event.choice]
-        reply.text += event.text
-        reply.token_ids += event.token_ids
-        reply.logprobs += event.logprobs
-        reply.finish_reason = event.finish_reason
+def _completion(request: Generate, events: list[Event]) -> Completion:
+    started = events[0]
+    assert isinstance(started, Started)
+    choices = [
+        Delta.joined([event for event in events if isinstance(event, Delta) and event.choice == index])
+        for index in range(request.sampling.n)
+    ]
+    return Completion(request.prompt, choices, started.reused_tokens)

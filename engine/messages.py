@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.errors import ContextLengthError, InvalidRequestError
 from engine.sampling.params import SamplingParams
@@ -53,6 +54,16 @@ class Delta(Struct, frozen=True, tag=True):
     text: str
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None
+
+    @staticmethod
+    def joined(deltas: "list[Delta]") -> "Delta":
+        """Successive deltas of one choice, as one."""
+        return replace(
+            deltas[-1],
+            token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+            text="".join(delta.text for delta in deltas),
+            logprobs=[token for delta in deltas for token in delta.logprobs],
+        )
 
 
 class Finished(Struct, frozen=True, tag=True):

@@ -49,8 +49,8 @@ def block_count(config: EngineConfig, model: LlamaConfig, placement: Placement) 
     needed = config.max_model_len or config.block_size
     if blocks * config.block_size < needed:
         raise ModelError(
-            f"the KV cache holds {max(blocks, 0) * config.block_size} tokens in whole blocks, but one request "
-            f"may need {needed}; raise kv_cache_tokens, free some memory or lower max_model_len"
+            f"the KV cache holds {max(blocks, 0) * config.block_size} tokens in whole blocks, but one "
+            f"request may need {needed}; raise kv_cache_tokens, free memory or lower max_model_len"
         )
     return blocks
 

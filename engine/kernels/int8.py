@@ -5,6 +5,7 @@ spreads outliers over their neighbours, which makes one scale for a whole row go
 a single int32 sum that does not depend on the rest of the batch.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Int8Rows(NamedTuple):
 
 
 def quantize(matrix: Tensor) -> Int8Rows:
-    values, scales = zip(*map(_quantize_rows, matrix.split(_ROWS_AT_ONCE)), strict=True)
+    values, scales = zip(*map(_quantize_rows, torch.split(matrix, _ROWS_AT_ONCE)), strict=True)
     return Int8Rows(torch.cat(values), torch.cat(scales))
 
 
@@ -38,4 +39,4 @@ def _hadamard(device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < ROTATION_WIDTH:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix / ROTATION_WIDTH**0.5).to(device)
+    return (matrix / math.sqrt(ROTATION_WIDTH)).to(device)

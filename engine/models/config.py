@@ -68,7 +68,9 @@ class LlamaConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def _in_current_spelling(given: dict[str, Any]) -> dict[str, Any]:
     """Checkpoints written before transformers 5 spread the same settings over other keys."""
-    rope = {name: given[name] for name in ("rope_theta", "partial_rotary_factor") if name in given}
+    rope: dict[str, Any] = {
+        name: given[name] for name in ("rope_theta", "partial_rotary_factor") if name in given
+    }
     rope |= given.get("rope_scaling", {}) | given.get("rope_parameters", {})
     if "type" in rope:
         rope.setdefault("rope_type", rope["type"])

@@ -42,7 +42,7 @@ def _adjust(logits: Tensor, sequence: Sequence) -> None:
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     if (params.presence_penalty or params.frequency_penalty) and sequence.output_length:
         output = torch.tensor(sequence.tokens[sequence.prompt_length :], device=logits.device)
-        repeated, counts = output.unique(return_counts=True)
+        repeated, counts = torch.unique(output, return_counts=True)
         logits[repeated] -= params.presence_penalty + params.frequency_penalty * counts
     if sequence.output_length < params.min_tokens:
         logits[[token for token in plan.end_token_ids if 0 <= token < len(logits)]] = -torch.inf

@@ -103,7 +103,8 @@ class Tokenizer:
             for token_id, token in markers.items()
         }
         self._inner.add_tokens(list(stand_ins.values()))
-        return {self._inner.token_to_id(token.content): token_id for token_id, token in stand_ins.items()}
+        ids = self._inner.get_vocab()
+        return {ids[token.content]: token_id for token_id, token in stand_ins.items()}
 
 
 def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

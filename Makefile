@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/cpu/native/*)
+
+.PHONY: run test setup lint lock
+
+run: $(VENV)/.installed
+	@exec $(VENV)/bin/saltgate serve $(ARGS)
+
+test: setup
+	$(VENV)/bin/pytest $(ARGS)
+
+setup: $(VENV)/.installed-for-tests
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Pins what pyproject.toml needs, for every platform. ARGS=--upgrade moves the pins forward.
+lock: setup
+	$(VENV)/bin/uv pip compile pyproject.toml --extra test --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' --output-file constraints.txt --quiet $(ARGS)
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Saltgate needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-for-tests: $(BUILD_INPUTS) | $(VENV)/bin/pip
+	$(INSTALL) '.[test]'
+	@touch $@ $(VENV)/.installed

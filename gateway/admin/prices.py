@@ -1,0 +1,43 @@
+from litestar import Router, delete, get, post
+from litestar.params import FromPath, FromQuery
+
+from billing.prices import repository, service
+from billing.prices.schemas import NewPrice, Price
+from billing.store.transaction import Page
+from gateway.http.dependencies import InjectedPage, InjectedServices
+
+
+@post()
+async def create_price(services: InjectedServices, data: NewPrice) -> Price:
+    """A price is never edited. A newer one takes over at its `effective_from`."""
+    async with services.change() as tx:
+        return await service.create_price(tx, data)
+
+
+@get()
+async def list_prices(
+    services: InjectedServices,
+    page: InjectedPage,
+    model: FromQuery[str | None] = None,
+    tenant_id: FromQuery[str | None] = None,
+) -> Page[Price]:
+    async with services.database.read() as tx:
+        return await repository.list_prices(tx, page, model=model, tenant_id=tenant_id)
+
+
+@get("/{price_id:str}")
+async def get_price(services: InjectedServices, price_id: FromPath[str]) -> Price:
+    async with services.database.read() as tx:
+        return await repository.get_price(tx, price_id)
+
+
+@delete("/{price_id:str}", status_code=200)
+async def withdraw_price(services: InjectedServices, price_id: FromPath[str]) -> Price:
+    """Only a price that has not started can be withdrawn."""
+    async with services.change() as tx:
+        return await service.withdraw_price(tx, price_id)
+
+
+router = Router(
+    "/prices", route_handlers=[create_price, list_prices, get_price, withdraw_price], tags=["Prices"]
+)

@@ -1,0 +1,68 @@
+from functools import partial
+
+import click
+import msgspec
+
+from billing.prices import repository, service
+from billing.prices.schemas import NewPrice, Price
+from billing.store.transaction import Transaction
+from gateway.cli.jobs import database_job, every_page, tenant_id_of, validated
+
+
+@click.group()
+def prices() -> None:
+    """Manage prices. Rates are per million tokens."""
+
+
+@prices.command("create")
+@click.argument("model")
+@click.option("--input", "input_rate", required=True, metavar="RATE", help="For uncached prompt tokens.")
+@click.option("--output", required=True, metavar="RATE", help="For generated tokens.")
+@click.option("--cache-read", required=True, metavar="RATE", help="For prompt tokens read from the cache.")
+@click.option("--cache-write", multiple=True, metavar="TTL=RATE", help="Such as 5m=1.25. Repeatable.")
+@click.option("--tenant", help="An id or a name. Without it, this is the list price.")
+@click.option("--currency", help="[default: the tenant's, or USD]")
+@click.option("--effective-from", metavar="TIME", help="Such as 2027-01-01T00:00:00Z.  [default: now]")
+@click.option("--min-cache-tokens", type=int, help="The shortest cache write.  [default: 1024]")
+@click.option("--implicit-ttl", metavar="TTL|off", help="Of writes that nobody marked.  [default: 30m]")
+@database_job
+async def create_price(
+    tx: Transaction,
+    input_rate: str,
+    output: str,
+    cache_read: str,
+    cache_write: tuple[str, ...],
+    tenant: str | None,
+    implicit_ttl: str | None,
+    **fields: object,
+) -> Price:
+    """Add a price, which takes over from the one before it."""
+    writes = {ttl: rate for ttl, _, rate in (pair.partition("=") for pair in cache_write)}
+    if len(writes) < len(cache_write):
+        raise click.UsageError("--cache-write gives the same TTL twice")
+    price = validated(
+        NewPrice,
+        per_million={"input": input_rate, "output": output, "cache_read": cache_read, "cache_write": writes},
+        tenant_id=None if tenant is None else await tenant_id_of(tx, tenant),
+        implicit_ttl=implicit_ttl,
+        **fields,
+    )
+    if implicit_ttl == "off":
+        price = msgspec.structs.replace(price, implicit_ttl=None)
+    return await service.create_price(tx, price)
+
+
+@prices.command("list")
+@click.option("--model", help="Only this model's.")
+@database_job
+async def list_prices(tx: Transaction, model: str | None) -> list[Price]:
+    """List past, present and future prices."""
+    return await every_page(partial(repository.list_prices, tx, model=model))
+
+
+@prices.command("withdraw")
+@click.argument("price_id")
+@database_job
+async def withdraw_price(tx: Transaction, price_id: str) -> Price:
+    """Withdraw a price that has not started."""
+    return await service.withdraw_price(tx, price_id)

@@ -1,0 +1,117 @@
+"""Each setting is a flag, a SALTGATE_* variable and a key in saltgate.toml, in that order of precedence."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import platformdirs
+
+from gateway.store import embedded_database_url
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+CONFIG_VERSION = 1
+
+_DEFAULT_CONFIG = Path("saltgate.toml")
+
+
+class Setting(click.Option):
+    def __init__(self, declarations: list[str], **options: Any) -> None:
+        variable = "SALTGATE_" + declarations[0].removeprefix("--").replace("-", "_").upper()
+        super().__init__(declarations, envvar=variable, show_envvar=True, **{"show_default": True, **options})
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        # Commas, where click would split at spaces, which the names of folders may have.
+        value = self.resolve_envvar_value(ctx)
+        return [part.strip() for part in value.split(",")] if value and self.multiple else value
+
+
+def setting(flag: str, **options: Any) -> Callable[[Command], Command]:
+    return click.option(flag, cls=Setting, **options)
+
+
+def store_settings(command: Command) -> Command:
+    """The settings of every command: `data_dir` and `database_url` are passed to it."""
+    for option in (
+        setting(
+            "--database-url",
+            help="A postgresql:// or sqlite:/// URL.",
+            show_default="SQLite in the data folder",
+        ),
+        setting(
+            "--data-dir",
+            type=click.Path(file_okay=False, path_type=Path),
+            default=platformdirs.user_data_path("saltgate"),
+            help="Where the embedded database lives.",
+        ),
+        click.option(
+            "--config",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            envvar="SALTGATE_CONFIG",
+            show_envvar=True,
+            is_eager=True,
+            expose_value=False,
+            callback=_load_config,
+            help="A TOML file of settings.  [default: ./saltgate.toml, if it exists]",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def resolve_database_url(database_url: str | None, data_dir: Path) -> str:
+    return database_url or embedded_database_url(data_dir)
+
+
+def given_admin_key() -> str | None:
+    """It has no flag, because other users of a machine can read a command line."""
+    configured = click.get_current_context().meta.get("admin_key", "")
+    return (os.environ.get("SALTGATE_ADMIN_KEY") or configured).strip() or None
+
+
+def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None) -> None:
+    if path is None and not _DEFAULT_CONFIG.is_file():
+        return
+    path = path or _DEFAULT_CONFIG
+    values = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
+    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
+    ctx.meta["admin_key"] = _as_text(path, "admin_key", values.pop("admin_key", ""))
+
+    root = ctx.find_root().command
+    assert isinstance(root, click.Group)
+    known = {option.name: option for option in root.commands["serve"].params if isinstance(option, Setting)}
+    own = {option.name for option in ctx.command.params if isinstance(option, Setting)}
+    ctx.default_map = {}
+    for key, value in values.items():
+        if key not in known:
+            near = difflib.get_close_matches(key, [str(name) for name in known], n=1)
+            hint = f"; did you mean {near[0]!r}?" if near else ""
+            raise click.ClickException(f"{path} has an unknown setting {key!r}{hint}")
+        if key in own and known[key].multiple:
+            ctx.default_map[key] = [
+                _as_text(path, key, one) for one in (value if isinstance(value, list) else [value])
+            ]
+        elif key in own:
+            ctx.default_map[key] = _as_text(path, key, value)
+
+
+def _as_text(path: Path, key: str, value: object) -> str:
+    """As if typed after the flag, so that the same checks apply."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise click.ClickException(f"{path}: {key} must be a string or a number, not {value!r}")
+    return str(value)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        # Windows editors add a byte order mark, and PowerShell writes UTF-16.
+        return tomllib.loads(content.decode(json.detect_encoding(content)))
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"cannot read {path}: {error}") from error

@@ -1,0 +1,75 @@
+from typing import Any, ClassVar
+
+import msgspec
+
+from engine.messages import Delta, TokenLogprobs
+from engine.sampling.params import MAX_CHOICES
+from gateway.dialects.openai.fields import GenerationFields
+from gateway.dialects.openai.response import Json, token_text
+from gateway.errors import invalid, unsupported
+from gateway.inference.request import InferenceRequest, Prompt
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionCall(GenerationFields, frozen=True, kw_only=True):
+    """A body of `/v1/completions`, and the shape of its answer."""
+
+    response_object: ClassVar[str] = "text_completion"
+    chunk_object: ClassVar[str] = "text_completion"
+
+    prompt: str | list[Any]
+    logprobs: int | bool = False
+    top_logprobs: int = 0
+
+    def to_request(self) -> InferenceRequest:
+        if self.top_logprobs:
+            raise unsupported("top_logprobs", "'top_logprobs' (on this route 'logprobs' is the number)")
+        prompts = self._prompts()
+        sampling = self.sampling(
+            logprobs=None if self.logprobs is False else int(self.logprobs),
+            default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
+        )
+        if len(prompts) * sampling.n > MAX_CHOICES:
+            raise invalid("prompt", f"The number of prompts times 'n' may be at most {MAX_CHOICES}.")
+        return InferenceRequest(
+            route="/v1/completions",
+            model=self.model,
+            prompts=prompts,
+            sampling=sampling,
+            cache_salt=self.cache_salt,
+        )
+
+    def opening_choice(self, index: int) -> Json | None:
+        return None
+
+    def streamed_choice(self, delta: Delta) -> Json:
+        return {
+            "index": delta.choice,
+            "text": delta.text,
+            "logprobs": None if self.logprobs is False else _logprobs(delta.logprobs),
+            "finish_reason": delta.finish_reason,
+        }
+
+    def whole_choice(self, whole: Delta) -> Json:
+        return self.streamed_choice(whole)
+
+    def _prompts(self) -> list[Prompt]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        try:
+            return list(msgspec.convert(self.prompt if is_batch else [self.prompt], list[str | list[int]]))
+        except msgspec.ValidationError:
+            raise invalid(
+                "prompt", "'prompt' must be text, a list of token ids, or a list of either."
+            ) from None
+
+
+def _logprobs(tokens: list[TokenLogprobs]) -> Json:
+    return {
+        "tokens": [token_text(token.chosen) for token in tokens],
+        "token_logprobs": [token.chosen.logprob for token in tokens],
+        "top_logprobs": [
+            {token_text(one): one.logprob for one in (*token.top, token.chosen)} for token in tokens
+        ],
+        "text_offset": [token.text_offset for token in tokens],
+    }

@@ -1,0 +1,21 @@
+class ApiError(Exception):
+    """A refusal or failure to tell the client about. `param` names the field at fault."""
+
+    def __init__(self, status: int, code: str, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+def invalid(param: str | None, message: str) -> ApiError:
+    return ApiError(400, "invalid_value", message, param=param)
+
+
+def unsupported(param: str, what: str | None = None) -> ApiError:
+    message = f"{what or repr(param)} is not supported, and ignoring it would change the result."
+    return ApiError(400, "unsupported_parameter", message, param=param)
+
+
+def database_unavailable() -> ApiError:
+    return ApiError(503, "database_unavailable", "The database is out of reach; try again shortly.")

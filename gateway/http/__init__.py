@@ -1,0 +1,1 @@
+"""What all routes share: access, request bodies and error responses."""

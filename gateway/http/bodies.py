@@ -1,0 +1,81 @@
+"""JSON bodies as people send them: under any content type, with a byte order mark, or as UTF-16."""
+
+import asyncio
+import json
+from decimal import Decimal
+from typing import Any, ClassVar
+
+import msgspec
+from litestar import Request
+from litestar.exceptions import InternalServerException
+
+from gateway.errors import ApiError
+
+MAX_BODY_BYTES = 16 * 1024 * 1024
+MAX_NESTING = 64
+
+_PARSED_INLINE_BYTES = 64 * 1024
+_LEGACY_CHARSETS = {"iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252"}
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+
+
+class JsonRequest(Request[Any, Any, Any]):
+    decoder: ClassVar[msgspec.json.Decoder[Any]] = msgspec.json.Decoder()
+
+    async def body(self) -> bytes:
+        """No body is the same as an empty object, so the error names the field that is missing."""
+        try:
+            return await super().body() or b"{}"
+        except InternalServerException:
+            raise _bad_body("was cut short") from None  # the client left, which is no fault of ours
+
+    async def json(self) -> dict[str, Any]:
+        if (encoding := self.headers.get("content-encoding", "identity")) != "identity":
+            raise ApiError(415, "unsupported_encoding", f"Send the body uncompressed, not as {encoding!r}.")
+        arguments = await self.body(), self.content_type[1].get("charset", "").lower(), self.decoder
+        if len(arguments[0]) <= _PARSED_INLINE_BYTES:
+            return _parse(*arguments)
+        return await asyncio.to_thread(_parse, *arguments)
+
+
+class ExactJsonRequest(JsonRequest):
+    """For bodies with money in them: a number with a fraction never passes through a float."""
+
+    decoder = msgspec.json.Decoder(float_hook=Decimal)
+
+
+def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dict[str, Any]:
+    try:
+        document = decoder.decode(
+            body.decode("cp1252" if charset in _LEGACY_CHARSETS else json.detect_encoding(body))
+        )
+    except UnicodeError as error:
+        raise _bad_body(
+            f"is not valid UTF-8; send it so, or name its charset in Content-Type ({error})"
+        ) from None
+    except RecursionError:
+        raise _bad_body(_TOO_DEEP) from None
+    except (msgspec.DecodeError, ArithmeticError) as error:
+        raise _bad_body(f"is not valid JSON ({error})") from None
+    if not isinstance(document, dict):
+        raise _bad_body("must be a JSON object")
+    _check_nesting(document)
+    return document
+
+
+def _check_nesting(document: dict[str, Any]) -> None:
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise _bad_body(_TOO_DEEP)
+
+
+def _bad_body(problem: str) -> ApiError:
+    return ApiError(400, "invalid_json", f"The request body {problem}.")

@@ -1,0 +1,76 @@
+"""Every exception as an error in OpenAI's shape, which the operator API uses too."""
+
+from http import HTTPStatus
+from typing import Any
+
+import structlog
+from litestar import Request, Response
+from litestar.exceptions import HTTPException, ValidationException
+from msgspec import Struct
+
+from billing.errors import BillingError, ConflictError, InvalidInputError, NotFoundError, StoreError
+from engine.errors import ContextLengthError, InvalidRequestError
+from gateway.errors import ApiError, database_unavailable, invalid
+from gateway.http.bodies import MAX_BODY_BYTES
+
+_REFUSALS: dict[type[Exception], tuple[int, str]] = {
+    InvalidInputError: (400, "invalid_value"),
+    InvalidRequestError: (400, "invalid_value"),
+    ContextLengthError: (400, "context_length_exceeded"),
+    NotFoundError: (404, "not_found"),
+    ConflictError: (409, "conflict"),
+}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "2"}}
+
+_log = structlog.get_logger()
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+
+def error_body(error: ApiError) -> ErrorBody:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return ErrorBody(ErrorDetail(str(error), kind, error.param, error.code))
+
+
+def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
+    error = _as_api_error(request, exception)
+    return Response(
+        error_body(error),
+        status_code=error.status,
+        headers=_HEADERS.get(error.status),
+        media_type="application/json",
+    )
+
+
+def _as_api_error(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
+    match exception:
+        case ApiError():
+            return exception
+        case StoreError():
+            _log.error("database failed", cause=str(exception))
+            return database_unavailable()
+        case BillingError() | InvalidRequestError():
+            return ApiError(*_REFUSALS[type(exception)], str(exception), param=exception.param)
+        case ValidationException(extra=[{"message": str(message)} as problem, *_]):
+            key = problem.get("key")
+            return (
+                invalid(None, f"{message}.")
+                if key in (None, "data")
+                else invalid(key, f"'{key}': {message}.")
+            )
+        case HTTPException(status_code=413):
+            return ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+        case HTTPException(status_code=status) if status < 500:
+            where = f"{request.scope['method']} {request.scope['path']}"
+            return ApiError(status, HTTPStatus(status).name.lower(), f"{exception.detail}: {where}")
+    _log.error("request failed", path=request.scope["path"], exc_info=exception)
+    return ApiError(500, "internal_error", "Something went wrong on our side.")

@@ -1,0 +1,48 @@
+"""Sends a reply's bytes, and stops its generation if the client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+
+from litestar.response.base import ASGIResponse
+from litestar.types import Receive, Scope, Send
+
+from gateway.inference.reply import Reply
+
+
+class ReplyResponse(ASGIResponse):
+    """Nothing is sent before `body` has its first bytes, so an error until then gets its own status."""
+
+    def __init__(self, reply: Reply, body: Awaitable[bytes] | AsyncIterator[bytes], media_type: str) -> None:
+        self._reply = reply
+        self._body = body
+        self._headers = [
+            (b"content-type", media_type.encode()),
+            (b"x-request-id", reply.admission.request_id.encode()),
+            (b"cache-control", b"no-store"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+        try:
+            if isinstance(self._body, Awaitable):
+                await self._begin(send, await self._body, more=False)
+                return
+            await self._begin(send, await anext(self._body), more=True)
+            async for part in self._body:
+                if watcher.done():
+                    return
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await send({"type": "http.response.body", "body": b"", "more_body": False})
+        finally:
+            watcher.cancel()
+            self._reply.cancel()
+
+    async def _begin(self, send: Send, body: bytes, *, more: bool) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self._headers})
+        await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _cancel_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._reply.cancel()

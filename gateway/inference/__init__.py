@@ -1,0 +1,1 @@
+"""The one request path: render, admit, generate, settle."""

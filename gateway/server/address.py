@@ -1,0 +1,43 @@
+import http.client
+import socket
+from dataclasses import dataclass
+from typing import Self
+
+_LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class Address:
+    ip: str
+    port: int
+
+    @classmethod
+    def find_free(cls, host: str, port: int) -> Self:
+        """Resolve `host`, and raise `OSError` if the port is taken. Port 0 is any free one.
+
+        Granian shares its port among processes, so it would quietly split the traffic with another server.
+        """
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+            return cls(*probe.getsockname()[:2])
+
+    @property
+    def url(self) -> str:
+        host = self._reachable_ip
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def is_ready(self) -> bool:
+        connection = http.client.HTTPConnection(self._reachable_ip, self.port, timeout=5)
+        try:
+            connection.request("GET", "/health/ready")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    @property
+    def _reachable_ip(self) -> str:
+        return _LOOPBACK_FOR_ANY.get(self.ip, self.ip)

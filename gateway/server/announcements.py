@@ -1,0 +1,42 @@
+"""What `saltgate serve` tells the operator."""
+
+import json
+import shlex
+import time
+
+import click
+
+from gateway.server.address import Address
+from gateway.server.first_start import Created
+
+
+def announce_created(created: Created) -> None:
+    for price in created.starter_prices:
+        rates = price.per_million
+        click.echo(
+            f"Starter price for {price.model}, in {price.currency} per million tokens: "
+            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}"
+        )
+    if created.admin_key or created.demo_key:
+        click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
+    if created.admin_key:
+        click.echo(f"  Admin key:       {created.admin_key}")
+    if created.demo_key:
+        click.echo(f"  Demo tenant key: {created.demo_key}")
+
+
+def announce_when_ready(address: Address, model: str, demo_key: str | None) -> None:
+    while not address.is_ready():
+        time.sleep(0.05)
+    body = json.dumps(
+        {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 50}
+    )
+    curl = (
+        f'curl {address.url}/v1/chat/completions -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
+        f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    )
+    lost_keys = (
+        "\nKeys are shown only once. `saltgate keys create TENANT` makes another for API_KEY, "
+        "and `saltgate admin-key replace` a new admin key.\n"
+    )
+    click.echo(f"\nSaltgate is ready at {address.url}\n\n  {curl}\n{'' if demo_key else lost_keys}")

@@ -1,0 +1,48 @@
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from billing.catalog import Catalog
+from billing.metering.recorder import UsageRecorder
+from billing.store.database import Database
+from billing.store.transaction import Transaction
+from gateway.backends.embedded import EmbeddedBackend
+from gateway.inference.service import Inference
+
+
+class Services:
+    """The long-lived parts of one HTTP worker."""
+
+    def __init__(
+        self, database: Database, backends: Mapping[str, EmbeddedBackend], fixed_admin_hash: bytes | None
+    ) -> None:
+        self.database = database
+        self.backends = backends
+        self.catalog = Catalog(database, fixed_admin_hash)
+        self.inference = Inference(backends, self.catalog, UsageRecorder(database), database.clock)
+        self.started_at = database.clock()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.catalog.is_current and all(one.connected.is_set() for one in self.backends.values())
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self.catalog.refresh()
+        jobs = [self.catalog.follow(), *(backend.stay_connected() for backend in self.backends.values())]
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            yield
+        finally:
+            await self.inference.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self.database.close()
+
+    @asynccontextmanager
+    async def change(self) -> AsyncIterator[Transaction]:
+        """A transaction whose changes are in effect on this worker when the block ends."""
+        async with self.database.write() as tx:
+            yield tx
+        await self.catalog.refresh()

@@ -1,0 +1,51 @@
+"""The database for work outside the HTTP workers: commands, and the server's start."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import URL
+
+import migrations
+from billing.errors import StoreError
+from billing.store.database import Database
+from billing.store.transaction import Transaction
+
+T = TypeVar("T")
+
+
+def embedded_database_url(data_dir: Path) -> str:
+    file = data_dir.expanduser().resolve() / "saltgate.db"
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not file.exists():
+            file.touch(mode=0o600)  # it holds the secret behind the cache salts
+    except OSError as error:
+        raise StoreError(f"cannot use the data folder {data_dir}: {error.strerror}") from error
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
+def migrate(database_url: str) -> None:
+    _with_database(database_url, migrations.upgrade)
+
+
+def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]]) -> T:
+    """Run `job` in one transaction."""
+
+    async def in_transaction(database: Database) -> T:
+        async with database.write() as tx:
+            return await job(tx)
+
+    return _with_database(database_url, in_transaction)
+
+
+def _with_database(database_url: str, work: Callable[[Database], Awaitable[T]]) -> T:
+    async def run() -> T:
+        database = Database(database_url)
+        try:
+            return await work(database)
+        finally:
+            await database.close()
+
+    return asyncio.run(run())
