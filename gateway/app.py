@@ -8,7 +8,7 @@ from gateway.http.access import AccessGuard, refuse_nul_in_url
 from gateway.http.bodies import MAX_BODY_BYTES, JsonRequest
 from gateway.http.dependencies import dependencies
 from gateway.http.errors import error_response
-from gateway.http.openapi import AmountSchema, OperationWithErrors, openapi_config
+from gateway.http.openapi import AmountSchema, openapi_config
 from gateway.services import Services
 
 
@@ -24,7 +24,6 @@ def create_app(services: Services) -> Litestar:
         type_encoders={Amount: str},
         type_decoders=[(lambda annotation: annotation is Amount, decode_amount)],
         openapi_config=openapi_config(),
-        operation_class=OperationWithErrors,
         plugins=[AmountSchema()],
         logging_config=None,
     )

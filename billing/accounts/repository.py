@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Table, select
 
 from billing.accounts.schemas import ApiKey, Caller, Tenant
 from billing.accounts.tables import admin_keys, api_keys, tenants
@@ -15,6 +15,11 @@ async def add_tenant(tx: Transaction, tenant: Tenant) -> None:
 
 async def get_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     return await tx.get(tenants, Tenant, tenant_id)
+
+
+async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> list[ColumnElement[bool]]:
+    """The filter for one tenant's rows, or for everyone's. A mistyped id is an error, not an empty list."""
+    return [] if tenant_id is None else [table.c.tenant_id == (await get_tenant(tx, tenant_id)).id]
 
 
 async def list_tenants(tx: Transaction, page: PageRequest, *, name: str | None = None) -> Page[Tenant]:
@@ -42,8 +47,7 @@ async def get_key(tx: Transaction, key_id: str) -> ApiKey:
 
 
 async def list_keys(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[ApiKey]:
-    await get_tenant(tx, tenant_id)
-    return await tx.page(api_keys, ApiKey, page, api_keys.c.tenant_id == tenant_id)
+    return await tx.page(api_keys, ApiKey, page, *await of_tenant(tx, api_keys, tenant_id))
 
 
 async def mark_revoked(tx: Transaction, key_id: str) -> None:

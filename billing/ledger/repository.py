@@ -1,4 +1,4 @@
-from billing.accounts.repository import get_tenant
+from billing.accounts.repository import of_tenant
 from billing.accounts.tables import tenants
 from billing.amounts import Amount
 from billing.ledger.schemas import EntryKind, LedgerEntry
@@ -19,5 +19,4 @@ async def find_entry(tx: Transaction, tenant_id: str, kind: EntryKind, reference
 
 
 async def list_entries(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[LedgerEntry]:
-    await get_tenant(tx, tenant_id)
-    return await tx.page(ledger_entries, LedgerEntry, page, ledger_entries.c.tenant_id == tenant_id)
+    return await tx.page(ledger_entries, LedgerEntry, page, *await of_tenant(tx, ledger_entries, tenant_id))

@@ -3,10 +3,11 @@ from datetime import datetime
 
 from sqlalchemy import BigInteger, RowMapping, func, select
 
+from billing.accounts.repository import of_tenant
 from billing.metering.rollups import RollupKey
 from billing.metering.schemas import Dimension, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
-from billing.store.transaction import Page, PageRequest, Transaction, matching, values_of
+from billing.store.transaction import Page, PageRequest, Transaction, values_of
 
 
 async def add_new_records(
@@ -36,7 +37,7 @@ async def get_record(tx: Transaction, record_id: str) -> UsageRecord:
 async def list_records(
     tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
 ) -> Page[UsageRecord]:
-    return await tx.page(usage_records, UsageRecord, page, *matching(usage_records, tenant_id=tenant_id))
+    return await tx.page(usage_records, UsageRecord, page, *await of_tenant(tx, usage_records, tenant_id))
 
 
 async def sum_rollups(
@@ -52,7 +53,7 @@ async def sum_rollups(
     groups = [columns[name] for name in ("start", "price_id", "meter", "ttl", *dimensions)]
     query = (
         select(*groups, func.sum(columns.quantity).cast(BigInteger).label("quantity"))
-        .where(*matching(usage_rollups, tenant_id=tenant_id))
+        .where(*await of_tenant(tx, usage_rollups, tenant_id))
         .group_by(*groups)
     )
     if start:

@@ -1,3 +1,4 @@
+from billing.accounts.repository import of_tenant
 from billing.prices.schemas import Price
 from billing.prices.tables import prices
 from billing.store.installation import next_revision
@@ -15,7 +16,9 @@ async def get_price(tx: Transaction, price_id: str) -> Price:
 async def list_prices(
     tx: Transaction, page: PageRequest, *, model: str | None = None, tenant_id: str | None = None
 ) -> Page[Price]:
-    return await tx.page(prices, Price, page, *matching(prices, model=model, tenant_id=tenant_id))
+    return await tx.page(
+        prices, Price, page, *matching(prices, model=model), *await of_tenant(tx, prices, tenant_id)
+    )
 
 
 async def mark_withdrawn(tx: Transaction, price_id: str) -> None:

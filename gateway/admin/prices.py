@@ -1,5 +1,5 @@
 from litestar import Router, delete, get, post
-from litestar.params import FromPath, FromQuery
+from litestar.params import FromPath, FromQuery, JSONBody
 
 from billing.prices import repository, service
 from billing.prices.schemas import NewPrice, Price
@@ -8,7 +8,7 @@ from gateway.http.dependencies import InjectedPage, InjectedServices
 
 
 @post()
-async def create_price(services: InjectedServices, data: NewPrice) -> Price:
+async def create_price(services: InjectedServices, data: JSONBody[NewPrice]) -> Price:
     """A price is never edited. A newer one takes over at its `effective_from`."""
     async with services.change() as tx:
         return await service.create_price(tx, data)
@@ -22,7 +22,7 @@ async def list_prices(
     tenant_id: FromQuery[str | None] = None,
 ) -> Page[Price]:
     async with services.database.read() as tx:
-        return await repository.list_prices(tx, page, model=model, tenant_id=tenant_id)
+        return await repository.list_prices(tx, page, model=model or None, tenant_id=tenant_id or None)
 
 
 @get("/{price_id:str}")

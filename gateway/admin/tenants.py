@@ -1,5 +1,5 @@
 from litestar import Router, delete, get, post
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 
 from billing.accounts import repository, service
 from billing.accounts.schemas import ApiKey, IssuedKey, NewKey, NewTenant, Tenant
@@ -11,7 +11,7 @@ from gateway.http.dependencies import InjectedPage, InjectedServices
 
 
 @post("/tenants")
-async def create_tenant(services: InjectedServices, data: NewTenant) -> Tenant:
+async def create_tenant(services: InjectedServices, data: JSONBody[NewTenant]) -> Tenant:
     async with services.change() as tx:
         return await service.create_tenant(tx, data)
 
@@ -29,7 +29,9 @@ async def get_tenant(services: InjectedServices, tenant_id: FromPath[str]) -> Te
 
 
 @post("/tenants/{tenant_id:str}/keys")
-async def create_key(services: InjectedServices, tenant_id: FromPath[str], data: NewKey) -> IssuedKey:
+async def create_key(
+    services: InjectedServices, tenant_id: FromPath[str], data: JSONBody[NewKey]
+) -> IssuedKey:
     """The answer has the key's secret, which is never shown again."""
     async with services.change() as tx:
         return await service.issue_key(tx, tenant_id, data)
@@ -48,7 +50,9 @@ async def revoke_key(services: InjectedServices, key_id: FromPath[str]) -> ApiKe
 
 
 @post("/tenants/{tenant_id:str}/credits")
-async def add_credit(services: InjectedServices, tenant_id: FromPath[str], data: NewCredit) -> LedgerEntry:
+async def add_credit(
+    services: InjectedServices, tenant_id: FromPath[str], data: JSONBody[NewCredit]
+) -> LedgerEntry:
     """Sending the same `reference` again returns the first entry, and adds nothing."""
     async with services.change() as tx:
         return await ledger.add_credit(tx, tenant_id, data)

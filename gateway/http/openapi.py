@@ -1,23 +1,17 @@
-from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
-from litestar import Router
+import msgspec
+from litestar import MediaType, Request, Router
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
-from litestar.openapi.spec import (
-    Components,
-    OpenAPIMediaType,
-    OpenAPIResponse,
-    OpenAPIType,
-    Operation,
-    Schema,
-    SecurityScheme,
-)
+from litestar.openapi.spec import Components, OpenAPIType, Schema, SecurityScheme
 from litestar.plugins import OpenAPISchemaPlugin
 from litestar.typing import FieldDefinition
 
 from billing.amounts import Amount
 from gateway.http.access import PUBLIC
+from gateway.http.errors import ErrorBody
 
 
 class AmountSchema(OpenAPISchemaPlugin):
@@ -31,24 +25,22 @@ class AmountSchema(OpenAPISchemaPlugin):
         )
 
 
-@dataclass
-class OperationWithErrors(Operation):
+class _WithOurErrors(JsonRenderPlugin):
     """Describes our error body, in place of the one that Litestar would send."""
 
-    def __post_init__(self) -> None:
-        text = Schema(type=OpenAPIType.STRING)
-        param = Schema(type=[OpenAPIType.STRING, OpenAPIType.NULL])
-        error = _object(error=_object(message=text, type=text, param=param, code=text))
-        self.responses = {
-            status: answer for status, answer in (self.responses or {}).items() if status != "400"
-        }
-        self.responses["default"] = OpenAPIResponse(
-            description="An error.", content={"application/json": OpenAPIMediaType(schema=error)}
+    def render(self, request: Request[Any, Any, Any], openapi_schema: dict[str, Any]) -> bytes:
+        [error], schemas = msgspec.json.schema_components(
+            [ErrorBody], ref_template="#/components/schemas/{name}"
         )
-
-
-def _object(**properties: Schema) -> Schema:
-    return Schema(type=OpenAPIType.OBJECT, properties={**properties}, required=list(properties))
+        openapi_schema["components"]["schemas"] |= schemas
+        for path in openapi_schema["paths"].values():
+            for operation in path.values():
+                operation["responses"].pop("400", None)
+                operation["responses"]["default"] = {
+                    "description": "An error.",
+                    "content": {"application/json": {"schema": error}},
+                }
+        return super().render(request, openapi_schema)
 
 
 def openapi_config() -> OpenAPIConfig:
@@ -60,6 +52,6 @@ def openapi_config() -> OpenAPIConfig:
         security=[{"key": []}],
         use_handler_docstrings=True,
         operation_id_creator=lambda handler, _method, _path: handler.handler_name,
-        render_plugins=[JsonRenderPlugin(path="/")],
+        render_plugins=[_WithOurErrors(path="/", media_type=MediaType.JSON)],
         openapi_router=Router("/openapi.json", route_handlers=[], opt=PUBLIC, include_in_schema=False),
     )

@@ -1,7 +1,7 @@
 from typing import Any
 
 from litestar import Request, Router, get, post
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 
 from billing.accounts.schemas import Caller
 from gateway.dialects.openai.chat import ChatCall
@@ -17,7 +17,7 @@ TenantRequest = Request[Any, Caller, Any]
 
 @post("/chat/completions", status_code=200)
 async def create_chat_completion(
-    services: InjectedServices, request: TenantRequest, data: Json
+    services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """OpenAI's Chat Completions."""
     call = ChatCall.parse(data)
@@ -25,7 +25,9 @@ async def create_chat_completion(
 
 
 @post("/completions", status_code=200)
-async def create_completion(services: InjectedServices, request: TenantRequest, data: Json) -> ReplyResponse:
+async def create_completion(
+    services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
+) -> ReplyResponse:
     """OpenAI's Completions. The prompt is text or token ids."""
     call = CompletionCall.parse(data)
     return respond(call, await services.inference.start(request.auth, call.to_request()))

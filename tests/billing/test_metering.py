@@ -1,0 +1,158 @@
+import asyncio
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from billing.amounts import Amount
+from billing.errors import StoreError
+from billing.ledger.repository import list_entries
+from billing.metering.recorder import UsageRecorder
+from billing.metering.repository import get_record, list_records
+from billing.store.transaction import PageRequest
+from billing.tokens import Tokens
+
+FEBRUARY = datetime(2027, 2, 1, tzinfo=UTC)
+
+
+@pytest.fixture
+async def use(books):
+    """Makes records for one tenant at the usual rates."""
+    caller, price = await books.caller(), await books.price()
+
+    def record(at=None, **counts):
+        return books.record(caller, price, at, **counts)
+
+    record.caller = caller
+    return record
+
+
+async def test_a_record_its_rollups_and_the_ledger_agree(books, use):
+    record = use(uncached=8, cache_read=16, cache_write={"1h": 400, "5m": 592}, output=10)
+    await books.post(record)
+    assert await books.do(get_record, record.id) == record
+    totals = (await books.report()).totals
+    assert (totals.requests, totals.tokens, totals.cost) == (1, record.tokens, Amount("0.0015996"))
+    [entry] = (await books.do(list_entries, use.caller.tenant_id, PageRequest())).data
+    assert (entry.debit, entry.credit, entry.amount) == ("tenant", "revenue", record.cost)
+    assert await books.balance(use.caller) == "-0.0015996"
+
+
+async def test_a_hundred_thousand_records_of_one_read_token_cost_exactly_a_cent(books, use):
+    for _ in range(20):
+        await books.post(*(use(cache_read=1) for _ in range(5000)))
+    totals = (await books.report()).totals
+    assert (totals.requests, str(totals.cost), await books.balance(use.caller)) == (100_000, "0.01", "-0.01")
+
+
+async def test_usage_keeps_the_price_it_was_admitted_at(books, use):
+    await books.post(use(uncached=10**6))
+    await books.post(books.record(use.caller, await books.price({"input": "2"}), uncached=10**6))
+    assert str((await books.report()).totals.cost) == "3"
+
+
+async def test_each_side_of_a_months_end_is_in_one_period(books, use):
+    await books.post(use(FEBRUARY - timedelta(microseconds=1), output=1), use(FEBRUARY, output=2))
+    assert (await books.report(end=FEBRUARY)).totals.tokens == Tokens(output=1)
+    assert (await books.report(start=FEBRUARY)).totals.tokens == Tokens(output=2)
+    months = (await books.report(bucket="month")).data
+    assert [(row.start.month, row.tokens.output) for row in months] == [(2, 2), (1, 1)]
+
+
+async def test_days_are_exact_in_a_zone_that_is_three_quarters_of_an_hour_off(books, use):
+    kathmandu = ZoneInfo("Asia/Kathmandu")
+    midnight = datetime(2027, 3, 2, tzinfo=kathmandu)
+    await books.post(use(midnight - timedelta(microseconds=1), output=1), use(midnight, output=2))
+    days = (await books.report(timezone=kathmandu)).data
+    assert [(row.start, row.tokens.output) for row in days] == [
+        (midnight, 2),
+        (midnight - timedelta(days=1), 1),
+    ]
+
+
+async def test_the_hour_that_clocks_repeat_is_two_hours_of_one_day(books, use):
+    first, paris = datetime(2027, 10, 31, 0, 30, tzinfo=UTC), ZoneInfo("Europe/Paris")
+    await books.post(use(first), use(first + timedelta(hours=1)))
+    hours = (await books.report(bucket="hour", timezone=paris)).data
+    assert [row.start.isoformat() for row in hours] == [
+        "2027-10-31T02:00:00+01:00",
+        "2027-10-31T02:00:00+02:00",
+    ]
+    assert [row.requests for row in (await books.report(timezone=paris)).data] == [2]
+
+
+async def test_a_range_is_widened_to_quarters_of_an_hour_and_says_so(books, use):
+    await books.post(use(output=1))
+    report = await books.report(start=books.now + timedelta(minutes=1), end=books.now + timedelta(minutes=2))
+    assert (report.start, report.end, report.totals.requests) == (
+        books.now,
+        books.now + timedelta(minutes=15),
+        1,
+    )
+
+
+async def test_currencies_are_never_added_together(books, use):
+    european = await books.caller("EUR")
+    await books.post(
+        use(output=10**6), books.record(european, await books.price(currency="EUR"), uncached=10**6)
+    )
+    report = await books.report(group_by=["tenant_id"])
+    assert (report.totals.cost, report.totals.cost_by_currency) == (
+        None,
+        {"USD": Amount(5), "EUR": Amount(1)},
+    )
+    assert {row.tenant_id: row.currency for row in report.data} == {
+        use.caller.tenant_id: "USD",
+        european.tenant_id: "EUR",
+    }
+    assert (await books.report(tenant_id=european.tenant_id)).totals.cost == Amount(1)
+
+
+async def test_pages_run_newest_first_without_gaps_even_at_one_instant(books, use):
+    records = [use() for _ in range(4)]
+    await books.post(*records)
+    first = await books.do(list_records, PageRequest(2))
+    second = await books.do(list_records, PageRequest(2, first.next_cursor))
+    assert (first.data + second.data, second.next_cursor) == (records[::-1], None)
+
+
+async def test_concurrent_writers_lose_nothing(books, use):
+    await asyncio.gather(*(books.post(use(uncached=10**6)) for _ in range(12)))
+    assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-12", 12)
+
+
+async def test_records_that_arrive_together_share_a_commit(books, use):
+    recorder = UsageRecorder(books.database)
+    await asyncio.gather(*(recorder.record(use(uncached=10**6)) for _ in range(50)))
+    entries = (await books.do(list_entries, use.caller.tenant_id, PageRequest())).data
+    assert [entry.amount for entry in entries] == [Amount(50)]
+
+
+class CutConnection:
+    def __init__(self, database, cuts):
+        self._database, self._cuts = database, iter(cuts)
+
+    @asynccontextmanager
+    async def write(self):
+        cut = next(self._cuts, None)
+        async with self._database.write() as tx:
+            yield tx
+            if cut == "before commit":
+                raise ConnectionResetError
+        if cut == "after commit":
+            raise StoreError("the answer to COMMIT was lost")
+
+
+@pytest.mark.parametrize("cut", ["before commit", "after commit"])
+async def test_a_cut_connection_leaves_each_record_once(books, use, cut):
+    await UsageRecorder(CutConnection(books.database, [cut, cut]), [0, 0]).record(use(uncached=10**6))
+    assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-1", 1)
+
+
+async def test_a_write_that_keeps_failing_is_reported_and_the_next_one_works(books, use):
+    recorder = UsageRecorder(CutConnection(books.database, ["before commit"] * 2), [0])
+    with pytest.raises(StoreError):
+        await recorder.record(use(uncached=1))
+    await recorder.record(use(uncached=10**6))
+    assert await books.balance(use.caller) == "-1"

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import programs
+
+# Triton reads this when its kernels are defined. With a GPU they run for real.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for name in [name for name in os.environ if name.startswith("SALTGATE_")]:
+    del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-programs", action="store_true", help="fail, not skip, if a program is missing"
+    )
+
+
+@pytest.fixture(scope="session")
+def missing(pytestconfig):
+    def report(what, how_to_install):
+        (pytest.fail if pytestconfig.getoption("require_programs") else pytest.skip)(
+            f"{what} is not installed ({how_to_install})"
+        )
+
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgres(missing):
+    if not programs.postgres_folder():
+        missing("PostgreSQL", "apt-get install postgresql, or brew install postgresql")
+    with programs.running_postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_url(missing):
+    if not programs.redis_program():
+        missing("Redis", "apt-get install redis-server, or brew install redis")
+    with programs.running_redis() as url:
+        yield url
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_database_url(request, tmp_path_factory):
+    """Makes empty databases. Whatever uses it runs once for each kind."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/saltgate.db"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import write_checkpoint  # loads Triton, so not before its mode is set
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,28 @@
+"""Inputs for the kernels, shared by the tests that run them and the one that only compiles them."""
+
+import itertools
+
+import torch
+
+from engine.kernels.layout import Batch
+
+BLOCKS = 192
+
+
+def batch_of(spans, block_size, device):
+    """`spans` has a (sequence, start, stop) for each chunk. Blocks are scattered, the same way each time."""
+    tables = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).view(4, -1)
+    tokens = [(sequence, position) for sequence, start, stop in spans for position in range(start, stop)]
+
+    def tensor(values):
+        return torch.as_tensor(values, dtype=torch.int32, device=device)
+
+    return Batch(
+        positions=tensor([position for _, position in tokens]),
+        slots=tensor(
+            [tables[sequence, at // block_size] * block_size + at % block_size for sequence, at in tokens]
+        ),
+        query_starts=tensor([0, *itertools.accumulate(stop - start for _, start, stop in spans)]),
+        context_lengths=tensor([stop for _, _, stop in spans]),
+        block_tables=tensor(tables[[sequence for sequence, _, _ in spans]]),
+    )

@@ -1,0 +1,129 @@
+"""SmolLM2 against `transformers`, which is the oracle."""
+
+import bisect
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine import LLM, SamplingParams
+from engine.checkpoint import Checkpoint
+from tests.support.checkpoints import SMOL_135M, SMOL_360M
+from tests.support.engines import all_logits
+
+pytestmark = pytest.mark.real_model
+
+PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+QUESTIONS = [
+    "What is the capital of Australia?",
+    "Write a Python function that reverses a string.",
+    "Translate to French: the weather is fine today.",
+    "What is 17 * 23? Show your steps.",
+    "Write a haiku about the sea.",
+    "List three uses of copper, as JSON.",
+    "¿Por qué el cielo es azul?",
+    "海水为什么是咸的",
+    "Reply with one word: yes or no. Is ice cold?",
+    "🧂🌊 What do these mean?",
+    f"Summarize this:\n{PROSE[:1500]}",
+    f"Who is speaking here?\n{PROSE[1000:1600]}",
+]
+TEXTS = [
+    "The",
+    "Once upon a time, in a village by the river,",
+    "def fibonacci(n):\n    ",
+    "SELECT name, count(*) FROM orders",
+    "1, 1, 2, 3, 5, 8, 13,",
+    "Dear Sir or Madam,\n\n",
+    "la la la la la la la la la la la la la la la la",
+    PROSE[2000:2700],
+]
+REPLY_LENGTH = 24
+GREEDY = SamplingParams(max_tokens=REPLY_LENGTH, temperature=0)
+
+
+def oracle(model):
+    folder = Checkpoint.locate(model).folder
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(
+        folder
+    )
+
+
+def chat_prompt(tokenizer, question):
+    messages = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.fixture(scope="module")
+def greedy_replies():
+    """Twenty prompts, and what `transformers` says to each."""
+    model, tokenizer = oracle(SMOL_135M)
+    prompts = [chat_prompt(tokenizer, question) for question in QUESTIONS] + list(
+        map(tokenizer.encode, TEXTS)
+    )
+    assert len(prompts) == 20
+    replies = []
+    for prompt in prompts:
+        ids = torch.tensor([prompt])
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=REPLY_LENGTH, do_sample=False
+        )
+        replies.append(output[0, len(prompt) :].tolist())
+    return prompts, replies
+
+
+@pytest.fixture(params=["reference", "auto"])
+def load(request):
+    return lambda **settings: LLM(
+        SMOL_135M, dtype="float32", quantization="none", kernels=request.param, **settings
+    )
+
+
+def tokens_of(completions):
+    return [completion.choices[0].token_ids for completion in completions]
+
+
+def test_greedy_tokens_alone_and_then_from_the_cache(load, greedy_replies):
+    prompts, replies = greedy_replies
+    llm = load(max_num_batched_tokens=4096)
+    alone = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
+    assert tokens_of(alone) == replies
+    assert [completion.reused_tokens for completion in alone] == [0] * 20
+
+    cached = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
+    assert tokens_of(cached) == replies
+    assert [completion.reused_tokens for completion in cached] == [
+        (len(one) - 1) // 16 * 16 for one in prompts
+    ]
+
+
+@pytest.mark.parametrize("token_budget", [4096, 23], ids=["in one batch", "chunked"])
+def test_greedy_tokens_together(load, greedy_replies, token_budget):
+    prompts, replies = greedy_replies
+    assert tokens_of(load(max_num_batched_tokens=token_budget).generate(prompts, GREEDY)) == replies
+
+
+def test_greedy_tokens_under_preemption(load, greedy_replies):
+    prompts, replies = greedy_replies
+    llm = load(kv_cache_tokens=max(map(len, prompts)) + REPLY_LENGTH + 16)
+    assert tokens_of(llm.generate(prompts, GREEDY)) == replies
+    assert llm._core.scheduler.preemptions >= 3
+
+
+def test_int8_stays_within_a_mean_kl_of_one_hundredth():
+    model, tokenizer = oracle(SMOL_360M)
+    llm = LLM(SMOL_360M, quantization="int8")
+    code = inspect.getsource(bisect)
+    chat = [*chat_prompt(tokenizer, "Tell me about salt."), *tokenizer.encode(PROSE[1500:])]
+    for name, tokens in {
+        "prose": tokenizer.encode(PROSE),
+        "code": tokenizer.encode(code),
+        "chat": chat,
+    }.items():
+        with torch.no_grad():
+            exact = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        mean_kl = (exact.exp() * (exact - all_logits(llm, tokens).log_softmax(-1))).sum(-1).mean().item()
+        print(f"{name}: mean KL {mean_kl:.4f} over {len(tokens)} tokens")
+        assert mean_kl <= 0.01

@@ -1,0 +1,127 @@
+import json
+import socket
+
+import pytest
+from click.testing import CliRunner
+
+from gateway.cli import saltgate
+from gateway.server import serve as server_module
+from tests.support.programs import free_port, wait_for
+from tests.support.server import MODEL, Tenant, bearer, serve_tiny
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SALTGATE_DATA_DIR", str(tmp_path / "data"))
+    return lambda line, **env: CliRunner().invoke(saltgate, line, env=env, catch_exceptions=False)
+
+
+def answer(result):
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url, run, monkeypatch):
+    monkeypatch.setenv("SALTGATE_DATABASE_URL", new_database_url())
+    with serve_tiny(tmp_path, tiny_model) as server:
+        created = answer(run("tenants create 'Acme Ltd' --currency eur"))
+        rates = "--input 1 --output 5 --cache-read 0.1 --cache-write 30m=1.25 --implicit-ttl off"
+        price = answer(run(f"prices create {MODEL} --tenant 'Acme Ltd' {rates}"))
+        assert (price["currency"], price["implicit_ttl"], price["per_million"]["cache_write"]) == (
+            "EUR",
+            None,
+            {"30m": "1.25"},
+        )
+        key = answer(run(f"keys create {created['id']} --name laptop"))
+        tenant = Tenant(created["id"], key["id"], key["secret"], server)
+        wait_for(lambda: tenant.complete(max_tokens=1).status_code == 200)
+        answer(run("tenants credit 'Acme Ltd' 10 --reference wire"))
+        assert [one["balance"] for one in answer(run("tenants list"))] == ["9.999993", "0"]
+
+        future = answer(run(f"prices create {MODEL} {rates} --effective-from 2999-01-01T00:00:00Z"))
+        assert (
+            answer(run(f"prices withdraw {future['id']}")) == answer(run(f"prices list --model {MODEL}"))[0]
+        )
+
+        assert [answer(run(f"keys revoke {key['id']}"))] == answer(run("keys list 'Acme Ltd'"))
+        wait_for(lambda: tenant.complete().status_code == 401)
+
+        lost, server.admin_key = server.admin_key, answer(run("admin-key replace"))["secret"]
+        wait_for(lambda: server.admin("GET", "/tenants").status_code == 200)
+        assert server.http.get("/admin/v1/tenants", headers=bearer(lost)).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("keys create nobody", "no tenant"),
+        ("keys revoke key_x", "no key"),
+        ("prices create m --input 1,5 --output 1 --cache-read 1", "per_million.input"),
+        ("tenants list --database-url mysql://x", "must look like postgresql://"),
+        (
+            f"tenants list --database-url postgresql://me:hunter2@127.0.0.1:{free_port()}/x",
+            "cannot use the database",
+        ),
+        ("serve --port 0 --model ./nowhere", "not a folder"),
+        ("serve --port 0 --model .", "has no config.json"),
+        ("serve --port 0 --model a --model b --served-model-name c", "once for each --model"),
+        ("serve --port 0 --model a --model a", "same name"),
+    ],
+    ids=range(9),
+)
+def test_a_mistake_is_one_clear_error(run, line, cause):
+    result = run(line)
+    assert result.exit_code != 0
+    assert cause in result.stderr
+    assert "hunter2" not in result.output
+
+
+def test_a_start_that_fails_does_not_use_up_the_keys(run, tiny_model):
+    result = run(f"serve --port 0 --model {tiny_model} --max-model-len 99999")
+    assert "only 2048 positions" in result.stderr
+    assert answer(run("tenants list")) == []
+
+
+def test_a_port_in_use_is_refused(run):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        assert "in use" in run(f"serve --port {taken.getsockname()[1]}").stderr
+
+
+def test_an_ambiguous_name_is_refused(run):
+    for _ in range(2):
+        run("tenants create twin")
+    assert "give the id" in run("keys create twin").stderr
+
+
+def test_an_admin_key_from_the_environment_cannot_be_replaced(run):
+    assert "change it there" in run("admin-key replace", SALTGATE_ADMIN_KEY="mine").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch, encoding):
+    started = []
+    monkeypatch.setattr(server_module, "serve", lambda *arguments: started.extend(arguments))
+    content = (
+        'version = 1\nmodel = "from/file"\nmax-num-seqs = 1\nblock_size = 1\nthreads = 1\nadmin_key = "k"\n'
+    )
+    (tmp_path / "other.toml").write_text(content, encoding=encoding, newline="\r\n")
+    run("serve --port 0 --config other.toml --threads 3", SALTGATE_THREADS="2", SALTGATE_BLOCK_SIZE="2")
+    _, _, engines, admin_key = started
+    config = engines["from/file"]
+    assert (config.max_num_seqs, config.block_size, config.threads, admin_key) == (1, 2, 3, "k")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("prot = 1", "did you mean 'port'"),
+        ("port = 80.5", "not a valid integer"),
+        ("port = true", "must be a string or a number"),
+        ("port = ", "line 1"),
+        ("version = 2", "version 2"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_its_cause(run, tmp_path, content, cause):
+    (tmp_path / "saltgate.toml").write_text(content + "\n")
+    assert cause in run("serve").stderr

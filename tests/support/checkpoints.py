@@ -1,0 +1,64 @@
+"""Small random Llama checkpoints, written by `transformers`, with a tokenizer of one token a byte."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# Ids below 256 are the bytes themselves.
+BOS, TURN, END, OTHER_END = 256, 257, 258, 259
+VOCAB_SIZE = 260
+CONTEXT = 2048
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}:{{ message.content }}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+)
+
+
+def write_tokenizer(folder, *, adds_bos=False, template=TEMPLATE):
+    tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "<|turn|>", "<|end|>", "<|done|>"])
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", BOS)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "<|end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_checkpoint(folder, *, shard_size="1GB", generation=None, **config):
+    settings = {
+        "vocab_size": 320,  # padded past the tokenizer's
+        "hidden_size": 64,
+        "intermediate_size": 176,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.2,
+        "bos_token_id": BOS,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | config))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # biases start at 0 and norms at 1, which would hide a mix-up
+            parameter.data += torch.randn_like(parameter) * 0.1
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    (folder / "generation_config.json").write_text(
+        json.dumps(generation or {"eos_token_id": [END, OTHER_END]})
+    )
+    return write_tokenizer(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
