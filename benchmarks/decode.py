@@ -18,6 +18,7 @@ from gateway.cli.serve import DEFAULT_MODEL
 
 PROMPT_TOKENS = 128
 OUTPUT_TOKENS = 96
+WORD_TOKEN = 1000  # forced, because a token that is half a character would send no event
 
 
 def decode_speed(endpoint: servers.Endpoint, model: str, seed: int) -> float:
@@ -28,6 +29,7 @@ def decode_speed(endpoint: servers.Endpoint, model: str, seed: int) -> float:
         "max_tokens": OUTPUT_TOKENS,
         "temperature": 0,
         "ignore_eos": True,
+        "logit_bias": {str(WORD_TOKEN): 100},
         "stream": True,
         "stream_options": {"include_usage": True},
     }

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -25,7 +26,8 @@ class Endpoint:
 @contextmanager
 def saltgate(model: str, scratch: Path) -> Iterator[Endpoint]:
     """With its defaults, as `make run` starts it: keys, prices and durable billing are all on."""
-    command = [Path(sys.executable).with_name("saltgate"), "serve", "--model", model, "--data-dir", scratch]
+    program = Path(sys.executable).with_name("saltgate")
+    command: list[str | Path] = [program, "serve", "--model", model, "--data-dir", scratch]
     log = scratch / "saltgate.log"
     with _running(command, "/health/ready", log) as url:
         print(*re.findall(r"Serving .*", log.read_text()))
@@ -42,6 +44,8 @@ def llama_server(source: Path, gguf: Path, threads: int, flash_attention: str) -
 
 
 def convert_to_q8_0(source: Path, model_folder: Path, gguf: Path) -> Path:
+    if find_spec("sentencepiece") is None:
+        raise SystemExit("llama.cpp's converter needs sentencepiece: pip install sentencepiece")
     converter = source / "convert_hf_to_gguf.py"
     subprocess.run(
         [sys.executable, converter, model_folder, "--outtype", "q8_0", "--outfile", gguf], check=True

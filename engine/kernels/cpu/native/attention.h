@@ -14,20 +14,30 @@ constexpr int kRun = kLanes == 16 ? 4 : 2;
 static_assert(kRun * kLanes <= kScorePadding);
 
 template <int W, int Rows, class T>
-void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Size length, Size stride) {
-  const Size last_vector = (length - 1) / W * W;
+void score_keys(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile, Size length,
+                Size stride) {
+  const auto offset_of = [&](Size token) {
+    // Past the end there may be no block, so read the last vector again. The softmax masks those scores.
+    token = smaller(token, (length - 1) / W * W);
+    return head_offset(kv, tile.blocks[token / kv.block_size], tile.kv_head) + token % kv.block_size;
+  };
+  // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
+  const bool is_cold = tile.visible[0] == length;
   for (Size first = 0; first < length; first += kRun * W) {
-    const T* columns[kRun];
+    Size here[kRun], next[kRun];
     for (int v = 0; v < kRun; ++v) {
-      // Past the end there may be no block, so read the last vector again. The softmax masks those scores.
-      const Size token = smaller<Size>(first + v * W, last_vector);
-      columns[v] = keys + head_offset(kv, tile.blocks[token / kv.block_size], tile.kv_head) + token % kv.block_size;
+      here[v] = offset_of(first + v * W);
+      next[v] = offset_of(first + (kRun + v) * W);
     }
     Floats<W> scores[Rows][kRun] = {};
     for (Size d = 0; d < kv.head_size; ++d) {
 #pragma GCC unroll 4
       for (int v = 0; v < kRun; ++v) {
-        const Floats<W> key = load<W>(columns[v] + d * kv.block_size);
+        if (is_cold) {
+          __builtin_prefetch(keys + next[v] + d * kv.block_size);
+          __builtin_prefetch(values + here[v] + d * kv.block_size, 0, 2);
+        }
+        const Floats<W> key = load<W>(keys + here[v] + d * kv.block_size);
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; ++r) scores[r][v] += tile.queries[r][d] * key;
       }
@@ -35,7 +45,8 @@ void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Siz
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kRun; ++v) write(tile.scores + r * stride + first + v * W, scores[r][v] * tile.scale);
+      for (int v = 0; v < kRun; ++v)
+        write(tile.scores + r * stride + first + v * W, scores[r][v] * tile.scale);
     }
   }
 }
@@ -83,14 +94,15 @@ void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile,
 template <int W, int Rows, class T>
 void attend_rows(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile) {
   const Size length = tile.visible[Rows - 1], stride = length + kScorePadding;
-  score_keys<W, Rows>(kv, keys, tile, length, stride);
+  score_keys<W, Rows>(kv, keys, values, tile, length, stride);
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], length);
   Size first = 0;
   for (; first + kRun * W <= kv.head_size; first += kRun * W) {
     weigh_values<W, Rows, kRun>(kv, values, tile, length, stride, first, totals);
   }
-  for (; first < kv.head_size; first += W) weigh_values<W, Rows, 1>(kv, values, tile, length, stride, first, totals);
+  for (; first < kv.head_size; first += W)
+    weigh_values<W, Rows, 1>(kv, values, tile, length, stride, first, totals);
 }
 
 void attend(const PagedKV& kv, const AttentionTile& tile) {

@@ -16,7 +16,8 @@ struct BFloat16 {
 template <int W>
 inline Vector<std::uint32_t, W> widen(const void* source) {
 #ifdef __AVX512F__
-  if constexpr (W == 16) return (Vector<std::uint32_t, W>)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(source));
+  if constexpr (W == 16)
+    return (Vector<std::uint32_t, W>)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(source));
 #endif
 #ifdef __AVX2__
   if constexpr (W == 8) return (Vector<std::uint32_t, W>)_mm256_cvtepu16_epi32(read<__m128i>(source));

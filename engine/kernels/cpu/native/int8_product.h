@@ -23,8 +23,9 @@ constexpr int kRowOffset = 128;
 constexpr int kTileRows = 8;
 
 // The intrinsic makes GCC copy every accumulator on each round.
-inline void add_dot_products(__m512i& sums, __m512i row, __m512i weights) {
+inline __m512i add_dot_products(__m512i sums, __m512i row, __m512i weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(weights));
+  return sums;
 }
 
 template <int Rows>
@@ -36,8 +37,8 @@ inline void sum_tile(const std::int8_t* rows, Size depth, const std::int8_t* wei
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) {
       const __m512i row = _mm512_set1_epi32(read<int>(rows + r * depth + k));
-      add_dot_products(low[r], row, low_weights);
-      add_dot_products(high[r], row, high_weights);
+      low[r] = add_dot_products(low[r], row, low_weights);
+      high[r] = add_dot_products(high[r], row, high_weights);
     }
   }
 #pragma GCC unroll 16
@@ -109,7 +110,8 @@ void multiply_panel(const PanelProduct& product) {
     const Size count = smaller<Size>(kTileRows, product.row_count - first);
     TileSums sums[kTileRows];
     with_constant<kTileRows>(count, [&](auto rows) {
-      sum_tile<decltype(rows)::value>(product.rows + first * product.depth, product.depth, product.weights, sums);
+      sum_tile<decltype(rows)::value>(product.rows + first * product.depth, product.depth, product.weights,
+                                      sums);
     });
     for (Size r = 0; r < count; ++r) {
       const float row_scale = product.row_scales[first + r];

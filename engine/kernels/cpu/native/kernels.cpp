@@ -68,8 +68,8 @@ void Kernels::reserve_scratch(Size floats) {
   for (auto& buffer : scratch_) grow(buffer, floats);
 }
 
-void Kernels::add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
-                           Size width, float* output) {
+void Kernels::add_rms_norm(float* residual, const float* update, const float* weight, float epsilon,
+                           Size rows, Size width, float* output) {
   for_each_row(rows, [&](Size row, int) {
     const Size at = row * width;
     set_.add_rms_norm(residual + at, update ? update + at : nullptr, weight, epsilon, width, output + at);
@@ -77,7 +77,8 @@ void Kernels::add_rms_norm(float* residual, const float* update, const float* we
 }
 
 void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* output) {
-  for_each_row(rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
+  for_each_row(
+      rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
 }
 
 void Kernels::int8_product(const PackedWeights& weights, const float* input, Size rows, float* output) {
@@ -86,14 +87,16 @@ void Kernels::int8_product(const PackedWeights& weights, const float* input, Siz
   grow(quantized_, rows * depth);
   grow(row_scales_, rows);
   for_each_row(rows, [&](Size row, int thread) {
-    row_scales_[row] = set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * depth]);
+    row_scales_[row] =
+        set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * depth]);
   });
 
   const Size panels = parts(weights.outputs, kPanelWidth);
   pool_.run(parts(rows, kRowsPerProductTask) * panels, [&](Size task, int) {
     const Size row = task / panels * kRowsPerProductTask, column = task % panels * kPanelWidth;
-    set_.multiply_panel({&quantized_[row * depth], &row_scales_[row], std::min(kRowsPerProductTask, rows - row),
-                         depth, weights.panels + column * depth, weights.scales + column, weights.sums + column,
+    set_.multiply_panel({&quantized_[row * depth], &row_scales_[row],
+                         std::min(kRowsPerProductTask, rows - row), depth, weights.panels + column * depth,
+                         weights.scales + column, weights.sums + column,
                          output + row * weights.outputs + column, weights.outputs,
                          std::min(kPanelWidth, weights.outputs - column)});
   });
@@ -103,8 +106,9 @@ void Kernels::rope_and_store(const float* qkv, const float* rotations, Size head
                              const Batch& batch, float* queries) {
   const Size size = kv.head_size;
   for_each_row(batch.tokens, [&](Size token, int) {
-    set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size, rotations + batch.positions[token] * size,
-                        heads, kv, batch.slots[token], queries + token * heads * size);
+    set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
+                        rotations + batch.positions[token] * size, heads, kv, batch.slots[token],
+                        queries + token * heads * size);
   });
 }
 

@@ -41,8 +41,13 @@ NB_MODULE(_native, module) {
       .def("__init__", [](Batch* self, Address positions, Address slots, Address query_starts,
                           Address block_tables, Size tokens, Size sequences, Size table_width) {
         using Index = std::int32_t;
-        new (self) Batch{at<Index>(positions), at<Index>(slots), at<Index>(query_starts), at<Index>(block_tables),
-                         tokens, sequences, table_width};
+        new (self) Batch{at<Index>(positions),
+                         at<Index>(slots),
+                         at<Index>(query_starts),
+                         at<Index>(block_tables),
+                         tokens,
+                         sequences,
+                         table_width};
       });
 
   nb::class_<PackedWeights>(module, "PackedWeights")
@@ -58,17 +63,14 @@ NB_MODULE(_native, module) {
               Size width, Address output) {
              self.add_rms_norm(at(residual), at(update), at(weight), epsilon, rows, width, at(output));
            })
-      .def("silu_gate",
-           [](Kernels& self, Address gate_up, Size rows, Size width, Address output) {
-             self.silu_gate(at(gate_up), rows, width, at(output));
-           })
-      .def("int8_product",
-           [](Kernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
-             self.int8_product(weights, at(input), rows, at(output));
-           })
-      .def("rope_and_store",
-           [](Kernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv, const Batch& batch,
-              Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); })
+      .def("silu_gate", [](Kernels& self, Address gate_up, Size rows, Size width,
+                           Address output) { self.silu_gate(at(gate_up), rows, width, at(output)); })
+      .def("int8_product", [](Kernels& self, const PackedWeights& weights, Address input, Size rows,
+                              Address output) { self.int8_product(weights, at(input), rows, at(output)); })
+      .def(
+          "rope_and_store",
+          [](Kernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv, const Batch& batch,
+             Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); })
       .def("attention",
            [](Kernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
               Address output) { self.attention(at(queries), heads, kv, batch, scale, at(output)); });

@@ -24,7 +24,8 @@ class ThreadPool {
   // Calls `body(task, thread)` once for each task below `count`. For one caller at a time.
   template <class Body>
   void run(Size count, const Body& body) {
-    dispatch(count, &body, [](const void* job, Size task, int thread) { (*static_cast<const Body*>(job))(task, thread); });
+    dispatch(count, &body,
+             [](const void* job, Size task, int thread) { (*static_cast<const Body*>(job))(task, thread); });
   }
 
  private:
