@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
+import click
 from sqlalchemy import URL
 
 import migrations
@@ -16,13 +17,15 @@ T = TypeVar("T")
 
 
 def embedded_database_url(data_dir: Path) -> str:
-    file = data_dir.expanduser().resolve() / "saltgate.db"
     try:
+        file = data_dir.expanduser().resolve() / "saltgate.db"
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not file.exists():
             file.touch(mode=0o600)  # it holds the secret behind the cache salts
-    except OSError as error:
-        raise StoreError(f"cannot use the data folder {data_dir}: {error.strerror}") from error
+            # Said aloud, because it is also what a mistyped or forgotten --data-dir leads to.
+            click.echo(f"Starting a new database at {file}", err=True)
+    except (OSError, ValueError) as error:
+        raise StoreError(f"cannot use the data folder {data_dir}: {error}") from error
     return URL.create("sqlite", database=str(file)).render_as_string()
 
 

@@ -55,7 +55,7 @@ def serve_from(programs, repository, tmp_path):
     def install_and_ask(source, **env):
         run(programs / "pip", "uninstall", "--yes", "saltgate")
         constraints = ("--constraint", repository / "constraints.txt")
-        run(programs / "pip", "install", *constraints, source, env=os.environ | env)
+        run(programs / "pip", "install", "--no-compile", *constraints, source, env=os.environ | env)
         with Server(
             tmp_path, "--model", SMOL_135M, "--device", "cpu", program=programs / "saltgate"
         ) as server:

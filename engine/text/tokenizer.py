@@ -25,7 +25,9 @@ class Tokenizer:
         self._spell = spelling_of(checkpoint.read_json("tokenizer.json").get("decoder"))
         self._added = self._inner.get_added_tokens_decoder()
         self._silent = {token_id for token_id, token in self._added.items() if token.special}
-        self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
+        vocabulary = self._inner.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self._longest_token = max(map(len, vocabulary))
 
         named = _named_tokens(checkpoint)
         self._bos_token_id = self._inner.token_to_id(named["bos_token"]) if "bos_token" in named else None
@@ -45,6 +47,7 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
+        self._refuse_if_hopeless(len(text), limit)
         ids = self._encode(self._control.apply(text), limit, add_special_tokens=True)
         return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
 
@@ -54,6 +57,7 @@ class Tokenizer:
             raise InvalidRequestError(
                 "This model has no chat template; send it a plain prompt.", param="messages"
             )
+        self._refuse_if_hopeless(sum(len(value) for message in messages for value in message.values()), limit)
         quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
         try:
             rendered = self._template.render(quoted)
@@ -74,6 +78,11 @@ class Tokenizer:
         """What the token adds to a reply: nothing, if it is a control token."""
         return b"" if token_id in self._silent else self.token_bytes(token_id)
 
+    def _refuse_if_hopeless(self, characters: int, limit: int) -> None:
+        # Before any search for markers, which holds the interpreter lock and so would stall streams.
+        if characters > limit * self._longest_token:
+            raise _too_long(limit)
+
     def _encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
         # Growing prefixes, so that a huge prompt costs little more than one which just fits.
         length = limit * _CHARACTERS_PER_TOKEN
@@ -83,10 +92,7 @@ class Tokenizer:
             if length >= len(text):
                 return [self._marker_ids.get(token_id, token_id) for token_id in encoding.ids]
             if len(encoding) > limit + _CUT_SLACK:
-                raise ContextLengthError(
-                    f"This model's maximum context length is {limit} tokens, and the prompt is longer.",
-                    param="prompt",
-                )
+                raise _too_long(limit)
             length *= 2
 
     def _teach_stand_ins(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
@@ -105,6 +111,11 @@ class Tokenizer:
         self._inner.add_tokens(list(stand_ins.values()))
         ids = self._inner.get_vocab()
         return {ids[token.content]: token_id for token_id, token in stand_ins.items()}
+
+
+def _too_long(limit: int) -> ContextLengthError:
+    message = f"This model's maximum context length is {limit} tokens, and the prompt is longer."
+    return ContextLengthError(message, param="prompt")
 
 
 def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

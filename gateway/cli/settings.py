@@ -81,7 +81,8 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
     values = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
     if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
-    ctx.meta["admin_key"] = _as_text(path, "admin_key", values.pop("admin_key", ""))
+    if "admin_key" in values:
+        ctx.meta["admin_key"] = _as_text(path, "admin_key", values.pop("admin_key"))
 
     root = ctx.find_root().command
     assert isinstance(root, click.Group)
@@ -105,6 +106,8 @@ def _as_text(path: Path, key: str, value: object) -> str:
     """As if typed after the flag, so that the same checks apply."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise click.ClickException(f"{path}: {key} must be a string or a number, not {value!r}")
+    if value == "":
+        raise click.ClickException(f"{path}: {key} is empty; give it a value, or leave it out")
     return str(value)
 
 

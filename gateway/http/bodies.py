@@ -38,10 +38,15 @@ class JsonRequest(Request[Any, Any, Any]):
         return await asyncio.to_thread(_parse, *arguments)
 
 
+def _exact_number(text: str) -> Decimal | int:
+    whole, _, fraction = text.partition(".")
+    return int(whole) if set(fraction) == {"0"} else Decimal(text)  # 1024.0 is a count as well
+
+
 class ExactJsonRequest(JsonRequest):
     """For bodies with money in them: a number with a fraction never passes through a float."""
 
-    decoder = msgspec.json.Decoder(float_hook=Decimal)
+    decoder = msgspec.json.Decoder(float_hook=_exact_number)
 
 
 def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dict[str, Any]:
@@ -59,7 +64,8 @@ def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dic
         raise _bad_body(f"is not valid JSON ({error})") from None
     if not isinstance(document, dict):
         raise _bad_body("must be a JSON object")
-    _check_nesting(document)
+    if body.count(b"{") + body.count(b"[") > MAX_NESTING:
+        _check_nesting(document)
     return document
 
 

@@ -85,14 +85,19 @@ def tokens_of(completions):
     return [completion.choices[0].token_ids for completion in completions]
 
 
-def test_greedy_tokens_alone_and_then_from_the_cache(load, greedy_replies):
+def test_greedy_tokens_alone(load, greedy_replies):
     prompts, replies = greedy_replies
     llm = load(max_num_batched_tokens=4096)
     alone = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
     assert tokens_of(alone) == replies
     assert [completion.reused_tokens for completion in alone] == [0] * 20
 
-    cached = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
+
+def test_greedy_tokens_from_the_cache(load, greedy_replies):
+    prompts, replies = greedy_replies
+    llm = load()
+    llm.generate(prompts, SamplingParams(max_tokens=1))
+    cached = llm.generate(prompts, GREEDY)
     assert tokens_of(cached) == replies
     assert [completion.reused_tokens for completion in cached] == [
         (len(one) - 1) // 16 * 16 for one in prompts

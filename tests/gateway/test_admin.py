@@ -42,9 +42,16 @@ def test_credits(server, tenant):
 
 
 def test_an_amount_sent_as_a_number_loses_no_digit(server):
-    body = '{"model": "x", "per_million": {"input": 0.123456789012345678, "output": 5, "cache_read": 1e-3}}'
+    body = '{"model": "x", "per_million": {"input": 0.123456789012345678, "output": 5.0, "cache_read": 1e-3}}'
     rates = server.admin("POST", "/prices", content=body).json()["per_million"]
     assert rates == {"input": "0.123456789012345678", "output": "5", "cache_read": "0.001", "cache_write": {}}
+
+
+def test_a_count_may_be_written_with_a_point(server):
+    assert (
+        server.create("/prices", model="x", per_million=RATES, min_cache_tokens=16.0)["min_cache_tokens"]
+        == 16
+    )
 
 
 def test_a_future_price_waits_and_can_be_withdrawn(server, tenant):

@@ -119,6 +119,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch
         ("port = 80.5", "not a valid integer"),
         ("port = true", "must be a string or a number"),
         ("port = ", "line 1"),
+        ('data_dir = ""', "data_dir is empty"),
         ("version = 2", "version 2"),
     ],
 )

@@ -43,8 +43,11 @@ def test_markers_in_a_raw_prompt_are_control_tokens(tokenizer):
     assert tokenizer.encode("<|turn|>a<|end|>", LIMIT) == [TURN, 97, END]
 
 
-def test_a_huge_prompt_is_refused_after_reading_a_little_of_it(tmp_path):
-    tokenizer = load(write_tokenizer(tmp_path))
+@pytest.mark.parametrize(("words", "most_read"), [(20_000, 20_000), (1_000_000, 0)])
+def test_a_huge_prompt_is_refused_after_reading_little_or_none_of_it(tmp_path, words, most_read):
+    file = write_tokenizer(tmp_path) / "tokenizer.json"
+    file.write_text(file.read_text().replace("<|done|>", "<|" + "long" * 20 + "|>"))
+    tokenizer = load(tmp_path)
     inner, lengths = tokenizer._inner, []
 
     class Counting:
@@ -54,8 +57,8 @@ def test_a_huge_prompt_is_refused_after_reading_a_little_of_it(tmp_path):
 
     tokenizer._inner = Counting()
     with pytest.raises(ContextLengthError):
-        tokenizer.encode_chat(user("word " * 1_000_000), LIMIT)
-    assert sum(lengths) < 20_000
+        tokenizer.encode_chat(user("word " * words), LIMIT)
+    assert sum(lengths) <= most_read
 
 
 def test_a_prompt_of_few_long_tokens_is_not_mistaken_for_a_long_one(tokenizer):
