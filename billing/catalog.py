@@ -11,10 +11,9 @@ from billing.errors import StoreError
 from billing.prices.book import PriceBook
 from billing.prices.repository import prices_changed_since
 from billing.store import installation
-from billing.store.database import Database
+from billing.store.database import STALL_SECONDS, Database
 
 _REFRESH_SECONDS = 0.4
-_STALE_SECONDS = 5.0
 
 _log = structlog.get_logger()
 
@@ -33,13 +32,13 @@ class Catalog:
         self._callers: dict[bytes, Caller | None] = {}
         self._salt_secret = b""
         self._revision = -1
-        self._failing_since: float | None = None
+        self._waiting_since: float | None = None
         self._refreshing = asyncio.Lock()
 
     @property
-    def is_current(self) -> bool:
-        """False once the database has been out of reach for a while: a key may have been revoked since."""
-        return self._failing_since is None or time.monotonic() - self._failing_since < _STALE_SECONDS
+    def is_stalled(self) -> bool:
+        """While this is true, a key may have been revoked or a price changed without our knowing."""
+        return self._waiting_since is not None and time.monotonic() - self._waiting_since > STALL_SECONDS
 
     def caller(self, secret: str) -> Caller | None:
         return self._callers.get(credentials.hash_secret(secret))
@@ -68,10 +67,12 @@ class Catalog:
         """Refresh for ever, often enough that others' changes arrive within a second."""
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
+            was_current = self._waiting_since is None
+            if was_current:
+                self._waiting_since = time.monotonic()
             try:
                 await self.refresh()
-                self._failing_since = None
+                self._waiting_since = None
             except StoreError as error:
-                if self._failing_since is None:
-                    self._failing_since = time.monotonic()
+                if was_current:
                     _log.error("database out of reach", cause=str(error))

@@ -8,11 +8,10 @@ from typing import Any, Self
 from engine.errors import ModelError
 
 _WEIGHT_INDEX = "model.safetensors.index.json"
-_HUB_FILES = [
+_SMALL_FILES = [
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
-    "model*.safetensors",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,8 +32,8 @@ class Checkpoint:
         if folder.exists() or model.startswith((".", "/", "~")):
             raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
         with suppress(ModelError):
-            return cls(_snapshot(model, offline=True))._complete()
-        return cls(_snapshot(model, offline=False))._complete()
+            return cls(_fetch(model, offline=True))._complete()
+        return cls(_fetch(model, offline=False))._complete()
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if the checkpoint has no such file."""
@@ -59,12 +58,26 @@ class Checkpoint:
         return self
 
 
-def _snapshot(model: str, *, offline: bool) -> Path:
+def _fetch(model: str, *, offline: bool) -> Path:
     # Imported here because it is slow to load, and HTTP workers only ever open folders.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_HUB_FILES, local_files_only=offline))
+        folder = Path(
+            snapshot_download(model, allow_patterns=_SMALL_FILES, local_files_only=offline, tqdm_class=NoBar)
+        )
+        # The weights one by one, each with a progress bar, from the commit that the folder is named after.
+        for file in Checkpoint(folder).weight_files():
+            if not (offline or file.exists()):
+                hf_hub_download(model, str(file.relative_to(folder)), revision=folder.name)
+        return folder
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelError(f"{model} has no safetensors weights") from error
     except errors.GatedRepoError as error:
         raise ModelError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -50,7 +50,7 @@ class LLM:
         self, prompts: Sequence[Prompt], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
     ) -> list[Completion]:
         """Continue each prompt, all in one batch. Calls share cached prefixes if they share a `salt`."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
             raise TypeError("generate() takes a list of prompts; put the prompt in a list")
         tokenizer, limit = self._core.tokenizer, self._core.info.max_model_len
         encoded = [tokenizer.encode(one, limit) if isinstance(one, str) else one for one in prompts]

@@ -5,6 +5,7 @@ from engine.cache.pool import BlockPool
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.core import EngineCore
+from engine.errors import ModelError
 from engine.messages import ModelInfo
 from engine.models.config import LlamaConfig
 from engine.models.llama import Llama
@@ -17,7 +18,17 @@ from engine.text.tokenizer import Tokenizer
 
 
 def load_engine(config: EngineConfig) -> EngineCore:
-    """Put an engine together, or raise `ModelError`. Cheap checks come before the weights are read."""
+    """Put an engine together, or raise `ModelError`."""
+    try:
+        return _assemble(config)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            "the model does not fit in the GPU's free memory; try --quantization int8"
+        ) from error
+
+
+def _assemble(config: EngineConfig) -> EngineCore:
+    # The cheap checks come before the weights are read.
     checkpoint = Checkpoint.locate(config.model)
     model_config = LlamaConfig.load(checkpoint)
     tokenizer = Tokenizer(checkpoint)

@@ -9,7 +9,7 @@ from engine import machine
 from engine.config import Device, EngineConfig, Quantization
 from engine.errors import ModelError
 from engine.kernels.reference import Kernels
-from engine.kernels.selection import select_kernels
+from engine.kernels.selection import is_before_ampere, select_kernels
 
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -32,8 +32,12 @@ class Placement:
     def choose(cls, config: EngineConfig, checkpoint_dtype: str) -> Self:
         device = _device(config.device)
         dtype = _DTYPES.get(checkpoint_dtype if config.dtype == "auto" else config.dtype, torch.float32)
-        if config.dtype == "auto" and device.type == "cuda" and dtype == torch.float32:
-            dtype = torch.float16
+        if (
+            config.dtype == "auto"
+            and device.type == "cuda"
+            and (dtype == torch.float32 or is_before_ampere(device))
+        ):
+            dtype = torch.float16  # older GPUs have no bfloat16
         threads = config.threads or machine.usable_cores()
         quantization = config.quantization or ("int8" if device.type == "cpu" else "none")
         return cls(device, dtype, quantization, select_kernels(config.kernels, device, threads), threads)

@@ -19,26 +19,34 @@ class Services:
         self.database = database
         self.backends = backends
         self.catalog = Catalog(database, fixed_admin_hash)
-        self.inference = Inference(backends, self.catalog, UsageRecorder(database), database.clock)
+        self._recorder = UsageRecorder(database)
+        self._jobs: list[asyncio.Task[None]] = []
+        self.inference = Inference(backends, self.catalog, self._recorder, database.clock)
         self.started_at = database.clock()
 
     @property
     def is_ready(self) -> bool:
-        return self.catalog.is_current and all(one.connected.is_set() for one in self.backends.values())
+        return self.inference.can_bill and all(one.connected.is_set() for one in self.backends.values())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.catalog.refresh()
         jobs = [self.catalog.follow(), *(backend.stay_connected() for backend in self.backends.values())]
-        tasks = [asyncio.create_task(job) for job in jobs]
+        self._jobs = [asyncio.create_task(job) for job in jobs]
         try:
             yield
         finally:
-            await self.inference.close()
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            await self.inference.cancel_and_settle()  # all clients have left, so they pay for what was done
+            await self.cut_short()
+            await self._recorder.close()
             await self.database.close()
+
+    async def cut_short(self) -> None:
+        """Let go of the engines. Running requests then fail through our fault, and are settled as that."""
+        for job in self._jobs:
+            job.cancel()
+        await asyncio.wait(self._jobs)
+        await self.inference.cancel_and_settle()
 
     @asynccontextmanager
     async def change(self) -> AsyncIterator[Transaction]:

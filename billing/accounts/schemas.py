@@ -1,5 +1,4 @@
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 
@@ -10,7 +9,7 @@ from billing.fields import Label
 class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
     name: Label
     currency: str = "USD"
-    billing: Literal["postpaid"] = "postpaid"
+    billing: str = "postpaid"
 
 
 class Tenant(Struct, frozen=True):

@@ -2,12 +2,17 @@ from billing.accounts import repository
 from billing.accounts.credentials import ADMIN_KEY_PREFIX, TENANT_KEY_PREFIX, hash_secret, new_secret
 from billing.accounts.schemas import ApiKey, IssuedKey, NewKey, NewTenant, Tenant
 from billing.amounts import Amount
+from billing.errors import InvalidInputError
 from billing.fields import checked_currency, checked_label
 from billing.ids import new_id
 from billing.store.transaction import Transaction, values_of
 
 
 async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
+    if new.billing != "postpaid":
+        raise InvalidInputError(
+            "'billing' must be 'postpaid'; prepaid credit is not supported.", param="billing"
+        )
     tenant = Tenant(
         id=new_id("ten", tx.now),
         name=checked_label(new.name, "name"),

@@ -10,6 +10,9 @@ from billing.clock import Clock, system_clock
 from billing.errors import StoreError
 from billing.store.transaction import Transaction
 
+STALL_SECONDS = 5.0
+"""A worker stops admitting requests when a read or a write has not gone through for this long."""
+
 _DRIVERS = {
     "sqlite": "sqlite+aiosqlite",
     "postgresql": "postgresql+asyncpg",

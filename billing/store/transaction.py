@@ -7,7 +7,8 @@ from sqlalchemy import ColumnElement, Table, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from billing.errors import NotFoundError
+from billing.errors import InvalidInputError, NotFoundError
+from billing.ids import is_id
 
 MAX_PAGE_SIZE = 1000
 
@@ -26,6 +27,10 @@ class Page(Struct, Generic[T], frozen=True):
 class PageRequest:
     limit: int = 100
     cursor: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cursor and not is_id(self.cursor):
+            raise InvalidInputError("'cursor' must be the 'next_cursor' of an earlier page.", param="cursor")
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,7 @@ class Transaction:
         return [struct(**row) for row in rows.mappings()]
 
     async def get(self, table: Table, struct: type[Row], row_id: str) -> Row:
-        # No id of ours has a control character, and PostgreSQL cannot even compare one with a NUL.
-        found = row_id.isprintable() and await self.all(table, struct, table.c.id == row_id)
+        found = is_id(row_id) and await self.all(table, struct, table.c.id == row_id)
         if not found:
             raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
         return found[0]

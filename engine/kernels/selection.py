@@ -11,12 +11,18 @@ def select_kernels(choice: KernelChoice, device: torch.device, threads: int) -> 
     """The kernels asked for, or with "auto" the fastest that this installation has for the device."""
     if choice == "reference":
         return Kernels()
-    return _for_gpu(choice) if device.type == "cuda" else _for_cpu(choice, threads)
+    return _for_gpu(choice, device) if device.type == "cuda" else _for_cpu(choice, threads)
 
 
-def _for_gpu(choice: KernelChoice) -> Kernels:
+def is_before_ampere(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu) < (8, 0)
+
+
+def _for_gpu(choice: KernelChoice, device: torch.device) -> Kernels:
     if choice not in ("auto", "triton"):
         raise ModelError(f"the {choice} kernels run on a CPU, but the device is a GPU")
+    if is_before_ampere(device):
+        return _fall_back(choice, "the Triton kernels need a GPU of compute capability 8.0 or more")
     if find_spec("triton") is None:
         return _fall_back(choice, "Triton is not installed")
     from engine.kernels.triton import TritonKernels

@@ -7,15 +7,15 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+LARGEST_COUNT = 2**31 - 1
 
-_LARGEST_COUNT = 2**31 - 1
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
-    "max_tokens": (1, _LARGEST_COUNT),
-    "min_tokens": (0, _LARGEST_COUNT),
+    "max_tokens": (1, LARGEST_COUNT),
+    "min_tokens": (0, LARGEST_COUNT),
     "temperature": (0, 2),
     "top_p": (0, 1),
-    "top_k": (-1, _LARGEST_COUNT),
+    "top_k": (-1, LARGEST_COUNT),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),

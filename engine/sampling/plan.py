@@ -44,6 +44,8 @@ class GenerationDefaults:
     def load(cls, checkpoint: Checkpoint, tokenizer_eos: int | None) -> Self:
         generation = checkpoint.read_json("generation_config.json")
         given = {name: value for name, value in generation.items() if value is not None}
+        if given.get("do_sample") is False:
+            given["temperature"] = 0
         listed = given.get("eos_token_id", checkpoint.read_json("config.json").get("eos_token_id"))
         eos = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
         try:

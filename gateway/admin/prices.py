@@ -1,3 +1,4 @@
+import structlog
 from litestar import Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
 
@@ -6,12 +7,19 @@ from billing.prices.schemas import NewPrice, Price
 from billing.store.transaction import Page
 from gateway.http.dependencies import InjectedPage, InjectedServices
 
+_log = structlog.get_logger()
+
 
 @post()
 async def create_price(services: InjectedServices, data: JSONBody[NewPrice]) -> Price:
     """A price is never edited. A newer one takes over at its `effective_from`."""
     async with services.change() as tx:
-        return await service.create_price(tx, data)
+        price = await service.create_price(tx, data)
+    if price.model not in services.backends:
+        _log.warning(
+            "price set for a model that is not served", model=price.model, served=list(services.backends)
+        )
+    return price
 
 
 @get()

@@ -12,7 +12,7 @@ from engine.text.tokenizer import Tokenizer
 Listener = Callable[[Event], None]
 
 _RECONNECT_SECONDS = 0.1
-_ENGINE_GONE = "The model's engine stopped, and is being restarted."
+_ENGINE_GONE = "The model's engine stopped."
 
 _events: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
 

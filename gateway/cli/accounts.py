@@ -86,4 +86,8 @@ async def replace_admin_key(tx: Transaction) -> dict[str, str]:
         raise click.ClickException(
             "the admin key is set by SALTGATE_ADMIN_KEY or saltgate.toml; change it there and restart"
         )
+    if await repository.admin_key_hash(tx) is None:
+        raise click.ClickException(
+            "this database has no admin key; give the server's --data-dir or --database-url"
+        )
     return {"secret": await service.replace_admin_key(tx)}

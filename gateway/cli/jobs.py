@@ -13,6 +13,7 @@ from billing.amounts import decode_amount, encode_amount
 from billing.errors import InvalidInputError
 from billing.store.transaction import MAX_PAGE_SIZE, Page, PageRequest, Transaction
 from gateway.cli.settings import resolve_database_url, store_settings
+from gateway.errors import naming_the_field
 from gateway.store import migrate, run_job
 
 T = TypeVar("T")
@@ -35,7 +36,10 @@ def database_job(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
 def validated(schema: type[T], **fields: object) -> T:
     """By the same rules as a body of the operator API. A field that is `None` takes its default."""
     given = {name: value for name, value in fields.items() if value is not None}
-    return msgspec.convert(given, schema, dec_hook=decode_amount)
+    try:
+        return msgspec.convert(given, schema, dec_hook=decode_amount)
+    except msgspec.ValidationError as error:
+        raise naming_the_field(error) from None
 
 
 async def every_page(fetch: Callable[[PageRequest], Awaitable[Page[T]]]) -> list[T]:

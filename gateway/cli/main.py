@@ -1,21 +1,23 @@
 from typing import Any
 
 import click
-import msgspec
 
 from billing.errors import BillingError
 from engine.errors import ModelError
 from gateway.cli.accounts import admin_key, keys, tenants
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
+from gateway.errors import ApiError
 
 
 class _Saltgate(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (BillingError, ModelError, msgspec.ValidationError) as error:
+        except (ApiError, BillingError, ModelError) as error:
             raise click.ClickException(str(error)) from error
+        except UnicodeEncodeError as error:
+            raise click.ClickException(f"{error.object!r} is not valid {error.encoding} text") from error
 
 
 @click.group(cls=_Saltgate, commands=[serve, tenants, keys, prices, admin_key])

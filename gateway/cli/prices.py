@@ -5,7 +5,7 @@ import msgspec
 
 from billing.prices import repository, service
 from billing.prices.schemas import NewPrice, Price
-from billing.store.transaction import Transaction
+from billing.store.transaction import PageRequest, Transaction
 from gateway.cli.jobs import database_job, every_page, tenant_id_of, validated
 
 
@@ -49,6 +49,8 @@ async def create_price(
     )
     if implicit_ttl == "off":
         price = msgspec.structs.replace(price, implicit_ttl=None)
+    if not (await repository.list_prices(tx, PageRequest(limit=1), model=price.model.strip())).data:
+        click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
     return await service.create_price(tx, price)
 
 

@@ -23,6 +23,12 @@ _COUNT = click.IntRange(min=1)
 )
 @setting("--host", default="127.0.0.1", help="The address to listen on.")
 @setting("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
+@setting(
+    "--drain-seconds",
+    type=click.IntRange(0, 86_400),
+    default=30,
+    help="How long running requests may take after SIGTERM or Ctrl-C.",
+)
 @store_settings
 @setting(
     "--device",
@@ -75,6 +81,7 @@ def serve(
     served_model_name: tuple[str, ...],
     host: str,
     port: int,
+    drain_seconds: int,
     data_dir: Path,
     database_url: str | None,
     **engine_settings: Any,
@@ -94,9 +101,11 @@ def serve(
     }
     try:
         address = Address.find_free(host, port)
-    except OSError as error:
-        raise click.ClickException(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
 
     from gateway.server import serve as server  # the other commands start faster without the web framework
 
-    server.serve(address, resolve_database_url(database_url, data_dir), engines, given_admin_key())
+    server.serve(
+        address, resolve_database_url(database_url, data_dir), engines, given_admin_key(), drain_seconds
+    )

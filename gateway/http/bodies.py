@@ -13,6 +13,9 @@ from gateway.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 64
+# Decoding holds the interpreter lock, for a time that grows with the number of values. These bound it.
+MAX_BRACKETS = 200_000
+MAX_COMMAS = 1_000_000
 
 _PARSED_INLINE_BYTES = 64 * 1024
 _LEGACY_CHARSETS = {"iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252"}
@@ -50,6 +53,9 @@ class ExactJsonRequest(JsonRequest):
 
 
 def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dict[str, Any]:
+    brackets = body.count(b"{") + body.count(b"[")
+    if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        raise _bad_body(f"has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas")
     try:
         document = decoder.decode(
             body.decode("cp1252" if charset in _LEGACY_CHARSETS else json.detect_encoding(body))
@@ -64,7 +70,7 @@ def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dic
         raise _bad_body(f"is not valid JSON ({error})") from None
     if not isinstance(document, dict):
         raise _bad_body("must be a JSON object")
-    if body.count(b"{") + body.count(b"[") > MAX_NESTING:
+    if brackets > MAX_NESTING:
         _check_nesting(document)
     return document
 

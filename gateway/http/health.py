@@ -12,7 +12,7 @@ async def live() -> dict[str, str]:
 
 @get("/ready")
 async def ready(services: InjectedServices) -> Response[dict[str, str]]:
-    """200 while the database and every model answer, and 503 otherwise."""
+    """200 while usage can be recorded and every engine is up, and 503 otherwise."""
     if services.is_ready:
         return Response({"status": "ready"})
     return Response({"status": "unavailable"}, status_code=503)

@@ -99,7 +99,7 @@ class Reply:
             try:
                 await recorder.record(record)
             except StoreError as error:
-                _log.error("request not recorded", **_summary(record), cause=str(error))
+                _log.error("request not billed", **_summary(record), cause=str(error))
             else:
                 _log.info("request", **_summary(record))
                 outcome = self._outcome(record)

@@ -25,6 +25,10 @@ class Inference:
         self._clock = clock
         self._in_flight: set[Reply] = set()
 
+    @property
+    def can_bill(self) -> bool:
+        return not (self._catalog.is_stalled or self._recorder.is_stalled)
+
     def models_for(self, caller: Caller) -> list[str]:
         """The models that the caller can use, which are those with a price for it."""
         return [name for name in self._backends if self._catalog.prices.in_force(name, caller, self._clock())]
@@ -46,11 +50,11 @@ class Inference:
         reply.settlement.add_done_callback(lambda _: self._in_flight.discard(reply))
         return reply
 
-    async def close(self) -> None:
-        """Stop whatever still runs, and wait until all is settled."""
+    async def cancel_and_settle(self) -> None:
         for reply in self._in_flight:
             reply.cancel()
-        await asyncio.gather(*(reply.settlement for reply in self._in_flight), return_exceptions=True)
+        if self._in_flight:
+            await asyncio.wait([reply.settlement for reply in self._in_flight])
 
     def unknown_model(self, caller: Caller, name: str) -> ApiError:
         offered = ", ".join(self.models_for(caller)) or "none"
@@ -58,10 +62,10 @@ class Inference:
         return ApiError(404, "model_not_found", message, param="model")
 
     def _admit(self, caller: Caller, request: InferenceRequest, backend: EmbeddedBackend) -> Admission:
-        if not self._catalog.is_current:
+        if not self.can_bill:
             raise database_unavailable()
         if not backend.connected.is_set():
-            raise ApiError(503, "model_unavailable", "The model's engine is restarting; try again shortly.")
+            raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
         now = self._clock()
         price = self._catalog.prices.in_force(request.model, caller, now)
         if price is None:

@@ -36,7 +36,7 @@ def announce_when_ready(address: Address, model: str, demo_key: str | None) -> N
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
     lost_keys = (
-        "\nKeys are shown only once. `saltgate keys create TENANT` makes another for API_KEY, "
-        "and `saltgate admin-key replace` a new admin key.\n"
+        "\nKeys are shown only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
+        "`saltgate admin-key replace` a new admin key. Both need the same database settings as this server.\n"
     )
     click.echo(f"\nSaltgate is ready at {address.url}\n\n  {curl}\n{'' if demo_key else lost_keys}")

@@ -16,6 +16,7 @@ from engine.text.tokenizer import Tokenizer
 from gateway.app import create_app
 from gateway.backends.embedded import EmbeddedBackend
 from gateway.logs import configure_logging
+from gateway.server.stopping import WorkerDrain
 from gateway.services import Services
 
 
@@ -26,7 +27,9 @@ class RunningModel:
     info: ModelInfo
 
 
-def load_app(database_url: str, models: dict[str, RunningModel], fixed_admin_hash: bytes | None) -> Litestar:
+def load_app(
+    database_url: str, models: dict[str, RunningModel], fixed_admin_hash: bytes | None, drain_seconds: int
+) -> Litestar:
     configure_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # requests are spread over threads already
     threading.Thread(target=_stop_with_parent, daemon=True).start()
@@ -34,7 +37,10 @@ def load_app(database_url: str, models: dict[str, RunningModel], fixed_admin_has
         name: EmbeddedBackend(model.socket_path, Tokenizer(Checkpoint(model.folder)), model.info)
         for name, model in models.items()
     }
-    return create_app(Services(Database(database_url), backends, fixed_admin_hash))
+    services = Services(Database(database_url), backends, fixed_admin_hash)
+    app = create_app(services)
+    app.on_startup.append(WorkerDrain(services, drain_seconds).take_over_signals)
+    return app
 
 
 def _stop_with_parent() -> None:

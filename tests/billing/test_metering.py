@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from msgspec.structs import replace
 
 from billing.amounts import Amount
 from billing.errors import StoreError
@@ -146,13 +147,23 @@ class CutConnection:
 
 @pytest.mark.parametrize("cut", ["before commit", "after commit"])
 async def test_a_cut_connection_leaves_each_record_once(books, use, cut):
-    await UsageRecorder(CutConnection(books.database, [cut, cut]), [0, 0]).record(use(uncached=10**6))
+    await UsageRecorder(CutConnection(books.database, [cut, cut])).record(use(uncached=10**6))
     assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-1", 1)
 
 
-async def test_a_write_that_keeps_failing_is_reported_and_the_next_one_works(books, use):
-    recorder = UsageRecorder(CutConnection(books.database, ["before commit"] * 2), [0])
+async def test_a_request_that_waited_too_long_fails_and_is_recorded_later_as_free(books, use):
+    recorder = UsageRecorder(CutConnection(books.database, ["before commit"]), patience_seconds=0)
     with pytest.raises(StoreError):
-        await recorder.record(use(uncached=1))
+        await recorder.record(use(uncached=5))
+    await recorder.record(use(uncached=10**6))
+    records = (await books.do(list_records, PageRequest())).data
+    assert [(record.status, str(record.cost)) for record in records] == [("completed", "1"), ("failed", "0")]
+    assert await books.balance(use.caller) == "-1"
+
+
+async def test_a_record_that_can_never_be_written_does_not_block_later_ones(books, use):
+    recorder = UsageRecorder(books.database)
+    with pytest.raises(StoreError):
+        await recorder.record(replace(use(uncached=5), price_id="price_unknown"))
     await recorder.record(use(uncached=10**6))
     assert await books.balance(use.caller) == "-1"

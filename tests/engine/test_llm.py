@@ -32,14 +32,17 @@ def test_a_seed_gives_the_same_reply_alone_in_a_batch_and_from_the_cache(llm):
     assert alone.choices[0].token_ids == batched.choices[0].token_ids == cached.choices[0].token_ids
 
 
-def test_the_generation_config_gives_the_defaults(tmp_path):
-    llm = LLM(write_checkpoint(tmp_path, generation={"top_k": 1}))
+@pytest.mark.parametrize(
+    ("generation", "override"), [({"top_k": 1}, {"top_k": 0}), ({"do_sample": False}, {"temperature": 1})]
+)
+def test_the_generation_config_gives_the_defaults(tmp_path, generation, override):
+    llm = LLM(write_checkpoint(tmp_path, generation=generation))
 
     def distinct_replies(**params):
         [completion] = llm.generate(["a"], SamplingParams(n=4, max_tokens=8, seed=0, **params))
         return len({tuple(choice.token_ids) for choice in completion.choices})
 
-    assert (distinct_replies(), distinct_replies(top_k=0)) == (1, 4)
+    assert (distinct_replies(), distinct_replies(**override)) == (1, 4)
 
 
 def test_a_refused_batch_leaves_the_engine_usable(llm):

@@ -125,6 +125,10 @@ def test_a_bad_body_is_refused_with_its_cause(server, path, body, cause):
     [
         ("/requests?limit=1001", "limit"),
         ("/requests?cursor=%00", None),
+        ("/requests?cursor=zz", "cursor"),
+        ("/requests?status=failed", "status"),
+        ("/usage?tenant=x", "tenant"),
+        ("/usage?start=2027-01-01", "start"),
         ("/usage?from=yesterday", "from"),
         ("/usage?from=2027-01-02&to=2027-01-01", "from"),
         ("/usage?to=0001-01-01", "to"),

@@ -57,6 +57,9 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
     [
         ("keys create nobody", "no tenant"),
         ("keys revoke key_x", "no key"),
+        ("keys create \udcff", "not valid"),
+        ("admin-key replace", "give the server's --data-dir"),
+        ("serve --host a..b", "cannot listen"),
         ("prices create m --input 1,5 --output 1 --cache-read 1", "per_million.input"),
         ("tenants list --database-url mysql://x", "must look like postgresql://"),
         (
@@ -68,7 +71,7 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         ("serve --port 0 --model a --model b --served-model-name c", "once for each --model"),
         ("serve --port 0 --model a --model a", "same name"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_mistake_is_one_clear_error(run, line, cause):
     result = run(line)
@@ -107,7 +110,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch
     )
     (tmp_path / "other.toml").write_text(content, encoding=encoding, newline="\r\n")
     run("serve --port 0 --config other.toml --threads 3", SALTGATE_THREADS="2", SALTGATE_BLOCK_SIZE="2")
-    _, _, engines, admin_key = started
+    _, _, engines, admin_key, _ = started
     config = engines["from/file"]
     assert (config.max_num_seqs, config.block_size, config.threads, admin_key) == (1, 2, 3, "k")
 

@@ -88,7 +88,7 @@ def test_a_bad_value_is_named_and_costs_nothing(tenant, route):
     bad_values = {
         "model": [None, 7],
         "max_tokens": [-1, 0, 1.5, "many", 10**30],
-        "max_completion_tokens": [-1],
+        "max_completion_tokens": [-1, 10**12],
         "min_tokens": [-1, 5],
         "n": [0, 65],
         "temperature": [-0.1, 2.1, "nan", [1]],
@@ -145,9 +145,11 @@ def test_a_bad_prompt_is_named_and_the_next_request_works(tenant, prompt):
         (b"[]", "must be a JSON object"),
         (TEXT.encode("cp1252"), "not valid UTF-8"),
         (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "nested more than 64"),
-        (b'{"a":' * 200_000, "nested more than 64"),
+        (b'{"a":' * 100_000, "nested more than 64"),
+        (b'{"prompt":[' + b"[1]," * 300_000 + b"[1]]}", "more than 200,000 opening brackets"),
+        (b'{"prompt":[' + b"1," * 2_000_000 + b"1]}", "1,000,000 commas"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_body_says_what_is_wrong(tenant, content, cause):
     response = tenant.post("/completions", content=content)

@@ -1,10 +1,14 @@
 """Starts, stops and deaths of the server's processes."""
 
 import json
+import os
 import signal
+import socket
+import sqlite3
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import psutil
@@ -68,6 +72,35 @@ def test_sigterm_lets_a_stream_finish(tmp_path, tiny_model):
         assert "status=completed" in server.output
 
 
+@pytest.mark.parametrize(
+    ("drain_seconds", "signals"),
+    [(0, [signal.SIGTERM] * 4), (600, [signal.SIGINT] * 4)],
+    ids=["deadline", "Ctrl-C again"],
+)
+def test_a_stream_that_a_stop_cuts_short_is_told_and_recorded_as_free(
+    tmp_path, tiny_model, drain_seconds, signals
+):
+    with serve_tiny(tmp_path, tiny_model, "--drain-seconds", drain_seconds) as server:
+        stream = server.new_tenant().sdk.chat.completions.create(**LONG_CHAT, n=64)
+        children = psutil.Process(server.process.pid).children()
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stalled:
+            head = (
+                f"POST /admin/v1/tenants HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {server.admin_key}\r\n"
+            )
+            stalled.sendall(f"{head}content-length: 99\r\n\r\n{{".encode())
+            for number in signals:
+                os.killpg(server.process.pid, number)  # as a terminal does
+                wait_for(lambda: "Stopping" in server.output)
+            with pytest.raises(openai.APIError, match="costs nothing"):
+                list(stream)
+            assert server.process.wait(20) == 0
+        wait_for(lambda: all(map(is_gone, children)))
+        assert (
+            server.printed("(status=.*)")
+            == "status=failed uncached=0 cache_read=0 output=0 cost=0 currency=USD"
+        )
+
+
 def test_no_process_outlives_a_killed_supervisor(tmp_path, tiny_model):
     with serve_tiny(tmp_path, tiny_model) as server:
         children = psutil.Process(server.process.pid).children()
@@ -107,6 +140,18 @@ def test_while_the_database_is_down_no_reply_ends_and_soon_none_starts(tmp_path,
         assert not waiting.done()
         postgres.start()
         assert [waiting.result().json()["id"]] == [record["id"] for record in tenant.records()]
+
+
+def test_a_database_that_can_be_read_but_not_written_closes_admission_too(tmp_path, tiny_model):
+    with serve_tiny(tmp_path, tiny_model) as server, ThreadPoolExecutor(1) as pool:
+        tenant = server.new_tenant()
+        with closing(sqlite3.connect(tmp_path / "data" / "saltgate.db")) as other_writer:
+            other_writer.execute("BEGIN IMMEDIATE")
+            waiting = pool.submit(tenant.chat)
+            wait_for(lambda: server.http.get("/health/ready").status_code == 503)
+            assert tenant.chat().json()["error"]["code"] == "database_unavailable"
+        assert [waiting.result().json()["id"]] == [record["id"] for record in tenant.records()]
+        assert tenant.chat().status_code == 200
 
 
 def test_one_tenant_filling_the_cache_stops_nobody(tmp_path, tiny_model):

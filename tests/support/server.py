@@ -60,7 +60,12 @@ class Server:
         command = [program, "serve", "--port", "0", "--data-dir", folder / "data", *map(str, arguments)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                command, cwd=folder, env=os.environ | (env or {}), stdout=log, stderr=log
+                command,
+                cwd=folder,
+                env=os.environ | (env or {}),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         try:
             wait_for(lambda: "  curl " in self.output or self.process.poll() is not None, seconds=300)

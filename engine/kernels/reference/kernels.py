@@ -10,8 +10,6 @@ from engine.kernels.layout import Batch, PagedKV
 Product = Callable[[Tensor], Tensor]
 """Multiplies [tokens, inputs] by a weight matrix that it holds, giving [tokens, outputs]."""
 
-_CUDA_INT8_MIN_ROWS = 17
-
 
 class Kernels:
     """Every fused operation in plain torch. This defines them; faster kernels override them."""
@@ -28,12 +26,16 @@ class Kernels:
         return lambda x: functional.linear(x.to(weight.dtype), weight).to(x.dtype)
 
     def int8_product(self, weight: Int8Rows) -> Product:
+        # On a GPU, torch takes outputs only in eights, and only more than 16 rows.
+        outputs = len(weight.values)
+        padded, weight_scales = functional.pad(weight.values, (0, 0, 0, -outputs % 8)).T, weight.scales
+
         def product(x: Tensor) -> Tensor:
             values, scales = quantize(x)
             if x.is_cuda:
-                values = functional.pad(values, (0, 0, 0, max(0, _CUDA_INT8_MIN_ROWS - len(x))))
-            sums = torch._int_mm(values, weight.values.T)[: len(x)]
-            return (sums * scales[:, None] * weight.scales).to(x.dtype)
+                values = functional.pad(values, (0, 0, 0, max(0, 17 - len(x))))
+            sums = torch._int_mm(values, padded)[: len(x), :outputs]
+            return (sums * scales[:, None] * weight_scales).to(x.dtype)
 
         return product
 

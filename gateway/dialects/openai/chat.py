@@ -23,7 +23,7 @@ class ContentPart(Struct, frozen=True):
 
 class ChatMessage(Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[ContentPart | str], Meta(max_length=MAX_MESSAGES)] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: Any = None
     function_call: Any = None
@@ -83,7 +83,9 @@ def _message(message: ChatMessage, path: str) -> Message:
     _refuse_any(message, path, "tool_calls", "function_call", "audio", "cache_control")
     if message.content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"'{path}.content' is required.")
-    parts = message.content if isinstance(message.content, list) else [message.content or ""]
+    parts = (
+        message.content if isinstance(message.content, list) else [ContentPart(text=message.content or "")]
+    )
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": "\n".join(_text(part, f"{path}.content[{index}]") for index, part in enumerate(parts)),
@@ -91,9 +93,7 @@ def _message(message: ChatMessage, path: str) -> Message:
     }
 
 
-def _text(part: ContentPart | str, path: str) -> str:
-    if isinstance(part, str):
-        return part
+def _text(part: ContentPart, path: str) -> str:
     if part.type not in ("text", "refusal"):
         raise unsupported(f"{path}.type", f"Content of type {part.type[:50]!r} at '{path}.type'")
     _refuse_any(part, path, "cache_control", "prompt_cache_breakpoint")

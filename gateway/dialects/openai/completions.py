@@ -25,17 +25,14 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs:
             raise unsupported("top_logprobs", "'top_logprobs' (on this route 'logprobs' is the number)")
-        prompts = self._prompts()
         sampling = self.sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
         )
-        if len(prompts) * sampling.n > MAX_CHOICES:
-            raise invalid("prompt", f"The number of prompts times 'n' may be at most {MAX_CHOICES}.")
         return InferenceRequest(
             route="/v1/completions",
             model=self.model,
-            prompts=prompts,
+            prompts=self._prompts(),
             sampling=sampling,
             cache_salt=self.cache_salt,
         )
@@ -56,8 +53,11 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
 
     def _prompts(self) -> list[Prompt]:
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_batch else [self.prompt]
+        if len(prompts) > 1 and len(prompts) * self.n > MAX_CHOICES:
+            raise invalid("prompt", f"The number of prompts times 'n' may be at most {MAX_CHOICES}.")
         try:
-            return list(msgspec.convert(self.prompt if is_batch else [self.prompt], list[str | list[int]]))
+            return list(msgspec.convert(prompts, list[str | list[int]]))
         except msgspec.ValidationError:
             raise invalid(
                 "prompt", "'prompt' must be text, a list of token ids, or a list of either."

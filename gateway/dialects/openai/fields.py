@@ -1,20 +1,16 @@
 """The request fields that Chat and Completions share."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.sampling.params import SamplingParams
+from engine.sampling.params import LARGEST_COUNT, SamplingParams
 from gateway.dialects.openai.unsupported import refuse_unsupported
-from gateway.errors import ApiError, invalid
+from gateway.errors import naming_the_field
 
-TokenLimit = Annotated[int, Meta(ge=1)]
-
-_MISSING = re.compile(r"Object missing required field `(\w+)`")
-_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
+TokenLimit = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -51,7 +47,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         try:
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError as error:
-            raise _naming_the_field(error) from None
+            raise naming_the_field(error) from None
 
     def sampling(self, *, logprobs: int | None, default_max_tokens: int | None = None) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -64,13 +60,3 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
             name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name not in translated
         }
         return SamplingParams(**same, **translated)
-
-
-def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
-    located = _LOCATED.fullmatch(str(error))
-    assert located
-    problem, path = located[1], (located[2] or "").removesuffix("[...]")
-    if missing := _MISSING.fullmatch(problem):
-        param = f"{path}.{missing[1]}".lstrip(".")
-        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
-    return invalid(path, f"'{path}': {problem[:200]}.")

@@ -1,4 +1,4 @@
-"""Fields of OpenAI, vLLM and llama.cpp that would change a reply or its bill, and that we do not implement.
+"""Fields of OpenAI and of other servers that would change a reply or its bill, and that we do not implement.
 
 Each has the values that ask for nothing, which clients send by default. Any other unknown field is ignored.
 """
@@ -61,7 +61,16 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "top_a": (0,),
     "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "lora": ([],),
     # Other servers' names for settings that we have
+    "do_sample": (True,),
+    "min_new_tokens": (0,),
     "max_new_tokens": (),
     "max_output_tokens": (),
     "n_predict": (-1,),
