@@ -1,11 +1,3 @@
-import re
-
-import msgspec
-
-_MISSING = re.compile(r"Object missing required field `(\w+)`")
-_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
-
-
 class ApiError(Exception):
     """A refusal or failure to tell the client about. `param` names the field at fault."""
 
@@ -27,13 +19,3 @@ def unsupported(param: str, what: str | None = None) -> ApiError:
 
 def database_unavailable() -> ApiError:
     return ApiError(503, "database_unavailable", "The database is out of reach; try again shortly.")
-
-
-def naming_the_field(error: msgspec.ValidationError) -> ApiError:
-    located = _LOCATED.fullmatch(str(error))
-    assert located
-    problem, path = located[1], (located[2] or "").removesuffix("[...]")
-    if missing := _MISSING.fullmatch(problem):
-        param = f"{path}.{missing[1]}".lstrip(".")
-        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
-    return invalid(path, f"'{path}': {problem[:200]}.")

@@ -26,7 +26,7 @@ class Services:
 
     @property
     def is_ready(self) -> bool:
-        return self.inference.can_bill and all(one.connected.is_set() for one in self.backends.values())
+        return self.inference.can_bill and all(one.is_connected for one in self.backends.values())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

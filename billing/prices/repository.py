@@ -21,6 +21,10 @@ async def list_prices(
     )
 
 
+async def was_ever_priced(tx: Transaction, model: str) -> bool:
+    return bool(await tx.all(prices, Price, prices.c.model == model, limit=1))
+
+
 async def mark_withdrawn(tx: Transaction, price_id: str) -> None:
     standing = prices.update().where(prices.c.id == price_id, prices.c.withdrawn_at.is_(None))
     await tx.connection.execute(standing.values(withdrawn_at=tx.now, revision=await next_revision(tx)))

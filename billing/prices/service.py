@@ -6,7 +6,7 @@ from billing.ids import new_id
 from billing.prices import repository
 from billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates
 from billing.prices.ttl import ttl_seconds
-from billing.store.transaction import PageRequest, Transaction
+from billing.store.transaction import Transaction
 
 STARTER_RATES = Rates(
     input=Amount("0.1"),
@@ -42,7 +42,7 @@ async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False)
 
 async def create_starter_price(tx: Transaction, model: str) -> Price | None:
     """Give a list price to a model that has never had a price of any kind."""
-    if (await repository.list_prices(tx, PageRequest(limit=1), model=model)).data:
+    if await repository.was_ever_priced(tx, model):
         return None
     return await create_price(tx, NewPrice(model, STARTER_RATES), starter=True)
 

@@ -23,10 +23,13 @@ class EmbeddedBackend:
     def __init__(self, socket_path: Path, tokenizer: Tokenizer, info: ModelInfo) -> None:
         self.tokenizer = tokenizer
         self.info = info
-        self.connected = asyncio.Event()
         self._socket_path = socket_path
         self._writer: asyncio.StreamWriter | None = None
         self._listeners: dict[str, Listener] = {}
+
+    @property
+    def is_connected(self) -> bool:
+        return self._writer is not None
 
     def generate(self, request: Generate, listener: Listener) -> None:
         """`listener` gets the request's events. The last is always `Finished` or `Failed`."""
@@ -51,14 +54,12 @@ class EmbeddedBackend:
         with closing(writer):
             self.info = msgspec.msgpack.decode(await _read_payload(reader), type=ModelInfo)
             self._writer = writer
-            self.connected.set()
             try:
                 while True:
                     for event in _events.decode(await _read_payload(reader)):
                         self._dispatch(event)
             finally:
                 self._writer = None
-                self.connected.clear()
                 for request_id in list(self._listeners):
                     self._dispatch(Failed(request_id, _ENGINE_GONE))
 

@@ -7,8 +7,9 @@ from billing.accounts.schemas import ApiKey, IssuedKey, NewKey, NewTenant, Tenan
 from billing.ledger.schemas import LedgerEntry, NewCredit
 from billing.ledger.service import add_credit
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of, validated
+from gateway.cli.jobs import database_job, every_page, tenant_id_of
 from gateway.cli.settings import given_admin_key
+from gateway.validation import validated
 
 
 @click.group()
@@ -22,7 +23,7 @@ def tenants() -> None:
 @database_job
 async def create_tenant(tx: Transaction, name: str, currency: str | None) -> Tenant:
     """Add a tenant."""
-    return await service.create_tenant(tx, validated(NewTenant, name=name, currency=currency))
+    return await service.create_tenant(tx, validated(NewTenant, {"name": name, "currency": currency}))
 
 
 @tenants.command("list")
@@ -39,7 +40,7 @@ async def list_tenants(tx: Transaction) -> list[Tenant]:
 @database_job
 async def credit_tenant(tx: Transaction, tenant: str, amount: str, reference: str) -> LedgerEntry:
     """Add to a tenant's balance."""
-    credit = validated(NewCredit, amount=amount, reference=reference)
+    credit = validated(NewCredit, {"amount": amount, "reference": reference})
     return await add_credit(tx, await tenant_id_of(tx, tenant), credit)
 
 
@@ -54,7 +55,7 @@ def keys() -> None:
 @database_job
 async def create_key(tx: Transaction, tenant: str, name: str | None) -> IssuedKey:
     """Make a key. Its secret is shown only this once."""
-    return await service.issue_key(tx, await tenant_id_of(tx, tenant), validated(NewKey, name=name))
+    return await service.issue_key(tx, await tenant_id_of(tx, tenant), validated(NewKey, {"name": name}))
 
 
 @keys.command("list")

@@ -9,11 +9,11 @@ import click
 import msgspec
 
 from billing.accounts import repository
-from billing.amounts import decode_amount, encode_amount
+from billing.amounts import encode_amount
 from billing.errors import InvalidInputError
+from billing.ids import is_id
 from billing.store.transaction import MAX_PAGE_SIZE, Page, PageRequest, Transaction
 from gateway.cli.settings import resolve_database_url, store_settings
-from gateway.errors import naming_the_field
 from gateway.store import migrate, run_job
 
 T = TypeVar("T")
@@ -33,15 +33,6 @@ def database_job(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     return command
 
 
-def validated(schema: type[T], **fields: object) -> T:
-    """By the same rules as a body of the operator API. A field that is `None` takes its default."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    try:
-        return msgspec.convert(given, schema, dec_hook=decode_amount)
-    except msgspec.ValidationError as error:
-        raise naming_the_field(error) from None
-
-
 async def every_page(fetch: Callable[[PageRequest], Awaitable[Page[T]]]) -> list[T]:
     page = await fetch(PageRequest(MAX_PAGE_SIZE))
     items = list(page.data)
@@ -55,6 +46,6 @@ async def tenant_id_of(tx: Transaction, id_or_name: str) -> str:
     named = (await repository.list_tenants(tx, PageRequest(limit=2), name=id_or_name)).data
     if len(named) > 1:
         raise InvalidInputError(f"Several tenants are called {id_or_name!r}; give the id instead.")
-    if named and not id_or_name.startswith("ten_"):
+    if named and not is_id(id_or_name):
         return named[0].id
     return (await repository.get_tenant(tx, id_or_name)).id

@@ -5,8 +5,9 @@ import msgspec
 
 from billing.prices import repository, service
 from billing.prices.schemas import NewPrice, Price
-from billing.store.transaction import PageRequest, Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of, validated
+from billing.store.transaction import Transaction
+from gateway.cli.jobs import database_job, every_page, tenant_id_of
+from gateway.validation import validated
 
 
 @click.group()
@@ -40,16 +41,20 @@ async def create_price(
     writes = {ttl: rate for ttl, _, rate in (pair.partition("=") for pair in cache_write)}
     if len(writes) < len(cache_write):
         raise click.UsageError("--cache-write gives the same TTL twice")
-    price = validated(
-        NewPrice,
-        per_million={"input": input_rate, "output": output, "cache_read": cache_read, "cache_write": writes},
-        tenant_id=None if tenant is None else await tenant_id_of(tx, tenant),
-        implicit_ttl=implicit_ttl,
-        **fields,
-    )
+    fields |= {
+        "per_million": {
+            "input": input_rate,
+            "output": output,
+            "cache_read": cache_read,
+            "cache_write": writes,
+        },
+        "tenant_id": None if tenant is None else await tenant_id_of(tx, tenant),
+        "implicit_ttl": implicit_ttl,
+    }
+    price = validated(NewPrice, fields)
     if implicit_ttl == "off":
         price = msgspec.structs.replace(price, implicit_ttl=None)
-    if not (await repository.list_prices(tx, PageRequest(limit=1), model=price.model.strip())).data:
+    if not await repository.was_ever_priced(tx, price.model.strip()):
         click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
     return await service.create_price(tx, price)
 

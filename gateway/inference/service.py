@@ -64,7 +64,7 @@ class Inference:
     def _admit(self, caller: Caller, request: InferenceRequest, backend: EmbeddedBackend) -> Admission:
         if not self.can_bill:
             raise database_unavailable()
-        if not backend.connected.is_set():
+        if not backend.is_connected:
             raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
         now = self._clock()
         price = self._catalog.prices.in_force(request.model, caller, now)

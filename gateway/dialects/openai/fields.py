@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import msgspec
 from msgspec import Meta, Struct
 
 from engine.sampling.params import LARGEST_COUNT, SamplingParams
 from gateway.dialects.openai.unsupported import refuse_unsupported
-from gateway.errors import naming_the_field
+from gateway.validation import validated
 
 TokenLimit = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
 
@@ -43,11 +42,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
     def parse(cls, body: Mapping[str, Any]) -> Self:
         """Null is the same as absent, and a number or a truth value may come as a string."""
         refuse_unsupported(body)
-        given = {name: body[name] for name in cls.__struct_fields__ if body.get(name) is not None}
-        try:
-            return msgspec.convert(given, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise naming_the_field(error) from None
+        return validated(cls, body, strict=False)
 
     def sampling(self, *, logprobs: int | None, default_max_tokens: int | None = None) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop

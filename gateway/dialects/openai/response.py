@@ -15,6 +15,9 @@ from gateway.inference.request import Settled
 
 Json = dict[str, Any]
 
+# JSON allows these three bare in a string, but many clients would take them for the end of the line.
+_LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+
 
 class Call(Protocol):
     response_object: ClassVar[str]
@@ -75,9 +78,8 @@ async def _stream(call: Call, reply: Reply) -> AsyncIterator[bytes]:
 
 def _event(payload: object) -> bytes:
     data = msgspec.json.encode(payload)
-    # JSON allows these three bare in a string, but many clients would take them for the end of the line.
-    for separator in "\x85\u2028\u2029":
-        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    for separator, escaped in _LINE_SEPARATORS.items():
+        data = data.replace(separator, escaped)
     return b"data: %s\n\n" % data
 
 

@@ -1,0 +1,32 @@
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+
+from billing.amounts import decode_amount
+from gateway.errors import ApiError, invalid
+
+T = TypeVar("T")
+
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
+
+
+def validated(schema: type[T], fields: Mapping[str, object], *, strict: bool = True) -> T:
+    """A field that is `None` takes its default. Raises an `ApiError` that names the field at fault."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    try:
+        return msgspec.convert(given, schema, strict=strict, dec_hook=decode_amount)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(error) from None
+
+
+def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
+    located = _LOCATED.fullmatch(str(error))
+    assert located
+    problem, path = located[1], (located[2] or "").removesuffix("[...]")
+    if missing := _MISSING.fullmatch(problem):
+        param = f"{path}.{missing[1]}".lstrip(".")
+        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+    return invalid(path, f"'{path}': {problem[:200]}.")
