@@ -60,7 +60,8 @@ def main(llama_cpp: Path, model: str, rounds: int) -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         gguf = servers.convert_to_q8_0(llama_cpp, Checkpoint.locate(model).folder, scratch / "model.gguf")
-        endpoints = {"Saltgate int8": stack.enter_context(servers.saltgate(model, scratch))}
+        _, tenant = stack.enter_context(servers.saltgate(scratch, "--model", model)).new_tenant()
+        endpoints = {"Saltgate int8": tenant}
         for setting in ("off", "on"):
             peer = servers.llama_server(llama_cpp, gguf, machine.usable_cores(), setting)
             endpoints[f"llama-server Q8_0, flash attention {setting}"] = stack.enter_context(peer)

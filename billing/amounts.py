@@ -1,5 +1,6 @@
 import re
 from decimal import Context, Decimal, Inexact, InvalidOperation
+from functools import total_ordering
 from typing import Self
 
 # Python's default context would round at 28 digits without a word. This one has room, and raises.
@@ -9,6 +10,7 @@ _WHOLE_DIGITS = 15
 _DECIMAL_PLACES = 18
 
 
+@total_ordering
 class Amount:
     """An exact quantity of money. It mixes with no float, and nothing that it does rounds."""
 
@@ -38,6 +40,12 @@ class Amount:
     def __sub__(self, other: "Amount") -> "Amount":
         return Amount(_EXACT.subtract(self.decimal, other.decimal))
 
+    def __floordiv__(self, other: "Amount") -> int:
+        return int(_EXACT.divide_int(self.decimal, other.decimal))
+
+    def __lt__(self, other: "Amount") -> bool:
+        return self.decimal < other.decimal
+
     def per_million(self, tokens: int) -> "Amount":
         """What `tokens` cost if a million cost this much."""
         return Amount(_EXACT.multiply(self.decimal, tokens).scaleb(-6, _EXACT))
@@ -66,5 +74,10 @@ def encode_amount(value: object) -> str:
 
 
 def decode_amount(_type: type, value: object) -> Amount:
-    """A msgspec `dec_hook`."""
+    """A msgspec `dec_hook` for what somebody sent."""
     return Amount.parse(value)
+
+
+def restore_amount(_type: type, value: str) -> Amount:
+    """A msgspec `dec_hook` for what we wrote, which may have more digits than input may."""
+    return Amount(value)

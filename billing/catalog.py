@@ -2,24 +2,21 @@ import asyncio
 import hmac
 import time
 
-import structlog
-
-from billing.accounts import credentials
-from billing.accounts.repository import admin_key_hash, callers_changed_since
-from billing.accounts.schemas import Caller
+from billing.accounts import credentials, repository
+from billing.accounts.schemas import Caller, HashedKey, Tenant
 from billing.errors import StoreError
+from billing.outage import Outage
 from billing.prices.book import PriceBook
 from billing.prices.repository import prices_changed_since
 from billing.store import installation
-from billing.store.database import STALL_SECONDS, Database
+from billing.store.database import Database
+from billing.store.transaction import Transaction
 
 _REFRESH_SECONDS = 0.4
 
-_log = structlog.get_logger()
-
 
 class Catalog:
-    """A worker's copy of the keys and prices, so that admitting a request reads no database.
+    """A worker's copy of the tenants, keys and prices, so that admitting a request reads no database.
 
     `fixed_admin_hash` is that of an admin key given in the settings, which takes the stored one's place.
     """
@@ -29,50 +26,78 @@ class Catalog:
         self._database = database
         self._fixed_admin_hash = fixed_admin_hash
         self._admin_hash: bytes | None = None
-        self._callers: dict[bytes, Caller | None] = {}
+        self._tenants: dict[str, Tenant] = {}
+        self._keys: dict[str, HashedKey] = {}
+        self._key_ids: dict[bytes, str] = {}  # by every hash that a key has had
         self._salt_secret = b""
         self._revision = -1
-        self._waiting_since: float | None = None
+        self._refreshed_at = 0.0
         self._refreshing = asyncio.Lock()
 
     @property
-    def is_stalled(self) -> bool:
-        """While this is true, a key may have been revoked or a price changed without our knowing."""
-        return self._waiting_since is not None and time.monotonic() - self._waiting_since > STALL_SECONDS
+    def is_loaded(self) -> bool:
+        return self._revision >= 0
+
+    @property
+    def age_seconds(self) -> float:
+        """For this long, a key may have been revoked or a price changed without our knowing."""
+        return time.monotonic() - self._refreshed_at
 
     def caller(self, secret: str) -> Caller | None:
-        return self._callers.get(credentials.hash_secret(secret))
+        """`None` for a secret that is unknown, revoked or rotated out."""
+        secret_hash = credentials.hash_secret(secret)
+        key = self._keys.get(self._key_ids.get(secret_hash, ""))
+        if key is None or key.revoked_at or not self._opens(key, secret_hash):
+            return None
+        return Caller(self._tenants[key.tenant_id], key)
+
+    def latest(self, caller: Caller) -> Caller:
+        return Caller(self._tenants[caller.tenant.id], self._keys[caller.key.id])
+
+    def callers(self) -> list[Caller]:
+        """One for each key, revoked ones too."""
+        return [Caller(self._tenants[key.tenant_id], key) for key in self._keys.values()]
 
     def is_admin(self, secret: str) -> bool:
         return hmac.compare_digest(credentials.hash_secret(secret), self._admin_hash or b"")
 
     def cache_salt(self, caller: Caller, subdivision: str) -> bytes:
-        return credentials.cache_salt(self._salt_secret, caller.tenant_id, subdivision)
+        return credentials.cache_salt(self._salt_secret, caller.tenant.id, subdivision)
 
     async def refresh(self) -> None:
         """Take in all that was committed before this call."""
         async with self._refreshing, self._database.read() as tx:
             # Read first: a change that lands during this refresh is then fetched again by the next.
             revision = await installation.current_revision(tx)
-            if revision == self._revision:
-                return
-            self._salt_secret = await installation.salt_secret(tx)
-            self._admin_hash = self._fixed_admin_hash or await admin_key_hash(tx)
-            self._callers.update(await callers_changed_since(tx, self._revision))
-            for price in await prices_changed_since(tx, self._revision):
-                self.prices.update(price)
-            self._revision = revision
+            if revision != self._revision:
+                await self._fetch_changes(tx)
+                self._revision = revision
+            self._refreshed_at = time.monotonic()
 
     async def follow(self) -> None:
         """Refresh for ever, often enough that others' changes arrive within a second."""
+        outage = Outage("reading the database")
         while True:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            was_current = self._waiting_since is None
-            if was_current:
-                self._waiting_since = time.monotonic()
             try:
                 await self.refresh()
-                self._waiting_since = None
+                outage.end()
             except StoreError as error:
-                if was_current:
-                    _log.error("database out of reach", cause=str(error))
+                outage.begin(error)
+            await asyncio.sleep(_REFRESH_SECONDS)
+
+    async def _fetch_changes(self, tx: Transaction) -> None:
+        self._salt_secret = await installation.salt_secret(tx)
+        self._admin_hash = self._fixed_admin_hash or await repository.admin_key_hash(tx)
+        keys = await repository.keys_changed_since(tx, self._revision)  # first, so each one's tenant is found
+        for tenant in await repository.tenants_changed_since(tx, self._revision):
+            self._tenants[tenant.id] = tenant
+        for key in keys:
+            self._keys[key.id] = key
+            self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}
+        for price in await prices_changed_since(tx, self._revision):
+            self.prices.update(price)
+
+    def _opens(self, key: HashedKey, secret_hash: bytes) -> bool:
+        if secret_hash == key.previous_secret_hash and key.previous_secret_expires_at:
+            return self._database.clock() < key.previous_secret_expires_at
+        return secret_hash == key.secret_hash

@@ -10,6 +10,7 @@ from msgspec import Meta
 from billing.errors import InvalidInputError
 
 Label = Annotated[str, Meta(max_length=200)]
+Instant = Annotated[datetime, Meta(tz=True)]
 
 
 def checked_label(text: str, param: str) -> str:

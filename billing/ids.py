@@ -9,8 +9,12 @@ _ID = re.compile(r"[a-z]+_[0-9a-f]{28}")
 
 def new_id(prefix: str, now: datetime) -> str:
     """An id that sorts by age, so that a list is paged by its primary key."""
-    microseconds = int(now.timestamp()) * 1_000_000 + now.microsecond
-    return f"{prefix}_{microseconds:014x}{next(_serial) % 0x10000:04x}{secrets.token_hex(5)}"
+    return f"{ids_from(prefix, now)}{next(_serial) % 0x10000:04x}{secrets.token_hex(5)}"
+
+
+def ids_from(prefix: str, moment: datetime) -> str:
+    """Sorts before every id that was made at `moment` or later, and after all others."""
+    return f"{prefix}_{int(moment.timestamp()) * 1_000_000 + moment.microsecond:014x}"
 
 
 def is_id(text: str) -> bool:

@@ -37,6 +37,11 @@ class Tokens(Struct, frozen=True):
     def prompt(self) -> int:
         return self.uncached + self.cache_read + sum(self.cache_write.values())
 
+    @property
+    def rate_limited(self) -> int:
+        """What counts against a limit of tokens a minute: all but cache reads."""
+        return self.prompt - self.cache_read + self.output
+
     def counts(self) -> Iterator[Count]:
         yield Count("uncached", "", self.uncached)
         yield Count("cache_read", "", self.cache_read)

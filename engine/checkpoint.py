@@ -24,16 +24,19 @@ class Checkpoint:
         self.folder = folder
 
     @classmethod
-    def locate(cls, model: str) -> Self:
-        """Open the folder `model`, or the hub's model of that id, which is downloaded if need be."""
+    def locate(cls, model: str, *, weights: bool = True) -> Self:
+        """Open the folder `model`, or the hub's model of that id, which is downloaded if need be.
+
+        Without `weights`, it need only have a tokenizer.
+        """
         folder = Path(model).expanduser()
         if folder.is_dir():
-            return cls(folder.resolve())._complete()
+            return cls(folder.resolve())._complete(weights)
         if folder.exists() or model.startswith((".", "/", "~")):
             raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
         with suppress(ModelError):
-            return cls(_fetch(model, offline=True))._complete()
-        return cls(_fetch(model, offline=False))._complete()
+            return cls(_fetch(model, weights, offline=True))._complete(weights)
+        return cls(_fetch(model, weights, offline=False))._complete(weights)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if the checkpoint has no such file."""
@@ -51,14 +54,15 @@ class Checkpoint:
         shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
 
-    def _complete(self) -> Self:
-        for path in (self.folder / "config.json", self.folder / "tokenizer.json", *self.weight_files()):
+    def _complete(self, weights: bool) -> Self:
+        config, tokenizer = self.folder / "config.json", self.folder / "tokenizer.json"
+        for path in (config, tokenizer, *self.weight_files()) if weights else [tokenizer]:
             if not path.is_file():
                 raise ModelError(f"the model in {self.folder} has no {path.name}")
         return self
 
 
-def _fetch(model: str, *, offline: bool) -> Path:
+def _fetch(model: str, weights: bool, *, offline: bool) -> Path:
     # Imported here because it is slow to load, and HTTP workers only ever open folders.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -73,7 +77,7 @@ def _fetch(model: str, *, offline: bool) -> Path:
         )
         # The weights one by one, each with a progress bar, from the commit that the folder is named after.
         for file in Checkpoint(folder).weight_files():
-            if not (offline or file.exists()):
+            if weights and not (offline or file.exists()):
                 hf_hub_download(model, str(file.relative_to(folder)), revision=folder.name)
         return folder
     except errors.RemoteEntryNotFoundError as error:

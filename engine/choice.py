@@ -1,4 +1,4 @@
-from engine.messages import Candidate, Delta, FinishReason, TokenLogprobs
+from engine.messages import Allowance, Candidate, Delta, FinishReason, TokenLogprobs
 from engine.scheduler.sequence import Sample, Sequence
 from engine.text.detokenizer import Detokenizer
 from engine.text.tokenizer import Tokenizer
@@ -13,6 +13,15 @@ class Choice:
         self._max_tokens = sequence.plan.params.max_tokens or max_model_len - sequence.prompt_length
         self._text = Detokenizer(sequence.plan.params.stop)
         self._held_logprobs: list[TokenLogprobs] = []
+
+    def end_at(self, allowance: Allowance | None) -> None:
+        if allowance and allowance.final:
+            self._max_tokens = min(self._max_tokens, allowance.tokens)
+
+    def must_wait(self, allowance: Allowance | None) -> bool:
+        if allowance is None or allowance.final:
+            return False
+        return self.sequence.output_length >= allowance.tokens - 1
 
     def append(self, sample: Sample) -> Delta:
         sequence = self.sequence

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from engine.cache.hashing import HashChain
 from engine.choice import Choice
-from engine.messages import Event, Finished, Generate, ModelInfo, Started
+from engine.messages import Allowance, Event, Finished, Generate, ModelInfo, Started
 from engine.sampling.plan import GenerationDefaults, SamplingPlan
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
@@ -19,11 +19,13 @@ class Runner(Protocol):
 
 @dataclass(slots=True)
 class _Generation:
-    """One request in flight. `choices` holds those that the scheduler has and that have not ended."""
+    """One request in flight. Of the choices that have not ended, the scheduler has all but the `paused`."""
 
     request: Generate
     plan: SamplingPlan
+    allowance: Allowance | None
     choices: dict[int, Choice] = field(default_factory=dict)
+    paused: set[int] = field(default_factory=set)
     started: bool = False
     reused_tokens: int = 0
     prefilled_tokens: int = 0  # the most that ever had KV, so that preemption does not count twice
@@ -53,20 +55,39 @@ class EngineCore:
     def request_count(self) -> int:
         return len(self._generations)
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
+        return len(self.scheduler.cached_blocks(prompt, self._chain(salt))) * self.scheduler.pool.block_size
+
     def add(self, request: Generate) -> None:
         """Queue a request under an id that is not in flight, or raise `InvalidRequestError`."""
         self.info.check(request.prompt, request.sampling)
-        generation = _Generation(request, self._defaults.plan(request.sampling))
+        generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance)
         self._generations[request.request_id] = generation
         self.scheduler.add(self._open_choice(generation, 0))
+
+    def allow(self, request_id: str, allowance: Allowance) -> None:
+        """It is no error if the request has ended."""
+        if generation := self._generations.get(request_id):
+            generation.allowance = allowance
+            for choice in generation.choices.values():
+                choice.end_at(allowance)
+            paused = sorted(generation.paused)
+            resumed = [index for index in paused if not generation.choices[index].must_wait(allowance)]
+            generation.paused.difference_update(resumed)
+            self.scheduler.add_first([generation.choices[index].sequence for index in resumed])
 
     def abort(self, request_id: str) -> list[Event]:
         """End a request now. It is no error if it has ended already."""
         if request_id not in self._generations:
             return []
         generation = self._generations[request_id]
-        for choice in generation.choices.values():
-            self.scheduler.remove(choice.sequence)
+        for index, choice in generation.choices.items():
+            if index not in generation.paused:
+                self.scheduler.remove(choice.sequence)
         return [self._finish(generation, aborted=True)]
 
     def step(self) -> list[Event]:
@@ -92,10 +113,14 @@ class EngineCore:
             others = range(1, generation.plan.params.n)
             self.scheduler.add_first([self._open_choice(generation, index) for index in others])
         generation.output_tokens += 1
-        delta = generation.choices[sequence.choice].append(sample)
+        choice = generation.choices[sequence.choice]
+        delta = choice.append(sample)
         if delta.finish_reason:
             self.scheduler.remove(sequence)
             del generation.choices[sequence.choice]
+        elif choice.must_wait(generation.allowance):
+            self.scheduler.remove(sequence)
+            generation.paused.add(sequence.choice)
         return [delta] if generation.choices else [delta, self._finish(generation, aborted=False)]
 
     def _open_choice(self, generation: _Generation, index: int) -> Sequence:
@@ -106,10 +131,14 @@ class EngineCore:
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
             plan=generation.plan,
-            hashes=HashChain(request.salt, self._identity, self.scheduler.pool.block_size),
+            hashes=self._chain(request.salt),
         )
         generation.choices[index] = Choice(sequence, self.tokenizer, self.info.max_model_len)
+        generation.choices[index].end_at(generation.allowance)
         return sequence
+
+    def _chain(self, salt: bytes) -> HashChain:
+        return HashChain(salt, self._identity, self.scheduler.pool.block_size)
 
     def _finish(self, generation: _Generation, *, aborted: bool) -> Finished:
         del self._generations[generation.request.request_id]

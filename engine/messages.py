@@ -11,6 +11,17 @@ from engine.sampling.params import SamplingParams
 FinishReason = Literal["stop", "length"]
 
 
+class Allowance(Struct, frozen=True):
+    """How many tokens each choice may have.
+
+    At a `final` allowance a choice ends with "length". Short of any other it waits, without its blocks, and
+    keeps one token in hand to end on, so such an allowance is at least 2.
+    """
+
+    tokens: int
+    final: bool
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Continue `prompt`. Cached blocks are shared only among requests with the same `salt`."""
 
@@ -18,10 +29,26 @@ class Generate(Struct, frozen=True, tag=True):
     prompt: list[int]
     sampling: SamplingParams
     salt: bytes
+    allowance: Allowance | None = None
+
+
+class Allow(Struct, frozen=True, tag=True):
+    """Replace an allowance that is not final with one that is no smaller."""
+
+    request_id: str
+    allowance: Allowance
 
 
 class Abort(Struct, frozen=True, tag=True):
     request_id: str
+
+
+class Probe(Struct, frozen=True, tag=True):
+    """Ask how much of `prompt` would be reused now. The answer is `Cached`."""
+
+    request_id: str
+    prompt: list[int]
+    salt: bytes
 
 
 class Candidate(Struct, frozen=True):
@@ -83,8 +110,14 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-Command = Generate | Abort
-Event = Started | Delta | Finished | Failed
+class Cached(Struct, frozen=True, tag=True):
+    request_id: str
+    tokens: int
+
+
+Command = Generate | Allow | Abort | Probe
+Event = Started | Delta | Finished | Failed | Cached
+LAST_EVENTS = (Finished, Failed, Cached)
 
 
 class ModelInfo(Struct, frozen=True, tag=True):

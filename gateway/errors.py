@@ -1,11 +1,25 @@
+from collections.abc import Mapping
+
+DO_NOT_RETRY = {"x-should-retry": "false"}  # the SDKs obey this, whatever the status
+
+
 class ApiError(Exception):
     """A refusal or failure to tell the client about. `param` names the field at fault."""
 
-    def __init__(self, status: int, code: str, message: str, *, param: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.headers = dict(headers or {})
 
 
 def invalid(param: str | None, message: str) -> ApiError:
@@ -19,3 +33,7 @@ def unsupported(param: str, what: str | None = None) -> ApiError:
 
 def database_unavailable() -> ApiError:
     return ApiError(503, "database_unavailable", "The database is out of reach; try again shortly.")
+
+
+def model_failed(cause: str) -> ApiError:
+    return ApiError(503, "model_unavailable", f"{cause} This request costs nothing.")

@@ -1,56 +1,164 @@
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import structlog
 
 from billing.catalog import Catalog
+from billing.clock import Clock, system_clock
+from billing.errors import StoreError
+from billing.ids import new_id
+from billing.metering.receipts import delete_expired_receipts
 from billing.metering.recorder import UsageRecorder
+from billing.metering.spool import Spool, spool_folder
 from billing.store.database import Database
 from billing.store.transaction import Transaction
-from gateway.backends.embedded import EmbeddedBackend
+from gateway.admission.link import Link
+from gateway.admission.membership import Membership
+from gateway.admission.memory import MemoryStore
+from gateway.admission.redis import RedisStore
+from gateway.admission.service import Admitter
+from gateway.backends.interface import Backend
+from gateway.config import GatewayConfig
+from gateway.inference.run import Bookkeeping
 from gateway.inference.service import Inference
+from gateway.telemetry import metrics
+from gateway.telemetry.tracing import Tracing
+
+_STATEMENT_SECONDS = 30
+_START_SECONDS = 5
+_LEAVE_SECONDS = 3
+_SWEEP_SECONDS = 60
+_GAUGE_SECONDS = 0.5
+
+_log = structlog.get_logger()
 
 
 class Services:
     """The long-lived parts of one HTTP worker."""
 
     def __init__(
-        self, database: Database, backends: Mapping[str, EmbeddedBackend], fixed_admin_hash: bytes | None
+        self,
+        config: GatewayConfig,
+        installation_id: str,
+        backends: Mapping[str, Backend],
+        clock: Clock = system_clock,
     ) -> None:
-        self.database = database
+        self.config = config
         self.backends = backends
-        self.catalog = Catalog(database, fixed_admin_hash)
-        self._recorder = UsageRecorder(database)
+        self.started_at = clock()
+        self.is_draining = False
+        self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
+        self.catalog = Catalog(self.database, config.admin_key_hash)
+
+        folder = spool_folder(config.data_dir, installation_id)
+        store = RedisStore(config.redis_url, installation_id) if config.redis_url else MemoryStore()
+        self._spool = Spool.create(folder, new_id("wrk", clock()))
+        self._link = Link(store, self._spool.worker_id, clock)
+        self._membership = Membership(self._link, self.database, self.catalog, folder)
+        admitter = Admitter(self._link, self.catalog)
+        self._recorder = UsageRecorder(self.database, self._spool, admitter.release_replayed)
+        self._tracing = Tracing(config.otlp_endpoint)
+        self.inference = Inference(
+            backends,
+            self.catalog,
+            self.database,
+            Bookkeeping(admitter, self._recorder, clock),
+            self._tracing.tracer,
+            config.database_grace_seconds,
+        )
+        self._connections: list[asyncio.Task[None]] = []
         self._jobs: list[asyncio.Task[None]] = []
-        self.inference = Inference(backends, self.catalog, self._recorder, database.clock)
-        self.started_at = database.clock()
+        self._closing: asyncio.Task[None] | None = None
 
     @property
     def is_ready(self) -> bool:
-        return self.inference.can_bill and all(one.is_connected for one in self.backends.values())
+        can_admit = not self.is_draining and self.inference.can_bill and self._link.is_open
+        return can_admit and all(backend.is_ready for backend in self.backends.values())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self.catalog.refresh()
-        jobs = [self.catalog.follow(), *(backend.stay_connected() for backend in self.backends.values())]
-        self._jobs = [asyncio.create_task(job) for job in jobs]
+        self._connections = _started(backend.run() for backend in self.backends.values())
+        self._jobs = _started(
+            [
+                self.catalog.follow(),
+                self._membership.keep_beating(),
+                self._membership.keep_tending(),
+                self._recorder.keep_replaying(),
+                self._keep_sweeping(),
+                self._keep_gauges(),
+            ]
+        )
+        # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._link.has_joined.wait(), _START_SECONDS)
         try:
             yield
         finally:
             await self.inference.cancel_and_settle()  # all clients have left, so they pay for what was done
-            await self.cut_short()
-            await self._recorder.close()
-            await self.database.close()
+            await self.close()
 
-    async def cut_short(self) -> None:
-        """Let go of the engines. Running requests then fail through our fault, and are settled as that."""
-        for job in self._jobs:
-            job.cancel()
-        await asyncio.wait(self._jobs)
-        await self.inference.cancel_and_settle()
+    async def close(self) -> None:
+        """Requests that still run fail through our fault, and are settled as that."""
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await self._closing
 
     @asynccontextmanager
-    async def change(self) -> AsyncIterator[Transaction]:
+    async def change(self, actor: str) -> AsyncIterator[Transaction]:
         """A transaction whose changes are in effect on this worker when the block ends."""
-        async with self.database.write() as tx:
+        async with self.database.write(actor) as tx:
             yield tx
-        await self.catalog.refresh()
+        with suppress(StoreError):  # the change stands, and its answer may hold the only copy of a secret
+            await self.catalog.refresh()
+
+    async def _close(self) -> None:
+        await _stop(self._connections)
+        await self.inference.cancel_and_settle()
+        await _stop(self._jobs)
+        await self._recorder.close()
+        has_left = False
+        if self._recorder.spooled_count:
+            _log.warning("records wait in the spool for the next start", records=self._recorder.spooled_count)
+        else:
+            with suppress(StoreError, TimeoutError):
+                has_left = await asyncio.wait_for(self._membership.leave(), _LEAVE_SECONDS)
+        self._spool.close(delete=has_left)  # otherwise the next worker here finds it, and tidies up
+        self._membership.close()
+        await self._link.store.close()
+        await self.database.close()
+        await asyncio.to_thread(self._tracing.close)
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            with suppress(StoreError):
+                async with self.database.write() as tx:
+                    await delete_expired_receipts(tx)
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def _keep_gauges(self) -> None:
+        while True:
+            metrics.running_requests.set(self.inference.running_count)
+            metrics.holds.set(len(self._link.holds))
+            metrics.spooled_records.set(self._recorder.spooled_count)
+            metrics.tasks.set(len(asyncio.all_tasks()))
+            await asyncio.sleep(_GAUGE_SECONDS)
+
+
+def _started(jobs: Iterable[Coroutine[Any, Any, None]]) -> list[asyncio.Task[None]]:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    for task in tasks:
+        task.add_done_callback(_report_failure)
+    return tasks
+
+
+def _report_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        _log.error("a background job ended", exc_info=task.exception())
+
+
+async def _stop(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=_LEAVE_SECONDS)

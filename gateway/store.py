@@ -33,11 +33,11 @@ def migrate(database_url: str) -> None:
     _with_database(database_url, migrations.upgrade)
 
 
-def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]]) -> T:
-    """Run `job` in one transaction."""
+def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor: str | None) -> T:
+    """Run `job` in one transaction. Without an `actor` to answer for changes, that is a snapshot."""
 
     async def in_transaction(database: Database) -> T:
-        async with database.write() as tx:
+        async with database.write(actor) if actor else database.snapshot() as tx:
             return await job(tx)
 
     return _with_database(database_url, in_transaction)

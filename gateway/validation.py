@@ -13,9 +13,11 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 
 
-def validated(schema: type[T], fields: Mapping[str, object], *, strict: bool = True) -> T:
-    """A field that is `None` takes its default. Raises an `ApiError` that names the field at fault."""
-    given = {name: value for name, value in fields.items() if value is not None}
+def validated(
+    schema: type[T], fields: Mapping[str, object], *, strict: bool = True, keep_nulls: bool = False
+) -> T:
+    """Raises an `ApiError` that names the field at fault. Unless it is kept, a `None` means the default."""
+    given = {name: value for name, value in fields.items() if keep_nulls or value is not None}
     try:
         return msgspec.convert(given, schema, strict=strict, dec_hook=decode_amount)
     except msgspec.ValidationError as error:
@@ -29,4 +31,4 @@ def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
-    return invalid(path, f"'{path}': {problem[:200]}.")
+    return invalid(path or None, f"'{path}': {problem[:200]}." if path else f"{problem[:200]}.")

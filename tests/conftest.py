@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.support import programs
+from harness import programs
 
 # Triton reads this when its kernels are defined. With a GPU they run for real.
 if not torch.cuda.is_available():
@@ -41,8 +41,8 @@ def postgres(missing):
 def redis_url(missing):
     if not programs.redis_program():
         missing("Redis", "apt-get install redis-server, or brew install redis")
-    with programs.running_redis() as url:
-        yield url
+    with programs.running_redis() as server:
+        yield server.url
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])
@@ -55,6 +55,6 @@ def new_database_url(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.support.checkpoints import write_checkpoint  # loads Triton, so not before its mode is set
+    from harness.checkpoints import write_checkpoint  # loads Triton, so not before its mode is set
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.checkpoints import SMOL_135M
+from harness.checkpoints import SMOL_135M
 from tests.support.server import Server, bearer
 
 pytestmark = [pytest.mark.packaging, pytest.mark.real_model, pytest.mark.timeout(1800)]

@@ -1,1 +1,1 @@
-"""Tenants, their API keys and cache salts, and the operator key."""
+"""Tenants, their API keys, limits and cache salts, and the operator key."""

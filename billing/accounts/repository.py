@@ -1,16 +1,26 @@
 from collections.abc import Iterable
+from dataclasses import fields
 
 from sqlalchemy import ColumnElement, Table, select
 
-from billing.accounts.schemas import ApiKey, Caller, Tenant
+from billing.accounts.schemas import ApiKey, HashedKey, Standing, Tenant
 from billing.accounts.tables import admin_keys, api_keys, tenants
-from billing.ids import new_id
 from billing.store.installation import next_revision
 from billing.store.transaction import Page, PageRequest, Transaction, matching
 
 
 async def add_tenant(tx: Transaction, tenant: Tenant) -> None:
-    await tx.add(tenants, tenant, billing_epoch=0)
+    await tx.add(tenants, tenant, billing_epoch=0, revision=await next_revision(tx))
+
+
+async def save_tenant(tx: Transaction, tenant: Tenant) -> None:
+    """The caller has locked the tenant."""
+    await tx.save(tenants, tenant, revision=await next_revision(tx))
+
+
+async def mark_tenant_changed(tx: Transaction, tenant_id: str) -> None:
+    revision = await next_revision(tx)
+    await tx.connection.execute(tenants.update().where(tenants.c.id == tenant_id).values(revision=revision))
 
 
 async def get_tenant(tx: Transaction, tenant_id: str) -> Tenant:
@@ -26,42 +36,49 @@ async def list_tenants(tx: Transaction, page: PageRequest, *, name: str | None =
     return await tx.page(tenants, Tenant, page, *matching(tenants, name=name))
 
 
-async def lock_tenants(tx: Transaction, tenant_ids: Iterable[str]) -> dict[str, int]:
-    """Hold the tenants' balances and billing epochs still until commit, and return the epochs."""
+async def tenants_changed_since(tx: Transaction, revision: int) -> list[Tenant]:
+    return await tx.all(tenants, Tenant, tenants.c.revision > revision)
+
+
+async def lock_tenants(tx: Transaction, tenant_ids: Iterable[str] | None) -> dict[str, Standing]:
+    """Hold these tenants, or all, still until commit. Do it before taking a revision, which locks too."""
     # In order of id, so that two transactions cannot each wait for the other.
-    query = (
-        select(tenants.c.id, tenants.c.billing_epoch)
-        .where(tenants.c.id.in_(tenant_ids))
-        .order_by(tenants.c.id)
-    )
+    query = select(*(tenants.c[field.name] for field in fields(Standing))).order_by(tenants.c.id)
+    if tenant_ids is not None:
+        query = query.where(tenants.c.id.in_(tenant_ids))
     rows = await tx.connection.execute(query.with_for_update(key_share=True))
-    return {row.id: row.billing_epoch for row in rows}
+    return {row.id: Standing(*row) for row in rows}
+
+
+async def get_tenant_locked(tx: Transaction, tenant_id: str) -> Tenant:
+    await lock_tenants(tx, [tenant_id])
+    return await get_tenant(tx, tenant_id)
 
 
 async def add_key(tx: Transaction, key: ApiKey, secret_hash: bytes) -> None:
     await tx.add(api_keys, key, secret_hash=secret_hash, revision=await next_revision(tx))
 
 
-async def get_key(tx: Transaction, key_id: str) -> ApiKey:
-    return await tx.get(api_keys, ApiKey, key_id)
+async def save_key(tx: Transaction, key: ApiKey, *, new_secret_hash: bytes | None = None) -> None:
+    rotated = {"secret_hash": new_secret_hash, "previous_secret_hash": api_keys.c.secret_hash}
+    await tx.save(api_keys, key, revision=await next_revision(tx), **(rotated if new_secret_hash else {}))
+
+
+async def get_key(tx: Transaction, key_id: str, *, tenant_id: str | None = None) -> ApiKey:
+    return await tx.get(api_keys, ApiKey, key_id, *matching(api_keys, tenant_id=tenant_id))
+
+
+async def get_key_locked(tx: Transaction, key_id: str) -> ApiKey:
+    await lock_tenants(tx, [(await get_key(tx, key_id)).tenant_id])
+    return await get_key(tx, key_id)
 
 
 async def list_keys(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[ApiKey]:
     return await tx.page(api_keys, ApiKey, page, *await of_tenant(tx, api_keys, tenant_id))
 
 
-async def mark_revoked(tx: Transaction, key_id: str) -> None:
-    live = api_keys.update().where(api_keys.c.id == key_id, api_keys.c.revoked_at.is_(None))
-    await tx.connection.execute(live.values(revoked_at=tx.now, revision=await next_revision(tx)))
-
-
-async def callers_changed_since(tx: Transaction, revision: int) -> dict[bytes, Caller | None]:
-    """By the hash of their secret. A revoked key has no caller."""
-    query = select(api_keys, tenants.c.currency).join(tenants).where(api_keys.c.revision > revision)
-    return {
-        key.secret_hash: None if key.revoked_at else Caller(key.tenant_id, key.id, key.currency)
-        for key in await tx.connection.execute(query)
-    }
+async def keys_changed_since(tx: Transaction, revision: int) -> list[HashedKey]:
+    return await tx.all(api_keys, HashedKey, api_keys.c.revision > revision)
 
 
 async def admin_key_hash(tx: Transaction) -> bytes | None:
@@ -71,10 +88,10 @@ async def admin_key_hash(tx: Transaction) -> bytes | None:
     return bytes(found) if found else None
 
 
-async def set_admin_key_hash(tx: Transaction, secret_hash: bytes) -> None:
+async def set_admin_key_hash(tx: Transaction, key_id: str, secret_hash: bytes) -> None:
     await next_revision(tx)
     live = admin_keys.c.revoked_at.is_(None)
     await tx.connection.execute(admin_keys.update().where(live).values(revoked_at=tx.now))
     await tx.connection.execute(
-        admin_keys.insert().values(id=new_id("adm", tx.now), secret_hash=secret_hash, created_at=tx.now)
+        admin_keys.insert().values(id=key_id, secret_hash=secret_hash, created_at=tx.now)
     )

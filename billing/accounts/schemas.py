@@ -1,30 +1,86 @@
+from dataclasses import dataclass
 from datetime import datetime
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
+from billing.accounts.limits import Limits, LimitsChange
 from billing.amounts import Amount
-from billing.fields import Label
+from billing.fields import Instant, Label
+
+Billing = Literal["postpaid", "prepaid"]
 
 
 class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
+    """`credit_limit` is the most that a postpaid tenant may owe."""
+
     name: Label
     currency: str = "USD"
-    billing: str = "postpaid"
+    billing: Billing = "postpaid"
+    credit_limit: Amount | None = None
+    limits: Limits | None = None
+
+
+class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
+    """What is left out stays as it is."""
+
+    name: Label | UnsetType = UNSET
+    billing: Billing | UnsetType = UNSET
+    credit_limit: Amount | UnsetType | None = UNSET
+    limits: LimitsChange | UnsetType = UNSET
 
 
 class Tenant(Struct, frozen=True):
-    """`balance` is credits less usage, so it is negative while a postpaid tenant owes money."""
+    """`balance` is negative while a postpaid tenant owes money. `spent` is the cost of all its usage."""
 
     id: str
     name: str
     currency: str
-    billing: str
+    billing: Billing
     balance: Amount
+    spent: Amount
+    credit_limit: Amount | None
+    limits: Limits
     created_at: datetime
+    suspended_at: datetime | None
+
+    @property
+    def spending_cap(self) -> Amount | None:
+        """The most that `spent` may come to. Usage does not change it, so workers can cache it."""
+        overdraft = Amount() if self.billing == "prepaid" else self.credit_limit
+        return None if overdraft is None else self.spent + self.balance + overdraft
+
+
+@dataclass(slots=True)
+class Standing:
+    """A tenant's money, while its row is locked."""
+
+    id: str
+    currency: str
+    billing: Billing
+    balance: Amount
+    spent: Amount
+    billing_epoch: int
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
     name: Label = "default"
+    limits: Limits | None = None
+    expires_at: Instant | None = None
+
+
+class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
+    """What is left out stays as it is."""
+
+    name: Label | UnsetType = UNSET
+    limits: LimitsChange | UnsetType = UNSET
+    expires_at: Instant | UnsetType | None = UNSET
+
+
+class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
+    """`overlap_seconds` is how long the old secret goes on working."""
+
+    overlap_seconds: Annotated[int, Meta(ge=0, le=365 * 86_400)] = 86_400
 
 
 class ApiKey(Struct, frozen=True):
@@ -34,19 +90,29 @@ class ApiKey(Struct, frozen=True):
     tenant_id: str
     name: str
     hint: str
+    limits: Limits
     created_at: datetime
+    expires_at: datetime | None
     revoked_at: datetime | None
+    previous_secret_expires_at: datetime | None
 
 
 class IssuedKey(ApiKey, frozen=True):
-    """A new key with its secret, which is not stored and cannot be shown again."""
+    """A key with its new secret, which is not stored and cannot be shown again."""
 
     secret: str
 
 
-class Caller(Struct, frozen=True):
-    """Whom a tenant's key speaks for."""
+class HashedKey(ApiKey, frozen=True):
+    secret_hash: bytes
+    previous_secret_hash: bytes | None
 
-    tenant_id: str
-    key_id: str
-    currency: str
+
+class Caller(Struct, frozen=True):
+    """Whom a request comes from. The tenant's `balance` and `spent` may be out of date."""
+
+    tenant: Tenant
+    key: ApiKey
+
+    def may_use(self, model: str) -> bool:
+        return self.tenant.limits.allows(model) and self.key.limits.allows(model)

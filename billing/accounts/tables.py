@@ -1,6 +1,7 @@
 from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
 
-from billing.store.columns import AmountColumn, TimeColumn, metadata
+from billing.accounts.limits import Limits
+from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
 
 tenants = Table(
     "tenants",
@@ -10,8 +11,14 @@ tenants = Table(
     Column("currency", Text, nullable=False),
     Column("billing", Text, nullable=False),
     Column("balance", AmountColumn, nullable=False),  # the ledger's running total
+    Column("spent", AmountColumn, nullable=False),  # and that of its usage entries alone
+    Column("credit_limit", AmountColumn),
+    Column("limits", StructColumn(Limits), nullable=False),
     Column("billing_epoch", Integer, nullable=False),  # stamped on usage as it is recorded
     Column("created_at", TimeColumn, nullable=False),
+    Column("suspended_at", TimeColumn),
+    Column("revision", BigInteger, nullable=False),
+    Index(None, "revision"),  # what changed since a worker last looked
     info={"noun": "tenant"},
 )
 
@@ -23,7 +30,11 @@ api_keys = Table(
     Column("name", Text, nullable=False),
     Column("hint", Text, nullable=False),
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
+    Column("previous_secret_hash", LargeBinary),
+    Column("previous_secret_expires_at", TimeColumn),
+    Column("limits", StructColumn(Limits), nullable=False),
     Column("created_at", TimeColumn, nullable=False),
+    Column("expires_at", TimeColumn),
     Column("revoked_at", TimeColumn),
     Column("revision", BigInteger, nullable=False),
     Index(None, "tenant_id", "id"),  # a page of one tenant's keys

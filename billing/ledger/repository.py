@@ -1,15 +1,21 @@
+from collections.abc import Iterable
+
+from sqlalchemy import bindparam
+
 from billing.accounts.repository import of_tenant
+from billing.accounts.schemas import Standing
 from billing.accounts.tables import tenants
-from billing.amounts import Amount
 from billing.ledger.schemas import EntryKind, LedgerEntry
 from billing.ledger.tables import ledger_entries
-from billing.store.transaction import Page, PageRequest, Transaction, matching
+from billing.store.transaction import Page, PageRequest, Transaction, matching, values_of
 
 
-async def add_entry(tx: Transaction, entry: LedgerEntry, new_balance: Amount) -> None:
-    await tx.add(ledger_entries, entry)
+async def add_entries(tx: Transaction, entries: Iterable[LedgerEntry], standings: Iterable[Standing]) -> None:
+    """`standings` are those that the entries lead to."""
+    await tx.connection.execute(ledger_entries.insert(), [values_of(entry) for entry in entries])
     await tx.connection.execute(
-        tenants.update().where(tenants.c.id == entry.tenant_id).values(balance=new_balance)
+        tenants.update().where(tenants.c.id == bindparam("tenant_id")),
+        [{"tenant_id": one.id, "balance": one.balance, "spent": one.spent} for one in standings],
     )
 
 

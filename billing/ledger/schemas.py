@@ -6,8 +6,8 @@ from msgspec import Struct
 from billing.amounts import Amount
 from billing.fields import Label
 
-Account = Literal["tenant", "revenue", "funding"]
-EntryKind = Literal["usage", "credit"]
+Account = Literal["tenant", "revenue", "funding", "write_offs"]
+EntryKind = Literal["usage", "credit", "write_off"]
 
 
 class NewCredit(Struct, frozen=True, forbid_unknown_fields=True):

@@ -47,13 +47,13 @@ class UsageQuery:
 
     @classmethod
     def parse(
-        cls, *, tenant_id: str, start: str, end: str, bucket: str, group_by: list[str], timezone: str
+        cls, *, tenant_id: str | None, start: str, end: str, bucket: str, group_by: list[str], timezone: str
     ) -> Self:
         """From text, where an empty value is the default."""
         zone = _zone(timezone or "UTC")
         names = ",".join(group_by).replace(",", " ").split()
         return cls(
-            tenant_id=tenant_id or None,
+            tenant_id=tenant_id,
             start=_time(start, zone, "from") if start else None,
             end=_time(end, zone, "to") if end else None,
             bucket=_one_of(_BUCKETS, bucket or "day", "bucket"),

@@ -1,86 +1,151 @@
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import structlog
 from msgspec.structs import replace
 
 from billing.amounts import Amount
 from billing.errors import StoreError
-from billing.metering.schemas import UsageRecord
+from billing.metering.replay import REPLAY_BATCH, replay
+from billing.metering.schemas import Posting
 from billing.metering.service import post_usage
-from billing.store.database import STALL_SECONDS, Database
+from billing.metering.spending import Spending
+from billing.metering.spool import Spool
+from billing.outage import Outage
+from billing.store.database import Database
 from billing.tokens import Tokens
 
+_COMMIT_SECONDS = 2.0  # after which the spool takes over
 _PATIENCE_SECONDS = 15.0
 _RETRY_SECONDS = 0.25
 
-_log = structlog.get_logger()
+ReplayListener = Callable[[Sequence[Posting], Spending], None]
 
 
 @dataclass
 class _Pending:
-    record: UsageRecord
-    written: asyncio.Future[None]
+    posting: Posting
+    durable: asyncio.Future[Spending | None]
     since: float = field(default_factory=time.monotonic)
 
 
 class UsageRecorder:
-    """Group commit: the records that arrive during one write share the next, and its one sync to disk."""
+    """Makes postings durable: in the database, or in the spool until the database is back.
 
-    def __init__(self, database: Database, patience_seconds: float = _PATIENCE_SECONDS) -> None:
+    Those that arrive during one write share the next, and its one sync to disk. Posting is idempotent, so a
+    write whose outcome is unknown is simply spooled as well.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        spool: Spool,
+        on_replayed: ReplayListener,
+        patience_seconds: float = _PATIENCE_SECONDS,
+    ) -> None:
+        self.database_outage = Outage("writing to the database")
+        self.spool_outage = Outage("writing to the spool")
         self._database = database
+        self._spool = spool
+        self._on_replayed = on_replayed
         self._patience_seconds = patience_seconds
         self._pending: list[_Pending] = []  # oldest first
+        self._spooled: list[Posting] = []
+        self._spooling = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
+        self._commit: asyncio.Task[Spending] | None = None
 
     @property
-    def is_stalled(self) -> bool:
-        """While this is true, a new request could not be billed."""
-        return bool(self._pending) and time.monotonic() - self._pending[0].since > STALL_SECONDS
+    def spooled_count(self) -> int:
+        return len(self._spooled)
 
-    async def record(self, record: UsageRecord) -> None:
-        """Return once the record is durable.
+    async def record(self, posting: Posting) -> Spending | None:
+        """Return once the posting is durable: with the new totals, or `None` if it went to the spool.
 
-        If that takes too long, raise `StoreError`. The request has then failed through our fault, and it is
-        recorded as that, free of charge, when the database is back.
+        If neither takes it in time, raise `StoreError`. The request has then failed through our fault, and
+        it is recorded as that, free of charge, when one of them works again.
         """
-        pending = _Pending(record, asyncio.get_running_loop().create_future())
+        pending = _Pending(posting, asyncio.get_running_loop().create_future())
         self._pending.append(pending)
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_pending())
-        await asyncio.shield(pending.written)
+        return await asyncio.shield(pending.durable)
+
+    async def keep_replaying(self) -> None:
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            try:
+                await self._replay_spooled()
+            except StoreError as error:
+                self.database_outage.begin(error)
+            except OSError as error:
+                self.spool_outage.begin(error)
 
     async def close(self) -> None:
-        if self._writer:
-            self._writer.cancel()
-            await asyncio.wait([self._writer])
+        for task in filter(None, (self._writer, self._commit)):
+            task.cancel()
+            await asyncio.wait([task], timeout=_COMMIT_SECONDS)
 
     async def _write_pending(self) -> None:
         while batch := self._pending.copy():
-            try:
-                async with self._database.write() as tx:
-                    await post_usage(tx, [pending.record for pending in batch])
-            except StoreError as error:
-                # A connection that broke may have committed first. Posting is idempotent, so just go again.
-                self._waive_overdue(error)
+            postings = [pending.posting for pending in batch]
+            spending = await self._try_database(postings)
+            if spending is None and not await self._try_spool(postings):
+                self._waive_overdue()
                 await asyncio.sleep(_RETRY_SECONDS)
-            except Exception as error:  # noqa: BLE001  (a fault of ours must not hold up later records)
-                _log.error("records cannot be written", exc_info=error)
-                self._release(batch, StoreError("the record cannot be written"))
-            else:
-                self._release(batch, None)
+                continue
+            del self._pending[: len(batch)]
+            for pending in batch:
+                if not pending.durable.done():
+                    pending.durable.set_result(spending)
 
-    def _waive_overdue(self, error: StoreError) -> None:
+    async def _try_database(self, postings: list[Posting]) -> Spending | None:
+        if (self.database_outage and not self.spool_outage) or (self._commit and not self._commit.done()):
+            return None  # replaying finds out when it is back, and makes no request wait for that
+        # A slow commit is left to run: cancelling it would wait on the same silent connection.
+        commit = self._commit = asyncio.create_task(self._post(postings))
+        await asyncio.wait([commit], timeout=_COMMIT_SECONDS)
+        if not commit.done():
+            commit.add_done_callback(lambda _: commit.cancelled() or commit.exception())
+            self.database_outage.begin(f"no commit within {_COMMIT_SECONDS:g} s")
+        elif error := commit.exception():
+            self.database_outage.begin(error)
+        else:
+            self.database_outage.end()
+            self.spool_outage.end()
+            return commit.result()
+        return None
+
+    async def _post(self, postings: list[Posting]) -> Spending:
+        async with self._database.write() as tx:
+            return await post_usage(tx, postings)
+
+    async def _try_spool(self, postings: list[Posting]) -> bool:
+        async with self._spooling:
+            try:
+                await asyncio.to_thread(self._spool.append, postings)
+            except OSError as error:
+                self.spool_outage.begin(error)
+                return False
+            self._spooled += postings
+        self.spool_outage.end()
+        return True
+
+    async def _replay_spooled(self) -> None:
+        while postings := self._spooled[:REPLAY_BATCH]:
+            spending = await replay(self._database, self._spool, postings)
+            self.database_outage.end()
+            self._on_replayed(postings, spending)
+            async with self._spooling:
+                if len(self._spooled) == len(postings):
+                    await asyncio.to_thread(self._spool.clear)
+                del self._spooled[: len(postings)]
+            self.spool_outage.end()
+
+    def _waive_overdue(self) -> None:
         for pending in self._pending:
-            if not pending.written.done() and time.monotonic() - pending.since >= self._patience_seconds:
-                pending.record = replace(pending.record, status="failed", tokens=Tokens(), cost=Amount())
-                pending.written.set_exception(error)
-
-    def _release(self, batch: list[_Pending], error: StoreError | None) -> None:
-        del self._pending[: len(batch)]
-        for waiting in (pending.written for pending in batch if not pending.written.done()):
-            if error:
-                waiting.set_exception(error)
-            else:
-                waiting.set_result(None)
+            if not pending.durable.done() and time.monotonic() - pending.since >= self._patience_seconds:
+                record = pending.posting.record
+                pending.posting = Posting(replace(record, status="failed", tokens=Tokens(), cost=Amount()))
+                pending.durable.set_exception(StoreError("neither the database nor the spool takes records"))

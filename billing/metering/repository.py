@@ -1,23 +1,23 @@
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 
 from sqlalchemy import BigInteger, RowMapping, func, select
 
 from billing.accounts.repository import of_tenant
+from billing.ids import ids_from
 from billing.metering.rollups import RollupKey
 from billing.metering.schemas import Dimension, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
-from billing.store.transaction import Page, PageRequest, Transaction, values_of
+from billing.store.transaction import Page, PageRequest, Transaction, matching, values_of
+
+_IDS_IN_A_QUERY = 1000
 
 
-async def add_new_records(
-    tx: Transaction, records: Sequence[UsageRecord], epochs: Mapping[str, int]
-) -> list[UsageRecord]:
-    """Returns the records that were not there already."""
+async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
+    """Returns the ids of the records that were not there already."""
     statement = tx.insert(usage_records).on_conflict_do_nothing().returning(usage_records.c.id)
-    by_id = {record.id: record for record in records}
-    rows = [values_of(record) | {"billing_epoch": epochs[record.tenant_id]} for record in by_id.values()]
-    return [by_id[added] for added in await tx.connection.scalars(statement, rows)]
+    rows = [values_of(record) | {"billing_epoch": epoch} for record, epoch in records_and_epochs]
+    return set(await tx.connection.scalars(statement, rows))
 
 
 async def add_to_rollups(tx: Transaction, quantities: Mapping[RollupKey, int]) -> None:
@@ -30,8 +30,21 @@ async def add_to_rollups(tx: Transaction, quantities: Mapping[RollupKey, int]) -
     await tx.connection.execute(statement, rows)
 
 
-async def get_record(tx: Transaction, record_id: str) -> UsageRecord:
-    return await tx.get(usage_records, UsageRecord, record_id)
+async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None = None) -> UsageRecord:
+    return await tx.get(usage_records, UsageRecord, record_id, *matching(usage_records, tenant_id=tenant_id))
+
+
+async def records_finished_since(
+    tx: Transaction, moment: datetime, tenant_ids: Sequence[str]
+) -> list[UsageRecord]:
+    """It finds them by their ids, so it misses any that had run for over ten minutes by then."""
+    columns = usage_records.c
+    recent = columns.id >= ids_from("req", moment - timedelta(minutes=10)), columns.finished_at >= moment
+    records: list[UsageRecord] = []
+    for start in range(0, len(tenant_ids), _IDS_IN_A_QUERY):
+        theirs = columns.tenant_id.in_(tenant_ids[start : start + _IDS_IN_A_QUERY])
+        records += await tx.all(usage_records, UsageRecord, theirs, *recent)
+    return records
 
 
 async def list_records(

@@ -1,7 +1,7 @@
 """Usage summed by quarter of an hour, which makes a day exact in every time zone."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -33,10 +33,10 @@ def round_up(moment: datetime) -> datetime:
     return _EPOCH - (_EPOCH - moment) // WIDTH * WIDTH
 
 
-def roll_up(records: Iterable[UsageRecord], epochs: Mapping[str, int]) -> Counter[RollupKey]:
+def roll_up(records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> Counter[RollupKey]:
     quantities: Counter[RollupKey] = Counter()
-    for record in records:
-        start, epoch = round_down(record.created_at), epochs[record.tenant_id]
+    for record, epoch in records_and_epochs:
+        start = round_down(record.created_at)
         line = (record.tenant_id, start, epoch, record.key_id, record.model, record.tier, record.price_id)
         for meter, ttl, quantity in ((REQUEST_METER, "", 1), *record.tokens.counts()):
             if quantity:

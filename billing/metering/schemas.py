@@ -12,7 +12,10 @@ Dimension = Literal["tenant_id", "key_id", "model"]
 
 
 class UsageRecord(Struct, frozen=True, kw_only=True):
-    """One request. `created_at` is when it was admitted, which fixes its price and its period."""
+    """One request. `created_at` is when it was admitted, which fixes its price and its period.
+
+    `estimated` says that an upstream did not report its usage, so Saltgate counted the tokens itself.
+    """
 
     id: str
     tenant_id: str
@@ -22,11 +25,30 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     status: Status
     tier: str = "default"
     tokens: Tokens
+    estimated: bool = False
     price_id: str
     cost: Amount
     currency: str
     created_at: datetime
     finished_at: datetime
+
+
+class Receipt(Struct, frozen=True):
+    """Kept for a request that had an idempotency key. `reply` is null if the request was cancelled."""
+
+    tenant_id: str
+    key_hash: bytes
+    fingerprint: bytes
+    request_id: str
+    reply: bytes | None
+    expires_at: datetime
+
+
+class Posting(Struct, frozen=True):
+    """All that a request leaves in the database."""
+
+    record: UsageRecord
+    receipt: Receipt | None = None
 
 
 class UsageRow(Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
 
 from billing.accounts.tables import api_keys, tenants
 from billing.prices.tables import prices
@@ -16,6 +16,7 @@ usage_records = Table(
     Column("status", Text, nullable=False),
     Column("tier", Text, nullable=False),
     Column("tokens", StructColumn(Tokens), nullable=False),
+    Column("estimated", Boolean, nullable=False),
     Column("price_id", ForeignKey(prices.c.id), nullable=False),
     Column("cost", AmountColumn, nullable=False),
     Column("currency", Text, nullable=False),
@@ -42,4 +43,24 @@ usage_rollups = Table(
     Column("ttl", Text, primary_key=True),
     Column("quantity", BigInteger, nullable=False),
     Index(None, "start"),  # a period's usage over all tenants
+)
+
+monthly_spending = Table(
+    "monthly_spending",
+    metadata,
+    Column("month", Text, primary_key=True),
+    Column("owner_id", Text, primary_key=True),  # a tenant or a key
+    Column("spent", AmountColumn, nullable=False),
+)
+
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
+    Column("key_hash", LargeBinary, primary_key=True),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("request_id", Text, nullable=False),
+    Column("reply", LargeBinary),
+    Column("expires_at", TimeColumn, nullable=False),
+    Index(None, "expires_at"),  # those that are due to be deleted
 )

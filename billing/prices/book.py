@@ -1,7 +1,7 @@
 from collections import defaultdict
 from datetime import datetime
 
-from billing.accounts.schemas import Caller
+from billing.accounts.schemas import Tenant
 from billing.prices.schemas import Price
 
 
@@ -18,10 +18,10 @@ class PriceBook:
             history.append(price)
             history.sort(key=lambda entry: (entry.effective_from, entry.id), reverse=True)
 
-    def in_force(self, model: str, caller: Caller, moment: datetime) -> Price | None:
+    def in_force(self, model: str, tenant: Tenant, moment: datetime) -> Price | None:
         """The tenant's own price if it has one, or else the list price in its currency."""
-        for owner in (caller.tenant_id, None):
-            for price in self._histories.get((model, caller.currency, owner), ()):
+        for owner in (tenant.id, None):
+            for price in self._histories.get((model, tenant.currency, owner), ()):
                 if price.effective_from <= moment:
                     return price
         return None

@@ -4,7 +4,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from billing.amounts import Amount
-from billing.fields import Label
+from billing.fields import Instant, Label
 from billing.tokens import Count, Tokens
 
 DEFAULT_IMPLICIT_TTL = "30m"
@@ -21,6 +21,12 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
     def cost(self, tokens: Tokens) -> Amount:
         """The one pricing function: records, reports and the ledger all go through it."""
         return sum((self._rate(count).per_million(count.tokens) for count in tokens.counts()), Amount())
+
+    def most_for(self, prompt_tokens: int, output_tokens: int) -> Amount:
+        """The cost if the whole prompt falls in the dearest class that it can."""
+        return max(self.input, self.cache_read).per_million(prompt_tokens) + self.output.per_million(
+            output_tokens
+        )
 
     def _rate(self, count: Count) -> Amount:
         match count.token_class:
@@ -41,7 +47,7 @@ class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
     per_million: Rates
     tenant_id: str | None = None
     currency: str | None = None
-    effective_from: Annotated[datetime, Meta(tz=True)] | None = None
+    effective_from: Instant | None = None
     min_cache_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1024
     implicit_ttl: str | None = DEFAULT_IMPLICIT_TTL
 

@@ -1,5 +1,6 @@
 from billing.accounts.repository import get_tenant
 from billing.amounts import Amount
+from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
 from billing.fields import checked_currency, checked_label, checked_time
 from billing.ids import new_id
@@ -37,6 +38,7 @@ async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False)
         withdrawn_at=None,
     )
     await repository.add_price(tx, price)
+    await audit(tx, "price.create", price.tenant_id, price.id, new)
     return price
 
 
@@ -51,7 +53,9 @@ async def withdraw_price(tx: Transaction, price_id: str) -> Price:
     price = await repository.get_price(tx, price_id)
     if price.withdrawn_at is None and price.effective_from <= tx.now:
         raise ConflictError("This price has started, so it cannot be withdrawn; set a new one instead.")
-    await repository.mark_withdrawn(tx, price_id)
+    if price.withdrawn_at is None:
+        await repository.mark_withdrawn(tx, price_id)
+        await audit(tx, "price.withdraw", price.tenant_id, price.id)
     return await repository.get_price(tx, price_id)
 
 

@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 
 import msgspec
 from sqlalchemy import JSON, DateTime, Dialect, MetaData, Numeric, Text, TypeDecorator
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-from billing.amounts import Amount, decode_amount, encode_amount
+from billing.amounts import Amount, encode_amount, restore_amount
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ metadata = MetaData(
 
 
 class AmountColumn(TypeDecorator[Amount]):
-    """NUMERIC on PostgreSQL. SQLite would make that a float, so there it is text, never summed in SQL."""
+    """NUMERIC on PostgreSQL. SQLite would make that a float, so there it is text."""
 
     impl = Text
     cache_ok = True
@@ -38,6 +41,23 @@ class AmountColumn(TypeDecorator[Amount]):
 
     def process_result_value(self, value: Decimal | str | None, dialect: Dialect) -> Amount | None:
         return None if value is None else Amount(value)
+
+
+class AddAmounts(FunctionElement[Amount]):
+    """The exact sum of two amounts. On SQLite it calls `add_amounts`, which each connection is given."""
+
+    type = AmountColumn()
+    inherit_cache = True
+
+
+@compiles(AddAmounts)
+def _compile_add_amounts(element: AddAmounts, compiler: SQLCompiler, **options: Any) -> str:
+    left, right = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"add_amounts({left}, {right})" if compiler.dialect.name == "sqlite" else f"({left} + {right})"
+
+
+def add_amounts(left: str, right: str) -> str:
+    return str(Amount(left) + Amount(right))
 
 
 class TimeColumn(TypeDecorator[datetime]):
@@ -67,4 +87,4 @@ class StructColumn(TypeDecorator[T]):
         return msgspec.to_builtins(value, enc_hook=encode_amount)
 
     def process_result_value(self, value: object, dialect: Dialect) -> T:
-        return msgspec.convert(value, self.struct, dec_hook=decode_amount)
+        return msgspec.convert(value, self.struct, dec_hook=restore_amount)

@@ -8,10 +8,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
-from billing.store.transaction import Transaction
-
-STALL_SECONDS = 5.0
-"""A worker stops admitting requests when a read or a write has not gone through for this long."""
+from billing.store.columns import add_amounts
+from billing.store.transaction import SYSTEM_ACTOR, Transaction
 
 _DRIVERS = {
     "sqlite": "sqlite+aiosqlite",
@@ -20,39 +18,52 @@ _DRIVERS = {
 }
 _OUTAGES = (exc.DBAPIError, exc.TimeoutError, asyncpg.PostgresError, asyncpg.InterfaceError, OSError)
 _CONNECT_SECONDS = 10
+# A host that dies in a transaction would keep its tenants' rows locked until TCP gives up, hours later.
+_END_ABANDONED_TRANSACTIONS = "SET idle_in_transaction_session_timeout = '20s'"
 
 
 class Database:
-    """SQLite or PostgreSQL. Whoever opens a transaction owns it: services never commit."""
+    """SQLite or PostgreSQL. Whoever opens a transaction owns it: services never commit.
 
-    def __init__(self, url: str, clock: Clock = system_clock) -> None:
+    With `statement_seconds`, a PostgreSQL statement that takes longer counts as an outage.
+    """
+
+    def __init__(
+        self, url: str, clock: Clock = system_clock, *, statement_seconds: float | None = None
+    ) -> None:
         self.clock = clock
         self._url = _parse_url(url)
-        self._engine = (
-            _open_sqlite(self._url)
-            if self._url.get_backend_name() == "sqlite"
-            else _open_postgresql(self._url)
-        )
+        if self._url.get_backend_name() == "sqlite":
+            self._reader = self._snapshot = _open_sqlite(self._url)
+            self._writer = self._reader.execution_options(writes=True)
+        else:
+            self._reader = self._writer = _open_postgresql(self._url, statement_seconds)
+            self._snapshot = self._reader.execution_options(isolation_level="REPEATABLE READ")
 
     def __str__(self) -> str:
         return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
 
     def read(self) -> AbstractAsyncContextManager[Transaction]:
-        return self._transaction(writes=False)
+        return self._transaction(self._reader)
 
-    def write(self) -> AbstractAsyncContextManager[Transaction]:
-        return self._transaction(writes=True)
+    def snapshot(self) -> AbstractAsyncContextManager[Transaction]:
+        """For reading: every query sees the database as the first one did."""
+        return self._transaction(self._snapshot)
+
+    def write(self, actor: str = SYSTEM_ACTOR) -> AbstractAsyncContextManager[Transaction]:
+        """`actor` is who the audit log names."""
+        return self._transaction(self._writer, actor)
 
     async def close(self) -> None:
-        await self._engine.dispose()
+        await self._reader.dispose()
 
     @asynccontextmanager
-    async def _transaction(self, *, writes: bool) -> AsyncIterator[Transaction]:
+    async def _transaction(
+        self, engine: AsyncEngine, actor: str = SYSTEM_ACTOR
+    ) -> AsyncIterator[Transaction]:
         try:
-            async with self._engine.connect() as connection:
-                await connection.execution_options(writes=writes)
-                async with connection.begin():
-                    yield Transaction(connection, self.clock())
+            async with engine.begin() as connection:
+                yield Transaction(connection, self.clock(), actor)
         except exc.IntegrityError:
             raise  # a fault in our code, which trying again will not mend
         except _OUTAGES as error:
@@ -75,20 +86,32 @@ def _parse_url(text: str) -> URL:
     return url
 
 
-def _open_postgresql(url: URL) -> AsyncEngine:
+def _open_postgresql(url: URL, statement_seconds: float | None) -> AsyncEngine:
     # asyncpg reads the URL itself, so that libpq's options, such as sslmode, mean what they do elsewhere.
     dsn = url.set(drivername="postgresql").render_as_string(hide_password=False)
-    return create_async_engine(
-        f"{url.drivername}://", connect_args={"dsn": dsn, "timeout": _CONNECT_SECONDS}, pool_pre_ping=True
-    )
+    arguments = {"dsn": dsn, "timeout": _CONNECT_SECONDS, "command_timeout": statement_seconds}
+    engine = create_async_engine(f"{url.drivername}://", connect_args=arguments, hide_parameters=True)
+
+    @event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        if statement_seconds:
+            connection.run_async(lambda driver: driver.execute(_END_ABANDONED_TRANSACTIONS))
+
+    @event.listens_for(engine.sync_engine, "checkout")
+    def replace_if_closed(connection: Any, _record: object, _proxy: object) -> None:
+        if connection.driver_connection.is_closed():  # known without the round trips of a ping
+            raise exc.DisconnectionError
+
+    return engine
 
 
 def _open_sqlite(url: URL) -> AsyncEngine:
-    engine = create_async_engine(url, connect_args={"timeout": _CONNECT_SECONDS})
+    engine = create_async_engine(url, connect_args={"timeout": _CONNECT_SECONDS}, hide_parameters=True)
 
     @event.listens_for(engine.sync_engine, "connect")
     def configure(connection: Any, _record: object) -> None:
         connection.isolation_level = None  # we begin transactions, not the driver
+        connection.create_function("add_amounts", 2, add_amounts, deterministic=True)
         cursor = connection.cursor()
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
             cursor.execute(f"PRAGMA {pragma}")
@@ -98,7 +121,7 @@ def _open_sqlite(url: URL) -> AsyncEngine:
     def begin(connection: Connection) -> None:
         # A writer takes the lock at once: one that has read first cannot wait for it, only fail.
         connection.exec_driver_sql(
-            "BEGIN IMMEDIATE" if connection.get_execution_options()["writes"] else "BEGIN"
+            "BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN"
         )
 
     return engine

@@ -1,5 +1,7 @@
 """The one row that belongs to the installation as a whole."""
 
+import hmac
+
 from sqlalchemy import BigInteger, Column, Integer, LargeBinary, Table, select
 
 from billing.store.columns import metadata
@@ -16,6 +18,11 @@ installation = Table(
 
 async def salt_secret(tx: Transaction) -> bytes:
     return bytes((await tx.connection.execute(select(installation.c.salt_secret))).scalar_one())
+
+
+async def installation_id(tx: Transaction) -> str:
+    """Names what belongs to this database elsewhere, in Redis and in the data folder. It is no secret."""
+    return hmac.digest(await salt_secret(tx), b"installation id", "sha256")[:8].hex()
 
 
 async def current_revision(tx: Transaction) -> int:

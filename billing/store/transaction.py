@@ -11,6 +11,7 @@ from billing.errors import InvalidInputError, NotFoundError
 from billing.ids import is_id
 
 MAX_PAGE_SIZE = 1000
+SYSTEM_ACTOR = "saltgate"
 
 T = TypeVar("T")
 Row = TypeVar("Row", bound=Struct)
@@ -35,13 +36,14 @@ class PageRequest:
 
 @dataclass(frozen=True)
 class Transaction:
-    """An open transaction, and the time at which all that it does happens.
+    """An open transaction, the time at which all that it does happens, and on whose behalf.
 
     Its helpers read a table's rows into a struct whose fields are named after the columns.
     """
 
     connection: AsyncConnection
     now: datetime
+    actor: str
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can say what to do on a conflict."""
@@ -49,6 +51,10 @@ class Transaction:
 
     async def add(self, table: Table, row: Struct, **more: object) -> None:
         await self.connection.execute(table.insert().values(**values_of(row), **more))
+
+    async def save(self, table: Table, row: Struct, **more: object) -> None:
+        values = values_of(row) | more
+        await self.connection.execute(table.update().where(table.c.id == values.pop("id")).values(values))
 
     async def all(
         self, table: Table, struct: type[Row], *where: ColumnElement[bool], limit: int | None = None
@@ -60,8 +66,8 @@ class Transaction:
         )
         return [struct(**row) for row in rows.mappings()]
 
-    async def get(self, table: Table, struct: type[Row], row_id: str) -> Row:
-        found = is_id(row_id) and await self.all(table, struct, table.c.id == row_id)
+    async def get(self, table: Table, struct: type[Row], row_id: str, *where: ColumnElement[bool]) -> Row:
+        found = is_id(row_id) and await self.all(table, struct, table.c.id == row_id, *where)
         if not found:
             raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
         return found[0]

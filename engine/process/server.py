@@ -10,7 +10,7 @@ import msgspec
 
 from engine.core import EngineCore
 from engine.errors import InvalidRequestError
-from engine.messages import Abort, Command, Event, Failed, Finished, Generate
+from engine.messages import LAST_EVENTS, Abort, Allow, Cached, Command, Event, Failed, Generate, Probe
 from engine.process.framing import frame, take_payloads
 
 MAX_REQUESTS = 4096
@@ -38,7 +38,7 @@ class EngineServer:
 
     def serve_forever(self) -> None:
         while True:
-            for key, ready in self._selector.select(timeout=0 if self._core.request_count else None):
+            for key, ready in self._selector.select(timeout=0 if self._core.has_work else None):
                 if key.fileobj is self._listener:
                     self._accept()
                 elif ready & selectors.EVENT_READ:
@@ -68,8 +68,13 @@ class EngineServer:
                 case Generate() as request:
                     self._owners[request.request_id] = client
                     self._deliver(self._add(request))
+                case Allow(request_id, allowance):
+                    self._core.allow(request_id, allowance)
                 case Abort(request_id):
                     self._deliver(self._core.abort(request_id))
+                case Probe(request_id, prompt, salt):
+                    self._owners[request_id] = client
+                    self._deliver([Cached(request_id, self._core.cached_tokens(prompt, salt))])
 
     def _add(self, request: Generate) -> list[Event]:
         if self._core.request_count >= MAX_REQUESTS:
@@ -84,7 +89,7 @@ class EngineServer:
         by_client: dict[_Client, list[Event]] = defaultdict(list)
         for event in events:
             by_client[self._owners[event.request_id]].append(event)
-            if isinstance(event, Finished | Failed):
+            if isinstance(event, LAST_EVENTS):
                 del self._owners[event.request_id]
         for client, own_events in by_client.items():
             client.outgoing += frame(own_events)

@@ -1,5 +1,6 @@
 from collections import deque
 
+from engine.cache.hashing import HashChain
 from engine.cache.pool import BlockPool
 from engine.scheduler.sequence import Chunk, Sequence
 
@@ -52,13 +53,15 @@ class Scheduler:
         for index, block_hash in enumerate(sequence.hashes.blocks(sequence.tokens, first, stop), first):
             self.pool.publish(sequence.blocks[index], block_hash)
 
+    def cached_blocks(self, tokens: list[int], hashes: HashChain) -> list[int]:
+        # The last token is always computed, because its logits are needed.
+        return self.pool.lookup(hashes.blocks(tokens, 0, (len(tokens) - 1) // self.pool.block_size))
+
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_running:
             return False
         sequence = self.waiting[0]
-        # The last token is always computed, because its logits are needed.
-        reusable = (len(sequence.tokens) - 1) // self.pool.block_size
-        cached = self.pool.lookup(sequence.hashes.blocks(sequence.tokens, 0, reusable))
+        cached = self.cached_blocks(sequence.tokens, sequence.hashes)
         # Blocks for the whole prompt at once: half a prefill that cannot go on would be wasted.
         blocks = self.pool.acquire(self.pool.blocks_for(len(sequence.tokens)) - len(cached), cached)
         if blocks is None:

@@ -1,1 +1,1 @@
-"""The operator API."""
+"""The operator API, and each tenant's view of its own account."""

@@ -2,17 +2,20 @@ from litestar import Router
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
-from gateway.admin import prices, tenants, usage
+from gateway.admin import account, audit, keys, prices, tenants, usage
+from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from gateway.errors import invalid
-from gateway.http.access import Connection
+from gateway.http.access import TENANT, Connection
 from gateway.http.bodies import ExactJsonRequest
+
+_TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_id"]}
 
 
 async def _refuse_unknown_query(connection: Connection, handler: BaseRouteHandler) -> None:
     """A mistyped filter must not quietly give everyone's figures."""
-    parameters = handler.parsed_fn_signature.parameters
-    known = ["limit", "cursor"] if "page" in parameters else []
-    for name, parameter in parameters.items():
+    known = []
+    for name, parameter in handler.parsed_fn_signature.parameters.items():
+        known += _TAKEN_BY_DEPENDENCIES.get(name, [])
         if isinstance(parameter.kwarg_definition, QueryParameter):
             known.append(parameter.kwarg_definition.name or name)
     for name in connection.query_params:
@@ -22,9 +25,18 @@ async def _refuse_unknown_query(connection: Connection, handler: BaseRouteHandle
             )
 
 
-router = Router(
+operator_router = Router(
     "/admin/v1",
-    route_handlers=[tenants.router, prices.router, usage.router],
+    route_handlers=[tenants.router, keys.router, prices.router, usage.router, audit.list_audit_events],
+    dependencies=OPERATOR_SCOPE,
     guards=[_refuse_unknown_query],
     request_class=ExactJsonRequest,
+)
+account_router = Router(
+    "/v1/account",
+    route_handlers=[account.router, usage.router],
+    dependencies=ACCOUNT_SCOPE,
+    guards=[_refuse_unknown_query],
+    opt=TENANT,
+    tags=["Account"],
 )

@@ -1,19 +1,20 @@
-from litestar import Router, delete, get, post
+from litestar import Router, get, patch, post
 from litestar.params import FromPath, JSONBody
 
-from billing.accounts import repository, service
-from billing.accounts.schemas import ApiKey, IssuedKey, NewKey, NewTenant, Tenant
+from billing.accounts import repository, tenants
+from billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from billing.ledger import service as ledger
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry, NewCredit
 from billing.store.transaction import Page
+from gateway.admin.scope import Actor
 from gateway.http.dependencies import InjectedPage, InjectedServices
 
 
 @post("/tenants")
-async def create_tenant(services: InjectedServices, data: JSONBody[NewTenant]) -> Tenant:
-    async with services.change() as tx:
-        return await service.create_tenant(tx, data)
+async def create_tenant(services: InjectedServices, actor: Actor, data: JSONBody[NewTenant]) -> Tenant:
+    async with services.change(actor) as tx:
+        return await tenants.create_tenant(tx, data)
 
 
 @get("/tenants")
@@ -28,33 +29,33 @@ async def get_tenant(services: InjectedServices, tenant_id: FromPath[str]) -> Te
         return await repository.get_tenant(tx, tenant_id)
 
 
-@post("/tenants/{tenant_id:str}/keys")
-async def create_key(
-    services: InjectedServices, tenant_id: FromPath[str], data: JSONBody[NewKey]
-) -> IssuedKey:
-    """The answer has the key's secret, which is never shown again."""
-    async with services.change() as tx:
-        return await service.issue_key(tx, tenant_id, data)
+@patch("/tenants/{tenant_id:str}")
+async def update_tenant(
+    services: InjectedServices, actor: Actor, tenant_id: FromPath[str], data: JSONBody[TenantChange]
+) -> Tenant:
+    async with services.change(actor) as tx:
+        return await tenants.update_tenant(tx, tenant_id, data)
 
 
-@get("/tenants/{tenant_id:str}/keys")
-async def list_keys(services: InjectedServices, tenant_id: FromPath[str], page: InjectedPage) -> Page[ApiKey]:
-    async with services.database.read() as tx:
-        return await repository.list_keys(tx, tenant_id, page)
+@post("/tenants/{tenant_id:str}/suspend", status_code=200)
+async def suspend_tenant(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Tenant:
+    """Its keys are refused until it is resumed. Requests that are running finish."""
+    async with services.change(actor) as tx:
+        return await tenants.set_suspended(tx, tenant_id, suspended=True)
 
 
-@delete("/keys/{key_id:str}", status_code=200)
-async def revoke_key(services: InjectedServices, key_id: FromPath[str]) -> ApiKey:
-    async with services.change() as tx:
-        return await service.revoke_key(tx, key_id)
+@post("/tenants/{tenant_id:str}/resume", status_code=200)
+async def resume_tenant(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Tenant:
+    async with services.change(actor) as tx:
+        return await tenants.set_suspended(tx, tenant_id, suspended=False)
 
 
 @post("/tenants/{tenant_id:str}/credits")
 async def add_credit(
-    services: InjectedServices, tenant_id: FromPath[str], data: JSONBody[NewCredit]
+    services: InjectedServices, actor: Actor, tenant_id: FromPath[str], data: JSONBody[NewCredit]
 ) -> LedgerEntry:
     """Sending the same `reference` again returns the first entry, and adds nothing."""
-    async with services.change() as tx:
+    async with services.change(actor) as tx:
         return await ledger.add_credit(tx, tenant_id, data)
 
 
@@ -72,9 +73,9 @@ router = Router(
         create_tenant,
         list_tenants,
         get_tenant,
-        create_key,
-        list_keys,
-        revoke_key,
+        update_tenant,
+        suspend_tenant,
+        resume_tenant,
         add_credit,
         list_ledger,
     ],

@@ -1,13 +1,14 @@
 from typing import Annotated
 
 from litestar import Router, get
-from litestar.params import FromPath, FromQuery, QueryParameter
+from litestar.params import FromPath, QueryParameter
 
 from billing.metering import repository
 from billing.metering.query import UsageQuery
 from billing.metering.reports import usage_report
 from billing.metering.schemas import UsageRecord, UsageReport
 from billing.store.transaction import Page
+from gateway.admin.scope import TenantScope
 from gateway.http.dependencies import InjectedPage, InjectedServices
 
 _TIME = "An RFC 3339 time, or a date or local time in `timezone`."
@@ -15,23 +16,25 @@ _TIME = "An RFC 3339 time, or a date or local time in `timezone`."
 
 @get("/requests")
 async def list_requests(
-    services: InjectedServices, page: InjectedPage, tenant_id: FromQuery[str | None] = None
+    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
 ) -> Page[UsageRecord]:
     async with services.database.read() as tx:
-        return await repository.list_records(tx, page, tenant_id=tenant_id or None)
+        return await repository.list_records(tx, page, tenant_id=tenant_scope)
 
 
 @get("/requests/{request_id:str}")
-async def get_request(services: InjectedServices, request_id: FromPath[str]) -> UsageRecord:
+async def get_request(
+    services: InjectedServices, tenant_scope: TenantScope, request_id: FromPath[str]
+) -> UsageRecord:
     """The id is the one that the tenant saw, in the response and in `x-request-id`."""
     async with services.database.read() as tx:
-        return await repository.get_record(tx, request_id)
+        return await repository.get_record(tx, request_id, tenant_id=tenant_scope)
 
 
 @get("/usage")
 async def get_usage(
     services: InjectedServices,
-    tenant_id: FromQuery[str] = "",
+    tenant_scope: TenantScope,
     start: Annotated[str, QueryParameter(name="from", description=_TIME)] = "",
     end: Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")] = "",
     bucket: Annotated[str, QueryParameter(description="15m, hour, day or month.")] = "day",
@@ -39,7 +42,12 @@ async def get_usage(
     timezone: Annotated[str, QueryParameter(description="An IANA name, such as Asia/Kolkata.")] = "UTC",
 ) -> UsageReport:
     query = UsageQuery.parse(
-        tenant_id=tenant_id, start=start, end=end, bucket=bucket, group_by=group_by or [], timezone=timezone
+        tenant_id=tenant_scope,
+        start=start,
+        end=end,
+        bucket=bucket,
+        group_by=group_by or [],
+        timezone=timezone,
     )
     async with services.database.read() as tx:
         return await usage_report(tx, query)

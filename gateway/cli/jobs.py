@@ -1,6 +1,9 @@
 """Commands that work on the database directly, so they need no running server and no admin key."""
 
 import functools
+import getpass
+import os
+import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,10 +30,18 @@ def database_job(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     def command(database_url: str | None, data_dir: Path, **arguments: Any) -> None:
         url = resolve_database_url(database_url, data_dir)
         migrate(url)
-        result = run_job(url, functools.partial(job, **arguments))
+        result = run_job(url, functools.partial(job, **arguments), _actor())
         click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
 
     return command
+
+
+def _actor() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # as in a container that runs under a bare number
+        user = str(os.getuid())
+    return f"cli:{user}@{socket.gethostname()}"
 
 
 async def every_page(fetch: Callable[[PageRequest], Awaitable[Page[T]]]) -> list[T]:

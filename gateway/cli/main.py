@@ -4,9 +4,12 @@ import click
 
 from billing.errors import BillingError
 from engine.errors import ModelError
-from gateway.cli.accounts import admin_key, keys, tenants
+from gateway.admission.operations import AdmissionStoreError
+from gateway.cli.books import audit, reconcile
+from gateway.cli.keys import admin_key, keys
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
+from gateway.cli.tenants import tenants
 from gateway.errors import ApiError
 
 
@@ -14,13 +17,13 @@ class _Saltgate(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (ApiError, BillingError, ModelError) as error:
+        except (AdmissionStoreError, ApiError, BillingError, ModelError) as error:
             raise click.ClickException(str(error)) from error
         except UnicodeEncodeError as error:
             raise click.ClickException(f"{error.object!r} is not valid {error.encoding} text") from error
 
 
-@click.group(cls=_Saltgate, commands=[serve, tenants, keys, prices, admin_key])
+@click.group(cls=_Saltgate, commands=[serve, tenants, keys, prices, admin_key, reconcile, audit])
 @click.version_option(package_name="saltgate")
 def saltgate() -> None:
     """A multi-tenant LLM gateway with its own inference engine and billing."""

@@ -1,11 +1,15 @@
-from pathlib import Path
+from dataclasses import fields
 from typing import Any, get_args
 
 import click
 
+from billing.accounts.credentials import hash_secret
 from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization
 from gateway.cli.settings import given_admin_key, resolve_database_url, setting, store_settings
+from gateway.cli.upstreams import checked_http_url, upstream_configs
+from gateway.config import GatewayConfig
 from gateway.server.address import Address
+from gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -14,21 +18,50 @@ _COUNT = click.IntRange(min=1)
 
 
 @click.command()
-@setting("--model", multiple=True, default=[DEFAULT_MODEL], help="A hub id or a folder. Repeatable.")
+@setting(
+    "--model",
+    multiple=True,
+    help="A hub id or a folder. Repeatable.",
+    show_default=f"{DEFAULT_MODEL}, unless there are upstreams",
+)
 @setting(
     "--served-model-name",
     multiple=True,
     help="The name that tenants use, one for each model.",
     show_default="as given in --model",
 )
+@setting("--upstream", multiple=True, metavar="NAME=URL", help="An OpenAI-compatible server. Repeatable.")
 @setting("--host", default="127.0.0.1", help="The address to listen on.")
 @setting("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
+@setting("--workers", type=click.IntRange(1, 256), default=1, help="HTTP workers. More than one needs Redis.")
+@setting(
+    "--redis-url", help="Where workers share limits and holds.", show_default="in the one worker's memory"
+)
+@setting(
+    "--max-requests",
+    type=click.IntRange(1, 1_000_000),
+    default=GatewayConfig.max_requests,
+    help="Requests that one worker takes at once.",
+)
 @setting(
     "--drain-seconds",
     type=click.IntRange(0, 86_400),
-    default=30,
+    default=GatewayConfig.drain_seconds,
     help="How long running requests may take after SIGTERM or Ctrl-C.",
 )
+@setting(
+    "--database-grace-seconds",
+    type=click.IntRange(1, 86_400),
+    default=GatewayConfig.database_grace_seconds,
+    help="How long known keys are served while the database is down.",
+)
+@setting(
+    "--log-format",
+    type=click.Choice(get_args(LogFormat)),
+    default=GatewayConfig.log_format,
+    help="auto is text on a terminal, and JSON otherwise.",
+)
+@setting("--otlp-endpoint", metavar="URL", help="An OTLP/HTTP collector for traces.", show_default="none")
 @store_settings
 @setting(
     "--device",
@@ -79,33 +112,59 @@ _COUNT = click.IntRange(min=1)
 def serve(
     model: tuple[str, ...],
     served_model_name: tuple[str, ...],
+    upstream: tuple[str, ...],
     host: str,
     port: int,
-    drain_seconds: int,
-    data_dir: Path,
-    database_url: str | None,
-    **engine_settings: Any,
+    **settings: Any,
 ) -> None:
     """Migrate the database, then start the engines and the gateway.
 
     SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once.
     """
-    names = served_model_name or model
-    if len(names) != len(model):
-        raise click.UsageError("give --served-model-name once for each --model, or not at all")
-    if len(set(names)) != len(names):
-        raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
-    engines = {
-        name: EngineConfig(model=source, memory_share=1 / len(model), **engine_settings)
-        for name, source in zip(names, model, strict=True)
-    }
+    own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
+    upstreams = upstream_configs(upstream)
+    engines = _engines(model or (() if upstreams else (DEFAULT_MODEL,)), served_model_name, settings)
+    if shared := engines.keys() & upstreams.keys():
+        raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
     try:
         address = Address.find_free(host, port)
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
+    config = _gateway_config(own)
 
     from gateway.server import serve as server  # the other commands start faster without the web framework
 
-    server.serve(
-        address, resolve_database_url(database_url, data_dir), engines, given_admin_key(), drain_seconds
-    )
+    server.serve(address, config, {**engines, **upstreams})
+
+
+def _engines(
+    sources: tuple[str, ...], names: tuple[str, ...], settings: dict[str, Any]
+) -> dict[str, EngineConfig]:
+    names = names or sources
+    if len(names) != len(sources):
+        raise click.UsageError("give --served-model-name once for each --model, or not at all")
+    if len(set(names)) != len(names):
+        raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
+    if not sources and (
+        unused := [name for name, value in settings.items() if value != getattr(_DEFAULTS, name)]
+    ):
+        raise click.UsageError(
+            f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
+        )
+    return {
+        name: EngineConfig(model=source, memory_share=1 / len(sources), **settings)
+        for name, source in zip(names, sources, strict=True)
+    }
+
+
+def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
+    if settings["workers"] > 1 and not settings["redis_url"]:
+        raise click.UsageError(
+            "more than one worker needs --redis-url: without Redis each would count limits and credit "
+            "by itself, and tenants could spend more than they may"
+        )
+    if settings["otlp_endpoint"]:
+        settings["otlp_endpoint"] = checked_http_url(settings["otlp_endpoint"], "--otlp-endpoint")
+    settings["database_url"] = resolve_database_url(settings["database_url"], settings["data_dir"])
+    admin_key = given_admin_key()
+    return GatewayConfig(**settings, admin_key_hash=hash_secret(admin_key) if admin_key else None)

@@ -47,7 +47,7 @@ def store_settings(command: Command) -> Command:
             "--data-dir",
             type=click.Path(file_okay=False, path_type=Path),
             default=platformdirs.user_data_path("saltgate"),
-            help="Where the embedded database lives.",
+            help="Holds the embedded database and the spool.",
         ),
         click.option(
             "--config",
@@ -74,6 +74,10 @@ def given_admin_key() -> str | None:
     return (os.environ.get("SALTGATE_ADMIN_KEY") or configured).strip() or None
 
 
+def configured_upstreams() -> dict[str, Any]:
+    return dict(click.get_current_context().meta.get("upstreams", {}))
+
+
 def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None) -> None:
     if path is None and not _DEFAULT_CONFIG.is_file():
         return
@@ -83,6 +87,11 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
     if "admin_key" in values:
         ctx.meta["admin_key"] = _as_text(path, "admin_key", values.pop("admin_key"))
+    # Tables, by served name. The singular is an easy slip, and cannot be mistaken for the flag's list.
+    for key in ("upstreams", "upstream") if isinstance(values.get("upstream"), dict) else ("upstreams",):
+        if not isinstance(tables := values.pop(key, {}), dict):
+            raise click.ClickException(f'{path}: give each upstream a table, such as [upstreams."my-model"]')
+        ctx.meta["upstreams"] = ctx.meta.get("upstreams", {}) | tables
 
     root = ctx.find_root().command
     assert isinstance(root, click.Group)

@@ -12,6 +12,7 @@ from billing.errors import BillingError, ConflictError, InvalidInputError, NotFo
 from engine.errors import ContextLengthError, InvalidRequestError
 from gateway.errors import ApiError, database_unavailable, invalid
 from gateway.http.bodies import MAX_BODY_BYTES
+from gateway.telemetry import metrics
 
 _REFUSALS: dict[type[Exception], tuple[int, str]] = {
     InvalidInputError: (400, "invalid_value"),
@@ -20,6 +21,7 @@ _REFUSALS: dict[type[Exception], tuple[int, str]] = {
     NotFoundError: (404, "not_found"),
     ConflictError: (409, "conflict"),
 }
+_TYPES = {402: "insufficient_quota", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "2"}}
 
 _log = structlog.get_logger()
@@ -37,16 +39,17 @@ class ErrorBody(Struct):
 
 
 def error_body(error: ApiError) -> ErrorBody:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return ErrorBody(ErrorDetail(str(error), kind, error.param, error.code))
 
 
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
     error = _as_api_error(request, exception)
+    metrics.errors.labels(error.status, error.code).inc()
     return Response(
         error_body(error),
         status_code=error.status,
-        headers=_HEADERS.get(error.status),
+        headers=_HEADERS.get(error.status, {}) | error.headers,
         media_type="application/json",
     )
 

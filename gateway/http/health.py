@@ -12,7 +12,7 @@ async def live() -> dict[str, str]:
 
 @get("/ready")
 async def ready(services: InjectedServices) -> Response[dict[str, str]]:
-    """200 while usage can be recorded and every engine is up, and 503 otherwise."""
+    """200 while limits can be checked, usage can be recorded and every model answers; otherwise 503."""
     if services.is_ready:
         return Response({"status": "ready"})
     return Response({"status": "unavailable"}, status_code=503)

@@ -1,8 +1,10 @@
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
 from litestar import MediaType, Request, Router
+from litestar.handlers import HTTPRouteHandler
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, OpenAPIType, Schema, SecurityScheme
@@ -43,6 +45,11 @@ class _WithOurErrors(JsonRenderPlugin):
         return super().render(request, openapi_schema)
 
 
+def _operation_id(handler: HTTPRouteHandler, _method: object, path: Sequence[object]) -> str:
+    """Some handlers serve both the operator and a tenant's account."""
+    return f"account_{handler.handler_name}" if "account" in path else handler.handler_name
+
+
 def openapi_config() -> OpenAPIConfig:
     return OpenAPIConfig(
         title="Saltgate",
@@ -51,7 +58,7 @@ def openapi_config() -> OpenAPIConfig:
         components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
         security=[{"key": []}],
         use_handler_docstrings=True,
-        operation_id_creator=lambda handler, _method, _path: handler.handler_name,
+        operation_id_creator=_operation_id,
         render_plugins=[_WithOurErrors(path="/", media_type=MediaType.JSON)],
         openapi_router=Router("/openapi.json", route_handlers=[], opt=PUBLIC, include_in_schema=False),
     )

@@ -17,7 +17,7 @@ class ReplyResponse(ASGIResponse):
         self._body = body
         self._headers = [
             (b"content-type", media_type.encode()),
-            (b"x-request-id", reply.admission.request_id.encode()),
+            *((name.encode(), value.encode()) for name, value in reply.headers.items()),
             (b"cache-control", b"no-store"),
             (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
         ]

@@ -1,136 +1,69 @@
 import asyncio
-from collections.abc import AsyncIterator
-from functools import partial
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
 
-import msgspec
-import structlog
-
-from billing.clock import Clock
-from billing.errors import StoreError
-from billing.metering.recorder import UsageRecorder
-from billing.metering.schemas import UsageRecord
-from engine.messages import Delta, Event, Failed, Finished, Generate, Started
-from gateway.backends.embedded import EmbeddedBackend
-from gateway.errors import ApiError, database_unavailable
+from engine.messages import Delta
+from gateway.errors import ApiError
 from gateway.inference.request import Settled
-from gateway.inference.settlement import Admission, usage_record
-
-_log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class Reply:
-    """An admitted request, from generation to settlement.
+    """A reply as a dialect reads it. `cancel` stops its generation; what was done until then is billed."""
 
-    It settles in a task of its own, exactly once, whatever becomes of the client and of its handler.
-    """
+    id: str
+    model: str
+    created_at: datetime
+    choice_count: int
+    headers: dict[str, str]
+    cancel: Callable[[], None] = lambda: None
+    caught_up: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+    _unread: deque[Delta | Settled | ApiError] = field(default_factory=deque, init=False)
+    _changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
-    def __init__(
-        self,
-        admission: Admission,
-        generations: list[Generate],
-        backend: EmbeddedBackend,
-        recorder: UsageRecorder,
-        clock: Clock,
-    ) -> None:
-        self.admission = admission
-        self.choice_count = sum(generation.sampling.n for generation in generations)
-        self._generation_ids = [generation.request_id for generation in generations]
-        self._backend = backend
-        self._open_choices = self.choice_count
-        self._last_delta: Delta | None = None
-        self._endings: list[Finished | Failed] = []
-        self._ended = asyncio.Event()
-        self._started: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
-        self._outbox: asyncio.Queue[Delta | Settled | ApiError] = asyncio.Queue()
-        self.settlement = asyncio.create_task(self._settle(recorder, clock))
-        for index, generation in enumerate(generations):
-            backend.generate(generation, partial(self._receive, index * generation.sampling.n))
+    def start(self) -> None:
+        self._changed.set()
+
+    def put(self, event: Delta | Settled | ApiError) -> None:
+        if isinstance(event, ApiError):
+            event.headers |= self.headers
+        self._unread.append(event)
+        self.caught_up.clear()
+        self._changed.set()
 
     async def wait_until_started(self) -> None:
-        """Return once the engine has scheduled the request, or raise `ApiError` if it ended before that."""
-        if error := await asyncio.shield(self._started):
-            raise error
+        """Return once the model has taken the request, or raise `ApiError` if it failed before any token."""
+        await self._changed.wait()
+        if self._unread and isinstance(self._unread[0], ApiError):
+            raise self._unread[0]
 
     async def events(self) -> AsyncIterator[Delta | Settled]:
         """Deltas, then `Settled`. Raises `ApiError` if the reply does not get that far."""
-        while isinstance(event := await self._outbox.get(), Delta):
+        while True:
+            while not self._unread:
+                self.caught_up.set()
+                self._changed.clear()
+                await self._changed.wait()
+            event = self._unread.popleft()
+            if isinstance(event, ApiError):
+                raise event
             yield event
-        if isinstance(event, ApiError):
-            raise event
-        yield event
+            if isinstance(event, Settled):
+                return
 
     async def collect(self) -> tuple[list[Delta], Settled]:
         """The whole reply, with one delta for each choice."""
-        parts: list[list[Delta]] = [[] for _ in range(self.choice_count)]
+        deltas = []
         async for event in self.events():
-            delta = event if isinstance(event, Delta) else event.last_delta
-            parts[delta.choice].append(delta)
+            deltas.append(event if isinstance(event, Delta) else event.last_delta)
         assert isinstance(event, Settled)
-        return [Delta.joined(deltas) for deltas in parts], event
-
-    def cancel(self) -> None:
-        """Stop generating. What was done until then is billed."""
-        for generation_id in self._generation_ids:
-            self._backend.abort(generation_id)
-
-    def _receive(self, first_choice: int, event: Event) -> None:
-        match event:
-            case Started():
-                self._mark_started()
-            case Delta():
-                delta = msgspec.structs.replace(event, choice=first_choice + event.choice)
-                self._open_choices -= delta.finish_reason is not None
-                if self._open_choices:
-                    self._outbox.put_nowait(delta)
-                else:
-                    self._last_delta = delta
-            case Finished() | Failed():
-                self._endings.append(event)
-                if len(self._endings) == len(self._generation_ids):
-                    self._ended.set()
-                elif isinstance(event, Failed):
-                    self.cancel()
-
-    async def _settle(self, recorder: UsageRecorder, clock: Clock) -> None:
-        outcome: Settled | ApiError = database_unavailable()
-        try:
-            await self._ended.wait()
-            record = usage_record(self.admission, self._endings, clock())
-            try:
-                await recorder.record(record)
-            except StoreError as error:
-                _log.error("request not billed", **_summary(record), cause=str(error))
-            else:
-                _log.info("request", **_summary(record))
-                outcome = self._outcome(record)
-        finally:
-            self._outbox.put_nowait(outcome)
-            self._mark_started(outcome if isinstance(outcome, ApiError) else None)
-
-    def _outcome(self, record: UsageRecord) -> Settled | ApiError:
-        reused_tokens = 0
-        for ending in self._endings:
-            if isinstance(ending, Failed):
-                return ApiError(503, "model_unavailable", f"{ending.message} This request costs nothing.")
-            reused_tokens += ending.reused_tokens
-        if self._last_delta is None:
-            return ApiError(499, "cancelled", "The request was cancelled.")
-        return Settled(self._last_delta, record, reused_tokens)
-
-    def _mark_started(self, error: ApiError | None = None) -> None:
-        if not self._started.done():
-            self._started.set_result(error)
+        return whole_choices(deltas, self.choice_count), event
 
 
-def _summary(record: UsageRecord) -> dict[str, object]:
-    return {
-        "id": record.id,
-        "tenant": record.tenant_id,
-        "model": record.model,
-        "status": record.status,
-        "uncached": record.tokens.uncached,
-        "cache_read": record.tokens.cache_read,
-        "output": record.tokens.output,
-        "cost": str(record.cost),
-        "currency": record.currency,
-    }
+def whole_choices(deltas: Iterable[Delta], choice_count: int) -> list[Delta]:
+    parts: list[list[Delta]] = [[] for _ in range(choice_count)]
+    for delta in deltas:
+        parts[delta.choice].append(delta)
+    return [Delta.joined(one) for one in parts]

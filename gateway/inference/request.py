@@ -1,19 +1,13 @@
 """What every dialect translates to and from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from billing.accounts.schemas import Caller
 from billing.metering.schemas import UsageRecord
 from engine.messages import Delta
 from engine.sampling.params import SamplingParams
-from engine.text.template import Message
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-
-
-Prompt = Conversation | str | list[int]
+from gateway.backends.interface import Prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +19,19 @@ class InferenceRequest:
     prompts: list[Prompt]
     sampling: SamplingParams
     cache_salt: str = ""
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompts) * self.sampling.n
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who sends a request, and what its headers say in every dialect."""
+
+    caller: Caller
+    idempotency_key: str | None
+    trace_headers: Mapping[str, str]
 
 
 @dataclass(frozen=True)

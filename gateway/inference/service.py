@@ -1,76 +1,149 @@
 import asyncio
 from collections.abc import Mapping
 
+from opentelemetry.trace import Tracer
+
 from billing.accounts.schemas import Caller
 from billing.catalog import Catalog
-from billing.clock import Clock
 from billing.ids import new_id
-from billing.metering.recorder import UsageRecorder
-from engine.messages import Generate
-from gateway.backends.embedded import EmbeddedBackend
+from billing.prices.schemas import Price
+from billing.store.database import Database
+from gateway.backends.interface import Backend, Conversation, Job
 from gateway.errors import ApiError, database_unavailable
-from gateway.inference.rendering import render
+from gateway.inference.funding import Funding
+from gateway.inference.idempotency import IdempotencyKey, still_running
 from gateway.inference.reply import Reply
-from gateway.inference.request import InferenceRequest
+from gateway.inference.request import InferenceRequest, Origin
+from gateway.inference.run import Bookkeeping, Run
 from gateway.inference.settlement import Admission
+from gateway.telemetry.observation import Observation, Operation
 
 
 class Inference:
     def __init__(
-        self, backends: Mapping[str, EmbeddedBackend], catalog: Catalog, recorder: UsageRecorder, clock: Clock
+        self,
+        backends: Mapping[str, Backend],
+        catalog: Catalog,
+        database: Database,
+        books: Bookkeeping,
+        tracer: Tracer,
+        grace_seconds: float,
     ) -> None:
         self._backends = backends
         self._catalog = catalog
-        self._recorder = recorder
-        self._clock = clock
-        self._in_flight: set[Reply] = set()
+        self._database = database
+        self._books = books
+        self._tracer = tracer
+        self._grace_seconds = grace_seconds
+        self._running: dict[asyncio.Task[None], Run] = {}
+
+    @property
+    def running_count(self) -> int:
+        return len(self._running)
 
     @property
     def can_bill(self) -> bool:
-        return not (self._catalog.is_stalled or self._recorder.is_stalled)
+        """Without the database, only for the grace period, and only while the spool takes records."""
+        recorder = self._books.recorder
+        out_of_touch = max(self._catalog.age_seconds, recorder.database_outage.seconds)
+        return self._catalog.is_loaded and out_of_touch <= self._grace_seconds and not recorder.spool_outage
 
-    def models_for(self, caller: Caller) -> list[str]:
-        """The models that the caller can use, which are those with a price for it."""
-        return [name for name in self._backends if self._catalog.prices.in_force(name, caller, self._clock())]
-
-    async def start(self, caller: Caller, request: InferenceRequest) -> Reply:
-        """Raises if the request is refused, which leaves no record. A reply always leaves one."""
-        backend = self._backends.get(request.model)
-        if backend is None:
-            raise self.unknown_model(caller, request.model)
-        prompts = await asyncio.to_thread(render, request, backend.tokenizer, backend.info)
-        admission = self._admit(caller, request, backend)
-        salt = self._catalog.cache_salt(caller, request.cache_salt)
-        generations = [
-            Generate(f"{admission.request_id}/{index}", prompt, request.sampling, salt)
-            for index, prompt in enumerate(prompts)
-        ]
-        reply = Reply(admission, generations, backend, self._recorder, self._clock)
-        self._in_flight.add(reply)
-        reply.settlement.add_done_callback(lambda _: self._in_flight.discard(reply))
-        return reply
-
-    async def cancel_and_settle(self) -> None:
-        for reply in self._in_flight:
-            reply.cancel()
-        if self._in_flight:
-            await asyncio.wait([reply.settlement for reply in self._in_flight])
+    def prices_for(self, caller: Caller) -> dict[str, Price]:
+        """By model, for those that the caller can use: they are allowed, and have a price."""
+        now = self._books.clock()
+        allowed = filter(caller.may_use, self._backends)
+        return {
+            name: price
+            for name in allowed
+            if (price := self._catalog.prices.in_force(name, caller.tenant, now))
+        }
 
     def unknown_model(self, caller: Caller, name: str) -> ApiError:
-        offered = ", ".join(self.models_for(caller)) or "none"
+        offered = ", ".join(self.prices_for(caller)) or "none"
         message = f"The model {name[:200]!r} does not exist. Available models: {offered}."
         return ApiError(404, "model_not_found", message, param="model")
 
-    def _admit(self, caller: Caller, request: InferenceRequest, backend: EmbeddedBackend) -> Admission:
+    async def start(self, origin: Origin, request: InferenceRequest) -> Reply:
+        """Raises if the request is refused, which leaves no record. An admitted one always leaves one."""
+        if request.model not in self._backends:
+            raise self.unknown_model(origin.caller, request.model)
+        operation: Operation = "chat" if isinstance(request.prompts[0], Conversation) else "text_completion"
+        observation = Observation(self._tracer, operation, request.model, origin.trace_headers)
+        observation.describe(origin.caller, request.sampling)
+        try:
+            self._check_allowed(origin.caller, request.model)
+            if origin.idempotency_key is None:
+                return await self._run(origin.caller, request, observation)
+            key = IdempotencyKey.of(origin.caller.tenant.id, origin.idempotency_key, request)
+            return await self._run_once(origin.caller, request, observation, key)
+        except Exception as error:
+            observation.end_unrecorded(error.code if isinstance(error, ApiError) else type(error).__name__)
+            raise
+
+    async def cancel_and_settle(self) -> None:
+        for run in self._running.values():
+            run.cancel()
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def _run_once(
+        self, caller: Caller, request: InferenceRequest, observation: Observation, key: IdempotencyKey
+    ) -> Reply:
+        request_id, admitter = new_id("req", self._books.clock()), self._books.admitter
+        if not await admitter.claim(request_id, key.claim_name):
+            raise still_running()
+        try:
+            if not (reply := await key.earlier_reply(self._database)):
+                return await self._run(
+                    caller, request, observation, request_id, key
+                )  # which takes the claim over
+        except BaseException:
+            await admitter.unclaim(request_id)
+            raise
+        await admitter.unclaim(request_id)
+        observation.end_unrecorded(None)
+        return reply
+
+    async def _run(
+        self,
+        caller: Caller,
+        request: InferenceRequest,
+        observation: Observation,
+        request_id: str | None = None,
+        key: IdempotencyKey | None = None,
+    ) -> Reply:
+        backend = self._backends[request.model]
+        prompts = await backend.render(request.prompts, request.sampling)
+        backend.check_available()
+        admission = self._admission(caller, request, request_id)
+        salt = self._catalog.cache_salt(caller, request.cache_salt)
+        funding = await Funding.secure(self._books.admitter, admission, request, backend, prompts, salt)
+        terms = request.sampling, salt, funding.first_allowance, observation.headers_to_pass_on()
+        jobs = [
+            Job(f"{admission.request_id}/{index}", prompt, *terms) for index, prompt in enumerate(prompts)
+        ]
+        run = Run(admission, funding, request.choice_count, key, observation)
+        settling = run.start(backend, jobs, self._books)
+        self._running[settling] = run
+        settling.add_done_callback(self._running.pop)
+        return run.reply
+
+    def _check_allowed(self, caller: Caller, model: str) -> None:
+        if not caller.may_use(model):
+            owner = "key" if caller.tenant.limits.allows(model) else "tenant"
+            allowed = ", ".join(self.prices_for(caller)) or "none"
+            message = f"This {owner} may not use the model {model!r}. Available models: {allowed}."
+            raise ApiError(403, "model_not_allowed", message, param="model")
+
+    def _admission(self, caller: Caller, request: InferenceRequest, request_id: str | None) -> Admission:
         if not self.can_bill:
             raise database_unavailable()
-        if not backend.is_connected:
-            raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
-        now = self._clock()
-        price = self._catalog.prices.in_force(request.model, caller, now)
+        now = self._books.clock()
+        price = self._catalog.prices.in_force(request.model, caller.tenant, now)
         if price is None:
             message = (
-                f"The model {request.model!r} has no price in {caller.currency}; ask the operator to set one."
+                f"The model {request.model!r} has no price in {caller.tenant.currency}; "
+                "ask the operator to set one."
             )
             raise ApiError(403, "model_not_priced", message, param="model")
-        return Admission(new_id("req", now), request.route, caller, price, now)
+        return Admission(request_id or new_id("req", now), request.route, caller, price, now)

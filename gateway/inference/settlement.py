@@ -1,5 +1,6 @@
-"""From what the engine did to what the tenant pays."""
+"""From what the model did to what the tenant pays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -7,7 +8,8 @@ from billing.accounts.schemas import Caller
 from billing.metering.schemas import Status, UsageRecord
 from billing.prices.schemas import Price
 from billing.tokens import Tokens
-from engine.messages import Failed, Finished
+from gateway.backends.interface import Work
+from gateway.errors import ApiError
 
 
 @dataclass(frozen=True)
@@ -21,32 +23,25 @@ class Admission:
     admitted_at: datetime
 
 
-def usage_record(admission: Admission, endings: list[Finished | Failed], now: datetime) -> UsageRecord:
-    """`endings` has the last event of each of the request's prompts."""
-    status, tokens = _classify(endings)
+def usage_record(admission: Admission, endings: Sequence[Work | ApiError], now: datetime) -> UsageRecord:
+    """`endings` has one for each of the request's prompts."""
+    works = [ending for ending in endings if isinstance(ending, Work)]
+    status: Status = "cancelled" if any(work.aborted for work in works) else "completed"
+    if len(works) < len(endings):
+        status, works = "failed", []  # our fault, so it costs nothing
+    tokens = Tokens.total(count for work in works for count in work.tokens.counts())
     return UsageRecord(
         id=admission.request_id,
-        tenant_id=admission.caller.tenant_id,
-        key_id=admission.caller.key_id,
+        tenant_id=admission.caller.tenant.id,
+        key_id=admission.caller.key.id,
         model=admission.price.model,
         route=admission.route,
         status=status,
         tokens=tokens,
+        estimated=any(work.estimated for work in works),
         price_id=admission.price.id,
         cost=admission.price.per_million.cost(tokens),
         currency=admission.price.currency,
         created_at=admission.admitted_at,
         finished_at=now,
     )
-
-
-def _classify(endings: list[Finished | Failed]) -> tuple[Status, Tokens]:
-    finished = [ending for ending in endings if isinstance(ending, Finished)]
-    if len(finished) < len(endings):
-        return "failed", Tokens()  # our fault, so it costs nothing
-    tokens = Tokens(
-        uncached=sum(ending.computed_prompt_tokens for ending in finished),
-        cache_read=sum(ending.reused_tokens for ending in finished),
-        output=sum(ending.output_tokens for ending in finished),
-    )
-    return "cancelled" if any(ending.aborted for ending in finished) else "completed", tokens

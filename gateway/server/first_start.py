@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from billing.accounts import repository, service
+from billing.accounts import keys, repository, tenants
 from billing.accounts.schemas import NewKey, NewTenant
 from billing.prices.schemas import Price
 from billing.prices.service import create_starter_price
@@ -22,8 +22,8 @@ async def provision(tx: Transaction, models: Iterable[str], *, admin_key_given: 
     await next_revision(tx)  # for its lock: of servers that start together, only one finds things missing
     created = Created([price for model in models if (price := await create_starter_price(tx, model))])
     if not admin_key_given and await repository.admin_key_hash(tx) is None:
-        created.admin_key = await service.replace_admin_key(tx)
+        created.admin_key = await keys.replace_admin_key(tx)
     if not (await repository.list_tenants(tx, PageRequest(limit=1))).data:
-        demo = await service.create_tenant(tx, NewTenant("demo"))
-        created.demo_key = (await service.issue_key(tx, demo.id, NewKey("demo"))).secret
+        demo = await tenants.create_tenant(tx, NewTenant("demo"))
+        created.demo_key = (await keys.issue_key(tx, demo.id, NewKey("demo"))).secret
     return created

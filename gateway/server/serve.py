@@ -1,80 +1,94 @@
+import asyncio
 import multiprocessing
+import os
+import resource
 import signal
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import click
-import msgspec
 from granian.constants import Interfaces
 from granian.log import LogLevels
 from litestar import Litestar
 
-from billing.accounts.credentials import hash_secret
+from billing.metering.spool import spool_folder
 from billing.store.database import Database
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig
-from engine.process.supervisor import EngineSupervisor
-from gateway.logs import configure_logging
+from billing.store.installation import installation_id
+from billing.store.transaction import SYSTEM_ACTOR
+from gateway.admission.redis import RedisStore
+from gateway.config import GatewayConfig
 from gateway.server.address import Address
 from gateway.server.announcements import announce_created, announce_when_ready
 from gateway.server.first_start import provision
+from gateway.server.models import ModelConfig, prepare
 from gateway.server.stopping import SupervisingServer
-from gateway.server.worker import RunningModel, load_app
+from gateway.server.worker import load_app
 from gateway.store import migrate, run_job
+from gateway.telemetry import metrics
+from gateway.telemetry.logs import GRANIAN_LOGGING, configure_logging
+
+# Metrics are files mapped into memory, and writing to one on a full disk would kill the worker.
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+_BACKLOG = 4096
 
 
-def serve(
-    address: Address,
-    database_url: str,
-    engines: dict[str, EngineConfig],
-    admin_key: str | None,
-    drain_seconds: int,
-) -> None:
-    """Migrate, start an engine for each served name, and answer until a signal says to stop."""
-    configure_logging()
+def serve(address: Address, config: GatewayConfig, model_configs: dict[str, ModelConfig]) -> None:
+    """Migrate, prepare each served model, and answer until a signal says to stop."""
+    configure_logging(config.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until Granian takes over, so that we clean up
-    migrate(database_url)
-    click.echo(f"Database: {Database(database_url)}")
+    migrate(config.database_url)
+    click.echo(f"Database: {Database(config.database_url)}")
+    installation = run_job(config.database_url, installation_id, None)
+    _check_spool_folder(spool_folder(config.data_dir, installation))
+    if config.redis_url:
+        asyncio.run(RedisStore.check(config.redis_url, installation))
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
-        sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-")))
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
         models = {
-            name: _start_engine(stack, name, config, sockets / f"{index}.sock")
-            for index, (name, config) in enumerate(engines.items())
+            name: prepare(stack, name, model, private / f"{index}.sock")
+            for index, (name, model) in enumerate(model_configs.items())
         }
         # After the models, so that a start which fails does not use up the one showing of the keys.
-        created = run_job(database_url, partial(provision, models=models, admin_key_given=bool(admin_key)))
+        first_start = partial(provision, models=models, admin_key_given=bool(config.admin_key_hash))
+        created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
         announce_created(created)
         announcer = partial(announce_when_ready, address, next(iter(models)), created.demo_key)
         threading.Thread(target=announcer, daemon=True).start()
-        admin_hash = hash_secret(admin_key) if admin_key else None
-        _run_http(address, partial(load_app, database_url, models, admin_hash, drain_seconds), drain_seconds)
+        os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
+        _run_http(address, config, partial(load_app, config, installation, models))
 
 
-def _start_engine(stack: ExitStack, name: str, config: EngineConfig, socket_path: Path) -> RunningModel:
-    click.echo(f"Loading {config.model}")
-    folder = Checkpoint.locate(config.model).folder
-    info = stack.enter_context(
-        EngineSupervisor(msgspec.structs.replace(config, model=str(folder)), socket_path)
-    )
-    click.echo(f"Serving {name} on {info.description}")
-    return RunningModel(folder, socket_path, info)
+def _check_spool_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        raise click.ClickException(
+            f"cannot keep a spool in {folder}; choose another --data-dir: {error}"
+        ) from error
 
 
-def _run_http(address: Address, load: partial[Litestar], drain_seconds: int) -> None:
+def _run_http(address: Address, config: GatewayConfig, load: partial[Litestar]) -> None:
     # A forked worker would inherit our threads' locks, and the pipes that tell engines when we are gone.
     multiprocessing.set_start_method("spawn", force=True)
+    with suppress(ValueError):  # a stream from an upstream takes two files, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     server = SupervisingServer(
-        drain_seconds,
+        config.drain_seconds,
         address=address.ip,
         port=address.port,
         interface=Interfaces.ASGI,
+        workers=config.workers,
         websockets=False,
-        log_level=LogLevels.warning,
+        backlog=_BACKLOG,
+        backpressure=config.max_requests + _BACKLOG,  # connections; some are idle, and some get a quick 503
+        log_level=LogLevels.error,
+        log_dictconfig=GRANIAN_LOGGING,
         respawn_failed_workers=True,
     )
     server.serve(target_loader=load, wrap_loader=False)

@@ -1,12 +1,13 @@
 """How the server stops: running requests get until a deadline, and whatever is cut short is still settled.
 
-The supervisor takes the operator's signals. It sends the worker SIGTERM to drain, and HURRY to stop waiting.
+The supervisor takes the operator's signals. It sends each worker SIGTERM to drain, and HURRY to stop waiting.
 """
 
 import asyncio
 import multiprocessing
 import os
 import signal
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ HURRY = signal.SIGUSR1
 
 _LAST_WORDS_SECONDS = 0.5  # for error events to reach their clients
 _SETTLING_SECONDS = 30
+_RESPAWN_SECONDS = 0.2
 
 
 class SupervisingServer(MPServer):
@@ -26,6 +28,12 @@ class SupervisingServer(MPServer):
         super().__init__("saltgate", workers_kill_timeout=drain_seconds + _SETTLING_SECONDS, **options)
         self._drain_seconds = drain_seconds
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+    def _respawn_workers(self, *arguments: Any, **options: Any) -> None:
+        # Granian gives up if a worker dies twice in five seconds, which would take the healthy ones down too.
+        time.sleep(_RESPAWN_SECONDS)
+        super()._respawn_workers(*arguments, **options)
+        self.respawned_wrks.clear()
 
     def signal_handler_interrupt(self, number: int, _frame: object) -> None:
         if not self.interrupt_signal:
@@ -47,9 +55,8 @@ class SupervisingServer(MPServer):
 
 
 class WorkerDrain:
-    def __init__(self, services: Services, drain_seconds: int) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._drain_seconds = drain_seconds
         self._hurry = asyncio.Event()
         self._deadline: asyncio.Task[None] | None = None
 
@@ -63,12 +70,13 @@ class WorkerDrain:
 
     def _begin(self) -> None:
         if self._deadline is None:
+            self._services.is_draining = True
             signal.raise_signal(signal.SIGINT)
             self._deadline = asyncio.create_task(self._cut_short_at_deadline())
 
     async def _cut_short_at_deadline(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), self._drain_seconds)
-        await self._services.cut_short()
+            await asyncio.wait_for(self._hurry.wait(), self._services.config.drain_seconds)
+        await self._services.close()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         os._exit(0)  # Granian would wait for ever on a client that neither sends nor reads

@@ -4,14 +4,15 @@ import msgspec
 import pytest
 
 import migrations
-from billing.accounts import service as accounts
+from billing.accounts.keys import issue_key
 from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Caller, NewKey, NewTenant
+from billing.accounts.tenants import create_tenant
 from billing.amounts import decode_amount
 from billing.ids import new_id
 from billing.metering.query import UsageQuery
 from billing.metering.reports import usage_report
-from billing.metering.schemas import UsageRecord
+from billing.metering.schemas import Posting, UsageRecord
 from billing.metering.service import post_usage
 from billing.prices.schemas import NewPrice
 from billing.prices.service import create_price
@@ -35,10 +36,9 @@ class Books:
         async with self.database.write() as tx:
             return await job(tx, *arguments, **options)
 
-    async def caller(self, currency="USD"):
-        tenant = await self.do(accounts.create_tenant, NewTenant("Acme", currency))
-        key = await self.do(accounts.issue_key, tenant.id, NewKey())
-        return Caller(tenant.id, key.id, currency)
+    async def caller(self, currency="USD", key_limits=None, **fields):
+        tenant = await self.do(create_tenant, NewTenant("Acme", currency, **fields))
+        return Caller(tenant, await self.do(issue_key, tenant.id, NewKey(limits=key_limits)))
 
     async def price(self, rates=None, **fields):
         body = {"model": "m", "per_million": RATES | (rates or {})} | fields
@@ -48,8 +48,8 @@ class Books:
         tokens, at = Tokens(**counts), at or self.now
         return UsageRecord(
             id=new_id("req", at),
-            tenant_id=caller.tenant_id,
-            key_id=caller.key_id,
+            tenant_id=caller.tenant.id,
+            key_id=caller.key.id,
             model=price.model,
             route="/test",
             status="completed",
@@ -62,13 +62,13 @@ class Books:
         )
 
     async def post(self, *records):
-        await self.do(post_usage, records)
+        return await self.do(post_usage, [Posting(record) for record in records])
 
     async def report(self, **query):
         return await self.do(usage_report, UsageQuery(**query))
 
     async def balance(self, caller):
-        return str((await self.do(get_tenant, caller.tenant_id)).balance)
+        return str((await self.do(get_tenant, caller.tenant.id)).balance)
 
 
 @pytest.fixture

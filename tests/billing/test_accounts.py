@@ -1,6 +1,6 @@
 from sqlalchemy import select
 
-from billing.accounts import service
+from billing.accounts import keys as service
 from billing.accounts.credentials import cache_salt, hash_secret
 from billing.accounts.schemas import NewKey
 from billing.catalog import Catalog
@@ -8,7 +8,7 @@ from billing.store.columns import metadata
 
 
 async def test_no_secret_is_stored(books):
-    key = await books.do(service.issue_key, (await books.caller()).tenant_id, NewKey())
+    key = await books.do(service.issue_key, (await books.caller()).tenant.id, NewKey())
     admin_key = await books.do(service.replace_admin_key)
     async with books.database.read() as tx:
         stored = str([(await tx.connection.execute(select(table))).all() for table in metadata.sorted_tables])
@@ -25,7 +25,7 @@ async def test_every_workers_catalog_follows_keys(books):
             await catalog.refresh()
         return [catalog.caller(secret) is not None for catalog in catalogs]
 
-    tenant_id = (await books.caller()).tenant_id
+    tenant_id = (await books.caller()).tenant.id
     assert await known("sk-sg-guess") == [False, False]
     key, other = [await books.do(service.issue_key, tenant_id, NewKey()) for _ in range(2)]
     assert await known(key.secret) == [True, True]
@@ -49,7 +49,7 @@ async def test_workers_agree_on_a_salt(books):
     for catalog in catalogs:
         await catalog.refresh()
     assert catalogs[0].cache_salt(caller, "") == catalogs[1].cache_salt(caller, "")
-    assert catalogs[0].cache_salt(caller, "") != cache_salt(b"", caller.tenant_id)
+    assert catalogs[0].cache_salt(caller, "") != cache_salt(b"", caller.tenant.id)
 
 
 def test_a_callers_salt_cannot_reach_into_another_tenants_space():

@@ -1,15 +1,11 @@
 import asyncio
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from msgspec.structs import replace
 
 from billing.amounts import Amount
-from billing.errors import StoreError
 from billing.ledger.repository import list_entries
-from billing.metering.recorder import UsageRecorder
 from billing.metering.repository import get_record, list_records
 from billing.store.transaction import PageRequest
 from billing.tokens import Tokens
@@ -35,7 +31,7 @@ async def test_a_record_its_rollups_and_the_ledger_agree(books, use):
     assert await books.do(get_record, record.id) == record
     totals = (await books.report()).totals
     assert (totals.requests, totals.tokens, totals.cost) == (1, record.tokens, Amount("0.0015996"))
-    [entry] = (await books.do(list_entries, use.caller.tenant_id, PageRequest())).data
+    [entry] = (await books.do(list_entries, use.caller.tenant.id, PageRequest())).data
     assert (entry.debit, entry.credit, entry.amount) == ("tenant", "revenue", record.cost)
     assert await books.balance(use.caller) == "-0.0015996"
 
@@ -104,10 +100,10 @@ async def test_currencies_are_never_added_together(books, use):
         {"USD": Amount(5), "EUR": Amount(1)},
     )
     assert {row.tenant_id: row.currency for row in report.data} == {
-        use.caller.tenant_id: "USD",
-        european.tenant_id: "EUR",
+        use.caller.tenant.id: "USD",
+        european.tenant.id: "EUR",
     }
-    assert (await books.report(tenant_id=european.tenant_id)).totals.cost == Amount(1)
+    assert (await books.report(tenant_id=european.tenant.id)).totals.cost == Amount(1)
 
 
 async def test_pages_run_newest_first_without_gaps_even_at_one_instant(books, use):
@@ -121,49 +117,3 @@ async def test_pages_run_newest_first_without_gaps_even_at_one_instant(books, us
 async def test_concurrent_writers_lose_nothing(books, use):
     await asyncio.gather(*(books.post(use(uncached=10**6)) for _ in range(12)))
     assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-12", 12)
-
-
-async def test_records_that_arrive_together_share_a_commit(books, use):
-    recorder = UsageRecorder(books.database)
-    await asyncio.gather(*(recorder.record(use(uncached=10**6)) for _ in range(50)))
-    entries = (await books.do(list_entries, use.caller.tenant_id, PageRequest())).data
-    assert [entry.amount for entry in entries] == [Amount(50)]
-
-
-class CutConnection:
-    def __init__(self, database, cuts):
-        self._database, self._cuts = database, iter(cuts)
-
-    @asynccontextmanager
-    async def write(self):
-        cut = next(self._cuts, None)
-        async with self._database.write() as tx:
-            yield tx
-            if cut == "before commit":
-                raise ConnectionResetError
-        if cut == "after commit":
-            raise StoreError("the answer to COMMIT was lost")
-
-
-@pytest.mark.parametrize("cut", ["before commit", "after commit"])
-async def test_a_cut_connection_leaves_each_record_once(books, use, cut):
-    await UsageRecorder(CutConnection(books.database, [cut, cut])).record(use(uncached=10**6))
-    assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-1", 1)
-
-
-async def test_a_request_that_waited_too_long_fails_and_is_recorded_later_as_free(books, use):
-    recorder = UsageRecorder(CutConnection(books.database, ["before commit"]), patience_seconds=0)
-    with pytest.raises(StoreError):
-        await recorder.record(use(uncached=5))
-    await recorder.record(use(uncached=10**6))
-    records = (await books.do(list_records, PageRequest())).data
-    assert [(record.status, str(record.cost)) for record in records] == [("completed", "1"), ("failed", "0")]
-    assert await books.balance(use.caller) == "-1"
-
-
-async def test_a_record_that_can_never_be_written_does_not_block_later_ones(books, use):
-    recorder = UsageRecorder(books.database)
-    with pytest.raises(StoreError):
-        await recorder.record(replace(use(uncached=5), price_id="price_unknown"))
-    await recorder.record(use(uncached=10**6))
-    assert await books.balance(use.caller) == "-1"

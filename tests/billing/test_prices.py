@@ -9,7 +9,7 @@ from billing.prices.service import create_starter_price, withdraw_price
 
 async def in_force(books, catalog, caller):
     await catalog.refresh()
-    return catalog.prices.in_force("m", caller, books.now)
+    return catalog.prices.in_force("m", caller.tenant, books.now)
 
 
 async def test_a_price_takes_over_at_its_microsecond(books):
@@ -25,7 +25,7 @@ async def test_a_price_takes_over_at_its_microsecond(books):
 
 async def test_a_tenants_own_price_beats_a_newer_list_price_and_is_its_alone(books):
     catalog, favoured, other = Catalog(books.database), await books.caller(), await books.caller()
-    own = await books.price(tenant_id=favoured.tenant_id)
+    own = await books.price(tenant_id=favoured.tenant.id)
     books.advance(seconds=1)
     listed = await books.price()
     assert [await in_force(books, catalog, caller) for caller in (favoured, other)] == [own, listed]
@@ -36,8 +36,8 @@ async def test_a_price_applies_only_in_its_currency(books):
     await books.price()
     assert await in_force(books, catalog, caller) is None
     with pytest.raises(InvalidInputError, match="billed in EUR"):
-        await books.price(tenant_id=caller.tenant_id, currency="USD")
-    assert (await books.price(tenant_id=caller.tenant_id)).currency == "EUR"
+        await books.price(tenant_id=caller.tenant.id, currency="USD")
+    assert (await books.price(tenant_id=caller.tenant.id)).currency == "EUR"
 
 
 async def test_only_a_future_price_can_be_withdrawn(books):

@@ -2,7 +2,7 @@ import pytest
 
 from engine import InvalidRequestError, SamplingParams
 from engine.messages import Delta, Finished, Generate
-from tests.support.checkpoints import END, TURN, VOCAB_SIZE
+from harness.checkpoints import END, TURN, VOCAB_SIZE
 from tests.support.engines import ScriptedEngine
 
 

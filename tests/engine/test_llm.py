@@ -1,7 +1,7 @@
 import pytest
 
 from engine import LLM, InvalidRequestError, ModelError, SamplingParams
-from tests.support.checkpoints import END, OTHER_END, VOCAB_SIZE, write_checkpoint
+from harness.checkpoints import END, OTHER_END, VOCAB_SIZE, write_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine import LLM, SamplingParams
 from engine.checkpoint import Checkpoint
-from tests.support.checkpoints import SMOL_135M, SMOL_360M
+from harness.checkpoints import SMOL_135M, SMOL_360M
 from tests.support.engines import all_logits
 
 pytestmark = pytest.mark.real_model

@@ -7,7 +7,7 @@ import pytest
 
 from engine import SamplingParams
 from engine.messages import Delta, Finished, Generate, Started
-from tests.support.checkpoints import END
+from harness.checkpoints import END
 from tests.support.engines import ScriptedEngine
 
 SEEDS = range(400)

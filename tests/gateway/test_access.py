@@ -6,19 +6,19 @@ import pytest
 from litestar import get
 from litestar.testing import TestClient
 
-from billing.store.database import Database
 from gateway.app import create_app
+from gateway.config import GatewayConfig
 from gateway.services import Services
 from gateway.store import migrate
 from tests.support.server import bearer
 
-PUBLIC = ("/health/live", "/health/ready", "/openapi.json")
+PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
 
 
 @pytest.fixture
 def app(tmp_path):
     migrate(url := f"sqlite:///{tmp_path}/saltgate.db")
-    return create_app(Services(Database(url), {}, None))
+    return create_app(Services(GatewayConfig(database_url=url, data_dir=tmp_path), "test", {}))
 
 
 def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(app, server, tenant):
@@ -38,7 +38,7 @@ def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(app, server, tenan
 
 
 def test_the_public_routes_need_no_key(server):
-    assert [server.http.get(path).status_code for path in PUBLIC] == [200] * 3
+    assert [server.http.get(path).status_code for path in PUBLIC] == [200] * 4
 
 
 def test_a_route_that_says_nothing_is_closed(app):

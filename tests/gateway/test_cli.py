@@ -4,9 +4,10 @@ import socket
 import pytest
 from click.testing import CliRunner
 
+from billing.accounts.credentials import hash_secret
 from gateway.cli import saltgate
 from gateway.server import serve as server_module
-from tests.support.programs import free_port, wait_for
+from harness.programs import free_port, wait_for
 from tests.support.server import MODEL, Tenant, bearer, serve_tiny
 
 
@@ -110,9 +111,10 @@ def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch
     )
     (tmp_path / "other.toml").write_text(content, encoding=encoding, newline="\r\n")
     run("serve --port 0 --config other.toml --threads 3", SALTGATE_THREADS="2", SALTGATE_BLOCK_SIZE="2")
-    _, _, engines, admin_key, _ = started
+    _, gateway, engines = started
     config = engines["from/file"]
-    assert (config.max_num_seqs, config.block_size, config.threads, admin_key) == (1, 2, 3, "k")
+    assert (config.max_num_seqs, config.block_size, config.threads) == (1, 2, 3)
+    assert gateway.admin_key_hash == hash_secret("k")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.checkpoints import VOCAB_SIZE
+from harness.checkpoints import VOCAB_SIZE
 from tests.support.server import MODEL
 
 BODY = {"model": MODEL, "prompt": "café", "max_tokens": 2, "temperature": 0}

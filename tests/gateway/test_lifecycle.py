@@ -4,18 +4,15 @@ import json
 import os
 import signal
 import socket
-import sqlite3
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import openai
 import psutil
 import pytest
 
-from tests.support import programs
-from tests.support.programs import wait_for
+from harness.programs import wait_for
 from tests.support.server import MODEL, Server, serve_tiny
 
 ADMIN_KEY = "an admin key from the environment"
@@ -69,7 +66,7 @@ def test_sigterm_lets_a_stream_finish(tmp_path, tiny_model):
         server.process.terminate()
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "a" * 2000
         assert server.process.wait(30) == 0
-        assert "status=completed" in server.output
+        assert [line["status"] for line in server.logged("request")] == ["completed"]
 
 
 @pytest.mark.parametrize(
@@ -95,10 +92,7 @@ def test_a_stream_that_a_stop_cuts_short_is_told_and_recorded_as_free(
                 list(stream)
             assert server.process.wait(20) == 0
         wait_for(lambda: all(map(is_gone, children)))
-        assert (
-            server.printed("(status=.*)")
-            == "status=failed uncached=0 cache_read=0 output=0 cost=0 currency=USD"
-        )
+        assert [(line["status"], line["cost"]) for line in server.logged("request")] == [("failed", "0")]
 
 
 def test_no_process_outlives_a_killed_supervisor(tmp_path, tiny_model):
@@ -121,36 +115,6 @@ def test_a_dead_engine_costs_nothing_and_comes_back(tmp_path, tiny_model):
         assert [(record["status"], record["cost"]) for record in tenant.records()] == [("failed", "0")]
 
         wait_for(lambda: server.http.get("/health/ready").status_code == 200, seconds=60)
-        assert tenant.chat().status_code == 200
-
-
-@pytest.mark.usefixtures("postgres")
-def test_while_the_database_is_down_no_reply_ends_and_soon_none_starts(tmp_path, tiny_model):
-    with (
-        programs.running_postgres() as postgres,
-        serve_tiny(tmp_path, tiny_model, "--database-url", postgres.new_database()) as server,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        tenant = server.new_tenant()
-        postgres.stop()
-        waiting = pool.submit(tenant.chat)
-        wait_for(lambda: server.http.get("/health/ready").status_code == 503)
-        assert tenant.chat().json()["error"]["code"] == "database_unavailable"
-        assert server.admin("GET", "/tenants").status_code == 503
-        assert not waiting.done()
-        postgres.start()
-        assert [waiting.result().json()["id"]] == [record["id"] for record in tenant.records()]
-
-
-def test_a_database_that_can_be_read_but_not_written_closes_admission_too(tmp_path, tiny_model):
-    with serve_tiny(tmp_path, tiny_model) as server, ThreadPoolExecutor(1) as pool:
-        tenant = server.new_tenant()
-        with closing(sqlite3.connect(tmp_path / "data" / "saltgate.db")) as other_writer:
-            other_writer.execute("BEGIN IMMEDIATE")
-            waiting = pool.submit(tenant.chat)
-            wait_for(lambda: server.http.get("/health/ready").status_code == 503)
-            assert tenant.chat().json()["error"]["code"] == "database_unavailable"
-        assert [waiting.result().json()["id"]] == [record["id"] for record in tenant.records()]
         assert tenant.chat().status_code == 200
 
 

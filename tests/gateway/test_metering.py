@@ -6,7 +6,7 @@ from decimal import Decimal
 import httpx
 import pytest
 
-from tests.support.programs import wait_for
+from harness.programs import wait_for
 from tests.support.server import MODEL, RATES, bearer
 
 TEN_TOKENS = {"max_tokens": 10, "ignore_eos": True}
@@ -123,9 +123,7 @@ def test_what_clients_saw_is_what_records_rollups_and_balance_say(server, tenant
 
 def test_the_log_shows_tokens_and_cost_but_no_prompt_or_key(server, tenant):
     reply = tenant.complete(prompt="a private matter", **TEN_TOKENS).json()
-    assert (
-        server.printed(f"{reply['id']}.* (uncached=.*)")
-        == "uncached=16 cache_read=0 output=10 cost=0.000066 currency=USD"
-    )
+    [line] = [line for line in server.logged("request") if line["id"] == reply["id"]]
+    assert (line["uncached"], line["cache_read"], line["output"], line["cost"]) == (16, 0, 10, "0.000066")
     assert "private matter" not in server.output
     assert tenant.secret not in server.output

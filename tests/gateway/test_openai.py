@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.checkpoints import END
+from harness.checkpoints import END
 from tests.support.server import MODEL
 
 HI = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}

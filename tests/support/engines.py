@@ -7,7 +7,7 @@ from engine.messages import ModelInfo
 from engine.sampling.plan import Distribution, GenerationDefaults
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
-from tests.support.checkpoints import END, VOCAB_SIZE
+from harness.checkpoints import END, VOCAB_SIZE
 
 
 class ScriptedModel:

@@ -1,5 +1,6 @@
 """A real `saltgate serve`, and clients for it."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import httpx
 import openai
 import psutil
 
-from tests.support.programs import wait_for
+from harness.programs import wait_for
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
 MODEL = "test/tiny"
@@ -95,6 +96,10 @@ class Server:
     def printed(self, pattern):
         found = re.search(pattern, self.output)
         return found and found[1]
+
+    def logged(self, event):
+        lines = (json.loads(line) for line in self.output.split("\n")[:-1] if line.startswith("{"))
+        return [line for line in lines if line["event"] == event]
 
     def child(self, command_part):
         children = psutil.Process(self.process.pid).children()

@@ -5,10 +5,11 @@ from msgspec import Meta, Struct
 from engine.messages import Candidate, Delta, TokenLogprobs
 from engine.sampling.params import MAX_TOP_LOGPROBS
 from engine.text.template import Message
+from gateway.backends.interface import Conversation
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.openai.response import Json, token_text
 from gateway.errors import invalid, unsupported
-from gateway.inference.request import Conversation, InferenceRequest
+from gateway.inference.request import InferenceRequest
 
 MAX_MESSAGES = 10_000
 

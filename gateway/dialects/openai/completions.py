@@ -4,10 +4,11 @@ import msgspec
 
 from engine.messages import Delta, TokenLogprobs
 from engine.sampling.params import MAX_CHOICES
+from gateway.backends.interface import Prompt
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.openai.response import Json, token_text
 from gateway.errors import invalid, unsupported
-from gateway.inference.request import InferenceRequest, Prompt
+from gateway.inference.request import InferenceRequest
 
 DEFAULT_MAX_TOKENS = 16
 

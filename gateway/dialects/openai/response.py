@@ -84,12 +84,11 @@ def _event(payload: object) -> bytes:
 
 
 def _envelope(kind: str, reply: Reply) -> Json:
-    admission = reply.admission
     return {
-        "id": admission.request_id,
+        "id": reply.id,
         "object": kind,
-        "created": int(admission.admitted_at.timestamp()),
-        "model": admission.price.model,
+        "created": int(reply.created_at.timestamp()),
+        "model": reply.model,
     }
 
 

@@ -1,18 +1,14 @@
-from typing import Any
-
-from litestar import Request, Router, get, post
+from litestar import Router, get, post
 from litestar.params import FromPath, JSONBody
 
-from billing.accounts.schemas import Caller
 from gateway.dialects.openai.chat import ChatCall
 from gateway.dialects.openai.completions import CompletionCall
 from gateway.dialects.openai.response import Json, respond
-from gateway.http.access import TENANT
+from gateway.http.access import TENANT, TenantRequest
 from gateway.http.dependencies import InjectedServices
+from gateway.http.origin import origin_of
 from gateway.http.replies import ReplyResponse
 from gateway.services import Services
-
-TenantRequest = Request[Any, Caller, Any]
 
 
 @post("/chat/completions", status_code=200)
@@ -21,7 +17,7 @@ async def create_chat_completion(
 ) -> ReplyResponse:
     """OpenAI's Chat Completions."""
     call = ChatCall.parse(data)
-    return respond(call, await services.inference.start(request.auth, call.to_request()))
+    return respond(call, await services.inference.start(origin_of(request), call.to_request()))
 
 
 @post("/completions", status_code=200)
@@ -30,21 +26,21 @@ async def create_completion(
 ) -> ReplyResponse:
     """OpenAI's Completions. The prompt is text or token ids."""
     call = CompletionCall.parse(data)
-    return respond(call, await services.inference.start(request.auth, call.to_request()))
+    return respond(call, await services.inference.start(origin_of(request), call.to_request()))
 
 
 @get("/models")
 async def list_models(services: InjectedServices, request: TenantRequest) -> Json:
-    """The models that have a price for this tenant."""
+    """The models that this key may use, and that have a price for its tenant."""
     return {
         "object": "list",
-        "data": [_model(services, name) for name in services.inference.models_for(request.auth)],
+        "data": [_model(services, name) for name in services.inference.prices_for(request.auth)],
     }
 
 
 @get("/models/{model:path}")
 async def get_model(services: InjectedServices, request: TenantRequest, model: FromPath[str]) -> Json:
-    for name in services.inference.models_for(request.auth):
+    for name in services.inference.prices_for(request.auth):
         if name.strip("/") == model.strip("/"):
             return _model(services, name)
     raise services.inference.unknown_model(request.auth, model.strip("/"))
@@ -56,7 +52,7 @@ def _model(services: Services, name: str) -> Json:
         "object": "model",
         "created": int(services.started_at.timestamp()),
         "owned_by": "saltgate",
-        "max_model_len": services.backends[name].info.max_model_len,
+        "max_model_len": services.backends[name].max_model_len,
     }
 
 

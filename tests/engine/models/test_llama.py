@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from engine import LLM, ModelError
-from tests.support.checkpoints import edit_json, write_checkpoint
+from harness.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import all_logits
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()

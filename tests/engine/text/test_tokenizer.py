@@ -8,7 +8,7 @@ from engine import InvalidRequestError
 from engine.checkpoint import Checkpoint
 from engine.errors import ContextLengthError
 from engine.text.tokenizer import Tokenizer
-from tests.support.checkpoints import BOS, END, SMOL_135M, TURN, write_tokenizer
+from harness.checkpoints import BOS, END, SMOL_135M, TURN, write_tokenizer
 
 LIMIT = 2048
 

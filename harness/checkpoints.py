@@ -1,6 +1,8 @@
 """Small random Llama checkpoints, written by `transformers`, with a tokenizer of one token a byte."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -20,7 +22,7 @@ TEMPLATE = (
 )
 
 
-def write_tokenizer(folder, *, adds_bos=False, template=TEMPLATE):
+def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE) -> Path:
     tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -35,7 +37,9 @@ def write_tokenizer(folder, *, adds_bos=False, template=TEMPLATE):
     return folder
 
 
-def write_checkpoint(folder, *, shard_size="1GB", generation=None, **config):
+def write_checkpoint(
+    folder: Path, *, shard_size: str = "1GB", generation: dict[str, Any] | None = None, **config: Any
+) -> Path:
     settings = {
         "vocab_size": 320,  # padded past the tokenizer's
         "hidden_size": 64,
@@ -60,5 +64,5 @@ def write_checkpoint(folder, *, shard_size="1GB", generation=None, **config):
     return write_tokenizer(folder)
 
 
-def edit_json(path, **changes):
+def edit_json(path: Path, **changes: object) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,115 @@
+"""One worker in front of an instant upstream, beside LiteLLM. Exits 1 if a target is missed."""
+
+import json
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from benchmarks import servers
+from harness.programs import running_postgres, running_redis
+
+MODEL = "mock"
+THROUGHPUT_TARGET = 25
+LATENCY_TARGET = 6
+# Every limit is on, for the tenant and for its key, and too high to refuse anything.
+LIMITS = {
+    "requests_per_minute": 10**9,
+    "tokens_per_minute": 10**12,
+    "concurrent_requests": 10**6,
+    "monthly_budget": "1000000",
+    "allowed_models": [MODEL],
+}
+
+_BODY = json.dumps(
+    {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16}
+)
+_SCRIPT = f"""
+wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", [[{_BODY}]], "application/json"
+function done(summary, latency)
+  local errors = summary.errors
+  local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
+  print("result", summary.requests, summary.duration, latency:percentile(50), failed)
+end
+"""
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    per_second: float
+    median_ms: float
+
+
+def load(endpoint: servers.Endpoint, script: Path, connections: int, seconds: int) -> Load:
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", str(script)]
+    command += ["-H", f"Authorization: Bearer {endpoint.key}", f"{endpoint.url}/v1/chat/completions"]
+    [line] = re.findall(
+        r"result\s(.*)", subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )
+    requests, microseconds, median, failed = map(float, line.split())
+    if failed or not requests:
+        raise SystemExit(f"{endpoint.url} failed {failed:.0f} of {requests:.0f} requests")
+    time.sleep(3 if connections > 1 else 0.5)  # for the requests that wrk walked away from
+    return Load(int(requests), requests / microseconds * 1e6, median / 1000)
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--litellm",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    required=True,
+    help="The litellm program, in an environment of its own.",
+)
+@click.option("--rounds", type=click.IntRange(1, 20), default=5, show_default=True)
+@click.option("--seconds", type=click.IntRange(1, 60), default=10, show_default=True, help="Of each load.")
+def main(litellm: Path, rounds: int, seconds: int) -> None:
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (script := scratch / "request.lua").write_text(_SCRIPT)
+        upstream = stack.enter_context(servers.mock_upstream(scratch))
+        database_url = stack.enter_context(running_postgres()).new_database()
+        stores = ["--database-url", database_url, "--redis-url", stack.enter_context(running_redis()).url]
+        gateway = stack.enter_context(
+            servers.saltgate(scratch, "--upstream", f"{MODEL}={upstream.url}/v1", *stores)
+        )
+        tenant_id, tenant = gateway.new_tenant(credit="1000000", **LIMITS)
+        peer = stack.enter_context(servers.litellm(litellm, upstream, MODEL, scratch))
+        endpoints = {"Upstream alone": upstream, "Saltgate": tenant, "LiteLLM": peer}
+
+        # They take turns, so that noise on the machine falls on all alike. Round 0 warms them up.
+        runs: dict[str, list[tuple[Load, Load]]] = {name: [] for name in endpoints}
+        for _ in range(rounds + 1):
+            for name, endpoint in endpoints.items():
+                runs[name].append((load(endpoint, script, 1, seconds), load(endpoint, script, 64, seconds)))
+
+        answered = sum(one.requests for pair in runs["Saltgate"] for one in pair)
+        billed = gateway.admin("GET", "/usage", params={"tenant_id": tenant_id})["totals"]["requests"]
+        books = servers.reconcile(scratch, database_url)
+
+    print(f"Saltgate answered {answered} requests and recorded {billed}. {books.stdout.strip()}")
+    latency, speed = {}, {}
+    for name, (_, *pairs) in runs.items():
+        medians, speeds = [alone.median_ms for alone, _ in pairs], [many.per_second for _, many in pairs]
+        latency[name], speed[name] = statistics.median(medians), statistics.median(speeds)
+        print(
+            f"{name:15} {latency[name]:6.2f} ms at 1 connection ({min(medians):.2f} to {max(medians):.2f})  "
+            f"{speed[name]:7.0f} requests/s at 64 ({min(speeds):.0f} to {max(speeds):.0f})"
+        )
+    faster = speed["Saltgate"] / speed["LiteLLM"]
+    sooner = (latency["LiteLLM"] - latency["Upstream alone"]) / (
+        latency["Saltgate"] - latency["Upstream alone"]
+    )
+    print(f"Requests a second: {faster:.1f} times LiteLLM's. Added latency: 1/{sooner:.1f} of LiteLLM's.")
+    is_sound = billed >= answered and books.returncode == 0
+    raise SystemExit(not (is_sound and faster >= THROUGHPUT_TARGET and sooner >= LATENCY_TARGET))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Action = Literal[
+    "tenant.create",
+    "tenant.update",
+    "tenant.suspend",
+    "tenant.resume",
+    "credit.add",
+    "key.create",
+    "key.update",
+    "key.rotate",
+    "key.revoke",
+    "price.create",
+    "price.withdraw",
+    "admin_key.replace",
+]
+
+
+class AuditEvent(Struct, frozen=True):
+    """`target_id` is what was made or changed, and `details` what was asked for. Never a secret."""
+
+    id: str
+    actor: str
+    action: Action
+    tenant_id: str | None
+    target_id: str
+    details: dict[str, Any]
+    created_at: datetime

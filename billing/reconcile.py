@@ -1,0 +1,125 @@
+"""Works everything out again from the usage records and the ledger's entries, and compares."""
+
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sqlalchemy import RowMapping, Table, select
+
+from billing.accounts.schemas import Tenant
+from billing.accounts.tables import tenants
+from billing.amounts import Amount
+from billing.ledger.tables import ledger_entries
+from billing.metering.rollups import RollupKey, roll_up
+from billing.metering.schemas import UsageRecord
+from billing.metering.spending import Spending, monthly_totals_of, read_monthly_spending
+from billing.metering.tables import usage_records, usage_rollups
+from billing.prices.schemas import Price
+from billing.prices.tables import prices
+from billing.store.transaction import Transaction
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+_ROWS_AT_ONCE = 5000
+
+
+@dataclass
+class Reconciliation:
+    tenants: int = 0
+    records: int = 0
+    differences: list[str] = field(default_factory=list)
+
+
+async def reconcile(tx: Transaction) -> Reconciliation:
+    """`tx` must be a snapshot, if a server is running."""
+    checker = _Checker(tx, {price.id: price for price in await tx.all(prices, Price)})
+    for tenant in await tx.all(tenants, Tenant):
+        await checker.check_tenant(tenant)
+    await checker.check_monthly_spending()
+    return checker.result
+
+
+class _Checker:
+    def __init__(self, tx: Transaction, prices_by_id: Mapping[str, Price]) -> None:
+        self.result = Reconciliation()
+        self._tx = tx
+        self._prices = prices_by_id
+        self._monthly: Spending = defaultdict(Amount)
+        self._note = self.result.differences.append
+
+    async def check_tenant(self, tenant: Tenant) -> None:
+        self.result.tenants += 1
+        quantities: Counter[RollupKey] = Counter()
+        cost = Amount()
+        async for rows in self._rows(usage_records, tenant):
+            stamped = [(_record(row), row["billing_epoch"]) for row in rows]
+            quantities.update(roll_up(stamped))
+            for record, _ in stamped:
+                self._check_record(record)
+                cost += record.cost
+        await self._check_rollups(tenant, quantities)
+        await self._check_ledger(tenant, cost)
+
+    async def check_monthly_spending(self) -> None:
+        stored = await read_monthly_spending(self._tx)
+        for total, found, expected in _unequal(stored, self._monthly, Amount()):
+            self._note(
+                f"{total.owner_id}: spending in {total.month} is {found}, but its records cost {expected}"
+            )
+
+    def _check_record(self, record: UsageRecord) -> None:
+        self.result.records += 1
+        for total in monthly_totals_of(record):
+            self._monthly[total] += record.cost
+        rates = self._prices[record.price_id].per_million
+        if unpriced := record.tokens.cache_write.keys() - rates.cache_write.keys():
+            self._note(f"{record.id}: {record.price_id} has no rate for writes of {min(unpriced)}")
+        elif record.cost != (cost := rates.cost(record.tokens)):
+            self._note(f"{record.id}: its cost is {record.cost}, but its tokens at its price cost {cost}")
+
+    async def _check_rollups(self, tenant: Tenant, quantities: Mapping[RollupKey, int]) -> None:
+        stored = {
+            RollupKey(*(row[name] for name in RollupKey._fields)): row["quantity"]
+            async for rows in self._rows(usage_rollups, tenant)
+            for row in rows
+        }
+        for key, found, expected in _unequal(stored, quantities, 0):
+            line = " ".join(filter(None, (key.start.isoformat(), key.key_id, key.model, key.meter, key.ttl)))
+            self._note(f"{tenant.id}: the rollup {line} is {found}, but its records come to {expected}")
+
+    async def _check_ledger(self, tenant: Tenant, cost: Amount) -> None:
+        balance = charged = Amount()
+        async for rows in self._rows(ledger_entries, tenant):
+            for entry in rows:
+                balance = (
+                    balance + entry["amount"] if entry["credit"] == "tenant" else balance - entry["amount"]
+                )
+                if entry["kind"] == "usage":
+                    charged += entry["amount"]
+        if charged != cost:
+            self._note(f"{tenant.id}: the ledger charges {charged} for usage, but its records cost {cost}")
+        if tenant.spent != cost:
+            self._note(f"{tenant.id}: its total spent is {tenant.spent}, but its records cost {cost}")
+        if tenant.balance != balance:
+            self._note(f"{tenant.id}: its balance is {tenant.balance}, but its ledger comes to {balance}")
+        if tenant.billing == "prepaid" and balance < Amount():
+            self._note(f"{tenant.id}: it is prepaid, but its ledger comes to {balance}")
+
+    async def _rows(self, table: Table, tenant: Tenant) -> AsyncIterator[Sequence[RowMapping]]:
+        async with self._tx.connection.stream(select(table).where(table.c.tenant_id == tenant.id)) as result:
+            async for rows in result.mappings().partitions(_ROWS_AT_ONCE):
+                yield rows
+
+
+def _record(row: RowMapping) -> UsageRecord:
+    return UsageRecord(**{name: row[name] for name in UsageRecord.__struct_fields__})
+
+
+def _unequal(
+    found: Mapping[Key, Value], expected: Mapping[Key, Value], zero: Value
+) -> Iterator[tuple[Key, Value, Value]]:
+    for key in {**found, **expected}:
+        if found.get(key, zero) != expected.get(key, zero):
+            yield key, found.get(key, zero), expected.get(key, zero)

@@ -1,0 +1,77 @@
+"""What a key may read about its own tenant. It can change nothing, so it cannot lift its own limits."""
+
+from litestar import Router, get
+from litestar.di import NamedDependency
+from msgspec import Struct
+
+from billing.accounts import repository
+from billing.accounts.schemas import ApiKey, Billing, Tenant
+from billing.amounts import Amount
+from billing.ledger.repository import list_entries
+from billing.ledger.schemas import LedgerEntry
+from billing.metering.spending import month_of, read_monthly_spending
+from billing.prices.schemas import Price
+from billing.store.transaction import Page, Transaction
+from gateway.admin.keys import get_key
+from gateway.http.access import TenantRequest
+from gateway.http.dependencies import InjectedPage, InjectedServices
+
+OwnTenant = NamedDependency[str]
+
+
+class Balance(Struct, frozen=True):
+    """`month` is the calendar month in UTC that budgets count in, and the key is the one that asks."""
+
+    balance: Amount
+    currency: str
+    billing: Billing
+    credit_limit: Amount | None
+    month: str
+    spent_this_month: Amount
+    key_spent_this_month: Amount
+
+
+@get()
+async def get_tenant(services: InjectedServices, tenant_scope: OwnTenant) -> Tenant:
+    async with services.database.read() as tx:
+        return await repository.get_tenant(tx, tenant_scope)
+
+
+@get("/balance")
+async def get_balance(services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant) -> Balance:
+    async with services.database.snapshot() as tx:
+        tenant = await repository.get_tenant(tx, tenant_scope)
+        spent = [await _spent_this_month(tx, owner_id) for owner_id in (tenant.id, request.auth.key.id)]
+    return Balance(
+        tenant.balance, tenant.currency, tenant.billing, tenant.credit_limit, month_of(tx.now), *spent
+    )
+
+
+@get("/ledger")
+async def list_ledger(
+    services: InjectedServices, tenant_scope: OwnTenant, page: InjectedPage
+) -> Page[LedgerEntry]:
+    async with services.database.read() as tx:
+        return await list_entries(tx, tenant_scope, page)
+
+
+@get("/keys")
+async def list_keys(services: InjectedServices, tenant_scope: OwnTenant, page: InjectedPage) -> Page[ApiKey]:
+    async with services.database.read() as tx:
+        return await repository.list_keys(tx, tenant_scope, page)
+
+
+@get("/prices")
+async def list_prices(
+    services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant
+) -> Page[Price]:
+    """The price in force for each model that this key can use."""
+    return Page(list(services.inference.prices_for(request.auth).values()), None)
+
+
+async def _spent_this_month(tx: Transaction, owner_id: str) -> Amount:
+    spending = await read_monthly_spending(tx, month=month_of(tx.now), owner_id=owner_id)
+    return sum(spending.values(), Amount())
+
+
+router = Router("/", route_handlers=[get_tenant, get_balance, list_ledger, list_keys, get_key, list_prices])

@@ -1,0 +1,1 @@
+"""Rate limits, concurrency slots and holds on money: one interface, in memory and on Redis."""

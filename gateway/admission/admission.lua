@@ -1,0 +1,279 @@
+-- Applies one Batch of operations.py. It is the twin of memory.py: change both together.
+--
+-- All state is in one hash, so Redis cannot evict half of it. The fields, each MessagePack:
+--   workers               {id: {serial, seen_ms}}
+--   history               present once the rates have been rebuilt
+--   hold:<worker>:<id>    a Hold
+--   spent:<name>          Digits
+--   taken:<name>          what the holds have taken: Digits of money, or a number of slots or tokens
+--   window:<name>         {latest_ms, count, latest_ms, count, ...}, a pair for each second, oldest first
+
+local STATE, batch = KEYS[1], cmsgpack.unpack(ARGV[1])
+local WINDOW_MS, SILENCE_MS, AWAITED = tonumber(ARGV[2]), tonumber(ARGV[3]), -1
+local me, now = batch.worker_id, batch.now_ms
+
+-- Fields are read once and written at the end, so that an error leaves nothing half done. false is absent.
+
+local fields, changed = {}, {}
+
+local function get(field)
+  if fields[field] == nil then
+    local packed = redis.call('HGET', STATE, field)
+    fields[field] = packed and cmsgpack.unpack(packed)
+  end
+  return fields[field]
+end
+
+local function set(field, value)
+  fields[field], changed[field] = value, true
+end
+
+local function finish(outcome)
+  for field in pairs(changed) do
+    if fields[field] then
+      redis.call('HSET', STATE, field, cmsgpack.pack(fields[field]))
+    else
+      redis.call('HDEL', STATE, field)
+    end
+  end
+  return cmsgpack.pack(outcome)
+end
+
+-- Money is 56 digits, worked on in four limbs that a double holds exactly.
+
+local LIMB, ZERO = 1e14, string.rep('0', 56)
+
+local function limb(digits, index)
+  return tonumber(string.sub(digits, index * 14 - 13, index * 14))
+end
+
+local function add(left, right, sign)
+  local limbs, carry = {}, 0
+  for index = 4, 1, -1 do
+    local sum = limb(left, index) + sign * limb(right, index) + carry
+    carry = sum < 0 and -1 or sum >= LIMB and 1 or 0
+    limbs[index] = sum - carry * LIMB
+  end
+  return string.format('%014d%014d%014d%014d', unpack(limbs))
+end
+
+local function exceeds(left, right)
+  for index = 1, 4 do
+    local difference = limb(left, index) - limb(right, index)
+    if difference ~= 0 then return difference > 0 end
+  end
+  return false
+end
+
+-- Rates
+
+local function live_window(name)
+  local window = get('window:' .. name) or {}
+  while window[1] and window[1] + WINDOW_MS <= now do
+    table.remove(window, 1)
+    table.remove(window, 1)
+  end
+  return window
+end
+
+local function count(name, amount, at_ms)
+  local window, second = live_window(name), math.floor(at_ms / 1000)
+  local place = #window - 1
+  while place > 0 and math.floor(window[place] / 1000) > second do place = place - 2 end
+  if place > 0 and math.floor(window[place] / 1000) == second then
+    window[place], window[place + 1] = math.max(window[place], at_ms), window[place + 1] + amount
+  else
+    table.insert(window, place + 2, amount)
+    table.insert(window, place + 2, at_ms)
+  end
+  set('window:' .. name, window)
+end
+
+local function read_rates(rates, needed)
+  local readings, fits = {}, true
+  for index, rate in ipairs(rates) do
+    local window, used = live_window(rate.name), get('taken:' .. rate.name) or 0
+    for place = 2, #window, 2 do used = used + window[place] end
+    local excess, wait_ms = used + needed - rate.limit, 0
+    fits = fits and excess <= 0
+    for place = 1, #window, 2 do
+      if excess <= 0 then break end
+      excess, wait_ms = excess - window[place + 1], window[place] + WINDOW_MS - now
+    end
+    local reset_ms = window[1] and window[#window - 1] + WINDOW_MS - now or 0
+    readings[index] = {used, excess > 0 and WINDOW_MS or wait_ms, reset_ms}
+  end
+  return fits, readings
+end
+
+local function count_request(hold)
+  for _, rate in ipairs(hold.request_rates) do count(rate.name, 1, hold.admitted_ms) end
+end
+
+-- Holds
+
+local function move_counts(quotas, amount)
+  for _, quota in ipairs(quotas) do
+    local taken = (get('taken:' .. quota.name) or 0) + amount
+    set('taken:' .. quota.name, taken ~= 0 and taken)
+  end
+end
+
+local function move(hold, sign)
+  for _, cap in ipairs(hold.caps) do
+    local taken = add(get('taken:' .. cap.name) or ZERO, hold.amount, sign)
+    set('taken:' .. cap.name, taken ~= ZERO and taken)
+  end
+  move_counts(hold.slots, sign)
+  move_counts(hold.token_rates, sign * hold.tokens)
+end
+
+local function own(hold_id)
+  return 'hold:' .. me .. ':' .. hold_id
+end
+
+local function drop(field)
+  local hold = get(field)
+  if hold then
+    move(hold, -1)
+    set(field, false)
+  end
+  return hold
+end
+
+local function put(hold)
+  drop(own(hold.id))
+  set(own(hold.id), hold)
+  move(hold, 1)
+end
+
+local function release_all(worker_id)
+  local prefix, released, cursor = 'hold:' .. worker_id .. ':', {}, '0'
+  repeat
+    local page = redis.call('HSCAN', STATE, cursor, 'MATCH', prefix .. '*', 'COUNT', 10000)
+    cursor = page[1]
+    for place = 1, #page[2], 2 do get(page[2][place]) end
+  until cursor == '0'
+  for field, hold in pairs(fields) do
+    if hold and string.sub(field, 1, #prefix) == prefix then released[field] = true end
+  end
+  for field in pairs(released) do drop(field) end
+  return released
+end
+
+local function afford(hold)
+  local committed, fits = {}, true
+  for index, cap in ipairs(hold.caps) do
+    committed[index] = add(get('spent:' .. cap.name) or ZERO, get('taken:' .. cap.name) or ZERO, 1)
+    fits = fits and not exceeds(add(committed[index], hold.amount, 1), cap.limit)
+  end
+  return fits, committed
+end
+
+-- Workers
+
+local workers = get('workers') or {}
+set('workers', workers)
+
+local function workers_that(test)
+  local names = {}
+  for name, worker in pairs(workers) do
+    if test(worker) then table.insert(names, name) end
+  end
+  return names
+end
+
+local function awaited()
+  return workers_that(function(worker) return worker.serial == AWAITED end)
+end
+
+local function recognised()
+  local known = workers[me]
+  if batch.after > 0 and (not known or (known.serial > AWAITED and known.serial < batch.after)) then
+    workers[me] = {}
+    for name in pairs(workers) do workers[name] = {serial = AWAITED, seen_ms = now} end
+    return batch.join
+  end
+  if batch.join then return not known or known.serial < batch.serial end
+  return known and known.serial == batch.after
+end
+
+local function join(joining)
+  for _, name in ipairs(joining.roster) do
+    workers[name] = workers[name] or {serial = AWAITED, seen_ms = now}
+  end
+  for _, one in ipairs(get('history') and {} or joining.history) do count(one.name, one.count, one.at_ms) end
+  set('history', true)
+  local before = release_all(me)
+  for _, hold in ipairs(joining.holds) do
+    put(hold)
+    if not before[own(hold.id)] then count_request(hold) end
+  end
+end
+
+-- Operations
+
+local perform = {}
+
+function perform.Admit(operation)
+  if #awaited() > 0 then return {'closed'} end
+  local hold, running = operation.hold, {}
+  local fits, committed = afford(hold)
+  for index, slot in ipairs(hold.slots) do
+    running[index] = get('taken:' .. slot.name) or 0
+    fits = fits and running[index] < slot.limit
+  end
+  local requests_fit, requests = read_rates(hold.request_rates, 1)
+  local tokens_fit, tokens = read_rates(hold.token_rates, operation.tokens_needed)
+  fits = fits and requests_fit and tokens_fit
+  if fits then
+    put(hold)
+    count_request(hold)
+  end
+  return {fits and 'granted' or 'refused', committed, running, requests, tokens}
+end
+
+function perform.Grow(operation)
+  if #awaited() > 0 then return {'closed'} end
+  local before = drop(own(operation.hold.id))
+  local fits, committed = afford(operation.hold)
+  if before then put(fits and operation.hold or before) end
+  return {before and fits and 'granted' or 'refused', committed}
+end
+
+function perform.Amend(operation)
+  if get(own(operation.hold.id)) then put(operation.hold) end
+end
+
+function perform.Release(operation)
+  drop(own(operation.hold_id))
+end
+
+function perform.Count(operation)
+  count(operation.name, operation.count, operation.at_ms)
+end
+
+function perform.Raise(operation)
+  for name, spent in pairs(operation.spent) do
+    if exceeds(spent, get('spent:' .. name) or ZERO) then set('spent:' .. name, spent) end
+  end
+end
+
+function perform.Vouch(operation)
+  if workers[operation.worker_id] then workers[operation.worker_id].seen_ms = now end
+end
+
+function perform.Retire(operation)
+  release_all(operation.worker_id)
+  workers[operation.worker_id] = nil
+end
+
+if not recognised() then return finish({true}) end
+workers[me] = {serial = batch.serial, seen_ms = now}
+if batch.join then join(batch.join) end
+local verdicts = {}
+for _, operation in ipairs(batch.operations) do
+  verdicts[#verdicts + 1] = perform[operation.type](operation)
+end
+local overdue = workers_that(function(worker) return worker.seen_ms + SILENCE_MS <= now end)
+return finish({false, verdicts, awaited(), overdue})

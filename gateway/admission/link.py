@@ -1,0 +1,119 @@
+import asyncio
+from datetime import datetime
+
+from billing.clock import Clock
+from billing.outage import Outage
+from gateway.admission import operations as op
+from gateway.admission.operations import AdmissionStore, AdmissionStoreError, Hold, Outcome, Verdict
+
+_CLOSED = Verdict("closed")
+_LOST = Outcome(lost=True)
+
+
+def milliseconds(moment: datetime) -> int:
+    return int(moment.timestamp() * 1000)
+
+
+class Link:
+    """A worker's line to the admission store. What is sent during one exchange shares the next.
+
+    It knows the worker's holds. After any failure it is lost, and joining puts the store right again, so no
+    operation is ever retried.
+    """
+
+    def __init__(self, store: AdmissionStore, worker_id: str, clock: Clock) -> None:
+        self.store = store
+        self.worker_id = worker_id
+        self.holds: dict[str, Hold] = {}
+        self.latest = _LOST
+        self.has_joined = asyncio.Event()
+        self._clock = clock
+        self._outage = Outage("the admission store")
+        self._applied = self._serial = 0
+        self._queued: list[op.Operation] = []
+        self._asked: list[tuple[op.Admit | op.Grow, asyncio.Future[Verdict]]] = []
+        self._next_exchange: asyncio.Task[bool] | None = None
+        self._exchanging = asyncio.Lock()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.latest.lost or self.latest.awaited)
+
+    def now_ms(self) -> int:
+        return milliseconds(self._clock())
+
+    def send(self, operation: op.Operation) -> None:
+        """While the link is lost, this waits to go with the join."""
+        match operation:
+            case op.Amend(hold) if hold.id in self.holds:
+                self.holds[hold.id] = hold
+            case op.Release(hold_id):
+                self.holds.pop(hold_id, None)
+        self._queued.append(operation)
+        self._schedule()
+
+    async def ask(self, operation: op.Admit | op.Grow) -> Verdict:
+        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._asked.append((operation, verdict))
+        self._schedule()
+        return await verdict
+
+    async def flush(self) -> bool:
+        """Whether all that was sent has been applied. With nothing to send, this is a sign of life."""
+        return await asyncio.shield(self._schedule())
+
+    async def is_reachable(self) -> bool:
+        async with self._exchanging:
+            return await self._apply([]) is not None
+
+    async def join(self, roster: list[str], history: list[op.Count], spent: op.Raise) -> None:
+        """`spent` must have been read after the link was lost, so that it covers whatever was dropped."""
+        async with self._exchanging:
+            operations, self._queued = [spent, *self._queued], []
+            join = op.Join(list(self.holds.values()), roster, history)
+            self.latest = await self._apply(operations, join) or _LOST
+            if not self.latest.lost:
+                self.has_joined.set()
+
+    def _schedule(self) -> asyncio.Task[bool]:
+        if self._next_exchange is None:
+            self._next_exchange = asyncio.create_task(self._exchange())
+        return self._next_exchange
+
+    async def _exchange(self) -> bool:
+        async with self._exchanging:
+            self._next_exchange = None
+            asked, self._asked = [one for one in self._asked if not one[1].cancelled()], []
+            if not self.latest.lost:
+                # Questions last, so that they find whatever has been released.
+                operations, self._queued = [*self._queued, *(question for question, _ in asked)], []
+                self.latest = await self._apply(operations) or _LOST
+            verdicts = [_CLOSED] * len(asked) if self.latest.lost else self.latest.verdicts
+            for (question, answer), verdict in zip(asked, verdicts, strict=True):
+                self._deliver(question, verdict, answer)
+            return not self.latest.lost
+
+    def _deliver(
+        self, question: op.Admit | op.Grow, verdict: Verdict, answer: asyncio.Future[Verdict]
+    ) -> None:
+        granted = verdict.decision == "granted"
+        if not answer.cancelled():
+            answer.set_result(verdict)
+            if granted:
+                self.holds[question.hold.id] = question.hold
+        elif granted and isinstance(question, op.Admit):
+            self.send(op.Release(question.hold.id))
+
+    async def _apply(self, operations: list[op.Operation], join: op.Join | None = None) -> Outcome | None:
+        self._serial += 1
+        try:
+            outcome = await self.store.apply(
+                op.Batch(self.worker_id, self._applied, self._serial, self.now_ms(), operations, join)
+            )
+        except AdmissionStoreError as error:
+            self._outage.begin(error)
+            return None
+        self._outage.end()
+        if not outcome.lost:
+            self._applied = self._serial
+        return outcome

@@ -1,0 +1,168 @@
+"""What a worker asks of the admission store. `memory.py` and `admission.lua` both carry it out.
+
+The store knows counters by name, and no tenants. Limits come with each request, from the worker's catalog.
+"""
+
+from typing import Literal, NewType, Protocol
+
+from msgspec import Struct
+
+from billing.amounts import Amount
+
+WINDOW_MS = 60_000
+SILENCE_MS = 15_000
+"""A worker that has not been heard from for this long is overdue, and its holds expire."""
+
+Digits = NewType("Digits", str)
+"""An amount as 26 digits before the point and 30 after, since a script's numbers are doubles."""
+
+_WIDTH, _PLACES = 56, 30
+
+
+def to_digits(amount: Amount) -> Digits:
+    return Digits(f"{amount.decimal:0{_WIDTH + 1}.{_PLACES}f}".replace(".", ""))
+
+
+def from_digits(digits: Digits) -> Amount:
+    return Amount(f"{digits}e-{_PLACES}")
+
+
+class Quota(Struct, frozen=True):
+    name: str
+    limit: int
+
+
+class Cap(Struct, frozen=True):
+    """What was spent under `name`, and what is held under it, may come to `limit` together."""
+
+    name: str
+    limit: Digits
+
+
+class Hold(Struct, frozen=True, kw_only=True):
+    """What one request has taken: `amount` of each cap, one of each slot, and `tokens` of each token rate."""
+
+    id: str
+    admitted_ms: int
+    amount: Digits = to_digits(Amount())
+    caps: list[Cap] = []
+    slots: list[Quota] = []
+    request_rates: list[Quota] = []
+    tokens: int = 0
+    token_rates: list[Quota] = []
+
+
+class Admit(Struct, frozen=True, tag=True):
+    """Take the hold and count a request, if all of it fits; otherwise change nothing."""
+
+    hold: Hold
+    tokens_needed: int
+
+
+class Grow(Struct, frozen=True, tag=True):
+    """Replace a hold, if the new amount fits."""
+
+    hold: Hold
+
+
+class Amend(Struct, frozen=True, tag=True):
+    """Replace a hold, if it exists, with one that takes no more."""
+
+    hold: Hold
+
+
+class Release(Struct, frozen=True, tag=True):
+    hold_id: str
+
+
+class Count(Struct, frozen=True, tag=True):
+    """Add to a rate, for a minute from `at_ms`."""
+
+    name: str
+    count: int
+    at_ms: int
+
+
+class Raise(Struct, frozen=True, tag=True):
+    """What the database says was spent, by the name of the cap. A lower total than before is ignored."""
+
+    spent: dict[str, Digits]
+
+
+class Vouch(Struct, frozen=True, tag=True):
+    """Keep a dead worker's holds from expiring, because its spool has yet to be replayed."""
+
+    worker_id: str
+
+
+class Retire(Struct, frozen=True, tag=True):
+    """Forget a worker, and release its holds."""
+
+    worker_id: str
+
+
+Operation = Admit | Grow | Amend | Release | Count | Raise | Vouch | Retire
+
+
+class Join(Struct, frozen=True):
+    """Make `holds` this worker's only ones. Those of `roster` that the store does not know are awaited.
+
+    `history` is the last minute's usage. Only the first worker's is taken.
+    """
+
+    holds: list[Hold]
+    roster: list[str]
+    history: list[Count]
+
+
+class Batch(Struct, frozen=True, omit_defaults=True):
+    """Applied atomically and in order.
+
+    `after` is the `serial` of the last batch that the worker saw applied, or 0. Unless the store agrees, the
+    worker is lost and must join. If the store is behind, it has lost data, and awaits every worker.
+    """
+
+    worker_id: str
+    after: int
+    serial: int
+    now_ms: int
+    operations: list[Operation]
+    join: Join | None = None
+
+
+class Reading(Struct, frozen=True, array_like=True):
+    """A rate before the request. It would fit in `wait_ms`, and all is forgotten in `reset_ms`."""
+
+    used: int
+    wait_ms: int
+    reset_ms: int
+
+
+class Verdict(Struct, frozen=True, array_like=True):
+    """The answer to `Admit` or `Grow`. The lists follow those of the hold, and leave the hold itself out."""
+
+    decision: Literal["granted", "refused", "closed"]
+    committed: list[Digits] = []
+    running: list[int] = []
+    requests: list[Reading] = []
+    tokens: list[Reading] = []
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    """While any worker is `awaited`, its holds are unknown, so every verdict is "closed"."""
+
+    lost: bool
+    verdicts: list[Verdict] = []
+    awaited: list[str] = []
+    overdue: list[str] = []
+
+
+class AdmissionStoreError(Exception):
+    """The store is out of reach, and the batch may or may not have been applied."""
+
+
+class AdmissionStore(Protocol):
+    is_shared: bool
+
+    async def apply(self, batch: Batch) -> Outcome: ...
+    async def close(self) -> None: ...

@@ -1,0 +1,115 @@
+"""A verdict in words and headers."""
+
+import math
+from datetime import UTC, datetime
+
+from billing.amounts import Amount
+from billing.metering.spending import next_month
+from gateway.admission.counters import CREDIT, owner_noun
+from gateway.admission.operations import WINDOW_MS, Hold, Quota, Reading, Verdict, from_digits
+from gateway.errors import DO_NOT_RETRY, ApiError
+
+
+class OutOfMoneyError(ApiError):
+    def __init__(self, code: str, message: str, room: Amount) -> None:
+        super().__init__(402, code, message)
+        self.room = room  # the most that could have been held
+
+
+class TokenRateError(ApiError):
+    pass
+
+
+def limits_unavailable() -> ApiError:
+    return ApiError(503, "limits_unavailable", "Limits cannot be checked at the moment; try again shortly.")
+
+
+def refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError:
+    """Money comes first, because waiting does not help there."""
+    error = (
+        money_refusal(hold, verdict) or _rate_refusal(hold, verdict, tokens_needed) or _busy(hold, verdict)
+    )
+    error.headers |= rate_headers(hold, verdict)
+    return error
+
+
+def money_refusal(hold: Hold, verdict: Verdict) -> OutOfMoneyError | None:
+    rooms = {
+        cap.name: from_digits(cap.limit) - from_digits(committed)
+        for cap, committed in zip(hold.caps, verdict.committed, strict=True)
+    }
+    name = min(rooms, key=rooms.__getitem__, default=None)
+    if name is None or rooms[name] >= (amount := from_digits(hold.amount)):
+        return None
+    room = max(rooms[name], Amount())
+    what = "tenant's credit" if name.startswith(CREDIT) else f"{owner_noun(name)}'s monthly budget"
+    message = (
+        f"This request may cost up to {amount}, but only {room} of this {what} is left, "
+        "after what its running requests may cost."
+    )
+    if name.startswith(CREDIT):
+        return OutOfMoneyError("insufficient_credit", message, room)
+    error = OutOfMoneyError("budget_exceeded", message, room)
+    now = datetime.fromtimestamp(hold.admitted_ms / 1000, UTC)
+    error.headers = {"retry-after": str(math.ceil((next_month(now) - now).total_seconds()))}
+    return error
+
+
+def rate_headers(hold: Hold, verdict: Verdict) -> dict[str, str]:
+    """OpenAI's, for whichever of the tenant's and the key's limits has less left."""
+    headers: dict[str, str] = {}
+    granted = verdict.decision == "granted"
+    for unit, rates, readings, size in (
+        ("requests", hold.request_rates, verdict.requests, 1),
+        ("tokens", hold.token_rates, verdict.tokens, hold.tokens),
+    ):
+        if rates:
+            rate, reading = min(
+                zip(rates, readings, strict=True), key=lambda pair: pair[0].limit - pair[1].used
+            )
+            headers[f"x-ratelimit-limit-{unit}"] = str(rate.limit)
+            headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, rate.limit - reading.used - granted * size))
+            headers[f"x-ratelimit-reset-{unit}"] = _duration(WINDOW_MS if granted else reading.reset_ms)
+    return headers
+
+
+def _rate_refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError | None:
+    pairs = list(zip(hold.request_rates + hold.token_rates, verdict.requests + verdict.tokens, strict=True))
+    if not any(reading.wait_ms for _, reading in pairs):
+        return None
+    rate, reading = max(pairs, key=lambda pair: pair[1].wait_ms)
+    over_tokens = any(one.wait_ms for one in verdict.tokens)
+    kind = TokenRateError if over_tokens else ApiError
+    if too_small := [one for one in hold.token_rates if one.limit < tokens_needed]:
+        message = (
+            f"The prompt has {tokens_needed} uncached tokens, and this {owner_noun(too_small[0].name)} "
+            f"may use only {too_small[0].limit} a minute; send a shorter one."
+        )
+        return kind(429, "rate_limit_exceeded", message, headers=_retry_in(WINDOW_MS) | DO_NOT_RETRY)
+    message = _rate_message(rate, reading, tokens_needed if rate in hold.token_rates else None)
+    return kind(429, "rate_limit_exceeded", message, headers=_retry_in(reading.wait_ms))
+
+
+def _rate_message(rate: Quota, reading: Reading, tokens_needed: int | None) -> str:
+    unit, needs = (
+        ("requests", "") if tokens_needed is None else ("tokens", f", and the prompt needs {tokens_needed}")
+    )
+    return (
+        f"This {owner_noun(rate.name)} has used {reading.used} of its {rate.limit} {unit} a minute{needs}; "
+        f"try again in {_duration(reading.wait_ms)}."
+    )
+
+
+def _busy(hold: Hold, verdict: Verdict) -> ApiError:
+    full = next(slot for slot, count in zip(hold.slots, verdict.running, strict=True) if count >= slot.limit)
+    message = f"This {owner_noun(full.name)} is at its limit of {full.limit} concurrent requests."
+    return ApiError(429, "concurrency_limit_exceeded", message, headers=_retry_in(1000))
+
+
+def _retry_in(wait_ms: int) -> dict[str, str]:
+    return {"retry-after": str(math.ceil(wait_ms / 1000))}
+
+
+def _duration(span_ms: int) -> str:
+    minutes, seconds = divmod(math.ceil(span_ms / 1000), 60)
+    return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"

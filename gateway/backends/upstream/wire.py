@@ -1,0 +1,134 @@
+"""What we send an upstream, and the parts of its answers that we read."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from engine.messages import Candidate, TokenLogprobs
+from engine.sampling.params import LARGEST_COUNT
+from gateway.backends.interface import Conversation, Job
+
+_Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
+_UNKNOWN_TOKEN_ID = -1
+
+
+class PromptDetails(Struct):
+    cached_tokens: _Count | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: _Count
+    completion_tokens: _Count | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        reported = self.prompt_tokens_details and self.prompt_tokens_details.cached_tokens
+        return min(reported or 0, self.prompt_tokens)
+
+
+class ChatLogprob(Struct):
+    token: str
+    logprob: float
+    raw: list[Annotated[int, Meta(ge=0, le=255)]] | None = msgspec.field(default=None, name="bytes")
+    top_logprobs: "list[ChatLogprob] | None" = None
+
+    def candidate(self) -> Candidate:
+        return _candidate(self.token if self.raw is None else bytes(self.raw), self.logprob)
+
+
+class Logprobs(Struct):
+    """Chat has `content`, and Completions the rest."""
+
+    content: list[ChatLogprob] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+    text_offset: list[int] | None = None
+
+    def by_token(self) -> list[TokenLogprobs]:
+        if self.tokens is None:
+            return [
+                TokenLogprobs(one.candidate(), [top.candidate() for top in one.top_logprobs or ()], 0)
+                for one in self.content or ()
+            ]
+        tops = self.top_logprobs or [None] * len(self.tokens)
+        offsets = self.text_offset or [0] * len(self.tokens)
+        return [
+            TokenLogprobs(
+                _candidate(token, logprob or 0.0), [_candidate(*one) for one in (top or {}).items()], offset
+            )
+            for token, logprob, top, offset in zip(
+                self.tokens, self.token_logprobs or (), tops, offsets, strict=False
+            )
+        ]
+
+
+class Content(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class Choice(Struct):
+    index: int = 0
+    delta: Content | None = None
+    message: Content | None = None
+    text: str | None = None
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class Chunk(Struct):
+    """An event of a stream, or the whole answer of a server that does not stream."""
+
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class Model(Struct):
+    id: str
+    max_model_len: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Models(Struct):
+    data: list[Model]
+
+
+def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
+    """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
+    body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # those that are not defaults
+    prompt, sampling = job.rendered.prompt, job.sampling
+    if job.allowance.final and sampling.max_tokens is None:
+        body |= {"max_tokens": job.allowance.tokens}
+        if sampling.min_tokens > job.allowance.tokens:
+            body["min_tokens"] = job.allowance.tokens
+    body |= {
+        "model": remote_model,
+        "stream": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "cache_salt": job.salt.hex(),
+    }
+    if not isinstance(prompt, Conversation):
+        return "/completions", msgspec.json.encode(body | {"prompt": prompt})
+    if sampling.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
+    return "/chat/completions", msgspec.json.encode(body | {"messages": prompt.messages})
+
+
+def error_message(body: bytes) -> str | None:
+    """vLLM nests it under "error", and SGLang does not."""
+    try:
+        document = msgspec.json.decode(body)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return None
+    match document:
+        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+            return message[:1000]
+    return None
+
+
+def _candidate(token: str | bytes, logprob: float) -> Candidate:
+    return Candidate(_UNKNOWN_TOKEN_ID, token.encode() if isinstance(token, str) else token, logprob)

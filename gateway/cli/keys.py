@@ -1,0 +1,86 @@
+from functools import partial
+
+import click
+
+from billing.accounts import keys as service
+from billing.accounts import repository
+from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from billing.store.transaction import Transaction
+from gateway.cli.jobs import database_job, every_page, tenant_id_of
+from gateway.cli.limits import from_options, limit_options
+from gateway.cli.settings import given_admin_key
+
+_name = click.option("--name", help="To tell the key from the tenant's others.")
+_expires_at = click.option("--expires-at", metavar="TIME|none", help="Such as 2027-01-01T00:00:00Z.")
+
+
+@click.group()
+def keys() -> None:
+    """Manage tenants' API keys. TENANT is an id or a name."""
+
+
+@keys.command("create")
+@click.argument("tenant")
+@_name
+@_expires_at
+@limit_options
+@database_job
+async def create_key(tx: Transaction, tenant: str, **options: str | None) -> IssuedKey:
+    """Make a key. Its secret is shown only this once."""
+    return await service.issue_key(tx, await tenant_id_of(tx, tenant), from_options(NewKey, options))
+
+
+@keys.command("update")
+@click.argument("key_id")
+@_name
+@_expires_at
+@limit_options
+@database_job
+async def update_key(tx: Transaction, key_id: str, **options: str | None) -> ApiKey:
+    """Change what the options name, and leave the rest."""
+    return await service.update_key(tx, key_id, from_options(KeyChange, options))
+
+
+@keys.command("rotate")
+@click.argument("key_id")
+@click.option("--overlap-seconds", metavar="N", help="How long the old secret still works.  [default: 86400]")
+@database_job
+async def rotate_key(tx: Transaction, key_id: str, **options: str | None) -> IssuedKey:
+    """Give a key a new secret. Its id, limits and usage stay."""
+    return await service.rotate_key(tx, key_id, from_options(Rotation, options))
+
+
+@keys.command("list")
+@click.argument("tenant")
+@database_job
+async def list_keys(tx: Transaction, tenant: str) -> list[ApiKey]:
+    """List a tenant's keys."""
+    return await every_page(partial(repository.list_keys, tx, await tenant_id_of(tx, tenant)))
+
+
+@keys.command("revoke")
+@click.argument("key_id")
+@database_job
+async def revoke_key(tx: Transaction, key_id: str) -> ApiKey:
+    """Revoke a key. A running server refuses it within a second."""
+    return await service.revoke_key(tx, key_id)
+
+
+@click.group("admin-key")
+def admin_key() -> None:
+    """Manage the operator's key."""
+
+
+@admin_key.command("replace")
+@database_job
+async def replace_admin_key(tx: Transaction) -> dict[str, str]:
+    """Make a new admin key, and stop the old one."""
+    if given_admin_key():
+        raise click.ClickException(
+            "the admin key is set by SALTGATE_ADMIN_KEY or saltgate.toml; change it there and restart"
+        )
+    if await repository.admin_key_hash(tx) is None:
+        raise click.ClickException(
+            "this database has no admin key; give the server's --data-dir or --database-url"
+        )
+    return {"secret": await service.replace_admin_key(tx)}

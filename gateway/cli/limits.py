@@ -1,0 +1,44 @@
+"""The options for limits, which tenants and keys share."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import click
+
+from gateway.cli.settings import Command
+from gateway.validation import validated
+
+T = TypeVar("T")
+
+_OFF = "none"
+_LIMITS = {
+    "requests_per_minute": ("N", "Requests in any 60 seconds."),
+    "tokens_per_minute": ("N", "Tokens in any 60 seconds, without cache reads."),
+    "concurrent_requests": ("N", "Requests that run at once."),
+    "monthly_budget": ("AMOUNT", "For each calendar month in UTC."),
+    "allowed_models": ("NAME,...", "The only models that it may use."),
+}
+_REMOVABLE = {*_LIMITS, "credit_limit", "expires_at"}
+
+
+def limit_options(command: Command) -> Command:
+    for name, (metavar, meaning) in reversed(_LIMITS.items()):
+        command = click.option(f"--{name.replace('_', '-')}", metavar=f"{metavar}|{_OFF}", help=meaning)(
+            command
+        )
+    return command
+
+
+def from_options(schema: type[T], options: Mapping[str, str | None]) -> T:
+    """The options that were given, as the operator API's body. "none" is its null."""
+    body: dict[str, Any] = {}
+    for name, text in options.items():
+        if text is not None:
+            (body.setdefault("limits", {}) if name in _LIMITS else body)[name] = _value(name, text)
+    return validated(schema, body, strict=False, keep_nulls=True)
+
+
+def _value(name: str, text: str) -> object:
+    if name in _REMOVABLE and text.strip().lower() == _OFF:
+        return None
+    return text.split(",") if name == "allowed_models" else text

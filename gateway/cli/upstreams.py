@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+import click
+from msgspec.structs import replace
+
+from gateway.backends.upstream.config import UpstreamConfig
+from gateway.cli.settings import configured_upstreams
+from gateway.errors import ApiError
+from gateway.validation import validated
+
+
+def upstream_configs(pairs: Sequence[str]) -> dict[str, UpstreamConfig]:
+    """From `--upstream NAME=URL` and the file's tables. The flag's URL outranks a table's."""
+    urls: dict[str, str] = {}
+    for pair in pairs:
+        name, _, url = (part.strip() for part in pair.partition("="))
+        if not name or not url or "://" in name:
+            raise click.UsageError("--upstream takes NAME=URL, such as big=http://127.0.0.1:8001/v1")
+        if name in urls:
+            raise click.UsageError(f"--upstream gives the name {name!r} twice")
+        urls[name] = url
+    tables = configured_upstreams()
+    return {name: _config(name, tables.get(name, {}), urls.get(name)) for name in urls | tables}
+
+
+def checked_http_url(text: str, what: str) -> str:
+    """The error never quotes the URL, which may hold a secret."""
+    try:
+        parts = urlsplit(text := text.strip())
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.query or parts.fragment or any(character.isspace() for character in text):
+        raise click.ClickException(f"{what} must be a base URL that starts with http:// or https://")
+    return text.rstrip("/")
+
+
+def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
+    what = f"the upstream {name!r}"
+    if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
+        raise click.ClickException(
+            f'{what} needs a table with its name in quotes, as in [upstreams."llama-3.3"]'
+        )
+    fields = {key.replace("-", "_"): value for key, value in table.items()}
+    try:
+        config = validated(UpstreamConfig, {"model": name} | fields | ({"url": url} if url else {}))
+    except ApiError as error:
+        raise click.ClickException(f"{what}: {error}") from error
+    base = checked_http_url(config.url, f"the URL of {what}")
+    parts = urlsplit(base)
+    if "@" in parts.netloc:
+        raise click.ClickException(
+            f"the URL of {what} has a user in it; give an api_key in saltgate.toml instead"
+        )
+    if parts.path.endswith("/completions"):
+        raise click.ClickException(f"the URL of {what} names a route; end it before that, usually at /v1")
+    return replace(config, url=base if parts.path else f"{base}/v1")

@@ -1,0 +1,20 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gateway.telemetry.logs import LogFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayConfig:
+    """The settings of `saltgate serve` that are not a model's."""
+
+    database_url: str = field(repr=False)
+    data_dir: Path
+    redis_url: str | None = field(default=None, repr=False)
+    admin_key_hash: bytes | None = None
+    workers: int = 1
+    max_requests: int = 4096
+    drain_seconds: int = 30
+    database_grace_seconds: int = 60
+    log_format: LogFormat = "auto"
+    otlp_endpoint: str | None = None

@@ -1,0 +1,58 @@
+import asyncio
+from collections.abc import Callable
+
+from engine.messages import Allowance, Delta
+from gateway.inference.funding import STEP, Funding
+from gateway.inference.reply import Reply
+
+STALLED_READER_SECONDS = 300
+
+
+class Pacer:
+    """Lets a reply go on a step at a time, for as long as its client reads and its tenant can pay.
+
+    So a slow reader has at most a step and a half of each choice buffered, and keeps nobody waiting.
+    """
+
+    def __init__(self, funding: Funding, reply: Reply, allow: Callable[[Allowance], None]) -> None:
+        self.longest = 0  # tokens in any one choice
+        self._funding = funding
+        self._reply = reply
+        self._allow = allow
+        self._allowance = funding.first_allowance
+        self._extend_at = self._allowance.tokens - STEP // 2  # early, so that the model need not wait
+        self._open_choices = reply.choice_count
+        self._ended_tokens = 0
+        self._extending: asyncio.Task[None] | None = None
+
+    def note(self, delta: Delta, tokens_so_far: int) -> None:
+        self.longest = max(self.longest, tokens_so_far)
+        if delta.finish_reason:
+            self._open_choices -= 1
+            self._ended_tokens += tokens_so_far
+        if self._is_due() and not self._extending:
+            self._extending = asyncio.create_task(self._extend())
+
+    def stop(self) -> None:
+        if self._extending:
+            self._extending.cancel()
+
+    def _is_due(self) -> bool:
+        return self.longest >= self._extend_at and self._open_choices > 0 and not self._allowance.final
+
+    async def _extend(self) -> None:
+        while self._is_due():
+            try:
+                await asyncio.wait_for(self._reply.caught_up.wait(), STALLED_READER_SECONDS)
+            except TimeoutError:
+                self._reply.cancel()
+                return
+            before = self._allowance.tokens
+            is_last_chance = self.longest >= before - 1
+            tokens = await self._funding.extend(before, self._ended_tokens, self._open_choices)
+            if tokens > before or is_last_chance:
+                self._allowance = Allowance(tokens, final=tokens in (before, self._funding.max_tokens))
+                self._allow(self._allowance)
+            # Short of a whole step, look again at the last moment: other requests may have released money.
+            self._extend_at = tokens - (STEP // 2 if tokens == before + STEP else 1)
+        self._extending = None

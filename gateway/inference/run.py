@@ -1,0 +1,172 @@
+import asyncio
+from dataclasses import dataclass
+
+import structlog
+from msgspec.structs import replace
+
+from billing.amounts import Amount
+from billing.clock import Clock
+from billing.errors import StoreError
+from billing.metering.recorder import UsageRecorder
+from billing.metering.schemas import Posting, UsageRecord
+from billing.tokens import Tokens
+from engine.messages import Allowance, Delta
+from gateway.admission.service import Admitter
+from gateway.backends.interface import Backend, Generation, Job, Work
+from gateway.errors import ApiError, database_unavailable
+from gateway.inference.funding import Funding
+from gateway.inference.idempotency import IdempotencyKey
+from gateway.inference.pacing import Pacer
+from gateway.inference.reply import Reply, whole_choices
+from gateway.inference.request import Settled
+from gateway.inference.settlement import Admission, usage_record
+from gateway.telemetry.observation import Observation
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Bookkeeping:
+    admitter: Admitter
+    recorder: UsageRecorder
+    clock: Clock
+
+
+class Run:
+    """An admitted request, from generation to settlement.
+
+    It settles in a task of its own, exactly once, whatever becomes of the client and of its handler.
+    """
+
+    def __init__(
+        self,
+        admission: Admission,
+        funding: Funding,
+        choice_count: int,
+        key: IdempotencyKey | None,
+        observation: Observation,
+    ) -> None:
+        headers = {"x-request-id": admission.request_id} | funding.ticket.headers
+        self.reply = Reply(
+            admission.request_id,
+            admission.price.model,
+            admission.admitted_at,
+            choice_count,
+            headers,
+            self.cancel,
+        )
+        self._admission = admission
+        self._ticket = funding.ticket
+        self._key = key
+        self._observation = observation
+        self._pacer = Pacer(funding, self.reply, self._allow)
+        self._generations: list[Generation] = []
+        self._uncached_tokens: list[int] = []
+        self._transcript: list[Delta] = []  # only for a receipt
+        self._finish_reasons: list[str] = []
+        self._last_delta: Delta | None = None
+        self._endings: list[Work | ApiError] = []
+        self._ended = asyncio.Event()
+
+    def start(self, backend: Backend, jobs: list[Job], books: Bookkeeping) -> asyncio.Task[None]:
+        """Returns the task that settles."""
+        self._observation.begin("queue")
+        self._generations = [
+            backend.generate(job, _JobListener(self, index * job.sampling.n))
+            for index, job in enumerate(jobs)
+        ]
+        return asyncio.create_task(self._settle(books))
+
+    def cancel(self) -> None:
+        for generation in self._generations:
+            generation.abort()
+
+    def started(self, uncached_tokens: int | None) -> None:
+        self._observation.begin("prefill")
+        self.reply.start()
+        if uncached_tokens is not None:
+            self._uncached_tokens.append(uncached_tokens)
+            if len(self._uncached_tokens) == len(self._generations):
+                self._ticket.count_prompt(sum(self._uncached_tokens))
+
+    def produced(self, delta: Delta, tokens_so_far: int) -> None:
+        if tokens_so_far:
+            self._observation.begin("decode")
+        if self._key:
+            self._transcript.append(delta)
+        if delta.finish_reason:
+            self._finish_reasons.append(delta.finish_reason)
+        if len(self._finish_reasons) < self.reply.choice_count:
+            self.reply.put(delta)
+        else:
+            self._last_delta = delta
+        self._pacer.note(delta, tokens_so_far)
+
+    def ended(self, ending: Work | ApiError) -> None:
+        self._endings.append(ending)
+        if len(self._endings) == len(self._generations):
+            self._pacer.stop()
+            self._generations = []  # they refer back to this run
+            self._ended.set()
+        elif isinstance(ending, ApiError):
+            self.cancel()
+
+    def _allow(self, allowance: Allowance) -> None:
+        for generation in self._generations:
+            generation.allow(allowance)
+
+    async def _settle(self, books: Bookkeeping) -> None:
+        outcome: Settled | ApiError = database_unavailable()
+        try:
+            await self._ended.wait()
+            self._observation.begin("settle")
+            record = usage_record(self._admission, self._endings, books.clock())
+            try:
+                await self._record(record, books)
+                outcome = self._outcome(record)
+            except StoreError as error:
+                _log.error("request not billed", id=record.id, cost=str(record.cost), cause=str(error))
+                record = replace(record, status="failed", tokens=Tokens(), cost=Amount())
+            code = outcome.code if isinstance(outcome, ApiError) else None
+            self._observation.end(record, code, self._finish_reasons, self._pacer.longest)
+        finally:
+            self.reply.put(outcome)
+
+    async def _record(self, record: UsageRecord, books: Bookkeeping) -> None:
+        receipt = None
+        if self._key:
+            choices = whole_choices(self._transcript, self.reply.choice_count) if self._last_delta else None
+            receipt = self._key.receipt(record, choices, record.tokens.cache_read)
+        keeps_claim = False
+        try:
+            spending = await books.recorder.record(Posting(record, receipt))
+            keeps_claim = spending is None and receipt is not None  # until the spool is replayed
+            await self._ticket.settle(record, spending)
+        except StoreError:
+            self._ticket.release()
+            raise
+        finally:
+            if self._key and not keeps_claim:
+                await books.admitter.unclaim(record.id)
+
+    def _outcome(self, record: UsageRecord) -> Settled | ApiError:
+        for ending in self._endings:
+            if isinstance(ending, ApiError):
+                return ending
+        if self._last_delta is None:
+            return ApiError(499, "cancelled", "The request was cancelled.")
+        return Settled(self._last_delta, record, record.tokens.cache_read)
+
+
+class _JobListener:
+    """Numbers one prompt's choices on from those of the prompts before it."""
+
+    def __init__(self, run: Run, first_choice: int) -> None:
+        self.started, self.ended = run.started, run.ended
+        self._run = run
+        self._first_choice = first_choice
+
+    def produced(self, delta: Delta, tokens_so_far: int) -> None:
+        if self._first_choice:
+            delta = replace(delta, choice=self._first_choice + delta.choice)
+        self._run.produced(delta, tokens_so_far)

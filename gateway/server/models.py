@@ -1,0 +1,59 @@
+"""The served models: the supervisor prepares each once, and every worker then opens its own backend."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig
+from engine.messages import ModelInfo
+from engine.process.supervisor import EngineSupervisor
+from engine.text.tokenizer import Tokenizer
+from gateway.backends.embedded import EmbeddedBackend
+from gateway.backends.interface import Backend
+from gateway.backends.upstream.backend import UpstreamBackend
+from gateway.backends.upstream.config import UpstreamConfig
+
+ModelConfig = EngineConfig | UpstreamConfig
+
+
+@dataclass(frozen=True)
+class RunningEngine:
+    folder: Path
+    socket_path: Path
+    info: ModelInfo
+
+    def open(self) -> Backend:
+        return EmbeddedBackend(self.socket_path, Tokenizer(Checkpoint(self.folder)), self.info)
+
+
+@dataclass(frozen=True)
+class Upstream:
+    name: str
+    config: UpstreamConfig = field(repr=False)
+    tokenizer_folder: Path | None
+
+    def open(self) -> Backend:
+        tokenizer = Tokenizer(Checkpoint(self.tokenizer_folder)) if self.tokenizer_folder else None
+        return UpstreamBackend(self.name, self.config, tokenizer)
+
+
+ServedModel = RunningEngine | Upstream
+
+
+def prepare(stack: ExitStack, name: str, config: ModelConfig, socket_path: Path) -> ServedModel:
+    """An engine runs until `stack` closes."""
+    if isinstance(config, UpstreamConfig):
+        folder = Checkpoint.locate(config.tokenizer, weights=False).folder if config.tokenizer else None
+        upstream = Upstream(name, config, folder)
+        upstream.open()  # so that a broken tokenizer is reported here, and not by each worker
+        click.echo(f"Serving {name} from {config.url}")
+        return upstream
+    click.echo(f"Loading {config.model}")
+    folder = Checkpoint.locate(config.model).folder
+    info = stack.enter_context(EngineSupervisor(replace(config, model=str(folder)), socket_path))
+    click.echo(f"Serving {name} on {info.description}")
+    return RunningEngine(folder, socket_path, info)

@@ -1,0 +1,150 @@
+"""What one request leaves in the traces, the metrics and the log."""
+
+import time
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Literal
+
+import structlog
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from billing.accounts.schemas import Caller
+from billing.metering.schemas import UsageRecord
+from engine.sampling.params import SamplingParams
+from gateway.telemetry import metrics
+
+Operation = Literal["chat", "text_completion"]
+Phase = Literal["admission", "queue", "prefill", "decode", "settle"]
+
+TRACE_HEADERS = ("traceparent", "tracestate")
+
+_PROVIDER = "saltgate"
+_SAMPLING_ATTRIBUTES = {
+    "max_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "n": "choice.count",
+}
+
+_propagator = TraceContextTextMapPropagator()
+_log = structlog.get_logger()
+
+
+class Observation:
+    """Only times are noted while the request runs. Its phases become spans at the end."""
+
+    def __init__(
+        self, tracer: trace.Tracer, operation: Operation, model: str, trace_headers: Mapping[str, str]
+    ) -> None:
+        self._tracer = tracer
+        self._labels = (operation, _PROVIDER, model)
+        self._began: dict[Phase, int] = {"admission": time.time_ns()}
+        self._span = tracer.start_span(
+            f"{operation} {model}",
+            _propagator.extract(trace_headers),
+            trace.SpanKind.SERVER,
+            {
+                "gen_ai.operation.name": operation,
+                "gen_ai.provider.name": _PROVIDER,
+                "gen_ai.request.model": model,
+            },
+            start_time=self._began["admission"],
+        )
+
+    def describe(self, caller: Caller, sampling: SamplingParams) -> None:
+        if self._span.is_recording():
+            self._span.set_attributes(
+                {"saltgate.tenant.id": caller.tenant.id, "saltgate.key.id": caller.key.id}
+            )
+            for field, name in _SAMPLING_ATTRIBUTES.items():
+                if (value := getattr(sampling, field)) is not None:
+                    self._span.set_attribute(f"gen_ai.request.{name}", value)
+
+    def headers_to_pass_on(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        if self._span.get_span_context().is_valid:
+            _propagator.inject(headers, trace.set_span_in_context(self._span))
+        return headers
+
+    def begin(self, phase: Phase) -> None:
+        if phase not in self._began:
+            self._began[phase] = time.time_ns()
+
+    def end_unrecorded(self, error_code: str | None) -> None:
+        """For a request that was refused, or answered from its receipt."""
+        self._end_span(time.time_ns(), error_code)
+
+    def end(
+        self, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
+    ) -> None:
+        """`longest` is the number of tokens in the longest choice."""
+        now = time.time_ns()
+        self._measure(now, error_code, longest)
+        _count(record)
+        if self._span.is_recording():
+            self._span.set_attributes(
+                _attributes(record) | {"gen_ai.response.finish_reasons": finish_reasons}
+            )
+        self._end_span(now, error_code)
+        context = self._span.get_span_context()
+        _log.info(
+            "request",
+            id=record.id,
+            tenant=record.tenant_id,
+            key=record.key_id,
+            model=record.model,
+            status=record.status,
+            uncached=record.tokens.uncached,
+            cache_read=record.tokens.cache_read,
+            output=record.tokens.output,
+            cost=str(record.cost),
+            currency=record.currency,
+            **({"trace_id": trace.format_trace_id(context.trace_id)} if context.is_valid else {}),
+        )
+
+    def _measure(self, now: int, error_code: str | None, longest: int) -> None:
+        arrived, first_token = self._began["admission"], self._began.get("decode")
+        metrics.request_duration.labels(*self._labels, error_code or "").observe((now - arrived) / 1e9)
+        if first_token and not error_code:
+            metrics.time_to_first_token.labels(*self._labels).observe((first_token - arrived) / 1e9)
+            if longest > 1:
+                seconds = (self._began["settle"] - first_token) / 1e9
+                metrics.time_per_output_token.labels(*self._labels).observe(seconds / (longest - 1))
+
+    def _end_span(self, now: int, error_code: str | None) -> None:
+        if not self._span.is_recording():
+            return
+        parent = trace.set_span_in_context(self._span)
+        for phase, (start, end) in zip(self._began, pairwise((*self._began.values(), now)), strict=True):
+            self._tracer.start_span(phase, parent, start_time=start).end(end)
+        if error_code:
+            # The code alone: a message may quote the request.
+            self._span.set_attribute("error.type", error_code)
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end(now)
+
+
+def _count(record: UsageRecord) -> None:
+    metrics.requests.labels(record.model, record.status).inc()
+    metrics.tenant_requests.labels(record.tenant_id, record.model, record.status).inc()
+    for count in record.tokens.counts():
+        if count.tokens:
+            metrics.tokens.labels(record.model, count.token_class).inc(count.tokens)
+            metrics.tenant_tokens.labels(record.tenant_id, record.model, count.token_class).inc(count.tokens)
+
+
+def _attributes(record: UsageRecord) -> dict[str, str | int]:
+    return {
+        "gen_ai.response.id": record.id,
+        "gen_ai.response.model": record.model,
+        "gen_ai.usage.input_tokens": record.tokens.prompt,
+        "gen_ai.usage.cache_read.input_tokens": record.tokens.cache_read,
+        "gen_ai.usage.cache_write.input_tokens": sum(record.tokens.cache_write.values()),
+        "gen_ai.usage.output_tokens": record.tokens.output,
+        "saltgate.cost": str(record.cost),
+        "saltgate.currency": record.currency,
+    }

@@ -1,0 +1,34 @@
+import os
+from importlib.metadata import version
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_EXPORT_SECONDS = 3
+
+
+class Tracing:
+    """Exports over OTLP and HTTP. With no endpoint, nothing is recorded or sent."""
+
+    def __init__(self, endpoint: str | None) -> None:
+        self.tracer: trace.Tracer = trace.NoOpTracer()
+        self._provider: TracerProvider | None = None
+        if endpoint or any(map(os.environ.get, _ENDPOINT_VARIABLES)):
+            # Imported here because it is slow to load.
+            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+            url = endpoint and endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+            resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME", "saltgate")})
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(
+                BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_SECONDS))
+            )
+            self.tracer = self._provider.get_tracer("saltgate", version("saltgate"))
+
+    def close(self) -> None:
+        """Send what is left. This blocks."""
+        if self._provider:
+            self._provider.shutdown()

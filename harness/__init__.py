@@ -1,0 +1,1 @@
+"""What tests and benchmarks both stand on: throw-away servers and tiny models."""
