@@ -17,7 +17,7 @@ class Amount:
     __slots__ = ("decimal",)
 
     def __init__(self, value: Decimal | str | int = 0) -> None:
-        self.decimal = _EXACT.normalize(Decimal(value)) or Decimal(0)  # no negative zero
+        self.decimal = Decimal(value)
 
     @classmethod
     def parse(cls, value: object) -> Self:
@@ -60,7 +60,7 @@ class Amount:
         return hash(self.decimal)
 
     def __str__(self) -> str:
-        return f"{self.decimal:f}"
+        return f"{_EXACT.normalize(self.decimal):f}" if self.decimal else "0"  # no negative zero
 
     def __repr__(self) -> str:
         return f"Amount('{self}')"

@@ -11,7 +11,8 @@ workers = Table("workers", metadata, Column("id", Text, primary_key=True))
 
 
 async def enrol(tx: Transaction, worker_id: str) -> None:
-    await tx.connection.execute(tx.insert(workers).values(id=worker_id).on_conflict_do_nothing())
+    await strike_off(tx, [worker_id])
+    await tx.connection.execute(workers.insert().values(id=worker_id))
 
 
 async def strike_off(tx: Transaction, worker_ids: Collection[str]) -> None:

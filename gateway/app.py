@@ -1,11 +1,12 @@
 from litestar import Litestar, Router
+from litestar.middleware import DefineMiddleware
 
 from billing.amounts import Amount, decode_amount
 from gateway.admin import routes as admin
 from gateway.dialects.openai import routes as openai
 from gateway.http import health
-from gateway.http.access import AccessGuard, refuse_nul_in_url
-from gateway.http.bodies import MAX_BODY_BYTES, JsonRequest
+from gateway.http.access import AccessGuard
+from gateway.http.bodies import JsonRequest
 from gateway.http.capacity import Capacity
 from gateway.http.dependencies import dependencies
 from gateway.http.errors import error_response
@@ -20,12 +21,11 @@ def create_app(services: Services) -> Litestar:
     )
     return Litestar(
         route_handlers=[health.router, get_metrics, dialects, admin.operator_router, admin.account_router],
-        guards=[AccessGuard(services.catalog, services.database.clock), refuse_nul_in_url],
+        middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
         dependencies=dependencies(services),
         lifespan=[services.running()],
         exception_handlers={Exception: error_response},
         request_class=JsonRequest,
-        request_max_body_size=MAX_BODY_BYTES,
         type_encoders={Amount: str},
         type_decoders=[(lambda annotation: annotation is Amount, decode_amount)],
         openapi_config=openapi_config(),

@@ -24,6 +24,7 @@ from gateway.config import GatewayConfig
 from gateway.inference.run import Bookkeeping
 from gateway.inference.service import Inference
 from gateway.telemetry import metrics
+from gateway.telemetry.observation import Observer
 from gateway.telemetry.tracing import Tracing
 
 _STATEMENT_SECONDS = 30
@@ -58,14 +59,15 @@ class Services:
         self._link = Link(store, self._spool.worker_id, clock)
         self._membership = Membership(self._link, self.database, self.catalog, folder)
         admitter = Admitter(self._link, self.catalog)
-        self._recorder = UsageRecorder(self.database, self._spool, admitter.release_replayed)
+        self._recorder = UsageRecorder(self.database, self._spool, admitter.release_posted)
         self._tracing = Tracing(config.otlp_endpoint)
+        self._observer = Observer(self._tracing.tracer)
         self.inference = Inference(
             backends,
             self.catalog,
             self.database,
             Bookkeeping(admitter, self._recorder, clock),
-            self._tracing.tracer,
+            self._observer,
             config.database_grace_seconds,
         )
         self._connections: list[asyncio.Task[None]] = []
@@ -115,6 +117,7 @@ class Services:
     async def _close(self) -> None:
         await _stop(self._connections)
         await self.inference.cancel_and_settle()
+        self._observer.flush()
         await _stop(self._jobs)
         await self._recorder.close()
         has_left = False

@@ -1,6 +1,7 @@
 import hashlib
 import hmac
 import secrets
+from functools import lru_cache
 
 TENANT_KEY_PREFIX = "sk-sg-"
 ADMIN_KEY_PREFIX = "sk-sg-admin-"
@@ -15,6 +16,7 @@ def hash_secret(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
+@lru_cache(maxsize=4096)
 def cache_salt(server_secret: bytes, tenant_id: str, subdivision: str = "") -> bytes:
     """The salt of a tenant's cache. The caller's `subdivision` can only select a part of that space."""
     tenant_salt = hmac.digest(server_secret, tenant_id.encode(), "sha256")

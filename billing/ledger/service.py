@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from datetime import datetime
 
 import structlog
 
@@ -59,18 +60,30 @@ async def charge(tx: Transaction, standings: Mapping[str, Standing], costs: Mapp
 def _enter(
     tx: Transaction, standing: Standing, kind: EntryKind, amount: Amount, reference: str | None = None
 ) -> LedgerEntry:
-    debit, credit = _DEBIT_AND_CREDIT[kind]
-    standing.balance = standing.balance + amount if credit == "tenant" else standing.balance - amount
+    entry = new_entry(tx.now, standing.id, kind, amount, standing.currency, reference)
+    standing.balance = standing.balance + amount if entry.credit == "tenant" else standing.balance - amount
     if kind == "usage":
         standing.spent += amount
+    return entry
+
+
+def new_entry(
+    now: datetime,
+    tenant_id: str,
+    kind: EntryKind,
+    amount: Amount,
+    currency: str,
+    reference: str | None = None,
+) -> LedgerEntry:
+    debit, credit = _DEBIT_AND_CREDIT[kind]
     return LedgerEntry(
-        id=new_id("led", tx.now),
-        tenant_id=standing.id,
+        id=new_id("led", now),
+        tenant_id=tenant_id,
         kind=kind,
         debit=debit,
         credit=credit,
         amount=amount,
-        currency=standing.currency,
+        currency=currency,
         reference=reference,
-        created_at=tx.now,
+        created_at=now,
     )

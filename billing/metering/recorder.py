@@ -9,7 +9,7 @@ from billing.amounts import Amount
 from billing.errors import StoreError
 from billing.metering.replay import REPLAY_BATCH, replay
 from billing.metering.schemas import Posting
-from billing.metering.service import post_usage
+from billing.metering.service import commit_usage
 from billing.metering.spending import Spending
 from billing.metering.spool import Spool
 from billing.outage import Outage
@@ -20,13 +20,13 @@ _COMMIT_SECONDS = 2.0  # after which the spool takes over
 _PATIENCE_SECONDS = 15.0
 _RETRY_SECONDS = 0.25
 
-ReplayListener = Callable[[Sequence[Posting], Spending], None]
+PostedListener = Callable[[Sequence[Posting], Spending], None]
 
 
 @dataclass
 class _Pending:
     posting: Posting
-    durable: asyncio.Future[Spending | None]
+    durable: asyncio.Future[bool]
     since: float = field(default_factory=time.monotonic)
 
 
@@ -34,21 +34,22 @@ class UsageRecorder:
     """Makes postings durable: in the database, or in the spool until the database is back.
 
     Those that arrive during one write share the next, and its one sync to disk. Posting is idempotent, so a
-    write whose outcome is unknown is simply spooled as well.
+    write whose outcome is unknown is simply spooled as well. `on_posted` hears of each posting that has
+    reached the database, by either way.
     """
 
     def __init__(
         self,
         database: Database,
         spool: Spool,
-        on_replayed: ReplayListener,
+        on_posted: PostedListener,
         patience_seconds: float = _PATIENCE_SECONDS,
     ) -> None:
         self.database_outage = Outage("writing to the database")
         self.spool_outage = Outage("writing to the spool")
         self._database = database
         self._spool = spool
-        self._on_replayed = on_replayed
+        self._on_posted = on_posted
         self._patience_seconds = patience_seconds
         self._pending: list[_Pending] = []  # oldest first
         self._spooled: list[Posting] = []
@@ -60,8 +61,8 @@ class UsageRecorder:
     def spooled_count(self) -> int:
         return len(self._spooled)
 
-    async def record(self, posting: Posting) -> Spending | None:
-        """Return once the posting is durable: with the new totals, or `None` if it went to the spool.
+    async def record(self, posting: Posting) -> bool:
+        """Return once the posting is durable: true if it is in the database, and false if in the spool.
 
         If neither takes it in time, raise `StoreError`. The request has then failed through our fault, and
         it is recorded as that, free of charge, when one of them works again.
@@ -96,15 +97,17 @@ class UsageRecorder:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             del self._pending[: len(batch)]
+            if spending is not None:
+                self._on_posted(postings, spending)
             for pending in batch:
                 if not pending.durable.done():
-                    pending.durable.set_result(spending)
+                    pending.durable.set_result(spending is not None)
 
     async def _try_database(self, postings: list[Posting]) -> Spending | None:
         if (self.database_outage and not self.spool_outage) or (self._commit and not self._commit.done()):
             return None  # replaying finds out when it is back, and makes no request wait for that
         # A slow commit is left to run: cancelling it would wait on the same silent connection.
-        commit = self._commit = asyncio.create_task(self._post(postings))
+        commit = self._commit = asyncio.create_task(commit_usage(self._database, postings))
         await asyncio.wait([commit], timeout=_COMMIT_SECONDS)
         if not commit.done():
             commit.add_done_callback(lambda _: commit.cancelled() or commit.exception())
@@ -116,10 +119,6 @@ class UsageRecorder:
             self.spool_outage.end()
             return commit.result()
         return None
-
-    async def _post(self, postings: list[Posting]) -> Spending:
-        async with self._database.write() as tx:
-            return await post_usage(tx, postings)
 
     async def _try_spool(self, postings: list[Posting]) -> bool:
         async with self._spooling:
@@ -136,7 +135,7 @@ class UsageRecorder:
         while postings := self._spooled[:REPLAY_BATCH]:
             spending = await replay(self._database, self._spool, postings)
             self.database_outage.end()
-            self._on_replayed(postings, spending)
+            self._on_posted(postings, spending)
             async with self._spooling:
                 if len(self._spooled) == len(postings):
                     await asyncio.to_thread(self._spool.clear)

@@ -1,33 +1,36 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import BigInteger, RowMapping, func, select
+from sqlalchemy import BigInteger, Executable, RowMapping, func, select
 
 from billing.accounts.repository import of_tenant
 from billing.ids import ids_from
 from billing.metering.rollups import RollupKey
 from billing.metering.schemas import Dimension, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
-from billing.store.transaction import Page, PageRequest, Transaction, matching, values_of
+from billing.store.transaction import Insert, Page, PageRequest, Transaction, matching, values_of
 
 _IDS_IN_A_QUERY = 1000
 
 
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
     """Returns the ids of the records that were not there already."""
-    statement = tx.insert(usage_records).on_conflict_do_nothing().returning(usage_records.c.id)
     rows = [values_of(record) | {"billing_epoch": epoch} for record, epoch in records_and_epochs]
-    return set(await tx.connection.scalars(statement, rows))
+    return set(await tx.connection.scalars(tx.upsert(usage_records, _skip), rows))
 
 
 async def add_to_rollups(tx: Transaction, quantities: Mapping[RollupKey, int]) -> None:
-    insert = tx.insert(usage_rollups)
-    statement = insert.on_conflict_do_update(
-        index_elements=RollupKey._fields,
-        set_={"quantity": usage_rollups.c.quantity + insert.excluded.quantity},
-    )
     rows = [key._asdict() | {"quantity": quantity} for key, quantity in quantities.items()]
-    await tx.connection.execute(statement, rows)
+    await tx.connection.execute(tx.upsert(usage_rollups, _add_up), rows)
+
+
+def _skip(insert: Insert) -> Executable:
+    return insert.on_conflict_do_nothing().returning(usage_records.c.id)
+
+
+def _add_up(insert: Insert) -> Executable:
+    quantity = usage_rollups.c.quantity + insert.excluded.quantity
+    return insert.on_conflict_do_update(index_elements=RollupKey._fields, set_={"quantity": quantity})
 
 
 async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None = None) -> UsageRecord:

@@ -1,14 +1,21 @@
-from collections import defaultdict
 from collections.abc import Sequence
 
 from billing.accounts.repository import lock_tenants
 from billing.amounts import Amount
 from billing.ledger.service import charge
 from billing.metering import repository
+from billing.metering.one_statement import post_in_one_statement
 from billing.metering.receipts import add_receipts
 from billing.metering.rollups import roll_up
 from billing.metering.schemas import Posting
-from billing.metering.spending import Spending, add_monthly_spending, all_time_spending, monthly_totals_of
+from billing.metering.spending import (
+    Spending,
+    add_monthly_spending,
+    all_time_spending,
+    costs_of,
+    monthly_totals_of,
+)
+from billing.store.database import Database
 from billing.store.transaction import Transaction
 
 
@@ -25,14 +32,15 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting]) -> Spending:
         await repository.add_to_rollups(tx, roll_up(one for one in stamped if one[0].id in added))
     if receipts := [one.receipt for one in postings if one.receipt and one.record.id in added]:
         await add_receipts(tx, receipts)
-
-    by_tenant: dict[str, Amount] = defaultdict(Amount)
-    by_month: Spending = defaultdict(Amount)
-    for record in records:
-        cost = record.cost if record.id in added else Amount()
-        for total in monthly_totals_of(record):
-            by_month[total] += cost
-        if cost:
-            by_tenant[record.tenant_id] += cost
+    by_tenant, by_month = costs_of(record for record in records if record.id in added)
     await charge(tx, standings, by_tenant)
-    return await add_monthly_spending(tx, by_month) | all_time_spending(standings.values())
+    counted_in = {total: Amount() for record in records for total in monthly_totals_of(record)}
+    return await add_monthly_spending(tx, counted_in | by_month) | all_time_spending(standings.values())
+
+
+async def commit_usage(database: Database, postings: Sequence[Posting]) -> Spending:
+    """`post_usage` in a transaction of its own, by the quickest way."""
+    if database.is_postgresql and (spending := await post_in_one_statement(database, postings)):
+        return spending
+    async with database.write() as tx:
+        return await post_usage(tx, postings)

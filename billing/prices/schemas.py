@@ -5,7 +5,7 @@ from msgspec import Meta, Struct
 
 from billing.amounts import Amount
 from billing.fields import Instant, Label
-from billing.tokens import Count, Tokens
+from billing.tokens import Tokens
 
 DEFAULT_IMPLICIT_TTL = "30m"
 
@@ -20,24 +20,20 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
 
     def cost(self, tokens: Tokens) -> Amount:
         """The one pricing function: records, reports and the ledger all go through it."""
-        return sum((self._rate(count).per_million(count.tokens) for count in tokens.counts()), Amount())
+        cost = (
+            self.input.per_million(tokens.uncached)
+            + self.cache_read.per_million(tokens.cache_read)
+            + self.output.per_million(tokens.output)
+        )
+        for ttl, written in tokens.cache_write.items():
+            cost += self.cache_write[ttl].per_million(written)
+        return cost
 
     def most_for(self, prompt_tokens: int, output_tokens: int) -> Amount:
         """The cost if the whole prompt falls in the dearest class that it can."""
         return max(self.input, self.cache_read).per_million(prompt_tokens) + self.output.per_million(
             output_tokens
         )
-
-    def _rate(self, count: Count) -> Amount:
-        match count.token_class:
-            case "uncached":
-                return self.input
-            case "cache_read":
-                return self.cache_read
-            case "cache_write":
-                return self.cache_write[count.ttl]
-            case "output":
-                return self.output
 
 
 class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
 from billing.store.columns import add_amounts
+from billing.store.direct import DirectConnection
 from billing.store.transaction import SYSTEM_ACTOR, Transaction
 
 _DRIVERS = {
@@ -16,7 +17,14 @@ _DRIVERS = {
     "postgresql": "postgresql+asyncpg",
     "postgres": "postgresql+asyncpg",
 }
-_OUTAGES = (exc.DBAPIError, exc.TimeoutError, asyncpg.PostgresError, asyncpg.InterfaceError, OSError)
+_OUTAGES = (
+    exc.DBAPIError,
+    exc.TimeoutError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    OSError,
+)
 _CONNECT_SECONDS = 10
 # A host that dies in a transaction would keep its tenants' rows locked until TCP gives up, hours later.
 _END_ABANDONED_TRANSACTIONS = "SET idle_in_transaction_session_timeout = '20s'"
@@ -33,11 +41,16 @@ class Database:
     ) -> None:
         self.clock = clock
         self._url = _parse_url(url)
+        self._direct: DirectConnection | None = None
         if self._url.get_backend_name() == "sqlite":
             self._reader = self._snapshot = _open_sqlite(self._url)
             self._writer = self._reader.execution_options(writes=True)
         else:
-            self._reader = self._writer = _open_postgresql(self._url, statement_seconds)
+            # asyncpg reads the URL itself, so that libpq's options, such as sslmode, keep their meaning.
+            dsn = self._url.set(drivername="postgresql").render_as_string(hide_password=False)
+            arguments = {"dsn": dsn, "timeout": _CONNECT_SECONDS, "command_timeout": statement_seconds}
+            self._direct = DirectConnection(arguments)
+            self._reader = self._writer = _open_postgresql(arguments)
             self._snapshot = self._reader.execution_options(isolation_level="REPEATABLE READ")
 
     def __str__(self) -> str:
@@ -54,7 +67,23 @@ class Database:
         """`actor` is who the audit log names."""
         return self._transaction(self._writer, actor)
 
+    @property
+    def is_postgresql(self) -> bool:
+        return self._direct is not None
+
+    async def commit_statement(self, statement: str, *parameters: object) -> list[Any]:
+        """Run and commit a PostgreSQL statement in one round trip. A broken constraint gives no rows."""
+        assert self._direct
+        try:
+            return await self._direct.fetch(statement, *parameters)
+        except asyncpg.IntegrityConstraintViolationError:
+            return []
+        except _OUTAGES as error:
+            raise self._unusable(error) from error
+
     async def close(self) -> None:
+        if self._direct:
+            self._direct.close()
         await self._reader.dispose()
 
     @asynccontextmanager
@@ -67,10 +96,11 @@ class Database:
         except exc.IntegrityError:
             raise  # a fault in our code, which trying again will not mend
         except _OUTAGES as error:
-            cause = getattr(error, "orig", error)
-            raise StoreError(
-                f"cannot use the database at {self}: {str(cause) or type(cause).__name__}"
-            ) from error
+            raise self._unusable(error) from error
+
+    def _unusable(self, error: Exception) -> StoreError:
+        cause = getattr(error, "orig", error)
+        return StoreError(f"cannot use the database at {self}: {str(cause) or type(cause).__name__}")
 
 
 def _parse_url(text: str) -> URL:
@@ -86,15 +116,12 @@ def _parse_url(text: str) -> URL:
     return url
 
 
-def _open_postgresql(url: URL, statement_seconds: float | None) -> AsyncEngine:
-    # asyncpg reads the URL itself, so that libpq's options, such as sslmode, mean what they do elsewhere.
-    dsn = url.set(drivername="postgresql").render_as_string(hide_password=False)
-    arguments = {"dsn": dsn, "timeout": _CONNECT_SECONDS, "command_timeout": statement_seconds}
-    engine = create_async_engine(f"{url.drivername}://", connect_args=arguments, hide_parameters=True)
+def _open_postgresql(arguments: dict[str, Any]) -> AsyncEngine:
+    engine = create_async_engine("postgresql+asyncpg://", connect_args=arguments, hide_parameters=True)
 
     @event.listens_for(engine.sync_engine, "connect")
     def configure(connection: Any, _record: object) -> None:
-        if statement_seconds:
+        if arguments["command_timeout"]:
             connection.run_async(lambda driver: driver.execute(_END_ABANDONED_TRANSACTIONS))
 
     @event.listens_for(engine.sync_engine, "checkout")

@@ -1,9 +1,11 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Table, select
+from sqlalchemy import ColumnElement, Executable, Table, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -15,6 +17,8 @@ SYSTEM_ACTOR = "saltgate"
 
 T = TypeVar("T")
 Row = TypeVar("Row", bound=Struct)
+Insert = postgresql.Insert | sqlite.Insert
+OnConflict = Callable[[Insert], Executable]
 
 
 class Page(Struct, Generic[T], frozen=True):
@@ -45,9 +49,9 @@ class Transaction:
     now: datetime
     actor: str
 
-    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
-        """An INSERT that can say what to do on a conflict."""
-        return sqlite.insert(table) if self.connection.dialect.name == "sqlite" else postgresql.insert(table)
+    def upsert(self, table: Table, on_conflict: OnConflict) -> Executable:
+        """An INSERT that says what to do on a conflict. Building one is slow, so each is built once."""
+        return _upsert(self.connection.dialect.name, table, on_conflict)
 
     async def add(self, table: Table, row: Struct, **more: object) -> None:
         await self.connection.execute(table.insert().values(**values_of(row), **more))
@@ -78,6 +82,11 @@ class Transaction:
         older = [table.c.id < request.cursor] if request.cursor else []
         rows: list[Any] = await self.all(table, struct, *where, *older, limit=request.limit + 1)
         return Page(rows[: request.limit], rows[request.limit - 1].id if len(rows) > request.limit else None)
+
+
+@cache
+def _upsert(dialect: str, table: Table, on_conflict: OnConflict) -> Executable:
+    return on_conflict(sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table))
 
 
 def values_of(row: Struct) -> dict[str, Any]:

@@ -1,17 +1,22 @@
+from typing import Any
+
 from litestar import Router
+from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
 from gateway.admin import account, audit, keys, prices, tenants, usage
 from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from gateway.errors import invalid
-from gateway.http.access import TENANT, Connection
+from gateway.http.access import TENANT
 from gateway.http.bodies import ExactJsonRequest
 
 _TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_id"]}
 
 
-async def _refuse_unknown_query(connection: Connection, handler: BaseRouteHandler) -> None:
+async def _refuse_unknown_query(
+    connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
+) -> None:
     """A mistyped filter must not quietly give everyone's figures."""
     known = []
     for name, parameter in handler.parsed_fn_signature.parameters.items():

@@ -1,37 +1,56 @@
 """From a caller's limits to the store's counters. Each is named `<what>:<id of the tenant or key>`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime
+from typing import Self
 
 from billing.accounts.limits import Limits
 from billing.accounts.schemas import Caller
 from billing.amounts import Amount
 from billing.metering.schemas import UsageRecord
-from billing.metering.spending import ALL_TIME, Spending, Total, month_of
+from billing.metering.spending import ALL_TIME, Spending, Total
 from gateway.admission.link import milliseconds
 from gateway.admission.operations import Cap, Count, Hold, Quota, Raise, to_digits
 
 CREDIT = "credit"
 
 
-def hold_for(request_id: str, caller: Caller, admitted_at: datetime, amount: Amount, tokens: int) -> Hold:
-    return Hold(
-        id=request_id,
-        admitted_ms=milliseconds(admitted_at),
-        amount=to_digits(amount),
-        caps=caps_of(caller, admitted_at),
-        slots=_quotas(caller, "concurrent_requests"),
-        request_rates=_quotas(caller, "requests_per_minute"),
-        tokens=tokens,
-        token_rates=_quotas(caller, "tokens_per_minute"),
-    )
+@dataclass(frozen=True)
+class Counters:
+    """Those that one key's requests count in, in one month."""
 
+    caller: Caller
+    month: str
+    caps: list[Cap]
+    slots: list[Quota]
+    request_rates: list[Quota]
+    token_rates: list[Quota]
 
-def caps_of(caller: Caller, admitted_at: datetime) -> list[Cap]:
-    limits = {Total(ALL_TIME, caller.tenant.id): caller.tenant.spending_cap}
-    for owner_id, own in _owners(caller):
-        limits[Total(month_of(admitted_at), owner_id)] = own.monthly_budget
-    return [Cap(_cap_name(total), to_digits(limit)) for total, limit in limits.items() if limit is not None]
+    @classmethod
+    def of(cls, caller: Caller, month: str) -> Self:
+        limits = {Total(ALL_TIME, caller.tenant.id): caller.tenant.spending_cap}
+        limits |= {Total(month, owner_id): own.monthly_budget for owner_id, own in _owners(caller)}
+        caps = [
+            Cap(_cap_name(total), to_digits(limit)) for total, limit in limits.items() if limit is not None
+        ]
+        kinds = ("concurrent_requests", "requests_per_minute", "tokens_per_minute")
+        return cls(caller, month, caps, *(_quotas(caller, kind) for kind in kinds))
+
+    def are_for(self, caller: Caller, month: str) -> bool:
+        return self.caller.key is caller.key and self.caller.tenant is caller.tenant and self.month == month
+
+    def hold(self, request_id: str, admitted_at: datetime, amount: Amount, tokens: int) -> Hold:
+        return Hold(
+            id=request_id,
+            admitted_ms=milliseconds(admitted_at),
+            amount=to_digits(amount),
+            caps=self.caps,
+            slots=self.slots,
+            request_rates=self.request_rates,
+            tokens=tokens,
+            token_rates=self.token_rates,
+        )
 
 
 def raise_to(spending: Spending) -> Raise:

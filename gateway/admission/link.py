@@ -6,6 +6,7 @@ from billing.outage import Outage
 from gateway.admission import operations as op
 from gateway.admission.operations import AdmissionStore, AdmissionStoreError, Hold, Outcome, Verdict
 
+_LINGER_SECONDS = 0.005
 _CLOSED = Verdict("closed")
 _LOST = Outcome(lost=True)
 
@@ -33,6 +34,7 @@ class Link:
         self._queued: list[op.Operation] = []
         self._asked: list[tuple[op.Admit | op.Grow, asyncio.Future[Verdict]]] = []
         self._next_exchange: asyncio.Task[bool] | None = None
+        self._lingering: asyncio.TimerHandle | None = None
         self._exchanging = asyncio.Lock()
 
     @property
@@ -43,14 +45,15 @@ class Link:
         return milliseconds(self._clock())
 
     def send(self, operation: op.Operation) -> None:
-        """While the link is lost, this waits to go with the join."""
+        """This lingers a moment, to go with the next question. While the link is lost, it awaits the join."""
         match operation:
             case op.Amend(hold) if hold.id in self.holds:
                 self.holds[hold.id] = hold
             case op.Release(hold_id):
                 self.holds.pop(hold_id, None)
         self._queued.append(operation)
-        self._schedule()
+        if self._lingering is None:
+            self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule)
 
     async def ask(self, operation: op.Admit | op.Grow) -> Verdict:
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
@@ -82,7 +85,9 @@ class Link:
 
     async def _exchange(self) -> bool:
         async with self._exchanging:
-            self._next_exchange = None
+            if self._lingering:
+                self._lingering.cancel()
+            self._next_exchange = self._lingering = None
             asked, self._asked = [one for one in self._asked if not one[1].cancelled()], []
             if not self.latest.lost:
                 # Questions last, so that they find whatever has been released.

@@ -1,16 +1,19 @@
+import asyncio
+import hashlib
 from importlib.resources import files
+from typing import Any
 
+import hiredis
 import msgspec
-from redis import RedisError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.asyncio import ConnectionPool
+from redis.exceptions import NoScriptError, RedisError
 
 from gateway.admission.operations import SILENCE_MS, WINDOW_MS, AdmissionStoreError, Batch, Outcome
 
 STATE_VERSION = 1
 
-_SCRIPT = (files("gateway.admission") / "admission.lua").read_text()
+_SCRIPT = (files("gateway.admission") / "admission.lua").read_bytes()
+_SCRIPT_ID = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _ANSWER_SECONDS = 3
 
 _encoder = msgspec.msgpack.Encoder()
@@ -18,23 +21,21 @@ _decoder = msgspec.msgpack.Decoder(Outcome)
 
 
 class RedisStore:
-    """The admission store that workers share, on any number of hosts."""
+    """The admission store that workers share, on any number of hosts.
+
+    A worker has one batch under way at a time and never sends one twice. So this uses a bare connection,
+    without the client's pool and retries, which took a fifth of a request's time.
+    """
 
     is_shared = True
 
     def __init__(self, url: str, installation_id: str) -> None:
         try:
-            # A batch is never sent twice: after any error its worker joins again.
-            self._redis = Redis.from_url(
-                url,
-                socket_timeout=_ANSWER_SECONDS,
-                socket_connect_timeout=_ANSWER_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-            )
-        except ValueError:
+            pool = ConnectionPool.from_url(url, socket_timeout=None, protocol=2)
+            self._connection = pool.connection_class(**pool.connection_kwargs)
+        except (ValueError, TypeError):
             raise AdmissionStoreError("the Redis URL must look like redis://:password@host:6379/0") from None
-        self._script = self._redis.register_script(_SCRIPT)
-        self._keys = [f"saltgate:{installation_id}:admission:v{STATE_VERSION}"]
+        self._key = f"saltgate:{installation_id}:admission:v{STATE_VERSION}"
 
     @classmethod
     async def check(cls, url: str, installation_id: str) -> None:
@@ -46,11 +47,20 @@ class RedisStore:
             await store.close()
 
     async def apply(self, batch: Batch) -> Outcome:
+        arguments = (1, self._key, _encoder.encode(batch), WINDOW_MS, SILENCE_MS)
         try:
-            answer = await self._script(self._keys, [_encoder.encode(batch), WINDOW_MS, SILENCE_MS])
-        except (RedisError, OSError, TypeError) as error:  # the last for an unknown option in the URL
-            raise AdmissionStoreError(f"cannot use Redis: {error}") from error
-        return _decoder.decode(answer)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                try:
+                    return await self._call("EVALSHA", _SCRIPT_ID, *arguments)
+                except NoScriptError:
+                    return await self._call("EVAL", _SCRIPT, *arguments)
+        except (RedisError, OSError) as error:
+            await self.close()
+            raise AdmissionStoreError(f"cannot use Redis: {str(error) or 'it does not answer'}") from error
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._connection.disconnect(nowait=True)
+
+    async def _call(self, *command: Any) -> Outcome:
+        await self._connection.send_packed_command(hiredis.pack_command(command), check_health=False)
+        return _decoder.decode(await self._connection.read_response(disable_decoding=True))

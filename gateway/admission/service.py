@@ -9,15 +9,19 @@ from billing.accounts.schemas import Caller
 from billing.amounts import Amount
 from billing.catalog import Catalog
 from billing.metering.schemas import Posting, UsageRecord
-from billing.metering.spending import Spending
-from gateway.admission import counters, refusals
+from billing.metering.spending import Spending, month_of
 from gateway.admission import operations as op
+from gateway.admission import refusals
+from gateway.admission.counters import Counters, raise_to
 from gateway.admission.link import Link
 from gateway.admission.operations import Hold, Verdict, to_digits
 
 # Rebuilding the store takes a moment, which a new request sits out. A running one has more to lose.
 _PAUSES_TO_ADMIT = (0.05, 0.1, 0.2)
 _PAUSES_TO_GROW = (0.25,) * 40
+# If there was room for this many like it a moment ago, a reply need not wait until its hold is released.
+_AMPLE_REQUESTS = 100
+_VERDICT_GOOD_MS = 250
 
 
 @dataclass(frozen=True)
@@ -32,20 +36,18 @@ class Demand:
 class Ticket:
     """What one admitted request holds. It ends with `settle` or `release`."""
 
-    def __init__(
-        self, link: Link, catalog: Catalog, caller: Caller, at: datetime, hold: Hold, verdict: Verdict
-    ) -> None:
+    def __init__(self, link: Link, catalog: Catalog, own: Counters, hold: Hold, verdict: Verdict) -> None:
         self.headers = refusals.rate_headers(hold, verdict)
         self._link = link
         self._catalog = catalog
-        self._caller = caller
-        self._admitted_at = at
+        self._counters = own
         self._hold = hold
+        self._verdict = verdict
         self._counted_tokens = 0
 
     async def grow(self, amount: Amount) -> None:
         """Hold `amount` instead, under the limits as they are now, or raise `ApiError`."""
-        caps = counters.caps_of(self._catalog.latest(self._caller), self._admitted_at)
+        caps = Counters.of(self._catalog.latest(self._counters.caller), self._counters.month).caps
         if not caps:
             return
         grown = replace(self._hold, amount=to_digits(amount), caps=caps)
@@ -61,19 +63,35 @@ class Ticket:
             self._hold = replace(self._hold, tokens=0)
             self._link.send(op.Amend(self._hold))
 
-    async def settle(self, record: UsageRecord, spending: Spending | None) -> None:
-        """Without `spending`, the record is in the spool, and its cost stays held until it is replayed."""
+    async def settle(self, record: UsageRecord, *, is_posted: bool) -> None:
+        """Posting a record releases its hold. While it is in the spool, its cost stays held."""
         self._count_up_to(record.tokens.rate_limited)
-        if spending is None:
+        if not is_posted:
             self._link.send(op.Amend(replace(self._hold, amount=to_digits(record.cost), slots=[], tokens=0)))
-        else:
-            self._link.send(counters.raise_to(spending))
-            self.release()
-        if self._hold.caps or self._hold.slots or self._hold.token_rates:
+        if self._may_be_near_a_limit():
             await self._link.flush()  # the client's next request may go to another worker
 
     def release(self) -> None:
         self._link.send(op.Release(self._hold.id))
+
+    def _may_be_near_a_limit(self) -> bool:
+        hold, verdict = self._hold, self._verdict
+        if self._link.now_ms() - hold.admitted_ms > _VERDICT_GOOD_MS or len(hold.caps) != len(
+            verdict.committed
+        ):
+            return True
+        rooms = (
+            *(
+                (int(cap.limit) - int(used), int(hold.amount))
+                for cap, used in zip(hold.caps, verdict.committed, strict=True)
+            ),
+            *((slot.limit - used, 1) for slot, used in zip(hold.slots, verdict.running, strict=True)),
+            *(
+                (rate.limit - one.used, self._counted_tokens)
+                for rate, one in zip(hold.token_rates, verdict.tokens, strict=True)
+            ),
+        )
+        return any(room < size * _AMPLE_REQUESTS for room, size in rooms)
 
     def _count_up_to(self, tokens: int) -> None:
         if tokens > self._counted_tokens:
@@ -86,14 +104,18 @@ class Admitter:
     def __init__(self, link: Link, catalog: Catalog) -> None:
         self._link = link
         self._catalog = catalog
+        self._counters: dict[str, Counters] = {}  # by key
 
     async def admit(self, request_id: str, caller: Caller, at: datetime, demand: Demand) -> Ticket:
         """All limits in one step. A refusal raises `ApiError`, and has used up none of them."""
-        hold = counters.hold_for(request_id, caller, at, demand.amount, demand.tokens)
+        own, month = self._counters.get(caller.key.id), month_of(at)
+        if own is None or not own.are_for(caller, month):
+            own = self._counters[caller.key.id] = Counters.of(caller, month)
+        hold = own.hold(request_id, at, demand.amount, demand.tokens)
         verdict = await _ask(self._link, op.Admit(hold, demand.tokens_needed), _PAUSES_TO_ADMIT)
         if verdict.decision != "granted":
             raise refusals.refusal(hold, verdict, demand.tokens_needed)
-        return Ticket(self._link, self._catalog, caller, at, hold, verdict)
+        return Ticket(self._link, self._catalog, own, hold, verdict)
 
     async def claim(self, request_id: str, name: str) -> bool:
         """Take `name` for one request, unless another has it. It is a slot with a limit of one."""
@@ -106,8 +128,8 @@ class Admitter:
         self._link.send(op.Release(_claim_id(request_id)))
         await self._link.flush()
 
-    def release_replayed(self, postings: Sequence[Posting], spending: Spending) -> None:
-        self._link.send(counters.raise_to(spending))
+    def release_posted(self, postings: Sequence[Posting], spending: Spending) -> None:
+        self._link.send(raise_to(spending))
         for posting in postings:
             self._link.send(op.Release(posting.record.id))
             if posting.receipt:

@@ -4,15 +4,14 @@ from enum import Enum, auto
 from typing import Any
 
 from litestar import Request
-from litestar.connection import ASGIConnection
-from litestar.handlers import BaseRouteHandler
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from billing.accounts.schemas import Caller
 from billing.catalog import Catalog
 from billing.clock import Clock
 from gateway.errors import ApiError, database_unavailable, invalid
+from gateway.http.headers import header
 
-Connection = ASGIConnection[Any, Any, Any, Any]
 TenantRequest = Request[Any, Caller, Any]
 
 
@@ -30,19 +29,24 @@ TENANT = {"access": Access.TENANT}
 class AccessGuard:
     """Runs before the body is read. On a tenant's route, it puts the `Caller` in `request.auth`."""
 
-    def __init__(self, catalog: Catalog, clock: Clock) -> None:
+    def __init__(self, app: ASGIApp, catalog: Catalog, clock: Clock) -> None:
+        self._app = app
         self._catalog = catalog
         self._clock = clock
 
-    async def __call__(self, connection: Connection, handler: BaseRouteHandler) -> None:
-        match handler.opt.get("access", Access.OPERATOR):
-            case Access.TENANT:
-                connection.scope["auth"] = self._caller(connection)
-            case Access.OPERATOR:
-                require_operator(connection, self._catalog)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        access = scope["route_handler"].opt.get("access", Access.OPERATOR)
+        if access is Access.TENANT:
+            scope["auth"] = self._caller(scope)
+        elif access is not Access.PUBLIC:
+            require_operator(scope, self._catalog)
+        # URLs hold ids and filters, and PostgreSQL cannot compare text that has a NUL.
+        if "\0" in scope["path"] or b"%00" in scope["query_string"]:
+            raise invalid(None, "The URL has a NUL character in it.")
+        await self._app(scope, receive, send)
 
-    def _caller(self, connection: Connection) -> Caller:
-        caller = self._catalog.caller(_bearer_token(connection, self._catalog))
+    def _caller(self, scope: Scope) -> Caller:
+        caller = self._catalog.caller(_bearer_token(scope, self._catalog))
         if caller is None:
             raise _unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
         if (expires_at := caller.key.expires_at) and expires_at <= self._clock():
@@ -52,19 +56,13 @@ class AccessGuard:
         return caller
 
 
-def require_operator(connection: Connection, catalog: Catalog) -> None:
-    if not catalog.is_admin(_bearer_token(connection, catalog)):
+def require_operator(scope: Scope, catalog: Catalog) -> None:
+    if not catalog.is_admin(_bearer_token(scope, catalog)):
         raise _unauthorized("This route needs the admin key.")
 
 
-async def refuse_nul_in_url(connection: Connection, _handler: BaseRouteHandler) -> None:
-    # URLs hold ids and filters, and PostgreSQL cannot compare text that has a NUL.
-    if "\0" in connection.scope["path"] or b"%00" in connection.scope["query_string"]:
-        raise invalid(None, "The URL has a NUL character in it.")
-
-
-def _bearer_token(connection: Connection, catalog: Catalog) -> str:
-    match connection.headers.get("authorization", "").split(maxsplit=1):
+def _bearer_token(scope: Scope, catalog: Catalog) -> str:
+    match (header(scope, b"authorization") or "").split(maxsplit=1):
         case [scheme, token] if scheme.lower() == "bearer":
             if not catalog.is_loaded:
                 raise database_unavailable()  # a 401 would make the client give up on a good key

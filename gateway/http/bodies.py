@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import msgspec
 from litestar import Request
-from litestar.exceptions import InternalServerException
 
 from gateway.errors import ApiError
+from gateway.http.headers import header
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 64
@@ -24,18 +24,33 @@ _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
 class JsonRequest(Request[Any, Any, Any]):
     decoder: ClassVar[msgspec.json.Decoder[Any]] = msgspec.json.Decoder()
+    _received = b""
 
     async def body(self) -> bytes:
         """No body is the same as an empty object, so the error names the field that is missing."""
-        try:
-            return await super().body() or b"{}"
-        except InternalServerException:
-            raise _bad_body("was cut short") from None  # the client left, which is no fault of ours
+        self._received = self._received or await self._receive_body() or b"{}"
+        return self._received
+
+    async def _receive_body(self) -> bytes:
+        # Litestar's own way parses all the headers first, which is slow.
+        declared = int(header(self.scope, b"content-length") or 0)
+        parts, size, has_more = [], 0, True
+        while has_more and max(size, declared) <= MAX_BODY_BYTES:
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise _bad_body("was cut short")  # the client left, which is no fault of ours
+            parts.append(message["body"])
+            size, has_more = size + len(message["body"]), message.get("more_body", False)
+        if has_more or size > MAX_BODY_BYTES:
+            raise ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+        return b"".join(parts)
 
     async def json(self) -> dict[str, Any]:
-        if (encoding := self.headers.get("content-encoding", "identity")) != "identity":
+        if (encoding := header(self.scope, b"content-encoding") or "identity") != "identity":
             raise ApiError(415, "unsupported_encoding", f"Send the body uncompressed, not as {encoding!r}.")
-        arguments = await self.body(), self.content_type[1].get("charset", "").lower(), self.decoder
+        has_options = ";" in (header(self.scope, b"content-type") or "")
+        charset = self.content_type[1].get("charset", "").lower() if has_options else ""
+        arguments = await self.body(), charset, self.decoder
         if len(arguments[0]) <= _PARSED_INLINE_BYTES:
             return _parse(*arguments)
         return await asyncio.to_thread(_parse, *arguments)

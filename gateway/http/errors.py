@@ -11,7 +11,6 @@ from msgspec import Struct
 from billing.errors import BillingError, ConflictError, InvalidInputError, NotFoundError, StoreError
 from engine.errors import ContextLengthError, InvalidRequestError
 from gateway.errors import ApiError, database_unavailable, invalid
-from gateway.http.bodies import MAX_BODY_BYTES
 from gateway.telemetry import metrics
 
 _REFUSALS: dict[type[Exception], tuple[int, str]] = {
@@ -70,8 +69,6 @@ def _as_api_error(request: Request[Any, Any, Any], exception: Exception) -> ApiE
                 if key in (None, "data")
                 else invalid(key, f"'{key}': {message}.")
             )
-        case HTTPException(status_code=413):
-            return ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
         case HTTPException(status_code=status) if status < 500:
             where = f"{request.scope['method']} {request.scope['path']}"
             return ApiError(status, HTTPStatus(status).name.lower(), f"{exception.detail}: {where}")

@@ -1,5 +1,6 @@
 from gateway.errors import invalid
 from gateway.http.access import TenantRequest
+from gateway.http.headers import header
 from gateway.inference.request import Origin
 from gateway.telemetry.observation import TRACE_HEADERS
 
@@ -7,9 +8,9 @@ MAX_IDEMPOTENCY_KEY_LENGTH = 255
 
 
 def origin_of(request: TenantRequest) -> Origin:
-    headers = request.headers
-    key = headers.get("idempotency-key")
+    key = header(request.scope, b"idempotency-key")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_LENGTH:
         message = f"The header 'Idempotency-Key' must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters."
         raise invalid("Idempotency-Key", message)
-    return Origin(request.auth, key, {name: headers[name] for name in TRACE_HEADERS if name in headers})
+    trace_headers = {name: value for name in TRACE_HEADERS if (value := header(request.scope, name.encode()))}
+    return Origin(request.auth, key, trace_headers)

@@ -8,6 +8,8 @@ from litestar.types import Receive, Scope, Send
 
 from gateway.inference.reply import Reply
 
+_WATCH_AFTER_SECONDS = 0.1
+
 
 class ReplyResponse(ASGIResponse):
     """Nothing is sent before `body` has its first bytes, so an error until then gets its own status."""
@@ -15,6 +17,7 @@ class ReplyResponse(ASGIResponse):
     def __init__(self, reply: Reply, body: Awaitable[bytes] | AsyncIterator[bytes], media_type: str) -> None:
         self._reply = reply
         self._body = body
+        self._watcher: asyncio.Task[None] | None = None
         self._headers = [
             (b"content-type", media_type.encode()),
             *((name.encode(), value.encode()) for name, value in reply.headers.items()),
@@ -23,24 +26,30 @@ class ReplyResponse(ASGIResponse):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+        # Watching costs as much as a quick reply does, so it begins a little later.
+        watching = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._watch, receive)
         try:
             if isinstance(self._body, Awaitable):
                 await self._begin(send, await self._body, more=False)
                 return
             await self._begin(send, await anext(self._body), more=True)
             async for part in self._body:
-                if watcher.done():
+                if self._watcher and self._watcher.done():
                     return
                 await send({"type": "http.response.body", "body": part, "more_body": True})
             await send({"type": "http.response.body", "body": b"", "more_body": False})
         finally:
-            watcher.cancel()
+            watching.cancel()
+            if self._watcher:
+                self._watcher.cancel()
             self._reply.cancel()
 
     async def _begin(self, send: Send, body: bytes, *, more: bool) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self._headers})
         await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    def _watch(self, receive: Receive) -> None:
+        self._watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

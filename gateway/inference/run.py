@@ -139,9 +139,9 @@ class Run:
             receipt = self._key.receipt(record, choices, record.tokens.cache_read)
         keeps_claim = False
         try:
-            spending = await books.recorder.record(Posting(record, receipt))
-            keeps_claim = spending is None and receipt is not None  # until the spool is replayed
-            await self._ticket.settle(record, spending)
+            is_posted = await books.recorder.record(Posting(record, receipt))
+            keeps_claim = receipt is not None and not is_posted  # until the spool is replayed
+            await self._ticket.settle(record, is_posted=is_posted)
         except StoreError:
             self._ticket.release()
             raise

@@ -1,8 +1,6 @@
 import asyncio
 from collections.abc import Mapping
 
-from opentelemetry.trace import Tracer
-
 from billing.accounts.schemas import Caller
 from billing.catalog import Catalog
 from billing.ids import new_id
@@ -16,7 +14,7 @@ from gateway.inference.reply import Reply
 from gateway.inference.request import InferenceRequest, Origin
 from gateway.inference.run import Bookkeeping, Run
 from gateway.inference.settlement import Admission
-from gateway.telemetry.observation import Observation, Operation
+from gateway.telemetry.observation import Observation, Observer, Operation
 
 
 class Inference:
@@ -26,14 +24,14 @@ class Inference:
         catalog: Catalog,
         database: Database,
         books: Bookkeeping,
-        tracer: Tracer,
+        observer: Observer,
         grace_seconds: float,
     ) -> None:
         self._backends = backends
         self._catalog = catalog
         self._database = database
         self._books = books
-        self._tracer = tracer
+        self._observer = observer
         self._grace_seconds = grace_seconds
         self._running: dict[asyncio.Task[None], Run] = {}
 
@@ -68,7 +66,7 @@ class Inference:
         if request.model not in self._backends:
             raise self.unknown_model(origin.caller, request.model)
         operation: Operation = "chat" if isinstance(request.prompts[0], Conversation) else "text_completion"
-        observation = Observation(self._tracer, operation, request.model, origin.trace_headers)
+        observation = Observation(self._observer, operation, request.model, origin.trace_headers)
         observation.describe(origin.caller, request.sampling)
         try:
             self._check_allowed(origin.caller, request.model)

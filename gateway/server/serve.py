@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import click
-from granian.constants import Interfaces
+from granian.constants import Interfaces, RuntimeModes
 from granian.log import LogLevels
 from litestar import Litestar
 
@@ -85,6 +85,7 @@ def _run_http(address: Address, config: GatewayConfig, load: partial[Litestar]) 
         interface=Interfaces.ASGI,
         workers=config.workers,
         websockets=False,
+        runtime_mode=RuntimeModes.st,
         backlog=_BACKLOG,
         backpressure=config.max_requests + _BACKLOG,  # connections; some are idle, and some get a quick 503
         log_level=LogLevels.error,

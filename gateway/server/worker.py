@@ -24,6 +24,7 @@ def load_app(config: GatewayConfig, installation_id: str, models: dict[str, Serv
     app = create_app(services)
     app.on_startup.append(WorkerDrain(services).take_over_signals)
     gc.freeze()  # or each full collection would walk all that was imported
+    gc.set_threshold(20_000)  # requests leave few cycles, and at the default of 700 the search takes a tenth
     return app
 
 

@@ -1,13 +1,16 @@
 """What one request leaves in the traces, the metrics and the log."""
 
+import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import structlog
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from prometheus_client import Counter, Histogram
 
 from billing.accounts.schemas import Caller
 from billing.metering.schemas import UsageRecord
@@ -18,8 +21,10 @@ Operation = Literal["chat", "text_completion"]
 Phase = Literal["admission", "queue", "prefill", "decode", "settle"]
 
 TRACE_HEADERS = ("traceparent", "tracestate")
+REPORT_SECONDS = 0.05
 
 _PROVIDER = "saltgate"
+_GEN_AI = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
 _SAMPLING_ATTRIBUTES = {
     "max_tokens": "max_tokens",
     "temperature": "temperature",
@@ -34,26 +39,44 @@ _propagator = TraceContextTextMapPropagator()
 _log = structlog.get_logger()
 
 
+class Observer:
+    """Reports finished requests in batches, so that no reply waits for its metrics, spans and log line."""
+
+    def __init__(self, tracer: trace.Tracer | None) -> None:
+        self.tracer = tracer
+        self._reports: list[Callable[[], None]] = []
+
+    def defer(self, report: Callable[[], None]) -> None:
+        if not self._reports:
+            asyncio.get_running_loop().call_later(REPORT_SECONDS, self.flush)
+        self._reports.append(report)
+
+    def flush(self) -> None:
+        reports, self._reports = self._reports, []
+        for report in reports:
+            report()
+
+
 class Observation:
     """Only times are noted while the request runs. Its phases become spans at the end."""
 
     def __init__(
-        self, tracer: trace.Tracer, operation: Operation, model: str, trace_headers: Mapping[str, str]
+        self, observer: Observer, operation: Operation, model: str, trace_headers: Mapping[str, str]
     ) -> None:
-        self._tracer = tracer
+        self._observer = observer
         self._labels = (operation, _PROVIDER, model)
         self._began: dict[Phase, int] = {"admission": time.time_ns()}
-        self._span = tracer.start_span(
-            f"{operation} {model}",
-            _propagator.extract(trace_headers),
-            trace.SpanKind.SERVER,
-            {
-                "gen_ai.operation.name": operation,
-                "gen_ai.provider.name": _PROVIDER,
-                "gen_ai.request.model": model,
-            },
-            start_time=self._began["admission"],
-        )
+        parent = _propagator.extract(trace_headers) if trace_headers else None
+        self._span = trace.get_current_span(parent) if parent else trace.INVALID_SPAN
+        if observer.tracer:
+            attributes = dict(zip(_GEN_AI, self._labels, strict=True))
+            self._span = observer.tracer.start_span(
+                f"{operation} {model}",
+                parent,
+                trace.SpanKind.SERVER,
+                attributes,
+                start_time=self._began["admission"],
+            )
 
     def describe(self, caller: Caller, sampling: SamplingParams) -> None:
         if self._span.is_recording():
@@ -82,7 +105,13 @@ class Observation:
         self, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
     ) -> None:
         """`longest` is the number of tokens in the longest choice."""
-        now = time.time_ns()
+        self._observer.defer(
+            partial(self._report, time.time_ns(), record, error_code, finish_reasons, longest)
+        )
+
+    def _report(
+        self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
+    ) -> None:
         self._measure(now, error_code, longest)
         _count(record)
         if self._span.is_recording():
@@ -108,19 +137,19 @@ class Observation:
 
     def _measure(self, now: int, error_code: str | None, longest: int) -> None:
         arrived, first_token = self._began["admission"], self._began.get("decode")
-        metrics.request_duration.labels(*self._labels, error_code or "").observe((now - arrived) / 1e9)
+        _series(metrics.request_duration, *self._labels, error_code or "").observe((now - arrived) / 1e9)
         if first_token and not error_code:
-            metrics.time_to_first_token.labels(*self._labels).observe((first_token - arrived) / 1e9)
+            _series(metrics.time_to_first_token, *self._labels).observe((first_token - arrived) / 1e9)
             if longest > 1:
                 seconds = (self._began["settle"] - first_token) / 1e9
-                metrics.time_per_output_token.labels(*self._labels).observe(seconds / (longest - 1))
+                _series(metrics.time_per_output_token, *self._labels).observe(seconds / (longest - 1))
 
     def _end_span(self, now: int, error_code: str | None) -> None:
-        if not self._span.is_recording():
+        if not (self._observer.tracer and self._span.is_recording()):
             return
         parent = trace.set_span_in_context(self._span)
         for phase, (start, end) in zip(self._began, pairwise((*self._began.values(), now)), strict=True):
-            self._tracer.start_span(phase, parent, start_time=start).end(end)
+            self._observer.tracer.start_span(phase, parent, start_time=start).end(end)
         if error_code:
             # The code alone: a message may quote the request.
             self._span.set_attribute("error.type", error_code)
@@ -128,13 +157,20 @@ class Observation:
         self._span.end(now)
 
 
+@cache
+def _series(metric: Counter | Histogram, *labels: str) -> Any:
+    return metric.labels(*labels)
+
+
 def _count(record: UsageRecord) -> None:
-    metrics.requests.labels(record.model, record.status).inc()
-    metrics.tenant_requests.labels(record.tenant_id, record.model, record.status).inc()
+    _series(metrics.requests, record.model, record.status).inc()
+    _series(metrics.tenant_requests, record.tenant_id, record.model, record.status).inc()
     for count in record.tokens.counts():
         if count.tokens:
-            metrics.tokens.labels(record.model, count.token_class).inc(count.tokens)
-            metrics.tenant_tokens.labels(record.tenant_id, record.model, count.token_class).inc(count.tokens)
+            _series(metrics.tokens, record.model, count.token_class).inc(count.tokens)
+            _series(metrics.tenant_tokens, record.tenant_id, record.model, count.token_class).inc(
+                count.tokens
+            )
 
 
 def _attributes(record: UsageRecord) -> dict[str, str | int]:

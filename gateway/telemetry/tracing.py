@@ -14,7 +14,7 @@ class Tracing:
     """Exports over OTLP and HTTP. With no endpoint, nothing is recorded or sent."""
 
     def __init__(self, endpoint: str | None) -> None:
-        self.tracer: trace.Tracer = trace.NoOpTracer()
+        self.tracer: trace.Tracer | None = None
         self._provider: TracerProvider | None = None
         if endpoint or any(map(os.environ.get, _ENDPOINT_VARIABLES)):
             # Imported here because it is slow to load.

@@ -123,7 +123,7 @@ def test_what_clients_saw_is_what_records_rollups_and_balance_say(server, tenant
 
 def test_the_log_shows_tokens_and_cost_but_no_prompt_or_key(server, tenant):
     reply = tenant.complete(prompt="a private matter", **TEN_TOKENS).json()
-    [line] = [line for line in server.logged("request") if line["id"] == reply["id"]]
+    [line] = wait_for(lambda: [line for line in server.logged("request") if line["id"] == reply["id"]])
     assert (line["uncached"], line["cache_read"], line["output"], line["cost"]) == (16, 0, 10, "0.000066")
     assert "private matter" not in server.output
     assert tenant.secret not in server.output

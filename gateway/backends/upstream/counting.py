@@ -27,14 +27,13 @@ class Tally:
         self._rendered = rendered
         self._running: Usage | None = None
 
-    def add(self, choice: int, running: Usage | None, *, has_content: bool) -> int:
+    def add(self, choice: int, running: Usage | None, *, has_content: bool) -> None:
         """Without running figures, an event that has content is one token."""
         if running and running.completion_tokens is not None:
             self._running = running
             self.produced[choice] = running.completion_tokens
         else:
             self.produced[choice] += has_content
-        return self.produced[choice]
 
     def work(self, *, aborted: bool) -> Work:
         if usage := self.final:

@@ -1,6 +1,7 @@
 """What we send an upstream, and the parts of its answers that we read."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -8,7 +9,11 @@ from msgspec import Meta, Struct
 from engine.messages import Candidate, TokenLogprobs
 from engine.sampling.params import LARGEST_COUNT
 from gateway.backends.interface import Conversation, Job
+from gateway.backends.upstream.client import ExchangeError
 
+T = TypeVar("T")
+
+_DATA = re.compile(rb"^data: *(\{.*)", re.MULTILINE)
 _Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 _UNKNOWN_TOKEN_ID = -1
 
@@ -97,6 +102,10 @@ class Models(Struct):
     data: list[Model]
 
 
+_chunk = msgspec.json.Decoder(Chunk)
+_chunks = msgspec.json.Decoder(list[Chunk])
+
+
 def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
     """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
     body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # those that are not defaults
@@ -116,6 +125,22 @@ def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
     if sampling.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
     return "/chat/completions", msgspec.json.encode(body | {"messages": prompt.messages})
+
+
+def read_events(lines: bytes) -> list[Chunk]:
+    """Whole lines of a stream, decoded in one go."""
+    return _decode(_chunks, b"[%s]" % b",".join(_DATA.findall(lines)))
+
+
+def read_whole(body: bytes) -> Chunk:
+    return _decode(_chunk, body)
+
+
+def _decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise ExchangeError("its answer is not in OpenAI's format") from None
 
 
 def error_message(body: bytes) -> str | None:

@@ -80,6 +80,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unsupported(body: Mapping[str, Any]) -> None:
-    for name, neutral in _NEUTRAL_VALUES.items():
-        if body.get(name) is not None and body[name] not in neutral:
+    for name in sorted(_NEUTRAL_VALUES.keys() & body.keys()):
+        if body[name] is not None and body[name] not in _NEUTRAL_VALUES[name]:
             raise unsupported(name)
