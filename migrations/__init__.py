@@ -14,13 +14,13 @@ from billing.store.database import Database
 _LOCK_ID = int.from_bytes(b"saltgate")
 
 
-async def upgrade(database: Database) -> None:
-    """Bring the database to this release's format, in one transaction."""
+async def upgrade(database: Database, revision: str = "head") -> None:
+    """Bring the database to this release's format, or an older one, in one transaction."""
     async with database.write() as tx:
-        await tx.connection.run_sync(_upgrade)
+        await tx.connection.run_sync(_upgrade, revision)
 
 
-def _upgrade(connection: Connection) -> None:
+def _upgrade(connection: Connection, revision: str) -> None:
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(_LOCK_ID)))  # SQLite's write lock does the same
     config = Config(attributes={"connection": connection})
@@ -31,4 +31,4 @@ def _upgrade(connection: Connection) -> None:
         raise StoreError(
             f"the database has format {current}, which this release does not know; upgrade Saltgate"
         )
-    command.upgrade(config, "head")
+    command.upgrade(config, revision)

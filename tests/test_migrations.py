@@ -5,10 +5,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
-import billing.ledger.tables
-import billing.metering.tables  # noqa: F401  (they add their tables to the metadata)
+import billing.audit.tables
+import billing.roster  # noqa: F401  (they add their tables to the metadata)
 import migrations
+from billing.accounts.credentials import hash_secret
+from billing.accounts.limits import Limits
+from billing.catalog import Catalog
 from billing.errors import StoreError
+from billing.reconcile import Reconciliation, reconcile
 from billing.store.columns import metadata
 from billing.store.database import Database
 from billing.store.installation import salt_secret
@@ -49,3 +53,32 @@ async def test_a_database_from_a_later_release_is_left_alone(database):
         await tx.connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(StoreError, match=r"format 9999.*upgrade Saltgate"):
         await migrations.upgrade(database)
+
+
+AT, START = "'2027-01-31 23:59:59.000000'", "'2027-01-31 23:45:00.000000'"
+RATES, TOKENS = """'{"input": "1", "output": "5", "cache_read": "1"}'""", """'{"output": 1}'"""
+LINE = f"'t', {START}, 0, 'k', 'm', 'default', 'p'"
+FORMAT_1_ROWS = [
+    f"tenants VALUES ('t', 'Acme', 'USD', 'postpaid', '-0.000005', 0, {AT})",
+    f"api_keys VALUES ('k', 't', 'n', 'h', :hash, {AT}, 0, NULL)",
+    f"prices VALUES ('p', 'm', 'USD', {RATES}, 0, false, {AT}, {AT}, 0, NULL, NULL, NULL)",
+    f"usage_records VALUES ('r', 't', 'k', 'm', '/', 'completed', 'default', {TOKENS}, 'p', '0.000005', "
+    f"'USD', 0, {AT}, {AT})",
+    f"usage_rollups VALUES ({LINE}, 'request', '', 1), ({LINE}, 'output', '', 1)",
+    f"ledger_entries VALUES ('l', 't', 'usage', 'tenant', 'revenue', '0.000005', 'USD', {AT}, NULL)",
+]
+
+
+async def test_a_database_of_format_1_opens_whole(database):
+    await migrations.upgrade(database, "0001")
+    async with database.write() as tx:
+        if database.is_postgresql:
+            await tx.connection.execute(text("SET LOCAL timezone = 'UTC'"))
+        for rows in FORMAT_1_ROWS:
+            await tx.connection.execute(text(f"INSERT INTO {rows}"), {"hash": hash_secret("old")})
+    await migrations.upgrade(database)
+    async with database.snapshot() as tx:
+        assert await reconcile(tx) == Reconciliation(tenants=1, records=1)
+    await (catalog := Catalog(database)).refresh()
+    caller = catalog.caller("old")
+    assert (caller.tenant.limits, caller.key.limits, caller.tenant.spending_cap) == (Limits(), Limits(), None)

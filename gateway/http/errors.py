@@ -1,5 +1,6 @@
 """Every exception as an error in OpenAI's shape, which the operator API uses too."""
 
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -44,7 +45,8 @@ def error_body(error: ApiError) -> ErrorBody:
 
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
     error = _as_api_error(request, exception)
-    metrics.errors.labels(error.status, error.code).inc()
+    with suppress(OSError):  # no room for a new series
+        metrics.errors.labels(error.status, error.code).inc()
     return Response(
         error_body(error),
         status_code=error.status,

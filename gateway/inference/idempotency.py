@@ -36,7 +36,8 @@ class IdempotencyKey:
     @classmethod
     def of(cls, tenant_id: str, key: str, request: InferenceRequest) -> Self:
         """The fingerprint is of what the request means, so its layout and whether it streams may differ."""
-        fingerprint = hashlib.sha256(msgspec.json.encode(request, order="sorted")).digest()
+        meaning = msgspec.json.encode(msgspec.to_builtins(request, str_keys=True), order="sorted")
+        fingerprint = hashlib.sha256(meaning).digest()
         return cls(tenant_id, hashlib.sha256(key.encode()).digest(), fingerprint)
 
     @property

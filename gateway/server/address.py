@@ -28,13 +28,14 @@ class Address:
         host = self._reachable_ip
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
-    def is_ready(self) -> bool:
+    def readiness(self) -> int | None:
+        """The status of `/health/ready`, if there is an answer."""
         connection = http.client.HTTPConnection(self._reachable_ip, self.port, timeout=5)
         try:
             connection.request("GET", "/health/ready")
-            return connection.getresponse().status == 200
+            return connection.getresponse().status
         except (OSError, http.client.HTTPException):
-            return False
+            return None
         finally:
             connection.close()
 

@@ -9,6 +9,8 @@ import click
 from gateway.server.address import Address
 from gateway.server.first_start import Created
 
+_REFUSALS_BEFORE_A_NOTE = 40
+
 
 def announce_created(created: Created) -> None:
     for price in created.starter_prices:
@@ -26,7 +28,11 @@ def announce_created(created: Created) -> None:
 
 
 def announce_when_ready(address: Address, model: str, demo_key: str | None) -> None:
-    while not address.is_ready():
+    refusals = 0
+    while (status := address.readiness()) != 200:
+        refusals += status is not None
+        if status and refusals == _REFUSALS_BEFORE_A_NOTE:
+            click.echo(f"\nSaltgate is listening at {address.url}, but is not ready. Its log says why.")
         time.sleep(0.05)
     body = json.dumps(
         {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 50}

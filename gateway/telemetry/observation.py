@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -112,8 +113,9 @@ class Observation:
     def _report(
         self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
     ) -> None:
-        self._measure(now, error_code, longest)
-        _count(record)
+        with suppress(OSError):  # no room for a new series
+            self._measure(now, error_code, longest)
+            _count(record)
         if self._span.is_recording():
             self._span.set_attributes(
                 _attributes(record) | {"gen_ai.response.finish_reasons": finish_reasons}

@@ -2,8 +2,6 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-import pytest
-
 from billing.amounts import Amount
 from billing.ledger.repository import list_entries
 from billing.metering.repository import get_record, list_records
@@ -11,18 +9,6 @@ from billing.store.transaction import PageRequest
 from billing.tokens import Tokens
 
 FEBRUARY = datetime(2027, 2, 1, tzinfo=UTC)
-
-
-@pytest.fixture
-async def use(books):
-    """Makes records for one tenant at the usual rates."""
-    caller, price = await books.caller(), await books.price()
-
-    def record(at=None, **counts):
-        return books.record(caller, price, at, **counts)
-
-    record.caller = caller
-    return record
 
 
 async def test_a_record_its_rollups_and_the_ledger_agree(books, use):

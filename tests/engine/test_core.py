@@ -1,7 +1,7 @@
 import pytest
 
 from engine import InvalidRequestError, SamplingParams
-from engine.messages import Delta, Finished, Generate
+from engine.messages import Allowance, Delta, Finished, Generate
 from harness.checkpoints import END, TURN, VOCAB_SIZE
 from tests.support.engines import ScriptedEngine
 
@@ -94,3 +94,36 @@ def test_a_bad_prompt_is_refused_and_leaves_nothing_behind(tokenizer, prompt):
     with pytest.raises(InvalidRequestError):
         engine.add(Generate("r", prompt, SamplingParams(), b""))
     assert (engine.request_count, engine.step()) == (0, [])
+
+
+def test_a_reply_waits_at_its_allowance_without_blocks_and_ends_on_a_final_one(tokenizer):
+    engine = saying(tokenizer, b"abcdefghijkl")
+    engine.add(Generate("r", [1] * 9, SamplingParams(n=2, stop=["hX"]), b"", Allowance(4, final=False)))
+    events = []
+    for allowance in (Allowance(8, final=False), Allowance(8, final=True), None):
+        while engine.has_work:
+            events += engine.step()
+        assert engine.pool.free_blocks == engine.pool.block_count
+        if allowance:
+            engine.allow("r", allowance)
+    for choice in range(2):
+        whole = Delta.joined(
+            [event for event in events if isinstance(event, Delta) and event.choice == choice]
+        )
+        assert (whole.text, whole.finish_reason) == ("abcdefgh", "length")
+    assert events[-1] == Finished("r", 0, 9, 16, aborted=False)
+
+
+def test_a_waiting_reply_can_be_aborted(tokenizer):
+    engine = saying(tokenizer, b"abcdefgh")
+    engine.add(Generate("r", [1], SamplingParams(), b"", Allowance(4, final=False)))
+    while engine.has_work:
+        engine.step()
+    assert engine.abort("r") == [Finished("r", 0, 1, 3, aborted=True)]
+
+
+def test_a_probe_says_what_would_be_reused_under_that_salt_alone(tokenizer):
+    engine = saying(tokenizer, b"x")
+    engine.add(Generate("r", [1] * 12, SamplingParams(max_tokens=1), b"mine"))
+    engine.run_to_end()
+    assert [engine.cached_tokens([1] * 12, salt) for salt in (b"mine", b"other")] == [8, 0]

@@ -1,13 +1,15 @@
 import pytest
 
 from tests.support.server import serve_tiny
+from tests.support.upstream import running_upstream
 
 
 @pytest.fixture(scope="session")
-def server(new_database_url, tiny_model, tmp_path_factory):
-    with serve_tiny(
-        tmp_path_factory.mktemp("server"), tiny_model, "--database-url", new_database_url()
-    ) as server:
+def server(new_database_url, tiny_model, tmp_path_factory, request):
+    """On SQLite with limits in memory, and on PostgreSQL with Redis."""
+    url = new_database_url()
+    redis = ["--redis-url", request.getfixturevalue("redis_url")] if url.startswith("postgresql") else []
+    with serve_tiny(tmp_path_factory.mktemp("server"), tiny_model, "--database-url", url, *redis) as server:
         yield server
         assert "Traceback" not in server.output
 
@@ -15,3 +17,15 @@ def server(new_database_url, tiny_model, tmp_path_factory):
 @pytest.fixture
 def tenant(server):
     return server.new_tenant()
+
+
+@pytest.fixture(scope="session")
+def _upstream():
+    with running_upstream() as upstream:
+        yield upstream
+
+
+@pytest.fixture
+def upstream(_upstream):
+    _upstream.reset()
+    return _upstream

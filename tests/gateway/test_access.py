@@ -1,16 +1,18 @@
 import re
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 from litestar import get
 from litestar.testing import TestClient
 
+from billing.audit.schemas import Action
 from gateway.app import create_app
 from gateway.config import GatewayConfig
 from gateway.services import Services
 from gateway.store import migrate
-from tests.support.server import bearer
+from tests.support.server import MODEL, RATES, bearer
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
 
@@ -21,20 +23,90 @@ def app(tmp_path):
     return create_app(Services(GatewayConfig(database_url=url, data_dir=tmp_path), "test", {}))
 
 
-def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(app, server, tenant):
-    closed = [
-        (method, re.sub(r"\{.*?\}", tenant.id, route.path))
-        for route in app.routes
-        for method in route.methods
-        if not route.path.startswith(PUBLIC)
+@pytest.fixture
+def routes(app):
+    """Every method and path that is not public, from the app's own table."""
+    found = [(method, route.path) for route in app.routes for method in route.methods]
+    return [
+        (method, path)
+        for method, path in found
+        if path not in PUBLIC and not path.startswith("/openapi.json/")
     ]
-    assert len(closed) > 20
-    for method, path in closed:
+
+
+def things_of(server, tenant):
+    """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
+    future = {"model": "future", "tenant_id": tenant.id, "effective_from": "2999-01-01T00:00:00Z"}
+    return {
+        "tenant_id": tenant.id,
+        "key_id": tenant.key_id,
+        "request_id": tenant.chat().json()["id"],
+        "price_id": server.create("/prices", per_million=RATES, **future)["id"],
+    }
+
+
+def filled(path, things):
+    return re.sub(r"\{(\w+):\w+\}", lambda parameter: things[parameter[1]], path)
+
+
+def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant):
+    assert len(routes) > 60
+    things = things_of(server, tenant) | {"model": MODEL}
+    for method, path in ((method, filled(path, things)) for method, path in routes):
         wrong_kind = server.admin_key if path.startswith("/v1") else tenant.secret
         for headers in ({}, bearer("sk-sg-guess"), bearer(wrong_kind), {"authorization": "Bearer"}):
             assert server.http.request(method, path, headers=headers).status_code == 401, (method, path)
         for host in ("x/health/live?", "[", "a b"):
             assert server.http.request(method, path, headers={"host": host}).status_code in (400, 401)
+
+
+def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server):
+    # Only the other has a price for the model, so even that is its own.
+    me, other = server.new_tenant(currency="CHF", rates=None), server.new_tenant(currency="CHF", name="Other")
+    others = things_of(server, other)
+    in_paths = 0
+    for method, pattern in routes:
+        path = filled(pattern, others | {"model": MODEL})
+        for params in ({}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}):
+            response = server.http.request(method, path, headers=bearer(me.secret), params=params)
+            unasked = [word for word in (*others.values(), "Other") if word not in path]
+            assert [word for word in unasked if word in response.text] == [], (method, path)
+            if not path.startswith("/v1"):
+                assert response.status_code == 401, (method, path)
+            elif (
+                method != "OPTIONS"
+                and "cursor" not in params
+                and (path != pattern or (params and "/account" in path))
+            ):
+                assert response.status_code == 404, (method, path, params)
+                if path != pattern and not params:
+                    assert server.http.request(method, path, headers=bearer(other.secret)).status_code == 200
+                    in_paths += 1
+    assert in_paths >= 3
+
+
+def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, server, tenant):
+    things = things_of(server, tenant)
+    bodies = {
+        "/admin/v1/tenants": {"name": "New"},
+        "/admin/v1/prices": {"model": "m", "per_million": RATES},
+        f"/admin/v1/tenants/{tenant.id}/credits": {"amount": "1.50", "reference": "wire"},
+    }
+    changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
+    changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1]))
+    before = server.admin("GET", "/audit").json()["data"][0]["id"]
+    for method, path in ((method, filled(path, things)) for method, path in changes):
+        server.http.request(
+            method, path, headers=bearer(server.admin_key), json=bodies.get(path)
+        ).raise_for_status()
+    log = server.admin("GET", "/audit")
+    events = [event for event in log.json()["data"] if event["id"] > before]
+    assert sorted(event["action"] for event in events) == sorted(
+        set(get_args(Action)) - {"admin_key.replace"}
+    )
+    assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
+    assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]
+    assert "sk-sg-" not in log.text
 
 
 def test_the_public_routes_need_no_key(server):

@@ -71,14 +71,53 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         ("serve --port 0 --model .", "has no config.json"),
         ("serve --port 0 --model a --model b --served-model-name c", "once for each --model"),
         ("serve --port 0 --model a --model a", "same name"),
+        ("serve --port 0 --workers 2", "more than one worker needs --redis-url: without Redis"),
+        ("serve --port 0 --redis-url hunter2", "must look like redis://"),
+        (f"serve --port 0 --redis-url redis://:hunter2@127.0.0.1:{free_port()}", "cannot use Redis"),
+        ("serve --port 0 --upstream http://127.0.0.1:1/v1", "NAME=URL"),
+        ("serve --port 0 --upstream a=127.0.0.1:1", "starts with http://"),
+        ("serve --port 0 --upstream a=http://me:hunter2@127.0.0.1:1", "api_key"),
+        ("serve --port 0 --upstream a=http://127.0.0.1:1/v1/chat/completions", "names a route"),
+        ("serve --port 0 --upstream a=http://127.0.0.1:1 --model a", "both called 'a'"),
+        (
+            "serve --port 0 --upstream a=http://127.0.0.1:1 --max-model-len 9",
+            "--max-model-len is for an engine",
+        ),
+        ("serve --port 0 --otlp-endpoint collector", "starts with http://"),
+        ("tenants create a --requests-per-minute many", "limits.requests_per_minute"),
+        ("tenants create a --monthly-budget 1,5", "limits.monthly_budget"),
+        ("reconcile", "give the server's --data-dir"),
     ],
-    ids=range(12),
+    ids=range(25),
 )
 def test_a_mistake_is_one_clear_error(run, line, cause):
     result = run(line)
     assert result.exit_code != 0
     assert cause in result.stderr
     assert "hunter2" not in result.output
+
+
+def test_commands_set_limits_and_are_audited(run):
+    answer(run("tenants create Acme --billing prepaid --monthly-budget 9.50 --allowed-models 'a, b'"))
+    limits = answer(run("tenants update Acme --requests-per-minute 60 --monthly-budget none"))["limits"]
+    assert {name: limit for name, limit in limits.items() if limit} == {
+        "requests_per_minute": 60,
+        "allowed_models": ["a", "b"],
+    }
+    key = answer(run("keys create Acme --concurrent-requests 2 --expires-at 2999-01-01T00:00:00Z"))
+    assert answer(run(f"keys update {key['id']} --expires-at none"))["expires_at"] is None
+    rotated = answer(run(f"keys rotate {key['id']} --overlap-seconds 60"))
+    assert (rotated["limits"]["concurrent_requests"], rotated["secret"] != key["secret"]) == (2, True)
+    assert [bool(answer(run(f"tenants {verb} Acme"))["suspended_at"]) for verb in ("suspend", "resume")] == [
+        True,
+        False,
+    ]
+    events = answer(run("audit --tenant Acme"))
+    assert (len(events), events[-2]["details"]) == (
+        7,
+        {"limits": {"requests_per_minute": 60, "monthly_budget": None}},
+    )
+    assert all(event["actor"].startswith("cli:") for event in events)
 
 
 def test_a_start_that_fails_does_not_use_up_the_keys(run, tiny_model):
@@ -126,6 +165,10 @@ def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch
         ("port = ", "line 1"),
         ('data_dir = ""', "data_dir is empty"),
         ("version = 2", "version 2"),
+        ("[upstreams.a]", "'url' is required"),
+        ("[upstreams.llama-3.3]", "its name in quotes"),
+        ("[upstream.a]\nkey = 'k'", "unknown field `key`"),
+        ("upstreams = 1", "give each upstream a table"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_its_cause(run, tmp_path, content, cause):

@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from harness.programs import wait_for
 
@@ -23,6 +26,14 @@ def bearer(key):
     return {"authorization": f"Bearer {key}"}
 
 
+def code_of(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+def events_of(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
 @dataclass
 class Tenant:
     id: str
@@ -30,8 +41,9 @@ class Tenant:
     secret: str
     server: "Server"
 
-    def __post_init__(self):
-        self.sdk = openai.OpenAI(
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(
             base_url=f"{self.server.url}/v1",
             api_key=self.secret,
             max_retries=0,
@@ -42,12 +54,32 @@ class Tenant:
         options["headers"] = bearer(self.secret) | options.get("headers", {})
         return self.server.http.post(f"/v1{path}", **options)
 
-    def chat(self, **fields):
-        body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
-        return self.post("/chat/completions", json=body | fields)
+    def get(self, path, **params):
+        return self.server.http.get(f"/v1{path}", headers=bearer(self.secret), params=params)
 
-    def complete(self, **fields):
-        return self.post("/completions", json={"model": MODEL, "prompt": "Hi", "max_tokens": 4} | fields)
+    def stream(self, path="/completions", headers=None, **fields):
+        body = {"model": MODEL, "prompt": "Hi", "stream": True} | fields
+        return self.server.http.stream(
+            "POST", f"/v1{path}", json=body, headers=bearer(self.secret) | (headers or {})
+        )
+
+    def with_new_key(self, **fields):
+        key = self.server.create(f"/tenants/{self.id}/keys", **fields)
+        return Tenant(self.id, key["id"], key["secret"], self.server)
+
+    def credit(self, amount):
+        self.server.create(f"/tenants/{self.id}/credits", amount=amount, reference=uuid.uuid4().hex)
+
+    def balance(self):
+        return self.server.admin("GET", f"/tenants/{self.id}").json()["balance"]
+
+    def chat(self, headers=None, **fields):
+        body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+        return self.post("/chat/completions", json=body | fields, headers=headers or {})
+
+    def complete(self, headers=None, **fields):
+        body = {"model": MODEL, "prompt": "Hi", "max_tokens": 4}
+        return self.post("/completions", json=body | fields, headers=headers or {})
 
     def records(self):
         return self.server.admin("GET", "/requests", params={"tenant_id": self.id, "limit": 1000}).json()[
@@ -56,7 +88,7 @@ class Tenant:
 
 
 class Server:
-    def __init__(self, folder, *arguments, env=None, program=SALTGATE, admin_key=None):
+    def __init__(self, folder, *arguments, env=None, program=SALTGATE, admin_key=None, until="  curl "):
         self._log = folder / f"server-{len(list(folder.glob('server-*.log')))}.log"
         command = [program, "serve", "--port", "0", "--data-dir", folder / "data", *map(str, arguments)]
         with self._log.open("w") as log:
@@ -69,12 +101,12 @@ class Server:
                 start_new_session=True,
             )
         try:
-            wait_for(lambda: "  curl " in self.output or self.process.poll() is not None, seconds=300)
+            wait_for(lambda: until in self.output or self.process.poll() is not None, seconds=300)
             assert self.process.poll() is None, self.output
         except BaseException:
             self.process.kill()
             raise
-        self.url = self.printed(r"ready at (\S+)")
+        self.url = self.printed(r"(?:ready|listening) at ([^\s,]+)")
         self.admin_key = admin_key or self.printed(r"Admin key: +(\S+)")
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
@@ -101,10 +133,22 @@ class Server:
         lines = (json.loads(line) for line in self.output.split("\n")[:-1] if line.startswith("{"))
         return [line for line in lines if line["event"] == event]
 
-    def child(self, command_part):
+    def children(self, command_part):
         children = psutil.Process(self.process.pid).children()
-        [found] = [child for child in children if command_part in " ".join(child.cmdline())]
+        return [child for child in children if command_part in " ".join(child.cmdline())]
+
+    def child(self, command_part):
+        [found] = self.children(command_part)
         return found
+
+    def is_ready(self):
+        return self.http.get("/health/ready").status_code == 200
+
+    def metrics(self, key=None):
+        """By name and the values of its labels, which are in order of their names."""
+        text = self.http.get("/metrics", headers=bearer(key) if key else {}).raise_for_status().text
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        return {(one.name, *(one.labels[name] for name in sorted(one.labels))): one.value for one in samples}
 
     def admin(self, method, path, **options):
         return self.http.request(method, f"/admin/v1{path}", headers=bearer(self.admin_key), **options)
@@ -114,9 +158,14 @@ class Server:
         assert response.status_code == 201, response.text
         return response.json()
 
-    def new_tenant(self, *, rates=RATES, **fields):
-        tenant = self.create("/tenants", **{"name": "Acme"} | fields)
+    def new_tenant(self, *, rates=RATES, credit=None, **fields):
+        """With `credit`, it is prepaid."""
+        tenant = self.create(
+            "/tenants", **{"name": "Acme", "billing": "prepaid" if credit else "postpaid"} | fields
+        )
         key = self.create(f"/tenants/{tenant['id']}/keys", name="test")
+        if credit:
+            self.create(f"/tenants/{tenant['id']}/credits", amount=credit, reference="first")
         if rates:
             self.create(
                 "/prices", model=MODEL, tenant_id=tenant["id"], per_million=rates, min_cache_tokens=16
@@ -128,3 +177,7 @@ def serve_tiny(folder, model, *arguments, **options):
     return Server(
         folder, "--model", model, "--served-model-name", MODEL, "--threads", 1, *arguments, **options
     )
+
+
+def serve_upstream(folder, upstream, *arguments, **options):
+    return Server(folder, "--upstream", f"{MODEL}={upstream.url}", *arguments, **options)

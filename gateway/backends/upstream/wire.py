@@ -108,7 +108,7 @@ _chunks = msgspec.json.Decoder(list[Chunk])
 
 def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
     """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
-    body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # those that are not defaults
+    body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # without those that are unset
     prompt, sampling = job.rendered.prompt, job.sampling
     if job.allowance.final and sampling.max_tokens is None:
         body |= {"max_tokens": job.allowance.tokens}

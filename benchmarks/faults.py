@@ -1,0 +1,228 @@
+"""Two workers on PostgreSQL and Redis, under traffic and faults. Exits 1 if the bill is not exact."""
+
+import asyncio
+import random
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import count, cycle, islice
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import click
+import httpx
+
+from benchmarks import servers
+from benchmarks.traffic import MODEL, Client, Seen, Usage
+from harness.programs import Postgres, Redis, running_postgres, running_redis, wait_for
+
+CLIENTS = 24
+RATES = {"input": "1", "cache_read": "0.1", "output": "5"}
+TOP_UP = "0.002"  # twice a second, which keeps the prepaid tenants on the edge of their credit
+MOST_SECONDS = 1800
+
+
+@dataclass
+class Faults:
+    gateway: servers.Saltgate
+    postgres: Postgres
+    redis: Redis
+
+    def every_kind(self) -> list[Callable[[], None]]:
+        return [
+            self.kill_a_worker,
+            self.empty_redis,
+            self.stop_postgres,
+            self.kill_the_engine,
+            self.crash_postgres_and_kill_a_worker,
+            self.restart_redis_from_an_old_snapshot,
+            self.stop_postgres_and_empty_redis,
+            self.kill_both_workers_and_empty_redis,
+        ]
+
+    def kill_a_worker(self) -> None:
+        random.choice(self.gateway.workers()).kill()
+
+    def kill_the_engine(self) -> None:
+        [engine] = self.gateway.children("engine.process")
+        engine.kill()
+
+    def empty_redis(self) -> None:
+        self.redis.run("FLUSHALL")
+
+    def stop_postgres(self) -> None:
+        self._without_postgres(lambda: None)
+
+    def crash_postgres_and_kill_a_worker(self) -> None:
+        self._without_postgres(self.kill_a_worker, crash=True)
+
+    def stop_postgres_and_empty_redis(self) -> None:
+        self._without_postgres(self.empty_redis)
+
+    def restart_redis_from_an_old_snapshot(self) -> None:
+        self.redis.run("SAVE")
+        time.sleep(1)
+        self.redis.stop()
+        self.redis.start()
+
+    def kill_both_workers_and_empty_redis(self) -> None:
+        for worker in self.gateway.workers():
+            worker.kill()
+        self.empty_redis()
+
+    def wait_until_recovered(self) -> None:
+        time.sleep(0.5)
+        # Each asks on a new connection, and so of either worker.
+        ready = f"{self.gateway.url}/health/ready"
+        wait_for(
+            lambda: len(self.gateway.workers()) == 2 and all(servers.answers(ready) for _ in range(4)), 120
+        )
+
+    def _without_postgres(self, meanwhile: Callable[[], None], *, crash: bool = False) -> None:
+        self.postgres.stop(crash=crash)
+        time.sleep(1)
+        meanwhile()
+        time.sleep(1)
+        self.postgres.start()
+
+
+async def drive(
+    faults: Faults, tenants: dict[str, servers.Endpoint], prepaid: list[str], requests: int, fault_count: int
+) -> Seen:
+    seen, stop = Seen(), asyncio.Event()
+    timeout = aiohttp.ClientTimeout(total=60)
+    async with (
+        asyncio.timeout(MOST_SECONDS),
+        aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(force_close=True)) as session,
+        asyncio.TaskGroup() as tasks,
+    ):
+        for seed in range(CLIENTS):
+            tasks.create_task(Client(session, list(tenants.values()), seen, seed).run(stop))
+        tasks.create_task(_keep_topping_up(session, faults.gateway, prepaid, stop))
+        for fault in islice(cycle(faults.every_kind()), fault_count):
+            await _finish(seen, requests // (fault_count + 1))
+            print(f"{len(seen.finished):6} finished: {fault.__name__.replace('_', ' ')}", flush=True)
+            await asyncio.to_thread(fault)
+            await asyncio.to_thread(faults.wait_until_recovered)
+        await _finish(seen, max(requests - len(seen.finished), requests // (fault_count + 1)))
+        stop.set()
+    return seen
+
+
+async def _finish(seen: Seen, more: int) -> None:
+    goal = len(seen.finished) + more
+    while len(seen.finished) < goal:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+
+
+async def _keep_topping_up(
+    session: aiohttp.ClientSession, gateway: servers.Saltgate, tenant_ids: list[str], stop: asyncio.Event
+) -> None:
+    headers = {"authorization": f"Bearer {gateway.admin_key}"}
+    references = map(str, count())
+    while not stop.is_set():
+        for tenant_id in tenant_ids:
+            url, body = f"{gateway.url}/admin/v1/tenants/{tenant_id}/credits", {"amount": TOP_UP}
+            with suppress(aiohttp.ClientError):
+                (
+                    await session.post(url, json=body | {"reference": next(references)}, headers=headers)
+                ).close()
+        await asyncio.sleep(0.5)
+
+
+def problems_in(gateway: servers.Saltgate, seen: Seen, prepaid: dict[str, servers.Endpoint]) -> Iterator[str]:
+    records = {record["id"]: record for record in _all(gateway, "/requests")}
+    for request_id, usage in seen.finished.items():
+        record = records.get(request_id)
+        if record is None or record["status"] != "completed":
+            yield f"{request_id} finished, but its record is {record}"
+        elif usage != tuple((record | record["tokens"])[name] for name in Usage._fields):
+            yield f"{request_id} was told {usage}, but its record is {record}"
+    yield from (
+        f"one idempotency key ran as {ids}" for ids in seen.ids_by_idempotency_key.values() if len(ids) > 1
+    )
+    for tenant_id, endpoint in prepaid.items():
+        balance = Decimal(gateway.admin("GET", f"/tenants/{tenant_id}")["balance"])
+        entries = _all(gateway, f"/tenants/{tenant_id}/ledger")
+        if balance < 0 or any(entry["kind"] == "write_off" for entry in entries):
+            yield f"{tenant_id} spent more than its credit"
+        if (spendable := _spendable(endpoint)) != balance:
+            yield f"{tenant_id} has {balance}, but may spend {spendable}"
+    yield from re.findall(r".*Traceback.*", gateway.log.read_text())[:3]
+
+
+def _spendable(tenant: servers.Endpoint) -> Decimal:
+    """As a refusal of far too dear a request states it."""
+    body = {"model": MODEL, "prompt": "x", "max_tokens": 2000, "n": 64}
+    headers = {"authorization": f"Bearer {tenant.key}"}
+    refusal = httpx.post(f"{tenant.url}/v1/completions", json=body, headers=headers, trust_env=False)
+    return Decimal(*re.findall(r"only (\S+) of", refusal.text))
+
+
+def _all(gateway: servers.Saltgate, path: str) -> Iterator[dict[str, Any]]:
+    cursor = ""
+    while cursor is not None:
+        page = gateway.admin("GET", path, params={"limit": 1000, "cursor": cursor})
+        yield from page["data"]
+        cursor = page["next_cursor"]
+
+
+def run(model: Path, requests: int, fault_count: int) -> list[str]:
+    """Returns what is wrong."""
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        postgres, redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
+        database_url = postgres.new_database()
+        stores = ["--database-url", database_url, "--redis-url", redis.url, "--workers", "2"]
+        served = ["--model", str(model), "--served-model-name", MODEL, "--threads", "1"]
+        gateway = stack.enter_context(servers.saltgate(scratch, *served, *stores))
+        gateway.admin("POST", "/prices", json={"model": MODEL, "per_million": RATES})
+        prepaid = dict(gateway.new_tenant(credit=TOP_UP) for _ in range(2))
+        limited = dict(
+            [gateway.new_tenant(concurrent_requests=4, requests_per_minute=10**6, monthly_budget="99")]
+        )
+        tenants = prepaid | limited | dict(gateway.new_tenant() for _ in range(3))
+        time.sleep(1)  # for the other worker to hear of them
+
+        seen = asyncio.run(
+            drive(Faults(gateway, postgres, redis), tenants, list(prepaid), requests, fault_count)
+        )
+        time.sleep(1)  # for the last top-ups, and the gauges
+        wait_for(
+            lambda: (
+                not any(
+                    gateway.gauge(f"saltgate_{name}")
+                    for name in ("holds", "running_requests", "spooled_records")
+                )
+            )
+        )
+        problems = list(problems_in(gateway, seen, prepaid))
+        books = servers.reconcile(scratch, database_url)
+        replayed = re.findall(r'"records":(\d+),"event":"replayed', gateway.log.read_text())
+
+    print(f"Finished: {len(seen.finished)}. Faults: {fault_count}. {books.stdout.strip()}")
+    print(f"Records replayed from dead workers' spools: {sum(map(int, replayed))}. Other endings:")
+    for ending, times in seen.other_endings.most_common():
+        print(f"{times:8} {ending}")
+    return problems + ([books.stdout + books.stderr] if books.returncode else [])
+
+
+@click.command(help=__doc__)
+@click.option("--requests", type=click.IntRange(100, 200_000), default=20_000, show_default=True)
+@click.option("--faults", type=click.IntRange(0, 200), default=24, show_default=True)
+def main(requests: int, faults: int) -> None:
+    from harness.checkpoints import write_checkpoint  # slow to load
+
+    with tempfile.TemporaryDirectory() as folder:
+        problems = run(write_checkpoint(Path(folder)), requests, faults)
+    print(*problems, f"Problems: {len(problems)}", sep="\n")
+    raise SystemExit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()

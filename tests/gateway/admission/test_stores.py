@@ -1,0 +1,241 @@
+"""The contract of an admission store, in memory and on Redis."""
+
+import random
+import uuid
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from billing.amounts import Amount
+from gateway.admission import operations as op
+from gateway.admission.memory import MemoryStore
+from gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digits
+from gateway.admission.redis import RedisStore
+
+START_MS = 1_800_000_000_000
+
+
+class Worker:
+    def __init__(self, store, name):
+        self.store, self.name, self.now_ms = store, name, START_MS
+        self.applied = self.serial = 0
+
+    async def send(self, *operations, join=None):
+        self.serial += 1
+        batch = op.Batch(self.name, self.applied, self.serial, self.now_ms, list(operations), join)
+        outcome = await self.store.apply(batch)
+        self.applied = self.applied if outcome.lost else self.serial
+        return outcome
+
+    async def join(self, holds=(), roster=(), history=()):
+        return await self.send(join=op.Join(list(holds), list(roster), list(history)))
+
+    def hold(self, name=None, amount="0", **limits):
+        return Hold(id=name or uuid.uuid4().hex, admitted_ms=self.now_ms, amount=digits(amount), **limits)
+
+    async def admit(self, name=None, **limits):
+        hold = self.hold(name, **limits)
+        return (await self.send(op.Admit(hold, hold.tokens))).verdicts[0]
+
+    async def fits(self, name=None, **limits):
+        return (await self.admit(name, **limits)).decision == "granted"
+
+
+def digits(text):
+    return to_digits(Amount(text))
+
+
+def cap(limit):
+    return [Cap("credit", digits(limit))]
+
+
+ONE_SLOT = {"slots": [Quota("slot", 1)]}
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def store(request):
+    in_memory = request.param == "memory"
+    store = MemoryStore() if in_memory else RedisStore(request.getfixturevalue("redis_url"), uuid.uuid4().hex)
+    yield store
+    await store.close()
+
+
+@pytest.fixture
+async def one(store):
+    await (worker := Worker(store, "one")).join()
+    return worker
+
+
+@pytest.fixture
+async def two(store):
+    await (worker := Worker(store, "two")).join()
+    return worker
+
+
+async def test_ten_a_minute_are_ten_over_two_workers(one, two):
+    rate = {"request_rates": [Quota("rate", 10)]}
+    assert sum([await worker.fits(**rate) for worker in (one, two) * 20]) == 10
+    one.now_ms += 59_999
+    assert (await one.admit(**rate)).requests == [op.Reading(used=10, wait_ms=1, reset_ms=1)]
+    one.now_ms += 1
+    assert sum([await one.fits(**rate) for _ in range(20)]) == 10
+
+
+async def test_no_sixty_seconds_hold_more_than_the_limit(one):
+    chance, granted = random.Random(0), []
+    for _ in range(400):
+        one.now_ms += chance.choice([1, 300, 999, 5000])
+        granted += [one.now_ms] * await one.fits(request_rates=[Quota("rate", 7)])
+    assert len(granted) > 50
+    assert min(last - first for first, last in zip(granted, granted[7:], strict=False)) >= 60_000
+
+
+async def test_waiting_as_long_as_it_says_is_enough(one):
+    rate = {"token_rates": [Quota("tokens", 100)]}
+    await one.send(*(op.Count("tokens", 30, START_MS - ago) for ago in (10_000, 50_000, 30_000)))
+    [reading] = (await one.admit(tokens=50, **rate)).tokens
+    assert reading == op.Reading(used=90, wait_ms=30_000, reset_ms=50_000)
+    one.now_ms += reading.wait_ms
+    assert [await one.fits(tokens=tokens, **rate) for tokens in (50, 21, 20)] == [True, False, True]
+
+
+@pytest.mark.parametrize("full", ["caps", "slots", "request_rates", "token_rates"])
+async def test_a_request_refused_by_one_limit_uses_up_no_other(one, full):
+    limits = {"caps": cap("1"), "request_rates": [Quota("r", 1)], "token_rates": [Quota("t", 5)], **ONE_SLOT}
+    sizes = {"amount": "1", "tokens": 5}
+    assert await one.fits(**sizes, **{full: limits[full]})
+    assert not await one.fits(**sizes, **limits)
+    assert await one.fits(**sizes, **{name: limit for name, limit in limits.items() if name != full})
+
+
+async def test_money_is_exact_from_a_trillion_down_to_the_last_place(one):
+    await one.send(op.Raise({"credit": digits("999999999999.999999998")}))
+    credit = {"caps": cap("1000000000000")}
+    assert [await one.fits(name, amount="0.000000001", **credit) for name in "abc"] == [True, True, False]
+    assert not await one.fits(amount="1e-24", **credit)
+    await one.send(op.Release("a"))
+    assert from_digits(*(await one.admit(**credit)).committed) == Amount("999999999999.999999999")
+
+
+async def test_spending_only_rises(one, two):
+    await one.send(op.Raise({"credit": digits("7")}))
+    await two.send(op.Raise({"credit": digits("5")}))
+    assert [await one.fits(amount=amount, caps=cap("10")) for amount in ("3.01", "3")] == [False, True]
+
+
+async def test_a_hold_grows_only_into_free_money_and_a_refusal_leaves_it_whole(one):
+    await one.fits("a", amount="4", caps=cap("10"))
+    await one.fits("b", amount="4", caps=cap("10"))
+    grown = [op.Grow(one.hold("a", amount, caps=cap("10"))) for amount in ("7", "6")]
+    refused, granted = (await one.send(*grown)).verdicts
+    assert (refused, granted.decision) == (op.Verdict("refused", [digits("4")]), "granted")
+    assert (await one.admit(caps=cap("10"))).committed == [digits("10")]
+
+
+async def test_amending_frees_the_rest_and_revives_nothing(one):
+    await one.fits("a", amount="10", caps=cap("10"), **ONE_SLOT)
+    await one.send(*(op.Amend(one.hold(name, "1", caps=cap("10"))) for name in ("a", "released")))
+    assert await one.fits(amount="9", caps=cap("10"), **ONE_SLOT)
+
+
+async def test_a_silent_worker_is_overdue_unless_vouched_for_and_retiring_frees_its_holds(one, two):
+    await two.fits(amount="1", caps=cap("1"), **ONE_SLOT)
+    one.now_ms += op.SILENCE_MS - 1
+    assert (await one.send(op.Vouch("two"))).overdue == []
+    one.now_ms += op.SILENCE_MS - 1
+    assert (await one.send()).overdue == []
+    one.now_ms += 1
+    assert ((await one.send()).overdue, await one.fits(**ONE_SLOT)) == (["two"], False)
+    await one.send(op.Retire("two"))
+    assert await one.fits(amount="1", caps=cap("1"), **ONE_SLOT)
+
+
+async def test_an_empty_store_stays_closed_until_the_whole_roster_has_joined(store):
+    one, two = Worker(store, "one"), Worker(store, "two")
+    history = [op.Count("rate", 3, START_MS)]
+    assert (await one.send()).lost
+    await one.join(roster=["one", "two"], history=history)
+    assert (await one.admit()).decision == "closed"
+    running = two.hold(request_rates=[Quota("rate", 9)], **ONE_SLOT)
+    await two.join([running], ["one", "two"], history)
+    verdict = await one.admit(request_rates=[Quota("rate", 9)], **ONE_SLOT)
+    assert (verdict.decision, verdict.requests[0].used) == ("refused", 4)
+
+
+async def test_a_store_that_has_gone_back_in_time_awaits_everyone(one, two):
+    one.applied = one.serial = 99
+    assert (await one.send()).lost
+    assert (await two.send()).lost
+    assert (await one.join()).awaited == ["two"]
+    assert (await two.join()).awaited == []
+
+
+async def test_after_an_answer_is_lost_joining_replaces_the_holds_and_a_late_batch_does_nothing(one, two):
+    before = one.applied
+    await one.fits(**ONE_SLOT)
+    one.applied = before
+    late = op.Batch("one", before, one.serial + 1, START_MS, [op.Admit(one.hold(**ONE_SLOT), 0)])
+    one.serial += 1
+    assert (await one.join()).awaited == []
+    assert (await one.store.apply(late)).lost
+    assert (await one.store.apply(replace(late, join=op.Join([], [], [])))).lost
+    assert await two.fits(**ONE_SLOT)
+
+
+def random_hold(chance, now_ms, name):
+    def some(prefix, limit):
+        return [Quota(f"{prefix}{index}", chance.randint(1, limit)) for index in range(chance.randint(0, 2))]
+
+    return Hold(
+        id=name,
+        admitted_ms=now_ms - chance.choice([0, 0, 1500, 70_000]),
+        amount=random_amount(chance),
+        caps=[Cap(f"c{index}", random_amount(chance, 16)) for index in range(chance.randint(0, 2))],
+        slots=some("s", 6),
+        request_rates=some("r", 12),
+        tokens=chance.randint(0, 50),
+        token_rates=some("t", 10**3),
+    )
+
+
+def random_amount(chance, size=15):
+    """Long runs of 0 and 9, to make carries."""
+    return digits("".join(chance.choices("0099995", k=size)) + "." + "".join(chance.choices("0099991", k=24)))
+
+
+def random_operation(chance, now_ms):
+    hold, worker = random_hold(chance, now_ms, str(chance.randrange(8))), chance.choice("abc")
+    choices = {
+        5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
+        2: [op.Grow(hold), op.Amend(hold), op.Count("t0", chance.randint(0, 99), hold.admitted_ms)],
+        0.3: [op.Raise({"c0": random_amount(chance, 14)}), op.Vouch(worker), op.Retire(worker)],
+    }
+    return chance.choice(*chance.choices(list(choices.values()), list(choices)))
+
+
+async def test_the_twins_agree_on_random_batches(redis_url):
+    seen = Counter()
+    for seed in range(8):
+        chance, now_ms = random.Random(seed), START_MS
+        stores = MemoryStore(), RedisStore(redis_url, uuid.uuid4().hex)
+        workers = {name: [Worker(store, name) for store in stores] for name in "abc"}
+        for _ in range(400):
+            now_ms += chance.choice([0, 1, 400, 3000])
+            twins = workers[chance.choice("abc")]
+            operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 4))]
+            holds = [random_hold(chance, now_ms, str(name)) for name in range(chance.randint(0, 2))]
+            for join in (None, op.Join(holds, ["a", "b"], [op.Count("r0", 2, now_ms)])):
+                outcomes = []
+                for worker in twins:
+                    worker.now_ms = now_ms
+                    outcome = await worker.send(*operations, join=join)
+                    outcomes.append(
+                        replace(outcome, awaited=set(outcome.awaited), overdue=set(outcome.overdue))
+                    )
+                assert outcomes[0] == outcomes[1]
+                seen.update([verdict.decision for verdict in outcome.verdicts], lost=outcome.lost)
+                if not outcome.lost:
+                    break
+        await stores[1].close()
+    assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost")) > 50, seen

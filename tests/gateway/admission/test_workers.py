@@ -1,0 +1,301 @@
+"""Two workers in one process, on PostgreSQL and Redis, with a clock that moves only when told to."""
+
+import asyncio
+import os
+import time
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import migrations
+from billing.accounts import tenants
+from billing.accounts.keys import rotate_key
+from billing.accounts.limits import Limits
+from billing.accounts.schemas import Rotation
+from billing.amounts import Amount
+from billing.ledger.schemas import NewCredit
+from billing.ledger.service import add_credit
+from billing.reconcile import reconcile
+from billing.tokens import Tokens
+from engine import SamplingParams
+from engine.messages import Delta
+from gateway.admission.operations import SILENCE_MS
+from gateway.backends.interface import Rendered, Work
+from gateway.config import GatewayConfig
+from gateway.errors import ApiError
+from gateway.inference.request import InferenceRequest, Origin
+from gateway.services import Services
+from harness import programs
+from tests.support.books import Books
+
+ONE_EACH = {"input": "0", "cache_read": "0", "output": "1000000"}  # so a request costs 1
+
+
+class Backend:
+    """Gives each job its one token at once, or on `finish` while it `holds`."""
+
+    is_ready, max_model_len = True, None
+
+    def __init__(self):
+        self.holds, self.held = False, []
+
+    def check_available(self):
+        pass
+
+    async def render(self, prompts, sampling):
+        return [Rendered(prompt, len(prompt)) for prompt in prompts]
+
+    async def cached_tokens(self, rendered, salt):
+        return 0
+
+    def generate(self, job, listener):
+        self.held.append(listener)
+        if not self.holds:
+            asyncio.get_running_loop().call_soon(self.finish)
+        return self
+
+    def finish(self):
+        held, self.held, self.holds = self.held, [], False
+        for listener in held:
+            listener.produced(Delta("", 0, [], "a", [], "length"), 1)
+            listener.ended(Work(Tokens(uncached=2, output=1), aborted=False))
+
+    def abort(self):
+        self.finish()
+
+    async def run(self):
+        await asyncio.Future()
+
+
+class Cluster:
+    def __init__(self, stack, books, redis, folder):
+        self.books, self.redis, self.workers = books, redis, []
+        self._stack, self._folder = stack, folder
+
+    async def start(self, host, *, shared=True):
+        config = GatewayConfig(
+            database_url=self.books.url,
+            redis_url=self.redis.url if shared else None,
+            data_dir=self._folder / host,
+        )
+        worker = Services(config, "test", {"m": Backend()}, lambda: self.books.now)
+        await self._stack.enter_async_context(worker.running())
+        self.workers.append(worker)
+        await eventually(lambda: all(one.is_ready for one in self.workers))
+        return worker
+
+    async def kill(self, worker):
+        """As the kernel would leave it: silent, with its files closed and nothing tidied up."""
+        self.workers.remove(worker)
+        for job in worker._jobs:
+            job.cancel()
+        await asyncio.wait(worker._jobs)
+        worker._link.store.apply = lambda _batch: asyncio.Future()
+        worker.inference._running.clear()
+        worker._closing = asyncio.create_task(worker.database.close())
+        os.close(worker._spool._descriptor)
+        await worker._link.store.close()
+
+    async def caller(self, credit=None, **fields):
+        caller = await self.books.caller(billing="prepaid" if credit else "postpaid", **fields)
+        if credit:
+            await self.books.do(add_credit, caller.tenant.id, NewCredit(Amount(credit), "first"))
+        for worker in self.workers:
+            await worker.catalog.refresh()
+        return caller
+
+    async def served(self, caller, requests):
+        """How many of these are served, sent all at once and in turn to each worker."""
+        sending = (status(self.workers[index % len(self.workers)], caller) for index in range(requests))
+        statuses = await asyncio.gather(*sending)
+        assert set(statuses) <= {200, 402, 429}
+        return statuses.count(200)
+
+    async def recover(self):
+        await asyncio.sleep(0.3)
+        await eventually(lambda: all(worker.is_ready for worker in self.workers))
+
+
+async def begin(worker, caller, key=None):
+    request = InferenceRequest(route="/", model="m", prompts=[[1, 2]], sampling=SamplingParams(max_tokens=1))
+    return await worker.inference.start(Origin(worker.catalog.latest(caller), key, {}), request)
+
+
+async def begin_held(worker, caller, key=None):
+    worker.backends["m"].holds = True
+    return await begin(worker, caller, key)
+
+
+async def status(worker, caller, key=None):
+    try:
+        await (await begin(worker, caller, key)).collect()
+    except ApiError as error:
+        return error.status
+    return 200
+
+
+async def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (await result if asyncio.iscoroutine(result := condition()) else result):
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.02)
+
+
+async def is_served(worker, caller):
+    return await status(worker, caller) == 200
+
+
+@pytest.fixture(scope="module")
+def own_postgres(postgres):
+    with programs.running_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+async def cluster(own_postgres, redis_url, tmp_path):
+    async with AsyncExitStack() as stack:
+        books = Books(own_postgres.new_database())
+        stack.push_async_callback(books.database.close)
+        await migrations.upgrade(books.database)
+        await books.price(ONE_EACH)
+        cluster = Cluster(stack, books, stack.enter_context(programs.running_redis()), tmp_path)
+        for host in ("one", "two"):
+            await cluster.start(host)
+        yield cluster
+        assert (await books.do(reconcile)).differences == []
+
+
+async def test_credit_for_ten_serves_ten_of_fifty(cluster):
+    caller = await cluster.caller(credit=10)
+    assert (await cluster.served(caller, 50), await cluster.books.balance(caller)) == (10, "0")
+
+
+async def test_ten_a_minute_are_ten_even_after_redis_is_emptied(cluster):
+    caller = await cluster.caller(limits=Limits(requests_per_minute=10))
+    assert await cluster.served(caller, 40) == 10
+    cluster.redis.run("FLUSHALL")
+    await cluster.recover()
+    assert await cluster.served(caller, 40) == 0
+    cluster.books.advance(seconds=60)
+    await cluster.recover()
+    assert await cluster.served(caller, 40) == 10
+
+
+@pytest.mark.parametrize("fault", ["emptied", "old snapshot", "restart", "restart in memory"])
+async def test_seven_of_ten_spent_leave_three(cluster, fault):
+    budget = Limits(monthly_budget=Amount(10))
+    callers = [
+        await cluster.caller(**terms)
+        for terms in ({"credit": 10}, {"limits": budget}, {"key_limits": budget})
+    ]
+    cluster.redis.run("SAVE")
+    assert [await cluster.served(caller, 7) for caller in callers] == [7] * 3
+    if fault == "emptied":
+        cluster.redis.run("FLUSHALL")
+    elif fault == "old snapshot":
+        cluster.redis.stop()
+        cluster.redis.start()
+    else:
+        while cluster.workers:
+            await cluster.workers.pop().close()
+        await cluster.start("one", shared=fault == "restart")
+    await cluster.recover()
+    assert [await cluster.served(caller, 7) for caller in callers] == [3] * 3
+
+
+async def test_a_budget_starts_afresh_with_the_month_and_a_request_counts_where_it_began(cluster):
+    caller = await cluster.caller(limits=Limits(monthly_budget=Amount(2)))
+    cluster.books.now = datetime(2027, 2, 1, tzinfo=UTC) - timedelta(microseconds=1)
+    await cluster.recover()
+    running = await begin_held(cluster.workers[0], caller)
+    assert [await status(cluster.workers[1], caller) for _ in range(2)] == [200, 402]
+    cluster.books.advance(microseconds=1)
+    cluster.workers[0].backends["m"].finish()
+    await running.collect()
+    assert await cluster.served(caller, 5) == 2
+
+
+async def test_running_holds_are_rebuilt_before_an_emptied_redis_admits(cluster):
+    one, two = cluster.workers
+    caller = await cluster.caller(credit=1)
+    running = await begin_held(one, caller)
+    cluster.redis.run("FLUSHALL")
+    assert await status(two, caller) in (402, 503)
+    await cluster.recover()
+    assert await status(two, caller) == 402
+    one.backends["m"].finish()
+    await running.collect()
+    assert await cluster.books.balance(caller) == "0"
+
+
+async def test_without_redis_new_requests_get_503_and_running_ones_are_billed(cluster):
+    one, _ = cluster.workers
+    caller = await cluster.caller(credit=3, limits=Limits(concurrent_requests=1))
+    running = await begin_held(one, caller)
+    cluster.redis.stop()
+    assert (await status(one, caller), one.is_ready) == (503, False)
+    one.backends["m"].finish()
+    await running.collect()
+    assert await cluster.books.balance(caller) == "2"
+    cluster.redis.start()
+    await cluster.recover()
+    assert [await status(one, caller) for _ in range(3)] == [200, 200, 402]
+
+
+async def test_a_dead_workers_slot_and_hold_come_back_when_they_expire(cluster):
+    one, two = cluster.workers
+    caller = await cluster.caller(credit=1, limits=Limits(concurrent_requests=1))
+    await begin_held(one, caller)
+    await cluster.kill(one)
+    cluster.books.advance(milliseconds=SILENCE_MS - 1)
+    await asyncio.sleep(0.6)
+    assert await status(two, caller) == 402
+    cluster.books.advance(milliseconds=1)
+    await eventually(lambda: is_served(two, caller))
+
+
+async def test_what_a_worker_committed_just_before_it_died_is_not_spent_again(cluster):
+    one, two = cluster.workers
+    caller = await cluster.caller(credit=2)
+    await begin_held(one, caller)
+    await cluster.kill(one)
+    price = one.catalog.prices.in_force("m", caller.tenant, cluster.books.now)
+    await cluster.books.post(cluster.books.record(caller, price, output=1))
+    await cluster.start("one")  # which finds the dead worker's spool, and need not wait
+    await eventually(
+        lambda: not two._link.latest.overdue and len(list(cluster._folder.rglob("*.spool"))) == 2
+    )
+    assert await cluster.served(caller, 5) == 1
+
+
+async def test_spooled_usage_keeps_its_money_and_its_idempotency_key(cluster, own_postgres):
+    one, two = cluster.workers
+    caller = await cluster.caller(credit=10)
+    running = await begin_held(one, caller, key="once")
+    own_postgres.stop()
+    one.backends["m"].finish()
+    await running.collect()
+    assert (await cluster.served(caller, 20), await status(two, caller, key="once")) == (9, 409)
+    await cluster.kill(one)
+    own_postgres.start()
+    await cluster.start("one")
+    await eventually(lambda: len(list(cluster._folder.rglob("*.spool"))) == 2 and not two._link.holds)
+    assert (await cluster.served(caller, 5), await cluster.books.balance(caller)) == (0, "0")
+    assert (await begin(two, caller, key="once")).id == running.id
+
+
+async def test_a_client_at_its_limit_of_one_is_never_refused_for_its_own_last_request(cluster):
+    caller = await cluster.caller(limits=Limits(concurrent_requests=1))
+    assert {await status(worker, caller) for worker in cluster.workers * 30} == {200}
+
+
+async def test_suspension_and_rotation_reach_both_workers(cluster):
+    caller = await cluster.caller()
+    rotated = await cluster.books.do(rotate_key, caller.key.id, Rotation(overlap_seconds=5))
+    await cluster.books.do(tenants.set_suspended, caller.tenant.id, suspended=True)
+    for worker in cluster.workers:
+        await eventually(lambda worker=worker: worker.catalog.latest(caller).tenant.suspended_at)
+        assert worker.catalog.caller(rotated.secret) == worker.catalog.caller(caller.key.secret) is not None
+    cluster.books.advance(seconds=5)
+    assert [worker.catalog.caller(caller.key.secret) for worker in cluster.workers] == [None, None]

@@ -1,0 +1,70 @@
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from engine.messages import Allowance, Delta
+from gateway.inference import pacing
+from gateway.inference.pacing import Pacer
+from gateway.inference.reply import Reply
+
+
+class Purse:
+    first_allowance, max_tokens = Allowance(256, final=False), None
+
+    def __init__(self):
+        self.tokens = 10**6
+
+    async def extend(self, tokens, _ended_tokens, _open_choices):
+        return max(tokens, min(tokens + 256, self.tokens))
+
+
+class Paced:
+    """A model that runs as far as it is allowed."""
+
+    def __init__(self):
+        self.purse, self.allowance, self.produced, self.cancelled = (
+            Purse(),
+            Purse.first_allowance,
+            0,
+            asyncio.Event(),
+        )
+        self.reply = Reply("id", "m", datetime.now(UTC), 1, {}, self.cancelled.set)
+        self.pacer = Pacer(self.purse, self.reply, lambda allowance: setattr(self, "allowance", allowance))
+
+    async def run(self, until=10**6):
+        for _ in range(2000):
+            if self.produced < min(until, self.allowance.tokens - (not self.allowance.final)):
+                self.produced += 1
+                self.reply.put(delta := Delta("", 0, [1], "a", [], None))
+                self.pacer.note(delta, self.produced)
+            await asyncio.sleep(0)
+        return self.produced
+
+
+@pytest.fixture
+async def paced():
+    paced = Paced()
+    yield paced
+    paced.pacer.stop()
+
+
+@pytest.fixture
+async def reading(paced):
+    task = asyncio.create_task(paced.reply.collect())
+    yield
+    task.cancel()
+
+
+async def test_a_reader_that_stalls_stops_the_reply_and_in_the_end_cancels_it(paced, monkeypatch):
+    monkeypatch.setattr(pacing, "STALLED_READER_SECONDS", 0.05)
+    assert await paced.run() == 255
+    await asyncio.wait_for(paced.cancelled.wait(), 10)
+
+
+@pytest.mark.usefixtures("reading")
+async def test_money_that_comes_before_the_last_token_is_used(paced):
+    paced.purse.tokens = 300
+    assert await paced.run(until=290) == 290
+    paced.purse.tokens = 900
+    assert (await paced.run(), paced.allowance) == (900, Allowance(900, final=True))

@@ -1,0 +1,131 @@
+"""An upstream on loopback that speaks as vLLM does, and follows a script."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Call:
+    path: str
+    headers: dict
+    body: dict
+    sent: int = 0
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def usage(self, output, **more):
+        prompt = self.body.get("prompt") or self.body["messages"][0]["content"]
+        return {"prompt_tokens": len(prompt), "completion_tokens": output, **more}
+
+    def piece(self, text, finish_reason=None, index=0, **more):
+        content = {"delta": {"content": text}} if "messages" in self.body else {"text": text}
+        return {"choices": [{"index": index, **content, "finish_reason": finish_reason, **more}]}
+
+
+@dataclass
+class Whole:
+    status: int
+    body: object
+
+
+def like_vllm(call, *, running_usage=True, text="a", tokens_an_event=1, pause=0.0):
+    """A prompt has a token for each character, and a reply goes on until `max_tokens`."""
+    total, choices = call.body.get("max_tokens", 10**6), call.body.get("n", 1)
+    for tokens in range(tokens_an_event, total + 1, tokens_an_event):
+        for index in range(choices):
+            usage = {"usage": call.usage(tokens)} if running_usage else {}
+            yield call.piece(text * tokens_an_event, "length" if tokens == total else None, index) | usage
+        time.sleep(pause)
+    yield {"choices": [], "usage": call.usage(total * choices)}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self._send_whole(self.server.models)
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.calls.append(call := Call(self.path, dict(self.headers), body))
+        try:
+            answer = self.server.script(call)
+            self._send_whole(answer) if isinstance(answer, Whole) else self._send_stream(call, answer)
+        except OSError:
+            self.close_connection = True
+        finally:
+            call.ended.set()
+
+    def _send_whole(self, answer):
+        data = json.dumps(answer.body).encode()
+        self.send_response(answer.status)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _send_stream(self, call, events):
+        """An event is JSON, or bytes to send as they are."""
+        chunked = self.server.chunked
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header(*(("transfer-encoding", "chunked") if chunked else ("connection", "close")))
+        self.end_headers()
+
+        def write(data):
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
+
+        for event in events:
+            write(event if isinstance(event, bytes) else b"data: %s\n\n" % json.dumps(event).encode())
+            call.sent += 1
+        write(b"data: [DONE]\n\n")
+        write(b"")
+
+    def log_message(self, *_):
+        pass
+
+
+class Upstream(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.reset()
+
+    def reset(self):
+        self.script, self.calls, self.chunked = like_vllm, [], True
+        self.models = Whole(200, {"data": [{"id": "remote/name", "max_model_len": 4096}]})
+
+    def hold_replies(self):
+        """From now on a reply sends its first token, and the rest once the returned event is set."""
+        release = threading.Event()
+
+        def script(call):
+            events = like_vllm(call)
+            yield next(events)
+            release.wait(60)
+            yield from events
+
+        self.script = script
+        return release
+
+    def handle_error(self, *_):
+        pass  # connections that the gateway cut
+
+
+@contextmanager
+def running_upstream(tls=None):
+    with Upstream() as upstream:
+        if tls:
+            upstream.socket = tls.wrap_socket(upstream.socket, server_side=True)
+            upstream.url = upstream.url.replace("http:", "https:")
+        threading.Thread(target=upstream.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield upstream
+        finally:
+            upstream.shutdown()
