@@ -1,8 +1,12 @@
 """Usage over time, read from the rollups."""
 
-from collections import defaultdict
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache, partial
+from typing import Any
 
 from billing.amounts import Amount
 from billing.metering import repository
@@ -10,6 +14,7 @@ from billing.metering.query import UsageQuery
 from billing.metering.rollups import REQUEST_METER, round_down, round_up
 from billing.metering.schemas import UsageReport, UsageRow, UsageTotals
 from billing.prices.repository import get_price
+from billing.prices.schemas import Price
 from billing.store.transaction import Transaction
 from billing.tokens import Count, Tokens
 
@@ -26,20 +31,28 @@ async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     sums = await repository.sum_rollups(
         tx, tenant_id=query.tenant_id, start=start, end=end, dimensions=query.group_by
     )
-    prices = {price_id: await get_price(tx, price_id) for price_id in {row["price_id"] for row in sums}}
+    prices = {price_id: await get_price(tx, price_id) for price_id in {row[1] for row in sums}}
+    rows = await asyncio.to_thread(_rows, sums, prices, query)  # a year of them would stall streams
+    return UsageReport(start, end, _totals(rows), rows)
+
+
+def _rows(sums: Iterable[Sequence[Any]], prices: Mapping[str, Price], query: UsageQuery) -> list[UsageRow]:
+    bucket_of = cache(partial(_bucket_start, query=query))
+    quantities: Counter[tuple[Any, ...]] = Counter()
+    for quarter, *line, quantity in sums:
+        quantities[bucket_of(quarter), *line] += quantity
 
     tallies: dict[tuple[datetime, str, tuple[str, ...]], _Tally] = defaultdict(_Tally)
-    for row in sums:
-        price = prices[row["price_id"]]
-        group = tuple(row[name] for name in query.group_by)
-        tally = tallies[_bucket_start(row["start"], query), price.currency, group]
-        if row["meter"] == REQUEST_METER:
-            tally.requests += row["quantity"]
+    for (bucket_start, price_id, meter, ttl, *group), quantity in quantities.items():
+        price = prices[price_id]
+        tally = tallies[bucket_start, price.currency, tuple(group)]
+        if meter == REQUEST_METER:
+            tally.requests += quantity
         else:
-            tally.counts.append(count := Count(row["meter"], row["ttl"], row["quantity"]))
+            tally.counts.append(count := Count(meter, ttl, quantity))
             tally.cost += price.per_million.cost(Tokens.total([count]))
 
-    rows = [
+    return [
         UsageRow(
             bucket_start.astimezone(query.timezone),
             tally.requests,
@@ -50,7 +63,6 @@ async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
         )
         for (bucket_start, currency, group), tally in sorted(tallies.items(), reverse=True)
     ]
-    return UsageReport(start, end, _totals(rows), rows)
 
 
 def _bucket_start(quarter: datetime, query: UsageQuery) -> datetime:

@@ -1,7 +1,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
-from sqlalchemy import BigInteger, Executable, RowMapping, func, select
+from sqlalchemy import BigInteger, Executable, func, select
 
 from billing.accounts.repository import of_tenant
 from billing.ids import ids_from
@@ -63,8 +64,8 @@ async def sum_rollups(
     start: datetime | None,
     end: datetime | None,
     dimensions: Sequence[Dimension],
-) -> Sequence[RowMapping]:
-    """`quantity` by `start`, `price_id`, `meter`, `ttl` and the dimensions."""
+) -> Sequence[Sequence[Any]]:
+    """Rows of `start`, `price_id`, `meter`, `ttl`, the dimensions and the summed `quantity`."""
     columns = usage_rollups.c
     groups = [columns[name] for name in ("start", "price_id", "meter", "ttl", *dimensions)]
     query = (
@@ -76,4 +77,4 @@ async def sum_rollups(
         query = query.where(columns.start >= start)
     if end:
         query = query.where(columns.start < end)
-    return (await tx.connection.execute(query)).mappings().all()
+    return (await tx.connection.execute(query)).all()
