@@ -1,7 +1,6 @@
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import structlog
 
@@ -23,6 +22,7 @@ from gateway.backends.interface import Backend
 from gateway.config import GatewayConfig
 from gateway.inference.run import Bookkeeping
 from gateway.inference.service import Inference
+from gateway.jobs import start_all, stop_all
 from gateway.telemetry import metrics
 from gateway.telemetry.observation import Observer
 from gateway.telemetry.tracing import Tracing
@@ -81,15 +81,15 @@ class Services:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._connections = _started(backend.run() for backend in self.backends.values())
-        self._jobs = _started(
+        self._connections = start_all(backend.run for backend in self.backends.values())
+        self._jobs = start_all(
             [
-                self.catalog.follow(),
-                self._membership.keep_beating(),
-                self._membership.keep_tending(),
-                self._recorder.keep_replaying(),
-                self._keep_sweeping(),
-                self._keep_gauges(),
+                self.catalog.follow,
+                self._membership.keep_beating,
+                self._membership.keep_tending,
+                self._recorder.keep_replaying,
+                self._keep_sweeping,
+                self._keep_gauges,
             ]
         )
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
@@ -115,10 +115,10 @@ class Services:
             await self.catalog.refresh()
 
     async def _close(self) -> None:
-        await _stop(self._connections)
+        await stop_all(self._connections)
         await self.inference.cancel_and_settle()
         self._observer.flush()
-        await _stop(self._jobs)
+        await stop_all(self._jobs)
         await self._recorder.close()
         has_left = False
         if self._recorder.spooled_count:
@@ -146,22 +146,3 @@ class Services:
             metrics.spooled_records.set(self._recorder.spooled_count)
             metrics.tasks.set(len(asyncio.all_tasks()))
             await asyncio.sleep(_GAUGE_SECONDS)
-
-
-def _started(jobs: Iterable[Coroutine[Any, Any, None]]) -> list[asyncio.Task[None]]:
-    tasks = [asyncio.create_task(job) for job in jobs]
-    for task in tasks:
-        task.add_done_callback(_report_failure)
-    return tasks
-
-
-def _report_failure(task: asyncio.Task[None]) -> None:
-    if not task.cancelled():
-        _log.error("a background job ended", exc_info=task.exception())
-
-
-async def _stop(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        await asyncio.wait(tasks, timeout=_LEAVE_SECONDS)

@@ -1,4 +1,4 @@
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from msgspec import UnsetType
 from msgspec.structs import replace
@@ -89,4 +89,9 @@ def _check_expiry(tx: Transaction, expires_at: datetime | UnsetType | None) -> N
 
 
 def _checked(key: ApiKey) -> ApiKey:
-    return replace(key, name=checked_label(key.name, "name"), limits=checked_limits(key.limits))
+    return replace(
+        key,
+        name=checked_label(key.name, "name"),
+        limits=checked_limits(key.limits),
+        expires_at=key.expires_at and key.expires_at.astimezone(UTC),
+    )

@@ -54,7 +54,7 @@ class RedisStore:
                     return await self._call("EVALSHA", _SCRIPT_ID, *arguments)
                 except NoScriptError:
                     return await self._call("EVAL", _SCRIPT, *arguments)
-        except (RedisError, OSError) as error:
+        except (RedisError, OSError, msgspec.DecodeError) as error:
             await self.close()
             raise AdmissionStoreError(f"cannot use Redis: {str(error) or 'it does not answer'}") from error
 

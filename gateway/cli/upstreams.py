@@ -55,4 +55,7 @@ def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
         )
     if parts.path.endswith("/completions"):
         raise click.ClickException(f"the URL of {what} names a route; end it before that, usually at /v1")
-    return replace(config, url=base if parts.path else f"{base}/v1")
+    api_key = config.api_key and config.api_key.strip()
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise click.ClickException(f"the api_key of {what} has a character that a header cannot hold")
+    return replace(config, url=base if parts.path else f"{base}/v1", api_key=api_key)

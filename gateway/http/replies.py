@@ -26,8 +26,9 @@ class ReplyResponse(ASGIResponse):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Watching costs as much as a quick reply does, so it begins a little later.
-        watching = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._watch, receive)
+        # Watching costs as much as a quick reply does, so for a whole one it begins a little later.
+        delay = _WATCH_AFTER_SECONDS if isinstance(self._body, Awaitable) else 0
+        watching = asyncio.get_running_loop().call_later(delay, self._watch, receive)
         try:
             if isinstance(self._body, Awaitable):
                 await self._begin(send, await self._body, more=False)

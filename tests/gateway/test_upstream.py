@@ -1,6 +1,7 @@
 import json
 import ssl
 import subprocess
+import threading
 import time
 from functools import partial
 
@@ -163,10 +164,24 @@ def test_a_client_that_leaves_stops_the_upstream_and_pays_for_what_came(
     assert billed(tenant) == ("cancelled", *expected)
 
 
-def test_a_reply_whose_usage_never_comes_is_counted_by_us(tenant, upstream):
-    upstream.script = lambda call: [call.piece("a"), call.piece("b"), call.piece("", "stop")]
+@pytest.mark.parametrize("usage", [None, {}, {"prompt_tokens": 0, "completion_tokens": 0}])
+def test_a_reply_whose_usage_never_comes_is_counted_by_us(tenant, upstream, usage):
+    pieces = [["a"], ["b"], ["", "stop"]]
+    upstream.script = lambda call: [call.piece(*piece) | {"usage": usage} for piece in pieces]
     assert tenant.complete(prompt="x" * 9).json()["usage"]["total_tokens"] == 5
     assert billed(tenant) == ("completed", 3, 0, 2, True)
+
+
+def test_an_answer_that_stays_open_after_the_reply_is_not_waited_for(tenant, upstream):
+    done = threading.Event()
+
+    def script(call):
+        yield from like_vllm(call)
+        done.wait(120)
+
+    upstream.script = script
+    assert tenant.complete().json()["usage"]["completion_tokens"] == 4
+    done.set()
 
 
 def cut_off(call):

@@ -54,7 +54,7 @@ class UpstreamBackend:
         return call
 
     async def run(self) -> None:
-        outage = Outage(f"the upstream {self._name}")
+        outage, self._has_stopped = Outage(f"the upstream {self._name}"), False
         try:
             while True:
                 try:

@@ -12,7 +12,7 @@ from gateway.backends.upstream.counting import Tally
 from gateway.errors import ApiError, invalid, model_failed
 
 _MOST_BUFFERED_BYTES = 16 * 1024 * 1024
-_USAGE_SECONDS = 2.0  # how long a finished reply's usage is waited for after its client has left
+_USAGE_SECONDS = 5.0  # how long a finished reply waits for its usage and the end of the answer
 _FAILED_REASONS = ("abort", "error")
 
 _log = structlog.get_logger()
@@ -43,6 +43,7 @@ class UpstreamCall:
         self._unsent: dict[
             int, tuple[list[str], list[TokenLogprobs]]
         ] = {}  # what arrives together, goes together
+        self._giving_up: asyncio.TimerHandle | None = None
         self._exchange = send(self)
 
     def allow(self, allowance: Allowance) -> None:
@@ -50,12 +51,14 @@ class UpstreamCall:
         self._advance()
 
     def abort(self) -> None:
-        if self._listener:
-            asyncio.get_running_loop().call_later(0 if self._open_choices else _USAGE_SECONDS, self.end)
+        if self._listener and self._open_choices:
+            asyncio.get_running_loop().call_soon(self.end)
 
     def end(self, failure: ApiError | None = None) -> None:
         if listener := self._listener:
             self._listener = None
+            if self._giving_up:
+                self._giving_up.cancel()
             self._exchange.close()
             self._on_ended(self)
             listener.ended(failure or self._tally.work(aborted=bool(self._open_choices)))
@@ -102,6 +105,10 @@ class UpstreamCall:
         self._exchange.set_reading(may_go_on)
         if not self._open_choices and (self._was_cut or self._has_all):
             self.end()
+        elif not self._open_choices:
+            self._giving_up = self._giving_up or asyncio.get_running_loop().call_later(
+                _USAGE_SECONDS, self.end
+            )
         elif self._has_all and may_go_on:
             self._break_off("its answer ended before the reply did")
         return None

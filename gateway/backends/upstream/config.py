@@ -10,5 +10,5 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
     url: Text
     model: Text
-    api_key: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None = None
+    api_key: Text | None = None
     tokenizer: Text | None = None

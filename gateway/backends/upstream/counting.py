@@ -29,30 +29,27 @@ class Tally:
 
     def add(self, choice: int, running: Usage | None, *, has_content: bool) -> None:
         """Without running figures, an event that has content is one token."""
-        if running and running.completion_tokens is not None:
+        if running and running.completion_tokens:
             self._running = running
             self.produced[choice] = running.completion_tokens
         else:
             self.produced[choice] += has_content
 
     def work(self, *, aborted: bool) -> Work:
-        if usage := self.final:
-            return Work(_tokens(usage, usage.completion_tokens or 0), aborted)
         output = sum(self.produced)
+        if usage := self.final:
+            is_guess = bool(output) and not usage.completion_tokens
+            return Work(usage.with_output(usage.completion_tokens or output), aborted, estimated=is_guess)
         if aborted and not output:
             return Work(Tokens(), aborted)  # it may never have left the upstream's queue
         if self._running:
-            return Work(_tokens(self._running, output), aborted)
+            return Work(self._running.with_output(output), aborted)
         prompt = self._rendered.prompt
         if self._rendered.is_exact or isinstance(prompt, list):
             uncached = self._rendered.tokens
         else:
             uncached = -(-_size(prompt) // _BYTES_PER_TOKEN)
         return Work(Tokens(uncached, output=output), aborted, estimated=True)
-
-
-def _tokens(usage: Usage, output: int) -> Tokens:
-    return Tokens(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, output=output)
 
 
 def _size(prompt: Conversation | str) -> int:

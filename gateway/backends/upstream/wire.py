@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from billing.tokens import Tokens
 from engine.messages import Candidate, TokenLogprobs
 from engine.sampling.params import LARGEST_COUNT
 from gateway.backends.interface import Conversation, Job
@@ -23,14 +24,18 @@ class PromptDetails(Struct):
 
 
 class Usage(Struct):
-    prompt_tokens: _Count
+    prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
     prompt_tokens_details: PromptDetails | None = None
 
-    @property
-    def cached_tokens(self) -> int:
-        reported = self.prompt_tokens_details and self.prompt_tokens_details.cached_tokens
-        return min(reported or 0, self.prompt_tokens)
+    def __bool__(self) -> bool:
+        """Some servers fill it with zeros or nulls until they know."""
+        return bool(self.prompt_tokens or self.completion_tokens)
+
+    def with_output(self, output: int) -> Tokens:
+        prompt, details = self.prompt_tokens or 0, self.prompt_tokens_details or PromptDetails()
+        cached = min(details.cached_tokens or 0, prompt)
+        return Tokens(prompt - cached, cached, output=output)
 
 
 class ChatLogprob(Struct):
