@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import httpx
 
 from benchmarks import servers
 from benchmarks.traffic import MODEL, Client, Seen, Usage
+from gateway.admission.operations import SILENCE_MS
 from harness.programs import Postgres, Redis, running_postgres, running_redis, wait_for
 
 CLIENTS = 24
@@ -43,6 +45,7 @@ class Faults:
             self.restart_redis_from_an_old_snapshot,
             self.stop_postgres_and_empty_redis,
             self.kill_both_workers_and_empty_redis,
+            self.freeze_redis_until_holds_would_expire,
         ]
 
     def kill_a_worker(self) -> None:
@@ -74,6 +77,11 @@ class Faults:
         for worker in self.gateway.workers():
             worker.kill()
         self.empty_redis()
+
+    def freeze_redis_until_holds_would_expire(self) -> None:
+        self.redis.process.send_signal(signal.SIGSTOP)
+        time.sleep(SILENCE_MS / 1000 + 2)
+        self.redis.process.send_signal(signal.SIGCONT)
 
     def wait_until_recovered(self) -> None:
         time.sleep(0.5)
@@ -214,7 +222,7 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
 
 @click.command(help=__doc__)
 @click.option("--requests", type=click.IntRange(100, 200_000), default=20_000, show_default=True)
-@click.option("--faults", type=click.IntRange(0, 200), default=24, show_default=True)
+@click.option("--faults", type=click.IntRange(0, 200), default=27, show_default=True)
 def main(requests: int, faults: int) -> None:
     from harness.checkpoints import write_checkpoint  # slow to load
 

@@ -13,6 +13,7 @@ from billing.store.database import Database
 from billing.store.transaction import Transaction
 
 _REFRESH_SECONDS = 0.4
+_OUT_OF_TOUCH_SECONDS = 5
 
 
 class Catalog:
@@ -42,6 +43,11 @@ class Catalog:
     def age_seconds(self) -> float:
         """For this long, a key may have been revoked or a price changed without our knowing."""
         return time.monotonic() - self._refreshed_at
+
+    @property
+    def is_out_of_touch(self) -> bool:
+        """Then a query would only wait for a database that does not answer."""
+        return self.age_seconds > _OUT_OF_TOUCH_SECONDS
 
     def caller(self, secret: str) -> Caller | None:
         """`None` for a secret that is unknown, revoked or rotated out."""

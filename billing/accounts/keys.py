@@ -46,9 +46,11 @@ async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
 
 async def rotate_key(tx: Transaction, key_id: str, rotation: Rotation) -> IssuedKey:
     """The key keeps its id, so both secrets count against the same limits."""
-    secret = new_secret(TENANT_KEY_PREFIX)
+    key, secret = await _unrevoked(tx, key_id), new_secret(TENANT_KEY_PREFIX)
+    if key.expires_at and key.expires_at <= tx.now:
+        raise ConflictError("This key has expired; change its 'expires_at' first.")
     key = replace(
-        await _unrevoked(tx, key_id),
+        key,
         hint=secret[-_HINT_LENGTH:],
         previous_secret_expires_at=tx.now + timedelta(seconds=rotation.overlap_seconds),
     )

@@ -115,6 +115,10 @@ def spool_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"*{_SUFFIX}"))
 
 
+def owners_in(folder: Path) -> set[str]:
+    return {path.name.removesuffix(_SUFFIX) for path in spool_files(folder)}
+
+
 def read_spool(path: Path) -> tuple[list[Posting], list[bytes]]:
     """The postings, and the damaged lines. A last line that was cut short was never promised to anyone."""
     postings, damaged = [], []
@@ -123,12 +127,19 @@ def read_spool(path: Path) -> tuple[list[Posting], list[bytes]]:
     except FileNotFoundError:  # another worker has just finished with it
         return [], []
     for line in lines:
-        checksum, _, payload = line.partition(b" ")
-        if checksum == b"%08x" % zlib.crc32(payload):
-            postings.append(_decoder.decode(payload))
+        if posting := _posting(line):
+            postings.append(posting)
         else:
             damaged.append(line + b"\n")
     return postings, damaged
+
+
+def _posting(line: bytes) -> Posting | None:
+    checksum, _, payload = line.partition(b" ")
+    try:
+        return _decoder.decode(payload) if checksum == b"%08x" % zlib.crc32(payload) else None
+    except (msgspec.DecodeError, ArithmeticError):
+        return None
 
 
 def _line(posting: Posting) -> bytes:

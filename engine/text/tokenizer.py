@@ -45,6 +45,10 @@ class Tokenizer:
         self._quoted = Disguise(token.content for token in markers.values())
         self._marker_ids = self._teach_stand_ins(markers)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
         self._refuse_if_hopeless(len(text), limit)

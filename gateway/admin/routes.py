@@ -8,7 +8,7 @@ from litestar.params import QueryParameter
 from gateway.admin import account, audit, keys, prices, tenants, usage
 from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from gateway.errors import invalid
-from gateway.http.access import TENANT
+from gateway.http.access import NEEDS_DATABASE, TENANT
 from gateway.http.bodies import ExactJsonRequest
 
 _TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_id"]}
@@ -35,6 +35,7 @@ operator_router = Router(
     route_handlers=[tenants.router, keys.router, prices.router, usage.router, audit.list_audit_events],
     dependencies=OPERATOR_SCOPE,
     guards=[_refuse_unknown_query],
+    opt=NEEDS_DATABASE,
     request_class=ExactJsonRequest,
 )
 account_router = Router(
@@ -42,6 +43,6 @@ account_router = Router(
     route_handlers=[account.router, usage.router],
     dependencies=ACCOUNT_SCOPE,
     guards=[_refuse_unknown_query],
-    opt=TENANT,
+    opt={**TENANT, **NEEDS_DATABASE},
     tags=["Account"],
 )

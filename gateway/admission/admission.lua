@@ -9,7 +9,7 @@
 --   window:<name>         {latest_ms, count, latest_ms, count, ...}, a pair for each second, oldest first
 
 local STATE, batch = KEYS[1], cmsgpack.unpack(ARGV[1])
-local WINDOW_MS, SILENCE_MS, AWAITED = tonumber(ARGV[2]), tonumber(ARGV[3]), -1
+local WINDOW_MS, SILENCE_MS, DEAF_MS, AWAITED = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), -1
 local me, now = batch.worker_id, batch.now_ms
 
 -- Fields are read once and written at the end, so that an error leaves nothing half done. false is absent.
@@ -268,6 +268,9 @@ function perform.Retire(operation)
   workers[operation.worker_id] = nil
 end
 
+if #workers_that(function(worker) return worker.seen_ms + DEAF_MS > now end) == 0 then
+  for _, worker in pairs(workers) do worker.seen_ms = now end
+end
 if not recognised() then return finish({true}) end
 workers[me] = {serial = batch.serial, seen_ms = now}
 if batch.join then join(batch.join) end

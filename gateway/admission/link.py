@@ -56,6 +56,8 @@ class Link:
             self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule)
 
     async def ask(self, operation: op.Admit | op.Grow) -> Verdict:
+        if self.latest.lost:
+            return _CLOSED
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._asked.append((operation, verdict))
         self._schedule()
@@ -63,7 +65,7 @@ class Link:
 
     async def flush(self) -> bool:
         """Whether all that was sent has been applied. With nothing to send, this is a sign of life."""
-        return await asyncio.shield(self._schedule())
+        return not self.latest.lost and await asyncio.shield(self._schedule())
 
     async def is_reachable(self) -> bool:
         async with self._exchanging:

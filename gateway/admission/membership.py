@@ -14,7 +14,7 @@ from billing.errors import StoreError
 from billing.metering.replay import replay_orphan
 from billing.metering.repository import records_finished_since
 from billing.metering.spending import all_time_spending, month_of, read_monthly_spending
-from billing.metering.spool import Spool
+from billing.metering.spool import Spool, owners_in
 from billing.outage import Outage
 from billing.store.database import Database
 from billing.store.transaction import Transaction
@@ -108,8 +108,10 @@ class Membership:
         return list(by_second.values())
 
     async def _gone_workers(self) -> set[str]:
-        gone = {*self._orphans, *self._link.latest.overdue}
-        if awaited := set(self._link.latest.awaited):
+        overdue, awaited = set(self._link.latest.overdue), set(self._link.latest.awaited)
+        # One that still has its spool locked is alive, and keeps its holds unless it keeps everyone waiting.
+        gone = {*self._orphans, *(overdue - (owners_in(self._spool_folder) - awaited))}
+        if awaited:
             async with self._database.read() as tx:
                 gone |= awaited.difference(await roster.enrolled(tx))  # they left while we were joining
         return gone

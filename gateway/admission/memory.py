@@ -30,6 +30,8 @@ class MemoryStore:
 
     async def apply(self, batch: Batch) -> Outcome:
         self._now_ms = batch.now_ms
+        if all(worker.seen_ms + op.DEAF_MS <= batch.now_ms for worker in self._workers.values()):
+            self._workers = {name: _Worker(one.serial, batch.now_ms) for name, one in self._workers.items()}
         if not self._recognises(batch):
             return Outcome(lost=True)
         self._workers[batch.worker_id] = _Worker(batch.serial, batch.now_ms)

@@ -12,6 +12,8 @@ from billing.amounts import Amount
 WINDOW_MS = 60_000
 SILENCE_MS = 15_000
 """A worker that has not been heard from for this long is overdue, and its holds expire."""
+DEAF_MS = 5_000
+"""If the store has heard from nobody for this long, the fault was its own, and all start afresh."""
 
 Digits = NewType("Digits", str)
 """An amount as 26 digits before the point and 30 after, since a script's numbers are doubles."""

@@ -8,7 +8,7 @@ import msgspec
 from redis.asyncio import ConnectionPool
 from redis.exceptions import NoScriptError, RedisError
 
-from gateway.admission.operations import SILENCE_MS, WINDOW_MS, AdmissionStoreError, Batch, Outcome
+from gateway.admission.operations import DEAF_MS, SILENCE_MS, WINDOW_MS, AdmissionStoreError, Batch, Outcome
 
 STATE_VERSION = 1
 
@@ -47,7 +47,7 @@ class RedisStore:
             await store.close()
 
     async def apply(self, batch: Batch) -> Outcome:
-        arguments = (1, self._key, _encoder.encode(batch), WINDOW_MS, SILENCE_MS)
+        arguments = (1, self._key, _encoder.encode(batch), WINDOW_MS, SILENCE_MS, DEAF_MS)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 try:

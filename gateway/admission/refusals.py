@@ -33,15 +33,20 @@ def refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError:
     return error
 
 
-def money_refusal(hold: Hold, verdict: Verdict) -> OutOfMoneyError | None:
-    rooms = {
+def rooms(hold: Hold, verdict: Verdict) -> dict[str, Amount]:
+    """What each cap has left, apart from this hold."""
+    return {
         cap.name: from_digits(cap.limit) - from_digits(committed)
         for cap, committed in zip(hold.caps, verdict.committed, strict=True)
     }
-    name = min(rooms, key=rooms.__getitem__, default=None)
-    if name is None or rooms[name] >= (amount := from_digits(hold.amount)):
+
+
+def money_refusal(hold: Hold, verdict: Verdict) -> OutOfMoneyError | None:
+    left = rooms(hold, verdict)
+    name = min(left, key=left.__getitem__, default=None)
+    if name is None or left[name] >= (amount := from_digits(hold.amount)):
         return None
-    room = max(rooms[name], Amount())
+    room = max(left[name], Amount())
     what = "tenant's credit" if name.startswith(CREDIT) else f"{owner_noun(name)}'s monthly budget"
     message = (
         f"This request may cost up to {amount}, but only {room} of this {what} is left, "

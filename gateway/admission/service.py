@@ -41,9 +41,14 @@ class Ticket:
         self._link = link
         self._catalog = catalog
         self._counters = own
-        self._hold = hold
+        self._hold = self._admitted = hold
         self._verdict = verdict
-        self._counted_tokens = 0
+        self._counted_tokens = self._counted_prompt = 0
+
+    @property
+    def room(self) -> Amount | None:
+        """The most that could have been held at admission, if there is a most."""
+        return min(refusals.rooms(self._admitted, self._verdict).values(), default=None)
 
     async def grow(self, amount: Amount) -> None:
         """Hold `amount` instead, under the limits as they are now, or raise `ApiError`."""
@@ -59,13 +64,19 @@ class Ticket:
     def count_prompt(self, uncached_tokens: int) -> None:
         """Put the real number in place of the one that was held."""
         if self._hold.token_rates:
+            self._counted_prompt = uncached_tokens
             self._count_up_to(uncached_tokens)
             self._hold = replace(self._hold, tokens=0)
             self._link.send(op.Amend(self._hold))
 
+    def count_output(self, tokens_so_far: int) -> None:
+        self._count_up_to(self._counted_prompt + tokens_so_far)
+
     async def settle(self, record: UsageRecord, *, is_posted: bool) -> None:
         """Posting a record releases its hold. While it is in the spool, its cost stays held."""
-        self._count_up_to(record.tokens.rate_limited)
+        # An upstream does not say what it did for a prompt that was abandoned, so all of it counts.
+        is_abandoned = record.status == "cancelled" and not record.tokens.prompt
+        self._count_up_to(self._hold.tokens if is_abandoned else record.tokens.rate_limited)
         if not is_posted:
             self._link.send(op.Amend(replace(self._hold, amount=to_digits(record.cost), slots=[], tokens=0)))
         if self._may_be_near_a_limit():
@@ -75,10 +86,8 @@ class Ticket:
         self._link.send(op.Release(self._hold.id))
 
     def _may_be_near_a_limit(self) -> bool:
-        hold, verdict = self._hold, self._verdict
-        if self._link.now_ms() - hold.admitted_ms > _VERDICT_GOOD_MS or len(hold.caps) != len(
-            verdict.committed
-        ):
+        hold, verdict = self._admitted, self._verdict
+        if self._link.now_ms() - hold.admitted_ms > _VERDICT_GOOD_MS or self._hold.amount != hold.amount:
             return True
         rooms = (
             *(

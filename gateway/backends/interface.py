@@ -29,11 +29,14 @@ class Rendered:
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """`affordable_tokens` is a bound on each choice, for a backend that cannot keep to allowances exactly."""
+
     id: str
     rendered: Rendered
     sampling: SamplingParams
     salt: bytes
     allowance: Allowance
+    affordable_tokens: int | None
     trace_headers: dict[str, str]
 
 

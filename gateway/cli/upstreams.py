@@ -28,7 +28,9 @@ def checked_http_url(text: str, what: str) -> str:
     """The error never quotes the URL, which may hold a secret."""
     try:
         parts = urlsplit(text := text.strip())
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = (
+            parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
+        )
     except ValueError:
         is_valid = False
     if not is_valid or parts.query or parts.fragment or any(character.isspace() for character in text):

@@ -24,6 +24,7 @@ class Access(Enum):
 # For a route's or router's `opt`.
 PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
+NEEDS_DATABASE = {"needs_database": True}
 
 
 class AccessGuard:
@@ -35,7 +36,8 @@ class AccessGuard:
         self._clock = clock
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        access = scope["route_handler"].opt.get("access", Access.OPERATOR)
+        options = scope["route_handler"].opt
+        access = options.get("access", Access.OPERATOR)
         if access is Access.TENANT:
             scope["auth"] = self._caller(scope)
         elif access is not Access.PUBLIC:
@@ -43,6 +45,8 @@ class AccessGuard:
         # URLs hold ids and filters, and PostgreSQL cannot compare text that has a NUL.
         if "\0" in scope["path"] or b"%00" in scope["query_string"]:
             raise invalid(None, "The URL has a NUL character in it.")
+        if options.get("needs_database") and self._catalog.is_out_of_touch:
+            raise database_unavailable()
         await self._app(scope, receive, send)
 
     def _caller(self, scope: Scope) -> Caller:

@@ -37,9 +37,12 @@ class _Quote:
 
 @dataclass(frozen=True)
 class Funding:
+    """Without `max_tokens`, `affordable_tokens` is what all the money that was free would buy each choice."""
+
     ticket: Ticket
     first_allowance: Allowance
     max_tokens: int | None
+    affordable_tokens: int | None
     _rates: Rates
     _prompt_tokens: int
 
@@ -72,8 +75,10 @@ class Funding:
                     raise
                 has_probed = True
                 held_tokens, needed_tokens = await _without_cache_reads(backend, prompts, salt)
-        is_final = paid_for <= STEP if max_tokens else paid_for < STEP
-        return cls(ticket, Allowance(min(paid_for, STEP), is_final), max_tokens, rates, prompt_tokens)
+        allowance = Allowance(min(paid_for, STEP), final=paid_for <= (STEP if max_tokens else 1))
+        room = None if max_tokens or not rates.output else ticket.room
+        affordable = None if room is None else quote.affordable(room)
+        return cls(ticket, allowance, max_tokens, affordable, rates, prompt_tokens)
 
     async def extend(self, tokens: int, ended_tokens: int, open_choices: int) -> int:
         """How many tokens each open choice may have after `tokens`: up to a step more."""

@@ -20,12 +20,14 @@ class Pacer:
         self._reply = reply
         self._allow = allow
         self._allowance = funding.first_allowance
-        self._extend_at = self._allowance.tokens - STEP // 2  # early, so that the model need not wait
+        self._extend_at = _when_to_extend(self._allowance.tokens, 0)
+        self._produced = [0] * reply.choice_count
         self._open_choices = reply.choice_count
         self._ended_tokens = 0
         self._extending: asyncio.Task[None] | None = None
 
     def note(self, delta: Delta, tokens_so_far: int) -> None:
+        self._produced[delta.choice] = tokens_so_far
         self.longest = max(self.longest, tokens_so_far)
         if delta.finish_reason:
             self._open_choices -= 1
@@ -47,12 +49,17 @@ class Pacer:
             except TimeoutError:
                 self._reply.cancel()
                 return
+            self._funding.ticket.count_output(sum(self._produced))
             before = self._allowance.tokens
             is_last_chance = self.longest >= before - 1
             tokens = await self._funding.extend(before, self._ended_tokens, self._open_choices)
             if tokens > before or is_last_chance:
                 self._allowance = Allowance(tokens, final=tokens in (before, self._funding.max_tokens))
                 self._allow(self._allowance)
-            # Short of a whole step, look again at the last moment: other requests may have released money.
-            self._extend_at = tokens - (STEP // 2 if tokens == before + STEP else 1)
+            self._extend_at = _when_to_extend(tokens, before)
         self._extending = None
+
+
+def _when_to_extend(tokens: int, before: int) -> int:
+    """Early, so that the model need not wait. If money was short, as late as can be: more may be freed."""
+    return tokens - (STEP // 2 if tokens == before + STEP else 1)

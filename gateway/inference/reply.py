@@ -21,23 +21,28 @@ class Reply:
     cancel: Callable[[], None] = lambda: None
     caught_up: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _unread: deque[Delta | Settled | ApiError] = field(default_factory=deque, init=False)
+    _started: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+    _early_error: ApiError | None = field(default=None, init=False)
     _changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     def start(self) -> None:
-        self._changed.set()
+        self._started.set()
 
     def put(self, event: Delta | Settled | ApiError) -> None:
         if isinstance(event, ApiError):
             event.headers |= self.headers
+            self._early_error = None if self._started.is_set() else event
+        if not isinstance(event, Delta):
+            self.start()
         self._unread.append(event)
         self.caught_up.clear()
         self._changed.set()
 
     async def wait_until_started(self) -> None:
-        """Return once the model has taken the request, or raise `ApiError` if it failed before any token."""
-        await self._changed.wait()
-        if self._unread and isinstance(self._unread[0], ApiError):
-            raise self._unread[0]
+        """Return once the model has taken every prompt, or raise `ApiError` if it did not."""
+        await self._started.wait()
+        if self._early_error:
+            raise self._early_error
 
     async def events(self) -> AsyncIterator[Delta | Settled]:
         """Deltas, then `Settled`. Raises `ApiError` if the reply does not get that far."""

@@ -61,7 +61,7 @@ class Run:
         self._observation = observation
         self._pacer = Pacer(funding, self.reply, self._allow)
         self._generations: list[Generation] = []
-        self._uncached_tokens: list[int] = []
+        self._uncached_tokens: list[int | None] = []
         self._transcript: list[Delta] = []  # only for a receipt
         self._finish_reasons: list[str] = []
         self._last_delta: Delta | None = None
@@ -83,11 +83,12 @@ class Run:
 
     def started(self, uncached_tokens: int | None) -> None:
         self._observation.begin("prefill")
-        self.reply.start()
-        if uncached_tokens is not None:
-            self._uncached_tokens.append(uncached_tokens)
-            if len(self._uncached_tokens) == len(self._generations):
-                self._ticket.count_prompt(sum(self._uncached_tokens))
+        self._uncached_tokens.append(uncached_tokens)
+        # Nothing is shown before then, or a prompt that is refused would make the others' replies free.
+        if len(self._uncached_tokens) == len(self._generations):
+            self.reply.start()
+            if None not in self._uncached_tokens:
+                self._ticket.count_prompt(sum(filter(None, self._uncached_tokens)))
 
     def produced(self, delta: Delta, tokens_so_far: int) -> None:
         if tokens_so_far:

@@ -88,17 +88,20 @@ class Inference:
         self, caller: Caller, request: InferenceRequest, observation: Observation, key: IdempotencyKey
     ) -> Reply:
         request_id, admitter = new_id("req", self._books.clock()), self._books.admitter
-        if not await admitter.claim(request_id, key.claim_name):
-            raise still_running()
+        # The claim comes first: whoever has it and then finds no receipt knows that nobody else will run.
+        has_claim = await admitter.claim(request_id, key.claim_name)
         try:
+            if self._catalog.is_out_of_touch:
+                raise database_unavailable()
             if not (reply := await key.earlier_reply(self._database)):
-                return await self._run(
-                    caller, request, observation, request_id, key
-                )  # which takes the claim over
-        except BaseException:
-            await admitter.unclaim(request_id)
-            raise
-        await admitter.unclaim(request_id)
+                if not has_claim:
+                    raise still_running()
+                reply = await self._run(caller, request, observation, request_id, key)
+                has_claim = False  # the run has taken it over
+                return reply
+        finally:
+            if has_claim:
+                await admitter.unclaim(request_id)
         observation.end_unrecorded(None)
         return reply
 
@@ -116,7 +119,8 @@ class Inference:
         admission = self._admission(caller, request, request_id)
         salt = self._catalog.cache_salt(caller, request.cache_salt)
         funding = await Funding.secure(self._books.admitter, admission, request, backend, prompts, salt)
-        terms = request.sampling, salt, funding.first_allowance, observation.headers_to_pass_on()
+        trace_headers = observation.headers_to_pass_on()
+        terms = request.sampling, salt, funding.first_allowance, funding.affordable_tokens, trace_headers
         jobs = [
             Job(f"{admission.request_id}/{index}", prompt, *terms) for index, prompt in enumerate(prompts)
         ]

@@ -55,6 +55,7 @@ def configure_logging(log_format: LogFormat) -> None:
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_Forwarder()], level=logging.WARNING, force=True)
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes clients' bad headers
     logging.captureWarnings(True)
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,7 @@ def test_a_damaged_line_is_set_aside_and_a_torn_last_one_ignored(use, spool, tmp
     spool.append(postings)
     [path] = spool_files(tmp_path)
     path.write_bytes(path.read_bytes().replace(b'"output":777', b'"output":778')[:-9])
+    path.write_bytes(b"%08x {}\n" % zlib.crc32(b"{}") + path.read_bytes())
     assert spool.read() == [postings[0], postings[2]]
     assert b'"output":778' in path.with_suffix(".rejected").read_bytes()
 

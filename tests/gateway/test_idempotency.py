@@ -51,6 +51,12 @@ def test_twenty_at_once_run_once(tenant):
     }
 
 
+def test_repeats_at_once_of_a_finished_request_all_get_its_reply(tenant):
+    first = tenant.chat(KEY)
+    with ThreadPoolExecutor(10) as pool:
+        assert {one.content for one in pool.map(lambda _: tenant.chat(KEY), range(10))} == {first.content}
+
+
 def test_a_key_belongs_to_one_tenant_and_one_request(server, tenant):
     first = tenant.chat(KEY).json()
     assert tenant.with_new_key().chat(KEY).json() == first

@@ -165,6 +165,7 @@ def test_a_key_expires(server, tenant):
     soon = (datetime.now(UTC) + timedelta(seconds=1)).isoformat()
     server.admin("PATCH", f"/keys/{key.key_id}", json={"expires_at": soon}).raise_for_status()
     assert "expired at" in wait_for(lambda: key.get("/models").json().get("error"))["message"]
+    assert server.admin("POST", f"/keys/{key.key_id}/rotate").status_code == 409
     assert server.admin("POST", f"/tenants/{tenant.id}/keys", json={"expires_at": soon}).status_code == 400
 
 

@@ -1,5 +1,6 @@
 import asyncio
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,7 +14,7 @@ class Purse:
     first_allowance, max_tokens = Allowance(256, final=False), None
 
     def __init__(self):
-        self.tokens = 10**6
+        self.tokens, self.ticket = 10**6, Mock()
 
     async def extend(self, tokens, _ended_tokens, _open_choices):
         return max(tokens, min(tokens + 256, self.tokens))
@@ -68,3 +69,4 @@ async def test_money_that_comes_before_the_last_token_is_used(paced):
     assert await paced.run(until=290) == 290
     paced.purse.tokens = 900
     assert (await paced.run(), paced.allowance) == (900, Allowance(900, final=True))
+    paced.purse.ticket.count_output.assert_called_with(899)

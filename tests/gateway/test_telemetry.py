@@ -152,7 +152,9 @@ def test_the_log_is_json_and_nothing_holds_a_prompt_a_reply_or_a_secret(server, 
     }
     tenant.complete(model="PRIVATE")
     tenant.complete(prompt="PRIVATE" * 999)
-    reply = tenant.complete(traced("4" * 32) | {"idempotency-key": "PRIVATE"}, **secret).json()
+    reply = tenant.complete(
+        traced("4" * 32) | {"idempotency-key": "PRIVATE", "tracestate": "PRIVATE"}, **secret
+    ).json()
     assert reply["choices"][0]["text"] == "Z" * 20
     wait_for(lambda: spans_of(collector, "4" * 32))
     log = server.output.partition("  curl ")[2].splitlines()[1:]

@@ -184,6 +184,47 @@ def test_an_answer_that_stays_open_after_the_reply_is_not_waited_for(tenant, ups
     done.set()
 
 
+def test_a_stream_that_just_closes_is_a_failure(tenant, upstream):
+    upstream.script, upstream.chunked = cut_off, False
+    assert code_of(tenant.chat()) == (502, "upstream_failed")
+
+
+def only(call, output):
+    return {"choices": [], "usage": call.usage(output)}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        lambda call: list(like_vllm(call))[:-1],
+        lambda call: [call.piece("a"), only(call, 8)],
+        lambda call: [call.piece("a"), only(call, 8), call.piece("", "stop"), call.piece("", "stop", 1)],
+        lambda call: [call.piece("a", "stop"), call.piece("a", "stop", 1) | {"usage": call.usage(8)}],
+    ],
+    ids=[
+        "running usage only",
+        "no finish reason and no n",
+        "usage before the end",
+        "total with the last choice",
+    ],
+)
+def test_all_that_was_delivered_is_billed_however_usage_is_reported(tenant, upstream, script):
+    upstream.script = script
+    assert len(tenant.complete(n=2).json()["choices"]) == 2
+    assert billed(tenant) == ("completed", 2, 0, 8, False)
+
+
+def test_a_prompt_that_is_refused_gives_away_nothing_of_the_others(tenant, upstream):
+    def script(call):
+        if call.body["prompt"] == "good":
+            return like_vllm(call)
+        wait_for(lambda: any(other.ended.is_set() for other in upstream.calls))
+        return Whole(400, {})
+
+    upstream.script = script
+    assert tenant.complete(prompt=["good", "bad"], stream=True).status_code == 400
+
+
 def cut_off(call):
     yield call.piece("a")
     raise ConnectionError
@@ -193,7 +234,7 @@ def cut_off(call):
     "script",
     [
         cut_off,
-        lambda call: [call.piece("a")],
+        lambda _: [],
         lambda call: [call.piece("a"), {"error": {"message": "on a private prompt"}}],
         lambda call: [call.piece("a"), b"data: {private\n\n"],
         lambda call: [call.piece("a", "abort")],
@@ -224,17 +265,40 @@ def test_its_refusals_reach_the_client(tenant, upstream, stream):
     assert (tenant.chat(stream=stream).headers["retry-after"], tenant.balance()) == ("2", "0")
 
 
-@pytest.mark.parametrize(("tokens", "tokens_an_event"), [(100, 1), (700, 1), (700, 3)])
-def test_without_max_tokens_the_reply_ends_when_the_money_does(gateway, upstream, tokens, tokens_an_event):
-    upstream.script = partial(like_vllm, tokens_an_event=tokens_an_event)
-    tenant = gateway.new_tenant(
-        credit=str(tokens), rates={"input": "0", "cache_read": "0", "output": "1000000"}
-    )
+ONE_A_TOKEN = {"input": "0", "cache_read": "0", "output": "1000000"}
+
+
+@pytest.mark.parametrize("running_usage", [True, False])
+@pytest.mark.parametrize("tokens", [4, 256, 700])
+def test_without_max_tokens_the_upstream_is_told_where_the_money_ends(
+    gateway, upstream, tokens, running_usage
+):
+    upstream.script = partial(like_vllm, tokens_an_event=4, running_usage=running_usage)
+    tenant = gateway.new_tenant(credit=str(tokens), rates=ONE_A_TOKEN)
     [choice] = tenant.chat(max_tokens=None).json()["choices"]
-    assert choice["finish_reason"] == "length"
-    assert tokens <= len(choice["message"]["content"]) < tokens + tokens_an_event
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("length", "a" * tokens)
     assert (billed(tenant), tenant.balance()) == (("completed", 2, 0, tokens, False), "0")
+
+
+def test_where_its_context_might_not_hold_that_the_stream_is_cut_instead(gateway, upstream):
+    upstream.script = partial(like_vllm, tokens_an_event=3)
+    tenant = gateway.new_tenant(credit="700", rates=ONE_A_TOKEN)
+    [choice] = tenant.chat(max_tokens=None, messages=[{"role": "user", "content": "x" * 4000}]).json()[
+        "choices"
+    ]
+    assert (choice["finish_reason"], len(choice["message"]["content"])) == ("length", 702)
+    assert (billed(tenant), tenant.balance()) == (("completed", 4000, 0, 700, False), "0")
     assert upstream.calls[0].ended.wait(10)
+
+
+def test_a_prompt_that_is_abandoned_is_free_but_counts_against_the_rate(gateway, upstream):
+    tenant, done = gateway.new_tenant(limits={"tokens_per_minute": 100}), threading.Event()
+    upstream.script = lambda call: (event for event in like_vllm(call) if done.wait(60))
+    with tenant.stream("/chat/completions", messages=[{"role": "user", "content": "x" * 100}]):
+        pass
+    assert billed(tenant) == ("cancelled", 0, 0, 0, False)
+    done.set()
+    assert tenant.chat().status_code == 429
 
 
 def test_without_a_tokenizer_the_hold_is_by_bytes_and_the_rate_by_what_is_reported(gateway, upstream):
@@ -264,6 +328,7 @@ def test_readiness_follows_the_upstream(gateway, upstream):
     assert "check its api_key" in gateway.output
     upstream.models = Whole(404, {})
     wait_for(gateway.is_ready)
+    assert json.loads(gateway.printed("(.*does not list.*)"))["listed"] == ["remote/name"]
 
 
 def test_https_is_verified_and_an_upstream_that_goes_away_is_a_502(tmp_path):

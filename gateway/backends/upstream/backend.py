@@ -3,22 +3,25 @@ from contextlib import closing, suppress
 from functools import partial
 
 import msgspec
+import structlog
 
 from billing.outage import Outage
 from engine.sampling.params import SamplingParams
 from engine.text.tokenizer import Tokenizer
-from gateway.backends.interface import Job, Listener, Prompt, Rendered
+from gateway.backends.interface import Conversation, Job, Listener, Prompt, Rendered
 from gateway.backends.tokenizing import naming_the_field_of, tokenize
 from gateway.backends.upstream import wire
 from gateway.backends.upstream.call import UpstreamCall
 from gateway.backends.upstream.client import Client, ExchangeError
 from gateway.backends.upstream.config import UpstreamConfig
-from gateway.backends.upstream.counting import bound_without_tokenizer
+from gateway.backends.upstream.counting import bound_without_tokenizer, max_tokens_for
 from gateway.errors import ApiError, model_failed
 
 _PROBE_SECONDS = 2.0
 _PROBE_PATIENCE_SECONDS = 10
 _LONGEST_PROMPT = 2_000_000  # tokens, if the upstream does not say
+
+_log = structlog.get_logger()
 
 
 class UpstreamBackend:
@@ -31,6 +34,7 @@ class UpstreamBackend:
         authorization = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
         self._client = Client(config.url, {"content-type": "application/json"} | authorization)
         self._calls: set[UpstreamCall] = set()
+        self._listed: set[str] = set()
         self._has_stopped = False
 
     def check_available(self) -> None:
@@ -39,17 +43,18 @@ class UpstreamBackend:
             raise ApiError(503, "model_unavailable", "The server is stopping.")
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
-        if self._tokenizer is None:
+        if (tokenizer := self._tokenizer) is None:
             return [bound_without_tokenizer(prompt) for prompt in prompts]
-        return await asyncio.to_thread(self._count, prompts, self._tokenizer)
+        return await asyncio.to_thread(lambda: [self._count(prompt, tokenizer) for prompt in prompts])
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> None:
         return None
 
     def generate(self, job: Job, listener: Listener) -> UpstreamCall:
-        path, body = wire.request_for(job, self._config.model)
+        max_tokens = max_tokens_for(job, self.max_model_len)
+        path, body = wire.request_for(job, self._config.model, max_tokens)
         send = partial(self._client.request, "POST", path, job.trace_headers, body)
-        call = UpstreamCall(self._name, job, listener, send, self._calls.discard)
+        call = UpstreamCall(self._name, job, max_tokens, listener, send, self._calls.discard)
         self._calls.add(call)
         return call
 
@@ -71,13 +76,11 @@ class UpstreamBackend:
                 call.end(model_failed("The server is stopping."))
             self._client.close()
 
-    def _count(self, prompts: list[Prompt], tokenizer: Tokenizer) -> list[Rendered]:
-        rendered = []
-        for prompt in prompts:
-            with naming_the_field_of(prompt):
-                token_ids = tokenize(prompt, tokenizer, self.max_model_len or _LONGEST_PROMPT)
-            rendered.append(Rendered(prompt, len(token_ids)))
-        return rendered
+    def _count(self, prompt: Prompt, tokenizer: Tokenizer) -> Rendered:
+        if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:
+            return bound_without_tokenizer(prompt)
+        with naming_the_field_of(prompt):
+            return Rendered(prompt, len(tokenize(prompt, tokenizer, self.max_model_len or _LONGEST_PROMPT)))
 
     async def _probe(self) -> None:
         """A server need not list its models, but it must answer, and take our key."""
@@ -91,8 +94,20 @@ class UpstreamBackend:
         if answer.status >= 500 and answer.status != 501:
             raise ExchangeError(f"it answered with status {answer.status}")
         with suppress(msgspec.DecodeError, UnicodeError):
-            models = msgspec.json.decode(answer.body, type=wire.Models).data
-            self.max_model_len = {one.id: one.max_model_len for one in models}.get(self._config.model)
+            self._note_models(msgspec.json.decode(answer.body, type=wire.Models).data)
+
+    def _note_models(self, models: list[wire.Model]) -> None:
+        lengths = {model.id: model.max_model_len for model in models}
+        self.max_model_len = lengths.get(self._config.model)
+        # Only a warning, since some servers answer to any name.
+        if lengths and self._config.model not in lengths and lengths.keys() != self._listed:
+            _log.warning(
+                "the upstream does not list its model; set `model` in saltgate.toml to one that it lists",
+                upstream=self._name,
+                model=self._config.model,
+                listed=list(lengths)[:20],
+            )
+        self._listed = set(lengths)
 
 
 class _WholeAnswer:

@@ -25,6 +25,7 @@ class UpstreamCall:
         self,
         model: str,
         job: Job,
+        max_tokens: int | None,
         listener: Listener,
         send: Callable[[Receiver], Exchange],
         on_ended: Callable[["UpstreamCall"], None],
@@ -33,11 +34,11 @@ class UpstreamCall:
         self._listener: Listener | None = listener
         self._on_ended = on_ended
         self._allowance = job.allowance
-        self._knows_its_limit = job.allowance.final or job.sampling.max_tokens is not None
+        self._max_tokens = max_tokens
         self._open_choices = set(range(job.sampling.n))
         self._tally = Tally(job.rendered, job.sampling.n)
         self._status = 0
-        self._is_stream = self._has_all = self._was_cut = False
+        self._is_stream = self._has_all = self._said_done = self._was_cut = False
         self._unparsed = b""
         self._chunks: deque[wire.Chunk] = deque()
         self._unsent: dict[
@@ -88,7 +89,8 @@ class UpstreamCall:
         elif self._status in (429, 503):
             self.end(model_failed("The model is overloaded."))
         else:
-            self._break_off(f"it answered with status {self._status}")
+            hint = "; check its url and model" if self._status == 404 else ""
+            self._break_off(f"it answered with status {self._status}{hint}")
 
     def _advance(self, received: bytes = b"") -> None:
         if self._listener is None:
@@ -96,10 +98,14 @@ class UpstreamCall:
         try:
             if received:
                 self._chunks += wire.read_events(received) if self._is_stream else [wire.read_whole(received)]
+                self._said_done |= not self._is_stream or wire.says_done(received)
             while (may_go_on := self._keep_to_allowance()) and self._chunks:
                 self._take(self._chunks.popleft())
         except ExchangeError as error:
             return self._break_off(str(error))
+        if self._said_done and may_go_on and any(self._tally.produced):
+            for choice in sorted(self._open_choices):  # some servers give no finish reason, or ignore `n`
+                self._send(choice, "stop")
         for choice in list(self._unsent):
             self._send(choice, None)
         self._exchange.set_reading(may_go_on)
@@ -122,27 +128,27 @@ class UpstreamCall:
             if choice.index not in self._open_choices:
                 continue
             content = choice.delta or choice.message or wire.Content(choice.text)
-            has_content = bool(content.content or content.reasoning_content or content.reasoning)
-            self._tally.add(choice.index, chunk.usage, has_content=has_content)
+            text = content.content or content.reasoning_content or content.reasoning or ""
+            self._tally.add(choice.index, text, chunk.usage, ends_it=bool(choice.finish_reason))
             texts, logprobs = self._unsent.setdefault(choice.index, ([], []))
             texts.append(content.content or "")
             if choice.logprobs:
                 logprobs += choice.logprobs.by_token()
             if choice.finish_reason:
                 self._send(choice.index, "length" if choice.finish_reason == "length" else "stop")
-        if chunk.usage and not self._open_choices and not self._was_cut:
-            self._tally.final = chunk.usage
+        if chunk.usage and not (chunk.choices and self._open_choices) and not self._was_cut:
+            self._tally.add_total(chunk.usage, stands_alone=not chunk.choices or not self._is_stream)
 
     def _keep_to_allowance(self) -> bool:
         """Whether reading may go on. Choices that have used up a final allowance are ended here."""
         tokens, produced = self._allowance.tokens, self._tally.produced
-        if self._allowance.final and self._knows_its_limit:
-            return True
+        if self._max_tokens and tokens >= self._max_tokens:
+            return True  # the upstream ends there by itself
         spent = [choice for choice in self._open_choices if produced[choice] >= tokens]
         if not self._allowance.final:
             return not spent
         for choice in spent:
-            produced[choice] = tokens  # an event may bring several, and those past the money are not charged
+            self._tally.cut(choice, tokens)
             self._was_cut = True
             self._send(choice, "length")
         return True

@@ -6,7 +6,6 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from billing.tokens import Tokens
 from engine.messages import Candidate, TokenLogprobs
 from engine.sampling.params import LARGEST_COUNT
 from gateway.backends.interface import Conversation, Job
@@ -15,8 +14,10 @@ from gateway.backends.upstream.client import ExchangeError
 T = TypeVar("T")
 
 _DATA = re.compile(rb"^data: *(\{.*)", re.MULTILINE)
+_DONE = re.compile(rb"^data: *\[DONE]", re.MULTILINE)
 _Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 _UNKNOWN_TOKEN_ID = -1
+_IMPOSSIBLE = -9999.0  # as OpenAI writes a log probability of minus infinity
 
 
 class PromptDetails(Struct):
@@ -32,15 +33,10 @@ class Usage(Struct):
         """Some servers fill it with zeros or nulls until they know."""
         return bool(self.prompt_tokens or self.completion_tokens)
 
-    def with_output(self, output: int) -> Tokens:
-        prompt, details = self.prompt_tokens or 0, self.prompt_tokens_details or PromptDetails()
-        cached = min(details.cached_tokens or 0, prompt)
-        return Tokens(prompt - cached, cached, output=output)
-
 
 class ChatLogprob(Struct):
     token: str
-    logprob: float
+    logprob: float | None
     raw: list[Annotated[int, Meta(ge=0, le=255)]] | None = msgspec.field(default=None, name="bytes")
     top_logprobs: "list[ChatLogprob] | None" = None
 
@@ -54,7 +50,7 @@ class Logprobs(Struct):
     content: list[ChatLogprob] | None = None
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
     text_offset: list[int] | None = None
 
     def by_token(self) -> list[TokenLogprobs]:
@@ -67,7 +63,7 @@ class Logprobs(Struct):
         offsets = self.text_offset or [0] * len(self.tokens)
         return [
             TokenLogprobs(
-                _candidate(token, logprob or 0.0), [_candidate(*one) for one in (top or {}).items()], offset
+                _candidate(token, logprob), [_candidate(*one) for one in (top or {}).items()], offset
             )
             for token, logprob, top, offset in zip(
                 self.tokens, self.token_logprobs or (), tops, offsets, strict=False
@@ -111,14 +107,14 @@ _chunk = msgspec.json.Decoder(Chunk)
 _chunks = msgspec.json.Decoder(list[Chunk])
 
 
-def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
+def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[str, bytes]:
     """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
     body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # without those that are unset
     prompt, sampling = job.rendered.prompt, job.sampling
-    if job.allowance.final and sampling.max_tokens is None:
-        body |= {"max_tokens": job.allowance.tokens}
-        if sampling.min_tokens > job.allowance.tokens:
-            body["min_tokens"] = job.allowance.tokens
+    if max_tokens:
+        body["max_tokens"] = max_tokens
+        if sampling.min_tokens > max_tokens:
+            body["min_tokens"] = max_tokens
     body |= {
         "model": remote_model,
         "stream": True,
@@ -135,6 +131,10 @@ def request_for(job: Job, remote_model: str) -> tuple[str, bytes]:
 def read_events(lines: bytes) -> list[Chunk]:
     """Whole lines of a stream, decoded in one go."""
     return _decode(_chunks, b"[%s]" % b",".join(_DATA.findall(lines)))
+
+
+def says_done(lines: bytes) -> bool:
+    return b"[DONE]" in lines and bool(_DONE.search(lines))
 
 
 def read_whole(body: bytes) -> Chunk:
@@ -160,5 +160,6 @@ def error_message(body: bytes) -> str | None:
     return None
 
 
-def _candidate(token: str | bytes, logprob: float) -> Candidate:
-    return Candidate(_UNKNOWN_TOKEN_ID, token.encode() if isinstance(token, str) else token, logprob)
+def _candidate(token: str | bytes, logprob: float | None) -> Candidate:
+    raw = token.encode() if isinstance(token, str) else token
+    return Candidate(_UNKNOWN_TOKEN_ID, raw, _IMPOSSIBLE if logprob is None else logprob)

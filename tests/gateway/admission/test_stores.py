@@ -31,6 +31,13 @@ class Worker:
     async def join(self, holds=(), roster=(), history=()):
         return await self.send(join=op.Join(list(holds), list(roster), list(history)))
 
+    async def beat_for(self, span_ms):
+        end_ms = self.now_ms + span_ms
+        while self.now_ms < end_ms:
+            self.now_ms = min(end_ms, self.now_ms + 1000)
+            outcome = await self.send()
+        return outcome
+
     def hold(self, name=None, amount="0", **limits):
         return Hold(id=name or uuid.uuid4().hex, admitted_ms=self.now_ms, amount=digits(amount), **limits)
 
@@ -141,14 +148,20 @@ async def test_amending_frees_the_rest_and_revives_nothing(one):
 
 async def test_a_silent_worker_is_overdue_unless_vouched_for_and_retiring_frees_its_holds(one, two):
     await two.fits(amount="1", caps=cap("1"), **ONE_SLOT)
-    one.now_ms += op.SILENCE_MS - 1
-    assert (await one.send(op.Vouch("two"))).overdue == []
-    one.now_ms += op.SILENCE_MS - 1
-    assert (await one.send()).overdue == []
+    assert (await one.beat_for(op.SILENCE_MS - 1)).overdue == []
+    await one.send(op.Vouch("two"))
+    assert (await one.beat_for(op.SILENCE_MS - 1)).overdue == []
     one.now_ms += 1
     assert ((await one.send()).overdue, await one.fits(**ONE_SLOT)) == (["two"], False)
     await one.send(op.Retire("two"))
     assert await one.fits(amount="1", caps=cap("1"), **ONE_SLOT)
+
+
+@pytest.mark.usefixtures("two")
+async def test_nobody_is_overdue_for_the_time_that_the_store_itself_was_away(one):
+    one.now_ms += 10 * op.SILENCE_MS
+    assert (await one.send()).overdue == []
+    assert (await one.beat_for(op.SILENCE_MS)).overdue == ["two"]
 
 
 async def test_an_empty_store_stays_closed_until_the_whole_roster_has_joined(store):
@@ -221,7 +234,7 @@ async def test_the_twins_agree_on_random_batches(redis_url):
         stores = MemoryStore(), RedisStore(redis_url, uuid.uuid4().hex)
         workers = {name: [Worker(store, name) for store in stores] for name in "abc"}
         for _ in range(400):
-            now_ms += chance.choice([0, 1, 400, 3000])
+            now_ms += chance.choice([0, 1, 400, 400, 3000, 6000])
             twins = workers[chance.choice("abc")]
             operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 4))]
             holds = [random_hold(chance, now_ms, str(name)) for name in range(chance.randint(0, 2))]

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,7 @@ from billing.accounts.keys import rotate_key
 from billing.accounts.limits import Limits
 from billing.accounts.schemas import Rotation
 from billing.amounts import Amount
+from billing.errors import StoreError
 from billing.ledger.schemas import NewCredit
 from billing.ledger.service import add_credit
 from billing.reconcile import reconcile
@@ -112,6 +114,13 @@ class Cluster:
         assert set(statuses) <= {200, 402, 429}
         return statuses.count(200)
 
+    async def pass_time(self, span_ms):
+        for passed in range(0, span_ms, 1000):
+            self.books.advance(milliseconds=min(1000, span_ms - passed))
+            for worker in self.workers:
+                await worker._link.flush()
+        await asyncio.sleep(0.6)
+
     async def recover(self):
         await asyncio.sleep(0.3)
         await eventually(lambda: all(worker.is_ready for worker in self.workers))
@@ -132,6 +141,8 @@ async def status(worker, caller, key=None):
         await (await begin(worker, caller, key)).collect()
     except ApiError as error:
         return error.status
+    except StoreError:
+        return 503
     return 200
 
 
@@ -248,11 +259,29 @@ async def test_a_dead_workers_slot_and_hold_come_back_when_they_expire(cluster):
     caller = await cluster.caller(credit=1, limits=Limits(concurrent_requests=1))
     await begin_held(one, caller)
     await cluster.kill(one)
-    cluster.books.advance(milliseconds=SILENCE_MS - 1)
-    await asyncio.sleep(0.6)
+    await cluster.pass_time(SILENCE_MS - 1)
     assert await status(two, caller) == 402
     cluster.books.advance(milliseconds=1)
     await eventually(lambda: is_served(two, caller))
+
+
+async def test_a_worker_on_this_host_that_is_only_frozen_keeps_its_holds(cluster):
+    frozen, caller = await cluster.start("two"), await cluster.caller(credit=1)
+    await cluster.workers.pop(0).close()
+    await begin_held(frozen, caller)
+    cluster.workers.remove(frozen)
+    async with frozen._link._exchanging:
+        await cluster.pass_time(2 * SILENCE_MS)
+        assert await status(cluster.workers[0], caller) == 402
+
+
+async def test_a_redis_that_does_not_answer_gets_requests_a_quick_503(cluster):
+    caller, [one, _] = await cluster.caller(), cluster.workers
+    cluster.redis.process.send_signal(signal.SIGSTOP)
+    await eventually(lambda: not one.is_ready)
+    assert await asyncio.wait_for(status(one, caller), 2.5) == 503  # sooner than one more try at Redis
+    cluster.redis.process.send_signal(signal.SIGCONT)
+    await eventually(lambda: is_served(one, caller))
 
 
 async def test_what_a_worker_committed_just_before_it_died_is_not_spent_again(cluster):
@@ -276,7 +305,8 @@ async def test_spooled_usage_keeps_its_money_and_its_idempotency_key(cluster, ow
     own_postgres.stop()
     one.backends["m"].finish()
     await running.collect()
-    assert (await cluster.served(caller, 20), await status(two, caller, key="once")) == (9, 409)
+    assert (await cluster.served(caller, 20), await status(two, caller, key="once")) == (9, 503)
+    assert f"{running.id}/claim" in one._link.holds
     await cluster.kill(one)
     own_postgres.start()
     await cluster.start("one")
