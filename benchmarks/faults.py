@@ -25,7 +25,7 @@ from harness.programs import Postgres, Redis, running_postgres, running_redis, w
 
 CLIENTS = 24
 RATES = {"input": "1", "cache_read": "0.1", "output": "5"}
-TOP_UP = "0.002"  # twice a second, which keeps the prepaid tenants on the edge of their credit
+TOP_UP = "0.0005"  # twice a second, which keeps the prepaid tenants on the edge of their credit
 MOST_SECONDS = 1800
 
 

@@ -1,15 +1,16 @@
+import random
 import re
-import secrets
 from datetime import datetime
 from itertools import count
 
 _serial = count()
+_chance = random.Random()  # keeps workers' ids apart; no id is a secret
 _ID = re.compile(r"[a-z]+_[0-9a-f]{28}")
 
 
 def new_id(prefix: str, now: datetime) -> str:
     """An id that sorts by age, so that a list is paged by its primary key."""
-    return f"{ids_from(prefix, now)}{next(_serial) % 0x10000:04x}{secrets.token_hex(5)}"
+    return f"{ids_from(prefix, now)}{next(_serial) % 0x10000:04x}{_chance.getrandbits(40):010x}"
 
 
 def ids_from(prefix: str, moment: datetime) -> str:

@@ -23,30 +23,26 @@ def _columns(struct: type[Struct], table: str = "") -> str:
 
 
 _ROLLUP_KEY = ", ".join(RollupKey._fields)
-_STATEMENT = f"""
-WITH new_record AS (SELECT * FROM json_populate_recordset(NULL::usage_records, $1)),
-new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $2)),
+_USAGE = f"""
+WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),
 locked AS MATERIALIZED (
     SELECT id, billing, balance, spent, billing_epoch FROM tenants
-    WHERE id = ANY (ARRAY(SELECT tenant_id FROM new_record)) ORDER BY id FOR NO KEY UPDATE
+    WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
 ),
 usual AS MATERIALIZED (
-    SELECT FROM (SELECT count(*) AS found FROM locked) AS tenants_found
-    WHERE found = (SELECT count(DISTINCT tenant_id) FROM new_record)
-    AND NOT EXISTS (
-        SELECT FROM locked JOIN new_entry ON tenant_id = locked.id
-        WHERE billing = 'prepaid' AND amount > balance
-    )
+    SELECT FROM locked LEFT JOIN new_entry ON tenant_id = locked.id
+    HAVING count(*) = cardinality($1) AND bool_or(billing = 'prepaid' AND amount > balance) IS NOT TRUE
 ),
 records AS (
     INSERT INTO usage_records ({_columns(UsageRecord)}, billing_epoch)
     SELECT {_columns(UsageRecord, "new_record.")}, locked.billing_epoch
-    FROM usual, new_record JOIN locked ON tenant_id = locked.id
+    FROM usual, json_populate_recordset(NULL::usage_records, $2) AS new_record
+    JOIN locked ON tenant_id = locked.id
 ),
 rollups AS (
     INSERT INTO usage_rollups ({_ROLLUP_KEY}, quantity)
     SELECT {_ROLLUP_KEY.replace("billing_epoch", "locked.billing_epoch")}, quantity
-    FROM usual, json_populate_recordset(NULL::usage_rollups, $3) JOIN locked ON tenant_id = locked.id
+    FROM usual, json_populate_recordset(NULL::usage_rollups, $4) JOIN locked ON tenant_id = locked.id
     ON CONFLICT ({_ROLLUP_KEY}) DO UPDATE SET quantity = usage_rollups.quantity + excluded.quantity
 ),
 entries AS (
@@ -54,29 +50,33 @@ entries AS (
 ),
 balances AS (
     UPDATE tenants SET balance = balance - amount, spent = spent + amount FROM usual, new_entry
-    WHERE tenants.id = tenant_id AND tenants.id = ANY (ARRAY(SELECT id FROM locked))
+    WHERE tenants.id = tenant_id AND tenants.id = ANY ($1)
 ),
 monthly AS (
     INSERT INTO monthly_spending (month, owner_id, spent)
-    SELECT month, owner_id, spent FROM usual, json_populate_recordset(NULL::monthly_spending, $4)
+    SELECT month, owner_id, spent FROM usual, json_populate_recordset(NULL::monthly_spending, $5)
     ON CONFLICT (month, owner_id) DO UPDATE SET spent = monthly_spending.spent + excluded.spent
     RETURNING month, owner_id, spent
-),
+)"""
+_RECEIPTS = """,
 kept AS (
     INSERT INTO receipts (tenant_id, key_hash, fingerprint, request_id, reply, expires_at)
     SELECT tenant_id, decode(key_hash, 'base64'), decode(fingerprint, 'base64'), request_id,
         decode(reply, 'base64'), expires_at
-    FROM usual, json_to_recordset($5) AS receipt (
+    FROM usual, json_to_recordset($6) AS receipt (
         tenant_id text, key_hash text, fingerprint text, request_id text, reply text, expires_at timestamptz
     )
     ON CONFLICT (tenant_id, key_hash) DO UPDATE SET (fingerprint, request_id, reply, expires_at)
         = (excluded.fingerprint, excluded.request_id, excluded.reply, excluded.expires_at)
-)
+)"""
+_TOTALS = """
 SELECT month, owner_id, spent::text FROM monthly
 UNION ALL
 SELECT '', locked.id, (spent + coalesce(amount, 0))::text
 FROM usual, locked LEFT JOIN new_entry ON tenant_id = locked.id
 """
+
+_WITHOUT_RECEIPTS, _WITH_RECEIPTS = _USAGE + _TOTALS, _USAGE + _RECEIPTS + _TOTALS
 
 _encoder = msgspec.json.Encoder(enc_hook=encode_amount)
 
@@ -86,7 +86,7 @@ async def post_in_one_statement(database: Database, postings: Sequence[Posting])
     records, now = [posting.record for posting in postings], database.clock()
     currencies = {record.tenant_id: record.currency for record in records}
     by_tenant, by_month = costs_of(records)
-    tables = (
+    tables: list[object] = [
         records,
         [
             new_entry(now, tenant_id, "usage", cost, currencies[tenant_id])
@@ -94,7 +94,12 @@ async def post_in_one_statement(database: Database, postings: Sequence[Posting])
         ],
         [key._asdict() | {"quantity": sum_} for key, sum_ in roll_up((one, 0) for one in records).items()],
         [total._asdict() | {"spent": cost} for total, cost in by_month.items()],
-        [posting.receipt for posting in postings if posting.receipt],
+    ]
+    if receipts := [posting.receipt for posting in postings if posting.receipt]:
+        tables.append(receipts)
+    rows = await database.commit_statement(
+        _WITH_RECEIPTS if receipts else _WITHOUT_RECEIPTS,
+        list(currencies),
+        *(_encoder.encode(table).decode() for table in tables),
     )
-    rows = await database.commit_statement(_STATEMENT, *(_encoder.encode(table).decode() for table in tables))
     return {Total(month, owner_id): Amount(spent) for month, owner_id, spent in rows} or None

@@ -55,7 +55,7 @@ class UsageRecorder:
         self._spooled: list[Posting] = []
         self._spooling = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
-        self._commit: asyncio.Task[Spending] | None = None
+        self._overtaken: asyncio.Task[None] | None = None  # a writer whose commit took too long
 
     @property
     def spooled_count(self) -> int:
@@ -71,7 +71,7 @@ class UsageRecorder:
         self._pending.append(pending)
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_pending())
-        return await asyncio.shield(pending.durable)
+        return await pending.durable
 
     async def keep_replaying(self) -> None:
         while True:
@@ -84,7 +84,7 @@ class UsageRecorder:
                 self.spool_outage.begin(error)
 
     async def close(self) -> None:
-        for task in filter(None, (self._writer, self._commit)):
+        for task in filter(None, (self._writer, self._overtaken)):
             task.cancel()
             await asyncio.wait([task], timeout=_COMMIT_SECONDS)
 
@@ -92,6 +92,8 @@ class UsageRecorder:
         while batch := self._pending.copy():
             postings = [pending.posting for pending in batch]
             spending = await self._try_database(postings)
+            if asyncio.current_task() is not self._writer:
+                return
             if spending is None and not await self._try_spool(postings):
                 self._waive_overdue()
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -104,21 +106,27 @@ class UsageRecorder:
                     pending.durable.set_result(spending is not None)
 
     async def _try_database(self, postings: list[Posting]) -> Spending | None:
-        if (self.database_outage and not self.spool_outage) or (self._commit and not self._commit.done()):
+        if (self.database_outage and not self.spool_outage) or (
+            self._overtaken and not self._overtaken.done()
+        ):
             return None  # replaying finds out when it is back, and makes no request wait for that
-        # A slow commit is left to run: cancelling it would wait on the same silent connection.
-        commit = self._commit = asyncio.create_task(commit_usage(self._database, postings))
-        await asyncio.wait([commit], timeout=_COMMIT_SECONDS)
-        if not commit.done():
-            commit.add_done_callback(lambda _: commit.cancelled() or commit.exception())
-            self.database_outage.begin(f"no commit within {_COMMIT_SECONDS:g} s")
-        elif error := commit.exception():
-            self.database_outage.begin(error)
-        else:
-            self.database_outage.end()
-            self.spool_outage.end()
-            return commit.result()
-        return None
+        deadline = asyncio.get_running_loop().call_later(_COMMIT_SECONDS, self._overtake)
+        try:
+            spending = await commit_usage(self._database, postings)
+        except Exception as error:  # noqa: BLE001  (whatever it is, the spool keeps them)
+            if asyncio.current_task() is self._writer:
+                self.database_outage.begin(error)
+            return None
+        finally:
+            deadline.cancel()
+        self.database_outage.end()
+        self.spool_outage.end()
+        return spending
+
+    def _overtake(self) -> None:
+        """A slow commit is left to run: cancelling it would wait on the same silent connection."""
+        self.database_outage.begin(f"no commit within {_COMMIT_SECONDS:g} s")
+        self._overtaken, self._writer = self._writer, asyncio.create_task(self._write_pending())
 
     async def _try_spool(self, postings: list[Posting]) -> bool:
         async with self._spooling:

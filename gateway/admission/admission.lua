@@ -29,12 +29,17 @@ local function set(field, value)
 end
 
 local function finish(outcome)
+  local written = {}
   for field in pairs(changed) do
     if fields[field] then
-      redis.call('HSET', STATE, field, cmsgpack.pack(fields[field]))
+      written[#written + 1] = field
+      written[#written + 1] = cmsgpack.pack(fields[field])
     else
       redis.call('HDEL', STATE, field)
     end
+  end
+  for first = 1, #written, 1000 do  -- unpack has a limit
+    redis.call('HSET', STATE, unpack(written, first, math.min(first + 999, #written)))
   end
   return cmsgpack.pack(outcome)
 end

@@ -6,7 +6,7 @@ from billing.outage import Outage
 from gateway.admission import operations as op
 from gateway.admission.operations import AdmissionStore, AdmissionStoreError, Hold, Outcome, Verdict
 
-_LINGER_SECONDS = 0.005
+_LINGER_SECONDS = 0.02
 _CLOSED = Verdict("closed")
 _LOST = Outcome(lost=True)
 
@@ -35,17 +35,23 @@ class Link:
         self._asked: list[tuple[op.Admit | op.Grow, asyncio.Future[Verdict]]] = []
         self._next_exchange: asyncio.Task[bool] | None = None
         self._lingering: asyncio.TimerHandle | None = None
+        self._queue_is_due = False
         self._exchanging = asyncio.Lock()
 
     @property
     def is_open(self) -> bool:
         return not (self.latest.lost or self.latest.awaited)
 
+    @property
+    def is_behind(self) -> bool:
+        """Something lingers here that may free what a request needs."""
+        return bool(self._queued)
+
     def now_ms(self) -> int:
         return milliseconds(self._clock())
 
     def send(self, operation: op.Operation) -> None:
-        """This lingers a moment, to go with the next question. While the link is lost, it awaits the join."""
+        """This lingers a moment, for others to go with it. While the link is lost, it awaits the join."""
         match operation:
             case op.Amend(hold) if hold.id in self.holds:
                 self.holds[hold.id] = hold
@@ -53,19 +59,21 @@ class Link:
                 self.holds.pop(hold_id, None)
         self._queued.append(operation)
         if self._lingering is None:
-            self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule)
+            self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule_all)
 
     async def ask(self, operation: op.Admit | op.Grow) -> Verdict:
+        """An admission overtakes what lingers, which is quicker. A growth must follow its hold's changes."""
         if self.latest.lost:
             return _CLOSED
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._asked.append((operation, verdict))
+        self._queue_is_due |= isinstance(operation, op.Grow)
         self._schedule()
         return await verdict
 
     async def flush(self) -> bool:
         """Whether all that was sent has been applied. With nothing to send, this is a sign of life."""
-        return not self.latest.lost and await asyncio.shield(self._schedule())
+        return not self.latest.lost and await asyncio.shield(self._schedule_all())
 
     async def is_reachable(self) -> bool:
         async with self._exchanging:
@@ -80,6 +88,12 @@ class Link:
             if not self.latest.lost:
                 self.has_joined.set()
 
+    def _schedule_all(self) -> asyncio.Task[bool]:
+        if self._lingering:
+            self._lingering.cancel()
+        self._lingering, self._queue_is_due = None, True
+        return self._schedule()
+
     def _schedule(self) -> asyncio.Task[bool]:
         if self._next_exchange is None:
             self._next_exchange = asyncio.create_task(self._exchange())
@@ -87,13 +101,13 @@ class Link:
 
     async def _exchange(self) -> bool:
         async with self._exchanging:
-            if self._lingering:
-                self._lingering.cancel()
-            self._next_exchange = self._lingering = None
+            self._next_exchange = None
             asked, self._asked = [one for one in self._asked if not one[1].cancelled()], []
             if not self.latest.lost:
-                # Questions last, so that they find whatever has been released.
-                operations, self._queued = [*self._queued, *(question for question, _ in asked)], []
+                operations: list[op.Operation] = [question for question, _ in asked]
+                if self._queue_is_due:
+                    # Questions last, so that they find whatever has been released.
+                    operations, self._queued, self._queue_is_due = self._queued + operations, [], False
                 self.latest = await self._apply(operations) or _LOST
             verdicts = [_CLOSED] * len(asked) if self.latest.lost else self.latest.verdicts
             for (question, answer), verdict in zip(asked, verdicts, strict=True):

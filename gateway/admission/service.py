@@ -122,6 +122,8 @@ class Admitter:
             own = self._counters[caller.key.id] = Counters.of(caller, month)
         hold = own.hold(request_id, at, demand.amount, demand.tokens)
         verdict = await _ask(self._link, op.Admit(hold, demand.tokens_needed), _PAUSES_TO_ADMIT)
+        if verdict.decision != "granted" and self._link.is_behind and await self._link.flush():
+            verdict = await _ask(self._link, op.Admit(hold, demand.tokens_needed), _PAUSES_TO_ADMIT)
         if verdict.decision != "granted":
             raise refusals.refusal(hold, verdict, demand.tokens_needed)
         return Ticket(self._link, self._catalog, own, hold, verdict)
