@@ -1,4 +1,5 @@
 import asyncio
+from collections.abc import Sequence
 from datetime import datetime
 
 from billing.clock import Clock
@@ -61,15 +62,13 @@ class Link:
         if self._lingering is None:
             self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule_all)
 
-    async def ask(self, operation: op.Admit | op.Grow) -> Verdict:
-        """An admission overtakes what lingers, which is quicker. A growth must follow its hold's changes."""
-        if self.latest.lost:
-            return _CLOSED
-        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        self._asked.append((operation, verdict))
-        self._queue_is_due |= isinstance(operation, op.Grow)
-        self._schedule()
-        return await verdict
+    async def ask(self, operation: op.Admit | op.Grow, pauses: Sequence[float]) -> Verdict:
+        """While the store is closed, ask again after each of `pauses`."""
+        for pause in pauses:
+            if (verdict := await self._ask_once(operation)).decision != "closed":
+                return verdict
+            await asyncio.sleep(pause)
+        return await self._ask_once(operation)
 
     async def flush(self) -> bool:
         """Whether all that was sent has been applied. With nothing to send, this is a sign of life."""
@@ -87,6 +86,16 @@ class Link:
             self.latest = await self._apply(operations, join) or _LOST
             if not self.latest.lost:
                 self.has_joined.set()
+
+    async def _ask_once(self, operation: op.Admit | op.Grow) -> Verdict:
+        """To Redis, an admission overtakes what lingers. A growth must follow its hold's changes."""
+        if self.latest.lost:
+            return _CLOSED
+        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._asked.append((operation, verdict))
+        self._queue_is_due |= isinstance(operation, op.Grow) or not self.store.is_shared
+        self._schedule()
+        return await verdict
 
     def _schedule_all(self) -> asyncio.Task[bool]:
         if self._lingering:

@@ -8,7 +8,8 @@ from billing.amounts import Amount
 from billing.prices.schemas import Rates
 from engine.messages import Allowance
 from gateway.admission.refusals import OutOfMoneyError, TokenRateError
-from gateway.admission.service import Admitter, Demand, Ticket
+from gateway.admission.service import Admitter, Demand
+from gateway.admission.ticket import Ticket
 from gateway.backends.interface import Backend, Rendered
 from gateway.errors import ApiError
 from gateway.inference.request import InferenceRequest

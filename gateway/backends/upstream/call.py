@@ -41,9 +41,8 @@ class UpstreamCall:
         self._is_stream = self._has_all = self._said_done = self._was_cut = False
         self._unparsed = b""
         self._chunks: deque[wire.Chunk] = deque()
-        self._unsent: dict[
-            int, tuple[list[str], list[TokenLogprobs]]
-        ] = {}  # what arrives together, goes together
+        # By choice: what arrives in one read is passed on as one delta.
+        self._unsent: dict[int, tuple[list[str], list[TokenLogprobs]]] = {}
         self._giving_up: asyncio.TimerHandle | None = None
         self._exchange = send(self)
 
@@ -94,7 +93,7 @@ class UpstreamCall:
 
     def _advance(self, received: bytes = b"") -> None:
         if self._listener is None:
-            return None
+            return
         try:
             if received:
                 self._chunks += wire.read_events(received) if self._is_stream else [wire.read_whole(received)]
@@ -102,7 +101,11 @@ class UpstreamCall:
             while (may_go_on := self._keep_to_allowance()) and self._chunks:
                 self._take(self._chunks.popleft())
         except ExchangeError as error:
-            return self._break_off(str(error))
+            self._break_off(str(error))
+        else:
+            self._pass_on(may_go_on)
+
+    def _pass_on(self, may_go_on: bool) -> None:
         if self._said_done and may_go_on and any(self._tally.produced):
             for choice in sorted(self._open_choices):  # some servers give no finish reason, or ignore `n`
                 self._send(choice, "stop")
@@ -111,13 +114,10 @@ class UpstreamCall:
         self._exchange.set_reading(may_go_on)
         if not self._open_choices and (self._was_cut or self._has_all):
             self.end()
-        elif not self._open_choices:
-            self._giving_up = self._giving_up or asyncio.get_running_loop().call_later(
-                _USAGE_SECONDS, self.end
-            )
+        elif not self._open_choices and self._giving_up is None:
+            self._giving_up = asyncio.get_running_loop().call_later(_USAGE_SECONDS, self.end)
         elif self._has_all and may_go_on:
             self._break_off("its answer ended before the reply did")
-        return None
 
     def _take(self, chunk: wire.Chunk) -> None:
         if chunk.error:
