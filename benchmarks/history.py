@@ -90,7 +90,7 @@ def installation(
 @click.option(
     "--records", type=click.IntRange(1000, 10**7), default=10**6, show_default=True, help="Of the smaller."
 )
-@click.option("--rounds", type=click.IntRange(1, 100), default=21, show_default=True)
+@click.option("--rounds", type=click.IntRange(1, 100), default=11, show_default=True)
 def main(records: int, rounds: int) -> None:
     with ExitStack() as stack:
         postgres = stack.enter_context(running_postgres())

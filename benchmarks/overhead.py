@@ -67,8 +67,8 @@ def load(endpoint: servers.Endpoint, script: Path, connections: int, seconds: in
     required=True,
     help="The litellm program, in an environment of its own.",
 )
-@click.option("--rounds", type=click.IntRange(1, 20), default=5, show_default=True)
-@click.option("--seconds", type=click.IntRange(1, 60), default=10, show_default=True, help="Of each load.")
+@click.option("--rounds", type=click.IntRange(1, 20), default=7, show_default=True)
+@click.option("--seconds", type=click.IntRange(1, 60), default=5, show_default=True, help="Of each load.")
 def main(litellm: Path, rounds: int, seconds: int) -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
