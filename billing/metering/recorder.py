@@ -3,9 +3,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from billing.amounts import Amount
 from billing.errors import StoreError
 from billing.metering.replay import REPLAY_BATCH, replay
 from billing.metering.schemas import Posting
@@ -14,7 +11,6 @@ from billing.metering.spending import Spending
 from billing.metering.spool import Spool
 from billing.outage import Outage
 from billing.store.database import Database
-from billing.tokens import Tokens
 
 _COMMIT_SECONDS = 2.0  # after which the spool takes over
 _PATIENCE_SECONDS = 15.0
@@ -153,6 +149,5 @@ class UsageRecorder:
     def _waive_overdue(self) -> None:
         for pending in self._pending:
             if not pending.durable.done() and time.monotonic() - pending.since >= self._patience_seconds:
-                record = pending.posting.record
-                pending.posting = Posting(replace(record, status="failed", tokens=Tokens(), cost=Amount()))
+                pending.posting = Posting(pending.posting.record.waived())
                 pending.durable.set_exception(StoreError("neither the database nor the spool takes records"))

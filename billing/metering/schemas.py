@@ -1,7 +1,8 @@
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from billing.amounts import Amount
 from billing.tokens import Tokens
@@ -31,6 +32,10 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     currency: str
     created_at: datetime
     finished_at: datetime
+
+    def waived(self) -> Self:
+        """The same request, failed through our fault and so free."""
+        return replace(self, status="failed", tokens=Tokens(), cost=Amount())
 
 
 class Receipt(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Keeps the admission store true to the database, through its own failures and the deaths of workers."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Collection
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +21,8 @@ from billing.store.database import Database
 from billing.store.transaction import Transaction
 from gateway.admission import counters
 from gateway.admission import operations as op
-from gateway.admission.link import Link
+from gateway.admission.link import Link, milliseconds
+from gateway.admission.window import Window
 
 _BEAT_SECONDS = 0.25
 
@@ -95,22 +97,19 @@ class Membership:
         limited = {caller.key.id: caller for caller in self._catalog.callers() if counters.has_rates(caller)}
         since = tx.now - timedelta(milliseconds=op.WINDOW_MS)
         records = await records_finished_since(tx, since, list({one.tenant.id for one in limited.values()}))
-        by_second: dict[tuple[str, int], op.Count] = {}
-        for record in records:
+        windows: dict[str, Window] = defaultdict(Window)
+        for record in reversed(records):  # oldest first, as a window grows
             if record.key_id in limited and record.id not in self._link.holds:
                 for count in counters.counts_of(record, limited[record.key_id]):
-                    before = by_second.get(
-                        key := (count.name, count.at_ms // 1000), op.Count(count.name, 0, 0)
-                    )
-                    by_second[key] = op.Count(
-                        count.name, before.count + count.count, max(before.at_ms, count.at_ms)
-                    )
-        return list(by_second.values())
+                    windows[count.name].add(count.count, count.at_ms, milliseconds(tx.now))
+        return [count for name, window in windows.items() for count in window.counts(name)]
 
     async def _gone_workers(self) -> set[str]:
         overdue, awaited = set(self._link.latest.overdue), set(self._link.latest.awaited)
-        # One that still has its spool locked is alive, and keeps its holds unless it keeps everyone waiting.
-        gone = {*self._orphans, *(overdue - (owners_in(self._spool_folder) - awaited))}
+        gone = set(self._orphans)
+        if overdue:
+            # One whose spool is still locked is alive, and keeps its holds unless it keeps everyone waiting.
+            gone |= overdue - (owners_in(self._spool_folder) - awaited)
         if awaited:
             async with self._database.read() as tx:
                 gone |= awaited.difference(await roster.enrolled(tx))  # they left while we were joining

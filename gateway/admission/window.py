@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from gateway.admission.operations import WINDOW_MS, Reading
+from gateway.admission.operations import WINDOW_MS, Count, Reading
 
 
 @dataclass(slots=True)
@@ -40,6 +40,10 @@ class Window:
             wait_ms = second.latest_ms + WINDOW_MS - now_ms
         reset_ms = self._seconds[-1].latest_ms + WINDOW_MS - now_ms if self._seconds else 0
         return Reading(used, WINDOW_MS if excess > 0 else wait_ms, reset_ms)
+
+    def counts(self, name: str) -> list[Count]:
+        """What makes an empty window the same as this one."""
+        return [Count(name, second.count, second.latest_ms) for second in self._seconds]
 
     def _forget(self, now_ms: int) -> None:
         while self._seconds and self._seconds[0].latest_ms + WINDOW_MS <= now_ms:

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 import structlog
 from msgspec.structs import replace
 
-from billing.amounts import Amount
 from billing.clock import Clock
 from billing.errors import StoreError
 from billing.metering.recorder import UsageRecorder
 from billing.metering.schemas import Posting, UsageRecord
-from billing.tokens import Tokens
 from engine.messages import Allowance, Delta
 from gateway.admission.service import Admitter
 from gateway.backends.interface import Backend, Generation, Job, Work
@@ -127,7 +125,7 @@ class Run:
                 outcome = self._outcome(record)
             except StoreError as error:
                 _log.error("request not billed", id=record.id, cost=str(record.cost), cause=str(error))
-                record = replace(record, status="failed", tokens=Tokens(), cost=Amount())
+                record = record.waived()
             code = outcome.code if isinstance(outcome, ApiError) else None
             self._observation.end(record, code, self._finish_reasons, self._pacer.longest)
         finally:
