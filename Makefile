@@ -9,7 +9,7 @@ run: $(VENV)/.installed
 	@exec $(VENV)/bin/saltgate serve $(ARGS)
 
 test: setup
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 setup: $(VENV)/.installed-for-tests
 

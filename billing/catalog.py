@@ -24,6 +24,7 @@ class Catalog:
 
     def __init__(self, database: Database, fixed_admin_hash: bytes | None = None) -> None:
         self.prices = PriceBook()
+        self.cache_epochs: dict[str, int] = {}  # of the tenants that were ever purged
         self._database = database
         self._fixed_admin_hash = fixed_admin_hash
         self._admin_hash: bytes | None = None
@@ -67,8 +68,8 @@ class Catalog:
     def is_admin(self, secret: str) -> bool:
         return hmac.compare_digest(credentials.hash_secret(secret), self._admin_hash or b"")
 
-    def cache_salt(self, caller: Caller, subdivision: str) -> bytes:
-        return credentials.cache_salt(self._salt_secret, caller.tenant.id, subdivision)
+    def cache_salt(self, tenant: Tenant, *subdivisions: str) -> bytes:
+        return credentials.cache_salt(self._salt_secret, tenant.id, str(tenant.cache_epoch), *subdivisions)
 
     async def refresh(self) -> None:
         """Take in all that was committed before this call."""
@@ -97,6 +98,8 @@ class Catalog:
         keys = await repository.keys_changed_since(tx, self._revision)  # first, so each one's tenant is found
         for tenant in await repository.tenants_changed_since(tx, self._revision):
             self._tenants[tenant.id] = tenant
+            if tenant.cache_epoch:
+                self.cache_epochs[tenant.id] = tenant.cache_epoch
         for key in keys:
             self._keys[key.id] = key
             self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}

@@ -1,5 +1,6 @@
 """A model's files, in a folder or from the Hugging Face hub. Nothing in them is run as code."""
 
+import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,14 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
+
+    def fingerprint(self) -> str:
+        """Of all that the KV of a prompt depends on. It reads every weight."""
+        digest = hashlib.sha256()
+        for path in (self.folder / "config.json", *self.weight_files()):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def _complete(self, weights: bool) -> Self:
         config, tokenizer = self.folder / "config.json", self.folder / "tokenizer.json"

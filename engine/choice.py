@@ -25,6 +25,8 @@ class Choice:
 
     def append(self, sample: Sample) -> Delta:
         sequence = self.sequence
+        if not self._max_tokens:
+            return Delta(sequence.request_id, sequence.choice, [], "", [], "length")
         sequence.tokens.append(sample.token_id)
         text = ""
         reason: FinishReason | None = None

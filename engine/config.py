@@ -20,6 +20,14 @@ _COUNTS = (
 )
 
 
+class TierConfig(Struct, frozen=True, kw_only=True):
+    """Where blocks are kept beyond the device. The engine has `folder` to itself."""
+
+    ram_tokens: int | None = 0
+    disk_tokens: int | None = 0
+    folder: str | None = None
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """How to run one model. `None` leaves the choice to the engine, which looks at the machine."""
 
@@ -35,7 +43,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None
-    # Engines that share a machine split the memory that one alone would take.
+    tiers: TierConfig = TierConfig()
+    # Engines that share a machine split the memory and the disk that one alone would take.
     memory_share: float = 1.0
 
     def __post_init__(self) -> None:

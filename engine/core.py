@@ -5,7 +5,8 @@ from typing import Protocol
 
 from engine.cache.hashing import HashChain
 from engine.choice import Choice
-from engine.messages import Allowance, Event, Finished, Generate, ModelInfo, Started
+from engine.messages import Allowance, Event, Finished, Generate, ModelInfo, Started, TierTokens
+from engine.retention import Retainer
 from engine.sampling.plan import GenerationDefaults, SamplingPlan
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
@@ -26,7 +27,9 @@ class _Generation:
     allowance: Allowance | None
     choices: dict[int, Choice] = field(default_factory=dict)
     paused: set[int] = field(default_factory=set)
+    retainer: Retainer | None = None
     started: bool = False
+    is_prefilled: bool = False
     reused_tokens: int = 0
     prefilled_tokens: int = 0  # the most that ever had KV, so that preemption does not count twice
     output_tokens: int = 0
@@ -46,6 +49,7 @@ class EngineCore:
         self.info = info
         self.tokenizer = tokenizer
         self.scheduler = scheduler
+        self.is_computing = False  # the last step ran the model
         self._identity = identity
         self._defaults = defaults
         self._runner = runner
@@ -60,14 +64,25 @@ class EngineCore:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        return len(self.scheduler.cached_blocks(prompt, self._chain(salt))) * self.scheduler.pool.block_size
+        cached, kept = self.scheduler.reusable(prompt, self._chain(salt))
+        return (len(cached) + len(kept)) * self.info.block_size
+
+    def used_tokens(self) -> TierTokens:
+        pool, tiers = self.scheduler.pool, self.scheduler.tiers
+        blocks = pool.filled_blocks, tiers.blocks_in_ram, tiers.blocks_on_disk
+        return TierTokens(*(count * pool.block_size for count in blocks))
 
     def add(self, request: Generate) -> None:
         """Queue a request under an id that is not in flight, or raise `InvalidRequestError`."""
         self.info.check(request.prompt, request.sampling)
         generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance)
         self._generations[request.request_id] = generation
-        self.scheduler.add(self._open_choice(generation, 0))
+        first = self._open_choice(generation, 0)
+        if request.retention:
+            generation.retainer = Retainer(
+                request.retention, first, self.scheduler.tiers, self.info.block_size
+            )
+        self.scheduler.add(first)
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
         """It is no error if the request has ended."""
@@ -91,7 +106,9 @@ class EngineCore:
         return [self._finish(generation, aborted=True)]
 
     def step(self) -> list[Event]:
+        self.scheduler.tiers.tend(self._awaited_blocks)
         chunks = self.scheduler.schedule()
+        self.is_computing = bool(chunks)
         samples = iter(self._runner.run(chunks) if chunks else ())
         events: list[Event] = []
         for chunk in chunks:
@@ -100,6 +117,8 @@ class EngineCore:
                 generation.started = True
                 generation.reused_tokens = chunk.start
                 events.append(Started(chunk.sequence.request_id, chunk.start))
+                if generation.retainer:
+                    generation.retainer.started()
             prefilled = min(chunk.stop, chunk.sequence.prompt_length)
             generation.prefilled_tokens = max(generation.prefilled_tokens, prefilled)
             self.scheduler.commit(chunk)
@@ -107,14 +126,21 @@ class EngineCore:
                 events += self._extend(generation, chunk.sequence, next(samples))
         return events
 
+    def _awaited_blocks(self) -> set[bytes]:
+        queued = (one.retainer for one in self._generations.values() if not one.started)
+        return {block for retainer in queued if retainer for block in retainer.awaited_blocks()}
+
     def _extend(self, generation: _Generation, sequence: Sequence, sample: Sample) -> list[Event]:
-        if generation.output_tokens == 0:
+        if not generation.is_prefilled:
+            generation.is_prefilled = True
+            if generation.retainer:
+                generation.retainer.prefilled()
             # The other choices start only now, so that they find the prompt's blocks in the cache.
             others = range(1, generation.plan.params.n)
             self.scheduler.add_first([self._open_choice(generation, index) for index in others])
-        generation.output_tokens += 1
         choice = generation.choices[sequence.choice]
         delta = choice.append(sample)
+        generation.output_tokens += len(delta.token_ids)
         if delta.finish_reason:
             self.scheduler.remove(sequence)
             del generation.choices[sequence.choice]

@@ -1,15 +1,21 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import torch
 
 from engine import sizing
+from engine.cache.files import BlockFiles
 from engine.cache.pool import BlockPool
+from engine.cache.tiers import Tiers
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import ModelError
-from engine.messages import ModelInfo
+from engine.messages import ModelInfo, TierTokens
 from engine.models.config import LlamaConfig
 from engine.models.llama import Llama
 from engine.models.weights import Weights
+from engine.pages import DevicePages
 from engine.placement import Placement
 from engine.runner import ModelRunner
 from engine.sampling.plan import GenerationDefaults
@@ -37,32 +43,54 @@ def _assemble(config: EngineConfig) -> EngineCore:
     placement = Placement.choose(config, model_config.dtype)
 
     torch.set_num_threads(placement.threads)
-    model = Llama(model_config, Weights(checkpoint, placement), placement, context)
+    with ThreadPoolExecutor(1) as beside:
+        # Only blocks on disk can outlive the weights that made them.
+        fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
+        model = Llama(model_config, Weights(checkpoint, placement), placement, context)
     if placement.quantization == "int8" and placement.kernels.has_own_threads:
         # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
         torch.set_num_threads(1)
 
     pool = BlockPool(sizing.block_count(config, model_config, placement), config.block_size)
-    cache_tokens = pool.block_count * pool.block_size
-    context = min(context, cache_tokens)
-    info = ModelInfo(
-        max_model_len=context,
-        vocab_size=min(model_config.vocab_size, tokenizer.vocab_size),
-        description=f"{placement.describe()}; context {context:,} tokens, KV cache {cache_tokens:,}",
+    vocab_size = min(model_config.vocab_size, tokenizer.vocab_size)
+    runner = ModelRunner(
+        model, placement, block_count=pool.block_count, block_size=pool.block_size, vocab_size=vocab_size
     )
+    identity = f"{fingerprint.result()} {placement.quantization} {runner.pages.layout}".encode()
+    tiers, *tier_blocks = _open_tiers(config, runner.pages, identity)
+    sizes = TierTokens(*(blocks * pool.block_size for blocks in (pool.block_count, *tier_blocks)))
+    context = min(context, sizes.device)
+    description = f"{placement.describe()}; context {context:,} tokens, KV cache {sizes.device:,}"
+    for tier, blocks in zip(("in RAM", "on disk"), tier_blocks, strict=True):
+        if blocks:
+            gigabytes = blocks * runner.pages.block_bytes / 1e9
+            description += f", {blocks * pool.block_size:,} {tier} ({gigabytes:,.1f} GB)"
     return EngineCore(
-        info=info,
-        identity=f"{checkpoint.folder} {placement.dtype} {placement.quantization}".encode(),
+        info=ModelInfo(context, vocab_size, description, pool.block_size, sizes),
+        identity=identity,
         tokenizer=tokenizer,
         defaults=defaults,
         scheduler=Scheduler(
-            pool, token_budget=sizing.token_budget(config, placement), max_running=config.max_num_seqs
+            pool, tiers, token_budget=sizing.token_budget(config, placement), max_running=config.max_num_seqs
         ),
-        runner=ModelRunner(
-            model,
-            placement,
-            block_count=pool.block_count,
-            block_size=pool.block_size,
-            vocab_size=info.vocab_size,
-        ),
+        runner=runner,
     )
+
+
+def _open_tiers(config: EngineConfig, pages: DevicePages, identity: bytes) -> tuple[Tiers, int, int]:
+    """With the sizes of RAM and disk, in blocks."""
+    ram_blocks = sizing.ram_blocks(config, pages.block_bytes)
+    if (folder := _disk_folder(config)) is None:
+        return Tiers(pages, None, ram_blocks=ram_blocks), ram_blocks, 0
+    try:
+        tiers = Tiers(pages, files := BlockFiles(folder, identity), ram_blocks=ram_blocks)
+        fitting = files.spare_bytes() // pages.block_bytes + tiers.blocks_on_disk
+    except OSError as error:
+        raise ModelError(f"cannot keep a cache in {folder}: {error}") from error
+    return tiers, ram_blocks, sizing.disk_blocks(config, fitting)
+
+
+def _disk_folder(config: EngineConfig) -> Path | None:
+    tiers = config.tiers
+    has_disk = tiers.disk_tokens is None or tiers.disk_tokens >= config.block_size
+    return Path(tiers.folder) if tiers.folder and has_disk else None

@@ -15,11 +15,31 @@ class Allowance(Struct, frozen=True):
     """How many tokens each choice may have.
 
     At a `final` allowance a choice ends with "length". Short of any other it waits, without its blocks, and
-    keeps one token in hand to end on, so such an allowance is at least 2.
+    keeps one token in hand to end on, so such an allowance is at least 2. At 0, only the prompt is computed.
     """
 
     tokens: int
     final: bool
+
+
+class Keep(Struct, frozen=True, array_like=True):
+    """The prompt's whole blocks from `start` to `stop` are to be kept until `until_ms` of Unix time."""
+
+    start: int
+    stop: int
+    until_ms: int
+
+
+class Retention(Struct, frozen=True):
+    """`renewed` counts from when the request starts, and `new` only if its prompt is computed to the end.
+
+    `owner` is opaque, and what `Purge` goes by.
+    """
+
+    owner: str
+    epoch: int
+    renewed: list[Keep] = []
+    new: list[Keep] = []
 
 
 class Generate(Struct, frozen=True, tag=True):
@@ -30,6 +50,7 @@ class Generate(Struct, frozen=True, tag=True):
     sampling: SamplingParams
     salt: bytes
     allowance: Allowance | None = None
+    retention: Retention | None = None
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -49,6 +70,18 @@ class Probe(Struct, frozen=True, tag=True):
     request_id: str
     prompt: list[int]
     salt: bytes
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Ask how full the tiers are. The answer is `Occupancy`."""
+
+    request_id: str
+
+
+class Purge(Struct, frozen=True, tag=True):
+    """Drop what is kept for each owner from before its epoch."""
+
+    epochs: dict[str, int]
 
 
 class Candidate(Struct, frozen=True):
@@ -115,9 +148,23 @@ class Cached(Struct, frozen=True, tag=True):
     tokens: int
 
 
-Command = Generate | Allow | Abort | Probe
-Event = Started | Delta | Finished | Failed | Cached
-LAST_EVENTS = (Finished, Failed, Cached)
+class TierTokens(Struct, frozen=True):
+    device: int
+    ram: int
+    disk: int
+
+
+class Occupancy(Struct, frozen=True, tag=True):
+    """Without `has_room`, the disk is full or broken, and nothing new should be promised."""
+
+    request_id: str
+    used: TierTokens
+    has_room: bool
+
+
+Command = Generate | Allow | Abort | Probe | Inspect | Purge
+Event = Started | Delta | Finished | Failed | Cached | Occupancy
+LAST_EVENTS = (Finished, Failed, Cached, Occupancy)
 
 
 class ModelInfo(Struct, frozen=True, tag=True):
@@ -126,6 +173,13 @@ class ModelInfo(Struct, frozen=True, tag=True):
     max_model_len: int
     vocab_size: int
     description: str
+    block_size: int
+    tier_sizes: TierTokens
+
+    @property
+    def keepable_tokens(self) -> int:
+        """With a disk tier, RAM only holds copies."""
+        return self.tier_sizes.disk or self.tier_sizes.ram
 
     def check(self, prompt: list[int], sampling: SamplingParams) -> None:
         """Raise `InvalidRequestError` unless the model can serve this."""

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from engine.kernels.layout import Batch
 from engine.models.llama import Llama
+from engine.pages import DevicePages
 from engine.placement import Placement
 from engine.sampling.sampler import sample
 from engine.scheduler.sequence import Chunk, Sample
@@ -23,6 +24,7 @@ class ModelRunner:
             placement.kernels.allocate_kv(shape, placement.dtype, placement.device)
             for _ in range(model.config.num_hidden_layers)
         ]
+        self.pages = DevicePages(self._cache)
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Sample]:

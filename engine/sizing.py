@@ -1,4 +1,4 @@
-"""How many KV blocks to allocate, and how long a context they allow."""
+"""How many KV blocks each tier gets, and how long a context they allow."""
 
 import torch
 
@@ -9,6 +9,8 @@ from engine.models.config import LlamaConfig
 from engine.placement import Placement
 
 _SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
+_RAM_TIER_SHARE = 0.1
+_DISK_TIER_SHARE = 0.25
 
 
 def token_budget(config: EngineConfig, placement: Placement) -> int:
@@ -53,6 +55,24 @@ def block_count(config: EngineConfig, model: LlamaConfig, placement: Placement) 
             f"request may need {needed}; raise kv_cache_tokens, free memory or lower max_model_len"
         )
     return blocks
+
+
+def ram_blocks(config: EngineConfig, block_bytes: int) -> int:
+    fitting, asked = machine.free_memory() // block_bytes, config.tiers.ram_tokens
+    if asked is None:
+        return int(fitting * _RAM_TIER_SHARE * config.memory_share)
+    if asked // config.block_size > fitting:
+        raise ModelError(
+            f"ram_cache_tokens is {asked}, but free memory holds only {fitting * config.block_size} tokens"
+        )
+    return asked // config.block_size
+
+
+def disk_blocks(config: EngineConfig, fitting: int) -> int:
+    """`fitting` includes those that are there. A size that is set stands even if the disk is full now."""
+    if config.tiers.disk_tokens is None:
+        return max(1, int(fitting * _DISK_TIER_SHARE * config.memory_share))
+    return config.tiers.disk_tokens // config.block_size
 
 
 def _gpu_room(config: EngineConfig, model: LlamaConfig, placement: Placement) -> int:

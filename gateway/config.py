@@ -16,5 +16,8 @@ class GatewayConfig:
     max_requests: int = 4096
     drain_seconds: int = 30
     database_grace_seconds: int = 60
+    cache_dir: Path | None = None
+    cache_share: float = 0.25
+    cache_history_days: int = 7
     log_format: LogFormat = "auto"
     otlp_endpoint: str | None = None

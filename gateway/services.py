@@ -1,9 +1,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 
 import structlog
 
+from billing.caching.repository import delete_some_forgotten
 from billing.catalog import Catalog
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
@@ -13,6 +15,7 @@ from billing.metering.recorder import UsageRecorder
 from billing.metering.spool import Spool, spool_folder
 from billing.store.database import Database
 from billing.store.transaction import Transaction
+from gateway.admission.leases import Leases
 from gateway.admission.link import Link
 from gateway.admission.membership import Membership
 from gateway.admission.memory import MemoryStore
@@ -20,6 +23,7 @@ from gateway.admission.redis import RedisStore
 from gateway.admission.service import Admitter
 from gateway.backends.interface import Backend
 from gateway.config import GatewayConfig
+from gateway.inference.leasing import Leasing
 from gateway.inference.run import Bookkeeping
 from gateway.inference.service import Inference
 from gateway.jobs import start_all, stop_all
@@ -62,11 +66,14 @@ class Services:
         self._recorder = UsageRecorder(self.database, self._spool, admitter.release_posted)
         self._tracing = Tracing(config.otlp_endpoint)
         self._observer = Observer(self._tracing.tracer)
+        self.leasing = Leasing(Leases(self._link), backends, self.catalog, config, clock)
+        self.advising = asyncio.Lock()  # it takes seconds of the interpreter, so one at a time
         self.inference = Inference(
             backends,
             self.catalog,
             self.database,
             Bookkeeping(admitter, self._recorder, clock),
+            self.leasing,
             self._observer,
             config.database_grace_seconds,
         )
@@ -88,6 +95,7 @@ class Services:
                 self._membership.keep_beating,
                 self._membership.keep_tending,
                 self._recorder.keep_replaying,
+                self.leasing.follow_purges,
                 self._keep_sweeping,
                 self._keep_gauges,
             ]
@@ -133,11 +141,14 @@ class Services:
         await asyncio.to_thread(self._tracing.close)
 
     async def _keep_sweeping(self) -> None:
+        history = timedelta(days=self.config.cache_history_days)
         while True:
+            has_more = False
             with suppress(StoreError):
                 async with self.database.write() as tx:
                     await delete_expired_receipts(tx)
-            await asyncio.sleep(_SWEEP_SECONDS)
+                    has_more = await delete_some_forgotten(tx, tx.now - history)
+            await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
 
     async def _keep_gauges(self) -> None:
         while True:

@@ -11,6 +11,21 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("SALTGATE_")]:
     del os.environ[name]
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # its threads spin while they wait, and the other cores are taken
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For xdist: tests that share a server or a file stay together, and the longest go first."""
+    for item in items:
+        shares_server = "server" in item.fixturenames
+        item.add_marker(
+            pytest.mark.xdist_group(
+                item.callspec.params["new_database_url"] if shares_server else item.path.name
+            )
+        )
+    items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_packaging.py"))
 
 
 def pytest_addoption(parser):

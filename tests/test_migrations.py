@@ -9,7 +9,7 @@ import billing.audit.tables
 import billing.roster  # noqa: F401  (they add their tables to the metadata)
 import migrations
 from billing.accounts.credentials import hash_secret
-from billing.accounts.limits import Limits
+from billing.accounts.limits import Limits, TenantLimits
 from billing.catalog import Catalog
 from billing.errors import StoreError
 from billing.reconcile import Reconciliation, reconcile
@@ -81,4 +81,8 @@ async def test_a_database_of_format_1_opens_whole(database):
         assert await reconcile(tx) == Reconciliation(tenants=1, records=1)
     await (catalog := Catalog(database)).refresh()
     caller = catalog.caller("old")
-    assert (caller.tenant.limits, caller.key.limits, caller.tenant.spending_cap) == (Limits(), Limits(), None)
+    assert (caller.tenant.limits, caller.key.limits, caller.tenant.spending_cap) == (
+        TenantLimits(),
+        Limits(),
+        None,
+    )

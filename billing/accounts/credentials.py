@@ -17,7 +17,9 @@ def hash_secret(secret: str) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def cache_salt(server_secret: bytes, tenant_id: str, subdivision: str = "") -> bytes:
-    """The salt of a tenant's cache. The caller's `subdivision` can only select a part of that space."""
-    tenant_salt = hmac.digest(server_secret, tenant_id.encode(), "sha256")
-    return hmac.digest(tenant_salt, subdivision.encode(), "sha256")
+def cache_salt(server_secret: bytes, tenant_id: str, *subdivisions: str) -> bytes:
+    """The salt of a tenant's cache. Each of `subdivisions` can only select a part of the space before it."""
+    salt = hmac.digest(server_secret, tenant_id.encode(), "sha256")
+    for subdivision in subdivisions:
+        salt = hmac.digest(salt, subdivision.encode(), "sha256")
+    return salt

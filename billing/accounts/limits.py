@@ -7,8 +7,10 @@ from billing.amounts import Amount
 from billing.fields import Label, checked_label
 
 Changed = TypeVar("Changed", bound=Struct)
+SomeLimits = TypeVar("SomeLimits", bound="Limits")
 
 Count = Annotated[int, Meta(ge=1, le=10**12)]
+Quota = Annotated[int, Meta(ge=0, le=10**12)]
 Models = Annotated[list[Label], Meta(max_length=1000)]
 
 
@@ -35,7 +37,17 @@ class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
     allowed_models: Models | UnsetType | None = UNSET
 
 
-def checked_limits(limits: Limits) -> Limits:
+class TenantLimits(Limits, frozen=True):
+    """Its keys share one cache. Null `cache_tokens` is a share of each model's pool, and 0 is no leases."""
+
+    cache_tokens: Quota | None = None
+
+
+class TenantLimitsChange(LimitsChange, frozen=True):
+    cache_tokens: Quota | UnsetType | None = UNSET
+
+
+def checked_limits(limits: SomeLimits) -> SomeLimits:
     if limits.allowed_models is None:
         return limits
     names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)

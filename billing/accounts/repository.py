@@ -36,6 +36,10 @@ async def list_tenants(tx: Transaction, page: PageRequest, *, name: str | None =
     return await tx.page(tenants, Tenant, page, *matching(tenants, name=name))
 
 
+async def tenants_with_ids(tx: Transaction, tenant_ids: Iterable[str]) -> list[Tenant]:
+    return await tx.all(tenants, Tenant, tenants.c.id.in_(tenant_ids))
+
+
 async def tenants_changed_since(tx: Transaction, revision: int) -> list[Tenant]:
     return await tx.all(tenants, Tenant, tenants.c.revision > revision)
 

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from billing.accounts.limits import Limits, LimitsChange
+from billing.accounts.limits import Limits, LimitsChange, TenantLimits, TenantLimitsChange
 from billing.amounts import Amount
+from billing.clock import milliseconds
 from billing.fields import Instant, Label
 
 Billing = Literal["postpaid", "prepaid"]
@@ -18,7 +19,7 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
     currency: str = "USD"
     billing: Billing = "postpaid"
     credit_limit: Amount | None = None
-    limits: Limits | None = None
+    limits: TenantLimits | None = None
 
 
 class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,7 +28,7 @@ class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
     name: Label | UnsetType = UNSET
     billing: Billing | UnsetType = UNSET
     credit_limit: Amount | UnsetType | None = UNSET
-    limits: LimitsChange | UnsetType = UNSET
+    limits: TenantLimitsChange | UnsetType = UNSET
 
 
 class Tenant(Struct, frozen=True):
@@ -40,9 +41,14 @@ class Tenant(Struct, frozen=True):
     balance: Amount
     spent: Amount
     credit_limit: Amount | None
-    limits: Limits
+    limits: TenantLimits
     created_at: datetime
     suspended_at: datetime | None
+    cache_purged_at: datetime | None
+
+    @property
+    def cache_epoch(self) -> int:
+        return milliseconds(self.cache_purged_at) if self.cache_purged_at else 0
 
     @property
     def spending_cap(self) -> Amount | None:

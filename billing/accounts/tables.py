@@ -1,6 +1,6 @@
 from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
 
-from billing.accounts.limits import Limits
+from billing.accounts.limits import Limits, TenantLimits
 from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
 
 tenants = Table(
@@ -13,10 +13,11 @@ tenants = Table(
     Column("balance", AmountColumn, nullable=False),  # the ledger's running total
     Column("spent", AmountColumn, nullable=False),  # and that of its usage entries alone
     Column("credit_limit", AmountColumn),
-    Column("limits", StructColumn(Limits), nullable=False),
+    Column("limits", StructColumn(TenantLimits), nullable=False),
     Column("billing_epoch", Integer, nullable=False),  # stamped on usage as it is recorded
     Column("created_at", TimeColumn, nullable=False),
     Column("suspended_at", TimeColumn),
+    Column("cache_purged_at", TimeColumn),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
     info={"noun": "tenant"},

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from billing.accounts import repository
-from billing.accounts.limits import Limits, changed, checked_limits
+from billing.accounts.limits import TenantLimits, changed, checked_limits
 from billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from billing.amounts import Amount
 from billing.audit.repository import audit
@@ -20,9 +20,10 @@ async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
         balance=Amount(),
         spent=Amount(),
         credit_limit=new.credit_limit,
-        limits=new.limits or Limits(),
+        limits=new.limits or TenantLimits(),
         created_at=tx.now,
         suspended_at=None,
+        cache_purged_at=None,
     )
     await repository.add_tenant(tx, tenant := _checked(tenant))
     await audit(tx, "tenant.create", tenant.id, tenant.id, new)

@@ -9,6 +9,7 @@ Action = Literal[
     "tenant.suspend",
     "tenant.resume",
     "credit.add",
+    "cache.purge",
     "key.create",
     "key.update",
     "key.rotate",

@@ -83,6 +83,8 @@ _encoder = msgspec.json.Encoder(enc_hook=encode_amount)
 
 async def post_in_one_statement(database: Database, postings: Sequence[Posting]) -> Spending | None:
     """`None` if this is not the usual case."""
+    if any(posting.cache for posting in postings):
+        return None  # beside a prompt that is worth caching, the round trips are nothing
     records, now = [posting.record for posting in postings], database.clock()
     currencies = {record.tenant_id: record.currency for record in records}
     by_tenant, by_month = costs_of(records)

@@ -62,6 +62,11 @@ class UsageQuery:
         )
 
 
+def parse_range(start: str, end: str) -> tuple[datetime | None, datetime | None]:
+    query = UsageQuery.parse(tenant_id=None, start=start, end=end, bucket="", group_by=[], timezone="")
+    return query.start, query.end
+
+
 def _one_of(choices: Mapping[str, T], name: str, param: str) -> T:
     if name not in choices:
         raise InvalidInputError(f"'{param}' takes {', '.join(choices)}; not {name!r}.", param=param)

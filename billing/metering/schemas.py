@@ -5,6 +5,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from billing.amounts import Amount
+from billing.caching.schemas import CachePosting
 from billing.tokens import Tokens
 
 Status = Literal["completed", "cancelled", "failed"]
@@ -54,6 +55,7 @@ class Posting(Struct, frozen=True):
 
     record: UsageRecord
     receipt: Receipt | None = None
+    cache: list[CachePosting] = []
 
 
 class UsageRow(Struct, frozen=True, omit_defaults=True):

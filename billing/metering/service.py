@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from billing.accounts.repository import lock_tenants
 from billing.amounts import Amount
+from billing.caching.repository import add_cache_postings
 from billing.ledger.service import charge
 from billing.metering import repository
 from billing.metering.one_statement import post_in_one_statement
@@ -20,7 +21,7 @@ from billing.store.transaction import Transaction
 
 
 async def post_usage(tx: Transaction, postings: Sequence[Posting]) -> Spending:
-    """Store records with their rollups and ledger entries. Posting a record again changes nothing.
+    """Store records with their rollups, leases and ledger entries. Posting a record again changes nothing.
 
     Returns each total that the records count in, as it stands afterwards.
     """
@@ -32,6 +33,7 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting]) -> Spending:
         await repository.add_to_rollups(tx, roll_up(one for one in stamped if one[0].id in added))
     if receipts := [one.receipt for one in postings if one.receipt and one.record.id in added]:
         await add_receipts(tx, receipts)
+    await add_cache_postings(tx, {one.record.id: one.cache for one in postings if one.record.id in added})
     by_tenant, by_month = costs_of(record for record in records if record.id in added)
     await charge(tx, standings, by_tenant)
     counted_in = {total: Amount() for record in records for total in monthly_totals_of(record)}

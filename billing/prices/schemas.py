@@ -5,6 +5,7 @@ from msgspec import Meta, Struct
 
 from billing.amounts import Amount
 from billing.fields import Instant, Label
+from billing.prices.ttl import ttl_seconds
 from billing.tokens import Tokens
 
 DEFAULT_IMPLICIT_TTL = "30m"
@@ -29,11 +30,17 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
             cost += self.cache_write[ttl].per_million(written)
         return cost
 
-    def most_for(self, prompt_tokens: int, output_tokens: int) -> Amount:
-        """The cost if the whole prompt falls in the dearest class that it can."""
-        return max(self.input, self.cache_read).per_million(prompt_tokens) + self.output.per_million(
-            output_tokens
-        )
+    def ttls(self) -> dict[int, str]:
+        """Those on sale, by their seconds, shortest first."""
+        return dict(sorted((ttl_seconds(ttl, "cache_write"), ttl) for ttl in self.cache_write))
+
+    def most_for(self, prompt: Tokens) -> Amount:
+        """The cost if each token falls in the dearest class that it can. `prompt` has it read nothing."""
+        unmarked = max(self.input, self.cache_read)
+        cost = unmarked.per_million(prompt.uncached)
+        for ttl, marked in prompt.cache_write.items():
+            cost += max(unmarked, self.cache_write[ttl]).per_million(marked)
+        return cost
 
 
 class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):

@@ -12,3 +12,8 @@ def ttl_seconds(ttl: str, param: str) -> int:
             f"'{param}' has the TTL {ttl!r}; a TTL is a whole number and s, m or h, such as 5m.", param=param
         )
     return int(parts[1]) * _UNIT_SECONDS[parts[2]]
+
+
+def ttl_name(seconds: int) -> str:
+    unit = next(unit for unit in "hms" if seconds % _UNIT_SECONDS[unit] == 0)
+    return f"{seconds // _UNIT_SECONDS[unit]}{unit}"

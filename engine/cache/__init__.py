@@ -1,1 +1,1 @@
-"""Bookkeeping of the paged KV cache: which block holds what, and who uses it."""
+"""The paged KV cache: which block of the device holds what, and the tiers that keep blocks beyond it."""

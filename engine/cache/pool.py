@@ -20,6 +20,10 @@ class BlockPool:
     def free_blocks(self) -> int:
         return len(self._blank) + len(self._evictable)
 
+    @property
+    def filled_blocks(self) -> int:
+        return self.block_count - len(self._blank)
+
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
 

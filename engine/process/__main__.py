@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -22,12 +23,14 @@ def main() -> None:
     # A service manager signals all of our processes at once, but streams still need us while they drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    last_jobs: list[Callable[[], None]] = []
+    threading.Thread(target=_exit_with_supervisor, args=[last_jobs], daemon=True).start()
     try:
         core = load_engine(launch.config)
     except ModelError as error:
         _report(LoadFailed(str(error)))
         return
+    last_jobs.append(core.scheduler.tiers.transfers.flush)
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
     server = EngineServer(core, Path(launch.socket_path))
@@ -41,10 +44,14 @@ def _warm_up(core: EngineCore) -> None:
     core.step()
 
 
-def _exit_with_supervisor() -> None:
+def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
-    os._exit(0)
+    try:
+        for job in last_jobs:
+            job()
+    finally:
+        os._exit(0)
 
 
 def _report(report: Report) -> None:

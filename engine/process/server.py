@@ -10,10 +10,26 @@ import msgspec
 
 from engine.core import EngineCore
 from engine.errors import InvalidRequestError
-from engine.messages import LAST_EVENTS, Abort, Allow, Cached, Command, Event, Failed, Generate, Probe
+from engine.messages import (
+    LAST_EVENTS,
+    Abort,
+    Allow,
+    Cached,
+    Command,
+    Event,
+    Failed,
+    Generate,
+    Inspect,
+    Occupancy,
+    Probe,
+    Purge,
+)
 from engine.process.framing import frame, take_payloads
 
 MAX_REQUESTS = 4096
+
+_WAITING_SECONDS = 0.002  # between steps while every request waits for blocks to be moved
+_IDLE_SECONDS = 0.25
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 
@@ -38,7 +54,7 @@ class EngineServer:
 
     def serve_forever(self) -> None:
         while True:
-            for key, ready in self._selector.select(timeout=0 if self._core.has_work else None):
+            for key, ready in self._selector.select(self._pause()):
                 if key.fileobj is self._listener:
                     self._accept()
                 elif ready & selectors.EVENT_READ:
@@ -46,6 +62,11 @@ class EngineServer:
                 else:
                     self._flush(key.data)
             self._deliver(self._core.step())
+
+    def _pause(self) -> float:
+        if not self._core.has_work:
+            return _IDLE_SECONDS
+        return 0 if self._core.is_computing else _WAITING_SECONDS
 
     def _accept(self) -> None:
         client = _Client(self._listener.accept()[0])
@@ -75,6 +96,12 @@ class EngineServer:
                 case Probe(request_id, prompt, salt):
                     self._owners[request_id] = client
                     self._deliver([Cached(request_id, self._core.cached_tokens(prompt, salt))])
+                case Inspect(request_id):
+                    self._owners[request_id] = client
+                    has_room = self._core.scheduler.tiers.has_room
+                    self._deliver([Occupancy(request_id, self._core.used_tokens(), has_room)])
+                case Purge(epochs):
+                    self._core.scheduler.tiers.purge(epochs)
 
     def _add(self, request: Generate) -> list[Event]:
         if self._core.request_count >= MAX_REQUESTS:

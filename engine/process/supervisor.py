@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ from engine.process.launch import Launch, LoadFailed, Report
 
 _FIRST_RETRY_SECONDS = 0.2
 _LONGEST_RETRY_SECONDS = 30.0
+_FLUSH_SECONDS = 20
 
 _log = structlog.get_logger()
 _reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
@@ -81,6 +83,12 @@ class EngineSupervisor:
     def _stop(self) -> None:
         with self._lock:
             self._stopping.set()
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        if (process := self._process) and process.stdin:
+            try:
+                # At the end of its input it writes out the blocks that it has promised to keep, and exits.
+                with suppress(OSError, subprocess.TimeoutExpired):
+                    process.stdin.close()
+                    process.wait(_FLUSH_SECONDS)
+            finally:
+                process.kill()
+                process.wait()

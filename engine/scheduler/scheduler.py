@@ -1,7 +1,11 @@
+import time
 from collections import deque
+from collections.abc import Sequence as Items
 
 from engine.cache.hashing import HashChain
 from engine.cache.pool import BlockPool
+from engine.cache.tiers import PATIENCE_SECONDS, Tiers
+from engine.cache.transfers import Kept, Load
 from engine.scheduler.sequence import Chunk, Sequence
 
 
@@ -9,11 +13,13 @@ class Scheduler:
     """Spends each step's token budget on moving sequences' computed tokens toward their length.
 
     Running sequences go first, oldest first, and the youngest gives way when blocks run out. So the
-    oldest always advances, and as any one sequence fits the pool, all of them finish.
+    oldest always advances, and as any one sequence fits the pool, all of them finish. One whose blocks are
+    coming back from RAM or disk has its place, but sits the steps out.
     """
 
-    def __init__(self, pool: BlockPool, *, token_budget: int, max_running: int) -> None:
+    def __init__(self, pool: BlockPool, tiers: Tiers, *, token_budget: int, max_running: int) -> None:
         self.pool = pool
+        self.tiers = tiers
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
@@ -28,21 +34,28 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
+        if sequence.load and sequence.blocks:
+            self._end_load(sequence, sequence.load)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0
 
     def schedule(self) -> list[Chunk]:
+        for sequence in self.running:
+            if (load := sequence.load) and (load.is_over or _is_stuck(load)):
+                self._end_load(sequence, load)
         chunks: list[Chunk] = []
-        budget = self._token_budget
-        while budget and (len(chunks) < len(self.running) or self._admit_next()):
-            sequence = self.running[len(chunks)]
+        budget, place = self._token_budget, 0
+        while budget and (place < len(self.running) or self._admit_next()):
+            sequence = self.running[place]
             if not self._grow(sequence):
                 self._preempt(self.running[-1])
                 continue
-            count = min(len(sequence.tokens) - sequence.computed, budget)
-            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
-            budget -= count
+            place += 1
+            if not sequence.load:
+                count = min(len(sequence.tokens) - sequence.computed, budget)
+                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
+                budget -= count
         return chunks
 
     def commit(self, chunk: Chunk) -> None:
@@ -53,33 +66,66 @@ class Scheduler:
         for index, block_hash in enumerate(sequence.hashes.blocks(sequence.tokens, first, stop), first):
             self.pool.publish(sequence.blocks[index], block_hash)
 
-    def cached_blocks(self, tokens: list[int], hashes: HashChain) -> list[int]:
+    def reusable(self, tokens: list[int], hashes: HashChain) -> tuple[list[int], list[Kept]]:
+        """The leading blocks that are on the device, and those after them that are kept elsewhere."""
         # The last token is always computed, because its logits are needed.
-        return self.pool.lookup(hashes.blocks(tokens, 0, (len(tokens) - 1) // self.pool.block_size))
+        wanted = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.pool.block_size)
+        cached = self.pool.lookup(wanted)
+        return cached, self.tiers.leading(wanted[len(cached) :])
 
     def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
-            return False
-        sequence = self.waiting[0]
-        cached = self.cached_blocks(sequence.tokens, sequence.hashes)
+        for sequence in self.waiting if len(self.running) < self._max_running else ():
+            if (sequence.load and not sequence.load.is_over) or (
+                sequence.will_be_kept and self.tiers.is_behind
+            ):
+                continue
+            cached, kept = self.reusable(sequence.tokens, sequence.hashes)
+            sequence.load = self._load_that_brings(kept[0]) if kept else None
+            if not sequence.load:
+                return self._admit(sequence, cached, kept)
+        return False
+
+    def _admit(self, sequence: Sequence, cached: list[int], kept: list[Kept]) -> bool:
         # Blocks for the whole prompt at once: half a prefill that cannot go on would be wasted.
-        blocks = self.pool.acquire(self.pool.blocks_for(len(sequence.tokens)) - len(cached), cached)
+        blocks = self._acquire(self.pool.blocks_for(len(sequence.tokens)) - len(cached), cached)
         if blocks is None:
             return False
         sequence.blocks = blocks
         sequence.computed = len(cached) * self.pool.block_size
-        self.running.append(self.waiting.popleft())
+        if kept:
+            sequence.load = self.tiers.load(kept, blocks[len(cached) : len(cached) + len(kept)])
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
+
+    def _load_that_brings(self, block: Kept) -> Load | None:
+        return next((one.load for one in self.running if one.load and block in one.load.blocks), None)
+
+    def _end_load(self, sequence: Sequence, load: Load) -> None:
+        """What did not arrive is computed."""
+        load.end()
+        sequence.load = None
+        start = sequence.computed
+        self.commit(Chunk(sequence, start, start + load.restored * self.pool.block_size))
 
     def _grow(self, sequence: Sequence) -> bool:
         if missing := self.pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks):
-            blocks = self.pool.acquire(missing)
+            blocks = self._acquire(missing)
             if blocks is None:
                 return False
             sequence.blocks += blocks
         return True
 
+    def _acquire(self, fresh: int, cached: Items[int] = ()) -> list[int] | None:
+        if blocks := self.pool.acquire(fresh, cached):
+            self.tiers.before_overwriting(blocks[len(cached) :])
+        return blocks
+
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.add_first([sequence])
         self.preemptions += 1
+
+
+def _is_stuck(load: Load) -> bool:
+    return time.monotonic() - load.progressed_at > PATIENCE_SECONDS

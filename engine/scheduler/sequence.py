@@ -2,12 +2,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.cache.hashing import HashChain
+from engine.cache.transfers import Load
 from engine.sampling.plan import SamplingPlan
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """One choice of one request. The first `computed` of its tokens have their KV in `blocks`."""
+    """One choice of one request. The first `computed` of its tokens have their KV in `blocks`.
+
+    `load` is its own while it has blocks, and before that another's which brings what it needs.
+    """
 
     request_id: str
     choice: int
@@ -17,6 +21,8 @@ class Sequence:
     hashes: HashChain
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
+    load: Load | None = None
+    will_be_kept: bool = False
 
     @property
     def output_length(self) -> int:

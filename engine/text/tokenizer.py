@@ -6,6 +6,7 @@ import tokenizers
 from engine.checkpoint import Checkpoint
 from engine.errors import ContextLengthError, InvalidRequestError, ModelError
 from engine.text.markers import Disguise
+from engine.text.places import Place, common_length, disturbed_after, tokens_before
 from engine.text.template import ChatTemplate, Message, read_template
 from engine.text.token_bytes import spelling_of
 
@@ -52,26 +53,23 @@ class Tokenizer:
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
         self._refuse_if_hopeless(len(text), limit)
-        ids = self._encode(self._control.apply(text), limit, add_special_tokens=True)
+        ids = self._ids(self._encode(self._control.apply(text), limit, add_special_tokens=True))
         return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
 
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
         """Tokenize a conversation. Markers inside the messages stay text."""
-        if self._template is None:
-            raise InvalidRequestError(
-                "This model has no chat template; send it a plain prompt.", param="messages"
-            )
+        return self.encode_chat_at(messages, [], limit)[0]
+
+    def encode_chat_at(
+        self, messages: Sequence[Message], places: Sequence[Place], limit: int
+    ) -> tuple[list[int], list[int]]:
+        """`encode_chat`, and for each place how many leading tokens owe nothing to what follows it."""
         self._refuse_if_hopeless(sum(len(value) for message in messages for value in message.values()), limit)
-        quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
-        try:
-            rendered = self._template.render(quoted)
-        except jinja2.TemplateError as error:
-            raise InvalidRequestError(
-                f"The model's chat template refused the messages: {self._quoted.undo(str(error))}",
-                param="messages",
-            ) from error
+        text = self._render(messages)
         # The template writes BOS where the model wants one.
-        return self._encode(self._quoted.undo(self._control.apply(rendered)), limit, add_special_tokens=False)
+        encoding = self._encode(text, limit, add_special_tokens=False, with_offsets=bool(places))
+        cuts = (common_length(text, self._render(disturbed_after(messages, place))) for place in places)
+        return self._ids(encoding), [tokens_before(encoding, cut) for cut in cuts]
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:
@@ -82,22 +80,43 @@ class Tokenizer:
         """What the token adds to a reply: nothing, if it is a control token."""
         return b"" if token_id in self._silent else self.token_bytes(token_id)
 
+    def _render(self, messages: Sequence[Message]) -> str:
+        if self._template is None:
+            raise InvalidRequestError(
+                "This model has no chat template; send it a plain prompt.", param="messages"
+            )
+        quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
+        try:
+            rendered = self._template.render(quoted)
+        except jinja2.TemplateError as error:
+            raise InvalidRequestError(
+                f"The model's chat template refused the messages: {self._quoted.undo(str(error))}",
+                param="messages",
+            ) from error
+        return self._quoted.undo(self._control.apply(rendered))
+
     def _refuse_if_hopeless(self, characters: int, limit: int) -> None:
         # Before any search for markers, which holds the interpreter lock and so would stall streams.
         if characters > limit * self._longest_token:
             raise _too_long(limit)
 
-    def _encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self, text: str, limit: int, *, add_special_tokens: bool, with_offsets: bool = False
+    ) -> tokenizers.Encoding:
+        # The batch forms release the interpreter lock.
+        encode = self._inner.encode_batch if with_offsets else self._inner.encode_batch_fast
         # Growing prefixes, so that a huge prompt costs little more than one which just fits.
         length = limit * _CHARACTERS_PER_TOKEN
         while True:
-            # The batch form releases the interpreter lock.
-            [encoding] = self._inner.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            [encoding] = encode([text[:length]], add_special_tokens=add_special_tokens)
             if length >= len(text):
-                return [self._marker_ids.get(token_id, token_id) for token_id in encoding.ids]
+                return encoding
             if len(encoding) > limit + _CUT_SLACK:
                 raise _too_long(limit)
             length *= 2
+
+    def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
+        return [self._marker_ids.get(token_id, token_id) for token_id in encoding.ids]
 
     def _teach_stand_ins(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
         """Returns the marker's id for each stand-in's id."""

@@ -1,4 +1,4 @@
-"""What a key may read about its own tenant. It can change nothing, so it cannot lift its own limits."""
+"""What a key may read about its own tenant. It cannot change it, and so cannot lift its own limits."""
 
 from litestar import Router, get
 from litestar.di import NamedDependency

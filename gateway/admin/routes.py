@@ -5,7 +5,7 @@ from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
-from gateway.admin import account, audit, keys, prices, tenants, usage
+from gateway.admin import account, audit, cache, keys, prices, tenants, usage
 from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from gateway.errors import invalid
 from gateway.http.access import NEEDS_DATABASE, TENANT
@@ -32,7 +32,14 @@ async def _refuse_unknown_query(
 
 operator_router = Router(
     "/admin/v1",
-    route_handlers=[tenants.router, keys.router, prices.router, usage.router, audit.list_audit_events],
+    route_handlers=[
+        tenants.router,
+        keys.router,
+        prices.router,
+        usage.router,
+        cache.operator_router,
+        audit.list_audit_events,
+    ],
     dependencies=OPERATOR_SCOPE,
     guards=[_refuse_unknown_query],
     opt=NEEDS_DATABASE,
@@ -40,7 +47,7 @@ operator_router = Router(
 )
 account_router = Router(
     "/v1/account",
-    route_handlers=[account.router, usage.router],
+    route_handlers=[account.router, usage.router, cache.account_router],
     dependencies=ACCOUNT_SCOPE,
     guards=[_refuse_unknown_query],
     opt={**TENANT, **NEEDS_DATABASE},

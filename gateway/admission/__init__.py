@@ -1,1 +1,1 @@
-"""Rate limits, concurrency slots and holds on money: one interface, in memory and on Redis."""
+"""Rate limits, concurrency slots, holds on money and cache leases: one interface, in memory and on Redis."""

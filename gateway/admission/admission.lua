@@ -1,48 +1,15 @@
 -- Applies one Batch of operations.py. It is the twin of memory.py: change both together.
 --
--- All state is in one hash, so Redis cannot evict half of it. The fields, each MessagePack:
+-- Its fields:
 --   workers               {id: {serial, seen_ms}}
 --   history               present once the rates have been rebuilt
+--   restored              present once the leases have
 --   hold:<worker>:<id>    a Hold
 --   spent:<name>          Digits
 --   taken:<name>          what the holds have taken: Digits of money, or a number of slots or tokens
 --   window:<name>         {latest_ms, count, latest_ms, count, ...}, a pair for each second, oldest first
 
-local STATE, batch = KEYS[1], cmsgpack.unpack(ARGV[1])
-local WINDOW_MS, SILENCE_MS, DEAF_MS, AWAITED = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), -1
-local me, now = batch.worker_id, batch.now_ms
-
--- Fields are read once and written at the end, so that an error leaves nothing half done. false is absent.
-
-local fields, changed = {}, {}
-
-local function get(field)
-  if fields[field] == nil then
-    local packed = redis.call('HGET', STATE, field)
-    fields[field] = packed and cmsgpack.unpack(packed)
-  end
-  return fields[field]
-end
-
-local function set(field, value)
-  fields[field], changed[field] = value, true
-end
-
-local function finish(outcome)
-  local written = {}
-  for field in pairs(changed) do
-    if fields[field] then
-      written[#written + 1] = field
-      written[#written + 1] = cmsgpack.pack(fields[field])
-    else
-      redis.call('HDEL', STATE, field)
-    end
-  end
-  for first = 1, #written, 1000 do  -- unpack has a limit
-    redis.call('HSET', STATE, unpack(written, first, math.min(first + 999, #written)))
-  end
-  return cmsgpack.pack(outcome)
-end
+local AWAITED = -1
 
 -- Money is 56 digits, worked on in four limbs that a double holds exactly.
 
@@ -131,6 +98,7 @@ local function move(hold, sign)
   end
   move_counts(hold.slots, sign)
   move_counts(hold.token_rates, sign * hold.tokens)
+  if hold.pending then leases.move(hold.pending, sign) end
 end
 
 local function own(hold_id)
@@ -197,6 +165,7 @@ local function recognised()
   if batch.after > 0 and (not known or (known.serial > AWAITED and known.serial < batch.after)) then
     workers[me] = {}
     for name in pairs(workers) do workers[name] = {serial = AWAITED, seen_ms = now} end
+    set('restored', false)
     return batch.join
   end
   if batch.join then return not known or known.serial < batch.serial end
@@ -209,6 +178,7 @@ local function join(joining)
   end
   for _, one in ipairs(get('history') and {} or joining.history) do count(one.name, one.count, one.at_ms) end
   set('history', true)
+  if #workers_that(function() return true end) == 1 then set('restored', false) end
   local before = release_all(me)
   for _, hold in ipairs(joining.holds) do
     put(hold)
@@ -246,6 +216,26 @@ function perform.Grow(operation)
   return {before and fits and 'granted' or 'refused', committed}
 end
 
+function perform.Find(operation)
+  if #awaited() > 0 or not get('restored') then return {'closed'} end
+  local coverage, hold = leases.find(operation.prefix), operation.hold
+  local fits = not hold or leases.may_write(hold.pending, coverage, operation.most_before)
+  if hold and fits then put(hold) end
+  return {fits and 'granted' or 'refused', {}, {}, {}, {}, coverage}
+end
+
+function perform.Restored()
+  if #awaited() > 0 then return {'closed'} end
+  set('restored', true)
+  return {'granted'}
+end
+
+perform.Grant = leases.grant
+
+function perform.Purge(operation)
+  leases.purge(operation.tenant_id, operation.epoch)
+end
+
 function perform.Amend(operation)
   if get(own(operation.hold.id)) then put(operation.hold) end
 end
@@ -271,6 +261,7 @@ end
 function perform.Retire(operation)
   release_all(operation.worker_id)
   workers[operation.worker_id] = nil
+  if operation.worker_id ~= me then set('restored', false) end
 end
 
 if #workers_that(function(worker) return worker.seen_ms + DEAF_MS > now end) == 0 then
@@ -278,10 +269,11 @@ if #workers_that(function(worker) return worker.seen_ms + DEAF_MS > now end) == 
 end
 if not recognised() then return finish({true}) end
 workers[me] = {serial = batch.serial, seen_ms = now}
+leases.advance()
 if batch.join then join(batch.join) end
 local verdicts = {}
 for _, operation in ipairs(batch.operations) do
   verdicts[#verdicts + 1] = perform[operation.type](operation)
 end
 local overdue = workers_that(function(worker) return worker.seen_ms + SILENCE_MS <= now end)
-return finish({false, verdicts, awaited(), overdue})
+return finish({false, verdicts, awaited(), overdue, not get('restored')})

@@ -8,9 +8,9 @@ from typing import Self
 from billing.accounts.limits import Limits
 from billing.accounts.schemas import Caller
 from billing.amounts import Amount
+from billing.clock import milliseconds
 from billing.metering.schemas import UsageRecord
 from billing.metering.spending import ALL_TIME, Spending, Total
-from gateway.admission.link import milliseconds
 from gateway.admission.operations import Cap, Count, Hold, Quota, Raise, to_digits
 
 CREDIT = "credit"

@@ -1,8 +1,9 @@
 import asyncio
 from collections.abc import Sequence
-from datetime import datetime
+from itertools import chain
 
-from billing.clock import Clock
+from billing.caching.schemas import Grant
+from billing.clock import Clock, milliseconds
 from billing.outage import Outage
 from gateway.admission import operations as op
 from gateway.admission.operations import AdmissionStore, AdmissionStoreError, Hold, Outcome, Verdict
@@ -12,15 +13,11 @@ _CLOSED = Verdict("closed")
 _LOST = Outcome(lost=True)
 
 
-def milliseconds(moment: datetime) -> int:
-    return int(moment.timestamp() * 1000)
-
-
 class Link:
     """A worker's line to the admission store. What is sent during one exchange shares the next.
 
-    It knows the worker's holds. After any failure it is lost, and joining puts the store right again, so no
-    operation is ever retried.
+    It knows the worker's holds, and the leases that it granted and the database may not have yet. After any
+    failure it is lost, and joining puts the store right again, so no operation is ever retried.
     """
 
     def __init__(self, store: AdmissionStore, worker_id: str, clock: Clock) -> None:
@@ -31,9 +28,10 @@ class Link:
         self.has_joined = asyncio.Event()
         self._clock = clock
         self._outage = Outage("the admission store")
+        self._grants: dict[str, list[Grant]] = {}  # by request
         self._applied = self._serial = 0
         self._queued: list[op.Operation] = []
-        self._asked: list[tuple[op.Admit | op.Grow, asyncio.Future[Verdict]]] = []
+        self._asked: list[tuple[op.Question, asyncio.Future[Verdict]]] = []
         self._next_exchange: asyncio.Task[bool] | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._queue_is_due = False
@@ -62,7 +60,15 @@ class Link:
         if self._lingering is None:
             self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule_all)
 
-    async def ask(self, operation: op.Admit | op.Grow, pauses: Sequence[float]) -> Verdict:
+    def send_now(self, operation: op.Operation) -> None:
+        self.send(operation)
+        self._schedule_all()
+
+    def grant(self, request_id: str, grant: Grant) -> None:
+        self._grants.setdefault(request_id, []).append(grant)
+        self.send_now(grant)
+
+    async def ask(self, operation: op.Question, pauses: Sequence[float]) -> Verdict:
         """While the store is closed, ask again after each of `pauses`."""
         for pause in pauses:
             if (verdict := await self._ask_once(operation)).decision != "closed":
@@ -72,7 +78,12 @@ class Link:
 
     async def flush(self) -> bool:
         """Whether all that was sent has been applied. With nothing to send, this is a sign of life."""
-        return not self.latest.lost and await asyncio.shield(self._schedule_all())
+        posted = [request_id for request_id in self._grants if request_id not in self.holds]
+        if self.latest.lost or not await asyncio.shield(self._schedule_all()):
+            return False
+        for request_id in posted:  # the store is whole, so whoever restores it later finds these
+            self._grants.pop(request_id, None)
+        return True
 
     async def is_reachable(self) -> bool:
         async with self._exchanging:
@@ -81,19 +92,20 @@ class Link:
     async def join(self, roster: list[str], history: list[op.Count], spent: op.Raise) -> None:
         """`spent` must have been read after the link was lost, so that it covers whatever was dropped."""
         async with self._exchanging:
-            operations, self._queued = [spent, *self._queued], []
+            operations: list[op.Operation] = [spent, *chain(*self._grants.values()), *self._queued]
+            self._queued = []
             join = op.Join(list(self.holds.values()), roster, history)
             self.latest = await self._apply(operations, join) or _LOST
             if not self.latest.lost:
                 self.has_joined.set()
 
-    async def _ask_once(self, operation: op.Admit | op.Grow) -> Verdict:
-        """To Redis, an admission overtakes what lingers. A growth must follow its hold's changes."""
+    async def _ask_once(self, operation: op.Question) -> Verdict:
+        """To Redis, an admission overtakes what lingers. Other questions must follow what was sent."""
         if self.latest.lost:
             return _CLOSED
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._asked.append((operation, verdict))
-        self._queue_is_due |= isinstance(operation, op.Grow) or not self.store.is_shared
+        self._queue_is_due |= not (isinstance(operation, op.Admit) and self.store.is_shared)
         self._schedule()
         return await verdict
 
@@ -123,16 +135,14 @@ class Link:
                 self._deliver(question, verdict, answer)
             return not self.latest.lost
 
-    def _deliver(
-        self, question: op.Admit | op.Grow, verdict: Verdict, answer: asyncio.Future[Verdict]
-    ) -> None:
-        granted = verdict.decision == "granted"
+    def _deliver(self, question: op.Question, verdict: Verdict, answer: asyncio.Future[Verdict]) -> None:
+        hold = question.hold if verdict.decision == "granted" else None
         if not answer.cancelled():
             answer.set_result(verdict)
-            if granted:
-                self.holds[question.hold.id] = question.hold
-        elif granted and isinstance(question, op.Admit):
-            self.send(op.Release(question.hold.id))
+            if hold:
+                self.holds[hold.id] = hold
+        elif hold and not isinstance(question, op.Grow):
+            self.send(op.Release(hold.id))
 
     async def _apply(self, operations: list[op.Operation], join: op.Join | None = None) -> Outcome | None:
         self._serial += 1

@@ -10,7 +10,9 @@ import structlog
 
 from billing import roster
 from billing.accounts.repository import lock_tenants
+from billing.caching.repository import list_grants
 from billing.catalog import Catalog
+from billing.clock import milliseconds
 from billing.errors import StoreError
 from billing.metering.replay import replay_orphan
 from billing.metering.repository import records_finished_since
@@ -18,13 +20,14 @@ from billing.metering.spending import all_time_spending, month_of, read_monthly_
 from billing.metering.spool import Spool, owners_in
 from billing.outage import Outage
 from billing.store.database import Database
-from billing.store.transaction import Transaction
+from billing.store.transaction import PageRequest, Transaction
 from gateway.admission import counters
 from gateway.admission import operations as op
-from gateway.admission.link import Link, milliseconds
+from gateway.admission.link import Link
 from gateway.admission.window import Window
 
 _BEAT_SECONDS = 0.25
+_GRANTS_IN_A_BATCH = 100
 
 _log = structlog.get_logger()
 
@@ -59,6 +62,8 @@ class Membership:
                 await self._join()
             if not self._link.latest.lost and (gone := await self._gone_workers()):
                 await self._retire(gone)
+            if self._link.is_open and self._link.latest.lacks_leases:
+                await self._restore_leases()
             self._outage.end()
         except (StoreError, OSError) as error:
             self._outage.begin(error)
@@ -103,6 +108,21 @@ class Membership:
                 for count in counters.counts_of(record, limited[record.key_id]):
                     windows[count.name].add(count.count, count.at_ms, milliseconds(tx.now))
         return [count for name, window in windows.items() for count in window.counts(name)]
+
+    async def _restore_leases(self) -> None:
+        """Only once every worker has joined, with the leases that it has not posted yet."""
+        for tenant_id, epoch in self._catalog.cache_epochs.items():
+            self._link.send(op.Purge(tenant_id, epoch))
+        page = PageRequest(_GRANTS_IN_A_BATCH)
+        while True:
+            async with self._database.read() as tx:
+                grants = await list_grants(tx, page)
+            for grant in grants.data:
+                self._link.send(grant)
+            if not await self._link.flush() or grants.next_cursor is None:
+                break
+            page = PageRequest(_GRANTS_IN_A_BATCH, grants.next_cursor)
+        await self._link.ask(op.Restored(), ())  # never sent if the link was lost on the way
 
     async def _gone_workers(self) -> set[str]:
         overdue, awaited = set(self._link.latest.overdue), set(self._link.latest.awaited)

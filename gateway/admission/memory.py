@@ -3,7 +3,11 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from msgspec.structs import astuple
+
+from billing.caching.schemas import Coverage, Grant
 from gateway.admission import operations as op
+from gateway.admission.memory_leases import MemoryLeases
 from gateway.admission.operations import Batch, Digits, Hold, Outcome, Quota, Reading, Verdict
 from gateway.admission.window import Window
 
@@ -25,7 +29,8 @@ class MemoryStore:
         self._spent: dict[str, int] = {}
         self._taken: Counter[str] = Counter()  # by the holds: money, slots and tokens
         self._windows: dict[str, Window] = defaultdict(Window)
-        self._has_history = False
+        self._leases = MemoryLeases()
+        self._has_history = self._has_leases = False
         self._now_ms = 0
 
     async def apply(self, batch: Batch) -> Outcome:
@@ -35,9 +40,10 @@ class MemoryStore:
         if not self._recognises(batch):
             return Outcome(lost=True)
         self._workers[batch.worker_id] = _Worker(batch.serial, batch.now_ms)
+        self._leases.advance(batch.now_ms)
         if batch.join:
             self._join(batch.worker_id, batch.join)
-        answers = [self._perform(self._holds[batch.worker_id], one) for one in batch.operations]
+        answers = [self._perform(batch.worker_id, one) for one in batch.operations]
         return Outcome(
             lost=False,
             verdicts=[verdict for verdict in answers if verdict],
@@ -45,6 +51,7 @@ class MemoryStore:
             overdue=[
                 name for name, one in self._workers.items() if one.seen_ms + op.SILENCE_MS <= batch.now_ms
             ],
+            lacks_leases=not self._has_leases,
         )
 
     async def close(self) -> None:
@@ -55,6 +62,7 @@ class MemoryStore:
         if batch.after and (known is None or _AWAITED < known.serial < batch.after):
             everyone = (*self._workers, batch.worker_id)
             self._workers = {name: _Worker(_AWAITED, batch.now_ms) for name in everyone}
+            self._has_leases = False
             return batch.join is not None
         if batch.join:
             return known is None or known.serial < batch.serial
@@ -66,16 +74,27 @@ class MemoryStore:
         for count in () if self._has_history else join.history:
             self._windows[count.name].add(count.count, count.at_ms, self._now_ms)
         self._has_history = True
+        self._has_leases &= len(self._workers) > 1  # with nobody there, a loss would have gone unnoticed
         before = self._release_all(worker_id)
         for hold in join.holds:
             self._put(self._holds[worker_id], hold)
             if hold.id not in before:
                 self._count_request(hold)
 
-    def _perform(self, holds: dict[str, Hold], operation: op.Operation) -> Verdict | None:
+    def _perform(self, own_id: str, operation: op.Operation) -> Verdict | None:
+        holds = self._holds[own_id]
         match operation:
-            case op.Admit() | op.Grow() if self._awaited():
+            case op.Admit() | op.Grow() | op.Find() | op.Restored() if self._awaited():
                 return Verdict("closed")
+            case op.Find():
+                return self._find(holds, operation) if self._has_leases else Verdict("closed")
+            case op.Restored():
+                self._has_leases = True
+                return Verdict("granted")
+            case Grant():
+                self._leases.grant(operation)
+            case op.Purge(tenant_id, epoch):
+                self._leases.purge(tenant_id, epoch)
             case op.Admit(hold, tokens_needed):
                 return self._admit(holds, hold, tokens_needed)
             case op.Grow(hold):
@@ -93,6 +112,7 @@ class MemoryStore:
             case op.Retire(worker_id):
                 self._release_all(worker_id)
                 self._workers.pop(worker_id, None)
+                self._has_leases &= worker_id == own_id  # it may have posted some that it never granted
         return None
 
     def _admit(self, holds: dict[str, Hold], hold: Hold, tokens_needed: int) -> Verdict:
@@ -116,6 +136,15 @@ class MemoryStore:
         if before:
             self._put(holds, hold if affordable else before)
         return Verdict("granted" if before and affordable else "refused", committed)
+
+    def _find(self, holds: dict[str, Hold], find: op.Find) -> Verdict:
+        coverage = self._leases.find(find.prefix)
+        if find.hold and find.hold.pending:
+            counts = zip(astuple(coverage.leased), astuple(find.most_before), strict=True)
+            if any(count > most for count, most in counts) or _is_being_written(find.hold.pending, coverage):
+                return Verdict("refused", coverage=coverage)
+            self._put(holds, find.hold)
+        return Verdict("granted", coverage=coverage)
 
     def _afford(self, hold: Hold) -> tuple[bool, list[Digits]]:
         committed = [self._spent.get(cap.name, 0) + self._taken[cap.name] for cap in hold.caps]
@@ -156,6 +185,16 @@ class MemoryStore:
                 self._taken[counter.name] += sign * size
                 if not self._taken[counter.name]:
                     del self._taken[counter.name]
+        if hold.pending:
+            self._leases.move(hold.pending, sign)
 
     def _awaited(self) -> list[str]:
         return [name for name, worker in self._workers.items() if worker.serial == _AWAITED]
+
+
+def _is_being_written(pending: op.Pending, coverage: Coverage) -> bool:
+    starts = (0, *(stretch.stop for stretch in coverage.stretches))
+    return any(
+        stretch.writers and start < pending.prefix.tokens and stretch.stop > pending.start
+        for start, stretch in zip(starts, coverage.stretches, strict=False)
+    )

@@ -1,6 +1,6 @@
 """What a worker asks of the admission store. `memory.py` and `admission.lua` both carry it out.
 
-The store knows counters by name, and no tenants. Limits come with each request, from the worker's catalog.
+The store knows counters by name. Limits come with each request, from the worker's catalog.
 """
 
 from typing import Literal, NewType, Protocol
@@ -8,6 +8,8 @@ from typing import Literal, NewType, Protocol
 from msgspec import Struct
 
 from billing.amounts import Amount
+from billing.caching.prefixes import Prefix
+from billing.caching.schemas import Coverage, Grant, Leased
 
 WINDOW_MS = 60_000
 SILENCE_MS = 15_000
@@ -41,6 +43,13 @@ class Cap(Struct, frozen=True):
     limit: Digits
 
 
+class Pending(Struct, frozen=True):
+    """A prefix that is about to be leased, from `start` on. It counts as leased meanwhile."""
+
+    prefix: Prefix
+    start: int
+
+
 class Hold(Struct, frozen=True, kw_only=True):
     """What one request has taken: `amount` of each cap, one of each slot, and `tokens` of each token rate."""
 
@@ -52,6 +61,7 @@ class Hold(Struct, frozen=True, kw_only=True):
     request_rates: list[Quota] = []
     tokens: int = 0
     token_rates: list[Quota] = []
+    pending: Pending | None = None
 
 
 class Admit(Struct, frozen=True, tag=True):
@@ -103,7 +113,32 @@ class Retire(Struct, frozen=True, tag=True):
     worker_id: str
 
 
-Operation = Admit | Grow | Amend | Release | Count | Raise | Vouch | Retire
+class Find(Struct, frozen=True, tag=True):
+    """Ask for a prefix's `Coverage`, as it is before this.
+
+    Then take `hold`, if nobody else is writing its pending blocks and no more than `most_before` is leased.
+    """
+
+    prefix: Prefix
+    hold: Hold | None = None
+    most_before: Leased = Leased()
+
+
+class Purge(Struct, frozen=True, tag=True):
+    """A tenant's leases from before `epoch` no longer count."""
+
+    tenant_id: str
+    epoch: int
+
+
+class Restored(Struct, frozen=True, tag=True):
+    """All the database's leases have been granted."""
+
+    hold: None = None
+
+
+Question = Admit | Grow | Find | Restored
+Operation = Question | Amend | Release | Count | Raise | Vouch | Retire | Grant | Purge
 
 
 class Join(Struct, frozen=True):
@@ -141,22 +176,27 @@ class Reading(Struct, frozen=True, array_like=True):
 
 
 class Verdict(Struct, frozen=True, array_like=True):
-    """The answer to `Admit` or `Grow`. The lists follow those of the hold, and leave the hold itself out."""
+    """The answer to a `Question`. The lists follow those of the hold, and leave the hold itself out."""
 
     decision: Literal["granted", "refused", "closed"]
     committed: list[Digits] = []
     running: list[int] = []
     requests: list[Reading] = []
     tokens: list[Reading] = []
+    coverage: Coverage | None = None
 
 
 class Outcome(Struct, frozen=True, array_like=True):
-    """While any worker is `awaited`, its holds are unknown, so every verdict is "closed"."""
+    """While any worker is `awaited`, its holds are unknown, so every verdict is "closed".
+
+    So is that on a `Find` while the store `lacks_leases`, which it may after a loss or a worker's death.
+    """
 
     lost: bool
     verdicts: list[Verdict] = []
     awaited: list[str] = []
     overdue: list[str] = []
+    lacks_leases: bool = False
 
 
 class AdmissionStoreError(Exception):

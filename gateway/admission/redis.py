@@ -8,11 +8,16 @@ import msgspec
 from redis.asyncio import ConnectionPool
 from redis.exceptions import NoScriptError, RedisError
 
+from billing.caching.prefixes import WIDTH
+from billing.caching.schemas import REMEMBERED_MS
 from gateway.admission.operations import DEAF_MS, SILENCE_MS, WINDOW_MS, AdmissionStoreError, Batch, Outcome
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
-_SCRIPT = (files("gateway.admission") / "admission.lua").read_bytes()
+_SCRIPT = b"\n".join(
+    (files("gateway.admission") / f"{part}.lua").read_bytes() for part in ("state", "leases", "admission")
+)
+_CONSTANTS = (WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, WIDTH)
 _SCRIPT_ID = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _ANSWER_SECONDS = 3
 
@@ -35,7 +40,7 @@ class RedisStore:
             self._connection = pool.connection_class(**pool.connection_kwargs)
         except (ValueError, TypeError):
             raise AdmissionStoreError("the Redis URL must look like redis://:password@host:6379/0") from None
-        self._key = f"saltgate:{installation_id}:admission:v{STATE_VERSION}"
+        self._keys = [f"saltgate:{installation_id}:{name}:v{STATE_VERSION}" for name in ("admission", "due")]
 
     @classmethod
     async def check(cls, url: str, installation_id: str) -> None:
@@ -47,7 +52,7 @@ class RedisStore:
             await store.close()
 
     async def apply(self, batch: Batch) -> Outcome:
-        arguments = (1, self._key, _encoder.encode(batch), WINDOW_MS, SILENCE_MS, DEAF_MS)
+        arguments = (len(self._keys), *self._keys, _encoder.encode(batch), *_CONSTANTS)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 try:

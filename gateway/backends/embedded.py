@@ -1,16 +1,16 @@
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
-from typing import cast
+from typing import Self
 
 import msgspec
 
 from billing.tokens import Tokens
 from engine import messages
-from engine.messages import LAST_EVENTS, Allowance, Command, Event, Failed, ModelInfo
+from engine.messages import LAST_EVENTS, Allowance, Event, Failed, ModelInfo, Occupancy, TierTokens
 from engine.process.framing import HEADER_SIZE, frame
 from engine.sampling.params import SamplingParams
 from engine.text.tokenizer import Tokenizer
@@ -19,14 +19,21 @@ from gateway.backends.tokenizing import naming_the_field_of, tokenize
 from gateway.errors import ApiError, model_failed
 
 _RECONNECT_SECONDS = 0.1
+_INSPECT_SECONDS = 0.5
 _ENGINE_GONE = "The model's engine stopped."
 
 _events: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
 
+_Opening = messages.Generate | messages.Probe | messages.Inspect
+
 
 class _Generation:
     def __init__(
-        self, job_id: str, prompt_tokens: int, send: Callable[[Command], None], listener: Listener
+        self,
+        job_id: str,
+        prompt_tokens: int,
+        send: Callable[[messages.Allow | messages.Abort], None],
+        listener: Listener,
     ) -> None:
         self._id = job_id
         self._prompt_tokens = prompt_tokens
@@ -58,12 +65,18 @@ class EmbeddedBackend:
     """A worker's connection to the engine process on its own machine."""
 
     def __init__(self, socket_path: Path, tokenizer: Tokenizer, info: ModelInfo) -> None:
+        self.info = info
+        self.occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
         self._tokenizer = tokenizer
-        self._info = info
+        self._epochs: dict[str, int] = {}
         self._socket_path = socket_path
         self._writer: asyncio.StreamWriter | None = None
         self._receivers: dict[str, Callable[[Event], None]] = {}
-        self._probes = count()
+        self._questions = count()
+
+    @property
+    def keeper(self) -> Self:
+        return self
 
     @property
     def is_ready(self) -> bool:
@@ -71,7 +84,7 @@ class EmbeddedBackend:
 
     @property
     def max_model_len(self) -> int:
-        return self._info.max_model_len
+        return self.info.max_model_len
 
     def check_available(self) -> None:
         if not self.is_ready:
@@ -81,17 +94,18 @@ class EmbeddedBackend:
         return await asyncio.to_thread(lambda: [self._render(prompt, sampling) for prompt in prompts])
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
-        answers: asyncio.Queue[Event] = asyncio.Queue()
-        # The engine answers a probe before it reads on, so other workers may use the same id.
-        self._open(
-            messages.Probe(f"probe/{next(self._probes)}", _token_ids(rendered), salt), answers.put_nowait
-        )
-        answer = await answers.get()
+        answer = await self._ask(lambda name: messages.Probe(name, rendered.token_ids, salt))
         return answer.tokens if isinstance(answer, messages.Cached) else 0
+
+    def purge(self, epochs: Mapping[str, int]) -> None:
+        self._epochs |= epochs
+        self._write(messages.Purge(dict(epochs)))
 
     def generate(self, job: Job, listener: Listener) -> _Generation:
         generation = _Generation(job.id, job.rendered.tokens, self._send, listener)
-        request = messages.Generate(job.id, _token_ids(job.rendered), job.sampling, job.salt, job.allowance)
+        request = messages.Generate(
+            job.id, job.rendered.token_ids, job.sampling, job.salt, job.allowance, job.retention
+        )
         self._open(request, generation.receive)
         return generation
 
@@ -103,31 +117,49 @@ class EmbeddedBackend:
 
     def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
         with naming_the_field_of(prompt):
-            token_ids = tokenize(prompt, self._tokenizer, self.max_model_len)
-            self._info.check(token_ids, sampling)
-        return Rendered(token_ids, len(token_ids))
+            rendered = tokenize(prompt, self._tokenizer, self.max_model_len)
+            self.info.check(rendered.token_ids, sampling)
+        return rendered
 
-    def _open(self, command: Command, receive: Callable[[Event], None]) -> None:
+    async def _keep_inspecting(self) -> None:
+        while isinstance(answer := await self._ask(messages.Inspect), Occupancy):
+            self.occupancy = answer
+            await asyncio.sleep(_INSPECT_SECONDS)
+
+    async def _ask(self, question: Callable[[str], _Opening]) -> Event:
+        answers: asyncio.Queue[Event] = asyncio.Queue()
+        # The engine answers before it reads on, so other workers may use the same id.
+        self._open(question(f"question/{next(self._questions)}"), answers.put_nowait)
+        return await answers.get()
+
+    def _open(self, command: _Opening, receive: Callable[[Event], None]) -> None:
         if self._writer is None:
             asyncio.get_running_loop().call_soon(receive, Failed(command.request_id, _ENGINE_GONE))
         else:
             self._receivers[command.request_id] = receive
             self._send(command)
 
-    def _send(self, command: Command) -> None:
-        if self._writer and not self._writer.is_closing() and command.request_id in self._receivers:
+    def _send(self, command: _Opening | messages.Allow | messages.Abort) -> None:
+        if command.request_id in self._receivers:
+            self._write(command)
+
+    def _write(self, command: messages.Command) -> None:
+        if self._writer and not self._writer.is_closing():
             self._writer.write(frame(command))
 
     async def _listen(self) -> None:
         reader, writer = await asyncio.open_unix_connection(self._socket_path)
         with closing(writer):
-            self._info = msgspec.msgpack.decode(await _read_payload(reader), type=ModelInfo)
+            self.info = msgspec.msgpack.decode(await _read_payload(reader), type=ModelInfo)
             self._writer = writer
+            self.purge(self._epochs)  # those that it missed while it was not running
+            inspecting = asyncio.create_task(self._keep_inspecting())
             try:
                 while True:
                     for event in _events.decode(await _read_payload(reader)):
                         self._dispatch(event)
             finally:
+                inspecting.cancel()
                 self._writer = None
                 for request_id in list(self._receivers):
                     self._dispatch(Failed(request_id, _ENGINE_GONE))
@@ -137,10 +169,6 @@ class EmbeddedBackend:
         if isinstance(event, LAST_EVENTS):
             del self._receivers[event.request_id]
         receive(event)
-
-
-def _token_ids(rendered: Rendered) -> list[int]:
-    return cast(list[int], rendered.prompt)  # as `render` made it
 
 
 async def _read_payload(reader: asyncio.StreamReader) -> bytes:

@@ -1,18 +1,37 @@
 """What the request path needs from whatever makes tokens."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
+from billing.caching.breakpoints import MAX_MARKERS
+from billing.caching.schemas import CachePosting, CacheReport
 from billing.tokens import Tokens
-from engine.messages import Allowance, Delta
+from engine.messages import Allowance, Delta, ModelInfo, Occupancy, Retention
 from engine.sampling.params import SamplingParams
+from engine.text.places import Place
 from engine.text.template import Message
-from gateway.errors import ApiError
+from gateway.errors import ApiError, invalid
+
+
+@dataclass(frozen=True)
+class CacheMarker:
+    """It stands at `place`, or else at the end of the prompt. `param` is the field that it came from."""
+
+    place: Place | None
+    ttl: str
+    param: str
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
+    markers: Sequence[CacheMarker] = ()
+
+    def __post_init__(self) -> None:
+        if (count := len(self.markers)) > MAX_MARKERS:
+            message = f"A request may mark {MAX_MARKERS} cache breakpoints, and this one marks {count}."
+            raise invalid(self.markers[MAX_MARKERS].param, message)
 
 
 Prompt = Conversation | str | list[int]
@@ -25,6 +44,12 @@ class Rendered:
     prompt: Prompt
     tokens: int
     is_exact: bool = True
+    marker_offsets: Sequence[int] = ()
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Only from a backend that renders to those."""
+        return cast(list[int], self.prompt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +63,7 @@ class Job:
     allowance: Allowance
     affordable_tokens: int | None
     trace_headers: dict[str, str]
+    retention: Retention | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +73,8 @@ class Work:
     tokens: Tokens
     aborted: bool
     estimated: bool = False
+    cache_report: CacheReport | None = None
+    cache_posting: CachePosting | None = None
 
 
 class Listener(Protocol):
@@ -67,7 +95,24 @@ class Generation(Protocol):
     def abort(self) -> None: ...
 
 
+class Keeper(Protocol):
+    """A backend's side of leases: it keeps the blocks that a job's `retention` names."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def occupancy(self) -> Occupancy: ...
+
+    def purge(self, epochs: Mapping[str, int]) -> None:
+        """It is carried out now, or as soon as it can be."""
+
+
 class Backend(Protocol):
+    @property
+    def keeper(self) -> Keeper | None:
+        """With one, leases are sold, and prompts are rendered to token ids."""
+
     @property
     def is_ready(self) -> bool: ...
 

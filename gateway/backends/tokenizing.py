@@ -3,14 +3,18 @@ from contextlib import contextmanager
 
 from engine.errors import InvalidRequestError
 from engine.text.tokenizer import Tokenizer
-from gateway.backends.interface import Conversation, Prompt
+from gateway.backends.interface import Conversation, Prompt, Rendered
 
 
-def tokenize(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> list[int]:
+def tokenize(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> Rendered:
     """This can take a while: call it off the event loop."""
-    if isinstance(prompt, Conversation):
-        return tokenizer.encode_chat(prompt.messages, limit)
-    return tokenizer.encode(prompt, limit) if isinstance(prompt, str) else prompt
+    if not isinstance(prompt, Conversation):
+        token_ids = tokenizer.encode(prompt, limit) if isinstance(prompt, str) else prompt
+        return Rendered(token_ids, len(token_ids))
+    places = [marker.place for marker in prompt.markers if marker.place]
+    token_ids, offsets = tokenizer.encode_chat_at(prompt.messages, places, limit)
+    offsets += [len(token_ids)] * (len(prompt.markers) - len(places))
+    return Rendered(token_ids, len(token_ids), marker_offsets=offsets)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from gateway.store import migrate, run_job
 T = TypeVar("T")
 
 
-def database_job(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
+def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True) -> Callable[..., None]:
     """Make a command of `job(tx, **arguments)`. Its result is printed as JSON once it is committed."""
 
     @store_settings
@@ -30,10 +30,15 @@ def database_job(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     def command(database_url: str | None, data_dir: Path, **arguments: Any) -> None:
         url = resolve_database_url(database_url, data_dir)
         migrate(url)
-        result = run_job(url, functools.partial(job, **arguments), _actor())
+        result = run_job(url, functools.partial(job, **arguments), _actor() if changes else None)
         click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
 
     return command
+
+
+def database_report(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
+    """For a job that only reads, and may take a while: it keeps no server from writing."""
+    return database_job(job, changes=False)
 
 
 def _actor() -> str:

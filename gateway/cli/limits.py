@@ -18,7 +18,8 @@ _LIMITS = {
     "monthly_budget": ("AMOUNT", "For each calendar month in UTC."),
     "allowed_models": ("NAME,...", "The only models that it may use."),
 }
-_REMOVABLE = {*_LIMITS, "credit_limit", "expires_at"}
+_OF_TENANTS = {*_LIMITS, "cache_tokens"}
+_REMOVABLE = {*_OF_TENANTS, "credit_limit", "expires_at"}
 
 
 def limit_options(command: Command) -> Command:
@@ -34,7 +35,7 @@ def from_options(schema: type[T], options: Mapping[str, str | None]) -> T:
     body: dict[str, Any] = {}
     for name, text in options.items():
         if text is not None:
-            (body.setdefault("limits", {}) if name in _LIMITS else body)[name] = _value(name, text)
+            (body.setdefault("limits", {}) if name in _OF_TENANTS else body)[name] = _value(name, text)
     return validated(schema, body, strict=False, keep_nulls=True)
 
 

@@ -1,10 +1,12 @@
+import math
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from billing.accounts.credentials import hash_secret
-from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization
+from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization, TierConfig
 from gateway.cli.settings import given_admin_key, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
 from gateway.config import GatewayConfig
@@ -15,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
 _COUNT = click.IntRange(min=1)
+_MOST_TOKENS = 10**12
 
 
 @click.command()
@@ -90,6 +93,36 @@ _COUNT = click.IntRange(min=1)
 @setting("--threads", type=_COUNT, help="For each engine.", show_default="the usable cores")
 @setting("--kv-cache-tokens", type=_COUNT, help="The size of the KV cache.", show_default="from free memory")
 @setting(
+    "--ram-cache-tokens",
+    type=click.IntRange(0, _MOST_TOKENS),
+    help="The cache's tier in RAM, for each model.",
+    show_default="a tenth of free memory",
+)
+@setting(
+    "--disk-cache-tokens",
+    type=click.IntRange(0, _MOST_TOKENS),
+    help="The cache's tier on disk, for each model. It is the pool that leases are sold from.",
+    show_default="a quarter of the free space",
+)
+@setting(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Holds the cache's tier on disk.",
+    show_default="cache in the data folder",
+)
+@setting(
+    "--cache-share",
+    type=click.FloatRange(0, 1),
+    default=GatewayConfig.cache_share,
+    help="Of each pool, for a tenant without a cache_tokens limit.",
+)
+@setting(
+    "--cache-history-days",
+    type=click.IntRange(0, 3650),
+    default=GatewayConfig.cache_history_days,
+    help="How long hashes of prompts are kept for advice.",
+)
+@setting(
     "--gpu-memory-utilization",
     type=click.FloatRange(0, 1, min_open=True),
     default=_DEFAULTS.gpu_memory_utilization,
@@ -146,13 +179,16 @@ def _engines(
     if len(set(names)) != len(names):
         raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
     if not sources and (
-        unused := [name for name, value in settings.items() if value != getattr(_DEFAULTS, name)]
+        unused := [name for name, value in settings.items() if value != getattr(_DEFAULTS, name, None)]
     ):
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
         )
+    tiers = TierConfig(
+        ram_tokens=settings.pop("ram_cache_tokens"), disk_tokens=settings.pop("disk_cache_tokens")
+    )
     return {
-        name: EngineConfig(model=source, memory_share=1 / len(sources), **settings)
+        name: EngineConfig(model=source, tiers=tiers, memory_share=1 / len(sources), **settings)
         for name, source in zip(names, sources, strict=True)
     }
 
@@ -163,6 +199,8 @@ def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
             "more than one worker needs --redis-url: without Redis each would count limits and credit "
             "by itself, and tenants could spend more than they may"
         )
+    if math.isnan(settings["cache_share"]):
+        raise click.UsageError("--cache-share must be a number from 0 to 1")
     if settings["otlp_endpoint"]:
         settings["otlp_endpoint"] = checked_http_url(settings["otlp_endpoint"], "--otlp-endpoint")
     settings["database_url"] = resolve_database_url(settings["database_url"], settings["data_dir"])

@@ -15,6 +15,9 @@ from gateway.validation import validated
 
 _billing = click.option("--billing", type=click.Choice(get_args(Billing)), help="A new tenant is postpaid.")
 _credit_limit = click.option("--credit-limit", metavar="AMOUNT|none", help="The most that it may owe.")
+_cache_tokens = click.option(
+    "--cache-tokens", metavar="N|none", help="Leased tokens. With none, a share of each model's pool."
+)
 
 
 @click.group()
@@ -28,6 +31,7 @@ def tenants() -> None:
 @_billing
 @_credit_limit
 @limit_options
+@_cache_tokens
 @database_job
 async def create_tenant(tx: Transaction, **options: str | None) -> Tenant:
     """Add a tenant."""
@@ -40,6 +44,7 @@ async def create_tenant(tx: Transaction, **options: str | None) -> Tenant:
 @_billing
 @_credit_limit
 @limit_options
+@_cache_tokens
 @database_job
 async def update_tenant(tx: Transaction, tenant: str, **options: str | None) -> Tenant:
     """Change what the options name, and leave the rest."""

@@ -7,6 +7,7 @@ from typing import Self
 
 import msgspec
 
+from billing.caching.schemas import CacheReport
 from billing.metering.receipts import find_receipt
 from billing.metering.repository import get_record
 from billing.metering.schemas import Receipt, UsageRecord
@@ -24,7 +25,7 @@ _HEADER = "Idempotency-Key"
 
 class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     choices: list[Delta]
-    reused_tokens: int
+    cache: CacheReport = CacheReport()
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ class IdempotencyKey:
     def claim_name(self) -> str:
         return f"{self.tenant_id}:{self.key_hash.hex()}"
 
-    def receipt(self, record: UsageRecord, choices: list[Delta] | None, reused_tokens: int) -> Receipt | None:
+    def receipt(self, record: UsageRecord, choices: list[Delta] | None, cache: CacheReport) -> Receipt | None:
         """A request for which nothing was done has none, so that it can be tried again."""
         if record.status != "completed" and record.tokens == Tokens():
             return None
-        reply = choices and msgspec.msgpack.encode(_StoredReply(choices, reused_tokens))
+        reply = choices and msgspec.msgpack.encode(_StoredReply(choices, cache))
         expires_at = record.finished_at + KEPT_FOR
         return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, reply or None, expires_at)
 
@@ -81,5 +82,5 @@ def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
     *others, last = stored.choices
     for choice in others:
         reply.put(choice)
-    reply.put(Settled(last, record, stored.reused_tokens))
+    reply.put(Settled(last, record, stored.cache))
     return reply

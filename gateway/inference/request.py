@@ -4,10 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from billing.accounts.schemas import Caller
+from billing.caching.schemas import CacheReport
 from billing.metering.schemas import UsageRecord
 from engine.messages import Delta
 from engine.sampling.params import SamplingParams
-from gateway.backends.interface import Prompt
+from gateway.backends.interface import Conversation, Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """`salt` and `key` each divide the tenant's cache.
+
+    `default_ttl` is a TTL that must be on sale even if no marker takes it, and its field. `prewarm` is the
+    field that asks for the prompt to be written and for nothing to be generated.
+    """
+
+    salt: str = ""
+    key: str = ""
+    implicit: bool = False
+    default_ttl: tuple[str, str] | None = None
+    prewarm: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +34,17 @@ class InferenceRequest:
     model: str
     prompts: list[Prompt]
     sampling: SamplingParams
-    cache_salt: str = ""
+    caching: CacheOptions = CacheOptions()
 
     @property
     def choice_count(self) -> int:
         return len(self.prompts) * self.sampling.n
+
+    @property
+    def first_cache_param(self) -> str | None:
+        """The first field that asks for a lease."""
+        chats = (prompt for prompt in self.prompts if isinstance(prompt, Conversation))
+        return next((marker.param for chat in chats for marker in chat.markers), self.caching.prewarm)
 
 
 @dataclass(frozen=True)
@@ -43,4 +65,4 @@ class Settled:
 
     last_delta: Delta
     record: UsageRecord
-    reused_tokens: int
+    cache: CacheReport

@@ -14,10 +14,12 @@ from gateway.backends.interface import Backend, Generation, Job, Work
 from gateway.errors import ApiError, database_unavailable
 from gateway.inference.funding import Funding
 from gateway.inference.idempotency import IdempotencyKey
+from gateway.inference.leased_generation import LeasedGeneration
+from gateway.inference.leasing import LeasedPrompt
 from gateway.inference.pacing import Pacer
 from gateway.inference.reply import Reply, whole_choices
 from gateway.inference.request import Settled
-from gateway.inference.settlement import Admission, usage_record
+from gateway.inference.settlement import Admission, cache_report, usage_record
 from gateway.telemetry.observation import Observation
 
 _log = structlog.get_logger()
@@ -66,13 +68,18 @@ class Run:
         self._endings: list[Work | ApiError] = []
         self._ended = asyncio.Event()
 
-    def start(self, backend: Backend, jobs: list[Job], books: Bookkeeping) -> asyncio.Task[None]:
+    def start(
+        self, backend: Backend, jobs: list[Job], leased: list[LeasedPrompt], books: Bookkeeping
+    ) -> asyncio.Task[None]:
         """Returns the task that settles."""
         self._observation.begin("queue")
-        self._generations = [
-            backend.generate(job, _JobListener(self, index * job.sampling.n))
-            for index, job in enumerate(jobs)
-        ]
+        for index, job in enumerate(jobs):
+            listener = _JobListener(self, index * job.sampling.n)
+            self._generations.append(
+                LeasedGeneration(leased[index], backend, job, listener)
+                if leased
+                else backend.generate(job, listener)
+            )
         return asyncio.create_task(self._settle(books))
 
     def cancel(self) -> None:
@@ -135,10 +142,11 @@ class Run:
         receipt = None
         if self._key:
             choices = whole_choices(self._transcript, self.reply.choice_count) if self._last_delta else None
-            receipt = self._key.receipt(record, choices, record.tokens.cache_read)
+            receipt = self._key.receipt(record, choices, cache_report(record, self._endings))
+        cache = [one.cache_posting for one in self._endings if isinstance(one, Work) and one.cache_posting]
         keeps_claim = False
         try:
-            is_posted = await books.recorder.record(Posting(record, receipt))
+            is_posted = await books.recorder.record(Posting(record, receipt, cache))
             keeps_claim = receipt is not None and not is_posted  # until the spool is replayed
             await self._ticket.settle(record, is_posted=is_posted)
         except StoreError:
@@ -154,7 +162,7 @@ class Run:
                 return ending
         if self._last_delta is None:
             return ApiError(499, "cancelled", "The request was cancelled.")
-        return Settled(self._last_delta, record, record.tokens.cache_read)
+        return Settled(self._last_delta, record, cache_report(record, self._endings))
 
 
 class _JobListener:

@@ -10,6 +10,7 @@ from gateway.backends.interface import Backend, Conversation, Job
 from gateway.errors import ApiError, database_unavailable
 from gateway.inference.funding import Funding
 from gateway.inference.idempotency import IdempotencyKey, still_running
+from gateway.inference.leasing import Leasing
 from gateway.inference.reply import Reply
 from gateway.inference.request import InferenceRequest, Origin
 from gateway.inference.run import Bookkeeping, Run
@@ -24,6 +25,7 @@ class Inference:
         catalog: Catalog,
         database: Database,
         books: Bookkeeping,
+        leasing: Leasing,
         observer: Observer,
         grace_seconds: float,
     ) -> None:
@@ -31,6 +33,7 @@ class Inference:
         self._catalog = catalog
         self._database = database
         self._books = books
+        self._leasing = leasing
         self._observer = observer
         self._grace_seconds = grace_seconds
         self._running: dict[asyncio.Task[None], Run] = {}
@@ -117,15 +120,18 @@ class Inference:
         prompts = await backend.render(request.prompts, request.sampling)
         backend.check_available()
         admission = self._admission(caller, request, request_id)
-        salt = self._catalog.cache_salt(caller, request.cache_salt)
-        funding = await Funding.secure(self._books.admitter, admission, request, backend, prompts, salt)
+        salt = self._catalog.cache_salt(caller.tenant, request.caching.salt, request.caching.key)
+        leased = await self._leasing.prepare(admission, request, prompts, salt)
+        funding = await Funding.secure(
+            self._books.admitter, admission, request, backend, prompts, leased, salt
+        )
         trace_headers = observation.headers_to_pass_on()
         terms = request.sampling, salt, funding.first_allowance, funding.affordable_tokens, trace_headers
         jobs = [
             Job(f"{admission.request_id}/{index}", prompt, *terms) for index, prompt in enumerate(prompts)
         ]
         run = Run(admission, funding, request.choice_count, key, observation)
-        settling = run.start(backend, jobs, self._books)
+        settling = run.start(backend, jobs, leased, self._books)
         self._running[settling] = run
         settling.add_done_callback(self._running.pop)
         return run.reply

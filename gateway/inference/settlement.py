@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from billing.accounts.schemas import Caller
+from billing.caching.schemas import CacheReport
 from billing.metering.schemas import Status, UsageRecord
 from billing.prices.schemas import Price
 from billing.tokens import Tokens
@@ -44,4 +45,17 @@ def usage_record(admission: Admission, endings: Sequence[Work | ApiError], now: 
         currency=admission.price.currency,
         created_at=admission.admitted_at,
         finished_at=now,
+    )
+
+
+def cache_report(record: UsageRecord, endings: Sequence[Work | ApiError]) -> CacheReport:
+    """For all prompts together, with the first miss. An upstream tells only what it read."""
+    reports = [one.cache_report for one in endings if isinstance(one, Work) and one.cache_report]
+    if not reports:
+        return CacheReport(record.tokens.cache_read, record.tokens.cache_read)
+    return CacheReport(
+        sum(report.reused_tokens for report in reports),
+        sum(report.matched_tokens for report in reports),
+        record.tokens.cache_write,
+        next((report.miss for report in reports if report.miss), None),
     )

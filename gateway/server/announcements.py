@@ -17,7 +17,8 @@ def announce_created(created: Created) -> None:
         rates = price.per_million
         click.echo(
             f"Starter price for {price.model}, in {price.currency} per million tokens: "
-            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}"
+            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}; cache write "
+            + ", ".join(f"{ttl} {rate}" for ttl, rate in rates.cache_write.items())
         )
     if created.admin_key or created.demo_key:
         click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")

@@ -16,6 +16,7 @@ from gateway.backends.embedded import EmbeddedBackend
 from gateway.backends.interface import Backend
 from gateway.backends.upstream.backend import UpstreamBackend
 from gateway.backends.upstream.config import UpstreamConfig
+from gateway.server.cache_folders import CacheFolders
 
 ModelConfig = EngineConfig | UpstreamConfig
 
@@ -44,7 +45,9 @@ class Upstream:
 ServedModel = RunningEngine | Upstream
 
 
-def prepare(stack: ExitStack, name: str, config: ModelConfig, socket_path: Path) -> ServedModel:
+def prepare(
+    stack: ExitStack, name: str, config: ModelConfig, socket_path: Path, caches: CacheFolders
+) -> ServedModel:
     """An engine runs until `stack` closes."""
     if isinstance(config, UpstreamConfig):
         folder = Checkpoint.locate(config.tokenizer, weights=False).folder if config.tokenizer else None
@@ -54,6 +57,9 @@ def prepare(stack: ExitStack, name: str, config: ModelConfig, socket_path: Path)
         return upstream
     click.echo(f"Loading {config.model}")
     folder = Checkpoint.locate(config.model).folder
-    info = stack.enter_context(EngineSupervisor(replace(config, model=str(folder)), socket_path))
+    tiers = config.tiers
+    if tiers.disk_tokens != 0:
+        tiers = replace(tiers, folder=str(caches.claim(stack, name)))
+    info = stack.enter_context(EngineSupervisor(replace(config, model=str(folder), tiers=tiers), socket_path))
     click.echo(f"Serving {name} on {info.description}")
     return RunningEngine(folder, socket_path, info)

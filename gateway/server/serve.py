@@ -23,6 +23,7 @@ from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
 from gateway.server.address import Address
 from gateway.server.announcements import announce_created, announce_when_ready
+from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
 from gateway.server.models import ModelConfig, prepare
 from gateway.server.stopping import SupervisingServer
@@ -49,10 +50,12 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
+        caches = CacheFolders(config, installation)
         models = {
-            name: prepare(stack, name, model, private / f"{index}.sock")
+            name: prepare(stack, name, model, private / f"{index}.sock", caches)
             for index, (name, model) in enumerate(model_configs.items())
         }
+        threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
         # After the models, so that a start which fails does not use up the one showing of the keys.
         first_start = partial(provision, models=models, admin_key_given=bool(config.admin_key_hash))
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -59,10 +60,18 @@ tenant_requests = _counter(
     f"{_BY_TENANT}requests", "Requests that left a record.", "tenant", "model", "status"
 )
 tenant_tokens = _counter(f"{_BY_TENANT}tokens", "Tokens that were billed.", "tenant", "model", "class")
+lost_tokens = _counter(
+    "saltgate_cache_lost_tokens", "Leased tokens that were billed as reads and computed again.", "model"
+)
 running_requests = _gauge("saltgate_running_requests", "Requests that are admitted and not settled.")
 holds = _gauge("saltgate_holds", "Holds in the admission store.")
 spooled_records = _gauge("saltgate_spooled_records", "Records that wait in a spool for the database.")
 tasks = _gauge("saltgate_tasks", "Tasks on the workers' event loops.")
+
+
+def count_lost_tokens(model: str, count: int) -> None:
+    with suppress(OSError):  # no room for a new series
+        lost_tokens.labels(model).inc(count)
 
 
 class _Scrape:

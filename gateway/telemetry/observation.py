@@ -131,6 +131,7 @@ class Observation:
             status=record.status,
             uncached=record.tokens.uncached,
             cache_read=record.tokens.cache_read,
+            cache_write=sum(record.tokens.cache_write.values()),
             output=record.tokens.output,
             cost=str(record.cost),
             currency=record.currency,

@@ -48,8 +48,8 @@ async def test_workers_agree_on_a_salt(books):
     caller, catalogs = await books.caller(), [Catalog(books.database), Catalog(books.database)]
     for catalog in catalogs:
         await catalog.refresh()
-    assert catalogs[0].cache_salt(caller, "") == catalogs[1].cache_salt(caller, "")
-    assert catalogs[0].cache_salt(caller, "") != cache_salt(b"", caller.tenant.id)
+    assert catalogs[0].cache_salt(caller.tenant, "") == catalogs[1].cache_salt(caller.tenant, "")
+    assert catalogs[0].cache_salt(caller.tenant, "") != cache_salt(b"", caller.tenant.id)
 
 
 def test_a_callers_salt_cannot_reach_into_another_tenants_space():

@@ -40,6 +40,7 @@ TEXTS = [
     "la la la la la la la la la la la la la la la la",
     PROSE[2000:2700],
 ]
+THREADS = torch.get_num_threads()
 REPLY_LENGTH = 24
 GREEDY = SamplingParams(max_tokens=REPLY_LENGTH, temperature=0)
 
@@ -77,7 +78,7 @@ def greedy_replies():
 @pytest.fixture(params=["reference", "auto"])
 def load(request):
     return lambda **settings: LLM(
-        SMOL_135M, dtype="float32", quantization="none", kernels=request.param, **settings
+        SMOL_135M, dtype="float32", quantization="none", kernels=request.param, threads=THREADS, **settings
     )
 
 
@@ -119,7 +120,7 @@ def test_greedy_tokens_under_preemption(load, greedy_replies):
 
 def test_int8_stays_within_a_mean_kl_of_one_hundredth():
     model, tokenizer = oracle(SMOL_360M)
-    llm = LLM(SMOL_360M, quantization="int8")
+    llm = LLM(SMOL_360M, quantization="int8", threads=THREADS)
     code = inspect.getsource(bisect)
     chat = [*chat_prompt(tokenizer, "Tell me about salt."), *tokenizer.encode(PROSE[1500:])]
     for name, tokens in {

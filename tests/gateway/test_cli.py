@@ -40,6 +40,15 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         answer(run("tenants credit 'Acme Ltd' 10 --reference wire"))
         assert [one["balance"] for one in answer(run("tenants list"))] == ["9.999993", "0"]
 
+        answer(run("tenants update 'Acme Ltd' --cache-tokens 2000"))
+        tenant.chat(messages=[{"role": "user", "content": "x" * 1100}], prompt_cache_breakpoint={})
+        assert [lease["stop"] for lease in answer(run("cache leases 'Acme Ltd'"))] == [1104]
+        assert answer(run("cache advice 'Acme Ltd'"))["tenant"]["write_premium"] == "0.000276"
+        wait_for(lambda: len(list(tmp_path.rglob("*.kv"))) == 69)
+        assert answer(run("cache purge 'Acme Ltd'"))["limits"]["cache_tokens"] == 2000
+        assert answer(run("cache leases")) == []
+        wait_for(lambda: not list(tmp_path.rglob("*.kv")))
+
         future = answer(run(f"prices create {MODEL} {rates} --effective-from 2999-01-01T00:00:00Z"))
         assert (
             answer(run(f"prices withdraw {future['id']}")) == answer(run(f"prices list --model {MODEL}"))[0]
@@ -57,6 +66,10 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
     ("line", "cause"),
     [
         ("keys create nobody", "no tenant"),
+        ("cache purge nobody", "no tenant"),
+        ("tenants create Acme --cache-tokens -1", "limits.cache_tokens"),
+        ("serve --port 0 --cache-share nan", "from 0 to 1"),
+        ("serve --port 0 --upstream a=http://127.0.0.1:1/v1 --ram-cache-tokens 0", "is for an engine"),
         ("keys revoke key_x", "no key"),
         ("keys create \udcff", "not valid"),
         ("admin-key replace", "give the server's --data-dir"),

@@ -46,7 +46,7 @@ def test_bodies_as_people_send_them(tenant, content, content_type):
 
 
 def test_harmless_fields_pass(tenant):
-    harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "made_up": [1], "prompt_cache_key": "k"}
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "made_up": [1]}
     neutral = {
         "tools": [],
         "tool_choice": "auto",
@@ -64,16 +64,12 @@ def test_harmless_fields_pass(tenant):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"service_tier": "flex"}, "service_tier"),
-        ({"prompt_cache_options": {"ttl": "30m"}}, "prompt_cache_options"),
+        ({"prompt_cache_retention": "in_memory"}, "prompt_cache_retention"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"echo": True}, "echo"),
         (message(role="tool"), "messages[0].role"),
         (message(tool_calls=[{"id": "1"}]), "messages[0].tool_calls"),
         (message(content=[{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
-        (
-            message(content=[{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}]),
-            "messages[0].content[0].cache_control",
-        ),
     ],
 )
 def test_a_field_that_would_change_the_result_is_named(tenant, fields, param):
@@ -102,6 +98,7 @@ def test_a_bad_value_is_named_and_costs_nothing(tenant, route):
         "stop_token_ids": [[VOCAB_SIZE], [10**30]],
         "logit_bias": [{"1": 101}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"word": 1}, {"1": "x"}],
         "cache_salt": ["x" * 1025],
+        "prompt_cache_key": ["x" * 1025, 7],
     }
     for param, values in bad_values.items():
         for value in values:

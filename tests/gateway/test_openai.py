@@ -29,7 +29,9 @@ def test_chat(tenant):
         3,
         24,
     )
-    assert reply.saltgate == {"cost": "0.000036", "currency": "USD", "cache": {"reused_tokens": 0}}
+    miss = {"reason": "not_cached", "message": "From token 0 the prompt had no lease."}
+    cache = {"reused_tokens": 0, "matched_tokens": 0, "written_tokens": {}, "miss": miss}
+    assert reply.saltgate == {"cost": "0.000036", "currency": "USD", "cache": cache}
     assert reply.id == raw.headers["x-request-id"] == tenant.records()[0]["id"]
 
 

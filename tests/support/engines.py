@@ -1,13 +1,19 @@
+import pickle
+
 import torch
 
+from engine.cache.files import BlockFiles
 from engine.cache.hashing import HashChain
 from engine.cache.pool import BlockPool
+from engine.cache.tiers import Tiers
 from engine.core import EngineCore
-from engine.messages import ModelInfo
+from engine.messages import ModelInfo, TierTokens
 from engine.sampling.plan import Distribution, GenerationDefaults
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
 from harness.checkpoints import END, VOCAB_SIZE
+
+NOW_MS = 1_800_000_000_000
 
 
 class ScriptedModel:
@@ -15,6 +21,8 @@ class ScriptedModel:
 
     A slot holds the salt and all the tokens up to its own, which is what real KV depends on.
     """
+
+    block_bytes = 1 << 22  # so that two make a batch
 
     def __init__(self, block_size, next_token):
         self.salts = {}
@@ -33,6 +41,13 @@ class ScriptedModel:
                 assert self._slots[self._slot(sequence, position)] == self._content(sequence, position)
         return [Sample(self._next_token(chunk.sequence), -1.0) for chunk in chunks if chunk.yields_token]
 
+    def read(self, blocks):
+        return [pickle.dumps([self._slots[block, at] for at in range(self._block_size)]) for block in blocks]
+
+    def write(self, blocks, contents):
+        for block, data in zip(blocks, contents, strict=True):
+            self._slots.update(((block, at), content) for at, content in enumerate(pickle.loads(data)))
+
     def _slot(self, sequence, position):
         return sequence.blocks[position // self._block_size], position % self._block_size
 
@@ -41,15 +56,30 @@ class ScriptedModel:
 
 
 class ScriptedEngine(EngineCore):
-    def __init__(self, tokenizer, next_token, *, blocks=64, block_size=4, budget=64, max_running=8):
+    def __init__(
+        self,
+        tokenizer,
+        next_token,
+        *,
+        blocks=64,
+        block_size=4,
+        budget=64,
+        max_running=8,
+        folder=None,
+        ram_blocks=0,
+        identity=b"scripted",
+    ):
         self.model = ScriptedModel(block_size, next_token)
         self.pool = BlockPool(blocks, block_size)
+        self.now_ms = NOW_MS
+        files = folder and BlockFiles(folder, identity)
+        self.tiers = Tiers(self.model, files, ram_blocks=ram_blocks, clock=lambda: self.now_ms)
         super().__init__(
-            info=ModelInfo(blocks * block_size, VOCAB_SIZE, "scripted"),
-            identity=b"scripted",
+            info=ModelInfo(blocks * block_size, VOCAB_SIZE, "scripted", block_size, TierTokens(0, 0, 0)),
+            identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
-            scheduler=Scheduler(self.pool, token_budget=budget, max_running=max_running),
+            scheduler=Scheduler(self.pool, self.tiers, token_budget=budget, max_running=max_running),
             runner=self.model,
         )
 
@@ -62,6 +92,12 @@ class ScriptedEngine(EngineCore):
         while self.request_count:
             events += self.step()
         return events
+
+    def settle(self):
+        """Let the background threads finish, and take in what they did."""
+        for _ in range(2):
+            self.tiers.transfers.flush()
+            self.step()
 
 
 @torch.inference_mode()

@@ -15,6 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from engine.cache.files import Shelf
 from harness.programs import wait_for
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
@@ -89,6 +90,7 @@ class Tenant:
 
 class Server:
     def __init__(self, folder, *arguments, env=None, program=SALTGATE, admin_key=None, until="  curl "):
+        self._folder = folder
         self._log = folder / f"server-{len(list(folder.glob('server-*.log')))}.log"
         command = [program, "serve", "--port", "0", "--data-dir", folder / "data", *map(str, arguments)]
         with self._log.open("w") as log:
@@ -141,6 +143,13 @@ class Server:
         [found] = self.children(command_part)
         return found
 
+    def block_files(self, tenant):
+        owners = self._folder.glob(f"data/cache/*/*/*/{Shelf.of(tenant.id, 0).owner_hash}.*")
+        try:
+            return [path for owner in owners for path in owner.glob("*.kv")]
+        except FileNotFoundError:  # a folder went while it was being listed
+            return self.block_files(tenant)
+
     def is_ready(self):
         return self.http.get("/health/ready").status_code == 200
 
@@ -158,7 +167,7 @@ class Server:
         assert response.status_code == 201, response.text
         return response.json()
 
-    def new_tenant(self, *, rates=RATES, credit=None, **fields):
+    def new_tenant(self, *, rates=RATES, credit=None, price=None, **fields):
         """With `credit`, it is prepaid."""
         tenant = self.create(
             "/tenants", **{"name": "Acme", "billing": "prepaid" if credit else "postpaid"} | fields
@@ -167,9 +176,8 @@ class Server:
         if credit:
             self.create(f"/tenants/{tenant['id']}/credits", amount=credit, reference="first")
         if rates:
-            self.create(
-                "/prices", model=MODEL, tenant_id=tenant["id"], per_million=rates, min_cache_tokens=16
-            )
+            terms = {"min_cache_tokens": 16} | (price or {})
+            self.create("/prices", model=MODEL, tenant_id=tenant["id"], per_million=rates, **terms)
         return Tenant(tenant["id"], key["id"], key["secret"], self)
 
 

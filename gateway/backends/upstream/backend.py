@@ -25,6 +25,8 @@ _log = structlog.get_logger()
 
 
 class UpstreamBackend:
+    keeper = None  # nothing can make it keep a prefix
+
     def __init__(self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | None) -> None:
         self.is_ready = False
         self.max_model_len: int | None = None
@@ -80,7 +82,7 @@ class UpstreamBackend:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:
             return bound_without_tokenizer(prompt)
         with naming_the_field_of(prompt):
-            return Rendered(prompt, len(tokenize(prompt, tokenizer, self.max_model_len or _LONGEST_PROMPT)))
+            return Rendered(prompt, tokenize(prompt, tokenizer, self.max_model_len or _LONGEST_PROMPT).tokens)
 
     async def _probe(self) -> None:
         """A server need not list its models, but it must answer, and take our key."""

@@ -3,9 +3,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from engine.messages import Candidate, Delta, TokenLogprobs
-from engine.sampling.params import MAX_TOP_LOGPROBS
+from engine.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
+from engine.text.places import Place
 from engine.text.template import Message
-from gateway.backends.interface import Conversation
+from gateway.backends.interface import CacheMarker, Conversation
+from gateway.dialects.openai.caching import (
+    PREWARM_PARAM,
+    CacheControl,
+    Markable,
+    PromptCacheBreakpoint,
+    PromptCacheOptions,
+    markers_at,
+)
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.openai.response import Json, token_text
 from gateway.errors import invalid, unsupported
@@ -13,23 +22,22 @@ from gateway.inference.request import InferenceRequest
 
 MAX_MESSAGES = 10_000
 
+_BETWEEN_PARTS = "\n"
 
-class ContentPart(Struct, frozen=True):
+
+class ContentPart(Markable, frozen=True):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    cache_control: Any = None
-    prompt_cache_breakpoint: Any = None
 
 
-class ChatMessage(Struct, frozen=True):
+class ChatMessage(Markable, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: Any = None
     function_call: Any = None
     audio: Any = None
-    cache_control: Any = None
 
 
 class ChatCall(GenerationFields, frozen=True, kw_only=True):
@@ -41,17 +49,26 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    prompt_cache_breakpoint: PromptCacheBreakpoint | None = None
+    cache_control: CacheControl | None = None
 
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "'top_logprobs' needs 'logprobs' to be true.")
-        messages = [_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)]
+        sampling = self.sampling(logprobs=self.top_logprobs if self.logprobs else None)
+        if self.prompt_cache_options.prewarm:
+            if self.n > 1 or self.min_tokens:
+                raise invalid(
+                    PREWARM_PARAM, f"'{PREWARM_PARAM}' generates nothing, so it takes no 'n' or 'min_tokens'."
+                )
+            sampling = SamplingParams(max_tokens=1)
         return InferenceRequest(
             route="/v1/chat/completions",
             model=self.model,
-            prompts=[Conversation(messages)],
-            sampling=self.sampling(logprobs=self.top_logprobs if self.logprobs else None),
-            cache_salt=self.cache_salt,
+            prompts=[self._conversation()],
+            sampling=sampling,
+            caching=self.prompt_cache_options.neutral(self.cache_salt, self.prompt_cache_key),
         )
 
     def opening_choice(self, index: int) -> Json | None:
@@ -68,6 +85,22 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
     def whole_choice(self, whole: Delta) -> Json:
         return self._choice(whole, message={"role": "assistant", "content": whole.text, "refusal": None})
 
+    def _conversation(self) -> Conversation:
+        """A marker on a part stands at its end, and so does one on a message, or on the whole request."""
+        messages: list[Message] = []
+        markers: list[CacheMarker] = []
+        options = self.prompt_cache_options
+        for index, message in enumerate(self.messages):
+            path, texts, length = f"messages[{index}]", [], -len(_BETWEEN_PARTS)
+            for number, part in enumerate(_parts(message, path)):
+                texts.append(_text(part, f"{path}.content[{number}]"))
+                length += len(_BETWEEN_PARTS) + len(texts[-1])
+                markers += part.markers(Place(index, length), f"{path}.content[{number}]", options)
+            messages.append(_message(message, _BETWEEN_PARTS.join(texts)))
+            markers += message.markers(end := Place(index, max(length, 0)), path, options)
+        markers += markers_at(end, "", options, self.prompt_cache_breakpoint, self.cache_control)
+        return Conversation(messages, options.completed(markers))
+
     def _choice(self, part: Delta, **content: Json) -> Json:
         logprobs = {"content": [_logprobs(token) for token in part.logprobs], "refusal": None}
         return {
@@ -78,18 +111,19 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
         }
 
 
-def _message(message: ChatMessage, path: str) -> Message:
+def _parts(message: ChatMessage, path: str) -> list[ContentPart]:
     if message.role in ("tool", "function"):
         raise unsupported(f"{path}.role", f"The role {message.role!r} at '{path}.role'")
-    _refuse_any(message, path, "tool_calls", "function_call", "audio", "cache_control")
+    _refuse_any(message, path, "tool_calls", "function_call", "audio")
     if message.content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"'{path}.content' is required.")
-    parts = (
-        message.content if isinstance(message.content, list) else [ContentPart(text=message.content or "")]
-    )
+    return message.content if isinstance(message.content, list) else [ContentPart(text=message.content or "")]
+
+
+def _message(message: ChatMessage, content: str) -> Message:
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(_text(part, f"{path}.content[{index}]") for index, part in enumerate(parts)),
+        "content": content,
         **({"name": message.name} if message.name else {}),
     }
 
@@ -97,7 +131,6 @@ def _message(message: ChatMessage, path: str) -> Message:
 def _text(part: ContentPart, path: str) -> str:
     if part.type not in ("text", "refusal"):
         raise unsupported(f"{path}.type", f"Content of type {part.type[:50]!r} at '{path}.type'")
-    _refuse_any(part, path, "cache_control", "prompt_cache_breakpoint")
     text = part.text if part.type == "text" else part.refusal
     if text is None:
         raise invalid(f"{path}.{part.type}", f"'{path}.{part.type}' is required.")

@@ -8,7 +8,7 @@ from gateway.backends.interface import Prompt
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.openai.response import Json, token_text
 from gateway.errors import invalid, unsupported
-from gateway.inference.request import InferenceRequest
+from gateway.inference.request import CacheOptions, InferenceRequest
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -22,10 +22,16 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
     prompt: str | list[Any]
     logprobs: int | bool = False
     top_logprobs: int = 0
+    prompt_cache_options: Any = None
+    prompt_cache_breakpoint: Any = None
+    cache_control: Any = None
 
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs:
             raise unsupported("top_logprobs", "'top_logprobs' (on this route 'logprobs' is the number)")
+        for name in ("prompt_cache_options", "prompt_cache_breakpoint", "cache_control"):
+            if getattr(self, name):
+                raise unsupported(name, f"Leases are bought through Chat, and on this route '{name}'")
         sampling = self.sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
@@ -35,7 +41,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             model=self.model,
             prompts=self._prompts(),
             sampling=sampling,
-            cache_salt=self.cache_salt,
+            caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
         )
 
     def opening_choice(self, index: int) -> Json | None:

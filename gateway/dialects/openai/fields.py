@@ -21,6 +21,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    prompt_cache_key: Annotated[str, Meta(max_length=1024)] = ""
     n: int = 1
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None

@@ -98,7 +98,10 @@ def _usage(settled: Settled) -> Json:
         "prompt_tokens": tokens.prompt,
         "completion_tokens": tokens.output,
         "total_tokens": tokens.prompt + tokens.output,
-        "prompt_tokens_details": {"cached_tokens": tokens.cache_read},
+        "prompt_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": sum(tokens.cache_write.values()),
+        },
     }
 
 
@@ -106,5 +109,5 @@ def _saltgate(settled: Settled) -> Json:
     return {
         "cost": str(settled.record.cost),
         "currency": settled.record.currency,
-        "cache": {"reused_tokens": settled.reused_tokens},
+        "cache": settled.cache,
     }

@@ -37,9 +37,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "skip_special_tokens": (True,),
     # Billing
     "service_tier": ("auto", "default"),
-    "prompt_cache_options": ({},),
-    "prompt_cache_breakpoint": (),
-    "cache_control": (),
+    "prompt_cache_retention": ("24h",),
     # The prompt
     "suffix": ("",),
     "system": ("",),

@@ -5,9 +5,12 @@ import uuid
 from collections import Counter
 
 import pytest
+import redis
 from msgspec.structs import replace
 
 from billing.amounts import Amount
+from billing.caching.prefixes import Prefix, fingerprints_of, trail_of
+from billing.caching.schemas import REMEMBERED_MS, Grant, Leased, Span, Stretch
 from gateway.admission import operations as op
 from gateway.admission.memory import MemoryStore
 from gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digits
@@ -196,6 +199,81 @@ async def test_after_an_answer_is_lost_joining_replaces_the_holds_and_a_late_bat
     assert await two.fits(**ONE_SLOT)
 
 
+def prefix_of(tokens, tenant="t", epoch=0, model="m"):
+    salt = f"{tenant} {epoch}".encode()
+    messages = fingerprints_of(
+        ({"content": str(tokens[at : at + 3])} for at in range(0, min(len(tokens), 30), 3)), salt
+    )
+    return Prefix(tenant, epoch, model, 2, trail_of(list(tokens), salt, model, 2), messages)
+
+
+def writing(worker, prefix, start=0):
+    return op.Find(prefix, worker.hold(pending=op.Pending(prefix, start)), Leased(10**6, 10**6, 10**6))
+
+
+async def coverage(worker, prefix):
+    return (await worker.send(op.Find(prefix))).verdicts[0].coverage
+
+
+async def test_what_a_dead_worker_was_writing_is_free_again_once_the_leases_are_restored(one, two):
+    prefix = prefix_of(b"abcdef")
+    await one.send(op.Restored(), writing(one, prefix, 2))
+    assert (await two.send(writing(two, prefix))).verdicts[0].decision == "refused"
+    assert (await coverage(two, prefix)).leased == Leased(4, 4, 4)
+    assert (await two.send(op.Retire("one"))).lacks_leases
+    assert await coverage(two, prefix) is None
+    await two.send(op.Restored())
+    assert (await coverage(two, prefix)).leased == Leased()
+
+
+async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing_behind(redis_url):
+    worker = Worker(store := RedisStore(redis_url, name := uuid.uuid4().hex), "one")
+    await worker.join()
+    whole, client = prefix_of(range(2 * 8192)), redis.Redis.from_url(redis_url)
+    for stop in range(64, whole.tokens + 1, 64):
+        worker.now_ms += 1
+        grant = Grant(whole.up_to(stop), [Span(0, stop, 60, worker.now_ms + 60_000)])
+        if stop == whole.tokens:
+            client.config_resetstat()
+        outcome = await worker.send(op.Restored(), op.Find(whole), write := writing(worker, whole, stop - 64))
+        await worker.send(grant, op.Release(write.hold.id))
+    assert outcome.verdicts[1].coverage.stretches[0] == Stretch(stop - 64, 0, 60, worker.now_ms + 59_999)
+    assert sum(one["calls"] for one in client.info("commandstats").values()) < 100
+    worker.now_ms += 60_000 + REMEMBERED_MS
+    await worker.send()
+    fields = client.hkeys(f"saltgate:{name}:admission:v2")
+    assert (client.exists(f"saltgate:{name}:due:v2"), [one for one in fields if b"run:" in one]) == (0, [])
+    await store.close()
+
+
+@pytest.mark.parametrize("evicted", ["admission", "due"])
+async def test_redis_cannot_lose_half_of_the_state_unnoticed(redis_url, evicted):
+    worker = Worker(store := RedisStore(redis_url, name := uuid.uuid4().hex), "one")
+    await worker.join()
+    await worker.send(Grant(prefix_of(b"ab"), [Span(0, 2, 1, START_MS + 1000)]))
+    redis.Redis.from_url(redis_url).delete(f"saltgate:{name}:{evicted}:v2")
+    worker.now_ms += 2000
+    assert (await worker.send()).lost
+    assert (await worker.join()).lacks_leases
+    await store.close()
+
+
+def random_prefix(chance):
+    tokens = chance.choices([0, 1], [6, 1], k=chance.randint(2, 16))
+    return prefix_of(
+        tokens, chance.choice("tu"), chance.choices([0, 1, 2], [20, 20, 1])[0], chance.choice("mmn")
+    )
+
+
+def random_lease_operation(chance, now_ms, hold):
+    prefix, ttl = random_prefix(chance), chance.choice([1, 10, 60])
+    start, stop = sorted(chance.sample(range(0, prefix.tokens + 1, 2), 2))
+    hold = replace(hold, pending=op.Pending(prefix.up_to(stop), start))
+    most = Leased(*chance.choices([8, 100, 100], k=3))
+    grant = Grant(prefix, [Span(start, stop, ttl, now_ms + chance.choice([ttl * 1000, 400, -REMEMBERED_MS]))])
+    return chance.choice([op.Find(prefix), op.Find(prefix, hold, most), grant, grant, op.Restored()])
+
+
 def random_hold(chance, now_ms, name):
     def some(prefix, limit):
         return [Quota(f"{prefix}{index}", chance.randint(1, limit)) for index in range(chance.randint(0, 2))]
@@ -220,6 +298,8 @@ def random_amount(chance, size=15):
 def random_operation(chance, now_ms):
     hold, worker = random_hold(chance, now_ms, str(chance.randrange(8))), chance.choice("abc")
     choices = {
+        9: [random_lease_operation(chance, now_ms, hold)],
+        0.05: [op.Purge(chance.choice("tu"), 1)],
         5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
         2: [op.Grow(hold), op.Amend(hold), op.Count("t0", chance.randint(0, 99), hold.admitted_ms)],
         0.3: [op.Raise({"c0": random_amount(chance, 14)}), op.Vouch(worker), op.Retire(worker)],
@@ -234,9 +314,9 @@ async def test_the_twins_agree_on_random_batches(redis_url):
         stores = MemoryStore(), RedisStore(redis_url, uuid.uuid4().hex)
         workers = {name: [Worker(store, name) for store in stores] for name in "abc"}
         for _ in range(400):
-            now_ms += chance.choice([0, 1, 400, 400, 3000, 6000])
+            now_ms += chance.choice([0, 1, 400, 400, 3000, 6000]) + REMEMBERED_MS * (chance.random() < 0.01)
             twins = workers[chance.choice("abc")]
-            operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 4))]
+            operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 7))]
             holds = [random_hold(chance, now_ms, str(name)) for name in range(chance.randint(0, 2))]
             for join in (None, op.Join(holds, ["a", "b"], [op.Count("r0", 2, now_ms)])):
                 outcomes = []
@@ -248,7 +328,12 @@ async def test_the_twins_agree_on_random_batches(redis_url):
                     )
                 assert outcomes[0] == outcomes[1]
                 seen.update([verdict.decision for verdict in outcome.verdicts], lost=outcome.lost)
+                found = [verdict.coverage for verdict in outcome.verdicts if verdict.coverage]
+                seen.update(
+                    forks=sum(one.forks for one in found),
+                    leased=sum(one.leased.by_tenant > 0 for one in found),
+                )
                 if not outcome.lost:
                     break
         await stores[1].close()
-    assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost")) > 50, seen
+    assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost", "forks", "leased")) > 50, seen

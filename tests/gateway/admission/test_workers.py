@@ -1,9 +1,7 @@
 """Two workers in one process, on PostgreSQL and Redis, with a clock that moves only when told to."""
 
 import asyncio
-import os
 import signal
-import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 
@@ -12,24 +10,21 @@ import pytest
 import migrations
 from billing.accounts import tenants
 from billing.accounts.keys import rotate_key
-from billing.accounts.limits import Limits
+from billing.accounts.limits import Limits, TenantLimits
 from billing.accounts.schemas import Rotation
 from billing.amounts import Amount
 from billing.errors import StoreError
-from billing.ledger.schemas import NewCredit
-from billing.ledger.service import add_credit
 from billing.reconcile import reconcile
 from billing.tokens import Tokens
 from engine import SamplingParams
 from engine.messages import Delta
 from gateway.admission.operations import SILENCE_MS
 from gateway.backends.interface import Rendered, Work
-from gateway.config import GatewayConfig
 from gateway.errors import ApiError
 from gateway.inference.request import InferenceRequest, Origin
-from gateway.services import Services
 from harness import programs
 from tests.support.books import Books
+from tests.support.cluster import Cluster, eventually
 
 ONE_EACH = {"input": "0", "cache_read": "0", "output": "1000000"}  # so a request costs 1
 
@@ -37,7 +32,7 @@ ONE_EACH = {"input": "0", "cache_read": "0", "output": "1000000"}  # so a reques
 class Backend:
     """Gives each job its one token at once, or on `finish` while it `holds`."""
 
-    is_ready, max_model_len = True, None
+    is_ready, max_model_len, keeper = True, None, None
 
     def __init__(self):
         self.holds, self.held = False, []
@@ -70,60 +65,12 @@ class Backend:
         await asyncio.Future()
 
 
-class Cluster:
-    def __init__(self, stack, books, redis, folder):
-        self.books, self.redis, self.workers = books, redis, []
-        self._stack, self._folder = stack, folder
-
-    async def start(self, host, *, shared=True):
-        config = GatewayConfig(
-            database_url=self.books.url,
-            redis_url=self.redis.url if shared else None,
-            data_dir=self._folder / host,
-        )
-        worker = Services(config, "test", {"m": Backend()}, lambda: self.books.now)
-        await self._stack.enter_async_context(worker.running())
-        self.workers.append(worker)
-        await eventually(lambda: all(one.is_ready for one in self.workers))
-        return worker
-
-    async def kill(self, worker):
-        """As the kernel would leave it: silent, with its files closed and nothing tidied up."""
-        self.workers.remove(worker)
-        for job in worker._jobs:
-            job.cancel()
-        await asyncio.wait(worker._jobs)
-        worker._link.store.apply = lambda _batch: asyncio.Future()
-        worker.inference._running.clear()
-        worker._closing = asyncio.create_task(worker.database.close())
-        os.close(worker._spool._descriptor)
-        await worker._link.store.close()
-
-    async def caller(self, credit=None, **fields):
-        caller = await self.books.caller(billing="prepaid" if credit else "postpaid", **fields)
-        if credit:
-            await self.books.do(add_credit, caller.tenant.id, NewCredit(Amount(credit), "first"))
-        for worker in self.workers:
-            await worker.catalog.refresh()
-        return caller
-
-    async def served(self, caller, requests):
-        """How many of these are served, sent all at once and in turn to each worker."""
-        sending = (status(self.workers[index % len(self.workers)], caller) for index in range(requests))
-        statuses = await asyncio.gather(*sending)
-        assert set(statuses) <= {200, 402, 429}
-        return statuses.count(200)
-
-    async def pass_time(self, span_ms):
-        for passed in range(0, span_ms, 1000):
-            self.books.advance(milliseconds=min(1000, span_ms - passed))
-            for worker in self.workers:
-                await worker._link.flush()
-        await asyncio.sleep(0.6)
-
-    async def recover(self):
-        await asyncio.sleep(0.3)
-        await eventually(lambda: all(worker.is_ready for worker in self.workers))
+async def served(cluster, caller, requests):
+    """How many of these are served, sent all at once and in turn to each worker."""
+    sending = (status(cluster.workers[index % len(cluster.workers)], caller) for index in range(requests))
+    statuses = await asyncio.gather(*sending)
+    assert set(statuses) <= {200, 402, 429}
+    return statuses.count(200)
 
 
 async def begin(worker, caller, key=None):
@@ -146,13 +93,6 @@ async def status(worker, caller, key=None):
     return 200
 
 
-async def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (await result if asyncio.iscoroutine(result := condition()) else result):
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.02)
-
-
 async def is_served(worker, caller):
     return await status(worker, caller) == 200
 
@@ -170,7 +110,9 @@ async def cluster(own_postgres, redis_url, tmp_path):
         stack.push_async_callback(books.database.close)
         await migrations.upgrade(books.database)
         await books.price(ONE_EACH)
-        cluster = Cluster(stack, books, stack.enter_context(programs.running_redis()), tmp_path)
+        cluster = Cluster(
+            stack, books, stack.enter_context(programs.running_redis()), tmp_path, lambda: {"m": Backend()}
+        )
         for host in ("one", "two"):
             await cluster.start(host)
         yield cluster
@@ -179,29 +121,29 @@ async def cluster(own_postgres, redis_url, tmp_path):
 
 async def test_credit_for_ten_serves_ten_of_fifty(cluster):
     caller = await cluster.caller(credit=10)
-    assert (await cluster.served(caller, 50), await cluster.books.balance(caller)) == (10, "0")
+    assert (await served(cluster, caller, 50), await cluster.books.balance(caller)) == (10, "0")
 
 
 async def test_ten_a_minute_are_ten_even_after_redis_is_emptied(cluster):
-    caller = await cluster.caller(limits=Limits(requests_per_minute=10))
-    assert await cluster.served(caller, 40) == 10
+    caller = await cluster.caller(limits=TenantLimits(requests_per_minute=10))
+    assert await served(cluster, caller, 40) == 10
     cluster.redis.run("FLUSHALL")
     await cluster.recover()
-    assert await cluster.served(caller, 40) == 0
+    assert await served(cluster, caller, 40) == 0
     cluster.books.advance(seconds=60)
     await cluster.recover()
-    assert await cluster.served(caller, 40) == 10
+    assert await served(cluster, caller, 40) == 10
 
 
 @pytest.mark.parametrize("fault", ["emptied", "old snapshot", "restart", "restart in memory"])
 async def test_seven_of_ten_spent_leave_three(cluster, fault):
-    budget = Limits(monthly_budget=Amount(10))
+    budget = {"monthly_budget": Amount(10)}
     callers = [
         await cluster.caller(**terms)
-        for terms in ({"credit": 10}, {"limits": budget}, {"key_limits": budget})
+        for terms in ({"credit": 10}, {"limits": TenantLimits(**budget)}, {"key_limits": Limits(**budget)})
     ]
     cluster.redis.run("SAVE")
-    assert [await cluster.served(caller, 7) for caller in callers] == [7] * 3
+    assert [await served(cluster, caller, 7) for caller in callers] == [7] * 3
     if fault == "emptied":
         cluster.redis.run("FLUSHALL")
     elif fault == "old snapshot":
@@ -212,11 +154,11 @@ async def test_seven_of_ten_spent_leave_three(cluster, fault):
             await cluster.workers.pop().close()
         await cluster.start("one", shared=fault == "restart")
     await cluster.recover()
-    assert [await cluster.served(caller, 7) for caller in callers] == [3] * 3
+    assert [await served(cluster, caller, 7) for caller in callers] == [3] * 3
 
 
 async def test_a_budget_starts_afresh_with_the_month_and_a_request_counts_where_it_began(cluster):
-    caller = await cluster.caller(limits=Limits(monthly_budget=Amount(2)))
+    caller = await cluster.caller(limits=TenantLimits(monthly_budget=Amount(2)))
     cluster.books.now = datetime(2027, 2, 1, tzinfo=UTC) - timedelta(microseconds=1)
     await cluster.recover()
     running = await begin_held(cluster.workers[0], caller)
@@ -224,7 +166,7 @@ async def test_a_budget_starts_afresh_with_the_month_and_a_request_counts_where_
     cluster.books.advance(microseconds=1)
     cluster.workers[0].backends["m"].finish()
     await running.collect()
-    assert await cluster.served(caller, 5) == 2
+    assert await served(cluster, caller, 5) == 2
 
 
 async def test_running_holds_are_rebuilt_before_an_emptied_redis_admits(cluster):
@@ -242,7 +184,7 @@ async def test_running_holds_are_rebuilt_before_an_emptied_redis_admits(cluster)
 
 async def test_without_redis_new_requests_get_503_and_running_ones_are_billed(cluster):
     one, _ = cluster.workers
-    caller = await cluster.caller(credit=3, limits=Limits(concurrent_requests=1))
+    caller = await cluster.caller(credit=3, limits=TenantLimits(concurrent_requests=1))
     running = await begin_held(one, caller)
     cluster.redis.stop()
     assert (await status(one, caller), one.is_ready) == (503, False)
@@ -256,7 +198,7 @@ async def test_without_redis_new_requests_get_503_and_running_ones_are_billed(cl
 
 async def test_a_dead_workers_slot_and_hold_come_back_when_they_expire(cluster):
     one, two = cluster.workers
-    caller = await cluster.caller(credit=1, limits=Limits(concurrent_requests=1))
+    caller = await cluster.caller(credit=1, limits=TenantLimits(concurrent_requests=1))
     await begin_held(one, caller)
     await cluster.kill(one)
     await cluster.pass_time(SILENCE_MS - 1)
@@ -295,7 +237,7 @@ async def test_what_a_worker_committed_just_before_it_died_is_not_spent_again(cl
     await eventually(
         lambda: not two._link.latest.overdue and len(list(cluster._folder.rglob("*.spool"))) == 2
     )
-    assert await cluster.served(caller, 5) == 1
+    assert await served(cluster, caller, 5) == 1
 
 
 async def test_spooled_usage_keeps_its_money_and_its_idempotency_key(cluster, own_postgres):
@@ -305,18 +247,18 @@ async def test_spooled_usage_keeps_its_money_and_its_idempotency_key(cluster, ow
     own_postgres.stop()
     one.backends["m"].finish()
     await running.collect()
-    assert (await cluster.served(caller, 20), await status(two, caller, key="once")) == (9, 503)
+    assert (await served(cluster, caller, 20), await status(two, caller, key="once")) == (9, 503)
     assert f"{running.id}/claim" in one._link.holds
     await cluster.kill(one)
     own_postgres.start()
     await cluster.start("one")
     await eventually(lambda: len(list(cluster._folder.rglob("*.spool"))) == 2 and not two._link.holds)
-    assert (await cluster.served(caller, 5), await cluster.books.balance(caller)) == (0, "0")
+    assert (await served(cluster, caller, 5), await cluster.books.balance(caller)) == (0, "0")
     assert (await begin(two, caller, key="once")).id == running.id
 
 
 async def test_a_client_at_its_limit_of_one_is_never_refused_for_its_own_last_request(cluster):
-    caller = await cluster.caller(limits=Limits(concurrent_requests=1))
+    caller = await cluster.caller(limits=TenantLimits(concurrent_requests=1))
     assert {await status(worker, caller) for worker in cluster.workers * 30} == {200}
 
 

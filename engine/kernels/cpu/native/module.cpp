@@ -1,10 +1,10 @@
 // Python bindings. Tensors arrive as addresses, which kernels.py has checked: the buffer protocol would cost
 // more than a small kernel does, and this way nothing here is linked to torch.
-//
-// The interpreter lock stays held, which is what keeps a Kernels object to one caller at a time.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <mutex>
 
 #include "kernels.h"
 
@@ -19,6 +19,16 @@ template <class T = float>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
+
+// A Kernels object takes one caller at a time.
+struct OneCaller {
+  static inline std::mutex mutex;
+  std::lock_guard<std::mutex> held{mutex};
+};
+
+// The long kernels let go of the interpreter lock, which the threads that move cache blocks need.
+using Short = nb::call_guard<OneCaller>;
+using Long = nb::call_guard<nb::gil_scoped_release, OneCaller>;
 
 }  // namespace
 
@@ -58,20 +68,33 @@ NB_MODULE(_native, module) {
 
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
-      .def("add_rms_norm",
-           [](Kernels& self, Address residual, Address update, Address weight, float epsilon, Size rows,
-              Size width, Address output) {
-             self.add_rms_norm(at(residual), at(update), at(weight), epsilon, rows, width, at(output));
-           })
-      .def("silu_gate", [](Kernels& self, Address gate_up, Size rows, Size width,
-                           Address output) { self.silu_gate(at(gate_up), rows, width, at(output)); })
-      .def("int8_product", [](Kernels& self, const PackedWeights& weights, Address input, Size rows,
-                              Address output) { self.int8_product(weights, at(input), rows, at(output)); })
+      .def(
+          "add_rms_norm",
+          [](Kernels& self, Address residual, Address update, Address weight, float epsilon, Size rows,
+             Size width, Address output) {
+            self.add_rms_norm(at(residual), at(update), at(weight), epsilon, rows, width, at(output));
+          },
+          Short())
+      .def(
+          "silu_gate",
+          [](Kernels& self, Address gate_up, Size rows, Size width, Address output) {
+            self.silu_gate(at(gate_up), rows, width, at(output));
+          },
+          Short())
+      .def(
+          "int8_product",
+          [](Kernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
+            self.int8_product(weights, at(input), rows, at(output));
+          },
+          Long())
       .def(
           "rope_and_store",
           [](Kernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv, const Batch& batch,
-             Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); })
-      .def("attention",
-           [](Kernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-              Address output) { self.attention(at(queries), heads, kv, batch, scale, at(output)); });
+             Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); },
+          Short())
+      .def(
+          "attention",
+          [](Kernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
+             Address output) { self.attention(at(queries), heads, kv, batch, scale, at(output)); },
+          Long());
 }

@@ -1,0 +1,154 @@
+"""What the cache has done for a tenant and for each of its keys, and which TTL would have been cheapest."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Self
+
+from msgspec import Struct
+
+from billing.accounts.repository import get_tenant
+from billing.amounts import Amount
+from billing.caching.replay import Replayed, replay
+from billing.caching.repository import list_uses
+from billing.caching.schemas import CacheUse
+from billing.clock import from_milliseconds, milliseconds
+from billing.metering.repository import sum_rollups
+from billing.metering.rollups import REQUEST_METER, WIDTH, round_down, round_up
+from billing.prices.repository import get_price
+from billing.prices.schemas import Price, Rates
+from billing.prices.ttl import ttl_name
+from billing.store.transaction import PageRequest, Transaction
+from billing.tokens import Count, Tokens
+
+MOST_PROMPTS = 10_000
+MOST_TOKENS = 50_000_000
+
+_PAGE_SIZE = 200
+_USUAL_RANGE = timedelta(days=7)
+
+
+class UnreadWrites(Struct, frozen=True):
+    """`tokens` expired or were written again, and cost `premium` more than input. Others still wait."""
+
+    tokens: int
+    premium: Amount
+    waiting_tokens: int
+
+
+class Comparison(Struct, frozen=True):
+    """What the prompts cost, and would have cost. `best_ttl` is null if none beats `without_cache`."""
+
+    prompts: int
+    paid: Amount
+    without_cache: Amount
+    by_ttl: dict[str, Amount]
+    best_ttl: str | None
+
+
+class Advice(Struct, frozen=True):
+    """`hit_rate` is the share of prompt tokens that were read. Savings and premiums are against input."""
+
+    tokens: Tokens
+    hit_rate: float
+    read_savings: Amount
+    write_premium: Amount
+    net_savings: Amount
+    unread_writes: UnreadWrites
+    replay: Comparison
+
+
+class AdviceReport(Struct, frozen=True, rename={"start": "from", "end": "to"}):
+    """`replayed_from` is when the first replayed prompt was sent. `keys` is by the key's id."""
+
+    tenant_id: str
+    currency: str
+    start: datetime
+    end: datetime
+    replayed_from: datetime | None
+    tenant: Advice
+    keys: dict[str, Advice]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What advice is made from, so that no transaction stays open while it is worked out."""
+
+    tenant_id: str
+    currency: str
+    start: datetime
+    end: datetime
+    known_until: datetime
+    billed: Mapping[str, list[tuple[Rates, Count]]]  # by key
+    uses: list[CacheUse]
+    prices: Mapping[str, Price]
+
+    @classmethod
+    async def gather(
+        cls, tx: Transaction, tenant_id: str, start: datetime | None, end: datetime | None
+    ) -> Self:
+        end = round_up(end) if end else round_down(max(tx.now, start or tx.now)) + WIDTH
+        tenant, start = await get_tenant(tx, tenant_id), round_down(start or end - _USUAL_RANGE)
+        sums = await sum_rollups(tx, tenant_id=tenant.id, start=start, end=end, dimensions=["key_id"])
+        uses = await _latest_uses(tx, tenant.id, start, end)
+        price_ids = {row[1] for row in sums} | {use.price_id for use in uses}
+        prices = {price_id: await get_price(tx, price_id) for price_id in price_ids}
+        billed = defaultdict(list)
+        for _, price_id, meter, ttl, key_id, quantity in sums:
+            if meter != REQUEST_METER:
+                billed[key_id].append((prices[price_id].per_million, Count(meter, ttl, quantity)))
+        return cls(tenant.id, tenant.currency, start, end, min(end, tx.now), billed, uses, prices)
+
+    async def advise(self) -> AdviceReport:
+        return await asyncio.to_thread(self._report)
+
+    def _report(self) -> AdviceReport:
+        replayed = replay(self.uses, self.prices, milliseconds(self.known_until))
+        keys = {
+            key_id: _advice(self.billed.get(key_id, []), [replayed[key_id]])
+            for key_id in sorted({*self.billed, *replayed})
+        }
+        whole = _advice([line for own in self.billed.values() for line in own], list(replayed.values()))
+        first = from_milliseconds(self.uses[0].at_ms) if self.uses else None
+        return AdviceReport(self.tenant_id, self.currency, self.start, self.end, first, whole, keys)
+
+
+async def _latest_uses(tx: Transaction, tenant_id: str, start: datetime, end: datetime) -> list[CacheUse]:
+    uses: list[CacheUse] = []
+    cursor, tokens = None, 0
+    while len(uses) < MOST_PROMPTS and tokens < MOST_TOKENS:
+        page = await list_uses(tx, PageRequest(_PAGE_SIZE, cursor), tenant_id, start, end)
+        uses += page.data
+        tokens += sum(use.tokens.prompt for use in page.data)
+        if not (cursor := page.next_cursor):
+            break
+    return uses[::-1]
+
+
+def _advice(billed: Sequence[tuple[Rates, Count]], replayed: Sequence[Replayed]) -> Advice:
+    tokens, saved, premium = Tokens.total(count for _, count in billed), Amount(), Amount()
+    for rates, count in billed:
+        if count.token_class == "cache_read":
+            saved += (rates.input - rates.cache_read).per_million(count.tokens)
+        elif count.token_class == "cache_write":
+            premium += (rates.cache_write[count.ttl] - rates.input).per_million(count.tokens)
+    unread = UnreadWrites(
+        sum(one.unread_tokens for one in replayed),
+        sum((one.unread_premium for one in replayed), Amount()),
+        sum(one.waiting_tokens for one in replayed),
+    )
+    hit_rate = round(tokens.cache_read / (tokens.prompt or 1), 4)
+    return Advice(tokens, hit_rate, saved, premium, saved - premium, unread, _comparison(replayed))
+
+
+def _comparison(replayed: Sequence[Replayed]) -> Comparison:
+    by_ttl = {
+        ttl_name(ttl): sum((one.by_ttl.get(ttl, Amount()) for one in replayed), Amount())
+        for ttl in sorted({ttl for one in replayed for ttl in one.by_ttl})
+    }
+    without_cache = sum((one.without_cache for one in replayed), Amount())
+    best = min((ttl for ttl in by_ttl if by_ttl[ttl] < without_cache), key=by_ttl.__getitem__, default=None)
+    paid = sum((one.paid for one in replayed), Amount())
+    return Comparison(sum(one.prompts for one in replayed), paid, without_cache, by_ttl, best)

@@ -1,0 +1,63 @@
+"""Why a prompt was not read from the cache as far as it could have been."""
+
+from collections.abc import Sequence
+
+from billing.caching.breakpoints import Breakpoints
+from billing.caching.classes import Part
+from billing.caching.prefixes import Prefix
+from billing.caching.quotas import Obstacle, Plan, Room
+from billing.caching.schemas import Coverage, Miss
+from billing.clock import from_milliseconds
+from billing.prices.ttl import ttl_name
+
+_OBSTACLES: dict[Obstacle, str] = {
+    "quota": "it does not fit the tenant's quota of {quota} leased tokens, of which {used} are in use",
+    "implicit_share": (
+        "implicit writes may fill only half of the tenant's quota of {quota} leased tokens, of which {used} "
+        "are in use; a marked breakpoint may fill all of it"
+    ),
+    "pool": "the model's cache has no room for it",
+    "disk": "the cache's disk is full or failing",
+}
+
+
+def declined(breakpoints: Breakpoints, plan: Plan, coverage: Coverage, room: Room) -> Miss | None:
+    if plan.declined_by is None:
+        return None
+    cause = _OBSTACLES[plan.declined_by].format(quota=room.quota, used=room.used(coverage.leased))
+    offset = breakpoints.valid[len(plan.accepted)].offset
+    return Miss("declined", f"The breakpoint at token {offset} was declined: {cause}.")
+
+
+def missed(
+    prefix: Prefix, breakpoints: Breakpoints, parts: Sequence[Part], coverage: Coverage, at_ms: int
+) -> Miss | None:
+    if breakpoints.ignored and not breakpoints.valid:
+        last = breakpoints.ignored[-1].offset
+        if not all(part.is_leased for part in parts if part.start < last) or not last:
+            message = f"The last breakpoint is at token {last}, and a lease needs {breakpoints.least_tokens}."
+            return Miss("too_short", message)
+    if not prefix.tokens:
+        return Miss("too_short", f"The prompt does not fill a block of {prefix.block_size} tokens.")
+    # Without a lease, the block with the last token is never reused.
+    reusable = (parts[-1].stop - 1) // prefix.block_size * prefix.block_size
+    hoped_for = breakpoints.valid[-1].offset if breakpoints.valid else reusable
+    first = next((one for one in parts if one.token_class != "cache_read" and one.start < hoped_for), None)
+    return first and _cause(first, prefix, coverage, at_ms)
+
+
+def _cause(first: Part, prefix: Prefix, coverage: Coverage, at_ms: int) -> Miss:
+    where, lease = f"From token {first.start}", first.found
+    if lease.covers(0, at_ms):
+        return Miss("shorter_ttl", f"{where} the lease was for only {ttl_name(lease.ttl)}.")
+    if lease.expires_ms:
+        ended = from_milliseconds(lease.expires_ms).isoformat(timespec="seconds").replace("+00:00", "Z")
+        return Miss("expired", f"{where} the lease of {ttl_name(lease.ttl)} expired at {ended}.")
+    if not coverage.forks or first.start != (coverage.stretches[-1].stop if coverage.stretches else 0):
+        return Miss("not_cached", f"{where} the prompt had no lease.")
+    if not prefix.message_count:
+        return Miss(
+            "differs", f"The prompt differs from the cached prefix in the block at token {first.start}."
+        )
+    index = min(coverage.known_messages, prefix.message_count - 1)
+    return Miss("differs", f"The prompt differs from the cached prefix at message {index}.", index)

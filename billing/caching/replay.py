@@ -1,0 +1,104 @@
+"""Goes through a tenant's prompts again: which writes nobody read, and what other TTLs would cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from billing.amounts import Amount
+from billing.caching.schemas import CacheUse, Span
+from billing.caching.tree import PrefixTree, Step, change_on, ranges_on
+from billing.prices.schemas import Price
+from billing.tokens import Tokens
+
+
+@dataclass
+class Replayed:
+    """`by_ttl` is by seconds. Of the writes that nobody has read, the `waiting` ones have not expired."""
+
+    prompts: int = 0
+    paid: Amount = field(default_factory=Amount)
+    without_cache: Amount = field(default_factory=Amount)
+    by_ttl: dict[int, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    unread_tokens: int = 0
+    unread_premium: Amount = field(default_factory=Amount)
+    waiting_tokens: int = 0
+
+
+class _Write(NamedTuple):
+    key_id: str
+    premium: Amount  # for a million tokens
+    expires_ms: int
+
+
+class _History(NamedTuple):
+    used_ms: int | None = None
+    unread: _Write | None = None
+
+
+def replay(uses: Iterable[CacheUse], prices: Mapping[str, Price], end_ms: int) -> dict[str, Replayed]:
+    """By key. `uses` are oldest first."""
+    replayer = _Replayer(prices)
+    for use in uses:
+        replayer.take(use)
+    return replayer.finish(end_ms)
+
+
+class _Replayer:
+    def __init__(self, prices: Mapping[str, Price]) -> None:
+        self._prices = prices
+        self._on_sale = {price.id: price.per_million.ttls() for price in prices.values()}
+        self._ttls = {ttl for own in self._on_sale.values() for ttl in own}
+        self._tree = PrefixTree(_History())
+        self._by_key: dict[str, Replayed] = defaultdict(Replayed)
+
+    def take(self, use: CacheUse) -> None:
+        path = self._tree.grow(use.trail, use.block_size)
+        self._compare_ttls(use, path)
+        for span in use.reads:
+            change_on(path, span.start, span.stop, lambda history: history._replace(unread=None))
+        for span in use.writes:
+            self._note_write(use, span, path)
+
+    def finish(self, end_ms: int) -> dict[str, Replayed]:
+        for run in self._tree.runs.values():
+            for start, stop, (_, write) in run.ranges():
+                if write and write.expires_ms > end_ms:
+                    self._by_key[write.key_id].waiting_tokens += stop - start
+                elif write:
+                    self._waste(write, stop - start)
+        return self._by_key
+
+    def _compare_ttls(self, use: CacheUse, path: list[Step[_History]]) -> None:
+        """With the last breakpoint where it was, or else at the end of the prompt."""
+        price, own = self._prices[use.price_id], self._by_key[use.key_id]
+        rates, length = price.per_million, use.tokens.prompt
+        marked = use.marked or (path[-1].stop if path[-1].stop >= price.min_cache_tokens else 0)
+        gaps = [
+            (use.at_ms - history.used_ms, min(stop, marked) - start)
+            for start, stop, history in ranges_on(path)
+            if start < marked and history.used_ms is not None
+        ]
+        change_on(path, 0, marked, lambda history: history._replace(used_ms=use.at_ms))
+        own.prompts += 1
+        own.paid += rates.cost(use.tokens)
+        own.without_cache += (uncached := rates.input.per_million(length))
+        for ttl in self._ttls:
+            name = self._on_sale[price.id].get(ttl)
+            read = sum(tokens for gap_ms, tokens in gaps if gap_ms < ttl * 1000)
+            own.by_ttl[ttl] += (
+                rates.cost(Tokens(length - marked, read, {name: marked - read})) if name else uncached
+            )
+
+    def _note_write(self, use: CacheUse, span: Span, path: list[Step[_History]]) -> None:
+        for start, stop, (_, earlier) in ranges_on(path):
+            if earlier and (overwritten := min(stop, span.stop) - max(start, span.start)) > 0:
+                self._waste(earlier, overwritten)
+        rates = self._prices[use.price_id].per_million
+        premium = rates.cache_write[self._on_sale[use.price_id][span.ttl]] - rates.input
+        write = _Write(use.key_id, premium, span.expires_ms)
+        change_on(path, span.start, span.stop, lambda history: history._replace(unread=write))
+
+    def _waste(self, write: _Write, tokens: int) -> None:
+        self._by_key[write.key_id].unread_tokens += tokens
+        self._by_key[write.key_id].unread_premium += write.premium.per_million(tokens)

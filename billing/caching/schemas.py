@@ -1,0 +1,115 @@
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from billing.caching.prefixes import Prefix
+from billing.tokens import Tokens
+
+REMEMBERED_MS = 3_600_000
+"""How long after its end a lease is still known, so that a miss can be put down to that."""
+
+MissReason = Literal["declined", "too_short", "expired", "shorter_ttl", "differs", "not_cached"]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A lease on the tokens from `start` to `stop`, for a TTL in seconds. It has ended at `expires_ms`."""
+
+    start: int
+    stop: int
+    ttl: int
+    expires_ms: int
+
+
+class Grant(Struct, frozen=True, tag=True):
+    """Leases that were bought or renewed. Granting them again, or in another order, changes nothing.
+
+    A block has only the lease that ends last. That is its longest too: no shorter one is sold meanwhile.
+    """
+
+    prefix: Prefix
+    spans: list[Span]
+
+
+class Stretch(Struct, frozen=True, array_like=True):
+    """Blocks with one lease, which may have ended, or none. `writers` requests are about to lease them."""
+
+    stop: int
+    writers: int = 0
+    ttl: int = 0
+    expires_ms: int = 0
+
+    def covers(self, ttl: int, at_ms: int) -> bool:
+        return at_ms < self.expires_ms and ttl <= self.ttl
+
+
+class Leased(Struct, frozen=True, array_like=True):
+    """Tokens in distinct blocks that are leased or about to be."""
+
+    by_tenant: int = 0
+    by_tenant_in_model: int = 0
+    in_model: int = 0
+
+
+class Coverage(Struct, frozen=True, array_like=True):
+    """What is known of a prefix. If it `forks`, a leased one goes on differently where `stretches` end."""
+
+    stretches: list[Stretch] = []
+    forks: bool = False
+    known_messages: int = 0
+    leased: Leased = Leased()
+
+
+class Miss(Struct, frozen=True, omit_defaults=True):
+    reason: MissReason
+    message: str
+    message_index: int | None = None
+
+
+class CacheReport(Struct, frozen=True):
+    """`matched_tokens` were found, under a lease or not. `reused_tokens` did not have to be computed."""
+
+    reused_tokens: int = 0
+    matched_tokens: int = 0
+    written_tokens: dict[str, int] = {}
+    miss: Miss | None = None
+
+
+class CacheUse(Struct, frozen=True):
+    """One prompt, for advice. `marked` is its last breakpoint, or 0. `reads` are those under a lease."""
+
+    id: str
+    tenant_id: str
+    key_id: str
+    price_id: str
+    at_ms: int
+    block_size: int
+    trail: str
+    marked: int
+    tokens: Tokens
+    reads: list[Span]
+    writes: list[Span]
+
+
+class CachePosting(Struct, frozen=True):
+    """What one prompt leaves in the database. Leases that it may have outgrown stop at `earlier_stops`."""
+
+    grant: Grant | None = None
+    earlier_stops: list[int] = []
+    use: CacheUse | None = None
+
+
+class Lease(Struct, frozen=True):
+    """The tokens from `start` to `stop` of a prompt. `request_id` last bought or renewed them.
+
+    Leases overlap where their prompts begin alike.
+    """
+
+    id: str
+    tenant_id: str
+    model: str
+    start: int
+    stop: int
+    ttl: str
+    expires_at: datetime
+    request_id: str

@@ -1,0 +1,213 @@
+"""Blocks that are kept until a deadline, in RAM and on disk, whatever the device pool evicts."""
+
+import heapq
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import Future
+from itertools import islice, takewhile
+
+from engine.cache.files import BlockFiles, Shelf
+from engine.cache.transfers import Kept, Load, Pages, Transfers
+
+PATIENCE_SECONDS = 20
+"""A disk that makes no progress for this long counts as broken."""
+
+_GRACE_MS = 1000  # for a request that was admitted before the deadline, and is on its way here
+_CHORE_MS = 1000
+_RETRIED_AT_ONCE = 256
+_LEAST_BACKLOG_BYTES = 256 << 20
+
+
+def wall_clock_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Tiers:
+    """Every kept block goes to disk, if there is one. RAM has those on their way, and the latest used.
+
+    Neither takes a block of the device's. The scheduler only lets a copy finish before it reuses the source.
+    """
+
+    def __init__(
+        self,
+        pages: Pages,
+        files: BlockFiles | None,
+        *,
+        ram_blocks: int,
+        clock: Callable[[], int] = wall_clock_ms,
+    ) -> None:
+        self.transfers = Transfers(pages, files, self)
+        self._has_disk = files is not None
+        self._ram_blocks = ram_blocks
+        self._backlog_blocks = max(ram_blocks, _LEAST_BACKLOG_BYTES // pages.block_bytes)
+        self._block_bytes = pages.block_bytes
+        self._clock = clock
+        self._kept: dict[bytes, Kept] = {}
+        self._shelves: dict[Shelf, set[Kept]] = defaultdict(set)
+        self._deadlines: list[
+            tuple[int, bytes]
+        ] = []  # a heap; a block's entry may be earlier than it need be
+        self._epochs: dict[str, int] = {}
+        self._unfiled: set[Kept] = set()
+        self._refused: set[Kept] = set()  # by the disk, and to be tried again
+        self._filed_in_ram: OrderedDict[Kept, None] = OrderedDict()  # least recently used first
+        self._copies: dict[int, Future[None]] = {}  # by the device's block
+        self._spare_bytes = files.spare_bytes() if files else 0
+        self._filed_at = time.monotonic()
+        self._next_chores_ms = 0
+        for shelf, block_hash, until_ms in files.scan() if files else ():
+            self._add(Kept(block_hash, shelf, until_ms, filed_until_ms=until_ms))
+
+    @property
+    def blocks_in_ram(self) -> int:
+        return len(self._unfiled) + len(self._filed_in_ram)
+
+    @property
+    def blocks_on_disk(self) -> int:
+        return len(self._kept) - len(self._unfiled)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether more may be promised: the disk works, and is not full."""
+        if not self._has_disk:
+            return True
+        return self._disk_works and self._spare_bytes > len(self._unfiled) * self._block_bytes
+
+    @property
+    def is_behind(self) -> bool:
+        """So much waits for the disk that prompts which would add to it should wait as well."""
+        return self._has_disk and self._disk_works and len(self._unfiled) >= self._backlog_blocks
+
+    def leading(self, block_hashes: list[bytes]) -> list[Kept]:
+        """The kept blocks for the longest prefix of `block_hashes`."""
+        return [self._kept[found] for found in takewhile(self._kept.__contains__, block_hashes)]
+
+    def renew(self, block_hashes: Iterable[bytes], until_ms: int) -> None:
+        blocks = [block for block_hash in block_hashes if (block := self._kept.get(block_hash))]
+        for block in blocks:
+            block.until_ms = max(block.until_ms, until_ms)
+        self._renew_files(blocks)
+
+    def keep(self, shelf: Shelf, sources: Mapping[bytes, int], until_ms: int) -> None:
+        """`sources` are computed blocks of the device's, by hash."""
+        self.renew(sources, until_ms)
+        has_no_place = not self._disk_works and len(self._unfiled) >= self._backlog_blocks
+        if has_no_place or shelf.epoch < self._epochs.get(shelf.owner_hash, 0):
+            return
+        new = [Kept(block_hash, shelf, until_ms) for block_hash in sources if block_hash not in self._kept]
+        if not self._unfiled:
+            self._filed_at = time.monotonic()
+        self._unfiled.update(new)
+        self.transfers.save(new, [sources[block.block_hash] for block in new])
+        for block in new:
+            assert block.copying
+            self._add(block)
+            self._copies[sources[block.block_hash]] = block.copying
+
+    def load(self, blocks: list[Kept], targets: list[int]) -> Load:
+        self.transfers.load(load := Load(blocks, targets))
+        return load
+
+    def before_overwriting(self, device_blocks: Iterable[int]) -> None:
+        for block in device_blocks if self._copies else ():
+            if copying := self._copies.pop(block, None):
+                copying.result()
+
+    def purge(self, epochs: Mapping[str, int]) -> None:
+        """Drop what each owner has from before its epoch, and keep no more of that."""
+        for owner_hash, epoch in (Shelf.of(*one) for one in epochs.items()):
+            self._epochs[owner_hash] = max(epoch, self._epochs.get(owner_hash, 0))
+        for shelf in [one for one in self._shelves if one.epoch < self._epochs.get(one.owner_hash, 0)]:
+            self._drop(list(self._shelves[shelf]))
+
+    def tend(self, wanted: Callable[[], Container[bytes]]) -> None:
+        """Take in what the threads have done. Blocks that are `wanted` outlive their deadline."""
+        self.transfers.deliver()
+        while self._filed_in_ram and self.blocks_in_ram > self._ram_blocks:
+            self._filed_in_ram.popitem(last=False)[0].data = None
+        if (now_ms := self._clock()) >= self._next_chores_ms:
+            self._next_chores_ms = now_ms + _CHORE_MS
+            self._expire(now_ms - _GRACE_MS, wanted)
+            self.transfers.measure()
+            if self._spare_bytes > 0:
+                self.transfers.file(list(islice(self._refused, _RETRIED_AT_ONCE)))
+
+    def copied(self, batch: list[Kept], sources: list[int]) -> None:
+        for block, source in zip(batch, sources, strict=True):
+            if self._copies.get(source) is block.copying:
+                self._copies.pop(source, None)
+            block.copying = None
+
+    def filed(self, block: Kept, until_ms: int | None) -> None:
+        self._filed_at = time.monotonic()
+        if block in self._unfiled and until_ms is None:
+            self._refused.add(block)
+        elif block in self._unfiled and until_ms:
+            block.filed_until_ms = until_ms
+            self._unfiled.remove(block)
+            self._refused.discard(block)
+            self._filed_in_ram[block] = None
+            self._renew_files([block])
+
+    def fetched(self, block: Kept, data: bytes | None) -> None:
+        if data is None:
+            self.went_missing(block)
+        elif block.filed_until_ms and not block.is_dropped:
+            block.data = data
+            self._filed_in_ram[block] = None
+            self._filed_in_ram.move_to_end(block)
+
+    def went_missing(self, block: Kept) -> None:
+        """The next request that keeps it saves it afresh."""
+        if not block.is_dropped:
+            self._drop([block])
+
+    def measured(self, spare_bytes: int) -> None:
+        self._spare_bytes = spare_bytes
+
+    @property
+    def _disk_works(self) -> bool:
+        is_stuck = self._unfiled and time.monotonic() - self._filed_at > PATIENCE_SECONDS
+        return not (self._has_disk and (self._refused or is_stuck))
+
+    def _add(self, block: Kept) -> None:
+        self._kept[block.block_hash] = block
+        self._shelves[block.shelf].add(block)
+        heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
+
+    def _renew_files(self, blocks: list[Kept]) -> None:
+        behind, now_ms = (
+            [block for block in blocks if 0 < block.filed_until_ms < block.until_ms],
+            self._clock(),
+        )
+        for block in behind:
+            # A tenth more, so that a busy prefix does not touch its files with every request.
+            block.filed_until_ms = block.until_ms + max(0, block.until_ms - now_ms) // 10
+        self.transfers.renew(behind)
+
+    def _expire(self, before_ms: int, wanted: Callable[[], Container[bytes]]) -> None:
+        due = set()
+        while self._deadlines and self._deadlines[0][0] <= before_ms:
+            if block := self._kept.get(heapq.heappop(self._deadlines)[1]):
+                due.add(block)
+        spared = wanted() if due else ()
+        expired = {block for block in due if block.until_ms <= before_ms and block.block_hash not in spared}
+        for block in due - expired:
+            heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
+        self._drop(expired)
+
+    def _drop(self, blocks: Iterable[Kept]) -> None:
+        by_shelf: dict[Shelf, list[bytes]] = defaultdict(list)
+        for block in blocks:
+            block.is_dropped = True
+            del self._kept[block.block_hash]
+            self._shelves[block.shelf].remove(block)
+            self._unfiled.discard(block)
+            self._refused.discard(block)
+            self._filed_in_ram.pop(block, None)
+            by_shelf[block.shelf].append(block.block_hash)
+        for shelf, block_hashes in by_shelf.items():
+            self.transfers.delete(shelf, block_hashes)
+            if not self._shelves[shelf]:
+                del self._shelves[shelf]

@@ -1,0 +1,188 @@
+"""The threads that move blocks between the device, RAM and disk. `Tiers` decides what they move."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+from typing import Protocol, TypeVar
+
+import structlog
+
+from engine.cache.files import BlockFiles, Shelf
+
+T = TypeVar("T")
+
+_BATCH_BYTES = 8 << 20  # so that a step which must wait for a copy waits a few milliseconds
+_READERS = 4
+
+_log = structlog.get_logger()
+
+
+class Pages(Protocol):
+    """The device's blocks as bytes, for any thread."""
+
+    @property
+    def block_bytes(self) -> int: ...
+    def read(self, blocks: Sequence[int]) -> list[bytes]: ...
+    def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Kept:
+    """A block that is kept. `data` is set while it is in RAM, and `filed_until_ms` while it is on disk."""
+
+    block_hash: bytes
+    shelf: Shelf
+    until_ms: int
+    filed_until_ms: int = 0
+    data: bytes | None = None
+    copying: Future[None] | None = None
+    is_dropped: bool = False
+
+
+@dataclass(eq=False)
+class Load:
+    """Kept blocks on their way to the device. The first `restored` have arrived."""
+
+    blocks: list[Kept]
+    targets: list[int]
+    restored: int = 0
+    is_over: bool = False
+    progressed_at: float = field(default_factory=time.monotonic)
+    writing: threading.Lock = field(default_factory=threading.Lock)
+
+    def end(self) -> None:
+        """Nothing is written to `targets` after this."""
+        with self.writing:
+            self.is_over = True
+
+
+class Listener(Protocol):
+    def copied(self, batch: list[Kept], sources: list[int]) -> None: ...
+    def filed(self, block: Kept, until_ms: int | None) -> None: ...
+    def fetched(self, block: Kept, data: bytes | None) -> None: ...
+    def went_missing(self, block: Kept) -> None: ...
+    def measured(self, spare_bytes: int) -> None: ...
+
+
+class Transfers:
+    """Copying has a thread of its own, so that the device never waits for the disk.
+
+    The listener hears of results only in `deliver`, and so on the engine's thread.
+    """
+
+    def __init__(self, pages: Pages, files: BlockFiles | None, listener: Listener) -> None:
+        self._pages = pages
+        self._files = files
+        self._listener = listener
+        self._batch_size = max(1, _BATCH_BYTES // pages.block_bytes)
+        self._copier, self._writer = ThreadPoolExecutor(1, "copier"), ThreadPoolExecutor(1, "writer")
+        self._loader, self._readers = ThreadPoolExecutor(2, "loader"), ThreadPoolExecutor(_READERS, "reader")
+        self._results: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._write_error = ""
+
+    def deliver(self) -> None:
+        while not self._results.empty():
+            self._results.get()()
+
+    def save(self, blocks: list[Kept], sources: list[int]) -> None:
+        """From the device to RAM, and on to disk."""
+        for batch, own_sources in zip(self._batches(blocks), self._batches(sources), strict=True):
+            copying = self._start(self._copier, partial(self._copy, batch, own_sources))
+            for block in batch:
+                block.copying = copying
+
+    def file(self, blocks: list[Kept]) -> None:
+        if self._files and blocks:
+            self._start(self._writer, partial(self._file, self._files, blocks))
+
+    def renew(self, blocks: list[Kept]) -> None:
+        if self._files and blocks:
+            self._start(self._writer, partial(self._renew, self._files, blocks))
+
+    def delete(self, shelf: Shelf, block_hashes: list[bytes]) -> None:
+        if self._files:
+            self._start(self._writer, partial(self._files.delete, shelf, block_hashes))
+
+    def measure(self) -> None:
+        if self._files:
+            self._start(self._writer, partial(self._measure, self._files))
+
+    def load(self, load: Load) -> None:
+        self._start(self._loader, partial(self._load, load))
+
+    def flush(self) -> None:
+        """Wait until all that was saved is on disk. For any thread."""
+        for thread in (self._copier, self._writer):
+            thread.submit(int).result()
+
+    def _start(self, threads: ThreadPoolExecutor, job: Callable[[], None]) -> Future[None]:
+        future = threads.submit(job)
+        future.add_done_callback(self._pass_on_fault)
+        return future
+
+    def _pass_on_fault(self, done: Future[None]) -> None:
+        if done.exception():
+            self._results.put(done.result)  # which raises it on the engine's thread
+
+    def _batches(self, items: list[T]) -> Iterator[list[T]]:
+        return (items[start : start + self._batch_size] for start in range(0, len(items), self._batch_size))
+
+    def _copy(self, batch: list[Kept], sources: list[int]) -> None:
+        for block, data in zip(batch, self._pages.read(sources), strict=True):
+            block.data = data
+        self._results.put(partial(self._listener.copied, batch, sources))
+        self.file(batch)
+
+    def _file(self, files: BlockFiles, blocks: list[Kept]) -> None:
+        for block in blocks:
+            until_ms: int | None = block.until_ms
+            try:
+                if (data := block.data) and not block.is_dropped:
+                    files.write(block.shelf, block.block_hash, data, block.until_ms)
+                    self._write_error = ""
+            except OSError as error:
+                until_ms = None
+                if not self._write_error:
+                    _log.error("the cache cannot be written to disk", cause=str(error))
+                self._write_error = str(error)
+            self._results.put(partial(self._listener.filed, block, until_ms))
+
+    def _renew(self, files: BlockFiles, blocks: list[Kept]) -> None:
+        for block in blocks:
+            if not files.renew(block.shelf, block.block_hash, block.filed_until_ms):
+                self._results.put(partial(self._listener.went_missing, block))
+
+    def _measure(self, files: BlockFiles) -> None:
+        try:
+            spare_bytes = files.spare_bytes()
+        except OSError:
+            spare_bytes = 0
+        self._results.put(partial(self._listener.measured, spare_bytes))
+
+    def _load(self, load: Load) -> None:
+        """It reads on past a damaged block, so that all damage is found, and mended, by one request."""
+        is_whole = True
+        for batch in self._batches(load.blocks):
+            if load.is_over:
+                return
+            contents = list(self._readers.map(self._fetch, batch))
+            good = [data for data in contents[: (*contents, None).index(None)] if data and is_whole]
+            is_whole = len(good) == len(batch)
+            with load.writing:
+                if good and not load.is_over:
+                    self._pages.write(load.targets[load.restored : load.restored + len(good)], good)
+                    load.restored += len(good)
+                load.progressed_at = time.monotonic()
+        load.end()
+
+    def _fetch(self, block: Kept) -> bytes | None:
+        if copying := block.copying:
+            copying.result()
+        if (data := block.data) is None and self._files:
+            data = self._files.read(block.shelf, block.block_hash)
+        self._results.put(partial(self._listener.fetched, block, data))
+        return data

@@ -1,0 +1,145 @@
+from collections.abc import Iterable
+from typing import Annotated
+
+from litestar import Router, delete, get
+from litestar.di import NamedDependency
+from litestar.params import FromPath, QueryParameter
+from msgspec import Struct
+
+from billing.accounts.repository import get_tenant
+from billing.accounts.schemas import Tenant
+from billing.caching import repository
+from billing.caching.advice import AdviceReport, Evidence
+from billing.caching.schemas import Lease
+from billing.caching.service import purge_cache
+from billing.metering.query import parse_range
+from billing.store.transaction import Page
+from engine.messages import TierTokens
+from gateway.admin.scope import Actor, TenantScope
+from gateway.errors import ApiError
+from gateway.http.access import TenantRequest
+from gateway.http.dependencies import InjectedPage, InjectedServices
+from gateway.services import Services
+
+_TIME = "An RFC 3339 time, or a date in UTC."
+
+
+class CacheQuota(Struct, frozen=True):
+    """`used_tokens` count against `quota_tokens`. They are of all models if the tenant has `cache_tokens`."""
+
+    model: str
+    leased_tokens: int
+    used_tokens: int
+    quota_tokens: int
+    block_size: int
+
+
+class CachePool(Struct, frozen=True):
+    """`used` and `sizes` are in tokens, and of this host."""
+
+    model: str
+    leased_tokens: int
+    pool_tokens: int
+    takes_writes: bool
+    used: TierTokens
+    sizes: TierTokens
+
+
+@get("/cache/leases")
+async def list_leases(
+    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
+) -> Page[Lease]:
+    """Those that have not expired."""
+    async with services.database.read() as tx:
+        return await repository.list_leases(tx, page, tenant_id=tenant_scope)
+
+
+@get("/cache/advice")
+async def get_advice(
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    start: Annotated[
+        str, QueryParameter(name="from", description=f"{_TIME} A week before `to` by default.")
+    ] = "",
+    end: Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")] = "",
+) -> AdviceReport:
+    if tenant_scope is None:
+        message = "'tenant_id' is required: advice is for one tenant."
+        raise ApiError(400, "missing_required_parameter", message, param="tenant_id")
+    async with services.advising:
+        async with services.database.snapshot() as tx:
+            evidence = await Evidence.gather(tx, tenant_scope, *parse_range(start, end))
+        return await evidence.advise()
+
+
+@get("/cache")
+async def list_pools(services: InjectedServices) -> Page[CachePool]:
+    pools = []
+    for model, keeper in services.leasing.keepers.items():
+        leased, info, occupancy = await services.leasing.leases.leased(model), keeper.info, keeper.occupancy
+        pools.append(
+            CachePool(
+                model,
+                leased.in_model,
+                info.keepable_tokens,
+                occupancy.has_room,
+                occupancy.used,
+                info.tier_sizes,
+            )
+        )
+    return Page(pools, None)
+
+
+@get("/tenants/{tenant_id:str}/cache")
+async def list_quotas(services: InjectedServices, tenant_id: FromPath[str]) -> Page[CacheQuota]:
+    async with services.database.read() as tx:
+        tenant = await get_tenant(tx, tenant_id)
+    return await _quotas(services, tenant, services.leasing.keepers)
+
+
+@delete("/tenants/{tenant_id:str}/cache", status_code=200)
+async def purge(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Tenant:
+    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
+    return await _purge(services, actor, tenant_id)
+
+
+@get("/cache")
+async def list_own_quotas(
+    services: InjectedServices, request: TenantRequest, tenant_scope: NamedDependency[str]
+) -> Page[CacheQuota]:
+    """For each model that this key can use, and that sells leases."""
+    return await _quotas(services, request.auth.tenant, services.inference.prices_for(request.auth))
+
+
+@delete("/cache", status_code=200)
+async def purge_own(
+    services: InjectedServices, request: TenantRequest, tenant_scope: NamedDependency[str]
+) -> Tenant:
+    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
+    return await _purge(services, f"key:{request.auth.key.id}", tenant_scope)
+
+
+async def _quotas(services: Services, tenant: Tenant, models: Iterable[str]) -> Page[CacheQuota]:
+    leasing, quotas = services.leasing, []
+    for model in models:
+        if keeper := leasing.keepers.get(model):
+            leased, room = await leasing.leases.leased(model, tenant), leasing.room_for(tenant, keeper)
+            quotas.append(
+                CacheQuota(
+                    model, leased.by_tenant_in_model, room.used(leased), room.quota, keeper.info.block_size
+                )
+            )
+    return Page(quotas, None)
+
+
+async def _purge(services: Services, actor: str, tenant_id: str) -> Tenant:
+    async with services.change(actor) as tx:
+        tenant = await purge_cache(tx, tenant_id)
+    await services.leasing.pass_on_purges()
+    return tenant
+
+
+operator_router = Router(
+    "/", route_handlers=[list_leases, get_advice, list_pools, list_quotas, purge], tags=["Cache"]
+)
+account_router = Router("/", route_handlers=[list_leases, get_advice, list_own_quotas, purge_own])

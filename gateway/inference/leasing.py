@@ -1,0 +1,135 @@
+"""Prepares a request's prompts for the leases, and passes purges on."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from billing.accounts.schemas import Tenant
+from billing.caching.breakpoints import Breakpoints, Marker, breakpoints_of, seconds_on_sale
+from billing.caching.classes import Part, classify, tokens_of
+from billing.caching.prefixes import Prefix, fingerprints_of, trail_of
+from billing.caching.quotas import Plan, Room, plan_writes
+from billing.caching.schemas import Coverage
+from billing.catalog import Catalog
+from billing.clock import Clock, milliseconds
+from billing.tokens import Tokens
+from gateway.admission.leases import Leases
+from gateway.backends.interface import Backend, Conversation, Keeper, Prompt, Rendered
+from gateway.config import GatewayConfig
+from gateway.errors import invalid, unsupported
+from gateway.inference.request import InferenceRequest
+from gateway.inference.settlement import Admission
+from gateway.telemetry import metrics
+
+_FOLLOW_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class LeasedPrompt:
+    """A prompt for a model that sells leases."""
+
+    admission: Admission
+    length: int
+    prefix: Prefix
+    breakpoints: Breakpoints
+    keeper: Keeper
+    leasing: "Leasing"
+
+    @property
+    def at_ms(self) -> int:
+        return milliseconds(self.admission.admitted_at)
+
+    @property
+    def room(self) -> Room:
+        return self.leasing.room_for(self.admission.caller.tenant, self.keeper)
+
+    @property
+    def dearest(self) -> Tokens:
+        """If it reads nothing."""
+        return tokens_of(self._classify(Coverage(), 0))
+
+    def plan(self, coverage: Coverage) -> Plan | None:
+        return plan_writes(self.length, self.breakpoints.valid, coverage, self.at_ms, self.room)
+
+    async def expected_reads(self, reusable: int) -> int:
+        return tokens_of(self._classify(await self.leasing.leases.find(self.prefix), reusable)).cache_read
+
+    def _classify(self, coverage: Coverage, reused: int) -> list[Part]:
+        return classify(self.length, self.breakpoints.valid, coverage.stretches, self.at_ms, reused)
+
+
+class Leasing:
+    def __init__(
+        self,
+        leases: Leases,
+        backends: Mapping[str, Backend],
+        catalog: Catalog,
+        config: GatewayConfig,
+        clock: Clock,
+    ) -> None:
+        self.leases = leases
+        self.clock = clock
+        self.keepers = {name: backend.keeper for name, backend in backends.items() if backend.keeper}
+        self.keeps_history = config.cache_history_days > 0
+        self._catalog = catalog
+        self._default_share = config.cache_share
+        self._purged: dict[str, int] = {}
+        for model in self.keepers:
+            metrics.count_lost_tokens(model, 0)  # a series that begins at its first rise shows no rise
+
+    def room_for(self, tenant: Tenant, keeper: Keeper) -> Room:
+        pool, has_room = keeper.info.keepable_tokens, keeper.occupancy.has_room
+        return Room(pool, tenant.limits.cache_tokens, self._default_share, has_room)
+
+    async def prepare(
+        self, admission: Admission, request: InferenceRequest, rendered: list[Rendered], salt: bytes
+    ) -> list[LeasedPrompt]:
+        """One for each prompt, or none if the model sells no leases. Raises if a marker cannot be kept to."""
+        if (keeper := self.keepers.get(request.model)) is None:
+            if param := request.first_cache_param:
+                raise unsupported(param, f"This model sells no cache leases, so '{param}'")
+            return []
+        if request.caching.default_ttl:
+            seconds_on_sale(*request.caching.default_ttl, admission.price)
+        pairs = zip(request.prompts, rendered, strict=True)
+        return await asyncio.to_thread(
+            lambda: [self._prepare(admission, request, keeper, *pair, salt) for pair in pairs]
+        )
+
+    async def pass_on_purges(self) -> None:
+        epochs = dict(self._catalog.cache_epochs.items() - self._purged.items())
+        for keeper in self.keepers.values() if epochs else ():
+            keeper.purge(epochs)
+        if epochs and await self.leases.purge(epochs):
+            self._purged |= epochs
+
+    async def follow_purges(self) -> None:
+        while True:
+            await self.pass_on_purges()
+            await asyncio.sleep(_FOLLOW_SECONDS)
+
+    def _prepare(
+        self,
+        admission: Admission,
+        request: InferenceRequest,
+        keeper: Keeper,
+        prompt: Prompt,
+        rendered: Rendered,
+        salt: bytes,
+    ) -> LeasedPrompt:
+        chat = prompt if isinstance(prompt, Conversation) else Conversation([])
+        end = rendered.tokens, len(chat.messages)
+        markers = [
+            Marker(offset, one.place.message + 1 if one.place else len(chat.messages), one.ttl, one.param)
+            for one, offset in zip(chat.markers, rendered.marker_offsets, strict=True)
+        ]
+        tenant, block_size = admission.caller.tenant, keeper.info.block_size
+        breakpoints = breakpoints_of(
+            markers, end if request.caching.implicit else None, admission.price, block_size
+        )
+        if (param := request.caching.prewarm) and not (breakpoints.valid or breakpoints.ignored):
+            raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
+        trail = trail_of(rendered.token_ids, salt, request.model, block_size)
+        messages = fingerprints_of(chat.messages, salt)
+        prefix = Prefix(tenant.id, tenant.cache_epoch, request.model, block_size, trail, messages)
+        return LeasedPrompt(admission, rendered.tokens, prefix, breakpoints, keeper, self)

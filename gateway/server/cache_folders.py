@@ -1,0 +1,48 @@
+"""Each engine's folder in the cache's tier on disk."""
+
+import fcntl
+import hashlib
+import os
+import time
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import click
+
+from engine.cache.files import delete_expired, make_private_folder
+from engine.cache.tiers import wall_clock_ms
+from gateway.config import GatewayConfig
+
+_SWEEP_SECONDS = 60
+_MARGIN_MS = 60_000  # a folder may be another server's, whose engine knows better
+
+
+class CacheFolders:
+    def __init__(self, config: GatewayConfig, installation_id: str) -> None:
+        self._root = (config.cache_dir or config.data_dir / "cache").expanduser().resolve() / installation_id
+        self._claimed: set[Path] = set()
+
+    def claim(self, stack: ExitStack, served_name: str) -> Path:
+        """It is locked until `stack` closes. A second server with the same model gets the next one."""
+        slots = count()
+        while True:
+            folder = self._root / f"{hashlib.sha256(served_name.encode()).hexdigest()[:16]}-{next(slots)}"
+            try:
+                make_private_folder(folder)
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            except (OSError, ValueError) as error:
+                message = f"cannot keep a cache in {self._root}; choose another --cache-dir: {error}"
+                raise click.ClickException(message) from error
+            self._claimed.add(folder)
+            return folder
+
+    def keep_sweeping_others(self) -> None:
+        """So that blocks expire even if their model is no longer served."""
+        while True:
+            for folder in set(self._root.glob("*-*")) - self._claimed:
+                delete_expired(folder, wall_clock_ms() - _MARGIN_MS)
+            time.sleep(_SWEEP_SECONDS)

@@ -1,0 +1,173 @@
+"""Leases while things go wrong, with a backend whose every move the test makes."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+from msgspec.structs import replace
+
+from billing.accounts.limits import TenantLimits
+from billing.caching.repository import delete_some_forgotten, list_grants, list_leases, list_uses
+from billing.caching.service import purge_cache
+from billing.metering import recorder
+from billing.metering.repository import get_record
+from billing.store.transaction import PageRequest
+from billing.tokens import Tokens
+from gateway.errors import ApiError
+from tests.support.cluster import eventually
+from tests.support.keeper import ScriptedKeeper, begin
+
+TEXT, MARKED = "a" * 40, [(32, "5m")]
+WRITTEN, READ = Tokens(8, 0, {"5m": 32}, 2), Tokens(8, 32, {}, 2)
+
+on_redis = pytest.mark.parametrize("new_database_url", ["postgresql"], indirect=True)
+
+
+class Shop:
+    def __init__(self, cluster, backend, caller):
+        self.cluster, self.books, self.backend, self.caller = cluster, cluster.books, backend, caller
+
+    async def begin(self, text=TEXT, worker=0, caller=None):
+        return await begin(self.cluster.workers[worker], caller or self.caller, text, MARKED)
+
+    async def prefilling(self, *arguments, **options):
+        job = await self.backend.job_of(reply := await self.begin(*arguments, **options))
+        job.start()
+        return reply, job
+
+    async def finish(self, reply):
+        job = await self.backend.job_of(reply)
+        job.start()
+        job.finish()
+        return (await reply.collect())[1]
+
+    async def billed(self, *arguments, **options):
+        return (await self.finish(await self.begin(*arguments, **options))).record.tokens
+
+
+@pytest.fixture
+async def shop(new_cluster):
+    backend = ScriptedKeeper(16, 1000)
+    cluster = await new_cluster(lambda: {"m": backend})
+    await cluster.books.price(min_cache_tokens=16)
+    return Shop(cluster, backend, await cluster.caller())
+
+
+@pytest.mark.parametrize("fate", ["fail", "abort"])
+async def test_if_the_writer_fails_or_leaves_one_of_those_who_wait_writes(shop, fate):
+    _, job = await shop.prefilling()
+    waiting = [await shop.begin(worker=-(index % 2)) for index in range(6)]
+    getattr(job, fate)()
+    billed = [one.record.tokens for one in await asyncio.gather(*map(shop.finish, waiting))]
+    assert (billed.count(WRITTEN), billed.count(READ)) == (1, 5)
+
+
+async def test_those_who_wait_read_as_soon_as_the_prefill_ends_however_long_it_took(shop):
+    _, job = await shop.prefilling()
+    waiting = await shop.begin(worker=-1)
+    await shop.cluster.pass_time(3000)
+    shop.books.advance(minutes=6)
+    job.end_prefill()
+    assert (await shop.finish(waiting)).record.tokens == READ
+
+
+async def test_a_client_that_leaves_while_it_waits_pays_nothing(shop):
+    await shop.prefilling()
+    (waiting := await shop.begin()).cancel()
+    with pytest.raises(ApiError, match="cancelled"):
+        await waiting.collect()
+    record = await shop.books.do(get_record, waiting.id)
+    assert (record.status, record.tokens, shop.backend.has_job(waiting)) == ("cancelled", Tokens(), False)
+
+
+async def test_writers_at_once_fill_the_quota_exactly(shop):
+    caller = await shop.cluster.caller(limits=TenantLimits(cache_tokens=5 * 32))
+    replies = await asyncio.gather(*(shop.begin(f"{index:<40}", -(index % 2), caller) for index in range(20)))
+    billed = [one.record.tokens for one in await asyncio.gather(*map(shop.finish, replies))]
+    assert (billed.count(WRITTEN), billed.count(Tokens(40, output=2))) == (5, 15)
+
+
+async def test_a_full_disk_declines_writes_but_not_renewals(shop):
+    await shop.billed()
+    shop.backend.occupancy = replace(shop.backend.occupancy, has_room=False)
+    assert "disk is full" in (await shop.finish(await shop.begin("b" * 40))).cache.miss.message
+    for _ in range(2):
+        shop.books.advance(minutes=4)
+        assert await shop.billed() == READ
+
+
+@on_redis
+async def test_an_emptied_redis_gets_back_leases_that_are_pending_or_not_yet_posted(shop):
+    (_, decoding), (_, prefilling) = await shop.prefilling(), await shop.prefilling("b" * 40)
+    decoding.end_prefill()
+    await shop.cluster.workers[0]._link.flush()
+    shop.cluster.redis.run("FLUSHALL")
+    await shop.cluster.recover()
+    assert await shop.billed(worker=1) == READ
+    waiting = await shop.begin("b" * 40, worker=1)
+    await asyncio.sleep(0.1)
+    prefilling.finish()
+    assert (await shop.finish(waiting)).record.tokens == READ
+
+
+@on_redis
+async def test_an_old_snapshot_of_redis_gets_back_the_later_leases(shop):
+    shop.cluster.redis.run("SAVE")
+    await shop.billed()
+    shop.cluster.redis.stop()
+    shop.cluster.redis.start()
+    await shop.cluster.recover()
+    assert await shop.billed(worker=1) == READ
+
+
+@on_redis
+async def test_if_the_writers_worker_dies_one_who_waits_writes(shop):
+    await shop.prefilling()
+    waiting = await shop.begin(worker=1)
+    await shop.cluster.kill(shop.cluster.workers[0])
+    await shop.cluster.pass_time(15_000)
+    assert (await shop.finish(waiting)).record.tokens == WRITTEN
+
+
+async def test_a_lease_in_the_spool_outlives_its_worker(shop, monkeypatch):
+    async def down(*_):
+        raise OSError("down")
+
+    with monkeypatch.context() as patch:
+        for name in ("commit_usage", "replay"):
+            patch.setattr(recorder, name, down)
+        assert await shop.billed() == WRITTEN
+        await shop.cluster.workers.pop(0).close()
+    if shop.cluster.redis:
+        shop.cluster.redis.run("FLUSHALL")
+    await shop.cluster.start("one", shared=bool(shop.cluster.redis))
+    assert await shop.billed(worker=-1) == READ
+
+
+async def test_a_write_that_was_running_during_a_purge_leaves_no_lease(shop):
+    reply, job = await shop.prefilling()
+    tenant = await shop.books.do(purge_cache, shop.caller.tenant.id)
+    await eventually(lambda: shop.backend.purged == {tenant.id: tenant.cache_epoch})
+    await shop.cluster.refresh()
+    job.finish()
+    await reply.collect()
+    assert (await shop.books.do(list_leases, PageRequest())).data == []
+    assert (await shop.cluster.workers[0].leasing.leases.leased("m")).in_model == 0
+    assert await shop.billed() == WRITTEN
+
+
+async def test_old_leases_and_history_are_deleted(shop):
+    began = shop.books.now
+    await shop.billed()
+
+    async def left_after(**span):
+        shop.books.advance(**span)
+        await shop.books.do(delete_some_forgotten, shop.books.now - timedelta(days=7))
+        uses = await shop.books.do(list_uses, PageRequest(), shop.caller.tenant.id, began, shop.books.now)
+        return len((await shop.books.do(list_grants, PageRequest())).data), len(uses.data)
+
+    assert [await left_after(**span) for span in ({"minutes": 64}, {"minutes": 1}, {"days": 7})] == [
+        (1, 1),
+        (0, 1),
+        (0, 0),
+    ]

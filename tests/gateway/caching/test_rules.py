@@ -1,0 +1,228 @@
+"""Random tenants, prefixes, markers, clock jumps and faults, through the request path, against a model."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from billing.accounts.limits import TenantLimits
+from billing.caching.service import purge_cache
+from billing.clock import milliseconds
+from billing.errors import InvalidInputError
+from billing.metering.repository import get_record
+from gateway.errors import ApiError
+from gateway.inference.leased_generation import LeasedGeneration
+from tests.support.keeper import ScriptedKeeper, begin
+from tests.support.lease_model import BLOCK, Ask, Model
+
+POOL, SHARE = 160, 0.5
+MODELS = ("m", "other")
+TTLS = {10: "10s", 60: "1m", 300: "5m"}
+
+
+class Simulation:
+    def __init__(self, cluster, backends, seed, billed_parts):
+        self.cluster, self.books, self.backends = cluster, cluster.books, backends
+        self.random, self.billed_parts = random.Random(seed), billed_parts
+        self.model, self.seen = Model(POOL, SHARE), Counter()
+        self.callers, self.terms, self.purges = [], {}, Counter()
+        self.texts = [self.letters(48) for _ in range(2)]
+
+    @property
+    def now_ms(self):
+        return milliseconds(self.books.now)
+
+    def letters(self, count):
+        return "".join(self.random.choices("ab", k=count))
+
+    async def run(self, steps):
+        for quota in (None, 48, 120, None):
+            self.callers.append(caller := await self.cluster.caller(limits=TenantLimits(cache_tokens=quota)))
+            self.model.quotas[caller.tenant.id] = quota
+        await self.change_prices()
+        moves = {
+            self.alone: 60,
+            self.together: 8,
+            self.jump: 16,
+            self.change_prices: 2,
+            self.purge: 1,
+            self.lose: 1,
+        }
+        for move in self.random.choices(list(moves), list(moves.values()), k=steps):
+            await move()
+        return self.seen
+
+    async def change_prices(self):
+        self.books.advance(milliseconds=1)
+        for model in MODELS:
+            on_sale = self.random.sample(list(TTLS), self.random.choice([2, 3, 3]))
+            implicit_ttl, least = self.random.choice([None, *on_sale]), self.random.choice([0, 6, 12])
+            rates = {"cache_write": {TTLS[ttl]: "2" for ttl in on_sale}}
+            await self.books.price(
+                rates, model=model, implicit_ttl=TTLS.get(implicit_ttl), min_cache_tokens=least
+            )
+            self.terms[model] = {"on_sale": on_sale, "implicit_ttl": implicit_ttl, "least": least}
+        await self.cluster.refresh()
+
+    async def jump(self):
+        """Often to the very tick at which a lease ends, or to the one before."""
+        ends = [
+            end - self.now_ms
+            for own in self.model.leases.values()
+            for end in own.values()
+            if end > self.now_ms
+        ]
+        edge = self.random.choice(sorted(ends)[:20] or [1]) - self.random.choice([0, 1])
+        jump_ms = self.random.choices([edge, 1, 4000, 45_000, 4_000_000], [16, 2, 8, 3, 1])[0]
+        self.books.advance(milliseconds=jump_ms)
+
+    async def purge(self):
+        tenant_id = self.random.choice(self.callers).tenant.id
+        await self.books.do(purge_cache, tenant_id)
+        await self.cluster.refresh()
+        await self.cluster.workers[0].leasing.pass_on_purges()
+        self.model.purge(tenant_id)
+        self.purges[tenant_id] += 1
+
+    async def lose(self):
+        if self.cluster.redis and self.random.random() < 0.7:
+            self.cluster.redis.run("FLUSHALL")
+            await self.cluster.recover()
+        else:
+            await self.cluster.restart()
+        self.seen["rebuilt"] += 1
+
+    async def alone(self):
+        if sent := await self.send(self.random.choice(self.callers), self.random.choice(("m", "m", "other"))):
+            assert self.model.look_up(sent[0], self.now_ms)
+            await self.carry_out(*sent)
+
+    async def together(self):
+        """A second request arrives while the first has not ended its prefill."""
+        caller = self.random.choice(self.callers)
+        if not (first := await self.send(caller, "m")):
+            return
+        assert self.model.look_up(first[0], self.now_ms)
+        await self.backends["m"].job_of(first[1])
+        second = await self.send(caller, "m")
+        if waits := second and not self.model.look_up(second[0], self.now_ms):
+            await asyncio.sleep(0.03)
+            assert not self.backends["m"].has_job(second[1])
+            self.seen["waited"] += 1
+        elif second:
+            await self.carry_out(*second)
+        await self.carry_out(
+            *first, before_others=lambda: not waits or self.model.look_up(second[0], self.now_ms)
+        )
+        if waits:
+            await self.carry_out(*second)
+
+    async def send(self, caller, model):
+        text = self.random.choice(self.texts[:2] + self.texts[-4:])[: self.random.randint(1, 60)]
+        if self.random.random() < 0.3:
+            self.texts.append(text := text + self.letters(self.random.randint(1, 16)))
+        count, terms = self.random.choice([0, 0, 1, 1, 1, 2, 3, 4, 5]), self.terms[model]
+        ttls = sorted(self.random.choices(terms["on_sale"], k=count), reverse=True)
+        if self.random.random() < 0.05:
+            ttls = self.random.choices(list(TTLS), k=count)
+        markers = list(zip(sorted(self.random.choices(range(len(text) + 1), k=count)), ttls, strict=True))
+        salt, implicit, tenant_id = (
+            self.random.choice(["", "", "", "x"]),
+            self.random.random() < 0.7,
+            caller.tenant.id,
+        )
+        space = salt, self.purges[tenant_id]
+        ask = Ask(tenant_id, model, space, text.encode(), markers, implicit, self.now_ms, **terms)
+        worker, named = self.random.choice(self.cluster.workers), [(at, TTLS[ttl]) for at, ttl in markers]
+        sending = begin(worker, caller, text, named, model, salt=salt, implicit=implicit)
+        if self.model.is_valid(ask):
+            return ask, await sending
+        with pytest.raises((InvalidInputError, ApiError), match=r"TTL|breakpoints"):
+            await sending
+        self.seen["refused"] += 1
+        return None
+
+    async def carry_out(self, ask, reply, before_others=lambda: True):
+        job = await self.backends[ask.model].job_of(reply)
+        reused = self.random.randint(0, (len(ask.tokens) - 1) // BLOCK) * BLOCK
+        fate = self.random.choices(["ends", "left in queue", "left in prefill", "fails"], [17, 1, 1, 1])[0]
+        expected = []
+        if fate in ("ends", "left in prefill"):
+            job.start(reused)
+            self.model.start(ask)
+        if fate == "ends":
+            job.finish()
+            self.model.end_prefill(ask)
+            expected = self.model.classes(ask, reused)
+        elif fate == "left in prefill":
+            job.abort(computed := self.random.randrange(len(ask.tokens) - reused))
+            expected = self.model.classes(ask, reused, reused + computed)
+        else:
+            job.fail() if fate == "fails" else job.abort()
+        self.model.leave(ask)
+        assert before_others()
+        await self.compare(ask, reply, expected, reused, job)
+        self.seen.update([fate, *set(expected)], declined=ask.declined)
+
+    async def compare(self, ask, reply, expected, reused, job):
+        with suppress(ApiError):
+            miss = (await reply.collect())[1].cache.miss
+            assert ask.declined == (miss is not None and miss.reason == "declined")
+            self.seen[miss and miss.reason] += 1
+        billed = [
+            {"cache_read": "read", "uncached": "uncached"}.get(part.token_class) or part.breakpoint.seconds
+            for part in self.billed_parts.get(job.listener, [])
+            for _ in range(part.start, part.stop)
+        ]
+        assert billed == expected, ask
+        tokens = (await self.books.do(get_record, reply.id)).tokens
+        recorded = Counter(read=tokens.cache_read, uncached=tokens.uncached, **tokens.cache_write)
+        assert +recorded == Counter(TTLS.get(one, one) for one in expected)
+        for worker in self.cluster.workers:
+            await worker._link.flush()
+        if not self.model.pending:
+            await self.compare_quotas(ask)
+
+    async def compare_quotas(self, ask):
+        worker = self.random.choice(self.cluster.workers)
+        [caller] = [one for one in self.callers if one.tenant.id == ask.tenant]
+        leased = await worker.leasing.leases.leased(ask.model, worker.catalog.latest(caller).tenant)
+        expected = self.model.leased(self.now_ms)
+        assert leased.by_tenant_in_model == expected[ask.tenant, ask.model]
+        assert leased.in_model == sum(tokens for (_, model), tokens in expected.items() if model == ask.model)
+
+
+@pytest.fixture
+def billed_parts(monkeypatch):
+    """What each job was last classified as, since a record has only the sums."""
+    parts, classify = {}, LeasedGeneration._classify
+
+    def remembering(generation, length):
+        parts[generation] = classify(generation, length)
+        return parts[generation]
+
+    monkeypatch.setattr(LeasedGeneration, "_classify", remembering)
+    return parts
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, billed_parts, seed):
+    backends = {model: ScriptedKeeper(BLOCK, POOL) for model in MODELS}
+    cluster = await new_cluster(lambda: backends, cache_share=SHARE)
+    seen = await Simulation(cluster, backends, seed, billed_parts).run(600)
+    hard_cases = [
+        "read",
+        "uncached",
+        *TTLS,
+        "declined",
+        "waited",
+        "refused",
+        "rebuilt",
+        "left in prefill",
+        "fails",
+    ]
+    assert [
+        case for case in (*hard_cases, "expired", "differs", "shorter_ttl", "too_short") if seen[case] < 3
+    ] == []

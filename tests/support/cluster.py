@@ -1,0 +1,77 @@
+"""Workers in the test's own process, with a clock that moves only when told to."""
+
+import asyncio
+import os
+import time
+
+from billing.amounts import Amount
+from billing.ledger.schemas import NewCredit
+from billing.ledger.service import add_credit
+from gateway.config import GatewayConfig
+from gateway.services import Services
+
+
+class Cluster:
+    def __init__(self, stack, books, redis, folder, backends, **settings):
+        self.books, self.redis, self.workers = books, redis, []
+        self._stack, self._folder, self._backends, self._settings = stack, folder, backends, settings
+
+    async def start(self, host, *, shared=True):
+        config = GatewayConfig(
+            database_url=self.books.url,
+            redis_url=self.redis.url if shared else None,
+            data_dir=self._folder / host,
+            **self._settings,
+        )
+        worker = Services(config, "test", self._backends(), lambda: self.books.now)
+        await self._stack.enter_async_context(worker.running())
+        self.workers.append(worker)
+        await eventually(lambda: all(one.is_ready for one in self.workers))
+        return worker
+
+    async def restart(self):
+        while self.workers:
+            await self.workers.pop().close()
+        for host in ("one", "two") if self.redis else ("one",):
+            await self.start(host, shared=bool(self.redis))
+
+    async def refresh(self):
+        for worker in self.workers:
+            await worker.catalog.refresh()
+
+    async def kill(self, worker):
+        """As the kernel would leave it: silent, with its files closed and nothing tidied up."""
+        self.workers.remove(worker)
+        for job in worker._jobs:
+            job.cancel()
+        await asyncio.wait(worker._jobs)
+        worker._link.store.apply = lambda _batch: asyncio.Future()
+        worker.inference._running.clear()
+        worker._closing = asyncio.create_task(worker.database.close())
+        os.close(worker._spool._descriptor)
+        await worker._link.store.close()
+
+    async def caller(self, credit=None, **fields):
+        caller = await self.books.caller(billing="prepaid" if credit else "postpaid", **fields)
+        if credit:
+            await self.books.do(add_credit, caller.tenant.id, NewCredit(Amount(credit), "first"))
+        await self.refresh()
+        return caller
+
+    async def pass_time(self, span_ms):
+        for passed in range(0, span_ms, 1000):
+            self.books.advance(milliseconds=min(1000, span_ms - passed))
+            for worker in self.workers:
+                await worker._link.flush()
+        await asyncio.sleep(0.6)
+
+    async def recover(self):
+        await asyncio.sleep(0.3)
+        await eventually(lambda: all(worker.is_ready for worker in self.workers))
+
+
+async def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (await result if asyncio.iscoroutine(result := condition()) else result):
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.02)
