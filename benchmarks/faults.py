@@ -24,7 +24,7 @@ from gateway.admission.operations import SILENCE_MS
 from harness.programs import Postgres, Redis, running_postgres, running_redis, wait_for
 
 CLIENTS = 24
-RATES = {"input": "1", "cache_read": "0.1", "output": "5"}
+RATES = {"input": "1", "cache_read": "0.1", "output": "5", "cache_write": {"1h": "2"}}
 TOP_UP = "0.0005"  # twice a second, which keeps the prepaid tenants on the edge of their credit
 MOST_SECONDS = 1800
 
@@ -154,6 +154,9 @@ def problems_in(gateway: servers.Saltgate, seen: Seen, prepaid: dict[str, server
     yield from (
         f"one idempotency key ran as {ids}" for ids in seen.ids_by_idempotency_key.values() if len(ids) > 1
     )
+    for (_, document), times in seen.writes.items():
+        if times > 1:
+            yield f"one tenant paid {times} times to write document {document.strip()}"
     for tenant_id, endpoint in prepaid.items():
         balance = Decimal(gateway.admin("GET", f"/tenants/{tenant_id}")["balance"])
         entries = _all(gateway, f"/tenants/{tenant_id}/ledger")
@@ -189,7 +192,7 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
         stores = ["--database-url", database_url, "--redis-url", redis.url, "--workers", "2"]
         served = ["--model", str(model), "--served-model-name", MODEL, "--threads", "1"]
         gateway = stack.enter_context(servers.saltgate(scratch, *served, *stores))
-        gateway.admin("POST", "/prices", json={"model": MODEL, "per_million": RATES})
+        gateway.admin("POST", "/prices", json={"model": MODEL, "per_million": RATES, "min_cache_tokens": 16})
         prepaid = dict(gateway.new_tenant(credit=TOP_UP) for _ in range(2))
         limited = dict(
             [gateway.new_tenant(concurrent_requests=4, requests_per_minute=10**6, monthly_budget="99")]
@@ -214,6 +217,7 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
         replayed = re.findall(r'"records":(\d+),"event":"replayed', gateway.log.read_text())
 
     print(f"Finished: {len(seen.finished)}. Faults: {fault_count}. {books.stdout.strip()}")
+    print(f"Leases written: {seen.writes.total()}. Read: {seen.leased_reads}.")
     print(f"Records replayed from dead workers' spools: {sum(map(int, replayed))}. Other endings:")
     for ending, times in seen.other_endings.most_common():
         print(f"{times:8} {ending}")

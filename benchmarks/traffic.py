@@ -17,6 +17,7 @@ MODEL = "tiny"
 class Usage(NamedTuple):
     uncached: int
     cache_read: int
+    cache_write: dict[str, int]
     output: int
     cost: str
 
@@ -25,6 +26,8 @@ class Usage(NamedTuple):
 class Seen:
     finished: dict[str, Usage] = field(default_factory=dict)  # by request id
     ids_by_idempotency_key: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    leased_reads: int = 0
+    writes: Counter[tuple[str, str]] = field(default_factory=Counter)  # by API key and document
     other_endings: Counter[str] = field(default_factory=Counter)
 
 
@@ -60,6 +63,11 @@ class Client:
             "stream": self._random.random() < 0.5,
             "stream_options": {"include_usage": True},
         }
+        if self._random.random() < 0.25:
+            # New documents keep coming, and each is asked about by several clients at once.
+            number = len(self._seen.finished) // 100 - self._random.choice([0, 0, 0, 1, 20])
+            document = {"role": "system", "content": f"{number:<24}", "cache_control": {"ttl": "1h"}}
+            body["messages"].insert(0, document)
         kind = self._random.random()
         if kind < 0.002:
             return body | {
@@ -89,11 +97,17 @@ class Client:
         last = json.loads(text.removeprefix("data: "))
         if "error" in last:
             return f"error event {last['error']['code']}"
-        usage, cached = last["usage"], last["usage"]["prompt_tokens_details"]["cached_tokens"]
-        seen = Usage(
-            usage["prompt_tokens"] - cached, cached, usage["completion_tokens"], last["saltgate"]["cost"]
-        )
-        assert self._seen.finished.setdefault(last["id"], seen) == seen
+        self._note(tenant, body, last)
         if key:
             self._seen.ids_by_idempotency_key[key].add(last["id"])
         return None
+
+    def _note(self, tenant: Endpoint, body: dict[str, Any], last: dict[str, Any]) -> None:
+        usage, written = last["usage"], last["saltgate"]["cache"]["written_tokens"]
+        read = usage["prompt_tokens_details"]["cached_tokens"]
+        uncached = usage["prompt_tokens"] - read - usage["prompt_tokens_details"]["cache_write_tokens"]
+        seen = Usage(uncached, read, written, usage["completion_tokens"], last["saltgate"]["cost"])
+        if last["id"] not in self._seen.finished and "cache_control" in body["messages"][0]:
+            self._seen.writes[tenant.key, body["messages"][0]["content"]] += bool(written)
+            self._seen.leased_reads += not written
+        assert self._seen.finished.setdefault(last["id"], seen) == seen

@@ -19,12 +19,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_collection_modifyitems(items):
     """For xdist: tests that share a server or a file stay together, and the longest go first."""
     for item in items:
-        shares_server = "server" in item.fixturenames
-        item.add_marker(
-            pytest.mark.xdist_group(
-                item.callspec.params["new_database_url"] if shares_server else item.path.name
-            )
-        )
+        database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
+        group = database if database and "server" in item.fixturenames else item.path.name
+        item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_packaging.py"))
 
 

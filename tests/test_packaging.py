@@ -68,7 +68,7 @@ def serve_from(programs, repository, tmp_path):
                 "/v1/chat/completions", json=body | {"temperature": 0, "max_tokens": 12}, headers=headers
             )
             assert "Paris" in reply.json()["choices"][0]["message"]["content"]
-            return server.printed(r"Serving .* on (.*)")
+            return server.printed(r"Serving \S+ on (.*)")
 
     return install_and_ask
 

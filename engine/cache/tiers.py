@@ -91,6 +91,7 @@ class Tiers:
 
     def keep(self, shelf: Shelf, sources: Mapping[bytes, int], until_ms: int) -> None:
         """`sources` are computed blocks of the device's, by hash."""
+        self.transfers.deliver()  # so that what was just found damaged is saved afresh
         self.renew(sources, until_ms)
         has_no_place = not self._disk_works and len(self._unfiled) >= self._backlog_blocks
         if has_no_place or shelf.epoch < self._epochs.get(shelf.owner_hash, 0):

@@ -1,5 +1,6 @@
 import json
 import socket
+from itertools import count
 
 import pytest
 from click.testing import CliRunner
@@ -101,7 +102,7 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         ("tenants create a --monthly-budget 1,5", "limits.monthly_budget"),
         ("reconcile", "give the server's --data-dir"),
     ],
-    ids=range(25),
+    ids=count(),
 )
 def test_a_mistake_is_one_clear_error(run, line, cause):
     result = run(line)

@@ -366,3 +366,12 @@ def test_another_saltgate_as_the_upstream_bills_the_same(server, tmp_path):
         assert [reply["saltgate"]["cost"] for reply in replies] == [
             record["cost"] for record in inner.records()[:0:-1]
         ]
+
+
+def test_an_upstream_sells_no_leases(gateway, upstream):
+    tenant = gateway.new_tenant(price={"implicit_ttl": "5m"})
+    for fields in ({"cache_control": {"type": "ephemeral"}}, {"prompt_cache_options": {"prewarm": True}}):
+        assert code_of(tenant.chat(**fields)) == (400, "unsupported_parameter")
+    reply = tenant.chat(messages=[{"role": "user", "content": "a" * 100}], prompt_cache_key="k").json()
+    assert reply["usage"]["prompt_tokens_details"]["cache_write_tokens"] == 0
+    assert tenant.get("/account/cache").json()["data"] == []

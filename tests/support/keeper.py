@@ -28,9 +28,9 @@ class ScriptedJob:
         self.computed = self.job.rendered.tokens - self.reused
         self.listener.produced(Delta("", 0, [1], "a", [], None), 1)
 
-    def end(self):
-        self.listener.produced(Delta("", 0, [1], "a", [], "length"), 2)
-        self._end(Work(Tokens(self.computed, self.reused, output=2), aborted=False))
+    def end(self, output=2):
+        self.listener.produced(Delta("", 0, [1], "a", [], "length"), output)
+        self._end(Work(Tokens(self.computed, self.reused, output=output), aborted=False))
 
     def abort(self, computed=0):
         if not self.has_ended:
