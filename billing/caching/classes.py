@@ -52,6 +52,11 @@ def classify(
     return parts
 
 
+def reusable_tokens(length: int, block_size: int) -> int:
+    """The block with a prompt's last token is always computed."""
+    return (length - 1) // block_size * block_size
+
+
 def tokens_of(parts: Iterable[Part]) -> Tokens:
     return Tokens.total(
         Count(one.token_class, one.breakpoint.ttl if one.breakpoint else "", one.size) for one in parts

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from billing.caching.breakpoints import Breakpoints
-from billing.caching.classes import Part
+from billing.caching.classes import Part, reusable_tokens
 from billing.caching.prefixes import Prefix
 from billing.caching.quotas import Obstacle, Plan, Room
 from billing.caching.schemas import Coverage, Miss
@@ -39,8 +39,7 @@ def missed(
             return Miss("too_short", message)
     if not prefix.tokens:
         return Miss("too_short", f"The prompt does not fill a block of {prefix.block_size} tokens.")
-    # Without a lease, the block with the last token is never reused.
-    reusable = (parts[-1].stop - 1) // prefix.block_size * prefix.block_size
+    reusable = reusable_tokens(parts[-1].stop, prefix.block_size)
     hoped_for = breakpoints.valid[-1].offset if breakpoints.valid else reusable
     first = next((one for one in parts if one.token_class != "cache_read" and one.start < hoped_for), None)
     return first and _cause(first, prefix, coverage, at_ms)

@@ -14,10 +14,10 @@ from gateway.inference.request import CacheOptions, InferenceRequest, Origin
 class ScriptedJob:
     def __init__(self, job, listener):
         self.job, self.listener, self.reused, self.has_ended = job, listener, 0, False
-        self.computed = 0
+        self.computed, self.has_started = 0, False
 
     def start(self, reused=0):
-        self.reused = reused
+        self.reused, self.has_started = reused, True
         self.listener.started(self.job.rendered.tokens - reused)
 
     def finish(self):

@@ -13,7 +13,7 @@ from billing.clock import milliseconds
 from billing.errors import InvalidInputError
 from billing.metering.repository import get_record
 from gateway.errors import ApiError
-from gateway.inference.leased_generation import LeasedGeneration
+from gateway.inference.booking import Booking
 from tests.support.keeper import ScriptedKeeper, begin
 from tests.support.lease_model import BLOCK, Ask, Model
 
@@ -163,17 +163,17 @@ class Simulation:
             job.fail() if fate == "fails" else job.abort()
         self.model.leave(ask)
         assert before_others()
-        await self.compare(ask, reply, expected, reused, job)
+        await self.compare(ask, reply, expected, job)
         self.seen.update([fate, *set(expected)], declined=ask.declined)
 
-    async def compare(self, ask, reply, expected, reused, job):
+    async def compare(self, ask, reply, expected, job):
         with suppress(ApiError):
             miss = (await reply.collect())[1].cache.miss
             assert ask.declined == (miss is not None and miss.reason == "declined")
             self.seen[miss and miss.reason] += 1
         billed = [
             {"cache_read": "read", "uncached": "uncached"}.get(part.token_class) or part.breakpoint.seconds
-            for part in self.billed_parts.get(job.listener, [])
+            for part in (self.billed_parts[reply.id] if job.has_started else [])
             for _ in range(part.start, part.stop)
         ]
         assert billed == expected, ask
@@ -197,13 +197,13 @@ class Simulation:
 @pytest.fixture
 def billed_parts(monkeypatch):
     """What each job was last classified as, since a record has only the sums."""
-    parts, classify = {}, LeasedGeneration._classify
+    parts, classify = {}, Booking.classify
 
-    def remembering(generation, length):
-        parts[generation] = classify(generation, length)
-        return parts[generation]
+    def remembering(booking, *, reused, done):
+        parts[booking._prompt.admission.request_id] = found = classify(booking, reused=reused, done=done)
+        return found
 
-    monkeypatch.setattr(LeasedGeneration, "_classify", remembering)
+    monkeypatch.setattr(Booking, "classify", remembering)
     return parts
 
 

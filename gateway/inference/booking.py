@@ -1,0 +1,98 @@
+"""What follows for a prompt once its leases are looked up and its writes reserved."""
+
+from msgspec.structs import replace
+
+from billing.caching import misses
+from billing.caching.classes import Part, classify, joined, reads_of, reusable_tokens, tokens_of, writes_of
+from billing.caching.quotas import Plan
+from billing.caching.schemas import CachePosting, CacheReport, CacheUse, Coverage, Grant, Span
+from billing.ids import new_id
+from billing.tokens import Tokens
+from engine.messages import Keep, Retention
+from gateway.backends.interface import Work
+from gateway.inference.leasing import LeasedPrompt
+
+
+class Booking:
+    """`renewal` is granted when the engine starts the prompt, and `purchase` when it has computed it."""
+
+    def __init__(self, prompt: LeasedPrompt, plan: Plan, coverage: Coverage) -> None:
+        self._prompt = prompt
+        self._plan = plan
+        self._coverage = coverage
+        self._use_id = new_id("use", prompt.leasing.clock())  # now, so that a read sorts after its write
+        parts = self.classify(reused=0, done=prompt.length)
+        self._reads = reads_of(parts, prompt.at_ms, prompt.admission.price.per_million.ttls())
+        self._writes = writes_of(parts, prompt.at_ms)
+        self.renewal = self._grant(self._reads, coverage.known_messages)
+        self.purchase = None
+        if self._writes:
+            messages = max(coverage.known_messages, plan.accepted[-1].messages)
+            self.purchase = self._grant(joined(self._reads + self._writes), messages)
+
+    @property
+    def retention(self) -> Retention:
+        prefix = self._prompt.prefix
+        return Retention(prefix.tenant_id, prefix.epoch, _keeps(self._reads), _keeps(self._writes))
+
+    def classify(self, *, reused: int, done: int) -> list[Part]:
+        """A prompt that was left before its end writes nothing."""
+        breakpoints = self._plan.accepted if done == self._prompt.length else []
+        return classify(done, breakpoints, self._coverage.stretches, self._prompt.at_ms, reused)
+
+    def lost_tokens(self, reused: int) -> int:
+        """Those that are read under a lease, and that the engine could have reused but did not."""
+        reusable = reusable_tokens(self._prompt.length, self._prompt.prefix.block_size)
+        return sum(max(0, min(span.stop, reusable) - max(span.start, reused)) for span in self._reads)
+
+    def settled(self, work: Work) -> Work:
+        """From what the engine reused and computed to what is billed."""
+        reused, done = work.tokens.cache_read, work.tokens.prompt
+        tokens = tokens_of(parts := self.classify(reused=reused, done=done))
+        grant, use, report = self.renewal, None, None
+        if done == self._prompt.length:
+            grant, use, report = (
+                self.purchase or grant,
+                self._use(tokens),
+                self._report(parts, tokens, reused),
+            )
+        stops = [stretch.stop for stretch in self._coverage.stretches]
+        return Work(
+            replace(tokens, output=work.tokens.output),
+            work.aborted,
+            cache_report=report,
+            cache_posting=CachePosting(grant, stops, use) if grant or use else None,
+        )
+
+    def _grant(self, spans: list[Span], messages: int) -> Grant | None:
+        return Grant(self._prompt.prefix.up_to(spans[-1].stop, messages), spans) if spans else None
+
+    def _report(self, parts: list[Part], tokens: Tokens, reused: int) -> CacheReport:
+        prompt, coverage = self._prompt, self._coverage
+        matched = sum(one.size for one in parts if one.stop <= reused or one.found.covers(0, prompt.at_ms))
+        miss = misses.declined(prompt.breakpoints, self._plan, coverage, prompt.room)
+        miss = miss or misses.missed(prompt.prefix, prompt.breakpoints, parts, coverage, prompt.at_ms)
+        return CacheReport(reused, matched, tokens.cache_write, miss)
+
+    def _use(self, tokens: Tokens) -> CacheUse | None:
+        prompt, admission = self._prompt, self._prompt.admission
+        could_be_leased = self._reads or prompt.length >= prompt.breakpoints.least_tokens
+        if not (prompt.leasing.keeps_history and could_be_leased):
+            return None
+        return CacheUse(
+            id=self._use_id,
+            tenant_id=admission.caller.tenant.id,
+            key_id=admission.caller.key.id,
+            price_id=admission.price.id,
+            at_ms=prompt.at_ms,
+            block_size=prompt.prefix.block_size,
+            trail=prompt.prefix.trail,
+            marked=max((one.offset for one in prompt.breakpoints.valid), default=0),
+            tokens=tokens,
+            reads=self._reads,
+            writes=self._writes,
+        )
+
+
+def _keeps(spans: list[Span]) -> list[Keep]:
+    return [Keep(span.start, span.stop, span.expires_ms) for span in spans]
