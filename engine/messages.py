@@ -33,7 +33,7 @@ class Keep(Struct, frozen=True, array_like=True):
 class Retention(Struct, frozen=True):
     """`renewed` counts from when the request starts, and `new` only if its prompt is computed to the end.
 
-    `owner` is opaque, and what `Purge` goes by.
+    If any is new, all deadlines move on by the time that took. `owner` is opaque, and for `Purge`.
     """
 
     owner: str

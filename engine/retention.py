@@ -16,6 +16,7 @@ class Retainer:
         self._sequence = sequence
         self._tiers = tiers
         self._block_size = block_size
+        self._added_ms = tiers.clock()
         sequence.will_be_kept = bool(retention.new)
 
     def awaited_blocks(self) -> Iterator[bytes]:
@@ -30,9 +31,12 @@ class Retainer:
     def prefilled(self) -> None:
         """The renewed blocks too, in case they were lost and have now been computed again."""
         shelf = Shelf.of(self._retention.owner, self._retention.epoch)
+        delay_ms = self._tiers.clock() - self._added_ms if self._retention.new else 0
         for keep in (*self._retention.renewed, *self._retention.new):
             blocks = self._sequence.blocks[keep.start // self._block_size :]
-            self._tiers.keep(shelf, dict(zip(self._hashes(keep), blocks, strict=False)), keep.until_ms)
+            self._tiers.keep(
+                shelf, dict(zip(self._hashes(keep), blocks, strict=False)), keep.until_ms + delay_ms
+            )
         self._sequence.will_be_kept = False
 
     def _hashes(self, keep: Keep) -> list[bytes]:

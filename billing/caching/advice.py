@@ -81,6 +81,7 @@ class Evidence:
     start: datetime
     end: datetime
     known_until: datetime
+    purged_ms: int
     billed: Mapping[str, list[tuple[Rates, Count]]]  # by key
     uses: list[CacheUse]
     prices: Mapping[str, Price]
@@ -99,13 +100,15 @@ class Evidence:
         for _, price_id, meter, ttl, key_id, quantity in sums:
             if meter != REQUEST_METER:
                 billed[key_id].append((prices[price_id].per_million, Count(meter, ttl, quantity)))
-        return cls(tenant.id, tenant.currency, start, end, min(end, tx.now), billed, uses, prices)
+        return cls(
+            tenant.id, tenant.currency, start, end, min(end, tx.now), tenant.cache_epoch, billed, uses, prices
+        )
 
     async def advise(self) -> AdviceReport:
         return await asyncio.to_thread(self._report)
 
     def _report(self) -> AdviceReport:
-        replayed = replay(self.uses, self.prices, milliseconds(self.known_until))
+        replayed = replay(self.uses, self.prices, milliseconds(self.known_until), self.purged_ms)
         keys = {
             key_id: _advice(self.billed.get(key_id, []), [replayed[key_id]])
             for key_id in sorted({*self.billed, *replayed})

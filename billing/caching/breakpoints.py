@@ -19,6 +19,7 @@ class Marker(NamedTuple):
     messages: int
     ttl: str
     param: str
+    is_implicit: bool
 
 
 class Breakpoint(NamedTuple):
@@ -49,7 +50,10 @@ def breakpoints_of(
         if after > before:
             message = f"Longer TTLs must come first, but '{later.param}' has {later.ttl} after {earlier.ttl}."
             raise InvalidInputError(message, param=later.param)
-    wanted = [(one.offset, one.messages, length, False) for one, length in zip(markers, lengths, strict=True)]
+    wanted = [
+        (one.offset, one.messages, length, one.is_implicit)
+        for one, length in zip(markers, lengths, strict=True)
+    ]
     if implicit_at and price.implicit_ttl and len(markers) < MAX_MARKERS:
         wanted.append((*implicit_at, min([ttl_seconds(price.implicit_ttl, "implicit_ttl"), *lengths]), True))
 

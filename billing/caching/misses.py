@@ -34,7 +34,8 @@ def missed(
 ) -> Miss | None:
     if breakpoints.ignored and not breakpoints.valid:
         last = breakpoints.ignored[-1].offset
-        if not all(part.is_leased for part in parts if part.start < last) or not last:
+        is_covered = last and all(part.is_leased for part in parts if part.start < last)
+        if not is_covered:
             message = f"The last breakpoint is at token {last}, and a lease needs {breakpoints.least_tokens}."
             return Miss("too_short", message)
     if not prefix.tokens:
@@ -42,7 +43,7 @@ def missed(
     reusable = reusable_tokens(parts[-1].stop, prefix.block_size)
     hoped_for = breakpoints.valid[-1].offset if breakpoints.valid else reusable
     first = next((one for one in parts if one.token_class != "cache_read" and one.start < hoped_for), None)
-    return first and _cause(first, prefix, coverage, at_ms)
+    return _cause(first, prefix, coverage, at_ms) if first else None
 
 
 def _cause(first: Part, prefix: Prefix, coverage: Coverage, at_ms: int) -> Miss:
@@ -52,7 +53,9 @@ def _cause(first: Part, prefix: Prefix, coverage: Coverage, at_ms: int) -> Miss:
     if lease.expires_ms:
         ended = from_milliseconds(lease.expires_ms).isoformat(timespec="seconds").replace("+00:00", "Z")
         return Miss("expired", f"{where} the lease of {ttl_name(lease.ttl)} expired at {ended}.")
-    if not coverage.forks or first.start != (coverage.stretches[-1].stop if coverage.stretches else 0):
+    fork_at = coverage.stretches[-1].stop if coverage.stretches else 0
+    is_unrelated = not (fork_at or first.breakpoint)  # it shares no block, and asked for none
+    if not coverage.forks or first.start != fork_at or is_unrelated:
         return Miss("not_cached", f"{where} the prompt had no lease.")
     if not prefix.message_count:
         return Miss(

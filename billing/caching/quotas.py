@@ -69,6 +69,8 @@ def plan_writes(
 def _obstacle(breakpoint: Breakpoint, fresh: int, leased: Leased, room: Room) -> Obstacle | None:
     if not room.takes_writes:
         return "disk"
+    if not room.pool:
+        return "pool"
     if room.used(leased) + fresh > _quota_for(breakpoint, room):
         return "quota" if room.used(leased) + fresh > room.quota else "implicit_share"
     return "pool" if leased.in_model + fresh > room.pool else None

@@ -28,6 +28,7 @@ class Replayed:
 class _Write(NamedTuple):
     key_id: str
     premium: Amount  # for a million tokens
+    at_ms: int
     expires_ms: int
 
 
@@ -36,12 +37,14 @@ class _History(NamedTuple):
     unread: _Write | None = None
 
 
-def replay(uses: Iterable[CacheUse], prices: Mapping[str, Price], end_ms: int) -> dict[str, Replayed]:
+def replay(
+    uses: Iterable[CacheUse], prices: Mapping[str, Price], end_ms: int, purged_ms: int
+) -> dict[str, Replayed]:
     """By key. `uses` are oldest first."""
     replayer = _Replayer(prices)
     for use in uses:
         replayer.take(use)
-    return replayer.finish(end_ms)
+    return replayer.finish(end_ms, purged_ms)
 
 
 class _Replayer:
@@ -60,10 +63,10 @@ class _Replayer:
         for span in use.writes:
             self._note_write(use, span, path)
 
-    def finish(self, end_ms: int) -> dict[str, Replayed]:
+    def finish(self, end_ms: int, purged_ms: int) -> dict[str, Replayed]:
         for run in self._tree.runs.values():
             for start, stop, (_, write) in run.ranges():
-                if write and write.expires_ms > end_ms:
+                if write and write.expires_ms > end_ms and not write.at_ms < purged_ms <= end_ms:
                     self._by_key[write.key_id].waiting_tokens += stop - start
                 elif write:
                     self._waste(write, stop - start)
@@ -96,7 +99,7 @@ class _Replayer:
                 self._waste(earlier, overwritten)
         rates = self._prices[use.price_id].per_million
         premium = rates.cache_write[self._on_sale[use.price_id][span.ttl]] - rates.input
-        write = _Write(use.key_id, premium, span.expires_ms)
+        write = _Write(use.key_id, premium, use.at_ms, span.expires_ms)
         change_on(path, span.start, span.stop, lambda history: history._replace(unread=write))
 
     def _waste(self, write: _Write, tokens: int) -> None:

@@ -42,12 +42,10 @@ class Tiers:
         self._ram_blocks = ram_blocks
         self._backlog_blocks = max(ram_blocks, _LEAST_BACKLOG_BYTES // pages.block_bytes)
         self._block_bytes = pages.block_bytes
-        self._clock = clock
+        self.clock = clock
         self._kept: dict[bytes, Kept] = {}
         self._shelves: dict[Shelf, set[Kept]] = defaultdict(set)
-        self._deadlines: list[
-            tuple[int, bytes]
-        ] = []  # a heap; a block's entry may be earlier than it need be
+        self._deadlines: list[tuple[int, bytes]] = []  # a heap, which renewals leave as it is
         self._epochs: dict[str, int] = {}
         self._unfiled: set[Kept] = set()
         self._refused: set[Kept] = set()  # by the disk, and to be tried again
@@ -97,9 +95,7 @@ class Tiers:
         if has_no_place or shelf.epoch < self._epochs.get(shelf.owner_hash, 0):
             return
         new = [Kept(block_hash, shelf, until_ms) for block_hash in sources if block_hash not in self._kept]
-        if not self._unfiled:
-            self._filed_at = time.monotonic()
-        self._unfiled.update(new)
+        self._await_filing(new)
         self.transfers.save(new, [sources[block.block_hash] for block in new])
         for block in new:
             assert block.copying
@@ -127,7 +123,7 @@ class Tiers:
         self.transfers.deliver()
         while self._filed_in_ram and self.blocks_in_ram > self._ram_blocks:
             self._filed_in_ram.popitem(last=False)[0].data = None
-        if (now_ms := self._clock()) >= self._next_chores_ms:
+        if (now_ms := self.clock()) >= self._next_chores_ms:
             self._next_chores_ms = now_ms + _CHORE_MS
             self._expire(now_ms - _GRACE_MS, wanted)
             self.transfers.measure()
@@ -160,8 +156,13 @@ class Tiers:
             self._filed_in_ram.move_to_end(block)
 
     def went_missing(self, block: Kept) -> None:
-        """The next request that keeps it saves it afresh."""
-        if not block.is_dropped:
+        """Without a copy in RAM, the next request that keeps it saves it afresh."""
+        if block in self._filed_in_ram:
+            del self._filed_in_ram[block]
+            block.filed_until_ms = 0
+            self._await_filing([block])
+            self.transfers.file([block])
+        elif not block.is_dropped and block not in self._unfiled:
             self._drop([block])
 
     def measured(self, spare_bytes: int) -> None:
@@ -172,16 +173,19 @@ class Tiers:
         is_stuck = self._unfiled and time.monotonic() - self._filed_at > PATIENCE_SECONDS
         return not (self._has_disk and (self._refused or is_stuck))
 
+    def _await_filing(self, blocks: list[Kept]) -> None:
+        if not self._unfiled:
+            self._filed_at = time.monotonic()
+        self._unfiled.update(blocks)
+
     def _add(self, block: Kept) -> None:
         self._kept[block.block_hash] = block
         self._shelves[block.shelf].add(block)
         heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
 
     def _renew_files(self, blocks: list[Kept]) -> None:
-        behind, now_ms = (
-            [block for block in blocks if 0 < block.filed_until_ms < block.until_ms],
-            self._clock(),
-        )
+        now_ms = self.clock()
+        behind = [block for block in blocks if 0 < block.filed_until_ms < block.until_ms]
         for block in behind:
             # A tenth more, so that a busy prefix does not touch its files with every request.
             block.filed_until_ms = block.until_ms + max(0, block.until_ms - now_ms) // 10

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
@@ -153,7 +154,8 @@ class Transfers:
 
     def _renew(self, files: BlockFiles, blocks: list[Kept]) -> None:
         for block in blocks:
-            if not files.renew(block.shelf, block.block_hash, block.filed_until_ms):
+            until_ms = max(block.filed_until_ms, block.until_ms)
+            if not files.renew(block.shelf, block.block_hash, until_ms):
                 self._results.put(partial(self._listener.went_missing, block))
 
     def _measure(self, files: BlockFiles) -> None:
@@ -170,7 +172,7 @@ class Transfers:
             if load.is_over:
                 return
             contents = list(self._readers.map(self._fetch, batch))
-            good = [data for data in contents[: (*contents, None).index(None)] if data and is_whole]
+            good = list(filter(None, takewhile(bool, contents))) if is_whole else []
             is_whole = len(good) == len(batch)
             with load.writing:
                 if good and not load.is_over:

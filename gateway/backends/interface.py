@@ -16,7 +16,7 @@ from gateway.errors import ApiError, invalid
 
 @dataclass(frozen=True)
 class CacheMarker:
-    """It stands at `place`, or else at the end of the prompt. `param` is the field that it came from."""
+    """Without a `place`, it names the implicit breakpoint's TTL. `param` is the field that it came from."""
 
     place: Place | None
     ttl: str

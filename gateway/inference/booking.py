@@ -1,11 +1,14 @@
 """What follows for a prompt once its leases are looked up and its writes reserved."""
 
+from itertools import takewhile
+
 from msgspec.structs import replace
 
 from billing.caching import misses
 from billing.caching.classes import Part, classify, joined, reads_of, reusable_tokens, tokens_of, writes_of
 from billing.caching.quotas import Plan
 from billing.caching.schemas import CachePosting, CacheReport, CacheUse, Coverage, Grant, Span
+from billing.clock import milliseconds
 from billing.ids import new_id
 from billing.tokens import Tokens
 from engine.messages import Keep, Retention
@@ -14,26 +17,32 @@ from gateway.inference.leasing import LeasedPrompt
 
 
 class Booking:
-    """`renewal` is granted when the engine starts the prompt, and `purchase` when it has computed it."""
+    """`renewal` is granted when the engine starts the prompt, and what `buy` returns once it is computed."""
 
     def __init__(self, prompt: LeasedPrompt, plan: Plan, coverage: Coverage) -> None:
         self._prompt = prompt
         self._plan = plan
         self._coverage = coverage
-        self._use_id = new_id("use", prompt.leasing.clock())  # now, so that a read sorts after its write
-        parts = self.classify(reused=0, done=prompt.length)
-        self._reads = reads_of(parts, prompt.at_ms, prompt.admission.price.per_million.ttls())
-        self._writes = writes_of(parts, prompt.at_ms)
+        now = prompt.leasing.clock()
+        self._use_id = new_id("use", now)  # not from admission, so that a read sorts after its write
+        self._parts = self.classify(reused=0, done=prompt.length)
+        self._reads = reads_of(self._parts, prompt.at_ms, prompt.admission.price.per_million.ttls())
+        self._writes = writes_of(self._parts, milliseconds(now))
+        self._purchase: Grant | None = None
         self.renewal = self._grant(self._reads, coverage.known_messages)
-        self.purchase = None
-        if self._writes:
-            messages = max(coverage.known_messages, plan.accepted[-1].messages)
-            self.purchase = self._grant(joined(self._reads + self._writes), messages)
 
     @property
     def retention(self) -> Retention:
         prefix = self._prompt.prefix
         return Retention(prefix.tenant_id, prefix.epoch, _keeps(self._reads), _keeps(self._writes))
+
+    def buy(self) -> Grant | None:
+        """A write's TTL counts from now, so that neither the queue nor the prefill uses it up."""
+        if self._writes:
+            self._writes = writes_of(self._parts, milliseconds(self._prompt.leasing.clock()))
+            messages = max(self._coverage.known_messages, self._plan.accepted[-1].messages)
+            self._purchase = self._grant(joined(self._reads + self._writes), messages)
+        return self._purchase
 
     def classify(self, *, reused: int, done: int) -> list[Part]:
         """A prompt that was left before its end writes nothing."""
@@ -41,9 +50,11 @@ class Booking:
         return classify(done, breakpoints, self._coverage.stretches, self._prompt.at_ms, reused)
 
     def lost_tokens(self, reused: int) -> int:
-        """Those that are read under a lease, and that the engine could have reused but did not."""
-        reusable = reusable_tokens(self._prompt.length, self._prompt.prefix.block_size)
-        return sum(max(0, min(span.stop, reusable) - max(span.start, reused)) for span in self._reads)
+        """Those that are read under a lease, and that the engine should have reused but did not."""
+        unbroken = sum(part.size for part in takewhile(lambda one: one.is_leased, self._parts))
+        return max(
+            0, min(unbroken, reusable_tokens(self._prompt.length, self._prompt.prefix.block_size)) - reused
+        )
 
     def settled(self, work: Work) -> Work:
         """From what the engine reused and computed to what is billed."""
@@ -52,7 +63,7 @@ class Booking:
         grant, use, report = self.renewal, None, None
         if done == self._prompt.length:
             grant, use, report = (
-                self.purchase or grant,
+                self._purchase or grant,
                 self._use(tokens),
                 self._report(parts, tokens, reused),
             )

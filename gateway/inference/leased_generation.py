@@ -58,7 +58,7 @@ class LeasedGeneration:
     def produced(self, delta: Delta, tokens_so_far: int) -> None:
         if not self._is_prefilled:
             self._is_prefilled = True
-            self._grant(self._booking.purchase)
+            self._grant(self._booking.buy())
             self._leases.release(self._job.id)
         self._listener.produced(delta, tokens_so_far)
 

@@ -87,7 +87,7 @@ class Leasing:
         """One for each prompt, or none if the model sells no leases. Raises if a marker cannot be kept to."""
         if (keeper := self.keepers.get(request.model)) is None:
             if param := request.first_cache_param:
-                raise unsupported(param, f"This model sells no cache leases, so '{param}'")
+                raise unsupported(param, f"'{param}' (this model sells no cache leases)")
             return []
         if request.caching.default_ttl:
             seconds_on_sale(*request.caching.default_ttl, admission.price)
@@ -120,7 +120,13 @@ class Leasing:
         chat = prompt if isinstance(prompt, Conversation) else Conversation([])
         end = rendered.tokens, len(chat.messages)
         markers = [
-            Marker(offset, one.place.message + 1 if one.place else len(chat.messages), one.ttl, one.param)
+            Marker(
+                offset,
+                one.place.message + 1 if one.place else len(chat.messages),
+                one.ttl,
+                one.param,
+                not one.place,
+            )
             for one, offset in zip(chat.markers, rendered.marker_offsets, strict=True)
         ]
         tenant, block_size = admission.caller.tenant, keeper.info.block_size

@@ -15,10 +15,12 @@ from granian.constants import Interfaces, RuntimeModes
 from granian.log import LogLevels
 from litestar import Litestar
 
+from billing.caching.repository import last_to_end
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
 from billing.store.installation import installation_id
-from billing.store.transaction import SYSTEM_ACTOR
+from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from engine.config import EngineConfig
 from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
 from gateway.server.address import Address
@@ -45,6 +47,7 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     click.echo(f"Database: {Database(config.database_url)}")
     installation = run_job(config.database_url, installation_id, None)
     _check_spool_folder(spool_folder(config.data_dir, installation))
+    run_job(config.database_url, partial(_check_block_sizes, model_configs), None)
     if config.redis_url:
         asyncio.run(RedisStore.check(config.redis_url, installation))
     with ExitStack() as stack:
@@ -64,6 +67,17 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         threading.Thread(target=announcer, daemon=True).start()
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
         _run_http(address, config, partial(load_app, config, installation, models))
+
+
+async def _check_block_sizes(model_configs: dict[str, ModelConfig], tx: Transaction) -> None:
+    """A lease is on blocks, so with another size tenants would lose what they have paid for."""
+    for name, model in model_configs.items():
+        lease = await last_to_end(tx, name)
+        if lease and isinstance(model, EngineConfig) and lease[0] != model.block_size:
+            raise click.ClickException(
+                f"{name} has cache leases with --block-size {lease[0]} until {lease[1]:%Y-%m-%d %H:%M} UTC; "
+                "keep that size until then, or end them with `saltgate cache purge`"
+            )
 
 
 def _check_spool_folder(folder: Path) -> None:

@@ -99,6 +99,23 @@ def test_what_is_in_ram_is_not_read_from_disk(start, on_disk):
     assert reused(engine) == 32
 
 
+def test_a_renewal_that_finds_no_file_writes_it_again_from_ram(start, on_disk):
+    engine = start(ram_blocks=8)
+    reused(engine, new=(32, 5000))
+    for path in on_disk():
+        path.unlink()
+    reused(engine, renewed=(32, HOUR_MS))
+    assert reused(start()) == 32
+
+
+def test_the_time_until_a_prompt_is_computed_does_not_use_up_its_deadline(start, on_disk):
+    submit(engine := start(), new=(32, 5000))
+    engine.now_ms += 60_000
+    engine.run_to_end()
+    pass_time(engine, 4999)
+    assert len(on_disk()) == 8
+
+
 def test_a_restart_finds_the_blocks_and_their_renewed_deadlines(start, on_disk):
     engine = start()
     reused(engine, new=(32, 5000))

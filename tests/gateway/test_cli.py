@@ -46,6 +46,10 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         assert [lease["stop"] for lease in answer(run("cache leases 'Acme Ltd'"))] == [1104]
         assert answer(run("cache advice 'Acme Ltd'"))["tenant"]["write_premium"] == "0.000276"
         wait_for(lambda: len(list(tmp_path.rglob("*.kv"))) == 69)
+        monkeypatch.setattr(server_module.signal, "signal", lambda *_: None)
+        monkeypatch.setattr(server_module, "configure_logging", lambda _: None)
+        resized = run(f"serve --port 0 --model {tiny_model} --served-model-name {MODEL} --block-size 32")
+        assert (resized.exit_code, "leases with --block-size 16 until" in resized.stderr) == (1, True)
         assert answer(run("cache purge 'Acme Ltd'"))["limits"]["cache_tokens"] == 2000
         assert answer(run("cache leases")) == []
         wait_for(lambda: not list(tmp_path.rglob("*.kv")))

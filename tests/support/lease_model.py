@@ -76,9 +76,9 @@ class Model:
             if ask.is_read(end) and (longest := max(ask.found[end])) in ask.on_sale:
                 self._lease(block, longest, ask.at_ms)
 
-    def end_prefill(self, ask):
+    def end_prefill(self, ask, now_ms):
         for end, block in ask.writes().items():
-            self._lease(block, ask.owner(end - 1), ask.at_ms)
+            self._lease(block, ask.owner(end - 1), now_ms)
         self.leave(ask)
 
     def leave(self, ask):

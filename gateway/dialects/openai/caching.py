@@ -36,6 +36,7 @@ class PromptCacheOptions(Struct, frozen=True, forbid_unknown_fields=True):
         for marker in marked:
             if (first := by_place.setdefault(marker.place, marker)).ttl != marker.ttl:
                 message = f"'{marker.param}' and '{first.param}' mark one place, with different TTLs."
+                message += f" They are {marker.ttl[:20]} and {first.ttl[:20]}; keep one."
                 raise invalid(marker.param, message)
         markers = list(by_place.values())
         if not markers and self.ttl is not None and self.mode != "explicit":

@@ -1,4 +1,5 @@
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -23,6 +24,7 @@ from gateway.inference.request import InferenceRequest
 MAX_MESSAGES = 10_000
 
 _BETWEEN_PARTS = "\n"
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
 class ContentPart(Markable, frozen=True):
@@ -52,6 +54,13 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
     prompt_cache_breakpoint: PromptCacheBreakpoint | None = None
     cache_control: CacheControl | None = None
+
+    @classmethod
+    def parse(cls, body: Mapping[str, Any]) -> Self:
+        """Only a prewarm may ask for no tokens."""
+        if isinstance(options := body.get("prompt_cache_options"), dict) and options.get("prewarm") is True:
+            body = {**body, **{name: None for name in _TOKEN_LIMITS if body.get(name) == 0}}
+        return super().parse(body)
 
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:
@@ -97,8 +106,10 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
                 length += len(_BETWEEN_PARTS) + len(texts[-1])
                 markers += part.markers(Place(index, length), f"{path}.content[{number}]", options)
             messages.append(_message(message, _BETWEEN_PARTS.join(texts)))
-            markers += message.markers(end := Place(index, max(length, 0)), path, options)
-        markers += markers_at(end, "", options, self.prompt_cache_breakpoint, self.cache_control)
+            markers += message.markers(_end_of(messages), path, options)
+        markers += markers_at(
+            _end_of(messages), "", options, self.prompt_cache_breakpoint, self.cache_control
+        )
         return Conversation(messages, options.completed(markers))
 
     def _choice(self, part: Delta, **content: Json) -> Json:
@@ -109,6 +120,10 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
             "logprobs": logprobs if self.logprobs else None,
             "finish_reason": part.finish_reason,
         }
+
+
+def _end_of(messages: list[Message]) -> Place:
+    return Place(len(messages) - 1, len(messages[-1]["content"]))
 
 
 def _parts(message: ChatMessage, path: str) -> list[ContentPart]:

@@ -31,7 +31,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             raise unsupported("top_logprobs", "'top_logprobs' (on this route 'logprobs' is the number)")
         for name in ("prompt_cache_options", "prompt_cache_breakpoint", "cache_control"):
             if getattr(self, name):
-                raise unsupported(name, f"Leases are bought through Chat, and on this route '{name}'")
+                raise unsupported(name, f"'{name}' (leases are bought through Chat)")
         sampling = self.sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),

@@ -6,6 +6,7 @@ from billing.accounts.schemas import Caller, NewKey
 from billing.amounts import encode_amount
 from billing.caching import advice
 from billing.caching.advice import Evidence
+from billing.caching.service import purge_cache
 from tests.support.keeper import ScriptedKeeper, begin
 
 MANUAL, MEMO = "m" * 1000, "n" * 500
@@ -74,6 +75,11 @@ async def test_a_worked_example_for_a_tenant_and_each_key(start):
     )
     assert (report["tenant"]["net_savings"], len(report["keys"])) == ("0.00001", 2)
     assert report["tenant"]["replay"]["by_ttl"] == {"5m": "0.004545", "1h": "0.00337"}
+
+    traffic.books.advance(seconds=1)
+    await traffic.books.do(purge_cache, first.tenant.id)
+    unread = (await traffic.advice(first))["keys"][second.key.id]["unread_writes"]
+    assert unread == {"tokens": 500, "premium": "0.0005", "waiting_tokens": 0}
 
 
 @pytest.mark.parametrize(("gap_minutes", "best"), [(4, "5m"), (5, "1h"), (60, None)])

@@ -64,11 +64,13 @@ async def test_if_the_writer_fails_or_leaves_one_of_those_who_wait_writes(shop, 
 
 async def test_those_who_wait_read_as_soon_as_the_prefill_ends_however_long_it_took(shop):
     _, job = await shop.prefilling()
-    waiting = await shop.begin(worker=-1)
-    await shop.cluster.pass_time(3000)
+    early = await shop.begin(worker=-1)
     shop.books.advance(minutes=6)
+    late = await shop.begin(worker=-1)
     job.end_prefill()
-    assert (await shop.finish(waiting)).record.tokens == READ
+    assert [(await shop.finish(one)).record.tokens for one in (early, late)] == [READ, READ]
+    shop.books.advance(minutes=5, milliseconds=-1)
+    assert await shop.billed() == READ
 
 
 async def test_a_client_that_leaves_while_it_waits_pays_nothing(shop):

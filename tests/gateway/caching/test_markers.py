@@ -75,7 +75,7 @@ def test_400_tokens_for_an_hour_and_592_for_five_minutes(tenant, field, stream):
 
 
 def test_a_prewarm_says_nothing_and_needs_a_breakpoint(tenant):
-    [choice] = tenant.chat(messages=[user(part("a" * 50, "5m"))], **NO_OUTPUT).json()["choices"]
+    [choice] = tenant.chat(messages=[user(part("a" * 50, "5m"))], max_tokens=0, **NO_OUTPUT).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
     assert refusal(tenant.chat(**NO_OUTPUT))[0] == "prompt_cache_options.prewarm"
     assert (
@@ -181,6 +181,13 @@ def test_a_miss_has_its_cause(server):
     assert "quota of 400" in declined["message"]
 
 
+def test_naming_the_implicit_ttl_leaves_it_half_of_the_quota(server):
+    tenant, message = server.new_tenant(limits={"cache_tokens": 100}), user(part("a" * 57))
+    billed, miss = send(tenant, message, prompt_cache_options={"mode": "implicit", "ttl": "5m"})
+    assert (billed, "only half" in miss["message"]) == ((76, 0, {}), True)
+    assert classes(tenant, message, cache_control={"type": "ephemeral"}) == (12, 0, {"5m": 64})
+
+
 def test_the_hold_covers_the_write(server):
     tenant, messages = server.new_tenant(credit="0.000139"), [user(part("a" * 57, "1h"))]
     assert tenant.chat(messages=messages, **NO_OUTPUT).status_code == 402
@@ -201,15 +208,16 @@ def test_a_repeat_under_an_idempotency_key_tells_of_the_first_write(tenant):
     assert first["saltgate"]["cache"]["written_tokens"] == {"1h": 64}
 
 
-def test_a_conversation_is_one_lease_and_counts_once(server):
+def test_a_conversation_is_what_its_last_turn_read_and_wrote_and_counts_once(server):
     tenant, messages = server.new_tenant(rates=WITH_30M), []
     for turn in "abcd":
         messages.append(user(part(turn * 35)))
         request_id = tenant.chat(messages=messages).json()["id"]
         messages.append({"role": "assistant", "content": "I see."})
-    [lease] = tenant.get("/account/cache/leases").json()["data"]
-    assert [lease[name] for name in ("start", "stop", "ttl", "request_id")] == [0, 224, "30m", request_id]
-    assert server.admin("GET", "/cache/leases", params={"tenant_id": tenant.id}).json()["data"] == [lease]
+    leases = tenant.get("/account/cache/leases").json()["data"]
+    listed = sorted((one["start"], one["stop"], one["ttl"], one["request_id"]) for one in leases)
+    assert listed == [(0, 160, "30m", request_id), (160, 224, "30m", request_id)]
+    assert server.admin("GET", "/cache/leases", params={"tenant_id": tenant.id}).json()["data"] == leases
     [quota], [pool] = (
         tenant.get("/account/cache").json()["data"],
         server.admin("GET", "/cache").json()["data"],

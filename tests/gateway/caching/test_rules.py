@@ -153,8 +153,9 @@ class Simulation:
             job.start(reused)
             self.model.start(ask)
         if fate == "ends":
+            self.books.advance(milliseconds=self.random.choice([0, 0, 300]))
             job.finish()
-            self.model.end_prefill(ask)
+            self.model.end_prefill(ask, self.now_ms)
             expected = self.model.classes(ask, reused)
         elif fate == "left in prefill":
             job.abort(computed := self.random.randrange(len(ask.tokens) - reused))
