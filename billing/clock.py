@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 Clock = Callable[[], datetime]
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
 
@@ -12,8 +12,8 @@ def system_clock() -> datetime:
 
 
 def milliseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MILLISECOND
+    return (moment - UNIX_EPOCH) // _MILLISECOND
 
 
 def from_milliseconds(unix_ms: int) -> datetime:
-    return _EPOCH + unix_ms * _MILLISECOND
+    return UNIX_EPOCH + unix_ms * _MILLISECOND

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from billing.clock import UNIX_EPOCH
 from billing.metering.schemas import UsageRecord
 
 WIDTH = timedelta(minutes=15)
 REQUEST_METER = "request"
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class RollupKey(NamedTuple):
@@ -26,11 +25,11 @@ class RollupKey(NamedTuple):
 
 
 def round_down(moment: datetime) -> datetime:
-    return _EPOCH + (moment - _EPOCH) // WIDTH * WIDTH
+    return UNIX_EPOCH + (moment - UNIX_EPOCH) // WIDTH * WIDTH
 
 
 def round_up(moment: datetime) -> datetime:
-    return _EPOCH - (_EPOCH - moment) // WIDTH * WIDTH
+    return UNIX_EPOCH - (UNIX_EPOCH - moment) // WIDTH * WIDTH
 
 
 def roll_up(records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> Counter[RollupKey]:

@@ -1,7 +1,6 @@
 """What a key may read about its own tenant. It cannot change it, and so cannot lift its own limits."""
 
 from litestar import Router, get
-from litestar.di import NamedDependency
 from msgspec import Struct
 
 from billing.accounts import repository
@@ -13,10 +12,9 @@ from billing.metering.spending import month_of, read_monthly_spending
 from billing.prices.schemas import Price
 from billing.store.transaction import Page, Transaction
 from gateway.admin.keys import get_key
+from gateway.admin.scope import OwnTenant
 from gateway.http.access import TenantRequest
 from gateway.http.dependencies import InjectedPage, InjectedServices
-
-OwnTenant = NamedDependency[str]
 
 
 class Balance(Struct, frozen=True):

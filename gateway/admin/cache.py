@@ -2,7 +2,6 @@ from collections.abc import Iterable
 from typing import Annotated
 
 from litestar import Router, delete, get
-from litestar.di import NamedDependency
 from litestar.params import FromPath, QueryParameter
 from msgspec import Struct
 
@@ -15,7 +14,7 @@ from billing.caching.service import purge_cache
 from billing.metering.query import parse_range
 from billing.store.transaction import Page
 from engine.messages import TierTokens
-from gateway.admin.scope import Actor, TenantScope
+from gateway.admin.scope import Actor, OwnTenant, TenantScope
 from gateway.errors import ApiError
 from gateway.http.access import TenantRequest
 from gateway.http.dependencies import InjectedPage, InjectedServices
@@ -105,16 +104,14 @@ async def purge(services: InjectedServices, actor: Actor, tenant_id: FromPath[st
 
 @get("/cache")
 async def list_own_quotas(
-    services: InjectedServices, request: TenantRequest, tenant_scope: NamedDependency[str]
+    services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant
 ) -> Page[CacheQuota]:
     """For each model that this key can use, and that sells leases."""
     return await _quotas(services, request.auth.tenant, services.inference.prices_for(request.auth))
 
 
 @delete("/cache", status_code=200)
-async def purge_own(
-    services: InjectedServices, request: TenantRequest, tenant_scope: NamedDependency[str]
-) -> Tenant:
+async def purge_own(services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant) -> Tenant:
     """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
     return await _purge(services, f"key:{request.auth.key.id}", tenant_scope)
 

@@ -11,6 +11,7 @@ from gateway.http.access import TenantRequest
 
 Actor = NamedDependency[str]
 TenantScope = NamedDependency[str | None]
+OwnTenant = NamedDependency[str]
 
 
 def _operator(request: Request[Any, Any, Any]) -> str:

@@ -52,26 +52,20 @@ class Booking:
     def lost_tokens(self, reused: int) -> int:
         """Those that are read under a lease, and that the engine should have reused but did not."""
         unbroken = sum(part.size for part in takewhile(lambda one: one.is_leased, self._parts))
-        return max(
-            0, min(unbroken, reusable_tokens(self._prompt.length, self._prompt.prefix.block_size)) - reused
-        )
+        reusable = reusable_tokens(self._prompt.length, self._prompt.prefix.block_size)
+        return max(0, min(unbroken, reusable) - reused)
 
     def settled(self, work: Work) -> Work:
         """From what the engine reused and computed to what is billed."""
         reused, done = work.tokens.cache_read, work.tokens.prompt
         tokens = tokens_of(parts := self.classify(reused=reused, done=done))
-        grant, use, report = self.renewal, None, None
-        if done == self._prompt.length:
-            grant, use, report = (
-                self._purchase or grant,
-                self._use(tokens),
-                self._report(parts, tokens, reused),
-            )
+        grant, is_whole = self._purchase or self.renewal, done == self._prompt.length
+        use = self._use(tokens) if is_whole else None
         stops = [stretch.stop for stretch in self._coverage.stretches]
         return Work(
             replace(tokens, output=work.tokens.output),
             work.aborted,
-            cache_report=report,
+            cache_report=self._report(parts, tokens, reused) if is_whole else None,
             cache_posting=CachePosting(grant, stops, use) if grant or use else None,
         )
 

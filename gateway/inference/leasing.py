@@ -97,10 +97,11 @@ class Leasing:
         )
 
     async def pass_on_purges(self) -> None:
-        epochs = dict(self._catalog.cache_epochs.items() - self._purged.items())
-        for keeper in self.keepers.values() if epochs else ():
+        if not (epochs := dict(self._catalog.cache_epochs.items() - self._purged.items())):
+            return
+        for keeper in self.keepers.values():
             keeper.purge(epochs)
-        if epochs and await self.leases.purge(epochs):
+        if await self.leases.purge(epochs):
             self._purged |= epochs
 
     async def follow_purges(self) -> None:
