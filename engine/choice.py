@@ -27,6 +27,11 @@ class Choice:
         sequence = self.sequence
         if not self._max_tokens:
             return Delta(sequence.request_id, sequence.choice, [], "", [], "length")
+        if sequence.guide and sequence.guide.banned is None:
+            text = self._text.flush()
+            return Delta(
+                sequence.request_id, sequence.choice, [], text, self._held_logprobs, "grammar_failed"
+            )
         sequence.tokens.append(sample.token_id)
         text = ""
         reason: FinishReason | None = None
@@ -40,13 +45,23 @@ class Choice:
                 reason = "stop"
             elif sequence.output_length >= self._max_tokens:
                 reason = "length"
+            elif sequence.guide:
+                sequence.guide.advance(sample.token_id)
 
         if reason and not self._text.stopped:
             text += self._text.flush()
             logprobs = self._held_logprobs
         else:
             logprobs = self._release_logprobs()
-        return Delta(sequence.request_id, sequence.choice, [sample.token_id], text, logprobs, reason)
+        return Delta(
+            sequence.request_id,
+            sequence.choice,
+            [sample.token_id],
+            text,
+            logprobs,
+            reason,
+            self._text.stopped,
+        )
 
     def _hold_logprobs(self, sample: Sample) -> None:
         if sample.logprob is not None:

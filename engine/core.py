@@ -1,10 +1,12 @@
 """The engine's loop, free of torch: schedule, run the model, turn its samples into events."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine.cache.hashing import HashChain
 from engine.choice import Choice
+from engine.grammar.guide import Guide, Guides
 from engine.messages import Allowance, Event, Finished, Generate, ModelInfo, Started, TierTokens
 from engine.retention import Retainer
 from engine.sampling.plan import GenerationDefaults, SamplingPlan
@@ -25,6 +27,7 @@ class _Generation:
     request: Generate
     plan: SamplingPlan
     allowance: Allowance | None
+    new_guide: Callable[[], Guide] | None
     choices: dict[int, Choice] = field(default_factory=dict)
     paused: set[int] = field(default_factory=set)
     retainer: Retainer | None = None
@@ -49,6 +52,7 @@ class EngineCore:
         self.info = info
         self.tokenizer = tokenizer
         self.scheduler = scheduler
+        self.guides = Guides(tokenizer, info.vocab_size, defaults.eos_token_ids)
         self.is_computing = False  # the last step ran the model
         self._identity = identity
         self._defaults = defaults
@@ -75,7 +79,8 @@ class EngineCore:
     def add(self, request: Generate) -> None:
         """Queue a request under an id that is not in flight, or raise `InvalidRequestError`."""
         self.info.check(request.prompt, request.sampling)
-        generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance)
+        new_guide = self.guides.for_grammar(request.grammar) if request.grammar else None
+        generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance, new_guide)
         self._generations[request.request_id] = generation
         first = self._open_choice(generation, 0)
         if request.retention:
@@ -119,11 +124,14 @@ class EngineCore:
                 events.append(Started(chunk.sequence.request_id, chunk.start))
                 if generation.retainer:
                     generation.retainer.started()
+            sample = next(samples) if chunk.yields_token else None
+            if sample and chunk.sequence.guide and chunk.sequence.guide.missed:
+                sample, chunk = None, chunk._replace(stop=chunk.stop - 1)  # for its logits, once more
             prefilled = min(chunk.stop, chunk.sequence.prompt_length)
             generation.prefilled_tokens = max(generation.prefilled_tokens, prefilled)
             self.scheduler.commit(chunk)
-            if chunk.yields_token:
-                events += self._extend(generation, chunk.sequence, next(samples))
+            if sample:
+                events += self._extend(generation, chunk.sequence, sample)
         return events
 
     def _awaited_blocks(self) -> set[bytes]:
@@ -158,6 +166,7 @@ class EngineCore:
             prompt_length=len(request.prompt),
             plan=generation.plan,
             hashes=self._chain(request.salt),
+            guide=generation.new_guide() if generation.new_guide else None,
         )
         generation.choices[index] = Choice(sequence, self.tokenizer, self.info.max_model_len)
         generation.choices[index].end_at(generation.allowance)

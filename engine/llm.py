@@ -10,7 +10,7 @@ from engine.config import EngineConfig
 from engine.loader import load_engine
 from engine.messages import Delta, Event, Generate, Started
 from engine.sampling.params import SamplingParams
-from engine.text.template import Message
+from engine.text.chat import Message
 
 Prompt = str | list[int]
 

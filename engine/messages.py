@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine.errors import ContextLengthError, InvalidRequestError
 from engine.sampling.params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "grammar_failed"]
 
 
 class Allowance(Struct, frozen=True):
@@ -43,7 +43,10 @@ class Retention(Struct, frozen=True):
 
 
 class Generate(Struct, frozen=True, tag=True):
-    """Continue `prompt`. Cached blocks are shared only among requests with the same `salt`."""
+    """Continue `prompt`. Cached blocks are shared only among requests with the same `salt`.
+
+    The reply keeps to `grammar`, which must have passed a trial: see `engine.grammar.trial`.
+    """
 
     request_id: str
     prompt: list[int]
@@ -51,6 +54,7 @@ class Generate(Struct, frozen=True, tag=True):
     salt: bytes
     allowance: Allowance | None = None
     retention: Retention | None = None
+    grammar: str | None = None
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -114,6 +118,7 @@ class Delta(Struct, frozen=True, tag=True):
     text: str
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None
+    stop_string: str | None = None
 
     @staticmethod
     def joined(deltas: "list[Delta]") -> "Delta":

@@ -42,6 +42,7 @@ def _warm_up(core: EngineCore) -> None:
     """Run one token, so that kernels are compiled and a model that cannot run is never called ready."""
     core.add(Generate("warm-up", [0], SamplingParams(max_tokens=1), salt=os.urandom(32)))
     core.step()
+    core.guides.prepare()
 
 
 def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:

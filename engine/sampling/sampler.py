@@ -1,8 +1,9 @@
-"""Bias and penalties, then temperature, top-k, top-p and min-p, then the draw."""
+"""Bias, penalties and the grammar, then temperature, top-k, top-p and min-p, then the draw."""
 
 import torch
 from torch import Tensor
 
+from engine.grammar.guide import Guide
 from engine.sampling.plan import Distribution
 from engine.scheduler.sequence import Sample, Sequence
 
@@ -19,6 +20,8 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
         for row, sequence in enumerate(sequences)
         if sequence.plan.params.logprobs is not None
     }
+    if guides := [sequence.guide for sequence in sequences if sequence.guide]:
+        Guide.catch_up(guides)
     for row, sequence in enumerate(sequences):
         _adjust(logits[row], sequence)
 
@@ -46,6 +49,8 @@ def _adjust(logits: Tensor, sequence: Sequence) -> None:
         logits[repeated] -= params.presence_penalty + params.frequency_penalty * counts
     if sequence.output_length < params.min_tokens:
         logits[[token for token in plan.end_token_ids if 0 <= token < len(logits)]] = -torch.inf
+    if (guide := sequence.guide) and not guide.missed and guide.banned is not None:
+        logits.masked_fill_(torch.from_numpy(guide.banned).to(logits.device), -torch.inf)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:

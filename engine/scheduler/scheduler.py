@@ -14,7 +14,7 @@ class Scheduler:
 
     Running sequences go first, oldest first, and the youngest gives way when blocks run out. So the
     oldest always advances, and as any one sequence fits the pool, all of them finish. One whose blocks are
-    coming back from RAM or disk has its place, but sits the steps out.
+    coming back from RAM or disk, or whose grammar is behind, has its place but sits the steps out.
     """
 
     def __init__(self, pool: BlockPool, tiers: Tiers, *, token_budget: int, max_running: int) -> None:
@@ -52,7 +52,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
                 continue
             place += 1
-            if not sequence.load:
+            if not sequence.sits_out:
                 count = min(len(sequence.tokens) - sequence.computed, budget)
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
                 budget -= count

@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 from engine.cache.hashing import HashChain
 from engine.cache.transfers import Load
+from engine.grammar.guide import Guide
 from engine.sampling.plan import SamplingPlan
 
 
@@ -23,6 +24,11 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     load: Load | None = None
     will_be_kept: bool = False
+    guide: Guide | None = None
+
+    @property
+    def sits_out(self) -> bool:
+        return bool(self.load or (self.guide and self.guide.is_behind))
 
     @property
     def output_length(self) -> int:

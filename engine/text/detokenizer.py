@@ -9,7 +9,7 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.released_length = 0
-        self.stopped = False
+        self.stopped: str | None = None  # at this stop string
 
     @property
     def decoded_length(self) -> int:
@@ -21,10 +21,10 @@ class Detokenizer:
         self._held += self._decoder.decode(data)
         if may_stop:
             # Only a match that ends in the new text counts: earlier ones were passed over on purpose.
-            starts = [self._held.find(stop, max(0, checked - len(stop) + 1)) for stop in self._stops]
-            if found := [start for start in starts if start >= 0]:
-                self.stopped = True
-                return self._release(min(found))
+            starts = [(self._held.find(stop, max(0, checked - len(stop) + 1)), stop) for stop in self._stops]
+            if found := [(start, stop) for start, stop in starts if start >= 0]:
+                start, self.stopped = min(found)
+                return self._release(start)
         return self._release(self._start_of_possible_stop())
 
     def flush(self) -> str:

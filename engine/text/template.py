@@ -13,36 +13,46 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.checkpoint import Checkpoint
 from engine.errors import ModelError
+from engine.text.chat import Json, Message
 
-Message = Mapping[str, str]
+_NAMES = ("default", "tool_use")
+
+TemplateError = jinja2.TemplateError
 
 
-def read_template(checkpoint: Checkpoint) -> str | None:
+def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """By name: "default", and in some checkpoints "tool_use"."""
     if (file := checkpoint.folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
+        return {"default": file.read_text(encoding="utf-8-sig")}
     source = checkpoint.read_json("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = next((named["template"] for named in source if named["name"] == "default"), None)
-    return source or None
+    named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+    return {one["name"]: one["template"] for one in named if one["name"] in _NAMES and one["template"]}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        names = {**named_tokens, "raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
-            self._template = environment.from_string(source, globals={**named_tokens, **helpers})
+            self._default = environment.from_string(sources["default"], names)
+            self._with_tools = environment.from_string(sources.get("tool_use", sources["default"]), names)
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"the chat template has an error on line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt that asks for the assistant's next turn. Raises `jinja2.TemplateError`."""
-        return self._template.render(
-            messages=messages, add_generation_prompt=True, tools=None, documents=None
-        )
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Json] = (), *, thinking: bool | None = None
+    ) -> str:
+        """The prompt that asks for the assistant's next turn. Raises `TemplateError`."""
+        switches = {} if thinking is None else {"enable_thinking": thinking}
+        try:
+            return (self._with_tools if tools else self._default).render(
+                switches, messages=messages, add_generation_prompt=True, tools=tools or None, documents=None
+            )
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            raise TemplateError(str(error)) from error  # it met a shape that its author did not expect
 
 
 class _GenerationTag(Extension):
@@ -61,7 +71,7 @@ def _to_json(value: object, **options: Any) -> str:
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise TemplateError(message)
 
 
 def _strftime_now(pattern: str) -> str:

@@ -1,17 +1,31 @@
+import re
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-import jinja2
 import tokenizers
 
 from engine.checkpoint import Checkpoint
 from engine.errors import ContextLengthError, InvalidRequestError, ModelError
+from engine.text.chat import Chat, Message
+from engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
 from engine.text.markers import Disguise
-from engine.text.places import Place, common_length, disturbed_after, tokens_before
-from engine.text.template import ChatTemplate, Message, read_template
+from engine.text.places import Place, ToolPlace, common_length, disturbed_after, tokens_before
+from engine.text.prompting import Prompt, Prompter
+from engine.text.template import ChatTemplate, TemplateError, read_templates
 from engine.text.token_bytes import spelling_of
 
 _CHARACTERS_PER_TOKEN = 8  # generous, so that a prompt which fits is nearly always tokenized once
 _CUT_SLACK = 64  # tokens that cutting a text in the middle of a word may add
+_REPLY_MARKER = re.compile("|".join(REPLY_MARKERS))
+
+
+class EncodedChat(NamedTuple):
+    """`offsets` has, for each place, how many leading tokens owe nothing to what follows it."""
+
+    token_ids: list[int]
+    offsets: list[int]
+    layout: ReplyLayout
 
 
 class Tokenizer:
@@ -25,7 +39,11 @@ class Tokenizer:
         self._inner = _load(checkpoint)
         self._spell = spelling_of(checkpoint.read_json("tokenizer.json").get("decoder"))
         self._added = self._inner.get_added_tokens_decoder()
-        self._silent = {token_id for token_id, token in self._added.items() if token.special}
+        self.silent_token_ids = {
+            token_id
+            for token_id, token in self._added.items()
+            if token.special and token.content not in REPLY_MARKERS
+        }
         vocabulary = self._inner.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self._longest_token = max(map(len, vocabulary))
@@ -33,22 +51,26 @@ class Tokenizer:
         named = _named_tokens(checkpoint)
         self._bos_token_id = self._inner.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_token_id = self._inner.token_to_id(named["eos_token"]) if "eos_token" in named else None
-        source = read_template(checkpoint)
-        self._template = ChatTemplate(source, named) if source else None
+        templates = read_templates(checkpoint)
+        source = "".join(templates.values())
 
         # Some checkpoints do not flag their turn markers as special, but their template gives them away.
         markers = {
             token_id: token
             for token_id, token in self._added.items()
-            if token.special or (token.content.strip() and token.content in (source or ""))
+            if token.special or (token.content.strip() and token.content in source)
         }
         self._control = Disguise(token.content for token in markers.values())
         self._quoted = Disguise(token.content for token in markers.values())
         self._marker_ids = self._teach_stand_ins(markers)
+        self._prompter: Prompter | None = None
+        if "default" in templates:
+            thinks = THINK in source or THINK in vocabulary
+            self._prompter = Prompter(ChatTemplate(templates, named), self._quoted, thinks=thinks)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._prompter is not None
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
@@ -58,18 +80,23 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
         """Tokenize a conversation. Markers inside the messages stay text."""
-        return self.encode_chat_at(messages, [], limit)[0]
+        return self.encode_chat_at(Chat(messages), [], limit).token_ids
 
-    def encode_chat_at(
-        self, messages: Sequence[Message], places: Sequence[Place], limit: int
-    ) -> tuple[list[int], list[int]]:
-        """`encode_chat`, and for each place how many leading tokens owe nothing to what follows it."""
-        self._refuse_if_hopeless(sum(len(value) for message in messages for value in message.values()), limit)
-        text = self._render(messages)
+    def encode_chat_at(self, chat: Chat, places: Sequence[Place | ToolPlace], limit: int) -> EncodedChat:
+        """No place comes before an earlier one, whatever order the template writes them in."""
+        self._refuse_if_hopeless(sum(map(len, chat.texts())), limit)
+        text, layout = self._render(chat)
         # The template writes BOS where the model wants one.
         encoding = self._encode(text, limit, add_special_tokens=False, with_offsets=bool(places))
-        cuts = (common_length(text, self._render(disturbed_after(messages, place))) for place in places)
-        return self._ids(encoding), [tokens_before(encoding, cut) for cut in cuts]
+        cuts = (common_length(text, self._render(disturbed_after(chat, place)).text) for place in places)
+        offsets = [tokens_before(encoding, cut) for cut in accumulate(cuts, max)]
+        return EncodedChat(self._ids(encoding), offsets, layout)
+
+    def encode_reply(self, text: str) -> list[int]:
+        """Tokenize part of a reply as the model would write it."""
+        stand_ins = self._control.stand_ins
+        disguised = _REPLY_MARKER.sub(lambda found: stand_ins.get(found[0], found[0]), text)
+        return self._ids(self._inner.encode(disguised, add_special_tokens=False))
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:
@@ -78,22 +105,21 @@ class Tokenizer:
 
     def visible_bytes(self, token_id: int) -> bytes:
         """What the token adds to a reply: nothing, if it is a control token."""
-        return b"" if token_id in self._silent else self.token_bytes(token_id)
+        return b"" if token_id in self.silent_token_ids else self.token_bytes(token_id)
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        if self._template is None:
+    def _render(self, chat: Chat) -> Prompt:
+        if self._prompter is None:
             raise InvalidRequestError(
                 "This model has no chat template; send it a plain prompt.", param="messages"
             )
-        quoted = [{key: self._quoted.apply(value) for key, value in message.items()} for message in messages]
         try:
-            rendered = self._template.render(quoted)
-        except jinja2.TemplateError as error:
+            text, layout = self._prompter.prompt_for(chat)
+        except TemplateError as error:
             raise InvalidRequestError(
                 f"The model's chat template refused the messages: {self._quoted.undo(str(error))}",
                 param="messages",
             ) from error
-        return self._quoted.undo(self._control.apply(rendered))
+        return Prompt(self._quoted.undo(self._control.apply(text)), layout)
 
     def _refuse_if_hopeless(self, characters: int, limit: int) -> None:
         # Before any search for markers, which holds the interpreter lock and so would stall streams.

@@ -3,6 +3,7 @@
 import pytest
 
 from engine.checkpoint import Checkpoint
+from engine.text.chat import Chat
 from engine.text.places import Place
 from engine.text.tokenizer import Tokenizer
 from harness.checkpoints import SMOL_135M, write_tokenizer
@@ -17,7 +18,7 @@ PLACES = [Place(0, len(CHAT[0]["content"])), Place(1, 3), Place(2, 9), Place(3, 
 
 
 def prefixes(tokenizer, messages, places):
-    ids, offsets = tokenizer.encode_chat_at(messages, places, 2048)
+    ids, offsets, _ = tokenizer.encode_chat_at(Chat(messages), places, 2048)
     assert ids == tokenizer.encode_chat(messages, 2048)
     return [b"".join(map(tokenizer.token_bytes, ids[:offset])).decode() for offset in offsets]
 

@@ -1,0 +1,79 @@
+"""A conversation, and what it asks of the assistant's next turn."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import msgspec
+
+Json = dict[str, Any]
+Message = Mapping[str, Any]
+"""As chat templates take it. Beside `role` and `content` it may have `name`, `reasoning_content`,
+`tool_calls` (whose arguments are an object, or text if they are not JSON) and `tool_call_id`."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`param` is the field that its schema came from."""
+
+    name: str
+    description: str | None
+    parameters: Json
+    strict: bool
+    param: str
+
+    @property
+    def declaration(self) -> Json:
+        described = {"description": self.description} if self.description else {}
+        return {
+            "type": "function",
+            "function": {"name": self.name, **described, "parameters": self.parameters},
+        }
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """Only the tools in `names` may be called, if there are any. It never changes the prompt."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] = ()
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class JsonAnswer:
+    """Without a `schema`, any object. Unless it `is_exact`, keywords that cannot be enforced are left out."""
+
+    schema: Json | None
+    param: str
+    is_exact: bool = True
+    description: str | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """If it `continues`, the reply goes on from the last message, which is the assistant's.
+
+    `thinking` turns a model's reasoning on or off, where its template has such a switch.
+    """
+
+    messages: Sequence[Message]
+    _: KW_ONLY
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    answer: JsonAnswer | None = None
+    thinking: bool | None = None
+    continues: bool = False
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        offered = () if choice.mode == "none" else self.tools
+        return [tool for tool in offered if not choice.names or tool.name in choice.names]
+
+    def texts(self) -> list[str]:
+        """All that a prompt may show, with what is not text as JSON."""
+        values = [value for message in self.messages for value in message.values()]
+        values += [tool.declaration for tool in self.tools]
+        values += [self.answer.schema, self.answer.description or ""] if self.answer else []
+        return [one if isinstance(one, str) else msgspec.json.encode(one).decode() for one in values]
