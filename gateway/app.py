@@ -1,30 +1,37 @@
-from litestar import Litestar, Router
+from litestar import Litestar
 from litestar.middleware import DefineMiddleware
+from litestar.types import LifeSpanReceive, LifeSpanScope, LifeSpanSend, Receive, Scope, Send
 
 from billing.amounts import Amount, decode_amount
 from gateway.admin import routes as admin
-from gateway.dialects.openai import routes as openai
+from gateway.dialects import routes as dialects
+from gateway.dialects.bedrock import routes as bedrock
 from gateway.http import health
 from gateway.http.access import AccessGuard
 from gateway.http.bodies import JsonRequest
-from gateway.http.capacity import Capacity
 from gateway.http.dependencies import dependencies
-from gateway.http.errors import error_response
 from gateway.http.metrics import get_metrics
 from gateway.http.openapi import AmountSchema, openapi_config
 from gateway.services import Services
 
 
+class _App(Litestar):
+    async def __call__(
+        self, scope: Scope | LifeSpanScope, receive: Receive | LifeSpanReceive, send: Send | LifeSpanSend
+    ) -> None:
+        if scope["type"] != "lifespan" and scope["path"].startswith(bedrock.PREFIX):
+            scope["path"] = bedrock.with_model_in_one_segment(scope["path"])
+        await super().__call__(scope, receive, send)
+
+
 def create_app(services: Services) -> Litestar:
-    dialects = Router(
-        "/", route_handlers=[openai.router], middleware=[Capacity(services.config.max_requests)]
-    )
-    return Litestar(
-        route_handlers=[health.router, get_metrics, dialects, admin.operator_router, admin.account_router],
+    tenants = dialects.router(services.config.max_requests)
+    return _App(
+        route_handlers=[health.router, get_metrics, tenants, admin.operator_router, admin.account_router],
         middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
         dependencies=dependencies(services),
         lifespan=[services.running()],
-        exception_handlers={Exception: error_response},
+        exception_handlers={Exception: dialects.error_response},
         request_class=JsonRequest,
         type_encoders={Amount: str},
         type_decoders=[(lambda annotation: annotation is Amount, decode_amount)],

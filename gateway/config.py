@@ -19,5 +19,6 @@ class GatewayConfig:
     cache_dir: Path | None = None
     cache_share: float = 0.25
     cache_history_days: int = 7
+    response_days: int = 30
     log_format: LogFormat = "auto"
     otlp_endpoint: str | None = None

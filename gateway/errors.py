@@ -1,4 +1,6 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from gateway.rates import RateStatus
 
 DO_NOT_RETRY = {"x-should-retry": "false"}  # the SDKs obey this, whatever the status
 
@@ -20,6 +22,8 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.headers = dict(headers or {})
+        self.request_id: str | None = None  # if it left a record
+        self.rates: Sequence[RateStatus] = ()
 
 
 def invalid(param: str | None, message: str) -> ApiError:

@@ -13,6 +13,7 @@ from billing.ids import new_id
 from billing.metering.receipts import delete_expired_receipts
 from billing.metering.recorder import UsageRecorder
 from billing.metering.spool import Spool, spool_folder
+from billing.responses.repository import delete_some_expired
 from billing.store.database import Database
 from billing.store.transaction import Transaction
 from gateway.admission.leases import Leases
@@ -125,6 +126,7 @@ class Services:
     async def _close(self) -> None:
         await stop_all(self._connections)
         await self.inference.cancel_and_settle()
+        await self.inference.grammar_trials.close()
         self._observer.flush()
         await stop_all(self._jobs)
         await self._recorder.close()
@@ -148,6 +150,7 @@ class Services:
                 async with self.database.write() as tx:
                     await delete_expired_receipts(tx)
                     has_more = await delete_some_forgotten(tx, tx.now - history)
+                    has_more |= await delete_some_expired(tx)
             await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
 
     async def _keep_gauges(self) -> None:

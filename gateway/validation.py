@@ -14,20 +14,28 @@ _LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 
 
 def validated(
-    schema: type[T], fields: Mapping[str, object], *, strict: bool = True, keep_nulls: bool = False
+    schema: type[T],
+    fields: Mapping[str, object],
+    *,
+    strict: bool = True,
+    keep_nulls: bool = False,
+    at: str = "",
 ) -> T:
-    """Raises an `ApiError` that names the field at fault. Unless it is kept, a `None` means the default."""
+    """Raises an `ApiError` that names the field at fault. Unless it is kept, a `None` means the default.
+
+    `at` is the path of `fields` in the request.
+    """
     given = {name: value for name, value in fields.items() if keep_nulls or value is not None}
     try:
         return msgspec.convert(given, schema, strict=strict, dec_hook=decode_amount)
     except msgspec.ValidationError as error:
-        raise _naming_the_field(error) from None
+        raise _naming_the_field(error, at) from None
 
 
-def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
+def _naming_the_field(error: msgspec.ValidationError, at: str) -> ApiError:
     located = _LOCATED.fullmatch(str(error))
     assert located
-    problem, path = located[1], (located[2] or "").removesuffix("[...]")
+    problem, path = located[1], f"{at}.{(located[2] or '').removesuffix('[...]')}".strip(".")
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)

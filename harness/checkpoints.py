@@ -1,6 +1,7 @@
 """Small random Llama checkpoints, written by `transformers`, with a tokenizer of one token a byte."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,25 @@ def write_checkpoint(
         json.dumps(generation or {"eos_token_id": [END, OTHER_END]})
     )
     return write_tokenizer(folder)
+
+
+def write_reciter(folder: Path, script: list[str]) -> Path:
+    """A model that answers every chat with `script`, each string of which is a token that occurs once."""
+    chain = [ord(":"), *range(VOCAB_SIZE, VOCAB_SIZE + len(script)), END]  # the template ends with a colon
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    settings: dict[str, Any] = {"vocab_size": 320, "max_position_embeddings": CONTEXT, "eos_token_id": END}
+    model = LlamaForCausalLM(LlamaConfig(**sizes | settings))
+    for parameter in model.parameters():
+        parameter.data.fill_(1 if parameter.dim() == 1 else 0)  # so the layer passes the embedding through
+    for place, (token, successor) in enumerate(pairwise(chain)):
+        model.model.embed_tokens.weight.data[token, place] = 1
+        model.lm_head.weight.data[successor, place] = 10
+    model.save_pretrained(folder)
+    write_tokenizer(folder, template=TEMPLATE.replace("<|turn|>assistant:", ":"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(script)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def edit_json(path: Path, **changes: object) -> None:

@@ -34,6 +34,14 @@ def wait_for(condition: Callable[[], T], seconds: float = 30) -> T:
     return result
 
 
+def write_certificate(folder: Path) -> tuple[Path, Path]:
+    """A self-signed one for 127.0.0.1, and its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return certificate, key
+
+
 def postgres_folder() -> Path | None:
     if on_path := shutil.which("initdb"):
         return Path(on_path).resolve().parent

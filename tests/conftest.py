@@ -9,6 +9,7 @@ from harness import programs
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask the network for credentials
 for name in [name for name in os.environ if name.startswith("SALTGATE_")]:
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -21,6 +22,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
         group = database if database and "server" in item.fixturenames else item.path.name
+        group = "dialects" if "gateway" in item.fixturenames and "dialects" in item.path.parts else group
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_packaging.py"))
 

@@ -59,7 +59,7 @@ def trail_of(token_ids: list[int], salt: bytes, model: str, block_size: int) -> 
     return _chain(salt, [msgspec.json.encode(["blocks", model, block_size]), *blocks])
 
 
-def fingerprints_of(messages: Iterable[Mapping[str, str]], salt: bytes) -> str:
+def fingerprints_of(messages: Iterable[Mapping[str, object]], salt: bytes) -> str:
     return _chain(salt, (msgspec.json.encode(message, order="sorted") for message in messages))
 
 

@@ -1,6 +1,6 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import BigInteger, Executable, func, select
 
@@ -12,6 +12,8 @@ from billing.metering.tables import usage_records, usage_rollups
 from billing.store.transaction import Insert, Page, PageRequest, Transaction, matching, values_of
 
 _IDS_IN_A_QUERY = 1000
+_BATCH = 500
+_LONGEST_WAIT = timedelta(minutes=10)
 
 
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
@@ -51,6 +53,20 @@ async def records_finished_since(
     return records
 
 
+async def records_created_between(
+    tx: Transaction, tenant_id: str, start: datetime, end: datetime
+) -> AsyncIterator[list[UsageRecord]]:
+    """In batches. An id is made when a request arrives, which may be a while before it is admitted."""
+    columns, before = usage_records.c, ids_from("req", end)
+    theirs = columns.tenant_id == tenant_id, columns.id >= ids_from("req", start - _LONGEST_WAIT)
+    during = columns.created_at >= start, columns.created_at < end
+    while batch := await tx.all(
+        usage_records, UsageRecord, *theirs, *during, columns.id < before, limit=_BATCH
+    ):
+        yield batch
+        before = batch[-1].id
+
+
 async def list_records(
     tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
 ) -> Page[UsageRecord]:
@@ -63,7 +79,7 @@ async def sum_rollups(
     tenant_id: str | None,
     start: datetime | None,
     end: datetime | None,
-    dimensions: Sequence[Dimension],
+    dimensions: Sequence[Dimension | Literal["tier"]],
 ) -> Sequence[Sequence[Any]]:
     """Rows of `start`, `price_id`, `meter`, `ttl`, the dimensions and the summed `quantity`."""
     columns = usage_rollups.c

@@ -24,18 +24,20 @@ class RollupKey(NamedTuple):
     ttl: str
 
 
-def round_down(moment: datetime) -> datetime:
-    return UNIX_EPOCH + (moment - UNIX_EPOCH) // WIDTH * WIDTH
+def round_down(moment: datetime, width: timedelta = WIDTH) -> datetime:
+    return UNIX_EPOCH + (moment - UNIX_EPOCH) // width * width
 
 
-def round_up(moment: datetime) -> datetime:
-    return UNIX_EPOCH - (UNIX_EPOCH - moment) // WIDTH * WIDTH
+def round_up(moment: datetime, width: timedelta = WIDTH) -> datetime:
+    return UNIX_EPOCH - (UNIX_EPOCH - moment) // width * width
 
 
-def roll_up(records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> Counter[RollupKey]:
+def roll_up(
+    records_and_epochs: Iterable[tuple[UsageRecord, int]], width: timedelta = WIDTH
+) -> Counter[RollupKey]:
     quantities: Counter[RollupKey] = Counter()
     for record, epoch in records_and_epochs:
-        start = round_down(record.created_at)
+        start = round_down(record.created_at, width)
         line = (record.tenant_id, start, epoch, record.key_id, record.model, record.tier, record.price_id)
         for meter, ttl, quantity in ((REQUEST_METER, "", 1), *record.tokens.counts()):
             if quantity:

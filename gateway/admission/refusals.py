@@ -8,6 +8,7 @@ from billing.metering.spending import next_month
 from gateway.admission.counters import CREDIT, owner_noun
 from gateway.admission.operations import WINDOW_MS, Hold, Quota, Reading, Verdict, from_digits
 from gateway.errors import DO_NOT_RETRY, ApiError
+from gateway.rates import RateStatus, duration
 
 
 class OutOfMoneyError(ApiError):
@@ -29,7 +30,7 @@ def refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError:
     error = (
         money_refusal(hold, verdict) or _rate_refusal(hold, verdict, tokens_needed) or _busy(hold, verdict)
     )
-    error.headers |= rate_headers(hold, verdict)
+    error.rates = rate_statuses(hold, verdict)
     return error
 
 
@@ -60,9 +61,8 @@ def money_refusal(hold: Hold, verdict: Verdict) -> OutOfMoneyError | None:
     return error
 
 
-def rate_headers(hold: Hold, verdict: Verdict) -> dict[str, str]:
-    """OpenAI's, for whichever of the tenant's and the key's limits has less left."""
-    headers: dict[str, str] = {}
+def rate_statuses(hold: Hold, verdict: Verdict) -> list[RateStatus]:
+    statuses = []
     granted = verdict.decision == "granted"
     for unit, rates, readings, size in (
         ("requests", hold.request_rates, verdict.requests, 1),
@@ -72,10 +72,11 @@ def rate_headers(hold: Hold, verdict: Verdict) -> dict[str, str]:
             rate, reading = min(
                 zip(rates, readings, strict=True), key=lambda pair: pair[0].limit - pair[1].used
             )
-            headers[f"x-ratelimit-limit-{unit}"] = str(rate.limit)
-            headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, rate.limit - reading.used - granted * size))
-            headers[f"x-ratelimit-reset-{unit}"] = _duration(WINDOW_MS if granted else reading.reset_ms)
-    return headers
+            remaining = max(0, rate.limit - reading.used - granted * size)
+            statuses.append(
+                RateStatus(unit, rate.limit, remaining, WINDOW_MS if granted else reading.reset_ms)
+            )
+    return statuses
 
 
 def _rate_refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError | None:
@@ -101,7 +102,7 @@ def _rate_message(rate: Quota, reading: Reading, tokens_needed: int | None) -> s
     )
     return (
         f"This {owner_noun(rate.name)} has used {reading.used} of its {rate.limit} {unit} a minute{needs}; "
-        f"try again in {_duration(reading.wait_ms)}."
+        f"try again in {duration(reading.wait_ms)}."
     )
 
 
@@ -113,8 +114,3 @@ def _busy(hold: Hold, verdict: Verdict) -> ApiError:
 
 def _retry_in(wait_ms: int) -> dict[str, str]:
     return {"retry-after": str(math.ceil(wait_ms / 1000))}
-
-
-def _duration(span_ms: int) -> str:
-    minutes, seconds = divmod(math.ceil(span_ms / 1000), 60)
-    return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"

@@ -19,7 +19,7 @@ class Ticket:
     """What one admitted request holds. It ends with `settle` or `release`."""
 
     def __init__(self, link: Link, catalog: Catalog, own: Counters, hold: Hold, verdict: Verdict) -> None:
-        self.headers = refusals.rate_headers(hold, verdict)
+        self.rates = refusals.rate_statuses(hold, verdict)
         self._link = link
         self._catalog = catalog
         self._counters = own

@@ -14,9 +14,10 @@ from engine.messages import LAST_EVENTS, Allowance, Event, Failed, ModelInfo, Oc
 from engine.process.framing import HEADER_SIZE, frame
 from engine.sampling.params import SamplingParams
 from engine.text.tokenizer import Tokenizer
-from gateway.backends.interface import Job, Listener, Prompt, Rendered, Work
-from gateway.backends.tokenizing import naming_the_field_of, tokenize
-from gateway.errors import ApiError, model_failed
+from gateway.backends.interface import Conversation, Job, Listener, Prompt, Rendered, Work
+from gateway.backends.output import Output
+from gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
+from gateway.errors import ApiError, invalid, model_failed
 
 _RECONNECT_SECONDS = 0.1
 _INSPECT_SECONDS = 0.5
@@ -29,17 +30,15 @@ _Opening = messages.Generate | messages.Probe | messages.Inspect
 
 class _Generation:
     def __init__(
-        self,
-        job_id: str,
-        prompt_tokens: int,
-        send: Callable[[messages.Allow | messages.Abort], None],
-        listener: Listener,
+        self, job: Job, send: Callable[[messages.Allow | messages.Abort], None], listener: Listener
     ) -> None:
-        self._id = job_id
-        self._prompt_tokens = prompt_tokens
+        self._id = job.id
+        self._prompt_tokens = job.rendered.tokens
         self._send = send
         self._listener = listener
         self._produced: Counter[int] = Counter()
+        new_reader = job.rendered.new_reader
+        self._readers = [new_reader() if new_reader else None for _ in range(job.sampling.n)]
 
     def allow(self, allowance: Allowance) -> None:
         self._send(messages.Allow(self._id, allowance))
@@ -51,9 +50,10 @@ class _Generation:
         match event:
             case messages.Delta():
                 self._produced[event.choice] += len(event.token_ids)
-                self._listener.produced(event, self._produced[event.choice])
+                output = Output.read(event, self._readers[event.choice])
+                self._listener.produced(output, self._produced[event.choice])
             case messages.Started():
-                self._listener.started(self._prompt_tokens - event.reused_tokens)
+                self._listener.started(Tokens(self._prompt_tokens - event.reused_tokens, event.reused_tokens))
             case messages.Finished():
                 tokens = Tokens(event.computed_prompt_tokens, event.reused_tokens, output=event.output_tokens)
                 self._listener.ended(Work(tokens, event.aborted))
@@ -93,6 +93,9 @@ class EmbeddedBackend:
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         return await asyncio.to_thread(lambda: [self._render(prompt, sampling) for prompt in prompts])
 
+    async def count_tokens(self, prompt: Conversation) -> int:
+        return await asyncio.to_thread(count_tokens, prompt, self._tokenizer, self.max_model_len)
+
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         answer = await self._ask(lambda name: messages.Probe(name, rendered.token_ids, salt))
         return answer.tokens if isinstance(answer, messages.Cached) else 0
@@ -102,9 +105,9 @@ class EmbeddedBackend:
         self._write(messages.Purge(dict(epochs)))
 
     def generate(self, job: Job, listener: Listener) -> _Generation:
-        generation = _Generation(job.id, job.rendered.tokens, self._send, listener)
+        generation = _Generation(job, self._send, listener)
         request = messages.Generate(
-            job.id, job.rendered.token_ids, job.sampling, job.salt, job.allowance, job.retention
+            job.id, job.rendered.token_ids, job.sampling, job.salt, job.allowance, job.retention, job.grammar
         )
         self._open(request, generation.receive)
         return generation
@@ -119,6 +122,9 @@ class EmbeddedBackend:
         with naming_the_field_of(prompt):
             rendered = tokenize(prompt, self._tokenizer, self.max_model_len)
             self.info.check(rendered.token_ids, sampling)
+        for name in ("ignore_eos", "min_tokens") if rendered.grammars else ():
+            if getattr(sampling, name):
+                raise invalid(name, f"'{name}' cannot go with tools or a JSON format, which end the reply.")
         return rendered
 
     async def _keep_inspecting(self) -> None:

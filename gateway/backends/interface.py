@@ -1,16 +1,19 @@
 """What the request path needs from whatever makes tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
 
 from billing.caching.breakpoints import MAX_MARKERS
 from billing.caching.schemas import CachePosting, CacheReport
 from billing.tokens import Tokens
-from engine.messages import Allowance, Delta, ModelInfo, Occupancy, Retention
+from engine.grammar.source import Grammar
+from engine.messages import Allowance, ModelInfo, Occupancy, Retention
 from engine.sampling.params import SamplingParams
-from engine.text.places import Place
-from engine.text.template import Message
+from engine.text.chat import Chat
+from engine.text.places import Place, ToolPlace
+from engine.text.reader import ReplyReader
+from gateway.backends.output import Output
 from gateway.errors import ApiError, invalid
 
 
@@ -18,14 +21,13 @@ from gateway.errors import ApiError, invalid
 class CacheMarker:
     """Without a `place`, it names the implicit breakpoint's TTL. `param` is the field that it came from."""
 
-    place: Place | None
+    place: Place | ToolPlace | None
     ttl: str
     param: str
 
 
 @dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
+class Conversation(Chat):
     markers: Sequence[CacheMarker] = ()
 
     def __post_init__(self) -> None:
@@ -39,12 +41,17 @@ Prompt = Conversation | str | list[int]
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    """A prompt as its backend wants it. It has `tokens` tokens if `is_exact`, and otherwise no more."""
+    """A prompt as its backend wants it. It has `tokens` tokens if `is_exact`, and otherwise no more.
+
+    The reply is to keep to the first of `grammars` that can be compiled.
+    """
 
     prompt: Prompt
     tokens: int
     is_exact: bool = True
     marker_offsets: Sequence[int] = ()
+    grammars: Sequence[Grammar] = ()
+    new_reader: Callable[[], ReplyReader] | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -63,6 +70,7 @@ class Job:
     allowance: Allowance
     affordable_tokens: int | None
     trace_headers: dict[str, str]
+    grammar: str | None = None
     retention: Retention | None = None
 
 
@@ -78,11 +86,11 @@ class Work:
 
 
 class Listener(Protocol):
-    def started(self, uncached_tokens: int | None) -> None:
+    def started(self, prompt: Tokens | None) -> None:
         """The model has taken the job. `None` if it does not say yet how much of the prompt was cached."""
 
-    def produced(self, delta: Delta, tokens_so_far: int) -> None:
-        """`tokens_so_far` is of the delta's choice."""
+    def produced(self, output: Output, tokens_so_far: int) -> None:
+        """`tokens_so_far` is of the output's choice."""
 
     def ended(self, ending: Work | ApiError) -> None:
         """Always called, once and last."""
@@ -124,6 +132,9 @@ class Backend(Protocol):
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         """Raises `InvalidRequestError` for what the model is known to refuse."""
+
+    async def count_tokens(self, prompt: Conversation) -> int:
+        """Also for a prompt that is too long to be served."""
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int | None:
         """How much of the prompt would be read from the cache now, or `None` if there is no telling."""

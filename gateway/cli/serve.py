@@ -10,13 +10,14 @@ from engine.config import Device, DType, EngineConfig, KernelChoice, Quantizatio
 from gateway.cli.settings import given_admin_key, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
 from gateway.config import GatewayConfig
-from gateway.server.address import Address
+from gateway.server.address import Address, Tls
 from gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
 _COUNT = click.IntRange(min=1)
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
 
 
@@ -36,6 +37,8 @@ _MOST_TOKENS = 10**12
 @setting("--upstream", multiple=True, metavar="NAME=URL", help="An OpenAI-compatible server. Repeatable.")
 @setting("--host", default="127.0.0.1", help="The address to listen on.")
 @setting("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
+@setting("--tls-cert", type=_FILE, help="A certificate with its chain, in PEM. With it, HTTPS is served.")
+@setting("--tls-key", type=_FILE, help="Its private key, in PEM and not encrypted.")
 @setting("--workers", type=click.IntRange(1, 256), default=1, help="HTTP workers. More than one needs Redis.")
 @setting(
     "--redis-url", help="Where workers share limits and holds.", show_default="in the one worker's memory"
@@ -57,6 +60,12 @@ _MOST_TOKENS = 10**12
     type=click.IntRange(1, 86_400),
     default=GatewayConfig.database_grace_seconds,
     help="How long known keys are served while the database is down.",
+)
+@setting(
+    "--response-days",
+    type=click.IntRange(0, 3650),
+    default=GatewayConfig.response_days,
+    help="How long a response of /v1/responses is stored. With 0, none is.",
 )
 @setting(
     "--log-format",
@@ -148,6 +157,8 @@ def serve(
     upstream: tuple[str, ...],
     host: str,
     port: int,
+    tls_cert: Path | None,
+    tls_key: Path | None,
     **settings: Any,
 ) -> None:
     """Migrate the database, then start the engines and the gateway.
@@ -160,7 +171,7 @@ def serve(
     if shared := engines.keys() & upstreams.keys():
         raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
     try:
-        address = Address.find_free(host, port)
+        address = Address.find_free(host, port, _tls(tls_cert, tls_key))
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
     config = _gateway_config(own)
@@ -168,6 +179,20 @@ def serve(
     from gateway.server import serve as server  # the other commands start faster without the web framework
 
     server.serve(address, config, {**engines, **upstreams})
+
+
+def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
+    if not (certificate and key):
+        if certificate or key:
+            raise click.UsageError("give --tls-cert and --tls-key together; they may name the same file")
+        return None
+    try:
+        (tls := Tls(certificate, key)).check()
+    except OSError as error:
+        raise click.ClickException(
+            f"{certificate} and {key} are not a certificate and its unencrypted key, in PEM: {error}"
+        ) from error
+    return tls
 
 
 def _engines(

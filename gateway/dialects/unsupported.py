@@ -1,12 +1,12 @@
-"""Fields of OpenAI and of other servers that would change a reply or its bill, and that we do not implement.
+"""Fields that would change a reply or its bill, and are refused by each route that lacks them.
 
 Each has the values that ask for nothing, which clients send by default. Any other unknown field is ignored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from gateway.errors import unsupported
+from gateway.errors import ApiError, unsupported
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # Tools and structured output
@@ -14,7 +14,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "web_search_options": (),
     "response_format": ({"type": "text"}, {}),
     "structured_outputs": ({},),
     "guided_json": (),
@@ -23,7 +22,19 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "guided_grammar": (),
     "grammar": ("",),
     "json_schema": (),
+    # What a provider would run or keep
+    "web_search_options": (),
+    "mcp_servers": ([],),
+    "container": (),
+    "conversation": (),
+    "context_management": ([],),
+    "background": (False,),
+    "guardrailConfig": ({},),
+    "promptVariables": ({},),
     # Other kinds of output
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "n": (1,),
     "audio": (),
     "modalities": (["text"], []),
     "moderation": (),
@@ -36,9 +47,18 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     # Billing
-    "service_tier": ("auto", "default"),
+    "service_tier": ("auto", "default", "standard_only"),
+    "serviceTier": ({"type": "default"},),
+    "speed": ("standard",),
+    "performanceConfig": ({}, {"latency": "standard"}),
+    "inference_geo": ("global",),
     "prompt_cache_retention": ("24h",),
+    "prompt_cache_options": ({},),
+    "prompt_cache_breakpoint": (),
+    "cache_control": (),
     # The prompt
+    "prompt": (),
+    "truncation": ("disabled",),
     "suffix": ("",),
     "system": ("",),
     "documents": ([],),
@@ -66,7 +86,10 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
     "lora": ([],),
-    # Other servers' names for settings that we have
+    # Other APIs' names for settings that we have
+    "max_tokens": (),
+    "max_completion_tokens": (),
+    "stop": ([], ""),
     "do_sample": (True,),
     "min_new_tokens": (0,),
     "max_new_tokens": (),
@@ -77,7 +100,23 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 
 
-def refuse_unsupported(body: Mapping[str, Any]) -> None:
+def refuse_unsupported(body: Mapping[str, Any], implemented: Collection[str], at: str = "") -> None:
     for name in sorted(_NEUTRAL_VALUES.keys() & body.keys()):
-        if body[name] is not None and body[name] not in _NEUTRAL_VALUES[name]:
-            raise unsupported(name)
+        if name not in implemented and body[name] is not None and body[name] not in _NEUTRAL_VALUES[name]:
+            raise unsupported(f"{at}.{name}".lstrip("."))
+
+
+def not_text(param: str, kind: str) -> ApiError:
+    message = (
+        f"Content of type {kind[:50]!r} at '{param}' is not supported. Models here take text and function "
+        "calls: no images, audio, files or hosted tools."
+    )
+    return ApiError(400, "unsupported_parameter", message, param=param)
+
+
+def not_a_function(param: str, kind: str) -> ApiError:
+    message = (
+        f"The tool type {kind[:50]!r} at '{param}' is not supported. There are no hosted or built-in tools "
+        "here, only functions with a JSON schema, which the caller runs."
+    )
+    return ApiError(400, "unsupported_parameter", message, param=param)

@@ -1,5 +1,6 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -50,7 +51,7 @@ class AccessGuard:
         await self._app(scope, receive, send)
 
     def _caller(self, scope: Scope) -> Caller:
-        caller = self._catalog.caller(_bearer_token(scope, self._catalog))
+        caller = next(filter(None, map(self._catalog.caller, _keys_sent(scope, self._catalog))), None)
         if caller is None:
             raise _unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
         if (expires_at := caller.key.expires_at) and expires_at <= self._clock():
@@ -61,17 +62,21 @@ class AccessGuard:
 
 
 def require_operator(scope: Scope, catalog: Catalog) -> None:
-    if not catalog.is_admin(_bearer_token(scope, catalog)):
+    if not any(map(catalog.is_admin, _keys_sent(scope, catalog))):
         raise _unauthorized("This route needs the admin key.")
 
 
-def _bearer_token(scope: Scope, catalog: Catalog) -> str:
-    match (header(scope, b"authorization") or "").split(maxsplit=1):
-        case [scheme, token] if scheme.lower() == "bearer":
-            if not catalog.is_loaded:
-                raise database_unavailable()  # a 401 would make the client give up on a good key
-            return token.strip()
-    raise _unauthorized("No API key was sent. Send it as the header 'Authorization: Bearer <key>'.")
+def _keys_sent(scope: Scope, catalog: Catalog) -> Iterator[str]:
+    """Anthropic's clients may fill both headers, and one of them with a placeholder."""
+    scheme, _, token = " ".join((header(scope, b"authorization") or "").split()).partition(" ")
+    keys = [token if scheme.lower() == "bearer" else "", (header(scope, b"x-api-key") or "").strip()]
+    if not any(keys):
+        if scheme.startswith("AWS4-"):
+            raise _unauthorized("AWS signatures are not taken. Set AWS_BEARER_TOKEN_BEDROCK to your API key.")
+        raise _unauthorized("No API key was sent. Send it as the header 'Authorization: Bearer <key>'.")
+    if not catalog.is_loaded:
+        raise database_unavailable()  # a 401 would make the client give up on a good key
+    return filter(None, keys)
 
 
 def _unauthorized(message: str) -> ApiError:

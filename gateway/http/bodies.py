@@ -67,6 +67,11 @@ class ExactJsonRequest(JsonRequest):
     decoder = msgspec.json.Decoder(float_hook=_exact_number)
 
 
+def parse_object(text: bytes) -> dict[str, Any]:
+    """For JSON that a body carries as a string, within the same bounds. Raises `ApiError`."""
+    return _parse(text, "", JsonRequest.decoder)
+
+
 def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dict[str, Any]:
     brackets = body.count(b"{") + body.count(b"[")
     if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:

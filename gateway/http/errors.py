@@ -1,11 +1,11 @@
-"""Every exception as an error in OpenAI's shape, which the operator API uses too."""
+"""Every exception as an `ApiError`, and that in OpenAI's shape, which the operator API uses too."""
 
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
 import structlog
-from litestar import Request, Response
+from litestar import Request
 from litestar.exceptions import HTTPException, ValidationException
 from msgspec import Struct
 
@@ -43,16 +43,13 @@ def error_body(error: ApiError) -> ErrorBody:
     return ErrorBody(ErrorDetail(str(error), kind, error.param, error.code))
 
 
-def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
+def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
+    """Counts it, and logs it if the fault is ours."""
     error = _as_api_error(request, exception)
+    error.headers = _HEADERS.get(error.status, {}) | error.headers
     with suppress(OSError):  # no room for a new series
         metrics.errors.labels(error.status, error.code).inc()
-    return Response(
-        error_body(error),
-        status_code=error.status,
-        headers=_HEADERS.get(error.status, {}) | error.headers,
-        media_type="application/json",
-    )
+    return error
 
 
 def _as_api_error(request: Request[Any, Any, Any], exception: Exception) -> ApiError:

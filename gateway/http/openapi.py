@@ -27,22 +27,49 @@ class AmountSchema(OpenAPISchemaPlugin):
         )
 
 
-class _WithOurErrors(JsonRenderPlugin):
-    """Describes our error body, in place of the one that Litestar would send."""
+def documented(fields: type[msgspec.Struct]) -> dict[str, object]:
+    """For the `opt` of a route that parses its body by itself, or its query if it has no body."""
+    return {"documented": fields}
+
+
+class _WithOurSchemas(JsonRenderPlugin):
+    """Describes our errors in place of those that Litestar would send, and what is `documented`."""
 
     def render(self, request: Request[Any, Any, Any], openapi_schema: dict[str, Any]) -> bytes:
-        [error], schemas = msgspec.json.schema_components(
-            [ErrorBody], ref_template="#/components/schemas/{name}"
+        structs = {
+            route.path_format: handler.opt["documented"]
+            for route in request.app.routes
+            for handler in getattr(route, "route_handlers", ())
+            if "documented" in handler.opt
+        }
+        [error, *references], schemas = msgspec.json.schema_components(
+            [ErrorBody, *structs.values()], ref_template="#/components/schemas/Wire{name}"
         )
-        openapi_schema["components"]["schemas"] |= schemas
+        openapi_schema["components"]["schemas"] |= {f"Wire{name}": one for name, one in schemas.items()}
+        for (path, struct), reference in zip(structs.items(), references, strict=True):
+            [operation] = openapi_schema["paths"][path].values()
+            if "requestBody" in operation:
+                operation["requestBody"]["content"] = _json(reference)
+            else:
+                operation["parameters"] = _query(schemas[struct.__name__])
         for path in openapi_schema["paths"].values():
             for operation in path.values():
                 operation["responses"].pop("400", None)
-                operation["responses"]["default"] = {
-                    "description": "An error.",
-                    "content": {"application/json": {"schema": error}},
-                }
+                operation["responses"]["default"] = {"description": "An error.", "content": _json(error)}
+                if operation.get("tags") in (["Anthropic"], ["Bedrock"]):
+                    operation["responses"]["default"] = {"description": "An error, in this API's shape."}
         return super().render(request, openapi_schema)
+
+
+def _query(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+        for name, field in schema["properties"].items()
+    ]
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}
 
 
 def _operation_id(handler: HTTPRouteHandler, _method: object, path: Sequence[object]) -> str:
@@ -54,11 +81,11 @@ def openapi_config() -> OpenAPIConfig:
     return OpenAPIConfig(
         title="Saltgate",
         version=version("saltgate"),
-        description="`/v1` takes a tenant's API key, and `/admin/v1` the admin key.",
+        description="`/v1` and `/model` take a tenant's API key, and `/admin/v1` the admin key.",
         components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
         security=[{"key": []}],
         use_handler_docstrings=True,
         operation_id_creator=_operation_id,
-        render_plugins=[_WithOurErrors(path="/", media_type=MediaType.JSON)],
+        render_plugins=[_WithOurSchemas(path="/", media_type=MediaType.JSON)],
         openapi_router=Router("/openapi.json", route_handlers=[], opt=PUBLIC, include_in_schema=False),
     )

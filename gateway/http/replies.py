@@ -12,18 +12,23 @@ _WATCH_AFTER_SECONDS = 0.1
 
 
 class ReplyResponse(ASGIResponse):
-    """Nothing is sent before `body` has its first bytes, so an error until then gets its own status."""
+    """Nothing is sent before `body` has its first bytes, so an error until then gets its own status.
 
-    def __init__(self, reply: Reply, body: Awaitable[bytes] | AsyncIterator[bytes], media_type: str) -> None:
+    Until then, `headers` may be added to.
+    """
+
+    def __init__(
+        self,
+        reply: Reply,
+        body: Awaitable[bytes] | AsyncIterator[bytes],
+        media_type: str,
+        headers: dict[str, str],
+    ) -> None:
         self._reply = reply
         self._body = body
+        self._media_type = media_type
+        self._headers = headers
         self._watcher: asyncio.Task[None] | None = None
-        self._headers = [
-            (b"content-type", media_type.encode()),
-            *((name.encode(), value.encode()) for name, value in reply.headers.items()),
-            (b"cache-control", b"no-store"),
-            (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
-        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Watching costs as much as a quick reply does, so for a whole one it begins a little later.
@@ -46,7 +51,15 @@ class ReplyResponse(ASGIResponse):
             self._reply.cancel()
 
     async def _begin(self, send: Send, body: bytes, *, more: bool) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self._headers})
+        headers = [
+            (b"content-type", self._media_type.encode()),
+            *((name.encode(), value.encode()) for name, value in self._headers.items()),
+            (b"cache-control", b"no-store"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
+        ]
+        if self._reply.is_replayed:
+            headers.append((b"idempotent-replayed", b"true"))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body, "more_body": more})
 
     def _watch(self, receive: Receive) -> None:

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from billing.caching.schemas import CacheReport
 from billing.metering.receipts import find_receipt
@@ -13,7 +14,7 @@ from billing.metering.repository import get_record
 from billing.metering.schemas import Receipt, UsageRecord
 from billing.store.database import Database
 from billing.tokens import Tokens
-from engine.messages import Delta
+from gateway.backends.output import Output
 from gateway.errors import DO_NOT_RETRY, ApiError
 from gateway.inference.reply import Reply
 from gateway.inference.request import InferenceRequest, Settled
@@ -24,7 +25,7 @@ _HEADER = "Idempotency-Key"
 
 
 class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
-    choices: list[Delta]
+    choices: list[Output]
     cache: CacheReport = CacheReport()
 
 
@@ -45,7 +46,9 @@ class IdempotencyKey:
     def claim_name(self) -> str:
         return f"{self.tenant_id}:{self.key_hash.hex()}"
 
-    def receipt(self, record: UsageRecord, choices: list[Delta] | None, cache: CacheReport) -> Receipt | None:
+    def receipt(
+        self, record: UsageRecord, choices: list[Output] | None, cache: CacheReport
+    ) -> Receipt | None:
         """A request for which nothing was done has none, so that it can be tried again."""
         if record.status != "completed" and record.tokens == Tokens():
             return None
@@ -77,8 +80,8 @@ def still_running() -> ApiError:
 
 
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
-    headers = {"x-request-id": record.id, "idempotent-replayed": "true"}
-    reply = Reply(record.id, record.model, record.created_at, len(stored.choices), headers)
+    reply = Reply(record.id, record.model, record.created_at, len(stored.choices), is_replayed=True)
+    reply.start(replace(record.tokens, output=0))
     *others, last = stored.choices
     for choice in others:
         reply.put(choice)

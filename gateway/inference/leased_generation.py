@@ -9,8 +9,9 @@ from billing.caching.classes import tokens_of
 from billing.caching.quotas import Plan
 from billing.caching.schemas import Coverage, Grant
 from billing.tokens import Tokens
-from engine.messages import Allowance, Delta
+from engine.messages import Allowance
 from gateway.backends.interface import Backend, Generation, Job, Listener, Work
+from gateway.backends.output import Output
 from gateway.errors import ApiError, model_failed
 from gateway.inference.booking import Booking
 from gateway.inference.leasing import LeasedPrompt
@@ -46,21 +47,21 @@ class LeasedGeneration:
         if self._generation:
             self._generation.abort()
 
-    def started(self, uncached_tokens: int | None) -> None:
-        assert uncached_tokens is not None
+    def started(self, prompt: Tokens | None) -> None:
+        assert prompt is not None
         self._has_started, length = True, self._prompt.length
         self._grant(self._booking.renewal)
-        if lost := self._booking.lost_tokens(reused := length - uncached_tokens):
+        if lost := self._booking.lost_tokens(reused := prompt.cache_read):
             metrics.count_lost_tokens(self._prompt.prefix.model, lost)
             _log.warning("leased tokens were lost", id=self._prompt.admission.request_id, tokens=lost)
-        self._listener.started(tokens_of(self._booking.classify(reused=reused, done=length)).rate_limited)
+        self._listener.started(tokens_of(self._booking.classify(reused=reused, done=length)))
 
-    def produced(self, delta: Delta, tokens_so_far: int) -> None:
+    def produced(self, output: Output, tokens_so_far: int) -> None:
         if not self._is_prefilled:
             self._is_prefilled = True
             self._grant(self._booking.buy())
             self._leases.release(self._job.id)
-        self._listener.produced(delta, tokens_so_far)
+        self._listener.produced(output, tokens_so_far)
 
     def ended(self, ending: Work | ApiError) -> None:
         self._leases.release(self._job.id)

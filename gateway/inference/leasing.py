@@ -1,7 +1,7 @@
 """Prepares a request's prompts for the leases, and passes purges on."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from billing.accounts.schemas import Tenant
@@ -13,6 +13,8 @@ from billing.caching.schemas import Coverage
 from billing.catalog import Catalog
 from billing.clock import Clock, milliseconds
 from billing.tokens import Tokens
+from engine.text.chat import Message
+from engine.text.places import Place, ToolPlace
 from gateway.admission.leases import Leases
 from gateway.backends.interface import Backend, Conversation, Keeper, Prompt, Rendered
 from gateway.config import GatewayConfig
@@ -121,13 +123,7 @@ class Leasing:
         chat = prompt if isinstance(prompt, Conversation) else Conversation([])
         end = rendered.tokens, len(chat.messages)
         markers = [
-            Marker(
-                offset,
-                one.place.message + 1 if one.place else len(chat.messages),
-                one.ttl,
-                one.param,
-                not one.place,
-            )
+            Marker(offset, _messages_up_to(one.place, chat), one.ttl, one.param, not one.place)
             for one, offset in zip(chat.markers, rendered.marker_offsets, strict=True)
         ]
         tenant, block_size = admission.caller.tenant, keeper.info.block_size
@@ -137,6 +133,19 @@ class Leasing:
         if (param := request.caching.prewarm) and not (breakpoints.valid or breakpoints.ignored):
             raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
         trail = trail_of(rendered.token_ids, salt, request.model, block_size)
-        messages = fingerprints_of(chat.messages, salt)
+        messages = fingerprints_of(_with_tools_in_the_first(chat), salt)
         prefix = Prefix(tenant.id, tenant.cache_epoch, request.model, block_size, trail, messages)
         return LeasedPrompt(admission, rendered.tokens, prefix, breakpoints, keeper, self)
+
+
+def _messages_up_to(place: Place | ToolPlace | None, chat: Conversation) -> int:
+    if place is None:
+        return len(chat.messages)
+    return place.message + 1 if isinstance(place, Place) else 0
+
+
+def _with_tools_in_the_first(chat: Conversation) -> Sequence[Message]:
+    """So that a miss which other tools caused is not put down to a later message."""
+    if not chat.tools:
+        return chat.messages
+    return [{**chat.messages[0], "tools": [tool.declaration for tool in chat.tools]}, *chat.messages[1:]]

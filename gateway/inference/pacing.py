@@ -1,7 +1,8 @@
 import asyncio
 from collections.abc import Callable
 
-from engine.messages import Allowance, Delta
+from engine.messages import Allowance
+from gateway.backends.output import Output
 from gateway.inference.funding import STEP, Funding
 from gateway.inference.reply import Reply
 
@@ -26,10 +27,10 @@ class Pacer:
         self._ended_tokens = 0
         self._extending: asyncio.Task[None] | None = None
 
-    def note(self, delta: Delta, tokens_so_far: int) -> None:
-        self._produced[delta.choice] = tokens_so_far
+    def note(self, output: Output, tokens_so_far: int) -> None:
+        self._produced[output.choice] = tokens_so_far
         self.longest = max(self.longest, tokens_so_far)
-        if delta.finish_reason:
+        if output.finish_reason:
             self._open_choices -= 1
             self._ended_tokens += tokens_so_far
         if self._is_due() and not self._extending:

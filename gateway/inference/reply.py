@@ -1,56 +1,70 @@
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from engine.messages import Delta
+from billing.tokens import Tokens
+from gateway.backends.output import Output
 from gateway.errors import ApiError
 from gateway.inference.request import Settled
+from gateway.rates import RateStatus
 
 
 @dataclass(eq=False)
 class Reply:
-    """A reply as a dialect reads it. `cancel` stops its generation; what was done until then is billed."""
+    """A reply as a dialect reads it. `cancel` stops its generation; what was done until then is billed.
+
+    Once it has started, `prompt_tokens` has the prompt by class, unless an upstream tells only at the end.
+    """
 
     id: str
     model: str
     created_at: datetime
     choice_count: int
-    headers: dict[str, str]
+    rates: Sequence[RateStatus] = ()
     cancel: Callable[[], None] = lambda: None
+    is_replayed: bool = False
+    prompt_tokens: Tokens | None = field(default=None, init=False)
     caught_up: asyncio.Event = field(default_factory=asyncio.Event, init=False)
-    _unread: deque[Delta | Settled | ApiError] = field(default_factory=deque, init=False)
+    _unread: deque[Output | Settled | ApiError] = field(default_factory=deque, init=False)
     _started: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _early_error: ApiError | None = field(default=None, init=False)
     _changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
-    def start(self) -> None:
+    def id_with(self, prefix: str) -> str:
+        """For a dialect whose clients expect their own prefix."""
+        return f"{prefix}_{self.id.partition('_')[2]}"
+
+    def start(self, prompt_tokens: Tokens | None) -> None:
+        self.prompt_tokens = prompt_tokens
         self._started.set()
 
-    def put(self, event: Delta | Settled | ApiError) -> None:
+    def put(self, event: Output | Settled | ApiError) -> None:
         if isinstance(event, ApiError):
-            event.headers |= self.headers
+            event.request_id, event.rates = self.id, self.rates
             self._early_error = None if self._started.is_set() else event
-        if not isinstance(event, Delta):
-            self.start()
+        if not isinstance(event, Output):
+            self._started.set()
         self._unread.append(event)
         self.caught_up.clear()
         self._changed.set()
 
-    async def wait_until_started(self) -> None:
-        """Return once the model has taken every prompt, or raise `ApiError` if it did not."""
-        await self._started.wait()
+    async def wait_until_started(self, patience: float | None = None) -> bool:
+        """Whether the model took every prompt within `patience` seconds. Raises `ApiError` if it refused."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._started.wait(), patience)
         if self._early_error:
             raise self._early_error
+        return self._started.is_set()
 
-    async def events(self) -> AsyncIterator[Delta | Settled]:
-        """Deltas, then `Settled`. Raises `ApiError` if the reply does not get that far."""
+    async def events(self, patience: float | None = None) -> AsyncIterator[Output | Settled | None]:
+        """Outputs, then `Settled`, and `None` for each `patience` seconds of silence. Raises `ApiError`."""
         while True:
-            while not self._unread:
-                self.caught_up.set()
-                self._changed.clear()
-                await self._changed.wait()
+            if not self._unread and not await self._wait_for_more(patience):
+                yield None
+                continue
             event = self._unread.popleft()
             if isinstance(event, ApiError):
                 raise event
@@ -58,17 +72,27 @@ class Reply:
             if isinstance(event, Settled):
                 return
 
-    async def collect(self) -> tuple[list[Delta], Settled]:
-        """The whole reply, with one delta for each choice."""
-        deltas = []
+    async def collect(self) -> tuple[list[Output], Settled]:
+        """The whole reply, with one output for each choice."""
+        outputs = []
         async for event in self.events():
-            deltas.append(event if isinstance(event, Delta) else event.last_delta)
+            if event:
+                outputs.append(event if isinstance(event, Output) else event.last_output)
         assert isinstance(event, Settled)
-        return whole_choices(deltas, self.choice_count), event
+        return whole_choices(outputs, self.choice_count), event
+
+    async def _wait_for_more(self, patience: float | None) -> bool:
+        self.caught_up.set()
+        self._changed.clear()
+        alarm = asyncio.get_running_loop().call_later(patience, self._changed.set) if patience else None
+        await self._changed.wait()
+        if alarm:
+            alarm.cancel()
+        return bool(self._unread)
 
 
-def whole_choices(deltas: Iterable[Delta], choice_count: int) -> list[Delta]:
-    parts: list[list[Delta]] = [[] for _ in range(choice_count)]
-    for delta in deltas:
-        parts[delta.choice].append(delta)
-    return [Delta.joined(one) for one in parts]
+def whole_choices(outputs: Iterable[Output], choice_count: int) -> list[Output]:
+    by_choice: list[list[Output]] = [[] for _ in range(choice_count)]
+    for output in outputs:
+        by_choice[output.choice].append(output)
+    return [Output.joined(one) for one in by_choice]

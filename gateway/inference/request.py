@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from billing.accounts.schemas import Caller
 from billing.caching.schemas import CacheReport
 from billing.metering.schemas import UsageRecord
-from engine.messages import Delta
 from engine.sampling.params import SamplingParams
 from gateway.backends.interface import Conversation, Prompt
+from gateway.backends.output import Output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,17 @@ class CacheOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceRequest:
-    """Each prompt gets `sampling.n` choices, which are numbered on from one prompt to the next."""
+    """Each prompt gets `sampling.n` choices, which are numbered on from one prompt to the next.
+
+    If it `fits_context`, a `max_tokens` that the context has no room for is lowered, and not refused.
+    """
 
     route: str
     model: str
     prompts: list[Prompt]
     sampling: SamplingParams
     caching: CacheOptions = CacheOptions()
+    fits_context: bool = False
 
     @property
     def choice_count(self) -> int:
@@ -60,9 +64,9 @@ class Origin:
 class Settled:
     """The last event of a reply. Its record is durable.
 
-    The delta that ended the reply is held back until now, so that no client sees an end that is not billed.
+    The output that ended the reply is held back until now, so that no client sees an end that is not billed.
     """
 
-    last_delta: Delta
+    last_output: Output
     record: UsageRecord
     cache: CacheReport

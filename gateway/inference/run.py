@@ -8,9 +8,11 @@ from billing.clock import Clock
 from billing.errors import StoreError
 from billing.metering.recorder import UsageRecorder
 from billing.metering.schemas import Posting, UsageRecord
-from engine.messages import Allowance, Delta
+from billing.tokens import Tokens
+from engine.messages import Allowance
 from gateway.admission.service import Admitter
 from gateway.backends.interface import Backend, Generation, Job, Work
+from gateway.backends.output import Output
 from gateway.errors import ApiError, database_unavailable
 from gateway.inference.funding import Funding
 from gateway.inference.idempotency import IdempotencyKey
@@ -46,13 +48,12 @@ class Run:
         key: IdempotencyKey | None,
         observation: Observation,
     ) -> None:
-        headers = {"x-request-id": admission.request_id} | funding.ticket.headers
         self.reply = Reply(
             admission.request_id,
             admission.price.model,
             admission.admitted_at,
             choice_count,
-            headers,
+            funding.ticket.rates,
             self.cancel,
         )
         self._admission = admission
@@ -61,10 +62,10 @@ class Run:
         self._observation = observation
         self._pacer = Pacer(funding, self.reply, self._allow)
         self._generations: list[Generation] = []
-        self._uncached_tokens: list[int | None] = []
-        self._transcript: list[Delta] = []  # only for a receipt
+        self._prompts: list[Tokens | None] = []
+        self._transcript: list[Output] = []  # only for a receipt
         self._finish_reasons: list[str] = []
-        self._last_delta: Delta | None = None
+        self._last_output: Output | None = None
         self._endings: list[Work | ApiError] = []
         self._ended = asyncio.Event()
 
@@ -86,27 +87,31 @@ class Run:
         for generation in self._generations:
             generation.abort()
 
-    def started(self, uncached_tokens: int | None) -> None:
+    def started(self, prompt: Tokens | None) -> None:
         self._observation.begin("prefill")
-        self._uncached_tokens.append(uncached_tokens)
+        self._prompts.append(prompt)
         # Nothing is shown before then, or a prompt that is refused would make the others' replies free.
-        if len(self._uncached_tokens) == len(self._generations):
-            self.reply.start()
-            if None not in self._uncached_tokens:
-                self._ticket.count_prompt(sum(filter(None, self._uncached_tokens)))
+        if len(self._prompts) < len(self._generations):
+            return
+        if None in self._prompts:
+            self.reply.start(None)
+        else:
+            tokens = Tokens.total(count for one in self._prompts if one for count in one.counts())
+            self.reply.start(tokens)
+            self._ticket.count_prompt(tokens.rate_limited)
 
-    def produced(self, delta: Delta, tokens_so_far: int) -> None:
+    def produced(self, output: Output, tokens_so_far: int) -> None:
         if tokens_so_far:
             self._observation.begin("decode")
         if self._key:
-            self._transcript.append(delta)
-        if delta.finish_reason:
-            self._finish_reasons.append(delta.finish_reason)
+            self._transcript.append(output)
+        if output.finish_reason:
+            self._finish_reasons.append(output.finish_reason)
         if len(self._finish_reasons) < self.reply.choice_count:
-            self.reply.put(delta)
+            self.reply.put(output)
         else:
-            self._last_delta = delta
-        self._pacer.note(delta, tokens_so_far)
+            self._last_output = output
+        self._pacer.note(output, tokens_so_far)
 
     def ended(self, ending: Work | ApiError) -> None:
         self._endings.append(ending)
@@ -141,7 +146,7 @@ class Run:
     async def _record(self, record: UsageRecord, books: Bookkeeping) -> None:
         receipt = None
         if self._key:
-            choices = whole_choices(self._transcript, self.reply.choice_count) if self._last_delta else None
+            choices = whole_choices(self._transcript, self.reply.choice_count) if self._last_output else None
             receipt = self._key.receipt(record, choices, cache_report(record, self._endings))
         cache = [one.cache_posting for one in self._endings if isinstance(one, Work) and one.cache_posting]
         keeps_claim = False
@@ -160,9 +165,9 @@ class Run:
         for ending in self._endings:
             if isinstance(ending, ApiError):
                 return ending
-        if self._last_delta is None:
+        if self._last_output is None:
             return ApiError(499, "cancelled", "The request was cancelled.")
-        return Settled(self._last_delta, record, cache_report(record, self._endings))
+        return Settled(self._last_output, record, cache_report(record, self._endings))
 
 
 class _JobListener:
@@ -173,7 +178,7 @@ class _JobListener:
         self._run = run
         self._first_choice = first_choice
 
-    def produced(self, delta: Delta, tokens_so_far: int) -> None:
+    def produced(self, output: Output, tokens_so_far: int) -> None:
         if self._first_choice:
-            delta = replace(delta, choice=self._first_choice + delta.choice)
-        self._run.produced(delta, tokens_so_far)
+            output = replace(output, choice=self._first_choice + output.choice)
+        self._run.produced(output, tokens_so_far)

@@ -1,14 +1,18 @@
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
+
+from msgspec import structs
 
 from billing.accounts.schemas import Caller
 from billing.catalog import Catalog
 from billing.ids import new_id
 from billing.prices.schemas import Price
 from billing.store.database import Database
-from gateway.backends.interface import Backend, Conversation, Job
+from gateway.backends.interface import Backend, Conversation, Job, Rendered
 from gateway.errors import ApiError, database_unavailable
 from gateway.inference.funding import Funding
+from gateway.inference.grammars import GrammarTrials
 from gateway.inference.idempotency import IdempotencyKey, still_running
 from gateway.inference.leasing import Leasing
 from gateway.inference.reply import Reply
@@ -36,6 +40,7 @@ class Inference:
         self._leasing = leasing
         self._observer = observer
         self._grace_seconds = grace_seconds
+        self.grammar_trials = GrammarTrials()
         self._running: dict[asyncio.Task[None], Run] = {}
 
     @property
@@ -81,6 +86,13 @@ class Inference:
             observation.end_unrecorded(error.code if isinstance(error, ApiError) else type(error).__name__)
             raise
 
+    async def count_tokens(self, caller: Caller, model: str, prompt: Conversation) -> int:
+        """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
+        if model not in self._backends:
+            raise self.unknown_model(caller, model)
+        self._check_allowed(caller, model)
+        return await self._backends[model].count_tokens(prompt)
+
     async def cancel_and_settle(self) -> None:
         for run in self._running.values():
             run.cancel()
@@ -117,7 +129,8 @@ class Inference:
         key: IdempotencyKey | None = None,
     ) -> Reply:
         backend = self._backends[request.model]
-        prompts = await backend.render(request.prompts, request.sampling)
+        request, prompts = await _render(request, backend)
+        grammar = await self.grammar_trials.choose(caller.tenant.id, prompts[0].grammars)
         backend.check_available()
         admission = self._admission(caller, request, request_id)
         salt = self._catalog.cache_salt(caller.tenant, request.caching.salt, request.caching.key)
@@ -128,7 +141,8 @@ class Inference:
         trace_headers = observation.headers_to_pass_on()
         terms = request.sampling, salt, funding.first_allowance, funding.affordable_tokens, trace_headers
         jobs = [
-            Job(f"{admission.request_id}/{index}", prompt, *terms) for index, prompt in enumerate(prompts)
+            Job(f"{admission.request_id}/{index}", prompt, *terms, grammar)
+            for index, prompt in enumerate(prompts)
         ]
         run = Run(admission, funding, request.choice_count, key, observation)
         settling = run.start(backend, jobs, leased, self._books)
@@ -155,3 +169,15 @@ class Inference:
             )
             raise ApiError(403, "model_not_priced", message, param="model")
         return Admission(request_id or new_id("req", now), request.route, caller, price, now)
+
+
+async def _render(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:
+    """With the request as it fits the model."""
+    sampling, context = request.sampling, backend.max_model_len
+    if not (request.fits_context and sampling.max_tokens and context):
+        return request, await backend.render(request.prompts, sampling)
+    [prompt] = await backend.render(request.prompts, structs.replace(sampling, max_tokens=None))
+    room = context - prompt.tokens
+    if prompt.is_exact and max(sampling.min_tokens, 1) <= room < sampling.max_tokens:
+        request = replace(request, sampling=structs.replace(sampling, max_tokens=room))
+    return request, [prompt]

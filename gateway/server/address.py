@@ -1,18 +1,37 @@
 import http.client
 import socket
+import ssl
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 _LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
+class Tls:
+    """Files in PEM. `certificate` may go on with its chain."""
+
+    certificate: Path
+    key: Path
+
+    def check(self) -> None:
+        """Raise `OSError` unless they can be served. Each worker would fail by itself, and less clearly."""
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, _no_password)
+
+
+def _no_password() -> str:
+    raise OSError("the key is encrypted")
+
+
+@dataclass(frozen=True)
 class Address:
     ip: str
     port: int
+    tls: Tls | None = None
 
     @classmethod
-    def find_free(cls, host: str, port: int) -> Self:
+    def find_free(cls, host: str, port: int, tls: Tls | None = None) -> Self:
         """Resolve `host`, and raise `OSError` if the port is taken. Port 0 is any free one.
 
         Granian shares its port among processes, so it would quietly split the traffic with another server.
@@ -21,16 +40,24 @@ class Address:
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(address)
-            return cls(*probe.getsockname()[:2])
+            ip, port = probe.getsockname()[:2]
+            return cls(ip, port, tls)
 
     @property
     def url(self) -> str:
         host = self._reachable_ip
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
     def readiness(self) -> int | None:
         """The status of `/health/ready`, if there is an answer."""
         connection = http.client.HTTPConnection(self._reachable_ip, self.port, timeout=5)
+        if self.tls:
+            # We ask ourselves, by an address that the certificate need not name, and send no secret.
+            trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(
+                self._reachable_ip, self.port, timeout=5, context=trusting
+            )
         try:
             connection.request("GET", "/health/ready")
             return connection.getresponse().status

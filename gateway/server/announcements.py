@@ -38,8 +38,9 @@ def announce_when_ready(address: Address, model: str, demo_key: str | None) -> N
     body = json.dumps(
         {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 50}
     )
+    trust = f"--cacert {shlex.quote(str(address.tls.certificate))} " if address.tls else ""
     curl = (
-        f'curl {address.url}/v1/chat/completions -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
+        f'curl {trust}{address.url}/v1/chat/completions -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
     lost_keys = (

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import click
-from granian.constants import Interfaces, RuntimeModes
+from granian.constants import Interfaces, RuntimeModes, SSLProtocols
 from granian.log import LogLevels
 from litestar import Litestar
 
@@ -99,6 +99,9 @@ def _run_http(address: Address, config: GatewayConfig, load: partial[Litestar]) 
         config.drain_seconds,
         address=address.ip,
         port=address.port,
+        ssl_cert=address.tls and address.tls.certificate,
+        ssl_key=address.tls and address.tls.key,
+        ssl_protocol_min=SSLProtocols.tls12,
         interface=Interfaces.ASGI,
         workers=config.workers,
         websockets=False,

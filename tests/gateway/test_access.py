@@ -41,6 +41,9 @@ def things_of(server, tenant):
         "tenant_id": tenant.id,
         "key_id": tenant.key_id,
         "request_id": tenant.chat().json()["id"],
+        "response_id": tenant.post(
+            "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
+        ).json()["id"],
         "price_id": server.create("/prices", per_million=RATES, **future)["id"],
     }
 
@@ -53,11 +56,18 @@ def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, te
     assert len(routes) > 60
     things = things_of(server, tenant) | {"model": MODEL}
     for method, path in ((method, filled(path, things)) for method, path in routes):
-        wrong_kind = server.admin_key if path.startswith("/v1") else tenant.secret
-        for headers in ({}, bearer("sk-sg-guess"), bearer(wrong_kind), {"authorization": "Bearer"}):
-            assert server.http.request(method, path, headers=headers).status_code == 401, (method, path)
+        wrong_kind = tenant.secret if path.startswith("/admin") else server.admin_key
+        refused = 403 if path.startswith("/model") else 401  # as Bedrock has it
+        wrong = [
+            bearer("sk-sg-guess"),
+            bearer(wrong_kind),
+            {"x-api-key": wrong_kind},
+            {"authorization": "Bearer"},
+        ]
+        for headers in ({}, *wrong):
+            assert server.http.request(method, path, headers=headers).status_code == refused, (method, path)
         for host in ("x/health/live?", "[", "a b"):
-            assert server.http.request(method, path, headers={"host": host}).status_code in (400, 401)
+            assert server.http.request(method, path, headers={"host": host}).status_code in (400, refused)
 
 
 def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server):
@@ -65,16 +75,16 @@ def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes
     me, other = server.new_tenant(currency="CHF", rates=None), server.new_tenant(currency="CHF", name="Other")
     others = things_of(server, other)
     in_paths = 0
-    for method, pattern in routes:
+    for method, pattern in sorted(routes, key=lambda route: route[0] == "DELETE"):
         path = filled(pattern, others | {"model": MODEL})
         for params in ({}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}):
             response = server.http.request(method, path, headers=bearer(me.secret), params=params)
             unasked = [word for word in (*others.values(), "Other") if word not in path]
             assert [word for word in unasked if word in response.text] == [], (method, path)
-            if not path.startswith("/v1"):
+            if path.startswith("/admin"):
                 assert response.status_code == 401, (method, path)
             elif (
-                method != "OPTIONS"
+                method not in ("OPTIONS", "POST")
                 and "cursor" not in params
                 and (path != pattern or (params and "/account" in path))
             ):
@@ -82,7 +92,7 @@ def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes
                 if path != pattern and not params:
                     assert server.http.request(method, path, headers=bearer(other.secret)).status_code == 200
                     in_paths += 1
-    assert in_paths >= 3
+    assert in_paths >= 6
 
 
 def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, server, tenant):

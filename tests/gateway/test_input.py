@@ -60,15 +60,14 @@ def test_harmless_fields_pass(tenant):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"service_tier": "flex"}, "service_tier"),
         ({"prompt_cache_retention": "in_memory"}, "prompt_cache_retention"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"echo": True}, "echo"),
-        (message(role="tool"), "messages[0].role"),
-        (message(tool_calls=[{"id": "1"}]), "messages[0].tool_calls"),
+        (message(role="function"), "messages[0].role"),
+        (message(audio={"id": "1"}), "messages[0].audio"),
         (message(content=[{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
     ],
 )

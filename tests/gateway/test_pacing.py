@@ -4,7 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from engine.messages import Allowance, Delta
+from engine.messages import Allowance
+from engine.text.parts import Part
+from gateway.backends.output import Output
 from gateway.inference import pacing
 from gateway.inference.pacing import Pacer
 from gateway.inference.reply import Reply
@@ -30,14 +32,14 @@ class Paced:
             0,
             asyncio.Event(),
         )
-        self.reply = Reply("id", "m", datetime.now(UTC), 1, {}, self.cancelled.set)
+        self.reply = Reply("id", "m", datetime.now(UTC), 1, (), self.cancelled.set)
         self.pacer = Pacer(self.purse, self.reply, lambda allowance: setattr(self, "allowance", allowance))
 
     async def run(self, until=10**6):
         for _ in range(2000):
             if self.produced < min(until, self.allowance.tokens - (not self.allowance.final)):
                 self.produced += 1
-                self.reply.put(delta := Delta("", 0, [1], "a", [], None))
+                self.reply.put(delta := Output(0, [Part("text", "a")]))
                 self.pacer.note(delta, self.produced)
             await asyncio.sleep(0)
         return self.produced

@@ -1,6 +1,5 @@
 import json
 import ssl
-import subprocess
 import threading
 import time
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import openai
 import pytest
 
-from harness.programs import free_port, wait_for
+from harness.programs import free_port, wait_for, write_certificate
 from tests.support.server import MODEL, Server, code_of, events_of, serve_upstream
 from tests.support.upstream import Whole, like_vllm, running_upstream
 
@@ -332,10 +331,7 @@ def test_readiness_follows_the_upstream(gateway, upstream):
 
 
 def test_https_is_verified_and_an_upstream_that_goes_away_is_a_502(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", key, "-out", certificate]
-    subprocess.run([*command, *subject], check=True, capture_output=True)
+    certificate, key = write_certificate(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     with running_upstream(tls) as secure:

@@ -4,9 +4,11 @@ import asyncio
 
 from billing.tokens import Tokens
 from engine import SamplingParams
-from engine.messages import Delta, ModelInfo, Occupancy, TierTokens
+from engine.messages import ModelInfo, Occupancy, TierTokens
+from engine.text.parts import Part
 from engine.text.places import Place
 from gateway.backends.interface import CacheMarker, Conversation, Rendered, Work
+from gateway.backends.output import Output
 from gateway.errors import model_failed
 from gateway.inference.request import CacheOptions, InferenceRequest, Origin
 
@@ -18,7 +20,7 @@ class ScriptedJob:
 
     def start(self, reused=0):
         self.reused, self.has_started = reused, True
-        self.listener.started(self.job.rendered.tokens - reused)
+        self.listener.started(Tokens(self.job.rendered.tokens - reused, reused))
 
     def finish(self):
         self.end_prefill()
@@ -26,10 +28,10 @@ class ScriptedJob:
 
     def end_prefill(self):
         self.computed = self.job.rendered.tokens - self.reused
-        self.listener.produced(Delta("", 0, [1], "a", [], None), 1)
+        self.listener.produced(Output(0, [Part("text", "a")]), 1)
 
     def end(self, output=2):
-        self.listener.produced(Delta("", 0, [1], "a", [], "length"), output)
+        self.listener.produced(Output(0, [Part("text", "a")], [], "length"), output)
         self._end(Work(Tokens(self.computed, self.reused, output=output), aborted=False))
 
     def abort(self, computed=0):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 import uuid
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import anthropic
+import boto3
+import botocore.config
 import httpx
 import openai
 import psutil
@@ -46,10 +50,28 @@ class Tenant:
     def sdk(self):
         return openai.OpenAI(
             base_url=f"{self.server.url}/v1",
-            api_key=self.secret,
-            max_retries=0,
-            _strict_response_validation=True,
+            admin_api_key=self.secret,
+            **self._sdk_options(openai),
         )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.server.url, **self._sdk_options(anthropic))
+
+    def bedrock(self, monkeypatch):
+        monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", self.secret)  # it takes a key in no other way
+        config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
+        address = {"endpoint_url": self.server.url, "verify": self.server.certificate}
+        return boto3.client("bedrock-runtime", "us-east-1", **address, config=config)
+
+    def _sdk_options(self, sdk):
+        http = sdk.DefaultHttpxClient(verify=self.server.trust, trust_env=False)
+        return {
+            "api_key": self.secret,
+            "max_retries": 0,
+            "http_client": http,
+            "_strict_response_validation": True,
+        }
 
     def post(self, path, **options):
         options["headers"] = bearer(self.secret) | options.get("headers", {})
@@ -89,7 +111,15 @@ class Tenant:
 
 
 class Server:
-    def __init__(self, folder, *arguments, env=None, program=SALTGATE, admin_key=None, until="  curl "):
+    def __init__(
+        self, folder, *arguments, env=None, program=SALTGATE, admin_key=None, until="  curl ", tls=None
+    ):
+        """`tls` is a certificate and its key."""
+        arguments += ("--tls-cert", tls[0], "--tls-key", tls[1]) if tls else ()
+        self.certificate = tls and str(tls[0])
+        self.trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if tls:
+            self.trust.load_verify_locations(self.certificate)
         self._folder = folder
         self._log = folder / f"server-{len(list(folder.glob('server-*.log')))}.log"
         command = [program, "serve", "--port", "0", "--data-dir", folder / "data", *map(str, arguments)]
@@ -110,7 +140,7 @@ class Server:
             raise
         self.url = self.printed(r"(?:ready|listening) at ([^\s,]+)")
         self.admin_key = admin_key or self.printed(r"Admin key: +(\S+)")
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=self.trust)
 
     def __enter__(self):
         return self
@@ -167,7 +197,7 @@ class Server:
         assert response.status_code == 201, response.text
         return response.json()
 
-    def new_tenant(self, *, rates=RATES, credit=None, price=None, **fields):
+    def new_tenant(self, *, rates=RATES, credit=None, price=None, models=(MODEL,), **fields):
         """With `credit`, it is prepaid."""
         tenant = self.create(
             "/tenants", **{"name": "Acme", "billing": "prepaid" if credit else "postpaid"} | fields
@@ -175,9 +205,9 @@ class Server:
         key = self.create(f"/tenants/{tenant['id']}/keys", name="test")
         if credit:
             self.create(f"/tenants/{tenant['id']}/credits", amount=credit, reference="first")
-        if rates:
+        for model in models if rates else ():
             terms = {"min_cache_tokens": 16} | (price or {})
-            self.create("/prices", model=MODEL, tenant_id=tenant["id"], per_million=rates, **terms)
+            self.create("/prices", model=model, tenant_id=tenant["id"], per_million=rates, **terms)
         return Tenant(tenant["id"], key["id"], key["secret"], self)
 
 

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -9,12 +10,13 @@ from billing.outage import Outage
 from engine.sampling.params import SamplingParams
 from engine.text.tokenizer import Tokenizer
 from gateway.backends.interface import Conversation, Job, Listener, Prompt, Rendered
-from gateway.backends.tokenizing import naming_the_field_of, tokenize
+from gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from gateway.backends.upstream import wire
 from gateway.backends.upstream.call import UpstreamCall
 from gateway.backends.upstream.client import Client, ExchangeError
 from gateway.backends.upstream.config import UpstreamConfig
-from gateway.backends.upstream.counting import bound_without_tokenizer, max_tokens_for
+from gateway.backends.upstream.counting import bound_without_tokenizer, likely_tokens, max_tokens_for
+from gateway.backends.upstream.request import request_for
 from gateway.errors import ApiError, model_failed
 
 _PROBE_SECONDS = 2.0
@@ -49,12 +51,19 @@ class UpstreamBackend:
             return [bound_without_tokenizer(prompt) for prompt in prompts]
         return await asyncio.to_thread(lambda: [self._count(prompt, tokenizer) for prompt in prompts])
 
+    async def count_tokens(self, prompt: Conversation) -> int:
+        if not (self._tokenizer and self._tokenizer.has_chat_template):
+            return likely_tokens(prompt)
+        return await asyncio.to_thread(
+            count_tokens, _as_shown(prompt), self._tokenizer, self.max_model_len or 0
+        )
+
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> None:
         return None
 
     def generate(self, job: Job, listener: Listener) -> UpstreamCall:
         max_tokens = max_tokens_for(job, self.max_model_len)
-        path, body = wire.request_for(job, self._config.model, max_tokens)
+        path, body = request_for(job, self._config.model, max_tokens)
         send = partial(self._client.request, "POST", path, job.trace_headers, body)
         call = UpstreamCall(self._name, job, max_tokens, listener, send, self._calls.discard)
         self._calls.add(call)
@@ -82,7 +91,8 @@ class UpstreamBackend:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:
             return bound_without_tokenizer(prompt)
         with naming_the_field_of(prompt):
-            return Rendered(prompt, tokenize(prompt, tokenizer, self.max_model_len or _LONGEST_PROMPT).tokens)
+            shown = _as_shown(prompt) if isinstance(prompt, Conversation) else prompt
+            return Rendered(prompt, tokenize(shown, tokenizer, self.max_model_len or _LONGEST_PROMPT).tokens)
 
     async def _probe(self) -> None:
         """A server need not list its models, but it must answer, and take our key."""
@@ -110,6 +120,11 @@ class UpstreamBackend:
                 listed=list(lengths)[:20],
             )
         self._listed = set(lengths)
+
+
+def _as_shown(chat: Conversation) -> Conversation:
+    """An upstream enforces a schema without putting it in the prompt."""
+    return replace(chat, answer=None) if chat.answer else chat
 
 
 class _WholeAnswer:

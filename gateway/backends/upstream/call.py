@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import structlog
 
-from engine.messages import Allowance, Delta, FinishReason, TokenLogprobs
+from engine.messages import Allowance
 from gateway.backends.interface import Job, Listener
+from gateway.backends.output import FinishReason
 from gateway.backends.upstream import wire
+from gateway.backends.upstream.choice import UpstreamChoice
 from gateway.backends.upstream.client import Exchange, ExchangeError, Receiver
 from gateway.backends.upstream.counting import Tally
 from gateway.errors import ApiError, invalid, model_failed
@@ -14,6 +16,7 @@ from gateway.errors import ApiError, invalid, model_failed
 _MOST_BUFFERED_BYTES = 16 * 1024 * 1024
 _USAGE_SECONDS = 5.0  # how long a finished reply waits for its usage and the end of the answer
 _FAILED_REASONS = ("abort", "error")
+_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
 
 _log = structlog.get_logger()
 
@@ -35,14 +38,14 @@ class UpstreamCall:
         self._on_ended = on_ended
         self._allowance = job.allowance
         self._max_tokens = max_tokens
-        self._open_choices = set(range(job.sampling.n))
+        self._open_choices = {
+            index: UpstreamChoice(index, job.sampling.stop) for index in range(job.sampling.n)
+        }
         self._tally = Tally(job.rendered, job.sampling.n)
         self._status = 0
         self._is_stream = self._has_all = self._said_done = self._was_cut = False
         self._unparsed = b""
         self._chunks: deque[wire.Chunk] = deque()
-        # By choice: what arrives in one read is passed on as one delta.
-        self._unsent: dict[int, tuple[list[str], list[TokenLogprobs]]] = {}
         self._giving_up: asyncio.TimerHandle | None = None
         self._exchange = send(self)
 
@@ -109,7 +112,7 @@ class UpstreamCall:
         if self._said_done and may_go_on and any(self._tally.produced):
             for choice in sorted(self._open_choices):  # some servers give no finish reason, or ignore `n`
                 self._send(choice, "stop")
-        for choice in list(self._unsent):
+        for choice in [index for index, open_choice in self._open_choices.items() if open_choice.has_news]:
             self._send(choice, None)
         self._exchange.set_reading(may_go_on)
         if not self._open_choices and (self._was_cut or self._has_all):
@@ -125,17 +128,14 @@ class UpstreamCall:
         for choice in chunk.choices or ():
             if choice.finish_reason in _FAILED_REASONS:
                 raise ExchangeError("it gave up on the reply")
-            if choice.index not in self._open_choices:
+            if not (open_choice := self._open_choices.get(choice.index)):
                 continue
-            content = choice.delta or choice.message or wire.Content(choice.text)
-            text = content.content or content.reasoning_content or content.reasoning or ""
+            text, is_reasoning = open_choice.add(choice)
             self._tally.add(choice.index, text, chunk.usage, ends_it=bool(choice.finish_reason))
-            texts, logprobs = self._unsent.setdefault(choice.index, ([], []))
-            texts.append(content.content or "")
-            if choice.logprobs:
-                logprobs += choice.logprobs.by_token()
+            if is_reasoning:
+                open_choice.reasoning_tokens = self._tally.produced[choice.index]
             if choice.finish_reason:
-                self._send(choice.index, "length" if choice.finish_reason == "length" else "stop")
+                self._send(choice.index, _REASONS.get(choice.finish_reason, "stop"))
         if chunk.usage and not (chunk.choices and self._open_choices) and not self._was_cut:
             self._tally.add_total(chunk.usage, stands_alone=not chunk.choices or not self._is_stream)
 
@@ -154,12 +154,11 @@ class UpstreamCall:
         return True
 
     def _send(self, choice: int, reason: FinishReason | None) -> None:
-        texts, logprobs = self._unsent.pop(choice, ([], []))
+        output = self._open_choices[choice].take(reason)
         if reason:
-            self._open_choices.remove(choice)
+            del self._open_choices[choice]
         if self._listener:
-            delta = Delta("", choice, [], "".join(texts), logprobs, reason)
-            self._listener.produced(delta, self._tally.produced[choice])
+            self._listener.produced(output, self._tally.produced[choice])
 
     def _break_off(self, cause: str) -> None:
         """A reply that is whole stands, even if its usage never came."""

@@ -10,6 +10,7 @@ _SAFE_MAX_TOKENS = 4096  # for an upstream that does not state its context
 # For what a chat template adds: its markers, and perhaps a system prompt of its own.
 _TOKENS_PER_MESSAGE = 8
 _TOKENS_PER_PROMPT = 64
+_TOKENS_FOR_TOOLS = 256
 
 
 def bound_without_tokenizer(prompt: Prompt) -> Rendered:
@@ -17,7 +18,12 @@ def bound_without_tokenizer(prompt: Prompt) -> Rendered:
     if isinstance(prompt, list):
         return Rendered(prompt, len(prompt))
     markers = _TOKENS_PER_MESSAGE * len(prompt.messages) if isinstance(prompt, Conversation) else 0
+    markers += _TOKENS_FOR_TOOLS if isinstance(prompt, Conversation) and prompt.tools else 0
     return Rendered(prompt, _size(prompt) + markers + _TOKENS_PER_PROMPT, is_exact=False)
+
+
+def likely_tokens(prompt: Conversation | str) -> int:
+    return -(-_size(prompt) // _BYTES_PER_TOKEN)
 
 
 def max_tokens_for(job: Job, context: int | None) -> int | None:
@@ -76,11 +82,8 @@ class Tally:
         prompt = self._rendered.prompt
         if self._rendered.is_exact or isinstance(prompt, list):
             return self._rendered.tokens
-        return -(-_size(prompt) // _BYTES_PER_TOKEN)
+        return likely_tokens(prompt)
 
 
 def _size(prompt: Conversation | str) -> int:
-    texts = (
-        [prompt] if isinstance(prompt, str) else (text for one in prompt.messages for text in one.values())
-    )
-    return sum(len(text.encode()) for text in texts)
+    return sum(len(text.encode()) for text in ([prompt] if isinstance(prompt, str) else prompt.texts()))

@@ -1,4 +1,4 @@
-"""What we send an upstream, and the parts of its answers that we read."""
+"""The parts of an upstream's answers that we read."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 
 from engine.messages import Candidate, TokenLogprobs
 from engine.sampling.params import LARGEST_COUNT
-from gateway.backends.interface import Conversation, Job
 from gateway.backends.upstream.client import ExchangeError
 
 T = TypeVar("T")
@@ -71,10 +70,22 @@ class Logprobs(Struct):
         ]
 
 
+class Function(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCall(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
+
+
 class Content(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class Choice(Struct):
@@ -84,6 +95,8 @@ class Choice(Struct):
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
+    stop_reason: Any = None  # the stop string, as vLLM names it
+    matched_stop: Any = None  # and as SGLang does
 
 
 class Chunk(Struct):
@@ -105,27 +118,6 @@ class Models(Struct):
 
 _chunk = msgspec.json.Decoder(Chunk)
 _chunks = msgspec.json.Decoder(list[Chunk])
-
-
-def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[str, bytes]:
-    """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
-    body: dict[str, Any] = msgspec.to_builtins(job.sampling, str_keys=True)  # without those that are unset
-    prompt, sampling = job.rendered.prompt, job.sampling
-    if max_tokens:
-        body["max_tokens"] = max_tokens
-        if sampling.min_tokens > max_tokens:
-            body["min_tokens"] = max_tokens
-    body |= {
-        "model": remote_model,
-        "stream": True,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        "cache_salt": job.salt.hex(),
-    }
-    if not isinstance(prompt, Conversation):
-        return "/completions", msgspec.json.encode(body | {"prompt": prompt})
-    if sampling.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
-    return "/chat/completions", msgspec.json.encode(body | {"messages": prompt.messages})
 
 
 def read_events(lines: bytes) -> list[Chunk]:

@@ -1,1 +1,1 @@
-"""OpenAI's Chat Completions, Completions and Models."""
+"""OpenAI's Chat Completions, Completions, Responses, and usage and costs."""

@@ -2,11 +2,13 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from engine.messages import Delta, TokenLogprobs
+from engine.messages import TokenLogprobs
 from engine.sampling.params import MAX_CHOICES
+from engine.text.chat import Json
 from gateway.backends.interface import Prompt
+from gateway.backends.output import Output
 from gateway.dialects.openai.fields import GenerationFields
-from gateway.dialects.openai.response import Json, token_text
+from gateway.dialects.openai.response import finish_reason_of, token_text
 from gateway.errors import invalid, unsupported
 from gateway.inference.request import CacheOptions, InferenceRequest
 
@@ -31,8 +33,8 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             raise unsupported("top_logprobs", "'top_logprobs' (on this route 'logprobs' is the number)")
         for name in ("prompt_cache_options", "prompt_cache_breakpoint", "cache_control"):
             if getattr(self, name):
-                raise unsupported(name, f"'{name}' (leases are bought through Chat)")
-        sampling = self.sampling(
+                raise unsupported(name, f"'{name}' (leases are bought for conversations)")
+        sampling = self.choices_sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
         )
@@ -44,19 +46,19 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
         )
 
-    def opening_choice(self, index: int) -> Json | None:
+    def opening(self, index: int) -> Json | None:
         return None
 
-    def streamed_choice(self, delta: Delta) -> Json:
+    def streamed(self, output: Output) -> Json:
         return {
-            "index": delta.choice,
-            "text": delta.text,
-            "logprobs": None if self.logprobs is False else _logprobs(delta.logprobs),
-            "finish_reason": delta.finish_reason,
+            "index": output.choice,
+            "text": output.text,
+            "logprobs": None if self.logprobs is False else _logprobs(output.logprobs),
+            "finish_reason": finish_reason_of(output),
         }
 
-    def whole_choice(self, whole: Delta) -> Json:
-        return self.streamed_choice(whole)
+    def whole(self, output: Output) -> Json:
+        return self.streamed(output)
 
     def _prompts(self) -> list[Prompt]:
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)

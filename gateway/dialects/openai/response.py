@@ -1,86 +1,84 @@
-"""A reply as one JSON object or as server-sent events. The route's `Call` gives the shape of its choices."""
+"""A reply of Chat or Completions, as one JSON object or as server-sent events."""
 
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import msgspec
 
-from engine.messages import Candidate, Delta
-from gateway.dialects.openai.fields import StreamOptions
+from engine.messages import Candidate
+from engine.text.chat import Json
+from gateway.backends.output import Output
+from gateway.dialects.openai.errors import headers_for
+from gateway.dialects.openai.fields import GenerationFields
+from gateway.dialects.shared import EVENT_STREAM, JSON, data_event, reasoning_tokens, saltgate_object
 from gateway.errors import ApiError
 from gateway.http.errors import error_body
 from gateway.http.replies import ReplyResponse
 from gateway.inference.reply import Reply
 from gateway.inference.request import Settled
 
-Json = dict[str, Any]
 
-# JSON allows these three bare in a string, but many clients would take them for the end of the line.
-_LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+class Choices(Protocol):
+    """The shape of a route's choices."""
 
-
-class Call(Protocol):
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    @property
-    def stream(self) -> bool: ...
-    @property
-    def stream_options(self) -> StreamOptions: ...
-    def opening_choice(self, index: int) -> Json | None: ...
-    def streamed_choice(self, delta: Delta) -> Json: ...
-    def whole_choice(self, whole: Delta) -> Json: ...
+    def opening(self, index: int) -> Json | None: ...
+    def streamed(self, output: Output) -> Json: ...
+    def whole(self, output: Output) -> Json: ...
 
 
-def respond(call: Call, reply: Reply) -> ReplyResponse:
+def respond(call: GenerationFields, choices: Choices, reply: Reply) -> ReplyResponse:
+    headers = headers_for(reply.id, reply.rates)
     if call.stream:
-        return ReplyResponse(reply, _stream(call, reply), "text/event-stream")
-    return ReplyResponse(reply, _whole(call, reply), "application/json")
+        events = _stream(choices, reply, include_usage=bool(call.stream_options.include_usage))
+        return ReplyResponse(reply, events, EVENT_STREAM, headers)
+    return ReplyResponse(reply, _whole(choices, reply), JSON, headers)
 
 
 def token_text(candidate: Candidate) -> str:
     return candidate.raw.decode(errors="backslashreplace")
 
 
-async def _whole(call: Call, reply: Reply) -> bytes:
-    choices, settled = await reply.collect()
-    body = _envelope(call.response_object, reply) | {
-        "choices": [call.whole_choice(choice) for choice in choices]
-    }
-    return msgspec.json.encode(body | {"usage": _usage(settled), "saltgate": _saltgate(settled)})
+def finish_reason_of(output: Output) -> str | None:
+    return "length" if output.finish_reason == "grammar_failed" else output.finish_reason
 
 
-async def _stream(call: Call, reply: Reply) -> AsyncIterator[bytes]:
-    include_usage = call.stream_options.include_usage
-    envelope = _envelope(call.chunk_object, reply) | ({"usage": None} if include_usage else {})
+async def _whole(choices: Choices, reply: Reply) -> bytes:
+    outputs, settled = await reply.collect()
+    body = _envelope(choices.response_object, reply) | {"choices": [choices.whole(one) for one in outputs]}
+    return msgspec.json.encode(
+        body | {"usage": _usage(settled, outputs), "saltgate": saltgate_object(settled)}
+    )
 
-    def chunk(*choices: Json, **more: Json) -> bytes:
-        return _event(envelope | {"choices": choices, **more})
+
+async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> AsyncIterator[bytes]:
+    envelope = _envelope(choices.chunk_object, reply) | ({"usage": None} if include_usage else {})
+    ended: list[Output] = []
+
+    def chunk(*own: Json, **more: Json) -> bytes:
+        return data_event(envelope | {"choices": own, **more})
 
     await reply.wait_until_started()
     for index in range(reply.choice_count):
-        if opening := call.opening_choice(index):
+        if opening := choices.opening(index):
             yield chunk(opening)
     try:
         async for event in reply.events():
-            if isinstance(event, Delta):
-                if event.text or event.logprobs or event.finish_reason:
-                    yield chunk(call.streamed_choice(event))
-            elif include_usage:
-                yield chunk(call.streamed_choice(event.last_delta))
-                yield chunk(usage=_usage(event), saltgate=_saltgate(event))
-            else:
-                yield chunk(call.streamed_choice(event.last_delta), saltgate=_saltgate(event))
+            if isinstance(event, Output):
+                if event.finish_reason:
+                    ended.append(event)
+                if event.parts or event.logprobs or event.finish_reason:
+                    yield chunk(choices.streamed(event))
+            elif event and include_usage:
+                yield chunk(choices.streamed(event.last_output))
+                yield chunk(usage=_usage(event, [*ended, event.last_output]), saltgate=saltgate_object(event))
+            elif event:
+                yield chunk(choices.streamed(event.last_output), saltgate=saltgate_object(event))
     except ApiError as error:
-        yield _event(error_body(error))
+        yield data_event(error_body(error))
     yield b"data: [DONE]\n\n"
-
-
-def _event(payload: object) -> bytes:
-    data = msgspec.json.encode(payload)
-    for separator, escaped in _LINE_SEPARATORS.items():
-        data = data.replace(separator, escaped)
-    return b"data: %s\n\n" % data
 
 
 def _envelope(kind: str, reply: Reply) -> Json:
@@ -92,8 +90,8 @@ def _envelope(kind: str, reply: Reply) -> Json:
     }
 
 
-def _usage(settled: Settled) -> Json:
-    tokens = settled.record.tokens
+def _usage(settled: Settled, outputs: list[Output]) -> Json:
+    tokens, reasoning = settled.record.tokens, reasoning_tokens(settled, outputs)
     return {
         "prompt_tokens": tokens.prompt,
         "completion_tokens": tokens.output,
@@ -102,12 +100,5 @@ def _usage(settled: Settled) -> Json:
             "cached_tokens": tokens.cache_read,
             "cache_write_tokens": sum(tokens.cache_write.values()),
         },
-    }
-
-
-def _saltgate(settled: Settled) -> Json:
-    return {
-        "cost": str(settled.record.cost),
-        "currency": settled.record.currency,
-        "cache": settled.cache,
+        **({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}),
     }

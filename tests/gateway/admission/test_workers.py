@@ -17,9 +17,10 @@ from billing.errors import StoreError
 from billing.reconcile import reconcile
 from billing.tokens import Tokens
 from engine import SamplingParams
-from engine.messages import Delta
+from engine.text.parts import Part
 from gateway.admission.operations import SILENCE_MS
 from gateway.backends.interface import Rendered, Work
+from gateway.backends.output import Output
 from gateway.errors import ApiError
 from gateway.inference.request import InferenceRequest, Origin
 from harness import programs
@@ -55,7 +56,7 @@ class Backend:
     def finish(self):
         held, self.held, self.holds = self.held, [], False
         for listener in held:
-            listener.produced(Delta("", 0, [], "a", [], "length"), 1)
+            listener.produced(Output(0, [Part("text", "a")], [], "length"), 1)
             listener.ended(Work(Tokens(uncached=2, output=1), aborted=False))
 
     def abort(self):

@@ -1,0 +1,60 @@
+from engine.messages import TokenLogprobs
+from engine.text.parts import Part, whole_blocks
+from gateway.backends.output import FinishReason, Output
+from gateway.backends.upstream import wire
+from gateway.backends.upstream.client import ExchangeError
+
+
+class UpstreamChoice:
+    """Gathers one choice's events, so that what arrives in one read is passed on as one output."""
+
+    def __init__(self, index: int, stops: list[str]) -> None:
+        self.has_news = False  # even with nothing to show, it may have used up tokens
+        self.reasoning_tokens = 0
+        self._index = index
+        self._stops = stops
+        self._parts: list[Part] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._stop_string: str | None = None
+        self._open_call: wire.ToolCall | None = None
+        self._has_calls = False
+
+    def add(self, event: wire.Choice) -> tuple[str, bool]:
+        """All the text that the event brought, and whether any is reasoning."""
+        self.has_news = True
+        content = event.delta or event.message or wire.Content(event.text)
+        reasoning, text = content.reasoning_content or content.reasoning or "", content.content or ""
+        if reasoning:
+            self._parts.append(Part("reasoning", reasoning))
+        if text and not (self._open_call and text.isspace()):  # servers let the space between calls through
+            self._parts.append(Part("text", text))
+            self._open_call = None
+        for call in content.tool_calls or ():
+            text += self._add_call(call)
+        if event.logprobs:
+            self._logprobs += event.logprobs.by_token()
+        if event.finish_reason and (stop := event.stop_reason or event.matched_stop) in self._stops:
+            self._stop_string = stop
+        return reasoning + text, bool(reasoning)
+
+    def take(self, reason: FinishReason | None) -> Output:
+        parts = whole_blocks(self._parts) if len(self._parts) > 1 else self._parts
+        logprobs, self._parts, self._logprobs, self.has_news = self._logprobs, [], [], False
+        if reason == "stop" and self._has_calls and not self._stop_string:
+            reason = "tool_calls"
+        return Output(self._index, parts, logprobs, reason, self._stop_string, self.reasoning_tokens)
+
+    def _add_call(self, call: wire.ToolCall) -> str:
+        """Some servers repeat the name with each piece, and some give every call the index 0, or none."""
+        function, current = call.function or wire.Function(), self._open_call
+        is_current = (
+            current and call.index in (None, current.index) and (not call.id or call.id == current.id)
+        )
+        if function.name and not (is_current and (call.id or call.index is not None)):
+            self._parts.append(Part.new_call(function.name))
+            self._open_call, self._has_calls = call, True
+        elif function.arguments and not (current and call.index in (None, current.index)):
+            raise ExchangeError("it sent arguments for a tool call that is not open")
+        if function.arguments:
+            self._parts.append(Part("call", function.arguments))
+        return (function.name or "") + (function.arguments or "")

@@ -1,0 +1,141 @@
+"""A reply as a message, or as its events. Bedrock's InvokeModel carries the same."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from billing.tokens import Tokens
+from engine.text.chat import Json
+from engine.text.parts import Part
+from gateway.backends.output import Output
+from gateway.dialects.anthropic.call import MessagesCall
+from gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from gateway.dialects.shared import filled_context, reasoning_tokens, saltgate_object, writes_by_ttl
+from gateway.inference.reply import Reply
+from gateway.inference.request import Settled
+
+SIGNATURE = "unsigned"
+"""Clients drop reasoning that has no signature. We check none: a tenant may write its own prompt."""
+
+_PING = {"type": "ping"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+    "grammar_failed": "schema_enforcement_failed",
+}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+async def whole_message(call: MessagesCall, reply: Reply) -> Json:
+    [output], settled = await reply.collect()
+    return _begun(call, reply, settled.record.tokens) | {
+        "content": [_block(call, part) for part in output.parts],
+        **_stop(call, settled),
+        "usage": _final_usage(output, settled),
+        "saltgate": saltgate_object(settled),
+    }
+
+
+async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float | None) -> AsyncIterator[Json]:
+    """Raises `ApiError` if the reply fails."""
+    # The SDK takes the split by TTL only from `message_start`, so that waits until the split is known.
+    while not await reply.wait_until_started(ping_seconds):
+        yield _PING
+    yield {"type": "message_start", "message": _begun(call, reply, reply.prompt_tokens or Tokens())}
+    async for event in block_events(reply, ping_seconds):
+        if isinstance(event, Ended):
+            saltgate, usage = saltgate_object(event.settled), _final_usage(*event)
+            yield {
+                "type": "message_delta",
+                "delta": _stop(call, event.settled),
+                "usage": usage,
+                "saltgate": saltgate,
+            }
+            yield {"type": "message_stop", "saltgate": saltgate}
+        elif event:
+            for block_event in _block_events(call, event):
+                yield block_event | {"index": event.number}
+        else:
+            yield _PING
+
+
+def _block_events(call: MessagesCall, event: Opened | Grew | Closed) -> Iterator[Json]:
+    match event:
+        case Opened(_, part):
+            unsigned = {"signature": ""} if part.kind == "reasoning" else {}
+            yield {"type": "content_block_start", "content_block": _block(call, part) | unsigned}
+        case Grew(_, part) if not _is_hidden(call, part):
+            kind, field = _DELTAS[part.kind]
+            yield {"type": "content_block_delta", "delta": {"type": kind, field: part.text}}
+        case Closed(_, part):
+            if part.kind == "reasoning":
+                yield {
+                    "type": "content_block_delta",
+                    "delta": {"type": "signature_delta", "signature": SIGNATURE},
+                }
+            yield {"type": "content_block_stop"}
+
+
+def _block(call: MessagesCall, part: Part) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments_of(part)}
+    if part.kind == "reasoning":
+        return {
+            "type": "thinking",
+            "thinking": "" if _is_hidden(call, part) else part.text,
+            "signature": SIGNATURE,
+        }
+    return {"type": "text", "text": part.text}
+
+
+def _is_hidden(call: MessagesCall, part: Part) -> bool:
+    return part.kind == "reasoning" and call.thinking is not None and call.thinking.display == "omitted"
+
+
+def _begun(call: MessagesCall, reply: Reply, tokens: Tokens) -> Json:
+    message: Json = {
+        "id": reply.id_with("msg"),
+        "type": "message",
+        "role": "assistant",
+        "model": reply.model,
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(tokens),
+    }
+    if call.diagnostics.previous_message_id:  # `saltgate.cache.miss` says why
+        return message | {"diagnostics": {"cache_miss_reason": {"type": "unavailable"}}}
+    return message
+
+
+def _stop(call: MessagesCall, settled: Settled) -> Json:
+    last = settled.last_output
+    reason = "stop_sequence" if last.stop_string else _STOP_REASONS[str(last.finish_reason)]
+    return {
+        "stop_reason": "model_context_window_exceeded"
+        if filled_context(settled, call.max_tokens)
+        else reason,
+        "stop_sequence": last.stop_string,
+    }
+
+
+def _final_usage(output: Output, settled: Settled) -> Json:
+    thinking = reasoning_tokens(settled, [output])
+    details = {"output_tokens_details": {"thinking_tokens": thinking}} if thinking else {}
+    return _usage(settled.record.tokens) | details
+
+
+def _usage(tokens: Tokens) -> Json:
+    writes = writes_by_ttl(tokens, "5m", "1h")
+    return {
+        "input_tokens": tokens.uncached,
+        "cache_read_input_tokens": tokens.cache_read,
+        "cache_creation_input_tokens": sum(writes.values()),
+        "cache_creation": {f"ephemeral_{ttl}_input_tokens": written for ttl, written in writes.items()},
+        "output_tokens": tokens.output,
+        "service_tier": "standard",
+    }

@@ -1,0 +1,153 @@
+"""A body of `/v1/messages`."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from engine.sampling.params import LARGEST_COUNT
+from engine.text.chat import JsonAnswer, ToolChoice
+from gateway.backends.interface import Conversation
+from gateway.dialects.anthropic.caching import CacheControl, mark
+from gateway.dialects.anthropic.content import Content, add_system, add_turn
+from gateway.dialects.conversation import ConversationBuilder
+from gateway.dialects.fields import MAX_MESSAGES, SamplingFields, StopStrings, required
+from gateway.dialects.unsupported import not_a_function
+from gateway.errors import invalid
+from gateway.inference.request import CacheOptions, InferenceRequest
+
+
+class AnthropicMessage(Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class AnthropicTool(Struct, frozen=True):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    cache_control: CacheControl | None = None
+
+    def add_to(self, builder: ConversationBuilder, path: str) -> None:
+        if self.type not in (None, "custom"):
+            raise not_a_function(f"{path}.type", self.type)
+        params = f"{path}.name", f"{path}.input_schema"
+        examples = (f"Example: {msgspec.json.encode(one).decode()}" for one in self.input_examples or ())
+        description = "\n".join(filter(None, [self.description, *examples]))
+        name, schema = required(self.name, params[0]), required(self.input_schema, params[1])
+        builder.add_tool(name, description, schema, strict=bool(self.strict), params=params)
+        mark(builder, self.cache_control, path)
+
+
+class AnthropicToolChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def neutral(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [required(self.name, "tool_choice.name")], parallel=False)
+        return ToolChoice(
+            "required" if self.type == "any" else self.type, (), not self.disable_parallel_tool_use
+        )
+
+
+class Thinking(Struct, frozen=True):
+    type: str
+    display: str | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
+
+
+class OutputFormat(Struct, frozen=True):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct, frozen=True):
+    format: OutputFormat | None = None
+
+
+class Diagnostics(Struct, frozen=True):
+    previous_message_id: str | None = None
+
+
+class MessagesPrompt(SamplingFields, frozen=True, kw_only=True):
+    """All that decides the prompt, and so the body of `/v1/messages/count_tokens`."""
+
+    model: str
+    messages: Annotated[list[AnthropicMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: Content = field(default_factory=list)
+    tools: list[AnthropicTool] = field(default_factory=list)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    cache_control: CacheControl | None = None
+    context_management: Any = None  # agents always send it; it allows edits, and we make none
+    max_tokens: Annotated[int, Meta(ge=0, le=LARGEST_COUNT)] | None = None
+    stop_sequences: StopStrings = field(default_factory=list)
+
+    def conversation(self) -> Conversation:
+        builder = ConversationBuilder()
+        for index, tool in enumerate(self.tools):
+            tool.add_to(builder, f"tools[{index}]")
+        add_system(builder, self.system, "system")
+        for index, message in enumerate(self.messages):
+            if message.role == "system":
+                add_system(builder, message.content, f"messages[{index}].content")
+            else:
+                add_turn(builder, message.role, message.content, f"messages[{index}].content")
+        mark(builder, self.cache_control, "")
+        return builder.finish(
+            ("messages", "tool_choice"),
+            self.tool_choice.neutral(),
+            self._answer(),
+            thinking=self.thinking.is_on if self.thinking else None,
+            may_continue=True,
+        )
+
+    def _answer(self) -> JsonAnswer | None:
+        if self.output_config.format:
+            return JsonAnswer(self.output_config.format.schema, "output_config.format.schema")
+        return JsonAnswer(self.output_format.schema, "output_format.schema") if self.output_format else None
+
+
+class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
+    stream: bool = False
+    diagnostics: Diagnostics = Diagnostics()
+
+    def to_request(self, route: str) -> InferenceRequest:
+        conversation = self.conversation()
+        if self.max_tokens:
+            sampling = self.sampling(max_tokens=self.max_tokens, stop=self.stop_sequences)
+        else:
+            self._check_prewarm(conversation)
+            sampling = self.prewarming("max_tokens")
+        prewarm = None if self.max_tokens else "max_tokens"
+        return InferenceRequest(
+            route=route,
+            model=self.model,
+            prompts=[conversation],
+            sampling=sampling,
+            caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key, prewarm=prewarm),
+            fits_context=True,
+        )
+
+    def _check_prewarm(self, conversation: Conversation) -> None:
+        for asks_for_output, what in (
+            (self.stream, "a stream"),
+            (self.thinking and self.thinking.type == "enabled", "enabled thinking"),
+            (conversation.answer, "an output format"),
+            (conversation.tool_choice.mode == "required", "a forced tool"),
+        ):
+            if asks_for_output:
+                raise invalid(
+                    "max_tokens", f"'max_tokens' of 0 generates nothing, so it cannot go with {what}."
+                )

@@ -1,0 +1,88 @@
+"""A reply as Converse's answer, or as ConverseStream's events."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from engine.text.chat import Json
+from engine.text.parts import Part
+from gateway.dialects.anthropic.answer import SIGNATURE
+from gateway.dialects.bedrock.call import ConverseCall
+from gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from gateway.dialects.shared import filled_context, saltgate_object, writes_by_ttl
+from gateway.inference.reply import Reply
+from gateway.inference.request import Settled
+
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "content_filtered",
+    "grammar_failed": "malformed_model_output",
+}
+
+
+async def whole_answer(call: ConverseCall, reply: Reply) -> Json:
+    [output], settled = await reply.collect()
+    message = {"role": "assistant", "content": [_block(part) for part in output.parts]}
+    return {"output": {"message": message}} | _stop(call, settled) | _metadata(settled)
+
+
+async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
+    """Each with its type. Raises `ApiError` if the reply fails."""
+    await reply.wait_until_started()
+    yield "messageStart", {"role": "assistant"}
+    async for event in block_events(reply):
+        if isinstance(event, Ended):
+            yield "messageStop", _stop(call, event.settled)
+            yield "metadata", _metadata(event.settled)
+        elif event:
+            for kind, payload in _block_events(event):
+                yield kind, payload | {"contentBlockIndex": event.number}
+
+
+def _block_events(event: Opened | Grew | Closed) -> Iterator[tuple[str, Json]]:
+    match event:
+        case Opened(_, Part(kind="call") as call):
+            yield "contentBlockStart", {"start": {"toolUse": {"toolUseId": call.call_id, "name": call.name}}}
+        case Grew(_, Part(kind, text)):
+            shapes = {"call": {"toolUse": {"input": text}}, "reasoning": {"reasoningContent": {"text": text}}}
+            yield "contentBlockDelta", {"delta": shapes.get(kind, {"text": text})}
+        case Closed(_, part):
+            if part.kind == "reasoning":
+                yield "contentBlockDelta", {"delta": {"reasoningContent": {"signature": SIGNATURE}}}
+            yield "contentBlockStop", {}
+
+
+def _block(part: Part) -> Json:
+    if part.kind == "call":
+        return {"toolUse": {"toolUseId": part.call_id, "name": part.name, "input": arguments_of(part)}}
+    if part.kind == "reasoning":
+        return {"reasoningContent": {"reasoningText": {"text": part.text, "signature": SIGNATURE}}}
+    return {"text": part.text}
+
+
+def _stop(call: ConverseCall, settled: Settled) -> Json:
+    last, is_full = settled.last_output, filled_context(settled, call.inference_config.max_tokens)
+    reason = "stop_sequence" if last.stop_string else _STOP_REASONS[str(last.finish_reason)]
+    return {
+        "stopReason": "model_context_window_exceeded" if is_full else reason,
+        # boto3 drops the fields that it does not know, but none in here.
+        "additionalModelResponseFields": {
+            "stop_sequence": last.stop_string,
+            "saltgate": saltgate_object(settled),
+        },
+    }
+
+
+def _metadata(settled: Settled) -> Json:
+    record, tokens = settled.record, settled.record.tokens
+    writes = writes_by_ttl(tokens)
+    usage = {
+        "inputTokens": tokens.uncached,
+        "outputTokens": tokens.output,
+        "totalTokens": tokens.prompt + tokens.output,
+        "cacheReadInputTokens": tokens.cache_read,
+        "cacheWriteInputTokens": sum(writes.values()),
+        "cacheDetails": [{"ttl": ttl, "inputTokens": written} for ttl, written in writes.items()],
+    }
+    latency = max(0, int((record.finished_at - record.created_at).total_seconds() * 1000))
+    return {"usage": usage, "metrics": {"latencyMs": latency}, "saltgate": saltgate_object(settled)}

@@ -1,0 +1,180 @@
+"""A body of Converse."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from engine.text.chat import JsonAnswer, ToolChoice
+from gateway.backends.interface import Conversation
+from gateway.dialects.anthropic.call import Thinking
+from gateway.dialects.bedrock.content import CachePoint, ContentBlock, OneOf
+from gateway.dialects.conversation import ConversationBuilder
+from gateway.dialects.fields import (
+    MAX_MESSAGES,
+    Body,
+    SamplingFields,
+    StopStrings,
+    TokenLimit,
+    embedded_object,
+)
+from gateway.dialects.unsupported import not_a_function
+from gateway.inference.request import CacheOptions, InferenceRequest
+
+_SCHEMA_PARAM = "outputConfig.textFormat.structure.jsonSchema.schema"
+
+
+class ConverseMessage(Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: list[ContentBlock]
+
+
+class InferenceConfig(Struct, frozen=True, rename="camel"):
+    max_tokens: TokenLimit | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    stop_sequences: StopStrings | None = None
+
+
+class InputSchema(Struct, frozen=True):
+    json: dict[str, Any]
+
+
+class ToolSpec(Struct, frozen=True, rename="camel"):
+    name: str
+    input_schema: InputSchema
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ConverseTool(OneOf, frozen=True, kw_only=True):
+    tool_spec: ToolSpec | UnsetType = UNSET
+    cache_point: CachePoint | UnsetType = UNSET
+    system_tool: Any = UNSET
+
+    def add_to(self, builder: ConversationBuilder, path: str) -> None:
+        at = f"{path}.{self.member(path)}"
+        if isinstance(spec := self.tool_spec, ToolSpec):
+            params = f"{at}.name", f"{at}.inputSchema.json"
+            schema = spec.input_schema.json
+            builder.add_tool(spec.name, spec.description, schema, strict=bool(spec.strict), params=params)
+        elif isinstance(self.cache_point, CachePoint):
+            self.cache_point.mark(builder, path)
+        else:
+            raise not_a_function(at, "systemTool")
+
+
+class NamedTool(Struct, frozen=True):
+    name: str
+
+
+class ConverseToolChoice(OneOf, frozen=True, kw_only=True):
+    auto: dict[str, Any] | UnsetType = UNSET
+    any: dict[str, Any] | UnsetType = UNSET
+    tool: NamedTool | UnsetType = UNSET
+
+    def neutral(self, path: str) -> ToolChoice:
+        member = self.member(path)
+        if isinstance(self.tool, NamedTool):
+            return ToolChoice("required", [self.tool.name], parallel=False)
+        return ToolChoice("required" if member == "any" else "auto")
+
+
+class ToolConfig(Struct, frozen=True, rename="camel"):
+    tools: list[ConverseTool] = []
+    tool_choice: ConverseToolChoice | None = None
+
+
+class SchemaText(Struct, frozen=True):
+    schema: str
+    description: str | None = None
+
+
+class FormatStructure(Struct, frozen=True, rename="camel"):
+    json_schema: SchemaText
+
+
+class ConverseFormat(Struct, frozen=True):
+    type: Literal["json_schema"]
+    structure: FormatStructure
+
+
+class ConverseOutputConfig(Struct, frozen=True, rename="camel"):
+    text_format: ConverseFormat | None = None
+
+
+class ModelFields(SamplingFields, frozen=True, kw_only=True):
+    """What `additionalModelRequestFields` may have."""
+
+    thinking: Thinking | None = None
+
+
+class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
+    messages: Annotated[list[ConverseMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: list[ContentBlock] = field(default_factory=list)
+    inference_config: InferenceConfig = InferenceConfig()
+    tool_config: ToolConfig = ToolConfig()
+    output_config: ConverseOutputConfig = ConverseOutputConfig()
+    additional_model_request_fields: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model_fields(self) -> ModelFields:
+        return ModelFields.parse(self.additional_model_request_fields, "additionalModelRequestFields")
+
+    def to_request(self, route: str, model: str) -> InferenceRequest:
+        fields, config = self.model_fields, self.inference_config
+        shaping = {
+            name: value for name in ("temperature", "top_p") if (value := getattr(config, name)) is not None
+        }
+        return InferenceRequest(
+            route=route,
+            model=model,
+            prompts=[self.conversation()],
+            sampling=fields.sampling(
+                max_tokens=config.max_tokens, stop=config.stop_sequences or [], **shaping
+            ),
+            caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
+            fits_context=True,
+        )
+
+    def conversation(self) -> Conversation:
+        builder, choice, thinking = (
+            ConversationBuilder(),
+            self.tool_config.tool_choice,
+            self.model_fields.thinking,
+        )
+        for index, tool in enumerate(self.tool_config.tools):
+            tool.add_to(builder, f"toolConfig.tools[{index}]")
+        turns = [
+            (one.role, one.content, f"messages[{index}].content") for index, one in enumerate(self.messages)
+        ]
+        for role, blocks, path in [("system", self.system, "system"), *turns]:
+            builder.begin_turn(role)
+            for number, block in enumerate(blocks):
+                block.add_to(builder, f"{path}[{number}]")
+        return builder.finish(
+            ("messages", "toolConfig.toolChoice"),
+            choice.neutral("toolConfig.toolChoice") if choice else ToolChoice(),
+            self._answer(),
+            thinking=thinking.is_on if thinking else None,
+            may_continue=True,
+        )
+
+    def _answer(self) -> JsonAnswer | None:
+        if not self.output_config.text_format:
+            return None
+        given = self.output_config.text_format.structure.json_schema
+        schema = embedded_object(given.schema.encode(), _SCHEMA_PARAM)
+        return JsonAnswer(schema, _SCHEMA_PARAM, description=given.description)
+
+
+class InvokeInput(Struct, frozen=True):
+    body: bytes
+
+
+class CountedInput(OneOf, frozen=True, kw_only=True):
+    converse: ConverseCall | UnsetType = UNSET
+    invoke_model: InvokeInput | UnsetType = UNSET
+
+
+class CountCall(Body, frozen=True, kw_only=True):
+    input: CountedInput

@@ -1,0 +1,74 @@
+"""The request fields that every dialect takes, whether or not its own API has them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from msgspec import Meta, Struct
+
+from engine.sampling.params import LARGEST_COUNT, MAX_STOP_LENGTH, MAX_STOPS, SamplingParams
+from engine.text.chat import Json
+from gateway.dialects.unsupported import refuse_unsupported
+from gateway.errors import ApiError, invalid
+from gateway.http.bodies import parse_object
+from gateway.validation import validated
+
+T = TypeVar("T")
+
+MAX_MESSAGES = 10_000
+
+TokenLimit = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
+StopStrings = Annotated[
+    list[Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]], Meta(max_length=MAX_STOPS)
+]
+CacheName = Annotated[str, Meta(max_length=1024)]
+
+
+class Body(Struct, frozen=True, kw_only=True):
+    @classmethod
+    def parse(cls, body: Mapping[str, Any], at: str = "") -> Self:
+        """Null is the same as absent, and a number or a truth value may come as a string."""
+        refuse_unsupported(body, cls.__struct_encode_fields__, at)
+        return validated(cls, body, strict=False, at=at)
+
+
+class SamplingFields(Body, frozen=True, kw_only=True):
+    cache_salt: CacheName = ""
+    prompt_cache_key: CacheName = ""
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+
+    def sampling(self, **translated: Any) -> SamplingParams:
+        """With what the dialect has other names for."""
+        return SamplingParams(**{name: getattr(self, name) for name in _SAME_NAMES} | translated)
+
+    def prewarming(self, param: str, n: int = 1) -> SamplingParams:
+        if n > 1 or self.min_tokens:
+            raise invalid(param, f"'{param}' generates nothing, so it takes no 'n' or 'min_tokens'.")
+        return SamplingParams(max_tokens=1)
+
+
+_SAME_NAMES = [name for name in SamplingFields.__struct_fields__ if name in SamplingParams.__struct_fields__]
+
+
+def required(value: T | None, param: str) -> T:
+    """For a field that only some types of item need."""
+    if value is None:
+        raise ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+    return value
+
+
+def embedded_object(text: bytes, param: str) -> Json:
+    try:
+        return parse_object(text)
+    except ApiError as error:
+        raise invalid(param, str(error).replace("The request body", f"'{param}'")) from None

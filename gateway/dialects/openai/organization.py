@@ -1,0 +1,107 @@
+"""OpenAI's usage and costs, for the tenant that asks."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime
+from typing import cast
+
+import msgspec
+from litestar import Router, get
+
+from billing.amounts import Amount
+from billing.metering.lines import UsageLine, usage_lines
+from billing.metering.rollups import REQUEST_METER
+from billing.tokens import Count, TokenClass, Tokens
+from engine.text.chat import Json
+from gateway.dialects.openai.usage_query import CostsQuery, UsageQuery, Window, labels_of
+from gateway.dialects.shared import writes_by_ttl
+from gateway.http.access import NEEDS_DATABASE, TenantRequest
+from gateway.http.dependencies import InjectedServices
+from gateway.http.openapi import documented
+from gateway.services import Services
+
+_Result = Callable[[list[UsageLine]], Json]
+
+
+@get("/usage/completions", opt=documented(UsageQuery))
+async def get_organization_usage(services: InjectedServices, request: TenantRequest) -> Json:
+    """Tokens and requests, in buckets of time."""
+    query = UsageQuery.parse(request.query_params.multi_items())
+    window, lines = await _read(services, request, query)
+    return await asyncio.to_thread(_page, query, window, lines, request.auth.tenant.id, _usage)
+
+
+@get("/costs", opt=documented(CostsQuery))
+async def get_organization_costs(services: InjectedServices, request: TenantRequest) -> Json:
+    """What the tenant's usage cost, by day."""
+    query, tenant = CostsQuery.parse(request.query_params.multi_items()), request.auth.tenant
+
+    def costs(lines: list[UsageLine]) -> Json:
+        # The schema demands a number, so it is one with all its digits.
+        value = msgspec.Raw(str(sum((line.cost for line in lines), Amount())).encode())
+        counted = {"quantity": sum(line.quantity for line in lines), "quantity_unit": "tokens"}
+        result = {
+            "object": "organization.costs.result",
+            "amount": {"value": value, "currency": tenant.currency.lower()},
+        }
+        return result | (counted if "line_item" in query.group_by else {})
+
+    window, lines = await _read(services, request, query)
+    priced = [line for line in lines if line.meter != REQUEST_METER]
+    return await asyncio.to_thread(_page, query, window, priced, tenant.id, costs)
+
+
+async def _read(
+    services: Services, request: TenantRequest, query: UsageQuery | CostsQuery
+) -> tuple[Window, list[UsageLine]]:
+    async with services.database.read() as tx:
+        window = query.window(tx.now)
+        return window, await usage_lines(tx, request.auth.tenant.id, window.start, window.end, window.width)
+
+
+def _page(
+    query: UsageQuery | CostsQuery, window: Window, lines: list[UsageLine], tenant_id: str, result_of: _Result
+) -> Json:
+    groups: dict[datetime, dict[tuple[object, ...], list[UsageLine]]] = defaultdict(lambda: defaultdict(list))
+    for line in sorted(lines):
+        if query.matches(labels := labels_of(line, tenant_id)):
+            groups[line.start][tuple(labels[name] for name in query.group_by)].append(line)
+    starts = [
+        window.start + window.width * number for number in range((window.end - window.start) // window.width)
+    ]
+    buckets = [
+        {
+            "object": "bucket",
+            "start_time": int(start.timestamp()),
+            "end_time": int((start + window.width).timestamp()),
+            "results": [
+                result_of(own) | dict(zip(query.group_by, group, strict=True))
+                for group, own in groups[start].items()
+            ],
+        }
+        for start in starts
+    ]
+    next_page = str(int(window.end.timestamp())) if window.has_more else None
+    return {"object": "page", "data": buckets, "has_more": window.has_more, "next_page": next_page}
+
+
+def _usage(lines: list[UsageLine]) -> Json:
+    counted = (line for line in lines if line.meter != REQUEST_METER)
+    tokens = Tokens.total(Count(cast(TokenClass, line.meter), line.ttl, line.quantity) for line in counted)
+    writes = writes_by_ttl(tokens, "30m", "12h")
+    return {
+        "object": "organization.usage.completions.result",
+        "num_model_requests": sum(line.quantity for line in lines if line.meter == REQUEST_METER),
+        "input_tokens": tokens.prompt,
+        "input_uncached_tokens": tokens.uncached,
+        "input_cached_tokens": tokens.cache_read,
+        "input_cache_write_tokens": sum(writes.values()),
+        **{f"input_cache_write_{ttl}_tokens": written for ttl, written in writes.items()},
+        "output_tokens": tokens.output,
+    }
+
+
+router = Router(
+    "/organization", route_handlers=[get_organization_usage, get_organization_costs], opt=NEEDS_DATABASE
+)

@@ -1,0 +1,180 @@
+"""A reply as a response object, or as its events in the order that the SDK insists on."""
+
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
+
+import msgspec
+
+from engine.text.chat import Json
+from gateway.backends.output import Output
+from gateway.dialects.blocks import Closed, Ended, Grew, Opened, block_events, is_cut
+from gateway.dialects.openai.errors import headers_for
+from gateway.dialects.openai.responses.call import ResponsesCall
+from gateway.dialects.openai.responses.items import Item
+from gateway.dialects.openai.responses.storage import Storage
+from gateway.dialects.shared import (
+    EVENT_STREAM,
+    JSON,
+    named_event,
+    reasoning_tokens,
+    saltgate_object,
+    writes_by_ttl,
+)
+from gateway.errors import ApiError
+from gateway.http.errors import error_body
+from gateway.http.replies import ReplyResponse
+from gateway.inference.reply import Reply
+from gateway.inference.request import Settled
+
+_CUT_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_EVENT_NAMES = {
+    "assistant": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "function_call": "response.function_call_arguments",
+}
+
+
+class Answer:
+    def __init__(self, call: ResponsesCall, inputs: list[Item], reply: Reply, storage: Storage) -> None:
+        self._call = call
+        self._inputs = inputs
+        self._reply = reply
+        self._storage = storage
+        self._id = reply.id_with("resp")
+        self._begun: Json = _settings_of(call) | {
+            "id": self._id,
+            "object": "response",
+            "created_at": int(reply.created_at.timestamp()),
+            "model": reply.model,
+            "status": "in_progress",
+            "store": call.store and storage.is_offered,
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+        }
+
+    def respond(self) -> ReplyResponse:
+        headers = headers_for(self._reply.id, self._reply.rates)
+        if self._call.stream:
+            return ReplyResponse(self._reply, self._stream(), EVENT_STREAM, headers)
+        return ReplyResponse(self._reply, self._whole(), JSON, headers)
+
+    async def _whole(self) -> bytes:
+        [output], settled = await self._reply.collect()
+        return msgspec.json.encode(await self._finish(output, settled))
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        await self._reply.wait_until_started()
+        numbers = count()
+        async for event in self._events():
+            yield named_event(event | {"sequence_number": next(numbers)})
+
+    async def _events(self) -> AsyncIterator[Json]:
+        yield {"type": "response.created", "response": self._begun}
+        yield {"type": "response.in_progress", "response": self._begun}
+        try:
+            async for event in block_events(self._reply):
+                if isinstance(event, Ended):
+                    response = await self._finish(*event)
+                    ending = {"type": f"response.{response['status']}", "response": response}
+                    yield ending | {"saltgate": response["saltgate"]}
+                elif event:
+                    for item_event in _item_events(event, Item.of(event[1], self._id, event.number)):
+                        yield item_event
+        except ApiError as error:
+            # The SDK raises only at an event that has `error`, and other clients wait for `response.failed`.
+            told = {"code": error.code, "message": str(error), "param": error.param}
+            yield {"type": "error", **told, "error": error_body(error).error}
+            failure = {
+                "status": "failed",
+                "store": False,
+                "error": {"code": "server_error", "message": str(error)},
+            }
+            yield {"type": "response.failed", "response": self._begun | failure}
+
+    async def _finish(self, output: Output, settled: Settled) -> Json:
+        """It is stored before the client sees it, so that the next request can go on from it."""
+        options = self._call.prompt_cache_options
+        items = [Item.of(part, self._id, number) for number, part in enumerate(output.parts)]
+        status = "incomplete" if is_cut(output) and not options.prewarm else "completed"
+        response = self._begun | {
+            "status": status,
+            "output": [item.wire(status if item is items[-1] else "completed") for item in items],
+            "usage": _usage(output, settled),
+            "saltgate": saltgate_object(settled),
+        }
+        if status == "completed":
+            response["completed_at"] = int(settled.record.finished_at.timestamp())
+        else:
+            response["incomplete_details"] = {"reason": _CUT_REASONS.get(str(output.finish_reason))}
+        if options.comparison_response_id:
+            response["prompt_cache_diagnostics"] = {"type": "unavailable"}  # `saltgate.cache.miss` says why
+        if response["store"]:
+            response["store"] = await self._storage.save(response, self._inputs, items)
+        return response
+
+
+def _item_events(event: Opened | Grew | Closed, item: Item) -> Iterator[Json]:
+    [text], name, is_call = item.texts, _EVENT_NAMES[item.kind], item.kind == "function_call"
+    place: Json = {"output_index": event.number}
+    inside = place | {"item_id": item.id} | ({} if is_call else {"content_index": 0})
+    logprobs: Json = {"logprobs": []} if item.kind == "assistant" else {}
+    match event:
+        case Opened():
+            empty: Json = item.wire("in_progress") | ({} if is_call else {"content": []})
+            yield {"type": "response.output_item.added", **place, "item": empty}
+            if not is_call:
+                yield {"type": "response.content_part.added", **inside, "part": item.wire_part("")}
+        case Grew():
+            yield {"type": f"{name}.delta", **inside, "delta": text, **logprobs}
+        case Closed():
+            if is_call:
+                yield {"type": f"{name}.done", **inside, "name": item.name, "arguments": text}
+            else:
+                yield {"type": f"{name}.done", **inside, "text": text, **logprobs}
+                yield {"type": "response.content_part.done", **inside, "part": item.wire_part(text)}
+            done = item.wire("incomplete" if event.is_cut else "completed")
+            yield {"type": "response.output_item.done", **place, "item": done}
+
+
+def _settings_of(call: ResponsesCall) -> Json:
+    """A response repeats what it was asked."""
+    echoed = ("instructions", "previous_response_id", "metadata", "max_output_tokens", "temperature", "top_p")
+    tool_fields = ("type", "name", "description", "parameters", "strict")
+    given_format = msgspec.structs.asdict(call.text.format) if call.text.format else {"type": "text"}
+    text_format = {name: value for name, value in given_format.items() if value is not None}
+    return {name: getattr(call, name) for name in echoed} | {
+        "tools": [{name: getattr(tool, name) for name in tool_fields} for tool in call.tools],
+        "tool_choice": _tool_choice_of(call),
+        "parallel_tool_calls": call.parallel_tool_calls,
+        "text": {"format": ({"name": "answer"} if "schema" in text_format else {}) | text_format},
+        "service_tier": "default",
+        "truncation": "disabled",
+    }
+
+
+def _tool_choice_of(call: ResponsesCall) -> Json | str:
+    if isinstance(call.tool_choice, str):
+        return call.tool_choice
+    choice = call.neutral_tool_choice
+    tools = [{"type": "function", "name": name} for name in choice.names]
+    if call.tool_choice.get("type") == "allowed_tools":
+        return {"type": "allowed_tools", "mode": choice.mode, "tools": tools}
+    return tools[0]
+
+
+def _usage(output: Output, settled: Settled) -> Json:
+    tokens = settled.record.tokens
+    writes = writes_by_ttl(tokens, "30m", "12h")
+    return {
+        "input_tokens": tokens.prompt,
+        "input_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": sum(writes.values()),
+            "cache_write_tokens_details": {f"ttl_{ttl}_tokens": written for ttl, written in writes.items()},
+        },
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"reasoning_tokens": reasoning_tokens(settled, [output])},
+        "total_tokens": tokens.prompt + tokens.output,
+    }

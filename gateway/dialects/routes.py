@@ -1,0 +1,31 @@
+"""All dialects' routes, and which of them an error is told in."""
+
+from typing import Any
+
+from litestar import Request, Response, Router
+
+from gateway.dialects import models
+from gateway.dialects.anthropic import errors as anthropic_errors
+from gateway.dialects.anthropic import routes as anthropic
+from gateway.dialects.bedrock import errors as bedrock_errors
+from gateway.dialects.bedrock import routes as bedrock
+from gateway.dialects.openai import errors as openai_errors
+from gateway.dialects.openai import routes as openai
+from gateway.http.access import TENANT
+from gateway.http.capacity import Capacity
+from gateway.http.errors import reported
+
+
+def router(max_requests: int) -> Router:
+    routers = [openai.router, anthropic.router, bedrock.router, models.router]
+    return Router("/", route_handlers=routers, opt=TENANT, middleware=[Capacity(max_requests)])
+
+
+def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[object]:
+    """By the path and the headers, because a request may have matched no route."""
+    error, path = reported(request, exception), request.scope["path"]
+    if path.startswith(bedrock.PREFIX):
+        return bedrock_errors.error_response(error)
+    if path.startswith(anthropic.PATH) or models.is_from_anthropic_client(request.scope):
+        return anthropic_errors.error_response(error)
+    return openai_errors.error_response(error)

@@ -1,0 +1,66 @@
+"""What the answers of all dialects have in common."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+import msgspec
+
+from billing.prices.ttl import ttl_name, ttl_seconds
+from billing.tokens import Tokens
+from engine.text.chat import Json
+from gateway.backends.output import Output
+from gateway.errors import ApiError
+from gateway.inference.request import Settled
+
+T = TypeVar("T")
+
+EVENT_STREAM = "text/event-stream"
+JSON = "application/json"
+
+# JSON allows these three bare in a string, but many clients would take them for the end of the line.
+_LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+
+
+def data_event(payload: object) -> bytes:
+    data = msgspec.json.encode(payload)
+    for separator, escaped in _LINE_SEPARATORS.items():
+        data = data.replace(separator, escaped)
+    return b"data: %s\n\n" % data
+
+
+def named_event(payload: Json) -> bytes:
+    return b"event: %s\n%s" % (payload["type"].encode(), data_event(payload))
+
+
+def saltgate_object(settled: Settled) -> Json:
+    return {"cost": str(settled.record.cost), "currency": settled.record.currency, "cache": settled.cache}
+
+
+def writes_by_ttl(tokens: Tokens, *always: str) -> dict[str, int]:
+    """Longest first, and by the shortest name, since a price may call an hour "60m"."""
+    writes = Counter({ttl_seconds(ttl, "ttl"): 0 for ttl in always})
+    for ttl, count in tokens.cache_write.items():
+        writes[ttl_seconds(ttl, "ttl")] += count
+    return {ttl_name(seconds): writes[seconds] for seconds in sorted(writes, reverse=True)}
+
+
+def reasoning_tokens(settled: Settled, choices: list[Output]) -> int:
+    return min(sum(choice.reasoning_tokens for choice in choices), settled.record.tokens.output)
+
+
+def filled_context(settled: Settled, max_tokens: int | None) -> bool:
+    """A `max_tokens` is paid for at admission, so only the context can cut a reply short of it."""
+    return settled.last_output.finish_reason == "length" and settled.record.tokens.output < (max_tokens or 0)
+
+
+async def ending_in_error(
+    events: AsyncIterator[T], encode: Callable[[T], bytes], encode_error: Callable[[ApiError], bytes]
+) -> AsyncIterator[bytes]:
+    """An error before the first event is raised, and so gets its own status."""
+    yield encode(await anext(events))
+    try:
+        async for event in events:
+            yield encode(event)
+    except ApiError as error:
+        yield encode_error(error)

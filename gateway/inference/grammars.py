@@ -1,0 +1,73 @@
+"""Tries a request's schemas out before it is admitted, in processes that it is safe to lose."""
+
+import asyncio
+import json
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Sequence
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from engine.grammar import trial
+from engine.grammar.source import Grammar, explained
+from gateway.errors import ApiError
+
+_PROCESSES = 2
+_PATIENCE_SECONDS = 30  # the process limits its own CPU time; this is for one that gets none
+_TOO_COMPLEX = f"it is nested too deeply, or takes more than {trial.CPU_SECONDS} seconds to compile"
+
+
+class GrammarTrials:
+    """A tenant has one trial at a time, so its slow schemas hold up only its own requests."""
+
+    def __init__(self) -> None:
+        self._idle: list[Process] = []
+        self._places = asyncio.Semaphore(_PROCESSES)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def choose(self, tenant_id: str, grammars: Sequence[Grammar]) -> str | None:
+        """The source of the first that compiles. Raises `ApiError` if there are some, and none does."""
+        for grammar in grammars:
+            if not grammar.schemas:
+                return grammar.source
+            async with self._turns.setdefault(tenant_id, asyncio.Lock()), self._places:
+                error = await self._error_in(grammar.source)
+            if not error:
+                return grammar.source
+        if not grammars:
+            return None
+        param, cause = explained(grammar, error)
+        message = f"The schema in '{param}' cannot be enforced: {cause}."
+        raise ApiError(400, "invalid_json_schema", message, param=param)
+
+    async def close(self) -> None:
+        while self._idle:
+            await _end(self._idle.pop())
+
+    async def _error_in(self, source: str) -> str:
+        self._idle = [process for process in self._idle if process.returncode is None]
+        process = self._idle.pop() if self._idle else await _start()
+        assert process.stdin
+        assert process.stdout
+        answer = b""
+        try:
+            with suppress(TimeoutError):
+                process.stdin.write(json.dumps(source).encode() + b"\n")
+                answer = await asyncio.wait_for(process.stdout.readline(), _PATIENCE_SECONDS)
+        finally:
+            if answer:
+                self._idle.append(process)
+            else:
+                await _end(process)
+        return str(json.loads(answer)) if answer else _TOO_COMPLEX
+
+
+async def _start() -> Process:
+    command = sys.executable, "-P", trial.__file__  # -P keeps the script's folder off the import path
+    return await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+
+
+async def _end(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.wait()

@@ -1,0 +1,16 @@
+import math
+from typing import NamedTuple
+
+
+class RateStatus(NamedTuple):
+    """Of whichever of the tenant's and the key's limit for a minute has less left."""
+
+    unit: str  # "requests" or "tokens"
+    limit: int
+    remaining: int
+    reset_ms: int
+
+
+def duration(span_ms: int) -> str:
+    minutes, seconds = divmod(math.ceil(span_ms / 1000), 60)
+    return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"

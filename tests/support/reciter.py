@@ -1,0 +1,21 @@
+"""What the dialect tests' server offers beside the random model."""
+
+from tests.support.dialects import Tool
+from tests.support.server import MODEL
+
+RECITER, UPSTREAM = "test/reciter:1", "remote"
+MODELS = (MODEL, RECITER, UPSTREAM)
+
+SCRIPT = [
+    "<think>",
+    "\nTwo cities.\n",
+    "</think>",
+    "\n\nLet me look.\n",
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Par',
+    'is"}}\n</tool_call>\n<tool_call>\n{"name": "weather", "arguments": {"ci',
+    'ty": "Zürich"}}\n</tool_call>',
+]
+RECITED = ("Two cities.", "Let me look.", [("weather", {"city": "Paris"}), ("weather", {"city": "Zürich"})])
+WEATHER = Tool(
+    "weather", {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+)
