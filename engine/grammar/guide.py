@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from engine.errors import InvalidRequestError
-from engine.grammar.vocabulary import index_vocabulary
+from engine.grammar.vocabulary import Vocabulary
 from engine.text.tokenizer import Tokenizer
 
 PATIENCE_SECONDS = 0.005
@@ -26,9 +26,10 @@ Banned = NDArray[np.bool_]
 class Guide:
     """One choice's way through its grammar. If it `missed` a step, its sample is taken again later."""
 
-    def __init__(self, new_matcher: Callable[[], LLMatcher], vocab_size: int) -> None:
+    def __init__(self, new_matcher: Callable[[], LLMatcher], vocabulary: Vocabulary) -> None:
         self.missed = False
-        self._vocab_size = vocab_size
+        self._vocabulary = vocabulary
+        self._digit_run = 0
         self._banned: Future[Banned | None] = _compilers.submit(self._begin, new_matcher)
 
     @property
@@ -56,12 +57,15 @@ class Guide:
 
     def _after(self, token_id: int) -> Banned | None:
         self._matcher.consume_token(token_id)
+        self._digit_run = self._vocabulary.digits.run_after(self._digit_run, token_id)
         return self._mask()
 
     def _mask(self) -> Banned | None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        banned: Banned = np.unpackbits(bits, count=self._vocab_size, bitorder="little") == 0
-        return None if self._matcher.is_error() or banned.all() else banned
+        banned: Banned = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little") == 0
+        if self._matcher.is_error() or banned.all():
+            return None
+        return self._vocabulary.digits.bounded(banned, self._digit_run)
 
 
 class Guides:
@@ -76,8 +80,8 @@ class Guides:
         """Makes a guide for each of a request's choices, from one compilation."""
         if not self._end_token_ids:
             raise InvalidRequestError("This model has no end token, which a grammar needs.", param="model")
-        compiled = cache(lambda: LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS))
-        return lambda: Guide(lambda: compiled().deep_copy(), self._vocab_size)
+        compiled = cache(lambda: LLMatcher(self._vocabulary.trie, source, log_level=0, limits=_LIMITS))
+        return lambda: Guide(lambda: compiled().deep_copy(), self._vocabulary)
 
     def prepare(self) -> None:
         """Index the vocabulary now, and not beside running streams."""
@@ -85,5 +89,5 @@ class Guides:
             _ = self._vocabulary
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        return index_vocabulary(self._tokenizer, self._vocab_size, self._end_token_ids)
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer, self._vocab_size, self._end_token_ids)

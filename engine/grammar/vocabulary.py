@@ -2,16 +2,21 @@ from collections.abc import Collection
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from engine.grammar.numbers import Digits
 from engine.text.tokenizer import Tokenizer
 
 
-def index_vocabulary(tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> LLTokenizer:
-    return LLTokenizer(
-        TokenizerWrapper(_Vocabulary(tokenizer, size, end_token_ids)), eos_token=sorted(end_token_ids)
-    )
+class Vocabulary:
+    """A model's tokens, indexed for grammars."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> None:
+        spelling = _Spelling(tokenizer, size, end_token_ids)
+        self.size = size
+        self.digits = Digits(spelling.tokens)
+        self.trie = LLTokenizer(TokenizerWrapper(spelling), eos_token=sorted(end_token_ids))
 
 
-class _Vocabulary:
+class _Spelling:
     """With the names that llguidance reads. A token that adds nothing to a reply matches no text."""
 
     bos_token_id = None

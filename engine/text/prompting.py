@@ -122,7 +122,8 @@ class Prompter:
 def _with_calls_as_text(message: Message) -> Message:
     if not (calls := message.get("tool_calls")):
         return message
-    written = [TAGGED.write(one["function"]["name"], _as_json(one["function"]["arguments"])) for one in calls]
+    functions = [call["function"] for call in calls]
+    written = [TAGGED.write(_as_json(one["name"])[1:-1], _as_json(one["arguments"])) for one in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": TAGGED.separator.join(filter(None, [message["content"], *written]))}
 

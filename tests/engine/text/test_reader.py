@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from engine.text.layout import BARE, TAGGED, ReplyLayout
+from engine.text.parts import whole_blocks
+from engine.text.reader import ReplyReader
+
+TRICKY = json.dumps(
+    {"code": 'if (a) { say("}\\") } </tool_call> <tool_call>', "deep": {"é": [{}, 1]}}, ensure_ascii=False
+)
+THINKS = ReplyLayout(may_think=True)
+
+
+def read(pieces, layout, names=("run", "run_all")):
+    reader = ReplyReader(layout, names)
+    parts = [part for piece in pieces for part in reader.read(piece, 1, is_last=False)]
+    parts += reader.read("", 0, is_last=True)
+    return [(part.name or part.kind, part.text) for part in whole_blocks(parts)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "text", "blocks"),
+    [
+        (
+            THINKS,
+            f"\n<think>\nA <tool_call>?\n\nYes.\n</think>\n\nSo <b>\n"
+            f"{TAGGED.write('run_all', TRICKY)}\n{TAGGED.write('run', '{}')}",
+            [("reasoning", "A <tool_call>?\n\nYes."), ("text", "So <b>"), ("run_all", TRICKY), ("run", "{}")],
+        ),
+        (ReplyLayout(), TAGGED.write("run", TRICKY), [("run", TRICKY)]),
+        (ReplyLayout(BARE), BARE.write("run", TRICKY), [("run", TRICKY)]),
+        (ReplyLayout(BARE), '{"name": "runner"}', [("text", '{"name": "runner"}')]),
+        (
+            ReplyLayout(may_think=True, is_thinking=True),
+            "\nHm.</think> Hi",
+            [("reasoning", "Hm."), ("text", "Hi")],
+        ),
+        (THINKS, "<think>\n\n</think>\n\nHi", [("text", "Hi")]),
+        (THINKS, " <thin air> and <think> \n", [("text", " <thin air> and <think> \n")]),
+        (ReplyLayout(), "<think>a</think>b", [("text", "<think>a</think>b")]),
+        # Cut short
+        (THINKS, "<think>Hm </thi", [("reasoning", "Hm </thi")]),
+        (THINKS, "So <tool_ca", [("text", "So <tool_ca")]),
+        (THINKS, 'So <tool_call>\n{"name": "ru', [("text", "So")]),
+        (THINKS, TAGGED.write("run", '{"a": "bc"}')[:-17], [("run", '{"a": "b')]),
+    ],
+)
+def test_a_reply_split_at_every_position_reads_the_same(layout, text, blocks):
+    assert read(text, layout) == blocks
+    for position in range(len(text) + 1):
+        assert read([text[:position], text[position:]], layout) == blocks
+
+
+def test_without_tools_a_call_is_text_and_nothing_is_held_back():
+    reader, text = ReplyReader(ReplyLayout()), " " + TAGGED.write("run", "{}")
+    assert [part.text for letter in text for part in reader.read(letter, 1, is_last=False)] == list(text)
+
+
+def test_reasoning_tokens_are_those_from_marker_to_marker():
+    reader = ReplyReader(THINKS)
+    for token in ("<think>", "One", " two", "</think>", "Three"):
+        reader.read(token, 1, is_last=False)
+    assert reader.reasoning_tokens == 4

@@ -1,0 +1,51 @@
+import asyncio
+import json
+
+import pytest
+
+from engine.grammar.source import Grammar
+from gateway.errors import ApiError
+from gateway.inference.grammars import GrammarTrials
+
+
+def grammar(schema):
+    return Grammar(f"start: %json {json.dumps(schema)}", {1: "format"})
+
+
+FINE = grammar({"type": "integer"})
+CHAIN = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(20_000)}
+OVERFLOWS_THE_STACK = grammar({"$ref": "#/$defs/d0", "$defs": CHAIN | {"d20000": {}}})
+WIDE = {"properties": {f"p{n}": {"type": "string", "pattern": f"^x{n}\\p{{L}}+$"} for n in range(1500)}}
+TAKES_LONG = Grammar(
+    "\n".join(
+        [
+            *(f"r{n}: %json {json.dumps(WIDE)}" for n in range(100)),
+            "start: " + " ".join(f"r{n}" for n in range(100)),
+        ]
+    ),
+    {1: "format"},
+)
+
+
+@pytest.fixture
+async def trials():
+    yield (trials := GrammarTrials())
+    await trials.close()
+
+
+@pytest.mark.parametrize("hard", [OVERFLOWS_THE_STACK, TAKES_LONG], ids=["crash", "time"])
+async def test_a_schema_that_defeats_the_compiler_is_refused_and_the_next_is_served(trials, hard):
+    with pytest.raises(ApiError, match=r"'format' cannot be enforced: .* more than 2 seconds") as raised:
+        await trials.choose("a", [hard])
+    assert raised.value.status == 400
+    assert await trials.choose("a", [FINE]) == FINE.source
+
+
+async def test_a_tenants_slow_schemas_hold_up_no_other_tenant(trials):
+    slow = [asyncio.create_task(trials.choose("a", [TAKES_LONG])) for _ in range(5)]
+    await asyncio.sleep(0)
+    assert await trials.choose("b", [FINE]) == FINE.source
+    assert not slow[1].done()
+    for task in slow:
+        task.cancel()
+    await asyncio.wait(slow)
