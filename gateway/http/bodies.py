@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 from litestar import Request
+from litestar.types import Scope
 
 from gateway.errors import ApiError
 from gateway.http.headers import header
@@ -20,6 +21,12 @@ MAX_COMMAS = 1_000_000
 _PARSED_INLINE_BYTES = 64 * 1024
 _LEGACY_CHARSETS = {"iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252"}
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+_WAS_READ = "body_was_read"
+
+
+def has_unread_body(scope: Scope) -> bool:
+    has_body = header(scope, b"content-length") not in (None, "0") or header(scope, b"transfer-encoding")
+    return bool(has_body) and _WAS_READ not in scope["state"]
 
 
 class JsonRequest(Request[Any, Any, Any]):
@@ -43,6 +50,7 @@ class JsonRequest(Request[Any, Any, Any]):
             size, has_more = size + len(message["body"]), message.get("more_body", False)
         if has_more or size > MAX_BODY_BYTES:
             raise ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+        self.scope["state"][_WAS_READ] = True
         return b"".join(parts)
 
     async def json(self) -> dict[str, Any]:

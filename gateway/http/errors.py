@@ -12,6 +12,7 @@ from msgspec import Struct
 from billing.errors import BillingError, ConflictError, InvalidInputError, NotFoundError, StoreError
 from engine.errors import ContextLengthError, InvalidRequestError
 from gateway.errors import ApiError, database_unavailable, invalid
+from gateway.http.bodies import has_unread_body
 from gateway.telemetry import metrics
 
 _REFUSALS: dict[type[Exception], tuple[int, str]] = {
@@ -47,6 +48,9 @@ def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
     """Counts it, and logs it if the fault is ours."""
     error = _as_api_error(request, exception)
     error.headers = _HEADERS.get(error.status, {}) | error.headers
+    if has_unread_body(request.scope) and request.scope["http_version"] == "1.1":
+        # Granian may close it. Unless the client is told, its next request on it would fail.
+        error.headers["connection"] = "close"
     with suppress(OSError):  # no room for a new series
         metrics.errors.labels(error.status, error.code).inc()
     return error

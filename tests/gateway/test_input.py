@@ -165,3 +165,9 @@ def test_a_huge_prompt_is_refused_while_a_stream_goes_on(tenant):
 def test_a_body_over_the_limit_is_refused(tenant):
     response = tenant.complete(prompt="x" * (16 << 20))
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
+
+
+def test_a_refusal_before_the_body_is_read_says_that_the_connection_ends(server, tenant):
+    assert server.http.post("/v1/completions", json=BODY).headers["connection"] == "close"
+    assert "connection" not in tenant.complete(n=0).headers
+    assert server.http.post("/nowhere", json=BODY).status_code == 404
