@@ -30,7 +30,9 @@ def decode_speed(core: EngineCore, streams: int, *, guided: bool) -> float:
     """Tokens a second over all streams, from the first token on."""
     prompt, _, layout = core.tokenizer.encode_chat_at(_CHAT, [], core.info.max_model_len)
     grammar = grammars_for(_CHAT, layout)[0].source if guided else None
-    sampling = SamplingParams(n=streams, max_tokens=OUTPUT_TOKENS, temperature=1, seed=1, ignore_eos=not guided)
+    sampling = SamplingParams(
+        n=streams, max_tokens=OUTPUT_TOKENS, temperature=1, seed=1, ignore_eos=not guided
+    )
     core.add(Generate("benchmark", prompt, sampling, os.urandom(32), grammar=grammar))
     arrivals = []
     while core.request_count:
@@ -48,10 +50,12 @@ def main(model: str, rounds: int) -> None:
     core, ratios = load_engine(EngineConfig(model=model)), []
     for streams in (1, 16):
         # They take turns, so that noise on the machine falls on both alike. The first round warms up.
-        _, *runs = ([decode_speed(core, streams, guided=on) for on in (False, True)] for _ in range(rounds + 1))
+        _, *runs = (
+            [decode_speed(core, streams, guided=on) for on in (False, True)] for _ in range(rounds + 1)
+        )
         free, guided = (statistics.median(speeds) for speeds in zip(*runs, strict=True))
         ratios.append(guided / free)
-        print(f"{streams:2} streams: {free:6.1f} tokens/s free, {guided:6.1f} under the schema, {ratios[-1]:.2f}")
+        print(f"{streams:2} streams: {free:6.1f} tokens/s free, {guided:6.1f} guided, {ratios[-1]:.2f}")
     raise SystemExit(min(ratios) < TARGET)
 
 

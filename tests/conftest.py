@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask the network for credentials
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many servers would compile all its code again
 for name in [name for name in os.environ if name.startswith("SALTGATE_")]:
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -80,15 +80,10 @@ def compiler(missing):
 
 
 @pytest.mark.usefixtures("compiler")
-def test_the_wheel(serve_from, programs, repository, tmp_path):
-    run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+def test_a_wheel_built_from_git(serve_from, programs, repository, tmp_path):
+    run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
     [wheel] = tmp_path.glob("saltgate-*.whl")
     assert "int8 weights, C++ kernels (" in serve_from(wheel)
-
-
-@pytest.mark.usefixtures("compiler")
-def test_an_install_from_git(serve_from, repository):
-    assert "int8 weights, C++ kernels (" in serve_from(f"git+{repository.as_uri()}")
 
 
 def test_an_install_without_a_compiler(serve_from, repository):

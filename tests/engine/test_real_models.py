@@ -65,14 +65,16 @@ def greedy_replies():
         map(tokenizer.encode, TEXTS)
     )
     assert len(prompts) == 20
-    replies = []
-    for prompt in prompts:
-        ids = torch.tensor([prompt])
-        output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=REPLY_LENGTH, do_sample=False
-        )
-        replies.append(output[0, len(prompt) :].tolist())
-    return prompts, replies
+    replies = {}
+    tokenizer.padding_side = "left"
+    for is_long in (False, True):  # in two batches, since one prompt at a time takes minutes
+        indices = [index for index, prompt in enumerate(prompts) if (len(prompt) > 100) == is_long]
+        batch = tokenizer.pad({"input_ids": [prompts[index] for index in indices]}, return_tensors="pt")
+        output = model.generate(**batch, max_new_tokens=REPLY_LENGTH, do_sample=False)
+        for index, reply in zip(indices, output[:, batch["input_ids"].shape[1] :].tolist(), strict=True):
+            end = tokenizer.eos_token_id
+            replies[index] = reply[: reply.index(end) + 1] if end in reply else reply
+    return prompts, [replies[index] for index in range(len(prompts))]
 
 
 @pytest.fixture(params=["reference", "auto"])

@@ -81,7 +81,7 @@ class Tenant:
         return self.server.http.get(f"/v1{path}", headers=bearer(self.secret), params=params)
 
     def stream(self, path="/completions", headers=None, **fields):
-        body = {"model": MODEL, "prompt": "Hi", "stream": True} | fields
+        body = {"model": MODEL, "stream": True} | ({} if "messages" in fields else {"prompt": "Hi"}) | fields
         return self.server.http.stream(
             "POST", f"/v1{path}", json=body, headers=bearer(self.secret) | (headers or {})
         )
