@@ -1,5 +1,7 @@
 import re
+from collections.abc import Iterable
 from decimal import Context, Decimal, Inexact, InvalidOperation
+from fractions import Fraction
 from functools import total_ordering
 from typing import Self
 
@@ -33,6 +35,18 @@ class Amount:
                 f"Expected at most {_WHOLE_DIGITS} digits before the point and {_DECIMAL_PLACES} after"
             )
         return amount
+
+    @staticmethod
+    def sum(amounts: Iterable["Amount"]) -> "Amount":
+        return sum(amounts, Amount())
+
+    @property
+    def fraction(self) -> Fraction:
+        """For shares, which no decimal holds exactly."""
+        return Fraction(self.decimal)
+
+    def __neg__(self) -> "Amount":
+        return Amount(_EXACT.minus(self.decimal))
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(_EXACT.add(self.decimal, other.decimal))

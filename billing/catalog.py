@@ -97,7 +97,7 @@ class Catalog:
         self._admin_hash = self._fixed_admin_hash or await repository.admin_key_hash(tx)
         keys = await repository.keys_changed_since(tx, self._revision)  # first, so each one's tenant is found
         for tenant in await repository.tenants_changed_since(tx, self._revision):
-            self._tenants[tenant.id] = tenant
+            self._tenants[tenant.id] = tenant.with_limits_in_force()
             if tenant.cache_epoch:
                 self.cache_epochs[tenant.id] = tenant.cache_epoch
         for key in keys:

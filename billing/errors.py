@@ -20,3 +20,7 @@ class ConflictError(BillingError):
 
 class StoreError(BillingError):
     """The database cannot be reached or used."""
+
+
+class PaymentsError(BillingError):
+    """Stripe cannot be reached or used."""

@@ -1,16 +1,23 @@
 """Rules for input that several domains share."""
 
+import re
 import unicodedata
 from datetime import datetime
 from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from babel.numbers import is_currency
 from msgspec import Meta
 
+from billing.amounts import Amount
 from billing.errors import InvalidInputError
 
 Label = Annotated[str, Meta(max_length=200)]
+Paragraph = Annotated[str, Meta(max_length=1000)]
 Instant = Annotated[datetime, Meta(tz=True)]
+
+_MOST_LINES = 12
+_EMAIL = re.compile(r"[^@\s,;<>]+@[^@\s,;<>]+\.[^@\s,;<>]+")
 
 
 def checked_label(text: str, param: str) -> str:
@@ -22,6 +29,38 @@ def checked_label(text: str, param: str) -> str:
             f"'{param}' must be one line of text, with no control characters.", param=param
         )
     return text.strip()
+
+
+def optional_label(text: str | None, param: str) -> str | None:
+    return checked_label(text, param) if text and text.strip() else None
+
+
+def optional_paragraph(text: str | None, param: str) -> str | None:
+    """A few lines, such as an address. Empty ones are left out."""
+    lines = [checked_label(line.expandtabs(1), param) for line in (text or "").splitlines() if line.strip()]
+    if len(lines) > _MOST_LINES:
+        raise InvalidInputError(f"'{param}' must have at most {_MOST_LINES} lines.", param=param)
+    return "\n".join(lines) or None
+
+
+def optional_email(text: str | None, param: str) -> str | None:
+    if (address := optional_label(text, param)) and not _EMAIL.fullmatch(address):
+        raise InvalidInputError(f"'{param}' must be one email address, not {address!r}.", param=param)
+    return address
+
+
+def checked_percent(percent: Amount, param: str) -> Amount:
+    if percent > Amount(100):
+        raise InvalidInputError(f"'{param}' must be from 0 to 100, not {percent}.", param=param)
+    return percent
+
+
+def checked_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        message = f"'timezone' must be an IANA name such as Europe/Paris, not {name!r}."
+        raise InvalidInputError(message, param="timezone") from None
 
 
 def checked_currency(code: str) -> str:

@@ -10,6 +10,7 @@ from sqlalchemy import RowMapping, Table, select
 from billing.accounts.schemas import Tenant
 from billing.accounts.tables import tenants
 from billing.amounts import Amount
+from billing.invoices.checks import invoice_differences, number_differences
 from billing.ledger.tables import ledger_entries
 from billing.metering.rollups import RollupKey, roll_up
 from billing.metering.schemas import UsageRecord
@@ -38,6 +39,7 @@ async def reconcile(tx: Transaction) -> Reconciliation:
     for tenant in await tx.all(tenants, Tenant):
         await checker.check_tenant(tenant)
     await checker.check_monthly_spending()
+    checker.result.differences += await number_differences(tx)
     return checker.result
 
 
@@ -61,6 +63,7 @@ class _Checker:
                 cost += record.cost
         await self._check_rollups(tenant, quantities)
         await self._check_ledger(tenant, cost)
+        self.result.differences += await invoice_differences(self._tx, tenant.id, self._prices)
 
     async def check_monthly_spending(self) -> None:
         stored = await read_monthly_spending(self._tx)
@@ -104,8 +107,6 @@ class _Checker:
             self._note(f"{tenant.id}: its total spent is {tenant.spent}, but its records cost {cost}")
         if tenant.balance != balance:
             self._note(f"{tenant.id}: its balance is {tenant.balance}, but its ledger comes to {balance}")
-        if tenant.billing == "prepaid" and balance < Amount():
-            self._note(f"{tenant.id}: it is prepaid, but its ledger comes to {balance}")
 
     async def _rows(self, table: Table, tenant: Tenant) -> AsyncIterator[Sequence[RowMapping]]:
         async with self._tx.connection.stream(select(table).where(table.c.tenant_id == tenant.id)) as result:

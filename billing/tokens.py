@@ -7,6 +7,13 @@ from msgspec import Struct
 
 TokenClass = Literal["uncached", "cache_read", "cache_write", "output"]
 
+_NAMES = {"uncached": "input", "cache_read": "cache read", "cache_write": "cache write", "output": "output"}
+
+
+def describe_tokens(model: str, tier: str, token_class: TokenClass, ttl: str) -> str:
+    """As a bill names them."""
+    return ", ".join([model, f"{_NAMES[token_class]} {ttl}".strip(), *([] if tier == "default" else [tier])])
+
 
 class Count(NamedTuple):
     token_class: TokenClass

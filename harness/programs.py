@@ -86,9 +86,9 @@ class Postgres:
         self._process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
         self._process.wait(30)
 
-    def new_database(self) -> str:
+    def new_database(self, copy_of: str = "template1") -> str:
         name = f"test_{uuid.uuid4().hex}"
-        self._client("createdb", name).check_returncode()
+        self._client("createdb", f"--template={copy_of.rpartition('/')[2]}", name).check_returncode()
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
     def _client(self, program: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:

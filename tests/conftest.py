@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -62,10 +63,15 @@ def redis_url(missing):
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])
 def new_database_url(request, tmp_path_factory):
-    """Makes empty databases. Whatever uses it runs once for each kind."""
-    if request.param == "postgresql":
-        return request.getfixturevalue("postgres").new_database
-    return lambda: f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/saltgate.db"
+    """Makes databases, empty or a `copy_of` another. Whatever uses it runs once for each kind."""
+
+    def new_sqlite(copy_of=None):
+        file = tmp_path_factory.mktemp("sqlite") / "saltgate.db"
+        if copy_of:
+            shutil.copy(copy_of.removeprefix("sqlite:///"), file)
+        return f"sqlite:///{file}"
+
+    return request.getfixturevalue("postgres").new_database if request.param == "postgresql" else new_sqlite
 
 
 @pytest.fixture(scope="session")

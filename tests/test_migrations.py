@@ -6,6 +6,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
 import billing.audit.tables
+import billing.payments.tables
 import billing.responses.tables
 import billing.roster  # noqa: F401  (they add their tables to the metadata)
 import migrations

@@ -23,8 +23,18 @@ async def mark_tenant_changed(tx: Transaction, tenant_id: str) -> None:
     await tx.connection.execute(tenants.update().where(tenants.c.id == tenant_id).values(revision=revision))
 
 
+async def close_epoch(tx: Transaction, tenant_id: str) -> None:
+    """Usage that is recorded from now on goes into new rollups, so the present ones never change again."""
+    next_epoch = tenants.update().values(billing_epoch=tenants.c.billing_epoch + 1)
+    await tx.connection.execute(next_epoch.where(tenants.c.id == tenant_id))
+
+
 async def get_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     return await tx.get(tenants, Tenant, tenant_id)
+
+
+async def tenant_id_of(tx: Transaction, id_or_name: str) -> str:
+    return await tx.id_of(tenants, id_or_name)
 
 
 async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> list[ColumnElement[bool]]:
@@ -32,8 +42,8 @@ async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> lis
     return [] if tenant_id is None else [table.c.tenant_id == (await get_tenant(tx, tenant_id)).id]
 
 
-async def list_tenants(tx: Transaction, page: PageRequest, *, name: str | None = None) -> Page[Tenant]:
-    return await tx.page(tenants, Tenant, page, *matching(tenants, name=name))
+async def list_tenants(tx: Transaction, page: PageRequest) -> Page[Tenant]:
+    return await tx.page(tenants, Tenant, page)
 
 
 async def tenants_with_ids(tx: Transaction, tenant_ids: Iterable[str]) -> list[Tenant]:

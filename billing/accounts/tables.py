@@ -17,7 +17,16 @@ tenants = Table(
     Column("billing_epoch", Integer, nullable=False),  # stamped on usage as it is recorded
     Column("created_at", TimeColumn, nullable=False),
     Column("suspended_at", TimeColumn),
+    Column("suspension_cause", Text),
     Column("cache_purged_at", TimeColumn),
+    Column("plan_id", Text),  # that of its open subscription
+    Column("plan_limits", StructColumn(TenantLimits), nullable=False),  # a copy, for workers to cache
+    Column("low_balance", AmountColumn),
+    Column("legal_name", Text),
+    Column("address", Text),
+    Column("email", Text),
+    Column("tax_id", Text),
+    Column("tax_percent", AmountColumn),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
     info={"noun": "tenant"},

@@ -16,6 +16,17 @@ Action = Literal[
     "key.revoke",
     "price.create",
     "price.withdraw",
+    "promotion.add",
+    "plan.create",
+    "plan.update",
+    "settings.update",
+    "invoice.draft",
+    "invoice.discard",
+    "invoice.finalize",
+    "invoice.pay",
+    "invoice.void",
+    "credit_note.create",
+    "top_up.start",
     "admin_key.replace",
 ]
 

@@ -26,3 +26,8 @@ async def find_entry(tx: Transaction, tenant_id: str, kind: EntryKind, reference
 
 async def list_entries(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[LedgerEntry]:
     return await tx.page(ledger_entries, LedgerEntry, page, *await of_tenant(tx, ledger_entries, tenant_id))
+
+
+async def entries_of_kinds(tx: Transaction, tenant_id: str, kinds: Iterable[EntryKind]) -> list[LedgerEntry]:
+    theirs = ledger_entries.c.tenant_id == tenant_id
+    return await tx.all(ledger_entries, LedgerEntry, theirs, ledger_entries.c.kind.in_(kinds))

@@ -1,13 +1,58 @@
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from billing.amounts import Amount
 from billing.fields import Label
 
-Account = Literal["tenant", "revenue", "funding", "write_offs"]
-EntryKind = Literal["usage", "credit", "write_off"]
+Account = Literal["tenant", "revenue", "funding", "write_offs", "promotions", "tax", "rounding"]
+EntryKind = Literal[
+    "usage",
+    "credit",
+    "write_off",
+    "promotion",
+    "promotion_expiry",
+    "fee",
+    "included_credit",
+    "discount",
+    "minimum",
+    "tax",
+    "rounding",
+    "payment",
+    "refund",
+    "dispute",
+    "credit_note",
+    "credit_note_tax",
+]
+
+# Each entry is between the tenant's account and this one.
+OTHER_ACCOUNT: dict[EntryKind, Account] = {
+    "usage": "revenue",
+    "credit": "funding",
+    "write_off": "write_offs",
+    "promotion": "promotions",
+    "promotion_expiry": "promotions",
+    "fee": "revenue",
+    "included_credit": "revenue",
+    "discount": "revenue",
+    "minimum": "revenue",
+    "tax": "tax",
+    "rounding": "rounding",
+    "payment": "funding",
+    "refund": "funding",
+    "dispute": "funding",
+    "credit_note": "revenue",
+    "credit_note_tax": "tax",
+}
+
+
+class Move(NamedTuple):
+    """An entry to be made. `change` is what it adds to the tenant's balance."""
+
+    kind: EntryKind
+    change: Amount
+    reference: str | None = None
 
 
 class NewCredit(Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,3 +74,8 @@ class LedgerEntry(Struct, frozen=True):
     currency: str
     reference: str | None
     created_at: datetime
+
+    @property
+    def change(self) -> Amount:
+        """What it added to the tenant's balance."""
+        return self.amount if self.credit == "tenant" else -self.amount

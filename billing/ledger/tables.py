@@ -16,6 +16,6 @@ ledger_entries = Table(
     Column("currency", Text, nullable=False),
     Column("reference", Text),
     Column("created_at", TimeColumn, nullable=False),
-    UniqueConstraint("tenant_id", "kind", "reference"),  # a credit by its reference
+    UniqueConstraint("tenant_id", "kind", "reference"),  # an entry by its reference; all of a kind
     Index(None, "tenant_id", "id"),  # a page of one tenant's entries
 )

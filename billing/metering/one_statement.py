@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from billing.amounts import Amount, encode_amount
-from billing.ledger.schemas import LedgerEntry
+from billing.ledger.schemas import LedgerEntry, Move
 from billing.ledger.service import new_entry
 from billing.metering.rollups import RollupKey, roll_up
 from billing.metering.schemas import Posting, UsageRecord
@@ -91,7 +91,7 @@ async def post_in_one_statement(database: Database, postings: Sequence[Posting])
     tables: list[object] = [
         records,
         [
-            new_entry(now, tenant_id, "usage", cost, currencies[tenant_id])
+            new_entry(now, tenant_id, currencies[tenant_id], Move("usage", -cost))
             for tenant_id, cost in by_tenant.items()
         ],
         [key._asdict() | {"quantity": sum_} for key, sum_ in roll_up((one, 0) for one in records).items()],

@@ -3,10 +3,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from typing import Self, TypeVar
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from billing.errors import InvalidInputError
-from billing.fields import checked_time
+from billing.fields import checked_time, checked_zone
 from billing.metering.schemas import Bucket, Dimension
 
 T = TypeVar("T")
@@ -50,20 +49,20 @@ class UsageQuery:
         cls, *, tenant_id: str | None, start: str, end: str, bucket: str, group_by: list[str], timezone: str
     ) -> Self:
         """From text, where an empty value is the default."""
-        zone = _zone(timezone or "UTC")
+        zone = checked_zone(timezone or "UTC")
         names = ",".join(group_by).replace(",", " ").split()
         return cls(
             tenant_id=tenant_id,
-            start=_time(start, zone, "from") if start else None,
-            end=_time(end, zone, "to") if end else None,
+            start=parse_time(start, zone, "from") if start else None,
+            end=parse_time(end, zone, "to") if end else None,
             bucket=_one_of(_BUCKETS, bucket or "day", "bucket"),
             group_by=list(dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)),
             timezone=zone,
         )
 
 
-def parse_range(start: str, end: str) -> tuple[datetime | None, datetime | None]:
-    query = UsageQuery.parse(tenant_id=None, start=start, end=end, bucket="", group_by=[], timezone="")
+def parse_range(start: str, end: str, timezone: str = "") -> tuple[datetime | None, datetime | None]:
+    query = UsageQuery.parse(tenant_id=None, start=start, end=end, bucket="", group_by=[], timezone=timezone)
     return query.start, query.end
 
 
@@ -73,15 +72,8 @@ def _one_of(choices: Mapping[str, T], name: str, param: str) -> T:
     return choices[name]
 
 
-def _zone(name: str) -> tzinfo:
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        message = f"'timezone' must be an IANA name such as Europe/Paris, not {name!r}."
-        raise InvalidInputError(message, param="timezone") from None
-
-
-def _time(text: str, zone: tzinfo, param: str) -> datetime:
+def parse_time(text: str, zone: tzinfo, param: str) -> datetime:
+    """One without an offset is in `zone`."""
     try:
         moment = datetime.fromisoformat(_OFFSET_AFTER_SPACE.sub(r"\1+\2", text.strip().upper()))
     except ValueError:

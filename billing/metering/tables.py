@@ -1,9 +1,22 @@
-from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    column,
+)
 
 from billing.accounts.tables import api_keys, tenants
 from billing.prices.tables import prices
 from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
 from billing.tokens import Tokens
+
+_UNINVOICED = column("invoice_id").is_(None)
 
 usage_records = Table(
     "usage_records",
@@ -42,7 +55,9 @@ usage_rollups = Table(
     Column("meter", Text, primary_key=True),  # a token class, or "request"
     Column("ttl", Text, primary_key=True),
     Column("quantity", BigInteger, nullable=False),
+    Column("invoice_id", Text),  # set once its epoch is closed, so it is on one invoice at most
     Index(None, "start"),  # a period's usage over all tenants
+    Index(None, "tenant_id", "start", postgresql_where=_UNINVOICED, sqlite_where=_UNINVOICED),  # a draft's
 )
 
 monthly_spending = Table(

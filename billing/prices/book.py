@@ -20,8 +20,11 @@ class PriceBook:
 
     def in_force(self, model: str, tenant: Tenant, moment: datetime) -> Price | None:
         """The tenant's own price if it has one, or else the list price in its currency."""
-        for owner in (tenant.id, None):
-            for price in self._histories.get((model, tenant.currency, owner), ()):
-                if price.effective_from <= moment:
-                    return price
+        own = self.latest(model, tenant.currency, tenant.id, moment)
+        return own or self.latest(model, tenant.currency, None, moment)
+
+    def latest(self, model: str, currency: str, tenant_id: str | None, moment: datetime) -> Price | None:
+        for price in self._histories.get((model, currency, tenant_id), ()):
+            if price.effective_from <= moment:
+                return price
         return None

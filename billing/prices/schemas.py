@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 from billing.amounts import Amount
 from billing.fields import Instant, Label
 from billing.prices.ttl import ttl_seconds
-from billing.tokens import Tokens
+from billing.tokens import TokenClass, Tokens
 
 DEFAULT_IMPLICIT_TTL = "30m"
 
@@ -29,6 +29,11 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
         for ttl, written in tokens.cache_write.items():
             cost += self.cache_write[ttl].per_million(written)
         return cost
+
+    def rate(self, token_class: TokenClass, ttl: str) -> Amount:
+        if token_class == "cache_write":
+            return self.cache_write[ttl]
+        return self.input if token_class == "uncached" else getattr(self, token_class)
 
     def ttls(self) -> dict[int, str]:
         """Those on sale, by their seconds, shortest first."""

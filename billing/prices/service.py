@@ -18,13 +18,24 @@ STARTER_RATES = Rates(
 
 
 async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
-    effective_from = checked_time(new.effective_from or tx.now, "effective_from")
-    if effective_from < tx.now:
+    price = await checked_price(tx, new, starter=starter)
+    refuse_the_past(tx, price)
+    await repository.add_price(tx, price)
+    await audit(tx, "price.create", price.tenant_id, price.id, new)
+    return price
+
+
+def refuse_the_past(tx: Transaction, price: Price) -> None:
+    if price.effective_from < tx.now:
         raise InvalidInputError(
             "A price cannot start in the past; leave 'effective_from' out to start now.",
             param="effective_from",
         )
-    price = Price(
+
+
+async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
+    """It is not stored."""
+    return Price(
         id=new_id("price", tx.now),
         model=checked_label(new.model, "model"),
         tenant_id=new.tenant_id,
@@ -33,13 +44,10 @@ async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False)
         min_cache_tokens=new.min_cache_tokens,
         implicit_ttl=_implicit_ttl(new.implicit_ttl, _ttls_by_length(new.per_million)),
         starter=starter,
-        effective_from=effective_from,
+        effective_from=checked_time(new.effective_from or tx.now, "effective_from"),
         created_at=tx.now,
         withdrawn_at=None,
     )
-    await repository.add_price(tx, price)
-    await audit(tx, "price.create", price.tenant_id, price.id, new)
-    return price
 
 
 async def create_starter_price(tx: Transaction, model: str) -> Price | None:

@@ -3,14 +3,14 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import asyncpg
-from sqlalchemy import URL, Connection, event, exc, make_url
+from sqlalchemy import URL, ColumnElement, Connection, Table, event, exc, make_url, select, tuple_
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
 from billing.store.columns import add_amounts
 from billing.store.direct import DirectConnection
-from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from billing.store.transaction import SYSTEM_ACTOR, Row, Transaction
 
 _DRIVERS = {
     "sqlite": "sqlite+aiosqlite",
@@ -66,6 +66,21 @@ class Database:
     def write(self, actor: str = SYSTEM_ACTOR) -> AbstractAsyncContextManager[Transaction]:
         """`actor` is who the audit log names."""
         return self._transaction(self._writer, actor)
+
+    async def batches(
+        self, table: Table, struct: type[Row], *where: ColumnElement[bool], size: int
+    ) -> AsyncIterator[list[Row]]:
+        """In order of the primary key, which `struct` includes. No transaction stays open between them."""
+        key = list(table.primary_key)
+        first = select(*table.c[struct.__struct_fields__]).where(*where).order_by(*key).limit(size)
+        query = first
+        while True:
+            async with self.read() as tx:
+                batch = [struct(**row) for row in (await tx.connection.execute(query)).mappings()]
+            if not batch:
+                return
+            yield batch
+            query = first.where(tuple_(*key) > tuple(getattr(batch[-1], column.name) for column in key))
 
     @property
     def is_postgresql(self) -> bool:

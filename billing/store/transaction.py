@@ -76,6 +76,15 @@ class Transaction:
             raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
         return found[0]
 
+    async def id_of(self, table: Table, id_or_name: str) -> str:
+        column, noun = table.c.id if is_id(id_or_name) else table.c.name, table.info["noun"]
+        found = list(await self.connection.scalars(select(table.c.id).where(column == id_or_name).limit(2)))
+        if len(found) > 1:
+            raise InvalidInputError(f"Several {noun}s are called {id_or_name!r}; give the id instead.")
+        if not found:
+            raise NotFoundError(f"There is no {noun} with the id or name {id_or_name!r}.")
+        return str(found[0])
+
     async def page(
         self, table: Table, struct: type[Row], request: PageRequest, *where: ColumnElement[bool]
     ) -> Page[Row]:

@@ -1,13 +1,18 @@
 import pytest
 
-import migrations
+from gateway.store import migrate
 from tests.support.books import Books
 
 
+@pytest.fixture(scope="session")
+def migrated(new_database_url):
+    migrate(url := new_database_url())
+    return url
+
+
 @pytest.fixture
-async def books(new_database_url):
-    books = Books(new_database_url())
-    await migrations.upgrade(books.database)
+async def books(new_database_url, migrated):
+    books = Books(new_database_url(copy_of=migrated))
     yield books
     await books.database.close()
 

@@ -22,14 +22,13 @@ from billing.reconcile import Reconciliation, reconcile
             ["request is 1", "request is 0"],
         ),
         ("UPDATE tenants SET balance = '1'", ["balance is 1, but its ledger comes to -5"]),
-        ("UPDATE tenants SET billing = 'prepaid'", ["it is prepaid"]),
         ("UPDATE monthly_spending SET spent = '4' WHERE owner_id LIKE 'key%'", ["in 2027-01 is 4"]),
         (
             """UPDATE prices SET per_million = '{"input": "1", "output": "6", "cache_read": "1"}'""",
             ["its price cost 6"],
         ),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 async def test_each_difference_is_named(books, use, damage, named):
     await books.post(use(output=10**6))

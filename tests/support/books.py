@@ -1,19 +1,31 @@
+import csv
+import io
+import json
 from datetime import UTC, datetime, timedelta
+from typing import get_type_hints
 
 import msgspec
+import pyarrow.parquet
 
 from billing.accounts.keys import issue_key
 from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Caller, NewKey, NewTenant
 from billing.accounts.tenants import create_tenant
 from billing.amounts import decode_amount
+from billing.exports.schemas import Selection
+from billing.exports.service import export
 from billing.ids import new_id
+from billing.invoices.closing import close_months
+from billing.invoices.drafts import draft_invoice
+from billing.invoices.issuing import finalize_invoice
+from billing.invoices.repository import get_invoice
 from billing.metering.query import UsageQuery
 from billing.metering.reports import usage_report
 from billing.metering.schemas import Posting, UsageRecord
 from billing.metering.service import commit_usage
 from billing.prices.schemas import NewPrice
 from billing.prices.service import create_price
+from billing.reconcile import reconcile
 from billing.store.database import Database
 from billing.tokens import Tokens
 from tests.support.server import RATES
@@ -67,3 +79,44 @@ class Books:
 
     async def balance(self, caller):
         return str((await self.do(get_tenant, caller.tenant.id)).balance)
+
+    async def send(self, job, *arguments, **body):
+        """Calls a service with its last parameter made from `body`, as a route would."""
+        schema = list(get_type_hints(job).values())[-2]
+        return await self.do(job, *arguments, msgspec.convert(body, schema, dec_hook=decode_amount))
+
+    async def tenant(self, caller):
+        return await self.do(get_tenant, caller.tenant.id)
+
+    async def draft(self, caller, **body):
+        return await self.send(draft_invoice, tenant_id=caller.tenant.id, **body)
+
+    async def invoice(self, caller, **body):
+        return await self.do(finalize_invoice, (await self.draft(caller, **body)).id)
+
+    async def close(self, at):
+        self.now = datetime.fromisoformat(at)
+        return [await self.do(get_invoice, one) for one in await close_months(self.database)]
+
+    async def all(self, table, struct):
+        """Oldest first."""
+        return (await self.do(lambda tx: tx.all(table, struct)))[::-1]
+
+    async def export(self, dataset, file_format, **selection):
+        parts = export(self.database, dataset, file_format, Selection(**selection))
+        return rows_of(b"".join([part async for part in parts]), file_format)
+
+    async def assert_reconciled(self):
+        assert (await self.do(reconcile)).differences == []
+
+
+def rows_of(content, file_format):
+    if file_format == "parquet":
+        return pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
+    if file_format == "jsonl":
+        return [json.loads(line) for line in content.splitlines()]
+    return list(csv.DictReader(io.StringIO(content.decode(), newline="")))
+
+
+def amounts(invoice):
+    return [(line.kind, str(line.amount)) for line in invoice.lines]

@@ -1,0 +1,1 @@
+"""What an operator wants to hear of at once, kept in a list and sent to a URL."""

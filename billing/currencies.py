@@ -1,0 +1,42 @@
+"""The only place where money is rounded: to a currency's smallest unit."""
+
+import math
+from fractions import Fraction
+
+from babel.numbers import get_currency_precision
+
+from billing.amounts import Amount
+from billing.errors import InvalidInputError
+
+
+def decimal_places(currency: str) -> int:
+    return get_currency_precision(currency)
+
+
+def rounded(value: Amount | Fraction, currency: str) -> Amount:
+    """To the nearest, and halves away from zero."""
+    exact, places = value.fraction if isinstance(value, Amount) else value, decimal_places(currency)
+    units = math.floor(abs(exact) * 10**places + Fraction(1, 2))
+    return from_units(units if exact >= 0 else -units, places)
+
+
+def rounded_down(amount: Amount, places: int) -> Amount:
+    return from_units(math.floor(amount.fraction * 10**places), places)
+
+
+def percent_of(amount: Amount, percent: Amount, currency: str) -> Amount:
+    return rounded(amount.fraction * percent.fraction / 100, currency)
+
+
+def from_units(units: int, places: int) -> Amount:
+    return Amount(f"{units}E-{places}")
+
+
+def checked_payable(amount: Amount, currency: str, param: str) -> Amount:
+    """An amount that can change hands."""
+    if not amount:
+        raise InvalidInputError(f"'{param}' must be more than 0.", param=param)
+    if amount != rounded(amount, currency):
+        places = decimal_places(currency)
+        raise InvalidInputError(f"'{param}' is {amount}, but {currency} has {places} decimals.", param=param)
+    return amount

@@ -1,0 +1,1 @@
+"""Invoices, statements and credit notes for people to read."""

@@ -1,0 +1,102 @@
+"""A row for each request."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from sqlalchemy import Select, Text, select
+
+from billing.exports.names import Names
+from billing.exports.schemas import BATCH, Batches, Columns, Selection
+from billing.ids import ids_from
+from billing.invoices.tables import invoices
+from billing.metering.tables import usage_records, usage_rollups
+from billing.store.database import Database
+from billing.store.transaction import matching
+from billing.tokens import Tokens
+
+COLUMNS: Columns = {
+    "request_id": "code",
+    "created_at": "time",
+    "finished_at": "time",
+    "tenant_id": "code",
+    "tenant_name": "text",
+    "key_id": "code",
+    "key_name": "text",
+    "model": "text",
+    "route": "code",
+    "status": "code",
+    "tier": "code",
+    "uncached_tokens": "count",
+    "cache_read_tokens": "count",
+    "cache_write_tokens": "count",
+    "cache_write_by_ttl": "code",
+    "output_tokens": "count",
+    "estimated": "flag",
+    "price_id": "code",
+    "cost": "amount",
+    "currency": "code",
+    "invoice_number": "code",
+}
+
+# Records are found by their ids, which are made when a request arrives: a while before it is admitted.
+_ID_LEEWAY = timedelta(days=1)
+_TOKENS = msgspec.json.Decoder(Tokens)
+
+_records, _rollups = usage_records.c, usage_rollups.c
+
+
+async def usage_rows(database: Database, selection: Selection) -> Batches:
+    """Each batch is a transaction of its own, so a slow reader holds nothing in the database."""
+    async with database.read() as tx:
+        names = await Names.read(tx, selection.tenant_id)
+    query, after = (
+        _query(selection, tx.now),
+        ids_from("req", selection.start - _ID_LEEWAY) if selection.start else "",
+    )
+    while True:
+        async with database.read() as tx:
+            records = (await tx.connection.execute(query.where(_records.id > after))).all()
+        if not records:
+            return
+        yield [_row(record, names) for record in records]
+        after = records[-1][0]
+
+
+def _query(selection: Selection, now: datetime) -> Select[Any]:
+    # A quarter of an hour in one epoch is on one invoice, whole.
+    its_invoice = (
+        select(_rollups.invoice_id)
+        .where(_rollups.tenant_id == _records.tenant_id, _rollups.billing_epoch == _records.billing_epoch)
+        .where(_rollups.start <= _records.created_at)
+        .order_by(_rollups.start.desc())
+        .limit(1)
+        .correlate(usage_records)
+    )
+    number = select(invoices.c.number).where(invoices.c.id == its_invoice.scalar_subquery())
+    before = "id", "created_at", "finished_at", "tenant_id", "key_id", "model", "route", "status", "tier"
+    after = "estimated", "price_id", "cost", "currency"
+    query = select(*_records[before], _records.tokens.cast(Text), *_records[after], number.scalar_subquery())
+    query = query.where(*matching(usage_records, tenant_id=selection.tenant_id), _records.created_at <= now)
+    if selection.start:
+        query = query.where(_records.created_at >= selection.start)
+    if selection.end:
+        last_id = ids_from("req", selection.end + _ID_LEEWAY)
+        query = query.where(_records.created_at < selection.end, _records.id < last_id)
+    return query.order_by(_records.id).limit(BATCH)
+
+
+def _row(record: Sequence[Any], names: Names) -> tuple[object, ...]:
+    request_id, created_at, finished_at, tenant_id, key_id, model, route, status, tier, counts, *rest = record
+    tokens = _TOKENS.decode(counts)
+    writes = tokens.cache_write
+    return (
+        *(request_id, created_at, finished_at),
+        *(tenant_id, names.tenants.get(tenant_id), key_id, names.keys.get(key_id)),
+        *(model, route, status, tier),
+        *(tokens.uncached, tokens.cache_read, sum(writes.values())),
+        " ".join(f"{ttl}={count}" for ttl, count in writes.items()) if writes else None,
+        tokens.output,
+        *rest,
+    )

@@ -1,0 +1,1 @@
+"""From rollups and plans to numbered documents, and what is paid and credited against them."""

@@ -1,0 +1,103 @@
+"""A plan's lines. A term is the part of one month that a tenant spent on one plan.
+
+Each invoice bills what a term has come to so far, less what earlier ones billed of it. So a month costs the
+same however it is cut into invoices, and usage that arrives late still counts toward its own month.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta, tzinfo
+from fractions import Fraction
+
+from billing.amounts import Amount
+from billing.currencies import percent_of, rounded
+from billing.invoices.months import Month
+from billing.invoices.schemas import Accrual, Line, LineKind
+from billing.plans.schemas import Plan, Subscription
+
+_MICROSECOND = timedelta(microseconds=1)
+
+Amounts = dict[LineKind, Amount]  # signed as on an invoice
+
+
+@dataclass(frozen=True)
+class Term:
+    subscription_id: str
+    plan: Plan
+    month: Month
+    start: datetime
+    end: datetime
+
+    def bill(
+        self, used: Amounts, earlier: Iterable[Accrual], until: datetime
+    ) -> tuple[Accrual | None, list[Line]]:
+        """`used` is this invoice's usage and promotional credit in the term."""
+        own = [one for one in earlier if (one.subscription_id, one.month) == self._key]
+        billed: Amounts = defaultdict(Amount)
+        for kind, amount in (item for one in own for item in one.amounts.items()):
+            billed[kind] += amount
+        # A share is kept once it is final, so that a new time zone cannot reopen old months.
+        kept = next((Fraction(one.share) for one in own if one.share), None)
+        share = self._share(self.end) if kept is None else kept
+        is_over = kept is not None or until >= self.end
+        usage, promotion = billed["usage"] + used["usage"], billed["promotion"] + used["promotion"]
+        due = self._due(usage, promotion, share, None if is_over else self._share(until))
+        new = {kind: change for kind, amount in due.items() if (change := amount - billed[kind])}
+        if not new and not any(used.values()):
+            return None, []
+        accrual = Accrual(*self._key, str(share) if is_over else None, used | new)
+        period = self.start, max(self.start, min(self.end, until))
+        return accrual, [Line(kind, self._describe(kind), amount, *period) for kind, amount in new.items()]
+
+    def _due(self, usage: Amount, promotion: Amount, share: Fraction, so_far: Fraction | None) -> Amounts:
+        plan, currency = self.plan, self.plan.currency
+        fee = rounded(plan.monthly_fee.fraction * (share if so_far is None else so_far), currency)
+        unpaid = max(usage + promotion, Amount())
+        included = min(rounded(plan.included_credit.fraction * share, currency), unpaid)
+        discount = percent_of(unpaid - included, plan.discount_percent, currency)
+        # Promotional credit counts as spent. Otherwise the minimum would take it back.
+        short = rounded(plan.minimum_spend.fraction * share, currency) - (fee + usage - included - discount)
+        minimum = max(short, Amount()) if so_far is None and plan.minimum_spend else Amount()
+        return {"fee": fee, "included_credit": -included, "discount": -discount, "minimum": minimum}
+
+    @property
+    def _key(self) -> tuple[str, str]:
+        return self.subscription_id, self.month.name
+
+    def _share(self, until: datetime) -> Fraction:
+        passed, whole = max(until, self.start) - self.start, self.month.end - self.month.start
+        return Fraction(passed // _MICROSECOND, whole // _MICROSECOND)
+
+    def _describe(self, kind: LineKind) -> str:
+        plan = self.plan
+        what = {
+            "fee": f"fee of {plan.monthly_fee} a month",
+            "included_credit": "included usage",
+            "discount": f"{plan.discount_percent}% off usage",
+            "minimum": f"shortfall to the minimum of {plan.minimum_spend} a month",
+        }
+        return f"{plan.name}, {what[kind]}"
+
+
+def terms_of(history: Iterable[tuple[Subscription, Plan]], zone: tzinfo, until: datetime) -> Iterator[Term]:
+    """All that start by `until`."""
+    for subscription, plan in history:
+        start = subscription.starts_at
+        while start <= min(until, subscription.ends_at or until):
+            month = Month.containing(start, zone)
+            yield Term(subscription.id, plan, month, start, min(month.end, subscription.ends_at or month.end))
+            start = month.end
+
+
+def shared_out(
+    total: Amount, costs: Mapping[datetime, Amount], terms: Sequence[Term], currency: str
+) -> list[Amount]:
+    """Each term's part of a rounded `total`, in proportion to its part of the exact `costs`."""
+    whole = Amount.sum(costs.values()).fraction or 1
+    parts, exact, given = [], Amount(), Amount()
+    for term in terms:
+        exact += Amount.sum(cost for start, cost in costs.items() if term.start <= start < term.end)
+        parts.append(rounded(total.fraction * exact.fraction / whole, currency) - given)
+        given += parts[-1]
+    return parts

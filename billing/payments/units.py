@@ -1,0 +1,27 @@
+"""Stripe counts in whole units of a size of its own choosing, which is not always that of ISO 4217."""
+
+from billing.amounts import Amount
+from billing.currencies import from_units, rounded_down
+
+_NO_DECIMALS = {
+    *("BIF", "CLP", "DJF", "GNF", "JPY", "KMF", "KRW", "MGA"),
+    *("PYG", "RWF", "VND", "VUV", "XAF", "XOF", "XPF"),
+}
+_THREE_DECIMALS = {"BHD", "JOD", "KWD", "OMR", "TND"}
+
+
+def to_stripe(amount: Amount, currency: str) -> int:
+    return int(rounded_down(amount, _places(currency)).decimal.scaleb(_places(currency)))
+
+
+def from_stripe(units: int, currency: str) -> Amount:
+    return from_units(units, _places(currency.upper()))
+
+
+def chargeable(amount: Amount) -> Amount:
+    """Stripe charges no third decimal, even in a currency that has one."""
+    return rounded_down(amount, 2)
+
+
+def _places(currency: str) -> int:
+    return 0 if currency in _NO_DECIMALS else 3 if currency in _THREE_DECIMALS else 2

@@ -1,0 +1,1 @@
+"""What a tenant pays for a month beside its usage, and since when."""

@@ -1,0 +1,1 @@
+"""Prices from a CSV file, as spreadsheets save it."""

@@ -1,0 +1,85 @@
+"""Turns a row into the price that it asks for."""
+
+from collections.abc import Callable
+from datetime import tzinfo
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from billing.accounts.repository import get_tenant, tenant_id_of
+from billing.errors import InvalidInputError, NotFoundError
+from billing.fields import checked_currency
+from billing.prices.importing.cells import decimal_mark_of, read_amount, read_count, read_time
+from billing.prices.importing.schemas import ImportOptions, RowProblem
+from billing.prices.importing.table import RATES, WRITE_PREFIX, Row, Table
+from billing.prices.schemas import NewPrice, Rates
+from billing.store.transaction import Transaction
+
+T = TypeVar("T")
+
+_LONGEST_CELL = 200
+
+
+class RowReader:
+    """It collects `problems`, so that one run names them all."""
+
+    def __init__(self, table: Table, options: ImportOptions, zone: tzinfo) -> None:
+        self.problems: list[RowProblem] = []
+        rates = [text for row in table.rows for text in _rates(row).values() if len(text) <= _LONGEST_CELL]
+        self._mark = options.decimal or decimal_mark_of(rates)
+        if self._mark is None and table.delimiter == "," and not any("," in text for text in rates):
+            self._mark = "point"
+        self._read_time = partial(read_time, zone=zone, order=options.date_order)
+
+    async def read(self, tx: Transaction, row: Row) -> NewPrice | None:
+        known_problems = len(self.problems)
+        if row.strays:
+            self.note(row, None, f"{row.strays[0][:80]!r} is under no heading. Is a comma not in quotes?")
+            return None
+        for column in ("model", *RATES):
+            if column not in row.cells:
+                self.note(row, column, "It is empty.")
+        tenant_id, currency = await self._tenant(tx, row)
+        currency = self._cell(row, "currency", checked_currency) or currency
+        read_rate = partial(read_amount, currency=currency, mark=self._mark)
+        rates = {name: rate for name in _rates(row) if (rate := self._cell(row, name, read_rate)) is not None}
+        start = self._cell(row, "effective_from", self._read_time)
+        model, shortest = self._cell(row, "model", str), self._cell(row, "min_cache_tokens", read_count)
+        implicit_ttl = self._cell(row, "implicit_ttl", str.lower)
+        if len(self.problems) > known_problems:
+            return None
+        writes = {name.removeprefix(WRITE_PREFIX): rate for name, rate in rates.items() if name not in RATES}
+        per_million = Rates(rates["input"], rates["output"], rates["cache_read"], writes)
+        price = NewPrice(str(model), per_million, tenant_id, currency, start)
+        if shortest is not None:
+            price = replace(price, min_cache_tokens=shortest)
+        if implicit_ttl:
+            price = replace(price, implicit_ttl=None if implicit_ttl == "off" else implicit_ttl)
+        return price
+
+    def note(self, row: Row, column: str | None, message: object) -> None:
+        self.problems.append(RowProblem(row.number, column, str(message)))
+
+    async def _tenant(self, tx: Transaction, row: Row) -> tuple[str | None, str]:
+        """Its id and currency."""
+        if name := self._cell(row, "tenant", str):
+            try:
+                tenant = await get_tenant(tx, await tenant_id_of(tx, name))
+                return tenant.id, tenant.currency
+            except (InvalidInputError, NotFoundError) as error:
+                self.note(row, "tenant", error)
+        return None, "USD"
+
+    def _cell(self, row: Row, column: str, read: Callable[[str], T]) -> T | None:
+        try:
+            if len(text := row.cells.get(column, "")) > _LONGEST_CELL:
+                raise ValueError(f"It has more than {_LONGEST_CELL} characters. Is a quote not closed?")
+            return read(text) if text else None
+        except (ValueError, InvalidInputError) as error:
+            self.note(row, column, error)
+            return None
+
+
+def _rates(row: Row) -> dict[str, str]:
+    return {name: text for name, text in row.cells.items() if name in RATES or name.startswith(WRITE_PREFIX)}

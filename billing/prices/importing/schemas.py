@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from billing.prices.schemas import Price
+
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["dmy", "mdy"]
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """`decimal` and `date_order` are needed only where a file leaves them in doubt."""
+
+    dry_run: bool = False
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+
+
+class RowProblem(Struct, frozen=True):
+    """`row` is as a spreadsheet numbers it."""
+
+    row: int
+    column: str | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"Row {self.row}{f', {self.column}' if self.column else ''}: {self.message}"
+
+
+class ImportedPrice(Struct, frozen=True):
+    row: int
+    price: Price
+
+
+class PriceImport(Struct, frozen=True):
+    """Nothing was stored unless it was `applied`, which takes no `errors` and no dry run."""
+
+    applied: bool
+    prices: list[ImportedPrice]
+    unchanged_rows: list[int]
+    warnings: list[RowProblem]
+    errors: list[RowProblem]

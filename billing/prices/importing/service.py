@@ -1,0 +1,82 @@
+import asyncio
+from typing import NamedTuple
+
+from billing.errors import InvalidInputError
+from billing.prices import repository
+from billing.prices.book import PriceBook
+from billing.prices.importing.rows import RowReader
+from billing.prices.importing.schemas import ImportedPrice, ImportOptions, PriceImport, RowProblem
+from billing.prices.importing.table import Row, Table
+from billing.prices.schemas import NewPrice, Price
+from billing.prices.service import checked_price, create_price, refuse_the_past
+from billing.settings.service import get_settings
+from billing.store.transaction import Transaction
+
+
+class _Wanted(NamedTuple):
+    row: Row
+    new: NewPrice
+    price: Price
+
+
+async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -> PriceImport:
+    """All or nothing. A row that would change nothing is left out, so a file can be imported again."""
+    reader = RowReader(table, options, (await get_settings(tx)).zone)
+    wanted = await _read(tx, table, reader)
+    book, models = PriceBook(), set()
+    for price in await repository.prices_changed_since(tx, -1):
+        book.update(price)
+        models.add(price.model)
+
+    changes = []
+    for one in sorted(wanted, key=lambda one: one.price.effective_from):
+        if _terms(book.latest(*_place(one.price), one.price.effective_from)) != _terms(one.price):
+            try:
+                refuse_the_past(tx, one.price)
+            except InvalidInputError as error:
+                reader.note(one.row, error.param, error)
+            book.update(one.price)
+            changes.append(one)
+    changes.sort(key=lambda one: one.row.number)
+
+    applied = not (options.dry_run or reader.problems)
+    return PriceImport(
+        applied,
+        [
+            ImportedPrice(row.number, await create_price(tx, new) if applied else price)
+            for row, new, price in changes
+        ],
+        sorted({one.row.number for one in wanted} - {one.row.number for one in changes}),
+        [
+            RowProblem(row.number, "model", f"No model called {price.model!r} was served or priced before.")
+            for row, _, price in changes
+            if price.model not in models
+        ],
+        sorted(reader.problems, key=lambda problem: problem.row),
+    )
+
+
+async def _read(tx: Transaction, table: Table, reader: RowReader) -> list[_Wanted]:
+    wanted: dict[object, _Wanted] = {}
+    for row in table.rows:
+        await asyncio.sleep(0)  # so that a long file stalls no stream
+        if new := await reader.read(tx, row):
+            try:
+                price = await checked_price(tx, new)
+            except InvalidInputError as error:
+                reader.note(row, error.param, error)
+                continue
+            first = wanted.setdefault((_place(price), price.effective_from), _Wanted(row, new, price))
+            if first.row is not row:
+                reader.note(
+                    row, None, f"Row {first.row.number} has the same model, tenant, currency and start."
+                )
+    return list(wanted.values())
+
+
+def _place(price: Price) -> tuple[str, str, str | None]:
+    return price.model, price.currency, price.tenant_id
+
+
+def _terms(price: Price | None) -> object:
+    return price and (price.per_million, price.min_cache_tokens, price.implicit_ttl, price.starter)

@@ -1,0 +1,1 @@
+"""Credit that is given away: it pays for usage before anything else does, until it expires."""

@@ -1,0 +1,292 @@
+"""The real SDK against a stand-in. MONEY_SEEDS tries more storms."""
+
+import os
+import random
+from collections import Counter
+from contextlib import suppress
+
+import msgspec
+import pytest
+import stripe as sdk
+
+from billing.accounts.tenants import update_tenant
+from billing.alerts.schemas import Alert
+from billing.alerts.tables import alerts
+from billing.amounts import Amount
+from billing.errors import ConflictError, InvalidInputError, PaymentsError
+from billing.invoices.issuing import void_invoice
+from billing.invoices.repository import get_invoice
+from billing.invoices.settling import create_credit_note, pay_invoice
+from billing.ledger.schemas import LedgerEntry
+from billing.ledger.tables import ledger_entries
+from billing.outbox.schemas import Message
+from billing.outbox.tables import outbox
+from billing.payments.items import items_of
+from billing.payments.schemas import NewTopUp, StripeConfig
+from billing.payments.service import Payments
+from tests.support.stripe_params import WrongParameterError, read_params
+from tests.support.stripe_server import FAULTS, KEY, WEBHOOK_SECRET, running_stripe, signed
+
+
+class World:
+    def __init__(self, books, server):
+        self.books, self.server, self.account = books, server, server.account
+        self.payments = Payments(books.database, StripeConfig(KEY, WEBHOOK_SECRET, server.url))
+
+    async def invoice(self, currency="USD", caller=None, uncached=12_345_678, **fields):
+        caller = caller or await self.books.caller(currency, **fields)
+        price = await self.books.price(currency=caller.tenant.currency)
+        await self.books.post(self.books.record(caller, price, uncached=uncached, output=10**6))
+        return caller, await self.books.invoice(caller)
+
+    async def top_up(self, caller, amount):
+        new = NewTopUp(Amount(amount), "https://shop.invalid/thanks")
+        top_up = await self.payments.start_top_up(caller.tenant.id, new, "test")
+        return self.account.objects["checkout.session"][top_up.id]
+
+    async def work(self):
+        for courier in self.payments.couriers:
+            await courier.deliver_due()
+
+    async def hear(self, *events):
+        for event in events:
+            await self.payments.receive_webhook(*signed(event))
+            await self.work()
+
+    async def hear_all(self):
+        """Latest first, and each three times."""
+        events, self.account.events = self.account.events, []
+        await self.hear(*events[::-1] * 3)
+
+    def mirror_of(self, invoice):
+        [found] = self.account.all("invoice", number=invoice.number)
+        return found
+
+    async def alerts(self, kind):
+        return [one.data for one in await self.books.all(alerts, Alert) if one.type == kind]
+
+
+@pytest.fixture
+async def world(books, monkeypatch):
+    monkeypatch.setattr(sdk.HTTPClient, "INITIAL_DELAY", 0.001)
+    with running_stripe(books.database.clock) as server:
+        yield (world := World(books, server))
+        await world.payments.close()
+    await books.assert_reconciled()
+
+
+@pytest.mark.parametrize("form", ["customer=c&amout=1", "amount=1.5", "discountable=yes", "period[start]=1"])
+def test_the_stand_in_refuses_what_the_sdks_types_do_not_allow(form):
+    with pytest.raises(WrongParameterError):
+        read_params(form, sdk.params.InvoiceItemCreateParams)
+
+
+@pytest.mark.parametrize(
+    ("currency", "items"),
+    [
+        ("USD", [1235, 500, 399]),
+        ("JPY", [12, 5, 4]),
+        ("ISK", [1200, 500, 400]),
+        ("KWD", [12_346, 5000, 3990, -6]),
+    ],
+    ids=range(4),
+)
+async def test_an_invoice_is_mirrored_to_the_cent_and_paid_once(world, books, currency, items):
+    caller, invoice = await world.invoice(currency, tax_percent=Amount(23), email="ap@acme.invalid")
+    await world.work()
+    mirror = world.mirror_of(invoice)
+    assert [one["amount"] for one in world.account.all("invoiceitem")] == items
+    assert (mirror["status"], mirror["days_until_due"], mirror["currency"]) == ("open", 30, currency.lower())
+    assert (await books.do(get_invoice, invoice.id)).payment_url == mirror["hosted_invoice_url"]
+    world.account.decline(mirror)
+    world.account.pay(mirror)
+    await world.hear_all()
+    paid = await books.do(get_invoice, invoice.id)
+    assert (paid.status, paid.failed_payments, await books.balance(caller)) == ("paid", 1, "0")
+    assert [one["number"] for one in await world.alerts("payment.failed")] == [invoice.number]
+
+
+async def test_more_lines_than_stripe_takes_are_summed(world):
+    _, invoice = await world.invoice()
+    total = Amount.sum([invoice.total] * 200)
+    long = msgspec.structs.replace(
+        invoice, lines=invoice.lines * 200, total=total, amount_remaining=Amount(1)
+    )
+    assert (len(items_of(long)), sum(item.units for item in items_of(long))) == (249, 100)
+
+
+@pytest.mark.parametrize("path", ["/customers", "/invoices", "/invoiceitems", "/finalize", "/credit_notes"])
+async def test_a_lost_reply_makes_no_twin_after_its_key_has_expired(world, books, path):
+    _, invoice = await world.invoice()
+    world.server.fault = lambda method, at: (
+        "dropped after" if method == "POST" and at.endswith(path) else None
+    )
+    await world.work()
+    await books.send(pay_invoice, invoice.id, amount="7")
+    books.advance(hours=25)
+    await world.work()
+    books.advance(hours=25)
+    world.server.fault = lambda *_: None
+    await world.work()
+    assert (len(world.account.all("customer")), world.mirror_of(invoice)["amount_remaining"]) == (1, 1035)
+
+
+async def test_a_500_that_stripe_remembers_is_shown_and_got_past(world, books):
+    _, invoice = await world.invoice()
+    world.server.fault = lambda method, _: "500 before" if method == "POST" else None
+    await world.work()
+    [message] = [one for one in await books.all(outbox, Message) if one.failures]
+    assert "Stripe answered 500" in message.last_error
+    world.server.fault = lambda *_: None
+    books.advance(seconds=5)
+    await world.work()
+    assert world.mirror_of(invoice)["status"] == "open"
+
+
+async def test_what_is_settled_or_voided_here_is_not_collected_there(world, books):
+    (caller, settled), (_, voided), (_, early) = [await world.invoice() for _ in range(3)]
+    await books.do(void_invoice, early.id)
+    await world.work()
+    await books.do(void_invoice, voided.id)
+    for remaining in (1235, 735):
+        await books.send(pay_invoice, settled.id, amount="5")
+        await world.work()
+        assert world.mirror_of(settled)["amount_remaining"] == remaining
+    await books.send(create_credit_note, settled.id, reason="Outage", amount="7.35")
+    await world.work()
+    await world.hear_all()
+    assert [one["status"] for one in world.account.all("invoice")] == ["paid", "void"]
+    assert await books.balance(caller) == "0"
+
+
+async def test_payments_are_found_even_if_no_webhook_comes(world, books):
+    caller, invoice = await world.invoice()
+    prepaid = await books.caller(billing="prepaid")
+    session, _ = await world.top_up(prepaid, "25"), await world.top_up(prepaid, "99")
+    await world.work()
+    world.account.pay(world.mirror_of(invoice))
+    world.account.check_out(session)
+    books.advance(hours=6)
+    await world.work()
+    assert (await books.balance(caller), await books.balance(prepaid)) == ("0", "25")
+    assert {one.topic for one in await books.all(outbox, Message)} == {"alert"}
+
+
+async def test_a_bank_debit_counts_only_once_it_has_cleared(world, books):
+    caller = await books.caller("JPY", billing="prepaid")
+    sessions = [await world.top_up(caller, amount) for amount in ("5000", "700")]
+    for session in sessions:
+        world.account.check_out(session, delayed=True)
+    await world.hear_all()
+    assert await books.balance(caller) == "0"
+    for session, paid in zip(sessions, (True, False), strict=True):
+        world.account.end_debit(session, paid=paid)
+    await world.hear_all()
+    assert (await books.balance(caller), len(await world.alerts("payment.failed"))) == ("5000", 1)
+
+
+async def test_refunds_and_disputes_take_money_back_and_return_it(world, books):
+    caller, account = await books.caller(billing="prepaid"), world.account
+    first, second = [account.check_out(await world.top_up(caller, "50")) for _ in range(2)]
+    refund, dispute = account.refund(first, 2000), account.dispute(second)
+    account.refund(account.add("payment_intent", "pi", currency="usd"), 999)  # of something else
+    await world.hear_all()
+    assert await books.balance(caller) == "80"
+    for sign, balance in ((-1, "30"), (1, "80"), (-1, "30")):
+        account.move_disputed_funds(dispute, sign)
+        await world.hear_all()
+        assert await books.balance(caller) == balance
+    refund["status"] = "failed"
+    account.emit("refund.failed", refund)
+    await world.hear_all()
+    changes = [one["balance_change"] for one in await world.alerts("payment.reversed")]
+    assert (await books.balance(caller), changes) == ("50", ["-20", "-50", "50", "-50", "20"])
+
+
+async def test_a_disputed_invoice_is_owed_again_on_the_next(world):
+    caller, invoice = await world.invoice()
+    await world.work()
+    world.account.move_disputed_funds(world.account.dispute(world.account.pay(world.mirror_of(invoice))), -1)
+    await world.hear_all()
+    _, following = await world.invoice(caller=caller)
+    await world.work()
+    assert world.mirror_of(following)["total"] == 2 * 1735
+
+
+async def test_top_ups_that_cannot_be_are_refused_with_the_cause(world, books):
+    caller = await books.caller("KWD")
+    with pytest.raises(ConflictError, match="prepaid"):
+        await world.top_up(caller, "5")
+    await books.send(update_tenant, caller.tenant.id, billing="prepaid")
+    for amount, cause in (("0", "more than 0"), ("5.001", "2 decimals"), ("0.01", "Stripe refused")):
+        with pytest.raises(InvalidInputError, match=cause):
+            await world.top_up(caller, amount)
+    world.server.fault = lambda *_: "429"
+    with pytest.raises(PaymentsError):
+        await world.top_up(caller, "5")
+
+
+async def test_an_event_needs_a_fresh_signature_and_its_amounts_are_not_believed(world, books):
+    caller = await books.caller(billing="prepaid")
+    session = await world.top_up(caller, "25")
+    world.account.emit("checkout.session.completed", session | {"payment_status": "paid"})
+    [event] = world.account.events
+    body, signature = signed(event)
+    wrong = [
+        signed(event, "whsec_other"),
+        signed(event, age=400),
+        (body + b" ", signature),
+        (b"\xff", signature),
+    ]
+    for request in (*wrong, (body, ""), (body, "t=1,v1=\xe9"), signed({"object": "v2.core.event"})):
+        with pytest.raises(InvalidInputError):
+            await world.payments.receive_webhook(*request)
+    await world.hear(event)
+    assert await books.balance(caller) == "0"
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "2"))))
+async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, seed):
+    chance, weather = (random.Random(f"{seed} {books.url[:6]} {use}") for use in range(2))
+    account, seen, invoices = world.account, Counter(), []
+    postpaid, prepaid = await books.caller(), await books.caller(billing="prepaid")
+
+    def fault(_method, _path):
+        seen[found := weather.choice(FAULTS) if weather.random() < 0.25 else None] += 1
+        return found
+
+    world.server.fault = fault
+    for _ in range(12):
+        invoices.append((await world.invoice(caller=postpaid, uncached=chance.randrange(10**8)))[1])
+        with suppress(PaymentsError):
+            account.check_out(await world.top_up(prepaid, chance.randrange(5, 50)))
+        with suppress(ConflictError):
+            await books.send(pay_invoice, chance.choice(invoices).id, amount="1")
+        await world.work()
+        for mirror in account.all("invoice", status="open")[:1]:
+            account.pay(mirror)
+        if payments := account.all("payment_intent"):
+            account.refund(chance.choice(payments), 7)
+        await world.hear(*chance.choices(account.events, k=4) if account.events else [])
+        books.advance(hours=chance.choice([0.01, 1, 30]))
+    assert seen.keys() == {None, *FAULTS}
+
+    world.server.fault = lambda *_: None
+    books.advance(hours=6)
+    await world.work()
+    for mirror in account.all("invoice", status="open"):
+        account.pay(mirror)
+    await world.hear(*chance.sample(account.events, len(account.events)))
+    entered = Counter()
+    for entry in await books.all(ledger_entries, LedgerEntry):
+        entered[entry.kind if entry.reference else None] += entry.change.fraction * 100
+    assert entered["payment"] == sum(one["amount"] for one in account.all("payment_intent"))
+    assert entered["refund"] == -7 * len(account.all("refund"))
+    assert {(await books.do(get_invoice, one.id)).status for one in invoices} == {"paid"}
+    assert max(Counter(one["number"] for one in account.all("invoice")).values()) == 1
+    for invoice in invoices:
+        mirrors = [one["id"] for one in account.all("invoice", number=invoice.number)]
+        payments = [one for mirror in mirrors for one in account.all("invoice_payment", invoice=mirror)]
+        charged = sum(account.objects["payment_intent"][one["payment_intent"]]["amount"] for one in payments)
+        assert charged <= invoice.amount_due.fraction * 100
+    assert len(account.all("customer")) == 2
