@@ -4,6 +4,7 @@ from litestar.types import LifeSpanReceive, LifeSpanScope, LifeSpanSend, Receive
 
 from billing.amounts import Amount, decode_amount
 from gateway.admin import routes as admin
+from gateway.admin.payments import receive_stripe_event
 from gateway.dialects import routes as dialects
 from gateway.dialects.bedrock import routes as bedrock
 from gateway.http import health
@@ -26,8 +27,17 @@ class _App(Litestar):
 
 def create_app(services: Services) -> Litestar:
     tenants = dialects.router(services.config.max_requests)
+    stripe = services.config.stripe
+    webhooks = [receive_stripe_event] if stripe and stripe.webhook_secret else []
     return _App(
-        route_handlers=[health.router, get_metrics, tenants, admin.operator_router, admin.account_router],
+        route_handlers=[
+            health.router,
+            get_metrics,
+            tenants,
+            admin.operator_router,
+            admin.account_router,
+            *webhooks,
+        ],
         middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
         dependencies=dependencies(services),
         lifespan=[services.running()],

@@ -1,6 +1,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from billing.alerts.schemas import AlertConfig
+from billing.payments.schemas import StripeConfig
 from gateway.telemetry.logs import LogFormat
 
 
@@ -22,3 +24,5 @@ class GatewayConfig:
     response_days: int = 30
     log_format: LogFormat = "auto"
     otlp_endpoint: str | None = None
+    alerts: AlertConfig | None = None
+    stripe: StripeConfig | None = None

@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
@@ -7,6 +8,7 @@ import structlog
 
 from billing.caching.repository import delete_some_forgotten
 from billing.catalog import Catalog
+from billing.clerk import Clerk
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
 from billing.ids import new_id
@@ -57,6 +59,7 @@ class Services:
         self.is_draining = False
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
         self.catalog = Catalog(self.database, config.admin_key_hash)
+        self.clerk = Clerk(self.database, self.catalog, config.alerts, config.stripe)
 
         folder = spool_folder(config.data_dir, installation_id)
         store = RedisStore(config.redis_url, installation_id) if config.redis_url else MemoryStore()
@@ -69,6 +72,8 @@ class Services:
         self._observer = Observer(self._tracing.tracer)
         self.leasing = Leasing(Leases(self._link), backends, self.catalog, config, clock)
         self.advising = asyncio.Lock()  # it takes seconds of the interpreter, so one at a time
+        self.rendering = asyncio.Lock()  # so does a long PDF
+        self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
         self.inference = Inference(
             backends,
             self.catalog,
@@ -99,6 +104,7 @@ class Services:
                 self.leasing.follow_purges,
                 self._keep_sweeping,
                 self._keep_gauges,
+                *self.clerk.jobs(),
             ]
         )
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
@@ -129,6 +135,7 @@ class Services:
         await self.inference.grammar_trials.close()
         self._observer.flush()
         await stop_all(self._jobs)
+        await self.clerk.close()
         await self._recorder.close()
         has_left = False
         if self._recorder.spooled_count:

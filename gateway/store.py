@@ -30,7 +30,7 @@ def embedded_database_url(data_dir: Path) -> str:
 
 
 def migrate(database_url: str) -> None:
-    _with_database(database_url, migrations.upgrade)
+    with_database(database_url, migrations.upgrade)
 
 
 def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor: str | None) -> T:
@@ -40,10 +40,10 @@ def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor
         async with database.write(actor) if actor else database.snapshot() as tx:
             return await job(tx)
 
-    return _with_database(database_url, in_transaction)
+    return with_database(database_url, in_transaction)
 
 
-def _with_database(database_url: str, work: Callable[[Database], Awaitable[T]]) -> T:
+def with_database(database_url: str, work: Callable[[Database], Awaitable[T]]) -> T:
     async def run() -> T:
         database = Database(database_url)
         try:

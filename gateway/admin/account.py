@@ -9,7 +9,11 @@ from billing.amounts import Amount
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry
 from billing.metering.spending import month_of, read_monthly_spending
+from billing.plans import repository as plans
+from billing.plans.schemas import Plan
 from billing.prices.schemas import Price
+from billing.promotions import service as promotions
+from billing.promotions.schemas import PromotionBalance
 from billing.store.transaction import Page, Transaction
 from gateway.admin.keys import get_key
 from gateway.admin.scope import OwnTenant
@@ -53,6 +57,19 @@ async def list_ledger(
         return await list_entries(tx, tenant_scope, page)
 
 
+@get("/promotions")
+async def list_promotions(services: InjectedServices, tenant_scope: OwnTenant) -> Page[PromotionBalance]:
+    async with services.database.snapshot() as tx:
+        return Page(await promotions.list_promotions(tx, tenant_scope), None)
+
+
+@get("/plan")
+async def get_plan(services: InjectedServices, tenant_scope: OwnTenant) -> Plan | None:
+    async with services.database.read() as tx:
+        plan_id = (await repository.get_tenant(tx, tenant_scope)).plan_id
+        return await plans.get_plan(tx, plan_id) if plan_id else None
+
+
 @get("/keys")
 async def list_keys(services: InjectedServices, tenant_scope: OwnTenant, page: InjectedPage) -> Page[ApiKey]:
     async with services.database.read() as tx:
@@ -72,4 +89,16 @@ async def _spent_this_month(tx: Transaction, owner_id: str) -> Amount:
     return sum(spending.values(), Amount())
 
 
-router = Router("/", route_handlers=[get_tenant, get_balance, list_ledger, list_keys, get_key, list_prices])
+router = Router(
+    "/",
+    route_handlers=[
+        get_tenant,
+        get_balance,
+        list_ledger,
+        list_promotions,
+        get_plan,
+        list_keys,
+        get_key,
+        list_prices,
+    ],
+)

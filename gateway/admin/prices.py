@@ -1,12 +1,21 @@
+import asyncio
+from typing import Any
+
 import structlog
-from litestar import Router, delete, get, post
+from litestar import Request, Response, Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
+from msgspec.structs import asdict
 
 from billing.prices import repository, service
+from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
+from billing.prices.importing.service import import_prices
+from billing.prices.importing.table import read_table
 from billing.prices.schemas import NewPrice, Price
 from billing.store.transaction import Page
 from gateway.admin.scope import Actor, TenantScope
+from gateway.errors import invalid
 from gateway.http.dependencies import InjectedPage, InjectedServices
+from gateway.http.errors import error_body
 
 _log = structlog.get_logger()
 
@@ -21,6 +30,28 @@ async def create_price(services: InjectedServices, actor: Actor, data: JSONBody[
             "price set for a model that is not served", model=price.model, served=list(services.backends)
         )
     return price
+
+
+@post("/import", status_code=200)
+async def import_price_list(
+    services: InjectedServices,
+    actor: Actor,
+    request: Request[Any, Any, Any],
+    dry_run: FromQuery[bool] = False,
+    decimal: FromQuery[DecimalMark | None] = None,
+    date_order: FromQuery[DateOrder | None] = None,
+) -> Response[PriceImport]:
+    """The body is a CSV file. If any row has an error, nothing is stored, and a 400 lists them all."""
+    if request.content_type[0] == "multipart/form-data":
+        raise invalid(None, "Send the file itself as the body, as with curl --data-binary @prices.csv.")
+    table = await asyncio.to_thread(read_table, await request.body())
+    async with services.change(actor) as tx:
+        result = await import_prices(tx, table, ImportOptions(dry_run, decimal, date_order))
+    if not result.errors:
+        return Response(result)
+    refusal = invalid(None, f"Nothing was imported. {result.errors[0]} See 'errors' for all of them.")
+    body: Any = asdict(error_body(refusal)) | asdict(result)
+    return Response(body, status_code=refusal.status)
 
 
 @get()
@@ -48,5 +79,7 @@ async def withdraw_price(services: InjectedServices, actor: Actor, price_id: Fro
 
 
 router = Router(
-    "/prices", route_handlers=[create_price, list_prices, get_price, withdraw_price], tags=["Prices"]
+    "/prices",
+    route_handlers=[create_price, import_price_list, list_prices, get_price, withdraw_price],
+    tags=["Prices"],
 )

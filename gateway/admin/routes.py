@@ -5,7 +5,20 @@ from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
-from gateway.admin import account, audit, cache, keys, prices, tenants, usage
+from gateway.admin import (
+    account,
+    audit,
+    billing,
+    cache,
+    exports,
+    invoices,
+    keys,
+    payments,
+    plans,
+    prices,
+    tenants,
+    usage,
+)
 from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from gateway.errors import invalid
 from gateway.http.access import NEEDS_DATABASE, TENANT
@@ -38,6 +51,11 @@ operator_router = Router(
         prices.router,
         usage.router,
         cache.operator_router,
+        plans.router,
+        invoices.operator_router,
+        billing.router,
+        exports.get_export,
+        payments.start_top_up,
         audit.list_audit_events,
     ],
     dependencies=OPERATOR_SCOPE,
@@ -47,9 +65,17 @@ operator_router = Router(
 )
 account_router = Router(
     "/v1/account",
-    route_handlers=[account.router, usage.router, cache.account_router],
+    route_handlers=[
+        account.router,
+        usage.router,
+        cache.account_router,
+        invoices.account_router,
+        exports.get_export,
+        payments.start_own_top_up,
+    ],
     dependencies=ACCOUNT_SCOPE,
     guards=[_refuse_unknown_query],
     opt={**TENANT, **NEEDS_DATABASE},
+    request_class=ExactJsonRequest,
     tags=["Account"],
 )

@@ -10,12 +10,17 @@ from billing.errors import NotFoundError
 from gateway.http.access import TenantRequest
 
 Actor = NamedDependency[str]
+IsOperator = NamedDependency[bool]
 TenantScope = NamedDependency[str | None]
 OwnTenant = NamedDependency[str]
 
 
 def _operator(request: Request[Any, Any, Any]) -> str:
     return f"admin-key@{request.client.host if request.client else 'unknown'}"
+
+
+def _key(request: TenantRequest) -> str:
+    return request.auth.key.id
 
 
 def _any_tenant(tenant_id: FromQuery[str | None] = None) -> str | None:
@@ -31,5 +36,10 @@ def _own_tenant(request: TenantRequest, tenant_id: FromQuery[str | None] = None)
 OPERATOR_SCOPE = {
     "actor": Provide(_operator, sync_to_thread=False),
     "tenant_scope": Provide(_any_tenant, sync_to_thread=False),
+    "is_operator": Provide(lambda: True, sync_to_thread=False),
 }
-ACCOUNT_SCOPE = {"tenant_scope": Provide(_own_tenant, sync_to_thread=False)}
+ACCOUNT_SCOPE = {
+    "actor": Provide(_key, sync_to_thread=False),
+    "tenant_scope": Provide(_own_tenant, sync_to_thread=False),
+    "is_operator": Provide(lambda: False, sync_to_thread=False),
+}

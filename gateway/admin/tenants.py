@@ -6,6 +6,8 @@ from billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from billing.ledger import service as ledger
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry, NewCredit
+from billing.promotions import service as promotions
+from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
 from billing.store.transaction import Page
 from gateway.admin.scope import Actor
 from gateway.http.dependencies import InjectedPage, InjectedServices
@@ -59,6 +61,21 @@ async def add_credit(
         return await ledger.add_credit(tx, tenant_id, data)
 
 
+@post("/tenants/{tenant_id:str}/promotions")
+async def add_promotion(
+    services: InjectedServices, actor: Actor, tenant_id: FromPath[str], data: JSONBody[NewPromotion]
+) -> Promotion:
+    """Credit that pays for usage before any other does, until it expires."""
+    async with services.change(actor) as tx:
+        return await promotions.add_promotion(tx, tenant_id, data)
+
+
+@get("/tenants/{tenant_id:str}/promotions")
+async def list_promotions(services: InjectedServices, tenant_id: FromPath[str]) -> Page[PromotionBalance]:
+    async with services.database.snapshot() as tx:
+        return Page(await promotions.list_promotions(tx, tenant_id), None)
+
+
 @get("/tenants/{tenant_id:str}/ledger")
 async def list_ledger(
     services: InjectedServices, tenant_id: FromPath[str], page: InjectedPage
@@ -77,6 +94,8 @@ router = Router(
         suspend_tenant,
         resume_tenant,
         add_credit,
+        add_promotion,
+        list_promotions,
         list_ledger,
     ],
     tags=["Tenants"],

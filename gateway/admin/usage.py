@@ -13,6 +13,10 @@ from gateway.http.dependencies import InjectedPage, InjectedServices
 
 _TIME = "An RFC 3339 time, or a date or local time in `timezone`."
 
+From = Annotated[str, QueryParameter(name="from", description=_TIME)]
+To = Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")]
+Timezone = Annotated[str, QueryParameter(description="An IANA name, such as Asia/Kolkata.")]
+
 
 @get("/requests")
 async def list_requests(
@@ -35,11 +39,11 @@ async def get_request(
 async def get_usage(
     services: InjectedServices,
     tenant_scope: TenantScope,
-    start: Annotated[str, QueryParameter(name="from", description=_TIME)] = "",
-    end: Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")] = "",
+    start: From = "",
+    end: To = "",
     bucket: Annotated[str, QueryParameter(description="15m, hour, day or month.")] = "day",
     group_by: Annotated[list[str] | None, QueryParameter(description="Any of tenant, key and model.")] = None,
-    timezone: Annotated[str, QueryParameter(description="An IANA name, such as Asia/Kolkata.")] = "UTC",
+    timezone: Timezone = "UTC",
 ) -> UsageReport:
     query = UsageQuery.parse(
         tenant_id=tenant_scope,

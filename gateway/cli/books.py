@@ -5,13 +5,14 @@ from pathlib import Path
 
 import click
 
+from billing.accounts.repository import tenant_id_of
 from billing.audit.repository import list_events
 from billing.audit.schemas import AuditEvent
 from billing.metering.spool import read_spool, spool_files, spool_folder
 from billing.reconcile import reconcile as reconcile_database
 from billing.store.installation import installation_id
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of
+from gateway.cli.jobs import database_job, every_page
 from gateway.cli.settings import resolve_database_url, store_settings
 from gateway.store import migrate, run_job
 
@@ -19,7 +20,7 @@ from gateway.store import migrate, run_job
 @click.command()
 @store_settings
 def reconcile(database_url: str | None, data_dir: Path) -> None:
-    """Check the records against prices, rollups, budgets and the ledger.
+    """Check the records against prices, rollups, budgets, the ledger and invoices.
 
     It names each difference, and exits with 1 if there is any. The server may be running.
     """

@@ -2,6 +2,7 @@ from functools import partial
 
 import click
 
+from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import Tenant
 from billing.caching import repository
 from billing.caching.advice import AdviceReport, Evidence
@@ -9,7 +10,7 @@ from billing.caching.schemas import Lease
 from billing.caching.service import purge_cache
 from billing.metering.query import parse_range
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, database_report, every_page, tenant_id_of
+from gateway.cli.jobs import database_job, database_report, every_page
 
 
 @click.group()

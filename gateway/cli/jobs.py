@@ -11,29 +11,38 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from billing.accounts import repository
 from billing.amounts import encode_amount
-from billing.errors import InvalidInputError
-from billing.ids import is_id
-from billing.store.transaction import MAX_PAGE_SIZE, Page, PageRequest, Transaction
+from billing.store.database import Database
+from billing.store.transaction import MAX_PAGE_SIZE, Page, PageRequest
 from gateway.cli.settings import resolve_database_url, store_settings
-from gateway.store import migrate, run_job
+from gateway.store import migrate, with_database
 
 T = TypeVar("T")
 
 
-def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True) -> Callable[..., None]:
-    """Make a command of `job(tx, **arguments)`. Its result is printed as JSON once it is committed."""
+def database_command(work: Callable[..., Awaitable[object]]) -> Callable[..., None]:
+    """Make a command of `work(database, **arguments)`. Its result, if it has one, is printed as JSON."""
 
     @store_settings
-    @functools.wraps(job)
+    @functools.wraps(work)
     def command(database_url: str | None, data_dir: Path, **arguments: Any) -> None:
         url = resolve_database_url(database_url, data_dir)
         migrate(url)
-        result = run_job(url, functools.partial(job, **arguments), _actor() if changes else None)
-        click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
+        if (result := with_database(url, functools.partial(work, **arguments))) is not None:
+            print_json(result)
 
     return command
+
+
+def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True) -> Callable[..., None]:
+    """Make a command of `job(tx, **arguments)`. Its result is printed once it is committed."""
+
+    @functools.wraps(job)
+    async def work(database: Database, **arguments: Any) -> object:
+        async with database.write(actor()) if changes else database.snapshot() as tx:
+            return await job(tx, **arguments)
+
+    return database_command(work)
 
 
 def database_report(job: Callable[..., Awaitable[object]]) -> Callable[..., None]:
@@ -41,7 +50,11 @@ def database_report(job: Callable[..., Awaitable[object]]) -> Callable[..., None
     return database_job(job, changes=False)
 
 
-def _actor() -> str:
+def print_json(result: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
+
+
+def actor() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # as in a container that runs under a bare number
@@ -56,12 +69,3 @@ async def every_page(fetch: Callable[[PageRequest], Awaitable[Page[T]]]) -> list
         page = await fetch(PageRequest(MAX_PAGE_SIZE, page.next_cursor))
         items += page.data
     return items
-
-
-async def tenant_id_of(tx: Transaction, id_or_name: str) -> str:
-    named = (await repository.list_tenants(tx, PageRequest(limit=2), name=id_or_name)).data
-    if len(named) > 1:
-        raise InvalidInputError(f"Several tenants are called {id_or_name!r}; give the id instead.")
-    if named and not is_id(id_or_name):
-        return named[0].id
-    return (await repository.get_tenant(tx, id_or_name)).id

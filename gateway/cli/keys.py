@@ -4,11 +4,12 @@ import click
 
 from billing.accounts import keys as service
 from billing.accounts import repository
+from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of
-from gateway.cli.limits import from_options, limit_options
-from gateway.cli.settings import given_admin_key
+from gateway.cli.jobs import database_job, every_page
+from gateway.cli.options import from_options, limit_options
+from gateway.cli.settings import given_secret
 
 _name = click.option("--name", help="To tell the key from the tenant's others.")
 _expires_at = click.option("--expires-at", metavar="TIME|none", help="Such as 2027-01-01T00:00:00Z.")
@@ -75,7 +76,7 @@ def admin_key() -> None:
 @database_job
 async def replace_admin_key(tx: Transaction) -> dict[str, str]:
     """Make a new admin key, and stop the old one."""
-    if given_admin_key():
+    if given_secret("admin_key"):
         raise click.ClickException(
             "the admin key is set by SALTGATE_ADMIN_KEY or saltgate.toml; change it there and restart"
         )

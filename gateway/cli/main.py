@@ -5,9 +5,13 @@ import click
 from billing.errors import BillingError
 from engine.errors import ModelError
 from gateway.admission.operations import AdmissionStoreError
+from gateway.cli.billing import billing
 from gateway.cli.books import audit, reconcile
 from gateway.cli.cache import cache
+from gateway.cli.exports import export
+from gateway.cli.invoices import invoices
 from gateway.cli.keys import admin_key, keys
+from gateway.cli.plans import plans
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
 from gateway.cli.tenants import tenants
@@ -24,7 +28,23 @@ class _Saltgate(click.Group):
             raise click.ClickException(f"{error.object!r} is not valid {error.encoding} text") from error
 
 
-@click.group(cls=_Saltgate, commands=[serve, tenants, keys, prices, cache, admin_key, reconcile, audit])
+@click.group(
+    cls=_Saltgate,
+    commands=[
+        serve,
+        tenants,
+        keys,
+        prices,
+        plans,
+        invoices,
+        billing,
+        export,
+        cache,
+        admin_key,
+        reconcile,
+        audit,
+    ],
+)
 @click.version_option(package_name="saltgate")
 def saltgate() -> None:
     """A multi-tenant LLM gateway with its own inference engine and billing."""

@@ -1,4 +1,4 @@
-"""The options for limits, which tenants and keys share."""
+"""Options that several commands share, and how options become the operator API's bodies."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -19,7 +19,12 @@ _LIMITS = {
     "allowed_models": ("NAME,...", "The only models that it may use."),
 }
 _OF_TENANTS = {*_LIMITS, "cache_tokens"}
-_REMOVABLE = {*_OF_TENANTS, "credit_limit", "expires_at"}
+_REMOVABLE = {
+    *_OF_TENANTS,
+    *("credit_limit", "expires_at", "plan_id", "low_balance", "legal_name", "address", "email"),
+    *("tax_id", "tax_percent", "note", "suspend_after_days_overdue"),
+}
+_PARAGRAPHS = {"address", "note"}
 
 
 def limit_options(command: Command) -> Command:
@@ -30,16 +35,28 @@ def limit_options(command: Command) -> Command:
     return command
 
 
-def from_options(schema: type[T], options: Mapping[str, str | None]) -> T:
+cache_tokens_option = click.option(
+    "--cache-tokens", metavar=f"N|{_OFF}", help="Leased tokens. With none, a share of each model's pool."
+)
+
+
+def from_options(schema: type[T], options: Mapping[str, str | None], **more: object) -> T:
     """The options that were given, as the operator API's body. "none" is its null."""
+    body = body_of(options) | {name: value for name, value in more.items() if value is not None}
+    return validated(schema, body, strict=False, keep_nulls=True)
+
+
+def body_of(options: Mapping[str, str | None]) -> dict[str, Any]:
     body: dict[str, Any] = {}
     for name, text in options.items():
         if text is not None:
             (body.setdefault("limits", {}) if name in _OF_TENANTS else body)[name] = _value(name, text)
-    return validated(schema, body, strict=False, keep_nulls=True)
+    return body
 
 
 def _value(name: str, text: str) -> object:
     if name in _REMOVABLE and text.strip().lower() == _OFF:
         return None
+    if name in _PARAGRAPHS:
+        return text.replace("\\n", "\n")
     return text.split(",") if name == "allowed_models" else text

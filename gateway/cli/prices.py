@@ -1,12 +1,17 @@
 from functools import partial
+from typing import Any, BinaryIO, get_args
 
 import click
 import msgspec
 
+from billing.accounts.repository import tenant_id_of
 from billing.prices import repository, service
+from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
+from billing.prices.importing.service import import_prices
+from billing.prices.importing.table import read_table
 from billing.prices.schemas import NewPrice, Price
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of
+from gateway.cli.jobs import database_job, every_page
 from gateway.validation import validated
 
 
@@ -57,6 +62,24 @@ async def create_price(
     if not await repository.was_ever_priced(tx, price.model.strip()):
         click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
     return await service.create_price(tx, price)
+
+
+@prices.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--dry-run", is_flag=True, help="Show what would change, and store nothing.")
+@click.option("--decimal", type=click.Choice(get_args(DecimalMark)), help="If the file leaves it in doubt.")
+@click.option("--date-order", type=click.Choice(get_args(DateOrder)), help="If the file leaves it in doubt.")
+@database_job
+async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> PriceImport:
+    """Add the prices in a CSV file: all of them, or none if a row has an error.
+
+    Its columns are model, input, output and cache_read, and any of cache_write_<ttl>, tenant, currency,
+    effective_from, min_cache_tokens, implicit_ttl and notes.
+    """
+    result = await import_prices(tx, read_table(file.read()), ImportOptions(**options))
+    if result.errors:
+        raise click.ClickException("\n".join(["Nothing was imported.", *map(str, result.errors)]))
+    return result
 
 
 @prices.command("list")

@@ -7,7 +7,8 @@ import click
 
 from billing.accounts.credentials import hash_secret
 from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization, TierConfig
-from gateway.cli.settings import given_admin_key, resolve_database_url, setting, store_settings
+from gateway.cli.integrations import alert_config, stripe_config
+from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
 from gateway.config import GatewayConfig
 from gateway.server.address import Address, Tls
@@ -74,6 +75,8 @@ _MOST_TOKENS = 10**12
     help="auto is text on a terminal, and JSON otherwise.",
 )
 @setting("--otlp-endpoint", metavar="URL", help="An OTLP/HTTP collector for traces.", show_default="none")
+@setting("--alert-url", metavar="URL", help="Where billing alerts are posted.", show_default="none")
+@setting("--stripe-url", metavar="URL", help="A proxy or stand-in for Stripe's API.", show_default="Stripe")
 @store_settings
 @setting(
     "--device",
@@ -159,13 +162,17 @@ def serve(
     port: int,
     tls_cert: Path | None,
     tls_key: Path | None,
+    alert_url: str | None,
+    stripe_url: str | None,
     **settings: Any,
 ) -> None:
     """Migrate the database, then start the engines and the gateway.
 
     SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once.
+    SALTGATE_STRIPE_KEY and SALTGATE_STRIPE_WEBHOOK_SECRET turn on Stripe. SALTGATE_ALERT_SECRET signs alerts.
     """
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
+    own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     upstreams = upstream_configs(upstream)
     engines = _engines(model or (() if upstreams else (DEFAULT_MODEL,)), served_model_name, settings)
     if shared := engines.keys() & upstreams.keys():
@@ -229,5 +236,5 @@ def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
     if settings["otlp_endpoint"]:
         settings["otlp_endpoint"] = checked_http_url(settings["otlp_endpoint"], "--otlp-endpoint")
     settings["database_url"] = resolve_database_url(settings["database_url"], settings["data_dir"])
-    admin_key = given_admin_key()
+    admin_key = given_secret("admin_key")
     return GatewayConfig(**settings, admin_key_hash=hash_secret(admin_key) if admin_key else None)

@@ -18,6 +18,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 CONFIG_VERSION = 1
 
 _DEFAULT_CONFIG = Path("saltgate.toml")
+_SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret"}
 
 
 class Setting(click.Option):
@@ -68,10 +69,10 @@ def resolve_database_url(database_url: str | None, data_dir: Path) -> str:
     return database_url or embedded_database_url(data_dir)
 
 
-def given_admin_key() -> str | None:
-    """It has no flag, because other users of a machine can read a command line."""
-    configured = click.get_current_context().meta.get("admin_key", "")
-    return (os.environ.get("SALTGATE_ADMIN_KEY") or configured).strip() or None
+def given_secret(name: str) -> str | None:
+    """A secret has no flag, because other users of a machine can read a command line."""
+    configured = click.get_current_context().meta.get(name, "")
+    return (os.environ.get(f"SALTGATE_{name.upper()}") or configured).strip() or None
 
 
 def configured_upstreams() -> dict[str, Any]:
@@ -85,8 +86,8 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
     values = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
     if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
-    if "admin_key" in values:
-        ctx.meta["admin_key"] = _as_text(path, "admin_key", values.pop("admin_key"))
+    for name in values.keys() & _SECRETS:
+        ctx.meta[name] = _as_text(path, name, values.pop(name))
     # Tables, by served name. The singular is an easy slip, and cannot be mistaken for the flag's list.
     for key in ("upstreams", "upstream") if isinstance(values.get("upstream"), dict) else ("upstreams",):
         if not isinstance(tables := values.pop(key, {}), dict):
@@ -100,7 +101,7 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
     ctx.default_map = {}
     for key, value in values.items():
         if key not in known:
-            near = difflib.get_close_matches(key, [str(name) for name in known], n=1)
+            near = difflib.get_close_matches(key, [*map(str, known), *_SECRETS], n=1)
             hint = f"; did you mean {near[0]!r}?" if near else ""
             raise click.ClickException(f"{path} has an unknown setting {key!r}{hint}")
         if key in own and known[key].multiple:

@@ -5,19 +5,45 @@ import click
 
 from billing.accounts import repository
 from billing.accounts import tenants as service
+from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
 from billing.ledger.schemas import LedgerEntry, NewCredit
 from billing.ledger.service import add_credit
+from billing.metering.query import parse_time
+from billing.plans.repository import plan_id_of
+from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
+from billing.promotions.service import add_promotion, list_promotions
+from billing.settings.service import get_settings
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page, tenant_id_of
-from gateway.cli.limits import from_options, limit_options
+from gateway.cli.jobs import database_job, database_report, every_page
+from gateway.cli.options import cache_tokens_option, from_options, limit_options
+from gateway.cli.settings import Command
 from gateway.validation import validated
 
-_billing = click.option("--billing", type=click.Choice(get_args(Billing)), help="A new tenant is postpaid.")
-_credit_limit = click.option("--credit-limit", metavar="AMOUNT|none", help="The most that it may owe.")
-_cache_tokens = click.option(
-    "--cache-tokens", metavar="N|none", help="Leased tokens. With none, a share of each model's pool."
-)
+
+def _terms(command: Command) -> Command:
+    for option in reversed(
+        (
+            click.option("--billing", type=click.Choice(get_args(Billing)), help="A new tenant is postpaid."),
+            click.option("--credit-limit", metavar="AMOUNT|none", help="The most that it may owe."),
+            click.option("--plan", "plan_id", metavar="PLAN|none", help="An id or a name."),
+            click.option("--low-balance", metavar="AMOUNT|none", help="Raise an alert with this much left."),
+            click.option("--legal-name", metavar="TEXT|none", help="On invoices, in place of its name."),
+            click.option("--address", metavar="TEXT|none", help="On invoices. \\n starts a new line."),
+            click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
+            click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
+            click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
+            limit_options,
+            cache_tokens_option,
+        )
+    ):
+        command = option(command)
+    return command
+
+
+async def _with_plan_id(tx: Transaction, options: dict[str, str | None]) -> dict[str, str | None]:
+    plan = options["plan_id"]
+    return options | {"plan_id": await plan_id_of(tx, plan)} if plan and plan.lower() != "none" else options
 
 
 @click.group()
@@ -28,28 +54,22 @@ def tenants() -> None:
 @tenants.command("create")
 @click.argument("name")
 @click.option("--currency", help="An ISO 4217 code.  [default: USD]")
-@_billing
-@_credit_limit
-@limit_options
-@_cache_tokens
+@_terms
 @database_job
 async def create_tenant(tx: Transaction, **options: str | None) -> Tenant:
     """Add a tenant."""
-    return await service.create_tenant(tx, from_options(NewTenant, options))
+    return await service.create_tenant(tx, from_options(NewTenant, await _with_plan_id(tx, options)))
 
 
 @tenants.command("update")
 @click.argument("tenant")
 @click.option("--name", help="A new name.")
-@_billing
-@_credit_limit
-@limit_options
-@_cache_tokens
+@_terms
 @database_job
 async def update_tenant(tx: Transaction, tenant: str, **options: str | None) -> Tenant:
     """Change what the options name, and leave the rest."""
     return await service.update_tenant(
-        tx, await tenant_id_of(tx, tenant), from_options(TenantChange, options)
+        tx, await tenant_id_of(tx, tenant), from_options(TenantChange, await _with_plan_id(tx, options))
     )
 
 
@@ -69,6 +89,28 @@ async def credit_tenant(tx: Transaction, tenant: str, amount: str, reference: st
     """Add to a tenant's balance."""
     credit = validated(NewCredit, {"amount": amount, "reference": reference})
     return await add_credit(tx, await tenant_id_of(tx, tenant), credit)
+
+
+@tenants.command("promote")
+@click.argument("tenant")
+@click.argument("amount")
+@click.option("--reference", required=True, help="Such as a campaign's name. Each is given only once.")
+@click.option("--expires-at", required=True, metavar="TIME", help="Or a date, in the billing time zone.")
+@database_job
+async def promote_tenant(tx: Transaction, tenant: str, expires_at: str, **options: str) -> Promotion:
+    """Give promotional credit, which is used first."""
+    end = parse_time(expires_at, (await get_settings(tx)).zone, "expires_at")
+    return await add_promotion(
+        tx, await tenant_id_of(tx, tenant), from_options(NewPromotion, options, expires_at=end)
+    )
+
+
+@tenants.command("promotions")
+@click.argument("tenant")
+@database_report
+async def show_promotions(tx: Transaction, tenant: str) -> list[PromotionBalance]:
+    """List a tenant's promotional credit, with what remains of it."""
+    return await list_promotions(tx, await tenant_id_of(tx, tenant))
 
 
 @tenants.command("suspend")

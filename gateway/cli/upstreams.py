@@ -24,7 +24,7 @@ def upstream_configs(pairs: Sequence[str]) -> dict[str, UpstreamConfig]:
     return {name: _config(name, tables.get(name, {}), urls.get(name)) for name in urls | tables}
 
 
-def checked_http_url(text: str, what: str) -> str:
+def checked_http_url(text: str, what: str, *, is_base: bool = True) -> str:
     """The error never quotes the URL, which may hold a secret."""
     try:
         parts = urlsplit(text := text.strip())
@@ -33,9 +33,15 @@ def checked_http_url(text: str, what: str) -> str:
         )
     except ValueError:
         is_valid = False
-    if not is_valid or parts.query or parts.fragment or any(character.isspace() for character in text):
-        raise click.ClickException(f"{what} must be a base URL that starts with http:// or https://")
-    return text.rstrip("/")
+    if (
+        not is_valid
+        or (is_base and parts.query)
+        or parts.fragment
+        or any(character.isspace() for character in text)
+    ):
+        kind = "base URL" if is_base else "URL"
+        raise click.ClickException(f"{what} must be a {kind} that starts with http:// or https://")
+    return text.rstrip("/") if is_base else text
 
 
 def _config(name: str, table: object, url: str | None) -> UpstreamConfig:

@@ -26,6 +26,7 @@ class Access(Enum):
 PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
 NEEDS_DATABASE = {"needs_database": True}
+OPEN_WHEN_OVERDUE = {"open_when_overdue": True}  # what a tenant needs in order to pay
 
 
 class AccessGuard:
@@ -56,7 +57,11 @@ class AccessGuard:
             raise _unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
         if (expires_at := caller.key.expires_at) and expires_at <= self._clock():
             raise _unauthorized(f"This API key expired at {expires_at:%Y-%m-%dT%H:%M:%SZ}.")
-        if caller.tenant.suspended_at:
+        if caller.tenant.suspension_cause == "overdue":
+            if not scope["route_handler"].opt.get("open_when_overdue"):
+                message = "This account is suspended until it pays; see /v1/account/invoices?status=overdue."
+                raise ApiError(403, "tenant_suspended", message)
+        elif caller.tenant.suspended_at:
             raise ApiError(403, "tenant_suspended", "This account is suspended; ask the operator.")
         return caller
 

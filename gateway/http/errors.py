@@ -9,7 +9,14 @@ from litestar import Request
 from litestar.exceptions import HTTPException, ValidationException
 from msgspec import Struct
 
-from billing.errors import BillingError, ConflictError, InvalidInputError, NotFoundError, StoreError
+from billing.errors import (
+    BillingError,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    PaymentsError,
+    StoreError,
+)
 from engine.errors import ContextLengthError, InvalidRequestError
 from gateway.errors import ApiError, database_unavailable, invalid
 from gateway.http.bodies import has_unread_body
@@ -21,6 +28,7 @@ _REFUSALS: dict[type[Exception], tuple[int, str]] = {
     ContextLengthError: (400, "context_length_exceeded"),
     NotFoundError: (404, "not_found"),
     ConflictError: (409, "conflict"),
+    PaymentsError: (503, "payments_unavailable"),
 }
 _TYPES = {402: "insufficient_quota", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "2"}}

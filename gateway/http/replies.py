@@ -66,6 +66,10 @@ class ReplyResponse(ASGIResponse):
         self._watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnected(receive)
         self._reply.cancel()
+
+
+async def until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

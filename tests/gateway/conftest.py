@@ -1,5 +1,7 @@
 import pytest
+from click.testing import CliRunner
 
+from gateway.cli import saltgate
 from tests.support.server import serve_tiny
 from tests.support.upstream import running_upstream
 
@@ -29,3 +31,11 @@ def _upstream():
 def upstream(_upstream):
     _upstream.reset()
     return _upstream
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a command line, on the data folder that a server in `tmp_path` has."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SALTGATE_DATA_DIR", str(tmp_path / "data"))
+    return lambda line, **env: CliRunner().invoke(saltgate, line, env=env, catch_exceptions=False)

@@ -15,6 +15,7 @@ from gateway.store import migrate
 from tests.support.server import MODEL, RATES, bearer
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
+FAR_OFF = "2999-01-01T00:00:00Z"
 
 
 @pytest.fixture
@@ -26,7 +27,12 @@ def app(tmp_path):
 @pytest.fixture
 def routes(app):
     """Every method and path that is not public, from the app's own table."""
-    found = [(method, route.path) for route in app.routes for method in route.methods]
+    found = [
+        (method, route.path.replace("{dataset:str}", dataset))
+        for route in app.routes
+        for method in route.methods
+        for dataset in (["usage", "invoices"] if "{dataset:" in route.path else [""])
+    ]
     return [
         (method, path)
         for method, path in found
@@ -34,13 +40,28 @@ def routes(app):
     ]
 
 
+def new_invoice(server, tenant, finalized=True):
+    server.create("/prices", model=MODEL, tenant_id=tenant.id, per_million=RATES | {"input": "100000"})
+    tenant.chat().raise_for_status()
+    invoice_id = server.create("/invoices", tenant_id=tenant.id)["id"]
+    if finalized:
+        server.admin("POST", f"/invoices/{invoice_id}/finalize").raise_for_status()
+    return invoice_id
+
+
 def things_of(server, tenant):
     """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
-    future = {"model": "future", "tenant_id": tenant.id, "effective_from": "2999-01-01T00:00:00Z"}
+    future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
+    request_id, invoice_id = tenant.chat().json()["id"], new_invoice(server, tenant)
     return {
         "tenant_id": tenant.id,
         "key_id": tenant.key_id,
-        "request_id": tenant.chat().json()["id"],
+        "request_id": request_id,
+        "invoice_id": invoice_id,
+        "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
+            "id"
+        ],
+        "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
         ).json()["id"],
@@ -101,18 +122,33 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
         "/admin/v1/tenants": {"name": "New"},
         "/admin/v1/prices": {"model": "m", "per_million": RATES},
         f"/admin/v1/tenants/{tenant.id}/credits": {"amount": "1.50", "reference": "wire"},
+        f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
+        "/admin/v1/plans": {"name": "New"},
+        "/admin/v1/invoices": {"tenant_id": tenant.id},
+        f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
     }
+    # Each of these needs an invoice in a state of its own.
+    invoices = {
+        end: new_invoice(server, tenant, end in ("pay", "void"))
+        for end in ("pay", "void", "finalize", "{invoice_id:str}")
+    }
+    tenant.chat()
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
+    # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
+    changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1]))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
-    for method, path in ((method, filled(path, things)) for method, path in changes):
+    for method, pattern in changes:
+        path = filled(
+            pattern, things | {"invoice_id": invoices.get(pattern.split("/")[-1], things["invoice_id"])}
+        )
         server.http.request(
             method, path, headers=bearer(server.admin_key), json=bodies.get(path)
         ).raise_for_status()
     log = server.admin("GET", "/audit")
     events = [event for event in log.json()["data"] if event["id"] > before]
     assert sorted(event["action"] for event in events) == sorted(
-        set(get_args(Action)) - {"admin_key.replace"}
+        set(get_args(Action)) - {"admin_key.replace", "top_up.start"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]

@@ -1,27 +1,13 @@
-import json
 import socket
 from itertools import count
 
 import pytest
-from click.testing import CliRunner
 
 from billing.accounts.credentials import hash_secret
-from gateway.cli import saltgate
 from gateway.server import serve as server_module
 from harness.programs import free_port, wait_for
+from tests.support.commands import answer
 from tests.support.server import MODEL, Tenant, bearer, serve_tiny
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SALTGATE_DATA_DIR", str(tmp_path / "data"))
-    return lambda line, **env: CliRunner().invoke(saltgate, line, env=env, catch_exceptions=False)
-
-
-def answer(result):
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
 
 
 def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url, run, monkeypatch):

@@ -1,0 +1,47 @@
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+from litestar import get
+from litestar.params import FromPath, QueryParameter
+from litestar.response.base import ASGIResponse
+
+from billing.exports.schemas import Dataset, Format, Selection
+from billing.exports.service import FILE_TYPES, export
+from billing.metering.query import parse_range
+from gateway.admin.scope import IsOperator, TenantScope
+from gateway.admin.usage import From, Timezone, To
+from gateway.errors import ApiError
+from gateway.http.dependencies import InjectedServices
+from gateway.http.downloads import Download
+
+_MOST_AT_ONCE = 2
+
+
+@get("/exports/{dataset:str}", tags=["Exports"])
+async def get_export(
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    is_operator: IsOperator,
+    dataset: FromPath[Dataset],
+    file_format: Annotated[Format, QueryParameter(name="format")] = "csv",
+    start: From = "",
+    end: To = "",
+    timezone: Timezone = "UTC",
+) -> ASGIResponse:
+    """Usage is chosen by when it was admitted, and invoices by when they were issued."""
+    selection = Selection(tenant_scope, *parse_range(start, end, timezone))
+    asker = None if is_operator else tenant_scope
+
+    async def parts() -> AsyncGenerator[bytes, None]:
+        if services.exports[asker] >= _MOST_AT_ONCE:
+            message = f"You have {_MOST_AT_ONCE} exports running; wait for one to end."
+            raise ApiError(429, "too_many_exports", message, headers={"retry-after": "5"})
+        services.exports[asker] += 1
+        try:
+            async for part in export(services.database, dataset, file_format, selection):
+                yield part
+        finally:
+            services.exports[asker] -= 1
+
+    file_type = FILE_TYPES[file_format]
+    return Download(parts(), f"{dataset}{file_type.suffix}", file_type.media_type)

@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from billing.accounts.repository import tenant_id_of
+from billing.exports import service
+from billing.exports.schemas import Dataset, Format, Selection
+from billing.metering.query import parse_range
+from billing.store.database import Database
+from gateway.cli.files import OUTPUT, writing
+from gateway.cli.jobs import database_command
+
+
+@click.command()
+@click.argument("dataset", type=click.Choice(get_args(Dataset)))
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(get_args(Format)),
+    help="[default: by the file's name, or csv]",
+)
+@click.option("--tenant", help="Only this one's: an id or a name.")
+@click.option("--from", "start", default="", metavar="TIME", help="Or a date.")
+@click.option("--to", "end", default="", metavar="TIME", help="Not included.")
+@click.option(
+    "--timezone", default="UTC", show_default=True, help="Of dates, and of times without an offset."
+)
+@click.option("--output", "-o", type=OUTPUT, default="-", help="A file.  [default: standard output]")
+@database_command
+async def export(
+    database: Database,
+    dataset: Dataset,
+    file_format: Format | None,
+    tenant: str | None,
+    start: str,
+    end: str,
+    timezone: str,
+    output: Path,
+) -> None:
+    """Write usage or invoices to a file.
+
+    Usage is chosen by when it was admitted, and invoices by when they were issued.
+    """
+    async with database.read() as tx:
+        tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
+    selection = Selection(tenant_id, *parse_range(start, end, timezone))
+    with writing(output) as file:
+        async for part in service.export(database, dataset, file_format or _format_of(output), selection):
+            file.write(part)
+
+
+def _format_of(path: Path) -> Format:
+    by_suffix = reversed(service.FILE_TYPES.items())  # .focus.csv before .csv
+    return next((name for name, kind in by_suffix if path.name.lower().endswith(kind.suffix)), "csv")

@@ -1,0 +1,142 @@
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from billing.accounts.repository import tenant_id_of
+from billing.documents.service import Format, render, sheet_of
+from billing.errors import InvalidInputError
+from billing.invoices import drafts, issuing, repository, settling
+from billing.invoices.closing import close_months
+from billing.invoices.schemas import CreditNote, Invoice, NewCreditNote, NewInvoice, NewPayment, StatusFilter
+from billing.metering.query import parse_time
+from billing.settings.service import get_settings
+from billing.store.database import Database
+from billing.store.transaction import Transaction
+from gateway.cli.files import OUTPUT, writing
+from gateway.cli.jobs import database_command, database_job, database_report, every_page
+from gateway.cli.options import from_options
+from gateway.telemetry.logs import configure_logging
+
+
+@click.group()
+def invoices() -> None:
+    """Manage invoices. INVOICE is an id or a number, and TENANT an id or a name."""
+
+
+@invoices.command("list")
+@click.option("--tenant", help="Only this one's.")
+@click.option("--status", type=click.Choice(get_args(StatusFilter)))
+@database_report
+async def list_invoices(tx: Transaction, tenant: str | None, status: StatusFilter | None) -> list[Invoice]:
+    """List invoices and statements, newest first."""
+    tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
+    return await every_page(partial(repository.list_invoices, tx, tenant_id=tenant_id, status=status))
+
+
+@invoices.command("show")
+@click.argument("invoice")
+@database_report
+async def show_document(tx: Transaction, invoice: str) -> Invoice | CreditNote:
+    """Show an invoice or a credit note."""
+    return await repository.get_document(tx, invoice)
+
+
+@invoices.command("save")
+@click.argument("invoice")
+@click.option(
+    "--format", "file_format", type=click.Choice(get_args(Format)), help="[default: by the name, or pdf]"
+)
+@click.option("--output", "-o", type=OUTPUT, help="A file.  [default: named after the number]")
+@database_command
+async def save_document(
+    database: Database, invoice: str, file_format: Format | None, output: Path | None
+) -> None:
+    """Save an invoice or a credit note as PDF or HTML."""
+    async with database.read() as tx:
+        sheet = await sheet_of(tx, await repository.get_document(tx, invoice))
+    by_name: Format = "html" if output and output.suffix.lower() in (".htm", ".html") else "pdf"
+    name, content = await render(sheet, file_format or by_name)
+    with writing(output or Path(name)) as file:
+        file.write(content)
+    if output is None:
+        click.echo(name)
+
+
+@invoices.command("preview")
+@click.argument("tenant")
+@database_report
+async def preview_invoice(tx: Transaction, tenant: str) -> Invoice:
+    """Show what a draft would hold now."""
+    return await drafts.preview_invoice(tx, await tenant_id_of(tx, tenant))
+
+
+@invoices.command("draft")
+@click.argument("tenant")
+@click.option("--until", metavar="TIME", help="Or a date, in the billing time zone.  [default: now]")
+@database_job
+async def draft_invoice(tx: Transaction, tenant: str, until: str | None) -> Invoice:
+    """Draft an invoice of all that is on none yet."""
+    end = None if until is None else parse_time(until, (await get_settings(tx)).zone, "until")
+    return await drafts.draft_invoice(tx, NewInvoice(await tenant_id_of(tx, tenant), end))
+
+
+@invoices.command("discard")
+@click.argument("invoice")
+@database_job
+async def discard_draft(tx: Transaction, invoice: str) -> None:
+    """Delete a draft. What it held goes on the next invoice."""
+    await drafts.discard_draft(tx, await _id_of(tx, invoice))
+
+
+@invoices.command("finalize")
+@click.argument("invoice")
+@database_job
+async def finalize_invoice(tx: Transaction, invoice: str) -> Invoice:
+    """Give a draft its number. It never changes again."""
+    return await issuing.finalize_invoice(tx, await _id_of(tx, invoice))
+
+
+@invoices.command("pay")
+@click.argument("invoice")
+@click.option("--amount", metavar="AMOUNT", help="[default: all that remains]")
+@click.option("--reference", help="Such as a transfer's id. Each counts only once.")
+@database_job
+async def pay_invoice(tx: Transaction, invoice: str, **options: str | None) -> Invoice:
+    """Enter a payment that did not come through Stripe."""
+    return await settling.pay_invoice(tx, await _id_of(tx, invoice), from_options(NewPayment, options))
+
+
+@invoices.command("credit")
+@click.argument("invoice")
+@click.option("--reason", required=True, help="It is printed on the note.")
+@click.option("--amount", metavar="AMOUNT", help="With tax.  [default: all that is not yet credited]")
+@database_job
+async def credit_invoice(tx: Transaction, invoice: str, **options: str | None) -> CreditNote:
+    """Issue a credit note."""
+    return await settling.create_credit_note(
+        tx, await _id_of(tx, invoice), from_options(NewCreditNote, options)
+    )
+
+
+@invoices.command("void")
+@click.argument("invoice")
+@database_job
+async def void_invoice(tx: Transaction, invoice: str) -> Invoice:
+    """Cancel an invoice. What it billed goes on the next one."""
+    return await issuing.void_invoice(tx, await _id_of(tx, invoice))
+
+
+@invoices.command("close")
+@database_command
+async def close(database: Database) -> list[str]:
+    """Close the months that are over, as a running server does by itself. Lists the new invoices' ids."""
+    configure_logging("auto")
+    return await close_months(database)
+
+
+async def _id_of(tx: Transaction, id_or_number: str) -> str:
+    if isinstance(found := await repository.get_document(tx, id_or_number), CreditNote):
+        raise InvalidInputError(f"{found.number} is a credit note, not an invoice.")
+    return found.id
