@@ -8,54 +8,16 @@ from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import asyncpg
 import click
 import httpx
 
 from benchmarks import servers
+from benchmarks.records import MODEL, fill
 from harness.programs import running_postgres
 
-MODEL = "mock"
 TENANTS = 20
 MOST_RATIO = 2
 START, SPAN = datetime(2026, 6, 1, tzinfo=UTC), timedelta(days=30)
-
-# Spread evenly over the month and the tenants. Making so many through the API would take hours.
-_RECORDS = """
-INSERT INTO usage_records (id, tenant_id, key_id, model, route, status, tier, tokens, estimated, price_id,
-    cost, currency, billing_epoch, created_at, finished_at)
-SELECT 'req_' || lpad(to_hex((extract(epoch FROM at) * 1e6)::bigint), 14, '0') || lpad(to_hex(n), 14, '0'),
-    ($4::text[])[1 + n % cardinality($4)], ($5::text[])[1 + n % cardinality($4)], $6, '/v1/chat/completions',
-    'completed', 'default', '{"uncached": 104, "cache_read": 896, "cache_write": {}, "output": 10}', false,
-    $7, 0.00002336, 'USD', 0, at, at
-FROM generate_series(0, $1 - 1) AS n,
-    LATERAL (SELECT $2::timestamptz + $3::interval * (n::float8 / $1)) t (at)
-"""
-_ROLLUPS = """
-INSERT INTO usage_rollups (tenant_id, start, billing_epoch, key_id, model, tier, price_id, meter, ttl,
-    quantity)
-SELECT tenant_id, start, 0, key_id, model, tier, price_id, meter, '', requests * each
-FROM (
-    SELECT tenant_id, date_bin('15 minutes', created_at, $1) AS start, key_id, model, tier, price_id,
-        count(*) AS requests
-    FROM usage_records GROUP BY 1, 2, 3, 4, 5, 6
-) AS quarters,
-    (VALUES ('request', 1), ('uncached', 104), ('cache_read', 896), ('output', 10)) AS meters (meter, each)
-"""
-
-
-async def fill(database_url: str, records: int, keys: dict[str, str], price_id: str) -> None:
-    connection = await asyncpg.connect(database_url)
-    try:
-        await connection.execute("SET session_replication_role = replica")  # skips the checks of foreign keys
-        await connection.execute(
-            _RECORDS, records, START, SPAN, list(keys), list(keys.values()), MODEL, price_id
-        )
-        await connection.execute(_ROLLUPS, START)
-        await connection.execute("VACUUM ANALYZE")
-        await connection.execute("CHECKPOINT")
-    finally:
-        await connection.close()
 
 
 def installation(
@@ -67,7 +29,9 @@ def installation(
     gateway = stack.enter_context(servers.saltgate(scratch, *arguments))
     *tenant_ids, silent_id = (gateway.new_tenant()[0] for _ in range(TENANTS + 1))
     keys = {one: gateway.admin("GET", f"/tenants/{one}/keys")["data"][0]["id"] for one in tenant_ids}
-    asyncio.run(fill(database_url, records, keys, gateway.admin("GET", "/prices")["data"][0]["id"]))
+    asyncio.run(
+        fill(database_url, records, keys, gateway.admin("GET", "/prices")["data"][0]["id"], START, SPAN)
+    )
 
     month = f"from={START:%F}&to={START + SPAN:%F}"
     if (counted := gateway.admin("GET", f"/usage?{month}")["totals"]["requests"]) != records:

@@ -7,7 +7,7 @@ import pyarrow.parquet
 from billing.errors import ConflictError
 from billing.exports.schemas import Columns, Kind, Rows
 
-_ROWS_IN_A_GROUP = 50_000  # each group is held in memory whole, and each adds to the footer, which is too
+_ROWS_IN_A_GROUP = 30_000  # each group is held in memory whole, and each adds to the footer, which is too
 _TYPES: Mapping[Kind, pyarrow.DataType] = {
     "code": pyarrow.string(),
     "text": pyarrow.string(),

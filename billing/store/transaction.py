@@ -54,7 +54,7 @@ class Transaction:
         return _upsert(self.connection.dialect.name, table, on_conflict)
 
     async def add(self, table: Table, row: Struct, **more: object) -> None:
-        await self.connection.execute(table.insert().values(**values_of(row), **more))
+        await self.connection.execute(table.insert(), values_of(row) | more)
 
     async def save(self, table: Table, row: Struct, **more: object) -> None:
         values = values_of(row) | more

@@ -62,6 +62,7 @@ async def test_every_error_is_named_with_its_row_and_nothing_is_stored(books, lo
         "g,1,2,3,,,March 2027,": ("effective_from", "not a date"),
         "h,1,2,3,,,,1.5": ("min_cache_tokens", "whole number"),
         "i,1,5,2,3,,,,16": (None, "under no heading"),
+        "Total,9,9,9,,,,": ("model", "sums up"),
         "good,4,5,6,,,,": (None, "Row 2 has the same"),
     }
     result = await load("\n".join([HEADER, *rows]))
@@ -98,9 +99,10 @@ async def test_a_dry_run_stores_nothing_and_a_file_can_be_imported_again(books, 
         (b"model,input,output\nm,1,2", "lacks cache_read"),
         (b"model,input,output,cache_read,tenent\n", "no column 'tenent'"),
         (b"model,input,Input,output,cache_read\n", "twice"),
+        (b'model,input,output,cache_read,notes\nm,1,2,3,"new\nn,1,2,3,', "Row 2 opens a quote"),
         (HEADER.encode(), "no prices"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_no_price_list_is_refused_with_the_cause(new_database_url, content, cause):
     with pytest.raises(InvalidInputError, match=cause):

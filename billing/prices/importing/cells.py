@@ -73,8 +73,8 @@ def read_time(text: str, zone: tzinfo, order: DateOrder | None) -> datetime:
 def _parse_time(text: str, day_first: bool) -> datetime:
     with warnings.catch_warnings(action="error"):  # as of a zone's name that it does not know
         first, second = (dateutil.parser.parse(text, default=one, dayfirst=day_first) for one in _FILLERS)
-    if first != second:
-        raise ValueError("a part of the date is missing")
+    if first != second or re.fullmatch(r"[\d.]{,7}", text):
+        raise ValueError("a part of the date is missing, or it is a spreadsheet's count of days")
     return first
 
 

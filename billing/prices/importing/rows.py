@@ -45,7 +45,7 @@ class RowReader:
         read_rate = partial(read_amount, currency=currency, mark=self._mark)
         rates = {name: rate for name in _rates(row) if (rate := self._cell(row, name, read_rate)) is not None}
         start = self._cell(row, "effective_from", self._read_time)
-        model, shortest = self._cell(row, "model", str), self._cell(row, "min_cache_tokens", read_count)
+        model, shortest = self._cell(row, "model", _model), self._cell(row, "min_cache_tokens", read_count)
         implicit_ttl = self._cell(row, "implicit_ttl", str.lower)
         if len(self.problems) > known_problems:
             return None
@@ -83,3 +83,9 @@ class RowReader:
 
 def _rates(row: Row) -> dict[str, str]:
     return {name: text for name, text in row.cells.items() if name in RATES or name.startswith(WRITE_PREFIX)}
+
+
+def _model(text: str) -> str:
+    if text.lower().rstrip(":") in ("total", "totals", "subtotal", "grand total", "sum", "average"):
+        raise ValueError(f"{text!r} sums up the other rows; remove it.")
+    return text

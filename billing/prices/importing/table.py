@@ -17,7 +17,7 @@ MOST_ROWS = 2000
 
 _REQUIRED = "model", *RATES
 _OPTIONAL = "tenant", "currency", "effective_from", "min_cache_tokens", "implicit_ttl", "notes"
-_ALIASES = {"tenant_id": "tenant", "note": "notes", "comment": "notes", "comments": "notes"}
+_ALIASES = {"tenant_id": "tenant"} | dict.fromkeys(("note", "comment", "comments", "remarks"), "notes")
 _DELIMITERS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 50
 _WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -62,16 +62,19 @@ def _decode(content: bytes) -> str:
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = io.StringIO(text + "\n\n", newline="")  # so the last record is empty, unless a quote stays open
+    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     try:
         for number, cells in enumerate(reader, 1):
             yield number, [_as_shown(cell) for cell in cells]
     except csv.Error as error:
-        raise InvalidInputError(f"Line {reader.line_num} is not CSV: {error}.") from None
+        raise InvalidInputError(f"Row {number + 1} is not CSV: {error}.") from None
+    if cells:
+        raise InvalidInputError(f"Row {number} opens a quote that is never closed.")
 
 
 def _as_shown(cell: str) -> str:
-    cell = cell.strip().strip("\ufeff\u200b").strip()
+    cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b").strip()
     return forced[1] if (forced := re.fullmatch(r'="(.*)"', cell)) else cell
 
 
