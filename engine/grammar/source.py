@@ -2,8 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from engine.grammar.schemas import Rewriter
 from engine.text.chat import Chat, Json, Tool
 from engine.text.layout import END_THINK, THINK, ReplyLayout
 
@@ -25,15 +28,37 @@ _STYLE = {
     "key_separator": ": ?",
     "json_allow_general_unicode_escapes": True,
 }
+_LOCATED = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"BREAK: /\n{1,2}/"]
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """`schemas` names, by line of `source`, the field of each schema that the caller wrote."""
+    """`schemas` names, by line of `source`, the field of each schema that the caller wrote.
+
+    `loose_tools` are the lines that may be given up, and `flaw` is an error that needs no compiler to find.
+    """
 
     source: str
     schemas: dict[int, str]
+    loose_tools: Collection[int] = ()
+    flaw: str = ""
+
+    def without_cause_of(self, error: str) -> "Grammar | None":
+        """With any object in place of the arguments that the error is about, if those are a loose tool's."""
+        located = _LOCATED.match(error)
+        if not located or (line := int(located[1])) not in self.loose_tools:
+            return None
+        lines = self.source.split("\n")
+        lines[line - 1] = f"{lines[line - 1].partition(':')[0]}: object"
+        return replace(self, source="\n".join(lines))
+
+
+class _Schema(NamedTuple):
+    rule: str
+    schema: Json
+    param: str
+    is_exact: bool
 
 
 def grammars_for(chat: Chat, layout: ReplyLayout) -> list[Grammar]:
@@ -48,16 +73,14 @@ def grammars_for(chat: Chat, layout: ReplyLayout) -> list[Grammar]:
 
 def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
     tools, calls = chat.callable_tools, layout.calls
-    schemas: list[tuple[str, str]] = []
+    schemas: list[_Schema] = []
     if chat.answer and chat.answer.schema is not None:
-        schemas.append(
-            (f"answer: {_json(chat.answer.schema, exact=chat.answer.is_exact)}", chat.answer.param)
-        )
+        schemas.append(_Schema("answer", chat.answer.schema, chat.answer.param, chat.answer.is_exact))
     rules = [*_TERMINALS, f"object: {_json(_ANY_OBJECT, exact=True)}"]
     heads = []
     for index, tool in enumerate(tools):
         if is_enforced := tool.strict or every_tool:
-            schemas.append((f"arguments{index}: {_json(_arguments(tool), exact=tool.strict)}", tool.param))
+            schemas.append(_Schema(f"arguments{index}", _arguments(tool), tool.param, tool.strict))
         heads.append(f"{_text(calls.head_for(tool.name))} {f'arguments{index}' if is_enforced else 'object'}")
     if tools:
         more = f" ({_text(calls.separator + calls.trigger)} call)*"
@@ -73,8 +96,18 @@ def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
         rules.append(f"start: thought BREAK? reply{'' if layout.is_thinking else ' | direct'}")
     else:
         rules.append("start: reply")
-    source = "\n".join([*(rule for rule, _ in schemas), *rules])
-    return Grammar(source, {line: param for line, (_, param) in enumerate(schemas, 1)})
+    return _joined(schemas, rules)
+
+
+def _joined(schemas: list[_Schema], rules: list[str]) -> Grammar:
+    numbered, lines, flaw = dict(enumerate(schemas, 1)), [], ""
+    for line, one in numbered.items():
+        rewriter = Rewriter()
+        lines.append(f"{one.rule}: {_json(rewriter.rewrite(one.schema), exact=one.is_exact)}")
+        if one.is_exact and rewriter.problem:
+            flaw = flaw or f"at {line}(1): {rewriter.problem}"
+    loose = [line for line, one in numbered.items() if one.rule != "answer" and not one.is_exact]
+    return Grammar("\n".join(lines + rules), {line: one.param for line, one in numbered.items()}, loose, flaw)
 
 
 def _reply(name: str, chat: Chat, layout: ReplyLayout, text: str) -> list[str]:
@@ -120,7 +153,7 @@ def _text(literal: str) -> str:
 
 def explained(grammar: Grammar, error: str) -> tuple[str, str]:
     """The field at fault and the cause, from llguidance's error without its quotation of the grammar."""
-    located = re.match(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?", error)
+    located = _LOCATED.match(error)
     param = grammar.schemas.get(int(located[1]) if located else 1) or grammar.schemas[1]
     cause = re.split(r"\n +\d+ \| |\n<state>", error[located.end() if located else 0 :], maxsplit=1)[0]
     return param, " ".join(word for word in cause.split() if word.strip("^"))[:300]

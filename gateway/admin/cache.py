@@ -111,9 +111,9 @@ async def list_own_quotas(
 
 
 @delete("/cache", status_code=200)
-async def purge_own(services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant) -> Tenant:
+async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OwnTenant) -> Tenant:
     """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
-    return await _purge(services, f"key:{request.auth.key.id}", tenant_scope)
+    return await _purge(services, actor, tenant_scope)
 
 
 async def _quotas(services: Services, tenant: Tenant, models: Iterable[str]) -> Page[CacheQuota]:

@@ -20,7 +20,7 @@ def _operator(request: Request[Any, Any, Any]) -> str:
 
 
 def _key(request: TenantRequest) -> str:
-    return request.auth.key.id
+    return f"key:{request.auth.key.id}"
 
 
 def _any_tenant(tenant_id: FromQuery[str | None] = None) -> str | None:

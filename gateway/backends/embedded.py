@@ -122,7 +122,7 @@ class EmbeddedBackend:
         with naming_the_field_of(prompt):
             rendered = tokenize(prompt, self._tokenizer, self.max_model_len)
             self.info.check(rendered.token_ids, sampling)
-        for name in ("ignore_eos", "min_tokens") if rendered.grammars else ():
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids") if rendered.grammars else ():
             if getattr(sampling, name):
                 raise invalid(name, f"'{name}' cannot go with tools or a JSON format, which end the reply.")
         return rendered

@@ -11,7 +11,8 @@ from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
 from gateway.config import GatewayConfig
-from gateway.server.address import Address, Tls
+from gateway.server.address import Address
+from gateway.server.tls import Tls
 from gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -196,9 +197,7 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
     try:
         (tls := Tls(certificate, key)).check()
     except OSError as error:
-        raise click.ClickException(
-            f"{certificate} and {key} are not a certificate and its unencrypted key, in PEM: {error}"
-        ) from error
+        raise click.ClickException(f"cannot serve HTTPS: {error}") from error
     return tls
 
 

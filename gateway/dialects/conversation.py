@@ -134,6 +134,8 @@ class ConversationBuilder:
             )
         if tool_choice.mode == "required" and not self._tools:
             raise invalid(choice_param, f"'{choice_param}' requires a call, but no tools are given.")
+        if may_continue and self.last_role == "assistant" and self._turn["role"] == "user":
+            raise invalid(param, f"The last of '{param}' has no content.")
         continues = may_continue and self.last_role == "assistant" and not self._drafts[-1].calls
         if continues and (answer or len(self._drafts) == 1):
             problem = "a JSON format" if answer else "nothing before it"

@@ -11,9 +11,12 @@ from gateway.dialects.bedrock import errors as bedrock_errors
 from gateway.dialects.bedrock import routes as bedrock
 from gateway.dialects.openai import errors as openai_errors
 from gateway.dialects.openai import routes as openai
+from gateway.errors import ApiError
 from gateway.http.access import TENANT
 from gateway.http.capacity import Capacity
 from gateway.http.errors import reported
+
+_NOT_TEXT = "/v1/images/", "/v1/audio/", "/v1/videos"
 
 
 def router(max_requests: int) -> Router:
@@ -24,6 +27,8 @@ def router(max_requests: int) -> Router:
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[object]:
     """By the path and the headers, because a request may have matched no route."""
     error, path = reported(request, exception), request.scope["path"]
+    if error.status == 404 and path.startswith(_NOT_TEXT):
+        error = ApiError(400, "unsupported_parameter", "Models here take text: no images, audio or video.")
     if path.startswith(bedrock.PREFIX):
         return bedrock_errors.error_response(error)
     if path.startswith(anthropic.PATH) or models.is_from_anthropic_client(request.scope):

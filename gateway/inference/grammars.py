@@ -13,6 +13,7 @@ from engine.grammar.source import Grammar, explained
 from gateway.errors import ApiError
 
 _PROCESSES = 2
+_MOST_TOOLS_GIVEN_UP = 3  # one by one; each takes a trial
 _PATIENCE_SECONDS = 30  # the process limits its own CPU time; this is for one that gets none
 _TOO_COMPLEX = f"it is nested too deeply, or takes more than {trial.CPU_SECONDS} seconds to compile"
 
@@ -28,12 +29,13 @@ class GrammarTrials:
     async def choose(self, tenant_id: str, grammars: Sequence[Grammar]) -> str | None:
         """The source of the first that compiles. Raises `ApiError` if there are some, and none does."""
         for grammar in grammars:
-            if not grammar.schemas:
-                return grammar.source
-            async with self._turns.setdefault(tenant_id, asyncio.Lock()), self._places:
-                error = await self._error_in(grammar.source)
-            if not error:
-                return grammar.source
+            attempt: Grammar | None = grammar
+            for _ in range(_MOST_TOOLS_GIVEN_UP + 1):
+                if attempt is None:
+                    break
+                if not (error := await self._try(tenant_id, attempt)):
+                    return attempt.source
+                attempt = attempt.without_cause_of(error)
         if not grammars:
             return None
         param, cause = explained(grammar, error)
@@ -43,6 +45,12 @@ class GrammarTrials:
     async def close(self) -> None:
         while self._idle:
             await _end(self._idle.pop())
+
+    async def _try(self, tenant_id: str, grammar: Grammar) -> str:
+        if grammar.flaw or not grammar.schemas:
+            return grammar.flaw
+        async with self._turns.setdefault(tenant_id, asyncio.Lock()), self._places:
+            return await self._error_in(grammar.source)
 
     async def _error_in(self, source: str) -> str:
         self._idle = [process for process in self._idle if process.returncode is None]

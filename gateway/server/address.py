@@ -2,26 +2,11 @@ import http.client
 import socket
 import ssl
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
+from gateway.server.tls import Tls
+
 _LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-@dataclass(frozen=True)
-class Tls:
-    """Files in PEM. `certificate` may go on with its chain."""
-
-    certificate: Path
-    key: Path
-
-    def check(self) -> None:
-        """Raise `OSError` unless they can be served. Each worker would fail by itself, and less clearly."""
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, _no_password)
-
-
-def _no_password() -> str:
-    raise OSError("the key is encrypted")
 
 
 @dataclass(frozen=True)

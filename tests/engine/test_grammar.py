@@ -74,6 +74,27 @@ def accepts(tokenizer, source, text):
             ["9" * 41, f"[0.{'9' * 41}]"],
         ),
         (answering({"type": "string", "pattern": "^[0-9]{50}$"}), PLAIN, [f'"{"9" * 50}"'], []),
+        (
+            answering({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.5}),
+            PLAIN,
+            ["0.25", "0.000001"],
+            ["0", "0.0", "0.5", "0.49999999999999999999"],
+        ),
+        (
+            answering({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+            PLAIN,
+            ["1234567890123456789", "-5"],
+            [str(2**63)],
+        ),
+        (answering({"type": "number", "maximum": 1.7976931348623157e308}), PLAIN, ["1.5"], []),
+        (
+            answering(
+                {"properties": {"format": {"format": "password"}}, "propertyNames": {"type": "string"}}
+            ),
+            PLAIN,
+            ['{"format": "x"}'],
+            [],
+        ),
         (answering(None), PLAIN, ['{"a": [1, "\\u00e9"]}'], ["[]", "1"]),
         (
             answering(NUMBER | {"x-guidance": {"whitespace_flexible": True}}),

@@ -148,7 +148,7 @@ def test_a_suspended_tenant_pays_through_stripe_and_another_tops_up(server_with_
     ]
     assert server.admin("GET", "/failing-deliveries").json()["data"] == []
     started = server.admin("GET", "/audit", params={"tenant_id": prepaid.id}).json()["data"][0]
-    assert (started["action"], started["actor"]) == ("top_up.start", prepaid.key_id)
+    assert (started["action"], started["actor"]) == ("top_up.start", f"key:{prepaid.key_id}")
 
 
 @pytest.mark.parametrize(

@@ -43,15 +43,15 @@ class AnthropicTool(Struct, frozen=True):
 
 
 class AnthropicToolChoice(Struct, frozen=True):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
+    type: Literal["auto", "any", "tool", "none"] | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
     def neutral(self) -> ToolChoice:
-        if self.type == "tool":
+        if self.type == "tool" or (self.type is None and self.name):
             return ToolChoice("required", [required(self.name, "tool_choice.name")], parallel=False)
         return ToolChoice(
-            "required" if self.type == "any" else self.type, (), not self.disable_parallel_tool_use
+            "required" if self.type == "any" else self.type or "auto", (), not self.disable_parallel_tool_use
         )
 
 
@@ -77,7 +77,22 @@ class Diagnostics(Struct, frozen=True):
     previous_message_id: str | None = None
 
 
-class MessagesPrompt(SamplingFields, frozen=True, kw_only=True):
+class ModelFields(SamplingFields, frozen=True, kw_only=True):
+    """Those that Converse takes too, in `additionalModelRequestFields`."""
+
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+
+    def answer(self, at: str = "") -> JsonAnswer | None:
+        if self.output_config.format:
+            return JsonAnswer(self.output_config.format.schema, f"{at}output_config.format.schema")
+        return (
+            JsonAnswer(self.output_format.schema, f"{at}output_format.schema") if self.output_format else None
+        )
+
+
+class MessagesPrompt(ModelFields, frozen=True, kw_only=True):
     """All that decides the prompt, and so the body of `/v1/messages/count_tokens`."""
 
     model: str
@@ -85,9 +100,6 @@ class MessagesPrompt(SamplingFields, frozen=True, kw_only=True):
     system: Content = field(default_factory=list)
     tools: list[AnthropicTool] = field(default_factory=list)
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
-    thinking: Thinking | None = None
-    output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None
     cache_control: CacheControl | None = None
     context_management: Any = None  # agents always send it; it allows edits, and we make none
     max_tokens: Annotated[int, Meta(ge=0, le=LARGEST_COUNT)] | None = None
@@ -107,15 +119,10 @@ class MessagesPrompt(SamplingFields, frozen=True, kw_only=True):
         return builder.finish(
             ("messages", "tool_choice"),
             self.tool_choice.neutral(),
-            self._answer(),
+            self.answer(),
             thinking=self.thinking.is_on if self.thinking else None,
             may_continue=True,
         )
-
-    def _answer(self) -> JsonAnswer | None:
-        if self.output_config.format:
-            return JsonAnswer(self.output_config.format.schema, "output_config.format.schema")
-        return JsonAnswer(self.output_format.schema, "output_format.schema") if self.output_format else None
 
 
 class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):

@@ -6,13 +6,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from engine.text.chat import JsonAnswer, ToolChoice
 from gateway.backends.interface import Conversation
-from gateway.dialects.anthropic.call import Thinking
+from gateway.dialects.anthropic.call import ModelFields
 from gateway.dialects.bedrock.content import CachePoint, ContentBlock, OneOf
 from gateway.dialects.conversation import ConversationBuilder
 from gateway.dialects.fields import (
     MAX_MESSAGES,
     Body,
-    SamplingFields,
     StopStrings,
     TokenLimit,
     embedded_object,
@@ -28,7 +27,7 @@ class ConverseMessage(Struct, frozen=True):
     content: list[ContentBlock]
 
 
-class InferenceConfig(Struct, frozen=True, rename="camel"):
+class InferenceConfig(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     max_tokens: TokenLimit | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -102,12 +101,6 @@ class ConverseOutputConfig(Struct, frozen=True, rename="camel"):
     text_format: ConverseFormat | None = None
 
 
-class ModelFields(SamplingFields, frozen=True, kw_only=True):
-    """What `additionalModelRequestFields` may have."""
-
-    thinking: Thinking | None = None
-
-
 class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
     messages: Annotated[list[ConverseMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: list[ContentBlock] = field(default_factory=list)
@@ -161,7 +154,7 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
 
     def _answer(self) -> JsonAnswer | None:
         if not self.output_config.text_format:
-            return None
+            return self.model_fields.answer("additionalModelRequestFields.")
         given = self.output_config.text_format.structure.json_schema
         schema = embedded_object(given.schema.encode(), _SCHEMA_PARAM)
         return JsonAnswer(schema, _SCHEMA_PARAM, description=given.description)

@@ -193,3 +193,18 @@ def test_refusals_name_the_field(customer, fields, param, words):
     response = customer.post("/responses", json={"model": MODEL, "input": "Hi"} | fields)
     error = response.json()["error"]
     assert (response.status_code, error["param"], words in error["message"]) == (400, param, True), error
+
+
+def test_a_repeat_does_not_bring_back_what_was_deleted(customer):
+    def create(**fields):
+        return customer.sdk.responses.create(model=MODEL, max_output_tokens=1, **fields)
+
+    once = {"input": "Hi", "extra_headers": {"Idempotency-Key": "once"}}
+    first = create(**once)
+    [item] = customer.sdk.responses.input_items.list(first.id).data
+    assert (
+        create(input=[{"type": "item_reference", "id": item.id}]).usage.input_tokens
+        == first.usage.input_tokens
+    )
+    customer.sdk.responses.delete(first.id)
+    assert (create(**once).id, customer.get(f"/responses/{first.id}").status_code) == (first.id, 404)

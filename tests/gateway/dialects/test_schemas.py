@@ -5,7 +5,7 @@ import json
 import jsonschema
 
 from tests.support.reciter import RECITER, UPSTREAM, WEATHER
-from tests.support.server import code_of
+from tests.support.server import MODEL, bearer, code_of
 
 LOOKS_AHEAD = {"type": "object", "properties": {"a": {"type": "string", "pattern": "(?=a)"}}}
 
@@ -71,3 +71,43 @@ def test_an_upstream_gets_the_format_and_its_endings_are_passed_on(customer, ups
         model=UPSTREAM, max_tokens=5, messages=messages, stop_sequences=["END"]
     )
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "END")
+
+
+def test_what_would_not_hold_is_refused(customer):
+    for schema, cause in (({"enum": [2**60 + 1]}, "rounded"), ({"minProperties": 3}, "may repeat")):
+        error = customer.chat(**answering({"properties": {"a": schema}})).json()["error"]
+        assert (error["code"], cause in error["message"]) == ("invalid_json_schema", True)
+    assert customer.chat(**answering({}), stop_token_ids=[5]).json()["error"]["param"] == "stop_token_ids"
+    assert "no images" in customer.post("/images/generations", json={}).json()["error"]["message"]
+
+
+def test_a_tool_that_cannot_be_compiled_leaves_the_others_enforced(customer):
+    sides = {"properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
+    tools = [
+        {"type": "function", "function": {"name": "a" * size, "parameters": schema}}
+        for size, schema in ((1, sides), (2, LOOKS_AHEAD))
+    ]
+    only_a = {str(ord('"')): 100}  # it ends the name as soon as it may
+    [choice] = customer.chat(
+        tools=tools, tool_choice="required", parallel_tool_calls=False, logit_bias=only_a, max_tokens=99
+    ).json()["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["side"] in (
+        "left",
+        "right",
+    )
+
+
+def test_converse_honours_or_refuses_what_would_change_its_reply(customer):
+    def converse(**fields):
+        body = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]} | fields
+        return customer.server.http.post(
+            f"/model/{MODEL}/converse", json=body, headers=bearer(customer.secret)
+        )
+
+    fields = {"output_config": {"format": {"type": "json_schema", "schema": {"const": 7}}}}
+    assert converse(additionalModelRequestFields=fields).json()["output"]["message"]["content"] == [
+        {"text": "7"}
+    ]
+    assert converse(inferenceConfig={"max_tokens": 1}).status_code == 400
+    turns = [{"role": role, "content": [{"text": "Hi"}]} for role in ("user", "assistant")]
+    assert "no content" in converse(messages=[*turns, {"role": "user", "content": []}]).text

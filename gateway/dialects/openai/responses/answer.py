@@ -110,7 +110,9 @@ class Answer:
             response["incomplete_details"] = {"reason": _CUT_REASONS.get(str(output.finish_reason))}
         if options.comparison_response_id:
             response["prompt_cache_diagnostics"] = {"type": "unavailable"}  # `saltgate.cache.miss` says why
-        if response["store"]:
+        if response["store"] and self._reply.is_replayed:
+            response["store"] = await self._storage.has(self._id)  # one that was deleted stays so
+        elif response["store"]:
             response["store"] = await self._storage.save(response, self._inputs, items)
         return response
 

@@ -82,7 +82,7 @@ class InputItem(Markable, frozen=True):
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
-    output: str | list[InputPart] | None = None
+    output: str | list[InputPart] | InputPart | None = None  # a hosted tool's is one part
 
     @property
     def referred_id(self) -> str | None:
@@ -94,7 +94,8 @@ class InputItem(Markable, frozen=True):
         """With the name of their field."""
         name = "output" if self.type == "function_call_output" else "content"
         name = "summary" if self.type == "reasoning" and not self.content else name
-        given = getattr(self, name)
+        if isinstance(given := getattr(self, name), InputPart):
+            return name, [given]
         return name, [InputPart(text=given)] if isinstance(given, str) else given or []
 
     def item(self, path: str) -> Item:

@@ -65,6 +65,9 @@ class Storage:
             return False
         return True
 
+    async def has(self, response_id: str) -> bool:
+        return await self._find(response_id, "output", _Output) is not None
+
     async def response(self, response_id: str) -> bytes:
         return bytes((await self._read(response_id, "output", _Output)).response)
 
@@ -87,8 +90,7 @@ class Storage:
             if (item_id := given.referred_id) is None:
                 continue
             if item_id not in known:
-                output = await self._find(response_id_of(item_id), "output", _Output)
-                known |= {item.id: item for item in output.items} if output else {}
+                known |= {item.id: item for item in await self._items_beside(item_id)}
             if item_id not in known:
                 raise _not_found("item", item_id, f"input[{index}].id")
             if (size := size + sum(map(len, known[item_id].texts))) > MAX_BODY_BYTES:
@@ -96,6 +98,14 @@ class Storage:
                     "input", f"The items that 'input' refers to are over {MAX_BODY_BYTES >> 20} MiB."
                 )
         return Earlier(items, known)
+
+    async def _items_beside(self, item_id: str) -> list[Item]:
+        found: _Input | _Output | None
+        if item_id.rpartition("_")[2].startswith("i"):
+            found = await self._find(response_id_of(item_id), "input", _Input)
+        else:
+            found = await self._find(response_id_of(item_id), "output", _Output)
+        return found.items if found else []
 
     async def _read(
         self,
