@@ -12,10 +12,12 @@ from engine.text.markers import Disguise
 from engine.text.template import ChatTemplate, TemplateError
 
 _TOOL_LIST = "These tools are available, one on each line:\n<tools>\n{}\n</tools>"
+# Small models copy any tag that these name, and without the second they repeat the call or its result.
 _HOW_TO_CALL = (
-    "To use a tool, write a block like this one for each call. Its result will follow in <tool_response>.\n"
-    + TAGGED.write("the tool's name", '{"an argument": "its value"}')
+    "For each function call, reply with a JSON object that has the function's name and arguments, within "
+    "<tool_call></tool_call> tags:\n" + TAGGED.write("<function name>", "<arguments as a JSON object>")
 )
+_AFTER_RESULTS = "Answer in plain words, unless you need another call."
 _HOW_TO_ANSWER = "Answer with JSON that follows this schema:"
 
 _PROBE_TOOL = {
@@ -133,7 +135,7 @@ def _with_results_as_text(messages: list[Message]) -> list[Message]:
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             blocks = (f"<tool_response>\n{_unclosing(one['content'])}\n</tool_response>" for one in run)
-            plain.append({"role": "user", "content": "\n".join(blocks)})
+            plain.append({"role": "user", "content": "\n".join([*blocks, _AFTER_RESULTS])})
         else:
             plain += run
     return plain

@@ -70,7 +70,7 @@ async def test_pydantic_ai_completes_a_tool_loop(smol, kind):
     def get_weather(city: Literal["Oslo", "Paris", "Rome"]) -> str:
         """Get the weather in a city."""
         asked.append(city)
-        return f"It is snowy in {city}."
+        return json.dumps({"city": city, "sky": "snowy"})
 
     async with agent:
         result = await agent.run("Get the weather in Paris.", usage_limits=UsageLimits(request_limit=4))

@@ -81,7 +81,7 @@ def test_otherwise_tools_calls_and_results_are_written_into_plain_messages(load,
 
 def test_a_template_that_only_lists_tools_is_helped_with_the_rest(load):
     text, _, _ = shown(load(with_tools("")), CHAT)
-    assert ("#Does one." in text, "<tools>" in text, text.count("<tool_call>")) == (True, False, 3)
+    assert ("#Does one." in text, "<tools>" in text, text.count("<tool_call>")) == (True, False, 4)
 
 
 def test_a_checkpoint_may_have_a_second_template_for_tools(load):
