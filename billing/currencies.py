@@ -3,14 +3,20 @@
 import math
 from fractions import Fraction
 
-from babel.numbers import get_currency_precision
-
 from billing.amounts import Amount
 from billing.errors import InvalidInputError
 
+# ISO 4217's minor units, where they are not 2. Babel's are for display, and change between its releases.
+_UNUSUAL_PLACES = {
+    **dict.fromkeys(("BIF", "CLP", "DJF", "GNF", "ISK", "JPY", "KMF", "KRW", "PYG"), 0),
+    **dict.fromkeys(("RWF", "UGX", "UYI", "VND", "VUV", "XAF", "XOF", "XPF"), 0),
+    **dict.fromkeys(("BHD", "IQD", "JOD", "KWD", "LYD", "OMR", "TND"), 3),
+    **dict.fromkeys(("CLF", "UYW"), 4),
+}
+
 
 def decimal_places(currency: str) -> int:
-    return get_currency_precision(currency)
+    return _UNUSUAL_PLACES.get(currency, 2)
 
 
 def rounded(value: Amount | Fraction, currency: str) -> Amount:

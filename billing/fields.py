@@ -17,6 +17,7 @@ Paragraph = Annotated[str, Meta(max_length=1000)]
 Instant = Annotated[datetime, Meta(tz=True)]
 
 _MOST_LINES = 12
+_NOT_ZONES = "localtime", "posixrules", "Factory"  # files beside them, which differ between hosts
 _EMAIL = re.compile(r"[^@\s,;<>]+@[^@\s,;<>]+\.[^@\s,;<>]+")
 
 
@@ -57,6 +58,8 @@ def checked_percent(percent: Amount, param: str) -> Amount:
 
 def checked_zone(name: str) -> ZoneInfo:
     try:
+        if name in _NOT_ZONES:
+            raise ZoneInfoNotFoundError
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         message = f"'timezone' must be an IANA name such as Europe/Paris, not {name!r}."

@@ -19,6 +19,7 @@ from billing.fields import (
 from billing.ids import new_id
 from billing.plans.repository import lock_plan, subscribe
 from billing.plans.service import limits_on_joining
+from billing.promotions.service import list_promotions
 from billing.store.transaction import Transaction
 
 
@@ -48,11 +49,8 @@ async def update_tenant(tx: Transaction, tenant_id: str, change: TenantChange) -
     await lock_plan(tx, change.plan_id or None)
     before = await repository.get_tenant_locked(tx, tenant_id)
     tenant = _checked(changed(before, change))
-    if (before.billing, tenant.billing) == ("postpaid", "prepaid") and tenant.balance < Amount():
-        raise ConflictError(
-            f"This tenant's balance is {tenant.balance}; credit it before it becomes prepaid.",
-            param="billing",
-        )
+    if (before.billing, tenant.billing) == ("postpaid", "prepaid"):
+        await _check_owes_nothing(tx, tenant)
     if tenant.plan_id != before.plan_id:
         tenant = replace(tenant, plan_limits=await limits_on_joining(tx, tenant))
         await subscribe(tx, tenant)
@@ -72,6 +70,12 @@ async def set_suspended(
         await repository.save_tenant(tx, tenant)
         await audit(tx, "tenant.suspend" if suspended else "tenant.resume", tenant.id, tenant.id)
     return tenant
+
+
+async def _check_owes_nothing(tx: Transaction, tenant: Tenant) -> None:
+    promotional = Amount.sum(one.remaining for one in await list_promotions(tx, tenant.id))
+    if (owed := promotional - tenant.balance) > Amount():
+        raise ConflictError(f"This tenant owes {owed}; credit it before it becomes prepaid.", param="billing")
 
 
 def _checked(tenant: Tenant) -> Tenant:

@@ -53,12 +53,12 @@ _COLUMNS: Columns = {
     "SkuPriceId": "code",
     "ConsumedQuantity": "amount",
     "ConsumedUnit": "code",
+    "InvoiceId": "code",  # rows that share one must sum to that invoice, so usage alone has none
 }
 _OURS: Columns = {"x_Model": "text", "x_TokenClass": "code", "x_CacheTtl": "code", "x_ServiceTier": "code"}
 
-# Rows with one InvoiceId must sum to that invoice. Usage alone does not, so it has no such column.
 USAGE_COLUMNS: Columns = {**_COLUMNS, "SubAccountId": "code", "SubAccountName": "text", **_OURS}
-INVOICE_COLUMNS: Columns = {**_COLUMNS, "InvoiceId": "code", **_OURS}
+INVOICE_COLUMNS: Columns = {**_COLUMNS, **_OURS}
 
 _CHARGES: dict[LineKind, tuple[str, str]] = {
     "usage": ("Usage", "Usage-Based"),
@@ -114,7 +114,7 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
         buyer, month = names.tenants.get(one.tenant_id), Month.containing(one.start, settings.zone)
         bill = _Bill(one.tenant_id, buyer, price.currency, month.start, month.end, settings.seller.name)
         line = usage_line(metered, metered.cost, one.start + WIDTH)
-        return _row(bill, line, one.key_id, names.keys.get(one.key_id))
+        return _row(bill, line, None, one.key_id, names.keys.get(one.key_id))
 
     async for rollups in database.batches(usage_rollups, _Rollup, *where, size=BATCH // 4):
         for price_id in {one.price_id for one in rollups} - prices.keys():
@@ -138,7 +138,7 @@ def _bill_of(issued: Issued) -> _Bill:
 
 def _row(bill: _Bill, line: Line, *more: object) -> tuple[object, ...]:
     exact = line.amount if line.unit_price is None else line.unit_price.per_million(line.quantity or 0)
-    return (
+    cells = (
         *(bill.tenant_id, bill.buyer, bill.currency, *_whole_seconds(bill.start, bill.end)),
         *[bill.seller or _NAMELESS_SELLER] * 3,
         *_SERVICE,
@@ -149,6 +149,12 @@ def _row(bill: _Bill, line: Line, *more: object) -> tuple[object, ...]:
         *more,
         *(line.model, line.token_class, line.ttl, line.tier),
     )
+    return tuple(map(_with_a_point, cells))
+
+
+def _with_a_point(cell: object) -> object:
+    """Or a reader would take a column of whole amounts for integers."""
+    return f"{cell}.0" if isinstance(cell, Amount) and "." not in str(cell) else cell
 
 
 def _pricing(line: Line) -> tuple[object, ...]:

@@ -65,8 +65,7 @@ _RoundedAndExact = tuple[Amount, Mapping[datetime, Amount]]
 def _plan_charges(
     facts: Facts, usage: _RoundedAndExact, promotion: _RoundedAndExact
 ) -> tuple[list[Line], list[Accrual]]:
-    # An `until` in the past takes back no fee that was billed since.
-    until = max([facts.until, *(one.period_end for one in facts.billed)])
+    until = facts.until
     terms = list(terms_of(facts.subscriptions, facts.settings.zone, max([until, *usage[1]])))
     earlier = [accrual for one in facts.billed for accrual in one.accruals]
     parts = (shared_out(*whole, terms, facts.tenant.currency) for whole in (usage, promotion))

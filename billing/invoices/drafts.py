@@ -1,6 +1,6 @@
 import asyncio
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -56,13 +56,21 @@ async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime |
     """The caller has locked the tenant's books. `None` if there is nothing to put on it."""
     usage = await Uninvoiced.closed(tx, tenant_id, until)
     invoice, charges = await _work_out(tx, usage)
-    if not invoice.lines and not (invoice.statement and invoice.statement.movements):
+    if not invoice.lines and not await _has_news_of_money(tx, invoice):
         return None
     await tx.add(invoices, invoice, accruals=charges.accruals)
     await usage.claim(tx, invoice.id)
     await add_draws(tx, invoice.id, charges.draws)
     await audit(tx, "invoice.draft", tenant_id, invoice.id)
     return invoice
+
+
+async def _has_news_of_money(tx: Transaction, invoice: Invoice) -> bool:
+    """A statement's movements, or a debt from a refund or dispute that no other draft will ask for."""
+    if invoice.statement:
+        return bool(invoice.statement.movements)
+    billed = await repository.billed_so_far(tx, invoice.tenant_id)
+    return bool(invoice.amount_due) and all(one.status != "draft" for one in billed)
 
 
 async def discard_draft(tx: Transaction, invoice_id: str) -> None:
@@ -144,7 +152,10 @@ def _period_start(invoice: Invoice, facts: Facts) -> datetime:
     billed_until = _billed_until(facts.tenant, facts.billed, facts.until)
     if billed_until >= facts.until:
         return first  # all of it is late
-    return max(billed_until, Month.containing(first, facts.settings.zone).start)
+    return max(
+        billed_until,
+        Month.containing(min(first, facts.until - timedelta.resolution), facts.settings.zone).start,
+    )
 
 
 def _billed_until(tenant: Tenant, billed: Sequence[Billed], at_most: datetime) -> datetime:

@@ -32,32 +32,37 @@ class Funds:
 
     amount: Amount
     entries: Sequence[LedgerEntry]
+    billed: Sequence[Billed]
 
     @classmethod
     async def read(cls, tx: Transaction, tenant_id: str, billed: Sequence[Billed]) -> Self:
         entries = await entries_of_kinds(tx, tenant_id, _MONEY)
         taken = Amount.sum(one.total - one.amount_remaining for one in billed if one.status in ISSUED)
-        return cls(Amount.sum(entry.change for entry in entries) - taken, entries[::-1])
+        return cls(Amount.sum(entry.change for entry in entries) - taken, entries[::-1], billed)
+
+    def payable(self, currency: str) -> Amount:
+        return rounded_down(self.amount, decimal_places(currency))
 
     def applied_to(self, invoice: Invoice, tenant: Tenant, since: datetime) -> Invoice:
         """A prepaid tenant's statement lists the movements from `since`."""
-        paid, statement = invoice.total, None
+        paid, statement = min(self.payable(tenant.currency), invoice.total), None
         if tenant.billing == "prepaid":
-            statement = self._statement(since, invoice.period_end, invoice.total)
-        else:
-            paid = min(rounded_down(self.amount, decimal_places(tenant.currency)), invoice.total)
+            paid, statement = invoice.total, self._statement(invoice, since)
         due = invoice.total - paid
         return replace(
             invoice, paid_from_balance=paid, amount_due=due, amount_remaining=due, statement=statement
         )
 
-    def _statement(self, start: datetime, end: datetime, total: Amount) -> Statement:
+    def _statement(self, invoice: Invoice, start: datetime) -> Statement:
+        """It follows on from the periods before its own, in whatever order they are finalized."""
+        so_far = [entry for entry in self.entries if entry.created_at < invoice.period_end]
         movements = [
-            Movement(
-                entry.created_at, ", ".join(filter(None, (_MONEY[entry.kind], entry.reference))), entry.change
-            )
-            for entry in self.entries
-            if start <= entry.created_at < end
+            Movement(one.created_at, ", ".join(filter(None, (_MONEY[one.kind], one.reference))), one.change)
+            for one in so_far
+            if start <= one.created_at
         ]
-        at_end = self.amount - Amount.sum(entry.change for entry in self.entries if entry.created_at >= end)
-        return Statement(at_end - Amount.sum(one.amount for one in movements), movements, at_end - total)
+        earlier = (one for one in self.billed if (one.period_end, one.id) < (invoice.period_end, invoice.id))
+        at_end = Amount.sum(entry.change for entry in so_far) - Amount.sum(one.total for one in earlier)
+        return Statement(
+            at_end - Amount.sum(one.amount for one in movements), movements, at_end - invoice.total
+        )

@@ -14,6 +14,7 @@ from billing.invoices import repository
 from billing.invoices.drafts import brought_up_to_date, release
 from billing.invoices.overdue import alert_data, resume_if_settled
 from billing.invoices.schemas import Invoice
+from billing.invoices.settling import apply_funds
 from billing.invoices.tables import invoices
 from billing.ledger.schemas import Move
 from billing.ledger.service import post
@@ -40,6 +41,8 @@ async def finalize_invoice(tx: Transaction, invoice_id: str) -> Invoice:
         invoice = replace(invoice, status="paid", paid_at=tx.now)
     await tx.save(invoices, invoice)
     await post(tx, tenant.id, *moves_of(invoice))
+    if invoice.total < Amount():
+        await apply_funds(tx, tenant.id)
     await raise_alert(tx, "invoice.finalized", invoice.id, tenant, **alert_data(invoice))
     await audit(tx, "invoice.finalize", tenant.id, invoice.id)
     return invoice
@@ -52,8 +55,8 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
         return invoice
     if invoice.status == "draft":
         raise ConflictError("This is a draft; delete it instead.")
-    if invoice.amount_remaining != invoice.amount_due or await repository.credit_notes_of(tx, invoice):
-        raise ConflictError(f"{invoice.number} has payments or credit notes; issue a credit note instead.")
+    if await repository.credit_notes_of(tx, invoice):
+        raise ConflictError(f"{invoice.number} has credit notes; issue another for the rest instead.")
     invoice = await repository.change_state(
         tx, invoice, status="void", voided_at=tx.now, amount_remaining=Amount(), payment_url=None
     )
@@ -61,6 +64,7 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
     reversals = (Move(move.kind, -move.change, f"{invoice.number} void") for move in moves_of(invoice))
     await post(tx, invoice.tenant_id, *reversals)
     await enqueue(tx, "stripe_invoice", invoice.id, invoice.tenant_id)
+    await apply_funds(tx, invoice.tenant_id)
     await resume_if_settled(tx, invoice.tenant_id)
     await audit(tx, "invoice.void", invoice.tenant_id, invoice.id)
     return invoice

@@ -31,10 +31,11 @@ class NewPayment(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class NewCreditNote(Struct, frozen=True, forbid_unknown_fields=True):
-    """`amount` includes tax. Without it, all of the invoice that is not yet credited is."""
+    """`amount` includes tax. Without it, it is all that is left. Each `reference` makes one note."""
 
     reason: Label
     amount: Amount | None = None
+    reference: Label | None = None
 
 
 class Line(Struct, frozen=True):
@@ -127,6 +128,7 @@ class CreditNote(Struct, frozen=True):
     invoice_id: str
     number: str
     reason: str
+    reference: str | None
     currency: str
     subtotal: Amount
     tax: Amount

@@ -8,19 +8,21 @@ from billing.errors import ConflictError, InvalidInputError
 from billing.fields import checked_label, optional_label
 from billing.ids import new_id
 from billing.invoices import repository
+from billing.invoices.funds import Funds
 from billing.invoices.overdue import resume_if_settled
 from billing.invoices.schemas import ISSUED, CreditNote, Invoice, NewCreditNote, NewPayment
 from billing.invoices.tables import credit_notes
+from billing.ledger.books import lock_books
 from billing.ledger.repository import find_entry
-from billing.ledger.schemas import Move
-from billing.ledger.service import post
+from billing.ledger.schemas import LedgerEntry, Move, NewCredit
+from billing.ledger.service import add_credit, post
 from billing.outbox.repository import enqueue
 from billing.settings.service import get_settings
 from billing.store.transaction import Transaction
 
 
 async def pay_invoice(tx: Transaction, invoice_id: str, new: NewPayment) -> Invoice:
-    """For money that came another way than through Stripe. Any excess is the tenant's to spend."""
+    """For money that came another way than through Stripe."""
     invoice = await _issued(tx, invoice_id)
     given = optional_label(new.reference, "reference")
     reference = given and f"{invoice.number} {given}"  # one transfer may pay several invoices
@@ -40,12 +42,17 @@ async def pay_invoice(tx: Transaction, invoice_id: str, new: NewPayment) -> Invo
     )
     await enqueue(tx, "stripe_invoice", invoice.id, invoice.tenant_id)
     await audit(tx, "invoice.pay", invoice.tenant_id, invoice.id, new)
-    return await lower_remaining(tx, invoice, amount)
+    return await settle(tx, invoice, amount)
 
 
 async def create_credit_note(tx: Transaction, invoice_id: str, new: NewCreditNote) -> CreditNote:
     reason, invoice = checked_label(new.reason, "reason"), await _issued(tx, invoice_id)
     earlier = await repository.credit_notes_of(tx, invoice)
+    reference = optional_label(new.reference, "reference")
+    for same in (note for note in earlier if reference and note.reference == reference):
+        if new.amount not in (None, same.total):
+            raise ConflictError(f"This reference was already used for {same.number}.", param="reference")
+        return same
     credited = Amount.sum(note.total for note in earlier)
     if (left := invoice.total - credited) <= Amount():
         raise ConflictError(f"Nothing of {invoice.number} is left to credit.")
@@ -64,6 +71,7 @@ async def create_credit_note(tx: Transaction, invoice_id: str, new: NewCreditNot
         invoice_id=invoice.id,
         number=number,
         reason=reason,
+        reference=reference,
         currency=invoice.currency,
         subtotal=total - tax,
         tax=tax,
@@ -74,14 +82,39 @@ async def create_credit_note(tx: Transaction, invoice_id: str, new: NewCreditNot
     await post(
         tx, note.tenant_id, Move("credit_note", note.subtotal, number), Move("credit_note_tax", tax, number)
     )
-    await lower_remaining(tx, invoice, total)
+    await settle(tx, invoice, total)
     await enqueue(tx, "stripe_invoice", invoice.id, invoice.tenant_id)
     await audit(tx, "credit_note.create", invoice.tenant_id, note.id, new)
     return note
 
 
-async def lower_remaining(tx: Transaction, invoice: Invoice, amount: Amount) -> Invoice:
-    """The caller has locked the invoice, and has put `amount` in the ledger."""
+async def credit_tenant(tx: Transaction, tenant_id: str, new: NewCredit) -> LedgerEntry:
+    await lock_books(tx, tenant_id)
+    entry = await add_credit(tx, tenant_id, new)
+    await apply_funds(tx, tenant_id)
+    return entry
+
+
+async def settle(tx: Transaction, invoice: Invoice, amount: Amount) -> Invoice:
+    """The caller has locked the invoice, and has put `amount` in the ledger. Any excess pays others."""
+    invoice = await _lower_remaining(tx, invoice, amount)
+    await apply_funds(tx, invoice.tenant_id)
+    return invoice
+
+
+async def apply_funds(tx: Transaction, tenant_id: str) -> None:
+    """Money that no invoice has taken pays the open ones, oldest first. The caller has locked the books."""
+    billed = await repository.billed_so_far(tx, tenant_id)
+    for open_id in [one.id for one in reversed(billed) if one.status == "finalized"]:
+        invoice = await repository.get_invoice(tx, open_id)
+        funds = await Funds.read(tx, tenant_id, await repository.billed_so_far(tx, tenant_id))
+        if (payable := funds.payable(invoice.currency)) <= Amount():
+            return
+        await _lower_remaining(tx, invoice, payable)
+        await enqueue(tx, "stripe_invoice", invoice.id, tenant_id)
+
+
+async def _lower_remaining(tx: Transaction, invoice: Invoice, amount: Amount) -> Invoice:
     if invoice.status != "finalized":
         return invoice
     if amount < invoice.amount_remaining:

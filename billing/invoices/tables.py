@@ -50,6 +50,7 @@ credit_notes = Table(
     Column("invoice_id", ForeignKey(invoices.c.id), nullable=False),
     Column("number", Text, nullable=False, unique=True),
     Column("reason", Text, nullable=False),
+    Column("reference", Text),
     Column("currency", Text, nullable=False),
     *(Column(name, AmountColumn, nullable=False) for name in _AMOUNTS),
     Column("created_at", TimeColumn, nullable=False),

@@ -33,6 +33,8 @@ class Term:
         self, used: Amounts, earlier: Iterable[Accrual], until: datetime
     ) -> tuple[Accrual | None, list[Line]]:
         """`used` is this invoice's usage and promotional credit in the term."""
+        if until <= self.start < self.end and not any(used.values()):
+            return None, []
         own = [one for one in earlier if (one.subscription_id, one.month) == self._key]
         billed: Amounts = defaultdict(Amount)
         for kind, amount in (item for one in own for item in one.amounts.items()):
@@ -40,9 +42,12 @@ class Term:
         # A share is kept once it is final, so that a new time zone cannot reopen old months.
         kept = next((Fraction(one.share) for one in own if one.share), None)
         share = self._share(self.end) if kept is None else kept
-        is_over = kept is not None or until >= self.end
-        usage, promotion = billed["usage"] + used["usage"], billed["promotion"] + used["promotion"]
-        due = self._due(usage, promotion, share, None if is_over else self._share(until))
+        due = self._due(billed["usage"] + used["usage"], billed["promotion"] + used["promotion"], share)
+        if not (is_over := until >= self.end):
+            # Usage is still to come. An `until` in the past takes back no fee that was billed since.
+            so_far = rounded(self.plan.monthly_fee.fraction * self._share(until), self.plan.currency)
+            due["fee"] = min(max(so_far, billed["fee"]), due["fee"])
+            due["minimum"] = min(billed["minimum"], due["minimum"])
         new = {kind: change for kind, amount in due.items() if (change := amount - billed[kind])}
         if not new and not any(used.values()):
             return None, []
@@ -50,15 +55,15 @@ class Term:
         period = self.start, max(self.start, min(self.end, until))
         return accrual, [Line(kind, self._describe(kind), amount, *period) for kind, amount in new.items()]
 
-    def _due(self, usage: Amount, promotion: Amount, share: Fraction, so_far: Fraction | None) -> Amounts:
+    def _due(self, usage: Amount, promotion: Amount, share: Fraction) -> Amounts:
         plan, currency = self.plan, self.plan.currency
-        fee = rounded(plan.monthly_fee.fraction * (share if so_far is None else so_far), currency)
+        fee = rounded(plan.monthly_fee.fraction * share, currency)
         unpaid = max(usage + promotion, Amount())
         included = min(rounded(plan.included_credit.fraction * share, currency), unpaid)
         discount = percent_of(unpaid - included, plan.discount_percent, currency)
         # Promotional credit counts as spent. Otherwise the minimum would take it back.
         short = rounded(plan.minimum_spend.fraction * share, currency) - (fee + usage - included - discount)
-        minimum = max(short, Amount()) if so_far is None and plan.minimum_spend else Amount()
+        minimum = max(short, Amount()) if plan.minimum_spend else Amount()
         return {"fee": fee, "included_credit": -included, "discount": -discount, "minimum": minimum}
 
     @property

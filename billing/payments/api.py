@@ -59,6 +59,16 @@ def failures_for_the_outbox() -> Iterator[None]:
         raise DeliveryError(describe(error), refused=error.http_status not in _NOT_FINISHED) from error
 
 
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    """For a request that names something which was deleted at Stripe, or is another account's."""
+    try:
+        yield
+    except stripe.InvalidRequestError as error:
+        if error.code != "resource_missing":
+            raise
+
+
 def describe(error: stripe.StripeError) -> str:
     if error.http_status is None:
         return f"cannot reach Stripe: {error.__cause__!r}"

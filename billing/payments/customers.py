@@ -4,7 +4,7 @@ import stripe
 
 from billing.accounts.schemas import Tenant
 from billing.payments import repository
-from billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of
+from billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
 from billing.payments.schemas import TENANT_TAG
 from billing.store.database import Database
 
@@ -16,18 +16,22 @@ class Customers:
         self._database = database
         self._api = api
 
-    async def known_id(self, tenant_id: str) -> str | None:
+    async def known_ids(self, tenant_id: str) -> list[str]:
+        """With those that are gone, whose invoices can still be paid."""
         link = await self._link(tenant_id)
-        return link.customer_id if link else None
+        return [*filter(None, [link.customer_id]), *link.former_ids.split()] if link else []
 
     async def up_to_date(self, tenant: Tenant, attempt: Attempt) -> str:
         """Returns the id of its customer, which has its present name and email address."""
-        customer_id = await self.known_id(tenant.id) or await self._create(tenant, attempt)
         details: stripe.params.CustomerUpdateParams = {"name": tenant.legal_name or tenant.name}
         if tenant.email:
             details["email"] = tenant.email
-        await self._api.v1.customers.update_async(customer_id, details)
-        return customer_id
+        if (link := await self._link(tenant.id)) and link.customer_id:
+            with unless_missing():
+                return (await self._api.v1.customers.update_async(link.customer_id, details)).id
+            async with self._database.write() as tx:
+                await repository.break_link(tx, link.customer_id)
+        return (await self._api.v1.customers.update_async(await self._create(tenant, attempt), details)).id
 
     async def _create(self, tenant: Tenant, attempt: Attempt) -> str:
         earlier = await self._link(tenant.id)
@@ -36,7 +40,8 @@ class Customers:
         customer = await self._find(tenant.id, earlier.asked_at) if earlier else None
         if customer is None:
             customer = await self._api.v1.customers.create_async(
-                {"metadata": {TENANT_TAG: tenant.id}}, attempt.options("customer")
+                {"metadata": {TENANT_TAG: tenant.id}},
+                attempt.options("customer", earlier.former_ids if earlier else ""),
             )
         async with self._database.write() as tx:
             return await repository.finish_link(tx, tenant.id, self._api.mode, customer.id)

@@ -15,7 +15,7 @@ class Item(NamedTuple):
 
 
 def units_to_collect(invoice: Invoice) -> int:
-    return to_stripe(chargeable(invoice.amount_remaining), invoice.currency)
+    return to_stripe(chargeable(invoice.amount_remaining, invoice.currency), invoice.currency)
 
 
 def items_of(invoice: Invoice) -> list[Item]:
@@ -25,7 +25,8 @@ def items_of(invoice: Invoice) -> list[Item]:
         rest = amounts[_MOST_LINES - 1 :]
         summary = f"{len(rest)} more lines of {invoice.number}", Amount.sum(amount for _, amount in rest)
         amounts[_MOST_LINES - 1 :] = [summary]
-    amounts.append(("Already paid or credited", invoice.amount_remaining - invoice.total))
+    carried = invoice.amount_remaining - invoice.total
+    amounts.append(("Carried on the balance" if carried > Amount() else "Already paid or credited", carried))
     items = [Item(description, to_stripe(amount, invoice.currency)) for description, amount in amounts]
     items.append(Item("Rounded down", units_to_collect(invoice) - sum(item.units for item in items)))
     return [item for item in items if item.units]

@@ -6,18 +6,17 @@ from datetime import datetime, timedelta
 import stripe
 
 from billing.accounts.repository import get_tenant
-from billing.amounts import Amount
 from billing.invoices.repository import change_state, get_invoice, get_invoice_locked
 from billing.invoices.schemas import Invoice
-from billing.invoices.settling import lower_remaining
+from billing.invoices.settling import settle
 from billing.ledger.schemas import Move
-from billing.ledger.service import post_once
+from billing.ledger.service import post, post_once
 from billing.outbox.schemas import DeliveryError, Message
-from billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of
+from billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
 from billing.payments.customers import Customers
 from billing.payments.items import Item, items_of, units_to_collect
 from billing.payments.schemas import INVOICE_TAG, TENANT_TAG
-from billing.payments.units import chargeable, from_stripe
+from billing.payments.units import from_stripe
 from billing.settings.service import get_settings
 from billing.store.database import Database
 from billing.store.transaction import Transaction
@@ -36,26 +35,30 @@ class InvoiceMirror:
         async with self._database.read() as tx:
             invoice = await get_invoice(tx, message.subject)
         attempt, remote = Attempt.at(message), await self._find(invoice)
-        if remote is None or remote.status == "draft":
-            if not units_to_collect(invoice):
-                if remote:
-                    await self._stripe.invoices.delete_async(remote.id)
-                return None
+        if (remote is None or remote.status == "draft") and units_to_collect(invoice):
             remote = await self._issue(invoice, remote or await self._draft(invoice, attempt), attempt)
-        if remote.status in _PAYABLE:
+        if remote and remote.status == "draft":
+            await self._stripe.invoices.delete_async(remote.id)
+        if remote and remote.status in _PAYABLE:
             remote = await self._lower(invoice, remote, attempt)
         async with self._database.write() as tx:
-            await _take_in(tx, await get_invoice_locked(tx, invoice.id), remote)
-        return tx.now + _LOOK_AGAIN_AFTER if remote.status in _PAYABLE else None
+            invoice = await get_invoice_locked(tx, invoice.id)
+            await _write_off_what_cannot_be_charged(
+                tx, await _take_in(tx, invoice, remote) if remote else invoice
+            )
+        return tx.now + _LOOK_AGAIN_AFTER if remote and remote.status in _PAYABLE else None
 
     async def _find(self, invoice: Invoice) -> stripe.Invoice | None:
-        if not (customer_id := await self._customers.known_id(invoice.tenant_id)):
-            return None
-        recent = await self._stripe.invoices.list_async(
-            {"customer": customer_id, "created": {"gte": created_since(invoice.created_at)}, "limit": PAGE}
-        )
-        its = (one async for one in recent.auto_paging_iter() if tag_of(one, INVOICE_TAG) == invoice.id)
-        return await anext(its, None)
+        since = created_since(invoice.created_at)
+        for customer_id in await self._customers.known_ids(invoice.tenant_id):
+            with unless_missing():
+                recent = await self._stripe.invoices.list_async(
+                    {"customer": customer_id, "created": {"gte": since}, "limit": PAGE}
+                )
+                async for remote in recent.auto_paging_iter():
+                    if tag_of(remote, INVOICE_TAG) == invoice.id:
+                        return remote
+        return None
 
     async def _draft(self, invoice: Invoice, attempt: Attempt) -> stripe.Invoice:
         assert invoice.number
@@ -133,14 +136,17 @@ def _asked_for(remote: stripe.Invoice) -> int:
     return remote.total - remote.pre_payment_credit_notes_amount
 
 
-async def _take_in(tx: Transaction, invoice: Invoice, remote: stripe.Invoice) -> None:
+async def _take_in(tx: Transaction, invoice: Invoice, remote: stripe.Invoice) -> Invoice:
     url = remote.hosted_invoice_url if remote.status in _PAYABLE else None
     invoice = await change_state(tx, invoice, payment_url=url)
-    if remote.status != "paid":
-        return
-    paid, reference = from_stripe(_asked_for(remote), remote.currency), f"{invoice.number} {remote.id}"
-    if await post_once(tx, invoice.tenant_id, Move("payment", paid, reference)):
-        left = invoice.amount_remaining - paid
-        unchargeable = left if left > Amount() and not chargeable(left) else Amount()
-        await post_once(tx, invoice.tenant_id, Move("write_off", unchargeable, reference))
-        await lower_remaining(tx, invoice, paid + unchargeable)
+    paid = from_stripe(_asked_for(remote), remote.currency)
+    payment = Move("payment", paid, f"{invoice.number} {remote.id}")
+    if remote.status == "paid" and await post_once(tx, invoice.tenant_id, payment):
+        return await settle(tx, invoice, paid)
+    return invoice
+
+
+async def _write_off_what_cannot_be_charged(tx: Transaction, invoice: Invoice) -> None:
+    if invoice.status == "finalized" and not units_to_collect(invoice):
+        await post(tx, invoice.tenant_id, Move("write_off", invoice.amount_remaining, invoice.number))
+        await settle(tx, invoice, invoice.amount_remaining)

@@ -12,16 +12,17 @@ _EVENTS_KEPT_FOR = timedelta(days=31)  # an event can be sent again by hand for 
 class CustomerLink(NamedTuple):
     asked_at: datetime
     customer_id: str | None
+    former_ids: str
 
 
 async def find_link(tx: Transaction, tenant_id: str, mode: str) -> CustomerLink | None:
-    query = select(stripe_customers.c.asked_at, stripe_customers.c.customer_id)
+    query = select(*stripe_customers.c[CustomerLink._fields])
     rows = await tx.connection.execute(query.filter_by(tenant_id=tenant_id, mode=mode))
     return next((CustomerLink(*row) for row in rows), None)
 
 
 async def begin_link(tx: Transaction, tenant_id: str, mode: str) -> None:
-    row = {"tenant_id": tenant_id, "mode": mode, "asked_at": tx.now}
+    row = {"tenant_id": tenant_id, "mode": mode, "asked_at": tx.now, "former_ids": ""}
     await tx.connection.execute(tx.upsert(stripe_customers, _keep_the_first), row)
 
 
@@ -35,6 +36,12 @@ async def finish_link(tx: Transaction, tenant_id: str, mode: str, customer_id: s
         stripe_customers.update().where(*theirs, column.is_(None)).values(customer_id=customer_id)
     )
     return str(await tx.connection.scalar(select(column).where(*theirs)))
+
+
+async def break_link(tx: Transaction, customer_id: str) -> None:
+    former_ids = stripe_customers.c.former_ids + f" {customer_id}"
+    its = stripe_customers.update().filter_by(customer_id=customer_id)
+    await tx.connection.execute(its.values(customer_id=None, former_ids=former_ids, asked_at=tx.now))
 
 
 async def add_event(tx: Transaction, event_id: str, event_type: str) -> bool:

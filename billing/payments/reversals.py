@@ -8,6 +8,8 @@ from billing.accounts.repository import get_tenant_locked, tenants_with_ids
 from billing.accounts.schemas import Tenant
 from billing.alerts.repository import raise_alert
 from billing.amounts import Amount
+from billing.invoices.settling import apply_funds
+from billing.ledger.books import lock_books
 from billing.ledger.repository import entries_of_kinds
 from billing.ledger.schemas import Move
 from billing.ledger.service import post
@@ -40,11 +42,13 @@ class Reversals:
             return
         reversals = await self._reversals(message.subject)
         async with self._database.write() as tx:
+            await lock_books(tx, owners[0].id)
             tenant = await get_tenant_locked(tx, owners[0].id)
             if isinstance(paid_for, stripe.checkout.Session):
                 await credit_if_paid(tx, paid_for)  # whose own webhook may be yet to come
             for reversal in reversals:
                 await _enter(tx, tenant, reversal)
+            await apply_funds(tx, tenant.id)
 
     async def _paid_for(self, payment_id: str) -> stripe.checkout.Session | stripe.Invoice | None:
         for session in (await self._stripe.checkout.sessions.list_async({"payment_intent": payment_id})).data:

@@ -11,6 +11,7 @@ stripe_customers = Table(
     Column("mode", Text, primary_key=True),  # "test" and "live" share no customers
     Column("asked_at", TimeColumn, nullable=False),
     Column("customer_id", Text),
+    Column("former_ids", Text, nullable=False),  # separated by spaces
 )
 
 stripe_events = Table(

@@ -10,6 +10,8 @@ from billing.audit.repository import audit
 from billing.currencies import checked_payable
 from billing.errors import ConflictError, InvalidInputError
 from billing.ids import new_id
+from billing.invoices.settling import apply_funds
+from billing.ledger.books import lock_books
 from billing.ledger.schemas import Move
 from billing.ledger.service import post_once
 from billing.outbox.repository import count_messages, enqueue
@@ -60,7 +62,9 @@ class TopUps:
 async def credit_if_paid(tx: Transaction, session: stripe.checkout.Session) -> None:
     if session.payment_status == "paid" and session.amount_total and session.currency:
         paid = from_stripe(session.amount_total, session.currency)
-        await post_once(tx, tag_of(session, TENANT_TAG), Move("payment", paid, session.id))
+        await lock_books(tx, tenant_id := tag_of(session, TENANT_TAG))
+        if await post_once(tx, tenant_id, Move("payment", paid, session.id)):
+            await apply_funds(tx, tenant_id)
 
 
 def _may_yet_be_paid(session: stripe.checkout.Session) -> bool:
@@ -75,10 +79,9 @@ def _may_yet_be_paid(session: stripe.checkout.Session) -> bool:
 async def _check(tx: Transaction, tenant: Tenant, new: NewTopUp) -> None:
     if tenant.billing != "prepaid":
         raise ConflictError("Top-ups are for prepaid tenants; this one pays by invoice.")
-    if chargeable(checked_payable(new.amount, tenant.currency, "amount")) != new.amount:
-        raise InvalidInputError(
-            "'amount' must have at most 2 decimals: Stripe charges no more.", param="amount"
-        )
+    checked_payable(new.amount, tenant.currency, "amount")
+    if (amount := chargeable(new.amount, tenant.currency)) != new.amount:
+        raise InvalidInputError(f"Stripe cannot charge {new.amount}; try {amount}.", param="amount")
     if await count_messages(tx, "stripe_top_up", tenant.id) >= _MOST_OPEN:
         raise ConflictError(f"{_MOST_OPEN} top-ups wait to be paid. Pay one, or try again in an hour.")
 

@@ -18,9 +18,9 @@ def from_stripe(units: int, currency: str) -> Amount:
     return from_units(units, _places(currency.upper()))
 
 
-def chargeable(amount: Amount) -> Amount:
+def chargeable(amount: Amount, currency: str) -> Amount:
     """Stripe charges no third decimal, even in a currency that has one."""
-    return rounded_down(amount, 2)
+    return rounded_down(amount, min(_places(currency), 2))
 
 
 def _places(currency: str) -> int:

@@ -3,7 +3,7 @@ from litestar.params import FromPath, JSONBody
 
 from billing.accounts import repository, tenants
 from billing.accounts.schemas import NewTenant, Tenant, TenantChange
-from billing.ledger import service as ledger
+from billing.invoices.settling import credit_tenant
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry, NewCredit
 from billing.promotions import service as promotions
@@ -58,7 +58,7 @@ async def add_credit(
 ) -> LedgerEntry:
     """Sending the same `reference` again returns the first entry, and adds nothing."""
     async with services.change(actor) as tx:
-        return await ledger.add_credit(tx, tenant_id, data)
+        return await credit_tenant(tx, tenant_id, data)
 
 
 @post("/tenants/{tenant_id:str}/promotions")

@@ -8,7 +8,7 @@ from billing.exports import service
 from billing.exports.schemas import Dataset, Format, Selection
 from billing.metering.query import parse_range
 from billing.store.database import Database
-from gateway.cli.files import OUTPUT, writing
+from gateway.cli.files import OUTPUT, format_by_name, writing
 from gateway.cli.jobs import database_command
 
 
@@ -45,11 +45,8 @@ async def export(
     async with database.read() as tx:
         tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
     selection = Selection(tenant_id, *parse_range(start, end, timezone))
+    suffixes = {kind.suffix: name for name, kind in service.FILE_TYPES.items()}
+    file_format = file_format or format_by_name(output, suffixes) or "csv"
     with writing(output) as file:
-        async for part in service.export(database, dataset, file_format or _format_of(output), selection):
+        async for part in service.export(database, dataset, file_format, selection):
             file.write(part)
-
-
-def _format_of(path: Path) -> Format:
-    by_suffix = reversed(service.FILE_TYPES.items())  # .focus.csv before .csv
-    return next((name for name, kind in by_suffix if path.name.lower().endswith(kind.suffix)), "csv")

@@ -1,13 +1,24 @@
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import click
 
+T = TypeVar("T")
+
 OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+
+
+def format_by_name(path: Path | None, by_suffix: Mapping[str, T]) -> T | None:
+    """`None` if the name says nothing."""
+    if path is None or not path.suffix:
+        return None
+    if not (fitting := [suffix for suffix in by_suffix if path.name.lower().endswith(suffix)]):
+        raise click.UsageError(f"end the file's name in one of {', '.join(by_suffix)}, or give --format")
+    return by_suffix[max(fitting, key=len)]
 
 
 @contextmanager

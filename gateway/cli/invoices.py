@@ -14,7 +14,7 @@ from billing.metering.query import parse_time
 from billing.settings.service import get_settings
 from billing.store.database import Database
 from billing.store.transaction import Transaction
-from gateway.cli.files import OUTPUT, writing
+from gateway.cli.files import OUTPUT, format_by_name, writing
 from gateway.cli.jobs import database_command, database_job, database_report, every_page
 from gateway.cli.options import from_options
 from gateway.telemetry.logs import configure_logging
@@ -56,8 +56,8 @@ async def save_document(
     """Save an invoice or a credit note as PDF or HTML."""
     async with database.read() as tx:
         sheet = await sheet_of(tx, await repository.get_document(tx, invoice))
-    by_name: Format = "html" if output and output.suffix.lower() in (".htm", ".html") else "pdf"
-    name, content = await render(sheet, file_format or by_name)
+    suffixes: dict[str, Format] = {".pdf": "pdf", ".html": "html"}
+    name, content = await render(sheet, file_format or format_by_name(output, suffixes) or "pdf")
     with writing(output or Path(name)) as file:
         file.write(content)
     if output is None:
@@ -112,6 +112,7 @@ async def pay_invoice(tx: Transaction, invoice: str, **options: str | None) -> I
 @click.argument("invoice")
 @click.option("--reason", required=True, help="It is printed on the note.")
 @click.option("--amount", metavar="AMOUNT", help="With tax.  [default: all that is not yet credited]")
+@click.option("--reference", help="Such as a ticket's id. Each makes only one note.")
 @database_job
 async def credit_invoice(tx: Transaction, invoice: str, **options: str | None) -> CreditNote:
     """Issue a credit note."""

@@ -7,8 +7,8 @@ from billing.accounts import repository
 from billing.accounts import tenants as service
 from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
+from billing.invoices import settling
 from billing.ledger.schemas import LedgerEntry, NewCredit
-from billing.ledger.service import add_credit
 from billing.metering.query import parse_time
 from billing.plans.repository import plan_id_of
 from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
@@ -88,7 +88,7 @@ async def list_tenants(tx: Transaction) -> list[Tenant]:
 async def credit_tenant(tx: Transaction, tenant: str, amount: str, reference: str) -> LedgerEntry:
     """Add to a tenant's balance."""
     credit = validated(NewCredit, {"amount": amount, "reference": reference})
-    return await add_credit(tx, await tenant_id_of(tx, tenant), credit)
+    return await settling.credit_tenant(tx, await tenant_id_of(tx, tenant), credit)
 
 
 @tenants.command("promote")

@@ -134,6 +134,7 @@ def _credit_notes_and_numbers() -> None:
         "credit_notes",
         *required(id=TEXT, tenant_id=TEXT, invoice_id=TEXT, number=TEXT, reason=TEXT, currency=TEXT),
         *required(subtotal=AMOUNT, tax=AMOUNT, total=AMOUNT, created_at=TIME),
+        *_optional(reference=TEXT),
         *keys("credit_notes", tenant_id="tenants", invoice_id="invoices"),
         _unique("credit_notes", "number"),
     )
@@ -167,7 +168,7 @@ def _outside_world() -> None:
     index("alerts", "tenant_id", "id")
     op.create_table(
         "stripe_customers",
-        *required(tenant_id=TEXT, mode=TEXT, asked_at=TIME),
+        *required(tenant_id=TEXT, mode=TEXT, asked_at=TIME, former_ids=TEXT),
         *_optional(customer_id=TEXT),
         *keys("stripe_customers", ("tenant_id", "mode"), tenant_id="tenants"),
     )

@@ -13,8 +13,9 @@ from billing.invoices.closing import close_months
 from billing.invoices.drafts import discard_draft, preview_invoice
 from billing.invoices.issuing import finalize_invoice, void_invoice
 from billing.invoices.repository import get_invoice
-from billing.invoices.settling import create_credit_note, pay_invoice
+from billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
 from billing.ledger.service import add_credit
+from billing.promotions.service import add_promotion
 from billing.reconcile import reconcile
 from billing.settings.service import update_settings
 from billing.store.database import Database
@@ -55,7 +56,12 @@ async def test_many_tiny_costs_are_rounded_once(books, use):
 
 @pytest.mark.parametrize(
     ("currency", "usage", "tax"),
-    [("USD", "123.46", "28.4"), ("JPY", "123", "28"), ("KWD", "123.457", "28.395")],
+    [
+        ("USD", "123.46", "28.4"),
+        ("JPY", "123", "28"),
+        ("HUF", "123.46", "28.4"),
+        ("KWD", "123.457", "28.395"),
+    ],
 )
 async def test_rounding_and_tax_follow_the_currency(books, currency, usage, tax):
     caller = await books.caller(currency, tax_percent=Amount(23))
@@ -169,8 +175,6 @@ async def test_payments_and_credit_notes_settle_an_invoice_and_any_excess_pays_t
     for _ in range(2):
         partly = await books.send(pay_invoice, invoice.id, amount="10", reference="wire")
     assert (partly.status, str(partly.amount_remaining)) == ("finalized", "2.3")
-    with pytest.raises(ConflictError, match="has payments"):
-        await books.do(void_invoice, invoice.id)
     with pytest.raises(InvalidInputError, match=r"Only 12\.3"):
         await books.send(create_credit_note, invoice.id, reason="Outage", amount="13")
     notes = [
@@ -182,10 +186,56 @@ async def test_payments_and_credit_notes_settle_an_invoice_and_any_excess_pays_t
         ("CN-000003", "0.77"),
     ]
     assert (await books.do(get_invoice, invoice.id)).status == "paid"
+    with pytest.raises(ConflictError, match="has credit notes"):
+        await books.do(void_invoice, invoice.id)
     await books.post(books.record(caller, price, uncached=10 * MILLION))
     following = await books.invoice(caller)
     assert (str(following.paid_from_balance), str(following.amount_due)) == ("10", "2.3")
     assert await books.balance(caller) == "-2.3"
+
+
+async def test_money_on_the_balance_pays_open_invoices_oldest_first(books, use):
+    async def remaining():
+        return [str((await books.do(get_invoice, one.id)).amount_remaining) for one in invoices]
+
+    tenant_id, invoices = use.caller.tenant.id, []
+    for _ in range(3):
+        await books.post(use(output=MILLION))
+        invoices.append(await books.invoice(use.caller))
+    await books.send(pay_invoice, invoices[2].id, amount="7")
+    assert await remaining() == ["3", "5", "0"]
+    for _ in range(2):
+        await books.send(create_credit_note, invoices[2].id, reason="Outage", amount="1", reference="ticket")
+    assert await remaining() == ["2", "5", "0"]
+    await books.send(add_promotion, tenant_id, amount="50", reference="r", expires_at="2030-01-01T00:00:00Z")
+    with pytest.raises(ConflictError, match="owes 7"):
+        await books.send(update_tenant, tenant_id, billing="prepaid")
+    await books.send(credit_tenant, tenant_id, amount="7", reference="wire")
+    assert await remaining() == ["0", "0", "0"]
+    await books.send(update_tenant, tenant_id, billing="prepaid")
+
+
+async def test_what_was_paid_of_a_void_invoice_pays_the_one_that_replaces_it(books, use):
+    await books.post(use(output=MILLION))
+    await books.do(void_invoice, (await books.send(pay_invoice, (await books.invoice(use.caller)).id)).id)
+    assert ((await books.invoice(use.caller)).status, await books.balance(use.caller)) == ("paid", "0")
+
+
+async def test_statements_follow_on_in_whatever_order_they_are_issued(books):
+    await books.send(update_settings, finalize_automatically=False)
+    caller, price = await books.caller(billing="prepaid"), await books.price()
+    await books.send(add_credit, caller.tenant.id, amount="100", reference="wire")
+    for days, millions in ((0, 10), (31, 20)):
+        await books.post(
+            books.record(caller, price, books.now + timedelta(days), uncached=millions * MILLION)
+        )
+    drafts = await books.close("2027-03-02T00:00:00Z")
+    february, january = [await books.do(finalize_invoice, one.id) for one in reversed(drafts)]
+    await books.do(void_invoice, january.id)
+    statements = [
+        one.statement for one in (january, await books.invoice(caller, until=january.period_end), february)
+    ]
+    assert [f"{one.opening_balance} {one.closing_balance}" for one in statements] == ["0 90", "0 90", "90 70"]
 
 
 async def test_a_prepaid_tenant_gets_statements_that_follow_on(books):

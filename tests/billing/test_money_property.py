@@ -19,10 +19,9 @@ from billing.invoices.closing import close_months
 from billing.invoices.drafts import discard_draft
 from billing.invoices.issuing import finalize_invoice, void_invoice
 from billing.invoices.schemas import Invoice
-from billing.invoices.settling import create_credit_note, pay_invoice
+from billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
 from billing.invoices.tables import invoices
 from billing.ledger.schemas import LedgerEntry
-from billing.ledger.service import add_credit
 from billing.ledger.tables import ledger_entries
 from billing.plans.service import create_plan
 from billing.promotions.service import add_promotion
@@ -102,7 +101,9 @@ class History:
         self.prices.setdefault(caller.key.id, []).append(price)
 
     async def credit(self, caller):
-        await self.books.send(add_credit, caller.tenant.id, amount=self.amount(4), reference=self.reference())
+        await self.books.send(
+            credit_tenant, caller.tenant.id, amount=self.amount(4), reference=self.reference()
+        )
 
     async def promote(self, caller):
         end = self.books.now + timedelta(hours=self.chance.choice([1, 200, 1000]))
@@ -182,6 +183,10 @@ async def test_the_books_add_up(books, seed):
         assert balance + sum(amount for name, amount in accounts.items() if name != "tenant") == 0
         charged = total(one.amount for one in theirs if one.kind == "usage")
         billed = total(one.change for one in theirs if one.kind in MONEY) - balance
+        remaining = total(one.amount_remaining for one in live if one.tenant_id == caller.tenant.id)
+        assert not remaining or remaining < -balance + Fraction(
+            1, 10 ** decimal_places(caller.tenant.currency)
+        )
         for file_format in ("csv", "jsonl", "parquet", "focus"):
             for dataset, column, expected in (("usage", "cost", charged), ("invoices", "amount", billed)):
                 rows = await books.export(dataset, file_format, tenant_id=caller.tenant.id)

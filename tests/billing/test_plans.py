@@ -6,9 +6,11 @@ from billing.accounts.tenants import update_tenant
 from billing.amounts import Amount
 from billing.clerk import expire_due_promotions
 from billing.errors import ConflictError, InvalidInputError
+from billing.invoices.drafts import discard_draft
 from billing.ledger.service import add_credit
 from billing.plans.service import create_plan, update_plan
 from billing.promotions.service import add_promotion, list_promotions
+from billing.settings.service import update_settings
 from tests.support.books import amounts
 
 MILLION = 10**6
@@ -51,6 +53,17 @@ async def test_a_month_costs_the_same_however_it_is_cut(books, member):
         totals.append((await books.invoice(caller)).total)
     [last] = await books.close(MARCH)
     assert Amount.sum(totals) + last.total == Amount(50)
+
+
+async def test_a_month_that_is_drafted_again_has_nothing_of_the_next(books, member):
+    await books.send(update_settings, finalize_automatically=False)
+    caller, price = await member(**TEAM), await books.price()
+    await books.post(books.record(caller, price, books.now + timedelta(days=40), uncached=99 * MILLION))
+    drafts = await books.close("2027-05-02T00:00:00Z")
+    for draft in drafts[:2]:
+        await books.do(discard_draft, draft.id)
+    for draft in drafts[:2]:
+        assert (await books.draft(caller, until=draft.period_end)).lines == draft.lines
 
 
 async def test_a_change_of_plan_prorates_both(books, member):

@@ -208,9 +208,31 @@ async def test_a_disputed_invoice_is_owed_again_on_the_next(world):
     await world.work()
     world.account.move_disputed_funds(world.account.dispute(world.account.pay(world.mirror_of(invoice))), -1)
     await world.hear_all()
-    _, following = await world.invoice(caller=caller)
+    [following] = await world.books.close("2027-02-02T00:00:00Z")
     await world.work()
-    assert world.mirror_of(following)["total"] == 2 * 1735
+    assert (following.lines, world.mirror_of(following)["total"]) == ([], 1735)
+    await world.books.send(create_credit_note, invoice.id, reason="Conceded")
+    await world.work()
+    assert (world.mirror_of(following)["amount_remaining"], await world.books.balance(caller)) == (0, "0")
+
+
+async def test_a_remainder_that_stripe_cannot_charge_is_written_off(world, books):
+    caller, invoice = await world.invoice("KWD")
+    await books.send(pay_invoice, invoice.id, amount="17.34")
+    await world.work()
+    assert ((await books.do(get_invoice, invoice.id)).status, await books.balance(caller)) == ("paid", "0")
+
+
+async def test_a_customer_that_was_deleted_is_made_again_and_its_invoices_still_count(world, books):
+    caller, first = await world.invoice()
+    await world.work()
+    world.account.objects["customer"].clear()
+    _, second = await world.invoice(caller=caller)
+    await world.work()
+    for invoice in (first, second):
+        world.account.pay(world.mirror_of(invoice))
+    await world.hear_all()
+    assert (len(world.account.all("invoice")), await books.balance(caller)) == (2, "0")
 
 
 async def test_top_ups_that_cannot_be_are_refused_with_the_cause(world, books):
@@ -218,7 +240,7 @@ async def test_top_ups_that_cannot_be_are_refused_with_the_cause(world, books):
     with pytest.raises(ConflictError, match="prepaid"):
         await world.top_up(caller, "5")
     await books.send(update_tenant, caller.tenant.id, billing="prepaid")
-    for amount, cause in (("0", "more than 0"), ("5.001", "2 decimals"), ("0.01", "Stripe refused")):
+    for amount, cause in (("0", "more than 0"), ("5.001", "cannot charge"), ("0.01", "Stripe refused")):
         with pytest.raises(InvalidInputError, match=cause):
             await world.top_up(caller, amount)
     world.server.fault = lambda *_: "429"

@@ -86,13 +86,14 @@ def test_the_commands_go_from_a_plan_to_files(server_with_stripe, run):
     number = answer(run(f"invoices finalize {draft['id']}"))["number"]
     note = answer(run(f"invoices credit {number} --reason Outage --amount 0.01"))
     assert answer(run(f"invoices pay {number}"))["status"] == "paid"
-    assert "has payments" in run(f"invoices void {number}").stderr
+    assert "has credit notes" in run(f"invoices void {number}").stderr
     assert Path(run(f"invoices save {number}").stdout.strip()).read_bytes().startswith(b"%PDF")
     assert "Outage" in run(f"invoices save {note['number']} --format html -o -").stdout
     run("export invoices --tenant Łódź -o lines.parquet")
     exported = sum(row["amount"] for row in rows_of(Path("lines.parquet").read_bytes(), "parquet"))
     assert exported == Decimal(draft["total"]) - Decimal("0.01")
     assert json.loads(run("export usage --tenant Łódź --format jsonl").stdout)["invoice_number"] == number
+    assert "or give --format" in run("export usage -o usage.xlsx").stderr
     assert "cannot write" in run("export usage -o nowhere/usage.csv").stderr
     Path("prices.csv").write_text(PRICES)
     assert answer(run("prices import prices.csv"))["applied"]

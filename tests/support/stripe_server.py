@@ -23,7 +23,9 @@ def signed(event, secret=WEBHOOK_SECRET, age=0):
 
 def _error(status, message):
     kind = "api_error" if status == 500 else "invalid_request_error"
-    return status, {"error": {"type": kind, "message": message}}
+    return status, {
+        "error": {"type": kind, "message": message, "code": "resource_missing" if status == 404 else None}
+    }
 
 
 class _Handler(BaseHTTPRequestHandler):
