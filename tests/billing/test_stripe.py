@@ -294,8 +294,10 @@ async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, see
     assert seen.keys() == {None, *FAULTS}
 
     world.server.fault = lambda *_: None
-    books.advance(hours=6)
-    await world.work()
+    for _ in range(2):  # the first try may meet a 500 that Stripe remembers
+        books.advance(hours=6)
+        await world.work()
+    assert [one.last_error for one in await books.all(outbox, Message) if one.failures] == []
     for mirror in account.all("invoice", status="open"):
         account.pay(mirror)
     await world.hear(*chance.sample(account.events, len(account.events)))

@@ -136,7 +136,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
     changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
-    changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1]))
+    changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
     for method, pattern in changes:
         path = filled(

@@ -1,17 +1,21 @@
 """From a request to money, through a running server and the commands."""
 
 import json
+import sqlite3
+from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
+import httpx
 import pytest
 
 from billing.clock import system_clock
+from billing.metering.tables import usage_records
 from harness.programs import wait_for
 from tests.support.books import rows_of
 from tests.support.commands import answer
 from tests.support.receiver import SECRET_TEXT, running_receiver
-from tests.support.server import code_of, serve_upstream
+from tests.support.server import bearer, code_of, serve_upstream
 from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe, signed
 
 DEAR = {"input": "100000", "output": "500000", "cache_read": "0"}
@@ -109,6 +113,32 @@ def server_with_stripe(tmp_path, upstream):
         with serve_upstream(tmp_path, upstream, *options, env=env) as server:
             yield server, stripe.account, receiver
             assert [word for word in ("Traceback", *env.values()) if word in server.output] == []
+
+
+def test_an_export_waits_for_its_reader_and_one_that_breaks_does_not_look_whole(tmp_path, upstream):
+    with serve_upstream(tmp_path, upstream) as server:
+        (tenant := server.new_tenant()).complete().raise_for_status()
+        rest = ", ".join(column.name for column in usage_records.c if column.name != "id")
+        with closing(sqlite3.connect(tmp_path / "data/saltgate.db")) as database, database:
+            database.execute(
+                "WITH RECURSIVE copies(n) AS (SELECT 100000 UNION ALL SELECT n + 1 FROM copies LIMIT 60000) "
+                f"INSERT INTO usage_records (id, {rest}) SELECT id || n, {rest} FROM usage_records, copies"
+            )
+            database.execute("UPDATE usage_records SET tokens = '[]' WHERE id LIKE '%159999'")
+
+        def start():
+            return server.http.stream(
+                "GET", "/v1/account/exports/usage?format=jsonl", headers=bearer(tenant.secret)
+            )
+
+        with start(), start():
+            assert code_of(tenant.get("/account/exports/invoices")) == (429, "too_many_exports")
+            assert (
+                server.admin("GET", "/exports/invoices").status_code == tenant.complete().status_code == 200
+            )
+        wait_for(lambda: tenant.get("/account/exports/invoices").status_code == 200)
+        with start() as response, pytest.raises(httpx.RemoteProtocolError):
+            response.read()
 
 
 def test_a_suspended_tenant_pays_through_stripe_and_another_tops_up(server_with_stripe):

@@ -62,7 +62,8 @@ async def test_pydantic_ai_completes_a_tool_loop(smol, kind):
         provider = AnthropicProvider(base_url=smol.server.url, api_key=smol.secret)
     else:
         provider = OpenAIProvider(base_url=f"{smol.server.url}/v1", api_key=smol.secret)
-    settings = {"max_tokens": 100, "extra_body": {"temperature": 0}, "parallel_tool_calls": False}
+    greedy = {"min_p": 1}  # Pydantic AI drops `temperature` for Anthropic
+    settings = {"max_tokens": 100, "extra_body": greedy, "parallel_tool_calls": False}
     agent = Agent(kind(MODEL, provider=provider), output_type=Forecast, model_settings=settings)
     asked = []
 
@@ -70,7 +71,7 @@ async def test_pydantic_ai_completes_a_tool_loop(smol, kind):
     def get_weather(city: Literal["Oslo", "Paris", "Rome"]) -> str:
         """Get the weather in a city."""
         asked.append(city)
-        return json.dumps({"city": city, "sky": "snowy"})
+        return f"It is snowy in {city}."
 
     async with agent:
         result = await agent.run("Get the weather in Paris.", usage_limits=UsageLimits(request_limit=4))
