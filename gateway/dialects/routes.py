@@ -26,9 +26,12 @@ def router(max_requests: int) -> Router:
 
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[object]:
     """By the path and the headers, because a request may have matched no route."""
-    error, path = reported(request, exception), request.scope["path"]
-    if error.status == 404 and path.startswith(_NOT_TEXT):
-        error = ApiError(400, "unsupported_parameter", "Models here take text: no images, audio or video.")
+    path = request.scope["path"]
+    if path.startswith(_NOT_TEXT):  # there are no such routes
+        exception = ApiError(
+            400, "unsupported_parameter", "Models here take text: no images, audio or video."
+        )
+    error = reported(request, exception)
     if path.startswith(bedrock.PREFIX):
         return bedrock_errors.error_response(error)
     if path.startswith(anthropic.PATH) or models.is_from_anthropic_client(request.scope):

@@ -78,7 +78,9 @@ def test_what_would_not_hold_is_refused(customer):
         error = customer.chat(**answering({"properties": {"a": schema}})).json()["error"]
         assert (error["code"], cause in error["message"]) == ("invalid_json_schema", True)
     assert customer.chat(**answering({}), stop_token_ids=[5]).json()["error"]["param"] == "stop_token_ids"
-    assert "no images" in customer.post("/images/generations", json={}).json()["error"]["message"]
+    refused = customer.post("/images/generations", json={})
+    assert "no images" in refused.json()["error"]["message"]
+    assert (refused.status_code, refused.headers["connection"]) == (400, "close")  # its body was not read
 
 
 def test_a_tool_that_cannot_be_compiled_leaves_the_others_enforced(customer):
