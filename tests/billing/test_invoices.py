@@ -49,6 +49,13 @@ async def test_a_line_for_each_class_ttl_tier_and_price(books, use):
     assert list(map(str, (savings.by_reads, savings.write_premiums, savings.net))) == ["3.6", "1.25", "2.35"]
 
 
+async def test_a_million_at_one_and_a_million_at_two_are_three_on_two_lines(books, use):
+    await books.post(use(uncached=MILLION))
+    await books.post(books.record(use.caller, await books.price({"input": "2"}), uncached=MILLION))
+    invoice = await books.invoice(use.caller)
+    assert (amounts(invoice), invoice.total) == ([("usage", "1"), ("usage", "2")], Amount(3))
+
+
 async def test_many_tiny_costs_are_rounded_once(books, use):
     await books.post(*(use(cache_read=1000) for _ in range(100)))
     assert amounts(await books.invoice(use.caller)) == [("usage", "0.01")]
