@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from billing.alerts.schemas import AlertConfig
-from billing.alerts.sender import RETRIED_FOR, AlertSender
 from billing.alerts.watcher import Watcher
 from billing.catalog import Catalog
 from billing.errors import ConflictError, StoreError
@@ -21,7 +21,10 @@ from billing.promotions.service import expire_promotions
 from billing.store.database import Database
 
 if TYPE_CHECKING:
+    from billing.alerts.sender import AlertSender
     from billing.payments.service import Payments
+
+_ALERTS_RETRIED_FOR = timedelta(days=3)
 
 Job = Callable[[], Awaitable[None]]
 
@@ -32,10 +35,15 @@ class Clerk:
     ) -> None:
         self._database = database
         self._catalog = catalog
-        self._sender = AlertSender(database, alerts) if alerts else None
+        self._sender: AlertSender | None = None
         self._payments: Payments | None = None
+        # Their clients are slow to import, and most workers never need them.
+        if alerts:
+            from billing.alerts import sender
+
+            self._sender = sender.AlertSender(database, alerts)
         if stripe:
-            from billing.payments import service  # the SDK is large, and most workers never need it
+            from billing.payments import service
 
             self._payments = service.Payments(database, stripe)
 
@@ -75,7 +83,7 @@ async def expire_due_promotions(database: Database) -> None:
 
 async def tidy_up(database: Database) -> None:
     async with database.write() as tx:
-        await give_up(tx, "alert", tx.now - RETRIED_FOR)
+        await give_up(tx, "alert", tx.now - _ALERTS_RETRIED_FOR)
         await delete_old_events(tx)
 
 

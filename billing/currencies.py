@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from billing.amounts import Amount
 from billing.errors import InvalidInputError
+from billing.fields import checked_positive
 
 # ISO 4217's minor units, where they are not 2. Babel's are for display, and change between its releases.
 _UNUSUAL_PLACES = {
@@ -40,9 +41,7 @@ def from_units(units: int, places: int) -> Amount:
 
 def checked_payable(amount: Amount, currency: str, param: str) -> Amount:
     """An amount that can change hands."""
-    if not amount:
-        raise InvalidInputError(f"'{param}' must be more than 0.", param=param)
-    if amount != rounded(amount, currency):
+    if checked_positive(amount, param) != rounded(amount, currency):
         places = decimal_places(currency)
         raise InvalidInputError(f"'{param}' is {amount}, but {currency} has {places} decimals.", param=param)
     return amount

@@ -50,6 +50,12 @@ def optional_email(text: str | None, param: str) -> str | None:
     return address
 
 
+def checked_positive(amount: Amount, param: str) -> Amount:
+    if not amount:
+        raise InvalidInputError(f"'{param}' must be more than 0.", param=param)
+    return amount
+
+
 def checked_percent(percent: Amount, param: str) -> Amount:
     if percent > Amount(100):
         raise InvalidInputError(f"'{param}' must be from 0 to 100, not {percent}.", param=param)

@@ -34,13 +34,15 @@ def migrate(database_url: str) -> None:
 
 
 def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor: str | None) -> T:
-    """Run `job` in one transaction. Without an `actor` to answer for changes, that is a snapshot."""
+    return with_database(database_url, lambda database: in_transaction(database, job, actor))
 
-    async def in_transaction(database: Database) -> T:
-        async with database.write(actor) if actor else database.snapshot() as tx:
-            return await job(tx)
 
-    return with_database(database_url, in_transaction)
+async def in_transaction(
+    database: Database, job: Callable[[Transaction], Awaitable[T]], actor: str | None
+) -> T:
+    """Without an `actor` to answer for changes, it is a snapshot."""
+    async with database.write(actor) if actor else database.snapshot() as tx:
+        return await job(tx)
 
 
 def with_database(database_url: str, work: Callable[[Database], Awaitable[T]]) -> T:

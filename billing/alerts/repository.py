@@ -1,5 +1,5 @@
 import msgspec
-from sqlalchemy import ColumnElement, Executable, exists
+from sqlalchemy import ColumnElement, exists
 
 from billing.accounts.repository import of_tenant
 from billing.accounts.schemas import Tenant
@@ -8,7 +8,7 @@ from billing.alerts.tables import alerts
 from billing.amounts import encode_amount
 from billing.ids import new_id
 from billing.outbox.repository import enqueue
-from billing.store.transaction import Insert, Page, PageRequest, Transaction, values_of
+from billing.store.transaction import Page, PageRequest, Transaction, skip_existing, values_of
 
 
 async def raise_alert(
@@ -18,14 +18,12 @@ async def raise_alert(
     data = {"tenant_name": tenant.name, "currency": tenant.currency} | data
     plain = msgspec.to_builtins(data, enc_hook=encode_amount)
     alert = Alert(new_id("alert", tx.now), alert_type, tenant.id, plain, tx.now, None)
-    if not await tx.connection.scalar(tx.upsert(alerts, _once), values_of(alert) | {"occasion": occasion}):
+    if not await tx.connection.scalar(
+        tx.upsert(alerts, skip_existing), values_of(alert) | {"occasion": occasion}
+    ):
         return False
     await enqueue(tx, "alert", alert.id, tenant.id)
     return True
-
-
-def _once(insert: Insert) -> Executable:
-    return insert.on_conflict_do_nothing().returning(alerts.c.id)
 
 
 def was_raised(alert_type: AlertType, occasion: ColumnElement[str]) -> ColumnElement[bool]:

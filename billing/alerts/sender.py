@@ -2,7 +2,6 @@
 
 import base64
 import hmac
-from datetime import timedelta
 
 import httpx
 import msgspec
@@ -11,8 +10,6 @@ from billing.alerts import repository
 from billing.alerts.schemas import AlertConfig
 from billing.outbox.schemas import DeliveryError, Message
 from billing.store.database import Database
-
-RETRIED_FOR = timedelta(days=3)
 
 _ANSWER_SECONDS = 10
 

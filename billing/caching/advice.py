@@ -17,7 +17,7 @@ from billing.caching.schemas import CacheUse
 from billing.clock import from_milliseconds, milliseconds
 from billing.metering.repository import sum_rollups
 from billing.metering.rollups import REQUEST_METER, WIDTH, round_down, round_up
-from billing.prices.repository import get_price
+from billing.prices.repository import get_prices
 from billing.prices.schemas import Price, Rates
 from billing.prices.ttl import ttl_name
 from billing.store.transaction import PageRequest, Transaction
@@ -95,7 +95,7 @@ class Evidence:
         sums = await sum_rollups(tx, tenant_id=tenant.id, start=start, end=end, dimensions=["key_id"])
         uses = await _latest_uses(tx, tenant.id, start, end)
         price_ids = {row[1] for row in sums} | {use.price_id for use in uses}
-        prices = {price_id: await get_price(tx, price_id) for price_id in price_ids}
+        prices = await get_prices(tx, price_ids)
         billed = defaultdict(list)
         for _, price_id, meter, ttl, key_id, quantity in sums:
             if meter != REQUEST_METER:
@@ -139,7 +139,7 @@ def _advice(billed: Sequence[tuple[Rates, Count]], replayed: Sequence[Replayed])
             premium += (rates.cache_write[count.ttl] - rates.input).per_million(count.tokens)
     unread = UnreadWrites(
         sum(one.unread_tokens for one in replayed),
-        sum((one.unread_premium for one in replayed), Amount()),
+        Amount.sum(one.unread_premium for one in replayed),
         sum(one.waiting_tokens for one in replayed),
     )
     hit_rate = round(tokens.cache_read / (tokens.prompt or 1), 4)
@@ -148,10 +148,10 @@ def _advice(billed: Sequence[tuple[Rates, Count]], replayed: Sequence[Replayed])
 
 def _comparison(replayed: Sequence[Replayed]) -> Comparison:
     by_ttl = {
-        ttl_name(ttl): sum((one.by_ttl.get(ttl, Amount()) for one in replayed), Amount())
+        ttl_name(ttl): Amount.sum(one.by_ttl.get(ttl, Amount()) for one in replayed)
         for ttl in sorted({ttl for one in replayed for ttl in one.by_ttl})
     }
-    without_cache = sum((one.without_cache for one in replayed), Amount())
+    without_cache = Amount.sum(one.without_cache for one in replayed)
     best = min((ttl for ttl in by_ttl if by_ttl[ttl] < without_cache), key=by_ttl.__getitem__, default=None)
-    paid = sum((one.paid for one in replayed), Amount())
+    paid = Amount.sum(one.paid for one in replayed)
     return Comparison(sum(one.prompts for one in replayed), paid, without_cache, by_ttl, best)

@@ -12,7 +12,6 @@ from billing.settings.schemas import Party
 Pairs = list[tuple[str, str]]
 
 _MARKS = {"preview": "Preview", "draft": "Draft", "void": "Void"}
-_INSTANT = timedelta(microseconds=1)
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ class _Words:
 
     def period(self, start: datetime, end: datetime) -> str:
         """Its last day is the last that it includes. What both ends share is said once."""
-        first, last = self.day(start).split(), self.day(max(start, end - _INSTANT)).split()
+        first, last = self.day(start).split(), self.day(max(start, end - timedelta.resolution)).split()
         differing = max((index + 1 for index in range(3) if first[index] != last[index]), default=0)
         return " \N{EN DASH} ".join(filter(None, [" ".join(first[:differing]), " ".join(last)]))
 

@@ -15,7 +15,7 @@ from billing.invoices.usage_lines import usage_line
 from billing.metering.rollups import REQUEST_METER, WIDTH, round_down
 from billing.metering.tables import usage_rollups
 from billing.metering.uninvoiced import Metered
-from billing.prices.repository import get_price
+from billing.prices.repository import get_prices
 from billing.prices.schemas import Price
 from billing.settings.service import get_settings
 from billing.store.database import Database
@@ -117,9 +117,9 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
         return _row(bill, line, None, one.key_id, names.keys.get(one.key_id))
 
     async for rollups in database.batches(usage_rollups, _Rollup, *where, size=BATCH // 4):
-        for price_id in {one.price_id for one in rollups} - prices.keys():
+        if unknown := {one.price_id for one in rollups} - prices.keys():
             async with database.read() as tx:
-                prices[price_id] = await get_price(tx, price_id)
+                prices |= await get_prices(tx, unknown)
         yield [row(one) for one in rollups]
 
 

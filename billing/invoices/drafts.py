@@ -30,7 +30,7 @@ from billing.store.transaction import Transaction
 
 async def preview_invoice(tx: Transaction, tenant_id: str) -> Invoice:
     """What a draft would hold now."""
-    invoice, _ = await _work_out(tx, Uninvoiced(tenant_id))
+    invoice, _ = await _work_out(tx, Uninvoiced(tenant_id), await repository.billed_so_far(tx, tenant_id))
     return replace(invoice, id="preview", status="preview")
 
 
@@ -55,8 +55,9 @@ async def draft_invoice(tx: Transaction, new: NewInvoice) -> Invoice:
 async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime | None) -> Invoice | None:
     """The caller has locked the tenant's books. `None` if there is nothing to put on it."""
     usage = await Uninvoiced.closed(tx, tenant_id, until)
-    invoice, charges = await _work_out(tx, usage)
-    if not invoice.lines and not await _has_news_of_money(tx, invoice):
+    billed = await repository.billed_so_far(tx, tenant_id)
+    invoice, charges = await _work_out(tx, usage, billed)
+    if not invoice.lines and not _has_news_of_money(invoice, billed):
         return None
     await tx.add(invoices, invoice, accruals=charges.accruals)
     await usage.claim(tx, invoice.id)
@@ -65,11 +66,10 @@ async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime |
     return invoice
 
 
-async def _has_news_of_money(tx: Transaction, invoice: Invoice) -> bool:
+def _has_news_of_money(invoice: Invoice, billed: Sequence[Billed]) -> bool:
     """A statement's movements, or a debt from a refund or dispute that no other draft will ask for."""
     if invoice.statement:
         return bool(invoice.statement.movements)
-    billed = await repository.billed_so_far(tx, invoice.tenant_id)
     return bool(invoice.amount_due) and all(one.status != "draft" for one in billed)
 
 
@@ -90,10 +90,10 @@ async def release(tx: Transaction, invoice: Invoice) -> None:
 
 
 async def brought_up_to_date(
-    tx: Transaction, invoice: Invoice, tenant: Tenant, settings: BillingSettings
+    tx: Transaction, invoice: Invoice, tenant: Tenant, settings: BillingSettings, billed: Sequence[Billed]
 ) -> Invoice:
     """With today's names, addresses and funds. Its lines stay."""
-    others = [one for one in await repository.billed_so_far(tx, tenant.id) if one.id != invoice.id]
+    others = [one for one in billed if one.id != invoice.id]
     invoice = replace(
         invoice,
         seller=settings.seller,
@@ -104,7 +104,7 @@ async def brought_up_to_date(
     return funds.applied_to(invoice, tenant, _billed_until(tenant, others, invoice.period_end))
 
 
-async def _work_out(tx: Transaction, usage: Uninvoiced) -> tuple[Invoice, Charges]:
+async def _work_out(tx: Transaction, usage: Uninvoiced, billed: Sequence[Billed]) -> tuple[Invoice, Charges]:
     tenant = await get_tenant(tx, usage.tenant_id)
     facts = Facts(
         tenant=tenant,
@@ -113,10 +113,10 @@ async def _work_out(tx: Transaction, usage: Uninvoiced) -> tuple[Invoice, Charge
         usage=await usage.read(tx),
         undrawn=await undrawn_promotions(tx, tenant.id),
         subscriptions=await subscriptions_of(tx, tenant.id),
-        billed=await repository.billed_so_far(tx, tenant.id),
+        billed=billed,
     )
     charges = await asyncio.to_thread(charges_for, facts)  # a busy month's would stall streams
-    invoice = await brought_up_to_date(tx, _new_draft(facts, charges, tx.now), tenant, facts.settings)
+    invoice = await brought_up_to_date(tx, _new_draft(facts, charges, tx.now), tenant, facts.settings, billed)
     return replace(invoice, period_start=_period_start(invoice, facts)), charges
 
 

@@ -31,7 +31,8 @@ async def finalize_invoice(tx: Transaction, invoice_id: str) -> Invoice:
     if invoice.status != "draft":
         return invoice
     tenant, settings = await get_tenant_locked(tx, invoice.tenant_id), await get_settings(tx)
-    invoice = await brought_up_to_date(tx, invoice, tenant, settings)
+    billed = await repository.billed_so_far(tx, tenant.id)
+    invoice = await brought_up_to_date(tx, invoice, tenant, settings, billed)
     number = await repository.next_number(tx, "invoice", settings.invoice_prefix)
     invoice = replace(invoice, number=number, finalized_at=tx.now)
     if invoice.amount_due:

@@ -8,8 +8,8 @@ from billing.fields import Instant, Label
 from billing.settings.schemas import Party
 from billing.tokens import TokenClass
 
-PlanLineKind = Literal["fee", "included_credit", "discount", "minimum"]
-LineKind = Literal["usage", "promotion", PlanLineKind, "tax", "credit"]  # the last is a credit note's
+# "credit" is a credit note's.
+LineKind = Literal["usage", "promotion", "fee", "included_credit", "discount", "minimum", "tax", "credit"]
 Status = Literal["preview", "draft", "finalized", "paid", "void"]
 StatusFilter = Literal["draft", "finalized", "overdue", "paid", "void"]
 

@@ -1,6 +1,6 @@
 """Payments and credit notes, which lower what remains of an invoice."""
 
-from billing.accounts.repository import lock_tenants
+from billing.accounts.repository import get_tenant, lock_tenants
 from billing.amounts import Amount
 from billing.audit.repository import audit
 from billing.currencies import checked_payable, rounded
@@ -105,13 +105,15 @@ async def settle(tx: Transaction, invoice: Invoice, amount: Amount) -> Invoice:
 async def apply_funds(tx: Transaction, tenant_id: str) -> None:
     """Money that no invoice has taken pays the open ones, oldest first. The caller has locked the books."""
     billed = await repository.billed_so_far(tx, tenant_id)
-    for open_id in [one.id for one in reversed(billed) if one.status == "finalized"]:
-        invoice = await repository.get_invoice(tx, open_id)
-        funds = await Funds.read(tx, tenant_id, await repository.billed_so_far(tx, tenant_id))
-        if (payable := funds.payable(invoice.currency)) <= Amount():
-            return
-        await _lower_remaining(tx, invoice, payable)
-        await enqueue(tx, "stripe_invoice", invoice.id, tenant_id)
+    if not (unpaid := [one for one in reversed(billed) if one.status == "finalized"]):
+        return
+    left = (await Funds.read(tx, tenant_id, billed)).payable((await get_tenant(tx, tenant_id)).currency)
+    for one in unpaid:
+        if left <= Amount():
+            break
+        await _lower_remaining(tx, await repository.get_invoice(tx, one.id), left)
+        await enqueue(tx, "stripe_invoice", one.id, tenant_id)
+        left -= one.amount_remaining
 
 
 async def _lower_remaining(tx: Transaction, invoice: Invoice, amount: Amount) -> Invoice:

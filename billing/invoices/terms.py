@@ -16,8 +16,6 @@ from billing.invoices.months import Month
 from billing.invoices.schemas import Accrual, Line, LineKind
 from billing.plans.schemas import Plan, Subscription
 
-_MICROSECOND = timedelta(microseconds=1)
-
 Amounts = dict[LineKind, Amount]  # signed as on an invoice
 
 
@@ -72,7 +70,7 @@ class Term:
 
     def _share(self, until: datetime) -> Fraction:
         passed, whole = max(until, self.start) - self.start, self.month.end - self.month.start
-        return Fraction(passed // _MICROSECOND, whole // _MICROSECOND)
+        return Fraction(passed // timedelta.resolution, whole // timedelta.resolution)
 
     def _describe(self, kind: LineKind) -> str:
         plan = self.plan

@@ -7,8 +7,8 @@ from billing.accounts.repository import get_tenant_locked, lock_tenants, mark_te
 from billing.accounts.schemas import Standing
 from billing.amounts import Amount
 from billing.audit.repository import audit
-from billing.errors import ConflictError, InvalidInputError
-from billing.fields import checked_label
+from billing.errors import ConflictError
+from billing.fields import checked_label, checked_positive
 from billing.ids import new_id
 from billing.ledger import repository
 from billing.ledger.schemas import OTHER_ACCOUNT, Account, LedgerEntry, Move, NewCredit
@@ -19,8 +19,7 @@ _log = structlog.get_logger()
 
 async def add_credit(tx: Transaction, tenant_id: str, new: NewCredit) -> LedgerEntry:
     reference = checked_label(new.reference, "reference")
-    if not new.amount:
-        raise InvalidInputError("'amount' must be more than 0.", param="amount")
+    checked_positive(new.amount, "amount")
     await get_tenant_locked(tx, tenant_id)
     if earlier := await repository.find_entry(tx, tenant_id, "credit", reference):
         if earlier.amount != new.amount:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from billing.amounts import Amount
 from billing.metering import repository
 from billing.metering.rollups import REQUEST_METER, WIDTH, roll_up, round_down
-from billing.prices.repository import get_price
+from billing.prices.repository import get_prices
 from billing.store.transaction import Transaction
 from billing.tokens import Count, TokenClass, Tokens
 
@@ -39,7 +39,7 @@ async def usage_lines(
             tx, tenant_id=tenant_id, start=start, end=end, dimensions=("key_id", "model", "tier")
         ):
             sums[round_down(quarter, width), *line] += quantity
-    prices = {price_id: await get_price(tx, price_id) for price_id in {key[1] for key in sums}}
+    prices = await get_prices(tx, {key[1] for key in sums})
     lines = []
     for (bucket, price_id, meter, ttl, key_id, model, tier), quantity in sums.items():
         counts = [] if meter == REQUEST_METER else [Count(cast(TokenClass, meter), ttl, quantity)]

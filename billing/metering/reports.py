@@ -13,7 +13,7 @@ from billing.metering import repository
 from billing.metering.query import UsageQuery
 from billing.metering.rollups import REQUEST_METER, round_down, round_up
 from billing.metering.schemas import UsageReport, UsageRow, UsageTotals
-from billing.prices.repository import get_price
+from billing.prices.repository import get_prices
 from billing.prices.schemas import Price
 from billing.store.transaction import Transaction
 from billing.tokens import Count, Tokens
@@ -31,7 +31,7 @@ async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     sums = await repository.sum_rollups(
         tx, tenant_id=query.tenant_id, start=start, end=end, dimensions=query.group_by
     )
-    prices = {price_id: await get_price(tx, price_id) for price_id in {row[1] for row in sums}}
+    prices = await get_prices(tx, {row[1] for row in sums})
     rows = await asyncio.to_thread(_rows, sums, prices, query)  # a year of them would stall streams
     return UsageReport(start, end, _totals(rows), rows)
 
@@ -82,6 +82,6 @@ def _totals(rows: list[UsageRow]) -> UsageTotals:
     return UsageTotals(
         requests=sum(row.requests for row in rows),
         tokens=Tokens.total(count for row in rows for count in row.tokens.counts()),
-        cost=sum(costs.values(), Amount()) if len(costs) <= 1 else None,
+        cost=Amount.sum(costs.values()) if len(costs) <= 1 else None,
         cost_by_currency=dict(costs),
     )

@@ -9,7 +9,15 @@ from billing.ids import ids_from
 from billing.metering.rollups import RollupKey
 from billing.metering.schemas import Dimension, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
-from billing.store.transaction import Insert, Page, PageRequest, Transaction, matching, values_of
+from billing.store.transaction import (
+    Insert,
+    Page,
+    PageRequest,
+    Transaction,
+    matching,
+    skip_existing,
+    values_of,
+)
 
 _IDS_IN_A_QUERY = 1000
 _BATCH = 500
@@ -19,16 +27,12 @@ _LONGEST_WAIT = timedelta(minutes=10)
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
     """Returns the ids of the records that were not there already."""
     rows = [values_of(record) | {"billing_epoch": epoch} for record, epoch in records_and_epochs]
-    return set(await tx.connection.scalars(tx.upsert(usage_records, _skip), rows))
+    return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
 
 
 async def add_to_rollups(tx: Transaction, quantities: Mapping[RollupKey, int]) -> None:
     rows = [key._asdict() | {"quantity": quantity} for key, quantity in quantities.items()]
     await tx.connection.execute(tx.upsert(usage_rollups, _add_up), rows)
-
-
-def _skip(insert: Insert) -> Executable:
-    return insert.on_conflict_do_nothing().returning(usage_records.c.id)
 
 
 def _add_up(insert: Insert) -> Executable:

@@ -12,7 +12,7 @@ from billing.accounts.tables import tenants
 from billing.amounts import Amount
 from billing.metering.rollups import REQUEST_METER
 from billing.metering.tables import usage_rollups
-from billing.prices.repository import get_price
+from billing.prices.repository import get_prices
 from billing.prices.schemas import Price
 from billing.store.transaction import Transaction
 from billing.tokens import TokenClass
@@ -52,7 +52,7 @@ class Uninvoiced:
         groups = [_columns[name] for name in ("start", "price_id", "tier", "meter", "ttl")]
         query = select(*groups, func.sum(_columns.quantity).cast(BigInteger)).group_by(*groups)
         rows = (await tx.connection.execute(query.where(*self._where, _columns.meter != REQUEST_METER))).all()
-        prices = {price_id: await get_price(tx, price_id) for price_id in {row[1] for row in rows}}
+        prices = await get_prices(tx, {row[1] for row in rows})
         return [Metered(start, prices[price_id], *rest) for start, price_id, *rest in rows]
 
     async def claim(self, tx: Transaction, invoice_id: str) -> None:

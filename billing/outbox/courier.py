@@ -23,8 +23,7 @@ class Courier:
         self._database = database
         self._handlers = handlers
 
-    async def deliver_due(self) -> int:
-        """Returns how many were due."""
+    async def deliver_due(self) -> None:
         async with self._database.read() as tx:
             due = await repository.due_ids(tx, list(self._handlers), _AT_ONCE)
         for message_id in due:
@@ -34,7 +33,6 @@ class Courier:
                 outcome = await self._try(message)
                 async with self._database.write() as tx:
                     await repository.release(tx, message, *outcome)
-        return len(due)
 
     async def _try(self, message: Message) -> tuple[datetime | None, DeliveryError | None]:
         try:

@@ -1,10 +1,10 @@
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Executable, select
+from sqlalchemy import select
 
 from billing.payments.tables import stripe_customers, stripe_events
-from billing.store.transaction import Insert, Transaction, matching
+from billing.store.transaction import Transaction, matching, skip_existing
 
 _EVENTS_KEPT_FOR = timedelta(days=31)  # an event can be sent again by hand for 30
 
@@ -23,7 +23,7 @@ async def find_link(tx: Transaction, tenant_id: str, mode: str) -> CustomerLink 
 
 async def begin_link(tx: Transaction, tenant_id: str, mode: str) -> None:
     row = {"tenant_id": tenant_id, "mode": mode, "asked_at": tx.now, "former_ids": ""}
-    await tx.connection.execute(tx.upsert(stripe_customers, _keep_the_first), row)
+    await tx.connection.execute(tx.upsert(stripe_customers, skip_existing), row)
 
 
 async def finish_link(tx: Transaction, tenant_id: str, mode: str, customer_id: str) -> str:
@@ -47,13 +47,9 @@ async def break_link(tx: Transaction, customer_id: str) -> None:
 async def add_event(tx: Transaction, event_id: str, event_type: str) -> bool:
     """False if it has come before."""
     row = {"id": event_id, "type": event_type, "received_at": tx.now}
-    return bool(await tx.connection.scalar(tx.upsert(stripe_events, _keep_the_first), row))
+    return bool(await tx.connection.scalar(tx.upsert(stripe_events, skip_existing), row))
 
 
 async def delete_old_events(tx: Transaction) -> None:
     old = stripe_events.c.received_at < tx.now - _EVENTS_KEPT_FOR
     await tx.connection.execute(stripe_events.delete().where(old))
-
-
-def _keep_the_first(insert: Insert) -> Executable:
-    return insert.on_conflict_do_nothing().returning(*insert.table.primary_key)

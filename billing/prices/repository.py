@@ -1,3 +1,5 @@
+from collections.abc import Iterable
+
 from billing.accounts.repository import of_tenant
 from billing.prices.schemas import Price
 from billing.prices.tables import prices
@@ -11,6 +13,10 @@ async def add_price(tx: Transaction, price: Price) -> None:
 
 async def get_price(tx: Transaction, price_id: str) -> Price:
     return await tx.get(prices, Price, price_id)
+
+
+async def get_prices(tx: Transaction, price_ids: Iterable[str]) -> dict[str, Price]:
+    return {price_id: await get_price(tx, price_id) for price_id in set(price_ids)}
 
 
 async def list_prices(

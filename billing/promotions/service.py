@@ -9,7 +9,7 @@ from billing.accounts.repository import get_tenant, get_tenant_locked, lock_tena
 from billing.amounts import Amount
 from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
-from billing.fields import checked_label, checked_time
+from billing.fields import checked_label, checked_positive, checked_time
 from billing.ids import new_id
 from billing.ledger.books import lock_books
 from billing.ledger.schemas import Move
@@ -25,8 +25,7 @@ from billing.store.transaction import Transaction, matching
 async def add_promotion(tx: Transaction, tenant_id: str, new: NewPromotion) -> Promotion:
     reference = checked_label(new.reference, "reference")
     expires_at = round_up(checked_time(new.expires_at, "expires_at"))
-    if not new.amount:
-        raise InvalidInputError("'amount' must be more than 0.", param="amount")
+    checked_positive(new.amount, "amount")
     await get_tenant_locked(tx, tenant_id)
     same = matching(promotions, tenant_id=tenant_id, reference=reference)
     for earlier in await tx.all(promotions, Promotion, *same):

@@ -1,11 +1,11 @@
 from typing import Literal
 
-from sqlalchemy import ColumnElement, Executable, and_, false, select
+from sqlalchemy import ColumnElement, and_, false, select
 
 from billing.ids import is_id
 from billing.responses.schemas import StoredResponse
 from billing.responses.tables import stored_responses
-from billing.store.transaction import Insert, Transaction, values_of
+from billing.store.transaction import Transaction, skip_existing, values_of
 
 _DELETED_AT_ONCE = 1000
 _columns = stored_responses.c
@@ -13,7 +13,7 @@ _columns = stored_responses.c
 
 async def add_response(tx: Transaction, response: StoredResponse) -> None:
     """One that is there already stays as it is."""
-    await tx.connection.execute(tx.upsert(stored_responses, _skip), values_of(response))
+    await tx.connection.execute(tx.upsert(stored_responses, skip_existing), values_of(response))
 
 
 async def find_response(
@@ -42,7 +42,3 @@ def _is_live(tx: Transaction, tenant_id: str, response_id: str) -> ColumnElement
     if not is_id(response_id):
         return false()
     return and_(_columns.id == response_id, _columns.tenant_id == tenant_id, _columns.expires_at > tx.now)
-
-
-def _skip(insert: Insert) -> Executable:
-    return insert.on_conflict_do_nothing()

@@ -98,6 +98,11 @@ def _upsert(dialect: str, table: Table, on_conflict: OnConflict) -> Executable:
     return on_conflict(sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table))
 
 
+def skip_existing(insert: Insert) -> Executable:
+    """For `upsert`. It returns the keys of the rows that were new."""
+    return insert.on_conflict_do_nothing().returning(*insert.table.primary_key)
+
+
 def values_of(row: Struct) -> dict[str, Any]:
     return {name: getattr(row, name) for name in row.__struct_fields__}
 

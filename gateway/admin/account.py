@@ -86,7 +86,7 @@ async def list_prices(
 
 async def _spent_this_month(tx: Transaction, owner_id: str) -> Amount:
     spending = await read_monthly_spending(tx, month=month_of(tx.now), owner_id=owner_id)
-    return sum(spending.values(), Amount())
+    return Amount.sum(spending.values())
 
 
 router = Router(

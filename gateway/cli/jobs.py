@@ -15,7 +15,7 @@ from billing.amounts import encode_amount
 from billing.store.database import Database
 from billing.store.transaction import MAX_PAGE_SIZE, Page, PageRequest
 from gateway.cli.settings import resolve_database_url, store_settings
-from gateway.store import migrate, with_database
+from gateway.store import in_transaction, migrate, with_database
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def database_command(work: Callable[..., Awaitable[object]]) -> Callable[..., No
         url = resolve_database_url(database_url, data_dir)
         migrate(url)
         if (result := with_database(url, functools.partial(work, **arguments))) is not None:
-            print_json(result)
+            click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
 
     return command
 
@@ -39,8 +39,9 @@ def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True)
 
     @functools.wraps(job)
     async def work(database: Database, **arguments: Any) -> object:
-        async with database.write(actor()) if changes else database.snapshot() as tx:
-            return await job(tx, **arguments)
+        return await in_transaction(
+            database, functools.partial(job, **arguments), _actor() if changes else None
+        )
 
     return database_command(work)
 
@@ -50,11 +51,7 @@ def database_report(job: Callable[..., Awaitable[object]]) -> Callable[..., None
     return database_job(job, changes=False)
 
 
-def print_json(result: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=encode_amount)))
-
-
-def actor() -> str:
+def _actor() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # as in a container that runs under a bare number

@@ -67,7 +67,7 @@ class Funding:
         rates, max_tokens = admission.price.per_million, request.sampling.max_tokens
         prompt_tokens = sum(prompt.tokens for prompt in prompts)
         dearest = [prompt.dearest for prompt in leased] or [Tokens(uncached=prompt_tokens)]
-        quote = _Quote(rates, sum(map(rates.most_for, dearest), Amount()), 0, request.choice_count)
+        quote = _Quote(rates, Amount.sum(map(rates.most_for, dearest)), 0, request.choice_count)
         paid_for = 0 if request.caching.prewarm else max_tokens or STEP
         held_tokens = needed_tokens = prompt_tokens
         has_probed = False

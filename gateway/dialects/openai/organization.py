@@ -39,7 +39,7 @@ async def get_organization_costs(services: InjectedServices, request: TenantRequ
 
     def costs(lines: list[UsageLine]) -> Json:
         # The schema demands a number, so it is one with all its digits.
-        value = msgspec.Raw(str(sum((line.cost for line in lines), Amount())).encode())
+        value = msgspec.Raw(str(Amount.sum(line.cost for line in lines)).encode())
         counted = {"quantity": sum(line.quantity for line in lines), "quantity_unit": "tokens"}
         result = {
             "object": "organization.costs.result",
