@@ -58,6 +58,11 @@ class Catalog:
             return None
         return Caller(self._tenants[key.tenant_id], key)
 
+    def caller_with(self, key_id: str) -> Caller | None:
+        """For a key that the console uses, whose secret nobody has."""
+        key = self._keys.get(key_id)
+        return Caller(self._tenants[key.tenant_id], key) if key else None
+
     def latest(self, caller: Caller) -> Caller:
         return Caller(self._tenants[caller.tenant.id], self._keys[caller.key.id])
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from billing.activity.repository import delete_old_refusals
 from billing.alerts.schemas import AlertConfig
 from billing.alerts.watcher import Watcher
 from billing.catalog import Catalog
@@ -19,6 +20,7 @@ from billing.payments.schemas import StripeConfig
 from billing.promotions.repository import tenants_with_promotions_to_expire
 from billing.promotions.service import expire_promotions
 from billing.store.database import Database
+from billing.users.repository import delete_expired_sign_ins
 
 if TYPE_CHECKING:
     from billing.alerts.sender import AlertSender
@@ -46,6 +48,10 @@ class Clerk:
             from billing.payments import service
 
             self._payments = service.Payments(database, stripe)
+
+    @property
+    def takes_payments(self) -> bool:
+        return self._payments is not None
 
     @property
     def payments(self) -> "Payments":
@@ -85,6 +91,8 @@ async def tidy_up(database: Database) -> None:
     async with database.write() as tx:
         await give_up(tx, "alert", tx.now - _ALERTS_RETRIED_FOR)
         await delete_old_events(tx)
+        await delete_old_refusals(tx)
+        await delete_expired_sign_ins(tx)
 
 
 def _every(seconds: float, work: Callable[[], Awaitable[object]]) -> Job:

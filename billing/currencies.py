@@ -21,8 +21,12 @@ def decimal_places(currency: str) -> int:
 
 
 def rounded(value: Amount | Fraction, currency: str) -> Amount:
+    return rounded_to(value, decimal_places(currency))
+
+
+def rounded_to(value: Amount | Fraction, places: int) -> Amount:
     """To the nearest, and halves away from zero."""
-    exact, places = value.fraction if isinstance(value, Amount) else value, decimal_places(currency)
+    exact = value.fraction if isinstance(value, Amount) else value
     units = math.floor(abs(exact) * 10**places + Fraction(1, 2))
     return from_units(units if exact >= 0 else -units, places)
 

@@ -18,6 +18,14 @@ class ConflictError(BillingError):
     pass
 
 
+class ForbiddenError(BillingError):
+    pass
+
+
+class TooManyAttemptsError(BillingError):
+    pass
+
+
 class StoreError(BillingError):
     """The database cannot be reached or used."""
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from babel.numbers import is_currency
-from msgspec import Meta
+from msgspec import Meta, ValidationError
 
 from billing.amounts import Amount
 from billing.errors import InvalidInputError
@@ -18,7 +18,15 @@ Instant = Annotated[datetime, Meta(tz=True)]
 
 _MOST_LINES = 12
 _NOT_ZONES = "localtime", "posixrules", "Factory"  # files beside them, which differ between hosts
+_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 _EMAIL = re.compile(r"[^@\s,;<>]+@[^@\s,;<>]+\.[^@\s,;<>]+")
+
+
+def located(error: ValidationError) -> tuple[str, str]:
+    """The problem, and the path of the field that has it."""
+    parts = _LOCATED.fullmatch(str(error))
+    assert parts
+    return parts[1], (parts[2] or "").removesuffix("[...]")
 
 
 def checked_label(text: str, param: str) -> str:

@@ -10,9 +10,13 @@ TokenClass = Literal["uncached", "cache_read", "cache_write", "output"]
 _NAMES = {"uncached": "input", "cache_read": "cache read", "cache_write": "cache write", "output": "output"}
 
 
+def describe_class(token_class: TokenClass, ttl: str) -> str:
+    return f"{_NAMES[token_class]} {ttl}".strip()
+
+
 def describe_tokens(model: str, tier: str, token_class: TokenClass, ttl: str) -> str:
     """As a bill names them."""
-    return ", ".join([model, f"{_NAMES[token_class]} {ttl}".strip(), *([] if tier == "default" else [tier])])
+    return ", ".join([model, describe_class(token_class, ttl), *([] if tier == "default" else [tier])])
 
 
 class Count(NamedTuple):
@@ -43,6 +47,15 @@ class Tokens(Struct, frozen=True):
     @property
     def prompt(self) -> int:
         return self.uncached + self.cache_read + sum(self.cache_write.values())
+
+    @property
+    def count(self) -> int:
+        return self.prompt + self.output
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the prompt that was read from the cache."""
+        return self.cache_read / (self.prompt or 1)
 
     @property
     def rate_limited(self) -> int:

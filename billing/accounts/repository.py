@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 from dataclasses import fields
 
-from sqlalchemy import ColumnElement, Table, select
+from sqlalchemy import ColumnElement, Table, or_, select
 
 from billing.accounts.schemas import ApiKey, HashedKey, Standing, Tenant
 from billing.accounts.tables import admin_keys, api_keys, tenants
@@ -44,6 +44,11 @@ async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> lis
 
 async def list_tenants(tx: Transaction, page: PageRequest) -> Page[Tenant]:
     return await tx.page(tenants, Tenant, page)
+
+
+async def search_tenants(tx: Transaction, text: str, page: PageRequest) -> Page[Tenant]:
+    matches = or_(tenants.c.name.icontains(text, autoescape=True), tenants.c.id == text)
+    return await tx.page(tenants, Tenant, page, matches)
 
 
 async def tenants_with_ids(tx: Transaction, tenant_ids: Iterable[str]) -> list[Tenant]:
@@ -89,6 +94,14 @@ async def get_key_locked(tx: Transaction, key_id: str) -> ApiKey:
 
 async def list_keys(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[ApiKey]:
     return await tx.page(api_keys, ApiKey, page, *await of_tenant(tx, api_keys, tenant_id))
+
+
+async def live_keys(
+    tx: Transaction, *, tenant_id: str | None = None, name: str | None = None
+) -> list[ApiKey]:
+    unexpired = or_(api_keys.c.expires_at.is_(None), api_keys.c.expires_at > tx.now)
+    wanted = matching(api_keys, tenant_id=tenant_id, name=name)
+    return await tx.all(api_keys, ApiKey, api_keys.c.revoked_at.is_(None), unexpired, *wanted)
 
 
 async def keys_changed_since(tx: Transaction, revision: int) -> list[HashedKey]:

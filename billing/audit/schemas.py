@@ -28,6 +28,12 @@ Action = Literal[
     "credit_note.create",
     "top_up.start",
     "admin_key.replace",
+    "user.invite",
+    "user.link",
+    "user.password",
+    "user.update",
+    "user.sign_out",
+    "user.remove",
 ]
 
 

@@ -142,7 +142,7 @@ def _advice(billed: Sequence[tuple[Rates, Count]], replayed: Sequence[Replayed])
         Amount.sum(one.unread_premium for one in replayed),
         sum(one.waiting_tokens for one in replayed),
     )
-    hit_rate = round(tokens.cache_read / (tokens.prompt or 1), 4)
+    hit_rate = round(tokens.hit_rate, 4)
     return Advice(tokens, hit_rate, saved, premium, saved - premium, unread, _comparison(replayed))
 
 

@@ -108,6 +108,11 @@ async def list_leases(tx: Transaction, page: PageRequest, *, tenant_id: str | No
     return Page(listed, rows.next_cursor)
 
 
+async def tenants_with_leases(tx: Transaction) -> list[str]:
+    is_live = leases.c.expires_ms > milliseconds(tx.now)
+    return list(await tx.connection.scalars(select(leases.c.tenant_id).where(is_live).distinct()))
+
+
 async def list_grants(tx: Transaction, page: PageRequest) -> Page[Grant]:
     rows = await tx.page(leases, _WholeRow, page)
     grants = [Grant(row.prefix, [Span(row.start, row.stop, row.ttl, row.expires_ms)]) for row in rows.data]

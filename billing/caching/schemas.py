@@ -113,3 +113,13 @@ class Lease(Struct, frozen=True):
     ttl: str
     expires_at: datetime
     request_id: str
+
+
+class CacheQuota(Struct, frozen=True):
+    """`used_tokens` count against `quota_tokens`. They are of all models if the tenant has `cache_tokens`."""
+
+    model: str
+    leased_tokens: int
+    used_tokens: int
+    quota_tokens: int
+    block_size: int

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from billing.accounts.names import Names
 from billing.amounts import Amount
 from billing.exports.invoices import Issued, issued_documents
-from billing.exports.names import Names
 from billing.exports.schemas import BATCH, Batches, Columns, Selection
 from billing.invoices.months import Month
 from billing.invoices.schemas import Line, LineKind
 from billing.invoices.usage_lines import usage_line
+from billing.metering.metered import Metered
 from billing.metering.rollups import REQUEST_METER, WIDTH, round_down
 from billing.metering.tables import usage_rollups
-from billing.metering.uninvoiced import Metered
 from billing.prices.repository import get_prices
 from billing.prices.schemas import Price
 from billing.settings.service import get_settings

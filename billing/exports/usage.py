@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Select, Text, select
 
-from billing.exports.names import Names
+from billing.accounts.names import Names
 from billing.exports.schemas import BATCH, Batches, Columns, Selection
 from billing.ids import ids_from
 from billing.invoices.tables import invoices

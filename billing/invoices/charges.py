@@ -11,7 +11,8 @@ from billing.currencies import percent_of, rounded
 from billing.invoices.schemas import Accrual, Billed, CacheSavings, Line
 from billing.invoices.terms import shared_out, terms_of
 from billing.invoices.usage_lines import cache_savings, usage_lines
-from billing.metering.uninvoiced import Metered, costs_by_quarter
+from billing.metering.metered import Metered
+from billing.metering.uninvoiced import costs_by_quarter
 from billing.plans.schemas import Plan, Subscription
 from billing.promotions.schemas import Draw, Promotion
 from billing.promotions.service import draws_for

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, and_
 from billing.accounts.repository import of_tenant
 from billing.errors import NotFoundError
 from billing.ids import is_id
-from billing.invoices.schemas import Billed, CreditNote, Invoice, StatusFilter
+from billing.invoices.schemas import Billed, CreditNote, Invoice, StatusFilter, Unpaid
 from billing.invoices.tables import credit_notes, document_numbers, invoices
 from billing.ledger.books import lock_books
 from billing.store.transaction import Page, PageRequest, Transaction, matching
@@ -51,6 +51,10 @@ async def list_invoices(
 async def billed_so_far(tx: Transaction, tenant_id: str) -> list[Billed]:
     """Drafts too, but nothing that is void."""
     return await tx.all(invoices, Billed, invoices.c.tenant_id == tenant_id, invoices.c.status != "void")
+
+
+async def unpaid_invoices(tx: Transaction, tenant_id: str | None) -> list[Unpaid]:
+    return await tx.all(invoices, Unpaid, *matching(invoices, status="finalized", tenant_id=tenant_id))
 
 
 async def change_state(tx: Transaction, invoice: Invoice, **changes: object) -> Invoice:

@@ -157,3 +157,10 @@ class Billed(Struct, frozen=True):
     total: Amount
     amount_remaining: Amount
     accruals: list[Accrual]
+
+
+class Unpaid(Struct, frozen=True):
+    id: str
+    currency: str
+    amount_remaining: Amount
+    due_at: datetime

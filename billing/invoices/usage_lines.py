@@ -6,8 +6,8 @@ from typing import get_args
 from billing.amounts import Amount
 from billing.currencies import rounded
 from billing.invoices.schemas import CacheSavings, Line
+from billing.metering.metered import Metered
 from billing.metering.rollups import WIDTH
-from billing.metering.uninvoiced import Metered
 from billing.prices.ttl import ttl_seconds
 from billing.tokens import TokenClass, describe_tokens
 
@@ -22,11 +22,13 @@ def usage_lines(usage: Iterable[Metered], currency: str, until: datetime) -> lis
     return [_line(group, currency, until) for group in sorted(groups.values(), key=_order)]
 
 
-def cache_savings(usage: Sequence[Metered], currency: str) -> CacheSavings:
+def cache_savings(usage: Sequence[Metered], currency: str | None) -> CacheSavings:
+    """Rounded for the `currency`, or exact without one."""
+
     def over_input(token_class: TokenClass) -> tuple[int, Amount]:
         these = [one for one in usage if one.token_class == token_class]
         extra = Amount.sum(one.cost - one.price.per_million.input.per_million(one.tokens) for one in these)
-        return sum(one.tokens for one in these), rounded(extra, currency)
+        return sum(one.tokens for one in these), rounded(extra, currency) if currency else extra
 
     (read, less), (written, more) = over_input("cache_read"), over_input("cache_write")
     return CacheSavings(read, written, -less, more, -less - more)

@@ -2,7 +2,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from billing.errors import InvalidInputError
 from billing.fields import checked_time, checked_zone
@@ -18,12 +18,13 @@ _BUCKETS: dict[str, Bucket] = {
     "1d": "day",
     "month": "month",
 }
-_DIMENSIONS: dict[str, Dimension] = {
+_DIMENSIONS: dict[str, Dimension | Literal["class"]] = {
     "tenant": "tenant_id",
     "tenant_id": "tenant_id",
     "key": "key_id",
     "key_id": "key_id",
     "model": "model",
+    "class": "class",
 }
 # A plus sign that nobody escaped in the URL arrives as a space.
 _OFFSET_AFTER_SPACE = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
@@ -38,11 +39,19 @@ class UsageQuery:
     end: datetime | None = None
     bucket: Bucket = "day"
     group_by: Sequence[Dimension] = ()
+    by_class: bool = False
     timezone: tzinfo = UTC
 
     def __post_init__(self) -> None:
         if self.start and self.end and self.start > self.end:
             raise InvalidInputError("'from' must not be after 'to'.", param="from")
+
+    @property
+    def span(self) -> tuple[datetime, datetime]:
+        """Only for a query that has both ends."""
+        assert self.start
+        assert self.end
+        return self.start, self.end
 
     @classmethod
     def parse(
@@ -51,12 +60,14 @@ class UsageQuery:
         """From text, where an empty value is the default."""
         zone = checked_zone(timezone or "UTC")
         names = ",".join(group_by).replace(",", " ").split()
+        groups = dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)
         return cls(
             tenant_id=tenant_id,
             start=parse_time(start, zone, "from") if start else None,
             end=parse_time(end, zone, "to") if end else None,
             bucket=_one_of(_BUCKETS, bucket or "day", "bucket"),
-            group_by=list(dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)),
+            group_by=[name for name in groups if name != "class"],
+            by_class="class" in groups,
             timezone=zone,
         )
 

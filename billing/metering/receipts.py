@@ -1,19 +1,17 @@
 from collections.abc import Sequence
 
-from sqlalchemy import Executable, select
+from sqlalchemy import select
 
 from billing.metering.schemas import Receipt
 from billing.metering.tables import receipts
-from billing.store.transaction import Insert, Transaction, values_of
+from billing.store.transaction import Transaction, replace_existing, values_of
 
 
 async def add_receipts(tx: Transaction, new: Sequence[Receipt]) -> None:
     """Each takes the place of an expired one with its key, which may not have been deleted yet."""
-    await tx.connection.execute(tx.upsert(receipts, _replace), [values_of(receipt) for receipt in new])
-
-
-def _replace(insert: Insert) -> Executable:
-    return insert.on_conflict_do_update(index_elements=receipts.primary_key, set_=dict(insert.excluded))
+    await tx.connection.execute(
+        tx.upsert(receipts, replace_existing), [values_of(receipt) for receipt in new]
+    )
 
 
 async def find_receipt(tx: Transaction, tenant_id: str, key_hash: bytes) -> Receipt | None:

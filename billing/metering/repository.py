@@ -2,12 +2,12 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from sqlalchemy import BigInteger, Executable, func, select
+from sqlalchemy import BigInteger, Executable, func, literal, select
 
 from billing.accounts.repository import of_tenant
 from billing.ids import ids_from
 from billing.metering.rollups import RollupKey
-from billing.metering.schemas import Dimension, UsageRecord
+from billing.metering.schemas import Dimension, Status, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
 from billing.store.transaction import (
     Insert,
@@ -72,9 +72,10 @@ async def records_created_between(
 
 
 async def list_records(
-    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
+    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None, status: Status | None = None
 ) -> Page[UsageRecord]:
-    return await tx.page(usage_records, UsageRecord, page, *await of_tenant(tx, usage_records, tenant_id))
+    theirs = await of_tenant(tx, usage_records, tenant_id)
+    return await tx.page(usage_records, UsageRecord, page, *theirs, *matching(usage_records, status=status))
 
 
 async def sum_rollups(
@@ -84,14 +85,19 @@ async def sum_rollups(
     start: datetime | None,
     end: datetime | None,
     dimensions: Sequence[Dimension | Literal["tier"]],
+    by_quarter: bool = True,
 ) -> Sequence[Sequence[Any]]:
-    """Rows of `start`, `price_id`, `meter`, `ttl`, the dimensions and the summed `quantity`."""
+    """Rows of `start`, `price_id`, `meter`, `ttl`, the dimensions and the summed `quantity`.
+
+    Unless they are `by_quarter`, each is for the whole range, and its `start` is that of the range.
+    """
     columns = usage_rollups.c
-    groups = [columns[name] for name in ("start", "price_id", "meter", "ttl", *dimensions)]
+    groups = [columns[name] for name in ("price_id", "meter", "ttl", *dimensions)]
+    when = columns.start if by_quarter else literal(start, columns.start.type)
     query = (
-        select(*groups, func.sum(columns.quantity).cast(BigInteger).label("quantity"))
+        select(when, *groups, func.sum(columns.quantity).cast(BigInteger).label("quantity"))
         .where(*await of_tenant(tx, usage_rollups, tenant_id))
-        .group_by(*groups)
+        .group_by(*([when] if by_quarter else []), *groups)
     )
     if start:
         query = query.where(columns.start >= start)

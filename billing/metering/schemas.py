@@ -5,18 +5,38 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from billing.amounts import Amount
-from billing.caching.schemas import CachePosting
-from billing.tokens import Tokens
+from billing.caching.schemas import CachePosting, CacheReport
+from billing.tokens import TokenClass, Tokens
 
 Status = Literal["completed", "cancelled", "failed"]
 Bucket = Literal["15m", "hour", "day", "month"]
 Dimension = Literal["tenant_id", "key_id", "model"]
 
 
+class Timings(Struct, frozen=True):
+    """In milliseconds from the request's arrival, and null where it did not get so far.
+
+    `per_token_ms` is the mean for a token after the first.
+    """
+
+    total_ms: float
+    started_ms: float | None = None
+    first_token_ms: float | None = None
+    per_token_ms: float | None = None
+
+
+class Speculation(Struct, frozen=True):
+    """Tokens that were drafted ahead, and those of them that were kept."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+
 class UsageRecord(Struct, frozen=True, kw_only=True):
     """One request. `created_at` is when it was admitted, which fixes its price and its period.
 
     `estimated` says that an upstream did not report its usage, so Saltgate counted the tokens itself.
+    `error` is the code that a failed one ended with.
     """
 
     id: str
@@ -33,10 +53,16 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     currency: str
     created_at: datetime
     finished_at: datetime
+    error: str | None = None
+    timings: Timings | None = None
+    cache: CacheReport | None = None
+    speculation: Speculation = Speculation()
 
     def waived(self) -> Self:
         """The same request, failed through our fault and so free."""
-        return replace(self, status="failed", tokens=Tokens(), cost=Amount())
+        return replace(
+            self, status="failed", error="database_unavailable", tokens=Tokens(), cost=Amount(), cache=None
+        )
 
 
 class Receipt(Struct, frozen=True):
@@ -58,8 +84,11 @@ class Posting(Struct, frozen=True):
     cache: list[CachePosting] = []
 
 
-class UsageRow(Struct, frozen=True, omit_defaults=True):
-    """The usage of one bucket of time, in one currency, with the fields that it was grouped by."""
+class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"token_class": "class"}):
+    """The usage of one bucket of time, in one currency, with the fields that it was grouped by.
+
+    A request belongs to no class, so by class only the totals count requests.
+    """
 
     start: datetime
     requests: int
@@ -69,6 +98,8 @@ class UsageRow(Struct, frozen=True, omit_defaults=True):
     tenant_id: str | None = None
     key_id: str | None = None
     model: str | None = None
+    token_class: TokenClass | None = None
+    ttl: str | None = None
 
 
 class UsageTotals(Struct, frozen=True):

@@ -12,6 +12,8 @@ from sqlalchemy import (
 )
 
 from billing.accounts.tables import api_keys, tenants
+from billing.caching.schemas import CacheReport
+from billing.metering.schemas import Speculation, Timings
 from billing.prices.tables import prices
 from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
 from billing.tokens import Tokens
@@ -36,6 +38,10 @@ usage_records = Table(
     Column("billing_epoch", Integer, nullable=False),
     Column("created_at", TimeColumn, nullable=False),
     Column("finished_at", TimeColumn, nullable=False),
+    Column("error", Text),
+    Column("timings", StructColumn(Timings | None)),  # type: ignore[arg-type]
+    Column("cache", StructColumn(CacheReport | None)),  # type: ignore[arg-type]
+    Column("speculation", StructColumn(Speculation), nullable=False, server_default="{}"),
     Index(None, "tenant_id", "id"),  # a page of one tenant's requests
     info={"noun": "request"},
 )

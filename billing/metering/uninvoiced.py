@@ -4,35 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, func, select
 
 from billing.accounts.tables import tenants
 from billing.amounts import Amount
+from billing.metering.metered import Metered
 from billing.metering.rollups import REQUEST_METER
 from billing.metering.tables import usage_rollups
 from billing.prices.repository import get_prices
-from billing.prices.schemas import Price
 from billing.store.transaction import Transaction
-from billing.tokens import TokenClass
 
 _columns = usage_rollups.c
-
-
-class Metered(NamedTuple):
-    """The tokens of one class, at one price, in the quarter of an hour from `start`."""
-
-    start: datetime
-    price: Price
-    tier: str
-    token_class: TokenClass
-    ttl: str
-    tokens: int
-
-    @property
-    def cost(self) -> Amount:
-        return self.price.per_million.rate(self.token_class, self.ttl).per_million(self.tokens)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ async def list_plans(tx: Transaction, page: PageRequest) -> Page[Plan]:
     return await tx.page(plans, Plan, page)
 
 
+async def all_plans(tx: Transaction) -> list[Plan]:
+    return await tx.all(plans, Plan)
+
+
 async def lock_plan(tx: Transaction, plan_id: str | None) -> None:
     """Before any tenant, so that one that joins cannot miss a change of the limits."""
     if plan_id and is_id(plan_id):

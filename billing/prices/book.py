@@ -1,4 +1,5 @@
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 
 from billing.accounts.schemas import Tenant
@@ -8,8 +9,10 @@ from billing.prices.schemas import Price
 class PriceBook:
     """Prices in memory, to find the one in force without asking the database."""
 
-    def __init__(self) -> None:
+    def __init__(self, prices: Iterable[Price] = ()) -> None:
         self._histories: dict[tuple[str, str, str | None], list[Price]] = defaultdict(list)  # latest first
+        for price in prices:
+            self.update(price)
 
     def update(self, price: Price) -> None:
         history = self._histories[price.model, price.currency, price.tenant_id]

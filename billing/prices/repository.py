@@ -27,6 +27,10 @@ async def list_prices(
     )
 
 
+async def all_prices(tx: Transaction) -> list[Price]:
+    return await tx.all(prices, Price)
+
+
 async def was_ever_priced(tx: Transaction, model: str) -> bool:
     return bool(await tx.all(prices, Price, prices.c.model == model, limit=1))
 

@@ -87,4 +87,4 @@ class StructColumn(TypeDecorator[T]):
         return msgspec.to_builtins(value, enc_hook=encode_amount)
 
     def process_result_value(self, value: object, dialect: Dialect) -> T:
-        return msgspec.convert(value, self.struct, dec_hook=restore_amount)
+        return msgspec.convert(value, self.struct, dec_hook=restore_amount, str_keys=True)

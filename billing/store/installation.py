@@ -2,7 +2,7 @@
 
 import hmac
 
-from sqlalchemy import BigInteger, Column, Integer, LargeBinary, Table, select
+from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, Table, false, select
 
 from billing.store.columns import metadata
 from billing.store.transaction import Transaction
@@ -13,6 +13,7 @@ installation = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("salt_secret", LargeBinary, nullable=False),
     Column("revision", BigInteger, nullable=False),
+    Column("is_demo", Boolean, nullable=False, server_default=false()),
 )
 
 
@@ -23,6 +24,15 @@ async def salt_secret(tx: Transaction) -> bytes:
 async def installation_id(tx: Transaction) -> str:
     """Names what belongs to this database elsewhere, in Redis and in the data folder. It is no secret."""
     return hmac.digest(await salt_secret(tx), b"installation id", "sha256")[:8].hex()
+
+
+async def is_demo(tx: Transaction) -> bool:
+    """Whether it was filled with synthetic data."""
+    return bool(await tx.connection.scalar(select(installation.c.is_demo)))
+
+
+async def mark_as_demo(tx: Transaction) -> None:
+    await tx.connection.execute(installation.update().values(is_demo=True))
 
 
 async def current_revision(tx: Transaction) -> int:

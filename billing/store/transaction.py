@@ -103,6 +103,11 @@ def skip_existing(insert: Insert) -> Executable:
     return insert.on_conflict_do_nothing().returning(*insert.table.primary_key)
 
 
+def replace_existing(insert: Insert) -> Executable:
+    """For `upsert`."""
+    return insert.on_conflict_do_update(index_elements=insert.table.primary_key, set_=dict(insert.excluded))
+
+
 def values_of(row: Struct) -> dict[str, Any]:
     return {name: getattr(row, name) for name in row.__struct_fields__}
 

@@ -23,11 +23,8 @@ async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -
     """All or nothing. A row that would change nothing is left out, so a file can be imported again."""
     reader = RowReader(table, options, (await get_settings(tx)).zone)
     wanted = await _read(tx, table, reader)
-    book, models = PriceBook(), set()
-    for price in await repository.prices_changed_since(tx, -1):
-        book.update(price)
-        models.add(price.model)
-
+    known = await repository.all_prices(tx)
+    book, models = PriceBook(known), {price.model for price in known}
     changes = []
     for one in sorted(wanted, key=lambda one: one.price.effective_from):
         if _terms(book.latest(*_place(one.price), one.price.effective_from)) != _terms(one.price):

@@ -1,0 +1,120 @@
+"""Who has an account. Each change takes the installation's lock, so that checks and changes cannot cross."""
+
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from billing.accounts.credentials import hash_secret, new_secret
+from billing.accounts.repository import get_tenant_locked
+from billing.audit.repository import audit
+from billing.errors import ConflictError, InvalidInputError
+from billing.fields import checked_label, optional_email
+from billing.ids import new_id
+from billing.store.installation import next_revision
+from billing.store.transaction import Transaction
+from billing.users import repository
+from billing.users.schemas import Link, NewUser, Role, User
+from billing.users.tables import users
+
+LINK_LIFE = timedelta(days=7)
+
+
+async def invite_user(tx: Transaction, new: NewUser) -> Link:
+    if new.tenant_id:
+        await get_tenant_locked(tx, new.tenant_id)
+    await next_revision(tx)
+    user = User(
+        new_id("user", tx.now), await _free_email(tx, new.email), new.role, new.tenant_id, tx.now, None, None
+    )
+    await tx.add(users, user)
+    await audit(tx, "user.invite", user.tenant_id, user.id, _terms(user))
+    return await _new_link(tx, user)
+
+
+async def invite_first_owner(tx: Transaction) -> Link | None:
+    """Only while there is no owner. The links of earlier starts work too, until one is used."""
+    if await _owners(tx):
+        return None
+    await tx.add(users, user := User(new_id("user", tx.now), None, "owner", None, tx.now, None, None))
+    return await _new_link(tx, user)
+
+
+async def renew_link(tx: Transaction, user_id: str) -> Link:
+    """For a lost invitation or password. The user's password works until the link is used."""
+    user = await _locked(tx, user_id)
+    await audit(tx, "user.link", user.tenant_id, user.id, _terms(user))
+    return await _new_link(tx, user)
+
+
+async def use_link(tx: Transaction, token: str, email: str, password_hash: str) -> User:
+    """`email` is for the first owner; any other user has one."""
+    await next_revision(tx)
+    user = await repository.user_with_link(tx, token)
+    user = replace(user, email=user.email or await _free_email(tx, email), joined_at=user.joined_at or tx.now)
+    await set_password(tx, user, password_hash)
+    if await _owners(tx):
+        await repository.delete_users(tx, users.c.email.is_(None))
+    return user
+
+
+async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
+    """It ends the user's sessions, and any link."""
+    own = users.update().where(users.c.id == user.id).values(email=user.email, joined_at=user.joined_at)
+    await tx.connection.execute(own.values(password_hash=password_hash, link_hash=None, link_expires_at=None))
+    await repository.end_sessions(tx, user.id)
+    await audit(tx, "user.password", user.tenant_id, user.id, _terms(user))
+
+
+async def set_role(tx: Transaction, user_id: str, role: Role) -> User:
+    user = await _locked(tx, user_id)
+    if role != user.role:
+        await _keep_an_owner(tx, user)
+        await tx.save(users, user := replace(user, role=role))
+        await audit(tx, "user.update", user.tenant_id, user.id, _terms(user))
+    return user
+
+
+async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
+    user = await _locked(tx, user_id)
+    await repository.end_sessions(tx, user.id)
+    await audit(tx, "user.sign_out", user.tenant_id, user.id, _terms(user))
+    return user
+
+
+async def remove_user(tx: Transaction, user_id: str) -> User:
+    user = await _locked(tx, user_id)
+    await _keep_an_owner(tx, user)
+    await repository.delete_users(tx, users.c.id == user.id)
+    await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
+    return user
+
+
+async def _locked(tx: Transaction, user_id: str) -> User:
+    await next_revision(tx)
+    return await repository.get_user(tx, user_id)
+
+
+async def _new_link(tx: Transaction, user: User) -> Link:
+    user, token = replace(user, link_expires_at=tx.now + LINK_LIFE), new_secret("")
+    await tx.save(users, user, link_hash=hash_secret(token))
+    return Link(user, token)
+
+
+async def _free_email(tx: Transaction, given: str) -> str:
+    email = (optional_email(checked_label(given, "email"), "email") or "").lower()
+    if await repository.find_user(tx, email):
+        raise InvalidInputError(f"{email} has an account or an invitation already.", param="email")
+    return email
+
+
+async def _owners(tx: Transaction) -> list[User]:
+    return [one for one in await repository.list_users(tx, None) if one.role == "owner" and one.joined_at]
+
+
+async def _keep_an_owner(tx: Transaction, leaving: User) -> None:
+    if await _owners(tx) == [leaving]:
+        raise ConflictError("This is the only owner. Make somebody else an owner first.")
+
+
+def _terms(user: User) -> NewUser:
+    return NewUser(user.email or "", user.role, user.tenant_id)
