@@ -16,7 +16,7 @@ import httpx
 
 from benchmarks import servers
 from benchmarks.first_tokens import Answer, ask, words
-from gateway.cli.serve import DEFAULT_MODEL
+from gateway.config import DEFAULT_MODEL
 from harness.programs import wait_for
 
 PREFIX_TOKENS = 2048

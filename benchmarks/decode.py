@@ -14,7 +14,7 @@ import httpx
 from benchmarks import servers
 from engine import machine
 from engine.checkpoint import Checkpoint
-from gateway.cli.serve import DEFAULT_MODEL
+from gateway.config import DEFAULT_MODEL
 
 PROMPT_TOKENS = 128
 OUTPUT_TOKENS = 96

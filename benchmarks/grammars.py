@@ -13,7 +13,7 @@ from engine.loader import load_engine
 from engine.messages import Delta, Generate
 from engine.sampling.params import SamplingParams
 from engine.text.chat import Chat, JsonAnswer
-from gateway.cli.serve import DEFAULT_MODEL
+from gateway.config import DEFAULT_MODEL
 
 TARGET = 0.85
 OUTPUT_TOKENS = 64

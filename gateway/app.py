@@ -1,8 +1,12 @@
-from litestar import Litestar
+from functools import partial
+from typing import Any
+
+from litestar import Litestar, Request, Response
 from litestar.middleware import DefineMiddleware
 from litestar.types import LifeSpanReceive, LifeSpanScope, LifeSpanSend, Receive, Scope, Send
 
 from billing.amounts import Amount, decode_amount
+from gateway import console
 from gateway.admin import routes as admin
 from gateway.admin.payments import receive_stripe_event
 from gateway.dialects import routes as dialects
@@ -25,6 +29,14 @@ class _App(Litestar):
         await super().__call__(scope, receive, send)
 
 
+def _error_response(
+    services: Services, request: Request[Any, Any, Any], exception: Exception
+) -> Response[Any]:
+    return console.error_page(request, exception) or dialects.error_response(
+        services.tally, request, exception
+    )
+
+
 def create_app(services: Services) -> Litestar:
     tenants = dialects.router(services.config.max_requests)
     stripe = services.config.stripe
@@ -37,11 +49,12 @@ def create_app(services: Services) -> Litestar:
             admin.operator_router,
             admin.account_router,
             *webhooks,
+            console.router(services),
         ],
         middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
         dependencies=dependencies(services),
         lifespan=[services.running()],
-        exception_handlers={Exception: dialects.error_response},
+        exception_handlers={Exception: partial(_error_response, services)},
         request_class=JsonRequest,
         type_encoders={Amount: str},
         type_decoders=[(lambda annotation: annotation is Amount, decode_amount)],

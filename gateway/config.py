@@ -5,6 +5,8 @@ from billing.alerts.schemas import AlertConfig
 from billing.payments.schemas import StripeConfig
 from gateway.telemetry.logs import LogFormat
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatewayConfig:

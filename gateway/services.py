@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import structlog
 
+from billing.activity.tally import Tally
 from billing.caching.repository import delete_some_forgotten
 from billing.catalog import Catalog
 from billing.clerk import Clerk
@@ -54,6 +55,7 @@ class Services:
         clock: Clock = system_clock,
     ) -> None:
         self.config = config
+        self.installation_id = installation_id
         self.backends = backends
         self.started_at = clock()
         self.is_draining = False
@@ -69,7 +71,8 @@ class Services:
         admitter = Admitter(self._link, self.catalog)
         self._recorder = UsageRecorder(self.database, self._spool, admitter.release_posted)
         self._tracing = Tracing(config.otlp_endpoint)
-        self._observer = Observer(self._tracing.tracer)
+        self.tally = Tally(self.database, self._spool.worker_id)
+        self._observer = Observer(self._tracing.tracer, self.tally)
         self.leasing = Leasing(Leases(self._link), backends, self.catalog, config, clock)
         self.advising = asyncio.Lock()  # it takes seconds of the interpreter, so one at a time
         self.rendering = asyncio.Lock()  # so does a long PDF
@@ -89,8 +92,16 @@ class Services:
 
     @property
     def is_ready(self) -> bool:
-        can_admit = not self.is_draining and self.inference.can_bill and self._link.is_open
+        can_admit = not self.is_draining and self.inference.can_bill and self.checks_limits
         return can_admit and all(backend.is_ready for backend in self.backends.values())
+
+    @property
+    def checks_limits(self) -> bool:
+        return self._link.is_open
+
+    @property
+    def spooled_count(self) -> int:
+        return self._recorder.spooled_count
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -102,6 +113,7 @@ class Services:
                 self._membership.keep_tending,
                 self._recorder.keep_replaying,
                 self.leasing.follow_purges,
+                self.tally.keep_saving,
                 self._keep_sweeping,
                 self._keep_gauges,
                 *self.clerk.jobs(),
@@ -135,6 +147,9 @@ class Services:
         await self.inference.grammar_trials.close()
         self._observer.flush()
         await stop_all(self._jobs)
+        if not self.catalog.is_out_of_touch:
+            with suppress(StoreError, TimeoutError):
+                await asyncio.wait_for(self.tally.save(), _LEAVE_SECONDS)
         await self.clerk.close()
         await self._recorder.close()
         has_left = False

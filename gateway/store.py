@@ -16,14 +16,14 @@ from billing.store.transaction import Transaction
 T = TypeVar("T")
 
 
-def embedded_database_url(data_dir: Path) -> str:
+def embedded_database_url(data_dir: Path, *, announce: bool = True) -> str:
     try:
         file = data_dir.expanduser().resolve() / "saltgate.db"
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not file.exists():
             file.touch(mode=0o600)  # it holds the secret behind the cache salts
-            # Said aloud, because it is also what a mistyped or forgotten --data-dir leads to.
-            click.echo(f"Starting a new database at {file}", err=True)
+            if announce:  # because it is also what a mistyped or forgotten --data-dir leads to
+                click.echo(f"Starting a new database at {file}", err=True)
     except (OSError, ValueError) as error:
         raise StoreError(f"cannot use the data folder {data_dir}: {error}") from error
     return URL.create("sqlite", database=str(file)).render_as_string()

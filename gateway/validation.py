@@ -5,12 +5,12 @@ from typing import TypeVar
 import msgspec
 
 from billing.amounts import decode_amount
+from billing.fields import located
 from gateway.errors import ApiError, invalid
 
 T = TypeVar("T")
 
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
-_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 
 
 def validated(
@@ -33,9 +33,8 @@ def validated(
 
 
 def _naming_the_field(error: msgspec.ValidationError, at: str) -> ApiError:
-    located = _LOCATED.fullmatch(str(error))
-    assert located
-    problem, path = located[1], f"{at}.{(located[2] or '').removesuffix('[...]')}".strip(".")
+    problem, inner_path = located(error)
+    path = f"{at}.{inner_path}".strip(".")
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)

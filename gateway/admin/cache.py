@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Annotated
 
 from litestar import Router, delete, get
@@ -9,7 +10,7 @@ from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Tenant
 from billing.caching import repository
 from billing.caching.advice import AdviceReport, Evidence
-from billing.caching.schemas import Lease
+from billing.caching.schemas import CacheQuota, Lease
 from billing.caching.service import purge_cache
 from billing.metering.query import parse_range
 from billing.store.transaction import Page
@@ -21,16 +22,6 @@ from gateway.http.dependencies import InjectedPage, InjectedServices
 from gateway.services import Services
 
 _TIME = "An RFC 3339 time, or a date in UTC."
-
-
-class CacheQuota(Struct, frozen=True):
-    """`used_tokens` count against `quota_tokens`. They are of all models if the tenant has `cache_tokens`."""
-
-    model: str
-    leased_tokens: int
-    used_tokens: int
-    quota_tokens: int
-    block_size: int
 
 
 class CachePool(Struct, frozen=True):
@@ -65,14 +56,53 @@ async def get_advice(
     if tenant_scope is None:
         message = "'tenant_id' is required: advice is for one tenant."
         raise ApiError(400, "missing_required_parameter", message, param="tenant_id")
-    async with services.advising:
-        async with services.database.snapshot() as tx:
-            evidence = await Evidence.gather(tx, tenant_scope, *parse_range(start, end))
-        return await evidence.advise()
+    return await advise(services, tenant_scope, *parse_range(start, end))
 
 
 @get("/cache")
 async def list_pools(services: InjectedServices) -> Page[CachePool]:
+    return Page(await pools_of(services), None)
+
+
+@get("/tenants/{tenant_id:str}/cache")
+async def list_quotas(services: InjectedServices, tenant_id: FromPath[str]) -> Page[CacheQuota]:
+    async with services.database.read() as tx:
+        tenant = await get_tenant(tx, tenant_id)
+    return Page(await quotas_of(services, tenant, services.leasing.keepers), None)
+
+
+@delete("/tenants/{tenant_id:str}/cache", status_code=200)
+async def purge(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Tenant:
+    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
+    return await purge_tenant(services, actor, tenant_id)
+
+
+@get("/cache")
+async def list_own_quotas(
+    services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant
+) -> Page[CacheQuota]:
+    """For each model that this key can use, and that sells leases."""
+    return Page(
+        await quotas_of(services, request.auth.tenant, services.inference.prices_for(request.auth)), None
+    )
+
+
+@delete("/cache", status_code=200)
+async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OwnTenant) -> Tenant:
+    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
+    return await purge_tenant(services, actor, tenant_scope)
+
+
+async def advise(
+    services: Services, tenant_id: str, start: datetime | None, end: datetime | None
+) -> AdviceReport:
+    async with services.advising:
+        async with services.database.snapshot() as tx:
+            evidence = await Evidence.gather(tx, tenant_id, start, end)
+        return await evidence.advise()
+
+
+async def pools_of(services: Services) -> list[CachePool]:
     pools = []
     for model, keeper in services.leasing.keepers.items():
         leased, info, occupancy = await services.leasing.leases.leased(model), keeper.info, keeper.occupancy
@@ -86,38 +116,12 @@ async def list_pools(services: InjectedServices) -> Page[CachePool]:
                 info.tier_sizes,
             )
         )
-    return Page(pools, None)
+    return pools
 
 
-@get("/tenants/{tenant_id:str}/cache")
-async def list_quotas(services: InjectedServices, tenant_id: FromPath[str]) -> Page[CacheQuota]:
-    async with services.database.read() as tx:
-        tenant = await get_tenant(tx, tenant_id)
-    return await _quotas(services, tenant, services.leasing.keepers)
-
-
-@delete("/tenants/{tenant_id:str}/cache", status_code=200)
-async def purge(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Tenant:
-    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
-    return await _purge(services, actor, tenant_id)
-
-
-@get("/cache")
-async def list_own_quotas(
-    services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant
-) -> Page[CacheQuota]:
-    """For each model that this key can use, and that sells leases."""
-    return await _quotas(services, request.auth.tenant, services.inference.prices_for(request.auth))
-
-
-@delete("/cache", status_code=200)
-async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OwnTenant) -> Tenant:
-    """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
-    return await _purge(services, actor, tenant_scope)
-
-
-async def _quotas(services: Services, tenant: Tenant, models: Iterable[str]) -> Page[CacheQuota]:
+async def quotas_of(services: Services, tenant: Tenant, models: Iterable[str]) -> list[CacheQuota]:
     leasing, quotas = services.leasing, []
+    tenant = tenant.with_limits_in_force()
     for model in models:
         if keeper := leasing.keepers.get(model):
             leased, room = await leasing.leases.leased(model, tenant), leasing.room_for(tenant, keeper)
@@ -126,10 +130,10 @@ async def _quotas(services: Services, tenant: Tenant, models: Iterable[str]) -> 
                     model, leased.by_tenant_in_model, room.used(leased), room.quota, keeper.info.block_size
                 )
             )
-    return Page(quotas, None)
+    return quotas
 
 
-async def _purge(services: Services, actor: str, tenant_id: str) -> Tenant:
+async def purge_tenant(services: Services, actor: str, tenant_id: str) -> Tenant:
     async with services.change(actor) as tx:
         tenant = await purge_cache(tx, tenant_id)
     await services.leasing.pass_on_purges()

@@ -6,7 +6,7 @@ from billing.documents.sheet import Sheet
 from billing.invoices.repository import get_credit_note, get_invoice
 from gateway.admin.scope import IsOperator, TenantScope
 from gateway.http.dependencies import InjectedServices
-from gateway.http.downloads import file_headers
+from gateway.http.downloads import Disposition, file_headers
 from gateway.services import Services
 
 _PDF, _HTML = MEDIA_TYPES["pdf"], MEDIA_TYPES["html"]
@@ -45,7 +45,7 @@ async def _invoice(
 ) -> Response[bytes]:
     async with services.database.read() as tx:
         sheet = await sheet_of(tx, await get_invoice(tx, invoice_id, tenant_id=tenant_id, drafts=drafts))
-    return await _rendered(services, sheet, file_format)
+    return await rendered(services, sheet, file_format)
 
 
 async def _credit_note(
@@ -53,13 +53,15 @@ async def _credit_note(
 ) -> Response[bytes]:
     async with services.database.read() as tx:
         sheet = await sheet_of(tx, await get_credit_note(tx, note_id, tenant_id=tenant_id))
-    return await _rendered(services, sheet, file_format)
+    return await rendered(services, sheet, file_format)
 
 
-async def _rendered(services: Services, sheet: Sheet, file_format: Format) -> Response[bytes]:
+async def rendered(
+    services: Services, sheet: Sheet, file_format: Format, disposition: Disposition = "inline"
+) -> Response[bytes]:
     async with services.rendering:
         name, content = await render(sheet, file_format)
-    return Response(content, headers=file_headers(name, "inline"))
+    return Response(content, headers=file_headers(name, disposition), media_type=MEDIA_TYPES[file_format])
 
 
 router = Router(

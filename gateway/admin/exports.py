@@ -13,6 +13,7 @@ from gateway.admin.usage import From, Timezone, To
 from gateway.errors import ApiError
 from gateway.http.dependencies import InjectedServices
 from gateway.http.downloads import Download
+from gateway.services import Services
 
 _MOST_AT_ONCE = 2
 
@@ -30,7 +31,13 @@ async def get_export(
 ) -> ASGIResponse:
     """Usage is chosen by when it was admitted, and invoices by when they were issued."""
     selection = Selection(tenant_scope, *parse_range(start, end, timezone))
-    asker = None if is_operator else tenant_scope
+    return download(services, None if is_operator else tenant_scope, dataset, file_format, selection)
+
+
+def download(
+    services: Services, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
+) -> ASGIResponse:
+    """`asker` is a tenant's id, or `None` for the operator."""
 
     async def parts() -> AsyncGenerator[bytes, None]:
         if services.exports[asker] >= _MOST_AT_ONCE:

@@ -6,6 +6,7 @@ from litestar import Request, Response, Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
 from msgspec.structs import asdict
 
+from billing.invoices.repricing import Repricing, reprice_last_month
 from billing.prices import repository, service
 from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
 from billing.prices.importing.service import import_prices
@@ -30,6 +31,13 @@ async def create_price(services: InjectedServices, actor: Actor, data: JSONBody[
             "price set for a model that is not served", model=price.model, served=list(services.backends)
         )
     return price
+
+
+@post("/preview", status_code=200)
+async def preview_price(services: InjectedServices, data: JSONBody[NewPrice]) -> Repricing:
+    """What this price would have done to last month's bills. Nothing is stored."""
+    async with services.database.snapshot() as tx:
+        return await reprice_last_month(tx, [await service.checked_price(tx, data)])
 
 
 @post("/import", status_code=200)
@@ -80,6 +88,6 @@ async def withdraw_price(services: InjectedServices, actor: Actor, price_id: Fro
 
 router = Router(
     "/prices",
-    route_handlers=[create_price, import_price_list, list_prices, get_price, withdraw_price],
+    route_handlers=[create_price, preview_price, import_price_list, list_prices, get_price, withdraw_price],
     tags=["Prices"],
 )

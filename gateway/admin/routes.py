@@ -50,6 +50,7 @@ operator_router = Router(
         keys.router,
         prices.router,
         usage.router,
+        usage.get_activity,
         cache.operator_router,
         plans.router,
         invoices.operator_router,

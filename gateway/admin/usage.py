@@ -1,12 +1,15 @@
 from typing import Annotated
 
 from litestar import Router, get
-from litestar.params import FromPath, QueryParameter
+from litestar.params import FromPath, FromQuery, QueryParameter
 
+from billing.activity import repository as activity
+from billing.activity.reports import activity_report
+from billing.activity.schemas import ActivityReport, Refusal
 from billing.metering import repository
 from billing.metering.query import UsageQuery
 from billing.metering.reports import usage_report
-from billing.metering.schemas import UsageRecord, UsageReport
+from billing.metering.schemas import Status, UsageRecord, UsageReport
 from billing.store.transaction import Page
 from gateway.admin.scope import TenantScope
 from gateway.http.dependencies import InjectedPage, InjectedServices
@@ -15,15 +18,19 @@ _TIME = "An RFC 3339 time, or a date or local time in `timezone`."
 
 From = Annotated[str, QueryParameter(name="from", description=_TIME)]
 To = Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")]
+Bucket = Annotated[str, QueryParameter(description="15m, hour, day or month.")]
 Timezone = Annotated[str, QueryParameter(description="An IANA name, such as Asia/Kolkata.")]
 
 
 @get("/requests")
 async def list_requests(
-    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
+    services: InjectedServices,
+    page: InjectedPage,
+    tenant_scope: TenantScope,
+    status: FromQuery[Status | None] = None,
 ) -> Page[UsageRecord]:
     async with services.database.read() as tx:
-        return await repository.list_records(tx, page, tenant_id=tenant_scope)
+        return await repository.list_records(tx, page, tenant_id=tenant_scope, status=status)
 
 
 @get("/requests/{request_id:str}")
@@ -41,8 +48,10 @@ async def get_usage(
     tenant_scope: TenantScope,
     start: From = "",
     end: To = "",
-    bucket: Annotated[str, QueryParameter(description="15m, hour, day or month.")] = "day",
-    group_by: Annotated[list[str] | None, QueryParameter(description="Any of tenant, key and model.")] = None,
+    bucket: Bucket = "day",
+    group_by: Annotated[
+        list[str] | None, QueryParameter(description="Any of tenant, key, model and class.")
+    ] = None,
     timezone: Timezone = "UTC",
 ) -> UsageReport:
     query = UsageQuery.parse(
@@ -57,4 +66,29 @@ async def get_usage(
         return await usage_report(tx, query)
 
 
-router = Router("/", route_handlers=[list_requests, get_request, get_usage], tags=["Usage"])
+@get("/refusals")
+async def list_refusals(
+    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
+) -> Page[Refusal]:
+    """Requests for a model that were turned away in the last 30 days. They cost nothing."""
+    async with services.database.read() as tx:
+        return await activity.list_refusals(tx, page, tenant_id=tenant_scope)
+
+
+@get("/activity", tags=["Usage"])
+async def get_activity(
+    services: InjectedServices,
+    start: From = "",
+    end: To = "",
+    bucket: Bucket = "hour",
+    timezone: Timezone = "UTC",
+) -> ActivityReport:
+    """Percentiles of time, and errors, over all tenants. Without `from`, it is the day before `to`."""
+    query = UsageQuery.parse(
+        tenant_id=None, start=start, end=end, bucket=bucket, group_by=[], timezone=timezone
+    )
+    async with services.database.read() as tx:
+        return await activity_report(tx, query)
+
+
+router = Router("/", route_handlers=[list_requests, get_request, list_refusals, get_usage], tags=["Usage"])

@@ -8,6 +8,7 @@ from gateway.admission.operations import AdmissionStoreError
 from gateway.cli.billing import billing
 from gateway.cli.books import audit, reconcile
 from gateway.cli.cache import cache
+from gateway.cli.demo import demo
 from gateway.cli.exports import export
 from gateway.cli.invoices import invoices
 from gateway.cli.keys import admin_key, keys
@@ -15,6 +16,7 @@ from gateway.cli.plans import plans
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
 from gateway.cli.tenants import tenants
+from gateway.cli.users import users
 from gateway.errors import ApiError
 
 
@@ -32,6 +34,7 @@ class _Saltgate(click.Group):
     cls=_Saltgate,
     commands=[
         serve,
+        demo,
         tenants,
         keys,
         prices,
@@ -40,6 +43,7 @@ class _Saltgate(click.Group):
         billing,
         export,
         cache,
+        users,
         admin_key,
         reconcile,
         audit,

@@ -10,12 +10,10 @@ from engine.config import Device, DType, EngineConfig, KernelChoice, Quantizatio
 from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
-from gateway.config import GatewayConfig
+from gateway.config import DEFAULT_MODEL, GatewayConfig
 from gateway.server.address import Address
 from gateway.server.tls import Tls
 from gateway.telemetry.logs import LogFormat
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
 _COUNT = click.IntRange(min=1)

@@ -34,7 +34,13 @@ def named_event(payload: Json) -> bytes:
 
 
 def saltgate_object(settled: Settled) -> Json:
-    return {"cost": str(settled.record.cost), "currency": settled.record.currency, "cache": settled.cache}
+    record = settled.record
+    return {
+        "cost": str(record.cost),
+        "currency": record.currency,
+        "cache": record.cache,
+        "speculation": record.speculation,
+    }
 
 
 def writes_by_ttl(tokens: Tokens, *always: str) -> dict[str, int]:

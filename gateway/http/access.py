@@ -1,6 +1,7 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
@@ -26,6 +27,7 @@ class Access(Enum):
 PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
 NEEDS_DATABASE = {"needs_database": True}
+NOTES_REFUSALS = {"notes_refusals": True}
 OPEN_WHEN_OVERDUE = {"open_when_overdue": True}  # what a tenant needs in order to pay
 
 
@@ -41,7 +43,8 @@ class AccessGuard:
         options = scope["route_handler"].opt
         access = options.get("access", Access.OPERATOR)
         if access is Access.TENANT:
-            scope["auth"] = self._caller(scope)
+            scope["auth"] = caller = self._caller(scope)
+            check_standing(caller, self._clock(), is_paying=options.get("open_when_overdue", False))
         elif access is not Access.PUBLIC:
             require_operator(scope, self._catalog)
         # URLs hold ids and filters, and PostgreSQL cannot compare text that has a NUL.
@@ -55,15 +58,18 @@ class AccessGuard:
         caller = next(filter(None, map(self._catalog.caller, _keys_sent(scope, self._catalog))), None)
         if caller is None:
             raise _unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
-        if (expires_at := caller.key.expires_at) and expires_at <= self._clock():
-            raise _unauthorized(f"This API key expired at {expires_at:%Y-%m-%dT%H:%M:%SZ}.")
-        if caller.tenant.suspension_cause == "overdue":
-            if not scope["route_handler"].opt.get("open_when_overdue"):
-                message = "This account is suspended until it pays; see /v1/account/invoices?status=overdue."
-                raise ApiError(403, "tenant_suspended", message)
-        elif caller.tenant.suspended_at:
-            raise ApiError(403, "tenant_suspended", "This account is suspended; ask the operator.")
         return caller
+
+
+def check_standing(caller: Caller, now: datetime, *, is_paying: bool = False) -> None:
+    if (expires_at := caller.key.expires_at) and expires_at <= now:
+        raise _unauthorized(f"This API key expired at {expires_at:%Y-%m-%dT%H:%M:%SZ}.")
+    if caller.tenant.suspension_cause == "overdue":
+        if not is_paying:
+            message = "This account is suspended until it pays; see /v1/account/invoices?status=overdue."
+            raise ApiError(403, "tenant_suspended", message)
+    elif caller.tenant.suspended_at:
+        raise ApiError(403, "tenant_suspended", "This account is suspended; ask the operator.")
 
 
 def require_operator(scope: Scope, catalog: Catalog) -> None:

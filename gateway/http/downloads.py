@@ -8,8 +8,10 @@ from litestar.types import Receive, Scope, Send
 
 from gateway.http.replies import until_disconnected
 
+Disposition = Literal["inline", "attachment"]
 
-def file_headers(name: str, disposition: Literal["inline", "attachment"]) -> dict[str, str]:
+
+def file_headers(name: str, disposition: Disposition) -> dict[str, str]:
     """`name` is one that we made, in plain ASCII."""
     return {
         "content-disposition": f'{disposition}; filename="{name}"',

@@ -12,6 +12,7 @@ from msgspec import Struct
 from billing.errors import (
     BillingError,
     ConflictError,
+    ForbiddenError,
     InvalidInputError,
     NotFoundError,
     PaymentsError,
@@ -26,6 +27,7 @@ _REFUSALS: dict[type[Exception], tuple[int, str]] = {
     InvalidInputError: (400, "invalid_value"),
     InvalidRequestError: (400, "invalid_value"),
     ContextLengthError: (400, "context_length_exceeded"),
+    ForbiddenError: (403, "forbidden"),
     NotFoundError: (404, "not_found"),
     ConflictError: (409, "conflict"),
     PaymentsError: (503, "payments_unavailable"),

@@ -8,7 +8,6 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from billing.caching.schemas import CacheReport
 from billing.metering.receipts import find_receipt
 from billing.metering.repository import get_record
 from billing.metering.schemas import Receipt, UsageRecord
@@ -26,7 +25,6 @@ _HEADER = "Idempotency-Key"
 
 class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     choices: list[Output]
-    cache: CacheReport = CacheReport()
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,11 @@ class IdempotencyKey:
     def claim_name(self) -> str:
         return f"{self.tenant_id}:{self.key_hash.hex()}"
 
-    def receipt(
-        self, record: UsageRecord, choices: list[Output] | None, cache: CacheReport
-    ) -> Receipt | None:
+    def receipt(self, record: UsageRecord, choices: list[Output] | None) -> Receipt | None:
         """A request for which nothing was done has none, so that it can be tried again."""
         if record.status != "completed" and record.tokens == Tokens():
             return None
-        reply = choices and msgspec.msgpack.encode(_StoredReply(choices, cache))
+        reply = choices and msgspec.msgpack.encode(_StoredReply(choices))
         expires_at = record.finished_at + KEPT_FOR
         return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, reply or None, expires_at)
 
@@ -85,5 +81,5 @@ def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
     *others, last = stored.choices
     for choice in others:
         reply.put(choice)
-    reply.put(Settled(last, record, stored.cache))
+    reply.put(Settled(last, record))
     return reply

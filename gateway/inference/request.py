@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from billing.accounts.schemas import Caller
-from billing.caching.schemas import CacheReport
 from billing.metering.schemas import UsageRecord
 from engine.sampling.params import SamplingParams
 from gateway.backends.interface import Conversation, Prompt
@@ -69,4 +68,3 @@ class Settled:
 
     last_output: Output
     record: UsageRecord
-    cache: CacheReport

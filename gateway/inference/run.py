@@ -21,7 +21,7 @@ from gateway.inference.leasing import LeasedPrompt
 from gateway.inference.pacing import Pacer
 from gateway.inference.reply import Reply, whole_choices
 from gateway.inference.request import Settled
-from gateway.inference.settlement import Admission, cache_report, usage_record
+from gateway.inference.settlement import Admission, usage_record
 from gateway.telemetry.observation import Observation
 
 _log = structlog.get_logger()
@@ -131,7 +131,8 @@ class Run:
         try:
             await self._ended.wait()
             self._observation.begin("settle")
-            record = usage_record(self._admission, self._endings, books.clock())
+            timings = self._observation.timings(self._pacer.longest)
+            record = usage_record(self._admission, self._endings, timings, books.clock())
             try:
                 await self._record(record, books)
                 outcome = self._outcome(record)
@@ -139,7 +140,7 @@ class Run:
                 _log.error("request not billed", id=record.id, cost=str(record.cost), cause=str(error))
                 record = record.waived()
             code = outcome.code if isinstance(outcome, ApiError) else None
-            self._observation.end(record, code, self._finish_reasons, self._pacer.longest)
+            self._observation.end(record, code, self._finish_reasons)
         finally:
             self.reply.put(outcome)
 
@@ -147,7 +148,7 @@ class Run:
         receipt = None
         if self._key:
             choices = whole_choices(self._transcript, self.reply.choice_count) if self._last_output else None
-            receipt = self._key.receipt(record, choices, cache_report(record, self._endings))
+            receipt = self._key.receipt(record, choices)
         cache = [one.cache_posting for one in self._endings if isinstance(one, Work) and one.cache_posting]
         keeps_claim = False
         try:
@@ -167,7 +168,7 @@ class Run:
                 return ending
         if self._last_output is None:
             return ApiError(499, "cancelled", "The request was cancelled.")
-        return Settled(self._last_output, record, cache_report(record, self._endings))
+        return Settled(self._last_output, record)
 
 
 class _JobListener:

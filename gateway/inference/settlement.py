@@ -6,7 +6,7 @@ from datetime import datetime
 
 from billing.accounts.schemas import Caller
 from billing.caching.schemas import CacheReport
-from billing.metering.schemas import Status, UsageRecord
+from billing.metering.schemas import Status, Timings, UsageRecord
 from billing.prices.schemas import Price
 from billing.tokens import Tokens
 from gateway.backends.interface import Work
@@ -24,11 +24,13 @@ class Admission:
     admitted_at: datetime
 
 
-def usage_record(admission: Admission, endings: Sequence[Work | ApiError], now: datetime) -> UsageRecord:
+def usage_record(
+    admission: Admission, endings: Sequence[Work | ApiError], timings: Timings, now: datetime
+) -> UsageRecord:
     """`endings` has one for each of the request's prompts."""
     works = [ending for ending in endings if isinstance(ending, Work)]
     status: Status = "cancelled" if any(work.aborted for work in works) else "completed"
-    if len(works) < len(endings):
+    if error := next((ending.code for ending in endings if isinstance(ending, ApiError)), None):
         status, works = "failed", []  # our fault, so it costs nothing
     tokens = Tokens.total(count for work in works for count in work.tokens.counts())
     return UsageRecord(
@@ -45,17 +47,20 @@ def usage_record(admission: Admission, endings: Sequence[Work | ApiError], now: 
         currency=admission.price.currency,
         created_at=admission.admitted_at,
         finished_at=now,
+        error=error,
+        timings=timings,
+        cache=None if error else _cache_report(tokens, works),
     )
 
 
-def cache_report(record: UsageRecord, endings: Sequence[Work | ApiError]) -> CacheReport:
+def _cache_report(tokens: Tokens, works: Sequence[Work]) -> CacheReport:
     """For all prompts together, with the first miss. An upstream tells only what it read."""
-    reports = [one.cache_report for one in endings if isinstance(one, Work) and one.cache_report]
+    reports = [one.cache_report for one in works if one.cache_report]
     if not reports:
-        return CacheReport(record.tokens.cache_read, record.tokens.cache_read)
+        return CacheReport(tokens.cache_read, tokens.cache_read)
     return CacheReport(
         sum(report.reused_tokens for report in reports),
         sum(report.matched_tokens for report in reports),
-        record.tokens.cache_write,
+        tokens.cache_write,
         next((report.miss for report in reports if report.miss), None),
     )

@@ -6,6 +6,7 @@ import time
 
 import click
 
+from admin_ui.paths import PREFIX, join_url
 from gateway.server.address import Address
 from gateway.server.first_start import Created
 
@@ -28,8 +29,8 @@ def announce_created(created: Created) -> None:
         click.echo(f"  Demo tenant key: {created.demo_key}")
 
 
-def announce_when_ready(address: Address, model: str, demo_key: str | None) -> None:
-    refusals = 0
+def announce_when_ready(address: Address, model: str, created: Created) -> None:
+    demo_key, refusals = created.demo_key, 0
     while (status := address.readiness()) != 200:
         refusals += status is not None
         if status and refusals == _REFUSALS_BEFORE_A_NOTE:
@@ -47,4 +48,9 @@ def announce_when_ready(address: Address, model: str, demo_key: str | None) -> N
         "\nKeys are shown only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
         "`saltgate admin-key replace` a new admin key. Both need the same database settings as this server.\n"
     )
-    click.echo(f"\nSaltgate is ready at {address.url}\n\n  {curl}\n{'' if demo_key else lost_keys}")
+    console = f"Console: {address.url}{PREFIX}"
+    if created.owner_link:
+        link = join_url(address.url, created.owner_link)
+        console = f"This link works once, and makes you the console's owner:\n\n  {link}"
+    parts = f"Saltgate is ready at {address.url}", console, "To try the API:", f"  {curl}"
+    click.echo("\n" + "\n\n".join(parts) + f"\n{'' if demo_key else lost_keys}")

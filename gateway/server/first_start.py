@@ -9,6 +9,8 @@ from billing.prices.schemas import Price
 from billing.prices.service import create_starter_price
 from billing.store.installation import next_revision
 from billing.store.transaction import PageRequest, Transaction
+from billing.users.schemas import Link
+from billing.users.service import invite_first_owner
 
 
 @dataclass
@@ -16,6 +18,7 @@ class Created:
     starter_prices: list[Price]
     admin_key: str | None = None
     demo_key: str | None = None
+    owner_link: Link | None = None
 
 
 async def provision(tx: Transaction, models: Iterable[str], *, admin_key_given: bool) -> Created:
@@ -26,4 +29,5 @@ async def provision(tx: Transaction, models: Iterable[str], *, admin_key_given: 
     if not (await repository.list_tenants(tx, PageRequest(limit=1))).data:
         demo = await tenants.create_tenant(tx, NewTenant("demo"))
         created.demo_key = (await keys.issue_key(tx, demo.id, NewKey("demo"))).secret
+    created.owner_link = await invite_first_owner(tx)
     return created

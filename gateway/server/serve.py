@@ -18,7 +18,7 @@ from litestar import Litestar
 from billing.caching.repository import last_to_end
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
-from billing.store.installation import installation_id
+from billing.store.installation import installation_id, is_demo
 from billing.store.transaction import SYSTEM_ACTOR, Transaction
 from engine.config import EngineConfig
 from gateway.admission.redis import RedisStore
@@ -46,6 +46,10 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     migrate(config.database_url)
     click.echo(f"Database: {Database(config.database_url)}")
     installation = run_job(config.database_url, installation_id, None)
+    if (config.stripe or config.alerts) and run_job(config.database_url, is_demo, None):
+        raise click.ClickException(
+            "this is the demo's synthetic data; serve it without Stripe and --alert-url"
+        )
     _check_spool_folder(spool_folder(config.data_dir, installation))
     run_job(config.database_url, partial(_check_block_sizes, model_configs), None)
     if config.redis_url:
@@ -63,7 +67,7 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         first_start = partial(provision, models=models, admin_key_given=bool(config.admin_key_hash))
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
         announce_created(created)
-        announcer = partial(announce_when_ready, address, next(iter(models)), created.demo_key)
+        announcer = partial(announce_when_ready, address, next(iter(models)), created)
         threading.Thread(target=announcer, daemon=True).start()
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
         _run_http(address, config, partial(load_app, config, installation, models))

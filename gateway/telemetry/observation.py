@@ -14,7 +14,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from prometheus_client import Counter, Histogram
 
 from billing.accounts.schemas import Caller
-from billing.metering.schemas import UsageRecord
+from billing.activity.tally import Tally
+from billing.metering.schemas import Timings, UsageRecord
 from engine.sampling.params import SamplingParams
 from gateway.telemetry import metrics
 
@@ -43,8 +44,9 @@ _log = structlog.get_logger()
 class Observer:
     """Reports finished requests in batches, so that no reply waits for its metrics, spans and log line."""
 
-    def __init__(self, tracer: trace.Tracer | None) -> None:
+    def __init__(self, tracer: trace.Tracer | None, tally: Tally) -> None:
         self.tracer = tracer
+        self.tally = tally
         self._reports: list[Callable[[], None]] = []
 
     def defer(self, report: Callable[[], None]) -> None:
@@ -98,23 +100,27 @@ class Observation:
         if phase not in self._began:
             self._began[phase] = time.time_ns()
 
+    def timings(self, longest: int) -> Timings:
+        """Once it is settling. `longest` is the number of tokens in the longest choice."""
+        arrived = self._began["admission"]
+        since = {phase: (moment - arrived) // 1000 / 1000 for phase, moment in self._began.items()}
+        total, first_token = since["settle"], since.get("decode")
+        per_token = round((total - first_token) / (longest - 1), 3) if first_token and longest > 1 else None
+        return Timings(total, since.get("prefill"), first_token, per_token)
+
     def end_unrecorded(self, error_code: str | None) -> None:
         """For a request that was refused, or answered from its receipt."""
         self._end_span(time.time_ns(), error_code)
 
-    def end(
-        self, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
-    ) -> None:
-        """`longest` is the number of tokens in the longest choice."""
-        self._observer.defer(
-            partial(self._report, time.time_ns(), record, error_code, finish_reasons, longest)
-        )
+    def end(self, record: UsageRecord, error_code: str | None, finish_reasons: list[str]) -> None:
+        self._observer.defer(partial(self._report, time.time_ns(), record, error_code, finish_reasons))
 
     def _report(
-        self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str], longest: int
+        self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str]
     ) -> None:
+        self._observer.tally.note_record(record)
         with suppress(OSError):  # no room for a new series
-            self._measure(now, error_code, longest)
+            self._measure(now, error_code, record.timings)
             _count(record)
         if self._span.is_recording():
             self._span.set_attributes(
@@ -138,14 +144,14 @@ class Observation:
             **({"trace_id": trace.format_trace_id(context.trace_id)} if context.is_valid else {}),
         )
 
-    def _measure(self, now: int, error_code: str | None, longest: int) -> None:
-        arrived, first_token = self._began["admission"], self._began.get("decode")
-        _series(metrics.request_duration, *self._labels, error_code or "").observe((now - arrived) / 1e9)
-        if first_token and not error_code:
-            _series(metrics.time_to_first_token, *self._labels).observe((first_token - arrived) / 1e9)
-            if longest > 1:
-                seconds = (self._began["settle"] - first_token) / 1e9
-                _series(metrics.time_per_output_token, *self._labels).observe(seconds / (longest - 1))
+    def _measure(self, now: int, error_code: str | None, timings: Timings | None) -> None:
+        seconds = (now - self._began["admission"]) / 1e9
+        _series(metrics.request_duration, *self._labels, error_code or "").observe(seconds)
+        if timings and not error_code:
+            if timings.first_token_ms is not None:
+                _series(metrics.time_to_first_token, *self._labels).observe(timings.first_token_ms / 1000)
+            if timings.per_token_ms is not None:
+                _series(metrics.time_per_output_token, *self._labels).observe(timings.per_token_ms / 1000)
 
     def _end_span(self, now: int, error_code: str | None) -> None:
         if not (self._observer.tracer and self._span.is_recording()):

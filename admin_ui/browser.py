@@ -1,0 +1,95 @@
+"""What a request says about the browser that sent it, and the cookies that it keeps for us."""
+
+import hmac
+import ipaddress
+import re
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote
+
+from litestar import Request
+from litestar.datastructures import Cookie
+
+from admin_ui.paths import PREFIX
+from billing.accounts.credentials import new_secret
+from billing.errors import ForbiddenError, InvalidInputError
+from billing.users.schemas import Client
+from billing.users.sessions import SESSION_LIFE
+
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?", re.ASCII)
+_SECRET = re.compile(r"[0-9a-f]{48}")
+_NOTICE_SECONDS = 60
+_BROWSERS = {"Edg/": "Edge", "Firefox/": "Firefox", "Chrome/": "Chrome", "Safari/": "Safari"}
+_SYSTEMS = {"Android": "Android", "iPhone": "iOS", "Mac OS": "macOS", "Windows": "Windows", "Linux": "Linux"}
+
+
+class Browser:
+    """It has a secret before it signs in too, so that the sign-in form is guarded like any other."""
+
+    def __init__(self, request: Request[Any, Any, Any], installation_id: str) -> None:
+        self._request = request
+        # Servers on one host share cookies whatever their ports, so each installation has its own names.
+        self._secret_name, self._notice_name = f"saltgate_{installation_id}", f"notice_{installation_id}"
+        self.cookies: list[Cookie] = []
+        self.secret = request.cookies.get(self._secret_name, "")
+        if not _SECRET.fullmatch(self.secret):
+            self.keep_secret(new_secret(""))
+
+    @property
+    def csrf_token(self) -> str:
+        return hmac.digest(self.secret.encode(), b"csrf", "sha256").hex()
+
+    @property
+    def origin(self) -> str:
+        """The server's address as this browser knows it."""
+        if not _HOST.fullmatch(host := self._request.headers.get("host", "")):
+            raise InvalidInputError("The Host header is missing or malformed.")
+        return f"{'https' if self._is_secure else 'http'}://{host}"
+
+    @property
+    def client(self) -> Client:
+        agent = self._request.headers.get("user-agent", "")
+        names = (
+            next((name for mark, name in known.items() if mark in agent), "")
+            for known in (_BROWSERS, _SYSTEMS)
+        )
+        return Client(self._address, " on ".join(filter(None, names)) or "Unknown browser")
+
+    def check_sent_by_us(self, token: str) -> None:
+        is_foreign = self._request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_foreign or not hmac.compare_digest(token.encode(), self.csrf_token.encode()):
+            raise ForbiddenError(
+                "This form is out of date, or came from another site. Reload it and try again."
+            )
+
+    def keep_secret(self, secret: str) -> None:
+        self.secret = secret
+        self._set(self._secret_name, secret, int(SESSION_LIFE.total_seconds()))
+
+    def leave_notice(self, text: str) -> None:
+        """For the next page to show."""
+        self._set(self._notice_name, quote(text, safe=""), _NOTICE_SECONDS)
+
+    def take_notice(self) -> str:
+        if text := self._request.cookies.get(self._notice_name, ""):
+            self._set(self._notice_name, "", 0)
+        return unquote(text)
+
+    @property
+    def _is_secure(self) -> bool:
+        forwarded = self._request.headers.get("x-forwarded-proto", "").partition(",")[0]
+        return "https" in (self._request.scope["scheme"], forwarded.strip())
+
+    @property
+    def _address(self) -> str:
+        """A proxy on our own network is believed about the last hop, or all users would share its limit."""
+        peer = self._request.client.host if self._request.client else ""
+        with suppress(ValueError):
+            if ipaddress.ip_address(peer).is_private:
+                hops = ",".join(self._request.headers.getall("x-forwarded-for", []))
+                return str(ipaddress.ip_address(hops.rpartition(",")[2].strip()))
+        return peer
+
+    def _set(self, name: str, value: str, seconds: int) -> None:
+        cookie = Cookie(name, PREFIX, value, seconds, secure=self._is_secure, httponly=True, samesite="lax")
+        self.cookies = [*(one for one in self.cookies if one.key != name), cookie]

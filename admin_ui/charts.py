@@ -1,0 +1,100 @@
+"""Charts as data. `charts.js` draws them, and the same figures are a table for those who cannot see them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar, get_args
+
+from admin_ui.formats import NOTHING, class_name, count_text
+from billing.amounts import Amount
+from billing.metering.query import UsageQuery
+from billing.metering.reports import bucket_starts
+from billing.metering.schemas import UsageRow
+from billing.tokens import TokenClass
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+_TICKS = {"15m": "%-d %b, %H:%M", "hour": "%-d %b, %H:%M", "day": "%-d %b", "month": "%b %Y"}
+# With the zone, because an hour comes twice when clocks go back.
+_LABELS = {"15m": "%-d %b, %H:%M %Z", "hour": "%-d %b, %H:%M %Z", "day": "%-d %b %Y", "month": "%B %Y"}
+_MOST_SERIES = 7
+
+
+@dataclass
+class Chart:
+    """`series` are by name, and each has values by the start of their bucket. `unit` is for the axis."""
+
+    title: str
+    query: UsageQuery
+    kind: Literal["bars", "lines"] = "bars"
+    text: Callable[[Any], str] = count_text
+    unit: Literal["count", "share", "ms", "money"] = "count"
+    symbol: str = ""
+    series: dict[str, dict[datetime, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._starts = bucket_starts(*self.query.span, self.query)
+
+    def add(self, name: str, start: datetime, value: Any) -> None:
+        values, start = self.series.setdefault(name, {}), start.astimezone(UTC)
+        values[start] = values[start] + value if start in values else value
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.series.values())
+
+    @property
+    def rows(self) -> list[tuple[str, list[str]]]:
+        return [
+            (
+                self._name(start, _LABELS),
+                [self.text(values[start]) if start in values else NOTHING for values in self.series.values()],
+            )
+            for start in self._starts
+        ]
+
+    @property
+    def drawing(self) -> dict[str, Any]:
+        """Its floats place the marks, and nothing else: what is read comes from the table."""
+        return {
+            "kind": self.kind,
+            "unit": self.unit,
+            "symbol": self.symbol,
+            "ticks": [self._name(start, _TICKS) for start in self._starts],
+            "y": [[_height(values.get(start)) for start in self._starts] for values in self.series.values()],
+        }
+
+    def _name(self, start: datetime, patterns: dict[str, str]) -> str:
+        return format(start.astimezone(self.query.timezone), patterns[self.query.bucket])
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def tokens_by_class(rows: Iterable[UsageRow], query: UsageQuery) -> Chart:
+    chart = Chart("Tokens by class", query, series={class_name(one): {} for one in get_args(TokenClass)})
+    for row in rows:
+        for count in row.tokens.counts():
+            chart.add(class_name(count.token_class), row.start, count.tokens)
+    return chart
+
+
+def with_the_largest(chart: Chart, points: Iterable[tuple[str, datetime, Any]]) -> Chart:
+    """Beyond a few, colours cannot be told apart, so the rest are drawn as one."""
+    by_name = grouped(points, lambda point: point[0])
+    sizes = {name: sum(_height(value) or 0 for *_, value in own) for name, own in by_name.items()}
+    for rank, name in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
+        is_own = rank < _MOST_SERIES or len(sizes) == _MOST_SERIES + 1
+        for _, start, value in by_name[name]:
+            chart.add(name if is_own else f"{len(sizes) - _MOST_SERIES} others", start, value)
+    return chart
+
+
+def _height(value: Amount | float | None) -> float | None:
+    return float(value.decimal) if isinstance(value, Amount) else value

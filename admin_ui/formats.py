@@ -1,0 +1,129 @@
+"""Figures as text. A rounded one is a <data> element, with the exact figure as its value and tooltip."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from fractions import Fraction
+from typing import Any
+
+import jinja2
+from babel.numbers import get_currency_symbol
+from markupsafe import Markup
+
+from billing.amounts import Amount
+from billing.currencies import decimal_places, rounded, rounded_to
+from billing.prices.schemas import Price
+from billing.prices.ttl import ttl_name
+from billing.tokens import TokenClass, describe_class
+
+NOTHING = "\N{EN DASH}"
+
+_SMALL_DIGITS = 2
+_SCALES = (10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k")
+
+
+def symbol(currency: str) -> str:
+    sign = get_currency_symbol(currency, "en_US")
+    return f"{sign}\N{NO-BREAK SPACE}" if sign[-1].isalpha() else sign
+
+
+def exact_text(amount: Amount, currency: str) -> str:
+    """With the currency's decimals, and more if it has more."""
+    whole, _, fraction = str(amount).lstrip("-").partition(".")
+    number = f"{int(whole):,}.{fraction.ljust(decimal_places(currency), '0')}".rstrip(".")
+    return ("\N{MINUS SIGN}" if amount < Amount() else "") + symbol(currency) + number
+
+
+def money_text(amount: Amount, currency: str) -> str:
+    """With the currency's decimals, or two digits of an amount that those would all but hide."""
+    if amount and abs(amount.fraction) < Fraction(10, 10 ** decimal_places(currency)):
+        return exact_text(rounded_to(amount, _SMALL_DIGITS - 1 - amount.decimal.adjusted()), currency)
+    return exact_text(rounded(amount, currency), currency)
+
+
+def count_text(count: int) -> str:
+    return f"{count:,}"
+
+
+def percent_text(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def duration_text(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return NOTHING
+    if milliseconds >= 1000:
+        return f"{milliseconds / 1000:,.2f} s"
+    return f"{milliseconds:.{0 if milliseconds >= 100 else 1}f} ms"
+
+
+def class_name(token_class: TokenClass, ttl: str | None = "") -> str:
+    return describe_class(token_class, ttl or "").capitalize()
+
+
+def ttl_columns(prices: Iterable[Price]) -> dict[int, str]:
+    """By seconds, since one price may call an hour "60m"."""
+    return {
+        seconds: ttl_name(seconds)
+        for seconds in sorted({one for price in prices for one in price.per_million.ttls()})
+    }
+
+
+def _data(value: object, text: str, tooltip: str = "") -> Markup:
+    title = Markup(' title="{}"').format(tooltip) if tooltip not in ("", text) else ""
+    return Markup('<data value="{}"{}>{}</data>').format(value, title, text)
+
+
+def _money(amount: Amount, currency: str) -> Markup:
+    return _data(amount, money_text(amount, currency), exact_text(amount, currency))
+
+
+def _exact(amount: Amount, currency: str) -> Markup:
+    return _data(amount, exact_text(amount, currency))
+
+
+def _count(count: int) -> Markup:
+    return _data(count, count_text(count))
+
+
+def _compact(count: int) -> Markup:
+    for scale, letter in _SCALES if count >= 10_000 else ():
+        if count >= scale * 0.99995:
+            return _data(count, f"{count / scale:.1f}{letter}", count_text(count))
+    return _count(count)
+
+
+def _duration(milliseconds: float | None) -> Markup | str:
+    return NOTHING if milliseconds is None else _data(milliseconds, duration_text(milliseconds))
+
+
+def _moment(pattern: str, back: timedelta = timedelta()) -> Callable[..., Markup | str]:
+    @jinja2.pass_context
+    def show(context: jinja2.runtime.Context, moment: datetime | None) -> Markup | str:
+        if moment is None:
+            return NOTHING
+        local = (moment - back).astimezone(context["zone"])
+        return Markup('<time datetime="{}">{}</time>').format(
+            local.isoformat(timespec="seconds"), f"{local.day} {local:{pattern}}"
+        )
+
+    return show
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "money": _money,
+    "exact": _exact,
+    "number": _count,
+    "compact": _compact,
+    "percent": percent_text,
+    "duration": _duration,
+    "total": Amount.sum,
+    "words": lambda code: re.sub(r"[._]", " ", code).capitalize(),
+    "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    "class_name": class_name,
+    "day": _moment("%b %Y"),
+    "last_day": _moment("%b %Y", back=timedelta.resolution),  # of a period that ends then
+    "minute": _moment("%b %Y, %H:%M"),
+    "second": _moment("%b, %H:%M:%S"),
+}

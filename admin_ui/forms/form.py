@@ -1,0 +1,130 @@
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from admin_ui.forms.fields import Choice, Field
+from billing.amounts import decode_amount
+from billing.errors import BillingError, InvalidInputError
+from billing.fields import located
+
+T = TypeVar("T")
+
+_PLAINER = {
+    r"`str` of length <= (\d+)": r"at most \1 characters",
+    "`int` >=": "at least",
+    "`int` <=": "at most",
+}
+
+
+@dataclass
+class Form:
+    """A string among the `parts` is a heading. `initial` has the fields' values, by their paths.
+
+    `back` is the page that it came from, and `section` the part of the menu that it belongs to.
+    """
+
+    title: str
+    parts: Sequence[Field | str] = ()
+    _: KW_ONLY
+    submit: str = "Save"
+    back: str = "/"
+    section: str = ""
+    intro: str = ""
+    is_dangerous: bool = False
+    initial: object = None
+
+    def __post_init__(self) -> None:
+        self.fields = {part.name: part for part in self.parts if isinstance(part, Field)}
+        self._shown = {name: self._initial_text(one) for name, one in self.fields.items()}
+        self.typed = dict(self._shown)
+        self.values: dict[str, Any] = {}
+        self.errors: dict[str, str] = {}  # by field, and "" for the form as a whole
+
+    @property
+    def sections(self) -> dict[str, list[Field]]:
+        """The fields by the heading that they follow."""
+        sections: dict[str, list[Field]] = {}
+        heading = ""
+        for part in self.parts:
+            if isinstance(part, str):
+                heading = part
+            else:
+                sections.setdefault(heading, []).append(part)
+        return sections
+
+    def in_words(self, field: Field) -> str | None:
+        if not (text := self.typed[field.name]):
+            return None
+        return field.options[field.parse(text)] if isinstance(field, Choice) else f"{text} {field.unit}"
+
+    def take(self, sent: Mapping[str, str | bytes]) -> bool:
+        """Whether every field can be read. An empty one is `None`."""
+        for name, field in self.fields.items():
+            typed = sent.get(name, "")
+            if isinstance(typed, bytes) and field.control == "file":
+                self.values[name] = typed
+                continue
+            self.typed[name] = text = typed if isinstance(typed, str) else ""
+            try:
+                self.values[name] = _parsed(field, text)
+            except ValueError as error:
+                self.errors[name] = f"{error}."
+        return not self.errors
+
+    def new(self, schema: type[T], **more: object) -> T:
+        """Empty fields get the schema's defaults."""
+        return _converted(
+            {name: value for name, value in self.values.items() if value is not None} | more, schema
+        )
+
+    def change(self, schema: type[T], **more: object) -> T:
+        """Of the fields that differ from what they were. An emptied one is null."""
+        changed = (
+            name for name, text in self.typed.items() if text.splitlines() != self._shown[name].splitlines()
+        )
+        return _converted({name: self.values[name] for name in changed} | more, schema)
+
+    def blame(self, error: BillingError) -> None:
+        """The API names fields by their paths, and a form by their labels."""
+        message = str(error)
+        for name, field in self.fields.items():
+            message = message.replace(
+                f"'{name}'", f"\N{LEFT DOUBLE QUOTATION MARK}{field.label}\N{RIGHT DOUBLE QUOTATION MARK}"
+            )
+        self.errors[error.param if error.param and error.param in self.fields else ""] = message
+
+    def _initial_text(self, field: Field) -> str:
+        value: Any = self.initial
+        for step in field.name.split("."):
+            value = value.get(step) if isinstance(value, Mapping) else getattr(value, step, None)
+        return "" if value is None else field.text_of(value)
+
+
+def _parsed(field: Field, typed: str) -> Any:
+    if "\0" in typed:
+        raise ValueError("Expected text without NUL characters")
+    if typed.strip():
+        return field.parse(typed)
+    if field.required:
+        raise ValueError("This is required")
+    return field.if_empty
+
+
+def _converted(by_path: Mapping[str, object], schema: type[T]) -> T:
+    body: dict[str, Any] = {}
+    for path, value in by_path.items():
+        *outer, name = path.split(".")
+        inner = body
+        for step in outer:
+            inner = inner.setdefault(step, {})
+        inner[name] = value
+    try:
+        return msgspec.convert(body, schema, dec_hook=lambda kind, value: decode_amount(kind, str(value)))
+    except msgspec.ValidationError as error:
+        problem, path = located(error)
+        for pattern, words in _PLAINER.items():
+            problem = re.sub(pattern, words, problem)
+        raise InvalidInputError(f"{problem}.", param=path.partition("[")[0]) from None

@@ -1,0 +1,63 @@
+"""Fields that several forms have."""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+from zoneinfo import available_timezones
+
+from admin_ui.forms.fields import Choice, Count, Field, Money, Several
+
+CURRENCY = Field(
+    "currency",
+    "Currency",
+    "An ISO 4217 code.",
+    required=True,
+    suggestions=("USD", "EUR", "GBP", "JPY", "INR"),
+)
+
+
+def limit_fields(currency: str, models: Sequence[str], *, with_quota: bool) -> list[Field]:
+    fields = [
+        Count("limits.requests_per_minute", "Requests a minute"),
+        Count("limits.tokens_per_minute", "Tokens a minute", "Cache reads do not count."),
+        Count("limits.concurrent_requests", "Requests at once"),
+        Money("limits.monthly_budget", "Monthly budget", "For each calendar month in UTC.", unit=currency),
+        Several(
+            "limits.allowed_models",
+            "Allowed models",
+            "With commas between them. Empty allows all.",
+            suggestions=models,
+            is_wide=True,
+        ),
+    ]
+    quota = Count("limits.cache_tokens", "Leased cache tokens", "Empty is a share of each model's pool.")
+    return [*fields, quota] if with_quota else fields
+
+
+def reference_field(hint: str) -> Field:
+    return Field(
+        "reference", "Reference", f"{hint} Each one counts once, however often it is sent.", required=True
+    )
+
+
+def new_reference() -> dict[str, str]:
+    """So that a form which is sent twice moves money once."""
+    return {"reference": f"console-{secrets.token_hex(4)}"}
+
+
+def told_apart(names: Mapping[str, str]) -> dict[str, str]:
+    """By id, in order of name. Namesakes get the end of their ids."""
+    counts = Counter(names.values())
+    labels = {key: name if counts[name] == 1 else f"{name} ({key[-6:]})" for key, name in names.items()}
+    return dict(sorted(labels.items(), key=lambda item: item[1].casefold()))
+
+
+def tenant_choice(names: Mapping[str, str], blank: str = "All tenants") -> Choice:
+    return Choice("tenant_id", "Tenant", options=told_apart(names), blank=blank, required=not blank)
+
+
+@cache
+def zone_field(hint: str = "") -> Field:
+    names = sorted(name for name in available_timezones() if "/" in name or name == "UTC")
+    return Field("timezone", "Time zone", hint, required=True, suggestions=names)

@@ -1,0 +1,1 @@
+"""One module for each part of the console. A page is a function with `@view`."""

@@ -1,0 +1,89 @@
+"""A tenant's money: its ledger, credit, promotions and top-ups."""
+
+from typing import Any
+
+from admin_ui.access import EVERYONE, OPERATOR_BILLING, PAYERS
+from admin_ui.forms.fields import Field, Moment, Money
+from admin_ui.forms.form import Form
+from admin_ui.forms.shared import new_reference, reference_field
+from admin_ui.views import form_view, view
+from admin_ui.visit import Page, Visit
+from billing.accounts.repository import get_tenant
+from billing.accounts.schemas import Tenant
+from billing.invoices.settling import credit_tenant
+from billing.ledger.repository import list_entries
+from billing.ledger.schemas import NewCredit
+from billing.payments.schemas import NewTopUp
+from billing.promotions.schemas import NewPromotion
+from billing.promotions.service import add_promotion, list_promotions
+
+
+@view("/tenants/{tenant_id}/balance", EVERYONE)
+async def show_balance(visit: Visit, tenant_id: str) -> Page:
+    async with visit.read() as tx:
+        return visit.show(
+            "balance.html",
+            tenant=await get_tenant(tx, tenant_id),
+            promotions=await list_promotions(tx, tenant_id),
+            page=await list_entries(
+                tx, tenant_id, visit.page_request, with_usage=bool(visit.query.get("usage"))
+            ),
+        )
+
+
+@form_view("/tenants/{tenant_id}/credit", OPERATOR_BILLING)
+async def add_credit(visit: Visit, tenant_id: str) -> Page:
+    intro = (
+        "For money that you have received. It pays open invoices first, and the rest stays on the balance."
+    )
+    fields = [reference_field("Such as the transfer's.")]
+    form = _form(visit, await visit.tenant(tenant_id), "Add credit", fields, intro=intro, submit="Add credit")
+    return await visit.save(
+        form, lambda tx: credit_tenant(tx, tenant_id, form.new(NewCredit)), "Credit added."
+    )
+
+
+@form_view("/tenants/{tenant_id}/promotion", OPERATOR_BILLING)
+async def give_promotion(visit: Visit, tenant_id: str) -> Page:
+    fields = [
+        Moment("expires_at", "Expires", f"In {visit.zone.key}.", zone=visit.zone, required=True),
+        reference_field("Such as the campaign's name."),
+    ]
+    intro = "It pays for usage before any other money does. What is left when it expires is taken back."
+    form = _form(
+        visit,
+        await visit.tenant(tenant_id),
+        "Give promotional credit",
+        fields,
+        intro=intro,
+        submit="Give credit",
+    )
+    return await visit.save(
+        form, lambda tx: add_promotion(tx, tenant_id, form.new(NewPromotion)), "Promotional credit given."
+    )
+
+
+@form_view("/tenants/{tenant_id}/top-up", PAYERS)
+async def top_up(visit: Visit, tenant_id: str) -> Page:
+    intro = "You pay at Stripe. The balance rises once the payment has gone through."
+    form = _form(visit, await visit.tenant(tenant_id), "Top up", [], intro=intro, submit="Continue")
+
+    async def act() -> Page:
+        back = visit.browser.origin + visit.url(form.back)
+        new = form.new(NewTopUp, success_url=f"{back}?paid=1", cancel_url=back)
+        started = await visit.gateway.clerk.payments.start_top_up(tenant_id, new, visit.actor)
+        # A link, because the content security policy lets no form lead to another site.
+        return visit.show("top_up.html", form=form, top_up=started)
+
+    return await visit.submit(form, act)
+
+
+def _form(visit: Visit, tenant: Tenant, title: str, fields: list[Field], **options: Any) -> Form:
+    return Form(
+        title if visit.own_tenant_id else f"{title}: {tenant.name}",
+        [Money("amount", "Amount", required=True, unit=tenant.currency), *fields],
+        back=f"/tenants/{tenant.id}/balance",
+        section=visit.section_of("balance"),
+        initial=new_reference(),
+        **options,
+    )

@@ -1,0 +1,60 @@
+"""The checklist for a new installation, or a new tenant."""
+
+from typing import NamedTuple
+
+from billing.accounts.repository import list_tenants, live_keys
+from billing.metering.repository import list_records
+from billing.prices.repository import all_prices
+from billing.settings.service import get_settings
+from billing.store.transaction import PageRequest, Transaction
+
+
+class Step(NamedTuple):
+    title: str
+    why: str
+    path: str
+    is_done: bool
+
+
+async def first_steps(tx: Transaction, tenant_id: str | None) -> list[Step]:
+    """The last is done once there is usage to show."""
+    has_usage = bool((await list_records(tx, PageRequest(1), tenant_id=tenant_id)).data)
+    keys = await live_keys(tx, tenant_id=tenant_id)
+    if tenant_id:
+        return [
+            Step(
+                "Create an API key",
+                "Your programs send it with each request.",
+                f"/tenants/{tenant_id}/keys",
+                bool(keys),
+            ),
+            Step("Send a request", "Copy a snippet for the SDK that you use.", "/connect", has_usage),
+        ]
+    # The first start makes the oldest tenant, for its `curl` line.
+    tenants = (await list_tenants(tx, PageRequest(2))).data
+    own_keys = len(tenants) > 1 and any(key.tenant_id != tenants[-1].id for key in keys)
+    has_price = any(not price.starter for price in await all_prices(tx))
+    return [
+        Step(
+            "Create a tenant",
+            "A customer or a team, with its own limits, cache and bill.",
+            "/tenants/new",
+            len(tenants) > 1,
+        ),
+        Step(
+            "Give it an API key",
+            "It works with the OpenAI, Anthropic and Bedrock SDKs.",
+            "/tenants",
+            own_keys,
+        ),
+        Step(
+            "Set your prices", "Each model has a starter price until you set your own.", "/prices", has_price
+        ),
+        Step(
+            "Name the seller",
+            "Your name and address go on every invoice.",
+            "/settings",
+            bool((await get_settings(tx)).seller.name),
+        ),
+        Step("Send a request", "Try one in the playground, and see what it costs.", "/playground", has_usage),
+    ]

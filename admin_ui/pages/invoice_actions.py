@@ -1,0 +1,115 @@
+from typing import Any
+
+from admin_ui.access import OPERATOR_BILLING
+from admin_ui.formats import exact_text
+from admin_ui.forms.fields import Field, Moment, Money
+from admin_ui.forms.form import Form
+from admin_ui.forms.shared import new_reference, reference_field, tenant_choice
+from admin_ui.pages.invoices import visible_invoice
+from admin_ui.views import form_view
+from admin_ui.visit import Page, Visit
+from billing.accounts.names import Names
+from billing.invoices import drafts, issuing, settling
+from billing.invoices.schemas import Invoice, NewCreditNote, NewInvoice, NewPayment
+
+
+@form_view("/invoices/new", OPERATOR_BILLING)
+async def draft(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        names = await Names.read(tx, None)
+    form = Form(
+        "Draft an invoice",
+        [
+            tenant_choice(names.tenants, blank=""),
+            Moment("until", "Up to", f"In {visit.zone.key}. Empty is all so far.", zone=visit.zone),
+        ],
+        submit="Create draft",
+        back="/invoices",
+        section="invoices",
+        intro="Months are invoiced by themselves. A draft bills sooner, once you finalize it.",
+        initial={"tenant_id": visit.tenant_filter},
+    )
+    return await visit.save(
+        form,
+        lambda tx: drafts.draft_invoice(tx, form.new(NewInvoice)),
+        lambda invoice: visit.go(f"/invoices/{invoice.id}", "Draft created."),
+    )
+
+
+@form_view("/invoices/{invoice_id}/finalize", OPERATOR_BILLING)
+async def finalize(visit: Visit, invoice_id: str) -> Page:
+    invoice = await _invoice(visit, invoice_id)
+    total = exact_text(invoice.total, invoice.currency)
+    intro = f"The draft of {total} for {invoice.buyer.name} gets the next number, and never changes again."
+    form = _form(invoice, "Finalize the invoice", submit="Finalize", intro=intro)
+    return await visit.save(form, lambda tx: issuing.finalize_invoice(tx, invoice.id), "Invoice finalized.")
+
+
+@form_view("/invoices/{invoice_id}/discard", OPERATOR_BILLING)
+async def discard(visit: Visit, invoice_id: str) -> Page:
+    invoice = await _invoice(visit, invoice_id)
+    intro = "What it holds goes on the next invoice."
+    form = _form(invoice, "Discard the draft", submit="Discard", intro=intro, is_dangerous=True)
+    return await visit.save(
+        form,
+        lambda tx: drafts.discard_draft(tx, invoice.id),
+        lambda _: visit.go("/invoices", "Draft discarded."),
+    )
+
+
+@form_view("/invoices/{invoice_id}/pay", OPERATOR_BILLING)
+async def record_payment(visit: Visit, invoice_id: str) -> Page:
+    invoice = await _invoice(visit, invoice_id)
+    form = _form(
+        invoice,
+        f"Record a payment of {invoice.number}",
+        [
+            Money("amount", "Amount", required=True, unit=invoice.currency),
+            reference_field("Such as the transfer's."),
+        ],
+        submit="Record payment",
+        intro="For money that came another way than through Stripe.",
+        initial={"amount": invoice.amount_remaining, **new_reference()},
+    )
+    return await visit.save(
+        form, lambda tx: settling.pay_invoice(tx, invoice.id, form.new(NewPayment)), "Payment recorded."
+    )
+
+
+@form_view("/invoices/{invoice_id}/credit", OPERATOR_BILLING)
+async def issue_credit_note(visit: Visit, invoice_id: str) -> Page:
+    invoice = await _invoice(visit, invoice_id)
+    form = _form(
+        invoice,
+        f"Credit note for {invoice.number}",
+        [
+            Field("reason", "Reason", "It is printed on the note.", required=True, is_wide=True),
+            Money("amount", "Amount", "With tax. Empty is all that is left.", unit=invoice.currency),
+            reference_field("For your own records."),
+        ],
+        submit="Issue credit note",
+        intro="It cannot be undone. It lowers what remains to be paid, and any rest goes on the balance.",
+        initial=new_reference(),
+    )
+    return await visit.save(
+        form,
+        lambda tx: settling.create_credit_note(tx, invoice.id, form.new(NewCreditNote)),
+        "Credit note issued.",
+    )
+
+
+@form_view("/invoices/{invoice_id}/void", OPERATOR_BILLING)
+async def void(visit: Visit, invoice_id: str) -> Page:
+    invoice = await _invoice(visit, invoice_id)
+    intro = "What it billed goes on the next invoice. To forgive that, issue a credit note instead."
+    form = _form(invoice, f"Void {invoice.number}", submit="Void invoice", intro=intro, is_dangerous=True)
+    return await visit.save(form, lambda tx: issuing.void_invoice(tx, invoice.id), "Invoice voided.")
+
+
+async def _invoice(visit: Visit, invoice_id: str) -> Invoice:
+    async with visit.read() as tx:
+        return await visible_invoice(visit, tx, invoice_id)
+
+
+def _form(invoice: Invoice, *arguments: Any, **options: Any) -> Form:
+    return Form(*arguments, back=f"/invoices/{invoice.id}", section="invoices", **options)

@@ -1,0 +1,108 @@
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC
+from functools import partial
+from typing import NamedTuple
+
+from admin_ui.access import EVERYONE
+from admin_ui.charts import Chart, grouped, tokens_by_class, with_the_largest
+from admin_ui.formats import duration_text, money_text, percent_text, symbol
+from admin_ui.forms.shared import told_apart
+from admin_ui.pages.first_steps import first_steps
+from admin_ui.periods import QUICK_RANGES, query_for, quick_range
+from admin_ui.views import view
+from admin_ui.visit import Page, Visit
+from billing.accounts.names import Names
+from billing.activity.reports import activity_report
+from billing.activity.schemas import ActivityReport
+from billing.amounts import Amount
+from billing.invoices.repository import unpaid_invoices
+from billing.metering.query import UsageQuery
+from billing.metering.reports import totals_of, usage_report
+from billing.metering.schemas import UsageRow, UsageTotals
+
+_TOP = 6
+
+
+class Share(NamedTuple):
+    """Of one tenant, or in the portal of one key."""
+
+    id: str
+    totals: UsageTotals
+
+
+@view("/", EVERYONE)
+async def show_overview(visit: Visit) -> Page:
+    range_name, own = quick_range(visit.query), visit.own_tenant_id
+    async with visit.read() as tx:
+        query = query_for({"range": range_name}, tx.now, visit.zone, tenant_id=own)
+        report = await usage_report(tx, replace(query, group_by=["key_id" if own else "tenant_id"]))
+        activity = None if own else await activity_report(tx, query)
+        names, unpaid = await Names.read(tx, own), await unpaid_invoices(tx, own)
+        steps = await first_steps(tx, own)
+    currencies = [name for name, _ in Counter(row.currency for row in report.data).most_common()]
+    currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
+    rows = [row for row in report.data if row.currency == currency]
+    labels = told_apart(names.keys if own else names.tenants)
+    owed: dict[str, Amount] = defaultdict(Amount)
+    for invoice in unpaid:
+        owed[invoice.currency] += invoice.amount_remaining
+    money = Chart(
+        "Cost by key" if own else "Revenue from usage",
+        query,
+        "bars",
+        partial(money_text, currency=currency),
+        "money",
+        symbol(currency),
+    )
+    return visit.show(
+        "overview.html",
+        ranges=QUICK_RANGES,
+        range_name=range_name,
+        steps=steps,
+        totals=report.totals,
+        currency=currency,
+        currencies=currencies,
+        owed=owed,
+        overdue=sum(invoice.due_at <= tx.now for invoice in unpaid),
+        labels=labels,
+        top=_top(rows),
+        money_chart=with_the_largest(money, ((labels[_owner(row)], row.start, row.cost) for row in rows)),
+        tokens_chart=tokens_by_class(report.data, query),
+        hits_chart=_hit_rates(report.data, query),
+        activity=activity and activity.totals,
+        activity_charts=activity and _activity_charts(activity, query),
+    )
+
+
+def _owner(row: UsageRow) -> str:
+    return row.key_id or row.tenant_id or ""
+
+
+def _top(rows: Sequence[UsageRow]) -> list[Share]:
+    shares = (Share(owner, totals_of(own)) for owner, own in grouped(rows, _owner).items())
+    return sorted(shares, key=lambda share: share.totals.cost or Amount(), reverse=True)[:_TOP]
+
+
+def _hit_rates(rows: Sequence[UsageRow], query: UsageQuery) -> Chart:
+    chart = Chart("Cache hit rate", query, "lines", percent_text, "share")
+    for start, own in grouped(rows, lambda row: row.start.astimezone(UTC)).items():
+        chart.add("Share of prompt tokens read", start, totals_of(own).tokens.hit_rate)
+    return chart
+
+
+def _activity_charts(report: ActivityReport, query: UsageQuery) -> dict[str, Chart]:
+    charts = {
+        "first_token_ms": Chart("Time to first token", query, "lines", duration_text, "ms"),
+        "per_token_ms": Chart("Time per token", query, "lines", duration_text, "ms"),
+    }
+    errors = Chart("Errors", query, series={"Refused": {}, "Failed": {}})
+    for row in report.data:
+        for measure, chart in charts.items():
+            for name in ("p50", "p95", "p99") if getattr(row, measure) else ():
+                chart.add(name, row.start, getattr(getattr(row, measure), name))
+        for name, codes in (("Refused", row.refusals), ("Failed", row.failures)):
+            if codes:
+                errors.add(name, row.start, sum(codes.values()))
+    return charts | {"errors": errors}

@@ -1,0 +1,59 @@
+from admin_ui.access import OPERATOR_BILLING, OPERATORS
+from admin_ui.forms.fields import Choice, Field, Money
+from admin_ui.forms.form import Form
+from admin_ui.forms.shared import CURRENCY, limit_fields
+from admin_ui.views import form_view, view
+from admin_ui.visit import Page, Visit
+from billing.plans import repository, service
+from billing.plans.schemas import NewPlan, PlanChange
+
+_NAME = Field("name", "Name", required=True)
+_LIMITS = "Limits for tenants that have none of their own"
+
+
+@view("/plans", OPERATORS)
+async def list_plans(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        return visit.show("plans.html", page=await repository.list_plans(tx, visit.page_request))
+
+
+@form_view("/plans/new", OPERATOR_BILLING)
+async def new_plan(visit: Visit) -> Page:
+    form = Form(
+        "New plan",
+        [
+            _NAME,
+            CURRENCY,
+            Money("monthly_fee", "Monthly fee"),
+            Money("included_credit", "Included usage", "Each month. It does not carry over."),
+            Money("discount_percent", "Discount", "On usage beyond what is included.", unit="%"),
+            Money("minimum_spend", "Monthly minimum", "Any shortfall is invoiced."),
+            _LIMITS,
+            *limit_fields("", visit.gateway.models, with_quota=True),
+        ],
+        submit="Create plan",
+        back="/plans",
+        section="plans",
+        intro="A plan's amounts never change. For other terms, make another plan and move tenants to it.",
+        initial={"currency": "USD"},
+    )
+    return await visit.save(form, lambda tx: service.create_plan(tx, form.new(NewPlan)), "Plan created.")
+
+
+@form_view("/plans/{plan_id}/edit", OPERATOR_BILLING)
+async def edit_plan(visit: Visit, plan_id: str) -> Page:
+    async with visit.read() as tx:
+        plan = await repository.get_plan(tx, plan_id)
+    offered = Choice(
+        "archived", "New tenants", options={False: "May join", True: "May not: it is archived"}, required=True
+    )
+    parts: list[Field | str] = [
+        _NAME,
+        offered,
+        _LIMITS,
+        *limit_fields(plan.currency, visit.gateway.models, with_quota=True),
+    ]
+    form = Form(f"Edit the plan {plan.name}", parts, back="/plans", section="plans", initial=plan)
+    return await visit.save(
+        form, lambda tx: service.update_plan(tx, plan.id, form.change(PlanChange)), "Plan saved."
+    )

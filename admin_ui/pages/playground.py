@@ -1,0 +1,59 @@
+"""A chat whose requests are admitted, billed and recorded like any other of the tenant's."""
+
+from litestar import Response
+
+from admin_ui.access import OWNERS
+from admin_ui.views import Answer, view
+from admin_ui.visit import Page, Visit
+from billing.accounts import repository
+from billing.accounts.keys import issue_key
+from billing.accounts.names import Names
+from billing.accounts.schemas import NewKey
+from billing.errors import NotFoundError
+from billing.metering.repository import get_record
+from billing.prices.book import PriceBook
+from billing.prices.repository import all_prices
+
+
+@view("/playground", OWNERS)
+async def show_playground(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        names, book = await Names.read(tx, visit.own_tenant_id), PriceBook(await all_prices(tx))
+    tenant, prices = await visit.tenant(visit.tenant_filter) if visit.tenant_filter else None, {}
+    if tenant:
+        prices = {
+            model: price
+            for model in visit.models_for(tenant)
+            if (price := book.in_force(model, tenant, tx.now))
+        }
+    model = next((one for one in (visit.query.get("model"), *prices) if one in prices), None)
+    return visit.show(
+        "playground.html",
+        names=names,
+        tenant=tenant,
+        models=list(prices),
+        price=prices[model] if model else None,
+        sells_leases=model in visit.gateway.leasing_models,
+    )
+
+
+@view("/tenants/{tenant_id}/chat", OWNERS, "POST")
+async def chat(visit: Visit, tenant_id: str) -> Answer:
+    """Under a key whose secret nobody is shown, so that usage says who made it."""
+    name = "Playground" if visit.own_tenant_id else "Operator's playground"
+    async with visit.change() as tx:
+        await repository.get_tenant_locked(tx, tenant_id)
+        found = await repository.live_keys(tx, tenant_id=tenant_id, name=name)
+        key = found[-1] if found else await issue_key(tx, tenant_id, NewKey(name))
+    return await visit.gateway.chat(visit.request, key.id)
+
+
+@view("/playground/turns/{request_id}", OWNERS)
+async def show_turn(visit: Visit, request_id: str) -> Page:
+    """A part of the page: what one reply cost. It is empty until the request is settled."""
+    try:
+        async with visit.read() as tx:
+            record = await get_record(tx, request_id, tenant_id=visit.own_tenant_id)
+    except NotFoundError:
+        return Response(b"", status_code=204)
+    return visit.show("turn.html", record=record)

@@ -1,0 +1,176 @@
+"""Setting, importing and withdrawing prices. A change can be tried on last month's bills first."""
+
+import asyncio
+import base64
+from typing import Any
+
+from msgspec.structs import asdict
+
+from admin_ui.access import OPERATOR_BILLING
+from admin_ui.forms.fields import Choice, Count, Field, Moment, Money, Upload
+from admin_ui.forms.form import Form
+from admin_ui.forms.shared import tenant_choice
+from admin_ui.views import form_view
+from admin_ui.visit import Page, Visit
+from billing.accounts.names import Names
+from billing.errors import InvalidInputError
+from billing.invoices.repricing import reprice_last_month
+from billing.prices import repository, service
+from billing.prices.importing.schemas import ImportOptions
+from billing.prices.importing.service import import_prices
+from billing.prices.importing.table import read_table
+from billing.prices.schemas import NewPrice, Price
+from billing.prices.ttl import ttl_seconds
+
+_WRITE = "per_million.cache_write"
+_MOST_FILE_BYTES = 1024 * 1024
+
+
+@form_view("/prices/new", OPERATOR_BILLING)
+async def new_price(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        names = await Names.read(tx, None)
+        basis = await repository.get_price(tx, visit.query["like"]) if visit.query.get("like") else None
+    form = _price_form(visit, names, basis)
+
+    async def act() -> Page:
+        new = _new_price(form)
+        if not visit.was_pressed("save"):
+            async with visit.read() as tx:
+                repricing = await reprice_last_month(tx, [await service.checked_price(tx, new)])
+            return visit.show("price_form.html", form=form, repricing=repricing, names=names)
+        async with visit.change() as tx:
+            price = await service.create_price(tx, new)
+        return visit.go("/prices", "Price scheduled." if price.effective_from > tx.now else "Price set.")
+
+    return await visit.submit(form, act, "price_form.html", repricing=None)
+
+
+@form_view("/prices/{price_id}/withdraw", OPERATOR_BILLING)
+async def withdraw_price(visit: Visit, price_id: str) -> Page:
+    async with visit.read() as tx:
+        price = await repository.get_price(tx, price_id)
+    intro = f"It would have started on {price.effective_from.astimezone(visit.zone):%-d %B %Y at %H:%M}."
+    form = Form(
+        f"Withdraw the scheduled price of {price.model}",
+        submit="Withdraw",
+        back="/prices",
+        section="prices",
+        intro=intro,
+        is_dangerous=True,
+    )
+    return await visit.save(form, lambda tx: service.withdraw_price(tx, price.id), "Price withdrawn.")
+
+
+@form_view("/prices/import", OPERATOR_BILLING)
+async def import_price_list(visit: Visit) -> Page:
+    form = Form(
+        "Import prices",
+        [
+            Upload(
+                "file",
+                "CSV file",
+                "As your spreadsheet saves it.",
+                is_wide=True,
+                attributes={"accept": ".csv,.tsv,.txt"},
+            ),
+            Choice(
+                "decimal",
+                "Decimal mark",
+                options={"point": "Point: 1.25", "comma": "Comma: 1,25"},
+                blank="As the file shows",
+            ),
+            Choice(
+                "date_order",
+                "Dates",
+                options={"dmy": "Day first", "mdy": "Month first"},
+                blank="As the file shows",
+            ),
+        ],
+        back="/prices",
+        section="prices",
+    )
+    # A browser cannot be given a file back, so the page carries the one that was checked.
+    content, is_new = _file_of(visit)
+    kept = base64.urlsafe_b64encode(content).decode() if len(content) <= _MOST_FILE_BYTES else ""
+
+    async def act() -> Page:
+        if not 0 < len(content) <= _MOST_FILE_BYTES:
+            raise InvalidInputError("Choose a file that is not empty, of up to 1 MB.", param="file")
+        table = await asyncio.to_thread(read_table, content)
+        options = ImportOptions(
+            is_new or not visit.was_pressed("save"), form.values["decimal"], form.values["date_order"]
+        )
+        async with visit.read() if options.dry_run else visit.change() as tx:
+            result = await import_prices(tx, table, options)
+        if result.applied:
+            return visit.go("/prices", f"Prices imported: {len(result.prices):,}.")
+        async with visit.read() as tx:
+            repricing = await reprice_last_month(tx, [one.price for one in result.prices])
+            names = await Names.read(tx, None)
+        status = 400 if result.errors else 200
+        return visit.show(
+            "price_import.html", status, form=form, kept=kept, result=result, repricing=repricing, names=names
+        )
+
+    return await visit.submit(form, act, "price_import.html", kept=kept, result=None)
+
+
+def _file_of(visit: Visit) -> tuple[bytes, bool]:
+    """Its content, and whether it was chosen just now."""
+    posted = visit.posted or {}
+    if isinstance(chosen := posted.get("file"), bytes) and chosen:
+        return chosen, True
+    try:
+        return base64.urlsafe_b64decode(posted.get("kept", "")), False
+    except ValueError:
+        return b"", False
+
+
+def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
+    served = visit.gateway.models
+    initial: dict[str, Any] = asdict(basis or NewPrice(served[0] if served else "", service.STARTER_RATES))
+    initial |= {"effective_from": None, "tenant_id": visit.query.get("tenant_id") or initial["tenant_id"]}
+    if initial["tenant_id"]:
+        initial["currency"] = None
+    ttls = sorted((service.STARTER_RATES.ttls() | initial["per_million"].ttls()).items())
+    if not basis:
+        del initial["per_million"]
+    return Form(
+        "Set a price",
+        [
+            Field("model", "Model", required=True, suggestions=served, is_wide=True),
+            tenant_choice(names.tenants, blank="All: the list price"),
+            Field("currency", "Currency", "Empty is the tenant's, or USD."),
+            "For a million tokens",
+            Money("per_million.input", "Input", required=True),
+            Money("per_million.output", "Output", required=True),
+            Money("per_million.cache_read", "Cache read", required=True),
+            "For a million tokens written to the cache. A lifetime left empty is not sold",
+            *(Money(f"{_WRITE}.{ttl}", f"Write for {ttl}") for _, ttl in ttls),
+            Field("other_ttl", "Another lifetime", "Such as 90s, 15m or 24h."),
+            Money("other_rate", "Write for that lifetime"),
+            "Terms",
+            Count("min_cache_tokens", "Shortest prefix to lease", required=True, unit="tokens"),
+            Field("implicit_ttl", "Lifetime without a marker", "For OpenAI's APIs. Empty is none."),
+            Moment("effective_from", "Starts", f"In {visit.zone.key}. Empty is now.", zone=visit.zone),
+        ],
+        back="/prices",
+        section="prices",
+        intro="A price is never edited. This one takes over when it starts, for new requests.",
+        initial=initial,
+    )
+
+
+def _new_price(form: Form) -> NewPrice:
+    ttl, rate = form.values.pop("other_ttl"), form.values.pop("other_rate")
+    if (ttl is None) != (rate is None):
+        raise InvalidInputError(
+            "Give both the lifetime and its price.", param="other_rate" if ttl else "other_ttl"
+        )
+    if ttl:
+        ttl_seconds(ttl, "other_ttl")
+        if form.values.get(f"{_WRITE}.{ttl}") is not None:
+            raise InvalidInputError(f"{ttl} has a price above already.", param="other_ttl")
+        form.values[f"{_WRITE}.{ttl}"] = rate
+    return form.new(NewPrice, implicit_ttl=form.values["implicit_ttl"])

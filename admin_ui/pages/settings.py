@@ -1,0 +1,72 @@
+from admin_ui.access import OPERATOR_BILLING, OPERATORS
+from admin_ui.forms.fields import Choice, Count, Email, Field, Paragraph, Several, whole_number
+from admin_ui.forms.form import Form
+from admin_ui.forms.shared import zone_field
+from admin_ui.views import form_view, view
+from admin_ui.visit import Page, Visit
+from billing.settings.schemas import BillingSettingsChange
+from billing.settings.service import get_settings, update_settings
+
+
+@view("/settings", OPERATORS)
+async def show_settings(visit: Visit) -> Page:
+    return visit.show("settings.html", form=await _form(visit))
+
+
+@form_view("/settings/edit", OPERATOR_BILLING)
+async def edit_settings(visit: Visit) -> Page:
+    form = await _form(visit)
+    return await visit.save(
+        form, lambda tx: update_settings(tx, form.change(BillingSettingsChange)), "Settings saved."
+    )
+
+
+async def _form(visit: Visit) -> Form:
+    async with visit.read() as tx:
+        settings = await get_settings(tx)
+    return Form(
+        "Billing settings",
+        [
+            "Seller",
+            Field("seller.name", "Name"),
+            Email("seller.email", "Email"),
+            Paragraph("seller.address", "Address", is_wide=True),
+            Field("seller.tax_id", "Tax ID"),
+            Field("tax_name", "Name of the tax", "Such as VAT.", required=True),
+            "Invoices",
+            zone_field("Months close in it, and the console shows times in it."),
+            Choice(
+                "finalize_automatically",
+                "When a month closes",
+                options={True: "Finalize its invoices", False: "Leave them as drafts"},
+                required=True,
+            ),
+            Field("invoice_prefix", "Invoice prefix", if_empty=""),
+            Field("credit_note_prefix", "Credit note prefix", if_empty=""),
+            Paragraph("note", "Note on each invoice", "It can say how to pay.", is_wide=True),
+            "Collection",
+            Count("days_to_pay", "Time to pay", required=True, unit="days"),
+            Count("suspend_after_days_overdue", "Suspend when overdue for", "Empty is never.", unit="days"),
+            Choice(
+                "stripe_collection",
+                "Stripe, if it is set up",
+                options={
+                    "send_invoice": "Sends the invoice",
+                    "charge_automatically": "Charges the saved card",
+                },
+                required=True,
+            ),
+            Several(
+                "budget_alert_percents",
+                "Budget alerts at",
+                "Shares of a monthly budget, such as 50, 80.",
+                each=whole_number,
+                if_empty=[],
+                unit="%",
+            ),
+        ],
+        back="/settings",
+        section="settings",
+        intro="Invoices that are finalized keep what they say.",
+        initial=settings,
+    )

@@ -1,0 +1,49 @@
+from collections.abc import Mapping
+
+import jinja2
+from litestar import Response
+
+from admin_ui import formats
+from admin_ui.access import ROLE_NAMES
+from admin_ui.assets import asset_url, map_style_ids
+from admin_ui.forms.shared import told_apart
+from admin_ui.navigation import menu_for, tabs_for
+from admin_ui.paths import PREFIX
+
+# The hash is that of no text at all: Plotly adds an empty <style>, and fills it from its script.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; "
+    "style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",  # an invitation's secret is in its URL
+    "cache-control": "no-store",
+}
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("admin_ui"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters.update(formats.FILTERS)
+_templates.globals.update(
+    zip=zip,
+    asset=asset_url,
+    map_style_ids=map_style_ids,
+    prefix=PREFIX,
+    role_names=ROLE_NAMES,
+    menu_for=menu_for,
+    tabs_for=tabs_for,
+    told_apart=told_apart,
+    ttl_columns=formats.ttl_columns,
+)
+
+
+def render(template: str, status: int, context: Mapping[str, object]) -> Response[bytes]:
+    html = _templates.get_template(template).render(context).encode(errors="replace")
+    return Response(html, status_code=status, headers=_HEADERS, media_type="text/html")

@@ -1,0 +1,52 @@
+// Conveniences for every page. All pages but the playground work without them.
+
+const COPIED_MS = 2000;
+const RESEND_MS = 3000;
+
+for (const button of document.querySelectorAll("[data-copies]")) {
+  button.addEventListener("click", async () => {
+    const source = document.getElementById(button.dataset.copies);
+    const label = button.querySelector("[aria-live]");
+    label.textContent = (await copy(source)) ? "Copied" : "Selected";
+    setTimeout(() => (label.textContent = "Copy"), COPIED_MS);
+  });
+}
+
+async function copy(source) {
+  try {
+    await navigator.clipboard.writeText(source.textContent);
+    return true;
+  } catch {
+    getSelection().selectAllChildren(source); // plain HTTP has no clipboard API
+    return document.execCommand("copy");
+  }
+}
+
+// A reload must not send the form again, and make a second key.
+if (document.querySelector("[data-shown-once]")) history.replaceState(null, "");
+
+// Nor must a double click.
+for (const form of document.querySelectorAll("form[method=post]")) {
+  let sentAt = -Infinity;
+  form.addEventListener("submit", (event) => {
+    if (event.timeStamp - sentAt < RESEND_MS) event.preventDefault();
+    else sentAt = event.timeStamp;
+  });
+}
+
+for (const form of document.querySelectorAll("form.filters")) {
+  form.addEventListener("formdata", ({ formData }) => {
+    for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+  });
+}
+
+for (const menu of document.querySelectorAll("details.menu")) {
+  document.addEventListener("click", ({ target }) => {
+    if (!menu.firstElementChild.contains(target)) menu.open = false;
+  });
+  menu.addEventListener("keydown", ({ key }) => {
+    if (key !== "Escape") return;
+    menu.open = false;
+    menu.firstElementChild.focus();
+  });
+}

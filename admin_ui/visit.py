@@ -1,0 +1,173 @@
+"""One request for a page: who asks, what they may see, and the ways to answer."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
+
+from litestar import Request, Response
+
+from admin_ui.access import Audience
+from admin_ui.browser import Browser
+from admin_ui.forms.form import Form
+from admin_ui.interface import Gateway
+from admin_ui.paths import PREFIX
+from admin_ui.rendering import render
+from billing.accounts.repository import get_tenant
+from billing.accounts.schemas import Tenant
+from billing.errors import (
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    PaymentsError,
+    TooManyAttemptsError,
+)
+from billing.ids import is_id
+from billing.store.transaction import PageRequest, Transaction
+from billing.users.schemas import Session, User
+
+T = TypeVar("T")
+Page = Response[bytes]
+
+_PAGE_SIZE = 50
+_STATUSES = {
+    InvalidInputError: 400,
+    NotFoundError: 400,
+    ConflictError: 409,
+    TooManyAttemptsError: 429,
+    PaymentsError: 503,
+}
+
+
+@dataclass(frozen=True)
+class SignedIn:
+    """`tenant` is the one whose portal it is."""
+
+    user: User
+    session: Session
+    tenant: Tenant | None
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Paths are given without the console's prefix. `audiences` are by path, with `{}` for each id."""
+
+    gateway: Gateway
+    request: Request[Any, Any, Any]
+    browser: Browser
+    audiences: Mapping[str, Audience | None]
+    signed_in: SignedIn | None
+    posted: Mapping[str, str | bytes] | None
+    zone: ZoneInfo
+    is_demo: bool
+
+    @property
+    def user(self) -> User:
+        assert self.signed_in
+        return self.signed_in.user
+
+    @property
+    def own_tenant_id(self) -> str | None:
+        """All that a portal's user reads or changes is looked up within this."""
+        return self.user.tenant_id
+
+    @property
+    def tenant_filter(self) -> str | None:
+        return self.own_tenant_id or self.query.get("tenant_id") or None
+
+    @property
+    def actor(self) -> str:
+        return f"user:{self.user.email}"
+
+    @property
+    def path(self) -> str:
+        return self.request.scope["path"].removeprefix(PREFIX).rstrip("/") or "/"
+
+    @property
+    def query(self) -> dict[str, str]:
+        return {name: self.request.query_params[name] for name in self.request.query_params}
+
+    @property
+    def page_request(self) -> PageRequest:
+        return PageRequest(_PAGE_SIZE, self.query.get("cursor") or None)
+
+    def chosen(self, name: str, choices: Sequence[str]) -> str | None:
+        if (value := self.query.get(name) or None) not in (None, *choices):
+            raise InvalidInputError(f"'{name}' takes {', '.join(choices)}; not {value!r}.")
+        return value
+
+    def was_pressed(self, button: str) -> bool:
+        return button in (self.posted or {})
+
+    def section_of(self, tab: str) -> str:
+        """Where in the menu one of a tenant's own pages belongs."""
+        return tab if self.own_tenant_id else "tenants"
+
+    def models_for(self, tenant: Tenant) -> list[str]:
+        return list(filter(tenant.with_limits_in_force().limits.allows, self.gateway.models))
+
+    async def tenant(self, tenant_id: str) -> Tenant:
+        async with self.read() as tx:
+            return await get_tenant(tx, tenant_id)
+
+    def may_open(self, path: str) -> bool:
+        parts = path.partition("?")[0].split("/")
+        audience = self.audiences["/".join("{}" if is_id(part) else part for part in parts)]
+        return audience is None or audience.includes(self.user)
+
+    def url(self, path: str, **query: object) -> str:
+        given = {name: value for name, value in query.items() if value}
+        return f"{PREFIX}{path.rstrip('/')}{'?' if given else ''}{urlencode(given)}"
+
+    def here(self, **changes: object) -> str:
+        """This page's URL with other filters, from its first rows."""
+        return self.url(self.path, **self.query | {"cursor": None} | changes)
+
+    def read(self) -> AbstractAsyncContextManager[Transaction]:
+        return self.gateway.database.snapshot()
+
+    def change(self) -> AbstractAsyncContextManager[Transaction]:
+        return self.gateway.change(self.actor)
+
+    def show(self, template: str, status_code: int = 200, /, **context: object) -> Page:
+        shared = {"visit": self, "zone": self.zone, "now": self.gateway.database.clock()}
+        page = render(template, status_code, shared | {"notice": self.browser.take_notice()} | context)
+        page.cookies = self.browser.cookies
+        return page
+
+    def go(self, path: str, notice: str = "", /, **query: object) -> Page:
+        if notice:
+            self.browser.leave_notice(notice)
+        headers = {"location": self.url(path, **query), "cache-control": "no-store"}
+        return Response(
+            b"", status_code=303, headers=headers, cookies=self.browser.cookies, media_type="text/html"
+        )
+
+    async def submit(
+        self, form: Form, act: Callable[[], Awaitable[Page]], template: str = "form.html", **context: object
+    ) -> Page:
+        """Shows the form until it is sent without a mistake, and `act` takes it."""
+        if self.posted is None:
+            return self.show(template, form=form, **context)
+        try:
+            if form.take(self.posted):
+                return await act()
+            status = 400
+        except tuple(_STATUSES) as error:
+            form.blame(error)
+            status = _STATUSES[type(error)]
+        return self.show(template, status, form=form, **context)
+
+    async def save(
+        self, form: Form, work: Callable[[Transaction], Awaitable[T]], done: str | Callable[[T], Page]
+    ) -> Page:
+        """For a form that makes one change. `done` is a notice for the page that it goes back to."""
+
+        async def act() -> Page:
+            async with self.change() as tx:
+                result = await work(tx)
+            return self.go(form.back, done) if isinstance(done, str) else done(result)
+
+        return await self.submit(form, act)

@@ -1,0 +1,1 @@
+"""Synthetic tenants and traffic, billed by the same code as real ones."""
