@@ -1,12 +1,14 @@
 """Charts as data. `charts.js` draws them, and the same figures are a table for those who cannot see them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
+from itertools import cycle
 from typing import Any, Literal, TypeVar, get_args
 
-from admin_ui.formats import NOTHING, class_name, count_text
+from admin_ui.formats import NOTHING, class_name, count_text, money_text, symbol
 from billing.amounts import Amount
 from billing.metering.query import UsageQuery
 from billing.metering.reports import bucket_starts
@@ -19,7 +21,9 @@ K = TypeVar("K")
 _TICKS = {"15m": "%-d %b, %H:%M", "hour": "%-d %b, %H:%M", "day": "%-d %b", "month": "%b %Y"}
 # With the zone, because an hour comes twice when clocks go back.
 _LABELS = {"15m": "%-d %b, %H:%M %Z", "hour": "%-d %b, %H:%M %Z", "day": "%-d %b %Y", "month": "%B %Y"}
-_MOST_SERIES = 7
+_COLOURS = 8
+_MOST_SERIES = _COLOURS - 1
+_CLASS_COLOURS = {class_name(one): index for index, one in enumerate(get_args(TokenClass))}
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Chart:
     unit: Literal["count", "share", "ms", "money"] = "count"
     symbol: str = ""
     series: dict[str, dict[datetime, Any]] = field(default_factory=dict)
+    fixed_colours: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._starts = bucket_starts(*self.query.span, self.query)
@@ -44,6 +49,13 @@ class Chart:
     @property
     def is_empty(self) -> bool:
         return not any(self.series.values())
+
+    @property
+    def colours(self) -> dict[str, int]:
+        """Indices into the palette. A token class has the same one in every chart."""
+        fixed = _CLASS_COLOURS | self.fixed_colours
+        free = cycle(one for one in range(_COLOURS) if one not in map(fixed.get, self.series))
+        return {name: fixed[name] if name in fixed else next(free) for name in self.series}
 
     @property
     def rows(self) -> list[tuple[str, list[str]]]:
@@ -62,6 +74,7 @@ class Chart:
             "kind": self.kind,
             "unit": self.unit,
             "symbol": self.symbol,
+            "colours": list(self.colours.values()),
             "ticks": [self._name(start, _TICKS) for start in self._starts],
             "y": [[_height(values.get(start)) for start in self._starts] for values in self.series.values()],
         }
@@ -77,12 +90,21 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
+def currencies_of(rows: Iterable[UsageRow]) -> list[str]:
+    """The most used first."""
+    return [name for name, _ in Counter(row.currency for row in rows).most_common()]
+
+
 def tokens_by_class(rows: Iterable[UsageRow], query: UsageQuery) -> Chart:
     chart = Chart("Tokens by class", query, series={class_name(one): {} for one in get_args(TokenClass)})
     for row in rows:
         for count in row.tokens.counts():
             chart.add(class_name(count.token_class), row.start, count.tokens)
     return chart
+
+
+def money_chart(title: str, query: UsageQuery, currency: str) -> Chart:
+    return Chart(title, query, "bars", partial(money_text, currency=currency), "money", symbol(currency))
 
 
 def with_the_largest(chart: Chart, points: Iterable[tuple[str, datetime, Any]]) -> Chart:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from fractions import Fraction
 from typing import Any
 
@@ -20,6 +20,7 @@ from billing.tokens import TokenClass, describe_class
 NOTHING = "\N{EN DASH}"
 
 _SMALL_DIGITS = 2
+_FINE_PLACES = 6
 _SCALES = (10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k")
 
 
@@ -28,10 +29,10 @@ def symbol(currency: str) -> str:
     return f"{sign}\N{NO-BREAK SPACE}" if sign[-1].isalpha() else sign
 
 
-def exact_text(amount: Amount, currency: str) -> str:
-    """With the currency's decimals, and more if it has more."""
+def exact_text(amount: Amount, currency: str, places: int = 0) -> str:
+    """With the currency's decimals or `places`, and more if it has more."""
     whole, _, fraction = str(amount).lstrip("-").partition(".")
-    number = f"{int(whole):,}.{fraction.ljust(decimal_places(currency), '0')}".rstrip(".")
+    number = f"{int(whole):,}.{fraction.ljust(places or decimal_places(currency), '0')}".rstrip(".")
     return ("\N{MINUS SIGN}" if amount < Amount() else "") + symbol(currency) + number
 
 
@@ -79,6 +80,13 @@ def _money(amount: Amount, currency: str) -> Markup:
     return _data(amount, money_text(amount, currency), exact_text(amount, currency))
 
 
+def _fine(amount: Amount, currency: str) -> Markup:
+    """For a column of single requests, whose points should line up."""
+    if not (shown := rounded_to(amount, _FINE_PLACES)) and amount:
+        return _money(amount, currency)
+    return _data(amount, exact_text(shown, currency, _FINE_PLACES), exact_text(amount, currency))
+
+
 def _exact(amount: Amount, currency: str) -> Markup:
     return _data(amount, exact_text(amount, currency))
 
@@ -113,6 +121,7 @@ def _moment(pattern: str, back: timedelta = timedelta()) -> Callable[..., Markup
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "money": _money,
+    "fine": _fine,
     "exact": _exact,
     "number": _count,
     "compact": _compact,
@@ -125,5 +134,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "day": _moment("%b %Y"),
     "last_day": _moment("%b %Y", back=timedelta.resolution),  # of a period that ends then
     "minute": _moment("%b %Y, %H:%M"),
-    "second": _moment("%b, %H:%M:%S"),
+    "second": _moment("%b %Y, %H:%M:%S"),
+    "month": lambda name: f"{date.fromisoformat(f'{name}-01'):%B %Y}",
 }

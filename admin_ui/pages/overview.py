@@ -1,13 +1,12 @@
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC
-from functools import partial
 from typing import NamedTuple
 
 from admin_ui.access import EVERYONE
-from admin_ui.charts import Chart, grouped, tokens_by_class, with_the_largest
-from admin_ui.formats import duration_text, money_text, percent_text, symbol
+from admin_ui.charts import Chart, currencies_of, grouped, money_chart, tokens_by_class, with_the_largest
+from admin_ui.formats import duration_text, percent_text
 from admin_ui.forms.shared import told_apart
 from admin_ui.pages.first_steps import first_steps
 from admin_ui.periods import QUICK_RANGES, query_for, quick_range
@@ -41,21 +40,14 @@ async def show_overview(visit: Visit) -> Page:
         activity = None if own else await activity_report(tx, query)
         names, unpaid = await Names.read(tx, own), await unpaid_invoices(tx, own)
         steps = await first_steps(tx, own)
-    currencies = [name for name, _ in Counter(row.currency for row in report.data).most_common()]
+    currencies = currencies_of(report.data)
     currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
     rows = [row for row in report.data if row.currency == currency]
     labels = told_apart(names.keys if own else names.tenants)
     owed: dict[str, Amount] = defaultdict(Amount)
     for invoice in unpaid:
         owed[invoice.currency] += invoice.amount_remaining
-    money = Chart(
-        "Cost by key" if own else "Revenue from usage",
-        query,
-        "bars",
-        partial(money_text, currency=currency),
-        "money",
-        symbol(currency),
-    )
+    money = money_chart("Cost by key" if own else "Revenue from usage", query, currency)
     return visit.show(
         "overview.html",
         ranges=QUICK_RANGES,
@@ -97,7 +89,9 @@ def _activity_charts(report: ActivityReport, query: UsageQuery) -> dict[str, Cha
         "first_token_ms": Chart("Time to first token", query, "lines", duration_text, "ms"),
         "per_token_ms": Chart("Time per token", query, "lines", duration_text, "ms"),
     }
-    errors = Chart("Errors", query, series={"Refused": {}, "Failed": {}})
+    errors = Chart(
+        "Errors", query, series={"Refused": {}, "Failed": {}}, fixed_colours={"Refused": 7, "Failed": 4}
+    )
     for row in report.data:
         for measure, chart in charts.items():
             for name in ("p50", "p95", "p99") if getattr(row, measure) else ():

@@ -1,12 +1,11 @@
 """The usage explorer. All of its filters are in its URL."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple, cast, get_args
 
 from admin_ui.access import EVERYONE
-from admin_ui.charts import Chart, grouped, with_the_largest
-from admin_ui.formats import class_name, money_text, symbol
+from admin_ui.charts import Chart, currencies_of, grouped, money_chart, with_the_largest
+from admin_ui.formats import class_name
 from admin_ui.forms.fields import Choice, Day
 from admin_ui.forms.form import Form
 from admin_ui.forms.shared import tenant_choice, told_apart, zone_field
@@ -53,12 +52,14 @@ async def explore_usage(visit: Visit) -> Page:
         Group(*key, totals_of(rows))
         for key, rows in grouped(report.data, lambda row: (labels.of(row), row.currency)).items()
     ]
-    groups.sort(key=lambda group: (group.currency, -(group.totals.cost or Amount())))
+    currencies = currencies_of(report.data)
+    groups.sort(key=lambda group: (currencies.index(group.currency), -(group.totals.cost or Amount())))
     return visit.show(
         "usage.html",
         form=form,
         report=report,
         query=query,
+        currencies=currencies,
         zone=query.timezone,
         grouping=_GROUPS[form.values["group_by"]],
         groups=groups[:_MOST_GROUPS],
@@ -151,17 +152,8 @@ def _charts(rows: Sequence[UsageRow], query: UsageQuery, labels: _Labels, measur
         return [with_the_largest(Chart(_MEASURES[measure], query), counts)]
     return [
         with_the_largest(
-            Chart(
-                f"Cost in {currency}",
-                query,
-                "bars",
-                partial(money_text, currency=currency),
-                "money",
-                symbol(currency),
-            ),
-            ((labels.of(row), row.start, row.cost) for row in own),
+            money_chart(f"Cost in {currency}", query, currency),
+            ((labels.of(row), row.start, row.cost) for row in rows if row.currency == currency),
         )
-        for currency, own in sorted(
-            grouped(rows, lambda row: row.currency).items(), key=lambda item: -len(item[1])
-        )
+        for currency in currencies_of(rows)
     ]

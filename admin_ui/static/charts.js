@@ -10,7 +10,7 @@ const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").r
 function traces(chart, table) {
   const rows = [...table.tBodies[0].rows];
   return chart.y.map((y, index) => {
-    const color = colour(`series-${index}`);
+    const color = colour(`series-${chart.colours[index]}`);
     const name = asText(table.tHead.rows[0].cells[index + 1].textContent);
     const isAlone = (value, at) => value !== null && y[at - 1] == null && y[at + 1] == null;
     const marks =
@@ -19,7 +19,11 @@ function traces(chart, table) {
         : {
             mode: "lines+markers",
             line: { color, width: 2 },
-            marker: { size: y.map((value, at) => (isAlone(value, at) ? 7 : 0)), opacity: 1, line: { width: 0 } },
+            marker: {
+              size: y.map((value, at) => (isAlone(value, at) ? 7 : 0)),
+              opacity: 1,
+              line: { width: 0 },
+            },
           };
     const hovertext = rows.map((row) => `${name}: <b>${asText(row.cells[index + 1].textContent)}</b>`);
     return { ...marks, x: rows.map((row) => row.cells[0].textContent), y, hovertext, hoverinfo: "text" };
@@ -42,13 +46,19 @@ function draw(element) {
   const chart = JSON.parse(element.dataset.chart);
   const plot = element.querySelector(".plot");
   const table = element.querySelector("table");
+  const peak = Math.max(...chart.y.flat());
   const scale = {
-    count: { tickformat: "~s" },
+    count: { tickformat: "~s", ...(peak < 5 && { dtick: 1 }) },
     share: { tickformat: ".0%", range: [0, 1.02] },
     ms: { tickformat: ",~r", ticksuffix: " ms" },
-    money: { tickformat: ",~r", tickprefix: chart.symbol },
+    money: { tickformat: peak > 0.05 && peak < 3 ? ".2f" : ",~r", tickprefix: chart.symbol },
   }[chart.unit];
-  const axis = { fixedrange: true, automargin: true, gridcolor: colour("line"), zerolinecolor: colour("line") };
+  const axis = {
+    fixedrange: true,
+    automargin: true,
+    gridcolor: colour("line"),
+    zerolinecolor: colour("line"),
+  };
   const layout = {
     barmode: "stack",
     bargap: 0.25,

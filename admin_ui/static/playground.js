@@ -94,7 +94,9 @@ async function* eventsOf(response) {
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const events = (unread + part.value).split("\n\n");
     unread = events.pop();
-    yield* events.filter((one) => one.startsWith("data: {")).map((one) => JSON.parse(one.slice("data: ".length)));
+    yield* events
+      .filter((one) => one.startsWith("data: {"))
+      .map((one) => JSON.parse(one.slice("data: ".length)));
   }
 }
 

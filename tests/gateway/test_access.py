@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from typing import get_args
@@ -13,9 +12,9 @@ from gateway.config import GatewayConfig
 from gateway.services import Services
 from gateway.store import migrate
 from tests.support.server import MODEL, RATES, bearer
+from tests.support.things import FAR_OFF, filled, new_invoice, things_of
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
-FAR_OFF = "2999-01-01T00:00:00Z"
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def app(tmp_path):
 
 @pytest.fixture
 def routes(app):
-    """Every method and path that is not public, from the app's own table."""
+    """Every method and path of the API that is not public, from the app's own table."""
     found = [
         (method, route.path.replace("{dataset:str}", dataset))
         for route in app.routes
@@ -36,41 +35,8 @@ def routes(app):
     return [
         (method, path)
         for method, path in found
-        if path not in PUBLIC and not path.startswith("/openapi.json/")
+        if path not in PUBLIC and not path.startswith(("/openapi.json/", "/console"))
     ]
-
-
-def new_invoice(server, tenant, finalized=True):
-    server.create("/prices", model=MODEL, tenant_id=tenant.id, per_million=RATES | {"input": "100000"})
-    tenant.chat().raise_for_status()
-    invoice_id = server.create("/invoices", tenant_id=tenant.id)["id"]
-    if finalized:
-        server.admin("POST", f"/invoices/{invoice_id}/finalize").raise_for_status()
-    return invoice_id
-
-
-def things_of(server, tenant):
-    """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
-    future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
-    request_id, invoice_id = tenant.chat().json()["id"], new_invoice(server, tenant)
-    return {
-        "tenant_id": tenant.id,
-        "key_id": tenant.key_id,
-        "request_id": request_id,
-        "invoice_id": invoice_id,
-        "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
-            "id"
-        ],
-        "plan_id": server.create("/plans", name="Plan")["id"],
-        "response_id": tenant.post(
-            "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
-        ).json()["id"],
-        "price_id": server.create("/prices", per_million=RATES, **future)["id"],
-    }
-
-
-def filled(path, things):
-    return re.sub(r"\{(\w+):\w+\}", lambda parameter: things[parameter[1]], path)
 
 
 def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant):
@@ -135,7 +101,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     tenant.chat()
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
-    changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
+    changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import", "/preview"))]
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
     for method, pattern in changes:
@@ -148,7 +114,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     log = server.admin("GET", "/audit")
     events = [event for event in log.json()["data"] if event["id"] > before]
     assert sorted(event["action"] for event in events) == sorted(
-        set(get_args(Action)) - {"admin_key.replace", "top_up.start"}
+        {one for one in get_args(Action) if not one.startswith("user.")}
+        - {"admin_key.replace", "top_up.start"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]

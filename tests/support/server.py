@@ -138,6 +138,9 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
+        self.store_options = ["--data-dir", str(folder / "data")]
+        if "--database-url" in arguments:
+            self.store_options += arguments[arguments.index("--database-url") :][:2]
         self.url = self.printed(r"(?:ready|listening) at ([^\s,]+)")
         self.admin_key = admin_key or self.printed(r"Admin key: +(\S+)")
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=self.trust)

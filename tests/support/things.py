@@ -1,0 +1,40 @@
+"""One of everything that a path can name."""
+
+import re
+
+from tests.support.server import MODEL, RATES
+
+FAR_OFF = "2999-01-01T00:00:00Z"
+
+
+def new_invoice(server, tenant, finalized=True):
+    server.create("/prices", model=MODEL, tenant_id=tenant.id, per_million=RATES | {"input": "100000"})
+    tenant.chat().raise_for_status()
+    invoice_id = server.create("/invoices", tenant_id=tenant.id)["id"]
+    if finalized:
+        server.admin("POST", f"/invoices/{invoice_id}/finalize").raise_for_status()
+    return invoice_id
+
+
+def things_of(server, tenant):
+    """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
+    future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
+    request_id, invoice_id = tenant.chat().json()["id"], new_invoice(server, tenant)
+    return {
+        "tenant_id": tenant.id,
+        "key_id": tenant.key_id,
+        "request_id": request_id,
+        "invoice_id": invoice_id,
+        "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
+            "id"
+        ],
+        "plan_id": server.create("/plans", name="Plan")["id"],
+        "response_id": tenant.post(
+            "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
+        ).json()["id"],
+        "price_id": server.create("/prices", per_million=RATES, **future)["id"],
+    }
+
+
+def filled(path, things):
+    return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: things[parameter[1]], path)
