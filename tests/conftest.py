@@ -5,9 +5,12 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from billing.clock import system_clock
 from gateway.cli import saltgate
 from harness import programs
-from tests.support.server import serve_tiny
+from tests.support.receiver import SECRET_TEXT, running_receiver
+from tests.support.server import serve_tiny, serve_upstream
+from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe
 from tests.support.upstream import running_upstream
 
 # Triton reads this when its kernels are defined. With a GPU they run for real.
@@ -118,3 +121,14 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SALTGATE_DATA_DIR", str(tmp_path / "data"))
     return lambda line, **env: CliRunner().invoke(saltgate, line, env=env, catch_exceptions=False)
+
+
+@pytest.fixture
+def server_with_stripe(tmp_path, upstream):
+    env = {"STRIPE_KEY": KEY, "STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET, "ALERT_SECRET": SECRET_TEXT}
+    env = {f"SALTGATE_{name}": value for name, value in env.items()}
+    with running_stripe(system_clock) as stripe, running_receiver() as receiver:
+        options = "--stripe-url", stripe.url, "--alert-url", receiver.url
+        with serve_upstream(tmp_path, upstream, *options, env=env) as server:
+            yield server, stripe.account, receiver
+            assert [word for word in ("Traceback", *env.values()) if word in server.output] == []

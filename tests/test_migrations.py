@@ -5,6 +5,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
+import billing.activity.tables
+import billing.audit.tables
+import billing.payments.tables
+import billing.responses.tables
+import billing.roster
+import billing.users.tables  # noqa: F401  (they add their tables to the metadata)
 import migrations
 from billing.accounts.credentials import hash_secret
 from billing.accounts.limits import Limits, TenantLimits

@@ -25,7 +25,7 @@ function traces(chart, table) {
               line: { width: 0 },
             },
           };
-    const hovertext = rows.map((row) => `${name}: <b>${asText(row.cells[index + 1].textContent)}</b>`);
+    const hovertext = rows.map((row) => `${name}: ${asText(row.cells[index + 1].textContent)}`);
     return { ...marks, x: rows.map((row) => row.cells[0].textContent), y, hovertext, hoverinfo: "text" };
   });
 }

@@ -11,7 +11,7 @@ from billing.activity.repository import quarters_between
 from billing.activity.schemas import Activity, ActivityReport, ActivityRow, Counts, Quarter
 from billing.metering.query import UsageQuery
 from billing.metering.reports import bucket_start
-from billing.metering.rollups import round_down
+from billing.metering.rollups import WIDTH, round_down
 from billing.store.transaction import Transaction
 
 K = TypeVar("K")
@@ -21,7 +21,7 @@ _USUAL_RANGE = timedelta(days=1)
 
 async def activity_report(tx: Transaction, query: UsageQuery) -> ActivityReport:
     """Of all tenants together, by when each request ended."""
-    end = query.end or max(tx.now, query.start or tx.now)
+    end = query.end or round_down(max(tx.now, query.start or tx.now)) + WIDTH
     quarters = await quarters_between(tx, round_down(query.start or end - _USUAL_RANGE), end)
     return await asyncio.to_thread(_report, quarters, query)
 

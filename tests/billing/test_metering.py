@@ -2,6 +2,8 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
+import pytest
+
 from billing.amounts import Amount
 from billing.ledger.repository import list_entries
 from billing.metering.repository import get_record, list_records
@@ -103,3 +105,23 @@ async def test_pages_run_newest_first_without_gaps_even_at_one_instant(books, us
 async def test_concurrent_writers_lose_nothing(books, use):
     await asyncio.gather(*(books.post(use(uncached=10**6)) for _ in range(12)))
     assert (await books.balance(use.caller), (await books.report()).totals.requests) == ("-12", 12)
+
+
+@pytest.mark.parametrize("bucket", ["day", "month"])
+async def test_a_report_is_the_same_by_class_and_with_a_range(books, use, bucket):
+    moments = [datetime(2027, 3, 27, 22, tzinfo=UTC) + timedelta(hours=7 * step) for step in range(20)]
+    await books.post(*(use(at, uncached=3, cache_write={"5m": 5, "1h": 7}, output=1) for at in moments))
+    query = {"bucket": bucket, "group_by": ["model"], "timezone": ZoneInfo("Europe/Paris")}
+    whole, ranged = (
+        await books.report(**query),
+        await books.report(**query, start=moments[0], end=moments[-1] + timedelta(1)),
+    )
+    by_class = await books.report(**query, by_class=True)
+    assert (ranged.data, by_class.totals) == (whole.data, whole.totals)
+    assert {(row.token_class, row.ttl) for row in by_class.data} == {
+        ("uncached", None),
+        ("cache_write", "5m"),
+        ("cache_write", "1h"),
+        ("output", None),
+    }
+    assert Amount.sum(row.cost for row in by_class.data) == whole.totals.cost

@@ -9,14 +9,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from billing.clock import system_clock
 from billing.metering.tables import usage_records
 from harness.programs import wait_for
 from tests.support.books import rows_of
 from tests.support.commands import answer
-from tests.support.receiver import SECRET_TEXT, running_receiver
 from tests.support.server import bearer, code_of, serve_upstream
-from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe, signed
+from tests.support.stripe_server import WEBHOOK_SECRET, signed
 
 DEAR = {"input": "100000", "output": "500000", "cache_read": "0"}
 PRICES = "model;input;output;cache_read\r\nimported;1,5;2;0,1\r\n"
@@ -102,17 +100,6 @@ def test_the_commands_go_from_a_plan_to_files(server_with_stripe, run):
     Path("prices.csv").write_text(PRICES)
     assert answer(run("prices import prices.csv"))["applied"]
     assert (answer(run("invoices close")), run("reconcile").exit_code) == ([], 0)
-
-
-@pytest.fixture
-def server_with_stripe(tmp_path, upstream):
-    env = {"STRIPE_KEY": KEY, "STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET, "ALERT_SECRET": SECRET_TEXT}
-    env = {f"SALTGATE_{name}": value for name, value in env.items()}
-    with running_stripe(system_clock) as stripe, running_receiver() as receiver:
-        options = "--stripe-url", stripe.url, "--alert-url", receiver.url
-        with serve_upstream(tmp_path, upstream, *options, env=env) as server:
-            yield server, stripe.account, receiver
-            assert [word for word in ("Traceback", *env.values()) if word in server.output] == []
 
 
 def test_an_export_waits_for_its_reader_and_one_that_breaks_does_not_look_whole(tmp_path, upstream):

@@ -1,0 +1,43 @@
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.browser import WIDE, Tab
+from tests.support.console import new_user
+
+_OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+@pytest.fixture(scope="session")
+def owner(server):
+    return new_user(server)
+
+
+@pytest.fixture(scope="module")  # while it is open, no async test can run in this process
+def chromium(missing):
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        missing("Chromium", "apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+
+
+@pytest.fixture
+def new_tab(chromium):
+    """Each has cookies of its own. The test fails if one of them saw an error."""
+    tabs = []
+    with ExitStack() as stack:
+
+        def open_tab(server, **options):
+            options = {"viewport": WIDE, "permissions": ["clipboard-read", "clipboard-write"]} | options
+            tabs.append(Tab(stack.enter_context(chromium.new_context(**options)), server))
+            return tabs[-1]
+
+        yield open_tab
+    assert [error for tab in tabs for error in tab.errors] == []

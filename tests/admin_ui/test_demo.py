@@ -1,0 +1,89 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from click.testing import CliRunner
+
+from admin_ui.site import VIEWS
+from gateway.cli import saltgate
+from gateway.config import DEFAULT_MODEL
+from tests.support.browser import PHONE, WIDE
+from tests.support.console import crawl, invite, kind_of, new_user
+from tests.support.server import Server
+
+# They are no pages, or no link in the demo leads to them.
+UNLINKED = {
+    *(
+        "/export",
+        "/invoices/{}/pdf",
+        "/credit-notes/{}/pdf",
+        "/playground/turns/{}",
+        "/join/{token}",
+        "/sign-in",
+    ),
+    "/tenants/{}/top-up",
+}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("demo")
+    real = {"SALTGATE_DATA_DIR": str(folder / "real"), "SALTGATE_DATABASE_URL": f"sqlite:///{folder}/real.db"}
+    result = CliRunner().invoke(saltgate, ["demo", "--data-dir", str(folder / "data")], env=real)
+    assert f"saltgate serve --data-dir {folder / 'data'}" in result.output
+    assert [path.name for path in folder.iterdir()] == ["data"]
+    with Server(
+        folder, "--model", tiny_model, "--served-model-name", DEFAULT_MODEL, "--threads", 1
+    ) as server:
+        yield server
+        assert "Traceback" not in server.output
+
+
+def test_it_has_90_days_that_reconcile_and_are_marked(demo, run):
+    days = demo.admin("GET", "/usage").json()["data"]
+    first = datetime.fromisoformat(days[-1]["start"])
+    assert timedelta(days=89) <= datetime.now(UTC) - first < timedelta(days=90, hours=1)
+    assert all(any(row["tokens"][name] for row in days) for name in days[0]["tokens"])
+    invoices = demo.admin("GET", "/invoices").json()["data"]
+    assert {(one["number"][:5], one["note"][:9]) for one in invoices} == {("DEMO-", "Synthetic")}
+    assert {one["name"][:5] for one in demo.admin("GET", "/tenants").json()["data"]} == {"Demo "}
+    assert "Differences: 0" in run(["reconcile", *demo.store_options]).output
+
+
+def test_it_leaves_other_data_alone_and_never_reaches_stripe(demo, run):
+    assert "is not empty" in run(["demo", *demo.store_options]).stderr
+    stripe = "--stripe-url", "http://127.0.0.1:9", "--upstream", "m=http://127.0.0.1:9"
+    served = run(["serve", "--port", "0", *stripe, *demo.store_options], SALTGATE_STRIPE_KEY="sk_test_1")
+    assert "serve it without Stripe" in served.stderr
+
+
+def test_every_page_passes_axe_in_both_themes_and_sizes(demo, new_tab):
+    owner, tenant = new_user(demo), demo.admin("GET", "/tenants").json()["data"][-1]["id"]
+    unpaid = demo.admin("GET", "/invoices?status=overdue").json()["data"][0]["id"]
+    draft = demo.create("/invoices", tenant_id=tenant)["id"]
+    starts = "/", f"/playground?tenant_id={tenant}", f"/invoices/{unpaid}/pay", f"/invoices/{draft}/discard"
+    pages = crawl(
+        owner,
+        *starts,
+        f"/invoices/{draft}/finalize",
+        f"/invoices/{unpaid}/void",
+        f"/invoices/{unpaid}/credit",
+    )
+    expected = {kind_of(view.path) for view in VIEWS if "GET" in view.methods} - UNLINKED
+    assert set(map(kind_of, pages)) == expected
+    assert all("are synthetic" in page.text for page in pages.values())
+
+    tab, faults = new_tab(demo), {}
+    tab.open("/sign-in")
+    assert tab.faults() == []
+    tab.join(invite(demo)["link"])
+    for path in pages:
+        assert tab.open(path).status == 200
+        for theme, size in (("light", WIDE), ("dark", PHONE)):
+            tab.page.emulate_media(color_scheme=theme)
+            tab.page.set_viewport_size(size)
+            tab.page.wait_for_function(
+                "() => [...document.querySelectorAll('.plot')].every(one => one.scrollWidth <= innerWidth)"
+            )
+            faults[path, theme] = tab.faults()
+        tab.page.set_viewport_size(WIDE)
+    assert {where: found for where, found in faults.items() if found} == {}

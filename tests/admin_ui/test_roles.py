@@ -1,0 +1,178 @@
+import pytest
+
+from admin_ui.site import VIEWS
+from harness.programs import wait_for
+from tests.support.console import Visitor, crawl, invite, kind_of, new_user
+from tests.support.server import MODEL, RATES, bearer
+from tests.support.things import filled, things_of
+
+PUBLIC = {"/sign-in", "/join/{token}"}
+# Each role may open what the one before it may, and these. A new page fails here until it is placed.
+READING = {
+    *("/", "/usage", "/export", "/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),
+    *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
+    *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
+    *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
+}
+OWNING = {
+    *(
+        "/tenants/{}/keys/new",
+        "/keys/{}/edit",
+        "/keys/{}/rotate",
+        "/keys/{}/revoke",
+        "/tenants/{}/cache/purge",
+    ),
+    *(
+        "/tenants/{}/users/invite",
+        "/users/{}/role",
+        "/users/{}/link",
+        "/users/{}/sign-out",
+        "/users/{}/remove",
+    ),
+    *("/playground", "/playground/turns/{}", "/tenants/{}/chat"),
+}
+OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING}
+OF_OPERATORS = {
+    "read_only": READING
+    | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"},
+    "billing": {
+        *(
+            "/tenants/new",
+            "/tenants/{}/edit",
+            "/tenants/{}/credit",
+            "/tenants/{}/promotion",
+            "/tenants/{}/top-up",
+        ),
+        *(
+            "/plans/new",
+            "/plans/{}/edit",
+            "/prices/new",
+            "/prices/import",
+            "/prices/{}/withdraw",
+            "/settings/edit",
+        ),
+        *(
+            "/invoices/new",
+            *(f"/invoices/{{}}/{end}" for end in ("finalize", "discard", "pay", "credit", "void")),
+        ),
+    },
+    "owner": OWNING | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite"},
+}
+CLOSED = [view for view in VIEWS if view.path not in PUBLIC]
+
+
+def ids_of(server, tenant):
+    user_id = invite(server, "read_only", tenant.id)["user"]["id"]
+    return things_of(server, tenant) | {"user_id": user_id, "session_id": user_id.replace("user", "ses")}
+
+
+def last_change(server):
+    return server.admin("GET", "/audit").json()["data"][0]["id"]
+
+
+@pytest.fixture(scope="module")
+def theirs(server):
+    tenant = server.new_tenant(name="Theirs")
+    return ids_of(server, tenant)
+
+
+@pytest.mark.parametrize("role", OF_TENANTS)
+@pytest.mark.parametrize("of_tenant", [False, True])
+def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server, theirs, role, of_tenant):
+    table = OF_TENANTS if of_tenant else OF_OPERATORS
+    allowed = set().union(*list(table.values())[: list(table).index(role) + 1])
+    assert set().union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
+    user = new_user(server, role, theirs["tenant_id"] if of_tenant else None)
+    token, before = user.get("/account").fields, last_change(server)
+    for view in CLOSED:
+        path = filled(view.path, theirs)
+        if kind_of(path) not in allowed:
+            assert {user.http.request(method, path, data=token).status_code for method in view.methods} == {
+                403
+            }, path
+        elif "GET" in view.methods and view.path != "/export":
+            assert user.http.get(path).status_code == 200, path
+    assert last_change(server) == before
+    assert {kind_of(link) for page in crawl(user).values() for link in page.links} <= allowed
+
+
+def test_nothing_opens_without_a_session_not_even_with_a_key(server, theirs):
+    visitor = Visitor(server, **bearer(server.admin_key))
+    token = visitor.get("/sign-in").fields
+    for view in CLOSED:
+        for method in view.methods:
+            response = visitor.http.request(method, filled(view.path, theirs), data=token)
+            is_sent_away = response.headers.get("location", "").startswith("/console/sign-in")
+            assert is_sent_away or (response.status_code, view.path[-5:]) == (403, "/chat"), view.path
+
+
+def test_a_session_opens_no_route_of_the_api(server, owner):
+    cookies = {"cookie": "; ".join(f"{name}={value}" for name, value in owner.http.cookies.items())}
+    assert {
+        server.http.get(path, headers=cookies).status_code for path in ("/admin/v1/tenants", "/v1/account")
+    } == {401}
+
+
+def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
+    foreign, own, before = (
+        Visitor(server).get("/sign-in").fields,
+        owner.get("/account").fields,
+        last_change(server),
+    )
+    for view in (view for view in VIEWS if "POST" in view.methods):
+        path = filled(view.path, theirs | {"token": "0"})
+        for data, site in (
+            ({}, "same-origin"),
+            (foreign, "same-origin"),
+            (own, "cross-site"),
+            (own, "same-site"),
+        ):
+            assert owner.http.post(path, data=data, headers={"sec-fetch-site": site}).status_code == 403, path
+    assert (last_change(server), owner.is_signed_in) == (before, True)
+
+
+def test_a_portal_has_nothing_of_another_tenant_or_of_the_operator(server, owner, tenant, theirs):
+    user = new_user(server, "owner", tenant.id)
+    tenant.chat()
+    draft = server.create("/invoices", tenant_id=tenant.id)["id"]
+    token, before = user.get("/account").fields, last_change(server)
+    for view in (view for view in CLOSED if kind_of(view.path) in set().union(*OF_TENANTS.values())):
+        if "{" not in view.path:
+            paths = [f"{view.path}?tenant_id={theirs['tenant_id']}"]
+        else:
+            paths = [
+                filled(view.path, theirs),
+                filled(view.path, theirs | {"user_id": owner.id, "invoice_id": draft}),
+            ]
+        for path in paths if "session" not in view.path else ():
+            statuses = {user.http.request(method, path, data=token).status_code for method in view.methods}
+            assert statuses == {204 if "/turns/" in path else 404}, path
+    assert last_change(server) == before
+    shown = "".join(page.html for page in crawl(user).values())
+    shown += "".join(
+        user.get("/export", dataset=dataset, format="csv").html for dataset in ("usage", "invoices")
+    )
+    assert [word for word in (*theirs.values(), "Theirs", draft, owner.email) if word in shown] == []
+
+
+def test_markup_in_any_name_stays_text(server, owner):
+    markup = """'"></textarea></title><blink>{{7*7}}"""
+    plan = server.create("/plans", name=markup, limits={"allowed_models": [markup, MODEL]})
+    named = dict.fromkeys(("name", "legal_name", "address", "tax_id"), markup)
+    tenant = server.new_tenant(plan_id=plan["id"], **named).with_new_key(name=markup)
+    server.create("/prices", model=markup, tenant_id=tenant.id, per_million=RATES)
+    server.create(f"/tenants/{tenant.id}/credits", amount="0.01", reference=markup)
+    ids = ids_of(server, tenant)
+    server.create(f"/invoices/{ids['invoice_id']}/credit-notes", reason=markup)
+    invite(server, "billing", tenant.id, email="\"'{{7*7}}@example.com")
+    tenant.chat(model=markup)
+    wait_for(lambda: tenant.get("/account/refusals").json()["data"])
+    paths = [filled(view.path, ids) for view in CLOSED if "GET" in view.methods and "/pdf" not in view.path]
+    for user in (owner, new_user(server, "owner", tenant.id)):
+        pages = [
+            user.get(path, **query)
+            for path in paths
+            for query in ({}, {"tenant_id": tenant.id, "q": markup, "group_by": "key"})
+        ]
+        assert [page.response.url for page in pages if "blink" in page.tags or page.status >= 500] == []
+        assert sum(markup in page.text for page in pages) > 25

@@ -1,0 +1,148 @@
+import random
+import re
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tests.support.console import PASSWORD, Visitor, invite, new_user, users_command
+from tests.support.server import serve_upstream
+
+LINK = r"(http\S+/console/join/\w+)"
+
+
+def elsewhere(server, email):
+    """As through a proxy, from an address of its own."""
+    return Visitor(server, email, **{"x-forwarded-for": f"1.1.1.1, 2001:db8::{random.getrandbits(16):x}"})
+
+
+def test_the_link_of_a_start_makes_one_owner_who_cannot_be_removed(tmp_path, upstream, run):
+    with serve_upstream(tmp_path, upstream) as server:
+        earlier = server.printed(LINK)
+    with serve_upstream(tmp_path, upstream) as server:
+        link, owner = server.printed(LINK), Visitor(server, "first@example.com")
+        refused = owner.join(link, "too short", email=owner.email)
+        assert (refused.status, refused.fields["email"], refused.fields["password"]) == (400, owner.email, "")
+        assert "12 to 200 characters" in refused.text
+        assert "Get started" in owner.join(link, email=owner.email).text
+        assert [Visitor(server).get(one.partition("/console")[2]).status for one in (link, earlier)] == [
+            404,
+            404,
+        ]
+        [user] = users_command(server, "list")
+        assert "only owner" in owner.submit(f"/users/{user['id']}/role", role="billing").text
+        assert "only owner" in run(f"users remove {owner.email}").stderr
+    with closing(sqlite3.connect(tmp_path / "data/saltgate.db")) as database:
+        stored = "\n".join(database.iterdump()).lower()
+    assert "$argon2id$" in stored
+    assert [one for one in (PASSWORD, link[-48:], *owner.http.cookies.values()) if one in stored] == []
+    with serve_upstream(tmp_path, upstream) as server:
+        assert (server.printed(LINK), server.printed(r"Console: (\S+)")) == (None, f"{server.url}/console")
+
+
+def test_the_cookie_is_new_at_sign_in_and_out_of_reach_of_scripts(server, owner):
+    visitor = Visitor(server, f" {owner.email.upper()} ")
+    form = visitor.get("/sign-in")
+    [before] = visitor.http.cookies.values()
+    signed_in = visitor.send("/sign-in", form, email=visitor.email, password=PASSWORD)
+    cookie = signed_in.response.history[0].headers["set-cookie"].lower()
+    assert before not in cookie
+    assert {"httponly", "samesite=lax", "path=/console"} <= set(cookie.split("; "))
+    assert (
+        "Secure"
+        in Visitor(server, **{"x-forwarded-proto": "https"}).get("/sign-in").response.headers["set-cookie"]
+    )
+    for page in (form, signed_in, visitor.get("/nowhere"), visitor.get("/requests", status="x")):
+        policy = page.response.headers["content-security-policy"]
+        assert ("script-src 'self';" in policy, "unsafe" in policy, "frame-ancestors 'none'" in policy) == (
+            True,
+            False,
+            True,
+        )
+
+
+@pytest.mark.parametrize(
+    "wanted", ["https://other.invalid", "//other.invalid", "/console/../metrics", "/console/\r\nx: y"]
+)
+def test_sign_in_leads_only_to_the_console(server, owner, wanted):
+    assert owner.http.get("/sign-in", params={"next": wanted}).headers["location"] == "/console"
+
+
+def test_guesses_are_limited_even_at_once_and_lock_nobody_else_out(server):
+    user = new_user(server)
+    guesser = elsewhere(server, user.email)
+    form = guesser.get("/sign-in")
+    with ThreadPoolExecutor(8) as pool:
+        pages = list(
+            pool.map(
+                lambda n: guesser.send("/sign-in", form, email=user.email, password=f"guess {n}"), range(8)
+            )
+        )
+    assert sorted(page.status for page in pages) == [400] * 5 + [429] * 3
+    assert "Try again in 15 min" in guesser.sign_in().text
+    assert elsewhere(server, user.email).sign_in().status == 200
+    unknown = elsewhere(server, "nobody@example.com").sign_in()
+    assert unknown.text == next(page.text for page in pages if page.status == 400)
+
+
+def test_sessions_end_at_once(server, owner):
+    user = new_user(server, "billing")
+
+    def second_browser():
+        (other := Visitor(server, user.email)).sign_in()
+        assert other.is_signed_in
+        return other
+
+    other, page = second_browser(), user.get("/account")
+    [end] = re.findall(r"/account/sessions/\w+/end", page.html)
+    owner.send(end, owner.get("/account"))
+    assert other.is_signed_in  # it is not the owner's
+    user.send(end, page)
+    assert (other.is_signed_in, user.is_signed_in) == (False, True)
+
+    other = second_browser()
+    copied = dict(other.http.cookies)
+    other.send("/sign-out", other.get("/account"))
+    other.http.cookies = copied
+    assert not other.is_signed_in
+
+    other = second_browser()
+    assert user.submit("/account/password", current="wrong", password=PASSWORD, again=PASSWORD).status == 400
+    user.do("/account/password", current=PASSWORD, password=PASSWORD, again=PASSWORD)
+    assert (other.is_signed_in, user.is_signed_in) == (False, True)
+
+    owner.do(f"/users/{user.id}/role", role="read_only")
+    assert user.get("/prices/new").status == 403
+    owner.do(f"/users/{user.id}/sign-out")
+    assert not user.is_signed_in
+    other = second_browser()
+    owner.do(f"/users/{user.id}/remove")
+    assert (other.is_signed_in, other.sign_in().status) == (False, 400)
+    actions = [
+        event["action"]
+        for event in server.admin("GET", "/audit").json()["data"]
+        if event["target_id"] == user.id
+    ]
+    assert actions[::-1] == [
+        f"user.{end}" for end in ("invite", "password", "password", "update", "sign_out", "remove")
+    ]
+
+
+def test_a_new_link_replaces_the_last_and_then_the_password(server, owner):
+    user = new_user(server, "read_only")
+    first = users_command(server, "link", user.email)["link"]
+    second = re.search(LINK, owner.do(f"/users/{user.id}/link").text)[1][: len(server.url) + 62]
+    assert user.get(first.partition("/console")[2]).status == 404
+    assert Visitor(server).join(second, "another caf\u00e9 password").status == 200
+    assert (user.is_signed_in, user.sign_in().status, user.sign_in("another cafe\u0301 password").status) == (
+        False,
+        400,
+        200,
+    )
+
+
+def test_an_address_has_one_account_and_an_invitation_is_no_password(server, owner):
+    email = invite(server, "billing")["user"]["email"]
+    assert "has an account or an invitation" in owner.submit("/users/invite", email=email.upper()).text
+    assert elsewhere(server, email).sign_in().status == 400

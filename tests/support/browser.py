@@ -1,0 +1,92 @@
+"""A tab in Chromium that notes every error, and is worked with the keyboard alone."""
+
+from axe_playwright_python.sync_playwright import Axe
+
+from tests.support.console import PASSWORD
+
+WIDE, PHONE = {"width": 1440, "height": 900}, {"width": 390, "height": 844}
+
+_MOST_TABS = 250
+
+
+class Tab:
+    def __init__(self, context, server):
+        self.page, self.errors, self._server = context.new_page(), [], server
+        self.page.on(
+            "console",
+            lambda message: message.type in ("error", "warning") and self.errors.append(message.text),
+        )
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on(
+            "request", lambda request: request.url.startswith(server.url) or self.errors.append(request.url)
+        )
+
+    def open(self, path):
+        return self.page.goto(f"{self._server.url}/console{path}")
+
+    def join(self, link, email=None):
+        self.page.goto(link)
+        if email:
+            self.type("Email", email)
+        self.type("New password", PASSWORD)
+        self.type("New password, again", PASSWORD)
+        with self.page.expect_navigation():
+            self.page.keyboard.press("Enter")
+
+    def reach(self, element):
+        handle = element.element_handle()
+        for _ in range(_MOST_TABS):
+            if handle.evaluate("element => element === document.activeElement"):
+                assert handle.evaluate("element => getComputedStyle(element).outlineStyle") != "none"
+                return
+            self.page.keyboard.press("Tab")
+        raise AssertionError(f"the Tab key does not reach {element}")
+
+    def press(self, name):
+        """A link, a button or a summary."""
+        by_role = (self.page.get_by_role(role, name=name, exact=True) for role in ("link", "button"))
+        self.reach(next(by_role).or_(next(by_role)).or_(self.page.locator("summary", has_text=name)).last)
+        self.page.keyboard.press("Enter")
+
+    def follow(self, *names):
+        for name in names:
+            with self.page.expect_navigation():
+                self.press(name)
+
+    def type(self, label, text):
+        self.reach(self.page.get_by_label(label, exact=True))
+        self.page.keyboard.press("Control+A")
+        self.page.keyboard.insert_text(text)
+
+    def choose(self, label, option):
+        self.reach(self.page.get_by_label(label, exact=True))
+        self.page.keyboard.type(option)
+
+    def download(self, name):
+        with self.page.expect_download() as download:
+            self.press(name)
+        return download.value.suggested_filename, download.value.path().read_bytes()
+
+    def stat(self, label):
+        return self.page.locator(".stat", has=self.page.locator("dt").get_by_text(label, exact=True)).locator(
+            ".value"
+        )
+
+    def figure(self, label):
+        return self.stat(label).locator("data").get_attribute("value")
+
+    def rows(self, table):
+        """Each row's heading, and the exact figures in it."""
+        rows = self.page.get_by_role("region", name=f"Table: {table}", exact=True).locator(
+            "tbody tr, tfoot tr"
+        )
+        return rows.evaluate_all(
+            "rows => rows.map(row => [row.querySelector('th').innerText.split('\\n')[0].trim(), "
+            "...[...row.querySelectorAll('td data')].map(one => one.value)])"
+        )
+
+    def faults(self):
+        """What axe-core finds, and whether the page is wider than the screen."""
+        found = Axe().run(self.page).response["violations"]
+        faults = [(one["id"], one["nodes"][0]["html"]) for one in found]
+        return faults + ["too wide"] * self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
