@@ -12,7 +12,7 @@ from litestar.datastructures import Cookie
 
 from admin_ui.paths import PREFIX
 from billing.accounts.credentials import new_secret
-from billing.errors import ForbiddenError, InvalidInputError
+from billing.errors import InvalidInputError
 from billing.users.schemas import Client
 from billing.users.sessions import SESSION_LIFE
 
@@ -55,12 +55,14 @@ class Browser:
         )
         return Client(self._address, " on ".join(filter(None, names)) or "Unknown browser")
 
-    def check_sent_by_us(self, token: str) -> None:
+    @property
+    def may_have_shown_the_form(self) -> bool:
+        """A form from another site comes without our cookie, or with a header that says so."""
         is_foreign = self._request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if is_foreign or not hmac.compare_digest(token.encode(), self.csrf_token.encode()):
-            raise ForbiddenError(
-                "This form is out of date, or came from another site. Reload it and try again."
-            )
+        return self._request.cookies.get(self._secret_name) == self.secret and not is_foreign
+
+    def has_token(self, token: str) -> bool:
+        return self.may_have_shown_the_form and hmac.compare_digest(token.encode(), self.csrf_token.encode())
 
     def keep_secret(self, secret: str) -> None:
         self.secret = secret

@@ -34,8 +34,10 @@ def query_for(filters: Mapping[str, Any], now: datetime, zone: tzinfo, **more: A
         "hour" if length <= 3 * _DAY else "day" if length <= 400 * _DAY else "month"
     )
     if length > _LONGEST[bucket]:
-        message = f"That fits a range of up to {_LONGEST[bucket].days:,} days. Choose a longer step."
-        raise InvalidInputError(message, param="bucket")
+        advice = "a shorter range" if bucket == "month" else "a longer step"
+        raise InvalidInputError(
+            f"This step fits up to {_LONGEST[bucket].days:,} days. Choose {advice}.", param="bucket"
+        )
     return UsageQuery(start=start, end=end, bucket=bucket, timezone=zone, **more)
 
 

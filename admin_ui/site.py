@@ -89,7 +89,7 @@ def error_page(
 
 def _handler(gateway: Gateway, view: View, opt: Mapping[str, Any]) -> HTTPRouteHandler:
     async def answer(request: Request[Any, Any, Any]) -> ASGIResponse:
-        request.state.visit = visit = await _begin(gateway, request)
+        request.state.visit = visit = await _begin(gateway, request, view)
         shown = _turn_away(visit, view) or await view.show(visit, **request.path_params)
         return shown.to_asgi_response(None, request) if isinstance(shown, Response) else shown
 
@@ -102,14 +102,19 @@ def _handler(gateway: Gateway, view: View, opt: Mapping[str, Any]) -> HTTPRouteH
     )(answer)
 
 
-async def _begin(gateway: Gateway, request: Request[Any, Any, Any]) -> Visit:
-    browser, posted = Browser(request, gateway.installation_id), None
+async def _begin(gateway: Gateway, request: Request[Any, Any, Any], view: View) -> Visit:
+    browser, posted, is_stale = Browser(request, gateway.installation_id), None, False
     if request.method == "POST":
         posted = await _posted(request)
-        browser.check_sent_by_us(request.headers.get("x-csrf-token") or str(posted.get("csrf", "")))
+        is_stale = not browser.has_token(request.headers.get("x-csrf-token") or str(posted.get("csrf", "")))
+        # A form of ours from before a new sign-in is shown again, and nothing is done.
+        if is_stale and not (browser.may_have_shown_the_form and "GET" in view.methods):
+            raise ForbiddenError("This form is out of date, or came from another site. Open it again.")
     async with gateway.database.snapshot() as tx:
         signed_in, zone = await _signed_in(tx, browser), (await get_settings(tx)).zone
-        return Visit(gateway, request, browser, _AUDIENCES, signed_in, posted, zone, await is_demo(tx))
+        return Visit(
+            gateway, request, browser, _AUDIENCES, signed_in, posted, is_stale, zone, await is_demo(tx)
+        )
 
 
 async def _signed_in(tx: Transaction, browser: Browser) -> SignedIn | None:
@@ -125,6 +130,10 @@ def _turn_away(visit: Visit, view: View) -> Page | None:
     if visit.signed_in is None:
         if not expects_page(visit.request):
             raise ForbiddenError("You are signed out. Reload the page to sign in.")
+        if visit.posted is not None and "GET" in view.methods:
+            raise ForbiddenError(
+                "You are signed out. To keep what you typed, sign in in a new tab and reload this one."
+            )
         wanted = visit.url(visit.path, **visit.query) if "GET" in view.methods and visit.path != "/" else None
         return visit.go("/sign-in", next=wanted)
     if not view.audience.includes(visit.user):

@@ -19,6 +19,7 @@ from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Tenant
 from billing.errors import (
     ConflictError,
+    ForbiddenError,
     InvalidInputError,
     NotFoundError,
     PaymentsError,
@@ -35,6 +36,7 @@ _PAGE_SIZE = 50
 _STATUSES = {
     InvalidInputError: 400,
     NotFoundError: 400,
+    ForbiddenError: 403,
     ConflictError: 409,
     TooManyAttemptsError: 429,
     PaymentsError: 503,
@@ -52,7 +54,10 @@ class SignedIn:
 
 @dataclass(frozen=True)
 class Visit:
-    """Paths are given without the console's prefix. `audiences` are by path, with `{}` for each id."""
+    """Paths are given without the console's prefix. `audiences` are by path, with `{}` for each id.
+
+    What was `posted` `is_stale` if it lacks the CSRF token. So a page with a form acts only in `submit`.
+    """
 
     gateway: Gateway
     request: Request[Any, Any, Any]
@@ -60,6 +65,7 @@ class Visit:
     audiences: Mapping[str, Audience | None]
     signed_in: SignedIn | None
     posted: Mapping[str, str | bytes] | None
+    is_stale: bool
     zone: ZoneInfo
     is_demo: bool
 
@@ -76,10 +82,6 @@ class Visit:
     @property
     def tenant_filter(self) -> str | None:
         return self.own_tenant_id or self.query.get("tenant_id") or None
-
-    @property
-    def actor(self) -> str:
-        return f"user:{self.user.email}"
 
     @property
     def path(self) -> str:
@@ -129,7 +131,7 @@ class Visit:
         return self.gateway.database.snapshot()
 
     def change(self) -> AbstractAsyncContextManager[Transaction]:
-        return self.gateway.change(self.actor)
+        return self.gateway.change(self.user.actor)
 
     def show(self, template: str, status_code: int = 200, /, **context: object) -> Page:
         shared = {"visit": self, "zone": self.zone, "now": self.gateway.database.clock()}
@@ -152,7 +154,12 @@ class Visit:
         if self.posted is None:
             return self.show(template, form=form, **context)
         try:
-            if form.take(self.posted):
+            is_readable = form.take(self.posted)
+            if self.is_stale:
+                raise ForbiddenError(
+                    "This form was out of date, so nothing was done. Check it, and send it again."
+                )
+            if is_readable:
                 return await act()
             status = 400
         except tuple(_STATUSES) as error:

@@ -3,6 +3,8 @@ import re
 from datetime import datetime
 from itertools import count
 
+from billing.clock import UNIX_EPOCH
+
 _serial = count()
 _chance = random.Random()  # keeps workers' ids apart; no id is a secret
 _ID = re.compile(r"[a-z]+_[0-9a-f]{28}")
@@ -16,6 +18,11 @@ def new_id(prefix: str, now: datetime) -> str:
 def ids_from(prefix: str, moment: datetime) -> str:
     """Sorts before every id that was made at `moment` or later, and after all others."""
     return f"{prefix}_{int(moment.timestamp()) * 1_000_000 + moment.microsecond:014x}"
+
+
+def first_id(prefix: str, moment: datetime) -> str:
+    """As `ids_from`, but with the form of a whole id."""
+    return f"{ids_from(prefix, max(moment, UNIX_EPOCH))}{0:014x}"
 
 
 def is_id(text: str) -> bool:

@@ -41,7 +41,10 @@ def error_page(request: Request[Any, Any, Any], exception: Exception) -> Respons
     if not site.expects_page(request):
         return None
     error = reported(request, exception)
-    return site.error_page(request, error.status, str(error), error.headers)
+    is_unrouted = error.status == 404 and "route_handler" not in request.scope
+    return site.error_page(
+        request, error.status, "There is no such page." if is_unrouted else str(error), error.headers
+    )
 
 
 class _Gateway:

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
@@ -38,8 +39,8 @@ class Form:
 
     def __post_init__(self) -> None:
         self.fields = {part.name: part for part in self.parts if isinstance(part, Field)}
-        self._shown = {name: self._initial_text(one) for name, one in self.fields.items()}
-        self.typed = dict(self._shown)
+        self.shown = {name: self._initial_text(one) for name, one in self.fields.items()}
+        self.typed = dict(self.shown)
         self.values: dict[str, Any] = {}
         self.errors: dict[str, str] = {}  # by field, and "" for the form as a whole
 
@@ -62,6 +63,8 @@ class Form:
 
     def take(self, sent: Mapping[str, str | bytes]) -> bool:
         """Whether every field can be read. An empty one is `None`."""
+        with suppress(msgspec.DecodeError):
+            self.shown |= msgspec.json.decode(sent.get("shown", ""), type=dict[str, str])
         for name, field in self.fields.items():
             typed = sent.get(name, "")
             if isinstance(typed, bytes) and field.control == "file":
@@ -81,9 +84,9 @@ class Form:
         )
 
     def change(self, schema: type[T], **more: object) -> T:
-        """Of the fields that differ from what they were. An emptied one is null."""
+        """Only what differs from what the page showed, so that it undoes nobody else's change."""
         changed = (
-            name for name, text in self.typed.items() if text.splitlines() != self._shown[name].splitlines()
+            name for name, text in self.typed.items() if text.splitlines() != self.shown[name].splitlines()
         )
         return _converted({name: self.values[name] for name in changed} | more, schema)
 

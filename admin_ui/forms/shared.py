@@ -7,6 +7,7 @@ from functools import cache
 from zoneinfo import available_timezones
 
 from admin_ui.forms.fields import Choice, Count, Field, Money, Several
+from billing.accounts.limits import Limits, TenantLimits
 
 CURRENCY = Field(
     "currency",
@@ -17,7 +18,12 @@ CURRENCY = Field(
 )
 
 
-def limit_fields(currency: str, models: Sequence[str], *, with_quota: bool) -> list[Field]:
+def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[Field]:
+    def served(typed: str) -> str:
+        if (name := typed.strip()) not in (*models, *(current.allowed_models or ())):
+            raise ValueError(f"There is no model {name!r}. The models are {', '.join(models) or 'none'}")
+        return name
+
     fields = [
         Count("limits.requests_per_minute", "Requests a minute"),
         Count("limits.tokens_per_minute", "Tokens a minute", "Cache reads do not count."),
@@ -28,11 +34,12 @@ def limit_fields(currency: str, models: Sequence[str], *, with_quota: bool) -> l
             "Allowed models",
             "With commas between them. Empty allows all.",
             suggestions=models,
+            each=served,
             is_wide=True,
         ),
     ]
     quota = Count("limits.cache_tokens", "Leased cache tokens", "Empty is a share of each model's pool.")
-    return [*fields, quota] if with_quota else fields
+    return [*fields, quota] if isinstance(current, TenantLimits) else fields
 
 
 def reference_field(hint: str) -> Field:

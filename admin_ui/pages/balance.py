@@ -71,7 +71,7 @@ async def top_up(visit: Visit, tenant_id: str) -> Page:
     async def act() -> Page:
         back = visit.browser.origin + visit.url(form.back)
         new = form.new(NewTopUp, success_url=f"{back}?paid=1", cancel_url=back)
-        started = await visit.gateway.clerk.payments.start_top_up(tenant_id, new, visit.actor)
+        started = await visit.gateway.clerk.payments.start_top_up(tenant_id, new, visit.user.actor)
         # A link, because the content security policy lets no form lead to another site.
         return visit.show("top_up.html", form=form, top_up=started)
 

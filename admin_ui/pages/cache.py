@@ -97,7 +97,7 @@ async def purge_cache(visit: Visit, tenant_id: str) -> Page:
     )
 
     async def act() -> Page:
-        await visit.gateway.purge_cache(visit.actor, tenant.id)
+        await visit.gateway.purge_cache(visit.user.actor, tenant.id)
         return visit.go(form.back, "Cache purged.")
 
     return await visit.submit(form, act)

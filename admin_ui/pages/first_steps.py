@@ -19,7 +19,7 @@ class Step(NamedTuple):
 async def first_steps(tx: Transaction, tenant_id: str | None) -> list[Step]:
     """The last is done once there is usage to show."""
     has_usage = bool((await list_records(tx, PageRequest(1), tenant_id=tenant_id)).data)
-    keys = await live_keys(tx, tenant_id=tenant_id)
+    keys = [key for key in await live_keys(tx, tenant_id=tenant_id) if key.hint]
     if tenant_id:
         return [
             Step(

@@ -62,6 +62,12 @@ async def visible_invoice(visit: Visit, tx: Transaction, invoice_id: str) -> Inv
 
 async def _show(visit: Visit, tx: Transaction, invoice: Invoice) -> Page:
     notes, names = await repository.credit_notes_of(tx, invoice), await Names.read(tx, invoice.tenant_id)
+    has_draft = any(one.status == "draft" for one in await repository.billed_so_far(tx, invoice.tenant_id))
     return visit.show(
-        "invoice.html", invoice=invoice, sheet=invoice_sheet(invoice), credit_notes=notes, names=names
+        "invoice.html",
+        has_draft=has_draft,
+        invoice=invoice,
+        sheet=invoice_sheet(invoice),
+        credit_notes=notes,
+        names=names,
     )

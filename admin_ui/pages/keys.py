@@ -7,6 +7,7 @@ from admin_ui.forms.shared import limit_fields
 from admin_ui.views import form_view, view
 from admin_ui.visit import Page, Visit
 from billing.accounts import keys, repository
+from billing.accounts.limits import Limits
 from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
 
 _OVERLAPS = {0: "At once", 3600: "In an hour", 86_400: "In a day", 7 * 86_400: "In a week"}
@@ -24,7 +25,9 @@ async def list_keys(visit: Visit, tenant_id: str) -> Page:
 
 @form_view("/tenants/{tenant_id}/keys/new", OWNERS)
 async def new_key(visit: Visit, tenant_id: str) -> Page:
-    form = _form(visit, tenant_id, "New API key", await _fields(visit, tenant_id), submit="Create key")
+    form = _form(
+        visit, tenant_id, "New API key", await _fields(visit, tenant_id, Limits()), submit="Create key"
+    )
     return await visit.save(
         form,
         lambda tx: keys.issue_key(tx, tenant_id, form.new(NewKey)),
@@ -36,7 +39,11 @@ async def new_key(visit: Visit, tenant_id: str) -> Page:
 async def edit_key(visit: Visit, key_id: str) -> Page:
     key = await _key(visit, key_id)
     form = _form(
-        visit, key.tenant_id, f"Edit the key {key.name}", await _fields(visit, key.tenant_id), initial=key
+        visit,
+        key.tenant_id,
+        f"Edit the key {key.name}",
+        await _fields(visit, key.tenant_id, key.limits),
+        initial=key,
     )
     return await visit.save(
         form, lambda tx: keys.update_key(tx, key.id, form.change(KeyChange)), "Key saved."
@@ -82,13 +89,13 @@ async def _key(visit: Visit, key_id: str) -> ApiKey:
         return await repository.get_key(tx, key_id, tenant_id=visit.own_tenant_id)
 
 
-async def _fields(visit: Visit, tenant_id: str) -> list[Field | str]:
+async def _fields(visit: Visit, tenant_id: str, current: Limits) -> list[Field | str]:
     tenant = await visit.tenant(tenant_id)
     return [
         Field("name", "Name", "To tell it from other keys.", required=True),
         Moment("expires_at", "Expires", f"In {visit.zone.key}. Empty is never.", zone=visit.zone),
         "Limits of its own, within the tenant's",
-        *limit_fields(tenant.currency, visit.models_for(tenant), with_quota=False),
+        *limit_fields(tenant.currency, visit.models_for(tenant), current),
     ]
 
 

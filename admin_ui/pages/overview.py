@@ -44,7 +44,7 @@ async def show_overview(visit: Visit) -> Page:
     currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
     rows = [row for row in report.data if row.currency == currency]
     labels = told_apart(names.keys if own else names.tenants)
-    owed: dict[str, Amount] = defaultdict(Amount)
+    owed: dict[str, Amount] = defaultdict(Amount, {currency: Amount()} if unpaid else {})
     for invoice in unpaid:
         owed[invoice.currency] += invoice.amount_remaining
     money = money_chart("Cost by key" if own else "Revenue from usage", query, currency)

@@ -1,14 +1,14 @@
-from admin_ui.access import OPERATOR_BILLING, OPERATORS
+from admin_ui.access import OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
 from admin_ui.forms.fields import Choice, Field, Money
 from admin_ui.forms.form import Form
 from admin_ui.forms.shared import CURRENCY, limit_fields
 from admin_ui.views import form_view, view
 from admin_ui.visit import Page, Visit
+from billing.accounts.limits import TenantLimits
 from billing.plans import repository, service
 from billing.plans.schemas import NewPlan, PlanChange
 
 _NAME = Field("name", "Name", required=True)
-_LIMITS = "Limits for tenants that have none of their own"
 
 
 @view("/plans", OPERATORS)
@@ -28,8 +28,7 @@ async def new_plan(visit: Visit) -> Page:
             Money("included_credit", "Included usage", "Each month. It does not carry over."),
             Money("discount_percent", "Discount", "On usage beyond what is included.", unit="%"),
             Money("minimum_spend", "Monthly minimum", "Any shortfall is invoiced."),
-            _LIMITS,
-            *limit_fields("", visit.gateway.models, with_quota=True),
+            *_limits(visit, "", TenantLimits()),
         ],
         submit="Create plan",
         back="/plans",
@@ -47,13 +46,16 @@ async def edit_plan(visit: Visit, plan_id: str) -> Page:
     offered = Choice(
         "archived", "New tenants", options={False: "May join", True: "May not: it is archived"}, required=True
     )
-    parts: list[Field | str] = [
-        _NAME,
-        offered,
-        _LIMITS,
-        *limit_fields(plan.currency, visit.gateway.models, with_quota=True),
-    ]
+    parts = _NAME, offered, *_limits(visit, plan.currency, plan.limits)
     form = Form(f"Edit the plan {plan.name}", parts, back="/plans", section="plans", initial=plan)
     return await visit.save(
         form, lambda tx: service.update_plan(tx, plan.id, form.change(PlanChange)), "Plan saved."
     )
+
+
+def _limits(visit: Visit, currency: str, current: TenantLimits) -> list[Field | str]:
+    """They are tenants' limits, so only an owner sets them."""
+    if not OPERATOR_OWNERS.includes(visit.user):
+        return []
+    fields = limit_fields(currency, visit.gateway.models, current)
+    return ["Limits for tenants that have none of their own", *fields]

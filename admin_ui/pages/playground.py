@@ -5,10 +5,8 @@ from litestar import Response
 from admin_ui.access import OWNERS
 from admin_ui.views import Answer, view
 from admin_ui.visit import Page, Visit
-from billing.accounts import repository
-from billing.accounts.keys import issue_key
+from billing.accounts.keys import key_without_secret
 from billing.accounts.names import Names
-from billing.accounts.schemas import NewKey
 from billing.errors import NotFoundError
 from billing.metering.repository import get_record
 from billing.prices.book import PriceBook
@@ -39,12 +37,9 @@ async def show_playground(visit: Visit) -> Page:
 
 @view("/tenants/{tenant_id}/chat", OWNERS, "POST")
 async def chat(visit: Visit, tenant_id: str) -> Answer:
-    """Under a key whose secret nobody is shown, so that usage says who made it."""
     name = "Playground" if visit.own_tenant_id else "Operator's playground"
     async with visit.change() as tx:
-        await repository.get_tenant_locked(tx, tenant_id)
-        found = await repository.live_keys(tx, tenant_id=tenant_id, name=name)
-        key = found[-1] if found else await issue_key(tx, tenant_id, NewKey(name))
+        key = await key_without_secret(tx, tenant_id, name)
     return await visit.gateway.chat(visit.request, key.id)
 
 

@@ -13,14 +13,17 @@ from admin_ui.forms.shared import tenant_choice
 from admin_ui.views import form_view
 from admin_ui.visit import Page, Visit
 from billing.accounts.names import Names
+from billing.accounts.repository import get_tenant
 from billing.errors import InvalidInputError
 from billing.invoices.repricing import reprice_last_month
 from billing.prices import repository, service
+from billing.prices.book import PriceBook
 from billing.prices.importing.schemas import ImportOptions
 from billing.prices.importing.service import import_prices
 from billing.prices.importing.table import read_table
 from billing.prices.schemas import NewPrice, Price
 from billing.prices.ttl import ttl_seconds
+from billing.store.transaction import Transaction
 
 _WRITE = "per_million.cache_write"
 _MOST_FILE_BYTES = 1024 * 1024
@@ -29,21 +32,27 @@ _MOST_FILE_BYTES = 1024 * 1024
 @form_view("/prices/new", OPERATOR_BILLING)
 async def new_price(visit: Visit) -> Page:
     async with visit.read() as tx:
-        names = await Names.read(tx, None)
-        basis = await repository.get_price(tx, visit.query["like"]) if visit.query.get("like") else None
+        names, book = await Names.read(tx, None), PriceBook(await repository.all_prices(tx))
+        basis = await _basis(visit, tx, book)
     form = _price_form(visit, names, basis)
 
     async def act() -> Page:
         new = _new_price(form)
-        if not visit.was_pressed("save"):
-            async with visit.read() as tx:
-                repricing = await reprice_last_month(tx, [await service.checked_price(tx, new)])
-            return visit.show("price_form.html", form=form, repricing=repricing, names=names)
+        async with visit.read() as tx:
+            price = await service.checked_price(tx, new)
+            service.refuse_the_past(tx, price)
+            warning = _warning(visit, book, price)
+            # A price that has started cannot be taken back, so a warning is shown before it is saved.
+            if not visit.was_pressed("save") or warning not in ("", (visit.posted or {}).get("warned")):
+                repricing = await reprice_last_month(tx, [price])
+                return visit.show(
+                    "price_form.html", form=form, repricing=repricing, names=names, warning=warning
+                )
         async with visit.change() as tx:
             price = await service.create_price(tx, new)
         return visit.go("/prices", "Price scheduled." if price.effective_from > tx.now else "Price set.")
 
-    return await visit.submit(form, act, "price_form.html", repricing=None)
+    return await visit.submit(form, act, "price_form.html", repricing=None, warning="")
 
 
 @form_view("/prices/{price_id}/withdraw", OPERATOR_BILLING)
@@ -127,6 +136,24 @@ def _file_of(visit: Visit) -> tuple[bytes, bool]:
         return b"", False
 
 
+async def _basis(visit: Visit, tx: Transaction, book: PriceBook) -> Price | None:
+    """The price that the form starts from."""
+    if like := visit.query.get("like"):
+        return await repository.get_price(tx, like)
+    tenant = await get_tenant(tx, visit.tenant_filter) if visit.tenant_filter else None
+    for model in visit.gateway.models[:1]:
+        return book.in_force(model, tenant, tx.now) if tenant else book.latest(model, "USD", None, tx.now)
+    return None
+
+
+def _warning(visit: Visit, book: PriceBook, price: Price) -> str:
+    if ended := book.ttls_ended_by(price):
+        return (
+            f"This ends the sale of cache writes for {', '.join(ended)}. Requests for them will be refused."
+        )
+    return "" if price.model in visit.gateway.models else "This server serves no model of that name."
+
+
 def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
     served = visit.gateway.models
     initial: dict[str, Any] = asdict(basis or NewPrice(served[0] if served else "", service.STARTER_RATES))
@@ -142,7 +169,7 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
             Field("model", "Model", required=True, suggestions=served, is_wide=True),
             tenant_choice(names.tenants, blank="All: the list price"),
             Field("currency", "Currency", "Empty is the tenant's, or USD."),
-            "For a million tokens",
+            "For a million tokens, in that currency",
             Money("per_million.input", "Input", required=True),
             Money("per_million.output", "Output", required=True),
             Money("per_million.cache_read", "Cache read", required=True),
@@ -152,7 +179,11 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
             Money("other_rate", "Write for that lifetime"),
             "Terms",
             Count("min_cache_tokens", "Shortest prefix to lease", required=True, unit="tokens"),
-            Field("implicit_ttl", "Lifetime without a marker", "For OpenAI's APIs. Empty is none."),
+            Field(
+                "implicit_ttl",
+                "Lifetime without a marker",
+                "For OpenAI's APIs, if it is sold. Empty is none.",
+            ),
             Moment("effective_from", "Starts", f"In {visit.zone.key}. Empty is now.", zone=visit.zone),
         ],
         back="/prices",

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import cast, get_args
 
 from admin_ui.access import EVERYONE
@@ -6,10 +7,12 @@ from admin_ui.visit import Page, Visit
 from billing.accounts.names import Names
 from billing.activity.repository import REFUSALS_KEPT_FOR, list_refusals
 from billing.errors import NotFoundError
-from billing.ids import is_id
+from billing.ids import first_id, is_id
+from billing.metering.query import parse_time
 from billing.metering.repository import get_record, list_records
 from billing.metering.schemas import Status
 from billing.prices.repository import get_price
+from billing.store.transaction import PageRequest
 
 
 @view("/requests", EVERYONE)
@@ -21,7 +24,7 @@ async def list_requests(visit: Visit) -> Page:
         return visit.go(f"/requests/{request_id}")
     status = cast(Status | None, visit.chosen("status", get_args(Status)))
     async with visit.read() as tx:
-        page = await list_records(tx, visit.page_request, tenant_id=visit.tenant_filter, status=status)
+        page = await list_records(tx, _page_request(visit), tenant_id=visit.tenant_filter, status=status)
         return visit.show("requests.html", page=page, names=await Names.read(tx, visit.own_tenant_id))
 
 
@@ -39,3 +42,14 @@ async def show_refusals(visit: Visit) -> Page:
         page = await list_refusals(tx, visit.page_request, tenant_id=visit.tenant_filter)
         names = await Names.read(tx, visit.own_tenant_id)
     return visit.show("refusals.html", page=page, names=names, days=REFUSALS_KEPT_FOR.days)
+
+
+def _page_request(visit: Visit) -> PageRequest:
+    """Ids sort by age, so a moment is a cursor too."""
+    page, before = visit.page_request, visit.query.get("before")
+    if page.cursor or not before:
+        return page
+    return replace(
+        page,
+        cursor=first_id("req", min(parse_time(before, visit.zone, "before"), visit.gateway.database.clock())),
+    )

@@ -8,6 +8,7 @@ from admin_ui.views import form_view, view
 from admin_ui.visit import Page, Visit
 from billing.errors import InvalidInputError
 from billing.users import passwords, repository, service, sessions
+from billing.users.throttle import forgive_attempts
 
 _OWN_PAGE = re.compile(rf"{PREFIX}(/[\w/-]*(\?[\w%&=+.~-]*)?)", re.ASCII)
 _EMAIL = Email("email", "Email", required=True, attributes={"autocomplete": "username"})
@@ -61,6 +62,7 @@ async def join(visit: Visit, token: str) -> Page:
         password_hash, email = await new_password_hash(form), user.email or form.values["email"]
         async with visit.gateway.database.write(f"user:{email.lower()}") as tx:
             joined = await service.use_link(tx, token, email, password_hash)
+            await forgive_attempts(tx, email, visit.browser.client.address)
             secret = await sessions.start_session(tx, joined, visit.browser.client)
         visit.browser.keep_secret(secret)
         return visit.go("/")

@@ -78,7 +78,7 @@ async def edit_tenant(visit: Visit, tenant_id: str) -> Page:
 @form_view("/tenants/{tenant_id}/limits", OPERATOR_OWNERS)
 async def edit_limits(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
-    parts = limit_fields(tenant.currency, visit.gateway.models, with_quota=True)
+    parts = limit_fields(tenant.currency, visit.gateway.models, tenant.limits)
     return await _update(
         visit, tenant, f"Limits of {tenant.name}", parts, "An empty field is the plan's limit, or else none."
     )

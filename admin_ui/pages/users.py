@@ -79,7 +79,7 @@ async def sign_out_user(visit: Visit, user_id: str) -> Page:
 @form_view("/users/{user_id}/remove", OWNERS)
 async def remove_user(visit: Visit, user_id: str) -> Page:
     user = await _user(visit, user_id)
-    intro = "The user is signed out at once. API keys that it made go on working."
+    intro = "The user is signed out at once, and links that it made end. Its API keys go on working."
     form = _form(
         visit, user.tenant_id, f"Remove {user.email}", submit="Remove user", intro=intro, is_dangerous=True
     )

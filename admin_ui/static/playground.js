@@ -11,7 +11,12 @@ let running = null;
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running && message.value.trim()) takeTurn(message.value);
+  if (hasOtherChoice()) {
+    problem.textContent = "Choose Apply first, to chat with the tenant and model that you have chosen.";
+    problem.hidden = false;
+  } else if (!running && message.value.trim()) {
+    takeTurn(message.value);
+  }
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -25,6 +30,10 @@ clear.addEventListener("click", () => {
   log.replaceChildren();
   problem.hidden = true;
 });
+
+function hasOtherChoice() {
+  return [...document.querySelectorAll(".filters option:checked")].some((one) => !one.defaultSelected);
+}
 
 async function takeTurn(text) {
   const turns = conversation; // Clear may replace it meanwhile

@@ -16,7 +16,9 @@ from billing.store.transaction import Transaction, values_of
 _HINT_LENGTH = 4
 
 
-async def issue_key(tx: Transaction, tenant_id: str, new: NewKey) -> IssuedKey:
+async def issue_key(
+    tx: Transaction, tenant_id: str, new: NewKey, *, is_secret_shown: bool = True
+) -> IssuedKey:
     _check_expiry(tx, new.expires_at)
     tenant = await repository.get_tenant(tx, tenant_id)
     secret = new_secret(TENANT_KEY_PREFIX)
@@ -24,7 +26,7 @@ async def issue_key(tx: Transaction, tenant_id: str, new: NewKey) -> IssuedKey:
         id=new_id("key", tx.now),
         tenant_id=tenant.id,
         name=new.name,
-        hint=secret[-_HINT_LENGTH:],
+        hint=secret[-_HINT_LENGTH:] if is_secret_shown else "",
         limits=new.limits or Limits(),
         created_at=tx.now,
         expires_at=new.expires_at,
@@ -34,6 +36,13 @@ async def issue_key(tx: Transaction, tenant_id: str, new: NewKey) -> IssuedKey:
     await repository.add_key(tx, key := _checked(key), hash_secret(secret))
     await audit(tx, "key.create", key.tenant_id, key.id, new)
     return IssuedKey(**values_of(key), secret=secret)
+
+
+async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiKey:
+    """For the console's own requests, so that usage says who made them. It is made on first use."""
+    await repository.get_tenant_locked(tx, tenant_id)
+    found = (key for key in await repository.live_keys(tx, tenant_id=tenant_id, name=name) if not key.hint)
+    return next(found, None) or await issue_key(tx, tenant_id, NewKey(name), is_secret_shown=False)
 
 
 async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
@@ -47,6 +56,8 @@ async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
 async def rotate_key(tx: Transaction, key_id: str, rotation: Rotation) -> IssuedKey:
     """The key keeps its id, so both secrets count against the same limits."""
     key, secret = await _unrevoked(tx, key_id), new_secret(TENANT_KEY_PREFIX)
+    if not key.hint:
+        raise ConflictError("This is the playground's key, which has no secret.")
     if key.expires_at and key.expires_at <= tx.now:
         raise ConflictError("This key has expired; change its 'expires_at' first.")
     key = replace(

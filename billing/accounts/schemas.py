@@ -125,7 +125,7 @@ class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ApiKey(Struct, frozen=True):
-    """`hint` is the end of the secret, to tell keys apart."""
+    """`hint` is the end of the secret, to tell keys apart. The playground's key has neither."""
 
     id: str
     tenant_id: str

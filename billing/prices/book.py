@@ -26,6 +26,15 @@ class PriceBook:
         own = self.latest(model, tenant.currency, tenant.id, moment)
         return own or self.latest(model, tenant.currency, None, moment)
 
+    def ttls_ended_by(self, price: Price) -> list[str]:
+        """Those on sale until a price that is not in the book yet takes over. Requests for them would fail."""
+        terms = price.model, price.currency
+        before = self.latest(*terms, price.tenant_id, price.effective_from) or self.latest(
+            *terms, None, price.effective_from
+        )
+        sold = before.per_million.ttls() if before else {}
+        return [name for seconds, name in sold.items() if seconds not in price.per_million.ttls()]
+
     def latest(self, model: str, currency: str, tenant_id: str | None, moment: datetime) -> Price | None:
         for price in self._histories.get((model, currency, tenant_id), ()):
             if price.effective_from <= moment:

@@ -28,6 +28,11 @@ class User(Struct, frozen=True):
     joined_at: datetime | None
     link_expires_at: datetime | None
 
+    @property
+    def actor(self) -> str:
+        """As the audit log names it."""
+        return f"user:{self.email}"
+
 
 @dataclass(frozen=True)
 class Link:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from billing.accounts.credentials import hash_secret, new_secret
-from billing.accounts.repository import get_tenant_locked
+from billing.accounts.repository import get_tenant, get_tenant_locked
 from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
 from billing.fields import checked_label, optional_email
@@ -24,7 +24,13 @@ async def invite_user(tx: Transaction, new: NewUser) -> Link:
         await get_tenant_locked(tx, new.tenant_id)
     await next_revision(tx)
     user = User(
-        new_id("user", tx.now), await _free_email(tx, new.email), new.role, new.tenant_id, tx.now, None, None
+        new_id("user", tx.now),
+        await _free_email(tx, new.email, for_operator=not new.tenant_id),
+        new.role,
+        new.tenant_id,
+        tx.now,
+        None,
+        None,
     )
     await tx.add(users, user)
     await audit(tx, "user.invite", user.tenant_id, user.id, _terms(user))
@@ -50,7 +56,11 @@ async def use_link(tx: Transaction, token: str, email: str, password_hash: str) 
     """`email` is for the first owner; any other user has one."""
     await next_revision(tx)
     user = await repository.user_with_link(tx, token)
-    user = replace(user, email=user.email or await _free_email(tx, email), joined_at=user.joined_at or tx.now)
+    user = replace(
+        user,
+        email=user.email or await _free_email(tx, email, for_operator=False),
+        joined_at=user.joined_at or tx.now,
+    )
     await set_password(tx, user, password_hash)
     if await _owners(tx):
         await repository.delete_users(tx, users.c.email.is_(None))
@@ -68,7 +78,7 @@ async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
 async def set_role(tx: Transaction, user_id: str, role: Role) -> User:
     user = await _locked(tx, user_id)
     if role != user.role:
-        await _keep_an_owner(tx, user)
+        await _step_down(tx, user)
         await tx.save(users, user := replace(user, role=role))
         await audit(tx, "user.update", user.tenant_id, user.id, _terms(user))
     return user
@@ -83,7 +93,7 @@ async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
 
 async def remove_user(tx: Transaction, user_id: str) -> User:
     user = await _locked(tx, user_id)
-    await _keep_an_owner(tx, user)
+    await _step_down(tx, user)
     await repository.delete_users(tx, users.c.id == user.id)
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     return user
@@ -96,14 +106,16 @@ async def _locked(tx: Transaction, user_id: str) -> User:
 
 async def _new_link(tx: Transaction, user: User) -> Link:
     user, token = replace(user, link_expires_at=tx.now + LINK_LIFE), new_secret("")
-    await tx.save(users, user, link_hash=hash_secret(token))
+    await tx.save(users, user, link_hash=hash_secret(token), link_made_by=tx.actor)
     return Link(user, token)
 
 
-async def _free_email(tx: Transaction, given: str) -> str:
+async def _free_email(tx: Transaction, given: str, *, for_operator: bool) -> str:
     email = (optional_email(checked_label(given, "email"), "email") or "").lower()
-    if await repository.find_user(tx, email):
-        raise InvalidInputError(f"{email} has an account or an invitation already.", param="email")
+    if holder := await repository.find_user(tx, email):
+        tenant = await get_tenant(tx, holder.tenant_id) if for_operator and holder.tenant_id else None
+        where = f", in the portal of {tenant.name}" if tenant else ""
+        raise InvalidInputError(f"{email} has an account or an invitation already{where}.", param="email")
     return email
 
 
@@ -111,9 +123,12 @@ async def _owners(tx: Transaction) -> list[User]:
     return [one for one in await repository.list_users(tx, None) if one.role == "owner" and one.joined_at]
 
 
-async def _keep_an_owner(tx: Transaction, leaving: User) -> None:
+async def _step_down(tx: Transaction, leaving: User) -> None:
+    """Its unused links end, or they would be its way back in."""
     if await _owners(tx) == [leaving]:
         raise ConflictError("This is the only owner. Make somebody else an owner first.")
+    its_links = users.update().where(users.c.link_made_by == leaving.actor, users.c.link_hash.is_not(None))
+    await tx.connection.execute(its_links.values(link_hash=None, link_expires_at=tx.now))
 
 
 def _terms(user: User) -> NewUser:

@@ -12,6 +12,7 @@ users = Table(
     Column("tenant_id", ForeignKey(tenants.c.id)),
     Column("password_hash", Text),
     Column("link_hash", LargeBinary, unique=True),
+    Column("link_made_by", Text),  # an actor, as in the audit log
     Column("link_expires_at", TimeColumn),
     Column("created_at", TimeColumn, nullable=False),
     Column("joined_at", TimeColumn),

@@ -28,7 +28,7 @@ def _create_users() -> None:
     op.create_table(
         "users",
         *required(id=sa.Text(), role=sa.Text(), created_at=TIME),
-        *(sa.Column(name, sa.Text()) for name in ("email", "tenant_id", "password_hash")),
+        *(sa.Column(name, sa.Text()) for name in ("email", "tenant_id", "password_hash", "link_made_by")),
         *(sa.Column(name, TIME) for name in ("link_expires_at", "joined_at")),
         sa.Column("link_hash", sa.LargeBinary()),
         *keys("users", tenant_id="tenants"),

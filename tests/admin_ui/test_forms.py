@@ -54,6 +54,7 @@ def api(server):
             "expires_at",
             "in the past",
         ),
+        ("/tenants/{tenant_id}/limits", {"limits.allowed_models": "tiny"}, "limits.allowed_models", MODEL),
         ("/tenants/{tenant_id}/credit", {"amount": "-5"}, "amount", "not negative"),
         (
             "/tenants/{tenant_id}/users/invite",
@@ -90,6 +91,7 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant):
         "bucket",
         "id",
         "like",
+        "before",
         "model",
         "format",
     )
@@ -116,7 +118,7 @@ def test_a_tenant_its_limits_keys_and_money(server, owner, api):
     assert name in owner.get("/tenants", q=name.upper()[3:12]).text
     owner.do(f"{path}/edit", credit_limit="", tax_id="GB1")
     assert api("/audit")["data"][0]["details"] == {"credit_limit": None, "tax_id": "GB1"}
-    owner.do(f"{path}/limits", limits__tokens_per_minute="1 000", limits__allowed_models=f"{MODEL}, other")
+    owner.do(f"{path}/limits", limits__tokens_per_minute="1 000", limits__allowed_models=f"{MODEL}, ")
     owner.do(f"/plans/{plan['id']}/edit", archived="True")
     form = owner.get(f"{path}/credit")
     for _ in range(2):
@@ -130,7 +132,7 @@ def test_a_tenant_its_limits_keys_and_money(server, owner, api):
     )
     assert (tenant["limits"]["tokens_per_minute"], tenant["limits"]["allowed_models"]) == (
         1000,
-        [MODEL, "other"],
+        [MODEL],
     )
 
     owner.do(f"{path}/keys/new", name="k", expires_at=NEXT_YEAR, limits__monthly_budget="3")
@@ -163,7 +165,8 @@ def test_suspension_stops_the_playground_too_and_a_purge_ends_leases(owner, tena
     assert "No live leases" not in owner.get(f"{path}/cache").text
     assert str(api(f"{path}/cache")["data"][0]["leased_tokens"]) in owner.get("/cache").figures
     assert "No live leases" in owner.do(f"{path}/cache/purge").text
-    assert len(api(f"{path}/keys")["data"]) == 2
+    playground, _ = api(f"{path}/keys")["data"]
+    assert "has no secret" in owner.submit(f"/keys/{playground['id']}/rotate").text
 
 
 def test_a_price_is_scheduled_from_another_and_withdrawn(owner, tenant, api):
@@ -260,3 +263,43 @@ def test_times_are_typed_in_the_billing_zone_and_a_portal_tops_up(server_with_st
     for body, signature in map(signed, account.events):
         server.http.post("/webhooks/stripe", content=body, headers={"stripe-signature": signature})
     wait_for(lambda: "25" in user.get(f"/tenants/{tenant.id}/balance").figures)
+
+
+def test_a_form_left_open_undoes_no_other_change_and_outlasts_its_session(server, tenant, api):
+    user, path = new_user(server, "billing"), f"/tenants/{tenant.id}"
+    form = user.get(f"{path}/edit")
+    server.admin("PATCH", path, json={"tax_percent": "20"})
+    user.send("/sign-out", form)
+    assert "sign in in a new tab" in user.send(f"{path}/edit", form, tax_id="GB1").text
+    user.sign_in()
+    again = user.send(f"{path}/edit", form, tax_id="GB1")
+    assert (again.status, again.fields["tax_id"], api(path)["tax_id"]) == (403, "GB1", None)
+    user.send(f"{path}/edit", again)
+    assert (api(path)["tax_id"], api(path)["tax_percent"]) == ("GB1", "20")
+    assert "limits.requests_per_minute" not in user.get("/plans/new").fields
+
+
+def test_a_price_that_ends_a_lifetime_is_saved_only_after_a_warning(owner, tenant, api):
+    path = f"/prices/new?tenant_id={tenant.id}"
+    warned = owner.do(path, per_million__cache_write__1h="", save="")
+    assert (
+        "ends the sale of cache writes for 1h" in warned.text,
+        len(api("/prices", tenant_id=tenant.id)["data"]),
+    ) == (True, 1)
+    owner.send(path, warned, save="")
+    assert api("/prices", tenant_id=tenant.id)["data"][0]["per_million"]["cache_write"] == {"5m": "1.25"}
+    file = {
+        "file": ("prices.csv", f"model,tenant,input,output,cache_read\n{MODEL},{tenant.id},1,2,1\n".encode())
+    }
+    assert "ends the sale of cache writes for 5m" in owner.send("/prices/import", warned, files=file).text
+
+
+def test_requests_are_found_by_time_and_by_any_apis_id(owner, tenant):
+    tenant.chat()
+    message_id = tenant.anthropic.messages.create(
+        model=MODEL, max_tokens=1, messages=[{"role": "user", "content": "Hi"}]
+    ).id
+    later, earlier = tenant.records()
+    links = owner.get("/requests", tenant_id=tenant.id, before=later["created_at"]).links
+    assert [link for link in links if "req_" in link] == [f"/requests/{earlier['id']}"]
+    assert later["id"] in owner.get("/requests", id=message_id).text

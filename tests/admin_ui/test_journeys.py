@@ -68,7 +68,14 @@ def test_from_the_first_sign_in_to_a_downloaded_invoice(cluster, new_tab):
         "Write for 1h": "2000",
     }.items():
         tab.type(label, rate)
+    for ttl in ("5m", "30m", "12h"):
+        tab.type(f"Write for {ttl}", " ")
     tab.type("Shortest prefix to lease", "16")
+    tab.reach(page.get_by_label("Starts"))
+    page.keyboard.type("0101")
+    tab.press("Set price")  # half of a date must not be taken for none
+    expect(page.locator("[name=effective_from]:invalid")).to_be_focused()
+    page.get_by_label("Starts").evaluate("input => input.value = ''")
     tab.follow("Preview on last month")
     assert api("/prices", tenant_id=tenant.id)["data"] == []
     tab.follow("Set price")
@@ -87,6 +94,10 @@ def test_from_the_first_sign_in_to_a_downloaded_invoice(cluster, new_tab):
     ]
     expect(page.locator(".turn.user").first).to_have_text(NAME)
     assert tab.faults() == []
+    tab.choose("Tenant", "demo")
+    tab.type("Message", "For whom?")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("Choose Apply first")
     second, first = tenant.records()
     assert first["tokens"]["cache_write"]["1h"] <= second["tokens"]["cache_read"]
     for bill, record in zip(bills, (first, second), strict=True):

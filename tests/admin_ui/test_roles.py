@@ -103,7 +103,7 @@ def test_nothing_opens_without_a_session_not_even_with_a_key(server, theirs):
         for method in view.methods:
             response = visitor.http.request(method, filled(view.path, theirs), data=token)
             is_sent_away = response.headers.get("location", "").startswith("/console/sign-in")
-            assert is_sent_away or (response.status_code, view.path[-5:]) == (403, "/chat"), view.path
+            assert is_sent_away or (response.status_code == 403 and "signed out" in response.text), view.path
 
 
 def test_a_session_opens_no_route_of_the_api(server, owner):
@@ -114,13 +114,12 @@ def test_a_session_opens_no_route_of_the_api(server, owner):
 
 
 def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
-    foreign, own, before = (
-        Visitor(server).get("/sign-in").fields,
-        owner.get("/account").fields,
-        last_change(server),
-    )
+    foreign, own = Visitor(server).get("/sign-in").fields, owner.get("/account").fields
     for view in (view for view in VIEWS if "POST" in view.methods):
-        path = filled(view.path, theirs | {"token": "0"})
+        path = filled(
+            view.path, theirs | {"token": invite(server)["link"][-48:]} if "join" in view.path else theirs
+        )
+        before = last_change(server)
         for data, site in (
             ({}, "same-origin"),
             (foreign, "same-origin"),
@@ -128,7 +127,7 @@ def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, 
             (own, "same-site"),
         ):
             assert owner.http.post(path, data=data, headers={"sec-fetch-site": site}).status_code == 403, path
-    assert (last_change(server), owner.is_signed_in) == (before, True)
+        assert (last_change(server), owner.is_signed_in) == (before, True)
 
 
 def test_a_portal_has_nothing_of_another_tenant_or_of_the_operator(server, owner, tenant, theirs):

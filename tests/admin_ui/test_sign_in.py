@@ -82,6 +82,9 @@ def test_guesses_are_limited_even_at_once_and_lock_nobody_else_out(server):
     assert sorted(page.status for page in pages) == [400] * 5 + [429] * 3
     assert "Try again in 15 min" in guesser.sign_in().text
     assert elsewhere(server, user.email).sign_in().status == 200
+    guesser.join(users_command(server, "link", user.email)["link"])
+    guesser.http.cookies.clear()
+    assert guesser.sign_in().status == 200
     unknown = elsewhere(server, "nobody@example.com").sign_in()
     assert unknown.text == next(page.text for page in pages if page.status == 400)
 
@@ -146,3 +149,13 @@ def test_an_address_has_one_account_and_an_invitation_is_no_password(server, own
     email = invite(server, "billing")["user"]["email"]
     assert "has an account or an invitation" in owner.submit("/users/invite", email=email.upper()).text
     assert elsewhere(server, email).sign_in().status == 400
+
+
+@pytest.mark.parametrize(("end", "typed"), [("remove", {}), ("role", {"role": "billing"})])
+def test_an_owner_who_steps_down_keeps_no_way_back(server, owner, end, typed):
+    leaving = new_user(server)
+    page = leaving.do("/users/invite", email=f"second-{leaving.email}", role="owner")
+    link = re.search(r"/join/\w+", page.html)[0]
+    assert leaving.get(link).status == 200
+    owner.do(f"/users/{leaving.id}/{end}", **typed)
+    assert leaving.get(link).status == 404

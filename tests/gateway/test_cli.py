@@ -38,7 +38,7 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         assert (resized.exit_code, "leases with --block-size 16 until" in resized.stderr) == (1, True)
         assert answer(run("cache purge 'Acme Ltd'"))["limits"]["cache_tokens"] == 2000
         assert answer(run("cache leases")) == []
-        wait_for(lambda: not list(tmp_path.rglob("*.kv")))
+        wait_for(lambda: not any(name.endswith(".kv") for *_, names in os.walk(tmp_path) for name in names))
 
         future = answer(run(f"prices create {MODEL} {rates} --effective-from 2999-01-01T00:00:00Z"))
         assert (

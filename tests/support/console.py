@@ -50,7 +50,7 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self._texts.append(data)
         if self._control and self._control[0] == "textarea":
-            self.fields[self._control[1]] = data.replace("\n", "\r\n")
+            self.fields[self._control[1]] = "\r\n".join(data.splitlines())
 
 
 class Visitor:

@@ -25,13 +25,19 @@ async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -
     wanted = await _read(tx, table, reader)
     known = await repository.all_prices(tx)
     book, models = PriceBook(known), {price.model for price in known}
-    changes = []
+    changes, warnings = [], []
     for one in sorted(wanted, key=lambda one: one.price.effective_from):
         if _terms(book.latest(*_place(one.price), one.price.effective_from)) != _terms(one.price):
             try:
                 refuse_the_past(tx, one.price)
             except InvalidInputError as error:
                 reader.note(one.row, error.param, error)
+            if one.price.model not in models:
+                message = f"No model called {one.price.model!r} was served or priced before."
+                warnings.append(RowProblem(one.row.number, "model", message))
+            if ended := book.ttls_ended_by(one.price):
+                message = f"It ends the sale of cache writes for {', '.join(ended)}."
+                warnings.append(RowProblem(one.row.number, None, message))
             book.update(one.price)
             changes.append(one)
     changes.sort(key=lambda one: one.row.number)
@@ -44,11 +50,7 @@ async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -
             for row, new, price in changes
         ],
         sorted({one.row.number for one in wanted} - {one.row.number for one in changes}),
-        [
-            RowProblem(row.number, "model", f"No model called {price.model!r} was served or priced before.")
-            for row, _, price in changes
-            if price.model not in models
-        ],
+        sorted(warnings, key=lambda problem: problem.row),
         sorted(reader.problems, key=lambda problem: problem.row),
     )
 

@@ -92,7 +92,7 @@ async def test_writers_at_once_fill_the_quota_exactly(shop):
 async def test_a_full_disk_declines_writes_but_not_renewals(shop):
     await shop.billed()
     shop.backend.occupancy = replace(shop.backend.occupancy, has_room=False)
-    assert "disk is full" in (await shop.finish(await shop.begin("b" * 40))).cache.miss.message
+    assert "disk is full" in (await shop.finish(await shop.begin("b" * 40))).record.cache.miss.message
     for _ in range(2):
         shop.books.advance(minutes=4)
         assert await shop.billed() == READ

@@ -113,8 +113,8 @@ async def test_one_tick_after_expiry_it_is_a_write_again(new_cluster, engine):
         settled = (await (await begin(cluster.workers[-1], caller, "a" * 57, [(57, "5m")])).collect())[1]
         return (
             settled.record.tokens,
-            settled.cache.reused_tokens,
-            settled.cache.miss and settled.cache.miss.reason,
+            settled.record.cache.reused_tokens,
+            settled.record.cache.miss and settled.record.cache.miss.reason,
         )
 
     written, read = Tokens(12, 0, {"5m": 64}, 2), Tokens(12, 64, {}, 2)

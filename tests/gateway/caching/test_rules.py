@@ -169,7 +169,7 @@ class Simulation:
 
     async def compare(self, ask, reply, expected, job):
         with suppress(ApiError):
-            miss = (await reply.collect())[1].cache.miss
+            miss = (await reply.collect())[1].record.cache.miss
             assert ask.declined == (miss is not None and miss.reason == "declined")
             self.seen[miss and miss.reason] += 1
         billed = [
