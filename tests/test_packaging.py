@@ -1,6 +1,7 @@
 """What a user installs works, from outside the checkout and with only its declared dependencies."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from harness.checkpoints import SMOL_135M
+from tests.support.console import Visitor
 from tests.support.server import Server, bearer
 
 pytestmark = [pytest.mark.packaging, pytest.mark.real_model, pytest.mark.timeout(1800)]
@@ -68,6 +70,11 @@ def serve_from(programs, repository, tmp_path):
                 "/v1/chat/completions", json=body | {"temperature": 0, "max_tokens": 12}, headers=headers
             )
             assert "Paris" in reply.json()["choices"][0]["message"]["content"]
+            owner = Visitor(server)
+            overview = owner.join(server.printed(r"(http\S+/console/join/\w+)"), email="owner@example.com")
+            assets = re.findall(r'"/console(/static/[^"#]+)', overview.html)
+            assert "plotly" in "".join(assets)
+            assert {owner.http.get(path).status_code for path in set(assets)} == {200}
             return server.printed(r"Serving \S+ on (.*)")
 
     return install_and_ask

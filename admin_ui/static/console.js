@@ -50,3 +50,7 @@ for (const menu of document.querySelectorAll("details.menu")) {
     menu.firstElementChild.focus();
   });
 }
+
+// On a phone, a row of tabs scrolls.
+const tab = document.querySelector(".tabs [aria-current]");
+tab?.parentElement.scrollTo({ left: tab.offsetLeft - innerWidth / 2 });

@@ -27,7 +27,7 @@ class PriceBook:
         return own or self.latest(model, tenant.currency, None, moment)
 
     def ttls_ended_by(self, price: Price) -> list[str]:
-        """Those on sale until a price that is not in the book yet takes over. Requests for them would fail."""
+        """Those on sale until `price`, which is not in the book yet, takes over."""
         terms = price.model, price.currency
         before = self.latest(*terms, price.tenant_id, price.effective_from) or self.latest(
             *terms, None, price.effective_from

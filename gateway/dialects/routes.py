@@ -35,7 +35,7 @@ def error_response(tally: Tally, request: Request[Any, Any, Any], exception: Exc
             400, "unsupported_parameter", "Models here take text: no images, audio or video."
         )
     error, handler = reported(request, exception), request.scope.get("route_handler")
-    if handler and handler.opt.get("notes_refusals") and not error.request_id:
+    if handler and handler.opt.get("notes_refusals") and request.method == "POST" and not error.request_id:
         caller, route = request.scope.get("auth"), request.scope["path_template"]
         tally.note_refusal(caller, route, error.status, error.code, error.param, str(error))
     if path.startswith(bedrock.PREFIX):

@@ -1,3 +1,4 @@
+import os
 import socket
 from itertools import count
 
