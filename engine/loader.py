@@ -33,6 +33,15 @@ def load_engine(config: EngineConfig) -> EngineCore:
         ) from error
 
 
+def load_model(checkpoint: Checkpoint, config: LlamaConfig, placement: Placement, context: int) -> Llama:
+    torch.set_num_threads(placement.threads)
+    model = Llama(config, Weights(checkpoint, placement), placement, context)
+    if placement.quantization == "int8" and placement.kernels.has_own_threads:
+        # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
+        torch.set_num_threads(1)
+    return model
+
+
 def _assemble(config: EngineConfig) -> EngineCore:
     # The cheap checks come before the weights are read.
     checkpoint = Checkpoint.locate(config.model)
@@ -42,14 +51,10 @@ def _assemble(config: EngineConfig) -> EngineCore:
     context = sizing.wanted_context(config, model_config)
     placement = Placement.choose(config, model_config.dtype)
 
-    torch.set_num_threads(placement.threads)
     with ThreadPoolExecutor(1) as beside:
         # Only blocks on disk can outlive the weights that made them.
         fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
-        model = Llama(model_config, Weights(checkpoint, placement), placement, context)
-    if placement.quantization == "int8" and placement.kernels.has_own_threads:
-        # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
-        torch.set_num_threads(1)
+        model = load_model(checkpoint, model_config, placement, context)
 
     pool = BlockPool(sizing.block_count(config, model_config, placement), config.block_size)
     vocab_size = min(model_config.vocab_size, tokenizer.vocab_size)

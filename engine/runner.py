@@ -8,6 +8,10 @@ from engine.placement import Placement
 from engine.sampling.sampler import sample
 from engine.scheduler.sequence import Chunk, Sample
 
+_Span = tuple[
+    list[int], list[int], int, int
+]  # a sequence's tokens and blocks, and the start and stop to compute
+
 
 class ModelRunner:
     """Owns the KV tensors, and runs the scheduler's chunks through the model."""
@@ -28,7 +32,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Sample]:
-        hidden = self.forward(chunks)
+        hidden = self._forward([(one.tokens, one.blocks, start, stop) for one, start, stop in chunks])
         last_rows, sequences, row = [], [], -1
         for chunk in chunks:
             row += chunk.stop - chunk.start
@@ -40,25 +44,33 @@ class ModelRunner:
         # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
         return sample(self.model.logits(hidden[last_rows])[:, : self._vocab_size], sequences)
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        """The final hidden state of every token in the chunks."""
+    def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
+        """Each token's final hidden state. It overwrites the cache, so it is not for a serving engine."""
+        blocks = list(range(-(-len(tokens) // self._block_size)))[::-1]  # any order will do
+        starts = range(0, len(tokens), chunk_size)
+        return torch.cat(
+            [self._forward([(tokens, blocks, at, min(at + chunk_size, len(tokens)))]) for at in starts]
+        )
+
+    def _forward(self, spans: list[_Span]) -> Tensor:
+        """The final hidden state of every token in the spans."""
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
         query_starts = [0]
         size = self._block_size
-        for sequence, start, stop in chunks:
-            token_ids += sequence.tokens[start:stop]
+        for tokens, blocks, start, stop in spans:
+            token_ids += tokens[start:stop]
             positions += range(start, stop)
-            slots += [sequence.blocks[at // size] * size + at % size for at in range(start, stop)]
+            slots += [blocks[at // size] * size + at % size for at in range(start, stop)]
             query_starts.append(len(token_ids))
-        tables = [chunk.sequence.blocks for chunk in chunks]
+        tables = [blocks for _, blocks, _, _ in spans]
         width = max(map(len, tables))
         batch = Batch(
             positions=self._tensor(positions),
             slots=self._tensor(slots),
             query_starts=self._tensor(query_starts),
-            context_lengths=self._tensor([chunk.stop for chunk in chunks]),
+            context_lengths=self._tensor([stop for *_, stop in spans]),
             block_tables=self._tensor([table + [0] * (width - len(table)) for table in tables]),
         )
         return self.model.forward(self._tensor(token_ids), batch, self._cache)

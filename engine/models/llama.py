@@ -23,9 +23,9 @@ class Llama:
         ]
         self._norm = weights.vector("model.norm.weight", config.hidden_size)
         if config.tie_word_embeddings:
-            self._head = weights.product(self._embedding)
+            self.head = weights.product(self._embedding)
         else:
-            self._head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size)
+            self.head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size)
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: list[PagedKV]) -> Tensor:
         """Write the tokens' KV to `cache`, and return their final hidden states."""
@@ -36,7 +36,7 @@ class Llama:
         return self._kernels.add_rms_norm(residual, update, self._norm, self.config.rms_norm_eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).float()
+        return self.head(hidden).float()
 
 
 class _Layer:

@@ -5,10 +5,12 @@ import click
 from billing.errors import BillingError
 from engine.errors import ModelError
 from gateway.admission.operations import AdmissionStoreError
+from gateway.cli.bench import bench
 from gateway.cli.billing import billing
 from gateway.cli.books import audit, reconcile
 from gateway.cli.cache import cache
 from gateway.cli.demo import demo
+from gateway.cli.evaluate import evaluate
 from gateway.cli.exports import export
 from gateway.cli.invoices import invoices
 from gateway.cli.keys import admin_key, keys
@@ -35,6 +37,8 @@ class _Saltgate(click.Group):
     commands=[
         serve,
         demo,
+        bench,
+        evaluate,
         tenants,
         keys,
         prices,

@@ -3,14 +3,13 @@ import pickle
 import torch
 
 from engine.cache.files import BlockFiles
-from engine.cache.hashing import HashChain
 from engine.cache.pool import BlockPool
 from engine.cache.tiers import Tiers
 from engine.core import EngineCore
 from engine.messages import ModelInfo, TierTokens
 from engine.sampling.plan import Distribution, GenerationDefaults
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import Chunk, Sample, Sequence
+from engine.scheduler.sequence import Sample
 from harness.checkpoints import END, VOCAB_SIZE
 
 NOW_MS = 1_800_000_000_000
@@ -103,9 +102,5 @@ class ScriptedEngine(EngineCore):
 @torch.inference_mode()
 def all_logits(llm, tokens, chunk_size=100):
     """The logits after each of `tokens`. It overwrites the cache, so `llm` must not generate afterwards."""
-    runner, pool = llm._core._runner, llm._core.scheduler.pool
-    blocks = list(reversed(range(pool.blocks_for(len(tokens)))))
-    sequence = Sequence("", 0, tokens, len(tokens), None, HashChain(b"", b"", pool.block_size), blocks=blocks)
-    starts = range(0, len(tokens), chunk_size)
-    chunks = [Chunk(sequence, start, min(start + chunk_size, len(tokens))) for start in starts]
-    return torch.cat([runner.model.logits(runner.forward([chunk])) for chunk in chunks]).cpu()
+    runner = llm._core._runner
+    return runner.model.logits(runner.read_alone(tokens, chunk_size)).cpu()

@@ -1,0 +1,101 @@
+"""How far a model, as it would be served, is from the same model in float32."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig
+from engine.errors import ModelError
+from engine.loader import load_model
+from engine.models.config import LlamaConfig
+from engine.placement import Placement
+from engine.runner import ModelRunner
+from engine.sizing import wanted_context
+from engine.text.tokenizer import Tokenizer
+
+_ROWS_AT_ONCE = 128  # of logits, each as wide as the vocabulary
+_CHARACTERS_A_TOKEN = 20  # more than any real text has
+
+
+class Evaluation(Struct, frozen=True):
+    """Over `tokens` predictions. KL is in nats, of the served model from the full one."""
+
+    served: str
+    tokens: int
+    mean_kl: float
+    p99_kl: float
+    top_1_agreement: float
+    perplexity: float
+    full_perplexity: float
+
+
+def windows_of(config: EngineConfig, text: str, context: int, most_tokens: int) -> list[list[int]]:
+    """The text's first tokens, in parts that are each read from an empty cache."""
+    checkpoint = Checkpoint.locate(config.model)
+    size = min(context, LlamaConfig.load(checkpoint).max_position_embeddings)
+    beginning = text[: most_tokens * _CHARACTERS_A_TOKEN]
+    tokenizer = Tokenizer(checkpoint)
+    opening = tokenizer.encode("", size)  # BOS, for a model that wants one
+    tokens = tokenizer.encode(beginning, 4 * len(beginning) + size)[len(opening) :][:most_tokens]
+    step = size - len(opening)
+    windows = [opening + tokens[start : start + step] for start in range(0, len(tokens), step)]
+    if not (windows := [window for window in windows if len(window) > 1]):
+        raise ModelError("the text is too short: it leaves no token to predict")
+    return windows
+
+
+@torch.inference_mode()
+def evaluate(config: EngineConfig, windows: Sequence[list[int]], on_window: Callable[[], None]) -> Evaluation:
+    """It goes through the windows twice. One model is in memory at a time, beside the full one's head."""
+    config = replace(config, max_model_len=max(map(len, windows)))
+    full, _ = _load(replace(config, quantization="none", dtype="float32"))
+    exact_states, exact_head = list(_states(full, windows, on_window)), full.model.head
+    del full
+    served, placement = _load(config)
+    columns = []
+    for window, exact, states in zip(windows, exact_states, _states(served, windows, on_window), strict=True):
+        following = torch.tensor(window[1:], device=states.device)
+        for parts in zip(
+            *(torch.split(one, _ROWS_AT_ONCE) for one in (exact, states, following)), strict=True
+        ):
+            columns.append(_compare(exact_head(parts[0]), served.model.logits(parts[1]), parts[2]))
+    kl, agreement, loss, full_loss = torch.cat(columns, dim=1).double()
+    return Evaluation(
+        served=placement.describe(),
+        tokens=len(kl),
+        mean_kl=kl.mean().item(),
+        p99_kl=kl.quantile(0.99).item(),
+        top_1_agreement=agreement.mean().item(),
+        perplexity=math.exp(loss.mean()),
+        full_perplexity=math.exp(full_loss.mean()),
+    )
+
+
+def _load(config: EngineConfig) -> tuple[ModelRunner, Placement]:
+    checkpoint = Checkpoint.locate(config.model)
+    model_config = LlamaConfig.load(checkpoint)
+    placement, context = Placement.choose(config, model_config.dtype), wanted_context(config, model_config)
+    model = load_model(checkpoint, model_config, placement, context)
+    sizes = {"block_count": -(-context // config.block_size), "block_size": config.block_size}
+    return ModelRunner(model, placement, **sizes, vocab_size=model_config.vocab_size), placement
+
+
+def _states(
+    runner: ModelRunner, windows: Sequence[list[int]], on_window: Callable[[], None]
+) -> Iterator[Tensor]:
+    for window in windows:
+        yield runner.read_alone(window[:-1])
+        on_window()
+
+
+def _compare(exact_logits: Tensor, logits: Tensor, following: Tensor) -> Tensor:
+    """Rows of KL, agreement, the served model's loss and the full one's, with a column for each token."""
+    exact, served = exact_logits.log_softmax(-1), logits.log_softmax(-1)
+    kl = (exact.exp() * (exact - served)).sum(-1).clamp_(min=0)
+    losses = (-one.gather(1, following[:, None])[:, 0] for one in (served, exact))
+    return torch.stack([kl, (exact.argmax(-1) == served.argmax(-1)).float(), *losses]).cpu()

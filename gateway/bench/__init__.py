@@ -1,0 +1,1 @@
+"""`saltgate bench`: load for any OpenAI-compatible server, and what it measures."""

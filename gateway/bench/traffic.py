@@ -1,0 +1,78 @@
+"""The requests to send: made up, or read from a file."""
+
+import json
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from billing.errors import InvalidInputError
+
+Body = dict[str, Any]
+
+# Most tokenizers spell each of these, after a space, as one token.
+_WORDS = (
+    "air back bank bed bird boat body book box bread car case cat child city cloud day dog door earth end "
+    "eye face farm field fire fish floor food foot friend game garden glass gold group hand head hill home "
+    "horse house idea island job key king lake land leaf life light line map milk money month moon music "
+    "name night number oil page paper park plant point rain river road rock room salt school sea ship sky "
+    "snow song sound star stone story street sun table time town train tree voice wall water week wind word"
+)
+_TOKEN_IDS = range(1000, 30_000)  # past the control tokens, and within any vocabulary in use
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synthetic:
+    """Lengths are drawn evenly from their ranges. Each prompt follows one of `prefixes` shared beginnings."""
+
+    input_tokens: range
+    output_tokens: range
+    prefix_tokens: int = 0
+    prefixes: int = 1
+    as_token_ids: bool = False
+    ignore_eos: bool = True
+
+    def bodies(self, count: int, seed: int) -> list[Body]:
+        """Lengths do not depend on the seed, so runs with different prompts do the same work."""
+        chance, lengths = random.Random(seed), random.Random(0)
+        vocabulary: Any = _TOKEN_IDS if self.as_token_ids else _WORDS.split()
+        shared = [chance.choices(vocabulary, k=self.prefix_tokens) for _ in range(self.prefixes)]
+        bodies = []
+        for index in range(count):
+            tokens = shared[index % self.prefixes] + chance.choices(
+                vocabulary, k=lengths.choice(self.input_tokens)
+            )
+            body: Body = {"max_tokens": lengths.choice(self.output_tokens), "temperature": 0}
+            if self.as_token_ids:
+                body["prompt"] = tokens
+            else:
+                body["messages"] = [{"role": "user", "content": " ".join(tokens)}]
+            bodies.append(body | {"ignore_eos": True} if self.ignore_eos else body)
+        return bodies
+
+
+def read_traffic(content: bytes) -> list[Body]:
+    """Each line is the body of a Chat or Completions request, or has one as `body`, as a batch file does."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        raise InvalidInputError("The traffic is not text in UTF-8 or UTF-16; save it as UTF-8.") from None
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")  # not at U+2028, which JSON may hold
+    bodies = [_body(number, line.strip("\ufeff\x1a \t")) for number, line in enumerate(lines, 1)]
+    if not any(bodies):
+        raise InvalidInputError("The traffic has no requests.")
+    return list(filter(None, bodies))
+
+
+def _body(number: int, line: str) -> Body | None:
+    if not line:
+        return None
+    try:
+        given = msgspec.json.decode(line, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise InvalidInputError(f"Line {number} is not one whole JSON object: {error}.") from None
+    body = given.get("body", given)
+    if not isinstance(body, dict) or ("messages" in body) == ("prompt" in body):
+        raise InvalidInputError(f"Line {number} must have either 'messages' or 'prompt'.")
+    return body

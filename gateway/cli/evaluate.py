@@ -1,0 +1,55 @@
+import json
+import sys
+from typing import Any, BinaryIO, get_args
+
+import click
+import msgspec
+
+from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization
+from gateway.config import DEFAULT_MODEL
+
+
+@click.command("eval", context_settings={"show_default": True})
+@click.argument("text_file", type=click.File("rb"))
+@click.option("--model", default=DEFAULT_MODEL, help="A hub id or a folder.")
+@click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
+@click.option("--dtype", type=click.Choice(get_args(DType)), default="auto", help="As for serve.")
+@click.option("--device", type=click.Choice(get_args(Device)), default="auto")
+@click.option("--kernels", type=click.Choice(get_args(KernelChoice)), default="auto")
+@click.option("--threads", type=click.IntRange(min=1), show_default="the usable cores")
+@click.option("--context", type=click.IntRange(min=2), default=1024, help="Tokens that are read together.")
+@click.option("--max-tokens", type=click.IntRange(2, 10**7), default=8192, help="Of the text's beginning.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def evaluate(text_file: BinaryIO, context: int, max_tokens: int, as_json: bool, **settings: Any) -> None:
+    """Measure what quantization costs on your own text, against the same model in float32."""
+    text, config = _text_of(text_file.read()), EngineConfig(**settings)
+
+    from engine import evaluation  # it loads torch
+
+    windows = evaluation.windows_of(config, text, context, max_tokens)
+    with click.progressbar(
+        length=2 * len(windows), label="Reading it with both models", file=sys.stderr
+    ) as bar:
+        result = evaluation.evaluate(config, windows, lambda: bar.update(1))
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(result)))
+        return
+    change = result.perplexity / result.full_perplexity - 1
+    rows = {
+        "Served as": result.served,
+        "Tokens": f"{result.tokens:,}",
+        "KL divergence": f"{result.mean_kl:.4f} on average, {result.p99_kl:.4f} at p99",
+        "Top-1 agreement": f"{result.top_1_agreement:.1%}",
+        "Perplexity": f"{result.perplexity:,.3f}, against {result.full_perplexity:,.3f} ({change:+.2%})",
+    }
+    click.echo("\n".join(f"{label:17}{figure}" for label, figure in rows.items()))
+
+
+def _text_of(content: bytes) -> str:
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise click.ClickException("the file is not text in UTF-8 or UTF-16; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
