@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import servers
+from benchmarks import peers, servers
 from harness.programs import running_postgres, running_redis
 
 MODEL = "mock"
@@ -80,7 +80,7 @@ def main(litellm: Path, rounds: int, seconds: int) -> None:
             servers.saltgate(scratch, "--upstream", f"{MODEL}={upstream.url}/v1", *stores)
         )
         tenant_id, tenant = gateway.new_tenant(credit="1000000", **LIMITS)
-        peer = stack.enter_context(servers.litellm(litellm, upstream, MODEL, scratch))
+        peer = stack.enter_context(peers.litellm(litellm, upstream, MODEL, scratch))
         endpoints = {"Upstream alone": upstream, "Saltgate": tenant, "LiteLLM": peer}
 
         # They take turns, so that noise on the machine falls on all alike. Round 0 warms them up.

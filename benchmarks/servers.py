@@ -1,6 +1,5 @@
 """The servers under test, each on loopback for the length of a `with` block."""
 
-import json
 import os
 import re
 import secrets
@@ -10,7 +9,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,7 @@ from harness.programs import free_port
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
 
-_START_SECONDS = 300
+_START_SECONDS = 600
 
 Command = list[str | Path]
 
@@ -78,7 +76,7 @@ def saltgate(scratch: Path, *arguments: str | Path) -> Iterator[Saltgate]:
     """Keys, prices and durable billing are always on."""
     log, admin_key = scratch / "saltgate.log", secrets.token_hex()
     command: Command = [SALTGATE, "serve", "--data-dir", scratch, *arguments]
-    with _running(command, "/health/ready", log, {"SALTGATE_ADMIN_KEY": admin_key}) as (url, pid):
+    with running(command, "/health/ready", log, {"SALTGATE_ADMIN_KEY": admin_key}) as (url, pid):
         print(*re.findall(r"Serving .*", log.read_text()))
         yield Saltgate(url, admin_key, psutil.Process(pid), log)
 
@@ -92,43 +90,8 @@ def reconcile(scratch: Path, database_url: str) -> subprocess.CompletedProcess[s
 def mock_upstream(scratch: Path) -> Iterator[Endpoint]:
     command: Command = [sys.executable, "-m", "granian", "--host", "127.0.0.1", "--backpressure", "20000"]
     command += ["--backlog", "4096", "--working-dir", Path(__file__).parent, "mock_upstream:app"]
-    with _running(command, "/v1/models", scratch / "upstream.log") as (url, _):
+    with running(command, "/v1/models", scratch / "upstream.log") as (url, _):
         yield Endpoint(url)
-
-
-@contextmanager
-def litellm(program: Path, upstream: Endpoint, model: str, scratch: Path) -> Iterator[Endpoint]:
-    """One worker, with a master key and no database, so it bills nothing."""
-    key, config = f"sk-{secrets.token_hex()}", scratch / "litellm.yaml"
-    route = {"model": f"openai/{model}", "api_base": f"{upstream.url}/v1", "api_key": upstream.key}
-    settings = {
-        "model_list": [{"model_name": model, "litellm_params": route}],
-        "litellm_settings": {"telemetry": False},
-        "general_settings": {"master_key": key},
-    }
-    config.write_text(json.dumps(settings))
-    command: Command = [program, "--config", config, "--host", "127.0.0.1", "--num_workers", "1"]
-    variables = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}
-    with _running(command, "/health/liveliness", scratch / "litellm.log", variables) as (url, _):
-        yield Endpoint(url, key)
-
-
-@contextmanager
-def llama_server(source: Path, gguf: Path, threads: int, flash_attention: str) -> Iterator[Endpoint]:
-    command: Command = [source / "build/bin/llama-server", "--model", gguf, "--host", "127.0.0.1"]
-    command += ["-t", str(threads), "-c", "16384", "-np", "16", "-kvu", "-fa", flash_attention]
-    with _running(command, "/health", gguf.with_suffix(f".{flash_attention}.log")) as (url, _):
-        yield Endpoint(url)
-
-
-def convert_to_q8_0(source: Path, model_folder: Path, gguf: Path) -> Path:
-    if find_spec("sentencepiece") is None:
-        raise SystemExit("llama.cpp's converter needs sentencepiece: pip install sentencepiece")
-    converter = source / "convert_hf_to_gguf.py"
-    subprocess.run(
-        [sys.executable, converter, model_folder, "--outtype", "q8_0", "--outfile", gguf], check=True
-    )
-    return gguf
 
 
 def _environment() -> dict[str, str]:
@@ -141,7 +104,7 @@ def _environment() -> dict[str, str]:
 
 
 @contextmanager
-def _running(
+def running(
     command: Command, health_path: str, log: Path, variables: Mapping[str, str] | None = None
 ) -> Iterator[tuple[str, int]]:
     port = free_port()

@@ -6,7 +6,7 @@ from engine.errors import ModelError
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
-KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "triton"]
+KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "arm_dotprod", "triton"]
 Quantization = Literal["none", "int8"]
 
 _CHOICES = {"device": Device, "dtype": DType, "kernels": KernelChoice, "quantization": Quantization}

@@ -36,7 +36,7 @@ def load_engine(config: EngineConfig) -> EngineCore:
 def load_model(checkpoint: Checkpoint, config: LlamaConfig, placement: Placement, context: int) -> Llama:
     torch.set_num_threads(placement.threads)
     model = Llama(config, Weights(checkpoint, placement), placement, context)
-    if placement.quantization == "int8" and placement.kernels.has_own_threads:
+    if placement.weight_format in placement.kernels.own_products:
         # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
         torch.set_num_threads(1)
     return model

@@ -47,13 +47,16 @@ class Placement:
         # Activations are too small to matter for a CPU's memory traffic, and it computes in float32 anyway.
         return torch.float32 if self.device.type == "cpu" else self.dtype
 
+    @property
+    def weight_format(self) -> str:
+        return str(self.dtype).removeprefix("torch.") if self.quantization == "none" else self.quantization
+
     def describe(self) -> str:
         if self.device.type == "cuda":
             device = f"GPU ({torch.cuda.get_device_name(self.device)})"
         else:
             device = f"CPU ({self.threads} threads)"
-        weights = str(self.dtype).removeprefix("torch.") if self.quantization == "none" else self.quantization
-        return f"{device}, {weights} weights, {self.kernels.description}"
+        return f"{device}, {self.weight_format} weights, {self.kernels.description}"
 
 
 def _device(choice: Device) -> torch.device:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -5,6 +7,7 @@ from engine.kernels.layout import Batch
 from engine.models.llama import Llama
 from engine.pages import DevicePages
 from engine.placement import Placement
+from engine.replays import Replays
 from engine.sampling.sampler import sample
 from engine.scheduler.sequence import Chunk, Sample
 
@@ -29,6 +32,8 @@ class ModelRunner:
             for _ in range(model.config.num_hidden_layers)
         ]
         self.pages = DevicePages(self._cache)
+        table_width = min(block_count, -(-model.max_length // block_size))
+        self._replays = Replays(partial(model.forward, cache=self._cache), placement.kernels, table_width)
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Sample]:
@@ -44,12 +49,16 @@ class ModelRunner:
         # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
         return sample(self.model.logits(hidden[last_rows])[:, : self._vocab_size], sequences)
 
+    @torch.inference_mode()
     def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
         """Each token's final hidden state. It overwrites the cache, so it is not for a serving engine."""
         blocks = list(range(-(-len(tokens) // self._block_size)))[::-1]  # any order will do
         starts = range(0, len(tokens), chunk_size)
         return torch.cat(
-            [self._forward([(tokens, blocks, at, min(at + chunk_size, len(tokens)))]) for at in starts]
+            [
+                self._forward([(tokens, blocks, at, min(at + chunk_size, len(tokens)))]).clone()
+                for at in starts
+            ]
         )
 
     def _forward(self, spans: list[_Span]) -> Tensor:
@@ -73,7 +82,7 @@ class ModelRunner:
             context_lengths=self._tensor([stop for *_, stop in spans]),
             block_tables=self._tensor([table + [0] * (width - len(table)) for table in tables]),
         )
-        return self.model.forward(self._tensor(token_ids), batch, self._cache)
+        return self._replays(self.model.embed(self._tensor(token_ids)), batch)
 
     def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._device)

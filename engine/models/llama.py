@@ -11,6 +11,7 @@ from engine.placement import Placement
 class Llama:
     def __init__(self, config: LlamaConfig, weights: Weights, placement: Placement, max_length: int) -> None:
         self.config = config
+        self.max_length = max_length
         self._kernels = placement.kernels
         self._activation_dtype = placement.activation_dtype
         self._rotations = rotation_table(config.rope_parameters, config.head_size, max_length).to(
@@ -27,9 +28,11 @@ class Llama:
         else:
             self.head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size)
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: list[PagedKV]) -> Tensor:
-        """Write the tokens' KV to `cache`, and return their final hidden states."""
-        residual = self._embedding[token_ids].to(self._activation_dtype)
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embedding[token_ids].to(self._activation_dtype)
+
+    def forward(self, residual: Tensor, batch: Batch, cache: list[PagedKV]) -> Tensor:
+        """From the tokens' embeddings, which it overwrites, to their last states. It writes their KV."""
         update = None
         for layer, kv in zip(self._layers, cache, strict=True):
             update = layer.forward(residual, update, self._rotations, kv, batch)

@@ -1,17 +1,24 @@
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.cpu import _native
+from engine.kernels.cpu import _native, recording
 from engine.kernels.int8 import Int8Rows
 from engine.kernels.layout import Batch, PagedKV
-from engine.kernels.reference import Kernels, Product
+from engine.kernels.reference import Kernels, Product, Replay
 
 instruction_sets = _native.instruction_sets
 
-_NAMES = {"avx512_vnni": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable code"}
+_NAMES = {
+    "avx512_vnni": "AVX-512 VNNI",
+    "avx2": "AVX2",
+    "arm_dotprod": "Arm dot product",
+    "portable": "portable code",
+}
 _ELEMENTS = {
     torch.float32: _native.Element.float32,
     torch.float16: _native.Element.float16,
@@ -25,9 +32,9 @@ class _NativeKV(PagedKV):
 
 
 class CpuKernels(Kernels):
-    """Activations are float32. Products of weights that are not quantized are left to torch."""
+    """Activations are float32. Products of float16 and float32 weights are left to torch."""
 
-    has_own_threads = True
+    own_products = frozenset({"int8", "bfloat16"})
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
@@ -45,8 +52,25 @@ class CpuKernels(Kernels):
         )
         return _NativeKV(keys, values, native)
 
+    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
+        return recording.record(self._native, step)
+
     def int8_product(self, weight: Int8Rows) -> Product:
-        return _PackedProduct(self._native, weight)
+        (outputs, depth), panels = weight.values.shape, _in_panels(weight.values)
+        tensors = panels, weight.scales, weight.values.sum(1, dtype=torch.int32)
+        packed, scales, sums = (tensor.data_ptr() for tensor in tensors)
+        multiply = partial(
+            self._native.int8_product, _native.PackedWeights(packed, scales, sums, outputs, depth)
+        )
+        return _PackedProduct(multiply, outputs, depth, tensors)
+
+    def dense_product(self, weight: Tensor) -> Product:
+        if weight.dtype is not torch.bfloat16:
+            return super().dense_product(weight)
+        even = functional.pad(weight, (0, weight.shape[1] % 2))
+        (outputs, depth), panels = even.shape, _in_panels(even)
+        multiply = partial(self._native.bfloat16_product, panels.data_ptr(), outputs, depth)
+        return _PackedProduct(multiply, outputs, depth, (panels,))
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
@@ -99,25 +123,28 @@ class CpuKernels(Kernels):
         return self._last_batch[1]
 
 
+@dataclass(frozen=True, slots=True)
 class _PackedProduct:
-    """Holds int8 weights in panels of 32 outputs by 4 inputs, the order in which the kernels read them."""
+    """`multiply` knows the `tensors` only by their addresses, so they are kept alive here."""
 
-    def __init__(self, kernels: _native.Kernels, weight: Int8Rows) -> None:
-        self._kernels = kernels
-        self._outputs, self._depth = weight.values.shape
-        padded = functional.pad(weight.values, (0, 0, 0, -self._outputs % _native.PANEL_WIDTH))
-        panels = padded.view(torch.int32).view(-1, _native.PANEL_WIDTH, self._depth // 4).transpose(1, 2)
-        self._tensors = panels.contiguous(), weight.scales, weight.values.sum(1, dtype=torch.int32)
-        packed, scales, sums = (tensor.data_ptr() for tensor in self._tensors)
-        self._weights = _native.PackedWeights(packed, scales, sums, self._outputs, self._depth)
+    multiply: Callable[[int, int, int], None]
+    outputs: int
+    depth: int
+    tensors: tuple[Tensor, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
-        if inputs != self._depth:
-            x = functional.pad(x, (0, self._depth - inputs))
-        output = x.new_empty(rows, self._outputs)
-        self._kernels.int8_product(self._weights, _address(x), rows, output.data_ptr())
+        if inputs != self.depth:
+            x = functional.pad(x, (0, self.depth - inputs))
+        output = x.new_empty(rows, self.outputs)
+        self.multiply(_address(x), rows, output.data_ptr())
         return output
+
+
+def _in_panels(matrix: Tensor) -> Tensor:
+    """In the order that the kernels read: four bytes of each of 32 outputs, then their next four."""
+    words = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH)).view(torch.int32)
+    return words.view(-1, _native.PANEL_WIDTH, words.shape[1]).transpose(1, 2).contiguous()
 
 
 def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:

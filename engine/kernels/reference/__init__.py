@@ -1,3 +1,3 @@
-from engine.kernels.reference.kernels import Kernels, Product
+from engine.kernels.reference.kernels import Kernels, Product, Replay
 
-__all__ = ["Kernels", "Product"]
+__all__ = ["Kernels", "Product", "Replay"]

@@ -10,17 +10,24 @@ from engine.kernels.layout import Batch, PagedKV
 Product = Callable[[Tensor], Tensor]
 """Multiplies [tokens, inputs] by a weight matrix that it holds, giving [tokens, outputs]."""
 
+Replay = Callable[[], None]
+"""Does a recorded step again, on whatever its tensors hold by then."""
+
 
 class Kernels:
     """Every fused operation in plain torch. This defines them; faster kernels override them."""
 
     description = "torch reference operations"
-    has_own_threads = False
+    own_products: frozenset[str] = frozenset()  # formats of weights that need none of torch's threads
 
     def allocate_kv(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
     ) -> PagedKV:
         return PagedKV(*(torch.empty(shape, dtype=dtype, device=device) for _ in range(2)))
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
+        """Run `step`. With its result comes a quicker way to fill that again, if these kernels have one."""
+        return step(), None
 
     def dense_product(self, weight: Tensor) -> Product:
         return lambda x: functional.linear(x.to(weight.dtype), weight).to(x.dtype)

@@ -13,7 +13,7 @@ from engine.models.config import RopeConfig
 from engine.models.rope import rotation_table
 from tests.engine.kernels.cases import BLOCKS, batch_of
 
-INSTRUCTION_SETS = ["portable", "avx2", "avx512_vnni"]
+INSTRUCTION_SETS = ["portable", "avx2", "avx512_vnni", "arm_dotprod"]
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 HAS_GPU = torch.cuda.is_available()
 REFERENCE = Kernels()
@@ -119,7 +119,7 @@ def test_rope_and_attention_over_mixed_batches(subject, heads, kv_heads, head_si
         subject.assert_close(subject.kernels.attention(queries, cache, batch, 0.2), expected)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 7, 8, 9, 131])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 7, 8, 9, 131])
 @pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 200), (960, 2560)])
 def test_int8_product(native, rows, outputs, inputs):
     weight = quantize(torch.randn(outputs, inputs))
@@ -128,6 +128,14 @@ def test_int8_product(native, rows, outputs, inputs):
     torch.testing.assert_close(
         native.int8_product(weight)(x), REFERENCE.int8_product(weight)(x), atol=0, rtol=1e-6
     )
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 201), (96, 2560)])
+def test_bfloat16_product(native, outputs, inputs):
+    weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(131, inputs)
+    product = native.dense_product(weight)
+    torch.testing.assert_close(whole := product(x), x @ weight.float().T, atol=1e-3, rtol=1e-5)
+    assert all(torch.equal(product(x[:rows]), whole[:rows]) for rows in range(14))
 
 
 def test_int8_product_at_the_ends_of_the_range(native):
@@ -152,11 +160,12 @@ def test_a_tensor_that_native_code_would_misread_is_refused(native):
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
-def test_native_int8_results_do_not_depend_on_batch_chunks_or_threads(tiny_model, missing, name):
+@pytest.mark.parametrize("weights", [{"quantization": "int8"}, {"quantization": "none", "dtype": "bfloat16"}])
+def test_native_results_do_not_depend_on_batch_chunks_or_threads(tiny_model, missing, name, weights):
     cpu_kernels(name, missing)
     sampling, prompt = SamplingParams(max_tokens=20, seed=1, ignore_eos=True, logprobs=3), "Salt. " * 30
-    [alone] = LLM(tiny_model, device="cpu", kernels=name, threads=1).generate([prompt], sampling)
-    crowded = LLM(tiny_model, device="cpu", kernels=name, threads=4, max_num_batched_tokens=13)
+    [alone] = LLM(tiny_model, device="cpu", kernels=name, threads=1, **weights).generate([prompt], sampling)
+    crowded = LLM(tiny_model, device="cpu", kernels=name, threads=4, max_num_batched_tokens=13, **weights)
     assert (
         crowded.generate(["a", prompt, "b" * 50], sampling)[1].choices[0].logprobs
         == alone.choices[0].logprobs
@@ -168,3 +177,21 @@ def test_without_the_extension_the_engine_runs_on_torch_and_says_so(tiny_model, 
     llm = LLM(tiny_model, device="cpu")
     assert "torch reference operations (slow: the C++ kernels were not built" in llm.description
     assert llm.generate(["a"], SamplingParams(max_tokens=2, logit_bias={98: 100}))[0].text == "bb"
+
+
+def test_a_recorded_step_follows_its_inputs_unless_torch_had_a_part(native):
+    product, x = native.int8_product(quantize(torch.randn(128, 64))), torch.randn(3, 64)
+    weight = torch.ones(64)
+
+    def step():
+        first = native.silu_gate(product(x))  # it is still needed after two more of its shape are made
+        return native.add_rms_norm(
+            first, native.silu_gate(product(native.silu_gate(product(first)))), weight, 1e-6
+        )
+
+    result, replay = native.record(step)
+    x.normal_()
+    replay()
+    assert torch.equal(result, step())
+    assert len(replay.buffers) == 4  # for seven results
+    assert native.record(lambda: product(x).add_(1))[1] is None

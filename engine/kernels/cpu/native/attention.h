@@ -13,33 +13,40 @@ namespace {
 constexpr int kRun = kLanes == 16 ? 4 : 2;
 static_assert(kRun * kLanes <= kScorePadding);
 
-template <int W, int Rows, class T>
+template <int W, int Rows, bool IsCold, class T>
 void score_keys(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile, Size length,
                 Size stride) {
-  const auto offset_of = [&](Size token) {
-    // Past the end there may be no block, so read the last vector again. The softmax masks those scores.
-    token = smaller(token, (length - 1) / W * W);
-    return head_offset(kv, tile.blocks[token / kv.block_size], tile.kv_head) + token % kv.block_size;
+  // Each call gives the place of the next vector of tokens. Past the end there may be no block, so it gives
+  // the last again. The softmax masks those scores.
+  Size token = 0, index = 0, inside = 0;
+  const auto next_offset = [&] {
+    const Size offset = head_offset(kv, tile.blocks[index], tile.kv_head) + inside;
+    if ((token += W) < length && (inside += W) == kv.block_size) inside = 0, ++index;
+    return offset;
   };
-  // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
-  const bool is_cold = tile.visible[0] == length;
+  Size here[kRun], next[kRun];
+  for (int v = 0; v < kRun; ++v) next[v] = next_offset();
+  const Size head_size = kv.head_size, block_size = kv.block_size;
   for (Size first = 0; first < length; first += kRun * W) {
-    Size here[kRun], next[kRun];
     for (int v = 0; v < kRun; ++v) {
-      here[v] = offset_of(first + v * W);
-      next[v] = offset_of(first + (kRun + v) * W);
+      here[v] = next[v];
+      next[v] = next_offset();
     }
     Floats<W> scores[Rows][kRun] = {};
-    for (Size d = 0; d < kv.head_size; ++d) {
+    for (Size d = 0, at = 0; d < head_size; ++d, at += block_size) {
+      Floats<W> parts[kRun];
 #pragma GCC unroll 4
       for (int v = 0; v < kRun; ++v) {
-        if (is_cold) {
-          __builtin_prefetch(keys + next[v] + d * kv.block_size);
-          __builtin_prefetch(values + here[v] + d * kv.block_size, 0, 2);
+        if constexpr (IsCold) {
+          __builtin_prefetch(keys + next[v] + at);
+          __builtin_prefetch(values + here[v] + at, 0, 2);
         }
-        const Floats<W> key = load<W>(keys + here[v] + d * kv.block_size);
+        parts[v] = load<W>(keys + here[v] + at);
+      }
 #pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) scores[r][v] += tile.queries[r][d] * key;
+      for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kRun; ++v) multiply_add<W>(scores[r][v], tile.queries[r][d], parts[v]);
       }
     }
 #pragma GCC unroll 8
@@ -76,11 +83,14 @@ void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile,
     const T* value = values + head_offset(kv, tile.blocks[index], tile.kv_head) + first;
     const Size stop = smaller(start + kv.block_size, length);
     for (Size token = start; token < stop; ++token, value += kv.head_size) {
+      Floats<W> parts[Count];
 #pragma GCC unroll 4
-      for (int v = 0; v < Count; ++v) {
-        const Floats<W> part = load<W>(value + v * W);
+      for (int v = 0; v < Count; ++v) parts[v] = load<W>(value + v * W);
 #pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) sums[r][v] += tile.scores[r * stride + token] * part;
+      for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+        for (int v = 0; v < Count; ++v)
+          multiply_add<W>(sums[r][v], tile.scores[r * stride + token], parts[v]);
       }
     }
   }
@@ -94,7 +104,12 @@ void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile,
 template <int W, int Rows, class T>
 void attend_rows(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile) {
   const Size length = tile.visible[Rows - 1], stride = length + kScorePadding;
-  score_keys<W, Rows>(kv, keys, values, tile, length, stride);
+  // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
+  if (tile.visible[0] == length) {
+    score_keys<W, Rows, true>(kv, keys, values, tile, length, stride);
+  } else {
+    score_keys<W, Rows, false>(kv, keys, values, tile, length, stride);
+  }
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], length);
   Size first = 0;

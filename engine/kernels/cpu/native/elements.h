@@ -1,4 +1,4 @@
-// Loads and stores of the number formats that the KV cache can hold. Stores round to nearest even.
+// Loads and stores of the number formats of weights and of the KV cache. Stores round to nearest even.
 #pragma once
 
 #include "simd.h"
@@ -72,6 +72,14 @@ inline void with_typed_cache(const PagedKV& kv, Body body) {
     case Element::bfloat16:
       return body(static_cast<BFloat16*>(kv.keys), static_cast<BFloat16*>(kv.values));
   }
+}
+
+constexpr Size kPanelStep = kPanelWidth * 4;  // bytes of a panel that hold one word of each channel
+
+inline void prefetch_panel(const void* weights) {
+  constexpr Size kDistance = 4096;
+  __builtin_prefetch(static_cast<const char*>(weights) + kDistance);
+  __builtin_prefetch(static_cast<const char*>(weights) + kDistance + 64);
 }
 
 inline Size head_offset(const PagedKV& kv, Size block, Size kv_head) {

@@ -5,12 +5,14 @@
 #include "instruction_set.h"
 
 #include "attention.h"
+#include "bfloat16_product.h"
 #include "int8_product.h"
 #include "rowwise.h"
 
 namespace saltgate {
 
-const InstructionSet INSTRUCTION_SET = {add_rms_norm,   silu_gate,      quantize_row,
-                                        multiply_panel, rope_and_store, attend};
+const InstructionSet INSTRUCTION_SET = {add_rms_norm,     silu_gate,      quantize_row,
+                                        sizeof(RowValue), multiply_panel, multiply_bfloat16_panel,
+                                        rope_and_store,   attend};
 
 }  // namespace saltgate

@@ -23,12 +23,21 @@ struct PagedKV {
 
 // Int8 rows times one panel of weights, laid out as [depth / 4][kPanelWidth][4].
 struct PanelProduct {
-  const std::int8_t* rows;
+  const void* rows;  // as `quantize_row` wrote them
   const float* row_scales;
   Size row_count, depth;
   const std::int8_t* weights;
   const float* weight_scales;
   const std::int32_t* weight_sums;
+  float* output;
+  Size output_stride, columns;
+};
+
+// Float32 rows times one panel of bfloat16 weights, laid out as [depth / 2][kPanelWidth][2].
+struct DensePanelProduct {
+  const float* rows;
+  Size row_count, depth;
+  const void* weights;
   float* output;
   Size output_stride, columns;
 };
@@ -49,13 +58,15 @@ struct InstructionSet {
                        float* output);
   void (*silu_gate)(const float* gate_up, Size width, float* output);
   // Returns the row's scale. `depth` is a multiple of kRotationWidth.
-  float (*quantize_row)(const float* row, Size depth, float* scratch, std::int8_t* output);
+  float (*quantize_row)(const float* row, Size depth, float* scratch, void* output);
+  Size quantized_bytes;  // that it writes for each value
   void (*multiply_panel)(const PanelProduct&);
+  void (*multiply_bfloat16_panel)(const DensePanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size heads, const PagedKV&, Size slot,
                          float* queries);
   void (*attend)(const PagedKV&, const AttentionTile&);
 };
 
-extern const InstructionSet portable, avx2, avx512_vnni;
+extern const InstructionSet portable, avx2, avx512_vnni, arm_dotprod;
 
 }  // namespace saltgate

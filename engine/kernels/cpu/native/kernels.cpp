@@ -7,12 +7,16 @@
 #ifdef HAS_X86_KERNELS
 #include <cpuid.h>
 #endif
+#ifdef HAS_ARM_KERNELS
+#include <sys/auxv.h>
+#endif
 
 namespace saltgate {
 namespace {
 
 constexpr Size kRowsPerTask = 8;
-constexpr Size kRowsPerProductTask = 128;  // few enough to stay in the L2 cache while panels stream by
+constexpr Size kRowBytesPerTask = 320 * 1024;  // few enough to stay in the L2 cache while panels stream by
+constexpr Size kWholeTiles = 24;               // a multiple of every instruction set's rows in a tile
 
 Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
 
@@ -33,6 +37,9 @@ std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
     }
     sets.emplace_back("avx2", &avx2);
   }
+#endif
+#ifdef HAS_ARM_KERNELS
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("arm_dotprod", &arm_dotprod);
 #endif
   sets.emplace_back("portable", &portable);
   return sets;
@@ -64,6 +71,18 @@ void Kernels::for_each_row(Size rows, const Body& body) {
   });
 }
 
+template <class Body>
+void Kernels::for_each_panel(Size rows, Size row_bytes, Size outputs, const Body& body) {
+  if (rows == 0) return;
+  // Every run of rows reads all the weights, so the runs are few and even.
+  const Size runs = parts(rows, std::max(kWholeTiles, kRowBytesPerTask / row_bytes));
+  const Size run = parts(parts(rows, runs), kWholeTiles) * kWholeTiles, panels = parts(outputs, kPanelWidth);
+  pool_.run(parts(rows, run) * panels, [&](Size task, int) {
+    const Size row = task / panels * run, column = task % panels * kPanelWidth;
+    body(row, std::min(run, rows - row), column, std::min(kPanelWidth, outputs - column));
+  });
+}
+
 void Kernels::reserve_scratch(Size floats) {
   for (auto& buffer : scratch_) grow(buffer, floats);
 }
@@ -82,24 +101,28 @@ void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* outp
 }
 
 void Kernels::int8_product(const PackedWeights& weights, const float* input, Size rows, float* output) {
-  const Size depth = weights.depth;
+  const Size depth = weights.depth, outputs = weights.outputs, row_bytes = depth * set_.quantized_bytes;
   reserve_scratch(depth);
-  grow(quantized_, rows * depth);
+  grow(quantized_, rows * row_bytes);
   grow(row_scales_, rows);
   for_each_row(rows, [&](Size row, int thread) {
     row_scales_[row] =
-        set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * depth]);
+        set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * row_bytes]);
   });
+  for_each_panel(rows, row_bytes, outputs, [&](Size row, Size row_count, Size column, Size columns) {
+    set_.multiply_panel({&quantized_[row * row_bytes], &row_scales_[row], row_count, depth,
+                         weights.panels + column * depth, weights.scales + column, weights.sums + column,
+                         output + row * outputs + column, outputs, columns});
+  });
+}
 
-  const Size panels = parts(weights.outputs, kPanelWidth);
-  pool_.run(parts(rows, kRowsPerProductTask) * panels, [&](Size task, int) {
-    const Size row = task / panels * kRowsPerProductTask, column = task % panels * kPanelWidth;
-    set_.multiply_panel({&quantized_[row * depth], &row_scales_[row],
-                         std::min(kRowsPerProductTask, rows - row), depth, weights.panels + column * depth,
-                         weights.scales + column, weights.sums + column,
-                         output + row * weights.outputs + column, weights.outputs,
-                         std::min(kPanelWidth, weights.outputs - column)});
-  });
+void Kernels::bfloat16_product(const std::uint16_t* panels, Size outputs, Size depth, const float* input,
+                               Size rows, float* output) {
+  for_each_panel(
+      rows, depth * sizeof *input, outputs, [&](Size row, Size row_count, Size column, Size columns) {
+        set_.multiply_bfloat16_panel({input + row * depth, row_count, depth, panels + column * depth,
+                                      output + row * outputs + column, outputs, columns});
+      });
 }
 
 void Kernels::rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,

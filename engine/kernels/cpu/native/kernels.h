@@ -34,6 +34,9 @@ class Kernels {
                     Size width, float* output);
   void silu_gate(const float* gate_up, Size rows, Size width, float* output);
   void int8_product(const PackedWeights& weights, const float* input, Size rows, float* output);
+  // `panels` are [panel][depth / 2][kPanelWidth][2].
+  void bfloat16_product(const std::uint16_t* panels, Size outputs, Size depth, const float* input, Size rows,
+                        float* output);
   void rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
   void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
@@ -46,6 +49,9 @@ class Kernels {
 
   template <class Body>
   void for_each_row(Size rows, const Body& body);
+  // Calls `body(row, row count, column, column count)`.
+  template <class Body>
+  void for_each_panel(Size rows, Size row_bytes, Size outputs, const Body& body);
   void reserve_scratch(Size floats);
 
   const InstructionSet& set_;

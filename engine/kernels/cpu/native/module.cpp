@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <mutex>
 
 #include "kernels.h"
@@ -29,6 +30,24 @@ struct OneCaller {
 // The long kernels let go of the interpreter lock, which the threads that move cache blocks need.
 using Short = nb::call_guard<OneCaller>;
 using Long = nb::call_guard<nb::gil_scoped_release, OneCaller>;
+
+struct Recording {
+  std::vector<std::function<void()>> calls;
+};
+
+// While it is recording, each call is also kept, with its addresses, to be made again without Python.
+struct RecordedKernels : Kernels {
+  using Kernels::Kernels;
+
+  template <class Method, class... Arguments>
+  void call(Method method, const Arguments&... arguments) {
+    const auto bound = [=] { (this->*method)(arguments...); };
+    if (recording) recording->calls.push_back(bound);
+    bound();
+  }
+
+  Recording* recording = nullptr;
+};
 
 }  // namespace
 
@@ -66,35 +85,59 @@ NB_MODULE(_native, module) {
         new (self) PackedWeights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
       });
 
-  nb::class_<Kernels>(module, "Kernels")
+  nb::class_<Recording>(module, "Recording").def(nb::init<>());
+
+  nb::class_<RecordedKernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def(
+          "record_into", [](RecordedKernels& self, Recording* recording) { self.recording = recording; },
+          nb::arg().none(), Short())
+      .def(
+          "replay",
+          [](RecordedKernels&, const Recording& recording) {
+            for (const auto& call : recording.calls) call();
+          },
+          Long())
+      .def(
           "add_rms_norm",
-          [](Kernels& self, Address residual, Address update, Address weight, float epsilon, Size rows,
-             Size width, Address output) {
-            self.add_rms_norm(at(residual), at(update), at(weight), epsilon, rows, width, at(output));
+          [](RecordedKernels& self, Address residual, Address update, Address weight, float epsilon,
+             Size rows, Size width, Address output) {
+            self.call(&Kernels::add_rms_norm, at(residual), at(update), at(weight), epsilon, rows, width,
+                      at(output));
           },
           Short())
       .def(
           "silu_gate",
-          [](Kernels& self, Address gate_up, Size rows, Size width, Address output) {
-            self.silu_gate(at(gate_up), rows, width, at(output));
+          [](RecordedKernels& self, Address gate_up, Size rows, Size width, Address output) {
+            self.call(&Kernels::silu_gate, at(gate_up), rows, width, at(output));
           },
           Short())
       .def(
           "int8_product",
-          [](Kernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
-            self.int8_product(weights, at(input), rows, at(output));
+          [](RecordedKernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
+            self.call(&Kernels::int8_product, weights, at(input), rows, at(output));
+          },
+          Long())
+      .def(
+          "bfloat16_product",
+          [](RecordedKernels& self, Address panels, Size outputs, Size depth, Address input, Size rows,
+             Address output) {
+            self.call(&Kernels::bfloat16_product, at<std::uint16_t>(panels), outputs, depth, at(input), rows,
+                      at(output));
           },
           Long())
       .def(
           "rope_and_store",
-          [](Kernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv, const Batch& batch,
-             Address queries) { self.rope_and_store(at(qkv), at(rotations), heads, kv, batch, at(queries)); },
+          [](RecordedKernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv,
+             const Batch& batch, Address queries) {
+            self.call(&Kernels::rope_and_store, at(qkv), at(rotations), heads, kv, batch, at(queries));
+          },
           Short())
       .def(
           "attention",
-          [](Kernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-             Address output) { self.attention(at(queries), heads, kv, batch, scale, at(output)); },
+          [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
+             float scale, Address output) {
+            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, at(output));
+          },
           Long());
 }

@@ -75,6 +75,20 @@ inline void write(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
+// sums += factor * vector. Left to itself, GCC moves the sums between registers, and then spills them.
+template <int W>
+inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
+#ifdef __AVX2__
+  if constexpr (W == kLanes) {
+    Floats<W> total = sums;
+    asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(factor - Floats<W>{}), "v"(vector));
+    sums = total;
+    return;
+  }
+#endif
+  sums += factor * vector;
+}
+
 template <int W>
 inline float sum_of(Floats<W> vector) {
   float sum = 0;

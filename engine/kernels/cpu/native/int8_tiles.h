@@ -1,0 +1,163 @@
+// Sums of int8 products. Each instruction set has its own `sum_tile`: kTileRows rows at most, times one
+// panel.
+#pragma once
+
+#include "elements.h"
+
+#ifdef __ARM_FEATURE_DOTPROD
+#include <arm_neon.h>
+#endif
+
+namespace saltgate {
+namespace {
+
+using TileSums = std::int32_t[kPanelWidth];
+
+#if defined(__AVX512VNNI__)
+
+// VNNI multiplies unsigned bytes by signed ones, so rows are stored 128 too high and the sums mended after.
+using RowValue = std::int8_t;
+constexpr int kRowOffset = 128;
+constexpr int kTileRows = 8;
+
+// The intrinsic makes GCC copy every accumulator on each round.
+inline __m512i add_dot_products(__m512i sums, __m512i row, __m512i weights) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(weights));
+  return sums;
+}
+
+template <int Rows>
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
+  __m512i low[Rows] = {}, high[Rows] = {};
+  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
+    prefetch_panel(weights);
+    const auto low_weights = read<__m512i>(weights), high_weights = read<__m512i>(weights + 64);
+#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r) {
+      const __m512i row = _mm512_set1_epi32(read<int>(rows + r * depth + k));
+      low[r] = add_dot_products(low[r], row, low_weights);
+      high[r] = add_dot_products(high[r], row, high_weights);
+    }
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < Rows; ++r) {
+    write(sums[r], low[r]);
+    write(sums[r] + 16, high[r]);
+  }
+}
+
+#elif defined(__AVX2__)
+
+// Bytes can be multiplied only with their signs moved first, in three steps that compete for two ports. Words
+// take two, so rows are kept wide, and the weights are widened once for a whole tile.
+using RowValue = std::int16_t;
+constexpr int kRowOffset = 0;
+constexpr int kTileRows = 6;
+
+// GCC would keep each product in a register of its own, and spill the sums.
+inline __m256i add_pairs(__m256i sums, __m256i row, __m256i weights) {
+  __m256i products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(row), "x"(weights));
+  return sums;
+}
+
+// For Parts vectors of eight channels, from `first` on.
+template <int Rows, int Parts>
+inline void sum_parts(const RowValue* rows, Size depth, const std::int8_t* weights, int first,
+                      TileSums* sums) {
+  __m256i totals[Rows][Parts] = {};
+  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
+    if (first == 0) prefetch_panel(weights);
+#pragma GCC unroll 2
+    for (int odd = 0; odd < 2; ++odd) {
+      asm("" : "+r"(weights));  // so that the bytes are read again, and take no registers meanwhile
+#pragma GCC unroll 2
+      for (int part = 0; part < Parts; part += 2) {
+        __m256i wide[2];
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; ++i) {
+          const auto bytes = read<__m256i>(weights + (first + part + i) * 32);
+          wide[i] = _mm256_srai_epi16(odd ? bytes : _mm256_slli_epi16(bytes, 8), 8);
+        }
+#pragma GCC unroll 6
+        for (int r = 0; r < Rows; ++r) {
+          const __m256i pair = _mm256_set1_epi32(read<int>(rows + r * depth + k + 2 * odd));
+          totals[r][part] = add_pairs(totals[r][part], pair, wide[0]);
+          totals[r][part + 1] = add_pairs(totals[r][part + 1], pair, wide[1]);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int part = 0; part < Parts; ++part) write(sums[r] + (first + part) * 8, totals[r][part]);
+  }
+}
+
+template <int Rows>
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
+  constexpr int kParts = Rows <= 3 ? 4 : 2;  // as many as the registers allow
+  for (int first = 0; first < 4; first += kParts) sum_parts<Rows, kParts>(rows, depth, weights, first, sums);
+}
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+using RowValue = std::int8_t;
+constexpr int kRowOffset = 0;
+constexpr int kTileRows = 3;
+
+template <int Rows>
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
+  int32x4_t totals[Rows][kPanelWidth / 4] = {};
+  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
+    prefetch_panel(weights);
+    int8x16_t fours[Rows];
+#pragma GCC unroll 3
+    for (int r = 0; r < Rows; ++r)
+      fours[r] = (int8x16_t)vdupq_n_s32(read<std::int32_t>(rows + r * depth + k));
+#pragma GCC unroll 8
+    for (int part = 0; part < kPanelWidth / 4; ++part) {
+      const int8x16_t bytes = vld1q_s8(weights + part * 16);
+#pragma GCC unroll 3
+      for (int r = 0; r < Rows; ++r) totals[r][part] = vdotq_s32(totals[r][part], bytes, fours[r]);
+    }
+  }
+  std::memcpy(sums, totals, sizeof totals);
+}
+
+#else
+
+using RowValue = std::int8_t;
+constexpr int kRowOffset = 0;
+constexpr int kTileRows = 1;
+
+template <int Rows>
+inline void sum_tile(const RowValue* row, Size depth, const std::int8_t* weights, TileSums* sums) {
+  // Sixteen bytes are four columns of four channels. Each 16-bit lane takes a pair of products.
+  using Pairs = Vector<std::int16_t, 8>;
+  using UnsignedPairs = Vector<std::uint16_t, 8>;
+  using Sums = Vector<std::int32_t, 4>;
+  using UnsignedSums = Vector<std::uint32_t, 4>;
+  const auto even = [](Pairs bytes) { return (Pairs)((UnsignedPairs)bytes << 8) >> 8; };
+  Sums totals[kPanelWidth / 4] = {};
+  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
+    prefetch_panel(weights);
+    const Pairs four = (Pairs)(Sums{} + read<std::int32_t>(row + k));
+#pragma GCC unroll 8
+    for (int part = 0; part < kPanelWidth / 4; ++part) {
+      const auto bytes = read<Pairs>(weights + part * 16);
+      const Sums pairs = (Sums)(even(bytes) * even(four) + (bytes >> 8) * (four >> 8));
+      totals[part] += ((Sums)((UnsignedSums)pairs << 16) >> 16) + (pairs >> 16);
+    }
+  }
+  std::memcpy(sums, totals, sizeof totals);
+}
+
+#endif
+
+// Where a row keeps column k. Wide values lie as 0, 2, 1, 3: each pair meets the weights' even or odd bytes.
+constexpr Size place_of(Size k) { return sizeof(RowValue) == 1 ? k : (k & ~3) | (k & 1) << 1 | (k & 2) >> 1; }
+
+}  // namespace
+}  // namespace saltgate

@@ -1,0 +1,57 @@
+"""Steps in which each sequence has one token differ only in their inputs, so each size is recorded once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.layout import Batch
+from engine.kernels.reference import Kernels, Replay
+
+Forward = Callable[[Tensor, Batch], Tensor]
+
+_MOST_SEQUENCES = 32  # with more, the time in Python is nothing beside the products'
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    embeddings: Tensor
+    batch: Batch
+    result: Tensor
+    replay: Replay
+
+
+class Replays:
+    """A `forward` whose result holds until the next call. `table_width` is the most blocks of a sequence."""
+
+    def __init__(self, forward: Forward, kernels: Kernels, table_width: int) -> None:
+        self._forward = forward
+        self._kernels = kernels
+        self._table_width = table_width
+        self._by_size: dict[int, _Recorded] = {}
+        self._can_record = True
+
+    def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        size, width = batch.block_tables.shape
+        if not (
+            self._can_record and len(embeddings) == size <= _MOST_SEQUENCES and width <= self._table_width
+        ):
+            return self._forward(embeddings, batch)
+        if (recorded := self._by_size.get(size)) is None:
+            return self._record(embeddings, batch)
+        recorded.embeddings.copy_(embeddings)
+        for field in fields(Batch):
+            given = getattr(batch, field.name)
+            getattr(recorded.batch, field.name)[..., : given.shape[-1]] = given
+        recorded.replay()
+        return recorded.result
+
+    def _record(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        room = self._table_width - batch.block_tables.shape[1]
+        widest = replace(batch, block_tables=functional.pad(batch.block_tables, (0, room)))
+        result, replay = self._kernels.record(lambda: self._forward(embeddings, widest))
+        if replay:
+            self._by_size[len(embeddings)] = _Recorded(embeddings, widest, result, replay)
+        self._can_record = replay is not None
+        return result
