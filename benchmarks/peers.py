@@ -10,7 +10,11 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import click
+
 from benchmarks.servers import Command, Endpoint, running
+
+FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @contextmanager
@@ -43,9 +47,19 @@ def convert(source: Path, model_folder: Path, kind: str, scratch: Path) -> Path:
         raise SystemExit("llama.cpp's converter needs sentencepiece: pip install sentencepiece")
     converter, gguf = source / "convert_hf_to_gguf.py", scratch / f"{kind}.gguf"
     subprocess.run(
-        [sys.executable, converter, model_folder, "--outtype", kind, "--outfile", gguf], check=True
+        [sys.executable, converter, model_folder, "--outtype", kind, "--outfile", gguf],
+        check=True,
+        capture_output=True,
     )
     return gguf
+
+
+def to_q4_0(source: Path, gguf: Path) -> Path:
+    quantized = gguf.with_name("q4_0.gguf")
+    subprocess.run(
+        [source / "build/bin/llama-quantize", gguf, quantized, "Q4_0"], check=True, capture_output=True
+    )
+    return quantized
 
 
 @contextmanager

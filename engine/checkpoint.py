@@ -39,6 +39,12 @@ class Checkpoint:
             return cls(_fetch(model, weights, offline=True))._complete(weights)
         return cls(_fetch(model, weights, offline=False))._complete(weights)
 
+    @property
+    def name(self) -> str:
+        """For people to know it by. In the hub's cache, a folder is named after a commit."""
+        is_from_hub = self.folder.parent.name == "snapshots"
+        return self.folder.parents[1].name.removeprefix("models--") if is_from_hub else self.folder.name
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if the checkpoint has no such file."""
         try:
@@ -55,13 +61,22 @@ class Checkpoint:
         shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
 
+    def stamp(self) -> str:
+        """It changes whenever the config or the weights do, and reads neither."""
+        files = [path.stat() for path in self._defining_files()]
+        times = [(one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in files]
+        return hashlib.sha256(repr(times).encode()).hexdigest()
+
     def fingerprint(self) -> str:
         """Of all that the KV of a prompt depends on. It reads every weight."""
         digest = hashlib.sha256()
-        for path in (self.folder / "config.json", *self.weight_files()):
+        for path in self._defining_files():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+    def _defining_files(self) -> list[Path]:
+        return [self.folder / "config.json", *self.weight_files()]
 
     def _complete(self, weights: bool) -> Self:
         config, tokenizer = self.folder / "config.json", self.folder / "tokenizer.json"

@@ -7,9 +7,18 @@ from engine.errors import ModelError
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
 KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "arm_dotprod", "triton"]
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4", "fp8"]
+CacheDType = Literal["auto", "fp8", "fp8_e4m3", "int8", "int4"]
 
-_CHOICES = {"device": Device, "dtype": DType, "kernels": KernelChoice, "quantization": Quantization}
+_CHOICES = {
+    "device": Device,
+    "dtype": DType,
+    "kernels": KernelChoice,
+    "quantization": Quantization,
+    "kv_cache_dtype": CacheDType,
+    "key_cache_dtype": CacheDType,
+    "value_cache_dtype": CacheDType,
+}
 _COUNTS = (
     "block_size",
     "kv_cache_tokens",
@@ -35,6 +44,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     device: Device = "auto"
     dtype: DType = "auto"
     quantization: Quantization | None = None
+    weights_dir: str | None = None
+    kv_cache_dtype: CacheDType = "auto"
+    key_cache_dtype: CacheDType | None = None
+    value_cache_dtype: CacheDType | None = None
     kernels: KernelChoice = "auto"
     threads: int | None = None
     block_size: int = 16

@@ -1,8 +1,9 @@
 """The engine's loop, free of torch: schedule, run the model, turn its samples into events."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from engine.cache.hashing import HashChain
 from engine.choice import Choice
@@ -16,8 +17,16 @@ from engine.text.tokenizer import Tokenizer
 
 
 class Runner(Protocol):
-    def run(self, chunks: list[Chunk]) -> list[Sample]:
-        """Compute the chunks' KV, and sample for each chunk that yields a token, in order."""
+    works_ahead: bool  # `start` returns at once, so the next step can be started while this one runs
+
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
+        """Compute the chunks' KV. The result waits for a sample for each that yields a token, in order."""
+
+
+class _Step(NamedTuple):
+    chunks: list[Chunk]
+    yields_token: list[bool]
+    samples: Callable[[], list[Sample]]
 
 
 @dataclass(slots=True)
@@ -58,6 +67,7 @@ class EngineCore:
         self._defaults = defaults
         self._runner = runner
         self._generations: dict[str, _Generation] = {}
+        self._steps: deque[_Step] = deque()  # on the device
 
     @property
     def request_count(self) -> int:
@@ -112,11 +122,26 @@ class EngineCore:
 
     def step(self) -> list[Event]:
         self.scheduler.tiers.tend(self._awaited_blocks)
-        chunks = self.scheduler.schedule()
-        self.is_computing = bool(chunks)
-        samples = iter(self._runner.run(chunks) if chunks else ())
+        if not self._steps:
+            self._start_step()
+        if self._steps and self._runner.works_ahead and self.scheduler.can_work_ahead:
+            self._start_step()
+        self.is_computing = bool(self._steps)
+        return self._end_step(self._steps.popleft()) if self._steps else []
+
+    def _start_step(self) -> None:
+        if chunks := self.scheduler.schedule():
+            self._steps.append(
+                _Step(chunks, [one.yields_token for one in chunks], self._runner.start(chunks))
+            )
+
+    def _end_step(self, step: _Step) -> list[Event]:
+        samples = iter(step.samples())
         events: list[Event] = []
-        for chunk in chunks:
+        for chunk, yields_token in zip(step.chunks, step.yields_token, strict=True):
+            sample = next(samples) if yields_token else None
+            if not self.scheduler.take_back(chunk):
+                continue
             generation = self._generations[chunk.sequence.request_id]
             if not generation.started:
                 generation.started = True
@@ -124,7 +149,6 @@ class EngineCore:
                 events.append(Started(chunk.sequence.request_id, chunk.start))
                 if generation.retainer:
                     generation.retainer.started()
-            sample = next(samples) if chunk.yields_token else None
             if sample and chunk.sequence.guide and chunk.sequence.guide.missed:
                 sample, chunk = None, chunk._replace(stop=chunk.stop - 1)  # for its logits, once more
             prefilled = min(chunk.stop, chunk.sequence.prompt_length)

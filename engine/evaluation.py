@@ -11,11 +11,10 @@ from torch import Tensor
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.errors import ModelError
-from engine.loader import load_model
 from engine.models.config import LlamaConfig
 from engine.placement import Placement
 from engine.runner import ModelRunner
-from engine.sizing import wanted_context
+from engine.source import ModelSource
 from engine.text.tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 128  # of logits, each as wide as the vocabulary
@@ -49,48 +48,52 @@ def windows_of(config: EngineConfig, text: str, context: int, most_tokens: int) 
     return windows
 
 
-@torch.inference_mode()
-def evaluate(config: EngineConfig, windows: Sequence[list[int]], on_window: Callable[[], None]) -> Evaluation:
-    """It goes through the windows twice. One model is in memory at a time, beside the full one's head."""
-    config = replace(config, max_model_len=max(map(len, windows)))
-    full, _ = _load(replace(config, quantization="none", dtype="float32"))
-    exact_states, exact_head = list(_states(full, windows, on_window)), full.model.head
-    del full
-    served, placement = _load(config)
-    columns = []
-    for window, exact, states in zip(windows, exact_states, _states(served, windows, on_window), strict=True):
-        following = torch.tensor(window[1:], device=states.device)
-        for parts in zip(
-            *(torch.split(one, _ROWS_AT_ONCE) for one in (exact, states, following)), strict=True
-        ):
-            columns.append(_compare(exact_head(parts[0]), served.model.logits(parts[1]), parts[2]))
-    kl, agreement, loss, full_loss = torch.cat(columns, dim=1).double()
-    return Evaluation(
-        served=placement.describe(),
-        tokens=len(kl),
-        mean_kl=kl.mean().item(),
-        p99_kl=kl.quantile(0.99).item(),
-        top_1_agreement=agreement.mean().item(),
-        perplexity=math.exp(loss.mean()),
-        full_perplexity=math.exp(full_loss.mean()),
-    )
+class Comparison:
+    """One model is in memory at a time, beside the full one's head and its states for the windows."""
 
+    @torch.inference_mode()
+    def __init__(
+        self,
+        config: EngineConfig,
+        windows: Sequence[list[int]],
+        on_window: Callable[[], None],
+        first_counted: int = 0,
+    ) -> None:
+        self._windows = windows
+        self._on_window = on_window
+        self._first_counted = first_counted
+        exact_cache = {"kv_cache_dtype": "auto", "key_cache_dtype": None, "value_cache_dtype": None}
+        full, _ = self._load(replace(config, quantization="none", dtype="float32", **exact_cache))
+        self._exact_states, self._exact_head = list(self._states(full)), full.model.head
 
-def _load(config: EngineConfig) -> tuple[ModelRunner, Placement]:
-    checkpoint = Checkpoint.locate(config.model)
-    model_config = LlamaConfig.load(checkpoint)
-    placement, context = Placement.choose(config, model_config.dtype), wanted_context(config, model_config)
-    model = load_model(checkpoint, model_config, placement, context)
-    sizes = {"block_count": -(-context // config.block_size), "block_size": config.block_size}
-    return ModelRunner(model, placement, **sizes, vocab_size=model_config.vocab_size), placement
+    @torch.inference_mode()
+    def with_served(self, config: EngineConfig) -> Evaluation:
+        served, placement = self._load(config)
+        columns = []
+        for window, *both in zip(self._windows, self._exact_states, self._states(served), strict=True):
+            following = torch.tensor(window[self._first_counted + 1 :], device=placement.device)
+            runs = (torch.split(one, _ROWS_AT_ONCE) for one in (*both, following))
+            for exact, states, tokens in zip(*runs, strict=True):
+                columns.append(_compare(self._exact_head(exact), served.model.logits(states), tokens))
+        kl, agreement, loss, full_loss = torch.cat(columns, dim=1).double()
+        return Evaluation(
+            served=placement.describe(),
+            tokens=len(kl),
+            mean_kl=kl.mean().item(),
+            p99_kl=kl.quantile(0.99).item(),
+            top_1_agreement=agreement.mean().item(),
+            perplexity=math.exp(loss.mean()),
+            full_perplexity=math.exp(full_loss.mean()),
+        )
 
+    def _load(self, config: EngineConfig) -> tuple[ModelRunner, Placement]:
+        source = ModelSource(replace(config, max_model_len=max(map(len, self._windows))))
+        return source.runner_for(source.load(), sequences=1), source.placement
 
-def _states(
-    runner: ModelRunner, windows: Sequence[list[int]], on_window: Callable[[], None]
-) -> Iterator[Tensor]:
-    for window in windows:
-        yield runner.read_alone(window[:-1])
-        on_window()
+    def _states(self, runner: ModelRunner) -> Iterator[Tensor]:
+        for window in self._windows:
+            yield runner.read_alone(window[:-1])[self._first_counted :]
+            self._on_window()
 
 
 def _compare(exact_logits: Tensor, logits: Tensor, following: Tensor) -> Tensor:

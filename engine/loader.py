@@ -7,57 +7,46 @@ from engine import sizing
 from engine.cache.files import BlockFiles
 from engine.cache.pool import BlockPool
 from engine.cache.tiers import Tiers
-from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import ModelError
 from engine.messages import ModelInfo, TierTokens
-from engine.models.config import LlamaConfig
-from engine.models.llama import Llama
-from engine.models.weights import Weights
 from engine.pages import DevicePages
-from engine.placement import Placement
 from engine.runner import ModelRunner
 from engine.sampling.plan import GenerationDefaults
 from engine.scheduler.scheduler import Scheduler
-from engine.text.tokenizer import Tokenizer
+from engine.source import ModelSource
 
 
 def load_engine(config: EngineConfig) -> EngineCore:
     """Put an engine together, or raise `ModelError`."""
+    return assemble(config, ModelSource(config))
+
+
+def assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     try:
-        return _assemble(config)
+        return _assemble(config, source)
     except torch.OutOfMemoryError as error:
         raise ModelError(
-            "the model does not fit in the GPU's free memory; try --quantization int8"
+            "the model does not fit in the GPU's free memory; try --quantization int8 or int4"
         ) from error
 
 
-def load_model(checkpoint: Checkpoint, config: LlamaConfig, placement: Placement, context: int) -> Llama:
-    torch.set_num_threads(placement.threads)
-    model = Llama(config, Weights(checkpoint, placement), placement, context)
-    if placement.weight_format in placement.kernels.own_products:
-        # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
-        torch.set_num_threads(1)
-    return model
-
-
-def _assemble(config: EngineConfig) -> EngineCore:
-    # The cheap checks come before the weights are read.
-    checkpoint = Checkpoint.locate(config.model)
-    model_config = LlamaConfig.load(checkpoint)
-    tokenizer = Tokenizer(checkpoint)
+def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
+    checkpoint, tokenizer, placement, context = (
+        source.checkpoint,
+        source.tokenizer,
+        source.placement,
+        source.context,
+    )
     defaults = GenerationDefaults.load(checkpoint, tokenizer.eos_token_id)
-    context = sizing.wanted_context(config, model_config)
-    placement = Placement.choose(config, model_config.dtype)
-
     with ThreadPoolExecutor(1) as beside:
         # Only blocks on disk can outlive the weights that made them.
         fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
-        model = load_model(checkpoint, model_config, placement, context)
+        model = source.load()
 
-    pool = BlockPool(sizing.block_count(config, model_config, placement), config.block_size)
-    vocab_size = min(model_config.vocab_size, tokenizer.vocab_size)
+    pool = BlockPool(sizing.block_count(config, model, placement), config.block_size)
+    vocab_size = min(model.config.vocab_size, tokenizer.vocab_size)
     runner = ModelRunner(
         model, placement, block_count=pool.block_count, block_size=pool.block_size, vocab_size=vocab_size
     )

@@ -11,21 +11,21 @@ class DevicePages:
     """A block's bytes are its keys and values of every layer, laid out as the kernels have them."""
 
     def __init__(self, cache: Sequence[PagedKV]) -> None:
-        tensors = [tensor for layer in cache for tensor in (layer.keys, layer.values)]
+        tensors = [one for layer in cache for one in (*layer.keys, *layer.values) if one is not None]
         self.layout = " ".join(f"{one.dtype}{tuple(one.shape[1:])}{one.stride()}" for one in tensors)
         self._rows = [_as_rows(tensor) for tensor in tensors]
         self._widths = [rows.shape[1] for rows in self._rows]
-        self.block_bytes = sum(self._widths) * tensors[0].itemsize
+        self.block_bytes = sum(self._widths)
 
     def read(self, blocks: Sequence[int]) -> list[bytes]:
         index = self._index(blocks)
         batch = torch.cat([rows.index_select(0, index) for rows in self._rows], dim=1)
-        return [block.tobytes() for block in batch.view(torch.uint8).cpu().numpy()]
+        return [block.tobytes() for block in batch.cpu().numpy()]
 
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
         stacked = torch.from_numpy(np.stack([np.frombuffer(data, np.uint8) for data in contents]))
-        index, like = self._index(blocks), self._rows[0]
-        parts = torch.split(stacked.to(like.device).view(like.dtype), self._widths, dim=1)
+        index = self._index(blocks)
+        parts = torch.split(stacked.to(index.device), self._widths, dim=1)
         for rows, part in zip(self._rows, parts, strict=True):
             rows.index_copy_(0, index, part)
 
@@ -34,4 +34,4 @@ class DevicePages:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((len(tensor), tensor.stride(0)), (tensor.stride(0), 1))
+    return tensor.as_strided((len(tensor), tensor.stride(0)), (tensor.stride(0), 1)).view(torch.uint8)

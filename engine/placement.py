@@ -8,6 +8,8 @@ import torch
 from engine import machine
 from engine.config import Device, EngineConfig, Quantization
 from engine.errors import ModelError
+from engine.formats.fp8 import FP8
+from engine.formats.kv import NARROW, KVTypes, name_of
 from engine.kernels.reference import Kernels
 from engine.kernels.selection import is_before_ampere, select_kernels
 
@@ -23,13 +25,17 @@ _DTYPES = {
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    dtype: torch.dtype  # of the KV cache, and of weights that are not quantized
+    dtype: torch.dtype  # of the weights and the KV cache, where they are not quantized
     quantization: Quantization
+    kv_types: KVTypes
     kernels: Kernels
     threads: int
 
     @classmethod
-    def choose(cls, config: EngineConfig, checkpoint_dtype: str) -> Self:
+    def choose(
+        cls, config: EngineConfig, checkpoint_dtype: str, published: Quantization | None = None
+    ) -> Self:
+        """`published` is the format that suits a checkpoint which is already quantized."""
         device = _device(config.device)
         dtype = _DTYPES.get(checkpoint_dtype if config.dtype == "auto" else config.dtype, torch.float32)
         if (
@@ -39,8 +45,15 @@ class Placement:
         ):
             dtype = torch.float16  # older GPUs have no bfloat16
         threads = config.threads or machine.usable_cores()
-        quantization = config.quantization or ("int8" if device.type == "cpu" else "none")
-        return cls(device, dtype, quantization, select_kernels(config.kernels, device, threads), threads)
+        kernels = select_kernels(config.kernels, device, threads)
+        if published == "fp8" and not kernels.has_fp8:
+            published = "int8"
+        quantization = config.quantization or published or ("int8" if device.type == "cpu" else "none")
+        wanted = config.key_cache_dtype, config.value_cache_dtype
+        kv_types = KVTypes(*(NARROW.get(name or config.kv_cache_dtype, dtype) for name in wanted))
+        if (quantization == "fp8" or FP8 in kv_types) and not kernels.has_fp8:
+            raise ModelError("fp8 needs a GPU of compute capability 8.9 or more; use int8, which is as small")
+        return cls(device, dtype, quantization, kv_types, kernels, threads)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -49,14 +62,17 @@ class Placement:
 
     @property
     def weight_format(self) -> str:
-        return str(self.dtype).removeprefix("torch.") if self.quantization == "none" else self.quantization
+        return name_of(self.dtype) if self.quantization == "none" else self.quantization
 
     def describe(self) -> str:
         if self.device.type == "cuda":
             device = f"GPU ({torch.cuda.get_device_name(self.device)})"
         else:
             device = f"CPU ({self.threads} threads)"
-        return f"{device}, {self.weight_format} weights, {self.kernels.description}"
+        formats = f"{self.weight_format} weights"
+        if self.kv_types != (self.dtype, self.dtype):
+            formats += f", {name_of(self.kv_types.keys)} keys, {name_of(self.kv_types.values)} values"
+        return f"{device}, {formats}, {self.kernels.description}"
 
 
 def _device(choice: Device) -> torch.device:

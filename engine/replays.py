@@ -11,8 +11,6 @@ from engine.kernels.reference import Kernels, Replay
 
 Forward = Callable[[Tensor, Batch], Tensor]
 
-_MOST_SEQUENCES = 32  # with more, the time in Python is nothing beside the products'
-
 
 @dataclass(frozen=True)
 class _Recorded:
@@ -27,16 +25,14 @@ class Replays:
 
     def __init__(self, forward: Forward, kernels: Kernels, table_width: int) -> None:
         self._forward = forward
-        self._kernels = kernels
+        self._recorder = kernels.recorder()
         self._table_width = table_width
         self._by_size: dict[int, _Recorded] = {}
-        self._can_record = True
+        self._most_rows = kernels.most_recorded_rows
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         size, width = batch.block_tables.shape
-        if not (
-            self._can_record and len(embeddings) == size <= _MOST_SEQUENCES and width <= self._table_width
-        ):
+        if not (len(embeddings) == size <= self._most_rows and width <= self._table_width):
             return self._forward(embeddings, batch)
         if (recorded := self._by_size.get(size)) is None:
             return self._record(embeddings, batch)
@@ -50,8 +46,9 @@ class Replays:
     def _record(self, embeddings: Tensor, batch: Batch) -> Tensor:
         room = self._table_width - batch.block_tables.shape[1]
         widest = replace(batch, block_tables=functional.pad(batch.block_tables, (0, room)))
-        result, replay = self._kernels.record(lambda: self._forward(embeddings, widest))
+        result, replay = self._recorder(lambda: self._forward(embeddings, widest))
         if replay:
             self._by_size[len(embeddings)] = _Recorded(embeddings, widest, result, replay)
-        self._can_record = replay is not None
+        else:
+            self._most_rows = 0
         return result

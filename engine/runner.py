@@ -1,19 +1,30 @@
+from collections.abc import Callable
+from collections.abc import Sequence as Items
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.kernels.layout import Batch
+from engine.kernels.layout import Batch, Draw, KVShape
 from engine.models.llama import Llama
 from engine.pages import DevicePages
 from engine.placement import Placement
 from engine.replays import Replays
-from engine.sampling.sampler import sample
-from engine.scheduler.sequence import Chunk, Sample
+from engine.sampling.sampler import Samples
+from engine.scheduler.sequence import Chunk, Sample, Sequence
+from engine.transfer import upload, upload_indices
 
-_Span = tuple[
-    list[int], list[int], int, int
-]  # a sequence's tokens and blocks, and the start and stop to compute
+
+class Span(NamedTuple):
+    """A sequence's tokens and blocks, and the part to compute."""
+
+    tokens: list[int]
+    blocks: list[int]
+    start: int
+    stop: int
+    last_draw: int | None = None  # its one token is not in `tokens` yet, but this one of the last step's
 
 
 class ModelRunner:
@@ -23,66 +34,91 @@ class ModelRunner:
         self, model: Llama, placement: Placement, *, block_count: int, block_size: int, vocab_size: int
     ) -> None:
         self.model = model
+        self.works_ahead = placement.device.type == "cuda"
         self._device = placement.device
+        self._kernels = placement.kernels
         self._block_size = block_size
         self._vocab_size = vocab_size
-        shape = (block_count, model.config.kv_heads, block_size, model.config.head_size)
+        shape = KVShape(block_count, model.config.kv_heads, block_size, model.config.head_size)
         self._cache = [
-            placement.kernels.allocate_kv(shape, placement.dtype, placement.device)
+            placement.kernels.allocate_kv(shape, placement.kv_types, placement.device)
             for _ in range(model.config.num_hidden_layers)
         ]
         self.pages = DevicePages(self._cache)
-        table_width = min(block_count, -(-model.max_length // block_size))
+        table_width = min(block_count, self.blocks_for(model.max_length))
         self._replays = Replays(partial(model.forward, cache=self._cache), placement.kernels, table_width)
+        self._last_draws = torch.empty(0)
+        self._last_rows: dict[Sequence, int] = {}
+
+    def blocks_for(self, token_count: int) -> int:
+        return -(-token_count // self._block_size)
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk]) -> list[Sample]:
-        hidden = self._forward([(one.tokens, one.blocks, start, stop) for one, start, stop in chunks])
-        last_rows, sequences, row = [], [], -1
-        for chunk in chunks:
-            row += chunk.stop - chunk.start
-            if chunk.yields_token:
-                last_rows.append(row)
-                sequences.append(chunk.sequence)
-        if not sequences:
-            return []
-        # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
-        return sample(self.model.logits(hidden[last_rows])[:, : self._vocab_size], sequences)
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
+        spans = [
+            Span(
+                one.tokens, one.blocks, start, stop, self._last_rows[one] if stop > len(one.tokens) else None
+            )
+            for one, start, stop in chunks
+        ]
+        hidden = self.states(spans)
+        if not (yielding := [chunk for chunk in chunks if chunk.yields_token]):
+            return list
+        logits = self._logits(hidden, spans, [chunk.yields_token for chunk in chunks])
+        samples = Samples(logits, yielding, self._kernels)
+        self._last_draws = samples.tokens
+        self._last_rows = {chunk.sequence: row for row, chunk in enumerate(yielding)}
+        return samples.wait
+
+    @torch.inference_mode()
+    def continuations(self, spans: list[Span], draws: list[Draw]) -> list[int]:
+        """A token after each span, without a scheduler."""
+        logits = self._logits(self.states(spans), spans, [True] * len(spans))
+        return self._kernels.draw(logits, upload(draws, torch.float64, self._device)).tolist()
 
     @torch.inference_mode()
     def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
         """Each token's final hidden state. It overwrites the cache, so it is not for a serving engine."""
-        blocks = list(range(-(-len(tokens) // self._block_size)))[::-1]  # any order will do
-        starts = range(0, len(tokens), chunk_size)
-        return torch.cat(
-            [
-                self._forward([(tokens, blocks, at, min(at + chunk_size, len(tokens)))]).clone()
-                for at in starts
-            ]
+        blocks = list(range(self.blocks_for(len(tokens))))[::-1]  # any order will do
+        spans = (
+            Span(tokens, blocks, at, min(at + chunk_size, len(tokens)))
+            for at in range(0, len(tokens), chunk_size)
         )
+        return torch.cat([self.states([span]).clone() for span in spans])
 
-    def _forward(self, spans: list[_Span]) -> Tensor:
-        """The final hidden state of every token in the spans."""
+    def states(self, spans: Items[Span]) -> Tensor:
+        """The final hidden state of every token in the spans. It holds until the next call."""
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
+        tables: list[int] = []
+        unknown: dict[int, int] = {}
         query_starts = [0]
-        size = self._block_size
-        for tokens, blocks, start, stop in spans:
-            token_ids += tokens[start:stop]
+        size, width = self._block_size, max(len(span.blocks) for span in spans)
+        for tokens, blocks, start, stop, last_draw in spans:
+            if last_draw is not None:
+                unknown[len(token_ids)] = last_draw
+            token_ids += tokens[start:stop] or [0]
             positions += range(start, stop)
             slots += [blocks[at // size] * size + at % size for at in range(start, stop)]
             query_starts.append(len(token_ids))
-        tables = [blocks for _, blocks, _, _ in spans]
-        width = max(map(len, tables))
-        batch = Batch(
-            positions=self._tensor(positions),
-            slots=self._tensor(slots),
-            query_starts=self._tensor(query_starts),
-            context_lengths=self._tensor([stop for *_, stop in spans]),
-            block_tables=self._tensor([table + [0] * (width - len(table)) for table in tables]),
+            tables += blocks
+            tables += [0] * (width - len(blocks))
+        lengths = [span.stop for span in spans]
+        ids, places, draws, *indices = upload_indices(
+            [token_ids, [*unknown], [*unknown.values()], positions, slots, query_starts, lengths, tables],
+            self._device,
         )
-        return self._replays(self.model.embed(self._tensor(token_ids)), batch)
+        if unknown:
+            ids[places] = self._last_draws.index_select(0, draws)
+        indices[-1] = indices[-1].view(-1, width)
+        return self._replays(self.model.embed(ids), Batch(*indices))
 
-    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._device)
+    def _logits(self, hidden: Tensor, spans: list[Span], wanted: list[bool]) -> Tensor:
+        """Of the last token of each span that is `wanted`."""
+        if len(hidden) != sum(wanted):
+            stops = accumulate(span.stop - span.start for span in spans)
+            rows = [stop - 1 for stop, is_wanted in zip(stops, wanted, strict=True) if is_wanted]
+            hidden = hidden.index_select(0, upload(rows, torch.int32, self._device))
+        # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
+        return self.model.logits(hidden)[:, : self._vocab_size]

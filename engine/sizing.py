@@ -1,11 +1,11 @@
 """How many KV blocks each tier gets, and how long a context they allow."""
 
-import torch
-
-from engine import machine
+from engine import gpu_memory, machine
 from engine.config import EngineConfig
 from engine.errors import ModelError
+from engine.formats.kv import head_bytes
 from engine.models.config import LlamaConfig
+from engine.models.llama import Llama
 from engine.placement import Placement
 
 _SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
@@ -27,17 +27,22 @@ def wanted_context(config: EngineConfig, model: LlamaConfig) -> int:
     return config.max_model_len or model.max_position_embeddings
 
 
-def block_count(config: EngineConfig, model: LlamaConfig, placement: Placement) -> int:
-    """Call this with the weights loaded, so that it sees the memory which they leave."""
-    token_bytes = 2 * model.num_hidden_layers * model.kv_heads * model.head_size * placement.dtype.itemsize
+def kv_bytes(model: LlamaConfig, placement: Placement) -> int:
+    """For one token."""
+    head = sum(head_bytes(model.head_size, dtype) for dtype in placement.kv_types)
+    return model.num_hidden_layers * model.kv_heads * head
+
+
+def block_count(config: EngineConfig, model: Llama, placement: Placement) -> int:
+    token_bytes = kv_bytes(model.config, placement)
     if placement.device.type == "cuda":
-        room = share = _gpu_room(config, model, placement)
+        room = share = gpu_memory.room_for_cache(config, model, placement, token_budget(config, placement))
     else:
         room = machine.free_memory()
         share = int(room * _SHARE_OF_FREE_RAM * config.memory_share)
 
     if config.kv_cache_tokens is None:
-        tokens = min(share // token_bytes, config.max_num_seqs * model.max_position_embeddings)
+        tokens = min(share // token_bytes, config.max_num_seqs * model.config.max_position_embeddings)
     elif config.kv_cache_tokens * token_bytes <= room:
         tokens = config.kv_cache_tokens
     else:
@@ -73,13 +78,3 @@ def disk_blocks(config: EngineConfig, fitting: int) -> int:
     if config.tiers.disk_tokens is None:
         return max(1, int(fitting * _DISK_TIER_SHARE * config.memory_share))
     return config.tiers.disk_tokens // config.block_size
-
-
-def _gpu_room(config: EngineConfig, model: LlamaConfig, placement: Placement) -> int:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(placement.device)
-    allowed = int(total * config.gpu_memory_utilization * config.memory_share)
-    # A step's largest tensors: the MLP's activations, and the sampler's copies of the logits.
-    per_token = 4 * (3 * model.intermediate_size + 6 * model.hidden_size)
-    step = token_budget(config, placement) * per_token + config.max_num_seqs * model.vocab_size * 32
-    return min(free, allowed - torch.cuda.memory_reserved(placement.device)) - step

@@ -42,6 +42,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_data_folder(tmp_path_factory):
+    """Quantized weights are kept in the default data folder."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("share"))
+
+
 @pytest.fixture(scope="session")
 def missing(pytestconfig):
     def report(what, how_to_install):

@@ -1,6 +1,7 @@
 """The data that every implementation of the kernels works on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,9 +17,32 @@ class Batch:
     block_tables: Tensor  # [sequences, most blocks]
 
 
+class KVShape(NamedTuple):
+    blocks: int
+    kv_heads: int
+    block_size: int
+    head_size: int
+
+
+class Heads(NamedTuple):
+    """One layer's keys, or its values."""
+
+    data: Tensor  # [blocks, kv heads, block size, a head's stored width]; its strides suit the kernels
+    scales: Tensor | None  # float32 [blocks, kv heads, block size], for the narrow formats
+
+
 @dataclass(frozen=True, slots=True)
 class PagedKV:
-    """One layer's cache. Both are [blocks, kv heads, block size, head size]; strides suit the kernels."""
+    shape: KVShape
+    keys: Heads
+    values: Heads
 
-    keys: Tensor
-    values: Tensor
+
+class Draw(NamedTuple):
+    """How one row of logits becomes a token. The kernels get a float64 table with these columns."""
+
+    temperature: float  # 0 takes the likeliest
+    top_k: int  # 0 for no limit
+    top_p: float
+    min_p: float
+    noise: float  # uniform in [0, 1)

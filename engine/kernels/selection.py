@@ -27,7 +27,7 @@ def _for_gpu(choice: KernelChoice, device: torch.device) -> Kernels:
         return _fall_back(choice, "Triton is not installed")
     from engine.kernels.triton import TritonKernels
 
-    return TritonKernels()
+    return TritonKernels(device)
 
 
 def _for_cpu(choice: KernelChoice, threads: int) -> Kernels:

@@ -56,10 +56,6 @@ class LlamaConfig(msgspec.Struct, frozen=True, kw_only=True):
         }
         if (model_type := given.get("model_type")) != "llama":
             raise ModelError(f"model_type {model_type!r} is not supported; Saltgate runs 'llama' models")
-        if "quantization_config" in given:
-            raise ModelError(
-                "this checkpoint is already quantized; use the original with --quantization int8"
-            )
         try:
             return msgspec.convert(_in_current_spelling(given), cls)
         except msgspec.ValidationError as error:

@@ -4,8 +4,10 @@ from engine.kernels.layout import Batch, PagedKV
 from engine.kernels.reference import Kernels
 from engine.models.config import LlamaConfig
 from engine.models.rope import rotation_table
-from engine.models.weights import Weights
 from engine.placement import Placement
+from engine.weights.weights import Weights
+
+_EMBEDDING = "model.embed_tokens"
 
 
 class Llama:
@@ -17,19 +19,17 @@ class Llama:
         self._rotations = rotation_table(config.rope_parameters, config.head_size, max_length).to(
             placement.device
         )
-        self._embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+        self._embedding = weights.table(_EMBEDDING, config.vocab_size, config.hidden_size)
         self._layers = [
             _Layer(config, weights, placement.kernels, f"model.layers.{index}")
             for index in range(config.num_hidden_layers)
         ]
         self._norm = weights.vector("model.norm.weight", config.hidden_size)
-        if config.tie_word_embeddings:
-            self.head = weights.product(self._embedding)
-        else:
-            self.head = weights.linear({"lm_head": config.vocab_size}, config.hidden_size)
+        layer, table = (_EMBEDDING, self._embedding) if config.tie_word_embeddings else ("lm_head", None)
+        self.head = weights.head(layer, config.vocab_size, config.hidden_size, table)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embedding[token_ids].to(self._activation_dtype)
+        return self._embedding.index_select(0, token_ids).to(self._activation_dtype)
 
     def forward(self, residual: Tensor, batch: Batch, cache: list[PagedKV]) -> Tensor:
         """From the tokens' embeddings, which it overwrites, to their last states. It writes their KV."""

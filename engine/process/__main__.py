@@ -41,7 +41,8 @@ def main() -> None:
 def _warm_up(core: EngineCore) -> None:
     """Run one token, so that kernels are compiled and a model that cannot run is never called ready."""
     core.add(Generate("warm-up", [0], SamplingParams(max_tokens=1), salt=os.urandom(32)))
-    core.step()
+    while core.request_count:
+        core.step()
     core.guides.prepare()
 
 

@@ -29,6 +29,14 @@ class SamplingPlan:
     seed: int
     end_token_ids: frozenset[int]
 
+    @property
+    def has_penalties(self) -> bool:
+        params = self.params
+        return (
+            bool(params.presence_penalty or params.frequency_penalty)
+            or self.distribution.repetition_penalty != 1
+        )
+
     def noise(self, choice: int, position: int, purpose: str) -> float:
         """A uniform number in [0, 1) that does not depend on who else is in the batch."""
         digest = hashlib.blake2b(f"{self.seed} {choice} {position} {purpose}".encode(), digest_size=8)

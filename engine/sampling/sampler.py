@@ -1,94 +1,77 @@
-"""Bias, penalties and the grammar, then temperature, top-k, top-p and min-p, then the draw."""
+"""Bias, penalties and the grammar, then the kernels' draw. Nothing here waits for the device."""
+
+from collections import Counter
 
 import torch
 from torch import Tensor
 
 from engine.grammar.guide import Guide
-from engine.sampling.plan import Distribution
-from engine.scheduler.sequence import Sample, Sequence
+from engine.kernels.layout import Draw
+from engine.kernels.reference import Kernels
+from engine.scheduler.sequence import Chunk, Sample
+from engine.transfer import download, upload
 
 _GREEDY_BELOW = 1e-5
-# Most nuclei lie within this many tokens, which spares sorting the whole vocabulary.
-_LIKELY_NUCLEUS = 256
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
-    """Choose each sequence's next token from its row of float32 `logits`, which is overwritten."""
-    # Logprobs describe the model, so they are taken before any setting has its say.
-    logprobs = {
-        row: logits[row].log_softmax(-1)
-        for row, sequence in enumerate(sequences)
-        if sequence.plan.params.logprobs is not None
-    }
-    if guides := [sequence.guide for sequence in sequences if sequence.guide]:
-        Guide.catch_up(guides)
-    for row, sequence in enumerate(sequences):
-        _adjust(logits[row], sequence)
+class Samples:
+    """The token after each chunk, from its row of float32 `logits`, which is overwritten."""
 
-    tokens = logits.argmax(-1)
-    drawn = [row for row, one in enumerate(sequences) if one.plan.distribution.temperature >= _GREEDY_BELOW]
-    if drawn:
-        tokens[drawn] = _draw(logits[drawn], [sequences[row] for row in drawn])
+    def __init__(self, logits: Tensor, chunks: list[Chunk], kernels: Kernels) -> None:
+        self._top_counts = [chunk.sequence.plan.params.logprobs for chunk in chunks]
+        # Logprobs describe the model, so they are taken before any setting has its say.
+        asked = [count for count in self._top_counts if count is not None]
+        logprobs = logits.log_softmax(-1) if asked else None
+        if guides := [chunk.sequence.guide for chunk in chunks if chunk.sequence.guide]:
+            Guide.catch_up(guides)
+        for row, chunk in enumerate(chunks):
+            _adjust(logits, row, chunk)
+        self.tokens = kernels.draw(logits, upload(list(map(_draw, chunks)), torch.float64, logits.device))
+        results = [self.tokens]
+        if logprobs is not None:
+            results += (
+                logprobs.gather(1, self.tokens[:, None]),
+                *logprobs.topk(min(max(asked), logits.shape[1])),
+            )
+        self._download = download(results)
 
-    return [
-        _with_logprobs(token, logprobs[row], sequences[row]) if row in logprobs else Sample(token)
-        for row, token in enumerate(tokens.tolist())
-    ]
+    def wait(self) -> list[Sample]:
+        return list(map(_sample, self._top_counts, *self._download()))
 
 
-def _adjust(logits: Tensor, sequence: Sequence) -> None:
+def _sample(top_count: int | None, token: int, *logprobs: list[float]) -> Sample:
+    if top_count is None:
+        return Sample(token)
+    [own], values, tokens = logprobs
+    return Sample(token, own, tuple(zip(map(int, tokens[:top_count]), values, strict=False)))
+
+
+def _draw(chunk: Chunk) -> Draw:
+    sequence, wanted = chunk.sequence, chunk.sequence.plan.distribution
+    if wanted.temperature < _GREEDY_BELOW:
+        return Draw(0, 0, 1, 0, 0)
+    noise = sequence.plan.noise(sequence.choice, chunk.output_length, "token")
+    return Draw(wanted.temperature, min(wanted.top_k, 2**31), wanted.top_p, wanted.min_p, noise)
+
+
+def _adjust(logits: Tensor, row: int, chunk: Chunk) -> None:
+    sequence, device = chunk.sequence, logits.device
     plan, params = sequence.plan, sequence.plan.params
     if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+        _add(logits[row], params.logit_bias)
     if (penalty := plan.distribution.repetition_penalty) != 1:
-        seen = torch.tensor(sequence.tokens, device=logits.device)
-        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and sequence.output_length:
-        output = torch.tensor(sequence.tokens[sequence.prompt_length :], device=logits.device)
-        repeated, counts = torch.unique(output, return_counts=True)
-        logits[repeated] -= params.presence_penalty + params.frequency_penalty * counts
-    if sequence.output_length < params.min_tokens:
-        logits[[token for token in plan.end_token_ids if 0 <= token < len(logits)]] = -torch.inf
+        seen = upload(list(set(sequence.tokens)), torch.int64, device)
+        before = logits[row].index_select(0, seen)
+        logits[row].index_copy_(0, seen, torch.where(before > 0, before / penalty, before * penalty))
+    if params.presence_penalty or params.frequency_penalty:
+        counts = Counter(sequence.tokens[sequence.prompt_length :]).items()
+        _add(logits[row], {one: -params.presence_penalty - params.frequency_penalty * n for one, n in counts})
+    if chunk.output_length < params.min_tokens:
+        _add(logits[row], {one: -torch.inf for one in plan.end_token_ids if 0 <= one < logits.shape[1]})
     if (guide := sequence.guide) and not guide.missed and guide.banned is not None:
-        logits.masked_fill_(torch.from_numpy(guide.banned).to(logits.device), -torch.inf)
+        logits[row].masked_fill_(upload(guide.banned, torch.bool, device), -torch.inf)
 
 
-def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    distributions = [sequence.plan.distribution for sequence in sequences]
-    temperatures = logits.new_tensor([[distribution.temperature] for distribution in distributions])
-    probabilities = (logits / temperatures).softmax(-1)
-    for row, distribution in zip(probabilities, distributions, strict=True):
-        if distribution.top_k > 0 or distribution.top_p < 1 or distribution.min_p > 0:
-            row.masked_fill_(row < _least_kept(row, distribution), 0)
-
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    noise = cumulative.new_tensor(
-        [[one.plan.noise(one.choice, one.output_length, "token")] for one in sequences]
-    )
-    tokens = torch.searchsorted(cumulative, noise * cumulative[:, -1:], right=True)
-    return tokens.squeeze(-1).clamp_(max=logits.shape[-1] - 1)
-
-
-def _least_kept(probabilities: Tensor, distribution: Distribution) -> Tensor:
-    """The smallest probability that passes top-k, top-p and min-p."""
-    vocabulary = len(probabilities)
-    least = probabilities.max() * distribution.min_p
-    if distribution.top_k > 0:
-        top = probabilities.topk(min(distribution.top_k, vocabulary)).values
-        wanted = top.sum() * distribution.top_p
-    elif distribution.top_p < 1:
-        top = probabilities.topk(min(_LIKELY_NUCLEUS, vocabulary)).values
-        wanted = top.new_tensor(distribution.top_p)
-        if top.sum() < wanted:
-            top = probabilities.sort(descending=True).values
-    else:
-        return least
-    last = (top.cumsum(0) < wanted).sum().clamp(max=len(top) - 1)
-    return torch.maximum(least, top[last])
-
-
-def _with_logprobs(token: int, logprobs: Tensor, sequence: Sequence) -> Sample:
-    top = logprobs.topk(min(sequence.plan.params.logprobs or 0, len(logprobs)))
-    return Sample(
-        token, logprobs[token].item(), tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-    )
+def _add(logits: Tensor, amounts: dict[int, float]) -> None:
+    tokens = upload(list(amounts), torch.int64, logits.device)
+    logits.index_add_(0, tokens, upload(list(amounts.values()), logits.dtype, logits.device))

@@ -39,6 +39,14 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0
+        sequence.running_chunks.clear()
+
+    @property
+    def can_work_ahead(self) -> bool:
+        """Whether a step can be scheduled before the last has ended: it must not have to preempt."""
+        return self.pool.free_blocks >= len(self.running) and not any(
+            one.needs_its_tokens and one.scheduled == len(one.tokens) for one in self.running
+        )
 
     def schedule(self) -> list[Chunk]:
         for sequence in self.running:
@@ -53,10 +61,18 @@ class Scheduler:
                 continue
             place += 1
             if not sequence.sits_out:
-                count = min(len(sequence.tokens) - sequence.computed, budget)
-                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
+                count = min(sequence.expected_length - (start := sequence.scheduled), budget)
+                chunks.append(Chunk(sequence, start, start + count))
+                sequence.running_chunks.append(chunks[-1])
                 budget -= count
         return chunks
+
+    def take_back(self, chunk: Chunk) -> bool:
+        """From the device. Whether it still counts, as it does unless its sequence was removed meanwhile."""
+        running = chunk.sequence.running_chunks
+        if is_current := bool(running) and running[0] is chunk:
+            del running[0]
+        return is_current
 
     def commit(self, chunk: Chunk) -> None:
         """Note that `chunk` was computed, and offer the blocks that it filled for reuse."""
@@ -109,7 +125,7 @@ class Scheduler:
         self.commit(Chunk(sequence, start, start + load.restored * self.pool.block_size))
 
     def _grow(self, sequence: Sequence) -> bool:
-        if missing := self.pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks):
+        if missing := self.pool.blocks_for(sequence.expected_length) - len(sequence.blocks):
             blocks = self._acquire(missing)
             if blocks is None:
                 return False

@@ -12,6 +12,7 @@ class Sequence:
     """One choice of one request. The first `computed` of its tokens have their KV in `blocks`.
 
     `load` is its own while it has blocks, and before that another's which brings what it needs.
+    `running_chunks` are on the device now. If the last yields a token, that is not in `tokens` yet.
     """
 
     request_id: str
@@ -25,6 +26,20 @@ class Sequence:
     load: Load | None = None
     will_be_kept: bool = False
     guide: Guide | None = None
+    running_chunks: list["Chunk"] = field(default_factory=list)
+
+    @property
+    def scheduled(self) -> int:
+        return self.running_chunks[-1].stop if self.running_chunks else self.computed
+
+    @property
+    def expected_length(self) -> int:
+        return max(len(self.tokens), self.scheduled + 1)
+
+    @property
+    def needs_its_tokens(self) -> bool:
+        """Whether its next draw depends on the earlier ones by more than the model."""
+        return bool(self.guide) or self.plan.has_penalties
 
     @property
     def sits_out(self) -> bool:
@@ -44,7 +59,12 @@ class Chunk(NamedTuple):
 
     @property
     def yields_token(self) -> bool:
-        return self.stop == len(self.sequence.tokens)
+        return self.stop >= len(self.sequence.tokens)
+
+    @property
+    def output_length(self) -> int:
+        """Before the token that it yields."""
+        return self.stop - self.sequence.prompt_length
 
 
 class Sample(NamedTuple):

@@ -5,8 +5,10 @@ from typing import Any, BinaryIO, get_args
 import click
 import msgspec
 
-from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization
+from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization
 from gateway.config import DEFAULT_MODEL
+
+_CACHE_DTYPE = click.Choice(get_args(CacheDType))
 
 
 @click.command("eval", context_settings={"show_default": True})
@@ -14,6 +16,16 @@ from gateway.config import DEFAULT_MODEL
 @click.option("--model", default=DEFAULT_MODEL, help="A hub id or a folder.")
 @click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
 @click.option("--dtype", type=click.Choice(get_args(DType)), default="auto", help="As for serve.")
+@click.option("--kv-cache-dtype", type=_CACHE_DTYPE, default="auto", help="As for serve.")
+@click.option("--key-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
+@click.option("--value-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
+@click.option(
+    "--weights-dir",
+    type=click.Path(file_okay=False),
+    envvar="SALTGATE_WEIGHTS_DIR",
+    help="Keeps quantized weights.",
+    show_default="weights in the default data folder",
+)
 @click.option("--device", type=click.Choice(get_args(Device)), default="auto")
 @click.option("--kernels", type=click.Choice(get_args(KernelChoice)), default="auto")
 @click.option("--threads", type=click.IntRange(min=1), show_default="the usable cores")
@@ -30,7 +42,7 @@ def evaluate(text_file: BinaryIO, context: int, max_tokens: int, as_json: bool, 
     with click.progressbar(
         length=2 * len(windows), label="Reading it with both models", file=sys.stderr
     ) as bar:
-        result = evaluation.evaluate(config, windows, lambda: bar.update(1))
+        result = evaluation.Comparison(config, windows, lambda: bar.update(1)).with_served(config)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(result)))
         return

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from billing.accounts.credentials import hash_secret
-from engine.config import Device, DType, EngineConfig, KernelChoice, Quantization, TierConfig
+from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization, TierConfig
 from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
@@ -16,6 +16,7 @@ from gateway.server.tls import Tls
 from gateway.telemetry.logs import LogFormat
 
 _DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
+_CACHE_DTYPE = click.Choice(get_args(CacheDType))
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
@@ -87,13 +88,24 @@ _MOST_TOKENS = 10**12
     "--quantization",
     type=click.Choice(get_args(Quantization)),
     help="Of the weights.",
-    show_default="int8 on a CPU, none on a GPU",
+    show_default="a quantized checkpoint's own; else int8 on a CPU, none on a GPU",
+)
+@setting(
+    "--weights-dir",
+    type=click.Path(file_okay=False),
+    help="Keeps quantized weights for the next start.",
+    show_default="weights in the data folder",
 )
 @setting(
     "--dtype",
     type=click.Choice(get_args(DType)),
     default=_DEFAULTS.dtype,
-    help="Of the KV cache, and of weights that are not quantized.",
+    help="Of the weights and the KV cache, where they are not quantized.",
+)
+@setting("--kv-cache-dtype", type=_CACHE_DTYPE, default=_DEFAULTS.kv_cache_dtype, help="auto is as --dtype.")
+@setting("--key-cache-dtype", type=_CACHE_DTYPE, help="For keys alone.", show_default="as --kv-cache-dtype")
+@setting(
+    "--value-cache-dtype", type=_CACHE_DTYPE, help="For values alone.", show_default="as --kv-cache-dtype"
 )
 @setting(
     "--kernels",
@@ -173,7 +185,9 @@ def serve(
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     upstreams = upstream_configs(upstream)
-    engines = _engines(model or (() if upstreams else (DEFAULT_MODEL,)), served_model_name, settings)
+    engines = _engines(
+        model or (() if upstreams else (DEFAULT_MODEL,)), served_model_name, settings, own["data_dir"]
+    )
     if shared := engines.keys() & upstreams.keys():
         raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
     try:
@@ -200,7 +214,7 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
 
 
 def _engines(
-    sources: tuple[str, ...], names: tuple[str, ...], settings: dict[str, Any]
+    sources: tuple[str, ...], names: tuple[str, ...], settings: dict[str, Any], data_dir: Path
 ) -> dict[str, EngineConfig]:
     names = names or sources
     if len(names) != len(sources):
@@ -213,6 +227,7 @@ def _engines(
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
         )
+    settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
     tiers = TierConfig(
         ram_tokens=settings.pop("ram_cache_tokens"), disk_tokens=settings.pop("disk_cache_tokens")
     )

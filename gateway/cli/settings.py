@@ -48,7 +48,7 @@ def store_settings(command: Command) -> Command:
             "--data-dir",
             type=click.Path(file_okay=False, path_type=Path),
             default=platformdirs.user_data_path("saltgate"),
-            help="Holds the embedded database, the spool and the cache.",
+            help="Holds the embedded database, the spool, the cache and quantized weights.",
         ),
         click.option(
             "--config",

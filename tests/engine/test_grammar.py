@@ -9,8 +9,9 @@ from engine import SamplingParams
 from engine.grammar.guide import Guide, Guides
 from engine.grammar.source import grammars_for
 from engine.grammar.vocabulary import _Spelling
+from engine.kernels.reference import Kernels
 from engine.messages import Delta, Generate
-from engine.sampling.sampler import sample
+from engine.sampling.sampler import Samples
 from engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
 from engine.text.layout import BARE, TAGGED, ReplyLayout
 from harness.checkpoints import END, TURN, VOCAB_SIZE
@@ -134,10 +135,18 @@ class RandomEngine(ScriptedEngine):
         super().__init__(tokenizer, lambda sequence: 0, blocks=256)
         self._runner = self
 
-    def run(self, chunks):
-        self.model.run(chunks)
-        sequences = [chunk.sequence for chunk in chunks if chunk.yields_token]
-        return sample(torch.zeros(len(sequences), VOCAB_SIZE), sequences) if sequences else []
+    works_ahead = True
+
+    def start(self, chunks):
+        self.model.start(chunks)
+        yielding = [chunk for chunk in chunks if chunk.yields_token]
+        samples = (
+            Samples(torch.zeros(len(yielding), VOCAB_SIZE), yielding, Kernels()).wait() if yielding else []
+        )
+        self.model.last_draws = {
+            chunk.sequence: one.token_id for chunk, one in zip(yielding, samples, strict=True)
+        }
+        return lambda: samples
 
 
 def replies(events, request_id):

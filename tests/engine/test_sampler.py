@@ -5,9 +5,10 @@ import torch
 from transformers import generation
 
 from engine import SamplingParams
+from engine.kernels.reference import Kernels
 from engine.sampling.plan import Distribution, GenerationDefaults
-from engine.sampling.sampler import sample
-from engine.scheduler.sequence import Sequence
+from engine.sampling.sampler import Samples
+from engine.scheduler.sequence import Chunk, Sequence
 
 DEFAULTS = GenerationDefaults(Distribution(), frozenset([0]))
 
@@ -16,6 +17,10 @@ def sequence(prompt=(9,), output=(), choice=0, **params):
     return Sequence(
         "r", choice, [*prompt, *output], len(prompt), DEFAULTS.plan(SamplingParams(**params)), None
     )
+
+
+def sample(logits, sequences):
+    return Samples(logits, [Chunk(one, 0, len(one.tokens)) for one in sequences], Kernels()).wait()
 
 
 def draw(logits, count, **params):

@@ -10,7 +10,7 @@ from engine.messages import Delta, Finished, Generate, Started
 from harness.checkpoints import END
 from tests.support.engines import ScriptedEngine
 
-SEEDS = range(400)
+SEEDS = range(600)
 
 
 def next_token(tokens, choice):
@@ -37,6 +37,7 @@ class Simulation:
             block_size=self.random.choice([1, 2, 4]),
             budget=self.budget,
             max_running=self.max_running,
+            works_ahead=bool(seed % 2),
         )
         self.context = self.engine.info.max_model_len
         # Few stems, so that prompts often share a prefix, within a salt and across salts.
@@ -47,7 +48,10 @@ class Simulation:
     def arrive(self):
         length = self.random.randint(1, self.context - 1)
         max_tokens = self.random.choice([None, self.random.randint(1, self.context - length)])
-        sampling = SamplingParams(n=self.random.choice([1, 1, 3]), max_tokens=max_tokens)
+        penalty = self.random.choice([0, 0, 0, 1])  # with one, the next step must wait for the token
+        sampling = SamplingParams(
+            n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty
+        )
         salt = self.random.choice([b"one", b"two", b"three"])
         request = Generate(str(len(self.requests)), self.random.choice(self.stems)[:length], sampling, salt)
         self.requests[request.request_id] = request
@@ -62,7 +66,8 @@ class Simulation:
     def step(self):
         busy, steps = self.engine.request_count, len(self.engine.model.step_sizes)
         self.note(self.engine.step())
-        assert len(self.engine.model.step_sizes) == steps + bool(busy), "a step did nothing while work waited"
+        assert self.engine.is_computing or not busy, "a step did nothing while work waited"
+        assert self.engine.model.works_ahead or len(self.engine.model.step_sizes) == steps + bool(busy)
 
     def check_blocks(self):
         scheduler, pool = self.engine.scheduler, self.engine.pool
@@ -97,13 +102,14 @@ def simulations(tokenizer):
 
 def test_the_simulations_reach_the_hard_cases(simulations):
     seen = Counter(preempted=sum(one.engine.scheduler.preemptions for one in simulations))
+    seen["worked ahead"] = sum(one.engine.model.tokens_taken_early for one in simulations)
     for events in (events for one in simulations for events in one.events.values()):
         end = events[-1]
         seen["reused"] += end.reused_tokens > 0
         seen["aborted waiting"] += end.aborted and len(events) == 1
         seen["aborted in prefill"] += end.aborted and len(events) == 2
         seen["aborted in decode"] += end.aborted and end.output_tokens > 0
-    assert len(seen) == 5
+    assert len(seen) == 6
     assert min(seen.values()) >= 20, seen
 
 

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import torch
 
@@ -23,22 +24,38 @@ class ScriptedModel:
 
     block_bytes = 1 << 22  # so that two make a batch
 
-    def __init__(self, block_size, next_token):
+    def __init__(self, block_size, next_token, works_ahead):
         self.salts = {}
         self.step_sizes = []
+        self.works_ahead = works_ahead
+        self.tokens_taken_early = 0
         self._block_size = block_size
         self._next_token = next_token
         self._slots = {}
+        self.last_draws = {}
 
-    def run(self, chunks):
+    def start(self, chunks):
         self.step_sizes.append(sum(chunk.stop - chunk.start for chunk in chunks))
-        for sequence, start, stop in chunks:
+        known = [chunk._replace(sequence=self._with_last_draw(chunk)) for chunk in chunks]
+        for sequence, start, stop in known:
             for position in range(start, stop):
                 self._slots[self._slot(sequence, position)] = self._content(sequence, position)
-        for sequence, _, stop in chunks:
+        for sequence, _, stop in known:
             for position in range(stop):
                 assert self._slots[self._slot(sequence, position)] == self._content(sequence, position)
-        return [Sample(self._next_token(chunk.sequence), -1.0) for chunk in chunks if chunk.yields_token]
+        self.last_draws = draws = {
+            chunk.sequence: self._next_token(whole.sequence)
+            for chunk, whole in zip(chunks, known, strict=True)
+            if chunk.yields_token
+        }
+        return lambda: [Sample(token, -1.0) for token in draws.values()]
+
+    def _with_last_draw(self, chunk):
+        if chunk.stop <= len(chunk.sequence.tokens):
+            return chunk.sequence
+        assert not chunk.sequence.needs_its_tokens
+        self.tokens_taken_early += 1
+        return replace(chunk.sequence, tokens=[*chunk.sequence.tokens, self.last_draws[chunk.sequence]])
 
     def read(self, blocks):
         return [pickle.dumps([self._slots[block, at] for at in range(self._block_size)]) for block in blocks]
@@ -67,8 +84,9 @@ class ScriptedEngine(EngineCore):
         folder=None,
         ram_blocks=0,
         identity=b"scripted",
+        works_ahead=False,
     ):
-        self.model = ScriptedModel(block_size, next_token)
+        self.model = ScriptedModel(block_size, next_token, works_ahead)
         self.pool = BlockPool(blocks, block_size)
         self.now_ms = NOW_MS
         files = folder and BlockFiles(folder, identity)

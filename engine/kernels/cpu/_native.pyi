@@ -10,10 +10,16 @@ class Element(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    fp8 = 3
+    int8 = 4
+    int4 = 5
+
+class Heads:
+    def __init__(self, data: int, scales: int, element: Element, /) -> None: ...
 
 class PagedKV:
     def __init__(
-        self, keys: int, values: int, element: Element, kv_heads: int, block_size: int, head_size: int, /
+        self, keys: Heads, values: Heads, kv_heads: int, block_size: int, head_size: int, /
     ) -> None: ...
 
 class Batch:
@@ -29,8 +35,14 @@ class Batch:
         /,
     ) -> None: ...
 
-class PackedWeights:
+class Int8Weights:
     def __init__(self, panels: int, scales: int, sums: int, outputs: int, depth: int, /) -> None: ...
+
+class Int4Weights:
+    def __init__(self, panels: int, grids: int, outputs: int, depth: int, group: int, /) -> None: ...
+
+class FloatWeights:
+    def __init__(self, panels: int, scales: int, outputs: int, depth: int, /) -> None: ...
 
 class Recording: ...
 
@@ -42,10 +54,10 @@ class Kernels:
         self, residual: int, update: int, weight: int, epsilon: float, rows: int, width: int, output: int, /
     ) -> None: ...
     def silu_gate(self, gate_up: int, rows: int, width: int, output: int, /) -> None: ...
-    def int8_product(self, weights: PackedWeights, x: int, rows: int, output: int, /) -> None: ...
-    def bfloat16_product(
-        self, panels: int, outputs: int, depth: int, x: int, rows: int, output: int, /
+    def product(
+        self, weights: Int8Weights | Int4Weights | FloatWeights, x: int, rows: int, output: int, /
     ) -> None: ...
+    def draw(self, logits: int, rows: int, stride: int, size: int, draws: int, tokens: int, /) -> None: ...
     def rope_and_store(
         self, qkv: int, rotations: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
     ) -> None: ...

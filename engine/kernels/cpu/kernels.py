@@ -1,15 +1,17 @@
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.cpu import _native, recording
-from engine.kernels.int8 import Int8Rows
-from engine.kernels.layout import Batch, PagedKV
-from engine.kernels.reference import Kernels, Product, Replay
+from engine.formats.fp8 import FP8, Fp8Rows
+from engine.formats.int4 import Int4Groups
+from engine.formats.int8 import Int8Rows
+from engine.formats.kv import INT4, KVTypes
+from engine.kernels.cpu import _native, matrices, recording
+from engine.kernels.cpu.addresses import address
+from engine.kernels.layout import Batch, Heads, KVShape, PagedKV
+from engine.kernels.reference import Kernels, Product, Recorder
 
 instruction_sets = _native.instruction_sets
 
@@ -23,6 +25,9 @@ _ELEMENTS = {
     torch.float32: _native.Element.float32,
     torch.float16: _native.Element.float16,
     torch.bfloat16: _native.Element.bfloat16,
+    FP8: _native.Element.fp8,
+    torch.int8: _native.Element.int8,
+    INT4: _native.Element.int4,
 }
 
 
@@ -34,68 +39,66 @@ class _NativeKV(PagedKV):
 class CpuKernels(Kernels):
     """Activations are float32. Products of float16 and float32 weights are left to torch."""
 
-    own_products = frozenset({"int8", "bfloat16"})
+    own_products = frozenset({"int8", "int4", "fp8", "bfloat16"})
+    most_recorded_rows = 32  # with more, the time in Python is nothing beside the products'
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
         self._native = _native.Kernels(instruction_set, threads)
         self._last_batch: tuple[Batch, _native.Batch] | None = None
 
-    def allocate_kv(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
-    ) -> PagedKV:
-        blocks, kv_heads, block_size, head_size = shape
-        keys = torch.empty(blocks, kv_heads, head_size, block_size, dtype=dtype).transpose(2, 3)
-        values = torch.empty(shape, dtype=dtype)
-        native = _native.PagedKV(
-            keys.data_ptr(), values.data_ptr(), _ELEMENTS[dtype], kv_heads, block_size, head_size
+    def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
+        plain = super().allocate_kv(shape, types, device)
+        # So that one vector spans many tokens.
+        across_tokens = plain.keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
+        both = Heads(across_tokens, plain.keys.scales), plain.values
+        keys, values = (
+            _native.Heads(data.data_ptr(), 0 if scales is None else address(scales), _ELEMENTS[data.dtype])
+            for data, scales in both
         )
-        return _NativeKV(keys, values, native)
+        return _NativeKV(shape, *both, _native.PagedKV(keys, values, *shape[1:]))
 
-    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
-        return recording.record(self._native, step)
+    def recorder(self) -> Recorder:
+        return partial(recording.record, self._native)
 
     def int8_product(self, weight: Int8Rows) -> Product:
-        (outputs, depth), panels = weight.values.shape, _in_panels(weight.values)
-        tensors = panels, weight.scales, weight.values.sum(1, dtype=torch.int32)
-        packed, scales, sums = (tensor.data_ptr() for tensor in tensors)
-        multiply = partial(
-            self._native.int8_product, _native.PackedWeights(packed, scales, sums, outputs, depth)
-        )
-        return _PackedProduct(multiply, outputs, depth, tensors)
+        return matrices.of_int8(self._native, weight)
+
+    def int4_product(self, weight: Int4Groups) -> Product:
+        return matrices.of_int4(self._native, weight)
+
+    def fp8_product(self, weight: Fp8Rows) -> Product:
+        return matrices.of_floats(self._native, *weight)
 
     def dense_product(self, weight: Tensor) -> Product:
         if weight.dtype is not torch.bfloat16:
             return super().dense_product(weight)
-        even = functional.pad(weight, (0, weight.shape[1] % 2))
-        (outputs, depth), panels = even.shape, _in_panels(even)
-        multiply = partial(self._native.bfloat16_product, panels.data_ptr(), outputs, depth)
-        return _PackedProduct(multiply, outputs, depth, (panels,))
+        return matrices.of_floats(self._native, weight, None)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
         output = torch.empty_like(residual)
-        added = 0 if update is None else _address(update)
+        added = 0 if update is None else address(update)
         self._native.add_rms_norm(
-            _address(residual), added, _address(weight), epsilon, rows, width, output.data_ptr()
+            address(residual), added, address(weight), epsilon, rows, width, output.data_ptr()
         )
         return output
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
         output = gate_up.new_empty(rows, both // 2)
-        self._native.silu_gate(_address(gate_up), rows, both // 2, output.data_ptr())
+        self._native.silu_gate(address(gate_up), rows, both // 2, output.data_ptr())
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, width = qkv.shape
-        _, kv_heads, _, head_size = kv.keys.shape
+        _, kv_heads, _, head_size = kv.shape
         heads = width // head_size - 2 * kv_heads
         queries = qkv.new_empty(tokens, heads, head_size)
         self._native.rope_and_store(
-            _address(qkv),
-            _address(rotations),
+            address(qkv),
+            address(rotations),
             heads,
             kv.native,
             self._native_batch(batch),
@@ -108,46 +111,22 @@ class CpuKernels(Kernels):
         tokens, heads, head_size = queries.shape
         output = queries.new_empty(tokens, heads * head_size)
         self._native.attention(
-            _address(queries), heads, kv.native, self._native_batch(batch), scale, output.data_ptr()
+            address(queries), heads, kv.native, self._native_batch(batch), scale, output.data_ptr()
         )
         return output
+
+    def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        (rows, size), tokens = logits.shape, torch.empty(len(logits), dtype=torch.int32)
+        settings = address(draws, torch.float64)
+        self._native.draw(address(logits[0]), rows, logits.stride(0), size, settings, tokens.data_ptr())
+        return tokens
 
     def _native_batch(self, batch: Batch) -> _native.Batch:
         # Every layer of a step is given the same batch.
         if self._last_batch is None or self._last_batch[0] is not batch:
             indices = (batch.positions, batch.slots, batch.query_starts, batch.block_tables)
-            positions, slots, starts, tables = (_address(tensor, torch.int32) for tensor in indices)
+            positions, slots, starts, tables = (address(tensor, torch.int32) for tensor in indices)
             sequences, width = batch.block_tables.shape
             native = _native.Batch(positions, slots, starts, tables, len(batch.positions), sequences, width)
             self._last_batch = batch, native
         return self._last_batch[1]
-
-
-@dataclass(frozen=True, slots=True)
-class _PackedProduct:
-    """`multiply` knows the `tensors` only by their addresses, so they are kept alive here."""
-
-    multiply: Callable[[int, int, int], None]
-    outputs: int
-    depth: int
-    tensors: tuple[Tensor, ...]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        rows, inputs = x.shape
-        if inputs != self.depth:
-            x = functional.pad(x, (0, self.depth - inputs))
-        output = x.new_empty(rows, self.outputs)
-        self.multiply(_address(x), rows, output.data_ptr())
-        return output
-
-
-def _in_panels(matrix: Tensor) -> Tensor:
-    """In the order that the kernels read: four bytes of each of 32 outputs, then their next four."""
-    words = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH)).view(torch.int32)
-    return words.view(-1, _native.PANEL_WIDTH, words.shape[1]).transpose(1, 2).contiguous()
-
-
-def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    if tensor.dtype is not dtype or not tensor.is_contiguous():
-        raise TypeError(f"the C++ kernels need a contiguous {dtype} tensor here")
-    return tensor.data_ptr()

@@ -1,3 +1,3 @@
-from engine.kernels.reference.kernels import Kernels, Product, Replay
+from engine.kernels.reference.kernels import Kernels, Product, Recorder, Replay
 
-__all__ = ["Kernels", "Product", "Replay"]
+__all__ = ["Kernels", "Product", "Recorder", "Replay"]

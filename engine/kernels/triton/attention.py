@@ -1,11 +1,14 @@
 """Paged flash attention for batches that mix prefill chunks and single tokens.
 
 A row is a token with one of the heads that share a KV head, so that the group reads its keys once. Each
-sequence's rows are cut into tiles, and one program takes one tile and one KV head.
+sequence's rows are cut into tiles, and one program takes one tile and one KV head. A few single
+tokens would leave most of the GPU idle, so then their contexts are split too, and the parts merged after.
 """
 
 import triton
 import triton.language as tl
+
+from engine.kernels.triton.cache import load_heads
 
 
 @triton.jit
@@ -20,8 +23,11 @@ def _first_tile(
 def paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
+    key_scales: tl.tensor,
     values: tl.tensor,
+    value_scales: tl.tensor,
     output: tl.tensor,
+    log_totals: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
@@ -36,7 +42,9 @@ def paged_attention(
     ROWS: tl.constexpr,
     KEYS_AT_ONCE: tl.constexpr,
 ) -> None:
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    """With `log_totals`, `output` is [tokens, heads, splits, head size], for `merge_splits`."""
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     sequence, past = tile * 0, sequence_count
     while past - sequence > 1:
         middle = (sequence + past) // 2
@@ -54,33 +62,59 @@ def paged_attention(
     dimensions = tl.arange(0, PADDED_HEAD_SIZE)
     in_head = dimensions[None, :] < HEAD_SIZE
     heads = ((first_token + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    row_at = heads[:, None] * HEAD_SIZE + dimensions[None, :]
     is_row = (tokens[:, None] < token_count) & in_head
-    query = tl.load(queries + row_at, is_row, other=0.0)
+    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions[None, :], is_row, other=0.0)
 
     cached = tl.load(context_lengths + sequence) - token_count
     positions = cached + tokens
     length = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, token_count)
+    share = tl.cdiv(length, splits * KEYS_AT_ONCE) * KEYS_AT_ONCE
+    table = block_tables + sequence * table_width
+    scale *= 1.44269504  # for powers of two
 
     peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, PADDED_HEAD_SIZE], tl.float32)
-    for start in range(0, length, KEYS_AT_ONCE):
+    for start in range(split * share, tl.minimum((split + 1) * share, length), KEYS_AT_ONCE):
         seen = start + tl.arange(0, KEYS_AT_ONCE)
         exists = seen < length
-        blocks = tl.load(block_tables + sequence * table_width + seen // BLOCK_SIZE, exists, other=0)
+        blocks = tl.load(table + seen // BLOCK_SIZE, exists, other=0)
         slots = (blocks.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + seen % BLOCK_SIZE
-        at = slots[:, None] * HEAD_SIZE + dimensions[None, :]
-        key = tl.load(keys + at, exists[:, None] & in_head, other=0.0)
-        value = tl.load(values + at, exists[:, None] & in_head, other=0.0)
+        key = load_heads(keys, key_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
+        value = load_heads(values, value_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - new_peak[:, None])
-        shrink = tl.exp(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weights, 1)
-        weighted = weighted * shrink[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * shrink[:, None], input_precision="ieee")
         peak = new_peak
 
-    tl.store(output + row_at, weighted / total[:, None], is_row)
+    total = tl.maximum(total, 1e-30)  # a split may be empty
+    places = heads * splits + split
+    tl.store(output + places[:, None] * HEAD_SIZE + dimensions[None, :], weighted / total[:, None], is_row)
+    if log_totals is not None:
+        tl.store(log_totals + places, peak + tl.log2(total), tokens < token_count)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    output: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    splits: tl.tensor,
+    MOST_SPLITS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+) -> None:
+    """One program for each head of each token."""
+    head, dimensions = tl.program_id(0), tl.arange(0, PADDED_HEAD_SIZE)
+    places, exists = head * splits + tl.arange(0, MOST_SPLITS), tl.arange(0, MOST_SPLITS) < splits
+    logs = tl.load(log_totals + places, exists, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    inside = exists[:, None] & (dimensions[None, :] < HEAD_SIZE)
+    own = tl.load(parts + places[:, None] * HEAD_SIZE + dimensions[None, :], inside, other=0.0)
+    merged = tl.sum(own * weights[:, None], 0) / tl.sum(weights)
+    tl.store(output + head * HEAD_SIZE + dimensions, merged, dimensions < HEAD_SIZE)

@@ -1,22 +1,58 @@
+from functools import cache
+
 import torch
 import triton
 from torch import Tensor
 
+from engine.formats.fp8 import Fp8Rows
+from engine.formats.hadamard import hadamard
+from engine.formats.int4 import Int4Groups
+from engine.formats.int8 import Int8Rows
+from engine.formats.kv import key_rotation_width
 from engine.kernels.layout import Batch, PagedKV
-from engine.kernels.reference import Kernels
+from engine.kernels.reference import Kernels, Product, Recorder
 from engine.kernels.triton import rowwise
-from engine.kernels.triton.attention import paged_attention
+from engine.kernels.triton.attention import merge_splits, paged_attention
+from engine.kernels.triton.cache import rope_and_store
+from engine.kernels.triton.draw import draw
+from engine.kernels.triton.graphs import Graphs
+from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix
 
 _GATE_SPAN = 1024
+_DRAW_SPAN = 8192
 _SMALLEST_DOT = 16  # tl.dot takes no side shorter than this
 _PREFILL_ROWS = 64
 _KEY_TILE_BYTES = 16 * 1024  # keys and values, twice over for pipelining, must fit in shared memory
+_MOST_SPLITS = 32
+_INTERPRETED_PROCESSORS = 8
 
 
 class TritonKernels(Kernels):
-    """All tensors are contiguous and of one dtype. Matrix products are left to torch."""
+    """Activations are contiguous and of one dtype. Products with unquantized weights are left to cuBLAS.
+
+    On a CPU they run only in Triton's interpreter.
+    """
 
     description = "Triton kernels"
+    most_recorded_rows = 256
+
+    def __init__(self, device: torch.device) -> None:
+        self._processors, self._is_on_gpu = _INTERPRETED_PROCESSORS, device.type == "cuda"
+        if self._is_on_gpu:
+            gpu = torch.cuda.get_device_properties(device)
+            self._processors, self.has_fp8 = gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9)
+
+    def recorder(self) -> Recorder:
+        return Graphs().record if self._is_on_gpu else super().recorder()
+
+    def int8_product(self, weight: Int8Rows) -> Product:
+        return ByteMatrix(weight, self._processors)
+
+    def fp8_product(self, weight: Fp8Rows) -> Product:
+        return ByteMatrix(weight, self._processors)
+
+    def int4_product(self, weight: Int4Groups) -> Product:
+        return Int4Matrix(weight, self._processors)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
@@ -42,40 +78,49 @@ class TritonKernels(Kernels):
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
-        _, kv_heads, block_size, head_size = kv.keys.shape
+        _, kv_heads, block_size, head_size = kv.shape
         heads = qkv.shape[1] // head_size - 2 * kv_heads
         queries = qkv.new_empty(len(qkv), heads, head_size)
-        rowwise.rope_and_store[(len(qkv), heads + kv_heads)](
+        rope_and_store[(len(qkv), 3)](
             qkv,
             rotations,
+            None if kv.keys.scales is None else _key_rotation(head_size, qkv.device),
             batch.positions,
             batch.slots,
             queries,
-            kv.keys,
-            kv.values,
+            *kv.keys,
+            *kv.values,
             HEADS=heads,
+            PADDED_HEADS=_padded(heads),
             KV_HEADS=kv_heads,
-            HEAD_SIZE=head_size,
+            PADDED_KV_HEADS=_padded(kv_heads),
+            HALF=head_size // 2,
+            PADDED_HALF=_padded(head_size // 2),
             BLOCK_SIZE=block_size,
-            PADDED_HALF=triton.next_power_of_2(head_size // 2),
-            num_warps=1,
         )
         return queries
 
     def attention(self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float) -> Tensor:
         tokens, heads, head_size = queries.shape
-        _, kv_heads, block_size, _ = kv.keys.shape
+        _, kv_heads, block_size, _ = kv.shape
         sequences, table_width = batch.block_tables.shape
         group = heads // kv_heads
-        padded_head_size = max(triton.next_power_of_2(head_size), _SMALLEST_DOT)
-        keys_that_fit = _KEY_TILE_BYTES // (padded_head_size * queries.element_size())
+        sizes = {"HEAD_SIZE": head_size, "PADDED_HEAD_SIZE": _padded(head_size)}
+        keys_that_fit = _KEY_TILE_BYTES // (_padded(head_size) * queries.element_size())
         rows = _PREFILL_ROWS if tokens * group > sequences * _SMALLEST_DOT else _SMALLEST_DOT
-        output = torch.empty_like(queries)
-        paged_attention[(tokens * group // rows + sequences, kv_heads)](
+        wanted_splits = 2 * self._processors // (sequences * kv_heads) if tokens == sequences else 1
+        splits = min(max(wanted_splits, 1), _MOST_SPLITS)
+        output = parts = torch.empty_like(queries)
+        log_totals = None
+        if splits > 1:
+            parts = queries.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
+            log_totals = parts.new_empty(tokens, heads, splits)
+        paged_attention[(tokens * group // rows + sequences, kv_heads, splits)](
             queries,
-            kv.keys,
-            kv.values,
-            output,
+            *kv.keys,
+            *kv.values,
+            parts,
+            log_totals,
             batch.query_starts,
             batch.context_lengths,
             batch.block_tables,
@@ -84,11 +129,30 @@ class TritonKernels(Kernels):
             scale,
             KV_HEADS=kv_heads,
             GROUP=group,
-            HEAD_SIZE=head_size,
-            PADDED_HEAD_SIZE=padded_head_size,
             BLOCK_SIZE=block_size,
             ROWS=rows,
             KEYS_AT_ONCE=min(max(keys_that_fit, _SMALLEST_DOT), 64),
+            **sizes,
             num_stages=2,
         )
+        if splits > 1:
+            merge_splits[(tokens * heads,)](output, parts, log_totals, splits, _MOST_SPLITS, **sizes)
         return output.flatten(1)
+
+    def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        rows, size = logits.shape
+        tokens = logits.new_empty(rows, dtype=torch.int32)
+        span = min(_DRAW_SPAN, triton.next_power_of_2(size))
+        draw[(rows,)](logits, draws, tokens, STRIDE=logits.stride(0), SIZE=size, SPAN=span, num_warps=32)
+        return tokens
+
+
+def _padded(size: int) -> int:
+    return max(int(triton.next_power_of_2(size)), _SMALLEST_DOT)
+
+
+@cache
+def _key_rotation(head_size: int, device: torch.device) -> Tensor:
+    """For half a head, padded."""
+    width = key_rotation_width(head_size)
+    return torch.kron(torch.eye(_padded(head_size // 2) // width, device=device), hadamard(width, device))

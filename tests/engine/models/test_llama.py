@@ -5,6 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from engine import LLM, ModelError
+from engine.runner import Span
 from harness.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import all_logits
 
@@ -58,11 +59,43 @@ def test_a_config_from_before_transformers_5_means_the_same(tmp_path):
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
 @pytest.mark.parametrize(
     ("quantization", "dtype", "tolerance"),
-    [("none", "float16", 0.01), ("none", "bfloat16", 0.05), ("int8", "auto", 0.08)],
+    [("none", "float16", 0.01), ("none", "bfloat16", 0.05), ("int8", "auto", 0.08), ("fp8", "auto", 0.25)],
 )
 def test_narrower_formats_stay_close(tiny_model, kernels, quantization, dtype, tolerance):
     llm = LLM(tiny_model, quantization=quantization, dtype=dtype, kernels=kernels)
     assert 1e-5 < relative_error(llm, oracle_logits(tiny_model)) < tolerance
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+def test_keys_and_values_are_narrowed_apart(tiny_model, kernels):
+    expected, errors, sizes = oracle_logits(tiny_model), [], []
+    for wanted in (
+        {},
+        {"value_cache_dtype": "int4"},
+        {"key_cache_dtype": "int4", "value_cache_dtype": "int4"},
+    ):
+        llm = LLM(
+            tiny_model, quantization="none", dtype="float32", kernels=kernels, kv_cache_dtype="int8", **wanted
+        )
+        errors.append(relative_error(llm, expected))
+        sizes.append(llm._core._runner.pages.block_bytes)
+    assert 1e-3 < errors[0] < 0.05 < errors[1] < errors[2] < 0.5
+    assert sizes == [2 * 2 * 16 * (width + 8) for width in (32, 24, 16)]  # layers, heads, tokens; two scales
+    assert "int4 keys, int4 values" in llm.description
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+def test_a_narrow_block_that_left_the_device_comes_back_whole(tiny_model, kernels):
+    one, other = (
+        LLM(tiny_model, kernels=kernels, key_cache_dtype="fp8", value_cache_dtype="int4")._core._runner
+        for _ in range(2)
+    )
+    with torch.inference_mode():
+        one.states([Span(TOKENS, [0, 1, 2], 0, 32)])
+        other.pages.write([5, 3], one.pages.read([0, 1]))
+        assert torch.equal(
+            one.states([Span(TOKENS, [0, 1, 2], 32, 40)]), other.states([Span(TOKENS, [5, 3, 0], 32, 40)])
+        )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +104,7 @@ def test_narrower_formats_stay_close(tiny_model, kernels, quantization, dtype, t
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*reads GPTQ, AWQ and FP8"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),
     ],

@@ -4,7 +4,7 @@
 // batching or on how the prompt was cut into chunks.
 #pragma once
 
-#include "elements.h"
+#include "cache.h"
 
 namespace saltgate {
 namespace {
@@ -13,47 +13,65 @@ namespace {
 constexpr int kRun = kLanes == 16 ? 4 : 2;
 static_assert(kRun * kLanes <= kScorePadding);
 
+inline Size bytes_of_a_value(const PagedKV& kv) {
+  Size bytes = 0;
+  with_elements(kv.values,
+                [&](auto* values) { bytes = kv.head_size / channels_in(values) * sizeof *values; });
+  return bytes;
+}
+
 template <int W, int Rows, bool IsCold, class T>
-void score_keys(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile, Size length,
-                Size stride) {
+void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Size length, Size stride) {
+  const Size width = kv.head_size / channels_in(keys), block_size = kv.block_size;
+  const Size value_bytes = bytes_of_a_value(kv), value_step = W * value_bytes / kv.head_size;
+  struct Place {
+    const T* keys;
+    Size slot;
+  };
   // Each call gives the place of the next vector of tokens. Past the end there may be no block, so it gives
   // the last again. The softmax masks those scores.
   Size token = 0, index = 0, inside = 0;
-  const auto next_offset = [&] {
-    const Size offset = head_offset(kv, tile.blocks[index], tile.kv_head) + inside;
-    if ((token += W) < length && (inside += W) == kv.block_size) inside = 0, ++index;
-    return offset;
+  const auto next_place = [&] {
+    const Size first = first_slot(kv, tile.blocks[index], tile.kv_head);
+    const Place place = {keys + first * width + inside, first + inside};
+    if ((token += W) < length && (inside += W) == block_size) inside = 0, ++index;
+    return place;
   };
-  Size here[kRun], next[kRun];
-  for (int v = 0; v < kRun; ++v) next[v] = next_offset();
-  const Size head_size = kv.head_size, block_size = kv.block_size;
+  Place here[kRun], next[kRun];
+  const char* values[kRun];
+  for (int v = 0; v < kRun; ++v) next[v] = next_place();
   for (Size first = 0; first < length; first += kRun * W) {
     for (int v = 0; v < kRun; ++v) {
       here[v] = next[v];
-      next[v] = next_offset();
+      next[v] = next_place();
+      values[v] = static_cast<const char*>(kv.values.data) + here[v].slot * value_bytes;
     }
     Floats<W> scores[Rows][kRun] = {};
-    for (Size d = 0, at = 0; d < head_size; ++d, at += block_size) {
-      Floats<W> parts[kRun];
+    Size channel = 0;
+    for (int part = 0; part < channels_in(keys); ++part) {
+      for (Size at = 0; at < width * block_size; ++channel, at += block_size) {
+        Floats<W> own[kRun];
 #pragma GCC unroll 4
-      for (int v = 0; v < kRun; ++v) {
-        if constexpr (IsCold) {
-          __builtin_prefetch(keys + next[v] + at);
-          __builtin_prefetch(values + here[v] + at, 0, 2);
+        for (int v = 0; v < kRun; ++v) {
+          if constexpr (IsCold) {
+            __builtin_prefetch(next[v].keys + at);
+            __builtin_prefetch(values[v] + channel * value_step, 0, 2);
+          }
+          own[v] = load<W>(here[v].keys + at, part);
         }
-        parts[v] = load<W>(keys + here[v] + at);
-      }
 #pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
+        for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kRun; ++v) multiply_add<W>(scores[r][v], tile.queries[r][d], parts[v]);
+          for (int v = 0; v < kRun; ++v) multiply_add<W>(scores[r][v], tile.queries[r][channel], own[v]);
+        }
       }
     }
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kRun; ++v)
-        write(tile.scores + r * stride + first + v * W, scores[r][v] * tile.scale);
+    for (int v = 0; v < kRun; ++v) {
+      Floats<W> scales = Floats<W>{} + tile.scale;
+      if constexpr (sizeof(T) == 1) scales *= load<W>(kv.keys.scales + here[v].slot);
+#pragma GCC unroll 8
+      for (int r = 0; r < Rows; ++r) write(tile.scores + r * stride + first + v * W, scores[r][v] * scales);
     }
   }
 }
@@ -74,18 +92,30 @@ inline float exponentiate(float* scores, Size visible, Size length) {
   return sum_of<kLanes>(sums);
 }
 
+inline void take_in_value_scales(const PagedKV& kv, const AttentionTile& tile, Size length, float* weights) {
+  for (Size start = 0, index = 0; start < length; start += kv.block_size, ++index) {
+    const float* scales = kv.values.scales + first_slot(kv, tile.blocks[index], tile.kv_head);
+    for_each_vector(smaller(kv.block_size, length - start), [&](Size i, auto lanes) {
+      constexpr int W = decltype(lanes)::value;
+      write(weights + start + i, load<W>(weights + start + i) * load<W>(scales + i));
+    });
+  }
+}
+
 // Writes Count vectors of each row's output, from dimension `first` on.
 template <int W, int Rows, int Count, class T>
 void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile, Size length, Size stride,
                   Size first, const float* totals) {
+  const Size width = kv.head_size / channels_in(values);
+  const int part = first / width;
   Floats<W> sums[Rows][Count] = {};
   for (Size start = 0, index = 0; start < length; start += kv.block_size, ++index) {
-    const T* value = values + head_offset(kv, tile.blocks[index], tile.kv_head) + first;
+    const T* value = values + first_slot(kv, tile.blocks[index], tile.kv_head) * width + first % width;
     const Size stop = smaller(start + kv.block_size, length);
-    for (Size token = start; token < stop; ++token, value += kv.head_size) {
+    for (Size token = start; token < stop; ++token, value += width) {
       Floats<W> parts[Count];
 #pragma GCC unroll 4
-      for (int v = 0; v < Count; ++v) parts[v] = load<W>(value + v * W);
+      for (int v = 0; v < Count; ++v) parts[v] = load<W>(value + v * W, part);
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
@@ -101,34 +131,45 @@ void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile,
   }
 }
 
-template <int W, int Rows, class T>
-void attend_rows(const PagedKV& kv, const T* keys, const T* values, const AttentionTile& tile) {
+template <int W, int Rows>
+void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
   const Size length = tile.visible[Rows - 1], stride = length + kScorePadding;
-  // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
-  if (tile.visible[0] == length) {
-    score_keys<W, Rows, true>(kv, keys, values, tile, length, stride);
-  } else {
-    score_keys<W, Rows, false>(kv, keys, values, tile, length, stride);
-  }
+  with_elements(kv.keys, [&](const auto* keys) {
+    // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
+    if (tile.visible[0] == length) return score_keys<W, Rows, true>(kv, keys, tile, length, stride);
+    score_keys<W, Rows, false>(kv, keys, tile, length, stride);
+  });
   float totals[Rows];
-  for (int r = 0; r < Rows; ++r) totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], length);
-  Size first = 0;
-  for (; first + kRun * W <= kv.head_size; first += kRun * W) {
-    weigh_values<W, Rows, kRun>(kv, values, tile, length, stride, first, totals);
+  for (int r = 0; r < Rows; ++r) {
+    totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], length);
+    if (kv.values.scales) take_in_value_scales(kv, tile, length, tile.scores + r * stride);
   }
-  for (; first < kv.head_size; first += W)
-    weigh_values<W, Rows, 1>(kv, values, tile, length, stride, first, totals);
+  with_elements(kv.values, [&](const auto* values) {
+    constexpr int kCount = channels_in(decltype(values){}) == 1 ? kRun : 2;  // half a head may have no more
+    const Size width = kv.head_size / channels_in(values);
+    for (Size first = 0; first < kv.head_size;) {
+      if (first % width + kCount * W <= width) {
+        weigh_values<W, Rows, kCount>(kv, values, tile, length, stride, first, totals);
+        first += kCount * W;
+      } else {
+        weigh_values<W, Rows, 1>(kv, values, tile, length, stride, first, totals);
+        first += W;
+      }
+    }
+  });
 }
 
 void attend(const PagedKV& kv, const AttentionTile& tile) {
-  const bool whole_vectors = kv.block_size % kLanes == 0 && kv.head_size % kLanes == 0;
-  with_typed_cache(kv, [&](auto* keys, auto* values) {
-    with_constant<kAttentionRows>(tile.row_count, [&](auto rows) {
-      constexpr int Rows = decltype(rows)::value;
-      if (whole_vectors) return attend_rows<kLanes, Rows>(kv, keys, values, tile);
-      attend_rows<1, Rows>(kv, keys, values, tile);
-    });
-  });
+  const Size value_width = kv.values.element == Element::int4 ? kv.head_size / 2 : kv.head_size;
+  if (kv.block_size % kLanes == 0 && value_width % kLanes == 0) {
+    return with_constant<kAttentionRows>(
+        tile.row_count, [&](auto rows) { attend_rows<kLanes, decltype(rows)::value>(kv, tile); });
+  }
+  AttentionTile row = tile;
+  for (Size r = 0; r < tile.row_count; ++r) {
+    row.queries[0] = tile.queries[r], row.outputs[0] = tile.outputs[r], row.visible[0] = tile.visible[r];
+    attend_rows<1, 1>(kv, row);
+  }
 }
 
 }  // namespace

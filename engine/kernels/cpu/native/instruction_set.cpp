@@ -5,14 +5,25 @@
 #include "instruction_set.h"
 
 #include "attention.h"
-#include "bfloat16_product.h"
+#include "cache.h"
+#include "draw.h"
+#include "float_product.h"
+#include "int4_product.h"
 #include "int8_product.h"
 #include "rowwise.h"
 
 namespace saltgate {
 
-const InstructionSet INSTRUCTION_SET = {add_rms_norm,     silu_gate,      quantize_row,
-                                        sizeof(RowValue), multiply_panel, multiply_bfloat16_panel,
-                                        rope_and_store,   attend};
+const InstructionSet INSTRUCTION_SET = {add_rms_norm,
+                                        silu_gate,
+                                        quantize_row,
+                                        sizeof(RowValue),
+                                        multiply_panel,
+                                        quantize_groups,
+                                        multiply_int4_panel,
+                                        multiply_float_panel,
+                                        rope_and_store,
+                                        attend,
+                                        draw};
 
 }  // namespace saltgate

@@ -7,17 +7,23 @@ namespace saltgate {
 
 using Size = std::int64_t;
 
-constexpr Size kRotationWidth = 64;  // as in engine/kernels/int8.py
+constexpr Size kRotationWidth = 64;  // as in engine/formats/int8.py
 constexpr Size kPanelWidth = 32;     // output channels that are packed together
 constexpr Size kAttentionRows = 6;   // (token, head) pairs that share one pass over the cache
 constexpr Size kScorePadding = 64;   // room for a whole run of vectors past a row's last score
+constexpr Size kDrawSpan = 256;      // weights that are added up in float32
 
-enum class Element { float32, float16, bfloat16 };
+enum class Element { float32, float16, bfloat16, fp8, int8, int4 };
+
+struct Heads {
+  void* data;
+  float* scales;  // [block][kv head][block size], for the narrow elements
+  Element element;
+};
 
 struct PagedKV {
-  void* keys;    // [block][kv head][head size][block size], so that one vector spans many tokens
-  void* values;  // [block][kv head][block size][head size]
-  Element element;
+  Heads keys;    // [block][kv head][head size][block size], so that one vector spans many tokens
+  Heads values;  // [block][kv head][block size][head size]
   Size kv_heads, block_size, head_size;
 };
 
@@ -33,11 +39,34 @@ struct PanelProduct {
   Size output_stride, columns;
 };
 
-// Float32 rows times one panel of bfloat16 weights, laid out as [depth / 2][kPanelWidth][2].
-struct DensePanelProduct {
+// One group of a row that was rounded to int8.
+struct RowGroup {
+  float scale, sum;
+};
+
+// One group of a panel's int4 weights.
+struct PanelGrid {
+  std::uint16_t scales[kPanelWidth];  // float16
+  std::int8_t zeros[kPanelWidth];
+};
+
+// Int8 rows times one panel of int4 weights, laid out as [depth / 8][kPanelWidth][4 bytes].
+struct Int4PanelProduct {
+  const std::int8_t* rows;  // as `quantize_groups` wrote them
+  const RowGroup* row_groups;
+  Size row_count, depth, group;
+  const std::uint8_t* weights;
+  const PanelGrid* grids;
+  float* output;
+  Size output_stride, columns;
+};
+
+// Float32 rows times one panel of weights, laid out as [words of a channel][kPanelWidth][4 bytes].
+struct FloatPanelProduct {
   const float* rows;
   Size row_count, depth;
   const void* weights;
+  const float* scales;  // with them the weights are fp8, and without them bfloat16
   float* output;
   Size output_stride, columns;
 };
@@ -53,6 +82,11 @@ struct AttentionTile {
   float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the most visible
 };
 
+// As in engine/kernels/layout.py.
+struct Draw {
+  double temperature, top_k, top_p, min_p, noise;
+};
+
 struct InstructionSet {
   void (*add_rms_norm)(float* residual, const float* update, const float* weight, float epsilon, Size width,
                        float* output);
@@ -61,10 +95,13 @@ struct InstructionSet {
   float (*quantize_row)(const float* row, Size depth, float* scratch, void* output);
   Size quantized_bytes;  // that it writes for each value
   void (*multiply_panel)(const PanelProduct&);
-  void (*multiply_bfloat16_panel)(const DensePanelProduct&);
+  void (*quantize_groups)(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups);
+  void (*multiply_int4_panel)(const Int4PanelProduct&);
+  void (*multiply_float_panel)(const FloatPanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size heads, const PagedKV&, Size slot,
-                         float* queries);
+                         float* queries, float* scratch);
   void (*attend)(const PagedKV&, const AttentionTile&);
+  Size (*draw)(const float* logits, Size size, const Draw&, float* scratch);
 };
 
 extern const InstructionSet portable, avx2, avx512_vnni, arm_dotprod;

@@ -1,4 +1,4 @@
-// The int8 product of engine/kernels/int8.py: rotate and quantize the rows, then sum in int32.
+// The int8 product of engine/formats/int8.py: rotate and quantize the rows, then sum in int32.
 #pragma once
 
 #include "int8_tiles.h"

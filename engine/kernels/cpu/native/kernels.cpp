@@ -100,7 +100,7 @@ void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* outp
       rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
 }
 
-void Kernels::int8_product(const PackedWeights& weights, const float* input, Size rows, float* output) {
+void Kernels::int8_product(const Int8Weights& weights, const float* input, Size rows, float* output) {
   const Size depth = weights.depth, outputs = weights.outputs, row_bytes = depth * set_.quantized_bytes;
   reserve_scratch(depth);
   grow(quantized_, rows * row_bytes);
@@ -116,22 +116,42 @@ void Kernels::int8_product(const PackedWeights& weights, const float* input, Siz
   });
 }
 
-void Kernels::bfloat16_product(const std::uint16_t* panels, Size outputs, Size depth, const float* input,
-                               Size rows, float* output) {
-  for_each_panel(
-      rows, depth * sizeof *input, outputs, [&](Size row, Size row_count, Size column, Size columns) {
-        set_.multiply_bfloat16_panel({input + row * depth, row_count, depth, panels + column * depth,
-                                      output + row * outputs + column, outputs, columns});
-      });
+void Kernels::int4_product(const Int4Weights& weights, const float* input, Size rows, float* output) {
+  const Size depth = weights.depth, outputs = weights.outputs, groups = depth / weights.group;
+  grow(quantized_, rows * depth);
+  grow(row_groups_, rows * groups);
+  for_each_row(rows, [&](Size row, int) {
+    set_.quantize_groups(input + row * depth, depth, weights.group, &quantized_[row * depth],
+                         &row_groups_[row * groups]);
+  });
+  for_each_panel(rows, depth, outputs, [&](Size row, Size row_count, Size column, Size columns) {
+    set_.multiply_int4_panel({&quantized_[row * depth], &row_groups_[row * groups], row_count, depth,
+                              weights.group, weights.panels + column * depth / 2,
+                              weights.grids + column / kPanelWidth * groups, output + row * outputs + column,
+                              outputs, columns});
+  });
+}
+
+void Kernels::float_product(const FloatWeights& weights, const float* input, Size rows, float* output) {
+  const Size depth = weights.depth, outputs = weights.outputs,
+             output_bytes = weights.scales ? depth : 2 * depth;
+  for_each_panel(rows, depth * sizeof *input, outputs,
+                 [&](Size row, Size row_count, Size column, Size columns) {
+                   set_.multiply_float_panel({input + row * depth, row_count, depth,
+                                              weights.panels + column * output_bytes,
+                                              weights.scales ? weights.scales + column : nullptr,
+                                              output + row * outputs + column, outputs, columns});
+                 });
 }
 
 void Kernels::rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
                              const Batch& batch, float* queries) {
   const Size size = kv.head_size;
-  for_each_row(batch.tokens, [&](Size token, int) {
+  reserve_scratch(size);
+  for_each_row(batch.tokens, [&](Size token, int thread) {
     set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
                         rotations + batch.positions[token] * size, heads, kv, batch.slots[token],
-                        queries + token * heads * size);
+                        queries + token * heads * size, scratch_[thread].data());
   });
 }
 
@@ -165,6 +185,14 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
       tile.visible[r] = batch.positions[token] + 1;
     }
     set_.attend(kv, tile);
+  });
+}
+
+void Kernels::draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws,
+                   std::int32_t* tokens) {
+  reserve_scratch(size + kDrawSpan);
+  pool_.run(rows, [&](Size row, int thread) {
+    tokens[row] = set_.draw(logits + row * stride, size, draws[row], scratch_[thread].data());
   });
 }
 

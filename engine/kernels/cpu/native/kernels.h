@@ -9,12 +9,24 @@
 
 namespace saltgate {
 
-// Weights as [panel][depth / 4][kPanelWidth][4], with a scale and the sum of its values for each output.
-struct PackedWeights {
+// All weights are [panel][words of an output][kPanelWidth][4 bytes].
+struct Int8Weights {
   const std::int8_t* panels;
   const float* scales;
-  const std::int32_t* sums;
-  Size outputs, depth;  // depth is a multiple of kRotationWidth
+  const std::int32_t* sums;  // of each output's values
+  Size outputs, depth;       // depth is a multiple of kRotationWidth
+};
+
+struct Int4Weights {
+  const std::uint8_t* panels;
+  const PanelGrid* grids;  // [panel][depth / group]
+  Size outputs, depth, group;
+};
+
+struct FloatWeights {
+  const char* panels;
+  const float* scales;  // with them the weights are fp8, and without them bfloat16
+  Size outputs, depth;
 };
 
 // As in engine/kernels/layout.py.
@@ -33,14 +45,14 @@ class Kernels {
   void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
                     Size width, float* output);
   void silu_gate(const float* gate_up, Size rows, Size width, float* output);
-  void int8_product(const PackedWeights& weights, const float* input, Size rows, float* output);
-  // `panels` are [panel][depth / 2][kPanelWidth][2].
-  void bfloat16_product(const std::uint16_t* panels, Size outputs, Size depth, const float* input, Size rows,
-                        float* output);
+  void int8_product(const Int8Weights& weights, const float* input, Size rows, float* output);
+  void int4_product(const Int4Weights& weights, const float* input, Size rows, float* output);
+  void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
   void rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
   void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
                  float* output);
+  void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
  private:
   struct TilePlace {
@@ -60,6 +72,7 @@ class Kernels {
   std::vector<std::vector<float>> scratch_;  // one for each thread
   std::vector<std::int8_t> quantized_;
   std::vector<float> row_scales_;
+  std::vector<RowGroup> row_groups_;
   std::vector<TilePlace> tiles_;
 };
 

@@ -49,6 +49,13 @@ struct RecordedKernels : Kernels {
   Recording* recording = nullptr;
 };
 
+template <class Weights>
+auto product(void (Kernels::*method)(const Weights&, const float*, Size, float*)) {
+  return [method](RecordedKernels& self, const Weights& weights, Address input, Size rows, Address output) {
+    self.call(method, weights, at(input), rows, at(output));
+  };
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -58,12 +65,20 @@ NB_MODULE(_native, module) {
   nb::enum_<Element>(module, "Element")
       .value("float32", Element::float32)
       .value("float16", Element::float16)
-      .value("bfloat16", Element::bfloat16);
+      .value("bfloat16", Element::bfloat16)
+      .value("fp8", Element::fp8)
+      .value("int8", Element::int8)
+      .value("int4", Element::int4);
+
+  nb::class_<Heads>(module, "Heads")
+      .def("__init__", [](Heads* self, Address data, Address scales, Element element) {
+        new (self) Heads{at<void>(data), at(scales), element};
+      });
 
   nb::class_<PagedKV>(module, "PagedKV")
-      .def("__init__", [](PagedKV* self, Address keys, Address values, Element element, Size kv_heads,
+      .def("__init__", [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads,
                           Size block_size, Size head_size) {
-        new (self) PagedKV{at<void>(keys), at<void>(values), element, kv_heads, block_size, head_size};
+        new (self) PagedKV{keys, values, kv_heads, block_size, head_size};
       });
 
   nb::class_<Batch>(module, "Batch")
@@ -79,10 +94,21 @@ NB_MODULE(_native, module) {
                          table_width};
       });
 
-  nb::class_<PackedWeights>(module, "PackedWeights")
-      .def("__init__", [](PackedWeights* self, Address panels, Address scales, Address sums, Size outputs,
+  nb::class_<Int8Weights>(module, "Int8Weights")
+      .def("__init__", [](Int8Weights* self, Address panels, Address scales, Address sums, Size outputs,
                           Size depth) {
-        new (self) PackedWeights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
+        new (self) Int8Weights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
+      });
+
+  nb::class_<Int4Weights>(module, "Int4Weights")
+      .def("__init__",
+           [](Int4Weights* self, Address panels, Address grids, Size outputs, Size depth, Size group) {
+             new (self) Int4Weights{at<std::uint8_t>(panels), at<PanelGrid>(grids), outputs, depth, group};
+           });
+
+  nb::class_<FloatWeights>(module, "FloatWeights")
+      .def("__init__", [](FloatWeights* self, Address panels, Address scales, Size outputs, Size depth) {
+        new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth};
       });
 
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
@@ -112,20 +138,9 @@ NB_MODULE(_native, module) {
             self.call(&Kernels::silu_gate, at(gate_up), rows, width, at(output));
           },
           Short())
-      .def(
-          "int8_product",
-          [](RecordedKernels& self, const PackedWeights& weights, Address input, Size rows, Address output) {
-            self.call(&Kernels::int8_product, weights, at(input), rows, at(output));
-          },
-          Long())
-      .def(
-          "bfloat16_product",
-          [](RecordedKernels& self, Address panels, Size outputs, Size depth, Address input, Size rows,
-             Address output) {
-            self.call(&Kernels::bfloat16_product, at<std::uint16_t>(panels), outputs, depth, at(input), rows,
-                      at(output));
-          },
-          Long())
+      .def("product", product(&Kernels::int8_product), Long())
+      .def("product", product(&Kernels::int4_product), Long())
+      .def("product", product(&Kernels::float_product), Long())
       .def(
           "rope_and_store",
           [](RecordedKernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv,
@@ -138,6 +153,14 @@ NB_MODULE(_native, module) {
           [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
              float scale, Address output) {
             self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, at(output));
+          },
+          Long())
+      .def(
+          "draw",
+          [](RecordedKernels& self, Address logits, Size rows, Size stride, Size size, Address draws,
+             Address tokens) {
+            self.call(&Kernels::draw, at(logits), rows, stride, size, at<Draw>(draws),
+                      at<std::int32_t>(tokens));
           },
           Long());
 }

@@ -29,32 +29,5 @@ void silu_gate(const float* gate_up, Size width, float* output) {
   });
 }
 
-template <class T>
-inline void rotate_head(const float* head, const float* rotation, Size size, T* output, Size stride) {
-  const Size half = size / 2;
-  for (Size i = 0; i < half; ++i) {
-    const float cos = rotation[i], sin = rotation[half + i];
-    store(output + i * stride, head[i] * cos - head[half + i] * sin);
-    store(output + (half + i) * stride, head[half + i] * cos + head[i] * sin);
-  }
-}
-
-void rope_and_store(const float* qkv, const float* rotation, Size heads, const PagedKV& kv, Size slot,
-                    float* queries) {
-  const Size size = kv.head_size, block = slot / kv.block_size, offset = slot % kv.block_size;
-  for (Size head = 0; head < heads; ++head) {
-    rotate_head(qkv + head * size, rotation, size, queries + head * size, 1);
-  }
-  with_typed_cache(kv, [&](auto* keys, auto* values) {
-    for (Size head = 0; head < kv.kv_heads; ++head) {
-      const float* key = qkv + (heads + head) * size;
-      const float* value = key + kv.kv_heads * size;
-      const Size start = head_offset(kv, block, head);
-      rotate_head(key, rotation, size, keys + start + offset, kv.block_size);
-      for (Size i = 0; i < size; ++i) store(values + start + offset * size + i, value[i]);
-    }
-  });
-}
-
 }  // namespace
 }  // namespace saltgate

@@ -75,6 +75,15 @@ inline void write(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
+// Keeps the compiler from rearranging what leads to it, into a form that needs more registers.
+template <class T>
+inline T opaque(T vector) {
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // sums += factor * vector. Left to itself, GCC moves the sums between registers, and then spills them.
 template <int W>
 inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {

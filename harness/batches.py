@@ -1,6 +1,7 @@
-"""Inputs for the kernels, shared by the tests that run them and the one that only compiles them."""
+"""Inputs for the kernels, shared by their tests and the GPU benchmark."""
 
 import itertools
+from typing import Any
 
 import torch
 
@@ -9,12 +10,12 @@ from engine.kernels.layout import Batch
 BLOCKS = 192
 
 
-def batch_of(spans, block_size, device):
+def batch_of(spans: list[tuple[int, int, int]], block_size: int, device: torch.device) -> Batch:
     """`spans` has a (sequence, start, stop) for each chunk. Blocks are scattered, the same way each time."""
     tables = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).view(4, -1)
     tokens = [(sequence, position) for sequence, start, stop in spans for position in range(start, stop)]
 
-    def tensor(values):
+    def tensor(values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=device)
 
     return Batch(

@@ -1,0 +1,47 @@
+"""How much of a GPU is left for the KV cache, found by running the largest step."""
+
+import torch
+
+from engine.config import EngineConfig
+from engine.kernels.layout import Draw
+from engine.models.llama import Llama
+from engine.placement import Placement
+from engine.runner import ModelRunner, Span
+
+_GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded size
+
+
+def room_for_cache(config: EngineConfig, model: Llama, placement: Placement, token_budget: int) -> int:
+    """In bytes. The steps that it runs also compile the kernels, so that no request waits for that."""
+    device, sequences = placement.device, min(config.max_num_seqs, token_budget)
+    length = min(token_budget, model.max_length)
+    runner = ModelRunner(
+        model,
+        placement,
+        block_count=-(-length // config.block_size),
+        block_size=config.block_size,
+        vocab_size=model.config.vocab_size,
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
+        _rehearse(runner, size, 1)
+        _rehearse(runner, size, min(size, sequences))
+    # The sampler's logprobs are a second copy of the logits.
+    step = torch.cuda.max_memory_reserved(device) - before + sequences * model.config.vocab_size * 4
+    graphs = min(sequences, placement.kernels.most_recorded_rows) * model.config.num_hidden_layers
+
+    del runner
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * config.gpu_memory_utilization * config.memory_share)
+    return min(free, allowed - torch.cuda.memory_reserved(device)) - step - graphs * _GRAPH_BYTES_A_LAYER
+
+
+def _rehearse(runner: ModelRunner, tokens: int, sequences: int) -> None:
+    """What is computed does not matter, so all the sequences have the same blocks."""
+    sequences = max(sequences, -(-tokens // runner.model.max_length))
+    lengths = [(tokens + index) // sequences for index in range(sequences)]
+    spans = [Span([0] * one, list(range(runner.blocks_for(one))), 0, one) for one in lengths]
+    runner.continuations(spans, [Draw(1, 0, 1, 0, 0)] * sequences)

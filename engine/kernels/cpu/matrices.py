@@ -1,0 +1,71 @@
+"""Weights in the order that the C++ products read them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.formats.int4 import Int4Groups
+from engine.formats.int8 import Int8Rows
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.addresses import address
+from engine.kernels.reference import Product
+
+
+@dataclass(frozen=True, slots=True)
+class _Matrix:
+    """`weights` knows the `tensors` only by their addresses, so they are kept alive here."""
+
+    kernels: _native.Kernels
+    weights: _native.Int8Weights | _native.Int4Weights | _native.FloatWeights
+    outputs: int
+    depth: int
+    tensors: tuple[Tensor | None, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, inputs = x.shape
+        if inputs != self.depth:
+            x = functional.pad(x, (0, self.depth - inputs))
+        output = x.new_empty(rows, self.outputs)
+        self.kernels.product(self.weights, address(x), rows, output.data_ptr())
+        return output
+
+
+def of_int8(kernels: _native.Kernels, weight: Int8Rows) -> Product:
+    outputs, depth = weight.values.shape
+    tensors = _in_panels(weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
+    panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
+    return _Matrix(
+        kernels, _native.Int8Weights(panels, scales, sums, outputs, depth), outputs, depth, tensors
+    )
+
+
+def of_int4(kernels: _native.Kernels, weight: Int4Groups) -> Product:
+    outputs, depth = len(weight.values), 2 * weight.values.shape[1]
+    panels = _in_panels(weight.values)
+    grids = torch.cat([_across(part).view(torch.uint8) for part in (weight.scales, weight.zeros)], dim=-1)
+    native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
+    return _Matrix(kernels, native, outputs, depth, (panels, grids))
+
+
+def of_floats(kernels: _native.Kernels, values: Tensor, scales: Tensor | None) -> Product:
+    """Fp8 `values` have `scales`, and bfloat16 ones have none."""
+    in_bytes = values.view(torch.uint8)
+    panels = _in_panels(functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
+    outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
+    native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
+    return _Matrix(kernels, native, outputs, depth, (panels, scales))
+
+
+def _in_panels(matrix: Tensor) -> Tensor:
+    """Four bytes of each of 32 outputs, then their next four."""
+    return _across(matrix.view(torch.int32))
+
+
+def _across(matrix: Tensor) -> Tensor:
+    """As [panels, columns, the panel's outputs]."""
+    padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH))
+    return padded.view(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT.clone(
+        memory_format=torch.contiguous_format
+    )

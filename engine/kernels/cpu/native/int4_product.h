@@ -1,0 +1,114 @@
+// The product of engine/formats/int4.py. Each group of a row is rounded to int8, and summed in int32.
+#pragma once
+
+#include "elements.h"
+
+#ifdef __ARM_FEATURE_DOTPROD
+#include <arm_neon.h>
+#endif
+
+namespace saltgate {
+namespace {
+
+using Words = Vector<std::int32_t>;
+
+constexpr int kInt4Rows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;  // as many as the registers allow
+constexpr int kInt4Parts = kPanelWidth / kLanes;
+
+// Each lane adds the products of its four `low` and four `high` levels with eight of the row's values.
+inline Words add_level_products(Words sums, Words low, Words high, const std::int8_t* row) {
+  const Words even = Words{} + read<std::int32_t>(row), odd = Words{} + read<std::int32_t>(row + 4);
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0; vpdpbusd %4, %3, %0" : "+&v"(sums) : "v"(low), "v"(even), "v"(high), "v"(odd));
+  return sums;
+#elif defined(__AVX2__)
+  const __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)low, (__m256i)even),
+                                         _mm256_maddubs_epi16((__m256i)high, (__m256i)odd));
+  return opaque(sums + (Words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  const int32x4_t half = vdotq_s32((int32x4_t)sums, (int8x16_t)low, (int8x16_t)even);
+  return (Words)vdotq_s32(half, (int8x16_t)high, (int8x16_t)odd);
+#else
+  using Pairs = Vector<std::int16_t, 2 * kLanes>;
+  const auto products = [](Pairs levels, Pairs values) {
+    return (levels & 15) * ((Pairs)((Vector<std::uint16_t, 2 * kLanes>)values << 8) >> 8) +
+           (levels >> 8) * (values >> 8);
+  };
+  const Words pairs = (Words)(products((Pairs)low, (Pairs)even) + products((Pairs)high, (Pairs)odd));
+  return sums + ((Words)((Vector<std::uint32_t>)pairs << 16) >> 16) + (pairs >> 16);
+#endif
+}
+
+template <int Rows>
+inline void sum_int4(const Int4PanelProduct& product, Size first_row, float (*totals)[kPanelWidth]) {
+  const Size depth = product.depth, groups = depth / product.group;
+  const std::int8_t* rows = product.rows + first_row * depth;
+  const std::uint8_t* weights = product.weights;
+  for (Size group = 0; group < groups; ++group) {
+    const PanelGrid& grid = product.grids[group];
+    prefetch_panel<512>(&grid);
+    Words sums[Rows][kInt4Parts] = {};
+    for (const std::int8_t* stop = rows + product.group; rows < stop; rows += 8, weights += kPanelStep) {
+      prefetch_panel(weights);
+#pragma GCC unroll 8
+      for (int part = 0; part < kInt4Parts; ++part) {
+        const Words bytes = read<Words>(weights + part * sizeof(Words));
+        const Words low = bytes & 0x0f0f0f0f, high = bytes >> 4 & 0x0f0f0f0f;
+#pragma GCC unroll 8
+        for (int r = 0; r < Rows; ++r)
+          sums[r][part] = add_level_products(sums[r][part], low, high, rows + r * depth);
+      }
+    }
+#pragma GCC unroll 8
+    for (int part = 0; part < kInt4Parts; ++part) {
+      const Floats<> scales = load<kLanes>(reinterpret_cast<const Float16*>(grid.scales) + part * kLanes);
+      const Floats<> zeros = load<kLanes>(grid.zeros + part * kLanes);
+#pragma GCC unroll 8
+      for (int r = 0; r < Rows; ++r) {
+        const RowGroup own = product.row_groups[(first_row + r) * groups + group];
+        const Floats<> exact = __builtin_convertvector(sums[r][part], Floats<>) - zeros * own.sum;
+        Floats<> total = load(totals[r] + part * kLanes);
+        multiply_add<kLanes>(total, own.scale, exact * scales);
+        write(totals[r] + part * kLanes, total);
+      }
+    }
+  }
+}
+
+void multiply_int4_panel(const Int4PanelProduct& product) {
+  for (Size row = 0; row < product.row_count; row += kInt4Rows) {
+    const Size count = smaller<Size>(kInt4Rows, product.row_count - row);
+    with_constant<kInt4Rows>(count, [&](auto rows) {
+      float totals[decltype(rows)::value][kPanelWidth] = {};
+      sum_int4<decltype(rows)::value>(product, row, totals);
+      for (Size r = 0; r < count; ++r) {
+        std::memcpy(product.output + (row + r) * product.output_stride, totals[r],
+                    product.columns * sizeof(float));
+      }
+    });
+  }
+}
+
+// Of each eight values the even ones come first, as they meet the low bits of the weights' bytes.
+void quantize_groups(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups) {
+  for (Size start = 0; start < depth; start += group) {
+    Floats<> peaks = {}, sums = {};
+    for (Size k = start; k < start + group; k += kLanes)
+      peaks = larger(peaks, larger(load(row + k), -load(row + k)));
+    const float scale = larger(max_of<kLanes>(peaks), 1e-30f) / 127;
+    for (Size k = start; k < start + group; k += kLanes) {
+      const Floats<> shifted = load(row + k) / scale + kRoundingShift;
+      sums += shifted - kRoundingShift;
+      write(values + k, __builtin_convertvector((Words)shifted, Vector<std::int8_t>));
+    }
+    *groups++ = {scale, sum_of<kLanes>(sums)};
+  }
+  for (Size k = 0; k < depth; k += 16) {
+    const auto v = read<Vector<std::int8_t, 16>>(values + k);
+    write(values + k, decltype(v){v[0], v[2], v[4], v[6], v[1], v[3], v[5], v[7], v[8], v[10], v[12], v[14],
+                                  v[9], v[11], v[13], v[15]});
+  }
+}
+
+}  // namespace
+}  // namespace saltgate

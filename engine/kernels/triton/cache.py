@@ -1,0 +1,148 @@
+"""Writing and reading the KV cache, in the formats of engine/formats/kv.py."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    """The nearest integer, as int32. Adding 1.5 * 2^23 leaves it in the low bits of the mantissa."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE.is_int8():
+        x = nearest(x)
+    elif DTYPE.is_fp8():  # Triton's interpreter would drop a carry out of the mantissa
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 << 20).to(tl.float32, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def _store_heads(
+    data: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    is_head: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    """`first` and `second` are the halves of a token's heads, as float32 [heads, padded half]."""
+    kind: tl.constexpr = data.dtype.element_ty
+    channels = tl.arange(0, first.shape[1])[None, :]
+    inside = is_head[:, None] & (channels < HALF)
+    if scales is not None:
+        low, high = tl.min(tl.minimum(first, second), 1), tl.max(tl.maximum(first, second), 1)
+        peak = tl.maximum(tl.maximum(high, -low), 1e-30)
+        if kind == tl.uint8:
+            scale = tl.where(high > -low, -peak, peak) / 8
+        else:
+            scale = peak / (127 if kind == tl.int8 else 448)
+        tl.store(scales + slots, scale, is_head)
+        first, second = first / scale[:, None], second / scale[:, None]
+    if kind == tl.uint8:
+        pairs = (tl.minimum(nearest(first), 7) + 8) | (tl.minimum(nearest(second), 7) + 8) << 4
+        tl.store(data + slots[:, None] * HALF + channels, pairs.to(kind), inside)
+    else:
+        at = data + slots[:, None] * (2 * HALF) + channels
+        tl.store(at, rounded(first, kind), inside)
+        tl.store(at + HALF, rounded(second, kind), inside)
+
+
+@triton.jit
+def load_heads(
+    data: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    exists: tl.tensor,
+    DTYPE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """As [slots, padded head size]. What does not exist is finite."""
+    channels = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    inside = exists[:, None] & (channels < HEAD_SIZE)
+    if data.dtype.element_ty == tl.uint8:
+        pairs = tl.load(
+            data + slots[:, None] * (HEAD_SIZE // 2) + channels % (HEAD_SIZE // 2), inside, other=0
+        )
+        heads = tl.where(channels < HEAD_SIZE // 2, pairs & 15, pairs >> 4).to(tl.float32) - 8
+    else:
+        heads = tl.load(data + slots[:, None] * HEAD_SIZE + channels, inside, other=0.0)
+    if scales is not None:
+        heads = heads.to(tl.float32) * tl.load(scales + slots, exists, other=0.0)[:, None]
+    return heads.to(DTYPE)
+
+
+@triton.jit
+def _halves(
+    source: tl.tensor,
+    COUNT: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    heads, channels = tl.arange(0, PADDED_COUNT)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    at, inside = source + heads * (2 * HALF) + channels, (heads < COUNT) & (channels < HALF)
+    return tl.load(at, inside, other=0.0).to(tl.float32), tl.load(at + HALF, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _turned(
+    first: tl.tensor, second: tl.tensor, rotation: tl.tensor, hadamard: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    channels = tl.arange(0, first.shape[1])
+    cos = tl.load(rotation + channels, channels < HALF, other=0.0)[None, :]
+    sin = tl.load(rotation + HALF + channels, channels < HALF, other=0.0)[None, :]
+    first, second = first * cos - second * sin, second * cos + first * sin
+    if hadamard is not None:
+        matrix = tl.load(hadamard + channels[:, None] * first.shape[1] + channels[None, :])
+        first = tl.dot(first, matrix, input_precision="tf32x3")
+        second = tl.dot(second, matrix, input_precision="tf32x3")
+    return first, second
+
+
+@triton.jit
+def rope_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    hadamard: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    key_scales: tl.tensor,
+    values: tl.tensor,
+    value_scales: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PADDED_KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Three programs for each token: its queries, its keys and its values. HALF is of a head's size."""
+    token, role = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    source = qkv + token * ((HEADS + 2 * KV_HEADS) * 2 * HALF)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * HALF)
+    if role == 0:
+        front, back = _halves(source, HEADS, PADDED_HEADS, HALF, PADDED_HALF)
+        front, back = _turned(front, back, rotation, hadamard, HALF)
+        heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+        at = queries + (token * HEADS + heads) * (2 * HALF) + channels
+        tl.store(at, front, (heads < HEADS) & (channels < HALF))
+        tl.store(at + HALF, back, (heads < HEADS) & (channels < HALF))
+    else:
+        slot, kv_heads = tl.load(slots + token).to(tl.int64), tl.arange(0, PADDED_KV_HEADS)
+        places = (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+        source += (HEADS + (role - 1) * KV_HEADS) * (2 * HALF)
+        first, second = _halves(source, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF)
+        if role == 1:
+            first, second = _turned(first, second, rotation, hadamard, HALF)
+            _store_heads(keys, key_scales, places, first, second, kv_heads < KV_HEADS, HALF)
+        else:
+            _store_heads(values, value_scales, places, first, second, kv_heads < KV_HEADS, HALF)

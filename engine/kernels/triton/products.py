@@ -1,0 +1,185 @@
+"""Products with quantized weights.
+
+The weights are each dot's left side, so that a batch of few rows wastes little of a tensor core's tile.
+"""
+
+import triton
+import triton.language as tl
+
+from engine.kernels.triton.cache import rounded
+
+_TILES_IN_A_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def quantize_rows(
+    x: tl.tensor,
+    hadamard: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
+    """To int8 after a rotation, or to fp8. Rows of WIDTH are padded to DEPTH, which is RUNS of 64 at most."""
+    row, run = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
+    columns = tl.arange(0, RUNS)[:, None] * 64 + run[None, :]
+    own = tl.load(x + row * WIDTH + columns, columns < WIDTH, other=0.0)
+    if hadamard is not None:
+        own = tl.dot(own, tl.load(hadamard + run[:, None] * 64 + run[None, :]), input_precision="ieee")
+    wide = own.to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(wide)), 1e-30) / (448 if hadamard is None else 127)
+    scaled = rounded(wide * (1 / scale), values.dtype.element_ty)
+    tl.store(values + row * DEPTH + columns, scaled, columns < DEPTH)
+    tl.store(scales + row, scale)
+
+
+@triton.jit
+def _own_tile(
+    row_count: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its rows and output channels. Tiles go in bands of rows, so that neighbours share the L2 cache."""
+    band_size: tl.constexpr = _TILES_IN_A_BAND * ((OUTPUTS + CHANNELS - 1) // CHANNELS)
+    first = tl.program_id(0) // band_size * _TILES_IN_A_BAND
+    height, place = (
+        tl.minimum(tl.cdiv(row_count, ROWS) - first, _TILES_IN_A_BAND),
+        tl.program_id(0) % band_size,
+    )
+    return (first + place % height) * ROWS + tl.arange(0, ROWS), place // height * CHANNELS + tl.arange(
+        0, CHANNELS
+    )
+
+
+@triton.jit
+def _sum_of_splits(
+    sums: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whether this is the last of its tile's programs to end, and if so all their sums, added in order."""
+    is_last = tl.program_id(1) == 0
+    if SPLITS > 1:
+        size: tl.constexpr = sums.shape[0] * sums.shape[1]
+        inside = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+        at = partials + tl.program_id(0) * (SPLITS * size) + inside
+        tl.store(at + tl.program_id(1) * size, sums)
+        tl.debug_barrier()
+        is_last = tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == SPLITS - 1
+        if is_last:
+            tl.store(arrivals + tl.program_id(0), 0)  # for the next launch
+            sums = tl.load(at, cache_modifier=".cg")
+            for split in tl.static_range(1, SPLITS):
+                sums += tl.load(at + split * size, cache_modifier=".cg")
+    return is_last, sums
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def byte_product(
+    output: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weights: tl.tensor,
+    weight_scales: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    row_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Both sides are int8, or both fp8."""
+    rows, channels = _own_tile(row_count, OUTPUTS, ROWS, CHANNELS)
+    is_row, is_channel = rows[None, :] < row_count, channels[:, None] < OUTPUTS
+    own_weights = weights + tl.where(is_channel, channels[:, None], 0).to(tl.int64) * DEPTH
+    own_x = x + rows[None, :].to(tl.int64) * DEPTH
+    sums = tl.zeros([CHANNELS, ROWS], tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
+    for start in range(0, DEPTH, STEP * SPLITS):
+        columns = start + tl.program_id(1) * STEP + tl.arange(0, STEP)
+        if DEPTH % (STEP * SPLITS) == 0:
+            left = tl.load(own_weights + columns[None, :])
+            right = tl.load(own_x + columns[:, None], is_row, other=0.0)
+        else:
+            left = tl.load(own_weights + columns[None, :], columns[None, :] < DEPTH, other=0.0)
+            right = tl.load(own_x + columns[:, None], is_row & (columns[:, None] < DEPTH), other=0.0)
+        sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
+    is_last, total = _sum_of_splits(sums.to(tl.float32), partials, arrivals, SPLITS)
+    if is_last:
+        total *= tl.load(x_scales + rows[None, :], is_row)
+        total *= tl.load(weight_scales + channels[:, None], is_channel)
+        tl.store(
+            output + rows[None, :].to(tl.int64) * OUTPUTS + channels[:, None], total, is_row & is_channel
+        )
+
+
+@triton.jit
+def _dequantized(levels: tl.tensor, zero: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    # Converting integers is slow. Put in the mantissa of a float whose last bit counts 1, they need none.
+    if DTYPE.is_fp32():
+        steps = (levels - zero).to(DTYPE)
+    else:
+        base: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0x4300
+        steps = (levels | base).to(DTYPE, bitcast=True) - (zero | base).to(DTYPE, bitcast=True)
+    return steps * scale.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def int4_product(
+    output: tl.tensor,
+    x: tl.tensor,
+    words: tl.tensor,
+    grids: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    row_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """`words` are int16 [quads of groups, outputs, GROUP]: each has a level from each of the four groups.
+
+    `grids` are int32 [groups, outputs], with a zero above the bits of a float16 scale.
+    """
+    rows, channels = _own_tile(row_count, OUTPUTS, ROWS, CHANNELS)
+    is_row, is_channel = rows[None, :] < row_count, channels[:, None] < OUTPUTS
+    own, in_group = tl.where(is_channel, channels[:, None], 0), tl.arange(0, GROUP)
+    own_x = x + rows[None, :].to(tl.int64) * WIDTH
+    sums = tl.zeros([CHANNELS, ROWS], tl.float32)
+    for quad in range(tl.program_id(1), (WIDTH + 4 * GROUP - 1) // (4 * GROUP), SPLITS):
+        four = tl.load(words + (quad * OUTPUTS + own) * GROUP + in_group[None, :])
+        for part in tl.static_range(4):
+            grid = tl.load(grids + (quad * 4 + part) * OUTPUTS + own)
+            zero, scale = (grid >> 16).to(tl.int16), grid.to(tl.int16).to(tl.float16, bitcast=True)
+            left = _dequantized((four >> 4 * part) & 15, zero, scale, x.dtype.element_ty)
+            columns = (quad * 4 + part) * GROUP + in_group[:, None]
+            right = tl.load(own_x + columns, is_row & (columns < WIDTH), other=0.0)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+    is_last, total = _sum_of_splits(sums, partials, arrivals, SPLITS)
+    if is_last:
+        tl.store(
+            output + rows[None, :].to(tl.int64) * OUTPUTS + channels[:, None], total, is_row & is_channel
+        )
+
+
+@triton.jit
+def int4_to_dense(
+    output: tl.tensor,
+    words: tl.tensor,
+    grids: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    quad, in_group = tl.program_id(1), tl.arange(0, GROUP)[None, :]
+    channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    four = tl.load(words + (quad * OUTPUTS + channels) * GROUP + in_group, channels < OUTPUTS)
+    for part in tl.static_range(4):
+        grid = tl.load(grids + (quad * 4 + part) * OUTPUTS + channels, channels < OUTPUTS)
+        zero, scale = (grid >> 16).to(tl.int16), grid.to(tl.int16).to(tl.float16, bitcast=True)
+        dense = _dequantized((four >> 4 * part) & 15, zero, scale, output.dtype.element_ty)
+        columns = (quad * 4 + part) * GROUP + in_group
+        tl.store(output + channels * WIDTH + columns, dense, (channels < OUTPUTS) & (columns < WIDTH))

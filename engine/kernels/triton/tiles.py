@@ -1,0 +1,42 @@
+"""How a product is cut into programs. The numbers were tuned on an H100."""
+
+from typing import NamedTuple
+
+import triton
+
+MOST_SPLIT_TILES = 1024
+MOST_FUSED_INT4_ROWS = 256  # beyond it, dequantizing once for cuBLAS is quicker than once for each tile
+
+
+class Tiling(NamedTuple):
+    rows: int
+    channels: int
+    splits: int  # programs that share a tile's columns
+    warps: int
+    stages: int
+    step: int = 0  # columns at a time, for the formats of a byte
+
+    def tiles(self, rows: int, outputs: int) -> int:
+        return int(triton.cdiv(rows, self.rows) * triton.cdiv(outputs, self.channels))
+
+
+def for_bytes(rows: int, outputs: int, processors: int) -> Tiling:
+    if rows > 128:
+        return Tiling(128, 128, 1, 8, 3, 128)
+    return _spread(Tiling(_tile_rows(rows), 64, 1, 4, 3, 256), rows, outputs, processors)
+
+
+def for_int4(rows: int, outputs: int, processors: int) -> Tiling:
+    return _spread(Tiling(_tile_rows(rows), 64, 1, 4, 3 if rows <= 32 else 2), rows, outputs, 2 * processors)
+
+
+def _tile_rows(rows: int) -> int:
+    return 16 if rows <= 16 else 32 if rows <= 32 else 64
+
+
+def _spread(tiling: Tiling, rows: int, outputs: int, programs: int) -> Tiling:
+    """Split as often as it takes to have about so many `programs`."""
+    tiles, splits = tiling.tiles(rows, outputs), 1
+    while 2 * splits * tiles <= min(programs, MOST_SPLIT_TILES) and splits < 8:
+        splits *= 2
+    return tiling._replace(splits=splits)

@@ -1,0 +1,71 @@
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import platformdirs
+import torch
+
+from engine import sizing
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig
+from engine.models.config import LlamaConfig
+from engine.models.llama import Llama
+from engine.placement import Placement
+from engine.runner import ModelRunner
+from engine.text.tokenizer import Tokenizer
+from engine.weights import calibration
+from engine.weights.schemes import own_format, read_scheme
+from engine.weights.store import WeightStore
+from engine.weights.tensors import Tensors
+from engine.weights.weights import NotCalibratedError, Weights
+
+
+class ModelSource:
+    """A checkpoint and how to run it. Making one checks all that can be checked without the weights."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.checkpoint = Checkpoint.locate(config.model)
+        self._model_config = LlamaConfig.load(self.checkpoint)
+        self._scheme = read_scheme(self.checkpoint)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self.context = sizing.wanted_context(config, self._model_config)
+        published = own_format(self._scheme) if self._scheme else None
+        self.placement = Placement.choose(config, self._model_config.dtype, published)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self.checkpoint)
+
+    @cached_property
+    def store(self) -> WeightStore | None:
+        root = self._config.weights_dir or platformdirs.user_data_path("saltgate") / "weights"
+        return WeightStore(Path(root).expanduser(), self.checkpoint)
+
+    def load(self) -> Llama:
+        with suppress(NotCalibratedError):
+            return self._model(Weights, self.context)
+        assert self.store
+        self.store.check_writable("int4")
+        length = min(calibration.SAMPLE_LENGTH, self._model_config.max_position_embeddings)
+        calibration.calibrate(
+            lambda kind: self.runner_for(self._model(kind, length), sequences=calibration.SAMPLE_COUNT),
+            self.tokenizer,
+        )
+        return self._model(Weights, self.context)
+
+    def runner_for(self, model: Llama, *, sequences: int) -> ModelRunner:
+        """With a cache for so many `sequences` of the model's length."""
+        size, vocab_size = self._config.block_size, min(model.config.vocab_size, self.tokenizer.vocab_size)
+        blocks = sequences * -(-model.max_length // size)
+        return ModelRunner(model, self.placement, block_count=blocks, block_size=size, vocab_size=vocab_size)
+
+    def _model(self, kind: type[Weights], length: int) -> Llama:
+        placement = self.placement
+        torch.set_num_threads(placement.threads)
+        weights = kind(self.tensors, self._scheme, self.store, placement)
+        model = Llama(self._model_config, weights, placement, length)
+        if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
+            # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
+            torch.set_num_threads(1)
+        return model

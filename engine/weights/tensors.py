@@ -1,0 +1,34 @@
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.checkpoint import Checkpoint
+from engine.errors import ModelError
+
+
+class Tensors:
+    """A checkpoint's tensors, read one at a time."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._files: dict[str, Path] = {}
+        for path in checkpoint.weight_files():
+            try:
+                with safe_open(path, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"cannot read {path}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        """It must have one of the `shapes`. It maps the file, so whatever is kept must be a copy."""
+        if name not in self._files:
+            raise ModelError(f"the checkpoint has no tensor {name}")
+        # Opened for each tensor, so that the file's pages do not pile up in our resident memory.
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape not in shapes:
+            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shapes[0]}")
+        return tensor

@@ -1,0 +1,139 @@
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from engine.formats.fp8 import Fp8Rows, to_fp8
+from engine.formats.int4 import Int4Groups
+from engine.formats.int8 import Int8Rows, to_int8
+from engine.kernels.reference import Product
+from engine.placement import Placement
+from engine.weights.published import Matrix, read_matrix
+from engine.weights.schemes import Scheme, own_format
+from engine.weights.store import WeightStore
+from engine.weights.tensors import Tensors
+
+_Format = TypeVar("_Format", Int8Rows, Fp8Rows, Int4Groups)
+
+
+class NotCalibratedError(Exception):
+    """An int4 matrix is not in the store yet."""
+
+
+class Weights:
+    """Gives a model its tensors, and its matrices as products in the format that was chosen."""
+
+    computes_with_torch = False  # even where the kernels have products of their own
+
+    def __init__(
+        self, tensors: Tensors, scheme: Scheme | None, store: WeightStore | None, placement: Placement
+    ) -> None:
+        self._tensors = tensors
+        self._scheme = scheme
+        self._store = store
+        self._placement = placement
+        self._kernels = placement.kernels
+
+    def table(self, layer: str, rows: int, columns: int) -> Tensor:
+        return self._dense({layer: rows}, columns).to(self._placement.dtype)
+
+    def vector(self, name: str, length: int) -> Tensor:
+        vector = self._tensors.read(name, (length,))
+        return vector.to(self._placement.device, self._placement.activation_dtype, copy=True)
+
+    def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
+        """`table` is the layer's matrix, if that is loaded already."""
+        # No later layer evens out its errors, so it is never narrower than int8.
+        if self._placement.quantization != "none":
+            return self._int8({layer: rows}, columns)
+        return self._kernels.dense_product(self.table(layer, rows, columns) if table is None else table)
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Product:
+        """One product for the named layers, which share their input; their outputs lie side by side."""
+        product = self._product(outputs, inputs)
+        if not bias:
+            return product
+        biases = torch.cat([self.vector(f"{name}.bias", rows) for name, rows in outputs.items()])
+        return lambda x: product(x).add_(biases)
+
+    def _product(self, outputs: Mapping[str, int], inputs: int) -> Product:
+        match self._placement.quantization:
+            case "none":
+                return self._kernels.dense_product(self._dense(outputs, inputs).to(self._placement.dtype))
+            case "int8":
+                return self._int8(outputs, inputs)
+            case wanted if self._scheme and own_format(self._scheme) == wanted:
+                return self._as_published(self._read(outputs, inputs))
+            case "fp8":
+                return self._kernels.fp8_product(self._kept("fp8", Fp8Rows, to_fp8, outputs, inputs))
+        return self._int4(outputs, inputs)
+
+    def _int8(self, outputs: Mapping[str, int], inputs: int) -> Product:
+        return self._kernels.int8_product(self._kept("int8", Int8Rows, to_int8, outputs, inputs))
+
+    def _int4(self, outputs: Mapping[str, int], inputs: int) -> Product:
+        if (stored := self._stored("int4", Int4Groups, outputs)) is None:
+            raise NotCalibratedError
+        return self._kernels.int4_product(stored)
+
+    def _kept(
+        self,
+        kind: str,
+        form: type[_Format],
+        quantize: Callable[[Tensor], _Format],
+        outputs: Mapping[str, int],
+        inputs: int,
+    ) -> _Format:
+        if (matrix := self._stored(kind, form, outputs)) is None:
+            matrix = quantize(self._dense(outputs, inputs))
+            if self._store:
+                self._store.offer(kind, next(iter(outputs)), matrix._asdict())
+        return matrix
+
+    def _stored(self, kind: str, form: type[_Format], outputs: Mapping[str, int]) -> _Format | None:
+        if not (self._store and (found := self._store.get(kind, next(iter(outputs))))):
+            return None
+        return form(**{name: tensor.to(self._placement.device, copy=True) for name, tensor in found.items()})
+
+    def _as_published(self, parts: list[Matrix]) -> Product:
+        first = parts[0]
+        if not all(_can_join(first, part) for part in parts):
+            apart = [self._as_published([part]) for part in parts]
+            return lambda x: torch.cat([product(x) for product in apart], dim=1)
+        if isinstance(first, Tensor):  # its publisher left it as it was
+            return self._kernels.dense_product(
+                self._joined(*cast(list[Tensor], parts)).to(self._placement.dtype)
+            )
+        if isinstance(first, Fp8Rows):
+            return self._kernels.fp8_product(Fp8Rows(*map(self._joined, *parts)))
+        product = self._kernels.int4_product(Int4Groups(*map(self._joined, *(part[:3] for part in parts))))
+        if first.order is None:
+            return product
+        return partial(_reordered, product, first.order.to(self._placement.device))
+
+    def _dense(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
+        parts = self._read(outputs, inputs)
+        return self._joined(*(part if isinstance(part, Tensor) else part.dense(inputs) for part in parts))
+
+    def _read(self, outputs: Mapping[str, int], inputs: int) -> list[Matrix]:
+        return [
+            read_matrix(self._tensors, self._scheme, name, rows, inputs) for name, rows in outputs.items()
+        ]
+
+    def _joined(self, *parts: Tensor) -> Tensor:
+        """A copy on the device."""
+        return torch.cat([part.to(self._placement.device) for part in parts])
+
+
+def _can_join(one: Matrix, other: Matrix) -> bool:
+    if not (isinstance(one, Int4Groups) and isinstance(other, Int4Groups)):
+        return type(one) is type(other)
+    if one.order is None or other.order is None:
+        return one.order is other.order
+    return one.order.equal(other.order)
+
+
+def _reordered(product: Product, order: Tensor, x: Tensor) -> Tensor:
+    return product(x.index_select(1, order))

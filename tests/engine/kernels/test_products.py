@@ -1,0 +1,90 @@
+"""Every implementation of each matrix product, against the torch reference."""
+
+import pytest
+import torch
+
+from engine.formats.fp8 import Fp8Rows, to_fp8
+from engine.formats.int4 import Int4Groups, packed
+from engine.formats.int8 import to_int8
+from tests.support.kernels import REFERENCE, TOLERANCES
+
+ROWS = (1, 2, 5, 7, 20, 131, 260)
+SIZES = [(32, 64), (77, 200), (96, 1344)]
+
+
+def assert_products_agree(subject, kind, weight, rows, floor=0):
+    actual, expected = (getattr(one, f"{kind}_product")(weight) for one in (subject.kernels, REFERENCE))
+    for count in ROWS:
+        x = rows[:count].to(subject.device, subject.activations)
+        error = (actual(x).float() - expected(x).float()).norm() / expected(x).float().norm()
+        assert error < max(TOLERANCES[subject.activations] / 4, floor), count
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_int8(subject, outputs, inputs):
+    # Triton multiplies by a scale's reciprocal, and so now and then rounds an activation the other way.
+    weight = to_int8(subject.random(outputs, inputs))
+    assert_products_agree(subject, "int8", weight, torch.randn(max(ROWS), inputs), floor=1e-3)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_fp8(subject, outputs, inputs):
+    if not subject.kernels.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    rows = to_fp8(torch.randn(max(ROWS), inputs)).values.float() / 256  # which round to themselves
+    weight = to_fp8(subject.random(outputs, inputs))
+    # Tensor cores add up fp8 products with fewer bits than float32 has.
+    assert_products_agree(subject, "fp8", weight, rows, floor=2e-3 * (subject.device.type == "cuda"))
+
+
+def test_every_fp8_number_is_read_exactly(native):
+    codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    weight = Fp8Rows(codes.view(torch.float8_e4m3fn)[None], torch.ones(1))
+    assert torch.equal(native.fp8_product(weight)(torch.eye(len(codes))), weight.values.float().T)
+
+
+@pytest.mark.parametrize("group", [32, 64])
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_int4(subject, outputs, inputs, group):
+    groups = -(-inputs // group)
+    levels, zeros = torch.randint(16, (outputs, groups * group)), torch.randint(16, (outputs, groups))
+    parts = packed(levels), torch.randn(outputs, groups).half() / 8, zeros.to(torch.uint8)
+    rows = torch.randint(-127, 128, (max(ROWS), inputs)).float()
+    rows[:, ::32] = 127  # so that every group rounds to itself
+    rows *= 2.0 ** torch.randint(-9, -5, (len(rows), groups)).repeat_interleave(group, 1)[:, :inputs]
+    assert_products_agree(subject, "int4", Int4Groups(*(part.to(subject.device) for part in parts)), rows)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 7, 8, 9, 131])
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 200), (960, 2560)])
+def test_the_native_int8_product_is_exact(native, rows, outputs, inputs):
+    weight = to_int8(torch.randn(outputs, inputs))
+    # Eighths rotate without rounding, so both sides pick the same integers and must agree to the last bits.
+    x = torch.randint(-100, 100, (rows, inputs)) / 8
+    torch.testing.assert_close(
+        native.int8_product(weight)(x), REFERENCE.int8_product(weight)(x), atol=0, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 201), (96, 2560)])
+def test_bfloat16_product(native, outputs, inputs):
+    weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(131, inputs)
+    product = native.dense_product(weight)
+    torch.testing.assert_close(whole := product(x), x @ weight.float().T, atol=1e-3, rtol=1e-5)
+    assert all(torch.equal(product(x[:rows]), whole[:rows]) for rows in range(14))
+
+
+def test_int8_product_at_the_ends_of_the_range(native):
+    spikes = torch.zeros(3, 4096)
+    spikes[0, ::64], spikes[1, ::64] = 1, -1  # these rotate to all 127 and all -127, and the third row is 0
+    torch.testing.assert_close(native.int8_product(to_int8(spikes))(spikes), spikes @ spikes.T)
+
+
+def test_the_rotation_tames_outliers():
+    torch.manual_seed(0)
+    weight, x = torch.randn(256, 512), torch.randn(8, 512)
+    x[:, 5] *= 60
+    exact = x @ weight.T
+    scales = x.abs().amax(1, keepdim=True) / 127
+    unrotated = (x / scales).round() * scales @ weight.T
+    assert (REFERENCE.int8_product(to_int8(weight))(x) - exact).norm() < (unrotated - exact).norm() / 2
