@@ -9,30 +9,30 @@ from torch.nn import functional
 from engine.errors import ModelError
 from engine.formats.fp8 import FP8, Fp8Rows
 from engine.formats.int4 import GROUP, Int4Groups, packed
-from engine.weights.schemes import Awq, Compressed, CompressedWeights, Fp8, Gptq, Scheme
+from engine.weights.schemes import Awq, Compressed, Fp8, Gptq, Layout, Scheme
 from engine.weights.tensors import Tensors
 
 Matrix = Tensor | Fp8Rows | Int4Groups
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
+_SIGNS_OF_QUANTIZATION = ("qweight", "weight_packed", "scales", "weight_scale_inv")
 
 
 def read_matrix(tensors: Tensors, scheme: Scheme | None, layer: str, rows: int, columns: int) -> Matrix:
     """In one of our formats if that holds it exactly, and otherwise dense."""
-    reader = _Reader(tensors, layer, rows, columns)
+    reader = _Reader(tensors, scheme.layouts if scheme else [], layer, rows, columns)
     match scheme:
         case Gptq() if reader.has("qweight"):
             return reader.gptq(scheme)
         case Awq() if reader.has("qweight"):
-            return reader.awq(scheme)
-        case Compressed(weights=weights) if reader.has("weight_packed"):
-            return reader.pack_quantized(weights)
-        case Compressed(weights=weights) if reader.has("weight_scale"):
-            block = weights.block_structure or (1, reader.group(weights.group_size))
-            return reader.scaled("weight_scale", block, has_zeros=not weights.symmetric)
-        case Fp8(weight_block_size=given):
+            return reader.awq()
+        case Compressed() if reader.has("weight_packed") or reader.has("weight_scale"):
+            return reader.compressed(scheme)
+        case Fp8():
             for name in filter(reader.has, ("weight_scale_inv", "weight_scale")):
-                return reader.scaled(name, given or (1, columns))
+                return reader.fp8(scheme, name)
+    for name in filter(reader.has, _SIGNS_OF_QUANTIZATION):
+        raise ModelError(f"the checkpoint has {layer}.{name}, which no quantization_config explains")
     weight = tensors.read(f"{layer}.weight", (rows, columns))
     if weight.itemsize == 1 or not weight.is_floating_point():
         raise ModelError(
@@ -42,93 +42,152 @@ def read_matrix(tensors: Tensors, scheme: Scheme | None, layer: str, rows: int, 
 
 
 class _Reader:
-    def __init__(self, tensors: Tensors, layer: str, rows: int, columns: int) -> None:
+    def __init__(self, tensors: Tensors, layouts: list[Layout], layer: str, rows: int, columns: int) -> None:
         self._tensors = tensors
         self._layer = layer
         self._rows = rows
         self._columns = columns
+        self._widths = [layout.bits for layout in layouts]
+        blocks = [(layout.rows, layout.columns or columns) for layout in layouts]
+        # By the shape of their scales.
+        self._blocks = {(math.ceil(rows / one[0]), math.ceil(columns / one[1])): one for one in blocks}
 
     def has(self, name: str) -> bool:
         return f"{self._layer}.{name}" in self._tensors
 
-    def group(self, size: int | None) -> int:
-        return size if size and size > 0 else self._columns
-
     def gptq(self, scheme: Gptq) -> Matrix:
-        rows, columns, bits, group = self._rows, self._columns, scheme.bits, self.group(scheme.group_size)
-        groups = math.ceil(columns / group)
-        levels = _fields(self._words("qweight", math.ceil(columns * bits / 32), rows).T, bits)[:, :columns]
-        zeros = self._words("qzeros", groups, math.ceil(rows * bits / 32))
-        if scheme.checkpoint_format == "gptq":  # the first version stores each zero less one
-            zeros = zeros + sum(1 << shift for shift in range(0, 32, bits))
-        scales = self._read("scales", (groups, rows)).T
-        return self._grouped(levels, scales, _fields(zeros, bits)[:, :rows].T, bits, group, "g_idx")
+        rows, columns = self._rows, self._columns
+        widths = {(_word_count(columns, bits), rows): bits for bits in self._widths}
+        words = self._words("qweight", *widths)
+        bits = widths[len(words), rows]
+        scales, group = self._transposed_scales()
+        zeros = self._words("qzeros", (scales.shape[1], _word_count(rows, bits)))
+        stored, middle = _fields(zeros, bits)[:, :rows], 1 << bits - 1
+        is_first_version = scheme.is_first_version
+        # Some checkpoints are labelled with the wrong version, which symmetric zeros give away.
+        if scheme.sym and any((stored == zero).all() for zero in (middle - 1, middle)):
+            is_first_version = int(stored[0, 0]) < middle
+        if is_first_version:
+            # Each zero is stored less one. GPTQModel subtracts from whole words, so a 0 borrows.
+            stored = _fields(zeros + sum(1 << shift for shift in range(0, 32, bits)), bits)[:, :rows]
+        return self._grouped(_fields(words.T, bits)[:, :columns], scales, stored.T, bits, group, "g_idx")
 
-    def awq(self, scheme: Awq) -> Matrix:
-        group, width = self.group(scheme.group_size), self._rows // 8
-        groups = math.ceil(self._columns / group)
+    def awq(self) -> Matrix:
+        scales, group = self._transposed_scales()
         levels, zeros = (
-            _fields(words, 4).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1).T
-            for words in (self._words("qweight", self._columns, width), self._words("qzeros", groups, width))
+            _fields(self._words(name, (length, _word_count(self._rows, 4))), 4)
+            .view(length, -1, 8)[..., _AWQ_PLACES]
+            .flatten(1)
+            .T[: self._rows]
+            for name, length in (("qweight", self._columns), ("qzeros", scales.shape[1]))
         )
-        return self._grouped(levels, self._read("scales", (groups, self._rows)).T, zeros, 4, group, "g_idx")
+        return self._grouped(levels, scales, zeros, 4, group, "g_idx")
 
-    def pack_quantized(self, weights: CompressedWeights) -> Matrix:
-        rows, columns, bits = self._rows, self._columns, weights.num_bits
-        group = self.group(weights.group_size)
-        groups = math.ceil(columns / group)
-        levels = _fields(self._words("weight_packed", rows, math.ceil(columns * bits / 32)), bits)[
-            :, :columns
-        ]
-        zeros = levels.new_full((rows, groups), 1 << bits - 1)
-        if not weights.symmetric:
-            words = self._words("weight_zero_point", math.ceil(rows * bits / 32), groups)
-            zeros = _fields(words.T, bits)[:, :rows].T
-        scales = self._read("weight_scale", (rows, groups), (1,), ()).expand(rows, groups)
+    def fp8(self, scheme: Fp8, name: str) -> Matrix:
+        weight, (scales, group) = self._bytes(), self._scales(name)
+        if not weight.is_floating_point():
+            raise ModelError(f"{self._layer}.weight is {weight.dtype}, but its method is fp8")
+        return self._scaled(weight, 1 / scales if scheme.weight_scale_semantics else scales, group)
+
+    def compressed(self, scheme: Compressed) -> Matrix:
+        rows, columns = self._rows, self._columns
+        scales, group = self._scales("weight_scale")
+        if self.has("weight_packed"):
+            widths = {(rows, _word_count(columns, bits)): bits for bits in self._widths}
+            words = self._words("weight_packed", *widths)
+            bits = widths[rows, words.shape[1]]
+            levels = _fields(words, bits)[:, :columns]
+        elif (weight := self._bytes()).dtype == torch.int8:
+            bits = max(self._widths)
+            levels = _unsigned(weight, bits)
+        else:
+            return self._scaled(weight, scales, group)
+        zeros = levels.new_full(scales.shape, 1 << bits - 1)
+        if self.has("weight_zero_point") or not any(one.symmetric for one in scheme.weights):
+            zeros = self._zero_points(bits).expand(scales.shape)
         return self._grouped(levels, scales, zeros, bits, group, "weight_g_idx")
 
-    def scaled(self, name: str, block: tuple[int, int], *, has_zeros: bool = False) -> Matrix:
-        """A weight in a byte, and a scale for each block, each row or the whole."""
-        rows, columns = self._rows, self._columns
-        grid = math.ceil(rows / block[0]), math.ceil(columns / block[1])
+    def _zero_points(self, bits: int) -> Tensor:
+        """They are packed only beside packed weights, and only by later writers."""
+        words = [(_word_count(self._rows, bits), groups) for _, groups in self._blocks]
+        zeros = self._read("weight_zero_point", *self._scale_shapes(), *words)
+        if zeros.dtype == torch.int32 and zeros.shape in words:
+            return _fields(zeros.T, bits)[:, : self._rows].T
+        return _unsigned(self._for_each_row(zeros)[0], bits)
 
-        def for_each_block(name: str) -> Tensor:
-            return self._read(name, grid, (1, 1), (1,), ()).float().expand(grid)
-
-        def for_each_weight(values: Tensor) -> Tensor:
-            return values[torch.arange(rows) // block[0]][:, torch.arange(columns) // block[1]]
-
-        weight, scales = self._read("weight", (rows, columns)), for_each_block(name)
-        if weight.dtype == FP8 and block == (1, columns) and not has_zeros:
+    def _scaled(self, weight: Tensor, scales: Tensor, group: int) -> Matrix:
+        if weight.dtype == FP8 and scales.shape[1] == 1:
             return Fp8Rows(weight, scales[:, 0])
-        zeros = for_each_weight(for_each_block("weight_zero_point")) if has_zeros else 0
-        return (weight.float() - zeros) * for_each_weight(scales)
+        return weight.float() * scales[:, self._groups(group, "weight_g_idx")[0]]
 
     def _grouped(
         self, levels: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: int, index: str
     ) -> Matrix:
-        """`index` names the tensor, if there is one, that says which group each column is in."""
         columns = self._columns
-        in_turn = groups = torch.arange(columns, device=levels.device) // group
-        order = None
-        if self.has(index) and not (given := self._read(index, (columns,)).long()).equal(in_turn):
-            groups, order = given, given.argsort(stable=True)
-            if not groups[order].equal(in_turn):
-                raise ModelError(f"{self._layer}.{index} does not put {group} columns in each group")
+        groups, order = self._groups(group, index)
         own_group = GROUP if group >= columns else math.gcd(group, GROUP)
         if bits > 4 or own_group < 32:
             return (levels.float() - zeros[:, groups]) * scales[:, groups]
         ordered = functional.pad(levels if order is None else levels[:, order], (0, -columns % own_group))
-        firsts = in_turn[::own_group]
+        firsts = torch.arange(0, columns, own_group) // group
         return Int4Groups(packed(ordered), scales[:, firsts].half(), zeros[:, firsts], order)
 
-    def _words(self, name: str, *shape: int) -> Tensor:
-        if (words := self._read(name, shape)).dtype != torch.int32:
+    def _groups(self, size: int, index: str) -> tuple[Tensor, Tensor | None]:
+        """Each column's group, and the columns sorted by group if the tensor `index` shuffles them."""
+        in_turn = torch.arange(self._columns) // size
+        given = self._read(index, (self._columns,)).long() if self.has(index) else in_turn
+        if given.equal(in_turn) or (given == -1).all():  # compressed-tensors leaves an unused one at -1
+            return in_turn, None
+        order = given.argsort(stable=True)
+        if not given[order].equal(in_turn):
+            raise ModelError(f"{self._layer}.{index} does not put {size} columns in each group")
+        return given, order
+
+    def _transposed_scales(self) -> tuple[Tensor, int]:
+        scales = self._floats("scales", *(shape[::-1] for shape in self._blocks))
+        return self._for_each_row(scales.T)
+
+    def _scales(self, name: str) -> tuple[Tensor, int]:
+        return self._for_each_row(self._floats(name, *self._scale_shapes()))
+
+    def _scale_shapes(self) -> list[tuple[int, ...]]:
+        """For each block, each row or the whole."""
+        return [*self._blocks, (self._rows, 1), (self._rows,), (1, 1), (1,), ()]
+
+    def _for_each_row(self, values: Tensor) -> tuple[Tensor, int]:
+        """As [rows, groups], with the number of columns in a group."""
+        grid = values if values.dim() == 2 else values.reshape(-1, 1)
+        whole = (self._rows if len(grid) == 1 else 1, self._columns)
+        height, width = self._blocks.get((len(grid), grid.shape[1]), whole)
+        return grid[torch.arange(self._rows) // height], width
+
+    def _floats(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        if not (scales := self._read(name, *shapes)).is_floating_point():
+            raise ModelError(f"{self._layer}.{name} is {scales.dtype}, but scales must be floats")
+        return scales.float()
+
+    def _bytes(self) -> Tensor:
+        weight = self._read("weight", (self._rows, self._columns))
+        # Of a wider one, nothing says whether the scales are applied already.
+        if weight.itemsize > 1 or not (weight.is_floating_point() or weight.dtype == torch.int8):
+            raise ModelError(f"{self._layer}.weight has scales, but is {weight.dtype}, not fp8 or int8")
+        return weight
+
+    def _words(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        if (words := self._read(name, *shapes)).dtype != torch.int32:
             raise ModelError(f"{self._layer}.{name} is {words.dtype}, but its method packs into int32")
         return words
 
     def _read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         return self._tensors.read(f"{self._layer}.{name}", *shapes)
+
+
+def _word_count(fields: int, bits: int) -> int:
+    return math.ceil(fields * bits / 32)
+
+
+def _unsigned(values: Tensor, bits: int) -> Tensor:
+    return (values.short() + (1 << bits - 1)).byte()
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
