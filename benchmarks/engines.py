@@ -16,12 +16,14 @@ from safetensors import safe_open
 from benchmarks import peers, servers
 from engine import machine
 from engine.checkpoint import Checkpoint
+from engine.weights.store import default_folder
 from gateway.bench.load import Target, run_load
 from gateway.bench.report import Report, Targets, report_of
 from gateway.bench.traffic import Synthetic
 from gateway.config import DEFAULT_MODEL
 
-INT8, BFLOAT16, VLLM = "Saltgate int8", "Saltgate bf16", "vLLM bf16"
+INT8, INT4, BFLOAT16, VLLM = "Saltgate int8", "Saltgate int4", "Saltgate bf16", "vLLM bf16"
+INT4_TARGET = 1.2  # for decode, over Q4_0
 WORD_TOKEN = 1000  # forced, because a token that is half a character would send no event
 ANY_TIME = Targets(0, 0)
 
@@ -94,12 +96,18 @@ def meets_targets(speeds: Speeds, decode_limit: float) -> bool:
     for name in speeds:
         workload = WORKLOADS[name]
         rivals = [
-            one for one in speeds[name] if "Q8_0" in one or (name != "decode" and "Saltgate" not in one)
+            one
+            for one in speeds[name]
+            if "Q8_0" in one or (name != "decode" and "Saltgate" not in one and "Q4_0" not in one)
         ]
         best = max(rivals, key=speeds[name].__getitem__)
         ratio = speeds[name][INT8] / speeds[name][best]
         print(f"{name}, int8 over {best}: {ratio:.2f} (target {workload.target})")
         is_met &= ratio >= workload.target or (name == "decode" and speeds[name][INT8] >= 0.8 * decode_limit)
+        if name == "decode":
+            ratio = speeds[name][INT4] / max(speed for one, speed in speeds[name].items() if "Q4_0" in one)
+            print(f"decode, int4 over llama-server Q4_0: {ratio:.2f} (target {INT4_TARGET})")
+            is_met &= ratio >= INT4_TARGET
         if VLLM in speeds[name]:
             print(f"{name}, bf16 over {VLLM}: {speeds[name][BFLOAT16] / speeds[name][VLLM]:.2f}")
     return is_met
@@ -127,18 +135,18 @@ def main(
     checkpoint, endpoints = Checkpoint.locate(model), {}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, quantization in ((INT8, "int8"), (BFLOAT16, "none")):
+        for name, quantization in ((INT8, "int8"), (INT4, "int4"), (BFLOAT16, "none")):
             (scratch / name).mkdir()
-            began, options = time.monotonic(), ("--model", model, "--quantization", quantization)
+            options = "--model", model, "--quantization", quantization, "--weights-dir", str(default_folder())
             endpoints[name] = stack.enter_context(servers.saltgate(scratch / name, *options)).new_tenant()[1]
-            print(f"{name} was ready after {time.monotonic() - began:.1f} s")
-        for kind in ("q8_0", "bf16"):
-            gguf = peers.convert(llama_cpp, checkpoint.folder, kind, scratch)
+        ggufs = {
+            kind.upper(): peers.convert(llama_cpp, checkpoint.folder, kind, scratch)
+            for kind in ("q8_0", "bf16")
+        }
+        for kind, gguf in (ggufs | {"Q4_0": peers.to_q4_0(llama_cpp, ggufs["BF16"])}).items():
             for setting in flash_attention:
                 peer = peers.llama_server(llama_cpp, gguf, machine.usable_cores(), setting)
-                endpoints[f"llama-server {kind.upper()}, flash attention {setting}"] = stack.enter_context(
-                    peer
-                )
+                endpoints[f"llama-server {kind}, flash attention {setting}"] = stack.enter_context(peer)
         if vllm:
             endpoints[VLLM] = stack.enter_context(peers.vllm(vllm, checkpoint.folder, model, scratch))
         for endpoint in endpoints.values():

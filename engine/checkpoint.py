@@ -9,7 +9,9 @@ from typing import Any, Self
 from engine.errors import ModelError
 
 _WEIGHT_INDEX = "model.safetensors.index.json"
+OLD_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early AutoGPTQ and AutoAWQ
 _SMALL_FILES = [
+    *OLD_QUANTIZATION_FILES,
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -59,6 +61,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
+        if not shards and len(present := list(self.folder.glob("*.safetensors"))) == 1:
+            return present  # AutoGPTQ names it after its settings
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
 
     def stamp(self) -> str:
@@ -76,7 +80,8 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _defining_files(self) -> list[Path]:
-        return [self.folder / "config.json", *self.weight_files()]
+        older = filter(Path.exists, (self.folder / name for name in OLD_QUANTIZATION_FILES))
+        return [self.folder / "config.json", *older, *self.weight_files()]
 
     def _complete(self, weights: bool) -> Self:
         config, tokenizer = self.folder / "config.json", self.folder / "tokenizer.json"

@@ -2,7 +2,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import platformdirs
 import torch
 
 from engine import sizing
@@ -15,7 +14,7 @@ from engine.runner import ModelRunner
 from engine.text.tokenizer import Tokenizer
 from engine.weights import calibration
 from engine.weights.schemes import own_format, read_scheme
-from engine.weights.store import WeightStore
+from engine.weights.store import WeightStore, default_folder
 from engine.weights.tensors import Tensors
 from engine.weights.weights import NotCalibratedError, Weights
 
@@ -26,12 +25,12 @@ class ModelSource:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self.checkpoint = Checkpoint.locate(config.model)
-        self._model_config = LlamaConfig.load(self.checkpoint)
+        self.model_config = LlamaConfig.load(self.checkpoint)
         self._scheme = read_scheme(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.context = sizing.wanted_context(config, self._model_config)
+        self.context = sizing.wanted_context(config, self.model_config)
         published = own_format(self._scheme) if self._scheme else None
-        self.placement = Placement.choose(config, self._model_config.dtype, published)
+        self.placement = Placement.choose(config, self.model_config.dtype, published)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -39,7 +38,7 @@ class ModelSource:
 
     @cached_property
     def store(self) -> WeightStore | None:
-        root = self._config.weights_dir or platformdirs.user_data_path("saltgate") / "weights"
+        root = self._config.weights_dir or default_folder()
         return WeightStore(Path(root).expanduser(), self.checkpoint)
 
     def load(self) -> Llama:
@@ -47,7 +46,7 @@ class ModelSource:
             return self._model(Weights, self.context)
         assert self.store
         self.store.check_writable("int4")
-        length = min(calibration.SAMPLE_LENGTH, self._model_config.max_position_embeddings)
+        length = min(calibration.SAMPLE_LENGTH, self.model_config.max_position_embeddings)
         calibration.calibrate(
             lambda kind: self.runner_for(self._model(kind, length), sequences=calibration.SAMPLE_COUNT),
             self.tokenizer,
@@ -64,7 +63,7 @@ class ModelSource:
         placement = self.placement
         torch.set_num_threads(placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
-        model = Llama(self._model_config, weights, placement, length)
+        model = Llama(self.model_config, weights, placement, length)
         if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
             # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
             torch.set_num_threads(1)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.checkpoint import Checkpoint
+from engine.checkpoint import OLD_QUANTIZATION_FILES, Checkpoint
 from engine.errors import ModelError
 
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -156,7 +156,7 @@ Scheme = Gptq | Awq | Fp8 | Compressed
 def read_scheme(checkpoint: Checkpoint) -> Scheme | None:
     config, file = checkpoint.read_json("config.json"), "config.json"
     given = config.get("quantization_config") or config.get("compression_config")
-    for older in ("quantize_config.json", "quant_config.json"):  # of early AutoGPTQ and AutoAWQ
+    for older in OLD_QUANTIZATION_FILES:
         if not given:
             given, file = checkpoint.read_json(older), older
     if not given:

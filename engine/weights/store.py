@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -25,6 +26,10 @@ from engine.errors import ModelError
 FORMAT_VERSION = 1
 
 _log = logging.getLogger(__name__)
+
+
+def default_folder() -> Path:
+    return platformdirs.user_data_path("saltgate") / "weights"
 
 
 class WeightStore:

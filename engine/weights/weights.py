@@ -54,9 +54,18 @@ class Weights:
         """One product for the named layers, which share their input; their outputs lie side by side."""
         product = self._product(outputs, inputs)
         if not bias:
+            self._check_unbiased(outputs)
             return product
         biases = torch.cat([self.vector(f"{name}.bias", rows) for name, rows in outputs.items()])
         return lambda x: product(x).add_(biases)
+
+    def _check_unbiased(self, outputs: Mapping[str, int]) -> None:
+        # Some quantizers write biases of zeros for every layer.
+        for layer, rows in outputs.items():
+            if (name := f"{layer}.bias") in self._tensors and self._tensors.read(name, (rows,)).any():
+                raise ModelError(
+                    f"the checkpoint has {name}, but config.json says that the layer has no bias"
+                )
 
     def _product(self, outputs: Mapping[str, int], inputs: int) -> Product:
         match self._placement.quantization:
@@ -131,8 +140,8 @@ def _can_join(one: Matrix, other: Matrix) -> bool:
     if not (isinstance(one, Int4Groups) and isinstance(other, Int4Groups)):
         return type(one) is type(other)
     if one.order is None or other.order is None:
-        return one.order is other.order
-    return one.order.equal(other.order)
+        return one.group == other.group and one.order is other.order
+    return one.group == other.group and one.order.equal(other.order)
 
 
 def _reordered(product: Product, order: Tensor, x: Tensor) -> Tensor:

@@ -116,6 +116,18 @@ def test_a_config_that_we_cannot_honour_is_refused(tiny_model, tmp_path, change,
         LLM(folder)
 
 
+def test_biases_that_the_config_denies_are_not_dropped(tmp_path):
+    edit_json(write_checkpoint(tmp_path, mlp_bias=True) / "config.json", mlp_bias=False)
+    with pytest.raises(ModelError, match=r"has model.layers.0.mlp.gate_proj.bias, but config.json"):
+        LLM(tmp_path)
+
+
+def test_a_lone_weights_file_may_have_any_name(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    assert relative_error(LLM(folder, quantization="none", dtype="float32"), oracle_logits(tiny_model)) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_damaged_or_missing_file_is_named(tiny_model, tmp_path, name):
     folder = shutil.copytree(tiny_model, tmp_path / "model")

@@ -1,0 +1,48 @@
+"""How soon a second start is ready, and the memory of all the server's processes. Exits 1 above a target."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from benchmarks import servers
+from benchmarks.engines import WORKLOADS, bytes_for_a_token
+from engine import sizing
+from engine.config import EngineConfig
+from engine.source import ModelSource
+from gateway.config import DEFAULT_MODEL
+
+MOST_SECONDS = 10
+MOST_OTHER_BYTES = 600e6
+POOL_TOKENS = 4096  # few enough for the chat workload to fill
+
+
+@click.command(help=__doc__)
+@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub id.")
+def main(model: str) -> None:
+    source, seconds = ModelSource(EngineConfig(model=model, device="cpu")), []
+    options = "--model", model, "--device", "cpu", "--kv-cache-tokens", str(POOL_TOKENS)
+    with tempfile.TemporaryDirectory() as scratch:
+        for _ in range(4):
+            began = time.monotonic()
+            with servers.saltgate(Path(scratch), *options):
+                seconds.append(time.monotonic() - began)
+        with servers.saltgate(Path(scratch), *options) as server:
+            endpoint = server.new_tenant()[1]
+            for seed, workload in enumerate(WORKLOADS.values()):
+                workload.run(endpoint, model, seed)
+            memories = [one.memory_full_info() for one in (server.process, *server.process.children(True))]
+    later, config = statistics.median(seconds[1:]), source.model_config
+    weights = bytes_for_a_token(source.checkpoint) + 2 * config.vocab_size * config.hidden_size
+    pool, resident = POOL_TOKENS * sizing.kv_bytes(config, source.placement), sum(one.rss for one in memories)
+    print(f"Ready after {seconds[0]:.1f} s at first, and then {later:.1f} s (target {MOST_SECONDS})")
+    print(f"Resident: {' + '.join(f'{one.rss / 1e6:,.0f}' for one in memories)} = {resident / 1e6:,.0f} MB")
+    print(f"Weights, with the embedding table: {weights / 1e6:,.0f} MB. KV pool: {pool / 1e6:,.0f} MB")
+    print(f"All else: {(resident - weights - pool) / 1e6:,.0f} MB (target {MOST_OTHER_BYTES / 1e6:.0f})")
+    raise SystemExit(later > MOST_SECONDS or resident - weights - pool > MOST_OTHER_BYTES)
+
+
+if __name__ == "__main__":
+    main()
