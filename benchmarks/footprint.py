@@ -3,9 +3,11 @@
 import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import click
+import psutil
 
 from benchmarks import servers
 from benchmarks.engines import WORKLOADS, bytes_for_a_token
@@ -17,6 +19,16 @@ from gateway.config import DEFAULT_MODEL
 MOST_SECONDS = 10
 MOST_OTHER_BYTES = 600e6
 POOL_TOKENS = 4096  # few enough for the chat workload to fill
+
+
+def resident_bytes(processes: list[psutil.Process]) -> int:
+    """A library that several have loaded is in memory once, though it is in the RSS of each."""
+    own, files = 0, Counter[str]()
+    for process in processes:
+        maps = process.memory_maps()
+        own += sum(one.anonymous for one in maps)
+        files |= Counter({one.path: one.rss - one.anonymous for one in maps})
+    return own + files.total()
 
 
 @click.command(help=__doc__)
@@ -33,12 +45,13 @@ def main(model: str) -> None:
             endpoint = server.new_tenant()[1]
             for seed, workload in enumerate(WORKLOADS.values()):
                 workload.run(endpoint, model, seed)
-            memories = [one.memory_full_info() for one in (server.process, *server.process.children(True))]
+            processes = [server.process, *server.process.children(recursive=True)]
+            resident, each = resident_bytes(processes), [one.memory_info().rss for one in processes]
     later, config = statistics.median(seconds[1:]), source.model_config
     weights = bytes_for_a_token(source.checkpoint) + 2 * config.vocab_size * config.hidden_size
-    pool, resident = POOL_TOKENS * sizing.kv_bytes(config, source.placement), sum(one.rss for one in memories)
+    pool = POOL_TOKENS * sizing.kv_bytes(config, source.placement)
     print(f"Ready after {seconds[0]:.1f} s at first, and then {later:.1f} s (target {MOST_SECONDS})")
-    print(f"Resident: {' + '.join(f'{one.rss / 1e6:,.0f}' for one in memories)} = {resident / 1e6:,.0f} MB")
+    print(f"Resident: {resident / 1e6:,.0f} MB. Each process's RSS:", *(f"{one / 1e6:,.0f}" for one in each))
     print(f"Weights, with the embedding table: {weights / 1e6:,.0f} MB. KV pool: {pool / 1e6:,.0f} MB")
     print(f"All else: {(resident - weights - pool) / 1e6:,.0f} MB (target {MOST_OTHER_BYTES / 1e6:.0f})")
     raise SystemExit(later > MOST_SECONDS or resident - weights - pool > MOST_OTHER_BYTES)

@@ -19,7 +19,8 @@ from harness.programs import free_port
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
 
-_START_SECONDS = 600
+_START_SECONDS = 1800
+_LEFT_OUT = ("SALTGATE_", "OTEL_", "DATABASE_", "PYTHONDONTWRITEBYTECODE")  # an install has its bytecode
 
 Command = list[str | Path]
 
@@ -99,7 +100,7 @@ def _environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("SALTGATE_", "OTEL_", "DATABASE_")) and not name.upper().endswith("_PROXY")
+        if not name.startswith(_LEFT_OUT) and not name.upper().endswith("_PROXY")
     }
 
 

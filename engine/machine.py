@@ -1,5 +1,6 @@
 """The processor time and memory that this process may use, within its container's limits."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -25,6 +26,12 @@ def free_memory() -> int:
     limits = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
     resident = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - resident for limit in limits)])
+
+
+def give_back_freed_memory() -> None:
+    """After loading: glibc keeps what was freed between blocks that are still in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

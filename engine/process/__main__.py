@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from engine import machine
 from engine.core import EngineCore
 from engine.errors import ModelError
 from engine.loader import load_engine
@@ -33,6 +34,7 @@ def main() -> None:
     last_jobs.append(core.scheduler.tiers.transfers.flush)
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
+    machine.give_back_freed_memory()
     server = EngineServer(core, Path(launch.socket_path))
     _report(core.info)
     server.serve_forever()

@@ -5,6 +5,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from engine.errors import ModelError
 from engine.formats.fp8 import Fp8Rows, to_fp8
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows, to_int8

@@ -8,6 +8,7 @@ import threading
 
 from litestar import Litestar
 
+from engine import machine
 from gateway.app import create_app
 from gateway.config import GatewayConfig
 from gateway.server.models import ServedModel
@@ -25,6 +26,7 @@ def load_app(config: GatewayConfig, installation_id: str, models: dict[str, Serv
     app.on_startup.append(WorkerDrain(services).take_over_signals)
     gc.freeze()  # or each full collection would walk all that was imported
     gc.set_threshold(20_000)  # requests leave few cycles, and at the default of 700 the search takes a tenth
+    machine.give_back_freed_memory()
     return app
 
 

@@ -104,7 +104,7 @@ def test_a_narrow_block_that_left_the_device_comes_back_whole(tiny_model, kernel
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*reads GPTQ, AWQ and FP8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*reads GPTQ, AWQ, FP8"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),
     ],
