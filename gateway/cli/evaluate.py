@@ -22,7 +22,6 @@ _CACHE_DTYPE = click.Choice(get_args(CacheDType))
 @click.option(
     "--weights-dir",
     type=click.Path(file_okay=False),
-    envvar="SALTGATE_WEIGHTS_DIR",
     help="Keeps quantized weights.",
     show_default="weights in the default data folder",
 )

@@ -1,4 +1,4 @@
-"""How a product is cut into programs. The numbers were tuned on an H100."""
+"""How a product is cut into programs. Few rows need many programs to keep the memory busy."""
 
 from typing import NamedTuple
 
