@@ -11,7 +11,7 @@ from engine.formats.int8 import Int8Rows
 from engine.formats.kv import key_rotation_width
 from engine.kernels.layout import Batch, PagedKV
 from engine.kernels.reference import Kernels, Product, Recorder
-from engine.kernels.triton import rowwise
+from engine.kernels.triton import rowwise, tiles
 from engine.kernels.triton.attention import merge_splits, paged_attention
 from engine.kernels.triton.cache import rope_and_store
 from engine.kernels.triton.draw import draw
@@ -20,10 +20,6 @@ from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix
 
 _GATE_SPAN = 1024
 _DRAW_SPAN = 8192
-_SMALLEST_DOT = 16  # tl.dot takes no side shorter than this
-_PREFILL_ROWS = 64
-_KEY_TILE_BYTES = 16 * 1024  # keys and values, twice over for pipelining, must fit in shared memory
-_MOST_SPLITS = 32
 _INTERPRETED_PROCESSORS = 8
 
 
@@ -106,10 +102,10 @@ class TritonKernels(Kernels):
         sequences, table_width = batch.block_tables.shape
         group = heads // kv_heads
         sizes = {"HEAD_SIZE": head_size, "PADDED_HEAD_SIZE": _padded(head_size)}
-        keys_that_fit = _KEY_TILE_BYTES // (_padded(head_size) * queries.element_size())
-        rows = _PREFILL_ROWS if tokens * group > sequences * _SMALLEST_DOT else _SMALLEST_DOT
-        wanted_splits = 2 * self._processors // (sequences * kv_heads) if tokens == sequences else 1
-        splits = min(max(wanted_splits, 1), _MOST_SPLITS)
+        head_bytes = _padded(head_size) * queries.element_size()
+        rows, keys, splits, warps, stages = tiles.for_attention(
+            tokens, sequences, kv_heads, group, head_bytes, self._processors
+        )
         output = parts = torch.empty_like(queries)
         log_totals = None
         if splits > 1:
@@ -131,12 +127,13 @@ class TritonKernels(Kernels):
             GROUP=group,
             BLOCK_SIZE=block_size,
             ROWS=rows,
-            KEYS_AT_ONCE=min(max(keys_that_fit, _SMALLEST_DOT), 64),
+            KEYS_AT_ONCE=keys,
             **sizes,
-            num_stages=2,
+            num_warps=warps,
+            num_stages=stages,
         )
         if splits > 1:
-            merge_splits[(tokens * heads,)](output, parts, log_totals, splits, _MOST_SPLITS, **sizes)
+            merge_splits[(tokens * heads,)](output, parts, log_totals, splits, tiles.MOST_SPLITS, **sizes)
         return output.flatten(1)
 
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
@@ -148,7 +145,7 @@ class TritonKernels(Kernels):
 
 
 def _padded(size: int) -> int:
-    return max(int(triton.next_power_of_2(size)), _SMALLEST_DOT)
+    return max(int(triton.next_power_of_2(size)), tiles.SMALLEST_DOT)
 
 
 @cache

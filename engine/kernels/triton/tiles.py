@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import triton
 
+SMALLEST_DOT = 16  # tl.dot takes no side shorter than this
+MOST_SPLITS = 32
+_KEY_TILE_BYTES = 16 * 1024  # keys and values, twice over for pipelining, must fit in shared memory
 MOST_SPLIT_TILES = 1024
 MOST_FUSED_INT4_ROWS = 256  # beyond it, dequantizing once for cuBLAS is quicker than once for each tile
 
@@ -40,3 +43,20 @@ def _spread(tiling: Tiling, rows: int, outputs: int, programs: int) -> Tiling:
     while 2 * splits * tiles <= min(programs, MOST_SPLIT_TILES) and splits < 8:
         splits *= 2
     return tiling._replace(splits=splits)
+
+
+class AttentionTiling(NamedTuple):
+    rows: int
+    keys: int  # at a time
+    splits: int  # programs that share a sequence's context
+    warps: int
+    stages: int
+
+
+def for_attention(
+    tokens: int, sequences: int, kv_heads: int, group: int, head_bytes: int, processors: int
+) -> AttentionTiling:
+    keys = min(max(_KEY_TILE_BYTES // head_bytes, SMALLEST_DOT), 64)
+    rows = 64 if tokens * group > sequences * SMALLEST_DOT else SMALLEST_DOT
+    splits = 2 * processors // (sequences * kv_heads) if tokens == sequences else 1
+    return AttentionTiling(rows, keys, min(max(splits, 1), MOST_SPLITS), 4, 2)
