@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from engine.kernels.layout import Batch, PagedKV
-from engine.kernels.reference import Kernels
+from engine.kernels.reference import Kernels, NormedProduct
 from engine.models.config import LlamaConfig
 from engine.models.rope import rotation_table
 from engine.placement import Placement
@@ -48,28 +48,25 @@ class _Layer:
         query, key = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         self._kernels = kernels
-        self._epsilon = config.rms_norm_eps
         self._scale = config.head_size**-0.5
-        self._attention_norm = weights.vector(f"{name}.input_layernorm.weight", hidden)
-        self._qkv = weights.linear(
-            {f"{attention}.q_proj": query, f"{attention}.k_proj": key, f"{attention}.v_proj": key},
-            hidden,
-            bias=config.attention_bias,
-        )
+
+        def normed(norm: str, outputs: dict[str, int], bias: bool) -> NormedProduct:
+            weight = weights.vector(f"{name}.{norm}.weight", hidden)
+            return kernels.after_norm(weights.linear(outputs, hidden, bias=bias), weight, config.rms_norm_eps)
+
+        qkv = {f"{attention}.q_proj": query, f"{attention}.k_proj": key, f"{attention}.v_proj": key}
+        self._qkv = normed("input_layernorm", qkv, config.attention_bias)
         self._output = weights.linear({f"{attention}.o_proj": hidden}, query, bias=config.attention_bias)
-        self._mlp_norm = weights.vector(f"{name}.post_attention_layernorm.weight", hidden)
-        self._gate_up = weights.linear(
-            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, bias=config.mlp_bias
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        self._gate_up = normed("post_attention_layernorm", gate_up, config.mlp_bias)
+        self._down = kernels.after_gate(
+            weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias)
         )
-        self._down = weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias)
 
     def forward(
         self, residual: Tensor, update: Tensor | None, rotations: Tensor, kv: PagedKV, batch: Batch
     ) -> Tensor:
         """Returns this layer's last update, which the next norm adds to `residual` as it reads it."""
-        kernels = self._kernels
-        x = kernels.add_rms_norm(residual, update, self._attention_norm, self._epsilon)
-        queries = kernels.rope_and_store(self._qkv(x), rotations, kv, batch)
-        attended = self._output(kernels.attention(queries, kv, batch, self._scale))
-        x = kernels.add_rms_norm(residual, attended, self._mlp_norm, self._epsilon)
-        return self._down(kernels.silu_gate(self._gate_up(x)))
+        queries = self._kernels.rope_and_store(self._qkv(residual, update), rotations, kv, batch)
+        attended = self._output(self._kernels.attention(queries, kv, batch, self._scale))
+        return self._down(self._gate_up(residual, attended))

@@ -11,7 +11,7 @@ from engine.formats.kv import INT4, KVTypes
 from engine.kernels.cpu import _native, matrices, recording
 from engine.kernels.cpu.addresses import address
 from engine.kernels.layout import Batch, Heads, KVShape, PagedKV
-from engine.kernels.reference import Kernels, Product, Recorder
+from engine.kernels.reference import Kernels, NormedProduct, Product, Recorder
 
 instruction_sets = _native.instruction_sets
 
@@ -74,6 +74,16 @@ class CpuKernels(Kernels):
         if weight.dtype is not torch.bfloat16:
             return super().dense_product(weight)
         return matrices.of_floats(self._native, weight, None)
+
+    def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
+        if isinstance(product, matrices.IntegerMatrix):
+            return partial(product.of_normed, weight, epsilon)
+        return super().after_norm(product, weight, epsilon)
+
+    def after_gate(self, product: Product) -> Product:
+        return (
+            product.of_gated if isinstance(product, matrices.IntegerMatrix) else super().after_gate(product)
+        )
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape

@@ -14,11 +14,36 @@ from engine.kernels.reference import Product
 
 
 @dataclass(frozen=True, slots=True)
-class _Matrix:
+class IntegerMatrix:
     """`weights` knows the `tensors` only by their addresses, so they are kept alive here."""
 
     kernels: _native.Kernels
-    weights: _native.Int8Weights | _native.Int4Weights | _native.FloatWeights
+    weights: _native.Int8Weights | _native.Int4Weights
+    outputs: int
+    tensors: tuple[Tensor, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._times(x, _native.Rows.plain(address(x), *x.shape))
+
+    def of_gated(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        return self._times(gate_up, _native.Rows.gated(address(gate_up), rows, both // 2))
+
+    def of_normed(self, weight: Tensor, epsilon: float, residual: Tensor, update: Tensor | None) -> Tensor:
+        (rows, width), added = residual.shape, 0 if update is None else address(update)
+        normed = _native.Rows.normed(address(residual), rows, width, added, address(weight), epsilon)
+        return self._times(residual, normed)
+
+    def _times(self, source: Tensor, rows: _native.Rows) -> Tensor:
+        output = source.new_empty(len(source), self.outputs)
+        self.kernels.product(self.weights, rows, output.data_ptr())
+        return output
+
+
+@dataclass(frozen=True, slots=True)
+class _FloatMatrix:
+    kernels: _native.Kernels
+    weights: _native.FloatWeights
     outputs: int
     depth: int
     tensors: tuple[Tensor | None, ...]
@@ -28,7 +53,7 @@ class _Matrix:
         if inputs != self.depth:
             x = functional.pad(x, (0, self.depth - inputs))
         output = x.new_empty(rows, self.outputs)
-        self.kernels.product(self.weights, address(x), rows, output.data_ptr())
+        self.kernels.float_product(self.weights, address(x), rows, output.data_ptr())
         return output
 
 
@@ -36,9 +61,7 @@ def of_int8(kernels: _native.Kernels, weight: Int8Rows) -> Product:
     outputs, depth = weight.values.shape
     tensors = _in_panels(weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
-    return _Matrix(
-        kernels, _native.Int8Weights(panels, scales, sums, outputs, depth), outputs, depth, tensors
-    )
+    return IntegerMatrix(kernels, _native.Int8Weights(panels, scales, sums, outputs, depth), outputs, tensors)
 
 
 def of_int4(kernels: _native.Kernels, weight: Int4Groups) -> Product:
@@ -46,7 +69,7 @@ def of_int4(kernels: _native.Kernels, weight: Int4Groups) -> Product:
     panels = _in_panels(weight.values)
     grids = torch.cat([_across(part).view(torch.uint8) for part in (weight.scales, weight.zeros)], dim=-1)
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
-    return _Matrix(kernels, native, outputs, depth, (panels, grids))
+    return IntegerMatrix(kernels, native, outputs, (panels, grids))
 
 
 def of_floats(kernels: _native.Kernels, values: Tensor, scales: Tensor | None) -> Product:
@@ -55,7 +78,7 @@ def of_floats(kernels: _native.Kernels, values: Tensor, scales: Tensor | None) -
     panels = _in_panels(functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
-    return _Matrix(kernels, native, outputs, depth, (panels, scales))
+    return _FloatMatrix(kernels, native, outputs, depth, (panels, scales))
 
 
 def _in_panels(matrix: Tensor) -> Tensor:

@@ -1,3 +1,3 @@
-from engine.kernels.reference.kernels import Kernels, Product, Recorder, Replay
+from engine.kernels.reference.kernels import Kernels, NormedProduct, Product, Recorder, Replay
 
-__all__ = ["Kernels", "Product", "Recorder", "Replay"]
+__all__ = ["Kernels", "NormedProduct", "Product", "Recorder", "Replay"]

@@ -16,6 +16,9 @@ from engine.kernels.reference.draw import token_from
 Product = Callable[[Tensor], Tensor]
 """Multiplies [tokens, inputs] by a weight matrix that it holds, giving [tokens, outputs]."""
 
+NormedProduct = Callable[[Tensor, Tensor | None], Tensor]
+"""`add_rms_norm` of a residual and its update, and a product of that."""
+
 Replay = Callable[[], None]
 """Does a recorded step again, on whatever its tensors hold by then."""
 
@@ -67,6 +70,12 @@ class Kernels:
     def int4_product(self, weight: Int4Groups) -> Product:
         """`weight` has no `order`. Other kernels may round each group of activations to int8."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+
+    def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
+        return lambda residual, update: product(self.add_rms_norm(residual, update, weight, epsilon))
+
+    def after_gate(self, product: Product) -> Product:
+        return lambda gate_up: product(self.silu_gate(gate_up))
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normalized."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.formats.fp8 import Fp8Rows, to_fp8
-from engine.formats.int4 import Int4Groups, packed
+from engine.formats.int4 import Int4Groups, packed, to_int4
 from engine.formats.int8 import to_int8
 from tests.support.kernels import REFERENCE, TOLERANCES
 
@@ -64,6 +64,21 @@ def test_the_native_int8_product_is_exact(native, rows, outputs, inputs):
     torch.testing.assert_close(
         native.int8_product(weight)(x), REFERENCE.int8_product(weight)(x), atol=0, rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("inputs", [64, 200])
+@pytest.mark.parametrize(("kind", "quantize"), [("int8", to_int8), ("int4", to_int4)])
+def test_a_fused_norm_or_gate_changes_nothing(native, kind, quantize, inputs):
+    product, weight = (
+        getattr(native, f"{kind}_product")(quantize(torch.randn(77, inputs))),
+        torch.randn(inputs),
+    )
+    gate_up, residual = torch.randn(19, 2 * inputs), torch.randn(19, inputs)
+    assert torch.equal(native.after_gate(product)(gate_up), product(native.silu_gate(gate_up)))
+    for update in (None, torch.randn_like(residual)):
+        expected = product(native.add_rms_norm(apart := residual.clone(), update, weight, 1e-5))
+        assert torch.equal(native.after_norm(product, weight, 1e-5)(residual, update), expected)
+        assert torch.equal(residual, apart)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 201), (96, 2560)])

@@ -91,8 +91,8 @@ struct InstructionSet {
   void (*add_rms_norm)(float* residual, const float* update, const float* weight, float epsilon, Size width,
                        float* output);
   void (*silu_gate)(const float* gate_up, Size width, float* output);
-  // Returns the row's scale. `depth` is a multiple of kRotationWidth.
-  float (*quantize_row)(const float* row, Size depth, float* scratch, void* output);
+  // Returns the row's scale, and leaves it rotated. `depth` is a multiple of kRotationWidth.
+  float (*quantize_row)(float* row, Size depth, void* output);
   Size quantized_bytes;  // that it writes for each value
   void (*multiply_panel)(const PanelProduct&);
   void (*quantize_groups)(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups);

@@ -45,7 +45,7 @@ inline Floats<> mix_lanes(Floats<> vector) {
 }
 
 // Rotates kRotationWidth values, and returns the larger of `peak` and their magnitudes.
-inline Floats<> rotate(const float* values, float* rotated, Floats<> peak) {
+inline Floats<> rotate(float* values, Floats<> peak) {
   constexpr int kCount = kRotationWidth / kLanes;
   Floats<> parts[kCount];
   for (int i = 0; i < kCount; ++i) parts[i] = mix_lanes<1>(load(values + i * kLanes) * 0.125f);
@@ -58,22 +58,22 @@ inline Floats<> rotate(const float* values, float* rotated, Floats<> peak) {
     }
   }
   for (int i = 0; i < kCount; ++i) {
-    write(rotated + i * kLanes, parts[i]);
+    write(values + i * kLanes, parts[i]);
     peak = larger(peak, larger(parts[i], -parts[i]));
   }
   return peak;
 }
 
-float quantize_row(const float* row, Size depth, float* scratch, void* output) {
+float quantize_row(float* row, Size depth, void* output) {
   Floats<> peak = {};
-  for (Size k = 0; k < depth; k += kRotationWidth) peak = rotate(row + k, scratch + k, peak);
+  for (Size k = 0; k < depth; k += kRotationWidth) peak = rotate(row + k, peak);
 
   const float scale = larger(max_of<kLanes>(peak), 1e-30f) / 127;
   auto* values = static_cast<RowValue*>(output);
   for (Size k = 0; k < depth; k += 4) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
-      const float shifted = scratch[k + i] / scale + kRoundingShift;
+      const float shifted = row[k + i] / scale + kRoundingShift;
       values[k + place_of(i)] = static_cast<RowValue>(read<std::uint32_t>(&shifted) + kRowOffset);
     }
   }

@@ -100,14 +100,29 @@ void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* outp
       rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
 }
 
-void Kernels::int8_product(const Int8Weights& weights, const float* input, Size rows, float* output) {
-  const Size depth = weights.depth, outputs = weights.outputs, row_bytes = depth * set_.quantized_bytes;
+void Kernels::prepare_row(const Rows& rows, Size row, Size depth, float* scratch) const {
+  const Size width = rows.width, at = row * width;
+  if (rows.preparation == Rows::norm) {
+    const float* update = rows.update ? rows.update + at : nullptr;
+    set_.add_rms_norm(rows.data + at, update, rows.norm_weight, rows.epsilon, width, scratch);
+  } else if (rows.preparation == Rows::gate) {
+    set_.silu_gate(rows.data + 2 * at, width, scratch);
+  } else {
+    std::copy_n(rows.data + at, width, scratch);
+  }
+  std::fill(scratch + width, scratch + depth, 0.0f);
+}
+
+void Kernels::int8_product(const Int8Weights& weights, const Rows& input, float* output) {
+  const Size rows = input.count, depth = weights.depth, outputs = weights.outputs;
+  const Size row_bytes = depth * set_.quantized_bytes;
   reserve_scratch(depth);
   grow(quantized_, rows * row_bytes);
   grow(row_scales_, rows);
   for_each_row(rows, [&](Size row, int thread) {
-    row_scales_[row] =
-        set_.quantize_row(input + row * depth, depth, scratch_[thread].data(), &quantized_[row * row_bytes]);
+    float* own = scratch_[thread].data();
+    prepare_row(input, row, depth, own);
+    row_scales_[row] = set_.quantize_row(own, depth, &quantized_[row * row_bytes]);
   });
   for_each_panel(rows, row_bytes, outputs, [&](Size row, Size row_count, Size column, Size columns) {
     set_.multiply_panel({&quantized_[row * row_bytes], &row_scales_[row], row_count, depth,
@@ -116,13 +131,16 @@ void Kernels::int8_product(const Int8Weights& weights, const float* input, Size 
   });
 }
 
-void Kernels::int4_product(const Int4Weights& weights, const float* input, Size rows, float* output) {
-  const Size depth = weights.depth, outputs = weights.outputs, groups = depth / weights.group;
+void Kernels::int4_product(const Int4Weights& weights, const Rows& input, float* output) {
+  const Size rows = input.count, depth = weights.depth, outputs = weights.outputs,
+             groups = depth / weights.group;
+  reserve_scratch(depth);
   grow(quantized_, rows * depth);
   grow(row_groups_, rows * groups);
-  for_each_row(rows, [&](Size row, int) {
-    set_.quantize_groups(input + row * depth, depth, weights.group, &quantized_[row * depth],
-                         &row_groups_[row * groups]);
+  for_each_row(rows, [&](Size row, int thread) {
+    float* own = scratch_[thread].data();
+    prepare_row(input, row, depth, own);
+    set_.quantize_groups(own, depth, weights.group, &quantized_[row * depth], &row_groups_[row * groups]);
   });
   for_each_panel(rows, depth, outputs, [&](Size row, Size row_count, Size column, Size columns) {
     set_.multiply_int4_panel({&quantized_[row * depth], &row_groups_[row * groups], row_count, depth,

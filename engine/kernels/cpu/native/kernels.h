@@ -29,6 +29,16 @@ struct FloatWeights {
   Size outputs, depth;
 };
 
+// What a quantized product multiplies. Each row is normalized or gated, rotated and rounded while it is in
+// the L1 cache.
+struct Rows {
+  enum Preparation { none, norm, gate } preparation;
+  float* data;  // for `norm` the residual, and for `gate` twice as wide
+  Size count, width;
+  const float *update = nullptr, *norm_weight = nullptr;
+  float epsilon = 0;
+};
+
 // As in engine/kernels/layout.py.
 struct Batch {
   const std::int32_t *positions, *slots, *query_starts, *block_tables;
@@ -45,8 +55,8 @@ class Kernels {
   void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
                     Size width, float* output);
   void silu_gate(const float* gate_up, Size rows, Size width, float* output);
-  void int8_product(const Int8Weights& weights, const float* input, Size rows, float* output);
-  void int4_product(const Int4Weights& weights, const float* input, Size rows, float* output);
+  void int8_product(const Int8Weights& weights, const Rows& input, float* output);
+  void int4_product(const Int4Weights& weights, const Rows& input, float* output);
   void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
   void rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
@@ -65,6 +75,8 @@ class Kernels {
   template <class Body>
   void for_each_panel(Size rows, Size row_bytes, Size outputs, const Body& body);
   void reserve_scratch(Size floats);
+  // Writes it to `scratch`, padded to `depth`.
+  void prepare_row(const Rows& rows, Size row, Size depth, float* scratch) const;
 
   const InstructionSet& set_;
   ThreadPool pool_;

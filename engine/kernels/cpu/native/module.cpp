@@ -50,9 +50,9 @@ struct RecordedKernels : Kernels {
 };
 
 template <class Weights>
-auto product(void (Kernels::*method)(const Weights&, const float*, Size, float*)) {
-  return [method](RecordedKernels& self, const Weights& weights, Address input, Size rows, Address output) {
-    self.call(method, weights, at(input), rows, at(output));
+auto product(void (Kernels::*method)(const Weights&, const Rows&, float*)) {
+  return [method](RecordedKernels& self, const Weights& weights, const Rows& input, Address output) {
+    self.call(method, weights, input, at(output));
   };
 }
 
@@ -111,6 +111,20 @@ NB_MODULE(_native, module) {
         new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth};
       });
 
+  nb::class_<Rows>(module, "Rows")
+      .def_static("plain",
+                  [](Address x, Size count, Size width) {
+                    return Rows{Rows::none, at(x), count, width};
+                  })
+      .def_static("gated",
+                  [](Address gate_up, Size count, Size width) {
+                    return Rows{Rows::gate, at(gate_up), count, width};
+                  })
+      .def_static("normed", [](Address residual, Size count, Size width, Address update, Address weight,
+                               float epsilon) {
+        return Rows{Rows::norm, at(residual), count, width, at(update), at(weight), epsilon};
+      });
+
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
 
   nb::class_<RecordedKernels>(module, "Kernels")
@@ -140,7 +154,12 @@ NB_MODULE(_native, module) {
           Short())
       .def("product", product(&Kernels::int8_product), Long())
       .def("product", product(&Kernels::int4_product), Long())
-      .def("product", product(&Kernels::float_product), Long())
+      .def(
+          "float_product",
+          [](RecordedKernels& self, const FloatWeights& weights, Address input, Size rows, Address output) {
+            self.call(&Kernels::float_product, weights, at(input), rows, at(output));
+          },
+          Long())
       .def(
           "rope_and_store",
           [](RecordedKernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv,
