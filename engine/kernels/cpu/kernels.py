@@ -10,6 +10,7 @@ from engine.formats.int8 import Int8Rows
 from engine.formats.kv import INT4, KVTypes
 from engine.kernels.cpu import _native, matrices, recording
 from engine.kernels.cpu.addresses import address
+from engine.kernels.cpu.huge_pages import HugePages
 from engine.kernels.layout import Batch, Heads, KVShape, PagedKV
 from engine.kernels.reference import Kernels, NormedProduct, Product, Recorder
 
@@ -45,6 +46,7 @@ class CpuKernels(Kernels):
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
         self._native = _native.Kernels(instruction_set, threads)
+        self._memory = HugePages()
         self._last_batch: tuple[Batch, _native.Batch] | None = None
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
@@ -62,18 +64,18 @@ class CpuKernels(Kernels):
         return partial(recording.record, self._native)
 
     def int8_product(self, weight: Int8Rows) -> Product:
-        return matrices.of_int8(self._native, weight)
+        return matrices.of_int8(self._native, self._memory, weight)
 
     def int4_product(self, weight: Int4Groups) -> Product:
-        return matrices.of_int4(self._native, weight)
+        return matrices.of_int4(self._native, self._memory, weight)
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
-        return matrices.of_floats(self._native, *weight)
+        return matrices.of_floats(self._native, self._memory, *weight)
 
     def dense_product(self, weight: Tensor) -> Product:
         if weight.dtype is not torch.bfloat16:
             return super().dense_product(weight)
-        return matrices.of_floats(self._native, weight, None)
+        return matrices.of_floats(self._native, self._memory, weight, None)
 
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
         if isinstance(product, matrices.IntegerMatrix):

@@ -10,6 +10,7 @@ from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.addresses import address
+from engine.kernels.cpu.huge_pages import HugePages
 from engine.kernels.reference import Product
 
 
@@ -57,38 +58,38 @@ class _FloatMatrix:
         return output
 
 
-def of_int8(kernels: _native.Kernels, weight: Int8Rows) -> Product:
+def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Product:
     outputs, depth = weight.values.shape
-    tensors = _in_panels(weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
+    tensors = _in_panels(memory, weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
     return IntegerMatrix(kernels, _native.Int8Weights(panels, scales, sums, outputs, depth), outputs, tensors)
 
 
-def of_int4(kernels: _native.Kernels, weight: Int4Groups) -> Product:
+def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> Product:
     outputs, depth = len(weight.values), 2 * weight.values.shape[1]
-    panels = _in_panels(weight.values)
-    grids = torch.cat([_across(part).view(torch.uint8) for part in (weight.scales, weight.zeros)], dim=-1)
+    panels = _in_panels(memory, weight.values)
+    scales, zeros = (_across(part).flatten().view(torch.uint8) for part in (weight.scales, weight.zeros))
+    width = _native.PANEL_WIDTH
+    grids = memory.copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
     return IntegerMatrix(kernels, native, outputs, (panels, grids))
 
 
-def of_floats(kernels: _native.Kernels, values: Tensor, scales: Tensor | None) -> Product:
+def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
     """Fp8 `values` have `scales`, and bfloat16 ones have none."""
     in_bytes = values.view(torch.uint8)
-    panels = _in_panels(functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
+    panels = _in_panels(memory, functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
     return _FloatMatrix(kernels, native, outputs, depth, (panels, scales))
 
 
-def _in_panels(matrix: Tensor) -> Tensor:
+def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:
     """Four bytes of each of 32 outputs, then their next four."""
-    return _across(matrix.view(torch.int32))
+    return memory.copy_of(_across(matrix.view(torch.int32)))
 
 
 def _across(matrix: Tensor) -> Tensor:
     """As [panels, columns, the panel's outputs]."""
     padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH))
-    return padded.view(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT.clone(
-        memory_format=torch.contiguous_format
-    )
+    return padded.view(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT
