@@ -1,6 +1,7 @@
 """Decode, prefill and chat through the gateway, beside llama-server and vLLM. Exits 1 below a target."""
 
 import asyncio
+import math
 import statistics
 import tempfile
 import time
@@ -91,6 +92,13 @@ def bytes_for_a_token(checkpoint: Checkpoint) -> int:
     return sum(sizes.values()) - sizes.get("lm_head.weight", 0)
 
 
+def _contenders(runs: Mapping[str, list[float]]) -> list[str]:
+    """A peer with under half the speed of the best one cannot be the best, and would take most of the time."""
+    peak = {name: max(own, default=math.inf) for name, own in runs.items() if "Saltgate" not in name}
+    best = max(speed for name, speed in peak.items() if "Q4_0" not in name)
+    return [name for name in runs if peak.get(name, best) >= best / 2]
+
+
 def meets_targets(speeds: Speeds, decode_limit: float) -> bool:
     is_met = True
     for name in speeds:
@@ -162,12 +170,13 @@ def main(
                 one: [] for one in endpoints if name == "decode" or "Q4_0" not in one
             }
             for seed in range(len(speeds) * rounds + 1, (len(speeds) + 1) * rounds + 1):
-                for server in runs:
+                for server in _contenders(runs):
                     time.sleep(0.5)  # lets the previous server's threads stop spinning
                     runs[server].append(WORKLOADS[name].run(endpoints[server], model, seed))
             speeds[name] = {server: statistics.median(own) for server, own in runs.items()}
             for server, own in runs.items():
-                print(f"{name:8}{server:42}{speeds[name][server]:8.1f} ({min(own):.1f} to {max(own):.1f})")
+                rounds_run = ", ".join(f"{one:.1f}" for one in own)
+                print(f"{name:8}{server:42}{speeds[name][server]:8.1f} ({rounds_run})", flush=True)
     raise SystemExit(not meets_targets(speeds, decode_limit))
 
 

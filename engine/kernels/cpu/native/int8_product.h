@@ -8,11 +8,15 @@ namespace {
 
 void multiply_panel(const PanelProduct& product) {
   const auto* values = static_cast<const RowValue*>(product.rows);
-  for (Size first = 0; first < product.row_count; first += kTileRows) {
-    const Size count = smaller<Size>(kTileRows, product.row_count - first);
+  const Size bytes = product.depth * kPanelWidth;
+  const int tiles = (product.row_count + kTileRows - 1) / kTileRows;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const Size first = tile * kTileRows, count = smaller<Size>(kTileRows, product.row_count - first);
+    const Lookahead next = {product.weights + bytes + bytes * tile / tiles, tiles};
     TileSums sums[kTileRows];
     with_constant<kTileRows>(count, [&](auto rows) {
-      sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, product.weights, sums);
+      sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, product.weights, next,
+                                      sums);
     });
     for (Size r = 0; r < count; ++r) {
       const float row_scale = product.row_scales[first + r];

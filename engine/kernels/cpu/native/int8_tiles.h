@@ -13,6 +13,12 @@ namespace {
 
 using TileSums = std::int32_t[kPanelWidth];
 
+// A tile's share of the next panel. Fetching it keeps the memory busy while this panel is gone over again.
+struct Lookahead {
+  const std::int8_t* start;
+  int tiles;  // that share the panel
+};
+
 #if defined(__AVX512VNNI__)
 
 // VNNI multiplies unsigned bytes by signed ones, so rows are stored 128 too high and the sums mended after.
@@ -27,7 +33,8 @@ inline __m512i add_dot_products(__m512i sums, __m512i row, __m512i weights) {
 }
 
 template <int Rows>
-inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead,
+                     TileSums* sums) {
   __m512i low[Rows] = {}, high[Rows] = {};
   for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
     prefetch_panel(weights);
@@ -62,12 +69,16 @@ inline __m256i add_pairs(__m256i sums, __m256i row, __m256i weights) {
 }
 
 // For Parts vectors of eight channels, from `first` on.
-template <int Rows, int Parts>
+template <int Rows, int Parts, bool IsOnlyPass>
 inline void sum_parts(const RowValue* rows, Size depth, const std::int8_t* weights, int first,
-                      TileSums* sums) {
+                      const std::int8_t* ahead, Size step, TileSums* sums) {
   __m256i totals[Rows][Parts] = {};
   for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
-    if (first == 0) prefetch_panel(weights);
+    if constexpr (IsOnlyPass) {
+      prefetch_panel(weights);
+    } else {
+      __builtin_prefetch(ahead += step, 0, 2);
+    }
 #pragma GCC unroll 2
     for (int odd = 0; odd < 2; ++odd) {
       asm("" : "+r"(weights));  // so that the bytes are read again, and take no registers meanwhile
@@ -96,9 +107,16 @@ inline void sum_parts(const RowValue* rows, Size depth, const std::int8_t* weigh
 }
 
 template <int Rows>
-inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
-  constexpr int kParts = Rows <= 3 ? 4 : 2;  // as many as the registers allow
-  for (int first = 0; first < 4; first += kParts) sum_parts<Rows, kParts>(rows, depth, weights, first, sums);
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead next,
+                     TileSums* sums) {
+  constexpr int kParts = Rows <= 3 ? 4 : 2, kPasses = 4 / kParts;  // as many parts as the registers allow
+  if (kPasses * next.tiles == 1)
+    return sum_parts<Rows, kParts, true>(rows, depth, weights, 0, nullptr, 0, sums);
+  const Size step = (kPanelStep - 1) / (kPasses * next.tiles) + 1;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const std::int8_t* ahead = next.start + pass * step * depth / 4;
+    sum_parts<Rows, kParts, false>(rows, depth, weights, pass * kParts, ahead, step, sums);
+  }
 }
 
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -108,7 +126,8 @@ constexpr int kRowOffset = 0;
 constexpr int kTileRows = 3;
 
 template <int Rows>
-inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, TileSums* sums) {
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead,
+                     TileSums* sums) {
   int32x4_t totals[Rows][kPanelWidth / 4] = {};
   for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
     prefetch_panel(weights);
@@ -133,7 +152,7 @@ constexpr int kRowOffset = 0;
 constexpr int kTileRows = 1;
 
 template <int Rows>
-inline void sum_tile(const RowValue* row, Size depth, const std::int8_t* weights, TileSums* sums) {
+inline void sum_tile(const RowValue* row, Size depth, const std::int8_t* weights, Lookahead, TileSums* sums) {
   // Sixteen bytes are four columns of four channels. Each 16-bit lane takes a pair of products.
   using Pairs = Vector<std::int16_t, 8>;
   using UnsignedPairs = Vector<std::uint16_t, 8>;
