@@ -10,9 +10,11 @@ void multiply_panel(const PanelProduct& product) {
   const auto* values = static_cast<const RowValue*>(product.rows);
   const Size bytes = product.depth * kPanelWidth;
   const int tiles = (product.row_count + kTileRows - 1) / kTileRows;
+  const int sharing = smaller(tiles, 3);  // they give the memory time enough, and fetching slows a tile
   for (int tile = 0; tile < tiles; ++tile) {
     const Size first = tile * kTileRows, count = smaller<Size>(kTileRows, product.row_count - first);
-    const Lookahead next = {product.weights + bytes + bytes * tile / tiles, tiles};
+    const Lookahead next = {product.weights + bytes + bytes / 2 * tile / sharing,
+                            tile < sharing ? sharing : 0};
     TileSums sums[kTileRows];
     with_constant<kTileRows>(count, [&](auto rows) {
       sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, product.weights, next,

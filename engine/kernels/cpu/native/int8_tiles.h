@@ -13,10 +13,11 @@ namespace {
 
 using TileSums = std::int32_t[kPanelWidth];
 
-// A tile's share of the next panel. Fetching it keeps the memory busy while this panel is gone over again.
+// A tile's share of each half of the next panel. Fetching it keeps the memory busy while this panel is gone
+// over again.
 struct Lookahead {
   const std::int8_t* start;
-  int tiles;  // that share the panel
+  int tiles;  // that share the panel; 0 if this one has no share
 };
 
 #if defined(__AVX512VNNI__)
@@ -68,35 +69,55 @@ inline __m256i add_pairs(__m256i sums, __m256i row, __m256i weights) {
   return sums;
 }
 
-// For Parts vectors of eight channels, from `first` on.
+// Four columns, for Parts vectors of eight channels.
+template <int Rows, int Parts>
+inline void add_columns(const RowValue* rows, Size depth, const std::int8_t* weights,
+                        __m256i (&totals)[Rows][Parts]) {
+#pragma GCC unroll 2
+  for (int odd = 0; odd < 2; ++odd) {
+    asm("" : "+r"(weights));  // so that the bytes are read again, and take no registers meanwhile
+#pragma GCC unroll 2
+    for (int part = 0; part < Parts; part += 2) {
+      __m256i wide[2];
+#pragma GCC unroll 2
+      for (int i = 0; i < 2; ++i) {
+        const auto bytes = read<__m256i>(weights + (part + i) * 32);
+        wide[i] = _mm256_srai_epi16(odd ? bytes : _mm256_slli_epi16(bytes, 8), 8);
+      }
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        const __m256i pair = _mm256_set1_epi32(read<int>(rows + r * depth + 2 * odd));
+        totals[r][part] = add_pairs(totals[r][part], pair, wide[0]);
+        totals[r][part + 1] = add_pairs(totals[r][part + 1], pair, wide[1]);
+      }
+    }
+  }
+}
+
+// For the parts from `first` on. A core gets more from memory in two streams, so the panel's halves take
+// turns.
 template <int Rows, int Parts, bool IsOnlyPass>
 inline void sum_parts(const RowValue* rows, Size depth, const std::int8_t* weights, int first,
                       const std::int8_t* ahead, Size step, TileSums* sums) {
+  constexpr Size kNear = 512;
+  const Size half = depth / 2 * kPanelWidth;
   __m256i totals[Rows][Parts] = {};
-  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
-    if constexpr (IsOnlyPass) {
-      prefetch_panel(weights);
-    } else {
-      __builtin_prefetch(ahead += step, 0, 2);
-    }
+  if constexpr (IsOnlyPass) {
+    for (Size at = 0; at < half; at += kPanelStep, rows += 4) {
+      const Size jump = at + kNear < half ? 0 : half;  // to the same half of the next panel
 #pragma GCC unroll 2
-    for (int odd = 0; odd < 2; ++odd) {
-      asm("" : "+r"(weights));  // so that the bytes are read again, and take no registers meanwhile
-#pragma GCC unroll 2
-      for (int part = 0; part < Parts; part += 2) {
-        __m256i wide[2];
-#pragma GCC unroll 2
-        for (int i = 0; i < 2; ++i) {
-          const auto bytes = read<__m256i>(weights + (first + part + i) * 32);
-          wide[i] = _mm256_srai_epi16(odd ? bytes : _mm256_slli_epi16(bytes, 8), 8);
-        }
-#pragma GCC unroll 6
-        for (int r = 0; r < Rows; ++r) {
-          const __m256i pair = _mm256_set1_epi32(read<int>(rows + r * depth + k + 2 * odd));
-          totals[r][part] = add_pairs(totals[r][part], pair, wide[0]);
-          totals[r][part + 1] = add_pairs(totals[r][part + 1], pair, wide[1]);
-        }
+      for (int side = 0; side < 2; ++side) {
+        prefetch_panel<kNear>(weights + side * half + at + jump);
+        add_columns(rows + side * (depth / 2), depth, weights + side * half + at, totals);
       }
+    }
+  } else if (step == 0) {
+    for (Size at = 0; at < 2 * half; at += kPanelStep, rows += 4)
+      add_columns(rows, depth, weights + at + first * 32, totals);
+  } else {
+    for (Size at = 0, side = 0; at < 2 * half; at += kPanelStep, rows += 4, side ^= half) {
+      __builtin_prefetch((ahead += step) + side, 0, 2);
+      add_columns(rows, depth, weights + at + first * 32, totals);
     }
   }
 #pragma GCC unroll 6
@@ -112,7 +133,7 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
   constexpr int kParts = Rows <= 3 ? 4 : 2, kPasses = 4 / kParts;  // as many parts as the registers allow
   if (kPasses * next.tiles == 1)
     return sum_parts<Rows, kParts, true>(rows, depth, weights, 0, nullptr, 0, sums);
-  const Size step = (kPanelStep - 1) / (kPasses * next.tiles) + 1;
+  const Size step = next.tiles ? (kPanelStep / 2 - 1) / (kPasses * next.tiles) + 1 : 0;
   for (int pass = 0; pass < kPasses; ++pass) {
     const std::int8_t* ahead = next.start + pass * step * depth / 4;
     sum_parts<Rows, kParts, false>(rows, depth, weights, pass * kParts, ahead, step, sums);
