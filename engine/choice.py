@@ -7,16 +7,16 @@ from engine.text.tokenizer import Tokenizer
 class Choice:
     """One reply as it is written: turns samples into deltas, and decides where it ends."""
 
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, max_model_len: int) -> None:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self._tokenizer = tokenizer
-        self._max_tokens = sequence.plan.params.max_tokens or max_model_len - sequence.prompt_length
         self._text = Detokenizer(sequence.plan.params.stop)
         self._held_logprobs: list[TokenLogprobs] = []
 
     def end_at(self, allowance: Allowance | None) -> None:
         if allowance and allowance.final:
-            self._max_tokens = min(self._max_tokens, allowance.tokens)
+            sequence = self.sequence
+            sequence.max_length = min(sequence.max_length, sequence.prompt_length + allowance.tokens)
 
     def must_wait(self, allowance: Allowance | None) -> bool:
         if allowance is None or allowance.final:
@@ -25,7 +25,7 @@ class Choice:
 
     def append(self, sample: Sample) -> Delta:
         sequence = self.sequence
-        if not self._max_tokens:
+        if sequence.max_length == sequence.prompt_length:
             return Delta(sequence.request_id, sequence.choice, [], "", [], "length")
         if sequence.guide and sequence.guide.banned is None:
             text = self._text.flush()
@@ -43,7 +43,7 @@ class Choice:
             text = self._text.push(self._tokenizer.visible_bytes(sample.token_id), may_stop=may_stop)
             if self._text.stopped:
                 reason = "stop"
-            elif sequence.output_length >= self._max_tokens:
+            elif sequence.tokens_left <= 0:
                 reason = "length"
             elif sequence.guide:
                 sequence.guide.advance(sample.token_id)

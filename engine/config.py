@@ -8,6 +8,7 @@ Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
 KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "arm_dotprod", "triton"]
 Quantization = Literal["none", "int8", "int4", "fp8"]
+Speculative = Literal["off", "ngram", "suffix", "draft"]
 CacheDType = Literal["auto", "fp8", "fp8_e4m3", "int8", "int4"]
 
 _CHOICES = {
@@ -15,16 +16,19 @@ _CHOICES = {
     "dtype": DType,
     "kernels": KernelChoice,
     "quantization": Quantization,
+    "speculative": Speculative,
     "kv_cache_dtype": CacheDType,
     "key_cache_dtype": CacheDType,
     "value_cache_dtype": CacheDType,
 }
 _COUNTS = (
     "block_size",
+    "first_token_target_ms",
     "kv_cache_tokens",
     "max_model_len",
     "max_num_batched_tokens",
     "max_num_seqs",
+    "per_token_target_ms",
     "threads",
 )
 
@@ -56,6 +60,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None
+    speculative: Speculative | None = None
+    draft_model: str | None = None
+    first_token_target_ms: int | None = None
+    per_token_target_ms: int | None = None
     tiers: TierConfig = TierConfig()
     # Engines that share a machine split the memory and the disk that one alone would take.
     memory_share: float = 1.0
@@ -69,3 +77,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
                 raise ModelError(f"{name} must be at least 1, not {value}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ModelError("gpu_memory_utilization must be above 0 and at most 1")
+        if self.speculative == "draft" and not self.draft_model:
+            raise ModelError("speculative is draft, but no draft_model is given")
+        if self.draft_model and self.speculative not in (None, "draft"):
+            raise ModelError(f"a draft_model is given, but speculative is {self.speculative}")

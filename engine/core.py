@@ -1,9 +1,11 @@
 """The engine's loop, free of torch: schedule, run the model, turn its samples into events."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from engine.cache.hashing import HashChain
 from engine.choice import Choice
@@ -13,20 +15,39 @@ from engine.retention import Retainer
 from engine.sampling.plan import GenerationDefaults, SamplingPlan
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
+from engine.scheduler.step_times import StepSize
+from engine.speculation.drafter import Drafter
+from engine.speculation.speculator import Speculator
 from engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Outcome(Protocol):
+    def samples(self) -> list[Sample]:
+        """Waits for one for each of the step's chunks that yields a token, in order."""
+
+    def samples_after(self, accepted: list[Chunk]) -> list[Sample]:
+        """For drafts that were right. They are among the tokens now, so grammars and penalties know."""
+
+    def state(self, chunk: Chunk) -> "Tensor":
+        """The final hidden state of its last token."""
 
 
 class Runner(Protocol):
     works_ahead: bool  # `start` returns at once, so the next step can be started while this one runs
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
-        """Compute the chunks' KV. The result waits for a sample for each that yields a token, in order."""
+    def start(self, chunks: list[Chunk]) -> Outcome:
+        """Compute the KV of the chunks, and of their sequences' drafts."""
 
 
-class _Step(NamedTuple):
+class _Started(NamedTuple):
     chunks: list[Chunk]
     yields_token: list[bool]
-    samples: Callable[[], list[Sample]]
+    outcome: Outcome
+    size: StepSize
+    at: float
 
 
 @dataclass(slots=True)
@@ -45,6 +66,8 @@ class _Generation:
     reused_tokens: int = 0
     prefilled_tokens: int = 0  # the most that ever had KV, so that preemption does not count twice
     output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class EngineCore:
@@ -57,6 +80,8 @@ class EngineCore:
         defaults: GenerationDefaults,
         scheduler: Scheduler,
         runner: Runner,
+        drafter: Drafter | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
@@ -67,7 +92,12 @@ class EngineCore:
         self._defaults = defaults
         self._runner = runner
         self._generations: dict[str, _Generation] = {}
-        self._steps: deque[_Step] = deque()  # on the device
+        self._steps: deque[_Started] = deque()  # on the device
+        self._speculator = Speculator(drafter, scheduler.pace.free_rows) if drafter else None
+        self._works_ahead = runner.works_ahead and not drafter  # a guess needs the token before it
+        self._clock = clock
+        self._last_step_end = 0.0
+        self._epochs: dict[str, int] = {}
 
     @property
     def request_count(self) -> int:
@@ -75,11 +105,10 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.shares.flows)
 
     def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        cached, kept = self.scheduler.reusable(prompt, self._chain(salt))
-        return (len(cached) + len(kept)) * self.info.block_size
+        return self.scheduler.reusable_tokens(prompt, self._chain(salt))
 
     def used_tokens(self) -> TierTokens:
         pool, tiers = self.scheduler.pool, self.scheduler.tiers
@@ -87,17 +116,16 @@ class EngineCore:
         return TierTokens(*(count * pool.block_size for count in blocks))
 
     def add(self, request: Generate) -> None:
-        """Queue a request under an id that is not in flight, or raise `InvalidRequestError`."""
+        """Queue a request under a new id, or raise `InvalidRequestError` or `TooLateError`."""
         self.info.check(request.prompt, request.sampling)
         new_guide = self.guides.for_grammar(request.grammar) if request.grammar else None
         generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance, new_guide)
+        self.scheduler.add(first := self._open_choice(generation, 0))
         self._generations[request.request_id] = generation
-        first = self._open_choice(generation, 0)
         if request.retention:
             generation.retainer = Retainer(
                 request.retention, first, self.scheduler.tiers, self.info.block_size
             )
-        self.scheduler.add(first)
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
         """It is no error if the request has ended."""
@@ -120,43 +148,73 @@ class EngineCore:
                 self.scheduler.remove(choice.sequence)
         return [self._finish(generation, aborted=True)]
 
+    def purge(self, epochs: dict[str, int]) -> None:
+        self.scheduler.tiers.purge(epochs)
+        for owner, epoch in epochs.items():
+            if self._speculator and epoch > self._epochs.get(owner, 0):
+                self._epochs[owner] = epoch
+                self._speculator.drafter.forget(owner)
+
     def step(self) -> list[Event]:
         self.scheduler.tiers.tend(self._awaited_blocks)
         if not self._steps:
             self._start_step()
-        if self._steps and self._runner.works_ahead and self.scheduler.can_work_ahead:
+        if self._steps and self._works_ahead and self.scheduler.can_work_ahead:
             self._start_step()
         self.is_computing = bool(self._steps)
         return self._end_step(self._steps.popleft()) if self._steps else []
 
     def _start_step(self) -> None:
-        if chunks := self.scheduler.schedule():
-            self._steps.append(
-                _Step(chunks, [one.yields_token for one in chunks], self._runner.start(chunks))
-            )
+        if not (chunks := (step := self.scheduler.schedule()).chunks):
+            return
+        if self._speculator:
+            self._speculator.draft(step, self.scheduler.make_room_for_draft)
+            for chunk in chunks:
+                self._generations[chunk.sequence.request_id].drafted_tokens += len(chunk.sequence.drafts)
+        yields_token, size, now = [one.yields_token for one in chunks], step.size_with_drafts(), self._clock()
+        self._steps.append(_Started(chunks, yields_token, self._runner.start(chunks), size, now))
 
-    def _end_step(self, step: _Step) -> list[Event]:
-        samples = iter(step.samples())
+    def _end_step(self, step: _Started) -> list[Event]:
+        samples = iter(step.outcome.samples())
+        drawn = [next(samples) if yields_token else None for yields_token in step.yields_token]
+        taken = [pair for pair in zip(step.chunks, drawn, strict=True) if self.scheduler.take_back(pair[0])]
         events: list[Event] = []
-        for chunk, yields_token in zip(step.chunks, step.yields_token, strict=True):
-            sample = next(samples) if yields_token else None
-            if not self.scheduler.take_back(chunk):
-                continue
-            generation = self._generations[chunk.sequence.request_id]
-            if not generation.started:
-                generation.started = True
-                generation.reused_tokens = chunk.start
-                events.append(Started(chunk.sequence.request_id, chunk.start))
-                if generation.retainer:
-                    generation.retainer.started()
-            if sample and chunk.sequence.guide and chunk.sequence.guide.missed:
-                sample, chunk = None, chunk._replace(stop=chunk.stop - 1)  # for its logits, once more
-            prefilled = min(chunk.stop, chunk.sequence.prompt_length)
-            generation.prefilled_tokens = max(generation.prefilled_tokens, prefilled)
-            self.scheduler.commit(chunk)
-            if sample:
-                events += self._extend(generation, chunk.sequence, sample)
+        while accepted := [one for pair in taken if (one := self._take(*pair, step.outcome, events))]:
+            taken = list(zip(accepted, step.outcome.samples_after(accepted), strict=True))
+        began, self._last_step_end = max(step.at, self._last_step_end), self._clock()
+        self.scheduler.pace.note_step(step.size, self._last_step_end - began)
         return events
+
+    def _take(
+        self, chunk: Chunk, sample: Sample | None, outcome: Outcome, events: list[Event]
+    ) -> Chunk | None:
+        """If the sample is the token that was drafted, returns its chunk, which is computed already."""
+        sequence = chunk.sequence
+        generation = self._generations[sequence.request_id]
+        if not generation.started:
+            generation.started = True
+            generation.reused_tokens = chunk.start
+            events.append(Started(sequence.request_id, chunk.start))
+            if generation.retainer:
+                generation.retainer.started()
+        if sample and sequence.guide and sequence.guide.missed:
+            sample, chunk = None, chunk._replace(stop=chunk.stop - 1)  # for its logits, once more
+        generation.prefilled_tokens = max(
+            generation.prefilled_tokens, min(chunk.stop, sequence.prompt_length)
+        )
+        self.scheduler.commit(chunk)
+        drafts, sequence.drafts = sequence.drafts, []
+        if not sample:
+            return None
+        events += self._extend(generation, sequence, sample)
+        if not (self._speculator and sequence.blocks):  # or it has ended, or waits for its allowance
+            return None
+        self._speculator.drafter.advanced(sequence, partial(outcome.state, chunk))
+        if not (drafts and self._speculator.check(sequence, drafts[0], sample.token_id)):
+            return None
+        generation.accepted_tokens += 1
+        sequence.drafts = drafts[1:]
+        return self.scheduler.accept_draft(chunk)
 
     def _awaited_blocks(self) -> set[bytes]:
         queued = (one.retainer for one in self._generations.values() if not one.started)
@@ -176,23 +234,29 @@ class EngineCore:
         if delta.finish_reason:
             self.scheduler.remove(sequence)
             del generation.choices[sequence.choice]
+            self.scheduler.pace.note_reply(sequence.output_length)
+            if self._speculator:
+                self._speculator.drafter.finished(sequence)
         elif choice.must_wait(generation.allowance):
             self.scheduler.remove(sequence)
             generation.paused.add(sequence.choice)
         return [delta] if generation.choices else [delta, self._finish(generation, aborted=False)]
 
     def _open_choice(self, generation: _Generation, index: int) -> Sequence:
-        request = generation.request
+        request, max_tokens = generation.request, generation.plan.params.max_tokens
         sequence = Sequence(
             request_id=request.request_id,
             choice=index,
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
             plan=generation.plan,
+            salt=request.salt,
             hashes=self._chain(request.salt),
+            standing=request.standing,
+            max_length=len(request.prompt) + max_tokens if max_tokens else self.info.max_model_len,
             guide=generation.new_guide() if generation.new_guide else None,
         )
-        generation.choices[index] = Choice(sequence, self.tokenizer, self.info.max_model_len)
+        generation.choices[index] = Choice(sequence, self.tokenizer)
         generation.choices[index].end_at(generation.allowance)
         return sequence
 
@@ -207,4 +271,6 @@ class EngineCore:
             computed_prompt_tokens=generation.prefilled_tokens - generation.reused_tokens,
             output_tokens=generation.output_tokens,
             aborted=aborted,
+            drafted_tokens=generation.drafted_tokens,
+            accepted_tokens=generation.accepted_tokens,
         )

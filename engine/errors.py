@@ -2,6 +2,14 @@ class ModelError(Exception):
     """A model cannot be found, read or run with the given settings."""
 
 
+class TooLateError(Exception):
+    """The first token would miss its target by so many `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the first token would be {seconds:.1f} s late")
+        self.seconds = seconds
+
+
 class InvalidRequestError(ValueError):
     """A request that the model cannot serve. `param` names the field at fault."""
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from engine.config import EngineConfig
 from engine.loader import load_engine
-from engine.messages import Delta, Event, Generate, Started
+from engine.messages import Delta, Event, Finished, Generate, Standing
 from engine.sampling.params import SamplingParams
 from engine.text.chat import Message
 
 Prompt = str | list[int]
 
 _DEFAULT_SAMPLING = SamplingParams()
+_PATIENT = Standing(is_patient=True)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Completion:
     prompt_token_ids: list[int]
     choices: list[Delta]
     reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
 
     @property
     def text(self) -> str:
@@ -55,7 +58,8 @@ class LLM:
         tokenizer, limit = self._core.tokenizer, self._core.info.max_model_len
         encoded = [tokenizer.encode(one, limit) if isinstance(one, str) else one for one in prompts]
         requests = [
-            Generate(str(index), prompt, sampling, salt.encode()) for index, prompt in enumerate(encoded)
+            Generate(str(index), prompt, sampling, salt.encode(), standing=_PATIENT)
+            for index, prompt in enumerate(encoded)
         ]
         events: dict[str, list[Event]] = defaultdict(list)
         try:
@@ -78,10 +82,10 @@ class LLM:
 
 
 def _completion(request: Generate, events: list[Event]) -> Completion:
-    started = events[0]
-    assert isinstance(started, Started)
+    end = events[-1]
+    assert isinstance(end, Finished)
     choices = [
         Delta.joined([event for event in events if isinstance(event, Delta) and event.choice == index])
         for index in range(request.sampling.n)
     ]
-    return Completion(request.prompt, choices, started.reused_tokens)
+    return Completion(request.prompt, choices, end.reused_tokens, end.drafted_tokens, end.accepted_tokens)

@@ -12,10 +12,13 @@ from engine.core import EngineCore
 from engine.errors import ModelError
 from engine.messages import ModelInfo, TierTokens
 from engine.pages import DevicePages
+from engine.placement import Placement
 from engine.runner import ModelRunner
 from engine.sampling.plan import GenerationDefaults
+from engine.scheduler.pace import Pace
 from engine.scheduler.scheduler import Scheduler
 from engine.source import ModelSource
+from engine.speculation.selection import DrafterSource
 
 
 def load_engine(config: EngineConfig) -> EngineCore:
@@ -43,10 +46,11 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     with ThreadPoolExecutor(1) as beside:
         # Only blocks on disk can outlive the weights that made them.
         fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
+        drafting = DrafterSource(config, source)
         model = source.load()
 
-    pool = BlockPool(sizing.block_count(config, model, placement), config.block_size)
-    vocab_size = min(model.config.vocab_size, tokenizer.vocab_size)
+    pool = BlockPool(sizing.block_count(config, model, placement, drafting.kv_bytes), config.block_size)
+    vocab_size = source.vocab_size
     runner = ModelRunner(
         model, placement, block_count=pool.block_count, block_size=pool.block_size, vocab_size=vocab_size
     )
@@ -54,7 +58,9 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     tiers, *tier_blocks = _open_tiers(config, runner.pages, identity)
     sizes = TierTokens(*(blocks * pool.block_size for blocks in (pool.block_count, *tier_blocks)))
     context = min(context, sizes.device)
-    description = f"{placement.describe()}; context {context:,} tokens, KV cache {sizes.device:,}"
+    drafter = drafting.drafter(runner, pool.block_count)
+    description = placement.describe() + (f", {drafter.description}" if drafter else "")
+    description += f"; context {context:,} tokens, KV cache {sizes.device:,}"
     for tier, blocks in zip(("in RAM", "on disk"), tier_blocks, strict=True):
         if blocks:
             gigabytes = blocks * runner.pages.block_bytes / 1e9
@@ -64,10 +70,18 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         identity=identity,
         tokenizer=tokenizer,
         defaults=defaults,
-        scheduler=Scheduler(
-            pool, tiers, token_budget=sizing.token_budget(config, placement), max_running=config.max_num_seqs
-        ),
+        scheduler=Scheduler(pool, tiers, _pace(config, placement)),
         runner=runner,
+        drafter=drafter,
+    )
+
+
+def _pace(config: EngineConfig, placement: Placement) -> Pace:
+    first, later = (
+        ms / 1000 if ms else None for ms in (config.first_token_target_ms, config.per_token_target_ms)
+    )
+    return Pace(
+        sizing.token_budget(config, placement), config.max_num_seqs, placement.free_rows, first, later
     )
 
 

@@ -1,6 +1,6 @@
 """What the engine is asked and what it answers, the same in one process and across its socket."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,21 @@ from engine.errors import ContextLengthError, InvalidRequestError
 from engine.sampling.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
+Lane = Literal["first", "shared", "spare"]
+
+LANES = get_args(Lane)
+
+
+class Standing(Struct, frozen=True):
+    """Whose a request is. `owner` is opaque. An earlier lane goes first, and within one the weights decide.
+
+    One that `is_patient` waits however long it takes, and is not refused for missing the first-token target.
+    """
+
+    owner: str = ""
+    weight: float = 1
+    lane: Lane = "shared"
+    is_patient: bool = False
 
 
 class Allowance(Struct, frozen=True):
@@ -55,6 +70,7 @@ class Generate(Struct, frozen=True, tag=True):
     allowance: Allowance | None = None
     retention: Retention | None = None
     grammar: str | None = None
+    standing: Standing = Standing()
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -139,6 +155,15 @@ class Finished(Struct, frozen=True, tag=True):
     computed_prompt_tokens: int
     output_tokens: int
     aborted: bool
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """The only event of a request whose first token would be `late_seconds` past the target."""
+
+    request_id: str
+    late_seconds: float
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -168,8 +193,8 @@ class Occupancy(Struct, frozen=True, tag=True):
 
 
 Command = Generate | Allow | Abort | Probe | Inspect | Purge
-Event = Started | Delta | Finished | Failed | Cached | Occupancy
-LAST_EVENTS = (Finished, Failed, Cached, Occupancy)
+Event = Started | Delta | Finished | Refused | Failed | Cached | Occupancy
+LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
 
 class ModelInfo(Struct, frozen=True, tag=True):

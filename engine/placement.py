@@ -33,9 +33,16 @@ class Placement:
 
     @classmethod
     def choose(
-        cls, config: EngineConfig, checkpoint_dtype: str, published: Quantization | None = None
+        cls,
+        config: EngineConfig,
+        checkpoint_dtype: str,
+        published: Quantization | None = None,
+        kernels: Kernels | None = None,
     ) -> Self:
-        """`published` is the format that suits a checkpoint which is already quantized."""
+        """`published` is the format that suits a checkpoint which is already quantized.
+
+        Given `kernels` are another model's, whose threads this one is to share.
+        """
         device = _device(config.device)
         dtype = _DTYPES.get(checkpoint_dtype if config.dtype == "auto" else config.dtype, torch.float32)
         if (
@@ -45,7 +52,7 @@ class Placement:
         ):
             dtype = torch.float16  # older GPUs have no bfloat16
         threads = config.threads or machine.usable_cores()
-        kernels = select_kernels(config.kernels, device, threads)
+        kernels = kernels or select_kernels(config.kernels, device, threads)
         if published == "fp8" and not kernels.has_fp8:
             published = "int8"
         quantization = config.quantization or published or ("int8" if device.type == "cpu" else "none")
@@ -63,6 +70,10 @@ class Placement:
     @property
     def weight_format(self) -> str:
         return name_of(self.dtype) if self.quantization == "none" else self.quantization
+
+    @property
+    def free_rows(self) -> float:
+        return self.kernels.free_rows(self.weight_format)
 
     def describe(self) -> str:
         if self.device.type == "cuda":

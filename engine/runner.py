@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from collections.abc import Sequence as Items
 from functools import partial
 from itertools import accumulate
@@ -12,8 +11,8 @@ from engine.models.llama import Llama
 from engine.pages import DevicePages
 from engine.placement import Placement
 from engine.replays import Replays
-from engine.sampling.sampler import Samples
-from engine.scheduler.sequence import Chunk, Sample, Sequence
+from engine.sampling.outcome import StepOutcome
+from engine.scheduler.sequence import Chunk, Sequence
 from engine.transfer import upload, upload_indices
 
 
@@ -37,8 +36,8 @@ class ModelRunner:
         self.works_ahead = placement.device.type == "cuda"
         self._device = placement.device
         self._kernels = placement.kernels
-        self._block_size = block_size
-        self._vocab_size = vocab_size
+        self.block_size = block_size
+        self.vocab_size = vocab_size
         shape = KVShape(block_count, model.config.kv_heads, block_size, model.config.head_size)
         self._cache = [
             placement.kernels.allocate_kv(shape, placement.kv_types, placement.device)
@@ -51,30 +50,29 @@ class ModelRunner:
         self._last_rows: dict[Sequence, int] = {}
 
     def blocks_for(self, token_count: int) -> int:
-        return -(-token_count // self._block_size)
+        return -(-token_count // self.block_size)
 
     @torch.inference_mode()
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
-        spans = [
-            Span(
-                one.tokens, one.blocks, start, stop, self._last_rows[one] if stop > len(one.tokens) else None
-            )
-            for one, start, stop in chunks
-        ]
-        hidden = self.states(spans)
-        if not (yielding := [chunk for chunk in chunks if chunk.yields_token]):
-            return list
-        logits = self._logits(hidden, spans, [chunk.yields_token for chunk in chunks])
-        samples = Samples(logits, yielding, self._kernels)
-        self._last_draws = samples.tokens
-        self._last_rows = {chunk.sequence: row for row, chunk in enumerate(yielding)}
-        return samples.wait
+    def start(self, chunks: list[Chunk]) -> StepOutcome:
+        spans = list(map(self._span, chunks))
+        counts = [chunk.yields_token + len(chunk.sequence.drafts) for chunk in chunks]
+        states = self._last_states(spans, counts)
+        yielding = [chunk for chunk in chunks if chunk.yields_token]
+        outcome = StepOutcome(yielding, states, self._logits(states) if yielding else states, self._kernels)
+        if outcome.first:
+            self._last_draws = outcome.first.tokens
+            self._last_rows = {chunk.sequence: row for row, chunk in enumerate(yielding)}
+        return outcome
 
     @torch.inference_mode()
+    def next_logits(self, spans: list[Span]) -> Tensor:
+        """After each span, without a scheduler."""
+        return self._logits(self._last_states(spans, [1] * len(spans)))
+
     def continuations(self, spans: list[Span], draws: list[Draw]) -> list[int]:
-        """A token after each span, without a scheduler."""
-        logits = self._logits(self.states(spans), spans, [True] * len(spans))
-        return self._kernels.draw(logits, upload(draws, torch.float64, self._device)).tolist()
+        return self._kernels.draw(
+            self.next_logits(spans), upload(draws, torch.float64, self._device)
+        ).tolist()
 
     @torch.inference_mode()
     def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
@@ -94,7 +92,7 @@ class ModelRunner:
         tables: list[int] = []
         unknown: dict[int, int] = {}
         query_starts = [0]
-        size, width = self._block_size, max(len(span.blocks) for span in spans)
+        size, width = self.block_size, max(len(span.blocks) for span in spans)
         for tokens, blocks, start, stop, last_draw in spans:
             if last_draw is not None:
                 unknown[len(token_ids)] = last_draw
@@ -114,11 +112,21 @@ class ModelRunner:
         indices[-1] = indices[-1].view(-1, width)
         return self._replays(self.model.embed(ids), Batch(*indices))
 
-    def _logits(self, hidden: Tensor, spans: list[Span], wanted: list[bool]) -> Tensor:
-        """Of the last token of each span that is `wanted`."""
-        if len(hidden) != sum(wanted):
-            stops = accumulate(span.stop - span.start for span in spans)
-            rows = [stop - 1 for stop, is_wanted in zip(stops, wanted, strict=True) if is_wanted]
-            hidden = hidden.index_select(0, upload(rows, torch.int32, self._device))
+    def _span(self, chunk: Chunk) -> Span:
+        sequence, start, stop = chunk
+        if drafts := [guess.token_id for guess in sequence.drafts]:
+            return Span(sequence.tokens + drafts, sequence.blocks, start, stop + len(drafts))
+        last_draw = self._last_rows[sequence] if stop > len(sequence.tokens) else None
+        return Span(sequence.tokens, sequence.blocks, start, stop, last_draw)
+
+    def _last_states(self, spans: list[Span], counts: list[int]) -> Tensor:
+        """Of so many tokens at the end of each span."""
+        if len(hidden := self.states(spans)) == sum(counts):
+            return hidden
+        stops = accumulate(span.stop - span.start for span in spans)
+        rows = [row for stop, count in zip(stops, counts, strict=True) for row in range(stop - count, stop)]
+        return hidden.index_select(0, upload(rows, torch.int32, self._device))
+
+    def _logits(self, states: Tensor) -> Tensor:
         # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
-        return self.model.logits(hidden)[:, : self._vocab_size]
+        return self.model.logits(states)[:, : self.vocab_size]

@@ -33,8 +33,8 @@ def kv_bytes(model: LlamaConfig, placement: Placement) -> int:
     return model.num_hidden_layers * model.kv_heads * head
 
 
-def block_count(config: EngineConfig, model: Llama, placement: Placement) -> int:
-    token_bytes = kv_bytes(model.config, placement)
+def block_count(config: EngineConfig, model: Llama, placement: Placement, drafter_bytes: int) -> int:
+    token_bytes = kv_bytes(model.config, placement) + drafter_bytes
     if placement.device.type == "cuda":
         room = share = gpu_memory.room_for_cache(config, model, placement, token_budget(config, placement))
     else:

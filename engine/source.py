@@ -7,6 +7,7 @@ import torch
 from engine import sizing
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
+from engine.kernels.reference import Kernels
 from engine.models.config import LlamaConfig
 from engine.models.llama import Llama
 from engine.placement import Placement
@@ -22,7 +23,7 @@ from engine.weights.weights import NotCalibratedError, Weights
 class ModelSource:
     """A checkpoint and how to run it. Making one checks all that can be checked without the weights."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, kernels: Kernels | None = None) -> None:
         self._config = config
         self.checkpoint = Checkpoint.locate(config.model)
         self.model_config = LlamaConfig.load(self.checkpoint)
@@ -30,7 +31,8 @@ class ModelSource:
         self.tokenizer = Tokenizer(self.checkpoint)
         self.context = sizing.wanted_context(config, self.model_config)
         published = own_format(self._scheme) if self._scheme else None
-        self.placement = Placement.choose(config, self.model_config.dtype, published)
+        self.placement = Placement.choose(config, self.model_config.dtype, published, kernels)
+        self.vocab_size = min(self.model_config.vocab_size, self.tokenizer.vocab_size)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -41,9 +43,10 @@ class ModelSource:
         root = self._config.weights_dir or default_folder()
         return WeightStore(Path(root).expanduser(), self.checkpoint)
 
-    def load(self) -> Llama:
+    def load(self, context: int | None = None) -> Llama:
+        context = context or self.context
         with suppress(NotCalibratedError):
-            return self._model(Weights, self.context)
+            return self._model(Weights, context)
         assert self.store
         self.store.check_writable("int4")
         length = min(calibration.SAMPLE_LENGTH, self.model_config.max_position_embeddings)
@@ -51,13 +54,15 @@ class ModelSource:
             lambda kind: self.runner_for(self._model(kind, length), sequences=calibration.SAMPLE_COUNT),
             self.tokenizer,
         )
-        return self._model(Weights, self.context)
+        return self._model(Weights, context)
 
     def runner_for(self, model: Llama, *, sequences: int) -> ModelRunner:
         """With a cache for so many `sequences` of the model's length."""
-        size, vocab_size = self._config.block_size, min(model.config.vocab_size, self.tokenizer.vocab_size)
+        size = self._config.block_size
         blocks = sequences * -(-model.max_length // size)
-        return ModelRunner(model, self.placement, block_count=blocks, block_size=size, vocab_size=vocab_size)
+        return ModelRunner(
+            model, self.placement, block_count=blocks, block_size=size, vocab_size=self.vocab_size
+        )
 
     def _model(self, kind: type[Weights], length: int) -> Llama:
         placement = self.placement

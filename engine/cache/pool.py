@@ -31,9 +31,13 @@ class BlockPool:
         """The cached blocks for the longest prefix of `hashes`."""
         return [self._block_by_hash[found] for found in takewhile(self._block_by_hash.__contains__, hashes)]
 
+    def shortfall(self, fresh: int, cached: Sequence[int]) -> int:
+        """The blocks that `acquire` would lack."""
+        return fresh + sum(block in self._evictable for block in cached) - self.free_blocks
+
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Take the `cached` blocks and `fresh` more: all of them, or nothing."""
-        if fresh + sum(block in self._evictable for block in cached) > self.free_blocks:
+        if self.shortfall(fresh, cached) > 0:
             return None
         for block in cached:
             self._evictable.pop(block, None)

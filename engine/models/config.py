@@ -49,6 +49,14 @@ class LlamaConfig(msgspec.Struct, frozen=True, kw_only=True):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def weight_count(self) -> int:
+        """Those that each token is multiplied by."""
+        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size
+        return self.hidden_size * (
+            self.num_hidden_layers * (attention + 3 * self.intermediate_size) + self.vocab_size
+        )
+
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
         given = {

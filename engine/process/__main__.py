@@ -18,6 +18,7 @@ from engine.messages import Generate
 from engine.process.launch import Launch, LoadFailed, Report
 from engine.process.server import EngineServer
 from engine.sampling.params import SamplingParams
+from engine.scheduler.step_times import StepTimes
 
 
 def main() -> None:
@@ -46,6 +47,7 @@ def _warm_up(core: EngineCore) -> None:
     while core.request_count:
         core.step()
     core.guides.prepare()
+    core.scheduler.pace.times = StepTimes()  # that step was no measure of later ones
 
 
 def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:

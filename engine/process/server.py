@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from engine.core import EngineCore
-from engine.errors import InvalidRequestError
+from engine.errors import InvalidRequestError, TooLateError
 from engine.messages import (
     LAST_EVENTS,
     Abort,
@@ -23,6 +23,7 @@ from engine.messages import (
     Occupancy,
     Probe,
     Purge,
+    Refused,
 )
 from engine.process.framing import frame, take_payloads
 
@@ -101,7 +102,7 @@ class EngineServer:
                     has_room = self._core.scheduler.tiers.has_room
                     self._deliver([Occupancy(request_id, self._core.used_tokens(), has_room)])
                 case Purge(epochs):
-                    self._core.scheduler.tiers.purge(epochs)
+                    self._core.purge(epochs)
 
     def _add(self, request: Generate) -> list[Event]:
         if self._core.request_count >= MAX_REQUESTS:
@@ -110,6 +111,8 @@ class EngineServer:
             self._core.add(request)
         except InvalidRequestError as error:
             return [Failed(request.request_id, str(error))]
+        except TooLateError as error:
+            return [Refused(request.request_id, error.seconds)]
         return []
 
     def _deliver(self, events: list[Event]) -> None:

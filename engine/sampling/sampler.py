@@ -1,4 +1,4 @@
-"""Bias, penalties and the grammar, then the kernels' draw. Nothing here waits for the device."""
+"""Bias, penalties and the grammar, then the kernels' draw. Only a drawn guess waits for the device."""
 
 from collections import Counter
 
@@ -8,7 +8,9 @@ from torch import Tensor
 from engine.grammar.guide import Guide
 from engine.kernels.layout import Draw
 from engine.kernels.reference import Kernels
-from engine.scheduler.sequence import Chunk, Sample
+from engine.kernels.reference.draw import probabilities
+from engine.sampling import rejection
+from engine.scheduler.sequence import Chunk, Sample, Sequence
 from engine.transfer import download, upload
 
 _GREEDY_BELOW = 1e-5
@@ -26,7 +28,8 @@ class Samples:
             Guide.catch_up(guides)
         for row, chunk in enumerate(chunks):
             _adjust(logits, row, chunk)
-        self.tokens = kernels.draw(logits, upload(list(map(_draw, chunks)), torch.float64, logits.device))
+        draws = [_judged_draw(logits, row, chunk) for row, chunk in enumerate(chunks)]
+        self.tokens = kernels.draw(logits, upload(draws, torch.float64, logits.device))
         results = [self.tokens]
         if logprobs is not None:
             results += (
@@ -46,12 +49,22 @@ def _sample(top_count: int | None, token: int, *logprobs: list[float]) -> Sample
     return Sample(token, own, tuple(zip(map(int, tokens[:top_count]), values, strict=False)))
 
 
-def _draw(chunk: Chunk) -> Draw:
-    sequence, wanted = chunk.sequence, chunk.sequence.plan.distribution
+def draw_for(sequence: Sequence, position: int, purpose: str) -> Draw:
+    wanted = sequence.plan.distribution
     if wanted.temperature < _GREEDY_BELOW:
         return Draw(0, 0, 1, 0, 0)
-    noise = sequence.plan.noise(sequence.choice, chunk.output_length, "token")
+    noise = sequence.plan.noise(sequence.choice, position, purpose)
     return Draw(wanted.temperature, min(wanted.top_k, 2**31), wanted.top_p, wanted.min_p, noise)
+
+
+def _judged_draw(logits: Tensor, row: int, chunk: Chunk) -> Draw:
+    sequence = chunk.sequence
+    draw = draw_for(sequence, chunk.output_length, "token")
+    if not sequence.drafts or sequence.drafts[0].probabilities is None:
+        return draw
+    noise = sequence.plan.noise(sequence.choice, chunk.output_length, "verdict")
+    logits[row] = rejection.after_judging(sequence.drafts[0], probabilities(logits[row], draw), noise).log()
+    return Draw(1, 0, 1, 0, draw.noise)
 
 
 def _adjust(logits: Tensor, row: int, chunk: Chunk) -> None:

@@ -1,45 +1,58 @@
 import time
-from collections import deque
 from collections.abc import Sequence as Items
 
 from engine.cache.hashing import HashChain
 from engine.cache.pool import BlockPool
 from engine.cache.tiers import PATIENCE_SECONDS, Tiers
 from engine.cache.transfers import Kept, Load
+from engine.errors import TooLateError
+from engine.scheduler.pace import Pace
 from engine.scheduler.sequence import Chunk, Sequence
+from engine.scheduler.shares import Flow, Shares, running_behind
+from engine.scheduler.step import Step
+
+_SATURATION = 2.5  # times the free rows: more streams than that only slow each other down
 
 
 class Scheduler:
     """Spends each step's token budget on moving sequences' computed tokens toward their length.
 
-    Running sequences go first, oldest first, and the youngest gives way when blocks run out. So the
-    oldest always advances, and as any one sequence fits the pool, all of them finish. One whose blocks are
-    coming back from RAM or disk, or whose grammar is behind, has its place but sits the steps out.
+    Every stream gets its token. The rest goes to prompts, flow by flow in turn, and oldest first in each.
+    When slots or blocks run out, the flow that is furthest over its share gives up its youngest. As any one
+    sequence fits the pool, all of them finish. One whose blocks are coming back from RAM or disk, or whose
+    grammar is behind, has its place but sits the steps out.
     """
 
-    def __init__(self, pool: BlockPool, tiers: Tiers, *, token_budget: int, max_running: int) -> None:
+    def __init__(self, pool: BlockPool, tiers: Tiers, pace: Pace) -> None:
         self.pool = pool
         self.tiers = tiers
+        self.pace = pace
+        self.shares = Shares(pace.max_running, pool.block_count)
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self._token_budget = token_budget
-        self._max_running = max_running
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        """Or raise `TooLateError`."""
+        self.shares.join(sequence.standing).waiting.append(sequence)
+        if self.pace.first_token_seconds:
+            sequence.expected_reuse = self.reusable_tokens(sequence.tokens, sequence.hashes)
+            if seconds := self.pace.lateness(sequence, self.shares):
+                self.remove(sequence)
+                raise TooLateError(seconds)
 
     def add_first(self, sequences: list[Sequence]) -> None:
-        self.waiting.extendleft(reversed(sequences))
+        """Their tokens were computed a moment ago, so they are likely to be in the cache."""
+        for sequence in reversed(sequences):
+            sequence.expected_reuse = len(sequence.tokens) - 1
+            self.shares.join(sequence.standing).waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        if sequence.load and sequence.blocks:
-            self._end_load(sequence, sequence.load)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = 0
-        sequence.running_chunks.clear()
+        flow = self.shares.flows[sequence.standing]
+        if sequence.blocks:
+            self._stop(sequence)
+        else:
+            flow.waiting.remove(sequence)
+        self.shares.leave_if_idle(flow)
 
     @property
     def can_work_ahead(self) -> bool:
@@ -48,24 +61,31 @@ class Scheduler:
             one.needs_its_tokens and one.scheduled == len(one.tokens) for one in self.running
         )
 
-    def schedule(self) -> list[Chunk]:
-        for sequence in self.running:
-            if (load := sequence.load) and (load.is_over or _is_stuck(load)):
+    def schedule(self) -> Step:
+        for sequence in list(self.running):
+            if sequence.blocks and (load := sequence.load) and (load.is_over or _is_stuck(load)):
                 self._end_load(sequence, load)
-        chunks: list[Chunk] = []
-        budget, place = self._token_budget, 0
-        while budget and (place < len(self.running) or self._admit_next()):
-            sequence = self.running[place]
-            if not self._grow(sequence):
-                self._preempt(self.running[-1])
-                continue
-            place += 1
-            if not sequence.sits_out:
-                count = min(sequence.expected_length - (start := sequence.scheduled), budget)
-                chunks.append(Chunk(sequence, start, start + count))
-                sequence.running_chunks.append(chunks[-1])
-                budget -= count
-        return chunks
+            while sequence.blocks and not self._grow(sequence, sequence.expected_length):
+                self._preempt(self.shares.furthest_over())
+        self.shares.bound_credit()
+        step, may_admit = Step(self.pace), True
+        flows = sorted(self.shares.flows.values(), key=lambda flow: (flow.lane, flow.served))
+        for own in ([one for one in flows if not one.is_spare], [one for one in flows if one.is_spare]):
+            prompts = {
+                flow: [one for one in flow.running if not (one.is_decoding or one.sits_out)] for flow in own
+            }
+            for flow in own:
+                flow.serve(sum(step.add(one) for one in flow.running if one.is_decoding and not one.sits_out))
+            may_admit = self._add_prompts(step, prompts, may_admit)
+        return step
+
+    def make_room_for_draft(self, sequence: Sequence) -> bool:
+        return self._grow(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
+
+    def accept_draft(self, chunk: Chunk) -> Chunk:
+        """The chunk of the token after this one, which was computed as a draft."""
+        self.shares.flows[chunk.sequence.standing].serve(1)
+        return Chunk(chunk.sequence, chunk.stop, chunk.stop + 1)
 
     def take_back(self, chunk: Chunk) -> bool:
         """From the device. Whether it still counts, as it does unless its sequence was removed meanwhile."""
@@ -82,35 +102,71 @@ class Scheduler:
         for index, block_hash in enumerate(sequence.hashes.blocks(sequence.tokens, first, stop), first):
             self.pool.publish(sequence.blocks[index], block_hash)
 
-    def reusable(self, tokens: list[int], hashes: HashChain) -> tuple[list[int], list[Kept]]:
+    def reusable_tokens(self, tokens: list[int], hashes: HashChain) -> int:
+        cached, kept = self._reusable(tokens, hashes)
+        return (len(cached) + len(kept)) * self.pool.block_size
+
+    def _reusable(self, tokens: list[int], hashes: HashChain) -> tuple[list[int], list[Kept]]:
         """The leading blocks that are on the device, and those after them that are kept elsewhere."""
         # The last token is always computed, because its logits are needed.
         wanted = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.pool.block_size)
         cached = self.pool.lookup(wanted)
         return cached, self.tiers.leading(wanted[len(cached) :])
 
-    def _admit_next(self) -> bool:
-        for sequence in self.waiting if len(self.running) < self._max_running else ():
+    def _add_prompts(self, step: Step, running: dict[Flow, list[Sequence]], may_admit: bool) -> bool:
+        """Returns `may_admit`: none may be after one that does not fit, or a large one might never be."""
+        contenders = [flow for flow, own in running.items() if own or flow.waiting]
+        turns = {flow: flow.turn() for flow in running} if contenders else {}
+        while contenders:
+            flow = min(contenders, key=turns.__getitem__)
+            sequence = running[flow].pop(0) if running[flow] else None
+            if not sequence and may_admit and flow.waiting and step.room_for(flow.waiting[0]):
+                # Beside enough streams of those who are owed more, another would only take from them.
+                behind = running_behind(turns[flow], turns.items()) if flow.running else 0
+                if behind < _SATURATION * self.pace.free_rows and (ready := self._next_ready(flow)):
+                    may_admit = self._admit(*ready, step)
+                    sequence = ready[0] if may_admit else None
+            if not sequence:
+                contenders.remove(flow)
+            elif sequence.blocks and not sequence.sits_out:
+                flow.serve(step.add(sequence))
+                turns[flow] = flow.turn()
+        return may_admit
+
+    def _next_ready(self, flow: Flow) -> tuple[Sequence, list[int], list[Kept]] | None:
+        for sequence in flow.waiting:
             if (sequence.load and not sequence.load.is_over) or (
                 sequence.will_be_kept and self.tiers.is_behind
             ):
                 continue
-            cached, kept = self.reusable(sequence.tokens, sequence.hashes)
+            cached, kept = self._reusable(sequence.tokens, sequence.hashes)
             sequence.load = self._load_that_brings(kept[0]) if kept else None
             if not sequence.load:
-                return self._admit(sequence, cached, kept)
-        return False
+                return sequence, cached, kept
+        return None
 
-    def _admit(self, sequence: Sequence, cached: list[int], kept: list[Kept]) -> bool:
+    def _admit(self, sequence: Sequence, cached: list[int], kept: list[Kept], step: Step) -> bool:
         # Blocks for the whole prompt at once: half a prefill that cannot go on would be wasted.
-        blocks = self._acquire(self.pool.blocks_for(len(sequence.tokens)) - len(cached), cached)
-        if blocks is None:
+        needed = self.pool.blocks_for(len(sequence.tokens))
+        slots, lacking = (
+            len(self.running) + 1 - self.pace.max_running,
+            self.pool.shortfall(needed - len(cached), cached),
+        )
+        if slots > 0 or lacking > 0:
+            for victim in self.shares.victims_for(sequence, slots=slots, blocks=lacking, own_blocks=needed):
+                self._preempt(victim)
+                step.drop(victim)
+        if len(self.running) >= self.pace.max_running or not (
+            blocks := self._acquire(needed - len(cached), cached)
+        ):
             return False
         sequence.blocks = blocks
         sequence.computed = len(cached) * self.pool.block_size
         if kept:
             sequence.load = self.tiers.load(kept, blocks[len(cached) : len(cached) + len(kept)])
-        self.waiting.remove(sequence)
+        flow = self.shares.flows[sequence.standing]
+        flow.waiting.remove(sequence)
+        flow.running.append(sequence)
         self.running.append(sequence)
         return True
 
@@ -124,8 +180,8 @@ class Scheduler:
         start = sequence.computed
         self.commit(Chunk(sequence, start, start + load.restored * self.pool.block_size))
 
-    def _grow(self, sequence: Sequence) -> bool:
-        if missing := self.pool.blocks_for(sequence.expected_length) - len(sequence.blocks):
+    def _grow(self, sequence: Sequence, length: int) -> bool:
+        if (missing := self.pool.blocks_for(length) - len(sequence.blocks)) > 0:
             blocks = self._acquire(missing)
             if blocks is None:
                 return False
@@ -137,8 +193,19 @@ class Scheduler:
             self.tiers.before_overwriting(blocks[len(cached) :])
         return blocks
 
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.shares.flows[sequence.standing].running.remove(sequence)
+        if sequence.load:
+            self._end_load(sequence, sequence.load)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = 0
+        sequence.running_chunks.clear()
+        sequence.drafts.clear()
+
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self._stop(sequence)
         self.add_first([sequence])
         self.preemptions += 1
 

@@ -1,18 +1,31 @@
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from engine.cache.hashing import HashChain
 from engine.cache.transfers import Load
 from engine.grammar.guide import Guide
+from engine.messages import Standing
 from engine.sampling.plan import SamplingPlan
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-@dataclass(eq=False, slots=True)
+
+class Guess(NamedTuple):
+    """A drafted token, with the drafter's own `confidence`, and the `probabilities` that it was drawn by."""
+
+    token_id: int
+    confidence: float
+    probabilities: "Tensor | None" = None
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One choice of one request. The first `computed` of its tokens have their KV in `blocks`.
 
     `load` is its own while it has blocks, and before that another's which brings what it needs.
     `running_chunks` are on the device now. If the last yields a token, that is not in `tokens` yet.
+    `drafts` are computed after its chunk in the same step, and have not been checked yet.
     """
 
     request_id: str
@@ -20,13 +33,18 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     plan: SamplingPlan
+    salt: bytes
     hashes: HashChain
+    standing: Standing
+    max_length: int
+    expected_reuse: int = 0
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     load: Load | None = None
     will_be_kept: bool = False
     guide: Guide | None = None
     running_chunks: list["Chunk"] = field(default_factory=list)
+    drafts: list[Guess] = field(default_factory=list)
 
     @property
     def scheduled(self) -> int:
@@ -35,6 +53,14 @@ class Sequence:
     @property
     def expected_length(self) -> int:
         return max(len(self.tokens), self.scheduled + 1)
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.blocks) and self.scheduled >= len(self.tokens) - 1
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_length - len(self.tokens)
 
     @property
     def needs_its_tokens(self) -> bool:

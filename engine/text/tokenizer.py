@@ -103,6 +103,10 @@ class Tokenizer:
             return str(self._added[token_id].content).encode()
         return self._spell(self._inner.id_to_token(token_id) or "")
 
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        ids = range(other.vocab_size)
+        return all(self.token_bytes(one) == other.token_bytes(one) for one in ids)
+
     def visible_bytes(self, token_id: int) -> bytes:
         """What the token adds to a reply: nothing, if it is a control token."""
         return b"" if token_id in self.silent_token_ids else self.token_bytes(token_id)

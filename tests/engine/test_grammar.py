@@ -1,6 +1,7 @@
 import json
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -146,7 +147,7 @@ class RandomEngine(ScriptedEngine):
         self.model.last_draws = {
             chunk.sequence: one.token_id for chunk, one in zip(yielding, samples, strict=True)
         }
-        return lambda: samples
+        return SimpleNamespace(samples=lambda: samples)
 
 
 def replies(events, request_id):

@@ -6,6 +6,7 @@ from transformers import generation
 
 from engine import SamplingParams
 from engine.kernels.reference import Kernels
+from engine.messages import Standing
 from engine.sampling.plan import Distribution, GenerationDefaults
 from engine.sampling.sampler import Samples
 from engine.scheduler.sequence import Chunk, Sequence
@@ -14,9 +15,8 @@ DEFAULTS = GenerationDefaults(Distribution(), frozenset([0]))
 
 
 def sequence(prompt=(9,), output=(), choice=0, **params):
-    return Sequence(
-        "r", choice, [*prompt, *output], len(prompt), DEFAULTS.plan(SamplingParams(**params)), None
-    )
+    plan = DEFAULTS.plan(SamplingParams(**params))
+    return Sequence("r", choice, [*prompt, *output], len(prompt), plan, b"", None, Standing(), 100)
 
 
 def sample(logits, sequences):

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 import pytest
 
 from engine import SamplingParams
-from engine.messages import Delta, Finished, Generate, Started
+from engine.messages import LANES, Delta, Finished, Generate, Standing, Started
 from harness.checkpoints import END
-from tests.support.engines import ScriptedEngine
+from tests.support.engines import ScriptedDrafter, ScriptedEngine
 
 SEEDS = range(600)
 
@@ -16,6 +16,10 @@ SEEDS = range(600)
 def next_token(tokens, choice):
     mixed = hash((*tokens, choice))
     return END if mixed % 23 == 0 else ord("a") + mixed % 2
+
+
+def fair_guess(sequence):
+    return next_token(sequence.tokens, sequence.choice) ^ (hash(tuple(sequence.tokens)) % 5 == 0)
 
 
 def expected_reply(request, choice, context):
@@ -27,7 +31,8 @@ def expected_reply(request, choice, context):
 
 
 class Simulation:
-    def __init__(self, tokenizer, seed):
+    def __init__(self, tokenizer, seed, lanes=LANES):
+        self.lanes = lanes
         self.random = random.Random(seed)
         self.budget, self.max_running = self.random.choice([1, 2, 5, 16, 64]), self.random.randint(1, 6)
         self.engine = ScriptedEngine(
@@ -37,7 +42,8 @@ class Simulation:
             block_size=self.random.choice([1, 2, 4]),
             budget=self.budget,
             max_running=self.max_running,
-            works_ahead=bool(seed % 2),
+            works_ahead=seed % 3 == 1,
+            drafter=ScriptedDrafter(fair_guess) if seed % 3 == 2 else None,
         )
         self.context = self.engine.info.max_model_len
         # Few stems, so that prompts often share a prefix, within a salt and across salts.
@@ -53,7 +59,16 @@ class Simulation:
             n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty
         )
         salt = self.random.choice([b"one", b"two", b"three"])
-        request = Generate(str(len(self.requests)), self.random.choice(self.stems)[:length], sampling, salt)
+        standing = Standing(
+            salt.decode(), len(salt) - 2, self.random.choice([*self.lanes, "shared", "shared"])
+        )
+        request = Generate(
+            str(len(self.requests)),
+            self.random.choice(self.stems)[:length],
+            sampling,
+            salt,
+            standing=standing,
+        )
         self.requests[request.request_id] = request
         self.engine.add(request)
         return request.request_id
@@ -78,7 +93,9 @@ class Simulation:
                 salts[block].add(self.requests[sequence.request_id].salt)
         assert all(len(users) == 1 for users in salts.values()), "a block is shared across salts"
         assert pool.free_blocks + len(salts) == pool.block_count, "a block leaked"
-        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        assert not any(
+            sequence.blocks for flow in scheduler.shares.flows.values() for sequence in flow.waiting
+        )
         assert len(scheduler.running) <= self.max_running
 
     def run(self):
@@ -109,7 +126,9 @@ def test_the_simulations_reach_the_hard_cases(simulations):
         seen["aborted waiting"] += end.aborted and len(events) == 1
         seen["aborted in prefill"] += end.aborted and len(events) == 2
         seen["aborted in decode"] += end.aborted and end.output_tokens > 0
-    assert len(seen) == 6
+        seen["drafts accepted"] += end.accepted_tokens > 1
+        seen["drafts rejected"] += end.drafted_tokens > end.accepted_tokens
+    assert len(seen) == 8
     assert min(seen.values()) >= 20, seen
 
 
@@ -149,11 +168,15 @@ def test_the_prompt_is_counted_once_and_split_when_first_scheduled(simulations):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_request_starves_while_others_keep_arriving(tokenizer, seed):
-    simulation = Simulation(tokenizer, seed)
+    simulation = Simulation(tokenizer, seed, lanes=["shared"])
     early = [simulation.arrive() for _ in range(5)]
-    # At worst each choice runs alone at one token a step, and is recomputed once for each of the others.
+    # At worst each choice runs alone at one token a step, after the other owners' turns.
     choices = sum(simulation.requests[request_id].sampling.n for request_id in early)
-    for _ in range(choices * simulation.context * 2):
+    for _ in range(choices * simulation.context * 14 + 3000):
+        if all(
+            isinstance(event, Finished) for one in early for event in simulation.events[one][-1:] or [None]
+        ):
+            break
         if simulation.engine.request_count < 12:
             simulation.arrive()
         simulation.step()

@@ -1,5 +1,6 @@
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 
@@ -9,8 +10,10 @@ from engine.cache.tiers import Tiers
 from engine.core import EngineCore
 from engine.messages import ModelInfo, TierTokens
 from engine.sampling.plan import Distribution, GenerationDefaults
+from engine.scheduler.pace import Pace
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import Sample
+from engine.scheduler.sequence import Guess, Sample
+from engine.speculation.drafter import Drafter
 from harness.checkpoints import END, VOCAB_SIZE
 
 NOW_MS = 1_800_000_000_000
@@ -24,7 +27,9 @@ class ScriptedModel:
 
     block_bytes = 1 << 22  # so that two make a batch
 
-    def __init__(self, block_size, next_token, works_ahead):
+    def __init__(self, block_size, next_token, works_ahead, seconds_for):
+        self.now = 0.0
+        self.seconds_for = seconds_for
         self.salts = {}
         self.step_sizes = []
         self.works_ahead = works_ahead
@@ -35,8 +40,12 @@ class ScriptedModel:
         self.last_draws = {}
 
     def start(self, chunks):
-        self.step_sizes.append(sum(chunk.stop - chunk.start for chunk in chunks))
-        known = [chunk._replace(sequence=self._with_last_draw(chunk)) for chunk in chunks]
+        self.step_sizes.append(sum(chunk.stop - chunk.start + len(chunk.sequence.drafts) for chunk in chunks))
+        self.now += self.seconds_for(chunks)
+        known = [
+            (self._with_drafts(chunk), chunk.start, chunk.stop + len(chunk.sequence.drafts))
+            for chunk in chunks
+        ]
         for sequence, start, stop in known:
             for position in range(start, stop):
                 self._slots[self._slot(sequence, position)] = self._content(sequence, position)
@@ -44,11 +53,19 @@ class ScriptedModel:
             for position in range(stop):
                 assert self._slots[self._slot(sequence, position)] == self._content(sequence, position)
         self.last_draws = draws = {
-            chunk.sequence: self._next_token(whole.sequence)
-            for chunk, whole in zip(chunks, known, strict=True)
+            chunk.sequence: self._next_token(self._with_last_draw(chunk))
+            for chunk in chunks
             if chunk.yields_token
         }
-        return lambda: [Sample(token, -1.0) for token in draws.values()]
+        return SimpleNamespace(
+            samples=lambda: [Sample(token, -1.0) for token in draws.values()],
+            samples_after=lambda accepted: [Sample(self._next_token(one.sequence), -1.0) for one in accepted],
+            state=lambda chunk: None,
+        )
+
+    def _with_drafts(self, chunk):
+        sequence = self._with_last_draw(chunk)
+        return replace(sequence, tokens=[*sequence.tokens, *(guess.token_id for guess in sequence.drafts)])
 
     def _with_last_draw(self, chunk):
         if chunk.stop <= len(chunk.sequence.tokens):
@@ -71,6 +88,23 @@ class ScriptedModel:
         return self.salts[sequence.request_id], sequence.tokens[: position + 1]
 
 
+class ScriptedDrafter(Drafter):
+    """`next_token` gets a sequence that has its drafts among its tokens."""
+
+    description = "scripted"
+    usual_confidence = 0.9
+
+    def __init__(self, next_token, most=None):
+        self._next_token, self._most = next_token, most
+
+    def guess(self, sequences, spare_rows):
+        return [None if len(one.drafts) == self._most else self._guess(one) for one in sequences]
+
+    def _guess(self, sequence):
+        tokens = [*sequence.tokens, *(guess.token_id for guess in sequence.drafts)]
+        return Guess(self._next_token(replace(sequence, tokens=tokens)), 0.9)
+
+
 class ScriptedEngine(EngineCore):
     def __init__(
         self,
@@ -85,8 +119,12 @@ class ScriptedEngine(EngineCore):
         ram_blocks=0,
         identity=b"scripted",
         works_ahead=False,
+        drafter=None,
+        free_rows=4,
+        targets=(None, None),
+        seconds_for=lambda chunks: 0,
     ):
-        self.model = ScriptedModel(block_size, next_token, works_ahead)
+        self.model = ScriptedModel(block_size, next_token, works_ahead, seconds_for)
         self.pool = BlockPool(blocks, block_size)
         self.now_ms = NOW_MS
         files = folder and BlockFiles(folder, identity)
@@ -96,8 +134,10 @@ class ScriptedEngine(EngineCore):
             identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
-            scheduler=Scheduler(self.pool, self.tiers, token_budget=budget, max_running=max_running),
+            scheduler=Scheduler(self.pool, self.tiers, Pace(budget, max_running, free_rows, *targets)),
             runner=self.model,
+            drafter=drafter,
+            clock=lambda: self.model.now,
         )
 
     def add(self, request):

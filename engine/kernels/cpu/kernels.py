@@ -22,6 +22,8 @@ _NAMES = {
     "arm_dotprod": "Arm dot product",
     "portable": "portable code",
 }
+# For int8. From the speeds of prefill and decode on two x86 cores; more cores for the same memory have more.
+_FREE_ROWS = {"avx512_vnni": 8, "avx2": 4.5, "arm_dotprod": 4, "portable": 1.5}
 _ELEMENTS = {
     torch.float32: _native.Element.float32,
     torch.float16: _native.Element.float16,
@@ -46,8 +48,14 @@ class CpuKernels(Kernels):
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
         self._native = _native.Kernels(instruction_set, threads)
+        self._free_rows = _FREE_ROWS[instruction_set]
         self._memory = HugePages()
         self._last_batch: tuple[Batch, _native.Batch] | None = None
+
+    def free_rows(self, weight_format: str) -> float:
+        if weight_format in ("int8", "int4"):
+            return self._free_rows * (1 if weight_format == "int8" else 0.65)
+        return min(self._free_rows, super().free_rows(weight_format))
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
         plain = super().allocate_kv(shape, types, device)

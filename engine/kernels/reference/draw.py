@@ -10,15 +10,26 @@ _LIKELY_NUCLEUS = 256
 
 
 def token_from(logits: Tensor, draw: Draw) -> Tensor:
-    if not draw.temperature:
-        return logits.argmax()
+    return token_at(_weights(logits, draw), draw.noise) if draw.temperature else logits.argmax()
+
+
+def probabilities(logits: Tensor, draw: Draw) -> Tensor:
+    weights = _weights(logits, draw)
+    return weights / weights.sum()
+
+
+def token_at(weights: Tensor, noise: float) -> Tensor:
+    cumulative = weights.cumsum(0, dtype=torch.float64)
+    return torch.searchsorted(cumulative, noise * cumulative[-1], right=True).clamp(max=len(weights) - 1)
+
+
+def _weights(logits: Tensor, draw: Draw) -> Tensor:
     weights = ((logits - logits.max()) / draw.temperature).exp()
     if 0 < draw.top_k < len(weights):
         weights *= weights >= weights.topk(int(draw.top_k)).values[-1]
     if draw.top_p < 1:
         weights *= weights >= _edge_of_nucleus(weights, draw.top_p)
-    cumulative = (weights * (weights >= draw.min_p)).cumsum(0, dtype=torch.float64)
-    return torch.searchsorted(cumulative, draw.noise * cumulative[-1], right=True).clamp(max=len(weights) - 1)
+    return weights * (weights >= draw.min_p)
 
 
 def _edge_of_nucleus(weights: Tensor, share: float) -> Tensor:

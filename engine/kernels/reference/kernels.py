@@ -34,6 +34,10 @@ class Kernels:
     has_fp8 = True
     most_recorded_rows = 0
 
+    def free_rows(self, weight_format: str) -> float:
+        """About how many rows a product can take before arithmetic costs more than reading the weights."""
+        return 3
+
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
         def heads(dtype: torch.dtype) -> Heads:
             width = kv_formats.stored_width(shape.head_size, dtype)

@@ -38,6 +38,9 @@ class TritonKernels(Kernels):
             gpu = torch.cuda.get_device_properties(device)
             self._processors, self.has_fp8 = gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9)
 
+    def free_rows(self, weight_format: str) -> float:
+        return 32 if weight_format == "int4" else 64
+
     def recorder(self) -> Recorder:
         return Graphs().record if self._is_on_gpu else super().recorder()
 

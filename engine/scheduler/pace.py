@@ -1,0 +1,100 @@
+"""Sizes steps to the latency targets, and tells how long a new request would wait."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.shares import Flow, Shares
+from engine.scheduler.step_times import StepSize, StepTimes
+
+_FOR_THE_STEP = 0.9  # of the per-token target; the rest is for the way to the client
+_STEPS_TO_A_FIRST_TOKEN = 3  # a newcomer waits for the step that is running, and then has its own
+
+
+@dataclass
+class Pace:
+    """A step of up to `free_rows` tokens takes about as long as a step of one."""
+
+    token_budget: int
+    max_running: int
+    free_rows: float
+    first_token_seconds: float | None = None
+    per_token_seconds: float | None = None
+    times: StepTimes = field(default_factory=StepTimes)
+    usual_reply: float = 128
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(self.first_token_seconds or self.per_token_seconds)
+
+    def note_step(self, size: StepSize, seconds: float) -> None:
+        if self.has_targets and seconds > 0:
+            self.times.learn(size, seconds)
+
+    def note_reply(self, tokens: int) -> None:
+        self.usual_reply += (tokens - self.usual_reply) / 16
+
+    def room(self, size: StepSize, start: int, *, has_streams: bool) -> int:
+        """The tokens, of a sequence from `start` on, that a step of this `size` can still take in time."""
+        most = self.token_budget - size.tokens
+        limits = [self.first_token_seconds / _STEPS_TO_A_FIRST_TOKEN] if self.first_token_seconds else []
+        limits += [self.per_token_seconds * _FOR_THE_STEP] if self.per_token_seconds and has_streams else []
+        if not limits:
+            return most
+        # An estimate for a step far larger than any before it would be a guess.
+        counts = range(1, min(most, max(16, 2 * self.times.most_tokens_seen)) + 1)
+        seconds = min(limits) / self.times.margin
+        return bisect_right(counts, seconds, key=lambda count: self.times.seconds(size.plus(start, count)))
+
+    def lateness(self, newcomer: Sequence, shares: Shares) -> float:
+        """The seconds by which its first token would miss the target. It is the last in its flow's queue.
+
+        A prompt that is too long for the target even alone would gain nothing by coming back, so then only
+        its wait counts.
+        """
+        if not self.first_token_seconds or newcomer.standing.is_patient:
+            return 0
+        own = shares.flows[newcomer.standing]
+        rivals = [flow for flow in shares.flows.values() if flow.lane <= own.lane]
+        streams = StepSize()
+        for sequence in (one for flow in rivals for one in flow.running if one.is_decoding):
+            streams = streams.plus(sequence.scheduled, 1, samples=1)
+        prefills = {flow: self._prefill_seconds(flow, streams) for flow in rivals}
+        turns = prefills[own] / own.standing.weight
+        before = {
+            flow: min(1.0, turns * flow.standing.weight / seconds) if flow.lane == own.lane else 1.0
+            for flow, seconds in prefills.items()
+            if seconds
+        }
+        total = sum(prefills[flow] * share for flow, share in before.items())
+        total += self._slot_seconds(own, rivals, before, streams)
+        alone = self._seconds_for(newcomer, streams)
+        return max(0.0, total - self.first_token_seconds - (alone if alone > self.first_token_seconds else 0))
+
+    def _prefill_seconds(self, flow: Flow, streams: StepSize) -> float:
+        return sum(
+            self._seconds_for(one, streams) for one in (*flow.running, *flow.waiting) if not one.is_decoding
+        )
+
+    def _seconds_for(self, sequence: Sequence, streams: StepSize) -> float:
+        start = sequence.scheduled if sequence.blocks else sequence.expected_reuse
+        left, middle = len(sequence.tokens) - start, (start + len(sequence.tokens)) // 2
+        chunk = max(self.room(streams, middle, has_streams=bool(streams.tokens)), int(self.free_rows), 1)
+        return left / chunk * self.times.seconds(streams.plus(middle, chunk))
+
+    def _slot_seconds(
+        self, own: Flow, rivals: list[Flow], before: dict[Flow, float], streams: StepSize
+    ) -> float:
+        """A flow within its share of the slots gets one at once, by preemption."""
+        weights = sum(flow.standing.weight for flow in rivals)
+        if len(own.running) + len(own.waiting) <= self.max_running * own.standing.weight / weights:
+            return 0
+        running = [one for flow in rivals for one in flow.running]
+        lacking = (
+            len(running) + sum(len(flow.waiting) * share for flow, share in before.items()) - self.max_running
+        )
+        lengths = [
+            min(one.max_length - one.prompt_length, self.usual_reply) for one in (*running, *own.waiting)
+        ]
+        full = StepSize(self.max_running, self.max_running, streams.context, streams.pairs)
+        return max(0, lacking) / self.max_running * sum(lengths) / len(lengths) * self.times.seconds(full)

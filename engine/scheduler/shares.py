@@ -1,0 +1,120 @@
+"""Weighted fair sharing by virtual token counters: whoever was served least, for their weight, goes next."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from engine.messages import LANES, Standing
+from engine.scheduler.sequence import Sequence
+
+_LIKELY_REPLY = 128  # tokens that count in advance, or a flow would fill every slot before it was charged
+_NEXT_SERVING = 256  # so that of two flows that were served alike, the weightier goes first
+_MOST_CREDIT = 4096  # for a flow that took less than its share because it wanted no more
+_SLACK = 512  # a lead that holds nobody back
+
+Turn = tuple[int, float]
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """The sequences of one standing, oldest first. `served` is its tokens, divided by its weight."""
+
+    standing: Standing
+    served: float
+    running: list[Sequence] = field(default_factory=list)
+    waiting: deque[Sequence] = field(default_factory=deque)
+
+    @property
+    def lane(self) -> int:
+        return LANES.index(self.standing.lane)
+
+    @property
+    def is_spare(self) -> bool:
+        return self.standing.lane == "spare"
+
+    def turn(self) -> Turn:
+        promised = sum(min(one.tokens_left, _LIKELY_REPLY) for one in self.running)
+        return self.lane, self.served + (promised + _NEXT_SERVING) / self.standing.weight
+
+    def serve(self, tokens: int) -> None:
+        self.served += tokens / self.standing.weight
+
+
+class Shares:
+    """There are so many `slots` and `blocks` to share."""
+
+    def __init__(self, slots: int, blocks: int) -> None:
+        self.flows: dict[Standing, Flow] = {}  # those with sequences
+        self._debts: dict[Standing, float] = {}  # the counters of idle flows that are ahead
+        self._slots = slots
+        self._blocks = blocks
+
+    def join(self, standing: Standing) -> Flow:
+        """Being idle earns nothing: a flow comes back level with the least served."""
+        if standing not in self.flows:
+            level = min((flow.served for flow in self._in_lane(standing.lane)), default=0)
+            self._debts = {
+                one: served
+                for one, served in self._debts.items()
+                if one.lane != standing.lane or served > level
+            }
+            self.flows[standing] = Flow(standing, self._debts.pop(standing, level))
+        return self.flows[standing]
+
+    def leave_if_idle(self, flow: Flow) -> None:
+        if not (flow.running or flow.waiting):
+            lane = flow.standing.lane
+            self._debts[flow.standing] = self.flows.pop(flow.standing).served
+            if not self._in_lane(lane):
+                self._debts = {one: served for one, served in self._debts.items() if one.lane != lane}
+
+    def bound_credit(self) -> None:
+        """Or one long stream would save up enough for its owner to shut everyone else out later."""
+        for flows in map(self._in_lane, LANES) if len(self.flows) > 1 else ():
+            backlogged = [flow.served for flow in flows if flow.waiting]
+            level = min(backlogged) if backlogged else max((flow.served for flow in flows), default=0)
+            for flow in flows:
+                flow.served = max(flow.served, level - _MOST_CREDIT)
+
+    def furthest_over(self) -> Sequence:
+        """The youngest sequence of the flow that holds most for its weight, in the last lane."""
+        holders = (flow for flow in self.flows.values() if flow.running)
+        return max(holders, key=lambda flow: self._holding(flow, flow.running)).running[-1]
+
+    def victims_for(self, newcomer: Sequence, *, slots: int, blocks: int, own_blocks: int) -> list[Sequence]:
+        """Those that give way for the `slots` and `blocks` that it lacks, or none if that is not enough.
+
+        In its own lane, a flow gives way only while it keeps as large a share as the newcomer's would be.
+        """
+        own = self.flows[newcomer.standing]
+        claim = self._holding(own, own.running, slots=1, blocks=own_blocks)
+        kept = {
+            flow: list(flow.running)
+            for flow in self.flows.values()
+            if flow is not own and (flow.lane, flow.served) >= (own.lane, own.served)
+        }
+        victims: list[Sequence] = []
+        while slots > 0 or blocks > 0:
+            left = {flow: self._holding(flow, running[:-1]) for flow, running in kept.items() if running}
+            if not left or left[flow := max(left, key=left.__getitem__)] < claim:
+                return []
+            victims.append(kept[flow].pop())
+            slots, blocks = slots - 1, blocks - len(victims[-1].blocks)
+        return victims
+
+    def _holding(
+        self, flow: Flow, running: list[Sequence], *, slots: int = 0, blocks: int = 0
+    ) -> tuple[int, float]:
+        blocks += sum(len(one.blocks) for one in running)
+        return flow.lane, max(
+            (len(running) + slots) / self._slots, blocks / self._blocks
+        ) / flow.standing.weight
+
+    def _in_lane(self, lane: str) -> list[Flow]:
+        return [flow for flow in self.flows.values() if flow.standing.lane == lane]
+
+
+def running_behind(turn: Turn, others: Iterable[tuple[Flow, Turn]]) -> int:
+    """The running sequences of the flows that are well short of this `turn`."""
+    lane, counter = turn
+    return sum(len(flow.running) for flow, theirs in others if theirs < (lane, counter - _SLACK))

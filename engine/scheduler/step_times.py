@@ -1,0 +1,105 @@
+"""Learns how long a step takes on this machine, from the steps that run."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A token costs little while the weights' reading hides it, and more later. So each range has its own slope.
+_RANGES = list(pairwise([*(2**power for power in range(11)), 2**30]))
+_SMOOTHING = 0.05
+_NEWS = 0.25  # the weight of a step in the mean of those like it
+_HALF_LIFE_STEPS = 256
+_LEAST_WEIGHT = 0.1
+_STEPS_BETWEEN_FITS = 8
+_SURPRISE = 1.2
+
+Numbers = NDArray[np.float64]
+
+
+class StepSize(NamedTuple):
+    tokens: int = 0
+    samples: int = 0
+    context: int = 0  # cached tokens that are read
+    pairs: float = 0  # of a token and one that it attends to
+
+    def plus(self, start: int, count: int, samples: int = 0) -> "StepSize":
+        """With `count` more tokens of one sequence."""
+        return StepSize(
+            self.tokens + count,
+            self.samples + samples,
+            self.context + start + count,
+            self.pairs + count * (start + count / 2),
+        )
+
+    def features(self) -> list[float]:
+        in_ranges = (max(0, min(self.tokens, stop) - start) for start, stop in _RANGES)
+        return [*in_ranges, 1, self.samples, self.context, self.pairs]
+
+
+@dataclass(slots=True)
+class _Kind:
+    """The recent mean of steps of about one size."""
+
+    features: Numbers
+    seconds: float
+    last_step: int
+
+
+class StepTimes:
+    def __init__(self) -> None:
+        self.most_tokens_seen = 0
+        self._kinds: dict[tuple[int, int], _Kind] = {}
+        self._costs: list[float] = [0.0] * len(StepSize().features())
+        self._errors: deque[float] = deque([1.0], maxlen=64)
+        self._steps = self._next_fit = 0
+
+    @property
+    def margin(self) -> float:
+        """The factor by which all but about one step in thirty stay within their estimate."""
+        return max(1.0, sorted(self._errors)[-1 - len(self._errors) // 32])
+
+    def seconds(self, size: StepSize) -> float:
+        return sum(cost * feature for cost, feature in zip(self._costs, size.features(), strict=True))
+
+    def learn(self, size: StepSize, seconds: float) -> None:
+        self._steps += 1
+        self.most_tokens_seen = max(self.most_tokens_seen, size.tokens)
+        key, features = (
+            (size.tokens.bit_length(), (size.context // 128).bit_length()),
+            np.array(size.features()),
+        )
+        error = seconds / (self.seconds(size) or seconds)
+        if kind := self._kinds.get(key):
+            self._errors.append(min(error, 2))
+            kind.features += _NEWS * (features - kind.features)
+            kind.seconds += _NEWS * (min(seconds, 3 * kind.seconds) - kind.seconds)  # a stall teaches nothing
+            kind.last_step = self._steps
+        else:
+            self._kinds[key] = _Kind(features.astype(np.float64), seconds, self._steps)
+        if self._steps >= self._next_fit or not kind or not 1 / _SURPRISE < error < _SURPRISE:
+            self._costs, self._next_fit = self._fit().tolist(), self._steps + _STEPS_BETWEEN_FITS
+
+    def _fit(self) -> Numbers:
+        """Least squares on relative errors. A range that no step has reached takes its neighbour's slope."""
+        kinds = list(self._kinds.values())
+        ages = np.array([self._steps - kind.last_step for kind in kinds])
+        weights = np.maximum(0.5 ** (ages / _HALF_LIFE_STEPS), _LEAST_WEIGHT)
+        observed = np.array([kind.features / kind.seconds for kind in kinds]) * weights[:, None]
+        tokens_a_second = max((1 + kind.features[: len(_RANGES)].sum()) / kind.seconds for kind in kinds)
+        bends = np.diff(np.eye(len(_RANGES), len(self._costs)), axis=0) * _SMOOTHING * tokens_a_second
+        return _solve_not_negative(np.vstack([observed, bends]), np.append(weights, np.zeros(len(bends))))
+
+
+def _solve_not_negative(matrix: Numbers, wanted: Numbers) -> Numbers:
+    scales = np.linalg.norm(matrix, axis=0) + 1e-30
+    solution, is_free = np.zeros(len(scales)), np.ones(len(scales), bool)
+    while True:
+        solution[is_free] = np.linalg.lstsq((matrix / scales)[:, is_free], wanted, rcond=1e-3)[0]
+        if solution[lowest := solution.argmin()] >= 0:
+            unscaled: Numbers = solution / scales
+            return unscaled
+        solution[lowest], is_free[lowest] = 0, False
