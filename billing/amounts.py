@@ -54,6 +54,9 @@ class Amount:
     def __sub__(self, other: "Amount") -> "Amount":
         return Amount(_EXACT.subtract(self.decimal, other.decimal))
 
+    def __mul__(self, other: "Amount") -> "Amount":
+        return Amount(_EXACT.multiply(self.decimal, other.decimal))
+
     def __floordiv__(self, other: "Amount") -> int:
         return int(_EXACT.divide_int(self.decimal, other.decimal))
 

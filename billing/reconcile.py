@@ -76,10 +76,12 @@ class _Checker:
         self.result.records += 1
         for total in monthly_totals_of(record):
             self._monthly[total] += record.cost
-        rates = self._prices[record.price_id].per_million
-        if unpriced := record.tokens.cache_write.keys() - rates.cache_write.keys():
+        price = self._prices[record.price_id]
+        if price.tier_multipliers.of(record.tier) is None:
+            self._note(f"{record.id}: {record.price_id} does not sell the tier {record.tier}")
+        elif unpriced := record.tokens.cache_write.keys() - price.per_million.cache_write.keys():
             self._note(f"{record.id}: {record.price_id} has no rate for writes of {min(unpriced)}")
-        elif record.cost != (cost := rates.cost(record.tokens)):
+        elif record.cost != (cost := price.rates(record.tier).cost(record.tokens)):
             self._note(f"{record.id}: its cost is {record.cost}, but its tokens at its price cost {cost}")
 
     async def _check_rollups(self, tenant: Tenant, quantities: Mapping[RollupKey, int]) -> None:

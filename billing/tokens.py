@@ -62,6 +62,11 @@ class Tokens(Struct, frozen=True):
         """What counts against a limit of tokens a minute: all but cache reads."""
         return self.prompt - self.cache_read + self.output
 
+    @property
+    def unwritten(self) -> int:
+        """What a reservation covers: all but cache writes."""
+        return self.uncached + self.cache_read + self.output
+
     def counts(self) -> Iterator[Count]:
         yield Count("uncached", "", self.uncached)
         yield Count("cache_read", "", self.cache_read)

@@ -11,6 +11,7 @@ from gateway.admin import routes as admin
 from gateway.admin.payments import receive_stripe_event
 from gateway.dialects import routes as dialects
 from gateway.dialects.bedrock import routes as bedrock
+from gateway.dialects.openai.batches.runner import BatchRunner
 from gateway.http import health
 from gateway.http.access import AccessGuard
 from gateway.http.bodies import JsonRequest
@@ -53,7 +54,7 @@ def create_app(services: Services) -> Litestar:
         ],
         middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
         dependencies=dependencies(services),
-        lifespan=[services.running()],
+        lifespan=[services.running(), BatchRunner(services).running()],
         exception_handlers={Exception: partial(_error_response, services)},
         request_class=JsonRequest,
         type_encoders={Amount: str},

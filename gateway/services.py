@@ -7,6 +7,7 @@ from datetime import timedelta
 import structlog
 
 from billing.activity.tally import Tally
+from billing.batches.files import delete_some_files
 from billing.caching.repository import delete_some_forgotten
 from billing.catalog import Catalog
 from billing.clerk import Clerk
@@ -65,13 +66,14 @@ class Services:
 
         folder = spool_folder(config.data_dir, installation_id)
         store = RedisStore(config.redis_url, installation_id) if config.redis_url else MemoryStore()
-        self._spool = Spool.create(folder, new_id("wrk", clock()))
-        self._link = Link(store, self._spool.worker_id, clock)
+        self.worker_id = new_id("wrk", clock())
+        self._spool = Spool.create(folder, self.worker_id)
+        self._link = Link(store, self.worker_id, clock)
         self._membership = Membership(self._link, self.database, self.catalog, folder)
         admitter = Admitter(self._link, self.catalog)
         self._recorder = UsageRecorder(self.database, self._spool, admitter.release_posted)
         self._tracing = Tracing(config.otlp_endpoint)
-        self.tally = Tally(self.database, self._spool.worker_id)
+        self.tally = Tally(self.database, self.worker_id)
         self._observer = Observer(self._tracing.tracer, self.tally)
         self.leasing = Leasing(Leases(self._link), backends, self.catalog, config, clock)
         self.advising = asyncio.Lock()  # it takes seconds of the interpreter, so one at a time
@@ -173,6 +175,7 @@ class Services:
                     await delete_expired_receipts(tx)
                     has_more = await delete_some_forgotten(tx, tx.now - history)
                     has_more |= await delete_some_expired(tx)
+                    has_more |= await delete_some_files(tx)
             await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
 
     async def _keep_gauges(self) -> None:

@@ -7,6 +7,7 @@ from sqlalchemy import text
 
 import billing.activity.tables
 import billing.audit.tables
+import billing.batches.tables
 import billing.payments.tables
 import billing.responses.tables
 import billing.roster

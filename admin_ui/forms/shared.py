@@ -39,7 +39,8 @@ def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[
         ),
     ]
     quota = Count("limits.cache_tokens", "Leased cache tokens", "Empty is a share of each model's pool.")
-    return [*fields, quota] if isinstance(current, TenantLimits) else fields
+    weight = Count("limits.weight", "Weight", "Its share of a full engine. Empty is 1.")
+    return [*fields, quota, weight] if isinstance(current, TenantLimits) else fields
 
 
 def reference_field(hint: str) -> Field:

@@ -1,5 +1,5 @@
 from admin_ui.access import OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
-from admin_ui.forms.fields import Choice, Field, Money
+from admin_ui.forms.fields import Choice, Count, Field, Money
 from admin_ui.forms.form import Form
 from admin_ui.forms.shared import CURRENCY, limit_fields
 from admin_ui.views import form_view, view
@@ -28,6 +28,12 @@ async def new_plan(visit: Visit) -> Page:
             Money("included_credit", "Included usage", "Each month. It does not carry over."),
             Money("discount_percent", "Discount", "On usage beyond what is included.", unit="%"),
             Money("minimum_spend", "Monthly minimum", "Any shortfall is invoiced."),
+            Count(
+                "reserved_tokens_per_minute",
+                "Reserved tokens a minute",
+                "They go first, and cost nothing more.",
+            ),
+            Money("reservation_fee", "Reservation fee", "For those, each month."),
             *_limits(visit, "", TenantLimits()),
         ],
         submit="Create plan",

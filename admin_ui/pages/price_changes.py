@@ -22,10 +22,12 @@ from billing.prices.importing.schemas import ImportOptions
 from billing.prices.importing.service import import_prices
 from billing.prices.importing.table import read_table
 from billing.prices.schemas import NewPrice, Price
+from billing.prices.tiers import TierMultipliers
 from billing.prices.ttl import ttl_seconds
 from billing.store.transaction import Transaction
 
 _WRITE = "per_million.cache_write"
+_TIERS = "tier_multipliers"
 _MOST_FILE_BYTES = 1024 * 1024
 
 
@@ -177,6 +179,11 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
             *(Money(f"{_WRITE}.{ttl}", f"Write for {ttl}") for _, ttl in ttls),
             Field("other_ttl", "Another lifetime", "Such as 90s, 15m or 24h."),
             Money("other_rate", "Write for that lifetime"),
+            "Service tiers, as multiples of those rates. One left empty is not sold",
+            *(
+                Money(f"{_TIERS}.{tier}", tier.capitalize(), unit="times")
+                for tier in TierMultipliers.__struct_fields__
+            ),
             "Terms",
             Count("min_cache_tokens", "Shortest prefix to lease", required=True, unit="tokens"),
             Field(
@@ -204,4 +211,5 @@ def _new_price(form: Form) -> NewPrice:
         if form.values.get(f"{_WRITE}.{ttl}") is not None:
             raise InvalidInputError(f"{ttl} has a price above already.", param="other_ttl")
         form.values[f"{_WRITE}.{ttl}"] = rate
-    return form.new(NewPrice, implicit_ttl=form.values["implicit_ttl"])
+    may_be_off = (name for name in form.values if name.startswith((_TIERS, "implicit_ttl")))
+    return form.new(NewPrice, **{name: form.values[name] for name in may_be_off})

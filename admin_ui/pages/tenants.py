@@ -11,6 +11,7 @@ from billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from billing.amounts import Amount
 from billing.metering.spending import Total, month_of, read_monthly_spending
 from billing.plans.repository import all_plans, get_plan
+from billing.plans.reservations import reservation_uses
 
 _NAME = Field("name", "Name", required=True, is_wide=True)
 _BILLING = Choice(
@@ -45,7 +46,14 @@ async def show_tenant(visit: Visit, tenant_id: str) -> Page:
         tenant = await repository.get_tenant(tx, tenant_id)
         plan = await get_plan(tx, tenant.plan_id) if tenant.plan_id else None
         spending = await read_monthly_spending(tx, month=month_of(tx.now), owner_id=tenant.id)
-    return visit.show("tenant.html", tenant=tenant, plan=plan, spent=Amount.sum(spending.values()))
+        reservations = await reservation_uses(tx, tenant.id)
+    return visit.show(
+        "tenant.html",
+        tenant=tenant,
+        plan=plan,
+        reservations=reservations,
+        spent=Amount.sum(spending.values()),
+    )
 
 
 @form_view("/tenants/new", OPERATOR_BILLING)

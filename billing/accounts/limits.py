@@ -11,6 +11,7 @@ SomeLimits = TypeVar("SomeLimits", bound="Limits")
 
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Quota = Annotated[int, Meta(ge=0, le=10**12)]
+Weight = Annotated[int, Meta(ge=1, le=1000)]
 Models = Annotated[list[Label], Meta(max_length=1000)]
 
 
@@ -38,13 +39,18 @@ class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TenantLimits(Limits, frozen=True):
-    """Its keys share one cache. Null `cache_tokens` is a share of each model's pool, and 0 is no leases."""
+    """Its keys share one cache. Null `cache_tokens` is a share of each model's pool, and 0 is no leases.
+
+    Tenants share a full engine in proportion to their `weight`, and null is 1.
+    """
 
     cache_tokens: Quota | None = None
+    weight: Weight | None = None
 
 
 class TenantLimitsChange(LimitsChange, frozen=True):
     cache_tokens: Quota | UnsetType | None = UNSET
+    weight: Weight | UnsetType | None = UNSET
 
 
 def checked_limits(limits: SomeLimits) -> SomeLimits:

@@ -76,6 +76,7 @@ class Tenant(Struct, frozen=True):
     email: str | None = None
     tax_id: str | None = None
     tax_percent: Amount | None = None
+    reserved_tokens_per_minute: int = 0
 
     def with_limits_in_force(self) -> Self:
         own = {name: limit for name, limit in asdict(self.limits).items() if limit is not None}

@@ -21,6 +21,7 @@ tenants = Table(
     Column("cache_purged_at", TimeColumn),
     Column("plan_id", Text),  # that of its open subscription
     Column("plan_limits", StructColumn(TenantLimits), nullable=False),  # a copy, for workers to cache
+    Column("reserved_tokens_per_minute", BigInteger, nullable=False),  # and so is this
     Column("low_balance", AmountColumn),
     Column("legal_name", Text),
     Column("address", Text),

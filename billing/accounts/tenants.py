@@ -18,7 +18,7 @@ from billing.fields import (
 )
 from billing.ids import new_id
 from billing.plans.repository import lock_plan, subscribe
-from billing.plans.service import limits_on_joining
+from billing.plans.service import having_joined
 from billing.promotions.service import list_promotions
 from billing.store.transaction import Transaction
 
@@ -38,7 +38,7 @@ async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
         **given,
     )
     await lock_plan(tx, new.plan_id)
-    tenant = replace(_checked(tenant), plan_limits=await limits_on_joining(tx, tenant))
+    tenant = await having_joined(tx, _checked(tenant))
     await repository.add_tenant(tx, tenant)
     await subscribe(tx, tenant)
     await audit(tx, "tenant.create", tenant.id, tenant.id, new)
@@ -52,7 +52,7 @@ async def update_tenant(tx: Transaction, tenant_id: str, change: TenantChange) -
     if (before.billing, tenant.billing) == ("postpaid", "prepaid"):
         await _check_owes_nothing(tx, tenant)
     if tenant.plan_id != before.plan_id:
-        tenant = replace(tenant, plan_limits=await limits_on_joining(tx, tenant))
+        tenant = await having_joined(tx, tenant)
         await subscribe(tx, tenant)
     await repository.save_tenant(tx, tenant)
     await audit(tx, "tenant.update", tenant.id, tenant.id, change)

@@ -92,14 +92,14 @@ class Evidence:
     ) -> Self:
         end = round_up(end) if end else round_down(max(tx.now, start or tx.now)) + WIDTH
         tenant, start = await get_tenant(tx, tenant_id), round_down(start or end - _USUAL_RANGE)
-        sums = await sum_rollups(tx, tenant_id=tenant.id, start=start, end=end, dimensions=["key_id"])
+        sums = await sum_rollups(tx, tenant_id=tenant.id, start=start, end=end, dimensions=["key_id", "tier"])
         uses = await _latest_uses(tx, tenant.id, start, end)
         price_ids = {row[1] for row in sums} | {use.price_id for use in uses}
         prices = await get_prices(tx, price_ids)
         billed = defaultdict(list)
-        for _, price_id, meter, ttl, key_id, quantity in sums:
+        for _, price_id, meter, ttl, key_id, tier, quantity in sums:
             if meter != REQUEST_METER:
-                billed[key_id].append((prices[price_id].per_million, Count(meter, ttl, quantity)))
+                billed[key_id].append((prices[price_id].rates(tier), Count(meter, ttl, quantity)))
         return cls(
             tenant.id, tenant.currency, start, end, min(end, tx.now), tenant.cache_epoch, billed, uses, prices
         )

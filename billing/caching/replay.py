@@ -75,7 +75,7 @@ class _Replayer:
     def _compare_ttls(self, use: CacheUse, path: list[Step[_History]]) -> None:
         """With the last breakpoint where it was, or else at the end of the prompt."""
         price, own = self._prices[use.price_id], self._by_key[use.key_id]
-        rates, length = price.per_million, use.tokens.prompt
+        rates, length = price.rates(use.tier), use.tokens.prompt
         marked = use.marked or (path[-1].stop if path[-1].stop >= price.min_cache_tokens else 0)
         gaps = [
             (use.at_ms - history.used_ms, min(stop, marked) - start)
@@ -97,7 +97,7 @@ class _Replayer:
         for start, stop, (_, earlier) in ranges_on(path):
             if earlier and (overwritten := min(stop, span.stop) - max(start, span.start)) > 0:
                 self._waste(earlier, overwritten)
-        rates = self._prices[use.price_id].per_million
+        rates = self._prices[use.price_id].rates(use.tier)
         premium = rates.cache_write[self._on_sale[use.price_id][span.ttl]] - rates.input
         write = _Write(use.key_id, premium, use.at_ms, span.expires_ms)
         change_on(path, span.start, span.stop, lambda history: history._replace(unread=write))

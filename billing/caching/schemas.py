@@ -89,6 +89,7 @@ class CacheUse(Struct, frozen=True):
     tokens: Tokens
     reads: list[Span]
     writes: list[Span]
+    tier: str = "default"
 
 
 class CachePosting(Struct, frozen=True):

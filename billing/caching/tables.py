@@ -31,6 +31,7 @@ cache_uses = Table(
     Column("tenant_id", ForeignKey(tenants.c.id), nullable=False),
     Column("key_id", Text, nullable=False),
     Column("price_id", Text, nullable=False),
+    Column("tier", Text, nullable=False),
     Column("at_ms", BigInteger, nullable=False),
     Column("block_size", Integer, nullable=False),
     Column("trail", Text, nullable=False),

@@ -63,6 +63,7 @@ INVOICE_COLUMNS: Columns = {**_COLUMNS, **_OURS}
 _CHARGES: dict[LineKind, tuple[str, str]] = {
     "usage": ("Usage", "Usage-Based"),
     "fee": ("Purchase", "Recurring"),
+    "reservation": ("Purchase", "Recurring"),
     "minimum": ("Adjustment", "Recurring"),
     "promotion": ("Credit", "One-Time"),
     "included_credit": ("Credit", "Recurring"),

@@ -21,7 +21,7 @@ from billing.promotions.tables import promotion_draws, promotions
 from billing.store.transaction import Transaction
 
 _CHECKED_KINDS: tuple[EntryKind, ...] = (
-    *("fee", "included_credit", "discount", "minimum", "tax", "rounding"),
+    *("fee", "reservation", "included_credit", "discount", "minimum", "tax", "rounding"),
     *("credit_note", "credit_note_tax", "promotion", "promotion_expiry"),
 )
 
@@ -62,7 +62,7 @@ def _problems(
     for line in invoice.lines:
         if line.price_id and line.token_class and line.quantity:
             billed[line.price_id, line.tier, line.token_class, line.ttl or ""] += line.quantity
-            rate = prices[line.price_id].per_million.rate(line.token_class, line.ttl or "")
+            rate = prices[line.price_id].rates(line.tier or "default").rate(line.token_class, line.ttl or "")
             cost += (exact := rate.per_million(line.quantity))
             if line.amount != rounded(exact, invoice.currency):
                 yield f"the line {line.description!r} is {line.amount}, but its tokens cost {exact}"

@@ -73,7 +73,7 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
 
 def moves_of(invoice: Invoice) -> Iterator[Move]:
     """Usage and promotional credit are in the ledger already, exactly. These add the rest of the total."""
-    for kind in ("included_credit", "discount", "fee", "minimum", "tax"):
+    for kind in ("included_credit", "discount", "fee", "reservation", "minimum", "tax"):
         yield Move(
             kind, -Amount.sum(line.amount for line in invoice.lines if line.kind == kind), invoice.number
         )

@@ -15,3 +15,6 @@ class Month(NamedTuple):
         first = datetime(local.year, local.month, 1, tzinfo=zone)
         following = (first + timedelta(days=31)).replace(day=1)
         return cls(f"{first:%Y-%m}", first.astimezone(UTC), following.astimezone(UTC))
+
+    def before(self, zone: tzinfo) -> Self:
+        return self.containing(self.start - timedelta.resolution, zone)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from billing.accounts.repository import tenants_with_ids
+from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Tenant
 from billing.amounts import Amount
 from billing.invoices.charges import Facts, charges_for
@@ -32,7 +32,7 @@ class RepricedBill(Struct, frozen=True):
 
 
 class Repricing(Struct, frozen=True):
-    """Writes for `unsold_ttls` would have been refused. They are counted as input."""
+    """Writes for `unsold_ttls` would have been refused. They count as input, and unsold tiers as default."""
 
     month: str
     bills: list[RepricedBill]
@@ -42,13 +42,11 @@ class Repricing(Struct, frozen=True):
 async def reprice_last_month(tx: Transaction, prices: Sequence[Price]) -> Repricing:
     """A tenant's own price replaces all that it paid for the model, and a list price only list prices."""
     settings = await get_settings(tx)
-    month = Month.containing(
-        Month.containing(tx.now, settings.zone).start - timedelta.resolution, settings.zone
-    )
+    month = Month.containing(tx.now, settings.zone).before(settings.zone)
     change, bills = _Change(prices), []
     for tenant_id, usage in (await metered_by_tenant(tx, month.start, month.end)).items():
         if any(change.price_for(tenant_id, one) for one in usage):
-            [tenant] = await tenants_with_ids(tx, [tenant_id])
+            tenant = await get_tenant(tx, tenant_id)
             facts = await _facts(tx, tenant, settings, month, usage)
             repriced = dataclasses.replace(
                 facts, usage=[change.applied(tenant_id, one) for one in facts.usage]
@@ -73,7 +71,11 @@ class _Change:
         if (price := self.price_for(tenant_id, used)) is None:
             return used
         # Under the old id it keeps its own line, so that the same rates round to the same bill.
-        used = used._replace(price=replace(used.price, per_million=price.per_million))
+        used = used._replace(
+            price=replace(used.price, per_million=price.per_million, tier_multipliers=price.tier_multipliers)
+        )
+        if price.tier_multipliers.of(used.tier) is None:
+            used = used._replace(tier="default")
         if not used.ttl:
             return used
         if ttl := price.per_million.ttls().get(ttl_seconds(used.ttl, "ttl")):

@@ -9,7 +9,9 @@ from billing.settings.schemas import Party
 from billing.tokens import TokenClass
 
 # "credit" is a credit note's.
-LineKind = Literal["usage", "promotion", "fee", "included_credit", "discount", "minimum", "tax", "credit"]
+LineKind = Literal[
+    "usage", "promotion", "fee", "reservation", "included_credit", "discount", "minimum", "tax", "credit"
+]
 Status = Literal["preview", "draft", "finalized", "paid", "void"]
 StatusFilter = Literal["draft", "finalized", "overdue", "paid", "void"]
 

@@ -39,12 +39,12 @@ class Term:
             billed[kind] += amount
         # A share is kept once it is final, so that a new time zone cannot reopen old months.
         kept = next((Fraction(one.share) for one in own if one.share), None)
-        share = self._share(self.end) if kept is None else kept
+        share = self.share(self.end) if kept is None else kept
         due = self._due(billed["usage"] + used["usage"], billed["promotion"] + used["promotion"], share)
         if not (is_over := until >= self.end):
             # Usage is still to come. An `until` in the past takes back no fee that was billed since.
-            so_far = rounded(self.plan.monthly_fee.fraction * self._share(until), self.plan.currency)
-            due["fee"] = min(max(so_far, billed["fee"]), due["fee"])
+            for kind, so_far in self._fees(self.share(until)).items():
+                due[kind] = min(max(so_far, billed[kind]), due[kind])
             due["minimum"] = min(billed["minimum"], due["minimum"])
         new = {kind: change for kind, amount in due.items() if (change := amount - billed[kind])}
         if not new and not any(used.values()):
@@ -55,20 +55,24 @@ class Term:
 
     def _due(self, usage: Amount, promotion: Amount, share: Fraction) -> Amounts:
         plan, currency = self.plan, self.plan.currency
-        fee = rounded(plan.monthly_fee.fraction * share, currency)
+        fee = Amount.sum((fees := self._fees(share)).values())
         unpaid = max(usage + promotion, Amount())
         included = min(rounded(plan.included_credit.fraction * share, currency), unpaid)
         discount = percent_of(unpaid - included, plan.discount_percent, currency)
         # Promotional credit counts as spent. Otherwise the minimum would take it back.
         short = rounded(plan.minimum_spend.fraction * share, currency) - (fee + usage - included - discount)
         minimum = max(short, Amount()) if plan.minimum_spend else Amount()
-        return {"fee": fee, "included_credit": -included, "discount": -discount, "minimum": minimum}
+        return fees | {"included_credit": -included, "discount": -discount, "minimum": minimum}
+
+    def _fees(self, share: Fraction) -> Amounts:
+        monthly: Amounts = {"fee": self.plan.monthly_fee, "reservation": self.plan.reservation_fee}
+        return {kind: rounded(fee.fraction * share, self.plan.currency) for kind, fee in monthly.items()}
 
     @property
     def _key(self) -> tuple[str, str]:
         return self.subscription_id, self.month.name
 
-    def _share(self, until: datetime) -> Fraction:
+    def share(self, until: datetime) -> Fraction:
         passed, whole = max(until, self.start) - self.start, self.month.end - self.month.start
         return Fraction(passed // timedelta.resolution, whole // timedelta.resolution)
 
@@ -76,6 +80,7 @@ class Term:
         plan = self.plan
         what = {
             "fee": f"fee of {plan.monthly_fee} a month",
+            "reservation": f"reservation of {plan.reserved_tokens_per_minute} tokens a minute",
             "included_credit": "included usage",
             "discount": f"{plan.discount_percent}% off usage",
             "minimum": f"shortfall to the minimum of {plan.minimum_spend} a month",

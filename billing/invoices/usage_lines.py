@@ -27,7 +27,9 @@ def cache_savings(usage: Sequence[Metered], currency: str | None) -> CacheSaving
 
     def over_input(token_class: TokenClass) -> tuple[int, Amount]:
         these = [one for one in usage if one.token_class == token_class]
-        extra = Amount.sum(one.cost - one.price.per_million.input.per_million(one.tokens) for one in these)
+        extra = Amount.sum(
+            one.cost - one.price.rates(one.tier).input.per_million(one.tokens) for one in these
+        )
         return sum(one.tokens for one in these), rounded(extra, currency) if currency else extra
 
     (read, less), (written, more) = over_input("cache_read"), over_input("cache_write")
@@ -55,7 +57,7 @@ def usage_line(whole: Metered, amount: Amount, end: datetime) -> Line:
         period_start=whole.start,
         period_end=end,
         quantity=whole.tokens,
-        unit_price=whole.price.per_million.rate(whole.token_class, whole.ttl),
+        unit_price=whole.price.rates(whole.tier).rate(whole.token_class, whole.ttl),
         model=whole.price.model,
         token_class=whole.token_class,
         ttl=whole.ttl or None,

@@ -43,6 +43,6 @@ async def usage_lines(
     lines = []
     for (bucket, price_id, meter, ttl, key_id, model, tier), quantity in sums.items():
         counts = [] if meter == REQUEST_METER else [Count(cast(TokenClass, meter), ttl, quantity)]
-        cost = prices[price_id].per_million.cost(Tokens.total(counts))
+        cost = prices[price_id].rates(tier).cost(Tokens.total(counts))
         lines.append(UsageLine(bucket, key_id, model, tier, meter, ttl, quantity, cost))
     return lines

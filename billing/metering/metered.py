@@ -23,7 +23,7 @@ class Metered(NamedTuple):
 
     @property
     def cost(self) -> Amount:
-        return self.price.per_million.rate(self.token_class, self.ttl).per_million(self.tokens)
+        return self.price.rates(self.tier).rate(self.token_class, self.ttl).per_million(self.tokens)
 
 
 async def metered_by_tenant(

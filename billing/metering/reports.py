@@ -31,7 +31,9 @@ class _Tally:
 
 async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     start, end = query.start and round_down(query.start), query.end and round_up(query.end)
-    sum_rollups = partial(repository.sum_rollups, tx, tenant_id=query.tenant_id, dimensions=query.group_by)
+    sum_rollups = partial(
+        repository.sum_rollups, tx, tenant_id=query.tenant_id, dimensions=("tier", *query.group_by)
+    )
     if start and end and query.group_by and query.bucket in ("day", "month") and end - start <= _LONG_RANGE:
         # A query for each bucket, so that the database adds up the quarters of all those groups.
         edges = pairwise([start, *bucket_starts(start, end, query)[1:], end])
@@ -60,7 +62,7 @@ def _rows(sums: Iterable[Sequence[Any]], prices: Mapping[str, Price], query: Usa
         quantities[bucket_of(quarter), *line] += quantity
 
     tallies: dict[tuple[datetime, str, tuple[Any, ...]], _Tally] = defaultdict(_Tally)
-    for (bucket, price_id, meter, ttl, *group), quantity in quantities.items():
+    for (bucket, price_id, meter, ttl, tier, *group), quantity in quantities.items():
         price = prices[price_id]
         if query.by_class and meter != REQUEST_METER:
             group += [meter, ttl] if ttl else [meter]
@@ -69,7 +71,7 @@ def _rows(sums: Iterable[Sequence[Any]], prices: Mapping[str, Price], query: Usa
             tally.requests += quantity
         else:
             tally.counts.append(count := Count(meter, ttl, quantity))
-            tally.cost += price.per_million.cost(Tokens.total([count]))
+            tally.cost += price.rates(tier).cost(Tokens.total([count]))
 
     return [
         UsageRow(

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from billing.amounts import Amount
 from billing.caching.schemas import CachePosting, CacheReport
+from billing.prices.tiers import Tier
 from billing.tokens import TokenClass, Tokens
 
 Status = Literal["completed", "cancelled", "failed"]
@@ -45,7 +46,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     model: str
     route: str
     status: Status
-    tier: str = "default"
+    tier: Tier = "default"
     tokens: Tokens
     estimated: bool = False
     price_id: str

@@ -2,13 +2,16 @@ from datetime import datetime
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from billing.accounts.limits import TenantLimits, TenantLimitsChange
+from billing.accounts.limits import Quota, TenantLimits, TenantLimitsChange
 from billing.amounts import Amount
 from billing.fields import Label
 
 
 class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
-    """The amounts are for a whole month. `limits` are the defaults of the plan's tenants."""
+    """The amounts are for a whole month. `limits` are the defaults of the plan's tenants.
+
+    `reservation_fee` buys `reserved_tokens_per_minute`, which go first and cost nothing more.
+    """
 
     name: Label
     currency: str = "USD"
@@ -17,6 +20,8 @@ class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
     discount_percent: Amount = field(default_factory=Amount)
     minimum_spend: Amount = field(default_factory=Amount)
     limits: TenantLimits | None = None
+    reserved_tokens_per_minute: Quota = 0
+    reservation_fee: Amount = field(default_factory=Amount)
 
 
 class PlanChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,6 +43,8 @@ class Plan(Struct, frozen=True):
     limits: TenantLimits
     archived: bool
     created_at: datetime
+    reserved_tokens_per_minute: int = 0
+    reservation_fee: Amount = field(default_factory=Amount)
 
 
 class Subscription(Struct, frozen=True):

@@ -22,9 +22,13 @@ async def create_plan(tx: Transaction, new: NewPlan) -> Plan:
     }
     plan = _checked(Plan(id=new_id("plan", tx.now), archived=False, created_at=tx.now, **given))
     checked_percent(plan.discount_percent, "discount_percent")
-    for param in ("monthly_fee", "included_credit", "minimum_spend"):
+    for param in ("monthly_fee", "included_credit", "minimum_spend", "reservation_fee"):
         if amount := getattr(plan, param):
             checked_payable(amount, plan.currency, param)
+    if plan.reservation_fee and not plan.reserved_tokens_per_minute:
+        raise InvalidInputError(
+            "'reservation_fee' needs 'reserved_tokens_per_minute'.", param="reservation_fee"
+        )
     await tx.add(plans, plan)
     await audit(tx, "plan.create", None, plan.id, new)
     return plan
@@ -38,10 +42,10 @@ async def update_plan(tx: Transaction, plan_id: str, change: PlanChange) -> Plan
     return plan
 
 
-async def limits_on_joining(tx: Transaction, tenant: Tenant) -> TenantLimits:
-    """Raises if the tenant cannot join the plan that it names."""
+async def having_joined(tx: Transaction, tenant: Tenant) -> Tenant:
+    """With its copy of the terms of the plan that it names. Raises if it cannot join that."""
     if tenant.plan_id is None:
-        return TenantLimits()
+        return replace(tenant, plan_limits=TenantLimits(), reserved_tokens_per_minute=0)
     plan = await repository.get_plan(tx, tenant.plan_id)
     if plan.currency != tenant.currency:
         raise InvalidInputError(
@@ -50,7 +54,9 @@ async def limits_on_joining(tx: Transaction, tenant: Tenant) -> TenantLimits:
         )
     if plan.archived:
         raise ConflictError("This plan is archived, so no tenant can join it.", param="plan_id")
-    return plan.limits
+    return replace(
+        tenant, plan_limits=plan.limits, reserved_tokens_per_minute=plan.reserved_tokens_per_minute
+    )
 
 
 def _checked(plan: Plan) -> Plan:

@@ -1,4 +1,4 @@
-from sqlalchemy import Boolean, Column, ForeignKey, Index, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Table, Text
 
 from billing.accounts.limits import TenantLimits
 from billing.accounts.tables import tenants
@@ -14,6 +14,8 @@ plans = Table(
     Column("included_credit", AmountColumn, nullable=False),
     Column("discount_percent", AmountColumn, nullable=False),
     Column("minimum_spend", AmountColumn, nullable=False),
+    Column("reserved_tokens_per_minute", BigInteger, nullable=False),
+    Column("reservation_fee", AmountColumn, nullable=False),
     Column("limits", StructColumn(TenantLimits), nullable=False),
     Column("archived", Boolean, nullable=False),
     Column("created_at", TimeColumn, nullable=False),

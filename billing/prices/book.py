@@ -23,15 +23,15 @@ class PriceBook:
 
     def in_force(self, model: str, tenant: Tenant, moment: datetime) -> Price | None:
         """The tenant's own price if it has one, or else the list price in its currency."""
-        own = self.latest(model, tenant.currency, tenant.id, moment)
-        return own or self.latest(model, tenant.currency, None, moment)
+        return self._own_or_list(model, tenant.currency, tenant.id, moment)
+
+    def replaced_by(self, price: Price) -> Price | None:
+        """`price` is not in the book yet."""
+        return self._own_or_list(price.model, price.currency, price.tenant_id, price.effective_from)
 
     def ttls_ended_by(self, price: Price) -> list[str]:
-        """Those on sale until `price`, which is not in the book yet, takes over."""
-        terms = price.model, price.currency
-        before = self.latest(*terms, price.tenant_id, price.effective_from) or self.latest(
-            *terms, None, price.effective_from
-        )
+        """Those on sale until `price` takes over."""
+        before = self.replaced_by(price)
         sold = before.per_million.ttls() if before else {}
         return [name for seconds, name in sold.items() if seconds not in price.per_million.ttls()]
 
@@ -40,3 +40,8 @@ class PriceBook:
             if price.effective_from <= moment:
                 return price
         return None
+
+    def _own_or_list(
+        self, model: str, currency: str, tenant_id: str | None, moment: datetime
+    ) -> Price | None:
+        return self.latest(model, currency, tenant_id, moment) or self.latest(model, currency, None, moment)

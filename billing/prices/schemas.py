@@ -1,10 +1,11 @@
 from datetime import datetime
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from billing.amounts import Amount
 from billing.fields import Instant, Label
+from billing.prices.tiers import TierMultipliers
 from billing.prices.ttl import ttl_seconds
 from billing.tokens import TokenClass, Tokens
 
@@ -29,6 +30,11 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
         for ttl, written in tokens.cache_write.items():
             cost += self.cache_write[ttl].per_million(written)
         return cost
+
+    def times(self, multiplier: Amount) -> "Rates":
+        """A write buys retention, which costs the operator the same in every tier. So it is never cheaper."""
+        writes = {ttl: rate * max(multiplier, Amount(1)) for ttl, rate in self.cache_write.items()}
+        return Rates(self.input * multiplier, self.output * multiplier, self.cache_read * multiplier, writes)
 
     def rate(self, token_class: TokenClass, ttl: str) -> Amount:
         if token_class == "cache_write":
@@ -58,6 +64,7 @@ class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
     effective_from: Instant | None = None
     min_cache_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1024
     implicit_ttl: str | None = DEFAULT_IMPLICIT_TTL
+    tier_multipliers: TierMultipliers = field(default_factory=TierMultipliers)
 
 
 class Price(Struct, frozen=True):
@@ -74,3 +81,12 @@ class Price(Struct, frozen=True):
     effective_from: datetime
     created_at: datetime
     withdrawn_at: datetime | None
+    tier_multipliers: TierMultipliers = field(default_factory=TierMultipliers)
+
+    def rates(self, tier: str) -> Rates:
+        """For a tier that is on sale."""
+        if tier == "default":
+            return self.per_million
+        multiplier = self.tier_multipliers.of(tier)
+        assert multiplier is not None
+        return self.per_million.times(multiplier)

@@ -6,6 +6,7 @@ from billing.fields import checked_currency, checked_label, checked_time
 from billing.ids import new_id
 from billing.prices import repository
 from billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates
+from billing.prices.tiers import checked_multipliers
 from billing.prices.ttl import ttl_seconds
 from billing.store.transaction import Transaction
 
@@ -47,6 +48,7 @@ async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False
         effective_from=checked_time(new.effective_from or tx.now, "effective_from"),
         created_at=tx.now,
         withdrawn_at=None,
+        tier_multipliers=checked_multipliers(new.tier_multipliers),
     )
 
 

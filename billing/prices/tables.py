@@ -2,6 +2,7 @@ from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, 
 
 from billing.accounts.tables import tenants
 from billing.prices.schemas import Rates
+from billing.prices.tiers import TierMultipliers
 from billing.store.columns import StructColumn, TimeColumn, metadata
 
 prices = Table(
@@ -14,6 +15,7 @@ prices = Table(
     Column("per_million", StructColumn(Rates), nullable=False),
     Column("min_cache_tokens", Integer, nullable=False),
     Column("implicit_ttl", Text),
+    Column("tier_multipliers", StructColumn(TierMultipliers), nullable=False),
     Column("starter", Boolean, nullable=False),
     Column("effective_from", TimeColumn, nullable=False),
     Column("created_at", TimeColumn, nullable=False),

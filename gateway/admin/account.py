@@ -10,6 +10,7 @@ from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry
 from billing.metering.spending import month_of, read_monthly_spending
 from billing.plans import repository as plans
+from billing.plans.reservations import ReservationUse, reservation_uses
 from billing.plans.schemas import Plan
 from billing.prices.schemas import Price
 from billing.promotions import service as promotions
@@ -84,6 +85,13 @@ async def list_prices(
     return Page(list(services.inference.prices_for(request.auth).values()), None)
 
 
+@get("/reservations")
+async def list_reservations(services: InjectedServices, tenant_scope: OwnTenant) -> Page[ReservationUse]:
+    """The use of reserved throughput in this month and the last."""
+    async with services.database.snapshot() as tx:
+        return Page(await reservation_uses(tx, tenant_scope), None)
+
+
 async def _spent_this_month(tx: Transaction, owner_id: str) -> Amount:
     spending = await read_monthly_spending(tx, month=month_of(tx.now), owner_id=owner_id)
     return Amount.sum(spending.values())
@@ -95,6 +103,7 @@ router = Router(
         get_tenant,
         get_balance,
         list_ledger,
+        list_reservations,
         list_promotions,
         get_plan,
         list_keys,

@@ -6,6 +6,7 @@ from billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from billing.invoices.settling import credit_tenant
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry, NewCredit
+from billing.plans.reservations import ReservationUse, reservation_uses
 from billing.promotions import service as promotions
 from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
 from billing.store.transaction import Page
@@ -84,6 +85,13 @@ async def list_ledger(
         return await list_entries(tx, tenant_id, page)
 
 
+@get("/tenants/{tenant_id:str}/reservations")
+async def list_reservations(services: InjectedServices, tenant_id: FromPath[str]) -> Page[ReservationUse]:
+    """The use of reserved throughput in this month and the last."""
+    async with services.database.snapshot() as tx:
+        return Page(await reservation_uses(tx, tenant_id), None)
+
+
 router = Router(
     "/",
     route_handlers=[
@@ -97,6 +105,7 @@ router = Router(
         add_promotion,
         list_promotions,
         list_ledger,
+        list_reservations,
     ],
     tags=["Tenants"],
 )

@@ -57,12 +57,21 @@ def raise_to(spending: Spending) -> Raise:
     return Raise({_cap_name(total): to_digits(spent) for total, spent in spending.items()})
 
 
+def reserved_rate(caller: Caller) -> Quota:
+    return Quota(f"reserved:{caller.tenant.id}", caller.tenant.reserved_tokens_per_minute)
+
+
 def has_rates(caller: Caller) -> bool:
-    return any(limits.requests_per_minute or limits.tokens_per_minute for _, limits in _owners(caller))
+    rates = (limits.requests_per_minute or limits.tokens_per_minute for _, limits in _owners(caller))
+    return any(rates) or bool(caller.tenant.reserved_tokens_per_minute)
 
 
 def counts_of(record: UsageRecord, caller: Caller) -> Iterator[Count]:
     """What a finished request added to the rates."""
+    if record.tier == "batch":
+        return
+    if record.tier == "reserved":
+        yield Count(reserved_rate(caller).name, record.tokens.unwritten, milliseconds(record.finished_at))
     for rate in _quotas(caller, "requests_per_minute"):
         yield Count(rate.name, 1, milliseconds(record.created_at))
     for rate in _quotas(caller, "tokens_per_minute"):

@@ -8,6 +8,7 @@ from gateway.admission import refusals
 from gateway.admission.counters import Counters
 from gateway.admission.link import Link
 from gateway.admission.operations import Hold, Verdict, to_digits
+from gateway.admission.reservation import Reservation
 
 _PAUSES_TO_GROW = (0.25,) * 40  # a running reply has much to lose, so it waits for the store to be rebuilt
 # If there was room for this many like it a moment ago, a reply need not wait until its hold is released.
@@ -20,6 +21,7 @@ class Ticket:
 
     def __init__(self, link: Link, catalog: Catalog, own: Counters, hold: Hold, verdict: Verdict) -> None:
         self.rates = refusals.rate_statuses(hold, verdict)
+        self.reservation: Reservation | None = None
         self._link = link
         self._catalog = catalog
         self._counters = own
@@ -55,6 +57,8 @@ class Ticket:
 
     def count_output(self, tokens_so_far: int) -> None:
         self._count_up_to(self._counted_prompt + tokens_so_far)
+        if self.reservation:
+            self.reservation.count_up_to(tokens_so_far)
 
     async def settle(self, record: UsageRecord, *, is_posted: bool) -> None:
         """Posting a record releases its hold. While it is in the spool, its cost stays held."""
@@ -63,11 +67,15 @@ class Ticket:
         self._count_up_to(self._hold.tokens if is_abandoned else record.tokens.rate_limited)
         if not is_posted:
             self._link.send(op.Amend(replace(self._hold, amount=to_digits(record.cost), slots=[], tokens=0)))
-        if self._may_be_near_a_limit():
+        if self.reservation:
+            self.reservation.settle(record)
+        if self.reservation or self._may_be_near_a_limit():
             await self._link.flush()  # the client's next request may go to another worker
 
     def release(self) -> None:
         self._link.send(op.Release(self._hold.id))
+        if self.reservation:
+            self.reservation.release()
 
     def _may_be_near_a_limit(self) -> bool:
         hold, verdict = self._admitted, self._verdict

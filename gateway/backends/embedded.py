@@ -1,4 +1,5 @@
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -8,6 +9,7 @@ from typing import Self
 
 import msgspec
 
+from billing.metering.schemas import Speculation
 from billing.tokens import Tokens
 from engine import messages
 from engine.messages import LAST_EVENTS, Allowance, Event, Failed, ModelInfo, Occupancy, TierTokens
@@ -56,7 +58,12 @@ class _Generation:
                 self._listener.started(Tokens(self._prompt_tokens - event.reused_tokens, event.reused_tokens))
             case messages.Finished():
                 tokens = Tokens(event.computed_prompt_tokens, event.reused_tokens, output=event.output_tokens)
-                self._listener.ended(Work(tokens, event.aborted))
+                speculation = Speculation(event.drafted_tokens, event.accepted_tokens)
+                self._listener.ended(Work(tokens, event.aborted, speculation=speculation))
+            case messages.Refused():
+                message = "The model is too busy to begin this request in time. It costs nothing."
+                retry = {"retry-after": str(math.ceil(event.late_seconds))}
+                self._listener.ended(ApiError(503, "overloaded", message, headers=retry))
             case Failed():
                 self._listener.ended(model_failed(event.message))
 
@@ -107,7 +114,14 @@ class EmbeddedBackend:
     def generate(self, job: Job, listener: Listener) -> _Generation:
         generation = _Generation(job, self._send, listener)
         request = messages.Generate(
-            job.id, job.rendered.token_ids, job.sampling, job.salt, job.allowance, job.retention, job.grammar
+            job.id,
+            job.rendered.token_ids,
+            job.sampling,
+            job.salt,
+            job.allowance,
+            job.retention,
+            job.grammar,
+            job.standing,
         )
         self._open(request, generation.receive)
         return generation

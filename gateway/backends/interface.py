@@ -1,14 +1,16 @@
 """What the request path needs from whatever makes tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, cast
 
 from billing.caching.breakpoints import MAX_MARKERS
 from billing.caching.schemas import CachePosting, CacheReport
+from billing.metering.schemas import Speculation
+from billing.prices.tiers import Tier
 from billing.tokens import Tokens
 from engine.grammar.source import Grammar
-from engine.messages import Allowance, ModelInfo, Occupancy, Retention
+from engine.messages import Allowance, ModelInfo, Occupancy, Retention, Standing
 from engine.sampling.params import SamplingParams
 from engine.text.chat import Chat
 from engine.text.places import Place, ToolPlace
@@ -72,6 +74,8 @@ class Job:
     trace_headers: dict[str, str]
     grammar: str | None = None
     retention: Retention | None = None
+    standing: Standing = field(default_factory=Standing)
+    tier: Tier = "default"
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +85,7 @@ class Work:
     tokens: Tokens
     aborted: bool
     estimated: bool = False
+    speculation: Speculation = field(default_factory=Speculation)
     cache_report: CacheReport | None = None
     cache_posting: CachePosting | None = None
 

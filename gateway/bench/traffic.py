@@ -1,6 +1,5 @@
 """The requests to send: made up, or read from a file."""
 
-import json
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 
 from billing.errors import InvalidInputError
+from gateway.json_lines import LineReader
 
 Body = dict[str, Any]
 
@@ -54,20 +54,12 @@ class Synthetic:
 
 def read_traffic(content: bytes) -> list[Body]:
     """Each line is the body of a Chat or Completions request, or has one as `body`, as a batch file does."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        raise InvalidInputError("The traffic is not text in UTF-8 or UTF-16; save it as UTF-8.") from None
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")  # not at U+2028, which JSON may hold
-    bodies = [_body(number, line.strip("\ufeff\x1a \t")) for number, line in enumerate(lines, 1)]
-    if not any(bodies):
+    if not (lines := LineReader().read(content, is_last=True)):
         raise InvalidInputError("The traffic has no requests.")
-    return list(filter(None, bodies))
+    return [_body(number, line) for number, line in lines]
 
 
-def _body(number: int, line: str) -> Body | None:
-    if not line:
-        return None
+def _body(number: int, line: str) -> Body:
     try:
         given = msgspec.json.decode(line, type=dict[str, Any])
     except msgspec.DecodeError as error:

@@ -18,6 +18,7 @@ from gateway.cli.plans import plans
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
 from gateway.cli.tenants import tenants
+from gateway.cli.tune import tune
 from gateway.cli.users import users
 from gateway.errors import ApiError
 
@@ -38,6 +39,7 @@ class _Saltgate(click.Group):
         serve,
         demo,
         bench,
+        tune,
         evaluate,
         tenants,
         keys,

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gateway.cli.settings import Command
+from gateway.cli.settings import together
 from gateway.validation import validated
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _LIMITS = {
     "monthly_budget": ("AMOUNT", "For each calendar month in UTC."),
     "allowed_models": ("NAME,...", "The only models that it may use."),
 }
-_OF_TENANTS = {*_LIMITS, "cache_tokens"}
+_OF_TENANTS = {*_LIMITS, "cache_tokens", "weight"}
 _REMOVABLE = {
     *_OF_TENANTS,
     *("credit_limit", "expires_at", "plan_id", "low_balance", "legal_name", "address", "email"),
@@ -27,16 +27,18 @@ _REMOVABLE = {
 _PARAGRAPHS = {"address", "note"}
 
 
-def limit_options(command: Command) -> Command:
-    for name, (metavar, meaning) in reversed(_LIMITS.items()):
-        command = click.option(f"--{name.replace('_', '-')}", metavar=f"{metavar}|{_OFF}", help=meaning)(
-            command
-        )
-    return command
-
-
-cache_tokens_option = click.option(
-    "--cache-tokens", metavar=f"N|{_OFF}", help="Leased tokens. With none, a share of each model's pool."
+limit_options = together(
+    *(
+        click.option(f"--{name.replace('_', '-')}", metavar=f"{metavar}|{_OFF}", help=meaning)
+        for name, (metavar, meaning) in _LIMITS.items()
+    )
+)
+tenant_limit_options = together(
+    limit_options,
+    click.option(
+        "--cache-tokens", metavar=f"N|{_OFF}", help="Leased tokens. With none, a share of each model's pool."
+    ),
+    click.option("--weight", metavar=f"N|{_OFF}", help="Its share of a full engine. With none, 1."),
 )
 
 

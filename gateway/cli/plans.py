@@ -6,7 +6,7 @@ from billing.plans import repository, service
 from billing.plans.schemas import NewPlan, Plan, PlanChange
 from billing.store.transaction import Transaction
 from gateway.cli.jobs import database_job, database_report, every_page
-from gateway.cli.options import cache_tokens_option, from_options, limit_options
+from gateway.cli.options import from_options, tenant_limit_options
 
 
 @click.group()
@@ -20,9 +20,10 @@ def plans() -> None:
 @click.option("--monthly-fee", metavar="AMOUNT", help="Prorated, like the other amounts.")
 @click.option("--included-credit", metavar="AMOUNT", help="Usage that the fee pays for, each month.")
 @click.option("--discount-percent", metavar="PERCENT", help="Off the usage beyond that.")
-@click.option("--minimum-spend", metavar="AMOUNT", help="For a month, with the fee.")
-@limit_options
-@cache_tokens_option
+@click.option("--minimum-spend", metavar="AMOUNT", help="For a month, with the fees.")
+@click.option("--reserved-tokens-per-minute", metavar="N", help="They go first, and cost nothing more.")
+@click.option("--reservation-fee", metavar="AMOUNT", help="For those, each month.")
+@tenant_limit_options
 @database_job
 async def create_plan(tx: Transaction, **options: str | None) -> Plan:
     """Add a plan. Its limits are its tenants' defaults."""
@@ -33,8 +34,7 @@ async def create_plan(tx: Transaction, **options: str | None) -> Plan:
 @click.argument("plan")
 @click.option("--name", help="A new name.")
 @click.option("--archived/--not-archived", default=None, help="No tenant can join an archived plan.")
-@limit_options
-@cache_tokens_option
+@tenant_limit_options
 @database_job
 async def update_plan(tx: Transaction, plan: str, archived: bool | None, **options: str | None) -> Plan:
     """Change a plan's name or limits. Its money never changes."""

@@ -31,6 +31,12 @@ def prices() -> None:
 @click.option("--effective-from", metavar="TIME", help="Such as 2027-01-01T00:00:00Z.  [default: now]")
 @click.option("--min-cache-tokens", type=int, help="The shortest cache write.  [default: 1024]")
 @click.option("--implicit-ttl", metavar="TTL|off", help="Of writes that nobody marked.  [default: 30m]")
+@click.option(
+    "--tier",
+    multiple=True,
+    metavar="TIER=FACTOR|off",
+    help="Repeatable.  [default: priority=2, flex=0.5, batch=0.5]",
+)
 @database_job
 async def create_price(
     tx: Transaction,
@@ -38,14 +44,13 @@ async def create_price(
     output: str,
     cache_read: str,
     cache_write: tuple[str, ...],
+    tier: tuple[str, ...],
     tenant: str | None,
     implicit_ttl: str | None,
     **fields: object,
 ) -> Price:
     """Add a price, which takes over from the one before it."""
-    writes = {ttl: rate for ttl, _, rate in (pair.partition("=") for pair in cache_write)}
-    if len(writes) < len(cache_write):
-        raise click.UsageError("--cache-write gives the same TTL twice")
+    writes, factors = _pairs(cache_write, "--cache-write", "TTL"), _pairs(tier, "--tier", "tier")
     fields |= {
         "per_million": {
             "input": input_rate,
@@ -55,6 +60,7 @@ async def create_price(
         },
         "tenant_id": None if tenant is None else await tenant_id_of(tx, tenant),
         "implicit_ttl": implicit_ttl,
+        "tier_multipliers": {name: None if one == "off" else one for name, one in factors.items()},
     }
     price = validated(NewPrice, fields)
     if implicit_ttl == "off":
@@ -62,6 +68,13 @@ async def create_price(
     if not await repository.was_ever_priced(tx, price.model.strip()):
         click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
     return await service.create_price(tx, price)
+
+
+def _pairs(given: tuple[str, ...], flag: str, noun: str) -> dict[str, str]:
+    pairs = {name: value for name, _, value in (pair.partition("=") for pair in given)}
+    if len(pairs) < len(given):
+        raise click.UsageError(f"{flag} gives the same {noun} twice")
+    return pairs
 
 
 @prices.command("import")

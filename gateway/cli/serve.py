@@ -6,7 +6,11 @@ from typing import Any, get_args
 import click
 
 from billing.accounts.credentials import hash_secret
-from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization, TierConfig
+from engine.config import (
+    EngineConfig,
+    TierConfig,
+)
+from gateway.cli.engines import DEFAULTS, engine_settings
 from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_configs
@@ -15,9 +19,6 @@ from gateway.server.address import Address
 from gateway.server.tls import Tls
 from gateway.telemetry.logs import LogFormat
 
-_DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
-_CACHE_DTYPE = click.Choice(get_args(CacheDType))
-_COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
 
@@ -79,43 +80,6 @@ _MOST_TOKENS = 10**12
 @setting("--stripe-url", metavar="URL", help="A proxy or stand-in for Stripe's API.", show_default="Stripe")
 @store_settings
 @setting(
-    "--device",
-    type=click.Choice(get_args(Device)),
-    default=_DEFAULTS.device,
-    help="auto takes a GPU if there is one.",
-)
-@setting(
-    "--quantization",
-    type=click.Choice(get_args(Quantization)),
-    help="Of the weights.",
-    show_default="a quantized checkpoint's own; else int8 on a CPU, none on a GPU",
-)
-@setting(
-    "--weights-dir",
-    type=click.Path(file_okay=False),
-    help="Keeps quantized weights for the next start.",
-    show_default="weights in the data folder",
-)
-@setting(
-    "--dtype",
-    type=click.Choice(get_args(DType)),
-    default=_DEFAULTS.dtype,
-    help="Of the weights and the KV cache, where they are not quantized.",
-)
-@setting("--kv-cache-dtype", type=_CACHE_DTYPE, default=_DEFAULTS.kv_cache_dtype, help="auto is as --dtype.")
-@setting("--key-cache-dtype", type=_CACHE_DTYPE, help="For keys alone.", show_default="as --kv-cache-dtype")
-@setting(
-    "--value-cache-dtype", type=_CACHE_DTYPE, help="For values alone.", show_default="as --kv-cache-dtype"
-)
-@setting(
-    "--kernels",
-    type=click.Choice(get_args(KernelChoice)),
-    default=_DEFAULTS.kernels,
-    help="auto takes the fastest that can run.",
-)
-@setting("--threads", type=_COUNT, help="For each engine.", show_default="the usable cores")
-@setting("--kv-cache-tokens", type=_COUNT, help="The size of the KV cache.", show_default="from free memory")
-@setting(
     "--ram-cache-tokens",
     type=click.IntRange(0, _MOST_TOKENS),
     help="The cache's tier in RAM, for each model.",
@@ -145,26 +109,7 @@ _MOST_TOKENS = 10**12
     default=GatewayConfig.cache_history_days,
     help="How long hashes of prompts are kept for advice.",
 )
-@setting(
-    "--gpu-memory-utilization",
-    type=click.FloatRange(0, 1, min_open=True),
-    default=_DEFAULTS.gpu_memory_utilization,
-    help="The share of a GPU's memory for weights and cache.",
-)
-@setting("--block-size", type=_COUNT, default=_DEFAULTS.block_size, help="Tokens in a cache block.")
-@setting(
-    "--max-model-len",
-    type=_COUNT,
-    help="Prompt and reply together.",
-    show_default="the model's, if the cache holds it",
-)
-@setting("--max-num-seqs", type=_COUNT, default=_DEFAULTS.max_num_seqs, help="Sequences that run at once.")
-@setting(
-    "--max-num-batched-tokens",
-    type=_COUNT,
-    help="Tokens in one step.",
-    show_default="256 on a CPU, 4096 on a GPU",
-)
+@engine_settings
 def serve(
     model: tuple[str, ...],
     served_model_name: tuple[str, ...],
@@ -222,7 +167,7 @@ def _engines(
     if len(set(names)) != len(names):
         raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
     if not sources and (
-        unused := [name for name, value in settings.items() if value != getattr(_DEFAULTS, name, None)]
+        unused := [name for name, value in settings.items() if value != getattr(DEFAULTS, name, None)]
     ):
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"

@@ -5,6 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,33 +37,9 @@ def setting(flag: str, **options: Any) -> Callable[[Command], Command]:
     return click.option(flag, cls=Setting, **options)
 
 
-def store_settings(command: Command) -> Command:
-    """The settings of every command: `data_dir` and `database_url` are passed to it."""
-    for option in (
-        setting(
-            "--database-url",
-            help="A postgresql:// or sqlite:/// URL.",
-            show_default="SQLite in the data folder",
-        ),
-        setting(
-            "--data-dir",
-            type=click.Path(file_okay=False, path_type=Path),
-            default=platformdirs.user_data_path("saltgate"),
-            help="Holds the embedded database, the spool, the cache and quantized weights.",
-        ),
-        click.option(
-            "--config",
-            type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            envvar="SALTGATE_CONFIG",
-            show_envvar=True,
-            is_eager=True,
-            expose_value=False,
-            callback=_load_config,
-            help="A TOML file of settings.  [default: ./saltgate.toml, if it exists]",
-        ),
-    ):
-        command = option(command)
-    return command
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator. The help lists them in this order."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 def resolve_database_url(database_url: str | None, data_dir: Path) -> str:
@@ -82,8 +59,8 @@ def configured_upstreams() -> dict[str, Any]:
 def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None) -> None:
     if path is None and not _DEFAULT_CONFIG.is_file():
         return
-    path = path or _DEFAULT_CONFIG
-    values = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
+    path = ctx.meta["config_path"] = path or _DEFAULT_CONFIG
+    values = {key.replace("-", "_"): value for key, value in tomllib.loads(config_text(path)).items()}
     if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
     for name in values.keys() & _SECRETS:
@@ -121,10 +98,38 @@ def _as_text(path: Path, key: str, value: object) -> str:
     return str(value)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def config_text(path: Path) -> str:
+    """Raises unless it is TOML."""
     try:
         content = path.read_bytes()
         # Windows editors add a byte order mark, and PowerShell writes UTF-16.
-        return tomllib.loads(content.decode(json.detect_encoding(content)))
+        tomllib.loads(text := content.decode(json.detect_encoding(content)))
+        return text
     except (OSError, ValueError) as error:
         raise click.ClickException(f"cannot read {path}: {error}") from error
+
+
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    envvar="SALTGATE_CONFIG",
+    show_envvar=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_load_config,
+    help="A TOML file of settings.  [default: ./saltgate.toml, if it exists]",
+)
+data_dir_setting = setting(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=platformdirs.user_data_path("saltgate"),
+    help="Holds the embedded database, the spool, the cache and quantized weights.",
+)
+# Those of every command that uses the database.
+store_settings = together(
+    config_option,
+    data_dir_setting,
+    setting(
+        "--database-url", help="A postgresql:// or sqlite:/// URL.", show_default="SQLite in the data folder"
+    ),
+)

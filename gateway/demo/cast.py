@@ -85,7 +85,7 @@ _SCALE = NewPlan(
     "Demo Scale",
     monthly_fee=Amount(199),
     discount_percent=Amount(10),
-    limits=TenantLimits(concurrent_requests=64),
+    limits=TenantLimits(concurrent_requests=64, weight=3),
 )
 
 CUSTOMERS = [

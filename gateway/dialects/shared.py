@@ -22,11 +22,15 @@ JSON = "application/json"
 _LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
-def data_event(payload: object) -> bytes:
+def json_line(payload: object) -> bytes:
     data = msgspec.json.encode(payload)
     for separator, escaped in _LINE_SEPARATORS.items():
         data = data.replace(separator, escaped)
-    return b"data: %s\n\n" % data
+    return data + b"\n"
+
+
+def data_event(payload: object) -> bytes:
+    return b"data: %s\n" % json_line(payload)
 
 
 def named_event(payload: Json) -> bytes:

@@ -47,8 +47,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     # Billing
-    "service_tier": ("auto", "default", "standard_only"),
-    "serviceTier": ({"type": "default"},),
+    "service_tier": ("auto",),
+    "serviceTier": (),
     "speed": ("standard",),
     "performanceConfig": ({}, {"latency": "standard"}),
     "inference_geo": ("global",),

@@ -28,6 +28,7 @@ PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
 NEEDS_DATABASE = {"needs_database": True}
 NOTES_REFUSALS = {"notes_refusals": True}
+NOTES_NO_REFUSALS = {"notes_refusals": False}  # among those that do, for one that asks nothing of a model
 OPEN_WHEN_OVERDUE = {"open_when_overdue": True}  # what a tenant needs in order to pay
 
 
@@ -62,6 +63,8 @@ class AccessGuard:
 
 
 def check_standing(caller: Caller, now: datetime, *, is_paying: bool = False) -> None:
+    if caller.key.revoked_at:
+        raise _unauthorized("This API key was revoked.")
     if (expires_at := caller.key.expires_at) and expires_at <= now:
         raise _unauthorized(f"This API key expired at {expires_at:%Y-%m-%dT%H:%M:%SZ}.")
     if caller.tenant.suspension_cause == "overdue":

@@ -29,6 +29,10 @@ def has_unread_body(scope: Scope) -> bool:
     return bool(has_body) and _WAS_READ not in scope["state"]
 
 
+def note_body_was_read(scope: Scope) -> None:
+    scope["state"][_WAS_READ] = True
+
+
 class JsonRequest(Request[Any, Any, Any]):
     decoder: ClassVar[msgspec.json.Decoder[Any]] = msgspec.json.Decoder()
     _received = b""
@@ -50,7 +54,7 @@ class JsonRequest(Request[Any, Any, Any]):
             size, has_more = size + len(message["body"]), message.get("more_body", False)
         if has_more or size > MAX_BODY_BYTES:
             raise ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
-        self.scope["state"][_WAS_READ] = True
+        note_body_was_read(self.scope)
         return b"".join(parts)
 
     async def json(self) -> dict[str, Any]:

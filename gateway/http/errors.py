@@ -56,7 +56,7 @@ def error_body(error: ApiError) -> ErrorBody:
 
 def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
     """Counts it, and logs it if the fault is ours."""
-    error = _as_api_error(request, exception)
+    error = as_api_error(exception, f"{request.scope['method']} {request.scope['path']}")
     error.headers = _HEADERS.get(error.status, {}) | error.headers
     if has_unread_body(request.scope) and request.scope["http_version"] == "1.1":
         # Granian may close it. Unless the client is told, its next request on it would fail.
@@ -66,7 +66,7 @@ def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
     return error
 
 
-def _as_api_error(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
+def as_api_error(exception: Exception, where: str) -> ApiError:
     match exception:
         case ApiError():
             return exception
@@ -83,7 +83,6 @@ def _as_api_error(request: Request[Any, Any, Any], exception: Exception) -> ApiE
                 else invalid(key, f"'{key}': {message}.")
             )
         case HTTPException(status_code=status) if status < 500:
-            where = f"{request.scope['method']} {request.scope['path']}"
             return ApiError(status, HTTPStatus(status).name.lower(), f"{exception.detail}: {where}")
-    _log.error("request failed", path=request.scope["path"], exc_info=exception)
+    _log.error("request failed", path=where, exc_info=exception)
     return ApiError(500, "internal_error", "Something went wrong on our side.")

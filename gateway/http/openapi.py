@@ -37,7 +37,7 @@ class _WithOurSchemas(JsonRenderPlugin):
 
     def render(self, request: Request[Any, Any, Any], openapi_schema: dict[str, Any]) -> bytes:
         structs = {
-            route.path_format: handler.opt["documented"]
+            (route.path_format, min(handler.http_methods).lower()): handler.opt["documented"]
             for route in request.app.routes
             for handler in getattr(route, "route_handlers", ())
             if "documented" in handler.opt
@@ -46,8 +46,8 @@ class _WithOurSchemas(JsonRenderPlugin):
             [ErrorBody, *structs.values()], ref_template="#/components/schemas/Wire{name}"
         )
         openapi_schema["components"]["schemas"] |= {f"Wire{name}": one for name, one in schemas.items()}
-        for (path, struct), reference in zip(structs.items(), references, strict=True):
-            [operation] = openapi_schema["paths"][path].values()
+        for ((path, method), struct), reference in zip(structs.items(), references, strict=True):
+            operation = openapi_schema["paths"][path][method]
             if "requestBody" in operation:
                 operation["requestBody"]["content"] = _json(reference)
             else:

@@ -24,11 +24,16 @@ class ReplyResponse(ASGIResponse):
         media_type: str,
         headers: dict[str, str],
     ) -> None:
-        self._reply = reply
+        self.reply = reply
         self._body = body
         self._media_type = media_type
         self._headers = headers
         self._watcher: asyncio.Task[None] | None = None
+
+    async def whole(self) -> bytes:
+        """The body of a reply that does not stream, without a client."""
+        assert isinstance(self._body, Awaitable)
+        return await self._body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Watching costs as much as a quick reply does, so for a whole one it begins a little later.
@@ -48,7 +53,7 @@ class ReplyResponse(ASGIResponse):
             watching.cancel()
             if self._watcher:
                 self._watcher.cancel()
-            self._reply.cancel()
+            self.reply.cancel()
 
     async def _begin(self, send: Send, body: bytes, *, more: bool) -> None:
         headers = [
@@ -57,7 +62,7 @@ class ReplyResponse(ASGIResponse):
             (b"cache-control", b"no-store"),
             (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
         ]
-        if self._reply.is_replayed:
+        if self.reply.is_replayed:
             headers.append((b"idempotent-replayed", b"true"))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body, "more_body": more})
@@ -67,7 +72,7 @@ class ReplyResponse(ASGIResponse):
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         await until_disconnected(receive)
-        self._reply.cancel()
+        self.reply.cancel()
 
 
 async def until_disconnected(receive: Receive) -> None:

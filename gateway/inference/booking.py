@@ -65,6 +65,7 @@ class Booking:
         return Work(
             replace(tokens, output=work.tokens.output),
             work.aborted,
+            speculation=work.speculation,
             cache_report=self._report(parts, tokens, reused) if is_whole else None,
             cache_posting=CachePosting(grant, stops, use) if grant or use else None,
         )
@@ -96,6 +97,7 @@ class Booking:
             tokens=tokens,
             reads=self._reads,
             writes=self._writes,
+            tier=admission.tier,
         )
 
 

@@ -64,7 +64,7 @@ class Funding:
     ) -> Self:
         """Admit the request, or raise. Where a refusal would not apply to less, ask again for less."""
         admit = partial(admitter.admit, admission.request_id, admission.caller, admission.admitted_at)
-        rates, max_tokens = admission.price.per_million, request.sampling.max_tokens
+        rates, max_tokens = admission.price.rates(admission.tier), request.sampling.max_tokens
         prompt_tokens = sum(prompt.tokens for prompt in prompts)
         dearest = [prompt.dearest for prompt in leased] or [Tokens(uncached=prompt_tokens)]
         quote = _Quote(rates, Amount.sum(map(rates.most_for, dearest)), 0, request.choice_count)
@@ -73,7 +73,9 @@ class Funding:
         has_probed = False
         while True:
             try:
-                ticket = await admit(Demand(quote.cost(paid_for), held_tokens, needed_tokens))
+                ticket = await admit(
+                    Demand(quote.cost(paid_for), held_tokens, needed_tokens, admission.tier == "batch")
+                )
                 break
             except OutOfMoneyError as refusal:
                 if max_tokens or not (paid_for := quote.affordable(refusal.room)):

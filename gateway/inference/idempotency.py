@@ -19,6 +19,7 @@ from gateway.inference.reply import Reply
 from gateway.inference.request import InferenceRequest, Settled
 
 KEPT_FOR = timedelta(hours=24)
+_KEPT_FOR_A_BATCH = timedelta(days=7)  # its line may be looked for only when a stopped server is back
 
 _HEADER = "Idempotency-Key"
 
@@ -49,7 +50,7 @@ class IdempotencyKey:
         if record.status != "completed" and record.tokens == Tokens():
             return None
         reply = choices and msgspec.msgpack.encode(_StoredReply(choices))
-        expires_at = record.finished_at + KEPT_FOR
+        expires_at = record.finished_at + (_KEPT_FOR_A_BATCH if record.tier == "batch" else KEPT_FOR)
         return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, reply or None, expires_at)
 
     async def earlier_reply(self, database: Database) -> Reply | None:
@@ -76,7 +77,9 @@ def still_running() -> ApiError:
 
 
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
-    reply = Reply(record.id, record.model, record.created_at, len(stored.choices), is_replayed=True)
+    reply = Reply(
+        record.id, record.model, record.created_at, len(stored.choices), record.tier, is_replayed=True
+    )
     reply.start(replace(record.tokens, output=0))
     *others, last = stored.choices
     for choice in others:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from billing.prices.tiers import Tier
 from billing.tokens import Tokens
 from gateway.backends.output import Output
 from gateway.errors import ApiError
@@ -16,6 +17,8 @@ from gateway.rates import RateStatus
 class Reply:
     """A reply as a dialect reads it. `cancel` stops its generation; what was done until then is billed.
 
+    `withdraw` stops it as if through our fault, so that it costs nothing.
+
     Once it has started, `prompt_tokens` has the prompt by class, unless an upstream tells only at the end.
     """
 
@@ -23,13 +26,16 @@ class Reply:
     model: str
     created_at: datetime
     choice_count: int
+    tier: Tier = "default"
     rates: Sequence[RateStatus] = ()
     cancel: Callable[[], None] = lambda: None
+    withdraw: Callable[[], None] = lambda: None
     is_replayed: bool = False
     prompt_tokens: Tokens | None = field(default=None, init=False)
     caught_up: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _unread: deque[Output | Settled | ApiError] = field(default_factory=deque, init=False)
     _started: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+    _whole: tuple[list[Output], Settled] | None = field(default=None, init=False)
     _early_error: ApiError | None = field(default=None, init=False)
     _changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
@@ -74,12 +80,15 @@ class Reply:
 
     async def collect(self) -> tuple[list[Output], Settled]:
         """The whole reply, with one output for each choice."""
+        if self._whole:
+            return self._whole
         outputs = []
         async for event in self.events():
             if event:
                 outputs.append(event if isinstance(event, Output) else event.last_output)
         assert isinstance(event, Settled)
-        return whole_choices(outputs, self.choice_count), event
+        self._whole = whole_choices(outputs, self.choice_count), event
+        return self._whole
 
     async def _wait_for_more(self, patience: float | None) -> bool:
         self.caught_up.set()

@@ -8,6 +8,8 @@ from billing.metering.schemas import UsageRecord
 from engine.sampling.params import SamplingParams
 from gateway.backends.interface import Conversation, Prompt
 from gateway.backends.output import Output
+from gateway.errors import ApiError
+from gateway.inference.tiers import WantedTier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class InferenceRequest:
     sampling: SamplingParams
     caching: CacheOptions = CacheOptions()
     fits_context: bool = False
+    tier: WantedTier = "auto"
 
     @property
     def choice_count(self) -> int:
@@ -52,11 +55,16 @@ class InferenceRequest:
 
 @dataclass(frozen=True)
 class Origin:
-    """Who sends a request, and what its headers say in every dialect."""
+    """Who sends a request, and what its headers say in every dialect.
+
+    With an `objection` it does not run, but still gets the reply that its idempotency key had earlier.
+    """
 
     caller: Caller
     idempotency_key: str | None
     trace_headers: Mapping[str, str]
+    is_batch: bool = False
+    objection: ApiError | None = None
 
 
 @dataclass(frozen=True)

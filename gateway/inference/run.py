@@ -53,8 +53,10 @@ class Run:
             admission.price.model,
             admission.admitted_at,
             choice_count,
+            admission.tier,
             funding.ticket.rates,
             self.cancel,
+            self._withdraw,
         )
         self._admission = admission
         self._ticket = funding.ticket
@@ -67,6 +69,7 @@ class Run:
         self._finish_reasons: list[str] = []
         self._last_output: Output | None = None
         self._endings: list[Work | ApiError] = []
+        self._is_withdrawn = False
         self._ended = asyncio.Event()
 
     def start(
@@ -114,6 +117,8 @@ class Run:
         self._pacer.note(output, tokens_so_far)
 
     def ended(self, ending: Work | ApiError) -> None:
+        if self._is_withdrawn and isinstance(ending, Work) and ending.aborted:
+            ending = ApiError(503, "withdrawn", "The request was stopped, and costs nothing.")
         self._endings.append(ending)
         if len(self._endings) == len(self._generations):
             self._pacer.stop()
@@ -121,6 +126,10 @@ class Run:
             self._ended.set()
         elif isinstance(ending, ApiError):
             self.cancel()
+
+    def _withdraw(self) -> None:
+        self._is_withdrawn = True
+        self.cancel()
 
     def _allow(self, allowance: Allowance) -> None:
         for generation in self._generations:

@@ -9,8 +9,10 @@ from billing.catalog import Catalog
 from billing.ids import new_id
 from billing.prices.schemas import Price
 from billing.store.database import Database
+from gateway.admission.reservation import Reservation
 from gateway.backends.interface import Backend, Conversation, Job, Rendered
-from gateway.errors import ApiError, database_unavailable
+from gateway.errors import ApiError, database_unavailable, invalid
+from gateway.inference import tiers
 from gateway.inference.funding import Funding
 from gateway.inference.grammars import GrammarTrials
 from gateway.inference.idempotency import IdempotencyKey, still_running
@@ -78,10 +80,11 @@ class Inference:
         observation.describe(origin.caller, request.sampling)
         try:
             self._check_allowed(origin.caller, request.model)
+            request = _in_a_batch(request) if origin.is_batch else request
             if origin.idempotency_key is None:
                 return await self._run(origin.caller, request, observation)
             key = IdempotencyKey.of(origin.caller.tenant.id, origin.idempotency_key, request)
-            return await self._run_once(origin.caller, request, observation, key)
+            return await self._run_once(origin, request, observation, key)
         except Exception as error:
             observation.end_unrecorded(error.code if isinstance(error, ApiError) else type(error).__name__)
             raise
@@ -100,7 +103,7 @@ class Inference:
             await asyncio.wait(self._running)
 
     async def _run_once(
-        self, caller: Caller, request: InferenceRequest, observation: Observation, key: IdempotencyKey
+        self, origin: Origin, request: InferenceRequest, observation: Observation, key: IdempotencyKey
     ) -> Reply:
         request_id, admitter = new_id("req", self._books.clock()), self._books.admitter
         # The claim comes first: whoever has it and then finds no receipt knows that nobody else will run.
@@ -111,7 +114,9 @@ class Inference:
             if not (reply := await key.earlier_reply(self._database)):
                 if not has_claim:
                     raise still_running()
-                reply = await self._run(caller, request, observation, request_id, key)
+                if origin.objection:
+                    raise origin.objection
+                reply = await self._run(origin.caller, request, observation, request_id, key)
                 has_claim = False  # the run has taken it over
                 return reply
         finally:
@@ -134,14 +139,32 @@ class Inference:
         backend.check_available()
         admission = self._admission(caller, request, request_id)
         salt = self._catalog.cache_salt(caller.tenant, request.caching.salt, request.caching.key)
-        leased = await self._leasing.prepare(admission, request, prompts, salt)
-        funding = await Funding.secure(
-            self._books.admitter, admission, request, backend, prompts, leased, salt
+        if reservation := await self._reservation(admission, request, prompts):
+            admission = replace(admission, tier="reserved")
+        try:
+            leased = await self._leasing.prepare(admission, request, prompts, salt)
+            funding = await Funding.secure(
+                self._books.admitter, admission, request, backend, prompts, leased, salt
+            )
+        except BaseException:
+            if reservation:
+                reservation.release()
+            raise
+        funding.ticket.reservation = reservation
+        standing = tiers.standing_of(
+            caller.tenant, admission.tier, buys_leases=bool(request.first_cache_param)
         )
         trace_headers = observation.headers_to_pass_on()
         terms = request.sampling, salt, funding.first_allowance, funding.affordable_tokens, trace_headers
         jobs = [
-            Job(f"{admission.request_id}/{index}", prompt, *terms, grammar)
+            Job(
+                f"{admission.request_id}/{index}",
+                prompt,
+                *terms,
+                grammar,
+                standing=standing,
+                tier=admission.tier,
+            )
             for index, prompt in enumerate(prompts)
         ]
         run = Run(admission, funding, request.choice_count, key, observation)
@@ -149,6 +172,15 @@ class Inference:
         self._running[settling] = run
         settling.add_done_callback(self._running.pop)
         return run.reply
+
+    async def _reservation(
+        self, admission: Admission, request: InferenceRequest, prompts: list[Rendered]
+    ) -> Reservation | None:
+        if request.tier not in tiers.MAY_BE_RESERVED:
+            return None
+        reply = min(request.sampling.max_tokens or tiers.RESERVED_REPLY_TOKENS, tiers.RESERVED_REPLY_TOKENS)
+        tokens = sum(prompt.tokens for prompt in prompts) + request.choice_count * reply
+        return await self._books.admitter.reserve(admission.request_id, admission.caller, tokens)
 
     def _check_allowed(self, caller: Caller, model: str) -> None:
         if not caller.may_use(model):
@@ -168,7 +200,18 @@ class Inference:
                 "ask the operator to set one."
             )
             raise ApiError(403, "model_not_priced", message, param="model")
-        return Admission(request_id or new_id("req", now), request.route, caller, price, now)
+        tier = "default" if request.tier == "auto" else request.tier
+        if price.tier_multipliers.of(tier) is None:
+            message = f"The {tier} tier is not on sale for the model {request.model!r}."
+            raise ApiError(400, "tier_not_offered", message, param="service_tier")
+        return Admission(request_id or new_id("req", now), request.route, caller, price, now, tier)
+
+
+def _in_a_batch(request: InferenceRequest) -> InferenceRequest:
+    """It gets no implicit breakpoint, since a write would cost more than the input that it replaces."""
+    if request.tier not in ("auto", "default"):
+        raise invalid("service_tier", "A batch has a tier of its own; leave 'service_tier' out.")
+    return replace(request, tier="batch", caching=replace(request.caching, implicit=False))
 
 
 async def _render(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:

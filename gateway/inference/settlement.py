@@ -6,8 +6,9 @@ from datetime import datetime
 
 from billing.accounts.schemas import Caller
 from billing.caching.schemas import CacheReport
-from billing.metering.schemas import Status, Timings, UsageRecord
+from billing.metering.schemas import Speculation, Status, Timings, UsageRecord
 from billing.prices.schemas import Price
+from billing.prices.tiers import Tier
 from billing.tokens import Tokens
 from gateway.backends.interface import Work
 from gateway.errors import ApiError
@@ -22,6 +23,7 @@ class Admission:
     caller: Caller
     price: Price
     admitted_at: datetime
+    tier: Tier = "default"
 
 
 def usage_record(
@@ -40,16 +42,20 @@ def usage_record(
         model=admission.price.model,
         route=admission.route,
         status=status,
+        tier=admission.tier,
         tokens=tokens,
         estimated=any(work.estimated for work in works),
         price_id=admission.price.id,
-        cost=admission.price.per_million.cost(tokens),
+        cost=admission.price.rates(admission.tier).cost(tokens),
         currency=admission.price.currency,
         created_at=admission.admitted_at,
         finished_at=now,
         error=error,
         timings=timings,
         cache=None if error else _cache_report(tokens, works),
+        speculation=Speculation(
+            sum(one.speculation.drafted for one in works), sum(one.speculation.accepted for one in works)
+        ),
     )
 
 

@@ -55,6 +55,8 @@ time_per_output_token = _histogram(
 )
 requests = _counter("saltgate_requests", "Requests that left a record.", "model", "status")
 tokens = _counter("saltgate_tokens", "Tokens that were billed.", "model", "class")
+drafted_tokens = _counter("saltgate_drafted_tokens", "Tokens that were guessed ahead and checked.", "model")
+accepted_tokens = _counter("saltgate_accepted_tokens", "Drafted tokens that were right.", "model")
 errors = _counter("saltgate_errors", "Error responses, refusals among them.", "status", "code")
 tenant_requests = _counter(
     f"{_BY_TENANT}requests", "Requests that left a record.", "tenant", "model", "status"

@@ -174,6 +174,9 @@ def _series(metric: Counter | Histogram, *labels: str) -> Any:
 def _count(record: UsageRecord) -> None:
     _series(metrics.requests, record.model, record.status).inc()
     _series(metrics.tenant_requests, record.tenant_id, record.model, record.status).inc()
+    if record.speculation.drafted:
+        _series(metrics.drafted_tokens, record.model).inc(record.speculation.drafted)
+        _series(metrics.accepted_tokens, record.model).inc(record.speculation.accepted)
     for count in record.tokens.counts():
         if count.tokens:
             _series(metrics.tokens, record.model, count.token_class).inc(count.tokens)

@@ -62,7 +62,7 @@ def test_harmless_fields_pass(tenant):
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"service_tier": "flex"}, "service_tier"),
+        ({"service_tier": "gold"}, "service_tier"),
         ({"prompt_cache_retention": "in_memory"}, "prompt_cache_retention"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"echo": True}, "echo"),

@@ -54,7 +54,7 @@ class Books:
         body = {"model": "m", "per_million": RATES | (rates or {})} | fields
         return await self.do(create_price, msgspec.convert(body, NewPrice, dec_hook=decode_amount))
 
-    def record(self, caller, price, at=None, **counts):
+    def record(self, caller, price, at=None, tier="default", **counts):
         tokens, at = Tokens(**counts), at or self.now
         return UsageRecord(
             id=new_id("req", at),
@@ -65,7 +65,8 @@ class Books:
             status="completed",
             tokens=tokens,
             price_id=price.id,
-            cost=price.per_million.cost(tokens),
+            tier=tier,
+            cost=price.rates(tier).cost(tokens),
             currency=price.currency,
             created_at=at,
             finished_at=at,

@@ -20,7 +20,13 @@ def things_of(server, tenant):
     """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
     future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
     request_id, invoice_id = tenant.chat().json()["id"], new_invoice(server, tenant)
+    file_id = tenant.sdk.files.create(file=("empty.jsonl", b""), purpose="batch").id
+    batch = tenant.sdk.batches.create(
+        input_file_id=file_id, endpoint="/v1/completions", completion_window="24h"
+    )
     return {
+        "file_id": file_id,
+        "batch_id": batch.id,
         "tenant_id": tenant.id,
         "key_id": tenant.key_id,
         "request_id": request_id,

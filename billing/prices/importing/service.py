@@ -1,6 +1,8 @@
 import asyncio
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from billing.errors import InvalidInputError
 from billing.prices import repository
 from billing.prices.book import PriceBook
@@ -38,6 +40,13 @@ async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -
             if ended := book.ttls_ended_by(one.price):
                 message = f"It ends the sale of cache writes for {', '.join(ended)}."
                 warnings.append(RowProblem(one.row.number, None, message))
+            if before := book.replaced_by(one.price):  # a file has no columns for these
+                kept = before.tier_multipliers
+                one = _Wanted(
+                    one.row,
+                    replace(one.new, tier_multipliers=kept),
+                    replace(one.price, tier_multipliers=kept),
+                )
             book.update(one.price)
             changes.append(one)
     changes.sort(key=lambda one: one.row.number)

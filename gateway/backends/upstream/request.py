@@ -20,6 +20,8 @@ def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[st
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         "cache_salt": job.salt.hex(),
     }
+    if job.tier in ("priority", "flex"):
+        body["service_tier"] = job.tier
     if not isinstance(prompt, Conversation):
         return "/completions", msgspec.json.encode(body | {"prompt": prompt})
     if sampling.logprobs is not None:

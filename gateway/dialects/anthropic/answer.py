@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 
+from billing.prices.tiers import Tier
 from billing.tokens import Tokens
 from engine.text.chat import Json
 from engine.text.parts import Part
@@ -9,6 +10,7 @@ from gateway.backends.output import Output
 from gateway.dialects.anthropic.call import MessagesCall
 from gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
 from gateway.dialects.shared import filled_context, reasoning_tokens, saltgate_object, writes_by_ttl
+from gateway.dialects.tiers import anthropic_name
 from gateway.inference.reply import Reply
 from gateway.inference.request import Settled
 
@@ -105,7 +107,7 @@ def _begun(call: MessagesCall, reply: Reply, tokens: Tokens) -> Json:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(tokens),
+        "usage": _usage(tokens, reply.tier),
     }
     if call.diagnostics.previous_message_id:  # `saltgate.cache.miss` says why
         return message | {"diagnostics": {"cache_miss_reason": {"type": "unavailable"}}}
@@ -126,10 +128,10 @@ def _stop(call: MessagesCall, settled: Settled) -> Json:
 def _final_usage(output: Output, settled: Settled) -> Json:
     thinking = reasoning_tokens(settled, [output])
     details = {"output_tokens_details": {"thinking_tokens": thinking}} if thinking else {}
-    return _usage(settled.record.tokens) | details
+    return _usage(settled.record.tokens, settled.record.tier) | details
 
 
-def _usage(tokens: Tokens) -> Json:
+def _usage(tokens: Tokens, tier: Tier) -> Json:
     writes = writes_by_ttl(tokens, "5m", "1h")
     return {
         "input_tokens": tokens.uncached,
@@ -137,5 +139,5 @@ def _usage(tokens: Tokens) -> Json:
         "cache_creation_input_tokens": sum(writes.values()),
         "cache_creation": {f"ephemeral_{ttl}_input_tokens": written for ttl, written in writes.items()},
         "output_tokens": tokens.output,
-        "service_tier": "standard",
+        "service_tier": anthropic_name(tier),
     }

@@ -12,6 +12,7 @@ from gateway.dialects.anthropic.caching import CacheControl, mark
 from gateway.dialects.anthropic.content import Content, add_system, add_turn
 from gateway.dialects.conversation import ConversationBuilder
 from gateway.dialects.fields import MAX_MESSAGES, SamplingFields, StopStrings, required
+from gateway.dialects.tiers import TierName, wanted_tier
 from gateway.dialects.unsupported import not_a_function
 from gateway.errors import invalid
 from gateway.inference.request import CacheOptions, InferenceRequest
@@ -101,6 +102,7 @@ class MessagesPrompt(ModelFields, frozen=True, kw_only=True):
     tools: list[AnthropicTool] = field(default_factory=list)
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     cache_control: CacheControl | None = None
+    service_tier: TierName = "auto"
     context_management: Any = None  # agents always send it; it allows edits, and we make none
     max_tokens: Annotated[int, Meta(ge=0, le=LARGEST_COUNT)] | None = None
     stop_sequences: StopStrings = field(default_factory=list)
@@ -145,6 +147,7 @@ class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key, prewarm=prewarm),
             fits_context=True,
+            tier=wanted_tier(self.service_tier),
         )
 
     def _check_prewarm(self, conversation: Conversation) -> None:

@@ -85,4 +85,9 @@ def _metadata(settled: Settled) -> Json:
         "cacheDetails": [{"ttl": ttl, "inputTokens": written} for ttl, written in writes.items()],
     }
     latency = max(0, int((record.finished_at - record.created_at).total_seconds() * 1000))
-    return {"usage": usage, "metrics": {"latencyMs": latency}, "saltgate": saltgate_object(settled)}
+    return {
+        "usage": usage,
+        "metrics": {"latencyMs": latency},
+        "serviceTier": {"type": record.tier},
+        "saltgate": saltgate_object(settled),
+    }

@@ -16,6 +16,7 @@ from gateway.dialects.fields import (
     TokenLimit,
     embedded_object,
 )
+from gateway.dialects.tiers import TierName, wanted_tier
 from gateway.dialects.unsupported import not_a_function
 from gateway.inference.request import CacheOptions, InferenceRequest
 
@@ -101,12 +102,17 @@ class ConverseOutputConfig(Struct, frozen=True, rename="camel"):
     text_format: ConverseFormat | None = None
 
 
+class ServiceTier(Struct, frozen=True):
+    type: TierName = "auto"
+
+
 class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
     messages: Annotated[list[ConverseMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: list[ContentBlock] = field(default_factory=list)
     inference_config: InferenceConfig = InferenceConfig()
     tool_config: ToolConfig = ToolConfig()
     output_config: ConverseOutputConfig = ConverseOutputConfig()
+    service_tier: ServiceTier = ServiceTier()
     additional_model_request_fields: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -127,6 +133,7 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             ),
             caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
             fits_context=True,
+            tier=wanted_tier(self.service_tier.type),
         )
 
     def conversation(self) -> Conversation:

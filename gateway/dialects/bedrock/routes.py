@@ -25,9 +25,9 @@ from gateway.services import Services
 
 PREFIX = "/model/"
 
+_TIER_HEADER = "x-amzn-bedrock-service-tier"
 _NEUTRAL_HEADERS = {
     "X-Amzn-Bedrock-GuardrailIdentifier": "",
-    "X-Amzn-Bedrock-Service-Tier": "default",
     "X-Amzn-Bedrock-PerformanceConfig-Latency": "standard",
 }
 
@@ -64,7 +64,7 @@ async def invoke_model(
 ) -> ReplyResponse:
     """The body is that of Anthropic's Messages. The path decides `model` and `stream`."""
     call, reply = await _invoke(services, request, data | {"model": unquote(model), "stream": False})
-    headers = headers_for(reply.id)
+    headers = headers_for(reply.id) | {_TIER_HEADER: reply.tier}
     return ReplyResponse(reply, invoke.whole_body(call, reply, headers), JSON, headers)
 
 
@@ -104,13 +104,14 @@ async def _invoke(services: Services, request: TenantRequest, body: Json) -> tup
     for name, neutral in _NEUTRAL_HEADERS.items():
         if header(request.scope, name.lower().encode()) not in (None, neutral):
             raise unsupported(name, f"The header {name}")
-    call = MessagesCall.parse(body)
+    tier = header(request.scope, _TIER_HEADER.encode())
+    call = MessagesCall.parse(body | {"service_tier": tier} if tier else body)
     return call, await services.inference.start(origin_of(request), call.to_request("/model/{id}/invoke"))
 
 
 def _streamed(reply: Reply, events: AsyncIterator[tuple[str, Json]]) -> ReplyResponse:
     frames = ending_in_error(events, event_stream.event_frame, event_stream.exception_frame)
-    headers = headers_for(reply.id) | {"x-amzn-bedrock-content-type": JSON}
+    headers = headers_for(reply.id) | {"x-amzn-bedrock-content-type": JSON, _TIER_HEADER: reply.tier}
     return ReplyResponse(reply, frames, event_stream.MEDIA_TYPE, headers)
 
 

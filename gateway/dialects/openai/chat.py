@@ -27,6 +27,7 @@ from gateway.dialects.openai.tools import (
     thinking_of,
     tool_choice_of,
 )
+from gateway.dialects.tiers import wanted_tier
 from gateway.dialects.unsupported import not_a_function, not_text
 from gateway.errors import invalid, unsupported
 from gateway.inference.request import InferenceRequest
@@ -116,6 +117,7 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
             if self.prompt_cache_options.prewarm
             else sampling,
             caching=self.prompt_cache_options.neutral(self),
+            tier=wanted_tier(self.service_tier),
         )
 
     def _conversation(self) -> Conversation:

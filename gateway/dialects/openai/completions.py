@@ -9,6 +9,7 @@ from gateway.backends.interface import Prompt
 from gateway.backends.output import Output
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.openai.response import finish_reason_of, token_text
+from gateway.dialects.tiers import wanted_tier
 from gateway.errors import invalid, unsupported
 from gateway.inference.request import CacheOptions, InferenceRequest
 
@@ -44,6 +45,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             prompts=self._prompts(),
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
+            tier=wanted_tier(self.service_tier),
         )
 
     def opening(self, index: int) -> Json | None:

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from engine.sampling.params import SamplingParams
 from gateway.dialects.fields import SamplingFields, TokenLimit
+from gateway.dialects.tiers import TierName
 
 
 class StreamOptions(Struct, frozen=True):
@@ -14,6 +15,7 @@ class GenerationFields(SamplingFields, frozen=True, kw_only=True):
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    service_tier: TierName = "auto"
     n: int = 1
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None

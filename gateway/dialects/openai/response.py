@@ -11,6 +11,7 @@ from gateway.backends.output import Output
 from gateway.dialects.openai.errors import headers_for
 from gateway.dialects.openai.fields import GenerationFields
 from gateway.dialects.shared import EVENT_STREAM, JSON, data_event, reasoning_tokens, saltgate_object
+from gateway.dialects.tiers import openai_name
 from gateway.errors import ApiError
 from gateway.http.errors import error_body
 from gateway.http.replies import ReplyResponse
@@ -87,6 +88,7 @@ def _envelope(kind: str, reply: Reply) -> Json:
         "object": kind,
         "created": int(reply.created_at.timestamp()),
         "model": reply.model,
+        "service_tier": openai_name(reply.tier),
     }
 
 

@@ -2,11 +2,11 @@ from litestar import Router, post
 from litestar.params import JSONBody
 
 from engine.text.chat import Json
-from gateway.dialects.openai import organization
+from gateway.dialects.openai import generating, organization
+from gateway.dialects.openai.batches import files
+from gateway.dialects.openai.batches import routes as batches
 from gateway.dialects.openai.chat import ChatCall
-from gateway.dialects.openai.chat_choices import ChatChoices
 from gateway.dialects.openai.completions import CompletionCall
-from gateway.dialects.openai.response import respond
 from gateway.dialects.openai.responses import routes as responses
 from gateway.http.access import TenantRequest
 from gateway.http.dependencies import InjectedServices
@@ -20,9 +20,7 @@ async def create_chat_completion(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """OpenAI's Chat Completions."""
-    call = ChatCall.parse(data)
-    reply = await services.inference.start(origin_of(request), call.to_request())
-    return respond(call, ChatChoices(logprobs=call.logprobs), reply)
+    return await generating.chat_completion(services, origin_of(request), data)
 
 
 @post("/completions", status_code=200, opt=documented(CompletionCall))
@@ -30,12 +28,18 @@ async def create_completion(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """OpenAI's Completions. The prompt is text or token ids."""
-    call = CompletionCall.parse(data)
-    return respond(call, call, await services.inference.start(origin_of(request), call.to_request()))
+    return await generating.completion(services, origin_of(request), data)
 
 
 router = Router(
     "/v1",
-    route_handlers=[create_chat_completion, create_completion, responses.router, organization.router],
+    route_handlers=[
+        create_chat_completion,
+        create_completion,
+        responses.router,
+        organization.router,
+        files.router,
+        batches.router,
+    ],
     tags=["OpenAI"],
 )

@@ -10,6 +10,7 @@ from billing.clock import UNIX_EPOCH
 from billing.metering.lines import UsageLine
 from billing.metering.rollups import round_down, round_up
 from engine.text.chat import Json
+from gateway.dialects.tiers import openai_name
 from gateway.errors import invalid
 from gateway.validation import validated
 
@@ -99,15 +100,16 @@ class CostsQuery(_Query, frozen=True, kw_only=True):
 
 def labels_of(line: UsageLine, tenant_id: str) -> Json:
     """All that a query can filter or group by."""
+    tier = "" if line.tier == "default" else f", {line.tier}"
     return {
         "project_id": tenant_id,
         "user_id": None,
         "api_key_id": line.key_id,
         "model": line.model,
         "model_family": line.model,
-        "line_item": f"{line.model}, {_METER_NAMES.get(line.meter, line.meter)} {line.ttl}".rstrip(),
-        "service_tier": line.tier,
-        "batch": False,
+        "line_item": f"{line.model}, {_METER_NAMES.get(line.meter, line.meter)} {line.ttl}".rstrip() + tier,
+        "service_tier": openai_name(line.tier),
+        "batch": line.tier == "batch",
         "api_source": "unlabeled",
         "completion_window": "unlabeled",
     }

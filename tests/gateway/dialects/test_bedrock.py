@@ -51,7 +51,7 @@ def test_a_stop_sequence_and_a_reply_that_is_sent_back(client):
         ),
         ({"toolConfig": {"tools": [{"systemTool": {"name": "search"}}]}}, "no hosted"),
         ({"guardrailConfig": {"guardrailIdentifier": "g", "guardrailVersion": "1"}}, "'guardrailConfig'"),
-        ({"serviceTier": {"type": "flex"}}, "'serviceTier'"),
+        ({"performanceConfig": {"latency": "optimized"}}, "'performanceConfig'"),
         (
             {"system": [{"text": "a"}, {"cachePoint": {"type": "default", "ttl": "7m"}}]},
             r"system\[1\].cachePoint.*not on sale",

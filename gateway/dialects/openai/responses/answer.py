@@ -20,6 +20,7 @@ from gateway.dialects.shared import (
     saltgate_object,
     writes_by_ttl,
 )
+from gateway.dialects.tiers import openai_name
 from gateway.errors import ApiError
 from gateway.http.errors import error_body
 from gateway.http.replies import ReplyResponse
@@ -46,6 +47,7 @@ class Answer:
             "object": "response",
             "created_at": int(reply.created_at.timestamp()),
             "model": reply.model,
+            "service_tier": openai_name(reply.tier),
             "status": "in_progress",
             "store": call.store and storage.is_offered,
             "output": [],
@@ -151,7 +153,6 @@ def _settings_of(call: ResponsesCall) -> Json:
         "tool_choice": _tool_choice_of(call),
         "parallel_tool_calls": call.parallel_tool_calls,
         "text": {"format": ({"name": "answer"} if "schema" in text_format else {}) | text_format},
-        "service_tier": "default",
         "truncation": "disabled",
     }
 

@@ -25,6 +25,7 @@ from gateway.dialects.openai.tools import (
     thinking_of,
     tool_choice_of,
 )
+from gateway.dialects.tiers import TierName, wanted_tier
 from gateway.dialects.unsupported import not_a_function
 from gateway.errors import unsupported
 from gateway.inference.request import InferenceRequest
@@ -71,6 +72,7 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
+    service_tier: TierName = "auto"
     metadata: Metadata = field(default_factory=dict)
     include: list[str] = field(default_factory=list)
     max_output_tokens: TokenLimit | None = None
@@ -108,6 +110,7 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
             prompts=[conversation],
             sampling=self.prewarming(PREWARM_PARAM) if self.prompt_cache_options.prewarm else sampling,
             caching=self.prompt_cache_options.neutral(self),
+            tier=wanted_tier(self.service_tier),
         )
 
     def conversation(self, earlier: Earlier) -> tuple[Conversation, list[Item]]:

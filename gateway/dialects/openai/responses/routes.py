@@ -1,14 +1,11 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Literal
 
 import msgspec
 from litestar import Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
 
-from engine.errors import InvalidRequestError
 from engine.text.chat import Json
-from gateway.dialects.openai.responses.answer import Answer
+from gateway.dialects.openai import generating
 from gateway.dialects.openai.responses.call import ResponsesCall
 from gateway.dialects.openai.responses.storage import Storage
 from gateway.errors import invalid, unsupported
@@ -24,11 +21,7 @@ async def create_response(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """OpenAI's Responses."""
-    call, storage = ResponsesCall.parse(data), Storage(services, request.auth.tenant.id)
-    conversation, items = call.conversation(await storage.earlier(call))
-    with _blaming_input():
-        reply = await services.inference.start(origin_of(request), call.to_request(conversation))
-    return Answer(call, items, reply, storage).respond()
+    return await generating.response(services, origin_of(request), data)
 
 
 @post("/input_tokens", status_code=200, opt=documented(ResponsesCall))
@@ -37,7 +30,7 @@ async def count_input_tokens(
 ) -> Json:
     call = ResponsesCall.parse(data)
     conversation, _ = call.conversation(await Storage(services, request.auth.tenant.id).earlier(call))
-    with _blaming_input():
+    with generating.blaming_input():
         tokens = await services.inference.count_tokens(request.auth, call.model, conversation)
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
@@ -87,15 +80,6 @@ async def delete_response(
 ) -> Json:
     await Storage(services, request.auth.tenant.id).delete(response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
-
-
-@contextmanager
-def _blaming_input() -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        error.param = "input" if error.param == "messages" else error.param
-        raise
 
 
 router = Router(

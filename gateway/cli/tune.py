@@ -1,0 +1,151 @@
+import asyncio
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import tomlkit
+from click.core import ParameterSource
+
+from gateway.cli.engines import engine_settings
+from gateway.cli.files import writing
+from gateway.cli.settings import config_option, config_text, data_dir_setting, setting
+from gateway.cli.traffic import Load, traffic_options
+from gateway.config import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from gateway.bench.report import Report
+    from gateway.bench.tuning import Settings
+
+_TUNED = "quantization", "speculative", "max_num_batched_tokens", "per_token_target_ms", "max_num_seqs"
+
+
+@click.command(context_settings={"show_default": True})
+@setting("--model", multiple=True, help="A hub id or a folder.", show_default=DEFAULT_MODEL)
+@traffic_options
+@click.option("--try", "tries", multiple=True, metavar="SETTING=A,B", help="Other values to try. Repeatable.")
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    show_default="the file of --config, or saltgate.toml",
+    help="Gets the best settings. All else in it stays.",
+)
+@engine_settings
+@data_dir_setting
+@config_option
+def tune(
+    model: tuple[str, ...], tries: tuple[str, ...], output: Path | None, data_dir: Path, **options: Any
+) -> None:
+    """Try engine settings on a sample of traffic, and write those with the best goodput.
+
+    Each trial starts a server of its own, so nothing else should be running. A setting that is given as
+    a flag is held as it is.
+    """
+    from gateway.bench.trial import TrialError  # the other commands start faster without an HTTP client
+    from gateway.bench.tuning import Trial, best_of
+
+    if len(model) > 1:
+        raise click.UsageError("tune one model at a time; name it with --model")
+    load = Load.take_from(options)
+    output = output or click.get_current_context().meta.get("config_path") or Path("saltgate.toml")
+    document = tomlkit.parse(config_text(output) if output.exists() else "")
+    if not os.access(output.resolve().parent, os.W_OK):  # or it would waste the trials
+        raise click.ClickException(f"cannot write {output}: its folder is missing or read-only")
+    start = _starting_point(options | {"model": model[0] if model else DEFAULT_MODEL}, data_dir)
+    candidates = _candidates(start, load, tries)
+    try:
+        first = Trial(start, _measure(start, load))
+    except TrialError as error:
+        raise click.ClickException(str(error)) from error
+    if not first.report.completed:
+        raise click.ClickException(f"every request failed: {next(iter(first.report.errors))}")
+
+    def measure(settings: "Settings") -> "Report | None":
+        try:
+            return _measure(settings, load)
+        except TrialError as error:
+            click.echo(f"  It cannot start: {error}")
+            return None
+
+    best = best_of(first, candidates, measure)
+    chosen = {name: value for name in _TUNED if (value := best.settings[name]) is not None}
+    if chosen.get("speculative", "draft") == "draft" and start["draft_model"]:
+        chosen["draft_model"] = start["draft_model"]
+    _write(output, document, chosen)
+    click.echo(f"\nBest: {_describe(best.settings)}\n" + "\n".join(best.report.lines()))
+    if not best.report.within_targets:
+        click.echo("No request met the targets, so these are the settings with the most throughput.")
+    click.echo(f"Goodput was {first.report.goodput:,.2f} at the start. The settings are in {output}.")
+
+
+def _starting_point(settings: dict[str, Any], data_dir: Path) -> dict[str, Any]:
+    """With whole paths, as a trial runs in a folder of its own."""
+    folders = {"weights_dir": Path(settings["weights_dir"] or data_dir / "weights").expanduser().resolve()}
+    for name in ("model", "draft_model"):
+        if settings[name] and Path(settings[name]).is_dir():
+            folders[name] = Path(settings[name]).resolve()
+    return settings | {name: str(folder) for name, folder in folders.items()}
+
+
+def _candidates(start: dict[str, Any], load: Load, tries: Sequence[str]) -> dict[str, Sequence[object]]:
+    """int4 is left out unless it is asked for, because goodput does not see what it costs in accuracy."""
+    context, most = click.get_current_context(), min(load.concurrency, len(load.bodies))
+    usual: dict[str, Sequence[object]] = {
+        "quantization": ["int8", "none"],
+        "speculative": ["off", "suffix", *["draft"] * bool(start["draft_model"])],
+        "max_num_batched_tokens": [64, 1024],
+        "per_token_target_ms": [max(1, round(load.per_token_target))],
+        "max_num_seqs": [count for count in (most // 2, most // 4) if count]
+        + [most] * (most > start["max_num_seqs"]),
+    }
+    candidates = {
+        name: values
+        for name, values in usual.items()
+        if context.get_parameter_source(name) is not ParameterSource.COMMANDLINE
+    }
+    for name, _, texts in (one.partition("=") for one in tries):
+        if (name := name.strip().lstrip("-").replace("-", "_")) not in _TUNED or not texts:
+            raise click.BadParameter(
+                f"give one of {', '.join(_TUNED)}, then = and its values", param_hint="--try"
+            )
+        [option] = (one for one in context.command.params if one.name == name)
+        candidates[name] = [option.type.convert(text.strip(), option, context) for text in texts.split(",")]
+    return candidates
+
+
+def _measure(settings: "Settings", load: Load) -> "Report":
+    from gateway.bench.load import run_load
+    from gateway.bench.trial import trial_server
+
+    click.echo(f"Trying {_describe(settings)}")
+    if settings["speculative"] not in (None, "draft"):
+        settings = {**settings, "draft_model": None}
+    with trial_server(settings) as target:
+        asyncio.run(run_load(target, [load.bodies[0] | {"cache_salt": secrets.token_hex()}], concurrency=1))
+        _, report = load.run(target)
+    click.echo(
+        f"  Goodput {report.goodput:,.2f} requests a second: "
+        f"{report.within_targets} of {len(load.bodies)} in time, "
+        f"{report.output_tokens_per_second:,.1f} output tokens a second"
+    )
+    return report
+
+
+def _describe(settings: "Settings") -> str:
+    return ", ".join(f"{name} {settings[name]}" for name in _TUNED if settings[name] is not None)
+
+
+def _write(path: Path, document: tomlkit.TOMLDocument, chosen: dict[str, object]) -> None:
+    spellings = {key.replace("-", "_"): key for key in document}
+    for name in (*_TUNED, "draft_model"):
+        if name in chosen:
+            document[spellings.get(name, name)] = chosen[name]
+        elif name in spellings:
+            del document[spellings[name]]
+    mode = path.stat().st_mode if path.exists() else None  # it may hold secrets
+    with writing(path) as file:
+        if mode is not None:
+            os.fchmod(file.fileno(), mode & 0o777)
+        file.write(tomlkit.dumps(document).encode())
