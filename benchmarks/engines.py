@@ -93,7 +93,7 @@ def bytes_for_a_token(checkpoint: Checkpoint) -> int:
 
 
 def _contenders(runs: Mapping[str, list[float]]) -> list[str]:
-    """A peer with under half the speed of the best one cannot be the best, and would take most of the time."""
+    """A peer with under half the best one's speed sits out, as it would take most of the time."""
     peak = {name: max(own, default=math.inf) for name, own in runs.items() if "Saltgate" not in name}
     best = max(speed for name, speed in peak.items() if "Q4_0" not in name)
     return [name for name in runs if peak.get(name, best) >= best / 2]
@@ -147,7 +147,16 @@ def main(
             : 1 if only_int8 else None
         ]:
             (scratch / name).mkdir()
-            options = "--model", model, "--quantization", quantization, "--weights-dir", str(default_folder())
+            options = (
+                "--model",
+                model,
+                "--quantization",
+                quantization,
+                "--speculative",
+                "off",
+                "--weights-dir",
+                str(default_folder()),
+            )
             endpoints[name] = stack.enter_context(servers.saltgate(scratch / name, *options)).new_tenant()[1]
         ggufs = {"Q8_0": peers.convert(llama_cpp, checkpoint.folder, "q8_0", scratch)}
         if not only_int8:
