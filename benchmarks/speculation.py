@@ -1,8 +1,11 @@
 """Tokens a second through the gateway with each drafter, over those with none. Exits 1 below a target."""
 
 import asyncio
+import random
+import secrets
 import statistics
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -65,25 +68,37 @@ class Workload(NamedTuple):
     streams: int
     targets: dict[str, float]
 
-    def speed(self, target: Target, salt: str) -> float:
-        """A new `salt` each time, so that no round is guessed from the one before."""
-        bodies = [body | {"cache_salt": f"{salt} {number}"} for number, body in enumerate(self.bodies)]
-        outcomes = asyncio.run(run_load(target, bodies, concurrency=self.streams))
-        if errors := [one.error for one in outcomes if one.error]:
-            raise SystemExit(errors[0])
-        tokens = sum(one.tokens.output for one in outcomes if one.tokens)
-        if self.streams > 1:
-            return tokens / max(one.ended for one in outcomes)
-        return (tokens - len(outcomes)) / sum(one.ended - (one.first_token or 0) for one in outcomes)
+    def speeds(self, servers: dict[str, Target], turns: random.Random) -> dict[str, float]:
+        """The servers take turns at each request, since the machine's speed drifts by more than 5%."""
+        tokens, seconds = Counter[str](), dict.fromkeys(servers, 0.0)
+        for start in range(0, len(self.bodies), self.streams):
+            for name in turns.sample(list(servers), len(servers)):
+                own_tokens, own_seconds = _send(servers[name], self.bodies[start : start + self.streams])
+                tokens[name] += own_tokens
+                seconds[name] += own_seconds
+        return {name: tokens[name] / seconds[name] for name in servers}
 
 
-_RANDOM = Synthetic(input_tokens=range(32, 33), output_tokens=range(64, 65), as_token_ids=True)
+def _send(target: Target, bodies: list[Body]) -> tuple[int, float]:
+    """Each under a new salt, so that none is guessed from an earlier one."""
+    salted = [body | {"cache_salt": secrets.token_hex()} for body in bodies]
+    outcomes = asyncio.run(run_load(target, salted, concurrency=len(bodies)))
+    if errors := [one.error for one in outcomes if one.error]:
+        raise SystemExit(errors[0])
+    tokens, ended = (
+        sum(one.tokens.output for one in outcomes if one.tokens),
+        max(one.ended for one in outcomes),
+    )
+    return (tokens, ended) if len(bodies) > 1 else (tokens - 1, ended - (outcomes[0].first_token or 0))
+
+
+_RANDOM = Synthetic(input_tokens=range(16, 17), output_tokens=range(32, 33), as_token_ids=True)
 WORKLOADS = {
     "edit": Workload(_chats(_EDITS, 160), 1, {"ngram": 2, "suffix": 2}),
-    "chat": Workload(_chats(_QUESTIONS, 64), 1, {"draft": 1.5}),
-    "noise": Workload([body | {"temperature": 2, "top_p": 1} for body in _RANDOM.bodies(2, 0)], 1, {}),
+    "chat": Workload(_chats(_QUESTIONS, 48), 1, {"draft": 1.5}),
+    "noise": Workload([body | {"temperature": 2, "top_p": 1} for body in _RANDOM.bodies(3, 0)], 1, {}),
     "4 streams": Workload(_chats(_QUESTIONS, 48), 4, {}),
-    "16 streams": Workload(_chats(_QUESTIONS * 4, 32), 16, {}),
+    "16 streams": Workload(_chats(_QUESTIONS * 4, 24), 16, {}),
 }
 
 
@@ -95,7 +110,7 @@ WORKLOADS = {
 )
 @click.option("--rounds", type=click.IntRange(1, 50), default=3, show_default=True)
 def main(model: str, draft_model: str, chosen: tuple[str, ...], rounds: int) -> None:
-    is_met, targets = True, {}
+    is_met, targets, turns = True, {}, random.Random(0)
     with ExitStack() as stack:
         for drafter in ("off", "ngram", "suffix", "draft"):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -107,14 +122,15 @@ def main(model: str, draft_model: str, chosen: tuple[str, ...], rounds: int) -> 
             ]
             endpoint = stack.enter_context(servers.saltgate(scratch, *options)).new_tenant()[1]
             targets[drafter] = Target(f"{endpoint.url}/v1", endpoint.key, model)
-            Workload(_chats(_EDITS[1:], 32), 1, {}).speed(targets[drafter], "warm-up")
+            _send(targets[drafter], _chats(_EDITS[1:], 32))
         for name in chosen:
-            workload, runs = WORKLOADS[name], {drafter: list[float]() for drafter in targets}
-            for number in range(rounds):
-                for drafter, own in runs.items():
-                    own.append(workload.speed(targets[drafter], f"{name} {number}"))
-            for drafter, own in runs.items():
-                ratio = statistics.median(own) / statistics.median(runs["off"])
+            workload = WORKLOADS[name]
+            runs = [workload.speeds(targets, turns) for _ in range(rounds)]
+            for drafter in targets:
+                ratio, own = (
+                    statistics.median(one[drafter] / one["off"] for one in runs),
+                    [one[drafter] for one in runs],
+                )
                 is_met &= ratio >= (wanted := workload.targets.get(drafter, LEAST_RATIO))
                 each = ", ".join(f"{one:.1f}" for one in own)
                 print(

@@ -58,6 +58,7 @@ class _Generation:
     plan: SamplingPlan
     allowance: Allowance | None
     new_guide: Callable[[], Guide] | None
+    epoch: int  # its owner's, when it came
     choices: dict[int, Choice] = field(default_factory=dict)
     paused: set[int] = field(default_factory=set)
     retainer: Retainer | None = None
@@ -119,7 +120,13 @@ class EngineCore:
         """Queue a request under a new id, or raise `InvalidRequestError` or `TooLateError`."""
         self.info.check(request.prompt, request.sampling)
         new_guide = self.guides.for_grammar(request.grammar) if request.grammar else None
-        generation = _Generation(request, self._defaults.plan(request.sampling), request.allowance, new_guide)
+        generation = _Generation(
+            request,
+            self._defaults.plan(request.sampling),
+            request.allowance,
+            new_guide,
+            self._epoch_of(request),
+        )
         self.scheduler.add(first := self._open_choice(generation, 0))
         self._generations[request.request_id] = generation
         if request.retention:
@@ -235,7 +242,7 @@ class EngineCore:
             self.scheduler.remove(sequence)
             del generation.choices[sequence.choice]
             self.scheduler.pace.note_reply(sequence.output_length)
-            if self._speculator:
+            if self._speculator and generation.epoch == self._epoch_of(generation.request):
                 self._speculator.drafter.finished(sequence)
         elif choice.must_wait(generation.allowance):
             self.scheduler.remove(sequence)
@@ -259,6 +266,9 @@ class EngineCore:
         generation.choices[index] = Choice(sequence, self.tokenizer)
         generation.choices[index].end_at(generation.allowance)
         return sequence
+
+    def _epoch_of(self, request: Generate) -> int:
+        return self._epochs.get(request.standing.owner, 0)
 
     def _chain(self, salt: bytes) -> HashChain:
         return HashChain(salt, self._identity, self.scheduler.pool.block_size)

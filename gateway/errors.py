@@ -23,6 +23,7 @@ class ApiError(Exception):
         self.param = param
         self.headers = dict(headers or {})
         self.request_id: str | None = None  # if it left a record
+        self.is_early = False  # if so, whether the model had not begun it
         self.rates: Sequence[RateStatus] = ()
 
 

@@ -159,8 +159,8 @@ def _with_a_point(cell: object) -> object:
 
 
 def _pricing(line: Line) -> tuple[object, ...]:
-    if line.kind == "fee":
-        return "Standard", Amount(1), "Units", line.amount, line.amount, "plan", "plan", None, None
+    if sku := {"fee": "plan", "reservation": "reservation"}.get(line.kind):
+        return "Standard", Amount(1), "Units", line.amount, line.amount, sku, sku, None, None
     if line.quantity is None:
         return (None,) * 9
     meter = "/".join(filter(None, (line.tier, line.token_class, line.ttl)))

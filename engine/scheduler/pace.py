@@ -1,7 +1,9 @@
 """Sizes steps to the latency targets, and tells how long a new request would wait."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.shares import Flow, Shares
@@ -23,6 +25,10 @@ class Pace:
     times: StepTimes = field(default_factory=StepTimes)
     usual_reply: float = 128
 
+    def __post_init__(self) -> None:
+        # Streams that took the whole budget would shut every newcomer out.
+        self.max_running = max(1, min(self.max_running, self.token_budget * 7 // 8))
+
     @property
     def has_targets(self) -> bool:
         return bool(self.first_token_seconds or self.per_token_seconds)
@@ -33,6 +39,10 @@ class Pace:
 
     def note_reply(self, tokens: int) -> None:
         self.usual_reply += (tokens - self.usual_reply) / 16
+
+    def least_prompt_tokens(self, streams: int) -> int:
+        """Prompts move on a little, even if the step then misses a target."""
+        return 1 + streams // 4 if streams else math.ceil(self.free_rows)
 
     def room(self, size: StepSize, start: int, *, has_streams: bool) -> int:
         """The tokens, of a sequence from `start` on, that a step of this `size` can still take in time."""
@@ -46,7 +56,7 @@ class Pace:
         seconds = min(limits) / self.times.margin
         return bisect_right(counts, seconds, key=lambda count: self.times.seconds(size.plus(start, count)))
 
-    def lateness(self, newcomer: Sequence, shares: Shares) -> float:
+    def lateness(self, newcomer: Sequence, shares: Shares, pool_tokens: int) -> float:
         """The seconds by which its first token would miss the target. It is the last in its flow's queue.
 
         A prompt that is too long for the target even alone would gain nothing by coming back, so then only
@@ -59,7 +69,7 @@ class Pace:
         streams = StepSize()
         for sequence in (one for flow in rivals for one in flow.running if one.is_decoding):
             streams = streams.plus(sequence.scheduled, 1, samples=1)
-        prefills = {flow: self._prefill_seconds(flow, streams) for flow in rivals}
+        prefills = {flow: self._prefill_seconds([*flow.running, *flow.waiting], streams) for flow in rivals}
         turns = prefills[own] / own.standing.weight
         before = {
             flow: min(1.0, turns * flow.standing.weight / seconds) if flow.lane == own.lane else 1.0
@@ -67,34 +77,34 @@ class Pace:
             if seconds
         }
         total = sum(prefills[flow] * share for flow, share in before.items())
-        total += self._slot_seconds(own, rivals, before, streams)
-        alone = self._seconds_for(newcomer, streams)
+        total += self._slot_seconds(own, rivals, before, streams, pool_tokens)
+        alone = self._prefill_seconds([newcomer], streams)
         return max(0.0, total - self.first_token_seconds - (alone if alone > self.first_token_seconds else 0))
 
-    def _prefill_seconds(self, flow: Flow, streams: StepSize) -> float:
-        return sum(
-            self._seconds_for(one, streams) for one in (*flow.running, *flow.waiting) if not one.is_decoding
-        )
-
-    def _seconds_for(self, sequence: Sequence, streams: StepSize) -> float:
-        start = sequence.scheduled if sequence.blocks else sequence.expected_reuse
-        left, middle = len(sequence.tokens) - start, (start + len(sequence.tokens)) // 2
-        chunk = max(self.room(streams, middle, has_streams=bool(streams.tokens)), int(self.free_rows), 1)
-        return left / chunk * self.times.seconds(streams.plus(middle, chunk))
+    def _prefill_seconds(self, sequences: list[Sequence], streams: StepSize) -> float:
+        size = StepSize()
+        for one in (one for one in sequences if not one.is_decoding):
+            start = one.scheduled if one.blocks else one.expected_reuse
+            size = size.plus(start, len(one.tokens) - start)
+        if not size.tokens:
+            return 0
+        middle, least = int(size.pairs / size.tokens), self.least_prompt_tokens(streams.tokens)
+        chunk = max(self.room(streams, middle, has_streams=bool(streams.tokens)), least)
+        return size.tokens / chunk * self.times.seconds(streams.plus(middle, chunk))
 
     def _slot_seconds(
-        self, own: Flow, rivals: list[Flow], before: dict[Flow, float], streams: StepSize
+        self, own: Flow, rivals: list[Flow], before: dict[Flow, float], streams: StepSize, pool_tokens: int
     ) -> float:
         """A flow within its share of the slots gets one at once, by preemption."""
-        weights = sum(flow.standing.weight for flow in rivals)
-        if len(own.running) + len(own.waiting) <= self.max_running * own.standing.weight / weights:
-            return 0
         running = [one for flow in rivals for one in flow.running]
-        lacking = (
-            len(running) + sum(len(flow.waiting) * share for flow, share in before.items()) - self.max_running
-        )
-        lengths = [
-            min(one.max_length - one.prompt_length, self.usual_reply) for one in (*running, *own.waiting)
-        ]
-        full = StepSize(self.max_running, self.max_running, streams.context, streams.pairs)
-        return max(0, lacking) / self.max_running * sum(lengths) / len(lengths) * self.times.seconds(full)
+        alike = [*running, *own.waiting]
+        reply = fmean(min(one.max_length - one.prompt_length, self.usual_reply) for one in alike)
+        fitting = pool_tokens // (fmean(one.prompt_length for one in alike) + reply / 2)
+        slots = int(max(1, min(self.max_running, fitting)))
+        if len(own.running) + len(own.waiting) <= slots * own.standing.weight / sum(
+            one.standing.weight for one in rivals
+        ):
+            return 0
+        lacking = len(running) + sum(len(flow.waiting) * share for flow, share in before.items()) - slots
+        full = StepSize(slots, slots, streams.context, streams.pairs)
+        return max(0, lacking) / slots * reply * self.times.seconds(full)

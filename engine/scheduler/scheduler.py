@@ -36,7 +36,9 @@ class Scheduler:
         self.shares.join(sequence.standing).waiting.append(sequence)
         if self.pace.first_token_seconds:
             sequence.expected_reuse = self.reusable_tokens(sequence.tokens, sequence.hashes)
-            if seconds := self.pace.lateness(sequence, self.shares):
+            if seconds := self.pace.lateness(
+                sequence, self.shares, self.pool.block_count * self.pool.block_size
+            ):
                 self.remove(sequence)
                 raise TooLateError(seconds)
 
@@ -122,7 +124,11 @@ class Scheduler:
             sequence = running[flow].pop(0) if running[flow] else None
             if not sequence and may_admit and flow.waiting and step.room_for(flow.waiting[0]):
                 # Beside enough streams of those who are owed more, another would only take from them.
-                behind = running_behind(turns[flow], turns.items()) if flow.running else 0
+                behind = (
+                    running_behind(turns[flow], turns.items())
+                    if len(flow.running) >= self.pace.free_rows
+                    else 0
+                )
                 if behind < _SATURATION * self.pace.free_rows and (ready := self._next_ready(flow)):
                     may_admit = self._admit(*ready, step)
                     sequence = ready[0] if may_admit else None

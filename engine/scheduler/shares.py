@@ -9,7 +9,7 @@ from engine.scheduler.sequence import Sequence
 
 _LIKELY_REPLY = 128  # tokens that count in advance, or a flow would fill every slot before it was charged
 _NEXT_SERVING = 256  # so that of two flows that were served alike, the weightier goes first
-_MOST_CREDIT = 4096  # for a flow that took less than its share because it wanted no more
+_MOST_CREDIT = 4096  # tokens, for a flow that took less than its share because it wanted no more
 _SLACK = 512  # a lead that holds nobody back
 
 Turn = tuple[int, float]
@@ -50,9 +50,9 @@ class Shares:
         self._blocks = blocks
 
     def join(self, standing: Standing) -> Flow:
-        """Being idle earns nothing: a flow comes back level with the least served."""
+        """Being idle earns nothing: a flow comes back level with the others."""
         if standing not in self.flows:
-            level = min((flow.served for flow in self._in_lane(standing.lane)), default=0)
+            level = _level(self._in_lane(standing.lane))
             self._debts = {
                 one: served
                 for one, served in self._debts.items()
@@ -71,10 +71,9 @@ class Shares:
     def bound_credit(self) -> None:
         """Or one long stream would save up enough for its owner to shut everyone else out later."""
         for flows in map(self._in_lane, LANES) if len(self.flows) > 1 else ():
-            backlogged = [flow.served for flow in flows if flow.waiting]
-            level = min(backlogged) if backlogged else max((flow.served for flow in flows), default=0)
+            level = _level(flows)
             for flow in flows:
-                flow.served = max(flow.served, level - _MOST_CREDIT)
+                flow.served = max(flow.served, level - max(_MOST_CREDIT / flow.standing.weight, 2 * _SLACK))
 
     def furthest_over(self) -> Sequence:
         """The youngest sequence of the flow that holds most for its weight, in the last lane."""
@@ -112,6 +111,12 @@ class Shares:
 
     def _in_lane(self, lane: str) -> list[Flow]:
         return [flow for flow in self.flows.values() if flow.standing.lane == lane]
+
+
+def _level(flows: list[Flow]) -> float:
+    """A flow with nothing waiting is behind only because it wants no more."""
+    backlogged = [flow.served for flow in flows if flow.waiting]
+    return min(backlogged) if backlogged else max((flow.served for flow in flows), default=0)
 
 
 def running_behind(turn: Turn, others: Iterable[tuple[Flow, Turn]]) -> int:

@@ -26,8 +26,7 @@ class Step:
             most = min(most, int(pace.free_rows) - self.size.tokens)
         if most <= 0 or sequence.is_decoding:
             return max(most, 0)
-        # However many streams there are, prompts move on a little.
-        least = max(1, int(pace.free_rows)) - self._prompt_tokens
+        least = pace.least_prompt_tokens(self._streams) - self._prompt_tokens
         return min(
             most, max(least, pace.room(self.size, sequence.scheduled, has_streams=bool(self._streams)))
         )

@@ -1,6 +1,6 @@
 """Decides how many tokens to draft: one more is checked only if it should raise the step's tokens a second.
 
-Costs follow from the number of rows and not from a clock, so that no tenant's counts tell of another's text.
+Costs follow from the number of rows and not from a clock, so counts owe nothing to requests that have ended.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from engine.speculation.drafter import Drafter
 MOST_DRAFTS = 11
 
 _UNHIDDEN = 0.15  # of a row's cost: attention and sampling, which the weights' reading does not hide
-_CAUTION = 1.1
+_CAUTION = 1.25  # the costs are estimates, and a narrow gain may be a loss
 
 
 @dataclass

@@ -2,6 +2,7 @@ from litestar.middleware import ASGIMiddleware
 from litestar.types import ASGIApp, Receive, ReceiveMessage, Scope, Send
 
 from gateway.errors import ApiError
+from gateway.http.bodies import MAX_BODY_BYTES
 
 MAX_BODY_BYTES_AT_ONCE = 256 * 1024 * 1024
 
@@ -22,10 +23,13 @@ class Capacity(ASGIMiddleware):
             nonlocal received
             message = await receive()
             if message["type"] == "http.request":
-                if len(message["body"]) > self._free_bytes:
+                size = min(
+                    len(message["body"]), MAX_BODY_BYTES - received
+                )  # only an upload has more, on disk
+                if size > self._free_bytes:
                     raise _overloaded()
-                received += len(message["body"])
-                self._free_bytes -= len(message["body"])
+                received += size
+                self._free_bytes -= size
             return message
 
         self._free_requests -= 1

@@ -50,7 +50,8 @@ class Reply:
     def put(self, event: Output | Settled | ApiError) -> None:
         if isinstance(event, ApiError):
             event.request_id, event.rates = self.id, self.rates
-            self._early_error = None if self._started.is_set() else event
+            event.is_early = not self._started.is_set()
+            self._early_error = event if event.is_early else None
         if not isinstance(event, Output):
             self._started.set()
         self._unread.append(event)

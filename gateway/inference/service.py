@@ -176,10 +176,14 @@ class Inference:
     async def _reservation(
         self, admission: Admission, request: InferenceRequest, prompts: list[Rendered]
     ) -> Reservation | None:
-        if request.tier not in tiers.MAY_BE_RESERVED:
+        """For the most that it can come to, since the tier cannot change once the reply has begun."""
+        sampling, context = request.sampling, self._backends[request.model].max_model_len
+        if request.tier not in tiers.MAY_BE_RESERVED or not (sampling.max_tokens or context):
             return None
-        reply = min(request.sampling.max_tokens or tiers.RESERVED_REPLY_TOKENS, tiers.RESERVED_REPLY_TOKENS)
-        tokens = sum(prompt.tokens for prompt in prompts) + request.choice_count * reply
+        tokens = sum(
+            one.tokens + sampling.n * (sampling.max_tokens or max((context or 0) - one.tokens, 1))
+            for one in prompts
+        )
         return await self._books.admitter.reserve(admission.request_id, admission.caller, tokens)
 
     def _check_allowed(self, caller: Caller, model: str) -> None:

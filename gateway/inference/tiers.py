@@ -9,7 +9,6 @@ from engine.messages import Lane, Standing
 WantedTier = Literal["auto", "priority", "default", "flex", "batch"]
 
 MAY_BE_RESERVED = ("auto", "priority")
-RESERVED_REPLY_TOKENS = 1024  # of each choice, held until it is known how long they are
 
 # Priority and flex are weights and not lanes, so that neither a flood of the one nor the other is starved.
 _PLACES: dict[Tier, tuple[Lane, float]] = {

@@ -114,6 +114,22 @@ def test_the_owner_that_holds_most_gives_way_to_a_newcomer_and_still_finishes(to
     assert rig.served[HEAVY] == 3 * (32 + 60)
 
 
+def test_streams_cannot_take_the_whole_budget(tokenizer):
+    rig = Rig(tokenizer, budget=16, max_running=128)
+    rig.floods[HEAVY] = 32, 2, 100
+    rig.step(30)
+    assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
+
+
+def test_a_second_request_does_not_wait_for_the_first_beside_many_small_owners(tokenizer):
+    rig = Rig(tokenizer, max_running=32, blocks=2048, budget=512)
+    for number in range(12):
+        rig.send(Standing(str(number)), 2, 100)
+    rig.send(LIGHT, 700, 50)
+    rig.step(4)
+    assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
+
+
 def test_the_first_lane_goes_first_and_a_weightier_flow_before_a_lighter(tokenizer):
     rig = Rig(tokenizer, budget=16)
     standings = (
@@ -162,7 +178,7 @@ def test_a_target_that_cannot_be_met_slows_prompts_but_does_not_stop_them(tokeni
     stream = rig.send(LIGHT, 4, 200)
     rig.step(5)
     rig.first_token_seconds(rig.send(HEAVY, 100, 1))
-    assert len(rig.times[stream]) <= 5 + 100 / 4 + 1
+    assert len(rig.times[stream]) <= 5 + 100 + 1
 
 
 def test_what_would_be_late_is_refused_at_once_and_what_is_taken_is_in_time(tokenizer):
@@ -182,6 +198,14 @@ def test_what_would_be_late_is_refused_at_once_and_what_is_taken_is_in_time(toke
     rig.first_token_seconds(patient)
     rig.step(20)
     assert (rig.engine.request_count, rig.engine.has_work) == (0, False)
+
+
+def test_a_wait_for_blocks_counts_toward_the_target(tokenizer):
+    rig = Rig(tokenizer, targets=(1.0, None), blocks=40)
+    rig.send(HEAVY, 50, 100)
+    rig.step(5)
+    with pytest.raises(TooLateError):
+        rig.send(HEAVY, 110, 40)
 
 
 def test_a_prompt_too_long_for_the_target_is_served_when_it_need_not_wait(tokenizer):

@@ -16,7 +16,7 @@ from billing.store.database import Database
 from gateway.json_lines import LineReader
 from harness.programs import wait_for
 from tests.support.server import MODEL, Tenant, code_of, serve_upstream
-from tests.support.upstream import like_vllm
+from tests.support.upstream import Whole, like_vllm
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 
@@ -192,6 +192,10 @@ def test_cancelling_keeps_and_bills_the_lines_that_ended_and_no_others(tmp_path,
         ] * 5
         assert Decimal(tenant.balance()) == -45 * Decimal("0.000011")
         assert [one.id for one in tenant.sdk.batches.list(limit=1)] == [queued.id, batch.id]
+
+        upstream.reset()  # it is busy for a while, and the line waits that out
+        upstream.script = lambda call: like_vllm(call) if len(upstream.calls) > 4 else Whole(429, {})
+        assert ended(tenant, submit(tenant, [line("patient")])).request_counts.completed == 1
 
 
 async def rewind(url, *statements):

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+from harness.checkpoints import END
 from harness.programs import wait_for
 from tests.support.server import MODEL, code_of, events_of, serve_tiny, serve_upstream
 
@@ -37,6 +38,15 @@ def test_reserved_tokens_are_free_as_far_as_they_go_and_the_rest_is_paid_for(ser
     [use] = tenant.get("/account/reservations").json()["data"]
     assert (use["used_tokens"], use["overflow_tokens"]) == (100, 100)
     assert server.admin("GET", f"/tenants/{tenant.id}/reservations").json()["data"][0]["used_tokens"] == 100
+
+
+def test_a_reply_that_could_outgrow_the_reservation_is_not_reserved(server):
+    plan = server.create("/plans", name="Sure", reserved_tokens_per_minute=1500)
+    tenant = server.new_tenant(plan_id=plan["id"])
+    replies = (
+        tenant.chat(max_tokens=most, logit_bias={END: 100}).json() for most in (None, 1600, 1400, 1400)
+    )
+    assert [one["service_tier"] for one in replies] == ["default", "default", "scale", "scale"]
 
 
 def test_a_request_that_is_refused_uses_none_of_the_reservation(server):

@@ -135,8 +135,8 @@ template <int W, int Rows>
 void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
   const Size length = tile.visible[Rows - 1], stride = length + kScorePadding;
   with_elements(kv.keys, [&](const auto* keys) {
-    // A lone token's keys and values come from main memory, in blocks that the processor cannot foresee.
-    if (tile.visible[0] == length) return score_keys<W, Rows, true>(kv, keys, tile, length, stride);
+    // Cold keys and values come from main memory, in blocks that the processor cannot foresee.
+    if (tile.is_cold) return score_keys<W, Rows, true>(kv, keys, tile, length, stride);
     score_keys<W, Rows, false>(kv, keys, tile, length, stride);
   });
   float totals[Rows];

@@ -78,6 +78,7 @@ struct AttentionTile {
   float* outputs[kAttentionRows];
   Size visible[kAttentionRows];  // cached tokens that each row may see, ascending
   const std::int32_t* blocks;
+  bool is_cold;  // no tile before it has brought these blocks into the processor's caches
   float scale;
   float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the most visible
 };

@@ -14,6 +14,7 @@
 namespace saltgate {
 namespace {
 
+constexpr Size kColdTiles = 2;
 constexpr Size kRowsPerTask = 8;
 constexpr Size kRowBytesPerTask = 320 * 1024;  // few enough to stay in the L2 cache while panels stream by
 constexpr Size kWholeTiles = 24;               // a multiple of every instruction set's rows in a tile
@@ -193,6 +194,9 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
     tile.row_count = place.row_count;
     tile.kv_head = task / tile_count;
     tile.blocks = batch.block_tables + place.sequence * batch.table_width;
+    // The tiles of a few tokens may fall to different threads.
+    const Size start = batch.query_starts[place.sequence] * group;
+    tile.is_cold = place.first_row < start + kColdTiles * kAttentionRows;
     tile.scale = scale;
     tile.scores = scratch_[thread].data();
     for (Size r = 0; r < place.row_count; ++r) {

@@ -18,7 +18,7 @@ from gateway.services import Services
 
 _MOST_FAILURES = 3  # of a line that the model took, since it may be the cause
 _FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 8
+_LONGEST_PAUSE_SECONDS = 30
 
 
 class Attempts:
@@ -32,11 +32,15 @@ class Attempts:
     def is_stopped(self) -> bool:
         return self._stopped.is_set()
 
-    def stop(self) -> None:
-        """The lines that are running end at no cost, and with no result."""
+    def stop(self, *, all_lines: bool) -> None:
+        """The lines that are running end at no cost, and with no result.
+
+        Unless it is `all_lines`, those that buy a lease go on, as the tenant keeps that.
+        """
         self._stopped.set()
         for reply in self._replies:
-            reply.withdraw()
+            if all_lines or not (reply.prompt_tokens and reply.prompt_tokens.cache_write):
+                reply.withdraw()
 
     async def run(self, line: Line) -> Result | None:
         failures, pause = 0, _FIRST_PAUSE_SECONDS
@@ -44,7 +48,7 @@ class Attempts:
             had_company = bool(self._replies)
             if isinstance(outcome := await self._try(line, may_run=True), Result):
                 return outcome
-            failures += outcome.request_id is not None
+            failures += outcome.request_id is not None and not outcome.is_early
             # Money that the other lines hold may be free again when they end.
             may_pass = _is_passing(outcome) or (
                 outcome.status == 402 and (had_company or bool(self._replies))

@@ -25,11 +25,11 @@ class BatchJob:
     def let_go(self) -> None:
         """Another worker is to go on with it."""
         self._is_wanted = False
-        self.attempts.stop()
+        self.attempts.stop(all_lines=True)
 
     def follow(self, latest: Batch) -> None:
         if latest.status == "cancelling" or latest.expires_at <= self._database.clock():
-            self.attempts.stop()
+            self.attempts.stop(all_lines=False)
 
     async def run(self) -> None:
         self.follow(self.batch)

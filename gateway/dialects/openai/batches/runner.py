@@ -58,7 +58,7 @@ class BatchRunner:
     async def _take_more(self) -> None:
         async with self._services.database.read() as tx:
             untaken = await service.untaken_batches(tx)
-        for batch_id, tenant_id, status in untaken if self._services.is_ready else ():
+        for batch_id, tenant_id, status in untaken:
             own = [job.batch for job in self._jobs.values()]
             # Reading or cancelling a batch needs no model, so it does not wait for the one that runs.
             alike = [
