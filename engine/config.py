@@ -79,5 +79,5 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise ModelError("gpu_memory_utilization must be above 0 and at most 1")
         if self.speculative == "draft" and not self.draft_model:
             raise ModelError("speculative is draft, but no draft_model is given")
-        if self.draft_model and self.speculative not in (None, "draft"):
+        if self.draft_model and self.speculative in ("ngram", "suffix"):
             raise ModelError(f"a draft_model is given, but speculative is {self.speculative}")

@@ -1,4 +1,5 @@
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from engine import sizing
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
+from engine.formats.kv import KVTypes
 from engine.kernels.reference import Kernels
 from engine.models.config import LlamaConfig
 from engine.models.llama import Llama
@@ -50,18 +52,24 @@ class ModelSource:
         assert self.store
         self.store.check_writable("int4")
         length = min(calibration.SAMPLE_LENGTH, self.model_config.max_position_embeddings)
+        # The result is kept for every later start, whatever cache that has.
+        exact = replace(self.placement, kv_types=KVTypes(self.placement.dtype, self.placement.dtype))
         calibration.calibrate(
-            lambda kind: self.runner_for(self._model(kind, length), sequences=calibration.SAMPLE_COUNT),
+            lambda kind: self.runner_for(self._model(kind, length), calibration.SAMPLE_COUNT, exact),
             self.tokenizer,
         )
         return self._model(Weights, context)
 
-    def runner_for(self, model: Llama, *, sequences: int) -> ModelRunner:
+    def runner_for(self, model: Llama, sequences: int, placement: Placement | None = None) -> ModelRunner:
         """With a cache for so many `sequences` of the model's length."""
         size = self._config.block_size
         blocks = sequences * -(-model.max_length // size)
         return ModelRunner(
-            model, self.placement, block_count=blocks, block_size=size, vocab_size=self.vocab_size
+            model,
+            placement or self.placement,
+            block_count=blocks,
+            block_size=size,
+            vocab_size=self.vocab_size,
         )
 
     def _model(self, kind: type[Weights], length: int) -> Llama:

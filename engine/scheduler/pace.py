@@ -44,11 +44,14 @@ class Pace:
         """Prompts move on a little, even if the step then misses a target."""
         return 1 + streams // 4 if streams else math.ceil(self.free_rows)
 
-    def room(self, size: StepSize, start: int, *, has_streams: bool) -> int:
-        """The tokens, of a sequence from `start` on, that a step of this `size` can still take in time."""
-        most = self.token_budget - size.tokens
-        limits = [self.first_token_seconds / _STEPS_TO_A_FIRST_TOKEN] if self.first_token_seconds else []
-        limits += [self.per_token_seconds * _FOR_THE_STEP] if self.per_token_seconds and has_streams else []
+    def room(self, size: StepSize, start: int, streams: StepSize) -> int:
+        """The tokens from `start` on that a step of this `size`, with its `streams`, can take in time."""
+        most, limits = self.token_budget - size.tokens, []
+        if self.first_token_seconds:
+            of_streams = self.times.seconds(streams) if streams.tokens else 0
+            limits.append(of_streams + self.first_token_seconds / _STEPS_TO_A_FIRST_TOKEN)
+        if self.per_token_seconds and streams.tokens:
+            limits.append(self.per_token_seconds * _FOR_THE_STEP)
         if not limits:
             return most
         # An estimate for a step far larger than any before it would be a guess.
@@ -89,7 +92,7 @@ class Pace:
         if not size.tokens:
             return 0
         middle, least = int(size.pairs / size.tokens), self.least_prompt_tokens(streams.tokens)
-        chunk = max(self.room(streams, middle, has_streams=bool(streams.tokens)), least)
+        chunk = max(self.room(streams, middle, streams), least)
         return size.tokens / chunk * self.times.seconds(streams.plus(middle, chunk))
 
     def _slot_seconds(

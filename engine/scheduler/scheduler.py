@@ -8,7 +8,7 @@ from engine.cache.transfers import Kept, Load
 from engine.errors import TooLateError
 from engine.scheduler.pace import Pace
 from engine.scheduler.sequence import Chunk, Sequence
-from engine.scheduler.shares import Flow, Shares, running_behind
+from engine.scheduler.shares import Flow, Shares, Turn, may_pass, running_behind
 from engine.scheduler.step import Step
 
 _SATURATION = 2.5  # times the free rows: more streams than that only slow each other down
@@ -70,7 +70,7 @@ class Scheduler:
             while sequence.blocks and not self._grow(sequence, sequence.expected_length):
                 self._preempt(self.shares.furthest_over())
         self.shares.bound_credit()
-        step, may_admit = Step(self.pace), True
+        step, blocked = Step(self.pace), None
         flows = sorted(self.shares.flows.values(), key=lambda flow: (flow.lane, flow.served))
         for own in ([one for one in flows if not one.is_spare], [one for one in flows if one.is_spare]):
             prompts = {
@@ -78,7 +78,7 @@ class Scheduler:
             }
             for flow in own:
                 flow.serve(sum(step.add(one) for one in flow.running if one.is_decoding and not one.sits_out))
-            may_admit = self._add_prompts(step, prompts, may_admit)
+            blocked = self._add_prompts(step, prompts, blocked)
         return step
 
     def make_room_for_draft(self, sequence: Sequence) -> bool:
@@ -115,29 +115,35 @@ class Scheduler:
         cached = self.pool.lookup(wanted)
         return cached, self.tiers.leading(wanted[len(cached) :])
 
-    def _add_prompts(self, step: Step, running: dict[Flow, list[Sequence]], may_admit: bool) -> bool:
-        """Returns `may_admit`: none may be after one that does not fit, or a large one might never be."""
+    def _add_prompts(
+        self, step: Step, running: dict[Flow, list[Sequence]], blocked: Turn | None
+    ) -> Turn | None:
+        """`blocked`, and the result, is the first turn whose request did not fit."""
         contenders = [flow for flow, own in running.items() if own or flow.waiting]
         turns = {flow: flow.turn() for flow in running} if contenders else {}
         while contenders:
             flow = min(contenders, key=turns.__getitem__)
             sequence = running[flow].pop(0) if running[flow] else None
-            if not sequence and may_admit and flow.waiting and step.room_for(flow.waiting[0]):
-                # Beside enough streams of those who are owed more, another would only take from them.
-                behind = (
-                    running_behind(turns[flow], turns.items())
-                    if len(flow.running) >= self.pace.free_rows
-                    else 0
-                )
-                if behind < _SATURATION * self.pace.free_rows and (ready := self._next_ready(flow)):
-                    may_admit = self._admit(*ready, step)
-                    sequence = ready[0] if may_admit else None
+            may_admit = not sequence and may_pass(turns[flow], blocked) and self._may_grow(flow, turns)
+            if (
+                may_admit
+                and flow.waiting
+                and step.room_for(flow.waiting[0])
+                and (ready := self._next_ready(flow))
+            ):
+                sequence = ready[0] if self._admit(*ready, step) else None
+                blocked = blocked or (None if sequence else turns[flow])
             if not sequence:
                 contenders.remove(flow)
             elif sequence.blocks and not sequence.sits_out:
                 flow.serve(step.add(sequence))
                 turns[flow] = flow.turn()
-        return may_admit
+        return blocked
+
+    def _may_grow(self, flow: Flow, turns: dict[Flow, Turn]) -> bool:
+        """Beside enough streams of those who are owed more, another would only take from them."""
+        few = self.pace.free_rows
+        return len(flow.running) < few or running_behind(turns[flow], turns.items(), few) < _SATURATION * few
 
     def _next_ready(self, flow: Flow) -> tuple[Sequence, list[int], list[Kept]] | None:
         for sequence in flow.waiting:

@@ -21,6 +21,7 @@ class Flow:
 
     standing: Standing
     served: float
+    is_new: bool = True  # none of its sequences has run yet
     running: list[Sequence] = field(default_factory=list)
     waiting: deque[Sequence] = field(default_factory=deque)
 
@@ -38,6 +39,7 @@ class Flow:
 
     def serve(self, tokens: int) -> None:
         self.served += tokens / self.standing.weight
+        self.is_new &= not tokens
 
 
 class Shares:
@@ -90,7 +92,7 @@ class Shares:
         kept = {
             flow: list(flow.running)
             for flow in self.flows.values()
-            if flow is not own and (flow.lane, flow.served) >= (own.lane, own.served)
+            if flow is not own and (own.is_new or (flow.lane, flow.served) >= (own.lane, own.served))
         }
         victims: list[Sequence] = []
         while slots > 0 or blocks > 0:
@@ -114,12 +116,20 @@ class Shares:
 
 
 def _level(flows: list[Flow]) -> float:
-    """A flow with nothing waiting is behind only because it wants no more."""
-    backlogged = [flow.served for flow in flows if flow.waiting]
+    """A flow with no prompt waiting is behind only because it wants no more."""
+    backlogged = [
+        flow.served for flow in flows if flow.waiting or not all(one.is_decoding for one in flow.running)
+    ]
     return min(backlogged) if backlogged else max((flow.served for flow in flows), default=0)
 
 
-def running_behind(turn: Turn, others: Iterable[tuple[Flow, Turn]]) -> int:
-    """The running sequences of the flows that are well short of this `turn`."""
+def running_behind(turn: Turn, others: Iterable[tuple[Flow, Turn]], least: float) -> int:
+    """The sequences of flows that are well short of this `turn` and have at `least` so many."""
     lane, counter = turn
-    return sum(len(flow.running) for flow, theirs in others if theirs < (lane, counter - _SLACK))
+    counts = (len(flow.running) for flow, theirs in others if theirs < (lane, counter - _SLACK))
+    return sum(count for count in counts if count >= least)
+
+
+def may_pass(turn: Turn, blocked: Turn | None) -> bool:
+    """A request that does not fit is passed only for a while, or a large one might never be admitted."""
+    return blocked is None or turn < (blocked[0], blocked[1] + _MOST_CREDIT)

@@ -10,14 +10,15 @@ class Step:
         self.chunks: list[Chunk] = []
         self.size = StepSize()
         self._pace = pace
-        self._streams = self._prompt_tokens = 0
+        self._streams = StepSize()
+        self._prompt_tokens = 0
         self._is_wanted = False  # by more than the spare lane
 
     @property
     def spare_rows(self) -> int:
         """For drafts."""
         start = max(chunk.stop for chunk in self.chunks)
-        return self._pace.room(self.size, start, has_streams=bool(self._streams))
+        return self._pace.room(self.size, start, self._streams)
 
     def room_for(self, sequence: Sequence) -> int:
         pace, is_spare = self._pace, sequence.standing.lane == "spare"
@@ -26,10 +27,8 @@ class Step:
             most = min(most, int(pace.free_rows) - self.size.tokens)
         if most <= 0 or sequence.is_decoding:
             return max(most, 0)
-        least = pace.least_prompt_tokens(self._streams) - self._prompt_tokens
-        return min(
-            most, max(least, pace.room(self.size, sequence.scheduled, has_streams=bool(self._streams)))
-        )
+        least = pace.least_prompt_tokens(self._streams.tokens) - self._prompt_tokens
+        return min(most, max(least, pace.room(self.size, sequence.scheduled, self._streams)))
 
     def add(self, sequence: Sequence) -> int:
         """As many of its tokens as fit. Returns their number."""
@@ -41,7 +40,7 @@ class Step:
             self._prompt_tokens += 0 if is_decoding else count
             if sequence.standing.lane != "spare":
                 self._is_wanted = True
-                self._streams += is_decoding
+                self._streams = self._streams.plus(start, 1, 1) if is_decoding else self._streams
         return count
 
     def drop(self, sequence: Sequence) -> None:

@@ -19,7 +19,7 @@ class DrafterSource:
         self._config = config
         self._target = target
         self._draft: tuple[ModelSource, Llama] | None = None
-        if config.draft_model:
+        if config.draft_model and config.speculative != "off":
             source = _draft_source(config, config.draft_model, target)
             self._draft = source, source.load(min(source.context, target.context))
             self.kv_bytes = sizing.kv_bytes(source.model_config, source.placement)

@@ -6,11 +6,13 @@ from datetime import datetime
 from typing import Self
 
 from billing.accounts.limits import Limits
+from billing.accounts.repository import get_tenant
 from billing.accounts.schemas import Caller
 from billing.amounts import Amount
 from billing.clock import milliseconds
 from billing.metering.schemas import UsageRecord
-from billing.metering.spending import ALL_TIME, Spending, Total
+from billing.metering.spending import ALL_TIME, Spending, Total, month_of, read_monthly_spending
+from billing.store.transaction import Transaction
 from gateway.admission.operations import Cap, Count, Hold, Quota, Raise, to_digits
 
 CREDIT = "credit"
@@ -29,11 +31,7 @@ class Counters:
 
     @classmethod
     def of(cls, caller: Caller, month: str) -> Self:
-        limits = {Total(ALL_TIME, caller.tenant.id): caller.tenant.spending_cap}
-        limits |= {Total(month, owner_id): own.monthly_budget for owner_id, own in _owners(caller)}
-        caps = [
-            Cap(_cap_name(total), to_digits(limit)) for total, limit in limits.items() if limit is not None
-        ]
+        caps = [Cap(_cap_name(total), to_digits(limit)) for total, limit in _caps(caller, month).items()]
         kinds = ("concurrent_requests", "requests_per_minute", "tokens_per_minute")
         return cls(caller, month, caps, *(_quotas(caller, kind) for kind in kinds))
 
@@ -51,6 +49,16 @@ class Counters:
             tokens=tokens,
             token_rates=self.token_rates,
         )
+
+
+async def unspent(tx: Transaction, caller: Caller) -> Amount:
+    """The least that any of its caps has left, whatever is held."""
+    month = month_of(tx.now)
+    spent = {Total(ALL_TIME, caller.tenant.id): (await get_tenant(tx, caller.tenant.id)).spent}
+    for owner_id, _ in _owners(caller):
+        spent |= await read_monthly_spending(tx, month=month, owner_id=owner_id)
+    left = (limit - spent.get(total, Amount()) for total, limit in _caps(caller, month).items())
+    return min(left, default=Amount())
 
 
 def raise_to(spending: Spending) -> Raise:
@@ -80,6 +88,12 @@ def counts_of(record: UsageRecord, caller: Caller) -> Iterator[Count]:
 
 def owner_noun(name: str) -> str:
     return "key" if ":key_" in name else "tenant"
+
+
+def _caps(caller: Caller, month: str) -> dict[Total, Amount]:
+    limits = {Total(ALL_TIME, caller.tenant.id): caller.tenant.spending_cap}
+    limits |= {Total(month, owner_id): own.monthly_budget for owner_id, own in _owners(caller)}
+    return {total: limit for total, limit in limits.items() if limit is not None}
 
 
 def _quotas(caller: Caller, kind: str) -> list[Quota]:

@@ -24,8 +24,8 @@ class TrialError(Exception):
 
 
 @contextmanager
-def trial_server(settings: Mapping[str, object]) -> Iterator[Target]:
-    """It takes none of the operator's settings from the environment, so it cannot reach their database."""
+def trial_server(settings: Mapping[str, object]) -> Iterator[tuple[Target, dict[str, object]]]:
+    """With what the engine chose by itself. It takes no setting from the environment, such as a database."""
     admin_key = secrets.token_hex()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SALTGATE_")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
@@ -40,7 +40,7 @@ def trial_server(settings: Mapping[str, object]) -> Iterator[Target]:
             )
         try:
             url = _wait_until_ready(process, log)
-            yield Target(f"{url}/v1", _new_key(url, admin_key), _NAME)
+            yield Target(f"{url}/v1", _new_key(url, admin_key), _NAME), _choices(log.read_text())
         finally:
             process.terminate()
             process.wait()
@@ -52,6 +52,14 @@ def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> str:
             raise TrialError(log.read_text().strip().rpartition("\n")[2].removeprefix("Error: "))
         time.sleep(0.1)
     return found[1]
+
+
+def _choices(log: str) -> dict[str, object]:
+    """From the line that says how the model runs."""
+    weights = re.search(r"\b(int8|int4|fp8) weights", log)
+    drafters = {"n-gram speculation": "ngram", "suffix speculation": "suffix", "speculation with": "draft"}
+    speculative = next((name for words, name in drafters.items() if words in log), "off")
+    return {"quantization": weights[1] if weights else "none", "speculative": speculative}
 
 
 def _new_key(url: str, admin_key: str) -> str:

@@ -6,6 +6,7 @@ import msgspec
 
 from billing.accounts.repository import tenant_id_of
 from billing.prices import repository, service
+from billing.prices.book import PriceBook
 from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
 from billing.prices.importing.service import import_prices
 from billing.prices.importing.table import read_table
@@ -35,7 +36,7 @@ def prices() -> None:
     "--tier",
     multiple=True,
     metavar="TIER=FACTOR|off",
-    help="Repeatable.  [default: priority=2, flex=0.5, batch=0.5]",
+    help="Repeatable.  Without any, they stay as they are.",
 )
 @database_job
 async def create_price(
@@ -67,6 +68,9 @@ async def create_price(
         price = msgspec.structs.replace(price, implicit_ttl=None)
     if not await repository.was_ever_priced(tx, price.model.strip()):
         click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
+    before = PriceBook(await repository.all_prices(tx)).replaced_by(await service.checked_price(tx, price))
+    if before and not tier:
+        price = msgspec.structs.replace(price, tier_multipliers=before.tier_multipliers)
     return await service.create_price(tx, price)
 
 

@@ -2,6 +2,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from gateway.config import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from gateway.bench.report import Report
-    from gateway.bench.tuning import Settings
+    from gateway.bench.tuning import Settings, Trial
 
 _TUNED = "quantization", "speculative", "max_num_batched_tokens", "per_token_target_ms", "max_num_seqs"
 
@@ -44,11 +45,13 @@ def tune(
     a flag is held as it is.
     """
     from gateway.bench.trial import TrialError  # the other commands start faster without an HTTP client
-    from gateway.bench.tuning import Trial, best_of
+    from gateway.bench.tuning import best_of
 
     if len(model) > 1:
         raise click.UsageError("tune one model at a time; name it with --model")
     load = Load.take_from(options)
+    # Or each trial would have replies of other lengths, and the shortest would win.
+    load = replace(load, bodies=[{"seed": number} | body for number, body in enumerate(load.bodies)])
     output = output or click.get_current_context().meta.get("config_path") or Path("saltgate.toml")
     document = tomlkit.parse(config_text(output) if output.exists() else "")
     if not os.access(output.resolve().parent, os.W_OK):  # or it would waste the trials
@@ -56,7 +59,7 @@ def tune(
     start = _starting_point(options | {"model": model[0] if model else DEFAULT_MODEL}, data_dir)
     candidates = _candidates(start, load, tries)
     try:
-        first = Trial(start, _measure(start, load))
+        first = _measure(start, load)
     except TrialError as error:
         raise click.ClickException(str(error)) from error
     if not first.report.completed:
@@ -64,7 +67,7 @@ def tune(
 
     def measure(settings: "Settings") -> "Report | None":
         try:
-            return _measure(settings, load)
+            return _measure(settings, load).report
         except TrialError as error:
             click.echo(f"  It cannot start: {error}")
             return None
@@ -115,14 +118,14 @@ def _candidates(start: dict[str, Any], load: Load, tries: Sequence[str]) -> dict
     return candidates
 
 
-def _measure(settings: "Settings", load: Load) -> "Report":
+def _measure(settings: "Settings", load: Load) -> "Trial":
     from gateway.bench.load import run_load
     from gateway.bench.trial import trial_server
+    from gateway.bench.tuning import Trial
 
     click.echo(f"Trying {_describe(settings)}")
-    if settings["speculative"] not in (None, "draft"):
-        settings = {**settings, "draft_model": None}
-    with trial_server(settings) as target:
+    drafts = settings["speculative"] in (None, "draft")
+    with trial_server(settings if drafts else {**settings, "draft_model": None}) as (target, choices):
         asyncio.run(run_load(target, [load.bodies[0] | {"cache_salt": secrets.token_hex()}], concurrency=1))
         _, report = load.run(target)
     click.echo(
@@ -130,7 +133,7 @@ def _measure(settings: "Settings", load: Load) -> "Report":
         f"{report.within_targets} of {len(load.bodies)} in time, "
         f"{report.output_tokens_per_second:,.1f} output tokens a second"
     )
-    return report
+    return Trial({**settings, **choices}, report)
 
 
 def _describe(settings: "Settings") -> str:

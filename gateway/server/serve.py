@@ -9,17 +9,18 @@ import threading
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from granian.constants import Interfaces, RuntimeModes, SSLProtocols
 from granian.log import LogLevels
-from litestar import Litestar
 
 from billing.caching.repository import last_to_end
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
 from billing.store.installation import installation_id, is_demo
 from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from engine import machine
 from engine.config import EngineConfig
 from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
@@ -27,12 +28,14 @@ from gateway.server.address import Address
 from gateway.server.announcements import announce_created, announce_when_ready
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
-from gateway.server.models import ModelConfig, prepare
+from gateway.server.models import ModelConfig, ServedModel, prepare
 from gateway.server.stopping import SupervisingServer
-from gateway.server.worker import load_app
 from gateway.store import migrate, run_job
 from gateway.telemetry import metrics
 from gateway.telemetry.logs import GRANIAN_LOGGING, configure_logging
+
+if TYPE_CHECKING:
+    from litestar import Litestar
 
 # Metrics are files mapped into memory, and writing to one on a full disk would kill the worker.
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -69,8 +72,9 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         announce_created(created)
         announcer = partial(announce_when_ready, address, next(iter(models)), created)
         threading.Thread(target=announcer, daemon=True).start()
+        machine.give_back_freed_memory()
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
-        _run_http(address, config, partial(load_app, config, installation, models))
+        _run_http(address, config, partial(_load_app, config, installation, models))
 
 
 async def _check_block_sizes(model_configs: dict[str, ModelConfig], tx: Transaction) -> None:
@@ -94,7 +98,13 @@ def _check_spool_folder(folder: Path) -> None:
         ) from error
 
 
-def _run_http(address: Address, config: GatewayConfig, load: partial[Litestar]) -> None:
+def _load_app(config: GatewayConfig, installation: str, models: dict[str, ServedModel]) -> "Litestar":
+    from gateway.server.worker import load_app  # only in a worker: the supervisor is smaller without the app
+
+    return load_app(config, installation, models)
+
+
+def _run_http(address: Address, config: GatewayConfig, load: partial["Litestar"]) -> None:
     # A forked worker would inherit our threads' locks, and the pipes that tell engines when we are gone.
     multiprocessing.set_start_method("spawn", force=True)
     with suppress(ValueError):  # a stream from an upstream takes two files, and the usual limit is 1,024

@@ -9,12 +9,13 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from granian.server import MPServer
 
-from gateway.services import Services
+if TYPE_CHECKING:
+    from gateway.services import Services
 
 HURRY = signal.SIGUSR1
 
@@ -55,7 +56,7 @@ class SupervisingServer(MPServer):
 
 
 class WorkerDrain:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: "Services") -> None:
         self._services = services
         self._hurry = asyncio.Event()
         self._deadline: asyncio.Task[None] | None = None

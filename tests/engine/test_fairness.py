@@ -125,9 +125,36 @@ def test_a_second_request_does_not_wait_for_the_first_beside_many_small_owners(t
     rig = Rig(tokenizer, max_running=32, blocks=2048, budget=512)
     for number in range(12):
         rig.send(Standing(str(number)), 2, 100)
-    rig.send(LIGHT, 700, 50)
+    for prompt in (700, 2, 2, 2):
+        rig.send(LIGHT, prompt, 50)
     rig.step(4)
     assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
+
+
+def test_a_newcomer_gets_a_place_however_far_a_third_owner_is_ahead(tokenizer):
+    rig = Rig(tokenizer, budget=512)
+    for _ in range(7):
+        rig.send(HEAVY, 4, 200)
+    rig.first_token_seconds(rig.send(Standing("flex", 1 / 8), 500, 200))
+    assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
+
+
+def test_small_requests_pass_one_that_does_not_fit_but_not_for_ever(tokenizer):
+    rig = Rig(tokenizer, blocks=64)
+    rig.first_token_seconds(rig.send(HEAVY, 80, 60))
+    large = rig.send(Standing("large"), 240, 1)
+    assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
+    rig.floods[LIGHT] = 4, 16, 16
+    rig.first_token_seconds(large)
+    assert rig.served[LIGHT] < 5000
+
+
+def test_a_tight_first_token_target_does_not_make_prompts_crawl_beside_many_streams(tokenizer):
+    rig = Rig(tokenizer, max_running=64, targets=(0.4, None))
+    for number in range(32):
+        rig.send(Standing(str(number), is_patient=True), 2, 100)
+    rig.step(20)
+    assert rig.first_token_seconds(rig.send(Standing("new", is_patient=True), 100, 1)) < 1.2
 
 
 def test_the_first_lane_goes_first_and_a_weightier_flow_before_a_lighter(tokenizer):

@@ -2,6 +2,7 @@ import asyncio
 import json
 import signal
 import threading
+import time
 from datetime import timedelta
 from decimal import Decimal
 
@@ -196,6 +197,26 @@ def test_cancelling_keeps_and_bills_the_lines_that_ended_and_no_others(tmp_path,
         upstream.reset()  # it is busy for a while, and the line waits that out
         upstream.script = lambda call: like_vllm(call) if len(upstream.calls) > 4 else Whole(429, {})
         assert ended(tenant, submit(tenant, [line("patient")])).request_counts.completed == 1
+
+        upstream.reset()
+        upstream.script = lambda call: Whole(500, {})
+        assert (
+            ended(tenant, submit(tenant, [line("poison")])).request_counts.failed,
+            len(upstream.calls),
+        ) == (1, 3)
+
+        upstream.script, poor = (
+            lambda call: like_vllm(call, pause=0.5 * ("messages" in call.body)),
+            server.new_tenant(credit="0.001"),
+        )
+        with poor.stream(
+            "/chat/completions", messages=[{"role": "user", "content": "Hi"}]
+        ) as live:  # it holds nearly all the credit, and then leaves
+            assert live.status_code == 200
+            waiting = submit(poor, [line("held")])
+            time.sleep(1.5)
+            assert poor.sdk.batches.retrieve(waiting.id).status not in ENDED
+        assert ended(poor, waiting).request_counts.completed == 1
 
 
 async def rewind(url, *statements):

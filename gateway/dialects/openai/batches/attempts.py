@@ -6,6 +6,8 @@ from contextlib import suppress
 import msgspec
 
 from billing.batches.schemas import Batch, Line, Result
+from gateway.admission.counters import unspent
+from gateway.admission.refusals import OutOfMoneyError
 from gateway.dialects.openai import generating
 from gateway.dialects.openai.batches import wire
 from gateway.dialects.shared import reasoning_tokens
@@ -45,14 +47,10 @@ class Attempts:
     async def run(self, line: Line) -> Result | None:
         failures, pause = 0, _FIRST_PAUSE_SECONDS
         while not self.is_stopped:
-            had_company = bool(self._replies)
             if isinstance(outcome := await self._try(line, may_run=True), Result):
                 return outcome
-            failures += outcome.request_id is not None and not outcome.is_early
-            # Money that the other lines hold may be free again when they end.
-            may_pass = _is_passing(outcome) or (
-                outcome.status == 402 and (had_company or bool(self._replies))
-            )
+            failures += outcome.request_id is not None and not (outcome.is_early and outcome.status == 503)
+            may_pass = _is_passing(outcome) or await self._is_money_held(outcome)
             if not (self.is_stopped or (may_pass and failures < _MOST_FAILURES)):
                 return wire.refused(self._batch.id, line, outcome)
             with suppress(TimeoutError):
@@ -87,6 +85,14 @@ class Attempts:
             return as_api_error(error, self._batch.endpoint)
         outputs, settled = await reply.collect()
         return wire.answered(self._batch.id, line, answer, settled.record, reasoning_tokens(settled, outputs))
+
+    async def _is_money_held(self, error: ApiError) -> bool:
+        """By running requests, so that some may be free again when they end."""
+        caller = self._services.catalog.caller_with(self._batch.key_id)
+        if not (caller and isinstance(error, OutOfMoneyError)):
+            return False
+        async with self._services.database.snapshot() as tx:
+            return await unspent(tx, caller) > error.room
 
     def _origin(self, line: Line, *, may_run: bool) -> Origin:
         if (caller := self._services.catalog.caller_with(self._batch.key_id)) is None:

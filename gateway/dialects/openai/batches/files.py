@@ -11,7 +11,7 @@ from billing.store.database import Database
 from engine.text.chat import Json
 from gateway.dialects.fields import required
 from gateway.dialects.openai.batches.wire import Expiry, file_object, list_object
-from gateway.errors import invalid, unsupported
+from gateway.errors import ApiError, invalid, unsupported
 from gateway.http.access import NEEDS_DATABASE, NOTES_NO_REFUSALS, TenantRequest
 from gateway.http.bodies import note_body_was_read
 from gateway.http.dependencies import InjectedServices
@@ -20,15 +20,20 @@ from gateway.validation import validated
 
 MOST_FILE_BYTES = 200 * 2**20
 
+_MOST_FORM_BYTES = MOST_FILE_BYTES + 2**16
 _PART_BYTES = 2**20
 _LONGEST_NAME = 255
 
 
-@post(status_code=200, request_class=Request, request_max_body_size=MOST_FILE_BYTES + 2**16)
+@post(status_code=200, request_class=Request, request_max_body_size=_MOST_FORM_BYTES)
 async def upload_file(services: InjectedServices, request: TenantRequest) -> Json:
     """A form with `file`, and `purpose` set to `batch`."""
     if request.content_type[0] != "multipart/form-data":
         raise invalid("file", "Send the file as multipart/form-data, with the fields 'file' and 'purpose'.")
+    if (request.content_length or 0) > _MOST_FORM_BYTES:
+        raise ApiError(
+            413, "request_too_large", f"A file may have {MOST_FILE_BYTES >> 20} MiB.", param="file"
+        )
     form, tenant_id = await request.form(), request.auth.tenant.id
     note_body_was_read(request.scope)
     try:
