@@ -16,7 +16,7 @@ from billing.promotions.service import add_promotion, list_promotions
 from billing.settings.service import get_settings
 from billing.store.transaction import Transaction
 from gateway.cli.jobs import database_job, database_report, every_page
-from gateway.cli.options import from_options, limit_options, tenant_limit_options
+from gateway.cli.options import from_options, tenant_limit_options
 from gateway.cli.settings import Command
 from gateway.validation import validated
 
@@ -33,7 +33,6 @@ def _terms(command: Command) -> Command:
             click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
             click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
             click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
-            limit_options,
             tenant_limit_options,
         )
     ):

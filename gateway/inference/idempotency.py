@@ -78,7 +78,7 @@ def still_running() -> ApiError:
 
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
     reply = Reply(
-        record.id, record.model, record.created_at, len(stored.choices), record.tier, is_replayed=True
+        record.id, record.model, record.created_at, len(stored.choices), tier=record.tier, is_replayed=True
     )
     reply.start(replace(record.tokens, output=0))
     *others, last = stored.choices

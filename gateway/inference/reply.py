@@ -2,7 +2,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 
 from billing.prices.tiers import Tier
@@ -26,6 +26,7 @@ class Reply:
     model: str
     created_at: datetime
     choice_count: int
+    _: KW_ONLY
     tier: Tier = "default"
     rates: Sequence[RateStatus] = ()
     cancel: Callable[[], None] = lambda: None

@@ -53,10 +53,10 @@ class Run:
             admission.price.model,
             admission.admitted_at,
             choice_count,
-            admission.tier,
-            funding.ticket.rates,
-            self.cancel,
-            self._withdraw,
+            tier=admission.tier,
+            rates=funding.ticket.rates,
+            cancel=self.cancel,
+            withdraw=self._withdraw,
         )
         self._admission = admission
         self._ticket = funding.ticket

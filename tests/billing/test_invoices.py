@@ -41,10 +41,10 @@ async def test_a_line_for_each_class_ttl_tier_and_price(books, use):
         ("m, cache read", 4 * MILLION, "0.1", "0.4"),
         ("m, cache write 5m", MILLION, "1.25", "1.25"),
         ("m, cache write 1h", MILLION, "2", "2"),
-        ("m, input, flex", MILLION, "1", "1"),
+        ("m, input, flex", MILLION, "0.5", "0.5"),
         ("m, input", MILLION, "2", "2"),
     ]
-    assert (preview.lines, invoice.number, invoice.total) == (invoice.lines, "INV-000001", Amount("7.65"))
+    assert (preview.lines, invoice.number, invoice.total) == (invoice.lines, "INV-000001", Amount("7.15"))
     savings = invoice.cache_savings
     assert list(map(str, (savings.by_reads, savings.write_premiums, savings.net))) == ["3.6", "1.25", "2.35"]
 

@@ -62,7 +62,6 @@ def test_harmless_fields_pass(tenant):
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"service_tier": "gold"}, "service_tier"),
         ({"prompt_cache_retention": "in_memory"}, "prompt_cache_retention"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"echo": True}, "echo"),
@@ -93,6 +92,7 @@ def test_a_bad_value_is_named_and_costs_nothing(tenant, route):
         "presence_penalty": [3],
         "repetition_penalty": [0],
         "seed": [2**64],
+        "service_tier": ["gold"],
         "stop": [["x"] * 17, "x" * 257, 5],
         "stop_token_ids": [[VOCAB_SIZE], [10**30]],
         "logit_bias": [{"1": 101}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"word": 1}, {"1": "x"}],

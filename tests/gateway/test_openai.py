@@ -31,12 +31,9 @@ def test_chat(tenant):
     )
     miss = {"reason": "not_cached", "message": "From token 0 the prompt had no lease."}
     cache = {"reused_tokens": 0, "matched_tokens": 0, "written_tokens": {}, "miss": miss}
-    assert reply.saltgate == {
-        "cost": "0.000036",
-        "currency": "USD",
-        "cache": cache,
-        "speculation": {"drafted": 0, "accepted": 0},
-    }
+    guesses = reply.saltgate.pop("speculation")  # how many depends on the time that steps take
+    assert 0 <= guesses["accepted"] <= guesses["drafted"] <= 2
+    assert reply.saltgate == {"cost": "0.000036", "currency": "USD", "cache": cache}
     assert reply.id == raw.headers["x-request-id"] == tenant.records()[0]["id"]
 
 

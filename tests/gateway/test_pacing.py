@@ -32,7 +32,7 @@ class Paced:
             0,
             asyncio.Event(),
         )
-        self.reply = Reply("id", "m", datetime.now(UTC), 1, (), self.cancelled.set)
+        self.reply = Reply("id", "m", datetime.now(UTC), 1, cancel=self.cancelled.set)
         self.pacer = Pacer(self.purse, self.reply, lambda allowance: setattr(self, "allowance", allowance))
 
     async def run(self, until=10**6):
