@@ -167,7 +167,7 @@ class Scheduler:
         if slots > 0 or lacking > 0:
             for victim in self.shares.victims_for(sequence, slots=slots, blocks=lacking, own_blocks=needed):
                 self._preempt(victim)
-                step.drop(victim)
+                self.shares.flows[victim.standing].serve(-step.drop(victim))
         if len(self.running) >= self.pace.max_running or not (
             blocks := self._acquire(needed - len(cached), cached)
         ):

@@ -43,9 +43,11 @@ class Step:
                 self._streams = self._streams.plus(start, 1, 1) if is_decoding else self._streams
         return count
 
-    def drop(self, sequence: Sequence) -> None:
-        """It was preempted. Its room stays unused."""
+    def drop(self, sequence: Sequence) -> int:
+        """It was preempted. Returns the number of its tokens, whose room stays unused."""
+        count = sum(chunk.stop - chunk.start for chunk in self.chunks if chunk.sequence is sequence)
         self.chunks = [chunk for chunk in self.chunks if chunk.sequence is not sequence]
+        return count
 
     def size_with_drafts(self) -> StepSize:
         size = StepSize()

@@ -84,6 +84,16 @@ def test_backlogged_owners_get_tokens_by_weight_whatever_their_requests_are_like
     assert rig.served[owners[0]] / rig.served[owners[1]] == pytest.approx(3, rel=0.1)
 
 
+def test_a_prompt_that_is_preempted_before_it_runs_does_not_count_as_served(tokenizer):
+    rig, owners = Rig(tokenizer, max_running=16, budget=256), (Standing("a", 3), Standing("b", 1))
+    rig.floods = dict.fromkeys(owners, (32, 64, 32))
+    rig.step(100)
+    rig.served.clear()
+    rig.step(1200)
+    assert rig.engine.scheduler.preemptions
+    assert rig.served[owners[0]] / rig.served[owners[1]] == pytest.approx(3, rel=0.04)
+
+
 def test_being_idle_or_light_earns_no_right_to_shut_others_out(tokenizer):
     rig = Rig(tokenizer)
     rig.floods[HEAVY] = 16, 16, 16
