@@ -13,6 +13,9 @@ Lane = Literal["first", "shared", "spare"]
 
 LANES = get_args(Lane)
 
+UNSETTLED_TOKENS = 8
+"""A template may rewrite the end of a prompt in the next turn, so a snapshot for that turn lies before it."""
+
 
 class Standing(Struct, frozen=True):
     """Whose a request is. `owner` is opaque. An earlier lane goes first, and within one the weights decide.
@@ -38,7 +41,10 @@ class Allowance(Struct, frozen=True):
 
 
 class Keep(Struct, frozen=True, array_like=True):
-    """The prompt's whole blocks from `start` to `stop` are to be kept until `until_ms` of Unix time."""
+    """The prompt's whole blocks from `start` to `stop` are to be kept until `until_ms` of Unix time.
+
+    If the two are equal, it is the snapshot of a model's running state at that offset.
+    """
 
     start: int
     stop: int
@@ -198,13 +204,17 @@ LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
 
 class ModelInfo(Struct, frozen=True, tag=True):
-    """What a loaded model accepts, and a line for people on how it runs."""
+    """What a loaded model accepts, and a line for people on how it runs.
+
+    A model with running state resumes only from a snapshot, which takes the room of `snapshot_tokens`.
+    """
 
     max_model_len: int
     vocab_size: int
     description: str
     block_size: int
     tier_sizes: TierTokens
+    snapshot_tokens: int = 0
 
     @property
     def keepable_tokens(self) -> int:

@@ -1,9 +1,11 @@
 """The data that every implementation of the kernels works on."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+Activation = Literal["silu", "gelu", "sigmoid"]  # gelu is the approximation by tanh
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +17,25 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: each sequence's first token in the batch
     context_lengths: Tensor  # [sequences]: with this step's tokens
     block_tables: Tensor  # [sequences, most blocks]
+
+
+@dataclass(frozen=True, slots=True)
+class StateBatch:
+    """The slots that one step's running states come from and go to. All int32.
+
+    A target may be its own sequence's source. Otherwise no target is another's source, and none comes twice.
+    """
+
+    query_starts: Tensor  # [sequences + 1]
+    sources: Tensor  # [sequences]: the state before its first token, or -1 for zeros
+    targets: Tensor  # [tokens]: where the state after that token is saved, or -1
+
+
+class Routing(NamedTuple):
+    """Each token's experts, likeliest first."""
+
+    experts: Tensor  # int32 [tokens, chosen]
+    weights: Tensor  # float32 [tokens, chosen]
 
 
 class KVShape(NamedTuple):

@@ -60,7 +60,7 @@ class _Layer:
         gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         self._gate_up = normed("post_attention_layernorm", gate_up, config.mlp_bias)
         self._down = kernels.after_gate(
-            weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias)
+            weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias), "silu"
         )
 
     def forward(

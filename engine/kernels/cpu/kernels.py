@@ -11,7 +11,7 @@ from engine.formats.kv import INT4, KVTypes
 from engine.kernels.cpu import _native, matrices, recording
 from engine.kernels.cpu.addresses import address
 from engine.kernels.cpu.huge_pages import HugePages
-from engine.kernels.layout import Batch, Heads, KVShape, PagedKV
+from engine.kernels.layout import Activation, Batch, Heads, KVShape, PagedKV
 from engine.kernels.reference import Kernels, NormedProduct, Product, Recorder
 
 instruction_sets = _native.instruction_sets
@@ -90,9 +90,11 @@ class CpuKernels(Kernels):
             return partial(product.of_normed, weight, epsilon)
         return super().after_norm(product, weight, epsilon)
 
-    def after_gate(self, product: Product) -> Product:
+    def after_gate(self, product: Product, activation: Activation) -> Product:
         return (
-            product.of_gated if isinstance(product, matrices.IntegerMatrix) else super().after_gate(product)
+            product.of_gated
+            if isinstance(product, matrices.IntegerMatrix)
+            else super().after_gate(product, activation)
         )
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,3 +1,11 @@
-from engine.kernels.reference.kernels import Kernels, NormedProduct, Product, Recorder, Replay
+from engine.kernels.reference.kernels import (
+    DenseMatrix,
+    Kernels,
+    Mixture,
+    NormedProduct,
+    Product,
+    Recorder,
+    Replay,
+)
 
-__all__ = ["Kernels", "NormedProduct", "Product", "Recorder", "Replay"]
+__all__ = ["DenseMatrix", "Kernels", "Mixture", "NormedProduct", "Product", "Recorder", "Replay"]

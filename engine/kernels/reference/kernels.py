@@ -1,4 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +12,8 @@ from engine.formats.hadamard import rotated
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows, to_int8
 from engine.formats.kv import KVTypes
-from engine.kernels.layout import Batch, Draw, Heads, KVShape, PagedKV
+from engine.kernels.layout import Activation, Batch, Draw, Heads, KVShape, PagedKV, Routing, StateBatch
+from engine.kernels.reference import recurrent
 from engine.kernels.reference.draw import token_from
 
 Product = Callable[[Tensor], Tensor]
@@ -19,11 +22,28 @@ Product = Callable[[Tensor], Tensor]
 NormedProduct = Callable[[Tensor, Tensor | None], Tensor]
 """`add_rms_norm` of a residual and its update, and a product of that."""
 
+Mixture = Callable[[Tensor, Routing], Tensor]
+"""Takes each of [tokens, width] through its experts, and adds up their weighted results."""
+
 Replay = Callable[[], None]
 """Does a recorded step again, on whatever its tensors hold by then."""
 
 Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Replay | None]]
 """Runs a step. With its result comes a quicker way to fill that again, if the kernels have one."""
+
+_ACTIVATIONS: dict[Activation, Product] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class DenseMatrix:
+    weight: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.weight.dtype), self.weight).to(x.dtype)
 
 
 class Kernels:
@@ -51,7 +71,7 @@ class Kernels:
         return lambda step: (step(), None)
 
     def dense_product(self, weight: Tensor) -> Product:
-        return lambda x: functional.linear(x.to(weight.dtype), weight).to(x.dtype)
+        return DenseMatrix(weight)
 
     def int8_product(self, weight: Int8Rows) -> Product:
         # On a GPU, torch takes outputs only in eights, and only more than 16 rows.
@@ -78,8 +98,31 @@ class Kernels:
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
         return lambda residual, update: product(self.add_rms_norm(residual, update, weight, epsilon))
 
-    def after_gate(self, product: Product) -> Product:
-        return lambda gate_up: product(self.silu_gate(gate_up))
+    def after_gate(self, product: Product, activation: Activation) -> Product:
+        return lambda gate_up: product(self.gate_halves(gate_up, activation))
+
+    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
+        """Of experts with a SiLU gate. The products may be of any kind, and only the chosen are read."""
+        gated = [self.after_gate(down, "silu") for down in downs]
+
+        def mix(x: Tensor, routing: Routing) -> Tensor:
+            results = x.new_empty(*routing.experts.shape, x.shape[1])
+            for expert in sorted(set(routing.experts.flatten().tolist())):
+                tokens, ranks = torch.where(routing.experts == expert)
+                results[tokens, ranks] = gated[expert](gate_ups[expert](x[tokens]))
+            return (results * routing.weights[..., None]).sum(1).to(x.dtype)
+
+        return mix
+
+    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
+        """By a softmax over all experts, or over the `chosen` alone. Of equal logits, the first wins."""
+        experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
+        weights = logits.float().softmax(-1).gather(1, experts)
+        return Routing(experts.int(), weights / weights.sum(-1, keepdim=True) if renormalize else weights)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        """In place."""
+        return x.add_(bias)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normalized."""
@@ -90,39 +133,79 @@ class Kernels:
             residual.dtype
         )
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        """In place, an RMS norm of each row's leading heads, as many as `weights` [heads, size] has."""
+        heads = x[:, : weights.numel()].view(len(x), *weights.shape)
+        wide = heads.float()
+        heads.copy_(weights * wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon))
+        return x
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](gates) * x
+
+    def gate_halves(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """`gate`, where each row has its gates and then its values."""
+        gates, x = gate_up.chunk(2, dim=-1)
+        return _ACTIVATIONS[activation](gates) * x
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        """The SiLU of each channel's causal convolution, over [tokens, channels].
+
+        `taps` is float32 [taps, channels], and its last row is for the token itself. `history` is float32
+        [slots, taps - 1, channels]: the inputs before a token, oldest first.
+        """
+        return recurrent.convolve(x, taps, history, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence, as [tokens, value heads * value size].
+
+        `states` is float32 [slots, value heads, key size, value size]. A row of `qkv` has the queries, as
+        many keys, and the values; neighbouring value heads share a key head. A row of `rates` has each value
+        head's logit of writing, then each one's of forgetting. `decays` is float32 [2, value heads]: the
+        negative factor of each head's forgetting, and its bias.
+        """
+        return recurrent.delta_rule(qkv, rates, decays, states, batch)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
-        `qkv` is [tokens, (heads + 2 * kv heads) * head size], and `rotations` is float32 [positions, head
-        size], cosines then sines. The result is [tokens, heads, head size].
+        `qkv` is [tokens, (heads + 2 * kv heads) * head size], and `rotations` is float32 [positions, turned
+        channels], cosines then sines. A head's later channels stay. The result is [tokens, heads, head size].
         """
         _, kv_heads, _, head_size = kv.shape
         heads = qkv.view(len(qkv), -1, head_size)
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        first, second = heads[:, :-kv_heads].chunk(2, dim=-1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        half = cos.shape[-1]
+        first, second, rest = torch.split(heads[:, :-kv_heads], [half, half, head_size - 2 * half], dim=-1)
+        turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
         if kv.keys.scales is not None:
             turned = rotated(turned, kv_formats.key_rotation_width(head_size))
         _store(turned[:, -kv_heads:], kv.keys, batch.slots)
         _store(heads[:, -kv_heads:], kv.values, batch.slots)
         return turned[:, :-kv_heads].to(qkv.dtype).contiguous()
 
-    def attention(self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float) -> Tensor:
-        """Causal attention over each sequence's cached context, as [tokens, heads * head size]."""
+    def attention(
+        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal attention over each sequence's cached context, as [tokens, heads * head size].
+
+        With a `window`, a token sees so many, itself included. Blocks that none sees may hold anything.
+        """
         output = torch.empty_like(queries)
-        starts = batch.query_starts.tolist()
+        starts, size = batch.query_starts.tolist(), kv.shape.block_size
         for index, length in enumerate(batch.context_lengths.tolist()):
             tokens = slice(starts[index], starts[index + 1])
-            blocks = batch.block_tables[index, : -(-length // kv.shape.block_size)]
+            positions, reach = batch.positions[tokens, None], window or length
+            first = max(0, length - len(positions) - reach + 1) // size * size
+            blocks = batch.block_tables[index, first // size : -(-length // size)]
             keys, values = (
-                _gathered(heads, blocks)[None, :, :length].to(queries.dtype).contiguous()
+                _gathered(heads, blocks)[None, :, : length - first].to(queries.dtype).contiguous()
                 for heads in (kv.keys, kv.values)
             )
-            visible = torch.arange(length, device=queries.device) <= batch.positions[tokens, None]
+            distances = positions - torch.arange(first, length, device=queries.device)
+            visible = (distances >= 0) & (distances < reach)
             attended = functional.scaled_dot_product_attention(
                 queries[tokens].transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
             )
