@@ -47,9 +47,9 @@ def main(model: str) -> None:
                 workload.run(endpoint, model, seed)
             processes = [server.process, *server.process.children(recursive=True)]
             resident, each = resident_bytes(processes), [one.memory_info().rss for one in processes]
-    later, config = statistics.median(seconds[1:]), source.model_config
+    later, config = statistics.median(seconds[1:]), source.plan
     weights = bytes_for_a_token(source.checkpoint) + 2 * config.vocab_size * config.hidden_size
-    pool = POOL_TOKENS * sizing.kv_bytes(config, source.placement)
+    pool = sizing.page_bytes(config, source.placement, POOL_TOKENS)["full"]
     print(f"Ready after {seconds[0]:.1f} s at first, and then {later:.1f} s (target {MOST_SECONDS})")
     print(f"Resident: {resident / 1e6:,.0f} MB. Each process's RSS:", *(f"{one / 1e6:,.0f}" for one in each))
     print(f"Weights, with the embedding table: {weights / 1e6:,.0f} MB. KV pool: {pool / 1e6:,.0f} MB")

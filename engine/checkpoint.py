@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,19 +28,24 @@ class Checkpoint:
         self.folder = folder
 
     @classmethod
-    def locate(cls, model: str, *, weights: bool = True) -> Self:
+    def locate(cls, model: str, *, weights: bool = True, check: Callable[[Self], object] = id) -> Self:
         """Open the folder `model`, or the hub's model of that id, which is downloaded if need be.
 
-        Without `weights`, it need only have a tokenizer.
+        Without `weights`, it need only have a tokenizer. `check` may refuse it before they are downloaded.
         """
         folder = Path(model).expanduser()
         if folder.is_dir():
-            return cls(folder.resolve())._complete(weights)
+            check(found := cls(folder.resolve()))
+            return found._complete(weights)
         if folder.exists() or model.startswith((".", "/", "~")):
             raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
         with suppress(ModelError):
-            return cls(_fetch(model, weights, offline=True))._complete(weights)
-        return cls(_fetch(model, weights, offline=False))._complete(weights)
+            check(found := cls(_fetch_small_files(model, offline=True)))
+            return found._complete(weights)
+        check(found := cls(_fetch_small_files(model, offline=False)))
+        if weights:
+            _fetch_weights(model, found)
+        return found._complete(weights)
 
     @property
     def name(self) -> str:
@@ -91,26 +97,38 @@ class Checkpoint:
         return self
 
 
-def _fetch(model: str, weights: bool, *, offline: bool) -> Path:
+def _fetch_small_files(model: str, *, offline: bool) -> Path:
     # Imported here because it is slow to load, and HTTP workers only ever open folders.
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class NoBar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-    try:
-        folder = Path(
+    with _explaining(model):
+        return Path(
             snapshot_download(model, allow_patterns=_SMALL_FILES, local_files_only=offline, tqdm_class=NoBar)
         )
-        # The weights one by one, each with a progress bar, from the commit that the folder is named after.
-        for file in Checkpoint(folder).weight_files():
-            if weights and not (offline or file.exists()):
-                hf_hub_download(model, str(file.relative_to(folder)), revision=folder.name)
-        return folder
+
+
+def _fetch_weights(model: str, checkpoint: Checkpoint) -> None:
+    """One by one, each with a progress bar, from the commit that the folder is named after."""
+    from huggingface_hub import hf_hub_download
+
+    for file in (one for one in checkpoint.weight_files() if not one.exists()):
+        with _explaining(model):
+            hf_hub_download(model, str(file.relative_to(checkpoint.folder)), revision=checkpoint.folder.name)
+
+
+@contextmanager
+def _explaining(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"{model} has no safetensors weights") from error
+        raise ModelError(f"{model} has no safetensors weights, and no other kind is read") from error
     except errors.GatedRepoError as error:
         raise ModelError(f"{model} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

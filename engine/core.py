@@ -87,6 +87,7 @@ class EngineCore:
         self.info = info
         self.tokenizer = tokenizer
         self.scheduler = scheduler
+        self.tiers = scheduler.caches.tiers
         self.guides = Guides(tokenizer, info.vocab_size, defaults.eos_token_ids)
         self.is_computing = False  # the last step ran the model
         self._identity = identity
@@ -109,10 +110,10 @@ class EngineCore:
         return bool(self.scheduler.shares.flows)
 
     def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        return self.scheduler.reusable_tokens(prompt, self._chain(salt))
+        return self.scheduler.caches.find(prompt, self._chain(salt)).offset
 
     def used_tokens(self) -> TierTokens:
-        pool, tiers = self.scheduler.pool, self.scheduler.tiers
+        pool, tiers = self.scheduler.caches.pools[0], self.tiers
         blocks = pool.filled_blocks, tiers.blocks_in_ram, tiers.blocks_on_disk
         return TierTokens(*(count * pool.block_size for count in blocks))
 
@@ -130,9 +131,7 @@ class EngineCore:
         self.scheduler.add(first := self._open_choice(generation, 0))
         self._generations[request.request_id] = generation
         if request.retention:
-            generation.retainer = Retainer(
-                request.retention, first, self.scheduler.tiers, self.info.block_size
-            )
+            generation.retainer = Retainer(request.retention, first, self.scheduler.caches)
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
         """It is no error if the request has ended."""
@@ -156,14 +155,14 @@ class EngineCore:
         return [self._finish(generation, aborted=True)]
 
     def purge(self, epochs: dict[str, int]) -> None:
-        self.scheduler.tiers.purge(epochs)
+        self.tiers.purge(epochs)
         for owner, epoch in epochs.items():
             if self._speculator and epoch > self._epochs.get(owner, 0):
                 self._epochs[owner] = epoch
                 self._speculator.drafter.forget(owner)
 
     def step(self) -> list[Event]:
-        self.scheduler.tiers.tend(self._awaited_blocks)
+        self.tiers.tend(self._awaited_blocks)
         if not self._steps:
             self._start_step()
         if self._steps and self._works_ahead and self.scheduler.can_work_ahead:
@@ -209,29 +208,34 @@ class EngineCore:
         generation.prefilled_tokens = max(
             generation.prefilled_tokens, min(chunk.stop, sequence.prompt_length)
         )
-        self.scheduler.commit(chunk)
+        if (passed := self.scheduler.commit(chunk)) and generation.retainer:
+            generation.retainer.passed(passed)
         drafts, sequence.drafts = sequence.drafts, []
-        if not sample:
-            return None
-        events += self._extend(generation, sequence, sample)
+        if sample:
+            events += self._extend(generation, sequence, sample)
         if not (self._speculator and sequence.blocks):  # or it has ended, or waits for its allowance
             return None
-        self._speculator.drafter.advanced(sequence, partial(outcome.state, chunk))
-        if not (drafts and self._speculator.check(sequence, drafts[0], sample.token_id)):
+        if sample:
+            self._speculator.drafter.advanced(sequence, partial(outcome.state, chunk))
+        if not drafts:
+            return None
+        if not (sample and self._speculator.check(sequence, drafts[0], sample.token_id)):
+            self.scheduler.caches.roll_back(sequence)
             return None
         generation.accepted_tokens += 1
         sequence.drafts = drafts[1:]
         return self.scheduler.accept_draft(chunk)
 
     def _awaited_blocks(self) -> set[bytes]:
-        queued = (one.retainer for one in self._generations.values() if not one.started)
-        return {block for retainer in queued if retainer for block in retainer.awaited_blocks()}
+        retainers = (one.retainer for one in self._generations.values())
+        return {block for retainer in retainers if retainer for block in retainer.awaited_blocks()}
 
     def _extend(self, generation: _Generation, sequence: Sequence, sample: Sample) -> list[Event]:
         if not generation.is_prefilled:
             generation.is_prefilled = True
             if generation.retainer:
                 generation.retainer.prefilled()
+                generation.retainer = None
             # The other choices start only now, so that they find the prompt's blocks in the cache.
             others = range(1, generation.plan.params.n)
             self.scheduler.add_first([self._open_choice(generation, index) for index in others])
@@ -271,7 +275,7 @@ class EngineCore:
         return self._epochs.get(request.standing.owner, 0)
 
     def _chain(self, salt: bytes) -> HashChain:
-        return HashChain(salt, self._identity, self.scheduler.pool.block_size)
+        return HashChain(salt, self._identity, self.info.block_size)
 
     def _finish(self, generation: _Generation, *, aborted: bool) -> Finished:
         del self._generations[generation.request.request_id]

@@ -8,10 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.errors import ModelError
-from engine.models.config import LlamaConfig
+from engine.models.families import locate_model, read_plan
 from engine.placement import Placement
 from engine.runner import ModelRunner
 from engine.source import ModelSource
@@ -35,8 +34,8 @@ class Evaluation(Struct, frozen=True):
 
 def windows_of(config: EngineConfig, text: str, context: int, most_tokens: int) -> list[list[int]]:
     """The text's first tokens, in parts that are each read from an empty cache."""
-    checkpoint = Checkpoint.locate(config.model)
-    size = min(context, LlamaConfig.load(checkpoint).max_position_embeddings)
+    checkpoint = locate_model(config.model)
+    size = min(context, read_plan(checkpoint).positions)
     beginning = text[: most_tokens * _CHARACTERS_A_TOKEN]
     tokenizer = Tokenizer(checkpoint)
     opening = tokenizer.encode("", size)  # BOS, for a model that wants one

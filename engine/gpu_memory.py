@@ -4,23 +4,24 @@ import torch
 
 from engine.config import EngineConfig
 from engine.kernels.layout import Draw
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.placement import Placement
-from engine.runner import ModelRunner, Span
+from engine.runner import ModelRunner
+from engine.spans import Span
 
 _GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded size
 
 
-def room_for_cache(config: EngineConfig, model: Llama, placement: Placement, token_budget: int) -> int:
+def room_for_cache(config: EngineConfig, model: Decoder, placement: Placement, token_budget: int) -> int:
     """In bytes. The steps that it runs also compile the kernels, so that no request waits for that."""
     device, sequences = placement.device, min(config.max_num_seqs, token_budget)
-    length = min(token_budget, model.max_length)
+    blocks = -(-min(token_budget, model.max_length) // config.block_size)
     runner = ModelRunner(
         model,
         placement,
-        block_count=-(-length // config.block_size),
+        page_counts={"full": blocks, "window": blocks, "state": 1},
         block_size=config.block_size,
-        vocab_size=model.config.vocab_size,
+        vocab_size=model.plan.vocab_size,
     )
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -29,8 +30,8 @@ def room_for_cache(config: EngineConfig, model: Llama, placement: Placement, tok
         _rehearse(runner, size, 1)
         _rehearse(runner, size, min(size, sequences))
     # The sampler's logprobs are a second copy of the logits.
-    step = torch.cuda.max_memory_reserved(device) - before + sequences * model.config.vocab_size * 4
-    graphs = min(sequences, placement.kernels.most_recorded_rows) * model.config.num_hidden_layers
+    step = torch.cuda.max_memory_reserved(device) - before + sequences * model.plan.vocab_size * 4
+    graphs = min(sequences, placement.kernels.most_recorded_rows) * len(model.plan.layers)
 
     del runner
     torch.cuda.empty_cache()

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import torch
 
-from engine import sizing
+from engine import gpu_memory, sizing
+from engine.cache.caches import Caches
 from engine.cache.files import BlockFiles
-from engine.cache.pool import BlockPool
 from engine.cache.tiers import Tiers
 from engine.config import EngineConfig
 from engine.core import EngineCore
@@ -49,28 +49,36 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         drafting = DrafterSource(config, source)
         model = source.load()
 
-    pool = BlockPool(sizing.block_count(config, model, placement, drafting.kv_bytes), config.block_size)
-    vocab_size = source.vocab_size
-    runner = ModelRunner(
-        model, placement, block_count=pool.block_count, block_size=pool.block_size, vocab_size=vocab_size
+    size, budget, is_gpu = (
+        config.block_size,
+        sizing.token_budget(config, placement),
+        placement.device.type == "cuda",
     )
-    identity = f"{fingerprint.result()} {placement.quantization} {runner.pages.layout}".encode()
-    tiers, *tier_blocks = _open_tiers(config, runner.pages, identity)
-    sizes = TierTokens(*(blocks * pool.block_size for blocks in (pool.block_count, *tier_blocks)))
+    gpu_room = gpu_memory.room_for_cache(config, model, placement, budget) if is_gpu else None
+    counts = sizing.PoolSizer(config, model.plan, placement, drafting.block_bytes).page_counts(gpu_room)
+    runner = ModelRunner(model, placement, page_counts=counts, block_size=size, vocab_size=source.vocab_size)
+    layout = " ".join(pages.layout for pages in runner.pages)
+    identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
+    page_bytes = sizing.page_bytes(model.plan, placement, size)
+    block_bytes = sizing.block_bytes(page_bytes)
+    tiers, *tier_blocks = _open_tiers(config, runner.pages, block_bytes, identity)
+    caches = Caches(counts, tiers, block_size=size, token_budget=budget, window=model.plan.window)
+    sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
     context = min(context, sizes.device)
-    drafter = drafting.drafter(runner, pool.block_count)
+    drafter = drafting.drafter(runner, counts["full"])
     description = placement.describe() + (f", {drafter.description}" if drafter else "")
     description += f"; context {context:,} tokens, KV cache {sizes.device:,}"
+    description += f" with {counts['state']:,} running states" if "state" in counts else ""
     for tier, blocks in zip(("in RAM", "on disk"), tier_blocks, strict=True):
         if blocks:
-            gigabytes = blocks * runner.pages.block_bytes / 1e9
-            description += f", {blocks * pool.block_size:,} {tier} ({gigabytes:,.1f} GB)"
+            description += f", {blocks * size:,} {tier} ({blocks * block_bytes / 1e9:,.1f} GB)"
+    snapshot_tokens = -(-page_bytes.get("state", 0) // block_bytes) * size
     return EngineCore(
-        info=ModelInfo(context, vocab_size, description, pool.block_size, sizes),
+        info=ModelInfo(context, source.vocab_size, description, size, sizes, snapshot_tokens),
         identity=identity,
         tokenizer=tokenizer,
         defaults=defaults,
-        scheduler=Scheduler(pool, tiers, _pace(config, placement)),
+        scheduler=Scheduler(caches, _pace(config, placement)),
         runner=runner,
         drafter=drafter,
     )
@@ -85,14 +93,18 @@ def _pace(config: EngineConfig, placement: Placement) -> Pace:
     )
 
 
-def _open_tiers(config: EngineConfig, pages: DevicePages, identity: bytes) -> tuple[Tiers, int, int]:
+def _open_tiers(
+    config: EngineConfig, pages: list[DevicePages], block_bytes: int, identity: bytes
+) -> tuple[Tiers, int, int]:
     """With the sizes of RAM and disk, in blocks."""
-    ram_blocks = sizing.ram_blocks(config, pages.block_bytes)
+    ram_blocks = sizing.ram_blocks(config, block_bytes)
     if (folder := _disk_folder(config)) is None:
-        return Tiers(pages, None, ram_blocks=ram_blocks), ram_blocks, 0
+        return Tiers(pages, None, block_bytes=block_bytes, ram_blocks=ram_blocks), ram_blocks, 0
     try:
-        tiers = Tiers(pages, files := BlockFiles(folder, identity), ram_blocks=ram_blocks)
-        fitting = files.spare_bytes() // pages.block_bytes + tiers.blocks_on_disk
+        tiers = Tiers(
+            pages, files := BlockFiles(folder, identity), block_bytes=block_bytes, ram_blocks=ram_blocks
+        )
+        fitting = files.spare_bytes() // block_bytes + tiers.blocks_on_disk
     except OSError as error:
         raise ModelError(f"cannot keep a cache in {folder}: {error}") from error
     return tiers, ram_blocks, sizing.disk_blocks(config, fitting)

@@ -5,13 +5,15 @@ import torch
 from torch import Tensor
 
 from engine.kernels.layout import PagedKV
+from engine.models.parts import LayerCache
 
 
 class DevicePages:
-    """A block's bytes are its keys and values of every layer, laid out as the kernels have them."""
+    """A page's bytes are those of every layer of one kind, laid out as the kernels have them."""
 
-    def __init__(self, cache: Sequence[PagedKV]) -> None:
-        tensors = [one for layer in cache for one in (*layer.keys, *layer.values) if one is not None]
+    def __init__(self, caches: Sequence[LayerCache], count: int) -> None:
+        # A kind that no layer has gets a byte for each page, so that it is kept like any other.
+        tensors = [one for cache in caches for one in _tensors(cache)] or [torch.zeros(count, 1).byte()]
         self.layout = " ".join(f"{one.dtype}{tuple(one.shape[1:])}{one.stride()}" for one in tensors)
         self._rows = [_as_rows(tensor) for tensor in tensors]
         self._widths = [rows.shape[1] for rows in self._rows]
@@ -31,6 +33,14 @@ class DevicePages:
 
     def _index(self, blocks: Sequence[int]) -> Tensor:
         return torch.tensor(blocks, device=self._rows[0].device)
+
+
+def _tensors(cache: LayerCache) -> list[Tensor]:
+    return [
+        one
+        for one in ((*cache.keys, *cache.values) if isinstance(cache, PagedKV) else cache)
+        if one is not None
+    ]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -1,15 +1,15 @@
 """Steps of one shape differ only in their inputs. Those of decoding recur, so each is recorded once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.layout import Batch
 from engine.kernels.reference import Kernels, Replay
 
-Forward = Callable[[Tensor, Batch], Tensor]
+Forward = Callable[[Tensor, list[Tensor]], Tensor]
+"""Of embeddings, and indices. Those with two dimensions are tables of blocks."""
 
 _MOST_ROWS_OF_ONE = 12  # a lone stream with its drafts
 
@@ -17,7 +17,7 @@ _MOST_ROWS_OF_ONE = 12  # a lone stream with its drafts
 @dataclass(frozen=True)
 class _Recorded:
     embeddings: Tensor
-    batch: Batch
+    indices: list[Tensor]
     result: Tensor
     replay: Replay
 
@@ -32,28 +32,27 @@ class Replays:
         self._by_size: dict[tuple[int, int], _Recorded] = {}
         self._most_rows = kernels.most_recorded_rows
 
-    def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        rows, (sequences, width) = len(embeddings), batch.block_tables.shape
+    def __call__(self, embeddings: Tensor, indices: list[Tensor], sequences: int) -> Tensor:
+        rows, width = len(embeddings), max(one.shape[1] for one in indices if one.dim() == 2)
         recurs = rows == sequences or (sequences == 1 and rows <= _MOST_ROWS_OF_ONE)
         if not (recurs and rows <= self._most_rows and width <= self._table_width):
-            return self._forward(embeddings, batch)
+            return self._forward(embeddings, indices)
         if (recorded := self._by_size.get((rows, sequences))) is None:
-            return self._record(embeddings, batch)
+            return self._record(embeddings, indices, sequences)
         recorded.embeddings.copy_(embeddings)
-        for field in fields(Batch):
-            given = getattr(batch, field.name)
-            getattr(recorded.batch, field.name)[..., : given.shape[-1]] = given
+        for kept, given in zip(recorded.indices, indices, strict=True):
+            kept[..., : given.shape[-1]] = given
         recorded.replay()
         return recorded.result
 
-    def _record(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        room = self._table_width - batch.block_tables.shape[1]
-        widest = replace(batch, block_tables=functional.pad(batch.block_tables, (0, room)))
+    def _record(self, embeddings: Tensor, indices: list[Tensor], sequences: int) -> Tensor:
+        widest = [
+            functional.pad(one, (0, self._table_width - one.shape[1])) if one.dim() == 2 else one
+            for one in indices
+        ]
         result, replay = self._recorder(lambda: self._forward(embeddings, widest))
         if replay:
-            self._by_size[len(embeddings), len(batch.block_tables)] = _Recorded(
-                embeddings, widest, result, replay
-            )
+            self._by_size[len(embeddings), sequences] = _Recorded(embeddings, widest, result, replay)
         else:
             self._most_rows = 0
         return result

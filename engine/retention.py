@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from engine.cache.caches import Caches
 from engine.cache.files import Shelf
-from engine.cache.tiers import Tiers
+from engine.cache.kinds.base import Named
 from engine.messages import Keep, Retention
 from engine.scheduler.sequence import Sequence
 
@@ -11,34 +14,47 @@ from engine.scheduler.sequence import Sequence
 class Retainer:
     """`sequence` is the request's first choice, which computes the prompt."""
 
-    def __init__(self, retention: Retention, sequence: Sequence, tiers: Tiers, block_size: int) -> None:
-        self._retention = retention
+    def __init__(self, retention: Retention, sequence: Sequence, caches: Caches) -> None:
+        self._shelf = Shelf.of(retention.owner, retention.epoch)
         self._sequence = sequence
-        self._tiers = tiers
-        self._block_size = block_size
-        self._added_ms = tiers.clock()
-        sequence.will_be_kept = bool(retention.new)
+        self._caches = caches
+        self._tiers = caches.tiers
+        self._added_ms = self._tiers.clock()
+        self._renewed, self._new = (
+            _within(keeps, sequence.prompt_length) for keeps in (retention.renewed, retention.new)
+        )
+        sequence.keeps, sequence.new_keeps = self._renewed + self._new, self._new
+        self._names = {keep: caches.names(sequence, keep) for keep in sequence.keeps}
+        self._wanted = {name for names in self._names.values() for name in names}
+        self._saved_early: list[bytes] = []
 
     def awaited_blocks(self) -> Iterator[bytes]:
-        """They must not expire while the request is queued."""
-        for keep in self._retention.renewed:
-            yield from self._hashes(keep)
+        """They must not expire until the prompt is computed."""
+        yield from self._saved_early
+        for keep in self._renewed:
+            yield from self._names[keep]
 
     def started(self) -> None:
-        for keep in self._retention.renewed:
-            self._tiers.renew(self._hashes(keep), keep.until_ms)
+        for keep in self._renewed:
+            self._tiers.renew(self._names[keep], keep.until_ms)
+
+    def passed(self, pages: Named) -> None:
+        """The sequence does not hold them to the prompt's end. If it never gets there, they expire."""
+        if wanted := {name: page for name, page in pages.items() if name in self._wanted}:
+            self._tiers.keep(self._shelf, wanted, self._tiers.clock())
+            self._saved_early += wanted
 
     def prefilled(self) -> None:
         """The renewed blocks too, in case they were lost and have now been computed again."""
-        shelf = Shelf.of(self._retention.owner, self._retention.epoch)
-        delay_ms = self._tiers.clock() - self._added_ms if self._retention.new else 0
-        for keep in (*self._retention.renewed, *self._retention.new):
-            blocks = self._sequence.blocks[keep.start // self._block_size :]
-            self._tiers.keep(
-                shelf, dict(zip(self._hashes(keep), blocks, strict=False)), keep.until_ms + delay_ms
-            )
-        self._sequence.will_be_kept = False
+        delay_ms = self._tiers.clock() - self._added_ms if self._new else 0
+        held = self._caches.computed(self._sequence)
+        for keep, names in self._names.items():
+            until_ms = keep.until_ms + delay_ms
+            self._tiers.keep(self._shelf, {name: held[name] for name in names if name in held}, until_ms)
+            self._tiers.renew((name for name in names if name not in held), until_ms)
+        self._sequence.keeps = self._sequence.new_keeps = ()
 
-    def _hashes(self, keep: Keep) -> list[bytes]:
-        stop = min(keep.stop, self._sequence.prompt_length) // self._block_size
-        return self._sequence.hashes.blocks(self._sequence.tokens, keep.start // self._block_size, stop)
+
+def _within(keeps: list[Keep], length: int) -> list[Keep]:
+    cut = (replace(keep, stop=length) if keep.start < length < keep.stop else keep for keep in keeps)
+    return [keep for keep in cut if keep.stop <= length]

@@ -1,36 +1,33 @@
+from collections.abc import Mapping
 from collections.abc import Sequence as Items
-from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.kernels.layout import Batch, Draw, KVShape
-from engine.models.llama import Llama
+from engine.kernels.layout import Draw
+from engine.models.decoder import Decoder
+from engine.models.plan import CacheKind
 from engine.pages import DevicePages
 from engine.placement import Placement
 from engine.replays import Replays
 from engine.sampling.outcome import StepOutcome
 from engine.scheduler.sequence import Chunk, Sequence
+from engine.spans import Span, batches_of, index_lists, shaped
 from engine.transfer import upload, upload_indices
 
 
-class Span(NamedTuple):
-    """A sequence's tokens and blocks, and the part to compute."""
-
-    tokens: list[int]
-    blocks: list[int]
-    start: int
-    stop: int
-    last_draw: int | None = None  # its one token is not in `tokens` yet, but this one of the last step's
-
-
 class ModelRunner:
-    """Owns the KV tensors, and runs the scheduler's chunks through the model."""
+    """Owns the caches' tensors, and runs the scheduler's chunks through the model."""
 
     def __init__(
-        self, model: Llama, placement: Placement, *, block_count: int, block_size: int, vocab_size: int
+        self,
+        model: Decoder,
+        placement: Placement,
+        *,
+        page_counts: Mapping[CacheKind, int],
+        block_size: int,
+        vocab_size: int,
     ) -> None:
         self.model = model
         self.works_ahead = placement.device.type == "cuda"
@@ -38,19 +35,29 @@ class ModelRunner:
         self._kernels = placement.kernels
         self.block_size = block_size
         self.vocab_size = vocab_size
-        shape = KVShape(block_count, model.config.kv_heads, block_size, model.config.head_size)
-        self._cache = [
-            placement.kernels.allocate_kv(shape, placement.kv_types, placement.device)
-            for _ in range(model.config.num_hidden_layers)
+        self._kinds = kinds = model.plan.cache_kinds
+        caches = [one.allocate(page_counts[one.plan.cache], block_size, placement) for one in model.mixers]
+        declared = [(mixer.plan.cache, cache) for mixer, cache in zip(model.mixers, caches, strict=True)]
+        self.pages = [
+            DevicePages([cache for own, cache in declared if own == kind], page_counts[kind])
+            for kind in kinds
         ]
-        self.pages = DevicePages(self._cache)
-        table_width = min(block_count, self.blocks_for(model.max_length))
-        self._replays = Replays(partial(model.forward, cache=self._cache), placement.kernels, table_width)
+        self._replays = Replays(
+            lambda embeddings, indices: model.forward(embeddings, batches_of(indices, kinds), caches),
+            placement.kernels,
+            table_width=min(page_counts["full"], self.blocks_for(model.max_length)),
+        )
         self._last_draws = torch.empty(0)
         self._last_rows: dict[Sequence, int] = {}
 
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
+
+    def span_at(self, seat: int, tokens: list[int], start: int, stop: int) -> Span:
+        """Without a scheduler, each sequence has a seat, with pages for the model's whole length."""
+        count = self.blocks_for(self.model.max_length)
+        blocks = list(range((seat + 1) * count - 1, seat * count - 1, -1))  # any order will do
+        return Span(tokens, blocks[: self.blocks_for(stop)], start, stop, states={start: seat, stop: seat})
 
     @torch.inference_mode()
     def start(self, chunks: list[Chunk]) -> StepOutcome:
@@ -77,9 +84,8 @@ class ModelRunner:
     @torch.inference_mode()
     def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
         """Each token's final hidden state. It overwrites the cache, so it is not for a serving engine."""
-        blocks = list(range(self.blocks_for(len(tokens))))[::-1]  # any order will do
         spans = (
-            Span(tokens, blocks, at, min(at + chunk_size, len(tokens)))
+            self.span_at(0, tokens, at, min(at + chunk_size, len(tokens)))
             for at in range(0, len(tokens), chunk_size)
         )
         return torch.cat([self.states([span]).clone() for span in spans])
@@ -87,37 +93,29 @@ class ModelRunner:
     def states(self, spans: Items[Span]) -> Tensor:
         """The final hidden state of every token in the spans. It holds until the next call."""
         token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        tables: list[int] = []
         unknown: dict[int, int] = {}
-        query_starts = [0]
-        size, width = self.block_size, max(len(span.blocks) for span in spans)
-        for tokens, blocks, start, stop, last_draw in spans:
-            if last_draw is not None:
-                unknown[len(token_ids)] = last_draw
-            token_ids += tokens[start:stop] or [0]
-            positions += range(start, stop)
-            slots += [blocks[at // size] * size + at % size for at in range(start, stop)]
-            query_starts.append(len(token_ids))
-            tables += blocks
-            tables += [0] * (width - len(blocks))
-        lengths = [span.stop for span in spans]
+        for span in spans:
+            if span.last_draw is not None:
+                unknown[len(token_ids)] = span.last_draw
+            token_ids += span.tokens[span.start : span.stop] or [0]
+        lists = index_lists(spans, self._kinds, self.block_size)
         ids, places, draws, *indices = upload_indices(
-            [token_ids, [*unknown], [*unknown.values()], positions, slots, query_starts, lengths, tables],
-            self._device,
+            [token_ids, [*unknown], [*unknown.values()], *lists], self._device
         )
         if unknown:
             ids[places] = self._last_draws.index_select(0, draws)
-        indices[-1] = indices[-1].view(-1, width)
-        return self._replays(self.model.embed(ids), Batch(*indices))
+        return self._replays(self.model.embed(ids), shaped(indices, self._kinds), len(spans))
 
     def _span(self, chunk: Chunk) -> Span:
         sequence, start, stop = chunk
+        tokens, last_draw = (
+            sequence.tokens,
+            self._last_rows[sequence] if stop > len(sequence.tokens) else None,
+        )
         if drafts := [guess.token_id for guess in sequence.drafts]:
-            return Span(sequence.tokens + drafts, sequence.blocks, start, stop + len(drafts))
-        last_draw = self._last_rows[sequence] if stop > len(sequence.tokens) else None
-        return Span(sequence.tokens, sequence.blocks, start, stop, last_draw)
+            tokens, stop = tokens + drafts, stop + len(drafts)
+        states = sequence.state.pages if sequence.state else {}
+        return Span(tokens, sequence.blocks, start, stop, last_draw, sequence.window_blocks, states)
 
     def _last_states(self, spans: list[Span], counts: list[int]) -> Tensor:
         """Of so many tokens at the end of each span."""

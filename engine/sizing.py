@@ -1,16 +1,26 @@
-"""How many KV blocks each tier gets, and how long a context they allow."""
+"""How many pages each cache and tier gets, and how long a context they allow."""
 
-from engine import gpu_memory, machine
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import torch
+
+from engine import machine
+from engine.cache.kinds.blocks import least_window_tokens
+from engine.cache.kinds.states import LEAST_PAGES
 from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.formats.kv import head_bytes
-from engine.models.config import LlamaConfig
-from engine.models.llama import Llama
+from engine.models.plan import Attention, CacheKind, DeltaNet, ModelPlan
 from engine.placement import Placement
 
 _SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
 _RAM_TIER_SHARE = 0.1
 _DISK_TIER_SHARE = 0.25
+_WINDOW_SHARE = 0.25  # of the tokens: few enough to gain from long sequences, and not to starve short ones
+_STATES_A_SEQUENCE = 4  # its own, and snapshots
+_WEIGHT_BYTES = {"int8": 1, "fp8": 1, "int4": 0.55}
 
 
 def token_budget(config: EngineConfig, placement: Placement) -> int:
@@ -18,48 +28,97 @@ def token_budget(config: EngineConfig, placement: Placement) -> int:
     return config.max_num_batched_tokens or (256 if placement.device.type == "cpu" else 4096)
 
 
-def wanted_context(config: EngineConfig, model: LlamaConfig) -> int:
-    if (config.max_model_len or 0) > model.max_position_embeddings:
+def wanted_context(config: EngineConfig, plan: ModelPlan) -> int:
+    if (config.max_model_len or 0) > plan.positions:
         raise ModelError(
-            f"max_model_len is {config.max_model_len}, but the model has only "
-            f"{model.max_position_embeddings} positions"
+            f"max_model_len is {config.max_model_len}, but the model has only {plan.positions} positions"
         )
-    return config.max_model_len or model.max_position_embeddings
+    return config.max_model_len or plan.positions
 
 
-def kv_bytes(model: LlamaConfig, placement: Placement) -> int:
-    """For one token."""
-    head = sum(head_bytes(model.head_size, dtype) for dtype in placement.kv_types)
-    return model.num_hidden_layers * model.kv_heads * head
+def weight_bytes(plan: ModelPlan, placement: Placement, quantization: str) -> int:
+    """With the embedding table, and a head that is never narrower than int8."""
+    table, whole = plan.vocab_size * plan.hidden_size, placement.dtype.itemsize
+    if quantization == "none":
+        return (plan.layer_weights + table * (2 - plan.ties_head)) * whole
+    return int(plan.layer_weights * _WEIGHT_BYTES[quantization]) + table * (whole + 1)
 
 
-def block_count(config: EngineConfig, model: Llama, placement: Placement, drafter_bytes: int) -> int:
-    token_bytes = kv_bytes(model.config, placement) + drafter_bytes
-    if placement.device.type == "cuda":
-        room = share = gpu_memory.room_for_cache(config, model, placement, token_budget(config, placement))
-    else:
-        room = machine.free_memory()
-        share = int(room * _SHARE_OF_FREE_RAM * config.memory_share)
-
-    if config.kv_cache_tokens is None:
-        tokens = min(share // token_bytes, config.max_num_seqs * model.config.max_position_embeddings)
-    elif config.kv_cache_tokens * token_bytes <= room:
-        tokens = config.kv_cache_tokens
-    else:
+def check_fits(plan: ModelPlan, placement: Placement) -> None:
+    is_gpu = placement.device.type == "cuda"
+    free = torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
+    if (needed := weight_bytes(plan, placement, placement.quantization)) > free:
+        fitting = [one for one in ("int8", "int4") if weight_bytes(plan, placement, one) < free]
+        advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
         raise ModelError(
-            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only "
-            f"{max(room, 0) // token_bytes} tokens"
+            f"the model does not fit: its {placement.weight_format} weights need {needed / 1e9:,.1f} GB, and "
+            f"{free / 1e9:,.1f} GB of {'GPU memory' if is_gpu else 'RAM'} is free; {advice}"
         )
 
-    blocks = tokens // config.block_size
-    # One sequence of full length must fit, or it could never finish.
-    needed = config.max_model_len or config.block_size
-    if blocks * config.block_size < needed:
-        raise ModelError(
-            f"the KV cache holds {max(blocks, 0) * config.block_size} tokens in whole blocks, but one "
-            f"request may need {needed}; raise kv_cache_tokens, free memory or lower max_model_len"
+
+def page_bytes(plan: ModelPlan, placement: Placement, block_size: int) -> dict[CacheKind, int]:
+    def of_layer(mixer: Attention | DeltaNet) -> int:
+        if isinstance(mixer, DeltaNet):
+            return sum(map(math.prod, mixer.state_shapes)) * torch.float32.itemsize
+        return (
+            block_size * mixer.kv_heads * sum(head_bytes(mixer.head_size, one) for one in placement.kv_types)
         )
-    return blocks
+
+    mixers = [layer.mixer for layer in plan.layers]
+    return {kind: sum(of_layer(one) for one in mixers if one.cache == kind) for kind in plan.cache_kinds}
+
+
+def block_bytes(pages: dict[CacheKind, int]) -> int:
+    """What it takes to keep a block of tokens, without any snapshot."""
+    return max(1, pages["full"] + pages.get("window", 0))
+
+
+@dataclass(frozen=True)
+class PoolSizer:
+    """The pools' sizes all follow from the number of blocks. A drafter's cache has as many."""
+
+    config: EngineConfig
+    plan: ModelPlan
+    placement: Placement
+    drafter_block_bytes: int
+
+    def page_counts(self, gpu_room: int | None) -> dict[CacheKind, int]:
+        config, size = self.config, self.config.block_size
+        room = machine.free_memory() if gpu_room is None else gpu_room
+        if config.kv_cache_tokens is None:
+            share = room * _SHARE_OF_FREE_RAM * config.memory_share if gpu_room is None else room
+            blocks = self._most_blocks(share, config.max_num_seqs * self.plan.positions // size)
+        elif (blocks := self._most_blocks(room, wanted := config.kv_cache_tokens // size)) < wanted:
+            raise ModelError(
+                f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only "
+                f"{blocks * size} tokens"
+            )
+        # One sequence of full length must fit, or it could never finish.
+        if blocks * size < (needed := config.max_model_len or size):
+            raise ModelError(
+                f"the KV cache holds {blocks * size} tokens in whole blocks, but one request may need "
+                f"{needed}; raise kv_cache_tokens, free memory or lower max_model_len"
+            )
+        return self._counts(blocks)
+
+    def _most_blocks(self, room: float, limit: int) -> int:
+        return bisect_right(range(1, limit + 1), room, key=self._bytes)
+
+    def _bytes(self, blocks: int) -> int:
+        sizes = page_bytes(self.plan, self.placement, self.config.block_size)
+        own = sum(count * sizes[kind] for kind, count in self._counts(blocks).items())
+        return own + blocks * self.drafter_block_bytes
+
+    def _counts(self, blocks: int) -> dict[CacheKind, int]:
+        config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)
+        sizes = page_bytes(self.plan, self.placement, size := config.block_size)
+        if "window" in counts and sizes["full"]:
+            least = least_window_tokens(self.plan.window, token_budget(config, self.placement), size) // size
+            counts["window"] = min(blocks, max(least, int(blocks * _WINDOW_SHARE)))
+        if "state" in counts:  # it gets as many bytes as the blocks do
+            equal = blocks * sizes["full"] // sizes["state"]
+            counts["state"] = max(LEAST_PAGES, min(equal, _STATES_A_SEQUENCE * config.max_num_seqs))
+        return counts
 
 
 def ram_blocks(config: EngineConfig, block_bytes: int) -> int:

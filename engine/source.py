@@ -6,12 +6,11 @@ from pathlib import Path
 import torch
 
 from engine import sizing
-from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.formats.kv import KVTypes
 from engine.kernels.reference import Kernels
-from engine.models.config import LlamaConfig
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
+from engine.models.families import locate_model, read_plan
 from engine.placement import Placement
 from engine.runner import ModelRunner
 from engine.text.tokenizer import Tokenizer
@@ -27,14 +26,14 @@ class ModelSource:
 
     def __init__(self, config: EngineConfig, kernels: Kernels | None = None) -> None:
         self._config = config
-        self.checkpoint = Checkpoint.locate(config.model)
-        self.model_config = LlamaConfig.load(self.checkpoint)
+        self.checkpoint = locate_model(config.model)
+        self.plan = read_plan(self.checkpoint)
         self._scheme = read_scheme(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.context = sizing.wanted_context(config, self.model_config)
+        self.context = sizing.wanted_context(config, self.plan)
         published = own_format(self._scheme) if self._scheme else None
-        self.placement = Placement.choose(config, self.model_config.dtype, published, kernels)
-        self.vocab_size = min(self.model_config.vocab_size, self.tokenizer.vocab_size)
+        self.placement = Placement.choose(config, self.plan.dtype, published, kernels)
+        self.vocab_size = min(self.plan.vocab_size, self.tokenizer.vocab_size)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -45,38 +44,39 @@ class ModelSource:
         root = self._config.weights_dir or default_folder()
         return WeightStore(Path(root).expanduser(), self.checkpoint)
 
-    def load(self, context: int | None = None) -> Llama:
+    def load(self, context: int | None = None) -> Decoder:
         context = context or self.context
+        sizing.check_fits(self.plan, self.placement)
         with suppress(NotCalibratedError):
             return self._model(Weights, context)
         assert self.store
         self.store.check_writable("int4")
-        length = min(calibration.SAMPLE_LENGTH, self.model_config.max_position_embeddings)
+        length = min(calibration.SAMPLE_LENGTH, self.plan.positions)
         # The result is kept for every later start, whatever cache that has.
         exact = replace(self.placement, kv_types=KVTypes(self.placement.dtype, self.placement.dtype))
         calibration.calibrate(
             lambda kind: self.runner_for(self._model(kind, length), calibration.SAMPLE_COUNT, exact),
             self.tokenizer,
         )
-        return self._model(Weights, context)
+        return self._model(calibration.FinishingWeights, context)
 
-    def runner_for(self, model: Llama, sequences: int, placement: Placement | None = None) -> ModelRunner:
-        """With a cache for so many `sequences` of the model's length."""
+    def runner_for(self, model: Decoder, sequences: int, placement: Placement | None = None) -> ModelRunner:
+        """With a seat for so many `sequences` of the model's length."""
         size = self._config.block_size
         blocks = sequences * -(-model.max_length // size)
         return ModelRunner(
             model,
             placement or self.placement,
-            block_count=blocks,
+            page_counts={"full": blocks, "window": blocks, "state": sequences},
             block_size=size,
             vocab_size=self.vocab_size,
         )
 
-    def _model(self, kind: type[Weights], length: int) -> Llama:
+    def _model(self, kind: type[Weights], length: int) -> Decoder:
         placement = self.placement
         torch.set_num_threads(placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
-        model = Llama(self.model_config, weights, placement, length)
+        model = Decoder(self.plan, weights, placement, length)
         if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
             # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
             torch.set_num_threads(1)

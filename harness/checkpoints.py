@@ -1,4 +1,4 @@
-"""Small random Llama checkpoints, written by `transformers`, with a tokenizer of one token a byte."""
+"""Small random checkpoints, written by `transformers`, with a tokenizer of one token a byte."""
 
 import json
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,29 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}:{{ message.content }}<|end|>"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 )
+WINDOW = 24
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48},
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 48,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "qwen3_5_text": {
+        "head_dim": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+    },
+}
 
 
 def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE) -> Path:
@@ -38,10 +61,8 @@ def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | Non
     return folder
 
 
-def write_checkpoint(
-    folder: Path, *, shard_size: str = "1GB", generation: dict[str, Any] | None = None, **config: Any
-) -> Path:
-    settings = {
+def tiny_settings(family: str, **changes: Any) -> dict[str, Any]:
+    common = {
         "vocab_size": 320,  # padded past the tokenizer's
         "hidden_size": 64,
         "intermediate_size": 176,
@@ -53,11 +74,25 @@ def write_checkpoint(
         "bos_token_id": BOS,
         "eos_token_id": END,
     }
+    return common | FAMILIES[family] | changes
+
+
+def write_checkpoint(
+    folder: Path,
+    *,
+    family: str = "llama",
+    shard_size: str = "1GB",
+    generation: dict[str, Any] | None = None,
+    **config: Any,
+) -> Path:
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | config))
-    for parameter in model.parameters():
+    settings = AutoConfig.for_model(family, **tiny_settings(family, **config))
+    model = AutoModelForCausalLM.from_config(settings)  # type: ignore[no-untyped-call]
+    for name, parameter in model.named_parameters():
         if parameter.dim() == 1:  # biases start at 0 and norms at 1, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.1
+        if name.endswith("A_log"):  # a state that is forgotten within a few tokens would too
+            parameter.data -= 5
     model.save_pretrained(folder, max_shard_size=shard_size)
     (folder / "generation_config.json").write_text(
         json.dumps(generation or {"eos_token_id": [END, OTHER_END]})

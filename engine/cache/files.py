@@ -1,7 +1,8 @@
 """Blocks on disk, a file each: `<model's folder>/v<format>-<identity>/<owner>/<block hash>.kv`.
 
 A file is a magic number with the format's version, a SHA-256 of the block's hash and bytes, and those bytes.
-Its modification time is its deadline, so that renewing it writes no data.
+Its modification time is its deadline, so that renewing it writes no data. If a model has several kinds of
+cache, a page of any but the first has the kind's number after the hash, as one more byte.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ FORMAT_VERSION = 1
 
 _MAGIC = b"SGKV" + FORMAT_VERSION.to_bytes(4)
 _HEADER_SIZE = len(_MAGIC) + hashlib.sha256().digest_size
-_BLOCK_FILE = re.compile(r"([0-9a-f]{64})\.kv")
+_BLOCK_FILE = re.compile(r"([0-9a-f]{64}(?:[0-9a-f]{2})?)\.kv")
 _OWNER_FOLDER = re.compile(r"([0-9a-f]{32})\.([0-9]+)")
 _MOST_RESERVED_BYTES = 1 << 30
 

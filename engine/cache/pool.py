@@ -1,6 +1,5 @@
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import takewhile
 
 
 class BlockPool:
@@ -27,9 +26,8 @@ class BlockPool:
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
 
-    def lookup(self, hashes: list[bytes]) -> list[int]:
-        """The cached blocks for the longest prefix of `hashes`."""
-        return [self._block_by_hash[found] for found in takewhile(self._block_by_hash.__contains__, hashes)]
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
 
     def shortfall(self, fresh: int, cached: Sequence[int]) -> int:
         """The blocks that `acquire` would lack."""
@@ -46,11 +44,12 @@ class BlockPool:
             self._users[block] += 1
         return blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes) -> bool:
         """Offer a full, computed block for reuse. Of two with the same content, the first stays."""
-        if block_hash not in self._block_by_hash:
+        if is_first := block_hash not in self._block_by_hash:
             self._block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
+        return is_first
 
     def release(self, blocks: list[int]) -> None:
         # Tail first: a block is of no use without those before it, so it should be evicted before them.
@@ -64,6 +63,44 @@ class BlockPool:
                 self._blank.append(block)
 
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        return self._forget(next(iter(self._evictable)))
+
+    def _forget(self, block: int) -> int:
+        self._evictable.pop(block, None)
         del self._block_by_hash[self._hash_by_block.pop(block)]
         return block
+
+
+class SnapshotPool(BlockPool):
+    """Snapshots are all of one size, so the one that saves least compute for its bytes is the one to go.
+
+    That is the tokens which it stands for, times its uses. Each eviction raises the floor that those of a
+    later use count from, so that none stays for ever (GreedyDual).
+    """
+
+    def __init__(self, block_count: int, block_size: int) -> None:
+        super().__init__(block_count, block_size)
+        self._saved_tokens = [0] * block_count
+        self._worth = [0] * block_count
+        self._floor = 0
+
+    def credit(self, page: int, tokens: int) -> None:
+        """The snapshot has been taken at that offset, or resumed from."""
+        self._saved_tokens[page] += tokens
+        self._worth[page] = self._floor + self._saved_tokens[page]
+
+    def withdraw(self, name: bytes) -> None:
+        """A later snapshot has taken its place."""
+        if (page := self.find(name)) is not None and not self._users[page]:
+            self._blank.append(self._forget(page))
+
+    def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
+        pages = super().acquire(fresh, cached)
+        for page in (pages or [])[len(cached) :]:
+            self._saved_tokens[page] = 0
+        return pages
+
+    def _evict(self) -> int:
+        page = min(self._evictable, key=self._worth.__getitem__)
+        self._floor = max(self._floor, self._worth[page])
+        return self._forget(page)

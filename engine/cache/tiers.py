@@ -3,9 +3,9 @@
 import heapq
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from itertools import islice, takewhile
+from itertools import islice
 
 from engine.cache.files import BlockFiles, Shelf
 from engine.cache.transfers import Kept, Load, Pages, Transfers
@@ -23,66 +23,93 @@ def wall_clock_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
+class _Blocks:
+    """A set that knows its size in bytes, and which of them was added longest ago."""
+
+    def __init__(self, page_bytes: list[int]) -> None:
+        self.bytes = 0
+        self._page_bytes = page_bytes
+        self._blocks: OrderedDict[Kept, None] = OrderedDict()
+
+    def __contains__(self, block: Kept) -> bool:
+        return block in self._blocks
+
+    def add(self, block: Kept) -> None:
+        self.discard(block)
+        self._blocks[block] = None
+        self.bytes += self._page_bytes[block.kind]
+
+    def discard(self, block: Kept) -> None:
+        if block in self._blocks:
+            del self._blocks[block]
+            self.bytes -= self._page_bytes[block.kind]
+
+    def pop_oldest(self) -> Kept:
+        self.discard(block := next(iter(self._blocks)))
+        return block
+
+
 class Tiers:
     """Every kept block goes to disk, if there is one. RAM has those on their way, and the latest used.
 
     Neither takes a block of the device's. The scheduler only lets a copy finish before it reuses the source.
+    There are `pages` for each kind of cache. Sizes are counted in blocks of `block_bytes`.
     """
 
     def __init__(
         self,
-        pages: Pages,
+        pages: Sequence[Pages],
         files: BlockFiles | None,
         *,
+        block_bytes: int,
         ram_blocks: int,
         clock: Callable[[], int] = wall_clock_ms,
     ) -> None:
         self.transfers = Transfers(pages, files, self)
         self._has_disk = files is not None
-        self._ram_blocks = ram_blocks
-        self._backlog_blocks = max(ram_blocks, _LEAST_BACKLOG_BYTES // pages.block_bytes)
-        self._block_bytes = pages.block_bytes
+        self._ram_bytes = ram_blocks * block_bytes
+        self._backlog_bytes = max(self._ram_bytes, _LEAST_BACKLOG_BYTES)
+        self._block_bytes = block_bytes
+        self._page_bytes = [one.block_bytes for one in pages]
+        self._kept_bytes = 0
         self.clock = clock
-        self._kept: dict[bytes, Kept] = {}
+        self.kept: dict[bytes, Kept] = {}
         self._shelves: dict[Shelf, set[Kept]] = defaultdict(set)
         self._deadlines: list[tuple[int, bytes]] = []  # a heap, which renewals leave as it is
         self._epochs: dict[str, int] = {}
-        self._unfiled: set[Kept] = set()
+        self._unfiled = _Blocks(self._page_bytes)
         self._refused: set[Kept] = set()  # by the disk, and to be tried again
-        self._filed_in_ram: OrderedDict[Kept, None] = OrderedDict()  # least recently used first
-        self._copies: dict[int, Future[None]] = {}  # by the device's block
+        self._filed_in_ram = _Blocks(self._page_bytes)
+        self._copies: dict[tuple[int, int], Future[None]] = {}  # by kind and the device's page
         self._spare_bytes = files.spare_bytes() if files else 0
         self._filed_at = time.monotonic()
         self._next_chores_ms = 0
         for shelf, block_hash, until_ms in files.scan() if files else ():
-            self._add(Kept(block_hash, shelf, until_ms, filed_until_ms=until_ms))
+            if (block := Kept(block_hash, shelf, until_ms, filed_until_ms=until_ms)).kind < len(pages):
+                self._add(block)
 
     @property
     def blocks_in_ram(self) -> int:
-        return len(self._unfiled) + len(self._filed_in_ram)
+        return (self._unfiled.bytes + self._filed_in_ram.bytes) // self._block_bytes
 
     @property
     def blocks_on_disk(self) -> int:
-        return len(self._kept) - len(self._unfiled)
+        return (self._kept_bytes - self._unfiled.bytes) // self._block_bytes
 
     @property
     def has_room(self) -> bool:
         """Whether more may be promised: the disk works, and is not full."""
         if not self._has_disk:
             return True
-        return self._disk_works and self._spare_bytes > len(self._unfiled) * self._block_bytes
+        return self._disk_works and self._spare_bytes > self._unfiled.bytes
 
     @property
     def is_behind(self) -> bool:
         """So much waits for the disk that prompts which would add to it should wait as well."""
-        return self._has_disk and self._disk_works and len(self._unfiled) >= self._backlog_blocks
-
-    def leading(self, block_hashes: list[bytes]) -> list[Kept]:
-        """The kept blocks for the longest prefix of `block_hashes`."""
-        return [self._kept[found] for found in takewhile(self._kept.__contains__, block_hashes)]
+        return self._has_disk and self._disk_works and self._unfiled.bytes >= self._backlog_bytes
 
     def renew(self, block_hashes: Iterable[bytes], until_ms: int) -> None:
-        blocks = [block for block_hash in block_hashes if (block := self._kept.get(block_hash))]
+        blocks = [block for block_hash in block_hashes if (block := self.kept.get(block_hash))]
         for block in blocks:
             block.until_ms = max(block.until_ms, until_ms)
         self._renew_files(blocks)
@@ -91,24 +118,24 @@ class Tiers:
         """`sources` are computed blocks of the device's, by hash."""
         self.transfers.deliver()  # so that what was just found damaged is saved afresh
         self.renew(sources, until_ms)
-        has_no_place = not self._disk_works and len(self._unfiled) >= self._backlog_blocks
+        has_no_place = not self._disk_works and self._unfiled.bytes >= self._backlog_bytes
         if has_no_place or shelf.epoch < self._epochs.get(shelf.owner_hash, 0):
             return
-        new = [Kept(block_hash, shelf, until_ms) for block_hash in sources if block_hash not in self._kept]
+        new = [Kept(block_hash, shelf, until_ms) for block_hash in sources if block_hash not in self.kept]
         self._await_filing(new)
         self.transfers.save(new, [sources[block.block_hash] for block in new])
         for block in new:
             assert block.copying
             self._add(block)
-            self._copies[sources[block.block_hash]] = block.copying
+            self._copies[block.kind, sources[block.block_hash]] = block.copying
 
     def load(self, blocks: list[Kept], targets: list[int]) -> Load:
         self.transfers.load(load := Load(blocks, targets))
         return load
 
-    def before_overwriting(self, device_blocks: Iterable[int]) -> None:
+    def before_overwriting(self, kind: int, device_blocks: Iterable[int]) -> None:
         for block in device_blocks if self._copies else ():
-            if copying := self._copies.pop(block, None):
+            if copying := self._copies.pop((kind, block), None):
                 copying.result()
 
     def purge(self, epochs: Mapping[str, int]) -> None:
@@ -121,8 +148,8 @@ class Tiers:
     def tend(self, wanted: Callable[[], Container[bytes]]) -> None:
         """Take in what the threads have done. Blocks that are `wanted` outlive their deadline."""
         self.transfers.deliver()
-        while self._filed_in_ram and self.blocks_in_ram > self._ram_blocks:
-            self._filed_in_ram.popitem(last=False)[0].data = None
+        while self._filed_in_ram.bytes > max(0, self._ram_bytes - self._unfiled.bytes):
+            self._filed_in_ram.pop_oldest().data = None
         if (now_ms := self.clock()) >= self._next_chores_ms:
             self._next_chores_ms = now_ms + _CHORE_MS
             self._expire(now_ms - _GRACE_MS, wanted)
@@ -132,8 +159,8 @@ class Tiers:
 
     def copied(self, batch: list[Kept], sources: list[int]) -> None:
         for block, source in zip(batch, sources, strict=True):
-            if self._copies.get(source) is block.copying:
-                self._copies.pop(source, None)
+            if self._copies.get((block.kind, source)) is block.copying:
+                self._copies.pop((block.kind, source), None)
             block.copying = None
 
     def filed(self, block: Kept, until_ms: int | None) -> None:
@@ -142,9 +169,9 @@ class Tiers:
             self._refused.add(block)
         elif block in self._unfiled and until_ms:
             block.filed_until_ms = until_ms
-            self._unfiled.remove(block)
+            self._unfiled.discard(block)
             self._refused.discard(block)
-            self._filed_in_ram[block] = None
+            self._filed_in_ram.add(block)
             self._renew_files([block])
 
     def fetched(self, block: Kept, data: bytes | None) -> None:
@@ -152,13 +179,12 @@ class Tiers:
             self.went_missing(block)
         elif block.filed_until_ms and not block.is_dropped:
             block.data = data
-            self._filed_in_ram[block] = None
-            self._filed_in_ram.move_to_end(block)
+            self._filed_in_ram.add(block)
 
     def went_missing(self, block: Kept) -> None:
         """Without a copy in RAM, the next request that keeps it saves it afresh."""
         if block in self._filed_in_ram:
-            del self._filed_in_ram[block]
+            self._filed_in_ram.discard(block)
             block.filed_until_ms = 0
             self._await_filing([block])
             self.transfers.file([block])
@@ -170,16 +196,18 @@ class Tiers:
 
     @property
     def _disk_works(self) -> bool:
-        is_stuck = self._unfiled and time.monotonic() - self._filed_at > PATIENCE_SECONDS
+        is_stuck = self._unfiled.bytes and time.monotonic() - self._filed_at > PATIENCE_SECONDS
         return not (self._has_disk and (self._refused or is_stuck))
 
     def _await_filing(self, blocks: list[Kept]) -> None:
-        if not self._unfiled:
+        if not self._unfiled.bytes:
             self._filed_at = time.monotonic()
-        self._unfiled.update(blocks)
+        for block in blocks:
+            self._unfiled.add(block)
 
     def _add(self, block: Kept) -> None:
-        self._kept[block.block_hash] = block
+        self.kept[block.block_hash] = block
+        self._kept_bytes += self._page_bytes[block.kind]
         self._shelves[block.shelf].add(block)
         heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
 
@@ -194,7 +222,7 @@ class Tiers:
     def _expire(self, before_ms: int, wanted: Callable[[], Container[bytes]]) -> None:
         due = set()
         while self._deadlines and self._deadlines[0][0] <= before_ms:
-            if block := self._kept.get(heapq.heappop(self._deadlines)[1]):
+            if block := self.kept.get(heapq.heappop(self._deadlines)[1]):
                 due.add(block)
         spared = wanted() if due else ()
         expired = {block for block in due if block.until_ms <= before_ms and block.block_hash not in spared}
@@ -206,11 +234,12 @@ class Tiers:
         by_shelf: dict[Shelf, list[bytes]] = defaultdict(list)
         for block in blocks:
             block.is_dropped = True
-            del self._kept[block.block_hash]
+            del self.kept[block.block_hash]
+            self._kept_bytes -= self._page_bytes[block.kind]
             self._shelves[block.shelf].remove(block)
             self._unfiled.discard(block)
             self._refused.discard(block)
-            self._filed_in_ram.pop(block, None)
+            self._filed_in_ram.discard(block)
             by_shelf[block.shelf].append(block.block_hash)
         for shelf, block_hashes in by_shelf.items():
             self.transfers.delete(shelf, block_hashes)

@@ -6,24 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from queue import SimpleQueue
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import structlog
 
 from engine.cache.files import BlockFiles, Shelf
 
-T = TypeVar("T")
-
 _BATCH_BYTES = 8 << 20  # so that a step which must wait for a copy waits a few milliseconds
 _READERS = 4
+_HASH_BYTES = 32
 
 _log = structlog.get_logger()
 
 
 class Pages(Protocol):
-    """The device's blocks as bytes, for any thread."""
+    """The device's pages of one kind as bytes, for any thread."""
 
     @property
     def block_bytes(self) -> int: ...
@@ -42,6 +41,10 @@ class Kept:
     data: bytes | None = None
     copying: Future[None] | None = None
     is_dropped: bool = False
+
+    @property
+    def kind(self) -> int:
+        return int.from_bytes(self.block_hash[_HASH_BYTES:])
 
 
 @dataclass(eq=False)
@@ -75,11 +78,10 @@ class Transfers:
     The listener hears of results only in `deliver`, and so on the engine's thread.
     """
 
-    def __init__(self, pages: Pages, files: BlockFiles | None, listener: Listener) -> None:
+    def __init__(self, pages: Sequence[Pages], files: BlockFiles | None, listener: Listener) -> None:
         self._pages = pages
         self._files = files
         self._listener = listener
-        self._batch_size = max(1, _BATCH_BYTES // pages.block_bytes)
         self._copier, self._writer = ThreadPoolExecutor(1, "copier"), ThreadPoolExecutor(1, "writer")
         self._loader, self._readers = ThreadPoolExecutor(2, "loader"), ThreadPoolExecutor(_READERS, "reader")
         self._results: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -91,9 +93,9 @@ class Transfers:
 
     def save(self, blocks: list[Kept], sources: list[int]) -> None:
         """From the device to RAM, and on to disk."""
-        for batch, own_sources in zip(self._batches(blocks), self._batches(sources), strict=True):
-            copying = self._start(self._copier, partial(self._copy, batch, own_sources))
-            for block in batch:
+        for batch in self._batches(blocks):
+            copying = self._start(self._copier, partial(self._copy, blocks[batch], sources[batch]))
+            for block in blocks[batch]:
                 block.copying = copying
 
     def file(self, blocks: list[Kept]) -> None:
@@ -129,11 +131,16 @@ class Transfers:
         if done.exception():
             self._results.put(done.result)  # which raises it on the engine's thread
 
-    def _batches(self, items: list[T]) -> Iterator[list[T]]:
-        return (items[start : start + self._batch_size] for start in range(0, len(items), self._batch_size))
+    def _batches(self, blocks: list[Kept]) -> Iterator[slice]:
+        """Each is of one kind."""
+        stop = 0
+        for kind, run in groupby(block.kind for block in blocks):
+            start, stop = stop, stop + len(list(run))
+            size = max(1, _BATCH_BYTES // self._pages[kind].block_bytes)
+            yield from (slice(at, min(at + size, stop)) for at in range(start, stop, size))
 
     def _copy(self, batch: list[Kept], sources: list[int]) -> None:
-        for block, data in zip(batch, self._pages.read(sources), strict=True):
+        for block, data in zip(batch, self._pages[batch[0].kind].read(sources), strict=True):
             block.data = data
         self._results.put(partial(self._listener.copied, batch, sources))
         self.file(batch)
@@ -168,7 +175,7 @@ class Transfers:
     def _load(self, load: Load) -> None:
         """It reads on past a damaged block, so that all damage is found, and mended, by one request."""
         is_whole = True
-        for batch in self._batches(load.blocks):
+        for batch in (load.blocks[one] for one in self._batches(load.blocks)):
             if load.is_over:
                 return
             contents = list(self._readers.map(self._fetch, batch))
@@ -176,7 +183,8 @@ class Transfers:
             is_whole = len(good) == len(batch)
             with load.writing:
                 if good and not load.is_over:
-                    self._pages.write(load.targets[load.restored : load.restored + len(good)], good)
+                    targets = load.targets[load.restored : load.restored + len(good)]
+                    self._pages[batch[0].kind].write(targets, good)
                     load.restored += len(good)
                 load.progressed_at = time.monotonic()
         load.end()

@@ -1,81 +1,94 @@
-"""The parts of a checkpoint's config.json that shape a Llama model."""
+"""What the families' config.json have in common. A subclass adds its own keys, and says what its layers are.
 
-from typing import Annotated, Any, Literal, Self
+A field's type lists the values that are supported, so any other is refused by name.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from engine.checkpoint import Checkpoint
-from engine.errors import ModelError
+from engine.models.plan import Attention, Layer, Mlp, ModelPlan, Rope
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+Json = dict[str, Any]
 
 
-class RopeConfig(msgspec.Struct, frozen=True):
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    rope_theta: float = 10_000.0
-    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Defaults are those of `transformers`, which leaves some of them out when it writes a config."""
 
+    usual_rope: ClassVar[Json] = {}
 
-class LlamaConfig(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: LayerCount
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
-    max_position_embeddings: Count = 2048
+    max_position_embeddings: Count = 32_768
     hidden_act: Literal["silu"] = "silu"
-    rms_norm_eps: float = 1e-6
-    attention_bias: bool = False
-    mlp_bias: bool = False
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
-    rope_parameters: RopeConfig
+    rope_parameters: Rope
     dtype: str = "float32"
 
-    def __post_init__(self) -> None:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+    @classmethod
+    def respelled(cls, given: Json) -> Json:
+        """Checkpoints written before transformers 5 spread the same settings over other keys."""
+        older = {name: given.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        rope = rope_from(
+            given, cls.usual_rope, older, given.get("rope_parameters"), given.get("rope_scaling")
+        )
+        return {"dtype": given.get("torch_dtype", "float32"), **given, "rope_parameters": rope}
 
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+    def layer(self, index: int) -> Layer:
+        return Layer(self.attention(index), Mlp(self.intermediate_size))
 
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def weight_count(self) -> int:
-        """Those that each token is multiplied by."""
-        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size
-        return self.hidden_size * (
-            self.num_hidden_layers * (attention + 3 * self.intermediate_size) + self.vocab_size
+    def attention(self, index: int) -> Attention:
+        size = self.head_dim or self.hidden_size // self.num_attention_heads
+        return Attention(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_size=size,
+            rope=self.rope_parameters,
+            scale=max(size, 1) ** -0.5,
         )
 
-    @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self:
-        given = {
-            name: value for name, value in checkpoint.read_json("config.json").items() if value is not None
-        }
-        if (model_type := given.get("model_type")) != "llama":
-            raise ModelError(f"model_type {model_type!r} is not supported; Saltgate runs 'llama' models")
-        try:
-            return msgspec.convert(_in_current_spelling(given), cls)
-        except msgspec.ValidationError as error:
-            raise ModelError(f"config.json in {checkpoint.folder} is not supported: {error}") from error
+    def plan(self) -> ModelPlan:
+        """Raises `ValueError` if the settings do not go together."""
+        rope, positions = self.rope_parameters, self.max_position_embeddings
+        if rope.rope_type == "yarn":  # users add it to a config, and leave the rest as it was
+            positions = max(positions, int(rope.original_max_position_embeddings * rope.factor))
+        return ModelPlan(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            positions=positions,
+            dtype=self.dtype,
+            ties_head=self.tie_word_embeddings,
+            norm_epsilon=self.rms_norm_eps,
+        )
+
+    def is_of_type(self, index: int, wanted: str, listed: Sequence[str] | None, *, otherwise: bool) -> bool:
+        if listed is None:
+            return otherwise
+        if len(listed) != self.num_hidden_layers:
+            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        return listed[index] == wanted
 
 
-def _in_current_spelling(given: dict[str, Any]) -> dict[str, Any]:
-    """Checkpoints written before transformers 5 spread the same settings over other keys."""
-    rope: dict[str, Any] = {
-        name: given[name] for name in ("rope_theta", "partial_rotary_factor") if name in given
-    }
-    rope |= given.get("rope_scaling", {}) | given.get("rope_parameters", {})
-    if "type" in rope:
-        rope.setdefault("rope_type", rope["type"])
-    return {"dtype": given.get("torch_dtype", "float32"), **given, "rope_parameters": rope}
+def rope_from(config: Json, *sources: object) -> Json:
+    """A later source outranks an earlier one."""
+    rope: Json = {}
+    for source in (one for one in sources if one is not None):
+        if not isinstance(source, dict):
+            raise ValueError("rope_parameters and rope_scaling must be objects")
+        named = {"rope_type": source.get("type"), **source}
+        rope |= {name: value for name, value in named.items() if value is not None}
+    if rope.get("rope_type", "default") != "default" and "factor" not in rope:
+        raise ValueError(f"RoPE of type {rope['rope_type']!r} has no factor")
+    if positions := config.get("max_position_embeddings"):
+        rope.setdefault("original_max_position_embeddings", positions)
+    return rope

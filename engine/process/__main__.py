@@ -32,7 +32,7 @@ def main() -> None:
     except ModelError as error:
         _report(LoadFailed(str(error)))
         return
-    last_jobs.append(core.scheduler.tiers.transfers.flush)
+    last_jobs.append(core.tiers.transfers.flush)
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
     machine.give_back_freed_memory()

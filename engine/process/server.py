@@ -99,7 +99,7 @@ class EngineServer:
                     self._deliver([Cached(request_id, self._core.cached_tokens(prompt, salt))])
                 case Inspect(request_id):
                     self._owners[request_id] = client
-                    has_room = self._core.scheduler.tiers.has_room
+                    has_room = self._core.tiers.has_room
                     self._deliver([Occupancy(request_id, self._core.used_tokens(), has_room)])
                 case Purge(epochs):
                     self._core.purge(epochs)

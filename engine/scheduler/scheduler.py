@@ -1,9 +1,8 @@
 import time
-from collections.abc import Sequence as Items
 
-from engine.cache.hashing import HashChain
-from engine.cache.pool import BlockPool
-from engine.cache.tiers import PATIENCE_SECONDS, Tiers
+from engine.cache.caches import Caches, Resumption
+from engine.cache.kinds.base import Named
+from engine.cache.tiers import PATIENCE_SECONDS
 from engine.cache.transfers import Kept, Load
 from engine.errors import TooLateError
 from engine.scheduler.pace import Pace
@@ -18,16 +17,16 @@ class Scheduler:
     """Spends each step's token budget on moving sequences' computed tokens toward their length.
 
     Every stream gets its token. The rest goes to prompts, flow by flow in turn, and oldest first in each.
-    When slots or blocks run out, the flow that is furthest over its share gives up its youngest. As any one
-    sequence fits the pool, all of them finish. One whose blocks are coming back from RAM or disk, or whose
+    When slots or pages run out, the flow that is furthest over its share gives up its youngest. As any one
+    sequence fits the pools, all of them finish. One whose pages are coming back from RAM or disk, or whose
     grammar is behind, has its place but sits the steps out.
     """
 
-    def __init__(self, pool: BlockPool, tiers: Tiers, pace: Pace) -> None:
-        self.pool = pool
-        self.tiers = tiers
+    def __init__(self, caches: Caches, pace: Pace) -> None:
+        self.caches = caches
         self.pace = pace
-        self.shares = Shares(pace.max_running, pool.block_count)
+        sizes = [pace.max_running, *(pool.block_count for pool in caches.pools)]
+        self.shares = Shares(sizes, lambda sequence: [1, *caches.held(sequence)])
         self.running: list[Sequence] = []
         self.preemptions = 0
 
@@ -35,10 +34,9 @@ class Scheduler:
         """Or raise `TooLateError`."""
         self.shares.join(sequence.standing).waiting.append(sequence)
         if self.pace.first_token_seconds:
-            sequence.expected_reuse = self.reusable_tokens(sequence.tokens, sequence.hashes)
-            if seconds := self.pace.lateness(
-                sequence, self.shares, self.pool.block_count * self.pool.block_size
-            ):
+            sequence.expected_reuse = self.caches.find(sequence.tokens, sequence.hashes).offset
+            pool_tokens = self.caches.pools[0].block_count * self.caches.block_size
+            if seconds := self.pace.lateness(sequence, self.shares, pool_tokens):
                 self.remove(sequence)
                 raise TooLateError(seconds)
 
@@ -59,7 +57,7 @@ class Scheduler:
     @property
     def can_work_ahead(self) -> bool:
         """Whether a step can be scheduled before the last has ended: it must not have to preempt."""
-        return self.pool.free_blocks >= len(self.running) and not any(
+        return self.caches.can_grow(self.running) and not any(
             one.needs_its_tokens and one.scheduled == len(one.tokens) for one in self.running
         )
 
@@ -67,7 +65,7 @@ class Scheduler:
         for sequence in list(self.running):
             if sequence.blocks and (load := sequence.load) and (load.is_over or _is_stuck(load)):
                 self._end_load(sequence, load)
-            while sequence.blocks and not self._grow(sequence, sequence.expected_length):
+            while sequence.blocks and not self.caches.grow(sequence):
                 self._preempt(self.shares.furthest_over())
         self.shares.bound_credit()
         step, blocked = Step(self.pace), None
@@ -79,10 +77,11 @@ class Scheduler:
             for flow in own:
                 flow.serve(sum(step.add(one) for one in flow.running if one.is_decoding and not one.sits_out))
             blocked = self._add_prompts(step, prompts, blocked)
+        self.caches.begin(step.chunks)
         return step
 
     def make_room_for_draft(self, sequence: Sequence) -> bool:
-        return self._grow(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
+        return self.caches.grow(sequence, len(sequence.drafts) + 1)
 
     def accept_draft(self, chunk: Chunk) -> Chunk:
         """The chunk of the token after this one, which was computed as a draft."""
@@ -96,24 +95,10 @@ class Scheduler:
             del running[0]
         return is_current
 
-    def commit(self, chunk: Chunk) -> None:
-        """Note that `chunk` was computed, and offer the blocks that it filled for reuse."""
-        sequence = chunk.sequence
-        sequence.computed = chunk.stop
-        first, stop = chunk.start // self.pool.block_size, chunk.stop // self.pool.block_size
-        for index, block_hash in enumerate(sequence.hashes.blocks(sequence.tokens, first, stop), first):
-            self.pool.publish(sequence.blocks[index], block_hash)
-
-    def reusable_tokens(self, tokens: list[int], hashes: HashChain) -> int:
-        cached, kept = self._reusable(tokens, hashes)
-        return (len(cached) + len(kept)) * self.pool.block_size
-
-    def _reusable(self, tokens: list[int], hashes: HashChain) -> tuple[list[int], list[Kept]]:
-        """The leading blocks that are on the device, and those after them that are kept elsewhere."""
-        # The last token is always computed, because its logits are needed.
-        wanted = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.pool.block_size)
-        cached = self.pool.lookup(wanted)
-        return cached, self.tiers.leading(wanted[len(cached) :])
+    def commit(self, chunk: Chunk) -> Named:
+        """Note that `chunk` was computed. Returns the pages that its sequence no longer holds."""
+        chunk.sequence.computed = chunk.stop
+        return self.caches.commit(chunk)
 
     def _add_prompts(
         self, step: Step, running: dict[Flow, list[Sequence]], blocked: Turn | None
@@ -145,74 +130,52 @@ class Scheduler:
         few = self.pace.free_rows
         return len(flow.running) < few or running_behind(turns[flow], turns.items(), few) < _SATURATION * few
 
-    def _next_ready(self, flow: Flow) -> tuple[Sequence, list[int], list[Kept]] | None:
-        for sequence in flow.waiting:
-            if (sequence.load and not sequence.load.is_over) or (
-                sequence.will_be_kept and self.tiers.is_behind
-            ):
+    def _next_ready(self, flow: Flow) -> tuple[Sequence, Resumption] | None:
+        for one in flow.waiting:
+            if (one.load and not one.load.is_over) or (one.new_keeps and self.caches.tiers.is_behind):
                 continue
-            cached, kept = self._reusable(sequence.tokens, sequence.hashes)
-            sequence.load = self._load_that_brings(kept[0]) if kept else None
-            if not sequence.load:
-                return sequence, cached, kept
+            resumption = self.caches.find(one.tokens, one.hashes, one.keeps, may_load=one.may_load)
+            one.load = self._load_that_brings(kept[0]) if (kept := resumption.kept) else None
+            if not one.load:
+                return one, resumption
         return None
 
-    def _admit(self, sequence: Sequence, cached: list[int], kept: list[Kept], step: Step) -> bool:
-        # Blocks for the whole prompt at once: half a prefill that cannot go on would be wasted.
-        needed = self.pool.blocks_for(len(sequence.tokens))
-        slots, lacking = (
-            len(self.running) + 1 - self.pace.max_running,
-            self.pool.shortfall(needed - len(cached), cached),
-        )
-        if slots > 0 or lacking > 0:
-            for victim in self.shares.victims_for(sequence, slots=slots, blocks=lacking, own_blocks=needed):
+    def _admit(self, sequence: Sequence, resumption: Resumption, step: Step) -> bool:
+        if max(lacking := self._lacking(sequence, resumption)) > 0:
+            needed = [1, *self.caches.needed(sequence, resumption)]
+            victims = self.shares.victims_for(sequence, needed, lacking)
+            for victim in victims:
                 self._preempt(victim)
                 self.shares.flows[victim.standing].serve(-step.drop(victim))
-        if len(self.running) >= self.pace.max_running or not (
-            blocks := self._acquire(needed - len(cached), cached)
-        ):
-            return False
-        sequence.blocks = blocks
-        sequence.computed = len(cached) * self.pool.block_size
-        if kept:
-            sequence.load = self.tiers.load(kept, blocks[len(cached) : len(cached) + len(kept)])
+            if not victims or max(self._lacking(sequence, resumption)) > 0:
+                return False
+        self.caches.open(sequence, resumption)
         flow = self.shares.flows[sequence.standing]
         flow.waiting.remove(sequence)
         flow.running.append(sequence)
         self.running.append(sequence)
         return True
 
+    def _lacking(self, sequence: Sequence, resumption: Resumption) -> list[int]:
+        return [len(self.running) + 1 - self.pace.max_running, *self.caches.shortfall(sequence, resumption)]
+
     def _load_that_brings(self, block: Kept) -> Load | None:
         return next((one.load for one in self.running if one.load and block in one.load.blocks), None)
 
     def _end_load(self, sequence: Sequence, load: Load) -> None:
-        """What did not arrive is computed."""
-        load.end()
-        sequence.load = None
-        start = sequence.computed
-        self.commit(Chunk(sequence, start, start + load.restored * self.pool.block_size))
-
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        if (missing := self.pool.blocks_for(length) - len(sequence.blocks)) > 0:
-            blocks = self._acquire(missing)
-            if blocks is None:
-                return False
-            sequence.blocks += blocks
-        return True
-
-    def _acquire(self, fresh: int, cached: Items[int] = ()) -> list[int] | None:
-        if blocks := self.pool.acquire(fresh, cached):
-            self.tiers.before_overwriting(blocks[len(cached) :])
-        return blocks
+        """If some did not arrive, it begins again from what there is. A disk that is stuck is not asked."""
+        sequence.load, sequence.may_load = None, load.is_over
+        if not self.caches.end_load(load):
+            self._stop(sequence)
+            self.add_first([sequence])
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.shares.flows[sequence.standing].running.remove(sequence)
         if sequence.load:
-            self._end_load(sequence, sequence.load)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = 0
+            self.caches.end_load(sequence.load)
+            sequence.load = None
+        self.caches.close(sequence)
         sequence.running_chunks.clear()
         sequence.drafts.clear()
 

@@ -1,10 +1,12 @@
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.cache.hashing import HashChain
+from engine.cache.kinds.states import RunningState
 from engine.cache.transfers import Load
 from engine.grammar.guide import Guide
-from engine.messages import Standing
+from engine.messages import Keep, Standing
 from engine.sampling.plan import SamplingPlan
 
 if TYPE_CHECKING:
@@ -21,8 +23,10 @@ class Guess(NamedTuple):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """One choice of one request. The first `computed` of its tokens have their KV in `blocks`.
+    """One choice of one request. The first `computed` of its tokens are in its caches.
 
+    It has `blocks` while it runs, and `window_blocks` or a `state` too if the model's layers do.
+    `keeps` are what is to be kept once its prompt is computed, and include the `new_keeps`.
     `load` is its own while it has blocks, and before that another's which brings what it needs.
     `running_chunks` are on the device now. If the last yields a token, that is not in `tokens` yet.
     `drafts` are computed after its chunk in the same step, and have not been checked yet.
@@ -40,8 +44,12 @@ class Sequence:
     expected_reuse: int = 0
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)
+    state: RunningState | None = None
     load: Load | None = None
-    will_be_kept: bool = False
+    may_load: bool = True
+    keeps: Items[Keep] = ()
+    new_keeps: Items[Keep] = ()
     guide: Guide | None = None
     running_chunks: list["Chunk"] = field(default_factory=list)
     drafts: list[Guess] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Weighted fair sharing by virtual token counters: whoever was served least, for their weight, goes next."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from engine.messages import LANES, Standing
@@ -43,13 +43,13 @@ class Flow:
 
 
 class Shares:
-    """There are so many `slots` and `blocks` to share."""
+    """There are several things to share, of these `sizes`. `held` tells how much of each a sequence has."""
 
-    def __init__(self, slots: int, blocks: int) -> None:
+    def __init__(self, sizes: list[int], held: Callable[[Sequence], list[int]]) -> None:
         self.flows: dict[Standing, Flow] = {}  # those with sequences
         self._debts: dict[Standing, float] = {}  # the counters of idle flows that are ahead
-        self._slots = slots
-        self._blocks = blocks
+        self._sizes = sizes
+        self._held = held
 
     def join(self, standing: Standing) -> Flow:
         """Being idle earns nothing: a flow comes back level with the others."""
@@ -80,36 +80,35 @@ class Shares:
     def furthest_over(self) -> Sequence:
         """The youngest sequence of the flow that holds most for its weight, in the last lane."""
         holders = (flow for flow in self.flows.values() if flow.running)
-        return max(holders, key=lambda flow: self._holding(flow, flow.running)).running[-1]
+        return max(holders, key=lambda flow: self._holding(flow, map(self._held, flow.running))).running[-1]
 
-    def victims_for(self, newcomer: Sequence, *, slots: int, blocks: int, own_blocks: int) -> list[Sequence]:
-        """Those that give way for the `slots` and `blocks` that it lacks, or none if that is not enough.
+    def victims_for(self, newcomer: Sequence, needed: list[int], lacking: list[int]) -> list[Sequence]:
+        """Those that give way for what it is `lacking`, or none if that is not enough.
 
         In its own lane, a flow gives way only while it keeps as large a share as the newcomer's would be.
         """
         own = self.flows[newcomer.standing]
-        claim = self._holding(own, own.running, slots=1, blocks=own_blocks)
-        kept = {
-            flow: list(flow.running)
+        rivals = {
+            flow: list(map(self._held, flow.running))
             for flow in self.flows.values()
             if flow is not own and (own.is_new or (flow.lane, flow.served) >= (own.lane, own.served))
         }
+        if not rivals:
+            return []
+        claim = self._holding(own, [needed, *map(self._held, own.running)])
         victims: list[Sequence] = []
-        while slots > 0 or blocks > 0:
-            left = {flow: self._holding(flow, running[:-1]) for flow, running in kept.items() if running}
+        while max(lacking) > 0:
+            left = {flow: self._holding(flow, held[:-1]) for flow, held in rivals.items() if held}
             if not left or left[flow := max(left, key=left.__getitem__)] < claim:
                 return []
-            victims.append(kept[flow].pop())
-            slots, blocks = slots - 1, blocks - len(victims[-1].blocks)
+            lacking = [count - freed for count, freed in zip(lacking, rivals[flow].pop(), strict=True)]
+            victims.append(flow.running[len(rivals[flow])])
         return victims
 
-    def _holding(
-        self, flow: Flow, running: list[Sequence], *, slots: int = 0, blocks: int = 0
-    ) -> tuple[int, float]:
-        blocks += sum(len(one.blocks) for one in running)
-        return flow.lane, max(
-            (len(running) + slots) / self._slots, blocks / self._blocks
-        ) / flow.standing.weight
+    def _holding(self, flow: Flow, held: Iterable[list[int]]) -> tuple[int, float]:
+        """By the thing that it has the largest share of."""
+        shares = (sum(counts) / size for size, *counts in zip(self._sizes, *held, strict=True))
+        return flow.lane, max(shares) / flow.standing.weight
 
     def _in_lane(self, lane: str) -> list[Flow]:
         return [flow for flow in self.flows.values() if flow.standing.lane == lane]

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from engine.kernels.reference.draw import probabilities, token_at
-from engine.runner import ModelRunner, Span
+from engine.runner import ModelRunner
 from engine.sampling.sampler import draw_for
 from engine.scheduler.sequence import Guess, Sequence
+from engine.spans import Span
 from engine.speculation.drafter import Drafter
 
 _MOST_TO_READ = 256  # tokens in one round

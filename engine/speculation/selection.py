@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from engine import sizing
 from engine.config import EngineConfig, Speculative
 from engine.errors import ModelError
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.runner import ModelRunner
 from engine.source import ModelSource
 from engine.speculation.draft_model import ModelDrafter
@@ -15,14 +15,16 @@ class DrafterSource:
     """Making one loads the draft model, if any, since the KV cache is sized from the memory that is left."""
 
     def __init__(self, config: EngineConfig, target: ModelSource) -> None:
-        self.kv_bytes = 0  # for one token
+        self.block_bytes = 0
         self._config = config
         self._target = target
-        self._draft: tuple[ModelSource, Llama] | None = None
+        self._draft: tuple[ModelSource, Decoder] | None = None
         if config.draft_model and config.speculative != "off":
             source = _draft_source(config, config.draft_model, target)
             self._draft = source, source.load(min(source.context, target.context))
-            self.kv_bytes = sizing.kv_bytes(source.model_config, source.placement)
+            self.block_bytes = sum(
+                sizing.page_bytes(source.plan, source.placement, config.block_size).values()
+            )
 
     def drafter(self, target: ModelRunner, block_count: int) -> Drafter | None:
         if not self._draft:
@@ -31,14 +33,14 @@ class DrafterSource:
         runner = ModelRunner(
             model,
             source.placement,
-            block_count=block_count,
+            page_counts=dict.fromkeys(model.plan.cache_kinds, block_count),
             block_size=target.block_size,
             vocab_size=target.vocab_size,
         )
         return ModelDrafter(
             str(self._config.draft_model),
             runner,
-            relative_size=model.config.weight_count / target.model.config.weight_count,
+            relative_size=model.plan.active_weights / target.model.plan.active_weights,
             free_rows=self._target.placement.free_rows,
         )
 
@@ -56,4 +58,6 @@ def _draft_source(config: EngineConfig, name: str, target: ModelSource) -> Model
     source = ModelSource(own, target.placement.kernels)
     if not source.tokenizer.has_tokens_of(target.tokenizer) or source.vocab_size < target.vocab_size:
         raise ModelError(f"{name} cannot draft for {config.model}: their tokenizers differ")
+    if "state" in source.plan.cache_kinds:
+        raise ModelError(f"{name} cannot draft, as it has recurrent layers; use --speculative suffix instead")
     return source

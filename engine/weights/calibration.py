@@ -1,7 +1,7 @@
 """Makes a model's int4 weights, fitted to text that the model writes itself. So it needs no data set."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from engine.formats.gptq import to_calibrated_int4
 from engine.formats.int4 import Int4Groups, to_int4
 from engine.kernels.layout import Draw
 from engine.kernels.reference import Product
-from engine.runner import ModelRunner, Span
+from engine.runner import ModelRunner
+from engine.spans import Span
 from engine.text.tokenizer import Tokenizer
-from engine.weights.weights import Weights
+from engine.weights.weights import Outputs, Weights, stored_name
 
 SAMPLE_LENGTH = 256
 _QUESTIONS = (
@@ -60,11 +61,21 @@ _log = logging.getLogger(__name__)
 class RoundedWeights(Weights):
     """Good enough to write the samples, and no larger than the result."""
 
-    def _int4(self, outputs: Mapping[str, int], inputs: int) -> Product:
+    def _int4(self, outputs: Outputs, inputs: int) -> Product:
         return self._kernels.int4_product(to_int4(self._dense(outputs, inputs)))
 
 
-class CalibratingWeights(Weights):
+class _StoringWeights(Weights):
+    def _made(self, outputs: Outputs, inputs: int, quantize: Callable[[Tensor], Int4Groups]) -> Int4Groups:
+        if (matrix := self._stored("int4", Int4Groups, outputs)) is None:
+            matrix = quantize(self._dense(outputs, inputs))
+            assert self._store
+            tensors = {name: one for name, one in matrix._asdict().items() if one is not None}
+            self._store.put("int4", stored_name(outputs), tensors)
+        return matrix
+
+
+class CalibratingWeights(_StoringWeights):
     """For one step that has all the samples. Each product fits its matrix to the inputs that reach it.
 
     So each is fitted to the errors of those before it too, and only one is in memory at a time.
@@ -72,16 +83,19 @@ class CalibratingWeights(Weights):
 
     computes_with_torch = True
 
-    def _int4(self, outputs: Mapping[str, int], inputs: int) -> Product:
+    def _int4(self, outputs: Outputs, inputs: int) -> Product:
         def fit_and_multiply(x: Tensor) -> Tensor:
-            if (matrix := self._stored("int4", Int4Groups, outputs)) is None:
-                matrix = to_calibrated_int4(self._dense(outputs, inputs), x)
-                assert self._store
-                tensors = {name: one for name, one in matrix._asdict().items() if one is not None}
-                self._store.put("int4", next(iter(outputs)), tensors)
+            matrix = self._made(outputs, inputs, lambda dense: to_calibrated_int4(dense, x))
             return self._kernels.int4_product(matrix)(x)
 
         return fit_and_multiply
+
+
+class FinishingWeights(_StoringWeights):
+    """For after calibration. An expert that no sample chose has nothing to be fitted to, and is rounded."""
+
+    def _int4(self, outputs: Outputs, inputs: int) -> Product:
+        return self._kernels.int4_product(self._made(outputs, inputs, to_int4))
 
 
 @torch.inference_mode()
@@ -89,24 +103,24 @@ def calibrate(new_runner: Callable[[type[Weights]], ModelRunner], tokenizer: Tok
     """The runners have room for SAMPLE_COUNT sequences of their model's length."""
     _log.warning("Calibrating int4 weights. It can take minutes, and is done only once.")
     samples = _write_samples(new_runner(RoundedWeights), tokenizer)
-    new_runner(CalibratingWeights).states([span._replace(start=0) for span in samples])
+    runner = new_runner(CalibratingWeights)
+    runner.states([runner.span_at(seat, one.tokens, 0, one.stop) for seat, one in enumerate(samples)])
 
 
 def _write_samples(runner: ModelRunner, tokenizer: Tokenizer) -> list[Span]:
     length = runner.model.max_length
     texts = [_asked(question, tokenizer) for question in _QUESTIONS]
     texts = [text[: length // 2] for text in texts + [tokenizer.encode(one, 10**4) for one in _OPENINGS]]
-    tables = torch.arange(len(texts) * runner.blocks_for(length)).view(len(texts), -1).tolist()
-    spans = [Span(text, table, 0, len(text)) for text, table in zip(texts, tables, strict=True)]
+    spans = [runner.span_at(seat, text, 0, len(text)) for seat, text in enumerate(texts)]
     generator = torch.Generator().manual_seed(0)
-    while unfinished := [index for index, span in enumerate(spans) if span.stop < length]:
+    while unfinished := [seat for seat, span in enumerate(spans) if span.stop < length]:
         noises = torch.rand(len(unfinished), generator=generator).tolist()
         tokens = runner.continuations(
-            [spans[at] for at in unfinished], [Draw(1, 0, 0.95, 0, one) for one in noises]
+            [spans[seat] for seat in unfinished], [Draw(1, 0, 0.95, 0, one) for one in noises]
         )
-        for index, token in zip(unfinished, tokens, strict=True):
-            text, table, _, stop, _ = spans[index]
-            spans[index] = Span([*text, token], table, stop, stop + 1)
+        for seat, token in zip(unfinished, tokens, strict=True):
+            last = spans[seat]
+            spans[seat] = runner.span_at(seat, [*last.tokens, token], last.stop, last.stop + 1)
     return spans
 
 

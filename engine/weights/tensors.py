@@ -25,7 +25,10 @@ class Tensors:
     def read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         """It must have one of the `shapes`. It maps the file, so whatever is kept must be a copy."""
         if name not in self._files:
-            raise ModelError(f"the checkpoint has no tensor {name}")
+            raise ModelError(
+                f"the checkpoint has no tensor {name}, which config.json implies; download it again, or "
+                "convert it to the layout that transformers saves"
+            )
         # Opened for each tensor, so that the file's pages do not pile up in our resident memory.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)

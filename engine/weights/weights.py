@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,19 @@ from engine.weights.store import WeightStore
 from engine.weights.tensors import Tensors
 
 _Format = TypeVar("_Format", Int8Rows, Fp8Rows, Int4Groups)
+_Rows = TypeVar("_Rows", bound=Matrix)
+
+
+class SomeRows(NamedTuple):
+    """The `rows`, which are called `name`, of a layer that has `total`."""
+
+    name: str
+    rows: Tensor
+    total: int
+
+
+Outputs = Mapping[str, int | SomeRows]
+"""Layers that share their input, each with its number of rows. Their outputs lie side by side."""
 
 
 class NotCalibratedError(Exception):
@@ -37,12 +50,23 @@ class Weights:
         self._placement = placement
         self._kernels = placement.kernels
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def table(self, layer: str, rows: int, columns: int) -> Tensor:
         return self._dense({layer: rows}, columns).to(self._placement.dtype)
 
     def vector(self, name: str, length: int) -> Tensor:
         vector = self._tensors.read(name, (length,))
         return vector.to(self._placement.device, self._placement.activation_dtype, copy=True)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self._tensors.read(name, shape).to(self._placement.device, torch.float32, copy=True)
+
+    def unquantized(self, outputs: Outputs, inputs: int) -> Product:
+        """For a small matrix whose errors would count for much."""
+        self._check_unbiased(outputs)
+        return self._unquantized(outputs, inputs)
 
     def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
         """`table` is the layer's matrix, if that is loaded already."""
@@ -51,27 +75,32 @@ class Weights:
             return self._int8({layer: rows}, columns)
         return self._kernels.dense_product(self.table(layer, rows, columns) if table is None else table)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Product:
-        """One product for the named layers, which share their input; their outputs lie side by side."""
+    def linear(self, outputs: Outputs, inputs: int, *, bias: bool = False) -> Product:
         product = self._product(outputs, inputs)
         if not bias:
             self._check_unbiased(outputs)
             return product
-        biases = torch.cat([self.vector(f"{name}.bias", rows) for name, rows in outputs.items()])
-        return lambda x: product(x).add_(biases)
+        biases = torch.cat(
+            [_picked(self.vector(f"{layer}.bias", _total(rows)), rows) for layer, rows in outputs.items()]
+        )
+        add_bias = self._kernels.add_bias
+        return lambda x: add_bias(product(x), biases)
 
-    def _check_unbiased(self, outputs: Mapping[str, int]) -> None:
+    def _check_unbiased(self, outputs: Outputs) -> None:
         # Some quantizers write biases of zeros for every layer.
         for layer, rows in outputs.items():
-            if (name := f"{layer}.bias") in self._tensors and self._tensors.read(name, (rows,)).any():
+            if (name := f"{layer}.bias") in self and self._tensors.read(name, (_total(rows),)).any():
                 raise ModelError(
                     f"the checkpoint has {name}, but config.json says that the layer has no bias"
                 )
 
-    def _product(self, outputs: Mapping[str, int], inputs: int) -> Product:
+    def _unquantized(self, outputs: Outputs, inputs: int) -> Product:
+        return self._kernels.dense_product(self._dense(outputs, inputs).to(self._placement.dtype))
+
+    def _product(self, outputs: Outputs, inputs: int) -> Product:
         match self._placement.quantization:
             case "none":
-                return self._kernels.dense_product(self._dense(outputs, inputs).to(self._placement.dtype))
+                return self._unquantized(outputs, inputs)
             case "int8":
                 return self._int8(outputs, inputs)
             case wanted if self._scheme and own_format(self._scheme) == wanted:
@@ -80,10 +109,10 @@ class Weights:
                 return self._kernels.fp8_product(self._kept("fp8", Fp8Rows, to_fp8, outputs, inputs))
         return self._int4(outputs, inputs)
 
-    def _int8(self, outputs: Mapping[str, int], inputs: int) -> Product:
+    def _int8(self, outputs: Outputs, inputs: int) -> Product:
         return self._kernels.int8_product(self._kept("int8", Int8Rows, to_int8, outputs, inputs))
 
-    def _int4(self, outputs: Mapping[str, int], inputs: int) -> Product:
+    def _int4(self, outputs: Outputs, inputs: int) -> Product:
         if (stored := self._stored("int4", Int4Groups, outputs)) is None:
             raise NotCalibratedError
         return self._kernels.int4_product(stored)
@@ -93,17 +122,17 @@ class Weights:
         kind: str,
         form: type[_Format],
         quantize: Callable[[Tensor], _Format],
-        outputs: Mapping[str, int],
+        outputs: Outputs,
         inputs: int,
     ) -> _Format:
         if (matrix := self._stored(kind, form, outputs)) is None:
             matrix = quantize(self._dense(outputs, inputs))
             if self._store:
-                self._store.offer(kind, next(iter(outputs)), matrix._asdict())
+                self._store.offer(kind, stored_name(outputs), matrix._asdict())
         return matrix
 
-    def _stored(self, kind: str, form: type[_Format], outputs: Mapping[str, int]) -> _Format | None:
-        if not (self._store and (found := self._store.get(kind, next(iter(outputs))))):
+    def _stored(self, kind: str, form: type[_Format], outputs: Outputs) -> _Format | None:
+        if not (self._store and (found := self._store.get(kind, stored_name(outputs)))):
             return None
         return form(**{name: tensor.to(self._placement.device, copy=True) for name, tensor in found.items()})
 
@@ -123,18 +152,41 @@ class Weights:
             return product
         return partial(_reordered, product, first.order.to(self._placement.device))
 
-    def _dense(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
+    def _dense(self, outputs: Outputs, inputs: int) -> Tensor:
         parts = self._read(outputs, inputs)
         return self._joined(*(part if isinstance(part, Tensor) else part.dense(inputs) for part in parts))
 
-    def _read(self, outputs: Mapping[str, int], inputs: int) -> list[Matrix]:
+    def _read(self, outputs: Outputs, inputs: int) -> list[Matrix]:
         return [
-            read_matrix(self._tensors, self._scheme, name, rows, inputs) for name, rows in outputs.items()
+            _picked(read_matrix(self._tensors, self._scheme, layer, _total(rows), inputs), rows)
+            for layer, rows in outputs.items()
         ]
 
     def _joined(self, *parts: Tensor) -> Tensor:
         """A copy on the device."""
         return torch.cat([part.to(self._placement.device) for part in parts])
+
+
+def stored_name(outputs: Outputs) -> str:
+    layer, rows = next(iter(outputs.items()))
+    return f"{layer}.{rows.name}" if isinstance(rows, SomeRows) else layer
+
+
+def _total(rows: int | SomeRows) -> int:
+    return rows.total if isinstance(rows, SomeRows) else rows
+
+
+def _picked(whole: _Rows, wanted: int | SomeRows) -> _Rows:
+    if not isinstance(wanted, SomeRows):
+        return whole
+    rows = wanted.rows
+    if isinstance(whole, Int4Groups):
+        picked: Matrix = Int4Groups(whole.values[rows], whole.scales[rows], whole.zeros[rows], whole.order)
+    else:
+        picked = (
+            Fp8Rows(whole.values[rows], whole.scales[rows]) if isinstance(whole, Fp8Rows) else whole[rows]
+        )
+    return cast(_Rows, picked)
 
 
 def _can_join(one: Matrix, other: Matrix) -> bool:

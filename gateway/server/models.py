@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.messages import ModelInfo
+from engine.models.families import locate_model
 from engine.process.supervisor import EngineSupervisor
 from engine.text.tokenizer import Tokenizer
 from gateway.backends.embedded import EmbeddedBackend
@@ -56,7 +57,7 @@ def prepare(
         click.echo(f"Serving {name} from {config.url}")
         return upstream
     click.echo(f"Loading {config.model}")
-    folder = Checkpoint.locate(config.model).folder
+    folder = locate_model(config.model).folder
     tiers = config.tiers
     if tiers.disk_tokens != 0:
         tiers = replace(tiers, folder=str(caches.claim(stack, name)))

@@ -1,5 +1,5 @@
 from engine.cache.hashing import HashChain
-from engine.cache.pool import BlockPool
+from engine.cache.pool import BlockPool, SnapshotPool
 
 
 def hashes(tokens, salt=b"salt", model=b"model"):
@@ -31,8 +31,8 @@ def test_blank_blocks_go_first_then_the_tail_of_the_least_recently_used():
     pool.release(old)
     pool.release(new)
     pool.acquire(2)
-    assert pool.lookup(hashes([1, 2, 3, 4])) == old[:1]
-    assert pool.lookup(hashes([5, 6, 7, 8])) == new
+    assert list(map(pool.find, hashes([1, 2, 3, 4]))) == [old[0], None]
+    assert list(map(pool.find, hashes([5, 6, 7, 8]))) == new
 
 
 def test_acquiring_is_all_or_nothing():
@@ -42,3 +42,24 @@ def test_acquiring_is_all_or_nothing():
     assert pool.acquire(2, cached) is None
     assert pool.free_blocks == 3
     assert pool.acquire(1, cached)[:2] == cached
+
+
+def test_the_snapshot_that_saves_least_goes_first_but_none_stays_for_ever():
+    pool = SnapshotPool(3, 2)
+
+    def take(name, tokens):
+        [page] = pool.acquire(1)
+        pool.publish(page, name)
+        pool.credit(page, tokens)
+        pool.release([page])
+
+    take(b"long", 1000)
+    take(b"popular", 100)
+    for _ in range(4):
+        pool.credit(pool.find(b"popular"), 100)
+    there = []
+    for turn in range(12):
+        take(bytes([turn]), 200)
+        there.append([name for name in (b"long", b"popular") if pool.find(name) is not None])
+    assert there[2:4] == [[b"long", b"popular"], [b"long"]]
+    assert there[-1] == []

@@ -8,7 +8,7 @@ import pytest
 from engine import SamplingParams
 from engine.messages import LANES, Delta, Finished, Generate, Standing, Started
 from harness.checkpoints import END
-from tests.support.engines import ScriptedDrafter, ScriptedEngine
+from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
 
 SEEDS = range(600)
 
@@ -31,7 +31,7 @@ def expected_reply(request, choice, context):
 
 
 class Simulation:
-    def __init__(self, tokenizer, seed, lanes=LANES):
+    def __init__(self, tokenizer, seed, lanes=LANES, kind="dense"):
         self.lanes = lanes
         self.random = random.Random(seed)
         self.budget, self.max_running = self.random.choice([1, 2, 5, 16, 64]), self.random.randint(1, 6)
@@ -44,6 +44,7 @@ class Simulation:
             max_running=self.max_running,
             works_ahead=seed % 3 == 1,
             drafter=ScriptedDrafter(fair_guess) if seed % 3 == 2 else None,
+            **KINDS[kind],
         )
         self.context = self.engine.info.max_model_len
         # Few stems, so that prompts often share a prefix, within a salt and across salts.
@@ -112,9 +113,9 @@ class Simulation:
         return self
 
 
-@pytest.fixture(scope="module")
-def simulations(tokenizer):
-    return [Simulation(tokenizer, seed).run() for seed in SEEDS]
+@pytest.fixture(scope="module", params=KINDS)
+def simulations(tokenizer, request):
+    return [Simulation(tokenizer, seed, kind=request.param).run() for seed in SEEDS]
 
 
 def test_the_simulations_reach_the_hard_cases(simulations):
@@ -133,8 +134,7 @@ def test_the_simulations_reach_the_hard_cases(simulations):
 
 
 def test_every_block_comes_back(simulations):
-    for simulation in simulations:
-        pool = simulation.engine.pool
+    for pool in (pool for simulation in simulations for pool in simulation.engine.caches.pools):
         assert sorted(pool.acquire(pool.block_count)) == list(range(pool.block_count))
 
 
@@ -168,7 +168,7 @@ def test_the_prompt_is_counted_once_and_split_when_first_scheduled(simulations):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_request_starves_while_others_keep_arriving(tokenizer, seed):
-    simulation = Simulation(tokenizer, seed, lanes=["shared"])
+    simulation = Simulation(tokenizer, seed, lanes=["shared"], kind=list(KINDS)[seed // 3 % 3])
     early = [simulation.arrive() for _ in range(5)]
     # At worst each choice runs alone at one token a step, after the other owners' turns.
     choices = sum(simulation.requests[request_id].sampling.n for request_id in early)

@@ -1,11 +1,14 @@
 import pickle
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
+from engine.cache.caches import Caches
 from engine.cache.files import BlockFiles
-from engine.cache.pool import BlockPool
+from engine.cache.kinds.blocks import least_window_tokens
 from engine.cache.tiers import Tiers
 from engine.core import EngineCore
 from engine.messages import ModelInfo, TierTokens
@@ -19,15 +22,30 @@ from harness.checkpoints import END, VOCAB_SIZE
 NOW_MS = 1_800_000_000_000
 
 
-class ScriptedModel:
-    """Stands in for a model, and checks that every KV slot which it would read holds what it should.
+KINDS = {"dense": {}, "window": {"window": 6}, "recurrent": {"states": 8}}
+"""Settings for a `ScriptedEngine` with each kind of cache."""
 
-    A slot holds the salt and all the tokens up to its own, which is what real KV depends on.
-    """
 
+class ScriptedPages:
     block_bytes = 1 << 22  # so that two make a batch
 
-    def __init__(self, block_size, next_token, works_ahead, seconds_for):
+    def __init__(self):
+        self.contents = defaultdict(dict)
+
+    def read(self, blocks):
+        return [pickle.dumps(self.contents[block]) for block in blocks]
+
+    def write(self, blocks, contents):
+        self.contents.update(zip(blocks, map(pickle.loads, contents), strict=True))
+
+
+class ScriptedModel:
+    """Stands in for a model, and checks that every KV slot and state which it reads holds what it should.
+
+    Each holds the salt and all the tokens up to its own, which is what real ones depend on.
+    """
+
+    def __init__(self, block_size, next_token, works_ahead, seconds_for, kinds, window):
         self.now = 0.0
         self.seconds_for = seconds_for
         self.salts = {}
@@ -36,7 +54,8 @@ class ScriptedModel:
         self.tokens_taken_early = 0
         self._block_size = block_size
         self._next_token = next_token
-        self._slots = {}
+        self._window = window
+        self.pages = {kind: ScriptedPages() for kind in kinds}
         self.last_draws = {}
 
     def start(self, chunks):
@@ -46,12 +65,8 @@ class ScriptedModel:
             (self._with_drafts(chunk), chunk.start, chunk.stop + len(chunk.sequence.drafts))
             for chunk in chunks
         ]
-        for sequence, start, stop in known:
-            for position in range(start, stop):
-                self._slots[self._slot(sequence, position)] = self._content(sequence, position)
-        for sequence, _, stop in known:
-            for position in range(stop):
-                assert self._slots[self._slot(sequence, position)] == self._content(sequence, position)
+        for kind, pages in self.pages.items():
+            (self._recur if kind == "state" else partial(self._attend, kind))(pages.contents, known)
         self.last_draws = draws = {
             chunk.sequence: self._next_token(self._with_last_draw(chunk))
             for chunk in chunks
@@ -62,6 +77,29 @@ class ScriptedModel:
             samples_after=lambda accepted: [Sample(self._next_token(one.sequence), -1.0) for one in accepted],
             state=lambda chunk: None,
         )
+
+    def _attend(self, kind, contents, known):
+        def page(sequence, position):
+            table = sequence.blocks if kind == "full" else sequence.window_blocks
+            return contents[table[position // self._block_size]]
+
+        for sequence, start, stop in known:
+            for at in range(start, stop):
+                page(sequence, at)[at % self._block_size] = self._content(sequence, at + 1)
+        for sequence, start, stop in known:
+            for at in range(0 if kind == "full" else max(0, start + 1 - self._window), stop):
+                assert page(sequence, at)[at % self._block_size] == self._content(sequence, at + 1)
+
+    def _recur(self, contents, known):
+        written = {}
+        for sequence, start, stop in known:
+            pages = sequence.state.pages
+            assert not start or contents[pages[start]] == self._content(sequence, start)
+            others = {one.state.pages[at] for one, at, _ in known if at and one is not sequence}
+            for offset in pages.keys() & range(start + 1, stop + 1):
+                assert pages[offset] not in {*written, *others}
+                written[pages[offset]] = self._content(sequence, offset)
+        contents.update(written)
 
     def _with_drafts(self, chunk):
         sequence = self._with_last_draw(chunk)
@@ -74,18 +112,8 @@ class ScriptedModel:
         self.tokens_taken_early += 1
         return replace(chunk.sequence, tokens=[*chunk.sequence.tokens, self.last_draws[chunk.sequence]])
 
-    def read(self, blocks):
-        return [pickle.dumps([self._slots[block, at] for at in range(self._block_size)]) for block in blocks]
-
-    def write(self, blocks, contents):
-        for block, data in zip(blocks, contents, strict=True):
-            self._slots.update(((block, at), content) for at, content in enumerate(pickle.loads(data)))
-
-    def _slot(self, sequence, position):
-        return sequence.blocks[position // self._block_size], position % self._block_size
-
-    def _content(self, sequence, position):
-        return self.salts[sequence.request_id], sequence.tokens[: position + 1]
+    def _content(self, sequence, length):
+        return self.salts[sequence.request_id], sequence.tokens[:length]
 
 
 class ScriptedDrafter(Drafter):
@@ -123,18 +151,29 @@ class ScriptedEngine(EngineCore):
         free_rows=4,
         targets=(None, None),
         seconds_for=lambda chunks: 0,
+        window=0,
+        states=0,
     ):
-        self.model = ScriptedModel(block_size, next_token, works_ahead, seconds_for)
-        self.pool = BlockPool(blocks, block_size)
+        counts = {"full": blocks} | ({"state": states} if states else {})
+        if window:
+            counts["window"] = min(blocks, least_window_tokens(window, budget, block_size) // block_size)
+        self.model = ScriptedModel(block_size, next_token, works_ahead, seconds_for, counts, window)
         self.now_ms = NOW_MS
-        files = folder and BlockFiles(folder, identity)
-        self.tiers = Tiers(self.model, files, ram_blocks=ram_blocks, clock=lambda: self.now_ms)
+        tiers = Tiers(
+            list(self.model.pages.values()),
+            folder and BlockFiles(folder, identity),
+            block_bytes=ScriptedPages.block_bytes,
+            ram_blocks=ram_blocks,
+            clock=lambda: self.now_ms,
+        )
+        self.caches = Caches(counts, tiers, block_size=block_size, token_budget=budget, window=window)
+        self.pool = self.caches.pools[0]
         super().__init__(
             info=ModelInfo(blocks * block_size, VOCAB_SIZE, "scripted", block_size, TierTokens(0, 0, 0)),
             identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
-            scheduler=Scheduler(self.pool, self.tiers, Pace(budget, max_running, free_rows, *targets)),
+            scheduler=Scheduler(self.caches, Pace(budget, max_running, free_rows, *targets)),
             runner=self.model,
             drafter=drafter,
             clock=lambda: self.model.now,
@@ -143,6 +182,10 @@ class ScriptedEngine(EngineCore):
     def add(self, request):
         self.model.salts[request.request_id] = request.salt
         super().add(request)
+
+    @property
+    def holds_nothing(self):
+        return all(pool.free_blocks == pool.block_count for pool in self.caches.pools)
 
     def run_to_end(self):
         events = []

@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from engine import LLM, ModelError
-from engine.runner import Span
+from engine.spans import Span
 from harness.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import all_logits
 
@@ -78,7 +78,7 @@ def test_keys_and_values_are_narrowed_apart(tiny_model, kernels):
             tiny_model, quantization="none", dtype="float32", kernels=kernels, kv_cache_dtype="int8", **wanted
         )
         errors.append(relative_error(llm, expected))
-        sizes.append(llm._core._runner.pages.block_bytes)
+        sizes.append(llm._core._runner.pages[0].block_bytes)
     assert 1e-3 < errors[0] < 0.05 < errors[1] < errors[2] < 0.5
     assert sizes == [2 * 2 * 16 * (width + 8) for width in (32, 24, 16)]  # layers, heads, tokens; two scales
     assert "int4 keys, int4 values" in llm.description
@@ -92,7 +92,7 @@ def test_a_narrow_block_that_left_the_device_comes_back_whole(tiny_model, kernel
     )
     with torch.inference_mode():
         one.states([Span(TOKENS, [0, 1, 2], 0, 32)])
-        other.pages.write([5, 3], one.pages.read([0, 1]))
+        other.pages[0].write([5, 3], one.pages[0].read([0, 1]))
         assert torch.equal(
             one.states([Span(TOKENS, [0, 1, 2], 32, 40)]), other.states([Span(TOKENS, [5, 3, 0], 32, 40)])
         )
@@ -103,7 +103,7 @@ def test_a_narrow_block_that_left_the_device_comes_back_whole(tiny_model, kernel
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*reads GPTQ, AWQ, FP8"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),

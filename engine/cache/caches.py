@@ -1,0 +1,169 @@
+"""All of a model's caches as one, so that the scheduler need not know which kinds there are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Sequence as Items
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.cache.hashing import HashChain
+from engine.cache.kinds.base import Cache, Named
+from engine.cache.kinds.blocks import FullCache, WindowCache
+from engine.cache.kinds.states import StateCache
+from engine.cache.pool import BlockPool, SnapshotPool
+from engine.cache.tiers import Tiers
+from engine.cache.transfers import Kept, Load
+from engine.messages import Keep
+from engine.models.plan import CacheKind
+
+if TYPE_CHECKING:
+    from engine.scheduler.sequence import Chunk, Sequence
+
+
+class Resumption(NamedTuple):
+    """A sequence can begin at `offset`, from the pages in each cache's `tails`, some of which are `kept`.
+
+    Its first `known_tokens` were computed before. If that is further, prefixes branch there.
+    """
+
+    offset: int
+    known_tokens: int
+    tails: list[list[int | Kept]]
+
+    @property
+    def kept(self) -> list[Kept]:
+        return [page for tail in self.tails for page in tail if isinstance(page, Kept)]
+
+
+class Caches:
+    """`page_counts` begins with "full", and is in the order of the tiers' pages."""
+
+    def __init__(
+        self,
+        page_counts: Mapping[CacheKind, int],
+        tiers: Tiers,
+        *,
+        block_size: int,
+        token_budget: int,
+        window: int = 0,
+    ) -> None:
+        makers: dict[CacheKind, Callable[[int, int], Cache]] = {
+            "full": lambda kind, count: FullCache(kind, BlockPool(count, block_size)),
+            "window": lambda kind, count: WindowCache(
+                kind, BlockPool(count, block_size), token_budget, window
+            ),
+            "state": lambda kind, count: StateCache(kind, SnapshotPool(count, block_size)),
+        }
+        self.tiers = tiers
+        self.block_size = block_size
+        self._caches = [makers[name](kind, count) for kind, (name, count) in enumerate(page_counts.items())]
+        self.pools = [cache.pool for cache in self._caches]
+
+    def find(
+        self, tokens: list[int], hashes: HashChain, keeps: Items[Keep] = (), *, may_load: bool = True
+    ) -> Resumption:
+        """It does not skip what is to be kept and is not kept yet."""
+        # The last token is always computed, because its logits are needed.
+        block_hashes = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.block_size)
+        full, *others = self._caches
+        known = max(full.resumable(block_hashes, partial(self._exists, full, may_load)), default=0)
+        counts = set(range(known + 1))
+        for cache in others:
+            skippable = block_hashes[: min([known, *self._limits(cache, block_hashes, keeps)])]
+            counts &= {0, *cache.resumable(skippable, partial(self._exists, cache, may_load))}
+        offset = max(counts) * self.block_size
+        tails = [self._tail(cache, block_hashes, offset) for cache in self._caches]
+        return Resumption(offset, known * self.block_size, tails)
+
+    def needed(self, sequence: "Sequence", resumption: Resumption) -> list[int]:
+        """By cache, as are `shortfall` and `held`."""
+        return [cache.needed(sequence, resumption.offset) for cache in self._caches]
+
+    def shortfall(self, sequence: "Sequence", resumption: Resumption) -> list[int]:
+        pairs = zip(self.needed(sequence, resumption), map(_on_device, resumption.tails), strict=True)
+        return [
+            pool.shortfall(count - len(cached), cached)
+            for pool, (count, cached) in zip(self.pools, pairs, strict=True)
+        ]
+
+    def held(self, sequence: "Sequence") -> list[int]:
+        return [cache.held(sequence) for cache in self._caches]
+
+    def open(self, sequence: "Sequence", resumption: Resumption) -> None:
+        """There must be no shortfall. If pages have to come back first, the sequence gets a `load`."""
+        sequence.computed, targets = resumption.offset, []
+        for cache, tail in zip(self._caches, resumption.tails, strict=True):
+            cached = _on_device(tail)
+            acquired = self._acquire(cache, cache.needed(sequence, resumption.offset) - len(cached), cached)
+            assert acquired
+            fresh = iter(acquired[len(cached) :])
+            pages = [next(fresh) if isinstance(page, Kept) else page for page in tail]
+            targets += [page for page, found in zip(pages, tail, strict=True) if isinstance(found, Kept)]
+            cache.open(sequence, [*pages, *fresh], resumption.known_tokens)
+        sequence.load = self.tiers.load(resumption.kept, targets) if targets else None
+
+    def end_load(self, load: Load) -> bool:
+        """Whether all of it arrived."""
+        load.end()
+        for kept, page in zip(load.blocks[: load.restored], load.targets, strict=False):
+            self.pools[kept.kind].publish(page, kept.block_hash)
+        return load.restored == len(load.blocks)
+
+    def can_grow(self, sequences: list["Sequence"]) -> bool:
+        return all(
+            sum(cache.lacking(one, 0) for one in sequences) <= cache.pool.free_blocks
+            for cache in self._caches
+        )
+
+    def grow(self, sequence: "Sequence", drafts: int = 0) -> bool:
+        for cache in self._caches:
+            if count := cache.lacking(sequence, drafts):
+                if not (pages := self._acquire(cache, count)):
+                    return False
+                cache.grow(sequence, drafts, pages)
+        return True
+
+    def begin(self, chunks: list["Chunk"]) -> None:
+        for cache in self._caches:
+            spare_page = partial(self._acquire, cache, 1)
+            for chunk in chunks:
+                cache.begin(chunk, spare_page)
+
+    def commit(self, chunk: "Chunk") -> Named:
+        """Returns the pages that its sequence let go of. They hold what they do until the next step."""
+        return {name: page for cache in self._caches for name, page in cache.commit(chunk).items()}
+
+    def roll_back(self, sequence: "Sequence") -> None:
+        for cache in self._caches:
+            cache.roll_back(sequence)
+
+    def computed(self, sequence: "Sequence") -> Named:
+        return {name: page for cache in self._caches for name, page in cache.computed(sequence).items()}
+
+    def names(self, sequence: "Sequence", keep: Keep) -> list[bytes]:
+        return [name for cache in self._caches for name in cache.names(sequence, cache.pages_of(keep))]
+
+    def close(self, sequence: "Sequence") -> None:
+        for cache in self._caches:
+            cache.close(sequence)
+        sequence.blocks, sequence.window_blocks, sequence.state, sequence.computed = [], [], None, 0
+
+    def _exists(self, cache: Cache, may_load: bool, name: bytes) -> bool:
+        return cache.pool.find(name) is not None or (may_load and name in self.tiers.kept)
+
+    def _limits(self, cache: Cache, block_hashes: list[bytes], keeps: Items[Keep]) -> Iterator[int]:
+        for pages in map(cache.pages_of, keeps):
+            names = enumerate(cache.tagged(block_hashes[pages.start : pages.stop]), pages.start)
+            yield from (index + cache.reach for index, name in names if name not in self.tiers.kept)
+
+    def _tail(self, cache: Cache, block_hashes: list[bytes], offset: int) -> list[int | Kept]:
+        names = cache.tagged(block_hashes[(pages := cache.tail(offset)).start : pages.stop])
+        return [self.tiers.kept[name] if (page := cache.pool.find(name)) is None else page for name in names]
+
+    def _acquire(self, cache: Cache, fresh: int, cached: Items[int] = ()) -> list[int] | None:
+        if pages := cache.pool.acquire(fresh, cached):
+            self.tiers.before_overwriting(cache.kind, pages[len(cached) :])
+        return pages
+
+
+def _on_device(tail: list[int | Kept]) -> list[int]:
+    return [page for page in tail if not isinstance(page, Kept)]

@@ -1,0 +1,64 @@
+"""The families that can be served, by config.json's `model_type`."""
+
+import msgspec
+
+from engine.checkpoint import Checkpoint
+from engine.errors import ModelError
+from engine.models.config import DecoderConfig, Json
+from engine.models.families.gemma3 import Gemma3
+from engine.models.families.llama import Llama
+from engine.models.families.mistral import Mistral, Mixtral
+from engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from engine.models.families.qwen3_5 import Qwen35
+from engine.models.plan import ModelPlan
+
+FAMILIES: dict[str, type[DecoderConfig]] = {
+    "gemma3_text": Gemma3,
+    "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_5_text": Qwen35,
+    "qwen3_moe": Qwen3Moe,
+}
+# They take images too. Their text model is served, and the rest is not loaded.
+_WITH_TEXT_MODEL = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "qwen3_5_text"}
+_NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
+
+
+def locate_model(model: str) -> Checkpoint:
+    """One that cannot be served is refused before its weights are downloaded."""
+    return Checkpoint.locate(model, check=read_plan)
+
+
+def read_plan(checkpoint: Checkpoint) -> ModelPlan:
+    if not (checkpoint.folder / "config.json").is_file():
+        raise ModelError(f"the model in {checkpoint.folder} has no config.json")
+    given = _text_config(checkpoint.read_json("config.json"))
+    if not (family := FAMILIES.get(str(model_type := given.get("model_type")))):
+        known = ", ".join(sorted(FAMILIES | _WITH_TEXT_MODEL))
+        raise ModelError(
+            f"model_type {model_type!r} is not supported, and a checkpoint's own code is never run; choose a "
+            f"model of type {known}, or serve this one as an --upstream"
+        )
+    try:
+        return msgspec.convert(family.respelled(given), family).plan()
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ModelError(
+            f"config.json in {checkpoint.folder} is not supported: {error}; correct that, or choose "
+            "another model"
+        ) from error
+
+
+def _text_config(config: Json) -> Json:
+    given = _without_nulls(config)
+    text_type, inner = _WITH_TEXT_MODEL.get(str(given.get("model_type"))), given.get("text_config")
+    if not (text_type and isinstance(inner, dict)):
+        return given
+    shared = {name: given[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if name in given}
+    return {"model_type": text_type} | _without_nulls(inner) | shared
+
+
+def _without_nulls(config: Json) -> Json:
+    return {name: value for name, value in config.items() if value is not None or name in _NULL_IS_A_VALUE}

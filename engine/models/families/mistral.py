@@ -1,0 +1,34 @@
+from dataclasses import replace
+from typing import ClassVar
+
+from engine.models.config import Count, DecoderConfig, Json
+from engine.models.plan import Attention, Experts, Layer
+
+
+class Mistral(DecoderConfig, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131_072
+    sliding_window: Count | None = 4096
+    layer_types: None = None  # with them it is a Ministral, whose layers differ
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), window=self.sliding_window)
+
+
+class Mixtral(Mistral, frozen=True, kw_only=True):
+    usual_rope: ClassVar[Json] = {"rope_theta": 1e6}
+
+    rms_norm_eps: float = 1e-5
+    sliding_window: Count | None = None
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def layer(self, index: int) -> Layer:
+        experts = Experts(
+            count=self.num_local_experts,
+            chosen=self.num_experts_per_tok,
+            inner=self.intermediate_size,
+            module="block_sparse_moe",
+            matrices=("w1", "w3", "w2"),
+        )
+        return Layer(self.attention(index), experts)

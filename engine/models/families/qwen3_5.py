@@ -1,0 +1,46 @@
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+from engine.models.config import Count, DecoderConfig, Json
+from engine.models.plan import DeltaNet, Layer, Mlp, ModelPlan
+
+
+class Qwen35(DecoderConfig, frozen=True, kw_only=True):
+    """Its RoPE has three axes, for images. For text they are equal, which makes it the ordinary one."""
+
+    usual_rope: ClassVar[Json] = {"partial_rotary_factor": 0.25}
+
+    num_key_value_heads: Count | None = 4
+    head_dim: Count | None = 256
+    attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    full_attention_interval: Count = 4
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2)] = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+
+    def layer(self, index: int) -> Layer:
+        mlp, bias = Mlp(self.intermediate_size), self.attention_bias
+        by_interval = (index + 1) % self.full_attention_interval == 0
+        if self.is_of_type(index, "full_attention", self.layer_types, otherwise=by_interval):
+            attention = self.attention(index)
+            return Layer(
+                replace(attention, has_bias=bias, has_output_bias=bias, has_head_norms=True, is_gated=True),
+                mlp,
+            )
+        delta_net = DeltaNet(
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            key_size=self.linear_key_head_dim,
+            value_size=self.linear_value_head_dim,
+            taps=self.linear_conv_kernel_dim,
+        )
+        return Layer(delta_net, mlp)
+
+    def plan(self) -> ModelPlan:
+        return replace(super().plan(), norm_offset=1)

@@ -1,0 +1,277 @@
+"""Each family against transformers, in every way that the engine can come to a token's logits."""
+
+import json
+import time
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from engine import LLM, ModelError, SamplingParams, machine, placement
+from engine.config import TierConfig
+from engine.messages import Generate, Keep, Retention
+from engine.sampling import outcome
+from engine.speculation import selection
+from harness.checkpoints import FAMILIES, WINDOW, edit_json, tiny_settings, write_checkpoint, write_tokenizer
+from tests.support.engines import ScriptedDrafter, all_logits
+from tests.support.kernels import TRITON_DEVICE
+
+TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+EXACT = {"quantization": "none", "dtype": "float32", "speculative": "off"}
+GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
+MOST_ERROR = 1e-4
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 5000.0}}),
+    "qwen2 late window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
+    ),
+    "qwen3 own yarn": (
+        "qwen3",
+        {"rope_parameters": YARN | {"attention_factor": 1.3, "beta_fast": 4, "truncate": False}},
+    ),
+    "qwen3 bias and tied head": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "mixtral with a window": ("mixtral", {"sliding_window": WINDOW}),
+    "qwen3_moe renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3_moe every other layer": ("qwen3_moe", {"decoder_sparse_step": 2}),
+    "qwen3_5 bias": ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+}
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family=family))
+
+
+@cache
+def oracle(folder, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def expected_logits(model, tokens):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def error_of(folder, expected, **settings):
+    return relative_error(all_logits(LLM(folder, **EXACT | settings), TOKENS), expected)
+
+
+@pytest.fixture
+def check_draws(monkeypatch):
+    """Compares the logits that each token was drawn from, and returns their number."""
+    rows, samples = {}, outcome.Samples
+
+    def noting(logits, chunks, kernels):
+        for row, chunk in zip(logits, chunks, strict=True):
+            rows.setdefault(chunk.sequence, {})[chunk.stop - 1] = row.clone()
+        return samples(logits, chunks, kernels)
+
+    def check(folder):
+        for sequence, by_position in rows.items():
+            expected = expected_logits(oracle(folder), sequence.tokens)
+            for position, row in by_position.items():
+                assert relative_error(row.cpu(), expected[position, : len(row)]) < MOST_ERROR
+        return sum(map(len, rows.values()))
+
+    monkeypatch.setattr(outcome, "Samples", noting)
+    return check
+
+
+@every_family
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+def test_whole_and_chunked(checkpoint, family, kernels):
+    llm, expected = (
+        LLM(checkpoint(family), kernels=kernels, **EXACT),
+        expected_logits(oracle(checkpoint(family)), TOKENS),
+    )
+    for chunk_size in (len(TOKENS), 37):
+        assert relative_error(all_logits(llm, TOKENS, chunk_size), expected) < MOST_ERROR
+
+
+@every_family
+def test_batched_and_from_a_cached_prefix(checkpoint, family, check_draws):
+    llm = LLM(checkpoint(family), max_num_batched_tokens=40, **EXACT)
+    first, *_ = llm.generate([TOKENS[:120], TOKENS[3:70], TOKENS[:1]], GREEDY)
+    reply = TOKENS[:120] + first.choices[0].token_ids
+    reused = [
+        llm.generate([prompt], GREEDY)[0].reused_tokens
+        for prompt in (TOKENS[:120], [*reply, 7], [*TOKENS[:70], 1], [*TOKENS[:70], 2])
+    ]
+    # Running state is there only where it was saved, which it is once a prefix is seen to branch.
+    assert reused == [112, 128, 0 if family == "qwen3_5_text" else 64, 64]
+    assert check_draws(checkpoint(family)) == 7 * 20
+
+
+@every_family
+def test_from_disk(checkpoint, family, check_draws, tmp_path):
+    def start():
+        return LLM(checkpoint(family), tiers=TierConfig(disk_tokens=None, folder=str(tmp_path)), **EXACT)
+
+    writer, until_ms = start()._core, int(time.time() + 3600) * 1000
+    keeps = [Keep(0, 128, until_ms), Keep(64, 64, until_ms), Keep(128, 128, until_ms)]
+    writer.add(Generate("", TOKENS, GREEDY, b"", retention=Retention("owner", 0, new=keeps)))
+    while writer.request_count:
+        writer.step()
+    writer.tiers.transfers.flush()
+    reused = [start().generate([TOKENS[:length]], GREEDY)[0].reused_tokens for length in (140, 90)]
+    assert reused == [128, 64 if family == "qwen3_5_text" else 80]
+    assert check_draws(checkpoint(family)) == 3 * 20
+
+
+@every_family
+def test_after_preemption(checkpoint, family, check_draws):
+    llm = LLM(checkpoint(family), kv_cache_tokens=192, **EXACT)
+    llm.generate([TOKENS[at : at + 40] for at in range(4)], SamplingParams(max_tokens=50, ignore_eos=True))
+    assert llm._core.scheduler.preemptions >= 2
+    assert check_draws(checkpoint(family)) == 4 * 50
+
+
+@every_family
+def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
+    def often_right(sequence):
+        return reply[sequence.output_length] ^ (sequence.output_length % 5 == 0)
+
+    sampling = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    reply = LLM(checkpoint(family), **EXACT).generate([TOKENS[:50]], sampling)[0].choices[0].token_ids
+    monkeypatch.setattr(selection, "SuffixDrafter", lambda: ScriptedDrafter(often_right))
+    monkeypatch.setattr(placement.Placement, "free_rows", 16)
+    llm = LLM(checkpoint(family), **EXACT | {"speculative": "suffix"})
+    [drafted] = llm.generate([TOKENS[:50]], sampling)
+    assert drafted.drafted_tokens > drafted.accepted_tokens > 20
+    assert llm.generate([TOKENS[:50] + reply], GREEDY)[0].reused_tokens == 80
+    assert check_draws(checkpoint(family)) == 40 + 40 + 20
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text"])
+def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
+    triton = pytest.importorskip("engine.kernels.triton")
+    monkeypatch.setattr(placement, "select_kernels", lambda *_: triton.TritonKernels(TRITON_DEVICE))
+    llm = LLM(checkpoint(family), max_num_batched_tokens=24, **EXACT)
+    llm._core._works_ahead = True
+    llm.generate([TOKENS[: WINDOW + 7], TOKENS[:1]], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert check_draws(checkpoint(family)) == 2 * 3
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_native_steps_are_replayed_and_do_not_depend_on_the_batch(checkpoint, family, quantization):
+    settings = {"device": "cpu", "quantization": quantization, "dtype": "bfloat16"}
+    sampling = SamplingParams(max_tokens=20, seed=1, ignore_eos=True, logprobs=3)
+    alone = LLM(checkpoint(family), threads=1, **settings)
+    crowded = LLM(checkpoint(family), threads=3, max_num_batched_tokens=13, **settings)
+    [wanted], [_, actual] = alone.generate([TOKENS], sampling), crowded.generate(["a", TOKENS], sampling)
+    assert actual.choices[0].logprobs == wanted.choices[0].logprobs
+    assert alone._core._runner._replays._by_size
+    error = relative_error(all_logits(alone, TOKENS), expected_logits(oracle(checkpoint(family)), TOKENS))
+    assert error < {"none": 0.1, "int8": 0.15, "int4": 0.6}[quantization]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_options(tmp_path, variant):
+    family, changes = VARIANTS[variant]
+    write_checkpoint(tmp_path, family=family, **changes)
+    assert error_of(tmp_path, expected_logits(oracle(tmp_path), TOKENS)) < MOST_ERROR
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}, "layer_types": None}),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 8, "rope_theta": 500}),
+        ("mixtral", {}),
+        (
+            "gemma3_text",
+            {
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "rope_local_base_freq": 300.0,
+                "layer_types": None,
+                "_sliding_window_pattern": None,
+                "sliding_window_pattern": 2,
+            },
+        ),
+        ("qwen3_5_text", {"layer_types": None, "full_attention_interval": 2, "partial_rotary_factor": None}),
+    ],
+)
+def test_configs_as_they_were_published(tmp_path, family, older):
+    file = write_checkpoint(tmp_path, family=family) / "config.json"
+    config = json.loads(file.read_text()) | {"rope_parameters": None} | older
+    file.write_text(json.dumps({name: value for name, value in config.items() if value is not None}))
+    assert error_of(tmp_path, expected_logits(oracle(tmp_path), TOKENS)) < MOST_ERROR
+
+
+@pytest.mark.parametrize(
+    ("model_type", "family"),
+    [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text"), ("mistral3", "mistral")],
+)
+def test_the_text_model_of_one_that_takes_images_too(tmp_path, model_type, family):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = tiny_settings(family, model_type=family)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(write_tokenizer(tmp_path))
+    expected = expected_logits(oracle(tmp_path, AutoModelForImageTextToText), TOKENS)
+    assert error_of(tmp_path, expected) < MOST_ERROR
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    write_checkpoint(tmp_path, family="qwen3", max_position_embeddings=64, rope_parameters=dict(YARN))
+    assert "context 256 tokens" in LLM(tmp_path).description
+
+
+def test_a_model_with_a_window_drafts_for_another(checkpoint):
+    folder = checkpoint("gemma3_text")
+    llm = LLM(folder, **EXACT | {"speculative": "draft", "draft_model": str(folder)})
+    llm._core._speculator.drafter.cost = 0.01
+    [drafted], [plain] = (one.generate([TOKENS], GREEDY) for one in (llm, LLM(folder, **EXACT)))
+    assert (drafted.text, drafted.drafted_tokens) == (plain.text, drafted.accepted_tokens)
+    assert drafted.accepted_tokens
+    with pytest.raises(ModelError, match="cannot draft, as it has recurrent layers"):
+        LLM(folder, draft_model=str(checkpoint("qwen3_5_text")))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "cause"),
+    [
+        ("llama", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
+        ("qwen2", {"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn' has no factor"),
+        ("qwen2", {"rope_scaling": "yarn"}, "must be objects"),
+        ("qwen3", {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ("mixtral", {"num_experts_per_tok": 5}, "more than the number of experts"),
+        ("mixtral", {"num_local_experts": 5}, r"gate.weight has shape \(4, 64\)"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "no tensor model.layers.0.mlp.gate_proj.weight.*download it"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"layer_types": ["full_attention"]}, "an entry for each"),
+        ("qwen3_5_text", {"layer_types": ["mamba", "full_attention"]}, "mamba"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_in_one_line(checkpoint, tmp_path, family, change, cause):
+    for file in checkpoint(family).iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(ModelError, match=cause) as refusal:
+        LLM(tmp_path)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("free", "advice"),
+    [(900_000, "try --quantization int8"), (300_000, "try --quantization int4"), (1000, "a smaller model")],
+)
+def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(checkpoint, monkeypatch, free, advice):
+    monkeypatch.setattr(machine, "free_memory", lambda: free)
+    with pytest.raises(
+        ModelError, match=f"does not fit: its float32 weights need .* RAM is free; .*{advice}"
+    ):
+        LLM(checkpoint("mixtral"), device="cpu", **EXACT)
