@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from engine.kernels.layout import Batch
+from engine.kernels.layout import Batch, StateBatch
 
 BLOCKS = 192
 
@@ -27,3 +27,10 @@ def batch_of(spans: list[tuple[int, int, int]], block_size: int, device: torch.d
         context_lengths=tensor([stop for _, _, stop in spans]),
         block_tables=tensor(tables[[sequence for sequence, _, _ in spans]]),
     )
+
+
+def state_batch_of(chunks: list[tuple[int, list[int]]], device: torch.device) -> StateBatch:
+    """`chunks` has each sequence's source, and the targets of its tokens."""
+    starts = [0, *itertools.accumulate(len(targets) for _, targets in chunks)]
+    columns = starts, [source for source, _ in chunks], [one for _, targets in chunks for one in targets]
+    return StateBatch(*(torch.tensor(column, dtype=torch.int32, device=device) for column in columns))

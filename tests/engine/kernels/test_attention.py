@@ -1,15 +1,16 @@
 """Every implementation of the KV cache and of attention, against the torch reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from engine.formats.kv import NARROW, KVTypes, widened
 from engine.kernels.layout import KVShape
-from engine.models.config import RopeConfig
-from engine.models.rope import rotation_table
 from harness.batches import BLOCKS, batch_of
 from tests.support.kernels import REFERENCE
 
+CPU = torch.device("cpu")
 STEPS = [
     [(0, 0, 70), (1, 0, 1), (2, 0, 15)],  # prefills
     [(1, 1, 2), (0, 70, 133), (3, 0, 17), (2, 15, 16)],  # decodes around a later chunk and a new prompt
@@ -25,39 +26,68 @@ def new_cache(kernels, shape, types, device):
     return cache
 
 
-def check_steps(subject, heads, shape, types, assert_same_cache):
-    rotations = rotation_table(RopeConfig(), shape.head_size, 256).to(subject.device)
+def rotations_of(turned):
+    angles = torch.outer(torch.arange(256.0), 1e-4 ** (torch.arange(0, turned, 2) / turned))
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def windowed_batch(spans, block_size, window, device):
+    """In place of the blocks that a chunk does not see, it has one that nothing was written to."""
+    batch = batch_of(spans, block_size, device)
+    for table, (_, start, _) in zip(batch.block_tables, spans if window else [], strict=False):
+        table[: max(0, start - window + 1) // block_size] = table[-1]
+    return batch
+
+
+def check_steps(subject, heads, shape, types, assert_same_cache, turned=None, window=None):
+    rotations = rotations_of(turned or shape.head_size).to(subject.device)
     cache, expected_cache = (
         new_cache(one, shape, types, subject.device) for one in (subject.kernels, REFERENCE)
     )
     for spans in STEPS:
-        batch = batch_of(spans, shape.block_size, subject.device)
+        batch = windowed_batch(spans, shape.block_size, window, subject.device)
         qkv = subject.random(len(batch.positions), (heads + 2 * shape.kv_heads) * shape.head_size)
         queries = subject.kernels.rope_and_store(qkv, rotations, cache, batch)
         subject.assert_close(queries, REFERENCE.rope_and_store(qkv, rotations, expected_cache, batch))
         assert_same_cache(cache, expected_cache)
-        expected = REFERENCE.attention(queries, cache, batch, 0.2)
-        subject.assert_close(subject.kernels.attention(queries, cache, batch, 0.2), expected)
+        expected = REFERENCE.attention(queries, cache, batch, 0.2, window)
+        subject.assert_close(subject.kernels.attention(queries, cache, batch, 0.2, window), expected)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "block_size"),
-    [(6, 2, 64, 16), (2, 2, 80, 32), (7, 1, 128, 16), (2, 1, 22, 5)],
+    ("heads", "kv_heads", "head_size", "block_size", "turned", "window"),
+    [
+        (6, 2, 64, 16, 64, None),
+        (2, 2, 80, 32, 80, None),
+        (7, 1, 128, 16, 128, None),
+        (2, 1, 22, 5, 22, None),
+        (2, 1, 64, 16, 16, 39),
+        (1, 1, 22, 5, 6, 3),
+    ],
 )
-def test_rope_and_attention_over_mixed_batches(subject, heads, kv_heads, head_size, block_size):
+def test_rope_and_attention_over_mixed_batches(
+    subject, heads, kv_heads, head_size, block_size, turned, window
+):
     def assert_same_cache(cache, expected):
         subject.assert_close(cache.keys.data, expected.keys.data, subject.dtype)
         torch.testing.assert_close(cache.values.data, expected.values.data, atol=0, rtol=0, equal_nan=True)
 
     shape = KVShape(BLOCKS, kv_heads, block_size, head_size)
-    check_steps(subject, heads, shape, KVTypes(subject.dtype, subject.dtype), assert_same_cache)
+    check_steps(
+        subject, heads, shape, KVTypes(subject.dtype, subject.dtype), assert_same_cache, turned, window
+    )
 
 
 @pytest.mark.parametrize(
-    ("keys", "values", "head_size", "block_size"),
-    [("int8", "int4", 64, 16), ("int4", "fp8", 128, 16), ("fp8", "int8", 80, 32), ("int4", "int4", 24, 5)],
+    ("keys", "values", "head_size", "block_size", "turned", "window"),
+    [
+        ("int8", "int4", 64, 16, 16, 39),
+        ("int4", "fp8", 128, 16, 128, None),
+        ("fp8", "int8", 80, 32, 80, None),
+        ("int4", "int4", 24, 5, 24, None),
+    ],
 )
-def test_narrow_caches(subject, keys, values, head_size, block_size):
+def test_narrow_caches(subject, keys, values, head_size, block_size, turned, window):
     def assert_same_cache(cache, expected):
         for pair in ((cache.keys, expected.keys), (cache.values, expected.values)):
             actual, wanted = (widened(*heads)[heads.scales.isfinite()] for heads in pair)
@@ -68,4 +98,43 @@ def test_narrow_caches(subject, keys, values, head_size, block_size):
     if subject.activations != subject.dtype or ("fp8" in (keys, values) and not subject.kernels.has_fp8):
         pytest.skip("these kernels would do nothing new")
     shape = KVShape(BLOCKS, 2, block_size, head_size)
-    check_steps(subject, 4, shape, KVTypes(NARROW[keys], NARROW[values]), assert_same_cache)
+    check_steps(subject, 4, shape, KVTypes(NARROW[keys], NARROW[values]), assert_same_cache, turned, window)
+
+
+def filled_cache(native, block_size, tokens):
+    """With the queries of its one sequence, which have two heads."""
+    cache = new_cache(native, KVShape(BLOCKS, 1, block_size, 32), KVTypes(torch.float16, torch.float16), CPU)
+    batch = batch_of([(0, 0, tokens)], block_size, CPU)
+    return cache, native.rope_and_store(torch.randn(tokens, 4 * 32), rotations_of(32), cache, batch)
+
+
+@pytest.mark.parametrize("block_size", [16, 5])
+@pytest.mark.parametrize("window", [1, 16, 39, 500])
+def test_a_native_window_gives_the_same_bits_in_any_chunks(native, block_size, window):
+    cache, queries = filled_cache(native, block_size, 90)
+
+    def attend(start, stop):
+        batch = windowed_batch([(0, start, stop)], block_size, window, CPU)
+        return native.attention(queries[start:stop], cache, batch, 0.2, window)
+
+    for size in (1, 10):
+        assert torch.equal(torch.cat([attend(at, at + size) for at in range(0, 90, size)]), attend(0, 90))
+
+
+def test_a_replay_follows_the_tables_of_both_full_and_windowed_layers(native):
+    cache, queries = filled_cache(native, 16, 90)
+    query, full = queries[:1], batch_of([(0, 10, 11)], 16, CPU)
+    window_tables = full.block_tables.clone()
+
+    def step():
+        near = replace(full, block_tables=window_tables)
+        first, second, third = (
+            native.attention(query, cache, *rest) for rest in ((near, 0.2, 20), (full, 0.2), (near, 0.1, 20))
+        )
+        return native.gate(first, native.gate(second, third, "sigmoid"), "sigmoid")
+
+    result, replay = native.recorder()(step)
+    full.positions.fill_(89)
+    window_tables.copy_(windowed_batch([(0, 89, 90)], 16, 20, CPU).block_tables)
+    replay()
+    assert torch.equal(result, step())

@@ -22,10 +22,30 @@ def test_add_rms_norm(subject, rows, width, with_update):
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize(("rows", "width"), [(1, 64), (11, 1093)])
-def test_silu_gate(subject, rows, width):
+@pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid"])
+def test_gates(subject, rows, width, activation):
     gate_up = subject.random(rows, 2 * width) * 4
     gate_up[0, :2] = torch.tensor([-300, 300])
-    subject.assert_close(subject.kernels.silu_gate(gate_up), REFERENCE.silu_gate(gate_up))
+    expected = REFERENCE.gate_halves(gate_up, activation)
+    subject.assert_close(subject.kernels.gate_halves(gate_up, activation), expected)
+    gates, x = (half.contiguous() for half in gate_up.chunk(2, dim=1))
+    subject.assert_close(subject.kernels.gate(gates, x, activation), expected)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (11, 1093)])
+def test_add_bias(subject, rows, width):
+    x, bias = subject.random(rows, width), subject.random(width)
+    expected = REFERENCE.add_bias(x.clone(), bias)
+    assert subject.kernels.add_bias(x, bias) is x
+    subject.assert_close(x, expected)
+
+
+@pytest.mark.parametrize(("rows", "heads", "size", "rest"), [(1, 2, 64, 0), (9, 3, 22, 44)])
+def test_norm_heads(subject, rows, heads, size, rest):
+    x, weights = subject.random(rows, heads * size + rest), subject.random(heads, size)
+    expected = REFERENCE.norm_heads(x.clone(), weights, 1e-2)
+    assert subject.kernels.norm_heads(x, weights, 1e-2) is x
+    subject.assert_close(x, expected)
 
 
 @pytest.mark.parametrize("size", [5, 300, 20_001])
@@ -60,7 +80,7 @@ def test_a_broken_model_still_draws_a_token_that_exists(subject, logit):
 
 def test_a_tensor_that_native_code_would_misread_is_refused(native):
     with pytest.raises(TypeError, match="contiguous"):
-        native.silu_gate(torch.zeros(4, 8).T)
+        native.gate_halves(torch.zeros(4, 8).T, "silu")
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
@@ -95,11 +115,12 @@ def test_a_recorded_step_follows_its_inputs_unless_torch_had_a_part(native):
     product, x = native.int8_product(to_int8(torch.randn(128, 64))), torch.randn(3, 64)
     weight = torch.ones(64)
 
+    def gated(rows):
+        return native.gate_halves(product(rows), "silu")
+
     def step():
-        first = native.silu_gate(product(x))  # it is still needed after two more of its shape are made
-        return native.add_rms_norm(
-            first, native.silu_gate(product(native.silu_gate(product(first)))), weight, 1e-6
-        )
+        first = gated(x)  # it is still needed after two more of its shape are made
+        return native.add_rms_norm(first, gated(gated(first)), weight, 1e-6)
 
     result, replay = native.recorder()(step)
     x.normal_()
@@ -107,3 +128,16 @@ def test_a_recorded_step_follows_its_inputs_unless_torch_had_a_part(native):
     assert torch.equal(result, step())
     assert len(replay.buffers) == 4  # for seven results
     assert native.recorder()(lambda: product(x).add_(1))[1] is None
+
+
+def test_biases_head_norms_and_gates_are_replayed(native):
+    x, bias, weights = torch.randn(3, 128), torch.randn(64), torch.randn(2, 16)
+
+    def step():
+        values = native.norm_heads(native.add_bias(native.gate_halves(x, "gelu"), bias), weights, 1e-6)
+        return native.gate(native.gate_halves(x, "silu"), values, "sigmoid")
+
+    result, replay = native.recorder()(step)
+    x.normal_()
+    replay()
+    assert torch.equal(result, step())

@@ -74,7 +74,9 @@ def test_a_fused_norm_or_gate_changes_nothing(native, kind, quantize, inputs):
         torch.randn(inputs),
     )
     gate_up, residual = torch.randn(19, 2 * inputs), torch.randn(19, inputs)
-    assert torch.equal(native.after_gate(product)(gate_up), product(native.silu_gate(gate_up)))
+    for activation in ("silu", "gelu", "sigmoid"):
+        expected = product(native.gate_halves(gate_up, activation))
+        assert torch.equal(native.after_gate(product, activation)(gate_up), expected)
     for update in (None, torch.randn_like(residual)):
         expected = product(native.add_rms_norm(apart := residual.clone(), update, weight, 1e-5))
         assert torch.equal(native.after_norm(product, weight, 1e-5)(residual, update), expected)

@@ -1,0 +1,94 @@
+"""Every implementation of routing and of the grouped product of experts, against the torch reference."""
+
+import pytest
+import torch
+
+from engine.formats.fp8 import to_fp8
+from engine.formats.int4 import to_int4
+from engine.formats.int8 import to_int8
+from engine.kernels.layout import Routing
+from engine.kernels.reference import Kernels
+from tests.support.kernels import REFERENCE, TOLERANCES
+
+QUANTIZERS = {"int8": to_int8, "int4": to_int4, "fp8": to_fp8}
+KINDS = [*QUANTIZERS, "dense"]
+EXPERTS, WIDTH, INNER = 4, 70, 41
+
+
+def experts_of(kernels, kind, dtype=torch.bfloat16, device="cpu", broken=None):
+    """Their gate_ups and their downs. The `broken` one's weights are NaN."""
+
+    def product(expert, outputs, inputs):
+        weight = torch.randn(outputs, inputs).to(device) * (torch.nan if expert == broken else inputs**-0.5)
+        if kind == "dense":
+            return kernels.dense_product(weight.to(dtype))
+        return getattr(kernels, f"{kind}_product")(QUANTIZERS[kind](weight))
+
+    shapes = (2 * INNER, WIDTH), (WIDTH, INNER)
+    return [[product(expert, *shape) for expert in range(EXPERTS)] for shape in shapes]
+
+
+@pytest.mark.parametrize(("rows", "experts", "chosen"), [(1, 128, 8), (9, 7, 2), (2, 3, 3)])
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_route(subject, rows, experts, chosen, renormalize):
+    logits = (subject.random(rows, experts) * 2).round()  # so that many are equal
+    actual, expected = (
+        one.route(logits, chosen, renormalize=renormalize) for one in (subject.kernels, REFERENCE)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_broken_model_is_still_routed_to_experts_that_exist(subject):
+    logits = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]], device=subject.device).repeat(1, 5)
+    experts = subject.kernels.route(logits.to(subject.activations), 2, renormalize=True).experts
+    assert set(experts.flatten().tolist()) <= set(range(5))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mixture_is_the_sum_of_the_chosen_experts_alone(subject, kind):
+    if kind == "fp8" and not subject.kernels.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    experts = experts_of(subject.kernels, kind, subject.dtype, subject.device, broken=1)
+    # Over the same products, which round their inputs in ways of their own.
+    one_by_one, grouped = Kernels.mixture(subject.kernels, *experts), subject.kernels.mixture(*experts)
+    for rows in (1, 29):
+        x, logits = subject.random(rows, WIDTH), subject.random(rows, EXPERTS)
+        logits[:, 1] = -torch.inf
+        routing = REFERENCE.route(logits, 2, renormalize=False)
+        routing = Routing(*(part.contiguous() for part in routing))
+        actual, expected = grouped(x, routing), one_by_one(x, routing)
+        assert (actual.shape, actual.dtype) == (x.shape, x.dtype)
+        assert (actual - expected).float().norm() < expected.float().norm() * TOLERANCES[x.dtype]
+
+
+def test_experts_of_different_kinds_are_mixed_one_by_one(native):
+    gate_ups, downs = experts_of(native, "int8")
+    x, routing = torch.randn(9, WIDTH), native.route(torch.randn(9, EXPERTS), 2, renormalize=True)
+    for odd in (experts_of(native, "int4")[1][0], lambda rows: downs[0](rows) + 1):
+        experts = gate_ups, [odd, *downs[1:]]
+        assert torch.equal(
+            native.mixture(*experts)(x, routing), Kernels.mixture(native, *experts)(x, routing)
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_native_mixture_is_replayed_and_owes_nothing_to_the_batch(native, kind):
+    mixture = native.mixture(*experts_of(native, kind))
+    x, logits = torch.randn(601, WIDTH), torch.randn(601, EXPERTS)  # more than are grouped at once
+    whole = mixture(x, native.route(logits, 3, renormalize=True))
+
+    row, scores = x[:1].clone(), logits[:1].clone()
+    result, replay = native.recorder()(lambda: mixture(row, native.route(scores, 3, renormalize=True)))
+    for at in range(0, len(x), 25):
+        row[0], scores[0] = x[at], logits[at]
+        replay()
+        assert torch.equal(result[0], whole[at])
+
+
+@pytest.mark.parametrize("expert", [-1, EXPERTS])
+def test_a_native_mixture_refuses_an_expert_that_it_lacks(native, expert):
+    routing = Routing(torch.tensor([[expert]], dtype=torch.int32), torch.ones(1, 1))
+    with pytest.raises(IndexError, match="no such expert"):
+        native.mixture(*experts_of(native, "int8"))(torch.randn(1, WIDTH), routing)
