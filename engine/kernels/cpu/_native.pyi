@@ -14,6 +14,11 @@ class Element(Enum):
     int8 = 4
     int4 = 5
 
+class Activation(Enum):
+    silu = 0
+    gelu = 1
+    sigmoid = 2
+
 class Heads:
     def __init__(self, data: int, scales: int, element: Element, /) -> None: ...
 
@@ -48,7 +53,7 @@ class Rows:
     @staticmethod
     def plain(x: int, count: int, width: int, /) -> Rows: ...
     @staticmethod
-    def gated(gate_up: int, count: int, width: int, /) -> Rows: ...
+    def gated(gate_up: int, count: int, width: int, activation: Activation, /) -> Rows: ...
     @staticmethod
     def normed(
         residual: int, count: int, width: int, update: int, weight: int, epsilon: float, /
@@ -63,13 +68,27 @@ class Kernels:
     def add_rms_norm(
         self, residual: int, update: int, weight: int, epsilon: float, rows: int, width: int, output: int, /
     ) -> None: ...
-    def silu_gate(self, gate_up: int, rows: int, width: int, output: int, /) -> None: ...
+    def add_bias(self, x: int, bias: int, rows: int, width: int, /) -> None: ...
+    def norm_heads(
+        self, x: int, weights: int, epsilon: float, rows: int, width: int, heads: int, head_size: int, /
+    ) -> None: ...
+    def gate(
+        self,
+        gates: int,
+        values: int,
+        activation: Activation,
+        rows: int,
+        width: int,
+        stride: int,
+        output: int,
+        /,
+    ) -> None: ...
     def product(self, weights: Int8Weights | Int4Weights, x: Rows, output: int, /) -> None: ...
     def float_product(self, weights: FloatWeights, x: int, rows: int, output: int, /) -> None: ...
     def draw(self, logits: int, rows: int, stride: int, size: int, draws: int, tokens: int, /) -> None: ...
     def rope_and_store(
-        self, qkv: int, rotations: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
+        self, qkv: int, rotations: int, turned: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
     ) -> None: ...
     def attention(
-        self, queries: int, heads: int, kv: PagedKV, batch: Batch, scale: float, output: int, /
+        self, queries: int, heads: int, kv: PagedKV, batch: Batch, scale: float, window: int, output: int, /
     ) -> None: ...

@@ -91,11 +91,13 @@ class CpuKernels(Kernels):
         return super().after_norm(product, weight, epsilon)
 
     def after_gate(self, product: Product, activation: Activation) -> Product:
-        return (
-            product.of_gated
-            if isinstance(product, matrices.IntegerMatrix)
-            else super().after_gate(product, activation)
-        )
+        if isinstance(product, matrices.IntegerMatrix):
+            return partial(product.of_gated, _native.Activation[activation])
+        return super().after_gate(product, activation)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        self._native.add_bias(address(x), address(bias), *x.shape)
+        return x
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
@@ -106,10 +108,22 @@ class CpuKernels(Kernels):
         )
         return output
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
-        rows, both = gate_up.shape
-        output = gate_up.new_empty(rows, both // 2)
-        self._native.silu_gate(address(gate_up), rows, both // 2, output.data_ptr())
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        (rows, width), (heads, size) = x.shape, weights.shape
+        self._native.norm_heads(address(x), address(weights), epsilon, rows, width, heads, size)
+        return x
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        if gates.shape != x.shape:
+            return super().gate(gates, x, activation)
+        (rows, width), output, kind = x.shape, torch.empty_like(x), _native.Activation[activation]
+        self._native.gate(address(gates), address(x), kind, rows, width, width, output.data_ptr())
+        return output
+
+    def gate_halves(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        (rows, both), gates, kind = gate_up.shape, address(gate_up), _native.Activation[activation]
+        output = gate_up.new_empty(rows, width := both // 2)
+        self._native.gate(gates, gates + width * gate_up.itemsize, kind, rows, width, both, output.data_ptr())
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
@@ -121,6 +135,7 @@ class CpuKernels(Kernels):
         self._native.rope_and_store(
             address(qkv),
             address(rotations),
+            rotations.shape[1],
             heads,
             kv.native,
             self._native_batch(batch),
@@ -128,12 +143,20 @@ class CpuKernels(Kernels):
         )
         return queries
 
-    def attention(self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, heads, head_size = queries.shape
         output = queries.new_empty(tokens, heads * head_size)
         self._native.attention(
-            address(queries), heads, kv.native, self._native_batch(batch), scale, output.data_ptr()
+            address(queries),
+            heads,
+            kv.native,
+            self._native_batch(batch),
+            scale,
+            window or 0,
+            output.data_ptr(),
         )
         return output
 
@@ -144,7 +167,7 @@ class CpuKernels(Kernels):
         return tokens
 
     def _native_batch(self, batch: Batch) -> _native.Batch:
-        # Every layer of a step is given the same batch.
+        # Most layers are given the same batch as the one before.
         if self._last_batch is None or self._last_batch[0] is not batch:
             indices = (batch.positions, batch.slots, batch.query_starts, batch.block_tables)
             positions, slots, starts, tables = (address(tensor, torch.int32) for tensor in indices)

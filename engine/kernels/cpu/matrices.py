@@ -26,9 +26,9 @@ class IntegerMatrix:
     def __call__(self, x: Tensor) -> Tensor:
         return self._times(x, _native.Rows.plain(address(x), *x.shape))
 
-    def of_gated(self, gate_up: Tensor) -> Tensor:
+    def of_gated(self, activation: _native.Activation, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
-        return self._times(gate_up, _native.Rows.gated(address(gate_up), rows, both // 2))
+        return self._times(gate_up, _native.Rows.gated(address(gate_up), rows, both // 2, activation))
 
     def of_normed(self, weight: Tensor, epsilon: float, residual: Tensor, update: Tensor | None) -> Tensor:
         (rows, width), added = residual.shape, 0 if update is None else address(update)

@@ -76,9 +76,10 @@ void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Siz
   }
 }
 
-// Turns the first `visible` scores into weights and the rest into zeros. Returns the weights' sum.
-inline float exponentiate(float* scores, Size visible, Size length) {
+// Turns the `window` scores before `visible` into weights and the rest into zeros. Returns the weights' sum.
+inline float exponentiate(float* scores, Size visible, Size window, Size length) {
   const Size padded = (length + kLanes - 1) / kLanes * kLanes;
+  for (Size i = 0; i < visible - window; ++i) scores[i] = -__builtin_inff();
   for (Size i = visible; i < padded; ++i) scores[i] = -__builtin_inff();
   Floats<> peaks = load(scores);
   for (Size i = kLanes; i < padded; i += kLanes) peaks = larger(peaks, load(scores + i));
@@ -141,7 +142,7 @@ void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
   });
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], length);
+    totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], tile.window, length);
     if (kv.values.scales) take_in_value_scales(kv, tile, length, tile.scores + r * stride);
   }
   with_elements(kv.values, [&](const auto* values) {
@@ -159,16 +160,26 @@ void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
   });
 }
 
+// Drops the blocks that lie before every row's window. Only whole blocks go, so each token keeps its lane.
+inline AttentionTile within_window(AttentionTile tile, Size block_size) {
+  const Size unseen = larger<Size>(0, tile.visible[0] - tile.window) / block_size;
+  tile.blocks += unseen;
+  for (Size r = 0; r < tile.row_count; ++r) tile.visible[r] -= unseen * block_size;
+  return tile;
+}
+
 void attend(const PagedKV& kv, const AttentionTile& tile) {
   const Size value_width = kv.values.element == Element::int4 ? kv.head_size / 2 : kv.head_size;
   if (kv.block_size % kLanes == 0 && value_width % kLanes == 0) {
-    return with_constant<kAttentionRows>(
-        tile.row_count, [&](auto rows) { attend_rows<kLanes, decltype(rows)::value>(kv, tile); });
+    return with_constant<kAttentionRows>(tile.row_count, [&](auto rows) {
+      attend_rows<kLanes, decltype(rows)::value>(kv, within_window(tile, kv.block_size));
+    });
   }
   AttentionTile row = tile;
+  row.row_count = 1;
   for (Size r = 0; r < tile.row_count; ++r) {
     row.queries[0] = tile.queries[r], row.outputs[0] = tile.outputs[r], row.visible[0] = tile.visible[r];
-    attend_rows<1, 1>(kv, row);
+    attend_rows<1, 1>(kv, within_window(row, kv.block_size));
   }
 }
 

@@ -30,13 +30,14 @@ inline Size first_slot(const PagedKV& kv, Size block, Size kv_head) {
   return (block * kv.kv_heads + kv_head) * kv.block_size;
 }
 
-inline void turn(const float* head, const float* rotation, Size size, float* output) {
-  const Size half = size / 2;
+inline void turn(const float* head, const float* rotation, Size turned, Size size, float* output) {
+  const Size half = turned / 2;
   for (Size i = 0; i < half; ++i) {
     const float cos = rotation[i], sin = rotation[half + i];
     output[i] = head[i] * cos - head[half + i] * sin;
     output[half + i] = head[half + i] * cos + head[i] * sin;
   }
+  for (Size i = turned; i < size; ++i) output[i] = head[i];
 }
 
 // The fast Walsh-Hadamard transform, over runs of `key_rotation_width`.
@@ -73,11 +74,11 @@ inline void store_head(const float* head, Size size, float scale, Nibbles* targe
 }
 
 // `scratch` has room for a head.
-void rope_and_store(const float* qkv, const float* rotation, Size heads, const PagedKV& kv, Size slot,
-                    float* queries, float* scratch) {
+void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV& kv,
+                    Size slot, float* queries, float* scratch) {
   const Size size = kv.head_size, block = slot / kv.block_size, offset = slot % kv.block_size;
   const auto turn_head = [&](Size head, float* output) {
-    turn(qkv + head * size, rotation, size, output);
+    turn(qkv + head * size, rotation, turned, size, output);
     if (kv.keys.scales) spread_outliers(output, size);
   };
   for (Size head = 0; head < heads; ++head) turn_head(head, queries + head * size);

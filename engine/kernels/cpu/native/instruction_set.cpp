@@ -15,7 +15,7 @@
 namespace saltgate {
 
 const InstructionSet INSTRUCTION_SET = {add_rms_norm,
-                                        silu_gate,
+                                        gate,
                                         quantize_row,
                                         sizeof(RowValue),
                                         multiply_panel,

@@ -14,6 +14,7 @@ constexpr Size kScorePadding = 64;   // room for a whole run of vectors past a r
 constexpr Size kDrawSpan = 256;      // weights that are added up in float32
 
 enum class Element { float32, float16, bfloat16, fp8, int8, int4 };
+enum class Activation { silu, gelu, sigmoid };
 
 struct Heads {
   void* data;
@@ -76,11 +77,12 @@ struct AttentionTile {
   Size row_count, kv_head;
   const float* queries[kAttentionRows];
   float* outputs[kAttentionRows];
-  Size visible[kAttentionRows];  // cached tokens that each row may see, ascending
+  Size visible[kAttentionRows];  // each row sees none of the cached tokens from here on; ascending
+  Size window;                   // and only so many of those before
   const std::int32_t* blocks;
   bool is_cold;  // no tile before it has brought these blocks into the processor's caches
   float scale;
-  float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the most visible
+  float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the blocks that are seen
 };
 
 // As in engine/kernels/layout.py.
@@ -91,7 +93,7 @@ struct Draw {
 struct InstructionSet {
   void (*add_rms_norm)(float* residual, const float* update, const float* weight, float epsilon, Size width,
                        float* output);
-  void (*silu_gate)(const float* gate_up, Size width, float* output);
+  void (*gate)(const float* gates, const float* values, Activation, Size width, float* output);
   // Returns the row's scale, and leaves it rotated. `depth` is a multiple of kRotationWidth.
   float (*quantize_row)(float* row, Size depth, void* output);
   Size quantized_bytes;  // that it writes for each value
@@ -99,8 +101,8 @@ struct InstructionSet {
   void (*quantize_groups)(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups);
   void (*multiply_int4_panel)(const Int4PanelProduct&);
   void (*multiply_float_panel)(const FloatPanelProduct&);
-  void (*rope_and_store)(const float* qkv, const float* rotation, Size heads, const PagedKV&, Size slot,
-                         float* queries, float* scratch);
+  void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
+                         Size slot, float* queries, float* scratch);
   void (*attend)(const PagedKV&, const AttentionTile&);
   Size (*draw)(const float* logits, Size size, const Draw&, float* scratch);
 };

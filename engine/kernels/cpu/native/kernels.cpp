@@ -96,9 +96,27 @@ void Kernels::add_rms_norm(float* residual, const float* update, const float* we
   });
 }
 
-void Kernels::silu_gate(const float* gate_up, Size rows, Size width, float* output) {
-  for_each_row(
-      rows, [&](Size row, int) { set_.silu_gate(gate_up + row * 2 * width, width, output + row * width); });
+void Kernels::add_bias(float* x, const float* bias, Size rows, Size width) {
+  for_each_row(rows, [&](Size row, int) {
+    for (Size i = 0; i < width; ++i) x[row * width + i] += bias[i];
+  });
+}
+
+void Kernels::norm_heads(float* x, const float* weights, float epsilon, Size rows, Size width, Size heads,
+                         Size head_size) {
+  for_each_row(rows, [&](Size row, int) {
+    for (Size at = 0; at < heads * head_size; at += head_size) {
+      float* head = x + row * width + at;
+      set_.add_rms_norm(head, nullptr, weights + at, epsilon, head_size, head);
+    }
+  });
+}
+
+void Kernels::gate(const float* gates, const float* values, Activation activation, Size rows, Size width,
+                   Size stride, float* output) {
+  for_each_row(rows, [&](Size row, int) {
+    set_.gate(gates + row * stride, values + row * stride, activation, width, output + row * width);
+  });
 }
 
 void Kernels::prepare_row(const Rows& rows, Size row, Size depth, float* scratch) const {
@@ -107,7 +125,7 @@ void Kernels::prepare_row(const Rows& rows, Size row, Size depth, float* scratch
     const float* update = rows.update ? rows.update + at : nullptr;
     set_.add_rms_norm(rows.data + at, update, rows.norm_weight, rows.epsilon, width, scratch);
   } else if (rows.preparation == Rows::gate) {
-    set_.silu_gate(rows.data + 2 * at, width, scratch);
+    set_.gate(rows.data + 2 * at, rows.data + 2 * at + width, rows.activation, width, scratch);
   } else {
     std::copy_n(rows.data + at, width, scratch);
   }
@@ -163,19 +181,19 @@ void Kernels::float_product(const FloatWeights& weights, const float* input, Siz
                  });
 }
 
-void Kernels::rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
-                             const Batch& batch, float* queries) {
+void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads,
+                             const PagedKV& kv, const Batch& batch, float* queries) {
   const Size size = kv.head_size;
   reserve_scratch(size);
   for_each_row(batch.tokens, [&](Size token, int thread) {
     set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
-                        rotations + batch.positions[token] * size, heads, kv, batch.slots[token],
+                        rotations + batch.positions[token] * turned, turned, heads, kv, batch.slots[token],
                         queries + token * heads * size, scratch_[thread].data());
   });
 }
 
 void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                        float* output) {
+                        Size window, float* output) {
   // A row is a token with one of the heads that share a KV head. Rows are numbered through the batch.
   const Size group = heads / kv.kv_heads;
   tiles_.clear();
@@ -185,7 +203,10 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
       tiles_.push_back({sequence, row, std::min(kAttentionRows, stop - row)});
     }
   }
-  reserve_scratch(kAttentionRows * (batch.table_width * kv.block_size + kScorePadding));
+  const Size longest = batch.table_width * kv.block_size, reach = window ? window : longest;
+  // A tile's first window may start late in a block, and its other rows are of later tokens.
+  const Size most_seen = std::min(longest, kv.block_size + reach + kAttentionRows);
+  reserve_scratch(kAttentionRows * (most_seen + kScorePadding));
 
   const Size tile_count = tiles_.size();
   pool_.run(kv.kv_heads * tile_count, [&](Size task, int thread) {
@@ -197,6 +218,7 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
     // The tiles of a few tokens may fall to different threads.
     const Size start = batch.query_starts[place.sequence] * group;
     tile.is_cold = place.first_row < start + kColdTiles * kAttentionRows;
+    tile.window = reach;
     tile.scale = scale;
     tile.scores = scratch_[thread].data();
     for (Size r = 0; r < place.row_count; ++r) {

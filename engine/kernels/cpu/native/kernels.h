@@ -37,6 +37,7 @@ struct Rows {
   Size count, width;
   const float *update = nullptr, *norm_weight = nullptr;
   float epsilon = 0;
+  Activation activation = Activation::silu;
 };
 
 // As in engine/kernels/layout.py.
@@ -54,14 +55,20 @@ class Kernels {
 
   void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
                     Size width, float* output);
-  void silu_gate(const float* gate_up, Size rows, Size width, float* output);
+  void add_bias(float* x, const float* bias, Size rows, Size width);
+  void norm_heads(float* x, const float* weights, float epsilon, Size rows, Size width, Size heads,
+                  Size head_size);
+  // The rows of `gates`, and those of `values`, are `stride` apart.
+  void gate(const float* gates, const float* values, Activation activation, Size rows, Size width,
+            Size stride, float* output);
   void int8_product(const Int8Weights& weights, const Rows& input, float* output);
   void int4_product(const Int4Weights& weights, const Rows& input, float* output);
   void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
-  void rope_and_store(const float* qkv, const float* rotations, Size heads, const PagedKV& kv,
+  void rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
+  // A `window` of 0 is none.
   void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                 float* output);
+                 Size window, float* output);
   void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
  private:

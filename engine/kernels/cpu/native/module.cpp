@@ -70,16 +70,20 @@ NB_MODULE(_native, module) {
       .value("int8", Element::int8)
       .value("int4", Element::int4);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("sigmoid", Activation::sigmoid);
+
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, Address data, Address scales, Element element) {
         new (self) Heads{at<void>(data), at(scales), element};
       });
 
   nb::class_<PagedKV>(module, "PagedKV")
-      .def("__init__", [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads,
-                          Size block_size, Size head_size) {
-        new (self) PagedKV{keys, values, kv_heads, block_size, head_size};
-      });
+      .def("__init__",
+           [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads, Size block_size,
+              Size head_size) { new (self) PagedKV{keys, values, kv_heads, block_size, head_size}; });
 
   nb::class_<Batch>(module, "Batch")
       .def("__init__", [](Batch* self, Address positions, Address slots, Address query_starts,
@@ -113,12 +117,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<Rows>(module, "Rows")
       .def_static("plain",
-                  [](Address x, Size count, Size width) {
-                    return Rows{Rows::none, at(x), count, width};
-                  })
+                  [](Address x, Size count, Size width) { return Rows{Rows::none, at(x), count, width}; })
       .def_static("gated",
-                  [](Address gate_up, Size count, Size width) {
-                    return Rows{Rows::gate, at(gate_up), count, width};
+                  [](Address gate_up, Size count, Size width, Activation activation) {
+                    return Rows{Rows::gate, at(gate_up), count, width, nullptr, nullptr, 0, activation};
                   })
       .def_static("normed", [](Address residual, Size count, Size width, Address update, Address weight,
                                float epsilon) {
@@ -147,9 +149,23 @@ NB_MODULE(_native, module) {
           },
           Short())
       .def(
-          "silu_gate",
-          [](RecordedKernels& self, Address gate_up, Size rows, Size width, Address output) {
-            self.call(&Kernels::silu_gate, at(gate_up), rows, width, at(output));
+          "add_bias",
+          [](RecordedKernels& self, Address x, Address bias, Size rows, Size width) {
+            self.call(&Kernels::add_bias, at(x), at(bias), rows, width);
+          },
+          Short())
+      .def(
+          "norm_heads",
+          [](RecordedKernels& self, Address x, Address weights, float epsilon, Size rows, Size width,
+             Size heads, Size head_size) {
+            self.call(&Kernels::norm_heads, at(x), at(weights), epsilon, rows, width, heads, head_size);
+          },
+          Short())
+      .def(
+          "gate",
+          [](RecordedKernels& self, Address gates, Address values, Activation activation, Size rows,
+             Size width, Size stride, Address output) {
+            self.call(&Kernels::gate, at(gates), at(values), activation, rows, width, stride, at(output));
           },
           Short())
       .def("product", product(&Kernels::int8_product), Long())
@@ -162,16 +178,17 @@ NB_MODULE(_native, module) {
           Long())
       .def(
           "rope_and_store",
-          [](RecordedKernels& self, Address qkv, Address rotations, Size heads, const PagedKV& kv,
-             const Batch& batch, Address queries) {
-            self.call(&Kernels::rope_and_store, at(qkv), at(rotations), heads, kv, batch, at(queries));
+          [](RecordedKernels& self, Address qkv, Address rotations, Size turned, Size heads,
+             const PagedKV& kv, const Batch& batch, Address queries) {
+            self.call(&Kernels::rope_and_store, at(qkv), at(rotations), turned, heads, kv, batch,
+                      at(queries));
           },
           Short())
       .def(
           "attention",
           [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
-             float scale, Address output) {
-            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, at(output));
+             float scale, Size window, Address output) {
+            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(output));
           },
           Long())
       .def(

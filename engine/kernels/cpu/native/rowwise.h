@@ -21,12 +21,32 @@ void add_rms_norm(float* residual, const float* update, const float* weight, flo
   for (i = 0; i < width; ++i) output[i] = residual[i] * factor * weight[i];
 }
 
-void silu_gate(const float* gate_up, Size width, float* output) {
+template <Activation Kind, int W>
+inline Floats<W> activated(Floats<W> x) {
+  if constexpr (Kind == Activation::sigmoid) return 1.0f / (1.0f + exp<W>(-x));
+  // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+  if constexpr (Kind == Activation::gelu)
+    return x / (1.0f + exp<W>(x * (-1.59576912f - 0.0713548163f * x * x)));
+  return x / (1.0f + exp<W>(-x));
+}
+
+template <Activation Kind>
+void gate_with(const float* gates, const float* values, Size width, float* output) {
   for_each_vector(width, [&](Size i, auto lanes) {
     constexpr int W = decltype(lanes)::value;
-    const Floats<W> gate = load<W>(gate_up + i);
-    write(output + i, gate / (1.0f + exp<W>(-gate)) * load<W>(gate_up + width + i));
+    write(output + i, activated<Kind, W>(load<W>(gates + i)) * load<W>(values + i));
   });
+}
+
+void gate(const float* gates, const float* values, Activation activation, Size width, float* output) {
+  switch (activation) {
+    case Activation::silu:
+      return gate_with<Activation::silu>(gates, values, width, output);
+    case Activation::gelu:
+      return gate_with<Activation::gelu>(gates, values, width, output);
+    case Activation::sigmoid:
+      return gate_with<Activation::sigmoid>(gates, values, width, output);
+  }
 }
 
 }  // namespace
