@@ -1,6 +1,8 @@
 """The extension built from native/. Arguments named after tensors are their addresses."""
 
+from collections.abc import Sequence
 from enum import Enum
+from typing import TypeAlias
 
 PANEL_WIDTH: int
 
@@ -40,6 +42,17 @@ class Batch:
         /,
     ) -> None: ...
 
+class StateBatch:
+    def __init__(
+        self, query_starts: int, sources: int, targets: int, tokens: int, sequences: int, /
+    ) -> None: ...
+
+class DeltaStates:
+    def __init__(self, data: int, key_heads: int, heads: int, key_size: int, value_size: int, /) -> None: ...
+
+class Routing:
+    def __init__(self, experts: int, weights: int, tokens: int, chosen: int, /) -> None: ...
+
 class Int8Weights:
     def __init__(self, panels: int, scales: int, sums: int, outputs: int, depth: int, /) -> None: ...
 
@@ -48,6 +61,11 @@ class Int4Weights:
 
 class FloatWeights:
     def __init__(self, panels: int, scales: int, outputs: int, depth: int, /) -> None: ...
+
+_Weights: TypeAlias = Int8Weights | Int4Weights | FloatWeights
+
+class Experts:
+    def __init__(self, gate_ups: Sequence[_Weights], downs: Sequence[_Weights], /) -> None: ...
 
 class Rows:
     @staticmethod
@@ -83,7 +101,7 @@ class Kernels:
         output: int,
         /,
     ) -> None: ...
-    def product(self, weights: Int8Weights | Int4Weights, x: Rows, output: int, /) -> None: ...
+    def product(self, weights: _Weights, x: Rows, output: int, /) -> None: ...
     def float_product(self, weights: FloatWeights, x: int, rows: int, output: int, /) -> None: ...
     def draw(self, logits: int, rows: int, stride: int, size: int, draws: int, tokens: int, /) -> None: ...
     def rope_and_store(
@@ -91,4 +109,20 @@ class Kernels:
     ) -> None: ...
     def attention(
         self, queries: int, heads: int, kv: PagedKV, batch: Batch, scale: float, window: int, output: int, /
+    ) -> None: ...
+    def route(self, logits: int, count: int, renormalize: bool, routing: Routing, /) -> None: ...
+    def mix(self, experts: Experts, x: int, routing: Routing, output: int, /) -> None: ...
+    def convolve(
+        self,
+        x: int,
+        taps: int,
+        tap_count: int,
+        channels: int,
+        history: int,
+        batch: StateBatch,
+        output: int,
+        /,
+    ) -> None: ...
+    def delta_rule(
+        self, qkv: int, rates: int, decays: int, states: DeltaStates, batch: StateBatch, output: int, /
     ) -> None: ...

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +9,11 @@ from engine.formats.fp8 import FP8, Fp8Rows
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows
 from engine.formats.kv import INT4, KVTypes
-from engine.kernels.cpu import _native, matrices, recording
+from engine.kernels.cpu import _native, experts, matrices, recording
 from engine.kernels.cpu.addresses import address
 from engine.kernels.cpu.huge_pages import HugePages
-from engine.kernels.layout import Activation, Batch, Heads, KVShape, PagedKV
-from engine.kernels.reference import Kernels, NormedProduct, Product, Recorder
+from engine.kernels.layout import Activation, Batch, Heads, KVShape, PagedKV, Routing, StateBatch
+from engine.kernels.reference import Kernels, Mixture, NormedProduct, Product, Recorder
 
 instruction_sets = _native.instruction_sets
 
@@ -95,6 +96,16 @@ class CpuKernels(Kernels):
             return partial(product.of_gated, _native.Activation[activation])
         return super().after_gate(product, activation)
 
+    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
+        return experts.grouped(self._native, gate_ups, downs) or super().mixture(gate_ups, downs)
+
+    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
+        rows, count = logits.shape
+        shape = rows, min(chosen, count)
+        routing = Routing(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
+        self._native.route(address(logits), count, renormalize, experts.native_routing(routing))
+        return routing
+
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         self._native.add_bias(address(x), address(bias), *x.shape)
         return x
@@ -124,6 +135,36 @@ class CpuKernels(Kernels):
         (rows, both), gates, kind = gate_up.shape, address(gate_up), _native.Activation[activation]
         output = gate_up.new_empty(rows, width := both // 2)
         self._native.gate(gates, gates + width * gate_up.itemsize, kind, rows, width, both, output.data_ptr())
+        return output
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        (count, channels), output = taps.shape, torch.empty_like(x)
+        self._native.convolve(
+            address(x),
+            address(taps),
+            count,
+            channels,
+            address(history),
+            _native_state_batch(batch),
+            output.data_ptr(),
+        )
+        return output
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch
+    ) -> Tensor:
+        (tokens, width), (_, heads, key_size, value_size) = qkv.shape, states.shape
+        key_heads = (width - heads * value_size) // (2 * key_size)
+        native = _native.DeltaStates(address(states), key_heads, heads, key_size, value_size)
+        output = qkv.new_empty(tokens, heads * value_size)
+        self._native.delta_rule(
+            address(qkv),
+            address(rates),
+            address(decays),
+            native,
+            _native_state_batch(batch),
+            output.data_ptr(),
+        )
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
@@ -175,3 +216,9 @@ class CpuKernels(Kernels):
             native = _native.Batch(positions, slots, starts, tables, len(batch.positions), sequences, width)
             self._last_batch = batch, native
         return self._last_batch[1]
+
+
+def _native_state_batch(batch: StateBatch) -> _native.StateBatch:
+    indices = batch.query_starts, batch.sources, batch.targets
+    starts, sources, targets = (address(tensor, torch.int32) for tensor in indices)
+    return _native.StateBatch(starts, sources, targets, len(batch.targets), len(batch.sources))

@@ -1,6 +1,7 @@
 """Weights in the order that the C++ products read them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +15,20 @@ from engine.kernels.cpu.huge_pages import HugePages
 from engine.kernels.reference import Product
 
 
+class Form(NamedTuple):
+    element: str
+    outputs: int
+    depth: int  # the inputs, with their padding
+    group: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class IntegerMatrix:
     """`weights` knows the `tensors` only by their addresses, so they are kept alive here."""
 
     kernels: _native.Kernels
     weights: _native.Int8Weights | _native.Int4Weights
-    outputs: int
+    form: Form
     tensors: tuple[Tensor, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -36,24 +44,23 @@ class IntegerMatrix:
         return self._times(residual, normed)
 
     def _times(self, source: Tensor, rows: _native.Rows) -> Tensor:
-        output = source.new_empty(len(source), self.outputs)
+        output = source.new_empty(len(source), self.form.outputs)
         self.kernels.product(self.weights, rows, output.data_ptr())
         return output
 
 
 @dataclass(frozen=True, slots=True)
-class _FloatMatrix:
+class FloatMatrix:
     kernels: _native.Kernels
     weights: _native.FloatWeights
-    outputs: int
-    depth: int
+    form: Form
     tensors: tuple[Tensor | None, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
-        if inputs != self.depth:
-            x = functional.pad(x, (0, self.depth - inputs))
-        output = x.new_empty(rows, self.outputs)
+        if inputs != self.form.depth:
+            x = functional.pad(x, (0, self.form.depth - inputs))
+        output = x.new_empty(rows, self.form.outputs)
         self.kernels.float_product(self.weights, address(x), rows, output.data_ptr())
         return output
 
@@ -62,7 +69,8 @@ def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Pr
     outputs, depth = weight.values.shape
     tensors = _in_panels(memory, weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
-    return IntegerMatrix(kernels, _native.Int8Weights(panels, scales, sums, outputs, depth), outputs, tensors)
+    native = _native.Int8Weights(panels, scales, sums, outputs, depth)
+    return IntegerMatrix(kernels, native, Form("int8", outputs, depth), tensors)
 
 
 def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> Product:
@@ -72,7 +80,7 @@ def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> 
     width = _native.PANEL_WIDTH
     grids = memory.copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
-    return IntegerMatrix(kernels, native, outputs, (panels, grids))
+    return IntegerMatrix(kernels, native, Form("int4", outputs, depth, weight.group), (panels, grids))
 
 
 def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
@@ -81,7 +89,8 @@ def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scale
     panels = _in_panels(memory, functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
-    return _FloatMatrix(kernels, native, outputs, depth, (panels, scales))
+    form = Form("bfloat16" if scales is None else "fp8", outputs, depth)
+    return FloatMatrix(kernels, native, form, (panels, scales))
 
 
 def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:

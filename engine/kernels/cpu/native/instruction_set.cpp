@@ -6,6 +6,8 @@
 
 #include "attention.h"
 #include "cache.h"
+#include "convolution.h"
+#include "delta_rule.h"
 #include "draw.h"
 #include "float_product.h"
 #include "int4_product.h"
@@ -24,6 +26,8 @@ const InstructionSet INSTRUCTION_SET = {add_rms_norm,
                                         multiply_float_panel,
                                         rope_and_store,
                                         attend,
+                                        convolve,
+                                        delta_rule,
                                         draw};
 
 }  // namespace saltgate

@@ -12,6 +12,8 @@ constexpr Size kPanelWidth = 32;     // output channels that are packed together
 constexpr Size kAttentionRows = 6;   // (token, head) pairs that share one pass over the cache
 constexpr Size kScorePadding = 64;   // room for a whole run of vectors past a row's last score
 constexpr Size kDrawSpan = 256;      // weights that are added up in float32
+constexpr Size kStripWidth = 32;     // the most columns of a running state that advance together
+constexpr Size kDeltaFactors = 4;    // numbers that the delta rule works out for each token
 
 enum class Element { float32, float16, bfloat16, fp8, int8, int4 };
 enum class Activation { silu, gelu, sigmoid };
@@ -85,6 +87,35 @@ struct AttentionTile {
   float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the blocks that are seen
 };
 
+// One sequence's tokens in a step, and the slots of one part of its running state. A slot of -1 is none.
+struct StateChunk {
+  Size tokens, source;
+  const std::int32_t* targets;
+  float* states;  // that part of the first slot
+  Size slot_size;
+};
+
+static inline float* slot_of(const StateChunk& chunk, Size slot) {
+  return chunk.states + slot * chunk.slot_size;
+}
+
+// Some channels of a chunk. The rows of these, and of the history, are `stride` apart.
+struct Convolution {
+  const float *input, *taps;
+  float* output;
+  Size tap_count, width, stride;
+};
+
+// One value head of a chunk, from its first token on.
+struct DeltaHead {
+  const float *queries, *keys, *values;
+  const float *writing, *forgetting;
+  float* output;
+  Size input_stride, rate_stride, output_stride;
+  Size key_size, value_size;
+  float decay, decay_bias;
+};
+
 // As in engine/kernels/layout.py.
 struct Draw {
   double temperature, top_k, top_p, min_p, noise;
@@ -104,6 +135,8 @@ struct InstructionSet {
   void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
                          Size slot, float* queries, float* scratch);
   void (*attend)(const PagedKV&, const AttentionTile&);
+  void (*convolve)(const Convolution&, const StateChunk&, float* scratch);
+  void (*delta_rule)(const DeltaHead&, const StateChunk&, float* scratch);
   Size (*draw)(const float* logits, Size size, const Draw&, float* scratch);
 };
 

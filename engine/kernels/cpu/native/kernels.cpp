@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "tasks.h"
+
 #ifdef HAS_X86_KERNELS
 #include <cpuid.h>
 #endif
@@ -15,16 +17,6 @@ namespace saltgate {
 namespace {
 
 constexpr Size kColdTiles = 2;
-constexpr Size kRowsPerTask = 8;
-constexpr Size kRowBytesPerTask = 320 * 1024;  // few enough to stay in the L2 cache while panels stream by
-constexpr Size kWholeTiles = 24;               // a multiple of every instruction set's rows in a tile
-
-Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
-
-template <class T>
-void grow(std::vector<T>& buffer, Size size) {
-  if (static_cast<Size>(buffer.size()) < size) buffer.resize(size);
-}
 
 std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
   std::vector<std::pair<std::string, const InstructionSet*>> sets;
@@ -62,27 +54,7 @@ std::vector<std::string> instruction_sets() {
 }
 
 Kernels::Kernels(const std::string& instruction_set, int threads)
-    : set_(find_set(instruction_set)), pool_(threads), scratch_(threads) {}
-
-template <class Body>
-void Kernels::for_each_row(Size rows, const Body& body) {
-  pool_.run(parts(rows, kRowsPerTask), [&](Size task, int thread) {
-    const Size stop = std::min(rows, (task + 1) * kRowsPerTask);
-    for (Size row = task * kRowsPerTask; row < stop; ++row) body(row, thread);
-  });
-}
-
-template <class Body>
-void Kernels::for_each_panel(Size rows, Size row_bytes, Size outputs, const Body& body) {
-  if (rows == 0) return;
-  // Every run of rows reads all the weights, so the runs are few and even.
-  const Size runs = parts(rows, std::max(kWholeTiles, kRowBytesPerTask / row_bytes));
-  const Size run = parts(parts(rows, runs), kWholeTiles) * kWholeTiles, panels = parts(outputs, kPanelWidth);
-  pool_.run(parts(rows, run) * panels, [&](Size task, int) {
-    const Size row = task / panels * run, column = task % panels * kPanelWidth;
-    body(row, std::min(run, rows - row), column, std::min(kPanelWidth, outputs - column));
-  });
-}
+    : set_(find_set(instruction_set)), pool_(threads), scratch_(threads), packed_(set_) {}
 
 void Kernels::reserve_scratch(Size floats) {
   for (auto& buffer : scratch_) grow(buffer, floats);
@@ -90,21 +62,21 @@ void Kernels::reserve_scratch(Size floats) {
 
 void Kernels::add_rms_norm(float* residual, const float* update, const float* weight, float epsilon,
                            Size rows, Size width, float* output) {
-  for_each_row(rows, [&](Size row, int) {
+  for_each_row(pool_, rows, [&](Size row, int) {
     const Size at = row * width;
     set_.add_rms_norm(residual + at, update ? update + at : nullptr, weight, epsilon, width, output + at);
   });
 }
 
 void Kernels::add_bias(float* x, const float* bias, Size rows, Size width) {
-  for_each_row(rows, [&](Size row, int) {
+  for_each_row(pool_, rows, [&](Size row, int) {
     for (Size i = 0; i < width; ++i) x[row * width + i] += bias[i];
   });
 }
 
 void Kernels::norm_heads(float* x, const float* weights, float epsilon, Size rows, Size width, Size heads,
                          Size head_size) {
-  for_each_row(rows, [&](Size row, int) {
+  for_each_row(pool_, rows, [&](Size row, int) {
     for (Size at = 0; at < heads * head_size; at += head_size) {
       float* head = x + row * width + at;
       set_.add_rms_norm(head, nullptr, weights + at, epsilon, head_size, head);
@@ -114,12 +86,18 @@ void Kernels::norm_heads(float* x, const float* weights, float epsilon, Size row
 
 void Kernels::gate(const float* gates, const float* values, Activation activation, Size rows, Size width,
                    Size stride, float* output) {
-  for_each_row(rows, [&](Size row, int) {
+  for_each_row(pool_, rows, [&](Size row, int) {
     set_.gate(gates + row * stride, values + row * stride, activation, width, output + row * width);
   });
 }
 
-void Kernels::prepare_row(const Rows& rows, Size row, Size depth, float* scratch) const {
+void Kernels::reserve_rows(const Weights& weights, Size rows) {
+  packed_.reserve(weights, rows);
+  reserve_scratch(packed_.depth());
+}
+
+float* Kernels::prepared_row(const Rows& rows, Size row, int thread) {
+  float* scratch = scratch_[thread].data();
   const Size width = rows.width, at = row * width;
   if (rows.preparation == Rows::norm) {
     const float* update = rows.update ? rows.update + at : nullptr;
@@ -129,63 +107,32 @@ void Kernels::prepare_row(const Rows& rows, Size row, Size depth, float* scratch
   } else {
     std::copy_n(rows.data + at, width, scratch);
   }
-  std::fill(scratch + width, scratch + depth, 0.0f);
+  std::fill(scratch + width, scratch + packed_.depth(), 0.0f);
+  return scratch;
 }
 
-void Kernels::int8_product(const Int8Weights& weights, const Rows& input, float* output) {
-  const Size rows = input.count, depth = weights.depth, outputs = weights.outputs;
-  const Size row_bytes = depth * set_.quantized_bytes;
-  reserve_scratch(depth);
-  grow(quantized_, rows * row_bytes);
-  grow(row_scales_, rows);
-  for_each_row(rows, [&](Size row, int thread) {
-    float* own = scratch_[thread].data();
-    prepare_row(input, row, depth, own);
-    row_scales_[row] = set_.quantize_row(own, depth, &quantized_[row * row_bytes]);
-  });
-  for_each_panel(rows, row_bytes, outputs, [&](Size row, Size row_count, Size column, Size columns) {
-    set_.multiply_panel({&quantized_[row * row_bytes], &row_scales_[row], row_count, depth,
-                         weights.panels + column * depth, weights.scales + column, weights.sums + column,
-                         output + row * outputs + column, outputs, columns});
-  });
-}
-
-void Kernels::int4_product(const Int4Weights& weights, const Rows& input, float* output) {
-  const Size rows = input.count, depth = weights.depth, outputs = weights.outputs,
-             groups = depth / weights.group;
-  reserve_scratch(depth);
-  grow(quantized_, rows * depth);
-  grow(row_groups_, rows * groups);
-  for_each_row(rows, [&](Size row, int thread) {
-    float* own = scratch_[thread].data();
-    prepare_row(input, row, depth, own);
-    set_.quantize_groups(own, depth, weights.group, &quantized_[row * depth], &row_groups_[row * groups]);
-  });
-  for_each_panel(rows, depth, outputs, [&](Size row, Size row_count, Size column, Size columns) {
-    set_.multiply_int4_panel({&quantized_[row * depth], &row_groups_[row * groups], row_count, depth,
-                              weights.group, weights.panels + column * depth / 2,
-                              weights.grids + column / kPanelWidth * groups, output + row * outputs + column,
-                              outputs, columns});
-  });
+void Kernels::product(const Weights& weights, const Rows& input, float* output) {
+  reserve_rows(weights, input.count);
+  for_each_row(pool_, input.count,
+               [&](Size row, int thread) { packed_.put(weights, prepared_row(input, row, thread), row); });
+  for_each_panel(
+      pool_, input.count, packed_.row_bytes(), outputs_of(weights),
+      [&](Size row, Size count, Size column) { packed_.multiply(weights, row, count, column, output); });
 }
 
 void Kernels::float_product(const FloatWeights& weights, const float* input, Size rows, float* output) {
-  const Size depth = weights.depth, outputs = weights.outputs,
-             output_bytes = weights.scales ? depth : 2 * depth;
-  for_each_panel(rows, depth * sizeof *input, outputs,
-                 [&](Size row, Size row_count, Size column, Size columns) {
-                   set_.multiply_float_panel({input + row * depth, row_count, depth,
-                                              weights.panels + column * output_bytes,
-                                              weights.scales ? weights.scales + column : nullptr,
-                                              output + row * outputs + column, outputs, columns});
-                 });
+  const Size depth = weights.depth, outputs = weights.outputs;
+  for_each_panel(pool_, rows, depth * sizeof *input, outputs, [&](Size row, Size count, Size column) {
+    set_.multiply_float_panel(
+        panel_product(weights, input + row * depth, count, column, output + row * outputs));
+  });
 }
 
 void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads,
                              const PagedKV& kv, const Batch& batch, float* queries) {
   const Size size = kv.head_size;
   reserve_scratch(size);
-  for_each_row(batch.tokens, [&](Size token, int thread) {
+  for_each_row(pool_, batch.tokens, [&](Size token, int thread) {
     set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
                         rotations + batch.positions[token] * turned, turned, heads, kv, batch.slots[token],
                         queries + token * heads * size, scratch_[thread].data());

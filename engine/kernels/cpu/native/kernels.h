@@ -5,29 +5,10 @@
 #include <vector>
 
 #include "instruction_set.h"
+#include "operands.h"
 #include "thread_pool.h"
 
 namespace saltgate {
-
-// All weights are [panel][words of an output][kPanelWidth][4 bytes].
-struct Int8Weights {
-  const std::int8_t* panels;
-  const float* scales;
-  const std::int32_t* sums;  // of each output's values
-  Size outputs, depth;       // depth is a multiple of kRotationWidth
-};
-
-struct Int4Weights {
-  const std::uint8_t* panels;
-  const PanelGrid* grids;  // [panel][depth / group]
-  Size outputs, depth, group;
-};
-
-struct FloatWeights {
-  const char* panels;
-  const float* scales;  // with them the weights are fp8, and without them bfloat16
-  Size outputs, depth;
-};
 
 // What a quantized product multiplies. Each row is normalized or gated, rotated and rounded while it is in
 // the L1 cache.
@@ -40,10 +21,31 @@ struct Rows {
   Activation activation = Activation::silu;
 };
 
-// As in engine/kernels/layout.py.
+// The matrices in each list have the same format and shape.
+struct Experts {
+  std::vector<Weights> gate_ups, downs;
+};
+
+struct DeltaStates {
+  float* data;  // [slot][head][key size][value size]
+  Size key_heads, heads, key_size, value_size;
+};
+
+// These three are as in engine/kernels/layout.py.
 struct Batch {
   const std::int32_t *positions, *slots, *query_starts, *block_tables;
   Size tokens, sequences, table_width;
+};
+
+struct StateBatch {
+  const std::int32_t *query_starts, *sources, *targets;
+  Size tokens, sequences;
+};
+
+struct Routing {
+  std::int32_t* experts;
+  float* weights;
+  Size tokens, chosen;
 };
 
 // The instruction sets that this processor can run, fastest first.
@@ -61,8 +63,7 @@ class Kernels {
   // The rows of `gates`, and those of `values`, are `stride` apart.
   void gate(const float* gates, const float* values, Activation activation, Size rows, Size width,
             Size stride, float* output);
-  void int8_product(const Int8Weights& weights, const Rows& input, float* output);
-  void int4_product(const Int4Weights& weights, const Rows& input, float* output);
+  void product(const Weights& weights, const Rows& input, float* output);
   void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
   void rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
@@ -71,28 +72,44 @@ class Kernels {
                  Size window, float* output);
   void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
+  // In experts.cpp. `experts` is a pointer so that a recording keeps no copy.
+  void route(const float* logits, Size count, bool renormalize, const Routing& routing);
+  void mix(const Experts* experts, const float* input, const Routing& routing, float* output);
+
+  // In recurrent.cpp.
+  void convolve(const float* input, const float* taps, Size tap_count, Size channels, float* history,
+                const StateBatch& batch, float* output);
+  void delta_rule(const float* qkv, const float* rates, const float* decays, const DeltaStates& states,
+                  const StateBatch& batch, float* output);
+
  private:
   struct TilePlace {
     Size sequence, first_row, row_count;
   };
+  struct ExpertRun {
+    const Weights* weights;
+    Size first_row, row_count;
+  };
 
-  template <class Body>
-  void for_each_row(Size rows, const Body& body);
-  // Calls `body(row, row count, column, column count)`.
-  template <class Body>
-  void for_each_panel(Size rows, Size row_bytes, Size outputs, const Body& body);
   void reserve_scratch(Size floats);
-  // Writes it to `scratch`, padded to `depth`.
-  void prepare_row(const Rows& rows, Size row, Size depth, float* scratch) const;
+  void reserve_rows(const Weights& weights, Size rows);
+  // In the thread's scratch, padded to the depth of the reserved rows.
+  float* prepared_row(const Rows& rows, Size row, int thread);
+
+  void mix_slice(const Experts& experts, const float* input, const Routing& routing, float* output);
+  // Gives each (token, rank) pair a row, so that each expert's rows lie together.
+  void group_pairs(const Routing& routing, Size experts);
+  void multiply_groups(const std::vector<Weights>& matrices, float* output);
 
   const InstructionSet& set_;
   ThreadPool pool_;
   // Kept between calls, so that a step allocates nothing here.
   std::vector<std::vector<float>> scratch_;  // one for each thread
-  std::vector<std::int8_t> quantized_;
-  std::vector<float> row_scales_;
-  std::vector<RowGroup> row_groups_;
+  PackedRows packed_;
   std::vector<TilePlace> tiles_;
+  std::vector<Size> pair_rows_, group_starts_;
+  std::vector<ExpertRun> runs_;
+  std::vector<float> pair_results_;
 };
 
 }  // namespace saltgate

@@ -2,6 +2,7 @@
 // more than a small kernel does, and this way nothing here is linked to torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <functional>
@@ -15,6 +16,7 @@ using namespace saltgate;
 namespace {
 
 using Address = std::uintptr_t;
+using Index = std::int32_t;
 
 template <class T = float>
 T* at(Address address) {
@@ -49,13 +51,6 @@ struct RecordedKernels : Kernels {
   Recording* recording = nullptr;
 };
 
-template <class Weights>
-auto product(void (Kernels::*method)(const Weights&, const Rows&, float*)) {
-  return [method](RecordedKernels& self, const Weights& weights, const Rows& input, Address output) {
-    self.call(method, weights, input, at(output));
-  };
-}
-
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -88,7 +83,6 @@ NB_MODULE(_native, module) {
   nb::class_<Batch>(module, "Batch")
       .def("__init__", [](Batch* self, Address positions, Address slots, Address query_starts,
                           Address block_tables, Size tokens, Size sequences, Size table_width) {
-        using Index = std::int32_t;
         new (self) Batch{at<Index>(positions),
                          at<Index>(slots),
                          at<Index>(query_starts),
@@ -96,6 +90,24 @@ NB_MODULE(_native, module) {
                          tokens,
                          sequences,
                          table_width};
+      });
+
+  nb::class_<StateBatch>(module, "StateBatch")
+      .def("__init__", [](StateBatch* self, Address query_starts, Address sources, Address targets,
+                          Size tokens, Size sequences) {
+        new (self)
+            StateBatch{at<Index>(query_starts), at<Index>(sources), at<Index>(targets), tokens, sequences};
+      });
+
+  nb::class_<DeltaStates>(module, "DeltaStates")
+      .def("__init__",
+           [](DeltaStates* self, Address data, Size key_heads, Size heads, Size key_size, Size value_size) {
+             new (self) DeltaStates{at(data), key_heads, heads, key_size, value_size};
+           });
+
+  nb::class_<Routing>(module, "Routing")
+      .def("__init__", [](Routing* self, Address experts, Address weights, Size tokens, Size chosen) {
+        new (self) Routing{at<Index>(experts), at(weights), tokens, chosen};
       });
 
   nb::class_<Int8Weights>(module, "Int8Weights")
@@ -114,6 +126,10 @@ NB_MODULE(_native, module) {
       .def("__init__", [](FloatWeights* self, Address panels, Address scales, Size outputs, Size depth) {
         new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth};
       });
+
+  nb::class_<Experts>(module, "Experts")
+      .def("__init__", [](Experts* self, const std::vector<Weights>& gate_ups,
+                          const std::vector<Weights>& downs) { new (self) Experts{gate_ups, downs}; });
 
   nb::class_<Rows>(module, "Rows")
       .def_static("plain",
@@ -168,8 +184,12 @@ NB_MODULE(_native, module) {
             self.call(&Kernels::gate, at(gates), at(values), activation, rows, width, stride, at(output));
           },
           Short())
-      .def("product", product(&Kernels::int8_product), Long())
-      .def("product", product(&Kernels::int4_product), Long())
+      .def(
+          "product",
+          [](RecordedKernels& self, const Weights& weights, const Rows& input, Address output) {
+            self.call(&Kernels::product, weights, input, at(output));
+          },
+          Long())
       .def(
           "float_product",
           [](RecordedKernels& self, const FloatWeights& weights, Address input, Size rows, Address output) {
@@ -189,6 +209,32 @@ NB_MODULE(_native, module) {
           [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
              float scale, Size window, Address output) {
             self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(output));
+          },
+          Long())
+      .def(
+          "route",
+          [](RecordedKernels& self, Address logits, Size count, bool renormalize, const Routing& routing) {
+            self.call(&Kernels::route, at(logits), count, renormalize, routing);
+          },
+          Short())
+      .def(
+          "mix",
+          [](RecordedKernels& self, const Experts& experts, Address input, const Routing& routing,
+             Address output) { self.call(&Kernels::mix, &experts, at(input), routing, at(output)); },
+          Long())
+      .def(
+          "convolve",
+          [](RecordedKernels& self, Address input, Address taps, Size tap_count, Size channels,
+             Address history, const StateBatch& batch, Address output) {
+            self.call(&Kernels::convolve, at(input), at(taps), tap_count, channels, at(history), batch,
+                      at(output));
+          },
+          Long())
+      .def(
+          "delta_rule",
+          [](RecordedKernels& self, Address qkv, Address rates, Address decays, const DeltaStates& states,
+             const StateBatch& batch, Address output) {
+            self.call(&Kernels::delta_rule, at(qkv), at(rates), at(decays), states, batch, at(output));
           },
           Long())
       .def(

@@ -6,19 +6,22 @@
 namespace saltgate {
 namespace {
 
+inline float sum_of_squares(const float* row, Size width) {
+  Floats<> squares = {};
+  Size i = 0;
+  for (; i + kLanes <= width; i += kLanes) squares += load(row + i) * load(row + i);
+  float sum = sum_of<kLanes>(squares);
+  for (; i < width; ++i) sum += row[i] * row[i];
+  return sum;
+}
+
 void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size width,
                   float* output) {
   if (update) {
     for (Size i = 0; i < width; ++i) residual[i] += update[i];
   }
-  Floats<> squares = {};
-  Size i = 0;
-  for (; i + kLanes <= width; i += kLanes) squares += load(residual + i) * load(residual + i);
-  float sum = sum_of<kLanes>(squares);
-  for (; i < width; ++i) sum += residual[i] * residual[i];
-
-  const float factor = 1 / __builtin_sqrtf(sum / width + epsilon);
-  for (i = 0; i < width; ++i) output[i] = residual[i] * factor * weight[i];
+  const float factor = 1 / __builtin_sqrtf(sum_of_squares(residual, width) / width + epsilon);
+  for (Size i = 0; i < width; ++i) output[i] = residual[i] * factor * weight[i];
 }
 
 template <Activation Kind, int W>

@@ -94,6 +94,11 @@ inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
     sums = total;
     return;
   }
+  // A compiler may fuse in one loop and not in another, and then the same sum would come out differently.
+  if constexpr (W == 1) {
+    sums[0] = __builtin_fmaf(factor, vector[0], sums[0]);
+    return;
+  }
 #endif
   sums += factor * vector;
 }
