@@ -46,7 +46,17 @@ inline void recall(const DeltaHead& head, const float* state, float* recalled) {
   }
 }
 
-inline void prefetch_inputs(const DeltaHead& head, Size token, Size column) {
+// GCC drops calls of functions that only prefetch, so these two must be inlined.
+// Writes down a strip would wait for main memory one line at a time.
+__attribute__((always_inline)) inline void prefetch_targets(const StateChunk& chunk, Size state_size) {
+  for (Size token = 0; token < chunk.tokens; ++token) {
+    const Size target = chunk.targets[token];
+    if (target < 0 || target == chunk.source) continue;
+    for (Size i = 0; i < state_size; i += 16) __builtin_prefetch(slot_of(chunk, target) + i, 0, 2);
+  }
+}
+
+__attribute__((always_inline)) inline void prefetch_inputs(const DeltaHead& head, Size token, Size column) {
   const Size at = token * head.input_stride;
   for (Size i = 0; i < head.key_size; i += 16) {
     __builtin_prefetch(head.queries + at + i);
@@ -89,14 +99,18 @@ void advance_strip(const DeltaHead& head, const StateChunk& chunk, const float* 
     float* to = place(chunk.targets[token]);
     const Size from_stride = stride(source), to_stride = stride(chunk.targets[token]);
     for (Size row = 0; row < key_size; ++row, from += from_stride, to += to_stride) {
-      const float by_key = key[row], by_query = query[row], by_next_key = next_key[row];
+      const float by_key = key[row];
+      Floats<W> state[Count];
 #pragma GCC unroll 4
       for (int v = 0; v < Count; ++v) {
-        Floats<W> state = by_key * news[v];
-        multiply_add<W>(state, own.retained, load<W>(from + v * W));
-        write(to + v * W, state);
-        multiply_add<W>(answers[v], by_query, state);
-        multiply_add<W>(recalled[v], by_next_key, state);
+        state[v] = by_key * news[v];
+        multiply_add<W>(state[v], own.retained, load<W>(from + v * W));
+        write(to + v * W, state[v]);
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < Count; ++v) {
+        multiply_add<W>(answers[v], query[row], state[v]);
+        multiply_add<W>(recalled[v], next_key[row], state[v]);
       }
     }
 #pragma GCC unroll 4
@@ -116,6 +130,7 @@ void delta_rule(const DeltaHead& head, const StateChunk& chunk, float* scratch) 
     write(factors + token * kDeltaFactors, factors_of(head, token));
   std::memset(recalled, 0, width * sizeof(float));
   if (chunk.source >= 0) recall(head, slot_of(chunk, chunk.source), recalled);
+  prefetch_targets(chunk, head.key_size * width);
 
   Size column = 0;
   for (; column + kStripVectors * kLanes <= width; column += kStripVectors * kLanes) {
