@@ -6,6 +6,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
 import billing.activity.tables
+import billing.aliases.tables
 import billing.audit.tables
 import billing.batches.tables
 import billing.payments.tables

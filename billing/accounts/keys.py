@@ -7,6 +7,7 @@ from billing.accounts import repository
 from billing.accounts.credentials import ADMIN_KEY_PREFIX, TENANT_KEY_PREFIX, hash_secret, new_secret
 from billing.accounts.limits import Limits, changed, checked_limits
 from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from billing.aliases.service import refuse_allowed_aliases
 from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
 from billing.fields import checked_label, checked_time
@@ -20,6 +21,7 @@ async def issue_key(
     tx: Transaction, tenant_id: str, new: NewKey, *, is_secret_shown: bool = True
 ) -> IssuedKey:
     _check_expiry(tx, new.expires_at)
+    await refuse_allowed_aliases(tx, new.limits)
     tenant = await repository.get_tenant(tx, tenant_id)
     secret = new_secret(TENANT_KEY_PREFIX)
     key = ApiKey(
@@ -47,6 +49,7 @@ async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiK
 
 async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
     _check_expiry(tx, change.expires_at)
+    await refuse_allowed_aliases(tx, change.limits)
     key = _checked(changed(await _unrevoked(tx, key_id), change))
     await repository.save_key(tx, key)
     await audit(tx, "key.update", key.tenant_id, key.id, change)

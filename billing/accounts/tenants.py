@@ -5,6 +5,7 @@ from msgspec.structs import asdict, replace
 from billing.accounts import repository
 from billing.accounts.limits import TenantLimits, changed, checked_limits
 from billing.accounts.schemas import NewTenant, SuspensionCause, Tenant, TenantChange
+from billing.aliases.service import refuse_allowed_aliases
 from billing.amounts import Amount
 from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
@@ -24,6 +25,7 @@ from billing.store.transaction import Transaction
 
 
 async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
+    await refuse_allowed_aliases(tx, new.limits)
     given: dict[str, Any] = asdict(new) | {
         "currency": checked_currency(new.currency),
         "limits": new.limits or TenantLimits(),
@@ -46,6 +48,7 @@ async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
 
 
 async def update_tenant(tx: Transaction, tenant_id: str, change: TenantChange) -> Tenant:
+    await refuse_allowed_aliases(tx, change.limits)
     await lock_plan(tx, change.plan_id or None)
     before = await repository.get_tenant_locked(tx, tenant_id)
     tenant = _checked(changed(before, change))

@@ -4,6 +4,7 @@ from msgspec.structs import asdict, replace
 
 from billing.accounts.limits import TenantLimits, changed, checked_limits
 from billing.accounts.schemas import Tenant
+from billing.aliases.service import refuse_allowed_aliases
 from billing.audit.repository import audit
 from billing.currencies import checked_payable
 from billing.errors import ConflictError, InvalidInputError
@@ -16,6 +17,7 @@ from billing.store.transaction import Transaction
 
 
 async def create_plan(tx: Transaction, new: NewPlan) -> Plan:
+    await refuse_allowed_aliases(tx, new.limits)
     given: dict[str, Any] = asdict(new) | {
         "currency": checked_currency(new.currency),
         "limits": new.limits or TenantLimits(),
@@ -35,6 +37,7 @@ async def create_plan(tx: Transaction, new: NewPlan) -> Plan:
 
 
 async def update_plan(tx: Transaction, plan_id: str, change: PlanChange) -> Plan:
+    await refuse_allowed_aliases(tx, change.limits)
     await repository.lock_plan(tx, plan_id)
     plan = _checked(changed(await repository.get_plan(tx, plan_id), change))
     await repository.save_plan(tx, plan)

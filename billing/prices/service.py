@@ -1,4 +1,5 @@
 from billing.accounts.repository import get_tenant
+from billing.aliases.service import refuse_aliases
 from billing.amounts import Amount
 from billing.audit.repository import audit
 from billing.errors import ConflictError, InvalidInputError
@@ -36,6 +37,7 @@ def refuse_the_past(tx: Transaction, price: Price) -> None:
 
 async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
     """It is not stored."""
+    await refuse_aliases(tx, [new.model], "model")
     return Price(
         id=new_id("price", tx.now),
         model=checked_label(new.model, "model"),

@@ -66,9 +66,10 @@ async def create_price(
     price = validated(NewPrice, fields)
     if implicit_ttl == "off":
         price = msgspec.structs.replace(price, implicit_ttl=None)
+    checked = await service.checked_price(tx, price)
     if not await repository.was_ever_priced(tx, price.model.strip()):
         click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
-    before = PriceBook(await repository.all_prices(tx)).replaced_by(await service.checked_price(tx, price))
+    before = PriceBook(await repository.all_prices(tx)).replaced_by(checked)
     if before and not tier:
         price = msgspec.structs.replace(price, tier_multipliers=before.tier_multipliers)
     return await service.create_price(tx, price)
