@@ -1,6 +1,6 @@
 """What the console needs from the running gateway."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
@@ -59,6 +59,10 @@ class Gateway(Protocol):
 
     @property
     def models(self) -> Sequence[str]: ...
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """The served name of each."""
 
     @property
     def leasing_models(self) -> Sequence[str]: ...

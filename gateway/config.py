@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,7 @@ class GatewayConfig:
     data_dir: Path
     redis_url: str | None = field(default=None, repr=False)
     admin_key_hash: bytes | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the served name of each
     workers: int = 1
     max_requests: int = 4096
     drain_seconds: int = 30

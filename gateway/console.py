@@ -54,6 +54,7 @@ class _Gateway:
         self.change = services.change
         self.installation_id = services.installation_id
         self.models = list(services.backends)
+        self.aliases = services.config.aliases
         self.leasing_models = list(services.leasing.keepers)
         self._services = services
 

@@ -81,6 +81,7 @@ class Services:
         self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
         self.inference = Inference(
             backends,
+            config.aliases,
             self.catalog,
             self.database,
             Bookkeeping(admitter, self._recorder, clock),

@@ -24,7 +24,10 @@ async def show_playground(visit: Visit) -> Page:
             for model in visit.models_for(tenant)
             if (price := book.in_force(model, tenant, tx.now))
         }
-    model = next((one for one in (visit.query.get("model"), *prices) if one in prices), None)
+    asked_for = visit.query.get("model") or ""
+    model = next(
+        (one for one in (visit.gateway.aliases.get(asked_for, asked_for), *prices) if one in prices), None
+    )
     return visit.show(
         "playground.html",
         names=names,

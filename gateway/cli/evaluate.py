@@ -1,11 +1,14 @@
 import json
 import sys
+from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 import click
 import msgspec
 
 from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization
+from gateway.cli.models import one_model
+from gateway.cli.settings import config_option, data_dir_setting, setting
 from gateway.config import DEFAULT_MODEL
 
 _CACHE_DTYPE = click.Choice(get_args(CacheDType))
@@ -13,27 +16,45 @@ _CACHE_DTYPE = click.Choice(get_args(CacheDType))
 
 @click.command("eval", context_settings={"show_default": True})
 @click.argument("text_file", type=click.File("rb"))
-@click.option("--model", default=DEFAULT_MODEL, help="A hub id or a folder.")
-@click.option("--quantization", type=click.Choice(get_args(Quantization)), help="As for serve.")
-@click.option("--dtype", type=click.Choice(get_args(DType)), default="auto", help="As for serve.")
-@click.option("--kv-cache-dtype", type=_CACHE_DTYPE, default="auto", help="As for serve.")
-@click.option("--key-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
-@click.option("--value-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
-@click.option(
+@setting(
+    "--model",
+    multiple=True,
+    help="A hub id, a folder, or a name in saltgate.toml.",
+    show_default=f"the file's, or {DEFAULT_MODEL}",
+)
+@setting("--quantization", type=click.Choice(get_args(Quantization)), help="As for serve.")
+@setting("--dtype", type=click.Choice(get_args(DType)), default="auto", help="As for serve.")
+@setting("--kv-cache-dtype", type=_CACHE_DTYPE, default="auto", help="As for serve.")
+@setting("--key-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
+@setting("--value-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
+@setting(
     "--weights-dir",
     type=click.Path(file_okay=False),
     help="Keeps quantized weights.",
-    show_default="weights in the default data folder",
+    show_default="weights in the data folder",
 )
-@click.option("--device", type=click.Choice(get_args(Device)), default="auto")
-@click.option("--kernels", type=click.Choice(get_args(KernelChoice)), default="auto")
-@click.option("--threads", type=click.IntRange(min=1), show_default="the usable cores")
+@setting("--device", type=click.Choice(get_args(Device)), default="auto")
+@setting("--kernels", type=click.Choice(get_args(KernelChoice)), default="auto")
+@setting("--threads", type=click.IntRange(min=1), show_default="the usable cores")
 @click.option("--context", type=click.IntRange(min=2), default=1024, help="Tokens that are read together.")
 @click.option("--max-tokens", type=click.IntRange(2, 10**7), default=8192, help="Of the text's beginning.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def evaluate(text_file: BinaryIO, context: int, max_tokens: int, as_json: bool, **settings: Any) -> None:
+@data_dir_setting
+@config_option
+def evaluate(
+    text_file: BinaryIO,
+    model: tuple[str, ...],
+    context: int,
+    max_tokens: int,
+    as_json: bool,
+    data_dir: Path,
+    **settings: Any,
+) -> None:
     """Measure what quantization costs on your own text, against the same model in float32."""
-    text, config = _text_of(text_file.read()), EngineConfig(**settings)
+    chosen = one_model(model)
+    settings = chosen.settings(settings)
+    settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
+    text, config = _text_of(text_file.read()), EngineConfig(model=chosen.source, **settings)
 
     from engine import evaluation  # it loads torch
 

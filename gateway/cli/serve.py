@@ -6,14 +6,12 @@ from typing import Any, get_args
 import click
 
 from billing.accounts.credentials import hash_secret
-from engine.config import (
-    EngineConfig,
-    TierConfig,
-)
 from gateway.cli.engines import DEFAULTS, engine_settings
 from gateway.cli.integrations import alert_config, stripe_config
+from gateway.cli.models import Model, engine_configs, served_models
+from gateway.cli.names import alias_targets, checked_name
 from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
-from gateway.cli.upstreams import checked_http_url, upstream_configs
+from gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
 from gateway.config import DEFAULT_MODEL, GatewayConfig
 from gateway.server.address import Address
 from gateway.server.tls import Tls
@@ -28,7 +26,7 @@ _MOST_TOKENS = 10**12
     "--model",
     multiple=True,
     help="A hub id or a folder. Repeatable.",
-    show_default=f"{DEFAULT_MODEL}, unless there are upstreams",
+    show_default=f"{DEFAULT_MODEL}, unless there are upstreams or tables of models",
 )
 @setting(
     "--served-model-name",
@@ -130,11 +128,17 @@ def serve(
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     upstreams = upstream_configs(upstream)
-    engines = _engines(
-        model or (() if upstreams else (DEFAULT_MODEL,)), served_model_name, settings, own["data_dir"]
-    )
+    models = served_models(model, served_model_name)
+    if not (models or upstreams):
+        models = [Model(DEFAULT_MODEL, DEFAULT_MODEL)]
+    if not models:
+        _refuse_engine_settings(settings)
+    engines = engine_configs(models, settings, own["data_dir"])
     if shared := engines.keys() & upstreams.keys():
         raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
+    names = [checked_name(name, "the served name") for name in (*engines, *upstreams)]
+    aliases = {one.name: one.table.aliases for one in models if one.table} | upstream_aliases()
+    own["aliases"] = alias_targets(names, aliases)
     try:
         address = Address.find_free(host, port, _tls(tls_cert, tls_key))
     except (OSError, UnicodeError) as error:
@@ -158,28 +162,11 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
     return tls
 
 
-def _engines(
-    sources: tuple[str, ...], names: tuple[str, ...], settings: dict[str, Any], data_dir: Path
-) -> dict[str, EngineConfig]:
-    names = names or sources
-    if len(names) != len(sources):
-        raise click.UsageError("give --served-model-name once for each --model, or not at all")
-    if len(set(names)) != len(names):
-        raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
-    if not sources and (
-        unused := [name for name, value in settings.items() if value != getattr(DEFAULTS, name, None)]
-    ):
+def _refuse_engine_settings(settings: dict[str, Any]) -> None:
+    if unused := [name for name, value in settings.items() if value != getattr(DEFAULTS, name, None)]:
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
         )
-    settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
-    tiers = TierConfig(
-        ram_tokens=settings.pop("ram_cache_tokens"), disk_tokens=settings.pop("disk_cache_tokens")
-    )
-    return {
-        name: EngineConfig(model=source, tiers=tiers, memory_share=1 / len(sources), **settings)
-        for name, source in zip(names, sources, strict=True)
-    }
 
 
 def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ from gateway.store import embedded_database_url
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 CONFIG_VERSION = 1
+SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret"}
 
 _DEFAULT_CONFIG = Path("saltgate.toml")
-_SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret"}
+_SYNTAX_HINTS = {"end of a table declaration": 'put the name in quotes, as in [models."org/my-model"]'}
 
 
 class Setting(click.Option):
@@ -52,8 +53,26 @@ def given_secret(name: str) -> str | None:
     return (os.environ.get(f"SALTGATE_{name.upper()}") or configured).strip() or None
 
 
-def configured_upstreams() -> dict[str, Any]:
-    return dict(click.get_current_context().meta.get("upstreams", {}))
+def config_path() -> Path:
+    """The file that was read, or else the one that would have been."""
+    return Path(click.get_current_context().meta.get("config_path", _DEFAULT_CONFIG))
+
+
+def in_file(key: str, default: Any) -> Any:
+    """The file's tables, or its list for a repeatable flag, even where a flag outranks that."""
+    return click.get_current_context().meta.get(key, default)
+
+
+def known_settings() -> dict[str, Setting]:
+    """By their keys in the file."""
+    root = click.get_current_context().find_root().command
+    assert isinstance(root, click.Group)
+    return {str(one.name): one for one in root.commands["serve"].params if isinstance(one, Setting)}
+
+
+def did_you_mean(key: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(key.lower(), known, n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None) -> None:
@@ -63,38 +82,39 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
     values = {key.replace("-", "_"): value for key, value in tomllib.loads(config_text(path)).items()}
     if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
-    for name in values.keys() & _SECRETS:
-        ctx.meta[name] = _as_text(path, name, values.pop(name))
+    for name in values.keys() & SECRETS:
+        ctx.meta[name] = as_text(path, name, values.pop(name))
     # Tables, by served name. The singular is an easy slip, and cannot be mistaken for the flag's list.
     for key in ("upstreams", "upstream") if isinstance(values.get("upstream"), dict) else ("upstreams",):
         if not isinstance(tables := values.pop(key, {}), dict):
             raise click.ClickException(f'{path}: give each upstream a table, such as [upstreams."my-model"]')
         ctx.meta["upstreams"] = ctx.meta.get("upstreams", {}) | tables
+    ctx.meta["models"] = values.pop("models", {})
+    if not isinstance(ctx.meta["models"], dict) or isinstance(values.get("model"), dict):
+        raise click.ClickException(f'{path}: give each model a table under models, as in [models."my-model"]')
 
-    root = ctx.find_root().command
-    assert isinstance(root, click.Group)
-    known = {option.name: option for option in root.commands["serve"].params if isinstance(option, Setting)}
+    known = known_settings()
     own = {option.name for option in ctx.command.params if isinstance(option, Setting)}
     ctx.default_map = {}
     for key, value in values.items():
         if key not in known:
-            near = difflib.get_close_matches(key, [*map(str, known), *_SECRETS], n=1)
-            hint = f"; did you mean {near[0]!r}?" if near else ""
+            hint = did_you_mean(key, [*known, *SECRETS, "models", "upstreams"])
+            if key in ("aliases", "memory_share"):
+                hint = '; it belongs in a model\'s table, such as [models."my-model"]'
             raise click.ClickException(f"{path} has an unknown setting {key!r}{hint}")
-        if key in own and known[key].multiple:
-            ctx.default_map[key] = [
-                _as_text(path, key, one) for one in (value if isinstance(value, list) else [value])
-            ]
-        elif key in own:
-            ctx.default_map[key] = _as_text(path, key, value)
+        if known[key].multiple:
+            several = value if isinstance(value, list) else [value]
+            ctx.meta[key] = [as_text(path, key, one) for one in several]
+        if key in own:
+            ctx.default_map[key] = ctx.meta[key] if known[key].multiple else as_text(path, key, value)
 
 
-def _as_text(path: Path, key: str, value: object) -> str:
+def as_text(place: Path | str, key: str, value: object) -> str:
     """As if typed after the flag, so that the same checks apply."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise click.ClickException(f"{path}: {key} must be a string or a number, not {value!r}")
+        raise click.ClickException(f"{place}: {key} must be a string or a number, not {value!r}")
     if value == "":
-        raise click.ClickException(f"{path}: {key} is empty; give it a value, or leave it out")
+        raise click.ClickException(f"{place}: {key} is empty; give it a value, or leave it out")
     return str(value)
 
 
@@ -106,7 +126,8 @@ def config_text(path: Path) -> str:
         tomllib.loads(text := content.decode(json.detect_encoding(content)))
         return text
     except (OSError, ValueError) as error:
-        raise click.ClickException(f"cannot read {path}: {error}") from error
+        hint = next((f"; {one}" for words, one in _SYNTAX_HINTS.items() if words in str(error)), "")
+        raise click.ClickException(f"cannot read {path}: {error}{hint}") from error
 
 
 config_option = click.option(

@@ -1,7 +1,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,8 @@ from click.core import ParameterSource
 
 from gateway.cli.engines import engine_settings
 from gateway.cli.files import writing
-from gateway.cli.settings import config_option, config_text, data_dir_setting, setting
+from gateway.cli.models import Model, models_in_file, one_model
+from gateway.cli.settings import config_option, config_path, config_text, data_dir_setting, setting
 from gateway.cli.traffic import Load, traffic_options
 from gateway.config import DEFAULT_MODEL
 
@@ -24,7 +25,12 @@ _TUNED = "quantization", "speculative", "max_num_batched_tokens", "per_token_tar
 
 
 @click.command(context_settings={"show_default": True})
-@setting("--model", multiple=True, help="A hub id or a folder.", show_default=DEFAULT_MODEL)
+@setting(
+    "--model",
+    multiple=True,
+    help="A hub id, a folder, or a name in saltgate.toml.",
+    show_default=f"the file's, or {DEFAULT_MODEL}",
+)
 @traffic_options
 @click.option("--try", "tries", multiple=True, metavar="SETTING=A,B", help="Other values to try. Repeatable.")
 @click.option(
@@ -47,16 +53,16 @@ def tune(
     from gateway.bench.trial import TrialError  # the other commands start faster without an HTTP client
     from gateway.bench.tuning import best_of
 
-    if len(model) > 1:
-        raise click.UsageError("tune one model at a time; name it with --model")
+    tuned = one_model(model)
     load = Load.take_from(options)
     # Or each trial would have replies of other lengths, and the shortest would win.
     load = replace(load, bodies=[{"seed": number} | body for number, body in enumerate(load.bodies)])
-    output = output or click.get_current_context().meta.get("config_path") or Path("saltgate.toml")
+    output = output or config_path()
     document = tomlkit.parse(config_text(output) if output.exists() else "")
     if not os.access(output.resolve().parent, os.W_OK):  # or it would waste the trials
         raise click.ClickException(f"cannot write {output}: its folder is missing or read-only")
-    start = _starting_point(options | {"model": model[0] if model else DEFAULT_MODEL}, data_dir)
+    section = _section_for(tuned, document, output)
+    start = _starting_point(tuned.settings(options) | {"model": tuned.source}, data_dir)
     candidates = _candidates(start, load, tries)
     try:
         first = _measure(start, load)
@@ -76,7 +82,8 @@ def tune(
     chosen = {name: value for name in _TUNED if (value := best.settings[name]) is not None}
     if chosen.get("speculative", "draft") == "draft" and start["draft_model"]:
         chosen["draft_model"] = start["draft_model"]
-    _write(output, document, chosen)
+    _update(section, chosen)
+    _write(output, document)
     click.echo(f"\nBest: {_describe(best.settings)}\n" + "\n".join(best.report.lines()))
     if not best.report.within_targets:
         click.echo("No request met the targets, so these are the settings with the most throughput.")
@@ -140,13 +147,37 @@ def _describe(settings: "Settings") -> str:
     return ", ".join(f"{name} {settings[name]}" for name in _TUNED if settings[name] is not None)
 
 
-def _write(path: Path, document: tomlkit.TOMLDocument, chosen: dict[str, object]) -> None:
-    spellings = {key.replace("-", "_"): key for key in document}
+def _section_for(model: Model, document: tomlkit.TOMLDocument, path: Path) -> MutableMapping[str, Any]:
+    """The model's table if it has one or has company, since keys above the tables are for every model."""
+    known = models_in_file()
+    if not isinstance(tables := document.get("models", {}), dict) or not all(
+        isinstance(table, dict) for table in tables.values()
+    ):
+        raise click.ClickException(f'{path}: give each model a table under models, as in [models."my-model"]')
+    if model.name not in tables:
+        if model not in known and tables:
+            raise click.ClickException(
+                f"{path} has tables for other models than {model.name!r}; "
+                f'add [models."{model.name}"] to it, or choose another --output'
+            )
+        if not (tables or model.table or (model in known and len(known) > 1)):
+            return document
+        table = {"model": model.source} if model.source != model.name else {}
+        document.setdefault("models", tomlkit.table(is_super_table=True))[model.name] = table
+    section: MutableMapping[str, Any] = document.get("models", {})[model.name]
+    return section
+
+
+def _update(section: MutableMapping[str, Any], chosen: dict[str, object]) -> None:
+    spellings = {key.replace("-", "_"): key for key in section}
     for name in (*_TUNED, "draft_model"):
         if name in chosen:
-            document[spellings.get(name, name)] = chosen[name]
+            section[spellings.get(name, name)] = chosen[name]
         elif name in spellings:
-            del document[spellings[name]]
+            del section[spellings[name]]
+
+
+def _write(path: Path, document: tomlkit.TOMLDocument) -> None:
     mode = path.stat().st_mode if path.exists() else None  # it may hold secrets
     with writing(path) as file:
         if mode is not None:

@@ -5,7 +5,8 @@ import click
 from msgspec.structs import replace
 
 from gateway.backends.upstream.config import UpstreamConfig
-from gateway.cli.settings import configured_upstreams
+from gateway.cli.names import checked_aliases
+from gateway.cli.settings import config_path, in_file
 from gateway.errors import ApiError
 from gateway.validation import validated
 
@@ -20,8 +21,16 @@ def upstream_configs(pairs: Sequence[str]) -> dict[str, UpstreamConfig]:
         if name in urls:
             raise click.UsageError(f"--upstream gives the name {name!r} twice")
         urls[name] = url
-    tables = configured_upstreams()
+    tables = in_file("upstreams", {})
     return {name: _config(name, tables.get(name, {}), urls.get(name)) for name in urls | tables}
+
+
+def upstream_aliases() -> dict[str, tuple[str, ...]]:
+    """By served name. For after `upstream_configs`, which checks that each is a table."""
+    return {
+        name: checked_aliases(table.get("aliases", []), f"{config_path()}, upstream {name!r}")
+        for name, table in in_file("upstreams", {}).items()
+    }
 
 
 def checked_http_url(text: str, what: str, *, is_base: bool = True) -> str:
@@ -50,7 +59,7 @@ def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
         raise click.ClickException(
             f'{what} needs a table with its name in quotes, as in [upstreams."llama-3.3"]'
         )
-    fields = {key.replace("-", "_"): value for key, value in table.items()}
+    fields = {key.replace("-", "_"): value for key, value in table.items() if key != "aliases"}
     try:
         config = validated(UpstreamConfig, {"model": name} | fields | ({"url": url} if url else {}))
     except ApiError as error:

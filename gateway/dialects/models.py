@@ -40,8 +40,9 @@ async def list_models(
 
 @get("/{model:path}")
 async def get_model(services: InjectedServices, request: TenantRequest, model: FromPath[str]) -> Json:
+    """An alias gives the model that it stands for."""
     for name in services.inference.prices_for(request.auth):
-        if name.strip("/") == model.strip("/"):
+        if any(one.strip("/") == model.strip("/") for one in (name, *_aliases(services, name))):
             return _model(services, request, name)
     raise services.inference.unknown_model(request.auth, model.strip("/"))
 
@@ -50,6 +51,10 @@ def _position(names: list[str], name: str, param: str) -> int:
     if name not in names:
         raise invalid(param, f"'{param}' must be the id of a model in the list.")
     return names.index(name)
+
+
+def _aliases(services: Services, name: str) -> list[str]:
+    return [alias for alias, served in services.config.aliases.items() if served == name]
 
 
 def _model(services: Services, request: TenantRequest, name: str) -> Json:
@@ -63,6 +68,7 @@ def _model(services: Services, request: TenantRequest, name: str) -> Json:
             "lifecycle": "active",
             "max_input_tokens": context,
             "max_tokens": context,
+            "aliases": _aliases(services, name),
         }
     created = int(services.started_at.timestamp())
     return {
@@ -71,6 +77,7 @@ def _model(services: Services, request: TenantRequest, name: str) -> Json:
         "created": created,
         "owned_by": "saltgate",
         "max_model_len": context,
+        "aliases": _aliases(services, name),
     }
 
 

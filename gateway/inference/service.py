@@ -28,6 +28,7 @@ class Inference:
     def __init__(
         self,
         backends: Mapping[str, Backend],
+        aliases: Mapping[str, str],
         catalog: Catalog,
         database: Database,
         books: Bookkeeping,
@@ -36,6 +37,7 @@ class Inference:
         grace_seconds: float,
     ) -> None:
         self._backends = backends
+        self._aliases = aliases
         self._catalog = catalog
         self._database = database
         self._books = books
@@ -73,8 +75,8 @@ class Inference:
 
     async def start(self, origin: Origin, request: InferenceRequest) -> Reply:
         """Raises if the request is refused, which leaves no record. An admitted one always leaves one."""
-        if request.model not in self._backends:
-            raise self.unknown_model(origin.caller, request.model)
+        asked_for = request.model
+        request = replace(request, model=self._served_name(origin.caller, asked_for))
         operation: Operation = "chat" if isinstance(request.prompts[0], Conversation) else "text_completion"
         observation = Observation(self._observer, operation, request.model, origin.trace_headers)
         observation.describe(origin.caller, request.sampling)
@@ -83,7 +85,9 @@ class Inference:
             request = _in_a_batch(request) if origin.is_batch else request
             if origin.idempotency_key is None:
                 return await self._run(origin.caller, request, observation)
-            key = IdempotencyKey.of(origin.caller.tenant.id, origin.idempotency_key, request)
+            # As it was sent, so that a retry gets its reply even after its alias has moved.
+            as_sent = replace(request, model=asked_for)
+            key = IdempotencyKey.of(origin.caller.tenant.id, origin.idempotency_key, as_sent)
             return await self._run_once(origin, request, observation, key)
         except Exception as error:
             observation.end_unrecorded(error.code if isinstance(error, ApiError) else type(error).__name__)
@@ -91,8 +95,7 @@ class Inference:
 
     async def count_tokens(self, caller: Caller, model: str, prompt: Conversation) -> int:
         """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
-        if model not in self._backends:
-            raise self.unknown_model(caller, model)
+        model = self._served_name(caller, model)
         self._check_allowed(caller, model)
         return await self._backends[model].count_tokens(prompt)
 
@@ -185,6 +188,12 @@ class Inference:
             for one in prompts
         )
         return await self._books.admitter.reserve(admission.request_id, admission.caller, tokens)
+
+    def _served_name(self, caller: Caller, name: str) -> str:
+        """Nothing past this knows an alias: limits, prices, leases and records have the served name."""
+        if (served := self._aliases.get(name, name)) not in self._backends:
+            raise self.unknown_model(caller, name)
+        return served
 
     def _check_allowed(self, caller: Caller, model: str) -> None:
         if not caller.may_use(model):

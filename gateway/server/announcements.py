@@ -3,14 +3,33 @@
 import json
 import shlex
 import time
+from collections.abc import Mapping
 
 import click
 
 from admin_ui.paths import PREFIX, join_url
+from billing.aliases.leftovers import Leftover
 from gateway.server.address import Address
 from gateway.server.first_start import Created
 
 _REFUSALS_BEFORE_A_NOTE = 40
+_MOST_IDS = 10
+
+
+def announce_aliases(aliases: Mapping[str, str], leftovers: list[Leftover]) -> None:
+    for alias, model in aliases.items():
+        click.echo(f"{alias} is an alias of {model}")
+    for alias, model, price_ids, allowing in leftovers:
+        if price_ids:
+            message = f"prices of the alias {alias} do not apply; set them for {model}"
+            click.echo(f"Warning: {message}: {_some(price_ids)}", err=True)
+        if allowing:
+            message = f"the alias {alias} in allowed_models allows nothing; put {model} in its place"
+            click.echo(f"Warning: {message}: {_some(allowing)}", err=True)
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(ids[:_MOST_IDS]) + f" and {len(ids) - _MOST_IDS:,} more" * (len(ids) > _MOST_IDS)
 
 
 def announce_created(created: Created) -> None:

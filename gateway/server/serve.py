@@ -15,6 +15,7 @@ import click
 from granian.constants import Interfaces, RuntimeModes, SSLProtocols
 from granian.log import LogLevels
 
+from billing.aliases.leftovers import leftovers
 from billing.caching.repository import last_to_end
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
@@ -25,7 +26,7 @@ from engine.config import EngineConfig
 from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
 from gateway.server.address import Address
-from gateway.server.announcements import announce_created, announce_when_ready
+from gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
 from gateway.server.models import ModelConfig, ServedModel, prepare
@@ -67,8 +68,13 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         }
         threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
         # After the models, so that a start which fails does not use up the one showing of the keys.
-        first_start = partial(provision, models=models, admin_key_given=bool(config.admin_key_hash))
+        first_start = partial(
+            provision, models=models, aliases=config.aliases, admin_key_given=bool(config.admin_key_hash)
+        )
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
+        announce_aliases(
+            config.aliases, run_job(config.database_url, partial(leftovers, aliases=config.aliases), None)
+        )
         announce_created(created)
         announcer = partial(announce_when_ready, address, next(iter(models)), created)
         threading.Thread(target=announcer, daemon=True).start()

@@ -5,6 +5,7 @@ from tests.support.server import MODEL
 
 RECITER, UPSTREAM = "test/reciter:1", "remote"
 MODELS = (MODEL, RECITER, UPSTREAM)
+ALIAS, UPSTREAM_ALIAS = "us.team/fast-v1.2:0", "big"
 
 SCRIPT = [
     "<think>",

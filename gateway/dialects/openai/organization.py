@@ -27,7 +27,10 @@ _Result = Callable[[list[UsageLine]], Json]
 @get("/usage/completions", opt=documented(UsageQuery))
 async def get_organization_usage(services: InjectedServices, request: TenantRequest) -> Json:
     """Tokens and requests, in buckets of time."""
-    query = UsageQuery.parse(request.query_params.multi_items())
+    query, aliases = UsageQuery.parse(request.query_params.multi_items()), services.config.aliases
+    # The alias stays in the filter, as a model may once have been served under that name.
+    served = [aliases[name] for name in query.models if name in aliases]
+    query = msgspec.structs.replace(query, models=[*query.models, *served])
     window, lines = await _read(services, request, query)
     return await asyncio.to_thread(_page, query, window, lines, request.auth.tenant.id, _usage)
 

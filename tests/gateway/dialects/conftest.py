@@ -2,8 +2,8 @@ import pytest
 
 from harness.programs import write_certificate
 from tests.support.dialects import DIALECTS
-from tests.support.reciter import MODELS, RECITER, SCRIPT, UPSTREAM
-from tests.support.server import serve_tiny
+from tests.support.reciter import ALIAS, MODELS, RECITER, SCRIPT, UPSTREAM, UPSTREAM_ALIAS
+from tests.support.server import MODEL, serve_tiny
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,9 @@ def gateway(tiny_model, _upstream, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("dialects")
     reciter = write_reciter(tmp_path_factory.mktemp("reciter"), SCRIPT)
+    (folder / "saltgate.toml").write_text(
+        f'[models."{MODEL}"]\naliases = ["{ALIAS}"]\n[upstreams.{UPSTREAM}]\naliases = ["{UPSTREAM_ALIAS}"]\n'
+    )
     others = "--model", reciter, "--served-model-name", RECITER, "--upstream", f"{UPSTREAM}={_upstream.url}"
     with serve_tiny(folder, tiny_model, *others, tls=write_certificate(folder)) as server:
         yield server

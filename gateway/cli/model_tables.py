@@ -1,0 +1,94 @@
+"""The `[models."name"]` tables of saltgate.toml, checked as the flags are."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from engine.config import EngineConfig
+from gateway.cli.names import checked_aliases, checked_name
+from gateway.cli.settings import SECRETS, as_text, config_path, did_you_mean, in_file, known_settings
+
+_TIER_SIZES = "ram_cache_tokens", "disk_cache_tokens"
+_SHARE = click.FloatRange(0, 1, min_open=True)
+_MISPLACED = {
+    "served_model_name": "is the table's name; give other names as aliases",
+    "gpu_memory_utilization": "is for all models together; move it above the first table, and divide it "
+    "with memory_share",
+    **dict.fromkeys(("url", "api_key", "tokenizer"), 'is for an upstream, whose table is [upstreams."name"]'),
+}
+
+
+@dataclass(frozen=True)
+class ModelTable:
+    """What it leaves out is `None` or empty. `settings` are by the names of their flags."""
+
+    model: str | None = None
+    aliases: tuple[str, ...] = ()
+    memory_share: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def model_tables() -> dict[str, ModelTable]:
+    """By served name, in the file's order."""
+    tables = in_file("models", {})
+    return {checked_name(name, place_of(name)): _table(name, table) for name, table in tables.items()}
+
+
+def place_of(name: str) -> str:
+    """How an error about a table begins."""
+    return f"{config_path()}, model {name!r}"
+
+
+def _table(name: str, table: object) -> ModelTable:
+    place = place_of(name)
+    if not isinstance(table, dict):
+        raise click.ClickException(
+            f"{config_path()}: {name!r} under [models] is not a table; give each model one, "
+            'such as [models."my-model"]'
+        )
+    types = _types()
+    values: dict[str, Any] = {}
+    for spelling, value in table.items():
+        if (key := spelling.replace("-", "_")) in values:
+            raise click.ClickException(f"{place}: {key} is given twice")
+        if key == "aliases":
+            values[key] = checked_aliases(value, place)
+        elif key in types:
+            values[key] = _converted(place, key, value, types[key])
+        elif isinstance(value, dict):
+            whole = _dotted(f"{name}.{spelling}", value)
+            raise click.ClickException(f'{place}: a name with a dot needs quotes, as in [models."{whole}"]')
+        elif key in _MISPLACED:
+            raise click.ClickException(f"{place}: {key} {_MISPLACED[key]}")
+        elif key in {*known_settings(), *SECRETS, "version"}:
+            raise click.ClickException(
+                f"{place}: {key} is for the whole server; move it above the first table"
+            )
+        else:
+            hint = did_you_mean(key, [*types, "aliases"])
+            raise click.ClickException(f"{place}: unknown setting {spelling!r}{hint}")
+    own = {key: values.pop(key) for key in ("model", "aliases", "memory_share") if key in values}
+    return ModelTable(**own, settings=values)
+
+
+def _types() -> dict[str, click.ParamType[Any]]:
+    keys = {*EngineConfig.__struct_fields__, *_TIER_SIZES} - _MISPLACED.keys()
+    return {key: one.type for key, one in known_settings().items() if key in keys} | {"memory_share": _SHARE}
+
+
+def _converted(place: str, key: str, value: object, kind: click.ParamType[Any]) -> object:
+    try:
+        converted = kind.convert(as_text(place, key, value), None, None)
+    except click.BadParameter as error:
+        raise click.ClickException(f"{place}: {key}: {error.message}") from error
+    if isinstance(converted, float) and math.isnan(converted):  # it passes every range
+        raise click.ClickException(f"{place}: {key} must be a number, not nan")
+    return converted
+
+
+def _dotted(name: str, table: dict[str, Any]) -> str:
+    """The name that TOML took for tables within tables."""
+    inner = next((key for key, value in table.items() if isinstance(value, dict)), None)
+    return name if inner is None else _dotted(f"{name}.{inner}", table[inner])
