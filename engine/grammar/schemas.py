@@ -4,6 +4,8 @@ import math
 from typing import Any, TypeGuard
 
 from engine.text.chat import Json
+from engine.text.parameters import resolved
+from engine.text.strings import ENFORCED_FORMATS
 
 _HAVE_A_SCHEMA = {
     "items",
@@ -15,8 +17,7 @@ _HAVE_A_SCHEMA = {
     "oneOf",
 }
 _HAVE_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_FORMATS = "date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
-_ANY_NAME: tuple[object, ...] = True, {}, {"type": "string"}
+ANY_NAME: tuple[object, ...] = True, {}, {"type": "string"}
 
 # llguidance reads numbers as doubles, and makes 64-bit integers of bounds.
 _EXACT_UP_TO = 2**53
@@ -29,6 +30,20 @@ class Rewriter:
 
     def __init__(self) -> None:
         self.problem: str | None = None
+        self._referring: list[Json] = []
+
+    def rewrite_part(self, part: Json, root: Json) -> Json:
+        """Makes a part of `root` stand alone, with a copy of all that it refers to."""
+        self._referring = []
+        alone, names, copies = self.rewrite(part), dict[str, str](), {}
+        while self._referring:
+            node = self._referring.pop()
+            if (reference := node["$ref"]) not in names:
+                name = names[reference] = str(len(names))
+                if (target := resolved(reference, root)) is not None:  # or else the compiler refuses it
+                    copies[name] = self.rewrite(target)
+            node["$ref"] = f"#/$defs/{names[reference]}" if names[reference] in copies else reference
+        return {**alone, "$defs": copies} if copies else dict(alone)
 
     def rewrite(self, schema: Any) -> Any:
         if isinstance(schema, list):
@@ -41,10 +56,12 @@ class Rewriter:
         for keyword in node.keys() & _HAVE_NAMED_SCHEMAS:
             if isinstance(node[keyword], dict):
                 node[keyword] = {name: self.rewrite(one) for name, one in node[keyword].items()}
-        if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
+        if isinstance(node.get("format"), str) and node["format"] not in ENFORCED_FORMATS:
             del node["format"]  # the standard makes it a hint
-        if node.get("propertyNames") in _ANY_NAME:
+        if node.get("propertyNames") in ANY_NAME:
             del node["propertyNames"]
+        if isinstance(node.get("$ref"), str):
+            self._referring.append(node)
         _draw_bounds_in(node)
         self.problem = self.problem or _problem_in(node)
         return node

@@ -1,14 +1,16 @@
 """The grammar for a chat's reply, in llguidance's dialect of Lark."""
 
-import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from engine.grammar import tags
+from engine.grammar.notation import json_of, literal, regex
 from engine.grammar.schemas import Rewriter
 from engine.text.chat import Chat, Json, Tool
-from engine.text.layout import END_THINK, THINK, ReplyLayout
+from engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, escaped, pattern_of
+from engine.text.parameters import Parameters
 
 _ANY_OBJECT: Json = {"type": "object"}
 _PLAIN_KEYWORDS = {
@@ -21,15 +23,15 @@ _PLAIN_KEYWORDS = {
     "definitions",
     "$schema",
 }
-# At most one space at a time, or a model that favours whitespace would never get to the end.
-_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "json_allow_general_unicode_escapes": True,
-}
 _LOCATED = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"BREAK: /\n{1,2}/"]
+
+
+class Loose(NamedTuple):
+    """The lines of a tool's enforced arguments, and the rule to use if they are given up."""
+
+    lines: range
+    rule: str
 
 
 @dataclass(frozen=True)
@@ -41,96 +43,127 @@ class Grammar:
 
     source: str
     schemas: dict[int, str]
-    loose_tools: Collection[int] = ()
+    loose_tools: Mapping[int, Loose] = field(default_factory=dict)
     flaw: str = ""
 
     def without_cause_of(self, error: str) -> "Grammar | None":
-        """With any object in place of the arguments that the error is about, if those are a loose tool's."""
+        """With any arguments in place of those that the error is about, if those are a loose tool's."""
         located = _LOCATED.match(error)
-        if not located or (line := int(located[1])) not in self.loose_tools:
+        if not located or not (loose := self.loose_tools.get(int(located[1]))):
             return None
-        lines = self.source.split("\n")
-        lines[line - 1] = f"{lines[line - 1].partition(':')[0]}: object"
+        lines, start = self.source.split("\n"), loose.lines.start - 1
+        rule = f"{lines[start].partition(':')[0]}: {loose.rule}"
+        lines[start : start + len(loose.lines)] = [rule] + [""] * (len(loose.lines) - 1)
         return replace(self, source="\n".join(lines))
 
 
 class _Schema(NamedTuple):
-    rule: str
-    schema: Json
+    """The rules made from one of the caller's schemas. Without an `otherwise`, they cannot be given up."""
+
+    lines: list[str]
     param: str
-    is_exact: bool
+    problem: str | None = None
+    otherwise: str | None = None
 
 
 def grammars_for(chat: Chat, layout: ReplyLayout) -> list[Grammar]:
     """None if the reply is free. A second one asks less, for when the first cannot be compiled."""
     if not (chat.tools or chat.answer):
         return []
-    strict_only = _grammar(chat, layout, every_tool=False)
-    if chat.tool_choice.mode == "required" and not all(tool.strict for tool in chat.callable_tools):
-        return [_grammar(chat, layout, every_tool=True), strict_only]
-    return [strict_only]
+    is_required = chat.tool_choice.mode == "required"
+    first = _grammar(chat, layout, every_tool=is_required)
+    if is_required and not first.flaw and not all(tool.strict for tool in chat.callable_tools):
+        return [first, _grammar(chat, layout, every_tool=False)]
+    return [first]
 
 
 def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
-    tools, calls = chat.callable_tools, layout.calls
+    calls = layout.calls
     schemas: list[_Schema] = []
     if chat.answer and chat.answer.schema is not None:
-        schemas.append(_Schema("answer", chat.answer.schema, chat.answer.param, chat.answer.is_exact))
-    rules = [*_TERMINALS, f"object: {_json(_ANY_OBJECT, exact=True)}"]
-    heads = []
-    for index, tool in enumerate(tools):
-        if is_enforced := tool.strict or every_tool:
-            schemas.append(_Schema(f"arguments{index}", _arguments(tool), tool.param, tool.strict))
-        heads.append(f"{_text(calls.head_for(tool.name))} {f'arguments{index}' if is_enforced else 'object'}")
-    if tools:
-        more = f" ({_text(calls.separator + calls.trigger)} call)*"
-        rules.append(f"call: ({' | '.join(heads)}) {_text(calls.tail)}")
-        rules.append(f"calls: call{more if calls.trigger and chat.tool_choice.parallel else ''}")
+        schemas.append(_in_json("answer", chat.answer.schema, chat.answer.param, exact=chat.answer.is_exact))
+    rules = [*_TERMINALS, f"object: {json_of(_ANY_OBJECT, exact=True)}"]
+    choices = []
+    for index, tool in enumerate(chat.callable_tools):
+        arguments = "any_tags" if calls.has_tags else "object"
+        if calls.has_tags and (lines := tags.loose_rules(f"loose{index}", Parameters(tool.parameters))):
+            schemas.append(_Schema(lines, tool.param))
+            arguments = f"loose{index}"
+        if tool.strict or every_tool:
+            enforced = _enforced(f"arguments{index}", tool, calls)
+            schemas.append(enforced._replace(otherwise=None if tool.strict else arguments))
+            arguments = f"arguments{index}"
+        # Each head is one terminal: the lexer would pass over a part of one that free text can match too.
+        head = pattern_of(calls.before_name) + escaped(tool.name) + pattern_of(calls.after_name)
+        choices.append(f"{regex(head)} {arguments}")
+    if choices:
+        more = f"({literal(calls.separator)} call)*" if calls.separator and chat.tool_choice.parallel else ""
+        rules.append(f"call: ({' | '.join(choices)}) {_any_of(calls.tails)}")
+        rules.append(f"calls: {_any_of(calls.openings)} call {more} {_any_of((calls.closing,))}")
+        rules += tags.SHARED_RULES if calls.has_tags else []
 
     # Text that begins like a thought must be one, or the reader would not agree on where calls are.
     rules += _reply("reply", chat, layout, "ANY")
     if layout.is_thinking or layout.may_think:
-        opening = "" if layout.is_thinking else f"SPACE {_text(THINK)} "
-        rules.append(f"thought[lazy]: {opening}ANY {_text(END_THINK)}")
-        rules += _reply("direct", chat, layout, f"ANY & ~(SPACE {_text(THINK)} ANY)")
+        opening = "" if layout.is_thinking else f"SPACE {literal(THINK)} "
+        rules.append(f"thought[lazy]: {opening}ANY {literal(END_THINK)}")
+        rules += _reply("direct", chat, layout, f"ANY & ~(SPACE {literal(THINK)} ANY)")
         rules.append(f"start: thought BREAK? reply{'' if layout.is_thinking else ' | direct'}")
     else:
         rules.append("start: reply")
     return _joined(schemas, rules)
 
 
+def _enforced(rule: str, tool: Tool, calls: CallFormat) -> _Schema:
+    if not calls.has_tags:
+        return _in_json(rule, _arguments(tool), tool.param, exact=tool.strict)
+    written = tags.EnforcedTags(rule, _arguments(tool), exact=tool.strict)
+    return _Schema(written.lines, tool.param, written.problem)
+
+
+def _in_json(rule: str, schema: Json, param: str, *, exact: bool) -> _Schema:
+    rewriter = Rewriter()
+    line = f"{rule}: {json_of(rewriter.rewrite(schema), exact=exact)}"
+    return _Schema([line], param, rewriter.problem if exact else None)
+
+
 def _joined(schemas: list[_Schema], rules: list[str]) -> Grammar:
-    numbered, lines, flaw = dict(enumerate(schemas, 1)), [], ""
-    for line, one in numbered.items():
-        rewriter = Rewriter()
-        lines.append(f"{one.rule}: {_json(rewriter.rewrite(one.schema), exact=one.is_exact)}")
-        if one.is_exact and rewriter.problem:
-            flaw = flaw or f"at {line}(1): {rewriter.problem}"
-    loose = [line for line, one in numbered.items() if one.rule != "answer" and not one.is_exact]
-    return Grammar("\n".join(lines + rules), {line: one.param for line, one in numbered.items()}, loose, flaw)
+    lines: list[str] = []
+    params: dict[int, str] = {}
+    loose: dict[int, Loose] = {}
+    flaw = ""
+    for one in schemas:
+        numbers = range(len(lines) + 1, len(lines) + len(one.lines) + 1)
+        lines += one.lines
+        params |= dict.fromkeys(numbers, one.param)
+        if one.otherwise:
+            loose |= dict.fromkeys(numbers, Loose(numbers, one.otherwise))
+        if one.problem:
+            flaw = flaw or f"at {numbers.start}(1): {one.problem}"
+    return Grammar("\n".join(lines + rules), params, loose, flaw)
 
 
 def _reply(name: str, chat: Chat, layout: ReplyLayout, text: str) -> list[str]:
     """The rule for all that follows any reasoning. `text` is the terminal that free text must match."""
-    calls, terminal = layout.calls, name.upper()
-    only_calls = [f"{_text(calls.trigger) if calls.trigger else ''} calls"] if chat.callable_tools else []
+    calls, terminal, trigger = layout.calls, name.upper(), literal(layout.calls.trigger)
+    only_calls = [f"{trigger}{'' if calls.needs_trigger else '?'} calls"] if chat.callable_tools else []
     if chat.tool_choice.mode == "required":
         return [f"{name}: {only_calls[0]}"]
     if chat.answer:
         return [f"{name}: {' | '.join(['object' if chat.answer.schema is None else 'answer', *only_calls])}"]
-    if not calls.trigger:
-        heads = " | ".join(_text(calls.head_for(tool.name)) for tool in chat.tools)
-        return [
-            f"{terminal}: {text} & ~(SPACE ({heads}) ANY)",
-            f"{name}: {' | '.join([f'{terminal}?', *only_calls])}",
-        ]
+    if not calls.needs_trigger:  # text may not begin like a call, even of a tool that does not exist
+        text += f" & ~(SPACE {regex(calls.head_pattern)} ANY)"
     if not only_calls:
-        return [f"{terminal}: {text} & ~(ANY {_text(calls.trigger)} ANY)", f"{name}: {terminal}?"]
+        return [f"{terminal}: {text} & ~(ANY {trigger} ANY)", f"{name}: {terminal}?"]
     return [
         f"{terminal}: {text}",
-        f"{name}_lead[lazy]: {terminal} {_text(calls.trigger)}",
-        f"{name}: {terminal}? | {name}_lead calls",
+        f"{name}_lead[lazy]: {terminal} {trigger}",
+        f"{name}: {terminal}? | {name}_lead calls{'' if calls.needs_trigger else ' | calls'}",
     ]
+
+
+def _any_of(spellings: Spellings) -> str:
+    return regex(pattern_of(spellings)) if any(spellings) else ""
 
 
 def _arguments(tool: Tool) -> Json:
@@ -141,14 +174,6 @@ def _arguments(tool: Tool) -> Json:
     if is_plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         return schema | {"additionalProperties": False}
     return schema
-
-
-def _json(schema: Json, *, exact: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _STYLE | {'lenient': not exact}})}"
-
-
-def _text(literal: str) -> str:
-    return json.dumps(literal)
 
 
 def explained(grammar: Grammar, error: str) -> tuple[str, str]:

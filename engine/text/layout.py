@@ -1,37 +1,86 @@
 """How a model marks its reasoning and its tool calls in a reply."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import KW_ONLY, dataclass
 
 THINK, END_THINK = "<think>", "</think>"
 SPACE = " \t\r\n"
 
+CALL_ID = "{id}"
+SHORT_ID = "[A-Za-z0-9]{9}"
+
+# Arguments as tags: a key, its value and the value's end for each, and then the end of all.
+KEY, END_KEY, END_VALUE, END_ARGUMENTS = "\n<parameter=", ">\n", "\n</parameter>", "\n</function>"
+
+Spellings = tuple[str, ...]
+"""The ways in which models write one piece of a format, with the usual one first."""
+
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is `trigger`, `head` with the tool's name in it, the arguments as JSON, and `tail`.
+    """Calls are `trigger`, an opening, one or more calls with `separator` between them, and `closing`.
 
-    Without a trigger, a call can only be told from text by being the whole reply.
+    A call is a head around the tool's name, the arguments, and a tail. A `CALL_ID` in those is never read.
+    The arguments are JSON unless the format `has_tags`. Without a separator, a reply has one call at most.
+    Unless the format `needs_trigger`, a reply that begins with a head is a call too.
     """
 
     trigger: str
-    head: str
-    tail: str
-    separator: str = "\n"
+    before_name: Spellings
+    after_name: Spellings
+    tails: Spellings
+    separator: str
+    _: KW_ONLY
+    openings: Spellings = ("",)
+    closing: str = ""
+    has_tags: bool = False
+    needs_trigger: bool = True
 
-    def head_for(self, name: str) -> str:
-        return self.head % name
+    def heads_for(self, name: str) -> list[str]:
+        return [f"{before}{name}{after}" for before in self.before_name for after in self.after_name]
+
+    @property
+    def head_pattern(self) -> str:
+        """Its group is the name, which has no character that could end it."""
+        return rf'{pattern_of(self.before_name)}([^"\[>]+){pattern_of(self.after_name)}'
 
     def write(self, name: str, arguments: str) -> str:
-        return f"{self.trigger}{self.head_for(name)}{arguments}{self.tail}"
+        """One call, in the usual spelling."""
+        opening = (self.trigger if self.needs_trigger else "") + self.openings[0]
+        return f"{opening}{self.heads_for(name)[0]}{arguments}{self.tails[0]}{self.closing}"
 
 
-TAGGED = CallFormat(
-    "<tool_call>", '\n{"name": "%s", "arguments": ', "}\n</tool_call>"
-)  # Hermes, Qwen, SmolLM
-BARE = CallFormat("", '{"name": "%s", "parameters": ', "}")  # Llama 3
-CALL_FORMATS = (TAGGED, BARE)
+TAGGED = CallFormat(  # Hermes, Qwen2.5, Qwen3, SmolLM
+    "<tool_call>", ('\n{"name": "',), ('", "arguments": ',), ("}\n</tool_call>",), "\n<tool_call>"
+)
+PARAMETERS = CallFormat(  # Qwen3.5, Qwen3-Coder
+    "<tool_call>", ("\n<function=",), (">",), ("\n</tool_call>",), "\n<tool_call>", has_tags=True
+)
+LISTED = CallFormat(  # Mistral 7B and Nemo
+    "[TOOL_CALLS]",
+    ('{"name": "',),
+    ('", "arguments": ',),
+    ("}", ', "id": "{id}"}'),
+    ", ",
+    openings=("[", " ["),
+    closing="]",
+)
+NAMED = CallFormat(  # Mistral Small 3.2, Ministral 3
+    "[TOOL_CALLS]", ("",), ("[ARGS]", "[CALL_ID]{id}[ARGS]"), ("",), "[TOOL_CALLS]"
+)
+BARE = CallFormat(  # Llama 3
+    "<|python_tag|>",
+    ('{"name": "', '{"type": "function", "name": "'),
+    ('", "parameters": ',),
+    ("}",),
+    "",
+    needs_trigger=False,
+)
+CALL_FORMATS = (TAGGED, PARAMETERS, LISTED, NAMED, BARE)
 
-REPLY_MARKERS = (THINK, END_THINK, "<tool_call>", "</tool_call>")
+REPLY_MARKERS = {THINK, END_THINK, "</tool_call>", "[CALL_ID]", "[ARGS]"} | {
+    one.trigger for one in CALL_FORMATS
+}
 """A reply shows these even where they are control tokens, so that grammars and readers need only text."""
 
 
@@ -42,3 +91,13 @@ class ReplyLayout:
     calls: CallFormat = TAGGED
     may_think: bool = False
     is_thinking: bool = False
+
+
+def pattern_of(spellings: Spellings) -> str:
+    """A regular expression for any of them."""
+    return f"(?:{'|'.join(SHORT_ID.join(map(escaped, one.split(CALL_ID))) for one in spellings)})"
+
+
+def escaped(text: str) -> str:
+    """As a regular expression on one line, which Python and llguidance read alike."""
+    return re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,15 +1,17 @@
 """Lays a chat out as a prompt. What the model's template cannot show is written into plain messages."""
 
 import json
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from engine.text import turns
+from engine.text.abilities import Abilities
 from engine.text.chat import Chat, Json, JsonAnswer, Message
-from engine.text.layout import CALL_FORMATS, END_THINK, TAGGED, THINK, CallFormat, ReplyLayout
+from engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
 from engine.text.markers import Disguise
-from engine.text.template import ChatTemplate, TemplateError
+from engine.text.template import ChatTemplate
 
 _TOOL_LIST = "These tools are available, one on each line:\n<tools>\n{}\n</tools>"
 # Small models copy any tag that these name, and without the second they repeat the call or its result.
@@ -19,60 +21,7 @@ _HOW_TO_CALL = (
 )
 _AFTER_RESULTS = "Answer in plain words, unless you need another call."
 _HOW_TO_ANSWER = "Answer with JSON that follows this schema:"
-
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "probe_description",
-        "parameters": {
-            "type": "object",
-            "properties": {"probe_key": {"type": "integer", "description": "A key."}},
-        },
-    },
-}
-_PROBE_CALL = {
-    "id": "probe0001",
-    "type": "function",
-    "function": {"name": "probe_call", "arguments": {"probe_key": 1}},
-}
-_PROBE_SYSTEM = {"role": "system", "content": "probe_system"}
-_PROBE_USER = {"role": "user", "content": "Hello"}
-_PROBE_EXCHANGE: list[Message] = [
-    _PROBE_USER,
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-    {"role": "tool", "content": "probe_result", "tool_call_id": "probe0001", "name": "probe_call"},
-]
-
-
-@dataclass(frozen=True)
-class _Abilities:
-    """What a template shows by itself. `calls` is the format that it teaches, if we can read that."""
-
-    system: bool
-    tools: bool = False
-    calls: CallFormat | None = None
-    writes_calls: bool = False
-    writes_results: bool = False
-
-    @classmethod
-    def probe(cls, template: ChatTemplate) -> Self:
-        def shown(messages: list[Message], *tools: Json) -> str:
-            with suppress(TemplateError):
-                return "".join(template.render(messages, tools).split())
-            return ""
-
-        system = "probe_system" in shown([_PROBE_SYSTEM, _PROBE_USER])
-        offer, exchange = shown([_PROBE_USER], _PROBE_TOOL), shown(_PROBE_EXCHANGE, _PROBE_TOOL)
-        if "probe_description" not in offer:
-            return cls(system)
-        writes_results = "probe_result" in exchange
-        if "probe_call" not in exchange:
-            return cls(system, True, TAGGED if TAGGED.trigger in offer else None, False, writes_results)
-        for known in CALL_FORMATS:
-            if "".join(known.write("probe_call", '{"probe_key": 1}').split()) in exchange:
-                return cls(system, True, known, True, writes_results)
-        return cls(system)  # its instructions would ask for calls that we cannot read
+_CLOSING_TAG = re.compile("<(?=/(?:parameter|function|tool_call))")
 
 
 class Prompt(NamedTuple):
@@ -87,38 +36,64 @@ class Prompter:
         self._template = template
         self._quoting = quoting
         self._thinks = thinks
-        self._abilities = _Abilities.probe(template)
+        self._abilities = Abilities.probe(template)
+        self._demands = turns.Demands.probe(template)
 
     def prompt_for(self, chat: Chat) -> Prompt:
         """Raises `TemplateError`."""
-        can = self._abilities
-        if chat.answer and can.calls and not can.calls.trigger:
-            can = _Abilities(can.system)  # such a call could not be told from a JSON answer
-        messages: list[Message] = self._quoted(list(chat.messages))
+        can, demands = self._abilities, self._demands
+        if chat.answer and can.calls and not can.calls.needs_trigger:
+            can = Abilities(can.system)  # such a call could not be told from a JSON answer
+        messages = list(chat.messages)
+        if can.writes_calls:  # before the quoting, whose stand-ins differ from one start to the next
+            messages = demands.met_by_calls(messages)
+        if can.calls and can.calls.has_tags:
+            messages = [_with_calls_for_tags(message) for message in messages]
+        messages = self._quoted(messages)
         tools: list[Json] = self._quoted([tool.declaration for tool in chat.tools])
         begun = messages.pop()["content"] if chat.continues else ""
         if not can.writes_calls:
             messages = [_with_calls_as_text(message) for message in messages]
         if not can.writes_results:
             messages = _with_results_as_text(messages)
+        messages = demands.met_by_roles(messages)
         before = [_TOOL_LIST.format("\n".join(map(_as_json, tools)))] if tools and not can.tools else []
         before += [_HOW_TO_CALL] if tools and not can.calls else []
         after = [self._quoting.apply(_about(chat.answer))] if chat.answer and chat.answer.schema else []
         if before or after:
             messages = _with_instructions(messages, before, after, has_system=can.system)
+        messages = demands.met_by_system_text(messages)
         text = self._template.render(messages, tools if can.tools else (), thinking=chat.thinking)
         ending = text[-64:].rstrip()
         may_think = self._thinks and not begun and not ending.endswith(END_THINK)
         return Prompt(text + begun, ReplyLayout(can.calls or TAGGED, may_think, ending.endswith(THINK)))
 
     def _quoted(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._quoting.apply(value)
-        if isinstance(value, list):
-            return [self._quoted(item) for item in value]
-        if hasattr(value, "items"):
-            return {self._quoting.apply(key): self._quoted(item) for key, item in value.items()}
-        return value
+        return _each_text(value, self._quoting.apply)
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    if hasattr(value, "items"):
+        return {change(key): _each_text(item, change) for key, item in value.items()}
+    return value
+
+
+def _with_calls_for_tags(message: Message) -> Message:
+    """Such a template wants an object, and writes its keys and strings as they are."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        arguments = {"arguments": arguments} if isinstance(arguments, str) else arguments
+        calls.append({**call, "function": _each_text({"name": name, "arguments": arguments}, _inside_tags)})
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _inside_tags(text: str) -> str:
+    return _CLOSING_TAG.sub(r"<\\", text)
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -127,7 +102,7 @@ def _with_calls_as_text(message: Message) -> Message:
     functions = [call["function"] for call in calls]
     written = [TAGGED.write(_as_json(one["name"])[1:-1], _as_json(one["arguments"])) for one in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": TAGGED.separator.join(filter(None, [message["content"], *written]))}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:

@@ -1,28 +1,34 @@
 """Splits a reply's text into its parts as it arrives. How it was cut into pieces makes no difference."""
 
+import re
 from collections.abc import Callable, Iterable
 
-from engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout
+from engine.text.arguments import JsonArguments, TaggedArguments, without_start_of
+from engine.text.chat import Tool
+from engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout, pattern_of
+from engine.text.parameters import Parameters
 from engine.text.parts import Part, PartKind
 
 
 class ReplyReader:
     """Calls are exactly as their format has them, because a grammar saw to that.
 
+    A reply that `is_json` unless it is calls has them at its start, or nowhere.
     Each state takes what it can from the unread text, and returns whether the next state should go on.
     """
 
-    def __init__(self, layout: ReplyLayout, tool_names: Iterable[str] = ()) -> None:
+    def __init__(self, layout: ReplyLayout, tools: Iterable[Tool] = (), *, is_json: bool = False) -> None:
         self.whole_calls = 0
         self.is_in_call = False
         self.reasoning_tokens = 0
         self._format = layout.calls
-        self._names = {layout.calls.head_for(name): name for name in tool_names}
+        self._tools = {tool.name: tool for tool in tools}
+        self._is_json = is_json
         self._unread = ""
         self._parts: list[Part] = []
         self._is_last = False
         self._skips_space = layout.is_thinking
-        self._arguments = _JsonEnd()
+        self._arguments: JsonArguments | TaggedArguments = JsonArguments()
         self._state: Callable[[], bool] = (
             self._reasoning if layout.is_thinking else self._opening if layout.may_think else self._answer
         )
@@ -52,41 +58,57 @@ class ReplyReader:
         return self._go(self._answer)
 
     def _answer(self) -> bool:
-        if self._names and not self._format.trigger:
-            start = self._unread.lstrip(SPACE)
-            if start.startswith(tuple(self._names)):
+        calls, start = self._format, self._unread.lstrip(SPACE)
+        if self._tools and not calls.needs_trigger:
+            heads = tuple(head for name in self._tools for head in calls.heads_for(name))
+            if start.startswith(heads):
                 self._unread = start
                 return self._go(self._head)
-            if self._may_become(start, self._names):
+            if self._may_become(start, heads):
                 return False
+        if self._tools and self._is_json and not start.startswith(calls.trigger):
+            if self._may_become(start, [calls.trigger]):
+                return False
+            self._tools = {}
         return self._go(self._text)
 
     def _text(self) -> bool:
-        return self._pass_on_until(self._format.trigger if self._names else "", "text") and self._go(
-            self._head
-        )
+        trigger = self._format.trigger if self._tools else ""
+        return self._pass_on_until(trigger, "text") and self._go(self._first_call)
+
+    def _first_call(self) -> bool:
+        self.is_in_call = True
+        return bool(self._take(pattern_of(self._format.openings))) and self._go(self._head)
 
     def _head(self) -> bool:
         self.is_in_call = True
-        if not (head := next(filter(self._unread.startswith, self._names), None)):
+        if not (head := self._take(self._format.head_pattern)):
             return False
-        self._parts.append(Part.new_call(self._names[head]))
-        self._unread, self._arguments = self._unread.removeprefix(head), _JsonEnd()
+        tool = self._tools[head[1]]
+        self._parts.append(Part.new_call(tool.name))
+        has_tags = self._format.has_tags
+        self._arguments = TaggedArguments(Parameters(tool.parameters)) if has_tags else JsonArguments()
         return self._go(self._call)
 
     def _call(self) -> bool:
-        end = self._arguments.find_in(self._unread)
-        self._pass_on("call", len(self._unread) if end is None else end)
-        if end is None:
+        arguments, self._unread = self._arguments.read(self._unread)
+        if arguments:
+            self._parts.append(Part("call", arguments))
+        if not self._arguments.are_whole:
             return False
         self.whole_calls, self.is_in_call = self.whole_calls + 1, False
         return self._go(self._between_calls)
 
     def _between_calls(self) -> bool:
-        if not self._format.trigger or self._format.trigger not in self._unread:
-            return False
-        self._unread = self._unread.partition(self._format.trigger)[2]
-        return self._go(self._head)
+        tails, separator = self._format.tails, self._format.separator
+        return bool(separator and self._take(pattern_of(tails) + re.escape(separator))) and self._go(
+            self._head
+        )
+
+    def _take(self, pattern: str) -> re.Match[str] | None:
+        if found := re.match(pattern, self._unread):
+            self._unread = self._unread[found.end() :]
+        return found
 
     def _pass_on_until(self, marker: str, kind: PartKind) -> bool:
         """Whether `marker` came. The space before it is left out, so space is held back like its start."""
@@ -95,8 +117,7 @@ class ReplyReader:
             self._skips_space = not self._unread
         before, found, after = self._unread.partition(marker) if marker else (self._unread, "", "")
         if marker and not found and not self._is_last:
-            begun = next((size for size in range(len(marker), 0, -1) if before.endswith(marker[:size])), 0)
-            before = before[: len(before) - begun]
+            before = without_start_of(marker, before)
         self._pass_on(kind, len(before.rstrip(SPACE) if found or (marker and not self._is_last) else before))
         if found:
             self._unread = after
@@ -113,25 +134,3 @@ class ReplyReader:
     def _go(self, state: Callable[[], bool]) -> bool:
         self._state = state
         return True
-
-
-class _JsonEnd:
-    """Finds where a JSON object ends, given its text in pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._is_escaped = False
-
-    def find_in(self, piece: str) -> int | None:
-        for index, character in enumerate(piece):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == "\\":
-                self._is_escaped = True
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string and character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return index + 1
-        return None

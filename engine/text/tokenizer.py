@@ -17,7 +17,7 @@ from engine.text.token_bytes import spelling_of
 
 _CHARACTERS_PER_TOKEN = 8  # generous, so that a prompt which fits is nearly always tokenized once
 _CUT_SLACK = 64  # tokens that cutting a text in the middle of a word may add
-_REPLY_MARKER = re.compile("|".join(REPLY_MARKERS))
+_REPLY_MARKER = re.compile("|".join(map(re.escape, REPLY_MARKERS)))
 
 
 class EncodedChat(NamedTuple):

@@ -24,7 +24,7 @@ def tokenize(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> Rendered:
         len(token_ids),
         marker_offsets=offsets,
         grammars=grammars_for(prompt, layout),
-        new_reader=partial(ReplyReader, layout, [tool.name for tool in prompt.callable_tools]),
+        new_reader=partial(ReplyReader, layout, prompt.callable_tools, is_json=bool(prompt.answer)),
     )
 
 

@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from engine import SamplingParams
-from engine.grammar.guide import Guide, Guides
+from engine.grammar.guide import Guide
 from engine.grammar.source import grammars_for
 from engine.grammar.vocabulary import _Spelling
 from engine.kernels.reference import Kernels
 from engine.messages import Delta, Generate
 from engine.sampling.sampler import Samples
 from engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from engine.text.layout import BARE, TAGGED, ReplyLayout
-from harness.checkpoints import END, TURN, VOCAB_SIZE
+from engine.text.layout import BARE, CALL_FORMATS, END_ARGUMENTS, TAGGED, ReplyLayout
+from harness.checkpoints import END, VOCAB_SIZE
 from tests.support.engines import ScriptedEngine
+from tests.support.replies import accepts
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 CHAT = Chat([], tools=[Tool("loose", None, NUMBER, False, "a"), Tool("strict", None, NUMBER, True, "b")])
@@ -30,16 +31,6 @@ def choosing(*choice, **more):
 
 def answering(schema, chat=None):
     return replace(chat or Chat([]), answer=JsonAnswer(schema, "c"))
-
-
-def accepts(tokenizer, source, text):
-    guide = Guides(tokenizer, VOCAB_SIZE, [END]).for_grammar(source)()
-    for token in (*text.encode(), END):
-        if guide.banned is None or guide.banned[token]:
-            return False
-        assert guide.banned[TURN]
-        guide.advance(token)
-    return True
 
 
 @pytest.mark.parametrize(
@@ -115,6 +106,14 @@ def accepts(tokenizer, source, text):
 def test_what_a_grammar_lets_through(tokenizer, chat, layout, good, bad):
     source = grammars_for(chat, layout)[0].source
     assert [text for text in good + bad if accepts(tokenizer, source, text)] == good
+
+
+@pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.heads_for("f")[0].strip())
+def test_the_most_tools_that_a_request_may_have_fit_in_a_grammar(tokenizer, calls):
+    schema = {"properties": {"list": {"type": "array"}}}
+    chat = Chat([], tools=[Tool(f"a_tool_with_the_number_{n}", None, schema, False, "") for n in range(1024)])
+    text = calls.write("a_tool_with_the_number_12", END_ARGUMENTS if calls.has_tags else "{}")
+    assert accepts(tokenizer, grammars_for(chat, ReplyLayout(calls))[0].source, text)
 
 
 def test_a_plain_chat_has_no_grammar_and_a_loose_tool_has_a_second_chance(tokenizer):

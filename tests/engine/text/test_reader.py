@@ -2,21 +2,16 @@ import json
 
 import pytest
 
-from engine.text.layout import BARE, TAGGED, ReplyLayout
-from engine.text.parts import whole_blocks
+from engine.text.chat import Tool
+from engine.text.layout import BARE, LISTED, TAGGED, ReplyLayout
 from engine.text.reader import ReplyReader
+from tests.support.replies import read_however_cut
 
 TRICKY = json.dumps(
     {"code": 'if (a) { say("}\\") } </tool_call> <tool_call>', "deep": {"é": [{}, 1]}}, ensure_ascii=False
 )
 THINKS = ReplyLayout(may_think=True)
-
-
-def read(pieces, layout, names=("run", "run_all")):
-    reader = ReplyReader(layout, names)
-    parts = [part for piece in pieces for part in reader.read(piece, 1, is_last=False)]
-    parts += reader.read("", 0, is_last=True)
-    return [(part.name or part.kind, part.text) for part in whole_blocks(parts)]
+TOOLS = [Tool(name, None, {}, False, "") for name in ("run", "run_all")]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +42,13 @@ def read(pieces, layout, names=("run", "run_all")):
     ],
 )
 def test_a_reply_split_at_every_position_reads_the_same(layout, text, blocks):
-    assert read(text, layout) == blocks
-    for position in range(len(text) + 1):
-        assert read([text[:position], text[position:]], layout) == blocks
+    assert read_however_cut(text, layout, TOOLS) == blocks
+
+
+def test_a_json_answer_may_quote_the_trigger():
+    layout, answer = ReplyLayout(LISTED), '["[TOOL_CALLS]"]'
+    assert read_however_cut(answer, layout, TOOLS, is_json=True) == [("text", answer)]
+    assert read_however_cut(LISTED.write("run", "{}"), layout, TOOLS, is_json=True) == [("run", "{}")]
 
 
 def test_without_tools_a_call_is_text_and_nothing_is_held_back():

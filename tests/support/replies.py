@@ -1,0 +1,31 @@
+"""A reply's text through a grammar and through a reader, without a model."""
+
+from engine.grammar.guide import Guides
+from engine.text.parts import whole_blocks
+from engine.text.reader import ReplyReader
+from harness.checkpoints import END, TURN, VOCAB_SIZE
+
+
+def accepts(tokenizer, source, text):
+    guide = Guides(tokenizer, VOCAB_SIZE, [END]).for_grammar(source)()
+    for token in (*text.encode(), END):
+        if guide.banned is None or guide.banned[token]:
+            return False
+        assert guide.banned[TURN]
+        guide.advance(token)
+    return True
+
+
+def read(pieces, layout, tools, **options):
+    reader = ReplyReader(layout, tools, **options)
+    parts = [part for piece in pieces for part in reader.read(piece, 1, is_last=False)]
+    parts += reader.read("", 0, is_last=True)
+    return [(part.name or part.kind, part.text) for part in whole_blocks(parts)]
+
+
+def read_however_cut(text, layout, tools, **options):
+    """Its blocks, which must be the same letter by letter and when it is split at any position."""
+    blocks = read(text, layout, tools, **options)
+    for position in range(len(text) + 1):
+        assert read([text[:position], text[position:]], layout, tools, **options) == blocks
+    return blocks
