@@ -100,8 +100,13 @@ def write_checkpoint(
     return write_tokenizer(folder)
 
 
-def write_reciter(folder: Path, script: list[str]) -> Path:
-    """A model that answers every chat with `script`, each string of which is a token that occurs once."""
+def write_reciter(
+    folder: Path, script: list[str], *, template: str | None = None, control: tuple[str, ...] = ()
+) -> Path:
+    """A model that answers every chat with `script`, each string of which is a token that occurs once.
+
+    Those in `control` are control tokens.
+    """
     chain = [ord(":"), *range(VOCAB_SIZE, VOCAB_SIZE + len(script)), END]  # the template ends with a colon
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     settings: dict[str, Any] = {"vocab_size": 320, "max_position_embeddings": CONTEXT, "eos_token_id": END}
@@ -112,9 +117,10 @@ def write_reciter(folder: Path, script: list[str]) -> Path:
         model.model.embed_tokens.weight.data[token, place] = 1
         model.lm_head.weight.data[successor, place] = 10
     model.save_pretrained(folder)
-    write_tokenizer(folder, template=TEMPLATE.replace("<|turn|>assistant:", ":"))
+    write_tokenizer(folder, template=template or TEMPLATE.replace("<|turn|>assistant:", ":"))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(script)
+    tokenizer.add_special_tokens(list(control))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

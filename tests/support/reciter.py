@@ -6,6 +6,8 @@ from tests.support.server import MODEL
 RECITER, UPSTREAM = "test/reciter:1", "remote"
 MODELS = (MODEL, RECITER, UPSTREAM)
 ALIAS, UPSTREAM_ALIAS = "us.team/fast-v1.2:0", "big"
+RECITED_FAMILIES = ("mistral-7b", "mistral-small", "qwen3.5")
+SERVED = [MODEL, RECITER, *RECITED_FAMILIES, UPSTREAM]
 
 SCRIPT = [
     "<think>",

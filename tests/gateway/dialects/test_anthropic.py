@@ -11,7 +11,7 @@ from gateway.dialects.anthropic.answer import message_events
 from gateway.dialects.anthropic.call import MessagesCall
 from gateway.inference.reply import Reply
 from harness.checkpoints import CONTEXT
-from tests.support.reciter import MODELS, RECITER, WEATHER
+from tests.support.reciter import RECITER, SERVED, WEATHER
 from tests.support.server import MODEL, bearer, events_of
 
 HI = {"model": MODEL, "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]}
@@ -119,7 +119,7 @@ def test_count_tokens_is_free_exact_and_goes_past_the_context(customer):
 
 def test_models_and_rate_headers(gateway):
     client = gateway.new_tenant(limits={"requests_per_minute": 5, "tokens_per_minute": 900}).anthropic
-    assert [model.id for model in client.models.list(limit=2)] == list(MODELS)
+    assert [model.id for model in client.models.list(limit=2)] == SERVED
     assert client.models.retrieve(MODEL).max_input_tokens == CONTEXT
     with pytest.raises(anthropic.NotFoundError) as raised:
         client.models.retrieve("other")

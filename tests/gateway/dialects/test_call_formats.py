@@ -1,0 +1,30 @@
+"""Each format of tool calls, streamed through each SDK and sent back with its results."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.dialects import Ask, Call, Result, Text, Tool
+from tests.support.families import FAMILIES, SCHEMA
+from tests.support.reciter import RECITED_FAMILIES
+
+TOOLS = [Tool("weather", SCHEMA), Tool("weather_map", SCHEMA, strict=True)]
+
+
+@pytest.fixture
+def customer(gateway):
+    return gateway.new_tenant(models=RECITED_FAMILIES)
+
+
+def test_calls_are_streamed_and_can_be_answered(dialect):
+    for name in RECITED_FAMILIES:
+        family, ask = FAMILIES[name], Ask(model=name, system=[Text("Be brief.")], tools=TOOLS, max_tokens=50)
+        answer = dialect.ask(ask, stream=True)
+        assert (answer.text, answer.calls, answer.stop) == (family.text, family.calls, "tool_calls")
+        assert answer.output == len(family.script) + 1  # so the grammar never overruled the model
+
+        calls = [Call(one, *call) for one, call in zip(answer.call_ids, answer.calls, strict=True)]
+        results = [Result(one, "Snow.", "5m") for one in answer.call_ids]
+        again = replace(ask, turns=[*ask.turns, ("assistant", calls), ("user", [*results, Text("And now?")])])
+        first, second = (dialect.ask(again, stream=False) for _ in range(2))
+        assert (first.calls, second.read >= first.written > 0, second.written) == (family.calls, True, 0)
