@@ -67,6 +67,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     tiers: TierConfig = TierConfig()
     # Engines that share a machine split the memory and the disk that one alone would take.
     memory_share: float = 1.0
+    weight_bytes_to_come: int = 0  # of the models that load after this one, if they too run on the CPU
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

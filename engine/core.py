@@ -16,7 +16,6 @@ from engine.sampling.plan import GenerationDefaults, SamplingPlan
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Chunk, Sample, Sequence
 from engine.scheduler.step_times import StepSize
-from engine.speculation.drafter import Drafter
 from engine.speculation.speculator import Speculator
 from engine.text.tokenizer import Tokenizer
 
@@ -81,7 +80,7 @@ class EngineCore:
         defaults: GenerationDefaults,
         scheduler: Scheduler,
         runner: Runner,
-        drafter: Drafter | None = None,
+        speculator: Speculator | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info
@@ -95,8 +94,8 @@ class EngineCore:
         self._runner = runner
         self._generations: dict[str, _Generation] = {}
         self._steps: deque[_Started] = deque()  # on the device
-        self._speculator = Speculator(drafter, scheduler.pace.free_rows) if drafter else None
-        self._works_ahead = runner.works_ahead and not drafter  # a guess needs the token before it
+        self._speculator = speculator
+        self._works_ahead = runner.works_ahead and not speculator  # a guess needs the token before it
         self._clock = clock
         self._last_step_end = 0.0
         self._epochs: dict[str, int] = {}

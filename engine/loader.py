@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from engine import gpu_memory, sizing
 from engine.cache.caches import Caches
@@ -19,6 +20,7 @@ from engine.scheduler.pace import Pace
 from engine.scheduler.scheduler import Scheduler
 from engine.source import ModelSource
 from engine.speculation.selection import DrafterSource
+from engine.speculation.speculator import Speculator
 
 
 def load_engine(config: EngineConfig) -> EngineCore:
@@ -43,6 +45,8 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         source.context,
     )
     defaults = GenerationDefaults.load(checkpoint, tokenizer.eos_token_id)
+    if placement.device.type == "cuda":  # the others' weights will be there too, within their own shares
+        config = replace(config, weight_bytes_to_come=0)
     with ThreadPoolExecutor(1) as beside:
         # Only blocks on disk can outlive the weights that made them.
         fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
@@ -80,7 +84,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         defaults=defaults,
         scheduler=Scheduler(caches, _pace(config, placement)),
         runner=runner,
-        drafter=drafter,
+        speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
     )
 
 

@@ -20,7 +20,6 @@ _RAM_TIER_SHARE = 0.1
 _DISK_TIER_SHARE = 0.25
 _WINDOW_SHARE = 0.25  # of the tokens: few enough to gain from long sequences, and not to starve short ones
 _STATES_A_SEQUENCE = 4  # its own, and snapshots
-_WEIGHT_BYTES = {"int8": 1, "fp8": 1, "int4": 0.55}
 
 
 def token_budget(config: EngineConfig, placement: Placement) -> int:
@@ -36,19 +35,11 @@ def wanted_context(config: EngineConfig, plan: ModelPlan) -> int:
     return config.max_model_len or plan.positions
 
 
-def weight_bytes(plan: ModelPlan, placement: Placement, quantization: str) -> int:
-    """With the embedding table, and a head that is never narrower than int8."""
-    table, whole = plan.vocab_size * plan.hidden_size, placement.dtype.itemsize
-    if quantization == "none":
-        return (plan.layer_weights + table * (2 - plan.ties_head)) * whole
-    return int(plan.layer_weights * _WEIGHT_BYTES[quantization]) + table * (whole + 1)
-
-
 def check_fits(plan: ModelPlan, placement: Placement) -> None:
     is_gpu = placement.device.type == "cuda"
     free = torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
-    if (needed := weight_bytes(plan, placement, placement.quantization)) > free:
-        fitting = [one for one in ("int8", "int4") if weight_bytes(plan, placement, one) < free]
+    if (needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize)) > free:
+        fitting = [one for one in ("int8", "int4") if plan.weight_bytes(one, placement.dtype.itemsize) < free]
         advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
         raise ModelError(
             f"the model does not fit: its {placement.weight_format} weights need {needed / 1e9:,.1f} GB, and "
@@ -86,7 +77,7 @@ class PoolSizer:
         config, size = self.config, self.config.block_size
         room = machine.free_memory() if gpu_room is None else gpu_room
         if config.kv_cache_tokens is None:
-            share = room * _SHARE_OF_FREE_RAM * config.memory_share if gpu_room is None else room
+            share = _own_ram(config) * _SHARE_OF_FREE_RAM if gpu_room is None else room
             blocks = self._most_blocks(share, config.max_num_seqs * self.plan.positions // size)
         elif (blocks := self._most_blocks(room, wanted := config.kv_cache_tokens // size)) < wanted:
             raise ModelError(
@@ -124,7 +115,7 @@ class PoolSizer:
 def ram_blocks(config: EngineConfig, block_bytes: int) -> int:
     fitting, asked = machine.free_memory() // block_bytes, config.tiers.ram_tokens
     if asked is None:
-        return int(fitting * _RAM_TIER_SHARE * config.memory_share)
+        return int(_own_ram(config) * _RAM_TIER_SHARE / block_bytes)
     if asked // config.block_size > fitting:
         raise ModelError(
             f"ram_cache_tokens is {asked}, but free memory holds only {fitting * config.block_size} tokens"
@@ -137,3 +128,14 @@ def disk_blocks(config: EngineConfig, fitting: int) -> int:
     if config.tiers.disk_tokens is None:
         return max(1, int(fitting * _DISK_TIER_SHARE * config.memory_share))
     return config.tiers.disk_tokens // config.block_size
+
+
+def _own_ram(config: EngineConfig) -> float:
+    """Its share of what will be free once every model is loaded."""
+    if (free := machine.free_memory()) < config.weight_bytes_to_come:
+        raise ModelError(
+            f"the models do not fit together: those still to load need "
+            f"{config.weight_bytes_to_come / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of RAM is free; "
+            "quantize them further, or serve fewer"
+        )
+    return (free - config.weight_bytes_to_come) * config.memory_share

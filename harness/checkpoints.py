@@ -87,7 +87,7 @@ def write_checkpoint(
 ) -> Path:
     torch.manual_seed(0)
     settings = AutoConfig.for_model(family, **tiny_settings(family, **config))
-    model = AutoModelForCausalLM.from_config(settings)  # type: ignore[no-untyped-call]
+    model = AutoModelForCausalLM.from_config(settings)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:  # biases start at 0 and norms at 1, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.1

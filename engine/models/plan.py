@@ -8,6 +8,7 @@ import msgspec
 CacheKind = Literal["full", "window", "state"]
 """What a layer remembers: every token's KV, that of the latest tokens, or one running state."""
 
+_INT4_BYTES = 0.55  # with its scales and zeros
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -155,15 +156,26 @@ class ModelPlan:
     norm_offset: float = 0
     embedding_scale: float = 1
 
-    @property
-    def layer_weights(self) -> int:
-        return self.hidden_size * sum(one.mixer.rows + one.feed_forward.rows for one in self.layers)
+    def weight_bytes(self, quantization: str, float_bytes: int) -> int:
+        """With the embedding table, and a head that is never narrower than int8."""
+        table = self.vocab_size * self.hidden_size
+        layers = self.hidden_size * sum(one.mixer.rows + one.feed_forward.rows for one in self.layers)
+        if quantization == "none":
+            return (layers + table * (2 - self.ties_head)) * float_bytes
+        return int(layers * (_INT4_BYTES if quantization == "int4" else 1)) + table * (float_bytes + 1)
 
     @property
     def active_weights(self) -> int:
         """Those that each token is multiplied by."""
         rows = sum(one.mixer.rows + one.feed_forward.active_rows for one in self.layers)
         return self.hidden_size * (rows + self.vocab_size)
+
+    @property
+    def unshared_weights(self) -> float:
+        """The share of the active weights that a second token in a step is likely to add to those read."""
+        experts = (one.feed_forward for one in self.layers if isinstance(one.feed_forward, Experts))
+        rows = sum(one.active_rows * (1 - one.chosen / one.count) for one in experts)
+        return self.hidden_size * rows / self.active_weights
 
     @property
     def cache_kinds(self) -> list[CacheKind]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
@@ -35,6 +36,8 @@ class EngineSupervisor:
         except BaseException:
             self._stop()
             raise
+        # By the time of a restart, the other models are loaded.
+        self._launch = replace(self._launch, config=replace(self._launch.config, weight_bytes_to_come=0))
         threading.Thread(target=self._keep_alive, daemon=True).start()
         return info
 

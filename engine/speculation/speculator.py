@@ -23,13 +23,14 @@ class _Tally:
     """A step with the drafts so far. Costs are in rows of a step that is bound by arithmetic."""
 
     free_rows: float
+    row_cost: float
     rows: int
     spare_rows: float
     tokens: float
     drafting_cost: float = 0
 
     def cost_of(self, rows: int) -> float:
-        return float((rows**3 + self.free_rows**3) ** (1 / 3)) + _UNHIDDEN * rows
+        return float((rows**3 + self.free_rows**3) ** (1 / 3)) + self.row_cost * rows
 
     def least_chance(self, more_cost: float = 0) -> float:
         """At which another row pays, with `more_cost` for its guess."""
@@ -45,14 +46,17 @@ class _Tally:
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, free_rows: float) -> None:
+    """Each row of a model with experts reads `unshared_weights` of its own, as a share of one row's."""
+
+    def __init__(self, drafter: Drafter, free_rows: float, unshared_weights: float) -> None:
         self.drafter = drafter
-        self._free_rows = free_rows
+        self._free_rows = free_rows * (1 - unshared_weights)
+        self._row_cost = _UNHIDDEN + free_rows * unshared_weights
         self._acceptances: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
 
     def draft(self, step: Step, make_room: Callable[[Sequence], bool]) -> None:
         """Fill the `drafts` of the step's streams. `make_room` tries to find KV space for one more."""
-        tally = _Tally(self._free_rows, step.size.tokens, step.spare_rows, step.size.tokens)
+        tally = _Tally(self._free_rows, self._row_cost, step.size.tokens, step.spare_rows, step.size.tokens)
         if tally.least_chance() >= 1:
             return
         streams = [chunk.sequence for chunk in step.chunks if chunk.yields_token and chunk.output_length]

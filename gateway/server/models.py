@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.messages import ModelInfo
-from engine.models.families import locate_model
+from engine.models.families import locate_model, read_plan
 from engine.process.supervisor import EngineSupervisor
 from engine.text.tokenizer import Tokenizer
 from gateway.backends.embedded import EmbeddedBackend
@@ -44,6 +44,19 @@ class Upstream:
 
 
 ServedModel = RunningEngine | Upstream
+
+
+def located(configs: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
+    """Downloads and checks every model before any is loaded, and tells each what is still to come."""
+    engines = {name: config for name, config in configs.items() if isinstance(config, EngineConfig)}
+    to_come = 0
+    for name, config in reversed(engines.items()):
+        engines[name] = replace(config, weight_bytes_to_come=to_come)
+        plan = read_plan(locate_model(config.model))
+        is_wide = (plan.dtype if config.dtype == "auto" else config.dtype) in ("float", "float32")
+        if config.device != "cuda":
+            to_come += plan.weight_bytes(config.quantization or "int8", 4 if is_wide else 2)
+    return configs | engines
 
 
 def prepare(

@@ -29,7 +29,7 @@ from gateway.server.address import Address
 from gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
-from gateway.server.models import ModelConfig, ServedModel, prepare
+from gateway.server.models import ModelConfig, ServedModel, located, prepare
 from gateway.server.stopping import SupervisingServer
 from gateway.store import migrate, run_job
 from gateway.telemetry import metrics
@@ -64,7 +64,7 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         caches = CacheFolders(config, installation)
         models = {
             name: prepare(stack, name, model, private / f"{index}.sock", caches)
-            for index, (name, model) in enumerate(model_configs.items())
+            for index, (name, model) in enumerate(located(model_configs).items())
         }
         threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
         # After the models, so that a start which fails does not use up the one showing of the keys.

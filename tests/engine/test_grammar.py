@@ -131,8 +131,8 @@ def test_forced_text_is_spelled_even_by_a_tokenizer_that_would_add_a_space(token
 class RandomEngine(ScriptedEngine):
     """Its logits are noise, and go through the real sampler."""
 
-    def __init__(self, tokenizer):
-        super().__init__(tokenizer, lambda sequence: 0, blocks=256)
+    def __init__(self, tokenizer, **settings):
+        super().__init__(tokenizer, lambda sequence: 0, blocks=256, **settings)
         self._runner = self
 
     works_ahead = True
@@ -158,7 +158,8 @@ def replies(events, request_id):
 
 
 @pytest.mark.parametrize("slow_step", ["_begin", "_after"], ids=["compiling", "a mask"])
-def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypatch, slow_step):
+@pytest.mark.parametrize("caches", [{}, {"window": 3}, {"states": 24}], ids=str)
+def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypatch, slow_step, caches):
     source = grammars_for(answering({"type": "string", "maxLength": 6}), PLAIN)[0].source
     guided = Generate("guided", [1, 2, 3, 4], SamplingParams(seed=1, n=3), b"", grammar=source)
     (engine := RandomEngine(tokenizer)).add(guided)
@@ -167,7 +168,7 @@ def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypat
 
     release, real = threading.Event(), getattr(Guide, slow_step)
     monkeypatch.setattr(Guide, slow_step, lambda *arguments: release.wait(60) and real(*arguments))
-    (engine := RandomEngine(tokenizer)).add(guided)
+    (engine := RandomEngine(tokenizer, **caches)).add(guided)
     engine.add(Generate("free", [1], SamplingParams(max_tokens=20, ignore_eos=True), b""))
     events = [event for _ in range(20) for event in engine.step()]
     assert [choice.finish_reason for choice in replies(events, "free")] == ["length"]

@@ -4,7 +4,7 @@ import errno
 import random
 import stat
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from engine.cache import files, tiers
 from engine.cache.files import BlockFiles, Shelf
 from engine.messages import Allowance, Delta, Finished, Generate, Keep, Retention, Started
 from engine.scheduler import scheduler
-from tests.support.engines import NOW_MS, ScriptedEngine
+from tests.support.engines import KINDS, NOW_MS, ScriptedEngine
 
 PROMPT = list(range(33))  # eight blocks and a token
 HOUR_MS = 3_600_000
@@ -39,8 +39,13 @@ def on_disk(tmp_path):
 
 
 def submit(engine, prompt=PROMPT, *, new=(), renewed=(), salt=b"a", owner=("a", 0), max_tokens=1, **more):
-    """`new` and `renewed` are how far, and for how many milliseconds."""
-    keeps = [[Keep(0, own[0], engine.now_ms + own[1])] if own else [] for own in (renewed, new)]
+    """`new` and `renewed` are how far, with a snapshot there, and for how many milliseconds."""
+    keeps = [
+        [Keep(first, own[0] // 4 * 4, engine.now_ms + own[1]) for first in (0, own[0] // 4 * 4)]
+        if own
+        else []
+        for own in (renewed, new)
+    ]
     retention = Retention(*owner, *keeps)
     request = Generate(
         str(next(_ids)), prompt, SamplingParams(max_tokens=max_tokens), salt, retention=retention, **more
@@ -88,6 +93,33 @@ def test_kept_blocks_come_back_after_a_flood_and_only_under_their_salt(start, se
     flood(engine)
     assert (engine.cached_tokens(PROMPT, b"a"), reused(engine, salt=b"b"), reused(engine)) == (24, 0, 24)
     assert engine.tiers.blocks_in_ram == min(6, settings.get("ram_blocks", 0))
+
+
+def test_every_prefix_of_a_windows_lease_comes_back_and_only_its_window_is_read(start, monkeypatch):
+    engine = start(window=6, budget=4)
+    assert engine.caches.pools[1].block_count < len(PROMPT) // 4
+    reused(engine)  # what it finds by luck is not in hand for all of the prompt
+    submit(engine, new=(32, 5000))
+    while engine.request_count:  # far slower than the lease is long
+        engine.now_ms += 60_000
+        engine.step()
+    engine.settle()
+    assert [reused(start(window=6), PROMPT[:length]) for length in (5, 13, 22)] == [4, 12, 20]
+    (gate := Gate(monkeypatch, "read")).opened.set()
+    assert (reused(start(window=6)), gate.calls) == (32, 8 + 2)
+
+
+def test_a_lost_snapshot_falls_back_to_an_earlier_one_and_is_mended(start, on_disk):
+    engine = start(states=8)
+    for offset in (12, 28):
+        reused(engine, new=(offset, HOUR_MS))
+    assert [reused(start(states=8), PROMPT[:length]) for length in (12, 27, 33)] == [0, 12, 28]
+    [last] = (
+        path for path in on_disk() if path.stem == engine._chain(b"a").blocks(PROMPT, 6, 7)[0].hex() + "01"
+    )
+    last.write_bytes(b"")
+    assert reused(start(states=8), renewed=(28, HOUR_MS)) == 12
+    assert reused(start(states=8)) == 28
 
 
 def test_what_is_in_ram_is_not_read_from_disk(start, on_disk):
@@ -183,11 +215,13 @@ def test_blocks_go_when_they_expire_but_not_while_a_queued_request_counts_on_the
     assert (len(on_disk()), engine.run_to_end()[-1].reused_tokens) == (4, 16)
 
 
-def test_a_prompt_that_is_left_keeps_nothing_and_lengthens_nothing(start, on_disk):
-    engine = start(budget=8)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_that_is_left_keeps_nothing_and_lengthens_nothing(start, on_disk, kind):
+    engine = start(budget=8, **KINDS[kind])
     reused(engine, PROMPT[:9], new=(8, 5000))
     request_id = submit(engine, new=(32, HOUR_MS))
-    engine.step()
+    for _ in range(2):
+        engine.step()
     engine.abort(request_id)
     pass_time(engine, 7000)
     assert on_disk() == []
@@ -278,7 +312,8 @@ def test_blocks_of_a_model_that_is_not_served_expire_too(start, on_disk, tmp_pat
     assert len(on_disk()) == 2
 
 
-def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path, kind):
     seen = Counter()
     for seed in range(40):
         chance = random.Random(seed)
@@ -287,8 +322,9 @@ def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path):
             budget=chance.choice([3, 16, 64]),
             ram_blocks=chance.choice([0, 5]),
             folder=tmp_path / str(seed),
+            **KINDS[kind],
         )
-        stems, requests, kept = [chance.choices(b"ab", k=20) for _ in range(2)], {}, Counter()
+        stems, requests, kept = [chance.choices(b"ab", k=20) for _ in range(2)], {}, defaultdict(set)
         for turn in count():
             events = []
             if turn >= 150 and not engine.request_count:
@@ -303,7 +339,13 @@ def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path):
                 name = submit(
                     engine, stems[stem][:length], new=new, salt=salt, max_tokens=chance.randint(1, 4)
                 )
-                requests[name] = (stem, salt), new[0] // 4 * 4, min(kept[stem, salt], (length - 1) // 4 * 4)
+                usable = [offset for offset in kept[stem, salt] if offset < length]
+                if kind == "dense":
+                    promised = max(usable, default=0)
+                else:  # it does not skip what it has to keep, and may not have kept yet
+                    is_kept = not new[0] // 4 or new[0] // 4 * 4 in kept[stem, salt]
+                    promised = max((one for one in usable if is_kept or one <= new[0]), default=0)
+                requests[name] = (stem, salt), new[0] // 4 * 4, promised
             elif turn < 150 and move < 0.24 and requests:
                 events = engine.abort(chance.choice(list(requests)[-3:]))
             else:
@@ -315,7 +357,7 @@ def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path):
                     assert event.reused_tokens >= promised
                     seen["promised"] += promised > 0
                 elif isinstance(event, Delta):
-                    kept[space] = max(kept[space], keeps)
-        assert engine.pool.free_blocks == engine.pool.block_count
+                    kept[space].update([keeps] if kind == "recurrent" else range(0, keeps + 1, 4))
+        assert engine.holds_nothing
         seen["preempted"] += engine.scheduler.preemptions
     assert min(seen[case] for case in ("loading", "promised", "preempted")) >= 20, seen

@@ -17,6 +17,7 @@ from engine.scheduler.pace import Pace
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Guess, Sample
 from engine.speculation.drafter import Drafter
+from engine.speculation.speculator import Speculator
 from harness.checkpoints import END, VOCAB_SIZE
 
 NOW_MS = 1_800_000_000_000
@@ -149,6 +150,7 @@ class ScriptedEngine(EngineCore):
         works_ahead=False,
         drafter=None,
         free_rows=4,
+        unshared_weights=0,
         targets=(None, None),
         seconds_for=lambda chunks: 0,
         window=0,
@@ -175,7 +177,7 @@ class ScriptedEngine(EngineCore):
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
             scheduler=Scheduler(self.caches, Pace(budget, max_running, free_rows, *targets)),
             runner=self.model,
-            drafter=drafter,
+            speculator=drafter and Speculator(drafter, free_rows, unshared_weights),
             clock=lambda: self.model.now,
         )
 

@@ -73,7 +73,7 @@ class StateCache(Cache):
 
     def commit(self, chunk: "Chunk") -> Named:
         sequence, start, stop = chunk
-        state, passed = _state(sequence), {}
+        state, passed = _state(sequence), Named()
         for offset, page in sorted(item for item in state.pages.items() if item[0] <= stop):
             name = self._name(sequence, offset)
             if offset < stop:

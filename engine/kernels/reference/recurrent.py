@@ -25,8 +25,8 @@ def convolve(x: Tensor, taps: Tensor, history: Tensor, batch: StateBatch) -> Ten
 
 def delta_rule(qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
     _, heads, key_size, value_size = states.shape
-    values = qkv[:, -heads * value_size :].float().unflatten(1, (heads, 1, value_size))
-    both = qkv[:, : -heads * value_size].float().unflatten(1, (2, -1, 1, key_size))
+    values = qkv[:, -heads * value_size :].float().view(len(qkv), heads, 1, value_size)
+    both = qkv[:, : -heads * value_size].float().view(len(qkv), 2, -1, 1, key_size)
     both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + NORM_EPSILON)
     queries, keys = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
     writing, forgetting = rates.float().chunk(2, dim=1)
@@ -41,7 +41,7 @@ def delta_rule(qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch
             output[at] = queries[at] @ state
             if target >= 0:
                 states[target] = state
-    return (output * key_size**-0.5).flatten(1).to(qkv.dtype)
+    return output.mul_(key_size**-0.5).flatten(1).to(qkv.dtype)
 
 
 def _sequences(slots: Tensor, batch: StateBatch) -> Iterator[tuple[slice, Tensor, list[int]]]:

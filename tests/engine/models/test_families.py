@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from engine import LLM, ModelError, SamplingParams, machine, placement
 from engine.config import TierConfig
 from engine.messages import Generate, Keep, Retention
+from engine.models.plan import ModelPlan
 from engine.sampling import outcome
 from engine.speculation import selection
 from harness.checkpoints import FAMILIES, WINDOW, edit_json, tiny_settings, write_checkpoint, write_tokenizer
@@ -145,6 +146,7 @@ def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
     reply = LLM(checkpoint(family), **EXACT).generate([TOKENS[:50]], sampling)[0].choices[0].token_ids
     monkeypatch.setattr(selection, "SuffixDrafter", lambda: ScriptedDrafter(often_right))
     monkeypatch.setattr(placement.Placement, "free_rows", 16)
+    monkeypatch.setattr(ModelPlan, "unshared_weights", 0)
     llm = LLM(checkpoint(family), **EXACT | {"speculative": "suffix"})
     [drafted] = llm.generate([TOKENS[:50]], sampling)
     assert drafted.drafted_tokens > drafted.accepted_tokens > 20
@@ -275,3 +277,14 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(checkpoint, mo
         ModelError, match=f"does not fit: its float32 weights need .* RAM is free; .*{advice}"
     ):
         LLM(checkpoint("mixtral"), device="cpu", **EXACT)
+
+
+def test_an_engine_leaves_room_for_the_weights_that_load_after_it(checkpoint, monkeypatch):
+    def pool_tokens(to_come):
+        llm = LLM(checkpoint("llama"), device="cpu", weight_bytes_to_come=to_come, **EXACT)
+        return llm._core.info.tier_sizes.device
+
+    monkeypatch.setattr(machine, "free_memory", lambda: 1 << 22)
+    assert (pool_tokens(0), pool_tokens(3 << 20)) == (4096, 1024)
+    with pytest.raises(ModelError, match="do not fit together"):
+        pool_tokens(5 << 20)
