@@ -41,6 +41,7 @@ def paged_attention(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS_AT_ONCE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """With `log_totals`, `output` is [tokens, heads, splits, head size], for `merge_splits`."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
@@ -68,14 +69,17 @@ def paged_attention(
     cached = tl.load(context_lengths + sequence) - token_count
     positions = cached + tokens
     length = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, token_count)
-    share = tl.cdiv(length, splits * KEYS_AT_ONCE) * KEYS_AT_ONCE
+    # No slot is read before the window of the tile's first token, for its block may have been freed.
+    oldest = 0 if WINDOW is None else tl.maximum(cached + first_row // GROUP - WINDOW + 1, 0)
+    share = tl.cdiv(length - oldest, splits * KEYS_AT_ONCE) * KEYS_AT_ONCE
+    first_key = oldest + split * share
     table = block_tables + sequence * table_width
     scale *= 1.44269504  # for powers of two
 
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, since a row may see none of the first keys
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, PADDED_HEAD_SIZE], tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, length), KEYS_AT_ONCE):
+    for start in range(first_key, tl.minimum(first_key + share, length), KEYS_AT_ONCE):
         seen = start + tl.arange(0, KEYS_AT_ONCE)
         exists = seen < length
         blocks = tl.load(table + seen // BLOCK_SIZE, exists, other=0)
@@ -84,7 +88,10 @@ def paged_attention(
         value = load_heads(values, value_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+        visible = seen[None, :] <= positions[:, None]
+        if WINDOW is not None:
+            visible &= seen[None, :] > positions[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)

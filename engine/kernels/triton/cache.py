@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+WIDEST_HADAMARD = tl.constexpr(64)
+
 
 @triton.jit
 def nearest(x: tl.tensor) -> tl.tensor:
@@ -78,31 +80,36 @@ def load_heads(
 
 
 @triton.jit
-def _halves(
-    source: tl.tensor,
-    COUNT: tl.constexpr,
-    PADDED_COUNT: tl.constexpr,
+def _half(
+    heads: tl.tensor,
+    is_head: tl.tensor,
+    rotation: tl.tensor,
+    hadamard: tl.tensor,
+    START: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    heads, channels = tl.arange(0, PADDED_COUNT)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    at, inside = source + heads * (2 * HALF) + channels, (heads < COUNT) & (channels < HALF)
-    return tl.load(at, inside, other=0.0).to(tl.float32), tl.load(at + HALF, inside, other=0.0).to(tl.float32)
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """The channels from START of the `heads` that are pointed at, as float32 [heads, padded half].
 
-
-@triton.jit
-def _turned(
-    first: tl.tensor, second: tl.tensor, rotation: tl.tensor, hadamard: tl.tensor, HALF: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    channels = tl.arange(0, first.shape[1])
-    cos = tl.load(rotation + channels, channels < HALF, other=0.0)[None, :]
-    sin = tl.load(rotation + HALF + channels, channels < HALF, other=0.0)[None, :]
-    first, second = first * cos - second * sin, second * cos + first * sin
+    A `rotation` turns each of a head's first PAIRS channels with the one that lies PAIRS after it.
+    """
+    channels = START + tl.arange(0, PADDED_HALF)[None, :]
+    at, inside = heads[:, None] + channels, is_head[:, None] & (channels < START + HALF)
+    half = tl.load(at, inside, other=0.0).to(tl.float32)
+    if rotation is not None:
+        leads, turns = channels < PAIRS, channels < 2 * PAIRS
+        cos = tl.load(rotation + channels % PAIRS, turns, other=1.0)
+        sin = tl.load(rotation + PAIRS + channels % PAIRS, turns, other=0.0)
+        twins = tl.load(heads[:, None] + (channels + PAIRS) % (2 * PAIRS), inside & turns, other=0.0)
+        half = half * cos + twins.to(tl.float32) * tl.where(leads, -sin, sin)
     if hadamard is not None:
-        matrix = tl.load(hadamard + channels[:, None] * first.shape[1] + channels[None, :])
-        first = tl.dot(first, matrix, input_precision="tf32x3")
-        second = tl.dot(second, matrix, input_precision="tf32x3")
-    return first, second
+        width: tl.constexpr = min(PADDED_HALF, WIDEST_HADAMARD)
+        run = tl.arange(0, width)
+        matrix = tl.load(hadamard + run[:, None] * width + run[None, :])
+        runs = tl.reshape(half, [half.numel // width, width])
+        half = tl.reshape(tl.dot(runs, matrix, input_precision="tf32x3"), half.shape)
+    return half
 
 
 @triton.jit
@@ -117,32 +124,36 @@ def rope_and_store(
     key_scales: tl.tensor,
     values: tl.tensor,
     value_scales: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Three programs for each token: its queries, its keys and its values. HALF is of a head's size."""
     token, role = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source = qkv + token * ((HEADS + 2 * KV_HEADS) * 2 * HALF)
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * HALF)
+    source = qkv + token * STRIDE
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
     if role == 0:
-        front, back = _halves(source, HEADS, PADDED_HEADS, HALF, PADDED_HALF)
-        front, back = _turned(front, back, rotation, hadamard, HALF)
-        heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-        at = queries + (token * HEADS + heads) * (2 * HALF) + channels
-        tl.store(at, front, (heads < HEADS) & (channels < HALF))
-        tl.store(at + HALF, back, (heads < HEADS) & (channels < HALF))
+        heads, channels = tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED_HALF)[None, :]
+        at = queries + (token * HEADS + heads[:, None]) * (2 * HALF) + channels
+        given, is_query = source + heads * (2 * HALF), heads < HEADS
+        for side in tl.static_range(2):
+            half = _half(given, is_query, rotation, hadamard, side * HALF, HALF, PADDED_HALF, PAIRS)
+            tl.store(at + side * HALF, half, is_query[:, None] & (channels < HALF))
     else:
         slot, kv_heads = tl.load(slots + token).to(tl.int64), tl.arange(0, PADDED_KV_HEADS)
         places = (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
-        source += (HEADS + (role - 1) * KV_HEADS) * (2 * HALF)
-        first, second = _halves(source, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF)
+        own, is_head = source + (HEADS + (role - 1) * KV_HEADS + kv_heads) * (2 * HALF), kv_heads < KV_HEADS
         if role == 1:
-            first, second = _turned(first, second, rotation, hadamard, HALF)
-            _store_heads(keys, key_scales, places, first, second, kv_heads < KV_HEADS, HALF)
+            first = _half(own, is_head, rotation, hadamard, 0, HALF, PADDED_HALF, PAIRS)
+            second = _half(own, is_head, rotation, hadamard, HALF, HALF, PADDED_HALF, PAIRS)
+            _store_heads(keys, key_scales, places, first, second, is_head, HALF)
         else:
-            _store_heads(values, value_scales, places, first, second, kv_heads < KV_HEADS, HALF)
+            first = _half(own, is_head, None, None, 0, HALF, PADDED_HALF, PAIRS)
+            second = _half(own, is_head, None, None, HALF, HALF, PADDED_HALF, PAIRS)
+            _store_heads(values, value_scales, places, first, second, is_head, HALF)

@@ -9,16 +9,16 @@ from engine.formats.hadamard import hadamard
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows
 from engine.formats.kv import key_rotation_width
-from engine.kernels.layout import Batch, PagedKV
+from engine.kernels.layout import Activation, Batch, PagedKV
 from engine.kernels.reference import Kernels, Product, Recorder
 from engine.kernels.triton import rowwise, tiles
 from engine.kernels.triton.attention import merge_splits, paged_attention
-from engine.kernels.triton.cache import rope_and_store
+from engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from engine.kernels.triton.draw import draw
 from engine.kernels.triton.graphs import Graphs
 from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix
 
-_GATE_SPAN = 1024
+_ROW_SPAN = 1024
 _DRAW_SPAN = 8192
 _INTERPRETED_PROCESSORS = 8
 
@@ -68,13 +68,25 @@ class TritonKernels(Kernels):
         )
         return output
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        output = gate_up.new_empty(rows, width)
-        rowwise.silu_gate[(rows, triton.cdiv(width, _GATE_SPAN))](
-            gate_up, output, WIDTH=width, SPAN=_GATE_SPAN
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        heads, size = weights.shape
+        at_once = max(_ROW_SPAN // _padded(size), 1)
+        rowwise.norm_heads[(len(x), triton.cdiv(heads, at_once))](
+            x, weights, epsilon, x.stride(0), heads, at_once, size, _padded(size)
+        )
+        return x
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        rows, width = x.shape
+        output = x.new_empty(rows, width)
+        rowwise.gate[(rows, triton.cdiv(width, _ROW_SPAN))](
+            output, gates, x, gates.stride(0), x.stride(0), width, _ROW_SPAN, activation
         )
         return output
+
+    def gate_halves(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gates, x = gate_up.chunk(2, dim=-1)
+        return self.gate(gates, x, activation)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
         _, kv_heads, block_size, head_size = kv.shape
@@ -89,17 +101,21 @@ class TritonKernels(Kernels):
             queries,
             *kv.keys,
             *kv.values,
+            STRIDE=qkv.stride(0),
             HEADS=heads,
             PADDED_HEADS=_padded(heads),
             KV_HEADS=kv_heads,
             PADDED_KV_HEADS=_padded(kv_heads),
             HALF=head_size // 2,
             PADDED_HALF=_padded(head_size // 2),
+            PAIRS=rotations.shape[1] // 2,
             BLOCK_SIZE=block_size,
         )
         return queries
 
-    def attention(self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         tokens, heads, head_size = queries.shape
         _, kv_heads, block_size, _ = kv.shape
         sequences, table_width = batch.block_tables.shape
@@ -107,7 +123,7 @@ class TritonKernels(Kernels):
         sizes = {"HEAD_SIZE": head_size, "PADDED_HEAD_SIZE": _padded(head_size)}
         head_bytes = _padded(head_size) * queries.element_size()
         rows, keys, splits, warps, stages = tiles.for_attention(
-            tokens, sequences, kv_heads, group, head_bytes, self._processors
+            tokens, sequences, kv_heads, group, head_bytes, window, self._processors
         )
         output = parts = torch.empty_like(queries)
         log_totals = None
@@ -131,6 +147,7 @@ class TritonKernels(Kernels):
             BLOCK_SIZE=block_size,
             ROWS=rows,
             KEYS_AT_ONCE=keys,
+            WINDOW=window,
             **sizes,
             num_warps=warps,
             num_stages=stages,
@@ -153,6 +170,6 @@ def _padded(size: int) -> int:
 
 @cache
 def _key_rotation(head_size: int, device: torch.device) -> Tensor:
-    """For half a head, padded."""
-    width = key_rotation_width(head_size)
-    return torch.kron(torch.eye(_padded(head_size // 2) // width, device=device), hadamard(width, device))
+    """For a run of half a head, padded."""
+    width, run = key_rotation_width(head_size), min(_padded(head_size // 2), WIDEST_HADAMARD.value)
+    return torch.kron(torch.eye(run // width, device=device), hadamard(width, device))

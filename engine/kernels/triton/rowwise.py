@@ -28,10 +28,48 @@ def add_rms_norm(
 
 
 @triton.jit
-def silu_gate(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> None:
+def norm_heads(
+    x: tl.tensor,
+    weights: tl.tensor,
+    epsilon: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    channels = tl.arange(0, PADDED_SIZE)[None, :]
+    columns, inside = heads * SIZE + channels, (heads < HEADS) & (channels < SIZE)
+    at = x + tl.program_id(0).to(tl.int64) * STRIDE + columns
+    wide = tl.load(at, inside, other=0.0).to(tl.float32)
+    normalized = wide * tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + epsilon)[:, None]
+    tl.store(at, normalized * tl.load(weights + columns, inside, other=0.0).to(tl.float32), inside)
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    logit = x
+    if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    share = tl.sigmoid(tl.where(logit < -88.0, -88.0, logit))  # below that its exponential overflows
+    return share if ACTIVATION == "sigmoid" else x * share
+
+
+@triton.jit
+def gate(
+    output: tl.tensor,
+    gates: tl.tensor,
+    x: tl.tensor,
+    GATES_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    own_gates = tl.load(gates + row * GATES_STRIDE + columns, inside, other=0.0).to(tl.float32)
+    own = tl.load(x + row * X_STRIDE + columns, inside, other=0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + columns, activated(own_gates, ACTIVATION) * own, inside)

@@ -7,6 +7,7 @@ import triton
 SMALLEST_DOT = 16  # tl.dot takes no side shorter than this
 MOST_SPLITS = 32
 _KEY_TILE_BYTES = 16 * 1024  # keys and values, twice over for pipelining, must fit in shared memory
+_QUERY_TILE_BYTES = 32 * 1024  # and the queries beside them
 MOST_SPLIT_TILES = 1024
 MOST_FUSED_INT4_ROWS = 256  # beyond it, dequantizing once for cuBLAS is quicker than once for each tile
 
@@ -54,9 +55,19 @@ class AttentionTiling(NamedTuple):
 
 
 def for_attention(
-    tokens: int, sequences: int, kv_heads: int, group: int, head_bytes: int, processors: int
+    tokens: int,
+    sequences: int,
+    kv_heads: int,
+    group: int,
+    head_bytes: int,
+    window: int | None,
+    processors: int,
 ) -> AttentionTiling:
     keys = min(max(_KEY_TILE_BYTES // head_bytes, SMALLEST_DOT), 64)
-    rows = 64 if tokens * group > sequences * SMALLEST_DOT else SMALLEST_DOT
+    rows = SMALLEST_DOT
+    if tokens * group > sequences * SMALLEST_DOT:
+        rows = min(max(_QUERY_TILE_BYTES // head_bytes, SMALLEST_DOT), 64)
     splits = 2 * processors // (sequences * kv_heads) if tokens == sequences else 1
+    if window is not None:
+        splits = min(splits, triton.cdiv(window, keys))
     return AttentionTiling(rows, keys, min(max(splits, 1), MOST_SPLITS), 4, 2)
