@@ -1,4 +1,5 @@
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 import triton
@@ -9,22 +10,25 @@ from engine.formats.hadamard import hadamard
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows
 from engine.formats.kv import key_rotation_width
-from engine.kernels.layout import Activation, Batch, PagedKV
-from engine.kernels.reference import Kernels, Product, Recorder
-from engine.kernels.triton import rowwise, tiles
+from engine.kernels.layout import Activation, Batch, PagedKV, Routing, StateBatch
+from engine.kernels.reference import Kernels, Mixture, Product, Recorder
+from engine.kernels.triton import recurrent, rowwise, tiles
 from engine.kernels.triton.attention import merge_splits, paged_attention
 from engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from engine.kernels.triton.draw import draw
 from engine.kernels.triton.graphs import Graphs
-from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix
+from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix, stacked
+from engine.kernels.triton.mixture import GroupedMixture, route
 
 _ROW_SPAN = 1024
 _DRAW_SPAN = 8192
+_STATE_SPAN = 16  # narrow enough for one warp, whose sums need no barrier
 _INTERPRETED_PROCESSORS = 8
 
 
 class TritonKernels(Kernels):
-    """Activations are contiguous and of one dtype. Products with unquantized weights are left to cuBLAS.
+    """Activations are of one dtype. They are contiguous for products, `add_rms_norm` and attention, and
+    elsewhere may be some columns of a wider matrix. A lone unquantized matrix is left to cuBLAS.
 
     On a CPU they run only in Triton's interpreter.
     """
@@ -34,6 +38,7 @@ class TritonKernels(Kernels):
 
     def __init__(self, device: torch.device) -> None:
         self._processors, self._is_on_gpu = _INTERPRETED_PROCESSORS, device.type == "cuda"
+        self._waits = 0
         if self._is_on_gpu:
             gpu = torch.cuda.get_device_properties(device)
             self._processors, self.has_fp8 = gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9)
@@ -42,7 +47,7 @@ class TritonKernels(Kernels):
         return 32 if weight_format == "int4" else 64
 
     def recorder(self) -> Recorder:
-        return Graphs().record if self._is_on_gpu else super().recorder()
+        return Graphs(lambda: self._waits).record if self._is_on_gpu else super().recorder()
 
     def int8_product(self, weight: Int8Rows) -> Product:
         return ByteMatrix(weight, self._processors)
@@ -52,6 +57,20 @@ class TritonKernels(Kernels):
 
     def int4_product(self, weight: Int4Groups) -> Product:
         return Int4Matrix(weight, self._processors)
+
+    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
+        if (first := stacked(gate_ups, self._processors)) and (second := stacked(downs, self._processors)):
+            return GroupedMixture(first, partial(self.gate_halves, activation="silu"), second, len(downs))
+        one_by_one = super().mixture(gate_ups, downs)
+
+        def mix(x: Tensor, routing: Routing) -> Tensor:
+            self._waits += 1
+            return one_by_one(x, routing)
+
+        return mix
+
+    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
+        return route(logits, chosen, renormalize)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
@@ -88,6 +107,55 @@ class TritonKernels(Kernels):
         gates, x = gate_up.chunk(2, dim=-1)
         return self.gate(gates, x, activation)
 
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
+        (tokens, channels), sequences = x.shape, len(batch.sources)
+        output = x.new_empty(tokens, channels)
+        at_once, span = (1, 512) if tokens == sequences else (32, 64)
+        recurrent.convolve[(triton.cdiv(channels, span), sequences)](
+            output,
+            x,
+            taps,
+            history,
+            batch.query_starts,
+            batch.sources,
+            batch.targets,
+            STRIDE=x.stride(0),
+            SLOT_STRIDE=history.stride(0),
+            CHANNELS=channels,
+            KEPT=len(taps) - 1,
+            PADDED_KEPT=triton.next_power_of_2(len(taps)),
+            TOKENS=at_once,
+            SPAN=span,
+        )
+        return output
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch
+    ) -> Tensor:
+        _, heads, key_size, value_size = states.shape
+        output = qkv.new_empty(len(qkv), heads * value_size)
+        recurrent.delta_rule[(triton.cdiv(value_size, _STATE_SPAN), heads, len(batch.sources))](
+            output,
+            qkv,
+            rates,
+            decays,
+            states,
+            batch.query_starts,
+            batch.sources,
+            batch.targets,
+            QKV_STRIDE=qkv.stride(0),
+            RATES_STRIDE=rates.stride(0),
+            SLOT_STRIDE=states.stride(0),
+            KEY_HEADS=(qkv.shape[1] - heads * value_size) // (2 * key_size),
+            HEADS=heads,
+            KEY_SIZE=key_size,
+            PADDED_KEY_SIZE=triton.next_power_of_2(key_size),
+            VALUE_SIZE=value_size,
+            SPAN=_STATE_SPAN,
+            num_warps=1,
+        )
+        return output
+
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
         _, kv_heads, block_size, head_size = kv.shape
         heads = qkv.shape[1] // head_size - 2 * kv_heads
@@ -110,6 +178,7 @@ class TritonKernels(Kernels):
             PADDED_HALF=_padded(head_size // 2),
             PAIRS=rotations.shape[1] // 2,
             BLOCK_SIZE=block_size,
+            num_warps=4 if head_size <= 128 else 8,
         )
         return queries
 

@@ -1,6 +1,9 @@
-"""Quantized weights on a GPU, and the launches that multiply by them."""
+"""Quantized or stacked weights on a GPU, and the launches that multiply by them."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,30 +14,66 @@ from engine.formats.fp8 import Fp8Rows
 from engine.formats.hadamard import hadamard
 from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import ROTATION_WIDTH, Int8Rows
+from engine.kernels.reference import DenseMatrix, Product
 from engine.kernels.triton import products, tiles
 from engine.kernels.triton.tiles import Tiling
 
 _DENSE_CHANNELS = 32
 
 
-class _Matrix:
-    def __init__(self, outputs: int, device: torch.device, processors: int) -> None:
+class Groups(NamedTuple):
+    """Pairs of a token and an expert, in tiles that each have one expert."""
+
+    experts: Tensor  # int32 [tokens, chosen]
+    members: Tensor | None  # int32 [tiles * height]: each tile's pairs, then -1. None for one pair a tile
+    height: int
+    tiles: int  # the most that any routing fills
+
+
+class Matrix(ABC):
+    """One matrix, or a stack with one for each expert. Each of its `tensors` then has a leading axis more."""
+
+    tallest = 128  # of its tiles
+
+    def __init__(self, outputs: int, tensors: Sequence[Tensor], processors: int) -> None:
+        self.tensors = tensors
         self._outputs = outputs
         self._processors = processors
-        self._arrivals = torch.zeros(tiles.MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(tiles.MOST_SPLIT_TILES, dtype=torch.int32, device=tensors[0].device)
 
-    def _launch(self, kernel: Any, tiling: Tiling, x: Tensor, *operands: Tensor, **sizes: int) -> Tensor:
-        output, count = x.new_empty(len(x), self._outputs), tiling.tiles(len(x), self._outputs)
-        partials = None
+    @abstractmethod
+    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        """A stack needs `groups` and gives a row for each pair. `x` has one for each token, or each pair."""
+
+    def _cut(self, x: Tensor, groups: Groups | None) -> tuple[int, int]:
+        """The height of a tile, and the rows to cover."""
+        if groups:
+            return groups.height, groups.tiles * groups.height
+        return min(tiles.height(len(x)), self.tallest), len(x)
+
+    def _launch(
+        self,
+        kernel: Any,
+        tiling: Tiling,
+        x: Tensor,
+        groups: Groups | None,
+        *operands: Tensor | None,
+        **sizes: int,
+    ) -> Tensor:
+        _, rows = self._cut(x, groups)
+        output = x.new_empty(groups.experts.numel() if groups else rows, self._outputs)
+        count, partials = tiling.tiles(rows, self._outputs), None
         if tiling.splits > 1:
             partials = x.new_empty(count * tiling.splits * tiling.rows * tiling.channels, dtype=torch.float32)
         kernel[(count, tiling.splits)](
             output,
             *operands,
+            *(groups[:2] if groups else (None, None)),
             partials,
             self._arrivals,
-            len(x),
+            rows,
             OUTPUTS=self._outputs,
+            FANOUT=len(output) // len(x),
             ROWS=tiling.rows,
             CHANNELS=tiling.channels,
             SPLITS=tiling.splits,
@@ -44,20 +83,43 @@ class _Matrix:
         )
         return output
 
+    def _launch_plain(
+        self, x: Tensor, groups: Groups | None, values: Tensor, *operands: Tensor | None
+    ) -> Tensor:
+        """`values` is `x` in the type of the weights."""
+        tiling = tiles.for_plain(
+            *self._cut(x, groups), self._outputs, values.element_size(), self._processors
+        )
+        sizes = {"DEPTH": values.shape[1], "STEP": tiling.step}
+        return self._launch(products.plain_product, tiling, x, groups, values, *operands, **sizes)
 
-class ByteMatrix(_Matrix):
+
+class _FloatMatrix(Matrix):
+    """For stacks, whose groups cuBLAS cannot take unless the host knows their sizes."""
+
+    def __init__(self, weight: Tensor, processors: int) -> None:
+        super().__init__(len(weight), [weight], processors)
+        if weight.dtype == torch.float32:  # without tensor cores, a taller tile runs out of registers
+            self.tallest = 64
+
+    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        [weights] = self.tensors
+        return self._launch_plain(x, groups, x.to(weights.dtype), None, weights, None)
+
+
+class ByteMatrix(Matrix):
     def __init__(self, weight: Int8Rows | Fp8Rows, processors: int) -> None:
-        values, self._scales = weight
-        super().__init__(len(values), values.device, processors)
-        padding = (0, -values.shape[1] % ROTATION_WIDTH)
-        self._values = functional.pad(values.view(torch.uint8), padding).view(values.dtype)
+        values, scales = weight
+        padded = functional.pad(values.view(torch.uint8), (0, -values.shape[1] % ROTATION_WIDTH))
+        super().__init__(len(values), [padded.view(values.dtype), scales], processors)
         self._hadamard = hadamard(ROTATION_WIDTH, values.device) if isinstance(weight, Int8Rows) else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        (rows, width), depth = x.shape, self._values.shape[1]
+    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        weights, weight_scales = self.tensors
+        (rows, width), depth = x.shape, weights.shape[-1]
         if self._hadamard is not None:
             self._hadamard = self._hadamard.to(x.dtype)  # eighths, which every type holds
-        values, scales = self._values.new_empty(rows, depth), self._scales.new_empty(rows)
+        values, scales = weights.new_empty(rows, depth), weight_scales.new_empty(rows)
         runs = max(triton.next_power_of_2(depth // ROTATION_WIDTH), 16)
         products.quantize_rows[(rows,)](
             x,
@@ -69,31 +131,42 @@ class ByteMatrix(_Matrix):
             RUNS=runs,
             num_warps=4 if runs <= 64 else 16,
         )
-        tiling = tiles.for_bytes(rows, self._outputs, self._processors)
-        operands = values, scales, self._values, self._scales
-        return self._launch(products.byte_product, tiling, x, *operands, DEPTH=depth, STEP=tiling.step)
+        return self._launch_plain(x, groups, values, scales, weights, weight_scales)
 
 
-class Int4Matrix(_Matrix):
+class Int4Matrix(Matrix):
+    tallest = 64
+
     def __init__(self, weight: Int4Groups, processors: int) -> None:
         outputs, groups = weight.scales.shape
-        super().__init__(outputs, weight.values.device, processors)
-        self._group = weight.group
-        quads = functional.pad(weight.levels(), (0, 0, 0, -groups % 4)).view(outputs, -1, 4, self._group)
+        quads = functional.pad(weight.levels(), (0, 0, 0, -groups % 4)).view(outputs, -1, 4, weight.group)
         a, b, c, d = quads.transpose(0, 1).unbind(2)
-        self._words = torch.stack([a | b << 4, c | d << 4], -1).contiguous().view(torch.int16)[..., 0]
+        words = torch.stack([a | b << 4, c | d << 4], -1).contiguous().view(torch.int16)[..., 0]
         grids = weight.zeros.int() << 16 | weight.scales.view(torch.int16).int() & 0xFFFF
-        self._grids = functional.pad(grids, (0, -groups % 4)).T.contiguous()
+        super().__init__(outputs, [words, functional.pad(grids, (0, -groups % 4)).T.contiguous()], processors)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        rows, width = x.shape
-        if rows > tiles.MOST_FUSED_INT4_ROWS:
+    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        words, grids = self.tensors
+        (rows, width), group = x.shape, words.shape[-1]
+        if groups is None and rows > tiles.MOST_FUSED_INT4_ROWS:
             dense = x.new_empty(self._outputs, width)
-            products.int4_to_dense[(triton.cdiv(self._outputs, _DENSE_CHANNELS), len(self._words))](
-                dense, self._words, self._grids, self._outputs, width, self._group, _DENSE_CHANNELS
+            products.int4_to_dense[(triton.cdiv(self._outputs, _DENSE_CHANNELS), len(words))](
+                dense, words, grids, self._outputs, width, group, _DENSE_CHANNELS
             )
             return functional.linear(x, dense)
-        tiling = tiles.for_int4(rows, self._outputs, self._processors)
+        tiling = tiles.for_int4(*self._cut(x, groups), self._outputs, self._processors)
         return self._launch(
-            products.int4_product, tiling, x, x, self._words, self._grids, WIDTH=width, GROUP=self._group
+            products.int4_product, tiling, x, groups, x, words, grids, WIDTH=width, GROUP=group
         )
+
+
+def stacked(parts: Sequence[Product], processors: int) -> Matrix | None:
+    """A copy of them as one stack, if they are all matrices of one format and shape."""
+    own = (_FloatMatrix(one.weight, processors) if isinstance(one, DenseMatrix) else one for one in parts)
+    matrices = [one for one in own if isinstance(one, Matrix)]
+    forms = {tuple((tensor.dtype, tensor.shape) for tensor in one.tensors) for one in matrices}
+    if len(matrices) < len(parts) or len(forms) != 1:
+        return None
+    stack = copy(matrices[0])
+    stack.tensors = [torch.stack(same) for same in zip(*(one.tensors for one in matrices), strict=True)]
+    return stack

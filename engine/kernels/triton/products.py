@@ -1,12 +1,14 @@
-"""Products with quantized weights.
+"""Products with quantized weights, and with the stacked weights of experts.
 
 The weights are each dot's left side, so that a batch of few rows wastes little of a tensor core's tile.
+Given `experts`, the output has a row for each pair (see `experts.py`), and FANOUT pairs share a row of `x`.
 """
 
 import triton
 import triton.language as tl
 
 from engine.kernels.triton.cache import rounded
+from engine.kernels.triton.experts import tile_of_pairs
 
 _TILES_IN_A_BAND = tl.constexpr(8)
 
@@ -36,18 +38,28 @@ def quantize_rows(
 
 @triton.jit
 def _own_tile(
-    row_count: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Its rows and output channels. Tiles go in bands of rows, so that neighbours share the L2 cache."""
+    row_count: tl.tensor,
+    experts: tl.tensor,
+    members: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Its matrix in the stack (or -1), its rows, which of those exist, and its output channels.
+
+    Tiles go in bands of rows, so that neighbours share the L2 cache.
+    """
     band_size: tl.constexpr = _TILES_IN_A_BAND * ((OUTPUTS + CHANNELS - 1) // CHANNELS)
-    first = tl.program_id(0) // band_size * _TILES_IN_A_BAND
-    height, place = (
-        tl.minimum(tl.cdiv(row_count, ROWS) - first, _TILES_IN_A_BAND),
-        tl.program_id(0) % band_size,
-    )
-    return (first + place % height) * ROWS + tl.arange(0, ROWS), place // height * CHANNELS + tl.arange(
-        0, CHANNELS
-    )
+    first, place = tl.program_id(0) // band_size * _TILES_IN_A_BAND, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(row_count, ROWS) - first, _TILES_IN_A_BAND)
+    tile, channels = first + place % height, place // height * CHANNELS + tl.arange(0, CHANNELS)
+    if experts is None:
+        matrix, rows = tile * 0, tile * ROWS + tl.arange(0, ROWS)
+        is_row = rows < row_count
+    else:
+        matrix, rows = tile_of_pairs(tile, experts, members, ROWS)
+        is_row = rows >= 0
+    return matrix.to(tl.int64), rows[None, :], is_row[None, :], channels[:, None]
 
 
 @triton.jit
@@ -72,27 +84,32 @@ def _sum_of_splits(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def byte_product(
+def plain_product(
     output: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
     weights: tl.tensor,
     weight_scales: tl.tensor,
+    experts: tl.tensor,
+    members: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     row_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FANOUT: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     STEP: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Both sides are int8, or both fp8."""
-    rows, channels = _own_tile(row_count, OUTPUTS, ROWS, CHANNELS)
-    is_row, is_channel = rows[None, :] < row_count, channels[:, None] < OUTPUTS
-    own_weights = weights + tl.where(is_channel, channels[:, None], 0).to(tl.int64) * DEPTH
-    own_x = x + rows[None, :].to(tl.int64) * DEPTH
+    """Both sides are of one type, which needs no unpacking. Only int8 and fp8 have scales."""
+    matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)
+    if matrix < 0:
+        return
+    is_channel = channels < OUTPUTS
+    own_weights = weights + (matrix * OUTPUTS + tl.where(is_channel, channels, 0)) * DEPTH
+    own_x = x + (rows // FANOUT).to(tl.int64) * DEPTH
     sums = tl.zeros([CHANNELS, ROWS], tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, DEPTH, STEP * SPLITS):
         columns = start + tl.program_id(1) * STEP + tl.arange(0, STEP)
@@ -102,14 +119,13 @@ def byte_product(
         else:
             left = tl.load(own_weights + columns[None, :], columns[None, :] < DEPTH, other=0.0)
             right = tl.load(own_x + columns[:, None], is_row & (columns[:, None] < DEPTH), other=0.0)
-        sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
+        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
     is_last, total = _sum_of_splits(sums.to(tl.float32), partials, arrivals, SPLITS)
     if is_last:
-        total *= tl.load(x_scales + rows[None, :], is_row)
-        total *= tl.load(weight_scales + channels[:, None], is_channel)
-        tl.store(
-            output + rows[None, :].to(tl.int64) * OUTPUTS + channels[:, None], total, is_row & is_channel
-        )
+        if x_scales is not None:
+            total *= tl.load(x_scales + rows // FANOUT, is_row)
+            total *= tl.load(weight_scales + matrix * OUTPUTS + channels, is_channel)
+        tl.store(output + rows.to(tl.int64) * OUTPUTS + channels, total, is_row & is_channel)
 
 
 @triton.jit
@@ -129,12 +145,15 @@ def int4_product(
     x: tl.tensor,
     words: tl.tensor,
     grids: tl.tensor,
+    experts: tl.tensor,
+    members: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     row_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    FANOUT: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -143,12 +162,17 @@ def int4_product(
 
     `grids` are int32 [groups, outputs], with a zero above the bits of a float16 scale.
     """
-    rows, channels = _own_tile(row_count, OUTPUTS, ROWS, CHANNELS)
-    is_row, is_channel = rows[None, :] < row_count, channels[:, None] < OUTPUTS
-    own, in_group = tl.where(is_channel, channels[:, None], 0), tl.arange(0, GROUP)
-    own_x = x + rows[None, :].to(tl.int64) * WIDTH
+    matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)
+    if matrix < 0:
+        return
+    quads: tl.constexpr = (WIDTH + 4 * GROUP - 1) // (4 * GROUP)
+    words += matrix * (quads * OUTPUTS * GROUP)
+    grids += matrix * (quads * 4 * OUTPUTS)
+    is_channel = channels < OUTPUTS
+    own, in_group = tl.where(is_channel, channels, 0), tl.arange(0, GROUP)
+    own_x = x + (rows // FANOUT).to(tl.int64) * WIDTH
     sums = tl.zeros([CHANNELS, ROWS], tl.float32)
-    for quad in range(tl.program_id(1), (WIDTH + 4 * GROUP - 1) // (4 * GROUP), SPLITS):
+    for quad in range(tl.program_id(1), quads, SPLITS):
         four = tl.load(words + (quad * OUTPUTS + own) * GROUP + in_group[None, :])
         for part in tl.static_range(4):
             grid = tl.load(grids + (quad * 4 + part) * OUTPUTS + own)
@@ -159,9 +183,7 @@ def int4_product(
             sums = tl.dot(left, right, sums, input_precision="ieee")
     is_last, total = _sum_of_splits(sums, partials, arrivals, SPLITS)
     if is_last:
-        tl.store(
-            output + rows[None, :].to(tl.int64) * OUTPUTS + channels[:, None], total, is_row & is_channel
-        )
+        tl.store(output + rows.to(tl.int64) * OUTPUTS + channels, total, is_row & is_channel)
 
 
 @triton.jit

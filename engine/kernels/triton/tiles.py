@@ -18,24 +18,25 @@ class Tiling(NamedTuple):
     splits: int  # programs that share a tile's columns
     warps: int
     stages: int
-    step: int = 0  # columns at a time, for the formats of a byte
+    step: int = 0  # columns at a time, where the format does not fix them
 
     def tiles(self, rows: int, outputs: int) -> int:
         return int(triton.cdiv(rows, self.rows) * triton.cdiv(outputs, self.channels))
 
 
-def for_bytes(rows: int, outputs: int, processors: int) -> Tiling:
-    if rows > 128:
-        return Tiling(128, 128, 1, 8, 3, 128)
-    return _spread(Tiling(_tile_rows(rows), 64, 1, 4, 3, 256), rows, outputs, processors)
+def height(rows: int) -> int:
+    """Of a tile, for a matrix that so many rows meet."""
+    return 16 if rows <= 16 else 32 if rows <= 32 else 64 if rows <= 128 else 128
 
 
-def for_int4(rows: int, outputs: int, processors: int) -> Tiling:
-    return _spread(Tiling(_tile_rows(rows), 64, 1, 4, 3 if rows <= 32 else 2), rows, outputs, 2 * processors)
+def for_plain(height: int, rows: int, outputs: int, itemsize: int, processors: int) -> Tiling:
+    if height == 128:
+        return Tiling(128, 128, 1, 8, 3, 128 // itemsize)
+    return _spread(Tiling(height, 64, 1, 4, 3, 256 // itemsize), rows, outputs, processors)
 
 
-def _tile_rows(rows: int) -> int:
-    return 16 if rows <= 16 else 32 if rows <= 32 else 64
+def for_int4(height: int, rows: int, outputs: int, processors: int) -> Tiling:
+    return _spread(Tiling(height, 64, 1, 4, 3 if height <= 32 else 2), rows, outputs, 2 * processors)
 
 
 def _spread(tiling: Tiling, rows: int, outputs: int, programs: int) -> Tiling:
