@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
@@ -9,7 +10,7 @@ import click
 import torch
 
 from benchmarks.gpu import speeds
-from benchmarks.gpu.checks import checks
+from benchmarks.gpu.checks import Check, checks, family_checks
 from benchmarks.gpu.models import SHAPES, Shape, random_engine
 from engine.config import CacheDType, Quantization
 from engine.formats.kv import NARROW, head_bytes
@@ -18,6 +19,17 @@ from engine.kernels.selection import select_kernels
 _DECODES = [(1, 128), (1, 16_384), (16, 1024), (128, 1024)]  # streams, and the context of each
 _PREFILL_TOKENS = 4096
 _FORMATS = get_args(Quantization)
+
+
+def _report(title: str, results: Iterable[Check]) -> bool:
+    """Whether they all pass."""
+    print(f"\n{title}, error against the reference:")
+    is_right = True
+    for check in results:
+        is_right &= (passes := check.error <= check.limit)
+        print(f"  {check.name:44}{check.error:8.4f}  {'ok' if passes else f'OVER {check.limit}'}")
+    torch.cuda.empty_cache()
+    return is_right
 
 
 def _time(shape: Shape, quantization: str, kv_cache_dtype: str, bandwidth: float) -> None:
@@ -50,16 +62,14 @@ def main(shapes: tuple[str, ...], formats: tuple[str, ...], kv_cache_dtype: str)
     if not torch.cuda.is_available():
         raise click.ClickException("torch finds no GPU")
     torch.manual_seed(0)
-    device, bandwidth, is_right = torch.device("cuda"), speeds.memory_bandwidth(), True
+    device, bandwidth = torch.device("cuda"), speeds.memory_bandwidth()
     kernels = select_kernels("triton", device, threads=1)
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e9:,.0f} GB/s"
     )
+    is_right = _report("Other families", family_checks(kernels, device))
     for name in shapes:
-        print(f"\n{name}, error against the reference:")
-        for check in checks(kernels, SHAPES[name], device):
-            is_right &= (passes := check.error <= check.limit)
-            print(f"  {check.name:44}{check.error:8.4f}  {'ok' if passes else f'OVER {check.limit}'}")
+        is_right &= _report(name, checks(kernels, SHAPES[name], device))
         for quantization in formats:
             if quantization != "fp8" or kernels.has_fp8:
                 _time(SHAPES[name], quantization, kv_cache_dtype, bandwidth)

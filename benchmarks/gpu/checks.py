@@ -1,7 +1,10 @@
-"""Every kernel against the torch reference, at a model's own sizes."""
+"""Every kernel against the torch reference, at a model's own sizes.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+What Llama lacks is checked at the sizes of a family that has it.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -11,11 +14,11 @@ from engine.formats.fp8 import FP8, to_fp8
 from engine.formats.int4 import to_int4
 from engine.formats.int8 import to_int8
 from engine.formats.kv import INT4, KVTypes, name_of
-from engine.kernels.layout import Draw, KVShape
-from engine.kernels.reference import Kernels
+from engine.kernels.layout import Activation, Draw, KVShape
+from engine.kernels.reference import Kernels, Product
 from engine.models.config import RopeConfig
 from engine.models.rope import rotation_table
-from harness.batches import BLOCKS, batch_of
+from harness.batches import BLOCKS, batch_of, state_batch_of
 
 _REFERENCE = Kernels()
 _DTYPE = torch.bfloat16
@@ -25,6 +28,12 @@ _STEPS = [
     [(1, 1, 2), (0, 700, 760), (3, 0, 17), (2, 15, 16)],
     [(2, 16, 17), (0, 760, 761), (3, 17, 18)],
 ]
+_STATE_STEPS = [  # each sequence's source, and its tokens' targets
+    [(-1, [*[-1] * 200, 0, *[-1] * 99, 1]), (-1, [2])],
+    [(1, [1]), (0, [-1, 3]), (2, [2, 4, 5])],
+    [(4, [4]), (3, [1]), (5, [5])],
+]
+_MIXTURES = {"Qwen3": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14_336)}  # experts, chosen, hidden, inner
 _DRAWS = [
     (0, 0, 1, 0),
     (1, 0, 1, 0),
@@ -46,6 +55,11 @@ def checks(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Che
         yield from group(kernels, shape, device)
 
 
+def family_checks(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    for group in (_wide_heads, _mixtures, _recurrence):
+        yield from group(kernels, device)
+
+
 def _error(actual: Tensor, expected: Tensor) -> float:
     return float(((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(torch.inf))
 
@@ -55,7 +69,12 @@ def _rowwise(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[C
     gate_up = torch.randn(33, 2 * shape.intermediate_size, dtype=_DTYPE, device=device)
     norms = (one.add_rms_norm(residual.clone(), update, update[0], 1e-5) for one in (kernels, _REFERENCE))
     yield Check("add and norm", _error(*norms), _ROUNDING)
-    yield Check("SiLU gate", _error(kernels.silu_gate(gate_up), _REFERENCE.silu_gate(gate_up)), _ROUNDING)
+    for activation in get_args(Activation):
+        gated = (one.gate_halves(gate_up, activation) for one in (kernels, _REFERENCE))
+        yield Check(f"{activation} gate", _error(*gated), _ROUNDING)
+    weights = torch.randn(shape.num_key_value_heads, shape.head_size, device=device)
+    norms = (one.norm_heads(update.clone(), weights, 1e-6) for one in (kernels, _REFERENCE))
+    yield Check("norm of heads", _error(*norms), _ROUNDING)
 
 
 def _products(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
@@ -75,8 +94,31 @@ def _products(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[
 
 
 def _attention(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
-    rotations = rotation_table(RopeConfig(), shape.head_size, 1024).to(device)
-    cache_shape = KVShape(BLOCKS, shape.num_key_value_heads, 16, shape.head_size)
+    sizes = shape.num_attention_heads, shape.num_key_value_heads, shape.head_size
+    for cache, error in _attention_errors(kernels, device, *sizes, turned=shape.head_size, window=None):
+        yield Check(f"RoPE, store and attention, {cache} cache", error, 2 * _ROUNDING)
+
+
+def _wide_heads(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    for cache, error in _attention_errors(kernels, device, 8, 4, 256, turned=256, window=200):
+        yield Check(f"Gemma 3's window, {cache} cache", error, 2 * _ROUNDING)
+    for cache, error in _attention_errors(kernels, device, 16, 4, 256, turned=64, window=None):
+        yield Check(f"Qwen3.5's partial RoPE, {cache} cache", error, 2 * _ROUNDING)
+
+
+def _attention_errors(
+    kernels: Kernels,
+    device: torch.device,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    *,
+    turned: int,
+    window: int | None,
+) -> Iterator[tuple[str, float]]:
+    """For each type of cache."""
+    rotations = rotation_table(RopeConfig(), turned, 1024).to(device)
+    cache_shape = KVShape(BLOCKS, kv_heads, 16, size)
     for dtype in (_DTYPE, torch.int8, INT4, *[FP8] * kernels.has_fp8):
         caches = [
             one.allocate_kv(cache_shape, KVTypes(dtype, dtype), device) for one in (kernels, _REFERENCE)
@@ -84,13 +126,62 @@ def _attention(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator
         errors = []
         for spans in _STEPS:
             batch = batch_of(spans, 16, device)
-            qkv = torch.randn(len(batch.positions), shape.matrices()[0][0], dtype=_DTYPE, device=device)
+            qkv = torch.randn(
+                len(batch.positions), (heads + 2 * kv_heads) * size, dtype=_DTYPE, device=device
+            )
             outputs = (
-                one.attention(one.rope_and_store(qkv, rotations, cache, batch), cache, batch, 0.1)
+                one.attention(one.rope_and_store(qkv, rotations, cache, batch), cache, batch, 0.1, window)
                 for one, cache in zip((kernels, _REFERENCE), caches, strict=True)
             )
             errors.append(_error(*outputs))
-        yield Check(f"RoPE, store and attention, {name_of(dtype)} cache", max(errors), 2 * _ROUNDING)
+        yield name_of(dtype), max(errors)
+
+
+def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    formats: dict[str, Callable[[Tensor], Product]] = {
+        "bfloat16": lambda weight: kernels.dense_product(weight.to(_DTYPE)),
+        "int8": lambda weight: kernels.int8_product(to_int8(weight)),
+        "int4": lambda weight: kernels.int4_product(to_int4(weight)),
+    }
+    if kernels.has_fp8:
+        formats["fp8"] = lambda weight: kernels.fp8_product(to_fp8(weight))
+    for family, (count, chosen, hidden, inner) in _MIXTURES.items():
+        logits = torch.randn(2000, count, dtype=_DTYPE, device=device)
+        actual, expected = (one.route(logits, chosen, renormalize=True) for one in (kernels, _REFERENCE))
+        yield Check(f"{family}'s routing", max(map(_error, actual, expected)), 1e-5)
+        for name, product_of in formats.items():
+            experts = [
+                [product_of(torch.randn(outputs, inputs, device=device) / inputs**0.5) for _ in range(count)]
+                for outputs, inputs in ((2 * inner, hidden), (hidden, inner))
+            ]
+            # Over the same products, which have checks of their own and round their inputs alike.
+            mixtures, errors = (kernels.mixture(*experts), Kernels.mixture(kernels, *experts)), []
+            for rows in (1, 5, 50, 200, 2000):
+                x = torch.randn(rows, hidden, dtype=_DTYPE, device=device)
+                routing = kernels.route(logits[:rows], chosen, renormalize=True)
+                errors.append(_error(*(mixture(x, routing) for mixture in mixtures)))
+            yield Check(f"{family}'s experts, {name}", max(errors), _ROUNDING)
+            del experts, mixtures
+
+
+def _recurrence(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    key_heads, heads, size, slots = 16, 32, 128, 6
+    channels = (2 * key_heads + heads) * size
+    taps, decays = torch.randn(4, channels, device=device), -torch.rand(2, heads, device=device)
+    histories = torch.zeros(2, slots, 3, channels, device=device)
+    states = torch.zeros(2, slots, heads, size, size, device=device)
+    convolutions, rules = [], []
+    for chunks in _STATE_STEPS:
+        batch = state_batch_of(chunks, device)
+        x = torch.randn(len(batch.targets), channels, dtype=_DTYPE, device=device)
+        rates = torch.randn(len(x), 2 * heads, dtype=_DTYPE, device=device)
+        both = list(zip((kernels, _REFERENCE), histories, states, strict=True))
+        convolved = (one.convolve(x, taps, history, batch) for one, history, _ in both)
+        convolutions += [_error(*convolved), _error(*histories)]
+        read = (one.delta_rule(x, rates, decays, state, batch) for one, _, state in both)
+        rules += [_error(*read), _error(*states)]
+    yield Check("Qwen3.5's convolution", max(convolutions), _ROUNDING)
+    yield Check("Qwen3.5's delta rule", max(rules), _ROUNDING)
 
 
 def _draws(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:

@@ -18,11 +18,12 @@ from engine.formats.int8 import to_int8
 from engine.formats.kv import INT4, KVTypes
 from engine.kernels.layout import KVShape
 from engine.kernels.triton import TritonKernels
-from harness.batches import BLOCKS, batch_of
+from harness.batches import BLOCKS, batch_of, state_batch_of
 
 ARCHITECTURE = int(sys.argv[1])
 HAS_FP8 = ARCHITECTURE >= 89
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
+COMPILED = set()
 
 
 def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
@@ -36,6 +37,9 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
     aligned = {
         (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"
     }
+    if (launch := repr((kernel.__name__, signature, constants, options))) in COMPILED:
+        return
+    COMPILED.add(launch)
     target = GPUTarget("cuda", ARCHITECTURE, 32)
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned), target=target, options=options
@@ -51,16 +55,40 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
 
 
 def launch_layer(kernels, dtype, heads, kv_heads, size, types):
+    for rows in (64, 1):
+        hidden = empty(rows, heads * size, dtype=dtype)
+        kernels.add_rms_norm(hidden, hidden if rows > 1 else None, hidden[0], 1e-5)
+        kernels.gate_halves(hidden, "silu")
+        launch_attention(kernels, dtype, heads, kv_heads, size, types, rows=rows, turned=size)
+
+
+def launch_attention(kernels, dtype, heads, kv_heads, size, types, *, rows, turned, window=None):
     cache = kernels.allocate_kv(KVShape(BLOCKS, kv_heads, 16, size), types, CPU)
-    for spans in ([(0, 0, 64)], [(0, 64, 65)]):
-        batch = batch_of(spans, 16, CPU)
-        hidden = torch.empty(len(batch.positions), heads * size, dtype=dtype)
-        kernels.add_rms_norm(hidden, hidden if len(hidden) > 1 else None, hidden[0], 1e-5)
-        kernels.silu_gate(hidden)
-        qkv = hidden.new_empty(len(hidden), (heads + 2 * kv_heads) * size)
-        kernels.attention(
-            kernels.rope_and_store(qkv, torch.empty(128, size), cache, batch), cache, batch, 0.1
+    batch, qkv = batch_of([(0, 0, rows)], 16, CPU), empty(rows, (heads + 2 * kv_heads) * size, dtype=dtype)
+    queries = kernels.rope_and_store(qkv, torch.empty(128, turned), cache, batch)
+    kernels.attention(queries, cache, batch, 0.1, window)
+
+
+def launch_mixture(kernels, product_of, experts, chosen, hidden, inner, rows):
+    shapes = (2 * inner, hidden), (hidden, inner)
+    mixture = kernels.mixture(*([product_of(empty(*shape))] * experts for shape in shapes))
+    mixture(empty(rows, hidden), kernels.route(empty(rows, experts), chosen, renormalize=True))
+
+
+def launch_recurrence(kernels, key_heads, heads, size):
+    channels = (2 * key_heads + heads) * size
+    for tokens in (64, 1):
+        batch = state_batch_of([(0, [-1] * tokens)], CPU)
+        qkv = kernels.convolve(
+            empty(tokens, channels), torch.empty(4, channels), torch.empty(1, 3, channels), batch
         )
+        states = torch.empty(1, heads, size, size)
+        kernels.delta_rule(qkv, empty(tokens, 2 * heads), torch.empty(2, heads), states, batch)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    """It takes no memory."""
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
 if __name__ == "__main__":
@@ -75,4 +103,17 @@ if __name__ == "__main__":
     for product in products + [kernels.fp8_product(to_fp8(weight))] * HAS_FP8:
         for rows in (1, 100, 1000):
             product(torch.empty(rows, 4096, dtype=torch.bfloat16))
+    # Heads of 256: Gemma 3 4B's with its window, and Qwen3.5's, of which a quarter is turned.
+    wide, narrow = KVTypes(torch.bfloat16, torch.bfloat16), KVTypes(torch.int8, torch.int8)
+    launch_attention(kernels, torch.bfloat16, 8, 4, 256, wide, rows=64, turned=256, window=1024)
+    launch_attention(kernels, torch.bfloat16, 16, 4, 256, narrow, rows=1, turned=64)
+    kernels.norm_heads(empty(1, 4096), empty(12, 256, dtype=torch.float32), 1e-6)
+    kernels.gate_halves(empty(1, 2 * 10_240), "gelu")
+    kernels.gate(empty(1, 4096), empty(1, 4096), "sigmoid")
+    launch_recurrence(kernels, 16, 32, 128)
+    # The experts of Qwen3 30B and of Mixtral. Between them, the formats meet each way of grouping.
+    qwen, mixtral = (128, 8, 2048, 768), (8, 2, 4096, 14_336)
+    launch_mixture(kernels, kernels.dense_product, *mixtral, rows=1000)
+    launch_mixture(kernels, lambda weight: kernels.int8_product(to_int8(weight)), *qwen, rows=1)
+    launch_mixture(kernels, lambda weight: kernels.int4_product(to_int4(weight)), *qwen, rows=16)
     kernels.draw(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))

@@ -2,17 +2,25 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from engine import LLM, SamplingParams, placement
+from engine.formats.int4 import to_int4
+from engine.formats.int8 import to_int8
+from engine.formats.kv import KVTypes
+from engine.kernels.layout import KVShape
+from engine.kernels.reference import Kernels
+from harness.batches import BLOCKS, batch_of, state_batch_of
 from harness.checkpoints import END
-from tests.support.kernels import HAS_GPU, TRITON_DEVICE
+from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
-PRODUCTS = {"quantize_rows", "byte_product", "int4_product", "int4_to_dense"}
-OF_A_LAYER = {"add_rms_norm", "silu_gate", "rope_and_store", "paged_attention", "merge_splits"}
+PRODUCTS = {"quantize_rows", "plain_product", "int4_product", "int4_to_dense"}
+OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_splits"}
+OF_EXPERTS = {"route", "group_pairs", "add_up_pairs"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 
 
@@ -20,6 +28,22 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 def needs_triton(missing):
     if find_spec("triton") is None:
         missing("Triton", "it exists only for Linux: pip install triton")
+
+
+@pytest.fixture
+def kernels(needs_triton):
+    from engine.kernels.triton import TritonKernels
+
+    torch.manual_seed(0)
+    return TritonKernels(TRITON_DEVICE)
+
+
+def random(*shape):
+    return torch.randn(shape).to(TRITON_DEVICE)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-5)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -34,10 +58,73 @@ def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
     compiled = {report["kernel"] for report in reports if report["cubin_bytes"]}
-    assert compiled == {"draw", *PRODUCTS, *OF_A_LAYER}
+    assert compiled == {"draw", "convolve", "delta_rule", *PRODUCTS, *OF_A_LAYER, *OF_EXPERTS}
     assert max(report["shared_bytes"] for report in reports) <= SMALLEST_SHARED_MEMORY
-    heavy = [one for one in reports if one["kernel"] in ("paged_attention", "byte_product", "int4_product")]
+    heavy = [one for one in reports if one["kernel"] in ("paged_attention", "plain_product", "int4_product")]
     assert all(report["tensor_cores"] for report in heavy if report["type"] != "*fp32")
+
+
+@pytest.mark.parametrize(("count", "chosen", "rows"), [(2, 1, 150), (33, 3, 2), (3, 2, 13)])
+def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
+    monkeypatch.setattr("engine.kernels.triton.mixture._SPAN", 64)  # so that the pairs take several rounds
+    experts = [
+        [kernels.dense_product(random(*shape).half() / 4) for _ in range(count)]
+        for shape in ((32, 16), (16, 16))
+    ]
+    x, logits = random(rows, 16).half(), random(rows, count)
+    for favour in (0, 100):  # then the last expert has every token
+        logits[:, -1] += favour
+        routing = REFERENCE.route(logits, chosen, renormalize=True)
+        actual, expected = (one.mixture(*experts)(x, routing).float() for one in (kernels, REFERENCE))
+        assert (actual - expected).norm() < expected.norm() / 500
+
+
+def test_a_mixture_of_two_formats_splits_its_columns_and_keeps_one_copy(kernels):
+    gate_ups = [kernels.int4_product(to_int4(random(64, 320) / 16)) for _ in range(3)]
+    downs = [kernels.int8_product(to_int8(random(320, 32))) for _ in range(3)]
+    x, routing = random(1, 320), kernels.route(random(1, 3), 2, renormalize=True)
+    expected, mixture = (
+        Kernels.mixture(kernels, gate_ups, downs)(x, routing),
+        kernels.mixture(gate_ups, downs),
+    )
+    originals = [weakref.ref(tensor) for product in gate_ups + downs for tensor in product.tensors]
+    del gate_ups, downs
+    assert all(original() is None for original in originals)
+    assert_close(mixture(x, routing), expected)
+
+
+def test_a_step_that_mixes_experts_one_by_one_is_not_recorded(kernels, monkeypatch):
+    for name in ("graph_pool_handle", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(kernels, "_is_on_gpu", True)
+    gate_ups = [kernels.dense_product(random(32, 16)), lambda rows: rows.repeat(1, 2)]
+    downs = [kernels.dense_product(random(16, 16))] * 2
+    x, routing = random(2, 16), REFERENCE.route(random(2, 2), 2, renormalize=True)
+    mixture = kernels.mixture(gate_ups, downs)
+    result, replay = kernels.recorder()(lambda: mixture(x, routing))
+    assert replay is None
+    assert_close(result, REFERENCE.mixture(gate_ups, downs)(x, routing))
+
+
+def test_a_long_convolution_may_overwrite_its_source_at_once(kernels):
+    x, taps, history = random(72, 50)[:, 5:25], random(4, 20), random(4, 3, 20)
+    batch = state_batch_of([(0, [0, 1, *[-1] * 30, 2, *[-1] * 36, 3]), (-1, [-1, -1])], TRITON_DEVICE)
+    expected = REFERENCE.convolve(x, taps, expected_history := history.clone(), batch)
+    assert_close(kernels.convolve(x, taps, history, batch), expected)
+    assert_close(history, expected_history)
+
+
+def test_a_wide_head_in_a_narrow_cache_is_partly_turned(kernels):
+    batch, angles = batch_of([(0, 0, 3)], 16, TRITON_DEVICE), random(3, 32)
+    qkv, rotations = random(3, 1100)[:, :1024], torch.cat([angles.cos(), angles.sin()], 1)
+    cache = kernels.allocate_kv(KVShape(BLOCKS, 1, 16, 256), KVTypes(torch.int8, torch.int8), TRITON_DEVICE)
+    expected = REFERENCE.rope_and_store(qkv, rotations, cache, batch)
+    attended = REFERENCE.attention(expected, cache, batch, 0.06, 2)
+    assert_close(kernels.attention(expected, cache, batch, 0.06, 2), attended)
+    cache.keys.data.zero_()
+    assert_close(kernels.rope_and_store(qkv, rotations, cache, batch), expected)
+    # A key on the border between two levels may be rounded to either.
+    assert (kernels.attention(expected, cache, batch, 0.06, 2) - attended).norm() < attended.norm() / 500
 
 
 def test_a_whole_model_that_works_ahead_on_triton_gives_the_references_tokens(tiny_model, monkeypatch):
