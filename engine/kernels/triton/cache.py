@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-WIDEST_HADAMARD = tl.constexpr(64)
+WIDEST_HADAMARD = tl.constexpr(64)  # wider halves go in runs, for a wider matrix would fill shared memory
 
 
 @triton.jit
@@ -80,36 +80,54 @@ def load_heads(
 
 
 @triton.jit
-def _half(
+def _partly_turned(
+    half: tl.tensor,
     heads: tl.tensor,
-    is_head: tl.tensor,
+    channels: tl.tensor,
+    inside: tl.tensor,
+    rotation: tl.tensor,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """A channel's twin may lie in either half, so it is loaded again."""
+    turns = channels < 2 * PAIRS
+    cos = tl.load(rotation + channels % PAIRS, turns, other=1.0)
+    sin = tl.load(rotation + PAIRS + channels % PAIRS, turns, other=0.0)
+    twins = tl.load(heads + (channels + PAIRS) % (2 * PAIRS), inside & turns, other=0.0)
+    return half * cos + twins.to(tl.float32) * tl.where(channels < PAIRS, -sin, sin)
+
+
+@triton.jit
+def _halves(
+    source: tl.tensor,
     rotation: tl.tensor,
     hadamard: tl.tensor,
-    START: tl.constexpr,
+    COUNT: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PAIRS: tl.constexpr,
-) -> tl.tensor:
-    """The channels from START of the `heads` that are pointed at, as float32 [heads, padded half].
-
-    A `rotation` turns each of a head's first PAIRS channels with the one that lies PAIRS after it.
-    """
-    channels = START + tl.arange(0, PADDED_HALF)[None, :]
-    at, inside = heads[:, None] + channels, is_head[:, None] & (channels < START + HALF)
-    half = tl.load(at, inside, other=0.0).to(tl.float32)
+) -> tuple[tl.tensor, tl.tensor]:
+    """A `rotation` turns each of a head's first PAIRS channels with the one that lies PAIRS after it."""
+    indices, channels = tl.arange(0, PADDED_COUNT)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    heads, inside = source + indices * (2 * HALF), (indices < COUNT) & (channels < HALF)
+    first = tl.load(heads + channels, inside, other=0.0).to(tl.float32)
+    second = tl.load(heads + HALF + channels, inside, other=0.0).to(tl.float32)
     if rotation is not None:
-        leads, turns = channels < PAIRS, channels < 2 * PAIRS
-        cos = tl.load(rotation + channels % PAIRS, turns, other=1.0)
-        sin = tl.load(rotation + PAIRS + channels % PAIRS, turns, other=0.0)
-        twins = tl.load(heads[:, None] + (channels + PAIRS) % (2 * PAIRS), inside & turns, other=0.0)
-        half = half * cos + twins.to(tl.float32) * tl.where(leads, -sin, sin)
+        if PAIRS == HALF:
+            cos = tl.load(rotation + channels, channels < HALF, other=0.0)
+            sin = tl.load(rotation + HALF + channels, channels < HALF, other=0.0)
+            first, second = first * cos - second * sin, second * cos + first * sin
+        else:
+            first = _partly_turned(first, heads, channels, inside, rotation, PAIRS)
+            if 2 * PAIRS > HALF:
+                second = _partly_turned(second, heads, HALF + channels, inside, rotation, PAIRS)
     if hadamard is not None:
         width: tl.constexpr = min(PADDED_HALF, WIDEST_HADAMARD)
-        run = tl.arange(0, width)
-        matrix = tl.load(hadamard + run[:, None] * width + run[None, :])
-        runs = tl.reshape(half, [half.numel // width, width])
-        half = tl.reshape(tl.dot(runs, matrix, input_precision="tf32x3"), half.shape)
-    return half
+        runs: tl.constexpr = PADDED_COUNT * PADDED_HALF // width
+        matrix = tl.load(hadamard + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :])
+        first = tl.dot(first.reshape(runs, width), matrix, input_precision="tf32x3").reshape(first.shape)
+        second = tl.dot(second.reshape(runs, width), matrix, input_precision="tf32x3").reshape(second.shape)
+    return first, second
 
 
 @triton.jit
@@ -139,21 +157,20 @@ def rope_and_store(
     source = qkv + token * STRIDE
     rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
     if role == 0:
-        heads, channels = tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED_HALF)[None, :]
-        at = queries + (token * HEADS + heads[:, None]) * (2 * HALF) + channels
-        given, is_query = source + heads * (2 * HALF), heads < HEADS
-        for side in tl.static_range(2):
-            half = _half(given, is_query, rotation, hadamard, side * HALF, HALF, PADDED_HALF, PAIRS)
-            tl.store(at + side * HALF, half, is_query[:, None] & (channels < HALF))
+        front, back = _halves(source, rotation, hadamard, HEADS, PADDED_HEADS, HALF, PADDED_HALF, PAIRS)
+        heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+        at = queries + (token * HEADS + heads) * (2 * HALF) + channels
+        tl.store(at, front, (heads < HEADS) & (channels < HALF))
+        tl.store(at + HALF, back, (heads < HEADS) & (channels < HALF))
     else:
         slot, kv_heads = tl.load(slots + token).to(tl.int64), tl.arange(0, PADDED_KV_HEADS)
         places = (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
-        own, is_head = source + (HEADS + (role - 1) * KV_HEADS + kv_heads) * (2 * HALF), kv_heads < KV_HEADS
+        source += (HEADS + (role - 1) * KV_HEADS) * (2 * HALF)
         if role == 1:
-            first = _half(own, is_head, rotation, hadamard, 0, HALF, PADDED_HALF, PAIRS)
-            second = _half(own, is_head, rotation, hadamard, HALF, HALF, PADDED_HALF, PAIRS)
-            _store_heads(keys, key_scales, places, first, second, is_head, HALF)
+            first, second = _halves(
+                source, rotation, hadamard, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS
+            )
+            _store_heads(keys, key_scales, places, first, second, kv_heads < KV_HEADS, HALF)
         else:
-            first = _half(own, is_head, None, None, 0, HALF, PADDED_HALF, PAIRS)
-            second = _half(own, is_head, None, None, HALF, HALF, PADDED_HALF, PAIRS)
-            _store_heads(values, value_scales, places, first, second, is_head, HALF)
+            first, second = _halves(source, None, None, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS)
+            _store_heads(values, value_scales, places, first, second, kv_heads < KV_HEADS, HALF)

@@ -114,8 +114,9 @@ def test_a_long_convolution_may_overwrite_its_source_at_once(kernels):
     assert_close(history, expected_history)
 
 
-def test_a_wide_head_in_a_narrow_cache_is_partly_turned(kernels):
-    batch, angles = batch_of([(0, 0, 3)], 16, TRITON_DEVICE), random(3, 32)
+@pytest.mark.parametrize("pairs", [32, 96])
+def test_a_wide_head_in_a_narrow_cache_is_partly_turned(kernels, pairs):
+    batch, angles = batch_of([(0, 0, 3)], 16, TRITON_DEVICE), random(3, pairs)
     qkv, rotations = random(3, 1100)[:, :1024], torch.cat([angles.cos(), angles.sin()], 1)
     cache = kernels.allocate_kv(KVShape(BLOCKS, 1, 16, 256), KVTypes(torch.int8, torch.int8), TRITON_DEVICE)
     expected = REFERENCE.rope_and_store(qkv, rotations, cache, batch)
