@@ -160,7 +160,8 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
                 x = torch.randn(rows, hidden, dtype=_DTYPE, device=device)
                 routing = kernels.route(logits[:rows], chosen, renormalize=True)
                 errors.append(_error(*(mixture(x, routing) for mixture in mixtures)))
-            yield Check(f"{family}'s experts, {name}", max(errors), _ROUNDING)
+            # Sums in another order tip some inputs of the second product to the next fp8 number.
+            yield Check(f"{family}'s experts, {name}", max(errors), (3 if name == "fp8" else 1) * _ROUNDING)
             del experts, mixtures
 
 
