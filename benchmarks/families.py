@@ -29,7 +29,7 @@ PREFIX_TOKENS = 2048
 _DECODED = 200
 _USUAL: dict[str, Any] = {"initializer_range": 0.02, "dtype": "bfloat16", "max_position_embeddings": 4096}
 # Qwen3-30B-A3B at half its width, and with 6 of its 48 layers.
-_TRUNK = _USUAL | {"hidden_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 16, "head_dim": 128}
+_TRUNK: dict[str, Any] = _USUAL | {"hidden_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 16, "head_dim": 128}
 _EXPERT = 384
 _DENSE, _SPARSEST = "dense, as wide as 8 experts", "8 of 128 experts"
 _DECODERS: dict[str, dict[str, Any]] = {

@@ -42,10 +42,12 @@ class ModelRunner:
             DevicePages([cache for own, cache in declared if own == kind], page_counts[kind])
             for kind in kinds
         ]
+        table_width = min(page_counts["full"], self.blocks_for(model.max_length))
+        self._seat_blocks = min(table_width, page_counts.get("window", table_width))
         self._replays = Replays(
             lambda embeddings, indices: model.forward(embeddings, batches_of(indices, kinds), caches),
             placement.kernels,
-            table_width=min(page_counts["full"], self.blocks_for(model.max_length)),
+            table_width,
         )
         self._last_draws = torch.empty(0)
         self._last_rows: dict[Sequence, int] = {}
@@ -55,9 +57,9 @@ class ModelRunner:
 
     def span_at(self, seat: int, tokens: list[int], start: int, stop: int) -> Span:
         """Without a scheduler, each sequence has a seat, with pages for the model's whole length."""
-        count = self.blocks_for(self.model.max_length)
-        blocks = list(range((seat + 1) * count - 1, seat * count - 1, -1))  # any order will do
-        return Span(tokens, blocks[: self.blocks_for(stop)], start, stop, states={start: seat, stop: seat})
+        last = (seat + 1) * self._seat_blocks - 1
+        blocks = list(range(last, last - self.blocks_for(stop), -1))  # any order will do
+        return Span(tokens, blocks, start, stop, states={start: seat, stop: seat})
 
     @torch.inference_mode()
     def start(self, chunks: list[Chunk]) -> StepOutcome:

@@ -16,7 +16,7 @@ from engine.formats.int8 import to_int8
 from engine.formats.kv import INT4, KVTypes, name_of
 from engine.kernels.layout import Activation, Draw, KVShape
 from engine.kernels.reference import Kernels, Product
-from engine.models.config import RopeConfig
+from engine.models.plan import Rope
 from engine.models.rope import rotation_table
 from harness.batches import BLOCKS, batch_of, state_batch_of
 
@@ -117,7 +117,7 @@ def _attention_errors(
     window: int | None,
 ) -> Iterator[tuple[str, float]]:
     """For each type of cache."""
-    rotations = rotation_table(RopeConfig(), turned, 1024).to(device)
+    rotations = rotation_table(Rope(), turned, 1024).to(device)
     cache_shape = KVShape(BLOCKS, kv_heads, 16, size)
     for dtype in (_DTYPE, torch.int8, INT4, *[FP8] * kernels.has_fp8):
         caches = [

@@ -161,7 +161,7 @@ def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     llm = LLM(checkpoint(family), max_num_batched_tokens=24, **EXACT)
     llm._core._works_ahead = True
     llm.generate([TOKENS[: WINDOW + 7], TOKENS[:1]], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert check_draws(checkpoint(family)) == 2 * 3
+    assert check_draws(checkpoint(family)) == 2 * (3 + 1)  # the step after the last is dropped
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
