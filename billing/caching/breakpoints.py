@@ -32,6 +32,13 @@ class Breakpoint(NamedTuple):
     is_implicit: bool
 
 
+class Deepest(NamedTuple):
+    """How far in a prompt a breakpoint of each kind may stand, if the model resumes only from snapshots."""
+
+    marked: int
+    implicit: int
+
+
 @dataclass(frozen=True)
 class Breakpoints:
     """The `ignored` ones fell short of `least_tokens`."""
@@ -42,7 +49,11 @@ class Breakpoints:
 
 
 def breakpoints_of(
-    markers: Sequence[Marker], implicit_at: tuple[int, int] | None, price: Price, block_size: int
+    markers: Sequence[Marker],
+    implicit_at: tuple[int, int] | None,
+    price: Price,
+    block_size: int,
+    deepest: Deepest | None = None,
 ) -> Breakpoints:
     """`implicit_at` is the prompt's length in tokens and messages, if it may have an implicit breakpoint."""
     lengths = [seconds_on_sale(marker.ttl, marker.param, price) for marker in markers]
@@ -62,9 +73,20 @@ def breakpoints_of(
         Breakpoint(offset - offset % block_size, messages, names[seconds], seconds, is_implicit)
         for offset, messages, seconds, is_implicit in wanted
     ]
+    if deepest:
+        rounded = _no_deeper(rounded, deepest)
     return Breakpoints(
         [one for one in rounded if one.offset >= least], [one for one in rounded if one.offset < least], least
     )
+
+
+def _no_deeper(breakpoints: list[Breakpoint], deepest: Deepest) -> list[Breakpoint]:
+    moved: list[Breakpoint] = []
+    for one in breakpoints:
+        offset = min(one.offset, deepest.implicit if one.is_implicit else deepest.marked)
+        if not (one.is_implicit and moved and offset < moved[-1].offset):
+            moved.append(one._replace(offset=offset))
+    return moved
 
 
 def seconds_on_sale(ttl: str, param: str, price: Price) -> int:

@@ -64,19 +64,17 @@ def tokens_of(parts: Iterable[Part]) -> Tokens:
 
 
 def reads_of(parts: Iterable[Part], at_ms: int, on_sale: Container[int]) -> list[Span]:
-    """The leases that are read, as that leaves them: renewed, unless their TTL is no longer sold."""
-    spans = []
-    for part in (one for one in parts if one.is_leased):
-        ttl, expires_ms = part.found.ttl, part.found.expires_ms
-        if ttl in on_sale:
-            expires_ms = max(expires_ms, _expiry(at_ms, ttl))
-        spans.append(Span(part.start, part.stop, ttl, expires_ms))
-    return joined(spans)
+    """The leases that are read, as that leaves them."""
+    return joined(
+        Span(one.start, one.stop, one.found.ttl, renewed(one.found, at_ms, on_sale))
+        for one in parts
+        if one.is_leased
+    )
 
 
 def writes_of(parts: Iterable[Part], at_ms: int) -> list[Span]:
     return joined(
-        Span(one.start, one.stop, one.breakpoint.seconds, _expiry(at_ms, one.breakpoint.seconds))
+        Span(one.start, one.stop, one.breakpoint.seconds, expiry(at_ms, one.breakpoint.seconds))
         for one in parts
         if one.breakpoint and not one.is_leased
     )
@@ -92,5 +90,10 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return result
 
 
-def _expiry(at_ms: int, ttl: int) -> int:
+def renewed(lease: Stretch, at_ms: int, on_sale: Container[int]) -> int:
+    """When it ends after a read. A TTL that is no longer sold runs out."""
+    return max(lease.expires_ms, expiry(at_ms, lease.ttl)) if lease.ttl in on_sale else lease.expires_ms
+
+
+def expiry(at_ms: int, ttl: int) -> int:
     return min(at_ms + ttl * 1000, _LATEST_MS)

@@ -21,12 +21,19 @@ _OBSTACLES: dict[Obstacle, str] = {
 }
 
 
-def declined(breakpoints: Breakpoints, plan: Plan, coverage: Coverage, room: Room) -> Miss | None:
+def declined(
+    prefix: Prefix, breakpoints: Breakpoints, plan: Plan, coverage: Coverage, room: Room
+) -> Miss | None:
     if plan.declined_by is None:
         return None
     cause = _OBSTACLES[plan.declined_by].format(quota=room.quota, used=room.used(coverage.leased))
     offset = breakpoints.valid[len(plan.accepted)].offset
-    return Miss("declined", f"The breakpoint at token {offset} was declined: {cause}.")
+    message = f"The breakpoint at token {offset} was declined: {cause}."
+    if prefix.snapshot_tokens:
+        message += (
+            f" On this model a breakpoint's snapshot takes the room of {prefix.snapshot_tokens} tokens."
+        )
+    return Miss("declined", message)
 
 
 def missed(
@@ -43,7 +50,23 @@ def missed(
     reusable = reusable_tokens(parts[-1].stop, prefix.block_size)
     hoped_for = breakpoints.valid[-1].offset if breakpoints.valid else reusable
     first = next((one for one in parts if one.token_class != "cache_read" and one.start < hoped_for), None)
+    if first and prefix.snapshot_tokens:
+        return _snapshot_cause(first, prefix, coverage, reusable, at_ms)
     return _cause(first, prefix, coverage, at_ms) if first else None
+
+
+def _snapshot_cause(first: Part, prefix: Prefix, coverage: Coverage, reusable: int, at_ms: int) -> Miss:
+    if ahead := [one for one in coverage.snapshots if first.start < one.stop <= reusable and one.expires_ms]:
+        last_to_end = max(ahead, key=lambda one: one.expires_ms)
+        return _cause(first._replace(found=last_to_end), prefix, coverage, at_ms)
+    shared = max((one.stop for one in coverage.stretches if one.covers(0, at_ms)), default=0)
+    if min(shared, reusable) <= first.start:
+        return _cause(first, prefix, coverage, at_ms)
+    message = (
+        f"The prompt shares {shared} tokens with a leased one, but this model can resume only at an earlier "
+        f"request's breakpoint, and could use none past token {first.start}. Mark the end of what is shared."
+    )
+    return Miss("no_snapshot", message, _differing_message(prefix, coverage) if coverage.forks else None)
 
 
 def _cause(first: Part, prefix: Prefix, coverage: Coverage, at_ms: int) -> Miss:
@@ -57,9 +80,12 @@ def _cause(first: Part, prefix: Prefix, coverage: Coverage, at_ms: int) -> Miss:
     is_unrelated = not (fork_at or first.breakpoint)  # it shares no block, and asked for none
     if not coverage.forks or first.start != fork_at or is_unrelated:
         return Miss("not_cached", f"{where} the prompt had no lease.")
-    if not prefix.message_count:
+    if (index := _differing_message(prefix, coverage)) is None:
         return Miss(
             "differs", f"The prompt differs from the cached prefix in the block at token {first.start}."
         )
-    index = min(coverage.known_messages, prefix.message_count - 1)
     return Miss("differs", f"The prompt differs from the cached prefix at message {index}.", index)
+
+
+def _differing_message(prefix: Prefix, coverage: Coverage) -> int | None:
+    return min(coverage.known_messages, prefix.message_count - 1) if prefix.message_count else None

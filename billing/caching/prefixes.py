@@ -23,7 +23,8 @@ class Prefix(Struct, frozen=True):
     """Whole blocks of a prompt.
 
     `trail` has a fingerprint for the first 0, 1, 2 and so on of them, and `messages` one for the first 1, 2
-    and so on of its messages. `epoch` is the tenant's, and rises when its cache is purged.
+    and so on of its messages. `epoch` is the tenant's, and rises when its cache is purged. If the model
+    resumes only from snapshots, each takes the room of `snapshot_tokens`.
     """
 
     tenant_id: str
@@ -32,6 +33,7 @@ class Prefix(Struct, frozen=True):
     block_size: int
     trail: str
     messages: str = ""
+    snapshot_tokens: int = 0
 
     @property
     def tokens(self) -> int:

@@ -1,14 +1,16 @@
 """Which of a prompt's breakpoints fit the tenant's quota and the model's pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
 from billing.caching.breakpoints import Breakpoint
-from billing.caching.classes import classify
+from billing.caching.classes import Part, classify, reusable_tokens
+from billing.caching.prefixes import Prefix
 from billing.caching.schemas import Coverage, Leased
+from billing.caching.snapshots import covering, purchases_of
 
 Obstacle = Literal["quota", "implicit_share", "pool", "disk"]
 
@@ -42,6 +44,7 @@ class Plan:
     start: int = 0
     stop: int = 0
     most_before: Leased = _ANY
+    snapshots: tuple[int, ...] = ()
 
 
 def plan_writes(
@@ -51,14 +54,50 @@ def plan_writes(
     parts = [one for one in classify(length, breakpoints, coverage.stretches, at_ms) if not one.is_leased]
     if any(part.found.writers for part in parts):
         return None
+
+    def room_taken(writes: list[Part]) -> int:
+        return sum(part.size for part in writes if not part.found.covers(0, at_ms))
+
+    return _fit(breakpoints, parts, room_taken, coverage.leased, room)
+
+
+def plan_snapshots(
+    prefix: Prefix, length: int, breakpoints: Sequence[Breakpoint], coverage: Coverage, at_ms: int, room: Room
+) -> Plan | None:
+    """`plan_writes` for a model that resumes only from snapshots. Shared blocks are no reason to wait."""
+    reusable = reusable_tokens(length, prefix.block_size)
+    stretches = covering(coverage.snapshots, breakpoints, reusable, at_ms)
+    parts = [one for one in classify(length, breakpoints, stretches, at_ms) if not one.is_leased]
+    if any(one.writers and parts[0].start < one.stop <= reusable for one in coverage.snapshots):
+        return None
+    blocks = classify(length, breakpoints, coverage.stretches, at_ms)
+    uncounted = [one for one in blocks if not (one.found.writers or one.found.covers(0, at_ms))]
+    live = {one.stop for one in coverage.snapshots if one.covers(0, at_ms)}
+
+    def room_taken(writes: list[Part]) -> int:
+        own = sum(one.size for one in uncounted if one.breakpoint is writes[-1].breakpoint)
+        return own + (0 if writes[-1].stop in live else prefix.snapshot_tokens)
+
+    plan = _fit(breakpoints, parts, room_taken, coverage.leased, room)
+    offsets = tuple(span.stop for span in purchases_of(parts, at_ms) if span.stop <= plan.stop)
+    return Plan(plan.accepted, plan.declined_by, 0, plan.stop, plan.most_before, offsets)
+
+
+def _fit(
+    breakpoints: Sequence[Breakpoint],
+    parts: list[Part],
+    room_taken: Callable[[list[Part]], int],
+    leased: Leased,
+    room: Room,
+) -> Plan:
     plan, fresh = Plan([]), 0
     for breakpoint in breakpoints:
         writes = [part for part in parts if part.breakpoint is breakpoint]
         start, stop = (parts[0].start, writes[-1].stop) if writes else (plan.start, plan.stop)
         most_before = plan.most_before
-        if added := sum(part.size for part in writes if not part.found.covers(0, at_ms)):
+        if writes and (added := room_taken(writes)):
             fresh += added
-            if obstacle := _obstacle(breakpoint, fresh, coverage.leased, room):
+            if obstacle := _obstacle(breakpoint, fresh, leased, room):
                 # The later ones go with it: their blocks are of no use without these.
                 return Plan(plan.accepted, obstacle, plan.start, plan.stop, most_before)
             most_before = _most_before(breakpoint, fresh, room)

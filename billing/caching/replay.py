@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from billing.amounts import Amount
 from billing.caching.schemas import CacheUse, Span
-from billing.caching.tree import PrefixTree, Step, change_on, ranges_on
+from billing.caching.snapshot_replay import SnapshotReplay
+from billing.caching.tree import PrefixTree, Run, Step, change_on, ranges_on
 from billing.prices.schemas import Price
 from billing.tokens import Tokens
 
@@ -53,10 +55,16 @@ class _Replayer:
         self._on_sale = {price.id: price.per_million.ttls() for price in prices.values()}
         self._ttls = {ttl for own in self._on_sale.values() for ttl in own}
         self._tree = PrefixTree(_History())
+        self._snapshots = SnapshotReplay()
+        # By the snapshot's offset, with the tokens that were written for it.
+        self._unread_snapshots: dict[Run[_History], dict[int, tuple[_Write, int]]] = defaultdict(dict)
         self._by_key: dict[str, Replayed] = defaultdict(Replayed)
 
     def take(self, use: CacheUse) -> None:
         path = self._tree.grow(use.trail, use.block_size)
+        if use.snapshots is not None:
+            self._take_with_snapshots(use, use.snapshots, path)
+            return
         self._compare_ttls(use, path)
         for span in use.reads:
             change_on(path, span.start, span.stop, lambda history: history._replace(unread=None))
@@ -65,17 +73,34 @@ class _Replayer:
 
     def finish(self, end_ms: int, purged_ms: int) -> dict[str, Replayed]:
         for run in self._tree.runs.values():
-            for start, stop, (_, write) in run.ranges():
-                if write and write.expires_ms > end_ms and not write.at_ms < purged_ms <= end_ms:
-                    self._by_key[write.key_id].waiting_tokens += stop - start
-                elif write:
-                    self._waste(write, stop - start)
+            of_blocks = [(write, stop - start) for start, stop, (_, write) in run.ranges() if write]
+            for write, tokens in (*of_blocks, *self._unread_snapshots.get(run, {}).values()):
+                if write.expires_ms > end_ms and not write.at_ms < purged_ms <= end_ms:
+                    self._by_key[write.key_id].waiting_tokens += tokens
+                else:
+                    self._waste(write, tokens)
         return self._by_key
+
+    def _take_with_snapshots(self, use: CacheUse, offsets: list[int], path: list[Step[_History]]) -> None:
+        """A write is read, or written again, only by a prompt that gets as far as its snapshot."""
+        reads = {ttl: self._snapshots.read(use, path, ttl) for ttl in self._ttls}
+        self._add_costs(use, max(offsets, default=0), reads)
+        for run, last in path:
+            unread = self._unread_snapshots[run]
+            for offset in [one for one in unread if one <= last]:
+                if any(span.start < offset <= span.stop for span in use.reads):
+                    del unread[offset]
+                elif any(span.start < offset <= span.stop for span in use.writes):
+                    self._waste(*unread.pop(offset))
+            for span in use.writes:
+                cuts = [span.start, *(at for at in offsets if span.start < at <= span.stop)]
+                for start, stop in pairwise(cuts):
+                    if run.start < stop <= last:
+                        unread[stop] = self._write(use, span), stop - start
 
     def _compare_ttls(self, use: CacheUse, path: list[Step[_History]]) -> None:
         """With the last breakpoint where it was, or else at the end of the prompt."""
-        price, own = self._prices[use.price_id], self._by_key[use.key_id]
-        rates, length = price.rates(use.tier), use.tokens.prompt
+        price = self._prices[use.price_id]
         marked = use.marked or (path[-1].stop if path[-1].stop >= price.min_cache_tokens else 0)
         gaps = [
             (use.at_ms - history.used_ms, min(stop, marked) - start)
@@ -83,24 +108,32 @@ class _Replayer:
             if start < marked and history.used_ms is not None
         ]
         change_on(path, 0, marked, lambda history: history._replace(used_ms=use.at_ms))
+        reads = {ttl: sum(tokens for gap_ms, tokens in gaps if gap_ms < ttl * 1000) for ttl in self._ttls}
+        self._add_costs(use, marked, reads)
+
+    def _add_costs(self, use: CacheUse, marked: int, reads: dict[int, int]) -> None:
+        price, own = self._prices[use.price_id], self._by_key[use.key_id]
+        rates, length = price.rates(use.tier), use.tokens.prompt
         own.prompts += 1
         own.paid += rates.cost(use.tokens)
         own.without_cache += (uncached := rates.input.per_million(length))
-        for ttl in self._ttls:
-            name = self._on_sale[price.id].get(ttl)
-            read = sum(tokens for gap_ms, tokens in gaps if gap_ms < ttl * 1000)
+        for ttl, read in reads.items():
+            name, written = self._on_sale[price.id].get(ttl), max(0, marked - read)
             own.by_ttl[ttl] += (
-                rates.cost(Tokens(length - marked, read, {name: marked - read})) if name else uncached
+                rates.cost(Tokens(length - read - written, read, {name: written})) if name else uncached
             )
 
     def _note_write(self, use: CacheUse, span: Span, path: list[Step[_History]]) -> None:
         for start, stop, (_, earlier) in ranges_on(path):
             if earlier and (overwritten := min(stop, span.stop) - max(start, span.start)) > 0:
                 self._waste(earlier, overwritten)
+        write = self._write(use, span)
+        change_on(path, span.start, span.stop, lambda history: history._replace(unread=write))
+
+    def _write(self, use: CacheUse, span: Span) -> _Write:
         rates = self._prices[use.price_id].rates(use.tier)
         premium = rates.cache_write[self._on_sale[use.price_id][span.ttl]] - rates.input
-        write = _Write(use.key_id, premium, use.at_ms, span.expires_ms)
-        change_on(path, span.start, span.stop, lambda history: history._replace(unread=write))
+        return _Write(use.key_id, premium, use.at_ms, span.expires_ms)
 
     def _waste(self, write: _Write, tokens: int) -> None:
         self._by_key[write.key_id].unread_tokens += tokens

@@ -3,7 +3,7 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import Executable, bindparam, or_, select
+from sqlalchemy import Executable, bindparam, or_, select, tuple_
 
 from billing.accounts.repository import of_tenant, tenants_with_ids
 from billing.caching.prefixes import Prefix
@@ -85,7 +85,8 @@ def _renew(insert: Insert) -> Executable:
     return insert.on_conflict_do_update(
         index_elements=("tenant_id", "tip", "start"),
         set_={name: insert.excluded[name] for name in ("ttl", "expires_ms", "request_id")},
-        where=insert.excluded.expires_ms > leases.c.expires_ms,
+        where=tuple_(insert.excluded.expires_ms, insert.excluded.ttl)
+        > tuple_(leases.c.expires_ms, leases.c.ttl),
     )
 
 
@@ -97,7 +98,7 @@ async def list_leases(tx: Transaction, page: PageRequest, *, tenant_id: str | No
             row.id,
             row.tenant_id,
             row.model,
-            row.start,
+            row.start if row.start < row.stop else 0,  # a snapshot's is on all before it
             row.stop,
             ttl_name(row.ttl),
             from_milliseconds(row.expires_ms),

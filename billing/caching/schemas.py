@@ -9,11 +9,16 @@ from billing.tokens import Tokens
 REMEMBERED_MS = 3_600_000
 """How long after its end a lease is still known, so that a miss can be put down to that."""
 
-MissReason = Literal["declined", "too_short", "expired", "shorter_ttl", "differs", "not_cached"]
+MissReason = Literal[
+    "declined", "too_short", "expired", "shorter_ttl", "no_snapshot", "differs", "not_cached"
+]
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """A lease on the tokens from `start` to `stop`, for a TTL in seconds. It has ended at `expires_ms`."""
+    """A lease on the tokens from `start` to `stop`, for a TTL in seconds. It has ended at `expires_ms`.
+
+    If the two are equal, it is on the snapshot at that offset and on all the blocks before it.
+    """
 
     start: int
     stop: int
@@ -44,7 +49,7 @@ class Stretch(Struct, frozen=True, array_like=True):
 
 
 class Leased(Struct, frozen=True, array_like=True):
-    """Tokens in distinct blocks that are leased or about to be."""
+    """Tokens in distinct blocks, and the room of distinct snapshots, that are leased or about to be."""
 
     by_tenant: int = 0
     by_tenant_in_model: int = 0
@@ -52,12 +57,16 @@ class Leased(Struct, frozen=True, array_like=True):
 
 
 class Coverage(Struct, frozen=True, array_like=True):
-    """What is known of a prefix. If it `forks`, a leased one goes on differently where `stretches` end."""
+    """What is known of a prefix. If it `forks`, a leased one goes on differently where `stretches` end.
+
+    Each of `snapshots` is the one at its `stop`. They are in order.
+    """
 
     stretches: list[Stretch] = []
     forks: bool = False
     known_messages: int = 0
     leased: Leased = Leased()
+    snapshots: list[Stretch] = []
 
 
 class Miss(Struct, frozen=True, omit_defaults=True):
@@ -76,7 +85,10 @@ class CacheReport(Struct, frozen=True):
 
 
 class CacheUse(Struct, frozen=True):
-    """One prompt, for advice. `marked` is its last breakpoint, or 0. `reads` are those under a lease."""
+    """One prompt, for advice. `marked` is its last breakpoint, or 0. `reads` are those under a lease.
+
+    Only a model that resumes from them has `snapshots`: the breakpoints, or where an implicit one would be.
+    """
 
     id: str
     tenant_id: str
@@ -90,6 +102,7 @@ class CacheUse(Struct, frozen=True):
     reads: list[Span]
     writes: list[Span]
     tier: str = "default"
+    snapshots: list[int] | None = None
 
 
 class CachePosting(Struct, frozen=True):

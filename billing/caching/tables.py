@@ -1,3 +1,5 @@
+from typing import cast
+
 from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, Table, Text, UniqueConstraint
 
 from billing.accounts.tables import tenants
@@ -5,6 +7,8 @@ from billing.caching.prefixes import Prefix
 from billing.caching.schemas import Span
 from billing.store.columns import StructColumn, metadata
 from billing.tokens import Tokens
+
+_OFFSETS = StructColumn(cast("type[list[int] | None]", list[int] | None))
 
 leases = Table(
     "leases",
@@ -39,5 +43,6 @@ cache_uses = Table(
     Column("tokens", StructColumn(Tokens), nullable=False),
     Column("reads", StructColumn(list[Span]), nullable=False),
     Column("writes", StructColumn(list[Span]), nullable=False),
+    Column("snapshots", _OFFSETS, nullable=False, server_default="null"),
     Index(None, "tenant_id", "id"),  # one tenant's history, for advice
 )

@@ -6,7 +6,7 @@
 --   leased:<tenant>       {epoch, by_model}
 --   pool:<model>          tokens
 --
--- A run's stretches are each {stop, writers, ttl, expires_ms}.
+-- A run's stretches are each {stop, writers, ttl, expires_ms}. So are its snapshots, if it has any, in order.
 
 local leases = {}
 
@@ -108,6 +108,32 @@ local function known_messages(prefix, path)
   end)
 end
 
+-- Snapshots
+
+local function is_remembered(snapshot)
+  return snapshot[2] > 0 or snapshot[4] + REMEMBERED_MS > now
+end
+
+local function snapshots_on(path)
+  local found = {}
+  for _, step in ipairs(path) do
+    for _, snapshot in ipairs(step.run.snapshots or {}) do
+      if snapshot[1] <= step.stop and is_remembered(snapshot) then table.insert(found, snapshot) end
+    end
+  end
+  return found
+end
+
+-- It replaces the entry, because an answer of this batch may hold the old one.
+local function change_snapshot(prefix, path, offset, alter)
+  local run = path[leading(#path, function(index) return path[index + 1].stop < offset end) + 1].run
+  local own = run.snapshots or {}
+  local at = leading(#own, function(index) return own[index + 1][1] < offset end) + 1
+  if not own[at] or own[at][1] ~= offset then table.insert(own, at, {offset, 0, 0, 0}) end
+  own[at] = {offset, alter(unpack(is_remembered(own[at]) and own[at] or {offset, 0, 0, 0}, 2))}
+  run.snapshots, run.snapshot_tokens = own, math.max(run.snapshot_tokens or 0, prefix.snapshot_tokens)
+end
+
 -- Quotas
 
 local function tenant_of(tenant_id)
@@ -122,11 +148,17 @@ end
 local function recount(field, run)
   local counted, start = 0, run.start
   local due_ms = (run.pins > 0 and now or run.needed_until_ms) + REMEMBERED_MS
-  for _, stretch in ipairs(run.stretches) do
-    local stop, writers, _, expires_ms = unpack(stretch)
-    if writers > 0 or expires_ms > now then counted = counted + stop - start end
+  local function count(tokens, writers, expires_ms)
+    if writers > 0 or expires_ms > now then counted = counted + tokens end
     if expires_ms > now then due_ms = math.min(due_ms, expires_ms) end
-    start = stop
+  end
+  for _, stretch in ipairs(run.stretches) do
+    count(stretch[1] - start, stretch[2], stretch[4])
+    start = stretch[1]
+  end
+  if run.snapshots then
+    run.snapshots = snapshots_on({{run = run, stop = math.huge}})
+    for _, snapshot in ipairs(run.snapshots) do count(run.snapshot_tokens, snapshot[2], snapshot[4]) end
   end
   local tenant = tenant_of(run.tenant_id)
   if run.epoch == tenant.epoch and counted ~= run.counted then
@@ -160,7 +192,8 @@ function leases.find(prefix)
   local forks = last ~= nil and last.stop < stop_of(last.run) and last.run.needed_until_ms > now
   for _, tokens in pairs(own) do total = total + tokens end
   local leased = {total, own[prefix.model] or 0, get('pool:' .. prefix.model) or 0}
-  return {stretches, forks, known_messages(prefix, path), leased}
+  local snapshots = prefix.snapshot_tokens > 0 and snapshots_on(path) or {}
+  return {stretches, forks, known_messages(prefix, path), leased, snapshots}
 end
 
 function leases.may_write(pending, coverage, most_before)
@@ -168,6 +201,12 @@ function leases.may_write(pending, coverage, most_before)
   for index, most in ipairs(most_before) do
     if leased[index] > most then return false end
   end
+  for _, offset in ipairs(pending.snapshots) do
+    for _, snapshot in ipairs(coverage[5]) do
+      if snapshot[1] == offset and snapshot[2] > 0 then return false end
+    end
+  end
+  if #pending.snapshots > 0 then return true end
   for _, stretch in ipairs(stretches) do
     if stretch[2] > 0 and start < tokens_of(pending.prefix) and stretch[1] > pending.start then return false end
     start = stretch[1]
@@ -177,7 +216,9 @@ end
 
 function leases.move(pending, sign)
   local path = grow(pending.prefix)
-  change_on(path, pending.start, math.huge, function(writers, ...) return writers + sign, ... end)
+  local function moved(writers, ...) return writers + sign, ... end
+  change_on(path, pending.start, math.huge, moved)
+  for _, offset in ipairs(pending.snapshots) do change_snapshot(pending.prefix, path, offset, moved) end
   for _, step in ipairs(path) do
     step.run.pins = step.run.pins + sign
     recount(step.field, step.run)
@@ -189,11 +230,13 @@ function leases.grant(grant)
   for _, span in ipairs(grant.spans) do
     local start, stop, new_ttl, new_expires_ms = unpack(span)
     latest_ms = math.max(latest_ms, new_expires_ms)
-    change_on(path, start, stop, function(writers, ttl, expires_ms)
+    local function leased(writers, ttl, expires_ms)
       local is_later = new_expires_ms > expires_ms or (new_expires_ms == expires_ms and new_ttl > ttl)
       if is_later then return writers, new_ttl, new_expires_ms end
       return writers, ttl, expires_ms
-    end)
+    end
+    change_on(path, start == stop and 0 or start, stop, leased)
+    if start == stop then change_snapshot(grant.prefix, path, stop, leased) end
   end
   local last = path[#path].run
   last.messages = last.messages .. string.sub(grant.prefix.messages, known_messages(grant.prefix, path) * WIDTH + 1)

@@ -40,7 +40,7 @@ class Leases:
             if plan := plan_for(coverage):
                 if not plan.stop:
                     return plan, coverage
-                pending = op.Pending(prefix.up_to(plan.stop), plan.start)
+                pending = op.Pending(prefix.up_to(plan.stop), plan.start, plan.snapshots)
                 hold = op.Hold(id=hold_id, admitted_ms=self._link.now_ms(), pending=pending)
                 is_held, coverage = await self._ask(op.Find(prefix, hold, plan.most_before))
                 if is_held and plan_for(coverage) == plan:

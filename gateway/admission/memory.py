@@ -193,6 +193,8 @@ class MemoryStore:
 
 
 def _is_being_written(pending: op.Pending, coverage: Coverage) -> bool:
+    if pending.snapshots:
+        return any(one.writers and one.stop in pending.snapshots for one in coverage.snapshots)
     starts = (0, *(stretch.stop for stretch in coverage.stretches))
     return any(
         stretch.writers and start < pending.prefix.tokens and stretch.stop > pending.start

@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class _Account:
     pins: int = 0
     counted: int = 0
     due_ms: int = 0
+    snapshots: dict[int, _Block] = field(default_factory=dict)  # by offset
+    snapshot_tokens: int = 0
 
 
 @dataclass
@@ -67,11 +70,14 @@ class MemoryLeases:
             forks,
             self._known_messages(prefix, path),
             Leased(own.total(), own[prefix.model], self._pools[prefix.model]),
+            self._snapshots_on(path) if prefix.snapshot_tokens else [],
         )
 
     def move(self, pending: Pending, sign: int) -> None:
         path = self._grow(pending.prefix)
-        change_on(path, pending.start, path[-1].stop, lambda one: one._replace(writers=one.writers + sign))
+        change_on(path, pending.start, path[-1].stop, partial(_moved, sign))
+        for offset in pending.snapshots:
+            self._change_snapshot(pending.prefix, path, offset, partial(_moved, sign))
         for run, _ in path:
             self._accounts[run].pins += sign
             self._recount(run)
@@ -79,7 +85,10 @@ class MemoryLeases:
     def grant(self, grant: Grant) -> None:
         path = self._grow(grant.prefix)
         for span in grant.spans:
-            change_on(path, span.start, span.stop, partial(_leased, span))
+            is_snapshot = span.start == span.stop
+            change_on(path, 0 if is_snapshot else span.start, span.stop, partial(_leased, span))
+            if is_snapshot:
+                self._change_snapshot(grant.prefix, path, span.stop, partial(_leased, span))
         known = self._known_messages(grant.prefix, path)
         self._accounts[path[-1].run].messages += grant.prefix.messages[known * WIDTH :]
         for run, _ in path:
@@ -99,6 +108,22 @@ class MemoryLeases:
         self._accounts.setdefault(path[-1].run, _Account(prefix.tenant_id, prefix.epoch, prefix.model))
         return path
 
+    def _snapshots_on(self, path: list[Step[_Block]]) -> list[Stretch]:
+        return [
+            Stretch(offset, *one)
+            for run, stop in path
+            for offset, one in sorted(self._accounts[run].snapshots.items())
+            if offset <= stop and _is_remembered(one, self._now_ms)
+        ]
+
+    def _change_snapshot(
+        self, prefix: Prefix, path: list[Step[_Block]], offset: int, alter: Callable[[_Block], _Block]
+    ) -> None:
+        account = next(self._accounts[run] for run, stop in path if offset <= stop)
+        before = account.snapshots.get(offset, _Block())
+        account.snapshots[offset] = alter(before if _is_remembered(before, self._now_ms) else _Block())
+        account.snapshot_tokens = max(account.snapshot_tokens, prefix.snapshot_tokens)
+
     def _known_messages(self, prefix: Prefix, path: list[Step[_Block]]) -> int:
         known, indices = "".join(self._accounts[run].messages for run, _ in path), range(prefix.message_count)
         return bisect_left(
@@ -111,6 +136,14 @@ class MemoryLeases:
         live = [
             (stop - start, one) for start, stop, one in run.ranges() if one.writers or one.expires_ms > now_ms
         ]
+        if account.snapshots:
+            known = {at: one for at, one in account.snapshots.items() if _is_remembered(one, now_ms)}
+            live += [
+                (account.snapshot_tokens, one)
+                for one in known.values()
+                if one.writers or one.expires_ms > now_ms
+            ]
+            account.snapshots = known
         counted, tenant = sum(size for size, _ in live), self._tenants[account.tenant_id]
         if account.epoch == tenant.epoch:
             tenant.by_model[account.model] += counted - account.counted
@@ -123,6 +156,14 @@ class MemoryLeases:
         elif not 0 < account.due_ms <= due_ms:
             account.due_ms = due_ms
             heapq.heappush(self._due, (due_ms, run.key))
+
+
+def _is_remembered(snapshot: _Block, now_ms: int) -> bool:
+    return snapshot.writers > 0 or snapshot.expires_ms + REMEMBERED_MS > now_ms
+
+
+def _moved(sign: int, block: _Block) -> _Block:
+    return block._replace(writers=block.writers + sign)
 
 
 def _leased(span: Span, block: _Block) -> _Block:

@@ -44,10 +44,11 @@ class Cap(Struct, frozen=True):
 
 
 class Pending(Struct, frozen=True):
-    """A prefix that is about to be leased, from `start` on. It counts as leased meanwhile."""
+    """A prefix that is about to be leased, from `start` on and with `snapshots`. It counts meanwhile."""
 
     prefix: Prefix
     start: int
+    snapshots: tuple[int, ...] = ()
 
 
 class Hold(Struct, frozen=True, kw_only=True):
@@ -116,7 +117,8 @@ class Retire(Struct, frozen=True, tag=True):
 class Find(Struct, frozen=True, tag=True):
     """Ask for a prefix's `Coverage`, as it is before this.
 
-    Then take `hold`, if nobody else is writing its pending blocks and no more than `most_before` is leased.
+    Then take `hold`, if no more than `most_before` is leased and nobody else is writing its pending
+    snapshots or, if it has none, its pending blocks.
     """
 
     prefix: Prefix

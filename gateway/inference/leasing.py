@@ -5,14 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from billing.accounts.schemas import Tenant
-from billing.caching.breakpoints import Breakpoints, Marker, breakpoints_of, seconds_on_sale
-from billing.caching.classes import Part, classify, tokens_of
+from billing.caching.breakpoints import (
+    Breakpoint,
+    Breakpoints,
+    Deepest,
+    Marker,
+    breakpoints_of,
+    seconds_on_sale,
+)
+from billing.caching.classes import Part, classify, reusable_tokens, tokens_of
 from billing.caching.prefixes import Prefix, fingerprints_of, trail_of
-from billing.caching.quotas import Plan, Room, plan_writes
-from billing.caching.schemas import Coverage
+from billing.caching.quotas import Plan, Room, plan_snapshots, plan_writes
+from billing.caching.schemas import Coverage, Stretch
+from billing.caching.snapshots import covering
 from billing.catalog import Catalog
 from billing.clock import Clock, milliseconds
 from billing.tokens import Tokens
+from engine.messages import UNSETTLED_TOKENS
 from engine.text.chat import Message
 from engine.text.places import Place, ToolPlace
 from gateway.admission.leases import Leases
@@ -50,14 +59,38 @@ class LeasedPrompt:
         """If it reads nothing."""
         return tokens_of(self._classify(Coverage(), 0))
 
+    @property
+    def reusable(self) -> int:
+        return reusable_tokens(self.length, self.prefix.block_size)
+
+    @property
+    def snapshot_offsets(self) -> list[int] | None:
+        """See `CacheUse`."""
+        if not self.prefix.snapshot_tokens:
+            return None
+        end = _deepest(self.length, self.prefix.block_size).implicit
+        offsets = sorted({one.offset for one in self.breakpoints.valid})
+        return offsets or ([end] if end >= self.breakpoints.least_tokens else [])
+
+    def stretches(self, coverage: Coverage, breakpoints: Sequence[Breakpoint]) -> list[Stretch]:
+        """The leases that it can be read from."""
+        if self.prefix.snapshot_tokens:
+            return covering(coverage.snapshots, breakpoints, self.reusable, self.at_ms)
+        return coverage.stretches
+
     def plan(self, coverage: Coverage) -> Plan | None:
+        if self.prefix.snapshot_tokens:
+            return plan_snapshots(
+                self.prefix, self.length, self.breakpoints.valid, coverage, self.at_ms, self.room
+            )
         return plan_writes(self.length, self.breakpoints.valid, coverage, self.at_ms, self.room)
 
     async def expected_reads(self, reusable: int) -> int:
         return tokens_of(self._classify(await self.leasing.leases.find(self.prefix), reusable)).cache_read
 
     def _classify(self, coverage: Coverage, reused: int) -> list[Part]:
-        return classify(self.length, self.breakpoints.valid, coverage.stretches, self.at_ms, reused)
+        breakpoints = self.breakpoints.valid
+        return classify(self.length, breakpoints, self.stretches(coverage, breakpoints), self.at_ms, reused)
 
 
 class Leasing:
@@ -127,15 +160,25 @@ class Leasing:
             for one, offset in zip(chat.markers, rendered.marker_offsets, strict=True)
         ]
         tenant, block_size = admission.caller.tenant, keeper.info.block_size
+        snapshot_tokens = keeper.info.snapshot_tokens
+        deepest = _deepest(rendered.tokens, block_size) if snapshot_tokens else None
         breakpoints = breakpoints_of(
-            markers, end if request.caching.implicit else None, admission.price, block_size
+            markers, end if request.caching.implicit else None, admission.price, block_size, deepest
         )
         if (param := request.caching.prewarm) and not (breakpoints.valid or breakpoints.ignored):
             raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
         trail = trail_of(rendered.token_ids, salt, request.model, block_size)
         messages = fingerprints_of(_with_tools_in_the_first(chat), salt)
-        prefix = Prefix(tenant.id, tenant.cache_epoch, request.model, block_size, trail, messages)
+        prefix = Prefix(
+            tenant.id, tenant.cache_epoch, request.model, block_size, trail, messages, snapshot_tokens
+        )
         return LeasedPrompt(admission, rendered.tokens, prefix, breakpoints, keeper, self)
+
+
+def _deepest(length: int, block_size: int) -> Deepest:
+    """So that the same prompt can resume from a marked one, and the next turn from an implicit one."""
+    settled = max(0, length - UNSETTLED_TOKENS)
+    return Deepest(reusable_tokens(length, block_size), settled - settled % block_size)
 
 
 def _messages_up_to(place: Place | ToolPlace | None, chat: Conversation) -> int:

@@ -49,9 +49,9 @@ class ScriptedJob:
 class ScriptedKeeper:
     is_ready, max_model_len = True, None
 
-    def __init__(self, block_size, pool):
+    def __init__(self, block_size, pool, snapshot_tokens=0):
         self.keeper, self.jobs, self.purged = self, {}, {}
-        self.info = ModelInfo(10**6, 256, "scripted", block_size, TierTokens(0, 0, pool))
+        self.info = ModelInfo(10**6, 256, "scripted", block_size, TierTokens(0, 0, pool), snapshot_tokens)
         self.occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
 
     def check_available(self):

@@ -17,6 +17,7 @@ from gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digit
 from gateway.admission.redis import RedisStore
 
 START_MS = 1_800_000_000_000
+SNAPSHOT_TOKENS = {"hybrid": 6}
 
 
 class Worker:
@@ -204,11 +205,21 @@ def prefix_of(tokens, tenant="t", epoch=0, model="m"):
     messages = fingerprints_of(
         ({"content": str(tokens[at : at + 3])} for at in range(0, min(len(tokens), 30), 3)), salt
     )
-    return Prefix(tenant, epoch, model, 2, trail_of(list(tokens), salt, model, 2), messages)
+    return Prefix(
+        tenant,
+        epoch,
+        model,
+        2,
+        trail_of(list(tokens), salt, model, 2),
+        messages,
+        SNAPSHOT_TOKENS.get(model, 0),
+    )
 
 
-def writing(worker, prefix, start=0):
-    return op.Find(prefix, worker.hold(pending=op.Pending(prefix, start)), Leased(10**6, 10**6, 10**6))
+def writing(worker, prefix, start=0, snapshots=()):
+    return op.Find(
+        prefix, worker.hold(pending=op.Pending(prefix, start, snapshots)), Leased(10**6, 10**6, 10**6)
+    )
 
 
 async def coverage(worker, prefix):
@@ -226,16 +237,31 @@ async def test_what_a_dead_worker_was_writing_is_free_again_once_the_leases_are_
     assert (await coverage(two, prefix)).leased == Leased()
 
 
-async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing_behind(redis_url):
+async def test_a_snapshot_counts_once_with_its_blocks_and_only_its_own_writer_is_in_the_way(one):
+    prefix, other = (prefix_of(text, model="hybrid") for text in (b"abcdef", b"abcxyz"))
+    early, late = (Grant(prefix, [Span(at, at, ttl, START_MS + ttl * 1000)]) for at, ttl in ((2, 1), (4, 2)))
+    outcome = await one.send(op.Restored(), late, early, late, op.Find(prefix))
+    assert outcome.verdicts[1].coverage.leased == Leased(16, 16, 16)
+    assert (await coverage(one, other)).snapshots == [Stretch(2, 0, 1, START_MS + 1000)]
+    one.now_ms += 1000
+    outcome = await one.send(*(writing(one, own, 0, (6,)) for own in (prefix, other, prefix)))
+    assert [verdict.decision for verdict in outcome.verdicts] == ["granted", "granted", "refused"]
+    assert [verdict.coverage.leased.in_model for verdict in outcome.verdicts] == [10, 18, 28]
+
+
+@pytest.mark.parametrize("model", ["m", "hybrid"])
+async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing_behind(redis_url, model):
     worker = Worker(store := RedisStore(redis_url, name := uuid.uuid4().hex), "one")
     await worker.join()
-    whole, client = prefix_of(range(2 * 8192)), redis.Redis.from_url(redis_url)
+    whole, client = prefix_of(range(2 * 8192), model=model), redis.Redis.from_url(redis_url)
     for stop in range(64, whole.tokens + 1, 64):
         worker.now_ms += 1
-        grant = Grant(whole.up_to(stop), [Span(0, stop, 60, worker.now_ms + 60_000)])
+        snapshots = (stop,) if whole.snapshot_tokens else ()
+        grant = Grant(whole.up_to(stop), [Span(stop if snapshots else 0, stop, 60, worker.now_ms + 60_000)])
         if stop == whole.tokens:
             client.config_resetstat()
-        outcome = await worker.send(op.Restored(), op.Find(whole), write := writing(worker, whole, stop - 64))
+        write = writing(worker, whole, stop - 64, snapshots)
+        outcome = await worker.send(op.Restored(), op.Find(whole), write)
         await worker.send(grant, op.Release(write.hold.id))
     assert outcome.verdicts[1].coverage.stretches[0] == Stretch(stop - 64, 0, 60, worker.now_ms + 59_999)
     assert sum(one["calls"] for one in client.info("commandstats").values()) < 100
@@ -261,14 +287,20 @@ async def test_redis_cannot_lose_half_of_the_state_unnoticed(redis_url, evicted)
 def random_prefix(chance):
     tokens = chance.choices([0, 1], [6, 1], k=chance.randint(2, 16))
     return prefix_of(
-        tokens, chance.choice("tu"), chance.choices([0, 1, 2], [20, 20, 1])[0], chance.choice("mmn")
+        tokens,
+        chance.choice("tu"),
+        chance.choices([0, 1, 2], [20, 20, 1])[0],
+        chance.choice(["m", "m", "n", "hybrid", "hybrid"]),
     )
 
 
 def random_lease_operation(chance, now_ms, hold):
     prefix, ttl = random_prefix(chance), chance.choice([1, 10, 60])
     start, stop = sorted(chance.sample(range(0, prefix.tokens + 1, 2), 2))
-    hold = replace(hold, pending=op.Pending(prefix.up_to(stop), start))
+    pending = op.Pending(prefix.up_to(stop), start)
+    if prefix.snapshot_tokens:
+        pending, start = op.Pending(pending.prefix, 0, (start, stop) if start else (stop,)), stop
+    hold = replace(hold, pending=pending)
     most = Leased(*chance.choices([8, 100, 100], k=3))
     grant = Grant(prefix, [Span(start, stop, ttl, now_ms + chance.choice([ttl * 1000, 400, -REMEMBERED_MS]))])
     return chance.choice([op.Find(prefix), op.Find(prefix, hold, most), grant, grant, op.Restored()])
@@ -331,9 +363,11 @@ async def test_the_twins_agree_on_random_batches(redis_url):
                 found = [verdict.coverage for verdict in outcome.verdicts if verdict.coverage]
                 seen.update(
                     forks=sum(one.forks for one in found),
+                    snapshots=sum(len(one.snapshots) > 1 for one in found),
                     leased=sum(one.leased.by_tenant > 0 for one in found),
                 )
                 if not outcome.lost:
                     break
         await stores[1].close()
     assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost", "forks", "leased")) > 50, seen
+    assert seen["snapshots"] > 30, seen

@@ -15,14 +15,17 @@ from billing.metering.repository import get_record
 from gateway.errors import ApiError
 from gateway.inference.booking import Booking
 from tests.support.keeper import ScriptedKeeper, begin
-from tests.support.lease_model import BLOCK, Ask, Model
+from tests.support.lease_model import BLOCK, Ask, Model, SnapshotEngine, SnapshotModel, snapshots_in
 
 POOL, SHARE = 160, 0.5
+SNAPSHOT, SNAPSHOT_POOL = 8, 480
 MODELS = ("m", "other")
 TTLS = {10: "10s", 60: "1m", 300: "5m"}
 
 
 class Simulation:
+    QUOTAS, TOGETHER, LOSSES = (None, 48, 120, None), 8, 1
+
     def __init__(self, cluster, backends, seed, billed_parts):
         self.cluster, self.books, self.backends = cluster, cluster.books, backends
         self.random, self.billed_parts = random.Random(seed), billed_parts
@@ -38,17 +41,17 @@ class Simulation:
         return "".join(self.random.choices("ab", k=count))
 
     async def run(self, steps):
-        for quota in (None, 48, 120, None):
+        for quota in self.QUOTAS:
             self.callers.append(caller := await self.cluster.caller(limits=TenantLimits(cache_tokens=quota)))
             self.model.quotas[caller.tenant.id] = quota
         await self.change_prices()
         moves = {
             self.alone: 60,
-            self.together: 8,
+            self.together: self.TOGETHER,
             self.jump: 16,
             self.change_prices: 2,
             self.purge: 1,
-            self.lose: 1,
+            self.lose: self.LOSSES,
         }
         for move in self.random.choices(list(moves), list(moves.values()), k=steps):
             await move()
@@ -119,8 +122,11 @@ class Simulation:
         if waits:
             await self.carry_out(*second)
 
+    def beginning(self):
+        return self.random.choice(self.texts[:2] + self.texts[-4:])[: self.random.randint(1, 60)]
+
     async def send(self, caller, model):
-        text = self.random.choice(self.texts[:2] + self.texts[-4:])[: self.random.randint(1, 60)]
+        text = self.beginning()
         if self.random.random() < 0.3:
             self.texts.append(text := text + self.letters(self.random.randint(1, 16)))
         count, terms = self.random.choice([0, 0, 1, 1, 1, 2, 3, 4, 5]), self.terms[model]
@@ -146,16 +152,16 @@ class Simulation:
 
     async def carry_out(self, ask, reply, before_others=lambda: True):
         job = await self.backends[ask.model].job_of(reply)
-        reused = self.random.randint(0, (len(ask.tokens) - 1) // BLOCK) * BLOCK
+        reused = self.reused(ask, job)
         fate = self.random.choices(["ends", "left in queue", "left in prefill", "fails"], [17, 1, 1, 1])[0]
         expected = []
         if fate in ("ends", "left in prefill"):
             job.start(reused)
-            self.model.start(ask)
+            self.start(ask, job)
         if fate == "ends":
             self.books.advance(milliseconds=self.random.choice([0, 0, 300]))
             job.finish()
-            self.model.end_prefill(ask, self.now_ms)
+            self.end_prefill(ask, job)
             expected = self.model.classes(ask, reused)
         elif fate == "left in prefill":
             job.abort(computed := self.random.randrange(len(ask.tokens) - reused))
@@ -166,6 +172,15 @@ class Simulation:
         assert before_others()
         await self.compare(ask, reply, expected, job)
         self.seen.update([fate, *set(expected)], declined=ask.declined)
+
+    def reused(self, ask, job):
+        return self.random.randint(0, (len(ask.tokens) - 1) // BLOCK) * BLOCK
+
+    def start(self, ask, job):
+        self.model.start(ask)
+
+    def end_prefill(self, ask, job):
+        self.model.end_prefill(ask, self.now_ms)
 
     async def compare(self, ask, reply, expected, job):
         with suppress(ApiError):
@@ -193,6 +208,45 @@ class Simulation:
         expected = self.model.leased(self.now_ms)
         assert leased.by_tenant_in_model == expected[ask.tenant, ask.model]
         assert leased.in_model == sum(tokens for (_, model), tokens in expected.items() if model == ask.model)
+
+
+class SnapshotSimulation(Simulation):
+    """The engine reuses only what it was told to keep. A read takes more luck, so there are fewer texts."""
+
+    QUOTAS, TOGETHER, LOSSES = (None, 400), 30, 2
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.model, self.engine = SnapshotModel(SNAPSHOT_POOL, SHARE, SNAPSHOT), SnapshotEngine()
+
+    def beginning(self):
+        text = self.random.choice([self.texts[0], self.texts[0], self.texts[-1]])
+        return text[: self.random.choice([self.random.randint(1, 60), 32, 60])]
+
+    def reused(self, ask, job):
+        retention, read = job.job.retention, max(filter(ask.is_read, ask.blocks()), default=0)
+        assert snapshots_in(retention.renewed) == self.model.renewals(ask).keys()
+        assert snapshots_in(retention.new) == self.model.purchases(ask).keys()
+        reused = self.engine.resumes_at(ask, retention)
+        assert reused >= read
+        assert job.listener._booking.lost_tokens(reused) == 0
+        offsets = {offset for offset, _, _ in ask.breakpoints}
+        self.seen.update(
+            upgraded=bool(ask.snapshots.keys() & self.model.purchases(ask)),
+            out_of_reach=max(ask.snapshots, default=0) > reused,
+            served_from_deeper=any(ask.is_read(offset) for offset in offsets - ask.snapshots.keys()),
+            passed_by=any(end < read for end in ask.snapshots.keys() - self.model.renewals(ask)),
+        )
+        return reused
+
+    def start(self, ask, job):
+        super().start(ask, job)
+        self.engine.keep(ask, job.job.retention.renewed)
+
+    def end_prefill(self, ask, job):
+        super().end_prefill(ask, job)
+        if (retention := job.job.retention).new:
+            self.engine.keep(ask, retention.renewed + retention.new, self.now_ms - ask.booked_ms)
 
 
 @pytest.fixture
@@ -227,3 +281,13 @@ async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, bil
     assert [
         case for case in (*hard_cases, "expired", "differs", "shorter_ttl", "too_short") if seen[case] < 3
     ] == []
+
+
+async def test_with_snapshots_too_and_each_read_is_of_what_the_engine_keeps(new_cluster, billed_parts):
+    backends = {model: ScriptedKeeper(BLOCK, SNAPSHOT_POOL, SNAPSHOT) for model in MODELS}
+    cluster = await new_cluster(lambda: backends, cache_share=SHARE)
+    seen = await SnapshotSimulation(cluster, backends, 2, billed_parts).run(300)
+    hard_cases = ["read", *TTLS, "declined", "waited", "rebuilt", "left in prefill", "fails"]
+    hard_cases += ["upgraded", "out_of_reach", "served_from_deeper", "passed_by"]
+    hard_cases += ["expired", "differs", "shorter_ttl", "no_snapshot"]
+    assert [case for case in hard_cases if seen[case] < 3] == []
