@@ -12,7 +12,7 @@ from engine.config import EngineConfig, TierConfig
 from gateway.config import GatewayConfig
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.models import prepare
-from harness.checkpoints import SMOL_135M
+from harness.checkpoints import SMOL_135M, write_checkpoint
 from harness.programs import wait_for
 from tests.support.keeper import begin
 from tests.support.server import MODEL, Tenant, serve_tiny
@@ -82,6 +82,21 @@ def test_new_weights_under_the_same_name_are_still_read_and_never_reused(tmp_pat
     with serve_tiny(tmp_path, model, *SETTINGS, admin_key=first.admin_key) as second:
         counts = ask(Tenant(tenant.id, tenant.key_id, tenant.secret, second), "a" * 320)[1]
         assert (counts, second.metrics()[LOST]) == ((320, 0, 0), 320)
+
+
+def test_a_model_with_running_state_resumes_from_its_leased_snapshots_after_a_restart(tmp_path):
+    model, text = write_checkpoint(tmp_path / "model", family="qwen3_5_text"), "Salt and water. " * 20
+    with serve_tiny(tmp_path, model, *SETTINGS) as first:
+        words, counts = ask(tenant := first.new_tenant(), text)
+        assert counts == (0, 320, 0)
+
+    with serve_tiny(tmp_path, model, *SETTINGS, admin_key=first.admin_key) as second:
+        tenant = Tenant(tenant.id, tenant.key_id, tenant.secret, second)
+        assert ask(tenant, text) == (words, (320, 0, 320))
+        assert ask(tenant, text[:160])[1][:2] == (0, 160)  # its blocks are leased, but no snapshot
+        flood(second, 2)
+        assert ask(tenant, text[:160] + "Sand and stone. " * 5)[1] == (160, 80, 160)
+        assert (ask(tenant, text), second.metrics()[LOST]) == ((words, (320, 0, 320)), 0)
 
 
 @pytest.mark.real_model
