@@ -29,7 +29,12 @@ PREFIX_TOKENS = 2048
 _DECODED = 200
 _USUAL: dict[str, Any] = {"initializer_range": 0.02, "dtype": "bfloat16", "max_position_embeddings": 4096}
 # Qwen3-30B-A3B at half its width, and with 6 of its 48 layers.
-_TRUNK: dict[str, Any] = _USUAL | {"hidden_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 16, "head_dim": 128}
+_TRUNK: dict[str, Any] = _USUAL | {
+    "hidden_size": 1024,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
 _EXPERT = 384
 _DENSE, _SPARSEST = "dense, as wide as 8 experts", "8 of 128 experts"
 _DECODERS: dict[str, dict[str, Any]] = {
@@ -91,7 +96,7 @@ def hybrid(scratch: Path, rounds: int) -> bool:
         tenant = server.new_tenant()[1]
         answers = {"cold": [ask(client, tenant, model, prefix, "Why?") for prefix in prefixes]}
         wait_for(lambda: server.admin("GET", "/cache")["data"][0]["used"]["disk"] > rounds * PREFIX_TOKENS)
-        answers["warm"] = [ask(client, tenant, model, prefix, "Why?") for prefix in prefixes]
+        answers["warm"] = [ask(client, tenant, model, prefix, "How?") for prefix in prefixes]
     with servers.saltgate(scratch, "--model", model) as server:
         tenant = servers.Endpoint(server.url, tenant.key)
         answers["after a restart"] = [ask(client, tenant, model, prefix, "Why?") for prefix in prefixes]
@@ -99,7 +104,8 @@ def hybrid(scratch: Path, rounds: int) -> bool:
     for name, own in answers.items():
         for answer, cold in zip(own, answers["cold"], strict=True):
             expected = (0, 0, PREFIX_TOKENS) if answer is cold else (PREFIX_TOKENS, PREFIX_TOKENS, 0)
-            if (answer.read, answer.reused, answer.written) != expected or answer.choices != cold.choices:
+            is_alike = name == "warm" or answer.choices == cold.choices  # a repeat would reuse more
+            if (answer.read, answer.reused, answer.written) != expected or not is_alike:
                 raise SystemExit(f"{name} gave {answer}, after {cold}")
         print(
             f"{name:16} {1000 * medians[name]:6.0f} ms, {medians['cold'] / medians[name]:5.1f} times sooner"
@@ -108,7 +114,7 @@ def hybrid(scratch: Path, rounds: int) -> bool:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", type=click.IntRange(1, 50), default=5, show_default=True)
+@click.option("--rounds", type=click.IntRange(1, 50), default=3, show_default=True)
 def main(rounds: int) -> None:
     are_met = []
     for part in (experts, hybrid):

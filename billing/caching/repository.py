@@ -120,15 +120,15 @@ async def list_grants(tx: Transaction, page: PageRequest) -> Page[Grant]:
     return Page(grants, rows.next_cursor)
 
 
-async def last_to_end(tx: Transaction, model: str) -> tuple[int, datetime] | None:
-    """The block size and the end of the model's live lease that ends last."""
+async def last_to_end(tx: Transaction, model: str) -> tuple[Prefix, datetime] | None:
+    """The prefix and the end of the model's live lease that ends last."""
     query = (
         select(leases.c.prefix, leases.c.expires_ms)
         .where(leases.c.model == model, leases.c.expires_ms > milliseconds(tx.now))
         .order_by(leases.c.expires_ms.desc())
     )
     row = (await tx.connection.execute(query.limit(1))).first()
-    return (row.prefix.block_size, from_milliseconds(row.expires_ms)) if row else None
+    return (row.prefix, from_milliseconds(row.expires_ms)) if row else None
 
 
 async def list_uses(

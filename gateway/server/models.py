@@ -7,10 +7,13 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from billing.caching.repository import last_to_end
+from billing.store.transaction import Transaction
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.messages import ModelInfo
 from engine.models.families import locate_model, read_plan
+from engine.models.plan import ModelPlan
 from engine.process.supervisor import EngineSupervisor
 from engine.text.tokenizer import Tokenizer
 from gateway.backends.embedded import EmbeddedBackend
@@ -46,17 +49,41 @@ class Upstream:
 ServedModel = RunningEngine | Upstream
 
 
-def located(configs: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
-    """Downloads and checks every model before any is loaded, and tells each what is still to come."""
+def plans_of(configs: dict[str, ModelConfig]) -> dict[str, ModelPlan]:
+    """Every engine's model is checked and downloaded before any is loaded."""
     engines = {name: config for name, config in configs.items() if isinstance(config, EngineConfig)}
-    to_come = 0
-    for name, config in reversed(engines.items()):
-        engines[name] = replace(config, weight_bytes_to_come=to_come)
-        plan = read_plan(locate_model(config.model))
-        is_wide = (plan.dtype if config.dtype == "auto" else config.dtype) in ("float", "float32")
-        if config.device != "cuda":
-            to_come += plan.weight_bytes(config.quantization or "int8", 4 if is_wide else 2)
-    return configs | engines
+    return {name: read_plan(locate_model(config.model)) for name, config in engines.items()}
+
+
+async def check_leases_hold(
+    configs: dict[str, ModelConfig], plans: dict[str, ModelPlan], tx: Transaction
+) -> None:
+    """A lease is on blocks or on a snapshot, so with others tenants would lose what they have paid for."""
+    for name, config in configs.items():
+        if not (isinstance(config, EngineConfig) and (lease := await last_to_end(tx, name))):
+            continue
+        prefix, until = lease[0], f"until {lease[1]:%Y-%m-%d %H:%M} UTC"
+        if prefix.block_size != config.block_size:
+            problem = f"with --block-size {prefix.block_size} {until}; keep that size until then"
+        elif "state" in plans[name].cache_kinds and not prefix.snapshot_tokens:
+            problem = f"{until}, which a model with running state cannot serve; give it another name"
+        else:
+            continue
+        raise click.ClickException(
+            f"{name} has cache leases {problem}, or end them with `saltgate cache purge`"
+        )
+
+
+def with_weights_to_come(
+    configs: dict[str, ModelConfig], plans: dict[str, ModelPlan]
+) -> dict[str, ModelConfig]:
+    result, to_come = dict(configs), 0
+    for name, config in reversed(configs.items()):
+        if isinstance(config, EngineConfig) and config.device != "cuda":
+            result[name] = replace(config, weight_bytes_to_come=to_come)
+            is_wide = (plans[name].dtype if config.dtype == "auto" else config.dtype) in ("float", "float32")
+            to_come += plans[name].weight_bytes(config.quantization or "int8", 4 if is_wide else 2)
+    return result
 
 
 def prepare(

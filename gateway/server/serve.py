@@ -16,20 +16,25 @@ from granian.constants import Interfaces, RuntimeModes, SSLProtocols
 from granian.log import LogLevels
 
 from billing.aliases.leftovers import leftovers
-from billing.caching.repository import last_to_end
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
 from billing.store.installation import installation_id, is_demo
-from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from billing.store.transaction import SYSTEM_ACTOR
 from engine import machine
-from engine.config import EngineConfig
 from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
 from gateway.server.address import Address
 from gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
-from gateway.server.models import ModelConfig, ServedModel, located, prepare
+from gateway.server.models import (
+    ModelConfig,
+    ServedModel,
+    check_leases_hold,
+    plans_of,
+    prepare,
+    with_weights_to_come,
+)
 from gateway.server.stopping import SupervisingServer
 from gateway.store import migrate, run_job
 from gateway.telemetry import metrics
@@ -55,16 +60,17 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
             "this is the demo's synthetic data; serve it without Stripe and --alert-url"
         )
     _check_spool_folder(spool_folder(config.data_dir, installation))
-    run_job(config.database_url, partial(_check_block_sizes, model_configs), None)
     if config.redis_url:
         asyncio.run(RedisStore.check(config.redis_url, installation))
+    plans = plans_of(model_configs)
+    run_job(config.database_url, partial(check_leases_hold, model_configs, plans), None)
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
         caches = CacheFolders(config, installation)
         models = {
             name: prepare(stack, name, model, private / f"{index}.sock", caches)
-            for index, (name, model) in enumerate(located(model_configs).items())
+            for index, (name, model) in enumerate(with_weights_to_come(model_configs, plans).items())
         }
         threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
         # After the models, so that a start which fails does not use up the one showing of the keys.
@@ -81,17 +87,6 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         machine.give_back_freed_memory()
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
         _run_http(address, config, partial(_load_app, config, installation, models))
-
-
-async def _check_block_sizes(model_configs: dict[str, ModelConfig], tx: Transaction) -> None:
-    """A lease is on blocks, so with another size tenants would lose what they have paid for."""
-    for name, model in model_configs.items():
-        lease = await last_to_end(tx, name)
-        if lease and isinstance(model, EngineConfig) and lease[0] != model.block_size:
-            raise click.ClickException(
-                f"{name} has cache leases with --block-size {lease[0]} until {lease[1]:%Y-%m-%d %H:%M} UTC; "
-                "keep that size until then, or end them with `saltgate cache purge`"
-            )
 
 
 def _check_spool_folder(folder: Path) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from billing.accounts.credentials import hash_secret
 from gateway.server import serve as server_module
+from harness.checkpoints import write_checkpoint
 from harness.programs import free_port, wait_for
 from tests.support.commands import answer
 from tests.support.server import MODEL, Tenant, bearer, serve_tiny
@@ -37,6 +38,9 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         monkeypatch.setattr(server_module, "configure_logging", lambda _: None)
         resized = run(f"serve --port 0 --model {tiny_model} --served-model-name {MODEL} --block-size 32")
         assert (resized.exit_code, "leases with --block-size 16 until" in resized.stderr) == (1, True)
+        hybrid = write_checkpoint(tmp_path / "hybrid", family="qwen3_5_text")
+        swapped = run(f"serve --port 0 --model {hybrid} --served-model-name {MODEL}")
+        assert (swapped.exit_code, "with running state cannot serve" in swapped.stderr) == (1, True)
         assert answer(run("cache purge 'Acme Ltd'"))["limits"]["cache_tokens"] == 2000
         assert answer(run("cache leases")) == []
         wait_for(lambda: not any(name.endswith(".kv") for *_, names in os.walk(tmp_path) for name in names))
