@@ -14,6 +14,7 @@ OLD_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of ear
 _SMALL_FILES = [
     *OLD_QUANTIZATION_FILES,
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
@@ -89,11 +90,15 @@ class Checkpoint:
         older = filter(Path.exists, (self.folder / name for name in OLD_QUANTIZATION_FILES))
         return [self.folder / "config.json", *older, *self.weight_files()]
 
+    def require(self, *paths: Path) -> None:
+        for path in (one for one in paths if not one.is_file()):
+            raise ModelError(
+                f"the model in {self.folder} has no {path.name}; choose a copy in the layout that "
+                "transformers saves"
+            )
+
     def _complete(self, weights: bool) -> Self:
-        config, tokenizer = self.folder / "config.json", self.folder / "tokenizer.json"
-        for path in (config, tokenizer, *self.weight_files()) if weights else [tokenizer]:
-            if not path.is_file():
-                raise ModelError(f"the model in {self.folder} has no {path.name}")
+        self.require(self.folder / "tokenizer.json", *(self.weight_files() if weights else ()))
         return self
 
 

@@ -134,7 +134,7 @@ def _own_ram(config: EngineConfig) -> float:
     """Its share of what will be free once every model is loaded."""
     if (free := machine.free_memory()) < config.weight_bytes_to_come:
         raise ModelError(
-            f"the models do not fit together: those still to load need "
+            f"the models do not fit together: those after {config.model} need "
             f"{config.weight_bytes_to_come / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of RAM is free; "
             "quantize them further, or serve fewer"
         )

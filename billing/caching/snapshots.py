@@ -4,10 +4,30 @@ A lease there is on one snapshot and all the blocks before it, so no part of it 
 """
 
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
-from billing.caching.breakpoints import Breakpoint
+from billing.caching.breakpoints import MAX_MARKERS, Breakpoint, Breakpoints
 from billing.caching.classes import Part, expiry, renewed
-from billing.caching.schemas import Span, Stretch
+from billing.caching.schemas import Coverage, Span, Stretch
+
+
+def with_branch(breakpoints: Breakpoints, coverage: Coverage, at_ms: int) -> Breakpoints:
+    """An implicit breakpoint gets a twin where the prompt leaves a leased one, if that would gain enough.
+
+    Or prompts that share an unmarked system text would each pay to write it, and none could read it.
+    """
+    if not 0 < len(breakpoints.valid) < MAX_MARKERS:
+        return breakpoints
+    *marked, last = breakpoints.valid
+    shared, resumable = (
+        max((one.stop for one in leases if one.covers(0, at_ms)), default=0)
+        for leases in (coverage.stretches, coverage.snapshots)
+    )
+    earlier = max([resumable, *(one.offset for one in marked)])
+    if not (last.is_implicit and earlier + breakpoints.least_tokens <= shared < last.offset):
+        return breakpoints
+    branch = last._replace(offset=shared, messages=coverage.known_messages)
+    return replace(breakpoints, valid=[*marked, branch, last])
 
 
 def covering(

@@ -4,11 +4,11 @@ A field's type lists the values that are supported, so any other is refused by n
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 
-from engine.models.plan import Attention, Layer, Mlp, ModelPlan, Rope
+from engine.models.plan import Attention, Layer, Mlp, ModelPlan, Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -87,8 +87,10 @@ def rope_from(config: Json, *sources: object) -> Json:
             raise ValueError("rope_parameters and rope_scaling must be objects")
         named = {"rope_type": source.get("type"), **source}
         rope |= {name: value for name, value in named.items() if value is not None}
-    if rope.get("rope_type", "default") != "default" and "factor" not in rope:
-        raise ValueError(f"RoPE of type {rope['rope_type']!r} has no factor")
+    if (kind := rope.get("rope_type", "default")) not in get_args(RopeType):
+        raise ValueError(f"its RoPE is of type {kind!r}, and not one of {', '.join(get_args(RopeType))}")
+    if kind != "default" and "factor" not in rope:
+        raise ValueError(f"RoPE of type {kind!r} has no factor")
     if positions := config.get("max_position_embeddings"):
         rope.setdefault("original_max_position_embeddings", positions)
     return rope

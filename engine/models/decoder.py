@@ -32,7 +32,9 @@ class Decoder:
         self._layers = [_Layer(one, parts, f"{root}.layers.{at}") for at, one in enumerate(plan.layers)]
         self.mixers = [layer.mixer for layer in self._layers]
         self._norm = parts.norm(f"{root}.norm")
-        layer, table = (embedding, self._embedding) if plan.ties_head else (_HEADS[root], None)
+        # As in transformers, which can save a head of its own under a config that calls it tied.
+        is_tied = plan.ties_head and not weights.differ(_HEADS[root], embedding, *self._embedding.shape)
+        layer, table = (embedding, self._embedding) if is_tied else (_HEADS[root], None)
         self.head = weights.head(layer, plan.vocab_size, plan.hidden_size, table)
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import msgspec
 CacheKind = Literal["full", "window", "state"]
 """What a layer remembers: every token's KV, that of the latest tokens, or one running state."""
 
+RopeType = Literal["default", "linear", "llama3", "yarn"]
+
 _INT4_BYTES = 0.55  # with its scales and zeros
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -15,7 +17,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0)]
 class Rope(msgspec.Struct, frozen=True):
     """With config.json's names."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: RopeType = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10_000.0
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: _Positive = 1.0

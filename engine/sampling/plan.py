@@ -54,7 +54,9 @@ class GenerationDefaults:
         given = {name: value for name, value in generation.items() if value is not None}
         if given.get("do_sample") is False:
             given["temperature"] = 0
-        listed = given.get("eos_token_id", checkpoint.read_json("config.json").get("eos_token_id"))
+        config = checkpoint.read_json("config.json")
+        sources = given, config, config.get("text_config") or {}
+        listed = next((one["eos_token_id"] for one in sources if one.get("eos_token_id") is not None), None)
         eos = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
         try:
             distribution = msgspec.convert(given, Distribution)

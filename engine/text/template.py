@@ -24,7 +24,8 @@ def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """By name: "default", and in some checkpoints "tool_use"."""
     if (file := checkpoint.folder / "chat_template.jinja").is_file():
         return {"default": file.read_text(encoding="utf-8-sig")}
-    source = checkpoint.read_json("tokenizer_config.json").get("chat_template")
+    settings = checkpoint.read_json("tokenizer_config.json")
+    source = settings.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template")
     named = source if isinstance(source, list) else [{"name": "default", "template": source}]
     return {one["name"]: one["template"] for one in named if one["name"] in _NAMES and one["template"]}
 

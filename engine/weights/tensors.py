@@ -11,6 +11,7 @@ class Tensors:
     """A checkpoint's tensors, read one at a time."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._folder = checkpoint.folder
         self._files: dict[str, Path] = {}
         for path in checkpoint.weight_files():
             try:
@@ -26,8 +27,8 @@ class Tensors:
         """It must have one of the `shapes`. It maps the file, so whatever is kept must be a copy."""
         if name not in self._files:
             raise ModelError(
-                f"the checkpoint has no tensor {name}, which config.json implies; download it again, or "
-                "convert it to the layout that transformers saves"
+                f"the model in {self._folder} has no tensor {name}, which config.json implies; download it "
+                "again, or convert it to the layout that transformers saves"
             )
         # Opened for each tensor, so that the file's pages do not pile up in our resident memory.
         with safe_open(self._files[name], "pt") as file:

@@ -60,6 +60,13 @@ class Weights:
         vector = self._tensors.read(name, (length,))
         return vector.to(self._placement.device, self._placement.activation_dtype, copy=True)
 
+    def differ(self, layer: str, other: str, rows: int, columns: int) -> bool:
+        """Whether the checkpoint has a plain matrix for `layer` that is not `other`'s."""
+        if f"{layer}.weight" not in self:
+            return False
+        one, another = (self._tensors.read(f"{name}.weight", (rows, columns)) for name in (layer, other))
+        return not one.equal(another.to(one.dtype))
+
     def floats(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).to(self._placement.device, torch.float32, copy=True)
 

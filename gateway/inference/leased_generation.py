@@ -33,7 +33,9 @@ class LeasedGeneration:
         self._listener = listener
         self._has_started = self._is_prefilled = self._is_aborted = False
         self._generation: Generation | None = None
-        self._reserving = asyncio.create_task(self._leases.reserve(job.id, prompt.prefix, prompt.plan))
+        self._reserving = asyncio.create_task(
+            self._leases.reserve(job.id, prompt.prefix, lambda found: prompt.beside(found).plan(found))
+        )
         self._reserving.add_done_callback(self._go_on)
 
     def allow(self, allowance: Allowance) -> None:
@@ -51,7 +53,8 @@ class LeasedGeneration:
         assert prompt is not None
         self._has_started, length = True, self._prompt.length
         self._grant(self._booking.renewal)
-        if lost := self._booking.lost_tokens(reused := prompt.cache_read):
+        lost = self._booking.lost_tokens(reused := prompt.cache_read)
+        if lost and not self._prompt.leasing.was_purged(self._prompt.prefix):
             metrics.count_lost_tokens(self._prompt.prefix.model, lost)
             _log.warning("leased tokens were lost", id=self._prompt.admission.request_id, tokens=lost)
         self._listener.started(tokens_of(self._booking.classify(reused=reused, done=length)))
@@ -79,7 +82,8 @@ class LeasedGeneration:
             _log.error("looking up leases failed", exc_info=error)
             self.ended(model_failed("The cache could not be looked up."))
         else:
-            self._booking = Booking(self._prompt, *reserving.result())
+            plan, coverage = reserving.result()
+            self._booking = Booking(self._prompt.beside(coverage), plan, coverage)
             self._generation = self._backend.generate(
                 replace(self._job, retention=self._booking.retention), self
             )

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from billing.accounts.schemas import Tenant
 from billing.caching.breakpoints import (
@@ -17,7 +18,7 @@ from billing.caching.classes import Part, classify, reusable_tokens, tokens_of
 from billing.caching.prefixes import Prefix, fingerprints_of, trail_of
 from billing.caching.quotas import Plan, Room, plan_snapshots, plan_writes
 from billing.caching.schemas import Coverage, Stretch
-from billing.caching.snapshots import covering
+from billing.caching.snapshots import covering, with_branch
 from billing.catalog import Catalog
 from billing.clock import Clock, milliseconds
 from billing.tokens import Tokens
@@ -71,6 +72,12 @@ class LeasedPrompt:
         end = _deepest(self.length, self.prefix.block_size).implicit
         offsets = sorted({one.offset for one in self.breakpoints.valid})
         return offsets or ([end] if end >= self.breakpoints.least_tokens else [])
+
+    def beside(self, coverage: Coverage) -> Self:
+        """With the breakpoints that depend on what is leased."""
+        if not self.prefix.snapshot_tokens:
+            return self
+        return replace(self, breakpoints=with_branch(self.breakpoints, coverage, self.at_ms))
 
     def stretches(self, coverage: Coverage, breakpoints: Sequence[Breakpoint]) -> list[Stretch]:
         """The leases that it can be read from."""
@@ -130,6 +137,9 @@ class Leasing:
         return await asyncio.to_thread(
             lambda: [self._prepare(admission, request, keeper, *pair, salt) for pair in pairs]
         )
+
+    def was_purged(self, prefix: Prefix) -> bool:
+        return self._catalog.cache_epochs.get(prefix.tenant_id, 0) > prefix.epoch
 
     async def pass_on_purges(self) -> None:
         if not (epochs := dict(self._catalog.cache_epochs.items() - self._purged.items())):

@@ -178,7 +178,9 @@ class SnapshotModel(Model):
         return {block for block in self.leases if self._live(block, at_ms)} | self.pending.keys()
 
     def _held_blocks(self, at_ms):
-        held = self._held(at_ms)
+        return self._blocks_before(self._held(at_ms))
+
+    def _blocks_before(self, held):
         return {(*space, text[:end]) for *space, text in held for end in range(BLOCK, len(text) + 1, BLOCK)}
 
     def _placed(self, ask):
@@ -188,6 +190,15 @@ class SnapshotModel(Model):
                 offset -= BLOCK
             if all(offset >= earlier for earlier, _, _ in placed):
                 placed.append((offset, ttl, implicit))
+        return self._with_branch(ask, [one for one in placed if one[0] >= max(ask.least, 1)])
+
+    def _with_branch(self, ask, placed):
+        held = self._blocks_before(block for block in self.leases if self._live(block, ask.at_ms))
+        shared = BLOCK * sum(block in held for block in ask.blocks().values())
+        covered = [end for end, block in ask.blocks().items() if self._live(block, ask.at_ms)]
+        gain = shared - max([0, *covered, *(offset for offset, _, _ in placed[:-1])])
+        if 0 < len(placed) < 4 and placed[-1][2] and gain >= max(ask.least, 1) and shared < placed[-1][0]:
+            placed.insert(-1, (shared, *placed[-1][1:]))
         return placed
 
     def _found(self, ask):

@@ -11,6 +11,7 @@ from engine.models.families.mistral import Mistral, Mixtral
 from engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from engine.models.families.qwen3_5 import Qwen35
 from engine.models.plan import ModelPlan
+from engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma3_text": Gemma3,
@@ -29,12 +30,17 @@ _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
 
 def locate_model(model: str) -> Checkpoint:
     """One that cannot be served is refused before its weights are downloaded."""
-    return Checkpoint.locate(model, check=read_plan)
+    return Checkpoint.locate(model, check=_check)
+
+
+def _check(checkpoint: Checkpoint) -> None:
+    read_plan(checkpoint)
+    read_scheme(checkpoint)
+    checkpoint.require(checkpoint.folder / "tokenizer.json")
 
 
 def read_plan(checkpoint: Checkpoint) -> ModelPlan:
-    if not (checkpoint.folder / "config.json").is_file():
-        raise ModelError(f"the model in {checkpoint.folder} has no config.json")
+    checkpoint.require(checkpoint.folder / "config.json")
     given = _text_config(checkpoint.read_json("config.json"))
     if not (family := FAMILIES.get(str(model_type := given.get("model_type")))):
         known = ", ".join(sorted(FAMILIES | _WITH_TEXT_MODEL))

@@ -224,6 +224,19 @@ def test_the_text_model_of_one_that_takes_images_too(tmp_path, model_type, famil
     assert error_of(tmp_path, expected) < MOST_ERROR
 
 
+def test_a_stored_head_is_used_even_if_the_config_calls_it_tied(tmp_path):
+    edit_json(write_checkpoint(tmp_path, family="mistral") / "config.json", tie_word_embeddings=True)
+    assert error_of(tmp_path, expected_logits(oracle(tmp_path), TOKENS)) < MOST_ERROR
+
+
+def test_a_template_and_an_end_are_found_where_models_with_images_have_them(tmp_path):
+    write_tokenizer(write_checkpoint(tmp_path, generation={"top_k": 1}), template=None)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
+    edit_json(tmp_path / "config.json", eos_token_id=None, text_config={"eos_token_id": 7})
+    reply = LLM(tmp_path).chat([{"role": "user", "content": "Hi"}], SamplingParams(logit_bias={7: 100}))
+    assert (bytes(reply.prompt_token_ids), reply.choices[0].token_ids) == (b"Hi!", [7])
+
+
 def test_yarn_lengthens_the_context(tmp_path):
     write_checkpoint(tmp_path, family="qwen3", max_position_embeddings=64, rope_parameters=dict(YARN))
     assert "context 256 tokens" in LLM(tmp_path).description

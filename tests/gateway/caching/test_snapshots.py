@@ -66,6 +66,13 @@ async def test_a_shared_start_without_a_snapshot_is_not_waited_for_and_the_miss_
     assert "shares 1000 tokens" in miss.message
 
 
+async def test_an_unmarked_system_text_is_read_from_the_third_request_on(traffic):
+    caller = await traffic.cluster.caller()
+    records = [await traffic.send(caller, MANUAL + letter * 55, implicit=True) for letter in "abcd"]
+    billed = [(one.tokens.cache_read, one.tokens.cache_write["5m"]) for one in records]
+    assert billed == [(0, 1040), (0, 1040), (1000, 40), (1000, 40)]
+
+
 async def test_advice_promises_only_what_markers_then_read(traffic):
     callers = {ttl: await traffic.cluster.caller() for ttl in (None, "5m", "1h")}
     for gap_minutes, text in [(0, "a" * 30), (2, "b" * 30), (2, "a" * 60), (4, "a" * 30), (20, "a" * 90)]:
