@@ -14,6 +14,7 @@ from billing.metering.repository import get_record
 from billing.store.transaction import PageRequest
 from billing.tokens import Tokens
 from gateway.errors import ApiError
+from gateway.telemetry import metrics
 from tests.support.cluster import eventually
 from tests.support.keeper import ScriptedKeeper, begin
 
@@ -156,6 +157,19 @@ async def test_a_write_that_was_running_during_a_purge_leaves_no_lease(shop):
     assert (await shop.books.do(list_leases, PageRequest())).data == []
     assert (await shop.cluster.workers[0].leasing.leases.leased("m")).in_model == 0
     assert await shop.billed() == WRITTEN
+
+
+async def test_what_a_tenant_purged_meanwhile_does_not_count_as_lost(shop, monkeypatch):
+    await shop.billed()
+    losses, replies = [], [await shop.begin() for _ in range(2)]
+    monkeypatch.setattr(metrics, "count_lost_tokens", lambda _model, tokens: losses.append(tokens))
+    for reply, job in [(one, await shop.backend.job_of(one)) for one in replies]:
+        job.start(reused=0)
+        job.finish()
+        await reply.collect()
+        await shop.books.do(purge_cache, shop.caller.tenant.id)
+        await shop.cluster.refresh()
+    assert losses == [32]
 
 
 async def test_old_leases_and_history_are_deleted(shop):
