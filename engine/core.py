@@ -127,10 +127,11 @@ class EngineCore:
             new_guide,
             self._epoch_of(request),
         )
-        self.scheduler.add(first := self._open_choice(generation, 0))
-        self._generations[request.request_id] = generation
+        first = self._open_choice(generation, 0)
         if request.retention:
             generation.retainer = Retainer(request.retention, first, self.scheduler.caches)
+        self.scheduler.add(first)
+        self._generations[request.request_id] = generation
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
         """It is no error if the request has ended."""
@@ -227,7 +228,7 @@ class EngineCore:
 
     def _awaited_blocks(self) -> set[bytes]:
         retainers = (one.retainer for one in self._generations.values())
-        return {block for retainer in retainers if retainer for block in retainer.awaited_blocks()}
+        return {block for retainer in retainers if retainer for block in retainer.wanted}
 
     def _extend(self, generation: _Generation, sequence: Sequence, sample: Sample) -> list[Event]:
         if not generation.is_prefilled:

@@ -1,7 +1,5 @@
 """Carries out a request's `Retention`."""
 
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
 from engine.cache.caches import Caches
@@ -12,7 +10,10 @@ from engine.scheduler.sequence import Sequence
 
 
 class Retainer:
-    """`sequence` is the request's first choice, which computes the prompt."""
+    """`sequence` is the request's first choice, which computes the prompt.
+
+    Until it has, none of the `wanted` pages may expire: it skips those that are kept already.
+    """
 
     def __init__(self, retention: Retention, sequence: Sequence, caches: Caches) -> None:
         self._shelf = Shelf.of(retention.owner, retention.epoch)
@@ -23,16 +24,9 @@ class Retainer:
         self._renewed, self._new = (
             _within(keeps, sequence.prompt_length) for keeps in (retention.renewed, retention.new)
         )
-        sequence.keeps, sequence.new_keeps = self._renewed + self._new, self._new
+        sequence.keeps, sequence.will_be_kept = self._renewed + self._new, bool(self._new)
         self._names = {keep: caches.names(sequence, keep) for keep in sequence.keeps}
-        self._wanted = {name for names in self._names.values() for name in names}
-        self._saved_early: list[bytes] = []
-
-    def awaited_blocks(self) -> Iterator[bytes]:
-        """They must not expire until the prompt is computed."""
-        yield from self._saved_early
-        for keep in self._renewed:
-            yield from self._names[keep]
+        self.wanted = {name for names in self._names.values() for name in names}
 
     def started(self) -> None:
         for keep in self._renewed:
@@ -40,9 +34,8 @@ class Retainer:
 
     def passed(self, pages: Named) -> None:
         """The sequence does not hold them to the prompt's end. If it never gets there, they expire."""
-        if wanted := {name: page for name, page in pages.items() if name in self._wanted}:
+        if wanted := {name: page for name, page in pages.items() if name in self.wanted}:
             self._tiers.keep(self._shelf, wanted, self._tiers.clock())
-            self._saved_early += wanted
 
     def prefilled(self) -> None:
         """The renewed blocks too, in case they were lost and have now been computed again."""
@@ -52,7 +45,7 @@ class Retainer:
             until_ms = keep.until_ms + delay_ms
             self._tiers.keep(self._shelf, {name: held[name] for name in names if name in held}, until_ms)
             self._tiers.renew((name for name in names if name not in held), until_ms)
-        self._sequence.keeps = self._sequence.new_keeps = ()
+        self._sequence.keeps, self._sequence.will_be_kept = (), False
 
 
 def _within(keeps: list[Keep], length: int) -> list[Keep]:

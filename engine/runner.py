@@ -57,6 +57,7 @@ class ModelRunner:
 
     def span_at(self, seat: int, tokens: list[int], start: int, stop: int) -> Span:
         """Without a scheduler, each sequence has a seat, with pages for the model's whole length."""
+        assert self.blocks_for(stop) <= self._seat_blocks
         last = (seat + 1) * self._seat_blocks - 1
         blocks = list(range(last, last - self.blocks_for(stop), -1))  # any order will do
         return Span(tokens, blocks, start, stop, states={start: seat, stop: seat})

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.cache.hashing import HashChain
@@ -19,19 +20,30 @@ if TYPE_CHECKING:
     from engine.scheduler.sequence import Chunk, Sequence
 
 
+class Tail(NamedTuple):
+    """One cache's `pages` to resume from. Where one is `None`, it is the next of those that are `kept`."""
+
+    pages: list[int | None]
+    kept: list[Kept]
+
+    @property
+    def on_device(self) -> list[int]:
+        return [page for page in self.pages if page is not None]
+
+
 class Resumption(NamedTuple):
-    """A sequence can begin at `offset`, from the pages in each cache's `tails`, some of which are `kept`.
+    """A sequence can begin at `offset`, from each cache's tail.
 
     Its first `known_tokens` were computed before. If that is further, prefixes branch there.
     """
 
     offset: int
     known_tokens: int
-    tails: list[list[int | Kept]]
+    tails: list[Tail]
 
     @property
     def kept(self) -> list[Kept]:
-        return [page for tail in self.tails for page in tail if isinstance(page, Kept)]
+        return [page for tail in self.tails for page in tail.kept]
 
 
 class Caches:
@@ -65,12 +77,14 @@ class Caches:
         # The last token is always computed, because its logits are needed.
         block_hashes = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.block_size)
         full, *others = self._caches
-        known = max(full.resumable(block_hashes, partial(self._exists, full, may_load)), default=0)
-        counts = set(range(known + 1))
+        known = len(list(takewhile(full.pool.has, block_hashes)))  # the quick way, for as long as it goes
+        known += len(list(takewhile(partial(self._exists, full, may_load), block_hashes[known:])))
+        counts: Items[int] = range(known + 1)
         for cache in others:
             skippable = block_hashes[: min([known, *self._limits(cache, block_hashes, keeps)])]
-            counts &= {0, *cache.resumable(skippable, partial(self._exists, cache, may_load))}
-        offset = max(counts) * self.block_size
+            own = {0, *cache.resumable(skippable, partial(self._exists, cache, may_load))}
+            counts = [count for count in counts if count in own]
+        offset = counts[-1] * self.block_size
         tails = [self._tail(cache, block_hashes, offset) for cache in self._caches]
         return Resumption(offset, known * self.block_size, tails)
 
@@ -79,11 +93,11 @@ class Caches:
         return [cache.needed(sequence, resumption.offset) for cache in self._caches]
 
     def shortfall(self, sequence: "Sequence", resumption: Resumption) -> list[int]:
-        pairs = zip(self.needed(sequence, resumption), map(_on_device, resumption.tails), strict=True)
-        return [
-            pool.shortfall(count - len(cached), cached)
-            for pool, (count, cached) in zip(self.pools, pairs, strict=True)
-        ]
+        lacking = []
+        for cache, tail in zip(self._caches, resumption.tails, strict=True):
+            fresh = cache.needed(sequence, resumption.offset) - len(cached := tail.on_device)
+            lacking.append(cache.pool.shortfall(fresh + cache.spare_pages, cached))
+        return lacking
 
     def held(self, sequence: "Sequence") -> list[int]:
         return [cache.held(sequence) for cache in self._caches]
@@ -92,12 +106,12 @@ class Caches:
         """There must be no shortfall. If pages have to come back first, the sequence gets a `load`."""
         sequence.computed, targets = resumption.offset, []
         for cache, tail in zip(self._caches, resumption.tails, strict=True):
-            cached = _on_device(tail)
+            cached = tail.on_device
             acquired = self._acquire(cache, cache.needed(sequence, resumption.offset) - len(cached), cached)
             assert acquired
             fresh = iter(acquired[len(cached) :])
-            pages = [next(fresh) if isinstance(page, Kept) else page for page in tail]
-            targets += [page for page, found in zip(pages, tail, strict=True) if isinstance(found, Kept)]
+            pages = [next(fresh) if page is None else page for page in tail.pages]
+            targets += [page for page, found in zip(pages, tail.pages, strict=True) if found is None]
             cache.open(sequence, [*pages, *fresh], resumption.known_tokens)
         sequence.load = self.tiers.load(resumption.kept, targets) if targets else None
 
@@ -124,13 +138,14 @@ class Caches:
 
     def begin(self, chunks: list["Chunk"]) -> None:
         for cache in self._caches:
-            spare_page = partial(self._acquire, cache, 1)
-            for chunk in chunks:
-                cache.begin(chunk, spare_page)
+            cache.begin(chunks, partial(self._acquire, cache, 1))
 
     def commit(self, chunk: "Chunk") -> Named:
         """Returns the pages that its sequence let go of. They hold what they do until the next step."""
-        return {name: page for cache in self._caches for name, page in cache.commit(chunk).items()}
+        passed = Named()
+        for cache in self._caches:
+            passed |= cache.commit(chunk)
+        return passed
 
     def roll_back(self, sequence: "Sequence") -> None:
         for cache in self._caches:
@@ -148,22 +163,20 @@ class Caches:
         sequence.blocks, sequence.window_blocks, sequence.state, sequence.computed = [], [], None, 0
 
     def _exists(self, cache: Cache, may_load: bool, name: bytes) -> bool:
-        return cache.pool.find(name) is not None or (may_load and name in self.tiers.kept)
+        return cache.pool.has(name) or (may_load and name in self.tiers.kept)
 
     def _limits(self, cache: Cache, block_hashes: list[bytes], keeps: Items[Keep]) -> Iterator[int]:
         for pages in map(cache.pages_of, keeps):
             names = enumerate(cache.tagged(block_hashes[pages.start : pages.stop]), pages.start)
             yield from (index + cache.reach for index, name in names if name not in self.tiers.kept)
 
-    def _tail(self, cache: Cache, block_hashes: list[bytes], offset: int) -> list[int | Kept]:
-        names = cache.tagged(block_hashes[(pages := cache.tail(offset)).start : pages.stop])
-        return [self.tiers.kept[name] if (page := cache.pool.find(name)) is None else page for name in names]
+    def _tail(self, cache: Cache, block_hashes: list[bytes], offset: int) -> Tail:
+        names = cache.tagged(block_hashes[(wanted := cache.tail(offset)).start : wanted.stop])
+        pages = list(map(cache.pool.find, names))
+        absent = (name for name, page in zip(names, pages, strict=True) if page is None)
+        return Tail(pages, [self.tiers.kept[name] for name in absent] if None in pages else [])
 
     def _acquire(self, cache: Cache, fresh: int, cached: Items[int] = ()) -> list[int] | None:
         if pages := cache.pool.acquire(fresh, cached):
             self.tiers.before_overwriting(cache.kind, pages[len(cached) :])
         return pages
-
-
-def _on_device(tail: list[int | Kept]) -> list[int]:
-    return [page for page in tail if not isinstance(page, Kept)]

@@ -14,6 +14,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self.has, self.find = self._block_by_hash.__contains__, self._block_by_hash.get
 
     @property
     def free_blocks(self) -> int:
@@ -25,9 +26,6 @@ class BlockPool:
 
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
-
-    def find(self, block_hash: bytes) -> int | None:
-        return self._block_by_hash.get(block_hash)
 
     def shortfall(self, fresh: int, cached: Sequence[int]) -> int:
         """The blocks that `acquire` would lack."""
@@ -80,24 +78,24 @@ class SnapshotPool(BlockPool):
 
     def __init__(self, block_count: int, block_size: int) -> None:
         super().__init__(block_count, block_size)
-        self._saved_tokens = [0] * block_count
+        self._uses = [0] * block_count
         self._worth = [0] * block_count
         self._floor = 0
 
     def credit(self, page: int, tokens: int) -> None:
         """The snapshot has been taken at that offset, or resumed from."""
-        self._saved_tokens[page] += tokens
-        self._worth[page] = self._floor + self._saved_tokens[page]
+        self._uses[page] += 1
+        self._worth[page] = self._floor + self._uses[page] * tokens
 
     def withdraw(self, name: bytes) -> None:
-        """A later snapshot has taken its place."""
-        if (page := self.find(name)) is not None and not self._users[page]:
+        """A later snapshot has taken its place, unless a sequence has resumed from it."""
+        if (page := self.find(name)) is not None and not self._users[page] and self._uses[page] == 1:
             self._blank.append(self._forget(page))
 
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
         pages = super().acquire(fresh, cached)
         for page in (pages or [])[len(cached) :]:
-            self._saved_tokens[page] = 0
+            self._uses[page] = 0
         return pages
 
     def _evict(self) -> int:

@@ -34,7 +34,9 @@ class Scheduler:
         """Or raise `TooLateError`."""
         self.shares.join(sequence.standing).waiting.append(sequence)
         if self.pace.first_token_seconds:
-            sequence.expected_reuse = self.caches.find(sequence.tokens, sequence.hashes).offset
+            sequence.expected_reuse = self.caches.find(
+                sequence.tokens, sequence.hashes, sequence.keeps
+            ).offset
             pool_tokens = self.caches.pools[0].block_count * self.caches.block_size
             if seconds := self.pace.lateness(sequence, self.shares, pool_tokens):
                 self.remove(sequence)
@@ -132,7 +134,7 @@ class Scheduler:
 
     def _next_ready(self, flow: Flow) -> tuple[Sequence, Resumption] | None:
         for one in flow.waiting:
-            if (one.load and not one.load.is_over) or (one.new_keeps and self.caches.tiers.is_behind):
+            if (one.load and not one.load.is_over) or (one.will_be_kept and self.caches.tiers.is_behind):
                 continue
             resumption = self.caches.find(one.tokens, one.hashes, one.keeps, may_load=one.may_load)
             one.load = self._load_that_brings(kept[0]) if (kept := resumption.kept) else None

@@ -26,7 +26,7 @@ class Sequence:
     """One choice of one request. The first `computed` of its tokens are in its caches.
 
     It has `blocks` while it runs, and `window_blocks` or a `state` too if the model's layers do.
-    `keeps` are what is to be kept once its prompt is computed, and include the `new_keeps`.
+    `keeps` are what is to be kept once its prompt is computed. It `will_be_kept` if any is new.
     `load` is its own while it has blocks, and before that another's which brings what it needs.
     `running_chunks` are on the device now. If the last yields a token, that is not in `tokens` yet.
     `drafts` are computed after its chunk in the same step, and have not been checked yet.
@@ -49,7 +49,7 @@ class Sequence:
     load: Load | None = None
     may_load: bool = True
     keeps: Items[Keep] = ()
-    new_keeps: Items[Keep] = ()
+    will_be_kept: bool = False
     guide: Guide | None = None
     running_chunks: list["Chunk"] = field(default_factory=list)
     drafts: list[Guess] = field(default_factory=list)

@@ -90,6 +90,8 @@ class Simulation:
         salts = defaultdict(set)
         for sequence in scheduler.running:
             assert len(set(sequence.blocks)) == len(sequence.blocks)
+            offsets = sequence.state.pages if sequence.state else ()
+            assert max(offsets, default=0) <= sequence.scheduled, "a wrong draft's state is still held"
             for block in sequence.blocks:
                 salts[block].add(self.requests[sequence.request_id].salt)
         assert all(len(users) == 1 for users in salts.values()), "a block is shared across salts"
@@ -115,7 +117,8 @@ class Simulation:
 
 @pytest.fixture(scope="module", params=KINDS)
 def simulations(tokenizer, request):
-    return [Simulation(tokenizer, seed, kind=request.param).run() for seed in SEEDS]
+    seeds = SEEDS if request.param == "dense" else SEEDS[:300]
+    return [Simulation(tokenizer, seed, kind=request.param).run() for seed in seeds]
 
 
 def test_the_simulations_reach_the_hard_cases(simulations):

@@ -122,6 +122,25 @@ def test_a_lost_snapshot_falls_back_to_an_earlier_one_and_is_mended(start, on_di
     assert reused(start(states=8)) == 28
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prefix_that_is_written_again_as_its_lease_ends_is_kept_whole(start, kind):
+    engine = start(budget=4, **KINDS[kind])
+    reused(engine, PROMPT[:17], new=(16, 5000))
+    submit(engine, new=(16, HOUR_MS))
+    engine.step()
+    engine.now_ms += 60_000
+    engine.run_to_end()
+    engine.settle()
+    assert reused(start(**KINDS[kind]), PROMPT[:17]) == 16
+
+
+def test_a_busy_engine_still_takes_snapshots_for_further_choices(start):
+    engine = start(states=8, blocks=400, max_running=32, budget=256)
+    engine.add(Generate("many", list(range(200)), SamplingParams(n=32, max_tokens=10), b""))
+    engine.run_to_end()
+    assert sum(engine.model.step_sizes) < 200 + 32 * (8 + 10)
+
+
 def test_what_is_in_ram_is_not_read_from_disk(start, on_disk):
     engine = start(ram_blocks=8)
     reused(engine, new=(32, HOUR_MS))

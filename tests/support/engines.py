@@ -23,7 +23,7 @@ from harness.checkpoints import END, VOCAB_SIZE
 NOW_MS = 1_800_000_000_000
 
 
-KINDS = {"dense": {}, "window": {"window": 6}, "recurrent": {"states": 8}}
+KINDS = {"dense": {}, "window": {"window": 6}, "recurrent": {"states": 12}}
 """Settings for a `ScriptedEngine` with each kind of cache."""
 
 

@@ -19,6 +19,7 @@ class Cache:
     """
 
     reach: int
+    spare_pages = 0  # that admission leaves free for those who run already
 
     def __init__(self, kind: int, pool: BlockPool) -> None:
         self.kind = kind
@@ -41,10 +42,8 @@ class Cache:
         unbroken = 0
         for count, block_hash in enumerate(block_hashes, 1):
             unbroken = unbroken + 1 if exists(block_hash + self._tag) else 0
-            if unbroken == count or unbroken >= self.reach:
+            if unbroken >= min(count, self.reach):
                 yield count
-            elif self.reach >= len(block_hashes):
-                return
 
     def pages_of(self, keep: Keep) -> range:
         raise NotImplementedError
@@ -68,8 +67,8 @@ class Cache:
         """By the pages that it lacked."""
         raise NotImplementedError
 
-    def begin(self, chunk: "Chunk", spare_page: Callable[[], list[int] | None]) -> None:
-        """The chunk is about to be computed."""
+    def begin(self, chunks: list["Chunk"], spare_page: Callable[[], list[int] | None]) -> None:
+        """The chunks are about to be computed."""
 
     def commit(self, chunk: "Chunk") -> Named:
         """Offers what the chunk completed for reuse. Returns the pages that its sequence let go of."""

@@ -15,8 +15,9 @@ from engine.messages import UNSETTLED_TOKENS, Keep
 if TYPE_CHECKING:
     from engine.scheduler.sequence import Chunk, Sequence
 
-LEAST_PAGES = 8
-"""For one sequence: its own, one to resume from, two for a grammar, and four breakpoints."""
+_MOST_BREAKPOINTS = 4
+LEAST_PAGES = 4 + _MOST_BREAKPOINTS
+"""For one sequence: also its own, one to resume from, and two for a grammar."""
 
 
 @dataclass(slots=True)
@@ -34,6 +35,8 @@ class RunningState:
 
 
 class StateCache(Cache):
+    """Each running sequence counts for a spare page too, or a busy engine would take no snapshots."""
+
     reach = 1
     pool: SnapshotPool
 
@@ -47,6 +50,7 @@ class StateCache(Cache):
         start = sequence.computed
         offsets = [start] * bool(start) + self._required(sequence, start)
         *others, own = pages
+        self.spare_pages += 1
         if start:
             self.pool.credit(others[0], start)
         settled = (sequence.prompt_length - UNSETTLED_TOKENS) // self.block_size * self.block_size
@@ -56,7 +60,7 @@ class StateCache(Cache):
         )
 
     def held(self, sequence: "Sequence") -> int:
-        return len(self._held(_state(sequence)))
+        return len(self._held(_state(sequence))) + 1
 
     def lacking(self, sequence: "Sequence", drafts: int) -> int:
         return len(self._missing(sequence, drafts))
@@ -64,12 +68,13 @@ class StateCache(Cache):
     def grow(self, sequence: "Sequence", drafts: int, pages: list[int]) -> None:
         _state(sequence).pages.update(zip(self._missing(sequence, drafts), pages, strict=True))
 
-    def begin(self, chunk: "Chunk", spare_page: Callable[[], list[int] | None]) -> None:
-        state = _state(chunk.sequence)
-        for offset in (*state.lasting, chunk.stop // self.block_size * self.block_size):
-            if chunk.start < offset <= chunk.stop and offset not in state.pages and (spare := spare_page()):
-                [state.pages[offset]] = spare
-        state.pages.setdefault(chunk.stop, state.own)
+    def begin(self, chunks: list["Chunk"], spare_page: Callable[[], list[int] | None]) -> None:
+        for sequence, start, stop in chunks:
+            state = _state(sequence)
+            for offset in (*state.lasting, stop // self.block_size * self.block_size):
+                if start < offset <= stop and offset not in state.pages and (spare := spare_page()):
+                    [state.pages[offset]] = spare
+            state.pages.setdefault(stop, state.own)
 
     def commit(self, chunk: "Chunk") -> Named:
         sequence, start, stop = chunk
@@ -96,11 +101,13 @@ class StateCache(Cache):
 
     def close(self, sequence: "Sequence") -> None:
         self.pool.release(list(self._held(_state(sequence))))
+        self.spare_pages -= 1
 
     def _required(self, sequence: "Sequence", start: int, drafts: int = 0) -> list[int]:
         """The offsets after `start` that need a page to themselves."""
         length = len(sequence.tokens)
-        offsets = {keep.stop for keep in sequence.new_keeps if self.pages_of(keep)}
+        kept = [keep.stop for keep in sequence.keeps if self.pages_of(keep) and keep.stop > start]
+        offsets = set(kept[-_MOST_BREAKPOINTS:])  # the new ones come last
         if sequence.guide:  # if its mask is late, the last token is computed again
             offsets |= {length - 1, length}
         return sorted(one for one in (*offsets, *range(length + 1, length + drafts + 1)) if one > start)
