@@ -38,14 +38,9 @@ def assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
 
 
 def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
-    checkpoint, tokenizer, placement, context = (
-        source.checkpoint,
-        source.tokenizer,
-        source.placement,
-        source.context,
-    )
+    checkpoint, tokenizer, placement = source.checkpoint, source.tokenizer, source.placement
     defaults = GenerationDefaults.load(checkpoint, tokenizer.eos_token_id)
-    if placement.device.type == "cuda":  # the others' weights will be there too, within their own shares
+    if is_gpu := placement.device.type == "cuda":  # later models will be there too, within their own shares
         config = replace(config, weight_bytes_to_come=0)
     with ThreadPoolExecutor(1) as beside:
         # Only blocks on disk can outlive the weights that made them.
@@ -53,11 +48,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         drafting = DrafterSource(config, source)
         model = source.load()
 
-    size, budget, is_gpu = (
-        config.block_size,
-        sizing.token_budget(config, placement),
-        placement.device.type == "cuda",
-    )
+    size, budget = config.block_size, sizing.token_budget(config, placement)
     gpu_room = gpu_memory.room_for_cache(config, model, placement, budget) if is_gpu else None
     counts = sizing.PoolSizer(config, model.plan, placement, drafting.block_bytes).page_counts(gpu_room)
     runner = ModelRunner(model, placement, page_counts=counts, block_size=size, vocab_size=source.vocab_size)
@@ -67,15 +58,14 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     block_bytes = sizing.block_bytes(page_bytes)
     tiers, *tier_blocks = _open_tiers(config, runner.pages, block_bytes, identity)
     caches = Caches(counts, tiers, block_size=size, token_budget=budget, window=model.plan.window)
-    sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
-    context = min(context, sizes.device)
     drafter = drafting.drafter(runner, counts["full"])
+
+    sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
+    context = min(source.context, sizes.device)
     description = placement.describe() + (f", {drafter.description}" if drafter else "")
-    description += f"; context {context:,} tokens, KV cache {sizes.device:,}"
-    description += f" with {counts['state']:,} running states" if "state" in counts else ""
-    for tier, blocks in zip(("in RAM", "on disk"), tier_blocks, strict=True):
-        if blocks:
-            description += f", {blocks * size:,} {tier} ({blocks * block_bytes / 1e9:,.1f} GB)"
+    description += (
+        f"; context {context:,} tokens, {_describe(sizes, counts.get('state'), block_bytes / size)}"
+    )
     snapshot_tokens = -(-page_bytes.get("state", 0) // block_bytes) * size
     return EngineCore(
         info=ModelInfo(context, source.vocab_size, description, size, sizes, snapshot_tokens),
@@ -86,6 +76,14 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         runner=runner,
         speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
     )
+
+
+def _describe(sizes: TierTokens, states: int | None, token_bytes: float) -> str:
+    text = f"KV cache {sizes.device:,}" + (f" with {states:,} running states" if states else "")
+    for tier, tokens in (("in RAM", sizes.ram), ("on disk", sizes.disk)):
+        if tokens:
+            text += f", {tokens:,} {tier} ({tokens * token_bytes / 1e9:,.1f} GB)"
+    return text
 
 
 def _pace(config: EngineConfig, placement: Placement) -> Pace:

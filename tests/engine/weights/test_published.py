@@ -254,3 +254,24 @@ def test_a_model_gives_the_logits_of_its_dense_twin(
     assert f"{runs_in} weights" in llm.description
     logits, expected = (all_logits(one, list(b"Salt is a mineral.")) for one in (llm, twin))
     assert (logits - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("name", [GPTQ, AWQ, FP8])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+def test_so_do_experts_and_queries_that_are_stored_with_their_gates(tmp_path, family, name):
+    side = len(sample(name)[1])
+    sizes = {"hidden_size": side, "intermediate_size": side, "num_hidden_layers": 1, "head_dim": side // 4}
+    if family == "qwen3_moe":
+        own, others = {"moe_intermediate_size": side, "num_key_value_heads": 4}, {}
+    else:
+        own = {
+            "num_attention_heads": 2,
+            "layer_types": ["full_attention"],
+            "rope_parameters": {"partial_rotary_factor": 0.5},
+        }
+        others = dict.fromkeys(["k_proj", "v_proj", "o_proj"])
+    original = write_checkpoint(tmp_path / "original", family=family, initializer_range=0.05, **sizes | own)
+    published, dense = publish(original, tmp_path, name, others)
+    llm, twin = LLM(published, device="cpu"), LLM(dense, device="cpu", quantization="none")
+    logits, expected = (all_logits(one, list(b"Salt is a mineral.")) for one in (llm, twin))
+    assert (logits - expected).norm() < 0.03 * expected.norm()
