@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from billing.clock import system_clock
 from gateway.cli import saltgate
 from harness import programs
+from tests.support import own_network
 from tests.support.receiver import SECRET_TEXT, running_receiver
 from tests.support.server import serve_tiny, serve_upstream
 from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe
@@ -34,6 +35,10 @@ def pytest_collection_modifyitems(items):
         group = "dialects" if "gateway" in item.fixturenames and "dialects" in item.path.parts else group
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_packaging.py"))
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(own_network)
 
 
 def pytest_addoption(parser):
