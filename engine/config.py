@@ -29,6 +29,7 @@ _COUNTS = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "per_token_target_ms",
+    "tensor_parallel_size",
     "threads",
 )
 
@@ -54,6 +55,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     value_cache_dtype: CacheDType | None = None
     kernels: KernelChoice = "auto"
     threads: int | None = None
+    tensor_parallel_size: int = 1
     block_size: int = 16
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9

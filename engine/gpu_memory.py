@@ -5,24 +5,19 @@ import torch
 from engine.config import EngineConfig
 from engine.kernels.layout import Draw
 from engine.models.decoder import Decoder
-from engine.placement import Placement
 from engine.runner import ModelRunner
+from engine.source import ModelSource
 from engine.spans import Span
 
 _GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded size
 
 
-def room_for_cache(config: EngineConfig, model: Decoder, placement: Placement, token_budget: int) -> int:
-    """In bytes. The steps that it runs also compile the kernels, so that no request waits for that."""
+def room_for_cache(config: EngineConfig, model: Decoder, source: ModelSource, token_budget: int) -> int:
+    """In bytes, on all ranks. Its steps also compile the kernels, so that no request waits for that."""
+    placement = source.placement
     device, sequences = placement.device, min(config.max_num_seqs, token_budget)
     blocks = -(-min(token_budget, model.max_length) // config.block_size)
-    runner = ModelRunner(
-        model,
-        placement,
-        page_counts={"full": blocks, "window": blocks, "state": 1},
-        block_size=config.block_size,
-        vocab_size=model.plan.vocab_size,
-    )
+    runner = source.runner_with(model, {"full": blocks, "window": blocks, "state": 1})
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
@@ -34,10 +29,7 @@ def room_for_cache(config: EngineConfig, model: Decoder, placement: Placement, t
     graphs = min(sequences, placement.kernels.most_recorded_rows) * len(model.plan.layers)
 
     del runner
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * config.gpu_memory_utilization * config.memory_share)
-    return min(free, allowed - torch.cuda.memory_reserved(device)) - step - graphs * _GRAPH_BYTES_A_LAYER
+    return (source.spare_gpu_bytes() - step - graphs * _GRAPH_BYTES_A_LAYER) * placement.shard.size
 
 
 def _rehearse(runner: ModelRunner, tokens: int, sequences: int) -> None:

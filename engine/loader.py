@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,11 +11,11 @@ from engine.cache.files import BlockFiles
 from engine.cache.tiers import Tiers
 from engine.config import EngineConfig
 from engine.core import EngineCore
+from engine.distributed.leader import leading
 from engine.errors import ModelError
 from engine.messages import ModelInfo, TierTokens
 from engine.pages import DevicePages
 from engine.placement import Placement
-from engine.runner import ModelRunner
 from engine.sampling.plan import GenerationDefaults
 from engine.scheduler.pace import Pace
 from engine.scheduler.scheduler import Scheduler
@@ -23,8 +24,11 @@ from engine.speculation.selection import DrafterSource
 from engine.speculation.speculator import Speculator
 
 
-def load_engine(config: EngineConfig) -> EngineCore:
+def load_engine(config: EngineConfig, on_rank_lost: Callable[[], object] | None = None) -> EngineCore:
     """Put an engine together, or raise `ModelError`."""
+    if config.tensor_parallel_size > 1:
+        with leading(config, on_rank_lost) as source:
+            return assemble(config, source)
     return assemble(config, ModelSource(config))
 
 
@@ -49,9 +53,9 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         model = source.load()
 
     size, budget = config.block_size, sizing.token_budget(config, placement)
-    gpu_room = gpu_memory.room_for_cache(config, model, placement, budget) if is_gpu else None
+    gpu_room = gpu_memory.room_for_cache(config, model, source, budget) if is_gpu else None
     counts = sizing.PoolSizer(config, model.plan, placement, drafting.block_bytes).page_counts(gpu_room)
-    runner = ModelRunner(model, placement, page_counts=counts, block_size=size, vocab_size=source.vocab_size)
+    runner = source.runner_with(model, counts)
     layout = " ".join(pages.layout for pages in runner.pages)
     identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
     page_bytes = sizing.page_bytes(model.plan, placement, size)

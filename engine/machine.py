@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,9 @@ def free_memory() -> int:
     """Bytes of RAM that can still be taken."""
     limits = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
     resident = psutil.Process().memory_info().rss
+    for rank in psutil.Process().children() if limits else ():
+        with suppress(psutil.Error):
+            resident += rank.memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - resident for limit in limits)])
 
 

@@ -7,6 +7,8 @@ import torch
 
 from engine import machine
 from engine.config import Device, EngineConfig, Quantization
+from engine.distributed.group import Group
+from engine.distributed.shards import Shard
 from engine.errors import ModelError
 from engine.formats.fp8 import FP8
 from engine.formats.kv import NARROW, KVTypes, name_of
@@ -29,7 +31,8 @@ class Placement:
     quantization: Quantization
     kv_types: KVTypes
     kernels: Kernels
-    threads: int
+    threads: int  # of this rank
+    group: Group
 
     @classmethod
     def choose(
@@ -38,6 +41,7 @@ class Placement:
         checkpoint_dtype: str,
         published: Quantization | None = None,
         kernels: Kernels | None = None,
+        rank: int = 0,
     ) -> Self:
         """`published` is the format that suits a checkpoint which is already quantized.
 
@@ -51,7 +55,10 @@ class Placement:
             and (dtype == torch.float32 or is_before_ampere(device))
         ):
             dtype = torch.float16  # older GPUs have no bfloat16
-        threads = config.threads or machine.usable_cores()
+        group = Group(Shard(rank, ranks := config.tensor_parallel_size))
+        if ranks > 1:
+            group.check_possible(device)
+        threads = max(1, (config.threads or machine.usable_cores()) // ranks)
         kernels = kernels or select_kernels(config.kernels, device, threads)
         if published == "fp8" and not kernels.has_fp8:
             published = "int8"
@@ -60,7 +67,11 @@ class Placement:
         kv_types = KVTypes(*(NARROW.get(name or config.kv_cache_dtype, dtype) for name in wanted))
         if (quantization == "fp8" or FP8 in kv_types) and not kernels.has_fp8:
             raise ModelError("fp8 needs a GPU of compute capability 8.9 or more; use int8, which is as small")
-        return cls(device, dtype, quantization, kv_types, kernels, threads)
+        return cls(device, dtype, quantization, kv_types, kernels, threads, group)
+
+    @property
+    def shard(self) -> Shard:
+        return self.group.shard
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -80,6 +91,8 @@ class Placement:
             device = f"GPU ({torch.cuda.get_device_name(self.device)})"
         else:
             device = f"CPU ({self.threads} threads)"
+        if self.shard.size > 1:
+            device = f"{self.shard.size} ranks, each on a {device}"
         formats = f"{self.weight_format} weights"
         if self.kv_types != (self.dtype, self.dtype):
             formats += f", {name_of(self.kv_types.keys)} keys, {name_of(self.kv_types.values)} values"

@@ -1,5 +1,6 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from engine.kernels.layout import Draw
 from engine.models.decoder import Decoder
+from engine.models.parts import LayerCache
 from engine.models.plan import CacheKind
 from engine.pages import DevicePages
 from engine.placement import Placement
@@ -39,7 +41,7 @@ class ModelRunner:
         caches = [one.allocate(page_counts[one.plan.cache], block_size, placement) for one in model.mixers]
         declared = [(mixer.plan.cache, cache) for mixer, cache in zip(model.mixers, caches, strict=True)]
         self.pages = [
-            DevicePages([cache for own, cache in declared if own == kind], page_counts[kind])
+            self._pages_of(kind, [cache for own, cache in declared if own == kind], page_counts[kind])
             for kind in kinds
         ]
         table_width = min(page_counts["full"], self.blocks_for(model.max_length))
@@ -101,13 +103,29 @@ class ModelRunner:
             if span.last_draw is not None:
                 unknown[len(token_ids)] = span.last_draw
             token_ids += span.tokens[span.start : span.stop] or [0]
-        lists = index_lists(spans, self._kinds, self.block_size)
+        lists = list(index_lists(spans, self._kinds, self.block_size))
         ids, places, draws, *indices = upload_indices(
             [token_ids, [*unknown], [*unknown.values()], *lists], self._device
         )
         if unknown:
             ids[places] = self._last_draws.index_select(0, draws)
-        return self._replays(self.model.embed(ids), shaped(indices, self._kinds), len(spans))
+        embeddings = self.model.embed(ids)
+        return self._share(partial(self._forward, embeddings, indices), embeddings, lists)
+
+    @torch.inference_mode()
+    def follow(self, embeddings: Tensor, lists: list[list[int]]) -> None:
+        """On another rank, the step that rank 0 has shared."""
+        self._forward(embeddings, upload_indices(lists, self._device))
+
+    def _share(self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]]) -> Tensor:
+        """Runs `step`, together with any other ranks."""
+        return step()
+
+    def _forward(self, embeddings: Tensor, indices: list[Tensor]) -> Tensor:
+        return self._replays(embeddings, shaped(indices, self._kinds), sequences=len(indices[2]))
+
+    def _pages_of(self, kind: CacheKind, caches: Items[LayerCache], count: int) -> DevicePages:
+        return DevicePages(caches, count)
 
     def _span(self, chunk: Chunk) -> Span:
         sequence, start, stop = chunk

@@ -48,6 +48,8 @@ def check_fits(plan: ModelPlan, placement: Placement) -> None:
 
 
 def page_bytes(plan: ModelPlan, placement: Placement, block_size: int) -> dict[CacheKind, int]:
+    """Of a whole page, with every rank's part."""
+
     def of_layer(mixer: Attention | DeltaNet) -> int:
         if isinstance(mixer, DeltaNet):
             return sum(map(math.prod, mixer.state_shapes)) * torch.float32.itemsize
@@ -55,7 +57,7 @@ def page_bytes(plan: ModelPlan, placement: Placement, block_size: int) -> dict[C
             block_size * mixer.kv_heads * sum(head_bytes(mixer.head_size, one) for one in placement.kv_types)
         )
 
-    mixers = [layer.mixer for layer in plan.layers]
+    mixers = [layer.mixer for layer in placement.shard.of_model(plan).layers] * placement.shard.size
     return {kind: sum(of_layer(one) for one in mixers if one.cache == kind) for kind in plan.cache_kinds}
 
 
@@ -98,7 +100,9 @@ class PoolSizer:
     def _bytes(self, blocks: int) -> int:
         sizes = page_bytes(self.plan, self.placement, self.config.block_size)
         own = sum(count * sizes[kind] for kind, count in self._counts(blocks).items())
-        return own + blocks * self.drafter_block_bytes
+        # The drafter's are all on the first GPU, and what it lacks for pages, no other GPU can use.
+        gpus = self.placement.shard.size if self.placement.device.type == "cuda" else 1
+        return own + blocks * self.drafter_block_bytes * gpus
 
     def _counts(self, blocks: int) -> dict[CacheKind, int]:
         config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)

@@ -26,12 +26,15 @@ class Decoder:
         self._activation_dtype = placement.activation_dtype
         parts = Parts(plan, weights, placement, max_length)
         root = next((one for one in _HEADS if f"{one}.norm.weight" in weights), "model")
-        self._embedding = weights.table(
-            embedding := f"{root}.embed_tokens", plan.vocab_size, plan.hidden_size
-        )
         self._layers = [_Layer(one, parts, f"{root}.layers.{at}") for at, one in enumerate(plan.layers)]
         self.mixers = [layer.mixer for layer in self._layers]
         self._norm = parts.norm(f"{root}.norm")
+        if placement.shard.rank == 0:  # the others are sent embeddings, and draw no tokens
+            self._load_vocabulary(weights, root)
+
+    def _load_vocabulary(self, weights: Weights, root: str) -> None:
+        plan, embedding = self.plan, f"{root}.embed_tokens"
+        self._embedding = weights.table(embedding, plan.vocab_size, plan.hidden_size)
         # As in transformers, which can save a head of its own under a config that calls it tied.
         is_tied = plan.ties_head and not weights.differ(_HEADS[root], embedding, *self._embedding.shape)
         layer, table = (embedding, self._embedding) if is_tied else (_HEADS[root], None)
@@ -66,14 +69,15 @@ class _Layer:
             if isinstance(plan.mixer, Attention)
             else DeltaNetBlock(plan.mixer, parts, name, first)
         )
-        self._feed_forward = (
+        self._mix = parts.added_up(self.mixer)
+        self._feed_forward = parts.added_up(
             mlp_block(plan.feed_forward, parts, name, second)
             if isinstance(plan.feed_forward, Mlp)
             else experts_block(plan.feed_forward, parts, name, second)
         )
 
     def forward(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batches: Batches) -> Tensor:
-        mixed = _through(self._after_mixer, self.mixer(residual, update, cache, batches))
+        mixed = _through(self._after_mixer, self._mix(residual, update, cache, batches))
         return _through(self._after_feed_forward, self._feed_forward(residual, mixed))
 
 

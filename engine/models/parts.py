@@ -1,16 +1,20 @@
 """What the blocks of a model are built from, and what they are given in a step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec
 
 from torch import Tensor
 
+from engine.distributed.shards import Shard
 from engine.kernels.layout import Batch, PagedKV, StateBatch
 from engine.kernels.reference import Kernels, NormedProduct, Product
 from engine.models.plan import CacheKind, ModelPlan, Rope
 from engine.models.rope import rotation_table
 from engine.placement import Placement
 from engine.weights.weights import Weights
+
+_Inputs = ParamSpec("_Inputs")
 
 
 class States(NamedTuple):
@@ -35,6 +39,17 @@ class Parts:
     @property
     def kernels(self) -> Kernels:
         return self.placement.kernels
+
+    @property
+    def shard(self) -> Shard:
+        return self.placement.shard
+
+    def added_up(self, block: Callable[_Inputs, Tensor]) -> Callable[_Inputs, Tensor]:
+        """On each rank a block gives the part of its result that comes from that rank's heads or columns."""
+        if self.shard.size == 1:
+            return block
+        exchange, add_up = self.kernels.exchange, self.placement.group.add_up
+        return lambda *inputs, **named: exchange(add_up, block(*inputs, **named))
 
     def norm_weight(self, name: str, length: int) -> Tensor:
         return self.weights.vector(f"{name}.weight", length) + self.plan.norm_offset

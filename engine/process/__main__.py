@@ -24,20 +24,22 @@ from engine.scheduler.step_times import StepTimes
 def main() -> None:
     # A service manager signals all of our processes at once, but streams still need us while they drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    pipe = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # NCCL and gloo print, and other ranks inherit this
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     last_jobs: list[Callable[[], None]] = []
     threading.Thread(target=_exit_with_supervisor, args=[last_jobs], daemon=True).start()
     try:
-        core = load_engine(launch.config)
+        core = load_engine(launch.config, on_rank_lost=lambda: os._exit(1))
     except ModelError as error:
-        _report(LoadFailed(str(error)))
+        _report(pipe, LoadFailed(str(error)))
         return
     last_jobs.append(core.tiers.transfers.flush)
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
     machine.give_back_freed_memory()
     server = EngineServer(core, Path(launch.socket_path))
-    _report(core.info)
+    _report(pipe, core.info)
     server.serve_forever()
 
 
@@ -60,10 +62,9 @@ def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:
         os._exit(0)
 
 
-def _report(report: Report) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
-    sys.stdout.flush()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe from here on
+def _report(pipe: int, report: Report) -> None:
+    with os.fdopen(pipe, "wb") as supervisor:
+        supervisor.write(msgspec.json.encode(report) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -11,6 +12,7 @@ from engine.formats.int4 import Int4Groups
 from engine.formats.int8 import Int8Rows, to_int8
 from engine.kernels.reference import Product
 from engine.placement import Placement
+from engine.weights.cuts import WHOLE, Cut, rows_of
 from engine.weights.published import Matrix, read_matrix
 from engine.weights.schemes import Scheme, own_format
 from engine.weights.store import WeightStore
@@ -70,10 +72,10 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).to(self._placement.device, torch.float32, copy=True)
 
-    def unquantized(self, outputs: Outputs, inputs: int) -> Product:
+    def unquantized(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Product:
         """For a small matrix whose errors would count for much."""
         self._check_unbiased(outputs)
-        return self._unquantized(outputs, inputs)
+        return self._unquantized(outputs, inputs, cut)
 
     def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
         """`table` is the layer's matrix, if that is loaded already."""
@@ -82,14 +84,17 @@ class Weights:
             return self._int8({layer: rows}, columns)
         return self._kernels.dense_product(self.table(layer, rows, columns) if table is None else table)
 
-    def linear(self, outputs: Outputs, inputs: int, *, bias: bool = False) -> Product:
-        product = self._product(outputs, inputs)
+    def linear(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE, *, bias: bool = False) -> Product:
+        """`outputs` and `inputs` are of the whole matrix, of which the product has the `cut`."""
+        product = self._product(outputs, inputs, cut)
         if not bias:
             self._check_unbiased(outputs)
+        if not (bias and cut.has_bias):
             return product
         biases = torch.cat(
             [_picked(self.vector(f"{layer}.bias", _total(rows)), rows) for layer, rows in outputs.items()]
         )
+        biases = biases if cut.rows is None else cut.of(biases)
         add_bias = self._kernels.add_bias
         return lambda x: add_bias(product(x), biases)
 
@@ -101,28 +106,31 @@ class Weights:
                     f"the checkpoint has {name}, but config.json says that the layer has no bias"
                 )
 
-    def _unquantized(self, outputs: Outputs, inputs: int) -> Product:
-        return self._kernels.dense_product(self._dense(outputs, inputs).to(self._placement.dtype))
+    def _unquantized(self, outputs: Outputs, inputs: int, cut: Cut) -> Product:
+        return self._kernels.dense_product(self._dense(outputs, inputs, cut).to(self._placement.dtype))
 
-    def _product(self, outputs: Outputs, inputs: int) -> Product:
+    def _product(self, outputs: Outputs, inputs: int, cut: Cut) -> Product:
         match self._placement.quantization:
             case "none":
-                return self._unquantized(outputs, inputs)
+                return self._unquantized(outputs, inputs, cut)
             case "int8":
-                return self._int8(outputs, inputs)
+                return self._int8(outputs, inputs, cut)
             case wanted if self._scheme and own_format(self._scheme) == wanted:
-                return self._as_published(self._read(outputs, inputs))
+                return self._as_published(_cut(self._read(outputs, inputs), cut))
             case "fp8":
-                return self._kernels.fp8_product(self._kept("fp8", Fp8Rows, to_fp8, outputs, inputs))
-        return self._int4(outputs, inputs)
+                return self._kernels.fp8_product(self._kept("fp8", Fp8Rows, to_fp8, outputs, inputs, cut))
+        return self._int4(outputs, inputs) if cut is WHOLE else self._calibrated(outputs, cut)
 
-    def _int8(self, outputs: Outputs, inputs: int) -> Product:
-        return self._kernels.int8_product(self._kept("int8", Int8Rows, to_int8, outputs, inputs))
+    def _int8(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Product:
+        return self._kernels.int8_product(self._kept("int8", Int8Rows, to_int8, outputs, inputs, cut))
 
     def _int4(self, outputs: Outputs, inputs: int) -> Product:
+        return self._calibrated(outputs, WHOLE)
+
+    def _calibrated(self, outputs: Outputs, cut: Cut) -> Product:
         if (stored := self._stored("int4", Int4Groups, outputs)) is None:
             raise NotCalibratedError
-        return self._kernels.int4_product(stored)
+        return self._kernels.int4_product(cut.of(stored))
 
     def _kept(
         self,
@@ -131,15 +139,16 @@ class Weights:
         quantize: Callable[[Tensor], _Format],
         outputs: Outputs,
         inputs: int,
+        cut: Cut,
     ) -> _Format:
-        if (matrix := self._stored(kind, form, outputs)) is None:
-            matrix = quantize(self._dense(outputs, inputs))
+        if (matrix := self._stored(kind, form, outputs, cut)) is None:
+            matrix = quantize(self._dense(outputs, inputs, cut))
             if self._store:
-                self._store.offer(kind, stored_name(outputs), matrix._asdict())
+                self._store.offer(kind, stored_name(outputs) + cut.suffix, matrix._asdict())
         return matrix
 
-    def _stored(self, kind: str, form: type[_Format], outputs: Outputs) -> _Format | None:
-        if not (self._store and (found := self._store.get(kind, stored_name(outputs)))):
+    def _stored(self, kind: str, form: type[_Format], outputs: Outputs, cut: Cut = WHOLE) -> _Format | None:
+        if not (self._store and (found := self._store.get(kind, stored_name(outputs) + cut.suffix))):
             return None
         return form(**{name: tensor.to(self._placement.device, copy=True) for name, tensor in found.items()})
 
@@ -159,9 +168,9 @@ class Weights:
             return product
         return partial(_reordered, product, first.order.to(self._placement.device))
 
-    def _dense(self, outputs: Outputs, inputs: int) -> Tensor:
-        parts = self._read(outputs, inputs)
-        return self._joined(*(part if isinstance(part, Tensor) else part.dense(inputs) for part in parts))
+    def _dense(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Tensor:
+        parts = [one if isinstance(one, Tensor) else one.dense(inputs) for one in self._read(outputs, inputs)]
+        return self._joined(*_cut(parts, cut))
 
     def _read(self, outputs: Outputs, inputs: int) -> list[Matrix]:
         return [
@@ -184,16 +193,15 @@ def _total(rows: int | SomeRows) -> int:
 
 
 def _picked(whole: _Rows, wanted: int | SomeRows) -> _Rows:
-    if not isinstance(wanted, SomeRows):
-        return whole
-    rows = wanted.rows
-    if isinstance(whole, Int4Groups):
-        picked: Matrix = Int4Groups(whole.values[rows], whole.scales[rows], whole.zeros[rows], whole.order)
-    else:
-        picked = (
-            Fp8Rows(whole.values[rows], whole.scales[rows]) if isinstance(whole, Fp8Rows) else whole[rows]
-        )
-    return cast(_Rows, picked)
+    return rows_of(whole, wanted.rows) if isinstance(wanted, SomeRows) else whole
+
+
+def _cut(parts: list[_Rows], cut: Cut) -> list[_Rows]:
+    heights = (
+        len(part if isinstance(part, Tensor) else cast(Fp8Rows | Int4Groups, part).values) for part in parts
+    )
+    bounds = pairwise(accumulate(heights, initial=0))
+    return [cut.within(*rows).of(part) for part, rows in zip(parts, bounds, strict=True)]
 
 
 def _can_join(one: Matrix, other: Matrix) -> bool:

@@ -55,6 +55,12 @@ engine_settings = together(
     ),
     setting("--threads", type=_COUNT, help="For each engine.", show_default="the usable cores"),
     setting(
+        "--tensor-parallel-size",
+        type=_COUNT,
+        default=DEFAULTS.tensor_parallel_size,
+        help="GPUs, or processes on a CPU, that each model is split among.",
+    ),
+    setting(
         "--kv-cache-tokens", type=_COUNT, help="The size of the KV cache.", show_default="from free memory"
     ),
     setting(

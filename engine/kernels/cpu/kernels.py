@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,6 +50,7 @@ class CpuKernels(Kernels):
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
         self._native = _native.Kernels(instruction_set, threads)
         self._free_rows = _FREE_ROWS[instruction_set]
+        self._recorder = recording.Recorder(self._native)
         self._memory = HugePages()
         self._last_batch: tuple[Batch, _native.Batch] | None = None
 
@@ -70,7 +71,11 @@ class CpuKernels(Kernels):
         return _NativeKV(shape, *both, _native.PagedKV(keys, values, *shape[1:]))
 
     def recorder(self) -> Recorder:
-        return partial(recording.record, self._native)
+        return self._recorder.record
+
+    def exchange(self, collective: Callable[[Tensor], None], x: Tensor) -> Tensor:
+        self._recorder.call_between(collective, x)
+        return x
 
     def int8_product(self, weight: Int8Rows) -> Product:
         return matrices.of_int8(self._native, self._memory, weight)

@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +24,13 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.buffers: list[Tensor] = []
         self.is_all_native = True
+        self.is_paused = False
         self._free: dict[object, list[Tensor]] = defaultdict(list)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if self.is_paused:
+            return result
         if func.__name__ not in _ALLOCATING:
             self.is_all_native &= func.__name__ in _LOOKING  # torch's own work would not be done again
             return result
@@ -39,19 +43,47 @@ class _Watcher(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class _Replay:
-    kernels: _native.Kernels
-    recording: _native.Recording
-    buffers: list[Tensor]  # which the recording knows only by their addresses
+    parts: list[Replay]
+    buffers: list[Tensor]  # which the recordings know only by their addresses
 
     def __call__(self) -> None:
-        self.kernels.replay(self.recording)
+        for part in self.parts:
+            part()
 
 
-def record(kernels: _native.Kernels, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
-    kernels.record_into(recording := _native.Recording())
-    try:
-        with _Watcher() as watcher:
-            result = step()
-    finally:
-        kernels.record_into(None)
-    return result, _Replay(kernels, recording, watcher.buffers) if watcher.is_all_native else None
+class Recorder:
+    """A step is one run of native calls, or several with a collective between each two."""
+
+    def __init__(self, kernels: _native.Kernels) -> None:
+        self._kernels = kernels
+        self._watcher: _Watcher | None = None
+        self._parts: list[Replay] = []
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
+        self._watcher = watcher = _Watcher()
+        parts: list[Replay] = []
+        self._parts = parts
+        self._begin_run()
+        try:
+            with watcher:
+                result = step()
+        finally:
+            self._kernels.record_into(None)
+            self._watcher, self._parts = None, []
+        return result, _Replay(parts, watcher.buffers) if watcher.is_all_native else None
+
+    def call_between(self, job: Callable[[Tensor], None], x: Tensor) -> None:
+        if not (watcher := self._watcher):
+            job(x)
+            return
+        # To keep `x` itself would keep its buffer from being lent again.
+        buffer = next((one for one in watcher.buffers if one.data_ptr() == x.data_ptr()), x)
+        self._parts.append(partial(job, buffer))
+        self._begin_run()
+        watcher.is_paused = True
+        job(x)
+        watcher.is_paused = False
+
+    def _begin_run(self) -> None:
+        self._kernels.record_into(run := _native.Recording())
+        self._parts.append(partial(self._kernels.replay, run))

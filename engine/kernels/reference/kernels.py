@@ -70,6 +70,11 @@ class Kernels:
         """Its recordings may share memory, so a result holds only until the next replay of any of them."""
         return lambda step: (step(), None)
 
+    def exchange(self, collective: Callable[[Tensor], None], x: Tensor) -> Tensor:
+        """Has other ranks change `x` in place, in such a way that a replay does it again."""
+        collective(x := x.contiguous())
+        return x
+
     def dense_product(self, weight: Tensor) -> Product:
         return DenseMatrix(weight)
 

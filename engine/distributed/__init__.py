@@ -1,0 +1,1 @@
+"""One model on several devices, and blocks between engines."""

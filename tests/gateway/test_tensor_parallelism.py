@@ -1,0 +1,61 @@
+"""A real server whose model is split between two ranks."""
+
+import psutil
+import pytest
+
+from harness.programs import wait_for
+from tests.gateway.caching.test_keeping import LOST, SETTINGS, ask, flood
+from tests.support.server import Tenant, serve_tiny
+
+pytestmark = pytest.mark.own_network
+
+EXACT = (*SETTINGS, "--device", "cpu", "--quantization", "none", "--dtype", "float32")
+TEXT = "Salt and water. " * 20
+
+
+def words_and_counts(tenant):
+    [choice], counts = ask(tenant, TEXT)
+    return [one["bytes"] for one in choice["logprobs"]["content"]], counts
+
+
+def served_and_billed(tenant):
+    replies = [words_and_counts(tenant)]
+    flood(tenant.server, 1)  # so that the lease is read from disk
+    replies.append(words_and_counts(tenant))
+    plain = tenant.complete(prompt="Once", max_tokens=30, temperature=0, n=2, ignore_eos=True).json()
+    return replies, plain["choices"], [(one["tokens"], one["cost"]) for one in tenant.records()]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_tokens_and_bill_are_the_single_engines_and_a_lease_outlives_any_rank(tmp_path, tiny_model):
+    (alone := tmp_path / "alone").mkdir()
+    with serve_tiny(alone, tiny_model, *EXACT) as server:
+        expected = served_and_billed(server.new_tenant())
+    read = expected[0][1]
+    assert read[1] == (320, 0, 320)
+
+    with serve_tiny(tmp_path, tiny_model, *EXACT, "--tensor-parallel-size", 2) as first:
+        assert "2 ranks" in first.output
+        assert served_and_billed(tenant := first.new_tenant()) == expected
+        [rank] = (engine := first.child("engine.process")).children()
+        rank.kill()
+        wait_for(lambda: has_ended(engine))
+        wait_for(lambda: first.logged("engine died, restarting") and first.is_ready(), 120)
+        assert words_and_counts(tenant) == read
+        [rank] = first.child("engine.process").children()
+        assert "Traceback" not in first.output
+    wait_for(lambda: has_ended(rank))
+
+    (tmp_path / "saltgate.toml").write_text('[models."test/tiny"]\ntensor_parallel_size = 2')
+    with serve_tiny(tmp_path, tiny_model, *EXACT, admin_key=first.admin_key) as second:
+        assert words_and_counts(Tenant(tenant.id, tenant.key_id, tenant.secret, second)) == read
+        assert second.metrics()[LOST] == 0
+        [rank] = (engine := second.child("engine.process")).children()
+        engine.kill()
+        wait_for(lambda: has_ended(rank))
