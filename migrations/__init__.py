@@ -6,29 +6,75 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, create_engine, func, inspect, select, table
 
 from billing.errors import StoreError
 from billing.store.database import Database
+from billing.store.moved import refuse_if_moved
+from billing.store.transaction import Transaction
+
+FOLDER = Path(__file__).parent
+VERSION_TABLE = "alembic_version"
 
 _LOCK_ID = int.from_bytes(b"saltgate")
 
 
-async def upgrade(database: Database, revision: str = "head") -> None:
-    """Bring the database to this release's format, or an older one, in one transaction."""
-    async with database.write() as tx:
-        await tx.connection.run_sync(_upgrade, revision)
+def revisions() -> list[str]:
+    """Those that this release knows, newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 
-def _upgrade(connection: Connection, revision: str) -> None:
-    if connection.dialect.name == "postgresql":
-        connection.execute(select(func.pg_advisory_xact_lock(_LOCK_ID)))  # SQLite's write lock does the same
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    current = MigrationContext.configure(connection).get_current_revision()
-    if current and current not in known:
+async def revision_of(tx: Transaction) -> str | None:
+    """`None` for an empty database. Raises `StoreError` for one that this release must leave alone."""
+    await refuse_if_moved(tx)
+    current = await tx.connection.run_sync(lambda one: MigrationContext.configure(one).get_current_revision())
+    if current and current not in revisions():
         raise StoreError(
             f"the database has format {current}, which this release does not know; upgrade Saltgate"
         )
-    command.upgrade(config, revision)
+    return current
+
+
+async def upgrade(database: Database, revision: str = "head") -> str | None:
+    """Bring the database to this release's format, or an older one, in one transaction.
+
+    Returns the format that it had. Of those who start together one does the work, and the rest find it done.
+    """
+    async with database.read() as tx:
+        if (found := await revision_of(tx)) == revisions()[0]:
+            return found
+    async with database.write() as tx:
+        found = await lock_schema(tx)
+        await upgrade_locked(tx, revision)
+    return found
+
+
+async def lock_schema(tx: Transaction) -> str | None:
+    """Wait for whoever is changing the schema, and return the revision that they left."""
+    if tx.is_postgresql:  # SQLite's write lock does the same
+        await tx.connection.execute(select(func.pg_advisory_xact_lock(_LOCK_ID)))
+    return await revision_of(tx)
+
+
+async def upgrade_locked(tx: Transaction, revision: str = "head") -> None:
+    await tx.connection.run_sync(lambda connection: command.upgrade(_config(connection), revision))
+
+
+def tables_at(revision: str) -> dict[str, int]:
+    """The tables of a new database of that revision, and how many rows each starts with."""
+    engine = create_engine("sqlite://")
+    with engine.begin() as connection:
+        command.upgrade(_config(connection), revision)
+        tables = {
+            name: connection.execute(select(func.count()).select_from(table(name))).scalar_one()
+            for name in inspect(connection).get_table_names()
+            if name != VERSION_TABLE
+        }
+    engine.dispose()
+    return tables
+
+
+def _config(connection: Connection | None = None) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
+    return config

@@ -19,6 +19,7 @@ tenants = Table(
     Column("suspended_at", TimeColumn),
     Column("suspension_cause", Text),
     Column("cache_purged_at", TimeColumn),
+    Column("erased_at", TimeColumn),  # requests from before it may store no content
     Column("plan_id", Text),  # that of its open subscription
     Column("plan_limits", StructColumn(TenantLimits), nullable=False),  # a copy, for workers to cache
     Column("reserved_tokens_per_minute", BigInteger, nullable=False),  # and so is this

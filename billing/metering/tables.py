@@ -1,3 +1,5 @@
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -19,6 +21,22 @@ from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metada
 from billing.tokens import Tokens
 
 _UNINVOICED = column("invoice_id").is_(None)
+
+
+def _quantity_columns() -> list[Column[Any]]:
+    return [
+        Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
+        Column("start", TimeColumn, primary_key=True),
+        Column("billing_epoch", Integer, primary_key=True),
+        Column("key_id", ForeignKey(api_keys.c.id), primary_key=True),
+        Column("model", Text, primary_key=True),
+        Column("tier", Text, primary_key=True),
+        Column("price_id", ForeignKey(prices.c.id), primary_key=True),
+        Column("meter", Text, primary_key=True),  # a token class, or "request"
+        Column("ttl", Text, primary_key=True),
+        Column("quantity", BigInteger, nullable=False),
+    ]
+
 
 usage_records = Table(
     "usage_records",
@@ -51,19 +69,25 @@ usage_records = Table(
 usage_rollups = Table(
     "usage_rollups",
     metadata,
-    Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
-    Column("start", TimeColumn, primary_key=True),
-    Column("billing_epoch", Integer, primary_key=True),
-    Column("key_id", ForeignKey(api_keys.c.id), primary_key=True),
-    Column("model", Text, primary_key=True),
-    Column("tier", Text, primary_key=True),
-    Column("price_id", ForeignKey(prices.c.id), primary_key=True),
-    Column("meter", Text, primary_key=True),  # a token class, or "request"
-    Column("ttl", Text, primary_key=True),
-    Column("quantity", BigInteger, nullable=False),
+    *_quantity_columns(),
     Column("invoice_id", Text),  # set once its epoch is closed, so it is on one invoice at most
     Index(None, "start"),  # a period's usage over all tenants
     Index(None, "tenant_id", "start", postgresql_where=_UNINVOICED, sqlite_where=_UNINVOICED),  # a draft's
+)
+
+# What deleted records came to. It is added up from them and never copied from the rollups, which it checks.
+pruned_usage = Table(
+    "pruned_usage",
+    metadata,
+    *_quantity_columns(),
+    Index(None, "start"),  # whether a period has lost any records
+)
+
+pruning = Table(
+    "pruning",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),  # there is one row
+    Column("horizon", TimeColumn),
 )
 
 monthly_spending = Table(

@@ -1,5 +1,9 @@
+import asyncio
+import sqlite3
+import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import asyncpg
@@ -67,6 +71,14 @@ class Database:
         """`actor` is who the audit log names."""
         return self._transaction(self._writer, actor)
 
+    @asynccontextmanager
+    async def write_in_turns(self) -> AsyncIterator[Transaction]:
+        """For one of many in a row. It then rests for as long as it took, since others may have waited."""
+        began = time.monotonic()
+        async with self.write() as tx:
+            yield tx
+        await asyncio.sleep(time.monotonic() - began)
+
     async def batches(
         self, table: Table, struct: type[Row], *where: ColumnElement[bool], size: int
     ) -> AsyncIterator[list[Row]]:
@@ -85,6 +97,11 @@ class Database:
     @property
     def is_postgresql(self) -> bool:
         return self._direct is not None
+
+    @property
+    def file(self) -> Path | None:
+        """SQLite's."""
+        return None if self.is_postgresql else Path(self._url.database or "")
 
     async def commit_statement(self, statement: str, *parameters: object) -> list[Any]:
         """Run and commit a PostgreSQL statement in one round trip. A broken constraint gives no rows."""
@@ -126,6 +143,8 @@ def _parse_url(text: str) -> URL:
         raise StoreError(
             "the database URL must look like postgresql://user:password@host/name or sqlite:///file"
         ) from None
+    if "@" in (url.host or ""):  # part of the password would be shown as the host
+        raise StoreError("write an @ in the database's password as %40")
     if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
         raise StoreError("an SQLite URL must name a file, as in sqlite:///saltgate.db")
     return url
@@ -154,8 +173,9 @@ def _open_sqlite(url: URL) -> AsyncEngine:
     def configure(connection: Any, _record: object) -> None:
         connection.isolation_level = None  # we begin transactions, not the driver
         connection.create_function("add_amounts", 2, add_amounts, deterministic=True)
+        connection.run_async(_use_write_ahead_log)
         cursor = connection.cursor()
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        for pragma in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
             cursor.execute(f"PRAGMA {pragma}")
         cursor.close()
 
@@ -167,3 +187,16 @@ def _open_sqlite(url: URL) -> AsyncEngine:
         )
 
     return engine
+
+
+async def _use_write_ahead_log(driver: Any) -> None:
+    """If several open a new file together, SQLite fails all but one here and does not let them wait."""
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while True:
+        try:
+            await driver.execute_fetchall("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.01)

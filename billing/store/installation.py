@@ -1,9 +1,11 @@
 """The one row that belongs to the installation as a whole."""
 
 import hmac
+import secrets
 
-from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, Table, false, select
+from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, Table, Text, false, select
 
+from billing.errors import StoreError
 from billing.store.columns import metadata
 from billing.store.transaction import Transaction
 
@@ -14,6 +16,7 @@ installation = Table(
     Column("salt_secret", LargeBinary, nullable=False),
     Column("revision", BigInteger, nullable=False),
     Column("is_demo", Boolean, nullable=False, server_default=false()),
+    Column("restore_id", Text, nullable=False, server_default=""),
 )
 
 
@@ -26,6 +29,15 @@ async def installation_id(tx: Transaction) -> str:
     return hmac.digest(await salt_secret(tx), b"installation id", "sha256")[:8].hex()
 
 
+async def restore_id(tx: Transaction) -> str:
+    """It differs after each restore, which may turn back totals that otherwise only rise."""
+    return str((await tx.connection.execute(select(installation.c.restore_id))).scalar_one())
+
+
+async def mark_as_restored(tx: Transaction) -> None:
+    await tx.connection.execute(installation.update().values(restore_id=secrets.token_hex(4)))
+
+
 async def is_demo(tx: Transaction) -> bool:
     """Whether it was filled with synthetic data."""
     return bool(await tx.connection.scalar(select(installation.c.is_demo)))
@@ -35,8 +47,12 @@ async def mark_as_demo(tx: Transaction) -> None:
     await tx.connection.execute(installation.update().values(is_demo=True))
 
 
-async def current_revision(tx: Transaction) -> int:
-    return int((await tx.connection.execute(select(installation.c.revision))).scalar_one())
+async def current_revision(tx: Transaction, of_restore: str | None = None) -> int:
+    """Raises `StoreError` if the database is no longer `of_restore`, as its revisions would not follow on."""
+    row = (await tx.connection.execute(select(installation.c.revision, installation.c.restore_id))).one()
+    if of_restore not in (None, row.restore_id):
+        raise StoreError("the database has been restored since this server started; restart the server")
+    return int(row.revision)
 
 
 async def next_revision(tx: Transaction) -> int:

@@ -49,6 +49,10 @@ class Transaction:
     now: datetime
     actor: str
 
+    @property
+    def is_postgresql(self) -> bool:
+        return self.connection.dialect.name == "postgresql"
+
     def upsert(self, table: Table, on_conflict: OnConflict) -> Executable:
         """An INSERT that says what to do on a conflict. Building one is slow, so each is built once."""
         return _upsert(self.connection.dialect.name, table, on_conflict)
