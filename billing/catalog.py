@@ -22,11 +22,14 @@ class Catalog:
     `fixed_admin_hash` is that of an admin key given in the settings, which takes the stored one's place.
     """
 
-    def __init__(self, database: Database, fixed_admin_hash: bytes | None = None) -> None:
+    def __init__(
+        self, database: Database, fixed_admin_hash: bytes | None = None, restore_id: str | None = None
+    ) -> None:
         self.prices = PriceBook()
         self.cache_epochs: dict[str, int] = {}  # of the tenants that were ever purged
         self._database = database
         self._fixed_admin_hash = fixed_admin_hash
+        self._restore_id = restore_id
         self._admin_hash: bytes | None = None
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[str, HashedKey] = {}
@@ -80,7 +83,7 @@ class Catalog:
         """Take in all that was committed before this call."""
         async with self._refreshing, self._database.read() as tx:
             # Read first: a change that lands during this refresh is then fetched again by the next.
-            revision = await installation.current_revision(tx)
+            revision = await installation.current_revision(tx, self._restore_id)
             if revision != self._revision:
                 await self._fetch_changes(tx)
                 self._revision = revision

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from sqlalchemy import RowMapping, Table, select
 
@@ -12,13 +12,14 @@ from billing.accounts.tables import tenants
 from billing.amounts import Amount
 from billing.invoices.checks import invoice_differences, number_differences
 from billing.ledger.tables import ledger_entries
-from billing.metering.rollups import RollupKey, roll_up
+from billing.metering.rollups import REQUEST_METER, RollupKey, roll_up
 from billing.metering.schemas import UsageRecord
-from billing.metering.spending import Spending, monthly_totals_of, read_monthly_spending
-from billing.metering.tables import usage_records, usage_rollups
+from billing.metering.spending import Spending, Total, month_of, monthly_totals_of, read_monthly_spending
+from billing.metering.tables import pruned_usage, usage_records, usage_rollups
 from billing.prices.schemas import Price
 from billing.prices.tables import prices
 from billing.store.transaction import Transaction
+from billing.tokens import Count, TokenClass, Tokens
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -30,6 +31,7 @@ _ROWS_AT_ONCE = 5000
 class Reconciliation:
     tenants: int = 0
     records: int = 0
+    pruned_records: int = 0
     differences: list[str] = field(default_factory=list)
 
 
@@ -56,11 +58,14 @@ class _Checker:
         quantities: Counter[RollupKey] = Counter()
         cost = Amount()
         async for rows in self._rows(usage_records, tenant):
-            stamped = [(_record(row), row["billing_epoch"]) for row in rows]
+            stamped = [UsageRecord.with_epoch(row) for row in rows]
             quantities.update(roll_up(stamped))
             for record, _ in stamped:
                 self._check_record(record)
                 cost += record.cost
+        for key, quantity in (await self._quantities(pruned_usage, tenant)).items():
+            quantities[key] += quantity
+            cost += self._count_pruned(key, quantity)
         await self._check_rollups(tenant, quantities)
         await self._check_ledger(tenant, cost)
         self.result.differences += await invoice_differences(self._tx, tenant.id, self._prices)
@@ -76,20 +81,40 @@ class _Checker:
         self.result.records += 1
         for total in monthly_totals_of(record):
             self._monthly[total] += record.cost
-        price = self._prices[record.price_id]
-        if price.tier_multipliers.of(record.tier) is None:
-            self._note(f"{record.id}: {record.price_id} does not sell the tier {record.tier}")
-        elif unpriced := record.tokens.cache_write.keys() - price.per_million.cache_write.keys():
-            self._note(f"{record.id}: {record.price_id} has no rate for writes of {min(unpriced)}")
-        elif record.cost != (cost := price.rates(record.tier).cost(record.tokens)):
+        cost = self._cost(record.id, self._prices[record.price_id], record.tier, record.tokens)
+        if cost not in (None, record.cost):
             self._note(f"{record.id}: its cost is {record.cost}, but its tokens at its price cost {cost}")
 
-    async def _check_rollups(self, tenant: Tenant, quantities: Mapping[RollupKey, int]) -> None:
-        stored = {
+    def _count_pruned(self, key: RollupKey, quantity: int) -> Amount:
+        """Returns what that part of the deleted records cost."""
+        if key.meter == REQUEST_METER:
+            self.result.pruned_records += quantity
+            return Amount()
+        tokens = Tokens.total([Count(cast(TokenClass, key.meter), key.ttl, quantity)])
+        subject = f"{key.tenant_id}, pruned at {key.start.isoformat()}"
+        cost = self._cost(subject, self._prices[key.price_id], key.tier, tokens) or Amount()
+        for owner_id in (key.tenant_id, key.key_id):
+            self._monthly[Total(month_of(key.start), owner_id)] += cost
+        return cost
+
+    def _cost(self, subject: str, price: Price, tier: str, tokens: Tokens) -> Amount | None:
+        if price.tier_multipliers.of(tier) is None:
+            self._note(f"{subject}: {price.id} does not sell the tier {tier}")
+        elif unpriced := tokens.cache_write.keys() - price.per_million.cache_write.keys():
+            self._note(f"{subject}: {price.id} has no rate for writes of {min(unpriced)}")
+        else:
+            return price.rates(tier).cost(tokens)
+        return None
+
+    async def _quantities(self, table: Table, tenant: Tenant) -> dict[RollupKey, int]:
+        return {
             RollupKey(*(row[name] for name in RollupKey._fields)): row["quantity"]
-            async for rows in self._rows(usage_rollups, tenant)
+            async for rows in self._rows(table, tenant)
             for row in rows
         }
+
+    async def _check_rollups(self, tenant: Tenant, quantities: Mapping[RollupKey, int]) -> None:
+        stored = await self._quantities(usage_rollups, tenant)
         for key, found, expected in _unequal(stored, quantities, 0):
             line = " ".join(filter(None, (key.start.isoformat(), key.key_id, key.model, key.meter, key.ttl)))
             self._note(f"{tenant.id}: the rollup {line} is {found}, but its records come to {expected}")
@@ -114,10 +139,6 @@ class _Checker:
         async with self._tx.connection.stream(select(table).where(table.c.tenant_id == tenant.id)) as result:
             async for rows in result.mappings().partitions(_ROWS_AT_ONCE):
                 yield rows
-
-
-def _record(row: RowMapping) -> UsageRecord:
-    return UsageRecord(**{name: row[name] for name in UsageRecord.__struct_fields__})
 
 
 def _unequal(

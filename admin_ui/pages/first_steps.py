@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from billing.accounts.repository import list_tenants, live_keys
-from billing.metering.repository import list_records
+from billing.metering.repository import has_any_usage
 from billing.prices.repository import all_prices
 from billing.settings.service import get_settings
 from billing.store.transaction import PageRequest, Transaction
@@ -18,7 +18,7 @@ class Step(NamedTuple):
 
 async def first_steps(tx: Transaction, tenant_id: str | None) -> list[Step]:
     """The last is done once there is usage to show."""
-    has_usage = bool((await list_records(tx, PageRequest(1), tenant_id=tenant_id)).data)
+    has_usage = await has_any_usage(tx, tenant_id)
     keys = [key for key in await live_keys(tx, tenant_id=tenant_id) if key.hint]
     if tenant_id:
         return [

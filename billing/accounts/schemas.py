@@ -103,6 +103,7 @@ class Standing:
     balance: Amount
     spent: Amount
     billing_epoch: int
+    erased_at: datetime | None
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True):

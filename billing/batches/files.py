@@ -31,12 +31,14 @@ async def store_upload(
     size = number = 0
     async for part in parts:
         async with database.write() as tx:
+            await _refuse_if_erased(tx, file)
             await tx.connection.execute(
                 file_parts.insert().values(file_id=file.id, number=number, content=part)
             )
         size, number = size + len(part), number + 1
     async with database.write() as tx:
         await check_room(tx, tenant_id, size)
+        await _refuse_if_erased(tx, file)
         await tx.save(files, file := replace(file, size=size, expires_at=file.created_at + kept_for))
     return file
 
@@ -114,6 +116,12 @@ async def delete_some_files(tx: Transaction) -> bool:
     if (await tx.connection.execute(table.delete().where(*own, table.c.number.in_(some)))).rowcount < count:
         await tx.connection.execute(files.delete().where(files.c.id == file.id))
     return True
+
+
+async def _refuse_if_erased(tx: Transaction, upload: File) -> None:
+    query = select(files.c.id).where(files.c.id == upload.id, files.c.expires_at == upload.expires_at)
+    if await tx.connection.scalar(query.with_for_update(key_share=True)) is None:
+        raise ConflictError("The tenant's files were erased during this upload; send it again.", param="file")
 
 
 def _live(tx: Transaction, tenant_id: str) -> list[ColumnElement[bool]]:

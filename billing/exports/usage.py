@@ -11,6 +11,7 @@ from billing.accounts.names import Names
 from billing.exports.schemas import BATCH, Batches, Columns, Selection
 from billing.ids import ids_from
 from billing.invoices.tables import invoices
+from billing.metering.pruned import pruning_horizon, refuse_if_pruned
 from billing.metering.tables import usage_records, usage_rollups
 from billing.store.database import Database
 from billing.store.transaction import matching
@@ -58,6 +59,15 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
     while True:
         async with database.read() as tx:
             records = (await tx.connection.execute(query.where(_records.id > after))).all()
+            if (horizon := await pruning_horizon(tx)) and after < ids_from("req", horizon):
+                await refuse_if_pruned(
+                    tx,
+                    selection.tenant_id,
+                    selection.start,
+                    selection.end,
+                    param="from",
+                    instead="use the format 'focus', which has all usage",
+                )
         if not records:
             return
         yield [_row(record, names) for record in records]

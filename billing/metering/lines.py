@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from billing.amounts import Amount
 from billing.metering import repository
+from billing.metering.pruned import refuse_if_pruned
 from billing.metering.rollups import REQUEST_METER, WIDTH, roll_up, round_down
 from billing.prices.repository import get_prices
 from billing.store.transaction import Transaction
@@ -34,6 +35,7 @@ async def usage_lines(
         async for records in repository.records_created_between(tx, tenant_id, start, end):
             for key, quantity in roll_up(((record, 0) for record in records), width).items():
                 sums[key.start, key.price_id, key.meter, key.ttl, key.key_id, key.model, key.tier] += quantity
+        await refuse_if_pruned(tx, tenant_id, start, end, param="start_time", instead="ask for wider buckets")
     else:
         for quarter, *line, quantity in await repository.sum_rollups(
             tx, tenant_id=tenant_id, start=start, end=end, dimensions=("key_id", "model", "tier")

@@ -1,7 +1,8 @@
 """`post_usage` as a single PostgreSQL statement, for the usual case.
 
 A reply waits for its commit, and this takes one round trip where the general path takes eight. It changes
-nothing if a record is already there or a prepaid balance would not cover its cost.
+nothing if a record is already there or a prepaid balance would not cover its cost, or if it has receipts
+and one of its tenants was ever erased.
 """
 
 from collections.abc import Sequence
@@ -26,12 +27,13 @@ _ROLLUP_KEY = ", ".join(RollupKey._fields)
 _USAGE = f"""
 WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),
 locked AS MATERIALIZED (
-    SELECT id, billing, balance, spent, billing_epoch FROM tenants
+    SELECT id, billing, balance, spent, billing_epoch, erased_at FROM tenants
     WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
 ),
 usual AS MATERIALIZED (
     SELECT FROM locked LEFT JOIN new_entry ON tenant_id = locked.id
-    HAVING count(*) = cardinality($1) AND bool_or(billing = 'prepaid' AND amount > balance) IS NOT TRUE
+    HAVING count(*) = cardinality($1)
+        AND bool_or(billing = 'prepaid' AND amount > balance) IS NOT TRUE{{also}}
 ),
 records AS (
     INSERT INTO usage_records ({_columns(UsageRecord)}, billing_epoch)
@@ -76,7 +78,8 @@ SELECT '', locked.id, (spent + coalesce(amount, 0))::text
 FROM usual, locked LEFT JOIN new_entry ON tenant_id = locked.id
 """
 
-_WITHOUT_RECEIPTS, _WITH_RECEIPTS = _USAGE + _TOTALS, _USAGE + _RECEIPTS + _TOTALS
+_WITHOUT_RECEIPTS = _USAGE.format(also="") + _TOTALS
+_WITH_RECEIPTS = _USAGE.format(also=" AND count(erased_at) = 0") + _RECEIPTS + _TOTALS
 
 _encoder = msgspec.json.Encoder(enc_hook=encode_amount)
 

@@ -19,10 +19,10 @@ async def replay(database: Database, spool: Spool, postings: Sequence[Posting]) 
     """Post some of a spool. A posting that can never be written is set aside, and holds up no other."""
     try:
         async with database.write() as tx:
-            return await post_usage(tx, postings)
+            return await post_usage(tx, postings, is_replay=True)
     except StoreError:
         raise
-    except Exception as error:  # noqa: BLE001  (a fault of ours, or a database restored from before its tenant)
+    except Exception as error:  # noqa: BLE001  (our fault, or it was pruned, or a restore has lost its tenant)
         if len(postings) > 1:
             half = len(postings) // 2
             first = await replay(database, spool, postings[:half])

@@ -2,16 +2,17 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from sqlalchemy import BigInteger, Executable, func, literal, select
+from sqlalchemy import BigInteger, Executable, Table, func, literal, select
 
 from billing.accounts.repository import of_tenant
+from billing.errors import NotFoundError
 from billing.ids import ids_from
+from billing.metering.pruned import pruned_before, pruning_horizon
 from billing.metering.rollups import RollupKey
-from billing.metering.schemas import Dimension, Status, UsageRecord
+from billing.metering.schemas import Dimension, RecordPage, Status, UsageRecord
 from billing.metering.tables import usage_records, usage_rollups
 from billing.store.transaction import (
     Insert,
-    Page,
     PageRequest,
     Transaction,
     matching,
@@ -30,18 +31,30 @@ async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[Us
     return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
 
 
-async def add_to_rollups(tx: Transaction, quantities: Mapping[RollupKey, int]) -> None:
+async def add_quantities(tx: Transaction, table: Table, quantities: Mapping[RollupKey, int]) -> None:
     rows = [key._asdict() | {"quantity": quantity} for key, quantity in quantities.items()]
-    await tx.connection.execute(tx.upsert(usage_rollups, _add_up), rows)
+    await tx.connection.execute(tx.upsert(table, _add_up), rows)
 
 
 def _add_up(insert: Insert) -> Executable:
-    quantity = usage_rollups.c.quantity + insert.excluded.quantity
+    quantity = insert.table.c.quantity + insert.excluded.quantity
     return insert.on_conflict_do_update(index_elements=RollupKey._fields, set_={"quantity": quantity})
 
 
 async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None = None) -> UsageRecord:
-    return await tx.get(usage_records, UsageRecord, record_id, *matching(usage_records, tenant_id=tenant_id))
+    try:
+        return await tx.get(
+            usage_records, UsageRecord, record_id, *matching(usage_records, tenant_id=tenant_id)
+        )
+    except NotFoundError as error:
+        if (horizon := await pruning_horizon(tx)) and record_id < ids_from("req", horizon):
+            raise NotFoundError(f"{error} {pruned_before(horizon)}") from None
+        raise
+
+
+async def has_any_usage(tx: Transaction, tenant_id: str | None) -> bool:
+    query = select(usage_rollups.c.start).where(*matching(usage_rollups, tenant_id=tenant_id))
+    return await tx.connection.scalar(query.limit(1)) is not None
 
 
 async def records_finished_since(
@@ -73,9 +86,10 @@ async def records_created_between(
 
 async def list_records(
     tx: Transaction, page: PageRequest, *, tenant_id: str | None = None, status: Status | None = None
-) -> Page[UsageRecord]:
+) -> RecordPage:
     theirs = await of_tenant(tx, usage_records, tenant_id)
-    return await tx.page(usage_records, UsageRecord, page, *theirs, *matching(usage_records, status=status))
+    found = await tx.page(usage_records, UsageRecord, page, *theirs, *matching(usage_records, status=status))
+    return RecordPage(found.data, found.next_cursor, await pruning_horizon(tx))
 
 
 async def sum_rollups(

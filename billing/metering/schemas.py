@@ -1,5 +1,6 @@
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from billing.amounts import Amount
 from billing.caching.schemas import CachePosting, CacheReport
 from billing.prices.tiers import Tier
+from billing.store.transaction import Page
 from billing.tokens import TokenClass, Tokens
 
 Status = Literal["completed", "cancelled", "failed"]
@@ -59,11 +61,22 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     cache: CacheReport | None = None
     speculation: Speculation = Speculation()
 
+    @classmethod
+    def with_epoch(cls, row: Mapping[Any, Any]) -> tuple[Self, int]:
+        """From a whole row of its table."""
+        return cls(**{name: row[name] for name in cls.__struct_fields__}), row["billing_epoch"]
+
     def waived(self) -> Self:
         """The same request, failed through our fault and so free."""
         return replace(
             self, status="failed", error="database_unavailable", tokens=Tokens(), cost=Amount(), cache=None
         )
+
+
+class RecordPage(Page[UsageRecord], frozen=True, omit_defaults=True):
+    """Newest first. If there is a `pruned_before`, records from before it have been deleted."""
+
+    pruned_before: datetime | None = None
 
 
 class Receipt(Struct, frozen=True):

@@ -119,6 +119,22 @@ def owners_in(folder: Path) -> set[str]:
     return {path.name.removesuffix(_SUFFIX) for path in spool_files(folder)}
 
 
+def unposted_usage(folder: Path) -> list[str]:
+    """A line for each file with records that the database may lack."""
+    waiting = {path: len(read_spool(path)[0]) for path in spool_files(folder)}
+    return [
+        *(
+            f"{path}: {count} records wait for a server to replay them"
+            for path, count in waiting.items()
+            if count
+        ),
+        *(
+            f"{path}: usage that could not be posted was set aside here"
+            for path in sorted(folder.glob("*.rejected"))
+        ),
+    ]
+
+
 def read_spool(path: Path) -> tuple[list[Posting], list[bytes]]:
     """The postings, and the damaged lines. A last line that was cut short was never promised to anyone."""
     postings, damaged = [], []

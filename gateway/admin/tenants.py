@@ -3,6 +3,8 @@ from litestar.params import FromPath, JSONBody
 
 from billing.accounts import repository, tenants
 from billing.accounts.schemas import NewTenant, Tenant, TenantChange
+from billing.erasure import service as erasure
+from billing.erasure.service import Erasure
 from billing.invoices.settling import credit_tenant
 from billing.ledger.repository import list_entries
 from billing.ledger.schemas import LedgerEntry, NewCredit
@@ -53,6 +55,15 @@ async def resume_tenant(services: InjectedServices, actor: Actor, tenant_id: Fro
         return await tenants.set_suspended(tx, tenant_id, suspended=False)
 
 
+@post("/tenants/{tenant_id:str}/erase", status_code=200)
+async def erase_tenant(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Erasure:
+    """Purges its cache, and deletes its stored responses, files, batches and receipts. Its books stay."""
+    erased = await erasure.erase_tenant(services.database, tenant_id, actor)
+    await services.catalog.refresh()
+    await services.leasing.pass_on_purges()
+    return erased
+
+
 @post("/tenants/{tenant_id:str}/credits")
 async def add_credit(
     services: InjectedServices, actor: Actor, tenant_id: FromPath[str], data: JSONBody[NewCredit]
@@ -101,6 +112,7 @@ router = Router(
         update_tenant,
         suspend_tenant,
         resume_tenant,
+        erase_tenant,
         add_credit,
         add_promotion,
         list_promotions,

@@ -9,7 +9,7 @@ from billing.activity.schemas import ActivityReport, Refusal
 from billing.metering import repository
 from billing.metering.query import UsageQuery
 from billing.metering.reports import usage_report
-from billing.metering.schemas import Status, UsageRecord, UsageReport
+from billing.metering.schemas import RecordPage, Status, UsageRecord, UsageReport
 from billing.store.transaction import Page
 from gateway.admin.scope import TenantScope
 from gateway.http.dependencies import InjectedPage, InjectedServices
@@ -28,7 +28,7 @@ async def list_requests(
     page: InjectedPage,
     tenant_scope: TenantScope,
     status: FromQuery[Status | None] = None,
-) -> Page[UsageRecord]:
+) -> RecordPage:
     async with services.database.read() as tx:
         return await repository.list_records(tx, page, tenant_id=tenant_scope, status=status)
 

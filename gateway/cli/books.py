@@ -8,7 +8,7 @@ import click
 from billing.accounts.repository import tenant_id_of
 from billing.audit.repository import list_events
 from billing.audit.schemas import AuditEvent
-from billing.metering.spool import read_spool, spool_files, spool_folder
+from billing.metering.spool import spool_folder, unposted_usage
 from billing.reconcile import reconcile as reconcile_database
 from billing.store.installation import installation_id
 from billing.store.transaction import Transaction
@@ -31,10 +31,15 @@ def reconcile(database_url: str | None, data_dir: Path) -> None:
         raise click.ClickException(
             "this database has no tenants; give the server's --data-dir or --database-url"
         )
-    differences = result.differences + _unposted(spool_folder(data_dir, run_job(url, installation_id, None)))
+    differences = result.differences + unposted_usage(
+        spool_folder(data_dir, run_job(url, installation_id, None))
+    )
     for difference in differences:
         click.echo(difference)
-    click.echo(f"Tenants: {result.tenants}. Records: {result.records}. Differences: {len(differences)}.")
+    pruned = f", and {result.pruned_records} pruned" if result.pruned_records else ""
+    click.echo(
+        f"Tenants: {result.tenants}. Records: {result.records}{pruned}. Differences: {len(differences)}."
+    )
     raise SystemExit(1 if differences else 0)
 
 
@@ -45,18 +50,3 @@ async def audit(tx: Transaction, tenant: str | None) -> list[AuditEvent]:
     """List what operators have changed, newest first."""
     tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
     return await every_page(partial(list_events, tx, tenant_id=tenant_id))
-
-
-def _unposted(folder: Path) -> list[str]:
-    waiting = {path: len(read_spool(path)[0]) for path in spool_files(folder)}
-    return [
-        *(
-            f"{path}: {count} records wait for a server to replay them"
-            for path, count in waiting.items()
-            if count
-        ),
-        *(
-            f"{path}: usage that could not be posted was set aside here"
-            for path in sorted(folder.glob("*.rejected"))
-        ),
-    ]

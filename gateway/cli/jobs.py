@@ -40,7 +40,7 @@ def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True)
     @functools.wraps(job)
     async def work(database: Database, **arguments: Any) -> object:
         return await in_transaction(
-            database, functools.partial(job, **arguments), _actor() if changes else None
+            database, functools.partial(job, **arguments), cli_actor() if changes else None
         )
 
     return database_command(work)
@@ -51,7 +51,7 @@ def database_report(job: Callable[..., Awaitable[object]]) -> Callable[..., None
     return database_job(job, changes=False)
 
 
-def _actor() -> str:
+def cli_actor() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # as in a container that runs under a bare number

@@ -1,3 +1,4 @@
+import signal
 from functools import partial
 from typing import get_args
 
@@ -7,6 +8,7 @@ from billing.accounts import repository
 from billing.accounts import tenants as service
 from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
+from billing.erasure.service import Erasure, erase_tenant
 from billing.invoices import settling
 from billing.ledger.schemas import LedgerEntry, NewCredit
 from billing.metering.query import parse_time
@@ -14,8 +16,9 @@ from billing.plans.repository import plan_id_of
 from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
 from billing.promotions.service import add_promotion, list_promotions
 from billing.settings.service import get_settings
+from billing.store.database import Database
 from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, database_report, every_page
+from gateway.cli.jobs import cli_actor, database_command, database_job, database_report, every_page
 from gateway.cli.options import from_options, tenant_limit_options
 from gateway.cli.settings import Command
 from gateway.validation import validated
@@ -126,3 +129,19 @@ async def suspend_tenant(tx: Transaction, tenant: str) -> Tenant:
 async def resume_tenant(tx: Transaction, tenant: str) -> Tenant:
     """End a suspension."""
     return await service.set_suspended(tx, await tenant_id_of(tx, tenant), suspended=False)
+
+
+@tenants.command("erase")
+@click.argument("tenant")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@database_command
+async def erase(database: Database, tenant: str, yes: bool) -> Erasure:
+    """Delete a tenant's cache, stored responses, files, batches and receipts. Its books and keys stay."""
+    async with database.read() as tx:
+        found = await repository.get_tenant(tx, await tenant_id_of(tx, tenant))
+    if not yes:
+        question = f"Erase all that {found.name} ({found.id}) has cached and stored? It cannot be undone."
+        # The event loop's handler would put Ctrl-C off until the question is answered.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        click.confirm(question, abort=True, err=True)
+    return await erase_tenant(database, found.id, cli_actor())

@@ -115,7 +115,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     events = [event for event in log.json()["data"] if event["id"] > before]
     assert sorted(event["action"] for event in events) == sorted(
         {one for one in get_args(Action) if not one.startswith("user.")}
-        - {"admin_key.replace", "top_up.start"}
+        - {"admin_key.replace", "top_up.start", "records.prune", "database.restore", "database.move"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]

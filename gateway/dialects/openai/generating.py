@@ -29,7 +29,8 @@ async def completion(services: Services, origin: Origin, body: Json) -> ReplyRes
 
 
 async def response(services: Services, origin: Origin, body: Json) -> ReplyResponse:
-    call, storage = ResponsesCall.parse(body), Storage(services, origin.caller.tenant.id)
+    call = ResponsesCall.parse(body)
+    storage = Storage(services, origin.caller.tenant.id, is_batch=origin.is_batch)
     conversation, items = call.conversation(await storage.earlier(call))
     with blaming_input():
         reply = await services.inference.start(origin, call.to_request(conversation))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 import structlog
 
 from billing.batches import service
-from billing.errors import StoreError
+from billing.errors import NotFoundError, StoreError
 from gateway.dialects.openai.batches.job import BatchJob
 from gateway.jobs import start_all, stop_all
 from gateway.services import Services
@@ -80,6 +80,8 @@ class BatchRunner:
                 await service.take_batch(tx, job.batch.id, self._services.worker_id, keep=False)
         except* StoreError:
             pass  # it is taken again when our hold on it has run out
+        except* NotFoundError:
+            pass  # its tenant was erased
         except* Exception as error:  # noqa: BLE001  (a fault of ours must not stop the other batches)
             _log.error("a batch failed", id=job.batch.id, exc_info=error)
 

@@ -9,6 +9,7 @@ import msgspec
 import structlog
 from msgspec import Struct
 
+from billing.erasure.late import is_erased
 from billing.errors import StoreError
 from billing.responses import repository
 from billing.responses.schemas import StoredResponse
@@ -37,11 +38,13 @@ Stored = TypeVar("Stored", _Input, _Output)
 
 
 class Storage:
-    def __init__(self, services: Services, tenant_id: str) -> None:
+    def __init__(self, services: Services, tenant_id: str, *, is_batch: bool = False) -> None:
         self._database = services.database
         self._catalog = services.catalog
         self._kept_for = timedelta(days=services.config.response_days)
         self._tenant_id = tenant_id
+        self._is_batch = is_batch
+        self._asked_at = services.database.clock()
 
     @property
     def is_offered(self) -> bool:
@@ -60,6 +63,9 @@ class Storage:
                     response["id"], self._tenant_id, input_, output, tx.now + self._kept_for
                 )
                 await repository.add_response(tx, stored)
+                if await is_erased(tx, self._tenant_id, self._asked_at, is_batch=self._is_batch):
+                    await repository.delete_response(tx, self._tenant_id, stored.id)
+                    return False
         except (StoreError, TimeoutError) as error:
             _log.warning("a response was not stored", id=response["id"], cause=str(error))
             return False

@@ -1,0 +1,1 @@
+"""Erasing what a tenant has stored, and keeping its books."""
