@@ -26,7 +26,9 @@ class GatewayConfig:
     cache_share: float = 0.25
     cache_history_days: int = 7
     response_days: int = 30
+    record_days: int | None = None
     log_format: LogFormat = "auto"
     otlp_endpoint: str | None = None
     alerts: AlertConfig | None = None
     stripe: StripeConfig | None = None
+    restore_id: str = ""  # the database's, as the server found it at its start

@@ -14,6 +14,7 @@ from billing.clerk import Clerk
 from billing.clock import Clock, system_clock
 from billing.errors import StoreError
 from billing.ids import new_id
+from billing.metering.pruning import prune_records
 from billing.metering.receipts import delete_expired_receipts
 from billing.metering.recorder import UsageRecorder
 from billing.metering.spool import Spool, spool_folder
@@ -40,6 +41,7 @@ _STATEMENT_SECONDS = 30
 _START_SECONDS = 5
 _LEAVE_SECONDS = 3
 _SWEEP_SECONDS = 60
+_PRUNE_SECONDS = 900
 _GAUGE_SECONDS = 0.5
 
 _log = structlog.get_logger()
@@ -61,11 +63,13 @@ class Services:
         self.started_at = clock()
         self.is_draining = False
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
-        self.catalog = Catalog(self.database, config.admin_key_hash)
+        self.catalog = Catalog(self.database, config.admin_key_hash, config.restore_id)
         self.clerk = Clerk(self.database, self.catalog, config.alerts, config.stripe)
 
         folder = spool_folder(config.data_dir, installation_id)
-        store = RedisStore(config.redis_url, installation_id) if config.redis_url else MemoryStore()
+        # Redis keeps the larger of two totals, so a restored database needs a fresh place in it.
+        place = installation_id + config.restore_id
+        store = RedisStore(config.redis_url, place) if config.redis_url else MemoryStore()
         self.worker_id = new_id("wrk", clock())
         self._spool = Spool.create(folder, self.worker_id)
         self._link = Link(store, self.worker_id, clock)
@@ -119,6 +123,7 @@ class Services:
                 self.tally.keep_saving,
                 self._keep_sweeping,
                 self._keep_gauges,
+                *([self._keep_pruning] if self.config.record_days else []),
                 *self.clerk.jobs(),
             ]
         )
@@ -178,6 +183,16 @@ class Services:
                     has_more |= await delete_some_expired(tx)
                     has_more |= await delete_some_files(tx)
             await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
+
+    async def _keep_pruning(self) -> None:
+        age = timedelta(days=self.config.record_days or 0)
+        await self._link.has_joined.wait()  # by then the spools of dead workers have been replayed
+        while True:
+            with suppress(StoreError):
+                await prune_records(
+                    self.database, age, spool_folder(self.config.data_dir, self.installation_id)
+                )
+            await asyncio.sleep(_PRUNE_SECONDS)
 
     async def _keep_gauges(self) -> None:
         while True:

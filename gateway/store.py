@@ -16,17 +16,38 @@ from billing.store.transaction import Transaction
 T = TypeVar("T")
 
 
+def embedded_url(data_dir: Path) -> str:
+    """Unlike `embedded_database_url`, it makes nothing."""
+    return URL.create("sqlite", database=str(_embedded_file(data_dir))).render_as_string()
+
+
 def embedded_database_url(data_dir: Path, *, announce: bool = True) -> str:
+    file = _embedded_file(data_dir)
     try:
-        file = data_dir.expanduser().resolve() / "saltgate.db"
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not file.exists():
             file.touch(mode=0o600)  # it holds the secret behind the cache salts
             if announce:  # because it is also what a mistyped or forgotten --data-dir leads to
                 click.echo(f"Starting a new database at {file}", err=True)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise StoreError(f"cannot use the data folder {data_dir}: {error}") from error
-    return URL.create("sqlite", database=str(file)).render_as_string()
+    return embedded_url(data_dir)
+
+
+def _embedded_file(data_dir: Path) -> Path:
+    try:
+        return data_dir.expanduser().resolve() / "saltgate.db"
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StoreError(f"cannot use the data folder {data_dir}: {error}") from error
+
+
+def is_unmade(database_url: str) -> bool:
+    """Whether it names an SQLite file that opening it would make."""
+    file = Database(database_url).file
+    try:
+        return file is not None and not (file.exists() and file.stat().st_size)
+    except OSError as error:
+        raise StoreError(f"cannot use the database at {file}: {error.strerror}") from error
 
 
 def migrate(database_url: str) -> None:

@@ -22,7 +22,7 @@ def format_by_name(path: Path | None, by_suffix: Mapping[str, T]) -> T | None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
+def writing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """A file appears whole or not at all. "-" is standard output."""
     try:
         if str(path) == "-":
@@ -31,18 +31,21 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             with path.open("wb") as file:
                 yield file
         else:
-            yield from _replacing(path.resolve())
+            yield from _replacing(path.resolve(), 0o600 if private else 0o666)
     except BrokenPipeError:
         raise  # click ends quietly on it, as `| head` expects
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with unfinished.open("wb") as file:
+        unfinished.unlink(missing_ok=True)  # one that a killed command left would keep its mode
+        with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())  # or after a power cut the name could lead to half of it
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import click
 from billing.errors import BillingError
 from engine.errors import ModelError
 from gateway.admission.operations import AdmissionStoreError
+from gateway.cli.backups import backup, move, restore
 from gateway.cli.bench import bench
 from gateway.cli.billing import billing
 from gateway.cli.books import audit, reconcile
@@ -14,6 +15,7 @@ from gateway.cli.evaluate import evaluate
 from gateway.cli.exports import export
 from gateway.cli.invoices import invoices
 from gateway.cli.keys import admin_key, keys
+from gateway.cli.maintenance import migrate, prune
 from gateway.cli.plans import plans
 from gateway.cli.prices import prices
 from gateway.cli.serve import serve
@@ -53,6 +55,11 @@ class _Saltgate(click.Group):
         admin_key,
         reconcile,
         audit,
+        migrate,
+        backup,
+        restore,
+        move,
+        prune,
     ],
 )
 @click.version_option(package_name="saltgate")

@@ -1,7 +1,7 @@
 import math
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -10,12 +10,15 @@ from gateway.cli.engines import DEFAULTS, engine_settings
 from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.models import Model, engine_configs, served_models
 from gateway.cli.names import alias_targets, checked_name
-from gateway.cli.settings import given_secret, resolve_database_url, setting, store_settings
+from gateway.cli.settings import RECORD_DAYS, given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
 from gateway.config import DEFAULT_MODEL, GatewayConfig
 from gateway.server.address import Address
 from gateway.server.tls import Tls
 from gateway.telemetry.logs import LogFormat
+
+if TYPE_CHECKING:
+    from gateway.server.models import ModelConfig
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
@@ -68,6 +71,9 @@ _MOST_TOKENS = 10**12
     help="How long a response of /v1/responses is stored. With 0, none is.",
 )
 @setting(
+    "--record-days", type=RECORD_DAYS, help="How long request records are kept.", show_default="for ever"
+)
+@setting(
     "--log-format",
     type=click.Choice(get_args(LogFormat)),
     default=GatewayConfig.log_format,
@@ -108,23 +114,34 @@ _MOST_TOKENS = 10**12
     help="How long hashes of prompts are kept for advice.",
 )
 @engine_settings
-def serve(
-    model: tuple[str, ...],
-    served_model_name: tuple[str, ...],
-    upstream: tuple[str, ...],
-    host: str,
-    port: int,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    alert_url: str | None,
-    stripe_url: str | None,
-    **settings: Any,
-) -> None:
+def serve(host: str, port: int, **settings: Any) -> None:
     """Migrate the database, then start the engines and the gateway.
 
     SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once.
     SALTGATE_STRIPE_KEY and SALTGATE_STRIPE_WEBHOOK_SECRET turn on Stripe. SALTGATE_ALERT_SECRET signs alerts.
     """
+    config, models, tls = checked_settings(**settings)
+    try:
+        address = Address.find_free(host, port, tls)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
+
+    from gateway.server import serve as server  # the other commands start faster without the web framework
+
+    server.serve(address, config, models)
+
+
+def checked_settings(
+    model: tuple[str, ...],
+    served_model_name: tuple[str, ...],
+    upstream: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    alert_url: str | None,
+    stripe_url: str | None,
+    **settings: Any,
+) -> tuple[GatewayConfig, dict[str, "ModelConfig"], Tls | None]:
+    """`saltgate doctor` calls this too, so it must start nothing."""
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     upstreams = upstream_configs(upstream)
@@ -139,15 +156,8 @@ def serve(
     names = [checked_name(name, "the served name") for name in (*engines, *upstreams)]
     aliases = {one.name: one.table.aliases for one in models if one.table} | upstream_aliases()
     own["aliases"] = alias_targets(names, aliases)
-    try:
-        address = Address.find_free(host, port, _tls(tls_cert, tls_key))
-    except (OSError, UnicodeError) as error:
-        raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
-    config = _gateway_config(own)
-
-    from gateway.server import serve as server  # the other commands start faster without the web framework
-
-    server.serve(address, config, {**engines, **upstreams})
+    tls = _tls(tls_cert, tls_key)
+    return _gateway_config(own), {**engines, **upstreams}, tls
 
 
 def _tls(certificate: Path | None, key: Path | None) -> Tls | None:

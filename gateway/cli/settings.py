@@ -19,6 +19,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 CONFIG_VERSION = 1
 SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret"}
 
+RECORD_DAYS = click.IntRange(1, 36_500)
+
 _DEFAULT_CONFIG = Path("saltgate.toml")
 _SYNTAX_HINTS = {"end of a table declaration": 'put the name in quotes, as in [models."org/my-model"]'}
 
@@ -112,7 +114,8 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
 def as_text(place: Path | str, key: str, value: object) -> str:
     """As if typed after the flag, so that the same checks apply."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise click.ClickException(f"{place}: {key} must be a string or a number, not {value!r}")
+        given = "" if key in SECRETS or key.endswith("_url") else f", not {value!r}"
+        raise click.ClickException(f"{place}: {key} must be a string or a number{given}")
     if value == "":
         raise click.ClickException(f"{place}: {key} is empty; give it a value, or leave it out")
     return str(value)

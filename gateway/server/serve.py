@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from granian.log import LogLevels
 from billing.aliases.leftovers import leftovers
 from billing.metering.spool import spool_folder
 from billing.store.database import Database
-from billing.store.installation import installation_id, is_demo
+from billing.store.installation import installation_id, is_demo, restore_id
 from billing.store.transaction import SYSTEM_ACTOR
 from engine import machine
 from gateway.admission.redis import RedisStore
@@ -55,13 +56,14 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     migrate(config.database_url)
     click.echo(f"Database: {Database(config.database_url)}")
     installation = run_job(config.database_url, installation_id, None)
+    config = replace(config, restore_id=run_job(config.database_url, restore_id, None))
     if (config.stripe or config.alerts) and run_job(config.database_url, is_demo, None):
         raise click.ClickException(
             "this is the demo's synthetic data; serve it without Stripe and --alert-url"
         )
     _check_spool_folder(spool_folder(config.data_dir, installation))
     if config.redis_url:
-        asyncio.run(RedisStore.check(config.redis_url, installation))
+        asyncio.run(RedisStore.check(config.redis_url, installation + config.restore_id))
     plans = plans_of(model_configs)
     run_job(config.database_url, partial(check_leases_hold, model_configs, plans), None)
     with ExitStack() as stack:

@@ -1,0 +1,1 @@
+"""A whole database, copied out of and into either kind: backup, restore and move."""
