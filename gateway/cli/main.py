@@ -11,6 +11,7 @@ from gateway.cli.billing import billing
 from gateway.cli.books import audit, reconcile
 from gateway.cli.cache import cache
 from gateway.cli.demo import demo
+from gateway.cli.doctor import doctor
 from gateway.cli.evaluate import evaluate
 from gateway.cli.exports import export
 from gateway.cli.invoices import invoices
@@ -55,6 +56,7 @@ class _Saltgate(click.Group):
         admin_key,
         reconcile,
         audit,
+        doctor,
         migrate,
         backup,
         restore,

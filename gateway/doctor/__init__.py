@@ -1,0 +1,1 @@
+"""The checks of `saltgate doctor`. None of them changes anything."""

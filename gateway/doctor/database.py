@@ -1,0 +1,91 @@
+from collections.abc import AsyncIterator, Iterator
+from datetime import datetime
+
+from sqlalchemy import text
+
+import migrations
+from billing.clock import system_clock
+from billing.errors import StoreError
+from billing.store.database import Database
+from billing.store.transaction import Transaction
+from gateway.doctor.findings import Finding, Setup
+from gateway.doctor.host import is_writable
+from gateway.store import is_unmade, run_job
+
+_OLDEST = {"PostgreSQL": (12,), "SQLite": (3, 35)}  # for MATERIALIZED, and for RETURNING
+_CONNECTIONS_OF_A_WORKER = 16  # SQLAlchemy's pool at its fullest, and the one for group commits
+_MOST_SKEW_SECONDS = 1
+
+
+def check_database(setup: Setup) -> Iterator[Finding]:
+    database = Database(url := setup.config.database_url)
+    if database.file and not is_writable(database.file):
+        yield Finding("FAIL", "database", f"cannot write {database.file}; mend its owner or permissions")
+    elif is_unmade(url):
+        advice = "if you have data already, give its --data-dir or --database-url"
+        yield Finding("warn", "database", f"the first start will make {database.file}; {advice}")
+    else:
+
+        async def look(tx: Transaction) -> list[Finding]:
+            own = [one async for one in _postgresql(tx, setup.config.workers)] if tx.is_postgresql else []
+            return [_version(tx, database), *own, await _schema(tx)]
+
+        try:
+            yield from run_job(url, look, None)
+        except StoreError as error:
+            yield Finding("FAIL", "database", f"{error}; check --database-url, and that the database is up")
+
+
+def _version(tx: Transaction, database: Database) -> Finding:
+    kind = "PostgreSQL" if tx.is_postgresql else "SQLite"
+    version = tx.connection.dialect.server_version_info or ()
+    found = f"{kind} {'.'.join(map(str, version))} at {database}"
+    if version < _OLDEST[kind]:
+        return Finding(
+            "FAIL", "database", f"{found}; upgrade to {'.'.join(map(str, _OLDEST[kind]))} or later"
+        )
+    return Finding("ok", "database", found)
+
+
+async def _schema(tx: Transaction) -> Finding:
+    try:
+        revision, head = await migrations.revision_of(tx), migrations.revisions()[0]
+    except StoreError as error:
+        return Finding("FAIL", "schema", str(error))
+    if revision == head:
+        return Finding("ok", "schema", f"format {head}")
+    state = f"format {revision}, and this release has {head}; take a backup" if revision else "it is empty"
+    if tx.is_postgresql and not await tx.connection.scalar(
+        text("SELECT has_schema_privilege(current_schema(), 'CREATE')")
+    ):
+        return Finding(
+            "FAIL", "schema", f"{state}; grant this user CREATE on its schema, so that it can migrate"
+        )
+    return Finding("warn", "schema", f"{state}; the next start migrates it, or run `saltgate migrate`")
+
+
+async def _postgresql(tx: Transaction, workers: int) -> AsyncIterator[Finding]:
+    async def setting(name: str) -> str:
+        return str(await tx.connection.scalar(text(f"SHOW {name}")))
+
+    if await setting("transaction_read_only") == "on":
+        yield Finding(
+            "FAIL", "database", "it takes no writes; connect to the primary, as a user who may write"
+        )
+    if (encoding := await setting("server_encoding")) != "UTF8":
+        yield Finding("FAIL", "database", f"its encoding is {encoding}; use a database in UTF8")
+    for name in ("fsync", "synchronous_commit"):
+        if await setting(name) == "off":
+            yield Finding("warn", "database", f"{name} is off, so a crash can lose billed usage; turn it on")
+    if (most := int(await setting("max_connections"))) < (needed := workers * _CONNECTIONS_OF_A_WORKER):
+        yield Finding(
+            "warn", "database", f"max_connections is {most}, and the workers may take {needed}; raise it"
+        )
+    before = system_clock()
+    theirs: datetime = (await tx.connection.execute(text("SELECT clock_timestamp()"))).scalar_one()
+    skew = max((before - theirs).total_seconds(), (theirs - system_clock()).total_seconds(), 0)
+    if skew > _MOST_SKEW_SECONDS:
+        advice = "prices, limits and leases go by the clock, so run NTP on both hosts"
+        yield Finding("FAIL", "clock", f"{skew:,.1f} s from the database's; {advice}")
+    else:
+        yield Finding("ok", "clock", f"within {_MOST_SKEW_SECONDS} s of the database's")
