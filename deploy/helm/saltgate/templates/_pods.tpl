@@ -41,7 +41,7 @@ securityContext:
 {{ required "set secretName to a Secret with the stores' URLs and the admin key" .Values.secretName | quote }}
 {{- end }}
 
-{{/* It takes the root and a key. Without that key the pod waits, rather than start a database of its own. */}}
+{{/* It takes the root and a key. Without that key the pod waits, and starts no embedded database. */}}
 {{- define "saltgate.requiredSecret" -}}
 - name: {{ index . 1 }}
   valueFrom:

@@ -4,7 +4,7 @@ object-store-memory: "268435456"
 node-manager-port: "6380"
 {{- end }}
 
-{{/* KubeRay's own probes ask the dashboard's agent, which the image lacks. It takes the port of readiness. */}}
+{{/* KubeRay's own probes ask the dashboard's agent, which the image lacks. It takes readiness's port. */}}
 {{- define "saltgate.rayProbes" -}}
 startupProbe:
   tcpSocket: {port: raylet}

@@ -1,4 +1,4 @@
-{{/* Helm's toToml writes 30 as 30.0, which is not a whole number to a setting. JSON's scalars are TOML's. */}}
+{{/* Helm's toToml writes 30 as 30.0, which a setting refuses. JSON's scalars are TOML's. */}}
 {{- define "saltgate.tomlValue" -}}
 {{- if kindIs "map" . }}
 {{- $pairs := list }}

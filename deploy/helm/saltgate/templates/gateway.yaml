@@ -1,4 +1,4 @@
-{{- /* Not a Deployment: the spool may hold records that the database lacks, so it must outlive its pod. */ -}}
+{{- /* Not a Deployment: the spool may hold records that the database lacks, so it outlives its pod. */ -}}
 {{- $gateway := .Values.gateway -}}
 apiVersion: apps/v1
 kind: StatefulSet

@@ -18,11 +18,13 @@ spec:
     template:
       spec:
         {{- include "saltgate.pod" (list . $head) | nindent 8 }}
-        {{- /* KubeRay replaces the image's entry point, so the pod's own first process must reap orphans. */}}
+        {{- /* KubeRay replaces the image's entry point, so the pod's first process reaps orphans. */}}
         shareProcessNamespace: true
         containers:
           - name: ray-head
             {{- include "saltgate.container" . | nindent 12 }}
+            {{- /* KubeRay runs this first. Without the file, Ray calls the clouds' metadata services. */}}
+            command: ["echo {} > ~/ray_bootstrap_config.yaml"]
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: raylet, containerPort: 6380}
