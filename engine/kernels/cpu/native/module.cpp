@@ -30,8 +30,14 @@ struct OneCaller {
 };
 
 // The long kernels let go of the interpreter lock, which the threads that move cache blocks need.
+// The order matters: to wait for that lock while holding ours would deadlock with a short kernel.
+struct OneCallerBesidePython {
+  nb::gil_scoped_release released;
+  OneCaller caller;
+};
+
 using Short = nb::call_guard<OneCaller>;
-using Long = nb::call_guard<nb::gil_scoped_release, OneCaller>;
+using Long = nb::call_guard<OneCallerBesidePython>;
 
 struct Recording {
   std::vector<std::function<void()>> calls;
