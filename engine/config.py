@@ -67,6 +67,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     first_token_target_ms: int | None = None
     per_token_target_ms: int | None = None
     tiers: TierConfig = TierConfig()
+    has_peers: bool = False  # with which it trades blocks
     # Engines that share a machine split the memory and the disk that one alone would take.
     memory_share: float = 1.0
     weight_bytes_to_come: int = 0  # of the models that load after this one, if they too run on the CPU

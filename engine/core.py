@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from engine.cache.hashing import HashChain
+from engine.cache.transfers import Borrow, Offer
 from engine.choice import Choice
 from engine.grammar.guide import Guide, Guides
 from engine.messages import Allowance, Event, Finished, Generate, ModelInfo, Started, TierTokens
@@ -116,8 +117,11 @@ class EngineCore:
         blocks = pool.filled_blocks, tiers.blocks_in_ram, tiers.blocks_on_disk
         return TierTokens(*(count * pool.block_size for count in blocks))
 
-    def add(self, request: Generate) -> None:
-        """Queue a request under a new id, or raise `InvalidRequestError` or `TooLateError`."""
+    def add(self, request: Generate, borrow: Borrow | None = None) -> None:
+        """Queue a request under a new id, or raise `InvalidRequestError` or `TooLateError`.
+
+        `borrow` reaches its peer.
+        """
         self.info.check(request.prompt, request.sampling)
         new_guide = self.guides.for_grammar(request.grammar) if request.grammar else None
         generation = _Generation(
@@ -130,7 +134,13 @@ class EngineCore:
         first = self._open_choice(generation, 0)
         if request.retention:
             generation.retainer = Retainer(request.retention, first, self.scheduler.caches)
-        self.scheduler.add(first)
+        if request.peer and borrow:
+            offset = min(request.peer.tokens, len(request.prompt))
+            first.offer = Offer(self.scheduler.caches.tail_names(first, offset), borrow)
+        if request.is_under_way:
+            self.scheduler.add_first([first])
+        else:
+            self.scheduler.add(first)
         self._generations[request.request_id] = generation
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
@@ -200,7 +210,7 @@ class EngineCore:
         if not generation.started:
             generation.started = True
             generation.reused_tokens = chunk.start
-            events.append(Started(sequence.request_id, chunk.start))
+            events.append(Started(sequence.request_id, chunk.start, sequence.transfer))
             if generation.retainer:
                 generation.retainer.started()
         if sample and sequence.guide and sequence.guide.missed:

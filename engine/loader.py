@@ -47,8 +47,9 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     if is_gpu := placement.device.type == "cuda":  # later models will be there too, within their own shares
         config = replace(config, weight_bytes_to_come=0)
     with ThreadPoolExecutor(1) as beside:
-        # Only blocks on disk can outlive the weights that made them.
-        fingerprint = beside.submit(checkpoint.fingerprint if _disk_folder(config) else str)
+        # Only blocks that leave the process can meet other weights than those that made them.
+        blocks_leave = _disk_folder(config) or config.has_peers
+        fingerprint = beside.submit(checkpoint.fingerprint if blocks_leave else str)
         drafting = DrafterSource(config, source)
         model = source.load()
 

@@ -1,6 +1,6 @@
 """What the engine is asked and what it answers, the same in one process and across its socket."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from engine.errors import ContextLengthError, InvalidRequestError
 from engine.sampling.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
+Transfer = Literal["done", "failed"]
 Lane = Literal["first", "shared", "spare"]
 
 LANES = get_args(Lane)
@@ -63,10 +64,30 @@ class Retention(Struct, frozen=True):
     new: list[Keep] = []
 
 
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Peer(Struct, frozen=True):
+    """Another engine of the pool, which can resume the prompt after `tokens`.
+
+    What has not come from there `deadline_ms` after it was asked for is computed.
+    """
+
+    endpoint: Endpoint
+    tokens: int
+    deadline_ms: int
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Continue `prompt`. Cached blocks are shared only among requests with the same `salt`.
 
     The reply keeps to `grammar`, which must have passed a trial: see `engine.grammar.trial`.
+    One that `is_under_way` has had its wait at another engine, so it goes before its owner's others.
     """
 
     request_id: str
@@ -77,6 +98,8 @@ class Generate(Struct, frozen=True, tag=True):
     retention: Retention | None = None
     grammar: str | None = None
     standing: Standing = Standing()
+    peer: Peer | None = None
+    is_under_way: bool = False
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -110,6 +133,13 @@ class Purge(Struct, frozen=True, tag=True):
     epochs: dict[str, int]
 
 
+class Lend(Struct, frozen=True, tag=True):
+    """From another engine: see `engine.distributed.loans`."""
+
+    names: list[bytes]
+    deadline_ms: int
+
+
 class Candidate(Struct, frozen=True):
     """A token, its raw bytes (which may be part of a character) and its log probability."""
 
@@ -125,10 +155,14 @@ class TokenLogprobs(Struct, frozen=True):
 
 
 class Started(Struct, frozen=True, tag=True):
-    """The request has its first blocks. `reused_tokens` is final: preemption does not change it."""
+    """The request has its first blocks. `reused_tokens` is final: preemption does not change it.
+
+    `transfer` is set if it asked its peer for any.
+    """
 
     request_id: str
     reused_tokens: int
+    transfer: Transfer | None = None
 
 
 class Delta(Struct, frozen=True, tag=True):
@@ -196,9 +230,10 @@ class Occupancy(Struct, frozen=True, tag=True):
     request_id: str
     used: TierTokens
     has_room: bool
+    requests: int = 0
 
 
-Command = Generate | Allow | Abort | Probe | Inspect | Purge
+Command = Generate | Allow | Abort | Probe | Inspect | Purge | Lend
 Event = Started | Delta | Finished | Refused | Failed | Cached | Occupancy
 LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 

@@ -1,6 +1,6 @@
 """All of a model's caches as one, so that the scheduler need not know which kinds there are."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from collections.abc import Sequence as Items
 from functools import partial
 from itertools import takewhile
@@ -12,7 +12,7 @@ from engine.cache.kinds.blocks import FullCache, WindowCache
 from engine.cache.kinds.states import StateCache
 from engine.cache.pool import BlockPool, SnapshotPool
 from engine.cache.tiers import Tiers
-from engine.cache.transfers import Kept, Load
+from engine.cache.transfers import Borrowed, Kept, Load, OnDevice, kind_of
 from engine.messages import Keep
 from engine.models.plan import CacheKind
 
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class Tail(NamedTuple):
-    """One cache's `pages` to resume from. Where one is `None`, it is the next of those that are `kept`."""
+    """One cache's `pages` to resume from. Where one is `None`, it is the next of those that are `absent`."""
 
     pages: list[int | None]
-    kept: list[Kept]
+    absent: list[Kept | Borrowed]
 
     @property
     def on_device(self) -> list[int]:
@@ -42,8 +42,8 @@ class Resumption(NamedTuple):
     tails: list[Tail]
 
     @property
-    def kept(self) -> list[Kept]:
-        return [page for tail in self.tails for page in tail.kept]
+    def absent(self) -> list[Kept | Borrowed]:
+        return [page for tail in self.tails for page in tail.absent]
 
 
 class Caches:
@@ -71,22 +71,54 @@ class Caches:
         self.pools = [cache.pool for cache in self._caches]
 
     def find(
-        self, tokens: list[int], hashes: HashChain, keeps: Items[Keep] = (), *, may_load: bool = True
+        self,
+        tokens: list[int],
+        hashes: HashChain,
+        keeps: Items[Keep] = (),
+        *,
+        may_load: bool = True,
+        offered: Container[bytes] = (),
     ) -> Resumption:
         """It does not skip what is to be kept and is not kept yet."""
         # The last token is always computed, because its logits are needed.
         block_hashes = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.block_size)
         full, *others = self._caches
+        kept = self.tiers.kept if may_load else {}
+
+        def exists(cache: Cache, name: bytes) -> bool:
+            return cache.pool.has(name) or name in kept or name in offered
+
         known = len(list(takewhile(full.pool.has, block_hashes)))  # the quick way, for as long as it goes
-        known += len(list(takewhile(partial(self._exists, full, may_load), block_hashes[known:])))
+        known += len(list(takewhile(partial(exists, full), block_hashes[known:])))
         counts: Items[int] = range(known + 1)
         for cache in others:
             skippable = block_hashes[: min([known, *self._limits(cache, block_hashes, keeps)])]
-            own = {0, *cache.resumable(skippable, partial(self._exists, cache, may_load))}
+            own = {0, *cache.resumable(skippable, partial(exists, cache))}
             counts = [count for count in counts if count in own]
         offset = counts[-1] * self.block_size
-        tails = [self._tail(cache, block_hashes, offset) for cache in self._caches]
+        tails = [self._tail(cache, block_hashes, offset, kept) for cache in self._caches]
         return Resumption(offset, known * self.block_size, tails)
+
+    def resumption_of(self, sequence: "Sequence") -> Resumption:
+        offered = sequence.offer.names if sequence.offer else ()
+        return self.find(
+            sequence.tokens, sequence.hashes, sequence.keeps, may_load=sequence.may_load, offered=offered
+        )
+
+    def tail_names(self, sequence: "Sequence", offset: int) -> set[bytes]:
+        """Of the pages that it takes to resume there."""
+        return {name for cache in self._caches for name in cache.names(sequence, cache.tail(offset))}
+
+    def lend(self, names: list[bytes], send: Callable[[Iterator[bytes]], None]) -> None:
+        """Up to the first that is not here. `send` runs on a thread, and nothing is evicted from under it."""
+        pages = list(filter(None, takewhile(bool, map(self._locate, names))))
+        held: list[list[int]] = [[] for _ in self.pools]
+        for one in pages:
+            if isinstance(one, OnDevice):
+                held[one.kind].append(one.page)
+        for pool, own in zip(self.pools, held, strict=True):
+            pool.acquire(0, own)
+        self.tiers.transfers.lend(pages, send, partial(self._release, held))
 
     def needed(self, sequence: "Sequence", resumption: Resumption) -> list[int]:
         """By cache, as are `shortfall` and `held`."""
@@ -113,7 +145,7 @@ class Caches:
             pages = [next(fresh) if page is None else page for page in tail.pages]
             targets += [page for page, found in zip(pages, tail.pages, strict=True) if found is None]
             cache.open(sequence, [*pages, *fresh], resumption.known_tokens)
-        sequence.load = self.tiers.load(resumption.kept, targets) if targets else None
+        sequence.load = self._load(sequence, resumption.absent, targets) if targets else None
 
     def end_load(self, load: Load) -> bool:
         """Whether all of it arrived."""
@@ -162,19 +194,32 @@ class Caches:
             cache.close(sequence)
         sequence.blocks, sequence.window_blocks, sequence.state, sequence.computed = [], [], None, 0
 
-    def _exists(self, cache: Cache, may_load: bool, name: bytes) -> bool:
-        return cache.pool.has(name) or (may_load and name in self.tiers.kept)
-
     def _limits(self, cache: Cache, block_hashes: list[bytes], keeps: Items[Keep]) -> Iterator[int]:
         for pages in map(cache.pages_of, keeps):
             names = enumerate(cache.tagged(block_hashes[pages.start : pages.stop]), pages.start)
             yield from (index + cache.reach for index, name in names if name not in self.tiers.kept)
 
-    def _tail(self, cache: Cache, block_hashes: list[bytes], offset: int) -> Tail:
+    def _tail(self, cache: Cache, block_hashes: list[bytes], offset: int, kept: Mapping[bytes, Kept]) -> Tail:
         names = cache.tagged(block_hashes[(wanted := cache.tail(offset)).start : wanted.stop])
         pages = list(map(cache.pool.find, names))
         absent = (name for name, page in zip(names, pages, strict=True) if page is None)
-        return Tail(pages, [self.tiers.kept[name] for name in absent] if None in pages else [])
+        return Tail(pages, [kept.get(name) or Borrowed(name) for name in absent] if None in pages else [])
+
+    def _load(self, sequence: "Sequence", absent: list[Kept | Borrowed], targets: list[int]) -> Load:
+        names = [one.block_hash for one in absent if isinstance(one, Borrowed)]
+        load = Load(absent, targets, sequence.offer.borrow(names) if sequence.offer and names else None)
+        self.tiers.transfers.load(load)
+        return load
+
+    def _locate(self, name: bytes) -> Kept | OnDevice | None:
+        if (kind := kind_of(name)) >= len(self.pools):
+            return None
+        page = self.pools[kind].find(name)
+        return self.tiers.kept.get(name) if page is None else OnDevice(kind, page)
+
+    def _release(self, held: list[list[int]]) -> None:
+        for pool, pages in zip(self.pools, held, strict=True):
+            pool.release(pages)
 
     def _acquire(self, cache: Cache, fresh: int, cached: Items[int] = ()) -> list[int] | None:
         if pages := cache.pool.acquire(fresh, cached):

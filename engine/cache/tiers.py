@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from itertools import islice
 
 from engine.cache.files import BlockFiles, Shelf
-from engine.cache.transfers import Kept, Load, Pages, Transfers
+from engine.cache.transfers import Kept, Pages, Transfers
 
 PATIENCE_SECONDS = 20
 """A disk that makes no progress for this long counts as broken."""
@@ -128,10 +128,6 @@ class Tiers:
             assert block.copying
             self._add(block)
             self._copies[block.kind, sources[block.block_hash]] = block.copying
-
-    def load(self, blocks: list[Kept], targets: list[int]) -> Load:
-        self.transfers.load(load := Load(blocks, targets))
-        return load
 
     def before_overwriting(self, kind: int, device_blocks: Iterable[int]) -> None:
         for block in device_blocks if self._copies else ():

@@ -1,14 +1,15 @@
-"""The threads that move blocks between the device, RAM and disk. `Tiers` decides what they move."""
+"""The threads that move blocks between the device, RAM, disk and other engines."""
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, takewhile
 from queue import SimpleQueue
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import structlog
 
@@ -16,6 +17,7 @@ from engine.cache.files import BlockFiles, Shelf
 
 _BATCH_BYTES = 8 << 20  # so that a step which must wait for a copy waits a few milliseconds
 _READERS = 4
+_LOANS_AT_ONCE = 4  # each way
 _HASH_BYTES = 32
 
 _log = structlog.get_logger()
@@ -44,15 +46,46 @@ class Kept:
 
     @property
     def kind(self) -> int:
-        return int.from_bytes(self.block_hash[_HASH_BYTES:])
+        return kind_of(self.block_hash)
+
+
+class Borrowed(NamedTuple):
+    """A page that another engine has."""
+
+    block_hash: bytes
+
+    @property
+    def kind(self) -> int:
+        return kind_of(self.block_hash)
+
+
+class OnDevice(NamedTuple):
+    kind: int
+    page: int
+
+
+Borrow = Callable[[list[bytes]], Generator[bytes]]
+"""The pages of those names, in order, for as long as they can be had."""
+
+
+class Offer(NamedTuple):
+    """Another engine's pages. To one sequence, they are one more tier."""
+
+    names: Container[bytes]
+    borrow: Borrow
+
+
+def kind_of(name: bytes) -> int:
+    return int.from_bytes(name[_HASH_BYTES:])
 
 
 @dataclass(eq=False)
 class Load:
-    """Kept blocks on their way to the device. The first `restored` have arrived."""
+    """Pages on their way to the device. The first `restored` have arrived. `loan` has the borrowed ones."""
 
-    blocks: list[Kept]
+    blocks: list[Kept | Borrowed]
     targets: list[int]
+    loan: Generator[bytes] | None = None
     restored: int = 0
     is_over: bool = False
     progressed_at: float = field(default_factory=time.monotonic)
@@ -84,6 +117,9 @@ class Transfers:
         self._listener = listener
         self._copier, self._writer = ThreadPoolExecutor(1, "copier"), ThreadPoolExecutor(1, "writer")
         self._loader, self._readers = ThreadPoolExecutor(2, "loader"), ThreadPoolExecutor(_READERS, "reader")
+        # Apart, so that a slow network holds up no disk, and two engines cannot wait for each other.
+        self._borrowers = ThreadPoolExecutor(_LOANS_AT_ONCE, "borrower")
+        self._lenders = ThreadPoolExecutor(_LOANS_AT_ONCE, "lender")
         self._results: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._write_error = ""
 
@@ -115,7 +151,14 @@ class Transfers:
             self._start(self._writer, partial(self._measure, self._files))
 
     def load(self, load: Load) -> None:
-        self._start(self._loader, partial(self._load, load))
+        self._start(self._borrowers if load.loan else self._loader, partial(self._load, load))
+
+    def lend(
+        self, pages: list[Kept | OnDevice], send: Callable[[Iterator[bytes]], None], then: Callable[[], None]
+    ) -> None:
+        """`then` is called on the engine's thread, once the device's pages are no longer needed."""
+        sending = self._start(self._lenders, lambda: send(self._contents(pages)))
+        sending.add_done_callback(lambda _: self._results.put(then))
 
     def flush(self) -> None:
         """Wait until all that was saved is on disk. For any thread."""
@@ -131,7 +174,7 @@ class Transfers:
         if done.exception():
             self._results.put(done.result)  # which raises it on the engine's thread
 
-    def _batches(self, blocks: list[Kept]) -> Iterator[slice]:
+    def _batches(self, blocks: Sequence[Kept | Borrowed | OnDevice]) -> Iterator[slice]:
         """Each is of one kind."""
         stop = 0
         for kind, run in groupby(block.kind for block in blocks):
@@ -172,13 +215,33 @@ class Transfers:
             spare_bytes = 0
         self._results.put(partial(self._listener.measured, spare_bytes))
 
+    def _contents(self, pages: list[Kept | OnDevice]) -> Iterator[bytes]:
+        for batch in (pages[one] for one in self._batches(pages)):
+            sources = [one.page for one in batch if isinstance(one, OnDevice)]
+            copies = iter(self._pages[batch[0].kind].read(sources) if sources else ())
+            for data in self._gather(batch, copies):
+                if data is None:
+                    return
+                yield data
+
+    def _gather(
+        self, batch: Sequence[Kept | Borrowed | OnDevice], others: Iterator[bytes]
+    ) -> list[bytes | None]:
+        """`others` are the contents of those that are not kept here."""
+        kept = self._readers.map(self._fetch, [one for one in batch if isinstance(one, Kept)])
+        return [next(kept if isinstance(one, Kept) else others, None) for one in batch]
+
     def _load(self, load: Load) -> None:
+        with ExitStack() as stack:
+            self._restore(load, stack.enter_context(closing(load.loan)) if load.loan else iter(()))
+
+    def _restore(self, load: Load, borrowed: Iterator[bytes]) -> None:
         """It reads on past a damaged block, so that all damage is found, and mended, by one request."""
         is_whole = True
         for batch in (load.blocks[one] for one in self._batches(load.blocks)):
             if load.is_over:
                 return
-            contents = list(self._readers.map(self._fetch, batch))
+            contents = self._gather(batch, borrowed)
             good = list(filter(None, takewhile(bool, contents))) if is_whole else []
             is_whole = len(good) == len(batch)
             with load.writing:

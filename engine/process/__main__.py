@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import msgspec
 
 from engine import machine
 from engine.core import EngineCore
+from engine.distributed.door import Door
 from engine.errors import ModelError
 from engine.loader import load_engine
 from engine.messages import Generate
@@ -38,7 +40,9 @@ def main() -> None:
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
     machine.give_back_freed_memory()
-    server = EngineServer(core, Path(launch.socket_path))
+    listening = launch.listening
+    door = Door(socket.socket(fileno=listening.descriptor), listening.key) if listening else None
+    server = EngineServer(core, Path(launch.socket_path), door)
     _report(pipe, core.info)
     server.serve_forever()
 

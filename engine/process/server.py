@@ -1,14 +1,18 @@
-"""Serves one engine to any number of local clients, on one thread: sockets between steps."""
+"""Serves one engine to any number of clients, on one thread: sockets between steps."""
 
 import selectors
 import socket
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from engine.core import EngineCore
+from engine.distributed import loans
+from engine.distributed.door import Door
 from engine.errors import InvalidRequestError, TooLateError
 from engine.messages import (
     LAST_EVENTS,
@@ -20,6 +24,7 @@ from engine.messages import (
     Failed,
     Generate,
     Inspect,
+    Lend,
     Occupancy,
     Probe,
     Purge,
@@ -43,8 +48,9 @@ class _Client:
 
 
 class EngineServer:
-    def __init__(self, core: EngineCore, socket_path: Path) -> None:
+    def __init__(self, core: EngineCore, socket_path: Path, door: Door | None = None) -> None:
         self._core = core
+        self._door = door
         self._owners: dict[str, _Client] = {}
         self._selector = selectors.DefaultSelector()
         socket_path.unlink(missing_ok=True)
@@ -52,12 +58,17 @@ class EngineServer:
         self._listener.bind(str(socket_path))
         self._listener.listen()
         self._selector.register(self._listener, selectors.EVENT_READ)
+        if door:
+            self._selector.register(door, selectors.EVENT_READ)
 
     def serve_forever(self) -> None:
         while True:
             for key, ready in self._selector.select(self._pause()):
                 if key.fileobj is self._listener:
-                    self._accept()
+                    self._welcome(self._listener.accept()[0])
+                elif isinstance(key.fileobj, Door):
+                    for connection in key.fileobj.arrivals():
+                        self._welcome(connection)
                 elif ready & selectors.EVENT_READ:
                     self._receive(key.data)
                 else:
@@ -69,20 +80,24 @@ class EngineServer:
             return _IDLE_SECONDS
         return 0 if self._core.is_computing else _WAITING_SECONDS
 
-    def _accept(self) -> None:
-        client = _Client(self._listener.accept()[0])
+    def _welcome(self, connection: socket.socket) -> None:
+        client = _Client(connection)
         client.connection.setblocking(False)
         self._selector.register(client.connection, selectors.EVENT_READ, client)
         client.outgoing += frame(self._core.info)
         self._flush(client)
+        self._receive(client)  # a borrower has asked already, and need not wait for another step
 
     def _receive(self, client: _Client) -> None:
         try:
             data = client.connection.recv(1 << 20)
-        except ConnectionError:
+        except BlockingIOError:
+            return
+        except OSError:
             data = b""
         if not data:
-            self._drop(client)
+            self._forget(client)
+            client.connection.close()
             return
         client.incoming += data
         for payload in take_payloads(client.incoming):
@@ -99,16 +114,22 @@ class EngineServer:
                     self._deliver([Cached(request_id, self._core.cached_tokens(prompt, salt))])
                 case Inspect(request_id):
                     self._owners[request_id] = client
-                    has_room = self._core.tiers.has_room
-                    self._deliver([Occupancy(request_id, self._core.used_tokens(), has_room)])
+                    used, has_room = self._core.used_tokens(), self._core.tiers.has_room
+                    self._deliver([Occupancy(request_id, used, has_room, self._core.request_count)])
                 case Purge(epochs):
                     self._core.purge(epochs)
+                case Lend(names, deadline_ms):
+                    self._forget(client)
+                    send = partial(loans.send, client.connection, time.monotonic() + deadline_ms / 1000)
+                    self._core.scheduler.caches.lend(names, send)
+                    return
 
     def _add(self, request: Generate) -> list[Event]:
         if self._core.request_count >= MAX_REQUESTS:
             return [Failed(request.request_id, "The model's queue is full.")]
+        borrow = partial(loans.borrow, request.peer, self._door.key) if request.peer and self._door else None
         try:
-            self._core.add(request)
+            self._core.add(request, borrow)
         except InvalidRequestError as error:
             return [Failed(request.request_id, str(error))]
         except TooLateError as error:
@@ -130,14 +151,13 @@ class EngineServer:
             del client.outgoing[: client.connection.send(client.outgoing)]
         except BlockingIOError:
             pass
-        except ConnectionError:
+        except OSError:
             client.outgoing.clear()  # the next read finds the connection closed, and drops it
         wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.outgoing else 0)
         self._selector.modify(client.connection, wanted, client)
 
-    def _drop(self, client: _Client) -> None:
+    def _forget(self, client: _Client) -> None:
         self._selector.unregister(client.connection)
-        client.connection.close()
         for request_id in [request_id for request_id, owner in self._owners.items() if owner is client]:
             del self._owners[request_id]
             self._core.abort(request_id)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.messages import ModelInfo
-from engine.process.launch import Launch, LoadFailed, Report
+from engine.process.launch import Launch, Listening, LoadFailed, Report
 
 _FIRST_RETRY_SECONDS = 0.2
 _LONGEST_RETRY_SECONDS = 30.0
@@ -24,8 +24,8 @@ _reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 class EngineSupervisor:
     """Runs an engine process for the length of a `with` block, and starts it again whenever it dies."""
 
-    def __init__(self, config: EngineConfig, socket_path: Path) -> None:
-        self._launch = Launch(config, str(socket_path))
+    def __init__(self, config: EngineConfig, socket_path: Path, listening: Listening | None = None) -> None:
+        self._launch = Launch(config, str(socket_path), listening)
         self._stopping = threading.Event()
         self._lock = threading.Lock()  # so that no process is started after the last one was stopped
         self._process: subprocess.Popen[bytes] | None = None
@@ -55,6 +55,7 @@ class EngineSupervisor:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
+                pass_fds=[self._launch.listening.descriptor] if self._launch.listening else (),
             )
         assert process.stdin
         assert process.stdout

@@ -3,7 +3,7 @@ import time
 from engine.cache.caches import Caches, Resumption
 from engine.cache.kinds.base import Named
 from engine.cache.tiers import PATIENCE_SECONDS
-from engine.cache.transfers import Kept, Load
+from engine.cache.transfers import Borrowed, Kept, Load
 from engine.errors import TooLateError
 from engine.scheduler.pace import Pace
 from engine.scheduler.sequence import Chunk, Sequence
@@ -18,7 +18,7 @@ class Scheduler:
 
     Every stream gets its token. The rest goes to prompts, flow by flow in turn, and oldest first in each.
     When slots or pages run out, the flow that is furthest over its share gives up its youngest. As any one
-    sequence fits the pools, all of them finish. One whose pages are coming back from RAM or disk, or whose
+    sequence fits the pools, all of them finish. One whose pages are coming from RAM, disk or a peer, or whose
     grammar is behind, has its place but sits the steps out.
     """
 
@@ -34,9 +34,7 @@ class Scheduler:
         """Or raise `TooLateError`."""
         self.shares.join(sequence.standing).waiting.append(sequence)
         if self.pace.first_token_seconds:
-            sequence.expected_reuse = self.caches.find(
-                sequence.tokens, sequence.hashes, sequence.keeps
-            ).offset
+            sequence.expected_reuse = self.caches.resumption_of(sequence).offset
             pool_tokens = self.caches.pools[0].block_count * self.caches.block_size
             if seconds := self.pace.lateness(sequence, self.shares, pool_tokens):
                 self.remove(sequence)
@@ -136,8 +134,8 @@ class Scheduler:
         for one in flow.waiting:
             if (one.load and not one.load.is_over) or (one.will_be_kept and self.caches.tiers.is_behind):
                 continue
-            resumption = self.caches.find(one.tokens, one.hashes, one.keeps, may_load=one.may_load)
-            one.load = self._load_that_brings(kept[0]) if (kept := resumption.kept) else None
+            resumption = self.caches.resumption_of(one)
+            one.load = self._load_that_brings(absent[0]) if (absent := resumption.absent) else None
             if not one.load:
                 return one, resumption
         return None
@@ -152,6 +150,7 @@ class Scheduler:
             if not victims or max(self._lacking(sequence, resumption)) > 0:
                 return False
         self.caches.open(sequence, resumption)
+        sequence.offer = None
         flow = self.shares.flows[sequence.standing]
         flow.waiting.remove(sequence)
         flow.running.append(sequence)
@@ -161,13 +160,16 @@ class Scheduler:
     def _lacking(self, sequence: Sequence, resumption: Resumption) -> list[int]:
         return [len(self.running) + 1 - self.pace.max_running, *self.caches.shortfall(sequence, resumption)]
 
-    def _load_that_brings(self, block: Kept) -> Load | None:
+    def _load_that_brings(self, block: Kept | Borrowed) -> Load | None:
         return next((one.load for one in self.running if one.load and block in one.load.blocks), None)
 
     def _end_load(self, sequence: Sequence, load: Load) -> None:
         """If some did not arrive, it begins again from what there is. A disk that is stuck is not asked."""
         sequence.load, sequence.may_load = None, load.is_over
-        if not self.caches.end_load(load):
+        is_whole = self.caches.end_load(load)
+        if load.loan:
+            sequence.transfer = "done" if is_whole else "failed"
+        if not is_whole:
             self._stop(sequence)
             self.add_first([sequence])
 

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engine.cache.hashing import HashChain
 from engine.cache.kinds.states import RunningState
-from engine.cache.transfers import Load
+from engine.cache.transfers import Load, Offer
 from engine.grammar.guide import Guide
-from engine.messages import Keep, Standing
+from engine.messages import Keep, Standing, Transfer
 from engine.sampling.plan import SamplingPlan
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Sequence:
     It has `blocks` while it runs, and `window_blocks` or a `state` too if the model's layers do.
     `keeps` are what is to be kept once its prompt is computed. It `will_be_kept` if any is new.
     `load` is its own while it has blocks, and before that another's which brings what it needs.
+    It may borrow from `offer` once, and `transfer` is how that went.
     `running_chunks` are on the device now. If the last yields a token, that is not in `tokens` yet.
     `drafts` are computed after its chunk in the same step, and have not been checked yet.
     """
@@ -48,6 +49,8 @@ class Sequence:
     state: RunningState | None = None
     load: Load | None = None
     may_load: bool = True
+    offer: Offer | None = None
+    transfer: Transfer | None = None
     keeps: Items[Keep] = ()
     will_be_kept: bool = False
     guide: Guide | None = None

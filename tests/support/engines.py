@@ -181,9 +181,9 @@ class ScriptedEngine(EngineCore):
             clock=lambda: self.model.now,
         )
 
-    def add(self, request):
+    def add(self, request, borrow=None):
         self.model.salts[request.request_id] = request.salt
-        super().add(request)
+        super().add(request, borrow)
 
     @property
     def holds_nothing(self):

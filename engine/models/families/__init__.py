@@ -28,9 +28,9 @@ _WITH_TEXT_MODEL = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "
 _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
 
 
-def locate_model(model: str) -> Checkpoint:
+def locate_model(model: str, *, weights: bool = True) -> Checkpoint:
     """One that cannot be served is refused before its weights are downloaded."""
-    return Checkpoint.locate(model, check=_check)
+    return Checkpoint.locate(model, weights=weights, check=_check)
 
 
 def _check(checkpoint: Checkpoint) -> None:
