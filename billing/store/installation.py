@@ -38,6 +38,11 @@ async def mark_as_restored(tx: Transaction) -> None:
     await tx.connection.execute(installation.update().values(restore_id=secrets.token_hex(4)))
 
 
+async def pool_key(tx: Transaction, model: str) -> bytes:
+    """Gateways and the model's replicas know each other by it."""
+    return hmac.digest(await salt_secret(tx), b"pool " + model.encode(), "sha256")
+
+
 async def is_demo(tx: Transaction) -> bool:
     """Whether it was filled with synthetic data."""
     return bool(await tx.connection.scalar(select(installation.c.is_demo)))

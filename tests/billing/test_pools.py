@@ -1,0 +1,101 @@
+from datetime import timedelta
+
+import pytest
+
+from billing.errors import ConflictError, InvalidInputError
+from billing.pools import repository, service, turnover
+from billing.pools.schemas import NewReplica, Pool, Status
+
+PATIENCE = timedelta(seconds=30)
+
+
+async def configure(books, decode, prefill=0, **settings):
+    await books.do(service.configure_pool, Pool("m", settings, {"decode": decode, "prefill": prefill}))
+
+
+async def listed(books):
+    return sorted(await books.do(repository.configured_replicas), key=lambda one: one.number)
+
+
+async def states(books):
+    return [(one.role, one.state) for one in await listed(books)]
+
+
+async def see(books, replica, phase, requests=0):
+    await books.do(repository.note_status, replica, Status(phase, requests=requests), None)
+
+
+async def test_a_count_applies_when_it_changes_and_a_restart_undoes_nothing(books):
+    await configure(books, 2)
+    await books.do(service.add_replica, NewReplica("m"))
+    await books.do(service.drain_replica, (await listed(books))[0].id)
+    await configure(books, 2, 1)
+    serving = ("decode", "serving")
+    assert await states(books) == [("decode", "draining"), serving, serving, ("prefill", "serving")]
+    await configure(books, 1)
+    assert await states(books) == [
+        ("decode", "leaving"),
+        serving,
+        ("decode", "leaving"),
+        ("prefill", "leaving"),
+    ]
+    await books.do(service.remove_replica, (await listed(books))[1].id)
+    await configure(books, 1)
+    assert (await states(books))[-1] == serving
+
+
+async def test_refusals_name_their_cause(books):
+    await configure(books, 2)
+    first, second = await listed(books)
+    await see(books, first, "ready")
+    for change in (service.drain_replica, service.remove_replica):
+        with pytest.raises(ConflictError, match="No other replica of m is ready"):
+            await books.do(change, first.id)
+    assert (await books.do(lambda tx: service.remove_replica(tx, first.id, force=True))).state == "leaving"
+    with pytest.raises(ConflictError, match="being removed"):
+        await books.do(service.resume_replica, first.id)
+    for name in ("other", "m\0"):
+        with pytest.raises(InvalidInputError, match="Models with replicas: m"):
+            await books.do(service.add_replica, NewReplica(name))
+    assert (await listed(books))[1] == second
+
+
+async def test_new_settings_reach_one_replica_at_a_time_and_stop_at_a_failure(books):
+    async def restart():
+        await books.do(turnover.begin_restarts, "m")
+        await books.do(turnover.begin_restarts, "m")  # as another gateway would
+        stopping = [one for one in await listed(books) if one.stopping_since]
+        for replica in stopping * 2:
+            await books.do(turnover.note_stopped, replica)
+        return [one for one in await listed(books) if one.id in {one.id for one in stopping}]
+
+    await configure(books, 3, size=1)
+    for replica in await listed(books):
+        await see(books, replica, "ready")
+    assert await restart() == []
+    await configure(books, 3, size=0)
+    [first] = await restart()
+    await see(books, first, "failed")
+    assert await restart() == []
+    await configure(books, 3, size=2)
+    order = []
+    while restarted := await restart():
+        [replica] = restarted
+        order.append(replica.number)
+        await see(books, replica, "ready")
+    assert (order[0], sorted(order)) == (first.number, [0, 1, 2])
+    assert [one.settings for one in await listed(books)] == [{"size": 2}] * 3
+
+
+async def test_a_replica_stops_when_it_is_idle_or_out_of_time(books):
+    await configure(books, 2)
+    for replica, requests in zip(await listed(books), (0, 1), strict=True):
+        await see(books, replica, "loading", requests)
+        await books.do(service.remove_replica, replica.id)
+    leaving = await listed(books)
+    assert [
+        [turnover.has_drained(one, books.now + timedelta(seconds=seconds), PATIENCE) for one in leaving]
+        for seconds in (1, 3, 33)
+    ] == [[False, False], [True, False], [True, True]]
+    await books.do(turnover.note_stopped, leaving[0])
+    assert await listed(books) == leaving[1:]
