@@ -122,9 +122,10 @@ def test_each_pod_gets_only_the_secrets_that_it_needs(objects):
     assert [name for name, pod in pods.items() if "envFrom" in pod["containers"][0]] == ["gateway"]
     assert [list(env_of(pods[name])) for name in ("migration", "head", "worker")] == [
         ["SALTGATE_DATABASE_URL"],
-        [],
-        ["HF_TOKEN"],
+        ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN"],
+        ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "HF_TOKEN"],
     ]
+    assert env_of(pods["gateway"]).items() >= env_of(pods["head"]).items()
 
 
 def test_the_migration_needs_nothing_that_is_installed_after_it(objects):

@@ -5,7 +5,8 @@ image:
   pullSecrets: []  # names
 
 # Required: a Secret that exists already, with SALTGATE_DATABASE_URL, SALTGATE_REDIS_URL and
-# SALTGATE_ADMIN_KEY. Each of its keys is a variable of the gateways. Ray's workers get only HF_TOKEN.
+# SALTGATE_ADMIN_KEY, and for Ray a random RAY_AUTH_TOKEN. Each of its keys is a variable of the gateways.
+# Ray's pods get only that token, and its workers HF_TOKEN.
 secretName: ""
 
 # saltgate.toml, as YAML: the keys and tables of docs/operating.md.
@@ -52,7 +53,7 @@ migration:
 # Runs the engines on a RayCluster, for which the KubeRay operator must be installed.
 ray:
   enabled: false
-  # Ray runs the code of whoever reaches it, so only this release's pods may.
+  # Ray's token and the engines' traffic are not encrypted, so only this release's pods may reach them.
   networkPolicy: true
   head:
     resources:

@@ -4,6 +4,12 @@ object-store-memory: "268435456"
 node-manager-port: "6380"
 {{- end }}
 
+{{/* Ray's nodes and clients know each other by one token. */}}
+{{- define "saltgate.rayToken" -}}
+- {name: RAY_AUTH_MODE, value: token}
+{{ include "saltgate.requiredSecret" (list . "RAY_AUTH_TOKEN") }}
+{{- end }}
+
 {{/* KubeRay's own probes ask the dashboard's agent, which the image lacks. It takes readiness's port. */}}
 {{- define "saltgate.rayProbes" -}}
 startupProbe:

@@ -41,6 +41,7 @@ spec:
             {{- if .Values.ray.enabled }}
             - name: SALTGATE_RAY_ADDRESS
               value: ray://{{ include "saltgate.name" . }}-head-svc:10001
+            {{- include "saltgate.rayToken" . | nindent 12 }}
             {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:

@@ -25,6 +25,7 @@ spec:
             {{- include "saltgate.container" . | nindent 12 }}
             {{- /* KubeRay runs this first. Without the file, Ray calls the clouds' metadata services. */}}
             command: ["echo {} > ~/ray_bootstrap_config.yaml"]
+            env: {{- include "saltgate.rayToken" . | nindent 14 }}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: raylet, containerPort: 6380}
@@ -49,6 +50,7 @@ spec:
             - name: ray-worker
               {{- include "saltgate.container" . | nindent 14 }}
               env:
+                {{- include "saltgate.rayToken" . | nindent 16 }}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: {{ include "saltgate.secretName" . }}, key: HF_TOKEN, optional: true}
