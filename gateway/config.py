@@ -4,6 +4,7 @@ from pathlib import Path
 
 from billing.alerts.schemas import AlertConfig
 from billing.payments.schemas import StripeConfig
+from gateway.backends.pool.config import PoolConfig
 from gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -18,6 +19,8 @@ class GatewayConfig:
     redis_url: str | None = field(default=None, repr=False)
     admin_key_hash: bytes | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  # the served name of each
+    ray_address: str | None = None
+    pools: Mapping[str, PoolConfig] = field(default_factory=dict)  # by served name, with Ray
     workers: int = 1
     max_requests: int = 4096
     drain_seconds: int = 30

@@ -28,6 +28,7 @@ from gateway.admission.memory import MemoryStore
 from gateway.admission.redis import RedisStore
 from gateway.admission.service import Admitter
 from gateway.backends.interface import Backend
+from gateway.backends.pool.roster import Roster
 from gateway.config import GatewayConfig
 from gateway.inference.leasing import Leasing
 from gateway.inference.run import Bookkeeping
@@ -65,6 +66,7 @@ class Services:
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
         self.catalog = Catalog(self.database, config.admin_key_hash, config.restore_id)
         self.clerk = Clerk(self.database, self.catalog, config.alerts, config.stripe)
+        self.roster = Roster(self.database, backends)
 
         folder = spool_folder(config.data_dir, installation_id)
         # Redis keeps the larger of two totals, so a restored database needs a fresh place in it.
@@ -116,6 +118,7 @@ class Services:
         self._jobs = start_all(
             [
                 self.catalog.follow,
+                self.roster.follow,
                 self._membership.keep_beating,
                 self._membership.keep_tending,
                 self._recorder.keep_replaying,
@@ -148,6 +151,7 @@ class Services:
             yield tx
         with suppress(StoreError):  # the change stands, and its answer may hold the only copy of a secret
             await self.catalog.refresh()
+        await self.roster.refresh()
 
     async def _close(self) -> None:
         await stop_all(self._connections)

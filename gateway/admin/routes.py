@@ -16,6 +16,7 @@ from gateway.admin import (
     payments,
     plans,
     prices,
+    replicas,
     tenants,
     usage,
 )
@@ -53,6 +54,7 @@ operator_router = Router(
         usage.get_activity,
         cache.operator_router,
         plans.router,
+        replicas.router,
         invoices.operator_router,
         billing.router,
         exports.get_export,

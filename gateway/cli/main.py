@@ -19,6 +19,7 @@ from gateway.cli.keys import admin_key, keys
 from gateway.cli.maintenance import migrate, prune
 from gateway.cli.plans import plans
 from gateway.cli.prices import prices
+from gateway.cli.replicas import replicas
 from gateway.cli.serve import serve
 from gateway.cli.tenants import tenants
 from gateway.cli.tune import tune
@@ -52,6 +53,7 @@ class _Saltgate(click.Group):
         billing,
         export,
         cache,
+        replicas,
         users,
         admin_key,
         reconcile,

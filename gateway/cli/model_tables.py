@@ -1,12 +1,13 @@
 """The `[models."name"]` tables of saltgate.toml, checked as the flags are."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import click
 
 from engine.config import EngineConfig
+from gateway.backends.pool.config import PoolConfig
 from gateway.cli.names import checked_aliases, checked_name
 from gateway.cli.settings import SECRETS, as_text, config_path, did_you_mean, in_file, known_settings
 
@@ -74,7 +75,8 @@ def _table(name: str, table: object) -> ModelTable:
 
 
 def _types() -> dict[str, click.ParamType[Any]]:
-    keys = {*EngineConfig.__struct_fields__, *_TIER_SIZES} - _MISPLACED.keys()
+    of_pools = (one.name for one in fields(PoolConfig))
+    keys = {*EngineConfig.__struct_fields__, *_TIER_SIZES, *of_pools} - _MISPLACED.keys()
     return {key: one.type for key, one in known_settings().items() if key in keys} | {"memory_share": _SHARE}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from click.core import ParameterSource
 
 from engine.config import EngineConfig, TierConfig
 from engine.errors import ModelError
+from gateway.backends.pool.config import PoolConfig
 from gateway.cli.model_tables import ModelTable, model_tables, place_of
 from gateway.cli.settings import config_path, in_file
 from gateway.config import DEFAULT_MODEL
@@ -66,10 +67,11 @@ def one_model(wanted: Sequence[str]) -> Model:
 
 def engine_configs(
     models: Sequence[Model], shared: Mapping[str, Any], data_dir: Path
-) -> dict[str, EngineConfig]:
-    configs = {}
+) -> tuple[dict[str, EngineConfig], dict[str, PoolConfig]]:
+    configs, pools = {}, {}
     for model, share in zip(models, _memory_shares(models), strict=True):
         settings = model.settings(shared)
+        pools[model.name] = PoolConfig(**{one.name: settings.pop(one.name) for one in fields(PoolConfig)})
         settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
         tiers = TierConfig(
             ram_tokens=settings.pop("ram_cache_tokens"), disk_tokens=settings.pop("disk_cache_tokens")
@@ -81,7 +83,7 @@ def engine_configs(
         except ModelError as error:
             place = place_of(model.name) if model.table else f"model {model.name!r}"
             raise click.ClickException(f"{place}: {error}") from error
-    return configs
+    return configs, pools
 
 
 def _combined(sources: Sequence[str], names: Sequence[str], *, outranks_tables: bool) -> list[Model]:

@@ -1,15 +1,17 @@
 import math
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from billing.accounts.credentials import hash_secret
+from gateway.backends.pool.config import PoolConfig
 from gateway.cli.engines import DEFAULTS, engine_settings
 from gateway.cli.integrations import alert_config, stripe_config
 from gateway.cli.models import Model, engine_configs, served_models
 from gateway.cli.names import alias_targets, checked_name
+from gateway.cli.pools import checked_pools, pool_settings
 from gateway.cli.settings import RECORD_DAYS, given_secret, resolve_database_url, setting, store_settings
 from gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
 from gateway.config import DEFAULT_MODEL, GatewayConfig
@@ -114,6 +116,7 @@ _MOST_TOKENS = 10**12
     help="How long hashes of prompts are kept for advice.",
 )
 @engine_settings
+@pool_settings
 def serve(host: str, port: int, **settings: Any) -> None:
     """Migrate the database, then start the engines and the gateway.
 
@@ -149,8 +152,9 @@ def checked_settings(
     if not (models or upstreams):
         models = [Model(DEFAULT_MODEL, DEFAULT_MODEL)]
     if not models:
-        _refuse_engine_settings(settings)
-    engines = engine_configs(models, settings, own["data_dir"])
+        _refuse_engine_settings(settings | {"ray_address": own["ray_address"]})
+    engines, pools = engine_configs(models, settings, own["data_dir"])
+    own["pools"] = checked_pools(own["ray_address"], pools)
     if shared := engines.keys() & upstreams.keys():
         raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
     names = [checked_name(name, "the served name") for name in (*engines, *upstreams)]
@@ -173,7 +177,8 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
 
 
 def _refuse_engine_settings(settings: dict[str, Any]) -> None:
-    if unused := [name for name, value in settings.items() if value != getattr(DEFAULTS, name, None)]:
+    usual = {name: getattr(DEFAULTS, name, None) for name in settings} | asdict(PoolConfig())
+    if unused := [name for name, value in settings.items() if value != usual[name]]:
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
         )

@@ -4,7 +4,7 @@ import click
 
 from billing.errors import BillingError
 from engine.errors import ModelError
-from gateway.doctor import database, host, models, redis, upstreams
+from gateway.doctor import database, host, models, ray, redis, upstreams
 from gateway.doctor.findings import Check, Finding, Setup
 
 # Each with the subject under which it fails if it raises an error.
@@ -15,6 +15,7 @@ CHECKS: list[tuple[str, Check]] = [
     ("folders", host.check_folders),
     ("spool", host.check_spool),
     ("models", models.check_models),
+    ("ray", ray.check_ray),
     ("upstreams", upstreams.check_upstreams),
     ("prices", models.check_prices),
 ]

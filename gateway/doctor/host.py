@@ -31,6 +31,8 @@ def check_address(setup: Setup) -> Iterator[Finding]:
 def check_folders(setup: Setup) -> Iterator[Finding]:
     config, engines = setup.config, [one for one in setup.models.values() if isinstance(one, EngineConfig)]
     yield _folder("data", config.data_dir)
+    if config.ray_address:  # the engines' folders are on its nodes
+        return
     if any(engine.tiers.disk_tokens != 0 for engine in engines):
         yield _folder("cache", config.cache_dir or config.data_dir / "cache")
     for folder in sorted({engine.weights_dir for engine in engines if engine.weights_dir}):

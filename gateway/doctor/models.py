@@ -24,13 +24,15 @@ from gateway.store import run_job
 
 def check_models(setup: Setup) -> Iterator[Finding]:
     plans: dict[str, ModelPlan] = {}
+    runs_here = not setup.config.ray_address
     for name, config in setup.models.items():
         if isinstance(config, EngineConfig):
-            finding, plan = _find(f"model {name}", config.model)
+            finding, plan = _find(f"model {name}", config.model, weights=runs_here)
             yield finding
-            if config.draft_model:
-                yield _find(f"draft model of {name}", config.draft_model)[0]
-            yield _kernels(name, config, plan)
+            if config.draft_model and runs_here:
+                yield _find(f"draft model of {name}", config.draft_model, weights=True)[0]
+            if runs_here:
+                yield _kernels(name, config, plan)
             plans |= {name: plan} if plan else {}
     if setup.is_migrated:
         found = {name: setup.models[name] for name in plans}
@@ -64,20 +66,20 @@ def check_prices(setup: Setup) -> list[Finding]:
     return run_job(setup.config.database_url, look, None) if setup.is_migrated else []
 
 
-def _find(subject: str, model: str) -> tuple[Finding, ModelPlan | None]:
+def _find(subject: str, model: str, *, weights: bool) -> tuple[Finding, ModelPlan | None]:
     try:
-        if (source := _on_this_host(model)) is None:
+        if (source := _on_this_host(model, weights)) is None:
             text = (
                 f"{model} is not on this host; the next start downloads it, so see that it can reach the hub"
             )
             return Finding("warn", subject, text), None
-        plan = read_plan(checkpoint := locate_model(source))
+        plan = read_plan(checkpoint := locate_model(source, weights=weights))
     except ModelError as error:
         return Finding("FAIL", subject, str(error)), None
     return Finding("ok", subject, f"supported, and in {checkpoint.folder}"), plan
 
 
-def _on_this_host(model: str) -> str | None:
+def _on_this_host(model: str, weights: bool) -> str | None:
     """What opens it without a download, or `None` for a hub id that needs one."""
     if Path(model).expanduser().exists():
         return model
@@ -88,8 +90,7 @@ def _on_this_host(model: str) -> str | None:
     if isinstance(config_file, str):
         read_plan(checkpoint := Checkpoint(Path(config_file).parent))
         with suppress(ModelError):
-            checkpoint.require(checkpoint.folder / "tokenizer.json", *checkpoint.weight_files())
-            return str(checkpoint.folder)
+            return str(Checkpoint.locate(str(checkpoint.folder), weights=weights).folder)
     return None
 
 

@@ -55,7 +55,7 @@ class LeasedGeneration:
         self._grant(self._booking.renewal)
         lost = self._booking.lost_tokens(reused := prompt.cache_read)
         if lost and not self._prompt.leasing.was_purged(self._prompt.prefix):
-            metrics.count_lost_tokens(self._prompt.prefix.model, lost)
+            metrics.count(metrics.lost_tokens, self._prompt.prefix.model, by=lost)
             _log.warning("leased tokens were lost", id=self._prompt.admission.request_id, tokens=lost)
         self._listener.started(tokens_of(self._booking.classify(reused=reused, done=length)))
 

@@ -117,7 +117,7 @@ class Leasing:
         self._default_share = config.cache_share
         self._purged: dict[str, int] = {}
         for model in self.keepers:
-            metrics.count_lost_tokens(model, 0)  # a series that begins at its first rise shows no rise
+            metrics.count(metrics.lost_tokens, model, by=0)  # or its first rise would not show
 
     def room_for(self, tenant: Tenant, keeper: Keeper) -> Room:
         pool, has_room = keeper.info.keepable_tokens, keeper.occupancy.has_room

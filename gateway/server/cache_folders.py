@@ -18,16 +18,20 @@ _SWEEP_SECONDS = 60
 _MARGIN_MS = 60_000  # a folder may be another server's, whose engine knows better
 
 
+def cache_root(config: GatewayConfig, installation_id: str) -> Path:
+    return (config.cache_dir or config.data_dir / "cache").expanduser().resolve() / installation_id
+
+
 class CacheFolders:
-    def __init__(self, config: GatewayConfig, installation_id: str) -> None:
-        self._root = (config.cache_dir or config.data_dir / "cache").expanduser().resolve() / installation_id
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self._claimed: set[Path] = set()
 
-    def claim(self, stack: ExitStack, served_name: str) -> Path:
+    def claim(self, stack: ExitStack, name: str) -> Path:
         """It is locked until `stack` closes. A second server with the same model gets the next one."""
         slots = count()
         while True:
-            folder = self._root / f"{hashlib.sha256(served_name.encode()).hexdigest()[:16]}-{next(slots)}"
+            folder = self._root / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}-{next(slots)}"
             try:
                 make_private_folder(folder)
                 stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))

@@ -1,7 +1,9 @@
 """The served models: the supervisor prepares each once, and every worker then opens its own backend."""
 
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import click
@@ -20,7 +22,10 @@ from gateway.backends.embedded import EmbeddedBackend
 from gateway.backends.interface import Backend
 from gateway.backends.upstream.backend import UpstreamBackend
 from gateway.backends.upstream.config import UpstreamConfig
-from gateway.server.cache_folders import CacheFolders
+from gateway.config import GatewayConfig
+from gateway.server.cache_folders import CacheFolders, cache_root
+from gateway.server.pools.start import RunningPool, start_pools
+from gateway.store import run_job
 
 ModelConfig = EngineConfig | UpstreamConfig
 
@@ -46,13 +51,37 @@ class Upstream:
         return UpstreamBackend(self.name, self.config, tokenizer)
 
 
-ServedModel = RunningEngine | Upstream
+ServedModel = RunningEngine | RunningPool | Upstream
 
 
-def plans_of(configs: dict[str, ModelConfig]) -> dict[str, ModelPlan]:
+def plans_of(configs: dict[str, ModelConfig], *, weights: bool = True) -> dict[str, ModelPlan]:
     """Every engine's model is checked and downloaded before any is loaded."""
-    engines = {name: config for name, config in configs.items() if isinstance(config, EngineConfig)}
-    return {name: read_plan(locate_model(config.model)) for name, config in engines.items()}
+    engines = _engines(configs)
+    return {name: read_plan(locate_model(one.model, weights=weights)) for name, one in engines.items()}
+
+
+def start_models(
+    stack: ExitStack,
+    config: GatewayConfig,
+    installation_id: str,
+    configs: dict[str, ModelConfig],
+    private: Path,
+) -> dict[str, ServedModel]:
+    """They run until `stack` closes. The engines' sockets go in the `private` folder."""
+    plans = plans_of(configs, weights=not config.ray_address)
+    run_job(config.database_url, partial(check_leases_hold, configs, plans), None)
+    pools = start_pools(stack, config, installation_id, _engines(configs)) if config.ray_address else {}
+    caches = CacheFolders(cache_root(config, installation_id))
+    models = {
+        name: pools.get(name) or _prepare(stack, name, model, private / f"{index}.sock", caches)
+        for index, (name, model) in enumerate(with_weights_to_come(configs, plans).items())
+    }
+    threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
+    return models
+
+
+def _engines(configs: dict[str, ModelConfig]) -> dict[str, EngineConfig]:
+    return {name: config for name, config in configs.items() if isinstance(config, EngineConfig)}
 
 
 async def check_leases_hold(
@@ -86,10 +115,9 @@ def with_weights_to_come(
     return result
 
 
-def prepare(
+def _prepare(
     stack: ExitStack, name: str, config: ModelConfig, socket_path: Path, caches: CacheFolders
 ) -> ServedModel:
-    """An engine runs until `stack` closes."""
     if isinstance(config, UpstreamConfig):
         folder = Checkpoint.locate(config.tokenizer, weights=False).folder if config.tokenizer else None
         upstream = Upstream(name, config, folder)

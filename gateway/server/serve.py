@@ -26,16 +26,8 @@ from gateway.admission.redis import RedisStore
 from gateway.config import GatewayConfig
 from gateway.server.address import Address
 from gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
-from gateway.server.cache_folders import CacheFolders
 from gateway.server.first_start import provision
-from gateway.server.models import (
-    ModelConfig,
-    ServedModel,
-    check_leases_hold,
-    plans_of,
-    prepare,
-    with_weights_to_come,
-)
+from gateway.server.models import ModelConfig, ServedModel, start_models
 from gateway.server.stopping import SupervisingServer
 from gateway.store import migrate, run_job
 from gateway.telemetry import metrics
@@ -64,17 +56,10 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     _check_spool_folder(spool_folder(config.data_dir, installation))
     if config.redis_url:
         asyncio.run(RedisStore.check(config.redis_url, installation + config.restore_id))
-    plans = plans_of(model_configs)
-    run_job(config.database_url, partial(check_leases_hold, model_configs, plans), None)
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
-        caches = CacheFolders(config, installation)
-        models = {
-            name: prepare(stack, name, model, private / f"{index}.sock", caches)
-            for index, (name, model) in enumerate(with_weights_to_come(model_configs, plans).items())
-        }
-        threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
+        models = start_models(stack, config, installation, model_configs, private)
         # After the models, so that a start which fails does not use up the one showing of the keys.
         first_start = partial(
             provision, models=models, aliases=config.aliases, admin_key_given=bool(config.admin_key_hash)

@@ -68,12 +68,24 @@ lost_tokens = _counter(
 running_requests = _gauge("saltgate_running_requests", "Requests that are admitted and not settled.")
 holds = _gauge("saltgate_holds", "Holds in the admission store.")
 spooled_records = _gauge("saltgate_spooled_records", "Records that wait in a spool for the database.")
+replicas = Gauge(
+    "saltgate_replicas",
+    "Replicas on Ray, as this gateway sees them.",
+    ("model", "role", "state"),
+    registry=_registry,
+    multiprocess_mode="livemax",
+)
+replica_requests = _counter("saltgate_replica_requests", "Prompts sent to a replica.", "model", "replica")
+replica_retries = _counter("saltgate_replica_retries", "Prompts begun again as their replica died.", "model")
+transfers = _counter(
+    "saltgate_transfers", "Prefixes that one replica was to get from another.", "model", "outcome"
+)
 tasks = _gauge("saltgate_tasks", "Tasks on the workers' event loops.")
 
 
-def count_lost_tokens(model: str, count: int) -> None:
+def count(counter: Counter, *labels: object, by: int = 1) -> None:
     with suppress(OSError):  # no room for a new series
-        lost_tokens.labels(model).inc(count)
+        counter.labels(*labels).inc(by)
 
 
 class _Scrape:
@@ -95,7 +107,7 @@ def scrape(*, with_tenants: bool) -> bytes:
 
 def _of_all_workers(folder: Path) -> Iterable[Metric]:
     # A dead worker's counters go on counting toward the totals, but its gauges do not.
-    for gauges in folder.glob("gauge_livesum_*.db"):
+    for gauges in folder.glob("gauge_live*.db"):
         if not psutil.pid_exists(int(gauges.stem.rpartition("_")[2])):
             gauges.unlink(missing_ok=True)
     families: Iterable[Metric] = multiprocess.MultiProcessCollector(None, folder).collect()  # type: ignore[no-untyped-call]

@@ -162,7 +162,7 @@ async def test_a_write_that_was_running_during_a_purge_leaves_no_lease(shop):
 async def test_what_a_tenant_purged_meanwhile_does_not_count_as_lost(shop, monkeypatch):
     await shop.billed()
     losses, replies = [], [await shop.begin() for _ in range(2)]
-    monkeypatch.setattr(metrics, "count_lost_tokens", lambda _model, tokens: losses.append(tokens))
+    monkeypatch.setattr(metrics, "count", lambda _counter, _model, by: losses.append(by))
     for reply, job in [(one, await shop.backend.job_of(one)) for one in replies]:
         job.start(reused=0)
         job.finish()

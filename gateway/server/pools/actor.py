@@ -1,0 +1,107 @@
+"""What Ray runs for a replica: the supervisor of an engine that listens on the network."""
+
+import asyncio
+import shutil
+import socket
+import tempfile
+import threading
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+import ray
+from msgspec import Struct
+from msgspec.structs import replace
+
+from billing.pools.schemas import Status
+from engine import machine
+from engine.config import EngineConfig
+from engine.errors import ModelError
+from engine.messages import ModelInfo
+from engine.process.launch import Listening
+from engine.process.supervisor import EngineSupervisor
+from gateway.backends.link import EngineLink
+from gateway.server.cache_folders import CacheFolders
+from gateway.server.pools.settings import ReplicaSettings
+
+_RETRY_SECONDS = 30
+_BACKLOG = 1024
+
+
+class Assignment(Struct, frozen=True):
+    replica_id: str
+    settings: ReplicaSettings
+    key: bytes
+
+
+class Report(Struct, frozen=True):
+    status: Status
+    info: ModelInfo | None = None
+
+
+class ReplicaActor:
+    """Its arguments and results are JSON, so that it can talk to a keeper of another release."""
+
+    def __init__(self, assignment: bytes) -> None:
+        self._assignment = msgspec.json.decode(assignment, type=Assignment)
+        self._host = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        self._listener = socket.create_server((self._host, 0), family=family, backlog=_BACKLOG)
+        self._config = _within_its_share(self._assignment.settings.engine)
+        self._stack = ExitStack()
+        self._socket_path = (
+            Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-"))) / "0"
+        )
+        self._folder: Path | None = None
+        self._link: EngineLink | None = None
+        self._failure = ""
+        self._stopping = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def report(self) -> bytes:
+        status, link = Status("loading", "", self._host, self._listener.getsockname()[1]), self._link
+        if link and link.is_ready:
+            status = replace(status, phase="ready", detail=link.info.description, requests=link.requests)
+        elif self._failure:
+            status = replace(status, phase="failed", detail=self._failure)
+        return msgspec.json.encode(Report(status, link.info if link else None))
+
+    def stop(self, delete_cache: bool) -> None:
+        self._stopping.set()
+        self._stack.close()
+        if delete_cache and self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _run(self) -> None:
+        folders = CacheFolders(Path(self._assignment.settings.cache_root))
+        while not self._link:
+            try:
+                info, self._failure = self._load(folders), ""
+                self._link = EngineLink(partial(asyncio.open_unix_connection, self._socket_path), info)
+            except (ModelError, OSError, click.ClickException) as error:
+                self._failure = str(error)
+                if self._stopping.wait(_RETRY_SECONDS):
+                    return
+        threading.Thread(target=folders.keep_sweeping_others, daemon=True).start()
+        asyncio.run(self._link.run())
+
+    def _load(self, folders: CacheFolders) -> ModelInfo:
+        config = self._config
+        if config.tiers.disk_tokens != 0:
+            self._folder = self._folder or folders.claim(self._stack, self._assignment.replica_id)
+            config = replace(config, tiers=replace(config.tiers, folder=str(self._folder)))
+        listening = Listening(self._listener.fileno(), self._assignment.key)
+        return self._stack.enter_context(EngineSupervisor(config, self._socket_path, listening))
+
+
+def _within_its_share(config: EngineConfig) -> EngineConfig:
+    """On a CPU, it takes as much of the node's memory and cores as Ray gave it of the node's CPUs."""
+    context = ray.get_runtime_context()
+    if (assigned := context.get_assigned_resources()).get("GPU"):
+        return replace(config, device="cuda")
+    [node] = [one for one in ray.nodes() if one["NodeID"] == context.get_node_id()]
+    share = assigned["CPU"] / node["Resources"]["CPU"]
+    threads = config.threads or max(1, round(machine.usable_cores() * share))
+    return replace(config, device="cpu", threads=threads, memory_share=min(share, config.memory_share))

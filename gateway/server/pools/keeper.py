@@ -1,0 +1,125 @@
+"""Brings Ray into line with the database's replicas, and writes back how they are.
+
+Every gateway runs one, and none leads. It is a process of its own, because Ray ends a program that loses its
+head node, and serving must go on. It reads its `Orders` from standard input, and lives until that closes.
+"""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from datetime import timedelta
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from billing.errors import StoreError
+from billing.pools import repository, turnover
+from billing.pools.schemas import ConfiguredReplica
+from billing.store.database import Database
+from billing.store.installation import pool_key
+from gateway.server.pools.actor import Assignment, Report
+from gateway.server.pools.cluster import Cluster
+from gateway.server.pools.keeper_process import Orders
+from gateway.server.pools.settings import ReplicaSettings, actor_name
+from gateway.telemetry.logs import configure_logging
+
+_ROUND_SECONDS = 0.5
+_STATEMENT_SECONDS = 30
+
+_log = structlog.get_logger()
+
+
+class Keeper:
+    def __init__(self, database: Database, cluster: Cluster, drain_seconds: int) -> None:
+        self._database = database
+        self._cluster = cluster
+        self._patience = timedelta(seconds=drain_seconds)
+
+    async def run(self) -> None:
+        while True:
+            with suppress(StoreError):
+                await self._tend()
+            await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _tend(self) -> None:
+        running = self._cluster.names()  # first, or one that another keeper has just started would look stray
+        async with self._database.snapshot() as tx:
+            pools = await repository.all_pools(tx)
+            replicas = {actor_name(one): one for one in await repository.configured_replicas(tx)}
+        for name in running - replicas.keys():
+            self._cluster.kill(name)
+        for name, replica in replicas.items():
+            if name not in running and not replica.stopping_since:
+                await self._start(name, replica)
+        for name, report in self._cluster.reports(replicas).items():
+            await self._note(replicas[name], report)
+        for name, replica in replicas.items():
+            if turnover.has_drained(replica, tx.now, self._patience):
+                await self._stop(name, replica)
+        for pool in pools:
+            if turnover.due_for_restart(pool, [one for one in replicas.values() if one.model == pool.id]):
+                async with self._database.write() as tx:
+                    await turnover.begin_restarts(tx, pool.id)
+
+    async def _start(self, name: str, replica: ConfiguredReplica) -> None:
+        settings = ReplicaSettings.from_json(replica.settings)
+        if demand := self._cluster.demand(settings.engine):
+            async with self._database.read() as tx:
+                key = await pool_key(tx, replica.model)
+            self._cluster.start(name, Assignment(replica.id, settings, key), demand)
+        else:
+            await self._note(replica, None)
+
+    async def _note(self, replica: ConfiguredReplica, report: Report | None) -> None:
+        """Without a report its address stands: it may well be serving, and only Ray be out of reach."""
+        status = (
+            report.status if report else replace(replica.status, phase="waiting", detail=self._want(replica))
+        )
+        info = msgspec.to_builtins(report.info) if report and report.info else replica.info
+        if (status, info) == (replica.status, replica.info):
+            return
+        if status.phase != replica.status.phase:
+            log = _log.error if status.phase == "failed" else _log.info
+            log(f"replica {status.phase}", id=replica.id, model=replica.model, detail=status.detail)
+        async with self._database.write() as tx:
+            await repository.note_status(tx, replica, status, info)
+
+    def _want(self, replica: ConfiguredReplica) -> str:
+        demand = self._cluster.demand(ReplicaSettings.from_json(replica.settings).engine) or {}
+        free = (f"{count:g} free {name[4:-1].upper()}s" for name, count in demand.items() if count)
+        return f"for a Ray node with {' and '.join(free) or 'CPUs'}"
+
+    async def _stop(self, name: str, replica: ConfiguredReplica) -> None:
+        if replica.status.phase != "waiting":
+            self._cluster.stop(name, delete_cache=replica.state == "leaving")
+        self._cluster.kill(name)
+        async with self._database.write() as tx:
+            await turnover.note_stopped(tx, replica)
+
+
+def main() -> None:
+    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    configure_logging(orders.log_format)
+    threading.Thread(target=_exit_with_gateway, daemon=True).start()
+    try:
+        cluster = Cluster(orders.ray_address, orders.installation_id)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's own handler prints a stack
+        database = Database(orders.database_url, statement_seconds=_STATEMENT_SECONDS)
+        asyncio.run(Keeper(database, cluster, orders.drain_seconds).run())
+    except Exception as error:  # noqa: BLE001  (Ray, its client and gRPC each have their own)
+        _log.error("cannot use Ray", address=orders.ray_address, cause=f"{type(error).__name__}: {error}")
+    os._exit(1)  # Ray's own exit waits for the cluster
+
+
+def _exit_with_gateway() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import hashlib
+from importlib.metadata import version
+from typing import Self
+
+import msgspec
+from msgspec import Struct, field
+
+from billing.pools.schemas import ConfiguredReplica, Json
+from engine.config import EngineConfig
+
+
+class ReplicaSettings(Struct, frozen=True):
+    """A replica is restarted when any of these changes. The folders are on its own machine."""
+
+    engine: EngineConfig
+    cache_root: str
+    release: str = field(default_factory=lambda: version("saltgate"))
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return msgspec.convert(stored, cls)
+
+    def to_json(self) -> Json:
+        stored: Json = msgspec.to_builtins(self)
+        return stored
+
+
+def differences(before: Json, after: Json) -> list[str]:
+    """The names of the settings."""
+    old, new = ({**one, **one["engine"], "engine": None} for one in (before, after))
+    return [name for name in new if old.get(name) != new[name]]
+
+
+def actor_name(replica: ConfiguredReplica) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(replica.settings, order="sorted"))
+    return f"{replica.id}.{digest.hexdigest()[:8]}"

@@ -1,0 +1,125 @@
+"""A gateway's start with `--ray-address`."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from billing.pools import repository
+from billing.pools.schemas import Pool
+from billing.pools.service import configure_pool
+from billing.store.installation import pool_key
+from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig
+from engine.messages import ModelInfo
+from engine.text.tokenizer import Tokenizer
+from gateway.backends.interface import Backend
+from gateway.backends.pool.backend import PoolBackend
+from gateway.backends.pool.directory import MemoryDirectory, RedisDirectory
+from gateway.config import GatewayConfig
+from gateway.server.cache_folders import cache_root
+from gateway.server.pools.keeper_process import KeeperProcess, Orders
+from gateway.server.pools.reach import check_reach
+from gateway.server.pools.settings import ReplicaSettings, differences
+from gateway.store import run_job
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class RunningPool:
+    name: str
+    config: GatewayConfig = field(repr=False)
+    installation_id: str
+    folder: Path
+    info: ModelInfo
+    key: bytes = field(repr=False)
+
+    def open(self) -> Backend:
+        url, tokenizer = self.config.redis_url, Tokenizer(Checkpoint(self.folder))
+        directory = RedisDirectory(url, self.installation_id, self.name) if url else MemoryDirectory()
+        return PoolBackend(self.name, self.config.pools[self.name], tokenizer, self.info, self.key, directory)
+
+
+def start_pools(
+    stack: ExitStack, config: GatewayConfig, installation_id: str, engines: Mapping[str, EngineConfig]
+) -> dict[str, RunningPool]:
+    """Returns once each model has had a replica ready. The keeper runs until `stack` closes."""
+    assert config.ray_address
+    url, root = config.database_url, cache_root(config, installation_id)
+    folders = {name: Checkpoint.locate(one.model, weights=False).folder for name, one in engines.items()}
+    for folder in folders.values():
+        Tokenizer(Checkpoint(folder))  # so that a broken one is reported here, and not by each worker
+    known = run_job(url, repository.configured_replicas, None)
+    try:
+        check_reach(config.ray_address)
+    except click.ClickException as error:
+        if not engines.keys() <= {one.model for one in known if one.info}:
+            raise
+        click.echo(f"Warning: {error}. Going on with the replicas that were running", err=True)
+    for model in sorted({one.model for one in known} - engines.keys()):
+        click.echo(
+            f"Warning: {model} is not served here, but has replicas; see `saltgate replicas`", err=True
+        )
+    keys = run_job(url, partial(_configure, config, root, engines), SYSTEM_ACTOR)
+    orders = Orders(config.ray_address, url, installation_id, config.drain_seconds, config.log_format)
+    keeper = stack.enter_context(KeeperProcess(orders))
+    return {
+        name: RunningPool(name, config, installation_id, folders[name], _await_info(url, name, keeper), key)
+        for name, key in keys.items()
+    }
+
+
+async def _configure(
+    config: GatewayConfig, root: Path, engines: Mapping[str, EngineConfig], tx: Transaction
+) -> dict[str, bytes]:
+    """Returns each pool's key."""
+    for name, engine in engines.items():
+        settings, own = ReplicaSettings(_for_nodes(engine), str(root)).to_json(), config.pools[name]
+        pool = Pool(name, settings, {"decode": own.replicas, "prefill": own.prefill_replicas})
+        if (before := await configure_pool(tx, pool)) and (changed := differences(before.settings, settings)):
+            click.echo(f"The replicas of {name} restart one at a time, for a change of {', '.join(changed)}")
+    return {name: await pool_key(tx, name) for name in engines}
+
+
+def _for_nodes(config: EngineConfig) -> EngineConfig:
+    """Ray's workers have another working directory."""
+    models = {name: getattr(config, name) for name in ("model", "draft_model")}
+    paths = {name: one for name, one in models.items() if one and Path(one).expanduser().is_dir()}
+    paths |= {"weights_dir": config.weights_dir} if config.weights_dir else {}
+    whole = {name: str(Path(one).expanduser().resolve()) for name, one in paths.items()}
+    return replace(config, has_peers=True, **whole)
+
+
+def _await_info(database_url: str, model: str, keeper: KeeperProcess) -> ModelInfo:
+    click.echo(f"Loading {model} on Ray")
+    wants = {""}
+    while not (info := run_job(database_url, partial(_first_info, model, wants), None)):
+        if keeper.has_failed:
+            raise click.ClickException("Ray cannot be used; the log above says why")
+        time.sleep(_POLL_SECONDS)
+    click.echo(f"Serving {model} from Ray, on {info.description}")
+    return info
+
+
+async def _first_info(model: str, wants: set[str], tx: Transaction) -> ModelInfo | None:
+    """Of a replica that is ready, or else has been. It tells of any want that is not yet among `wants`."""
+    replicas = await repository.configured_replicas(tx, model)
+    decoders = [one for one in replicas if one.role == "decode" and one.state != "leaving"]
+    for replica in sorted(decoders, key=lambda one: one.status.phase != "ready"):
+        if replica.info:
+            return msgspec.convert(replica.info, ModelInfo)
+    [settings] = [one.settings for one in await repository.all_pools(tx) if one.id == model]
+    if decoders and all(one.status.phase == "failed" and one.settings == settings for one in decoders):
+        raise click.ClickException(f"no replica of {model} can start: {decoders[0].status.detail}")
+    for want in {one.status.detail for one in decoders if one.status.phase == "waiting"} - wants:
+        click.echo(f"Waiting {want}")
+        wants.add(want)
+    return None
