@@ -16,6 +16,7 @@ import httpx
 
 from benchmarks import servers
 from benchmarks.first_tokens import Answer, ask, words
+from benchmarks.timed_replies import STEADY
 from gateway.config import DEFAULT_MODEL
 from harness.programs import wait_for
 
@@ -25,7 +26,6 @@ TARGETS = {"device": 25, "disk": 5}
 
 _SYSTEM_TOKENS = 3  # before the text, in SmolLM2's template
 _QUESTION = "What do these words have in common?"
-_WORD_TOKEN = 1000  # forced, because a token that is half a character would send no event
 
 
 class Bench:
@@ -58,8 +58,8 @@ class Bench:
 
     def longest_pause(self, meanwhile: Callable[[], object]) -> float:
         """In another tenant's stream."""
-        fields = {"max_tokens": 120, "ignore_eos": True, "logit_bias": {_WORD_TOKEN: 100}}
-        response = self._client.send(self._completion(prompt=[1000], stream=True, **fields), stream=True)
+        request = self._completion(prompt=[1000], stream=True, max_tokens=120, **STEADY)
+        response = self._client.send(request, stream=True)
         beside = threading.Timer(0.3, meanwhile)
         beside.start()
         arrivals = [time.perf_counter() for line in response.raise_for_status().iter_lines() if line]

@@ -15,6 +15,7 @@ import torch
 from safetensors import safe_open
 
 from benchmarks import peers, servers
+from benchmarks.timed_replies import STEADY
 from engine import machine
 from engine.checkpoint import Checkpoint
 from engine.weights.store import default_folder
@@ -25,7 +26,6 @@ from gateway.config import DEFAULT_MODEL
 
 INT8, INT4, BFLOAT16, VLLM = "Saltgate int8", "Saltgate int4", "Saltgate bf16", "vLLM bf16"
 INT4_TARGET = 1.2  # for decode, over Q4_0
-WORD_TOKEN = 1000  # forced, because a token that is half a character would send no event
 ANY_TIME = Targets(0, 0)
 
 Speeds = Mapping[str, Mapping[str, float]]  # by workload and server
@@ -44,9 +44,7 @@ class Workload:
         lengths = Synthetic(
             input_tokens=self.input_tokens, output_tokens=self.output_tokens, as_token_ids=True
         )
-        bodies = [
-            body | {"logit_bias": {str(WORD_TOKEN): 100}} for body in lengths.bodies(self.requests, seed)
-        ]
+        bodies = [body | STEADY for body in lengths.bodies(self.requests, seed)]
         target = Target(f"{endpoint.url}/v1", endpoint.key, model)
         outcomes = asyncio.run(run_load(target, bodies, concurrency=self.concurrency))
         made = [outcome.tokens and outcome.tokens.output for outcome in outcomes]

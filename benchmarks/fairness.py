@@ -19,8 +19,8 @@ import click
 import httpx
 
 from benchmarks import servers
-from benchmarks.engines import WORD_TOKEN
 from benchmarks.servers import Endpoint, Saltgate
+from benchmarks.timed_replies import STEADY
 from engine.weights.store import default_folder
 
 SLOTS = 16
@@ -48,7 +48,7 @@ class Traffic:
             "prompt": random.choices(range(1000, 30_000), k=prompt_tokens),
             "stream": True,
         }
-        body |= {"max_tokens": max_tokens, "temperature": 0, "logit_bias": {WORD_TOKEN: 100}}
+        body |= {"max_tokens": max_tokens, "temperature": 0, **STEADY}
         log.append(own := Stream(time.perf_counter(), prompt_tokens, []))
         headers = {"authorization": f"Bearer {endpoint.key}"}
         async with self._client.stream(

@@ -207,7 +207,7 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
         wait_for(
             lambda: (
                 not any(
-                    gateway.gauge(f"saltgate_{name}")
+                    gateway.metric(f"saltgate_{name}")
                     for name in ("holds", "running_requests", "spooled_records")
                 )
             )

@@ -30,7 +30,7 @@ LIMITS = {
 _BODY = json.dumps(
     {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16}
 )
-_SCRIPT = f"""
+SCRIPT = f"""
 wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", [[{_BODY}]], "application/json"
 function done(summary, latency)
   local errors = summary.errors
@@ -72,7 +72,7 @@ def load(endpoint: servers.Endpoint, script: Path, connections: int, seconds: in
 def main(litellm: Path, rounds: int, seconds: int) -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (script := scratch / "request.lua").write_text(_SCRIPT)
+        (script := scratch / "request.lua").write_text(SCRIPT)
         upstream = stack.enter_context(servers.mock_upstream(scratch))
         database_url = stack.enter_context(running_postgres()).new_database()
         stores = ["--database-url", database_url, "--redis-url", stack.enter_context(running_redis()).url]

@@ -67,9 +67,11 @@ class Saltgate:
     def workers(self) -> list[psutil.Process]:
         return self.children("spawn_main")
 
-    def gauge(self, name: str) -> float:
-        [value] = re.findall(rf"^{name} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False).text, re.M)
-        return float(value)
+    def metric(self, pattern: str) -> float:
+        """The sum of the series that match, of which there must be one."""
+        values = re.findall(rf"^{pattern} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False).text, re.M)
+        assert values, f"no metric matches {pattern}"
+        return sum(map(float, values))
 
 
 @contextmanager
@@ -128,7 +130,8 @@ def running(
             process.terminate()
 
 
-def answers(url: str) -> bool:
+def answers(url: str, key: str | None = None) -> bool:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).status_code == 200
+        return httpx.get(url, headers=headers, trust_env=False).status_code == 200
     return False

@@ -46,7 +46,7 @@ async def hold_open(gateway: servers.Saltgate, tenant: servers.Endpoint) -> None
         streams = asyncio.gather(
             *(stream(session, tenant, OPEN_SECONDS, leave=False) for _ in range(OPEN_STREAMS))
         )
-        await asyncio.to_thread(wait_for, lambda: gateway.gauge("saltgate_running_requests") == OPEN_STREAMS)
+        await asyncio.to_thread(wait_for, lambda: gateway.metric("saltgate_running_requests") == OPEN_STREAMS)
         await streams
 
 
@@ -93,15 +93,15 @@ def main() -> None:
         with ExitStack() as stack:
             gateway, tenant, pid = start(stack, upstream, stores)
             time.sleep(1)
-            idle_tasks, sizes = gateway.gauge("saltgate_tasks"), []
+            idle_tasks, sizes = gateway.metric("saltgate_tasks"), []
             for _ in range(ROUNDS):
                 asyncio.run(churn(tenant))
                 sizes.append(megabytes(pid, "VmRSS"))
             print(f"MB after each {STREAMS_A_ROUND} streams:", *(f"{size:.0f}" for size in sizes))
             wait_for(
-                lambda: gateway.gauge("saltgate_running_requests") == gateway.gauge("saltgate_holds") == 0
+                lambda: gateway.metric("saltgate_running_requests") == gateway.metric("saltgate_holds") == 0
             )
-            wait_for(lambda: gateway.gauge("saltgate_tasks") <= idle_tasks)
+            wait_for(lambda: gateway.metric("saltgate_tasks") <= idle_tasks)
             print("Requests, holds and tasks are back where they were.")
     raise SystemExit(peak >= MOST_MEGABYTES or sizes[-1] > sizes[ROUNDS // 2 - 1] * MOST_GROWTH)
 

@@ -78,13 +78,13 @@ class Postgres:
             "-k",
             "",
         ]
-        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as_user)
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as_user)
         wait_for(lambda: self._client("pg_isready").returncode == 0)
 
     def stop(self, *, crash: bool = False) -> None:
         """After a `crash`, the next start recovers from the write-ahead log."""
-        self._process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
-        self._process.wait(30)
+        self.process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+        self.process.wait(30)
 
     def new_database(self, copy_of: str = "template1") -> str:
         name = f"test_{uuid.uuid4().hex}"
