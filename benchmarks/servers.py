@@ -69,7 +69,9 @@ class Saltgate:
 
     def metric(self, pattern: str) -> float:
         """The sum of the series that match, of which there must be one."""
-        values = re.findall(rf"^{pattern} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False).text, re.M)
+        values = re.findall(
+            rf"^{pattern} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False).text, re.M
+        )
         assert values, f"no metric matches {pattern}"
         return sum(map(float, values))
 

@@ -73,7 +73,7 @@ def start_models(
     pools = start_pools(stack, config, installation_id, _engines(configs)) if config.ray_address else {}
     caches = CacheFolders(cache_root(config, installation_id))
     models = {
-        name: pools.get(name) or _prepare(stack, name, model, private / f"{index}.sock", caches)
+        name: pools.get(name) or prepare_model(stack, name, model, private / f"{index}.sock", caches)
         for index, (name, model) in enumerate(with_weights_to_come(configs, plans).items())
     }
     threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
@@ -115,7 +115,7 @@ def with_weights_to_come(
     return result
 
 
-def _prepare(
+def prepare_model(
     stack: ExitStack, name: str, config: ModelConfig, socket_path: Path, caches: CacheFolders
 ) -> ServedModel:
     if isinstance(config, UpstreamConfig):

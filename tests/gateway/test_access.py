@@ -7,10 +7,12 @@ from litestar import get
 from litestar.testing import TestClient
 
 from billing.audit.schemas import Action
+from billing.pools.schemas import Pool
+from billing.pools.service import configure_pool
 from gateway.app import create_app
 from gateway.config import GatewayConfig
 from gateway.services import Services
-from gateway.store import migrate
+from gateway.store import migrate, run_job
 from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import FAR_OFF, filled, new_invoice, things_of
 
@@ -39,9 +41,17 @@ def routes(app):
     ]
 
 
-def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant):
+@pytest.fixture
+def replica(server):
+    """Only in the database, as this server has no Ray."""
+    pool = Pool("pooled", {}, {})
+    run_job(server.store_options[-1], lambda tx: configure_pool(tx, pool), "test")
+    return {"replica_id": server.create("/replicas", model=pool.id)["id"]}
+
+
+def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant, replica):
     assert len(routes) > 60
-    things = things_of(server, tenant) | {"model": MODEL}
+    things = things_of(server, tenant) | replica | {"model": MODEL}
     for method, path in ((method, filled(path, things)) for method, path in routes):
         wrong_kind = tenant.secret if path.startswith("/admin") else server.admin_key
         refused = 403 if path.startswith("/model") else 401  # as Bedrock has it
@@ -57,10 +67,10 @@ def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, te
             assert server.http.request(method, path, headers={"host": host}).status_code in (400, refused)
 
 
-def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server):
+def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server, replica):
     # Only the other has a price for the model, so even that is its own.
     me, other = server.new_tenant(currency="CHF", rates=None), server.new_tenant(currency="CHF", name="Other")
-    others = things_of(server, other)
+    others = things_of(server, other) | replica
     in_paths = 0
     for method, pattern in sorted(routes, key=lambda route: route[0] == "DELETE"):
         path = filled(pattern, others | {"model": MODEL})
@@ -82,14 +92,15 @@ def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes
     assert in_paths >= 6
 
 
-def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, server, tenant):
-    things = things_of(server, tenant)
+def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, server, tenant, replica):
+    things = things_of(server, tenant) | replica
     bodies = {
         "/admin/v1/tenants": {"name": "New"},
         "/admin/v1/prices": {"model": "m", "per_million": RATES},
         f"/admin/v1/tenants/{tenant.id}/credits": {"amount": "1.50", "reference": "wire"},
         f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
         "/admin/v1/plans": {"name": "New"},
+        "/admin/v1/replicas": {"model": "pooled"},
         "/admin/v1/invoices": {"tenant_id": tenant.id},
         f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
     }

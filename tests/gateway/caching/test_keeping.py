@@ -9,9 +9,8 @@ import pytest
 
 from billing.tokens import Tokens
 from engine.config import EngineConfig, TierConfig
-from gateway.config import GatewayConfig
 from gateway.server.cache_folders import CacheFolders
-from gateway.server.models import prepare
+from gateway.server.models import prepare_model
 from harness.checkpoints import SMOL_135M, write_checkpoint
 from harness.programs import wait_for
 from tests.support.keeper import begin
@@ -86,11 +85,12 @@ def test_new_weights_under_the_same_name_are_still_read_and_never_reused(tmp_pat
 
 def test_a_model_with_running_state_resumes_from_its_leased_snapshots_after_a_restart(tmp_path):
     model, text = write_checkpoint(tmp_path / "model", family="qwen3_5_text"), "Salt and water. " * 20
-    with serve_tiny(tmp_path, model, *SETTINGS) as first:
+    settings = *SETTINGS, "--dtype", "bfloat16"  # gates in float32 would round differently by the batch
+    with serve_tiny(tmp_path, model, *settings) as first:
         words, counts = ask(tenant := first.new_tenant(), text)
         assert counts == (0, 320, 0)
 
-    with serve_tiny(tmp_path, model, *SETTINGS, admin_key=first.admin_key) as second:
+    with serve_tiny(tmp_path, model, *settings, admin_key=first.admin_key) as second:
         tenant = Tenant(tenant.id, tenant.key_id, tenant.secret, second)
         assert ask(tenant, text) == (words, (320, 0, 320))
         assert ask(tenant, text[:160])[1][:2] == (0, 160)  # its blocks are leased, but no snapshot
@@ -113,8 +113,8 @@ def engine(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     config = EngineConfig(model=str(tiny_model), threads=1, tiers=TierConfig(disk_tokens=10_000))
     with ExitStack() as stack:
-        caches = CacheFolders(GatewayConfig(database_url="", data_dir=folder), "test")
-        yield prepare(stack, "m", config, folder / "socket", caches)
+        caches = CacheFolders(folder)
+        yield prepare_model(stack, "m", config, folder / "socket", caches)
 
 
 async def test_one_tick_after_expiry_it_is_a_write_again(new_cluster, engine):
@@ -141,8 +141,7 @@ async def test_one_tick_after_expiry_it_is_a_write_again(new_cluster, engine):
 
 
 def test_two_servers_on_one_data_folder_do_not_share_an_engines_files(tmp_path):
-    config = GatewayConfig(database_url="", data_dir=tmp_path)
     with ExitStack() as stack:
-        first, second = (CacheFolders(config, "test").claim(stack, "m") for _ in range(2))
+        first, second = (CacheFolders(tmp_path).claim(stack, "m") for _ in range(2))
     with ExitStack() as stack:
-        assert CacheFolders(config, "test").claim(stack, "m") == first != second
+        assert CacheFolders(tmp_path).claim(stack, "m") == first != second

@@ -5,7 +5,7 @@ import json
 from harness.programs import wait_for
 from tests.support.console import new_user
 from tests.support.dialects import Ask, Text
-from tests.support.reciter import ALIAS, RECITER, UPSTREAM, UPSTREAM_ALIAS
+from tests.support.reciter import ALIAS, SERVED, UPSTREAM, UPSTREAM_ALIAS
 from tests.support.server import MODEL, RATES, code_of
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -31,7 +31,7 @@ def test_the_other_routes_take_it_and_answer_with_the_served_name(customer, upst
 
     assert customer.sdk.models.retrieve(ALIAS).id == customer.anthropic.models.retrieve(ALIAS).id == MODEL
     listed = {model.id: model.aliases for model in customer.sdk.models.list()}
-    assert listed == {MODEL: [ALIAS], RECITER: [], UPSTREAM: [UPSTREAM_ALIAS]}
+    assert listed == {name: [] for name in SERVED} | {MODEL: [ALIAS], UPSTREAM: [UPSTREAM_ALIAS]}
     since = customer.chat(model=ALIAS).json()["created"] - 3600
     usage = customer.get("/organization/usage/completions", start_time=since, models=ALIAS).json()
     assert sum(one["num_model_requests"] for day in usage["data"] for one in day["results"]) == 3

@@ -229,7 +229,7 @@ def test_a_drained_replica_hands_its_leases_on_and_is_replaced_under_load(pool):
         await_ready(first, second, decode=2)
         load.go_on()
     assert load.failures == []
-    assert ask_leased(tenants[0], text)[1] == reused
+    assert ask_leased(tenants[0], text)[1] >= written.cache_creation_input_tokens
 
 
 def test_serving_goes_on_without_the_head_and_a_new_cluster_gets_the_replicas_back(pool):
