@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 
@@ -25,7 +26,7 @@ class Installation:
     database_url: str
     redis: Redis
 
-    def new_tenant(self, **options: object) -> list[servers.Endpoint]:
+    def new_tenant(self, **options: Any) -> list[servers.Endpoint]:
         """At each gateway."""
         key = self.gateways[0].new_tenant(**options)[1].key
         endpoints = [servers.Endpoint(one.url, key) for one in self.gateways]
