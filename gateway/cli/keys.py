@@ -8,11 +8,11 @@ from billing.accounts.repository import tenant_id_of
 from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
 from billing.store.transaction import Transaction
 from gateway.cli.jobs import database_job, every_page
-from gateway.cli.options import from_options, limit_options
+from gateway.cli.options import api_time, from_options, limit_options
 from gateway.cli.settings import given_secret
 
 _name = click.option("--name", help="To tell the key from the tenant's others.")
-_expires_at = click.option("--expires-at", metavar="TIME|none", help="Such as 2027-01-01T00:00:00Z.")
+_expires_at = click.option("--expires-at", metavar="TIME|none", help="Or a date, in the billing time zone.")
 
 
 @click.group()
@@ -28,6 +28,7 @@ def keys() -> None:
 @database_job
 async def create_key(tx: Transaction, tenant: str, **options: str | None) -> IssuedKey:
     """Make a key. Its secret is shown only this once."""
+    options["expires_at"] = await api_time(tx, "expires_at", options["expires_at"])
     return await service.issue_key(tx, await tenant_id_of(tx, tenant), from_options(NewKey, options))
 
 
@@ -39,6 +40,7 @@ async def create_key(tx: Transaction, tenant: str, **options: str | None) -> Iss
 @database_job
 async def update_key(tx: Transaction, key_id: str, **options: str | None) -> ApiKey:
     """Change what the options name, and leave the rest."""
+    options["expires_at"] = await api_time(tx, "expires_at", options["expires_at"])
     return await service.update_key(tx, key_id, from_options(KeyChange, options))
 
 

@@ -1,10 +1,14 @@
 """Options that several commands share, and how options become the operator API's bodies."""
 
 from collections.abc import Mapping
+from datetime import UTC
 from typing import Any, TypeVar
 
 import click
 
+from billing.metering.query import parse_time
+from billing.settings.service import get_settings
+from billing.store.transaction import Transaction
 from gateway.cli.settings import together
 from gateway.validation import validated
 
@@ -46,6 +50,13 @@ def from_options(schema: type[T], options: Mapping[str, str | None], **more: obj
     """The options that were given, as the operator API's body. "none" is its null."""
     body = body_of(options) | {name: value for name, value in more.items() if value is not None}
     return validated(schema, body, strict=False, keep_nulls=True)
+
+
+async def api_time(tx: Transaction, name: str, text: str | None) -> str | None:
+    """The API needs an offset. A command also takes a date or a local time, in the billing time zone."""
+    if text is None or _value(name, text) is None:
+        return text
+    return parse_time(text, (await get_settings(tx)).zone, name).astimezone(UTC).isoformat()
 
 
 def body_of(options: Mapping[str, str | None]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from billing.prices.importing.table import read_table
 from billing.prices.schemas import NewPrice, Price
 from billing.store.transaction import Transaction
 from gateway.cli.jobs import database_job, every_page
+from gateway.cli.options import api_time
 from gateway.validation import validated
 
 
@@ -29,7 +30,7 @@ def prices() -> None:
 @click.option("--cache-write", multiple=True, metavar="TTL=RATE", help="Such as 5m=1.25. Repeatable.")
 @click.option("--tenant", help="An id or a name. Without it, this is the list price.")
 @click.option("--currency", help="[default: the tenant's, or USD]")
-@click.option("--effective-from", metavar="TIME", help="Such as 2027-01-01T00:00:00Z.  [default: now]")
+@click.option("--effective-from", metavar="TIME", help="Or a date, in the billing time zone.  [default: now]")
 @click.option("--min-cache-tokens", type=int, help="The shortest cache write.  [default: 1024]")
 @click.option("--implicit-ttl", metavar="TTL|off", help="Of writes that nobody marked.  [default: 30m]")
 @click.option(
@@ -47,6 +48,7 @@ async def create_price(
     cache_write: tuple[str, ...],
     tier: tuple[str, ...],
     tenant: str | None,
+    effective_from: str | None,
     implicit_ttl: str | None,
     **fields: object,
 ) -> Price:
@@ -60,6 +62,7 @@ async def create_price(
             "cache_write": writes,
         },
         "tenant_id": None if tenant is None else await tenant_id_of(tx, tenant),
+        "effective_from": await api_time(tx, "effective_from", effective_from),
         "implicit_ttl": implicit_ttl,
         "tier_multipliers": {name: None if one == "off" else one for name, one in factors.items()},
     }

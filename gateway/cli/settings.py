@@ -82,7 +82,7 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
         return
     path = ctx.meta["config_path"] = path or _DEFAULT_CONFIG
     values = {key.replace("-", "_"): value for key, value in tomllib.loads(config_text(path)).items()}
-    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if (version := values.pop("version", CONFIG_VERSION)) not in (CONFIG_VERSION, str(CONFIG_VERSION)):
         raise click.ClickException(f"{path} has version {version!r}, but this release reads {CONFIG_VERSION}")
     for name in values.keys() & SECRETS:
         ctx.meta[name] = as_text(path, name, values.pop(name))

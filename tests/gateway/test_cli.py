@@ -106,6 +106,22 @@ def test_a_mistake_is_one_clear_error(run, line, cause):
     assert "hunter2" not in result.output
 
 
+def test_a_date_is_in_the_billing_time_zone(run):
+    answer(run("billing set --timezone Europe/Stockholm"))
+    answer(run("tenants create Acme"))
+    key = answer(run("keys create Acme --expires-at 2999-01-01"))
+    later = answer(run(f"keys update {key['id']} --expires-at '2999-02-01 12:00'"))
+    price = answer(run("prices create m --input 1 --output 1 --cache-read 1 --effective-from 2999-01-01"))
+    assert key["expires_at"] == price["effective_from"] == "2998-12-31T23:00:00Z"
+    assert later["expires_at"] == "2999-02-01T11:00:00Z"
+    assert "must be a date or a time such as" in run("keys create Acme --expires-at 01/02/2999").stderr
+
+
+def test_the_files_version_may_be_in_quotes_as_other_numbers_may(run, tmp_path):
+    (tmp_path / "saltgate.toml").write_text('version = "1"\n')
+    assert answer(run("tenants list")) == []
+
+
 def test_commands_set_limits_and_are_audited(run):
     answer(run("tenants create Acme --billing prepaid --monthly-budget 9.50 --allowed-models 'a, b'"))
     limits = answer(run("tenants update Acme --requests-per-minute 60 --monthly-budget none"))["limits"]
