@@ -25,7 +25,7 @@ _TIME = "An RFC 3339 time, or a date in UTC."
 
 
 class CachePool(Struct, frozen=True):
-    """`used` and `sizes` are in tokens, and of this host."""
+    """`used` and `sizes` are in tokens, and of this host, or on Ray of the fullest and smallest replica."""
 
     model: str
     leased_tokens: int
