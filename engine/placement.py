@@ -90,7 +90,7 @@ class Placement:
         if self.device.type == "cuda":
             device = f"GPU ({torch.cuda.get_device_name(self.device)})"
         else:
-            device = f"CPU ({self.threads} threads)"
+            device = f"CPU ({self.threads} thread{'s' * (self.threads > 1)})"
         if self.shard.size > 1:
             device = f"{self.shard.size} ranks, each on a {device}"
         formats = f"{self.weight_format} weights"

@@ -66,10 +66,10 @@ def one_model(wanted: Sequence[str]) -> Model:
 
 
 def engine_configs(
-    models: Sequence[Model], shared: Mapping[str, Any], data_dir: Path
+    models: Sequence[Model], shared: Mapping[str, Any], data_dir: Path, *, on_cluster: bool
 ) -> tuple[dict[str, EngineConfig], dict[str, PoolConfig]]:
     configs, pools = {}, {}
-    for model, share in zip(models, _memory_shares(models), strict=True):
+    for model, share in zip(models, _memory_shares(models, on_cluster=on_cluster), strict=True):
         settings = model.settings(shared)
         pools[model.name] = PoolConfig(**{one.name: settings.pop(one.name) for one in fields(PoolConfig)})
         settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
@@ -105,15 +105,17 @@ def _combined(sources: Sequence[str], names: Sequence[str], *, outranks_tables: 
     return models
 
 
-def _memory_shares(models: Sequence[Model]) -> list[float]:
-    """Those that ask for none split evenly what the others leave."""
+def _memory_shares(models: Sequence[Model], *, on_cluster: bool) -> list[float]:
+    """Those that ask for none split evenly what the others leave. A cluster has further devices."""
     asked = [model.table.memory_share if model.table else None for model in models]
     left, others = 1 - math.fsum(filter(None, asked)), asked.count(None)
-    if left < -_ROUNDING or (others and left < _ROUNDING):
-        shares = ", ".join(f"{one.name!r} {share}" for one, share in zip(models, asked, strict=True) if share)
-        problem = "is more than 1" if left < -_ROUNDING else f"leaves {models[asked.index(None)].name!r} none"
-        raise click.ClickException(f"{config_path()}: the sum of memory_share {problem}: {shares}")
-    return [share or left / others for share in asked]
+    if not (left < -_ROUNDING or (others and left < _ROUNDING)):
+        return [share or left / others for share in asked]
+    if on_cluster:
+        return [share or 1.0 for share in asked]
+    shares = ", ".join(f"{one.name!r} {share}" for one, share in zip(models, asked, strict=True) if share)
+    problem = "is more than 1" if left < -_ROUNDING else f"leaves {models[asked.index(None)].name!r} none"
+    raise click.ClickException(f"{config_path()}: the sum of memory_share {problem}: {shares}")
 
 
 def _outranks_file(key: str) -> bool:

@@ -153,7 +153,7 @@ def checked_settings(
         models = [Model(DEFAULT_MODEL, DEFAULT_MODEL)]
     if not models:
         _refuse_engine_settings(settings | {"ray_address": own["ray_address"]})
-    engines, pools = engine_configs(models, settings, own["data_dir"])
+    engines, pools = engine_configs(models, settings, own["data_dir"], on_cluster=bool(own["ray_address"]))
     own["pools"] = checked_pools(own["ray_address"], pools)
     if shared := engines.keys() & upstreams.keys():
         raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")

@@ -61,6 +61,12 @@ def test_each_table_is_a_model_with_its_own_settings_and_share(serve):
     }
 
 
+def test_on_a_cluster_each_model_may_have_a_whole_device(serve):
+    tables = "[models.a]\nmemory_share = 1\n[models.b]\nmemory_share = 0.5\n[models.c]"
+    started = serve(tables, "--ray-address 127.0.0.1:1")
+    assert {name: one.memory_share for name, one in started.models.items()} == {"a": 1, "b": 0.5, "c": 1}
+
+
 def test_a_flag_or_a_variable_outranks_a_table_and_says_so(serve):
     started = serve(TWO, "--max-num-seqs 3", SALTGATE_BLOCK_SIZE="16")
     assert [(one.max_num_seqs, one.block_size) for one in started.models.values()] == [(3, 16)] * 2

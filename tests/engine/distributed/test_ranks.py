@@ -45,7 +45,7 @@ def newest_rank():
 def test_two_ranks_give_the_same_tokens_with_a_draft_model_and_stop_when_one_dies(tiny_model):
     prompts = PROMPT, "a", PROMPT[5:70]
     llm = LLM(tiny_model, tensor_parallel_size=2, threads=3, draft_model=str(tiny_model), **EXACT)
-    assert "2 ranks, each on a CPU (1 threads)" in llm.description
+    assert "2 ranks, each on a CPU (1 thread)" in llm.description
     llm._core._speculator.drafter.cost = 0.01  # a model is too dear to draft for itself
     assert tokens_of(llm, *prompts) == tokens_of(LLM(tiny_model, threads=1, **EXACT), *prompts)
     assert llm.generate([PROMPT], GREEDY)[0].accepted_tokens > 0
