@@ -1,8 +1,10 @@
 """An installation is moved, backed up and restored, with the real commands and servers."""
 
+import asyncio
 from dataclasses import replace
 from pathlib import Path
 
+import asyncpg
 import pytest
 
 from billing.catalog import Catalog
@@ -114,6 +116,20 @@ def test_a_move_that_fails_leaves_the_old_database_in_use(run, embedded, postgre
     said(run("tenants create Still"))
     said(run(f"move {(target := postgres.new_database())}"))
     assert "Tenants: 3. Records: 4. Differences: 0." in said(run(f"reconcile --database-url {target}"))
+
+
+def test_a_database_that_cannot_hold_all_text_is_not_filled(run, embedded, postgres):
+    async def create(beside):
+        connection = await asyncpg.connect(beside)
+        name = f"{beside.rpartition('/')[2]}_latin"
+        await connection.execute(f"CREATE DATABASE {name} ENCODING LATIN1 TEMPLATE template0")
+        await connection.close()
+        return f"{beside}_latin"
+
+    target = asyncio.run(create(postgres.new_database()))
+    for command in (f"move {target}", f"restore {SAMPLE} --database-url {target}"):
+        assert "has the encoding LATIN1" in said(run(command), 1)
+    said(run("tenants create Still"))
 
 
 def test_a_worker_from_before_a_restore_does_not_follow_the_restored_database(run, embedded, tmp_path):
