@@ -40,14 +40,16 @@ def check_folders(setup: Setup) -> Iterator[Finding]:
 
 
 def check_spool(setup: Setup) -> Iterator[Finding]:
-    if not setup.stored:
-        return
-    own = spool_folder(setup.config.data_dir, setup.stored[1])
-    advice = "start a server with this data folder, and look into and remove any .rejected file"
-    findings = [Finding("FAIL", "spool", f"{line}; {advice}") for line in unposted_usage(own)]
-    for other in sorted(set(own.parent.glob("*")) - {own}):
-        advice = "they are another database's, so serve that with this data folder"
-        findings += [Finding("warn", "spool", f"{line}; {advice}") for line in unposted_usage(other)]
+    """Also without a database: records wait when it is down, or when the settings name the wrong one."""
+    own, findings = setup.stored[1] if setup.stored else None, []
+    for folder in sorted(spool_folder(setup.config.data_dir, "").glob("*")):  # one for each installation
+        for line in unposted_usage(folder):
+            if folder.name == own:
+                advice = "start a server with this data folder, and look into and remove any .rejected file"
+                findings.append(Finding("FAIL", "spool", f"{line}; {advice}"))
+            else:
+                advice = "keep this data folder, and serve the database that they are for with it"
+                findings.append(Finding("warn", "spool", f"{line}; {advice}"))
     yield from findings or [Finding("ok", "spool", "no records wait")]
 
 

@@ -33,7 +33,9 @@ def check_models(setup: Setup) -> Iterator[Finding]:
                 yield _find(f"draft model of {name}", config.draft_model, weights=True)[0]
             if runs_here:
                 yield _kernels(name, config, plan)
-            plans |= {name: plan} if plan else {}
+            if plan:
+                yield from _fit(name, config, plan)
+                plans[name] = plan
     if setup.is_migrated:
         found = {name: setup.models[name] for name in plans}
         run_job(setup.config.database_url, partial(check_leases_hold, found, plans), None)
@@ -92,6 +94,18 @@ def _on_this_host(model: str, weights: bool) -> str | None:
         with suppress(ModelError):
             return str(Checkpoint.locate(str(checkpoint.folder), weights=weights).folder)
     return None
+
+
+def _fit(name: str, config: EngineConfig, plan: ModelPlan) -> Iterator[Finding]:
+    """What an engine would refuse on any machine."""
+    from engine.distributed.shards import check_divides  # these load torch
+    from engine.sizing import wanted_context
+
+    try:
+        check_divides(plan, config.tensor_parallel_size)
+        wanted_context(config, plan)
+    except ModelError as error:
+        yield Finding("FAIL", f"settings of {name}", str(error))
 
 
 def _kernels(name: str, config: EngineConfig, plan: ModelPlan | None) -> Finding:

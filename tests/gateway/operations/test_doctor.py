@@ -104,6 +104,15 @@ def test_prices_the_spool_and_folders(run, doctor, tmp_path, monkeypatch):
     assert_named(doctor(), ("FAIL  data folder", "make room"), ("FAIL  spool", "1 records wait"))
 
 
+def test_records_that_wait_are_named_when_their_database_is_down_or_not_given(doctor, tmp_path):
+    (folder := spool_folder(tmp_path / "data", "elsewhere")).mkdir(parents=True)
+    shutil.copy(SPOOL, folder)
+    waiting = ("warn  spool", "1 records wait")
+    assert_named(doctor(), ("warn  database", "the first start will make"), waiting)
+    down = f"--database-url postgresql://me@127.0.0.1:{free_port()}/db"
+    assert_named(doctor(down), ("FAIL  database", "check --database-url"), waiting)
+
+
 def test_upstreams(doctor, upstream):
     for answer, expected in (
         (Whole(401, {}), ("FAIL  upstream", "api_key")),
@@ -127,3 +136,12 @@ def test_models_and_kernels(doctor, tiny_model, tmp_path):
     )
     lines = doctor(f"--model {tiny_model} --device cpu --kernels triton --cache-dir odd/config.json/cache")
     assert_named(lines[1:], ("FAIL  cache folder", "--cache-dir"), ("FAIL  kernels", "run on a GPU"))
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("--tensor-parallel-size 3", "do not divide"), ("--max-model-len 99999", "has only")],
+)
+def test_settings_that_the_model_cannot_have(doctor, tiny_model, option, words):
+    lines = doctor(f"--model {tiny_model} --kernels reference {option}")
+    assert_named(lines[1:], ("FAIL  settings of", words))
