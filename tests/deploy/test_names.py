@@ -13,7 +13,7 @@ from gateway.cli.settings import SECRETS, Setting
 from gateway.telemetry import metrics
 from tests.support.deployment import CHART, DEPLOY, ROOT, dashboard, dashboard_queries
 
-FILES = [path for path in DEPLOY.rglob("*") if path.is_file() and path.name != ".env"]
+FILES = [path for path in DEPLOY.rglob("*") if path.is_file() and not path.name.endswith((".env", ".backup"))]
 PAGE = (ROOT / "docs/deploying.md").read_text()
 TEXT = "\n".join([PAGE, *(path.read_text() for path in FILES)])
 OPTIONS = saltgate.commands["serve"].params
