@@ -53,7 +53,17 @@ async def lock_schema(tx: Transaction) -> str | None:
     """Wait for whoever is changing the schema, and return the revision that they left."""
     if tx.is_postgresql:  # SQLite's write lock does the same
         await tx.connection.execute(select(func.pg_advisory_xact_lock(_LOCK_ID)))
+        await _check_encoding(tx)
     return await revision_of(tx)
+
+
+async def _check_encoding(tx: Transaction) -> None:
+    """Today's rows may fit another, but then a tenant's first text that does not would be refused."""
+    if (found := await tx.connection.scalar(select(func.current_setting("server_encoding")))) != "UTF8":
+        raise StoreError(
+            f"the database has the encoding {found}; "
+            "make one with `createdb --encoding UTF8 --template template0`"
+        )
 
 
 async def upgrade_locked(tx: Transaction, revision: str = "head") -> None:

@@ -28,7 +28,6 @@ def check_revision(manifest: Manifest) -> None:
 
 async def load(tx: Transaction, manifest: Manifest, all_rows: AsyncIterable[Rows]) -> int:
     """Build the manifest's revision, fill and check it, and migrate on. Returns how many rows it took."""
-    await _check_encoding(tx)
     if revision := await migrations.lock_schema(tx):
         await _drop_unused_schema(tx, migrations.tables_at(revision))
     await migrations.upgrade_locked(tx, manifest.revision)
@@ -53,15 +52,6 @@ async def load(tx: Transaction, manifest: Manifest, all_rows: AsyncIterable[Rows
     await roster.strike_off(tx, await roster.enrolled(tx))  # or admission would wait to hear from them
     await mark_as_restored(tx)
     return sum(checksum.count for checksum in sent.values())
-
-
-async def _check_encoding(tx: Transaction) -> None:
-    """Today's rows may fit another, but then a tenant's first text that does not would be refused."""
-    if tx.is_postgresql and (found := await tx.connection.scalar(sa.text("SHOW server_encoding"))) != "UTF8":
-        raise ConflictError(
-            f"the database to fill has the encoding {found}; "
-            "make one with `createdb --encoding UTF8 --template template0`"
-        )
 
 
 async def _drop_unused_schema(tx: Transaction, rows_when_new: Mapping[str, int]) -> None:

@@ -77,8 +77,16 @@ def did_you_mean(key: str, known: Iterable[str]) -> str:
     return f"; did you mean {near[0]!r}?" if near else ""
 
 
+def _has_default_config() -> bool:
+    try:
+        return _DEFAULT_CONFIG.is_file()
+    except OSError as error:
+        message = f"cannot look for {_DEFAULT_CONFIG} here: {error.strerror}; change folder, or give --config"
+        raise click.ClickException(message) from error
+
+
 def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None) -> None:
-    if path is None and not _DEFAULT_CONFIG.is_file():
+    if path is None and not _has_default_config():
         return
     path = ctx.meta["config_path"] = path or _DEFAULT_CONFIG
     values = {key.replace("-", "_"): value for key, value in tomllib.loads(config_text(path)).items()}

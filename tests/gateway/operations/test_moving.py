@@ -127,7 +127,10 @@ def test_a_database_that_cannot_hold_all_text_is_not_filled(run, embedded, postg
         return f"{beside}_latin"
 
     target = asyncio.run(create(postgres.new_database()))
-    for command in (f"move {target}", f"restore {SAMPLE} --database-url {target}"):
+    for command in (
+        f"move {target}",
+        *(f"{one} --database-url {target}" for one in (f"restore {SAMPLE}", "migrate")),
+    ):
         assert "has the encoding LATIN1" in said(run(command), 1)
     said(run("tenants create Still"))
 
