@@ -19,8 +19,9 @@ from billing.errors import (
     StoreError,
 )
 from engine.errors import ContextLengthError, InvalidRequestError
-from gateway.errors import ApiError, database_unavailable, invalid
+from gateway.errors import ApiError, database_unavailable
 from gateway.http.bodies import has_unread_body
+from gateway.http.fields import naming_the_field
 from gateway.telemetry import metrics
 
 _REFUSALS: dict[type[Exception], tuple[int, str]] = {
@@ -56,6 +57,8 @@ def error_body(error: ApiError) -> ErrorBody:
 
 def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
     """Counts it, and logs it if the fault is ours."""
+    if isinstance(exception, ValidationException):
+        exception = naming_the_field(exception, request.scope.get("route_handler")) or exception
     error = as_api_error(exception, f"{request.scope['method']} {request.scope['path']}")
     error.headers = _HEADERS.get(error.status, {}) | error.headers
     if has_unread_body(request.scope) and request.scope["http_version"] == "1.1":
@@ -75,13 +78,6 @@ def as_api_error(exception: Exception, where: str) -> ApiError:
             return database_unavailable()
         case BillingError() | InvalidRequestError():
             return ApiError(*_REFUSALS[type(exception)], str(exception), param=exception.param)
-        case ValidationException(extra=[{"message": str(message)} as problem, *_]):
-            key = problem.get("key")
-            return (
-                invalid(None, f"{message}.")
-                if key in (None, "data")
-                else invalid(key, f"'{key}': {message}.")
-            )
         case HTTPException(status_code=status) if status < 500:
             return ApiError(status, HTTPStatus(status).name.lower(), f"{exception.detail}: {where}")
     _log.error("request failed", path=where, exc_info=exception)

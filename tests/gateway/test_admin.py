@@ -125,6 +125,20 @@ def test_a_bad_body_is_refused_with_its_cause(server, path, body, cause):
 
 
 @pytest.mark.parametrize(
+    ("path", "body", "code", "param"),
+    [
+        ("/tenants", {}, "missing_required_parameter", "name"),
+        ("/prices", {"model": "m", "per_million": {}}, "missing_required_parameter", "per_million.input"),
+        ("/tenants", {"name": "a", "colour": 1}, "invalid_value", "colour"),
+        ("/tenants", {"name": "a", "limits": {"rpm": 1}}, "invalid_value", "limits.rpm"),
+    ],
+)
+def test_a_missing_or_unknown_field_is_named(server, path, body, code, param):
+    error = server.admin("POST", path, json=body).json()["error"]
+    assert (error["code"], error["param"]) == (code, param)
+
+
+@pytest.mark.parametrize(
     ("query", "param"),
     [
         ("/requests?limit=1001", "limit"),
@@ -141,6 +155,7 @@ def test_a_bad_body_is_refused_with_its_cause(server, path, body, cause):
         ("/usage?group_by=colour", "group_by"),
         ("/usage?timezone=../../etc/passwd", "timezone"),
         ("/usage?timezone=Europe", "timezone"),
+        ("/exports/usage?format=xls", "format"),
     ],
 )
 def test_a_bad_query_is_refused_with_its_field(server, query, param):
