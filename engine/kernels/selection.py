@@ -34,7 +34,9 @@ def _for_cpu(choice: KernelChoice, threads: int) -> Kernels:
     if choice == "triton":
         raise ModelError("the triton kernels run on a GPU, but the device is a CPU")
     if find_spec("engine.kernels.cpu._native") is None:
-        return _fall_back(choice, "the C++ kernels were not built; install a C++ compiler and reinstall")
+        return _fall_back(
+            choice, "the C++ kernels were not built; reinstall with a C++ compiler and Python's headers"
+        )
     from engine.kernels.cpu.kernels import CpuKernels, instruction_sets
 
     available = instruction_sets()
