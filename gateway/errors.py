@@ -31,6 +31,10 @@ def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, "invalid_value", message, param=param)
 
 
+def missing_parameter(param: str | None) -> ApiError:
+    return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+
+
 def unsupported(param: str, what: str | None = None) -> ApiError:
     message = f"{what or repr(param)} is not supported, and ignoring it would change the result."
     return ApiError(400, "unsupported_parameter", message, param=param)

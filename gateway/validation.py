@@ -6,7 +6,7 @@ import msgspec
 
 from billing.amounts import decode_amount
 from billing.fields import located
-from gateway.errors import ApiError, invalid
+from gateway.errors import ApiError, invalid, missing_parameter
 
 T = TypeVar("T")
 
@@ -37,5 +37,5 @@ def _naming_the_field(error: msgspec.ValidationError, at: str) -> ApiError:
     path = f"{at}.{inner_path}".strip(".")
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".lstrip(".")
-        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+        return missing_parameter(param)
     return invalid(path or None, f"'{path}': {problem[:200]}." if path else f"{problem[:200]}.")

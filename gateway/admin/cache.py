@@ -16,7 +16,7 @@ from billing.metering.query import parse_range
 from billing.store.transaction import Page
 from engine.messages import TierTokens
 from gateway.admin.scope import Actor, OwnTenant, TenantScope
-from gateway.errors import ApiError
+from gateway.errors import missing_parameter
 from gateway.http.access import TenantRequest
 from gateway.http.dependencies import InjectedPage, InjectedServices
 from gateway.services import Services
@@ -54,8 +54,7 @@ async def get_advice(
     end: Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")] = "",
 ) -> AdviceReport:
     if tenant_scope is None:
-        message = "'tenant_id' is required: advice is for one tenant."
-        raise ApiError(400, "missing_required_parameter", message, param="tenant_id")
+        raise missing_parameter("tenant_id")
     return await advise(services, tenant_scope, *parse_range(start, end))
 
 

@@ -6,7 +6,7 @@ from billing.invoices.schemas import CreditNote, Invoice, NewCreditNote, NewInvo
 from billing.store.transaction import Page
 from gateway.admin import documents
 from gateway.admin.scope import Actor, IsOperator, TenantScope
-from gateway.errors import invalid
+from gateway.errors import missing_parameter
 from gateway.http.access import OPEN_WHEN_OVERDUE
 from gateway.http.dependencies import InjectedPage, InjectedServices
 
@@ -30,7 +30,7 @@ async def list_invoices(
 async def preview_invoice(services: InjectedServices, tenant_scope: TenantScope) -> Invoice:
     """What a draft would hold now. Nothing is stored."""
     if tenant_scope is None:
-        raise invalid("tenant_id", "'tenant_id' is required.")
+        raise missing_parameter("tenant_id")
     async with services.database.snapshot() as tx:
         return await drafts.preview_invoice(tx, tenant_scope)
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from engine.sampling.params import LARGEST_COUNT, MAX_STOP_LENGTH, MAX_STOPS, SamplingParams
 from engine.text.chat import Json
 from gateway.dialects.unsupported import refuse_unsupported
-from gateway.errors import ApiError, invalid
+from gateway.errors import ApiError, invalid, missing_parameter
 from gateway.http.bodies import parse_object
 from gateway.validation import validated
 
@@ -63,7 +63,7 @@ _SAME_NAMES = [name for name in SamplingFields.__struct_fields__ if name in Samp
 def required(value: T | None, param: str) -> T:
     """For a field that only some types of item need."""
     if value is None:
-        raise ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+        raise missing_parameter(param)
     return value
 
 

@@ -6,7 +6,7 @@ from litestar.exceptions import ValidationException
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
-from gateway.errors import ApiError, invalid
+from gateway.errors import ApiError, invalid, missing_parameter
 
 _BODY = "data"  # the argument that every handler takes it as
 # msgspec locates these at the object, and has the field only in its message.
@@ -32,5 +32,5 @@ def _refusal(problem: str, path: str) -> ApiError:
         return invalid(path or None, f"'{path}': {problem}." if path else f"{problem}.")
     param = f"{path}.{found[2]}" if path else found[2]
     if found[1] == "missing required":
-        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
+        return missing_parameter(param)
     return invalid(param, f"'{param}' is an unknown field.")
