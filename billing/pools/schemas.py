@@ -46,7 +46,7 @@ class Replica(Struct, frozen=True):
 
 
 class ConfiguredReplica(Replica, frozen=True):
-    """With the `settings` that it runs by, and the `info` that its engine gave when it was last ready."""
+    """With the `settings` that it runs by, and the `info` that its engine last gave under those."""
 
     settings: Json
     info: Json | None

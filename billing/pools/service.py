@@ -16,17 +16,21 @@ async def configure_pool(tx: Transaction, wanted: Pool) -> Pool | None:
     """At a gateway's start. Returns the pool as it was.
 
     A count applies only when it is new, so that a restart does not undo what the operator has done since.
+    But a pool that was emptied starts afresh, and one without decode replicas gets those back.
     """
     await next_revision(tx)  # for its lock, as there may be no row yet
     before = await repository.locked_pool(tx, wanted.id)
     await (tx.save if before else tx.add)(pools, wanted)
+    everyone = await _staying(tx, wanted.id)
     for role, number in wanted.counts.items():
-        staying = [one for one in await _staying(tx, wanted.id) if one.role == role]
-        if before and before.counts.get(role) == number and (staying or role == "prefill"):
+        staying = [one for one in everyone if one.role == role]
+        are_left = everyone if role == "prefill" else staying
+        if before and before.counts.get(role) == number and are_left:
             continue
         for _ in range(number - len(staying)):
             await _add(tx, wanted, role)
-        for replica in sorted(staying, key=lambda one: (one.state != "serving", one.number))[number:]:
+        staying.sort(key=lambda one: (one.state != "serving", one.status.phase != "ready", one.number))
+        for replica in staying[number:]:
             await _leave(tx, replica)
     return before
 

@@ -1,5 +1,6 @@
-"""When replicas stop: to leave, or one at a time to take on their pool's new settings."""
+"""When replicas start, and when they stop: to leave, or one at a time to take on new settings."""
 
+from collections.abc import Container
 from datetime import datetime, timedelta
 
 from billing.pools import repository
@@ -9,13 +10,30 @@ from billing.store.transaction import Transaction
 _NOTICE = timedelta(seconds=2)  # for every gateway to hear that a replica takes no more requests
 
 
-def due_for_restart(pool: Pool, replicas: list[ConfiguredReplica]) -> list[ConfiguredReplica]:
-    """Settings that do not work stop at the first replica, and those that mend them wait for nothing."""
+def giving_way(replicas: list[ConfiguredReplica]) -> set[str]:
+    """The ids of prefill replicas that are not to ask for room yet, as a decode replica may need it."""
+    decoders = [one for one in replicas if one.role == "decode" and one.state != "leaving"]
+    needy = {one.model for one in decoders if one.status.phase == "waiting" or one.stopping_since}
+    return {
+        one.id for one in replicas if one.role == "prefill" and one.model in needy and not one.status.port
+    }
+
+
+def due_for_restart(
+    pool: Pool, replicas: list[ConfiguredReplica], without_room: Container[str]
+) -> list[ConfiguredReplica]:
+    """Settings that do not work stop at the first replica, and those that mend them wait for nothing.
+
+    Replicas `without_room` may need what the outdated ones take up, so they hold nothing back, unless one has
+    given up its node for settings that are not known to work.
+    """
     outdated = [one for one in replicas if one.settings != pool.settings and not one.stopping_since]
     idle = [one for one in outdated if one.status.phase != "ready"]
-    is_settled = all(
-        not one.stopping_since and (one.settings != pool.settings or one.status.phase == "ready")
-        for one in replicas
+    current = [one for one in replicas if one.settings == pool.settings]
+    unready = [one for one in current if one.status.phase != "ready"]
+    may_make_room = len(unready) < len(current) or not any(one.status.host for one in unready)
+    is_settled = not any(one.stopping_since for one in replicas) and all(
+        may_make_room and one.id in without_room for one in unready
     )
     return idle or (outdated[:1] if is_settled else [])
 
@@ -26,9 +44,10 @@ def has_drained(replica: ConfiguredReplica, now: datetime, patience: timedelta) 
     return now - replica.stopping_since >= (_NOTICE + patience if replica.status.requests else _NOTICE)
 
 
-async def begin_restarts(tx: Transaction, model: str) -> None:
+async def begin_restarts(tx: Transaction, model: str, without_room: Container[str] = ()) -> None:
     pool = await repository.locked_pool(tx, model)
-    for replica in due_for_restart(pool, await repository.configured_replicas(tx, model)) if pool else ():
+    replicas = await repository.configured_replicas(tx, model)
+    for replica in due_for_restart(pool, replicas, without_room) if pool else ():
         await repository.change(tx, replica.id, stopping_since=tx.now)
 
 
@@ -41,4 +60,5 @@ async def note_stopped(tx: Transaction, seen: ConfiguredReplica) -> None:
     if seen.state == "leaving":
         await repository.delete(tx, seen.id)
     else:
-        await repository.change(tx, seen.id, settings=pool.settings, status=Status(), stopping_since=None)
+        afresh = {"status": Status(host=seen.status.host), "info": None, "stopping_since": None}
+        await repository.change(tx, seen.id, settings=pool.settings, **afresh)

@@ -12,7 +12,7 @@ from gateway.server.pools.reach import head_of
 pool_settings = together(
     setting(
         "--ray-address",
-        help="Runs the engines on this Ray cluster: HOST:6379 on one of its nodes, or ray://HOST:10001.",
+        help="Runs the engines on this Ray cluster: its head's HOST:PORT from a node, or ray://HOST:10001.",
         show_default="engines run here",
     ),
     setting(

@@ -13,8 +13,9 @@ from gateway.jobs import start_all
 
 Condition = Literal["ready", "draining", "down"]
 
+PATIENCE_SECONDS = 60  # a step of a large model on a CPU can take a good part of that
+
 _CONNECT_SECONDS = 2
-_PATIENCE_SECONDS = 60  # a step of a large model on a CPU can take a good part of that
 
 
 class Member:
@@ -25,7 +26,7 @@ class Member:
     ) -> None:
         self.replica = replica
         self.endpoint = endpoint
-        self.link = EngineLink(partial(_connect, endpoint, key), info, _PATIENCE_SECONDS)
+        self.link = EngineLink(partial(_connect, endpoint, key), info, PATIENCE_SECONDS)
         self.link.purge(epochs)
         [self.connection] = start_all([self.link.run])
 

@@ -23,6 +23,7 @@ from engine.messages import ModelInfo
 from engine.process.launch import Listening
 from engine.process.supervisor import EngineSupervisor
 from gateway.backends.link import EngineLink
+from gateway.backends.pool.member import PATIENCE_SECONDS
 from gateway.server.cache_folders import CacheFolders
 from gateway.server.pools.settings import ReplicaSettings
 
@@ -64,6 +65,8 @@ class ReplicaActor:
         status, link = Status("loading", "", self._host, self._listener.getsockname()[1]), self._link
         if link and link.is_ready:
             status = replace(status, phase="ready", detail=link.info.description, requests=link.requests)
+        elif link:
+            status = replace(status, detail="its engine is starting again, or does not answer")
         elif self._failure:
             status = replace(status, phase="failed", detail=self._failure)
         return msgspec.json.encode(Report(status, link.info if link else None))
@@ -79,7 +82,8 @@ class ReplicaActor:
         while not self._link:
             try:
                 info, self._failure = self._load(folders), ""
-                self._link = EngineLink(partial(asyncio.open_unix_connection, self._socket_path), info)
+                connect = partial(asyncio.open_unix_connection, self._socket_path)
+                self._link = EngineLink(connect, info, PATIENCE_SECONDS)
             except (ModelError, OSError, click.ClickException) as error:
                 self._failure = str(error)
                 if self._stopping.wait(_RETRY_SECONDS):

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 
@@ -29,6 +30,7 @@ from gateway.telemetry.logs import configure_logging
 
 _ROUND_SECONDS = 0.5
 _STATEMENT_SECONDS = 30
+_PLACING_SECONDS = 15  # an actor that has room answers well within this
 
 _log = structlog.get_logger()
 
@@ -38,6 +40,7 @@ class Keeper:
         self._database = database
         self._cluster = cluster
         self._patience = timedelta(seconds=drain_seconds)
+        self._waiting_since: dict[str, float] = {}
 
     async def run(self) -> None:
         while True:
@@ -49,27 +52,41 @@ class Keeper:
         running = self._cluster.names()  # first, or one that another keeper has just started would look stray
         async with self._database.snapshot() as tx:
             pools = await repository.all_pools(tx)
-            replicas = {actor_name(one): one for one in await repository.configured_replicas(tx)}
-        for name in running - replicas.keys():
+            listed = await repository.configured_replicas(tx)
+        listed.sort(key=lambda one: one.number)  # so that each model gets one, if there is not room for all
+        replicas = {actor_name(one): one for one in listed}
+        giving_way = turnover.giving_way(listed)
+        wanted = [name for name, one in replicas.items() if one.id not in giving_way]
+        for name in running.difference(wanted):
             self._cluster.kill(name)
-        for name, replica in replicas.items():
-            if name not in running and not replica.stopping_since:
-                await self._start(name, replica)
-        for name, report in self._cluster.reports(replicas).items():
+        for name in wanted:
+            if name not in running and not replicas[name].stopping_since:
+                await self._start(name, replicas[name])
+        for name, report in self._cluster.reports(wanted).items():
             await self._note(replicas[name], report)
         for name, replica in replicas.items():
             if turnover.has_drained(replica, tx.now, self._patience):
                 await self._stop(name, replica)
+        without_room = self._without_room(replicas)
         for pool in pools:
-            if turnover.due_for_restart(pool, [one for one in replicas.values() if one.model == pool.id]):
+            if turnover.due_for_restart(pool, [one for one in listed if one.model == pool.id], without_room):
                 async with self._database.write() as tx:
-                    await turnover.begin_restarts(tx, pool.id)
+                    await turnover.begin_restarts(tx, pool.id, without_room)
+
+    def _without_room(self, replicas: dict[str, ConfiguredReplica]) -> set[str]:
+        """Their ids."""
+        now, waiting = (
+            time.monotonic(),
+            [name for name, one in replicas.items() if one.status.phase == "waiting"],
+        )
+        self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
+        return {replicas[name].id for name in waiting if now - self._waiting_since[name] > _PLACING_SECONDS}
 
     async def _start(self, name: str, replica: ConfiguredReplica) -> None:
         settings = ReplicaSettings.from_json(replica.settings)
         if demand := self._cluster.demand(settings.engine):
             async with self._database.read() as tx:
-                key = await pool_key(tx, replica.model)
+                key = settings.key_from(await pool_key(tx, replica.model))
             self._cluster.start(name, Assignment(replica.id, settings, key), demand)
         else:
             await self._note(replica, None)
@@ -82,7 +99,7 @@ class Keeper:
         info = msgspec.to_builtins(report.info) if report and report.info else replica.info
         if (status, info) == (replica.status, replica.info):
             return
-        if status.phase != replica.status.phase:
+        if (status.phase, status.detail) != (replica.status.phase, replica.status.detail):
             log = _log.error if status.phase == "failed" else _log.info
             log(f"replica {status.phase}", id=replica.id, model=replica.model, detail=status.detail)
         async with self._database.write() as tx:

@@ -20,7 +20,7 @@ def head_of(address: str) -> Endpoint:
         host = port = None
     if not (host and port and parts.scheme in ("", "ray") and parts.path == "" and not parts.username):
         raise click.UsageError(
-            f"--ray-address must be HOST:6379 on a node of the cluster, or ray://HOST:10001, not {address!r}"
+            f"--ray-address must be HOST:PORT of the head, or ray://HOST:10001, not {address!r}"
         )
     if not find_spec("ray"):
         raise click.ClickException("--ray-address needs Ray: install Saltgate with its extra, as '.[ray]'")

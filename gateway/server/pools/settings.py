@@ -1,4 +1,5 @@
 import hashlib
+import hmac
 from importlib.metadata import version
 from typing import Self
 
@@ -23,6 +24,15 @@ class ReplicaSettings(Struct, frozen=True):
     def to_json(self) -> Json:
         stored: Json = msgspec.to_builtins(self)
         return stored
+
+    @property
+    def terms(self) -> tuple[str, int]:
+        """What token ids and leases mean. Gateways and replicas work together only if they agree on it."""
+        return self.engine.model, self.engine.block_size
+
+    def key_from(self, pool_key: bytes) -> bytes:
+        """Those with other `terms` get another, and so cannot connect."""
+        return hmac.digest(pool_key, msgspec.json.encode(self.terms), "sha256")
 
 
 def differences(before: Json, after: Json) -> list[str]:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from billing.pools import repository
-from billing.pools.schemas import Pool
+from billing.pools.schemas import ConfiguredReplica, Pool
 from billing.pools.service import configure_pool
 from billing.store.installation import pool_key
 from billing.store.transaction import SYSTEM_ACTOR, Transaction
@@ -53,7 +53,8 @@ def start_pools(
 ) -> dict[str, RunningPool]:
     """Returns once each model has had a replica ready. The keeper runs until `stack` closes."""
     assert config.ray_address
-    url, root = config.database_url, cache_root(config, installation_id)
+    url, root = config.database_url, str(cache_root(config, installation_id))
+    wanted = {name: ReplicaSettings(_for_nodes(one), root) for name, one in engines.items()}
     folders = {name: Checkpoint.locate(one.model, weights=False).folder for name, one in engines.items()}
     for folder in folders.values():
         Tokenizer(Checkpoint(folder))  # so that a broken one is reported here, and not by each worker
@@ -61,32 +62,33 @@ def start_pools(
     try:
         check_reach(config.ray_address)
     except click.ClickException as error:
-        if not engines.keys() <= {one.model for one in known if one.info}:
+        if not all(any(one.info for one in _usable(known, *pool)) for pool in wanted.items()):
             raise
         click.echo(f"Warning: {error}. Going on with the replicas that were running", err=True)
     for model in sorted({one.model for one in known} - engines.keys()):
         click.echo(
             f"Warning: {model} is not served here, but has replicas; see `saltgate replicas`", err=True
         )
-    keys = run_job(url, partial(_configure, config, root, engines), SYSTEM_ACTOR)
+    keys = run_job(url, partial(_configure, config, wanted), SYSTEM_ACTOR)
     orders = Orders(config.ray_address, url, installation_id, config.drain_seconds, config.log_format)
     keeper = stack.enter_context(KeeperProcess(orders))
+    infos = {name: _await_info(url, name, settings, keeper) for name, settings in wanted.items()}
     return {
-        name: RunningPool(name, config, installation_id, folders[name], _await_info(url, name, keeper), key)
+        name: RunningPool(name, config, installation_id, folders[name], infos[name], key)
         for name, key in keys.items()
     }
 
 
 async def _configure(
-    config: GatewayConfig, root: Path, engines: Mapping[str, EngineConfig], tx: Transaction
+    config: GatewayConfig, wanted: Mapping[str, ReplicaSettings], tx: Transaction
 ) -> dict[str, bytes]:
     """Returns each pool's key."""
-    for name, engine in engines.items():
-        settings, own = ReplicaSettings(_for_nodes(engine), str(root)).to_json(), config.pools[name]
+    for name in wanted:
+        settings, own = wanted[name].to_json(), config.pools[name]
         pool = Pool(name, settings, {"decode": own.replicas, "prefill": own.prefill_replicas})
         if (before := await configure_pool(tx, pool)) and (changed := differences(before.settings, settings)):
             click.echo(f"The replicas of {name} restart one at a time, for a change of {', '.join(changed)}")
-    return {name: await pool_key(tx, name) for name in engines}
+    return {name: one.key_from(await pool_key(tx, name)) for name, one in wanted.items()}
 
 
 def _for_nodes(config: EngineConfig) -> EngineConfig:
@@ -98,10 +100,17 @@ def _for_nodes(config: EngineConfig) -> EngineConfig:
     return replace(config, has_peers=True, **whole)
 
 
-def _await_info(database_url: str, model: str, keeper: KeeperProcess) -> ModelInfo:
+def _usable(
+    replicas: list[ConfiguredReplica], model: str, settings: ReplicaSettings
+) -> list[ConfiguredReplica]:
+    staying = (one for one in replicas if one.model == model and one.state != "leaving")
+    return [one for one in staying if ReplicaSettings.from_json(one.settings).terms == settings.terms]
+
+
+def _await_info(database_url: str, model: str, settings: ReplicaSettings, keeper: KeeperProcess) -> ModelInfo:
     click.echo(f"Loading {model} on Ray")
     wants = {""}
-    while not (info := run_job(database_url, partial(_first_info, model, wants), None)):
+    while not (info := run_job(database_url, partial(_first_info, model, settings, wants), None)):
         if keeper.has_failed:
             raise click.ClickException("Ray cannot be used; the log above says why")
         time.sleep(_POLL_SECONDS)
@@ -109,17 +118,22 @@ def _await_info(database_url: str, model: str, keeper: KeeperProcess) -> ModelIn
     return info
 
 
-async def _first_info(model: str, wants: set[str], tx: Transaction) -> ModelInfo | None:
+async def _first_info(
+    model: str, settings: ReplicaSettings, wants: set[str], tx: Transaction
+) -> ModelInfo | None:
     """Of a replica that is ready, or else has been. It tells of any want that is not yet among `wants`."""
-    replicas = await repository.configured_replicas(tx, model)
-    decoders = [one for one in replicas if one.role == "decode" and one.state != "leaving"]
+    replicas = _usable(await repository.configured_replicas(tx, model), model, settings)
+    decoders = [one for one in replicas if one.role == "decode"]
     for replica in sorted(decoders, key=lambda one: one.status.phase != "ready"):
         if replica.info:
             return msgspec.convert(replica.info, ModelInfo)
-    [settings] = [one.settings for one in await repository.all_pools(tx) if one.id == model]
-    if decoders and all(one.status.phase == "failed" and one.settings == settings for one in decoders):
-        raise click.ClickException(f"no replica of {model} can start: {decoders[0].status.detail}")
-    for want in {one.status.detail for one in decoders if one.status.phase == "waiting"} - wants:
+    [latest] = [one.settings for one in await repository.all_pools(tx) if one.id == model]
+    awaited = decoders or replicas  # restarts may begin with a prefill replica, and stop if that fails
+    # One that lacks room would wait for ever behind one that has failed.
+    tried = [one for one in awaited if not (one.status.phase == "waiting" and one.status.detail)]
+    if tried and all(one.status.phase == "failed" and one.settings == latest for one in tried):
+        raise click.ClickException(f"no replica of {model} can start: {tried[0].status.detail}")
+    for want in {one.status.detail for one in replicas if one.status.phase == "waiting"} - wants:
         click.echo(f"Waiting {want}")
         wants.add(want)
     return None

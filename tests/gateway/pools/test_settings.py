@@ -1,5 +1,7 @@
 import pytest
 
+from engine.config import EngineConfig
+from gateway.server.pools.settings import ReplicaSettings
 from harness.programs import free_port
 from tests.support.server import serve_tiny
 
@@ -9,7 +11,7 @@ from tests.support.server import serve_tiny
     [
         ("--replicas 2", "--replicas is for engines on Ray; add --ray-address"),
         ("--transfer-deadline-ms 9", "--transfer-deadline-ms is for engines on Ray"),
-        ("--ray-address head", "must be HOST:6379"),
+        ("--ray-address head", "must be HOST:PORT"),
         ("--ray-address http://127.0.0.1:8265", "or ray://HOST:10001"),
         ("--ray-address 127.0.0.1:1 --replicas 0", "--replicas"),
         ("--ray-address 127.0.0.1:1 --upstream a=http://127.0.0.1:1", "--ray-address is for an engine"),
@@ -28,6 +30,14 @@ def test_a_table_may_set_its_own_replicas(run, tmp_path, monkeypatch):
     )
     assert run("serve --port 0 --ray-address 127.0.0.1:1").exit_code == 0
     assert [(one.replicas, one.prefill_replicas) for one in served[0].pools.values()] == [(3, 2), (1, 0)]
+
+
+def test_only_another_model_or_block_size_keeps_gateways_and_replicas_apart():
+    def key(**changes):
+        return ReplicaSettings(EngineConfig(**{"model": "a"} | changes), "/cache").key_from(b"the pool's")
+
+    assert key() == key(max_num_seqs=7, quantization="int4")
+    assert len({key(), key(model="b"), key(block_size=32)}) == 3
 
 
 def test_a_cluster_out_of_reach_is_named_at_once(tmp_path, tiny_model):
