@@ -129,6 +129,8 @@ def main() -> None:
         asyncio.run(Keeper(database, cluster, orders.drain_seconds).run())
     except Exception as error:  # noqa: BLE001  (Ray, its client and gRPC each have their own)
         _log.error("cannot use Ray", address=orders.ray_address, cause=f"{type(error).__name__}: {error}")
+        if isinstance(error, ConnectionAbortedError):  # the head's server for a ray:// client died at birth
+            os._exit(os.EX_TEMPFAIL)
     os._exit(1)  # Ray's own exit waits for the cluster
 
 

@@ -23,7 +23,10 @@ class Orders(Struct, frozen=True):
 
 
 class KeeperProcess:
-    """Runs `keeper.py` for the length of a `with` block, again whenever it ends."""
+    """Runs `keeper.py` for the length of a `with` block, again whenever it ends.
+
+    It `has_failed` once it has ended in a way that another try is unlikely to mend.
+    """
 
     def __init__(self, orders: Orders) -> None:
         self.has_failed = False
@@ -53,5 +56,5 @@ class KeeperProcess:
                 process.stdin.write(msgspec.json.encode(self._orders) + b"\n")
                 process.stdin.flush()
                 process.wait()
-            self.has_failed = True
+            self.has_failed |= process.wait() != os.EX_TEMPFAIL
             self._stopping.wait(_RESTART_SECONDS)
