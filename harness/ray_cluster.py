@@ -22,6 +22,7 @@ RAY_ENVIRONMENT = {
 """Also for whatever connects to the cluster."""
 
 _TUNING = {
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # or the server for a ray:// client often crashes as it starts
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",

@@ -122,10 +122,11 @@ def test_each_pod_gets_only_the_secrets_that_it_needs(objects):
     assert [name for name, pod in pods.items() if "envFrom" in pod["containers"][0]] == ["gateway"]
     assert [list(env_of(pods[name])) for name in ("migration", "head", "worker")] == [
         ["SALTGATE_DATABASE_URL"],
-        ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN"],
+        ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "GRPC_ENABLE_FORK_SUPPORT"],
         ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "HF_TOKEN"],
     ]
-    assert env_of(pods["gateway"]).items() >= env_of(pods["head"]).items()
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        assert env_of(pods["gateway"])[name] == env_of(pods["head"])[name]
 
 
 def test_the_migration_needs_nothing_that_is_installed_after_it(objects):

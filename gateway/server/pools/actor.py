@@ -101,10 +101,10 @@ class ReplicaActor:
 
 
 def _within_its_share(config: EngineConfig) -> EngineConfig:
-    """On a CPU, it takes as much of the node's memory and cores as Ray gave it of the node's CPUs."""
+    """It takes what Ray gave it: on a CPU, that part of the node's memory as well as of its cores."""
     context = ray.get_runtime_context()
-    if (assigned := context.get_assigned_resources()).get("GPU"):
-        return replace(config, device="cuda")
+    if gpus := (assigned := context.get_assigned_resources()).get("GPU"):
+        return replace(config, device="cuda", memory_share=min(1.0, gpus))  # ranks have whole ones
     [node] = [one for one in ray.nodes() if one["NodeID"] == context.get_node_id()]
     share = assigned["CPU"] / node["Resources"]["CPU"]
     threads = config.threads or max(1, round(machine.usable_cores() * share))

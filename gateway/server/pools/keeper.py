@@ -75,10 +75,8 @@ class Keeper:
 
     def _without_room(self, replicas: dict[str, ConfiguredReplica]) -> set[str]:
         """Their ids."""
-        now, waiting = (
-            time.monotonic(),
-            [name for name, one in replicas.items() if one.status.phase == "waiting"],
-        )
+        now = time.monotonic()
+        waiting = [name for name, one in replicas.items() if one.status.phase == "waiting"]
         self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
         return {replicas[name].id for name in waiting if now - self._waiting_since[name] > _PLACING_SECONDS}
 

@@ -33,11 +33,7 @@ pytestmark = pytest.mark.own_network
 def _pool(tmp_path_factory, tiny_model, postgres, redis_url):
     folder = tmp_path_factory.mktemp("pool")
     options = "--database-url", postgres.new_database(), "--redis-url", redis_url, "--replicas", 2, *SMALL
-    with ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv(
-            "GRPC_ENABLE_FORK_SUPPORT", "0"
-        )  # for ray://
-        cluster = stack.enter_context(running_ray(1, 1))
+    with running_ray(1, 1) as cluster, ExitStack() as stack:
 
         def start(name, address, *more):
             return serve_on_ray(folder, name, tiny_model, address, *options, *more)

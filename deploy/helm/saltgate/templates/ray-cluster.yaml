@@ -25,7 +25,10 @@ spec:
             {{- include "saltgate.container" . | nindent 12 }}
             {{- /* KubeRay runs this first. Without the file, Ray calls the clouds' metadata services. */}}
             command: ["echo {} > ~/ray_bootstrap_config.yaml"]
-            env: {{- include "saltgate.rayToken" . | nindent 14 }}
+            env:
+              {{- include "saltgate.rayToken" . | nindent 14 }}
+              {{- /* With it on, the server that Ray forks for each gateway often crashes as it starts. */}}
+              - {name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: raylet, containerPort: 6380}
