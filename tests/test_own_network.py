@@ -47,6 +47,7 @@ class TestInside:
 def output_of(folder, *arguments):
     env = {
         "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTEST_ADDOPTS": "",  # it may have options that only our own conftest knows
         "OUTER_NETWORK": str(Path("/proc/self/ns/net").readlink()),
     }
     command = [sys.executable, *arguments]
