@@ -8,7 +8,6 @@ from typing import TypeVar
 import click
 from sqlalchemy import URL
 
-import migrations
 from billing.errors import StoreError
 from billing.store.database import Database
 from billing.store.transaction import Transaction
@@ -51,6 +50,8 @@ def is_unmade(database_url: str) -> bool:
 
 
 def migrate(database_url: str) -> None:
+    import migrations  # Alembic would take memory in every worker
+
     with_database(database_url, migrations.upgrade)
 
 

@@ -150,3 +150,9 @@ def test_a_route_that_says_nothing_is_closed(app):
 def test_a_worker_never_loads_torch():
     program = "import sys, gateway.cli, gateway.server.serve; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_worker_never_loads_alembic():
+    loaded = "gateway.entry, gateway.server.serve, gateway.server.worker"
+    program = f"import sys, {loaded}; sys.exit('alembic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,0 +1,7 @@
+"""What the `saltgate` script calls. Each worker imports that script again, so this imports nothing itself."""
+
+
+def main() -> None:
+    from gateway.cli import saltgate
+
+    saltgate()
