@@ -15,11 +15,21 @@ if(NOT Python_FOUND OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(WARNING "The CPU kernels need GCC or Clang and Python's headers, so they are not built.")
   return()
 endif()
-find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# pip builds in new folders each time. Through these links the sources keep their paths, so that ccache,
+# where it is installed, compiles them only once.
+find_package(nanobind CONFIG REQUIRED)
+set(NATIVE ${CMAKE_BINARY_DIR}/native)
+file(CREATE_LINK ${CMAKE_SOURCE_DIR}/engine/kernels/cpu/native ${NATIVE} SYMBOLIC)
+file(CREATE_LINK ${NB_DIR} ${CMAKE_BINARY_DIR}/nanobind SYMBOLIC)
+set(NB_DIR ${CMAKE_BINARY_DIR}/nanobind)
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${CMAKE_BINARY_DIR} ${CCACHE})
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
-set(NATIVE engine/kernels/cpu/native)
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/kernels.cpp ${NATIVE}/operands.cpp
                     ${NATIVE}/experts.cpp ${NATIVE}/recurrent.cpp ${NATIVE}/thread_pool.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
@@ -45,4 +55,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "
   target_compile_definitions(_native PRIVATE HAS_ARM_KERNELS)
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION engine/kernels/cpu)
+install(TARGETS _native LIBRARY DESTINATION saltgate/engine/kernels/cpu)

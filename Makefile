@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
-INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
+PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
+INSTALL := $(PIP) install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/cpu/native/*)
 
 .PHONY: run test setup lint lock
@@ -9,7 +10,7 @@ run: $(VENV)/.installed
 	@exec $(VENV)/bin/saltgate serve $(ARGS)
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(VENV)/bin/pytest --numprocesses auto $(ARGS)
 
 setup: $(VENV)/.installed-for-tests
 

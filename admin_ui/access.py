@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from billing.users.schemas import Role, User
+from saltgate.billing.users.schemas import Role, User
 
 ROLE_NAMES: dict[Role, str] = {"owner": "Owner", "billing": "Billing", "read_only": "Read-only"}
 

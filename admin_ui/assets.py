@@ -13,8 +13,8 @@ from typing import Any
 from litestar import Request, Response, get
 from litestar.params import FromPath
 
-from admin_ui.paths import PREFIX
-from billing.errors import NotFoundError
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.billing.core.errors import NotFoundError
 
 
 @cache
@@ -30,7 +30,7 @@ def asset_url(name: str) -> str:
 
 @cache
 def map_style_ids() -> list[str]:
-    """Plotly adds inline styles for maps, which our policy refuses, unless the page has these ids."""
+    """Ids that a page must have, or Plotly adds inline styles for maps, which our policy refuses."""
     return re.findall(r'getElementById\("([0-9a-f]{64})"\)', _files()["plotly.min.js"].read_text("utf-8"))
 
 

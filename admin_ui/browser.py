@@ -1,39 +1,41 @@
 """What a request says about the browser that sent it, and the cookies that it keeps for us."""
 
 import hmac
-import ipaddress
 import re
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
 from litestar import Request
 from litestar.datastructures import Cookie
 
-from admin_ui.paths import PREFIX
-from billing.accounts.credentials import new_secret
-from billing.errors import InvalidInputError
-from billing.users.schemas import Client
-from billing.users.sessions import SESSION_LIFE
+from saltgate.admin_ui.interface import Gateway
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.billing.accounts.credentials import new_secret
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.users.schemas import SignIn, SignInClient
+from saltgate.billing.users.sessions import SESSION_LIFE
 
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?", re.ASCII)
 _SECRET = re.compile(r"[0-9a-f]{48}")
 _NOTICE_SECONDS = 60
+_TOKEN_SECONDS = 365 * 86_400
 _BROWSERS = {"Edg/": "Edge", "Firefox/": "Firefox", "Chrome/": "Chrome", "Safari/": "Safari"}
 _SYSTEMS = {"Android": "Android", "iPhone": "iOS", "Mac OS": "macOS", "Windows": "Windows", "Linux": "Linux"}
 
 
 class Browser:
-    """It has a secret before it signs in too, so that the sign-in form is guarded like any other."""
+    """The browser behind a request. It has a secret even before it signs in, which guards that form too."""
 
-    def __init__(self, request: Request[Any, Any, Any], installation_id: str) -> None:
-        self._request = request
+    def __init__(self, request: Request[Any, Any, Any], gateway: Gateway) -> None:
+        self._request, installation_id = request, gateway.installation_id
+        self._address, self._network = gateway.address_of(request)
         # Servers on one host share cookies whatever their ports, so each installation has its own names.
         self._secret_name, self._notice_name = f"saltgate_{installation_id}", f"notice_{installation_id}"
+        self._token_name = f"browser_{installation_id}"
         self.cookies: list[Cookie] = []
         self.secret = request.cookies.get(self._secret_name, "")
         if not _SECRET.fullmatch(self.secret):
-            self.keep_secret(new_secret(""))
+            self._keep_secret(new_secret(""))
 
     @property
     def csrf_token(self) -> str:
@@ -47,29 +49,31 @@ class Browser:
         return f"{'https' if self._is_secure else 'http'}://{host}"
 
     @property
-    def client(self) -> Client:
+    def client(self) -> SignInClient:
         agent = self._request.headers.get("user-agent", "")
         names = (
             next((name for mark, name in known.items() if mark in agent), "")
             for known in (_BROWSERS, _SYSTEMS)
         )
-        return Client(self._address, " on ".join(filter(None, names)) or "Unknown browser")
+        name = " on ".join(filter(None, names)) or "Unknown browser"
+        token = self._request.cookies.get(self._token_name, "")
+        return SignInClient(self._address, self._network, name, token)
 
     @property
     def may_have_shown_the_form(self) -> bool:
-        """A form from another site comes without our cookie, or with a header that says so."""
+        """Whether a form may be ours. Another site's lacks our cookie, or has a header that says so."""
         is_foreign = self._request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
         return self._request.cookies.get(self._secret_name) == self.secret and not is_foreign
 
     def has_token(self, token: str) -> bool:
         return self.may_have_shown_the_form and hmac.compare_digest(token.encode(), self.csrf_token.encode())
 
-    def keep_secret(self, secret: str) -> None:
-        self.secret = secret
-        self._set(self._secret_name, secret, int(SESSION_LIFE.total_seconds()))
+    def keep(self, sign_in: SignIn) -> None:
+        self._keep_secret(sign_in.secret)
+        self._set(self._token_name, sign_in.browser_token, _TOKEN_SECONDS)
 
     def leave_notice(self, text: str) -> None:
-        """For the next page to show."""
+        """Keep a message for the next page to show."""
         self._set(self._notice_name, quote(text, safe=""), _NOTICE_SECONDS)
 
     def take_notice(self) -> str:
@@ -82,15 +86,9 @@ class Browser:
         forwarded = self._request.headers.get("x-forwarded-proto", "").partition(",")[0]
         return "https" in (self._request.scope["scheme"], forwarded.strip())
 
-    @property
-    def _address(self) -> str:
-        """A proxy on our own network is believed about the last hop, or all users would share its limit."""
-        peer = self._request.client.host if self._request.client else ""
-        with suppress(ValueError):
-            if ipaddress.ip_address(peer).is_private:
-                hops = ",".join(self._request.headers.getall("x-forwarded-for", []))
-                return str(ipaddress.ip_address(hops.rpartition(",")[2].strip()))
-        return peer
+    def _keep_secret(self, secret: str) -> None:
+        self.secret = secret
+        self._set(self._secret_name, secret, int(SESSION_LIFE.total_seconds()))
 
     def _set(self, name: str, value: str, seconds: int) -> None:
         cookie = Cookie(name, PREFIX, value, seconds, secure=self._is_secure, httponly=True, samesite="lax")

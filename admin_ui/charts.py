@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from itertools import cycle
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
-from admin_ui.formats import NOTHING, class_name, count_text, money_text, symbol
-from billing.amounts import Amount
-from billing.metering.query import UsageQuery
-from billing.metering.reports import bucket_starts
-from billing.metering.schemas import UsageRow
-from billing.tokens import TokenClass
+from saltgate.admin_ui.formats import NOTHING, count_text, meter_name, money_text, symbol
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.reports import bucket_starts
+from saltgate.billing.metering.schemas import UsageRow
+from saltgate.billing.prices.meters import TOKEN_CLASSES
+from saltgate.billing.prices.usage import Usage
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -23,12 +24,12 @@ _TICKS = {"15m": "%-d %b, %H:%M", "hour": "%-d %b, %H:%M", "day": "%-d %b", "mon
 _LABELS = {"15m": "%-d %b, %H:%M %Z", "hour": "%-d %b, %H:%M %Z", "day": "%-d %b %Y", "month": "%B %Y"}
 _COLOURS = 8
 _MOST_SERIES = _COLOURS - 1
-_CLASS_COLOURS = {class_name(one): index for index, one in enumerate(get_args(TokenClass))}
+_CLASS_COLOURS = {meter_name(one): index for index, one in enumerate(TOKEN_CLASSES)}
 
 
 @dataclass
 class Chart:
-    """`series` are by name, and each has values by the start of their bucket. `unit` is for the axis."""
+    """One chart. `series` are by name, each with values by their bucket's start. `unit` is for the axis."""
 
     title: str
     query: UsageQuery
@@ -69,7 +70,7 @@ class Chart:
 
     @property
     def drawing(self) -> dict[str, Any]:
-        """Its floats place the marks, and nothing else: what is read comes from the table."""
+        """What `charts.js` draws. Its floats only place the marks: readable figures come from the table."""
         return {
             "kind": self.kind,
             "unit": self.unit,
@@ -91,15 +92,15 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def currencies_of(rows: Iterable[UsageRow]) -> list[str]:
-    """The most used first."""
+    """The rows' currencies, the most used first."""
     return [name for name, _ in Counter(row.currency for row in rows).most_common()]
 
 
 def tokens_by_class(rows: Iterable[UsageRow], query: UsageQuery) -> Chart:
-    chart = Chart("Tokens by class", query, series={class_name(one): {} for one in get_args(TokenClass)})
+    chart = Chart("Tokens by class", query, series={meter_name(one): {} for one in TOKEN_CLASSES})
     for row in rows:
-        for count in row.tokens.counts():
-            chart.add(class_name(count.token_class), row.start, count.tokens)
+        for (token_class, _), count in Usage.of(row.tokens).items():
+            chart.add(meter_name(token_class), row.start, count)
     return chart
 
 
@@ -107,8 +108,8 @@ def money_chart(title: str, query: UsageQuery, currency: str) -> Chart:
     return Chart(title, query, "bars", partial(money_text, currency=currency), "money", symbol(currency))
 
 
-def with_the_largest(chart: Chart, points: Iterable[tuple[str, datetime, Any]]) -> Chart:
-    """Beyond a few, colours cannot be told apart, so the rest are drawn as one."""
+def with_top_series(chart: Chart, points: Iterable[tuple[str, datetime, Any]]) -> Chart:
+    """Add the largest series to a chart, and the rest as one, since few colours can be told apart."""
     by_name = grouped(points, lambda point: point[0])
     sizes = {name: sum(_height(value) or 0 for *_, value in own) for name, own in by_name.items()}
     for rank, name in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
 from fractions import Fraction
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import jinja2
 from babel.numbers import get_currency_symbol
 from markupsafe import Markup
 
-from billing.amounts import Amount
-from billing.currencies import decimal_places, rounded, rounded_to
-from billing.prices.schemas import Price
-from billing.prices.ttl import ttl_name
-from billing.tokens import TokenClass, describe_class
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import decimal_places, rounded, rounded_to
+from saltgate.billing.prices.meters import label_of
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.ttl import ttl_name
 
 NOTHING = "\N{EN DASH}"
 
@@ -30,14 +31,14 @@ def symbol(currency: str) -> str:
 
 
 def exact_text(amount: Amount, currency: str, places: int = 0) -> str:
-    """With the currency's decimals or `places`, and more if it has more."""
+    """An amount unrounded, with at least `places` decimals, or else the currency's."""
     whole, _, fraction = str(amount).lstrip("-").partition(".")
     number = f"{int(whole):,}.{fraction.ljust(places or decimal_places(currency), '0')}".rstrip(".")
     return ("\N{MINUS SIGN}" if amount < Amount() else "") + symbol(currency) + number
 
 
 def money_text(amount: Amount, currency: str) -> str:
-    """With the currency's decimals, or two digits of an amount that those would all but hide."""
+    """An amount rounded to the currency's decimals, or to two digits if those would all but hide it."""
     if amount and abs(amount.fraction) < Fraction(10, 10 ** decimal_places(currency)):
         return exact_text(rounded_to(amount, _SMALL_DIGITS - 1 - amount.decimal.adjusted()), currency)
     return exact_text(rounded(amount, currency), currency)
@@ -59,16 +60,14 @@ def duration_text(milliseconds: float | None) -> str:
     return f"{milliseconds:.{0 if milliseconds >= 100 else 1}f} ms"
 
 
-def class_name(token_class: TokenClass, ttl: str | None = "") -> str:
-    return describe_class(token_class, ttl or "").capitalize()
+def meter_name(meter: str, ttl: str | None = None) -> str:
+    return label_of(meter, ttl).capitalize()
 
 
 def ttl_columns(prices: Iterable[Price]) -> dict[int, str]:
-    """By seconds, since one price may call an hour "60m"."""
-    return {
-        seconds: ttl_name(seconds)
-        for seconds in sorted({one for price in prices for one in price.per_million.ttls()})
-    }
+    """The TTLs that any of the prices sell, by seconds, since one price may call an hour "60m"."""
+    sold = sorted({one for price in prices for one in price.per_million.ttls()})
+    return {seconds: ttl_name(seconds) for seconds in sold}
 
 
 def _data(value: object, text: str, tooltip: str = "") -> Markup:
@@ -81,7 +80,7 @@ def _money(amount: Amount, currency: str) -> Markup:
 
 
 def _fine(amount: Amount, currency: str) -> Markup:
-    """For a column of single requests, whose points should line up."""
+    """An amount with six decimals, so that the points line up in a column of single requests."""
     if not (shown := rounded_to(amount, _FINE_PLACES)) and amount:
         return _money(amount, currency)
     return _data(amount, exact_text(shown, currency, _FINE_PLACES), exact_text(amount, currency))
@@ -108,13 +107,15 @@ def _duration(milliseconds: float | None) -> Markup | str:
 
 def _moment(pattern: str, back: timedelta = timedelta()) -> Callable[..., Markup | str]:
     @jinja2.pass_context
-    def show(context: jinja2.runtime.Context, moment: datetime | None) -> Markup | str:
+    def show(
+        context: jinja2.runtime.Context, moment: datetime | None, timezone: str | None = None
+    ) -> Markup | str:
+        """Format a time in the console's zone. An invoice gives its own, so that its dates never change."""
         if moment is None:
             return NOTHING
-        local = (moment - back).astimezone(context["zone"])
-        return Markup('<time datetime="{}">{}</time>').format(
-            local.isoformat(timespec="seconds"), f"{local.day} {local:{pattern}}"
-        )
+        local = (moment - back).astimezone(ZoneInfo(timezone) if timezone else context["zone"])
+        text = f"{local.day} {local:{pattern}}"
+        return Markup('<time datetime="{}">{}</time>').format(local.isoformat(timespec="seconds"), text)
 
     return show
 
@@ -130,7 +131,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "total": Amount.sum,
     "words": lambda code: re.sub(r"[._]", " ", code).capitalize(),
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
-    "class_name": class_name,
+    "meter_name": meter_name,
     "day": _moment("%b %Y"),
     "last_day": _moment("%b %Y", back=timedelta.resolution),  # of a period that ends then
     "minute": _moment("%b %Y, %H:%M"),

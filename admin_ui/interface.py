@@ -1,6 +1,6 @@
 """What the console needs from the running gateway."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Protocol
 from litestar import Request, Response
 from litestar.response.base import ASGIResponse
 
-from billing.accounts.schemas import Tenant
-from billing.caching.advice import AdviceReport
-from billing.caching.schemas import CacheQuota
-from billing.clerk import Clerk
-from billing.documents.sheet import Sheet
-from billing.exports.schemas import Dataset, Format, Selection
-from billing.store.database import Database
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.cache_advice.report import AdviceReport
+from saltgate.billing.caching.schemas import CacheQuota
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.users.schemas import User
+from saltgate.billing.workers.jobs import BillingJobs
 
 
 class ModelHealth(NamedTuple):
@@ -26,7 +28,7 @@ class ModelHealth(NamedTuple):
 
 
 class Health(NamedTuple):
-    """As the worker that answers sees it."""
+    """The gateway's state, as the worker that answers sees it."""
 
     models: list[ModelHealth]
     records_usage: bool
@@ -39,53 +41,49 @@ class Health(NamedTuple):
     started_at: datetime
 
 
-class Tier(NamedTuple):
+class CacheTierUse(NamedTuple):
     name: str
     used: int
     size: int
 
 
-class Pool(NamedTuple):
+class CachePool(NamedTuple):
     model: str
-    leased: Tier
-    tiers: list[Tier]
+    leased: CacheTierUse
+    tiers: list[CacheTierUse]
     takes_writes: bool
 
 
 class Gateway(Protocol):
     database: Database
-    clerk: Clerk
+    billing_jobs: BillingJobs
     installation_id: str
+    models: list[str]
+    leasing_models: list[str]
+    offers: dict[str, ModelOffer]
+    aliases: Mapping[str, str]  # the served name of each
 
     @property
-    def models(self) -> Sequence[str]: ...
+    def change(self) -> Callable[[str], AbstractAsyncContextManager[Transaction]]:
+        """Opens a transaction for an actor, whose changes are in effect on this worker when it ends."""
 
-    @property
-    def aliases(self) -> Mapping[str, str]:
-        """The served name of each."""
+    def address_of(self, request: Request[Any, Any, Any]) -> tuple[str, str]:
+        """The client's address past the operator's proxies, and the network that limits count it in."""
 
-    @property
-    def leasing_models(self) -> Sequence[str]: ...
-
-    @property
-    def change(self) -> "Change": ...
+    async def identify(self, request: Request[Any, Any, Any], user: User | None) -> None:
+        """Count the request in its user's share of the server. Without a user, its body must be small."""
 
     def health(self) -> Health: ...
-    async def pools(self) -> list[Pool]: ...
+    async def pools(self) -> list[CachePool]: ...
     async def quotas(self, tenant: Tenant) -> list[CacheQuota]: ...
     async def advice(self, tenant_id: str, start: datetime, end: datetime) -> AdviceReport: ...
     async def purge_cache(self, actor: str, tenant_id: str) -> Tenant: ...
-    async def pdf(self, sheet: Sheet) -> Response[bytes]: ...
+    async def pdf(self, document: DocumentContent) -> Response[bytes]: ...
 
     def export(
         self, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
     ) -> ASGIResponse:
-        """`asker` is a tenant's id, or `None` for the operator."""
+        """Stream an export. `asker` is a tenant's id, or `None` for the operator."""
 
     async def chat(self, request: Request[Any, Any, Any], key_id: str) -> ASGIResponse:
         """Answers the request's body as Chat Completions does for that key."""
-
-
-class Change(Protocol):
-    def __call__(self, actor: str) -> AbstractAsyncContextManager[Transaction]:
-        """A transaction whose changes are in effect on this worker when the block ends."""

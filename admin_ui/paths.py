@@ -1,7 +1,7 @@
-from billing.users.schemas import Link
+from saltgate.billing.users.schemas import PasswordLink
 
 PREFIX = "/console"
 
 
-def join_url(origin: str, link: Link) -> str:
+def join_url(origin: str, link: PasswordLink) -> str:
     return f"{origin}{PREFIX}/join/{link.token}"

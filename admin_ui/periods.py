@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Any
 
-from billing.errors import InvalidInputError
-from billing.invoices.months import Month
-from billing.metering.query import UsageQuery
-from billing.metering.schemas import Bucket
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.months import Calendar
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.schemas import Bucket
 
 QUICK_RANGES = {"24h": "24 hours", "7d": "7 days", "30d": "30 days", "90d": "90 days"}
 RANGES = {name: f"Last {label}" for name, label in QUICK_RANGES.items()} | {
@@ -26,18 +26,22 @@ _LONGEST: dict[Bucket, timedelta] = {
 }
 
 
-def query_for(filters: Mapping[str, Any], now: datetime, zone: tzinfo, **more: Any) -> UsageQuery:
-    """`filters` may have a `range`, the dates `from` and `through` for a custom one, and a `bucket`."""
-    start, end = _span(filters, now, zone)
+def query_for(
+    filters: Mapping[str, Any], now: datetime, zone: tzinfo, calendar: Calendar | None = None, **more: Any
+) -> UsageQuery:
+    """A query from `filters`: a `range`, the dates `from` and `through` for a custom one, and a `bucket`.
+
+    Months are those of `calendar`, or else of `zone`.
+    """
+    start, end = _span(filters, now, zone, calendar or Calendar(str(zone)))
     length = end - start
     bucket: Bucket = filters.get("bucket") or (
         "hour" if length <= 3 * _DAY else "day" if length <= 400 * _DAY else "month"
     )
     if length > _LONGEST[bucket]:
         advice = "a shorter range" if bucket == "month" else "a longer step"
-        raise InvalidInputError(
-            f"This step fits up to {_LONGEST[bucket].days:,} days. Choose {advice}.", param="bucket"
-        )
+        message = f"This step fits up to {_LONGEST[bucket].days:,} days. Choose {advice}."
+        raise InvalidInputError(message, param="bucket")
     return UsageQuery(start=start, end=end, bucket=bucket, timezone=zone, **more)
 
 
@@ -47,7 +51,9 @@ def quick_range(query: Mapping[str, str], usual: str = USUAL_RANGE) -> str:
     return name
 
 
-def _span(filters: Mapping[str, Any], now: datetime, zone: tzinfo) -> tuple[datetime, datetime]:
+def _span(
+    filters: Mapping[str, Any], now: datetime, zone: tzinfo, calendar: Calendar
+) -> tuple[datetime, datetime]:
     local, name = now.astimezone(zone), filters.get("range") or USUAL_RANGE
     if name == "custom":
         first, last = filters.get("from"), filters.get("through") or local.date()
@@ -60,8 +66,10 @@ def _span(filters: Mapping[str, Any], now: datetime, zone: tzinfo) -> tuple[date
     if name in QUICK_RANGES:
         tomorrow = local.date() + _DAY
         return _midnight(tomorrow - int(name.removesuffix("d")) * _DAY, zone), _midnight(tomorrow, zone)
-    month = Month.containing(now, zone)
-    return (month if name == "month" else Month.containing(month.start - _HOUR, zone))[1:]
+    month = calendar.month_of(now)
+    if name == "last-month":
+        month = calendar.month_before(month)
+    return month.start, month.end
 
 
 def _midnight(day: date, zone: tzinfo) -> datetime:

@@ -3,12 +3,13 @@ from collections.abc import Mapping
 import jinja2
 from litestar import Response
 
-from admin_ui import formats
-from admin_ui.access import ROLE_NAMES
-from admin_ui.assets import asset_url, map_style_ids
-from admin_ui.forms.shared import told_apart
-from admin_ui.navigation import menu_for, tabs_for
-from admin_ui.paths import PREFIX
+from saltgate.admin_ui import formats
+from saltgate.admin_ui.access import ROLE_NAMES
+from saltgate.admin_ui.assets import asset_url, map_style_ids
+from saltgate.admin_ui.forms.shared import distinct_labels
+from saltgate.admin_ui.navigation import menu_for, tabs_for
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.billing.prices.meters import unit_meters
 
 # The hash is that of no text at all: Plotly adds an empty <style>, and fills it from its script.
 _POLICY = (
@@ -24,7 +25,7 @@ _HEADERS = {
 }
 
 _templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("admin_ui"),
+    loader=jinja2.PackageLoader("saltgate.admin_ui"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -39,7 +40,8 @@ _templates.globals.update(
     role_names=ROLE_NAMES,
     menu_for=menu_for,
     tabs_for=tabs_for,
-    told_apart=told_apart,
+    distinct_labels=distinct_labels,
+    unit_meters=unit_meters(),
     ttl_columns=formats.ttl_columns,
 )
 

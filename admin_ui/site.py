@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from http import HTTPStatus
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -11,63 +14,62 @@ from litestar.datastructures import UploadFile
 from litestar.handlers import HTTPRouteHandler
 from litestar.response.base import ASGIResponse
 
-from admin_ui import assets
-from admin_ui.access import ROLE_NAMES
-from admin_ui.browser import Browser
-from admin_ui.interface import Gateway
-from admin_ui.pages import (
-    account,
-    audit,
-    balance,
-    cache,
-    health,
-    invoice_actions,
-    invoices,
-    keys,
-    overview,
-    plans,
-    playground,
-    price_changes,
-    prices,
-    requests,
-    settings,
-    sign_in,
-    snippets,
-    tenants,
-    usage,
-    users,
-)
-from admin_ui.paths import PREFIX
-from admin_ui.rendering import render
-from admin_ui.views import View
-from admin_ui.visit import Page, SignedIn, Visit
-from billing.accounts.repository import get_tenant
-from billing.errors import ForbiddenError, InvalidInputError, NotFoundError
-from billing.settings.service import get_settings
-from billing.store.installation import is_demo
-from billing.store.transaction import Transaction
-from billing.users.repository import find_session, get_user
+from saltgate.admin_ui import assets, pages
+from saltgate.admin_ui.access import ROLE_NAMES
+from saltgate.admin_ui.browser import Browser
+from saltgate.admin_ui.interface import Gateway
+from saltgate.admin_ui.pages import playground
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.admin_ui.rendering import render
+from saltgate.admin_ui.visit import Page, SignedIn, View, Visit
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.errors import ForbiddenError, InvalidInputError, NotFoundError
+from saltgate.billing.core.store.installation import is_demo
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.users.repository import find_session, get_user
+from saltgate.billing.users.schemas import User
 
-_MODULES = (
-    *(account, audit, balance, cache, health, invoice_actions, invoices, keys, overview, plans, playground),
-    *(price_changes, prices, requests, settings, sign_in, snippets, tenants, usage, users),
-)
+_MODULES = [import_module(one.name) for one in iter_modules(pages.__path__, f"{pages.__name__}.")]
 VIEWS = [one for module in _MODULES for one in vars(module).values() if isinstance(one, View)]
 
 _PARAMETER = re.compile(r"\{\w+\}")
 _AUDIENCES = {_PARAMETER.sub("{}", one.path): one.audience for one in VIEWS}
 _MOST_BODY_BYTES = 4 * 1024 * 1024
 _MOST_FIELDS = 200
+_MOST_SESSIONS = 4096
+
+
+class RecentSessions:
+    """The last known user of each session, so that its next request does not queue with anonymous ones.
+
+    It decides only whose share of the server a request takes. Access is always checked in the database.
+    """
+
+    def __init__(self) -> None:
+        self._users: dict[str, User] = {}  # by secret, the latest last
+
+    def user_of(self, secret: str) -> User | None:
+        return self._users.get(secret)
+
+    def note(self, secret: str, user: User | None) -> None:
+        self._users.pop(secret, None)
+        if user:
+            self._users[secret] = user
+        if len(self._users) > _MOST_SESSIONS:
+            del self._users[next(iter(self._users))]
 
 
 def route_handlers(
     gateway: Gateway, for_pages: Mapping[str, Any], for_chat: Mapping[str, Any]
 ) -> list[HTTPRouteHandler]:
-    """`for_pages` and `for_chat` go in their routes' `opt`."""
-    pages = (
-        _handler(gateway, one, {**for_pages, **(for_chat if one is playground.chat else {})}) for one in VIEWS
+    """The routes of all pages and assets. `for_pages` and `for_chat` go in their routes' `opt`."""
+    recent = RecentSessions()
+    handlers = (
+        _handler(gateway, recent, one, {**for_pages, **(for_chat if one is playground.chat else {})})
+        for one in VIEWS
     )
-    return [assets.get_asset, *pages]
+    return [assets.get_asset, *handlers]
 
 
 def expects_page(request: Request[Any, Any, Any]) -> bool:
@@ -87,10 +89,12 @@ def error_page(
     return page
 
 
-def _handler(gateway: Gateway, view: View, opt: Mapping[str, Any]) -> HTTPRouteHandler:
+def _handler(
+    gateway: Gateway, recent: RecentSessions, view: View, opt: Mapping[str, Any]
+) -> HTTPRouteHandler:
     async def answer(request: Request[Any, Any, Any]) -> ASGIResponse:
-        request.state.visit = visit = await _begin(gateway, request, view)
-        shown = _turn_away(visit, view) or await view.show(visit, **request.path_params)
+        request.state.visit = visit = await _begin(gateway, recent, request, view)
+        shown = _check_access(visit, view) or await view.show(visit, **request.path_params)
         return shown.to_asgi_response(None, request) if isinstance(shown, Response) else shown
 
     return route(
@@ -102,19 +106,30 @@ def _handler(gateway: Gateway, view: View, opt: Mapping[str, Any]) -> HTTPRouteH
     )(answer)
 
 
-async def _begin(gateway: Gateway, request: Request[Any, Any, Any], view: View) -> Visit:
-    browser, posted, is_stale = Browser(request, gateway.installation_id), None, False
-    if request.method == "POST":
-        posted = await _posted(request)
-        is_stale = not browser.has_token(request.headers.get("x-csrf-token") or str(posted.get("csrf", "")))
-        # A form of ours from before a new sign-in is shown again, and nothing is done.
-        if is_stale and not (browser.may_have_shown_the_form and "GET" in view.methods):
-            raise ForbiddenError("This form is out of date, or came from another site. Open it again.")
+async def _begin(
+    gateway: Gateway, recent: RecentSessions, request: Request[Any, Any, Any], view: View
+) -> Visit:
+    browser = Browser(request, gateway)
+    await gateway.identify(request, remembered := recent.user_of(browser.secret) if view.audience else None)
+    visit = await _visit(gateway, request, browser)
+    recent.note(browser.secret, visit.user if visit.signed_in else None)
+    if visit.signed_in and view.audience and not remembered:
+        await gateway.identify(request, visit.user)
+    if request.method != "POST" or (view.audience and not visit.signed_in):
+        return visit
+    posted = await _posted(request)
+    is_stale = not browser.has_token(request.headers.get("x-csrf-token") or str(posted.get("csrf", "")))
+    # A form of ours from before a new sign-in is shown again, and nothing is done.
+    if is_stale and not (browser.may_have_shown_the_form and "GET" in view.methods):
+        raise ForbiddenError("This form is out of date, or came from another site. Open it again.")
+    # Looked up again, since the session may have ended while the body was on its way.
+    return replace(await _visit(gateway, request, browser), posted=posted, is_stale=is_stale)
+
+
+async def _visit(gateway: Gateway, request: Request[Any, Any, Any], browser: Browser) -> Visit:
     async with gateway.database.snapshot() as tx:
         signed_in, zone = await _signed_in(tx, browser), (await get_settings(tx)).zone
-        return Visit(
-            gateway, request, browser, _AUDIENCES, signed_in, posted, is_stale, zone, await is_demo(tx)
-        )
+        return Visit(gateway, request, browser, _AUDIENCES, signed_in, None, False, zone, await is_demo(tx))
 
 
 async def _signed_in(tx: Transaction, browser: Browser) -> SignedIn | None:
@@ -124,13 +139,13 @@ async def _signed_in(tx: Transaction, browser: Browser) -> SignedIn | None:
     return SignedIn(user, session, await get_tenant(tx, user.tenant_id) if user.tenant_id else None)
 
 
-def _turn_away(visit: Visit, view: View) -> Page | None:
+def _check_access(visit: Visit, view: View) -> Page | None:
     if view.audience is None:
         return None
     if visit.signed_in is None:
         if not expects_page(visit.request):
             raise ForbiddenError("You are signed out. Reload the page to sign in.")
-        if visit.posted is not None and "GET" in view.methods:
+        if visit.request.method == "POST" and "GET" in view.methods:
             raise ForbiddenError(
                 "You are signed out. To keep what you typed, sign in in a new tab and reload this one."
             )
@@ -158,4 +173,5 @@ async def _posted(request: Request[Any, Any, Any]) -> dict[str, str | bytes]:
             return dict(parse_qsl(body, keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS))
     except ValueError:
         raise InvalidInputError("The form could not be read.") from None
+    await request.body()
     return {}

@@ -1,23 +1,24 @@
-"""One request for a page: who asks, what they may see, and the ways to answer."""
+"""A page, and one request for it: who asks, what they may see, and the ways to answer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 from litestar import Request, Response
+from litestar.response.base import ASGIResponse
 
-from admin_ui.access import Audience
-from admin_ui.browser import Browser
-from admin_ui.forms.form import Form
-from admin_ui.interface import Gateway
-from admin_ui.paths import PREFIX
-from admin_ui.rendering import render
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Tenant
-from billing.errors import (
+from saltgate.admin_ui.access import Audience
+from saltgate.admin_ui.browser import Browser
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.interface import Gateway
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.admin_ui.rendering import render
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.errors import (
     ConflictError,
     ForbiddenError,
     InvalidInputError,
@@ -25,9 +26,9 @@ from billing.errors import (
     PaymentsError,
     TooManyAttemptsError,
 )
-from billing.ids import is_id
-from billing.store.transaction import PageRequest, Transaction
-from billing.users.schemas import Session, User
+from saltgate.billing.core.ids import is_id
+from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.users.schemas import Session, User
 
 T = TypeVar("T")
 Page = Response[bytes]
@@ -41,11 +42,14 @@ _STATUSES = {
     TooManyAttemptsError: 429,
     PaymentsError: 503,
 }
+Method = Literal["GET", "POST"]
+Answer = Response[Any] | ASGIResponse
+Show = Callable[..., Awaitable[Answer]]
 
 
 @dataclass(frozen=True)
 class SignedIn:
-    """`tenant` is the one whose portal it is."""
+    """A signed-in user. `tenant` is the one whose portal it is, or `None` in the operator's console."""
 
     user: User
     session: Session
@@ -54,7 +58,7 @@ class SignedIn:
 
 @dataclass(frozen=True)
 class Visit:
-    """Paths are given without the console's prefix. `audiences` are by path, with `{}` for each id.
+    """A request for a page. Paths lack the console's prefix. `audiences` are by path, with `{}` for an id.
 
     What was `posted` `is_stale` if it lacks the CSRF token. So a page with a form acts only in `submit`.
     """
@@ -76,7 +80,7 @@ class Visit:
 
     @property
     def own_tenant_id(self) -> str | None:
-        """All that a portal's user reads or changes is looked up within this."""
+        """The tenant of a portal's user. All that the user reads or changes is looked up within it."""
         return self.user.tenant_id
 
     @property
@@ -103,9 +107,10 @@ class Visit:
     def was_pressed(self, button: str) -> bool:
         return button in (self.posted or {})
 
-    def section_of(self, tab: str) -> str:
-        """Where in the menu one of a tenant's own pages belongs."""
-        return tab if self.own_tenant_id else "tenants"
+    def section_of(self, path: str) -> str:
+        """The part of the menu that a path belongs to. In the portal, each tab of the tenant is one."""
+        first, *rest = path.removeprefix("/").split("/")
+        return rest[-1] if first == "tenants" and self.own_tenant_id else first
 
     def models_for(self, tenant: Tenant) -> list[str]:
         return list(filter(tenant.with_limits_in_force().limits.allows, self.gateway.models))
@@ -154,23 +159,22 @@ class Visit:
         if self.posted is None:
             return self.show(template, form=form, **context)
         try:
-            is_readable = form.take(self.posted)
+            is_readable = form.read(self.posted)
             if self.is_stale:
-                raise ForbiddenError(
-                    "This form was out of date, so nothing was done. Check it, and send it again."
-                )
+                message = "This form was out of date, so nothing was done. Check it, and send it again."
+                raise ForbiddenError(message)
             if is_readable:
                 return await act()
             status = 400
         except tuple(_STATUSES) as error:
-            form.blame(error)
+            form.add_error(error)
             status = _STATUSES[type(error)]
         return self.show(template, status, form=form, **context)
 
     async def save(
         self, form: Form, work: Callable[[Transaction], Awaitable[T]], done: str | Callable[[T], Page]
     ) -> Page:
-        """For a form that makes one change. `done` is a notice for the page that it goes back to."""
+        """Show a form that makes one change. `done` is a notice for the page that it goes back to."""
 
         async def act() -> Page:
             async with self.change() as tx:
@@ -178,3 +182,21 @@ class Visit:
             return self.go(form.back, done) if isinstance(done, str) else done(result)
 
         return await self.submit(form, act)
+
+
+@dataclass(frozen=True)
+class View:
+    """A page. `show` takes the visit and the path's parameters. With no `audience`, it needs no sign-in."""
+
+    path: str
+    audience: Audience | None
+    methods: tuple[Method, ...]
+    show: Show
+
+
+def view(path: str, audience: Audience | None, *methods: Method) -> Callable[[Show], View]:
+    return lambda show: View(path, audience, methods or ("GET",), show)
+
+
+def form_view(path: str, audience: Audience | None) -> Callable[[Show], View]:
+    return view(path, audience, "GET", "POST")

@@ -10,10 +10,10 @@ import click
 
 from benchmarks import peers
 from benchmarks.servers import Command
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig
-from engine.evaluation import Comparison, windows_of
-from gateway.config import DEFAULT_MODEL
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.evaluation import ModelComparison, windows_of
+from saltgate.gateway.config import DEFAULT_MODEL
 
 CONTEXT = 512
 MOST_INT8_KL = 0.01
@@ -61,7 +61,7 @@ def main(llama_cpp: Path, model: str, chosen: tuple[str, ...]) -> None:
         figures = peer_divergences(llama_cpp, Checkpoint.locate(model).folder, text, Path(scratch))
     # llama.cpp reads whole windows, and counts the second half of each.
     windows = [one for one in windows_of(config, text, CONTEXT, len(text)) if len(one) == CONTEXT]
-    comparison = Comparison(config, windows, on_window=lambda: None, first_counted=CONTEXT // 2)
+    comparison = ModelComparison(config, windows, on_window=lambda: None, first_counted=CONTEXT // 2)
     print(*(f"llama.cpp {name:14}KL {kl:.4f}" for name, kl in figures.items()), sep="\n")
     for name in chosen:
         result = comparison.with_served(EngineConfig(model=model, **FORMATS[name]))  # type: ignore[arg-type]

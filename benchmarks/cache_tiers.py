@@ -17,8 +17,8 @@ import httpx
 from benchmarks import servers
 from benchmarks.first_tokens import Answer, ask, words
 from benchmarks.timed_replies import STEADY
-from gateway.config import DEFAULT_MODEL
 from harness.programs import wait_for
+from saltgate.gateway.config import DEFAULT_MODEL
 
 PREFIX_TOKENS = 2048
 POOL_TOKENS = 2560
@@ -33,7 +33,7 @@ class Bench:
         self._server, self._folder = server, folder
         self._client = httpx.Client(timeout=300, trust_env=False)
         self._tenant, self._other = (server.new_tenant()[1] for _ in range(2))
-        [self._engine] = server.children("engine.process")
+        [self._engine] = server.children("saltgate.engine.process")
 
     def ask(self, prefix: str) -> Answer:
         return ask(self._client, self._tenant, DEFAULT_MODEL, prefix, _QUESTION)

@@ -19,9 +19,9 @@ import psutil
 from benchmarks import on_ray, overhead, servers
 from benchmarks.first_tokens import words
 from benchmarks.timed_replies import STEADY, chat, new_session
-from engine.checkpoint import Checkpoint
 from harness.checkpoints import SMOL_135M, write_checkpoint
 from harness.network import restart_in_own_network
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 
 TENANTS, AT_ONCE = 20, 32
 PREFIX_WORDS, QUESTION_WORDS = 900, 100

@@ -16,13 +16,13 @@ from safetensors import safe_open
 
 from benchmarks import peers, servers
 from benchmarks.timed_replies import STEADY
-from engine import machine
-from engine.checkpoint import Checkpoint
-from engine.weights.store import default_folder
-from gateway.bench.load import Target, run_load
-from gateway.bench.report import Report, Targets, report_of
-from gateway.bench.traffic import Synthetic
-from gateway.config import DEFAULT_MODEL
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.devices import machine
+from saltgate.engine.weights.store import default_folder
+from saltgate.gateway.bench.load import Target, run_load
+from saltgate.gateway.bench.report import BenchReport, Targets, report_of
+from saltgate.gateway.bench.traffic import Synthetic
+from saltgate.gateway.config import DEFAULT_MODEL
 
 INT8, INT4, BFLOAT16, VLLM = "Saltgate int8", "Saltgate int4", "Saltgate bf16", "vLLM bf16"
 INT4_TARGET = 1.2  # for decode, over Q4_0
@@ -37,7 +37,7 @@ class Workload:
     concurrency: int
     input_tokens: range
     output_tokens: range
-    speed: Callable[[Report], float]
+    speed: Callable[[BenchReport], float]
     target: float  # for int8, over the best peer
 
     def run(self, endpoint: servers.Endpoint, model: str, seed: int) -> float:
@@ -54,7 +54,7 @@ class Workload:
         return self.speed(report)
 
 
-def _decode_speed(report: Report) -> float:
+def _decode_speed(report: BenchReport) -> float:
     assert report.per_token_ms
     return 1000 / report.per_token_ms.p50
 

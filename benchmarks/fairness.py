@@ -21,7 +21,8 @@ import httpx
 from benchmarks import servers
 from benchmarks.servers import Endpoint, Saltgate
 from benchmarks.timed_replies import STEADY
-from engine.weights.store import default_folder
+from saltgate.engine.weights.store import default_folder
+from saltgate.gateway import sse
 
 SLOTS = 16
 FLOOD = 64
@@ -54,9 +55,11 @@ class Traffic:
         async with self._client.stream(
             "POST", f"{endpoint.url}/v1/completions", json=body, headers=headers
         ) as reply:
-            async for line in reply.raise_for_status().aiter_lines():
-                if line.startswith("data: {") and json.loads(line[6:])["choices"][0]["text"]:
-                    own.times.append(time.perf_counter())
+            reader = sse.EventReader()
+            async for received in reply.raise_for_status().aiter_bytes():
+                for data in reader.feed(received):
+                    if data != sse.DONE and json.loads(data)["choices"][0]["text"]:
+                        own.times.append(time.perf_counter())
 
     def flood(self, endpoint: Endpoint, count: int, log: list[Stream]) -> list[asyncio.Task[None]]:
         """Keeps so many requests in flight until the tasks are cancelled."""

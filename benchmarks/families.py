@@ -16,11 +16,11 @@ import httpx
 
 from benchmarks import servers
 from benchmarks.first_tokens import ask
-from engine import LLM, SamplingParams
-from engine.checkpoint import Checkpoint
-from engine.models.families import read_plan
 from harness.checkpoints import write_checkpoint
 from harness.programs import wait_for
+from saltgate.engine import LLM, SamplingParams
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.models.families import read_plan
 
 MOST_OVER_DENSE = 1.25
 LEAST_SOONER = 10

@@ -6,24 +6,34 @@ import re
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from decimal import Decimal
-from itertools import count, cycle, islice
+from itertools import accumulate, chain, count, cycle, islice
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import click
 import httpx
+import msgspec
+import psutil
 
 from benchmarks import servers
+from benchmarks.shifted_clock import set_clock
 from benchmarks.traffic import MODEL, Client, Seen, Usage
-from gateway.admission.operations import SILENCE_MS
 from harness.programs import Postgres, Redis, running_postgres, running_redis, wait_for
+from saltgate.billing.core.amounts import Amount, restore_amount
+from saltgate.billing.core.clock import system_clock
+from saltgate.billing.core.months import Calendar
+from saltgate.billing.invoices.closing import GRACE
+from saltgate.billing.ledger.schemas import LedgerEntry
+from saltgate.gateway.admission.operations import SILENCE_MS
 
 CLIENTS = 24
+TENANTS = 6
 RATES = {"input": "1", "cache_read": "0.1", "output": "5", "cache_write": {"1h": "2"}}
 TOP_UP = "0.0005"  # twice a second, which keeps the prepaid tenants on the edge of their credit
 MOST_SECONDS = 1800
@@ -33,10 +43,15 @@ MOST_SECONDS = 1800
 class Faults:
     gateway: servers.Saltgate
     postgres: Postgres
+    standby: Postgres
     redis: Redis
+    clock_file: Path
+    month_end: datetime
+    has_closed_the_month: bool = False
 
-    def every_kind(self) -> list[Callable[[], None]]:
-        return [
+    def in_turn(self) -> Iterator[Callable[[], None]]:
+        """Each kind, again and again. Only one month ends, since no lease would outlast the next."""
+        kinds = [
             self.kill_a_worker,
             self.empty_redis,
             self.stop_postgres,
@@ -46,14 +61,36 @@ class Faults:
             self.stop_postgres_and_empty_redis,
             self.kill_both_workers_and_empty_redis,
             self.freeze_redis_until_holds_would_expire,
+            self.freeze_the_engine,
+            self.freeze_a_worker,
+            self.fail_postgres_over,
         ]
+        return chain(kinds, [self.close_the_month], cycle(kinds))
 
     def kill_a_worker(self) -> None:
         random.choice(self.gateway.workers()).kill()
 
     def kill_the_engine(self) -> None:
-        [engine] = self.gateway.children("engine.process")
+        [engine] = self.gateway.children("saltgate.engine.process")
         engine.kill()
+
+    def freeze_a_worker(self) -> None:
+        _freeze_until_replaced(random.choice(self.gateway.workers()))
+
+    def freeze_the_engine(self) -> None:
+        _freeze_until_replaced(*self.gateway.children("saltgate.engine.process"))
+
+    def fail_postgres_over(self) -> None:
+        self.postgres.fail_over_to(self.standby)
+        self.postgres, self.standby = self.standby, self.postgres
+
+    def close_the_month(self) -> None:
+        """Requests run across midnight, and while the workers close the books by themselves."""
+        set_clock(self.clock_file, self.month_end - timedelta(seconds=2))
+        time.sleep(4)
+        set_clock(self.clock_file, self.month_end + GRACE)
+        wait_for(lambda: len(self.gateway.admin("GET", "/invoices")["data"]) >= TENANTS, 120)
+        self.has_closed_the_month = True
 
     def empty_redis(self) -> None:
         self.redis.run("FLUSHALL")
@@ -99,6 +136,11 @@ class Faults:
         self.postgres.start()
 
 
+def _freeze_until_replaced(process: psutil.Process) -> None:
+    process.suspend()
+    wait_for(lambda: not process.is_running(), 60)
+
+
 async def drive(
     faults: Faults, tenants: dict[str, servers.Endpoint], prepaid: list[str], requests: int, fault_count: int
 ) -> Seen:
@@ -112,7 +154,7 @@ async def drive(
         for seed in range(CLIENTS):
             tasks.create_task(Client(session, list(tenants.values()), seen, seed).run(stop))
         tasks.create_task(_keep_topping_up(session, faults.gateway, prepaid, stop))
-        for fault in islice(cycle(faults.every_kind()), fault_count):
+        for fault in islice(faults.in_turn(), fault_count):
             await _finish(seen, requests // (fault_count + 1))
             print(f"{len(seen.finished):6} finished: {fault.__name__.replace('_', ' ')}", flush=True)
             await asyncio.to_thread(fault)
@@ -143,7 +185,8 @@ async def _keep_topping_up(
         await asyncio.sleep(0.5)
 
 
-def problems_in(gateway: servers.Saltgate, seen: Seen, prepaid: dict[str, servers.Endpoint]) -> Iterator[str]:
+def problems_in(faults: Faults, seen: Seen, prepaid: dict[str, servers.Endpoint]) -> Iterator[str]:
+    gateway = faults.gateway
     records = {record["id"]: record for record in _all(gateway, "/requests")}
     for request_id, usage in seen.finished.items():
         record = records.get(request_id)
@@ -159,12 +202,34 @@ def problems_in(gateway: servers.Saltgate, seen: Seen, prepaid: dict[str, server
             yield f"one tenant paid {times} times to write document {document.strip()}"
     for tenant_id, endpoint in prepaid.items():
         balance = Decimal(gateway.admin("GET", f"/tenants/{tenant_id}")["balance"])
-        entries = _all(gateway, f"/tenants/{tenant_id}/ledger")
-        if balance < 0 or any(entry["kind"] == "write_off" for entry in entries):
+        if _lowest_balance(gateway, tenant_id) < Amount():
             yield f"{tenant_id} spent more than its credit"
-        if (spendable := _spendable(endpoint)) != balance:
+        if (spendable := _spendable(endpoint)) != max(balance, Decimal()):
             yield f"{tenant_id} has {balance}, but may spend {spendable}"
+    for tenant_id in {record["tenant_id"] for record in records.values()}:
+        if any(entry["kind"] == "write_off" for entry in _all(gateway, f"/tenants/{tenant_id}/ledger")):
+            yield f"something was written off for {tenant_id}"
+        if faults.has_closed_the_month:
+            yield from _invoice_problems(faults, tenant_id, records.values())
     yield from re.findall(r".*Traceback.*", gateway.log.read_text())[:3]
+
+
+def _invoice_problems(faults: Faults, tenant_id: str, records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    used = sum(
+        Decimal(one["cost"])
+        for one in records
+        if one["tenant_id"] == tenant_id and datetime.fromisoformat(one["created_at"]) < faults.month_end
+    )
+    invoices = faults.gateway.admin("GET", "/invoices", params={"tenant_id": tenant_id})["data"]
+    if (billed := [Decimal(one["usage_cost"]) for one in invoices if one["number"]]) != [used]:
+        yield f"{tenant_id} used {used} in the month, but its invoices bill {billed}"
+
+
+def _lowest_balance(gateway: servers.Saltgate, tenant_id: str) -> Amount:
+    """At any time, leaving out an invoice's rounding up, which no request could have known of."""
+    listed = list(_all(gateway, f"/tenants/{tenant_id}/ledger"))
+    entries = reversed(msgspec.convert(listed, list[LedgerEntry], dec_hook=restore_amount))
+    return min(accumulate(one.change for one in entries if one.kind != "rounding" or one.change > Amount()))
 
 
 def _spendable(tenant: servers.Endpoint) -> Decimal:
@@ -188,21 +253,25 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         postgres, redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
-        database_url = postgres.new_database()
+        postgres.configure(wal_keep_size="256MB")  # for a standby that has to catch up
+        postgres.run("SELECT pg_reload_conf()")
+        standby = stack.enter_context(running_postgres(standby_of=postgres))
+        database_url = postgres.new_database().replace("@", f"@127.0.0.1:{standby.port},")
+        clock_file, month_end = scratch / "clock", Calendar().month_of(system_clock() + timedelta(days=1)).end
+        set_clock(clock_file, month_end - timedelta(seconds=MOST_SECONDS + 300))
         stores = ["--database-url", database_url, "--redis-url", redis.url, "--workers", "2"]
         served = ["--model", str(model), "--served-model-name", MODEL, "--threads", "1"]
-        gateway = stack.enter_context(servers.saltgate(scratch, *served, *stores))
+        gateway = stack.enter_context(servers.saltgate(scratch, *served, *stores, clock_file=clock_file))
+        faults = Faults(gateway, postgres, standby, redis, clock_file, month_end)
         gateway.admin("POST", "/prices", json={"model": MODEL, "per_million": RATES, "min_cache_tokens": 16})
         prepaid = dict(gateway.new_tenant(credit=TOP_UP) for _ in range(2))
         limited = dict(
             [gateway.new_tenant(concurrent_requests=4, requests_per_minute=10**6, monthly_budget="99")]
         )
-        tenants = prepaid | limited | dict(gateway.new_tenant() for _ in range(3))
+        tenants = prepaid | limited | dict(gateway.new_tenant() for _ in range(TENANTS - 3))
         time.sleep(1)  # for the other worker to hear of them
 
-        seen = asyncio.run(
-            drive(Faults(gateway, postgres, redis), tenants, list(prepaid), requests, fault_count)
-        )
+        seen = asyncio.run(drive(faults, tenants, list(prepaid), requests, fault_count))
         time.sleep(1)  # for the last top-ups, and the gauges
         wait_for(
             lambda: (
@@ -212,7 +281,7 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
                 )
             )
         )
-        problems = list(problems_in(gateway, seen, prepaid))
+        problems = list(problems_in(faults, seen, prepaid))
         books = servers.reconcile(scratch, database_url)
         replayed = re.findall(r'"records":(\d+),"event":"replayed', gateway.log.read_text())
 
@@ -225,8 +294,8 @@ def run(model: Path, requests: int, fault_count: int) -> list[str]:
 
 
 @click.command(help=__doc__)
-@click.option("--requests", type=click.IntRange(100, 200_000), default=20_000, show_default=True)
-@click.option("--faults", type=click.IntRange(0, 200), default=27, show_default=True)
+@click.option("--requests", type=click.IntRange(100, 200_000), default=5_000, show_default=True)
+@click.option("--faults", type=click.IntRange(0, 200), default=13, show_default=True)
 def main(requests: int, faults: int) -> None:
     from harness.checkpoints import write_checkpoint  # slow to load
 

@@ -11,10 +11,9 @@ import psutil
 
 from benchmarks import servers
 from benchmarks.engines import WORKLOADS, bytes_for_a_token
-from engine import sizing
-from engine.config import EngineConfig
-from engine.source import ModelSource
-from gateway.config import DEFAULT_MODEL
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.loading.source import ModelSource
+from saltgate.gateway.config import DEFAULT_MODEL
 
 MOST_SECONDS = 10
 MOST_OTHER_BYTES = 600e6
@@ -49,7 +48,7 @@ def main(model: str) -> None:
             resident, each = resident_bytes(processes), [one.memory_info().rss for one in processes]
     later, config = statistics.median(seconds[1:]), source.plan
     weights = bytes_for_a_token(source.checkpoint) + 2 * config.vocab_size * config.hidden_size
-    pool = sizing.page_bytes(config, source.placement, POOL_TOKENS)["full"]
+    pool = config.page_bytes(POOL_TOKENS, source.placement.kv_formats)["full"]
     print(f"Ready after {seconds[0]:.1f} s at first, and then {later:.1f} s (target {MOST_SECONDS})")
     print(f"Resident: {resident / 1e6:,.0f} MB. Each process's RSS:", *(f"{one / 1e6:,.0f}" for one in each))
     print(f"Weights, with the embedding table: {weights / 1e6:,.0f} MB. KV pool: {pool / 1e6:,.0f} MB")

@@ -6,14 +6,14 @@ import time
 
 import click
 
-from engine.config import EngineConfig
-from engine.core import EngineCore
-from engine.grammar.source import grammars_for
-from engine.loader import load_engine
-from engine.messages import Delta, Generate
-from engine.sampling.params import SamplingParams
-from engine.text.chat import Chat, JsonAnswer
-from gateway.config import DEFAULT_MODEL
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.llm import load_engine
+from saltgate.engine.messages import Delta, Generate
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat import Chat, JsonAnswer
+from saltgate.gateway.config import DEFAULT_MODEL
 
 TARGET = 0.85
 OUTPUT_TOKENS = 64

@@ -6,7 +6,7 @@ Exits 1 if ten times the records make closing half as slow again, or if an expor
 import asyncio
 import tempfile
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import click
@@ -14,31 +14,30 @@ import httpx
 import pyarrow.parquet
 from sqlalchemy import func, select
 
-import migrations
 from benchmarks import servers
 from benchmarks.records import MODEL, fill
 from benchmarks.streams import megabytes
-from billing.accounts.keys import issue_key
-from billing.accounts.schemas import NewKey, NewTenant
-from billing.accounts.tenants import create_tenant
-from billing.amounts import Amount
-from billing.clock import system_clock
-from billing.invoices.closing import GRACE, close_months
-from billing.invoices.months import Month
-from billing.invoices.schemas import Invoice
-from billing.invoices.tables import invoices
-from billing.metering.rollups import WIDTH
-from billing.metering.tables import usage_rollups
-from billing.prices.service import create_starter_price
-from billing.store.database import Database
 from harness.programs import running_postgres
+from saltgate import migrations
+from saltgate.billing.accounts.keys import issue_key
+from saltgate.billing.accounts.schemas import NewKey, NewTenant
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import QUARTER_HOUR, system_clock
+from saltgate.billing.core.months import Calendar
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.invoices.closing import GRACE, close_months
+from saltgate.billing.invoices.schemas import Invoice
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.metering.tables import usage_rollups
+from saltgate.billing.operations.tenants import create_tenant
+from saltgate.billing.prices.service import create_starter_price
 
 TENANTS = 1000
 MOST_RATIO = 1.5
 MOST_MEGABYTES = 300
 COST_OF_A_RECORD = Amount("23.36")  # a million
 
-MONTH = Month.containing(Month.containing(system_clock(), UTC).start - timedelta(days=1), UTC)
+MONTH = Calendar().month_before(Calendar().month_of(system_clock()))
 
 
 async def close_a_month(url: str, records: int, quarters: int) -> float:
@@ -51,7 +50,7 @@ async def close_a_month(url: str, records: int, quarters: int) -> float:
         tenants = [await create_tenant(tx, NewTenant(f"Tenant {number}")) for number in range(TENANTS)]
         keys = {tenant.id: (await issue_key(tx, tenant.id, NewKey())).id for tenant in tenants}
     assert price
-    await fill(url, records, keys, price.id, MONTH.start, quarters * WIDTH)
+    await fill(url, records, keys, price.id, MONTH.start, quarters * QUARTER_HOUR)
 
     now, began = MONTH.end + GRACE, time.perf_counter()
     await close_months(database)

@@ -1,4 +1,4 @@
-"""One worker in front of an instant upstream, beside LiteLLM. Exits 1 if a target is missed."""
+"""One worker in front of an instant upstream, beside LiteLLM or another release. Exits 1 on a miss."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from benchmarks import peers, servers
 from harness.programs import running_postgres, running_redis
 
 MODEL = "mock"
-THROUGHPUT_TARGET = 25
-LATENCY_TARGET = 6
+# Over each peer's: the least requests a second, and the most added latency.
+TARGETS = {"LiteLLM": (25, 1 / 6), "Baseline": (0.9, 1.1)}
 # Every limit is on, for the tenant and for its key, and too high to refuse anything.
 LIMITS = {
     "requests_per_minute": 10**9,
@@ -60,28 +60,38 @@ def load(endpoint: servers.Endpoint, script: Path, connections: int, seconds: in
     return Load(int(requests), requests / microseconds * 1e6, median / 1000)
 
 
+_PROGRAM = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+
+
 @click.command(help=__doc__)
-@click.option(
-    "--litellm",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-    required=True,
-    help="The litellm program, in an environment of its own.",
-)
+@click.option("--litellm", type=_PROGRAM, help="The litellm program, in an environment of its own.")
+@click.option("--baseline", type=_PROGRAM, help="The saltgate program of another release, likewise.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=7, show_default=True)
 @click.option("--seconds", type=click.IntRange(1, 60), default=5, show_default=True, help="Of each load.")
-def main(litellm: Path, rounds: int, seconds: int) -> None:
+def main(litellm: Path | None, baseline: Path | None, rounds: int, seconds: int) -> None:
+    if not (litellm or baseline):
+        raise click.UsageError("give --litellm or --baseline, or both")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (script := scratch / "request.lua").write_text(SCRIPT)
         upstream = stack.enter_context(servers.mock_upstream(scratch))
-        database_url = stack.enter_context(running_postgres()).new_database()
-        stores = ["--database-url", database_url, "--redis-url", stack.enter_context(running_redis()).url]
-        gateway = stack.enter_context(
-            servers.saltgate(scratch, "--upstream", f"{MODEL}={upstream.url}/v1", *stores)
-        )
+        postgres, redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
+
+        def serve(folder: Path, program: Path, database_url: str) -> servers.Saltgate:
+            flags = "--upstream", f"{MODEL}={upstream.url}/v1", "--redis-url", redis.url
+            return stack.enter_context(
+                servers.saltgate(folder, *flags, "--database-url", database_url, script=program)
+            )
+
+        gateway = serve(scratch, servers.SALTGATE, database_url := postgres.new_database())
         tenant_id, tenant = gateway.new_tenant(credit="1000000", **LIMITS)
-        peer = stack.enter_context(peers.litellm(litellm, upstream, MODEL, scratch))
-        endpoints = {"Upstream alone": upstream, "Saltgate": tenant, "LiteLLM": peer}
+        endpoints = {"Upstream alone": upstream, "Saltgate": tenant}
+        if baseline:
+            (folder := scratch / "baseline").mkdir()
+            other = serve(folder, baseline, postgres.new_database())
+            endpoints["Baseline"] = other.new_tenant(credit="1000000", **LIMITS)[1]
+        if litellm:
+            endpoints["LiteLLM"] = stack.enter_context(peers.litellm(litellm, upstream, MODEL, scratch))
 
         # They take turns, so that noise on the machine falls on all alike. Round 0 warms them up.
         runs: dict[str, list[tuple[Load, Load]]] = {name: [] for name in endpoints}
@@ -102,13 +112,15 @@ def main(litellm: Path, rounds: int, seconds: int) -> None:
             f"{name:15} {latency[name]:6.2f} ms at 1 connection ({min(medians):.2f} to {max(medians):.2f})  "
             f"{speed[name]:7.0f} requests/s at 64 ({min(speeds):.0f} to {max(speeds):.0f})"
         )
-    faster = speed["Saltgate"] / speed["LiteLLM"]
-    sooner = (latency["LiteLLM"] - latency["Upstream alone"]) / (
-        latency["Saltgate"] - latency["Upstream alone"]
-    )
-    print(f"Requests a second: {faster:.1f} times LiteLLM's. Added latency: 1/{sooner:.1f} of LiteLLM's.")
-    is_sound = billed >= answered and books.returncode == 0
-    raise SystemExit(not (is_sound and faster >= THROUGHPUT_TARGET and sooner >= LATENCY_TARGET))
+    added = {name: median - latency["Upstream alone"] for name, median in latency.items()}
+    is_met = billed >= answered and books.returncode == 0
+    for peer in TARGETS.keys() & endpoints.keys():
+        faster, later = speed["Saltgate"] / speed[peer], added["Saltgate"] / added[peer]
+        print(
+            f"Beside {peer}: {faster:.2f} times the requests a second, {later:.2f} times the added latency."
+        )
+        is_met &= faster >= TARGETS[peer][0] and later <= TARGETS[peer][1]
+    raise SystemExit(not is_met)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from benchmarks import on_ray
 from benchmarks.first_tokens import words
 from benchmarks.servers import Endpoint
 from benchmarks.timed_replies import Reply, chat, new_session
-from engine.checkpoint import Checkpoint
 from harness.checkpoints import SMOL_135M
 from harness.network import restart_in_own_network
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 
 KEPT_TARGET = 0.9
 SHARE_TARGET = 0.65

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import ssl
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks import shifted_clock
 from harness.programs import free_port
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
@@ -23,6 +25,7 @@ _START_SECONDS = 1800
 _LEFT_OUT = ("SALTGATE_", "OTEL_", "DATABASE_", "PYTHONDONTWRITEBYTECODE")  # an install has its bytecode
 
 Command = list[str | Path]
+_TRUST = ssl.create_default_context()  # or httpx would load every certificate again for each poll
 
 
 @dataclass(frozen=True)
@@ -70,18 +73,28 @@ class Saltgate:
     def metric(self, pattern: str) -> float:
         """The sum of the series that match, of which there must be one."""
         values = re.findall(
-            rf"^{pattern} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False).text, re.M
+            rf"^{pattern} (\S+)$", httpx.get(f"{self.url}/metrics", trust_env=False, verify=_TRUST).text, re.M
         )
         assert values, f"no metric matches {pattern}"
         return sum(map(float, values))
 
 
 @contextmanager
-def saltgate(scratch: Path, *arguments: str | Path) -> Iterator[Saltgate]:
-    """Keys, prices and durable billing are always on."""
+def saltgate(
+    scratch: Path, *arguments: str | Path, script: Path = SALTGATE, clock_file: Path | None = None
+) -> Iterator[Saltgate]:
+    """Keys, prices and durable billing are always on. With a `clock_file`, `shifted_clock` sets its time."""
     log, admin_key = scratch / "saltgate.log", secrets.token_hex()
-    command: Command = [SALTGATE, "serve", "--data-dir", scratch, *arguments]
-    with running(command, "/health/ready", log, {"SALTGATE_ADMIN_KEY": admin_key}) as (url, pid):
+    program: Command = [script]
+    variables = {"SALTGATE_ADMIN_KEY": admin_key}
+    if clock_file:
+        program = [sys.executable, "-m", shifted_clock.__name__]
+        variables |= {
+            shifted_clock.FILE_VARIABLE: str(clock_file),
+            "PYTHONPATH": str(Path(__file__).parents[1]),
+        }
+    command: Command = [*program, "serve", "--data-dir", scratch, *arguments]
+    with running(command, "/health/ready", log, variables) as (url, pid):
         print(*re.findall(r"Serving .*", log.read_text()))
         yield Saltgate(url, admin_key, psutil.Process(pid), log)
 
@@ -135,5 +148,5 @@ def running(
 def answers(url: str, key: str | None = None) -> bool:
     headers = {"authorization": f"Bearer {key}"} if key else {}
     with suppress(httpx.TransportError):
-        return httpx.get(url, headers=headers, trust_env=False).status_code == 200
+        return httpx.get(url, headers=headers, trust_env=False, verify=_TRUST).status_code == 200
     return False

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import click
 
 from benchmarks import servers
-from engine.weights.store import default_folder
-from gateway.bench.load import Target, run_load
-from gateway.bench.traffic import Body, Synthetic
+from saltgate.engine.weights.store import default_folder
+from saltgate.gateway.bench.load import Target, run_load
+from saltgate.gateway.bench.traffic import Body, Synthetic
 
 LEAST_RATIO = 0.95
 

@@ -15,9 +15,9 @@ from benchmarks import on_ray
 from benchmarks.first_tokens import words
 from benchmarks.servers import Endpoint
 from benchmarks.timed_replies import STEADY, Reply, chat, new_session
-from engine.checkpoint import Checkpoint
 from harness.checkpoints import SMOL_135M
 from harness.network import restart_in_own_network
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 
 CLIENTS, REQUESTS_EACH = 4, 4
 WAYS = {

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.servers import Endpoint
+from saltgate.gateway import sse
 
 STEADY = {"ignore_eos": True, "logit_bias": {"1000": 100}}
 """Fields that force a whole word each time, because a token that is half a character would send no event."""
@@ -35,12 +36,12 @@ async def chat(session: aiohttp.ClientSession, endpoint: Endpoint, **body: objec
     url, headers = f"{endpoint.url}/v1/chat/completions", {"authorization": f"Bearer {endpoint.key}"}
     began, text, arrivals = time.perf_counter(), "", []
     async with session.post(url, json=body, headers=headers) as response:
-        async for line in response.content:
-            if not line.startswith(b"data: {"):
-                continue
-            if "error" in (event := json.loads(line.removeprefix(b"data: "))):
-                raise SystemExit(f"a reply failed: {event}")
-            if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
-                text += piece
-                arrivals.append(time.perf_counter() - began)
+        reader = sse.EventReader()
+        async for received in response.content.iter_any():
+            for event in [json.loads(data) for data in reader.feed(received) if data != sse.DONE]:
+                if "error" in event:
+                    raise SystemExit(f"a reply failed: {event}")
+                if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
+                    text += piece
+                    arrivals.append(time.perf_counter() - began)
     return Reply(text, arrivals, event["usage"], event["saltgate"]["cache"])

@@ -23,7 +23,7 @@ RUN if [ "$DEVICE" = cpu ]; then export UV_TORCH_BACKEND=cpu; fi \
 COPY . .
 # An install goes on without the C++ kernels, but an image should not.
 RUN uv pip install --no-deps . \
- && /opt/saltgate/bin/python -I -c "import engine.kernels.cpu._native"
+ && /opt/saltgate/bin/python -I -c "import saltgate.engine.kernels.cpu._native"
 
 
 FROM ${BASE} AS cpu

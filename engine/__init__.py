@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from engine.errors import InvalidRequestError, ModelError
-from engine.sampling.params import SamplingParams
+from saltgate.engine.errors import InvalidRequestError, ModelError
+from saltgate.engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine.llm import LLM
+    from saltgate.engine.llm import LLM
 
 __all__ = ["LLM", "InvalidRequestError", "ModelError", "SamplingParams"]
 
@@ -15,5 +15,5 @@ __all__ = ["LLM", "InvalidRequestError", "ModelError", "SamplingParams"]
 def __getattr__(name: str) -> object:
     # HTTP workers import this package for its text and message types, and must not load torch.
     if name == "LLM":
-        return import_module("engine.llm").LLM
+        return import_module("saltgate.engine.llm").LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

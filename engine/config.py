@@ -1,8 +1,10 @@
+"""An engine's settings."""
+
 from typing import Literal, get_args
 
 from msgspec import Struct
 
-from engine.errors import ModelError
+from saltgate.engine.errors import ModelError
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
@@ -70,6 +72,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     has_peers: bool = False  # with which it trades blocks
     # Engines that share a machine split the memory and the disk that one alone would take.
     memory_share: float = 1.0
+    host_share: float | None = None  # of RAM and disk, where that is not its share of its GPU
     weight_bytes_to_come: int = 0  # of the models that load after this one, if they too run on the CPU
 
     def __post_init__(self) -> None:

@@ -1,9 +1,12 @@
+"""The errors that the engine raises to its callers."""
+
+
 class ModelError(Exception):
     """A model cannot be found, read or run with the given settings."""
 
 
 class TooLateError(Exception):
-    """The first token would miss its target by so many `seconds`."""
+    """A request is refused, because its first token would miss the latency target by `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(f"the first token would be {seconds:.1f} s late")

@@ -8,20 +8,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from engine.config import EngineConfig
-from engine.errors import ModelError
-from engine.models.families import locate_model, read_plan
-from engine.placement import Placement
-from engine.runner import ModelRunner
-from engine.source import ModelSource
-from engine.text.tokenizer import Tokenizer
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices.placement import Placement
+from saltgate.engine.errors import ModelError
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.text.tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 128  # of logits, each as wide as the vocabulary
 _CHARACTERS_A_TOKEN = 20  # more than any real text has
 
 
 class Evaluation(Struct, frozen=True):
-    """Over `tokens` predictions. KL is in nats, of the served model from the full one."""
+    """The result of `tokens` predictions. KL is in nats, of the served model from the full one."""
 
     served: str
     tokens: int
@@ -47,8 +47,8 @@ def windows_of(config: EngineConfig, text: str, context: int, most_tokens: int) 
     return windows
 
 
-class Comparison:
-    """One model is in memory at a time, beside the full one's head and its states for the windows."""
+class ModelComparison:
+    """Compares served models with the float32 one, of which it keeps only the head and hidden states."""
 
     @torch.inference_mode()
     def __init__(

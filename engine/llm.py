@@ -2,25 +2,37 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.config import EngineConfig
-from engine.loader import load_engine
-from engine.messages import Delta, Event, Finished, Generate, Standing
-from engine.sampling.params import SamplingParams
-from engine.text.chat import Message
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.distributed.leader import start_ranks
+from saltgate.engine.errors import ModelError
+from saltgate.engine.loading.loader import assemble
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.messages import Delta, Event, Failed, Finished, Generate, SchedulingParams
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat import Message
 
-Prompt = str | list[int]
+TextOrTokens = str | list[int]
 
 _DEFAULT_SAMPLING = SamplingParams()
-_PATIENT = Standing(is_patient=True)
+_NEVER_REFUSED = SchedulingParams(may_wait=True)
+
+
+def load_engine(config: EngineConfig, on_rank_lost: Callable[[], object] | None = None) -> EngineCore:
+    """Put an engine together, or raise `ModelError`."""
+    if config.tensor_parallel_size > 1:
+        with start_ranks(config, on_rank_lost) as source:
+            return assemble(config, source)
+    return assemble(config, ModelSource(config))
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Each of `choices` has `text`, `token_ids`, `logprobs` and `finish_reason`."""
+    """The result for one prompt. Each of `choices` has `text`, `token_ids`, `logprobs`, `finish_reason`."""
 
     prompt_token_ids: list[int]
     choices: list[Delta]
@@ -50,16 +62,30 @@ class LLM:
         return self._core.info.description
 
     def generate(
-        self, prompts: Sequence[Prompt], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
+        self, prompts: Sequence[TextOrTokens], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
     ) -> list[Completion]:
         """Continue each prompt, all in one batch. Calls share cached prefixes if they share a `salt`."""
         if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
             raise TypeError("generate() takes a list of prompts; put the prompt in a list")
         tokenizer, limit = self._core.tokenizer, self._core.info.max_model_len
         encoded = [tokenizer.encode(one, limit) if isinstance(one, str) else one for one in prompts]
+        return self._run(encoded, sampling, salt, opens_turn=False)
+
+    def chat(
+        self, messages: Sequence[Message], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
+    ) -> Completion:
+        """The assistant's next turn, after messages of the form `{"role": ..., "content": ...}`."""
+        prompt = self._core.tokenizer.encode_chat(messages, self._core.info.max_model_len)
+        return self._run([prompt], sampling, salt, opens_turn=True)[0]
+
+    def _run(
+        self, prompts: list[list[int]], sampling: SamplingParams, salt: str, *, opens_turn: bool
+    ) -> list[Completion]:
         requests = [
-            Generate(str(index), prompt, sampling, salt.encode(), standing=_PATIENT)
-            for index, prompt in enumerate(encoded)
+            Generate(
+                str(index), prompt, sampling, salt.encode(), scheduling=_NEVER_REFUSED, opens_turn=opens_turn
+            )
+            for index, prompt in enumerate(prompts)
         ]
         events: dict[str, list[Event]] = defaultdict(list)
         try:
@@ -73,16 +99,11 @@ class LLM:
                 self._core.abort(request.request_id)
         return [_completion(request, events[request.request_id]) for request in requests]
 
-    def chat(
-        self, messages: Sequence[Message], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
-    ) -> Completion:
-        """The assistant's next turn, after messages of the form `{"role": ..., "content": ...}`."""
-        prompt = self._core.tokenizer.encode_chat(messages, self._core.info.max_model_len)
-        return self.generate([prompt], sampling, salt=salt)[0]
-
 
 def _completion(request: Generate, events: list[Event]) -> Completion:
     end = events[-1]
+    if isinstance(end, Failed):
+        raise ModelError(end.message)
     assert isinstance(end, Finished)
     choices = [
         Delta.joined([event for event in events if isinstance(event, Delta) and event.choice == index])

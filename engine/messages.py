@@ -5,29 +5,32 @@ from typing import Literal, NamedTuple, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.errors import ContextLengthError, InvalidRequestError
-from engine.sampling.params import SamplingParams
+from saltgate.engine.errors import ContextLengthError, InvalidRequestError
+from saltgate.engine.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
-Transfer = Literal["done", "failed"]
-Lane = Literal["first", "shared", "spare"]
+TransferOutcome = Literal["done", "failed"]
+PriorityClass = Literal["high", "normal", "low"]
 
-LANES = get_args(Lane)
+PRIORITY_CLASSES = get_args(PriorityClass)
+
+LEAST_STEP_SECONDS = 60.0
+"""The time that any engine is allowed for a step, in which a kernel may have to be compiled."""
 
 UNSETTLED_TOKENS = 8
-"""A template may rewrite the end of a prompt in the next turn, so a snapshot for that turn lies before it."""
+"""The end of a prompt that a template may rewrite in the next turn. That turn's snapshot lies before it."""
 
 
-class Standing(Struct, frozen=True):
-    """Whose a request is. `owner` is opaque. An earlier lane goes first, and within one the weights decide.
+class SchedulingParams(Struct, frozen=True):
+    """A request's opaque `owner` and its share. A higher `priority` goes first, and then weights decide.
 
-    One that `is_patient` waits however long it takes, and is not refused for missing the first-token target.
+    One that `may_wait` waits however long it takes, and is not refused for missing the first-token target.
     """
 
     owner: str = ""
     weight: float = 1
-    lane: Lane = "shared"
-    is_patient: bool = False
+    priority: PriorityClass = "normal"
+    may_wait: bool = False
 
 
 class Allowance(Struct, frozen=True):
@@ -41,10 +44,10 @@ class Allowance(Struct, frozen=True):
     final: bool
 
 
-class Keep(Struct, frozen=True, array_like=True):
-    """The prompt's whole blocks from `start` to `stop` are to be kept until `until_ms` of Unix time.
+class RetainedRange(Struct, frozen=True, array_like=True):
+    """A prompt's whole blocks from `start` to `stop`, to be kept until `until_ms` of Unix time.
 
-    If the two are equal, it is the snapshot of a model's running state at that offset.
+    If the two are equal, it is the snapshot of a model's recurrent state at that offset.
     """
 
     start: int
@@ -53,15 +56,16 @@ class Keep(Struct, frozen=True, array_like=True):
 
 
 class Retention(Struct, frozen=True):
-    """`renewed` counts from when the request starts, and `new` only if its prompt is computed to the end.
+    """The parts of a prompt to keep in the tiers. `owner` is opaque, and is for `PurgeOwners`.
 
-    If any is new, all deadlines move on by the time that took. `owner` is opaque, and for `Purge`.
+    `renewed` counts from when the request starts, and `new` only if its prompt is computed to the end. If any
+    is new, all deadlines move on by the time that took.
     """
 
     owner: str
     epoch: int
-    renewed: list[Keep] = []
-    new: list[Keep] = []
+    renewed: list[RetainedRange] = []
+    new: list[RetainedRange] = []
 
 
 class Endpoint(NamedTuple):
@@ -88,6 +92,7 @@ class Generate(Struct, frozen=True, tag=True):
 
     The reply keeps to `grammar`, which must have passed a trial: see `engine.grammar.trial`.
     One that `is_under_way` has had its wait at another engine, so it goes before its owner's others.
+    A reply that `opens_turn` is a text of its own, and any other goes on from the prompt's text.
     """
 
     request_id: str
@@ -97,9 +102,10 @@ class Generate(Struct, frozen=True, tag=True):
     allowance: Allowance | None = None
     retention: Retention | None = None
     grammar: str | None = None
-    standing: Standing = Standing()
+    scheduling: SchedulingParams = SchedulingParams()
     peer: Peer | None = None
     is_under_way: bool = False
+    opens_turn: bool = False
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -127,14 +133,14 @@ class Inspect(Struct, frozen=True, tag=True):
     request_id: str
 
 
-class Purge(Struct, frozen=True, tag=True):
+class PurgeOwners(Struct, frozen=True, tag=True):
     """Drop what is kept for each owner from before its epoch."""
 
     epochs: dict[str, int]
 
 
-class Lend(Struct, frozen=True, tag=True):
-    """From another engine: see `engine.distributed.loans`."""
+class FetchPages(Struct, frozen=True, tag=True):
+    """Another engine asks for cached pages: see `engine.distributed.kv_transfer`."""
 
     names: list[bytes]
     deadline_ms: int
@@ -162,7 +168,7 @@ class Started(Struct, frozen=True, tag=True):
 
     request_id: str
     reused_tokens: int
-    transfer: Transfer | None = None
+    transfer: TransferOutcome | None = None
 
 
 class Delta(Struct, frozen=True, tag=True):
@@ -225,7 +231,7 @@ class TierTokens(Struct, frozen=True):
 
 
 class Occupancy(Struct, frozen=True, tag=True):
-    """Without `has_room`, the disk is full or broken, and nothing new should be promised."""
+    """How full an engine is. Without `has_room` its disk is full or broken, and nothing can be promised."""
 
     request_id: str
     used: TierTokens
@@ -233,7 +239,7 @@ class Occupancy(Struct, frozen=True, tag=True):
     requests: int = 0
 
 
-Command = Generate | Allow | Abort | Probe | Inspect | Purge | Lend
+Command = Generate | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
 Event = Started | Delta | Finished | Refused | Failed | Cached | Occupancy
 LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
@@ -241,7 +247,8 @@ LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 class ModelInfo(Struct, frozen=True, tag=True):
     """What a loaded model accepts, and a line for people on how it runs.
 
-    A model with running state resumes only from a snapshot, which takes the room of `snapshot_tokens`.
+    A model with recurrent state resumes only from a snapshot, which takes the room of `snapshot_tokens`.
+    An engine whose step takes more than `longest_step_seconds` hangs.
     """
 
     max_model_len: int
@@ -250,10 +257,11 @@ class ModelInfo(Struct, frozen=True, tag=True):
     block_size: int
     tier_sizes: TierTokens
     snapshot_tokens: int = 0
+    longest_step_seconds: float = LEAST_STEP_SECONDS
 
     @property
     def keepable_tokens(self) -> int:
-        """With a disk tier, RAM only holds copies."""
+        """The tokens that can be retained. With a disk tier, RAM only holds copies."""
         return self.tier_sizes.disk or self.tier_sizes.ram
 
     def check(self, prompt: list[int], sampling: SamplingParams) -> None:
@@ -274,7 +282,5 @@ class ModelInfo(Struct, frozen=True, tag=True):
         }
         for name, token_ids in token_fields.items():
             if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
-                raise InvalidRequestError(
-                    f"'{name}' has a token id outside the vocabulary (0 to {self.vocab_size - 1}).",
-                    param=name,
-                )
+                message = f"'{name}' has a token id outside the vocabulary (0 to {self.vocab_size - 1})."
+                raise InvalidRequestError(message, param=name)

@@ -1,33 +1,41 @@
+"""Builds a worker's Litestar app from its routes and middleware."""
+
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from litestar import Litestar, Request, Response
+from litestar import Litestar, Request, Response, Router
+from litestar.datastructures import State
 from litestar.middleware import DefineMiddleware
 from litestar.types import LifeSpanReceive, LifeSpanScope, LifeSpanSend, Receive, Scope, Send
 
-from billing.amounts import Amount, decode_amount
-from gateway import console
-from gateway.admin import routes as admin
-from gateway.admin.payments import receive_stripe_event
-from gateway.dialects import routes as dialects
-from gateway.dialects.bedrock import routes as bedrock
-from gateway.dialects.openai.batches.runner import BatchRunner
-from gateway.http import health
-from gateway.http.access import AccessGuard
-from gateway.http.bodies import JsonRequest
-from gateway.http.dependencies import dependencies
-from gateway.http.metrics import get_metrics
-from gateway.http.openapi import AmountSchema, openapi_config
-from gateway.services import Services
+from saltgate.billing.core.amounts import Amount, decode_amount
+from saltgate.gateway import console
+from saltgate.gateway.admin import routes as admin
+from saltgate.gateway.admin.payments import receive_stripe_event
+from saltgate.gateway.batches import routes as batches
+from saltgate.gateway.batches.runner import BatchRunner
+from saltgate.gateway.dialects import routes as dialects
+from saltgate.gateway.dialects.bedrock import routes as bedrock
+from saltgate.gateway.http import probes
+from saltgate.gateway.http.access import AccessGuard
+from saltgate.gateway.http.bodies import JsonRequest
+from saltgate.gateway.http.capacity import Capacity, assigning_slots
+from saltgate.gateway.http.connections import Connections
+from saltgate.gateway.http.dependencies import dependencies
+from saltgate.gateway.http.edge import Edge
+from saltgate.gateway.http.openapi import AmountSchema, openapi_config
+from saltgate.gateway.jobs import running
+from saltgate.gateway.services import Services
 
 
 class _App(Litestar):
-    async def __call__(
+    def __call__(
         self, scope: Scope | LifeSpanScope, receive: Receive | LifeSpanReceive, send: Send | LifeSpanSend
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         if scope["type"] != "lifespan" and scope["path"].startswith(bedrock.PREFIX):
             scope["path"] = bedrock.with_model_in_one_segment(scope["path"])
-        await super().__call__(scope, receive, send)
+        return super().__call__(scope, receive, send)
 
 
 def _error_response(
@@ -39,22 +47,26 @@ def _error_response(
 
 
 def create_app(services: Services) -> Litestar:
-    tenants = dialects.router(services.config.max_requests)
-    stripe = services.config.stripe
+    config, stripe = services.config, services.config.stripe
     webhooks = [receive_stripe_event] if stripe and stripe.webhook_secret else []
-    return _App(
+    connections = Connections(config.listen_port, config.max_connections, config.client_timeout_seconds)
+    app = _App(
         route_handlers=[
-            health.router,
-            get_metrics,
-            tenants,
+            probes.router,
+            dialects.router,
+            Router("/v1", route_handlers=[batches.router], opt=dialects.ACCESS, tags=["OpenAI"]),
             admin.operator_router,
             admin.account_router,
             *webhooks,
             console.router(services),
         ],
-        middleware=[DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock)],
+        middleware=[
+            DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock),
+            assigning_slots,
+        ],
         dependencies=dependencies(services),
-        lifespan=[services.running(), BatchRunner(services).running()],
+        state=State({"services": services}, deep_copy=False),
+        lifespan=[services.running(), BatchRunner(services).running(), running([connections.keep_sweeping])],
         exception_handlers={Exception: partial(_error_response, services)},
         request_class=JsonRequest,
         type_encoders={Amount: str},
@@ -63,3 +75,6 @@ def create_app(services: Services) -> Litestar:
         plugins=[AmountSchema()],
         logging_config=None,
     )
+    capacity = Capacity(services.queues, config.max_requests, config.client_timeout_seconds)
+    app.asgi_handler = Edge(app.asgi_handler, connections, capacity, config.trusted_proxies)
+    return app

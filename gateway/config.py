@@ -1,13 +1,23 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
-from billing.alerts.schemas import AlertConfig
-from billing.payments.schemas import StripeConfig
-from gateway.backends.pool.config import PoolConfig
-from gateway.telemetry.logs import LogFormat
+from saltgate.billing.outbox.alerts import AlertConfig
+from saltgate.billing.payments.schemas import StripeConfig
+from saltgate.gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolConfig:
+    """How a model's replicas work together."""
+
+    replicas: int = 1
+    prefill_replicas: int = 0
+    prefill_min_tokens: int = 128
+    transfer_deadline_ms: int = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +32,9 @@ class GatewayConfig:
     ray_address: str | None = None
     pools: Mapping[str, PoolConfig] = field(default_factory=dict)  # by served name, with Ray
     workers: int = 1
+    trusted_proxies: Sequence[IPv4Network | IPv6Network] = ()
+    metrics_port: int | None = None
+    client_timeout_seconds: int = 30
     max_requests: int = 4096
     drain_seconds: int = 30
     database_grace_seconds: int = 60
@@ -34,4 +47,12 @@ class GatewayConfig:
     otlp_endpoint: str | None = None
     alerts: AlertConfig | None = None
     stripe: StripeConfig | None = None
-    restore_id: str = ""  # the database's, as the server found it at its start
+    # As the server found them at its start.
+    restore_id: str = ""
+    listen_ip: str = "127.0.0.1"
+    listen_port: int = 0
+
+    @property
+    def max_connections(self) -> int:
+        """Of one worker. Some are idle, and some get a quick refusal."""
+        return self.max_requests + 4096

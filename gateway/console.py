@@ -1,68 +1,82 @@
 """The gateway as the console sees it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from litestar import Request, Response, Router
 from litestar.response.base import ASGIResponse
+from msgspec.structs import replace
 
-from admin_ui import site
-from admin_ui.interface import Health, ModelHealth, Pool, Tier
-from admin_ui.paths import PREFIX
-from billing.accounts.schemas import Tenant
-from billing.caching.advice import AdviceReport
-from billing.caching.schemas import CacheQuota
-from billing.documents.sheet import Sheet
-from billing.exports.schemas import Dataset, Format, Selection
-from gateway.admin import cache, documents, exports
-from gateway.dialects.openai.chat import ChatCall
-from gateway.dialects.openai.chat_choices import ChatChoices
-from gateway.dialects.openai.response import respond
-from gateway.errors import database_unavailable
-from gateway.http.access import NEEDS_DATABASE, NOTES_REFUSALS, PUBLIC, check_standing
-from gateway.http.bodies import parse_object
-from gateway.http.errors import reported
-from gateway.inference.request import Origin
-from gateway.services import Services
+from saltgate.admin_ui import site
+from saltgate.admin_ui.interface import CachePool, CacheTierUse, Health, ModelHealth
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.cache_advice.report import AdviceReport
+from saltgate.billing.caching.schemas import CacheQuota
+from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.users.schemas import User
+from saltgate.gateway.admin import cache, documents, exports
+from saltgate.gateway.callers import check_standing
+from saltgate.gateway.dialects.openai.chat import ChatCall
+from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
+from saltgate.gateway.dialects.openai.response import respond
+from saltgate.gateway.errors import database_unavailable
+from saltgate.gateway.http.access import NEEDS_DATABASE, NOTES_REFUSALS, PUBLIC
+from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.http.capacity import ASSIGNS_ITS_SLOT, slot_of
+from saltgate.gateway.http.clients import network_of
+from saltgate.gateway.http.errors import reported
+from saltgate.gateway.inference.request import Origin
+from saltgate.gateway.services import Services
 
 _TIERS = {"device": "Device", "ram": "RAM", "disk": "Disk"}
 
 
 def router(services: Services) -> Router:
-    """No API key opens it: the console has its own sign-in, and each of its pages says who may see it."""
-    handlers = site.route_handlers(_Gateway(services), for_pages=NEEDS_DATABASE, for_chat=NOTES_REFUSALS)
+    """The console's routes. They take no API key: users sign in, and each page says who may see it."""
+    handlers = site.route_handlers(
+        _Gateway(services), for_pages=NEEDS_DATABASE | ASSIGNS_ITS_SLOT, for_chat=NOTES_REFUSALS
+    )
     return Router(PREFIX, route_handlers=handlers, opt=PUBLIC, include_in_schema=False)
 
 
 def error_page(request: Request[Any, Any, Any], exception: Exception) -> Response[Any] | None:
-    """`None` for a request that expects no page."""
+    """The error as a page of the console, or `None` for a request that expects no page."""
     if not site.expects_page(request):
         return None
     error = reported(request, exception)
     is_unrouted = error.status == 404 and "route_handler" not in request.scope
-    return site.error_page(
-        request, error.status, "There is no such page." if is_unrouted else str(error), error.headers
-    )
+    message = "There is no such page." if is_unrouted else str(error)
+    return site.error_page(request, error.status, message, error.headers)
 
 
 class _Gateway:
     def __init__(self, services: Services) -> None:
         self.database = services.database
-        self.clerk = services.clerk
+        self.billing_jobs = services.billing_jobs
         self.change = services.change
         self.installation_id = services.installation_id
         self.models = list(services.backends)
+        self.offers = {name: backend.offer for name, backend in services.backends.items()}
         self.aliases = services.config.aliases
-        self.leasing_models = list(services.leasing.keepers)
+        self.leasing_models = list(services.leasing.retentions)
         self._services = services
+
+    def address_of(self, request: Request[Any, Any, Any]) -> tuple[str, str]:
+        address = request.client.host if request.client else ""
+        return address, network_of(address)
+
+    async def identify(self, request: Request[Any, Any, Any], user: User | None) -> None:
+        slot = slot_of(request.scope)
+        await (slot.assign(user.tenant_id, is_report=True) if user else slot.assign_to_stranger())
 
     def health(self) -> Health:
         services = self._services
         return Health(
             models=list(self._model_health()),
-            records_usage=services.inference.can_bill,
+            records_usage=services.settlement.can_bill(),
             checks_limits=services.checks_limits,
             shares_limits=bool(services.config.redis_url),
             is_draining=services.is_draining,
@@ -72,19 +86,16 @@ class _Gateway:
             started_at=services.started_at,
         )
 
-    async def pools(self) -> list[Pool]:
-        return [
-            Pool(
-                pool.model,
-                Tier("Leased", pool.leased_tokens, pool.pool_tokens),
-                [
-                    Tier(name, getattr(pool.used, tier), getattr(pool.sizes, tier))
-                    for tier, name in _TIERS.items()
-                ],
-                pool.takes_writes,
-            )
-            for pool in await cache.pools_of(self._services)
-        ]
+    async def pools(self) -> list[CachePool]:
+        pools = []
+        for pool in await cache.pools_of(self._services):
+            leased = CacheTierUse("Leased", pool.leased_tokens, pool.pool_tokens)
+            tiers = [
+                CacheTierUse(name, getattr(pool.used, tier), getattr(pool.sizes, tier))
+                for tier, name in _TIERS.items()
+            ]
+            pools.append(CachePool(pool.model, leased, tiers, pool.takes_writes))
+        return pools
 
     async def quotas(self, tenant: Tenant) -> list[CacheQuota]:
         allowed = filter(tenant.with_limits_in_force().limits.allows, self.leasing_models)
@@ -96,8 +107,8 @@ class _Gateway:
     async def purge_cache(self, actor: str, tenant_id: str) -> Tenant:
         return await cache.purge_tenant(self._services, actor, tenant_id)
 
-    async def pdf(self, sheet: Sheet) -> Response[bytes]:
-        return await documents.rendered(self._services, sheet, "pdf", "attachment")
+    async def pdf(self, document: DocumentContent) -> Response[bytes]:
+        return await documents.rendered(document, "pdf", "attachment")
 
     def export(
         self, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
@@ -109,12 +120,14 @@ class _Gateway:
             raise database_unavailable()
         request.scope["auth"] = caller  # so that a refusal is put down to it
         check_standing(caller, self.database.clock())
-        call = ChatCall.parse(parse_object(await request.body()))
+        body = await request.body()
+        await slot_of(request.scope).assign(caller.tenant.id)
+        call = ChatCall.parse(parse_object(body))
         asked = replace(call.to_request(), route=request.scope["path_template"])
         reply = await self._services.inference.start(Origin(caller, None, {}), asked)
         return respond(call, ChatChoices(logprobs=call.logprobs), reply)
 
     def _model_health(self) -> Iterator[ModelHealth]:
         for name, backend in self._services.backends.items():
-            runs_on = backend.keeper.info.description if backend.keeper else "an upstream server"
+            runs_on = backend.retention.info.description if backend.retention else "an upstream server"
             yield ModelHealth(name, backend.is_ready, runs_on, backend.max_model_len)

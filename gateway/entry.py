@@ -2,6 +2,6 @@
 
 
 def main() -> None:
-    from gateway.cli import saltgate
+    from saltgate.gateway.cli import saltgate
 
     saltgate()

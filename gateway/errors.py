@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 
-from gateway.rates import RateStatus
+from saltgate.gateway.rates import RateStatus
 
 DO_NOT_RETRY = {"x-should-retry": "false"}  # the SDKs obey this, whatever the status
 
@@ -23,7 +23,7 @@ class ApiError(Exception):
         self.param = param
         self.headers = dict(headers or {})
         self.request_id: str | None = None  # if it left a record
-        self.is_early = False  # if so, whether the model had not begun it
+        self.is_early = False  # whether it left a record although the model had not begun it
         self.rates: Sequence[RateStatus] = ()
 
 
@@ -40,8 +40,16 @@ def unsupported(param: str, what: str | None = None) -> ApiError:
     return ApiError(400, "unsupported_parameter", message, param=param)
 
 
+def unauthorized(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message)
+
+
 def database_unavailable() -> ApiError:
     return ApiError(503, "database_unavailable", "The database is out of reach; try again shortly.")
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "Something went wrong on our side.")
 
 
 def model_failed(cause: str) -> ApiError:

@@ -1,7 +1,8 @@
 """A worker's background jobs, each of which runs until it is cancelled."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 
 import structlog
 
@@ -10,10 +11,10 @@ _STOP_SECONDS = 3
 
 _log = structlog.get_logger()
 
-Job = Callable[[], Awaitable[None]]
+BackgroundJob = Callable[[], Awaitable[None]]
 
 
-def start_all(jobs: Iterable[Job]) -> list[asyncio.Task[None]]:
+def start_all(jobs: Iterable[BackgroundJob]) -> list[asyncio.Task[None]]:
     return [asyncio.create_task(_keep_running(job)) for job in jobs]
 
 
@@ -24,7 +25,16 @@ async def stop_all(tasks: list[asyncio.Task[None]]) -> None:
         await asyncio.wait(tasks, timeout=_STOP_SECONDS)
 
 
-async def _keep_running(job: Job) -> None:
+@asynccontextmanager
+async def running(jobs: Iterable[BackgroundJob]) -> AsyncIterator[None]:
+    tasks = start_all(jobs)
+    try:
+        yield
+    finally:
+        await stop_all(tasks)
+
+
+async def _keep_running(job: BackgroundJob) -> None:
     while True:
         try:
             await job()

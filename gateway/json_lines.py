@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 
-from billing.errors import InvalidInputError
+from saltgate.billing.core.errors import InvalidInputError
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # not U+2028, which JSON may hold
 _PADDING = "\ufeff\x1a \t"
@@ -17,7 +17,7 @@ class LineError(InvalidInputError):
 
 
 class LineReader:
-    """Takes a file in parts, of which the first has at least four bytes. Gives lines with their numbers."""
+    """Splits a file into numbered lines as its parts arrive. The first part needs at least four bytes."""
 
     def __init__(self, longest: int | None = None) -> None:
         self._longest = longest

@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 
 class RateStatus(NamedTuple):
-    """Of whichever of the tenant's and the key's limit for a minute has less left."""
+    """What is left of a limit for a minute: the tenant's or the key's, whichever has less."""
 
     unit: str  # "requests" or "tokens"
     limit: int

@@ -1,42 +1,48 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 import structlog
 
-from billing.activity.tally import Tally
-from billing.batches.files import delete_some_files
-from billing.caching.repository import delete_some_forgotten
-from billing.catalog import Catalog
-from billing.clerk import Clerk
-from billing.clock import Clock, system_clock
-from billing.errors import StoreError
-from billing.ids import new_id
-from billing.metering.pruning import prune_records
-from billing.metering.receipts import delete_expired_receipts
-from billing.metering.recorder import UsageRecorder
-from billing.metering.spool import Spool, spool_folder
-from billing.responses.repository import delete_some_expired
-from billing.store.database import Database
-from billing.store.transaction import Transaction
-from gateway.admission.leases import Leases
-from gateway.admission.link import Link
-from gateway.admission.membership import Membership
-from gateway.admission.memory import MemoryStore
-from gateway.admission.redis import RedisStore
-from gateway.admission.service import Admitter
-from gateway.backends.interface import Backend
-from gateway.backends.pool.roster import Roster
-from gateway.config import GatewayConfig
-from gateway.inference.leasing import Leasing
-from gateway.inference.run import Bookkeeping
-from gateway.inference.service import Inference
-from gateway.jobs import start_all, stop_all
-from gateway.telemetry import metrics
-from gateway.telemetry.observation import Observer
-from gateway.telemetry.tracing import Tracing
+from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.billing.caching.repository import delete_some_expired_leases
+from saltgate.billing.content.batches.files import delete_some_files
+from saltgate.billing.content.responses import delete_some_expired
+from saltgate.billing.core.clock import Clock, system_clock
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.pruning import prune_records
+from saltgate.billing.metering.recorder import UsageRecorder
+from saltgate.billing.metering.repository import delete_expired_receipts
+from saltgate.billing.metering.spool import Spool, spool_folder
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.billing.workers.jobs import BillingJobs
+from saltgate.gateway.admission.client import AdmissionClient
+from saltgate.gateway.admission.membership import Membership
+from saltgate.gateway.admission.memory import MemoryStore
+from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.admission.service import Limiter
+from saltgate.gateway.backends.interface import Backend
+from saltgate.gateway.backends.pool.discovery import ReplicaDiscovery
+from saltgate.gateway.backends.readiness import ModelReadiness
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.fairness.queues import THREADS, WorkQueues
+from saltgate.gateway.inference.admit import Admission
+from saltgate.gateway.inference.idempotency import Idempotency
+from saltgate.gateway.inference.models import ModelRegistry
+from saltgate.gateway.inference.pipeline import Pipeline
+from saltgate.gateway.inference.settle import Settlement
+from saltgate.gateway.jobs import start_all, stop_all
+from saltgate.gateway.leases.service import Leasing
+from saltgate.gateway.leases.store import LeaseStore
+from saltgate.gateway.telemetry import metrics
+from saltgate.gateway.telemetry.observation import Observer
+from saltgate.gateway.telemetry.tracing import Tracing
 
 _STATEMENT_SECONDS = 30
 _START_SECONDS = 5
@@ -61,12 +67,14 @@ class Services:
         self.config = config
         self.installation_id = installation_id
         self.backends = backends
+        self._readiness = ModelReadiness(backends)
         self.started_at = clock()
         self.is_draining = False
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
         self.catalog = Catalog(self.database, config.admin_key_hash, config.restore_id)
-        self.clerk = Clerk(self.database, self.catalog, config.alerts, config.stripe)
-        self.roster = Roster(self.database, backends)
+        self.models = ModelRegistry(backends, config.aliases, self.catalog, clock)
+        self.billing_jobs = BillingJobs(self.database, self.catalog, config.alerts, config.stripe)
+        self.replicas = ReplicaDiscovery(self.database, backends)
 
         folder = spool_folder(config.data_dir, installation_id)
         # Redis keeps the larger of two totals, so a restored database needs a fresh place in it.
@@ -74,26 +82,27 @@ class Services:
         store = RedisStore(config.redis_url, place) if config.redis_url else MemoryStore()
         self.worker_id = new_id("wrk", clock())
         self._spool = Spool.create(folder, self.worker_id)
-        self._link = Link(store, self.worker_id, clock)
-        self._membership = Membership(self._link, self.database, self.catalog, folder)
-        admitter = Admitter(self._link, self.catalog)
-        self._recorder = UsageRecorder(self.database, self._spool, admitter.release_posted)
+        self._link = AdmissionClient(store, self.worker_id, clock)
+        self._membership = Membership(
+            self._link, self.database, self.catalog, folder, config.database_grace_seconds
+        )
+        self._limiter = Limiter(self._link, self.catalog)
+        self._recorder = UsageRecorder(self.database, self._spool, self._limiter.note_posted)
         self._tracing = Tracing(config.otlp_endpoint)
-        self.tally = Tally(self.database, self.worker_id)
+        self.tally = ActivityRecorder(self.database, self.worker_id)
         self._observer = Observer(self._tracing.tracer, self.tally)
-        self.leasing = Leasing(Leases(self._link), backends, self.catalog, config, clock)
-        self.advising = asyncio.Lock()  # it takes seconds of the interpreter, so one at a time
-        self.rendering = asyncio.Lock()  # so does a long PDF
+        self.leasing = Leasing(LeaseStore(self._link, self.catalog, clock), backends, self.catalog, config)
+        self.queues = WorkQueues()
         self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
-        self.inference = Inference(
-            backends,
-            config.aliases,
-            self.catalog,
-            self.database,
-            Bookkeeping(admitter, self._recorder, clock),
-            self.leasing,
+        self.settlement = Settlement(self._recorder, self.catalog, config.database_grace_seconds, clock)
+        self.inference = Pipeline(
+            self.models,
+            Idempotency(self._limiter, self.catalog, self.database),
+            Admission(
+                self.models, self.catalog, self._limiter, self.leasing, self.settlement.can_bill, clock
+            ),
+            self.settlement,
             self._observer,
-            config.database_grace_seconds,
         )
         self._connections: list[asyncio.Task[None]] = []
         self._jobs: list[asyncio.Task[None]] = []
@@ -101,8 +110,8 @@ class Services:
 
     @property
     def is_ready(self) -> bool:
-        can_admit = not self.is_draining and self.inference.can_bill and self.checks_limits
-        return can_admit and all(backend.is_ready for backend in self.backends.values())
+        can_admit = not self.is_draining and self.settlement.can_bill() and self.checks_limits
+        return can_admit and self._readiness.can_serve
 
     @property
     def checks_limits(self) -> bool:
@@ -114,11 +123,12 @@ class Services:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         self._connections = start_all(backend.run for backend in self.backends.values())
         self._jobs = start_all(
             [
                 self.catalog.follow,
-                self.roster.follow,
+                self.replicas.follow,
                 self._membership.keep_beating,
                 self._membership.keep_tending,
                 self._recorder.keep_replaying,
@@ -127,7 +137,7 @@ class Services:
                 self._keep_sweeping,
                 self._keep_gauges,
                 *([self._keep_pruning] if self.config.record_days else []),
-                *self.clerk.jobs(),
+                *self.billing_jobs.jobs(self._limiter.is_running),
             ]
         )
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
@@ -140,7 +150,7 @@ class Services:
             await self.close()
 
     async def close(self) -> None:
-        """Requests that still run fail through our fault, and are settled as that."""
+        """Shuts the worker down. Requests that still run fail through our fault, and are settled as that."""
         self._closing = self._closing or asyncio.create_task(self._close())
         await self._closing
 
@@ -151,7 +161,7 @@ class Services:
             yield tx
         with suppress(StoreError):  # the change stands, and its answer may hold the only copy of a secret
             await self.catalog.refresh()
-        await self.roster.refresh()
+        await self.replicas.refresh()
 
     async def _close(self) -> None:
         await stop_all(self._connections)
@@ -162,7 +172,7 @@ class Services:
         if not self.catalog.is_out_of_touch:
             with suppress(StoreError, TimeoutError):
                 await asyncio.wait_for(self.tally.save(), _LEAVE_SECONDS)
-        await self.clerk.close()
+        await self.billing_jobs.close()
         await self._recorder.close()
         has_left = False
         if self._recorder.spooled_count:
@@ -183,7 +193,7 @@ class Services:
             with suppress(StoreError):
                 async with self.database.write() as tx:
                     await delete_expired_receipts(tx)
-                    has_more = await delete_some_forgotten(tx, tx.now - history)
+                    has_more = await delete_some_expired_leases(tx, tx.now - history)
                     has_more |= await delete_some_expired(tx)
                     has_more |= await delete_some_files(tx)
             await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
@@ -201,6 +211,7 @@ class Services:
     async def _keep_gauges(self) -> None:
         while True:
             metrics.running_requests.set(self.inference.running_count)
+            self._readiness.publish()
             metrics.holds.set(len(self._link.holds))
             metrics.spooled_records.set(self._recorder.spooled_count)
             metrics.tasks.set(len(asyncio.all_tasks()))

@@ -8,19 +8,20 @@ from typing import TypeVar
 import click
 from sqlalchemy import URL
 
-from billing.errors import StoreError
-from billing.store.database import Database
-from billing.store.transaction import Transaction
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
 
 T = TypeVar("T")
 
 
 def embedded_url(data_dir: Path) -> str:
-    """Unlike `embedded_database_url`, it makes nothing."""
+    """The URL of the SQLite file in the data folder, which need not exist."""
     return URL.create("sqlite", database=str(_embedded_file(data_dir))).render_as_string()
 
 
 def embedded_database_url(data_dir: Path, *, announce: bool = True) -> str:
+    """The URL of the SQLite file in the data folder. Both are made if they are missing."""
     file = _embedded_file(data_dir)
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -41,7 +42,7 @@ def _embedded_file(data_dir: Path) -> Path:
 
 
 def is_unmade(database_url: str) -> bool:
-    """Whether it names an SQLite file that opening it would make."""
+    """Whether the URL names an SQLite file that is missing or empty, so that opening it would make one."""
     file = Database(database_url).file
     try:
         return file is not None and not (file.exists() and file.stat().st_size)
@@ -50,21 +51,19 @@ def is_unmade(database_url: str) -> bool:
 
 
 def migrate(database_url: str) -> None:
-    import migrations  # Alembic would take memory in every worker
+    from saltgate import migrations  # Alembic would take memory in every worker
 
     with_database(database_url, migrations.upgrade)
 
 
-def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor: str | None) -> T:
-    return with_database(database_url, lambda database: in_transaction(database, job, actor))
+def run_job(database_url: str, job: Callable[[Transaction], Awaitable[T]], actor: str | None = None) -> T:
+    """Run `job` in one transaction. Without an `actor` to answer for changes, that is a snapshot."""
 
+    async def work(database: Database) -> T:
+        async with database.write(actor) if actor else database.snapshot() as tx:
+            return await job(tx)
 
-async def in_transaction(
-    database: Database, job: Callable[[Transaction], Awaitable[T]], actor: str | None
-) -> T:
-    """Without an `actor` to answer for changes, it is a snapshot."""
-    async with database.write(actor) if actor else database.snapshot() as tx:
-        return await job(tx)
+    return with_database(database_url, work)
 
 
 def with_database(database_url: str, work: Callable[[Database], Awaitable[T]]) -> T:

@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import msgspec
 
-from billing.amounts import decode_amount
-from billing.fields import located
-from gateway.errors import ApiError, invalid, missing_parameter
+from saltgate.billing.core.amounts import decode_amount
+from saltgate.billing.core.fields import located
+from saltgate.gateway.errors import ApiError, invalid, missing_parameter
 
 T = TypeVar("T")
 
@@ -21,9 +21,9 @@ def validated(
     keep_nulls: bool = False,
     at: str = "",
 ) -> T:
-    """Raises an `ApiError` that names the field at fault. Unless it is kept, a `None` means the default.
+    """Convert `fields` to `schema`, or raise an `ApiError` that names the field at fault.
 
-    `at` is the path of `fields` in the request.
+    Without `keep_nulls`, a `None` means the default. `at` is the path of `fields` in the request.
     """
     given = {name: value for name, value in fields.items() if keep_nulls or value is not None}
     try:

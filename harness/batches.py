@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from engine.kernels.layout import Batch, StateBatch
+from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
 
 BLOCKS = 192
 
 
-def batch_of(spans: list[tuple[int, int, int]], block_size: int, device: torch.device) -> Batch:
+def batch_of(spans: list[tuple[int, int, int]], block_size: int, device: torch.device) -> AttentionBatch:
     """`spans` has a (sequence, start, stop) for each chunk. Blocks are scattered, the same way each time."""
     tables = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).view(4, -1)
     tokens = [(sequence, position) for sequence, start, stop in spans for position in range(start, stop)]
@@ -18,7 +18,7 @@ def batch_of(spans: list[tuple[int, int, int]], block_size: int, device: torch.d
     def tensor(values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=device)
 
-    return Batch(
+    return AttentionBatch(
         positions=tensor([position for _, position in tokens]),
         slots=tensor(
             [tables[sequence, at // block_size] * block_size + at % block_size for sequence, at in tokens]

@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL and Redis servers on loopback."""
+"""Throw-away PostgreSQL, PgBouncer and Redis servers on loopback."""
 
 import os
 import pwd
@@ -26,11 +26,12 @@ def free_port() -> int:
 
 
 def wait_for(condition: Callable[[], T], seconds: float = 30) -> T:
-    """The first true result of `condition`."""
-    deadline = time.monotonic() + seconds
+    """The first true result of `condition`, which is asked less often the longer it takes."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"still not true after {seconds} s"
+        time.sleep(min(0.02 + waited / 20, 0.25))
     return result
 
 
@@ -52,54 +53,87 @@ def redis_program() -> str | None:
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
+def pgbouncer_program() -> str | None:
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+def _unprivileged_in(folder: str) -> dict[str, Any]:
+    """Options for `subprocess`, because PostgreSQL and PgBouncer refuse to run as root."""
+    if os.geteuid():
+        return {"cwd": folder}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"cwd": folder, "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
 class Postgres:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, standby_of: "Postgres | None" = None) -> None:
         self.port = free_port()
+        self.data = Path(folder) / "data"
         self._programs = postgres_folder() or sys.exit("PostgreSQL is not installed")
-        self._as_user: dict[str, Any] = {"cwd": folder}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-        subprocess.run(
-            [self._programs / "initdb", *options, "data"], check=True, capture_output=True, **self._as_user
-        )
+        self._as_user = _unprivileged_in(folder)
+        if standby_of:
+            self._run(
+                "pg_basebackup", *standby_of._address, "--pgdata=data", "--checkpoint=fast", "--no-sync"
+            )
+            self._follow(standby_of)
+        else:
+            options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
+            self._run("initdb", *options, "data")
 
     def start(self) -> None:
-        command = [
-            str(self._programs / "postgres"),
-            "-D",
-            "data",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "-k",
-            "",
-        ]
-        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as_user)
-        wait_for(lambda: self._client("pg_isready").returncode == 0)
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        self.process = subprocess.Popen(
+            [self._programs / "postgres", *options], stderr=subprocess.DEVNULL, **self._as_user
+        )
+        is_ready = [str(self._programs / "pg_isready"), "--quiet", *self._address]
+        wait_for(lambda: subprocess.run(is_ready).returncode == 0)
 
     def stop(self, *, crash: bool = False) -> None:
         """After a `crash`, the next start recovers from the write-ahead log."""
         self.process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
         self.process.wait(30)
 
+    def configure(self, **settings: object) -> None:
+        """For the next start."""
+        with (self.data / "postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def fail_over_to(self, standby: "Postgres") -> None:
+        """This one comes back as a standby, which answers as a reader, before the other is promoted."""
+        wait_for(lambda: self.run("SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"))
+        self.stop()
+        self._follow(standby)
+        self.start()
+        standby.run("SELECT pg_promote()")
+
+    def run(self, statement: str) -> str:
+        return self._run("psql", *self._address, "--no-psqlrc", "--tuples-only", "--command", statement)
+
     def new_database(self, copy_of: str = "template1") -> str:
         name = f"test_{uuid.uuid4().hex}"
-        self._client("createdb", f"--template={copy_of.rpartition('/')[2]}", name).check_returncode()
+        self._run("createdb", *self._address, f"--template={copy_of.rpartition('/')[2]}", name)
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
-    def _client(self, program: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-        address = ["-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres"]
-        return subprocess.run([self._programs / program, *address, *arguments], capture_output=True)
+    @property
+    def _address(self) -> list[str]:
+        return ["-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres"]
+
+    def _follow(self, primary: "Postgres") -> None:
+        source = f"host=127.0.0.1 port={primary.port} user=postgres"
+        self.configure(primary_conninfo=source, wal_retrieve_retry_interval="100ms", wal_keep_size="256MB")
+        (self.data / "standby.signal").touch()
+
+    def _run(self, program: str, *arguments: str) -> str:
+        command = [str(self._programs / program), *arguments]
+        return str(subprocess.check_output(command, text=True, **self._as_user)).strip()
 
 
 @contextmanager
-def running_postgres() -> Iterator[Postgres]:
+def running_postgres(standby_of: Postgres | None = None, **settings: object) -> Iterator[Postgres]:
     with tempfile.TemporaryDirectory(prefix="saltgate-postgres-") as folder:
-        server = Postgres(folder)
+        server = Postgres(folder, standby_of)
+        server.configure(**settings)
         server.start()
         try:
             yield server
@@ -107,28 +141,51 @@ def running_postgres() -> Iterator[Postgres]:
             server.stop()
 
 
+@contextmanager
+def running_pgbouncer(postgres: Postgres) -> Iterator[int]:
+    """Its port. It pools by transaction, and hands out its sessions in turn."""
+    program, port = pgbouncer_program() or sys.exit("PgBouncer is not installed"), free_port()
+    with tempfile.TemporaryDirectory(prefix="saltgate-pgbouncer-") as folder:
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        command = [program, "--quiet", "pgbouncer.ini"]
+        with subprocess.Popen(command, **_unprivileged_in(folder)) as process:
+            try:
+                wait_for(lambda: _listens(port))
+                yield port
+            finally:
+                process.kill()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Redis:
     """It keeps nothing on disk, unless it is told to SAVE."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._port = free_port()
-        self.url = f"redis://127.0.0.1:{self._port}"
-
-    def start(self) -> None:
-        program = redis_program() or sys.exit("Redis is not installed")
-        command = [
-            program,
+    def __init__(self, folder: str, *options: str) -> None:
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._options = [
             "--bind",
             "127.0.0.1",
             "--port",
-            str(self._port),
+            str(self.port),
             "--save",
             "",
             "--dir",
-            self._folder,
+            folder,
+            *options,
         ]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+    def start(self) -> None:
+        program = redis_program() or sys.exit("Redis is not installed")
+        self.process = subprocess.Popen([program, *self._options], stdout=subprocess.DEVNULL)
         wait_for(self._answers)
 
     def stop(self) -> None:
@@ -147,9 +204,9 @@ class Redis:
 
 
 @contextmanager
-def running_redis() -> Iterator[Redis]:
+def running_redis(*options: str) -> Iterator[Redis]:
     with tempfile.TemporaryDirectory(prefix="saltgate-redis-") as folder:
-        server = Redis(folder)
+        server = Redis(folder, *options)
         server.start()
         try:
             yield server

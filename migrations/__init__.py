@@ -8,10 +8,10 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, create_engine, func, inspect, select, table
 
-from billing.errors import StoreError
-from billing.store.database import Database
-from billing.store.moved import refuse_if_moved
-from billing.store.transaction import Transaction
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.moved import refuse_if_moved
+from saltgate.billing.core.store.transaction import Transaction
 
 FOLDER = Path(__file__).parent
 VERSION_TABLE = "alembic_version"

@@ -1,44 +1,69 @@
+"""Slow imports are inside the fixtures: xdist's controller and each `own_network` pytest load this too."""
+
+import functools
+import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
-import torch
+import structlog
 from click.testing import CliRunner
 
-from billing.clock import system_clock
-from gateway.cli import saltgate
 from harness import programs
-from tests.support import own_network
+from saltgate.billing.core.clock import system_clock
+from tests.support import fork_server, own_network, scheduling
 from tests.support.receiver import SECRET_TEXT, running_receiver
 from tests.support.server import serve_tiny, serve_upstream
-from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe
 from tests.support.upstream import running_upstream
 
-# Triton reads this when its kernels are defined. With a GPU they run for real.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+STARTUP_FOLDER = str(Path(__file__).parent / "support/startup")
+
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's idle threads would spin on cores that other tests need
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask the network for credentials
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many servers would compile all its code again
 for name in [name for name in os.environ if name.startswith("SALTGATE_")]:
     del os.environ[name]
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # its threads spin while they wait, and the other cores are taken
+# By default a logged exception is drawn in colour with all its variables, which can take seconds.
+structlog.configure(
+    processors=[
+        structlog.processors.add_log_level,
+        structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback),
+    ]
+)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """For xdist: tests that share a server or a file stay together, and the longest go first."""
-    for item in items:
-        database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
-        group = database if database and "server" in item.fixturenames else item.path.name
-        group = "dialects" if "gateway" in item.fixturenames and "dialects" in item.path.parts else group
-        item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_packaging.py"))
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, because many tests wait for a timer or a disk."""
+    return min(len(os.sched_getaffinity(0)) + 1, 5)
 
 
 def pytest_configure(config):
     config.pluginmanager.register(own_network)
+    config.pluginmanager.register(scheduling)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Prepares a process that runs tests, which xdist's controller does not."""
+    if session.config.pluginmanager.has_plugin("dsession"):
+        return (yield)
+    gc.disable()
+    import torch
+
+    # Triton reads this when its kernels are defined. With a GPU they run for real.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the other cores are taken
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # or each full collection would walk all that was imported
+        gc.enable()
 
 
 def pytest_addoption(parser):
@@ -51,6 +76,11 @@ def pytest_addoption(parser):
 def own_data_folder(tmp_path_factory):
     """Quantized weights are kept in the default data folder."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("share"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_starts(own_data_folder):
+    fork_server.install()
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +97,8 @@ def missing(pytestconfig):
 def postgres(missing):
     if not programs.postgres_folder():
         missing("PostgreSQL", "apt-get install postgresql, or brew install postgresql")
-    with programs.running_postgres() as server:
+    # Autovacuum would start a process every minute for each of the hundreds of databases.
+    with programs.running_postgres(fsync="off", full_page_writes="off", autovacuum="off") as server:
         yield server
 
 
@@ -79,22 +110,40 @@ def redis_url(missing):
         yield server.url
 
 
-@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
-def new_database_url(request, tmp_path_factory):
-    """Makes databases, empty or a `copy_of` another. Whatever uses it runs once for each kind."""
-
+@pytest.fixture(scope="session")
+def _new_sqlite(tmp_path_factory):
     def new_sqlite(copy_of=None):
         file = tmp_path_factory.mktemp("sqlite") / "saltgate.db"
         if copy_of:
             shutil.copy(copy_of.removeprefix("sqlite:///"), file)
         return f"sqlite:///{file}"
 
-    return request.getfixturevalue("postgres").new_database if request.param == "postgresql" else new_sqlite
+    return new_sqlite
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_database_url(request, _new_sqlite):
+    """Makes databases, empty or a `copy_of` another. Whatever uses it runs once for each kind."""
+    return request.getfixturevalue("postgres").new_database if request.param == "postgresql" else _new_sqlite
+
+
+@functools.cache
+def _migrated_template(new_database_url):
+    from saltgate.gateway.store import migrate
+
+    migrate(url := new_database_url())
+    return url
+
+
+@pytest.fixture
+def migrated_url(new_database_url):
+    """A new database in this release's format. It is a copy, so all have one installation id."""
+    return new_database_url(copy_of=_migrated_template(new_database_url))
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from harness.checkpoints import write_checkpoint  # loads Triton, so not before its mode is set
+    from harness.checkpoints import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 
@@ -129,6 +178,8 @@ def upstream(_upstream):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs a command line, on the data folder that a server in `tmp_path` has."""
+    from saltgate.gateway.cli import saltgate
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SALTGATE_DATA_DIR", str(tmp_path / "data"))
     return lambda line, **env: CliRunner().invoke(saltgate, line, env=env, catch_exceptions=False)
@@ -136,6 +187,8 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server_with_stripe(tmp_path, upstream):
+    from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe
+
     env = {"STRIPE_KEY": KEY, "STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET, "ALERT_SECRET": SECRET_TEXT}
     env = {f"SALTGATE_{name}": value for name, value in env.items()}
     with running_stripe(system_clock) as stripe, running_receiver() as receiver:

@@ -5,23 +5,24 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
-import billing.activity.tables
-import billing.aliases.tables
-import billing.audit.tables
-import billing.batches.tables
-import billing.payments.tables
-import billing.responses.tables
-import billing.roster
-import billing.users.tables  # noqa: F401  (they add their tables to the metadata)
-import migrations
-from billing.accounts.credentials import hash_secret
-from billing.accounts.limits import Limits, TenantLimits
-from billing.catalog import Catalog
-from billing.errors import StoreError
-from billing.reconcile import Reconciliation, reconcile
-from billing.store.columns import metadata
-from billing.store.database import Database
-from billing.store.installation import salt_secret
+import saltgate.billing.accounts.aliases
+import saltgate.billing.accounts.audit
+import saltgate.billing.activity.repository
+import saltgate.billing.content.batches.tables
+import saltgate.billing.content.responses
+import saltgate.billing.payments.repository
+import saltgate.billing.pools.repository
+import saltgate.billing.users.tables
+import saltgate.billing.workers.registry  # noqa: F401  (they add their tables to the metadata)
+from saltgate import migrations
+from saltgate.billing.accounts.credentials import hash_secret
+from saltgate.billing.accounts.limits import Limits, TenantLimits
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.columns import metadata
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.installation import salt_secret
+from saltgate.billing.operations.reconcile import Reconciliation, reconcile
+from saltgate.billing.workers.catalog import Catalog
 
 
 @pytest.fixture

@@ -48,6 +48,8 @@ def output_of(folder, *arguments):
     env = {
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "PYTEST_ADDOPTS": "",  # it may have options that only our own conftest knows
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_PLUGINS": "pytest_timeout,xdist.plugin",
         "OUTER_NETWORK": str(Path("/proc/self/ns/net").readlink()),
     }
     command = [sys.executable, *arguments]

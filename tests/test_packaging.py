@@ -5,14 +5,22 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
+from importlib.metadata import distribution
+from zipfile import ZipFile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from harness.checkpoints import SMOL_135M
 from tests.support.console import Visitor
 from tests.support.server import Server, bearer
 
 pytestmark = [pytest.mark.packaging, pytest.mark.real_model, pytest.mark.timeout(1800)]
+
+PIP = sys.executable, "-m", "pip"
 
 
 def run(*command, **options):
@@ -43,24 +51,45 @@ def repository(tmp_path_factory, pytestconfig, missing):
     return folder
 
 
+def declared(requirements, extra="", found=None):
+    """The installed distributions that `requirements` name, and all that those need in turn."""
+    found = {} if found is None else found
+    for requirement in map(Requirement, requirements):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+            for wanted in ("", *requirement.extras):
+                if (key := (canonicalize_name(requirement.name), wanted)) not in found:
+                    found[key] = distribution(requirement.name)
+                    declared(found[key].requires or (), wanted, found)
+    return [one for (_, wanted), one in found.items() if not wanted]
+
+
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    """The bin folder of a new environment. It is shared, so that torch is installed only once."""
+def environment(repository, tmp_path_factory):
+    """A new one with the declared dependencies alone. They are linked, so that none is installed twice."""
     folder = tmp_path_factory.mktemp("environment")
-    run(sys.executable, "-m", "venv", folder)
-    yield folder / "bin"
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
+    for dependency in declared(project["dependencies"]):
+        files = {file for file in dependency.files if not {"..", "__pycache__"} & set(file.parts)}
+        bytecode = {file.with_name("__pycache__") for file in files if file.suffix == ".py"}
+        for file in files | bytecode:
+            link, target = packages / file, dependency.locate_file(file)
+            if target.exists() and not link.exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(target)
+    yield folder
     shutil.rmtree(folder)
 
 
 @pytest.fixture
-def serve_from(programs, repository, tmp_path):
+def serve_from(environment, repository, tmp_path):
     def install_and_ask(source, **env):
-        run(programs / "pip", "uninstall", "--yes", "saltgate")
-        constraints = ("--constraint", repository / "constraints.txt")
-        run(programs / "pip", "install", "--no-compile", *constraints, source, env=os.environ | env)
-        with Server(
-            tmp_path, "--model", SMOL_135M, "--device", "cpu", program=programs / "saltgate"
-        ) as server:
+        pip = (*PIP, "--python", environment / "bin/python")
+        run(*pip, "uninstall", "--yes", "saltgate")
+        run(*pip, "install", "--constraint", repository / "constraints.txt", source, env=os.environ | env)
+        model = "--model", SMOL_135M, "--device", "cpu", "--threads", 1
+        with Server(tmp_path, *model, program=environment / "bin/saltgate", env={"PYTHONPATH": ""}) as server:
             body = {
                 "model": SMOL_135M,
                 "messages": [{"role": "user", "content": "What is the capital of France?"}],
@@ -87,9 +116,10 @@ def compiler(missing):
 
 
 @pytest.mark.usefixtures("compiler")
-def test_a_wheel_built_from_git(serve_from, programs, repository, tmp_path):
-    run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
+def test_a_wheel_built_from_git(serve_from, repository, tmp_path):
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
     [wheel] = tmp_path.glob("saltgate-*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in ZipFile(wheel).namelist()} == {"saltgate"}
     assert "int8 weights, C++ kernels (" in serve_from(wheel)
 
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 from typing import Any, ClassVar
 
-from billing.amounts import Amount
+from saltgate.billing.core.amounts import Amount
 
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,18}|[0-9]{1,3}([,\s_][0-9]{3}){1,5}")
 
@@ -90,7 +90,7 @@ class Moment(Field):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Several(Field):
+class CommaList(Field):
     """Values with commas between them."""
 
     each: Callable[[str], Any] = str.strip
@@ -104,7 +104,7 @@ class Several(Field):
 
 @dataclass(frozen=True, kw_only=True)
 class Choice(Field):
-    """`options` are labels by value. `blank` is the label for none of them, where that is allowed."""
+    """A drop-down list. `options` are labels by value, and `blank` labels the empty choice, if any."""
 
     control = "select"
 

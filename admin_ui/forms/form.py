@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from admin_ui.forms.fields import Choice, Field
-from billing.amounts import decode_amount
-from billing.errors import BillingError, InvalidInputError
-from billing.fields import located
+from saltgate.admin_ui.forms.fields import Choice, Field
+from saltgate.billing.core.amounts import decode_amount
+from saltgate.billing.core.errors import BillingError, InvalidInputError
+from saltgate.billing.core.fields import located
 
 T = TypeVar("T")
 
@@ -22,9 +22,9 @@ _PLAINER = {
 
 @dataclass
 class Form:
-    """A string among the `parts` is a heading. `initial` has the fields' values, by their paths.
+    """A form, with what was typed into it and its errors. `initial` has the fields' values, by their paths.
 
-    `back` is the page that it came from, and `section` the part of the menu that it belongs to.
+    A string among the `parts` is a heading. `back` is the page that the form returns to.
     """
 
     title: str
@@ -32,7 +32,6 @@ class Form:
     _: KW_ONLY
     submit: str = "Save"
     back: str = "/"
-    section: str = ""
     intro: str = ""
     is_dangerous: bool = False
     initial: object = None
@@ -61,8 +60,8 @@ class Form:
             return None
         return field.options[field.parse(text)] if isinstance(field, Choice) else f"{text} {field.unit}"
 
-    def take(self, sent: Mapping[str, str | bytes]) -> bool:
-        """Whether every field can be read. An empty one is `None`."""
+    def read(self, sent: Mapping[str, str | bytes]) -> bool:
+        """Parse what was sent into `values` and `errors`, true if valid. An empty field is `None`."""
         with suppress(msgspec.DecodeError):
             self.shown |= msgspec.json.decode(sent.get("shown", ""), type=dict[str, str])
         for name, field in self.fields.items():
@@ -78,20 +77,19 @@ class Form:
         return not self.errors
 
     def new(self, schema: type[T], **more: object) -> T:
-        """Empty fields get the schema's defaults."""
-        return _converted(
-            {name: value for name, value in self.values.items() if value is not None} | more, schema
-        )
+        """The values as a new `schema`. Empty fields get its defaults."""
+        given = {name: value for name, value in self.values.items() if value is not None}
+        return _converted(given | more, schema)
 
     def change(self, schema: type[T], **more: object) -> T:
-        """Only what differs from what the page showed, so that it undoes nobody else's change."""
+        """A `schema` with only the fields that the user changed, so that it undoes nobody else's change."""
         changed = (
             name for name, text in self.typed.items() if text.splitlines() != self.shown[name].splitlines()
         )
         return _converted({name: self.values[name] for name in changed} | more, schema)
 
-    def blame(self, error: BillingError) -> None:
-        """The API names fields by their paths, and a form by their labels."""
+    def add_error(self, error: BillingError) -> None:
+        """Show a service's error at its field, with labels in place of the API's paths."""
         message = str(error)
         for name, field in self.fields.items():
             message = message.replace(

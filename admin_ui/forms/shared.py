@@ -6,16 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from zoneinfo import available_timezones
 
-from admin_ui.forms.fields import Choice, Count, Field, Money, Several
-from billing.accounts.limits import Limits, TenantLimits
+from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, Money
+from saltgate.billing.accounts.limits import Limits, TenantLimits
 
-CURRENCY = Field(
-    "currency",
-    "Currency",
-    "An ISO 4217 code.",
-    required=True,
-    suggestions=("USD", "EUR", "GBP", "JPY", "INR"),
-)
+_COMMON_CURRENCIES = ("USD", "EUR", "GBP", "JPY", "INR")
+CURRENCY = Field("currency", "Currency", "An ISO 4217 code.", required=True, suggestions=_COMMON_CURRENCIES)
 
 
 def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[Field]:
@@ -28,8 +23,8 @@ def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[
         Count("limits.requests_per_minute", "Requests a minute"),
         Count("limits.tokens_per_minute", "Tokens a minute", "Cache reads do not count."),
         Count("limits.concurrent_requests", "Requests at once"),
-        Money("limits.monthly_budget", "Monthly budget", "For each calendar month in UTC.", unit=currency),
-        Several(
+        Money("limits.monthly_budget", "Monthly budget", "For each billing month.", unit=currency),
+        CommaList(
             "limits.allowed_models",
             "Allowed models",
             "With commas between them. Empty allows all.",
@@ -50,19 +45,19 @@ def reference_field(hint: str) -> Field:
 
 
 def new_reference() -> dict[str, str]:
-    """So that a form which is sent twice moves money once."""
+    """A random initial reference, so that a form which is sent twice moves money once."""
     return {"reference": f"console-{secrets.token_hex(4)}"}
 
 
-def told_apart(names: Mapping[str, str]) -> dict[str, str]:
-    """By id, in order of name. Namesakes get the end of their ids."""
+def distinct_labels(names: Mapping[str, str]) -> dict[str, str]:
+    """Distinct labels by id, in order of name. Equal names get the end of their ids."""
     counts = Counter(names.values())
     labels = {key: name if counts[name] == 1 else f"{name} ({key[-6:]})" for key, name in names.items()}
     return dict(sorted(labels.items(), key=lambda item: item[1].casefold()))
 
 
 def tenant_choice(names: Mapping[str, str], blank: str = "All tenants") -> Choice:
-    return Choice("tenant_id", "Tenant", options=told_apart(names), blank=blank, required=not blank)
+    return Choice("tenant_id", "Tenant", options=distinct_labels(names), blank=blank, required=not blank)
 
 
 @cache

@@ -1,1 +1,1 @@
-"""One module for each part of the console. A page is a function with `@view`."""
+"""One module for each part of the console. A page is a function with `@view`, which `site.py` finds."""

@@ -1,29 +1,31 @@
-"""A tenant's money: its ledger, credit, promotions and top-ups."""
+"""A tenant's money: its ledger, credit, promotions, top-ups and write-offs."""
 
 from typing import Any
 
-from admin_ui.access import EVERYONE, OPERATOR_BILLING, PAYERS
-from admin_ui.forms.fields import Field, Moment, Money
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import new_reference, reference_field
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Tenant
-from billing.invoices.settling import credit_tenant
-from billing.ledger.repository import list_entries
-from billing.ledger.schemas import NewCredit
-from billing.payments.schemas import NewTopUp
-from billing.promotions.schemas import NewPromotion
-from billing.promotions.service import add_promotion, list_promotions
+from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, PAYERS
+from saltgate.admin_ui.formats import exact_text
+from saltgate.admin_ui.forms.fields import Field, Moment, Money
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import new_reference, reference_field
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.invoices.promotions import list_promotions, owed_by
+from saltgate.billing.invoices.settling import credit_tenant, write_off
+from saltgate.billing.ledger.promotions import NewPromotion, add_promotion
+from saltgate.billing.ledger.schemas import NewCredit, NewWriteOff
+from saltgate.billing.ledger.service import list_entries
+from saltgate.billing.payments.schemas import NewTopUp
 
 
 @view("/tenants/{tenant_id}/balance", EVERYONE)
 async def show_balance(visit: Visit, tenant_id: str) -> Page:
     async with visit.read() as tx:
+        tenant = await get_tenant(tx, tenant_id)
         return visit.show(
             "balance.html",
-            tenant=await get_tenant(tx, tenant_id),
+            tenant=tenant,
+            owed=await owed_by(tx, tenant),
             promotions=await list_promotions(tx, tenant_id),
             page=await list_entries(
                 tx, tenant_id, visit.page_request, with_usage=bool(visit.query.get("usage"))
@@ -43,6 +45,20 @@ async def add_credit(visit: Visit, tenant_id: str) -> Page:
     )
 
 
+@form_view("/tenants/{tenant_id}/write-off", OPERATOR_BILLING)
+async def write_off_debt(visit: Visit, tenant_id: str) -> Page:
+    async with visit.read() as tx:
+        tenant = await get_tenant(tx, tenant_id)
+        owed = exact_text(await owed_by(tx, tenant), tenant.currency)
+    intro = (
+        f"{tenant.name} owes {owed}. What you write off is at your expense, lowers its open invoices first, "
+        "and cannot be undone."
+    )
+    fields = [reference_field("Such as the ticket's number.")]
+    form = _form(visit, tenant, "Write off", fields, intro=intro, submit="Write off", is_dangerous=True)
+    return await visit.save(form, lambda tx: write_off(tx, tenant_id, form.new(NewWriteOff)), "Written off.")
+
+
 @form_view("/tenants/{tenant_id}/promotion", OPERATOR_BILLING)
 async def give_promotion(visit: Visit, tenant_id: str) -> Page:
     fields = [
@@ -50,14 +66,8 @@ async def give_promotion(visit: Visit, tenant_id: str) -> Page:
         reference_field("Such as the campaign's name."),
     ]
     intro = "It pays for usage before any other money does. What is left when it expires is taken back."
-    form = _form(
-        visit,
-        await visit.tenant(tenant_id),
-        "Give promotional credit",
-        fields,
-        intro=intro,
-        submit="Give credit",
-    )
+    tenant = await visit.tenant(tenant_id)
+    form = _form(visit, tenant, "Give promotional credit", fields, intro=intro, submit="Give credit")
     return await visit.save(
         form, lambda tx: add_promotion(tx, tenant_id, form.new(NewPromotion)), "Promotional credit given."
     )
@@ -71,7 +81,7 @@ async def top_up(visit: Visit, tenant_id: str) -> Page:
     async def act() -> Page:
         back = visit.browser.origin + visit.url(form.back)
         new = form.new(NewTopUp, success_url=f"{back}?paid=1", cancel_url=back)
-        started = await visit.gateway.clerk.payments.start_top_up(tenant_id, new, visit.user.actor)
+        started = await visit.gateway.billing_jobs.payments.start_top_up(tenant_id, new, visit.user.actor)
         # A link, because the content security policy lets no form lead to another site.
         return visit.show("top_up.html", form=form, top_up=started)
 
@@ -83,7 +93,6 @@ def _form(visit: Visit, tenant: Tenant, title: str, fields: list[Field], **optio
         title if visit.own_tenant_id else f"{title}: {tenant.name}",
         [Money("amount", "Amount", required=True, unit=tenant.currency), *fields],
         back=f"/tenants/{tenant.id}/balance",
-        section=visit.section_of("balance"),
         initial=new_reference(),
         **options,
     )

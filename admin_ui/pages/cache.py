@@ -1,20 +1,18 @@
 from typing import NamedTuple
 
-from admin_ui.access import EVERYONE, OPERATORS, OWNERS
-from admin_ui.forms.form import Form
-from admin_ui.periods import QUICK_RANGES, query_for, quick_range
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts.names import Names
-from billing.accounts.repository import get_tenant, tenants_with_ids
-from billing.accounts.schemas import Tenant
-from billing.amounts import Amount
-from billing.caching.repository import list_leases, tenants_with_leases
-from billing.caching.schemas import CacheQuota
-from billing.invoices.schemas import CacheSavings
-from billing.invoices.usage_lines import cache_savings
-from billing.metering.metered import metered_by_tenant
-from billing.tokens import Count, Tokens
+from saltgate.admin_ui.access import EVERYONE, OPERATORS, OWNERS
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.periods import QUICK_RANGES, query_for, quick_range
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts.repository import NamesById, get_tenant, tenants_with_ids
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.caching.repository import list_leases, tenants_with_leases
+from saltgate.billing.caching.schemas import CacheQuota
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.schemas import CacheSavings
+from saltgate.billing.invoices.usage_lines import cache_savings
+from saltgate.billing.metering.metered import metered_by, total_usage
+from saltgate.billing.prices.tokens import Tokens
 
 _USUAL_RANGE = "7d"
 _MOST_TENANTS = 100
@@ -32,14 +30,8 @@ async def show_cache(visit: Visit) -> Page:
     range_name = quick_range(visit.query, _USUAL_RANGE)
     async with visit.read() as tx:
         query = query_for({"range": range_name}, tx.now, visit.zone)
-        usage, leasing = (
-            await metered_by_tenant(tx, *query.span),
-            set(await tenants_with_leases(tx)),
-        )
-        tokens = {
-            key: Tokens.total(Count(one.token_class, one.ttl, one.tokens) for one in usage[key])
-            for key in {*usage, *leasing}
-        }
+        usage, leasing = await metered_by(tx, "tenant_id", *query.span), set(await tenants_with_leases(tx))
+        tokens = {key: total_usage(usage[key]).tokens for key in {*usage, *leasing}}
         largest = sorted(tokens, key=lambda key: (key in leasing, tokens[key].prompt), reverse=True)
         tenants = {tenant.id: tenant for tenant in await tenants_with_ids(tx, largest[:_MOST_TENANTS])}
     net: dict[str, Amount] = {}
@@ -50,7 +42,7 @@ async def show_cache(visit: Visit) -> Page:
         ranges=QUICK_RANGES,
         range_name=range_name,
         pools=await visit.gateway.pools(),
-        tokens=Tokens.total(count for own in tokens.values() for count in own.counts()),
+        tokens=sum(tokens.values(), Tokens()),
         net=dict(sorted(net.items(), key=lambda item: -item[1])),
         more_tenants=len(largest[_MOST_TENANTS:]),
         rows=[
@@ -69,7 +61,7 @@ async def show_cache(visit: Visit) -> Page:
 async def show_tenant_cache(visit: Visit, tenant_id: str) -> Page:
     range_name = quick_range(visit.query, _USUAL_RANGE)
     async with visit.read() as tx:
-        tenant, names = await get_tenant(tx, tenant_id), await Names.read(tx, tenant_id)
+        tenant, names = await get_tenant(tx, tenant_id), await NamesById.read(tx, tenant_id)
         page = await list_leases(tx, visit.page_request, tenant_id=tenant.id)
     query = query_for({"range": range_name}, tx.now, visit.zone)
     return visit.show(
@@ -91,7 +83,6 @@ async def purge_cache(visit: Visit, tenant_id: str) -> Page:
         f"Purge the cache of {tenant.name}",
         submit="Purge cache",
         back=f"/tenants/{tenant.id}/cache",
-        section=visit.section_of("cache"),
         intro="All of its leases end without a refund, and all that it had cached is deleted.",
         is_dangerous=True,
     )

@@ -2,59 +2,61 @@
 
 from typing import NamedTuple
 
-from billing.accounts.repository import list_tenants, live_keys
-from billing.metering.repository import has_any_usage
-from billing.prices.repository import all_prices
-from billing.settings.service import get_settings
-from billing.store.transaction import PageRequest, Transaction
+from saltgate.billing.accounts.repository import list_tenants, live_keys
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.metering.repository import has_any_usage
+from saltgate.billing.prices.repository import all_prices
 
 
-class Step(NamedTuple):
+class FirstStep(NamedTuple):
     title: str
     why: str
     path: str
     is_done: bool
 
 
-async def first_steps(tx: Transaction, tenant_id: str | None) -> list[Step]:
-    """The last is done once there is usage to show."""
+async def first_steps(tx: Transaction, tenant_id: str | None) -> list[FirstStep]:
+    """The steps for the operator, or for a tenant. The last is done once there is usage to show."""
     has_usage = await has_any_usage(tx, tenant_id)
     keys = [key for key in await live_keys(tx, tenant_id=tenant_id) if key.hint]
     if tenant_id:
         return [
-            Step(
+            FirstStep(
                 "Create an API key",
                 "Your programs send it with each request.",
                 f"/tenants/{tenant_id}/keys",
                 bool(keys),
             ),
-            Step("Send a request", "Copy a snippet for the SDK that you use.", "/connect", has_usage),
+            FirstStep("Send a request", "Copy a snippet for the SDK that you use.", "/connect", has_usage),
         ]
     # The first start makes the oldest tenant, for its `curl` line.
     tenants = (await list_tenants(tx, PageRequest(2))).data
     own_keys = len(tenants) > 1 and any(key.tenant_id != tenants[-1].id for key in keys)
     has_price = any(not price.starter for price in await all_prices(tx))
     return [
-        Step(
+        FirstStep(
             "Create a tenant",
             "A customer or a team, with its own limits, cache and bill.",
             "/tenants/new",
             len(tenants) > 1,
         ),
-        Step(
+        FirstStep(
             "Give it an API key",
             "It works with the OpenAI, Anthropic and Bedrock SDKs.",
             "/tenants",
             own_keys,
         ),
-        Step(
+        FirstStep(
             "Set your prices", "Each model has a starter price until you set your own.", "/prices", has_price
         ),
-        Step(
+        FirstStep(
             "Name the seller",
             "Your name and address go on every invoice.",
             "/settings",
             bool((await get_settings(tx)).seller.name),
         ),
-        Step("Send a request", "Try one in the playground, and see what it costs.", "/playground", has_usage),
+        FirstStep(
+            "Send a request", "Try one in the playground, and see what it costs.", "/playground", has_usage
+        ),
     ]

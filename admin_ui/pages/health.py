@@ -1,14 +1,16 @@
+"""The operator's view of the system: its health, and the audit log."""
+
 from datetime import timedelta
 
-from admin_ui.access import OPERATORS
-from admin_ui.views import view
-from admin_ui.visit import Page, Visit
-from billing.accounts.names import Names
-from billing.activity.reports import activity_report
-from billing.alerts.repository import list_alerts
-from billing.metering.query import UsageQuery
-from billing.outbox.repository import list_failing
-from billing.store.transaction import PageRequest
+from saltgate.admin_ui.access import OPERATORS
+from saltgate.admin_ui.visit import Page, Visit, view
+from saltgate.billing.accounts.audit import list_events
+from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.activity.reports import activity_report
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.outbox.alerts import list_alerts
+from saltgate.billing.outbox.messages import list_failing
 
 _LATEST = PageRequest(10)
 
@@ -22,5 +24,12 @@ async def show_health(visit: Visit) -> Page:
             activity=await activity_report(tx, UsageQuery(start=tx.now - timedelta(hours=1))),
             failing=(await list_failing(tx, _LATEST)).data,
             alerts=(await list_alerts(tx, _LATEST)).data,
-            names=await Names.read(tx, None),
+            names=await NamesById.read(tx, None),
         )
+
+
+@view("/audit", OPERATORS)
+async def show_audit_log(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        page = await list_events(tx, visit.page_request, tenant_id=visit.tenant_filter)
+        return visit.show("audit.html", page=page, names=await NamesById.read(tx, None))

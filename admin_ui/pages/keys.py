@@ -1,14 +1,13 @@
 from typing import Any
 
-from admin_ui.access import EVERYONE, OWNERS
-from admin_ui.forms.fields import Choice, Field, Moment
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import limit_fields
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts import keys, repository
-from billing.accounts.limits import Limits
-from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.admin_ui.access import EVERYONE, OWNERS
+from saltgate.admin_ui.forms.fields import Choice, Field, Moment
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import limit_fields
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts import keys, repository
+from saltgate.billing.accounts.limits import Limits
+from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
 
 _OVERLAPS = {0: "At once", 3600: "In an hour", 86_400: "In a day", 7 * 86_400: "In a week"}
 
@@ -16,18 +15,14 @@ _OVERLAPS = {0: "At once", 3600: "In an hour", 86_400: "In a day", 7 * 86_400: "
 @view("/tenants/{tenant_id}/keys", EVERYONE)
 async def list_keys(visit: Visit, tenant_id: str) -> Page:
     async with visit.read() as tx:
-        tenant, page = (
-            await repository.get_tenant(tx, tenant_id),
-            await repository.list_keys(tx, tenant_id, visit.page_request),
-        )
+        tenant = await repository.get_tenant(tx, tenant_id)
+        page = await repository.list_keys(tx, tenant_id, visit.page_request)
     return visit.show("keys.html", tenant=tenant, page=page)
 
 
 @form_view("/tenants/{tenant_id}/keys/new", OWNERS)
 async def new_key(visit: Visit, tenant_id: str) -> Page:
-    form = _form(
-        visit, tenant_id, "New API key", await _fields(visit, tenant_id, Limits()), submit="Create key"
-    )
+    form = _form(tenant_id, "New API key", await _fields(visit, tenant_id, Limits()), submit="Create key")
     return await visit.save(
         form,
         lambda tx: keys.issue_key(tx, tenant_id, form.new(NewKey)),
@@ -38,13 +33,8 @@ async def new_key(visit: Visit, tenant_id: str) -> Page:
 @form_view("/keys/{key_id}/edit", OWNERS)
 async def edit_key(visit: Visit, key_id: str) -> Page:
     key = await _key(visit, key_id)
-    form = _form(
-        visit,
-        key.tenant_id,
-        f"Edit the key {key.name}",
-        await _fields(visit, key.tenant_id, key.limits),
-        initial=key,
-    )
+    fields = await _fields(visit, key.tenant_id, key.limits)
+    form = _form(key.tenant_id, f"Edit the key {key.name}", fields, initial=key)
     return await visit.save(
         form, lambda tx: keys.update_key(tx, key.id, form.change(KeyChange)), "Key saved."
     )
@@ -54,7 +44,6 @@ async def edit_key(visit: Visit, key_id: str) -> Page:
 async def rotate_key(visit: Visit, key_id: str) -> Page:
     key = await _key(visit, key_id)
     form = _form(
-        visit,
         key.tenant_id,
         f"Rotate the key {key.name}",
         [Choice("overlap_seconds", "The old secret stops working", options=_OVERLAPS, required=True)],
@@ -73,14 +62,8 @@ async def rotate_key(visit: Visit, key_id: str) -> Page:
 async def revoke_key(visit: Visit, key_id: str) -> Page:
     key = await _key(visit, key_id)
     intro = f"The key that ends in {key.hint} stops working within a second, for good."
-    form = _form(
-        visit,
-        key.tenant_id,
-        f"Revoke the key {key.name}",
-        submit="Revoke key",
-        intro=intro,
-        is_dangerous=True,
-    )
+    title = f"Revoke the key {key.name}"
+    form = _form(key.tenant_id, title, submit="Revoke key", intro=intro, is_dangerous=True)
     return await visit.save(form, lambda tx: keys.revoke_key(tx, key.id), "Key revoked.")
 
 
@@ -99,12 +82,11 @@ async def _fields(visit: Visit, tenant_id: str, current: Limits) -> list[Field |
     ]
 
 
-def _form(visit: Visit, tenant_id: str, *arguments: Any, **options: Any) -> Form:
-    return Form(*arguments, back=f"/tenants/{tenant_id}/keys", section=visit.section_of("keys"), **options)
+def _form(tenant_id: str, *arguments: Any, **options: Any) -> Form:
+    return Form(*arguments, back=f"/tenants/{tenant_id}/keys", **options)
 
 
 def _show_secret(visit: Visit, form: Form, key: IssuedKey) -> Page:
     advice = "Copy it now. It is not stored, so it cannot be shown again."
-    return visit.show(
-        "secret.html", form=form, title=f"Secret of the key {key.name}", secret=key.secret, advice=advice
-    )
+    title = f"Secret of the key {key.name}"
+    return visit.show("secret.html", form=form, title=title, secret=key.secret, advice=advice)

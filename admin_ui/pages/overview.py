@@ -4,28 +4,34 @@ from dataclasses import replace
 from datetime import UTC
 from typing import NamedTuple
 
-from admin_ui.access import EVERYONE
-from admin_ui.charts import Chart, currencies_of, grouped, money_chart, tokens_by_class, with_the_largest
-from admin_ui.formats import duration_text, percent_text
-from admin_ui.forms.shared import told_apart
-from admin_ui.pages.first_steps import first_steps
-from admin_ui.periods import QUICK_RANGES, query_for, quick_range
-from admin_ui.views import view
-from admin_ui.visit import Page, Visit
-from billing.accounts.names import Names
-from billing.activity.reports import activity_report
-from billing.activity.schemas import ActivityReport
-from billing.amounts import Amount
-from billing.invoices.repository import unpaid_invoices
-from billing.metering.query import UsageQuery
-from billing.metering.reports import totals_of, usage_report
-from billing.metering.schemas import UsageRow, UsageTotals
+from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.charts import (
+    Chart,
+    currencies_of,
+    grouped,
+    money_chart,
+    tokens_by_class,
+    with_top_series,
+)
+from saltgate.admin_ui.formats import duration_text, percent_text
+from saltgate.admin_ui.forms.shared import distinct_labels
+from saltgate.admin_ui.pages.first_steps import first_steps
+from saltgate.admin_ui.periods import QUICK_RANGES, query_for, quick_range
+from saltgate.admin_ui.visit import Page, Visit, view
+from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.activity.reports import activity_report
+from saltgate.billing.activity.schemas import ActivityReport
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.repository import unpaid_invoices
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.reports import totals_of, usage_report
+from saltgate.billing.metering.schemas import UsageRow, UsageTotals
 
 _TOP = 6
 
 
-class Share(NamedTuple):
-    """Of one tenant, or in the portal of one key."""
+class OwnerUsage(NamedTuple):
+    """The usage of one tenant, or in the portal of one key."""
 
     id: str
     totals: UsageTotals
@@ -38,12 +44,12 @@ async def show_overview(visit: Visit) -> Page:
         query = query_for({"range": range_name}, tx.now, visit.zone, tenant_id=own)
         report = await usage_report(tx, replace(query, group_by=["key_id" if own else "tenant_id"]))
         activity = None if own else await activity_report(tx, query)
-        names, unpaid = await Names.read(tx, own), await unpaid_invoices(tx, own)
+        names, unpaid = await NamesById.read(tx, own), await unpaid_invoices(tx, own)
         steps = await first_steps(tx, own)
     currencies = currencies_of(report.data)
     currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
     rows = [row for row in report.data if row.currency == currency]
-    labels = told_apart(names.keys if own else names.tenants)
+    labels = distinct_labels(names.keys if own else names.tenants)
     owed: dict[str, Amount] = defaultdict(Amount, {currency: Amount()} if unpaid else {})
     for invoice in unpaid:
         owed[invoice.currency] += invoice.amount_remaining
@@ -60,7 +66,7 @@ async def show_overview(visit: Visit) -> Page:
         overdue=sum(invoice.due_at <= tx.now for invoice in unpaid),
         labels=labels,
         top=_top(rows),
-        money_chart=with_the_largest(money, ((labels[_owner(row)], row.start, row.cost) for row in rows)),
+        money_chart=with_top_series(money, ((labels[_owner(row)], row.start, row.cost) for row in rows)),
         tokens_chart=tokens_by_class(report.data, query),
         hits_chart=_hit_rates(report.data, query),
         activity=activity and activity.totals,
@@ -72,8 +78,8 @@ def _owner(row: UsageRow) -> str:
     return row.key_id or row.tenant_id or ""
 
 
-def _top(rows: Sequence[UsageRow]) -> list[Share]:
-    shares = (Share(owner, totals_of(own)) for owner, own in grouped(rows, _owner).items())
+def _top(rows: Sequence[UsageRow]) -> list[OwnerUsage]:
+    shares = (OwnerUsage(owner, totals_of(own)) for owner, own in grouped(rows, _owner).items())
     return sorted(shares, key=lambda share: share.totals.cost or Amount(), reverse=True)[:_TOP]
 
 
@@ -89,9 +95,8 @@ def _activity_charts(report: ActivityReport, query: UsageQuery) -> dict[str, Cha
         "first_token_ms": Chart("Time to first token", query, "lines", duration_text, "ms"),
         "per_token_ms": Chart("Time per token", query, "lines", duration_text, "ms"),
     }
-    errors = Chart(
-        "Errors", query, series={"Refused": {}, "Failed": {}}, fixed_colours={"Refused": 7, "Failed": 4}
-    )
+    colours = {"Refused": 7, "Failed": 4}
+    errors = Chart("Errors", query, series={"Refused": {}, "Failed": {}}, fixed_colours=colours)
     for row in report.data:
         for measure, chart in charts.items():
             for name in ("p50", "p95", "p99") if getattr(row, measure) else ():

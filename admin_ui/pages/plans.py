@@ -1,12 +1,11 @@
-from admin_ui.access import OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
-from admin_ui.forms.fields import Choice, Count, Field, Money
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import CURRENCY, limit_fields
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts.limits import TenantLimits
-from billing.plans import repository, service
-from billing.plans.schemas import NewPlan, PlanChange
+from saltgate.admin_ui.access import OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
+from saltgate.admin_ui.forms.fields import Choice, Count, Field, Money
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import CURRENCY, limit_fields
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts import plans
+from saltgate.billing.accounts.limits import TenantLimits
+from saltgate.billing.accounts.plans import NewPlan, PlanChange
 
 _NAME = Field("name", "Name", required=True)
 
@@ -14,7 +13,7 @@ _NAME = Field("name", "Name", required=True)
 @view("/plans", OPERATORS)
 async def list_plans(visit: Visit) -> Page:
     async with visit.read() as tx:
-        return visit.show("plans.html", page=await repository.list_plans(tx, visit.page_request))
+        return visit.show("plans.html", page=await plans.list_plans(tx, visit.page_request))
 
 
 @form_view("/plans/new", OPERATOR_BILLING)
@@ -38,29 +37,28 @@ async def new_plan(visit: Visit) -> Page:
         ],
         submit="Create plan",
         back="/plans",
-        section="plans",
         intro="A plan's amounts never change. For other terms, make another plan and move tenants to it.",
         initial={"currency": "USD"},
     )
-    return await visit.save(form, lambda tx: service.create_plan(tx, form.new(NewPlan)), "Plan created.")
+    return await visit.save(form, lambda tx: plans.create_plan(tx, form.new(NewPlan)), "Plan created.")
 
 
 @form_view("/plans/{plan_id}/edit", OPERATOR_BILLING)
 async def edit_plan(visit: Visit, plan_id: str) -> Page:
     async with visit.read() as tx:
-        plan = await repository.get_plan(tx, plan_id)
+        plan = await plans.get_plan(tx, plan_id)
     offered = Choice(
         "archived", "New tenants", options={False: "May join", True: "May not: it is archived"}, required=True
     )
     parts = _NAME, offered, *_limits(visit, plan.currency, plan.limits)
-    form = Form(f"Edit the plan {plan.name}", parts, back="/plans", section="plans", initial=plan)
+    form = Form(f"Edit the plan {plan.name}", parts, back="/plans", initial=plan)
     return await visit.save(
-        form, lambda tx: service.update_plan(tx, plan.id, form.change(PlanChange)), "Plan saved."
+        form, lambda tx: plans.update_plan(tx, plan.id, form.change(PlanChange)), "Plan saved."
     )
 
 
 def _limits(visit: Visit, currency: str, current: TenantLimits) -> list[Field | str]:
-    """They are tenants' limits, so only an owner sets them."""
+    """The fields for a plan's limits. Those become tenants' limits, so only an owner gets them."""
     if not OPERATOR_OWNERS.includes(visit.user):
         return []
     fields = limit_fields(currency, visit.gateway.models, current)

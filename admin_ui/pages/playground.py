@@ -2,21 +2,20 @@
 
 from litestar import Response
 
-from admin_ui.access import OWNERS
-from admin_ui.views import Answer, view
-from admin_ui.visit import Page, Visit
-from billing.accounts.keys import key_without_secret
-from billing.accounts.names import Names
-from billing.errors import NotFoundError
-from billing.metering.repository import get_record
-from billing.prices.book import PriceBook
-from billing.prices.repository import all_prices
+from saltgate.admin_ui.access import OWNERS
+from saltgate.admin_ui.visit import Answer, Page, Visit, view
+from saltgate.billing.accounts.keys import key_without_secret
+from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.core.errors import NotFoundError
+from saltgate.billing.metering.repository import get_record
+from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.repository import all_prices
 
 
 @view("/playground", OWNERS)
 async def show_playground(visit: Visit) -> Page:
     async with visit.read() as tx:
-        names, book = await Names.read(tx, visit.own_tenant_id), PriceBook(await all_prices(tx))
+        names, book = await NamesById.read(tx, visit.own_tenant_id), PriceBook(await all_prices(tx))
     tenant, prices = await visit.tenant(visit.tenant_filter) if visit.tenant_filter else None, {}
     if tenant:
         prices = {
@@ -25,9 +24,8 @@ async def show_playground(visit: Visit) -> Page:
             if (price := book.in_force(model, tenant, tx.now))
         }
     asked_for = visit.query.get("model") or ""
-    model = next(
-        (one for one in (visit.gateway.aliases.get(asked_for, asked_for), *prices) if one in prices), None
-    )
+    asked_for = visit.gateway.aliases.get(asked_for, asked_for)
+    model = asked_for if asked_for in prices else next(iter(prices), None)
     return visit.show(
         "playground.html",
         names=names,

@@ -6,25 +6,25 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from admin_ui.access import OPERATOR_BILLING
-from admin_ui.forms.fields import Choice, Count, Field, Moment, Money, Upload
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import tenant_choice
-from admin_ui.views import form_view
-from admin_ui.visit import Page, Visit
-from billing.accounts.names import Names
-from billing.accounts.repository import get_tenant
-from billing.errors import InvalidInputError
-from billing.invoices.repricing import reprice_last_month
-from billing.prices import repository, service
-from billing.prices.book import PriceBook
-from billing.prices.importing.schemas import ImportOptions
-from billing.prices.importing.service import import_prices
-from billing.prices.importing.table import read_table
-from billing.prices.schemas import NewPrice, Price
-from billing.prices.tiers import TierMultipliers
-from billing.prices.ttl import ttl_seconds
-from billing.store.transaction import Transaction
+from saltgate.admin_ui.access import OPERATOR_BILLING
+from saltgate.admin_ui.formats import meter_name
+from saltgate.admin_ui.forms.fields import Choice, Count, Field, Moment, Money, Upload
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import tenant_choice
+from saltgate.admin_ui.visit import Page, Visit, form_view
+from saltgate.billing.accounts.repository import NamesById, get_tenant
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.repricing import reprice_last_month
+from saltgate.billing.prices import repository, service
+from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.importing.schemas import ImportOptions
+from saltgate.billing.prices.importing.service import import_prices
+from saltgate.billing.prices.importing.table import read_table
+from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.prices.schemas import NewPrice, Price
+from saltgate.billing.prices.tiers import TierMultipliers
+from saltgate.billing.prices.ttl import ttl_seconds
 
 _WRITE = "per_million.cache_write"
 _TIERS = "tier_multipliers"
@@ -34,7 +34,7 @@ _MOST_FILE_BYTES = 1024 * 1024
 @form_view("/prices/new", OPERATOR_BILLING)
 async def new_price(visit: Visit) -> Page:
     async with visit.read() as tx:
-        names, book = await Names.read(tx, None), PriceBook(await repository.all_prices(tx))
+        names, book = await NamesById.read(tx, None), PriceBook(await repository.all_prices(tx))
         basis = await _basis(visit, tx, book)
     form = _price_form(visit, names, basis)
 
@@ -62,14 +62,8 @@ async def withdraw_price(visit: Visit, price_id: str) -> Page:
     async with visit.read() as tx:
         price = await repository.get_price(tx, price_id)
     intro = f"It would have started on {price.effective_from.astimezone(visit.zone):%-d %B %Y at %H:%M}."
-    form = Form(
-        f"Withdraw the scheduled price of {price.model}",
-        submit="Withdraw",
-        back="/prices",
-        section="prices",
-        intro=intro,
-        is_dangerous=True,
-    )
+    title = f"Withdraw the scheduled price of {price.model}"
+    form = Form(title, submit="Withdraw", back="/prices", intro=intro, is_dangerous=True)
     return await visit.save(form, lambda tx: service.withdraw_price(tx, price.id), "Price withdrawn.")
 
 
@@ -99,7 +93,6 @@ async def import_price_list(visit: Visit) -> Page:
             ),
         ],
         back="/prices",
-        section="prices",
     )
     # A browser cannot be given a file back, so the page carries the one that was checked.
     content, is_new = _file_of(visit)
@@ -109,16 +102,15 @@ async def import_price_list(visit: Visit) -> Page:
         if not 0 < len(content) <= _MOST_FILE_BYTES:
             raise InvalidInputError("Choose a file that is not empty, of up to 1 MB.", param="file")
         table = await asyncio.to_thread(read_table, content)
-        options = ImportOptions(
-            is_new or not visit.was_pressed("save"), form.values["decimal"], form.values["date_order"]
-        )
+        dry_run = is_new or not visit.was_pressed("save")
+        options = ImportOptions(dry_run, form.values["decimal"], form.values["date_order"])
         async with visit.read() if options.dry_run else visit.change() as tx:
             result = await import_prices(tx, table, options)
         if result.applied:
             return visit.go("/prices", f"Prices imported: {len(result.prices):,}.")
         async with visit.read() as tx:
             repricing = await reprice_last_month(tx, [one.price for one in result.prices])
-            names = await Names.read(tx, None)
+            names = await NamesById.read(tx, None)
         status = 400 if result.errors else 200
         return visit.show(
             "price_import.html", status, form=form, kept=kept, result=result, repricing=repricing, names=names
@@ -128,7 +120,7 @@ async def import_price_list(visit: Visit) -> Page:
 
 
 def _file_of(visit: Visit) -> tuple[bytes, bool]:
-    """Its content, and whether it was chosen just now."""
+    """The content of the file to import, and whether it was chosen just now."""
     posted = visit.posted or {}
     if isinstance(chosen := posted.get("file"), bytes) and chosen:
         return chosen, True
@@ -156,7 +148,7 @@ def _warning(visit: Visit, book: PriceBook, price: Price) -> str:
     return "" if price.model in visit.gateway.models else "This server serves no model of that name."
 
 
-def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
+def _price_form(visit: Visit, names: NamesById, basis: Price | None) -> Form:
     served = visit.gateway.models
     initial: dict[str, Any] = asdict(basis or NewPrice(served[0] if served else "", service.STARTER_RATES))
     initial |= {"effective_from": None, "tenant_id": visit.query.get("tenant_id") or initial["tenant_id"]}
@@ -179,6 +171,11 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
             *(Money(f"{_WRITE}.{ttl}", f"Write for {ttl}") for _, ttl in ttls),
             Field("other_ttl", "Another lifetime", "Such as 90s, 15m or 24h."),
             Money("other_rate", "Write for that lifetime"),
+            "For other units. One left empty is not sold",
+            *(
+                Money(f"unit_rates.{name}", meter_name(name), f"For {meter.unit}.", unit=meter.per_text)
+                for name, meter in unit_meters().items()
+            ),
             "Service tiers, as multiples of those rates. One left empty is not sold",
             *(
                 Money(f"{_TIERS}.{tier}", tier.capitalize(), unit="times")
@@ -194,7 +191,6 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
             Moment("effective_from", "Starts", f"In {visit.zone.key}. Empty is now.", zone=visit.zone),
         ],
         back="/prices",
-        section="prices",
         intro="A price is never edited. This one takes over when it starts, for new requests.",
         initial=initial,
     )
@@ -203,9 +199,8 @@ def _price_form(visit: Visit, names: Names, basis: Price | None) -> Form:
 def _new_price(form: Form) -> NewPrice:
     ttl, rate = form.values.pop("other_ttl"), form.values.pop("other_rate")
     if (ttl is None) != (rate is None):
-        raise InvalidInputError(
-            "Give both the lifetime and its price.", param="other_rate" if ttl else "other_ttl"
-        )
+        message = "Give both the lifetime and its price."
+        raise InvalidInputError(message, param="other_rate" if ttl else "other_ttl")
     if ttl:
         ttl_seconds(ttl, "other_ttl")
         if form.values.get(f"{_WRITE}.{ttl}") is not None:

@@ -1,11 +1,10 @@
-from admin_ui.access import OPERATOR_BILLING, OPERATORS
-from admin_ui.forms.fields import Choice, Count, Email, Field, Paragraph, Several, whole_number
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import zone_field
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.settings.schemas import BillingSettingsChange
-from billing.settings.service import get_settings, update_settings
+from saltgate.admin_ui.access import OPERATOR_BILLING, OPERATORS
+from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Email, Field, Paragraph, whole_number
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import zone_field
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts.settings import BillingSettingsChange, get_settings
+from saltgate.billing.operations.settings import update_settings
 
 
 @view("/settings", OPERATORS)
@@ -34,7 +33,7 @@ async def _form(visit: Visit) -> Form:
             Field("seller.tax_id", "Tax ID"),
             Field("tax_name", "Name of the tax", "Such as VAT.", required=True),
             "Invoices",
-            zone_field("Months close in it, and the console shows times in it."),
+            zone_field("The console shows times in it. Months end in it, from the next one on."),
             Choice(
                 "finalize_automatically",
                 "When a month closes",
@@ -56,7 +55,7 @@ async def _form(visit: Visit) -> Form:
                 },
                 required=True,
             ),
-            Several(
+            CommaList(
                 "budget_alert_percents",
                 "Budget alerts at",
                 "Shares of a monthly budget, such as 50, 80.",
@@ -66,7 +65,6 @@ async def _form(visit: Visit) -> Form:
             ),
         ],
         back="/settings",
-        section="settings",
         intro="Invoices that are finalized keep what they say.",
         initial=settings,
     )

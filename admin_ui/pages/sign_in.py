@@ -1,27 +1,27 @@
-import re
+"""Signing in and out, and the user's own password and sessions."""
 
-from admin_ui.access import EVERYONE, ROLE_NAMES
-from admin_ui.forms.fields import Email, Password
-from admin_ui.forms.form import Form
-from admin_ui.paths import PREFIX
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.errors import InvalidInputError
-from billing.users import passwords, repository, service, sessions
-from billing.users.throttle import forgive_attempts
+import re
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from saltgate.admin_ui.access import EVERYONE, ROLE_NAMES
+from saltgate.admin_ui.forms.fields import Choice, Email, Password
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.paths import PREFIX
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.users import passwords, repository, service, sessions
+from saltgate.billing.users.schemas import UserAccount
 
 _OWN_PAGE = re.compile(rf"{PREFIX}(/[\w/-]*(\?[\w%&=+.~-]*)?)", re.ASCII)
 _EMAIL = Email("email", "Email", required=True, attributes={"autocomplete": "username"})
+_IS_CURRENT = {"autocomplete": "current-password"}
 _IS_NEW = {"autocomplete": "new-password"}
+_LENGTH_HINT = f"At least {passwords.SHORTEST} characters."
 
 NEW_PASSWORD = [
-    Password(
-        "password",
-        "New password",
-        f"At least {passwords.SHORTEST} characters.",
-        required=True,
-        attributes=_IS_NEW,
-    ),
+    Password("password", "New password", _LENGTH_HINT, required=True, attributes=_IS_NEW),
     Password("again", "New password, again", required=True, attributes=_IS_NEW),
 ]
 
@@ -32,19 +32,34 @@ async def sign_in(visit: Visit) -> Page:
     onward = wanted[1] if wanted else "/"
     if visit.signed_in and visit.posted is None:
         return visit.go(onward)
-    password = Password(
-        "password", "Password", required=True, attributes={"autocomplete": "current-password"}
-    )
+    password = Password("password", "Password", required=True, attributes=_IS_CURRENT)
     form = Form("Sign in", [_EMAIL, password], submit="Sign in")
 
     async def act() -> Page:
-        email, password = form.values["email"], form.values["password"]
-        visit.browser.keep_secret(
-            await sessions.sign_in(visit.gateway.database, email, password, visit.browser.client)
+        email, client = form.values["email"], visit.browser.client
+        opened = await sessions.accounts_opened_by(
+            visit.gateway.database, email, form.values["password"], client
         )
+        chosen = [one for one in opened if one.user.id == (visit.posted or {}).get("account")] or opened
+        if len(chosen) > 1:
+            intro = "This password opens several accounts. Choose one, and enter the password again."
+            fields = [_EMAIL, await _choice_among(visit, chosen), password]
+            again = Form("Sign in", fields, submit="Sign in", intro=intro, initial={"email": email})
+            return visit.show("sign_in.html", form=again)
+        async with visit.gateway.database.write() as tx:
+            signed_in = await sessions.start_session(tx, chosen[0], client)
+        visit.browser.keep(signed_in)
         return visit.go(onward)
 
     return await visit.submit(form, act, "sign_in.html")
+
+
+async def _choice_among(visit: Visit, accounts: list[UserAccount]) -> Choice:
+    options = {
+        user.id: (await visit.tenant(user.tenant_id)).name if user.tenant_id else "The operator's console"
+        for user in (one.user for one in accounts)
+    }
+    return Choice("account", "Account", options=options, required=True)
 
 
 @form_view("/join/{token}", None)
@@ -59,12 +74,12 @@ async def join(visit: Visit, token: str) -> Page:
         form = Form("Choose a password", NEW_PASSWORD, submit="Set password and sign in", intro=intro)
 
     async def act() -> Page:
-        password_hash, email = await new_password_hash(form), user.email or form.values["email"]
-        async with visit.gateway.database.write(f"user:{email.lower()}") as tx:
-            joined = await service.use_link(tx, token, email, password_hash)
-            await forgive_attempts(tx, email, visit.browser.client.address)
-            secret = await sessions.start_session(tx, joined, visit.browser.client)
-        visit.browser.keep_secret(secret)
+        email = user.email or form.values["email"]
+        password_hash = await _new_password_hash(visit, form, email)
+        async with visit.gateway.database.write(replace(user, email=email.lower()).actor) as tx:
+            joined = UserAccount(await service.use_link(tx, token, email, password_hash), password_hash)
+            signed_in = await sessions.start_session(tx, joined, visit.browser.client)
+        visit.browser.keep(signed_in)
         return visit.go("/")
 
     return await visit.submit(form, act, "sign_in.html")
@@ -78,7 +93,47 @@ async def sign_out(visit: Visit) -> Page:
     return visit.go("/sign-in", "You are signed out.")
 
 
-async def new_password_hash(form: Form) -> str:
+async def _new_password_hash(visit: Visit, form: Form, email: str) -> str:
     if form.values["password"] != form.values["again"]:
         raise InvalidInputError("The two passwords differ.", param="again")
-    return await passwords.hash_password(form.values["password"])
+    async with visit.read() as tx:
+        others = [one.password_hash for one in await repository.accounts_of(tx, email)]
+    return await passwords.hash_password(form.values["password"], others)
+
+
+@view("/account", EVERYONE)
+async def show_account(visit: Visit) -> Page:
+    async with visit.read() as tx:
+        return visit.show("account.html", sessions=await repository.list_sessions(tx, visit.user.id))
+
+
+@view("/account/sessions/{session_id}/end", EVERYONE, "POST")
+async def end_session(visit: Visit, session_id: str) -> Page:
+    async with visit.change() as tx:
+        await repository.end_sessions(tx, visit.user.id, session_id)
+    return visit.go("/account", "That browser is signed out.")
+
+
+@form_view("/account/password", EVERYONE)
+async def change_password(visit: Visit) -> Page:
+    current = Password("current", "Current password", required=True, is_wide=True, attributes=_IS_CURRENT)
+    intro = "Your other browsers will be signed out."
+    form = Form("Change password", [current, *NEW_PASSWORD], back="/account", intro=intro)
+
+    async def act() -> Page:
+        user, client = visit.user, visit.browser.client
+        email, opened = user.email or "", []
+        with suppress(InvalidInputError):
+            opened = await sessions.accounts_opened_by(
+                visit.gateway.database, email, form.values["current"], client
+            )
+        if not any(one.user.id == user.id for one in opened):
+            raise InvalidInputError("This is not your password.", param="current")
+        password_hash = await _new_password_hash(visit, form, email)
+        async with visit.change() as tx:
+            await service.set_password(tx, user, password_hash)
+            signed_in = await sessions.start_session(tx, UserAccount(user, password_hash), client)
+        visit.browser.keep(signed_in)
+        return visit.go("/account", "Your password is changed.")
+
+    return await visit.submit(form, act)

@@ -4,9 +4,8 @@ import json
 import shlex
 from typing import NamedTuple
 
-from admin_ui.access import EVERYONE
-from admin_ui.views import view
-from admin_ui.visit import Page, Visit
+from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.visit import Page, Visit, view
 
 _QUESTION = "Why is the sea salty?"
 
@@ -23,9 +22,8 @@ async def show_snippets(visit: Visit) -> Page:
     models = visit.models_for(tenant) if (tenant := visit.signed_in.tenant) else visit.gateway.models
     model = visit.chosen("model", models) or next(iter(models), None)
     origin = visit.browser.origin
-    return visit.show(
-        "snippets.html", models=models, origin=origin, snippets=_snippets(origin, model) if model else []
-    )
+    snippets = _snippets(origin, model) if model else []
+    return visit.show("snippets.html", models=models, origin=origin, snippets=snippets)
 
 
 def _snippets(origin: str, model: str) -> list[Snippet]:

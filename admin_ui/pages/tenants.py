@@ -1,17 +1,19 @@
 from collections.abc import Sequence
 
-from admin_ui.access import EVERYONE, OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
-from admin_ui.forms.fields import Choice, Email, Field, Money, Paragraph
-from admin_ui.forms.form import Form
-from admin_ui.forms.shared import CURRENCY, limit_fields, told_apart
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts import repository, tenants
-from billing.accounts.schemas import NewTenant, Tenant, TenantChange
-from billing.amounts import Amount
-from billing.metering.spending import Total, month_of, read_monthly_spending
-from billing.plans.repository import all_plans, get_plan
-from billing.plans.reservations import reservation_uses
+from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
+from saltgate.admin_ui.forms.fields import Choice, Email, Field, Money, Paragraph
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.shared import CURRENCY, distinct_labels, limit_fields
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts import repository
+from saltgate.billing.accounts.plans import all_plans, get_plan
+from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.reservations import reservation_uses
+from saltgate.billing.metering.spending import Total, read_monthly_spending, spent_in
+from saltgate.billing.operations import tenants
 
 _NAME = Field("name", "Name", required=True, is_wide=True)
 _BILLING = Choice(
@@ -34,7 +36,8 @@ _ON_INVOICES: list[Field | str] = [
 async def list_tenants(visit: Visit) -> Page:
     async with visit.read() as tx:
         page = await repository.search_tenants(tx, visit.query.get("q", "").strip(), visit.page_request)
-        spending = await read_monthly_spending(tx, month=(month := month_of(tx.now)))
+        month = (await get_calendar(tx)).month_of(tx.now).name
+        spending = await read_monthly_spending(tx, month=month)
         plans = {plan.id: plan.name for plan in await all_plans(tx)}
     spent = {tenant.id: spending.get(Total(month, tenant.id), Amount()) for tenant in page.data}
     return visit.show("tenants.html", page=page, spent=spent, plans=plans)
@@ -45,14 +48,11 @@ async def show_tenant(visit: Visit, tenant_id: str) -> Page:
     async with visit.read() as tx:
         tenant = await repository.get_tenant(tx, tenant_id)
         plan = await get_plan(tx, tenant.plan_id) if tenant.plan_id else None
-        spending = await read_monthly_spending(tx, month=month_of(tx.now), owner_id=tenant.id)
+        month = (await get_calendar(tx)).month_of(tx.now)
+        spent = await spent_in(tx, month.name, tenant.id)
         reservations = await reservation_uses(tx, tenant.id)
     return visit.show(
-        "tenant.html",
-        tenant=tenant,
-        plan=plan,
-        reservations=reservations,
-        spent=Amount.sum(spending.values()),
+        "tenant.html", tenant=tenant, plan=plan, reservations=reservations, month=month, spent=spent
     )
 
 
@@ -63,7 +63,6 @@ async def new_tenant(visit: Visit) -> Page:
         [_NAME, _BILLING, CURRENCY, *await _terms(visit, None), *_ON_INVOICES],
         submit="Create tenant",
         back="/tenants",
-        section="tenants",
         intro="Only the name is needed now. All but the currency can be changed later.",
         initial={"currency": "USD"},
     )
@@ -87,37 +86,30 @@ async def edit_tenant(visit: Visit, tenant_id: str) -> Page:
 async def edit_limits(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
     parts = limit_fields(tenant.currency, visit.gateway.models, tenant.limits)
-    return await _update(
-        visit, tenant, f"Limits of {tenant.name}", parts, "An empty field is the plan's limit, or else none."
-    )
+    intro = "An empty field is the plan's limit, or else none."
+    return await _update(visit, tenant, f"Limits of {tenant.name}", parts, intro)
 
 
 @form_view("/tenants/{tenant_id}/suspend", OPERATOR_OWNERS)
 async def suspend(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
     intro = "Its keys are refused until you resume it. Running requests finish, and its portal stays open."
-    form = Form(
-        f"Suspend {tenant.name}",
-        submit="Suspend",
-        intro=intro,
-        is_dangerous=True,
-        back=f"/tenants/{tenant.id}",
-        section="tenants",
-    )
+    back = f"/tenants/{tenant.id}"
+    form = Form(f"Suspend {tenant.name}", submit="Suspend", intro=intro, is_dangerous=True, back=back)
     return await visit.save(
-        form, lambda tx: tenants.set_suspended(tx, tenant.id, suspended=True), "Tenant suspended."
+        form, lambda tx: set_suspended(tx, tenant.id, suspended=True), "Tenant suspended."
     )
 
 
 @view("/tenants/{tenant_id}/resume", OPERATOR_OWNERS, "POST")
 async def resume(visit: Visit, tenant_id: str) -> Page:
     async with visit.change() as tx:
-        await tenants.set_suspended(tx, tenant_id, suspended=False)
+        await set_suspended(tx, tenant_id, suspended=False)
     return visit.go(f"/tenants/{tenant_id}", "Tenant resumed.")
 
 
 async def _update(visit: Visit, tenant: Tenant, title: str, parts: Sequence[Field | str], intro: str) -> Page:
-    form = Form(title, parts, intro=intro, initial=tenant, back=f"/tenants/{tenant.id}", section="tenants")
+    form = Form(title, parts, intro=intro, initial=tenant, back=f"/tenants/{tenant.id}")
     return await visit.save(
         form, lambda tx: tenants.update_tenant(tx, tenant.id, form.change(TenantChange)), "Saved."
     )
@@ -133,10 +125,9 @@ async def _terms(visit: Visit, tenant: Tenant | None) -> list[Field]:
         or not (plan.archived or (tenant and plan.currency != tenant.currency))
     }
     unit = tenant.currency if tenant else ""
+    labels = distinct_labels(offered)
     return [
-        Choice(
-            "plan_id", "Plan", options=told_apart(offered), blank="None: pay as you go", is_wide=not tenant
-        ),
+        Choice("plan_id", "Plan", options=labels, blank="None: pay as you go", is_wide=not tenant),
         Money("credit_limit", "Credit limit", "The most that a postpaid tenant may owe.", unit=unit),
         Money("low_balance", "Low balance alert", "Raised when it has this much left to spend.", unit=unit),
     ]

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from admin_ui.access import EVERYONE, OPERATOR_OWNERS, OPERATORS, OWNERS, ROLE_NAMES
-from admin_ui.forms.fields import Choice, Email
-from admin_ui.forms.form import Form
-from admin_ui.paths import join_url
-from admin_ui.views import form_view, view
-from admin_ui.visit import Page, Visit
-from billing.accounts.repository import get_tenant
-from billing.users import repository, service
-from billing.users.schemas import Link, NewUser, User
+from saltgate.admin_ui.access import EVERYONE, OPERATOR_OWNERS, OPERATORS, OWNERS, ROLE_NAMES
+from saltgate.admin_ui.forms.fields import Choice, Email
+from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.paths import join_url
+from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.users import repository, service
+from saltgate.billing.users.schemas import NewUser, PasswordLink, User
 
 _OPERATOR_ROLES = (
     "All may read. Billing may also change tenants' terms, prices and invoices. Owners may do all."
@@ -23,9 +22,8 @@ _TENANT_ROLES = (
 @view("/users", OPERATORS)
 async def list_operators(visit: Visit) -> Page:
     async with visit.read() as tx:
-        return visit.show(
-            "users.html", tenant=None, users=await repository.list_users(tx, None), roles=_OPERATOR_ROLES
-        )
+        users = await repository.list_users(tx, None)
+        return visit.show("users.html", tenant=None, users=users, roles=_OPERATOR_ROLES)
 
 
 @view("/tenants/{tenant_id}/users", EVERYONE)
@@ -42,15 +40,14 @@ async def invite_operator(visit: Visit) -> Page:
 
 @form_view("/tenants/{tenant_id}/users/invite", OWNERS)
 async def invite_tenant_user(visit: Visit, tenant_id: str) -> Page:
-    async with visit.read() as tx:
-        tenant = await get_tenant(tx, tenant_id)
+    tenant = await visit.tenant(tenant_id)
     return await _invite(visit, f"Invite a user to {tenant.name}", tenant.id)
 
 
 @form_view("/users/{user_id}/role", OWNERS)
 async def change_role(visit: Visit, user_id: str) -> Page:
     user = await _user(visit, user_id)
-    form = _form(visit, user.tenant_id, f"Role of {user.email}", [_role(user.tenant_id)], initial=user)
+    form = _form(user.tenant_id, f"Role of {user.email}", [_role(user.tenant_id)], initial=user)
     return await visit.save(
         form, lambda tx: service.set_role(tx, user.id, form.values["role"]), "Role saved."
     )
@@ -60,7 +57,7 @@ async def change_role(visit: Visit, user_id: str) -> Page:
 async def renew_link(visit: Visit, user_id: str) -> Page:
     user = await _user(visit, user_id)
     intro = "Whoever has the link can choose a new password for this user. Any earlier link stops working."
-    form = _form(visit, user.tenant_id, f"New link for {user.email}", submit="Make a link", intro=intro)
+    form = _form(user.tenant_id, f"New link for {user.email}", submit="Make a link", intro=intro)
     return await visit.save(
         form, lambda tx: service.renew_link(tx, user.id), lambda link: _show_link(visit, form, link)
     )
@@ -70,7 +67,7 @@ async def renew_link(visit: Visit, user_id: str) -> Page:
 async def sign_out_user(visit: Visit, user_id: str) -> Page:
     user = await _user(visit, user_id)
     intro = "All of this user's sessions end now. The password stays."
-    form = _form(visit, user.tenant_id, f"Sign out {user.email}", submit="Sign out everywhere", intro=intro)
+    form = _form(user.tenant_id, f"Sign out {user.email}", submit="Sign out everywhere", intro=intro)
     return await visit.save(
         form, lambda tx: service.sign_out_everywhere(tx, user.id), "Signed out everywhere."
     )
@@ -80,15 +77,12 @@ async def sign_out_user(visit: Visit, user_id: str) -> Page:
 async def remove_user(visit: Visit, user_id: str) -> Page:
     user = await _user(visit, user_id)
     intro = "The user is signed out at once, and links that it made end. Its API keys go on working."
-    form = _form(
-        visit, user.tenant_id, f"Remove {user.email}", submit="Remove user", intro=intro, is_dangerous=True
-    )
+    form = _form(user.tenant_id, f"Remove {user.email}", submit="Remove user", intro=intro, is_dangerous=True)
     return await visit.save(form, lambda tx: service.remove_user(tx, user.id), "User removed.")
 
 
 async def _invite(visit: Visit, title: str, tenant_id: str | None) -> Page:
     form = _form(
-        visit,
         tenant_id,
         title,
         [Email("email", "Email", required=True, is_wide=True), _role(tenant_id)],
@@ -108,11 +102,8 @@ async def _user(visit: Visit, user_id: str) -> User:
         return await repository.get_user(tx, user_id, tenant_id=visit.own_tenant_id)
 
 
-def _form(visit: Visit, tenant_id: str | None, *arguments: Any, **options: Any) -> Form:
-    back, section = (
-        (f"/tenants/{tenant_id}/users", visit.section_of("users")) if tenant_id else ("/users", "users")
-    )
-    return Form(*arguments, back=back, section=section, **options)
+def _form(tenant_id: str | None, *arguments: Any, **options: Any) -> Form:
+    return Form(*arguments, back=f"/tenants/{tenant_id}/users" if tenant_id else "/users", **options)
 
 
 def _role(tenant_id: str | None) -> Choice:
@@ -120,7 +111,7 @@ def _role(tenant_id: str | None) -> Choice:
     return Choice("role", "Role", hint, options=ROLE_NAMES, required=True, is_wide=True)
 
 
-def _show_link(visit: Visit, form: Form, link: Link) -> Page:
+def _show_link(visit: Visit, form: Form, link: PasswordLink) -> Page:
     return visit.show(
         "secret.html",
         form=form,

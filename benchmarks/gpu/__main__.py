@@ -12,9 +12,10 @@ import torch
 from benchmarks.gpu import speeds
 from benchmarks.gpu.checks import Check, checks, family_checks
 from benchmarks.gpu.models import SHAPES, Shape, random_engine
-from engine.config import CacheDType, Quantization
-from engine.formats.kv import NARROW, head_bytes
-from engine.kernels.selection import select_kernels
+from saltgate.engine.config import CacheDType, Quantization
+from saltgate.engine.formats.kv import QUANTIZED, name_of
+from saltgate.engine.formats.sizes import head_bytes
+from saltgate.engine.kernels.selection import select_kernels
 
 _DECODES = [(1, 128), (1, 16_384), (16, 1024), (128, 1024)]  # streams, and the context of each
 _PREFILL_TOKENS = 4096
@@ -37,7 +38,7 @@ def _time(shape: Shape, quantization: str, kv_cache_dtype: str, bandwidth: float
         core = random_engine(shape, Path(folder), quantization=quantization, kv_cache_dtype=kv_cache_dtype)
     print(core.info.description)
     heads = 2 * shape.num_hidden_layers * shape.num_key_value_heads
-    token_bytes = heads * head_bytes(shape.head_size, NARROW.get(kv_cache_dtype, torch.bfloat16))
+    token_bytes = heads * head_bytes(shape.head_size, name_of(QUANTIZED.get(kv_cache_dtype, torch.bfloat16)))
     for streams, context in _DECODES:
         greedy = speeds.decode_step_seconds(core, streams, context, temperature=0)
         drawn = speeds.decode_step_seconds(core, streams, context, temperature=0.8, top_p=0.9)

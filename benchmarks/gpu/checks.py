@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.models import Shape
-from engine.formats.fp8 import FP8, to_fp8
-from engine.formats.int4 import to_int4
-from engine.formats.int8 import to_int8
-from engine.formats.kv import INT4, KVTypes, name_of
-from engine.kernels.layout import Activation, Draw, KVShape
-from engine.kernels.reference import Kernels, Product
-from engine.models.plan import Rope
-from engine.models.rope import rotation_table
 from harness.batches import BLOCKS, batch_of, state_batch_of
+from saltgate.engine.formats.fp8 import FP8, to_fp8
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.formats.kv import INT4, KVTypes, name_of
+from saltgate.engine.kernels.layout import Activation, DrawParams, KVShape
+from saltgate.engine.kernels.reference.kernels import Kernels, Product
+from saltgate.engine.models.rope import Rope
+from saltgate.engine.models.rotations import rotation_table
 
 _REFERENCE = Kernels()
 _DTYPE = torch.bfloat16
@@ -186,7 +186,7 @@ def _recurrence(kernels: Kernels, device: torch.device) -> Iterator[Check]:
 
 
 def _draws(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
-    draws = [Draw(*settings, noise) for settings in _DRAWS for noise in torch.rand(50).tolist()]
+    draws = [DrawParams(*settings, noise) for settings in _DRAWS for noise in torch.rand(50).tolist()]
     logits = torch.randn(len(draws), shape.vocab_size, device=device) * 4
     table = torch.tensor(draws, dtype=torch.float64, device=device)
     differing = kernels.draw(logits, table) != _REFERENCE.draw(logits, table)

@@ -9,12 +9,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from engine.config import EngineConfig
-from engine.core import EngineCore
-from engine.formats.int4 import GROUP
-from engine.loader import assemble
-from engine.source import ModelSource
-from engine.weights.tensors import Tensors
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.formats.int4 import GROUP
+from saltgate.engine.loading.loader import assemble
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.weights.tensors import Tensors
 
 _AS_AWQ = {"quantization_config": {"quant_method": "awq", "group_size": GROUP}}  # so it needs no calibration
 
@@ -45,11 +45,12 @@ SHAPES = {
 
 
 class _RandomTensors(Tensors):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, is_awq: bool) -> None:
         self._device = device
+        self._is_awq = is_awq
 
     def __contains__(self, name: str) -> bool:
-        return name.startswith("model.layers.") and name.endswith(".qweight")
+        return self._is_awq and name.startswith("model.layers.") and name.endswith(".qweight")
 
     def read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         if name.endswith((".qweight", ".qzeros")):
@@ -64,7 +65,7 @@ class _RandomSource(ModelSource):
 
     @cached_property
     def tensors(self) -> Tensors:
-        return _RandomTensors(self.placement.device)
+        return _RandomTensors(self.placement.device, is_awq=self.placement.quantization == "int4")
 
 
 def random_engine(shape: Shape, folder: Path, **settings: Any) -> EngineCore:

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import torch
 
 from benchmarks.gpu.models import Shape
-from engine.core import EngineCore
-from engine.formats.int4 import GROUP
-from engine.messages import Delta, Generate
-from engine.sampling.params import SamplingParams
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.formats.int4 import GROUP
+from saltgate.engine.messages import Delta, Generate
+from saltgate.engine.sampling_params import SamplingParams
 
 _ROUNDS = 3
 _STEPS_A_ROUND = 32

@@ -1,1 +1,1 @@
-"""Tenants, their API keys, limits and cache salts, and the operator key."""
+"""Tenants, their API keys, limits and plans, the operator's key and settings, and the audit log."""

@@ -1,3 +1,5 @@
+"""Making and hashing the secrets of keys, and deriving cache salts."""
+
 import hashlib
 import hmac
 import secrets

@@ -1,12 +1,11 @@
 from typing import Annotated, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from billing.amounts import Amount
-from billing.fields import Label, checked_label
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.fields import Label, checked_label
 
-Changed = TypeVar("Changed", bound=Struct)
 SomeLimits = TypeVar("SomeLimits", bound="Limits")
 
 Count = Annotated[int, Meta(ge=1, le=10**12)]
@@ -16,7 +15,7 @@ Models = Annotated[list[Label], Meta(max_length=1000)]
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """Of a tenant or of a key. Null is no limit. A month is a calendar month in UTC."""
+    """The limits of a tenant or of a key. Null is no limit. A month ends in the billing time zone."""
 
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
@@ -29,7 +28,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
-    """A limit that is left out stays as it is, and null removes one."""
+    """A change of limits. One that is left out stays as it is, and null removes one."""
 
     requests_per_minute: Count | UnsetType | None = UNSET
     tokens_per_minute: Count | UnsetType | None = UNSET
@@ -39,9 +38,10 @@ class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TenantLimits(Limits, frozen=True):
-    """Its keys share one cache. Null `cache_tokens` is a share of each model's pool, and 0 is no leases.
+    """A tenant's limits, with those that its keys cannot have separately.
 
-    Tenants share a full engine in proportion to their `weight`, and null is 1.
+    Null `cache_tokens` is a share of each model's pool, and 0 is no leases. Tenants share a full engine in
+    proportion to their `weight`, and null is 1.
     """
 
     cache_tokens: Quota | None = None
@@ -58,13 +58,3 @@ def checked_limits(limits: SomeLimits) -> SomeLimits:
         return limits
     names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)
     return replace(limits, allowed_models=list(dict.fromkeys(names)))
-
-
-def changed(current: Changed, change: Struct) -> Changed:
-    """`current` with the fields that `change` sets, down through nested structs."""
-    values = {
-        name: changed(getattr(current, name), value) if isinstance(value, Struct) else value
-        for name, value in asdict(change).items()
-        if value is not UNSET
-    }
-    return replace(current, **values)

@@ -1,12 +1,17 @@
+"""Queries of tenants and keys."""
+
 from collections.abc import Iterable
 from dataclasses import fields
+from typing import NamedTuple, Self
 
-from sqlalchemy import ColumnElement, Table, or_, select
+from sqlalchemy import ColumnElement, Table, literal, or_, select
 
-from billing.accounts.schemas import ApiKey, HashedKey, Standing, Tenant
-from billing.accounts.tables import admin_keys, api_keys, tenants
-from billing.store.installation import next_revision
-from billing.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.accounts.schemas import ApiKey, HashedKey, LockedTenant, Tenant
+from saltgate.billing.accounts.tables import admin_keys, api_keys, tenants
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.columns import AddAmounts, AmountColumn
+from saltgate.billing.core.store.installation import next_revision
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
 
 
 async def add_tenant(tx: Transaction, tenant: Tenant) -> None:
@@ -14,19 +19,24 @@ async def add_tenant(tx: Transaction, tenant: Tenant) -> None:
 
 
 async def save_tenant(tx: Transaction, tenant: Tenant) -> None:
-    """The caller has locked the tenant."""
+    """Store the tenant under a new revision. The caller has locked it."""
     await tx.save(tenants, tenant, revision=await next_revision(tx))
 
 
-async def mark_tenant_changed(tx: Transaction, tenant_id: str) -> None:
-    revision = await next_revision(tx)
-    await tx.connection.execute(tenants.update().where(tenants.c.id == tenant_id).values(revision=revision))
+async def mark_tenant_changed(tx: Transaction, tenant_id: str, **values: object) -> None:
+    """Set `values` on a tenant that the caller has locked, and have workers fetch it again."""
+    await tx.update(tenants, tenants.c.id == tenant_id, revision=await next_revision(tx), **values)
+
+
+async def add_tax_covered(tx: Transaction, tenant_id: str, change: Amount) -> None:
+    if change:
+        covered = AddAmounts(tenants.c.tax_covered, literal(change, AmountColumn))
+        await mark_tenant_changed(tx, tenant_id, tax_covered=covered)
 
 
 async def close_epoch(tx: Transaction, tenant_id: str) -> None:
-    """Usage that is recorded from now on goes into new rollups, so the present ones never change again."""
-    next_epoch = tenants.update().values(billing_epoch=tenants.c.billing_epoch + 1)
-    await tx.connection.execute(next_epoch.where(tenants.c.id == tenant_id))
+    """Start a new billing epoch. Later usage goes into new rollups, so the present ones never change."""
+    await tx.update(tenants, tenants.c.id == tenant_id, billing_epoch=tenants.c.billing_epoch + 1)
 
 
 async def get_tenant(tx: Transaction, tenant_id: str) -> Tenant:
@@ -59,14 +69,14 @@ async def tenants_changed_since(tx: Transaction, revision: int) -> list[Tenant]:
     return await tx.all(tenants, Tenant, tenants.c.revision > revision)
 
 
-async def lock_tenants(tx: Transaction, tenant_ids: Iterable[str] | None) -> dict[str, Standing]:
-    """Hold these tenants, or all, still until commit. Do it before taking a revision, which locks too."""
+async def lock_tenants(tx: Transaction, tenant_ids: Iterable[str] | None) -> dict[str, LockedTenant]:
+    """Lock these tenants, or all, until commit. Call it before `next_revision`, which locks too."""
     # In order of id, so that two transactions cannot each wait for the other.
-    query = select(*(tenants.c[field.name] for field in fields(Standing))).order_by(tenants.c.id)
+    query = select(*(tenants.c[field.name] for field in fields(LockedTenant))).order_by(tenants.c.id)
     if tenant_ids is not None:
         query = query.where(tenants.c.id.in_(tenant_ids))
     rows = await tx.connection.execute(query.with_for_update(key_share=True))
-    return {row.id: Standing(*row) for row in rows}
+    return {row.id: LockedTenant(*row) for row in rows}
 
 
 async def get_tenant_locked(tx: Transaction, tenant_id: str) -> Tenant:
@@ -109,16 +119,28 @@ async def keys_changed_since(tx: Transaction, revision: int) -> list[HashedKey]:
 
 
 async def admin_key_hash(tx: Transaction) -> bytes | None:
-    found = await tx.connection.scalar(
-        select(admin_keys.c.secret_hash).where(admin_keys.c.revoked_at.is_(None))
-    )
-    return bytes(found) if found else None
+    live = select(admin_keys.c.secret_hash).where(admin_keys.c.revoked_at.is_(None))
+    found: bytes | None = await tx.connection.scalar(live)
+    return found
 
 
 async def set_admin_key_hash(tx: Transaction, key_id: str, secret_hash: bytes) -> None:
     await next_revision(tx)
-    live = admin_keys.c.revoked_at.is_(None)
-    await tx.connection.execute(admin_keys.update().where(live).values(revoked_at=tx.now))
-    await tx.connection.execute(
-        admin_keys.insert().values(id=key_id, secret_hash=secret_hash, created_at=tx.now)
-    )
+    await tx.update(admin_keys, admin_keys.c.revoked_at.is_(None), revoked_at=tx.now)
+    row = {"id": key_id, "secret_hash": secret_hash, "created_at": tx.now}
+    await tx.connection.execute(admin_keys.insert(), row)
+
+
+class NamesById(NamedTuple):
+    """The current names of tenants and keys, by id."""
+
+    tenants: dict[str, str]
+    keys: dict[str, str]
+
+    @classmethod
+    async def read(cls, tx: Transaction, tenant_id: str | None) -> Self:
+        queries = (
+            select(tenants.c.id, tenants.c.name).where(*matching(tenants, id=tenant_id)),
+            select(api_keys.c.id, api_keys.c.name).where(*matching(api_keys, tenant_id=tenant_id)),
+        )
+        return cls(*[{row.id: row.name for row in await tx.connection.execute(query)} for query in queries])

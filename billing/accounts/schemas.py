@@ -2,20 +2,23 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import asdict, replace
 
-from billing.accounts.limits import Limits, LimitsChange, TenantLimits, TenantLimitsChange
-from billing.amounts import Amount
-from billing.clock import milliseconds
-from billing.fields import Instant, Label, Paragraph
+from saltgate.billing.accounts.limits import Limits, LimitsChange, TenantLimits, TenantLimitsChange
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.core.currencies import rounded_down
+from saltgate.billing.core.fields import Instant, Label, Paragraph
 
 Billing = Literal["postpaid", "prepaid"]
 SuspensionCause = Literal["operator", "overdue"]
 
+_CAP_PLACES = 18
+
 
 class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
-    """`credit_limit` is the most that a postpaid tenant may owe.
+    """A tenant to create. `credit_limit` is the most that a postpaid one may owe.
 
     An alert is raised when it has `low_balance` or less left to spend. Invoices go to `legal_name`, if set.
     """
@@ -35,7 +38,7 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
-    """What is left out stays as it is."""
+    """A change to a tenant. A field that is left out stays as it is."""
 
     name: Label | UnsetType = UNSET
     billing: Billing | UnsetType = UNSET
@@ -51,32 +54,36 @@ class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Tenant(Struct, frozen=True):
-    """`balance` is negative while a postpaid tenant owes money. `spent` is the cost of all its usage.
+    """A customer. `balance` is negative while it owes money, and `spent` is the cost of all its usage.
 
-    Each of `plan_limits` applies where `limits` has none.
+    `tax_covered` is how much `spent` can be with no tax still to come: the usage that has been invoiced, and
+    promotional credit. `promotion_ends_at` is when the next promotion expires. Each of `plan_limits` applies
+    where `limits` has none.
     """
 
     id: str
     name: str
     currency: str
     billing: Billing
-    balance: Amount
-    spent: Amount
+    balance: Amount  # the ledger's running total
+    spent: Amount  # and that of its usage entries alone
     credit_limit: Amount | None
     limits: TenantLimits
     created_at: datetime
     suspended_at: datetime | None
     cache_purged_at: datetime | None
     suspension_cause: SuspensionCause | None = None
-    plan_id: str | None = None
-    plan_limits: TenantLimits = TenantLimits()
+    plan_id: str | None = None  # that of its open subscription
+    plan_limits: TenantLimits = TenantLimits()  # a copy of the plan's, for workers to cache
     low_balance: Amount | None = None
     legal_name: str | None = None
     address: str | None = None
     email: str | None = None
     tax_id: str | None = None
     tax_percent: Amount | None = None
-    reserved_tokens_per_minute: int = 0
+    reserved_tokens_per_minute: int = 0  # copied from the plan too
+    tax_covered: Amount = field(default_factory=Amount)
+    promotion_ends_at: datetime | None = None
 
     def with_limits_in_force(self) -> Self:
         own = {name: limit for name, limit in asdict(self.limits).items() if limit is not None}
@@ -88,22 +95,45 @@ class Tenant(Struct, frozen=True):
 
     @property
     def spending_cap(self) -> Amount | None:
-        """The most that `spent` may come to. Usage does not change it, so workers can cache it."""
+        """The most that `spent` may come to, so that the money also pays the tax on it.
+
+        Usage does not change it, so workers can cache it.
+        """
+        return None if (cap := self._signed_cap) is None else max(cap, Amount())
+
+    @property
+    def owes_more_than_its_usage(self) -> bool:
+        """Whether fees alone have taken it past its credit, which `spending_cap` cannot show."""
+        return (cap := self._signed_cap) is not None and cap < Amount()
+
+    @property
+    def _signed_cap(self) -> Amount | None:
         overdraft = Amount() if self.billing == "prepaid" else self.credit_limit
-        return None if overdraft is None else max(self.spent + self.balance + overdraft, Amount())
+        if overdraft is None:
+            return None
+        cap = self.spent + self.balance + overdraft
+        if self.tax_percent:
+            before_tax = (cap - self.tax_covered).fraction / (1 + self.tax_percent.fraction / 100)
+            cap = self.tax_covered + rounded_down(before_tax, _CAP_PLACES)
+        return cap
+
+    @property
+    def left_to_spend(self) -> Amount | None:
+        """What further usage may cost, or `None` if there is no cap."""
+        return None if (cap := self.spending_cap) is None else max(cap - self.spent, Amount())
 
 
 @dataclass(slots=True)
-class Standing:
-    """A tenant's money, while its row is locked."""
+class LockedTenant:
+    """The columns that posting needs of a tenant, read under its row lock."""
 
     id: str
     currency: str
-    billing: Billing
     balance: Amount
     spent: Amount
     billing_epoch: int
     erased_at: datetime | None
+    promotion_lapsed_at: datetime | None
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
@@ -113,7 +143,7 @@ class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
-    """What is left out stays as it is."""
+    """A change to a key. A field that is left out stays as it is."""
 
     name: Label | UnsetType = UNSET
     limits: LimitsChange | UnsetType = UNSET
@@ -121,13 +151,13 @@ class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
-    """`overlap_seconds` is how long the old secret goes on working."""
+    """A request for a new secret. `overlap_seconds` is how long the old one goes on working."""
 
     overlap_seconds: Annotated[int, Meta(ge=0, le=365 * 86_400)] = 86_400
 
 
 class ApiKey(Struct, frozen=True):
-    """`hint` is the end of the secret, to tell keys apart. The playground's key has neither."""
+    """A tenant's key. `hint` is the end of its secret, and empty for the playground's, which has none."""
 
     id: str
     tenant_id: str

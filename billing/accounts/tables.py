@@ -1,57 +1,37 @@
+from msgspec import Struct
 from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy.schema import SchemaItem
 
-from billing.accounts.limits import Limits, TenantLimits
-from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
+from saltgate.billing.accounts.schemas import HashedKey, Tenant
+from saltgate.billing.core.store.columns import AmountColumn, TimeColumn, metadata, table_of
 
-tenants = Table(
+tenants = table_of(
     "tenants",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False),
-    Column("currency", Text, nullable=False),
-    Column("billing", Text, nullable=False),
-    Column("balance", AmountColumn, nullable=False),  # the ledger's running total
-    Column("spent", AmountColumn, nullable=False),  # and that of its usage entries alone
-    Column("credit_limit", AmountColumn),
-    Column("limits", StructColumn(TenantLimits), nullable=False),
+    Tenant,
+    Column("tax_covered", AmountColumn, nullable=False, server_default="0"),
+    Column("promotion_lapsed_at", TimeColumn),  # the latest expiry that took any credit back
     Column("billing_epoch", Integer, nullable=False),  # stamped on usage as it is recorded
-    Column("created_at", TimeColumn, nullable=False),
-    Column("suspended_at", TimeColumn),
-    Column("suspension_cause", Text),
-    Column("cache_purged_at", TimeColumn),
     Column("erased_at", TimeColumn),  # requests from before it may store no content
-    Column("plan_id", Text),  # that of its open subscription
-    Column("plan_limits", StructColumn(TenantLimits), nullable=False),  # a copy, for workers to cache
-    Column("reserved_tokens_per_minute", BigInteger, nullable=False),  # and so is this
-    Column("low_balance", AmountColumn),
-    Column("legal_name", Text),
-    Column("address", Text),
-    Column("email", Text),
-    Column("tax_id", Text),
-    Column("tax_percent", AmountColumn),
+    Column("reserved_tokens_per_minute", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
-    info={"noun": "tenant"},
+    noun="tenant",
 )
 
-api_keys = Table(
+
+def tenant_table_of(name: str, row: type[Struct], *more: SchemaItem, noun: str = "") -> Table:
+    """A `table_of` rows that each belong to a tenant, with the index for a page of one tenant's."""
+    owner: Column[str] = Column("tenant_id", ForeignKey(tenants.c.id), nullable=False)
+    return table_of(name, row, owner, *more, Index(None, "tenant_id", "id"), noun=noun)
+
+
+api_keys = tenant_table_of(
     "api_keys",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant_id", ForeignKey(tenants.c.id), nullable=False),
-    Column("name", Text, nullable=False),
-    Column("hint", Text, nullable=False),
+    HashedKey,
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
-    Column("previous_secret_hash", LargeBinary),
-    Column("previous_secret_expires_at", TimeColumn),
-    Column("limits", StructColumn(Limits), nullable=False),
-    Column("created_at", TimeColumn, nullable=False),
-    Column("expires_at", TimeColumn),
-    Column("revoked_at", TimeColumn),
     Column("revision", BigInteger, nullable=False),
-    Index(None, "tenant_id", "id"),  # a page of one tenant's keys
     Index(None, "revision"),  # what changed since a worker last looked
-    info={"noun": "key"},
+    noun="key",
 )
 
 admin_keys = Table(

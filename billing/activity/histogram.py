@@ -1,4 +1,4 @@
-"""Times in buckets that grow by 4%. Unlike percentiles, those can be added up over workers and days."""
+"""Latency histograms with buckets that grow by 4%. Unlike percentiles, they add up over workers and days."""
 
 import math
 from bisect import bisect_left

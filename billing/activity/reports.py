@@ -6,13 +6,19 @@ from typing import TypeVar
 
 from msgspec.structs import asdict
 
-from billing.activity.histogram import percentiles_of
-from billing.activity.repository import quarters_between
-from billing.activity.schemas import Activity, ActivityReport, ActivityRow, Counts, Quarter
-from billing.metering.query import UsageQuery
-from billing.metering.reports import bucket_start
-from billing.metering.rollups import WIDTH, round_down
-from billing.store.transaction import Transaction
+from saltgate.billing.activity.histogram import percentiles_of
+from saltgate.billing.activity.repository import rollups_between
+from saltgate.billing.activity.schemas import (
+    Activity,
+    ActivityCounts,
+    ActivityReport,
+    ActivityRollup,
+    ActivityRow,
+)
+from saltgate.billing.core.clock import QUARTER_HOUR, round_down
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.reports import bucket_start
 
 K = TypeVar("K")
 
@@ -20,20 +26,20 @@ _USUAL_RANGE = timedelta(days=1)
 
 
 async def activity_report(tx: Transaction, query: UsageQuery) -> ActivityReport:
-    """Of all tenants together, by when each request ended."""
-    end = query.end or round_down(max(tx.now, query.start or tx.now)) + WIDTH
-    quarters = await quarters_between(tx, round_down(query.start or end - _USUAL_RANGE), end)
-    return await asyncio.to_thread(_report, quarters, query)
+    """Sum up the latencies and errors of all tenants together, by when each request ended."""
+    end = query.end or round_down(max(tx.now, query.start or tx.now)) + QUARTER_HOUR
+    rollups = await rollups_between(tx, round_down(query.start or end - _USUAL_RANGE), end)
+    return await asyncio.to_thread(_report, rollups, query)
 
 
-def _report(quarters: Sequence[Quarter], query: UsageQuery) -> ActivityReport:
-    by_model: dict[str, list[Counts]] = defaultdict(list)
-    by_bucket: dict[datetime, list[Counts]] = defaultdict(list)
-    for quarter in quarters:
-        by_model[quarter.model].append(quarter.counts)
-        by_bucket[bucket_start(quarter.start, query)].append(quarter.counts)
+def _report(rollups: Sequence[ActivityRollup], query: UsageQuery) -> ActivityReport:
+    by_model: dict[str, list[ActivityCounts]] = defaultdict(list)
+    by_bucket: dict[datetime, list[ActivityCounts]] = defaultdict(list)
+    for rollup in rollups:
+        by_model[rollup.model].append(rollup.counts)
+        by_bucket[bucket_start(rollup.start, query)].append(rollup.counts)
     return ActivityReport(
-        _activity([quarter.counts for quarter in quarters]),
+        _activity([rollup.counts for rollup in rollups]),
         {model: _activity(counts) for model, counts in by_model.items() if model},
         [
             ActivityRow(**asdict(_activity(by_bucket[start])), start=start.astimezone(query.timezone))
@@ -42,7 +48,7 @@ def _report(quarters: Sequence[Quarter], query: UsageQuery) -> ActivityReport:
     )
 
 
-def _activity(counts: Sequence[Counts]) -> Activity:
+def _activity(counts: Sequence[ActivityCounts]) -> Activity:
     return Activity(
         percentiles_of(_summed(one.first_token for one in counts)),
         percentiles_of(_summed(one.per_token for one in counts)),

@@ -1,26 +1,48 @@
+"""The tables of activity and refusals, and their queries."""
+
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import BigInteger, Column, Index, Table, Text, select
 
-from billing.accounts.repository import of_tenant
-from billing.activity.schemas import Quarter, Refusal
-from billing.activity.tables import activity, refusals
-from billing.ids import ids_from
-from billing.store.transaction import Page, PageRequest, Transaction, replace_existing, values_of
+from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.activity.schemas import ActivityCounts, ActivityRollup, Refusal
+from saltgate.billing.core.ids import ids_from
+from saltgate.billing.core.store.columns import StructColumn, TimeColumn, metadata, table_of
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
+
+# In both tables a row has one writer, which replaces it whole. So workers never wait for one another,
+# and a write whose outcome is unknown can be made again.
+activity = Table(
+    "activity",
+    metadata,
+    Column("start", TimeColumn, primary_key=True),
+    Column("worker_id", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("counts", StructColumn(ActivityCounts), nullable=False),
+)
+
+refusals = table_of(
+    "refusals",
+    Refusal,
+    Column("count", BigInteger, nullable=False),
+    Index(None, "tenant_id", "id"),  # a page of one tenant's
+)
+
 
 REFUSALS_KEPT_FOR = timedelta(days=30)
 
 
-async def save_activity(tx: Transaction, quarters: Sequence[Quarter], refused: Sequence[Refusal]) -> None:
-    for table, rows in ((activity, quarters), (refusals, refused)):
-        if rows:
-            await tx.connection.execute(tx.upsert(table, replace_existing), list(map(values_of, rows)))
+async def save_activity(
+    tx: Transaction, rollups: Sequence[ActivityRollup], refused: Sequence[Refusal]
+) -> None:
+    await tx.put(activity, *rollups)
+    await tx.put(refusals, *refused)
 
 
-async def quarters_between(tx: Transaction, start: datetime, end: datetime) -> list[Quarter]:
+async def rollups_between(tx: Transaction, start: datetime, end: datetime) -> list[ActivityRollup]:
     query = select(activity).where(activity.c.start >= start, activity.c.start < end)
-    return [Quarter(**row) for row in (await tx.connection.execute(query)).mappings()]
+    return [ActivityRollup(**row) for row in (await tx.connection.execute(query)).mappings()]
 
 
 async def list_refusals(tx: Transaction, page: PageRequest, *, tenant_id: str | None = None) -> Page[Refusal]:
@@ -28,5 +50,4 @@ async def list_refusals(tx: Transaction, page: PageRequest, *, tenant_id: str | 
 
 
 async def delete_old_refusals(tx: Transaction) -> None:
-    is_old = refusals.c.id < ids_from("ref", tx.now - REFUSALS_KEPT_FOR)
-    await tx.connection.execute(refusals.delete().where(is_old))
+    await tx.delete(refusals, refusals.c.id < ids_from("ref", tx.now - REFUSALS_KEPT_FOR))

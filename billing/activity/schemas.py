@@ -2,11 +2,11 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from billing.activity.histogram import Histogram, Percentiles
+from saltgate.billing.activity.histogram import Histogram, Percentiles
 
 
-class Counts(Struct):
-    """`failures` and `refusals` are by error code."""
+class ActivityCounts(Struct):
+    """Latency histograms, and the numbers of `failures` and `refusals` by error code."""
 
     first_token: Histogram = {}
     per_token: Histogram = {}
@@ -14,17 +14,17 @@ class Counts(Struct):
     refusals: dict[str, int] = {}
 
 
-class Quarter(Struct, frozen=True):
+class ActivityRollup(Struct, frozen=True):
     """What one worker saw of one model in a quarter of an hour. Refusals are under no model."""
 
     start: datetime
     worker_id: str
     model: str
-    counts: Counts
+    counts: ActivityCounts
 
 
 class Refusal(Struct, kw_only=True):
-    """Stands for `count` requests that were refused alike within a minute. The text is the first one's.
+    """`count` requests that were refused alike within a minute, with the first one's message.
 
     `tenant_id` is null if the key was not known. `message` is null where it might quote the prompt.
     """
@@ -42,7 +42,7 @@ class Refusal(Struct, kw_only=True):
 
 
 class Activity(Struct, frozen=True):
-    """Times are of completed requests, and within 2%. `failures` and `refusals` are by error code."""
+    """Percentiles of completed requests' times, within 2%, and counts of errors by their code."""
 
     first_token_ms: Percentiles | None
     per_token_ms: Percentiles | None

@@ -1,1 +1,1 @@
-"""Cache leases: what they cover, what a prompt therefore costs, their records, and advice on them."""
+"""Cache leases: what they cover, which class each prompt token is therefore billed in, and their records."""

@@ -1,19 +1,19 @@
-"""From what a request marks to the breakpoints that it is priced by."""
+"""Turns a request's cache markers into the breakpoints that it is priced by."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from billing.errors import InvalidInputError
-from billing.prices.schemas import Price
-from billing.prices.ttl import ttl_seconds
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.ttl import ttl_seconds
 
 MAX_MARKERS = 4
 
 
 class Marker(NamedTuple):
-    """It follows `offset` tokens, in `messages` messages. `param` is the field that it came from."""
+    """A cache marker after `offset` tokens and `messages` messages. `param` is the field that held it."""
 
     offset: int
     messages: int
@@ -23,7 +23,7 @@ class Marker(NamedTuple):
 
 
 class Breakpoint(NamedTuple):
-    """`ttl` is as the price spells it."""
+    """The end of a prefix to lease, rounded down to a block. `ttl` is as the price spells it."""
 
     offset: int
     messages: int
@@ -32,7 +32,7 @@ class Breakpoint(NamedTuple):
     is_implicit: bool
 
 
-class Deepest(NamedTuple):
+class BreakpointLimits(NamedTuple):
     """How far in a prompt a breakpoint of each kind may stand, if the model resumes only from snapshots."""
 
     marked: int
@@ -41,7 +41,7 @@ class Deepest(NamedTuple):
 
 @dataclass(frozen=True)
 class Breakpoints:
-    """The `ignored` ones fell short of `least_tokens`."""
+    """A prompt's breakpoints. The `ignored` ones fell short of `least_tokens`."""
 
     valid: list[Breakpoint]
     ignored: list[Breakpoint]
@@ -53,9 +53,12 @@ def breakpoints_of(
     implicit_at: tuple[int, int] | None,
     price: Price,
     block_size: int,
-    deepest: Deepest | None = None,
+    deepest: BreakpointLimits | None = None,
 ) -> Breakpoints:
-    """`implicit_at` is the prompt's length in tokens and messages, if it may have an implicit breakpoint."""
+    """Check the markers against the price, add the implicit breakpoint, and round all down to blocks.
+
+    `implicit_at` is the prompt's length in tokens and messages, if it may have an implicit breakpoint.
+    """
     lengths = [seconds_on_sale(marker.ttl, marker.param, price) for marker in markers]
     for (earlier, before), (later, after) in pairwise(zip(markers, lengths, strict=True)):
         if after > before:
@@ -75,12 +78,11 @@ def breakpoints_of(
     ]
     if deepest:
         rounded = _no_deeper(rounded, deepest)
-    return Breakpoints(
-        [one for one in rounded if one.offset >= least], [one for one in rounded if one.offset < least], least
-    )
+    valid = [one for one in rounded if one.offset >= least]
+    return Breakpoints(valid, [one for one in rounded if one.offset < least], least)
 
 
-def _no_deeper(breakpoints: list[Breakpoint], deepest: Deepest) -> list[Breakpoint]:
+def _no_deeper(breakpoints: list[Breakpoint], deepest: BreakpointLimits) -> list[Breakpoint]:
     moved: list[Breakpoint] = []
     for one in breakpoints:
         offset = min(one.offset, deepest.implicit if one.is_implicit else deepest.marked)

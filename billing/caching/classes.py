@@ -5,21 +5,23 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from billing.caching.breakpoints import Breakpoint
-from billing.caching.schemas import Span, Stretch
-from billing.tokens import Count, TokenClass, Tokens
+from saltgate.billing.caching.breakpoints import Breakpoint
+from saltgate.billing.caching.schemas import LeaseSegment, LeaseSpan
+from saltgate.billing.prices.meters import TokenClass
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
 
 _LATEST_MS = 7_000_000_000_000  # in 2191, which calendars and file systems can still hold
 
 
-class Part(NamedTuple):
-    """Tokens of one class, with the breakpoint that they belong to and the lease that they had."""
+class TokenRange(NamedTuple):
+    """Tokens of one class, with the breakpoint that they belong to and the lease that was `found` on them."""
 
     start: int
     stop: int
     token_class: TokenClass
     breakpoint: Breakpoint | None
-    found: Stretch
+    found: LeaseSegment
     is_leased: bool
 
     @property
@@ -28,13 +30,20 @@ class Part(NamedTuple):
 
 
 def classify(
-    length: int, breakpoints: Sequence[Breakpoint], stretches: Sequence[Stretch], at_ms: int, reused: int = 0
-) -> list[Part]:
-    """The first `length` tokens of a prompt that was admitted at `at_ms`. The engine has `reused` some."""
-    cuts = {length, reused, *(one.offset for one in breakpoints), *(one.stop for one in stretches)}
-    remaining = iter((*stretches, Stretch(length)))
-    parts: list[Part] = []
-    start, found = 0, Stretch(0)
+    length: int,
+    breakpoints: Sequence[Breakpoint],
+    segments: Sequence[LeaseSegment],
+    at_ms: int,
+    reused: int = 0,
+) -> list[TokenRange]:
+    """Give a class to each of the first `length` tokens of a prompt that was admitted at `at_ms`.
+
+    `segments` are the leases on the prompt, and `reused` is how many tokens the engine had cached.
+    """
+    cuts = {length, reused, *(one.offset for one in breakpoints), *(one.stop for one in segments)}
+    remaining = iter((*segments, LeaseSegment(length)))
+    parts: list[TokenRange] = []
+    start, found = 0, LeaseSegment(0)
     for stop in sorted(cut for cut in cuts if 0 < cut <= length):
         if found.stop < stop:
             found = next(remaining)
@@ -47,42 +56,43 @@ def classify(
             token_class = "cache_write"
         else:
             token_class = "cache_read" if stop <= reused else "uncached"
-        parts.append(Part(start, stop, token_class, owner, found, is_leased))
+        parts.append(TokenRange(start, stop, token_class, owner, found, is_leased))
         start = stop
     return parts
 
 
 def reusable_tokens(length: int, block_size: int) -> int:
-    """The block with a prompt's last token is always computed."""
+    """How much of a prompt can come from the cache: the block with its last token is always computed."""
     return (length - 1) // block_size * block_size
 
 
-def tokens_of(parts: Iterable[Part]) -> Tokens:
-    return Tokens.total(
-        Count(one.token_class, one.breakpoint.ttl if one.breakpoint else "", one.size) for one in parts
-    )
+def tokens_of(parts: Iterable[TokenRange]) -> Tokens:
+    usage = Usage()
+    for one in parts:
+        usage[one.token_class, one.breakpoint.ttl if one.breakpoint and not one.is_leased else ""] += one.size
+    return usage.tokens
 
 
-def reads_of(parts: Iterable[Part], at_ms: int, on_sale: Container[int]) -> list[Span]:
-    """The leases that are read, as that leaves them."""
+def reads_of(parts: Iterable[TokenRange], at_ms: int, on_sale: Container[int]) -> list[LeaseSpan]:
+    """The leases that the prompt reads, as they are after their renewal."""
     return joined(
-        Span(one.start, one.stop, one.found.ttl, renewed(one.found, at_ms, on_sale))
+        LeaseSpan(one.start, one.stop, one.found.ttl, renewed(one.found, at_ms, on_sale))
         for one in parts
         if one.is_leased
     )
 
 
-def writes_of(parts: Iterable[Part], at_ms: int) -> list[Span]:
+def writes_of(parts: Iterable[TokenRange], at_ms: int) -> list[LeaseSpan]:
     return joined(
-        Span(one.start, one.stop, one.breakpoint.seconds, expiry(at_ms, one.breakpoint.seconds))
+        LeaseSpan(one.start, one.stop, one.breakpoint.seconds, expiry(at_ms, one.breakpoint.seconds))
         for one in parts
         if one.breakpoint and not one.is_leased
     )
 
 
-def joined(spans: Iterable[Span]) -> list[Span]:
-    """In order, with neighbours that end together made one."""
-    result: list[Span] = []
+def joined(spans: Iterable[LeaseSpan]) -> list[LeaseSpan]:
+    """Sort the spans, and merge neighbours that have the same TTL and expiry."""
+    result: list[LeaseSpan] = []
     for span in sorted(spans, key=lambda one: one.start):
         if result and replace(result[-1], start=result[-1].stop, stop=span.stop) == span:
             span = replace(span, start=result.pop().start)
@@ -90,8 +100,8 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return result
 
 
-def renewed(lease: Stretch, at_ms: int, on_sale: Container[int]) -> int:
-    """When it ends after a read. A TTL that is no longer sold runs out."""
+def renewed(lease: LeaseSegment, at_ms: int, on_sale: Container[int]) -> int:
+    """When the lease expires after a read at `at_ms`. One whose TTL is no longer sold is not extended."""
     return max(lease.expires_ms, expiry(at_ms, lease.ttl)) if lease.ttl in on_sale else lease.expires_ms
 
 

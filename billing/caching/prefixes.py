@@ -1,6 +1,6 @@
-"""Names for a prompt's prefixes. They are salted hashes, and say nothing of its text.
+"""Salted hashes that identify a prompt's prefixes, and say nothing of its text.
 
-They owe nothing to the weights, unlike the engine's, so a lease outlives a change of those.
+Unlike the engine's block hashes they do not depend on the weights, so a lease outlives a change of those.
 """
 
 import hashlib
@@ -10,58 +10,58 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-WIDTH = 12
-"""Characters in a fingerprint: 72 bits, in Base64."""
+HASH_LENGTH = 12
+"""Characters in a hash: 72 bits, in Base64."""
 
-_BYTES = WIDTH * 3 // 4
+_BYTES = HASH_LENGTH * 3 // 4
 
 
 class Prefix(Struct, frozen=True):
-    """Whole blocks of a prompt.
+    """The whole blocks of a prompt, as hashes joined into strings.
 
-    `trail` has a fingerprint for the first 0, 1, 2 and so on of them, and `messages` one for the first 1, 2
-    and so on of its messages. `epoch` is the tenant's, and rises when its cache is purged. If the model
-    resumes only from snapshots, each takes the room of `snapshot_tokens`.
+    `block_hashes` has a hash of its first 0, 1, 2 and so on blocks, and `messages` one of its first 1, 2 and
+    so on messages. `epoch` is the tenant's, and rises when its cache is purged. If the model resumes only
+    from snapshots, each counts as `snapshot_tokens` against quotas.
     """
 
     tenant_id: str
     epoch: int
     model: str
     block_size: int
-    trail: str
+    block_hashes: str = field(name="trail")  # its name in the database, the spool and Redis
     messages: str = ""
     snapshot_tokens: int = 0
 
     @property
     def tokens(self) -> int:
-        return (len(self.trail) // WIDTH - 1) * self.block_size
+        return (len(self.block_hashes) // HASH_LENGTH - 1) * self.block_size
 
     @property
     def message_count(self) -> int:
-        return len(self.messages) // WIDTH
+        return len(self.messages) // HASH_LENGTH
 
-    def fingerprint(self, offset: int) -> str:
-        return fingerprint_at(self.trail, offset // self.block_size)
+    def hash_at(self, offset: int) -> str:
+        return hash_at(self.block_hashes, offset // self.block_size)
 
     def up_to(self, offset: int, messages: int = 0) -> Self:
-        trail = self.trail[: (offset // self.block_size + 1) * WIDTH]
-        return replace(self, trail=trail, messages=self.messages[: messages * WIDTH])
+        block_hashes = self.block_hashes[: (offset // self.block_size + 1) * HASH_LENGTH]
+        return replace(self, block_hashes=block_hashes, messages=self.messages[: messages * HASH_LENGTH])
 
 
-def fingerprint_at(trail: str, index: int) -> str:
-    return trail[index * WIDTH : (index + 1) * WIDTH]
+def hash_at(block_hashes: str, index: int) -> str:
+    return block_hashes[index * HASH_LENGTH : (index + 1) * HASH_LENGTH]
 
 
-def trail_of(token_ids: list[int], salt: bytes, model: str, block_size: int) -> str:
+def block_hashes_of(token_ids: list[int], salt: bytes, model: str, block_size: int) -> str:
     tokens, step = array("I", token_ids).tobytes(), block_size * array("I").itemsize
     blocks = (tokens[stop - step : stop] for stop in range(step, len(tokens) + 1, step))
     return _chain(salt, [msgspec.json.encode(["blocks", model, block_size]), *blocks])
 
 
-def fingerprints_of(messages: Iterable[Mapping[str, object]], salt: bytes) -> str:
+def message_hashes_of(messages: Iterable[Mapping[str, object]], salt: bytes) -> str:
     return _chain(salt, (msgspec.json.encode(message, order="sorted") for message in messages))
 
 

@@ -6,21 +6,24 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from billing.caching.breakpoints import Breakpoint
-from billing.caching.classes import Part, classify, reusable_tokens
-from billing.caching.prefixes import Prefix
-from billing.caching.schemas import Coverage, Leased
-from billing.caching.snapshots import covering, purchases_of
+from saltgate.billing.caching.breakpoints import Breakpoint
+from saltgate.billing.caching.classes import TokenRange, classify, reusable_tokens
+from saltgate.billing.caching.prefixes import Prefix
+from saltgate.billing.caching.schemas import Coverage, LeasedTokens
+from saltgate.billing.caching.snapshots import covering, purchases_of
 
-Obstacle = Literal["quota", "implicit_share", "pool", "disk"]
+DeclineReason = Literal["quota", "implicit_share", "pool", "disk"]
 
 _UNLIMITED = 2**52
-_ANY = Leased(_UNLIMITED, _UNLIMITED, _UNLIMITED)
+_ANY = LeasedTokens(_UNLIMITED, _UNLIMITED, _UNLIMITED)
 
 
 @dataclass(frozen=True)
-class Room:
-    """A tenant's `own_quota` is for all models together. Without one, it has a share of each model's pool."""
+class CacheCapacity:
+    """How many tokens may be leased in a model's `pool`, and by one tenant.
+
+    A tenant's `own_quota` is for all models together. Without one, it has `default_share` of each pool.
+    """
 
     pool: int
     own_quota: int | None
@@ -31,94 +34,105 @@ class Room:
     def quota(self) -> int:
         return int(self.pool * self.default_share) if self.own_quota is None else self.own_quota
 
-    def used(self, leased: Leased) -> int:
+    def used(self, leased: LeasedTokens) -> int:
         return leased.by_tenant_in_model if self.own_quota is None else leased.by_tenant
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The writes lie between `start` and `stop`, and fit while no more than `most_before` is leased."""
+class WritePlan:
+    """The breakpoints that were `accepted`, and why the rest were declined.
+
+    The writes lie between `start` and `stop`, and fit while no more than `most_before` is leased.
+    """
 
     accepted: list[Breakpoint]
-    declined_by: Obstacle | None = None
+    declined_by: DeclineReason | None = None
     start: int = 0
     stop: int = 0
-    most_before: Leased = _ANY
+    most_before: LeasedTokens = _ANY
     snapshots: tuple[int, ...] = ()
 
 
 def plan_writes(
-    length: int, breakpoints: Sequence[Breakpoint], coverage: Coverage, at_ms: int, room: Room
-) -> Plan | None:
-    """`None` while another request is writing what this one could then read."""
-    parts = [one for one in classify(length, breakpoints, coverage.stretches, at_ms) if not one.is_leased]
+    length: int, breakpoints: Sequence[Breakpoint], coverage: Coverage, at_ms: int, capacity: CacheCapacity
+) -> WritePlan | None:
+    """Choose the breakpoints that fit. Return `None` while another request writes what this could read."""
+    parts = [one for one in classify(length, breakpoints, coverage.segments, at_ms) if not one.is_leased]
     if any(part.found.writers for part in parts):
         return None
 
-    def room_taken(writes: list[Part]) -> int:
+    def tokens_added(writes: list[TokenRange]) -> int:
         return sum(part.size for part in writes if not part.found.covers(0, at_ms))
 
-    return _fit(breakpoints, parts, room_taken, coverage.leased, room)
+    return _fit(breakpoints, parts, tokens_added, coverage.leased, capacity)
 
 
 def plan_snapshots(
-    prefix: Prefix, length: int, breakpoints: Sequence[Breakpoint], coverage: Coverage, at_ms: int, room: Room
-) -> Plan | None:
-    """`plan_writes` for a model that resumes only from snapshots. Shared blocks are no reason to wait."""
+    prefix: Prefix,
+    length: int,
+    breakpoints: Sequence[Breakpoint],
+    coverage: Coverage,
+    at_ms: int,
+    capacity: CacheCapacity,
+) -> WritePlan | None:
+    """`plan_writes` for a model that resumes only from snapshots. It waits for those, and not for blocks."""
     reusable = reusable_tokens(length, prefix.block_size)
-    stretches = covering(coverage.snapshots, breakpoints, reusable, at_ms)
-    parts = [one for one in classify(length, breakpoints, stretches, at_ms) if not one.is_leased]
+    segments = covering(coverage.snapshots, breakpoints, reusable, at_ms)
+    parts = [one for one in classify(length, breakpoints, segments, at_ms) if not one.is_leased]
     if any(one.writers and parts[0].start < one.stop <= reusable for one in coverage.snapshots):
         return None
-    blocks = classify(length, breakpoints, coverage.stretches, at_ms)
+    blocks = classify(length, breakpoints, coverage.segments, at_ms)
     uncounted = [one for one in blocks if not (one.found.writers or one.found.covers(0, at_ms))]
     live = {one.stop for one in coverage.snapshots if one.covers(0, at_ms)}
 
-    def room_taken(writes: list[Part]) -> int:
+    def tokens_added(writes: list[TokenRange]) -> int:
         own = sum(one.size for one in uncounted if one.breakpoint is writes[-1].breakpoint)
         return own + (0 if writes[-1].stop in live else prefix.snapshot_tokens)
 
-    plan = _fit(breakpoints, parts, room_taken, coverage.leased, room)
+    plan = _fit(breakpoints, parts, tokens_added, coverage.leased, capacity)
     offsets = tuple(span.stop for span in purchases_of(parts, at_ms) if span.stop <= plan.stop)
-    return Plan(plan.accepted, plan.declined_by, 0, plan.stop, plan.most_before, offsets)
+    return WritePlan(plan.accepted, plan.declined_by, 0, plan.stop, plan.most_before, offsets)
 
 
 def _fit(
     breakpoints: Sequence[Breakpoint],
-    parts: list[Part],
-    room_taken: Callable[[list[Part]], int],
-    leased: Leased,
-    room: Room,
-) -> Plan:
-    plan, fresh = Plan([]), 0
+    parts: list[TokenRange],
+    tokens_added: Callable[[list[TokenRange]], int],
+    leased: LeasedTokens,
+    capacity: CacheCapacity,
+) -> WritePlan:
+    plan, fresh = WritePlan([]), 0
     for breakpoint in breakpoints:
         writes = [part for part in parts if part.breakpoint is breakpoint]
         start, stop = (parts[0].start, writes[-1].stop) if writes else (plan.start, plan.stop)
         most_before = plan.most_before
-        if writes and (added := room_taken(writes)):
+        if writes and (added := tokens_added(writes)):
             fresh += added
-            if obstacle := _obstacle(breakpoint, fresh, leased, room):
+            if reason := _decline_reason(breakpoint, fresh, leased, capacity):
                 # The later ones go with it: their blocks are of no use without these.
-                return Plan(plan.accepted, obstacle, plan.start, plan.stop, most_before)
-            most_before = _most_before(breakpoint, fresh, room)
-        plan = Plan([*plan.accepted, breakpoint], None, start, stop, most_before)
+                return WritePlan(plan.accepted, reason, plan.start, plan.stop, most_before)
+            most_before = _most_before(breakpoint, fresh, capacity)
+        plan = WritePlan([*plan.accepted, breakpoint], None, start, stop, most_before)
     return plan
 
 
-def _obstacle(breakpoint: Breakpoint, fresh: int, leased: Leased, room: Room) -> Obstacle | None:
-    if not room.takes_writes:
+def _decline_reason(
+    breakpoint: Breakpoint, fresh: int, leased: LeasedTokens, capacity: CacheCapacity
+) -> DeclineReason | None:
+    if not capacity.takes_writes:
         return "disk"
-    if not room.pool:
+    if not capacity.pool:
         return "pool"
-    if room.used(leased) + fresh > _quota_for(breakpoint, room):
-        return "quota" if room.used(leased) + fresh > room.quota else "implicit_share"
-    return "pool" if leased.in_model + fresh > room.pool else None
+    if capacity.used(leased) + fresh > _quota_for(breakpoint, capacity):
+        return "quota" if capacity.used(leased) + fresh > capacity.quota else "implicit_share"
+    return "pool" if leased.in_model + fresh > capacity.pool else None
 
 
-def _most_before(breakpoint: Breakpoint, fresh: int, room: Room) -> Leased:
-    counter = "by_tenant_in_model" if room.own_quota is None else "by_tenant"
-    return replace(_ANY, in_model=room.pool - fresh, **{counter: _quota_for(breakpoint, room) - fresh})
+def _most_before(breakpoint: Breakpoint, fresh: int, capacity: CacheCapacity) -> LeasedTokens:
+    counter = "by_tenant_in_model" if capacity.own_quota is None else "by_tenant"
+    quota_left = {counter: _quota_for(breakpoint, capacity) - fresh}
+    return replace(_ANY, in_model=capacity.pool - fresh, **quota_left)
 
 
-def _quota_for(breakpoint: Breakpoint, room: Room) -> int:
-    return room.quota // 2 if breakpoint.is_implicit else room.quota
+def _quota_for(breakpoint: Breakpoint, capacity: CacheCapacity) -> int:
+    return capacity.quota // 2 if breakpoint.is_implicit else capacity.quota

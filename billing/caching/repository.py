@@ -1,22 +1,26 @@
+"""Storing, listing and purging leases, and the prompts kept for advice."""
+
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Executable, bindparam, or_, select, tuple_
 
-from billing.accounts.repository import of_tenant, tenants_with_ids
-from billing.caching.prefixes import Prefix
-from billing.caching.schemas import REMEMBERED_MS, CachePosting, CacheUse, Grant, Lease, Span
-from billing.caching.tables import cache_uses, leases
-from billing.clock import from_milliseconds, milliseconds
-from billing.ids import ids_from, new_id
-from billing.prices.ttl import ttl_name
-from billing.store.transaction import Insert, Page, PageRequest, Transaction, values_of
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.repository import get_tenant_locked, of_tenant, save_tenant, tenants_with_ids
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.caching.prefixes import Prefix
+from saltgate.billing.caching.schemas import REMEMBERED_MS, CachePosting, CacheUse, Grant, Lease, LeaseSpan
+from saltgate.billing.caching.tables import cache_uses, leases
+from saltgate.billing.core.clock import from_milliseconds, milliseconds
+from saltgate.billing.core.ids import ids_from, new_id
+from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, Transaction, values_of
+from saltgate.billing.prices.ttl import ttl_name
 
 _SWEPT_AT_ONCE = 5000
 
-_DELETE_OUTGROWN = leases.delete().where(
+_DELETE_SUPERSEDED = leases.delete().where(
     leases.c.tenant_id == bindparam("owner"),
     leases.c.tip == bindparam("inner_tip"),
     leases.c.start >= bindparam("outer_start"),
@@ -25,26 +29,20 @@ _DELETE_OUTGROWN = leases.delete().where(
 )
 
 
-class _Row(Struct):
+class _ListedRow(LeaseSpan, frozen=True):
     id: str
-    start: int
-    stop: int
-    ttl: int
-    expires_ms: int
-
-
-class _ListedRow(_Row):
     tenant_id: str
     model: str
     request_id: str
 
 
-class _WholeRow(_Row):
+class _WholeRow(LeaseSpan, frozen=True):
+    id: str
     prefix: Prefix
 
 
 async def add_cache_postings(tx: Transaction, by_request: Mapping[str, Sequence[CachePosting]]) -> None:
-    """The caller has locked the tenants, so that no purge slips in between."""
+    """Store leases and uses. The caller has locked the tenants, so that no purge slips in between."""
     postings = [(request_id, one) for request_id, own in by_request.items() for one in own]
     if uses := [values_of(one.use) for _, one in postings if one.use]:
         await tx.connection.execute(cache_uses.insert(), uses)
@@ -52,33 +50,33 @@ async def add_cache_postings(tx: Transaction, by_request: Mapping[str, Sequence[
         return
     epochs = {tenant.id: tenant.cache_epoch for tenant in await tenants_with_ids(tx, tenant_ids)}
     rows: list[dict[str, Any]] = []
-    outgrown: list[dict[str, Any]] = []
+    superseded: list[dict[str, Any]] = []
     for request_id, posting in postings:
         if (grant := posting.grant) and grant.prefix.epoch == epochs[grant.prefix.tenant_id]:
             rows += (_row(grant.prefix, span, request_id, tx.now) for span in grant.spans)
-            outgrown += _outgrown(grant, posting.earlier_stops)
+            superseded += _superseded(grant, posting.earlier_stops)
     if rows:
         await tx.connection.execute(tx.upsert(leases, _renew), rows)
-        await tx.connection.execute(_DELETE_OUTGROWN, outgrown)
+        await tx.connection.execute(_DELETE_SUPERSEDED, superseded)
 
 
-def _row(prefix: Prefix, span: Span, request_id: str, now: datetime) -> dict[str, Any]:
+def _row(prefix: Prefix, span: LeaseSpan, request_id: str, now: datetime) -> dict[str, Any]:
     return values_of(span) | {
         "id": new_id("lease", now),
         "tenant_id": prefix.tenant_id,
         "model": prefix.model,
-        "tip": prefix.fingerprint(span.stop),
+        "tip": prefix.hash_at(span.stop),
         "request_id": request_id,
         "prefix": prefix.up_to(span.stop, prefix.message_count),
     }
 
 
-def _outgrown(grant: Grant, earlier_stops: list[int]) -> Iterator[dict[str, Any]]:
-    """So that a conversation has one row, and not one for each turn."""
+def _superseded(grant: Grant, earlier_stops: list[int]) -> Iterator[dict[str, Any]]:
+    """Parameters to delete the leases inside the grant's, so that a conversation has only one row."""
     for span in grant.spans:
         for stop in (*(one for one in earlier_stops if span.start < one < span.stop), span.stop):
             outer = {f"outer_{name}": getattr(span, name) for name in ("start", "stop", "expires_ms")}
-            yield {"owner": grant.prefix.tenant_id, "inner_tip": grant.prefix.fingerprint(stop), **outer}
+            yield {"owner": grant.prefix.tenant_id, "inner_tip": grant.prefix.hash_at(stop), **outer}
 
 
 def _renew(insert: Insert) -> Executable:
@@ -116,7 +114,9 @@ async def tenants_with_leases(tx: Transaction) -> list[str]:
 
 async def list_grants(tx: Transaction, page: PageRequest) -> Page[Grant]:
     rows = await tx.page(leases, _WholeRow, page)
-    grants = [Grant(row.prefix, [Span(row.start, row.stop, row.ttl, row.expires_ms)]) for row in rows.data]
+    grants = [
+        Grant(row.prefix, [LeaseSpan(row.start, row.stop, row.ttl, row.expires_ms)]) for row in rows.data
+    ]
     return Page(grants, rows.next_cursor)
 
 
@@ -138,18 +138,24 @@ async def list_uses(
     return await tx.page(cache_uses, CacheUse, page, cache_uses.c.tenant_id == tenant_id, *in_range)
 
 
-async def delete_leases_of(tx: Transaction, tenant_id: str) -> None:
-    await tx.connection.execute(leases.delete().where(leases.c.tenant_id == tenant_id))
+async def delete_some_expired_leases(tx: Transaction, uses_before: datetime) -> bool:
+    """Delete a few old leases and uses, as usage may wait meanwhile. Return whether there may be more."""
+    is_forgotten = leases.c.expires_ms <= milliseconds(tx.now) - REMEMBERED_MS
+    is_old = cache_uses.c.id < ids_from("use", uses_before)
+    has_more = await tx.delete_some(leases.c.id, _SWEPT_AT_ONCE, is_forgotten)
+    return await tx.delete_some(cache_uses.c.id, _SWEPT_AT_ONCE, is_old) or has_more
 
 
-async def delete_some_forgotten(tx: Transaction, uses_before: datetime) -> bool:
-    """Whether there may be more. Only some go at once, since on SQLite usage waits meanwhile."""
-    has_more = False
-    for table, is_old in (
-        (leases, leases.c.expires_ms <= milliseconds(tx.now) - REMEMBERED_MS),
-        (cache_uses, cache_uses.c.id < ids_from("use", uses_before)),
-    ):
-        some = select(table.c.id).where(is_old).limit(_SWEPT_AT_ONCE)
-        deleted = await tx.connection.execute(table.delete().where(table.c.id.in_(some), is_old))
-        has_more |= deleted.rowcount == _SWEPT_AT_ONCE
-    return has_more
+async def purge_cache(tx: Transaction, tenant_id: str) -> Tenant:
+    tenant = await end_cache(tx, tenant_id)
+    await audit(tx, "cache.purge", tenant.id, tenant.id)
+    return tenant
+
+
+async def end_cache(tx: Transaction, tenant_id: str) -> Tenant:
+    """Delete the tenant's leases and change its salts, so nothing reaches what it had cached."""
+    tenant = await get_tenant_locked(tx, tenant_id)
+    after_the_last = from_milliseconds(tenant.cache_epoch) + timedelta(milliseconds=1)
+    await save_tenant(tx, tenant := replace(tenant, cache_purged_at=max(tx.now, after_the_last)))
+    await tx.delete(leases, leases.c.tenant_id == tenant.id)
+    return tenant

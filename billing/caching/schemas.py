@@ -1,10 +1,10 @@
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from billing.caching.prefixes import Prefix
-from billing.tokens import Tokens
+from saltgate.billing.caching.prefixes import Prefix
+from saltgate.billing.prices.tokens import Tokens
 
 REMEMBERED_MS = 3_600_000
 """How long after its end a lease is still known, so that a miss can be put down to that."""
@@ -14,7 +14,7 @@ MissReason = Literal[
 ]
 
 
-class Span(Struct, frozen=True, array_like=True):
+class LeaseSpan(Struct, frozen=True, array_like=True):
     """A lease on the tokens from `start` to `stop`, for a TTL in seconds. It has ended at `expires_ms`.
 
     If the two are equal, it is on the snapshot at that offset and on all the blocks before it.
@@ -33,11 +33,11 @@ class Grant(Struct, frozen=True, tag=True):
     """
 
     prefix: Prefix
-    spans: list[Span]
+    spans: list[LeaseSpan]
 
 
-class Stretch(Struct, frozen=True, array_like=True):
-    """Blocks with one lease, which may have ended, or none. `writers` requests are about to lease them."""
+class LeaseSegment(Struct, frozen=True, array_like=True):
+    """Blocks up to `stop` that share one lease, live or expired, or none. `writers` are about to buy one."""
 
     stop: int
     writers: int = 0
@@ -48,7 +48,7 @@ class Stretch(Struct, frozen=True, array_like=True):
         return at_ms < self.expires_ms and ttl <= self.ttl
 
 
-class Leased(Struct, frozen=True, array_like=True):
+class LeasedTokens(Struct, frozen=True, array_like=True):
     """Tokens in distinct blocks, and the room of distinct snapshots, that are leased or about to be."""
 
     by_tenant: int = 0
@@ -57,35 +57,38 @@ class Leased(Struct, frozen=True, array_like=True):
 
 
 class Coverage(Struct, frozen=True, array_like=True):
-    """What is known of a prefix. If it `forks`, a leased one goes on differently where `stretches` end.
+    """The leases on a prefix. If it `forks`, a leased prompt goes on differently where `segments` end.
 
-    Each of `snapshots` is the one at its `stop`. They are in order.
+    `snapshots` are in order, and each is the lease on the snapshot at its `stop`.
     """
 
-    stretches: list[Stretch] = []
+    segments: list[LeaseSegment] = []
     forks: bool = False
     known_messages: int = 0
-    leased: Leased = Leased()
-    snapshots: list[Stretch] = []
+    leased: LeasedTokens = LeasedTokens()
+    snapshots: list[LeaseSegment] = []
 
 
-class Miss(Struct, frozen=True, omit_defaults=True):
+class CacheMiss(Struct, frozen=True, omit_defaults=True):
     reason: MissReason
     message: str
     message_index: int | None = None
 
 
 class CacheReport(Struct, frozen=True):
-    """`matched_tokens` were found, under a lease or not. `reused_tokens` did not have to be computed."""
+    """How a request used the cache.
+
+    `matched_tokens` were found, under a lease or not. `reused_tokens` did not have to be computed.
+    """
 
     reused_tokens: int = 0
     matched_tokens: int = 0
     written_tokens: dict[str, int] = {}
-    miss: Miss | None = None
+    miss: CacheMiss | None = None
 
 
 class CacheUse(Struct, frozen=True):
-    """One prompt, for advice. `marked` is its last breakpoint, or 0. `reads` are those under a lease.
+    """One prompt, kept for advice. `marked` is its last breakpoint, or 0. `reads` are those under a lease.
 
     Only a model that resumes from them has `snapshots`: the breakpoints, or where an implicit one would be.
     """
@@ -96,17 +99,17 @@ class CacheUse(Struct, frozen=True):
     price_id: str
     at_ms: int
     block_size: int
-    trail: str
+    block_hashes: str = field(name="trail")  # its name in the spool
     marked: int
     tokens: Tokens
-    reads: list[Span]
-    writes: list[Span]
+    reads: list[LeaseSpan]
+    writes: list[LeaseSpan]
     tier: str = "default"
     snapshots: list[int] | None = None
 
 
 class CachePosting(Struct, frozen=True):
-    """What one prompt leaves in the database. Leases that it may have outgrown stop at `earlier_stops`."""
+    """What one prompt leaves in the database. Leases that it may supersede stop at `earlier_stops`."""
 
     grant: Grant | None = None
     earlier_stops: list[int] = []
@@ -114,7 +117,7 @@ class CachePosting(Struct, frozen=True):
 
 
 class Lease(Struct, frozen=True):
-    """The tokens from `start` to `stop` of a prompt. `request_id` last bought or renewed them.
+    """A lease on the tokens from `start` to `stop` of a prompt. `request_id` last bought or renewed it.
 
     Leases overlap where their prompts begin alike.
     """
@@ -130,7 +133,7 @@ class Lease(Struct, frozen=True):
 
 
 class CacheQuota(Struct, frozen=True):
-    """`used_tokens` count against `quota_tokens`. They are of all models if the tenant has `cache_tokens`."""
+    """A tenant's leases on a model. With a `cache_tokens` limit, `used_tokens` counts all models."""
 
     model: str
     leased_tokens: int

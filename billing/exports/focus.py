@@ -3,24 +3,22 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from billing.accounts.names import Names
-from billing.amounts import Amount
-from billing.exports.invoices import Issued, issued_documents
-from billing.exports.schemas import BATCH, Batches, Columns, Selection
-from billing.invoices.months import Month
-from billing.invoices.schemas import Line, LineKind
-from billing.invoices.usage_lines import usage_line
-from billing.metering.metered import Metered
-from billing.metering.rollups import REQUEST_METER, WIDTH, round_down
-from billing.metering.tables import usage_rollups
-from billing.prices.repository import get_prices
-from billing.prices.schemas import Price
-from billing.settings.service import get_settings
-from billing.store.database import Database
-from billing.store.transaction import matching
-from billing.tokens import TokenClass
+from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.accounts.settings import get_calendar, get_settings
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import QUARTER_HOUR, round_down
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.exports.invoices import IssuedDocument, issued_documents
+from saltgate.billing.exports.schemas import BATCH, Batches, Columns, Selection
+from saltgate.billing.invoices.schemas import InvoiceLine, LineKind
+from saltgate.billing.invoices.usage_lines import usage_line
+from saltgate.billing.metering.metered import MeteredUsage
+from saltgate.billing.metering.repository import IS_PRICED, rollups_between
+from saltgate.billing.metering.rollups import Rollup
+from saltgate.billing.metering.tables import usage_rollups
+from saltgate.billing.prices.meters import METERS
+from saltgate.billing.prices.repository import get_prices
+from saltgate.billing.prices.schemas import Price
 
 _COLUMNS: Columns = {
     "BillingAccountId": "code",
@@ -75,20 +73,7 @@ _SERVICE = "LLM inference", "AI and Machine Learning", "Generative AI"
 _NAMELESS_SELLER = "Saltgate"
 
 
-class _Rollup(Struct):
-    tenant_id: str
-    start: datetime
-    billing_epoch: int
-    key_id: str
-    model: str
-    tier: str
-    price_id: str
-    meter: TokenClass
-    ttl: str
-    quantity: int
-
-
-class _Bill(NamedTuple):
+class _BillingPeriod(NamedTuple):
     tenant_id: str
     buyer: str | None
     currency: str
@@ -101,23 +86,20 @@ class _Bill(NamedTuple):
 async def usage_rows(database: Database, selection: Selection) -> Batches:
     """A row for each rollup, with its exact cost. API keys are the sub-accounts."""
     async with database.read() as tx:
-        names, settings = await Names.read(tx, selection.tenant_id), await get_settings(tx)
-    columns = usage_rollups.c
-    where = [*matching(usage_rollups, tenant_id=selection.tenant_id), columns.meter != REQUEST_METER]
-    where += [columns.start >= round_down(selection.start)] if selection.start else []
-    where += [columns.start < selection.end] if selection.end else []
+        names, seller = await NamesById.read(tx, selection.tenant_id), (await get_settings(tx)).seller.name
+        calendar, start = await get_calendar(tx), selection.start and round_down(selection.start)
+        where = await rollups_between(tx, selection.tenant_id, start, selection.end)
     prices: dict[str, Price] = {}
 
-    def row(one: _Rollup) -> tuple[object, ...]:
-        metered = Metered(
-            one.start, price := prices[one.price_id], one.tier, one.meter, one.ttl, one.quantity
-        )
-        buyer, month = names.tenants.get(one.tenant_id), Month.containing(one.start, settings.zone)
-        bill = _Bill(one.tenant_id, buyer, price.currency, month.start, month.end, settings.seller.name)
-        line = usage_line(metered, metered.cost, one.start + WIDTH)
+    def row(one: Rollup) -> tuple[object, ...]:
+        price = prices[one.price_id]
+        metered = MeteredUsage(one.start, price, one.tier, one.meter, one.ttl, one.quantity)
+        buyer, month = names.tenants.get(one.tenant_id), calendar.month_of(one.start)
+        bill = _BillingPeriod(one.tenant_id, buyer, price.currency, month.start, month.end, seller)
+        line = usage_line(metered, metered.cost, one.start + QUARTER_HOUR)
         return _row(bill, line, None, one.key_id, names.keys.get(one.key_id))
 
-    async for rollups in database.batches(usage_rollups, _Rollup, *where, size=BATCH // 4):
+    async for rollups in database.batches(usage_rollups, Rollup, *where, IS_PRICED, size=BATCH // 4):
         if unknown := {one.price_id for one in rollups} - prices.keys():
             async with database.read() as tx:
                 prices |= await get_prices(tx, unknown)
@@ -129,16 +111,18 @@ async def invoice_rows(database: Database, selection: Selection) -> Batches:
         yield [_row(_bill_of(one), line, one.document.number) for one in documents for line in one.lines]
 
 
-def _bill_of(issued: Issued) -> _Bill:
+def _bill_of(issued: IssuedDocument) -> _BillingPeriod:
     invoice, note = issued
     period = invoice.period_start, invoice.period_end
-    return _Bill(
+    return _BillingPeriod(
         invoice.tenant_id, invoice.buyer.name, invoice.currency, *period, invoice.seller.name, bool(note)
     )
 
 
-def _row(bill: _Bill, line: Line, *more: object) -> tuple[object, ...]:
-    exact = line.amount if line.unit_price is None else line.unit_price.per_million(line.quantity or 0)
+def _row(bill: _BillingPeriod, line: InvoiceLine, *more: object) -> tuple[object, ...]:
+    exact = line.amount
+    if line.meter and line.quantity and line.unit_price is not None:
+        exact = METERS[line.meter].cost(line.unit_price, line.quantity)
     cells = (
         *(bill.tenant_id, bill.buyer, bill.currency, *_whole_seconds(bill.start, bill.end)),
         *[bill.seller or _NAMELESS_SELLER] * 3,
@@ -148,31 +132,27 @@ def _row(bill: _Bill, line: Line, *more: object) -> tuple[object, ...]:
         *(line.amount, line.amount, exact, exact),
         *_pricing(line),
         *more,
-        *(line.model, line.token_class, line.ttl, line.tier),
+        *(line.model, line.meter, line.ttl, line.tier),
     )
     return tuple(map(_with_a_point, cells))
 
 
 def _with_a_point(cell: object) -> object:
-    """Or a reader would take a column of whole amounts for integers."""
+    """Give a whole amount a decimal point, or a reader would take its column for integers."""
     return f"{cell}.0" if isinstance(cell, Amount) and "." not in str(cell) else cell
 
 
-def _pricing(line: Line) -> tuple[object, ...]:
+def _pricing(line: InvoiceLine) -> tuple[object, ...]:
     if sku := {"fee": "plan", "reservation": "reservation"}.get(line.kind):
         return "Standard", Amount(1), "Units", line.amount, line.amount, sku, sku, None, None
-    if line.quantity is None:
+    if line.meter is None or line.quantity is None:
         return (None,) * 9
-    meter = "/".join(filter(None, (line.tier, line.token_class, line.ttl)))
+    meter, sku = METERS[line.meter], "/".join(filter(None, (line.tier, line.meter, line.ttl)))
+    unit = meter.unit.title()
     return (
-        *(
-            "Standard",
-            Amount(1).per_million(line.quantity),
-            "1000000 Tokens",
-            line.unit_price,
-            line.unit_price,
-        ),
-        *(f"{line.model}/{meter}", f"{line.price_id}/{meter}", Amount(line.quantity), "Tokens"),
+        *("Standard", meter.cost(Amount(1), line.quantity), f"{meter.per} {unit}".removeprefix("1 ")),
+        *(line.unit_price, line.unit_price),
+        *(f"{line.model}/{sku}", f"{line.price_id}/{sku}", Amount(line.quantity), unit),
     )
 
 

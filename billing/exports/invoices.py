@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Table
 
-from billing.amounts import Amount
-from billing.exports.schemas import Batches, Columns, Selection
-from billing.invoices.repository import get_invoice
-from billing.invoices.schemas import CreditNote, Invoice, Line
-from billing.invoices.tables import credit_notes, invoices
-from billing.store.database import Database
-from billing.store.transaction import matching
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import matching
+from saltgate.billing.exports.schemas import UNIT_COLUMNS, Batches, Columns, Selection
+from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine
+from saltgate.billing.invoices.tables import credit_notes, invoices
+from saltgate.billing.prices.meters import METERS, TOKEN_CLASSES, unit_meters
 
 COLUMNS: Columns = {
     "document": "code",
@@ -38,12 +39,13 @@ COLUMNS: Columns = {
     "price_per_million": "amount",
     "amount": "amount",
     "currency": "code",
+    **UNIT_COLUMNS,
 }
 
 _DOCUMENTS_AT_ONCE = 50
 
 
-class Issued(NamedTuple):
+class IssuedDocument(NamedTuple):
     """An invoice, or a credit note for it."""
 
     invoice: Invoice
@@ -54,28 +56,28 @@ class Issued(NamedTuple):
         return self.note or self.invoice
 
     @property
-    def lines(self) -> list[Line]:
-        """What it adds to the tenant's debt, so a void invoice has none."""
+    def lines(self) -> list[InvoiceLine]:
+        """The lines that the document adds to the tenant's debt, so a void invoice has none."""
         invoice, note = self
         if note is None:
             return [] if invoice.status == "void" else invoice.lines
         period = invoice.period_start, invoice.period_end
-        taxes = [
-            Line("tax", line.description, -note.tax, *period) for line in invoice.lines if line.kind == "tax"
-        ]
-        return [Line("credit", note.reason, -note.subtotal, *period), *taxes]
+        tax_names = [line.description for line in invoice.lines if line.kind == "tax"]
+        taxes = [InvoiceLine("tax", name, -note.tax, *period) for name in tax_names]
+        return [InvoiceLine("credit", note.reason, -note.subtotal, *period), *taxes]
 
 
-async def issued_documents(database: Database, selection: Selection) -> AsyncIterator[Sequence[Issued]]:
+async def issued_documents(
+    database: Database, selection: Selection
+) -> AsyncIterator[Sequence[IssuedDocument]]:
     """Invoices, then credit notes, by the time at which they were issued."""
-    async for some in database.batches(
-        invoices, Invoice, *_selected(invoices, invoices.c.finalized_at, selection), size=_DOCUMENTS_AT_ONCE
-    ):
-        yield [Issued(invoice) for invoice in some]
+    selected = _selected(invoices, invoices.c.finalized_at, selection)
+    async for some in database.batches(invoices, Invoice, *selected, size=_DOCUMENTS_AT_ONCE):
+        yield [IssuedDocument(invoice) for invoice in some]
     selected = _selected(credit_notes, credit_notes.c.created_at, selection)
     async for notes in database.batches(credit_notes, CreditNote, *selected, size=_DOCUMENTS_AT_ONCE):
         async with database.read() as tx:
-            documents = [Issued(await get_invoice(tx, note.invoice_id), note) for note in notes]
+            documents = [IssuedDocument(await get_invoice(tx, note.invoice_id), note) for note in notes]
         yield documents
 
 
@@ -93,27 +95,23 @@ def _selected(
     return where + ([issued_at < selection.end] if selection.end else [])
 
 
-def _row(issued: Issued, line: Line | None) -> tuple[object, ...]:
+def _row(issued: IssuedDocument, line: InvoiceLine | None) -> tuple[object, ...]:
     invoice, note = issued
     document: tuple[object, ...]
     if note:
         document = "credit_note", note.id, note.number, None, note.created_at, None, invoice.number
     else:
-        kind = "statement" if invoice.statement else "invoice"
-        document = (
-            kind,
-            invoice.id,
-            invoice.number,
-            invoice.status,
-            invoice.finalized_at,
-            invoice.due_at,
-            None,
-        )
-    fields = "kind", "description", "period_start", "period_end", "model", "token_class", "ttl", "tier"
+        kind, dates = "statement" if invoice.statement else "invoice", (invoice.finalized_at, invoice.due_at)
+        document = kind, invoice.id, invoice.number, invoice.status, *dates, None
+    fields = "kind", "description", "period_start", "period_end", "model", "meter", "ttl", "tier", "price_id"
+    quantities, per_million = {}, None
+    if line and line.meter and line.unit_price is not None:
+        quantities = {"tokens" if line.meter in TOKEN_CLASSES else line.meter: line.quantity}
+        per_million = METERS[line.meter].cost(line.unit_price, 1_000_000)
     return (
         *document,
         *(invoice.tenant_id, invoice.buyer.name, invoice.buyer.tax_id),
-        *(line and getattr(line, name) for name in (*fields, "price_id", "quantity", "unit_price")),
-        line.amount if line else Amount(),
-        invoice.currency,
+        *(line and getattr(line, name) for name in fields),
+        *(quantities.get("tokens"), per_million, line.amount if line else Amount(), invoice.currency),
+        *map(quantities.get, unit_meters()),
     )

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 import pyarrow
 import pyarrow.parquet
 
-from billing.errors import ConflictError
-from billing.exports.schemas import Columns, Kind, Rows
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.exports.schemas import ColumnKind, Columns, Rows
 
 _ROWS_IN_A_GROUP = 30_000  # each group is held in memory whole, and each adds to the footer, which is too
-_TYPES: Mapping[Kind, pyarrow.DataType] = {
+_TYPES: Mapping[ColumnKind, pyarrow.DataType] = {
     "code": pyarrow.string(),
     "text": pyarrow.string(),
     "count": pyarrow.int64(),
@@ -20,27 +20,11 @@ _TYPES: Mapping[Kind, pyarrow.DataType] = {
 pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # its own keeps what it has freed
 
 
-class _Sink(io.RawIOBase):
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, part: bytes) -> int:  # type: ignore[override]
-        self.parts.append(part)
-        return len(part)
-
-    def take(self) -> bytes:
-        parts, self.parts = self.parts, []
-        return b"".join(parts)
-
-
 class ParquetWriter:
     def __init__(self, columns: Columns) -> None:
         self._kinds = list(columns.values())
         self._schema = pyarrow.schema([(name, _TYPES[kind]) for name, kind in columns.items()])
-        self._sink = _Sink()
+        self._sink = io.BytesIO()
         self._file = pyarrow.parquet.ParquetWriter(self._sink, self._schema, compression="zstd")
         self._group: list[pyarrow.RecordBatch] = []
 
@@ -55,13 +39,19 @@ class ParquetWriter:
             raise ConflictError("An amount is too large for Parquet's decimals; export CSV.") from error
         if sum(map(len, self._group)) >= _ROWS_IN_A_GROUP:
             self._end_group()
-        return self._sink.take()
+        return self._take_written()
 
     def finish(self) -> bytes:
         if self._group:
             self._end_group()
         self._file.close()
-        return self._sink.take()
+        return self._take_written()
+
+    def _take_written(self) -> bytes:
+        written = self._sink.getvalue()
+        self._sink.seek(0)  # pyarrow counts its position itself
+        self._sink.truncate()
+        return written
 
     def _end_group(self) -> None:
         self._file.write_table(pyarrow.Table.from_batches(self._group))

@@ -3,21 +3,26 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
+from saltgate.billing.prices.meters import unit_meters
+
 Dataset = Literal["usage", "invoices"]
 Format = Literal["csv", "jsonl", "parquet", "focus"]
 
-# "code" is text that Saltgate chose, and "text" is what somebody typed. An "amount" is an `Amount`.
-Kind = Literal["code", "text", "count", "amount", "time", "flag"]
-Columns = Mapping[str, Kind]
+# A column's kind: "code" is text that Saltgate chose, and "text" is what somebody typed.
+ColumnKind = Literal["code", "text", "count", "amount", "time", "flag"]
+Columns = Mapping[str, ColumnKind]
 Rows = Sequence[Sequence[Any]]
 Batches = AsyncIterator[Rows]
 
 BATCH = 2000
 
+UNIT_COLUMNS: Columns = {f"{name}_{meter.unit}": "count" for name, meter in unit_meters().items()}
+"""A column for the quantity of each meter that is no token class. They come last, so no other moves."""
+
 
 @dataclass(frozen=True)
 class Selection:
-    """The range is half-open."""
+    """What to export: one tenant or all, in a half-open range of time."""
 
     tenant_id: str | None = None
     start: datetime | None = None
@@ -25,7 +30,7 @@ class Selection:
 
 
 class Writer(Protocol):
-    """A file is all that `write` returns, then what `finish` does."""
+    """Encodes rows. The file is all that `write` returns, followed by what `finish` returns."""
 
     def write(self, rows: Rows) -> bytes: ...
 

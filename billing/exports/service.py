@@ -2,19 +2,14 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from billing.accounts.repository import get_tenant
-from billing.exports import focus, invoices, usage
-from billing.exports.schemas import Batches, Columns, Dataset, Format, Selection, Writer
-from billing.exports.text import CsvWriter, JsonLinesWriter
-from billing.store.database import Database
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.exports import focus, invoices, usage
+from saltgate.billing.exports.schemas import Columns, Dataset, Format, Selection, Writer
+from saltgate.billing.exports.text import CsvWriter, JsonLinesWriter
 
-_Source = tuple[Columns, Callable[[Database, Selection], Batches]]
-
-_SOURCES: dict[Dataset, _Source] = {
-    "usage": (usage.COLUMNS, usage.usage_rows),
-    "invoices": (invoices.COLUMNS, invoices.invoice_rows),
-}
-_FOCUS_SOURCES: dict[Dataset, _Source] = {
+_PLAIN = {"usage": (usage.COLUMNS, usage.usage_rows), "invoices": (invoices.COLUMNS, invoices.invoice_rows)}
+_FOCUS = {
     "usage": (focus.USAGE_COLUMNS, focus.usage_rows),
     "invoices": (focus.INVOICE_COLUMNS, focus.invoice_rows),
 }
@@ -27,9 +22,9 @@ class FileType(NamedTuple):
 
 
 def _parquet_writer(columns: Columns) -> Writer:
-    from billing.exports.parquet import ParquetWriter  # pyarrow is large, and most workers never need it
+    from saltgate.billing.exports import parquet  # pyarrow is large, and most workers never need it
 
-    return ParquetWriter(columns)
+    return parquet.ParquetWriter(columns)
 
 
 FILE_TYPES: dict[Format, FileType] = {
@@ -43,11 +38,11 @@ FILE_TYPES: dict[Format, FileType] = {
 async def export(
     database: Database, dataset: Dataset, file_format: Format, selection: Selection
 ) -> AsyncIterator[bytes]:
-    """The file in parts: at least one, and some may be empty."""
+    """Yield the file's bytes in parts: at least one, and some may be empty."""
     if selection.tenant_id:
         async with database.read() as tx:
             await get_tenant(tx, selection.tenant_id)
-    columns, batches = (_FOCUS_SOURCES if file_format == "focus" else _SOURCES)[dataset]
+    columns, batches = (_FOCUS if file_format == "focus" else _PLAIN)[dataset]
     writer = await asyncio.to_thread(FILE_TYPES[file_format].writer, columns)
     async for rows in batches(database, selection):
         if rows:

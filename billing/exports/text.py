@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from billing.amounts import encode_amount
-from billing.exports.schemas import Columns, Kind, Rows
+from saltgate.billing.core.amounts import encode_amount
+from saltgate.billing.exports.schemas import ColumnKind, Columns, Rows
 
 # Also after a semicolon, where the spreadsheets of much of Europe start a new cell.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
@@ -27,7 +27,7 @@ def _rfc_3339(moment: datetime) -> str:
     return _JSON.encode(moment)[1:-1].decode()
 
 
-_CELLS: Mapping[Kind, Callable[[Any], str]] = {
+_CELLS: Mapping[ColumnKind, Callable[[Any], str]] = {
     "text": _inert,
     "time": _rfc_3339,
     "flag": lambda flag: "true" if flag else "false",

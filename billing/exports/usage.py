@@ -1,21 +1,23 @@
 """A row for each request."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
 from sqlalchemy import Select, Text, select
 
-from billing.accounts.names import Names
-from billing.exports.schemas import BATCH, Batches, Columns, Selection
-from billing.ids import ids_from
-from billing.invoices.tables import invoices
-from billing.metering.pruned import pruning_horizon, refuse_if_pruned
-from billing.metering.tables import usage_records, usage_rollups
-from billing.store.database import Database
-from billing.store.transaction import matching
-from billing.tokens import Tokens
+from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.core.ids import ids_from
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import matching
+from saltgate.billing.exports.schemas import BATCH, UNIT_COLUMNS, Batches, Columns, Selection
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.metering.repository import pruning_horizon, refuse_if_pruned
+from saltgate.billing.metering.tables import usage_records, usage_rollups
+from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.prices.tokens import Tokens
 
 COLUMNS: Columns = {
     "request_id": "code",
@@ -39,39 +41,33 @@ COLUMNS: Columns = {
     "cost": "amount",
     "currency": "code",
     "invoice_number": "code",
+    **UNIT_COLUMNS,
 }
 
 # Records are found by their ids, which are made when a request arrives: a while before it is admitted.
 _ID_LEEWAY = timedelta(days=1)
+_UNIT_METERS = unit_meters()
 _TOKENS = msgspec.json.Decoder(Tokens)
 
 _records, _rollups = usage_records.c, usage_rollups.c
 
 
 async def usage_rows(database: Database, selection: Selection) -> Batches:
-    """Each batch is a transaction of its own, so a slow reader holds nothing in the database."""
+    """Yield the rows in batches, each from its own transaction, so that a slow reader holds none open."""
     async with database.read() as tx:
-        names = await Names.read(tx, selection.tenant_id)
-    query, after = (
-        _query(selection, tx.now),
-        ids_from("req", selection.start - _ID_LEEWAY) if selection.start else "",
-    )
+        names = await NamesById.read(tx, selection.tenant_id)
+    query = _query(selection, tx.now)
+    after = ids_from("req", selection.start - _ID_LEEWAY) if selection.start else ""
     while True:
         async with database.read() as tx:
             records = (await tx.connection.execute(query.where(_records.id > after))).all()
             if (horizon := await pruning_horizon(tx)) and after < ids_from("req", horizon):
-                await refuse_if_pruned(
-                    tx,
-                    selection.tenant_id,
-                    selection.start,
-                    selection.end,
-                    param="from",
-                    instead="use the format 'focus', which has all usage",
-                )
+                instead = "use the format 'focus', which has all usage"
+                await refuse_if_pruned(tx, *astuple(selection), param="from", instead=instead)
         if not records:
             return
         yield [_row(record, names) for record in records]
-        after = records[-1][0]
+        after = records[-1].id
 
 
 def _query(selection: Selection, now: datetime) -> Select[Any]:
@@ -87,7 +83,8 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
     number = select(invoices.c.number).where(invoices.c.id == its_invoice.scalar_subquery())
     before = "id", "created_at", "finished_at", "tenant_id", "key_id", "model", "route", "status", "tier"
     after = "estimated", "price_id", "cost", "currency"
-    query = select(*_records[before], _records.tokens.cast(Text), *_records[after], number.scalar_subquery())
+    columns = [_records.tokens.cast(Text), _records.units, *_records[before], *_records[after]]
+    query = select(*columns, number.scalar_subquery())
     query = query.where(*matching(usage_records, tenant_id=selection.tenant_id), _records.created_at <= now)
     if selection.start:
         query = query.where(_records.created_at >= selection.start)
@@ -97,16 +94,17 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
     return query.order_by(_records.id).limit(BATCH)
 
 
-def _row(record: Sequence[Any], names: Names) -> tuple[object, ...]:
-    request_id, created_at, finished_at, tenant_id, key_id, model, route, status, tier, counts, *rest = record
+def _row(record: Sequence[Any], names: NamesById) -> tuple[object, ...]:
+    counts, units, request_id, start, end, tenant_id, key_id, model, route, status, tier, *rest = record
     tokens = _TOKENS.decode(counts)
     writes = tokens.cache_write
     return (
-        *(request_id, created_at, finished_at),
+        *(request_id, start, end),
         *(tenant_id, names.tenants.get(tenant_id), key_id, names.keys.get(key_id)),
         *(model, route, status, tier),
         *(tokens.uncached, tokens.cache_read, sum(writes.values())),
         " ".join(f"{ttl}={count}" for ttl, count in writes.items()) if writes else None,
         tokens.output,
         *rest,
+        *[units.get(meter, 0) if units else 0 for meter in _UNIT_METERS],
     )

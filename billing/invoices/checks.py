@@ -4,40 +4,43 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 
-from sqlalchemy import BigInteger, func, select
+from sqlalchemy import select
 
-from billing.amounts import Amount
-from billing.currencies import rounded
-from billing.invoices.issuing import moves_of
-from billing.invoices.schemas import ISSUED, CreditNote, Invoice
-from billing.invoices.tables import credit_notes, document_numbers, invoices
-from billing.ledger.repository import entries_of_kinds
-from billing.ledger.schemas import EntryKind
-from billing.metering.rollups import REQUEST_METER
-from billing.metering.tables import usage_rollups
-from billing.prices.schemas import Price
-from billing.promotions.schemas import Promotion
-from billing.promotions.tables import promotion_draws, promotions
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import rounded
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.issuing import ledger_entries_of
+from saltgate.billing.invoices.numbering import numbers_on_file
+from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice
+from saltgate.billing.invoices.tables import credit_notes, document_numbers, invoices
+from saltgate.billing.ledger.promotions import Promotion, promotion_draws, promotions
+from saltgate.billing.ledger.schemas import EntryKind
+from saltgate.billing.ledger.service import entries_of_kinds
+from saltgate.billing.metering.repository import IS_PRICED, sum_rollups
+from saltgate.billing.metering.tables import usage_rollups
+from saltgate.billing.prices.meters import METERS
+from saltgate.billing.prices.schemas import Price
 
 _CHECKED_KINDS: tuple[EntryKind, ...] = (
     *("fee", "reservation", "included_credit", "discount", "minimum", "tax", "rounding"),
     *("credit_note", "credit_note_tax", "promotion", "promotion_expiry"),
 )
 
-_Tokens = Counter[tuple[str | None, ...]]  # by price, tier, class and TTL
+_Quantities = Counter[tuple[str, ...]]  # by price, tier, meter and TTL
 
 
-async def invoice_differences(tx: Transaction, tenant_id: str, prices: Mapping[str, Price]) -> list[str]:
+async def invoice_differences(tx: Transaction, tenant: Tenant, prices: Mapping[str, Price]) -> list[str]:
+    tenant_id = tenant.id
     live = await tx.all(invoices, Invoice, invoices.c.tenant_id == tenant_id, invoices.c.status != "void")
-    claimed, drawn = await _claimed_tokens(tx, tenant_id), await _drawn(tx, tenant_id)
+    claimed, drawn = await _claimed_quantities(tx, tenant_id), await _drawn(tx, tenant_id)
     differences = [
         f"{invoice.number or invoice.id}: {problem}"
         for invoice in live
         for problem in _problems(invoice, claimed.pop(invoice.id, Counter()), drawn[invoice.id], prices)
     ]
     differences += [f"{tenant_id}: usage is on {one}, which is void or missing" for one in claimed]
-    return differences + [one async for one in _ledger_differences(tx, tenant_id, live)]
+    return differences + [one async for one in _ledger_differences(tx, tenant, live)]
 
 
 async def number_differences(tx: Transaction) -> list[str]:
@@ -46,38 +49,42 @@ async def number_differences(tx: Transaction) -> list[str]:
         column = {"invoice": invoices, "credit_note": credit_notes}[series].c.number
         numbers = await tx.connection.scalars(select(column).where(column.is_not(None)))
         found = sorted(int(re.sub(r".*\D", "", number) or 0) for number in numbers)
-        if found != list(range(1, last + 1)):
-            first = min(set(found) ^ set(range(1, last + 1)), default=last)
+        if found != (expected := await numbers_on_file(tx, series)):
+            first = min(set(found) ^ set(expected), default=last)
             differences.append(f"{series} numbers should run from 1 to {last}, but break at {first}")
     return differences
 
 
 def _problems(
-    invoice: Invoice, claimed: _Tokens, drawn: Amount, prices: Mapping[str, Price]
+    invoice: Invoice, claimed: _Quantities, drawn: Amount, prices: Mapping[str, Price]
 ) -> Iterator[str]:
     if (summed := Amount.sum(line.amount for line in invoice.lines)) != invoice.total:
         yield f"its total is {invoice.total}, but its lines come to {summed}"
-    billed: _Tokens = Counter()
+    billed: _Quantities = Counter()
     cost = Amount()
     for line in invoice.lines:
-        if line.price_id and line.token_class and line.quantity:
-            billed[line.price_id, line.tier, line.token_class, line.ttl or ""] += line.quantity
-            rate = prices[line.price_id].rates(line.tier or "default").rate(line.token_class, line.ttl or "")
-            cost += (exact := rate.per_million(line.quantity))
+        if line.price_id and line.tier and line.meter and line.quantity:
+            billed[line.price_id, line.tier, line.meter, line.ttl or ""] += line.quantity
+            exact = prices[line.price_id].rates(line.tier).charge(line.meter, line.quantity, line.ttl or "")
+            cost += exact
             if line.amount != rounded(exact, invoice.currency):
-                yield f"the line {line.description!r} is {line.amount}, but its tokens cost {exact}"
+                unit = METERS[line.meter].unit
+                yield f"the line {line.description!r} is {line.amount}, but its {unit} cost {exact}"
     for key in billed.keys() | claimed.keys():
         if billed[key] != claimed[key]:
-            yield f"it bills {billed[key]} {key[2]} tokens at {key[0]}, but its rollups have {claimed[key]}"
+            price_id, _, meter, _ = key
+            counted = f"{billed[key]} {meter} {METERS[meter].unit}"
+            yield f"it bills {counted} at {price_id}, but its rollups have {claimed[key]}"
     if cost != invoice.usage_cost:
         yield f"its usage cost is {invoice.usage_cost}, but its tokens cost {cost}"
     if drawn != invoice.promotion_used:
         yield f"it used {invoice.promotion_used} of promotional credit, but drew {drawn}"
 
 
-async def _ledger_differences(tx: Transaction, tenant_id: str, live: Iterable[Invoice]) -> AsyncIterator[str]:
+async def _ledger_differences(tx: Transaction, tenant: Tenant, live: Iterable[Invoice]) -> AsyncIterator[str]:
+    tenant_id, issued = tenant.id, [invoice for invoice in live if invoice.status in ISSUED]
     expected: dict[EntryKind, Amount] = defaultdict(Amount)
-    for move in (move for invoice in live if invoice.status in ISSUED for move in moves_of(invoice)):
+    for move in (move for invoice in issued for move in ledger_entries_of(invoice)):
         expected[move.kind] += move.change
     for note in await tx.all(credit_notes, CreditNote, credit_notes.c.tenant_id == tenant_id):
         expected["credit_note"] += note.subtotal
@@ -89,16 +96,18 @@ async def _ledger_differences(tx: Transaction, tenant_id: str, live: Iterable[In
     for kind in _CHECKED_KINDS:
         if (found := Amount.sum(entry.change for entry in entries if entry.kind == kind)) != expected[kind]:
             yield f"{tenant_id}: the ledger's {kind} entries come to {found}, not {expected[kind]}"
+    promotional = expected["promotion"] + expected["promotion_expiry"]
+    covered = Amount.sum(one.paid_usage for one in issued) + promotional
+    if tenant.tax_covered != covered:
+        yield f"{tenant_id}: its tax_covered is {tenant.tax_covered}, not {covered}"
 
 
-async def _claimed_tokens(tx: Transaction, tenant_id: str) -> dict[str, _Tokens]:
-    columns = usage_rollups.c
-    groups = [columns[name] for name in ("invoice_id", "price_id", "tier", "meter", "ttl")]
-    theirs = columns.tenant_id == tenant_id, columns.invoice_id.is_not(None), columns.meter != REQUEST_METER
-    query = select(*groups, func.sum(columns.quantity).cast(BigInteger)).where(*theirs).group_by(*groups)
-    claimed: dict[str, _Tokens] = defaultdict(Counter)
-    for invoice_id, *key, tokens in await tx.connection.execute(query):
-        claimed[invoice_id][tuple(key)] = tokens
+async def _claimed_quantities(tx: Transaction, tenant_id: str) -> dict[str, _Quantities]:
+    """The sums of the rollups that each invoice has claimed, by the invoice's id."""
+    theirs = usage_rollups.c.tenant_id == tenant_id, usage_rollups.c.invoice_id.is_not(None), IS_PRICED
+    claimed: dict[str, _Quantities] = defaultdict(Counter)
+    for _, *key, quantity, invoice_id in await sum_rollups(tx, *theirs, by=["invoice_id"], as_one=tx.now):
+        claimed[invoice_id][tuple(key)] = quantity
     return claimed
 
 

@@ -1,47 +1,46 @@
+"""Previewing, drafting and discarding invoices."""
+
 import asyncio
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from billing.accounts.repository import close_epoch, get_tenant
-from billing.accounts.schemas import Tenant
-from billing.amounts import Amount
-from billing.audit.repository import audit
-from billing.errors import ConflictError, InvalidInputError
-from billing.fields import checked_time
-from billing.ids import new_id
-from billing.invoices import repository
-from billing.invoices.charges import Charges, Facts, charges_for
-from billing.invoices.funds import Funds
-from billing.invoices.months import Month
-from billing.invoices.schemas import Billed, Invoice, NewInvoice
-from billing.invoices.tables import invoices
-from billing.ledger.books import lock_books
-from billing.metering.rollups import round_down
-from billing.metering.uninvoiced import Uninvoiced, release_usage
-from billing.plans.repository import subscriptions_of
-from billing.promotions.repository import add_draws, delete_draws, undrawn_promotions
-from billing.promotions.service import expire_promotions
-from billing.settings.schemas import BillingSettings, Party
-from billing.settings.service import get_settings
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.plans import subscriptions_of
+from saltgate.billing.accounts.repository import close_epoch, get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.settings import BillingSettings, Party, get_calendar, get_settings
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.fields import checked_time
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices import repository
+from saltgate.billing.invoices.charges import ChargeInputs, Charges, charges_for
+from saltgate.billing.invoices.funds import Funds
+from saltgate.billing.invoices.periods import lock_invoicing
+from saltgate.billing.invoices.promotions import expire_promotions
+from saltgate.billing.invoices.schemas import Invoice, InvoiceSummary, NewInvoice
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.ledger.promotions import add_draws, delete_draws, undrawn_promotions
+from saltgate.billing.metering.uninvoiced import Uninvoiced, release_usage
 
 
 async def preview_invoice(tx: Transaction, tenant_id: str) -> Invoice:
     """What a draft would hold now."""
-    invoice, _ = await _work_out(tx, Uninvoiced(tenant_id), await repository.billed_so_far(tx, tenant_id))
+    billed = await repository.billed_so_far(tx, tenant_id)
+    invoice, _ = await _compute_draft(tx, Uninvoiced(tenant_id), billed)
     return replace(invoice, id="preview", status="preview")
 
 
 async def draft_invoice(tx: Transaction, new: NewInvoice) -> Invoice:
-    """If nothing is new since the last draft, that draft is the answer."""
+    """Draft an invoice of what is unbilled. If nothing is new since the last draft, return that one."""
     until = new.until and round_down(checked_time(new.until, "until"))
     if until and until > tx.now:
-        raise InvalidInputError(
-            "'until' must not be in the future; leave it out for all so far.", param="until"
-        )
-    await lock_books(tx, new.tenant_id)
+        raise InvalidInputError.of("until", "must not be in the future; leave it out for all so far.")
+    await lock_invoicing(tx, new.tenant_id)
     await close_epoch(tx, new.tenant_id)
     if invoice := await draft_closed_epochs(tx, new.tenant_id, until):
         return invoice
@@ -53,11 +52,11 @@ async def draft_invoice(tx: Transaction, new: NewInvoice) -> Invoice:
 
 
 async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime | None) -> Invoice | None:
-    """The caller has locked the tenant's books. `None` if there is nothing to put on it."""
+    """Draft an invoice of closed epochs, or `None` if it is empty. The caller holds `lock_invoicing`."""
     usage = await Uninvoiced.closed(tx, tenant_id, until)
     billed = await repository.billed_so_far(tx, tenant_id)
-    invoice, charges = await _work_out(tx, usage, billed)
-    if not invoice.lines and not _has_news_of_money(invoice, billed):
+    invoice, charges = await _compute_draft(tx, usage, billed)
+    if not invoice.lines and not _has_balance_to_report(invoice, billed):
         return None
     await tx.add(invoices, invoice, accruals=charges.accruals)
     await usage.claim(tx, invoice.id)
@@ -66,8 +65,8 @@ async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime |
     return invoice
 
 
-def _has_news_of_money(invoice: Invoice, billed: Sequence[Billed]) -> bool:
-    """A statement's movements, or a debt from a refund or dispute that no other draft will ask for."""
+def _has_balance_to_report(invoice: Invoice, billed: Sequence[InvoiceSummary]) -> bool:
+    """Whether it has a statement's movements, or a debt from a reversal that no other draft asks for."""
     if invoice.statement:
         return bool(invoice.statement.movements)
     return bool(invoice.amount_due) and all(one.status != "draft" for one in billed)
@@ -77,62 +76,66 @@ async def discard_draft(tx: Transaction, invoice_id: str) -> None:
     invoice = await repository.get_invoice_locked(tx, invoice_id)
     if invoice.status != "draft":
         raise ConflictError(f"{invoice.number} is no draft, so it stays; void it or issue a credit note.")
-    await repository.delete_draft(tx, invoice.id)
+    await tx.delete(invoices, invoices.c.id == invoice.id)
     await release(tx, invoice)
     await audit(tx, "invoice.discard", invoice.tenant_id, invoice.id)
 
 
 async def release(tx: Transaction, invoice: Invoice) -> None:
-    """Leave its usage and promotional credit to the next invoice."""
+    """Free the invoice's usage and promotional credit for the next invoice."""
     await release_usage(tx, invoice.tenant_id, invoice.id)
     await delete_draws(tx, invoice.tenant_id, invoice.id)
     await expire_promotions(tx, invoice.tenant_id)
 
 
 async def brought_up_to_date(
-    tx: Transaction, invoice: Invoice, tenant: Tenant, settings: BillingSettings, billed: Sequence[Billed]
+    tx: Transaction,
+    invoice: Invoice,
+    tenant: Tenant,
+    settings: BillingSettings,
+    billed: Sequence[InvoiceSummary],
 ) -> Invoice:
-    """With today's names, addresses and funds. Its lines stay."""
+    """The invoice with today's names, addresses and funds. Its lines stay."""
     others = [one for one in billed if one.id != invoice.id]
-    invoice = replace(
-        invoice,
-        seller=settings.seller,
-        buyer=Party(tenant.legal_name or tenant.name, tenant.address, tenant.email, tenant.tax_id),
-        note=settings.note,
-    )
+    buyer = Party(tenant.legal_name or tenant.name, tenant.address, tenant.email, tenant.tax_id)
+    invoice = replace(invoice, seller=settings.seller, buyer=buyer, note=settings.note)
     funds = await Funds.read(tx, tenant.id, others)
     return funds.applied_to(invoice, tenant, _billed_until(tenant, others, invoice.period_end))
 
 
-async def _work_out(tx: Transaction, usage: Uninvoiced, billed: Sequence[Billed]) -> tuple[Invoice, Charges]:
+async def _compute_draft(
+    tx: Transaction, usage: Uninvoiced, billed: Sequence[InvoiceSummary]
+) -> tuple[Invoice, Charges]:
     tenant = await get_tenant(tx, usage.tenant_id)
-    facts = Facts(
+    inputs = ChargeInputs(
         tenant=tenant,
         settings=await get_settings(tx),
+        calendar=await get_calendar(tx),
         until=usage.until or tx.now,
         usage=await usage.read(tx),
         undrawn=await undrawn_promotions(tx, tenant.id),
         subscriptions=await subscriptions_of(tx, tenant.id),
         billed=billed,
     )
-    charges = await asyncio.to_thread(charges_for, facts)  # a busy month's would stall streams
-    invoice = await brought_up_to_date(tx, _new_draft(facts, charges, tx.now), tenant, facts.settings, billed)
-    return replace(invoice, period_start=_period_start(invoice, facts)), charges
+    charges = await asyncio.to_thread(charges_for, inputs)  # a busy month's would stall streams
+    draft = _new_draft(inputs, charges, tx.now)
+    invoice = await brought_up_to_date(tx, draft, tenant, inputs.settings, billed)
+    return replace(invoice, period_start=_period_start(invoice, inputs)), charges
 
 
-def _new_draft(facts: Facts, charges: Charges, now: datetime) -> Invoice:
+def _new_draft(inputs: ChargeInputs, charges: Charges, now: datetime) -> Invoice:
     def sum_of(*kinds: str) -> Amount:
         return Amount.sum(line.amount for line in charges.lines if line.kind in kinds)
 
     total = Amount.sum(line.amount for line in charges.lines)
     return Invoice(
         id=new_id("inv", now),
-        tenant_id=facts.tenant.id,
+        tenant_id=inputs.tenant.id,
         status="draft",
-        currency=facts.tenant.currency,
-        timezone=facts.settings.timezone,
-        period_start=facts.until,
-        period_end=facts.until,
+        currency=inputs.tenant.currency,
+        timezone=inputs.calendar.month_of(inputs.until - timedelta.resolution).timezone,
+        period_start=inputs.until,
+        period_end=inputs.until,
         lines=charges.lines,
         subtotal=total - sum_of("tax"),
         tax=sum_of("tax"),
@@ -145,19 +148,17 @@ def _new_draft(facts: Facts, charges: Charges, now: datetime) -> Invoice:
     )
 
 
-def _period_start(invoice: Invoice, facts: Facts) -> datetime:
-    """Where the last invoice ended, without the months in which nothing happened."""
+def _period_start(invoice: Invoice, inputs: ChargeInputs) -> datetime:
+    """Where the last invoice ended, skipping the months in which nothing happened."""
     movements = invoice.statement.movements if invoice.statement else []
-    first = min([facts.until, *(line.period_start for line in invoice.lines), *(one.at for one in movements)])
-    billed_until = _billed_until(facts.tenant, facts.billed, facts.until)
-    if billed_until >= facts.until:
+    starts = [line.period_start for line in invoice.lines] + [one.at for one in movements]
+    first = min([inputs.until, *starts])
+    billed_until = _billed_until(inputs.tenant, inputs.billed, inputs.until)
+    if billed_until >= inputs.until:
         return first  # all of it is late
-    return max(
-        billed_until,
-        Month.containing(min(first, facts.until - timedelta.resolution), facts.settings.zone).start,
-    )
+    return max(billed_until, inputs.calendar.month_of(min(first, inputs.until - timedelta.resolution)).start)
 
 
-def _billed_until(tenant: Tenant, billed: Sequence[Billed], at_most: datetime) -> datetime:
+def _billed_until(tenant: Tenant, billed: Sequence[InvoiceSummary], at_most: datetime) -> datetime:
     ends = (one.period_end for one in billed if one.period_end <= at_most)
     return max(ends, default=round_down(tenant.created_at))

@@ -7,13 +7,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from billing.accounts.schemas import Tenant
-from billing.amounts import Amount
-from billing.currencies import decimal_places, rounded_down
-from billing.invoices.schemas import ISSUED, Billed, Invoice, Movement, Statement
-from billing.ledger.repository import entries_of_kinds
-from billing.ledger.schemas import EntryKind, LedgerEntry
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import decimal_places, rounded_down
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.schemas import ISSUED, Invoice, InvoiceSummary, Movement, Statement
+from saltgate.billing.ledger.schemas import EntryKind, LedgerEntry
+from saltgate.billing.ledger.service import entries_of_kinds
 
 _MONEY: dict[EntryKind, str] = {
     "credit": "Credit",
@@ -28,14 +28,14 @@ _MONEY: dict[EntryKind, str] = {
 
 @dataclass(frozen=True)
 class Funds:
-    """`amount` is negative if money was taken back after it had paid for something."""
+    """A tenant's unspent money. `amount` is negative if some was taken back after it had paid a bill."""
 
     amount: Amount
     entries: Sequence[LedgerEntry]
-    billed: Sequence[Billed]
+    billed: Sequence[InvoiceSummary]
 
     @classmethod
-    async def read(cls, tx: Transaction, tenant_id: str, billed: Sequence[Billed]) -> Self:
+    async def read(cls, tx: Transaction, tenant_id: str, billed: Sequence[InvoiceSummary]) -> Self:
         entries = await entries_of_kinds(tx, tenant_id, _MONEY)
         taken = Amount.sum(one.total - one.amount_remaining for one in billed if one.status in ISSUED)
         return cls(Amount.sum(entry.change for entry in entries) - taken, entries[::-1], billed)
@@ -44,7 +44,7 @@ class Funds:
         return rounded_down(self.amount, decimal_places(currency))
 
     def applied_to(self, invoice: Invoice, tenant: Tenant, since: datetime) -> Invoice:
-        """A prepaid tenant's statement lists the movements from `since`."""
+        """The invoice, paid from the funds as far as they go. A statement lists movements from `since`."""
         paid, statement = min(self.payable(tenant.currency), invoice.total), None
         if tenant.billing == "prepaid":
             paid, statement = invoice.total, self._statement(invoice, since)
@@ -54,7 +54,7 @@ class Funds:
         )
 
     def _statement(self, invoice: Invoice, start: datetime) -> Statement:
-        """It follows on from the periods before its own, in whatever order they are finalized."""
+        """A statement that follows on from earlier periods, in whatever order they are finalized."""
         so_far = [entry for entry in self.entries if entry.created_at < invoice.period_end]
         movements = [
             Movement(one.created_at, ", ".join(filter(None, (_MONEY[one.kind], one.reference))), one.change)
@@ -63,6 +63,5 @@ class Funds:
         ]
         earlier = (one for one in self.billed if (one.period_end, one.id) < (invoice.period_end, invoice.id))
         at_end = Amount.sum(entry.change for entry in so_far) - Amount.sum(one.total for one in earlier)
-        return Statement(
-            at_end - Amount.sum(one.amount for one in movements), movements, at_end - invoice.total
-        )
+        opening = at_end - Amount.sum(one.amount for one in movements)
+        return Statement(opening, movements, at_end - invoice.total)

@@ -5,26 +5,26 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from billing.accounts.repository import get_tenant_locked
-from billing.alerts.repository import raise_alert
-from billing.amounts import Amount
-from billing.audit.repository import audit
-from billing.errors import ConflictError
-from billing.invoices import repository
-from billing.invoices.drafts import brought_up_to_date, release
-from billing.invoices.overdue import alert_data, resume_if_settled
-from billing.invoices.schemas import Invoice
-from billing.invoices.settling import apply_funds
-from billing.invoices.tables import invoices
-from billing.ledger.schemas import Move
-from billing.ledger.service import post
-from billing.outbox.repository import enqueue
-from billing.settings.service import get_settings
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.repository import add_tax_covered, get_tenant_locked
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices import repository
+from saltgate.billing.invoices.drafts import brought_up_to_date, release
+from saltgate.billing.invoices.overdue import alert_data, resume_if_settled
+from saltgate.billing.invoices.schemas import Invoice
+from saltgate.billing.invoices.settling import apply_funds
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.ledger.schemas import NewEntry
+from saltgate.billing.ledger.service import post
+from saltgate.billing.outbox.alerts import raise_alert
+from saltgate.billing.outbox.messages import enqueue
 
 
 async def finalize_invoice(tx: Transaction, invoice_id: str) -> Invoice:
-    """Doing it again changes nothing."""
+    """Number a draft and enter it in the ledger. Doing it again changes nothing."""
     invoice = await repository.get_invoice_locked(tx, invoice_id)
     if invoice.status == "void":
         raise ConflictError(f"{invoice.number} is void.")
@@ -41,7 +41,8 @@ async def finalize_invoice(tx: Transaction, invoice_id: str) -> Invoice:
     else:
         invoice = replace(invoice, status="paid", paid_at=tx.now)
     await tx.save(invoices, invoice)
-    await post(tx, tenant.id, *moves_of(invoice))
+    await post(tx, tenant.id, *ledger_entries_of(invoice))
+    await add_tax_covered(tx, tenant.id, invoice.paid_usage)
     if invoice.total < Amount():
         await apply_funds(tx, tenant.id)
     await raise_alert(tx, "invoice.finalized", invoice.id, tenant, **alert_data(invoice))
@@ -50,7 +51,7 @@ async def finalize_invoice(tx: Transaction, invoice_id: str) -> Invoice:
 
 
 async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
-    """It keeps its number. What it billed goes on the next invoice; to forgive that, issue a credit note."""
+    """Reverse an invoice, which keeps its number. What it billed goes on the next one."""
     invoice = await repository.get_invoice_locked(tx, invoice_id)
     if invoice.status == "void":
         return invoice
@@ -62,8 +63,10 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
         tx, invoice, status="void", voided_at=tx.now, amount_remaining=Amount(), payment_url=None
     )
     await release(tx, invoice)
-    reversals = (Move(move.kind, -move.change, f"{invoice.number} void") for move in moves_of(invoice))
+    reference = f"{invoice.number} void"
+    reversals = (NewEntry(entry.kind, -entry.change, reference) for entry in ledger_entries_of(invoice))
     await post(tx, invoice.tenant_id, *reversals)
+    await add_tax_covered(tx, invoice.tenant_id, -invoice.paid_usage)
     await enqueue(tx, "stripe_invoice", invoice.id, invoice.tenant_id)
     await apply_funds(tx, invoice.tenant_id)
     await resume_if_settled(tx, invoice.tenant_id)
@@ -71,10 +74,9 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
     return invoice
 
 
-def moves_of(invoice: Invoice) -> Iterator[Move]:
-    """Usage and promotional credit are in the ledger already, exactly. These add the rest of the total."""
+def ledger_entries_of(invoice: Invoice) -> Iterator[NewEntry]:
+    """The entries for an invoice's total, but for usage and promotional credit, which are entered already."""
     for kind in ("included_credit", "discount", "fee", "reservation", "minimum", "tax"):
-        yield Move(
-            kind, -Amount.sum(line.amount for line in invoice.lines if line.kind == kind), invoice.number
-        )
-    yield Move("rounding", -invoice.rounding, invoice.number)
+        billed = Amount.sum(line.amount for line in invoice.lines if line.kind == kind)
+        yield NewEntry(kind, -billed, invoice.number)
+    yield NewEntry("rounding", -invoice.rounding, invoice.number)

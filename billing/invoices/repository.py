@@ -1,37 +1,35 @@
 from datetime import datetime
-from typing import Literal
 
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, and_
 
-from billing.accounts.repository import of_tenant
-from billing.errors import NotFoundError
-from billing.ids import is_id
-from billing.invoices.schemas import Billed, CreditNote, Invoice, StatusFilter, Unpaid
-from billing.invoices.tables import credit_notes, document_numbers, invoices
-from billing.ledger.books import lock_books
-from billing.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.core.errors import NotFoundError
+from saltgate.billing.core.ids import is_id
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.invoices.numbering import Series, refuse_if_unconfirmed
+from saltgate.billing.invoices.periods import lock_invoicing
+from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceSummary, StatusFilter, UnpaidInvoice
+from saltgate.billing.invoices.tables import credit_notes, document_numbers, invoices
 
 
 async def get_invoice(
     tx: Transaction, invoice_id: str, *, tenant_id: str | None = None, drafts: bool = True
 ) -> Invoice:
-    return await tx.get(
-        invoices, Invoice, invoice_id, *matching(invoices, tenant_id=tenant_id), *_shown(drafts)
-    )
+    theirs = matching(invoices, tenant_id=tenant_id)
+    return await tx.get(invoices, Invoice, invoice_id, *theirs, *_shown(drafts))
 
 
 async def get_invoice_locked(tx: Transaction, invoice_id: str) -> Invoice:
-    await lock_books(tx, (await get_invoice(tx, invoice_id)).tenant_id)
+    await lock_invoicing(tx, (await get_invoice(tx, invoice_id)).tenant_id)
     return await get_invoice(tx, invoice_id)
 
 
 async def get_document(tx: Transaction, id_or_number: str) -> Invoice | CreditNote:
     column = "id" if is_id(id_or_number) else "number"
-    for invoice in await tx.all(invoices, Invoice, invoices.c[column] == id_or_number):
-        return invoice
-    for note in await tx.all(credit_notes, CreditNote, credit_notes.c[column] == id_or_number):
-        return note
+    invoice = await tx.first(invoices, Invoice, invoices.c[column] == id_or_number)
+    if found := invoice or await tx.first(credit_notes, CreditNote, credit_notes.c[column] == id_or_number):
+        return found
     raise NotFoundError(f"There is no invoice or credit note with the id or number {id_or_number!r}.")
 
 
@@ -48,29 +46,27 @@ async def list_invoices(
     return await tx.page(invoices, Invoice, page, *theirs, *in_status, *_shown(drafts))
 
 
-async def billed_so_far(tx: Transaction, tenant_id: str) -> list[Billed]:
-    """Drafts too, but nothing that is void."""
-    return await tx.all(invoices, Billed, invoices.c.tenant_id == tenant_id, invoices.c.status != "void")
+async def billed_so_far(tx: Transaction, tenant_id: str) -> list[InvoiceSummary]:
+    """The tenant's invoices and drafts that are not void, newest first."""
+    standing = invoices.c.tenant_id == tenant_id, invoices.c.status != "void"
+    return await tx.all(invoices, InvoiceSummary, *standing)
 
 
-async def unpaid_invoices(tx: Transaction, tenant_id: str | None) -> list[Unpaid]:
-    return await tx.all(invoices, Unpaid, *matching(invoices, status="finalized", tenant_id=tenant_id))
+async def unpaid_invoices(tx: Transaction, tenant_id: str | None) -> list[UnpaidInvoice]:
+    return await tx.all(invoices, UnpaidInvoice, *matching(invoices, status="finalized", tenant_id=tenant_id))
 
 
 async def change_state(tx: Transaction, invoice: Invoice, **changes: object) -> Invoice:
-    await tx.connection.execute(invoices.update().where(invoices.c.id == invoice.id).values(changes))
+    await tx.update(invoices, invoices.c.id == invoice.id, **changes)
     return replace(invoice, **changes)
 
 
-async def delete_draft(tx: Transaction, invoice_id: str) -> None:
-    await tx.connection.execute(invoices.delete().where(invoices.c.id == invoice_id))
-
-
-async def next_number(tx: Transaction, series: Literal["invoice", "credit_note"], prefix: str) -> str:
-    """It locks the series until commit. Take it after the tenant's lock, and before a revision."""
+async def next_number(tx: Transaction, series: Series, prefix: str) -> str:
+    """Take the series' next number, and lock it until commit: after the tenant, and before a revision."""
+    await refuse_if_unconfirmed(tx, series)
     last = document_numbers.c.last
     bump = document_numbers.update().filter_by(series=series).values(last=last + 1).returning(last)
-    return f"{prefix}{(await tx.connection.execute(bump)).scalar_one():06}"
+    return f"{prefix}{await tx.scalar_one(bump):06}"
 
 
 async def get_credit_note(tx: Transaction, note_id: str, *, tenant_id: str | None = None) -> CreditNote:

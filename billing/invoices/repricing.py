@@ -2,24 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Tenant
-from billing.amounts import Amount
-from billing.invoices.charges import Facts, charges_for
-from billing.invoices.months import Month
-from billing.metering.metered import Metered, metered_by_tenant
-from billing.plans.repository import subscriptions_of
-from billing.prices.schemas import Price
-from billing.prices.ttl import ttl_seconds
-from billing.settings.schemas import BillingSettings
-from billing.settings.service import get_settings
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.plans import subscriptions_of
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.settings import BillingSettings, get_calendar, get_settings
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.months import Calendar, Month
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.charges import ChargeInputs, charges_for
+from saltgate.billing.metering.metered import MeteredUsage, metered_by
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.ttl import ttl_seconds
 
 
 class RepricedBill(Struct, frozen=True):
@@ -32,7 +30,7 @@ class RepricedBill(Struct, frozen=True):
 
 
 class Repricing(Struct, frozen=True):
-    """Writes for `unsold_ttls` would have been refused. They count as input, and unsold tiers as default."""
+    """Bills under other prices. Writes for `unsold_ttls` count as input, unsold tiers as default."""
 
     month: str
     bills: list[RepricedBill]
@@ -40,40 +38,39 @@ class Repricing(Struct, frozen=True):
 
 
 async def reprice_last_month(tx: Transaction, prices: Sequence[Price]) -> Repricing:
-    """A tenant's own price replaces all that it paid for the model, and a list price only list prices."""
-    settings = await get_settings(tx)
-    month = Month.containing(tx.now, settings.zone).before(settings.zone)
-    change, bills = _Change(prices), []
-    for tenant_id, usage in (await metered_by_tenant(tx, month.start, month.end)).items():
+    """Bill last month again. A tenant's own price replaces any price, and a list price only list prices."""
+    settings, calendar = await get_settings(tx), await get_calendar(tx)
+    month = calendar.month_before(calendar.month_of(tx.now))
+    change, bills = _PriceChange(prices), []
+    for tenant_id, usage in (await metered_by(tx, "tenant_id", month.start, month.end)).items():
         if any(change.price_for(tenant_id, one) for one in usage):
             tenant = await get_tenant(tx, tenant_id)
-            facts = await _facts(tx, tenant, settings, month, usage)
-            repriced = dataclasses.replace(
-                facts, usage=[change.applied(tenant_id, one) for one in facts.usage]
-            )
+            facts = await _facts(tx, tenant, settings, calendar, month, usage)
+            changed = [change.applied(tenant_id, one) for one in facts.usage]
+            repriced = dataclasses.replace(facts, usage=changed)
             bills.append(RepricedBill(tenant_id, tenant.currency, _total(facts), _total(repriced)))
     bills.sort(key=lambda bill: (bill.currency, -max(bill.after - bill.before, bill.before - bill.after)))
     return Repricing(month.name, bills, sorted(change.unsold_ttls))
 
 
-class _Change:
+class _PriceChange:
     def __init__(self, prices: Sequence[Price]) -> None:
         self.unsold_ttls: set[str] = set()
         in_order = sorted(prices, key=lambda price: price.effective_from)
         self._latest = {(price.model, price.currency, price.tenant_id): price for price in in_order}
 
-    def price_for(self, tenant_id: str, used: Metered) -> Price | None:
+    def price_for(self, tenant_id: str, used: MeteredUsage) -> Price | None:
         paid = used.price
         own = self._latest.get((paid.model, paid.currency, tenant_id))
         return own or self._latest.get((paid.model, paid.currency, paid.tenant_id))
 
-    def applied(self, tenant_id: str, used: Metered) -> Metered:
+    def applied(self, tenant_id: str, used: MeteredUsage) -> MeteredUsage:
         if (price := self.price_for(tenant_id, used)) is None:
             return used
+        # An unsold meter costs as before.
+        unit_rates = (used.price.unit_rates or {}) | (price.unit_rates or {})
         # Under the old id it keeps its own line, so that the same rates round to the same bill.
-        used = used._replace(
-            price=replace(used.price, per_million=price.per_million, tier_multipliers=price.tier_multipliers)
-        )
+        used = used._replace(price=replace(price, id=used.price.id, unit_rates=unit_rates))
         if price.tier_multipliers.of(used.tier) is None:
             used = used._replace(tier="default")
         if not used.ttl:
@@ -81,29 +78,30 @@ class _Change:
         if ttl := price.per_million.ttls().get(ttl_seconds(used.ttl, "ttl")):
             return used._replace(ttl=ttl)
         self.unsold_ttls.add(used.ttl)
-        return used._replace(token_class="uncached", ttl="")
+        return used._replace(meter="uncached", ttl="")
 
 
 async def _facts(
-    tx: Transaction, tenant: Tenant, settings: BillingSettings, month: Month, usage: list[Metered]
-) -> Facts:
+    tx: Transaction,
+    tenant: Tenant,
+    settings: BillingSettings,
+    calendar: Calendar,
+    month: Month,
+    usage: list[MeteredUsage],
+) -> ChargeInputs:
     subscriptions = [
         (replace(one, starts_at=max(one.starts_at, month.start)), plan)
         for one, plan in await subscriptions_of(tx, tenant.id)
         if one.starts_at < month.end and (one.ends_at or month.end) > month.start
     ]
-    changes: set[datetime] = {
-        moment
-        for one, _ in subscriptions
-        for moment in (one.starts_at, one.ends_at)
-        if moment and month.start < moment < month.end
-    }
+    bounds = (moment for one, _ in subscriptions for moment in (one.starts_at, one.ends_at))
+    changes = {moment for moment in bounds if moment and month.start < moment < month.end}
     if changes:  # each plan gets the usage of its own time
         usage = []
         for start, end in pairwise([month.start, *sorted(changes), month.end]):
-            usage += (await metered_by_tenant(tx, start, end, tenant.id))[tenant.id]
-    return Facts(tenant, settings, month.end, usage, {}, subscriptions, [])
+            usage += (await metered_by(tx, "tenant_id", start, end, tenant.id))[tenant.id]
+    return ChargeInputs(tenant, settings, calendar, month.end, usage, {}, subscriptions, [])
 
 
-def _total(facts: Facts) -> Amount:
+def _total(facts: ChargeInputs) -> Amount:
     return Amount.sum(line.amount for line in charges_for(facts).lines)

@@ -3,45 +3,44 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from billing.amounts import Amount
-from billing.fields import Instant, Label
-from billing.settings.schemas import Party
-from billing.tokens import TokenClass
+from saltgate.billing.accounts.settings import Party
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.fields import Instant, Label
 
 # "credit" is a credit note's.
 LineKind = Literal[
     "usage", "promotion", "fee", "reservation", "included_credit", "discount", "minimum", "tax", "credit"
 ]
-Status = Literal["preview", "draft", "finalized", "paid", "void"]
+InvoiceStatus = Literal["preview", "draft", "finalized", "paid", "void"]
 StatusFilter = Literal["draft", "finalized", "overdue", "paid", "void"]
 
-ISSUED: tuple[Status, ...] = ("finalized", "paid")
+ISSUED: tuple[InvoiceStatus, ...] = ("finalized", "paid")
 
 
 class NewInvoice(Struct, frozen=True, forbid_unknown_fields=True):
-    """Of all that is not yet invoiced, or all before `until`, which rounds down to 15 minutes."""
+    """A draft to make, of all that is uninvoiced, or all before `until`, which rounds down to 15 minutes."""
 
     tenant_id: str
     until: Instant | None = None
 
 
 class NewPayment(Struct, frozen=True, forbid_unknown_fields=True):
-    """Without `amount` it is all that remains. Each `reference` counts once, however often it is sent."""
+    """A payment, of all that remains without `amount`. Each `reference` counts once, however often sent."""
 
     amount: Amount | None = None
     reference: Label | None = None
 
 
 class NewCreditNote(Struct, frozen=True, forbid_unknown_fields=True):
-    """`amount` includes tax. Without it, it is all that is left. Each `reference` makes one note."""
+    """A credit note to issue. `amount` includes tax, and by default is all. A `reference` makes one note."""
 
     reason: Label
     amount: Amount | None = None
     reference: Label | None = None
 
 
-class Line(Struct, frozen=True):
-    """A usage line's `quantity` is in tokens, and its `unit_price` for a million."""
+class InvoiceLine(Struct, frozen=True, rename={"meter": "token_class"}):
+    """One line. For usage, `quantity` is in the meter's unit, and `unit_price` is its rate."""
 
     kind: LineKind
     description: str
@@ -51,14 +50,14 @@ class Line(Struct, frozen=True):
     quantity: int | None = None
     unit_price: Amount | None = None
     model: str | None = None
-    token_class: TokenClass | None = None
+    meter: str | None = None
     ttl: str | None = None
     tier: str | None = None
     price_id: str | None = None
 
 
 class CacheSavings(Struct, frozen=True):
-    """Against the same prompts at the input rate. `net` is `by_reads` less `write_premiums`."""
+    """What caching saved against the input rate. `net` is `by_reads` less `write_premiums`."""
 
     read_tokens: int
     written_tokens: int
@@ -82,11 +81,11 @@ class Statement(Struct, frozen=True):
 
 
 class Invoice(Struct, frozen=True, kw_only=True):
-    """Its `lines` sum to `total`, and `amount_due` is that less `paid_from_balance`. It is a statement if
-    the tenant is prepaid.
+    """An invoice, or for a prepaid tenant a statement.
 
-    `usage_cost` and `promotion_used` are exact, and `rounding` is what their lines add to them. Once it is
-    finalized, only `status` and the fields after it change.
+    Its `lines` sum to `total`, and `amount_due` is that less `paid_from_balance`. `usage_cost` and
+    `promotion_used` are exact, and `rounding` is what their lines add to them. Once it is finalized, only
+    `status` and the fields after it change.
     """
 
     id: str
@@ -99,7 +98,7 @@ class Invoice(Struct, frozen=True, kw_only=True):
     seller: Party = Party()
     buyer: Party = Party()
     note: str | None = None
-    lines: list[Line]
+    lines: list[InvoiceLine]
     subtotal: Amount
     tax: Amount
     total: Amount
@@ -114,16 +113,21 @@ class Invoice(Struct, frozen=True, kw_only=True):
     finalized_at: datetime | None = None
     due_at: datetime | None = None
 
-    status: Status
+    status: InvoiceStatus
     amount_remaining: Amount = field(default_factory=Amount)
     paid_at: datetime | None = None
     voided_at: datetime | None = None
     payment_url: str | None = None
     failed_payments: int = 0
 
+    @property
+    def paid_usage(self) -> Amount:
+        """The exact cost of the usage that promotional credit did not pay for."""
+        return self.usage_cost - self.promotion_used
+
 
 class CreditNote(Struct, frozen=True):
-    """It lowers what remains of its invoice. Anything beyond that is the tenant's to spend."""
+    """A credit that lowers what remains of an invoice. Anything beyond that is the tenant's to spend."""
 
     id: str
     tenant_id: str
@@ -150,18 +154,18 @@ class Accrual(Struct, frozen=True):
     amounts: dict[LineKind, Amount]
 
 
-class Billed(Struct, frozen=True):
+class InvoiceSummary(Struct, frozen=True):
     """As much of an invoice as the next one needs to know."""
 
     id: str
-    status: Status
+    status: InvoiceStatus
     period_end: datetime
     total: Amount
     amount_remaining: Amount
     accruals: list[Accrual]
 
 
-class Unpaid(Struct, frozen=True):
+class UnpaidInvoice(Struct, frozen=True):
     id: str
     currency: str
     amount_remaining: Amount

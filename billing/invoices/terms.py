@@ -7,14 +7,14 @@ same however it is cut into invoices, and usage that arrives late still counts t
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime, timedelta
 from fractions import Fraction
 
-from billing.amounts import Amount
-from billing.currencies import percent_of, rounded
-from billing.invoices.months import Month
-from billing.invoices.schemas import Accrual, Line, LineKind
-from billing.plans.schemas import Plan, Subscription
+from saltgate.billing.accounts.plans import Plan, Subscription
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import percent_of, rounded
+from saltgate.billing.core.months import Calendar, Month
+from saltgate.billing.invoices.schemas import Accrual, InvoiceLine, LineKind
 
 Amounts = dict[LineKind, Amount]  # signed as on an invoice
 
@@ -29,15 +29,15 @@ class Term:
 
     def bill(
         self, used: Amounts, earlier: Iterable[Accrual], until: datetime
-    ) -> tuple[Accrual | None, list[Line]]:
-        """`used` is this invoice's usage and promotional credit in the term."""
+    ) -> tuple[Accrual | None, list[InvoiceLine]]:
+        """The term's lines on this invoice, given its usage and promotional credit (`used`) in the term."""
         if until <= self.start < self.end and not any(used.values()):
             return None, []
         own = [one for one in earlier if (one.subscription_id, one.month) == self._key]
         billed: Amounts = defaultdict(Amount)
         for kind, amount in (item for one in own for item in one.amounts.items()):
             billed[kind] += amount
-        # A share is kept once it is final, so that a new time zone cannot reopen old months.
+        # A share is kept once it is final, so that a change in a time zone's rules cannot reopen a month.
         kept = next((Fraction(one.share) for one in own if one.share), None)
         share = self.share(self.end) if kept is None else kept
         due = self._due(billed["usage"] + used["usage"], billed["promotion"] + used["promotion"], share)
@@ -51,7 +51,8 @@ class Term:
             return None, []
         accrual = Accrual(*self._key, str(share) if is_over else None, used | new)
         period = self.start, max(self.start, min(self.end, until))
-        return accrual, [Line(kind, self._describe(kind), amount, *period) for kind, amount in new.items()]
+        lines = [InvoiceLine(kind, self._describe(kind), amount, *period) for kind, amount in new.items()]
+        return accrual, lines
 
     def _due(self, usage: Amount, promotion: Amount, share: Fraction) -> Amounts:
         plan, currency = self.plan, self.plan.currency
@@ -88,12 +89,14 @@ class Term:
         return f"{plan.name}, {what[kind]}"
 
 
-def terms_of(history: Iterable[tuple[Subscription, Plan]], zone: tzinfo, until: datetime) -> Iterator[Term]:
-    """All that start by `until`."""
+def terms_of(
+    history: Iterable[tuple[Subscription, Plan]], calendar: Calendar, until: datetime
+) -> Iterator[Term]:
+    """The terms of a tenant's subscriptions that start by `until`."""
     for subscription, plan in history:
         start = subscription.starts_at
         while start <= min(until, subscription.ends_at or until):
-            month = Month.containing(start, zone)
+            month = calendar.month_of(start)
             yield Term(subscription.id, plan, month, start, min(month.end, subscription.ends_at or month.end))
             start = month.end
 

@@ -3,8 +3,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from billing.amounts import Amount
-from billing.fields import Label
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.fields import Label
 
 Account = Literal["tenant", "revenue", "funding", "write_offs", "promotions", "tax", "rounding"]
 EntryKind = Literal[
@@ -49,7 +49,7 @@ OTHER_ACCOUNT: dict[EntryKind, Account] = {
 }
 
 
-class Move(NamedTuple):
+class NewEntry(NamedTuple):
     """An entry to be made. `change` is what it adds to the tenant's balance."""
 
     kind: EntryKind
@@ -58,14 +58,21 @@ class Move(NamedTuple):
 
 
 class NewCredit(Struct, frozen=True, forbid_unknown_fields=True):
-    """A tenant is credited once for each `reference`, however often it is sent."""
+    """Money to add to a balance. Each `reference` counts once, however often it is sent."""
 
     amount: Amount
     reference: Label
 
 
+class NewWriteOff(Struct, frozen=True, forbid_unknown_fields=True):
+    """A debt to give up, all of it without `amount`. Each `reference` counts once, however often sent."""
+
+    reference: Label
+    amount: Amount | None = None
+
+
 class LedgerEntry(Struct, frozen=True):
-    """Moves `amount` from the `debit` account to the `credit` one, so the books balance by construction."""
+    """Moves `amount` from the `debit` account to the `credit` one, so the ledger always balances."""
 
     id: str
     tenant_id: str
@@ -79,5 +86,5 @@ class LedgerEntry(Struct, frozen=True):
 
     @property
     def change(self) -> Amount:
-        """What it added to the tenant's balance."""
+        """What the entry added to the tenant's balance."""
         return self.amount if self.credit == "tenant" else -self.amount

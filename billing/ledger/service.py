@@ -1,85 +1,122 @@
-from collections.abc import Mapping
+"""Posting entries to the ledger, with the balances that they move, and reading them back."""
+
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-import structlog
+from sqlalchemy import UniqueConstraint, bindparam
 
-from billing.accounts.repository import get_tenant_locked, lock_tenants, mark_tenant_changed
-from billing.accounts.schemas import Standing
-from billing.amounts import Amount
-from billing.audit.repository import audit
-from billing.errors import ConflictError
-from billing.fields import checked_label, checked_positive
-from billing.ids import new_id
-from billing.ledger import repository
-from billing.ledger.schemas import OTHER_ACCOUNT, Account, LedgerEntry, Move, NewCredit
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts import repository as accounts
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.schemas import LockedTenant
+from saltgate.billing.accounts.tables import tenant_table_of, tenants
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.core.fields import checked_label, checked_positive
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching, values_of
+from saltgate.billing.ledger.schemas import (
+    OTHER_ACCOUNT,
+    Account,
+    EntryKind,
+    LedgerEntry,
+    NewCredit,
+    NewEntry,
+)
 
-_log = structlog.get_logger()
+# Triggers, made by the first migration, refuse every UPDATE and DELETE.
+ledger_entries = tenant_table_of(
+    "ledger_entries",
+    LedgerEntry,
+    UniqueConstraint("tenant_id", "kind", "reference"),  # an entry by its reference; all of a kind
+)
+
+
+async def add_entries(
+    tx: Transaction, entries: Iterable[LedgerEntry], locked: Iterable[LockedTenant]
+) -> None:
+    """Store entries, with the balances that they lead to."""
+    await tx.connection.execute(ledger_entries.insert(), [values_of(entry) for entry in entries])
+    await tx.connection.execute(
+        tenants.update().where(tenants.c.id == bindparam("tenant_id")),
+        [{"tenant_id": one.id, "balance": one.balance, "spent": one.spent} for one in locked],
+    )
+
+
+async def find_entry(tx: Transaction, tenant_id: str, kind: EntryKind, reference: str) -> LedgerEntry | None:
+    conditions = matching(ledger_entries, tenant_id=tenant_id, kind=kind, reference=reference)
+    return await tx.first(ledger_entries, LedgerEntry, *conditions)
+
+
+async def list_entries(
+    tx: Transaction, tenant_id: str, page: PageRequest, *, with_usage: bool = True
+) -> Page[LedgerEntry]:
+    # Named one by one, so that the index on kinds skips the millions that are for usage.
+    kinds = [] if with_usage else [ledger_entries.c.kind.in_(OTHER_ACCOUNT.keys() - {"usage"})]
+    theirs = await accounts.of_tenant(tx, ledger_entries, tenant_id)
+    return await tx.page(ledger_entries, LedgerEntry, page, *kinds, *theirs)
+
+
+async def entries_of_kinds(tx: Transaction, tenant_id: str, kinds: Iterable[EntryKind]) -> list[LedgerEntry]:
+    theirs = ledger_entries.c.tenant_id == tenant_id
+    return await tx.all(ledger_entries, LedgerEntry, theirs, ledger_entries.c.kind.in_(kinds))
 
 
 async def add_credit(tx: Transaction, tenant_id: str, new: NewCredit) -> LedgerEntry:
     reference = checked_label(new.reference, "reference")
     checked_positive(new.amount, "amount")
-    await get_tenant_locked(tx, tenant_id)
-    if earlier := await repository.find_entry(tx, tenant_id, "credit", reference):
-        if earlier.amount != new.amount:
-            raise ConflictError(
-                f"This reference was already used for a credit of {earlier.amount}.", param="reference"
-            )
+    await accounts.get_tenant_locked(tx, tenant_id)
+    if earlier := await made_before(tx, tenant_id, "credit", reference, new.amount):
         return earlier
-    [entry] = await post(tx, tenant_id, Move("credit", new.amount, reference))
+    [entry] = await post(tx, tenant_id, NewEntry("credit", new.amount, reference))
     await audit(tx, "credit.add", tenant_id, entry.id, new)
     return entry
 
 
-async def post(tx: Transaction, tenant_id: str, *moves: Move) -> list[LedgerEntry]:
-    """For all but usage. A move of nothing makes no entry."""
-    standing = (await lock_tenants(tx, [tenant_id]))[tenant_id]
-    entries = [entry for move in moves if move.change for entry in _enter(tx, standing, move)]
+async def made_before(
+    tx: Transaction, tenant_id: str, kind: EntryKind, reference: str, amount: Amount | None
+) -> LedgerEntry | None:
+    """The entry that a retry repeats. Raises if the reference was used for another amount."""
+    earlier = await find_entry(tx, tenant_id, kind, reference)
+    if earlier and amount not in (None, earlier.amount):
+        message = f"This reference was already used for a {kind.replace('_', '-')} of {earlier.amount}."
+        raise ConflictError(message, param="reference")
+    return earlier
+
+
+async def post(tx: Transaction, tenant_id: str, *wanted: NewEntry) -> list[LedgerEntry]:
+    """Post entries other than usage, skipping those of zero, and return them."""
+    tenant = (await accounts.lock_tenants(tx, [tenant_id]))[tenant_id]
+    entries = [_enter(tx, tenant, new) for new in wanted if new.change]
     if entries:
-        await repository.add_entries(tx, entries, [standing])
-        await mark_tenant_changed(tx, tenant_id)  # its spending cap has moved
+        await add_entries(tx, entries, [tenant])
+        await accounts.mark_tenant_changed(tx, tenant_id)  # its spending cap has moved
     return entries
 
 
-async def post_once(tx: Transaction, tenant_id: str, move: Move) -> bool:
-    """False if an entry of this kind has this reference already."""
-    assert move.reference
-    await lock_tenants(tx, [tenant_id])
-    if await repository.find_entry(tx, tenant_id, move.kind, move.reference):
+async def post_once(tx: Transaction, tenant_id: str, new: NewEntry) -> bool:
+    """Post the entry and return true, unless one of its kind has its reference already."""
+    assert new.reference
+    await accounts.lock_tenants(tx, [tenant_id])
+    if await find_entry(tx, tenant_id, new.kind, new.reference):
         return False
-    return bool(await post(tx, tenant_id, move))
+    return bool(await post(tx, tenant_id, new))
 
 
-async def charge(tx: Transaction, standings: Mapping[str, Standing], costs: Mapping[str, Amount]) -> None:
-    """Enter each tenant's cost, and move its standing with it."""
-    entries = []
-    for tenant_id, cost in costs.items():
-        entries += _enter(tx, standings[tenant_id], Move("usage", -cost))
-        if entries[-1].kind == "write_off":
-            await mark_tenant_changed(tx, tenant_id)
-            _log.warning("usage beyond prepaid credit written off", tenant=tenant_id, entry=entries[-1].id)
-    if entries:
-        await repository.add_entries(tx, entries, [standings[tenant_id] for tenant_id in costs])
+async def charge(tx: Transaction, locked: Mapping[str, LockedTenant], costs: Mapping[str, Amount]) -> None:
+    """Post each locked tenant's cost of usage, and update its balance."""
+    if entries := [_enter(tx, locked[one], NewEntry("usage", -cost)) for one, cost in costs.items()]:
+        await add_entries(tx, entries, [locked[tenant_id] for tenant_id in costs])
 
 
-def _enter(tx: Transaction, standing: Standing, move: Move) -> list[LedgerEntry]:
-    entries = [new_entry(tx.now, standing.id, standing.currency, move)]
-    standing.balance += move.change
-    if move.kind == "usage":
-        standing.spent -= move.change
-    # Holds keep usage within prepaid credit, unless an upstream reports more than was held or an invoice
-    # rounds up. The tenant could not have helped either, so the loss is the operator's.
-    overdrawn = min(-move.change, -standing.balance)
-    if standing.billing == "prepaid" and move.kind in ("usage", "rounding") and overdrawn > Amount():
-        entries += _enter(tx, standing, Move("write_off", overdrawn))
-    return entries
+def _enter(tx: Transaction, tenant: LockedTenant, new: NewEntry) -> LedgerEntry:
+    tenant.balance += new.change
+    if new.kind == "usage":
+        tenant.spent -= new.change
+    return new_entry(tx.now, tenant.id, tenant.currency, new)
 
 
-def new_entry(now: datetime, tenant_id: str, currency: str, move: Move) -> LedgerEntry:
-    other = OTHER_ACCOUNT[move.kind]
-    accounts: tuple[Account, Account] = ("tenant", other) if move.change < Amount() else (other, "tenant")
-    amount = max(move.change, -move.change)
-    return LedgerEntry(
-        new_id("led", now), tenant_id, move.kind, *accounts, amount, currency, move.reference, now
-    )
+def new_entry(now: datetime, tenant_id: str, currency: str, new: NewEntry) -> LedgerEntry:
+    other = OTHER_ACCOUNT[new.kind]
+    sides: tuple[Account, Account] = ("tenant", other) if new.change < Amount() else (other, "tenant")
+    amount = max(new.change, -new.change)
+    return LedgerEntry(new_id("led", now), tenant_id, new.kind, *sides, amount, currency, new.reference, now)

@@ -1,8 +1,9 @@
 """`post_usage` as a single PostgreSQL statement, for the usual case.
 
-A reply waits for its commit, and this takes one round trip where the general path takes eight. It changes
-nothing if a record is already there or a prepaid balance would not cover its cost, or if it has receipts
-and one of its tenants was ever erased.
+A reply waits for its commit, and this takes one round trip where the general path takes eight, and a tenth
+of its processor time. It changes nothing if a record is already there, if a promotion of one of the tenants
+lapsed after the earliest admission, or if there are receipts and one of the tenants was ever erased. A
+property test in tests/billing/test_posting.py holds the two equal.
 """
 
 from collections.abc import Sequence
@@ -10,30 +11,39 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from billing.amounts import Amount, encode_amount
-from billing.ledger.schemas import LedgerEntry, Move
-from billing.ledger.service import new_entry
-from billing.metering.rollups import RollupKey, roll_up
-from billing.metering.schemas import Posting, UsageRecord
-from billing.metering.spending import Spending, Total, costs_of
-from billing.store.database import Database
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.core.amounts import Amount, encode_amount
+from saltgate.billing.core.months import Calendar
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.ledger.schemas import LedgerEntry, NewEntry
+from saltgate.billing.ledger.service import new_entry
+from saltgate.billing.metering.rollups import roll_up
+from saltgate.billing.metering.schemas import Posting, UsageRecord
+from saltgate.billing.metering.spending import (
+    Spending,
+    Total,
+    by_month,
+    by_tenant,
+    costs_of,
+    need_the_calendar,
+)
+from saltgate.billing.metering.tables import usage_rollups
 
 
 def _columns(struct: type[Struct], table: str = "") -> str:
     return ", ".join(f"{table}{name}" for name in struct.__struct_fields__)
 
 
-_ROLLUP_KEY = ", ".join(RollupKey._fields)
+_ROLLUP_KEY = ", ".join(column.name for column in usage_rollups.primary_key)
 _USAGE = f"""
 WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),
 locked AS MATERIALIZED (
-    SELECT id, billing, balance, spent, billing_epoch, erased_at FROM tenants
-    WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
+    SELECT id, spent, billing_epoch, erased_at, promotion_lapsed_at FROM tenants
+    WHERE id = ANY ($1::text[]) ORDER BY id FOR NO KEY UPDATE
 ),
 usual AS MATERIALIZED (
-    SELECT FROM locked LEFT JOIN new_entry ON tenant_id = locked.id
-    HAVING count(*) = cardinality($1)
-        AND bool_or(billing = 'prepaid' AND amount > balance) IS NOT TRUE{{also}}
+    SELECT FROM locked
+    HAVING count(*) = cardinality($1) AND bool_or($6 < promotion_lapsed_at) IS NOT TRUE{{also}}
 ),
 records AS (
     INSERT INTO usage_records ({_columns(UsageRecord)}, billing_epoch)
@@ -65,7 +75,7 @@ kept AS (
     INSERT INTO receipts (tenant_id, key_hash, fingerprint, request_id, reply, expires_at)
     SELECT tenant_id, decode(key_hash, 'base64'), decode(fingerprint, 'base64'), request_id,
         decode(reply, 'base64'), expires_at
-    FROM usual, json_to_recordset($6) AS receipt (
+    FROM usual, json_to_recordset($7) AS receipt (
         tenant_id text, key_hash text, fingerprint text, request_id text, reply text, expires_at timestamptz
     )
     ON CONFLICT (tenant_id, key_hash) DO UPDATE SET (fingerprint, request_id, reply, expires_at)
@@ -81,30 +91,35 @@ FROM usual, locked LEFT JOIN new_entry ON tenant_id = locked.id
 _WITHOUT_RECEIPTS = _USAGE.format(also="") + _TOTALS
 _WITH_RECEIPTS = _USAGE.format(also=" AND count(erased_at) = 0") + _RECEIPTS + _TOTALS
 
+_Spent = msgspec.defstruct("_Spent", [*Total._fields, "spent"])
 _encoder = msgspec.json.Encoder(enc_hook=encode_amount)
 
 
 async def post_in_one_statement(database: Database, postings: Sequence[Posting]) -> Spending | None:
-    """`None` if this is not the usual case."""
+    """Post as `post_usage` does, or change nothing and return `None` if this is not the usual case."""
     if any(posting.cache for posting in postings):
         return None  # beside a prompt that is worth caching, the round trips are nothing
     records, now = [posting.record for posting in postings], database.clock()
     currencies = {record.tenant_id: record.currency for record in records}
-    by_tenant, by_month = costs_of(records)
+    costs, calendar = costs_of(records), Calendar()
+    if need_the_calendar(costs):
+        async with database.read() as tx:
+            calendar = await get_calendar(tx)
     tables: list[object] = [
         records,
         [
-            new_entry(now, tenant_id, currencies[tenant_id], Move("usage", -cost))
-            for tenant_id, cost in by_tenant.items()
+            new_entry(now, tenant_id, currencies[tenant_id], NewEntry("usage", -cost))
+            for tenant_id, cost in by_tenant(costs).items()
         ],
-        [key._asdict() | {"quantity": sum_} for key, sum_ in roll_up((one, 0) for one in records).items()],
-        [total._asdict() | {"spent": cost} for total, cost in by_month.items()],
+        roll_up((record, 0) for record in records),
+        [_Spent(*total, cost) for total, cost in by_month(costs, calendar).items()],
+    ]
+    parameters = [
+        "{" + ",".join(currencies) + "}",  # the tenants' ids, as text: the driver is slow to adapt a list
+        *[_encoder.encode(table).decode() for table in tables],
+        min(record.created_at for record in records).isoformat(),
     ]
     if receipts := [posting.receipt for posting in postings if posting.receipt]:
-        tables.append(receipts)
-    rows = await database.commit_statement(
-        _WITH_RECEIPTS if receipts else _WITHOUT_RECEIPTS,
-        list(currencies),
-        *(_encoder.encode(table).decode() for table in tables),
-    )
+        parameters.append(_encoder.encode(receipts).decode())
+    rows = await database.commit_statement(_WITH_RECEIPTS if receipts else _WITHOUT_RECEIPTS, *parameters)
     return {Total(month, owner_id): Amount(spent) for month, owner_id, spent in rows} or None

@@ -8,15 +8,17 @@ from typing import Literal
 from msgspec import Struct
 from sqlalchemy import func, or_, select
 
-from billing.audit.repository import audit
-from billing.ids import ids_from
-from billing.metering.repository import add_quantities
-from billing.metering.rollups import roll_up, round_down
-from billing.metering.schemas import UsageRecord
-from billing.metering.spool import read_spool, spool_files
-from billing.metering.tables import pruned_usage, pruning, receipts, usage_records
-from billing.store.database import Database
-from billing.store.transaction import SYSTEM_ACTOR, Transaction
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.ids import ids_from
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
+from saltgate.billing.metering.repository import add_rollups
+from saltgate.billing.metering.rollups import roll_up
+from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.metering.spool import read_spool, spool_files
+from saltgate.billing.metering.tables import pruned_usage, pruning, receipts, usage_records
+from saltgate.billing.metering.throttling import throttled_write
 
 RECORDS_AT_ONCE = 500
 
@@ -26,14 +28,14 @@ _records = usage_records.c
 
 
 class Pruned(Struct, frozen=True):
-    """`held_back_by` is what still needs a record, if `before` is earlier than was asked for."""
+    """What a pruning deleted. If `before` is earlier than was asked, `held_back_by` says why."""
 
     before: datetime
     held_back_by: Obstacle | None
     records: int
 
 
-class _Asked(Struct, frozen=True):
+class _PruningRequest(Struct, frozen=True):
     older_than_days: int
     before: datetime
 
@@ -41,17 +43,17 @@ class _Asked(Struct, frozen=True):
 async def prune_records(
     database: Database, age: timedelta, spool_folder: Path, actor: str = SYSTEM_ACTOR
 ) -> Pruned:
-    """It may be cut off anywhere, and run by several at once."""
+    """Delete the records older than `age`. It may be cut off anywhere, and run by several at once."""
     before, obstacle = await _limit(database, age, spool_folder)
     # In a transaction of its own, so that whoever finds a record gone also finds the horizon past it.
     async with database.write(actor) as tx:
         is_behind = or_(pruning.c.horizon.is_(None), pruning.c.horizon < before)
         await tx.connection.execute(pruning.update().where(is_behind).values(horizon=before))
         if actor != SYSTEM_ACTOR:
-            await audit(tx, "records.prune", None, usage_records.name, _Asked(age.days, before))
+            await audit(tx, "records.prune", None, usage_records.name, _PruningRequest(age.days, before))
     count, last_id = 0, ""
     while True:
-        async with database.write_in_turns() as tx:
+        async with throttled_write(database) as tx:
             ids = await _prune_some(tx, before, last_id)
         if not ids:
             return Pruned(before, obstacle, count)
@@ -59,7 +61,7 @@ async def prune_records(
 
 
 async def _limit(database: Database, age: timedelta, folder: Path) -> tuple[datetime, Obstacle | None]:
-    """A replay must find out whether its record was posted, and a retry is answered from its record."""
+    """How far pruning may go: a spool's replay and an idempotent retry each still need their record."""
     spooled = await asyncio.to_thread(_oldest_spooled, folder)
     async with database.read() as tx:
         with_receipts = usage_records.join(receipts, receipts.c.request_id == _records.id)
@@ -85,5 +87,5 @@ async def _prune_some(tx: Transaction, before: datetime, after_id: str) -> list[
     deletion = usage_records.delete().where(_records.id.in_(some)).returning(usage_records)
     rows = (await tx.connection.execute(deletion)).mappings().all()
     if rows:
-        await add_quantities(tx, pruned_usage, roll_up(map(UsageRecord.with_epoch, rows)))
+        await add_rollups(tx, pruned_usage, roll_up(map(UsageRecord.with_epoch, rows)))
     return [row["id"] for row in rows]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from typing import Literal, Self, TypeVar
 
-from billing.errors import InvalidInputError
-from billing.fields import checked_time, checked_zone
-from billing.metering.schemas import Bucket, Dimension
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.fields import checked_time, checked_zone
+from saltgate.billing.metering.schemas import Bucket, Dimension
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ _OFFSET_AFTER_SPACE = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
 
 @dataclass(frozen=True, kw_only=True)
 class UsageQuery:
-    """The range is half-open. Hours, days and months are those of `timezone`."""
+    """What a usage report covers: a half-open range, in the hours, days or months of `timezone`."""
 
     tenant_id: str | None = None
     start: datetime | None = None
@@ -44,11 +44,11 @@ class UsageQuery:
 
     def __post_init__(self) -> None:
         if self.start and self.end and self.start > self.end:
-            raise InvalidInputError("'from' must not be after 'to'.", param="from")
+            raise InvalidInputError.of("from", "must not be after 'to'.")
 
     @property
     def span(self) -> tuple[datetime, datetime]:
-        """Only for a query that has both ends."""
+        """The start and end of a query that has both."""
         assert self.start
         assert self.end
         return self.start, self.end
@@ -57,7 +57,7 @@ class UsageQuery:
     def parse(
         cls, *, tenant_id: str | None, start: str, end: str, bucket: str, group_by: list[str], timezone: str
     ) -> Self:
-        """From text, where an empty value is the default."""
+        """Read a query from text, where an empty value is the default."""
         zone = checked_zone(timezone or "UTC")
         names = ",".join(group_by).replace(",", " ").split()
         groups = dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)
@@ -79,15 +79,15 @@ def parse_range(start: str, end: str, timezone: str = "") -> tuple[datetime | No
 
 def _one_of(choices: Mapping[str, T], name: str, param: str) -> T:
     if name not in choices:
-        raise InvalidInputError(f"'{param}' takes {', '.join(choices)}; not {name!r}.", param=param)
+        raise InvalidInputError.of(param, f"takes {', '.join(choices)}; not {name!r}.")
     return choices[name]
 
 
 def parse_time(text: str, zone: tzinfo, param: str) -> datetime:
-    """One without an offset is in `zone`."""
+    """Read a date or a time that somebody sent. One without an offset is in `zone`."""
     try:
         moment = datetime.fromisoformat(_OFFSET_AFTER_SPACE.sub(r"\1+\2", text.strip().upper()))
     except ValueError:
-        message = f"'{param}' must be a date or a time such as 2027-01-31T12:00:00Z, not {text!r}."
-        raise InvalidInputError(message, param=param) from None
+        problem = f"must be a date or a time such as 2027-01-31T12:00:00Z, not {text!r}."
+        raise InvalidInputError.of(param, problem) from None
     return checked_time(moment if moment.tzinfo else moment.replace(tzinfo=zone), param)

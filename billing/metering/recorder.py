@@ -3,20 +3,21 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from billing.errors import StoreError
-from billing.metering.replay import REPLAY_BATCH, replay
-from billing.metering.schemas import Posting
-from billing.metering.service import commit_usage
-from billing.metering.spending import Spending
-from billing.metering.spool import Spool
-from billing.outage import Outage
-from billing.store.database import Database
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.outage import Outage
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.metering.replay import REPLAY_BATCH, replay
+from saltgate.billing.metering.schemas import Posting
+from saltgate.billing.metering.service import commit_usage
+from saltgate.billing.metering.spending import Spending
+from saltgate.billing.metering.spool import Spool
 
 _COMMIT_SECONDS = 2.0  # after which the spool takes over
 _PATIENCE_SECONDS = 15.0
 _RETRY_SECONDS = 0.25
 
-PostedListener = Callable[[Sequence[Posting], Spending], None]
+PostedListener = Callable[[Sequence[Posting], Spending, bool], None]
+"""Takes the postings, the totals after them, and whether they came from the spool."""
 
 
 @dataclass
@@ -96,7 +97,7 @@ class UsageRecorder:
                 continue
             del self._pending[: len(batch)]
             if spending is not None:
-                self._on_posted(postings, spending)
+                self._on_posted(postings, spending, False)
             for pending in batch:
                 if not pending.durable.done():
                     pending.durable.set_result(spending is not None)
@@ -120,7 +121,7 @@ class UsageRecorder:
         return spending
 
     def _overtake(self) -> None:
-        """A slow commit is left to run: cancelling it would wait on the same silent connection."""
+        """Start a new writer beside a slow commit. Cancelling it would wait on its silent connection."""
         self.database_outage.begin(f"no commit within {_COMMIT_SECONDS:g} s")
         self._overtaken, self._writer = self._writer, asyncio.create_task(self._write_pending())
 
@@ -139,7 +140,7 @@ class UsageRecorder:
         while postings := self._spooled[:REPLAY_BATCH]:
             spending = await replay(self._database, self._spool, postings)
             self.database_outage.end()
-            self._on_posted(postings, spending)
+            self._on_posted(postings, spending, True)
             async with self._spooling:
                 if len(self._spooled) == len(postings):
                     await asyncio.to_thread(self._spool.clear)

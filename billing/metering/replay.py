@@ -3,12 +3,12 @@ from collections.abc import Sequence
 
 import structlog
 
-from billing.errors import StoreError
-from billing.metering.schemas import Posting
-from billing.metering.service import post_usage
-from billing.metering.spending import Spending
-from billing.metering.spool import Spool
-from billing.store.database import Database
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.metering.schemas import Posting
+from saltgate.billing.metering.service import post_usage
+from saltgate.billing.metering.spending import Spending
+from saltgate.billing.metering.spool import Spool
 
 REPLAY_BATCH = 500
 

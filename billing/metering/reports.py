@@ -1,7 +1,7 @@
 """Usage over time, read from the rollups."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -9,80 +9,74 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
-from billing.amounts import Amount
-from billing.metering import repository
-from billing.metering.query import UsageQuery
-from billing.metering.rollups import REQUEST_METER, WIDTH, round_down, round_up
-from billing.metering.schemas import UsageReport, UsageRow, UsageTotals
-from billing.prices.repository import get_prices
-from billing.prices.schemas import Price
-from billing.store.transaction import Transaction
-from billing.tokens import Count, Tokens
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import QUARTER_HOUR, round_down, round_up
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.repository import rollups_between, sum_rollups
+from saltgate.billing.metering.rollups import REQUEST_METER
+from saltgate.billing.metering.schemas import UsageReport, UsageRow, UsageTotals
+from saltgate.billing.prices.repository import get_prices
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.usage import Usage
 
 _LONG_RANGE = timedelta(days=400)
 
 
 @dataclass
-class _Tally:
+class _RowSums:
     requests: int = 0
-    counts: list[Count] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
     cost: Amount = field(default_factory=Amount)
 
 
 async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     start, end = query.start and round_down(query.start), query.end and round_up(query.end)
-    sum_rollups = partial(
-        repository.sum_rollups, tx, tenant_id=query.tenant_id, dimensions=("tier", *query.group_by)
-    )
+    sums: list[Sequence[Any]] = []
     if start and end and query.group_by and query.bucket in ("day", "month") and end - start <= _LONG_RANGE:
         # A query for each bucket, so that the database adds up the quarters of all those groups.
-        edges = pairwise([start, *bucket_starts(start, end, query)[1:], end])
-        sums = [
-            row for low, high in edges for row in await sum_rollups(start=low, end=high, by_quarter=False)
-        ]
+        for low, high in pairwise([start, *bucket_starts(start, end, query)[1:], end]):
+            in_bucket = await rollups_between(tx, query.tenant_id, low, high)
+            sums += await sum_rollups(tx, *in_bucket, by=query.group_by, as_one=low)
     else:
-        sums = list(await sum_rollups(start=start, end=end))
+        where = await rollups_between(tx, query.tenant_id, start, end)
+        sums += await sum_rollups(tx, *where, by=query.group_by)
     prices = await get_prices(tx, {row[1] for row in sums})
     rows = await asyncio.to_thread(_rows, sums, prices, query)  # a year of them would stall streams
-    return UsageReport(
-        start, end, totals_of(rows), [row for row in rows if row.token_class or not query.by_class]
-    )
+    return UsageReport(start, end, totals_of(rows), [row for row in rows if row.meter or not query.by_class])
 
 
 def bucket_starts(start: datetime, end: datetime, query: UsageQuery) -> list[datetime]:
-    """Of all the buckets that the range touches, earliest first."""
-    quarters = (start + index * WIDTH for index in range((end - start) // WIDTH))
+    """The starts of all the buckets that the range touches, earliest first."""
+    quarters = (start + index * QUARTER_HOUR for index in range((end - start) // QUARTER_HOUR))
     return list(dict.fromkeys(bucket_start(quarter, query) for quarter in quarters))
 
 
 def _rows(sums: Iterable[Sequence[Any]], prices: Mapping[str, Price], query: UsageQuery) -> list[UsageRow]:
     bucket_of = cache(partial(bucket_start, query=query))
-    quantities: Counter[tuple[Any, ...]] = Counter()
-    for quarter, *line, quantity in sums:
-        quantities[bucket_of(quarter), *line] += quantity
-
-    tallies: dict[tuple[datetime, str, tuple[Any, ...]], _Tally] = defaultdict(_Tally)
-    for (bucket, price_id, meter, ttl, tier, *group), quantity in quantities.items():
+    rows: dict[tuple[datetime, str, tuple[Any, ...]], _RowSums] = defaultdict(_RowSums)
+    for quarter, price_id, tier, meter, ttl, quantity, *group in sums:
         price = prices[price_id]
         if query.by_class and meter != REQUEST_METER:
             group += [meter, ttl] if ttl else [meter]
-        tally = tallies[bucket, price.currency, tuple(group)]
+        row = rows[bucket_of(quarter), price.currency, tuple(group)]
         if meter == REQUEST_METER:
-            tally.requests += quantity
+            row.requests += quantity
         else:
-            tally.counts.append(count := Count(meter, ttl, quantity))
-            tally.cost += price.rates(tier).cost(Tokens.total([count]))
+            row.usage[meter, ttl] += quantity
+            row.cost += price.rates(tier).charge(meter, quantity, ttl)
 
     return [
         UsageRow(
             bucket.astimezone(query.timezone),
-            tally.requests,
-            Tokens.total(tally.counts),
-            tally.cost,
+            row.requests,
+            row.usage.tokens,
+            row.cost,
             currency,
-            **dict(zip((*query.group_by, "token_class", "ttl"), group, strict=False)),
+            units=row.usage.units,
+            **dict(zip((*query.group_by, "meter", "ttl"), group, strict=False)),
         )
-        for (bucket, currency, group), tally in sorted(tallies.items(), reverse=True)
+        for (bucket, currency, group), row in sorted(rows.items(), reverse=True)
     ]
 
 
@@ -100,9 +94,11 @@ def totals_of(rows: Sequence[UsageRow]) -> UsageTotals:
     costs: dict[str, Amount] = defaultdict(Amount)
     for row in rows:
         costs[row.currency] += row.cost
+    usage = Usage.total(item for row in rows for item in row.usage.items())
     return UsageTotals(
         requests=sum(row.requests for row in rows),
-        tokens=Tokens.total(count for row in rows for count in row.tokens.counts()),
+        tokens=usage.tokens,
         cost=Amount.sum(costs.values()) if len(costs) <= 1 else None,
         cost_by_currency=dict(costs),
+        units=usage.units,
     )

@@ -1,17 +1,14 @@
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any
 
-from sqlalchemy import BigInteger, Executable, Table, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, Executable, Table, func, literal, select
 
-from billing.accounts.repository import of_tenant
-from billing.errors import NotFoundError
-from billing.ids import ids_from
-from billing.metering.pruned import pruned_before, pruning_horizon
-from billing.metering.rollups import RollupKey
-from billing.metering.schemas import Dimension, RecordPage, Status, UsageRecord
-from billing.metering.tables import usage_records, usage_rollups
-from billing.store.transaction import (
+from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.errors import InvalidInputError, NotFoundError
+from saltgate.billing.core.ids import ids_from
+from saltgate.billing.core.store.transaction import (
     Insert,
     PageRequest,
     Transaction,
@@ -19,6 +16,11 @@ from billing.store.transaction import (
     skip_existing,
     values_of,
 )
+from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
+from saltgate.billing.metering.schemas import Receipt, RecordPage, RecordStatus, UsageRecord
+from saltgate.billing.metering.tables import pruned_usage, pruning, receipts, usage_records, usage_rollups
+
+IS_PRICED = usage_rollups.c.meter != REQUEST_METER
 
 _IDS_IN_A_QUERY = 1000
 _BATCH = 500
@@ -26,26 +28,24 @@ _LONGEST_WAIT = timedelta(minutes=10)
 
 
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
-    """Returns the ids of the records that were not there already."""
+    """Insert the records that are not there already, and return their ids."""
     rows = [values_of(record) | {"billing_epoch": epoch} for record, epoch in records_and_epochs]
     return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
 
 
-async def add_quantities(tx: Transaction, table: Table, quantities: Mapping[RollupKey, int]) -> None:
-    rows = [key._asdict() | {"quantity": quantity} for key, quantity in quantities.items()]
-    await tx.connection.execute(tx.upsert(table, _add_up), rows)
+async def add_rollups(tx: Transaction, table: Table, rollups: Iterable[Rollup]) -> None:
+    await tx.connection.execute(tx.upsert(table, _add_up), list(map(values_of, rollups)))
 
 
 def _add_up(insert: Insert) -> Executable:
     quantity = insert.table.c.quantity + insert.excluded.quantity
-    return insert.on_conflict_do_update(index_elements=RollupKey._fields, set_={"quantity": quantity})
+    return insert.on_conflict_do_update(index_elements=insert.table.primary_key, set_={"quantity": quantity})
 
 
 async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None = None) -> UsageRecord:
+    theirs = matching(usage_records, tenant_id=tenant_id)
     try:
-        return await tx.get(
-            usage_records, UsageRecord, record_id, *matching(usage_records, tenant_id=tenant_id)
-        )
+        return await tx.get(usage_records, UsageRecord, record_id, *theirs)
     except NotFoundError as error:
         if (horizon := await pruning_horizon(tx)) and record_id < ids_from("req", horizon):
             raise NotFoundError(f"{error} {pruned_before(horizon)}") from None
@@ -60,7 +60,7 @@ async def has_any_usage(tx: Transaction, tenant_id: str | None) -> bool:
 async def records_finished_since(
     tx: Transaction, moment: datetime, tenant_ids: Sequence[str]
 ) -> list[UsageRecord]:
-    """It finds them by their ids, so it misses any that had run for over ten minutes by then."""
+    """Tenants' records that ended since `moment`, but for any that had run for over ten minutes by then."""
     columns = usage_records.c
     recent = columns.id >= ids_from("req", moment - timedelta(minutes=10)), columns.finished_at >= moment
     records: list[UsageRecord] = []
@@ -73,48 +73,85 @@ async def records_finished_since(
 async def records_created_between(
     tx: Transaction, tenant_id: str, start: datetime, end: datetime
 ) -> AsyncIterator[list[UsageRecord]]:
-    """In batches. An id is made when a request arrives, which may be a while before it is admitted."""
+    """Yield a tenant's records in batches. Their ids date from arrival, a while before admission."""
     columns, before = usage_records.c, ids_from("req", end)
-    theirs = columns.tenant_id == tenant_id, columns.id >= ids_from("req", start - _LONGEST_WAIT)
-    during = columns.created_at >= start, columns.created_at < end
-    while batch := await tx.all(
-        usage_records, UsageRecord, *theirs, *during, columns.id < before, limit=_BATCH
-    ):
+    where = [columns.tenant_id == tenant_id, columns.id >= ids_from("req", start - _LONGEST_WAIT)]
+    where += columns.created_at >= start, columns.created_at < end
+    while batch := await tx.all(usage_records, UsageRecord, *where, columns.id < before, limit=_BATCH):
         yield batch
         before = batch[-1].id
 
 
 async def list_records(
-    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None, status: Status | None = None
+    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None, status: RecordStatus | None = None
 ) -> RecordPage:
     theirs = await of_tenant(tx, usage_records, tenant_id)
     found = await tx.page(usage_records, UsageRecord, page, *theirs, *matching(usage_records, status=status))
     return RecordPage(found.data, found.next_cursor, await pruning_horizon(tx))
 
 
+async def rollups_between(
+    tx: Transaction, tenant_id: str | None, start: datetime | None, end: datetime | None
+) -> list[ColumnElement[bool]]:
+    """The conditions for a tenant's rollups in a half-open range. `None` is no bound, or all tenants."""
+    where = [usage_rollups.c.start >= start] if start else []
+    where += [usage_rollups.c.start < end] if end else []
+    return [*await of_tenant(tx, usage_rollups, tenant_id), *where]
+
+
 async def sum_rollups(
+    tx: Transaction, *where: ColumnElement[bool], by: Sequence[str] = (), as_one: datetime | None = None
+) -> Sequence[Sequence[Any]]:
+    """Rows of `start`, `price_id`, `tier`, `meter`, `ttl`, the summed `quantity` and the columns of `by`.
+
+    With `as_one`, all quarters of an hour are summed too, and that is each row's `start`.
+    """
+    columns = usage_rollups.c
+    line, groups = columns["price_id", "tier", "meter", "ttl"], [columns[name] for name in by]
+    start = literal(as_one, columns.start.type) if as_one else columns.start
+    query = select(start, *line, func.sum(columns.quantity).cast(BigInteger).label("quantity"), *groups)
+    query = query.where(*where).group_by(*([] if as_one else [start]), *line, *groups)
+    return (await tx.connection.execute(query)).all()
+
+
+async def pruning_horizon(tx: Transaction) -> datetime | None:
+    """The time of admission before which records may have been deleted, if any have."""
+    horizon: datetime | None = await tx.connection.scalar(select(pruning.c.horizon))
+    return horizon
+
+
+async def refuse_if_pruned(
     tx: Transaction,
-    *,
     tenant_id: str | None,
     start: datetime | None,
     end: datetime | None,
-    dimensions: Sequence[Dimension | Literal["tier"]],
-    by_quarter: bool = True,
-) -> Sequence[Sequence[Any]]:
-    """Rows of `start`, `price_id`, `meter`, `ttl`, the dimensions and the summed `quantity`.
-
-    Unless they are `by_quarter`, each is for the whole range, and its `start` is that of the range.
-    """
-    columns = usage_rollups.c
-    groups = [columns[name] for name in ("price_id", "meter", "ttl", *dimensions)]
-    when = columns.start if by_quarter else literal(start, columns.start.type)
-    query = (
-        select(when, *groups, func.sum(columns.quantity).cast(BigInteger).label("quantity"))
-        .where(*await of_tenant(tx, usage_rollups, tenant_id))
-        .group_by(*([when] if by_quarter else []), *groups)
-    )
+    *,
+    param: str,
+    instead: str,
+) -> None:
+    """Raise if the range has lost records. Call it after reading them, to see a pruning meanwhile too."""
+    query = select(1).select_from(pruned_usage).where(*matching(pruned_usage, tenant_id=tenant_id))
     if start:
-        query = query.where(columns.start >= start)
+        query = query.where(pruned_usage.c.start >= round_down(start))
     if end:
-        query = query.where(columns.start < end)
-    return (await tx.connection.execute(query)).all()
+        query = query.where(pruned_usage.c.start < end)
+    if await tx.connection.scalar(query.limit(1)) and (horizon := await pruning_horizon(tx)):
+        raise InvalidInputError(
+            f"{pruned_before(horizon)} Set '{param}' to that or later, or {instead}.", param=param
+        )
+
+
+def pruned_before(horizon: datetime) -> str:
+    return f"Records of requests from before {horizon:%Y-%m-%dT%H:%M:%SZ} have been deleted."
+
+
+async def find_receipt(tx: Transaction, tenant_id: str, key_hash: bytes) -> Receipt | None:
+    query = select(receipts).where(
+        receipts.c.tenant_id == tenant_id, receipts.c.key_hash == key_hash, receipts.c.expires_at > tx.now
+    )
+    row = (await tx.connection.execute(query)).mappings().first()
+    return Receipt(**row) if row else None
+
+
+async def delete_expired_receipts(tx: Transaction) -> None:
+    await tx.connection.execute(receipts.delete().where(receipts.c.expires_at <= tx.now))

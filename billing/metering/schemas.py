@@ -2,22 +2,23 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from billing.amounts import Amount
-from billing.caching.schemas import CachePosting, CacheReport
-from billing.prices.tiers import Tier
-from billing.store.transaction import Page
-from billing.tokens import TokenClass, Tokens
+from saltgate.billing.caching.schemas import CachePosting, CacheReport
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.prices.tiers import Tier
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Units, Usage
 
-Status = Literal["completed", "cancelled", "failed"]
+RecordStatus = Literal["completed", "cancelled", "failed"]
 Bucket = Literal["15m", "hour", "day", "month"]
 Dimension = Literal["tenant_id", "key_id", "model"]
 
 
 class Timings(Struct, frozen=True):
-    """In milliseconds from the request's arrival, and null where it did not get so far.
+    """A request's times in milliseconds from its arrival, and null where it did not get so far.
 
     `per_token_ms` is the mean for a token after the first.
     """
@@ -47,9 +48,10 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     key_id: str
     model: str
     route: str
-    status: Status
+    status: RecordStatus
     tier: Tier = "default"
     tokens: Tokens
+    units: Units = UNSET
     estimated: bool = False
     price_id: str
     cost: Amount
@@ -61,26 +63,29 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     cache: CacheReport | None = None
     speculation: Speculation = Speculation()
 
+    @property
+    def usage(self) -> Usage:
+        return Usage.of(self.tokens, self.units)
+
     @classmethod
     def with_epoch(cls, row: Mapping[Any, Any]) -> tuple[Self, int]:
-        """From a whole row of its table."""
+        """The record in a whole row of its table, and its billing epoch."""
         return cls(**{name: row[name] for name in cls.__struct_fields__}), row["billing_epoch"]
 
     def waived(self) -> Self:
         """The same request, failed through our fault and so free."""
-        return replace(
-            self, status="failed", error="database_unavailable", tokens=Tokens(), cost=Amount(), cache=None
-        )
+        free = replace(self, tokens=Tokens(), units=UNSET, cost=Amount(), cache=None)
+        return replace(free, status="failed", error="database_unavailable")
 
 
 class RecordPage(Page[UsageRecord], frozen=True, omit_defaults=True):
-    """Newest first. If there is a `pruned_before`, records from before it have been deleted."""
+    """A page of records, newest first. Those from before `pruned_before` have been deleted."""
 
     pruned_before: datetime | None = None
 
 
 class Receipt(Struct, frozen=True):
-    """Kept for a request that had an idempotency key. `reply` is null if the request was cancelled."""
+    """The stored reply to a request with an idempotency key. `reply` is null if it was cancelled."""
 
     tenant_id: str
     key_hash: bytes
@@ -98,7 +103,7 @@ class Posting(Struct, frozen=True):
     cache: list[CachePosting] = []
 
 
-class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"token_class": "class"}):
+class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"meter": "class"}):
     """The usage of one bucket of time, in one currency, with the fields that it was grouped by.
 
     A request belongs to no class, so by class only the totals count requests.
@@ -112,21 +117,31 @@ class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"token_class": "
     tenant_id: str | None = None
     key_id: str | None = None
     model: str | None = None
-    token_class: TokenClass | None = None
+    meter: str | None = None
     ttl: str | None = None
+    units: Units = UNSET
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.of(self.tokens, self.units)
 
 
 class UsageTotals(Struct, frozen=True):
-    """`cost` is null if the usage is in several currencies, which cannot be added."""
+    """The sum of a report's rows. `cost` is null if they are in several currencies, which cannot be added."""
 
     requests: int
     tokens: Tokens
     cost: Amount | None
     cost_by_currency: dict[str, Amount]
+    units: Units = UNSET
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.of(self.tokens, self.units)
 
 
 class UsageReport(Struct, frozen=True, rename={"start": "from", "end": "to"}):
-    """`from` and `to` are the range that was counted: the one asked for, widened to quarters of an hour."""
+    """Usage over time. `from` and `to` are the range that was asked for, widened to quarters of an hour."""
 
     start: datetime | None
     end: datetime | None

@@ -5,17 +5,20 @@ They only ever rise, so a copy elsewhere is kept right by taking the larger of t
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import Executable, select
 
-from billing.accounts.schemas import Standing
-from billing.amounts import Amount
-from billing.metering.schemas import UsageRecord
-from billing.metering.tables import monthly_spending
-from billing.store.columns import AddAmounts
-from billing.store.transaction import Insert, Transaction, matching
+from saltgate.billing.accounts.schemas import LockedTenant
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.months import Calendar, depends_on_the_zone
+from saltgate.billing.core.store.columns import AddAmounts
+from saltgate.billing.core.store.transaction import Insert, Transaction, matching
+from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.metering.tables import monthly_spending
 
 ALL_TIME = ""
 
@@ -29,38 +32,47 @@ class Total(NamedTuple):
 
 Spending = dict[Total, Amount]
 
-
-def month_of(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat()[:7]
-
-
-def next_month(moment: datetime) -> datetime:
-    return (datetime.fromisoformat(f"{month_of(moment)}-01T00:00Z") + timedelta(days=31)).replace(day=1)
+Costs = dict[tuple[str, str, datetime], Amount]
+"""Costs by tenant, key and quarter of an hour. No month ends within a quarter."""
 
 
-def monthly_totals_of(record: UsageRecord) -> tuple[Total, Total]:
-    month = month_of(record.created_at)
-    return Total(month, record.tenant_id), Total(month, record.key_id)
-
-
-def costs_of(records: Iterable[UsageRecord]) -> tuple[dict[str, Amount], Spending]:
-    """By tenant, for those that have any, and for each monthly total that the records count in."""
-    by_tenant: dict[str, Amount] = defaultdict(Amount)
-    by_month: Spending = defaultdict(Amount)
+def costs_of(records: Iterable[UsageRecord]) -> Costs:
+    costs: Costs = defaultdict(Amount)
     for record in records:
-        for total in monthly_totals_of(record):
-            by_month[total] += record.cost
-        if record.cost:
-            by_tenant[record.tenant_id] += record.cost
-    return by_tenant, by_month
+        costs[record.tenant_id, record.key_id, round_down(record.created_at)] += record.cost
+    return costs
 
 
-def all_time_spending(standings: Iterable[Standing]) -> Spending:
-    return {Total(ALL_TIME, standing.id): standing.spent for standing in standings}
+def need_the_calendar(costs: Costs) -> bool:
+    """Whether the time zone decides the month of any cost. If not, a commit is spared reading it."""
+    return any(depends_on_the_zone(quarter) for _, _, quarter in costs)
+
+
+def by_tenant(costs: Costs) -> dict[str, Amount]:
+    """The cost of each tenant that has any."""
+    totals: dict[str, Amount] = defaultdict(Amount)
+    for (tenant_id, _, _), cost in costs.items():
+        if cost:
+            totals[tenant_id] += cost
+    return totals
+
+
+def by_month(costs: Costs, calendar: Calendar) -> Spending:
+    """What the costs add to each monthly total of their tenants and keys."""
+    totals: Spending = defaultdict(Amount)
+    for (tenant_id, key_id, quarter), cost in costs.items():
+        month = calendar.month_of(quarter).name
+        totals[Total(month, tenant_id)] += cost
+        totals[Total(month, key_id)] += cost
+    return totals
+
+
+def all_time_spending(tenants: Iterable[LockedTenant]) -> Spending:
+    return {Total(ALL_TIME, tenant.id): tenant.spent for tenant in tenants}
 
 
 async def add_monthly_spending(tx: Transaction, costs: Mapping[Total, Amount]) -> Spending:
-    """Returns the new totals."""
+    """Add the costs to their totals, and return those."""
     rows = [total._asdict() | {"spent": cost} for total, cost in costs.items()]
     return _by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows))
 
@@ -76,6 +88,18 @@ async def read_monthly_spending(
 ) -> Spending:
     query = select(monthly_spending).where(*matching(monthly_spending, month=month, owner_id=owner_id))
     return _by_total(await tx.connection.execute(query))
+
+
+async def read_open_spending(tx: Transaction) -> Spending:
+    """The monthly totals that a new or a running request can count in."""
+    calendar = await get_calendar(tx)
+    since = calendar.month_before(calendar.month_of(tx.now)).name
+    query = select(monthly_spending).where(monthly_spending.c.month >= since)
+    return _by_total(await tx.connection.execute(query))
+
+
+async def spent_in(tx: Transaction, month: str, owner_id: str) -> Amount:
+    return Amount.sum((await read_monthly_spending(tx, month=month, owner_id=owner_id)).values())
 
 
 def _by_total(rows: Iterable[Any]) -> Spending:

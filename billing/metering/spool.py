@@ -15,8 +15,8 @@ from typing import Self
 import msgspec
 import structlog
 
-from billing.amounts import encode_amount, restore_amount
-from billing.metering.schemas import Posting
+from saltgate.billing.core.amounts import encode_amount, restore_amount
+from saltgate.billing.metering.schemas import Posting
 
 SPOOL_VERSION = 1
 
@@ -28,7 +28,7 @@ _log = structlog.get_logger()
 
 
 class Spool:
-    """Its methods block, and may be called from any thread."""
+    """One worker's spool file. Its methods block, and may be called from any thread."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.worker_id = path.name.removesuffix(_SUFFIX)
@@ -119,20 +119,25 @@ def owners_in(folder: Path) -> set[str]:
     return {path.name.removesuffix(_SUFFIX) for path in spool_files(folder)}
 
 
+def has_died_with_nothing_spooled(folder: Path, worker_id: str) -> bool:
+    """Whether a worker's spool is unlocked and empty. False if unknown, as for one on another host."""
+    try:
+        with (folder / f"{worker_id}{_SUFFIX}").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return not file.read(1)
+    except OSError:
+        return False
+
+
 def unposted_usage(folder: Path) -> list[str]:
     """A line for each file with records that the database may lack."""
-    waiting = {path: len(read_spool(path)[0]) for path in spool_files(folder)}
-    return [
-        *(
-            f"{path}: {count} records wait for a server to replay them"
-            for path, count in waiting.items()
-            if count
-        ),
-        *(
-            f"{path}: usage that could not be posted was set aside here"
-            for path in sorted(folder.glob("*.rejected"))
-        ),
-    ]
+    lines = []
+    for path in spool_files(folder):
+        if count := len(read_spool(path)[0]):
+            lines.append(f"{path}: {count} records wait for a server to replay them")
+    for path in sorted(folder.glob("*.rejected")):
+        lines.append(f"{path}: usage that could not be posted was set aside here")
+    return lines
 
 
 def read_spool(path: Path) -> tuple[list[Posting], list[bytes]]:

@@ -1,24 +1,12 @@
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    ForeignKey,
-    Index,
-    Integer,
-    LargeBinary,
-    Table,
-    Text,
-    column,
-)
+from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text, column
 
-from billing.accounts.tables import api_keys, tenants
-from billing.caching.schemas import CacheReport
-from billing.metering.schemas import Speculation, Timings
-from billing.prices.tables import prices
-from billing.store.columns import AmountColumn, StructColumn, TimeColumn, metadata
-from billing.tokens import Tokens
+from saltgate.billing.accounts.tables import api_keys, tenant_table_of, tenants
+from saltgate.billing.caching.schemas import CacheReport
+from saltgate.billing.core.store.columns import AmountColumn, StructColumn, TimeColumn, metadata, table_of
+from saltgate.billing.metering.schemas import Receipt, Speculation, Timings, UsageRecord
+from saltgate.billing.prices.tables import prices
 
 _UNINVOICED = column("invoice_id").is_(None)
 
@@ -32,36 +20,22 @@ def _quantity_columns() -> list[Column[Any]]:
         Column("model", Text, primary_key=True),
         Column("tier", Text, primary_key=True),
         Column("price_id", ForeignKey(prices.c.id), primary_key=True),
-        Column("meter", Text, primary_key=True),  # a token class, or "request"
+        Column("meter", Text, primary_key=True),  # a name in METERS, or "request"
         Column("ttl", Text, primary_key=True),
         Column("quantity", BigInteger, nullable=False),
     ]
 
 
-usage_records = Table(
+usage_records = tenant_table_of(
     "usage_records",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant_id", ForeignKey(tenants.c.id), nullable=False),
+    UsageRecord,
     Column("key_id", ForeignKey(api_keys.c.id), nullable=False),
-    Column("model", Text, nullable=False),
-    Column("route", Text, nullable=False),
-    Column("status", Text, nullable=False),
-    Column("tier", Text, nullable=False),
-    Column("tokens", StructColumn(Tokens), nullable=False),
-    Column("estimated", Boolean, nullable=False),
     Column("price_id", ForeignKey(prices.c.id), nullable=False),
-    Column("cost", AmountColumn, nullable=False),
-    Column("currency", Text, nullable=False),
     Column("billing_epoch", Integer, nullable=False),
-    Column("created_at", TimeColumn, nullable=False),
-    Column("finished_at", TimeColumn, nullable=False),
-    Column("error", Text),
     Column("timings", StructColumn(Timings | None)),  # type: ignore[arg-type]
     Column("cache", StructColumn(CacheReport | None)),  # type: ignore[arg-type]
     Column("speculation", StructColumn(Speculation), nullable=False, server_default="{}"),
-    Index(None, "tenant_id", "id"),  # a page of one tenant's requests
-    info={"noun": "request"},
+    noun="request",
 )
 
 # Rollups hold counts and a price's id, never money. Integers add up exactly in any database, and a
@@ -98,14 +72,10 @@ monthly_spending = Table(
     Column("spent", AmountColumn, nullable=False),
 )
 
-receipts = Table(
+receipts = table_of(
     "receipts",
-    metadata,
+    Receipt,
     Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
     Column("key_hash", LargeBinary, primary_key=True),
-    Column("fingerprint", LargeBinary, nullable=False),
-    Column("request_id", Text, nullable=False),
-    Column("reply", LargeBinary),
-    Column("expires_at", TimeColumn, nullable=False),
     Index(None, "expires_at"),  # those that are due to be deleted
 )

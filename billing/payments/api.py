@@ -1,3 +1,5 @@
+"""The Stripe client, its idempotency keys and its errors."""
+
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +10,8 @@ from typing import Self
 import msgspec
 import stripe
 
-from billing.outbox.schemas import DeliveryError, Message
-from billing.payments.schemas import StripeConfig
+from saltgate.billing.outbox.messages import DeliveryError, Handler, OutboxMessage
+from saltgate.billing.payments.schemas import StripeConfig
 
 PAGE = 100
 
@@ -36,14 +38,16 @@ class StripeApi:
 
 @dataclass(frozen=True)
 class Attempt:
-    """Makes idempotency keys. They stay the same while an outcome is unknown, and change after a refusal,
-    which Stripe would otherwise repeat for 24 hours.
+    """Makes the idempotency keys of one try at a message.
+
+    They stay the same while an outcome is unknown, and change after a refusal, which Stripe would otherwise
+    repeat for 24 hours.
     """
 
     name: str
 
     @classmethod
-    def at(cls, message: Message) -> Self:
+    def at(cls, message: OutboxMessage) -> Self:
         return cls(f"{message.id}-{message.refusals}")
 
     def options(self, *request: object) -> stripe.RequestOptions:
@@ -51,17 +55,21 @@ class Attempt:
         return {"idempotency_key": f"saltgate-{self.name}-{digest[:32]}"}
 
 
-@contextmanager
-def failures_for_the_outbox() -> Iterator[None]:
-    try:
-        yield
-    except stripe.StripeError as error:
-        raise DeliveryError(describe(error), refused=error.http_status not in _NOT_FINISHED) from error
+def outbox_handler(sync: Handler) -> Handler:
+    """Wrap `sync` so that Stripe's errors become the outbox's."""
+
+    async def handle(message: OutboxMessage) -> datetime | None:
+        try:
+            return await sync(message)
+        except stripe.StripeError as error:
+            raise DeliveryError(describe(error), refused=error.http_status not in _NOT_FINISHED) from error
+
+    return handle
 
 
 @contextmanager
 def unless_missing() -> Iterator[None]:
-    """For a request that names something which was deleted at Stripe, or is another account's."""
+    """Ignore the error of a request that names something deleted at Stripe, or another account's."""
     try:
         yield
     except stripe.InvalidRequestError as error:
@@ -76,7 +84,7 @@ def describe(error: stripe.StripeError) -> str:
 
 
 def created_since(moment: datetime) -> int:
-    """For a filter on Stripe's `created`."""
+    """A lower bound for Stripe's `created`, with a margin for its clock."""
     return int((moment - _CLOCKS_MAY_DIFFER_BY).timestamp())
 
 

@@ -2,53 +2,53 @@ from datetime import datetime
 
 import stripe
 
-from billing.accounts.schemas import Tenant
-from billing.payments import repository
-from billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
-from billing.payments.schemas import TENANT_TAG
-from billing.store.database import Database
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.payments import repository
+from saltgate.billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
+from saltgate.billing.payments.schemas import TENANT_TAG
 
 
 class Customers:
-    """A tenant becomes a customer at Stripe when it first has something to pay there."""
+    """Keeps a Stripe customer for each tenant, from when it first has something to pay there."""
 
     def __init__(self, database: Database, api: StripeApi) -> None:
         self._database = database
-        self._api = api
+        self._customers = api.v1.customers
+        self._mode = api.mode
 
     async def known_ids(self, tenant_id: str) -> list[str]:
-        """With those that are gone, whose invoices can still be paid."""
+        """The tenant's customer ids, with those that are gone, whose invoices can still be paid."""
         link = await self._link(tenant_id)
         return [*filter(None, [link.customer_id]), *link.former_ids.split()] if link else []
 
     async def up_to_date(self, tenant: Tenant, attempt: Attempt) -> str:
-        """Returns the id of its customer, which has its present name and email address."""
+        """Give the tenant a customer with its present name and email address, and return its id."""
         details: stripe.params.CustomerUpdateParams = {"name": tenant.legal_name or tenant.name}
         if tenant.email:
             details["email"] = tenant.email
         if (link := await self._link(tenant.id)) and link.customer_id:
             with unless_missing():
-                return (await self._api.v1.customers.update_async(link.customer_id, details)).id
+                return (await self._customers.update_async(link.customer_id, details)).id
             async with self._database.write() as tx:
                 await repository.break_link(tx, link.customer_id)
-        return (await self._api.v1.customers.update_async(await self._create(tenant, attempt), details)).id
+        return (await self._customers.update_async(await self._create(tenant, attempt), details)).id
 
     async def _create(self, tenant: Tenant, attempt: Attempt) -> str:
         earlier = await self._link(tenant.id)
         async with self._database.write() as tx:
-            await repository.begin_link(tx, tenant.id, self._api.mode)
+            link = {"tenant_id": tenant.id, "mode": self._mode, "asked_at": tx.now, "former_ids": ""}
+            await tx.add_new(repository.stripe_customers, **link)
         customer = await self._find(tenant.id, earlier.asked_at) if earlier else None
         if customer is None:
-            customer = await self._api.v1.customers.create_async(
-                {"metadata": {TENANT_TAG: tenant.id}},
-                attempt.options("customer", earlier.former_ids if earlier else ""),
-            )
+            options = attempt.options("customer", earlier.former_ids if earlier else "")
+            customer = await self._customers.create_async({"metadata": {TENANT_TAG: tenant.id}}, options)
         async with self._database.write() as tx:
-            return await repository.finish_link(tx, tenant.id, self._api.mode, customer.id)
+            return await repository.finish_link(tx, tenant.id, self._mode, customer.id)
 
     async def _find(self, tenant_id: str, asked_at: datetime) -> stripe.Customer | None:
         # A list, because Stripe's search lags behind its writes.
-        recent = await self._api.v1.customers.list_async(
+        recent = await self._customers.list_async(
             {"created": {"gte": created_since(asked_at)}, "limit": PAGE}
         )
         theirs = (one async for one in recent.auto_paging_iter() if tag_of(one, TENANT_TAG) == tenant_id)
@@ -56,4 +56,4 @@ class Customers:
 
     async def _link(self, tenant_id: str) -> repository.CustomerLink | None:
         async with self._database.read() as tx:
-            return await repository.find_link(tx, tenant_id, self._api.mode)
+            return await repository.find_link(tx, tenant_id, self._mode)

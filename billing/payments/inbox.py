@@ -6,15 +6,15 @@ import msgspec
 import stripe
 from msgspec import Struct
 
-from billing.accounts.repository import get_tenant
-from billing.alerts.repository import raise_alert
-from billing.errors import InvalidInputError, NotFoundError
-from billing.invoices.overdue import alert_data
-from billing.invoices.repository import change_state, get_invoice_locked
-from billing.outbox.repository import enqueue
-from billing.payments.repository import add_event
-from billing.payments.schemas import INVOICE_TAG, TENANT_TAG
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.core.errors import InvalidInputError, NotFoundError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.overdue import alert_data
+from saltgate.billing.invoices.repository import change_state, get_invoice_locked
+from saltgate.billing.outbox.alerts import raise_alert
+from saltgate.billing.outbox.messages import enqueue
+from saltgate.billing.payments.repository import stripe_events
+from saltgate.billing.payments.schemas import INVOICE_TAG, TENANT_TAG
 
 _REVERSALS = ("charge.refund", "charge.dispute.", "refund.")
 
@@ -33,27 +33,27 @@ class _Data(Struct):
     object: _Subject
 
 
-class Event(Struct):
+class StripeEvent(Struct):
     id: str
     type: str
     livemode: bool
     data: _Data
 
 
-def verified(body: bytes, signature: str, secret: str) -> Event:
+def verified(body: bytes, signature: str, secret: str) -> StripeEvent:
     try:
         stripe.WebhookSignature.verify_header(
             body.decode(), signature, secret, stripe.Webhook.DEFAULT_TOLERANCE
         )
-        return msgspec.json.decode(body, type=Event)
+        return msgspec.json.decode(body, type=StripeEvent)
     except (stripe.SignatureVerificationError, UnicodeError, TypeError) as error:
         raise InvalidInputError(f"The Stripe-Signature does not hold: {error}.") from None
     except msgspec.DecodeError as error:
         raise InvalidInputError(f"This is no snapshot event of Stripe's: {error}.") from None
 
 
-async def receive(tx: Transaction, event: Event) -> None:
-    if not await add_event(tx, event.id, event.type):
+async def receive(tx: Transaction, event: StripeEvent) -> None:
+    if not await tx.add_new(stripe_events, id=event.id, type=event.type, received_at=tx.now):
         return
     subject = event.data.object
     with suppress(NotFoundError):  # the Stripe account may serve other things too

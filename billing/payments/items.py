@@ -2,37 +2,42 @@
 
 from typing import NamedTuple
 
-from billing.amounts import Amount
-from billing.invoices.schemas import Invoice, Line
-from billing.payments.units import chargeable, to_stripe
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.schemas import Invoice, InvoiceLine
+from saltgate.billing.payments.units import covering, to_stripe
+from saltgate.billing.prices.meters import METERS
 
+ALREADY_PAID = "Already paid or credited"
 _MOST_LINES = 248  # Stripe takes 250 items, and two may be needed after the lines
 
 
-class Item(NamedTuple):
+class StripeItem(NamedTuple):
     description: str
     units: int
 
 
 def units_to_collect(invoice: Invoice) -> int:
-    return to_stripe(chargeable(invoice.amount_remaining, invoice.currency), invoice.currency)
+    """What Stripe is to collect, rounded up to what it can charge. The excess stays on the balance."""
+    return to_stripe(covering(invoice.amount_remaining, invoice.currency), invoice.currency)
 
 
-def items_of(invoice: Invoice) -> list[Item]:
-    """They sum to `units_to_collect`."""
+def items_of(invoice: Invoice) -> list[StripeItem]:
+    """The invoice's items, which sum to `units_to_collect`."""
     amounts = [(_describe(line), line.amount) for line in invoice.lines if line.amount]
     if len(amounts) > _MOST_LINES:
         rest = amounts[_MOST_LINES - 1 :]
         summary = f"{len(rest)} more lines of {invoice.number}", Amount.sum(amount for _, amount in rest)
         amounts[_MOST_LINES - 1 :] = [summary]
     carried = invoice.amount_remaining - invoice.total
-    amounts.append(("Carried on the balance" if carried > Amount() else "Already paid or credited", carried))
-    items = [Item(description, to_stripe(amount, invoice.currency)) for description, amount in amounts]
-    items.append(Item("Rounded down", units_to_collect(invoice) - sum(item.units for item in items)))
+    amounts.append(("Carried on the balance" if carried > Amount() else ALREADY_PAID, carried))
+    items = [StripeItem(description, to_stripe(amount, invoice.currency)) for description, amount in amounts]
+    rounding = units_to_collect(invoice) - sum(item.units for item in items)
+    items.append(StripeItem("Rounded up, and credited to your balance", rounding))
     return [item for item in items if item.units]
 
 
-def _describe(line: Line) -> str:
-    if line.quantity is None:
+def _describe(line: InvoiceLine) -> str:
+    if line.meter is None:
         return line.description
-    return f"{line.description}: {line.quantity:,} tokens at {line.unit_price} a million"
+    meter = METERS[line.meter]
+    return f"{line.description}: {line.quantity:,} {meter.unit} at {line.unit_price} {meter.per_text}"

@@ -1,10 +1,33 @@
+"""Which Stripe customer each tenant has, and which webhooks have come."""
+
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import Column, ForeignKey, Table, Text, select
 
-from billing.payments.tables import stripe_customers, stripe_events
-from billing.store.transaction import Transaction, matching, skip_existing
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.core.store.columns import TimeColumn, metadata
+from saltgate.billing.core.store.transaction import Transaction, matching
+
+# A row is written before Stripe is asked, so that a customer whose id never arrived can be found by its age.
+stripe_customers = Table(
+    "stripe_customers",
+    metadata,
+    Column("tenant_id", ForeignKey(tenants.c.id), primary_key=True),
+    Column("mode", Text, primary_key=True),  # "test" and "live" share no customers
+    Column("asked_at", TimeColumn, nullable=False),
+    Column("customer_id", Text),
+    Column("former_ids", Text, nullable=False),  # separated by spaces
+)
+
+stripe_events = Table(
+    "stripe_events",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("type", Text, nullable=False),
+    Column("received_at", TimeColumn, nullable=False),
+)
+
 
 _EVENTS_KEPT_FOR = timedelta(days=31)  # an event can be sent again by hand for 30
 
@@ -21,20 +44,11 @@ async def find_link(tx: Transaction, tenant_id: str, mode: str) -> CustomerLink 
     return next((CustomerLink(*row) for row in rows), None)
 
 
-async def begin_link(tx: Transaction, tenant_id: str, mode: str) -> None:
-    row = {"tenant_id": tenant_id, "mode": mode, "asked_at": tx.now, "former_ids": ""}
-    await tx.connection.execute(tx.upsert(stripe_customers, skip_existing), row)
-
-
 async def finish_link(tx: Transaction, tenant_id: str, mode: str, customer_id: str) -> str:
-    """Returns the customer that counts, which is another if another worker was first."""
-    theirs, column = (
-        matching(stripe_customers, tenant_id=tenant_id, mode=mode),
-        stripe_customers.c.customer_id,
-    )
-    await tx.connection.execute(
-        stripe_customers.update().where(*theirs, column.is_(None)).values(customer_id=customer_id)
-    )
+    """Store the tenant's customer and return its id, or that of another worker's if that was first."""
+    theirs = matching(stripe_customers, tenant_id=tenant_id, mode=mode)
+    column = stripe_customers.c.customer_id
+    await tx.update(stripe_customers, *theirs, column.is_(None), customer_id=customer_id)
     return str(await tx.connection.scalar(select(column).where(*theirs)))
 
 
@@ -44,12 +58,5 @@ async def break_link(tx: Transaction, customer_id: str) -> None:
     await tx.connection.execute(its.values(customer_id=None, former_ids=former_ids, asked_at=tx.now))
 
 
-async def add_event(tx: Transaction, event_id: str, event_type: str) -> bool:
-    """False if it has come before."""
-    row = {"id": event_id, "type": event_type, "received_at": tx.now}
-    return bool(await tx.connection.scalar(tx.upsert(stripe_events, skip_existing), row))
-
-
 async def delete_old_events(tx: Transaction) -> None:
-    old = stripe_events.c.received_at < tx.now - _EVENTS_KEPT_FOR
-    await tx.connection.execute(stripe_events.delete().where(old))
+    await tx.delete(stripe_events, stripe_events.c.received_at < tx.now - _EVENTS_KEPT_FOR)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from billing.amounts import Amount
+from saltgate.billing.core.amounts import Amount
 
 WebAddress = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$")]
 
@@ -25,7 +25,7 @@ class StripeConfig:
 
 
 class NewTopUp(Struct, frozen=True, forbid_unknown_fields=True):
-    """Stripe sends the payer on to `success_url`, or back to `cancel_url`."""
+    """Credit to buy. Stripe sends the payer on to `success_url`, or back to `cancel_url`."""
 
     amount: Amount
     success_url: WebAddress
@@ -33,7 +33,7 @@ class NewTopUp(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TopUp(Struct, frozen=True):
-    """The tenant is credited once somebody has paid at `url`. `id` is that of Stripe's Checkout Session."""
+    """A Stripe Checkout Session. The tenant is credited once somebody has paid at `url`."""
 
     id: str
     tenant_id: str

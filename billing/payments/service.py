@@ -1,25 +1,22 @@
-from datetime import datetime
-
 import stripe
 import structlog
 
-from billing.errors import PaymentsError
-from billing.outbox.courier import Courier
-from billing.outbox.schemas import Handler, Message
-from billing.payments import inbox
-from billing.payments.api import StripeApi, describe, failures_for_the_outbox
-from billing.payments.customers import Customers
-from billing.payments.mirror import InvoiceMirror
-from billing.payments.reversals import Reversals
-from billing.payments.schemas import NewTopUp, StripeConfig, TopUp
-from billing.payments.top_ups import TopUps
-from billing.store.database import Database
+from saltgate.billing.core.errors import PaymentsError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.outbox.dispatcher import Dispatcher
+from saltgate.billing.payments import inbox
+from saltgate.billing.payments.api import StripeApi, describe, outbox_handler
+from saltgate.billing.payments.customers import Customers
+from saltgate.billing.payments.invoices import StripeInvoices
+from saltgate.billing.payments.reversals import Reversals
+from saltgate.billing.payments.schemas import NewTopUp, StripeConfig, TopUp
+from saltgate.billing.payments.top_ups import TopUps
 
 _log = structlog.get_logger()
 
 
 class Payments:
-    """There are two `couriers`, so that a month's invoices do not hold up a tenant that has just paid."""
+    """All work with Stripe. It has two `dispatchers`, so that a month's invoices hold up no top-up."""
 
     def __init__(self, database: Database, config: StripeConfig) -> None:
         self._database = database
@@ -27,13 +24,12 @@ class Payments:
         self._api = StripeApi(config)
         customers = Customers(database, self._api)
         self._top_ups = TopUps(database, self._api, customers)
-        mirror, reversals = InvoiceMirror(database, self._api, customers), Reversals(database, self._api)
-        self.couriers = [
-            Courier(database, {"stripe_invoice": _handler(mirror.sync)}),
-            Courier(
-                database,
-                {"stripe_top_up": _handler(self._top_ups.sync), "stripe_payment": _handler(reversals.sync)},
-            ),
+        self._reversals = Reversals(database, self._api)
+        invoices = outbox_handler(StripeInvoices(database, self._api, customers).sync)
+        top_ups, reversals = outbox_handler(self._top_ups.sync), outbox_handler(self._reversals.sync)
+        self.dispatchers = [
+            Dispatcher(database, {"stripe_invoice": invoices}),
+            Dispatcher(database, {"stripe_top_up": top_ups, "stripe_payment": reversals}),
         ]
 
     async def start_top_up(self, tenant_id: str, new: NewTopUp, actor: str) -> TopUp:
@@ -50,13 +46,11 @@ class Payments:
             async with self._database.write() as tx:
                 await inbox.receive(tx, event)
 
+    async def look_for_missed_reversals(self) -> None:
+        try:
+            await self._reversals.look_for_missed()
+        except stripe.StripeError as error:
+            _log.warning("refunds and disputes could not be listed", cause=describe(error))
+
     async def close(self) -> None:
         await self._api.close()
-
-
-def _handler(sync: Handler) -> Handler:
-    async def handle(message: Message) -> datetime | None:
-        with failures_for_the_outbox():
-            return await sync(message)
-
-    return handle

@@ -4,24 +4,23 @@ from datetime import UTC, datetime, timedelta
 
 import stripe
 
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Tenant
-from billing.audit.repository import audit
-from billing.currencies import checked_payable
-from billing.errors import ConflictError, InvalidInputError
-from billing.ids import new_id
-from billing.invoices.settling import apply_funds
-from billing.ledger.books import lock_books
-from billing.ledger.schemas import Move
-from billing.ledger.service import post_once
-from billing.outbox.repository import count_messages, enqueue
-from billing.outbox.schemas import Message
-from billing.payments.api import Attempt, StripeApi, tag_of
-from billing.payments.customers import Customers
-from billing.payments.schemas import TENANT_TAG, NewTopUp, TopUp
-from billing.payments.units import chargeable, from_stripe, to_stripe
-from billing.store.database import Database
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.currencies import checked_payable
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.periods import lock_invoicing
+from saltgate.billing.invoices.settling import apply_funds
+from saltgate.billing.ledger.schemas import NewEntry
+from saltgate.billing.ledger.service import post_once
+from saltgate.billing.outbox.messages import OutboxMessage, count_messages, enqueue
+from saltgate.billing.payments.api import Attempt, StripeApi, tag_of
+from saltgate.billing.payments.customers import Customers
+from saltgate.billing.payments.schemas import TENANT_TAG, NewTopUp, TopUp
+from saltgate.billing.payments.units import chargeable, from_stripe, to_stripe
 
 _LOOK_AGAIN_AFTER = timedelta(minutes=10)  # in case a webhook never comes
 _OPEN_FOR = timedelta(hours=1)
@@ -32,7 +31,7 @@ _CANNOT_SUCCEED = ("requires_payment_method", "canceled")
 class TopUps:
     def __init__(self, database: Database, api: StripeApi, customers: Customers) -> None:
         self._database = database
-        self._stripe = api.v1
+        self._sessions = api.v1.checkout.sessions
         self._customers = customers
 
     async def start(self, tenant_id: str, new: NewTopUp, actor: str) -> TopUp:
@@ -41,7 +40,7 @@ class TopUps:
         attempt, expires_at = Attempt(new_id("top", tx.now)), tx.now + _OPEN_FOR
         params = _session(tenant, await self._customers.up_to_date(tenant, attempt), new, expires_at)
         try:
-            session = await self._stripe.checkout.sessions.create_async(params, attempt.options(params))
+            session = await self._sessions.create_async(params, attempt.options(params))
         except stripe.InvalidRequestError as error:
             raise InvalidInputError(f"Stripe refused this top-up: {error.user_message}") from error
         async with self._database.write(actor) as tx:
@@ -50,10 +49,8 @@ class TopUps:
         expires_at = datetime.fromtimestamp(session.expires_at, UTC)
         return TopUp(session.id, tenant.id, new.amount, tenant.currency, str(session.url), expires_at)
 
-    async def sync(self, message: Message) -> datetime | None:
-        session = await self._stripe.checkout.sessions.retrieve_async(
-            message.subject, {"expand": ["payment_intent"]}
-        )
+    async def sync(self, message: OutboxMessage) -> datetime | None:
+        session = await self._sessions.retrieve_async(message.subject, {"expand": ["payment_intent"]})
         async with self._database.write() as tx:
             await credit_if_paid(tx, session)
         return tx.now + _LOOK_AGAIN_AFTER if _may_yet_be_paid(session) else None
@@ -61,19 +58,23 @@ class TopUps:
 
 async def credit_if_paid(tx: Transaction, session: stripe.checkout.Session) -> None:
     if session.payment_status == "paid" and session.amount_total and session.currency:
-        paid = from_stripe(session.amount_total, session.currency)
-        await lock_books(tx, tenant_id := tag_of(session, TENANT_TAG))
-        if await post_once(tx, tenant_id, Move("payment", paid, session.id)):
+        paid = from_stripe(session.amount_total - tax_of(session), session.currency)
+        await lock_invoicing(tx, tenant_id := tag_of(session, TENANT_TAG))
+        if await post_once(tx, tenant_id, NewEntry("payment", paid, session.id)):
             await apply_funds(tx, tenant_id)
 
 
+def tax_of(session: stripe.checkout.Session) -> int:
+    """What Stripe collected for a tax office, which buys no credit."""
+    return session.total_details.amount_tax if session.total_details else 0
+
+
 def _may_yet_be_paid(session: stripe.checkout.Session) -> bool:
-    """A bank debit takes days after its session is complete."""
+    """Whether the session is open, or waits for a bank debit, which takes days after it is complete."""
     payment = session.payment_intent
     is_pending = isinstance(payment, stripe.PaymentIntent) and payment.status not in _CANNOT_SUCCEED
-    return session.payment_status == "unpaid" and (
-        session.status == "open" or (session.status == "complete" and is_pending)
-    )
+    is_live = session.status == "open" or (session.status == "complete" and is_pending)
+    return session.payment_status == "unpaid" and is_live
 
 
 async def _check(tx: Transaction, tenant: Tenant, new: NewTopUp) -> None:
@@ -103,6 +104,8 @@ def _session(
                 },
             }
         ],
+        # The operator is the seller, and its invoices have the tax. Many accounts have this on by default.
+        "managed_payments": {"enabled": False},
         "success_url": new.success_url,
         "expires_at": int(expires_at.timestamp()),
         "metadata": {TENANT_TAG: tenant.id},

@@ -1,7 +1,7 @@
-"""Stripe counts in whole units of a size of its own choosing, which is not always that of ISO 4217."""
+"""Conversions to and from Stripe's whole units, whose size is not always that of ISO 4217."""
 
-from billing.amounts import Amount
-from billing.currencies import from_units, rounded_down
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import from_units, rounded_down
 
 _NO_DECIMALS = {
     *("BIF", "CLP", "DJF", "GNF", "JPY", "KMF", "KRW", "MGA"),
@@ -19,8 +19,13 @@ def from_stripe(units: int, currency: str) -> Amount:
 
 
 def chargeable(amount: Amount, currency: str) -> Amount:
-    """Stripe charges no third decimal, even in a currency that has one."""
+    """Round down to what Stripe can charge: no third decimal, even in a currency that has one."""
     return rounded_down(amount, min(_places(currency), 2))
+
+
+def covering(amount: Amount, currency: str) -> Amount:
+    """The least that Stripe can charge which pays all of `amount`."""
+    return -chargeable(-amount, currency)
 
 
 def _places(currency: str) -> int:

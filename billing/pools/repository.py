@@ -1,16 +1,30 @@
-from billing.pools.schemas import ConfiguredReplica, Json, Pool, Replica, Status
-from billing.pools.tables import pools, replicas
-from billing.store.transaction import Page, PageRequest, Transaction, matching
+"""The tables of pools and replicas, and their queries."""
+
+from sqlalchemy import Column, ForeignKey, UniqueConstraint
+
+from saltgate.billing.core.store.columns import table_of
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.pools.schemas import ConfiguredReplica, Json, Replica, ReplicaStatus, StoredPool
+
+pools = table_of("pools", StoredPool)
+
+replicas = table_of(
+    "replicas",
+    ConfiguredReplica,
+    Column("model", ForeignKey(pools.c.id), nullable=False),
+    UniqueConstraint("model", "number"),
+    noun="replica",
+)
 
 
-async def locked_pool(tx: Transaction, model: str) -> Pool | None:
-    """Its replicas come, go and change their state only under this lock."""
-    await tx.connection.execute(pools.update().where(pools.c.id == model).values(id=model))
-    return next(iter(await tx.all(pools, Pool, pools.c.id == model)), None)
+async def locked_pool(tx: Transaction, model: str) -> StoredPool | None:
+    """Lock and return a model's pool. Its replicas come, go and change state only under this lock."""
+    await tx.update(pools, pools.c.id == model, id=model)
+    return await tx.first(pools, StoredPool, pools.c.id == model)
 
 
-async def all_pools(tx: Transaction) -> list[Pool]:
-    return await tx.all(pools, Pool)
+async def all_pools(tx: Transaction) -> list[StoredPool]:
+    return await tx.all(pools, StoredPool)
 
 
 async def get_replica(tx: Transaction, replica_id: str) -> Replica:
@@ -30,16 +44,16 @@ async def configured_replicas(tx: Transaction, model: str | None = None) -> list
 
 
 async def change(tx: Transaction, replica_id: str, **values: object) -> None:
-    await tx.connection.execute(replicas.update().where(replicas.c.id == replica_id).values(values))
+    await tx.update(replicas, replicas.c.id == replica_id, **values)
 
 
-async def note_status(tx: Transaction, seen: ConfiguredReplica, status: Status, info: Json | None) -> None:
-    """Unless it has been restarted or told to stop since it was `seen`."""
+async def note_status(
+    tx: Transaction, seen: ConfiguredReplica, status: ReplicaStatus, info: Json | None
+) -> None:
+    """Store a replica's status, unless it has been restarted or told to stop since it was `seen`."""
     is_as_seen = replicas.c.stopping_since.is_not_distinct_from(seen.stopping_since)
-    await tx.connection.execute(
-        replicas.update().where(replicas.c.id == seen.id, is_as_seen).values(status=status, info=info)
-    )
+    await tx.update(replicas, replicas.c.id == seen.id, is_as_seen, status=status, info=info)
 
 
 async def delete(tx: Transaction, replica_id: str) -> None:
-    await tx.connection.execute(replicas.delete().where(replicas.c.id == replica_id))
+    await tx.delete(replicas, replicas.c.id == replica_id)

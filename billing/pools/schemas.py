@@ -3,11 +3,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from billing.fields import Label
+from saltgate.billing.core.fields import Label
 
 MOST_REPLICAS = 1000
 
-Role = Literal["decode", "prefill"]
+ReplicaRole = Literal["decode", "prefill"]
 State = Literal["serving", "draining", "leaving"]
 Phase = Literal["waiting", "loading", "ready", "failed"]
 Json = dict[str, Any]
@@ -15,10 +15,10 @@ Json = dict[str, Any]
 
 class NewReplica(Struct, frozen=True, forbid_unknown_fields=True):
     model: Label
-    role: Role = "decode"
+    role: ReplicaRole = "decode"
 
 
-class Status(Struct, frozen=True):
+class ReplicaStatus(Struct, frozen=True):
     """How a replica was last seen. `detail` says what it waits for, runs on or failed of."""
 
     phase: Phase = "waiting"
@@ -29,14 +29,14 @@ class Status(Struct, frozen=True):
 
 
 class Replica(Struct, frozen=True):
-    """`state` is what the operator wants. From `stopping_since`, it drains to be removed or restarted."""
+    """One engine of a model. `state` is what the operator wants. From `stopping_since` it drains to stop."""
 
     id: str
     model: str
     number: int
-    role: Role
+    role: ReplicaRole
     state: State
-    status: Status
+    status: ReplicaStatus
     stopping_since: datetime | None
     created_at: datetime
 
@@ -46,15 +46,15 @@ class Replica(Struct, frozen=True):
 
 
 class ConfiguredReplica(Replica, frozen=True):
-    """With the `settings` that it runs by, and the `info` that its engine last gave under those."""
+    """A replica with the `settings` that it runs by, and the `info` that its engine last gave under those."""
 
     settings: Json
     info: Json | None
 
 
-class Pool(Struct, frozen=True):
-    """As the gateway that started last had it. Replicas may have been added and removed since."""
+class StoredPool(Struct, frozen=True):
+    """A model's pool, as the last gateway to start had it. Replicas may have come and gone since."""
 
-    id: str
+    id: str  # the served name
     settings: Json
-    counts: dict[Role, int]
+    counts: dict[ReplicaRole, int]

@@ -1,22 +1,29 @@
-"""What operators ask of a pool. The gateways' keepers bring Ray into line with it."""
+"""What operators ask of a pool. The gateways' reconcilers bring Ray into line with it."""
 
 from itertools import count
 
-from billing.audit.repository import audit
-from billing.errors import ConflictError, InvalidInputError
-from billing.ids import new_id
-from billing.pools import repository
-from billing.pools.schemas import MOST_REPLICAS, ConfiguredReplica, NewReplica, Pool, Replica, Role, Status
-from billing.pools.tables import pools, replicas
-from billing.store.installation import next_revision
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.installation import next_revision
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.pools import repository
+from saltgate.billing.pools.repository import pools, replicas
+from saltgate.billing.pools.schemas import (
+    MOST_REPLICAS,
+    NewReplica,
+    Replica,
+    ReplicaRole,
+    ReplicaStatus,
+    StoredPool,
+)
 
 
-async def configure_pool(tx: Transaction, wanted: Pool) -> Pool | None:
-    """At a gateway's start. Returns the pool as it was.
+async def configure_pool(tx: Transaction, wanted: StoredPool) -> StoredPool | None:
+    """Store a starting gateway's settings and counts for a pool, and return the pool as it was.
 
-    A count applies only when it is new, so that a restart does not undo what the operator has done since.
-    But a pool that was emptied starts afresh, and one without decode replicas gets those back.
+    A count applies only when it is new, so that a restart does not undo what the operator has done since. But
+    a pool that was emptied starts afresh, and one without decode replicas gets those back.
     """
     await next_revision(tx)  # for its lock, as there may be no row yet
     before = await repository.locked_pool(tx, wanted.id)
@@ -67,12 +74,12 @@ async def remove_replica(tx: Transaction, replica_id: str, *, force: bool = Fals
     return await repository.get_replica(tx, replica_id)
 
 
-async def _add(tx: Transaction, pool: Pool, role: Role) -> str:
+async def _add(tx: Transaction, pool: StoredPool, role: ReplicaRole) -> str:
     taken = {one.number for one in await repository.configured_replicas(tx, pool.id)}
     if len(taken) >= 2 * MOST_REPLICAS:
         raise ConflictError(f"{pool.id} has {len(taken):,} replicas, and can have no more.")
     number = next(one for one in count() if one not in taken)
-    replica = Replica(new_id("rep", tx.now), pool.id, number, role, "serving", Status(), None, tx.now)
+    replica = Replica(new_id("rep", tx.now), pool.id, number, role, "serving", ReplicaStatus(), None, tx.now)
     await tx.add(replicas, replica, settings=pool.settings, info=None)
     await audit(tx, "replica.add", None, replica.id, NewReplica(pool.id, role))
     return replica.id
@@ -83,7 +90,7 @@ async def _leave(tx: Transaction, replica: Replica) -> None:
     await audit(tx, "replica.remove", None, replica.id)
 
 
-async def _staying(tx: Transaction, model: str) -> list[ConfiguredReplica]:
+async def _staying(tx: Transaction, model: str) -> list[Replica]:
     return [one for one in await repository.configured_replicas(tx, model) if one.state != "leaving"]
 
 

@@ -1,1 +1,1 @@
-"""Dated, immutable prices, and the one function that turns tokens into money."""
+"""The meters, dated and immutable prices, and the rate cards that turn usage into money."""

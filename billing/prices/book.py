@@ -2,8 +2,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
-from billing.accounts.schemas import Tenant
-from billing.prices.schemas import Price
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.prices.schemas import Price
 
 
 class PriceBook:
@@ -26,11 +26,11 @@ class PriceBook:
         return self._own_or_list(model, tenant.currency, tenant.id, moment)
 
     def replaced_by(self, price: Price) -> Price | None:
-        """`price` is not in the book yet."""
+        """The price that a new one, which is not in the book yet, would take over from."""
         return self._own_or_list(price.model, price.currency, price.tenant_id, price.effective_from)
 
     def ttls_ended_by(self, price: Price) -> list[str]:
-        """Those on sale until `price` takes over."""
+        """The TTLs that are on sale until `price` takes over, and not after."""
         before = self.replaced_by(price)
         sold = before.per_million.ttls() if before else {}
         return [name for seconds, name in sold.items() if seconds not in price.per_million.ttls()]

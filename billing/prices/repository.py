@@ -1,10 +1,10 @@
 from collections.abc import Iterable
 
-from billing.accounts.repository import of_tenant
-from billing.prices.schemas import Price
-from billing.prices.tables import prices
-from billing.store.installation import next_revision
-from billing.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.core.store.installation import next_revision
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.tables import prices
 
 
 async def add_price(tx: Transaction, price: Price) -> None:
@@ -22,9 +22,8 @@ async def get_prices(tx: Transaction, price_ids: Iterable[str]) -> dict[str, Pri
 async def list_prices(
     tx: Transaction, page: PageRequest, *, model: str | None = None, tenant_id: str | None = None
 ) -> Page[Price]:
-    return await tx.page(
-        prices, Price, page, *matching(prices, model=model), *await of_tenant(tx, prices, tenant_id)
-    )
+    theirs = await of_tenant(tx, prices, tenant_id)
+    return await tx.page(prices, Price, page, *matching(prices, model=model), *theirs)
 
 
 async def all_prices(tx: Transaction) -> list[Price]:
@@ -33,6 +32,11 @@ async def all_prices(tx: Transaction) -> list[Price]:
 
 async def was_ever_priced(tx: Transaction, model: str) -> bool:
     return bool(await tx.all(prices, Price, prices.c.model == model, limit=1))
+
+
+async def has_real_prices(tx: Transaction) -> bool:
+    """Whether an operator has ever set a price."""
+    return bool(await tx.all(prices, Price, ~prices.c.starter, limit=1))
 
 
 async def mark_withdrawn(tx: Transaction, price_id: str) -> None:

@@ -1,15 +1,20 @@
 from datetime import datetime
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, get_args
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from billing.amounts import Amount
-from billing.fields import Instant, Label
-from billing.prices.tiers import TierMultipliers
-from billing.prices.ttl import ttl_seconds
-from billing.tokens import TokenClass, Tokens
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.fields import Instant, Label
+from saltgate.billing.prices.meters import MeterKey
+from saltgate.billing.prices.rate_card import RateCard
+from saltgate.billing.prices.tiers import Tier, TierMultipliers
+from saltgate.billing.prices.ttl import ttl_seconds
 
 DEFAULT_IMPLICIT_TTL = "30m"
+
+UnitRates = dict[str, Amount] | UnsetType
+"""Rates by meter, of those that are no token class. With none, JSON leaves the field out."""
 
 
 class Rates(Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,42 +25,18 @@ class Rates(Struct, frozen=True, forbid_unknown_fields=True):
     cache_read: Amount
     cache_write: dict[str, Amount] = {}
 
-    def cost(self, tokens: Tokens) -> Amount:
-        """The one pricing function: records, reports and the ledger all go through it."""
-        cost = (
-            self.input.per_million(tokens.uncached)
-            + self.cache_read.per_million(tokens.cache_read)
-            + self.output.per_million(tokens.output)
-        )
-        for ttl, written in tokens.cache_write.items():
-            cost += self.cache_write[ttl].per_million(written)
-        return cost
-
-    def times(self, multiplier: Amount) -> "Rates":
-        """A write buys retention, which costs the operator the same in every tier. So it is never cheaper."""
-        writes = {ttl: rate * max(multiplier, Amount(1)) for ttl, rate in self.cache_write.items()}
-        return Rates(self.input * multiplier, self.output * multiplier, self.cache_read * multiplier, writes)
-
-    def rate(self, token_class: TokenClass, ttl: str) -> Amount:
-        if token_class == "cache_write":
-            return self.cache_write[ttl]
-        return self.input if token_class == "uncached" else getattr(self, token_class)
+    def by_meter(self) -> dict[MeterKey, Amount]:
+        without_ttl = {"uncached": self.input, "cache_read": self.cache_read, "output": self.output}
+        rates = {(meter, ""): rate for meter, rate in without_ttl.items()}
+        return rates | {("cache_write", ttl): rate for ttl, rate in self.cache_write.items()}
 
     def ttls(self) -> dict[int, str]:
-        """Those on sale, by their seconds, shortest first."""
+        """The TTLs on sale, by their seconds, shortest first."""
         return dict(sorted((ttl_seconds(ttl, "cache_write"), ttl) for ttl in self.cache_write))
-
-    def most_for(self, prompt: Tokens) -> Amount:
-        """The cost if each token falls in the dearest class that it can. `prompt` has it read nothing."""
-        unmarked = max(self.input, self.cache_read)
-        cost = unmarked.per_million(prompt.uncached)
-        for ttl, marked in prompt.cache_write.items():
-            cost += max(unmarked, self.cache_write[ttl]).per_million(marked)
-        return cost
 
 
 class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
-    """Without `tenant_id` it is the list price. `currency` defaults to the tenant's, or to USD."""
+    """A price to set. Without `tenant_id` it is the list price. `currency` is the tenant's, or USD."""
 
     model: Label
     per_million: Rates
@@ -65,10 +46,11 @@ class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
     min_cache_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1024
     implicit_ttl: str | None = DEFAULT_IMPLICIT_TTL
     tier_multipliers: TierMultipliers = field(default_factory=TierMultipliers)
+    unit_rates: UnitRates = UNSET
 
 
-class Price(Struct, frozen=True):
-    """`starter` marks a price that Saltgate made up at first start."""
+class Price(Struct, frozen=True, dict=True):
+    """What a model costs from `effective_from` on. A `starter` price was made up at the first start."""
 
     id: str
     model: str
@@ -82,11 +64,18 @@ class Price(Struct, frozen=True):
     created_at: datetime
     withdrawn_at: datetime | None
     tier_multipliers: TierMultipliers = field(default_factory=TierMultipliers)
+    unit_rates: UnitRates = UNSET
 
-    def rates(self, tier: str) -> Rates:
-        """For a tier that is on sale."""
-        if tier == "default":
-            return self.per_million
-        multiplier = self.tier_multipliers.of(tier)
-        assert multiplier is not None
-        return self.per_million.times(multiplier)
+    def rates(self, tier: str) -> RateCard:
+        """The rate of each meter in a tier that is on sale."""
+        return self._rate_cards[tier]
+
+    @cached_property
+    def _rate_cards(self) -> dict[str, RateCard]:
+        rates = self.per_million.by_meter()
+        rates |= {(meter, ""): rate for meter, rate in (self.unit_rates or {}).items()}
+        return {
+            tier: RateCard(self.tier_multipliers.applied(tier, rates))
+            for tier in get_args(Tier)
+            if self.tier_multipliers.of(tier) is not None
+        }

@@ -1,15 +1,19 @@
-from billing.accounts.repository import get_tenant
-from billing.aliases.service import refuse_aliases
-from billing.amounts import Amount
-from billing.audit.repository import audit
-from billing.errors import ConflictError, InvalidInputError
-from billing.fields import checked_currency, checked_label, checked_time
-from billing.ids import new_id
-from billing.prices import repository
-from billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates
-from billing.prices.tiers import checked_multipliers
-from billing.prices.ttl import ttl_seconds
-from billing.store.transaction import Transaction
+from msgspec import UNSET
+
+from saltgate.billing.accounts.aliases import refuse_aliases
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.fields import checked_currency, checked_label, checked_time
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.prices import repository
+from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates, UnitRates
+from saltgate.billing.prices.tiers import checked_multipliers
+from saltgate.billing.prices.ttl import ttl_seconds
 
 STARTER_RATES = Rates(
     input=Amount("0.1"),
@@ -29,14 +33,12 @@ async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False)
 
 def refuse_the_past(tx: Transaction, price: Price) -> None:
     if price.effective_from < tx.now:
-        raise InvalidInputError(
-            "A price cannot start in the past; leave 'effective_from' out to start now.",
-            param="effective_from",
-        )
+        message = "A price cannot start in the past; leave 'effective_from' out to start now."
+        raise InvalidInputError(message, param="effective_from")
 
 
 async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
-    """It is not stored."""
+    """Check a new price and build it, without storing it."""
     await refuse_aliases(tx, [new.model], "model")
     return Price(
         id=new_id("price", tx.now),
@@ -51,14 +53,17 @@ async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False
         created_at=tx.now,
         withdrawn_at=None,
         tier_multipliers=checked_multipliers(new.tier_multipliers),
+        unit_rates=_checked_unit_rates(new.unit_rates),
     )
 
 
-async def create_starter_price(tx: Transaction, model: str) -> Price | None:
-    """Give a list price to a model that has never had a price of any kind."""
-    if await repository.was_ever_priced(tx, model):
+async def create_starter_price(tx: Transaction, model: str, offer: ModelOffer | None = None) -> Price | None:
+    """A list price for a model that has never had one, until the operator sets a price for any model."""
+    if await repository.was_ever_priced(tx, model) or await repository.has_real_prices(tx):
         return None
-    return await create_price(tx, NewPrice(model, STARTER_RATES), starter=True)
+    price = (offer or ModelOffer()).part_of(await checked_price(tx, NewPrice(model, STARTER_RATES)))
+    new = NewPrice(model, price.per_million, tier_multipliers=price.tier_multipliers)
+    return await create_price(tx, new, starter=True)
 
 
 async def withdraw_price(tx: Transaction, price_id: str) -> Price:
@@ -81,12 +86,20 @@ async def _currency(tx: Transaction, new: NewPrice) -> str:
     return tenant.currency
 
 
+def _checked_unit_rates(rates: UnitRates) -> UnitRates:
+    if unknown := (rates or {}).keys() - unit_meters():
+        known = ", ".join(unit_meters()) or "none"
+        problem = f"has no meter {min(unknown)[:80]!r}. Its meters are: {known}."
+        raise InvalidInputError.of("unit_rates", problem)
+    return rates or UNSET
+
+
 def _ttls_by_length(rates: Rates) -> dict[int, str]:
     param = "per_million.cache_write"
     listed: dict[int, str] = {}
     for ttl in rates.cache_write:
         if (twin := listed.setdefault(ttl_seconds(ttl, param), ttl)) != ttl:
-            raise InvalidInputError(f"'{param}' lists one TTL twice, as {twin} and {ttl}.", param=param)
+            raise InvalidInputError.of(param, f"lists one TTL twice, as {twin} and {ttl}.")
     return listed
 
 
@@ -95,8 +108,6 @@ def _implicit_ttl(wanted: str | None, listed: dict[int, str]) -> str | None:
         return None
     found = listed.get(ttl_seconds(wanted, "implicit_ttl"))
     if found is None and wanted != DEFAULT_IMPLICIT_TTL:
-        raise InvalidInputError(
-            f"'implicit_ttl' is {wanted}, which 'per_million.cache_write' does not list.",
-            param="implicit_ttl",
-        )
+        problem = f"is {wanted}, which 'per_million.cache_write' does not list."
+        raise InvalidInputError.of("implicit_ttl", problem)
     return found

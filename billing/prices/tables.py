@@ -1,26 +1,14 @@
-from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, Table, Text
+from sqlalchemy import BigInteger, Column, ForeignKey, Index
 
-from billing.accounts.tables import tenants
-from billing.prices.schemas import Rates
-from billing.prices.tiers import TierMultipliers
-from billing.store.columns import StructColumn, TimeColumn, metadata
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.core.store.columns import table_of
+from saltgate.billing.prices.schemas import Price
 
-prices = Table(
+prices = table_of(
     "prices",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("model", Text, nullable=False),
+    Price,
     Column("tenant_id", ForeignKey(tenants.c.id)),
-    Column("currency", Text, nullable=False),
-    Column("per_million", StructColumn(Rates), nullable=False),
-    Column("min_cache_tokens", Integer, nullable=False),
-    Column("implicit_ttl", Text),
-    Column("tier_multipliers", StructColumn(TierMultipliers), nullable=False),
-    Column("starter", Boolean, nullable=False),
-    Column("effective_from", TimeColumn, nullable=False),
-    Column("created_at", TimeColumn, nullable=False),
-    Column("withdrawn_at", TimeColumn),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
-    info={"noun": "price"},
+    noun="price",
 )

@@ -1,6 +1,6 @@
 import re
 
-from billing.errors import InvalidInputError
+from saltgate.billing.core.errors import InvalidInputError
 
 _TTL = re.compile(r"([1-9][0-9]{0,8})([smh])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -8,9 +8,8 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 def ttl_seconds(ttl: str, param: str) -> int:
     if not (parts := _TTL.fullmatch(ttl)):
-        raise InvalidInputError(
-            f"'{param}' has the TTL {ttl!r}; a TTL is a whole number and s, m or h, such as 5m.", param=param
-        )
+        problem = f"has the TTL {ttl!r}; a TTL is a whole number and s, m or h, such as 5m."
+        raise InvalidInputError.of(param, problem)
     return int(parts[1]) * _UNIT_SECONDS[parts[2]]
 
 

@@ -4,13 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from billing.fields import Label
+from saltgate.billing.core.fields import Label
 
 Role = Literal["owner", "billing", "read_only"]
 
 
 class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
-    """With a `tenant_id`, the role counts for that tenant's portal only."""
+    """A user to invite. With a `tenant_id`, the role counts for that tenant's portal only."""
 
     email: Label
     role: Role
@@ -18,7 +18,7 @@ class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class User(Struct, frozen=True):
-    """`joined_at` is null until it has set a password. The first start's owner has no `email` till then."""
+    """A console user. `joined_at` is null until it sets a password, as is the first owner's `email`."""
 
     id: str
     email: str | None
@@ -30,13 +30,21 @@ class User(Struct, frozen=True):
 
     @property
     def actor(self) -> str:
-        """As the audit log names it."""
-        return f"user:{self.email}"
+        """The user's name in the audit log. It includes the tenant, which can invite any address."""
+        return f"user:{self.email}/{self.tenant_id}" if self.tenant_id else f"user:{self.email}"
 
 
 @dataclass(frozen=True)
-class Link:
-    """Whoever has `token` can set the user's password, once. It is not stored."""
+class UserAccount:
+    """A user who can sign in. An email address has one at most with the operator, and with each tenant."""
+
+    user: User
+    password_hash: str
+
+
+@dataclass(frozen=True)
+class PasswordLink:
+    """A link with which to set the user's password, once. Its `token` is not stored."""
 
     user: User
     token: str
@@ -52,6 +60,18 @@ class Session(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Client:
+class SignInClient:
+    """Where a sign-in comes from. Limits count by `network`. `browser_token` is from its last `SignIn`."""
+
     address: str
+    network: str
     browser: str
+    browser_token: str = ""
+
+
+@dataclass(frozen=True)
+class SignIn:
+    """What a browser keeps after signing in. `secret` is the session's, and is not stored."""
+
+    secret: str
+    browser_token: str

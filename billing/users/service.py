@@ -1,66 +1,57 @@
-"""Who has an account. Each change takes the installation's lock, so that checks and changes cannot cross."""
+"""Inviting and changing users. Each change takes the installation's lock, so that none can cross a check."""
 
 from datetime import timedelta
 
 from msgspec.structs import replace
 
-from billing.accounts.credentials import hash_secret, new_secret
-from billing.accounts.repository import get_tenant, get_tenant_locked
-from billing.audit.repository import audit
-from billing.errors import ConflictError, InvalidInputError
-from billing.fields import checked_label, optional_email
-from billing.ids import new_id
-from billing.store.installation import next_revision
-from billing.store.transaction import Transaction
-from billing.users import repository
-from billing.users.schemas import Link, NewUser, Role, User
-from billing.users.tables import users
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.credentials import hash_secret, new_secret
+from saltgate.billing.accounts.repository import get_tenant_locked
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.fields import checked_label, optional_email
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.installation import next_revision
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.users import repository
+from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
+from saltgate.billing.users.tables import users
+from saltgate.billing.users.throttle import note_new_password
 
 LINK_LIFE = timedelta(days=7)
 
 
-async def invite_user(tx: Transaction, new: NewUser) -> Link:
+async def invite_user(tx: Transaction, new: NewUser) -> PasswordLink:
     if new.tenant_id:
         await get_tenant_locked(tx, new.tenant_id)
     await next_revision(tx)
-    user = User(
-        new_id("user", tx.now),
-        await _free_email(tx, new.email, for_operator=not new.tenant_id),
-        new.role,
-        new.tenant_id,
-        tx.now,
-        None,
-        None,
-    )
+    email = await _free_email(tx, new.email, new.tenant_id)
+    user = User(new_id("user", tx.now), email, new.role, new.tenant_id, tx.now, None, None)
     await tx.add(users, user)
     await audit(tx, "user.invite", user.tenant_id, user.id, _terms(user))
     return await _new_link(tx, user)
 
 
-async def invite_first_owner(tx: Transaction) -> Link | None:
-    """Only while there is no owner. The links of earlier starts work too, until one is used."""
+async def invite_first_owner(tx: Transaction) -> PasswordLink | None:
+    """Make a link for the first owner, if there is none. Earlier links work too, until one is used."""
     if await _owners(tx):
         return None
     await tx.add(users, user := User(new_id("user", tx.now), None, "owner", None, tx.now, None, None))
     return await _new_link(tx, user)
 
 
-async def renew_link(tx: Transaction, user_id: str) -> Link:
-    """For a lost invitation or password. The user's password works until the link is used."""
+async def renew_link(tx: Transaction, user_id: str) -> PasswordLink:
+    """Make a new link, for a lost invitation or password. The old password works until it is used."""
     user = await _locked(tx, user_id)
     await audit(tx, "user.link", user.tenant_id, user.id, _terms(user))
     return await _new_link(tx, user)
 
 
 async def use_link(tx: Transaction, token: str, email: str, password_hash: str) -> User:
-    """`email` is for the first owner; any other user has one."""
+    """Set the password of the link's user. `email` is for the first owner; any other user has one."""
     await next_revision(tx)
     user = await repository.user_with_link(tx, token)
-    user = replace(
-        user,
-        email=user.email or await _free_email(tx, email, for_operator=False),
-        joined_at=user.joined_at or tx.now,
-    )
+    email = user.email or await _free_email(tx, email, None)
+    user = replace(user, email=email, joined_at=user.joined_at or tx.now)
     await set_password(tx, user, password_hash)
     if await _owners(tx):
         await repository.delete_users(tx, users.c.email.is_(None))
@@ -68,17 +59,18 @@ async def use_link(tx: Transaction, token: str, email: str, password_hash: str) 
 
 
 async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
-    """It ends the user's sessions, and any link."""
+    """Store a new password, and end the user's sessions and any link."""
     own = users.update().where(users.c.id == user.id).values(email=user.email, joined_at=user.joined_at)
     await tx.connection.execute(own.values(password_hash=password_hash, link_hash=None, link_expires_at=None))
     await repository.end_sessions(tx, user.id)
+    await note_new_password(tx, user.id)
     await audit(tx, "user.password", user.tenant_id, user.id, _terms(user))
 
 
 async def set_role(tx: Transaction, user_id: str, role: Role) -> User:
     user = await _locked(tx, user_id)
     if role != user.role:
-        await _step_down(tx, user)
+        await _give_up_role(tx, user)
         await tx.save(users, user := replace(user, role=role))
         await audit(tx, "user.update", user.tenant_id, user.id, _terms(user))
     return user
@@ -93,7 +85,7 @@ async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
 
 async def remove_user(tx: Transaction, user_id: str) -> User:
     user = await _locked(tx, user_id)
-    await _step_down(tx, user)
+    await _give_up_role(tx, user)
     await repository.delete_users(tx, users.c.id == user.id)
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     return user
@@ -104,18 +96,17 @@ async def _locked(tx: Transaction, user_id: str) -> User:
     return await repository.get_user(tx, user_id)
 
 
-async def _new_link(tx: Transaction, user: User) -> Link:
+async def _new_link(tx: Transaction, user: User) -> PasswordLink:
     user, token = replace(user, link_expires_at=tx.now + LINK_LIFE), new_secret("")
     await tx.save(users, user, link_hash=hash_secret(token), link_made_by=tx.actor)
-    return Link(user, token)
+    return PasswordLink(user, token)
 
 
-async def _free_email(tx: Transaction, given: str, *, for_operator: bool) -> str:
+async def _free_email(tx: Transaction, given: str, tenant_id: str | None) -> str:
+    """Check that an address has no account here. Those elsewhere must not show, so they do not count."""
     email = (optional_email(checked_label(given, "email"), "email") or "").lower()
-    if holder := await repository.find_user(tx, email):
-        tenant = await get_tenant(tx, holder.tenant_id) if for_operator and holder.tenant_id else None
-        where = f", in the portal of {tenant.name}" if tenant else ""
-        raise InvalidInputError(f"{email} has an account or an invitation already{where}.", param="email")
+    if any(one.tenant_id == tenant_id for one in await repository.users_with_email(tx, email)):
+        raise InvalidInputError(f"{email} has an account or an invitation here already.", param="email")
     return email
 
 
@@ -123,8 +114,8 @@ async def _owners(tx: Transaction) -> list[User]:
     return [one for one in await repository.list_users(tx, None) if one.role == "owner" and one.joined_at]
 
 
-async def _step_down(tx: Transaction, leaving: User) -> None:
-    """Its unused links end, or they would be its way back in."""
+async def _give_up_role(tx: Transaction, leaving: User) -> None:
+    """Refuse to lose the only owner, and end the links that the user made, which would let it back in."""
     if await _owners(tx) == [leaving]:
         raise ConflictError("This is the only owner. Make somebody else an owner first.")
     its_links = users.update().where(users.c.link_made_by == leaving.actor, users.c.link_hash.is_not(None))

@@ -1,35 +1,26 @@
-from sqlalchemy import Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy import Column, ForeignKey, Index, Integer, LargeBinary, Table, Text, UniqueConstraint
 
-from billing.accounts.tables import tenants
-from billing.store.columns import TimeColumn, metadata
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.core.store.columns import TimeColumn, metadata, table_of
+from saltgate.billing.users.schemas import Session, User
 
-users = Table(
+users = table_of(
     "users",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("email", Text, unique=True),
-    Column("role", Text, nullable=False),
+    User,
     Column("tenant_id", ForeignKey(tenants.c.id)),
     Column("password_hash", Text),
     Column("link_hash", LargeBinary, unique=True),
     Column("link_made_by", Text),  # an actor, as in the audit log
-    Column("link_expires_at", TimeColumn),
-    Column("created_at", TimeColumn, nullable=False),
-    Column("joined_at", TimeColumn),
+    UniqueConstraint("email", "tenant_id"),  # the operator's have a null, and rely on the service's lock
     Index(None, "tenant_id"),  # one tenant's, or the operator's
-    info={"noun": "user"},
+    noun="user",
 )
 
-sessions = Table(
+sessions = table_of(
     "sessions",
-    metadata,
-    Column("id", Text, primary_key=True),
+    Session,
     Column("user_id", ForeignKey(users.c.id), nullable=False),
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
-    Column("address", Text, nullable=False),
-    Column("browser", Text, nullable=False),
-    Column("created_at", TimeColumn, nullable=False),
-    Column("expires_at", TimeColumn, nullable=False),
     Index(None, "user_id"),  # one user's
 )
 

@@ -1,55 +1,82 @@
-"""Limits on guessing passwords. They are counted in the database, so all workers share them."""
+"""Limits on guessing passwords. They are counted in the database, so all workers share them.
+
+They count by email address, over all its accounts. Anybody who may invite can have an account with any
+address, so neither a right password nor a link may wipe out the wrong ones.
+"""
 
 import math
+from collections.abc import Mapping
 from datetime import timedelta
 
 from sqlalchemy import Executable
 
-from billing.accounts.credentials import hash_secret
-from billing.errors import TooManyAttemptsError
-from billing.store.transaction import Insert, Transaction
-from billing.users.tables import password_attempts
+from saltgate.billing.accounts.credentials import hash_secret
+from saltgate.billing.core.errors import TooManyAttemptsError
+from saltgate.billing.core.store.transaction import Insert, Transaction
+from saltgate.billing.users.tables import password_attempts
+
+Limits = Mapping[bytes, int]
+"""The most attempts for each subject, in the order that their rows are locked."""
 
 _WINDOW = timedelta(minutes=15)
-# One address runs out long before the account does, so it cannot lock the owner out from elsewhere.
-_FOR_ACCOUNT_FROM_ADDRESS, _FOR_ACCOUNT, _FROM_ADDRESS = 5, 30, 50
-
+# One network runs out long before the address does, so it cannot lock the owner out from elsewhere.
+_FOR_EMAIL_FROM_NETWORK, _FOR_EMAIL, _FROM_NETWORK = 5, 30, 50
+_FROM_KNOWN_BROWSER = 5
 _columns = password_attempts.c
 
 
-async def count_attempt(tx: Transaction, email: str, address: str) -> None:
-    """Before the password is checked, or attempts sent together would all pass. If it raises, roll back."""
-    for subject, most in _limits(email, address).items():
-        is_over = _columns.subject == subject, _columns.until <= tx.now
-        await tx.connection.execute(password_attempts.delete().where(*is_over))
-        first = {"subject": subject, "attempts": 1, "until": tx.now + _WINDOW}
-        attempts, until = (await tx.connection.execute(tx.upsert(password_attempts, _add_one), first)).one()
-        if attempts > most:
-            minutes = math.ceil((until - tx.now) / timedelta(minutes=1))
-            raise TooManyAttemptsError(f"Too many wrong passwords. Try again in {minutes} min.")
-
-
-async def forgive_attempts(tx: Transaction, email: str, address: str) -> None:
-    """The address only gets this one back, or its own account would let it go on guessing at others."""
-    *of_account, of_address = _limits(email, address)
-    for subject in of_account:
-        await tx.connection.execute(password_attempts.delete().where(_columns.subject == subject))
-    one_less = password_attempts.update().values(attempts=_columns.attempts - 1)
-    await tx.connection.execute(one_less.where(_columns.subject == of_address, _columns.attempts > 0))
-
-
-def _limits(email: str, address: str) -> dict[bytes, int]:
-    """In the order that their rows are locked."""
+def limits_for(email: str, network: str) -> Limits:
     email = email.strip().lower()
     return {
-        hash_secret(f"account {email}"): _FOR_ACCOUNT,
-        hash_secret(f"both {address} {email}"): _FOR_ACCOUNT_FROM_ADDRESS,
-        hash_secret(f"address {address}"): _FROM_ADDRESS,
+        hash_secret(f"account {email}"): _FOR_EMAIL,
+        hash_secret(f"both {network} {email}"): _FOR_EMAIL_FROM_NETWORK,
+        hash_secret(f"address {network}"): _FROM_NETWORK,
     }
 
 
+def limits_for_known_browser(user_id: str) -> Limits:
+    return {hash_secret(f"browser {user_id}"): _FROM_KNOWN_BROWSER}
+
+
+async def count_attempt(tx: Transaction, limits: Limits) -> None:
+    """Count an attempt before its check, or many sent together would all pass. If this raises, roll back."""
+    for subject, most in limits.items():
+        attempts, minutes = await _add_attempt(tx, subject)
+        if attempts > most:
+            raise TooManyAttemptsError(f"Too many wrong passwords. Try again in {minutes} min.")
+
+
+async def take_back_attempt(tx: Transaction, limits: Limits) -> None:
+    for subject in limits:
+        counted = _columns.subject == subject, _columns.attempts > 0
+        await tx.update(password_attempts, *counted, attempts=_columns.attempts - 1)
+
+
+async def note_new_password(tx: Transaction, user_id: str) -> None:
+    """Have the first sign-in with a new password count as a guess at the address's other accounts."""
+    await _add_attempt(tx, _newness_of(user_id))
+
+
+async def was_password_new(tx: Transaction, user_id: str) -> bool:
+    """Whether `note_new_password` was called for the user. It is true only once for each call."""
+    noted = _columns.subject == _newness_of(user_id), _columns.until > tx.now
+    return await tx.delete(password_attempts, *noted) > 0
+
+
+def _newness_of(user_id: str) -> bytes:
+    return hash_secret(f"new password {user_id}")
+
+
+async def _add_attempt(tx: Transaction, subject: bytes) -> tuple[int, int]:
+    """Add an attempt, and return how many there are and in how many minutes they are forgotten."""
+    is_over = _columns.subject == subject, _columns.until <= tx.now
+    await tx.delete(password_attempts, *is_over)
+    first = {"subject": subject, "attempts": 1, "until": tx.now + _WINDOW}
+    attempts, until = (await tx.connection.execute(tx.upsert(password_attempts, _add_one), first)).one()
+    return attempts, math.ceil((until - tx.now) / timedelta(minutes=1))
+
+
 def _add_one(insert: Insert) -> Executable:
-    statement = insert.on_conflict_do_update(
-        index_elements=["subject"], set_={"attempts": _columns.attempts + 1}
-    )
+    one_more = {"attempts": _columns.attempts + 1}
+    statement = insert.on_conflict_do_update(index_elements=["subject"], set_=one_more)
     return statement.returning(_columns.attempts, _columns.until)

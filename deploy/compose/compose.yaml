@@ -14,6 +14,7 @@ services:
       SALTGATE_ADMIN_KEY: ${SALTGATE_ADMIN_KEY:?run ./make-env}
       SALTGATE_DATABASE_URL: postgresql://saltgate:${POSTGRES_PASSWORD:?run ./make-env}@postgres:5432/saltgate
       SALTGATE_REDIS_URL: redis://:${REDIS_PASSWORD:?run ./make-env}@redis:6379
+      SALTGATE_METRICS_PORT: 9464
       SALTGATE_OTLP_ENDPOINT: http://collector:4318
       # These are passed on if .env has them.
       SALTGATE_STRIPE_KEY:

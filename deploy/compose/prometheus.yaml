@@ -2,8 +2,8 @@ global:
   scrape_interval: 15s
 
 scrape_configs:
-  # With no key: the only one that adds the tenants' series is the admin key, which can also move money.
+  # That port needs no key and is not published. The tenants' series take the admin key, which can move money.
   - job_name: saltgate
     metrics_path: /metrics
     static_configs:
-      - targets: ["saltgate:8000"]
+      - targets: ["saltgate:9464"]

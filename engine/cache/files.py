@@ -23,25 +23,25 @@ _OWNER_FOLDER = re.compile(r"([0-9a-f]{32})\.([0-9]+)")
 _MOST_RESERVED_BYTES = 1 << 30
 
 
-class Shelf(NamedTuple):
+class CachePartition(NamedTuple):
     """The blocks of one owner since its last purge."""
 
     owner_hash: str
     epoch: int
 
     @classmethod
-    def of(cls, owner: str, epoch: int) -> "Shelf":
+    def of(cls, owner: str, epoch: int) -> "CachePartition":
         return cls(hashlib.sha256(owner.encode()).hexdigest()[:32], epoch)
 
 
 class BlockFiles:
-    """Its methods block, and may be called from any thread."""
+    """The disk tier's files for one model. Its methods block, and may be called from any thread."""
 
     def __init__(self, folder: Path, identity: bytes) -> None:
         self.folder = folder / f"v{FORMAT_VERSION}-{hashlib.sha256(identity).hexdigest()[:32]}"
 
-    def scan(self) -> Iterator[tuple[Shelf, bytes, int]]:
-        """Each block's hash and deadline. What other weights or formats left here is deleted."""
+    def scan(self) -> Iterator[tuple[CachePartition, bytes, int]]:
+        """Yields each block's partition, hash and deadline. Deletes the files of other weights or formats."""
         make_private_folder(self.folder)
         for other in set(self.folder.parent.glob("v*-*")) - {self.folder}:
             shutil.rmtree(other, ignore_errors=True)
@@ -49,13 +49,13 @@ class BlockFiles:
             owner, name = _OWNER_FOLDER.fullmatch(path.parent.name), _BLOCK_FILE.fullmatch(path.name)
             with suppress(OSError):
                 if owner and name:
-                    yield Shelf(owner[1], int(owner[2])), bytes.fromhex(name[1]), _deadline_ms(path)
+                    yield CachePartition(owner[1], int(owner[2])), bytes.fromhex(name[1]), _deadline_ms(path)
                 elif path.suffix == ".new":
                     path.unlink()
 
-    def write(self, shelf: Shelf, block_hash: bytes, data: bytes, until_ms: int) -> None:
-        """Not synced: after a power cut, the checksum tells."""
-        path = self._path(shelf, block_hash)
+    def write(self, partition: CachePartition, block_hash: bytes, data: bytes, until_ms: int) -> None:
+        """Writes a block without syncing it. After a power cut, the checksum shows any damage."""
+        path = self._path(partition, block_hash)
         make_private_folder(path.parent)
         unnamed = path.with_suffix(".new")
         try:
@@ -68,29 +68,29 @@ class BlockFiles:
             unnamed.unlink(missing_ok=True)
             raise
 
-    def read(self, shelf: Shelf, block_hash: bytes) -> bytes | None:
-        """`None` if the file is missing or damaged."""
+    def read(self, partition: CachePartition, block_hash: bytes) -> bytes | None:
+        """A block's bytes, or `None` if its file is missing or damaged."""
         try:
-            with self._path(shelf, block_hash).open("rb", buffering=0) as file:
+            with self._path(partition, block_hash).open("rb", buffering=0) as file:
                 header, data = file.read(_HEADER_SIZE), file.read()
         except OSError:
             return None
         return data if header == _header(block_hash, data) else None
 
-    def renew(self, shelf: Shelf, block_hash: bytes, until_ms: int) -> bool:
-        """Whether the file is still there."""
+    def renew(self, partition: CachePartition, block_hash: bytes, until_ms: int) -> bool:
+        """Moves a block's deadline. Returns whether its file is still there."""
         try:
-            _set_deadline(self._path(shelf, block_hash), until_ms)
+            _set_deadline(self._path(partition, block_hash), until_ms)
         except OSError:
             return False
         return True
 
-    def delete(self, shelf: Shelf, block_hashes: list[bytes]) -> None:
+    def delete(self, partition: CachePartition, block_hashes: list[bytes]) -> None:
         for block_hash in block_hashes:
             with suppress(OSError):
-                self._path(shelf, block_hash).unlink()
+                self._path(partition, block_hash).unlink()
         with suppress(OSError):  # unless it is empty
-            self._path(shelf, b"").parent.rmdir()
+            self._path(partition, b"").parent.rmdir()
 
     def spare_bytes(self) -> int:
         """Free space, less a reserve for the database and the spool, which may share the disk."""
@@ -98,12 +98,12 @@ class BlockFiles:
         usage = shutil.disk_usage(self.folder)
         return usage.free - min(usage.total // 20, _MOST_RESERVED_BYTES)
 
-    def _path(self, shelf: Shelf, block_hash: bytes) -> Path:
-        return self.folder / f"{shelf.owner_hash}.{shelf.epoch}/{block_hash.hex()}.kv"
+    def _path(self, partition: CachePartition, block_hash: bytes) -> Path:
+        return self.folder / f"{partition.owner_hash}.{partition.epoch}/{block_hash.hex()}.kv"
 
 
 def delete_expired(folder: Path, before_ms: int) -> None:
-    """For a model's folder that no engine of ours looks after."""
+    """Deletes the expired blocks in the folder of a model that no engine is serving."""
     with suppress(OSError):
         for path in folder.glob("v*-*/*/*"):
             with suppress(OSError):
@@ -112,7 +112,7 @@ def delete_expired(folder: Path, before_ms: int) -> None:
 
 
 def make_private_folder(folder: Path) -> None:
-    """Unlike `mkdir`, this keeps the parents that it makes private too."""
+    """Creates a folder and any missing parents, each for its owner alone."""
     if not folder.is_dir():
         make_private_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,3 +1,5 @@
+"""Pools of device pages, with reference counts and eviction."""
+
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -28,7 +30,7 @@ class BlockPool:
         return -(-token_count // self.block_size)
 
     def shortfall(self, fresh: int, cached: Sequence[int]) -> int:
-        """The blocks that `acquire` would lack."""
+        """The number of blocks that `acquire` would lack."""
         return fresh + sum(block in self._evictable for block in cached) - self.free_blocks
 
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
@@ -70,10 +72,10 @@ class BlockPool:
 
 
 class SnapshotPool(BlockPool):
-    """Snapshots are all of one size, so the one that saves least compute for its bytes is the one to go.
+    """A pool of state snapshots, which evicts the one that saves least compute (GreedyDual).
 
-    That is the tokens which it stands for, times its uses. Each eviction raises the floor that those of a
-    later use count from, so that none stays for ever (GreedyDual).
+    A snapshot is worth the tokens that it stands for, times its uses. Each eviction raises the floor from
+    which later uses count, so that none stays for ever.
     """
 
     def __init__(self, block_count: int, block_size: int) -> None:
@@ -83,12 +85,12 @@ class SnapshotPool(BlockPool):
         self._floor = 0
 
     def credit(self, page: int, tokens: int) -> None:
-        """The snapshot has been taken at that offset, or resumed from."""
+        """Counts a use of the snapshot after `tokens`: it was just taken, or resumed from."""
         self._uses[page] += 1
         self._worth[page] = self._floor + self._uses[page] * tokens
 
     def withdraw(self, name: bytes) -> None:
-        """A later snapshot has taken its place, unless a sequence has resumed from it."""
+        """Frees a snapshot that a later one has replaced, unless a sequence has resumed from it."""
         if (page := self.find(name)) is not None and not self._users[page] and self._uses[page] == 1:
             self._blank.append(self._forget(page))
 

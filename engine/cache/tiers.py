@@ -7,14 +7,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import islice
 
-from engine.cache.files import BlockFiles, Shelf
-from engine.cache.transfers import Kept, Pages, Transfers
+from saltgate.engine.cache.files import BlockFiles, CachePartition
+from saltgate.engine.cache.transfers import Pages, StoredPage, Transfers
 
-PATIENCE_SECONDS = 20
+DISK_TIMEOUT_SECONDS = 20
 """A disk that makes no progress for this long counts as broken."""
 
 _GRACE_MS = 1000  # for a request that was admitted before the deadline, and is on its way here
-_CHORE_MS = 1000
+_SWEEP_MS = 1000
 _RETRIED_AT_ONCE = 256
 _LEAST_BACKLOG_BYTES = 256 << 20
 
@@ -24,36 +24,36 @@ def wall_clock_ms() -> int:
 
 
 class _Blocks:
-    """A set that knows its size in bytes, and which of them was added longest ago."""
+    """A set of stored pages that knows its size in bytes, and which was added longest ago."""
 
     def __init__(self, page_bytes: list[int]) -> None:
         self.bytes = 0
         self._page_bytes = page_bytes
-        self._blocks: OrderedDict[Kept, None] = OrderedDict()
+        self._blocks: OrderedDict[StoredPage, None] = OrderedDict()
 
-    def __contains__(self, block: Kept) -> bool:
+    def __contains__(self, block: StoredPage) -> bool:
         return block in self._blocks
 
-    def add(self, block: Kept) -> None:
+    def add(self, block: StoredPage) -> None:
         self.discard(block)
         self._blocks[block] = None
         self.bytes += self._page_bytes[block.kind]
 
-    def discard(self, block: Kept) -> None:
+    def discard(self, block: StoredPage) -> None:
         if block in self._blocks:
             del self._blocks[block]
             self.bytes -= self._page_bytes[block.kind]
 
-    def pop_oldest(self) -> Kept:
+    def pop_oldest(self) -> StoredPage:
         self.discard(block := next(iter(self._blocks)))
         return block
 
 
 class Tiers:
-    """Every kept block goes to disk, if there is one. RAM has those on their way, and the latest used.
+    """Stores pages until their deadline: all on disk, if there is one, and the latest used in RAM too.
 
-    Neither takes a block of the device's. The scheduler only lets a copy finish before it reuses the source.
-    There are `pages` for each kind of cache. Sizes are counted in blocks of `block_bytes`.
+    A stored page takes no place on the device. The scheduler only lets a copy finish before it reuses the
+    source. There are `pages` for each kind of cache. Sizes are counted in blocks of `block_bytes`.
     """
 
     def __init__(
@@ -71,58 +71,59 @@ class Tiers:
         self._backlog_bytes = max(self._ram_bytes, _LEAST_BACKLOG_BYTES)
         self._block_bytes = block_bytes
         self._page_bytes = [one.block_bytes for one in pages]
-        self._kept_bytes = 0
+        self._stored_bytes = 0
         self.clock = clock
-        self.kept: dict[bytes, Kept] = {}
-        self._shelves: dict[Shelf, set[Kept]] = defaultdict(set)
+        self.stored: dict[bytes, StoredPage] = {}
+        self._partitions: dict[CachePartition, set[StoredPage]] = defaultdict(set)
         self._deadlines: list[tuple[int, bytes]] = []  # a heap, which renewals leave as it is
         self._epochs: dict[str, int] = {}
-        self._unfiled = _Blocks(self._page_bytes)
-        self._refused: set[Kept] = set()  # by the disk, and to be tried again
-        self._filed_in_ram = _Blocks(self._page_bytes)
+        self._unwritten = _Blocks(self._page_bytes)
+        self._refused: set[StoredPage] = set()  # by the disk, and to be tried again
+        self._written_in_ram = _Blocks(self._page_bytes)
         self._copies: dict[tuple[int, int], Future[None]] = {}  # by kind and the device's page
         self._spare_bytes = files.spare_bytes() if files else 0
-        self._filed_at = time.monotonic()
-        self._next_chores_ms = 0
-        for shelf, block_hash, until_ms in files.scan() if files else ():
-            if (block := Kept(block_hash, shelf, until_ms, filed_until_ms=until_ms)).kind < len(pages):
+        self._written_at = time.monotonic()
+        self._next_sweep_ms = 0
+        for partition, block_hash, until_ms in files.scan() if files else ():
+            block = StoredPage(block_hash, partition, until_ms, disk_until_ms=until_ms)
+            if block.kind < len(pages):
                 self._add(block)
 
     @property
     def blocks_in_ram(self) -> int:
-        return (self._unfiled.bytes + self._filed_in_ram.bytes) // self._block_bytes
+        return (self._unwritten.bytes + self._written_in_ram.bytes) // self._block_bytes
 
     @property
     def blocks_on_disk(self) -> int:
-        return (self._kept_bytes - self._unfiled.bytes) // self._block_bytes
+        return (self._stored_bytes - self._unwritten.bytes) // self._block_bytes
 
     @property
     def has_room(self) -> bool:
         """Whether more may be promised: the disk works, and is not full."""
         if not self._has_disk:
             return True
-        return self._disk_works and self._spare_bytes > self._unfiled.bytes
+        return self._disk_works and self._spare_bytes > self._unwritten.bytes
 
     @property
     def is_behind(self) -> bool:
-        """So much waits for the disk that prompts which would add to it should wait as well."""
-        return self._has_disk and self._disk_works and self._unfiled.bytes >= self._backlog_bytes
+        """Whether so much waits for the disk that prompts which would add to it should wait as well."""
+        return self._has_disk and self._disk_works and self._unwritten.bytes >= self._backlog_bytes
 
     def renew(self, block_hashes: Iterable[bytes], until_ms: int) -> None:
-        blocks = [block for block_hash in block_hashes if (block := self.kept.get(block_hash))]
+        blocks = [block for block_hash in block_hashes if (block := self.stored.get(block_hash))]
         for block in blocks:
             block.until_ms = max(block.until_ms, until_ms)
         self._renew_files(blocks)
 
-    def keep(self, shelf: Shelf, sources: Mapping[bytes, int], until_ms: int) -> None:
-        """`sources` are computed blocks of the device's, by hash."""
+    def store(self, partition: CachePartition, sources: Mapping[bytes, int], until_ms: int) -> None:
+        """Starts to copy computed device pages, given by hash, and keeps them until `until_ms`."""
         self.transfers.deliver()  # so that what was just found damaged is saved afresh
         self.renew(sources, until_ms)
-        has_no_place = not self._disk_works and self._unfiled.bytes >= self._backlog_bytes
-        if has_no_place or shelf.epoch < self._epochs.get(shelf.owner_hash, 0):
+        has_no_place = not self._disk_works and self._unwritten.bytes >= self._backlog_bytes
+        if has_no_place or partition.epoch < self._epochs.get(partition.owner_hash, 0):
             return
-        new = [Kept(block_hash, shelf, until_ms) for block_hash in sources if block_hash not in self.kept]
-        self._await_filing(new)
+        new = [StoredPage(name, partition, until_ms) for name in sources if name not in self.stored]
+        self._await_write(new)
         self.transfers.save(new, [sources[block.block_hash] for block in new])
         for block in new:
             assert block.copying
@@ -136,55 +137,55 @@ class Tiers:
 
     def purge(self, epochs: Mapping[str, int]) -> None:
         """Drop what each owner has from before its epoch, and keep no more of that."""
-        for owner_hash, epoch in (Shelf.of(*one) for one in epochs.items()):
+        for owner_hash, epoch in (CachePartition.of(*one) for one in epochs.items()):
             self._epochs[owner_hash] = max(epoch, self._epochs.get(owner_hash, 0))
-        for shelf in [one for one in self._shelves if one.epoch < self._epochs.get(one.owner_hash, 0)]:
-            self._drop(list(self._shelves[shelf]))
+        for partition in [one for one in self._partitions if one.epoch < self._epochs.get(one.owner_hash, 0)]:
+            self._drop(list(self._partitions[partition]))
 
-    def tend(self, wanted: Callable[[], Container[bytes]]) -> None:
-        """Take in what the threads have done. Blocks that are `wanted` outlive their deadline."""
+    def poll(self, wanted: Callable[[], Container[bytes]]) -> None:
+        """Applies what the threads have done, and expires pages. Those that are `wanted` do not expire."""
         self.transfers.deliver()
-        while self._filed_in_ram.bytes > max(0, self._ram_bytes - self._unfiled.bytes):
-            self._filed_in_ram.pop_oldest().data = None
-        if (now_ms := self.clock()) >= self._next_chores_ms:
-            self._next_chores_ms = now_ms + _CHORE_MS
+        while self._written_in_ram.bytes > max(0, self._ram_bytes - self._unwritten.bytes):
+            self._written_in_ram.pop_oldest().data = None
+        if (now_ms := self.clock()) >= self._next_sweep_ms:
+            self._next_sweep_ms = now_ms + _SWEEP_MS
             self._expire(now_ms - _GRACE_MS, wanted)
             self.transfers.measure()
             if self._spare_bytes > 0:
-                self.transfers.file(list(islice(self._refused, _RETRIED_AT_ONCE)))
+                self.transfers.write_files(list(islice(self._refused, _RETRIED_AT_ONCE)))
 
-    def copied(self, batch: list[Kept], sources: list[int]) -> None:
+    def copied(self, batch: list[StoredPage], sources: list[int]) -> None:
         for block, source in zip(batch, sources, strict=True):
             if self._copies.get((block.kind, source)) is block.copying:
                 self._copies.pop((block.kind, source), None)
             block.copying = None
 
-    def filed(self, block: Kept, until_ms: int | None) -> None:
-        self._filed_at = time.monotonic()
-        if block in self._unfiled and until_ms is None:
+    def written(self, block: StoredPage, until_ms: int | None) -> None:
+        self._written_at = time.monotonic()
+        if block in self._unwritten and until_ms is None:
             self._refused.add(block)
-        elif block in self._unfiled and until_ms:
-            block.filed_until_ms = until_ms
-            self._unfiled.discard(block)
+        elif block in self._unwritten and until_ms:
+            block.disk_until_ms = until_ms
+            self._unwritten.discard(block)
             self._refused.discard(block)
-            self._filed_in_ram.add(block)
+            self._written_in_ram.add(block)
             self._renew_files([block])
 
-    def fetched(self, block: Kept, data: bytes | None) -> None:
+    def fetched(self, block: StoredPage, data: bytes | None) -> None:
         if data is None:
             self.went_missing(block)
-        elif block.filed_until_ms and not block.is_dropped:
+        elif block.disk_until_ms and not block.is_dropped:
             block.data = data
-            self._filed_in_ram.add(block)
+            self._written_in_ram.add(block)
 
-    def went_missing(self, block: Kept) -> None:
-        """Without a copy in RAM, the next request that keeps it saves it afresh."""
-        if block in self._filed_in_ram:
-            self._filed_in_ram.discard(block)
-            block.filed_until_ms = 0
-            self._await_filing([block])
-            self.transfers.file([block])
-        elif not block.is_dropped and block not in self._unfiled:
+    def went_missing(self, block: StoredPage) -> None:
+        """Rewrites a lost file from RAM, or drops the page so that the next request stores it afresh."""
+        if block in self._written_in_ram:
+            self._written_in_ram.discard(block)
+            block.disk_until_ms = 0
+            self._await_write([block])
+            self.transfers.write_files([block])
+        elif not block.is_dropped and block not in self._unwritten:
             self._drop([block])
 
     def measured(self, spare_bytes: int) -> None:
@@ -192,33 +193,33 @@ class Tiers:
 
     @property
     def _disk_works(self) -> bool:
-        is_stuck = self._unfiled.bytes and time.monotonic() - self._filed_at > PATIENCE_SECONDS
+        is_stuck = self._unwritten.bytes and time.monotonic() - self._written_at > DISK_TIMEOUT_SECONDS
         return not (self._has_disk and (self._refused or is_stuck))
 
-    def _await_filing(self, blocks: list[Kept]) -> None:
-        if not self._unfiled.bytes:
-            self._filed_at = time.monotonic()
+    def _await_write(self, blocks: list[StoredPage]) -> None:
+        if not self._unwritten.bytes:
+            self._written_at = time.monotonic()
         for block in blocks:
-            self._unfiled.add(block)
+            self._unwritten.add(block)
 
-    def _add(self, block: Kept) -> None:
-        self.kept[block.block_hash] = block
-        self._kept_bytes += self._page_bytes[block.kind]
-        self._shelves[block.shelf].add(block)
+    def _add(self, block: StoredPage) -> None:
+        self.stored[block.block_hash] = block
+        self._stored_bytes += self._page_bytes[block.kind]
+        self._partitions[block.partition].add(block)
         heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
 
-    def _renew_files(self, blocks: list[Kept]) -> None:
+    def _renew_files(self, blocks: list[StoredPage]) -> None:
         now_ms = self.clock()
-        behind = [block for block in blocks if 0 < block.filed_until_ms < block.until_ms]
+        behind = [block for block in blocks if 0 < block.disk_until_ms < block.until_ms]
         for block in behind:
             # A tenth more, so that a busy prefix does not touch its files with every request.
-            block.filed_until_ms = block.until_ms + max(0, block.until_ms - now_ms) // 10
+            block.disk_until_ms = block.until_ms + max(0, block.until_ms - now_ms) // 10
         self.transfers.renew(behind)
 
     def _expire(self, before_ms: int, wanted: Callable[[], Container[bytes]]) -> None:
         due = set()
         while self._deadlines and self._deadlines[0][0] <= before_ms:
-            if block := self.kept.get(heapq.heappop(self._deadlines)[1]):
+            if block := self.stored.get(heapq.heappop(self._deadlines)[1]):
                 due.add(block)
         spared = wanted() if due else ()
         expired = {block for block in due if block.until_ms <= before_ms and block.block_hash not in spared}
@@ -226,18 +227,18 @@ class Tiers:
             heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
         self._drop(expired)
 
-    def _drop(self, blocks: Iterable[Kept]) -> None:
-        by_shelf: dict[Shelf, list[bytes]] = defaultdict(list)
+    def _drop(self, blocks: Iterable[StoredPage]) -> None:
+        by_partition: dict[CachePartition, list[bytes]] = defaultdict(list)
         for block in blocks:
             block.is_dropped = True
-            del self.kept[block.block_hash]
-            self._kept_bytes -= self._page_bytes[block.kind]
-            self._shelves[block.shelf].remove(block)
-            self._unfiled.discard(block)
+            del self.stored[block.block_hash]
+            self._stored_bytes -= self._page_bytes[block.kind]
+            self._partitions[block.partition].remove(block)
+            self._unwritten.discard(block)
             self._refused.discard(block)
-            self._filed_in_ram.discard(block)
-            by_shelf[block.shelf].append(block.block_hash)
-        for shelf, block_hashes in by_shelf.items():
-            self.transfers.delete(shelf, block_hashes)
-            if not self._shelves[shelf]:
-                del self._shelves[shelf]
+            self._written_in_ram.discard(block)
+            by_partition[block.partition].append(block.block_hash)
+        for partition, block_hashes in by_partition.items():
+            self.transfers.delete(partition, block_hashes)
+            if not self._partitions[partition]:
+                del self._partitions[partition]

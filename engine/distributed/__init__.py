@@ -1,1 +1,1 @@
-"""One model on several devices, and blocks between engines."""
+"""An engine among other processes: the ranks of tensor parallelism, and KV transfer between engines."""

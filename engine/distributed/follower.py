@@ -12,30 +12,20 @@ from pathlib import Path
 
 import torch
 
-from engine import machine
-from engine.distributed.rank_messages import (
-    Allocate,
-    Answer,
-    Connect,
-    Line,
-    Load,
-    Measure,
-    Order,
-    PageOrder,
-    Step,
-    WritePages,
-)
-from engine.errors import ModelError
-from engine.models.decoder import Decoder
-from engine.runner import ModelRunner
-from engine.source import ModelSource
+from saltgate.engine.devices import machine
+from saltgate.engine.distributed import ranks
+from saltgate.engine.distributed.ranks import PageCommand, RankChannel, RankCommand, RankReply
+from saltgate.engine.errors import ModelError
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.models.decoder import Decoder
+from saltgate.engine.runtime.runner import ModelRunner
 
 
 class _Follower:
     _source: ModelSource
     _model: Decoder
 
-    def __init__(self, folder: Path, steps: Line, pages: Line) -> None:
+    def __init__(self, folder: Path, steps: RankChannel, pages: RankChannel) -> None:
         self._folder = folder
         self._steps = steps
         self._pages = pages
@@ -44,58 +34,60 @@ class _Follower:
 
     def follow(self) -> None:
         while True:
-            order: Order = self._steps.receive(Order)
-            if isinstance(order, Step):
-                self._step(order)  # if it fails, rank 0 can learn that only from this process's end
+            command: RankCommand = self._steps.receive(RankCommand)
+            if isinstance(command, ranks.RunStep):
+                self._step(command)  # if it fails, rank 0 can learn that only from this process's end
                 continue
             try:
-                answer = self._prepare(order)
+                reply = self._prepare(command)
             except ModelError as error:
-                answer = Answer(error=str(error))
+                reply = RankReply(error=str(error))
             except torch.OutOfMemoryError:
-                answer = Answer(error="its part of the model does not fit in its GPU's free memory")
-            self._steps.send(answer)
+                reply = RankReply(error="its part of the model does not fit in its GPU's free memory")
+            self._steps.send(reply)
 
     def serve_pages(self) -> None:
-        """It always listens, so it is also what notices that rank 0 has gone."""
+        """Reads and writes pages for rank 0. As it always listens, it also notices when rank 0 has gone."""
         while True:
-            order: PageOrder = self._pages.receive(PageOrder)
+            command: PageCommand = self._pages.receive(PageCommand)
             self._use_own_gpu()
-            self._pages.send(self._move(order))
+            self._pages.send(self._move(command))
 
-    def _prepare(self, order: Load | Connect | Allocate | Measure) -> Answer:
-        match order:
-            case Load(config, rank, gpu):
+    def _prepare(
+        self, command: ranks.LoadModel | ranks.Connect | ranks.Allocate | ranks.Measure
+    ) -> RankReply:
+        match command:
+            case ranks.LoadModel(config, rank, gpu):
                 self._gpu = gpu
                 self._use_own_gpu()
                 self._source = ModelSource(config, rank=rank)
                 self._model = self._source.load()
                 gc.freeze()
                 machine.give_back_freed_memory()
-            case Connect():
+            case ranks.Connect():
                 self._source.placement.group.connect(self._folder, self._source.placement.device)
-            case Allocate(page_counts):
+            case ranks.Allocate(page_counts):
                 self._runner = self._source.runner_with(self._model, page_counts)
-            case Measure():
+            case ranks.Measure():
                 self._runner = None
-                return Answer(spare_bytes=self._source.spare_gpu_bytes())
-        return Answer()
+                return RankReply(spare_bytes=self._source.spare_gpu_bytes())
+        return RankReply()
 
     @torch.inference_mode()
-    def _step(self, step: Step) -> None:
+    def _step(self, step: ranks.RunStep) -> None:
         assert self._runner
         placement, shape = self._source.placement, (len(step.index_lists[0]), self._model.plan.hidden_size)
         embeddings = torch.empty(shape, dtype=placement.activation_dtype, device=placement.device)
         placement.group.broadcast(embeddings)
         self._runner.follow(embeddings, step.index_lists)
 
-    def _move(self, order: PageOrder) -> Answer:
+    def _move(self, command: PageCommand) -> RankReply:
         assert self._runner
-        pages = self._runner.pages[self._model.plan.cache_kinds.index(order.kind)]
-        if isinstance(order, WritePages):
-            pages.write(order.blocks, order.contents)
-            return Answer()
-        return Answer(contents=pages.read(order.blocks))
+        pages = self._runner.pages[self._model.plan.cache_kinds.index(command.kind)]
+        if isinstance(command, ranks.WritePages):
+            pages.write(command.blocks, command.contents)
+            return RankReply()
+        return RankReply(contents=pages.read(command.blocks))
 
     def _use_own_gpu(self) -> None:
         if self._gpu is not None:
@@ -103,7 +95,7 @@ class _Follower:
 
 
 def _run_then_exit(job: Callable[[], None], folder: Path) -> None:
-    """Without the interpreter's clean-up, which could wait for a collective that never ends."""
+    """Runs `job`, then exits without the interpreter's clean-up, which could hang in a collective."""
     try:
         job()
     except (EOFError, ConnectionError):  # rank 0 has gone
@@ -117,8 +109,9 @@ def _run_then_exit(job: Callable[[], None], folder: Path) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as rank 0 does, for streams that drain
+    machine.wake_when_orphaned()
     folder = Path(sys.argv[1])
-    follower = _Follower(folder, *(Line(int(descriptor)) for descriptor in sys.argv[2:]))
+    follower = _Follower(folder, *(RankChannel(int(descriptor)) for descriptor in sys.argv[2:]))
     threading.Thread(target=_run_then_exit, args=[follower.serve_pages, folder], daemon=True).start()
     _run_then_exit(follower.follow, folder)
 

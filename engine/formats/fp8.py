@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.formats.rows import in_runs_of_rows
+from saltgate.engine.formats.rows import in_runs_of_rows
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats.int4 import GROUP, Int4Groups, grid_between, in_groups, nearest_levels, packed
-from engine.formats.rows import in_runs_of_rows
+from saltgate.engine.formats.int4 import GROUP, Int4Groups, grid_between, in_groups, nearest_levels, packed
+from saltgate.engine.formats.rows import in_runs_of_rows
 
 _DAMPING = 0.05  # of the mean input's energy; it keeps a small sample from being fitted too closely
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8)  # shares of a group's range that its levels may span
@@ -41,16 +41,8 @@ def _best_grids(energies: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     groups = in_groups(rows)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     grids = [grid_between(low * share, high * share) for share in _CLIPPINGS]
-    errors = [
-        nearest_levels(groups, scale, zero)
-        .sub_(zero)
-        .mul_(scale)
-        .sub_(groups)
-        .square_()
-        .mul_(energies)
-        .sum(-1)
-        for scale, zero in grids
-    ]
+    rounded = (nearest_levels(groups, scale, zero).sub_(zero).mul_(scale) for scale, zero in grids)
+    errors = [one.sub_(groups).square_().mul_(energies).sum(-1) for one in rounded]
     best = torch.stack(errors, -1).argmin(-1, keepdim=True)
     scales, zeros = (torch.cat(tried, -1).gather(-1, best)[..., 0] for tried in zip(*grids, strict=True))
     return scales, zeros

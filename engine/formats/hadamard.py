@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def rotated(values: Tensor, width: int) -> Tensor:
-    """Each run of `width` float32 values, which is a power of two, by itself."""
+    """Rotates each run of `width` float32 values by itself. `width` is a power of two."""
     return (values.reshape(-1, width) @ hadamard(width, values.device)).view(values.shape)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats.rows import in_runs_of_rows
+from saltgate.engine.formats.rows import in_runs_of_rows
 
 GROUP = 64  # that we quantize to; published checkpoints may have 32
 TOP_LEVEL = 15
@@ -23,7 +23,7 @@ class Int4Groups(NamedTuple):
         return 2 * self.values.shape[1] // self.scales.shape[1]
 
     def levels(self) -> Tensor:
-        """As [rows, groups, group]."""
+        """The unpacked levels, as [rows, groups, group]."""
         return torch.stack([self.values & 15, self.values >> 4], -1).view(*self.scales.shape, -1)
 
     def dense(self, columns: int) -> Tensor:
@@ -53,7 +53,7 @@ def nearest_levels(weights: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
 
 
 def to_int4(matrix: Tensor) -> Int4Groups:
-    """By plain rounding. `gptq.py` does far better, given a sample of the inputs."""
+    """Quantizes by plain rounding. `gptq.py` does far better, given a sample of the inputs."""
     return Int4Groups(*in_runs_of_rows(_round, matrix))
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats.hadamard import rotated
-from engine.formats.rows import in_runs_of_rows
+from saltgate.engine.formats.hadamard import rotated
+from saltgate.engine.formats.rows import in_runs_of_rows
 
 ROTATION_WIDTH = 64
 

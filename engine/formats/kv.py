@@ -1,6 +1,6 @@
-"""The KV cache's narrow formats. Each head of each token has a scale of its own.
+"""The KV cache's quantized formats. Each head of each token has a scale of its own.
 
-A few channels of keys are far larger than the rest, so narrow keys are rotated first, and queries with them.
+A few channels of keys are far larger than the rest, so quantized keys are rotated first, as are queries.
 """
 
 import math
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.formats.fp8 import FP8, FP8_MAX
+from saltgate.engine.formats.fp8 import FP8, FP8_MAX
 
 INT4 = torch.uint8  # a byte has a channel of the head's first half in its low bits, and its twin in the high
-NARROW = {"fp8": FP8, "fp8_e4m3": FP8, "int8": torch.int8, "int4": INT4}
+QUANTIZED = {"fp8": FP8, "fp8_e4m3": FP8, "int8": torch.int8, "int4": INT4}
 
 
 class KVTypes(NamedTuple):
@@ -20,27 +20,23 @@ class KVTypes(NamedTuple):
     values: torch.dtype
 
 
-def is_narrow(dtype: torch.dtype) -> bool:
+def is_quantized(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1
 
 
 def name_of(dtype: torch.dtype) -> str:
-    return next((name for name in NARROW if NARROW[name] == dtype), str(dtype).removeprefix("torch."))
+    return next((name for name in QUANTIZED if QUANTIZED[name] == dtype), str(dtype).removeprefix("torch."))
 
 
 def stored_width(head_size: int, dtype: torch.dtype) -> int:
     return head_size // 2 if dtype == INT4 else head_size
 
 
-def head_bytes(head_size: int, dtype: torch.dtype) -> int:
-    return stored_width(head_size, dtype) * dtype.itemsize + is_narrow(dtype) * torch.float32.itemsize
-
-
 def key_rotation_width(head_size: int) -> int:
     return math.gcd(head_size // 2, 64)
 
 
-def narrowed(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantized(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """What is stored for float32 `heads`, and their scales."""
     low, high = heads.amin(-1), heads.amax(-1)
     peaks = torch.maximum(high, -low).clamp_(min=1e-30)
@@ -54,6 +50,6 @@ def narrowed(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled if dtype == FP8 else scaled.round_()).to(dtype), scales
 
 
-def widened(stored: Tensor, scales: Tensor) -> Tensor:
+def dequantized(stored: Tensor, scales: Tensor) -> Tensor:
     wide = torch.cat([stored & 15, stored >> 4], -1).float() - 8 if stored.dtype == INT4 else stored.float()
     return wide * scales[..., None]

@@ -4,7 +4,7 @@ import json
 
 from llguidance import regex_to_lark
 
-from engine.text.chat import Json
+from saltgate.engine.text.chat import Json
 
 # At most one space at a time, or a model that favours whitespace would never get to the end.
 _STYLE = {
@@ -24,5 +24,5 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    r"""`\d` and `\w` are ASCII, as they are in a schema."""
+    r"""A terminal for a regular expression, in which `\d` and `\w` are ASCII, as they are in a schema."""
     return f"/(?:{regex_to_lark(pattern, 'dw')})/"

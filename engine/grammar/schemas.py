@@ -3,9 +3,9 @@
 import math
 from typing import Any, TypeGuard
 
-from engine.text.chat import Json
-from engine.text.parameters import resolved
-from engine.text.strings import ENFORCED_FORMATS
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parameters import resolved
+from saltgate.engine.text.strings import ENFORCED_FORMATS
 
 _HAVE_A_SCHEMA = {
     "items",
@@ -25,8 +25,8 @@ _FARTHEST_BOUND = 9 * 10**18
 _EXCLUSIVE_GAP = 1e-12
 
 
-class Rewriter:
-    """`problem` is the first thing that it found that cannot be enforced."""
+class SchemaRewriter:
+    """Rewrites schemas, and notes as `problem` the first thing in them that cannot be enforced."""
 
     def __init__(self) -> None:
         self.problem: str | None = None
@@ -62,13 +62,13 @@ class Rewriter:
             del node["propertyNames"]
         if isinstance(node.get("$ref"), str):
             self._referring.append(node)
-        _draw_bounds_in(node)
+        _narrow_bounds(node)
         self.problem = self.problem or _problem_in(node)
         return node
 
 
-def _draw_bounds_in(node: Json) -> None:
-    """Narrower bounds are always safe. A reply that comes too near an exclusive one is read as that one."""
+def _narrow_bounds(node: Json) -> None:
+    """Narrows numeric bounds, which is always safe. A number too near an exclusive bound is read as it."""
     bounds = [node.get(name) for name in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")]
     ends = [float(max(-1e300, min(bound, 1e300))) for bound in bounds if _is_number(bound)]
     room = (max(ends) - min(ends) if ends else 0) or math.inf

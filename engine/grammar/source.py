@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from engine.grammar import tags
-from engine.grammar.notation import json_of, literal, regex
-from engine.grammar.schemas import Rewriter
-from engine.text.chat import Chat, Json, Tool
-from engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, escaped, pattern_of
-from engine.text.parameters import Parameters
+from saltgate.engine.grammar import tags
+from saltgate.engine.grammar.notation import json_of, literal, regex
+from saltgate.engine.grammar.schemas import SchemaRewriter
+from saltgate.engine.text.chat import Chat, Json, Tool
+from saltgate.engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, pattern_of
+from saltgate.engine.text.parameters import Parameters
 
 _ANY_OBJECT: Json = {"type": "object"}
 _PLAIN_KEYWORDS = {
@@ -27,7 +27,7 @@ _LOCATED = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"BREAK: /\n{1,2}/"]
 
 
-class Loose(NamedTuple):
+class OptionalRules(NamedTuple):
     """The lines of a tool's enforced arguments, and the rule to use if they are given up."""
 
     lines: range
@@ -36,18 +36,19 @@ class Loose(NamedTuple):
 
 @dataclass(frozen=True)
 class Grammar:
-    """`schemas` names, by line of `source`, the field of each schema that the caller wrote.
+    """A grammar's `source`, with what it takes to explain a compiler's error or to work around it.
 
-    `loose_tools` are the lines that may be given up, and `flaw` is an error that needs no compiler to find.
+    `schemas` names, by line, the field of each schema that the caller wrote. `loose_tools` are the lines that
+    may be given up, and `flaw` is an error that needs no compiler to find.
     """
 
     source: str
     schemas: dict[int, str]
-    loose_tools: Mapping[int, Loose] = field(default_factory=dict)
+    loose_tools: Mapping[int, OptionalRules] = field(default_factory=dict)
     flaw: str = ""
 
     def without_cause_of(self, error: str) -> "Grammar | None":
-        """With any arguments in place of those that the error is about, if those are a loose tool's."""
+        """This grammar with any arguments allowed for the tool at fault, or `None` if that is strict."""
         located = _LOCATED.match(error)
         if not located or not (loose := self.loose_tools.get(int(located[1]))):
             return None
@@ -67,7 +68,7 @@ class _Schema(NamedTuple):
 
 
 def grammars_for(chat: Chat, layout: ReplyLayout) -> list[Grammar]:
-    """None if the reply is free. A second one asks less, for when the first cannot be compiled."""
+    """The grammars to try: none for a free reply, and a laxer second in case the first does not compile."""
     if not (chat.tools or chat.answer):
         return []
     is_required = chat.tool_choice.mode == "required"
@@ -94,8 +95,7 @@ def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
             schemas.append(enforced._replace(otherwise=None if tool.strict else arguments))
             arguments = f"arguments{index}"
         # Each head is one terminal: the lexer would pass over a part of one that free text can match too.
-        head = pattern_of(calls.before_name) + escaped(tool.name) + pattern_of(calls.after_name)
-        choices.append(f"{regex(head)} {arguments}")
+        choices.append(f"{regex(calls.head_pattern(tool.name))} {arguments}")
     if choices:
         more = f"({literal(calls.separator)} call)*" if calls.separator and chat.tool_choice.parallel else ""
         rules.append(f"call: ({' | '.join(choices)}) {_any_of(calls.tails)}")
@@ -122,7 +122,7 @@ def _enforced(rule: str, tool: Tool, calls: CallFormat) -> _Schema:
 
 
 def _in_json(rule: str, schema: Json, param: str, *, exact: bool) -> _Schema:
-    rewriter = Rewriter()
+    rewriter = SchemaRewriter()
     line = f"{rule}: {json_of(rewriter.rewrite(schema), exact=exact)}"
     return _Schema([line], param, rewriter.problem if exact else None)
 
@@ -130,14 +130,14 @@ def _in_json(rule: str, schema: Json, param: str, *, exact: bool) -> _Schema:
 def _joined(schemas: list[_Schema], rules: list[str]) -> Grammar:
     lines: list[str] = []
     params: dict[int, str] = {}
-    loose: dict[int, Loose] = {}
+    loose: dict[int, OptionalRules] = {}
     flaw = ""
     for one in schemas:
         numbers = range(len(lines) + 1, len(lines) + len(one.lines) + 1)
         lines += one.lines
         params |= dict.fromkeys(numbers, one.param)
         if one.otherwise:
-            loose |= dict.fromkeys(numbers, Loose(numbers, one.otherwise))
+            loose |= dict.fromkeys(numbers, OptionalRules(numbers, one.otherwise))
         if one.problem:
             flaw = flaw or f"at {numbers.start}(1): {one.problem}"
     return Grammar("\n".join(lines + rules), params, loose, flaw)
@@ -152,7 +152,7 @@ def _reply(name: str, chat: Chat, layout: ReplyLayout, text: str) -> list[str]:
     if chat.answer:
         return [f"{name}: {' | '.join(['object' if chat.answer.schema is None else 'answer', *only_calls])}"]
     if not calls.needs_trigger:  # text may not begin like a call, even of a tool that does not exist
-        text += f" & ~(SPACE {regex(calls.head_pattern)} ANY)"
+        text += f" & ~(SPACE {regex(calls.head_pattern())} ANY)"
     if not only_calls:
         return [f"{terminal}: {text} & ~(ANY {trigger} ANY)", f"{name}: {terminal}?"]
     return [
@@ -167,7 +167,7 @@ def _any_of(spellings: Spellings) -> str:
 
 
 def _arguments(tool: Tool) -> Json:
-    """A function takes the arguments that it lists, unless its schema says more."""
+    """The schema of a tool's arguments. It takes only those that it lists, unless its schema says more."""
     schema = tool.parameters | _ANY_OBJECT
     listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)

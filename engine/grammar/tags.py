@@ -2,11 +2,11 @@
 
 import json
 
-from engine.grammar.notation import json_of, literal, regex
-from engine.grammar.schemas import ANY_NAME, Rewriter
-from engine.text.chat import Json
-from engine.text.layout import END_ARGUMENTS, END_KEY, END_VALUE, KEY, escaped
-from engine.text.parameters import (
+from saltgate.engine.grammar.notation import json_of, literal, regex
+from saltgate.engine.grammar.schemas import ANY_NAME, SchemaRewriter
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.layout import END_ARGUMENTS, END_KEY, END_VALUE, KEY, escaped
+from saltgate.engine.text.parameters import (
     COMPOSING,
     CONDITIONAL,
     OBJECT_KEYWORDS,
@@ -15,7 +15,7 @@ from engine.text.parameters import (
     Parameters,
     takes_all,
 )
-from engine.text.strings import patterns_of
+from saltgate.engine.text.strings import patterns_of
 
 _END_VALUE, _END = literal(END_VALUE), literal(END_ARGUMENTS)
 _NOT_A_STRING = {"type": ["array", "object", "number", "boolean", "null"]}
@@ -42,7 +42,7 @@ _MOST_GROWTH, _LEAST_ROOM = 32, 16_000
 
 
 def loose_rules(rule: str, parameters: Parameters) -> list[str]:
-    """Any keys and values, but JSON for lists and objects. Empty if `any_tags` says the same."""
+    """Rules for any keys and values, with JSON for lists and objects. Empty if `any_tags` says the same."""
     are_containers = {key: parameters.of(key).is_container for key in parameters.names}
     usual = parameters.unlisted.is_container
     keys = [key for key, is_container in are_containers.items() if is_container != usual and _fits(key)]
@@ -57,13 +57,13 @@ def loose_rules(rule: str, parameters: Parameters) -> list[str]:
 
 
 class EnforcedTags:
-    """`lines` begin with `rule`. `problem` is why they would let invalid arguments through, if they would."""
+    """The `lines` that hold tagged arguments to a schema, from `rule` on. `problem` is why they cannot."""
 
     def __init__(self, rule: str, schema: Json, *, exact: bool) -> None:
         self.lines = [""]
         self._rule, self._root, self._exact = rule, schema, exact
         self._parameters = Parameters(schema)
-        self._rewriter = Rewriter()
+        self._rewriter = SchemaRewriter()
         self._room = _LEAST_ROOM + _MOST_GROWTH * len(json.dumps(schema))
         self.problem = self._problem_with_keys() or self._write()
 

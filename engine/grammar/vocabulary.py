@@ -1,23 +1,48 @@
-from collections.abc import Collection
+"""A model's tokens, indexed for grammars."""
 
+from collections.abc import Collection, Sequence
+
+import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
-from engine.grammar.numbers import Digits
-from engine.text.tokenizer import Tokenizer
+from saltgate.engine.text.tokenizer import Tokenizer
+
+MOST_DIGITS = 40  # in a row; an integer of 128 bits has 39
+
+_DIGITS = b"0123456789"
+
+
+class DigitLimit:
+    """Bounds the digits of a JSON number, since a model that has written many tends to go on for ever."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self._tokens = tokens
+        self._begins_with_one = np.array([token[:1].isdigit() for token in tokens])
+        self._only_in_text = np.array([token in (b'"', b"x") for token in tokens])
+
+    def run_after(self, run: int, token_id: int) -> int:
+        """How many digits the reply ends in, if it ended in `run` before this token."""
+        token = self._tokens[token_id]
+        return run + len(token) if token.isdigit() else len(token) - len(token.rstrip(_DIGITS))
+
+    def bounded(self, banned: NDArray[np.bool_], run: int) -> NDArray[np.bool_]:
+        """Bans more digits after too long a `run`, unless they are text or the schema allows nothing else."""
+        if run < MOST_DIGITS or not banned[self._only_in_text].all():
+            return banned
+        return banned if (stricter := banned | self._begins_with_one).all() else stricter
 
 
 class Vocabulary:
-    """A model's tokens, indexed for grammars."""
-
     def __init__(self, tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> None:
-        spelling = _Spelling(tokenizer, size, end_token_ids)
+        wrapped = _GuidanceTokenizer(tokenizer, size, end_token_ids)
         self.size = size
-        self.digits = Digits(spelling.tokens)
-        self.trie = LLTokenizer(TokenizerWrapper(spelling), eos_token=sorted(end_token_ids))
+        self.digits = DigitLimit(wrapped.tokens)
+        self.trie = LLTokenizer(TokenizerWrapper(wrapped), eos_token=sorted(end_token_ids))
 
 
-class _Spelling:
-    """With the names that llguidance reads. A token that adds nothing to a reply matches no text."""
+class _GuidanceTokenizer:
+    """A tokenizer as llguidance expects one. A token that adds nothing to a reply matches no text."""
 
     bos_token_id = None
 

@@ -1,5 +1,6 @@
 """The data that every implementation of the kernels works on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,7 +10,7 @@ Activation = Literal["silu", "gelu", "sigmoid"]  # gelu is the approximation by 
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class AttentionBatch:
     """One step's tokens, sequence after sequence, and where their KV lives. All int32."""
 
     positions: Tensor  # [tokens]
@@ -21,7 +22,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class StateBatch:
-    """The slots that one step's running states come from and go to. All int32.
+    """The slots that one step's recurrent states come from and go to. All int32.
 
     A target may be its own sequence's source. Otherwise no target is another's source, and none comes twice.
     """
@@ -49,7 +50,7 @@ class Heads(NamedTuple):
     """One layer's keys, or its values."""
 
     data: Tensor  # [blocks, kv heads, block size, a head's stored width]; its strides suit the kernels
-    scales: Tensor | None  # float32 [blocks, kv heads, block size], for the narrow formats
+    scales: Tensor | None  # float32 [blocks, kv heads, block size], for the quantized formats
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +59,11 @@ class PagedKV:
     keys: Heads
     values: Heads
 
+    def __iter__(self) -> Iterator[Tensor]:
+        return (one for one in (*self.keys, *self.values) if one is not None)
 
-class Draw(NamedTuple):
+
+class DrawParams(NamedTuple):
     """How one row of logits becomes a token. The kernels get a float64 table with these columns."""
 
     temperature: float  # 0 takes the likeliest

@@ -1,10 +1,16 @@
+"""Chooses among the reference, C++ and Triton kernels."""
+
+import os
+import shutil
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from engine.config import KernelChoice
-from engine.errors import ModelError
-from engine.kernels.reference import Kernels
+from saltgate.engine.config import KernelChoice
+from saltgate.engine.errors import ModelError
+from saltgate.engine.kernels.reference.kernels import Kernels
 
 
 def select_kernels(choice: KernelChoice, device: torch.device, threads: int) -> Kernels:
@@ -25,19 +31,31 @@ def _for_gpu(choice: KernelChoice, device: torch.device) -> Kernels:
         return _fall_back(choice, "the Triton kernels need a GPU of compute capability 8.0 or more")
     if find_spec("triton") is None:
         return _fall_back(choice, "Triton is not installed")
-    from engine.kernels.triton import TritonKernels
+    if lack := _what_triton_lacks():
+        return _fall_back(choice, lack)
+    from saltgate.engine.kernels.triton import TritonKernels
 
     return TritonKernels(device)
+
+
+def _what_triton_lacks() -> str | None:
+    """What is missing for Triton to build the C module that launches each kernel, or `None`."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and finds no {' or '.join(compilers)}; install one, or set CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers; install them (python3-dev on Debian)"
+    return None
 
 
 def _for_cpu(choice: KernelChoice, threads: int) -> Kernels:
     if choice == "triton":
         raise ModelError("the triton kernels run on a GPU, but the device is a CPU")
-    if find_spec("engine.kernels.cpu._native") is None:
+    if find_spec("saltgate.engine.kernels.cpu._native") is None:
         return _fall_back(
             choice, "the C++ kernels were not built; reinstall with a C++ compiler and Python's headers"
         )
-    from engine.kernels.cpu.kernels import CpuKernels, instruction_sets
+    from saltgate.engine.kernels.cpu.kernels import CpuKernels, instruction_sets
 
     available = instruction_sets()
     if choice != "auto" and choice not in available:

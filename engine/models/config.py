@@ -8,7 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 
-from engine.models.plan import Attention, Layer, Mlp, ModelPlan, Rope, RopeType
+from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.mlp import Mlp
+from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.rope import Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -16,7 +19,7 @@ Json = dict[str, Any]
 
 
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Defaults are those of `transformers`, which leaves some of them out when it writes a config."""
+    """A model's config.json. Defaults are those of `transformers`, which leaves some out when it writes."""
 
     usual_rope: ClassVar[Json] = {}
 
@@ -35,12 +38,11 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str = "float32"
 
     @classmethod
-    def respelled(cls, given: Json) -> Json:
-        """Checkpoints written before transformers 5 spread the same settings over other keys."""
+    def normalized(cls, given: Json) -> Json:
+        """The config with today's keys. Before transformers 5, the same settings were spread over others."""
         older = {name: given.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-        rope = rope_from(
-            given, cls.usual_rope, older, given.get("rope_parameters"), given.get("rope_scaling")
-        )
+        sources = cls.usual_rope, older, given.get("rope_parameters"), given.get("rope_scaling")
+        rope = rope_from(given, *sources)
         return {"dtype": given.get("torch_dtype", "float32"), **given, "rope_parameters": rope}
 
     def layer(self, index: int) -> Layer:
@@ -57,7 +59,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def plan(self) -> ModelPlan:
-        """Raises `ValueError` if the settings do not go together."""
+        """The model that this config describes. Raises `ValueError` if the settings do not go together."""
         rope, positions = self.rope_parameters, self.max_position_embeddings
         if rope.rope_type == "yarn":  # users add it to a config, and leave the rest as it was
             positions = max(positions, int(rope.original_max_position_embeddings * rope.factor))
@@ -80,7 +82,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def rope_from(config: Json, *sources: object) -> Json:
-    """A later source outranks an earlier one."""
+    """Merges RoPE settings, of which a later source outranks an earlier one."""
     rope: Json = {}
     for source in (one for one in sources if one is not None):
         if not isinstance(source, dict):

@@ -1,13 +1,23 @@
+"""The forward pass of a decoder-only model, whatever its kinds of layer."""
+
+from collections.abc import Callable
+from typing import ParamSpec
+
 from torch import Tensor
 
-from engine.kernels.reference import NormedProduct
-from engine.models.attention import AttentionBlock
-from engine.models.delta_net import DeltaNetBlock
-from engine.models.feed_forward import experts_block, mlp_block
-from engine.models.parts import Batches, LayerCache, Parts
-from engine.models.plan import Attention, Layer, Mlp, ModelPlan
-from engine.placement import Placement
-from engine.weights.weights import Weights
+from saltgate.engine.cache.kinds import CacheKind
+from saltgate.engine.devices.placement import Placement
+from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
+from saltgate.engine.kernels.reference.kernels import NormedProduct
+from saltgate.engine.models.builder import LayerBuilder
+from saltgate.engine.models.layers.base import LayerCache
+from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.weights.weights import Weights
+
+Batches = dict[CacheKind, AttentionBatch | StateBatch]
+"""One step's indices into each kind of cache."""
+
+_Inputs = ParamSpec("_Inputs")
 
 # Where checkpoints have their text model and its head. Those that take images too differ.
 _HEADS = {
@@ -18,17 +28,29 @@ _HEADS = {
 
 
 class Decoder:
-    """A model of any family, from its plan."""
+    """One rank's part of a model, built from its plan."""
 
     def __init__(self, plan: ModelPlan, weights: Weights, placement: Placement, max_length: int) -> None:
         self.plan = plan
         self.max_length = max_length
+        self.cache_specs = [layer.mixer.sharded(placement.shard).cache for layer in plan.layers]
         self._activation_dtype = placement.activation_dtype
-        parts = Parts(plan, weights, placement, max_length)
+        builder = LayerBuilder(
+            weights=weights,
+            kernels=placement.kernels,
+            shard=placement.shard,
+            device=placement.device,
+            max_length=max_length,
+            hidden_size=plan.hidden_size,
+            norm_epsilon=plan.norm_epsilon,
+            norm_offset=plan.norm_offset,
+        )
         root = next((one for one in _HEADS if f"{one}.norm.weight" in weights), "model")
-        self._layers = [_Layer(one, parts, f"{root}.layers.{at}") for at, one in enumerate(plan.layers)]
-        self.mixers = [layer.mixer for layer in self._layers]
-        self._norm = parts.norm(f"{root}.norm")
+        self._layers = [
+            _DecoderLayer(one, builder, placement, f"{root}.layers.{at}")
+            for at, one in enumerate(plan.layers)
+        ]
+        self._norm = builder.norm(f"{root}.norm")
         if placement.shard.rank == 0:  # the others are sent embeddings, and draw no tokens
             self._load_vocabulary(weights, root)
 
@@ -45,7 +67,7 @@ class Decoder:
         return rows if self.plan.embedding_scale == 1 else rows.mul_(self.plan.embedding_scale)
 
     def forward(self, residual: Tensor, batches: Batches, caches: list[LayerCache]) -> Tensor:
-        """From the tokens' embeddings, which it overwrites, to their last states. It writes their caches."""
+        """Turns embeddings, which it overwrites, into final hidden states, and writes the layers' caches."""
         update = None
         for layer, cache in zip(self._layers, caches, strict=True):
             update = layer.forward(residual, update, cache, batches)
@@ -55,30 +77,30 @@ class Decoder:
         return self.head(hidden).float()
 
 
-class _Layer:
-    """Each block adds the last one's update to the residual as its norm reads it, and returns its own."""
+class _DecoderLayer:
+    """A mixer and a feed-forward sublayer, with their norms."""
 
-    def __init__(self, plan: Layer, parts: Parts, name: str) -> None:
+    def __init__(self, plan: Layer, builder: LayerBuilder, placement: Placement, name: str) -> None:
         first, second = f"{name}.input_layernorm", f"{name}.post_attention_layernorm"
         self._after_mixer = self._after_feed_forward = None
         if plan.norms_results:
-            self._after_mixer, second = parts.norm(second), f"{name}.pre_feedforward_layernorm"
-            self._after_feed_forward = parts.norm(f"{name}.post_feedforward_layernorm")
-        self.mixer = (
-            AttentionBlock(plan.mixer, parts, name, first)
-            if isinstance(plan.mixer, Attention)
-            else DeltaNetBlock(plan.mixer, parts, name, first)
-        )
-        self._mix = parts.added_up(self.mixer)
-        self._feed_forward = parts.added_up(
-            mlp_block(plan.feed_forward, parts, name, second)
-            if isinstance(plan.feed_forward, Mlp)
-            else experts_block(plan.feed_forward, parts, name, second)
-        )
+            self._after_mixer, second = builder.norm(second), f"{name}.pre_feedforward_layernorm"
+            self._after_feed_forward = builder.norm(f"{name}.post_feedforward_layernorm")
+        self._cache_kind = plan.mixer.cache.kind
+        self._mix = _all_reduced(plan.mixer.build(builder, name, first), placement)
+        self._feed_forward = _all_reduced(plan.feed_forward.build(builder, name, second), placement)
 
     def forward(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batches: Batches) -> Tensor:
-        mixed = _through(self._after_mixer, self._mix(residual, update, cache, batches))
+        mixed = _through(self._after_mixer, self._mix(residual, update, cache, batches[self._cache_kind]))
         return _through(self._after_feed_forward, self._feed_forward(residual, mixed))
+
+
+def _all_reduced(sublayer: Callable[_Inputs, Tensor], placement: Placement) -> Callable[_Inputs, Tensor]:
+    """Adds up the ranks' results, each of which comes from one rank's heads or columns."""
+    if placement.shard.size == 1:
+        return sublayer
+    exchange, all_reduce = placement.kernels.exchange, placement.group.all_reduce
+    return lambda *inputs, **named: exchange(all_reduce, sublayer(*inputs, **named))
 
 
 def _through(norm: NormedProduct | None, x: Tensor) -> Tensor:

@@ -1,43 +1,29 @@
-import math
+"""The settings of rotary position embeddings (RoPE). `rotations.py` turns them into a table."""
 
-import torch
-from torch import Tensor
+from typing import Annotated, Literal
 
-from engine.models.plan import Rope
+import msgspec
 
+RopeType = Literal["default", "linear", "llama3", "yarn"]
 
-def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
-    """Float32 [positions, turned channels]: the cosines of each position's angles, then their sines."""
-    channels = rope.turned_channels(head_size)
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, channels, 2).float() / channels)
-    kept = _kept(rope, frequencies)
-    angles = torch.outer(
-        torch.arange(positions).float(), kept * frequencies + (1 - kept) * frequencies / rope.factor
-    )
-    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(_magnitude(rope))
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
-def _kept(rope: Rope, frequencies: Tensor) -> Tensor:
-    """Slow rotations are stretched (0), fast ones are kept (1), and those between are blended."""
-    context = rope.original_max_position_embeddings
-    if rope.rope_type == "llama3":
-        turns = context * frequencies / (2 * math.pi)
-        return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-    if rope.rope_type == "yarn":
-        pairs = len(frequencies)
-        # The pairs of channels that make so many turns in the original context.
-        fast, slow = (
-            pairs * math.log(context / (2 * math.pi * turns), rope.rope_theta)
-            for turns in (rope.beta_fast, rope.beta_slow)
-        )
-        if rope.truncate:
-            fast, slow = math.floor(fast), math.ceil(slow)
-        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-        return 1 - ((torch.arange(pairs) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
-    return torch.full_like(frequencies, rope.rope_type == "default")
+class Rope(msgspec.Struct, frozen=True):
+    """One layer's RoPE. The fields have the names of config.json's `rope_parameters`."""
 
+    rope_type: RopeType = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10_000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: _Positive = 1.0
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=1)] = 8192
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: _Positive | None = None
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+    mscale_all_dim: None = None
 
-def _magnitude(rope: Rope) -> float:
-    if rope.rope_type != "yarn":
-        return 1
-    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+    def turned_channels(self, head_size: int) -> int:
+        return int(head_size * self.partial_rotary_factor)

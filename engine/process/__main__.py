@@ -11,24 +11,28 @@ from pathlib import Path
 
 import msgspec
 
-from engine import machine
-from engine.core import EngineCore
-from engine.distributed.door import Door
-from engine.errors import ModelError
-from engine.loader import load_engine
-from engine.messages import Generate
-from engine.process.launch import Launch, LoadFailed, Report
-from engine.process.server import EngineServer
-from engine.sampling.params import SamplingParams
-from engine.scheduler.step_times import StepTimes
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.devices import machine
+from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame_bytes
+from saltgate.engine.distributed.handshake import PeerListener
+from saltgate.engine.errors import ModelError
+from saltgate.engine.llm import load_engine
+from saltgate.engine.messages import Generate
+from saltgate.engine.process.launch import Launch, LoadFailed, Report
+from saltgate.engine.process.server import EngineServer
+from saltgate.engine.process.watchdog import Heartbeat
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.scheduler.step_times import StepTimes
 
 
 def main() -> None:
     # A service manager signals all of our processes at once, but streams still need us while they drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    machine.wake_when_orphaned()
     pipe = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # NCCL and gloo print, and other ranks inherit this
-    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    payload = FrameReader().read(lambda: os.read(sys.stdin.fileno(), READ_SIZE))
+    launch = msgspec.json.decode(payload, type=Launch)
     last_jobs: list[Callable[[], None]] = []
     threading.Thread(target=_exit_with_supervisor, args=[last_jobs], daemon=True).start()
     try:
@@ -40,11 +44,12 @@ def main() -> None:
     _warm_up(core)
     gc.freeze()  # full collections would otherwise walk all of torch's objects in the middle of a stream
     machine.give_back_freed_memory()
-    listening = launch.listening
-    door = Door(socket.socket(fileno=listening.descriptor), listening.key) if listening else None
-    server = EngineServer(core, Path(launch.socket_path), door)
+    peer_listener = None
+    if listening := launch.listening:
+        peer_listener = PeerListener(socket.socket(fileno=listening.descriptor), listening.key)
+    server = EngineServer(core, Path(launch.socket_path), peer_listener)
     _report(pipe, core.info)
-    server.serve_forever()
+    server.serve_forever(Heartbeat(pipe))
 
 
 def _warm_up(core: EngineCore) -> None:
@@ -52,8 +57,8 @@ def _warm_up(core: EngineCore) -> None:
     core.add(Generate("warm-up", [0], SamplingParams(max_tokens=1), salt=os.urandom(32)))
     while core.request_count:
         core.step()
-    core.guides.prepare()
-    core.scheduler.pace.times = StepTimes()  # that step was no measure of later ones
+    core.grammars.prepare()
+    core.scheduler.limits.times = StepTimes()  # that step was no measure of later ones
 
 
 def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:
@@ -67,8 +72,8 @@ def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:
 
 
 def _report(pipe: int, report: Report) -> None:
-    with os.fdopen(pipe, "wb") as supervisor:
-        supervisor.write(msgspec.json.encode(report) + b"\n")
+    with os.fdopen(pipe, "wb", closefd=False) as supervisor:
+        supervisor.write(frame_bytes(msgspec.json.encode(report)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""What a supervisor and its engine process tell each other at start, as a line of JSON each way."""
+"""What a supervisor and its engine process tell each other at start, as a frame of JSON each way.
+
+After that the engine writes only heartbeats: see `engine.process.watchdog`.
+"""
 
 from msgspec import Struct
 
-from engine.config import EngineConfig
-from engine.messages import ModelInfo
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.messages import ModelInfo
 
 
-class Listening(Struct, frozen=True):
+class InheritedSocket(Struct, frozen=True):
     """A socket on the network that the process inherits, so that its port outlasts a restart."""
 
     descriptor: int
@@ -16,7 +19,7 @@ class Listening(Struct, frozen=True):
 class Launch(Struct, frozen=True):
     config: EngineConfig
     socket_path: str
-    listening: Listening | None = None
+    listening: InheritedSocket | None = None
 
 
 class LoadFailed(Struct, frozen=True, tag=True):

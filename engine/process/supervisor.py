@@ -1,3 +1,5 @@
+"""Starts an engine process, and restarts it when it fails."""
+
 import subprocess
 import sys
 import threading
@@ -8,27 +10,82 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from engine.config import EngineConfig
-from engine.errors import ModelError
-from engine.messages import ModelInfo
-from engine.process.launch import Launch, Listening, LoadFailed, Report
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.distributed.framing import FrameReader, frame_bytes
+from saltgate.engine.errors import ModelError
+from saltgate.engine.messages import ModelInfo
+from saltgate.engine.process.launch import InheritedSocket, Launch, LoadFailed, Report
+from saltgate.engine.process.watchdog import HungError, Watchdog
 
 _FIRST_RETRY_SECONDS = 0.2
 _LONGEST_RETRY_SECONDS = 30.0
 _FLUSH_SECONDS = 20
+_DYING_SECONDS = 2
 
 _log = structlog.get_logger()
 _reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 
 
-class EngineSupervisor:
-    """Runs an engine process for the length of a `with` block, and starts it again whenever it dies."""
+class _EngineProcess:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        # -P keeps a folder called "saltgate" in the working directory from being taken for ours.
+        # A session of its own keeps Ctrl-C away from it, so that streams can drain.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "saltgate.engine.process"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            pass_fds=[launch.listening.descriptor] if launch.listening else (),
+        )
+        assert self._process.stdin
+        assert self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._watchdog = Watchdog(self._process.pid, self._output.fileno())
 
-    def __init__(self, config: EngineConfig, socket_path: Path, listening: Listening | None = None) -> None:
+    def load(self) -> ModelInfo:
+        """Has the process load its model, and waits for that. Raises `ModelError` or `OSError`."""
+        self._input.write(frame_bytes(msgspec.json.encode(self._launch)))
+        try:
+            report = _reports.decode(FrameReader().read(lambda: self._watchdog.read(None)))
+        except EOFError:
+            raise ModelError(f"the engine ended with status {self.end()} while loading the model") from None
+        except HungError as error:
+            raise ModelError(f"the engine hung while loading the model: {error}") from error
+        if isinstance(report, LoadFailed):
+            raise ModelError(report.message)
+        return report
+
+    def watch(self, step_seconds: float) -> None:
+        """Waits until the process ends. Raises `HungError` if it hangs first."""
+        while self._watchdog.read(step_seconds):
+            pass
+
+    def end(self, patience: float = _DYING_SECONDS) -> int | None:
+        """Ends the process. Returns its status, or `None` if it is stuck in a driver, beyond even SIGKILL."""
+        try:
+            # At the end of its input it writes out the blocks that it has promised to keep, and exits.
+            with suppress(OSError, subprocess.TimeoutExpired):
+                self._input.close()
+                self._process.wait(patience)
+        finally:
+            self._watchdog.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_FLUSH_SECONDS)
+        return self._process.returncode
+
+
+class EngineSupervisor:
+    """Runs an engine process for the length of a `with` block, and replaces it whenever it dies or hangs."""
+
+    def __init__(
+        self, config: EngineConfig, socket_path: Path, listening: InheritedSocket | None = None
+    ) -> None:
         self._launch = Launch(config, str(socket_path), listening)
         self._stopping = threading.Event()
         self._lock = threading.Lock()  # so that no process is started after the last one was stopped
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _EngineProcess | None = None
 
     def __enter__(self) -> ModelInfo:
         try:
@@ -38,7 +95,7 @@ class EngineSupervisor:
             raise
         # By the time of a restart, the other models are loaded.
         self._launch = replace(self._launch, config=replace(self._launch.config, weight_bytes_to_come=0))
-        threading.Thread(target=self._keep_alive, daemon=True).start()
+        threading.Thread(target=self._keep_alive, args=[info], daemon=True).start()
         return info
 
     def __exit__(self, *exception: object) -> None:
@@ -48,51 +105,40 @@ class EngineSupervisor:
         with self._lock:
             if self._stopping.is_set():
                 raise ModelError("the server is stopping")
-            # -P keeps a folder called "engine" in the working directory from being taken for ours.
-            # A session of its own keeps Ctrl-C away from it, so that streams can drain.
-            process = self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine.process"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-                pass_fds=[self._launch.listening.descriptor] if self._launch.listening else (),
-            )
-        assert process.stdin
-        assert process.stdout
-        process.stdin.write(msgspec.json.encode(self._launch) + b"\n")
-        process.stdin.flush()
-        with process.stdout:
-            line = process.stdout.readline()
-        if not line:
-            raise ModelError(f"the engine ended with status {process.wait()} while loading the model")
-        report = _reports.decode(line)
-        if isinstance(report, LoadFailed):
-            raise ModelError(report.message)
-        return report
+            process = self._process = _EngineProcess(self._launch)
+        try:
+            return process.load()
+        except (ModelError, OSError):
+            process.end()
+            raise
 
-    def _keep_alive(self) -> None:
+    def _keep_alive(self, first: ModelInfo) -> None:
+        info: ModelInfo | None = first
         delay = _FIRST_RETRY_SECONDS
         while self._process:
-            status = self._process.wait()
+            if info:
+                self._watch(self._process, info)
             if self._stopping.wait(delay):
                 return
-            _log.warning("engine died, restarting", model=self._launch.config.model, status=status)
             try:
-                self._start()
-                delay = _FIRST_RETRY_SECONDS
+                info, delay = self._start(), _FIRST_RETRY_SECONDS
             except (ModelError, OSError) as error:
-                _log.error("engine did not restart", cause=str(error))
-                delay = min(delay * 2, _LONGEST_RETRY_SECONDS)
+                _log.error("engine did not restart", model=self._launch.config.model, cause=str(error))
+                info, delay = None, min(delay * 2, _LONGEST_RETRY_SECONDS)
+
+    def _watch(self, process: _EngineProcess, info: ModelInfo) -> None:
+        model = self._launch.config.model
+        try:
+            process.watch(info.longest_step_seconds)
+        except HungError as error:
+            _log.error("engine hung, restarting", model=model, cause=str(error))
+            process.end()
+        else:
+            if not self._stopping.is_set():
+                _log.warning("engine died, restarting", model=model, status=process.end())
 
     def _stop(self) -> None:
         with self._lock:
             self._stopping.set()
-        if (process := self._process) and process.stdin:
-            try:
-                # At the end of its input it writes out the blocks that it has promised to keep, and exits.
-                with suppress(OSError, subprocess.TimeoutExpired):
-                    process.stdin.close()
-                    process.wait(_FLUSH_SECONDS)
-            finally:
-                process.kill()
-                process.wait()
+        if self._process:
+            self._process.end(_FLUSH_SECONDS)

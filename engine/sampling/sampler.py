@@ -1,17 +1,19 @@
-"""Bias, penalties and the grammar, then the kernels' draw. Only a drawn guess waits for the device."""
+"""Applies bias, penalties and the grammar, then draws. Only a drawn draft makes it wait for the device."""
 
+import math
 from collections import Counter
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from engine.grammar.guide import Guide
-from engine.kernels.layout import Draw
-from engine.kernels.reference import Kernels
-from engine.kernels.reference.draw import probabilities
-from engine.sampling import rejection
-from engine.scheduler.sequence import Chunk, Sample, Sequence
-from engine.transfer import download, upload
+from saltgate.engine.devices.copies import download, upload
+from saltgate.engine.grammar.matcher import GrammarMatcher
+from saltgate.engine.kernels.layout import DrawParams
+from saltgate.engine.kernels.reference.draw import probabilities
+from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.sampling import rejection
+from saltgate.engine.scheduler.sequence import BROKEN, Sample, Sequence, TokenChunk
 
 _GREEDY_BELOW = 1e-5
 
@@ -19,55 +21,58 @@ _GREEDY_BELOW = 1e-5
 class Samples:
     """The token after each chunk, from its row of float32 `logits`, which is overwritten."""
 
-    def __init__(self, logits: Tensor, chunks: list[Chunk], kernels: Kernels) -> None:
+    def __init__(self, logits: Tensor, chunks: list[TokenChunk], kernels: Kernels) -> None:
         self._top_counts = [chunk.sequence.plan.params.logprobs for chunk in chunks]
+        # Of the model's own logits, so that no setting can make a reply fail, and so free, at its end.
+        totals = logits.sum(-1)
         # Logprobs describe the model, so they are taken before any setting has its say.
         asked = [count for count in self._top_counts if count is not None]
         logprobs = logits.log_softmax(-1) if asked else None
-        if guides := [chunk.sequence.guide for chunk in chunks if chunk.sequence.guide]:
-            Guide.catch_up(guides)
+        if matchers := [chunk.sequence.matcher for chunk in chunks if chunk.sequence.matcher]:
+            GrammarMatcher.wait_for_masks(matchers)
         for row, chunk in enumerate(chunks):
             _adjust(logits, row, chunk)
-        draws = [_judged_draw(logits, row, chunk) for row, chunk in enumerate(chunks)]
+        draws = [_verified_draw(logits, row, chunk) for row, chunk in enumerate(chunks)]
         self.tokens = kernels.draw(logits, upload(draws, torch.float64, logits.device))
-        results = [self.tokens]
+        results = [totals, self.tokens]
         if logprobs is not None:
-            results += (
-                logprobs.gather(1, self.tokens[:, None]),
-                *logprobs.topk(min(max(asked), logits.shape[1])),
-            )
+            results.append(logprobs.gather(1, self.tokens[:, None]))
+            results += logprobs.topk(min(max(asked), logits.shape[1]))
         self._download = download(results)
 
     def wait(self) -> list[Sample]:
         return list(map(_sample, self._top_counts, *self._download()))
 
 
-def _sample(top_count: int | None, token: int, *logprobs: list[float]) -> Sample:
+def _sample(top_count: int | None, total: float, token: int, *logprobs: list[float]) -> Sample:
+    if not math.isfinite(total):
+        return BROKEN
     if top_count is None:
         return Sample(token)
     [own], values, tokens = logprobs
     return Sample(token, own, tuple(zip(map(int, tokens[:top_count]), values, strict=False)))
 
 
-def draw_for(sequence: Sequence, position: int, purpose: str) -> Draw:
+def draw_for(sequence: Sequence, position: int, purpose: str) -> DrawParams:
     wanted = sequence.plan.distribution
     if wanted.temperature < _GREEDY_BELOW:
-        return Draw(0, 0, 1, 0, 0)
+        return DrawParams(0, 0, 1, 0, 0)
     noise = sequence.plan.noise(sequence.choice, position, purpose)
-    return Draw(wanted.temperature, min(wanted.top_k, 2**31), wanted.top_p, wanted.min_p, noise)
+    return DrawParams(wanted.temperature, min(wanted.top_k, 2**31), wanted.top_p, wanted.min_p, noise)
 
 
-def _judged_draw(logits: Tensor, row: int, chunk: Chunk) -> Draw:
+def _verified_draw(logits: Tensor, row: int, chunk: TokenChunk) -> DrawParams:
     sequence = chunk.sequence
     draw = draw_for(sequence, chunk.output_length, "token")
     if not sequence.drafts or sequence.drafts[0].probabilities is None:
         return draw
     noise = sequence.plan.noise(sequence.choice, chunk.output_length, "verdict")
-    logits[row] = rejection.after_judging(sequence.drafts[0], probabilities(logits[row], draw), noise).log()
-    return Draw(1, 0, 1, 0, draw.noise)
+    wanted = probabilities(logits[row], draw)
+    logits[row] = rejection.rejection_weights(sequence.drafts[0], wanted, noise).log()
+    return DrawParams(1, 0, 1, 0, draw.noise)
 
 
-def _adjust(logits: Tensor, row: int, chunk: Chunk) -> None:
+def _adjust(logits: Tensor, row: int, chunk: TokenChunk) -> None:
     sequence, device = chunk.sequence, logits.device
     plan, params = sequence.plan, sequence.plan.params
     if params.logit_bias:
@@ -81,10 +86,41 @@ def _adjust(logits: Tensor, row: int, chunk: Chunk) -> None:
         _add(logits[row], {one: -params.presence_penalty - params.frequency_penalty * n for one, n in counts})
     if chunk.output_length < params.min_tokens:
         _add(logits[row], {one: -torch.inf for one in plan.end_token_ids if 0 <= one < logits.shape[1]})
-    if (guide := sequence.guide) and not guide.missed and guide.banned is not None:
-        logits[row].masked_fill_(upload(guide.banned, torch.bool, device), -torch.inf)
+    if (matcher := sequence.matcher) and not matcher.missed and matcher.banned is not None:
+        logits[row].masked_fill_(upload(matcher.banned, torch.bool, device), -torch.inf)
 
 
 def _add(logits: Tensor, amounts: dict[int, float]) -> None:
     tokens = upload(list(amounts), torch.int64, logits.device)
     logits.index_add_(0, tokens, upload(list(amounts.values()), logits.dtype, logits.device))
+
+
+class StepOutcome:
+    """Samples from `states` and `logits`, which have a row for each chunk and then one for each draft."""
+
+    def __init__(self, chunks: list[TokenChunk], states: Tensor, logits: Tensor, kernels: Kernels) -> None:
+        rows = accumulate((1 + len(chunk.sequence.drafts) for chunk in chunks), initial=0)
+        self._offsets = {chunk.sequence: row - chunk.stop for chunk, row in zip(chunks, rows, strict=False)}
+        self._states = states
+        self._logits = logits
+        self._kernels = kernels
+        self.first = self._draw(chunks) if chunks else None
+
+    def samples(self) -> list[Sample]:
+        return self.first.wait() if self.first else []
+
+    @torch.inference_mode()
+    def samples_after(self, accepted: list[TokenChunk]) -> list[Sample]:
+        return self._draw(accepted).wait()
+
+    def state(self, chunk: TokenChunk) -> Tensor:
+        return self._states[self._row(chunk)].clone()
+
+    def _row(self, chunk: TokenChunk) -> int:
+        return self._offsets[chunk.sequence] + chunk.stop
+
+    def _draw(self, chunks: list[TokenChunk]) -> Samples:
+        logits = self._logits
+        if len(chunks) < len(logits):
+            logits = logits.index_select(0, upload(list(map(self._row, chunks)), torch.int32, logits.device))
+        return Samples(logits, chunks, self._kernels)

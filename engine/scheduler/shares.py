@@ -4,131 +4,136 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from engine.messages import LANES, Standing
-from engine.scheduler.sequence import Sequence
+from saltgate.engine.messages import PRIORITY_CLASSES, SchedulingParams
+from saltgate.engine.scheduler.sequence import Sequence
 
-_LIKELY_REPLY = 128  # tokens that count in advance, or a flow would fill every slot before it was charged
-_NEXT_SERVING = 256  # so that of two flows that were served alike, the weightier goes first
-_MOST_CREDIT = 4096  # tokens, for a flow that took less than its share because it wanted no more
+_LIKELY_REPLY = 128  # tokens that count in advance, or a queue would fill every slot before it is charged
+_QUANTUM = 256  # so that of two queues that were served alike, the weightier goes first
+_MOST_CREDIT = 4096  # tokens, for a queue that took less than its share because it wanted no more
 _SLACK = 512  # a lead that holds nobody back
 
-Turn = tuple[int, float]
+VirtualTime = tuple[int, float]
 
 
 @dataclass(eq=False, slots=True)
-class Flow:
-    """The sequences of one standing, oldest first. `served` is its tokens, divided by its weight."""
+class OwnerQueue:
+    """One owner's sequences of one priority and weight, oldest first. `served` is tokens over weight."""
 
-    standing: Standing
+    scheduling: SchedulingParams
     served: float
     is_new: bool = True  # none of its sequences has run yet
     running: list[Sequence] = field(default_factory=list)
     waiting: deque[Sequence] = field(default_factory=deque)
 
     @property
-    def lane(self) -> int:
-        return LANES.index(self.standing.lane)
+    def priority(self) -> int:
+        return PRIORITY_CLASSES.index(self.scheduling.priority)
 
     @property
-    def is_spare(self) -> bool:
-        return self.standing.lane == "spare"
+    def is_low_priority(self) -> bool:
+        return self.scheduling.priority == "low"
 
-    def turn(self) -> Turn:
+    def virtual_time(self) -> VirtualTime:
         promised = sum(min(one.tokens_left, _LIKELY_REPLY) for one in self.running)
-        return self.lane, self.served + (promised + _NEXT_SERVING) / self.standing.weight
+        return self.priority, self.served + (promised + _QUANTUM) / self.scheduling.weight
 
     def serve(self, tokens: int) -> None:
-        self.served += tokens / self.standing.weight
+        self.served += tokens / self.scheduling.weight
         self.is_new &= not tokens
 
 
-class Shares:
-    """There are several things to share, of these `sizes`. `held` tells how much of each a sequence has."""
+class FairShares:
+    """Shares slots and pools of the given `sizes` among queues. `held` tells what a sequence has of each."""
 
     def __init__(self, sizes: list[int], held: Callable[[Sequence], list[int]]) -> None:
-        self.flows: dict[Standing, Flow] = {}  # those with sequences
-        self._debts: dict[Standing, float] = {}  # the counters of idle flows that are ahead
+        self.queues: dict[SchedulingParams, OwnerQueue] = {}  # those with sequences
+        self._debts: dict[SchedulingParams, float] = {}  # the counters of idle queues that are ahead
         self._sizes = sizes
         self._held = held
 
-    def join(self, standing: Standing) -> Flow:
-        """Being idle earns nothing: a flow comes back level with the others."""
-        if standing not in self.flows:
-            level = _level(self._in_lane(standing.lane))
+    def join(self, scheduling: SchedulingParams) -> OwnerQueue:
+        """The queue for `scheduling`. Being idle earns nothing: a queue comes back level with the others."""
+        if scheduling not in self.queues:
+            level = _level(self._with_priority(scheduling.priority))
             self._debts = {
                 one: served
                 for one, served in self._debts.items()
-                if one.lane != standing.lane or served > level
+                if one.priority != scheduling.priority or served > level
             }
-            self.flows[standing] = Flow(standing, self._debts.pop(standing, level))
-        return self.flows[standing]
+            self.queues[scheduling] = OwnerQueue(scheduling, self._debts.pop(scheduling, level))
+        return self.queues[scheduling]
 
-    def leave_if_idle(self, flow: Flow) -> None:
-        if not (flow.running or flow.waiting):
-            lane = flow.standing.lane
-            self._debts[flow.standing] = self.flows.pop(flow.standing).served
-            if not self._in_lane(lane):
-                self._debts = {one: served for one, served in self._debts.items() if one.lane != lane}
+    def leave_if_idle(self, queue: OwnerQueue) -> None:
+        if not (queue.running or queue.waiting):
+            priority = queue.scheduling.priority
+            self._debts[queue.scheduling] = self.queues.pop(queue.scheduling).served
+            if not self._with_priority(priority):
+                self._debts = {one: served for one, served in self._debts.items() if one.priority != priority}
 
     def bound_credit(self) -> None:
-        """Or one long stream would save up enough for its owner to shut everyone else out later."""
-        for flows in map(self._in_lane, LANES) if len(self.flows) > 1 else ():
-            level = _level(flows)
-            for flow in flows:
-                flow.served = max(flow.served, level - max(_MOST_CREDIT / flow.standing.weight, 2 * _SLACK))
+        """Caps how far a queue lags, or one long stream would save up enough to shut all others out later."""
+        for queues in map(self._with_priority, PRIORITY_CLASSES) if len(self.queues) > 1 else ():
+            level = _level(queues)
+            for queue in queues:
+                most_lag = max(_MOST_CREDIT / queue.scheduling.weight, 2 * _SLACK)
+                queue.served = max(queue.served, level - most_lag)
 
     def furthest_over(self) -> Sequence:
-        """The youngest sequence of the flow that holds most for its weight, in the last lane."""
-        holders = (flow for flow in self.flows.values() if flow.running)
-        return max(holders, key=lambda flow: self._holding(flow, map(self._held, flow.running))).running[-1]
+        """The youngest sequence of the queue that holds most for its weight, in the lowest priority class."""
+        holders = (queue for queue in self.queues.values() if queue.running)
+        fullest = max(holders, key=lambda queue: self._holding(queue, map(self._held, queue.running)))
+        return fullest.running[-1]
 
     def victims_for(self, newcomer: Sequence, needed: list[int], lacking: list[int]) -> list[Sequence]:
-        """Those that give way for what it is `lacking`, or none if that is not enough.
+        """The sequences to preempt for what `newcomer` is `lacking`, or none if they would not be enough.
 
-        In its own lane, a flow gives way only while it keeps as large a share as the newcomer's would be.
+        In the same class, a queue gives way only while it keeps as large a share as the newcomer's would be.
         """
-        own = self.flows[newcomer.standing]
+        own = self.queues[newcomer.scheduling]
         rivals = {
-            flow: list(map(self._held, flow.running))
-            for flow in self.flows.values()
-            if flow is not own and (own.is_new or (flow.lane, flow.served) >= (own.lane, own.served))
+            queue: list(map(self._held, queue.running))
+            for queue in self.queues.values()
+            if queue is not own
+            and (own.is_new or (queue.priority, queue.served) >= (own.priority, own.served))
         }
         if not rivals:
             return []
         claim = self._holding(own, [needed, *map(self._held, own.running)])
         victims: list[Sequence] = []
         while max(lacking) > 0:
-            left = {flow: self._holding(flow, held[:-1]) for flow, held in rivals.items() if held}
-            if not left or left[flow := max(left, key=left.__getitem__)] < claim:
+            left = {queue: self._holding(queue, held[:-1]) for queue, held in rivals.items() if held}
+            if not left or left[queue := max(left, key=left.__getitem__)] < claim:
                 return []
-            lacking = [count - freed for count, freed in zip(lacking, rivals[flow].pop(), strict=True)]
-            victims.append(flow.running[len(rivals[flow])])
+            lacking = [count - freed for count, freed in zip(lacking, rivals[queue].pop(), strict=True)]
+            victims.append(queue.running[len(rivals[queue])])
         return victims
 
-    def _holding(self, flow: Flow, held: Iterable[list[int]]) -> tuple[int, float]:
-        """By the thing that it has the largest share of."""
+    def _holding(self, queue: OwnerQueue, held: Iterable[list[int]]) -> tuple[int, float]:
+        """A queue's class, and its dominant share (of what it has most of) divided by its weight."""
         shares = (sum(counts) / size for size, *counts in zip(self._sizes, *held, strict=True))
-        return flow.lane, max(shares) / flow.standing.weight
+        return queue.priority, max(shares) / queue.scheduling.weight
 
-    def _in_lane(self, lane: str) -> list[Flow]:
-        return [flow for flow in self.flows.values() if flow.standing.lane == lane]
+    def _with_priority(self, priority: str) -> list[OwnerQueue]:
+        return [queue for queue in self.queues.values() if queue.scheduling.priority == priority]
 
 
-def _level(flows: list[Flow]) -> float:
-    """A flow with no prompt waiting is behind only because it wants no more."""
+def _level(queues: list[OwnerQueue]) -> float:
+    """The counter that queues are levelled to. One with no prompt waiting lags by choice, and is left out."""
     backlogged = [
-        flow.served for flow in flows if flow.waiting or not all(one.is_decoding for one in flow.running)
+        queue.served for queue in queues if queue.waiting or not all(one.is_decoding for one in queue.running)
     ]
-    return min(backlogged) if backlogged else max((flow.served for flow in flows), default=0)
+    return min(backlogged) if backlogged else max((queue.served for queue in queues), default=0)
 
 
-def running_behind(turn: Turn, others: Iterable[tuple[Flow, Turn]], least: float) -> int:
-    """The sequences of flows that are well short of this `turn` and have at `least` so many."""
-    lane, counter = turn
-    counts = (len(flow.running) for flow, theirs in others if theirs < (lane, counter - _SLACK))
+def running_behind(
+    virtual_time: VirtualTime, others: Iterable[tuple[OwnerQueue, VirtualTime]], least: float
+) -> int:
+    """Counts the running sequences of queues well short of `virtual_time` that have at `least` so many."""
+    priority, counter = virtual_time
+    counts = (len(queue.running) for queue, theirs in others if theirs < (priority, counter - _SLACK))
     return sum(count for count in counts if count >= least)
 
 
-def may_pass(turn: Turn, blocked: Turn | None) -> bool:
-    """A request that does not fit is passed only for a while, or a large one might never be admitted."""
-    return blocked is None or turn < (blocked[0], blocked[1] + _MOST_CREDIT)
+def may_pass(virtual_time: VirtualTime, blocked: VirtualTime | None) -> bool:
+    """Whether a queue may pass a request that did not fit: only for a while, or a large one would starve."""
+    return blocked is None or virtual_time < (blocked[0], blocked[1] + _MOST_CREDIT)

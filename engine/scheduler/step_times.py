@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 # A token costs little while the weights' reading hides it, and more later. So each range has its own slope.
 _RANGES = list(pairwise([*(2**power for power in range(11)), 2**30]))
 _SMOOTHING = 0.05
-_NEWS = 0.25  # the weight of a step in the mean of those like it
+_STEP_WEIGHT = 0.25  # the weight of a step in the mean of those like it
 _HALF_LIFE_STEPS = 256
 _LEAST_WEIGHT = 0.1
 _STEPS_BETWEEN_FITS = 8
-_SURPRISE = 1.2
+_REFIT_ERROR = 1.2
 
 Numbers = NDArray[np.float64]
 
@@ -27,7 +27,7 @@ class StepSize(NamedTuple):
     pairs: float = 0  # of a token and one that it attends to
 
     def plus(self, start: int, count: int, samples: int = 0) -> "StepSize":
-        """With `count` more tokens of one sequence."""
+        """This size with `count` more tokens of one sequence."""
         return StepSize(
             self.tokens + count,
             self.samples + samples,
@@ -41,7 +41,7 @@ class StepSize(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Kind:
+class _SizeBucket:
     """The recent mean of steps of about one size."""
 
     features: Numbers
@@ -52,10 +52,11 @@ class _Kind:
 class StepTimes:
     def __init__(self) -> None:
         self.most_tokens_seen = 0
-        self._kinds: dict[tuple[int, int], _Kind] = {}
+        self._buckets: dict[tuple[int, int], _SizeBucket] = {}
         self._costs: list[float] = [0.0] * len(StepSize().features())
         self._errors: deque[float] = deque([1.0], maxlen=64)
         self._steps = self._next_fit = 0
+        self._is_stale = False
 
     @property
     def margin(self) -> float:
@@ -63,33 +64,40 @@ class StepTimes:
         return max(1.0, sorted(self._errors)[-1 - len(self._errors) // 32])
 
     def seconds(self, size: StepSize) -> float:
+        if self._is_stale:  # fitted only now, so that an engine which needs no estimates pays for none
+            self._costs, self._next_fit = self._fit().tolist(), self._steps + _STEPS_BETWEEN_FITS
+            self._is_stale = False
+        return self._by_last_fit(size)
+
+    def _by_last_fit(self, size: StepSize) -> float:
         return sum(cost * feature for cost, feature in zip(self._costs, size.features(), strict=True))
 
     def learn(self, size: StepSize, seconds: float) -> None:
         self._steps += 1
         self.most_tokens_seen = max(self.most_tokens_seen, size.tokens)
-        key, features = (
-            (size.tokens.bit_length(), (size.context // 128).bit_length()),
-            np.array(size.features()),
-        )
-        error = seconds / (self.seconds(size) or seconds)
-        if kind := self._kinds.get(key):
+        key = size.tokens.bit_length(), (size.context // 128).bit_length()
+        features = np.array(size.features())
+        error = seconds / (self._by_last_fit(size) or seconds)
+        if bucket := self._buckets.get(key):
             self._errors.append(min(error, 2))
-            kind.features += _NEWS * (features - kind.features)
-            kind.seconds += _NEWS * (min(seconds, 3 * kind.seconds) - kind.seconds)  # a stall teaches nothing
-            kind.last_step = self._steps
+            bucket.features += _STEP_WEIGHT * (features - bucket.features)
+            capped = min(seconds, 3 * bucket.seconds)  # a stall teaches nothing
+            bucket.seconds += _STEP_WEIGHT * (capped - bucket.seconds)
+            bucket.last_step = self._steps
         else:
-            self._kinds[key] = _Kind(features.astype(np.float64), seconds, self._steps)
-        if self._steps >= self._next_fit or not kind or not 1 / _SURPRISE < error < _SURPRISE:
-            self._costs, self._next_fit = self._fit().tolist(), self._steps + _STEPS_BETWEEN_FITS
+            self._buckets[key] = _SizeBucket(features.astype(np.float64), seconds, self._steps)
+        was_foreseen = bucket and 1 / _REFIT_ERROR < error < _REFIT_ERROR
+        self._is_stale |= self._steps >= self._next_fit or not was_foreseen
 
     def _fit(self) -> Numbers:
-        """Least squares on relative errors. A range that no step has reached takes its neighbour's slope."""
-        kinds = list(self._kinds.values())
-        ages = np.array([self._steps - kind.last_step for kind in kinds])
+        """Fits costs by least squares on relative errors. An unseen range takes its neighbour's slope."""
+        buckets = list(self._buckets.values())
+        ages = np.array([self._steps - bucket.last_step for bucket in buckets])
         weights = np.maximum(0.5 ** (ages / _HALF_LIFE_STEPS), _LEAST_WEIGHT)
-        observed = np.array([kind.features / kind.seconds for kind in kinds]) * weights[:, None]
-        tokens_a_second = max((1 + kind.features[: len(_RANGES)].sum()) / kind.seconds for kind in kinds)
+        observed = np.array([bucket.features / bucket.seconds for bucket in buckets]) * weights[:, None]
+        tokens_a_second = max(
+            (1 + bucket.features[: len(_RANGES)].sum()) / bucket.seconds for bucket in buckets
+        )
         bends = np.diff(np.eye(len(_RANGES), len(self._costs)), axis=0) * _SMOOTHING * tokens_a_second
         return _solve_not_negative(np.vstack([observed, bends]), np.append(weights, np.zeros(len(bends))))
 

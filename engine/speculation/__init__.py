@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, which one step of the model checks together. The output does not change."""
+"""Speculative decoding: one step of the model verifies several draft tokens. The output does not change."""

@@ -1,28 +1,30 @@
+"""The interface of a source of draft tokens."""
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from engine.scheduler.sequence import Guess, Sequence
+from saltgate.engine.scheduler.sequence import DraftToken, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Drafter:
-    """A source of guesses. What it learns from one salt must not show in another's."""
+    """Proposes draft tokens. What it learns from one salt must not show in another's."""
 
     description: str
-    cost: float = 0  # of a round of guesses, as a share of a step of the model with as many rows
+    cost: float = 0  # of a round of drafts, as a share of a step of the model with as many rows
     usual_confidence: float
 
-    def guess(self, sequences: list[Sequence], spare_rows: float) -> list[Guess | None]:
-        """The token after each one's tokens and drafts. It may cost `spare_rows` of the model's."""
+    def propose(self, sequences: list[Sequence], spare_rows: float) -> list[DraftToken | None]:
+        """A draft to follow each sequence's tokens and drafts, for at most `spare_rows` of the model's."""
         raise NotImplementedError
 
     def advanced(self, sequence: Sequence, state: Callable[[], "Tensor"]) -> None:
-        """It has a new token. For a head on the model, `state` gives the hidden state behind that."""
+        """Is told of each new token. For a head on the model, `state` gives the hidden state behind it."""
 
     def finished(self, sequence: Sequence) -> None:
-        pass
+        """Is told of a reply that has ended."""
 
     def forget(self, owner: str) -> None:
-        pass
+        """Drops all that it has learned from an owner."""

@@ -7,19 +7,57 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from engine.scheduler.sequence import Guess, Sequence
-from engine.scheduler.step import Step
-from engine.speculation.acceptance import Acceptance
-from engine.speculation.drafter import Drafter
+from saltgate.engine.scheduler.sequence import DraftToken, Sequence
+from saltgate.engine.scheduler.step import ScheduledStep
+from saltgate.engine.speculation.drafter import Drafter
 
+_BANDS = 4  # of confidence
+_PRIOR_DRAFTS = 2
+_MEMORY = 0.995  # for each token, so that drafting which was given up is tried again
 MOST_DRAFTS = 11
 
 _UNHIDDEN = 0.15  # of a row's cost: attention and sampling, which the weights' reading does not hide
 _CAUTION = 1.25  # the costs are estimates, and a narrow gain may be a loss
 
 
+class AcceptanceRate:
+    """How one sequence's drafts have fared. It corrects the drafter's own confidence."""
+
+    def __init__(self, usual_confidence: float) -> None:
+        self._usual = usual_confidence
+        self._checked = [0.0] * _BANDS
+        self._surplus = [0.0] * _BANDS  # of drafts that were right, over what their confidence promised
+        self._right = 0.0
+        self._length = 0
+
+    @property
+    def usual(self) -> float:
+        """The chance of a draft that is yet to be made."""
+        return (self._right + _PRIOR_DRAFTS * self._usual) / (sum(self._checked) + _PRIOR_DRAFTS)
+
+    def chance(self, draft: DraftToken) -> float:
+        band = _band(draft)
+        return min(draft.confidence + self._surplus[band] / (self._checked[band] + _PRIOR_DRAFTS), 0.99)
+
+    def note(self, draft: DraftToken, *, was_right: bool) -> None:
+        self._checked[_band(draft)] += 1
+        self._surplus[_band(draft)] += was_right - draft.confidence
+        self._right += was_right
+
+    def age(self, length: int) -> None:
+        """Fades the counts by the tokens that the sequence has gained, up to this `length`."""
+        kept, self._length = _MEMORY ** (length - self._length), length
+        self._checked = [count * kept for count in self._checked]
+        self._surplus = [count * kept for count in self._surplus]
+        self._right *= kept
+
+
+def _band(draft: DraftToken) -> int:
+    return min(int(draft.confidence * _BANDS), _BANDS - 1)
+
+
 @dataclass
-class _Tally:
+class _DraftBudget:
     """A step with the drafts so far. Costs are in rows of a step that is bound by arithmetic."""
 
     free_rows: float
@@ -33,64 +71,61 @@ class _Tally:
         return float((rows**3 + self.free_rows**3) ** (1 / 3)) + self.row_cost * rows
 
     def least_chance(self, more_cost: float = 0) -> float:
-        """At which another row pays, with `more_cost` for its guess."""
+        """The chance of acceptance at which another row pays, if drafting it costs `more_cost`."""
         if self.spare_rows < 1 + more_cost:
             return 1
         now = self.cost_of(self.rows)
-        return (
-            _CAUTION
-            * (self.cost_of(self.rows + 1) - now + more_cost)
-            * self.tokens
-            / (now + self.drafting_cost)
-        )
+        added = self.cost_of(self.rows + 1) - now + more_cost
+        return _CAUTION * added * self.tokens / (now + self.drafting_cost)
 
 
 class Speculator:
-    """Each row of a model with experts reads `unshared_weights` of its own, as a share of one row's."""
+    """Adds drafts to steps. With experts, each row reads its own `unshared_weights`, a share of a row's."""
 
     def __init__(self, drafter: Drafter, free_rows: float, unshared_weights: float) -> None:
         self.drafter = drafter
         self._free_rows = free_rows * (1 - unshared_weights)
         self._row_cost = _UNHIDDEN + free_rows * unshared_weights
-        self._acceptances: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
+        self._acceptances: WeakKeyDictionary[Sequence, AcceptanceRate] = WeakKeyDictionary()
 
-    def draft(self, step: Step, make_room: Callable[[Sequence], bool]) -> None:
+    def draft(self, step: ScheduledStep, make_room: Callable[[Sequence], bool]) -> None:
         """Fill the `drafts` of the step's streams. `make_room` tries to find KV space for one more."""
-        tally = _Tally(self._free_rows, self._row_cost, step.size.tokens, step.spare_rows, step.size.tokens)
-        if tally.least_chance() >= 1:
+        rows = step.size.tokens
+        budget = _DraftBudget(self._free_rows, self._row_cost, rows, step.spare_rows, tokens=rows)
+        if budget.least_chance() >= 1:
             return
         streams = [chunk.sequence for chunk in step.chunks if chunk.yields_token and chunk.output_length]
         for sequence in streams:
             if sequence not in self._acceptances:
-                self._acceptances[sequence] = Acceptance(self.drafter.usual_confidence)
+                self._acceptances[sequence] = AcceptanceRate(self.drafter.usual_confidence)
             self._acceptances[sequence].age(len(sequence.tokens))
         chances = dict.fromkeys(streams, 1.0)  # that all its drafts are right
-        while hopeful := self._hopeful(chances, tally):
-            guesses = self.drafter.guess(hopeful, tally.spare_rows - 1)
-            cost = self.drafter.cost * tally.cost_of(len(hopeful))
-            tally.drafting_cost, tally.spare_rows = tally.drafting_cost + cost, tally.spare_rows - cost
+        while candidates := self._candidates(chances, budget):
+            proposals = self.drafter.propose(candidates, budget.spare_rows - 1)
+            cost = self.drafter.cost * budget.cost_of(len(candidates))
+            budget.drafting_cost, budget.spare_rows = budget.drafting_cost + cost, budget.spare_rows - cost
             offers = [
-                (chances[sequence] * self._acceptances[sequence].chance(guess), sequence, guess)
-                for sequence, guess in zip(hopeful, guesses, strict=True)
-                if guess
+                (chances[sequence] * self._acceptances[sequence].chance(draft), sequence, draft)
+                for sequence, draft in zip(candidates, proposals, strict=True)
+                if draft
             ]
             chances = {}
-            for chance, sequence, guess in sorted(offers, key=lambda offer: -offer[0]):
-                if chance > tally.least_chance() and make_room(sequence):
-                    sequence.drafts.append(guess)
+            for chance, sequence, draft in sorted(offers, key=lambda offer: -offer[0]):
+                if chance > budget.least_chance() and make_room(sequence):
+                    sequence.drafts.append(draft)
                     chances[sequence] = chance
-                    tally.rows, tally.spare_rows = tally.rows + 1, tally.spare_rows - 1
-                    tally.tokens += chance
+                    budget.rows, budget.spare_rows = budget.rows + 1, budget.spare_rows - 1
+                    budget.tokens += chance
 
-    def check(self, sequence: Sequence, guess: Guess, token_id: int) -> bool:
-        self._acceptances[sequence].note(guess, was_right=(is_right := guess.token_id == token_id))
+    def check(self, sequence: Sequence, draft: DraftToken, token_id: int) -> bool:
+        self._acceptances[sequence].note(draft, was_right=(is_right := draft.token_id == token_id))
         return is_right
 
-    def _hopeful(self, chances: dict[Sequence, float], tally: _Tally) -> list[Sequence]:
-        """Those whose next guess should be worth making. One that is free is made and then judged."""
+    def _candidates(self, chances: dict[Sequence, float], budget: _DraftBudget) -> list[Sequence]:
+        """The sequences whose next draft should be worth making. A free draft is made, and judged after."""
         if not chances:
             return []
-        least = tally.least_chance(self.drafter.cost * tally.cost_of(len(chances)) / len(chances))
+        least = budget.least_chance(self.drafter.cost * budget.cost_of(len(chances)) / len(chances))
         return [
             sequence
             for sequence, chance in chances.items()

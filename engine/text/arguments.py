@@ -3,18 +3,20 @@
 import json
 from collections.abc import Callable
 
-from engine.text.layout import END_ARGUMENTS, END_KEY, END_VALUE, KEY
-from engine.text.parameters import Parameters
+from saltgate.engine.text.layout import END_ARGUMENTS, END_KEY, END_VALUE, KEY
+from saltgate.engine.text.parameters import Parameters
 
 
 class JsonArguments:
+    """Reads arguments that are written as a JSON object, up to its closing brace."""
+
     def __init__(self) -> None:
         self.are_whole = False
         self._depth = 0
         self._in_string = self._is_escaped = False
 
     def read(self, text: str) -> tuple[str, str]:
-        """More of the JSON, and the text that is left."""
+        """Returns more of the JSON, and the text that is left."""
         for index, character in enumerate(text):
             if self._is_escaped:
                 self._is_escaped = False
@@ -31,7 +33,7 @@ class JsonArguments:
 
 
 class TaggedArguments:
-    """Each state takes what it can from the unread text, and returns whether the next state should go on."""
+    """Turns tagged arguments into JSON. Each state reads what it can, and returns whether to go on."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.are_whole = False
@@ -41,7 +43,7 @@ class TaggedArguments:
         self._state: Callable[[], bool] = self._key
 
     def read(self, text: str) -> tuple[str, str]:
-        """More of the JSON, and the text that is left, which must come again before the next piece."""
+        """Returns more of the JSON, and the text that is left, which must be given again before the next."""
         self._unread = text
         while self._state():
             pass
@@ -94,7 +96,7 @@ class TaggedArguments:
 
 
 def without_start_of(marker: str, text: str) -> str:
-    """Without an ending that may become the marker."""
+    """`text` without an ending that may become `marker`."""
     begun = next((size for size in range(len(marker), 0, -1) if text.endswith(marker[:size])), 0)
     return text[: len(text) - begun]
 

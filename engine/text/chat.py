@@ -14,7 +14,7 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Tool:
-    """`param` is the field that its schema came from."""
+    """A function that the model may call. `param` is the request's field that its schema came from."""
 
     name: str
     description: str | None
@@ -25,15 +25,13 @@ class Tool:
     @property
     def declaration(self) -> Json:
         described = {"description": self.description} if self.description else {}
-        return {
-            "type": "function",
-            "function": {"name": self.name, **described, "parameters": self.parameters},
-        }
+        function = {"name": self.name, **described, "parameters": self.parameters}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """Only the tools in `names` may be called, if there are any. It never changes the prompt."""
+    """Whether a reply may or must call tools: only those in `names`, if any. It never changes the prompt."""
 
     mode: Literal["auto", "none", "required"] = "auto"
     names: Sequence[str] = ()
@@ -42,7 +40,10 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class JsonAnswer:
-    """Without a `schema`, any object. Unless it `is_exact`, keywords that cannot be enforced are left out."""
+    """The JSON that a reply must be: as its `schema` says, or without one any object.
+
+    Unless it `is_exact`, keywords that cannot be enforced are left out.
+    """
 
     schema: Json | None
     param: str
@@ -52,8 +53,9 @@ class JsonAnswer:
 
 @dataclass(frozen=True)
 class Chat:
-    """If it `continues`, the reply goes on from the last message, which is the assistant's.
+    """A conversation as a chat template takes it.
 
+    If it `continues`, the reply goes on from the last message, which is the assistant's.
     `thinking` turns a model's reasoning on or off, where its template has such a switch.
     """
 

@@ -1,3 +1,5 @@
+"""Incremental detokenization, with stop strings."""
+
 import codecs
 
 

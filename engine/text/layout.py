@@ -18,7 +18,7 @@ Spellings = tuple[str, ...]
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are `trigger`, an opening, one or more calls with `separator` between them, and `closing`.
+    """How a model writes tool calls: `trigger`, an opening, calls with `separator` between, `closing`.
 
     A call is a head around the tool's name, the arguments, and a tail. A `CALL_ID` in those is never read.
     The arguments are JSON unless the format `has_tags`. Without a separator, a reply has one call at most.
@@ -39,10 +39,10 @@ class CallFormat:
     def heads_for(self, name: str) -> list[str]:
         return [f"{before}{name}{after}" for before in self.before_name for after in self.after_name]
 
-    @property
-    def head_pattern(self) -> str:
-        """Its group is the name, which has no character that could end it."""
-        return rf'{pattern_of(self.before_name)}([^"\[>]+){pattern_of(self.after_name)}'
+    def head_pattern(self, name: str | None = None) -> str:
+        """A pattern for a call's head. Without a `name`, its group takes any that nothing in it could end."""
+        name_pattern = r'([^"\[>]+)' if name is None else escaped(name)
+        return pattern_of(self.before_name) + name_pattern + pattern_of(self.after_name)
 
     def write(self, name: str, arguments: str) -> str:
         """One call, in the usual spelling."""
@@ -81,12 +81,12 @@ CALL_FORMATS = (TAGGED, PARAMETERS, LISTED, NAMED, BARE)
 REPLY_MARKERS = {THINK, END_THINK, "</tool_call>", "[CALL_ID]", "[ARGS]"} | {
     one.trigger for one in CALL_FORMATS
 }
-"""A reply shows these even where they are control tokens, so that grammars and readers need only text."""
+"""Markers that a reply shows even where they are control tokens, so grammars and readers need only text."""
 
 
 @dataclass(frozen=True)
 class ReplyLayout:
-    """A reply that `may_think` can begin with `THINK`. If it `is_thinking`, the prompt ended with that."""
+    """A reply's form. If it `may_think` it can open with `THINK`; if it `is_thinking`, the prompt did."""
 
     calls: CallFormat = TAGGED
     may_think: bool = False
@@ -94,10 +94,10 @@ class ReplyLayout:
 
 
 def pattern_of(spellings: Spellings) -> str:
-    """A regular expression for any of them."""
+    """A regular expression that matches any of the spellings."""
     return f"(?:{'|'.join(SHORT_ID.join(map(escaped, one.split(CALL_ID))) for one in spellings)})"
 
 
 def escaped(text: str) -> str:
-    """As a regular expression on one line, which Python and llguidance read alike."""
+    """`text` as a regular expression on one line, which Python and llguidance read alike."""
     return re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -12,11 +12,11 @@ from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from engine.text.chat import Json
-from engine.text.strings import STRING_KEYWORDS, can_be_unquoted
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.strings import STRING_KEYWORDS, can_be_unquoted
 
 WORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
-"""Templates write these in Python's way, and so their models do."""
+"""How null and booleans may be spelled. Templates write them in Python's way, and so their models do."""
 CONTAINERS = frozenset({"array", "object"})
 COMPOSING = {"$ref", "allOf", "anyOf", "oneOf"}
 CONDITIONAL = {"not", "if", "$dynamicRef", "$recursiveRef"}
@@ -44,8 +44,10 @@ _MOST_STEPS = 128  # for each value, since references can loop, or fan out witho
 
 @dataclass(frozen=True)
 class Parameter:
-    """`types` has every type that its schema may allow. `cases` is that schema as a choice among schemas
-    that have one type each and refer to no other, if it can be put so."""
+    """One parameter of a tool. `types` has every type that its schema may allow.
+
+    `cases` is that schema as a choice among schemas of one type that refer to no other, if it can be put so.
+    """
 
     schema: Any
     types: frozenset[str]
@@ -53,7 +55,7 @@ class Parameter:
 
     @property
     def is_container(self) -> bool:
-        """Every grammar holds these to JSON, so that they can be passed on before they are whole."""
+        """Whether it is a list or an object. Every grammar holds those to JSON, so they can be streamed."""
         return bool(self.types & CONTAINERS) and "string" not in self.types
 
     @cached_property
@@ -80,7 +82,7 @@ class Parameter:
         )
 
     def as_json(self, text: str) -> str | None:
-        """`None` if the value is the string that it spells."""
+        """A value's text as JSON, or `None` if the value is the string that it spells."""
         written = _FROM_PYTHON.get(text, text)
         with suppress(ValueError, RecursionError):
             if self.may_be_json(text) and _types_of(json.loads(written, parse_constant=_refuse)) & self.types:
@@ -89,7 +91,7 @@ class Parameter:
 
 
 class Parameters:
-    """Those of one tool. Any JSON may be in its schema, since a tool that is not enforced is not checked."""
+    """One tool's parameters. Its schema may be any JSON, since a tool that is not enforced is not checked."""
 
     def __init__(self, schema: Json) -> None:
         self._root = schema

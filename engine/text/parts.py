@@ -10,7 +10,7 @@ from msgspec.structs import replace
 PartKind = Literal["reasoning", "text", "call"]
 
 
-class Part(Struct, frozen=True, omit_defaults=True):
+class ReplyPart(Struct, frozen=True, omit_defaults=True):
     """All or some of a block of a reply. A call's `text` is its arguments, and its first part has its id."""
 
     kind: PartKind
@@ -22,12 +22,12 @@ class Part(Struct, frozen=True, omit_defaults=True):
     def new_call(cls, name: str) -> Self:
         return cls("call", "", f"call_{secrets.token_hex(12)}", name)
 
-    def continues(self, earlier: "Part") -> bool:
+    def continues(self, earlier: "ReplyPart") -> bool:
         return self.kind == earlier.kind and not self.call_id
 
 
-def whole_blocks(parts: Iterable[Part]) -> list[Part]:
-    runs: list[list[Part]] = []
+def whole_blocks(parts: Iterable[ReplyPart]) -> list[ReplyPart]:
+    runs: list[list[ReplyPart]] = []
     for part in parts:
         if runs and part.continues(runs[-1][0]):
             runs[-1].append(part)

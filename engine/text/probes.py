@@ -1,9 +1,11 @@
-"""Small conversations, by whose prompts a template's ways are found."""
+"""Small conversations that are rendered to find out how a chat template behaves."""
 
 from contextlib import suppress
+from itertools import product
 
-from engine.text.chat import Json, Message
-from engine.text.template import ChatTemplate, TemplateError
+from saltgate.engine.text.chat import Json, Message
+from saltgate.engine.text.layout import CALL_ID, END_ARGUMENTS, END_KEY, END_VALUE, KEY, CallFormat
+from saltgate.engine.text.template import ChatTemplate, TemplateError
 
 ID = "probe0001"
 TOOL: Json = {
@@ -32,6 +34,14 @@ def exchange(*call_ids: str) -> list[Message]:
         {"role": "assistant", "content": "", "tool_calls": calls},
         *(result | {"tool_call_id": one} for one in call_ids),
     ]
+
+
+def spellings_of_call(calls: CallFormat) -> list[str]:
+    """The call of `exchange` in each spelling of a format, without whitespace."""
+    trigger = calls.trigger if calls.needs_trigger else ""
+    arguments = f"{KEY}probe_key{END_KEY}1{END_VALUE}{END_ARGUMENTS}" if calls.has_tags else '{"probe_key":1}'
+    pieces = product([trigger], calls.openings, calls.heads_for("probe_call"), [arguments], calls.tails)
+    return ["".join(("".join(one) + calls.closing).replace(CALL_ID, ID).split()) for one in pieces]
 
 
 def shown(template: ChatTemplate, messages: list[Message], *tools: Json) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from engine.text import turns
-from engine.text.abilities import Abilities
-from engine.text.chat import Chat, Json, JsonAnswer, Message
-from engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
-from engine.text.markers import Disguise
-from engine.text.template import ChatTemplate
+from saltgate.engine.text import turns
+from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
+from saltgate.engine.text.features import TemplateFeatures
+from saltgate.engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
+from saltgate.engine.text.markers import MarkerEscaper
+from saltgate.engine.text.template import ChatTemplate
 
 _TOOL_LIST = "These tools are available, one on each line:\n<tools>\n{}\n</tools>"
 # Small models copy any tag that these name, and without the second they repeat the call or its result.
@@ -24,52 +24,50 @@ _HOW_TO_ANSWER = "Answer with JSON that follows this schema:"
 _CLOSING_TAG = re.compile("<(?=/(?:parameter|function|tool_call))")
 
 
-class Prompt(NamedTuple):
+class RenderedPrompt(NamedTuple):
     text: str
     layout: ReplyLayout
 
 
-class Prompter:
-    """Markers in all that the caller wrote are still in `quoting`'s disguise in the prompt."""
+class PromptRenderer:
+    """Renders chats with one template. Markers that the caller wrote stay escaped by `quoting`."""
 
-    def __init__(self, template: ChatTemplate, quoting: Disguise, *, thinks: bool) -> None:
+    def __init__(self, template: ChatTemplate, quoting: MarkerEscaper, *, thinks: bool) -> None:
         self._template = template
         self._quoting = quoting
         self._thinks = thinks
-        self._abilities = Abilities.probe(template)
-        self._demands = turns.Demands.probe(template)
+        self._features = TemplateFeatures.probe(template)
+        self._constraints = turns.TemplateConstraints.probe(template)
 
-    def prompt_for(self, chat: Chat) -> Prompt:
-        """Raises `TemplateError`."""
-        can, demands = self._abilities, self._demands
+    def prompt_for(self, chat: Chat) -> RenderedPrompt:
+        """The prompt for a chat, and the layout of its reply. Raises `TemplateError`."""
+        can, constraints = self._features, self._constraints
         if chat.answer and can.calls and not can.calls.needs_trigger:
-            can = Abilities(can.system)  # such a call could not be told from a JSON answer
+            can = TemplateFeatures(can.system)  # such a call could not be told from a JSON answer
         messages = list(chat.messages)
-        if can.writes_calls:  # before the quoting, whose stand-ins differ from one start to the next
-            messages = demands.met_by_calls(messages)
+        if can.writes_calls:  # before the quoting, whose placeholders differ from one start to the next
+            messages = constraints.met_by_calls(messages)
         if can.calls and can.calls.has_tags:
             messages = [_with_calls_for_tags(message) for message in messages]
-        messages = self._quoted(messages)
-        tools: list[Json] = self._quoted([tool.declaration for tool in chat.tools])
+        messages = _each_text(messages, self._quoting.apply)
+        tools: list[Json] = _each_text([tool.declaration for tool in chat.tools], self._quoting.apply)
         begun = messages.pop()["content"] if chat.continues else ""
         if not can.writes_calls:
             messages = [_with_calls_as_text(message) for message in messages]
         if not can.writes_results:
             messages = _with_results_as_text(messages)
-        messages = demands.met_by_roles(messages)
+        messages = constraints.met_by_roles(messages)
         before = [_TOOL_LIST.format("\n".join(map(_as_json, tools)))] if tools and not can.tools else []
         before += [_HOW_TO_CALL] if tools and not can.calls else []
         after = [self._quoting.apply(_about(chat.answer))] if chat.answer and chat.answer.schema else []
         if before or after:
             messages = _with_instructions(messages, before, after, has_system=can.system)
-        messages = demands.met_by_system_text(messages)
+        messages = constraints.met_by_system_text(messages)
         text = self._template.render(messages, tools if can.tools else (), thinking=chat.thinking)
         ending = text[-64:].rstrip()
         may_think = self._thinks and not begun and not ending.endswith(END_THINK)
-        return Prompt(text + begun, ReplyLayout(can.calls or TAGGED, may_think, ending.endswith(THINK)))
-
-    def _quoted(self, value: Any) -> Any:
-        return _each_text(value, self._quoting.apply)
+        layout = ReplyLayout(can.calls or TAGGED, may_think, ending.endswith(THINK))
+        return RenderedPrompt(text + begun, layout)
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -83,7 +81,7 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _with_calls_for_tags(message: Message) -> Message:
-    """Such a template wants an object, and writes its keys and strings as they are."""
+    """Fits a message's calls to a template with tags, which wants an object and escapes nothing."""
     calls = []
     for call in message.get("tool_calls") or ():
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -119,7 +117,7 @@ def _with_results_as_text(messages: list[Message]) -> list[Message]:
 def _with_instructions(
     messages: list[Message], before: list[str], after: list[str], *, has_system: bool
 ) -> list[Message]:
-    """Tools come before the system text and a schema after it, so each is cached without what follows."""
+    """Adds tools before the system text and a schema after it, so each is cached without what follows."""
     if not messages or (has_system and messages[0]["role"] != "system"):
         messages = [{"role": "system", "content": ""}, *messages]
     first, *rest = messages
@@ -135,5 +133,5 @@ def _as_json(value: object) -> str:
 
 
 def _unclosing(text: str) -> str:
-    """Our tags are plain text to most models, and what is inside one must not end it."""
+    """Escapes closing tags. Ours are plain text to most models, and what is inside one must not end it."""
     return text.replace("</tool", "<\\/tool")

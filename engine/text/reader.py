@@ -3,18 +3,18 @@
 import re
 from collections.abc import Callable, Iterable
 
-from engine.text.arguments import JsonArguments, TaggedArguments, without_start_of
-from engine.text.chat import Tool
-from engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout, pattern_of
-from engine.text.parameters import Parameters
-from engine.text.parts import Part, PartKind
+from saltgate.engine.text.arguments import JsonArguments, TaggedArguments, without_start_of
+from saltgate.engine.text.chat import Tool
+from saltgate.engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout, pattern_of
+from saltgate.engine.text.parameters import Parameters
+from saltgate.engine.text.parts import PartKind, ReplyPart
 
 
 class ReplyReader:
-    """Calls are exactly as their format has them, because a grammar saw to that.
+    """Parses one reply. It repairs no calls, because a grammar has held them to their format.
 
-    A reply that `is_json` unless it is calls has them at its start, or nowhere.
-    Each state takes what it can from the unread text, and returns whether the next state should go on.
+    A reply that `is_json` unless it is calls has them at its start, or nowhere. Each state takes what it can
+    from the unread text, and returns whether the next state should go on.
     """
 
     def __init__(self, layout: ReplyLayout, tools: Iterable[Tool] = (), *, is_json: bool = False) -> None:
@@ -25,7 +25,7 @@ class ReplyReader:
         self._tools = {tool.name: tool for tool in tools}
         self._is_json = is_json
         self._unread = ""
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._is_last = False
         self._skips_space = layout.is_thinking
         self._arguments: JsonArguments | TaggedArguments = JsonArguments()
@@ -33,7 +33,7 @@ class ReplyReader:
             self._reasoning if layout.is_thinking else self._opening if layout.may_think else self._answer
         )
 
-    def read(self, text: str, tokens: int, *, is_last: bool) -> list[Part]:
+    def read(self, text: str, tokens: int, *, is_last: bool) -> list[ReplyPart]:
         """The parts that are certain once `text`, which took `tokens` tokens, has come."""
         self._unread += text
         self._is_last, self._parts = is_last, []
@@ -82,10 +82,10 @@ class ReplyReader:
 
     def _head(self) -> bool:
         self.is_in_call = True
-        if not (head := self._take(self._format.head_pattern)):
+        if not (head := self._take(self._format.head_pattern())):
             return False
         tool = self._tools[head[1]]
-        self._parts.append(Part.new_call(tool.name))
+        self._parts.append(ReplyPart.new_call(tool.name))
         has_tags = self._format.has_tags
         self._arguments = TaggedArguments(Parameters(tool.parameters)) if has_tags else JsonArguments()
         return self._go(self._call)
@@ -93,7 +93,7 @@ class ReplyReader:
     def _call(self) -> bool:
         arguments, self._unread = self._arguments.read(self._unread)
         if arguments:
-            self._parts.append(Part("call", arguments))
+            self._parts.append(ReplyPart("call", arguments))
         if not self._arguments.are_whole:
             return False
         self.whole_calls, self.is_in_call = self.whole_calls + 1, False
@@ -101,9 +101,8 @@ class ReplyReader:
 
     def _between_calls(self) -> bool:
         tails, separator = self._format.tails, self._format.separator
-        return bool(separator and self._take(pattern_of(tails) + re.escape(separator))) and self._go(
-            self._head
-        )
+        has_another = separator and self._take(pattern_of(tails) + re.escape(separator))
+        return bool(has_another) and self._go(self._head)
 
     def _take(self, pattern: str) -> re.Match[str] | None:
         if found := re.match(pattern, self._unread):
@@ -111,7 +110,7 @@ class ReplyReader:
         return found
 
     def _pass_on_until(self, marker: str, kind: PartKind) -> bool:
-        """Whether `marker` came. The space before it is left out, so space is held back like its start."""
+        """Emits text up to `marker`, less the space before it, and returns whether the marker came."""
         if self._skips_space:
             self._unread = self._unread.lstrip(SPACE)
             self._skips_space = not self._unread
@@ -125,7 +124,7 @@ class ReplyReader:
 
     def _pass_on(self, kind: PartKind, length: int) -> None:
         if length:
-            self._parts.append(Part(kind, self._unread[:length]))
+            self._parts.append(ReplyPart(kind, self._unread[:length]))
             self._unread = self._unread[length:]
 
     def _may_become(self, start: str, markers: Iterable[str]) -> bool:

@@ -2,8 +2,8 @@
 
 import re
 
-from engine.text.chat import Json
-from engine.text.layout import escaped
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.layout import escaped
 
 STRING_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
 ENFORCED_FORMATS = "date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
@@ -32,7 +32,7 @@ _ANCHOR_OR_FLAG = re.compile(r"[$^\\]|\(\?[^:]")
 
 
 def can_be_unquoted(schema: Json) -> bool:
-    """What cannot is left to the compiler of JSON, which also names the mistakes in a schema."""
+    """Whether `patterns_of` can express a schema. If not, JSON's compiler gets it, and names mistakes."""
     lengths = schema.get("minLength", 0), schema.get("maxLength", 0)
     name, pattern = schema.get("format", ""), schema.get("pattern", "")
     return (
@@ -47,7 +47,7 @@ def can_be_unquoted(schema: Json) -> bool:
 
 
 def patterns_of(schema: Json) -> list[str]:
-    """A valid string is one that matches each in full. The schema must be one that `can_be_unquoted`."""
+    """The patterns that a valid string matches in full. The schema must be one that `can_be_unquoted`."""
     patterns = [_FORMATS[schema["format"]]] if schema.get("format") in _FORMATS else []
     if "const" in schema:
         patterns.append(escaped(schema["const"]))
@@ -62,7 +62,7 @@ def patterns_of(schema: Json) -> list[str]:
 
 
 def _between_anchors(pattern: str) -> tuple[str, str, str]:
-    """With what may come on each side. `^a|b$` is read as `^(a|b)$`, which is narrower, and so is safe."""
+    """Splits a pattern into what may precede, itself and what may follow. `^a|b$` narrows to `^(a|b)$`."""
     body = pattern.removeprefix("^")
     before = _ANY if body == pattern else ""
     is_escaped = (len(body[:-1]) - len(body[:-1].rstrip("\\"))) % 2

@@ -11,23 +11,24 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.checkpoint import Checkpoint
-from engine.errors import ModelError
-from engine.text.chat import Json, Message
-
-_NAMES = ("default", "tool_use")
+from saltgate.engine.checkpoints.checkpoint import TEMPLATE_FILES, Checkpoint
+from saltgate.engine.errors import ModelError
+from saltgate.engine.text.chat import Json, Message
 
 TemplateError = jinja2.TemplateError
 
 
 def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name: "default", and in some checkpoints "tool_use"."""
-    if (file := checkpoint.folder / "chat_template.jinja").is_file():
-        return {"default": file.read_text(encoding="utf-8-sig")}
+    """A checkpoint's chat templates by name: "default", and in some "tool_use"."""
+    files = {name: file for name, file in TEMPLATE_FILES.items() if (checkpoint.folder / file).is_file()}
+    if "default" in files:
+        return {name: checkpoint.read_text(file) for name, file in files.items()}
     settings = checkpoint.read_json("tokenizer_config.json")
     source = settings.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template")
     named = source if isinstance(source, list) else [{"name": "default", "template": source}]
-    return {one["name"]: one["template"] for one in named if one["name"] in _NAMES and one["template"]}
+    return {
+        one["name"]: one["template"] for one in named if one["name"] in TEMPLATE_FILES and one["template"]
+    }
 
 
 class ChatTemplate:

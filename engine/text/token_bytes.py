@@ -2,22 +2,33 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from engine.errors import ModelError
+from saltgate.engine.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def spelling_of(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
-    """How to read the vocabulary entries of a tokenizer, given the `decoder` of its tokenizer.json."""
-    steps = decoder.get("decoders", [decoder]) if decoder else []
-    kinds = {step["type"] for step in steps}
-    if "ByteLevel" in kinds:
-        return _byte_level
-    if kinds & {"ByteFallback", "Metaspace", "Replace"}:
-        return _sentencepiece
-    raise ModelError("the tokenizer is neither byte-level nor SentencePiece-style, so it is not supported")
+class TokenDecoder(NamedTuple):
+    """`read` turns a vocabulary's entry into bytes. If it `drops_first_space`, that space is padding."""
+
+    read: Callable[[str], bytes]
+    drops_first_space: bool = False
+
+
+def decoder_of(decoder: dict[str, Any] | None) -> TokenDecoder:
+    """Builds a `TokenDecoder` from the `decoder` of a tokenizer.json."""
+    steps = {step["type"]: step for step in (decoder.get("decoders", [decoder]) if decoder else [])}
+    if "ByteLevel" in steps:
+        return TokenDecoder(_byte_level)
+    if not steps.keys() & {"ByteFallback", "Metaspace", "Replace"}:
+        raise ModelError(
+            "the tokenizer is neither byte-level nor SentencePiece-style, so it is not supported"
+        )
+    metaspace = steps.get("Metaspace")
+    is_padded = metaspace and metaspace.get("add_prefix_space", metaspace.get("prepend_scheme") != "never")
+    drops_first_space = bool(is_padded or steps.get("Strip", {}).get("start"))
+    return TokenDecoder(_with_byte_tokens if "ByteFallback" in steps else _sentencepiece, drops_first_space)
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
@@ -32,10 +43,15 @@ _ALPHABET = _byte_level_alphabet()
 
 
 def _byte_level(entry: str) -> bytes:
-    return b"".join(_ALPHABET.get(character) or character.encode() for character in entry)
+    try:
+        return b"".join([_ALPHABET[character] for character in entry])
+    except KeyError:  # an added token, which is written as it is
+        return entry.encode()
+
+
+def _with_byte_tokens(entry: str) -> bytes:
+    return bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(entry)) else _sentencepiece(entry)
 
 
 def _sentencepiece(entry: str) -> bytes:
-    if byte := _BYTE_TOKEN.fullmatch(entry):
-        return bytes.fromhex(byte[1])
     return entry.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

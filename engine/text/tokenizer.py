@@ -1,27 +1,30 @@
+"""From prompts and chats to token ids, and from token ids to bytes."""
+
 import re
-from collections.abc import Sequence
-from itertools import accumulate
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 import tokenizers
 
-from engine.checkpoint import Checkpoint
-from engine.errors import ContextLengthError, InvalidRequestError, ModelError
-from engine.text.chat import Chat, Message
-from engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
-from engine.text.markers import Disguise
-from engine.text.places import Place, ToolPlace, common_length, disturbed_after, tokens_before
-from engine.text.prompting import Prompt, Prompter
-from engine.text.template import ChatTemplate, TemplateError, read_templates
-from engine.text.token_bytes import spelling_of
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ContextLengthError, InvalidRequestError, ModelError
+from saltgate.engine.text.chat import Chat, Message
+from saltgate.engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
+from saltgate.engine.text.markers import MarkerEscaper
+from saltgate.engine.text.positions import MessagePosition, ToolPosition, common_length, perturbed_after
+from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
+from saltgate.engine.text.template import ChatTemplate, TemplateError, read_templates
+from saltgate.engine.text.token_bytes import decoder_of
+from saltgate.engine.text.windows import TooManyTokensError, WindowedEncoder
 
-_CHARACTERS_PER_TOKEN = 8  # generous, so that a prompt which fits is nearly always tokenized once
-_CUT_SLACK = 64  # tokens that cutting a text in the middle of a word may add
 _REPLY_MARKER = re.compile("|".join(map(re.escape, REPLY_MARKERS)))
 
 
 class EncodedChat(NamedTuple):
-    """`offsets` has, for each place, how many leading tokens owe nothing to what follows it."""
+    """A chat's tokens. `offsets` has, for each position, how many of them owe nothing to what follows it."""
 
     token_ids: list[int]
     offsets: list[int]
@@ -32,18 +35,15 @@ class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share among threads.
 
     The inner tokenizer reads every marker (such as `<|im_end|>`) as ordinary text, and knows a secret
-    stand-in for each. Only markers that we swapped for their stand-ins become control tokens.
+    placeholder for each. Only markers that we swapped for their placeholders become control tokens.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = _load(checkpoint)
-        self._spell = spelling_of(checkpoint.read_json("tokenizer.json").get("decoder"))
-        self._added = self._inner.get_added_tokens_decoder()
-        self.silent_token_ids = {
-            token_id
-            for token_id, token in self._added.items()
-            if token.special and token.content not in REPLY_MARKERS
-        }
+        self._decoder = decoder_of(checkpoint.read_json("tokenizer.json").get("decoder"))
+        added = self._inner.get_added_tokens_decoder()
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.silent_token_ids = {token_id for token_id, text in special.items() if text not in REPLY_MARKERS}
         vocabulary = self._inner.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self._longest_token = max(map(len, vocabulary))
@@ -57,51 +57,61 @@ class Tokenizer:
         # Some checkpoints do not flag their turn markers as special, but their template gives them away.
         markers = {
             token_id: token
-            for token_id, token in self._added.items()
+            for token_id, token in added.items()
             if token.special or (token.content.strip() and token.content in source)
         }
-        self._control = Disguise(token.content for token in markers.values())
-        self._quoted = Disguise(token.content for token in markers.values())
-        self._marker_ids = self._teach_stand_ins(markers)
-        self._prompter: Prompter | None = None
+        self._before, self._after = _special_tokens_around_text(self._inner)
+        self._control = MarkerEscaper(token.content for token in markers.values())
+        self._quoted = MarkerEscaper(token.content for token in markers.values())
+        self._marker_ids = self._add_placeholders(markers)
+        self._renderer: PromptRenderer | None = None
         if "default" in templates:
             thinks = THINK in source or THINK in vocabulary
-            self._prompter = Prompter(ChatTemplate(templates, named), self._quoted, thinks=thinks)
+            self._renderer = PromptRenderer(ChatTemplate(templates, named), self._quoted, thinks=thinks)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._prompter is not None
+        return self._renderer is not None
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
-        self._refuse_if_hopeless(len(text), limit)
-        ids = self._ids(self._encode(self._control.apply(text), limit, add_special_tokens=True))
+        with self._encoder_for([text], limit) as encoder:
+            ids = self._before + self._ids(encoder.ids(self._control.apply(text), limit)) + self._after
         return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
 
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
         """Tokenize a conversation. Markers inside the messages stay text."""
         return self.encode_chat_at(Chat(messages), [], limit).token_ids
 
-    def encode_chat_at(self, chat: Chat, places: Sequence[Place | ToolPlace], limit: int) -> EncodedChat:
-        """No place comes before an earlier one, whatever order the template writes them in."""
-        self._refuse_if_hopeless(sum(map(len, chat.texts())), limit)
-        text, layout = self._render(chat)
-        # The template writes BOS where the model wants one.
-        encoding = self._encode(text, limit, add_special_tokens=False, with_offsets=bool(places))
-        cuts = (common_length(text, self._render(disturbed_after(chat, place)).text) for place in places)
-        offsets = [tokens_before(encoding, cut) for cut in accumulate(cuts, max)]
-        return EncodedChat(self._ids(encoding), offsets, layout)
+    def encode_chat_at(
+        self, chat: Chat, points: Sequence[MessagePosition | ToolPosition], limit: int
+    ) -> EncodedChat:
+        """Tokenizes a chat and finds its `points`. Offsets never fall, however the template orders them."""
+        if len(chat.messages) > limit:
+            raise _too_long(limit)
+        with self._encoder_for(chat.texts(), limit) as encoder:
+            text, layout = self._render(chat)  # the template writes BOS where the model wants one
+            if not points:
+                return EncodedChat(self._ids(encoder.ids(text, limit)), [], layout)
+            runs = list(encoder.runs(text, limit))
+        cuts = (common_length(text, self._render(perturbed_after(chat, point)).text) for point in points)
+        # A token that spans the place is left out.
+        offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in accumulate(cuts, max)]
+        return EncodedChat(self._ids(chain.from_iterable(run.ids for run in runs)), offsets, layout)
 
     def encode_reply(self, text: str) -> list[int]:
         """Tokenize part of a reply as the model would write it."""
-        stand_ins = self._control.stand_ins
-        disguised = _REPLY_MARKER.sub(lambda found: stand_ins.get(found[0], found[0]), text)
-        return self._ids(self._inner.encode(disguised, add_special_tokens=False))
+        placeholders = self._control.placeholders
+        escaped_text = _REPLY_MARKER.sub(lambda found: placeholders.get(found[0], found[0]), text)
+        return self._ids(self._inner.encode(escaped_text, add_special_tokens=False).ids)
 
     def token_bytes(self, token_id: int) -> bytes:
-        if token_id in self._added:
-            return str(self._added[token_id].content).encode()
-        return self._spell(self._inner.id_to_token(token_id) or "")
+        return self._decoder.read(self._inner.id_to_token(token_id) or "")
+
+    @property
+    def drops_first_space(self) -> bool:
+        """Whether a space at the start of a text is padding, which decoding leaves out."""
+        return self._decoder.drops_first_space
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
         ids = range(other.vocab_size)
@@ -111,59 +121,49 @@ class Tokenizer:
         """What the token adds to a reply: nothing, if it is a control token."""
         return b"" if token_id in self.silent_token_ids else self.token_bytes(token_id)
 
-    def _render(self, chat: Chat) -> Prompt:
-        if self._prompter is None:
+    def _render(self, chat: Chat) -> RenderedPrompt:
+        if self._renderer is None:
             raise InvalidRequestError(
                 "This model has no chat template; send it a plain prompt.", param="messages"
             )
         try:
-            text, layout = self._prompter.prompt_for(chat)
+            text, layout = self._renderer.prompt_for(chat)
         except TemplateError as error:
-            raise InvalidRequestError(
-                f"The model's chat template refused the messages: {self._quoted.undo(str(error))}",
-                param="messages",
-            ) from error
-        return Prompt(self._quoted.undo(self._control.apply(text)), layout)
+            message = f"The model's chat template refused the messages: {self._quoted.undo(str(error))}"
+            raise InvalidRequestError(message, param="messages") from error
+        return RenderedPrompt(self._quoted.undo(self._control.apply(text)), layout)
 
-    def _refuse_if_hopeless(self, characters: int, limit: int) -> None:
-        # Before any search for markers, which holds the interpreter lock and so would stall streams.
-        if characters > limit * self._longest_token:
+    @contextmanager
+    def _encoder_for(self, texts: list[str], limit: int) -> Iterator[WindowedEncoder]:
+        """Yields an encoder. What cannot fit is refused first, before templates and placeholders grow it."""
+        markers = chain.from_iterable(map(self._control.apply.matches, texts))
+        if sum(map(len, texts)) > limit * self._longest_token or any(islice(markers, limit, None)):
             raise _too_long(limit)
+        try:
+            yield WindowedEncoder(self._inner, self._longest_token)
+        except TooManyTokensError:
+            raise _too_long(limit) from None
 
-    def _encode(
-        self, text: str, limit: int, *, add_special_tokens: bool, with_offsets: bool = False
-    ) -> tokenizers.Encoding:
-        # The batch forms release the interpreter lock.
-        encode = self._inner.encode_batch if with_offsets else self._inner.encode_batch_fast
-        # Growing prefixes, so that a huge prompt costs little more than one which just fits.
-        length = limit * _CHARACTERS_PER_TOKEN
-        while True:
-            [encoding] = encode([text[:length]], add_special_tokens=add_special_tokens)
-            if length >= len(text):
-                return encoding
-            if len(encoding) > limit + _CUT_SLACK:
-                raise _too_long(limit)
-            length *= 2
+    def _ids(self, inner_ids: Iterable[int]) -> list[int]:
+        return [self._marker_ids.get(token_id, token_id) for token_id in inner_ids]
 
-    def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
-        return [self._marker_ids.get(token_id, token_id) for token_id in encoding.ids]
-
-    def _teach_stand_ins(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
-        """Returns the marker's id for each stand-in's id."""
+    def _add_placeholders(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
+        """Adds each marker's placeholder to the vocabulary. Returns the markers' ids by placeholder id."""
         self._inner.add_special_tokens([token.content for token in markers.values()])
         self._inner.encode_special_tokens = True
-        stand_ins = {
+        placeholders = {
             token_id: tokenizers.AddedToken(
-                self._control.stand_ins[token.content],
+                self._control.placeholders[token.content],
+                single_word=token.single_word,
                 lstrip=token.lstrip,
                 rstrip=token.rstrip,
                 normalized=token.normalized,
             )
             for token_id, token in markers.items()
         }
-        self._inner.add_tokens(list(stand_ins.values()))
+        self._inner.add_tokens(list(placeholders.values()))
         ids = self._inner.get_vocab()
-        return {ids[token.content]: token_id for token_id, token in stand_ins.items()}
+        return {ids[token.content]: token_id for token_id, token in placeholders.items()}
 
 
 def _too_long(limit: int) -> ContextLengthError:
@@ -172,13 +172,21 @@ def _too_long(limit: int) -> ContextLengthError:
 
 
 def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    text = checkpoint.read_text("tokenizer.json")
     try:
-        inner = tokenizers.Tokenizer.from_str((checkpoint.folder / "tokenizer.json").read_text("utf-8-sig"))
+        inner = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the only type that the library raises
         raise ModelError(f"cannot read tokenizer.json in {checkpoint.folder}: {error}") from error
     inner.no_truncation()
     inner.no_padding()
     return inner
+
+
+def _special_tokens_around_text(inner: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before a plain prompt, and those after it."""
+    probe = inner.encode("a")
+    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
 
 
 def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
-from engine.text import probes
-from engine.text.chat import Json, Message
-from engine.text.layout import SHORT_ID
-from engine.text.template import ChatTemplate
+from saltgate.engine.text import probes
+from saltgate.engine.text.chat import Json, Message
+from saltgate.engine.text.layout import SHORT_ID
+from saltgate.engine.text.template import ChatTemplate
 
 _BETWEEN_MESSAGES = "\n\n"
 _MISSING_TURN = "..."  # some templates refuse an empty one
@@ -19,8 +19,8 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 @dataclass(frozen=True)
-class Demands:
-    """Each is found by a probe that the template refuses, though it takes one that differs only in that."""
+class TemplateConstraints:
+    """What a template demands of a chat, each found by two probes that differ only in that."""
 
     short_ids: bool
     single_calls: bool
@@ -65,7 +65,7 @@ class Demands:
         return _alternating(messages) if self.alternation else messages
 
     def met_by_system_text(self, messages: list[Message]) -> list[Message]:
-        """It goes where the template had it when the user spoke last, so the prompt still begins alike."""
+        """Moves system text that would be dropped into the last user turn, so the prompt begins as before."""
         roles = [message["role"] for message in messages]
         if not self.user_last or "user" not in roles or roles[0] != "system" or roles[-1] == "user":
             return messages
@@ -83,7 +83,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _short_id(call_id: str) -> str:
-    """It depends on nothing else, so that a prompt begins as the one before it did."""
+    """A nine-character id that depends only on `call_id`, so a prompt begins as the one before it did."""
     if re.fullmatch(SHORT_ID, call_id):
         return call_id
     digest = hashlib.sha256(call_id.encode(errors="surrogatepass")).digest()
@@ -91,7 +91,7 @@ def _short_id(call_id: str) -> str:
 
 
 def _with_single_calls(messages: list[Message]) -> list[Message]:
-    """Each call is followed by its result, since such a template shows no ids."""
+    """Splits turns of several calls, each followed by its result, since such a template shows no ids."""
     unread, single = deque(messages), []
     while unread:
         message = unread.popleft()
@@ -109,7 +109,7 @@ def _with_single_calls(messages: list[Message]) -> list[Message]:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """The user and the assistant speak in turn. Calls and their results do not count as speaking."""
+    """Makes the user and the assistant speak in turn. Calls and their results do not count as speaking."""
     turns: list[Message] = []
     due = "user"
     for role, run in groupby(messages, lambda message: message["role"]):
@@ -125,7 +125,7 @@ def _alternating(messages: list[Message]) -> list[Message]:
 
 
 def _joined(messages: list[Message]) -> Message:
-    """As one message, with the role of the last."""
+    """Joins messages into one, with the role of the last."""
     if len(messages) == 1:
         return messages[0]
     joined = {key: value for message in messages for key, value in message.items()}

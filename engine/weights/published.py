@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.errors import ModelError
-from engine.formats.fp8 import FP8, Fp8Rows
-from engine.formats.int4 import GROUP, Int4Groups, packed
-from engine.weights.schemes import Awq, Compressed, Fp8, Gptq, Layout, Scheme
-from engine.weights.tensors import Tensors
+from saltgate.engine.errors import ModelError
+from saltgate.engine.formats.fp8 import FP8, Fp8Rows
+from saltgate.engine.formats.int4 import GROUP, Int4Groups, packed
+from saltgate.engine.weights.schemes import Awq, Compressed, Fp8, Gptq, Layout, Scheme
+from saltgate.engine.weights.tensors import Tensors
 
 Matrix = Tensor | Fp8Rows | Int4Groups
 
@@ -19,7 +19,7 @@ _SIGNS_OF_QUANTIZATION = ("qweight", "weight_packed", "scales", "weight_scale_in
 
 
 def read_matrix(tensors: Tensors, scheme: Scheme | None, layer: str, rows: int, columns: int) -> Matrix:
-    """In one of our formats if that holds it exactly, and otherwise dense."""
+    """Reads a layer's matrix, in one of our formats if that holds it exactly, and otherwise dense."""
     reader = _Reader(tensors, scheme.layouts if scheme else [], layer, rows, columns)
     match scheme:
         case Gptq() if reader.has("qweight"):
@@ -108,7 +108,7 @@ class _Reader:
         return self._grouped(levels, scales, zeros, bits, group, "weight_g_idx")
 
     def _zero_points(self, bits: int) -> Tensor:
-        """They are packed only beside packed weights, and only by later writers."""
+        """Reads the zero points, which are packed only beside packed weights, and only by later writers."""
         words = [(_word_count(self._rows, bits), groups) for _, groups in self._blocks]
         zeros = self._read("weight_zero_point", *self._scale_shapes(), *words)
         if zeros.dtype == torch.int32 and zeros.shape in words:
@@ -151,11 +151,11 @@ class _Reader:
         return self._for_each_row(self._floats(name, *self._scale_shapes()))
 
     def _scale_shapes(self) -> list[tuple[int, ...]]:
-        """For each block, each row or the whole."""
+        """The shapes that scales may have: one for each block, for each row, or for the whole matrix."""
         return [*self._blocks, (self._rows, 1), (self._rows,), (1, 1), (1,), ()]
 
     def _for_each_row(self, values: Tensor) -> tuple[Tensor, int]:
-        """As [rows, groups], with the number of columns in a group."""
+        """Spreads scales or zeros to [rows, groups]. Also returns the number of columns in a group."""
         grid = values if values.dim() == 2 else values.reshape(-1, 1)
         whole = (self._rows if len(grid) == 1 else 1, self._columns)
         height, width = self._blocks.get((len(grid), grid.shape[1]), whole)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.checkpoint import OLD_QUANTIZATION_FILES, Checkpoint
-from engine.errors import ModelError
+from saltgate.engine.checkpoints.checkpoint import OLD_QUANTIZATION_FILES, Checkpoint
+from saltgate.engine.errors import ModelError
 
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 _GroupSize = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is a whole row
@@ -190,7 +190,7 @@ def _in_current_spelling(given: object) -> object:
 
 
 def own_format(scheme: Scheme) -> _OwnFormat:
-    """Ours that holds its weights exactly, or else int8, which loses least."""
+    """Our format that holds a scheme's weights exactly, or else int8, which loses least."""
     layouts = set(scheme.layouts)
     if len(layouts) > 1:
         return "int8"

@@ -19,9 +19,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine.cache.files import make_private_folder
-from engine.checkpoint import Checkpoint
-from engine.errors import ModelError
+from saltgate.engine.cache.files import make_private_folder
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ModelError
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,7 @@ class WeightStore:
         self._has_failed = False
 
     def get(self, kind: str, layer: str) -> dict[str, Tensor] | None:
-        """They map the file, so whatever is kept must be a copy."""
+        """A stored matrix's tensors, or `None`. They map the file, so whatever is kept must be a copy."""
         with suppress(OSError, SafetensorError), safe_open(self._path(kind, layer), "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if file.metadata() == self._metadata(tensors):
@@ -58,7 +58,7 @@ class WeightStore:
             unnamed.replace(self._path(kind, layer))
 
     def offer(self, kind: str, layer: str, tensors: Mapping[str, Tensor]) -> None:
-        """As `put`, for what is quick enough to make at every start."""
+        """Stores a matrix that is quick to make again, so a failure is only logged."""
         try:
             if not self._has_failed:
                 self.put(kind, layer, tensors)

@@ -1,10 +1,12 @@
+"""Reads a checkpoint's safetensors files."""
+
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.errors import ModelError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ModelError
 
 
 class Tensors:
@@ -24,7 +26,7 @@ class Tensors:
         return name in self._files
 
     def read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
-        """It must have one of the `shapes`. It maps the file, so whatever is kept must be a copy."""
+        """A tensor, which must have one of the `shapes`. It maps the file, so what is kept must be a copy."""
         if name not in self._files:
             raise ModelError(
                 f"the model in {self._folder} has no tensor {name}, which config.json implies; download it "

@@ -1,3 +1,5 @@
+"""Loads, shards and quantizes a model's weights."""
+
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate, pairwise
@@ -6,31 +8,31 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from engine.errors import ModelError
-from engine.formats.fp8 import Fp8Rows, to_fp8
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows, to_int8
-from engine.kernels.reference import Product
-from engine.placement import Placement
-from engine.weights.cuts import WHOLE, Cut, rows_of
-from engine.weights.published import Matrix, read_matrix
-from engine.weights.schemes import Scheme, own_format
-from engine.weights.store import WeightStore
-from engine.weights.tensors import Tensors
+from saltgate.engine.devices.placement import Placement
+from saltgate.engine.errors import ModelError
+from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows, to_int8
+from saltgate.engine.kernels.reference.kernels import Product
+from saltgate.engine.weights.published import Matrix, read_matrix
+from saltgate.engine.weights.schemes import Scheme, own_format
+from saltgate.engine.weights.shards import WHOLE, MatrixShard, rows_of
+from saltgate.engine.weights.store import WeightStore
+from saltgate.engine.weights.tensors import Tensors
 
 _Format = TypeVar("_Format", Int8Rows, Fp8Rows, Int4Groups)
 _Rows = TypeVar("_Rows", bound=Matrix)
 
 
-class SomeRows(NamedTuple):
-    """The `rows`, which are called `name`, of a layer that has `total`."""
+class RowSubset(NamedTuple):
+    """Some `rows` of a layer that has `total`. `name` sets them apart in the store."""
 
     name: str
     rows: Tensor
     total: int
 
 
-Outputs = Mapping[str, int | SomeRows]
+Outputs = Mapping[str, int | RowSubset]
 """Layers that share their input, each with its number of rows. Their outputs lie side by side."""
 
 
@@ -72,29 +74,31 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).to(self._placement.device, torch.float32, copy=True)
 
-    def unquantized(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Product:
-        """For a small matrix whose errors would count for much."""
+    def unquantized(self, outputs: Outputs, inputs: int, shard: MatrixShard = WHOLE) -> Product:
+        """A product that is never quantized, for a small matrix whose errors would count for much."""
         self._check_unbiased(outputs)
-        return self._unquantized(outputs, inputs, cut)
+        return self._unquantized(outputs, inputs, shard)
 
     def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
-        """`table` is the layer's matrix, if that is loaded already."""
+        """The product that gives the logits. `table` is the layer's matrix, if that is loaded already."""
         # No later layer evens out its errors, so it is never narrower than int8.
         if self._placement.quantization != "none":
             return self._int8({layer: rows}, columns)
         return self._kernels.dense_product(self.table(layer, rows, columns) if table is None else table)
 
-    def linear(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE, *, bias: bool = False) -> Product:
-        """`outputs` and `inputs` are of the whole matrix, of which the product has the `cut`."""
-        product = self._product(outputs, inputs, cut)
+    def linear(
+        self, outputs: Outputs, inputs: int, shard: MatrixShard = WHOLE, *, bias: bool = False
+    ) -> Product:
+        """The product with a `shard` of the matrix whose whole shape is `outputs` by `inputs`."""
+        product = self._product(outputs, inputs, shard)
         if not bias:
             self._check_unbiased(outputs)
-        if not (bias and cut.has_bias):
+        if not (bias and shard.has_bias):
             return product
         biases = torch.cat(
             [_picked(self.vector(f"{layer}.bias", _total(rows)), rows) for layer, rows in outputs.items()]
         )
-        biases = biases if cut.rows is None else cut.of(biases)
+        biases = biases if shard.rows is None else shard.of(biases)
         add_bias = self._kernels.add_bias
         return lambda x: add_bias(product(x), biases)
 
@@ -106,49 +110,53 @@ class Weights:
                     f"the checkpoint has {name}, but config.json says that the layer has no bias"
                 )
 
-    def _unquantized(self, outputs: Outputs, inputs: int, cut: Cut) -> Product:
-        return self._kernels.dense_product(self._dense(outputs, inputs, cut).to(self._placement.dtype))
+    def _unquantized(self, outputs: Outputs, inputs: int, shard: MatrixShard) -> Product:
+        return self._kernels.dense_product(self._dense(outputs, inputs, shard).to(self._placement.dtype))
 
-    def _product(self, outputs: Outputs, inputs: int, cut: Cut) -> Product:
+    def _product(self, outputs: Outputs, inputs: int, shard: MatrixShard) -> Product:
         match self._placement.quantization:
             case "none":
-                return self._unquantized(outputs, inputs, cut)
+                return self._unquantized(outputs, inputs, shard)
             case "int8":
-                return self._int8(outputs, inputs, cut)
+                return self._int8(outputs, inputs, shard)
             case wanted if self._scheme and own_format(self._scheme) == wanted:
-                return self._as_published(_cut(self._read(outputs, inputs), cut))
+                return self._as_published(_sharded(self._read(outputs, inputs), shard))
             case "fp8":
-                return self._kernels.fp8_product(self._kept("fp8", Fp8Rows, to_fp8, outputs, inputs, cut))
-        return self._int4(outputs, inputs) if cut is WHOLE else self._calibrated(outputs, cut)
+                matrix = self._stored_or_quantized("fp8", Fp8Rows, to_fp8, outputs, inputs, shard)
+                return self._kernels.fp8_product(matrix)
+        return self._int4(outputs, inputs) if shard is WHOLE else self._calibrated(outputs, shard)
 
-    def _int8(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Product:
-        return self._kernels.int8_product(self._kept("int8", Int8Rows, to_int8, outputs, inputs, cut))
+    def _int8(self, outputs: Outputs, inputs: int, shard: MatrixShard = WHOLE) -> Product:
+        matrix = self._stored_or_quantized("int8", Int8Rows, to_int8, outputs, inputs, shard)
+        return self._kernels.int8_product(matrix)
 
     def _int4(self, outputs: Outputs, inputs: int) -> Product:
         return self._calibrated(outputs, WHOLE)
 
-    def _calibrated(self, outputs: Outputs, cut: Cut) -> Product:
+    def _calibrated(self, outputs: Outputs, shard: MatrixShard) -> Product:
         if (stored := self._stored("int4", Int4Groups, outputs)) is None:
             raise NotCalibratedError
-        return self._kernels.int4_product(cut.of(stored))
+        return self._kernels.int4_product(shard.of(stored))
 
-    def _kept(
+    def _stored_or_quantized(
         self,
         kind: str,
         form: type[_Format],
         quantize: Callable[[Tensor], _Format],
         outputs: Outputs,
         inputs: int,
-        cut: Cut,
+        shard: MatrixShard,
     ) -> _Format:
-        if (matrix := self._stored(kind, form, outputs, cut)) is None:
-            matrix = quantize(self._dense(outputs, inputs, cut))
+        if (matrix := self._stored(kind, form, outputs, shard)) is None:
+            matrix = quantize(self._dense(outputs, inputs, shard))
             if self._store:
-                self._store.offer(kind, stored_name(outputs) + cut.suffix, matrix._asdict())
+                self._store.offer(kind, stored_name(outputs) + shard.suffix, matrix._asdict())
         return matrix
 
-    def _stored(self, kind: str, form: type[_Format], outputs: Outputs, cut: Cut = WHOLE) -> _Format | None:
-        if not (self._store and (found := self._store.get(kind, stored_name(outputs) + cut.suffix))):
+    def _stored(
+        self, kind: str, form: type[_Format], outputs: Outputs, shard: MatrixShard = WHOLE
+    ) -> _Format | None:
+        if not (self._store and (found := self._store.get(kind, stored_name(outputs) + shard.suffix))):
             return None
         return form(**{name: tensor.to(self._placement.device, copy=True) for name, tensor in found.items()})
 
@@ -158,9 +166,8 @@ class Weights:
             apart = [self._as_published([part]) for part in parts]
             return lambda x: torch.cat([product(x) for product in apart], dim=1)
         if isinstance(first, Tensor):  # its publisher left it as it was
-            return self._kernels.dense_product(
-                self._joined(*cast(list[Tensor], parts)).to(self._placement.dtype)
-            )
+            dense = self._joined(*cast(list[Tensor], parts))
+            return self._kernels.dense_product(dense.to(self._placement.dtype))
         if isinstance(first, Fp8Rows):
             return self._kernels.fp8_product(Fp8Rows(*map(self._joined, *parts)))
         product = self._kernels.int4_product(Int4Groups(*map(self._joined, *(part[:3] for part in parts))))
@@ -168,9 +175,9 @@ class Weights:
             return product
         return partial(_reordered, product, first.order.to(self._placement.device))
 
-    def _dense(self, outputs: Outputs, inputs: int, cut: Cut = WHOLE) -> Tensor:
+    def _dense(self, outputs: Outputs, inputs: int, shard: MatrixShard = WHOLE) -> Tensor:
         parts = [one if isinstance(one, Tensor) else one.dense(inputs) for one in self._read(outputs, inputs)]
-        return self._joined(*_cut(parts, cut))
+        return self._joined(*_sharded(parts, shard))
 
     def _read(self, outputs: Outputs, inputs: int) -> list[Matrix]:
         return [
@@ -179,29 +186,29 @@ class Weights:
         ]
 
     def _joined(self, *parts: Tensor) -> Tensor:
-        """A copy on the device."""
+        """The parts concatenated, as a copy on the device."""
         return torch.cat([part.to(self._placement.device) for part in parts])
 
 
 def stored_name(outputs: Outputs) -> str:
     layer, rows = next(iter(outputs.items()))
-    return f"{layer}.{rows.name}" if isinstance(rows, SomeRows) else layer
+    return f"{layer}.{rows.name}" if isinstance(rows, RowSubset) else layer
 
 
-def _total(rows: int | SomeRows) -> int:
-    return rows.total if isinstance(rows, SomeRows) else rows
+def _total(rows: int | RowSubset) -> int:
+    return rows.total if isinstance(rows, RowSubset) else rows
 
 
-def _picked(whole: _Rows, wanted: int | SomeRows) -> _Rows:
-    return rows_of(whole, wanted.rows) if isinstance(wanted, SomeRows) else whole
+def _picked(whole: _Rows, wanted: int | RowSubset) -> _Rows:
+    return rows_of(whole, wanted.rows) if isinstance(wanted, RowSubset) else whole
 
 
-def _cut(parts: list[_Rows], cut: Cut) -> list[_Rows]:
+def _sharded(parts: list[_Rows], shard: MatrixShard) -> list[_Rows]:
     heights = (
         len(part if isinstance(part, Tensor) else cast(Fp8Rows | Int4Groups, part).values) for part in parts
     )
     bounds = pairwise(accumulate(heights, initial=0))
-    return [cut.within(*rows).of(part) for part, rows in zip(parts, bounds, strict=True)]
+    return [shard.within(*rows).of(part) for part, rows in zip(parts, bounds, strict=True)]
 
 
 def _can_join(one: Matrix, other: Matrix) -> bool:

@@ -1,47 +1,39 @@
 from litestar import Router, get, patch
 from litestar.params import JSONBody
 
-from billing.alerts import repository as alerts
-from billing.alerts.schemas import Alert
-from billing.outbox.repository import list_failing
-from billing.outbox.schemas import Message
-from billing.settings.schemas import BillingSettings, BillingSettingsChange
-from billing.settings.service import get_settings, update_settings
-from billing.store.transaction import Page
-from gateway.admin.scope import Actor, TenantScope
-from gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.billing.accounts.audit import AuditEvent, list_events
+from saltgate.billing.accounts.settings import BillingSettings, BillingSettingsChange, get_settings
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.outbox import alerts
+from saltgate.billing.outbox.alerts import Alert
+from saltgate.billing.outbox.messages import OutboxMessage, list_failing
+from saltgate.gateway.admin.scope import Db, TenantScope
+from saltgate.gateway.http.dependencies import InjectedPage
 
 
 @get("/billing")
-async def get_billing_settings(services: InjectedServices) -> BillingSettings:
-    async with services.database.read() as tx:
-        return await get_settings(tx)
+async def get_billing_settings(db: Db) -> BillingSettings:
+    return await db.read(get_settings)
 
 
 @patch("/billing")
-async def update_billing_settings(
-    services: InjectedServices, actor: Actor, data: JSONBody[BillingSettingsChange]
-) -> BillingSettings:
-    """Invoices that are finalized keep what they say."""
-    async with services.change(actor) as tx:
-        return await update_settings(tx, data)
+async def update_billing_settings(db: Db, data: JSONBody[BillingSettingsChange]) -> BillingSettings:
+    """Change the settings. Finalized invoices keep what they say, and a `timezone` starts next month."""
+    return await db.change(update_settings, data)
 
 
 @get("/alerts")
-async def list_alerts(
-    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
-) -> Page[Alert]:
-    async with services.database.read() as tx:
-        return await alerts.list_alerts(tx, page, tenant_id=tenant_scope)
+async def list_alerts(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[Alert]:
+    return await db.read(alerts.list_alerts, page, tenant_id=tenant_scope)
 
 
 @get("/failing-deliveries")
 async def list_failing_deliveries(
-    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
-) -> Page[Message]:
+    db: Db, page: InjectedPage, tenant_scope: TenantScope
+) -> Page[OutboxMessage]:
     """Work for Stripe or the alert URL whose last try failed. It is tried again at `due_at`."""
-    async with services.database.read() as tx:
-        return await list_failing(tx, page, tenant_id=tenant_scope)
+    return await db.read(list_failing, page, tenant_id=tenant_scope)
 
 
 router = Router(
@@ -49,3 +41,9 @@ router = Router(
     route_handlers=[get_billing_settings, update_billing_settings, list_alerts, list_failing_deliveries],
     tags=["Billing"],
 )
+
+
+@get("/audit", tags=["Audit"])
+async def list_audit_events(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[AuditEvent]:
+    """Every change that an operator made, through this API or a command."""
+    return await db.read(list_events, page, tenant_id=tenant_scope)

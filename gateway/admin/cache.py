@@ -6,26 +6,26 @@ from litestar import Router, delete, get
 from litestar.params import FromPath, QueryParameter
 from msgspec import Struct
 
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Tenant
-from billing.caching import repository
-from billing.caching.advice import AdviceReport, Evidence
-from billing.caching.schemas import CacheQuota, Lease
-from billing.caching.service import purge_cache
-from billing.metering.query import parse_range
-from billing.store.transaction import Page
-from engine.messages import TierTokens
-from gateway.admin.scope import Actor, OwnTenant, TenantScope
-from gateway.errors import missing_parameter
-from gateway.http.access import TenantRequest
-from gateway.http.dependencies import InjectedPage, InjectedServices
-from gateway.services import Services
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.cache_advice.report import AdviceInputs, AdviceReport
+from saltgate.billing.caching import repository
+from saltgate.billing.caching.repository import purge_cache
+from saltgate.billing.caching.schemas import CacheQuota, Lease
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.metering.query import parse_range
+from saltgate.engine.messages import TierTokens
+from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope
+from saltgate.gateway.errors import missing_parameter
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.gateway.services import Services
 
 _TIME = "An RFC 3339 time, or a date in UTC."
 
 
-class CachePool(Struct, frozen=True):
-    """`used` and `sizes` are in tokens, and of this host, or on Ray of the fullest and smallest replica."""
+class ModelCache(Struct, frozen=True):
+    """A model's cache, in tokens. On Ray, `used` is of the fullest replica and `sizes` of the smallest."""
 
     model: str
     leased_tokens: int
@@ -36,12 +36,9 @@ class CachePool(Struct, frozen=True):
 
 
 @get("/cache/leases")
-async def list_leases(
-    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
-) -> Page[Lease]:
-    """Those that have not expired."""
-    async with services.database.read() as tx:
-        return await repository.list_leases(tx, page, tenant_id=tenant_scope)
+async def list_leases(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[Lease]:
+    """List the leases that have not expired."""
+    return await db.read(repository.list_leases, page, tenant_id=tenant_scope)
 
 
 @get("/cache/advice")
@@ -59,7 +56,7 @@ async def get_advice(
 
 
 @get("/cache")
-async def list_pools(services: InjectedServices) -> Page[CachePool]:
+async def list_pools(services: InjectedServices) -> Page[ModelCache]:
     return Page(await pools_of(services), None)
 
 
@@ -67,7 +64,7 @@ async def list_pools(services: InjectedServices) -> Page[CachePool]:
 async def list_quotas(services: InjectedServices, tenant_id: FromPath[str]) -> Page[CacheQuota]:
     async with services.database.read() as tx:
         tenant = await get_tenant(tx, tenant_id)
-    return Page(await quotas_of(services, tenant, services.leasing.keepers), None)
+    return Page(await quotas_of(services, tenant, services.leasing.retentions), None)
 
 
 @delete("/tenants/{tenant_id:str}/cache", status_code=200)
@@ -78,16 +75,15 @@ async def purge(services: InjectedServices, actor: Actor, tenant_id: FromPath[st
 
 @get("/cache")
 async def list_own_quotas(
-    services: InjectedServices, request: TenantRequest, tenant_scope: OwnTenant
+    services: InjectedServices, request: TenantRequest, tenant_scope: OneTenant
 ) -> Page[CacheQuota]:
-    """For each model that this key can use, and that sells leases."""
-    return Page(
-        await quotas_of(services, request.auth.tenant, services.inference.prices_for(request.auth)), None
-    )
+    """The tenant's quota on each model that this key can use, and that sells leases."""
+    models = services.models.prices_for(request.auth)
+    return Page(await quotas_of(services, request.auth.tenant, models), None)
 
 
 @delete("/cache", status_code=200)
-async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OwnTenant) -> Tenant:
+async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OneTenant) -> Tenant:
     """Ends the tenant's leases without a refund, and puts all that it had cached out of reach."""
     return await purge_tenant(services, actor, tenant_scope)
 
@@ -95,26 +91,17 @@ async def purge_own(services: InjectedServices, actor: Actor, tenant_scope: OwnT
 async def advise(
     services: Services, tenant_id: str, start: datetime | None, end: datetime | None
 ) -> AdviceReport:
-    async with services.advising:
-        async with services.database.snapshot() as tx:
-            evidence = await Evidence.gather(tx, tenant_id, start, end)
-        return await evidence.advise()
+    async with services.database.snapshot() as tx:
+        evidence = await AdviceInputs.gather(tx, tenant_id, start, end)
+    return await evidence.advise()
 
 
-async def pools_of(services: Services) -> list[CachePool]:
+async def pools_of(services: Services) -> list[ModelCache]:
     pools = []
-    for model, keeper in services.leasing.keepers.items():
-        leased, info, occupancy = await services.leasing.leases.leased(model), keeper.info, keeper.occupancy
-        pools.append(
-            CachePool(
-                model,
-                leased.in_model,
-                info.keepable_tokens,
-                occupancy.has_room,
-                occupancy.used,
-                info.tier_sizes,
-            )
-        )
+    for model, retention in services.leasing.retentions.items():
+        leased = (await services.leasing.store.leased(model)).in_model
+        info, use = retention.info, retention.occupancy
+        pools.append(ModelCache(model, leased, info.keepable_tokens, use.has_room, use.used, info.tier_sizes))
     return pools
 
 
@@ -122,13 +109,10 @@ async def quotas_of(services: Services, tenant: Tenant, models: Iterable[str]) -
     leasing, quotas = services.leasing, []
     tenant = tenant.with_limits_in_force()
     for model in models:
-        if keeper := leasing.keepers.get(model):
-            leased, room = await leasing.leases.leased(model, tenant), leasing.room_for(tenant, keeper)
-            quotas.append(
-                CacheQuota(
-                    model, leased.by_tenant_in_model, room.used(leased), room.quota, keeper.info.block_size
-                )
-            )
+        if retention := leasing.retentions.get(model):
+            leased, room = await leasing.store.leased(model, tenant), leasing.room_for(tenant, model)
+            used, block_size = room.used(leased), retention.info.block_size
+            quotas.append(CacheQuota(model, leased.by_tenant_in_model, used, room.quota, block_size))
     return quotas
 
 

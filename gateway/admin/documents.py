@@ -1,13 +1,13 @@
 from litestar import Response, Router, get
 from litestar.params import FromPath
 
-from billing.documents.service import MEDIA_TYPES, Format, render, sheet_of
-from billing.documents.sheet import Sheet
-from billing.invoices.repository import get_credit_note, get_invoice
-from gateway.admin.scope import IsOperator, TenantScope
-from gateway.http.dependencies import InjectedServices
-from gateway.http.downloads import Disposition, file_headers
-from gateway.services import Services
+from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.invoices.documents.service import MEDIA_TYPES, Format, document_content, render
+from saltgate.billing.invoices.repository import get_credit_note, get_invoice
+from saltgate.gateway.admin.scope import IsOperator, TenantScope
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.downloads import Disposition, file_headers
+from saltgate.gateway.services import Services
 
 _PDF, _HTML = MEDIA_TYPES["pdf"], MEDIA_TYPES["html"]
 
@@ -44,23 +44,23 @@ async def _invoice(
     services: Services, invoice_id: str, tenant_id: str | None, drafts: bool, file_format: Format
 ) -> Response[bytes]:
     async with services.database.read() as tx:
-        sheet = await sheet_of(tx, await get_invoice(tx, invoice_id, tenant_id=tenant_id, drafts=drafts))
-    return await rendered(services, sheet, file_format)
+        invoice = await get_invoice(tx, invoice_id, tenant_id=tenant_id, drafts=drafts)
+        document = await document_content(tx, invoice)
+    return await rendered(document, file_format)
 
 
 async def _credit_note(
     services: Services, note_id: str, tenant_id: str | None, file_format: Format
 ) -> Response[bytes]:
     async with services.database.read() as tx:
-        sheet = await sheet_of(tx, await get_credit_note(tx, note_id, tenant_id=tenant_id))
-    return await rendered(services, sheet, file_format)
+        document = await document_content(tx, await get_credit_note(tx, note_id, tenant_id=tenant_id))
+    return await rendered(document, file_format)
 
 
 async def rendered(
-    services: Services, sheet: Sheet, file_format: Format, disposition: Disposition = "inline"
+    document: DocumentContent, file_format: Format, disposition: Disposition = "inline"
 ) -> Response[bytes]:
-    async with services.rendering:
-        name, content = await render(sheet, file_format)
+    name, content = await render(document, file_format)
     return Response(content, headers=file_headers(name, disposition), media_type=MEDIA_TYPES[file_format])
 
 

@@ -5,15 +5,15 @@ from litestar import get
 from litestar.params import FromPath, QueryParameter
 from litestar.response.base import ASGIResponse
 
-from billing.exports.schemas import Dataset, Format, Selection
-from billing.exports.service import FILE_TYPES, export
-from billing.metering.query import parse_range
-from gateway.admin.scope import IsOperator, TenantScope
-from gateway.admin.usage import From, Timezone, To
-from gateway.errors import ApiError
-from gateway.http.dependencies import InjectedServices
-from gateway.http.downloads import Download
-from gateway.services import Services
+from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.exports.service import FILE_TYPES, export
+from saltgate.billing.metering.query import parse_range
+from saltgate.gateway.admin.scope import IsOperator, TenantScope
+from saltgate.gateway.admin.usage import From, Timezone, To
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.downloads import Download
+from saltgate.gateway.services import Services
 
 _MOST_AT_ONCE = 2
 
@@ -27,17 +27,17 @@ async def get_export(
     file_format: Annotated[Format, QueryParameter(name="format")] = "csv",
     start: From = "",
     end: To = "",
-    timezone: Timezone = "UTC",
+    timezone: Timezone = "",
 ) -> ASGIResponse:
-    """Usage is chosen by when it was admitted, and invoices by when they were issued."""
-    selection = Selection(tenant_scope, *parse_range(start, end, timezone))
+    """Download usage, chosen by when it was admitted, or invoices, by when they were issued."""
+    selection = Selection(tenant_scope, *parse_range(start, end, timezone or services.catalog.timezone))
     return download(services, None if is_operator else tenant_scope, dataset, file_format, selection)
 
 
 def download(
     services: Services, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
 ) -> ASGIResponse:
-    """`asker` is a tenant's id, or `None` for the operator."""
+    """Stream an export, unless `asker` (a tenant's id, or `None` for the operator) has too many running."""
 
     async def parts() -> AsyncGenerator[bytes, None]:
         if services.exports[asker] >= _MOST_AT_ONCE:

@@ -1,55 +1,43 @@
 from litestar import Router, delete, get, patch, post
 from litestar.params import FromPath, JSONBody
 
-from billing.accounts import keys, repository
-from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
-from billing.store.transaction import Page
-from gateway.admin.scope import Actor, TenantScope
-from gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.billing.accounts import keys, repository
+from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.billing.core.store.transaction import Page
+from saltgate.gateway.admin.scope import Db, TenantScope
+from saltgate.gateway.http.dependencies import InjectedPage
 
 
 @post("/tenants/{tenant_id:str}/keys")
-async def create_key(
-    services: InjectedServices, actor: Actor, tenant_id: FromPath[str], data: JSONBody[NewKey]
-) -> IssuedKey:
-    """The answer has the key's secret, which is never shown again."""
-    async with services.change(actor) as tx:
-        return await keys.issue_key(tx, tenant_id, data)
+async def create_key(db: Db, tenant_id: FromPath[str], data: JSONBody[NewKey]) -> IssuedKey:
+    """Issue a key. The answer has its secret, which is never shown again."""
+    return await db.change(keys.issue_key, tenant_id, data)
 
 
 @get("/tenants/{tenant_id:str}/keys")
-async def list_keys(services: InjectedServices, tenant_id: FromPath[str], page: InjectedPage) -> Page[ApiKey]:
-    async with services.database.read() as tx:
-        return await repository.list_keys(tx, tenant_id, page)
+async def list_keys(db: Db, tenant_id: FromPath[str], page: InjectedPage) -> Page[ApiKey]:
+    return await db.read(repository.list_keys, tenant_id, page)
 
 
 @get("/keys/{key_id:str}")
-async def get_key(services: InjectedServices, tenant_scope: TenantScope, key_id: FromPath[str]) -> ApiKey:
-    async with services.database.read() as tx:
-        return await repository.get_key(tx, key_id, tenant_id=tenant_scope)
+async def get_key(db: Db, tenant_scope: TenantScope, key_id: FromPath[str]) -> ApiKey:
+    return await db.read(repository.get_key, key_id, tenant_id=tenant_scope)
 
 
 @patch("/keys/{key_id:str}")
-async def update_key(
-    services: InjectedServices, actor: Actor, key_id: FromPath[str], data: JSONBody[KeyChange]
-) -> ApiKey:
-    async with services.change(actor) as tx:
-        return await keys.update_key(tx, key_id, data)
+async def update_key(db: Db, key_id: FromPath[str], data: JSONBody[KeyChange]) -> ApiKey:
+    return await db.change(keys.update_key, key_id, data)
 
 
 @post("/keys/{key_id:str}/rotate", status_code=200)
-async def rotate_key(
-    services: InjectedServices, actor: Actor, key_id: FromPath[str], data: JSONBody[Rotation]
-) -> IssuedKey:
+async def rotate_key(db: Db, key_id: FromPath[str], data: JSONBody[Rotation]) -> IssuedKey:
     """Give the key a new secret. Its id, limits and usage stay."""
-    async with services.change(actor) as tx:
-        return await keys.rotate_key(tx, key_id, data)
+    return await db.change(keys.rotate_key, key_id, data)
 
 
 @delete("/keys/{key_id:str}", status_code=200)
-async def revoke_key(services: InjectedServices, actor: Actor, key_id: FromPath[str]) -> ApiKey:
-    async with services.change(actor) as tx:
-        return await keys.revoke_key(tx, key_id)
+async def revoke_key(db: Db, key_id: FromPath[str]) -> ApiKey:
+    return await db.change(keys.revoke_key, key_id)
 
 
 router = Router(

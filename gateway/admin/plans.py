@@ -1,38 +1,32 @@
 from litestar import Router, get, patch, post
 from litestar.params import FromPath, JSONBody
 
-from billing.plans import repository, service
-from billing.plans.schemas import NewPlan, Plan, PlanChange
-from billing.store.transaction import Page
-from gateway.admin.scope import Actor
-from gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.billing.accounts import plans
+from saltgate.billing.accounts.plans import NewPlan, Plan, PlanChange
+from saltgate.billing.core.store.transaction import Page
+from saltgate.gateway.admin.scope import Db
+from saltgate.gateway.http.dependencies import InjectedPage
 
 
 @post()
-async def create_plan(services: InjectedServices, actor: Actor, data: JSONBody[NewPlan]) -> Plan:
-    """A tenant joins it through its `plan_id`."""
-    async with services.change(actor) as tx:
-        return await service.create_plan(tx, data)
+async def create_plan(db: Db, data: JSONBody[NewPlan]) -> Plan:
+    """Create a plan. A tenant joins it through its `plan_id`."""
+    return await db.change(plans.create_plan, data)
 
 
 @get()
-async def list_plans(services: InjectedServices, page: InjectedPage) -> Page[Plan]:
-    async with services.database.read() as tx:
-        return await repository.list_plans(tx, page)
+async def list_plans(db: Db, page: InjectedPage) -> Page[Plan]:
+    return await db.read(plans.list_plans, page)
 
 
 @get("/{plan_id:str}")
-async def get_plan(services: InjectedServices, plan_id: FromPath[str]) -> Plan:
-    async with services.database.read() as tx:
-        return await repository.get_plan(tx, plan_id)
+async def get_plan(db: Db, plan_id: FromPath[str]) -> Plan:
+    return await db.read(plans.get_plan, plan_id)
 
 
 @patch("/{plan_id:str}")
-async def update_plan(
-    services: InjectedServices, actor: Actor, plan_id: FromPath[str], data: JSONBody[PlanChange]
-) -> Plan:
-    async with services.change(actor) as tx:
-        return await service.update_plan(tx, plan_id, data)
+async def update_plan(db: Db, plan_id: FromPath[str], data: JSONBody[PlanChange]) -> Plan:
+    return await db.change(plans.update_plan, plan_id, data)
 
 
 router = Router("/plans", route_handlers=[create_plan, list_plans, get_plan, update_plan], tags=["Plans"])

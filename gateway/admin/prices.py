@@ -6,24 +6,24 @@ from litestar import Request, Response, Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
 from msgspec.structs import asdict
 
-from billing.invoices.repricing import Repricing, reprice_last_month
-from billing.prices import repository, service
-from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
-from billing.prices.importing.service import import_prices
-from billing.prices.importing.table import read_table
-from billing.prices.schemas import NewPrice, Price
-from billing.store.transaction import Page
-from gateway.admin.scope import Actor, TenantScope
-from gateway.errors import invalid
-from gateway.http.dependencies import InjectedPage, InjectedServices
-from gateway.http.errors import error_body
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.invoices.repricing import Repricing, reprice_last_month
+from saltgate.billing.prices import repository, service
+from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
+from saltgate.billing.prices.importing.service import import_prices
+from saltgate.billing.prices.importing.table import read_table
+from saltgate.billing.prices.schemas import NewPrice, Price
+from saltgate.gateway.admin.scope import Actor, Db, TenantScope
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.gateway.http.errors import error_body
 
 _log = structlog.get_logger()
 
 
 @post()
 async def create_price(services: InjectedServices, actor: Actor, data: JSONBody[NewPrice]) -> Price:
-    """A price is never edited. A newer one takes over at its `effective_from`."""
+    """Set a price. Prices are never edited: a newer one takes over at its `effective_from`."""
     async with services.change(actor) as tx:
         price = await service.create_price(tx, data)
     if price.model not in services.backends:
@@ -35,7 +35,7 @@ async def create_price(services: InjectedServices, actor: Actor, data: JSONBody[
 
 @post("/preview", status_code=200)
 async def preview_price(services: InjectedServices, data: JSONBody[NewPrice]) -> Repricing:
-    """What this price would have done to last month's bills. Nothing is stored."""
+    """Show what this price would have done to last month's bills, and store nothing."""
     async with services.database.snapshot() as tx:
         return await reprice_last_month(tx, [await service.checked_price(tx, data)])
 
@@ -49,7 +49,7 @@ async def import_price_list(
     decimal: FromQuery[DecimalMark | None] = None,
     date_order: FromQuery[DateOrder | None] = None,
 ) -> Response[PriceImport]:
-    """The body is a CSV file. If any row has an error, nothing is stored, and a 400 lists them all."""
+    """Import the CSV file in the body. If any row has an error, nothing is stored, and a 400 lists all."""
     if request.content_type[0] == "multipart/form-data":
         raise invalid(None, "Send the file itself as the body, as with curl --data-binary @prices.csv.")
     table = await asyncio.to_thread(read_table, await request.body())
@@ -64,26 +64,20 @@ async def import_price_list(
 
 @get()
 async def list_prices(
-    services: InjectedServices,
-    page: InjectedPage,
-    tenant_scope: TenantScope,
-    model: FromQuery[str | None] = None,
+    db: Db, page: InjectedPage, tenant_scope: TenantScope, model: FromQuery[str | None] = None
 ) -> Page[Price]:
-    async with services.database.read() as tx:
-        return await repository.list_prices(tx, page, model=model or None, tenant_id=tenant_scope)
+    return await db.read(repository.list_prices, page, model=model or None, tenant_id=tenant_scope)
 
 
 @get("/{price_id:str}")
-async def get_price(services: InjectedServices, price_id: FromPath[str]) -> Price:
-    async with services.database.read() as tx:
-        return await repository.get_price(tx, price_id)
+async def get_price(db: Db, price_id: FromPath[str]) -> Price:
+    return await db.read(repository.get_price, price_id)
 
 
 @delete("/{price_id:str}", status_code=200)
-async def withdraw_price(services: InjectedServices, actor: Actor, price_id: FromPath[str]) -> Price:
-    """Only a price that has not started can be withdrawn."""
-    async with services.change(actor) as tx:
-        return await service.withdraw_price(tx, price_id)
+async def withdraw_price(db: Db, price_id: FromPath[str]) -> Price:
+    """Withdraw a price that has not started yet."""
+    return await db.change(service.withdraw_price, price_id)
 
 
 router = Router(

@@ -1,3 +1,5 @@
+"""Mounts the handlers under /admin/v1 for the operator, and under /v1/account for a tenant's keys."""
+
 from typing import Any
 
 from litestar import Router
@@ -5,9 +7,8 @@ from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
-from gateway.admin import (
+from saltgate.gateway.admin import (
     account,
-    audit,
     billing,
     cache,
     exports,
@@ -20,10 +21,10 @@ from gateway.admin import (
     tenants,
     usage,
 )
-from gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
-from gateway.errors import invalid
-from gateway.http.access import NEEDS_DATABASE, TENANT
-from gateway.http.bodies import ExactJsonRequest
+from saltgate.gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.http.access import NEEDS_DATABASE, TENANT
+from saltgate.gateway.http.bodies import ExactJsonRequest
 
 _TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_id"]}
 
@@ -31,17 +32,16 @@ _TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_
 async def _refuse_unknown_query(
     connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
 ) -> None:
-    """A mistyped filter must not quietly give everyone's figures."""
+    """Refuse unknown query parameters, as a mistyped filter must not quietly give everyone's figures."""
     known = []
     for name, parameter in handler.parsed_fn_signature.parameters.items():
-        known += _TAKEN_BY_DEPENDENCIES.get(name, [])
+        known += [one for one in _TAKEN_BY_DEPENDENCIES.get(name, []) if one not in connection.path_params]
         if isinstance(parameter.kwarg_definition, QueryParameter):
             known.append(parameter.kwarg_definition.name or name)
     for name in connection.query_params:
         if name not in known:
-            raise invalid(
-                name, f"There is no parameter {name!r}; this route takes {', '.join(known) or 'none'}."
-            )
+            message = f"There is no parameter {name!r}; this route takes {', '.join(known) or 'none'}."
+            raise invalid(name, message)
 
 
 operator_router = Router(
@@ -59,7 +59,7 @@ operator_router = Router(
         billing.router,
         exports.get_export,
         payments.start_top_up,
-        audit.list_audit_events,
+        billing.list_audit_events,
     ],
     dependencies=OPERATOR_SCOPE,
     guards=[_refuse_unknown_query],

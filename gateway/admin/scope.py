@@ -1,18 +1,45 @@
 """Who is asking, as dependencies. A handler that takes `tenant_scope` serves operators and tenants alike."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from litestar import Request
 from litestar.di import NamedDependency, Provide
-from litestar.params import FromQuery
+from litestar.params import FromPath, FromQuery, SkipValidation
 
-from billing.errors import NotFoundError
-from gateway.http.access import TenantRequest
+from saltgate.billing.core.errors import NotFoundError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Work = Callable[Concatenate[Transaction, P], Awaitable[T]]
 
 Actor = NamedDependency[str]
 IsOperator = NamedDependency[bool]
-TenantScope = NamedDependency[str | None]
-OwnTenant = NamedDependency[str]
+TenantScope = NamedDependency[str | None]  # `None` is all tenants
+OneTenant = NamedDependency[str]
+
+
+@dataclass(frozen=True)
+class Transactions:
+    """Runs a function of billing's in a transaction of its own. Changes are audited as `actor`'s."""
+
+    services: InjectedServices
+    actor: Actor
+
+    async def read(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self.services.database.read() as tx:
+            return await work(tx, *args, **kwargs)
+
+    async def change(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self.services.change(self.actor) as tx:
+            return await work(tx, *args, **kwargs)
+
+
+Db = NamedDependency[SkipValidation[Transactions]]
 
 
 def _operator(request: Request[Any, Any, Any]) -> str:
@@ -27,6 +54,10 @@ def _any_tenant(tenant_id: FromQuery[str | None] = None) -> str | None:
     return tenant_id or None
 
 
+def _tenant_in_path(tenant_id: FromPath[str]) -> str:
+    return tenant_id
+
+
 def _own_tenant(request: TenantRequest, tenant_id: FromQuery[str | None] = None) -> str:
     if tenant_id and tenant_id != request.auth.tenant.id:
         raise NotFoundError("'tenant_id' is not that of this key's tenant.", param="tenant_id")
@@ -35,11 +66,14 @@ def _own_tenant(request: TenantRequest, tenant_id: FromQuery[str | None] = None)
 
 OPERATOR_SCOPE = {
     "actor": Provide(_operator, sync_to_thread=False),
+    "db": Provide(Transactions, sync_to_thread=False),
     "tenant_scope": Provide(_any_tenant, sync_to_thread=False),
     "is_operator": Provide(lambda: True, sync_to_thread=False),
 }
+PATH_SCOPE = {"tenant_scope": Provide(_tenant_in_path, sync_to_thread=False)}
 ACCOUNT_SCOPE = {
     "actor": Provide(_key, sync_to_thread=False),
+    "db": Provide(Transactions, sync_to_thread=False),
     "tenant_scope": Provide(_own_tenant, sync_to_thread=False),
     "is_operator": Provide(lambda: False, sync_to_thread=False),
 }

@@ -3,43 +3,38 @@ from typing import Annotated
 from litestar import Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 
-from billing.activity import repository as activity
-from billing.activity.reports import activity_report
-from billing.activity.schemas import ActivityReport, Refusal
-from billing.metering import repository
-from billing.metering.query import UsageQuery
-from billing.metering.reports import usage_report
-from billing.metering.schemas import RecordPage, Status, UsageRecord, UsageReport
-from billing.store.transaction import Page
-from gateway.admin.scope import TenantScope
-from gateway.http.dependencies import InjectedPage, InjectedServices
+from saltgate.billing.activity import repository as activity
+from saltgate.billing.activity.reports import activity_report
+from saltgate.billing.activity.schemas import ActivityReport, Refusal
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.metering import repository
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.reports import usage_report
+from saltgate.billing.metering.schemas import RecordPage, RecordStatus, UsageRecord, UsageReport
+from saltgate.gateway.admin.scope import Db, TenantScope
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
 _TIME = "An RFC 3339 time, or a date or local time in `timezone`."
 
 From = Annotated[str, QueryParameter(name="from", description=_TIME)]
 To = Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")]
 Bucket = Annotated[str, QueryParameter(description="15m, hour, day or month.")]
-Timezone = Annotated[str, QueryParameter(description="An IANA name, such as Asia/Kolkata.")]
+Timezone = Annotated[
+    str, QueryParameter(description="An IANA name, such as Asia/Kolkata. By default, billing's.")
+]
 
 
 @get("/requests")
 async def list_requests(
-    services: InjectedServices,
-    page: InjectedPage,
-    tenant_scope: TenantScope,
-    status: FromQuery[Status | None] = None,
+    db: Db, page: InjectedPage, tenant_scope: TenantScope, status: FromQuery[RecordStatus | None] = None
 ) -> RecordPage:
-    async with services.database.read() as tx:
-        return await repository.list_records(tx, page, tenant_id=tenant_scope, status=status)
+    return await db.read(repository.list_records, page, tenant_id=tenant_scope, status=status)
 
 
 @get("/requests/{request_id:str}")
-async def get_request(
-    services: InjectedServices, tenant_scope: TenantScope, request_id: FromPath[str]
-) -> UsageRecord:
-    """The id is the one that the tenant saw, in the response and in `x-request-id`."""
-    async with services.database.read() as tx:
-        return await repository.get_record(tx, request_id, tenant_id=tenant_scope)
+async def get_request(db: Db, tenant_scope: TenantScope, request_id: FromPath[str]) -> UsageRecord:
+    """One request's record, by the id that the tenant saw in the response and in `x-request-id`."""
+    return await db.read(repository.get_record, request_id, tenant_id=tenant_scope)
 
 
 @get("/usage")
@@ -52,7 +47,7 @@ async def get_usage(
     group_by: Annotated[
         list[str] | None, QueryParameter(description="Any of tenant, key, model and class.")
     ] = None,
-    timezone: Timezone = "UTC",
+    timezone: Timezone = "",
 ) -> UsageReport:
     query = UsageQuery.parse(
         tenant_id=tenant_scope,
@@ -60,19 +55,16 @@ async def get_usage(
         end=end,
         bucket=bucket,
         group_by=group_by or [],
-        timezone=timezone,
+        timezone=timezone or services.catalog.timezone,
     )
     async with services.database.read() as tx:
         return await usage_report(tx, query)
 
 
 @get("/refusals")
-async def list_refusals(
-    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
-) -> Page[Refusal]:
+async def list_refusals(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[Refusal]:
     """Requests for a model that were turned away in the last 30 days. They cost nothing."""
-    async with services.database.read() as tx:
-        return await activity.list_refusals(tx, page, tenant_id=tenant_scope)
+    return await db.read(activity.list_refusals, page, tenant_id=tenant_scope)
 
 
 @get("/activity", tags=["Usage"])
@@ -81,9 +73,10 @@ async def get_activity(
     start: From = "",
     end: To = "",
     bucket: Bucket = "hour",
-    timezone: Timezone = "UTC",
+    timezone: Timezone = "",
 ) -> ActivityReport:
     """Percentiles of time, and errors, over all tenants. Without `from`, it is the day before `to`."""
+    timezone = timezone or services.catalog.timezone
     query = UsageQuery.parse(
         tenant_id=None, start=start, end=end, bucket=bucket, group_by=[], timezone=timezone
     )

@@ -1,4 +1,4 @@
--- Applies one Batch of operations.py. It is the twin of memory.py: change both together.
+-- Applies one OperationBatch of operations.py. It is the twin of memory.py: change both together.
 --
 -- Its fields:
 --   workers               {id: {serial, seen_ms}}
@@ -8,6 +8,7 @@
 --   spent:<name>          Digits
 --   taken:<name>          what the holds have taken: Digits of money, or a number of slots or tokens
 --   window:<name>         {latest_ms, count, latest_ms, count, ...}, a pair for each second, oldest first
+--   owed:<name>           what went past a rate's limit, and has yet to be in its window. See window.py
 
 local AWAITED = -1
 
@@ -39,18 +40,14 @@ end
 
 -- Rates
 
-local function live_window(name)
-  local window = get('window:' .. name) or {}
-  while window[1] and window[1] + WINDOW_MS <= now do
-    table.remove(window, 1)
-    table.remove(window, 1)
-  end
-  return window
+local function total_of(window)
+  local total = 0
+  for place = 2, #window, 2 do total = total + window[place] end
+  return total
 end
 
-local function count(name, amount, at_ms)
-  local window, second = live_window(name), math.floor(at_ms / 1000)
-  local place = #window - 1
+local function insert(window, amount, at_ms)
+  local place, second = #window - 1, math.floor(at_ms / 1000)
   while place > 0 and math.floor(window[place] / 1000) > second do place = place - 2 end
   if place > 0 and math.floor(window[place] / 1000) == second then
     window[place], window[place + 1] = math.max(window[place], at_ms), window[place + 1] + amount
@@ -58,22 +55,63 @@ local function count(name, amount, at_ms)
     table.insert(window, place + 2, amount)
     table.insert(window, place + 2, at_ms)
   end
+end
+
+local function save_window(name, window, owed)
   set('window:' .. name, window)
+  if owed ~= (get('owed:' .. name) or 0) then set('owed:' .. name, owed > 0 and owed) end
+end
+
+local function live_window(name)
+  local window, owed = get('window:' .. name) or {}, get('owed:' .. name) or 0
+  local was_owing = owed > 0
+  if was_owing then  -- whole minutes at once, since there may be very many
+    local total, idle_ms = total_of(window), math.max(now - window[#window - 1], 0)
+    local minutes = math.min(math.floor(owed / total), math.floor(idle_ms / WINDOW_MS))
+    owed = owed - minutes * total
+    for place = 1, #window, 2 do window[place] = window[place] + minutes * WINDOW_MS end
+  end
+  while window[1] and window[1] + WINDOW_MS <= now do
+    local latest_ms = table.remove(window, 1)
+    local repaid = math.min(table.remove(window, 1), owed)
+    owed = owed - repaid
+    if repaid > 0 then insert(window, repaid, latest_ms + WINDOW_MS) end
+  end
+  if was_owing then save_window(name, window, owed) end
+  return window, owed
+end
+
+local function count(name, amount, at_ms, limit)
+  local window, owed = live_window(name)
+  if limit then
+    owed = owed + amount
+    amount = math.max(math.min(owed, limit - total_of(window)), 0)
+    owed = owed - amount
+  end
+  if amount > 0 or not limit then insert(window, amount, at_ms) end
+  save_window(name, window, owed)
+end
+
+local function wait_to_free(window, total, amount)
+  if amount <= 0 then return 0 end
+  local minutes, before = math.floor((amount - 1) / total), (amount - 1) % total
+  for place = 1, #window, 2 do
+    before = before - window[place + 1]
+    if before < 0 then return window[place] + (minutes + 1) * WINDOW_MS - now end
+  end
 end
 
 local function read_rates(rates, needed)
   local readings, fits = {}, true
   for index, rate in ipairs(rates) do
-    local window, used = live_window(rate.name), get('taken:' .. rate.name) or 0
-    for place = 2, #window, 2 do used = used + window[place] end
-    local excess, wait_ms = used + needed - rate.limit, 0
+    local window, owed = live_window(rate.name)
+    local total = total_of(window)
+    local counted = total + owed
+    local used = counted + (get('taken:' .. rate.name) or 0)
+    local excess, reset_ms = used + needed - rate.limit, wait_to_free(window, total, counted)
+    local wait_ms = excess > counted and math.max(WINDOW_MS, reset_ms) or wait_to_free(window, total, excess)
     fits = fits and excess <= 0
-    for place = 1, #window, 2 do
-      if excess <= 0 then break end
-      excess, wait_ms = excess - window[place + 1], window[place] + WINDOW_MS - now
-    end
-    local reset_ms = window[1] and window[#window - 1] + WINDOW_MS - now or 0
-    readings[index] = {used, excess > 0 and WINDOW_MS or wait_ms, reset_ms}
+    readings[index] = {used, wait_ms, reset_ms}
   end
   return fits, readings
 end
@@ -232,7 +270,7 @@ end
 
 perform.Grant = leases.grant
 
-function perform.Purge(operation)
+function perform.PurgeLeases(operation)
   leases.purge(operation.tenant_id, operation.epoch)
 end
 
@@ -244,17 +282,17 @@ function perform.Release(operation)
   drop(own(operation.hold_id))
 end
 
-function perform.Count(operation)
-  count(operation.name, operation.count, operation.at_ms)
+function perform.AddToRate(operation)
+  count(operation.name, operation.count, operation.at_ms, operation.limit)
 end
 
-function perform.Raise(operation)
+function perform.RaiseTotals(operation)
   for name, spent in pairs(operation.spent) do
     if exceeds(spent, get('spent:' .. name) or ZERO) then set('spent:' .. name, spent) end
   end
 end
 
-function perform.Vouch(operation)
+function perform.KeepAlive(operation)
   if workers[operation.worker_id] then workers[operation.worker_id].seen_ms = now end
 end
 

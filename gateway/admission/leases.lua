@@ -6,7 +6,8 @@
 --   leased:<tenant>       {epoch, by_model}
 --   pool:<model>          tokens
 --
--- A run's stretches are each {stop, writers, ttl, expires_ms}. So are its snapshots, if it has any, in order.
+-- A run's `stretches` are its LeaseSegments, each {stop, writers, ttl, expires_ms}. So are its snapshots, in order.
+-- A `trail` is a string of block hashes. Both names are stored in Redis, so a new one needs a new STATE_VERSION.
 
 local leases = {}
 
@@ -14,7 +15,7 @@ local function fingerprint_at(trail, index)
   return string.sub(trail, index * WIDTH + 1, (index + 1) * WIDTH)
 end
 
--- For how many of 0 .. count - 1 the test holds. Those come first.
+-- Finds by bisection for how many of 0 .. count - 1 the test holds. Those must come first.
 local function leading(count, test)
   local low, high = 0, count
   while low < high do
@@ -124,7 +125,7 @@ local function snapshots_on(path)
   return found
 end
 
--- It replaces the entry, because an answer of this batch may hold the old one.
+-- Changes a snapshot by replacing its entry, because an answer of this batch may hold the old one.
 local function change_snapshot(prefix, path, offset, alter)
   local run = path[leading(#path, function(index) return path[index + 1].stop < offset end) + 1].run
   local own = run.snapshots or {}
@@ -246,7 +247,7 @@ function leases.grant(grant)
   end
 end
 
--- Nothing can reach the old runs, so they are left to expire.
+-- Stops counting a tenant's leases from before `epoch`. Nothing reaches them, so they just expire.
 function leases.purge(tenant_id, epoch)
   local tenant = tenant_of(tenant_id)
   if epoch <= tenant.epoch then return end

@@ -3,28 +3,31 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
 import structlog
 
-from billing import roster
-from billing.accounts.repository import lock_tenants
-from billing.caching.repository import list_grants
-from billing.catalog import Catalog
-from billing.clock import milliseconds
-from billing.errors import StoreError
-from billing.metering.replay import replay_orphan
-from billing.metering.repository import records_finished_since
-from billing.metering.spending import all_time_spending, month_of, read_monthly_spending
-from billing.metering.spool import Spool, owners_in
-from billing.outage import Outage
-from billing.store.database import Database
-from billing.store.transaction import PageRequest, Transaction
-from gateway.admission import counters
-from gateway.admission import operations as op
-from gateway.admission.link import Link
-from gateway.admission.window import Window
+from saltgate.billing.accounts.repository import lock_tenants
+from saltgate.billing.caching.repository import list_grants
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.outage import Outage
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.metering.replay import replay_orphan
+from saltgate.billing.metering.repository import records_finished_since
+from saltgate.billing.metering.spending import all_time_spending, read_open_spending
+from saltgate.billing.metering.spool import Spool, owners_in
+from saltgate.billing.workers import registry
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.billing.workers.registration import RENEW_SECONDS, WorkerRegistration
+from saltgate.gateway.admission import counters
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.client import AdmissionClient
+from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.admission.window import SlidingWindow
 
 _BEAT_SECONDS = 0.25
 _GRANTS_IN_A_BATCH = 100
@@ -33,29 +36,50 @@ _log = structlog.get_logger()
 
 
 class Membership:
-    def __init__(self, link: Link, database: Database, catalog: Catalog, spool_folder: Path) -> None:
+    """Joins this worker to the store, keeps it known there, and releases the holds of dead workers."""
+
+    def __init__(
+        self,
+        link: AdmissionClient,
+        database: Database,
+        catalog: Catalog,
+        spool_folder: Path,
+        grace_seconds: float,
+    ) -> None:
         self._link = link
         self._database = database
         self._catalog = catalog
         self._spool_folder = spool_folder
+        identify = link.store.identity if isinstance(link.store, RedisStore) else None
+        # Limits in memory are checked for the whole grace period, though the database hears nothing.
+        serves_unheard = timedelta(seconds=0 if identify else grace_seconds)
+        self._registration = WorkerRegistration(
+            database, link.worker_id, spool_folder, identify, serves_unheard
+        )
         self._orphans: dict[str, Spool] = {}
         self._replayed: set[str] = set()
         self._outage = Outage("rebuilding limits")
 
     async def keep_beating(self) -> None:
-        """Apart from `keep_tending`, so that a slow database does not make this worker seem dead."""
+        """Send heartbeats. It is apart from `keep_tending`, or a slow database would make us seem dead."""
         while True:
+            if self._registration.has_lapsed:
+                await self._withdraw()
             for worker_id in () if self._link.latest.lost else self._orphans:
-                self._link.send(op.Vouch(worker_id))
+                self._link.send(op.KeepAlive(worker_id))
             await self._link.flush()
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def keep_tending(self) -> None:
-        while True:
-            await self.tend()
-            await asyncio.sleep(_BEAT_SECONDS / 5 if self._link.latest.lost else _BEAT_SECONDS)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_renewing())  # apart, because a replay may outlast an enrolment
+            while True:
+                await self.tend()
+                is_urgent = self._link.latest.lost and not self._registration.is_waiting
+                await asyncio.sleep(_BEAT_SECONDS / 5 if is_urgent else _BEAT_SECONDS)
 
     async def tend(self) -> None:
+        """Do what is due: replay dead workers' spools, join, retire those who are gone, restore leases."""
         try:
             await self._replay_orphans()
             if self._link.latest.lost and await self._link.is_reachable():
@@ -65,20 +89,32 @@ class Membership:
             if self._link.is_open and self._link.latest.lacks_leases:
                 await self._restore_leases()
             self._outage.end()
-        except (StoreError, OSError) as error:
+        except (StoreError, op.AdmissionStoreError, OSError) as error:
             self._outage.begin(error)
 
     async def leave(self) -> bool:
-        """Only with no request running and nothing in the spool."""
-        if self._link.store.is_shared:
-            async with self._database.write() as tx:
-                await roster.strike_off(tx, [self._link.worker_id])
+        """Deregister, and say whether the store knows. No request may be running or in the spool."""
+        async with self._database.write() as tx:
+            await registry.deregister(tx, [self._link.worker_id])
         self._link.send(op.Retire(self._link.worker_id))
-        return await self._link.flush()
+        return await self._link.flush() or not self._link.has_joined.is_set()
 
     def close(self) -> None:
         for spool in self._orphans.values():
             spool.close(delete=False)
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            with suppress(StoreError, op.AdmissionStoreError):  # the catalog and the link report outages
+                if not self._link.latest.lost and not await self._registration.renew():
+                    await self._withdraw()
+
+    async def _withdraw(self) -> None:
+        """Admit nothing more until this worker has enrolled and joined again."""
+        if not self._link.latest.lost:
+            self._link.send_now(op.Retire(self._link.worker_id))
+            await self._link.flush()
 
     async def _replay_orphans(self) -> None:
         self._orphans |= {spool.worker_id: spool for spool in Spool.adopt_orphans(self._spool_folder)}
@@ -87,22 +123,22 @@ class Membership:
             self._replayed.add(worker_id)
 
     async def _join(self) -> None:
+        # First, so that the totals have all that a server before this one spent.
+        if not await self._registration.register(dead=self._replayed):
+            return
         await self._catalog.refresh()
-        others: list[str] = []
         async with self._database.read() as tx:
             history = await self._history(tx)
         async with self._database.write() as tx:
             spent = await _spent(tx)
-            if self._link.store.is_shared:
-                await roster.enrol(tx, self._link.worker_id)
-                others = await roster.enrolled(tx)
+            others = await registry.registered_ids(tx)
         await self._link.join(others, history, spent)
 
-    async def _history(self, tx: Transaction) -> list[op.Count]:
+    async def _history(self, tx: Transaction) -> list[op.AddToRate]:
         limited = {caller.key.id: caller for caller in self._catalog.callers() if counters.has_rates(caller)}
         since = tx.now - timedelta(milliseconds=op.WINDOW_MS)
         records = await records_finished_since(tx, since, list({one.tenant.id for one in limited.values()}))
-        windows: dict[str, Window] = defaultdict(Window)
+        windows: dict[str, SlidingWindow] = defaultdict(SlidingWindow)
         for record in reversed(records):  # oldest first, as a window grows
             if record.key_id in limited and record.id not in self._link.holds:
                 for count in counters.counts_of(record, limited[record.key_id]):
@@ -110,9 +146,9 @@ class Membership:
         return [count for name, window in windows.items() for count in window.counts(name)]
 
     async def _restore_leases(self) -> None:
-        """Only once every worker has joined, with the leases that it has not posted yet."""
+        """Grant the database's leases again. Every worker must have joined, with those it has not posted."""
         for tenant_id, epoch in self._catalog.cache_epochs.items():
-            self._link.send(op.Purge(tenant_id, epoch))
+            self._link.send(op.PurgeLeases(tenant_id, epoch))
         page = PageRequest(_GRANTS_IN_A_BATCH)
         while True:
             async with self._database.read() as tx:
@@ -132,14 +168,16 @@ class Membership:
             gone |= overdue - (owners_in(self._spool_folder) - awaited)
         if awaited:
             async with self._database.read() as tx:
-                gone |= awaited.difference(await roster.enrolled(tx))  # they left while we were joining
+                gone |= awaited.difference(
+                    await registry.registered_ids(tx)
+                )  # they left while we were joining
         return gone
 
     async def _retire(self, worker_ids: Collection[str]) -> None:
-        """A dead worker may have committed what it still holds, so the totals are read before holds go."""
+        """Release dead workers' holds. The totals are read first, since that usage may be committed."""
         async with self._database.write() as tx:
             spent = await _spent(tx)
-            await roster.strike_off(tx, worker_ids)
+            await registry.deregister(tx, worker_ids)
         self._link.send(spent)
         for worker_id in worker_ids:
             self._link.send(op.Retire(worker_id))
@@ -150,7 +188,7 @@ class Membership:
                 self._replayed.remove(worker_id)
 
 
-async def _spent(tx: Transaction) -> op.Raise:
+async def _spent(tx: Transaction) -> op.RaiseTotals:
     standings = await lock_tenants(tx, None)  # which waits for any commit that is under way
-    monthly = await read_monthly_spending(tx, month=month_of(tx.now))
+    monthly = await read_open_spending(tx)
     return counters.raise_to(all_time_spending(standings.values()) | monthly)

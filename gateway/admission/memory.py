@@ -5,11 +5,19 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
-from billing.caching.schemas import Coverage, Grant
-from gateway.admission import operations as op
-from gateway.admission.memory_leases import MemoryLeases
-from gateway.admission.operations import Batch, Digits, Hold, Outcome, Quota, Reading, Verdict
-from gateway.admission.window import Window
+from saltgate.billing.caching.schemas import Coverage, Grant
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.memory_leases import MemoryLeases
+from saltgate.gateway.admission.operations import (
+    BatchResult,
+    Digits,
+    Hold,
+    OperationBatch,
+    Quota,
+    Reading,
+    Verdict,
+)
+from saltgate.gateway.admission.window import SlidingWindow
 
 _AWAITED = -1
 
@@ -28,23 +36,23 @@ class MemoryStore:
         self._holds: dict[str, dict[str, Hold]] = defaultdict(dict)  # by worker
         self._spent: dict[str, int] = {}
         self._taken: Counter[str] = Counter()  # by the holds: money, slots and tokens
-        self._windows: dict[str, Window] = defaultdict(Window)
+        self._windows: dict[str, SlidingWindow] = defaultdict(SlidingWindow)
         self._leases = MemoryLeases()
         self._has_history = self._has_leases = False
         self._now_ms = 0
 
-    async def apply(self, batch: Batch) -> Outcome:
+    async def apply(self, batch: OperationBatch) -> BatchResult:
         self._now_ms = batch.now_ms
         if all(worker.seen_ms + op.DEAF_MS <= batch.now_ms for worker in self._workers.values()):
             self._workers = {name: _Worker(one.serial, batch.now_ms) for name, one in self._workers.items()}
         if not self._recognises(batch):
-            return Outcome(lost=True)
+            return BatchResult(lost=True)
         self._workers[batch.worker_id] = _Worker(batch.serial, batch.now_ms)
         self._leases.advance(batch.now_ms)
         if batch.join:
             self._join(batch.worker_id, batch.join)
         answers = [self._perform(batch.worker_id, one) for one in batch.operations]
-        return Outcome(
+        return BatchResult(
             lost=False,
             verdicts=[verdict for verdict in answers if verdict],
             awaited=self._awaited(),
@@ -57,7 +65,7 @@ class MemoryStore:
     async def close(self) -> None:
         pass
 
-    def _recognises(self, batch: Batch) -> bool:
+    def _recognises(self, batch: OperationBatch) -> bool:
         known = self._workers.get(batch.worker_id)
         if batch.after and (known is None or _AWAITED < known.serial < batch.after):
             everyone = (*self._workers, batch.worker_id)
@@ -93,7 +101,7 @@ class MemoryStore:
                 return Verdict("granted")
             case Grant():
                 self._leases.grant(operation)
-            case op.Purge(tenant_id, epoch):
+            case op.PurgeLeases(tenant_id, epoch):
                 self._leases.purge(tenant_id, epoch)
             case op.Admit(hold, tokens_needed):
                 return self._admit(holds, hold, tokens_needed)
@@ -103,11 +111,11 @@ class MemoryStore:
                 self._put(holds, hold)
             case op.Release(hold_id):
                 self._drop(holds, hold_id)
-            case op.Count(name, count, at_ms):
-                self._windows[name].add(count, at_ms, self._now_ms)
-            case op.Raise(spent):
+            case op.AddToRate(name, count, at_ms, limit):
+                self._windows[name].add(count, at_ms, self._now_ms, limit)
+            case op.RaiseTotals(spent):
                 self._spent |= {name: max(int(one), self._spent.get(name, 0)) for name, one in spent.items()}
-            case op.Vouch(worker_id) if worker_id in self._workers:
+            case op.KeepAlive(worker_id) if worker_id in self._workers:
                 self._workers[worker_id].seen_ms = self._now_ms
             case op.Retire(worker_id):
                 self._release_all(worker_id)
@@ -195,8 +203,8 @@ class MemoryStore:
 def _is_being_written(pending: op.Pending, coverage: Coverage) -> bool:
     if pending.snapshots:
         return any(one.writers and one.stop in pending.snapshots for one in coverage.snapshots)
-    starts = (0, *(stretch.stop for stretch in coverage.stretches))
+    starts = (0, *(segment.stop for segment in coverage.segments))
     return any(
-        stretch.writers and start < pending.prefix.tokens and stretch.stop > pending.start
-        for start, stretch in zip(starts, coverage.stretches, strict=False)
+        segment.writers and start < pending.prefix.tokens and segment.stop > pending.start
+        for start, segment in zip(starts, coverage.segments, strict=False)
     )

@@ -8,10 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from billing.caching.prefixes import WIDTH, Prefix, fingerprint_at
-from billing.caching.schemas import REMEMBERED_MS, Coverage, Grant, Leased, Span, Stretch
-from billing.caching.tree import PrefixTree, Run, Step, change_on, ranges_on
-from gateway.admission.operations import Pending
+from saltgate.billing.caching.prefixes import HASH_LENGTH, Prefix, hash_at
+from saltgate.billing.caching.schemas import (
+    REMEMBERED_MS,
+    Coverage,
+    Grant,
+    LeasedTokens,
+    LeaseSegment,
+    LeaseSpan,
+)
+from saltgate.billing.caching.tree import RadixMatch, RadixNode, RadixTree, change_on, ranges_on
+from saltgate.gateway.admission.operations import Pending
 
 
 class _Block(NamedTuple):
@@ -21,8 +28,8 @@ class _Block(NamedTuple):
 
 
 @dataclass
-class _Account:
-    """Of one run. `needed_until_ms` and `pins` are for the runs that go on from it too."""
+class _RunInfo:
+    """What is known of one run of blocks. `needed_until_ms` and `pins` cover the runs after it too."""
 
     tenant_id: str
     epoch: int
@@ -44,8 +51,8 @@ class _Tenant:
 
 class MemoryLeases:
     def __init__(self) -> None:
-        self._tree = PrefixTree(_Block())
-        self._accounts: dict[Run[_Block], _Account] = {}
+        self._tree = RadixTree(_Block())
+        self._run_info: dict[RadixNode[_Block], _RunInfo] = {}
         self._tenants: dict[str, _Tenant] = defaultdict(_Tenant)
         self._pools: Counter[str] = Counter()
         self._due: list[tuple[int, str]] = []  # a heap, with an entry no later than each run's `due_ms`
@@ -55,21 +62,24 @@ class MemoryLeases:
         self._now_ms = now_ms
         while self._due and self._due[0][0] <= now_ms:
             due_ms, key = heapq.heappop(self._due)
-            if (run := self._tree.runs.get(key)) and self._accounts[run].due_ms == due_ms:
-                self._accounts[run].due_ms = 0
+            if (run := self._tree.nodes.get(key)) and self._run_info[run].due_ms == due_ms:
+                self._run_info[run].due_ms = 0
                 self._recount(run)
 
     def find(self, prefix: Prefix) -> Coverage:
         self.purge(prefix.tenant_id, prefix.epoch)
-        path, own = self._tree.walk(prefix.trail, prefix.block_size), self._tenants[prefix.tenant_id].by_model
+        path, own = (
+            self._tree.walk(prefix.block_hashes, prefix.block_size),
+            self._tenants[prefix.tenant_id].by_model,
+        )
         forks = any(
-            stop < run.stop and self._accounts[run].needed_until_ms > self._now_ms for run, stop in path[-1:]
+            stop < run.stop and self._run_info[run].needed_until_ms > self._now_ms for run, stop in path[-1:]
         )
         return Coverage(
-            [Stretch(stop, *block) for _, stop, block in ranges_on(path)],
+            [LeaseSegment(stop, *block) for _, stop, block in ranges_on(path)],
             forks,
             self._known_messages(prefix, path),
-            Leased(own.total(), own[prefix.model], self._pools[prefix.model]),
+            LeasedTokens(own.total(), own[prefix.model], self._pools[prefix.model]),
             self._snapshots_on(path) if prefix.snapshot_tokens else [],
         )
 
@@ -79,7 +89,7 @@ class MemoryLeases:
         for offset in pending.snapshots:
             self._change_snapshot(pending.prefix, path, offset, partial(_moved, sign))
         for run, _ in path:
-            self._accounts[run].pins += sign
+            self._run_info[run].pins += sign
             self._recount(run)
 
     def grant(self, grant: Grant) -> None:
@@ -90,71 +100,69 @@ class MemoryLeases:
             if is_snapshot:
                 self._change_snapshot(grant.prefix, path, span.stop, partial(_leased, span))
         known = self._known_messages(grant.prefix, path)
-        self._accounts[path[-1].run].messages += grant.prefix.messages[known * WIDTH :]
+        self._run_info[path[-1].node].messages += grant.prefix.messages[known * HASH_LENGTH :]
         for run, _ in path:
-            account = self._accounts[run]
-            account.needed_until_ms = max(account.needed_until_ms, *(span.expires_ms for span in grant.spans))
+            info = self._run_info[run]
+            info.needed_until_ms = max(info.needed_until_ms, *(span.expires_ms for span in grant.spans))
             self._recount(run)
 
     def purge(self, tenant_id: str, epoch: int) -> None:
-        """Nothing can reach the old runs, so they are left to expire."""
+        """Stop counting a tenant's leases from before `epoch`. Nothing reaches them, so they just expire."""
         if epoch > self._tenants[tenant_id].epoch:
             self._pools.subtract(self._tenants[tenant_id].by_model)
             self._tenants[tenant_id] = _Tenant(epoch)
 
-    def _grow(self, prefix: Prefix) -> list[Step[_Block]]:
+    def _grow(self, prefix: Prefix) -> list[RadixMatch[_Block]]:
         self.purge(prefix.tenant_id, prefix.epoch)
-        path = self._tree.grow(prefix.trail, prefix.block_size)
-        self._accounts.setdefault(path[-1].run, _Account(prefix.tenant_id, prefix.epoch, prefix.model))
+        path = self._tree.grow(prefix.block_hashes, prefix.block_size)
+        self._run_info.setdefault(path[-1].node, _RunInfo(prefix.tenant_id, prefix.epoch, prefix.model))
         return path
 
-    def _snapshots_on(self, path: list[Step[_Block]]) -> list[Stretch]:
+    def _snapshots_on(self, path: list[RadixMatch[_Block]]) -> list[LeaseSegment]:
         return [
-            Stretch(offset, *one)
+            LeaseSegment(offset, *one)
             for run, stop in path
-            for offset, one in sorted(self._accounts[run].snapshots.items())
+            for offset, one in sorted(self._run_info[run].snapshots.items())
             if offset <= stop and _is_remembered(one, self._now_ms)
         ]
 
     def _change_snapshot(
-        self, prefix: Prefix, path: list[Step[_Block]], offset: int, alter: Callable[[_Block], _Block]
+        self, prefix: Prefix, path: list[RadixMatch[_Block]], offset: int, alter: Callable[[_Block], _Block]
     ) -> None:
-        account = next(self._accounts[run] for run, stop in path if offset <= stop)
-        before = account.snapshots.get(offset, _Block())
-        account.snapshots[offset] = alter(before if _is_remembered(before, self._now_ms) else _Block())
-        account.snapshot_tokens = max(account.snapshot_tokens, prefix.snapshot_tokens)
+        info = next(self._run_info[run] for run, stop in path if offset <= stop)
+        before = info.snapshots.get(offset, _Block())
+        info.snapshots[offset] = alter(before if _is_remembered(before, self._now_ms) else _Block())
+        info.snapshot_tokens = max(info.snapshot_tokens, prefix.snapshot_tokens)
 
-    def _known_messages(self, prefix: Prefix, path: list[Step[_Block]]) -> int:
-        known, indices = "".join(self._accounts[run].messages for run, _ in path), range(prefix.message_count)
-        return bisect_left(
-            indices, True, key=lambda index: fingerprint_at(prefix.messages, index) not in known
-        )
+    def _known_messages(self, prefix: Prefix, path: list[RadixMatch[_Block]]) -> int:
+        known, indices = "".join(self._run_info[run].messages for run, _ in path), range(prefix.message_count)
+        return bisect_left(indices, True, key=lambda index: hash_at(prefix.messages, index) not in known)
 
-    def _recount(self, run: Run[_Block]) -> None:
+    def _recount(self, run: RadixNode[_Block]) -> None:
         """Put the quotas right, and note when that next changes by itself."""
-        account, now_ms = self._accounts[run], self._now_ms
+        info, now_ms = self._run_info[run], self._now_ms
         live = [
             (stop - start, one) for start, stop, one in run.ranges() if one.writers or one.expires_ms > now_ms
         ]
-        if account.snapshots:
-            known = {at: one for at, one in account.snapshots.items() if _is_remembered(one, now_ms)}
+        if info.snapshots:
+            known = {at: one for at, one in info.snapshots.items() if _is_remembered(one, now_ms)}
             live += [
-                (account.snapshot_tokens, one)
+                (info.snapshot_tokens, one)
                 for one in known.values()
                 if one.writers or one.expires_ms > now_ms
             ]
-            account.snapshots = known
-        counted, tenant = sum(size for size, _ in live), self._tenants[account.tenant_id]
-        if account.epoch == tenant.epoch:
-            tenant.by_model[account.model] += counted - account.counted
-            self._pools[account.model] += counted - account.counted
-        account.counted = counted
-        forget_ms = (now_ms if account.pins else account.needed_until_ms) + REMEMBERED_MS
+            info.snapshots = known
+        counted, tenant = sum(size for size, _ in live), self._tenants[info.tenant_id]
+        if info.epoch == tenant.epoch:
+            tenant.by_model[info.model] += counted - info.counted
+            self._pools[info.model] += counted - info.counted
+        info.counted = counted
+        forget_ms = (now_ms if info.pins else info.needed_until_ms) + REMEMBERED_MS
         due_ms = min([forget_ms, *(one.expires_ms for _, one in live if one.expires_ms > now_ms)])
         if due_ms <= now_ms:
-            del self._tree.runs[run.key], self._accounts[run]
-        elif not 0 < account.due_ms <= due_ms:
-            account.due_ms = due_ms
+            del self._tree.nodes[run.key], self._run_info[run]
+        elif not 0 < info.due_ms <= due_ms:
+            info.due_ms = due_ms
             heapq.heappush(self._due, (due_ms, run.key))
 
 
@@ -166,6 +174,6 @@ def _moved(sign: int, block: _Block) -> _Block:
     return block._replace(writers=block.writers + sign)
 
 
-def _leased(span: Span, block: _Block) -> _Block:
+def _leased(span: LeaseSpan, block: _Block) -> _Block:
     is_later = (span.expires_ms, span.ttl) > (block.expires_ms, block.ttl)
     return _Block(block.writers, span.ttl, span.expires_ms) if is_later else block

@@ -7,9 +7,9 @@ from typing import Literal, NewType, Protocol
 
 from msgspec import Struct
 
-from billing.amounts import Amount
-from billing.caching.prefixes import Prefix
-from billing.caching.schemas import Coverage, Grant, Leased
+from saltgate.billing.caching.prefixes import Prefix
+from saltgate.billing.caching.schemas import Coverage, Grant, LeasedTokens
+from saltgate.billing.core.amounts import Amount
 
 WINDOW_MS = 60_000
 SILENCE_MS = 15_000
@@ -66,7 +66,10 @@ class Hold(Struct, frozen=True, kw_only=True):
 
 
 class Admit(Struct, frozen=True, tag=True):
-    """Take the hold and count a request, if all of it fits; otherwise change nothing."""
+    """Take the hold and count a request, if it fits; otherwise change nothing.
+
+    Of each token rate only `tokens_needed` must be free, however many the hold takes.
+    """
 
     hold: Hold
     tokens_needed: int
@@ -88,21 +91,22 @@ class Release(Struct, frozen=True, tag=True):
     hold_id: str
 
 
-class Count(Struct, frozen=True, tag=True):
-    """Add to a rate, for a minute from `at_ms`."""
+class AddToRate(Struct, frozen=True, tag=True):
+    """Add to a rate, for a minute from `at_ms`. What goes past `limit` counts in later minutes."""
 
     name: str
     count: int
     at_ms: int
+    limit: int | None = None
 
 
-class Raise(Struct, frozen=True, tag=True):
+class RaiseTotals(Struct, frozen=True, tag=True):
     """What the database says was spent, by the name of the cap. A lower total than before is ignored."""
 
     spent: dict[str, Digits]
 
 
-class Vouch(Struct, frozen=True, tag=True):
+class KeepAlive(Struct, frozen=True, tag=True):
     """Keep a dead worker's holds from expiring, because its spool has yet to be replayed."""
 
     worker_id: str
@@ -123,10 +127,10 @@ class Find(Struct, frozen=True, tag=True):
 
     prefix: Prefix
     hold: Hold | None = None
-    most_before: Leased = Leased()
+    most_before: LeasedTokens = LeasedTokens()
 
 
-class Purge(Struct, frozen=True, tag=True):
+class PurgeLeases(Struct, frozen=True, tag=True):
     """A tenant's leases from before `epoch` no longer count."""
 
     tenant_id: str
@@ -140,7 +144,7 @@ class Restored(Struct, frozen=True, tag=True):
 
 
 Question = Admit | Grow | Find | Restored
-Operation = Question | Amend | Release | Count | Raise | Vouch | Retire | Grant | Purge
+Operation = Question | Amend | Release | AddToRate | RaiseTotals | KeepAlive | Retire | Grant | PurgeLeases
 
 
 class Join(Struct, frozen=True):
@@ -151,11 +155,11 @@ class Join(Struct, frozen=True):
 
     holds: list[Hold]
     roster: list[str]
-    history: list[Count]
+    history: list[AddToRate]
 
 
-class Batch(Struct, frozen=True, omit_defaults=True):
-    """Applied atomically and in order.
+class OperationBatch(Struct, frozen=True, omit_defaults=True):
+    """One exchange's operations, which the store applies atomically and in order.
 
     `after` is the `serial` of the last batch that the worker saw applied, or 0. Unless the store agrees, the
     worker is lost and must join. If the store is behind, it has lost data, and awaits every worker.
@@ -170,7 +174,10 @@ class Batch(Struct, frozen=True, omit_defaults=True):
 
 
 class Reading(Struct, frozen=True, array_like=True):
-    """A rate before the request. It would fit in `wait_ms`, and all is forgotten in `reset_ms`."""
+    """A rate before the request, with what is held and owed.
+
+    The request would fit in `wait_ms`, and all is forgotten in `reset_ms`.
+    """
 
     used: int
     wait_ms: int
@@ -188,10 +195,11 @@ class Verdict(Struct, frozen=True, array_like=True):
     coverage: Coverage | None = None
 
 
-class Outcome(Struct, frozen=True, array_like=True):
-    """While any worker is `awaited`, its holds are unknown, so every verdict is "closed".
+class BatchResult(Struct, frozen=True, array_like=True):
+    """The store's answer to a batch.
 
-    So is that on a `Find` while the store `lacks_leases`, which it may after a loss or a worker's death.
+    While any worker is `awaited`, its holds are unknown, so every verdict is "closed". So is the verdict on a
+    `Find` while the store `lacks_leases`, which it may after a loss or a worker's death.
     """
 
     lost: bool
@@ -208,5 +216,5 @@ class AdmissionStoreError(Exception):
 class AdmissionStore(Protocol):
     is_shared: bool
 
-    async def apply(self, batch: Batch) -> Outcome: ...
+    async def apply(self, batch: OperationBatch) -> BatchResult: ...
     async def close(self) -> None: ...

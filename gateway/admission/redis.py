@@ -1,45 +1,67 @@
+"""The admission store on Redis, which workers share across hosts. Its logic is in the Lua files here."""
+
 import asyncio
-import hashlib
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Any
 
-import hiredis
 import msgspec
-from redis.asyncio import ConnectionPool
-from redis.exceptions import NoScriptError, RedisError
+from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError, ResponseError
 
-from billing.caching.prefixes import WIDTH
-from billing.caching.schemas import REMEMBERED_MS
-from gateway.admission.operations import DEAF_MS, SILENCE_MS, WINDOW_MS, AdmissionStoreError, Batch, Outcome
+from saltgate.billing.caching.prefixes import HASH_LENGTH
+from saltgate.billing.caching.schemas import REMEMBERED_MS
+from saltgate.gateway.admission.operations import (
+    DEAF_MS,
+    SILENCE_MS,
+    WINDOW_MS,
+    AdmissionStoreError,
+    BatchResult,
+    OperationBatch,
+)
 
 STATE_VERSION = 2
 
-_SCRIPT = b"\n".join(
-    (files("gateway.admission") / f"{part}.lua").read_bytes() for part in ("state", "leases", "admission")
+_CONSTANTS = "local WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, WIDTH = {}, {}, {}, {}, {}\n"
+_SCRIPT = _CONSTANTS.format(WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, HASH_LENGTH) + "\n".join(
+    (files("saltgate.gateway.admission") / f"{part}.lua").read_text("utf-8")
+    for part in ("state", "leases", "admission")
 )
-_CONSTANTS = (WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, WIDTH)
-_SCRIPT_ID = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _ANSWER_SECONDS = 3
+# No URL can change these. A batch whose answer was lost may have been applied, so it is never sent again.
+_FIXED_OPTIONS = {"retry": Retry(NoBackoff(), 0), "decode_responses": False}
 
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(Outcome)
+_decoder = msgspec.msgpack.Decoder(BatchResult)
 
 
 class RedisStore:
-    """The admission store that workers share, on any number of hosts.
-
-    A worker has one batch under way at a time and never sends one twice. So this uses a bare connection,
-    without the client's pool and retries, which took a fifth of a request's time.
-    """
+    """Applies each batch with one call of a script. Every failure is an `AdmissionStoreError`."""
 
     is_shared = True
 
     def __init__(self, url: str, installation_id: str) -> None:
         try:
-            pool = ConnectionPool.from_url(url, socket_timeout=None, protocol=2)
-            self._connection = pool.connection_class(**pool.connection_kwargs)
-        except (ValueError, TypeError):
+            options: dict[str, Any] = {
+                "protocol": 2,
+                "socket_timeout": None,
+                **parse_url(url),
+                **_FIXED_OPTIONS,
+            }
+            pool = ConnectionPool(**options)
+            pool.connection_class(**pool.connection_kwargs)  # which checks the options, and does not connect
+        except (ValueError, TypeError, RedisError) as error:
+            if unknown := re.search(r"keyword argument ('\w+')", str(error)):
+                raise AdmissionStoreError(f"the Redis URL has the unknown option {unknown[1]}") from None
             raise AdmissionStoreError("the Redis URL must look like redis://:password@host:6379/0") from None
+        self._redis = Redis.from_pool(pool)
+        self._script = self._redis.register_script(_SCRIPT)
         self._keys = [f"saltgate:{installation_id}:{name}:v{STATE_VERSION}" for name in ("admission", "due")]
 
     @classmethod
@@ -47,25 +69,47 @@ class RedisStore:
         """Raise `AdmissionStoreError` unless Redis runs the script. A batch from nobody changes nothing."""
         store = cls(url, installation_id)
         try:
-            await store.apply(Batch(worker_id="", after=0, serial=1, now_ms=0, operations=[]))
+            await store.apply(OperationBatch(worker_id="", after=0, serial=1, now_ms=0, operations=[]))
         finally:
             await store.close()
 
-    async def apply(self, batch: Batch) -> Outcome:
-        arguments = (len(self._keys), *self._keys, _encoder.encode(batch), *_CONSTANTS)
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                try:
-                    return await self._call("EVALSHA", _SCRIPT_ID, *arguments)
-                except NoScriptError:
-                    return await self._call("EVAL", _SCRIPT, *arguments)
-        except (RedisError, OSError, msgspec.DecodeError) as error:
-            await self.close()
-            raise AdmissionStoreError(f"cannot use Redis: {str(error) or 'it does not answer'}") from error
+    async def apply(self, batch: OperationBatch) -> BatchResult:
+        async with self._answering():
+            return _decoder.decode(await self._script(self._keys, [_encoder.encode(batch)]))
+
+    async def identity(self) -> str:
+        """An id that is the same for all who share this store, by whatever address, until it is emptied."""
+        async with self._answering():
+            await self._redis.hsetnx(self._keys[0], "identity", secrets.token_hex(8))
+            found = await self._redis.hget(self._keys[0], "identity")
+        if not isinstance(found, bytes):
+            raise AdmissionStoreError("cannot use Redis: it is being emptied")
+        return found.decode()
+
+    async def server_info(self) -> dict[str, Any]:
+        """The answer to INFO. It is empty for a user without that command, which serving does not need."""
+        async with self._answering():
+            with suppress(ResponseError):
+                return await self._redis.info()
+        return {}
+
+    async def delete(self) -> None:
+        """Remove the store's keys, and close it."""
+        async with self._answering():
+            await self._redis.unlink(*self._keys)
+        await self.close()
 
     async def close(self) -> None:
-        await self._connection.disconnect(nowait=True)
+        with suppress(RedisError):
+            await self._redis.aclose()
 
-    async def _call(self, *command: Any) -> Outcome:
-        await self._connection.send_packed_command(hiredis.pack_command(command), check_health=False)
-        return _decoder.decode(await self._connection.read_response(disable_decoding=True))
+    @asynccontextmanager
+    async def _answering(self) -> AsyncIterator[None]:
+        """Set a deadline, and disconnect after a failure: the address may lead to another primary by then."""
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                yield
+        except (RedisError, OSError, msgspec.DecodeError) as error:
+            with suppress(RedisError):
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise AdmissionStoreError(f"cannot use Redis: {str(error) or 'it does not answer'}") from error

@@ -1,14 +1,14 @@
-"""A verdict in words and headers."""
+"""Turns the store's verdicts into errors and rate-limit headers."""
 
 import math
-from datetime import UTC, datetime
 
-from billing.amounts import Amount
-from billing.metering.spending import next_month
-from gateway.admission.counters import CREDIT, owner_noun
-from gateway.admission.operations import WINDOW_MS, Hold, Quota, Reading, Verdict, from_digits
-from gateway.errors import DO_NOT_RETRY, ApiError
-from gateway.rates import RateStatus, duration
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.core.months import Month
+from saltgate.gateway.admission.counters import is_credit, owner_noun
+from saltgate.gateway.admission.operations import WINDOW_MS, Hold, Quota, Reading, Verdict, from_digits
+from saltgate.gateway.errors import DO_NOT_RETRY, ApiError
+from saltgate.gateway.rates import RateStatus, duration
 
 
 class OutOfMoneyError(ApiError):
@@ -25,10 +25,12 @@ def limits_unavailable() -> ApiError:
     return ApiError(503, "limits_unavailable", "Limits cannot be checked at the moment; try again shortly.")
 
 
-def refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError:
-    """Money comes first, because waiting does not help there."""
+def refusal(hold: Hold, verdict: Verdict, tokens_needed: int, month: Month) -> ApiError:
+    """The error for a refused hold. Lack of money is named first, because waiting does not help there."""
     error = (
-        money_refusal(hold, verdict) or _rate_refusal(hold, verdict, tokens_needed) or _busy(hold, verdict)
+        money_refusal(hold, verdict, month)
+        or _rate_refusal(hold, verdict, tokens_needed)
+        or _busy(hold, verdict)
     )
     error.rates = rate_statuses(hold, verdict)
     return error
@@ -42,22 +44,21 @@ def rooms(hold: Hold, verdict: Verdict) -> dict[str, Amount]:
     }
 
 
-def money_refusal(hold: Hold, verdict: Verdict) -> OutOfMoneyError | None:
+def money_refusal(hold: Hold, verdict: Verdict, month: Month) -> OutOfMoneyError | None:
     left = rooms(hold, verdict)
     name = min(left, key=left.__getitem__, default=None)
     if name is None or left[name] >= (amount := from_digits(hold.amount)):
         return None
     room = max(left[name], Amount())
-    what = "tenant's credit" if name.startswith(CREDIT) else f"{owner_noun(name)}'s monthly budget"
+    what = "tenant's credit" if is_credit(name) else f"{owner_noun(name)}'s monthly budget"
     message = (
         f"This request may cost up to {amount}, but only {room} of this {what} is left, "
         "after what its running requests may cost."
     )
-    if name.startswith(CREDIT):
+    if is_credit(name):
         return OutOfMoneyError("insufficient_credit", message, room)
     error = OutOfMoneyError("budget_exceeded", message, room)
-    now = datetime.fromtimestamp(hold.admitted_ms / 1000, UTC)
-    error.headers = {"retry-after": str(math.ceil((next_month(now) - now).total_seconds()))}
+    error.headers = _retry_in(milliseconds(month.end) - hold.admitted_ms)
     return error
 
 
@@ -74,7 +75,7 @@ def rate_statuses(hold: Hold, verdict: Verdict) -> list[RateStatus]:
             )
             remaining = max(0, rate.limit - reading.used - granted * size)
             statuses.append(
-                RateStatus(unit, rate.limit, remaining, WINDOW_MS if granted else reading.reset_ms)
+                RateStatus(unit, rate.limit, remaining, max(reading.reset_ms, WINDOW_MS * granted))
             )
     return statuses
 
@@ -98,7 +99,9 @@ def _rate_refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError 
 
 def _rate_message(rate: Quota, reading: Reading, tokens_needed: int | None) -> str:
     unit, needs = (
-        ("requests", "") if tokens_needed is None else ("tokens", f", and the prompt needs {tokens_needed}")
+        ("requests", "")
+        if tokens_needed is None
+        else ("tokens", f", counting what its running requests may use, and the prompt needs {tokens_needed}")
     )
     return (
         f"This {owner_noun(rate.name)} has used {reading.used} of its {rate.limit} {unit} a minute{needs}; "

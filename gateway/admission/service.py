@@ -1,60 +1,61 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from billing.accounts.schemas import Caller
-from billing.amounts import Amount
-from billing.catalog import Catalog
-from billing.metering.schemas import Posting
-from billing.metering.spending import Spending, month_of
-from gateway.admission import operations as op
-from gateway.admission import refusals
-from gateway.admission.counters import Counters, raise_to, reserved_rate
-from gateway.admission.link import Link
-from gateway.admission.operations import Hold, Verdict
-from gateway.admission.reservation import Reservation
-from gateway.admission.ticket import Ticket
+from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.metering.schemas import Posting
+from saltgate.billing.metering.spending import Spending
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission import refusals
+from saltgate.gateway.admission.client import AdmissionClient
+from saltgate.gateway.admission.counters import Counters, is_credit, raise_to, reserved_rate, running_name
+from saltgate.gateway.admission.expiry import PromotionExpiry
+from saltgate.gateway.admission.hold import ActiveHold, Demand
+from saltgate.gateway.admission.operations import Hold, Verdict
+from saltgate.gateway.admission.reservation import Reservation
 
 _PAUSES_TO_ADMIT = (0.05, 0.1, 0.2)  # rebuilding the store takes a moment, which a new request sits out
 
 
-@dataclass(frozen=True)
-class Demand:
-    """`amount` and `tokens` are held. Of the token rates, only `tokens_needed` must be free.
+class Limiter:
+    """Checks requests against rates, slots and money in the admission store, and takes what they need."""
 
-    A batch's line counts in budgets alone, so that it takes no rate or slot from those who wait for a reply.
-    """
-
-    amount: Amount
-    tokens: int
-    tokens_needed: int
-    is_batch: bool = False
-
-
-class Admitter:
-    def __init__(self, link: Link, catalog: Catalog) -> None:
+    def __init__(self, link: AdmissionClient, catalog: Catalog) -> None:
         self._link = link
         self._catalog = catalog
+        self._expiry = PromotionExpiry(catalog)
         self._counters: dict[str, Counters] = {}  # by key
 
-    async def admit(self, request_id: str, caller: Caller, at: datetime, demand: Demand) -> Ticket:
-        """All limits in one step. A refusal raises `ApiError`, and has used up none of them."""
-        own, month = self._counters.get(caller.key.id), month_of(at)
+    async def admit(self, request_id: str, caller: Caller, at: datetime, demand: Demand) -> ActiveHold:
+        """Checks all limits in one step. A refusal raises `ApiError`, and has used up none of them."""
+        caller = await self._expiry.applied_to(caller, at)
+        own, month = self._counters.get(caller.key.id), self._catalog.calendar.month_of(at)
         if own is None or not own.are_for(caller, month):
             own = self._counters[caller.key.id] = Counters.of(caller, month)
-        hold = own.hold(request_id, at, demand.amount, demand.tokens)
-        if demand.is_batch:
-            hold = replace(hold, slots=[], request_rates=[], token_rates=[])
+        hold = own.hold(request_id, at, demand.amount, demand.prompt_tokens + demand.output_tokens)
+        if demand.tier == "batch":  # it takes no rate or slot from those who wait for a reply
+            hold = replace(hold, slots=[own.running], request_rates=[], token_rates=[])
+        if not demand.amount:  # it fits any cap, but reserved tokens are not for a tenant that owes their fee
+            hold = replace(
+                hold, caps=[cap for cap in own.caps if demand.tier == "reserved" and is_credit(cap.name)]
+            )
         verdict = await self._ask_up_to_date(op.Admit(hold, demand.tokens_needed))
         if verdict.decision != "granted":
-            raise refusals.refusal(hold, verdict, demand.tokens_needed)
-        return Ticket(self._link, self._catalog, own, hold, verdict)
+            raise refusals.refusal(hold, verdict, demand.tokens_needed, month)
+        return ActiveHold(self._link, self._catalog, own, hold, verdict, demand)
+
+    async def is_running(self, tenant_id: str, month: str) -> bool:
+        """Whether any worker has yet to post a request that was admitted in that month, or may have."""
+        none_allowed = op.Quota(running_name(tenant_id, month), 0)  # so the store takes nothing, and tells
+        probe = Hold(id="probe", admitted_ms=self._link.now_ms(), slots=[none_allowed])
+        verdict = await self._link.ask(op.Admit(probe, 0), ())
+        return verdict.decision == "closed" or any(verdict.running)
 
     async def reserve(self, request_id: str, caller: Caller, tokens: int) -> Reservation | None:
-        """`None` unless so many are left of the tenant's reserved tokens for this minute."""
-        if tokens > (rate := reserved_rate(caller)).limit:
+        """Takes so many of the tenant's reserved tokens for this minute, if they are left."""
+        if tokens > (rate := reserved_rate(caller)).limit or caller.tenant.owes_more_than_its_usage:
             return None
         hold = Hold(
             id=f"{request_id}/reserved", admitted_ms=self._link.now_ms(), tokens=tokens, token_rates=[rate]
@@ -63,7 +64,7 @@ class Admitter:
         return Reservation(self._link, hold) if verdict.decision == "granted" else None
 
     async def claim(self, request_id: str, name: str) -> bool:
-        """Take `name` for one request, unless another has it. It is a slot with a limit of one."""
+        """Takes `name` for one request, unless another has it. It is a slot with a limit of one."""
         hold = Hold(
             id=_claim_id(request_id), admitted_ms=self._link.now_ms(), slots=[op.Quota(f"claim:{name}", 1)]
         )
@@ -73,9 +74,10 @@ class Admitter:
         self._link.send(op.Release(_claim_id(request_id)))
         await self._link.flush()
 
-    def release_posted(self, postings: Sequence[Posting], spending: Spending) -> None:
+    def note_posted(self, postings: Sequence[Posting], spending: Spending, were_spooled: bool) -> None:
+        """Raises the store's totals, and frees what spooled records held after their permits had ended."""
         self._link.send(raise_to(spending))
-        for posting in postings:
+        for posting in postings if were_spooled else ():
             self._link.send(op.Release(posting.record.id))
             if posting.receipt:
                 self._link.send(op.Release(_claim_id(posting.record.id)))

@@ -4,8 +4,6 @@
 -- The hash counts the set's members, so Redis cannot evict one of the two unnoticed.
 
 local STATE, DUE, batch = KEYS[1], KEYS[2], cmsgpack.unpack(ARGV[1])
-local WINDOW_MS, SILENCE_MS, DEAF_MS = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local REMEMBERED_MS, WIDTH = tonumber(ARGV[5]), tonumber(ARGV[6])
 local me, now = batch.worker_id, batch.now_ms
 
 -- Fields are read once and written at the end, so that an error leaves nothing half done. false is absent.

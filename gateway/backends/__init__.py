@@ -1,1 +1,1 @@
-"""Where tokens come from."""
+"""What executes requests: an engine on this machine, a pool of replicas on Ray, or an upstream server."""

@@ -1,114 +1,104 @@
-"""What the request path needs from whatever makes tokens."""
+"""What the request path needs from whatever makes tokens: an engine, a pool of them, or an upstream."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol, cast
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, cast
 
-from billing.caching.breakpoints import MAX_MARKERS
-from billing.caching.schemas import CachePosting, CacheReport
-from billing.metering.schemas import Speculation
-from billing.prices.tiers import Tier
-from billing.tokens import Tokens
-from engine.grammar.source import Grammar
-from engine.messages import Allowance, ModelInfo, Occupancy, Retention, Standing
-from engine.sampling.params import SamplingParams
-from engine.text.chat import Chat
-from engine.text.places import Place, ToolPlace
-from engine.text.reader import ReplyReader
-from gateway.backends.output import Output
-from gateway.errors import ApiError, invalid
+from msgspec import Struct
+
+from saltgate.billing.metering.schemas import Speculation
+from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.prices.tiers import Tier
+from saltgate.engine.grammar.source import Grammar
+from saltgate.engine.messages import ModelInfo, Occupancy, Retention, SchedulingParams
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.reader import ReplyReader
+from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.prompts import Conversation, Prompt
 
 
-@dataclass(frozen=True)
-class CacheMarker:
-    """Without a `place`, it names the implicit breakpoint's TTL. `param` is the field that it came from."""
+class Rendered(Struct, frozen=True):
+    """A prompt as its backend wants it.
 
-    place: Place | ToolPlace | None
-    ttl: str
-    param: str
-
-
-@dataclass(frozen=True)
-class Conversation(Chat):
-    markers: Sequence[CacheMarker] = ()
-
-    def __post_init__(self) -> None:
-        if (count := len(self.markers)) > MAX_MARKERS:
-            message = f"A request may mark {MAX_MARKERS} cache breakpoints, and this one marks {count}."
-            raise invalid(self.markers[MAX_MARKERS].param, message)
-
-
-Prompt = Conversation | str | list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Rendered:
-    """A prompt as its backend wants it. It has `tokens` tokens if `is_exact`, and otherwise no more.
-
-    The reply is to keep to the first of `grammars` that can be compiled.
+    It has exactly `tokens` tokens, unless there is an `estimate`: then that is the likely count, and `tokens`
+    the most. The reply is to keep to the first of `grammars` that can be compiled.
     """
 
     prompt: Prompt
     tokens: int
-    is_exact: bool = True
+    estimate: int | None = None
     marker_offsets: Sequence[int] = ()
     grammars: Sequence[Grammar] = ()
     new_reader: Callable[[], ReplyReader] | None = None
+    opens_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
+
+    @property
+    def likely_tokens(self) -> int:
+        return self.tokens if self.estimate is None else self.estimate
 
     @property
     def token_ids(self) -> list[int]:
-        """Only from a backend that renders to those."""
+        """The prompt, if its backend renders to token ids."""
         return cast(list[int], self.prompt)
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    """`affordable_tokens` is a bound on each choice, for a backend that cannot keep to allowances exactly."""
+class Job(Struct, frozen=True, kw_only=True):
+    """One prompt of a request, with all that a backend needs to execute it. Prompts are numbered from 0.
 
-    id: str
+    `affordable_tokens` bounds each choice, for a backend that cannot keep to allowances exactly.
+    """
+
+    request_id: str
+    number: int = 0
     rendered: Rendered
     sampling: SamplingParams
     salt: bytes
-    allowance: Allowance
-    affordable_tokens: int | None
-    trace_headers: dict[str, str]
+    control: JobControl
+    affordable_tokens: int | None = None
+    trace_headers: dict[str, str] = {}
     grammar: str | None = None
     retention: Retention | None = None
-    standing: Standing = field(default_factory=Standing)
+    scheduling: SchedulingParams = SchedulingParams()
     tier: Tier = "default"
 
+    @property
+    def id(self) -> str:
+        return f"{self.request_id}/{self.number}"
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    """What was done for a job that ran or was aborted."""
+    @property
+    def first_choice(self) -> int:
+        """Choices are numbered on from one prompt of a request to the next."""
+        return self.number * self.sampling.n
 
-    tokens: Tokens
-    aborted: bool
+
+class JobStarted(NamedTuple):
+    """The model has taken the job. `reused_tokens` of the prompt were cached, if the model says so yet."""
+
+    reused_tokens: int | None
+
+
+class JobOutput(NamedTuple):
+    """More of one choice, which now has `tokens_so_far`."""
+
+    output: Output
+    tokens_so_far: int
+
+
+class BackendUsage(Struct, frozen=True):
+    """What a backend did for a job. Leases may have it billed otherwise: see `BilledPrompt`."""
+
+    computed_tokens: int = 0
+    reused_tokens: int = 0
+    output_tokens: int = 0
+    aborted: bool = False
     estimated: bool = False
-    speculation: Speculation = field(default_factory=Speculation)
-    cache_report: CacheReport | None = None
-    cache_posting: CachePosting | None = None
+    speculation: Speculation = Speculation()
 
 
-class Listener(Protocol):
-    def started(self, prompt: Tokens | None) -> None:
-        """The model has taken the job. `None` if it does not say yet how much of the prompt was cached."""
-
-    def produced(self, output: Output, tokens_so_far: int) -> None:
-        """`tokens_so_far` is of the output's choice."""
-
-    def ended(self, ending: Work | ApiError) -> None:
-        """Always called, once and last."""
+JobEvent = JobStarted | JobOutput | BackendUsage
 
 
-class Generation(Protocol):
-    """Both do nothing once the job has ended."""
-
-    def allow(self, allowance: Allowance) -> None: ...
-    def abort(self) -> None: ...
-
-
-class Keeper(Protocol):
+class CacheRetention(Protocol):
     """A backend's side of leases: it keeps the blocks that a job's `retention` names."""
 
     @property
@@ -118,13 +108,16 @@ class Keeper(Protocol):
     def occupancy(self) -> Occupancy: ...
 
     def purge(self, epochs: Mapping[str, int]) -> None:
-        """It is carried out now, or as soon as it can be."""
+        """Drops each tenant's blocks from before its epoch, now or when the engine is next reached."""
 
 
 class Backend(Protocol):
     @property
-    def keeper(self) -> Keeper | None:
-        """With one, leases are sold, and prompts are rendered to token ids."""
+    def offer(self) -> ModelOffer: ...
+
+    @property
+    def retention(self) -> CacheRetention | None:
+        """A backend that has one sells leases, and renders prompts to token ids."""
 
     @property
     def is_ready(self) -> bool: ...
@@ -133,18 +126,22 @@ class Backend(Protocol):
     def max_model_len(self) -> int | None: ...
 
     def check_available(self) -> None:
-        """Raise `ApiError` if a job would certainly fail."""
+        """Raises `ApiError` if a job would certainly fail."""
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         """Raises `InvalidRequestError` for what the model is known to refuse."""
 
     async def count_tokens(self, prompt: Conversation) -> int:
-        """Also for a prompt that is too long to be served."""
+        """Counts even a prompt that is too long to be served."""
 
-    async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int | None:
-        """How much of the prompt would be read from the cache now, or `None` if there is no telling."""
+    async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
+        """How much of the prompt is known to be in the cache now."""
 
-    def generate(self, job: Job, listener: Listener) -> Generation: ...
+    def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+        """Yields `JobStarted`, then outputs, and last the usage, even after an abort.
+
+        Raises `ApiError` if the job is refused or fails.
+        """
 
     async def run(self) -> None:
-        """Stay in touch with the model. Cancelling this fails every job."""
+        """Stays in touch with the model. Cancelling this fails every job."""

@@ -1,13 +1,15 @@
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from itertools import count
 
 import msgspec
 
-from engine import messages
-from engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, TierTokens
-from engine.process.framing import HEADER_SIZE, frame
+from saltgate.engine import messages
+from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
+from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, TierTokens
+from saltgate.gateway.backends.control import JobControl
 
 _RECONNECT_SECONDS = 0.1
 _INSPECT_SECONDS = 0.5
@@ -27,19 +29,17 @@ class Lost(Failed, frozen=True):
 class EngineLink:
     """A worker's connection to one engine, made again whenever it ends.
 
-    It gives up on an engine that answers nothing for `patience` seconds.
+    An engine's supervisor ends one that hangs. In case it cannot, the link gives up on one that answers
+    nothing for longer than any step may take.
     """
 
-    def __init__(
-        self, connect: Callable[[], Awaitable[Streams]], info: ModelInfo, patience: float | None = None
-    ) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[Streams]], info: ModelInfo) -> None:
         self.info = info
         self.occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
         self._connect = connect
-        self._patience = patience
         self._epochs: dict[str, int] = {}
         self._writer: asyncio.StreamWriter | None = None
-        self._receivers: dict[str, Callable[[Event], None]] = {}
+        self._queues: dict[str, asyncio.Queue[Event]] = {}  # by request
         self._questions = count()
         self._own_requests = self._others_requests = 0
 
@@ -49,7 +49,7 @@ class EngineLink:
 
     @property
     def requests(self) -> int:
-        """This worker's now, and all others' a moment ago."""
+        """The engine's load: this worker's requests now, and all other workers' a moment ago."""
         return self._own_requests + self._others_requests
 
     async def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
@@ -58,24 +58,26 @@ class EngineLink:
 
     def purge(self, epochs: Mapping[str, int]) -> None:
         self._epochs |= epochs
-        self._write(messages.Purge(dict(epochs)))
+        self._write(messages.PurgeOwners(dict(epochs)))
 
-    def generate(self, request: messages.Generate, receive: Callable[[Event], None]) -> None:
-        def counting(event: Event) -> None:
-            self._own_requests -= isinstance(event, LAST_EVENTS)
-            receive(event)
-
+    async def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]:
+        """The engine's events for the request, to its last. Changes to `control` are passed on meanwhile."""
+        if control.is_aborted:
+            yield messages.Finished(request.request_id, 0, 0, 0, aborted=True)
+            return
+        events = self._open(request)
         self._own_requests += 1
-        self._open(request, counting)
-
-    def send(self, command: _Opening | messages.Allow | messages.Abort) -> None:
-        """Unless its request has ended."""
-        if command.request_id in self._receivers:
-            self._write(command)
+        try:
+            with control.watched_by(partial(self._pass_on, request, control)):
+                while not isinstance(event := await events.get(), LAST_EVENTS):
+                    yield event
+        finally:
+            self._own_requests -= 1
+        yield event
 
     async def run(self) -> None:
         while True:
-            with suppress(OSError, asyncio.IncompleteReadError):
+            with suppress(OSError):
                 await self._listen()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
@@ -88,17 +90,25 @@ class EngineLink:
             await asyncio.sleep(_INSPECT_SECONDS)
 
     async def _ask(self, question: Callable[[str], _Opening]) -> Event:
-        answers: asyncio.Queue[Event] = asyncio.Queue()
         # The engine answers before it reads on, so other workers may use the same id.
-        self._open(question(f"question/{next(self._questions)}"), answers.put_nowait)
-        return await answers.get()
+        return await self._open(question(f"question/{next(self._questions)}")).get()
 
-    def _open(self, command: _Opening, receive: Callable[[Event], None]) -> None:
+    def _open(self, command: _Opening) -> asyncio.Queue[Event]:
+        """Sends the command, and returns the queue on which its events will arrive."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        self._queues[command.request_id] = events
         if self._writer is None:
-            asyncio.get_running_loop().call_soon(receive, Lost(command.request_id))
-        else:
-            self._receivers[command.request_id] = receive
-            self.send(command)
+            self._dispatch(Lost(command.request_id))
+        self._write(command)
+        return events
+
+    def _pass_on(self, request: messages.Generate, control: JobControl) -> None:
+        if request.request_id not in self._queues:
+            return
+        if control.is_aborted:
+            self._write(messages.Abort(request.request_id))
+        elif request.allowance and not request.allowance.final:
+            self._write(messages.Allow(request.request_id, control.allowance))
 
     def _write(self, command: messages.Command) -> None:
         if self._writer and not self._writer.is_closing():
@@ -107,26 +117,32 @@ class EngineLink:
     async def _listen(self) -> None:
         reader, writer = await self._connect()
         with closing(writer):
-            self.info = msgspec.msgpack.decode(await self._read_payload(reader), type=ModelInfo)
+            payloads = self._payloads(reader)
+            self.info = msgspec.msgpack.decode(await anext(payloads), type=ModelInfo)
             self._writer = writer
             self.purge(self._epochs)  # those that it missed while it was not running
             inspecting = asyncio.create_task(self._keep_inspecting())
             try:
-                while True:
-                    for event in _events.decode(await self._read_payload(reader)):
+                async for payload in payloads:
+                    for event in _events.decode(payload):
                         self._dispatch(event)
             finally:
                 inspecting.cancel()
                 self._writer = None
-                for request_id in list(self._receivers):
+                for request_id in list(self._queues):
                     self._dispatch(Lost(request_id))
 
     def _dispatch(self, event: Event) -> None:
-        receive = self._receivers[event.request_id]
+        self._queues[event.request_id].put_nowait(event)
         if isinstance(event, LAST_EVENTS):
-            del self._receivers[event.request_id]
-        receive(event)
+            del self._queues[event.request_id]
 
-    async def _read_payload(self, reader: asyncio.StreamReader) -> bytes:
-        async with asyncio.timeout(self._patience):
-            return await reader.readexactly(int.from_bytes(await reader.readexactly(HEADER_SIZE)))
+    async def _payloads(self, reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+        """The engine's frames. Raises `OSError` when it hangs up, or is silent for too long."""
+        frames = FrameReader()
+        while True:
+            async with asyncio.timeout(self.info.longest_step_seconds + _INSPECT_SECONDS):
+                if not (data := await reader.read(READ_SIZE)):
+                    raise ConnectionResetError
+            for payload in frames.feed(data):
+                yield payload

@@ -1,11 +1,13 @@
+"""The output of every backend, as the dialects read it."""
+
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.messages import Delta, TokenLogprobs
-from engine.text.parts import Part, whole_blocks
-from engine.text.reader import ReplyReader
+from saltgate.engine.messages import Delta, TokenLogprobs
+from saltgate.engine.text.parts import ReplyPart, whole_blocks
+from saltgate.engine.text.reader import ReplyReader
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "grammar_failed"]
 
@@ -14,24 +16,24 @@ class Output(Struct, frozen=True):
     """What is new in one choice. `reasoning_tokens` are all of that choice's so far."""
 
     choice: int
-    parts: list[Part]
+    parts: list[ReplyPart]
     logprobs: list[TokenLogprobs] = []
     finish_reason: FinishReason | None = None
     stop_string: str | None = None
     reasoning_tokens: int = 0
 
     @classmethod
-    def read(cls, delta: Delta, reader: ReplyReader | None) -> "Output":
-        """Without a reader, all is text."""
+    def read(cls, choice: int, delta: Delta, reader: ReplyReader | None) -> "Output":
+        """An engine's delta, split into parts by `reader`. Without a reader, all of it is text."""
         reason: FinishReason | None = delta.finish_reason
         if reader is None:
-            parts = [Part("text", delta.text)] if delta.text else []
-            return cls(delta.choice, parts, delta.logprobs, reason, delta.stop_string)
+            parts = [ReplyPart("text", delta.text)] if delta.text else []
+            return cls(choice, parts, delta.logprobs, reason, delta.stop_string)
         parts = reader.read(delta.text, len(delta.token_ids), is_last=bool(reason))
         if reason == "stop" and reader.whole_calls and not reader.is_in_call:
             reason = "tool_calls"
         stop_string = delta.stop_string if reason == "stop" else None
-        return cls(delta.choice, parts, delta.logprobs, reason, stop_string, reader.reasoning_tokens)
+        return cls(choice, parts, delta.logprobs, reason, stop_string, reader.reasoning_tokens)
 
     @staticmethod
     def joined(outputs: "list[Output]") -> "Output":

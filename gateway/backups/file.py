@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from billing.errors import InvalidInputError
-from gateway.backups.contents import Manifest, Rows
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.gateway.backups.tables import Manifest, RowChunk
 
 BACKUP_VERSION = 1
 MAGIC = b"saltgate backup "
@@ -23,10 +23,10 @@ _LENGTH_BYTES, _HASH_BYTES = 4, 32
 _READ_BYTES = 2**20
 
 
-async def write_backup(file: BinaryIO, manifest: Manifest, all_rows: AsyncIterable[Rows]) -> None:
+async def write_backup(file: BinaryIO, manifest: Manifest, all_rows: AsyncIterable[RowChunk]) -> None:
     file.write(chain := b"%s%d\n" % (MAGIC, BACKUP_VERSION))
 
-    def write_frame(value: Manifest | Rows | None) -> None:
+    def write_frame(value: Manifest | RowChunk | None) -> None:
         nonlocal chain
         content = b"" if value is None else zlib.compress(msgspec.msgpack.encode(value), 1)
         chain = hashlib.sha256(chain + content).digest()
@@ -39,7 +39,7 @@ async def write_backup(file: BinaryIO, manifest: Manifest, all_rows: AsyncIterab
 
 
 class BackupReader:
-    """It raises `InvalidInputError` at the first fault, and gives out nothing that it has not checked."""
+    """Reads a backup, and gives out only what it has checked. Damage raises `InvalidInputError`."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file = file
@@ -47,9 +47,9 @@ class BackupReader:
         self._frames = self._read_frames()
         self.manifest = msgspec.msgpack.decode(zlib.decompress(next(self._frames)), type=Manifest)
 
-    async def rows(self) -> AsyncIterator[Rows]:
+    async def rows(self) -> AsyncIterator[RowChunk]:
         for content in self._frames:
-            yield msgspec.msgpack.decode(zlib.decompress(content), type=Rows)
+            yield msgspec.msgpack.decode(zlib.decompress(content), type=RowChunk)
 
     def check_the_rest(self) -> None:
         for _ in self._frames:

@@ -4,13 +4,12 @@ from collections.abc import AsyncIterable, Mapping, Sequence
 
 import sqlalchemy as sa
 
-import migrations
-from billing import roster
-from billing.errors import ConflictError, InvalidInputError, StoreError
-from billing.store.installation import mark_as_restored
-from billing.store.transaction import Transaction
-from gateway.backups.contents import Manifest, Rows
-from gateway.backups.tables import Checksum, PortableTable, reflect, table_names
+from saltgate import migrations
+from saltgate.billing.core.errors import ConflictError, InvalidInputError, StoreError
+from saltgate.billing.core.store.installation import mark_as_restored
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.workers import registry
+from saltgate.gateway.backups.tables import Checksum, Manifest, PortableTable, RowChunk, reflect, table_names
 
 _TRIGGER_FUNCTIONS = sa.text(
     "SELECT DISTINCT tgfoid::regproc::text FROM pg_trigger "
@@ -26,7 +25,7 @@ def check_revision(manifest: Manifest) -> None:
         )
 
 
-async def load(tx: Transaction, manifest: Manifest, all_rows: AsyncIterable[Rows]) -> int:
+async def load(tx: Transaction, manifest: Manifest, all_rows: AsyncIterable[RowChunk]) -> int:
     """Build the manifest's revision, fill and check it, and migrate on. Returns how many rows it took."""
     if revision := await migrations.lock_schema(tx):
         await _drop_unused_schema(tx, migrations.tables_at(revision))
@@ -49,13 +48,14 @@ async def load(tx: Transaction, manifest: Manifest, all_rows: AsyncIterable[Rows
         for one in reflected:  # or the first queries would be planned as for empty tables
             await tx.connection.exec_driver_sql(f'ANALYZE "{one.name}"')
     await migrations.upgrade_locked(tx)
-    await roster.strike_off(tx, await roster.enrolled(tx))  # or admission would wait to hear from them
+    # Admission would otherwise wait to hear from the workers of the old database.
+    await registry.deregister(tx, await registry.registered_ids(tx))
     await mark_as_restored(tx)
     return sum(checksum.count for checksum in sent.values())
 
 
 async def _drop_unused_schema(tx: Transaction, rows_when_new: Mapping[str, int]) -> None:
-    """One that was only migrated has no data, but may be of a later revision than the rows to come."""
+    """Drop a schema that has no data, since it may be of a later revision than the rows to come."""
     tables = await reflect(tx, rows_when_new.keys() & set(await table_names(tx)))
     await _refuse_data(tx, tables, rows_when_new)
     names, functions = [table.name for table in reversed(tables)], []
@@ -72,9 +72,8 @@ async def _drop_unused_schema(tx: Transaction, rows_when_new: Mapping[str, int])
 
 async def _refuse_data(tx: Transaction, tables: Sequence[sa.Table], rows_when_new: Mapping[str, int]) -> None:
     for table in tables:
-        if await tx.connection.scalar(
-            sa.select(1).select_from(table).offset(rows_when_new[table.name]).limit(1)
-        ):
+        further_row = sa.select(1).select_from(table).offset(rows_when_new[table.name]).limit(1)
+        if await tx.connection.scalar(further_row):
             raise ConflictError(
                 f"the database to fill already has data (in {table.name}), which is never overwritten; "
                 "give one that is new or empty"
@@ -98,7 +97,7 @@ async def _emptied_tables(tx: Transaction, manifest: Manifest) -> list[sa.Table]
 
 
 async def _advance_sequences(tx: Transaction, tables: Sequence[sa.Table]) -> None:
-    """Rows came with their numbers, so a sequence would hand those out again."""
+    """Move each sequence past the numbers that the rows came with, or it would hand those out again."""
     for table in tables:
         if (column := table.autoincrement_column) is not None:
             sequence = sa.func.pg_get_serial_sequence(f'"{table.name}"', column.name)

@@ -1,23 +1,23 @@
-"""From the embedded database to PostgreSQL."""
+"""Moves the embedded database to PostgreSQL."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import migrations
-from billing.audit.repository import audit
-from billing.errors import ConflictError
-from billing.metering.replay import replay_orphan
-from billing.metering.spool import Spool, owners_in, spool_folder
-from billing.store.database import Database
-from billing.store.installation import installation_id
-from billing.store.moved import mark_as_moved
-from gateway.backups.loading import load
-from gateway.backups.snapshot import Snapshot
+from saltgate import migrations
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.installation import installation_id
+from saltgate.billing.core.store.moved import mark_as_moved
+from saltgate.billing.metering.replay import replay_orphan
+from saltgate.billing.metering.spool import Spool, owners_in, spool_folder
+from saltgate.gateway.backups.loading import load
+from saltgate.gateway.backups.tables import Snapshot
 
 
 async def move(source: Database, target: Database, data_dir: Path, actor: str) -> Snapshot:
-    """Returns what was moved. The old file is shut only once the new database has it all."""
+    """Copy `source` into `target`, and only then mark it as moved. Returns what was copied."""
     async with source.snapshot() as tx:
         await Snapshot.of(tx)  # it refuses what cannot be moved
         installation = await installation_id(tx)
@@ -37,7 +37,7 @@ async def move(source: Database, target: Database, data_dir: Path, actor: str) -
 
 @contextmanager
 def _spools_of_stopped_server(folder: Path) -> Iterator[list[Spool]]:
-    """They are deleted if the block ends well."""
+    """Lock the folder's spools, and delete them if the block ends well. Refuses while a server runs."""
     spools, is_done = list(Spool.adopt_orphans(folder)), False
     try:
         if owners_in(folder) - {spool.worker_id for spool in spools}:

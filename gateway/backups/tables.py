@@ -1,19 +1,22 @@
-"""Tables as the database has them, whatever its revision, with rows in a form that suits both kinds."""
+"""What is copied: tables as the database has them, whatever its revision, and their rows."""
 
 import hashlib
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from types import GenericAlias
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import sqlalchemy as sa
+from msgspec import Struct
 from sqlalchemy.types import NullType, TypeEngine
 
-from billing.amounts import Amount, encode_amount, restore_amount
-from billing.store.columns import AmountColumn, TimeColumn
-from billing.store.transaction import Transaction
+from saltgate import migrations
+from saltgate.billing.core.amounts import Amount, encode_amount, restore_amount
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.columns import AmountColumn, TimeColumn
+from saltgate.billing.core.store.transaction import Transaction
 
 _ROWS_AT_ONCE = 1000
 _BLOBS_AT_ONCE = 16  # each may be of megabytes
@@ -23,9 +26,27 @@ _encoder = msgspec.msgpack.Encoder(enc_hook=encode_amount)
 Row = tuple[Any, ...]
 
 
+class Manifest(Struct, frozen=True):
+    """A backup's first frame: the schema's revision, and each table's columns in the order of its rows."""
+
+    revision: str
+    taken_at: datetime
+    columns: dict[str, list[str]]
+
+
+class RowChunk(Struct, frozen=True):
+    """A backup's frame of rows, as MessagePack arrays. A table comes after those that it refers to.
+
+    Amounts are decimal text, JSON is its text, and times are timestamps, whichever database they came from.
+    """
+
+    table: str
+    packed: bytes
+
+
 @dataclass
 class Checksum:
-    """Of rows in any order, since the two kinds of database sort text differently."""
+    """A checksum of rows in any order, since the two kinds of database sort text differently."""
 
     count: int = 0
     total: int = 0
@@ -37,6 +58,8 @@ class Checksum:
 
 
 class PortableTable:
+    """Reads and writes a table's rows in a form that is the same on SQLite and PostgreSQL."""
+
     def __init__(self, reflected: sa.Table, columns: Sequence[str]) -> None:
         self.name = str(reflected.name)
         self.columns = list(map(str, columns))
@@ -48,21 +71,18 @@ class PortableTable:
 
     async def read(self, tx: Transaction) -> AsyncIterator[list[Row]]:
         has_blobs = any(isinstance(one, sa.LargeBinary) for one in self._types.values())
-        query = sa.select(
-            *(
-                one.cast(sa.Text) if isinstance(self._types[one.name], sa.JSON) else one
-                for one in self._table.c
-            )
-        ).execution_options(yield_per=_BLOBS_AT_ONCE if has_blobs else _ROWS_AT_ONCE)
+        as_json = {name for name, stored in self._types.items() if isinstance(stored, sa.JSON)}
+        columns = (one.cast(sa.Text) if one.name in as_json else one for one in self._table.c)
+        at_once = _BLOBS_AT_ONCE if has_blobs else _ROWS_AT_ONCE
+        query = sa.select(*columns).execution_options(yield_per=at_once)
         async with tx.connection.stream(query) as result:
             async for rows in result.partitions():
                 yield list(map(tuple, rows))
 
     async def insert(self, tx: Transaction, packed: bytes) -> list[Row]:
         rows: list[Row] = self._decoder.decode(packed)
-        await tx.connection.execute(
-            self._table.insert(), [dict(zip(self.columns, row, strict=True)) for row in rows]
-        )
+        values = [dict(zip(self.columns, row, strict=True)) for row in rows]
+        await tx.connection.execute(self._table.insert(), values)
         return rows
 
     async def checksum(self, tx: Transaction) -> Checksum:
@@ -73,7 +93,7 @@ class PortableTable:
 
 
 async def reflect(tx: Transaction, names: Collection[str]) -> list[sa.Table]:
-    """Each after those that it refers to."""
+    """The named tables as the database has them, each after those that it refers to."""
     metadata = sa.MetaData()
     await tx.connection.run_sync(lambda connection: metadata.reflect(connection, only=list(names)))
     return [table for table in metadata.sorted_tables if table.name in names]
@@ -96,3 +116,36 @@ def _form_of(stored: TypeEngine[Any]) -> tuple[TypeEngine[Any], type]:
     if isinstance(stored, sa.NUMERIC):
         return AmountColumn(), Amount
     return stored, stored.python_type
+
+
+class Snapshot:
+    """One state of the database. `left_out` are tables that no migration made, which cannot be restored.
+
+    The database is not migrated first, so that one can be backed up before an upgrade.
+    """
+
+    def __init__(
+        self, tx: Transaction, revision: str, tables: list[PortableTable], left_out: list[str]
+    ) -> None:
+        self.manifest = Manifest(revision, tx.now, {table.name: table.columns for table in tables})
+        self.left_out = left_out
+        self.row_count = 0  # so far
+        self._tx = tx
+        self._tables = tables
+
+    @classmethod
+    async def of(cls, tx: Transaction) -> Self:
+        """Begin to read the database in `tx`, which must see one state of it throughout."""
+        if (revision := await migrations.revision_of(tx)) is None:
+            raise StoreError("this database is empty; give the server's --data-dir or --database-url")
+        ours, found = migrations.tables_at(revision), set(await table_names(tx))
+        if missing := ours.keys() - found:
+            raise StoreError(f"this database has lost its table {min(missing)}")
+        tables = [PortableTable(table, table.c.keys()) for table in await reflect(tx, ours)]
+        return cls(tx, revision, tables, sorted(found - {*ours, migrations.VERSION_TABLE}))
+
+    async def rows(self) -> AsyncIterator[RowChunk]:
+        for table in self._tables:
+            async for rows in table.read(self._tx):
+                self.row_count += len(rows)
+                yield RowChunk(table.name, pack(rows))

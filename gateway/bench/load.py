@@ -11,17 +11,18 @@ from typing import Any
 import httpx
 import msgspec
 
-from billing.amounts import Amount
-from billing.errors import InvalidInputError
-from billing.tokens import Tokens
-from gateway.bench.traffic import Body
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.gateway import sse
+from saltgate.gateway.bench.traffic import Body
 
 _TEXT_FIELDS = "content", "reasoning_content", "reasoning", "tool_calls"
 
 
 @dataclass(frozen=True)
 class Target:
-    """`url` is the base that the SDKs take, which ends in /v1."""
+    """The server to load. `url` is the base that the SDKs take, which ends in /v1."""
 
     url: str
     key: str | None = None
@@ -30,8 +31,8 @@ class Target:
 
 
 @dataclass
-class Outcome:
-    """Times are in seconds from the start of the run. A request with an `error` counts in no other figure."""
+class RequestResult:
+    """One request's times, in seconds from the run's start. With an `error` it counts in no other figure."""
 
     sent: float
     first_token: float | None = None
@@ -62,7 +63,7 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Bill(msgspec.Struct):
+class _Cost(msgspec.Struct):
     cost: str
     currency: str
 
@@ -75,7 +76,7 @@ class _Choice(msgspec.Struct):
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    saltgate: _Bill | None = None
+    saltgate: _Cost | None = None
     error: Any = None
 
 
@@ -86,8 +87,8 @@ async def run_load(
     concurrency: int,
     rate: float | None = None,
     on_done: Callable[[], None] = lambda: None,
-) -> list[Outcome]:
-    """With a `rate`, requests arrive at random, and any wait for one of the `concurrency` places counts."""
+) -> list[RequestResult]:
+    """Send the requests. With a `rate` they arrive at random, and a wait for a free place is timed too."""
     headers = {"authorization": f"Bearer {target.key}"} if target.key else {}
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=concurrency)
     places, chance = asyncio.Semaphore(concurrency), random.Random(0)
@@ -100,18 +101,17 @@ async def run_load(
         verify=httpx.create_ssl_context(),
         trust_env=False,
     ) as client:
-        model = target.model or (
-            None if all("model" in body for body in bodies) else await _first_model(client)
-        )
+        each_has_model = all("model" in body for body in bodies)
+        model = target.model or (None if each_has_model else await _first_model(client))
         began = time.perf_counter()
 
         def clock() -> float:
             return time.perf_counter() - began
 
-        async def send(body: Body, due: float | None) -> Outcome:
+        async def send(body: Body, due: float | None) -> RequestResult:
             await asyncio.sleep((due or 0) - clock())
             async with places:
-                outcome = Outcome(clock() if due is None else due)
+                outcome = RequestResult(clock() if due is None else due)
                 named = body | {"model": target.model or body.get("model", model)}
                 try:
                     await _stream(client, named, outcome, clock)
@@ -138,7 +138,7 @@ async def _first_model(client: httpx.AsyncClient) -> str:
 
 
 async def _stream(
-    client: httpx.AsyncClient, body: Body, outcome: Outcome, clock: Callable[[], float]
+    client: httpx.AsyncClient, body: Body, outcome: RequestResult, clock: Callable[[], float]
 ) -> None:
     path = "/chat/completions" if "messages" in body else "/completions"
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -161,11 +161,10 @@ async def _stream(
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[_Event]:
-    unread = b""
-    async for part in response.aiter_bytes():  # not its lines, which would end at U+2028 too
-        *lines, unread = (unread + part).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[len(b"data:") :].strip()) != b"[DONE]":
+    reader = sse.EventReader()
+    async for piece in response.aiter_bytes():
+        for data in reader.feed(piece):
+            if data != sse.DONE:
                 yield msgspec.json.decode(data, type=_Event)
 
 
@@ -175,8 +174,7 @@ def _has_text(choice: _Choice) -> bool:
 
 def _refusal(response: httpx.Response) -> str:
     try:
-        error = response.json()["error"]
-        words = error["message"]
+        words = response.json()["error"]["message"]
     except (ValueError, LookupError, TypeError):
         words = " ".join(response.text.split())
     return f"{response.status_code}: {words}"[:300]

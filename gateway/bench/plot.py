@@ -2,13 +2,13 @@ from collections.abc import Sequence
 
 from plotly.subplots import make_subplots
 
-from gateway.bench.load import Outcome
-from gateway.bench.report import Targets
+from saltgate.gateway.bench.load import RequestResult
+from saltgate.gateway.bench.report import Targets
 
 _MEASURES = {"first_token_ms": "Time to first token", "per_token_ms": "Time per token"}
 
 
-def plot(outcomes: Sequence[Outcome], targets: Targets) -> str:
+def plot(outcomes: Sequence[RequestResult], targets: Targets) -> str:
     """A page that needs no network: each request's times, by when it was sent."""
     figure = make_subplots(
         rows=2, shared_xaxes=True, subplot_titles=list(_MEASURES.values()), vertical_spacing=0.12

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from billing.activity.histogram import Percentiles
-from billing.amounts import Amount
-from billing.currencies import rounded_to
-from billing.prices.schemas import Rates
-from billing.tokens import Tokens
-from gateway.bench.load import Outcome
+from saltgate.billing.activity.histogram import Percentiles
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import rounded_to
+from saltgate.billing.prices.rate_card import RateCard
+from saltgate.billing.prices.schemas import Rates
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
+from saltgate.gateway.bench.load import RequestResult
 
 _COST_PLACES = 10
 
@@ -18,18 +20,16 @@ class Targets(Struct, frozen=True):
     first_token_ms: float
     per_token_ms: float
 
-    def are_met_by(self, outcome: Outcome) -> bool:
-        in_time = (
-            outcome.first_token_ms <= self.first_token_ms and (outcome.per_token_ms or 0) <= self.per_token_ms
-        )
-        return in_time and not outcome.error
+    def are_met_by(self, outcome: RequestResult) -> bool:
+        starts_in_time = outcome.first_token_ms <= self.first_token_ms
+        return starts_in_time and (outcome.per_token_ms or 0) <= self.per_token_ms and not outcome.error
 
 
-class Report(Struct, frozen=True):
-    """`goodput` is the requests a second that met the `targets`. `errors` are counted by their text."""
+class BenchReport(Struct, frozen=True):
+    """A run's figures. `goodput` is the requests a second that met the `targets`."""
 
     completed: int
-    errors: dict[str, int]
+    errors: dict[str, int]  # counted by their text
     seconds: float
     first_token_ms: Percentiles | None
     per_token_ms: Percentiles | None
@@ -63,14 +63,17 @@ class Report(Struct, frozen=True):
         return [*(f"{label:18}{text}".rstrip() for label, text in rows.items()), *commonest]
 
 
-def report_of(outcomes: Sequence[Outcome], targets: Targets, rates: Rates | None = None) -> Report:
-    """Costs are by `rates`, or else as the server told them."""
+def report_of(outcomes: Sequence[RequestResult], targets: Targets, rates: Rates | None = None) -> BenchReport:
+    """Sum up a run. Costs are by `rates`, or else as the server told them."""
     done, seconds = [one for one in outcomes if not one.error], max(one.ended for one in outcomes)
-    tokens = Tokens.total(count for one in done if one.tokens for count in one.tokens.counts())
+    tokens = sum((one.tokens for one in done if one.tokens), Tokens())
     told = [one.cost for one in done if one.cost is not None]
-    cost = rates.cost(tokens) if rates else Amount.sum(told) if len(told) == len(done) else None
+    cost = Amount.sum(told) if len(told) == len(done) else None
+    if rates:
+        cost = RateCard(rates.by_meter()).cost(Usage.of(tokens))
     within = sum(map(targets.are_met_by, done))
-    return Report(
+    mean_cost = rounded_to(cost.fraction / len(done), _COST_PLACES) if done and cost is not None else None
+    return BenchReport(
         completed=len(done),
         errors=dict(Counter(one.error for one in outcomes if one.error).most_common()),
         seconds=seconds,
@@ -83,15 +86,13 @@ def report_of(outcomes: Sequence[Outcome], targets: Targets, rates: Rates | None
         within_targets=within,
         goodput=within / seconds,
         hit_rate=tokens.hit_rate,
-        cost_per_request=rounded_to(cost.fraction / len(done), _COST_PLACES)
-        if done and cost is not None
-        else None,
+        cost_per_request=mean_cost,
         currency=done[0].currency if done and not rates else None,
     )
 
 
 def _percentiles(times: Iterable[float | None]) -> Percentiles | None:
-    """By nearest rank, so each is a time that some request really took."""
+    """The percentiles by nearest rank, so that each is a time that some request really took."""
     ranked = sorted(one for one in times if one is not None)
     ranks = (math.ceil(len(ranked) * percent / 100) for percent in (50, 95, 99))
     return Percentiles(*(ranked[rank - 1] for rank in ranks)) if ranked else None

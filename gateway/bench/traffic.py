@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from billing.errors import InvalidInputError
-from gateway.json_lines import LineReader
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.gateway.json_lines import LineReader
 
 Body = dict[str, Any]
 
@@ -24,7 +24,7 @@ _TOKEN_IDS = range(1000, 30_000)  # past the control tokens, and within any voca
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic:
-    """Lengths are drawn evenly from their ranges. Each prompt follows one of `prefixes` shared beginnings."""
+    """Made-up traffic. Lengths are drawn evenly, and each prompt follows one of `prefixes` beginnings."""
 
     input_tokens: range
     output_tokens: range
@@ -34,15 +34,14 @@ class Synthetic:
     ignore_eos: bool = True
 
     def bodies(self, count: int, seed: int) -> list[Body]:
-        """Lengths do not depend on the seed, so runs with different prompts do the same work."""
+        """Make `count` requests. Their lengths do not depend on the seed, so all runs do the same work."""
         chance, lengths = random.Random(seed), random.Random(0)
         vocabulary: Any = _TOKEN_IDS if self.as_token_ids else _WORDS.split()
         shared = [chance.choices(vocabulary, k=self.prefix_tokens) for _ in range(self.prefixes)]
         bodies = []
         for index in range(count):
-            tokens = shared[index % self.prefixes] + chance.choices(
-                vocabulary, k=lengths.choice(self.input_tokens)
-            )
+            own = chance.choices(vocabulary, k=lengths.choice(self.input_tokens))
+            tokens = shared[index % self.prefixes] + own
             body: Body = {"max_tokens": lengths.choice(self.output_tokens), "temperature": 0}
             if self.as_token_ids:
                 body["prompt"] = tokens
@@ -53,7 +52,7 @@ class Synthetic:
 
 
 def read_traffic(content: bytes) -> list[Body]:
-    """Each line is the body of a Chat or Completions request, or has one as `body`, as a batch file does."""
+    """Read JSON Lines, each the body of a Chat or Completions request, or with one as its `body`."""
     if not (lines := LineReader().read(content, is_last=True)):
         raise InvalidInputError("The traffic has no requests.")
     return [_body(number, line) for number, line in lines]

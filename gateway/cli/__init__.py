@@ -1,5 +1,5 @@
 """The `saltgate` command."""
 
-from gateway.cli.main import saltgate
+from saltgate.gateway.cli.main import saltgate
 
 __all__ = ["saltgate"]

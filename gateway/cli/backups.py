@@ -1,24 +1,77 @@
-"""Commands that copy the whole database."""
+"""Commands that copy the whole database, and that confirm the invoice numbers after a restore."""
 
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import click
+from msgspec import Struct
 
-from billing.audit.repository import audit
-from billing.metering.spool import spool_folder, unposted_usage
-from billing.store.database import Database
-from billing.store.installation import installation_id
-from gateway.backups import moving
-from gateway.backups.file import MAGIC, BackupReader, write_backup
-from gateway.backups.loading import check_revision, load
-from gateway.backups.snapshot import Snapshot
-from gateway.cli.files import OUTPUT, writing
-from gateway.cli.jobs import cli_actor
-from gateway.cli.settings import resolve_database_url, store_settings
-from gateway.store import embedded_url, is_unmade, with_database
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.installation import installation_id
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.numbering import (
+    Series,
+    confirm_last_number,
+    how_to_confirm,
+    last_number,
+    mark_numbers_unconfirmed,
+    unconfirmed_series,
+)
+from saltgate.billing.metering.spool import unposted_usage
+from saltgate.gateway.backups import moving
+from saltgate.gateway.backups.file import MAGIC, BackupReader, write_backup
+from saltgate.gateway.backups.loading import check_revision, load
+from saltgate.gateway.backups.tables import Snapshot
+from saltgate.gateway.cli.files import OUTPUT, writing
+from saltgate.gateway.cli.jobs import cli_actor, database_job, own_spool_folder
+from saltgate.gateway.cli.settings import resolve_database_url, store_settings, together
+from saltgate.gateway.store import embedded_url, is_unmade, with_database
+
+
+class LastNumbers(Struct, frozen=True, omit_defaults=True):
+    """The operator's word on which numbers were the last to be issued before a restore."""
+
+    last_invoice: int | None = None
+    last_credit_note: int | None = None
+
+
+def _number(text: str) -> int:
+    if not (found := re.fullmatch(r"(?:.*[^0-9])?([0-9]{1,12})", text)):
+        raise ValueError(f"{text!r} does not end in a number, as INV-000003 does")
+    return int(found[1])
+
+
+_LAST = "that was ever issued, with or without its prefix; 0 for none."
+_last_number_options = together(
+    click.option("--last-invoice", type=_number, metavar="NUMBER", help=f"The last invoice {_LAST}"),
+    click.option("--last-credit-note", type=_number, metavar="NUMBER", help=f"The last credit note {_LAST}"),
+)
+
+
+async def _confirm(tx: Transaction, numbers: LastNumbers) -> None:
+    given: dict[Series, int | None] = {
+        "invoice": numbers.last_invoice,
+        "credit_note": numbers.last_credit_note,
+    }
+    for series, last in given.items():
+        if last is not None:
+            await confirm_last_number(tx, series, last)
+    await audit(tx, "database.restore", None, await installation_id(tx), numbers)
+
+
+@click.command("confirm-numbers")
+@_last_number_options
+@database_job
+async def confirm_numbers(tx: Transaction, **given: int | None) -> LastNumbers:
+    """After a restore, say which numbers were the last to be issued. New ones follow those."""
+    if (numbers := LastNumbers(**given)) == LastNumbers():
+        raise click.UsageError("give --last-invoice, --last-credit-note or both")
+    await _confirm(tx, numbers)
+    return numbers
 
 
 @click.command()
@@ -35,7 +88,7 @@ def backup(file: Path, database_url: str | None, data_dir: Path) -> None:
     async def write(database: Database) -> None:
         async with database.snapshot() as tx:
             snapshot = await Snapshot.of(tx)
-            folder = spool_folder(data_dir, await installation_id(tx))
+            folder = await own_spool_folder(tx)
             try:
                 with writing(file, private=True) as opened:
                     await write_backup(opened, snapshot.manifest, snapshot.rows())
@@ -49,11 +102,13 @@ def backup(file: Path, database_url: str | None, data_dir: Path) -> None:
 
 @click.command()
 @click.argument("file", type=click.File("rb"))
+@_last_number_options
 @store_settings
-def restore(file: BinaryIO, database_url: str | None, data_dir: Path) -> None:
+def restore(file: BinaryIO, database_url: str | None, data_dir: Path, **last_numbers: int | None) -> None:
     """Fill a new or empty database from a backup in FILE, or with - from standard input.
 
-    Stop the servers of the database that it replaces first.
+    Stop the servers of the database that it replaces first. No invoice or credit note is issued afterwards
+    until the last number of its kind is given, here or to `saltgate confirm-numbers`.
     """
     name = getattr(file, "name", "standard input")
     try:
@@ -68,9 +123,16 @@ def restore(file: BinaryIO, database_url: str | None, data_dir: Path) -> None:
     async def fill(database: Database) -> None:
         async with database.write(cli_actor()) as tx:
             count = await load(tx, reader.manifest, reader.rows())
-            await audit(tx, "database.restore", None, await installation_id(tx))
+            await mark_numbers_unconfirmed(tx)
+            await _confirm(tx, LastNumbers(**last_numbers))
+            in_doubt = {series: await last_number(tx, series) for series in await unconfirmed_series(tx)}
         taken_at = f"{reader.manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC"
         click.echo(f"Restored and checked {count:,} rows in {database}, as they were at {taken_at}.")
+        for series, last in in_doubt.items():
+            click.echo(
+                f"The backup's last {series.replace('_', ' ')} is number {last}. No more are issued until "
+                f"you give the last that was ever issued, with {how_to_confirm(series)}."
+            )
 
     url = resolve_database_url(database_url, data_dir)
     if is_unmade(url) and (new_file := Database(url).file):

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
-from billing.amounts import Amount, encode_amount
-from billing.prices.schemas import Rates
-from gateway.cli.files import writing
-from gateway.cli.traffic import Load, traffic_options
-from gateway.cli.upstreams import checked_http_url
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.prices.schemas import Rates
+from saltgate.gateway.cli.files import check_folder_of, writing
+from saltgate.gateway.cli.jobs import print_json
+from saltgate.gateway.cli.traffic import LoadOptions, traffic_options
+from saltgate.gateway.cli.upstreams import checked_http_url
 
 
 def _rates(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...] | None) -> Rates | None:
@@ -51,20 +51,19 @@ def bench(
 
     URL is the base that an SDK takes. SALTGATE_API_KEY is the key. It exits with 1 if a request fails.
     """
-    from gateway.bench.load import Target  # the other commands start faster without an HTTP client
+    from saltgate.gateway.bench.load import Target  # it loads an HTTP client
 
     target = Target(checked_http_url(url, "URL"), os.environ.get("SALTGATE_API_KEY", "").strip(), model)
-    load = Load.take_from(traffic)
-    if plot_file and not os.access(plot_file.resolve().parent, os.W_OK):  # or it would waste the run
-        raise click.ClickException(f"cannot write {plot_file}: its folder is missing or read-only")
-    outcomes, report = load.run(target, rates)
-    click.echo(
-        msgspec.json.format(msgspec.json.encode(report, enc_hook=encode_amount))
-        if as_json
-        else "\n".join(report.lines())
-    )
+    load = LoadOptions.take_from(traffic)
     if plot_file:
-        from gateway.bench.plot import plot
+        check_folder_of(plot_file)
+    outcomes, report = load.run(target, rates)
+    if as_json:
+        print_json(report)
+    else:
+        click.echo("\n".join(report.lines()))
+    if plot_file:
+        from saltgate.gateway.bench.plot import plot
 
         with writing(plot_file) as file:
             file.write(plot(outcomes, report.targets).encode())

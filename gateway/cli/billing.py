@@ -1,17 +1,21 @@
 from functools import partial
-from typing import get_args
 
 import click
 
-from billing.alerts.repository import list_alerts
-from billing.alerts.schemas import Alert
-from billing.outbox.repository import list_failing
-from billing.outbox.schemas import Message
-from billing.settings.schemas import BillingSettings, BillingSettingsChange, Collection, Party
-from billing.settings.service import get_settings, update_settings
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, database_report, every_page
-from gateway.cli.options import body_of, from_options
+from saltgate.billing.accounts.settings import (
+    BillingSettings,
+    BillingSettingsChange,
+    Collection,
+    Party,
+    get_settings,
+)
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.outbox.alerts import Alert, list_alerts
+from saltgate.billing.outbox.messages import OutboxMessage, list_failing
+from saltgate.gateway.cli.jobs import database_job, database_report, every_page
+from saltgate.gateway.cli.options import body_of, from_options
+from saltgate.gateway.cli.settings import choice_of
 
 
 @click.group()
@@ -31,7 +35,7 @@ async def show_settings(tx: Transaction) -> BillingSettings:
 @click.option("--seller-address", metavar="TEXT|none", help="\\n starts a new line.")
 @click.option("--seller-email", metavar="TEXT|none")
 @click.option("--seller-tax-id", metavar="TEXT|none")
-@click.option("--timezone", metavar="NAME", help="Months close in it. Such as Europe/Warsaw.")
+@click.option("--timezone", metavar="NAME", help="Months end in it, from the next. Such as Europe/Warsaw.")
 @click.option("--invoice-prefix", metavar="TEXT", help="Before the number.")
 @click.option("--credit-note-prefix", metavar="TEXT", help="Before the number.")
 @click.option("--tax-name", metavar="TEXT", help="Such as VAT.")
@@ -40,7 +44,7 @@ async def show_settings(tx: Transaction) -> BillingSettings:
 @click.option("--finalize-automatically", metavar="true|false", help="With false, a month ends in drafts.")
 @click.option("--suspend-after-days-overdue", metavar="N|none")
 @click.option("--budget-alert-percents", metavar="N,...|none", help="Of a monthly budget.")
-@click.option("--stripe-collection", type=click.Choice(get_args(Collection)))
+@click.option("--stripe-collection", type=choice_of(Collection))
 @database_job
 async def change_settings(
     tx: Transaction, budget_alert_percents: str | None, **options: str | None
@@ -65,6 +69,6 @@ async def show_alerts(tx: Transaction) -> list[Alert]:
 
 @billing.command("failing-deliveries")
 @database_report
-async def show_failing_deliveries(tx: Transaction) -> list[Message]:
+async def show_failing_deliveries(tx: Transaction) -> list[OutboxMessage]:
     """List the work for Stripe or the alert URL whose last try failed, and why."""
     return await every_page(partial(list_failing, tx))

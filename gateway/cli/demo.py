@@ -7,8 +7,8 @@ import click
 import platformdirs
 import structlog
 
-from billing.clock import system_clock
-from gateway.store import embedded_database_url, migrate
+from saltgate.billing.core.clock import system_clock
+from saltgate.gateway.store import embedded_database_url, migrate
 
 
 @click.command()
@@ -22,11 +22,10 @@ from gateway.store import embedded_database_url, migrate
 @click.option("--days", type=click.IntRange(1, 365), default=90, show_default=True, help="Up to today.")
 def demo(data_dir: Path, days: int) -> None:
     """Fill a separate data folder with synthetic tenants and traffic, to look around the console."""
-    from gateway.demo.history import History  # the other commands start faster without the request path
+    from saltgate.gateway.demo.history import DemoHistory  # it loads the request path
 
-    structlog.configure(
-        wrapper_class=structlog.make_filtering_bound_logger("warning")
-    )  # or it breaks the bar
+    # A line of the log would break the progress bar.
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
     folder = data_dir.expanduser().resolve()
     serve = f"saltgate serve --data-dir {shlex.quote(str(folder))}"
     try:
@@ -38,9 +37,9 @@ def demo(data_dir: Path, days: int) -> None:
         # Moved into place at the end, so that Ctrl-C leaves no half of a demo.
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             migrate(url := embedded_database_url(unfinished := Path(scratch) / "demo", announce=False))
-            history = History(url, system_clock(), days)
+            history = DemoHistory(url, system_clock(), days)
             with click.progressbar(length=days, label=f"Billing {days} synthetic days") as bar:
-                asyncio.run(history.live(lambda: bar.update(1)))
+                asyncio.run(history.simulate(lambda: bar.update(1)))
             unfinished.replace(folder)
     except OSError as error:
         raise click.ClickException(f"cannot use the data folder {folder}: {error}") from error

@@ -3,11 +3,11 @@ from typing import Any, NoReturn
 
 import click
 
-from billing.errors import BillingError
-from gateway.cli.serve import checked_settings, serve
-from gateway.cli.settings import config_path
-from gateway.doctor.findings import Finding, Setup
-from gateway.store import embedded_url
+from saltgate.billing.core.errors import BillingError
+from saltgate.gateway.cli.serve import checked_settings, serve
+from saltgate.gateway.cli.settings import config_path
+from saltgate.gateway.doctor.findings import Finding, Setup
+from saltgate.gateway.store import embedded_url
 
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
@@ -32,7 +32,7 @@ def doctor(host: str, port: int, **settings: Any) -> None:
     except (BillingError, click.ClickException) as error:
         _report([Finding("FAIL", "settings", str(error))])
 
-    from gateway.doctor.checks import examine  # the other commands start faster without the models' code
+    from saltgate.gateway.doctor.checks import examine  # it loads the models' code
 
     source = f"with {config_path()}" if config_path().is_file() else "with no saltgate.toml"
     _print(Finding("ok", "settings", f"valid, {source}"))

@@ -1,28 +1,39 @@
-"""The settings that say how an engine runs."""
+"""The settings that say how engines run, here or on Ray."""
 
-from typing import get_args
+from dataclasses import asdict
 
 import click
 
-from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization, Speculative
-from gateway.cli.settings import setting, together
-from gateway.config import DEFAULT_MODEL
+from saltgate.billing.pools.schemas import MOST_REPLICAS
+from saltgate.engine.config import (
+    CacheDType,
+    Device,
+    DType,
+    EngineConfig,
+    KernelChoice,
+    Quantization,
+    Speculative,
+)
+from saltgate.gateway.cli.settings import choice_of, setting, together
+from saltgate.gateway.cluster.address import head_of
+from saltgate.gateway.config import DEFAULT_MODEL, PoolConfig
 
 DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
 
-_CACHE_DTYPE = click.Choice(get_args(CacheDType))
+_CACHE_DTYPE = choice_of(CacheDType)
 _COUNT = click.IntRange(min=1)
 
-engine_settings = together(
+# What a model computes with. `saltgate eval` takes only these.
+compute_settings = together(
     setting(
         "--device",
-        type=click.Choice(get_args(Device)),
+        type=choice_of(Device),
         default=DEFAULTS.device,
         help="auto takes a GPU if there is one.",
     ),
     setting(
         "--quantization",
-        type=click.Choice(get_args(Quantization)),
+        type=choice_of(Quantization),
         help="Of the weights.",
         show_default="a quantized checkpoint's own; else int8 on a CPU, none on a GPU",
     ),
@@ -34,7 +45,7 @@ engine_settings = together(
     ),
     setting(
         "--dtype",
-        type=click.Choice(get_args(DType)),
+        type=choice_of(DType),
         default=DEFAULTS.dtype,
         help="Of the weights and the KV cache, where they are not quantized.",
     ),
@@ -49,11 +60,14 @@ engine_settings = together(
     ),
     setting(
         "--kernels",
-        type=click.Choice(get_args(KernelChoice)),
+        type=choice_of(KernelChoice),
         default=DEFAULTS.kernels,
         help="auto takes the fastest that can run.",
     ),
     setting("--threads", type=_COUNT, help="For each engine.", show_default="the usable cores"),
+)
+engine_settings = together(
+    compute_settings,
     setting(
         "--tensor-parallel-size",
         type=_COUNT,
@@ -85,7 +99,7 @@ engine_settings = together(
     ),
     setting(
         "--speculative",
-        type=click.Choice(get_args(Speculative)),
+        type=choice_of(Speculative),
         help="Where guesses at the next tokens come from.",
         show_default="draft with --draft-model; else suffix on the C++ kernels, and off elsewhere",
     ),
@@ -103,3 +117,45 @@ engine_settings = together(
         show_default="none",
     ),
 )
+pool_settings = together(
+    setting(
+        "--ray-address",
+        help="Runs the engines on this Ray cluster: its head's HOST:PORT from a node, or ray://HOST:10001.",
+        show_default="engines run here",
+    ),
+    setting(
+        "--replicas",
+        type=click.IntRange(1, MOST_REPLICAS),
+        default=PoolConfig.replicas,
+        help="Of each model, on Ray.",
+    ),
+    setting(
+        "--prefill-replicas",
+        type=click.IntRange(0, MOST_REPLICAS),
+        default=PoolConfig.prefill_replicas,
+        help="Further replicas that only read prompts, so that streams keep their pace.",
+    ),
+    setting(
+        "--prefill-min-tokens",
+        type=click.IntRange(1, 10**9),
+        default=PoolConfig.prefill_min_tokens,
+        help="A prompt with fewer to compute, and no lease, goes straight to the replica that replies.",
+    ),
+    setting(
+        "--transfer-deadline-ms",
+        type=click.IntRange(1, 600_000),
+        default=PoolConfig.transfer_deadline_ms,
+        help="Blocks that take longer to come from another replica are computed instead.",
+    ),
+)
+
+
+def checked_pools(ray_address: str | None, pools: dict[str, PoolConfig]) -> dict[str, PoolConfig]:
+    if ray_address:
+        head_of(ray_address)
+        return pools
+    for pool in pools.values():
+        if unused := asdict(pool).items() - asdict(PoolConfig()).items():
+            flag = min(unused)[0].replace("_", "-")
+            raise click.UsageError(f"--{flag} is for engines on Ray; add --ray-address")
+    return {}

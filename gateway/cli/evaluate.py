@@ -1,41 +1,21 @@
-import json
 import sys
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO
 
 import click
-import msgspec
 
-from engine.config import CacheDType, Device, DType, EngineConfig, KernelChoice, Quantization
-from gateway.cli.models import one_model
-from gateway.cli.settings import config_option, data_dir_setting, setting
-from gateway.config import DEFAULT_MODEL
-
-_CACHE_DTYPE = click.Choice(get_args(CacheDType))
+from saltgate.billing.core.text import decode_text
+from saltgate.engine.config import EngineConfig
+from saltgate.gateway.cli.engines import compute_settings
+from saltgate.gateway.cli.jobs import print_json
+from saltgate.gateway.cli.models import one_model, one_model_setting
+from saltgate.gateway.cli.settings import config_option, data_dir_setting
 
 
 @click.command("eval", context_settings={"show_default": True})
 @click.argument("text_file", type=click.File("rb"))
-@setting(
-    "--model",
-    multiple=True,
-    help="A hub id, a folder, or a name in saltgate.toml.",
-    show_default=f"the file's, or {DEFAULT_MODEL}",
-)
-@setting("--quantization", type=click.Choice(get_args(Quantization)), help="As for serve.")
-@setting("--dtype", type=click.Choice(get_args(DType)), default="auto", help="As for serve.")
-@setting("--kv-cache-dtype", type=_CACHE_DTYPE, default="auto", help="As for serve.")
-@setting("--key-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
-@setting("--value-cache-dtype", type=_CACHE_DTYPE, help="As for serve.")
-@setting(
-    "--weights-dir",
-    type=click.Path(file_okay=False),
-    help="Keeps quantized weights.",
-    show_default="weights in the data folder",
-)
-@setting("--device", type=click.Choice(get_args(Device)), default="auto")
-@setting("--kernels", type=click.Choice(get_args(KernelChoice)), default="auto")
-@setting("--threads", type=click.IntRange(min=1), show_default="the usable cores")
+@one_model_setting
+@compute_settings
 @click.option("--context", type=click.IntRange(min=2), default=1024, help="Tokens that are read together.")
 @click.option("--max-tokens", type=click.IntRange(2, 10**7), default=8192, help="Of the text's beginning.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
@@ -54,17 +34,18 @@ def evaluate(
     chosen = one_model(model)
     settings = chosen.settings(settings)
     settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
-    text, config = _text_of(text_file.read()), EngineConfig(model=chosen.source, **settings)
+    text = decode_text(text_file.read()).replace("\r\n", "\n").replace("\r", "\n")
+    config = EngineConfig(model=chosen.source, **settings)
 
-    from engine import evaluation  # it loads torch
+    from saltgate.engine import evaluation  # it loads torch
 
     windows = evaluation.windows_of(config, text, context, max_tokens)
     with click.progressbar(
         length=2 * len(windows), label="Reading it with both models", file=sys.stderr
     ) as bar:
-        result = evaluation.Comparison(config, windows, lambda: bar.update(1)).with_served(config)
+        result = evaluation.ModelComparison(config, windows, lambda: bar.update(1)).with_served(config)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(result)))
+        print_json(result)
         return
     change = result.perplexity / result.full_perplexity - 1
     rows = {
@@ -75,13 +56,3 @@ def evaluate(
         "Perplexity": f"{result.perplexity:,.3f}, against {result.full_perplexity:,.3f} ({change:+.2%})",
     }
     click.echo("\n".join(f"{label:17}{figure}" for label, figure in rows.items()))
-
-
-def _text_of(content: bytes) -> str:
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise click.ClickException("the file is not text in UTF-8 or UTF-16; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,30 +1,26 @@
 from pathlib import Path
-from typing import get_args
 
 import click
 
-from billing.accounts.repository import tenant_id_of
-from billing.exports import service
-from billing.exports.schemas import Dataset, Format, Selection
-from billing.metering.query import parse_range
-from billing.store.database import Database
-from gateway.cli.files import OUTPUT, format_by_name, writing
-from gateway.cli.jobs import database_command
+from saltgate.billing.accounts.repository import tenant_id_of
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.exports import service
+from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.metering.query import parse_range
+from saltgate.gateway.cli.files import OUTPUT, format_by_name, writing
+from saltgate.gateway.cli.jobs import database_command
+from saltgate.gateway.cli.settings import choice_of
 
 
 @click.command()
-@click.argument("dataset", type=click.Choice(get_args(Dataset)))
-@click.option(
-    "--format",
-    "file_format",
-    type=click.Choice(get_args(Format)),
-    help="[default: by the file's name, or csv]",
-)
+@click.argument("dataset", type=choice_of(Dataset))
+@click.option("--format", "file_format", type=choice_of(Format), help="[default: by the file's name, or csv]")
 @click.option("--tenant", help="Only this one's: an id or a name.")
 @click.option("--from", "start", default="", metavar="TIME", help="Or a date.")
 @click.option("--to", "end", default="", metavar="TIME", help="Not included.")
 @click.option(
-    "--timezone", default="UTC", show_default=True, help="Of dates, and of times without an offset."
+    "--timezone", default="", help="Of dates, and of times without an offset.  [default: billing's]"
 )
 @click.option("--output", "-o", type=OUTPUT, default="-", help="A file.  [default: standard output]")
 @database_command
@@ -44,6 +40,7 @@ async def export(
     """
     async with database.read() as tx:
         tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
+        timezone = timezone or (await get_calendar(tx)).month_of(tx.now).timezone
     selection = Selection(tenant_id, *parse_range(start, end, timezone))
     suffixes = {kind.suffix: name for name, kind in service.FILE_TYPES.items()}
     file_format = file_format or format_by_name(output, suffixes) or "csv"

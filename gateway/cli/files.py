@@ -1,3 +1,5 @@
+"""The files that commands write."""
+
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,7 +15,7 @@ OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 
 def format_by_name(path: Path | None, by_suffix: Mapping[str, T]) -> T | None:
-    """`None` if the name says nothing."""
+    """The format that the file's suffix names, or `None` if it has no suffix."""
     if path is None or not path.suffix:
         return None
     if not (fitting := [suffix for suffix in by_suffix if path.name.lower().endswith(suffix)]):
@@ -21,9 +23,15 @@ def format_by_name(path: Path | None, by_suffix: Mapping[str, T]) -> T | None:
     return by_suffix[max(fitting, key=len)]
 
 
+def check_folder_of(path: Path) -> None:
+    """Fail now if `path` cannot be written, and not after the long work whose result it is to hold."""
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise click.ClickException(f"cannot write {path}: its folder is missing or read-only")
+
+
 @contextmanager
 def writing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A file appears whole or not at all. "-" is standard output."""
+    """Open a file for writing, so that it appears whole or not at all. "-" is standard output."""
     try:
         if str(path) == "-":
             yield sys.stdout.buffer

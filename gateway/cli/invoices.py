@@ -1,23 +1,29 @@
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import click
 
-from billing.accounts.repository import tenant_id_of
-from billing.documents.service import Format, render, sheet_of
-from billing.errors import InvalidInputError
-from billing.invoices import drafts, issuing, repository, settling
-from billing.invoices.closing import close_months
-from billing.invoices.schemas import CreditNote, Invoice, NewCreditNote, NewInvoice, NewPayment, StatusFilter
-from billing.metering.query import parse_time
-from billing.settings.service import get_settings
-from billing.store.database import Database
-from billing.store.transaction import Transaction
-from gateway.cli.files import OUTPUT, format_by_name, writing
-from gateway.cli.jobs import database_command, database_job, database_report, every_page
-from gateway.cli.options import from_options
-from gateway.telemetry.logs import configure_logging
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices import drafts, issuing, repository, settling
+from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.documents.service import Format, document_content, render
+from saltgate.billing.invoices.schemas import (
+    CreditNote,
+    Invoice,
+    NewCreditNote,
+    NewInvoice,
+    NewPayment,
+    StatusFilter,
+)
+from saltgate.billing.metering.query import parse_time
+from saltgate.gateway.cli.files import OUTPUT, format_by_name, writing
+from saltgate.gateway.cli.jobs import database_command, database_job, database_report, every_page
+from saltgate.gateway.cli.options import from_options
+from saltgate.gateway.cli.settings import choice_of
+from saltgate.gateway.telemetry.logs import configure_logging
 
 
 @click.group()
@@ -27,11 +33,10 @@ def invoices() -> None:
 
 @invoices.command("list")
 @click.option("--tenant", help="Only this one's.")
-@click.option("--status", type=click.Choice(get_args(StatusFilter)))
+@click.option("--status", type=choice_of(StatusFilter))
 @database_report
-async def list_invoices(tx: Transaction, tenant: str | None, status: StatusFilter | None) -> list[Invoice]:
+async def list_invoices(tx: Transaction, tenant_id: str | None, status: StatusFilter | None) -> list[Invoice]:
     """List invoices and statements, newest first."""
-    tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
     return await every_page(partial(repository.list_invoices, tx, tenant_id=tenant_id, status=status))
 
 
@@ -45,9 +50,7 @@ async def show_document(tx: Transaction, invoice: str) -> Invoice | CreditNote:
 
 @invoices.command("save")
 @click.argument("invoice")
-@click.option(
-    "--format", "file_format", type=click.Choice(get_args(Format)), help="[default: by the name, or pdf]"
-)
+@click.option("--format", "file_format", type=choice_of(Format), help="[default: by the name, or pdf]")
 @click.option("--output", "-o", type=OUTPUT, help="A file.  [default: named after the number]")
 @database_command
 async def save_document(
@@ -55,9 +58,9 @@ async def save_document(
 ) -> None:
     """Save an invoice or a credit note as PDF or HTML."""
     async with database.read() as tx:
-        sheet = await sheet_of(tx, await repository.get_document(tx, invoice))
+        document = await document_content(tx, await repository.get_document(tx, invoice))
     suffixes: dict[str, Format] = {".pdf": "pdf", ".html": "html"}
-    name, content = await render(sheet, file_format or format_by_name(output, suffixes) or "pdf")
+    name, content = await render(document, file_format or format_by_name(output, suffixes) or "pdf")
     with writing(output or Path(name)) as file:
         file.write(content)
     if output is None:
@@ -67,19 +70,19 @@ async def save_document(
 @invoices.command("preview")
 @click.argument("tenant")
 @database_report
-async def preview_invoice(tx: Transaction, tenant: str) -> Invoice:
+async def preview_invoice(tx: Transaction, tenant_id: str) -> Invoice:
     """Show what a draft would hold now."""
-    return await drafts.preview_invoice(tx, await tenant_id_of(tx, tenant))
+    return await drafts.preview_invoice(tx, tenant_id)
 
 
 @invoices.command("draft")
 @click.argument("tenant")
 @click.option("--until", metavar="TIME", help="Or a date, in the billing time zone.  [default: now]")
 @database_job
-async def draft_invoice(tx: Transaction, tenant: str, until: str | None) -> Invoice:
+async def draft_invoice(tx: Transaction, tenant_id: str, until: str | None) -> Invoice:
     """Draft an invoice of all that is on none yet."""
     end = None if until is None else parse_time(until, (await get_settings(tx)).zone, "until")
-    return await drafts.draft_invoice(tx, NewInvoice(await tenant_id_of(tx, tenant), end))
+    return await drafts.draft_invoice(tx, NewInvoice(tenant_id, end))
 
 
 @invoices.command("discard")
@@ -116,9 +119,8 @@ async def pay_invoice(tx: Transaction, invoice: str, **options: str | None) -> I
 @database_job
 async def credit_invoice(tx: Transaction, invoice: str, **options: str | None) -> CreditNote:
     """Issue a credit note."""
-    return await settling.create_credit_note(
-        tx, await _id_of(tx, invoice), from_options(NewCreditNote, options)
-    )
+    invoice_id = await _id_of(tx, invoice)
+    return await settling.create_credit_note(tx, invoice_id, from_options(NewCreditNote, options))
 
 
 @invoices.command("void")

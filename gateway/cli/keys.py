@@ -2,14 +2,13 @@ from functools import partial
 
 import click
 
-from billing.accounts import keys as service
-from billing.accounts import repository
-from billing.accounts.repository import tenant_id_of
-from billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page
-from gateway.cli.options import api_time, from_options, limit_options
-from gateway.cli.settings import given_secret
+from saltgate.billing.accounts import keys as service
+from saltgate.billing.accounts import repository
+from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.gateway.cli.jobs import database_job, every_page
+from saltgate.gateway.cli.options import api_time, from_options, limit_options
+from saltgate.gateway.cli.settings import given_secret
 
 _name = click.option("--name", help="To tell the key from the tenant's others.")
 _expires_at = click.option("--expires-at", metavar="TIME|none", help="Or a date, in the billing time zone.")
@@ -26,10 +25,10 @@ def keys() -> None:
 @_expires_at
 @limit_options
 @database_job
-async def create_key(tx: Transaction, tenant: str, **options: str | None) -> IssuedKey:
+async def create_key(tx: Transaction, tenant_id: str, **options: str | None) -> IssuedKey:
     """Make a key. Its secret is shown only this once."""
     options["expires_at"] = await api_time(tx, "expires_at", options["expires_at"])
-    return await service.issue_key(tx, await tenant_id_of(tx, tenant), from_options(NewKey, options))
+    return await service.issue_key(tx, tenant_id, from_options(NewKey, options))
 
 
 @keys.command("update")
@@ -56,9 +55,9 @@ async def rotate_key(tx: Transaction, key_id: str, **options: str | None) -> Iss
 @keys.command("list")
 @click.argument("tenant")
 @database_job
-async def list_keys(tx: Transaction, tenant: str) -> list[ApiKey]:
+async def list_keys(tx: Transaction, tenant_id: str) -> list[ApiKey]:
     """List a tenant's keys."""
-    return await every_page(partial(repository.list_keys, tx, await tenant_id_of(tx, tenant)))
+    return await every_page(partial(repository.list_keys, tx, tenant_id))
 
 
 @keys.command("revoke")

@@ -2,29 +2,28 @@ from typing import Any
 
 import click
 
-from billing.errors import BillingError
-from engine.errors import ModelError
-from gateway.admission.operations import AdmissionStoreError
-from gateway.cli.backups import backup, move, restore
-from gateway.cli.bench import bench
-from gateway.cli.billing import billing
-from gateway.cli.books import audit, reconcile
-from gateway.cli.cache import cache
-from gateway.cli.demo import demo
-from gateway.cli.doctor import doctor
-from gateway.cli.evaluate import evaluate
-from gateway.cli.exports import export
-from gateway.cli.invoices import invoices
-from gateway.cli.keys import admin_key, keys
-from gateway.cli.maintenance import migrate, prune
-from gateway.cli.plans import plans
-from gateway.cli.prices import prices
-from gateway.cli.replicas import replicas
-from gateway.cli.serve import serve
-from gateway.cli.tenants import tenants
-from gateway.cli.tune import tune
-from gateway.cli.users import users
-from gateway.errors import ApiError
+from saltgate.billing.core.errors import BillingError
+from saltgate.engine.errors import ModelError
+from saltgate.gateway.admission.operations import AdmissionStoreError
+from saltgate.gateway.cli.backups import backup, confirm_numbers, move, restore
+from saltgate.gateway.cli.bench import bench
+from saltgate.gateway.cli.billing import billing
+from saltgate.gateway.cli.cache import cache
+from saltgate.gateway.cli.demo import demo
+from saltgate.gateway.cli.doctor import doctor
+from saltgate.gateway.cli.evaluate import evaluate
+from saltgate.gateway.cli.exports import export
+from saltgate.gateway.cli.invoices import invoices
+from saltgate.gateway.cli.keys import admin_key, keys
+from saltgate.gateway.cli.maintenance import audit, migrate, prune, reconcile
+from saltgate.gateway.cli.plans import plans
+from saltgate.gateway.cli.prices import prices
+from saltgate.gateway.cli.replicas import replicas
+from saltgate.gateway.cli.serve import serve
+from saltgate.gateway.cli.tenants import tenants
+from saltgate.gateway.cli.tune import tune
+from saltgate.gateway.cli.users import users
+from saltgate.gateway.errors import ApiError
 
 
 class _Saltgate(click.Group):
@@ -62,6 +61,7 @@ class _Saltgate(click.Group):
         migrate,
         backup,
         restore,
+        confirm_numbers,
         move,
         prune,
     ],

@@ -1,18 +1,28 @@
-"""Commands that keep the database in shape."""
+"""Commands that check the books and keep the database in shape."""
 
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import click
 
-import migrations
-from billing.metering.pruning import Pruned, prune_records
-from billing.metering.spool import spool_folder
-from billing.store.database import Database
-from billing.store.installation import installation_id
-from gateway.cli.jobs import cli_actor, database_command
-from gateway.cli.settings import RECORD_DAYS, resolve_database_url, store_settings
-from gateway.store import with_database
+from saltgate import migrations
+from saltgate.billing.accounts.audit import AuditEvent, list_events
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.pruning import Pruned, prune_records
+from saltgate.billing.metering.spool import unposted_usage
+from saltgate.billing.operations.reconcile import reconcile as reconcile_database
+from saltgate.gateway.cli.jobs import (
+    cli_actor,
+    database_command,
+    database_job,
+    database_report,
+    every_page,
+    own_spool_folder,
+)
+from saltgate.gateway.cli.settings import RECORD_DAYS, resolve_database_url, store_settings
+from saltgate.gateway.store import with_database
 
 
 @click.command()
@@ -33,5 +43,35 @@ def migrate(database_url: str | None, data_dir: Path) -> None:
 async def prune(database: Database, days: int) -> Pruned:
     """Delete old request records. Rollups, the ledger and invoices stay. The server may be running."""
     async with database.read() as tx:
-        folder = spool_folder(click.get_current_context().params["data_dir"], await installation_id(tx))
+        folder = await own_spool_folder(tx)
     return await prune_records(database, timedelta(days=days), folder, cli_actor())
+
+
+@click.command()
+@database_report
+async def reconcile(tx: Transaction) -> None:
+    """Check the records against prices, rollups, budgets, the ledger and invoices.
+
+    It names each difference, and exits with 1 if there is any. The server may be running.
+    """
+    result = await reconcile_database(tx)
+    if not result.tenants:
+        raise click.ClickException(
+            "this database has no tenants; give the server's --data-dir or --database-url"
+        )
+    differences = result.differences + unposted_usage(await own_spool_folder(tx))
+    for difference in differences:
+        click.echo(difference)
+    pruned = f", and {result.pruned_records} pruned" if result.pruned_records else ""
+    click.echo(
+        f"Tenants: {result.tenants}. Records: {result.records}{pruned}. Differences: {len(differences)}."
+    )
+    raise SystemExit(1 if differences else 0)
+
+
+@click.command()
+@click.option("--tenant", help="Only what concerns this one: an id or a name.")
+@database_job
+async def audit(tx: Transaction, tenant_id: str | None) -> list[AuditEvent]:
+    """List what operators have changed, newest first."""
+    return await every_page(partial(list_events, tx, tenant_id=tenant_id))

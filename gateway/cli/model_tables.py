@@ -1,15 +1,17 @@
-"""The `[models."name"]` tables of saltgate.toml, checked as the flags are."""
+"""The `[models."name"]` tables of saltgate.toml, checked as the flags are, with their names and aliases."""
 
 import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import click
 
-from engine.config import EngineConfig
-from gateway.backends.pool.config import PoolConfig
-from gateway.cli.names import checked_aliases, checked_name
-from gateway.cli.settings import SECRETS, as_text, config_path, did_you_mean, in_file, known_settings
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.fields import checked_label
+from saltgate.engine.config import EngineConfig
+from saltgate.gateway.cli.settings import SECRETS, as_text, config_path, did_you_mean, in_file, known_settings
+from saltgate.gateway.config import PoolConfig
 
 _TIER_SIZES = "ram_cache_tokens", "disk_cache_tokens"
 _SHARE = click.FloatRange(0, 1, min_open=True)
@@ -23,7 +25,7 @@ _MISPLACED = {
 
 @dataclass(frozen=True)
 class ModelTable:
-    """What it leaves out is `None` or empty. `settings` are by the names of their flags."""
+    """One model's table. What it leaves out is `None` or empty; `settings` are by their flags' names."""
 
     model: str | None = None
     aliases: tuple[str, ...] = ()
@@ -32,7 +34,7 @@ class ModelTable:
 
 
 def model_tables() -> dict[str, ModelTable]:
-    """By served name, in the file's order."""
+    """The file's tables of models by served name, in the file's order."""
     tables = in_file("models", {})
     return {checked_name(name, place_of(name)): _table(name, table) for name, table in tables.items()}
 
@@ -91,6 +93,40 @@ def _converted(place: str, key: str, value: object, kind: click.ParamType[Any]) 
 
 
 def _dotted(name: str, table: dict[str, Any]) -> str:
-    """The name that TOML took for tables within tables."""
+    """The model's name as it was typed, where TOML took its dots for tables within tables."""
     inner = next((key for key, value in table.items() if isinstance(value, dict)), None)
     return name if inner is None else _dotted(f"{name}.{inner}", table[inner])
+
+
+def checked_name(name: str, place: str) -> str:
+    """Refuse a model's name that is not a valid label, since it could never have a price."""
+    try:
+        if checked_label(name, "name") == name:
+            return name
+    except InvalidInputError as error:
+        raise click.ClickException(f"{place}: {name!r} cannot name a model: {error}") from error
+    raise click.ClickException(f"{place}: write {name!r} as {checked_label(name, 'name')!r}")
+
+
+def checked_aliases(value: object, place: str) -> tuple[str, ...]:
+    aliases: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(alias, str) and "," not in alias for alias in aliases):
+        raise click.ClickException(
+            f'{place}: aliases must be a list of names without commas, such as ["fast", "chat"], '
+            f"not {value!r}"
+        )
+    return tuple(checked_name(alias, f"{place}: aliases") for alias in aliases)
+
+
+def alias_targets(served: Collection[str], aliases: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The served name of each alias. Refuses an alias that is served itself, or is given twice."""
+    targets: dict[str, str] = {}
+    for name, alias in ((name, alias) for name, own in aliases.items() for alias in own):
+        place = f"{config_path()}, model {name!r}: aliases has {alias!r}"
+        if alias in served:
+            raise click.ClickException(f"{place}, which is a served name already")
+        if alias in targets:
+            twin = " twice" if targets[alias] == name else f", and so has the model {targets[alias]!r}"
+            raise click.ClickException(place + twin)
+        targets[alias] = name
+    return targets

@@ -9,19 +9,26 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from engine.config import EngineConfig, TierConfig
-from engine.errors import ModelError
-from gateway.backends.pool.config import PoolConfig
-from gateway.cli.model_tables import ModelTable, model_tables, place_of
-from gateway.cli.settings import config_path, in_file
-from gateway.config import DEFAULT_MODEL
+from saltgate.engine.checkpoints.checkpoint import without_revision
+from saltgate.engine.config import EngineConfig, TierConfig
+from saltgate.engine.errors import ModelError
+from saltgate.gateway.cli.model_tables import ModelTable, model_tables, place_of
+from saltgate.gateway.cli.settings import config_path, in_file, setting
+from saltgate.gateway.config import DEFAULT_MODEL, PoolConfig
 
 _ROUNDING = 1e-9
 
+one_model_setting = setting(
+    "--model",
+    multiple=True,
+    help="A hub id, a folder, or a name in saltgate.toml.",
+    show_default=f"the file's, or {DEFAULT_MODEL}",
+)
+
 
 @dataclass(frozen=True)
-class Model:
-    """`source` is its hub id or folder."""
+class ConfiguredModel:
+    """A model that the settings name: its served name, its hub id or folder, and its table in the file."""
 
     name: str
     source: str
@@ -42,40 +49,40 @@ class Model:
         return {**shared, **{key: one for key, one in (implied | own).items() if not _outranks_file(key)}}
 
 
-def served_models(sources: Sequence[str], names: Sequence[str]) -> list[Model]:
-    """Those of `--model` and `--served-model-name`, and then those that only have a table."""
+def served_models(sources: Sequence[str], names: Sequence[str]) -> list[ConfiguredModel]:
+    """The models of `--model` and `--served-model-name`, and then those that only have a table."""
     return _combined(sources, names, outranks_tables=_outranks_file("model"))
 
 
-def models_in_file() -> list[Model]:
+def models_in_file() -> list[ConfiguredModel]:
     return _combined(in_file("model", []), in_file("served_model_name", []), outranks_tables=False)
 
 
-def one_model(wanted: Sequence[str]) -> Model:
-    """For a command that runs a single model. Its `--model` may be a name or an alias from the file."""
+def one_model(wanted: Sequence[str]) -> ConfiguredModel:
+    """The model of a command that runs just one. Its `--model` may be a name or an alias from the file."""
     found = known = models_in_file()
     if _outranks_file("model"):
         if len(wanted) > 1:
             raise click.UsageError("this takes one model at a time; name it with --model")
         named = [one for one in known if wanted[0] in (one.name, *(one.table.aliases if one.table else ()))]
-        found = named or [one for one in known if one.source == wanted[0]] or [Model(wanted[0], wanted[0])]
+        by_source = [one for one in known if one.source == wanted[0]]
+        found = named or by_source or [ConfiguredModel(wanted[0], wanted[0])]
     if len(found) > 1:
         names = ", ".join(one.name for one in found)
         raise click.UsageError(f"this takes one model at a time; name one of these with --model: {names}")
-    return found[0] if found else Model(DEFAULT_MODEL, DEFAULT_MODEL)
+    return found[0] if found else ConfiguredModel(DEFAULT_MODEL, DEFAULT_MODEL)
 
 
 def engine_configs(
-    models: Sequence[Model], shared: Mapping[str, Any], data_dir: Path, *, on_cluster: bool
+    models: Sequence[ConfiguredModel], shared: Mapping[str, Any], data_dir: Path, *, on_cluster: bool
 ) -> tuple[dict[str, EngineConfig], dict[str, PoolConfig]]:
     configs, pools = {}, {}
     for model, share in zip(models, _memory_shares(models, on_cluster=on_cluster), strict=True):
         settings = model.settings(shared)
         pools[model.name] = PoolConfig(**{one.name: settings.pop(one.name) for one in fields(PoolConfig)})
         settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
-        tiers = TierConfig(
-            ram_tokens=settings.pop("ram_cache_tokens"), disk_tokens=settings.pop("disk_cache_tokens")
-        )
+        ram, disk = settings.pop("ram_cache_tokens"), settings.pop("disk_cache_tokens")
+        tiers = TierConfig(ram_tokens=ram, disk_tokens=disk)
         try:
             configs[model.name] = EngineConfig(
                 model=model.source, tiers=tiers, memory_share=share, **settings
@@ -86,14 +93,17 @@ def engine_configs(
     return configs, pools
 
 
-def _combined(sources: Sequence[str], names: Sequence[str], *, outranks_tables: bool) -> list[Model]:
+def _combined(
+    sources: Sequence[str], names: Sequence[str], *, outranks_tables: bool
+) -> list[ConfiguredModel]:
     if names and len(names) != len(sources):
         raise click.UsageError("give --served-model-name once for each --model, or not at all")
-    if len(set(names or sources)) != len(sources):
+    served = names or [without_revision(source) for source in sources]
+    if len(set(served)) != len(sources):
         raise click.UsageError("two models have the same name; tell them apart with --served-model-name")
-    tables, named = model_tables(), dict(zip(names, sources, strict=False))
-    models = []
-    for name in dict.fromkeys([*(names or sources), *tables]):
+    named = {name: source for name, source in zip(served, sources, strict=True) if names or source != name}
+    tables, models = model_tables(), []
+    for name in dict.fromkeys([*served, *tables]):
         own = tables[name].model if name in tables else None
         if own and named.get(name, own) != own:
             if not outranks_tables:
@@ -101,12 +111,12 @@ def _combined(sources: Sequence[str], names: Sequence[str], *, outranks_tables: 
                     f"{place_of(name)}: model is {own!r} here and {named[name]!r} above the tables; keep one"
                 )
             click.echo(f"Note: {place_of(name)}: model gives way to {_as_given('model')}.", err=True)
-        models.append(Model(name, named.get(name) or own or name, tables.get(name)))
+        models.append(ConfiguredModel(name, named.get(name) or own or name, tables.get(name)))
     return models
 
 
-def _memory_shares(models: Sequence[Model], *, on_cluster: bool) -> list[float]:
-    """Those that ask for none split evenly what the others leave. A cluster has further devices."""
+def _memory_shares(models: Sequence[ConfiguredModel], *, on_cluster: bool) -> list[float]:
+    """Each model's share of memory. Those that ask for none split the rest; on a cluster it may exceed 1."""
     asked = [model.table.memory_share if model.table else None for model in models]
     left, others = 1 - math.fsum(filter(None, asked)), asked.count(None)
     if not (left < -_ROUNDING or (others and left < _ROUNDING)):

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from billing.metering.query import parse_time
-from billing.settings.service import get_settings
-from billing.store.transaction import Transaction
-from gateway.cli.settings import together
-from gateway.validation import validated
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.query import parse_time
+from saltgate.gateway.cli.settings import together
+from saltgate.gateway.validation import validated
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _LIMITS = {
     "requests_per_minute": ("N", "Requests in any 60 seconds."),
     "tokens_per_minute": ("N", "Tokens in any 60 seconds, without cache reads."),
     "concurrent_requests": ("N", "Requests that run at once."),
-    "monthly_budget": ("AMOUNT", "For each calendar month in UTC."),
+    "monthly_budget": ("AMOUNT", "For each month, in the billing time zone."),
     "allowed_models": ("NAME,...", "The only models that it may use."),
 }
 _OF_TENANTS = {*_LIMITS, "cache_tokens", "weight"}
@@ -53,7 +53,7 @@ def from_options(schema: type[T], options: Mapping[str, str | None], **more: obj
 
 
 async def api_time(tx: Transaction, name: str, text: str | None) -> str | None:
-    """The API needs an offset. A command also takes a date or a local time, in the billing time zone."""
+    """A time with the offset that the API needs. A date or a local time is in the billing time zone."""
     if text is None or _value(name, text) is None:
         return text
     return parse_time(text, (await get_settings(tx)).zone, name).astimezone(UTC).isoformat()

@@ -2,11 +2,11 @@ from functools import partial
 
 import click
 
-from billing.plans import repository, service
-from billing.plans.schemas import NewPlan, Plan, PlanChange
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, database_report, every_page
-from gateway.cli.options import from_options, tenant_limit_options
+from saltgate.billing.accounts import plans as service
+from saltgate.billing.accounts.plans import NewPlan, Plan, PlanChange
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.gateway.cli.jobs import database_job, database_report, every_page
+from saltgate.gateway.cli.options import from_options, tenant_limit_options
 
 
 @click.group()
@@ -39,11 +39,11 @@ async def create_plan(tx: Transaction, **options: str | None) -> Plan:
 async def update_plan(tx: Transaction, plan: str, archived: bool | None, **options: str | None) -> Plan:
     """Change a plan's name or limits. Its money never changes."""
     change = from_options(PlanChange, options, archived=archived)
-    return await service.update_plan(tx, await repository.plan_id_of(tx, plan), change)
+    return await service.update_plan(tx, await service.plan_id_of(tx, plan), change)
 
 
 @plans.command("list")
 @database_report
 async def list_plans(tx: Transaction) -> list[Plan]:
     """List the plans."""
-    return await every_page(partial(repository.list_plans, tx))
+    return await every_page(partial(service.list_plans, tx))

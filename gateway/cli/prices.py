@@ -1,25 +1,35 @@
+from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO
 
 import click
 import msgspec
 
-from billing.accounts.repository import tenant_id_of
-from billing.prices import repository, service
-from billing.prices.book import PriceBook
-from billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
-from billing.prices.importing.service import import_prices
-from billing.prices.importing.table import read_table
-from billing.prices.schemas import NewPrice, Price
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, every_page
-from gateway.cli.options import api_time
-from gateway.validation import validated
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.prices import repository, service
+from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
+from saltgate.billing.prices.importing.service import import_prices
+from saltgate.billing.prices.importing.table import read_table
+from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.prices.schemas import NewPrice, Price
+from saltgate.gateway.cli.jobs import database_job, every_page
+from saltgate.gateway.cli.options import api_time
+from saltgate.gateway.cli.settings import choice_of
+from saltgate.gateway.validation import validated
 
 
 @click.group()
 def prices() -> None:
     """Manage prices. Rates are per million tokens."""
+
+
+def _unit_rate_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds an option for the rate of each meter that is no token class."""
+    for name, meter in unit_meters().items():
+        flag, text = f"--{name.replace('_', '-')}", f"For {meter.unit}, {meter.per_text}."
+        command = click.option(flag, metavar="RATE", help=text)(command)
+    return command
 
 
 @prices.command("create")
@@ -28,6 +38,7 @@ def prices() -> None:
 @click.option("--output", required=True, metavar="RATE", help="For generated tokens.")
 @click.option("--cache-read", required=True, metavar="RATE", help="For prompt tokens read from the cache.")
 @click.option("--cache-write", multiple=True, metavar="TTL=RATE", help="Such as 5m=1.25. Repeatable.")
+@_unit_rate_options
 @click.option("--tenant", help="An id or a name. Without it, this is the list price.")
 @click.option("--currency", help="[default: the tenant's, or USD]")
 @click.option("--effective-from", metavar="TIME", help="Or a date, in the billing time zone.  [default: now]")
@@ -47,21 +58,16 @@ async def create_price(
     cache_read: str,
     cache_write: tuple[str, ...],
     tier: tuple[str, ...],
-    tenant: str | None,
     effective_from: str | None,
     implicit_ttl: str | None,
     **fields: object,
 ) -> Price:
     """Add a price, which takes over from the one before it."""
     writes, factors = _pairs(cache_write, "--cache-write", "TTL"), _pairs(tier, "--tier", "tier")
+    rates = {"input": input_rate, "output": output, "cache_read": cache_read, "cache_write": writes}
     fields |= {
-        "per_million": {
-            "input": input_rate,
-            "output": output,
-            "cache_read": cache_read,
-            "cache_write": writes,
-        },
-        "tenant_id": None if tenant is None else await tenant_id_of(tx, tenant),
+        "per_million": rates,
+        "unit_rates": {meter: rate for meter in unit_meters() if (rate := fields.pop(meter))} or None,
         "effective_from": await api_time(tx, "effective_from", effective_from),
         "implicit_ttl": implicit_ttl,
         "tier_multipliers": {name: None if one == "off" else one for name, one in factors.items()},
@@ -88,8 +94,8 @@ def _pairs(given: tuple[str, ...], flag: str, noun: str) -> dict[str, str]:
 @prices.command("import")
 @click.argument("file", type=click.File("rb"))
 @click.option("--dry-run", is_flag=True, help="Show what would change, and store nothing.")
-@click.option("--decimal", type=click.Choice(get_args(DecimalMark)), help="If the file leaves it in doubt.")
-@click.option("--date-order", type=click.Choice(get_args(DateOrder)), help="If the file leaves it in doubt.")
+@click.option("--decimal", type=choice_of(DecimalMark), help="If the file leaves it in doubt.")
+@click.option("--date-order", type=choice_of(DateOrder), help="If the file leaves it in doubt.")
 @database_job
 async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> PriceImport:
     """Add the prices in a CSV file: all of them, or none if a row has an error.

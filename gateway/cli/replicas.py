@@ -1,12 +1,12 @@
 from functools import partial
-from typing import get_args
 
 import click
 
-from billing.pools import repository, service
-from billing.pools.schemas import NewReplica, Replica, Role
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import database_job, database_report, every_page
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.pools import repository, service
+from saltgate.billing.pools.schemas import NewReplica, Replica, ReplicaRole
+from saltgate.gateway.cli.jobs import database_job, database_report, every_page
+from saltgate.gateway.cli.settings import choice_of
 
 _replica = click.argument("replica_id", metavar="REPLICA")
 _force = click.option("--force", is_flag=True, help="Even if no other replica of its model is ready.")
@@ -26,9 +26,9 @@ async def list_replicas(tx: Transaction) -> list[Replica]:
 
 @replicas.command("add")
 @click.argument("model")
-@click.option("--role", type=click.Choice(get_args(Role)), default="decode", show_default=True)
+@click.option("--role", type=choice_of(ReplicaRole), default="decode", show_default=True)
 @database_job
-async def add(tx: Transaction, model: str, role: Role) -> Replica:
+async def add(tx: Transaction, model: str, role: ReplicaRole) -> Replica:
     """Add a replica of the model that is served under this name."""
     return await service.add_replica(tx, NewReplica(model, role))
 

@@ -1,26 +1,35 @@
+"""`saltgate serve`: the gateway's settings, and their checks."""
+
 import math
+import re
 from dataclasses import asdict, fields
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from billing.accounts.credentials import hash_secret
-from gateway.backends.pool.config import PoolConfig
-from gateway.cli.engines import DEFAULTS, engine_settings
-from gateway.cli.integrations import alert_config, stripe_config
-from gateway.cli.models import Model, engine_configs, served_models
-from gateway.cli.names import alias_targets, checked_name
-from gateway.cli.pools import checked_pools, pool_settings
-from gateway.cli.settings import RECORD_DAYS, given_secret, resolve_database_url, setting, store_settings
-from gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
-from gateway.config import DEFAULT_MODEL, GatewayConfig
-from gateway.server.address import Address
-from gateway.server.tls import Tls
-from gateway.telemetry.logs import LogFormat
+from saltgate.billing.accounts.credentials import hash_secret
+from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
+from saltgate.gateway.cli.integrations import alert_config, stripe_config
+from saltgate.gateway.cli.model_tables import alias_targets, checked_name
+from saltgate.gateway.cli.models import ConfiguredModel, engine_configs, served_models
+from saltgate.gateway.cli.settings import (
+    RECORD_DAYS,
+    choice_of,
+    given_secret,
+    resolve_database_url,
+    setting,
+    store_settings,
+)
+from saltgate.gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
+from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig, PoolConfig
+from saltgate.gateway.server.address import Address
+from saltgate.gateway.server.tls import Tls
+from saltgate.gateway.telemetry.logs import LogFormat
 
 if TYPE_CHECKING:
-    from gateway.server.models import ModelConfig
+    from saltgate.gateway.server.models import ModelConfig
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
@@ -44,6 +53,25 @@ _MOST_TOKENS = 10**12
 @setting("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
 @setting("--tls-cert", type=_FILE, help="A certificate with its chain, in PEM. With it, HTTPS is served.")
 @setting("--tls-key", type=_FILE, help="Its private key, in PEM and not encrypted.")
+@setting(
+    "--trusted-proxy",
+    multiple=True,
+    metavar="ADDRESS",
+    help="A proxy, or a network of them, whose X-Forwarded-For is believed. Repeatable.",
+    show_default="none",
+)
+@setting(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    help="A second port on --host, where metrics need no key. Keep it from the public.",
+    show_default="none",
+)
+@setting(
+    "--client-timeout-seconds",
+    type=click.IntRange(1, 3600),
+    default=GatewayConfig.client_timeout_seconds,
+    help="How long a client may take over its headers, or pause in its body.",
+)
 @setting("--workers", type=click.IntRange(1, 256), default=1, help="HTTP workers. More than one needs Redis.")
 @setting(
     "--redis-url", help="Where workers share limits and holds.", show_default="in the one worker's memory"
@@ -77,7 +105,7 @@ _MOST_TOKENS = 10**12
 )
 @setting(
     "--log-format",
-    type=click.Choice(get_args(LogFormat)),
+    type=choice_of(LogFormat),
     default=GatewayConfig.log_format,
     help="auto is text on a terminal, and JSON otherwise.",
 )
@@ -129,7 +157,9 @@ def serve(host: str, port: int, **settings: Any) -> None:
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"cannot listen on {host} port {port}: {error}") from error
 
-    from gateway.server import serve as server  # the other commands start faster without the web framework
+    if config.metrics_port == address.port:
+        raise click.UsageError("--metrics-port must differ from --port")
+    from saltgate.gateway.server import serve as server  # it loads the web framework
 
     server.serve(address, config, models)
 
@@ -142,15 +172,17 @@ def checked_settings(
     tls_key: Path | None,
     alert_url: str | None,
     stripe_url: str | None,
+    trusted_proxy: tuple[str, ...],
     **settings: Any,
 ) -> tuple[GatewayConfig, dict[str, "ModelConfig"], Tls | None]:
-    """`saltgate doctor` calls this too, so it must start nothing."""
+    """Turn the settings into configs, or refuse them. It starts nothing, since `doctor` calls it too."""
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
+    own["trusted_proxies"] = tuple(map(_proxy_network, trusted_proxy))
     upstreams = upstream_configs(upstream)
     models = served_models(model, served_model_name)
     if not (models or upstreams):
-        models = [Model(DEFAULT_MODEL, DEFAULT_MODEL)]
+        models = [ConfiguredModel(DEFAULT_MODEL, DEFAULT_MODEL)]
     if not models:
         _refuse_engine_settings(settings | {"ray_address": own["ray_address"]})
     engines, pools = engine_configs(models, settings, own["data_dir"], on_cluster=bool(own["ray_address"]))
@@ -162,6 +194,14 @@ def checked_settings(
     own["aliases"] = alias_targets(names, aliases)
     tls = _tls(tls_cert, tls_key)
     return _gateway_config(own), {**engines, **upstreams}, tls
+
+
+def _proxy_network(text: str) -> IPv4Network | IPv6Network:
+    try:
+        return ip_network(text.strip(), strict=False)
+    except ValueError:
+        message = f"--trusted-proxy takes an IP address, or a network such as 10.0.0.0/8; not {text!r}"
+        raise click.UsageError(message) from None
 
 
 def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
@@ -190,6 +230,8 @@ def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
             "more than one worker needs --redis-url: without Redis each would count limits and credit "
             "by itself, and tenants could spend more than they may"
         )
+    if settings["redis_url"]:  # providers of Valkey write its own name, and it speaks the same protocol
+        settings["redis_url"] = re.sub(r"^valkey(?=s?://)", "redis", settings["redis_url"])
     if math.isnan(settings["cache_share"]):
         raise click.UsageError("--cache-share must be a number from 0 to 1")
     if settings["otlp_endpoint"]:

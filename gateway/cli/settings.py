@@ -1,18 +1,19 @@
 """Each setting is a flag, a SALTGATE_* variable and a key in saltgate.toml, in that order of precedence."""
 
 import difflib
-import json
 import os
 import tomllib
 from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 import platformdirs
 
-from gateway.store import embedded_database_url
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.text import decode_text
+from saltgate.gateway.store import embedded_database_url
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -40,6 +41,10 @@ def setting(flag: str, **options: Any) -> Callable[[Command], Command]:
     return click.option(flag, cls=Setting, **options)
 
 
+def choice_of(literal: object) -> click.Choice[str]:
+    return click.Choice(get_args(literal))
+
+
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     """Several options as one decorator. The help lists them in this order."""
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
@@ -50,13 +55,13 @@ def resolve_database_url(database_url: str | None, data_dir: Path) -> str:
 
 
 def given_secret(name: str) -> str | None:
-    """A secret has no flag, because other users of a machine can read a command line."""
+    """A secret from its variable or the file. It has no flag, because others can read a command line."""
     configured = click.get_current_context().meta.get(name, "")
     return (os.environ.get(f"SALTGATE_{name.upper()}") or configured).strip() or None
 
 
 def config_path() -> Path:
-    """The file that was read, or else the one that would have been."""
+    """The config file that was read, or else the one that would have been."""
     return Path(click.get_current_context().meta.get("config_path", _DEFAULT_CONFIG))
 
 
@@ -66,7 +71,7 @@ def in_file(key: str, default: Any) -> Any:
 
 
 def known_settings() -> dict[str, Setting]:
-    """By their keys in the file."""
+    """All the settings of `saltgate serve`, by their keys in the file."""
     root = click.get_current_context().find_root().command
     assert isinstance(root, click.Group)
     return {str(one.name): one for one in root.commands["serve"].params if isinstance(one, Setting)}
@@ -120,7 +125,7 @@ def _load_config(ctx: click.Context, _option: click.Parameter, path: Path | None
 
 
 def as_text(place: Path | str, key: str, value: object) -> str:
-    """As if typed after the flag, so that the same checks apply."""
+    """A value from the file as it would be typed after its flag, so that the same checks apply."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         given = "" if key in SECRETS or key.endswith("_url") else f", not {value!r}"
         raise click.ClickException(f"{place}: {key} must be a string or a number{given}")
@@ -130,13 +135,11 @@ def as_text(place: Path | str, key: str, value: object) -> str:
 
 
 def config_text(path: Path) -> str:
-    """Raises unless it is TOML."""
+    """The text of a config file. Raises `ClickException` unless it can be read and is TOML."""
     try:
-        content = path.read_bytes()
-        # Windows editors add a byte order mark, and PowerShell writes UTF-16.
-        tomllib.loads(text := content.decode(json.detect_encoding(content)))
+        tomllib.loads(text := decode_text(path.read_bytes()))
         return text
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, InvalidInputError) as error:
         hint = next((f"; {one}" for words, one in _SYNTAX_HINTS.items() if words in str(error)), "")
         raise click.ClickException(f"cannot read {path}: {error}{hint}") from error
 
@@ -157,7 +160,7 @@ data_dir_setting = setting(
     default=platformdirs.user_data_path("saltgate"),
     help="Holds the embedded database, the spool, the cache and quantized weights.",
 )
-# Those of every command that uses the database.
+# The settings of every command that uses the database.
 store_settings = together(
     config_option,
     data_dir_setting,

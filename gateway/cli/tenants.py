@@ -1,46 +1,40 @@
 import signal
 from functools import partial
-from typing import get_args
 
 import click
 
-from billing.accounts import repository
-from billing.accounts import tenants as service
-from billing.accounts.repository import tenant_id_of
-from billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
-from billing.erasure.service import Erasure, erase_tenant
-from billing.invoices import settling
-from billing.ledger.schemas import LedgerEntry, NewCredit
-from billing.metering.query import parse_time
-from billing.plans.repository import plan_id_of
-from billing.promotions.schemas import NewPromotion, Promotion, PromotionBalance
-from billing.promotions.service import add_promotion, list_promotions
-from billing.settings.service import get_settings
-from billing.store.database import Database
-from billing.store.transaction import Transaction
-from gateway.cli.jobs import cli_actor, database_command, database_job, database_report, every_page
-from gateway.cli.options import from_options, tenant_limit_options
-from gateway.cli.settings import Command
-from gateway.validation import validated
+from saltgate.billing.accounts import repository
+from saltgate.billing.accounts.plans import plan_id_of
+from saltgate.billing.accounts.repository import tenant_id_of
+from saltgate.billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices import settling
+from saltgate.billing.invoices.promotions import PromotionBalance, list_promotions
+from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion
+from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
+from saltgate.billing.metering.query import parse_time
+from saltgate.billing.operations import tenants as service
+from saltgate.billing.operations.erasure import Erasure, erase_tenant
+from saltgate.gateway.cli.jobs import cli_actor, database_command, database_job, database_report, every_page
+from saltgate.gateway.cli.options import from_options, tenant_limit_options
+from saltgate.gateway.cli.settings import choice_of, together
+from saltgate.gateway.validation import validated
 
-
-def _terms(command: Command) -> Command:
-    for option in reversed(
-        (
-            click.option("--billing", type=click.Choice(get_args(Billing)), help="A new tenant is postpaid."),
-            click.option("--credit-limit", metavar="AMOUNT|none", help="The most that it may owe."),
-            click.option("--plan", "plan_id", metavar="PLAN|none", help="An id or a name."),
-            click.option("--low-balance", metavar="AMOUNT|none", help="Raise an alert with this much left."),
-            click.option("--legal-name", metavar="TEXT|none", help="On invoices, in place of its name."),
-            click.option("--address", metavar="TEXT|none", help="On invoices. \\n starts a new line."),
-            click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
-            click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
-            click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
-            tenant_limit_options,
-        )
-    ):
-        command = option(command)
-    return command
+_terms = together(
+    click.option("--billing", type=choice_of(Billing), help="A new tenant is postpaid."),
+    click.option("--credit-limit", metavar="AMOUNT|none", help="The most that it may owe."),
+    click.option("--plan", "plan_id", metavar="PLAN|none", help="An id or a name."),
+    click.option("--low-balance", metavar="AMOUNT|none", help="Raise an alert with this much left."),
+    click.option("--legal-name", metavar="TEXT|none", help="On invoices, in place of its name."),
+    click.option("--address", metavar="TEXT|none", help="On invoices. \\n starts a new line."),
+    click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
+    click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
+    click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
+    tenant_limit_options,
+)
 
 
 async def _with_plan_id(tx: Transaction, options: dict[str, str | None]) -> dict[str, str | None]:
@@ -68,11 +62,10 @@ async def create_tenant(tx: Transaction, **options: str | None) -> Tenant:
 @click.option("--name", help="A new name.")
 @_terms
 @database_job
-async def update_tenant(tx: Transaction, tenant: str, **options: str | None) -> Tenant:
+async def update_tenant(tx: Transaction, tenant_id: str, **options: str | None) -> Tenant:
     """Change what the options name, and leave the rest."""
-    return await service.update_tenant(
-        tx, await tenant_id_of(tx, tenant), from_options(TenantChange, await _with_plan_id(tx, options))
-    )
+    change = from_options(TenantChange, await _with_plan_id(tx, options))
+    return await service.update_tenant(tx, tenant_id, change)
 
 
 @tenants.command("list")
@@ -87,10 +80,21 @@ async def list_tenants(tx: Transaction) -> list[Tenant]:
 @click.argument("amount")
 @click.option("--reference", required=True, help="Such as a payment's id. Each is credited only once.")
 @database_job
-async def credit_tenant(tx: Transaction, tenant: str, amount: str, reference: str) -> LedgerEntry:
+async def credit_tenant(tx: Transaction, tenant_id: str, amount: str, reference: str) -> LedgerEntry:
     """Add to a tenant's balance."""
     credit = validated(NewCredit, {"amount": amount, "reference": reference})
-    return await settling.credit_tenant(tx, await tenant_id_of(tx, tenant), credit)
+    return await settling.credit_tenant(tx, tenant_id, credit)
+
+
+@tenants.command("write-off")
+@click.argument("tenant")
+@click.argument("amount", required=False)
+@click.option("--reference", required=True, help="Such as a ticket's number. Each is written off only once.")
+@database_job
+async def write_off_debt(tx: Transaction, tenant_id: str, amount: str | None, reference: str) -> LedgerEntry:
+    """Give up AMOUNT of what a tenant owes, or all of it."""
+    new = validated(NewWriteOff, {"amount": amount, "reference": reference})
+    return await settling.write_off(tx, tenant_id, new)
 
 
 @tenants.command("promote")
@@ -99,36 +103,34 @@ async def credit_tenant(tx: Transaction, tenant: str, amount: str, reference: st
 @click.option("--reference", required=True, help="Such as a campaign's name. Each is given only once.")
 @click.option("--expires-at", required=True, metavar="TIME", help="Or a date, in the billing time zone.")
 @database_job
-async def promote_tenant(tx: Transaction, tenant: str, expires_at: str, **options: str) -> Promotion:
+async def promote_tenant(tx: Transaction, tenant_id: str, expires_at: str, **options: str) -> Promotion:
     """Give promotional credit, which is used first."""
     end = parse_time(expires_at, (await get_settings(tx)).zone, "expires_at")
-    return await add_promotion(
-        tx, await tenant_id_of(tx, tenant), from_options(NewPromotion, options, expires_at=end)
-    )
+    return await add_promotion(tx, tenant_id, from_options(NewPromotion, options, expires_at=end))
 
 
 @tenants.command("promotions")
 @click.argument("tenant")
 @database_report
-async def show_promotions(tx: Transaction, tenant: str) -> list[PromotionBalance]:
+async def show_promotions(tx: Transaction, tenant_id: str) -> list[PromotionBalance]:
     """List a tenant's promotional credit, with what remains of it."""
-    return await list_promotions(tx, await tenant_id_of(tx, tenant))
+    return await list_promotions(tx, tenant_id)
 
 
 @tenants.command("suspend")
 @click.argument("tenant")
 @database_job
-async def suspend_tenant(tx: Transaction, tenant: str) -> Tenant:
+async def suspend_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     """Refuse all of a tenant's keys."""
-    return await service.set_suspended(tx, await tenant_id_of(tx, tenant), suspended=True)
+    return await set_suspended(tx, tenant_id, suspended=True)
 
 
 @tenants.command("resume")
 @click.argument("tenant")
 @database_job
-async def resume_tenant(tx: Transaction, tenant: str) -> Tenant:
+async def resume_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     """End a suspension."""
-    return await service.set_suspended(tx, await tenant_id_of(tx, tenant), suspended=False)
+    return await set_suspended(tx, tenant_id, suspended=False)
 
 
 @tenants.command("erase")

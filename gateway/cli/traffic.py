@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self
 import click
 from click.core import ParameterSource
 
-from billing.prices.schemas import Rates
-from gateway.bench.traffic import Body, Synthetic, read_traffic
-from gateway.cli.settings import together
+from saltgate.billing.prices.schemas import Rates
+from saltgate.gateway.bench.traffic import Body, Synthetic, read_traffic
+from saltgate.gateway.cli.settings import together
 
 if TYPE_CHECKING:
-    from gateway.bench.load import Outcome, Target
-    from gateway.bench.report import Report
+    from saltgate.gateway.bench.load import RequestResult, Target
+    from saltgate.gateway.bench.report import BenchReport
 
 _USUAL_REQUESTS = 64
 _COUNT = click.IntRange(1, 1_000_000)
@@ -83,7 +83,7 @@ traffic_options = together(
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadOptions:
     bodies: list[Body]
     concurrency: int
     rate: float | None
@@ -92,45 +92,41 @@ class Load:
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
-        """It removes its own from `options`."""
+        """Build it from the values of `traffic_options`, which are removed from `options`."""
         synthetic = {name: options.pop(name) for name in ("seed", *(one.name for one in fields(Synthetic)))}
         bodies, rate = _bodies(options.pop("traffic"), options.pop("count"), synthetic), options.pop("rate")
         concurrency = options.pop("concurrency") or (1000 if rate else 8)
-        return cls(
-            bodies, concurrency, rate, options.pop("first_token_target"), options.pop("per_token_target")
-        )
+        targets = options.pop("first_token_target"), options.pop("per_token_target")
+        return cls(bodies, concurrency, rate, *targets)
 
-    def run(self, target: "Target", rates: Rates | None = None) -> tuple[list["Outcome"], "Report"]:
-        from gateway.bench.load import run_load  # the other commands start faster without an HTTP client
-        from gateway.bench.report import Targets, report_of
+    def run(
+        self, target: "Target", rates: Rates | None = None
+    ) -> tuple[list["RequestResult"], "BenchReport"]:
+        from saltgate.gateway.bench.load import run_load  # it loads an HTTP client
+        from saltgate.gateway.bench.report import Targets, report_of
 
         with click.progressbar(
             length=len(self.bodies), label="Requests", show_pos=True, file=sys.stderr
         ) as bar:
-            outcomes = asyncio.run(
-                run_load(
-                    target,
-                    self.bodies,
-                    concurrency=self.concurrency,
-                    rate=self.rate,
-                    on_done=lambda: bar.update(1),
-                )
+            load = run_load(
+                target,
+                self.bodies,
+                concurrency=self.concurrency,
+                rate=self.rate,
+                on_done=lambda: bar.update(1),
             )
+            outcomes = asyncio.run(load)
         return outcomes, report_of(outcomes, Targets(self.first_token_target, self.per_token_target), rates)
 
 
 def _bodies(traffic: BinaryIO | None, count: int | None, synthetic: dict[str, Any]) -> list[Body]:
     if traffic is None:
         seed = synthetic.pop("seed")
-        return Synthetic(**synthetic).bodies(
-            count or _USUAL_REQUESTS, secrets.randbits(32) if seed is None else seed
-        )
+        seed = secrets.randbits(32) if seed is None else seed
+        return Synthetic(**synthetic).bodies(count or _USUAL_REQUESTS, seed)
     context = click.get_current_context()
-    for option in context.command.params:
-        if (
-            option.name in synthetic
-            and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
-        ):
+    for option in (one for one in context.command.params if one.name in synthetic):
+        if context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"{option.opts[0]} is for made-up traffic, and cannot go with --traffic")
     bodies = read_traffic(traffic.read())
     return list(islice(cycle(bodies), count or len(bodies)))

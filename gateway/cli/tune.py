@@ -10,27 +10,21 @@ import click
 import tomlkit
 from click.core import ParameterSource
 
-from gateway.cli.engines import engine_settings
-from gateway.cli.files import writing
-from gateway.cli.models import Model, models_in_file, one_model
-from gateway.cli.settings import config_option, config_path, config_text, data_dir_setting, setting
-from gateway.cli.traffic import Load, traffic_options
-from gateway.config import DEFAULT_MODEL
+from saltgate.gateway.cli.engines import engine_settings
+from saltgate.gateway.cli.files import check_folder_of, writing
+from saltgate.gateway.cli.models import ConfiguredModel, models_in_file, one_model, one_model_setting
+from saltgate.gateway.cli.settings import config_option, config_path, config_text, data_dir_setting
+from saltgate.gateway.cli.traffic import LoadOptions, traffic_options
 
 if TYPE_CHECKING:
-    from gateway.bench.report import Report
-    from gateway.bench.tuning import Settings, Trial
+    from saltgate.gateway.bench.report import BenchReport
+    from saltgate.gateway.bench.tuning import Settings, Trial
 
 _TUNED = "quantization", "speculative", "max_num_batched_tokens", "per_token_target_ms", "max_num_seqs"
 
 
 @click.command(context_settings={"show_default": True})
-@setting(
-    "--model",
-    multiple=True,
-    help="A hub id, a folder, or a name in saltgate.toml.",
-    show_default=f"the file's, or {DEFAULT_MODEL}",
-)
+@one_model_setting
 @traffic_options
 @click.option("--try", "tries", multiple=True, metavar="SETTING=A,B", help="Other values to try. Repeatable.")
 @click.option(
@@ -50,17 +44,15 @@ def tune(
     Each trial starts a server of its own, so nothing else should be running. A setting that is given as
     a flag is held as it is.
     """
-    from gateway.bench.trial import TrialError  # the other commands start faster without an HTTP client
-    from gateway.bench.tuning import best_of
+    from saltgate.gateway.bench.tuning import TrialError, best_of  # it loads an HTTP client
 
     tuned = one_model(model)
-    load = Load.take_from(options)
-    # Or each trial would have replies of other lengths, and the shortest would win.
+    load = LoadOptions.take_from(options)
+    # Without seeds each trial would have replies of other lengths, and the shortest would win.
     load = replace(load, bodies=[{"seed": number} | body for number, body in enumerate(load.bodies)])
     output = output or config_path()
     document = tomlkit.parse(config_text(output) if output.exists() else "")
-    if not os.access(output.resolve().parent, os.W_OK):  # or it would waste the trials
-        raise click.ClickException(f"cannot write {output}: its folder is missing or read-only")
+    check_folder_of(output)
     section = _section_for(tuned, document, output)
     start = _starting_point(tuned.settings(options) | {"model": tuned.source}, data_dir)
     candidates = _candidates(start, load, tries)
@@ -71,7 +63,7 @@ def tune(
     if not first.report.completed:
         raise click.ClickException(f"every request failed: {next(iter(first.report.errors))}")
 
-    def measure(settings: "Settings") -> "Report | None":
+    def measure(settings: "Settings") -> "BenchReport | None":
         try:
             return _measure(settings, load).report
         except TrialError as error:
@@ -91,7 +83,7 @@ def tune(
 
 
 def _starting_point(settings: dict[str, Any], data_dir: Path) -> dict[str, Any]:
-    """With whole paths, as a trial runs in a folder of its own."""
+    """The first trial's settings. Paths are made absolute, since a trial runs in a folder of its own."""
     folders = {"weights_dir": Path(settings["weights_dir"] or data_dir / "weights").expanduser().resolve()}
     for name in ("model", "draft_model"):
         if settings[name] and Path(settings[name]).is_dir():
@@ -99,8 +91,10 @@ def _starting_point(settings: dict[str, Any], data_dir: Path) -> dict[str, Any]:
     return settings | {name: str(folder) for name, folder in folders.items()}
 
 
-def _candidates(start: dict[str, Any], load: Load, tries: Sequence[str]) -> dict[str, Sequence[object]]:
-    """int4 is left out unless it is asked for, because goodput does not see what it costs in accuracy."""
+def _candidates(
+    start: dict[str, Any], load: LoadOptions, tries: Sequence[str]
+) -> dict[str, Sequence[object]]:
+    """The values to try for each setting. int4 must be asked for: goodput does not see its lost accuracy."""
     context, most = click.get_current_context(), min(load.concurrency, len(load.bodies))
     usual: dict[str, Sequence[object]] = {
         "quantization": ["int8", "none"],
@@ -125,10 +119,9 @@ def _candidates(start: dict[str, Any], load: Load, tries: Sequence[str]) -> dict
     return candidates
 
 
-def _measure(settings: "Settings", load: Load) -> "Trial":
-    from gateway.bench.load import run_load
-    from gateway.bench.trial import trial_server
-    from gateway.bench.tuning import Trial
+def _measure(settings: "Settings", load: LoadOptions) -> "Trial":
+    from saltgate.gateway.bench.load import run_load
+    from saltgate.gateway.bench.tuning import Trial, trial_server
 
     click.echo(f"Trying {_describe(settings)}")
     drafts = settings["speculative"] in (None, "draft")
@@ -147,12 +140,13 @@ def _describe(settings: "Settings") -> str:
     return ", ".join(f"{name} {settings[name]}" for name in _TUNED if settings[name] is not None)
 
 
-def _section_for(model: Model, document: tomlkit.TOMLDocument, path: Path) -> MutableMapping[str, Any]:
-    """The model's table if it has one or has company, since keys above the tables are for every model."""
+def _section_for(
+    model: ConfiguredModel, document: tomlkit.TOMLDocument, path: Path
+) -> MutableMapping[str, Any]:
+    """Where the model's settings go: its own table, unless it has none and is the file's only model."""
     known = models_in_file()
-    if not isinstance(tables := document.get("models", {}), dict) or not all(
-        isinstance(table, dict) for table in tables.values()
-    ):
+    tables = document.get("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise click.ClickException(f'{path}: give each model a table under models, as in [models."my-model"]')
     if model.name not in tables:
         if model not in known and tables:

@@ -1,18 +1,20 @@
+"""The settings of upstreams, from flags and from the tables of saltgate.toml."""
+
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import click
 from msgspec.structs import replace
 
-from gateway.backends.upstream.config import UpstreamConfig
-from gateway.cli.names import checked_aliases
-from gateway.cli.settings import config_path, in_file
-from gateway.errors import ApiError
-from gateway.validation import validated
+from saltgate.gateway.backends.upstream.config import UpstreamConfig
+from saltgate.gateway.cli.model_tables import checked_aliases
+from saltgate.gateway.cli.settings import config_path, in_file
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.validation import validated
 
 
 def upstream_configs(pairs: Sequence[str]) -> dict[str, UpstreamConfig]:
-    """From `--upstream NAME=URL` and the file's tables. The flag's URL outranks a table's."""
+    """The upstreams of `--upstream NAME=URL` and of the file's tables. A flag's URL outranks a table's."""
     urls: dict[str, str] = {}
     for pair in pairs:
         name, _, url = (part.strip() for part in pair.partition("="))
@@ -26,7 +28,7 @@ def upstream_configs(pairs: Sequence[str]) -> dict[str, UpstreamConfig]:
 
 
 def upstream_aliases() -> dict[str, tuple[str, ...]]:
-    """By served name. For after `upstream_configs`, which checks that each is a table."""
+    """The aliases of each upstream. Call `upstream_configs` first, which checks that each has a table."""
     return {
         name: checked_aliases(table.get("aliases", []), f"{config_path()}, upstream {name!r}")
         for name, table in in_file("upstreams", {}).items()
@@ -34,7 +36,7 @@ def upstream_aliases() -> dict[str, tuple[str, ...]]:
 
 
 def checked_http_url(text: str, what: str, *, is_base: bool = True) -> str:
-    """The error never quotes the URL, which may hold a secret."""
+    """Refuse what is not an HTTP URL. The error never quotes it, since it may hold a secret."""
     try:
         parts = urlsplit(text := text.strip())
         is_valid = (
@@ -42,12 +44,7 @@ def checked_http_url(text: str, what: str, *, is_base: bool = True) -> str:
         )
     except ValueError:
         is_valid = False
-    if (
-        not is_valid
-        or (is_base and parts.query)
-        or parts.fragment
-        or any(character.isspace() for character in text)
-    ):
+    if not is_valid or (is_base and parts.query) or parts.fragment or any(map(str.isspace, text)):
         kind = "base URL" if is_base else "URL"
         raise click.ClickException(f"{what} must be a {kind} that starts with http:// or https://")
     return text.rstrip("/") if is_base else text

@@ -1,16 +1,16 @@
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from admin_ui.paths import join_url
-from billing.accounts.repository import tenant_id_of
-from billing.errors import NotFoundError
-from billing.store.transaction import Transaction
-from billing.users import repository, service
-from billing.users.schemas import Link, NewUser, Role, User
-from gateway.cli.jobs import database_job, database_report
-from gateway.cli.options import from_options
-from gateway.cli.upstreams import checked_http_url
+from saltgate.admin_ui.paths import join_url
+from saltgate.billing.core.errors import ConflictError, NotFoundError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.users import repository, service
+from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
+from saltgate.gateway.cli.jobs import database_job, database_report
+from saltgate.gateway.cli.options import from_options
+from saltgate.gateway.cli.settings import choice_of
+from saltgate.gateway.cli.upstreams import checked_http_url
 
 _tenant = click.option("--tenant", help="An id or a name, for a user of its portal.")
 _server_url = click.option(
@@ -29,46 +29,54 @@ def users() -> None:
 
 @users.command("invite")
 @click.argument("email")
-@click.option("--role", type=click.Choice(get_args(Role)), required=True)
+@click.option("--role", type=choice_of(Role), required=True)
 @_tenant
 @_server_url
 @database_job
-async def invite(tx: Transaction, tenant: str | None, server_url: str, **options: str) -> dict[str, Any]:
+async def invite(tx: Transaction, server_url: str, **options: str | None) -> dict[str, Any]:
     """Make a link with which a new user chooses a password."""
-    new = from_options(NewUser, options, tenant_id=await tenant_id_of(tx, tenant) if tenant else None)
-    return _shown(await service.invite_user(tx, new), server_url)
+    return _shown(await service.invite_user(tx, from_options(NewUser, options)), server_url)
 
 
 @users.command("link")
 @click.argument("email")
+@_tenant
 @_server_url
 @database_job
-async def link(tx: Transaction, email: str, server_url: str) -> dict[str, Any]:
+async def link(tx: Transaction, email: str, tenant_id: str | None, server_url: str) -> dict[str, Any]:
     """Make a new link for a user who has lost the password."""
-    return _shown(await service.renew_link(tx, await _id_of(tx, email)), server_url)
+    return _shown(await service.renew_link(tx, await _id_of(tx, email, tenant_id)), server_url)
 
 
 @users.command("list")
 @_tenant
 @database_report
-async def list_users(tx: Transaction, tenant: str | None) -> list[User]:
+async def list_users(tx: Transaction, tenant_id: str | None) -> list[User]:
     """List the operator's users, or one tenant's."""
-    return await repository.list_users(tx, await tenant_id_of(tx, tenant) if tenant else None)
+    return await repository.list_users(tx, tenant_id)
 
 
 @users.command("remove")
 @click.argument("email")
+@_tenant
 @database_job
-async def remove(tx: Transaction, email: str) -> User:
+async def remove(tx: Transaction, email: str, tenant_id: str | None) -> User:
     """Remove a user, and end its sessions."""
-    return await service.remove_user(tx, await _id_of(tx, email))
+    return await service.remove_user(tx, await _id_of(tx, email, tenant_id))
 
 
-async def _id_of(tx: Transaction, email: str) -> str:
-    if user := await repository.find_user(tx, email):
-        return user.id
-    raise NotFoundError(f"There is no user with the address {email!r}.")
+async def _id_of(tx: Transaction, email: str, tenant_id: str | None) -> str:
+    """The tenant's user with this address. Without a tenant, the operator's, or else the only one."""
+    found = await repository.users_with_email(tx, email)
+    match [one for one in found if one.tenant_id == tenant_id] or ([] if tenant_id else found):
+        case [user]:
+            return user.id
+        case []:
+            message = f"There is no user with the address {email!r}{' there' if tenant_id else ''}."
+            raise NotFoundError(message)
+    tenants = ", ".join(str(one.tenant_id) for one in found)
+    raise ConflictError(f"{email} is a user of several tenants; give --tenant with one of {tenants}.")
 
 
-def _shown(link: Link, server_url: str) -> dict[str, Any]:
+def _shown(link: PasswordLink, server_url: str) -> dict[str, Any]:
     return {"user": link.user, "link": join_url(server_url, link)}

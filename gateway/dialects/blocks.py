@@ -5,27 +5,26 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine.text.parts import Part, whole_blocks
-from gateway.backends.output import Output
-from gateway.inference.reply import Reply
-from gateway.inference.request import Settled
+from saltgate.engine.text.parts import ReplyPart, whole_blocks
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.inference.reply import Reply, Settled
 
 
 class Opened(NamedTuple):
     number: int
-    empty: Part
+    empty: ReplyPart
 
 
 class Grew(NamedTuple):
     number: int
-    more: Part
+    more: ReplyPart
 
 
 class Closed(NamedTuple):
-    """It `is_cut` if the reply ended in the middle of it."""
+    """A block has ended. It `is_cut` if the reply ended in the middle of it."""
 
     number: int
-    whole: Part
+    whole: ReplyPart
     is_cut: bool
 
 
@@ -37,9 +36,9 @@ class Ended(NamedTuple):
 async def block_events(
     reply: Reply, patience: float | None = None
 ) -> AsyncIterator[Opened | Grew | Closed | Ended | None]:
-    """`None` is for each `patience` seconds of silence. Raises `ApiError` if the reply fails."""
-    closed: list[Part] = []
-    current: list[Part] = []
+    """Yields the blocks' events, and `None` for each `patience` seconds of silence. May raise `ApiError`."""
+    closed: list[ReplyPart] = []
+    current: list[ReplyPart] = []
     async for event in reply.events(patience):
         if event is None:
             yield None
@@ -66,8 +65,8 @@ def is_cut(output: Output) -> bool:
     return output.finish_reason not in ("stop", "tool_calls")
 
 
-def arguments_of(call: Part) -> msgspec.Raw:
-    """As the model wrote them, so that no number is rounded. They are empty if the call was cut short."""
+def arguments_of(call: ReplyPart) -> msgspec.Raw:
+    """A call's arguments as the model wrote them, so no number is rounded, or `{}` if it was cut short."""
     try:
         arguments = msgspec.json.decode(call.text, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):

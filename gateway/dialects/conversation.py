@@ -1,51 +1,44 @@
 """Builds the neutral conversation. All dialects go through it, so equal conversations make equal prompts."""
 
 import re
-from dataclasses import dataclass, field
 
-from engine.text.chat import Json, JsonAnswer, Message, Tool, ToolChoice
-from engine.text.places import Place, ToolPlace
-from gateway.backends.interface import CacheMarker, Conversation
-from gateway.dialects.fields import MAX_MESSAGES
-from gateway.errors import ApiError, invalid
-from gateway.http.bodies import parse_object
+from saltgate.engine.text.chat import Json, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.positions import ToolPosition
+from saltgate.gateway.dialects.fields import MAX_MESSAGES
+from saltgate.gateway.errors import ApiError, invalid
+from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.prompts import (
+    CacheMarker,
+    CallPart,
+    Conversation,
+    ConversationMessage,
+    MessagePart,
+    PartPosition,
+    ReasoningPart,
+    TextPart,
+)
 
 MAX_TOOLS = 1024
 
-_BETWEEN_PARTS = "\n"
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
 
-@dataclass
-class _Draft:
-    fields: Json
-    texts: list[str] = field(default_factory=list)
-    length: int = 0
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
-
-    def message(self) -> Message:
-        message = self.fields | {"content": _BETWEEN_PARTS.join(self.texts)}
-        if reasoning := _BETWEEN_PARTS.join(filter(None, self.reasoning)):
-            message["reasoning_content"] = reasoning
-        return message | {"tool_calls": self.calls} if self.calls else message
-
-
 class ConversationBuilder:
-    """Tools come first, then the turns. A turn becomes a message once something is added to it."""
+    """Takes the tools first, then the turns. A turn becomes a message once something is added to it."""
 
     def __init__(self) -> None:
         self._tools: dict[str, Tool] = {}
-        self._drafts: list[_Draft] = []
-        self._turn: Json = {}
-        self._open: _Draft | None = None
+        self._messages: list[ConversationMessage] = []
+        self._turn: tuple[str, str | None] = "", None  # its role and name
+        self._open: ConversationMessage | None = None
+        self._marked_parts = 0  # of the last message, those that a marker would cover
         self._called: dict[str, str] = {}  # each call's tool, by the call's id
-        self._markers: dict[Place | ToolPlace | None, CacheMarker] = {}
+        self._markers: dict[PartPosition | ToolPosition | None, CacheMarker] = {}
 
     @property
     def last_role(self) -> str | None:
-        return self._drafts[-1].fields["role"] if self._drafts else None
+        return self._messages[-1].role if self._messages else None
 
     @property
     def has_markers(self) -> bool:
@@ -60,7 +53,7 @@ class ConversationBuilder:
         strict: bool,
         params: tuple[str, str],
     ) -> None:
-        """`params` are the fields of the name and of the schema."""
+        """Adds a tool. `params` are the fields that its name and its schema came from."""
         name_param, schema_param = params
         if not _TOOL_NAME.fullmatch(name):
             raise invalid(name_param, f"'{name_param}' takes 1 to 128 letters, digits and _ . : / -.")
@@ -73,30 +66,23 @@ class ConversationBuilder:
         self._tools[name] = Tool(name, description, schema or _NO_PARAMETERS, strict, schema_param)
 
     def begin_turn(self, role: str, name: str | None = None) -> None:
-        self._turn = {"role": "system" if role == "developer" else role} | ({"name": name} if name else {})
-        self._open = None
+        self._turn, self._open = ("system" if role == "developer" else role, name or None), None
 
     def add_text(self, text: str) -> None:
-        draft = self._draft()
-        draft.length += len(text) + (len(_BETWEEN_PARTS) if draft.texts else 0)
-        draft.texts.append(text)
+        self._add(TextPart(text))
 
     def add_reasoning(self, text: str, param: str) -> None:
-        self._assistant(param).reasoning.append(text)
+        self._check_is_assistant(param)
+        self._add(ReasoningPart(text))
 
     def add_call(self, call_id: str, name: str, arguments: Json | str, param: str) -> None:
-        function = {
-            "name": name,
-            "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments,
-        }
-        self._assistant(param).calls.append({"id": call_id, "type": "function", "function": function})
+        self._check_is_assistant(param)
+        self._add(CallPart(call_id, name, _parsed(arguments) if isinstance(arguments, str) else arguments))
         self._called[call_id] = name
 
     def begin_result(self, call_id: str, *, failed: bool = False) -> None:
-        """It is a message of its own. Its texts follow, and then `end_result`."""
-        named = {"name": self._called[call_id]} if call_id in self._called else {}
-        self._open = _Draft({"role": "tool", "tool_call_id": call_id, **named})
-        self._drafts.append(self._open)
+        """Begins a tool's result, which is a message of its own. Its texts follow, and then `end_result`."""
+        self._begin(ConversationMessage("tool", self._called.get(call_id), call_id))
         if failed:
             self.add_text("Error:")  # templates have no field for it
 
@@ -104,11 +90,11 @@ class ConversationBuilder:
         self._open = None
 
     def mark(self, ttl: str, param: str) -> None:
-        """At the end of all that was added. Two markers in one place are one."""
-        place: Place | ToolPlace = ToolPlace(len(self._tools))
-        if self._drafts:
-            place = Place(len(self._drafts) - 1, self._drafts[-1].length, len(self._drafts[-1].calls))
-        if (first := self._markers.setdefault(place, CacheMarker(place, ttl, param))).ttl != ttl:
+        """Puts a cache marker after all that was added. Two markers in one position are one."""
+        position: PartPosition | ToolPosition = ToolPosition(len(self._tools))
+        if self._messages:
+            position = PartPosition(len(self._messages) - 1, self._marked_parts)
+        if (first := self._markers.setdefault(position, CacheMarker(position, ttl, param))).ttl != ttl:
             message = f"'{param}' and '{first.param}' mark one place, with different TTLs."
             raise invalid(param, f"{message} They are {ttl[:20]} and {first.ttl[:20]}; keep one.")
 
@@ -124,26 +110,25 @@ class ConversationBuilder:
         thinking: bool | None,
         may_continue: bool = False,
     ) -> Conversation:
-        """`params` are the fields of the messages and of `tool_choice`."""
+        """Checks the whole. `params` are the fields that the messages and `tool_choice` came from."""
         param, choice_param = params
-        if not 0 < len(self._drafts) <= MAX_MESSAGES:
+        if not 0 < len(self._messages) <= MAX_MESSAGES:
             raise invalid(param, f"'{param}' must have 1 to {MAX_MESSAGES:,} messages with content.")
         if unknown := [name for name in tool_choice.names if name not in self._tools]:
-            raise invalid(
-                choice_param, f"'{choice_param}' names {unknown[0][:128]!r}, which is not a given tool."
-            )
+            message = f"'{choice_param}' names {unknown[0][:128]!r}, which is not a given tool."
+            raise invalid(choice_param, message)
         if tool_choice.mode == "required" and not self._tools:
             raise invalid(choice_param, f"'{choice_param}' requires a call, but no tools are given.")
-        if may_continue and self.last_role == "assistant" and self._turn["role"] == "user":
+        if may_continue and self.last_role == "assistant" and self._turn[0] == "user":
             raise invalid(param, f"The last of '{param}' has no content.")
-        continues = may_continue and self.last_role == "assistant" and not self._drafts[-1].calls
-        if continues and (answer or len(self._drafts) == 1):
+        has_calls = any(isinstance(part, CallPart) for part in self._messages[-1].parts)
+        continues = may_continue and self.last_role == "assistant" and not has_calls
+        if continues and (answer or len(self._messages) == 1):
             problem = "a JSON format" if answer else "nothing before it"
-            raise invalid(
-                param, f"The last of '{param}' is the assistant's, and cannot be continued with {problem}."
-            )
+            message = f"The last of '{param}' is the assistant's, and cannot be continued with {problem}."
+            raise invalid(param, message)
         return Conversation(
-            [draft.message() for draft in self._drafts],
+            self._messages,
             list(self._markers.values()),
             tools=list(self._tools.values()),
             tool_choice=tool_choice,
@@ -152,20 +137,24 @@ class ConversationBuilder:
             continues=continues,
         )
 
-    def _draft(self) -> _Draft:
-        if self._open is None:
-            self._open = _Draft(self._turn)
-            self._drafts.append(self._open)
-        return self._open
+    def _begin(self, message: ConversationMessage) -> ConversationMessage:
+        self._messages.append(message)
+        self._open, self._marked_parts = message, 0
+        return message
 
-    def _assistant(self, param: str) -> _Draft:
-        if self._turn.get("role") != "assistant":
+    def _add(self, part: MessagePart) -> None:
+        parts = (self._open or self._begin(ConversationMessage(*self._turn))).parts
+        parts.append(part)
+        if not isinstance(part, ReasoningPart):  # a template puts that first, wherever it was sent
+            self._marked_parts = len(parts)
+
+    def _check_is_assistant(self, param: str) -> None:
+        if self._turn[0] != "assistant":
             raise invalid(param, f"'{param}' belongs in a message of the assistant.")
-        return self._draft()
 
 
 def _parsed(arguments: str) -> Json | str:
-    """A call that was cut short comes back as it was, so that the model can be told."""
+    """A call's arguments as an object. Those that were cut short stay text, for the model to see."""
     try:
         return parse_object(arguments.strip().encode() or b"{}")
     except ApiError:

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, Struct
 
-from engine.sampling.params import LARGEST_COUNT, MAX_STOP_LENGTH, MAX_STOPS, SamplingParams
-from engine.text.chat import Json
-from gateway.dialects.unsupported import refuse_unsupported
-from gateway.errors import ApiError, invalid, missing_parameter
-from gateway.http.bodies import parse_object
-from gateway.validation import validated
+from saltgate.engine.sampling_params import LARGEST_COUNT, MAX_STOP_LENGTH, MAX_STOPS, SamplingParams
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.unsupported import refuse_unsupported
+from saltgate.gateway.errors import ApiError, invalid, missing_parameter
+from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.validation import validated
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ CacheName = Annotated[str, Meta(max_length=1024)]
 class Body(Struct, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, body: Mapping[str, Any], at: str = "") -> Self:
-        """Null is the same as absent, and a number or a truth value may come as a string."""
+        """Validates a body. Null is the same as absent, and a number or a truth value may be a string."""
         refuse_unsupported(body, cls.__struct_encode_fields__, at)
         return validated(cls, body, strict=False, at=at)
 
@@ -48,7 +48,7 @@ class SamplingFields(Body, frozen=True, kw_only=True):
     ignore_eos: bool = False
 
     def sampling(self, **translated: Any) -> SamplingParams:
-        """With what the dialect has other names for."""
+        """The sampling fields, with those that the dialect has `translated` from names of its own."""
         return SamplingParams(**{name: getattr(self, name) for name in _SAME_NAMES} | translated)
 
     def prewarming(self, param: str, n: int = 1) -> SamplingParams:
@@ -61,7 +61,7 @@ _SAME_NAMES = [name for name in SamplingFields.__struct_fields__ if name in Samp
 
 
 def required(value: T | None, param: str) -> T:
-    """For a field that only some types of item need."""
+    """Refuses a missing value, for a field that only some types of item need."""
     if value is None:
         raise missing_parameter(param)
     return value

@@ -6,12 +6,12 @@ from litestar import Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.types import Scope
 
-from engine.text.chat import Json
-from gateway.errors import invalid
-from gateway.http.access import TenantRequest
-from gateway.http.dependencies import InjectedServices
-from gateway.http.headers import header
-from gateway.services import Services
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.headers import header
+from saltgate.gateway.services import Services
 
 
 def is_from_anthropic_client(scope: Scope) -> bool:
@@ -27,7 +27,7 @@ async def list_models(
     before_id: FromQuery[str | None] = None,
 ) -> Json:
     """The models that this key may use, and that have a price for its tenant."""
-    names = list(services.inference.prices_for(request.auth))
+    names = list(services.models.prices_for(request.auth))
     names = names[_position(names, after_id, "after_id") + 1 :] if after_id else names
     names = names[: _position(names, before_id, "before_id")] if before_id else names
     page = names[-limit:] if before_id else names[:limit]
@@ -40,11 +40,11 @@ async def list_models(
 
 @get("/{model:path}")
 async def get_model(services: InjectedServices, request: TenantRequest, model: FromPath[str]) -> Json:
-    """An alias gives the model that it stands for."""
-    for name in services.inference.prices_for(request.auth):
+    """One model. An alias gives the model that it stands for."""
+    for name in services.models.prices_for(request.auth):
         if any(one.strip("/") == model.strip("/") for one in (name, *_aliases(services, name))):
             return _model(services, request, name)
-    raise services.inference.unknown_model(request.auth, model.strip("/"))
+    raise services.models.unknown_model(request.auth, model.strip("/"))
 
 
 def _position(names: list[str], name: str, param: str) -> int:
@@ -58,7 +58,7 @@ def _aliases(services: Services, name: str) -> list[str]:
 
 
 def _model(services: Services, request: TenantRequest, name: str) -> Json:
-    context = services.backends[name].max_model_len
+    context, aliases = services.backends[name].max_model_len, _aliases(services, name)
     if is_from_anthropic_client(request.scope):
         return {
             "id": name,
@@ -68,16 +68,15 @@ def _model(services: Services, request: TenantRequest, name: str) -> Json:
             "lifecycle": "active",
             "max_input_tokens": context,
             "max_tokens": context,
-            "aliases": _aliases(services, name),
+            "aliases": aliases,
         }
-    created = int(services.started_at.timestamp())
     return {
         "id": name,
         "object": "model",
-        "created": created,
+        "created": int(services.started_at.timestamp()),
         "owned_by": "saltgate",
         "max_model_len": context,
-        "aliases": _aliases(services, name),
+        "aliases": aliases,
     }
 
 

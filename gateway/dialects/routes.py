@@ -4,36 +4,36 @@ from typing import Any
 
 from litestar import Request, Response, Router
 
-from billing.activity.tally import Tally
-from gateway.dialects import models
-from gateway.dialects.anthropic import errors as anthropic_errors
-from gateway.dialects.anthropic import routes as anthropic
-from gateway.dialects.bedrock import errors as bedrock_errors
-from gateway.dialects.bedrock import routes as bedrock
-from gateway.dialects.openai import errors as openai_errors
-from gateway.dialects.openai import routes as openai
-from gateway.errors import ApiError
-from gateway.http.access import NOTES_REFUSALS, TENANT
-from gateway.http.capacity import Capacity
-from gateway.http.errors import reported
+from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.gateway.dialects import models
+from saltgate.gateway.dialects.anthropic import errors as anthropic_errors
+from saltgate.gateway.dialects.anthropic import routes as anthropic
+from saltgate.gateway.dialects.bedrock import errors as bedrock_errors
+from saltgate.gateway.dialects.bedrock import routes as bedrock
+from saltgate.gateway.dialects.openai import errors as openai_errors
+from saltgate.gateway.dialects.openai import routes as openai
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.http.access import NOTES_REFUSALS, TENANT
+from saltgate.gateway.http.errors import reported
+
+ACCESS = {**TENANT, **NOTES_REFUSALS}
 
 _NOT_TEXT = "/v1/images/", "/v1/audio/", "/v1/videos"
 
 
-def router(max_requests: int) -> Router:
-    routers = [openai.router, anthropic.router, bedrock.router, models.router]
-    return Router(
-        "/", route_handlers=routers, opt={**TENANT, **NOTES_REFUSALS}, middleware=[Capacity(max_requests)]
-    )
+router = Router(
+    "/", route_handlers=[openai.router, anthropic.router, bedrock.router, models.router], opt=ACCESS
+)
 
 
-def error_response(tally: Tally, request: Request[Any, Any, Any], exception: Exception) -> Response[object]:
-    """By the path and the headers, because a request may have matched no route."""
+def error_response(
+    tally: ActivityRecorder, request: Request[Any, Any, Any], exception: Exception
+) -> Response[object]:
+    """The error in the client's dialect, told by path and headers since no route may have matched."""
     path = request.scope["path"]
     if path.startswith(_NOT_TEXT):  # there are no such routes
-        exception = ApiError(
-            400, "unsupported_parameter", "Models here take text: no images, audio or video."
-        )
+        message = "Models here take text: no images, audio or video."
+        exception = ApiError(400, "unsupported_parameter", message)
     error, handler = reported(request, exception), request.scope.get("route_handler")
     if handler and handler.opt.get("notes_refusals") and request.method == "POST" and not error.request_id:
         caller, route = request.scope.get("auth"), request.scope["path_template"]

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import msgspec
 
-from billing.prices.ttl import ttl_name, ttl_seconds
-from billing.tokens import Tokens
-from engine.text.chat import Json
-from gateway.backends.output import Output
-from gateway.errors import ApiError
-from gateway.inference.request import Settled
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.ttl import ttl_name, ttl_seconds
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.inference.reply import Settled
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def saltgate_object(settled: Settled) -> Json:
 
 
 def writes_by_ttl(tokens: Tokens, *always: str) -> dict[str, int]:
-    """Longest first, and by the shortest name, since a price may call an hour "60m"."""
+    """Written tokens by TTL, longest first. Each has its shortest name: a price may call "1h" "60m"."""
     writes = Counter({ttl_seconds(ttl, "ttl"): 0 for ttl in always})
     for ttl, count in tokens.cache_write.items():
         writes[ttl_seconds(ttl, "ttl")] += count
@@ -60,14 +60,14 @@ def reasoning_tokens(settled: Settled, choices: list[Output]) -> int:
 
 
 def filled_context(settled: Settled, max_tokens: int | None) -> bool:
-    """A `max_tokens` is paid for at admission, so only the context can cut a reply short of it."""
+    """Whether the context ended the reply. Nothing else can, short of a `max_tokens` that is held."""
     return settled.last_output.finish_reason == "length" and settled.record.tokens.output < (max_tokens or 0)
 
 
 async def ending_in_error(
     events: AsyncIterator[T], encode: Callable[[T], bytes], encode_error: Callable[[ApiError], bytes]
 ) -> AsyncIterator[bytes]:
-    """An error before the first event is raised, and so gets its own status."""
+    """Encodes a stream, with an error as its last event. One before the first is raised instead."""
     yield encode(await anext(events))
     try:
         async for event in events:

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from billing.prices.tiers import Tier
-from gateway.inference.tiers import WantedTier
+from saltgate.billing.prices.tiers import Tier
+from saltgate.gateway.inference.tiers import WantedTier
 
 TierName = Literal[
     "auto", "default", "priority", "flex", "scale", "fast", "ultrafast", "standard_only", "reserved"
 ]
 
-_WANTED: dict[TierName, WantedTier] = {
+WANTED_TIERS: dict[TierName, WantedTier] = {
     "auto": "auto",
     "scale": "auto",
     "reserved": "auto",
@@ -20,10 +20,6 @@ _WANTED: dict[TierName, WantedTier] = {
     "ultrafast": "priority",
     "flex": "flex",
 }
-
-
-def wanted_tier(name: TierName) -> WantedTier:
-    return _WANTED[name]
 
 
 def openai_name(tier: str) -> str:

@@ -6,7 +6,7 @@ Each has the values that ask for nothing, which clients send by default. Any oth
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gateway.errors import ApiError, unsupported
+from saltgate.gateway.errors import ApiError, unsupported
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # Tools and structured output

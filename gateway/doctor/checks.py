@@ -1,22 +1,25 @@
+"""Runs all the checks."""
+
 from collections.abc import Iterator
 
 import click
 
-from billing.errors import BillingError
-from engine.errors import ModelError
-from gateway.doctor import database, host, models, ray, redis, upstreams
-from gateway.doctor.findings import Check, Finding, Setup
+from saltgate.billing.core.errors import BillingError
+from saltgate.engine.errors import ModelError
+from saltgate.gateway.doctor import database, host, models, remote
+from saltgate.gateway.doctor.findings import Check, Finding, Setup
 
-# Each with the subject under which it fails if it raises an error.
+# Each check, with the subject that is reported if it raises an error.
 CHECKS: list[tuple[str, Check]] = [
     ("address", host.check_address),
     ("database", database.check_database),
-    ("redis", redis.check_redis),
+    ("numbers", database.check_numbers),
+    ("redis", remote.check_redis),
     ("folders", host.check_folders),
     ("spool", host.check_spool),
     ("models", models.check_models),
-    ("ray", ray.check_ray),
-    ("upstreams", upstreams.check_upstreams),
+    ("ray", remote.check_ray),
+    ("upstreams", remote.check_upstreams),
     ("prices", models.check_prices),
 ]
 

@@ -1,16 +1,19 @@
+"""Checks the database: its version, settings, schema and clock, and the numbers after a restore."""
+
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
 
 from sqlalchemy import text
 
-import migrations
-from billing.clock import system_clock
-from billing.errors import StoreError
-from billing.store.database import Database
-from billing.store.transaction import Transaction
-from gateway.doctor.findings import Finding, Setup
-from gateway.doctor.host import is_writable
-from gateway.store import is_unmade, run_job
+from saltgate import migrations
+from saltgate.billing.core.clock import system_clock
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.numbering import how_to_confirm, unconfirmed_series
+from saltgate.gateway.doctor.findings import Finding, Setup
+from saltgate.gateway.doctor.host import is_writable
+from saltgate.gateway.store import is_unmade, run_job
 
 _OLDEST = {"PostgreSQL": (12,), "SQLite": (3, 35)}  # for MATERIALIZED, and for RETURNING
 _CONNECTIONS_OF_A_WORKER = 16  # SQLAlchemy's pool at its fullest, and the one for group commits
@@ -31,9 +34,15 @@ def check_database(setup: Setup) -> Iterator[Finding]:
             return [_version(tx, database), *own, await _schema(tx)]
 
         try:
-            yield from run_job(url, look, None)
+            yield from run_job(url, look)
         except StoreError as error:
             yield Finding("FAIL", "database", f"{error}; check --database-url, and that the database is up")
+
+
+def check_numbers(setup: Setup) -> Iterator[Finding]:
+    for series in run_job(setup.config.database_url, unconfirmed_series) if setup.is_migrated else ():
+        text = f"since a restore, none is issued; give the last that was with {how_to_confirm(series)}"
+        yield Finding("warn", f"{series.replace('_', ' ')} numbers", text)
 
 
 def _version(tx: Transaction, database: Database) -> Finding:
@@ -41,9 +50,8 @@ def _version(tx: Transaction, database: Database) -> Finding:
     version = tx.connection.dialect.server_version_info or ()
     found = f"{kind} {'.'.join(map(str, version))} at {database}"
     if version < _OLDEST[kind]:
-        return Finding(
-            "FAIL", "database", f"{found}; upgrade to {'.'.join(map(str, _OLDEST[kind]))} or later"
-        )
+        advice = f"{found}; upgrade to {'.'.join(map(str, _OLDEST[kind]))} or later"
+        return Finding("FAIL", "database", advice)
     return Finding("ok", "database", found)
 
 
@@ -58,9 +66,8 @@ async def _schema(tx: Transaction) -> Finding:
     if tx.is_postgresql and not await tx.connection.scalar(
         text("SELECT has_schema_privilege(current_schema(), 'CREATE')")
     ):
-        return Finding(
-            "FAIL", "schema", f"{state}; grant this user CREATE on its schema, so that it can migrate"
-        )
+        advice = f"{state}; grant this user CREATE on its schema, so that it can migrate"
+        return Finding("FAIL", "schema", advice)
     return Finding("warn", "schema", f"{state}; the next start migrates it, or run `saltgate migrate`")
 
 
@@ -69,18 +76,16 @@ async def _postgresql(tx: Transaction, workers: int) -> AsyncIterator[Finding]:
         return str(await tx.connection.scalar(text(f"SHOW {name}")))
 
     if await setting("transaction_read_only") == "on":
-        yield Finding(
-            "FAIL", "database", "it takes no writes; connect to the primary, as a user who may write"
-        )
+        problem = "it takes no writes; connect to the primary, as a user who may write"
+        yield Finding("FAIL", "database", problem)
     if (encoding := await setting("server_encoding")) != "UTF8":
         yield Finding("FAIL", "database", f"its encoding is {encoding}; use a database in UTF8")
     for name in ("fsync", "synchronous_commit"):
         if await setting(name) == "off":
             yield Finding("warn", "database", f"{name} is off, so a crash can lose billed usage; turn it on")
     if (most := int(await setting("max_connections"))) < (needed := workers * _CONNECTIONS_OF_A_WORKER):
-        yield Finding(
-            "warn", "database", f"max_connections is {most}, and the workers may take {needed}; raise it"
-        )
+        problem = f"max_connections is {most}, and the workers may take {needed}; raise it"
+        yield Finding("warn", "database", problem)
     before = system_clock()
     theirs: datetime = (await tx.connection.execute(text("SELECT clock_timestamp()"))).scalar_one()
     skew = max((before - theirs).total_seconds(), (theirs - system_clock()).total_seconds(), 0)

@@ -1,21 +1,23 @@
+"""What a check is given, and what it reports."""
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import migrations
-from billing.errors import StoreError
-from billing.store.installation import installation_id
-from billing.store.transaction import Transaction
-from gateway.config import GatewayConfig
-from gateway.store import is_unmade, run_job
+from saltgate import migrations
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.installation import installation_id
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.store import is_unmade, run_job
 
 if TYPE_CHECKING:
-    from gateway.server.models import ModelConfig
+    from saltgate.gateway.server.models import ModelConfig
 
 
 class Finding(NamedTuple):
-    """A problem's `text` ends with what to do. With a warning, the server would still serve."""
+    """One line of the report. A problem's `text` ends with what to do; a warning does not stop serving."""
 
     level: Literal["ok", "warn", "FAIL"]
     subject: str
@@ -41,7 +43,7 @@ class Setup:
 
         try:
             url = self.config.database_url
-            return None if is_unmade(url) else run_job(url, read, None)
+            return None if is_unmade(url) else run_job(url, read)
         except StoreError:
             return None
 

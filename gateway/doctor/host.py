@@ -1,4 +1,4 @@
-"""This host's port, folders and spool."""
+"""Checks this host's port, folders and spool."""
 
 import errno
 import os
@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from billing.metering.spool import spool_folder, unposted_usage
-from engine.config import EngineConfig
-from gateway.doctor.findings import Finding, Setup
-from gateway.server.address import Address
+from saltgate.billing.metering.spool import spool_folder, unposted_usage
+from saltgate.engine.config import EngineConfig
+from saltgate.gateway.doctor.findings import Finding, Setup
+from saltgate.gateway.server.address import Address
 
 _LEAST_BYTES = 100 * 10**6
 _LOW_BYTES = 2 * 10**9
@@ -40,21 +40,20 @@ def check_folders(setup: Setup) -> Iterator[Finding]:
 
 
 def check_spool(setup: Setup) -> Iterator[Finding]:
-    """Also without a database: records wait when it is down, or when the settings name the wrong one."""
+    """Report records that wait in a spool, as they do when the database is down or is the wrong one."""
     own, findings = setup.stored[1] if setup.stored else None, []
     for folder in sorted(spool_folder(setup.config.data_dir, "").glob("*")):  # one for each installation
         for line in unposted_usage(folder):
             if folder.name == own:
                 advice = "start a server with this data folder, and look into and remove any .rejected file"
-                findings.append(Finding("FAIL", "spool", f"{line}; {advice}"))
             else:
                 advice = "keep this data folder, and serve the database that they are for with it"
-                findings.append(Finding("warn", "spool", f"{line}; {advice}"))
+            findings.append(Finding("FAIL" if folder.name == own else "warn", "spool", f"{line}; {advice}"))
     yield from findings or [Finding("ok", "spool", "no records wait")]
 
 
 def is_writable(path: Path) -> bool:
-    """Or can be made."""
+    """Whether the path can be written or, if it is missing, be made."""
     nearest = _nearest_existing(path)
     return os.access(nearest, os.R_OK | os.W_OK) and (nearest == path or nearest.is_dir())
 

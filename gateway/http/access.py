@@ -1,18 +1,20 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Awaitable
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from litestar import Request
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from billing.accounts.schemas import Caller
-from billing.catalog import Catalog
-from billing.clock import Clock
-from gateway.errors import ApiError, database_unavailable, invalid
-from gateway.http.headers import header
+from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.core.clock import Clock
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.callers import check_standing
+from saltgate.gateway.errors import database_unavailable, invalid, unauthorized
+from saltgate.gateway.fairness import requester
+from saltgate.gateway.http.headers import header
 
 TenantRequest = Request[Any, Caller, Any]
 
@@ -28,70 +30,64 @@ PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
 NEEDS_DATABASE = {"needs_database": True}
 NOTES_REFUSALS = {"notes_refusals": True}
-NOTES_NO_REFUSALS = {"notes_refusals": False}  # among those that do, for one that asks nothing of a model
+NOTES_NO_REFUSALS = {"notes_refusals": False}  # for a route that calls no model, in a router that notes them
 OPEN_WHEN_OVERDUE = {"open_when_overdue": True}  # what a tenant needs in order to pay
 
 
+def access_of(scope: Scope) -> Access:
+    access: Access = scope["route_handler"].opt.get("access", Access.OPERATOR)
+    return access
+
+
 class AccessGuard:
-    """Runs before the body is read. On a tenant's route, it puts the `Caller` in `request.auth`."""
+    """The middleware that checks a request's key. On a tenant's route it puts the `Caller` in `request.auth`.
+
+    It checks the key before the body is read, and has it checked again after each wait.
+    """
 
     def __init__(self, app: ASGIApp, catalog: Catalog, clock: Clock) -> None:
         self._app = app
         self._catalog = catalog
         self._clock = clock
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        options = scope["route_handler"].opt
-        access = options.get("access", Access.OPERATOR)
-        if access is Access.TENANT:
-            scope["auth"] = caller = self._caller(scope)
-            check_standing(caller, self._clock(), is_paying=options.get("open_when_overdue", False))
-        elif access is not Access.PUBLIC:
-            require_operator(scope, self._catalog)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if (access := access_of(scope)) is not Access.PUBLIC:
+            if access is Access.TENANT:
+                check_key = partial(self._check_tenant, scope, _keys_sent(scope, self._catalog))
+            else:
+                check_key = partial(require_operator, scope, self._catalog)
+            check_key()
+            requester.current().checks.append(check_key)
         # URLs hold ids and filters, and PostgreSQL cannot compare text that has a NUL.
         if "\0" in scope["path"] or b"%00" in scope["query_string"]:
             raise invalid(None, "The URL has a NUL character in it.")
-        if options.get("needs_database") and self._catalog.is_out_of_touch:
+        if scope["route_handler"].opt.get("needs_database") and self._catalog.is_out_of_touch:
             raise database_unavailable()
-        await self._app(scope, receive, send)
+        return self._app(scope, receive, send)
 
-    def _caller(self, scope: Scope) -> Caller:
-        caller = next(filter(None, map(self._catalog.caller, _keys_sent(scope, self._catalog))), None)
-        if caller is None:
-            raise _unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
-        return caller
-
-
-def check_standing(caller: Caller, now: datetime, *, is_paying: bool = False) -> None:
-    if caller.key.revoked_at:
-        raise _unauthorized("This API key was revoked.")
-    if (expires_at := caller.key.expires_at) and expires_at <= now:
-        raise _unauthorized(f"This API key expired at {expires_at:%Y-%m-%dT%H:%M:%SZ}.")
-    if caller.tenant.suspension_cause == "overdue":
-        if not is_paying:
-            message = "This account is suspended until it pays; see /v1/account/invoices?status=overdue."
-            raise ApiError(403, "tenant_suspended", message)
-    elif caller.tenant.suspended_at:
-        raise ApiError(403, "tenant_suspended", "This account is suspended; ask the operator.")
+    def _check_tenant(self, scope: Scope, keys: list[str]) -> None:
+        for key in keys:
+            if caller := self._catalog.caller(key):
+                scope["auth"], is_paying = caller, "open_when_overdue" in scope["route_handler"].opt
+                return check_standing(caller, self._clock(), is_paying=is_paying)
+        raise unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
 
 
 def require_operator(scope: Scope, catalog: Catalog) -> None:
     if not any(map(catalog.is_admin, _keys_sent(scope, catalog))):
-        raise _unauthorized("This route needs the admin key.")
+        raise unauthorized("This route needs the admin key.")
 
 
-def _keys_sent(scope: Scope, catalog: Catalog) -> Iterator[str]:
-    """Anthropic's clients may fill both headers, and one of them with a placeholder."""
+def _keys_sent(scope: Scope, catalog: Catalog) -> list[str]:
+    """The keys in both headers, since Anthropic's clients may fill one of them with a placeholder."""
     scheme, _, token = " ".join((header(scope, b"authorization") or "").split()).partition(" ")
-    keys = [token if scheme.lower() == "bearer" else "", (header(scope, b"x-api-key") or "").strip()]
-    if not any(keys):
+    keys = [token] if token and scheme.lower() == "bearer" else []
+    if api_key := (header(scope, b"x-api-key") or "").strip():
+        keys.append(api_key)
+    if not keys:
         if scheme.startswith("AWS4-"):
-            raise _unauthorized("AWS signatures are not taken. Set AWS_BEARER_TOKEN_BEDROCK to your API key.")
-        raise _unauthorized("No API key was sent. Send it as the header 'Authorization: Bearer <key>'.")
+            raise unauthorized("AWS signatures are not taken. Set AWS_BEARER_TOKEN_BEDROCK to your API key.")
+        raise unauthorized("No API key was sent. Send it as the header 'Authorization: Bearer <key>'.")
     if not catalog.is_loaded:
         raise database_unavailable()  # a 401 would make the client give up on a good key
-    return filter(None, keys)
-
-
-def _unauthorized(message: str) -> ApiError:
-    return ApiError(401, "invalid_api_key", message)
+    return keys

@@ -1,6 +1,5 @@
 """JSON bodies as people send them: under any content type, with a byte order mark, or as UTF-16."""
 
-import asyncio
 import json
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -9,8 +8,9 @@ import msgspec
 from litestar import Request
 from litestar.types import Scope
 
-from gateway.errors import ApiError
-from gateway.http.headers import header
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.fairness import requester
+from saltgate.gateway.http.headers import header
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 64
@@ -34,28 +34,28 @@ def note_body_was_read(scope: Scope) -> None:
 
 
 class JsonRequest(Request[Any, Any, Any]):
+    """A request whose body is one JSON object of bounded size and depth. Anything else is an `ApiError`."""
+
     decoder: ClassVar[msgspec.json.Decoder[Any]] = msgspec.json.Decoder()
     _received = b""
 
     async def body(self) -> bytes:
         """No body is the same as an empty object, so the error names the field that is missing."""
-        self._received = self._received or await self._receive_body() or b"{}"
-        return self._received
-
-    async def _receive_body(self) -> bytes:
+        if self._received:
+            return self._received
         # Litestar's own way parses all the headers first, which is slow.
         declared = int(header(self.scope, b"content-length") or 0)
         parts, size, has_more = [], 0, True
         while has_more and max(size, declared) <= MAX_BODY_BYTES:
             message = await self.receive()
-            if message["type"] != "http.request":
-                raise _bad_body("was cut short")  # the client left, which is no fault of ours
+            assert message["type"] == "http.request"  # `Slot` raises if the client has left
             parts.append(message["body"])
             size, has_more = size + len(message["body"]), message.get("more_body", False)
         if has_more or size > MAX_BODY_BYTES:
             raise ApiError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
         note_body_was_read(self.scope)
-        return b"".join(parts)
+        self._received = b"".join(parts) or b"{}"
+        return self._received
 
     async def json(self) -> dict[str, Any]:
         if (encoding := header(self.scope, b"content-encoding") or "identity") != "identity":
@@ -65,7 +65,7 @@ class JsonRequest(Request[Any, Any, Any]):
         arguments = await self.body(), charset, self.decoder
         if len(arguments[0]) <= _PARSED_INLINE_BYTES:
             return _parse(*arguments)
-        return await asyncio.to_thread(_parse, *arguments)
+        return await requester.current().in_thread(lambda: _parse(*arguments))
 
 
 def _exact_number(text: str) -> Decimal | int:
@@ -74,13 +74,13 @@ def _exact_number(text: str) -> Decimal | int:
 
 
 class ExactJsonRequest(JsonRequest):
-    """For bodies with money in them: a number with a fraction never passes through a float."""
+    """A request with money in its body, whose fractions are decoded as decimals and never as floats."""
 
     decoder = msgspec.json.Decoder(float_hook=_exact_number)
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
-    """For JSON that a body carries as a string, within the same bounds. Raises `ApiError`."""
+    """Decode a JSON object that a body or a file carries, within a body's bounds. Raises `ApiError`."""
     return _parse(text, "", JsonRequest.decoder)
 
 

@@ -1,10 +1,12 @@
+"""What Litestar injects into handlers: the worker's services, and the page that a query asks for."""
+
 from typing import Annotated
 
 from litestar.di import NamedDependency, Provide
 from litestar.params import FromQuery, QueryParameter, SkipValidation
 
-from billing.store.transaction import MAX_PAGE_SIZE, PageRequest
-from gateway.services import Services
+from saltgate.billing.core.store.transaction import MAX_PAGE_SIZE, PageRequest
+from saltgate.gateway.services import Services
 
 InjectedServices = NamedDependency[SkipValidation[Services]]
 InjectedPage = NamedDependency[SkipValidation[PageRequest]]

@@ -1,3 +1,5 @@
+"""Responses that are files."""
+
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -6,13 +8,13 @@ from typing import Literal
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Scope, Send
 
-from gateway.http.replies import until_disconnected
+from saltgate.gateway.http.replies import until_disconnected
 
 Disposition = Literal["inline", "attachment"]
 
 
 def file_headers(name: str, disposition: Disposition) -> dict[str, str]:
-    """`name` is one that we made, in plain ASCII."""
+    """The headers that serve a file safely. `name` is not escaped, so it must be our own, in plain ASCII."""
     return {
         "content-disposition": f'{disposition}; filename="{name}"',
         "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'",

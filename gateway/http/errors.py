@@ -1,5 +1,6 @@
-"""Every exception as an `ApiError`, and that in OpenAI's shape, which the operator API uses too."""
+"""Turns any exception into an `ApiError`, and that into OpenAI's shape, which the operator API uses too."""
 
+import re
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import structlog
 from litestar import Request
 from litestar.exceptions import HTTPException, ValidationException
+from litestar.handlers import BaseRouteHandler
+from litestar.params import QueryParameter
 from msgspec import Struct
 
-from billing.errors import (
+from saltgate.billing.core.errors import (
     BillingError,
     ConflictError,
     ForbiddenError,
@@ -18,11 +21,10 @@ from billing.errors import (
     PaymentsError,
     StoreError,
 )
-from engine.errors import ContextLengthError, InvalidRequestError
-from gateway.errors import ApiError, database_unavailable
-from gateway.http.bodies import has_unread_body
-from gateway.http.fields import naming_the_field
-from gateway.telemetry import metrics
+from saltgate.engine.errors import ContextLengthError, InvalidRequestError
+from saltgate.gateway.errors import ApiError, database_unavailable, internal_error, invalid, missing_parameter
+from saltgate.gateway.http.bodies import has_unread_body
+from saltgate.gateway.telemetry import metrics
 
 _REFUSALS: dict[type[Exception], tuple[int, str]] = {
     InvalidInputError: (400, "invalid_value"),
@@ -37,6 +39,9 @@ _TYPES = {402: "insufficient_quota", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "2"}}
 
 _log = structlog.get_logger()
+_BODY = "data"  # the argument that every handler takes it as
+# msgspec locates these at the object, and has the field only in its message.
+_OF_AN_OBJECT = re.compile(r"Object (missing required|contains unknown) field `(.{1,100})`")
 
 
 class ErrorDetail(Struct):
@@ -56,9 +61,9 @@ def error_body(error: ApiError) -> ErrorBody:
 
 
 def reported(request: Request[Any, Any, Any], exception: Exception) -> ApiError:
-    """Counts it, and logs it if the fault is ours."""
+    """The exception as an `ApiError` with its headers. It is counted, and logged if the fault is ours."""
     if isinstance(exception, ValidationException):
-        exception = naming_the_field(exception, request.scope.get("route_handler")) or exception
+        exception = _naming_the_field(exception, request.scope.get("route_handler")) or exception
     error = as_api_error(exception, f"{request.scope['method']} {request.scope['path']}")
     error.headers = _HEADERS.get(error.status, {}) | error.headers
     if has_unread_body(request.scope) and request.scope["http_version"] == "1.1":
@@ -81,4 +86,28 @@ def as_api_error(exception: Exception, where: str) -> ApiError:
         case HTTPException(status_code=status) if status < 500:
             return ApiError(status, HTTPStatus(status).name.lower(), f"{exception.detail}: {where}")
     _log.error("request failed", path=where, exc_info=exception)
-    return ApiError(500, "internal_error", "Something went wrong on our side.")
+    return internal_error()
+
+
+def _naming_the_field(exception: ValidationException, handler: BaseRouteHandler | None) -> ApiError | None:
+    """Litestar's validation error, with the field named as the client spells it."""
+    match exception.extra:
+        case [{"message": str(problem)} as first, *_]:
+            return _refusal(problem, _path_of(first.get("key", _BODY), handler))
+    return None
+
+
+def _path_of(key: str, handler: BaseRouteHandler | None) -> str:
+    argument = handler.parsed_fn_signature.parameters.get(key) if handler else None
+    if argument and isinstance(argument.kwarg_definition, QueryParameter):
+        return argument.kwarg_definition.name or key
+    return "" if key == _BODY else key
+
+
+def _refusal(problem: str, path: str) -> ApiError:
+    if not (found := _OF_AN_OBJECT.fullmatch(problem)):
+        return invalid(path or None, f"'{path}': {problem}." if path else f"{problem}.")
+    param = f"{path}.{found[2]}" if path else found[2]
+    if found[1] == "missing required":
+        return missing_parameter(param)
+    return invalid(param, f"'{param}' is an unknown field.")

@@ -1,3 +1,5 @@
+"""The OpenAPI document at /openapi.json."""
+
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -11,9 +13,9 @@ from litestar.openapi.spec import Components, OpenAPIType, Schema, SecuritySchem
 from litestar.plugins import OpenAPISchemaPlugin
 from litestar.typing import FieldDefinition
 
-from billing.amounts import Amount
-from gateway.http.access import PUBLIC
-from gateway.http.errors import ErrorBody
+from saltgate.billing.core.amounts import Amount
+from saltgate.gateway.http.access import PUBLIC
+from saltgate.gateway.http.errors import ErrorBody
 
 
 class AmountSchema(OpenAPISchemaPlugin):
@@ -28,7 +30,7 @@ class AmountSchema(OpenAPISchemaPlugin):
 
 
 def documented(fields: type[msgspec.Struct]) -> dict[str, object]:
-    """For the `opt` of a route that parses its body by itself, or its query if it has no body."""
+    """The `opt` that documents a body, or else a query, which the route's handler parses by itself."""
     return {"documented": fields}
 
 
@@ -73,7 +75,7 @@ def _json(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _operation_id(handler: HTTPRouteHandler, _method: object, path: Sequence[object]) -> str:
-    """Some handlers serve both the operator and a tenant's account."""
+    """The handler's name, with a prefix under `/account`, since some handlers serve the operator as well."""
     return f"account_{handler.handler_name}" if "account" in path else handler.handler_name
 
 

@@ -1,8 +1,8 @@
-from gateway.errors import invalid
-from gateway.http.access import TenantRequest
-from gateway.http.headers import header
-from gateway.inference.request import Origin
-from gateway.telemetry.observation import TRACE_HEADERS
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.headers import header
+from saltgate.gateway.inference.request import Origin
+from saltgate.gateway.telemetry.observation import TRACE_HEADERS
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Awaitable
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Scope, Send
 
-from gateway.inference.reply import Reply
+from saltgate.gateway.inference.reply import Reply
 
 _WATCH_AFTER_SECONDS = 0.1
 
 
 class ReplyResponse(ASGIResponse):
-    """Nothing is sent before `body` has its first bytes, so an error until then gets its own status.
+    """The HTTP response for a `Reply`.
 
+    Nothing is sent before `body` has its first bytes, so an error until then gets its own status.
     Until then, `headers` may be added to.
     """
 

@@ -1,1 +1,1 @@
-"""The one request path: render, admit, generate, settle."""
+"""The one request path: render, admit, execute, settle. It begins in pipeline.py."""

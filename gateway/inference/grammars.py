@@ -6,34 +6,34 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Sequence
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
-from engine.grammar import trial
-from engine.grammar.source import Grammar, explained
-from gateway.errors import ApiError
+from saltgate.engine.grammar import trial
+from saltgate.engine.grammar.source import Grammar, explained
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.fairness import requester
 
-_PROCESSES = 2
+_PROCESSES = 4
+_IDLE_PROCESSES = 2
 _MOST_TOOLS_GIVEN_UP = 3  # one by one; each takes a trial
 _PATIENCE_SECONDS = 30  # the process limits its own CPU time; this is for one that gets none
 _TOO_COMPLEX = f"it is nested too deeply, or takes more than {trial.CPU_SECONDS} seconds to compile"
 
 
 class GrammarTrials:
-    """A tenant has one trial at a time, so its slow schemas hold up only its own requests."""
+    """Runs each trial in a turn of its tenant's, so that slow schemas hold up no other tenant."""
 
     def __init__(self) -> None:
         self._idle: list[Process] = []
         self._places = asyncio.Semaphore(_PROCESSES)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def choose(self, tenant_id: str, grammars: Sequence[Grammar]) -> str | None:
+    async def choose(self, grammars: Sequence[Grammar]) -> str | None:
         """The source of the first that compiles. Raises `ApiError` if there are some, and none does."""
         for grammar in grammars:
             attempt: Grammar | None = grammar
             for _ in range(_MOST_TOOLS_GIVEN_UP + 1):
                 if attempt is None:
                     break
-                if not (error := await self._try(tenant_id, attempt)):
+                if not (error := await self._try(attempt)):
                     return attempt.source
                 attempt = attempt.without_cause_of(error)
         if not grammars:
@@ -46,10 +46,10 @@ class GrammarTrials:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _try(self, tenant_id: str, grammar: Grammar) -> str:
+    async def _try(self, grammar: Grammar) -> str:
         if grammar.flaw or not grammar.schemas:
             return grammar.flaw
-        async with self._turns.setdefault(tenant_id, asyncio.Lock()), self._places:
+        async with requester.current().turn("long"), self._places:
             return await self._error_in(grammar.source)
 
     async def _error_in(self, source: str) -> str:
@@ -63,7 +63,7 @@ class GrammarTrials:
                 process.stdin.write(json.dumps(source).encode() + b"\n")
                 answer = await asyncio.wait_for(process.stdout.readline(), _PATIENCE_SECONDS)
         finally:
-            if answer:
+            if answer and len(self._idle) < _IDLE_PROCESSES:
                 self._idle.append(process)
             else:
                 await _end(process)

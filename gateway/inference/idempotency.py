@@ -1,22 +1,26 @@
 """`Idempotency-Key`. A claim in the admission store covers a request until its receipt is in the database."""
 
 import hashlib
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from billing.metering.receipts import find_receipt
-from billing.metering.repository import get_record
-from billing.metering.schemas import Receipt, UsageRecord
-from billing.store.database import Database
-from billing.tokens import Tokens
-from gateway.backends.output import Output
-from gateway.errors import DO_NOT_RETRY, ApiError
-from gateway.inference.reply import Reply
-from gateway.inference.request import InferenceRequest, Settled
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.metering.repository import find_receipt, get_record
+from saltgate.billing.metering.schemas import Receipt, UsageRecord
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.admission.service import Limiter
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.errors import DO_NOT_RETRY, ApiError, database_unavailable
+from saltgate.gateway.fairness import requester
+from saltgate.gateway.inference.reply import Reply, whole_choices
+from saltgate.gateway.inference.request import InferenceRequest, Origin
+from saltgate.gateway.prompts import Conversation, Prompt
 
 KEPT_FOR = timedelta(hours=24)
 _KEPT_FOR_A_BATCH = timedelta(days=7)  # its line may be looked for only when a stopped server is back
@@ -28,38 +32,82 @@ class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     choices: list[Output]
 
 
-@dataclass(frozen=True)
-class IdempotencyKey:
+@dataclass
+class IdempotencyClaim:
+    """A request's sole right to run under its key. It is given up when its `async with` block ends."""
+
+    request_id: str
     tenant_id: str
     key_hash: bytes
     fingerprint: bytes
+    _limiter: Limiter
+    _is_kept: bool = False
 
-    @classmethod
-    def of(cls, tenant_id: str, key: str, request: InferenceRequest) -> Self:
-        """The fingerprint is of what the request means, so its layout and whether it streams may differ."""
-        meaning = msgspec.json.encode(msgspec.to_builtins(request, str_keys=True), order="sorted")
-        fingerprint = hashlib.sha256(meaning).digest()
-        return cls(tenant_id, hashlib.sha256(key.encode()).digest(), fingerprint)
+    async def __aenter__(self) -> None:
+        pass
 
-    @property
-    def claim_name(self) -> str:
-        return f"{self.tenant_id}:{self.key_hash.hex()}"
+    async def __aexit__(self, *exception: object) -> None:
+        if not self._is_kept:
+            await self._limiter.unclaim(self.request_id)
 
-    def receipt(self, record: UsageRecord, choices: list[Output] | None) -> Receipt | None:
-        """A request for which nothing was done has none, so that it can be tried again."""
+    def keep_until_replayed(self) -> None:
+        """Keeps the claim while its receipt is in the spool, where a retry would not find it."""
+        self._is_kept = True
+
+    def receipt(self, record: UsageRecord, reply: Reply) -> Receipt | None:
+        """What a retry is answered from. A request for which nothing was done has none, and can run again."""
         if record.status != "completed" and record.tokens == Tokens():
             return None
-        reply = choices and msgspec.msgpack.encode(_StoredReply(choices))
+        stored = None
+        if reply.is_complete and reply.outputs:
+            stored = msgspec.msgpack.encode(_StoredReply(whole_choices(reply.outputs, reply.choice_count)))
         expires_at = record.finished_at + (_KEPT_FOR_A_BATCH if record.tier == "batch" else KEPT_FOR)
-        return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, reply or None, expires_at)
+        return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, stored, expires_at)
 
-    async def earlier_reply(self, database: Database) -> Reply | None:
-        """Raises `ApiError` if the key was used, but its reply cannot be given."""
-        async with database.read() as tx:
-            if (receipt := await find_receipt(tx, self.tenant_id, self.key_hash)) is None:
+
+@dataclass(frozen=True)
+class Idempotency:
+    limiter: Limiter
+    catalog: Catalog
+    database: Database
+
+    async def claim(self, origin: Origin, request: InferenceRequest) -> IdempotencyClaim | Reply | None:
+        """The claim that the request is to run under, or its key's earlier reply, or `None` without a key.
+
+        Raises `ApiError` if the key is in use, or was used and its reply cannot be given.
+        """
+        if origin.idempotency_key is None:
+            return None
+        tenant_id, key_hash = (
+            origin.caller.tenant.id,
+            hashlib.sha256(origin.idempotency_key.encode()).digest(),
+        )
+        request_id = new_id("req", self.database.clock())
+        claim = IdempotencyClaim(request_id, tenant_id, key_hash, fingerprint_of(request), self.limiter)
+        # The claim comes first: whoever has it and then finds no receipt knows that nobody else will run.
+        is_claimed = await self.limiter.claim(request_id, f"{tenant_id}:{key_hash.hex()}")
+        async with AsyncExitStack() as unless_it_runs:
+            if is_claimed:
+                await unless_it_runs.enter_async_context(claim)
+            if reply := await self._earlier_reply(claim):
+                return reply
+            if not is_claimed:
+                message = f"A request with this {_HEADER} has not been settled yet; try again for its reply."
+                retry = {"retry-after": "1"}
+                raise ApiError(409, "idempotent_request_running", message, param=_HEADER, headers=retry)
+            if origin.objection:
+                raise origin.objection
+            unless_it_runs.pop_all()
+        return claim
+
+    async def _earlier_reply(self, claim: IdempotencyClaim) -> Reply | None:
+        if self.catalog.is_out_of_touch:
+            raise database_unavailable()
+        async with requester.current().turn("lookup"), self.database.read() as tx:
+            if (receipt := await find_receipt(tx, claim.tenant_id, claim.key_hash)) is None:
                 return None
             record = await get_record(tx, receipt.request_id)
-        if receipt.fingerprint != self.fingerprint:
+        if receipt.fingerprint != claim.fingerprint:
             message = f"This {_HEADER} was used for a different request, {record.id}; choose a new one."
             raise ApiError(422, "idempotency_key_reused", message, param=_HEADER)
         if receipt.reply is None:
@@ -71,9 +119,24 @@ class IdempotencyKey:
         return _replay(record, msgspec.msgpack.decode(receipt.reply, type=_StoredReply))
 
 
-def still_running() -> ApiError:
-    message = f"A request with this {_HEADER} has not been settled yet; try again for its reply."
-    return ApiError(409, "idempotent_request_running", message, param=_HEADER, headers={"retry-after": "1"})
+def fingerprint_of(request: InferenceRequest) -> bytes:
+    """A hash of what the request means, so that a retry may differ in its layout and in whether it streams.
+
+    Receipts store it, so a request must keep its fingerprint from one release to the next.
+    """
+    meaning = asdict(request) | {"prompts": [_meaning_of(prompt) for prompt in request.prompts]}
+    encoded = msgspec.json.encode(msgspec.to_builtins(meaning, str_keys=True), order="sorted")
+    return hashlib.sha256(encoded).digest()
+
+
+def _meaning_of(prompt: Prompt) -> object:
+    if not isinstance(prompt, Conversation):
+        return prompt
+    markers = [
+        {"place": one.position and prompt.position_in_chat(one.position), "ttl": one.ttl, "param": one.param}
+        for one in prompt.markers
+    ]
+    return vars(prompt.chat) | {"markers": markers}
 
 
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
@@ -81,8 +144,7 @@ def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
         record.id, record.model, record.created_at, len(stored.choices), tier=record.tier, is_replayed=True
     )
     reply.start(replace(record.tokens, output=0))
-    *others, last = stored.choices
-    for choice in others:
+    for choice in stored.choices:
         reply.put(choice)
-    reply.put(Settled(last, record))
+    reply.end(record)
     return reply

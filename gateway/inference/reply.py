@@ -1,25 +1,39 @@
+"""What passes from the request path to a dialect: outputs as they come, and last the settled record."""
+
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
-from billing.prices.tiers import Tier
-from billing.tokens import Tokens
-from gateway.backends.output import Output
-from gateway.errors import ApiError
-from gateway.inference.request import Settled
-from gateway.rates import RateStatus
+from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.prices.tiers import Tier
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.messages import Allowance
+from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.rates import RateStatus
+
+
+class Settled(NamedTuple):
+    """The last event of a reply. Its record is durable.
+
+    The output that ended the reply is held back until now, so that no client sees an end that is not billed.
+    """
+
+    last_output: Output
+    record: UsageRecord
 
 
 @dataclass(eq=False)
 class Reply:
-    """A reply as a dialect reads it. `cancel` stops its generation; what was done until then is billed.
-
-    `withdraw` stops it as if through our fault, so that it costs nothing.
+    """A queue of a request's events, which the pipeline fills and a dialect reads.
 
     Once it has started, `prompt_tokens` has the prompt by class, unless an upstream tells only at the end.
+    If `outputs` is a list, every output is also kept there. `caught_up` is set while the reader waits.
     """
 
     id: str
@@ -29,35 +43,73 @@ class Reply:
     _: KW_ONLY
     tier: Tier = "default"
     rates: Sequence[RateStatus] = ()
-    cancel: Callable[[], None] = lambda: None
-    withdraw: Callable[[], None] = lambda: None
+    control: JobControl = field(default_factory=lambda: JobControl(Allowance(0, final=True)))
+    outputs: list[Output] | None = None
     is_replayed: bool = False
-    prompt_tokens: Tokens | None = field(default=None, init=False)
-    caught_up: asyncio.Event = field(default_factory=asyncio.Event, init=False)
-    _unread: deque[Output | Settled | ApiError] = field(default_factory=deque, init=False)
-    _started: asyncio.Event = field(default_factory=asyncio.Event, init=False)
-    _whole: tuple[list[Output], Settled] | None = field(default=None, init=False)
-    _early_error: ApiError | None = field(default=None, init=False)
-    _changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens: Tokens | None = None
+        self.finish_reasons: list[str] = []
+        self.is_withdrawn = False
+        self.caught_up = asyncio.Event()
+        self._unread: deque[Output | Settled | ApiError] = deque()
+        self._last_output: Output | None = None
+        self._whole: tuple[list[Output], Settled] | None = None
+        self._early_error: ApiError | None = None
+        self._started = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every choice has come to its end."""
+        return self._last_output is not None
 
     def id_with(self, prefix: str) -> str:
-        """For a dialect whose clients expect their own prefix."""
+        """Its id, for a dialect whose clients expect their own prefix."""
         return f"{prefix}_{self.id.partition('_')[2]}"
+
+    # The pipeline's side
 
     def start(self, prompt_tokens: Tokens | None) -> None:
         self.prompt_tokens = prompt_tokens
         self._started.set()
 
-    def put(self, event: Output | Settled | ApiError) -> None:
-        if isinstance(event, ApiError):
-            event.request_id, event.rates = self.id, self.rates
-            event.is_early = not self._started.is_set()
-            self._early_error = event if event.is_early else None
-        if not isinstance(event, Output):
-            self._started.set()
+    def put(self, output: Output) -> None:
+        if self.outputs is not None:
+            self.outputs.append(output)
+        if output.finish_reason:
+            self.finish_reasons.append(output.finish_reason)
+        if len(self.finish_reasons) < self.choice_count:
+            self._add(output)
+        else:
+            self._last_output = output
+
+    def end(self, ending: UsageRecord | ApiError) -> None:
+        if isinstance(ending, ApiError):
+            ending.request_id, ending.rates = self.id, self.rates
+            ending.is_early = not self._started.is_set()
+            self._early_error = ending if ending.is_early else None
+            self._add(ending)
+        else:
+            assert self._last_output
+            self._add(Settled(self._last_output, ending))
+        self._started.set()
+
+    def _add(self, event: Output | Settled | ApiError) -> None:
         self._unread.append(event)
         self.caught_up.clear()
         self._changed.set()
+
+    # The reader's side
+
+    def cancel(self) -> None:
+        """Stops the generation. What was done until then is billed."""
+        self.control.abort()
+
+    def withdraw(self) -> None:
+        """Stops the generation as if through our fault, so that it costs nothing."""
+        self.is_withdrawn = True
+        self.control.abort()
 
     async def wait_until_started(self, patience: float | None = None) -> bool:
         """Whether the model took every prompt within `patience` seconds. Raises `ApiError` if it refused."""
@@ -68,7 +120,10 @@ class Reply:
         return self._started.is_set()
 
     async def events(self, patience: float | None = None) -> AsyncIterator[Output | Settled | None]:
-        """Outputs, then `Settled`, and `None` for each `patience` seconds of silence. Raises `ApiError`."""
+        """Yields outputs, then `Settled`, and `None` for each `patience` seconds of silence.
+
+        Raises `ApiError` if the request fails.
+        """
         while True:
             if not self._unread and not await self._wait_for_more(patience):
                 yield None

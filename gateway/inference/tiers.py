@@ -2,27 +2,27 @@
 
 from typing import Literal
 
-from billing.accounts.schemas import Tenant
-from billing.prices.tiers import Tier
-from engine.messages import Lane, Standing
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.prices.tiers import Tier
+from saltgate.engine.messages import PriorityClass, SchedulingParams
 
 WantedTier = Literal["auto", "priority", "default", "flex", "batch"]
 
 MAY_BE_RESERVED = ("auto", "priority")
 
-# Priority and flex are weights and not lanes, so that neither a flood of the one nor the other is starved.
-_PLACES: dict[Tier, tuple[Lane, float]] = {
-    "reserved": ("first", 1),
-    "priority": ("shared", 8),
-    "default": ("shared", 1),
-    "flex": ("shared", 1 / 8),
-    "batch": ("spare", 1),
+# Priority and flex differ by weight and not by class, so that a flood of the one cannot starve the other.
+_CLASSES: dict[Tier, tuple[PriorityClass, float]] = {
+    "reserved": ("high", 1),
+    "priority": ("normal", 8),
+    "default": ("normal", 1),
+    "flex": ("normal", 1 / 8),
+    "batch": ("low", 1),
 }
 
 
-def standing_of(tenant: Tenant, tier: Tier, *, buys_leases: bool) -> Standing:
-    """Other requests may wait for a lease that is being written, so its writer cannot wait for idle time."""
-    lane, factor = _PLACES["flex" if tier == "batch" and buys_leases else tier]
-    return Standing(
-        tenant.id, (tenant.limits.weight or 1) * factor, lane, is_patient=tier in ("flex", "batch")
+def scheduling_of(tenant: Tenant, tier: Tier, *, buys_leases: bool) -> SchedulingParams:
+    """The request's rank. Others may wait for a lease, so its writer never waits for idle time."""
+    priority, factor = _CLASSES["flex" if tier == "batch" and buys_leases else tier]
+    return SchedulingParams(
+        tenant.id, (tenant.limits.weight or 1) * factor, priority, may_wait=tier in ("flex", "batch")
     )

@@ -1,10 +1,12 @@
+"""The address that the server listens on."""
+
 import http.client
 import socket
 import ssl
 from dataclasses import dataclass
 from typing import Self
 
-from gateway.server.tls import Tls
+from saltgate.gateway.server.tls import Tls
 
 _LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -35,14 +37,13 @@ class Address:
 
     def readiness(self) -> int | None:
         """The status of `/health/ready`, if there is an answer."""
-        connection = http.client.HTTPConnection(self._reachable_ip, self.port, timeout=5)
+        ip = self._reachable_ip
+        connection = http.client.HTTPConnection(ip, self.port, timeout=5)
         if self.tls:
             # We ask ourselves, by an address that the certificate need not name, and send no secret.
             trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-            connection = http.client.HTTPSConnection(
-                self._reachable_ip, self.port, timeout=5, context=trusting
-            )
+            connection = http.client.HTTPSConnection(ip, self.port, timeout=5, context=trusting)
         try:
             connection.request("GET", "/health/ready")
             return connection.getresponse().status

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 
 import click
 
-from admin_ui.paths import PREFIX, join_url
-from billing.aliases.leftovers import Leftover
-from gateway.server.address import Address
-from gateway.server.first_start import Created
+from saltgate.admin_ui.paths import PREFIX, join_url
+from saltgate.billing.operations.shadowed import ShadowedByAlias
+from saltgate.gateway.server.address import Address
+from saltgate.gateway.server.first_start import Created
 
 _REFUSALS_BEFORE_A_NOTE = 40
 _MOST_IDS = 10
 
 
-def announce_aliases(aliases: Mapping[str, str], leftovers: list[Leftover]) -> None:
+def announce_aliases(aliases: Mapping[str, str], shadowed: list[ShadowedByAlias]) -> None:
     for alias, model in aliases.items():
         click.echo(f"{alias} is an alias of {model}")
-    for alias, model, price_ids, allowing in leftovers:
+    for alias, model, price_ids, allowing in shadowed:
         if price_ids:
             message = f"prices of the alias {alias} do not apply; set them for {model}"
             click.echo(f"Warning: {message}: {_some(price_ids)}", err=True)
@@ -37,9 +37,12 @@ def announce_created(created: Created) -> None:
         rates = price.per_million
         click.echo(
             f"Starter price for {price.model}, in {price.currency} per million tokens: "
-            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}; cache write "
+            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}"
+            + "; cache write " * bool(rates.cache_write)
             + ", ".join(f"{ttl} {rate}" for ttl, rate in rates.cache_write.items())
         )
+    for model in created.unpriced_models:
+        click.echo(f"Warning: {model} is off sale until `saltgate prices create` gives it a price", err=True)
     if created.admin_key or created.demo_key:
         click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
     if created.admin_key:

@@ -1,5 +1,6 @@
 """The served models: the supervisor prepares each once, and every worker then opens its own backend."""
 
+import asyncio
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,23 +10,23 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from billing.caching.repository import last_to_end
-from billing.store.transaction import Transaction
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig
-from engine.messages import ModelInfo
-from engine.models.families import locate_model, read_plan
-from engine.models.plan import ModelPlan
-from engine.process.supervisor import EngineSupervisor
-from engine.text.tokenizer import Tokenizer
-from gateway.backends.embedded import EmbeddedBackend
-from gateway.backends.interface import Backend
-from gateway.backends.upstream.backend import UpstreamBackend
-from gateway.backends.upstream.config import UpstreamConfig
-from gateway.config import GatewayConfig
-from gateway.server.cache_folders import CacheFolders, cache_root
-from gateway.server.pools.start import RunningPool, start_pools
-from gateway.store import run_job
+from saltgate.billing.caching.repository import last_to_end
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.messages import ModelInfo
+from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.process.supervisor import EngineSupervisor
+from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.engine import EngineBackend
+from saltgate.gateway.backends.interface import Backend
+from saltgate.gateway.backends.link import EngineLink
+from saltgate.gateway.backends.upstream.config import UpstreamConfig
+from saltgate.gateway.cache_folders import CacheFolders, cache_root
+from saltgate.gateway.cluster.start import RunningPool, start_pools
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.store import run_job
 
 ModelConfig = EngineConfig | UpstreamConfig
 
@@ -37,7 +38,8 @@ class RunningEngine:
     info: ModelInfo
 
     def open(self) -> Backend:
-        return EmbeddedBackend(self.socket_path, Tokenizer(Checkpoint(self.folder)), self.info)
+        link = EngineLink(partial(asyncio.open_unix_connection, self.socket_path), self.info)
+        return EngineBackend(link, Tokenizer(Checkpoint(self.folder)))
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Upstream:
     tokenizer_folder: Path | None
 
     def open(self) -> Backend:
+        from saltgate.gateway.backends.upstream.backend import UpstreamBackend  # aiohttp takes memory
+
         tokenizer = Tokenizer(Checkpoint(self.tokenizer_folder)) if self.tokenizer_folder else None
         return UpstreamBackend(self.name, self.config, tokenizer)
 
@@ -55,7 +59,7 @@ ServedModel = RunningEngine | RunningPool | Upstream
 
 
 def plans_of(configs: dict[str, ModelConfig], *, weights: bool = True) -> dict[str, ModelPlan]:
-    """Every engine's model is checked and downloaded before any is loaded."""
+    """Download and check every engine's model, so that a bad one is found before any is loaded."""
     engines = _engines(configs)
     return {name: read_plan(locate_model(one.model, weights=weights)) for name, one in engines.items()}
 
@@ -67,9 +71,9 @@ def start_models(
     configs: dict[str, ModelConfig],
     private: Path,
 ) -> dict[str, ServedModel]:
-    """They run until `stack` closes. The engines' sockets go in the `private` folder."""
+    """Start the models, which run until `stack` closes. The engines' sockets go in the `private` folder."""
     plans = plans_of(configs, weights=not config.ray_address)
-    run_job(config.database_url, partial(check_leases_hold, configs, plans), None)
+    run_job(config.database_url, partial(check_leases_hold, configs, plans))
     pools = start_pools(stack, config, installation_id, _engines(configs)) if config.ray_address else {}
     caches = CacheFolders(cache_root(config, installation_id))
     models = {
@@ -87,7 +91,7 @@ def _engines(configs: dict[str, ModelConfig]) -> dict[str, EngineConfig]:
 async def check_leases_hold(
     configs: dict[str, ModelConfig], plans: dict[str, ModelPlan], tx: Transaction
 ) -> None:
-    """A lease is on blocks or on a snapshot, so with others tenants would lose what they have paid for."""
+    """Refuse a block size or a kind of cache with which tenants would lose leases that they paid for."""
     for name, config in configs.items():
         if not (isinstance(config, EngineConfig) and (lease := await last_to_end(tx, name))):
             continue
@@ -106,6 +110,7 @@ async def check_leases_hold(
 def with_weights_to_come(
     configs: dict[str, ModelConfig], plans: dict[str, ModelPlan]
 ) -> dict[str, ModelConfig]:
+    """Tell each engine on a CPU the size of the weights loaded after it, so that its cache leaves room."""
     result, to_come = dict(configs), 0
     for name, config in reversed(configs.items()):
         if isinstance(config, EngineConfig) and config.device != "cuda":

@@ -1,3 +1,5 @@
+"""The supervising process of `saltgate serve`: it starts the models, and then the HTTP workers."""
+
 import asyncio
 import multiprocessing
 import os
@@ -6,7 +8,8 @@ import signal
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,24 +17,27 @@ from typing import TYPE_CHECKING
 
 import click
 from granian.constants import Interfaces, RuntimeModes, SSLProtocols
+from granian.http import HTTP1Settings, HTTP2Settings
 from granian.log import LogLevels
+from prometheus_client import start_http_server
 
-from billing.aliases.leftovers import leftovers
-from billing.metering.spool import spool_folder
-from billing.store.database import Database
-from billing.store.installation import installation_id, is_demo, restore_id
-from billing.store.transaction import SYSTEM_ACTOR
-from engine import machine
-from gateway.admission.redis import RedisStore
-from gateway.config import GatewayConfig
-from gateway.server.address import Address
-from gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
-from gateway.server.first_start import provision
-from gateway.server.models import ModelConfig, ServedModel, start_models
-from gateway.server.stopping import SupervisingServer
-from gateway.store import migrate, run_job
-from gateway.telemetry import metrics
-from gateway.telemetry.logs import GRANIAN_LOGGING, configure_logging
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.installation import installation_id, is_demo, restore_id
+from saltgate.billing.core.store.transaction import SYSTEM_ACTOR
+from saltgate.billing.metering.spool import spool_folder
+from saltgate.billing.operations.shadowed import shadowed_by_aliases
+from saltgate.engine.devices import machine
+from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.server.address import Address
+from saltgate.gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
+from saltgate.gateway.server.first_start import provision
+from saltgate.gateway.server.models import ModelConfig, ServedModel, start_models
+from saltgate.gateway.server.stopping import SupervisingServer
+from saltgate.gateway.store import migrate, run_job
+from saltgate.gateway.telemetry import metrics
+from saltgate.gateway.telemetry.logs import GRANIAN_LOGGING, configure_logging
+from saltgate.gateway.telemetry.metrics import Scrape
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -39,6 +45,8 @@ if TYPE_CHECKING:
 # Metrics are files mapped into memory, and writing to one on a full disk would kill the worker.
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _BACKLOG = 4096
+_MOST_HEADER_BYTES = 32 * 1024
+_HTTP2_BUFFER_BYTES = 64 * 1024  # Granian takes in so much of a connection's bodies before anyone has asked
 
 
 def serve(address: Address, config: GatewayConfig, model_configs: dict[str, ModelConfig]) -> None:
@@ -47,12 +55,12 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until Granian takes over, so that we clean up
     migrate(config.database_url)
     click.echo(f"Database: {Database(config.database_url)}")
-    installation = run_job(config.database_url, installation_id, None)
-    config = replace(config, restore_id=run_job(config.database_url, restore_id, None))
-    if (config.stripe or config.alerts) and run_job(config.database_url, is_demo, None):
-        raise click.ClickException(
-            "this is the demo's synthetic data; serve it without Stripe and --alert-url"
-        )
+    installation = run_job(config.database_url, installation_id)
+    restored = run_job(config.database_url, restore_id)
+    config = replace(config, restore_id=restored, listen_ip=address.ip, listen_port=address.port)
+    if (config.stripe or config.alerts) and run_job(config.database_url, is_demo):
+        message = "this is the demo's synthetic data; serve it without Stripe and --alert-url"
+        raise click.ClickException(message)
     _check_spool_folder(spool_folder(config.data_dir, installation))
     if config.redis_url:
         asyncio.run(RedisStore.check(config.redis_url, installation + config.restore_id))
@@ -60,19 +68,20 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
         # Only our user may enter this folder, and that is all the protection the sockets have.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
         models = start_models(stack, config, installation, model_configs, private)
+        os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers, and for scrapes
+        if config.metrics_port:
+            stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
         # After the models, so that a start which fails does not use up the one showing of the keys.
         first_start = partial(
             provision, models=models, aliases=config.aliases, admin_key_given=bool(config.admin_key_hash)
         )
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
-        announce_aliases(
-            config.aliases, run_job(config.database_url, partial(leftovers, aliases=config.aliases), None)
-        )
+        shadowed = run_job(config.database_url, partial(shadowed_by_aliases, aliases=config.aliases))
+        announce_aliases(config.aliases, shadowed)
         announce_created(created)
         announcer = partial(announce_when_ready, address, next(iter(models)), created)
         threading.Thread(target=announcer, daemon=True).start()
         machine.give_back_freed_memory()
-        os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers
         _run_http(address, config, partial(_load_app, config, installation, models))
 
 
@@ -81,13 +90,12 @@ def _check_spool_folder(folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, ValueError) as error:
-        raise click.ClickException(
-            f"cannot keep a spool in {folder}; choose another --data-dir: {error}"
-        ) from error
+        message = f"cannot keep a spool in {folder}; choose another --data-dir: {error}"
+        raise click.ClickException(message) from error
 
 
 def _load_app(config: GatewayConfig, installation: str, models: dict[str, ServedModel]) -> "Litestar":
-    from gateway.server.worker import load_app  # only in a worker: the supervisor is smaller without the app
+    from saltgate.gateway.server.worker import load_app  # only in a worker: the app takes much memory
 
     return load_app(config, installation, models)
 
@@ -109,9 +117,32 @@ def _run_http(address: Address, config: GatewayConfig, load: partial["Litestar"]
         websockets=False,
         runtime_mode=RuntimeModes.st,
         backlog=_BACKLOG,
-        backpressure=config.max_requests + _BACKLOG,  # connections; some are idle, and some get a quick 503
+        backpressure=config.max_connections,
+        http1_settings=HTTP1Settings(
+            header_read_timeout=1000 * config.client_timeout_seconds, max_buffer_size=_MOST_HEADER_BYTES
+        ),
+        http2_settings=HTTP2Settings(
+            max_headers_size=_MOST_HEADER_BYTES,
+            initial_connection_window_size=_HTTP2_BUFFER_BYTES,
+            max_send_buffer_size=_HTTP2_BUFFER_BYTES,
+        ),
         log_level=LogLevels.error,
         log_dictconfig=GRANIAN_LOGGING,
         respawn_failed_workers=True,
     )
     server.serve(target_loader=load, wrap_loader=False)
+
+
+@contextmanager
+def _serving_metrics(ip: str, port: int) -> Iterator[None]:
+    """Answer on `--metrics-port` from the supervisor, so that a scrape waits for no worker."""
+    try:
+        server, _ = start_http_server(port, ip, Scrape(with_tenants=False))
+    except OSError as error:
+        message = f"cannot listen on {ip} port {port} for --metrics-port: {error}"
+        raise click.ClickException(message) from error
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

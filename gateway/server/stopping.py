@@ -7,28 +7,47 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from granian.server import MPServer
 
+from saltgate.gateway.server import watchdog
+from saltgate.gateway.telemetry import metrics
+
 if TYPE_CHECKING:
-    from gateway.services import Services
+    from saltgate.gateway.services import Services
 
 HURRY = signal.SIGUSR1
 
-_LAST_WORDS_SECONDS = 0.5  # for error events to reach their clients
+_FLUSH_SECONDS = 0.5  # for error events to reach their clients
 _SETTLING_SECONDS = 30
 _RESPAWN_SECONDS = 0.2
 
 
+def _private_folder() -> Path:
+    return Path(os.environ[metrics.FOLDER_VARIABLE])
+
+
 class SupervisingServer(MPServer):
+    """Granian's supervisor, with our handling of signals and a watchdog over its workers."""
+
     def __init__(self, drain_seconds: int, **options: Any) -> None:
         super().__init__("saltgate", workers_kill_timeout=drain_seconds + _SETTLING_SECONDS, **options)
         self._drain_seconds = drain_seconds
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+    def startup(self, *arguments: Any, **options: Any) -> None:
+        super().startup(*arguments, **options)  # type: ignore[no-untyped-call]
+        watch = watchdog.keep_watching
+        threading.Thread(target=watch, args=(_private_folder(), self._worker_ids), daemon=True).start()
+
+    def _worker_ids(self) -> list[int]:
+        return [worker.inner.pid for worker in self.wrks.copy()]
 
     def _respawn_workers(self, *arguments: Any, **options: Any) -> None:
         # Granian gives up if a worker dies twice in five seconds, which would take the healthy ones down too.
@@ -56,10 +75,13 @@ class SupervisingServer(MPServer):
 
 
 class WorkerDrain:
+    """A worker's side of stopping: it takes no new requests, and ends the running ones at the deadline."""
+
     def __init__(self, services: "Services") -> None:
         self._services = services
         self._hurry = asyncio.Event()
         self._deadline: asyncio.Task[None] | None = None
+        self._beating: asyncio.Task[None] | None = None
 
     async def take_over_signals(self) -> None:
         # Granian's own handler blocks for good if it is signalled again and again. So it keeps only SIGINT,
@@ -68,6 +90,7 @@ class WorkerDrain:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._begin)
         loop.add_signal_handler(HURRY, self._hurry.set)
+        self._beating = asyncio.create_task(watchdog.keep_beating(_private_folder()))
 
     def _begin(self) -> None:
         if self._deadline is None:
@@ -79,5 +102,5 @@ class WorkerDrain:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._hurry.wait(), self._services.config.drain_seconds)
         await self._services.close()
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_FLUSH_SECONDS)
         os._exit(0)  # Granian would wait for ever on a client that neither sends nor reads

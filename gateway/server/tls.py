@@ -1,4 +1,4 @@
-"""Granian reads less than OpenSSL does, and its workers would crash on the rest, over and over."""
+"""Checks TLS files before the start. Granian reads less than OpenSSL, and its workers would crash on them."""
 
 import base64
 import re
@@ -19,13 +19,13 @@ _LONGEST_KEY_BYTES = 2400  # RSA of 4,096 bits
 
 @dataclass(frozen=True)
 class Tls:
-    """Files in PEM. `certificate` may go on with its chain."""
+    """A certificate, which may be followed by its chain, and its key, as files in PEM."""
 
     certificate: Path
     key: Path
 
     def check(self) -> None:
-        """Raises `OSError` unless they can be served."""
+        """Raise `OSError` unless Granian can serve with these files."""
         if not _CERTIFICATE.search(self.certificate.read_bytes()):
             raise OSError(
                 f"no line of {self.certificate} is -----BEGIN CERTIFICATE-----{_hint(self.certificate)}"
@@ -33,13 +33,11 @@ class Tls:
         if not (key := _KEY.search(self.key.read_bytes())):
             raise OSError(f"{self.key} has no private key in PEM{_hint(self.key)}")
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                self.certificate, self.key, self._no_password
-            )
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.certificate, self.key, self._no_password)
         except ssl.SSLError as error:
-            raise OSError(
-                f"{self.key} is not the key of {self.certificate}, or one is unfit: {error}"
-            ) from error
+            message = f"{self.key} is not the key of {self.certificate}, or one is unfit: {error}"
+            raise OSError(message) from error
         der = base64.b64decode(key[2])
         is_known = key[1] == b"RSA " or any(bytes.fromhex(one) in der for one in _ALGORITHMS.values())
         if not is_known or len(der) > _LONGEST_KEY_BYTES:

@@ -4,17 +4,18 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 from litestar import Litestar
 
-from engine import machine
-from gateway.app import create_app
-from gateway.config import GatewayConfig
-from gateway.server.models import ServedModel
-from gateway.server.stopping import WorkerDrain
-from gateway.services import Services
-from gateway.telemetry.logs import configure_logging
+from saltgate.engine.devices import machine
+from saltgate.gateway.app import create_app
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.server.models import ServedModel
+from saltgate.gateway.server.stopping import WorkerDrain
+from saltgate.gateway.services import Services
+from saltgate.gateway.telemetry.logs import configure_logging
 
 
 def load_app(config: GatewayConfig, installation_id: str, models: dict[str, ServedModel]) -> Litestar:
@@ -26,6 +27,7 @@ def load_app(config: GatewayConfig, installation_id: str, models: dict[str, Serv
     app.on_startup.append(WorkerDrain(services).take_over_signals)
     gc.freeze()  # or each full collection would walk all that was imported
     gc.set_threshold(20_000)  # requests leave few cycles, and at the default of 700 the search takes a tenth
+    sys.setswitchinterval(0.001)  # or a busy thread makes the event loop wait 5 ms after each system call
     machine.give_back_freed_memory()
     return app
 

@@ -12,7 +12,7 @@ LogFormat = Literal["auto", "json", "text"]
 
 
 class _Stderr:
-    """A line is one write, so workers' lines do not mix. A full disk loses the line, and fails no request."""
+    """Writes each line at once, so workers' lines do not mix. A full disk loses it, and fails nothing."""
 
     def _write(self, line: str | bytes) -> None:
         with suppress(OSError):
@@ -31,7 +31,7 @@ GRANIAN_LOGGING: dict[str, Any] = {"handlers": {}, "loggers": {"_granian": {"pro
 
 
 def configure_logging(log_format: LogFormat) -> None:
-    """Our own lines, and libraries' warnings and errors, go to standard error."""
+    """Sends our own lines, and libraries' warnings and errors, to standard error."""
     renderers: list[Processor]
     if log_format == "text" or (log_format == "auto" and sys.stderr.isatty()):
         # Plain tracebacks: the rich ones show local variables, which hold prompts and keys.

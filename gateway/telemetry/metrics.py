@@ -68,6 +68,13 @@ lost_tokens = _counter(
 running_requests = _gauge("saltgate_running_requests", "Requests that are admitted and not settled.")
 holds = _gauge("saltgate_holds", "Holds in the admission store.")
 spooled_records = _gauge("saltgate_spooled_records", "Records that wait in a spool for the database.")
+model_ready = Gauge(
+    "saltgate_model_ready",
+    "1 while every worker can reach the model, and otherwise 0.",
+    ("model",),
+    registry=_registry,
+    multiprocess_mode="livemin",
+)
 replicas = Gauge(
     "saltgate_replicas",
     "Replicas on Ray, as this gateway sees them.",
@@ -88,8 +95,8 @@ def count(counter: Counter, *labels: object, by: int = 1) -> None:
         counter.labels(*labels).inc(by)
 
 
-class _Scrape:
-    def __init__(self, with_tenants: bool) -> None:
+class Scrape:
+    def __init__(self, *, with_tenants: bool) -> None:
         self._with_tenants = with_tenants
 
     def collect(self) -> Iterator[Metric]:
@@ -102,7 +109,7 @@ class _Scrape:
 
 
 def scrape(*, with_tenants: bool) -> bytes:
-    return generate_latest(_Scrape(with_tenants))
+    return generate_latest(Scrape(with_tenants=with_tenants))
 
 
 def _of_all_workers(folder: Path) -> Iterable[Metric]:

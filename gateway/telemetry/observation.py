@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -13,11 +14,12 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import Counter, Histogram
 
-from billing.accounts.schemas import Caller
-from billing.activity.tally import Tally
-from billing.metering.schemas import Timings, UsageRecord
-from engine.sampling.params import SamplingParams
-from gateway.telemetry import metrics
+from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.billing.metering.schemas import Timings, UsageRecord
+from saltgate.billing.prices.usage import Usage
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.gateway.telemetry import metrics
 
 Operation = Literal["chat", "text_completion"]
 Phase = Literal["admission", "queue", "prefill", "decode", "settle"]
@@ -44,10 +46,11 @@ _log = structlog.get_logger()
 class Observer:
     """Reports finished requests in batches, so that no reply waits for its metrics, spans and log line."""
 
-    def __init__(self, tracer: trace.Tracer | None, tally: Tally) -> None:
+    def __init__(self, tracer: trace.Tracer | None, tally: ActivityRecorder) -> None:
         self.tracer = tracer
         self.tally = tally
         self._reports: list[Callable[[], None]] = []
+        self._increments: defaultdict[tuple[Counter, *tuple[str, ...]], int] = defaultdict(int)
 
     def defer(self, report: Callable[[], None]) -> None:
         if not self._reports:
@@ -58,10 +61,27 @@ class Observer:
         reports, self._reports = self._reports, []
         for report in reports:
             report()
+        while self._increments:
+            series, increment = self._increments.popitem()
+            with suppress(OSError):  # no room for a new series
+                _series(*series).inc(increment)
+
+    def count(self, record: UsageRecord) -> None:
+        """Adds a record to the counters. Each series is written once for all the records of a batch."""
+        increments, tenant, model = self._increments, record.tenant_id, record.model
+        increments[metrics.requests, model, record.status] += 1
+        increments[metrics.tenant_requests, tenant, model, record.status] += 1
+        if record.speculation.drafted:
+            increments[metrics.drafted_tokens, model] += record.speculation.drafted
+            increments[metrics.accepted_tokens, model] += record.speculation.accepted
+        for (token_class, _), count in Usage.of(record.tokens).items():
+            if count:
+                increments[metrics.tokens, model, token_class] += count
+                increments[metrics.tenant_tokens, tenant, model, token_class] += count
 
 
 class Observation:
-    """Only times are noted while the request runs. Its phases become spans at the end."""
+    """Notes the times of one request's phases, which become spans when it ends."""
 
     def __init__(
         self, observer: Observer, operation: Operation, model: str, trace_headers: Mapping[str, str]
@@ -101,7 +121,7 @@ class Observation:
             self._began[phase] = time.time_ns()
 
     def timings(self, longest: int) -> Timings:
-        """Once it is settling. `longest` is the number of tokens in the longest choice."""
+        """The times of a request that is settling. `longest` is the tokens in its longest choice."""
         arrived = self._began["admission"]
         since = {phase: (moment - arrived) // 1000 / 1000 for phase, moment in self._began.items()}
         total, first_token = since["settle"], since.get("decode")
@@ -109,7 +129,7 @@ class Observation:
         return Timings(total, since.get("prefill"), first_token, per_token)
 
     def end_unrecorded(self, error_code: str | None) -> None:
-        """For a request that was refused, or answered from its receipt."""
+        """Ends a request that leaves no record: it was refused, or answered from its receipt."""
         self._end_span(time.time_ns(), error_code)
 
     def end(self, record: UsageRecord, error_code: str | None, finish_reasons: list[str]) -> None:
@@ -119,9 +139,9 @@ class Observation:
         self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str]
     ) -> None:
         self._observer.tally.note_record(record)
+        self._observer.count(record)
         with suppress(OSError):  # no room for a new series
             self._measure(now, error_code, record.timings)
-            _count(record)
         if self._span.is_recording():
             self._span.set_attributes(
                 _attributes(record) | {"gen_ai.response.finish_reasons": finish_reasons}
@@ -169,20 +189,6 @@ class Observation:
 @cache
 def _series(metric: Counter | Histogram, *labels: str) -> Any:
     return metric.labels(*labels)
-
-
-def _count(record: UsageRecord) -> None:
-    _series(metrics.requests, record.model, record.status).inc()
-    _series(metrics.tenant_requests, record.tenant_id, record.model, record.status).inc()
-    if record.speculation.drafted:
-        _series(metrics.drafted_tokens, record.model).inc(record.speculation.drafted)
-        _series(metrics.accepted_tokens, record.model).inc(record.speculation.accepted)
-    for count in record.tokens.counts():
-        if count.tokens:
-            _series(metrics.tokens, record.model, count.token_class).inc(count.tokens)
-            _series(metrics.tenant_tokens, record.tenant_id, record.model, count.token_class).inc(
-                count.tokens
-            )
 
 
 def _attributes(record: UsageRecord) -> dict[str, str | int]:

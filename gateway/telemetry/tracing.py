@@ -29,6 +29,6 @@ class Tracing:
             self.tracer = self._provider.get_tracer("saltgate", version("saltgate"))
 
     def close(self) -> None:
-        """Send what is left. This blocks."""
+        """Sends the spans that are left, and blocks until it has."""
         if self._provider:
             self._provider.shutdown()

@@ -5,7 +5,7 @@ import secrets
 import sqlalchemy as sa
 from alembic import op
 
-from migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
+from saltgate.migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
 
 revision = "0001"
 down_revision = None

@@ -6,9 +6,9 @@ from datetime import UTC
 import sqlalchemy as sa
 from alembic import op
 
-from billing.amounts import Amount
-from billing.store.columns import AmountColumn, TimeColumn
-from migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.columns import AmountColumn, TimeColumn
+from saltgate.migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
 
 revision = "0002"
 down_revision = "0001"

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
+from saltgate.migrations.ddl import AMOUNT, TIME, index, keys, make_append_only, required
 
 revision = "0005"
 down_revision = "0004"

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from migrations.ddl import AMOUNT, TIME, index, keys, required
+from saltgate.migrations.ddl import AMOUNT, TIME, index, keys, required
 
 revision = "0007"
 down_revision = "0006"

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from migrations.ddl import keys, required
+from saltgate.migrations.ddl import keys, required
 
 revision = "0008"
 down_revision = "0007"

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from migrations.ddl import TIME, keys, required
+from saltgate.migrations.ddl import TIME, keys, required
 
 revision = "0011"
 down_revision = "0010"

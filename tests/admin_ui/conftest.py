@@ -25,7 +25,7 @@ def chromium(missing):
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         missing("Chromium", "apt-get install chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+        yield playwright.chromium.launch(executable_path=program, args=[*_OFFLINE, "--disable-gpu"])
 
 
 @pytest.fixture

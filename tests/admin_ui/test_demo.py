@@ -3,9 +3,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from click.testing import CliRunner
 
-from admin_ui.site import VIEWS
-from gateway.cli import saltgate
-from gateway.config import DEFAULT_MODEL
+from saltgate.admin_ui.site import VIEWS
+from saltgate.gateway.cli import saltgate
+from saltgate.gateway.config import DEFAULT_MODEL
 from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
 from tests.support.server import Server

@@ -3,10 +3,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from admin_ui.charts import Chart, with_the_largest
-from admin_ui.formats import exact_text, money_text
-from admin_ui.periods import query_for
-from billing.amounts import Amount
+from saltgate.admin_ui.charts import Chart, with_top_series
+from saltgate.admin_ui.formats import exact_text, money_text
+from saltgate.admin_ui.periods import query_for
+from saltgate.billing.core.amounts import Amount
 
 MINUS = "\N{MINUS SIGN}"
 
@@ -38,7 +38,7 @@ def test_the_hour_that_comes_twice_has_two_bars():
 
 def test_small_series_are_drawn_as_one_and_none_is_lost():
     query = query_for({"range": "7d"}, datetime.now(UTC), UTC)
-    chart = with_the_largest(
+    chart = with_top_series(
         Chart("Tokens", query), ((f"t{size}", query.start, size) for size in range(1, 21))
     )
     assert list(chart.series) == [*(f"t{size}" for size in range(20, 13, -1)), "13 others"]

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from admin_ui.site import VIEWS
 from harness.programs import wait_for
+from saltgate.admin_ui.site import VIEWS
 from tests.support.console import invite, new_user
 from tests.support.server import MODEL, RATES, code_of
 from tests.support.stripe_server import signed

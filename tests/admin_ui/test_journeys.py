@@ -232,7 +232,7 @@ def test_the_snippets_run_as_they_are_copied(tmp_path, tiny_model, new_tab):
     with serve_tiny(tmp_path, tiny_model, tls=write_certificate(tmp_path)) as server:
         tenant, tab = server.new_tenant(), new_tab(server, ignore_https_errors=True)
         tab.join(invite(server, "read_only", tenant.id)["link"])
-        assert [cookie["secure"] for cookie in tab.page.context.cookies()] == [True]
+        assert [cookie["secure"] for cookie in tab.page.context.cookies()] == [True, True]
         tab.follow("Connect")
         trust = dict.fromkeys(("SSL_CERT_FILE", "AWS_CA_BUNDLE", "CURL_CA_BUNDLE"), server.certificate)
         env = os.environ | trust | {"SALTGATE_API_KEY": tenant.secret, "no_proxy": "*"}

@@ -1,7 +1,7 @@
 import pytest
 
-from admin_ui.site import VIEWS
 from harness.programs import wait_for
+from saltgate.admin_ui.site import VIEWS
 from tests.support.console import Visitor, crawl, invite, kind_of, new_user
 from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import filled, things_of
@@ -41,6 +41,7 @@ OF_OPERATORS = {
             "/tenants/{}/edit",
             "/tenants/{}/credit",
             "/tenants/{}/promotion",
+            "/tenants/{}/write-off",
             "/tenants/{}/top-up",
         ),
         *(

@@ -1,4 +1,3 @@
-import random
 import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,23 @@ import pytest
 from tests.support.console import PASSWORD, Visitor, invite, new_user, users_command
 from tests.support.server import serve_upstream
 
+ADDRESSES = (f"127.0.1.{number}" for number in range(1, 255))
 LINK = r"(http\S+/console/join/\w+)"
 
 
 def elsewhere(server, email):
-    """As through a proxy, from an address of its own."""
-    return Visitor(server, email, **{"x-forwarded-for": f"1.1.1.1, 2001:db8::{random.getrandbits(16):x}"})
+    return Visitor(server, email, next(ADDRESSES))
+
+
+def sign_out(visitor):
+    visitor.send("/sign-out", visitor.get("/account"))
+    assert not visitor.is_signed_in
+
+
+def join(server, email, tenant, password=PASSWORD):
+    visitor = elsewhere(server, email)
+    assert visitor.join(invite(server, "owner", tenant.id, email)["link"], password).status == 200
+    return visitor
 
 
 def test_the_link_of_a_start_makes_one_owner_who_cannot_be_removed(tmp_path, upstream, run):
@@ -83,10 +93,81 @@ def test_guesses_are_limited_even_at_once_and_lock_nobody_else_out(server):
     assert "Try again in 15 min" in guesser.sign_in().text
     assert elsewhere(server, user.email).sign_in().status == 200
     guesser.join(users_command(server, "link", user.email)["link"])
-    guesser.http.cookies.clear()
+    sign_out(guesser)
     assert guesser.sign_in().status == 200
     unknown = elsewhere(server, "nobody@example.com").sign_in()
     assert unknown.text == next(page.text for page in pages if page.status == 400)
+
+
+def test_a_forwarded_address_is_not_believed_and_guesses_lock_no_known_browser_out(server):
+    user, address = new_user(server), next(ADDRESSES)
+    guesses = [
+        Visitor(server, user.email, address, **{"x-forwarded-for": f"192.0.2.{n}"}).sign_in("wrong").status
+        for n in range(7)
+    ]
+    assert guesses == [400] * 5 + [429] * 2
+    known = elsewhere(server, user.email)
+    assert known.sign_in().status == 200
+    sign_out(known)
+    for guesser in [elsewhere(server, user.email) for _ in range(5)]:
+        for _ in range(5):
+            guesser.sign_in("wrong")
+    assert elsewhere(server, user.email).sign_in().status == 429
+    assert [known.sign_in("wrong").status, known.sign_in().status] == [400, 200]
+
+
+def test_an_invitation_tells_nothing_of_other_accounts_and_blocks_none(server, owner):
+    a, b = server.new_tenant(name="Tenant A"), server.new_tenant(name="Tenant B")
+    of_a, of_b = new_user(server, tenant_id=a.id), new_user(server, tenant_id=b.id)
+    answers, links = set(), {}
+    for email in (of_b.email, owner.email, later := f"later-{of_b.email}"):
+        page = of_a.do(f"/tenants/{a.id}/users/invite", email=email)
+        links[email] = re.search(r"/console/join/\w+", page.html)[0]
+        answers.add(page.text.replace(email, "").replace(links[email], ""))
+    assert len(answers) == 1
+
+    # Whoever has the link gets an account with A, and nothing of the others.
+    for email, link in links.items():
+        assert Visitor(server).join(link, "chosen by tenant A").status == 200
+        page = elsewhere(server, email).sign_in("chosen by tenant A")
+        assert ("Tenant A" in page.text, "Tenant B" in page.text) == (True, False)
+    assert "Tenant B" in elsewhere(server, of_b.email).sign_in().text
+    assert (of_b.is_signed_in, owner.is_signed_in) == (True, True)
+    assert "Tenant B" in join(server, later, b).get("/").text
+    events = server.admin("GET", "/audit", params={"tenant_id": a.id}).json()["data"]
+    actors = {event["actor"] for event in events}
+    assert (f"user:{owner.email}/{a.id}" in actors, f"user:{owner.email}" in actors) == (True, False)
+
+
+def test_one_person_with_one_password_chooses_among_tenants(server):
+    tenants = [server.new_tenant(name=name) for name in ("First <b>", "Second")]
+    email = f"both-{tenants[0].id}@example.com".lower()
+    for tenant in tenants:
+        join(server, email, tenant)
+    visitor = elsewhere(server, email)
+    choosing = visitor.sign_in()
+    assert ("First <b>" in choosing.text, "Second" in choosing.text, visitor.is_signed_in) == (
+        True,
+        True,
+        False,
+    )
+    [second] = users_command(server, "list", "--tenant", tenants[1].id)
+    page = visitor.send("/sign-in", choosing, account=second["id"], password=PASSWORD)
+    assert ("First" in page.text, "Second" in page.text, visitor.is_signed_in) == (False, True, True)
+    assert users_command(server, "remove", email, "--tenant", tenants[1].id) == second
+    assert "First <b>" in visitor.sign_in().text
+
+
+def test_an_account_of_ones_own_buys_no_guesses_at_its_namesakes(server):
+    victim, tenant = new_user(server), server.new_tenant()
+    guesser, statuses = join(server, victim.email, tenant), []
+    for n in range(6):
+        guesser.join(
+            users_command(server, "link", victim.email, "--tenant", tenant.id)["link"], f"guess number {n}"
+        )
+        guesser.http.cookies.clear()
+        statuses.append(guesser.sign_in(f"guess number {n}").status)
+    assert statuses == [200] * 5 + [429]
 
 
 def test_sessions_end_at_once(server, owner):
@@ -145,7 +226,7 @@ def test_a_new_link_replaces_the_last_and_then_the_password(server, owner):
     )
 
 
-def test_an_address_has_one_account_and_an_invitation_is_no_password(server, owner):
+def test_an_address_has_one_account_with_the_operator_and_an_invitation_is_no_password(server, owner):
     email = invite(server, "billing")["user"]["email"]
     assert "has an account or an invitation" in owner.submit("/users/invite", email=email.upper()).text
     assert elsewhere(server, email).sign_in().status == 400

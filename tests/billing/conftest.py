@@ -1,18 +1,11 @@
 import pytest
 
-from gateway.store import migrate
 from tests.support.books import Books
 
 
-@pytest.fixture(scope="session")
-def migrated(new_database_url):
-    migrate(url := new_database_url())
-    return url
-
-
 @pytest.fixture
-async def books(new_database_url, migrated):
-    books = Books(new_database_url(copy_of=migrated))
+async def books(migrated_url):
+    books = Books(migrated_url)
     yield books
     await books.database.close()
 

@@ -1,10 +1,10 @@
 from sqlalchemy import select
 
-from billing.accounts import keys as service
-from billing.accounts.credentials import cache_salt, hash_secret
-from billing.accounts.schemas import NewKey
-from billing.catalog import Catalog
-from billing.store.columns import metadata
+from saltgate.billing.accounts import keys as service
+from saltgate.billing.accounts.credentials import cache_salt, hash_secret
+from saltgate.billing.accounts.schemas import NewKey
+from saltgate.billing.core.store.columns import metadata
+from saltgate.billing.workers.catalog import Catalog
 
 
 async def test_no_secret_is_stored(books):

@@ -4,18 +4,18 @@ import numpy
 import pytest
 from msgspec.structs import astuple, replace
 
-from billing.activity.reports import activity_report
-from billing.activity.repository import list_refusals
-from billing.activity.tally import Tally
-from billing.clerk import tidy_up
-from billing.errors import StoreError
-from billing.metering.query import UsageQuery
-from billing.metering.schemas import Timings
-from billing.store.transaction import PageRequest
+from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.billing.activity.reports import activity_report
+from saltgate.billing.activity.repository import list_refusals
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.schemas import Timings
+from saltgate.billing.workers.jobs import delete_expired_rows
 
 
 async def test_percentiles_over_workers_and_hours_are_within_two_percent(books, use):
-    chance, tallies, times = random.Random(0), [Tally(books.database, name) for name in "ab"], []
+    chance, tallies, times = random.Random(0), [ActivityRecorder(books.database, name) for name in "ab"], []
     for index in range(3000):
         times.append(chance.lognormvariate(5, 1.5))
         chance.choice(tallies).note_record(replace(use(), timings=Timings(0, 0, times[-1], None)))
@@ -39,7 +39,7 @@ async def test_percentiles_over_workers_and_hours_are_within_two_percent(books, 
 async def test_a_flood_is_one_row_a_minute_that_outlasts_an_outage_and_quotes_no_prompt(
     books, use, monkeypatch
 ):
-    tally = Tally(books.database, "a")
+    tally = ActivityRecorder(books.database, "a")
     for _ in range(2):
         for _ in range(500):
             tally.note_refusal(use.caller, "/r", 429, "rate_limit_exceeded", None, "Slow\0 down \ud800")
@@ -50,7 +50,7 @@ async def test_a_flood_is_one_row_a_minute_that_outlasts_an_outage_and_quotes_no
         raise StoreError("down")
 
     with monkeypatch.context() as patch:
-        patch.setattr("billing.activity.tally.save_activity", fail)
+        patch.setattr("saltgate.billing.activity.recorder.save_activity", fail)
         with pytest.raises(StoreError):
             await tally.save()
     await tally.save()
@@ -60,5 +60,5 @@ async def test_a_flood_is_one_row_a_minute_that_outlasts_an_outage_and_quotes_no
         *[(500, None, "Slow down ?")] * 2,
     ]
     books.advance(days=31)
-    await tidy_up(books.database)
+    await delete_expired_rows(books.database)
     assert (await books.do(list_refusals, PageRequest())).data == []

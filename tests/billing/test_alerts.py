@@ -1,18 +1,17 @@
 import asyncio
 from datetime import UTC, datetime
 
-from billing.accounts.limits import TenantLimits
-from billing.accounts.tenants import set_suspended
-from billing.alerts.schemas import Alert, AlertConfig
-from billing.alerts.sender import AlertSender
-from billing.alerts.tables import alerts
-from billing.alerts.watcher import Watcher
-from billing.amounts import Amount
-from billing.invoices.overdue import chase_overdue
-from billing.invoices.settling import pay_invoice
-from billing.ledger.service import add_credit
-from billing.outbox.courier import Courier
-from billing.settings.service import update_settings
+from saltgate.billing.accounts.limits import TenantLimits
+from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.overdue import process_overdue
+from saltgate.billing.invoices.settling import pay_invoice
+from saltgate.billing.ledger.service import add_credit
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.outbox.alerts import Alert, AlertConfig, alerts
+from saltgate.billing.outbox.dispatcher import Dispatcher
+from saltgate.billing.outbox.webhooks import AlertSender
+from saltgate.billing.workers.spending_alerts import SpendingMonitor
 from tests.support.receiver import SECRET, running_receiver
 
 
@@ -21,7 +20,7 @@ async def raised(books, field):
 
 
 async def look(books, caller):
-    await asyncio.gather(*(Watcher(books.database).look([caller]) for _ in range(2)))
+    await asyncio.gather(*(SpendingMonitor(books.database).check([caller]) for _ in range(2)))
 
 
 async def test_each_threshold_of_a_budget_is_raised_once_a_month(books):
@@ -49,7 +48,7 @@ async def test_an_overdue_invoice_suspends_until_it_is_paid(books, use):
     invoice, causes = await books.invoice(use.caller), []
     for days in (9, 1, 4, 1):
         books.advance(days=days)
-        await asyncio.gather(chase_overdue(books.database), chase_overdue(books.database))
+        await asyncio.gather(process_overdue(books.database), process_overdue(books.database))
         causes.append((await books.tenant(use.caller)).suspension_cause)
     assert causes == [None, None, None, "overdue"]
     kinds = "invoice.finalized", "invoice.overdue", "tenant.suspended"
@@ -75,7 +74,7 @@ async def test_an_alert_is_signed_and_sent_until_it_is_taken(books, use):
         for seconds, tries in ((0, 1), (1, 1), (1, 2), (4, 3), (60, 3)):
             books.advance(seconds=seconds)
             await asyncio.gather(
-                *(Courier(books.database, {"alert": sender.send}).deliver_due() for _ in range(2))
+                *(Dispatcher(books.database, {"alert": sender.send}).deliver_due() for _ in range(2))
             )
             assert len(receiver.alerts) == tries
         await sender.close()

@@ -3,9 +3,11 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from billing.amounts import Amount, decode_amount
-from billing.prices.schemas import Rates
-from billing.tokens import Tokens
+from saltgate.billing.core.amounts import Amount, decode_amount
+from saltgate.billing.prices.rate_card import RateCard
+from saltgate.billing.prices.schemas import Rates
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
 from tests.support.server import RATES
 
 
@@ -20,7 +22,8 @@ from tests.support.server import RATES
     ],
 )
 def test_costs(tokens, cost):
-    assert str(msgspec.convert(RATES, Rates, dec_hook=decode_amount).cost(tokens)) == cost
+    rates = RateCard(msgspec.convert(RATES, Rates, dec_hook=decode_amount).by_meter())
+    assert str(rates.cost(Usage.of(tokens))) == cost
 
 
 def test_the_smallest_cost_shows_in_the_largest_balance():

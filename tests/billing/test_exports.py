@@ -4,12 +4,12 @@ from decimal import Decimal
 
 import pytest
 
-from billing.accounts.tenants import update_tenant
-from billing.amounts import Amount
-from billing.exports import focus, invoices, parquet, usage
-from billing.invoices.issuing import void_invoice
-from billing.invoices.settling import create_credit_note
-from billing.plans.service import create_plan
+from saltgate.billing.accounts.plans import create_plan
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.exports import focus, invoices, parquet, usage
+from saltgate.billing.invoices.issuing import void_invoice
+from saltgate.billing.invoices.settling import create_credit_note
+from saltgate.billing.operations.tenants import update_tenant
 
 FORMATS = "csv", "jsonl", "parquet", "focus"
 MANDATORY_IN_FOCUS = {

@@ -6,19 +6,19 @@ from msgspec.structs import replace
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
-from billing.accounts.tenants import update_tenant
-from billing.amounts import Amount
-from billing.errors import ConflictError, InvalidInputError
-from billing.invoices.closing import close_months
-from billing.invoices.drafts import discard_draft, preview_invoice
-from billing.invoices.issuing import finalize_invoice, void_invoice
-from billing.invoices.repository import get_invoice
-from billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
-from billing.ledger.service import add_credit
-from billing.promotions.service import add_promotion
-from billing.reconcile import reconcile
-from billing.settings.service import update_settings
-from billing.store.database import Database
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
+from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
+from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
+from saltgate.billing.ledger.promotions import add_promotion
+from saltgate.billing.ledger.service import add_credit
+from saltgate.billing.operations.reconcile import reconcile
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.operations.tenants import update_tenant
 from tests.support.books import amounts
 
 MILLION = 10**6
@@ -263,9 +263,9 @@ async def test_a_prepaid_tenant_gets_statements_that_follow_on(books):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        ("UPDATE usage_rollups SET invoice_id = NULL", "bills 1000000 output tokens"),
-        ("UPDATE invoices SET status = 'void'", "which is void or missing"),
-        ("UPDATE document_numbers SET last = 2 WHERE series = 'invoice'", "break at 2"),
+        ("UPDATE usage_rollups SET invoice_id = NULL", ["bills 1000000 output tokens"]),
+        ("UPDATE invoices SET status = 'void'", ["which is void or missing", "tax_covered is 5, not 0"]),
+        ("UPDATE document_numbers SET last = 2 WHERE series = 'invoice'", ["break at 2"]),
     ],
     ids=range(3),
 )
@@ -273,5 +273,5 @@ async def test_reconcile_names_damage_to_invoices(books, use, damage, named):
     await books.post(use(output=MILLION))
     await books.invoice(use.caller)
     await books.do(lambda tx: tx.connection.execute(text(damage)))
-    [difference] = (await books.do(reconcile)).differences
-    assert named in difference
+    differences = (await books.do(reconcile)).differences
+    assert all(words in difference for words, difference in zip(named, differences, strict=True))

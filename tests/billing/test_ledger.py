@@ -4,10 +4,10 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
-from billing.amounts import Amount
-from billing.errors import ConflictError
-from billing.ledger.schemas import NewCredit
-from billing.ledger.service import add_credit
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.ledger.schemas import NewCredit
+from saltgate.billing.ledger.service import add_credit
 
 
 async def test_one_token_at_a_thousandth_shows_in_a_balance_of_a_trillion(books):

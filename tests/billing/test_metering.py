@@ -4,11 +4,11 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from billing.amounts import Amount
-from billing.ledger.repository import list_entries
-from billing.metering.repository import get_record, list_records
-from billing.store.transaction import PageRequest
-from billing.tokens import Tokens
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.ledger.service import list_entries
+from saltgate.billing.metering.repository import get_record, list_records
+from saltgate.billing.prices.tokens import Tokens
 
 FEBRUARY = datetime(2027, 2, 1, tzinfo=UTC)
 
@@ -118,7 +118,7 @@ async def test_a_report_is_the_same_by_class_and_with_a_range(books, use, bucket
     )
     by_class = await books.report(**query, by_class=True)
     assert (ranged.data, by_class.totals) == (whole.data, whole.totals)
-    assert {(row.token_class, row.ttl) for row in by_class.data} == {
+    assert {(row.meter, row.ttl) for row in by_class.data} == {
         ("uncached", None),
         ("cache_write", "5m"),
         ("cache_write", "1h"),

@@ -10,22 +10,22 @@ from fractions import Fraction
 import pytest
 from msgspec.structs import replace
 
-from billing.accounts.tenants import update_tenant
-from billing.amounts import Amount
-from billing.clerk import expire_due_promotions
-from billing.currencies import decimal_places
-from billing.errors import ConflictError, InvalidInputError
-from billing.invoices.closing import close_months
-from billing.invoices.drafts import discard_draft
-from billing.invoices.issuing import finalize_invoice, void_invoice
-from billing.invoices.schemas import Invoice
-from billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
-from billing.invoices.tables import invoices
-from billing.ledger.schemas import LedgerEntry
-from billing.ledger.tables import ledger_entries
-from billing.plans.service import create_plan
-from billing.promotions.service import add_promotion
-from billing.settings.service import update_settings
+from saltgate.billing.accounts.plans import create_plan
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import decimal_places
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.drafts import discard_draft
+from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
+from saltgate.billing.invoices.schemas import Invoice
+from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.ledger.promotions import add_promotion
+from saltgate.billing.ledger.schemas import LedgerEntry
+from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.operations.tenants import update_tenant
+from saltgate.billing.workers.jobs import expire_due_promotions
 
 ZONES = "UTC", "America/New_York", "Asia/Kathmandu", "Pacific/Kiritimati"
 MONEY = "credit", "payment", "write_off"
@@ -169,7 +169,7 @@ async def test_the_books_add_up(books, seed):
         its = [row for row in usage if row["invoice_number"] == invoice.number]
         assert total(row["cost"] for row in its) == invoice.usage_cost.fraction
         for name in ("uncached", "cache_read", "cache_write", "output"):
-            billed = sum(line.quantity for line in invoice.lines if line.token_class == name)
+            billed = sum(line.quantity for line in invoice.lines if line.meter == name)
             assert sum(row[f"{name}_tokens"] for row in its) == billed
         assert total(line.amount for line in invoice.lines) == invoice.total.fraction
         unit = Fraction(1, 10 ** decimal_places(invoice.currency))

@@ -2,15 +2,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from billing.accounts.tenants import update_tenant
-from billing.amounts import Amount
-from billing.clerk import expire_due_promotions
-from billing.errors import ConflictError, InvalidInputError
-from billing.invoices.drafts import discard_draft
-from billing.ledger.service import add_credit
-from billing.plans.service import create_plan, update_plan
-from billing.promotions.service import add_promotion, list_promotions
-from billing.settings.service import update_settings
+from saltgate.billing.accounts.plans import create_plan, update_plan
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.invoices.drafts import discard_draft
+from saltgate.billing.invoices.promotions import list_promotions
+from saltgate.billing.ledger.promotions import add_promotion
+from saltgate.billing.ledger.service import add_credit
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.operations.tenants import update_tenant
+from saltgate.billing.workers.jobs import expire_due_promotions
 from tests.support.books import amounts
 
 MILLION = 10**6

@@ -2,15 +2,15 @@ from datetime import timedelta
 
 import pytest
 
-from billing.errors import ConflictError, InvalidInputError
-from billing.pools import repository, service, turnover
-from billing.pools.schemas import NewReplica, Pool, Status
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.pools import repository, rollout, service
+from saltgate.billing.pools.schemas import NewReplica, ReplicaStatus, StoredPool
 
 PATIENCE = timedelta(seconds=30)
 
 
 async def configure(books, decode, prefill=0, **settings):
-    await books.do(service.configure_pool, Pool("m", settings, {"decode": decode, "prefill": prefill}))
+    await books.do(service.configure_pool, StoredPool("m", settings, {"decode": decode, "prefill": prefill}))
 
 
 async def listed(books):
@@ -23,16 +23,16 @@ async def states(books):
 
 async def see(books, replica, phase, requests=0):
     address = (None, None) if phase == "waiting" else ("127.0.0.1", 1)
-    await books.do(repository.note_status, replica, Status(phase, "", *address, requests), None)
+    await books.do(repository.note_status, replica, ReplicaStatus(phase, "", *address, requests), None)
 
 
 async def restart(books, without_room=()):
     """Returns the replicas whose turn it was."""
-    await books.do(turnover.begin_restarts, "m", without_room)
-    await books.do(turnover.begin_restarts, "m", without_room)  # as another gateway would
+    await books.do(rollout.begin_restarts, "m", without_room)
+    await books.do(rollout.begin_restarts, "m", without_room)  # as another gateway would
     stopping = [one for one in await listed(books) if one.stopping_since]
     for replica in stopping * 2:
-        await books.do(turnover.note_stopped, replica)
+        await books.do(rollout.note_stopped, replica)
     return [one for one in await listed(books) if one.id in {one.id for one in stopping}]
 
 
@@ -77,11 +77,11 @@ async def test_prefill_replicas_get_only_the_room_that_decode_replicas_leave(boo
     await configure(books, 1, 2)
     decoder, running, unplaced = await listed(books)
     await see(books, running, "ready")
-    assert turnover.giving_way(await listed(books)) == {unplaced.id}
+    assert rollout.deferred_prefill_replicas(await listed(books)) == {unplaced.id}
     await see(books, decoder, "loading")
-    assert turnover.giving_way(await listed(books)) == set()
+    assert rollout.deferred_prefill_replicas(await listed(books)) == set()
     await books.do(lambda tx: repository.change(tx, decoder.id, stopping_since=tx.now))
-    assert turnover.giving_way(await listed(books)) == {unplaced.id}
+    assert rollout.deferred_prefill_replicas(await listed(books)) == {unplaced.id}
 
 
 async def test_refusals_name_their_cause(books):
@@ -139,8 +139,8 @@ async def test_a_replica_stops_when_it_is_idle_or_out_of_time(books):
         await books.do(service.remove_replica, replica.id)
     leaving = await listed(books)
     assert [
-        [turnover.has_drained(one, books.now + timedelta(seconds=seconds), PATIENCE) for one in leaving]
+        [rollout.has_drained(one, books.now + timedelta(seconds=seconds), PATIENCE) for one in leaving]
         for seconds in (1, 3, 33)
     ] == [[False, False], [True, False], [True, True]]
-    await books.do(turnover.note_stopped, leaving[0])
+    await books.do(rollout.note_stopped, leaving[0])
     assert await listed(books) == leaving[1:]

@@ -1,24 +1,39 @@
 """`commit_usage` takes one statement on PostgreSQL where it can, and must end where `post_usage` does."""
 
 import asyncio
+import os
 import random
-from datetime import timedelta
+from collections import Counter
+from datetime import datetime, timedelta
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import replace
+from sqlalchemy import select
 
-from billing.amounts import Amount
-from billing.ledger.repository import list_entries
-from billing.ledger.schemas import NewCredit
-from billing.ledger.service import add_credit
-from billing.metering.one_statement import post_in_one_statement
-from billing.metering.receipts import delete_expired_receipts, find_receipt
-from billing.metering.repository import get_record
-from billing.metering.schemas import Posting, Receipt
-from billing.metering.service import commit_usage, post_usage
-from billing.metering.spending import ALL_TIME, Total
-from billing.reconcile import reconcile
-from billing.store.transaction import PageRequest
+from saltgate.billing.accounts.keys import issue_key
+from saltgate.billing.accounts.repository import close_epoch
+from saltgate.billing.accounts.schemas import Caller, NewKey
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.caching.schemas import CacheReport
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.ledger.promotions import add_promotion, promotions
+from saltgate.billing.ledger.schemas import NewCredit
+from saltgate.billing.ledger.service import add_credit, ledger_entries, list_entries
+from saltgate.billing.metering.one_statement import post_in_one_statement
+from saltgate.billing.metering.repository import delete_expired_receipts, find_receipt, get_record
+from saltgate.billing.metering.schemas import Posting, Receipt, Timings
+from saltgate.billing.metering.service import commit_usage, post_usage
+from saltgate.billing.metering.spending import ALL_TIME, Total
+from saltgate.billing.metering.tables import monthly_spending, receipts, usage_records, usage_rollups
+from saltgate.billing.operations.erasure import erase_tenant
+from saltgate.billing.operations.reconcile import reconcile
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.prices.meters import METERS, Meter
+from saltgate.billing.workers.jobs import expire_due_promotions
+from saltgate.migrations import upgrade
+from tests.support.books import Books
 
 
 @pytest.fixture(params=["quickest", "general"])
@@ -51,17 +66,16 @@ async def test_the_usual_case_takes_one_statement(books, use):
     assert await books.balance(use.caller) == "-0.000005"
 
 
-async def test_usage_beyond_prepaid_credit_is_written_off(books, use, post):
+async def test_usage_beyond_prepaid_credit_is_a_debt(books, use, post):
     caller = await books.caller(billing="prepaid")
     await books.do(add_credit, caller.tenant.id, NewCredit(Amount(3), "first"))
     await post(Posting(books.record(caller, use.price, output=10**6)), Posting(use(output=10**6)))
     entries = (await books.do(list_entries, caller.tenant.id, PageRequest())).data
     assert [(entry.kind, str(entry.amount)) for entry in entries] == [
-        ("write_off", "2"),
         ("usage", "5"),
         ("credit", "3"),
     ]
-    assert [await books.balance(one) for one in (caller, use.caller)] == ["0", "-5"]
+    assert [await books.balance(one) for one in (caller, use.caller)] == ["-2", "-5"]
 
 
 async def test_a_receipt_lasts_until_it_expires_and_can_then_be_replaced(books, use, post):
@@ -101,3 +115,75 @@ async def test_both_ways_at_once_keep_the_books(books, use):
         await other.database.close()
     result = await books.do(reconcile)
     assert (result.records, result.differences) == (225, [])
+
+
+POSTED_TABLES = usage_records, usage_rollups, monthly_spending, receipts, ledger_entries, tenants, promotions
+
+
+async def posted_rows(tx):
+    """Without the ids of ledger entries, which are random."""
+    rows = {}
+    for table in POSTED_TABLES:
+        columns = [one for one in table.c if one is not ledger_entries.c.id]
+        rows[table.name] = sorted(map(repr, await tx.connection.execute(select(*columns))))
+    return rows
+
+
+def random_posting(chance, books, caller, price):
+    ago = timedelta(minutes=chance.choice([0, 0, 1, 20, 400]), microseconds=chance.randrange(10**6))
+    record = books.record(
+        caller,
+        price,
+        books.now - ago,
+        chance.choice(["default", "priority", "flex", "batch", "reserved"]),
+        chance.choice([UNSET, {"rerank": chance.randint(1, 9)}]),
+        cache_write={ttl: chance.randint(1, 99) for ttl in chance.sample(["5m", "1h"], chance.randrange(3))},
+        **{name: chance.choice([0, 1, 10**6]) for name in ("uncached", "cache_read", "output")},
+    )
+    details = {"timings": Timings(chance.random(), 0.5), "cache": CacheReport(16, 32), "estimated": True}
+    record = chance.choice([record, record, replace(record, **details), record.waived()])
+    reply, expiry = chance.choice([None, chance.randbytes(9)]), books.now + timedelta(days=1)
+    receipt = Receipt(record.tenant_id, chance.randbytes(8), b"print", record.id, reply, expiry)
+    return Posting(record, receipt if chance.random() < 0.1 else None)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "1"))))
+async def test_one_statement_leaves_what_the_general_path_does(postgres, monkeypatch, seed):
+    """Two copies of a database take the same random postings, across the end of a month in Kathmandu."""
+    monkeypatch.setitem(METERS, "rerank", Meter("reranking", "searches", 1000))
+    chance, quick = random.Random(seed), Books(postgres.new_database())
+    quick.now = datetime.fromisoformat("2027-01-31T00:00Z")
+    await upgrade(quick.database)
+    await quick.send(update_settings, timezone="Asia/Kathmandu")
+    price = await quick.price(unit_rates={"rerank": "2.5"})
+    callers = [await quick.caller(billing=billing) for billing in ("postpaid", "prepaid", "prepaid")]
+    callers.append(Caller(callers[0].tenant, await quick.do(issue_key, callers[0].tenant.id, NewKey())))
+    expiry = quick.now + timedelta(hours=chance.randint(5, 30))
+    await quick.send(add_promotion, callers[1].tenant.id, amount="9999", reference="r", expires_at=expiry)
+    await quick.database.close()
+    general = Books(postgres.new_database(copy_of=quick.url))
+
+    earlier, ways = [], Counter()
+    for step in range(60):
+        quick.now = general.now = quick.now + timedelta(minutes=chance.randrange(80))
+        closing = chance.choice(callers).tenant.id if chance.random() < 0.2 else None
+        for books in (quick, general):
+            await expire_due_promotions(books.database)
+            if closing:
+                await books.do(close_epoch, closing)
+            if step == 40:
+                await erase_tenant(books.database, callers[2].tenant.id, "test")
+        some = chance.choices(callers, k=chance.randint(1, 6))
+        postings = [random_posting(chance, quick, caller, price) for caller in some]
+        repeated = [chance.choice(earlier)] if earlier and chance.random() < 0.15 else []
+        earlier, postings = earlier + postings, postings + repeated
+
+        totals = await post_in_one_statement(quick.database, postings)
+        ways["one statement" if totals else "declined"] += 1
+        assert (totals or await quick.do(post_usage, postings)) == await general.do(post_usage, postings)
+
+    assert await quick.do(posted_rows) == await general.do(posted_rows)
+    assert (ways["one statement"] >= 30, ways["declined"] >= 1) == (True, True), ways
+    for books in (quick, general):
+        await books.assert_reconciled()
+        await books.database.close()

@@ -2,14 +2,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from billing.amounts import Amount
-from billing.errors import InvalidInputError
-from billing.prices.importing.schemas import ImportOptions
-from billing.prices.importing.service import import_prices
-from billing.prices.importing.table import read_table
-from billing.prices.schemas import Price, Rates
-from billing.prices.tables import prices
-from billing.settings.service import update_settings
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.operations.settings import update_settings
+from saltgate.billing.prices.importing.schemas import ImportOptions
+from saltgate.billing.prices.importing.service import import_prices
+from saltgate.billing.prices.importing.table import read_table
+from saltgate.billing.prices.schemas import Price, Rates
+from saltgate.billing.prices.tables import prices
 
 pytestmark = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True)
 

@@ -2,9 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from billing.catalog import Catalog
-from billing.errors import ConflictError, InvalidInputError, NotFoundError
-from billing.prices.service import create_starter_price, withdraw_price
+from saltgate.billing.core.errors import ConflictError, InvalidInputError, NotFoundError
+from saltgate.billing.prices.service import create_starter_price, withdraw_price
+from saltgate.billing.workers.catalog import Catalog
 
 
 async def in_force(books, catalog, caller):
@@ -75,3 +75,4 @@ async def test_a_starter_price_never_replaces_one_that_the_operator_chose(books)
     assert await books.do(create_starter_price, "new") is None
     await books.price()
     assert await books.do(create_starter_price, "m") is None
+    assert await books.do(create_starter_price, "added later") is None

@@ -4,22 +4,22 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import text
 
-from admin_ui.pages.first_steps import first_steps
-from billing.errors import InvalidInputError
-from billing.exports import usage as usage_export
-from billing.exports.schemas import Selection
-from billing.invoices.schemas import Invoice
-from billing.invoices.tables import invoices
-from billing.ledger.schemas import LedgerEntry
-from billing.ledger.tables import ledger_entries
-from billing.metering import pruning
-from billing.metering.lines import usage_lines
-from billing.metering.replay import replay_orphan
-from billing.metering.schemas import Posting, Receipt, UsageRecord
-from billing.metering.service import commit_usage
-from billing.metering.spool import Spool, read_spool
-from billing.metering.tables import usage_records
-from billing.reconcile import Reconciliation, reconcile
+from saltgate.admin_ui.pages.first_steps import first_steps
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.exports import usage as usage_export
+from saltgate.billing.exports.schemas import Selection
+from saltgate.billing.invoices.schemas import Invoice
+from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.ledger.schemas import LedgerEntry
+from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.metering import pruning
+from saltgate.billing.metering.metered import metered_in_buckets
+from saltgate.billing.metering.replay import replay_orphan
+from saltgate.billing.metering.schemas import Posting, Receipt, UsageRecord
+from saltgate.billing.metering.service import commit_usage
+from saltgate.billing.metering.spool import Spool, read_spool
+from saltgate.billing.metering.tables import usage_records
+from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 
 MILLION, DAY = 10**6, timedelta(days=1)
 
@@ -115,8 +115,8 @@ async def test_what_needs_deleted_records_is_refused(books, use, prune):
     assert len(await books.export("usage", "csv", tenant_id=other.tenant.id)) == 1
     span = use.caller.tenant.id, start, start + DAY
     with pytest.raises(InvalidInputError, match="wider buckets"):
-        await books.do(usage_lines, *span, timedelta(minutes=1))
-    assert len(await books.do(usage_lines, *span, timedelta(hours=1))) == 2
+        await books.do(metered_in_buckets, *span, timedelta(minutes=1))
+    assert len(await books.do(metered_in_buckets, *span, timedelta(hours=1))) == 2
 
 
 async def test_an_export_that_pruning_overtakes_fails(books, use, prune, monkeypatch):

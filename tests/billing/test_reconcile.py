@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
-from billing.reconcile import Reconciliation, reconcile
+from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from billing.amounts import Amount
-from billing.errors import StoreError
-from billing.ledger.repository import list_entries
-from billing.metering import recorder as recorder_module
-from billing.metering.recorder import UsageRecorder
-from billing.metering.replay import replay_orphan
-from billing.metering.repository import list_records
-from billing.metering.schemas import Posting
-from billing.metering.service import commit_usage
-from billing.metering.spool import Spool, read_spool, spool_files
-from billing.store.transaction import PageRequest
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.ledger.service import list_entries
+from saltgate.billing.metering import recorder as recorder_module
+from saltgate.billing.metering.recorder import UsageRecorder
+from saltgate.billing.metering.replay import replay_orphan
+from saltgate.billing.metering.repository import list_records
+from saltgate.billing.metering.schemas import Posting
+from saltgate.billing.metering.service import commit_usage
+from saltgate.billing.metering.spool import Spool, read_spool, spool_files
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def spool(tmp_path):
 async def recorder(books, spool):
     posted = asyncio.Queue()
     recorder = UsageRecorder(
-        books.database, spool, lambda postings, _: posted.put_nowait(postings), patience_seconds=0
+        books.database, spool, lambda postings, *_: posted.put_nowait(postings), patience_seconds=0
     )
     recorder.posted = posted
     replaying = asyncio.create_task(recorder.keep_replaying())

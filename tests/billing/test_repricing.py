@@ -1,11 +1,11 @@
 import msgspec
 
-from billing.accounts.tenants import update_tenant
-from billing.amounts import Amount, decode_amount
-from billing.invoices.repricing import reprice_last_month
-from billing.plans.service import create_plan
-from billing.prices.schemas import NewPrice
-from billing.prices.service import checked_price
+from saltgate.billing.accounts.plans import create_plan
+from saltgate.billing.core.amounts import Amount, decode_amount
+from saltgate.billing.invoices.repricing import reprice_last_month
+from saltgate.billing.operations.tenants import update_tenant
+from saltgate.billing.prices.schemas import NewPrice
+from saltgate.billing.prices.service import checked_price
 from tests.support.server import RATES
 
 MILLION = 10**6

@@ -9,21 +9,19 @@ import msgspec
 import pytest
 import stripe as sdk
 
-from billing.accounts.tenants import update_tenant
-from billing.alerts.schemas import Alert
-from billing.alerts.tables import alerts
-from billing.amounts import Amount
-from billing.errors import ConflictError, InvalidInputError, PaymentsError
-from billing.invoices.issuing import void_invoice
-from billing.invoices.repository import get_invoice
-from billing.invoices.settling import create_credit_note, pay_invoice
-from billing.ledger.schemas import LedgerEntry
-from billing.ledger.tables import ledger_entries
-from billing.outbox.schemas import Message
-from billing.outbox.tables import outbox
-from billing.payments.items import items_of
-from billing.payments.schemas import NewTopUp, StripeConfig
-from billing.payments.service import Payments
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import ConflictError, InvalidInputError, PaymentsError
+from saltgate.billing.invoices.issuing import void_invoice
+from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.invoices.settling import create_credit_note, pay_invoice
+from saltgate.billing.ledger.schemas import LedgerEntry
+from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.operations.tenants import update_tenant
+from saltgate.billing.outbox.alerts import Alert, alerts
+from saltgate.billing.outbox.messages import OutboxMessage, outbox
+from saltgate.billing.payments.items import items_of
+from saltgate.billing.payments.schemas import NewTopUp, StripeConfig
+from saltgate.billing.payments.service import Payments
 from tests.support.stripe_params import WrongParameterError, read_params
 from tests.support.stripe_server import FAULTS, KEY, WEBHOOK_SECRET, running_stripe, signed
 
@@ -45,8 +43,8 @@ class World:
         return self.account.objects["checkout.session"][top_up.id]
 
     async def work(self):
-        for courier in self.payments.couriers:
-            await courier.deliver_due()
+        for dispatcher in self.payments.dispatchers:
+            await dispatcher.deliver_due()
 
     async def hear(self, *events):
         for event in events:
@@ -87,7 +85,7 @@ def test_the_stand_in_refuses_what_the_sdks_types_do_not_allow(form):
         ("USD", [1235, 500, 399]),
         ("JPY", [12, 5, 4]),
         ("ISK", [1200, 500, 400]),
-        ("KWD", [12_346, 5000, 3990, -6]),
+        ("KWD", [12_346, 5000, 3990, 4]),
     ],
     ids=range(4),
 )
@@ -101,8 +99,8 @@ async def test_an_invoice_is_mirrored_to_the_cent_and_paid_once(world, books, cu
     world.account.decline(mirror)
     world.account.pay(mirror)
     await world.hear_all()
-    paid = await books.do(get_invoice, invoice.id)
-    assert (paid.status, paid.failed_payments, await books.balance(caller)) == ("paid", 1, "0")
+    paid, excess = await books.do(get_invoice, invoice.id), "0.004" if currency == "KWD" else "0"
+    assert (paid.status, paid.failed_payments, await books.balance(caller)) == ("paid", 1, excess)
     assert [one["number"] for one in await world.alerts("payment.failed")] == [invoice.number]
 
 
@@ -135,7 +133,7 @@ async def test_a_500_that_stripe_remembers_is_shown_and_got_past(world, books):
     _, invoice = await world.invoice()
     world.server.fault = lambda method, _: "500 before" if method == "POST" else None
     await world.work()
-    [message] = [one for one in await books.all(outbox, Message) if one.failures]
+    [message] = [one for one in await books.all(outbox, OutboxMessage) if one.failures]
     assert "Stripe answered 500" in message.last_error
     world.server.fault = lambda *_: None
     books.advance(seconds=5)
@@ -169,7 +167,7 @@ async def test_payments_are_found_even_if_no_webhook_comes(world, books):
     books.advance(hours=6)
     await world.work()
     assert (await books.balance(caller), await books.balance(prepaid)) == ("0", "25")
-    assert {one.topic for one in await books.all(outbox, Message)} == {"alert"}
+    assert {one.topic for one in await books.all(outbox, OutboxMessage)} == {"alert"}
 
 
 async def test_a_bank_debit_counts_only_once_it_has_cleared(world, books):
@@ -216,11 +214,76 @@ async def test_a_disputed_invoice_is_owed_again_on_the_next(world):
     assert (world.mirror_of(following)["amount_remaining"], await world.books.balance(caller)) == (0, "0")
 
 
-async def test_a_remainder_that_stripe_cannot_charge_is_written_off(world, books):
+async def test_a_remainder_that_stripe_cannot_charge_is_rounded_up_and_the_excess_kept(world, books):
     caller, invoice = await world.invoice("KWD")
     await books.send(pay_invoice, invoice.id, amount="17.34")
     await world.work()
-    assert ((await books.do(get_invoice, invoice.id)).status, await books.balance(caller)) == ("paid", "0")
+    assert ((await books.do(get_invoice, invoice.id)).status, await books.balance(caller)) == (
+        "finalized",
+        "-0.006",
+    )
+    world.account.pay(world.mirror_of(invoice))
+    await world.hear_all()
+    assert ((await books.do(get_invoice, invoice.id)).status, await books.balance(caller)) == (
+        "paid",
+        "0.004",
+    )
+    assert "write_off" not in {entry.kind for entry in await books.all(ledger_entries, LedgerEntry)}
+
+
+@pytest.mark.parametrize(
+    ("rates", "back", "status", "balance"),
+    [
+        ((None, None), 3000, "lost", "0"),
+        ((0.92, 0.85), 3000, "lost", "0"),
+        ((None, None), 3000, "won", "0"),
+        ((None, None), 10_000, "won", "70"),
+        ((0.92137, 0.31337), 10_000, "won", "70"),
+    ],
+)
+async def test_a_dispute_after_a_refund_costs_what_does_not_come_back(
+    world, books, rates, back, status, balance
+):
+    caller, account = await books.caller(billing="prepaid"), world.account
+    account.refund(payment := account.check_out(await world.top_up(caller, "100")), 3000)
+    account.move_disputed_funds(dispute := account.dispute(payment), -1, rate=rates[0])
+    await world.hear_all()
+    assert await books.balance(caller) == "-30"
+    dispute["status"] = status
+    account.move_disputed_funds(dispute, 1, back, rates[1])
+    await world.hear_all()
+    assert await books.balance(caller) == balance
+
+
+async def test_checkout_opens_on_an_account_with_managed_payments(world, books):
+    world.account.manages_payments = True
+    world.account.check_out(await world.top_up(caller := await books.caller(billing="prepaid"), "100"))
+    await world.hear_all()
+    assert await books.balance(caller) == "100"
+
+
+async def test_tax_that_stripe_collected_is_neither_credited_nor_taken_back(world, books):
+    session = await world.top_up(caller := await books.caller(billing="prepaid"), "100")
+    session |= {"amount_total": 12_500, "total_details": {"amount_tax": 2500}}
+    payment = world.account.check_out(session)
+    for refund, balance in ((0, "100"), (2500, "80"), (10_000, "0")):
+        if refund:
+            world.account.refund(payment, refund)
+        await world.hear_all()
+        assert await books.balance(caller) == balance
+
+
+async def test_refunds_and_disputes_are_found_even_if_no_webhook_comes(world, books):
+    caller, account = await books.caller(billing="prepaid"), world.account
+    first, second = [account.check_out(await world.top_up(caller, "50")) for _ in range(2)]
+    await world.hear_all()
+    account.refund(first, 2000)
+    account.move_disputed_funds(account.dispute(second), -1)
+    books.advance(days=30)
+    for _ in range(2):
+        await world.payments.look_for_missed_reversals()
+        await world.work()
+        assert await books.balance(caller) == "30"
 
 
 async def test_a_customer_that_was_deleted_is_made_again_and_its_invoices_still_count(world, books):
@@ -297,7 +360,7 @@ async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, see
     for _ in range(2):  # the first try may meet a 500 that Stripe remembers
         books.advance(hours=6)
         await world.work()
-    assert [one.last_error for one in await books.all(outbox, Message) if one.failures] == []
+    assert [one.last_error for one in await books.all(outbox, OutboxMessage) if one.failures] == []
     for mirror in account.all("invoice", status="open"):
         account.pay(mirror)
     await world.hear(*chance.sample(account.events, len(account.events)))

@@ -2,14 +2,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from billing.accounts.tenants import update_tenant
-from billing.errors import InvalidInputError
-from billing.invoices.repricing import reprice_last_month
-from billing.plans.reservations import reservation_uses
-from billing.plans.service import create_plan
-from billing.prices.importing.schemas import ImportOptions
-from billing.prices.importing.service import import_prices
-from billing.prices.importing.table import read_table
+from saltgate.billing.accounts.plans import create_plan
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.invoices.repricing import reprice_last_month
+from saltgate.billing.invoices.reservations import reservation_uses
+from saltgate.billing.operations.tenants import update_tenant
+from saltgate.billing.prices.importing.schemas import ImportOptions
+from saltgate.billing.prices.importing.service import import_prices
+from saltgate.billing.prices.importing.table import read_table
 from tests.support.books import amounts
 
 MILLION = 10**6

@@ -1,22 +1,31 @@
 import asyncio
+from pathlib import Path
 
 import pytest
+from sqlalchemy import text
 
-from billing.clerk import tidy_up
-from billing.errors import ConflictError, InvalidInputError, NotFoundError, TooManyAttemptsError
-from billing.users import repository, service
-from billing.users.passwords import hash_password
-from billing.users.schemas import Client, NewUser
-from billing.users.sessions import sign_in
-from billing.users.throttle import count_attempt
+from saltgate.billing.core.errors import ConflictError, InvalidInputError, NotFoundError, TooManyAttemptsError
+from saltgate.billing.users import repository, service
+from saltgate.billing.users.passwords import hash_password
+from saltgate.billing.users.schemas import NewUser, SignInClient
+from saltgate.billing.users.sessions import accounts_opened_by, start_session
+from saltgate.billing.users.throttle import count_attempt, limits_for
+from saltgate.billing.workers.jobs import delete_expired_rows
+from saltgate.gateway.store import with_database
+from tests.support.commands import said
 from tests.support.console import PASSWORD
 
-HERE = Client("192.0.2.1", "")
+HERE = SignInClient("192.0.2.1", "192.0.2.1", "")
 
 
 async def join(books, email, password_hash="hash"):
     link = await books.do(service.invite_user, NewUser(email, "owner"))
     return await books.do(service.use_link, link.token, "", password_hash)
+
+
+async def sign_in(books, email, password, client):
+    [account] = await accounts_opened_by(books.database, email, password, client)
+    return (await books.do(start_session, account, client)).secret
 
 
 async def test_links_sessions_and_lockouts_end_by_the_clock(books):
@@ -26,15 +35,15 @@ async def test_links_sessions_and_lockouts_end_by_the_clock(books):
         await books.do(service.use_link, unused.token, "late@example.com", "hash")
     user = await join(books, "a@example.com", await hash_password(PASSWORD))
     for _ in range(5):
-        await books.do(count_attempt, user.email, HERE.address)
+        await books.do(count_attempt, limits_for(user.email, HERE.network))
     with pytest.raises(TooManyAttemptsError):
-        await sign_in(books.database, user.email, PASSWORD, HERE)
+        await sign_in(books, user.email, PASSWORD, HERE)
     books.advance(minutes=15)
     with pytest.raises(InvalidInputError):
-        await sign_in(books.database, user.email, "wrong", HERE)
-    secret = await sign_in(books.database, user.email, PASSWORD, HERE)
+        await sign_in(books, user.email, "wrong", HERE)
+    secret = await sign_in(books, user.email, PASSWORD, HERE)
     books.advance(days=13)
-    await tidy_up(books.database)
+    await delete_expired_rows(books.database)
     assert (await books.do(repository.find_session, secret)).user_id == user.id
     books.advance(days=1)
     assert await books.do(repository.find_session, secret) is None
@@ -45,9 +54,9 @@ async def test_links_sessions_and_lockouts_end_by_the_clock(books):
 )
 async def test_guesses_are_limited_over_addresses_and_over_accounts(books, email, address, most):
     for index in range(most):
-        await books.do(count_attempt, email.format(index), address.format(index))
+        await books.do(count_attempt, limits_for(email.format(index), address.format(index)))
     with pytest.raises(TooManyAttemptsError):
-        await books.do(count_attempt, email.format(most), address.format(most))
+        await books.do(count_attempt, limits_for(email.format(most), address.format(most)))
 
 
 async def test_of_two_at_once_only_one_becomes_the_first_owner_or_removes_the_other(books):
@@ -69,3 +78,20 @@ async def test_of_two_at_once_only_one_becomes_the_first_owner_or_removes_the_ot
         == len(await books.do(repository.list_users, None))
         == 1
     )
+
+
+def test_users_of_format_0011_keep_their_passwords_sessions_and_links(run, new_database_url):
+    backup, url = Path(__file__).with_name("users.0011.backup"), new_database_url()  # written by 86bef87
+    said(run(f"restore {backup} --database-url {url}"))
+
+    async def check(database):
+        for email in ("owner@example.com", "ana@example.com"):
+            [account] = await accounts_opened_by(database, email, PASSWORD, HERE)
+        async with database.write() as tx:
+            assert await tx.connection.scalar(text("SELECT count(*) FROM sessions")) == 2
+            await service.invite_user(tx, NewUser("owner@example.com", "owner", account.user.tenant_id))
+            await service.remove_user(tx, account.user.id)
+            linked = await tx.connection.scalars(text("SELECT email FROM users WHERE link_hash IS NOT NULL"))
+            assert sorted(linked) == ["cy@example.com", "owner@example.com"]  # Ana had invited Ben
+
+    with_database(url, check)

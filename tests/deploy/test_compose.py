@@ -85,7 +85,7 @@ def test_each_address_is_a_service_on_a_shared_network(compose):
         ("saltgate", env["SALTGATE_DATABASE_URL"], 5432),
         ("saltgate", env["SALTGATE_REDIS_URL"], 6379),
         ("saltgate", env["SALTGATE_OTLP_ENDPOINT"], int(receiver.rpartition(":")[2])),
-        ("prometheus", f"//{scraped}", int(*instructions("EXPOSE"))),
+        ("prometheus", f"//{scraped}", int(env["SALTGATE_METRICS_PORT"])),
         ("grafana", source["url"], services["prometheus"]["ports"][0]["target"]),
     ):
         address = urlsplit(url)

@@ -9,8 +9,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 def test_the_context_is_what_the_build_needs_and_no_more():
     rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
-    packages = PROJECT["tool"]["scikit-build"]["wheel"]["packages"]
-    needed = {*packages, PROJECT["project"]["readme"], "pyproject.toml", "constraints.txt", "CMakeLists.txt"}
+    [package] = PROJECT["tool"]["scikit-build"]["wheel"]["packages"]
+    linked = [one.resolve().name for one in (ROOT / package).iterdir() if one.is_symlink()]
+    folders = package.partition("/")[0], *linked
+    needed = {*folders, PROJECT["project"]["readme"], "pyproject.toml", "constraints.txt", "CMakeLists.txt"}
     assert rules[0] == "*"
     assert {rule[1:] for rule in rules if rule.startswith("!")} == needed
 

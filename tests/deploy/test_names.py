@@ -8,9 +8,9 @@ import click
 import pytest
 import yaml
 
-from gateway.cli import saltgate
-from gateway.cli.settings import SECRETS, Setting
-from gateway.telemetry import metrics
+from saltgate.gateway.cli import saltgate
+from saltgate.gateway.cli.settings import SECRETS, Setting
+from saltgate.gateway.telemetry import metrics
 from tests.support.deployment import CHART, DEPLOY, ROOT, dashboard, dashboard_queries
 
 FILES = [path for path in DEPLOY.rglob("*") if path.is_file() and not path.name.endswith((".env", ".backup"))]

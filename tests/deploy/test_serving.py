@@ -8,8 +8,8 @@ import httpx
 import pytest
 import yaml
 
-from billing.clock import system_clock
 from harness.programs import free_port, wait_for
+from saltgate.billing.core.clock import system_clock
 from tests.support.deployment import COMPOSE, dashboard_queries, output_of
 from tests.support.server import MODEL, SALTGATE, Server, serve_tiny
 from tests.support.stripe_server import KEY, WEBHOOK_SECRET, running_stripe
@@ -32,11 +32,11 @@ def stripe_settings():
 
 
 @contextmanager
-def running_prometheus(program, server, folder):
+def running_prometheus(program, port, folder):
     """Yields a function from a dashboard's query to its result."""
     config = yaml.safe_load((COMPOSE / "prometheus.yaml").read_text())
     config["global"]["scrape_interval"] = "1s"
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = [server.url.removeprefix("http://")]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{port}"]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     with (
@@ -65,10 +65,11 @@ def test_composes_gateway_is_healthy_and_fills_the_dashboard(compose, program, s
     gateway, prometheus = compose()["saltgate"], program("prometheus")
     env = {name: value for name, value in gateway["environment"].items() if value} | stores
     del env["SALTGATE_OTLP_ENDPOINT"]  # no collector runs here
+    env["SALTGATE_METRICS_PORT"] = str(free_port())
     options = {"env": env, "admin_key": env["SALTGATE_ADMIN_KEY"]}
     with (
         serve_tiny(tmp_path, tiny_model, "--config", COMPOSE / "saltgate.toml", **options) as server,
-        running_prometheus(prometheus, server, tmp_path) as ask,
+        running_prometheus(prometheus, env["SALTGATE_METRICS_PORT"], tmp_path) as ask,
     ):
         *_, check = gateway["healthcheck"]["test"]
         check = check.replace("http://127.0.0.1:8000", server.url)
@@ -97,11 +98,14 @@ def test_the_charts_gateway_answers_its_probes_and_its_ingress(
     secret = stores | {"SALTGATE_ADMIN_KEY": "a" * 48}
     assert {one["valueFrom"]["secretKeyRef"]["key"] for one in container["env"]} == secret.keys()
 
-    with Server(tmp_path, env=secret | stripe_settings, admin_key="a" * 48) as server:
+    annotations, port = pod["metadata"]["annotations"], free_port()
+    assert container["args"] == ["serve", f"--metrics-port={annotations['prometheus.io/port']}"]
+
+    with Server(tmp_path, "--metrics-port", port, env=secret | stripe_settings, admin_key="a" * 48) as server:
         paths = [
             container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")
         ]
-        paths.append(pod["metadata"]["annotations"]["prometheus.io/path"])
+        paths.append(f"http://127.0.0.1:{port}{annotations['prometheus.io/path']}")
         assert {server.http.get(path).status_code for path in paths} == {200}
         assert server.new_tenant().chat().status_code == 200
 

@@ -1,5 +1,5 @@
-from engine.cache.hashing import HashChain
-from engine.cache.pool import BlockPool, SnapshotPool
+from saltgate.engine.cache.hashing import HashChain
+from saltgate.engine.cache.pool import BlockPool, SnapshotPool
 
 
 def hashes(tokens, salt=b"salt", model=b"model"):

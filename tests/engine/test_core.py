@@ -1,8 +1,8 @@
 import pytest
 
-from engine import InvalidRequestError, SamplingParams
-from engine.messages import Allowance, Delta, Finished, Generate
 from harness.checkpoints import END, TURN, VOCAB_SIZE
+from saltgate.engine import InvalidRequestError, SamplingParams
+from saltgate.engine.messages import Allowance, Delta, Finished, Generate
 from tests.support.engines import ScriptedEngine
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine import LLM
+from saltgate.engine import LLM
 from tests.support.engines import all_logits
 
 TEXT = "Salt is a mineral.\nThe caf\u00e9 has plenty.\n" * 8

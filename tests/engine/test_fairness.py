@@ -6,12 +6,12 @@ from itertools import count, pairwise
 
 import pytest
 
-from engine import SamplingParams
-from engine.errors import TooLateError
-from engine.messages import Delta, Finished, Generate, Standing
+from saltgate.engine import SamplingParams
+from saltgate.engine.errors import TooLateError
+from saltgate.engine.messages import Delta, Finished, Generate, SchedulingParams
 from tests.support.engines import ScriptedEngine
 
-HEAVY, LIGHT = Standing("heavy"), Standing("light")
+HEAVY, LIGHT = SchedulingParams("heavy"), SchedulingParams("light")
 
 
 def seconds_for(chunks):
@@ -29,17 +29,17 @@ class Rig:
         self.served = Counter()
         self.floods = {}
 
-    def send(self, standing, prompt=16, reply=16):
+    def send(self, scheduling, prompt=16, reply=16):
         name, tokens = next(self.names), self.random.choices(range(256), k=prompt)
-        self.engine.add(Generate(name, tokens, SamplingParams(max_tokens=reply), b"", standing=standing))
-        self.open[name], self.sent[name] = standing, self.engine.model.now
+        self.engine.add(Generate(name, tokens, SamplingParams(max_tokens=reply), b"", scheduling=scheduling))
+        self.open[name], self.sent[name] = scheduling, self.engine.model.now
         return name
 
     def step(self, steps=1):
         for _ in range(steps):
-            for standing, (depth, *lengths) in self.floods.items():
-                for _ in range(depth - list(self.open.values()).count(standing)):
-                    self.send(standing, *(self.random.randint(one // 2, one * 3 // 2) for one in lengths))
+            for scheduling, (depth, *lengths) in self.floods.items():
+                for _ in range(depth - list(self.open.values()).count(scheduling)):
+                    self.send(scheduling, *(self.random.randint(one // 2, one * 3 // 2) for one in lengths))
             for event in self.engine.step():
                 if isinstance(event, Delta):
                     self.times[event.request_id].append(self.engine.model.now)
@@ -76,7 +76,10 @@ def test_a_flood_queues_behind_itself_and_no_throughput_is_lost(tokenizer):
 def test_backlogged_owners_get_tokens_by_weight_whatever_their_requests_are_like(
     tokenizer, max_running, shapes
 ):
-    rig, owners = Rig(tokenizer, max_running=max_running), (Standing("a", 3), Standing("b", 1))
+    rig, owners = (
+        Rig(tokenizer, max_running=max_running),
+        (SchedulingParams("a", 3), SchedulingParams("b", 1)),
+    )
     rig.floods = {owner: (24, *shape) for owner, shape in zip(owners, shapes, strict=True)}
     rig.step(200)
     rig.served.clear()
@@ -85,7 +88,10 @@ def test_backlogged_owners_get_tokens_by_weight_whatever_their_requests_are_like
 
 
 def test_a_prompt_that_is_preempted_before_it_runs_does_not_count_as_served(tokenizer):
-    rig, owners = Rig(tokenizer, max_running=16, budget=256), (Standing("a", 3), Standing("b", 1))
+    rig, owners = (
+        Rig(tokenizer, max_running=16, budget=256),
+        (SchedulingParams("a", 3), SchedulingParams("b", 1)),
+    )
     rig.floods = dict.fromkeys(owners, (32, 64, 32))
     rig.step(100)
     rig.served.clear()
@@ -107,7 +113,7 @@ def test_being_idle_or_light_earns_no_right_to_shut_others_out(tokenizer):
 @pytest.mark.parametrize("limits", [{"max_running": 4}, {"blocks": 32}])
 def test_the_owner_that_holds_most_gives_way_to_a_newcomer_and_still_finishes(tokenizer, limits):
     rig = Rig(tokenizer, **limits)
-    small = rig.send(Standing("small"), 4, 40)
+    small = rig.send(SchedulingParams("small"), 4, 40)
     for _ in range(3):
         rig.send(HEAVY, 32, 60)
     rig.step(4)
@@ -134,7 +140,7 @@ def test_streams_cannot_take_the_whole_budget(tokenizer):
 def test_a_second_request_does_not_wait_for_the_first_beside_many_small_owners(tokenizer):
     rig = Rig(tokenizer, max_running=32, blocks=2048, budget=512)
     for number in range(12):
-        rig.send(Standing(str(number)), 2, 100)
+        rig.send(SchedulingParams(str(number)), 2, 100)
     for prompt in (700, 2, 2, 2):
         rig.send(LIGHT, prompt, 50)
     rig.step(4)
@@ -145,14 +151,14 @@ def test_a_newcomer_gets_a_place_however_far_a_third_owner_is_ahead(tokenizer):
     rig = Rig(tokenizer, budget=512)
     for _ in range(7):
         rig.send(HEAVY, 4, 200)
-    rig.first_token_seconds(rig.send(Standing("flex", 1 / 8), 500, 200))
+    rig.first_token_seconds(rig.send(SchedulingParams("flex", 1 / 8), 500, 200))
     assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
 
 
 def test_small_requests_pass_one_that_does_not_fit_but_not_for_ever(tokenizer):
     rig = Rig(tokenizer, blocks=64)
     rig.first_token_seconds(rig.send(HEAVY, 80, 60))
-    large = rig.send(Standing("large"), 240, 1)
+    large = rig.send(SchedulingParams("large"), 240, 1)
     assert rig.first_token_seconds(rig.send(LIGHT, 4, 1)) < 0.2
     rig.floods[LIGHT] = 4, 16, 16
     rig.first_token_seconds(large)
@@ -162,26 +168,26 @@ def test_small_requests_pass_one_that_does_not_fit_but_not_for_ever(tokenizer):
 def test_a_tight_first_token_target_does_not_make_prompts_crawl_beside_many_streams(tokenizer):
     rig = Rig(tokenizer, max_running=64, targets=(0.4, None))
     for number in range(32):
-        rig.send(Standing(str(number), is_patient=True), 2, 100)
+        rig.send(SchedulingParams(str(number), may_wait=True), 2, 100)
     rig.step(20)
-    assert rig.first_token_seconds(rig.send(Standing("new", is_patient=True), 100, 1)) < 1.2
+    assert rig.first_token_seconds(rig.send(SchedulingParams("new", may_wait=True), 100, 1)) < 1.2
 
 
 def test_the_first_lane_goes_first_and_a_weightier_flow_before_a_lighter(tokenizer):
     rig = Rig(tokenizer, budget=16)
-    standings = (
-        Standing("d", lane="spare"),
-        Standing("c", 1 / 8),
-        Standing("b"),
-        Standing("a", 8),
-        Standing("r", lane="first"),
+    schedulings = (
+        SchedulingParams("d", priority="low"),
+        SchedulingParams("c", 1 / 8),
+        SchedulingParams("b"),
+        SchedulingParams("a", 8),
+        SchedulingParams("r", priority="high"),
     )
-    names = [rig.send(standing, 16, 1) for standing in standings]
+    names = [rig.send(scheduling, 16, 1) for scheduling in schedulings]
     assert sorted(names, key=rig.first_token_seconds) == names[::-1]
 
 
 def test_the_spare_lane_takes_only_rows_that_cost_nothing(tokenizer):
-    rig, spare = Rig(tokenizer), Standing("night", lane="spare")
+    rig, spare = Rig(tokenizer), SchedulingParams("night", priority="low")
     rig.floods[spare] = 16, 16, 16
     rig.step(20)
     assert len(rig.engine.scheduler.running) == 8
@@ -229,7 +235,7 @@ def test_what_would_be_late_is_refused_at_once_and_what_is_taken_is_in_time(toke
             late.append(error.seconds)
     assert 5 <= len(taken) < 15
     assert 0 < max(late) < 1
-    patient, light = rig.send(Standing("heavy", 1 / 8, is_patient=True), 50, 8), rig.send(LIGHT, 50, 8)
+    patient, light = rig.send(SchedulingParams("heavy", 1 / 8, may_wait=True), 50, 8), rig.send(LIGHT, 50, 8)
     assert rig.first_token_seconds(light) < 1
     assert max(map(rig.first_token_seconds, taken)) < 2.0 * 1.25
     rig.first_token_seconds(patient)

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine import SamplingParams
-from engine.grammar.guide import Guide
-from engine.grammar.source import grammars_for
-from engine.grammar.vocabulary import _Spelling
-from engine.kernels.reference import Kernels
-from engine.messages import Delta, Generate
-from engine.sampling.sampler import Samples
-from engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from engine.text.layout import BARE, CALL_FORMATS, END_ARGUMENTS, TAGGED, ReplyLayout
 from harness.checkpoints import END, VOCAB_SIZE
+from saltgate.engine import SamplingParams
+from saltgate.engine.grammar.matcher import GrammarMatcher
+from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.grammar.vocabulary import _GuidanceTokenizer
+from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.messages import Delta, Generate
+from saltgate.engine.sampling.sampler import Samples
+from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.layout import BARE, CALL_FORMATS, END_ARGUMENTS, TAGGED, ReplyLayout
 from tests.support.engines import ScriptedEngine
 from tests.support.replies import accepts
 
@@ -125,7 +125,7 @@ def test_a_plain_chat_has_no_grammar_and_a_loose_tool_has_a_second_chance(tokeni
 
 def test_forced_text_is_spelled_even_by_a_tokenizer_that_would_add_a_space(tokenizer, monkeypatch):
     monkeypatch.setattr(tokenizer, "encode_reply", lambda text: list(f" {text}".encode()))
-    assert _Spelling(tokenizer, VOCAB_SIZE, [END])(b"<|end|>") == list(b"<|end|>")
+    assert _GuidanceTokenizer(tokenizer, VOCAB_SIZE, [END])(b"<|end|>") == list(b"<|end|>")
 
 
 class RandomEngine(ScriptedEngine):
@@ -166,8 +166,8 @@ def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypat
     expected = replies(engine.run_to_end(), "guided")
     assert len({json.loads(choice.text) for choice in expected}) == 3
 
-    release, real = threading.Event(), getattr(Guide, slow_step)
-    monkeypatch.setattr(Guide, slow_step, lambda *arguments: release.wait(60) and real(*arguments))
+    release, real = threading.Event(), getattr(GrammarMatcher, slow_step)
+    monkeypatch.setattr(GrammarMatcher, slow_step, lambda *arguments: release.wait(60) and real(*arguments))
     (engine := RandomEngine(tokenizer, **caches)).add(guided)
     engine.add(Generate("free", [1], SamplingParams(max_tokens=20, ignore_eos=True), b""))
     events = [event for _ in range(20) for event in engine.step()]

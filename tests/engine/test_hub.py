@@ -1,23 +1,22 @@
-"""What a start says of a model on the hub that cannot be served. The hub is a stand-in on loopback."""
+"""Models from a hub: a stand-in on loopback, which serves files by name and lists none."""
 
+import hashlib
 import json
-import os
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "c" * 40
-LOCATE = """
-import sys
-from engine import ModelError
-from engine.models.families import locate_model
-for model in sys.argv[1:]:
-    try:
-        locate_model(model)
-    except ModelError as error:
-        print(error)
-"""
+import pytest
+from huggingface_hub import constants
+
+from saltgate.engine import ModelError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.models.families import locate_model
+from saltgate.engine.text.template import read_templates
+from saltgate.gateway.cli.models import _combined
+
+OLD, NEW = "a" * 40, "b" * 40
+SHARDS = {"model-1.safetensors": b"one", "model-2.safetensors": b"two"}
+INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,35 +24,110 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        self.server.paths.append(self.path)
-        names = ("config.json", "model.safetensors", "modeling.py")
-        content = {"model_type": "own"}
-        if "/tree/" in self.path:
-            content = [{"type": "file", "path": name, "size": 21, "oid": COMMIT} for name in names]
-        elif self.path.startswith("/api/"):
-            content = {"id": "team/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
-        is_refused = self.path.startswith("/team/gated/resolve")
-        self.send_response(401 if is_refused else 200)
-        headers = {"x-error-code": "GatedRepo"} if is_refused else {"x-repo-commit": COMMIT, "etag": "e"}
-        for header in (headers | {"content-length": len(body := json.dumps(content).encode())}).items():
+        hub = self.server
+        repository, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        hub.asked.append(name or self.path)
+        commit = hub.refs.get(revision, revision)
+        body = hub.commits.get(commit, {}).get(name) if repository == "/team/model" else None
+        if repository == "/team/gated":
+            status, headers = 401, {"x-error-code": "GatedRepo"}
+        elif name in hub.refused:
+            status, headers = 403, {}
+        elif body is None:
+            status, headers = 404, hub.missing
+        else:
+            status, headers = 200, {"x-repo-commit": commit, "etag": hashlib.sha256(body).hexdigest()}
+        self.send_response(status)
+        for header in (headers | {"content-length": len(body or b"")}).items():
             self.send_header(*header)
         self.end_headers()
-        return body
+        hub.refs |= hub.moves_after.pop(name, {})
+        return body or b""
 
     def log_message(self, *_):
         pass
 
 
-def test_it_is_refused_in_one_line_before_any_weights_or_code_are_fetched(tmp_path):
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    files = {name: (tiny_model / name).read_bytes() for name in ("config.json", "tokenizer.json")}
+    files |= SHARDS | {"model.safetensors.index.json": INDEX, "modeling.py": b"raise SystemExit"}
+    files |= {"additional_chat_templates/tool_use.jinja": b"tools"}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.paths = []
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {name: value for name, value in os.environ.items() if "PROXY" not in name.upper()}
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-c", LOCATE, "team/gated", "team/own"]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        hub.commits = {
+            OLD: files | {"chat_template.jinja": b"old"},
+            NEW: files | {"chat_template.jinja": b"new"},
+        }
+        hub.refs, hub.moves_after = {"main": NEW, "v1": OLD}, {}
+        hub.asked, hub.refused, hub.missing = [], set(), {}
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield hub
         hub.shutdown()
-    gated, unsupported = result.stdout.splitlines()
-    assert gated == "team/gated is gated: accept its terms on the hub and set HF_TOKEN"
-    assert unsupported.startswith("model_type 'own' is not supported")
-    assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == {"config.json"}
+
+
+@pytest.mark.parametrize("missing", [{}, {"x-error-code": "EntryNotFound"}], ids=["mirror", "hub"])
+def test_shards_and_templates_are_fetched_by_name_and_once(hub, missing):
+    hub.missing = missing
+    checkpoint = locate_model("team/model")
+    assert {file.name: file.read_bytes() for file in checkpoint.weight_files()} == SHARDS
+    assert read_templates(checkpoint) == {"default": "new", "tool_use": "tools"}
+    assert not [name for name in hub.asked if name.startswith("/") or name.endswith(".py")]
+    hub.asked.clear()
+    assert locate_model("team/model").folder == checkpoint.folder
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize("revision", [OLD, "v1"])
+def test_a_revision_can_be_pinned(hub, revision):
+    locate_model("team/model")
+    tokenizer = Checkpoint.locate(f"team/model@{revision}", weights=False)
+    assert read_templates(tokenizer)["default"] == "old"
+    assert not any(file.exists() for file in tokenizer.weight_files())
+    assert all(file.exists() for file in locate_model(f"team/model@{revision}").weight_files())
+    assert read_templates(locate_model("team/model"))["default"] == "new"
+
+
+def test_a_pinned_model_is_served_under_its_id(tmp_path, monkeypatch):
+    monkeypatch.setattr("saltgate.gateway.cli.models.model_tables", dict)
+    (folder := tmp_path / "run@3").mkdir()
+    models = _combined(["team/model@v1", str(folder)], [], outranks_tables=True)
+    assert [(one.name, one.source) for one in models] == [("team/model", "team/model@v1"), (str(folder),) * 2]
+
+
+def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub):
+    hub.refused = {"chat_template.jinja"}
+    with pytest.raises(ModelError, match=r"downloading it failed: .*403"):
+        Checkpoint.locate("team/model", weights=False)
+    hub.refused = set()
+    assert read_templates(Checkpoint.locate("team/model", weights=False))["default"] == "new"
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "model-1.safetensors"])
+def test_files_of_two_commits_are_never_mixed(hub, file):
+    hub.refs["main"], hub.moves_after = OLD, {file: {"main": NEW}}
+    with pytest.raises(ModelError, match="changed during its download"):
+        locate_model("team/model")
+    assert read_templates(locate_model("team/model"))["default"] == "new"
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("team/gated", "team/gated is gated: accept its terms on the hub and set HF_TOKEN"),
+        ("team/absent", "team/absent is neither a folder nor a model on the hub"),
+        ("team/model@v9", "team/model@v9 is neither a folder nor a model on the hub"),
+        ("team/model@", "needs a commit, a tag or a branch"),
+        ("team/model@v1", "model_type 'own' is not supported"),
+    ],
+)
+def test_it_is_refused_in_one_line_before_any_weights_or_code_are_fetched(hub, model, message):
+    hub.commits[OLD]["config.json"] = b'{"model_type": "own"}'
+    with pytest.raises(ModelError, match=message):
+        locate_model(model)
+    assert not [name for name in hub.asked if name.endswith((".safetensors", ".py"))]

@@ -1,7 +1,7 @@
 import pytest
 
-from engine import LLM, InvalidRequestError, ModelError, SamplingParams
 from harness.checkpoints import END, OTHER_END, VOCAB_SIZE, write_checkpoint
+from saltgate.engine import LLM, InvalidRequestError, ModelError, SamplingParams
 
 
 @pytest.fixture(scope="module")

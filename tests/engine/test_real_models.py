@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine import LLM, SamplingParams
-from engine.checkpoint import Checkpoint
 from harness.checkpoints import SMOL_135M, SMOL_360M
+from saltgate.engine import LLM, SamplingParams
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from tests.support.engines import all_logits
 
 pytestmark = pytest.mark.real_model

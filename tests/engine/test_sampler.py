@@ -4,23 +4,23 @@ import pytest
 import torch
 from transformers import generation
 
-from engine import SamplingParams
-from engine.kernels.reference import Kernels
-from engine.messages import Standing
-from engine.sampling.plan import Distribution, GenerationDefaults
-from engine.sampling.sampler import Samples
-from engine.scheduler.sequence import Chunk, Sequence
+from saltgate.engine import SamplingParams
+from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.sampling.sampler import Samples
+from saltgate.engine.scheduler.sampling_plan import Distribution, GenerationDefaults
+from saltgate.engine.scheduler.sequence import TokenChunk
+from tests.support.engines import sequence_of
 
 DEFAULTS = GenerationDefaults(Distribution(), frozenset([0]))
 
 
 def sequence(prompt=(9,), output=(), choice=0, **params):
     plan = DEFAULTS.plan(SamplingParams(**params))
-    return Sequence("r", choice, [*prompt, *output], len(prompt), plan, b"", None, Standing(), 100)
+    return sequence_of([*prompt, *output], len(prompt), plan, 100, choice)
 
 
 def sample(logits, sequences):
-    return Samples(logits, [Chunk(one, 0, len(one.tokens)) for one in sequences], Kernels()).wait()
+    return Samples(logits, [TokenChunk(one, 0, len(one.tokens)) for one in sequences], Kernels()).wait()
 
 
 def draw(logits, count, **params):

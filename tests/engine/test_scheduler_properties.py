@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from engine import SamplingParams
-from engine.messages import LANES, Delta, Finished, Generate, Standing, Started
 from harness.checkpoints import END
+from saltgate.engine import SamplingParams
+from saltgate.engine.messages import PRIORITY_CLASSES, Delta, Finished, Generate, SchedulingParams, Started
 from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
 
 SEEDS = range(600)
@@ -31,8 +31,8 @@ def expected_reply(request, choice, context):
 
 
 class Simulation:
-    def __init__(self, tokenizer, seed, lanes=LANES, kind="dense"):
-        self.lanes = lanes
+    def __init__(self, tokenizer, seed, priorities=PRIORITY_CLASSES, kind="dense"):
+        self.priorities = priorities
         self.random = random.Random(seed)
         self.budget, self.max_running = self.random.choice([1, 2, 5, 16, 64]), self.random.randint(1, 6)
         self.engine = ScriptedEngine(
@@ -60,15 +60,15 @@ class Simulation:
             n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty
         )
         salt = self.random.choice([b"one", b"two", b"three"])
-        standing = Standing(
-            salt.decode(), len(salt) - 2, self.random.choice([*self.lanes, "shared", "shared"])
+        scheduling = SchedulingParams(
+            salt.decode(), len(salt) - 2, self.random.choice([*self.priorities, "normal", "normal"])
         )
         request = Generate(
             str(len(self.requests)),
             self.random.choice(self.stems)[:length],
             sampling,
             salt,
-            standing=standing,
+            scheduling=scheduling,
         )
         self.requests[request.request_id] = request
         self.engine.add(request)
@@ -97,7 +97,7 @@ class Simulation:
         assert all(len(users) == 1 for users in salts.values()), "a block is shared across salts"
         assert pool.free_blocks + len(salts) == pool.block_count, "a block leaked"
         assert not any(
-            sequence.blocks for flow in scheduler.shares.flows.values() for sequence in flow.waiting
+            sequence.blocks for queue in scheduler.shares.queues.values() for sequence in queue.waiting
         )
         assert len(scheduler.running) <= self.max_running
 
@@ -171,7 +171,7 @@ def test_the_prompt_is_counted_once_and_split_when_first_scheduled(simulations):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_request_starves_while_others_keep_arriving(tokenizer, seed):
-    simulation = Simulation(tokenizer, seed, lanes=["shared"], kind=list(KINDS)[seed // 3 % 3])
+    simulation = Simulation(tokenizer, seed, priorities=["normal"], kind=list(KINDS)[seed // 3 % 3])
     early = [simulation.arrive() for _ in range(5)]
     # At worst each choice runs alone at one token a step, after the other owners' turns.
     choices = sum(simulation.requests[request_id].sampling.n for request_id in early)

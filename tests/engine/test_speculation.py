@@ -6,17 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import LLM, ModelError, SamplingParams
-from engine.grammar.source import grammars_for
-from engine.kernels.layout import Draw
-from engine.kernels.reference.draw import probabilities
-from engine.messages import Allowance, Delta, Generate, Standing
-from engine.sampling import rejection
-from engine.speculation import history
-from engine.speculation.lookup import NgramDrafter, SuffixDrafter
-from engine.text.chat import Chat, JsonAnswer
-from engine.text.layout import ReplyLayout
 from harness.checkpoints import VOCAB_SIZE, write_checkpoint, write_reciter
+from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.kernels.layout import DrawParams
+from saltgate.engine.kernels.reference.draw import probabilities
+from saltgate.engine.messages import Allowance, Delta, Generate, SchedulingParams
+from saltgate.engine.sampling import rejection
+from saltgate.engine.speculation import lookup
+from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
+from saltgate.engine.text.chat import Chat, JsonAnswer
+from saltgate.engine.text.layout import ReplyLayout
 from tests.support.engines import ScriptedDrafter, ScriptedEngine
 
 PROMPTS = ["abcabcabcabcabcabcabcab", "The salt road runs east. The salt road runs", "x"]
@@ -94,7 +94,7 @@ def test_a_reply_under_a_grammar_is_the_same_too(llm_with, drafter):
 
 def chi_squared_p(llm, plain):
     """Of the second and third tokens together, which are drafted, against the model's exact distribution."""
-    prompt, draw = list(b"abcabcab"), Draw(0.9, 4, 1, 0, 0)
+    prompt, draw = list(b"abcabcab"), DrawParams(0.9, 4, 1, 0, 0)
     params = SamplingParams(
         n=8, max_tokens=4, temperature=draw.temperature, top_k=draw.top_k, ignore_eos=True
     )
@@ -128,7 +128,7 @@ def chi_squared_p(llm, plain):
 @pytest.fixture
 def p_value_with(llm_with, monkeypatch):
     seeds = iter(range(10**6))
-    monkeypatch.setattr("engine.sampling.plan.secrets.randbits", lambda _bits: next(seeds))
+    monkeypatch.setattr("saltgate.engine.scheduler.sampling_plan.secrets.randbits", lambda _bits: next(seeds))
     return lambda drafter: chi_squared_p(llm_with(drafter), llm_with("off", kv_cache_tokens=64))
 
 
@@ -139,15 +139,15 @@ def test_the_sampled_distribution_is_unchanged(p_value_with, drafter):
 
 @pytest.mark.parametrize("fault", ["accepts too much", "draws again from the model"])
 def test_that_test_fails_with_a_broken_sampler(p_value_with, monkeypatch, fault):
-    right = rejection.after_judging
+    right = rejection.rejection_weights
 
-    def broken(guess, wanted, noise):
+    def broken(draft, wanted, noise):
         if fault == "accepts too much":
-            return right(guess, wanted, noise / 3)
-        weights = right(guess, wanted, noise)
-        return weights if weights[guess.token_id] else wanted
+            return right(draft, wanted, noise / 3)
+        weights = right(draft, wanted, noise)
+        return weights if weights[draft.token_id] else wanted
 
-    monkeypatch.setattr(rejection, "after_judging", broken)
+    monkeypatch.setattr(rejection, "rejection_weights", broken)
     assert p_value_with("draft") < 1e-4
 
 
@@ -188,7 +188,9 @@ def reciting(tokenizer, script, drafter=None, most=None, **options):
 
 
 def reply(engine, salt=b"", owner="", allowance=None, **sampling):
-    engine.add(Generate("r", [1], SamplingParams(**sampling), salt, allowance, standing=Standing(owner)))
+    engine.add(
+        Generate("r", [1], SamplingParams(**sampling), salt, allowance, scheduling=SchedulingParams(owner))
+    )
     *events, end = engine.run_to_end()
     return Delta.joined([event for event in events if isinstance(event, Delta)]), end
 
@@ -238,8 +240,8 @@ def test_n_grams_come_from_the_request_and_suffixes_from_the_salts_history_too(t
 
 
 def test_one_tenants_counts_are_the_same_whatever_another_has_sent(tokenizer, monkeypatch):
-    monkeypatch.setattr(history, "TOKENS_FOR_A_SALT", 200)
-    monkeypatch.setattr(history, "TOKENS_FOR_AN_OWNER", 400)
+    monkeypatch.setattr(lookup, "TOKENS_FOR_A_SALT", 200)
+    monkeypatch.setattr(lookup, "TOKENS_FOR_AN_OWNER", 400)
     results = []
     for others in (0, 30):
         engine, own = reciting(tokenizer, bytes(range(40, 100)), SuffixDrafter()), []
@@ -256,8 +258,8 @@ def test_one_tenants_counts_are_the_same_whatever_another_has_sent(tokenizer, mo
 
 
 def test_the_history_is_bounded():
-    kept = history.History()
+    kept = lookup.ReplyHistory()
     for number in range(2000):
         kept.add(str(number % 70 if number < 200 else 0), b"%d" % (number % 300), [7] * 3000)
     sizes = [sum(map(len, salts.values())) for salts in kept._owners.values()]
-    assert (len(sizes), max(sizes) <= history.TOKENS_FOR_AN_OWNER) == (history.MOST_OWNERS, True)
+    assert (len(sizes), max(sizes) <= lookup.TOKENS_FOR_AN_OWNER) == (lookup.MOST_OWNERS, True)

@@ -7,14 +7,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from engine.grammar.guide import Guides
-from engine.grammar.source import grammars_for
-from engine.text.chat import Chat, Tool, ToolChoice
-from engine.text.layout import PARAMETERS, ReplyLayout
-from engine.text.reader import ReplyReader
-from gateway.errors import ApiError
-from gateway.inference.grammars import GrammarTrials
 from harness.checkpoints import END, VOCAB_SIZE
+from saltgate.engine.grammar.matcher import GrammarCompiler
+from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.text.chat import Chat, Tool, ToolChoice
+from saltgate.engine.text.layout import PARAMETERS, ReplyLayout
+from saltgate.engine.text.reader import ReplyReader
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.inference.grammars import GrammarTrials
 from tests.support.replies import accepts, read, read_however_cut
 
 LAYOUT = ReplyLayout(PARAMETERS)
@@ -152,14 +152,16 @@ def test_random_replies_are_valid(tokenizer):
     schema = {"properties": properties, "required": ["a"], "$defs": DEFINITIONS | {"loop": {}}}
     tool = Tool("f", None, schema, False, "p")
     chat = Chat([], tools=[tool], tool_choice=ToolChoice("required", parallel=False))
-    new_guide = Guides(tokenizer, VOCAB_SIZE, [END]).for_grammar(grammars_for(chat, LAYOUT)[0].source)
+    new_matcher = GrammarCompiler(tokenizer, VOCAB_SIZE, [END]).for_grammar(
+        grammars_for(chat, LAYOUT)[0].source
+    )
     dice, favoured = random.Random(0), set(b'\n0123456789"[]np')
     for _ in range(20):
-        guide, reply = new_guide(), bytearray()
-        while guide.banned[END]:
-            allowed = np.flatnonzero(~guide.banned).tolist()
+        matcher, reply = new_matcher(), bytearray()
+        while matcher.banned[END]:
+            allowed = np.flatnonzero(~matcher.banned).tolist()
             reply += bytes(dice.choices(allowed, [30 if one in favoured else 1 for one in allowed]))
-            guide.advance(reply[-1])
+            matcher.advance(reply[-1])
         [(_, arguments)] = read(reply.decode(), LAYOUT, [tool])
         jsonschema.validate(json.loads(arguments), schema, format_checker=jsonschema.FormatChecker())
 
@@ -180,9 +182,9 @@ async def test_what_cannot_be_enforced_is_refused_or_given_up_as_in_json(tokeniz
     try:
         for tool, cause in refused:
             with pytest.raises(ApiError, match=f"'p' cannot be enforced: .*{cause}"):
-                await trials.choose("a", grammars(sound, tool, mode="required"))
+                await trials.choose(grammars(sound, tool, mode="required"))
         broken = taking(STRING | {"pattern": "(a"}, strict=False)
-        source = await trials.choose("a", grammars(sound, broken, mode="required"))
+        source = await trials.choose(grammars(sound, broken, mode="required"))
     finally:
         await trials.close()
     assert accepts(tokenizer, source, call(("w", "x")))

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from engine import SamplingParams
-from engine.cache import files, tiers
-from engine.cache.files import BlockFiles, Shelf
-from engine.messages import Allowance, Delta, Finished, Generate, Keep, Retention, Started
-from engine.scheduler import scheduler
+from saltgate.engine import SamplingParams
+from saltgate.engine.cache import files, tiers
+from saltgate.engine.cache.files import BlockFiles, CachePartition
+from saltgate.engine.messages import Allowance, Delta, Finished, Generate, RetainedRange, Retention, Started
+from saltgate.engine.scheduler import scheduler
 from tests.support.engines import KINDS, NOW_MS, ScriptedEngine
 
 PROMPT = list(range(33))  # eight blocks and a token
@@ -40,13 +40,13 @@ def on_disk(tmp_path):
 
 def submit(engine, prompt=PROMPT, *, new=(), renewed=(), salt=b"a", owner=("a", 0), max_tokens=1, **more):
     """`new` and `renewed` are how far, with a snapshot there, and for how many milliseconds."""
-    keeps = [
-        [Keep(first, own[0] // 4 * 4, engine.now_ms + own[1]) for first in (0, own[0] // 4 * 4)]
+    retained = [
+        [RetainedRange(first, own[0] // 4 * 4, engine.now_ms + own[1]) for first in (0, own[0] // 4 * 4)]
         if own
         else []
         for own in (renewed, new)
     ]
-    retention = Retention(*owner, *keeps)
+    retention = Retention(*owner, *retained)
     request = Generate(
         str(next(_ids)), prompt, SamplingParams(max_tokens=max_tokens), salt, retention=retention, **more
     )
@@ -189,12 +189,12 @@ def test_only_the_processs_owner_can_read_them(start, tmp_path):
 
 
 def test_a_file_of_format_1_opens(tmp_path):
-    blocks, shelf, name = BlockFiles(tmp_path, b"model"), Shelf.of("owner", 7), bytes(range(32))
+    blocks, partition, name = BlockFiles(tmp_path, b"model"), CachePartition.of("owner", 7), bytes(range(32))
     owner = tmp_path / "v1-9372c470eeadd5ecd9c3c74c2b3cb633/4c1029697ee358715d3a14a2add817c4.7"
     owner.mkdir(parents=True)
     (owner / f"{name.hex()}.kv").write_bytes(Path(__file__).with_name("sample.v1.kv").read_bytes())
-    assert ([found[:2] for found in blocks.scan()], blocks.read(shelf, name)) == (
-        [(shelf, name)],
+    assert ([found[:2] for found in blocks.scan()], blocks.read(partition, name)) == (
+        [(partition, name)],
         b"keys and values",
     )
 
@@ -289,7 +289,7 @@ def test_a_read_that_never_ends_gives_its_blocks_up_and_is_computed_instead(star
     for _ in range(47):
         engine.step()
     assert (engine.request_count, engine.scheduler.preemptions) == (1, 1)
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "DISK_TIMEOUT_SECONDS", 0)
     assert engine.run_to_end()[-1].reused_tokens == 0
     gate.opened.set()
 
@@ -371,12 +371,12 @@ def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path, kind):
                 events = engine.step()
                 seen["loading"] += any(sequence.load for sequence in engine.scheduler.running)
             for event in events:
-                space, keeps, promised = requests[event.request_id]
+                space, retained, promised = requests[event.request_id]
                 if isinstance(event, Started):
                     assert event.reused_tokens >= promised
                     seen["promised"] += promised > 0
                 elif isinstance(event, Delta):
-                    kept[space].update([keeps] if kind == "recurrent" else range(0, keeps + 1, 4))
+                    kept[space].update([retained] if kind == "recurrent" else range(0, retained + 1, 4))
         assert engine.holds_nothing
         seen["preempted"] += engine.scheduler.preemptions
     assert min(seen[case] for case in ("loading", "promised", "preempted")) >= 20, seen

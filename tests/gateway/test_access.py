@@ -6,13 +6,13 @@ import pytest
 from litestar import get
 from litestar.testing import TestClient
 
-from billing.audit.schemas import Action
-from billing.pools.schemas import Pool
-from billing.pools.service import configure_pool
-from gateway.app import create_app
-from gateway.config import GatewayConfig
-from gateway.services import Services
-from gateway.store import migrate, run_job
+from saltgate.billing.accounts.audit import Action
+from saltgate.billing.pools.schemas import StoredPool
+from saltgate.billing.pools.service import configure_pool
+from saltgate.gateway.app import create_app
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.services import Services
+from saltgate.gateway.store import migrate, run_job
 from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import FAR_OFF, filled, new_invoice, things_of
 
@@ -44,7 +44,7 @@ def routes(app):
 @pytest.fixture
 def replica(server):
     """Only in the database, as this server has no Ray."""
-    pool = Pool("pooled", {}, {})
+    pool = StoredPool("pooled", {}, {})
     run_job(server.store_options[-1], lambda tx: configure_pool(tx, pool), "test")
     return {"replica_id": server.create("/replicas", model=pool.id)["id"]}
 
@@ -99,6 +99,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
         "/admin/v1/prices": {"model": "m", "per_million": RATES},
         f"/admin/v1/tenants/{tenant.id}/credits": {"amount": "1.50", "reference": "wire"},
         f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
+        f"/admin/v1/tenants/{tenant.id}/write-offs": {"amount": "0.000001", "reference": "lost"},
         "/admin/v1/plans": {"name": "New"},
         "/admin/v1/replicas": {"model": "pooled"},
         "/admin/v1/invoices": {"tenant_id": tenant.id},
@@ -113,6 +114,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
     changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import", "/preview"))]
+    changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
     for method, pattern in changes:
@@ -153,6 +155,6 @@ def test_a_worker_never_loads_torch():
 
 
 def test_a_worker_never_loads_alembic():
-    loaded = "gateway.entry, gateway.server.serve, gateway.server.worker"
+    loaded = "saltgate.gateway.entry, saltgate.gateway.server.serve, saltgate.gateway.server.worker"
     program = f"import sys, {loaded}; sys.exit('alembic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 
 def test_a_tenant_sees_its_own_account(server):
@@ -10,10 +10,12 @@ def test_a_tenant_sees_its_own_account(server):
     assert tenant.get("/account").json() == server.admin("GET", f"/tenants/{tenant.id}").json()
     assert tenant.get("/account/balance").json() == {
         "balance": "0.999956",
+        "left_to_spend": "0.999956",
         "currency": "USD",
         "billing": "prepaid",
         "credit_limit": None,
         "month": f"{datetime.now(UTC):%Y-%m}",
+        "month_ends_at": f"{datetime.now(UTC).replace(day=28) + timedelta(days=4):%Y-%m}-01T00:00:00Z",
         "spent_this_month": "0.000044",
         "key_spent_this_month": "0.000022",
     }

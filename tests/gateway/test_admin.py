@@ -147,6 +147,7 @@ def test_a_missing_or_unknown_field_is_named(server, path, body, code, param):
         ("/requests?status=broken", "status"),
         ("/requests?state=failed", "state"),
         ("/usage?tenant=x", "tenant"),
+        ("/tenants/ten_0/ledger?tenant_id=x", "tenant_id"),
         ("/usage?start=2027-01-01", "start"),
         ("/usage?from=yesterday", "from"),
         ("/usage?from=2027-01-02&to=2027-01-01", "from"),

@@ -9,13 +9,13 @@ from decimal import Decimal
 import openai
 import pytest
 
-from billing.batches import files
-from billing.batches.schemas import Totals
-from billing.batches.tables import batch_lines, batches, file_parts
-from billing.clock import system_clock
-from billing.store.database import Database
-from gateway.json_lines import LineReader
 from harness.programs import wait_for
+from saltgate.billing.content.batches import files
+from saltgate.billing.content.batches.schemas import BatchTotals
+from saltgate.billing.content.batches.tables import batch_lines, batches, file_parts
+from saltgate.billing.core.clock import system_clock
+from saltgate.billing.core.store.database import Database
+from saltgate.gateway.json_lines import LineReader
 from tests.support.server import MODEL, Tenant, code_of, serve_upstream
 from tests.support.upstream import Whole, like_vllm
 
@@ -244,7 +244,7 @@ async def test_each_line_is_billed_once_across_a_restart(tmp_path, upstream, gat
         for n in range(9)
     ]
     due = {"taken_until": system_clock()} | ({"expires_at": system_clock()} if ending == "expiry" else {})
-    await rewind(url, *lost, batches.update().values(totals=Totals(50, 36), **due))
+    await rewind(url, *lost, batches.update().values(totals=BatchTotals(50, 36), **due))
     gate.set()
     with serve_upstream(tmp_path, upstream, *options, admin_key=server.admin_key) as server:
         tenant = Tenant(tenant.id, tenant.key_id, tenant.secret, server)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from billing.tokens import Tokens
-from gateway.bench.load import Outcome
-from gateway.bench.report import Targets, report_of
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.gateway.bench.load import RequestResult
+from saltgate.gateway.bench.report import Targets, report_of
 from tests.support.server import MODEL
 from tests.support.upstream import Whole, like_vllm
 
@@ -68,9 +68,9 @@ def test_at_a_fixed_rate_the_wait_for_a_place_counts(upstream, run):
 
 def test_percentiles_and_goodput():
     outcomes = [
-        Outcome(0, n / 100, n / 100 + 0.05 * (n % 2 + 1), Tokens(1, 3, output=2)) for n in range(1, 101)
+        RequestResult(0, n / 100, n / 100 + 0.05 * (n % 2 + 1), Tokens(1, 3, output=2)) for n in range(1, 101)
     ]
-    report = report_of([*outcomes, Outcome(0, ended=2, error="down")], Targets(500, 75))
+    report = report_of([*outcomes, RequestResult(0, ended=2, error="down")], Targets(500, 75))
     times = report.first_token_ms
     assert (times.p50, times.p95, times.p99) == pytest.approx((500, 950, 990))
     assert (report.within_targets, report.goodput, report.hit_rate, report.cost_per_request) == (

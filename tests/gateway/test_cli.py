@@ -4,10 +4,10 @@ from itertools import count
 
 import pytest
 
-from billing.accounts.credentials import hash_secret
-from gateway.server import serve as server_module
 from harness.checkpoints import write_checkpoint
 from harness.programs import free_port, wait_for
+from saltgate.billing.accounts.credentials import hash_secret
+from saltgate.gateway.server import serve as server_module
 from tests.support.commands import answer
 from tests.support.server import MODEL, Tenant, bearer, serve_tiny
 

@@ -3,9 +3,11 @@ import json
 
 import pytest
 
-from engine.grammar.source import Grammar
-from gateway.errors import ApiError
-from gateway.inference.grammars import GrammarTrials
+from saltgate.engine.grammar.source import Grammar
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.fairness.queues import WorkQueues
+from saltgate.gateway.fairness.requester import Requester
+from saltgate.gateway.inference.grammars import GrammarTrials
 
 
 def grammar(schema):
@@ -36,16 +38,21 @@ async def trials():
 @pytest.mark.parametrize("hard", [OVERFLOWS_THE_STACK, TAKES_LONG], ids=["crash", "time"])
 async def test_a_schema_that_defeats_the_compiler_is_refused_and_the_next_is_served(trials, hard):
     with pytest.raises(ApiError, match=r"'format' cannot be enforced: .* more than 2 seconds") as raised:
-        await trials.choose("a", [hard])
+        await trials.choose([hard])
     assert raised.value.status == 400
-    assert await trials.choose("a", [FINE]) == FINE.source
+    assert await trials.choose([FINE]) == FINE.source
 
 
 async def test_a_tenants_slow_schemas_hold_up_no_other_tenant(trials):
-    slow = [asyncio.create_task(trials.choose("a", [TAKES_LONG])) for _ in range(5)]
+    queues = WorkQueues()
+
+    def choose(tenant, one):
+        return Requester(queues, tenant, queues.for_prompts).run(trials.choose([one]))
+
+    slow = [asyncio.create_task(choose("a", TAKES_LONG)) for _ in range(5)]
     await asyncio.sleep(0)
-    assert await trials.choose("b", [FINE]) == FINE.source
-    assert not slow[1].done()
+    assert await choose("b", FINE) == FINE.source
+    assert not slow[3].done()
     for task in slow:
         task.cancel()
     await asyncio.wait(slow)

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from billing.metering.tables import usage_records
 from harness.programs import wait_for
+from saltgate.billing.metering.tables import usage_records
 from tests.support.books import rows_of
 from tests.support.commands import answer
 from tests.support.server import bearer, code_of, serve_upstream
@@ -87,6 +87,7 @@ def test_the_commands_go_from_a_plan_to_files(server_with_stripe, run):
     assert (preview["total"], draft["lines"][-1]["description"]) == (draft["total"], "Tax 23%")
     number = answer(run(f"invoices finalize {draft['id']}"))["number"]
     note = answer(run(f"invoices credit {number} --reason Outage --amount 0.01"))
+    assert answer(run("tenants write-off Łódź 0.02 --reference ticket-7"))["kind"] == "write_off"
     assert answer(run(f"invoices pay {number}"))["status"] == "paid"
     assert "has credit notes" in run(f"invoices void {number}").stderr
     assert Path(run(f"invoices save {number}").stdout.strip()).read_bytes().startswith(b"%PDF")

@@ -106,7 +106,7 @@ def test_a_dead_engine_costs_nothing_and_comes_back(tmp_path, tiny_model):
     with serve_tiny(tmp_path, tiny_model) as server:
         tenant = server.new_tenant()
         stream = tenant.sdk.chat.completions.create(**LONG_CHAT, n=16)
-        server.child("engine.process").kill()
+        server.child("saltgate.engine.process").kill()
         with pytest.raises(openai.APIError, match="costs nothing"):
             list(stream)
         assert server.http.get("/health/ready").status_code == 503

@@ -13,6 +13,7 @@ from tests.support.server import MODEL, Tenant, code_of, events_of
 EXACTLY = {"ignore_eos": True}
 ENDLESS = {"max_tokens": 2000, "n": 16, **EXACTLY}
 NO_MAXIMUM = {"max_tokens": None, "logit_bias": {97: 100}}
+FREE = {"input": "0", "output": "0", "cache_read": "0"}
 CHAT_PROMPT_TOKENS = 21
 
 
@@ -43,7 +44,7 @@ def test_requests_a_minute(limited):
 def test_tokens_a_minute_leave_out_cache_reads(limited):
     tenant = limited(tokens_per_minute=1100)
     responses = [tenant.complete(prompt="x" * 1000, max_tokens=2, **EXACTLY) for _ in range(4)]
-    assert [one.headers["x-ratelimit-remaining-tokens"] for one in responses] == ["100", "90", "80", "70"]
+    assert [one.headers["x-ratelimit-remaining-tokens"] for one in responses] == ["98", "88", "78", "68"]
     assert code_of(tenant.complete(prompt="y" * 69)) == (429, "rate_limit_exceeded")
     assert tenant.complete(prompt="y" * 68).status_code == 200
 
@@ -51,6 +52,14 @@ def test_tokens_a_minute_leave_out_cache_reads(limited):
 def test_a_prompt_that_can_never_fit_the_rate_is_not_to_be_retried(limited):
     response = limited(tokens_per_minute=10).complete(prompt="x" * 11)
     assert (response.status_code, response.headers["x-should-retry"]) == (429, "false")
+
+
+def test_a_running_reply_holds_its_max_tokens_against_the_rate(limited):
+    tenant = limited(tokens_per_minute=30_000)
+    with tenant.stream(**ENDLESS) as response:
+        assert response.headers["x-ratelimit-remaining-tokens"] == "0"
+        assert code_of(tenant.chat()) == (429, "rate_limit_exceeded")
+    wait_for(lambda: tenant.chat().status_code == 200)
 
 
 def test_concurrent_requests_and_a_refusal_uses_up_nothing(limited):
@@ -68,6 +77,37 @@ def test_a_monthly_budget(limited):
     *served, refused = (tenant.complete(**EXACTLY) for _ in range(3))
     assert ([one.status_code for one in served], code_of(refused)) == ([200, 200], (402, "budget_exceeded"))
     assert 0 < int(refused.headers["retry-after"]) <= 31 * 86_400
+
+
+@pytest.mark.parametrize("max_tokens", [4, None])
+def test_a_model_that_costs_nothing_is_served_past_the_budget_and_the_credit(server, tenant, max_tokens):
+    tenant.complete()
+    change = {"credit_limit": "0", "limits": {"monthly_budget": millionths(1)}}
+    server.admin("PATCH", f"/tenants/{tenant.id}", json=change).raise_for_status()
+    assert tenant.chat().status_code == 402
+    server.create("/prices", model=MODEL, tenant_id=tenant.id, per_million=FREE)
+    tokens = max_tokens or 300  # past the first step
+    response = tenant.chat(max_tokens=max_tokens, min_tokens=tokens, stop="a", logit_bias={97: 100})
+    assert response.json()["usage"]["completion_tokens"] >= tokens
+
+
+def test_prepaid_credit_pays_the_tax_too(server):
+    tenant = server.new_tenant(credit=millionths(110), tax_percent="25")
+    shown = []
+    for _ in range(4):
+        shown.append(tenant.get("/account/balance").json()["left_to_spend"])
+        assert tenant.complete(**EXACTLY).status_code == 200
+    assert shown == [millionths(left) for left in (88, 66, 44, 22)]
+    assert code_of(tenant.complete(max_tokens=1)) == (402, "insufficient_credit")
+    assert (tenant.get("/account/balance").json()["left_to_spend"], tenant.balance()) == ("0", millionths(22))
+
+
+def test_an_operator_writes_a_debt_off(server):
+    tenant = server.new_tenant(credit_limit=millionths(22))
+    assert [tenant.complete(**EXACTLY).status_code for _ in range(2)] == [200, 402]
+    entries = [server.create(f"/tenants/{tenant.id}/write-offs", reference="goodwill") for _ in range(2)]
+    assert (entries[0], entries[0]["amount"], tenant.balance()) == (entries[1], millionths(22), "0")
+    assert tenant.complete(**EXACTLY).status_code == 200
 
 
 def test_allowed_models(limited):

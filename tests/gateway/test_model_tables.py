@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine import evaluation
-from engine.errors import ModelError
-from gateway.bench.tuning import Trial
-from gateway.cli import tune
-from gateway.config import DEFAULT_MODEL
-from gateway.server import serve as server_module
+from saltgate.engine import evaluation
+from saltgate.engine.errors import ModelError
+from saltgate.gateway.bench.tuning import Trial
+from saltgate.gateway.cli import tune
+from saltgate.gateway.config import DEFAULT_MODEL
+from saltgate.gateway.server import serve as server_module
 
 TWO = """
 threads = 1

@@ -28,7 +28,10 @@ def test_a_model_added_from_the_same_folder_has_its_own_price_leases_and_cache(t
     )
     with Server(tmp_path, admin_key=first.admin_key) as server:
         tenant = Tenant(tenant.id, tenant.key_id, tenant.secret, server)
-        assert ("Starter price for new" in server.output, server.output.count("Starter price")) == (True, 1)
+        assert ("new is off sale" in server.output, "Starter price" in server.output) == (True, False)
+        dear = server.create(
+            "/prices", model="new", tenant_id=tenant.id, per_million=DEAR, min_cache_tokens=16
+        )
         assert [(one.id, one.max_model_len) for one in tenant.sdk.models.list()] == [
             ("old", 512),
             ("new", 2048),
@@ -46,9 +49,6 @@ def test_a_model_added_from_the_same_folder_has_its_own_price_leases_and_cache(t
         assert answer(run(f"keys update {stale.key_id} --name renamed"))["name"] == "renamed"
 
         assert ask(tenant, "default", headers=once)["id"] == bought["id"]
-        dear = server.create(
-            "/prices", model="new", tenant_id=tenant.id, per_million=DEAR, min_cache_tokens=16
-        )
         assert ask(tenant, "default")["saltgate"]["cache"]["reused_tokens"] == 0
         ask(tenant, "old")
         old, new, _ = tenant.records()

@@ -68,7 +68,7 @@ def traced(trace_id, flags="01"):
 
 
 def test_the_workers_share_one_engine(server):
-    assert (len(server.children("spawn_main")), len(server.children("engine.process"))) == (2, 1)
+    assert (len(server.children("spawn_main")), len(server.children("saltgate.engine.process"))) == (2, 1)
 
 
 def test_one_trace_runs_through_every_phase_under_the_callers_span(server, collector):

@@ -43,12 +43,12 @@ def test_tokens_and_bill_are_the_single_engines_and_a_lease_outlives_any_rank(tm
     with serve_tiny(tmp_path, tiny_model, *EXACT, "--tensor-parallel-size", 2) as first:
         assert "2 ranks" in first.output
         assert served_and_billed(tenant := first.new_tenant()) == expected
-        [rank] = (engine := first.child("engine.process")).children()
+        [rank] = (engine := first.child("saltgate.engine.process")).children()
         rank.kill()
         wait_for(lambda: has_ended(engine))
         wait_for(lambda: first.logged("engine died, restarting") and first.is_ready(), 120)
         assert words_and_counts(tenant) == read
-        [rank] = first.child("engine.process").children()
+        [rank] = first.child("saltgate.engine.process").children()
         assert "Traceback" not in first.output
     wait_for(lambda: has_ended(rank))
 
@@ -56,6 +56,11 @@ def test_tokens_and_bill_are_the_single_engines_and_a_lease_outlives_any_rank(tm
     with serve_tiny(tmp_path, tiny_model, *EXACT, admin_key=first.admin_key) as second:
         assert words_and_counts(Tenant(tenant.id, tenant.key_id, tenant.secret, second)) == read
         assert second.metrics()[LOST] == 0
-        [rank] = (engine := second.child("engine.process")).children()
+        [rank] = second.child("saltgate.engine.process").children()
+        rank.suspend()
+        wait_for(lambda: has_ended(rank), 60)
+        wait_for(lambda: second.logged("engine hung, restarting") and second.is_ready(), 120)
+        [rank] = (engine := second.child("saltgate.engine.process")).children()
+        rank.suspend()
         engine.kill()
         wait_for(lambda: has_ended(rank))

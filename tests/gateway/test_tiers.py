@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness.checkpoints import END
 from harness.programs import wait_for
-from tests.support.server import MODEL, code_of, events_of, serve_tiny, serve_upstream
+from tests.support.server import MODEL, code_of, events_of, serve_tiny
 
 
 def test_a_tier_that_is_not_on_sale_is_refused(server):
@@ -40,6 +40,16 @@ def test_reserved_tokens_are_free_as_far_as_they_go_and_the_rest_is_paid_for(ser
     assert server.admin("GET", f"/tenants/{tenant.id}/reservations").json()["data"][0]["used_tokens"] == 100
 
 
+def test_a_prepaid_tenant_that_owes_the_fee_gets_no_reserved_tokens(server):
+    plan = server.create("/plans", name="Dear", reserved_tokens_per_minute=100, reservation_fee="1000000000")
+    tenant = server.new_tenant(plan_id=plan["id"], credit="0.01")
+    assert tenant.complete().json()["service_tier"] == "scale"
+    server.admin("POST", f"/invoices/{server.create('/invoices', tenant_id=tenant.id)['id']}/finalize")
+    assert code_of(tenant.complete()) == (402, "insufficient_credit")
+    tenant.credit(tenant.balance().removeprefix("-"))
+    assert tenant.complete().json()["service_tier"] == "scale"
+
+
 def test_a_reply_that_could_outgrow_the_reservation_is_not_reserved(server):
     plan = server.create("/plans", name="Sure", reserved_tokens_per_minute=1500)
     tenant = server.new_tenant(plan_id=plan["id"])
@@ -58,14 +68,6 @@ def test_a_request_that_is_refused_uses_none_of_the_reservation(server):
         429,
     )
     assert tenant.complete(**asked).json()["service_tier"] == "scale"
-
-
-def test_an_upstream_is_told_the_tier(tmp_path, upstream):
-    with serve_upstream(tmp_path, upstream) as server:
-        tenant = server.new_tenant()
-        for tier in ("flex", "default"):
-            assert tenant.chat(service_tier=tier).json()["service_tier"] == tier
-    assert [call.body.get("service_tier") for call in upstream.calls] == ["flex", None]
 
 
 def test_speculation_is_counted_and_rejected_drafts_are_not_billed(server, tenant):

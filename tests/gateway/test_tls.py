@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from gateway.server.tls import Tls
+from saltgate.gateway.server.tls import Tls
 
 
 def made(folder, algorithm):

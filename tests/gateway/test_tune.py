@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.bench.tuning import Trial, best_of
+from saltgate.gateway.bench.tuning import Trial, best_of
 
 
 def report(goodput, completed=10, within=10, speed=1):

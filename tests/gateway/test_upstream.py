@@ -9,7 +9,7 @@ import pytest
 
 from harness.programs import free_port, wait_for, write_certificate
 from tests.support.server import MODEL, Server, code_of, events_of, serve_upstream
-from tests.support.upstream import Whole, like_vllm, running_upstream
+from tests.support.upstream import Unframed, Whole, like_vllm, running_upstream
 
 COUNTED = "with a tokenizer"
 
@@ -44,7 +44,7 @@ def billed(tenant):
 
 
 def test_no_engine_starts_and_the_context_length_is_the_upstreams(gateway, tenant):
-    assert gateway.children("engine.process") == []
+    assert gateway.children("saltgate.engine.process") == []
     assert [(model.id, model.max_model_len) for model in tenant.sdk.models.list()] == [
         (MODEL, 4096),
         (COUNTED, None),
@@ -229,10 +229,17 @@ def cut_off(call):
     raise ConnectionError
 
 
+def broken_chunk(call):
+    yield call.piece("a")
+    time.sleep(0.1)
+    yield Unframed(b"private\r\n\r\n")
+
+
 @pytest.mark.parametrize(
     "script",
     [
         cut_off,
+        broken_chunk,
         lambda _: [],
         lambda call: [call.piece("a"), {"error": {"message": "on a private prompt"}}],
         lambda call: [call.piece("a"), b"data: {private\n\n"],
@@ -242,7 +249,7 @@ def cut_off(call):
         lambda _: Whole(401, {}),
         lambda _: Whole(307, {}),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_failure_raises_in_the_sdk_costs_nothing_and_leaves_its_key_free(gateway, tenant, upstream, script):
     upstream.script, key = script, {"idempotency-key": "k"}
@@ -300,6 +307,12 @@ def test_a_prompt_that_is_abandoned_is_free_but_counts_against_the_rate(gateway,
     assert tenant.chat().status_code == 429
 
 
+@pytest.mark.parametrize("prompt", ["word " * 5000, [7] * 5000], ids=["text", "ids"])
+def test_a_prompt_that_is_larger_than_the_rate_never_reaches_the_upstream(gateway, upstream, prompt):
+    response = gateway.new_tenant(limits={"tokens_per_minute": 100}).complete(prompt=prompt)
+    assert (response.status_code, response.headers["x-should-retry"], upstream.calls) == (429, "false", [])
+
+
 def test_without_a_tokenizer_the_hold_is_by_bytes_and_the_rate_by_what_is_reported(gateway, upstream):
     tenant = gateway.new_tenant(credit="0.000100", limits={"tokens_per_minute": 20})
     assert tenant.complete(prompt="é" * 9).status_code == 402  # 18 bytes, 64 to spare, and 4 tokens at 5
@@ -340,9 +353,7 @@ def test_https_is_verified_and_an_upstream_that_goes_away_is_a_502(tmp_path):
             "gone": f"http://127.0.0.1:{free_port()}",
         }
         flags = [f"--upstream={name}={url}" for name, url in others.items()]
-        with serve_upstream(
-            tmp_path, secure, *flags, env={"SSL_CERT_FILE": str(certificate)}, until="not ready"
-        ) as server:
+        with serve_upstream(tmp_path, secure, *flags, env={"SSL_CERT_FILE": str(certificate)}) as server:
             tenant = server.new_tenant()
             assert tenant.chat().status_code == 200
             assert {code_of(tenant.chat(model=name)) for name in others} == {(502, "upstream_failed")}
@@ -371,3 +382,37 @@ def test_an_upstream_sells_no_leases(gateway, upstream):
     reply = tenant.chat(messages=[{"role": "user", "content": "a" * 100}], prompt_cache_key="k").json()
     assert reply["usage"]["prompt_tokens_details"]["cache_write_tokens"] == 0
     assert tenant.get("/account/cache").json()["data"] == []
+
+
+def test_an_answer_that_comes_compressed_is_read(tenant, upstream):
+    upstream.script = lambda call: Whole(200, call.piece("salt", "stop"), is_compressed=True)
+    assert tenant.complete().json()["choices"][0]["text"] == "salt"
+    assert "accept-encoding" not in map(str.lower, upstream.calls[0].headers)
+
+
+def test_a_whole_reply_stands_though_the_connection_is_cut_while_it_waits_unread(tenant, upstream):
+    def script(call):
+        yield from like_vllm(call)
+        raise ConnectionError
+
+    upstream.script = script
+    assert tenant.complete(max_tokens=3000).json()["choices"][0]["text"] == "a" * 3000
+    assert billed(tenant) == ("completed", 2, 0, 3000, False)
+
+
+def test_a_long_prompt_arrives_whole(tenant, upstream):
+    assert tenant.complete(prompt="x" * 300_000).json()["usage"]["prompt_tokens"] == 300_000
+
+
+def test_a_client_that_leaves_stops_an_upstream_on_https_at_once(tmp_path):
+    certificate, key = write_certificate(tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with (
+        running_upstream(tls) as secure,
+        serve_upstream(tmp_path, secure, env={"SSL_CERT_FILE": str(certificate)}) as server,
+    ):
+        secure.script = partial(like_vllm, pause=0.02)
+        with server.new_tenant().stream(max_tokens=4000) as response:
+            next(response.iter_lines())
+        assert secure.calls[0].ended.wait(10)  # a polite close takes 30 seconds

@@ -7,27 +7,28 @@ from typing import get_type_hints
 import msgspec
 import pyarrow.parquet
 
-from billing.accounts.keys import issue_key
-from billing.accounts.repository import get_tenant
-from billing.accounts.schemas import Caller, NewKey, NewTenant
-from billing.accounts.tenants import create_tenant
-from billing.amounts import decode_amount
-from billing.exports.schemas import Selection
-from billing.exports.service import export
-from billing.ids import new_id
-from billing.invoices.closing import close_months
-from billing.invoices.drafts import draft_invoice
-from billing.invoices.issuing import finalize_invoice
-from billing.invoices.repository import get_invoice
-from billing.metering.query import UsageQuery
-from billing.metering.reports import usage_report
-from billing.metering.schemas import Posting, UsageRecord
-from billing.metering.service import commit_usage
-from billing.prices.schemas import NewPrice
-from billing.prices.service import create_price
-from billing.reconcile import reconcile
-from billing.store.database import Database
-from billing.tokens import Tokens
+from saltgate.billing.accounts.keys import issue_key
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Caller, NewKey, NewTenant
+from saltgate.billing.core.amounts import decode_amount
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.exports.schemas import Selection
+from saltgate.billing.exports.service import export
+from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.drafts import draft_invoice
+from saltgate.billing.invoices.issuing import finalize_invoice
+from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.reports import usage_report
+from saltgate.billing.metering.schemas import Posting, UsageRecord
+from saltgate.billing.metering.service import commit_usage
+from saltgate.billing.operations.reconcile import reconcile
+from saltgate.billing.operations.tenants import create_tenant
+from saltgate.billing.prices.schemas import NewPrice
+from saltgate.billing.prices.service import create_price
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
 from tests.support.server import RATES
 
 
@@ -54,7 +55,7 @@ class Books:
         body = {"model": "m", "per_million": RATES | (rates or {})} | fields
         return await self.do(create_price, msgspec.convert(body, NewPrice, dec_hook=decode_amount))
 
-    def record(self, caller, price, at=None, tier="default", **counts):
+    def record(self, caller, price, at=None, tier="default", units=msgspec.UNSET, **counts):
         tokens, at = Tokens(**counts), at or self.now
         return UsageRecord(
             id=new_id("req", at),
@@ -64,9 +65,10 @@ class Books:
             route="/test",
             status="completed",
             tokens=tokens,
+            units=units,
             price_id=price.id,
             tier=tier,
-            cost=price.rates(tier).cost(tokens),
+            cost=price.rates(tier).cost(Usage.of(tokens, units)),
             currency=price.currency,
             created_at=at,
             finished_at=at,

@@ -1,6 +1,6 @@
 """A tab in Chromium that notes every error, and is worked with the keyboard alone."""
 
-from axe_playwright_python.sync_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
 
 from tests.support.console import PASSWORD
 
@@ -87,6 +87,8 @@ class Tab:
 
     def faults(self):
         """What axe-core finds, and whether the page is wider than the screen."""
-        found = Axe().run(self.page).response["violations"]
+        if not self.page.evaluate("'axe' in window"):
+            self.page.evaluate(AXE_SCRIPT)
+        found = self.page.evaluate("axe.run({resultTypes: ['violations']}).then(all => all.violations)")
         faults = [(one["id"], one["nodes"][0]["html"]) for one in found]
         return faults + ["too wide"] * self.page.evaluate("document.documentElement.scrollWidth > innerWidth")

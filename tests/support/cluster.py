@@ -3,12 +3,13 @@
 import asyncio
 import os
 import time
+from functools import partial
 
-from billing.amounts import Amount
-from billing.ledger.schemas import NewCredit
-from billing.ledger.service import add_credit
-from gateway.config import GatewayConfig
-from gateway.services import Services
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.ledger.schemas import NewCredit
+from saltgate.billing.ledger.service import add_credit
+from saltgate.gateway.config import GatewayConfig
+from saltgate.gateway.services import Services
 
 
 class Cluster:
@@ -46,6 +47,7 @@ class Cluster:
             job.cancel()
         await asyncio.wait(worker._jobs)
         worker._link.store.apply = lambda _batch: asyncio.Future()
+        worker._link.flush = partial(asyncio.sleep, 0, False)  # or the loop could not end its requests
         worker.inference._running.clear()
         worker._closing = asyncio.create_task(worker.database.close())
         os.close(worker._spool._descriptor)

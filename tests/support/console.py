@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import httpx
 from click.testing import CliRunner
 
-from gateway.cli import saltgate
+from saltgate.gateway.cli import saltgate
 
 PASSWORD = "correct horse battery"
 
@@ -54,13 +54,13 @@ class Page(HTMLParser):
 
 
 class Visitor:
-    def __init__(self, server, email=None, **headers):
+    def __init__(self, server, email=None, address=None, **headers):
         self.server, self.email = server, email
         self.http = httpx.Client(
             base_url=f"{server.url}/console",
             headers=headers,
             trust_env=False,
-            verify=server.trust,
+            transport=httpx.HTTPTransport(verify=server.trust, local_address=address),
             timeout=60,
         )
 

@@ -4,8 +4,8 @@ import asyncio
 
 from sqlalchemy import text
 
-from billing.store.columns import metadata
-from gateway.store import run_job
+from saltgate.billing.core.store.columns import metadata
+from saltgate.gateway.store import run_job
 from tests.support.books import Books
 
 

@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from engine.process.supervisor import _FLUSH_SECONDS
-from gateway.server.stopping import _SETTLING_SECONDS
+from saltgate.engine.process.supervisor import _FLUSH_SECONDS
+from saltgate.gateway.server.stopping import _SETTLING_SECONDS
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

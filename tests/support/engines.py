@@ -6,25 +6,40 @@ from types import SimpleNamespace
 
 import torch
 
-from engine.cache.caches import Caches
-from engine.cache.files import BlockFiles
-from engine.cache.kinds.blocks import least_window_tokens
-from engine.cache.tiers import Tiers
-from engine.core import EngineCore
-from engine.messages import ModelInfo, TierTokens
-from engine.sampling.plan import Distribution, GenerationDefaults
-from engine.scheduler.pace import Pace
-from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import Guess, Sample
-from engine.speculation.drafter import Drafter
-from engine.speculation.speculator import Speculator
 from harness.checkpoints import END, VOCAB_SIZE
+from saltgate.engine.cache.caches import Caches
+from saltgate.engine.cache.files import BlockFiles
+from saltgate.engine.cache.kinds.blocks import least_window_tokens
+from saltgate.engine.cache.tiers import Tiers
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.messages import ModelInfo, SchedulingParams, TierTokens
+from saltgate.engine.scheduler.sampling_plan import Distribution, GenerationDefaults
+from saltgate.engine.scheduler.scheduler import Scheduler
+from saltgate.engine.scheduler.sequence import DraftToken, Sample, Sequence
+from saltgate.engine.scheduler.step_limits import StepLimits
+from saltgate.engine.speculation.drafter import Drafter
+from saltgate.engine.speculation.speculator import Speculator
 
 NOW_MS = 1_800_000_000_000
 
 
 KINDS = {"dense": {}, "window": {"window": 6}, "recurrent": {"states": 12}}
 """Settings for a `ScriptedEngine` with each kind of cache."""
+
+
+def sequence_of(tokens, prompt_length, plan, max_length, choice=0):
+    """A sequence for sampling and detokenizing, which no scheduler or cache knows."""
+    return Sequence(
+        request_id="r",
+        choice=choice,
+        tokens=tokens,
+        prompt_length=prompt_length,
+        plan=plan,
+        salt=b"",
+        hashes=None,
+        scheduling=SchedulingParams(),
+        max_length=max_length,
+    )
 
 
 class ScriptedPages:
@@ -104,7 +119,7 @@ class ScriptedModel:
 
     def _with_drafts(self, chunk):
         sequence = self._with_last_draw(chunk)
-        return replace(sequence, tokens=[*sequence.tokens, *(guess.token_id for guess in sequence.drafts)])
+        return replace(sequence, tokens=[*sequence.tokens, *(draft.token_id for draft in sequence.drafts)])
 
     def _with_last_draw(self, chunk):
         if chunk.stop <= len(chunk.sequence.tokens):
@@ -126,12 +141,12 @@ class ScriptedDrafter(Drafter):
     def __init__(self, next_token, most=None):
         self._next_token, self._most = next_token, most
 
-    def guess(self, sequences, spare_rows):
-        return [None if len(one.drafts) == self._most else self._guess(one) for one in sequences]
+    def propose(self, sequences, spare_rows):
+        return [None if len(one.drafts) == self._most else self._propose(one) for one in sequences]
 
-    def _guess(self, sequence):
-        tokens = [*sequence.tokens, *(guess.token_id for guess in sequence.drafts)]
-        return Guess(self._next_token(replace(sequence, tokens=tokens)), 0.9)
+    def _propose(self, sequence):
+        tokens = [*sequence.tokens, *(draft.token_id for draft in sequence.drafts)]
+        return DraftToken(self._next_token(replace(sequence, tokens=tokens)), 0.9)
 
 
 class ScriptedEngine(EngineCore):
@@ -175,15 +190,15 @@ class ScriptedEngine(EngineCore):
             identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
-            scheduler=Scheduler(self.caches, Pace(budget, max_running, free_rows, *targets)),
+            scheduler=Scheduler(self.caches, StepLimits(budget, max_running, free_rows, *targets)),
             runner=self.model,
             speculator=drafter and Speculator(drafter, free_rows, unshared_weights),
             clock=lambda: self.model.now,
         )
 
-    def add(self, request, borrow=None):
+    def add(self, request, fetch_remote=None):
         self.model.salts[request.request_id] = request.salt
-        super().add(request, borrow)
+        super().add(request, fetch_remote)
 
     @property
     def holds_nothing(self):

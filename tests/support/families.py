@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.text.layout import BARE, LISTED, NAMED, PARAMETERS, TAGGED, CallFormat
+from saltgate.engine.text.layout import BARE, LISTED, NAMED, PARAMETERS, TAGGED, CallFormat
 
 SCHEMA = {
     "type": "object",

@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from engine.kernels.reference import Kernels
+from saltgate.engine.kernels.reference.kernels import Kernels
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512_vnni", "arm_dotprod"]
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -36,9 +36,9 @@ class Subject:
 
 
 def cpu_kernels(name, missing, threads=3):
-    if find_spec("engine.kernels.cpu._native") is None:
+    if find_spec("saltgate.engine.kernels.cpu._native") is None:
         missing("The C++ extension", "apt-get install g++ python3-dev, then make -B setup")
-    from engine.kernels.cpu.kernels import CpuKernels, instruction_sets
+    from saltgate.engine.kernels.cpu.kernels import CpuKernels, instruction_sets
 
     if name not in instruction_sets():
         pytest.skip(f"this processor has no {name}")

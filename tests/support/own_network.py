@@ -1,6 +1,6 @@
 """The `own_network` marker: a test runs, with all its fixtures, in a pytest that has only loopback.
 
-Marked tests that follow each other in a file share that pytest, and so their wider fixtures.
+Marked tests that follow each other share that pytest, and so their wider fixtures.
 """
 
 import contextlib
@@ -35,7 +35,8 @@ class _InnerPytest:
         self._config = config = item.config
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         folder = config._tmp_path_factory.mktemp("net")
-        command = [sys.executable, "-m", "pytest", str(item.path), f"--basetemp={folder}"]
+        files = sorted({str(one.path) for one in item.session.items if one.get_closest_marker("own_network")})
+        command = [sys.executable, "-m", "pytest", *files, f"--basetemp={folder}"]
         command += ["-p", "no:cacheprovider", f"--rootdir={config.rootpath}"]
         if (seconds := config.getoption("timeout")) is not None:
             command.append(f"--timeout={seconds}")
@@ -87,7 +88,7 @@ def pytest_runtest_protocol(item, nextitem):
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     if _inner not in stash:
         stash[_inner] = _InnerPytest(item)
-    goes_on = nextitem and nextitem.path == item.path and nextitem.get_closest_marker("own_network")
+    goes_on = nextitem and nextitem.get_closest_marker("own_network")
     reports = stash[_inner].run(item, nextitem if goes_on else None)
     if not reports or not goes_on:
         ending = _close(stash)

@@ -1,18 +1,18 @@
 """A reply's text through a grammar and through a reader, without a model."""
 
-from engine.grammar.guide import Guides
-from engine.text.parts import whole_blocks
-from engine.text.reader import ReplyReader
 from harness.checkpoints import END, TURN, VOCAB_SIZE
+from saltgate.engine.grammar.matcher import GrammarCompiler
+from saltgate.engine.text.parts import whole_blocks
+from saltgate.engine.text.reader import ReplyReader
 
 
 def accepts(tokenizer, source, text):
-    guide = Guides(tokenizer, VOCAB_SIZE, [END]).for_grammar(source)()
+    matcher = GrammarCompiler(tokenizer, VOCAB_SIZE, [END]).for_grammar(source)()
     for token in (*text.encode(), END):
-        if guide.banned is None or guide.banned[token]:
+        if matcher.banned is None or matcher.banned[token]:
             return False
-        assert guide.banned[TURN]
-        guide.advance(token)
+        assert matcher.banned[TURN]
+        matcher.advance(token)
     return True
 
 

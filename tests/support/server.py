@@ -1,4 +1,4 @@
-"""A real `saltgate serve`, and clients for it."""
+"""A real `saltgate serve`, and clients for it. An SDK is slow to import, so each is when first used."""
 
 import json
 import os
@@ -11,16 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import anthropic
-import boto3
-import botocore.config
 import httpx
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.cache.files import Shelf
 from harness.programs import wait_for
+from saltgate.engine.cache.files import CachePartition
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
 MODEL = "test/tiny"
@@ -48,6 +44,8 @@ class Tenant:
 
     @cached_property
     def sdk(self):
+        import openai
+
         return openai.OpenAI(
             base_url=f"{self.server.url}/v1",
             admin_api_key=self.secret,
@@ -56,9 +54,14 @@ class Tenant:
 
     @cached_property
     def anthropic(self):
+        import anthropic
+
         return anthropic.Anthropic(base_url=self.server.url, **self._sdk_options(anthropic))
 
     def bedrock(self, monkeypatch):
+        import boto3
+        import botocore.config
+
         monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", self.secret)  # it takes a key in no other way
         config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
         address = {"endpoint_url": self.server.url, "verify": self.server.certificate}
@@ -177,7 +180,7 @@ class Server:
         return found
 
     def block_files(self, tenant):
-        owners = self._folder.glob(f"data/cache/*/*/*/{Shelf.of(tenant.id, 0).owner_hash}.*")
+        owners = self._folder.glob(f"data/cache/*/*/*/{CachePartition.of(tenant.id, 0).owner_hash}.*")
         try:
             return [path for owner in owners for path in owner.glob("*.kv")]
         except FileNotFoundError:  # a folder went while it was being listed

@@ -28,6 +28,7 @@ def require(condition, message):
 
 class Account:
     page_size = 3  # so that lists have several pages
+    manages_payments = False  # for sessions that do not say
 
     def __init__(self, clock):
         self.clock = clock
@@ -91,12 +92,13 @@ class Account:
             "currency": payment["currency"],
             "amount": payment["amount"],
         }
-        dispute = self.add("dispute", "dp", balance_transactions=[], **terms)
+        dispute = self.add("dispute", "dp", status="needs_response", balance_transactions=[], **terms)
         self.emit("charge.dispute.created", dispute)
         return dispute
 
-    def move_disputed_funds(self, dispute, sign):
-        dispute["balance_transactions"].append({"amount": sign * dispute["amount"]})
+    def move_disputed_funds(self, dispute, sign, amount=None, rate=None):
+        settled = round((amount or dispute["amount"]) * (rate or 1))
+        dispute["balance_transactions"].append({"amount": sign * settled, "exchange_rate": rate})
         self.emit(f"charge.dispute.funds_{'withdrawn' if sign < 0 else 'reinstated'}", dispute)
 
     # The API.
@@ -190,12 +192,15 @@ class Account:
             item["price_data"]["currency"],
         )
         require(50 <= amount < 10**8, "The amount must be from $0.50 to $999,999.99")
+        is_managed = given.get("managed_payments", {}).get("enabled", self.manages_payments)
+        require(not is_managed or "tax_code" in item["price_data"]["product_data"], "The tax code is missing")
         require(1800 <= given["expires_at"] - self._now <= 86_400, "expires_at is out of range")
         state = {
             "status": "open",
             "payment_status": "unpaid",
             "payment_intent": None,
             "url": "https://pay.invalid",
+            "total_details": {"amount_tax": 0},
         }
         return self.add("checkout.session", "cs", amount_total=amount, currency=currency, **state, **given)
 

@@ -1,5 +1,6 @@
 """An upstream on loopback that speaks as vLLM does, and follows a script."""
 
+import gzip
 import json
 import threading
 import time
@@ -29,6 +30,11 @@ class Call:
 class Whole:
     status: int
     body: object
+    is_compressed: bool = False
+
+
+class Unframed(bytes):
+    """Bytes that go into a stream outside its chunks."""
 
 
 def like_vllm(call, *, running_usage=True, text="a", tokens_an_event=1, pause=0.0):
@@ -63,6 +69,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_whole(self, answer):
         data = json.dumps(answer.body).encode()
         self.send_response(answer.status)
+        if answer.is_compressed:
+            data = gzip.compress(data)
+            self.send_header("content-encoding", "gzip")
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(data)))
         self.end_headers()
@@ -73,6 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         chunked = self.server.chunked
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
+        self.send_header("set-cookie", "a=" + "b" * 9000)  # as a proxy may, past aiohttp's usual limit
         self.send_header(*(("transfer-encoding", "chunked") if chunked else ("connection", "close")))
         self.end_headers()
 
@@ -80,6 +90,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
 
         for event in events:
+            if isinstance(event, Unframed):
+                self.wfile.write(event)
+                continue
             write(event if isinstance(event, bytes) else b"data: %s\n\n" % json.dumps(event).encode())
             call.sent += 1
         write(b"data: [DONE]\n\n")

@@ -1,4 +1,4 @@
-"""Numbers and dates as spreadsheets show them. Each raises `ValueError` sooner than guess."""
+"""Reads numbers and dates as spreadsheets show them. Each reader raises `ValueError` sooner than guess."""
 
 import re
 import unicodedata
@@ -11,8 +11,8 @@ import dateutil.parser
 from babel import UnknownLocaleError
 from babel.numbers import get_currency_symbol
 
-from billing.amounts import Amount
-from billing.prices.importing.schemas import DateOrder, DecimalMark
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark
 
 _DECORATED = re.compile(r"'?(?P<before>[^\d.,+\-]*)(?P<number>.*?\d)\s*(?P<after>[^\d.,]*)", re.DOTALL)
 _MARKS: dict[DecimalMark, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
@@ -22,7 +22,7 @@ _FILLERS = datetime.fromisoformat("2000-01-01"), datetime.fromisoformat("2004-03
 
 
 def decimal_mark_of(numbers: Iterable[str]) -> DecimalMark | None:
-    """The one that a file's numbers show, if they agree."""
+    """The decimal mark that a file's numbers show, if they agree."""
     shown: set[DecimalMark] = set()
     for parts in filter(None, (_DECORATED.fullmatch(_plain(text)) for text in numbers)):
         if len(readings := _readings(parts["number"])) == 1:
@@ -55,11 +55,10 @@ def read_count(text: str) -> int:
 
 
 def read_time(text: str, zone: tzinfo, order: DateOrder | None) -> datetime:
-    """One without an offset is in `zone`."""
+    """Read a date or a time. One without an offset is in `zone`."""
     plain = _plain(text).removeprefix("'")
-    day_first = {"dmy": [True], "mdy": [False], None: [True] if _DOTTED.match(plain) else [True, False]}[
-        order
-    ]
+    possible = [True] if _DOTTED.match(plain) else [True, False]
+    day_first = [order == "dmy"] if order else possible
     try:
         readings = {_parse_time(plain, one) for one in ([False] if _YEAR_FIRST.match(plain) else day_first)}
     except (ValueError, ArithmeticError, Warning):
@@ -83,7 +82,7 @@ def _plain(text: str) -> str:
 
 
 def _readings(number: str) -> dict[DecimalMark, str]:
-    """As a plain decimal, under each mark with which it is well formed."""
+    """The number as a plain decimal, under each decimal mark with which it is well formed."""
     readings = {}
     for name, (point, group) in _MARKS.items():
         whole = rf"\d*|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+"

@@ -5,16 +5,18 @@ from datetime import tzinfo
 from functools import partial
 from typing import TypeVar
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from billing.accounts.repository import get_tenant, tenant_id_of
-from billing.errors import InvalidInputError, NotFoundError
-from billing.fields import checked_currency
-from billing.prices.importing.cells import decimal_mark_of, read_amount, read_count, read_time
-from billing.prices.importing.schemas import ImportOptions, RowProblem
-from billing.prices.importing.table import RATES, WRITE_PREFIX, Row, Table
-from billing.prices.schemas import NewPrice, Rates
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.repository import get_tenant, tenant_id_of
+from saltgate.billing.core.errors import InvalidInputError, NotFoundError
+from saltgate.billing.core.fields import checked_currency
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.prices.importing.cells import decimal_mark_of, read_amount, read_count, read_time
+from saltgate.billing.prices.importing.schemas import ImportOptions, RowProblem
+from saltgate.billing.prices.importing.table import RATES, WRITE_PREFIX, Row, Table
+from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.prices.schemas import NewPrice, Rates
 
 T = TypeVar("T")
 
@@ -22,7 +24,7 @@ _LONGEST_CELL = 200
 
 
 class RowReader:
-    """It collects `problems`, so that one run names them all."""
+    """Reads rows into prices, and collects `problems`, so that one run names them all."""
 
     def __init__(self, table: Table, options: ImportOptions, zone: tzinfo) -> None:
         self.problems: list[RowProblem] = []
@@ -49,9 +51,10 @@ class RowReader:
         implicit_ttl = self._cell(row, "implicit_ttl", str.lower)
         if len(self.problems) > known_problems:
             return None
+        unit_rates = {meter: rates.pop(meter) for meter in unit_meters() if meter in rates}
         writes = {name.removeprefix(WRITE_PREFIX): rate for name, rate in rates.items() if name not in RATES}
         per_million = Rates(rates["input"], rates["output"], rates["cache_read"], writes)
-        price = NewPrice(str(model), per_million, tenant_id, currency, start)
+        price = NewPrice(str(model), per_million, tenant_id, currency, start, unit_rates=unit_rates or UNSET)
         if shortest is not None:
             price = replace(price, min_cache_tokens=shortest)
         if implicit_ttl:
@@ -62,7 +65,7 @@ class RowReader:
         self.problems.append(RowProblem(row.number, column, str(message)))
 
     async def _tenant(self, tx: Transaction, row: Row) -> tuple[str | None, str]:
-        """Its id and currency."""
+        """The id and currency of the row's tenant, or those of a list price."""
         if name := self._cell(row, "tenant", str):
             try:
                 tenant = await get_tenant(tx, await tenant_id_of(tx, name))
@@ -82,7 +85,8 @@ class RowReader:
 
 
 def _rates(row: Row) -> dict[str, str]:
-    return {name: text for name, text in row.cells.items() if name in RATES or name.startswith(WRITE_PREFIX)}
+    named = *RATES, *unit_meters()
+    return {name: text for name, text in row.cells.items() if name in named or name.startswith(WRITE_PREFIX)}
 
 
 def _model(text: str) -> str:

@@ -3,7 +3,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from billing.prices.schemas import Price
+from saltgate.billing.prices.schemas import Price
 
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
@@ -11,7 +11,7 @@ DateOrder = Literal["dmy", "mdy"]
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """`decimal` and `date_order` are needed only where a file leaves them in doubt."""
+    """How to import. `decimal` and `date_order` are needed only where a file leaves them in doubt."""
 
     dry_run: bool = False
     decimal: DecimalMark | None = None
@@ -19,7 +19,7 @@ class ImportOptions:
 
 
 class RowProblem(Struct, frozen=True):
-    """`row` is as a spreadsheet numbers it."""
+    """An error or a warning. `row` is as a spreadsheet numbers it."""
 
     row: int
     column: str | None
@@ -35,7 +35,7 @@ class ImportedPrice(Struct, frozen=True):
 
 
 class PriceImport(Struct, frozen=True):
-    """Nothing was stored unless it was `applied`, which takes no `errors` and no dry run."""
+    """An import's outcome. Nothing was stored unless it was `applied`: with no `errors`, and no dry run."""
 
     applied: bool
     prices: list[ImportedPrice]

@@ -3,16 +3,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from billing.errors import InvalidInputError
-from billing.prices import repository
-from billing.prices.book import PriceBook
-from billing.prices.importing.rows import RowReader
-from billing.prices.importing.schemas import ImportedPrice, ImportOptions, PriceImport, RowProblem
-from billing.prices.importing.table import Row, Table
-from billing.prices.schemas import NewPrice, Price
-from billing.prices.service import checked_price, create_price, refuse_the_past
-from billing.settings.service import get_settings
-from billing.store.transaction import Transaction
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.prices import repository
+from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.importing.rows import RowReader
+from saltgate.billing.prices.importing.schemas import ImportedPrice, ImportOptions, PriceImport, RowProblem
+from saltgate.billing.prices.importing.table import Row, Table
+from saltgate.billing.prices.schemas import NewPrice, Price
+from saltgate.billing.prices.service import checked_price, create_price, refuse_the_past
 
 
 class _Wanted(NamedTuple):
@@ -22,7 +22,7 @@ class _Wanted(NamedTuple):
 
 
 async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -> PriceImport:
-    """All or nothing. A row that would change nothing is left out, so a file can be imported again."""
+    """Store all of a table's prices or none. Rows that change nothing are skipped, so it can be repeated."""
     reader = RowReader(table, options, (await get_settings(tx)).zone)
     wanted = await _read(tx, table, reader)
     known = await repository.all_prices(tx)
@@ -41,12 +41,8 @@ async def import_prices(tx: Transaction, table: Table, options: ImportOptions) -
                 message = f"It ends the sale of cache writes for {', '.join(ended)}."
                 warnings.append(RowProblem(one.row.number, None, message))
             if before := book.replaced_by(one.price):  # a file has no columns for these
-                kept = before.tier_multipliers
-                one = _Wanted(
-                    one.row,
-                    replace(one.new, tier_multipliers=kept),
-                    replace(one.price, tier_multipliers=kept),
-                )
+                kept = {"tier_multipliers": before.tier_multipliers}
+                one = _Wanted(one.row, replace(one.new, **kept), replace(one.price, **kept))
             book.update(one.price)
             changes.append(one)
     changes.sort(key=lambda one: one.row.number)
@@ -76,9 +72,8 @@ async def _read(tx: Transaction, table: Table, reader: RowReader) -> list[_Wante
                 continue
             first = wanted.setdefault((_place(price), price.effective_from), _Wanted(row, new, price))
             if first.row is not row:
-                reader.note(
-                    row, None, f"Row {first.row.number} has the same model, tenant, currency and start."
-                )
+                message = f"Row {first.row.number} has the same model, tenant, currency and start."
+                reader.note(row, None, message)
     return list(wanted.values())
 
 
@@ -87,4 +82,6 @@ def _place(price: Price) -> tuple[str, str, str | None]:
 
 
 def _terms(price: Price | None) -> object:
-    return price and (price.per_million, price.min_cache_tokens, price.implicit_ttl, price.starter)
+    if price is None:
+        return None
+    return price.per_million, price.unit_rates, price.min_cache_tokens, price.implicit_ttl, price.starter

@@ -2,14 +2,15 @@
 
 import csv
 import io
-import json
 import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-from billing.errors import InvalidInputError
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.text import decode_text
+from saltgate.billing.prices.meters import unit_meters
 
 RATES = "input", "output", "cache_read"
 WRITE_PREFIX = "cache_write_"
@@ -24,7 +25,7 @@ _WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class Row(NamedTuple):
-    """`cells` are by column, without the empty ones. `strays` lie under no heading."""
+    """A row of the file. `cells` are by column, without the empty ones. `strays` lie under no heading."""
 
     number: int
     cells: dict[str, str]
@@ -37,7 +38,15 @@ class Table(NamedTuple):
 
 
 def read_table(content: bytes) -> Table:
-    text = re.sub(r'\A"?sep=.\W*?(\r\n?|\n)', "", _decode(content))  # Excel's hint, which it shows as no row
+    if content.startswith(_WORKBOOKS):
+        raise InvalidInputError("This is a workbook; save its sheet as CSV.")
+    # Excel's plain "CSV" is Windows-1252. Old Windows tools end a file with Ctrl-Z.
+    text = decode_text(content.removesuffix(b"\n\x1a"), "Windows-1252").rstrip("\x1a")
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise InvalidInputError(
+            "The file has characters that were lost (\ufffd); save it again as CSV UTF-8."
+        )
+    text = re.sub(r'\A"?sep=.\W*?(\r\n?|\n)', "", text)  # Excel's hint, which it shows as no row
     for delimiter in _DELIMITERS:
         records = _records(text, delimiter)
         for number, cells in islice(records, _MOST_ROWS_ABOVE_HEADER):
@@ -45,20 +54,6 @@ def read_table(content: bytes) -> Table:
                 _check_header(number, header, cells)
                 return Table(delimiter, _rows(records, header))
     raise InvalidInputError(f"The file has no header row with the columns {', '.join(_REQUIRED)}.")
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith(_WORKBOOKS):
-        raise InvalidInputError("This is a workbook; save its sheet as CSV.")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        text = content.decode("cp1252", errors="replace")  # Excel's plain "CSV"
-    if "\0" in text or "\N{REPLACEMENT CHARACTER}" in text:
-        raise InvalidInputError(
-            "The file is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8."
-        )
-    return text.rstrip("\x1a")
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -84,9 +79,10 @@ def _column_name(heading: str) -> str:
 
 
 def _check_header(number: int, header: list[str], headings: list[str]) -> None:
+    named = *_REQUIRED, *_OPTIONAL, *unit_meters()
     for name, heading in zip(header, headings, strict=True):
-        if name and name not in (*_REQUIRED, *_OPTIONAL) and not name.startswith(WRITE_PREFIX):
-            known = ", ".join((*_REQUIRED, f"{WRITE_PREFIX}<ttl>", *_OPTIONAL))
+        if name and name not in named and not name.startswith(WRITE_PREFIX):
+            known = ", ".join((*_REQUIRED, f"{WRITE_PREFIX}<ttl>", *unit_meters(), *_OPTIONAL))
             raise InvalidInputError(f"Row {number}: there is no column {heading[:80]!r}. They are {known}.")
         if name and header.count(name) > 1:
             raise InvalidInputError(f"Row {number}: the column {name} is there twice.")

@@ -41,7 +41,8 @@ ingress:
   className: ""
   tlsSecretName: ""
   annotations: {}
-  # /metrics needs no key, so it stays inside, as does /admin/v1.
+  # Name the controller's network in settings.trusted_proxy, or all its clients share one address's limits.
+  # /admin/v1 stays inside.
   paths: [/v1, /model, /console, /webhooks/stripe]
 
 migration:

@@ -1,13 +1,12 @@
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+"""The interface of one kind of cache."""
 
-from engine.cache.pool import BlockPool
-from engine.messages import Keep
+from collections.abc import Callable, Iterator, Sequence
 
-if TYPE_CHECKING:
-    from engine.scheduler.sequence import Chunk, Sequence
+from saltgate.engine.cache.pool import BlockPool
+from saltgate.engine.cache.sequence import CachedSequence, ChunkBounds
+from saltgate.engine.messages import RetainedRange
 
-Named = dict[bytes, int]
+PagesByHash = dict[bytes, int]
 """Computed pages, by name."""
 
 
@@ -27,14 +26,14 @@ class Cache:
         self.block_size = pool.block_size
         self._tag = bytes([kind]) if kind else b""
 
-    def names(self, sequence: "Sequence", pages: range) -> list[bytes]:
+    def names(self, sequence: CachedSequence, pages: range) -> list[bytes]:
         return self.tagged(sequence.hashes.blocks(sequence.tokens, pages.start, pages.stop))
 
     def tagged(self, block_hashes: list[bytes]) -> list[bytes]:
         return [one + self._tag for one in block_hashes] if self._tag else block_hashes
 
     def tail(self, offset: int) -> range:
-        """The pages that it takes to resume there."""
+        """The indices of the pages that it takes to resume at `offset`."""
         return range(max(0, offset // self.block_size - self.reach), offset // self.block_size)
 
     def resumable(self, block_hashes: list[bytes], exists: Callable[[bytes], bool]) -> Iterator[int]:
@@ -45,41 +44,41 @@ class Cache:
             if unbroken >= min(count, self.reach):
                 yield count
 
-    def pages_of(self, keep: Keep) -> range:
+    def pages_of(self, extent: RetainedRange) -> range:
         raise NotImplementedError
 
-    def needed(self, sequence: "Sequence", offset: int) -> int:
-        """The pages that it would hold if it resumed at `offset`."""
+    def needed(self, sequence: CachedSequence, offset: int) -> int:
+        """The number of pages that the sequence would hold if it resumed at `offset`."""
         raise NotImplementedError
 
-    def open(self, sequence: "Sequence", pages: list[int], known_tokens: int) -> None:
-        """With those pages, the tail first. Its first `known_tokens` were computed before, by anyone."""
+    def open(self, sequence: CachedSequence, pages: list[int], known_tokens: int) -> None:
+        """Gives a sequence its pages, tail first. Some sequence has computed its first `known_tokens`."""
         raise NotImplementedError
 
-    def held(self, sequence: "Sequence") -> int:
+    def held(self, sequence: CachedSequence) -> int:
         raise NotImplementedError
 
-    def lacking(self, sequence: "Sequence", drafts: int) -> int:
-        """For its next step, or for so many `drafts` in this one."""
+    def lacking(self, sequence: CachedSequence, drafts: int) -> int:
+        """The number of pages that the sequence lacks for its next step, or for `drafts` in this one."""
         raise NotImplementedError
 
-    def grow(self, sequence: "Sequence", drafts: int, pages: list[int]) -> None:
-        """By the pages that it lacked."""
+    def grow(self, sequence: CachedSequence, drafts: int, pages: list[int]) -> None:
+        """Gives the sequence the pages that it lacked."""
         raise NotImplementedError
 
-    def begin(self, chunks: list["Chunk"], spare_page: Callable[[], list[int] | None]) -> None:
-        """The chunks are about to be computed."""
+    def begin(self, chunks: Sequence[ChunkBounds], spare_page: Callable[[], list[int] | None]) -> None:
+        """Prepares for a step that is about to compute these chunks."""
 
-    def commit(self, chunk: "Chunk") -> Named:
+    def commit(self, chunk: ChunkBounds) -> PagesByHash:
         """Offers what the chunk completed for reuse. Returns the pages that its sequence let go of."""
         raise NotImplementedError
 
-    def roll_back(self, sequence: "Sequence") -> None:
-        """What was computed past its tokens was for drafts that were wrong."""
+    def roll_back(self, sequence: CachedSequence) -> None:
+        """Releases what the sequence holds for drafts that were rejected."""
 
-    def computed(self, sequence: "Sequence") -> Named:
-        """Of the pages that it holds."""
+    def computed(self, sequence: CachedSequence) -> PagesByHash:
+        """The computed pages that the sequence holds."""
         raise NotImplementedError
 
-    def close(self, sequence: "Sequence") -> None:
+    def close(self, sequence: CachedSequence) -> None:
         raise NotImplementedError

@@ -1,41 +1,37 @@
 """The keys and values of attention, in blocks of tokens."""
 
 import sys
-from typing import TYPE_CHECKING
 
-from engine.cache.kinds.base import Cache, Named
-from engine.cache.pool import BlockPool
-from engine.messages import Keep
-
-if TYPE_CHECKING:
-    from engine.scheduler.sequence import Chunk, Sequence
+from saltgate.engine.cache.kinds.base import Cache, PagesByHash
+from saltgate.engine.cache.pool import BlockPool
+from saltgate.engine.cache.sequence import CachedSequence, ChunkBounds
+from saltgate.engine.messages import RetainedRange
 
 
 class FullCache(Cache):
     reach = sys.maxsize
 
-    def pages_of(self, keep: Keep) -> range:
-        return range(keep.start // self.block_size, keep.stop // self.block_size)
+    def pages_of(self, extent: RetainedRange) -> range:
+        return range(extent.start // self.block_size, extent.stop // self.block_size)
 
-    def needed(self, sequence: "Sequence", offset: int) -> int:
+    def needed(self, sequence: CachedSequence, offset: int) -> int:
         return self._table_size(offset, offset, len(sequence.tokens)) - self.tail(offset).start
 
-    def open(self, sequence: "Sequence", pages: list[int], known_tokens: int) -> None:
+    def open(self, sequence: CachedSequence, pages: list[int], known_tokens: int) -> None:
         self._table(sequence).extend([0] * self._first_held(sequence) + pages)
 
-    def held(self, sequence: "Sequence") -> int:
+    def held(self, sequence: CachedSequence) -> int:
         return len(self._table(sequence)) - self._first_held(sequence)
 
-    def lacking(self, sequence: "Sequence", drafts: int) -> int:
+    def lacking(self, sequence: CachedSequence, drafts: int) -> int:
         length = len(sequence.tokens) + drafts if drafts else sequence.expected_length
-        return max(
-            0, self._table_size(sequence.computed, sequence.scheduled, length) - len(self._table(sequence))
-        )
+        wanted = self._table_size(sequence.computed, sequence.scheduled, length)
+        return max(0, wanted - len(self._table(sequence)))
 
-    def grow(self, sequence: "Sequence", drafts: int, pages: list[int]) -> None:
+    def grow(self, sequence: CachedSequence, drafts: int, pages: list[int]) -> None:
         self._table(sequence).extend(pages)
 
-    def commit(self, chunk: "Chunk") -> Named:
+    def commit(self, chunk: ChunkBounds) -> PagesByHash:
         sequence, start, stop = chunk
         if not (filled := range(start // self.block_size, stop // self.block_size)):
             return {}
@@ -45,30 +41,30 @@ class FullCache(Cache):
         self.pool.release(list(passed.values()))
         return passed
 
-    def computed(self, sequence: "Sequence") -> Named:
+    def computed(self, sequence: CachedSequence) -> PagesByHash:
         return self._named(sequence, self.tail(sequence.computed))
 
-    def close(self, sequence: "Sequence") -> None:
+    def close(self, sequence: CachedSequence) -> None:
         self.pool.release(self._table(sequence)[self._first_held(sequence) :])
 
-    def _table(self, sequence: "Sequence") -> list[int]:
+    def _table(self, sequence: CachedSequence) -> list[int]:
         return sequence.blocks
 
     def _table_size(self, computed: int, scheduled: int, length: int) -> int:
         return self.pool.blocks_for(length)
 
-    def _first_held(self, sequence: "Sequence") -> int:
+    def _first_held(self, sequence: CachedSequence) -> int:
         return self.tail(sequence.computed).start
 
-    def _named(self, sequence: "Sequence", pages: range) -> Named:
+    def _named(self, sequence: CachedSequence, pages: range) -> PagesByHash:
         blocks = self._table(sequence)[pages.start : pages.stop]
         return dict(zip(self.names(sequence, pages), blocks, strict=True))
 
 
 class WindowCache(FullCache):
-    """A sequence has blocks for its window and one step, and trades those that it has passed for new ones.
+    """The cache of sliding-window layers, in which a sequence has blocks for its window and one step.
 
-    They keep their place in its table, where nothing reads them.
+    Blocks that the window has passed are released. They keep their place in the table, and are never read.
     """
 
     def __init__(self, kind: int, pool: BlockPool, token_budget: int, window: int) -> None:
@@ -76,7 +72,7 @@ class WindowCache(FullCache):
         self._step_blocks = pool.blocks_for(token_budget) + 1
         self.reach = max(1, pool.blocks_for(window - 1))
 
-    def _table(self, sequence: "Sequence") -> list[int]:
+    def _table(self, sequence: CachedSequence) -> list[int]:
         return sequence.window_blocks
 
     def _table_size(self, computed: int, scheduled: int, length: int) -> int:
@@ -85,5 +81,5 @@ class WindowCache(FullCache):
 
 
 def least_window_tokens(window: int, token_budget: int, block_size: int) -> int:
-    """With a pool of so many, a sequence of any length can go on."""
+    """The smallest window pool, in tokens, with which a sequence of any length can go on."""
     return window + token_budget + 4 * block_size

@@ -1,3 +1,5 @@
+"""The fused operations, as calls into the C++ module."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -5,15 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.formats.fp8 import FP8, Fp8Rows
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows
-from engine.formats.kv import INT4, KVTypes
-from engine.kernels.cpu import _native, experts, matrices, recording
-from engine.kernels.cpu.addresses import address
-from engine.kernels.cpu.huge_pages import HugePages
-from engine.kernels.layout import Activation, Batch, Heads, KVShape, PagedKV, Routing, StateBatch
-from engine.kernels.reference import Kernels, Mixture, NormedProduct, Product, Recorder
+from saltgate.engine.formats.fp8 import FP8, Fp8Rows
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows
+from saltgate.engine.formats.kv import INT4, KVTypes
+from saltgate.engine.kernels.cpu import _native, matrices, recording
+from saltgate.engine.kernels.cpu.memory import HugePages, address
+from saltgate.engine.kernels.layout import Activation, AttentionBatch, KVShape, PagedKV, Routing, StateBatch
+from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product, Recorder
 
 instruction_sets = _native.instruction_sets
 
@@ -41,7 +42,7 @@ class _NativeKV(PagedKV):
 
 
 class CpuKernels(Kernels):
-    """Activations are float32. Products of float16 and float32 weights are left to torch."""
+    """Kernels for float32 activations. Products of float16 and float32 weights are left to torch."""
 
     own_products = frozenset({"int8", "int4", "fp8", "bfloat16"})
     most_recorded_rows = 32  # with more, the time in Python is nothing beside the products'
@@ -52,7 +53,7 @@ class CpuKernels(Kernels):
         self._free_rows = _FREE_ROWS[instruction_set]
         self._recorder = recording.Recorder(self._native)
         self._memory = HugePages()
-        self._last_batch: tuple[Batch, _native.Batch] | None = None
+        self._last_batch: tuple[AttentionBatch, _native.Batch] | None = None
 
     def free_rows(self, weight_format: str) -> float:
         if weight_format in ("int8", "int4"):
@@ -63,7 +64,7 @@ class CpuKernels(Kernels):
         plain = super().allocate_kv(shape, types, device)
         # So that one vector spans many tokens.
         across_tokens = plain.keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
-        both = Heads(across_tokens, plain.keys.scales), plain.values
+        both = plain.keys._replace(data=across_tokens), plain.values
         keys, values = (
             _native.Heads(data.data_ptr(), 0 if scales is None else address(scales), _ELEMENTS[data.dtype])
             for data, scales in both
@@ -102,13 +103,13 @@ class CpuKernels(Kernels):
         return super().after_gate(product, activation)
 
     def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
-        return experts.grouped(self._native, gate_ups, downs) or super().mixture(gate_ups, downs)
+        return matrices.grouped(self._native, gate_ups, downs) or super().mixture(gate_ups, downs)
 
     def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
         rows, count = logits.shape
         shape = rows, min(chosen, count)
         routing = Routing(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
-        self._native.route(address(logits), count, renormalize, experts.native_routing(routing))
+        self._native.route(address(logits), count, renormalize, matrices.native_routing(routing))
         return routing
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
@@ -144,15 +145,8 @@ class CpuKernels(Kernels):
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
         (count, channels), output = taps.shape, torch.empty_like(x)
-        self._native.convolve(
-            address(x),
-            address(taps),
-            count,
-            channels,
-            address(history),
-            _native_state_batch(batch),
-            output.data_ptr(),
-        )
+        inputs = address(x), address(taps), count, channels
+        self._native.convolve(*inputs, address(history), _native_state_batch(batch), output.data_ptr())
         return output
 
     def delta_rule(
@@ -162,48 +156,28 @@ class CpuKernels(Kernels):
         key_heads = (width - heads * value_size) // (2 * key_size)
         native = _native.DeltaStates(address(states), key_heads, heads, key_size, value_size)
         output = qkv.new_empty(tokens, heads * value_size)
-        self._native.delta_rule(
-            address(qkv),
-            address(rates),
-            address(decays),
-            native,
-            _native_state_batch(batch),
-            output.data_ptr(),
-        )
+        inputs = address(qkv), address(rates), address(decays)
+        self._native.delta_rule(*inputs, native, _native_state_batch(batch), output.data_ptr())
         return output
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, width = qkv.shape
         _, kv_heads, _, head_size = kv.shape
         heads = width // head_size - 2 * kv_heads
         queries = qkv.new_empty(tokens, heads, head_size)
-        self._native.rope_and_store(
-            address(qkv),
-            address(rotations),
-            rotations.shape[1],
-            heads,
-            kv.native,
-            self._native_batch(batch),
-            queries.data_ptr(),
-        )
+        inputs = address(qkv), address(rotations), rotations.shape[1], heads
+        self._native.rope_and_store(*inputs, kv.native, self._native_batch(batch), queries.data_ptr())
         return queries
 
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
     ) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, heads, head_size = queries.shape
         output = queries.new_empty(tokens, heads * head_size)
-        self._native.attention(
-            address(queries),
-            heads,
-            kv.native,
-            self._native_batch(batch),
-            scale,
-            window or 0,
-            output.data_ptr(),
-        )
+        context = kv.native, self._native_batch(batch)
+        self._native.attention(address(queries), heads, *context, scale, window or 0, output.data_ptr())
         return output
 
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
@@ -212,7 +186,7 @@ class CpuKernels(Kernels):
         self._native.draw(address(logits[0]), rows, logits.stride(0), size, settings, tokens.data_ptr())
         return tokens
 
-    def _native_batch(self, batch: Batch) -> _native.Batch:
+    def _native_batch(self, batch: AttentionBatch) -> _native.Batch:
         # Most layers are given the same batch as the one before.
         if self._last_batch is None or self._last_batch[0] is not batch:
             indices = (batch.positions, batch.slots, batch.query_starts, batch.block_tables)

@@ -1,5 +1,6 @@
-"""Weights in the order that the C++ products read them."""
+"""Matrices, alone or as a layer's experts, in the order that the C++ products read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows
-from engine.kernels.cpu import _native
-from engine.kernels.cpu.addresses import address
-from engine.kernels.cpu.huge_pages import HugePages
-from engine.kernels.reference import Product
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows
+from saltgate.engine.kernels.cpu import _native
+from saltgate.engine.kernels.cpu.memory import HugePages, address
+from saltgate.engine.kernels.layout import Routing
+from saltgate.engine.kernels.reference.kernels import Mixture, Product
+
+_Weights = _native.Int8Weights | _native.Int4Weights | _native.FloatWeights
 
 
-class Form(NamedTuple):
+class MatrixFormat(NamedTuple):
     element: str
     outputs: int
     depth: int  # the inputs, with their padding
@@ -24,11 +27,11 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class IntegerMatrix:
-    """`weights` knows the `tensors` only by their addresses, so they are kept alive here."""
+    """An int8 or int4 product. It keeps alive the `tensors`, which `weights` knows only by address."""
 
     kernels: _native.Kernels
     weights: _native.Int8Weights | _native.Int4Weights
-    form: Form
+    form: MatrixFormat
     tensors: tuple[Tensor, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ class IntegerMatrix:
 class FloatMatrix:
     kernels: _native.Kernels
     weights: _native.FloatWeights
-    form: Form
+    form: MatrixFormat
     tensors: tuple[Tensor | None, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -70,7 +73,7 @@ def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Pr
     tensors = _in_panels(memory, weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
     native = _native.Int8Weights(panels, scales, sums, outputs, depth)
-    return IntegerMatrix(kernels, native, Form("int8", outputs, depth), tensors)
+    return IntegerMatrix(kernels, native, MatrixFormat("int8", outputs, depth), tensors)
 
 
 def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> Product:
@@ -80,25 +83,58 @@ def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> 
     width = _native.PANEL_WIDTH
     grids = memory.copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
-    return IntegerMatrix(kernels, native, Form("int4", outputs, depth, weight.group), (panels, grids))
+    return IntegerMatrix(kernels, native, MatrixFormat("int4", outputs, depth, weight.group), (panels, grids))
 
 
 def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
-    """Fp8 `values` have `scales`, and bfloat16 ones have none."""
+    """A product of fp8 `values` with their `scales`, or of bfloat16 ones without."""
     in_bytes = values.view(torch.uint8)
     panels = _in_panels(memory, functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
-    form = Form("bfloat16" if scales is None else "fp8", outputs, depth)
+    form = MatrixFormat("bfloat16" if scales is None else "fp8", outputs, depth)
     return FloatMatrix(kernels, native, form, (panels, scales))
 
 
 def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:
-    """Four bytes of each of 32 outputs, then their next four."""
+    """Lays a matrix out in panels: four bytes of each of 32 outputs, then their next four."""
     return memory.copy_of(_across(matrix.view(torch.int32)))
 
 
 def _across(matrix: Tensor) -> Tensor:
-    """As [panels, columns, the panel's outputs]."""
+    """A matrix as [panels, columns, the panel's outputs]."""
     padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH))
     return padded.view(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT
+
+
+@dataclass(frozen=True, slots=True)
+class _Grouped:
+    kernels: _native.Kernels
+    experts: _native.Experts
+    products: tuple[Product, ...]  # which `experts` knows only by their addresses
+
+    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+        output = torch.empty_like(x)
+        self.kernels.mix(self.experts, address(x), native_routing(routing), output.data_ptr())
+        return output
+
+
+def grouped(
+    kernels: _native.Kernels, gate_ups: Sequence[Product], downs: Sequence[Product]
+) -> Mixture | None:
+    """The experts as one native call, or `None` unless they are native matrices of one format and shape."""
+    first, second = _weights_if_alike(gate_ups), _weights_if_alike(downs)
+    if not first or not second:
+        return None
+    return _Grouped(kernels, _native.Experts(first, second), (*gate_ups, *downs))
+
+
+def native_routing(routing: Routing) -> _native.Routing:
+    experts, weights = routing
+    return _native.Routing(address(experts, torch.int32), address(weights), *experts.shape)
+
+
+def _weights_if_alike(products: Sequence[Product]) -> list[_Weights]:
+    matrices = [one for one in products if isinstance(one, IntegerMatrix | FloatMatrix)]
+    are_alike = len(matrices) == len(products) and len({one.form for one in matrices}) == 1
+    return [one.weights for one in matrices] if are_alike else []

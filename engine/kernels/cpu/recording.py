@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from engine.kernels.cpu import _native
-from engine.kernels.reference import Replay
+from saltgate.engine.kernels.cpu import _native
+from saltgate.engine.kernels.reference.kernels import Replay
 
 _ALLOCATING = {"new_empty", "empty_like"}
 _LOOKING = {"__get__", "__len__", "data_ptr", "is_contiguous"}
 
 
-class _Watcher(TorchFunctionMode):
+class _BufferTracker(TorchFunctionMode):
     """Keeps every tensor that the step makes, and hands one out again once the step has let go of it."""
 
     def __init__(self) -> None:
@@ -37,8 +37,8 @@ class _Watcher(TorchFunctionMode):
         if not (free := self._free[result.shape, result.dtype]):
             self.buffers.append(result)
         buffer = free.pop() if free else result
-        weakref.finalize(lent := buffer.view_as(buffer), free.append, buffer)
-        return lent
+        weakref.finalize(view := buffer.view_as(buffer), free.append, buffer)
+        return view
 
 
 @dataclass(frozen=True)
@@ -52,37 +52,37 @@ class _Replay:
 
 
 class Recorder:
-    """A step is one run of native calls, or several with a collective between each two."""
+    """Records a step as one run of native calls, or as several with a collective between each two."""
 
     def __init__(self, kernels: _native.Kernels) -> None:
         self._kernels = kernels
-        self._watcher: _Watcher | None = None
+        self._tracker: _BufferTracker | None = None
         self._parts: list[Replay] = []
 
     def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
-        self._watcher = watcher = _Watcher()
+        self._tracker = tracker = _BufferTracker()
         parts: list[Replay] = []
         self._parts = parts
         self._begin_run()
         try:
-            with watcher:
+            with tracker:
                 result = step()
         finally:
             self._kernels.record_into(None)
-            self._watcher, self._parts = None, []
-        return result, _Replay(parts, watcher.buffers) if watcher.is_all_native else None
+            self._tracker, self._parts = None, []
+        return result, _Replay(parts, tracker.buffers) if tracker.is_all_native else None
 
     def call_between(self, job: Callable[[Tensor], None], x: Tensor) -> None:
-        if not (watcher := self._watcher):
+        if not (tracker := self._tracker):
             job(x)
             return
-        # To keep `x` itself would keep its buffer from being lent again.
-        buffer = next((one for one in watcher.buffers if one.data_ptr() == x.data_ptr()), x)
+        # To keep `x` itself would keep its buffer from being reused.
+        buffer = next((one for one in tracker.buffers if one.data_ptr() == x.data_ptr()), x)
         self._parts.append(partial(job, buffer))
         self._begin_run()
-        watcher.is_paused = True
+        tracker.is_paused = True
         job(x)
-        watcher.is_paused = False
+        tracker.is_paused = False
 
     def _begin_run(self) -> None:
         self._kernels.record_into(run := _native.Recording())

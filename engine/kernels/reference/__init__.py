@@ -1,11 +1,1 @@
-from engine.kernels.reference.kernels import (
-    DenseMatrix,
-    Kernels,
-    Mixture,
-    NormedProduct,
-    Product,
-    Recorder,
-    Replay,
-)
-
-__all__ = ["DenseMatrix", "Kernels", "Mixture", "NormedProduct", "Product", "Recorder", "Replay"]
+"""The reference implementation of every kernel, in plain torch."""

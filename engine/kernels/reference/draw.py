@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.layout import Draw
+from saltgate.engine.kernels.layout import DrawParams
 
 # Most nuclei lie within this many tokens, which spares sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 256
 
 
-def token_from(logits: Tensor, draw: Draw) -> Tensor:
+def token_from(logits: Tensor, draw: DrawParams) -> Tensor:
     return token_at(_weights(logits, draw), draw.noise) if draw.temperature else logits.argmax()
 
 
-def probabilities(logits: Tensor, draw: Draw) -> Tensor:
+def probabilities(logits: Tensor, draw: DrawParams) -> Tensor:
     weights = _weights(logits, draw)
     return weights / weights.sum()
 
@@ -23,7 +23,7 @@ def token_at(weights: Tensor, noise: float) -> Tensor:
     return torch.searchsorted(cumulative, noise * cumulative[-1], right=True).clamp(max=len(weights) - 1)
 
 
-def _weights(logits: Tensor, draw: Draw) -> Tensor:
+def _weights(logits: Tensor, draw: DrawParams) -> Tensor:
     weights = ((logits - logits.max()) / draw.temperature).exp()
     if 0 < draw.top_k < len(weights):
         weights *= weights >= weights.topk(int(draw.top_k)).values[-1]

@@ -1,20 +1,31 @@
-from collections.abc import Callable, Sequence
+"""The definition of each fused operation."""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats import kv as kv_formats
-from engine.formats.fp8 import Fp8Rows
-from engine.formats.hadamard import rotated
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows, to_int8
-from engine.formats.kv import KVTypes
-from engine.kernels.layout import Activation, Batch, Draw, Heads, KVShape, PagedKV, Routing, StateBatch
-from engine.kernels.reference import recurrent
-from engine.kernels.reference.draw import token_from
+from saltgate.engine.formats import kv as kv_formats
+from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.hadamard import rotated
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows, to_int8
+from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.kernels.layout import (
+    Activation,
+    AttentionBatch,
+    DrawParams,
+    Heads,
+    KVShape,
+    PagedKV,
+    Routing,
+    StateBatch,
+)
+from saltgate.engine.kernels.reference.draw import token_from
 
 Product = Callable[[Tensor], Tensor]
 """Multiplies [tokens, inputs] by a weight matrix that it holds, giving [tokens, outputs]."""
@@ -29,7 +40,9 @@ Replay = Callable[[], None]
 """Does a recorded step again, on whatever its tensors hold by then."""
 
 Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Replay | None]]
-"""Runs a step. With its result comes a quicker way to fill that again, if the kernels have one."""
+"""Runs a step. Returns its result, and a replay that fills that result again if the kernels have one."""
+
+NORM_EPSILON = 1e-6  # of the delta rule's queries and keys, whatever the model's own is
 
 _ACTIVATIONS: dict[Activation, Product] = {
     "silu": functional.silu,
@@ -61,17 +74,17 @@ class Kernels:
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
         def heads(dtype: torch.dtype) -> Heads:
             width = kv_formats.stored_width(shape.head_size, dtype)
-            scales = torch.empty(shape[:3], device=device) if kv_formats.is_narrow(dtype) else None
+            scales = torch.empty(shape[:3], device=device) if kv_formats.is_quantized(dtype) else None
             return Heads(torch.empty(*shape[:3], width, dtype=dtype, device=device), scales)
 
         return PagedKV(shape, heads(types.keys), heads(types.values))
 
     def recorder(self) -> Recorder:
-        """Its recordings may share memory, so a result holds only until the next replay of any of them."""
+        """A recorder of steps. Its recordings may share memory, so a result lasts only until any replay."""
         return lambda step: (step(), None)
 
     def exchange(self, collective: Callable[[Tensor], None], x: Tensor) -> Tensor:
-        """Has other ranks change `x` in place, in such a way that a replay does it again."""
+        """Runs a collective on `x` in place, in such a way that a replay does it again."""
         collective(x := x.contiguous())
         return x
 
@@ -93,11 +106,11 @@ class Kernels:
         return product
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
-        """Other kernels may round the activations to fp8 as well."""
+        """The product with fp8 weights. Other kernels may round the activations to fp8 as well."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
 
     def int4_product(self, weight: Int4Groups) -> Product:
-        """`weight` has no `order`. Other kernels may round each group of activations to int8."""
+        """The product with int4 weights of no `order`. Other kernels may round activations to int8."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
 
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
@@ -107,7 +120,7 @@ class Kernels:
         return lambda gate_up: product(self.gate_halves(gate_up, activation))
 
     def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
-        """Of experts with a SiLU gate. The products may be of any kind, and only the chosen are read."""
+        """A mixture of SiLU-gated experts. The products may be of any kind, and only the chosen are read."""
         gated = [self.after_gate(down, "silu") for down in downs]
 
         def mix(x: Tensor, routing: Routing) -> Tensor:
@@ -120,13 +133,13 @@ class Kernels:
         return mix
 
     def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
-        """By a softmax over all experts, or over the `chosen` alone. Of equal logits, the first wins."""
+        """Picks each token's experts, weighted by a softmax over all or the `chosen`. The first wins ties."""
         experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
         weights = logits.float().softmax(-1).gather(1, experts)
         return Routing(experts.int(), weights / weights.sum(-1, keepdim=True) if renormalize else weights)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
-        """In place."""
+        """Adds `bias` to each row of `x`, in place."""
         return x.add_(bias)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
@@ -134,9 +147,8 @@ class Kernels:
         if update is not None:
             residual += update
         wide = residual.float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(
-            residual.dtype
-        )
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+        return weight * normed.to(residual.dtype)
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         """In place, an RMS norm of each row's leading heads, as many as `weights` [heads, size] has."""
@@ -159,7 +171,14 @@ class Kernels:
         `taps` is float32 [taps, channels], and its last row is for the token itself. `history` is float32
         [slots, taps - 1, channels]: the inputs before a token, oldest first.
         """
-        return recurrent.convolve(x, taps, history, batch)
+        output, kept = torch.empty_like(x), len(taps) - 1
+        for tokens, before, targets in _sequences(history, batch):
+            inputs = torch.cat([before, x[tokens].float()])
+            output[tokens] = functional.silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
+            for done, target in enumerate(targets, 1):
+                if target >= 0:
+                    history[target] = inputs[done : done + kept]
+        return output
 
     def delta_rule(
         self, qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch
@@ -171,9 +190,26 @@ class Kernels:
         head's logit of writing, then each one's of forgetting. `decays` is float32 [2, value heads]: the
         negative factor of each head's forgetting, and its bias.
         """
-        return recurrent.delta_rule(qkv, rates, decays, states, batch)
+        _, heads, key_size, value_size = states.shape
+        values = qkv[:, -heads * value_size :].float().view(len(qkv), heads, 1, value_size)
+        both = qkv[:, : -heads * value_size].float().view(len(qkv), 2, -1, 1, key_size)
+        both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + NORM_EPSILON)
+        queries, keys = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
+        writing, forgetting = rates.float().chunk(2, dim=1)
+        strengths = writing.sigmoid()[..., None, None]
+        retained = (decays[0] * functional.softplus(forgetting + decays[1])).exp()[..., None, None]
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
+        output = torch.empty_like(values)
+        for tokens, state, targets in _sequences(states, batch):
+            for at, target in enumerate(targets, tokens.start):
+                state = state * retained[at]
+                state += keys[at].mT * (values[at] - keys[at] @ state) * strengths[at]
+                output[at] = queries[at] @ state
+                if target >= 0:
+                    states[target] = state
+        return output.mul_(key_size**-0.5).flatten(1).to(qkv.dtype)
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `qkv` is [tokens, (heads + 2 * kv heads) * head size], and `rotations` is float32 [positions, turned
@@ -192,11 +228,11 @@ class Kernels:
         return turned[:, :-kv_heads].to(qkv.dtype).contiguous()
 
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
     ) -> Tensor:
         """Causal attention over each sequence's cached context, as [tokens, heads * head size].
 
-        With a `window`, a token sees so many, itself included. Blocks that none sees may hold anything.
+        A token sees the last `window` tokens, itself included. Blocks that none sees may hold anything.
         """
         output = torch.empty_like(queries)
         starts, size = batch.query_starts.tolist(), kv.shape.block_size
@@ -220,20 +256,28 @@ class Kernels:
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
         """An int32 token from each row of float32 `logits`, by its row of `draws`."""
         rows = zip(logits, draws.tolist(), strict=True)
-        return torch.stack([token_from(row, Draw(*draw)) for row, draw in rows]).int()
+        return torch.stack([token_from(row, DrawParams(*draw)) for row, draw in rows]).int()
 
 
 def _store(new: Tensor, heads: Heads, slots: Tensor) -> None:
     block_size = heads.data.shape[2]
     blocks, offsets = slots // block_size, slots % block_size
     if heads.scales is not None:
-        new, heads.scales[blocks, :, offsets] = kv_formats.narrowed(new.float(), heads.data.dtype)
+        new, heads.scales[blocks, :, offsets] = kv_formats.quantized(new.float(), heads.data.dtype)
     heads.data[blocks, :, offsets] = new.to(heads.data.dtype)
 
 
 def _gathered(heads: Heads, blocks: Tensor) -> Tensor:
-    """As [kv heads, tokens, head size]."""
+    """The keys or values in `blocks`, as [kv heads, tokens, head size]."""
     data = heads.data[blocks]
     if heads.scales is not None:
-        data = kv_formats.widened(data, heads.scales[blocks])
+        data = kv_formats.dequantized(data, heads.scales[blocks])
     return data.transpose(0, 1).flatten(1, 2)
+
+
+def _sequences(slots: Tensor, batch: StateBatch) -> Iterator[tuple[slice, Tensor, list[int]]]:
+    """Yields each sequence's tokens, its state before them, and their targets."""
+    bounds, targets = pairwise(batch.query_starts.tolist()), batch.targets.tolist()
+    for (start, stop), source in zip(bounds, batch.sources.tolist(), strict=True):
+        state = slots[source] if source >= 0 else torch.zeros_like(slots[0])
+        yield slice(start, stop), state, targets[start:stop]

@@ -1,5 +1,5 @@
 """Triton kernels for GPUs."""
 
-from engine.kernels.triton.kernels import TritonKernels
+from saltgate.engine.kernels.triton.kernels import TritonKernels
 
 __all__ = ["TritonKernels"]

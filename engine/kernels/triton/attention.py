@@ -8,7 +8,7 @@ tokens would leave most of the GPU idle, so then their contexts are split too, a
 import triton
 import triton.language as tl
 
-from engine.kernels.triton.cache import load_heads
+from saltgate.engine.kernels.triton.cache import load_heads
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def paged_attention(
     KEYS_AT_ONCE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """With `log_totals`, `output` is [tokens, heads, splits, head size], for `merge_splits`."""
+    """Attends for one tile. With `log_totals`, `output` is [tokens, heads, splits, head size]."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     sequence, past = tile * 0, sequence_count
@@ -116,7 +116,7 @@ def merge_splits(
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
 ) -> None:
-    """One program for each head of each token."""
+    """Merges the parts of `paged_attention`, with one program for each head of each token."""
     head, dimensions = tl.program_id(0), tl.arange(0, PADDED_HEAD_SIZE)
     places, exists = head * splits + tl.arange(0, MOST_SPLITS), tl.arange(0, MOST_SPLITS) < splits
     logs = tl.load(log_totals + places, exists, other=float("-inf"))

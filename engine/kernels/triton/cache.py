@@ -32,13 +32,14 @@ def _store_heads(
     is_head: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    """`first` and `second` are the halves of a token's heads, as float32 [heads, padded half]."""
+    """Stores a token's heads, given as their `first` and `second` halves in float32 [heads, padded half]."""
     kind: tl.constexpr = data.dtype.element_ty
     channels = tl.arange(0, first.shape[1])[None, :]
     inside = is_head[:, None] & (channels < HALF)
     if scales is not None:
         low, high = tl.min(tl.minimum(first, second), 1), tl.max(tl.maximum(first, second), 1)
         peak = tl.maximum(tl.maximum(high, -low), 1e-30)
+        peak += tl.sum(first * 0 + second * 0, 1)  # NaN if any value is, which a GPU's maximum passes over
         if kind == tl.uint8:
             scale = tl.where(high > -low, -peak, peak) / 8
         else:
@@ -64,7 +65,7 @@ def load_heads(
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """As [slots, padded head size]. What does not exist is finite."""
+    """Loads keys or values as [slots, padded head size]. Slots that do not exist give finite numbers."""
     channels = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
     inside = exists[:, None] & (channels < HEAD_SIZE)
     if data.dtype.element_ty == tl.uint8:
@@ -88,7 +89,7 @@ def _partly_turned(
     rotation: tl.tensor,
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    """A channel's twin may lie in either half, so it is loaded again."""
+    """Applies a partial RoPE to half a head. A channel's twin may be in either half, so it is reloaded."""
     turns = channels < 2 * PAIRS
     cos = tl.load(rotation + channels % PAIRS, turns, other=1.0)
     sin = tl.load(rotation + PAIRS + channels % PAIRS, turns, other=0.0)
@@ -107,7 +108,7 @@ def _halves(
     PADDED_HALF: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A `rotation` turns each of a head's first PAIRS channels with the one that lies PAIRS after it."""
+    """Loads heads as two halves. A `rotation` turns each of the first PAIRS channels with its twin."""
     indices, channels = tl.arange(0, PADDED_COUNT)[:, None], tl.arange(0, PADDED_HALF)[None, :]
     heads, inside = source + indices * (2 * HALF), (indices < COUNT) & (channels < HALF)
     first = tl.load(heads + channels, inside, other=0.0).to(tl.float32)
@@ -152,7 +153,7 @@ def rope_and_store(
     PAIRS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Three programs for each token: its queries, its keys and its values. HALF is of a head's size."""
+    """Rotates and stores a token, with a program each for queries, keys and values. HALF is half a head."""
     token, role = tl.program_id(0).to(tl.int64), tl.program_id(1)
     source = qkv + token * STRIDE
     rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)

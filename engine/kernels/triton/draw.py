@@ -1,4 +1,4 @@
-"""engine/kernels/reference/draw.py without sorting: the edges of top-k and top-p are found by bisection.
+"""The reference's draw without sorting: the edges of top-k and top-p are found by bisection.
 
 A level is the log of a token's weight, and the likeliest token's is 0. One program takes one row.
 """
@@ -66,7 +66,7 @@ def _token_at(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """The first at which the weights add up to over `left`, or `token` if rounding leaves them short."""
+    """The first token at which the weights add up to over `left`, or `token` if rounding leaves none."""
     start = token * 0
     while (left >= 0) & (start < SIZE):
         weights = _weights(_levels(row, start, SIZE, SPAN), edge)

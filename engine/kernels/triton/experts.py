@@ -19,7 +19,7 @@ def route(
     CHOSEN: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
-    """One program for each token."""
+    """Picks and weighs experts, with one program for each token."""
     token, candidates = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
     exists = candidates < EXPERTS
     own = tl.load(logits + token * STRIDE + candidates, exists, other=float("-inf")).to(tl.float32)
@@ -45,7 +45,7 @@ def group_pairs(
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """One program for each expert. It lists its pairs in `members`, after the tiles of those before it.
+    """Lists each expert's pairs in `members`, after the tiles of those before it. Each has one program.
 
     There are more BINS than experts, and the last takes what lies past the end.
     """
@@ -66,7 +66,7 @@ def group_pairs(
 def tile_of_pairs(
     tile: tl.tensor, experts: tl.tensor, members: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Its expert and its pairs, with -1 for none. Without `members`, each pair has a tile to itself."""
+    """A tile's expert and pairs, with -1 for none. Without `members`, each pair has a tile to itself."""
     if members is None:
         first, pairs = tile, tl.where(tl.arange(0, ROWS) == 0, tile, -1)
     else:

@@ -1,24 +1,24 @@
-from collections.abc import Sequence
+"""The fused operations as launches of Triton kernels, and CUDA graphs of them."""
+
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
 import triton
 from torch import Tensor
 
-from engine.formats.fp8 import Fp8Rows
-from engine.formats.hadamard import hadamard
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows
-from engine.formats.kv import key_rotation_width
-from engine.kernels.layout import Activation, Batch, PagedKV, Routing, StateBatch
-from engine.kernels.reference import Kernels, Mixture, Product, Recorder
-from engine.kernels.triton import recurrent, rowwise, tiles
-from engine.kernels.triton.attention import merge_splits, paged_attention
-from engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
-from engine.kernels.triton.draw import draw
-from engine.kernels.triton.graphs import Graphs
-from engine.kernels.triton.matrices import ByteMatrix, Int4Matrix, stacked
-from engine.kernels.triton.mixture import GroupedMixture, route
+from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.hadamard import hadamard
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows
+from saltgate.engine.formats.kv import key_rotation_width
+from saltgate.engine.kernels.layout import Activation, AttentionBatch, PagedKV, Routing, StateBatch
+from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, Product, Recorder, Replay
+from saltgate.engine.kernels.triton import recurrent, rowwise, tiles
+from saltgate.engine.kernels.triton.attention import merge_splits, paged_attention
+from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
+from saltgate.engine.kernels.triton.draw import draw
+from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
 
 _ROW_SPAN = 1024
 _DRAW_SPAN = 8192
@@ -27,10 +27,10 @@ _INTERPRETED_PROCESSORS = 8
 
 
 class TritonKernels(Kernels):
-    """Activations are of one dtype. They are contiguous for products, `add_rms_norm` and attention, and
-    elsewhere may be some columns of a wider matrix. A lone unquantized matrix is left to cuBLAS.
+    """Kernels for a GPU. On a CPU they run only in Triton's interpreter.
 
-    On a CPU they run only in Triton's interpreter.
+    Activations are of one dtype. They are contiguous for products, `add_rms_norm` and attention, and
+    elsewhere may be some columns of a wider matrix. A lone unquantized matrix is left to cuBLAS.
     """
 
     description = "Triton kernels"
@@ -156,7 +156,7 @@ class TritonKernels(Kernels):
         )
         return output
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: Batch) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
         _, kv_heads, block_size, head_size = kv.shape
         heads = qkv.shape[1] // head_size - 2 * kv_heads
         queries = qkv.new_empty(len(qkv), heads, head_size)
@@ -183,7 +183,7 @@ class TritonKernels(Kernels):
         return queries
 
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, window: int | None = None
+        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
     ) -> Tensor:
         tokens, heads, head_size = queries.shape
         _, kv_heads, block_size, _ = kv.shape
@@ -239,6 +239,33 @@ def _padded(size: int) -> int:
 
 @cache
 def _key_rotation(head_size: int, device: torch.device) -> Tensor:
-    """For a run of half a head, padded."""
+    """The Hadamard matrix for quantized keys, sized for a run of half a padded head."""
     width, run = key_rotation_width(head_size), min(_padded(head_size // 2), WIDEST_HADAMARD.value)
     return torch.kron(torch.eye(run // width, device=device), hadamard(width, device))
+
+
+class Graphs:
+    """Records steps as CUDA graphs, which share their memory.
+
+    `waits` counts the times that the host has read from the device. A step that does so cannot be recorded.
+    """
+
+    def __init__(self, waits: Callable[[], int]) -> None:
+        self._waits = waits
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Tensor, Replay | None]:
+        waits = self._waits()
+        first = step()  # it compiles what is missing, which a recording must not
+        if self._waits() > waits:
+            return first, None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # Other threads go on moving cache blocks meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        return result.copy_(first), graph.replay

@@ -1,8 +1,9 @@
-"""Quantized or stacked weights on a GPU, and the launches that multiply by them."""
+"""Quantized or stacked weights on a GPU, and the launches that multiply by them or mix them as experts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +11,21 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from engine.formats.fp8 import Fp8Rows
-from engine.formats.hadamard import hadamard
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import ROTATION_WIDTH, Int8Rows
-from engine.kernels.reference import DenseMatrix, Product
-from engine.kernels.triton import products, tiles
-from engine.kernels.triton.tiles import Tiling
+from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.hadamard import hadamard
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import ROTATION_WIDTH, Int8Rows
+from saltgate.engine.kernels.layout import Routing
+from saltgate.engine.kernels.reference.kernels import DenseMatrix, Product
+from saltgate.engine.kernels.triton import experts, products, tiles
+from saltgate.engine.kernels.triton.tiles import Tiling
 
 _DENSE_CHANNELS = 32
+_SPAN = 1024
+_FEWEST_BINS = 32  # one for each thread of a warp
 
 
-class Groups(NamedTuple):
+class ExpertGroups(NamedTuple):
     """Pairs of a token and an expert, in tiles that each have one expert."""
 
     experts: Tensor  # int32 [tokens, chosen]
@@ -42,10 +46,10 @@ class Matrix(ABC):
         self._arrivals = torch.zeros(tiles.MOST_SPLIT_TILES, dtype=torch.int32, device=tensors[0].device)
 
     @abstractmethod
-    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
-        """A stack needs `groups` and gives a row for each pair. `x` has one for each token, or each pair."""
+    def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
+        """Multiplies `x`, which has a row a token or a pair. A stack needs `groups`, and gives one a pair."""
 
-    def _cut(self, x: Tensor, groups: Groups | None) -> tuple[int, int]:
+    def _tile_rows(self, x: Tensor, groups: ExpertGroups | None) -> tuple[int, int]:
         """The height of a tile, and the rows to cover."""
         if groups:
             return groups.height, groups.tiles * groups.height
@@ -56,11 +60,11 @@ class Matrix(ABC):
         kernel: Any,
         tiling: Tiling,
         x: Tensor,
-        groups: Groups | None,
+        groups: ExpertGroups | None,
         *operands: Tensor | None,
         **sizes: int,
     ) -> Tensor:
-        _, rows = self._cut(x, groups)
+        _, rows = self._tile_rows(x, groups)
         output = x.new_empty(groups.experts.numel() if groups else rows, self._outputs)
         count, partials = tiling.tiles(rows, self._outputs), None
         if tiling.splits > 1:
@@ -84,25 +88,24 @@ class Matrix(ABC):
         return output
 
     def _launch_plain(
-        self, x: Tensor, groups: Groups | None, values: Tensor, *operands: Tensor | None
+        self, x: Tensor, groups: ExpertGroups | None, values: Tensor, *operands: Tensor | None
     ) -> Tensor:
-        """`values` is `x` in the type of the weights."""
-        tiling = tiles.for_plain(
-            *self._cut(x, groups), self._outputs, values.element_size(), self._processors
-        )
+        """Launches `plain_product`. `values` is `x` in the type of the weights."""
+        height, rows = self._tile_rows(x, groups)
+        tiling = tiles.for_plain(height, rows, self._outputs, values.element_size(), self._processors)
         sizes = {"DEPTH": values.shape[1], "STEP": tiling.step}
         return self._launch(products.plain_product, tiling, x, groups, values, *operands, **sizes)
 
 
 class _FloatMatrix(Matrix):
-    """For stacks, whose groups cuBLAS cannot take unless the host knows their sizes."""
+    """An unquantized matrix for a stack, whose groups cuBLAS takes only if the host knows their sizes."""
 
     def __init__(self, weight: Tensor, processors: int) -> None:
         super().__init__(len(weight), [weight], processors)
         if weight.dtype == torch.float32:  # without tensor cores, a taller tile runs out of registers
             self.tallest = 64
 
-    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+    def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
         [weights] = self.tensors
         return self._launch_plain(x, groups, x.to(weights.dtype), None, weights, None)
 
@@ -114,23 +117,15 @@ class ByteMatrix(Matrix):
         super().__init__(len(values), [padded.view(values.dtype), scales], processors)
         self._hadamard = hadamard(ROTATION_WIDTH, values.device) if isinstance(weight, Int8Rows) else None
 
-    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+    def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
         weights, weight_scales = self.tensors
         (rows, width), depth = x.shape, weights.shape[-1]
         if self._hadamard is not None:
             self._hadamard = self._hadamard.to(x.dtype)  # eighths, which every type holds
         values, scales = weights.new_empty(rows, depth), weight_scales.new_empty(rows)
         runs = max(triton.next_power_of_2(depth // ROTATION_WIDTH), 16)
-        products.quantize_rows[(rows,)](
-            x,
-            self._hadamard,
-            values,
-            scales,
-            WIDTH=width,
-            DEPTH=depth,
-            RUNS=runs,
-            num_warps=4 if runs <= 64 else 16,
-        )
+        sizes, warps = {"WIDTH": width, "DEPTH": depth, "RUNS": runs}, 4 if runs <= 64 else 16
+        products.quantize_rows[(rows,)](x, self._hadamard, values, scales, **sizes, num_warps=warps)
         return self._launch_plain(x, groups, values, scales, weights, weight_scales)
 
 
@@ -145,7 +140,7 @@ class Int4Matrix(Matrix):
         grids = weight.zeros.int() << 16 | weight.scales.view(torch.int16).int() & 0xFFFF
         super().__init__(outputs, [words, functional.pad(grids, (0, -groups % 4)).T.contiguous()], processors)
 
-    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+    def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
         words, grids = self.tensors
         (rows, width), group = x.shape, words.shape[-1]
         if groups is None and rows > tiles.MOST_FUSED_INT4_ROWS:
@@ -154,14 +149,14 @@ class Int4Matrix(Matrix):
                 dense, words, grids, self._outputs, width, group, _DENSE_CHANNELS
             )
             return functional.linear(x, dense)
-        tiling = tiles.for_int4(*self._cut(x, groups), self._outputs, self._processors)
+        tiling = tiles.for_int4(*self._tile_rows(x, groups), self._outputs, self._processors)
         return self._launch(
             products.int4_product, tiling, x, groups, x, words, grids, WIDTH=width, GROUP=group
         )
 
 
 def stacked(parts: Sequence[Product], processors: int) -> Matrix | None:
-    """A copy of them as one stack, if they are all matrices of one format and shape."""
+    """A copy of `parts` as one stack, or `None` unless they are all matrices of one format and shape."""
     own = (_FloatMatrix(one.weight, processors) if isinstance(one, DenseMatrix) else one for one in parts)
     matrices = [one for one in own if isinstance(one, Matrix)]
     forms = {tuple((tensor.dtype, tensor.shape) for tensor in one.tensors) for one in matrices}
@@ -170,3 +165,43 @@ def stacked(parts: Sequence[Product], processors: int) -> Matrix | None:
     stack = copy(matrices[0])
     stack.tensors = [torch.stack(same) for same in zip(*(one.tensors for one in matrices), strict=True)]
     return stack
+
+
+def route(logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+    tokens, count = logits.shape
+    routing = Routing(*(logits.new_empty(tokens, chosen, dtype=one) for one in (torch.int32, torch.float32)))
+    sizes = logits.stride(0), count, triton.next_power_of_2(count), chosen
+    experts.route[(tokens,)](logits, *routing, *sizes, renormalize, num_warps=1)
+    return routing
+
+
+@dataclass(frozen=True)
+class GroupedMixture:
+    """A mixture of `count` experts with stacked matrices. No size in its launches depends on the routing."""
+
+    gate_ups: Matrix
+    gate: Callable[[Tensor], Tensor]
+    downs: Matrix
+    count: int
+
+    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+        (tokens, width), chosen = x.shape, routing.experts.shape[1]
+        groups = self._grouped(routing.experts.contiguous())
+        results = self.downs(self.gate(self.gate_ups(x, groups)), groups)
+        output = torch.empty_like(x)
+        experts.add_up_pairs[(tokens, triton.cdiv(width, _SPAN))](
+            output, results, routing.weights.contiguous(), width, chosen, _SPAN
+        )
+        return output
+
+    def _grouped(self, chosen: Tensor) -> ExpertGroups:
+        pairs = chosen.numel()
+        if len(chosen) == 1:  # its experts all differ, so there is nothing to group
+            return ExpertGroups(chosen, None, tiles.SMALLEST_DOT, pairs)
+        # Twice the mean, so that most experts fit one tile and their weights are read once.
+        height = min(tiles.height(2 * pairs // self.count), self.gate_ups.tallest, self.downs.tallest)
+        most_tiles = (pairs + min(pairs, self.count) * (height - 1)) // height
+        members = chosen.new_full((most_tiles * height,), -1)
+        bins = max(triton.next_power_of_2(self.count + 1), _FEWEST_BINS)
+        experts.group_pairs[(self.count,)](members, chosen, pairs, bins, height, _SPAN, num_warps=8)
+        return ExpertGroups(chosen, members, height, most_tiles)

@@ -7,8 +7,8 @@ Given `experts`, the output has a row for each pair (see `experts.py`), and FANO
 import triton
 import triton.language as tl
 
-from engine.kernels.triton.cache import rounded
-from engine.kernels.triton.experts import tile_of_pairs
+from saltgate.engine.kernels.triton.cache import rounded
+from saltgate.engine.kernels.triton.experts import tile_of_pairs
 
 _TILES_IN_A_BAND = tl.constexpr(8)
 
@@ -23,7 +23,7 @@ def quantize_rows(
     DEPTH: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
-    """To int8 after a rotation, or to fp8. Rows of WIDTH are padded to DEPTH, which is RUNS of 64 at most."""
+    """Quantizes a row to rotated int8, or to fp8. WIDTH is padded to DEPTH, which is at most RUNS of 64."""
     row, run = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
     columns = tl.arange(0, RUNS)[:, None] * 64 + run[None, :]
     own = tl.load(x + row * WIDTH + columns, columns < WIDTH, other=0.0)
@@ -31,6 +31,7 @@ def quantize_rows(
         own = tl.dot(own, tl.load(hadamard + run[:, None] * 64 + run[None, :]), input_precision="ieee")
     wide = own.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(wide)), 1e-30) / (448 if hadamard is None else 127)
+    scale += tl.sum(wide * 0)  # NaN if any value is, which a GPU's maximum passes over
     scaled = rounded(wide * (1 / scale), values.dtype.element_ty)
     tl.store(values + row * DEPTH + columns, scaled, columns < DEPTH)
     tl.store(scales + row, scale)
@@ -45,7 +46,7 @@ def _own_tile(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its matrix in the stack (or -1), its rows, which of those exist, and its output channels.
+    """This program's matrix in the stack (or -1), its rows, which of those exist, and its output channels.
 
     Tiles go in bands of rows, so that neighbours share the L2 cache.
     """
@@ -103,7 +104,7 @@ def plain_product(
     STEP: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Both sides are of one type, which needs no unpacking. Only int8 and fp8 have scales."""
+    """Multiplies operands of one type, which needs no unpacking. Only int8 and fp8 have scales."""
     matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)
     if matrix < 0:
         return
@@ -158,8 +159,9 @@ def int4_product(
     CHANNELS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """`words` are int16 [quads of groups, outputs, GROUP]: each has a level from each of the four groups.
+    """Multiplies by int4 weights, which it unpacks as it goes.
 
+    `words` are int16 [quads of groups, outputs, GROUP]: each has a level from each of the four groups.
     `grids` are int32 [groups, outputs], with a zero above the bits of a float16 scale.
     """
     matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)

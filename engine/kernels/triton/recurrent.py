@@ -1,4 +1,4 @@
-"""The operations that carry a running state from token to token.
+"""The operations that carry a recurrent state from token to token.
 
 A program takes a part of one sequence's state through all its tokens. It reads that part before it writes
 any, so a target may be the sequence's own source.
@@ -7,8 +7,8 @@ any, so a target may be the sequence's own source.
 import triton
 import triton.language as tl
 
-from engine.kernels.reference.recurrent import NORM_EPSILON
-from engine.kernels.triton.rowwise import activated
+from saltgate.engine.kernels.reference.kernels import NORM_EPSILON
+from saltgate.engine.kernels.triton.rowwise import activated
 
 _NORM_EPSILON = tl.constexpr(NORM_EPSILON)
 
@@ -30,7 +30,7 @@ def convolve(
     TOKENS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """One program for each SPAN of a sequence's channels, TOKENS at a time. KEPT is the taps less one."""
+    """Convolves SPAN of a sequence's channels a program, TOKENS at a time. KEPT is the taps less one."""
     sequence, channels = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)[None, :]
     first, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
     source, is_channel = tl.load(sources + sequence).to(tl.int64), channels < CHANNELS
@@ -82,7 +82,7 @@ def delta_rule(
     VALUE_SIZE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """One program for each SPAN of a value head's channels, since a state's columns do not mix."""
+    """Runs the delta rule on SPAN of a value head's channels a program, as a state's columns do not mix."""
     head, sequence = tl.program_id(1), tl.program_id(2)
     rows, columns = tl.arange(0, PADDED_KEY_SIZE), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     is_row, is_column = rows < KEY_SIZE, columns < VALUE_SIZE

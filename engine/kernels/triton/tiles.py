@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 
 def height(rows: int) -> int:
-    """Of a tile, for a matrix that so many rows meet."""
+    """The height of a tile for a product of so many rows."""
     return 16 if rows <= 16 else 32 if rows <= 32 else 64 if rows <= 128 else 128
 
 
@@ -40,7 +40,7 @@ def for_int4(height: int, rows: int, outputs: int, processors: int) -> Tiling:
 
 
 def _spread(tiling: Tiling, rows: int, outputs: int, programs: int) -> Tiling:
-    """Split as often as it takes to have about so many `programs`."""
+    """Splits a tiling's columns until it has about so many `programs`."""
     tiles, splits = tiling.tiles(rows, outputs), 1
     while 2 * splits * tiles <= min(programs, MOST_SPLIT_TILES) and splits < 8:
         splits *= 2

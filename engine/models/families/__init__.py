@@ -2,16 +2,16 @@
 
 import msgspec
 
-from engine.checkpoint import Checkpoint
-from engine.errors import ModelError
-from engine.models.config import DecoderConfig, Json
-from engine.models.families.gemma3 import Gemma3
-from engine.models.families.llama import Llama
-from engine.models.families.mistral import Mistral, Mixtral
-from engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from engine.models.families.qwen3_5 import Qwen35
-from engine.models.plan import ModelPlan
-from engine.weights.schemes import read_scheme
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ModelError
+from saltgate.engine.models.config import DecoderConfig, Json
+from saltgate.engine.models.families.gemma3 import Gemma3
+from saltgate.engine.models.families.llama import Llama
+from saltgate.engine.models.families.mistral import Mistral, Mixtral
+from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from saltgate.engine.models.families.qwen3_5 import Qwen35
+from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma3_text": Gemma3,
@@ -29,7 +29,7 @@ _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
 
 
 def locate_model(model: str, *, weights: bool = True) -> Checkpoint:
-    """One that cannot be served is refused before its weights are downloaded."""
+    """Finds or downloads a model. One that cannot be served is refused before its weights are fetched."""
     return Checkpoint.locate(model, weights=weights, check=_check)
 
 
@@ -49,7 +49,7 @@ def read_plan(checkpoint: Checkpoint) -> ModelPlan:
             f"model of type {known}, or serve this one as an --upstream"
         )
     try:
-        return msgspec.convert(family.respelled(given), family).plan()
+        return msgspec.convert(family.normalized(given), family).plan()
     except (msgspec.ValidationError, ValueError) as error:
         raise ModelError(
             f"config.json in {checkpoint.folder} is not supported: {error}; correct that, or choose "

@@ -1,10 +1,14 @@
+"""Gemma 3's text model."""
+
 from dataclasses import replace
 from typing import Annotated, Literal
 
 import msgspec
 
-from engine.models.config import Count, DecoderConfig, Json, LayerCount, rope_from
-from engine.models.plan import Layer, Mlp, ModelPlan, Rope
+from saltgate.engine.models.config import Count, DecoderConfig, Json, LayerCount, rope_from
+from saltgate.engine.models.layers.mlp import Mlp
+from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.rope import Rope
 
 
 class Gemma3(DecoderConfig, frozen=True, kw_only=True):
@@ -29,15 +33,13 @@ class Gemma3(DecoderConfig, frozen=True, kw_only=True):
     use_bidirectional_attention: Literal[False] = False
 
     @classmethod
-    def respelled(cls, given: Json) -> Json:
-        """Each type of layer has a RoPE of its own."""
+    def normalized(cls, given: Json) -> Json:
+        """The config with today's keys, and with a RoPE for each type of layer."""
         by_type = msgspec.convert(given.get("rope_parameters", {}), dict[str, Json | None])
-        thetas = (
-            {"rope_theta": given.get("rope_theta", 1e6)},
-            {"rope_theta": given.get("rope_local_base_freq")},
-        )
-        return super().respelled(given | thetas[0] | {"rope_parameters": by_type.get("full_attention")}) | {
-            "window_rope_parameters": rope_from(given, thetas[1], by_type.get("sliding_attention")),
+        full = {"rope_theta": given.get("rope_theta", 1e6), "rope_parameters": by_type.get("full_attention")}
+        window_theta = {"rope_theta": given.get("rope_local_base_freq")}
+        return super().normalized(given | full) | {
+            "window_rope_parameters": rope_from(given, window_theta, by_type.get("sliding_attention")),
             "hidden_act": "silu",  # some configs repeat hidden_activation in it, and nothing reads that
         }
 
@@ -52,4 +54,6 @@ class Gemma3(DecoderConfig, frozen=True, kw_only=True):
         return Layer(attention, Mlp(self.intermediate_size, "gelu"), norms_results=True)
 
     def plan(self) -> ModelPlan:
-        return replace(super().plan(), norm_offset=1, embedding_scale=self.hidden_size**0.5)
+        return replace(
+            super().plan(), norm_offset=1, embedding_scale=self.hidden_size**0.5, overflows_float16=True
+        )

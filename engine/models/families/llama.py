@@ -1,7 +1,10 @@
+"""Llama, and the models that share its config, such as SmolLM2."""
+
 from dataclasses import replace
 
-from engine.models.config import Count, DecoderConfig
-from engine.models.plan import Layer, Mlp
+from saltgate.engine.models.config import Count, DecoderConfig
+from saltgate.engine.models.layers.mlp import Mlp
+from saltgate.engine.models.plan import Layer
 
 
 class Llama(DecoderConfig, frozen=True, kw_only=True):

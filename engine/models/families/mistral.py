@@ -1,8 +1,12 @@
+"""Mistral and Mixtral."""
+
 from dataclasses import replace
 from typing import ClassVar
 
-from engine.models.config import Count, DecoderConfig, Json
-from engine.models.plan import Attention, Experts, Layer
+from saltgate.engine.models.config import Count, DecoderConfig, Json
+from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.mlp import MixtureOfExperts
+from saltgate.engine.models.plan import Layer
 
 
 class Mistral(DecoderConfig, frozen=True, kw_only=True):
@@ -24,7 +28,7 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
     num_experts_per_tok: Count = 2
 
     def layer(self, index: int) -> Layer:
-        experts = Experts(
+        experts = MixtureOfExperts(
             count=self.num_local_experts,
             chosen=self.num_experts_per_tok,
             inner=self.intermediate_size,

@@ -1,13 +1,15 @@
+"""Qwen2 (which is Qwen2.5 too), Qwen3 and Qwen3's mixture of experts."""
+
 from dataclasses import replace
 from typing import Literal
 
-from engine.models.config import Count, DecoderConfig
-from engine.models.plan import Attention, Experts, Layer
+from saltgate.engine.models.config import Count, DecoderConfig
+from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.mlp import MixtureOfExperts
+from saltgate.engine.models.plan import Layer
 
 
 class Qwen2(DecoderConfig, frozen=True, kw_only=True):
-    """Qwen2.5 too."""
-
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
@@ -48,7 +50,7 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
     def layer(self, index: int) -> Layer:
         if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
             return super().layer(index)
-        experts = Experts(
+        experts = MixtureOfExperts(
             count=self.num_local_experts or self.num_experts,
             chosen=self.num_experts_per_tok,
             inner=self.moe_intermediate_size,

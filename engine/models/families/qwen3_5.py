@@ -1,15 +1,20 @@
+"""Qwen3.5's text model, which mixes attention with Gated DeltaNet.
+
+Its RoPE has three axes, for images. For text they are equal, which makes it the ordinary one.
+"""
+
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from engine.models.config import Count, DecoderConfig, Json
-from engine.models.plan import DeltaNet, Layer, Mlp, ModelPlan
+from saltgate.engine.models.config import Count, DecoderConfig, Json
+from saltgate.engine.models.layers.delta_net import DeltaNet
+from saltgate.engine.models.layers.mlp import Mlp
+from saltgate.engine.models.plan import Layer, ModelPlan
 
 
 class Qwen35(DecoderConfig, frozen=True, kw_only=True):
-    """Its RoPE has three axes, for images. For text they are equal, which makes it the ordinary one."""
-
     usual_rope: ClassVar[Json] = {"partial_rotary_factor": 0.25}
 
     num_key_value_heads: Count | None = 4
@@ -28,11 +33,8 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
         mlp, bias = Mlp(self.intermediate_size), self.attention_bias
         by_interval = (index + 1) % self.full_attention_interval == 0
         if self.is_of_type(index, "full_attention", self.layer_types, otherwise=by_interval):
-            attention = self.attention(index)
-            return Layer(
-                replace(attention, has_bias=bias, has_output_bias=bias, has_head_norms=True, is_gated=True),
-                mlp,
-            )
+            attention = replace(self.attention(index), has_bias=bias, has_output_bias=bias)
+            return Layer(replace(attention, has_head_norms=True, is_gated=True), mlp)
         delta_net = DeltaNet(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,

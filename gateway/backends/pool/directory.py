@@ -1,4 +1,4 @@
-"""Which replicas have been sent a prefix, by its mark. It only gives hints: losing it costs compute."""
+"""Which replicas have been sent a prefix, by its key. It only gives hints: losing it costs compute."""
 
 import asyncio
 import hashlib
@@ -10,7 +10,7 @@ from typing import Protocol
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
-from engine.cache.tiers import wall_clock_ms
+from saltgate.engine.cache.tiers import wall_clock_ms
 
 _MOST_IN_MEMORY = 200_000
 _CONNECTIONS = 8
@@ -25,27 +25,27 @@ end
 
 
 class Directory(Protocol):
-    async def holders(self, marks: Sequence[bytes]) -> list[int]:
-        """For each mark, a bit for the number of each replica."""
+    async def holders(self, keys: Sequence[bytes]) -> list[int]:
+        """For each key, a bit for the number of each replica."""
 
     async def note(self, number: int, deadlines: Mapping[bytes, int]) -> None:
-        """That replica has the marks, until those times in Unix milliseconds."""
+        """Records that a replica has each prefix, until its deadline in Unix milliseconds."""
 
     async def close(self) -> None: ...
 
 
 class MemoryDirectory:
-    """For a gateway that is alone. It forgets by use, and not by time."""
+    """The directory of a gateway that is alone. It forgets the least recently used, whatever the deadline."""
 
     def __init__(self) -> None:
         self._holders: OrderedDict[bytes, int] = OrderedDict()
 
-    async def holders(self, marks: Sequence[bytes]) -> list[int]:
-        return [self._holders.get(mark, 0) for mark in marks]
+    async def holders(self, keys: Sequence[bytes]) -> list[int]:
+        return [self._holders.get(key, 0) for key in keys]
 
     async def note(self, number: int, deadlines: Mapping[bytes, int]) -> None:
-        for mark in deadlines:
-            self._holders[mark] = self._holders.pop(mark, 0) | 1 << number
+        for key in deadlines:
+            self._holders[key] = self._holders.pop(key, 0) | 1 << number
         while len(self._holders) > _MOST_IN_MEMORY:
             self._holders.popitem(last=False)
 
@@ -62,19 +62,19 @@ class RedisDirectory:
             f"saltgate:{installation_id}:m1:".encode() + hashlib.sha256(model.encode()).digest()[:4]
         )
 
-    async def holders(self, marks: Sequence[bytes]) -> list[int]:
+    async def holders(self, keys: Sequence[bytes]) -> list[int]:
         with suppress(RedisError, OSError):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                found = await self._redis.mget([self._prefix + mark for mark in marks])
+                found = await self._redis.mget([self._prefix + key for key in keys])
                 return [int.from_bytes(one, "little") if isinstance(one, bytes) else 0 for one in found]
-        return [0] * len(marks)
+        return [0] * len(keys)
 
     async def note(self, number: int, deadlines: Mapping[bytes, int]) -> None:
         now_ms = wall_clock_ms()
         lives = [max(1, until_ms - now_ms) for until_ms in deadlines.values()]
         with suppress(RedisError, OSError):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._note([self._prefix + mark for mark in deadlines], [number, *lives])
+                await self._note([self._prefix + key for key in deadlines], [number, *lives])
 
     async def close(self) -> None:
         await self._redis.aclose()

@@ -1,25 +1,60 @@
 """A pool's replicas and what they hold, as one worker knows it."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Literal, NamedTuple
 
-from billing.caching.classes import reusable_tokens
-from billing.pools.schemas import Role
-from engine.cache.tiers import wall_clock_ms
-from engine.messages import Generate, Keep, Peer
-from gateway.backends.pool.config import PoolConfig
-from gateway.backends.pool.directory import Directory
-from gateway.backends.pool.marks import LEFT, SOUGHT, marks_of, offsets_before
-from gateway.backends.pool.member import Member
-from gateway.backends.pool.routing import Held, Router
+from saltgate.billing.caching.classes import reusable_tokens
+from saltgate.billing.pools.schemas import Replica, ReplicaRole
+from saltgate.engine.cache.tiers import wall_clock_ms
+from saltgate.engine.distributed import handshake
+from saltgate.engine.messages import Endpoint, Generate, ModelInfo, Peer, RetainedRange
+from saltgate.gateway.backends.link import EngineLink, Streams
+from saltgate.gateway.backends.pool.directory import Directory
+from saltgate.gateway.backends.pool.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
+from saltgate.gateway.backends.pool.routing import CachedPrefix, ReplicaRouter
+from saltgate.gateway.config import PoolConfig
+from saltgate.gateway.jobs import start_all
 
+Condition = Literal["ready", "draining", "down"]
+
+_CONNECT_SECONDS = 2
 _BEST_EFFORT_MS = 15 * 60_000
 _MOST_PROBED = 3
 
 
-class Holding(NamedTuple):
-    """What a replica would reuse of a prompt."""
+class Member:
+    """A replica as one worker sees it."""
+
+    def __init__(
+        self, replica: Replica, endpoint: Endpoint, key: bytes, info: ModelInfo, epochs: Mapping[str, int]
+    ) -> None:
+        self.replica = replica
+        self.endpoint = endpoint
+        self.link = EngineLink(partial(_connect, endpoint, key), info)
+        self.link.purge(epochs)
+        [self.connection] = start_all([self.link.run])
+
+    @property
+    def condition(self) -> Condition:
+        if not self.link.is_ready:
+            return "down"
+        return "ready" if self.replica.takes_requests else "draining"
+
+
+async def _connect(endpoint: Endpoint, key: bytes) -> Streams:
+    """Connects on a thread of its own, so that a machine which is gone cannot hold up tokenizing."""
+    thread = ThreadPoolExecutor(1)
+    calling = thread.submit(handshake.call, endpoint, key, time.monotonic() + _CONNECT_SECONDS)
+    thread.shutdown(wait=False)
+    return await asyncio.open_connection(sock=await asyncio.wrap_future(calling))
+
+
+class PrefixSource(NamedTuple):
+    """A replica, and how many tokens of a prompt it would reuse."""
 
     member: Member
     tokens: int
@@ -32,74 +67,79 @@ class Members:
         self.by_id: dict[str, Member] = {}
         self._block_size = block_size
         self._directory = directory
-        self._router = Router()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._router = ReplicaRouter()
+        self._tasks: set[asyncio.Task[None]] = set()  # the event loop alone would not keep them alive
 
     def connected(self) -> list[Member]:
         return [one for one in self.by_id.values() if one.link.is_ready]
 
-    def ready(self, role: Role) -> list[Member]:
+    def ready(self, role: ReplicaRole) -> list[Member]:
         return [one for one in self.by_id.values() if one.condition == "ready" and one.replica.role == role]
 
     def reusable(self, prompt: list[int]) -> int:
         return reusable_tokens(len(prompt), self._block_size)
 
-    def choose(self, role: Role, request: Generate, held: Mapping[int, Held]) -> Member | None:
+    def choose(
+        self, role: ReplicaRole, request: Generate, cached: Mapping[int, CachedPrefix]
+    ) -> Member | None:
         ready = self.ready(role)
         if request.retention and request.retention.new:
             ready = [one for one in ready if one.link.occupancy.has_room] or ready
         by_number = {one.replica.number: one for one in ready}
         loads = {number: one.link.requests for number, one in by_number.items()}
-        return by_number[self._router.choose(loads, held)] if loads else None
+        return by_number[self._router.choose(loads, cached)] if loads else None
 
-    async def look_up(self, prompt: list[int], salt: bytes, keeps: Iterable[Keep] = ()) -> dict[int, Held]:
-        """By the replicas' numbers."""
+    async def look_up(
+        self, prompt: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+    ) -> dict[int, CachedPrefix]:
+        """The longest prefix of `prompt` that each replica is known to have, by the replica's number."""
         ends = {len(prompt) - 1, *(min(keep.stop, len(prompt)) for keep in keeps)}
         offsets = {offset for end in ends for offset in offsets_before(end, self._block_size, SOUGHT)}
-        if not (marks := marks_of(prompt, salt, offsets)):
+        if not (keys := prefix_keys(prompt, salt, offsets)):
             return {}
-        found = zip(marks.items(), await self._directory.holders(list(marks.values())), strict=True)
-        held, unseen = {}, sum({1 << one.replica.number for one in self.connected()})
-        for (offset, mark), holders in reversed(list(found)):
+        found = zip(keys.items(), await self._directory.holders(list(keys.values())), strict=True)
+        cached, unseen = {}, sum({1 << one.replica.number for one in self.connected()})
+        for (offset, key), holders in reversed(list(found)):
             while new := holders & unseen:
-                held[number := new.bit_length() - 1] = Held(offset, mark)
+                cached[number := new.bit_length() - 1] = CachedPrefix(offset, key)
                 unseen ^= 1 << number
-        return held
+        return cached
 
-    def note(self, member: Member, tokens: list[int], salt: bytes, keeps: Iterable[Keep] = ()) -> None:
+    def note(
+        self, member: Member, tokens: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+    ) -> None:
+        """Tells the directory that the replica has these tokens, for a while or until their leases end."""
         ends = [(len(tokens) - 1, wall_clock_ms() + _BEST_EFFORT_MS)]
         ends += [(min(keep.stop, len(tokens)), keep.until_ms) for keep in keeps]
         deadlines = {
             offset: until_ms
             for end, until_ms in sorted(ends, key=lambda pair: pair[1])
-            for offset in offsets_before(end, self._block_size, LEFT)
+            for offset in offsets_before(end, self._block_size, STORED)
         }
-        if marks := {mark: deadlines[offset] for offset, mark in marks_of(tokens, salt, deadlines).items()}:
-            self.start(self._directory.note(member.replica.number, marks))
+        if keys := {key: deadlines[offset] for offset, key in prefix_keys(tokens, salt, deadlines).items()}:
+            self._tasks.add(task := asyncio.create_task(self._directory.note(member.replica.number, keys)))
+            task.add_done_callback(self._tasks.discard)
 
-    def likely_holders(self, held: Mapping[int, Held], more_than: int = 0) -> list[Member]:
-        most = max((one.tokens for one in held.values()), default=0)
-        best = {number for number, one in held.items() if one.tokens == most > more_than}
+    def likely_holders(self, cached: Mapping[int, CachedPrefix], more_than: int = 0) -> list[Member]:
+        most = max((one.tokens for one in cached.values()), default=0)
+        best = {number for number, one in cached.items() if one.tokens == most > more_than}
         members = [one for one in self.connected() if one.replica.number in best]
         return sorted(members, key=lambda one: one.link.requests)[:_MOST_PROBED]
 
-    async def best_holding(self, members: Iterable[Member], prompt: list[int], salt: bytes) -> Holding | None:
-        """Of equals, the first. One that does not answer in time has nothing."""
+    async def best_source(
+        self, members: Iterable[Member], prompt: list[int], salt: bytes
+    ) -> PrefixSource | None:
+        """Asks which of `members` has most of the prompt. Ties go to the first, and a late answer is 0."""
         asking = {one: asyncio.create_task(one.link.cached_tokens(prompt, salt)) for one in members}
         if not asking:
             return None
         _, late = await asyncio.wait(asking.values(), timeout=self.config.transfer_deadline_ms / 1000)
         for task in late:
             task.cancel()
-        holdings = [Holding(one, task.result()) for one, task in asking.items() if task not in late]
-        return max((one for one in holdings if one.tokens), key=lambda one: one.tokens, default=None)
+        sources = [PrefixSource(one, task.result()) for one, task in asking.items() if task not in late]
+        return max((one for one in sources if one.tokens), key=lambda one: one.tokens, default=None)
 
-    def peer_of(self, borrower: Member, holding: Holding | None) -> Peer | None:
-        if holding is None or holding.member is borrower:
+    def peer_of(self, member: Member, source: PrefixSource | None) -> Peer | None:
+        if source is None or source.member is member:
             return None
-        return Peer(holding.member.endpoint, holding.tokens, self.config.transfer_deadline_ms)
-
-    def start(self, work: Coroutine[Any, Any, None]) -> None:
-        """The event loop alone would not keep a task alive."""
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        return Peer(source.member.endpoint, source.tokens, self.config.transfer_deadline_ms)

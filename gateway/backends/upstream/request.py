@@ -2,8 +2,9 @@
 
 import msgspec
 
-from engine.text.chat import Chat, Json, JsonAnswer, Message
-from gateway.backends.interface import Conversation, Job
+from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
+from saltgate.gateway.backends.interface import Job
+from saltgate.gateway.prompts import Conversation
 
 
 def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[str, bytes]:
@@ -26,7 +27,7 @@ def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[st
         return "/completions", msgspec.json.encode(body | {"prompt": prompt})
     if sampling.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
-    return "/chat/completions", msgspec.json.encode(body | _chat_fields(prompt))
+    return "/chat/completions", msgspec.json.encode(body | _chat_fields(prompt.chat))
 
 
 def _chat_fields(chat: Chat) -> Json:

@@ -1,36 +1,32 @@
 """The parts of an upstream's answers that we read."""
 
-import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.messages import Candidate, TokenLogprobs
-from engine.sampling.params import LARGEST_COUNT
-from gateway.backends.upstream.client import ExchangeError
+from saltgate.engine.messages import Candidate, TokenLogprobs
+from saltgate.engine.sampling_params import LARGEST_COUNT
 
 T = TypeVar("T")
 
-_DATA = re.compile(rb"^data: *(\{.*)", re.MULTILINE)
-_DONE = re.compile(rb"^data: *\[DONE]", re.MULTILINE)
 _Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 _UNKNOWN_TOKEN_ID = -1
 _IMPOSSIBLE = -9999.0  # as OpenAI writes a log probability of minus infinity
+
+
+class UpstreamError(Exception):
+    """A useless answer. The text is ours and can be logged, whereas an upstream's may quote the prompt."""
 
 
 class PromptDetails(Struct):
     cached_tokens: _Count | None = None
 
 
-class Usage(Struct):
+class ReportedUsage(Struct):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
     prompt_tokens_details: PromptDetails | None = None
-
-    def __bool__(self) -> bool:
-        """Some servers fill it with zeros or nulls until they know."""
-        return bool(self.prompt_tokens or self.completion_tokens)
 
 
 class ChatLogprob(Struct):
@@ -44,7 +40,7 @@ class ChatLogprob(Struct):
 
 
 class Logprobs(Struct):
-    """Chat has `content`, and Completions the rest."""
+    """The log probabilities of a choice. Chat has `content`, and Completions the other fields."""
 
     content: list[ChatLogprob] | None = None
     tokens: list[str] | None = None
@@ -70,28 +66,28 @@ class Logprobs(Struct):
         ]
 
 
-class Function(Struct):
+class ChunkFunction(Struct):
     name: str | None = None
     arguments: str | None = None
 
 
-class ToolCall(Struct):
+class ChunkToolCall(Struct):
     index: int | None = None
     id: str | None = None
-    function: Function | None = None
+    function: ChunkFunction | None = None
 
 
-class Content(Struct):
+class ChunkContent(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChunkToolCall] | None = None
 
 
-class Choice(Struct):
+class ChunkChoice(Struct):
     index: int = 0
-    delta: Content | None = None
-    message: Content | None = None
+    delta: ChunkContent | None = None
+    message: ChunkContent | None = None
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
@@ -102,46 +98,51 @@ class Choice(Struct):
 class Chunk(Struct):
     """An event of a stream, or the whole answer of a server that does not stream."""
 
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[ChunkChoice] | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
-class Model(Struct):
+class ListedModel(Struct):
     id: str
     max_model_len: Annotated[int, Meta(ge=1)] | None = None
 
 
-class Models(Struct):
-    data: list[Model]
+class ModelList(Struct):
+    data: list[ListedModel]
 
 
 _chunk = msgspec.json.Decoder(Chunk)
+_models = msgspec.json.Decoder(ModelList)
 _chunks = msgspec.json.Decoder(list[Chunk])
 
 
-def read_events(lines: bytes) -> list[Chunk]:
-    """Whole lines of a stream, decoded in one go."""
-    return _decode(_chunks, b"[%s]" % b",".join(_DATA.findall(lines)))
-
-
-def says_done(lines: bytes) -> bool:
-    return b"[DONE]" in lines and bool(_DONE.search(lines))
+def read_chunks(events: list[bytes]) -> list[Chunk]:
+    """Decodes the data of several events in one go. Those that hold no JSON object are skipped."""
+    return _decode(_chunks, b"[%s]" % b",".join([data for data in events if data.startswith(b"{")]))
 
 
 def read_whole(body: bytes) -> Chunk:
     return _decode(_chunk, body)
 
 
+def read_models(body: bytes) -> list[ListedModel] | None:
+    """The models that an answer to `/models` lists, or `None` if it is no such list."""
+    try:
+        return _decode(_models, body).data
+    except UpstreamError:
+        return None
+
+
 def _decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
-        raise ExchangeError("its answer is not in OpenAI's format") from None
+        raise UpstreamError("its answer is not in OpenAI's format") from None
 
 
 def error_message(body: bytes) -> str | None:
-    """vLLM nests it under "error", and SGLang does not."""
+    """The message of an error answer. vLLM nests it under "error", and SGLang does not."""
     try:
         document = msgspec.json.decode(body)
     except (msgspec.DecodeError, RecursionError, UnicodeError):

@@ -2,17 +2,16 @@
 
 from collections.abc import AsyncIterator, Iterator
 
-from billing.prices.tiers import Tier
-from billing.tokens import Tokens
-from engine.text.chat import Json
-from engine.text.parts import Part
-from gateway.backends.output import Output
-from gateway.dialects.anthropic.call import MessagesCall
-from gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
-from gateway.dialects.shared import filled_context, reasoning_tokens, saltgate_object, writes_by_ttl
-from gateway.dialects.tiers import anthropic_name
-from gateway.inference.reply import Reply
-from gateway.inference.request import Settled
+from saltgate.billing.prices.tiers import Tier
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import ReplyPart
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.anthropic.call import MessagesCall
+from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from saltgate.gateway.dialects.shared import filled_context, reasoning_tokens, saltgate_object, writes_by_ttl
+from saltgate.gateway.dialects.tiers import anthropic_name
+from saltgate.gateway.inference.reply import Reply, Settled
 
 SIGNATURE = "unsigned"
 """Clients drop reasoning that has no signature. We check none: a tenant may write its own prompt."""
@@ -43,7 +42,7 @@ async def whole_message(call: MessagesCall, reply: Reply) -> Json:
 
 
 async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float | None) -> AsyncIterator[Json]:
-    """Raises `ApiError` if the reply fails."""
+    """A reply as a stream's events, with pings while it is silent. Raises `ApiError` if it fails."""
     # The SDK takes the split by TTL only from `message_start`, so that waits until the split is known.
     while not await reply.wait_until_started(ping_seconds):
         yield _PING
@@ -51,12 +50,8 @@ async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float |
     async for event in block_events(reply, ping_seconds):
         if isinstance(event, Ended):
             saltgate, usage = saltgate_object(event.settled), _final_usage(*event)
-            yield {
-                "type": "message_delta",
-                "delta": _stop(call, event.settled),
-                "usage": usage,
-                "saltgate": saltgate,
-            }
+            stop = _stop(call, event.settled)
+            yield {"type": "message_delta", "delta": stop, "usage": usage, "saltgate": saltgate}
             yield {"type": "message_stop", "saltgate": saltgate}
         elif event:
             for block_event in _block_events(call, event):
@@ -75,26 +70,21 @@ def _block_events(call: MessagesCall, event: Opened | Grew | Closed) -> Iterator
             yield {"type": "content_block_delta", "delta": {"type": kind, field: part.text}}
         case Closed(_, part):
             if part.kind == "reasoning":
-                yield {
-                    "type": "content_block_delta",
-                    "delta": {"type": "signature_delta", "signature": SIGNATURE},
-                }
+                signature = {"type": "signature_delta", "signature": SIGNATURE}
+                yield {"type": "content_block_delta", "delta": signature}
             yield {"type": "content_block_stop"}
 
 
-def _block(call: MessagesCall, part: Part) -> Json:
+def _block(call: MessagesCall, part: ReplyPart) -> Json:
     if part.kind == "call":
         return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments_of(part)}
     if part.kind == "reasoning":
-        return {
-            "type": "thinking",
-            "thinking": "" if _is_hidden(call, part) else part.text,
-            "signature": SIGNATURE,
-        }
+        thinking = "" if _is_hidden(call, part) else part.text
+        return {"type": "thinking", "thinking": thinking, "signature": SIGNATURE}
     return {"type": "text", "text": part.text}
 
 
-def _is_hidden(call: MessagesCall, part: Part) -> bool:
+def _is_hidden(call: MessagesCall, part: ReplyPart) -> bool:
     return part.kind == "reasoning" and call.thinking is not None and call.thinking.display == "omitted"
 
 
@@ -117,12 +107,9 @@ def _begun(call: MessagesCall, reply: Reply, tokens: Tokens) -> Json:
 def _stop(call: MessagesCall, settled: Settled) -> Json:
     last = settled.last_output
     reason = "stop_sequence" if last.stop_string else _STOP_REASONS[str(last.finish_reason)]
-    return {
-        "stop_reason": "model_context_window_exceeded"
-        if filled_context(settled, call.max_tokens)
-        else reason,
-        "stop_sequence": last.stop_string,
-    }
+    if filled_context(settled, call.max_tokens):
+        reason = "model_context_window_exceeded"
+    return {"stop_reason": reason, "stop_sequence": last.stop_string}
 
 
 def _final_usage(output: Output, settled: Settled) -> Json:

@@ -5,17 +5,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from engine.sampling.params import LARGEST_COUNT
-from engine.text.chat import JsonAnswer, ToolChoice
-from gateway.backends.interface import Conversation
-from gateway.dialects.anthropic.caching import CacheControl, mark
-from gateway.dialects.anthropic.content import Content, add_system, add_turn
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import MAX_MESSAGES, SamplingFields, StopStrings, required
-from gateway.dialects.tiers import TierName, wanted_tier
-from gateway.dialects.unsupported import not_a_function
-from gateway.errors import invalid
-from gateway.inference.request import CacheOptions, InferenceRequest
+from saltgate.engine.sampling_params import LARGEST_COUNT
+from saltgate.engine.text.chat import JsonAnswer, ToolChoice
+from saltgate.gateway.dialects.anthropic.content import CacheControl, Content, add_system, add_turn, mark
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, SamplingFields, StopStrings, required
+from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
+from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import CacheOptions, Conversation
 
 
 class AnthropicMessage(Struct, frozen=True):
@@ -51,9 +50,8 @@ class AnthropicToolChoice(Struct, frozen=True):
     def neutral(self) -> ToolChoice:
         if self.type == "tool" or (self.type is None and self.name):
             return ToolChoice("required", [required(self.name, "tool_choice.name")], parallel=False)
-        return ToolChoice(
-            "required" if self.type == "any" else self.type or "auto", (), not self.disable_parallel_tool_use
-        )
+        mode: Literal["auto", "none", "required"] = "required" if self.type == "any" else self.type or "auto"
+        return ToolChoice(mode, (), not self.disable_parallel_tool_use)
 
 
 class Thinking(Struct, frozen=True):
@@ -79,7 +77,7 @@ class Diagnostics(Struct, frozen=True):
 
 
 class ModelFields(SamplingFields, frozen=True, kw_only=True):
-    """Those that Converse takes too, in `additionalModelRequestFields`."""
+    """The fields of Messages that Converse takes too, in `additionalModelRequestFields`."""
 
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -147,7 +145,7 @@ class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key, prewarm=prewarm),
             fits_context=True,
-            tier=wanted_tier(self.service_tier),
+            tier=WANTED_TIERS[self.service_tier],
         )
 
     def _check_prewarm(self, conversation: Conversation) -> None:
@@ -158,6 +156,5 @@ class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
             (conversation.tool_choice.mode == "required", "a forced tool"),
         ):
             if asks_for_output:
-                raise invalid(
-                    "max_tokens", f"'max_tokens' of 0 generates nothing, so it cannot go with {what}."
-                )
+                message = f"'max_tokens' of 0 generates nothing, so it cannot go with {what}."
+                raise invalid("max_tokens", message)

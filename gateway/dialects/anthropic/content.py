@@ -1,15 +1,28 @@
-"""The content blocks of a request."""
+"""The content blocks of a request, and their cache markers."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from gateway.dialects.anthropic.caching import CacheControl, mark
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import required
-from gateway.dialects.unsupported import not_text
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import required
+from saltgate.gateway.dialects.unsupported import not_text
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class CacheControl(Struct, frozen=True, forbid_unknown_fields=True):
+    USUAL_TTL: ClassVar[str] = "5m"
+
+    type: Literal["ephemeral"] | None = None
+    ttl: str | None = None
+    scope: str | None = None  # agents ask to share more widely, but a cache is only ever its tenant's
+
+
+def mark(builder: ConversationBuilder, control: CacheControl | None, path: str) -> None:
+    if control:
+        ttl = control.USUAL_TTL if control.ttl is None else control.ttl
+        builder.mark(ttl, f"{path}.cache_control".lstrip("."))
 
 
 class Block(Struct, frozen=True, kw_only=True):
@@ -29,7 +42,7 @@ Content = str | list[Block]
 
 
 def add_system(builder: ConversationBuilder, content: Content, path: str) -> None:
-    """Agents begin with a line that differs for each conversation, so that no two would share a prefix."""
+    """Adds the system text, less the billing line that agents put first, which would defeat the cache."""
     builder.begin_turn("system")
     for number, block in enumerate(_blocks(content)):
         text = _text(block, f"{path}[{number}]")

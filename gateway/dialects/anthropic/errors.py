@@ -3,10 +3,11 @@ from datetime import timedelta
 
 from litestar import Response
 
-from billing.clock import system_clock
-from engine.text.chat import Json
-from gateway.errors import ApiError
-from gateway.rates import RateStatus
+from saltgate.billing.core.clock import system_clock
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.shared import JSON
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.rates import RateStatus
 
 _OVERLOADED = 529
 _TYPES = {
@@ -43,9 +44,7 @@ def error_response(error: ApiError) -> Response[object]:
     headers = error.headers | headers_for(error.request_id, error.rates)
     if error.status == 402:
         headers.pop("retry-after", None)  # it may be weeks, and Anthropic's clients sleep out any
-    return Response(
-        error_body(error), status_code=_status(error), headers=headers, media_type="application/json"
-    )
+    return Response(error_body(error), status_code=_status(error), headers=headers, media_type=JSON)
 
 
 def _status(error: ApiError) -> int:

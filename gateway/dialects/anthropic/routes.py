@@ -2,22 +2,23 @@ import msgspec
 from litestar import Router, post
 from litestar.params import JSONBody
 
-from engine.text.chat import Json
-from gateway.dialects.anthropic.answer import message_events, whole_message
-from gateway.dialects.anthropic.call import MessagesCall, MessagesPrompt
-from gateway.dialects.anthropic.errors import error_body, headers_for
-from gateway.dialects.shared import EVENT_STREAM, JSON, ending_in_error, named_event
-from gateway.http.access import TenantRequest
-from gateway.http.dependencies import InjectedServices
-from gateway.http.openapi import documented
-from gateway.http.origin import origin_of
-from gateway.http.replies import ReplyResponse
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.anthropic.answer import message_events, whole_message
+from saltgate.gateway.dialects.anthropic.call import MessagesCall, MessagesPrompt
+from saltgate.gateway.dialects.anthropic.errors import error_body, headers_for
+from saltgate.gateway.dialects.shared import EVENT_STREAM, JSON, ending_in_error, named_event
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.direct import direct_post
+from saltgate.gateway.http.openapi import documented
+from saltgate.gateway.http.origin import origin_of
+from saltgate.gateway.http.replies import ReplyResponse
 
 PATH = "/v1/messages"
 PING_SECONDS = 10
 
 
-@post(status_code=200, opt=documented(MessagesCall))
+@direct_post("/", MessagesCall)
 async def create_message(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
@@ -41,11 +42,8 @@ async def count_message_tokens(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> Json:
     prompt = MessagesPrompt.parse(data)
-    return {
-        "input_tokens": await services.inference.count_tokens(
-            request.auth, prompt.model, prompt.conversation()
-        )
-    }
+    tokens = await services.models.count_tokens(request.auth, prompt.model, prompt.conversation())
+    return {"input_tokens": tokens}
 
 
 router = Router(PATH, route_handlers=[create_message, count_message_tokens], tags=["Anthropic"])

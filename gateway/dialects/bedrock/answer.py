@@ -1,15 +1,18 @@
-"""A reply as Converse's answer, or as ConverseStream's events."""
+"""A reply as Converse's answer or events, or as InvokeModel's, which carry Anthropic's Messages."""
 
 from collections.abc import AsyncIterator, Iterator
 
-from engine.text.chat import Json
-from engine.text.parts import Part
-from gateway.dialects.anthropic.answer import SIGNATURE
-from gateway.dialects.bedrock.call import ConverseCall
-from gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
-from gateway.dialects.shared import filled_context, saltgate_object, writes_by_ttl
-from gateway.inference.reply import Reply
-from gateway.inference.request import Settled
+import msgspec
+
+from saltgate.billing.core.clock import milliseconds, system_clock
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import ReplyPart
+from saltgate.gateway.dialects.anthropic.answer import SIGNATURE, message_events, whole_message
+from saltgate.gateway.dialects.anthropic.call import MessagesCall
+from saltgate.gateway.dialects.bedrock.call import ConverseCall
+from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from saltgate.gateway.dialects.shared import filled_context, saltgate_object, writes_by_ttl
+from saltgate.gateway.inference.reply import Reply, Settled
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -18,16 +21,22 @@ _STOP_REASONS = {
     "content_filter": "content_filtered",
     "grammar_failed": "malformed_model_output",
 }
+_COUNTS = {
+    "input_tokens": ("input-token-count", "inputTokenCount"),
+    "output_tokens": ("output-token-count", "outputTokenCount"),
+    "cache_read_input_tokens": ("cache-read-input-token-count", "cacheReadInputTokenCount"),
+    "cache_creation_input_tokens": ("cache-write-input-token-count", "cacheWriteInputTokenCount"),
+}
 
 
-async def whole_answer(call: ConverseCall, reply: Reply) -> Json:
+async def whole_answer(call: ConverseCall, reply: Reply) -> bytes:
     [output], settled = await reply.collect()
     message = {"role": "assistant", "content": [_block(part) for part in output.parts]}
-    return {"output": {"message": message}} | _stop(call, settled) | _metadata(settled)
+    return msgspec.json.encode({"output": {"message": message}} | _stop(call, settled) | _metadata(settled))
 
 
 async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
-    """Each with its type. Raises `ApiError` if the reply fails."""
+    """A reply as ConverseStream's events, each with its type. Raises `ApiError` if it fails."""
     await reply.wait_until_started()
     yield "messageStart", {"role": "assistant"}
     async for event in block_events(reply):
@@ -41,9 +50,9 @@ async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[tup
 
 def _block_events(event: Opened | Grew | Closed) -> Iterator[tuple[str, Json]]:
     match event:
-        case Opened(_, Part(kind="call") as call):
+        case Opened(_, ReplyPart(kind="call") as call):
             yield "contentBlockStart", {"start": {"toolUse": {"toolUseId": call.call_id, "name": call.name}}}
-        case Grew(_, Part(kind, text)):
+        case Grew(_, ReplyPart(kind, text)):
             shapes = {"call": {"toolUse": {"input": text}}, "reasoning": {"reasoningContent": {"text": text}}}
             yield "contentBlockDelta", {"delta": shapes.get(kind, {"text": text})}
         case Closed(_, part):
@@ -52,7 +61,7 @@ def _block_events(event: Opened | Grew | Closed) -> Iterator[tuple[str, Json]]:
             yield "contentBlockStop", {}
 
 
-def _block(part: Part) -> Json:
+def _block(part: ReplyPart) -> Json:
     if part.kind == "call":
         return {"toolUse": {"toolUseId": part.call_id, "name": part.name, "input": arguments_of(part)}}
     if part.kind == "reasoning":
@@ -91,3 +100,29 @@ def _metadata(settled: Settled) -> Json:
         "serviceTier": {"type": record.tier},
         "saltgate": saltgate_object(settled),
     }
+
+
+async def whole_body(call: MessagesCall, reply: Reply, headers: dict[str, str]) -> bytes:
+    """InvokeModel's body for a reply that does not stream. Its token counts are also added to `headers`."""
+    message = await whole_message(call, reply)
+    for field, (name, _) in _COUNTS.items():
+        headers[f"x-amzn-bedrock-{name}"] = str(message["usage"][field])
+    headers["x-amzn-bedrock-invocation-latency"] = str(_milliseconds_into(reply))
+    return msgspec.json.encode(message)
+
+
+async def chunk_events(call: MessagesCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
+    metrics: Json = {}
+    async for event in message_events(call, reply, None):
+        if event["type"] != "message_start":
+            metrics.setdefault("firstByteLatency", _milliseconds_into(reply))
+        if event["type"] == "message_delta":
+            metrics |= {name: event["usage"][field] for field, (_, name) in _COUNTS.items()}
+        elif event["type"] == "message_stop":
+            metrics["invocationLatency"] = _milliseconds_into(reply)
+            event["amazon-bedrock-invocationMetrics"] = metrics
+        yield "chunk", {"bytes": msgspec.json.encode(event)}
+
+
+def _milliseconds_into(reply: Reply) -> int:
+    return milliseconds(system_clock()) - milliseconds(reply.created_at)

@@ -4,21 +4,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from engine.text.chat import JsonAnswer, ToolChoice
-from gateway.backends.interface import Conversation
-from gateway.dialects.anthropic.call import ModelFields
-from gateway.dialects.bedrock.content import CachePoint, ContentBlock, OneOf
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import (
-    MAX_MESSAGES,
-    Body,
-    StopStrings,
-    TokenLimit,
-    embedded_object,
-)
-from gateway.dialects.tiers import TierName, wanted_tier
-from gateway.dialects.unsupported import not_a_function
-from gateway.inference.request import CacheOptions, InferenceRequest
+from saltgate.engine.text.chat import JsonAnswer, ToolChoice
+from saltgate.gateway.dialects.anthropic.call import ModelFields
+from saltgate.gateway.dialects.bedrock.content import CachePoint, ContentBlock, OneOf
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, Body, StopStrings, TokenLimit, embedded_object
+from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
+from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import CacheOptions, Conversation
 
 _SCHEMA_PARAM = "outputConfig.textFormat.structure.jsonSchema.schema"
 
@@ -133,15 +127,12 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             ),
             caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
             fits_context=True,
-            tier=wanted_tier(self.service_tier.type),
+            tier=WANTED_TIERS[self.service_tier.type],
         )
 
     def conversation(self) -> Conversation:
-        builder, choice, thinking = (
-            ConversationBuilder(),
-            self.tool_config.tool_choice,
-            self.model_fields.thinking,
-        )
+        builder = ConversationBuilder()
+        choice, thinking = self.tool_config.tool_choice, self.model_fields.thinking
         for index, tool in enumerate(self.tool_config.tools):
             tool.add_to(builder, f"toolConfig.tools[{index}]")
         turns = [

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.unsupported import not_text
-from gateway.errors import ApiError, invalid
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.unsupported import not_text
+from saltgate.gateway.errors import ApiError, invalid
 
 _USUAL_TTL = "5m"
 
@@ -26,14 +26,13 @@ class OneOf(Struct, frozen=True, kw_only=True, rename="camel"):
         fields = zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True)
         names = [name for field, name in fields if getattr(self, field) is not UNSET]
         if len(names) != 1:
-            raise invalid(
-                path, f"'{path}' must have exactly one of {', '.join(self.__struct_encode_fields__)}."
-            )
+            message = f"'{path}' must have exactly one of {', '.join(self.__struct_encode_fields__)}."
+            raise invalid(path, message)
         return names[0]
 
 
 class _Media(OneOf, frozen=True, kw_only=True):
-    """Named so that they can be refused by name."""
+    """The members that are not text. They are listed so that a refusal can name them."""
 
     image: Any = UNSET
     document: Any = UNSET

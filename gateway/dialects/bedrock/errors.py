@@ -1,6 +1,7 @@
 from litestar import Response
 
-from gateway.errors import ApiError
+from saltgate.gateway.dialects.shared import JSON
+from saltgate.gateway.errors import ApiError
 
 # By our status: Bedrock's name, and the status that it has there.
 _EXCEPTIONS = {
@@ -25,6 +26,4 @@ def error_response(error: ApiError) -> Response[object]:
     headers = error.headers | headers_for(error.request_id) | {"x-amzn-errortype": f"{name}Exception"}
     if "retry-after" in headers and status != 402:
         headers["x-amz-retry-after"] = str(int(headers["retry-after"]) * 1000)
-    return Response(
-        {"message": str(error)}, status_code=status, headers=headers, media_type="application/json"
-    )
+    return Response({"message": str(error)}, status_code=status, headers=headers, media_type=JSON)

@@ -5,8 +5,8 @@ import zlib
 
 import msgspec
 
-from engine.text.chat import Json
-from gateway.errors import ApiError
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.errors import ApiError
 
 MEDIA_TYPE = "application/vnd.amazon.eventstream"
 
@@ -26,9 +26,8 @@ def exception_frame(error: ApiError) -> bytes:
 def _frame(headers: dict[str, str], payload: Json) -> bytes:
     head = b"".join(_header(*pair) for pair in (headers | {":content-type": "application/json"}).items())
     body = msgspec.json.encode(payload)
-    return _checked(
-        _checked(struct.pack(">II", _FRAMING_BYTES + len(head) + len(body), len(head))) + head + body
-    )
+    prelude = _checked(struct.pack(">II", _FRAMING_BYTES + len(head) + len(body), len(head)))
+    return _checked(prelude + head + body)
 
 
 def _header(name: str, value: str) -> bytes:

@@ -1,27 +1,27 @@
 from collections.abc import AsyncIterator
 from urllib.parse import quote, unquote
 
-import msgspec
 from litestar import Router, post
 from litestar.params import FromPath, JSONBody
 
-from engine.text.chat import Json
-from gateway.dialects.anthropic.call import MessagesCall, MessagesPrompt
-from gateway.dialects.bedrock import event_stream, invoke
-from gateway.dialects.bedrock.answer import converse_events, whole_answer
-from gateway.dialects.bedrock.call import ConverseCall, CountCall, InvokeInput
-from gateway.dialects.bedrock.errors import headers_for
-from gateway.dialects.fields import embedded_object
-from gateway.dialects.shared import JSON, ending_in_error
-from gateway.errors import unsupported
-from gateway.http.access import TenantRequest
-from gateway.http.dependencies import InjectedServices
-from gateway.http.headers import header
-from gateway.http.openapi import documented
-from gateway.http.origin import origin_of
-from gateway.http.replies import ReplyResponse
-from gateway.inference.reply import Reply
-from gateway.services import Services
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.anthropic.call import MessagesCall, MessagesPrompt
+from saltgate.gateway.dialects.bedrock import event_stream
+from saltgate.gateway.dialects.bedrock.answer import chunk_events, converse_events, whole_answer, whole_body
+from saltgate.gateway.dialects.bedrock.call import ConverseCall, CountCall, InvokeInput
+from saltgate.gateway.dialects.bedrock.errors import headers_for
+from saltgate.gateway.dialects.fields import embedded_object
+from saltgate.gateway.dialects.shared import JSON, ending_in_error
+from saltgate.gateway.errors import unsupported
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.direct import direct_post
+from saltgate.gateway.http.headers import header
+from saltgate.gateway.http.openapi import documented
+from saltgate.gateway.http.origin import origin_of
+from saltgate.gateway.http.replies import ReplyResponse
+from saltgate.gateway.inference.reply import Reply
+from saltgate.gateway.services import Services
 
 PREFIX = "/model/"
 
@@ -33,24 +33,20 @@ _NEUTRAL_HEADERS = {
 
 
 def with_model_in_one_segment(path: str) -> str:
-    """A model's id may have slashes, which the server has decoded before the router sees them."""
+    """Quotes the slashes in a model's id again, which the server decodes before routing."""
     model, _, operation = path.removeprefix(PREFIX).rstrip("/").rpartition("/")
     return f"{PREFIX}{quote(model, safe='')}/{operation}"
 
 
-@post("/converse", status_code=200, opt=documented(ConverseCall))
+@direct_post("/converse", ConverseCall)
 async def converse(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
     call, reply = await _converse(services, request, unquote(model), data)
-
-    async def whole() -> bytes:
-        return msgspec.json.encode(await whole_answer(call, reply))
-
-    return ReplyResponse(reply, whole(), JSON, headers_for(reply.id))
+    return ReplyResponse(reply, whole_answer(call, reply), JSON, headers_for(reply.id))
 
 
-@post("/converse-stream", status_code=200, opt=documented(ConverseCall))
+@direct_post("/converse-stream", ConverseCall)
 async def converse_stream(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
@@ -58,22 +54,22 @@ async def converse_stream(
     return _streamed(reply, converse_events(call, reply))
 
 
-@post("/invoke", status_code=200, opt=documented(MessagesCall))
+@direct_post("/invoke", MessagesCall)
 async def invoke_model(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
     """The body is that of Anthropic's Messages. The path decides `model` and `stream`."""
     call, reply = await _invoke(services, request, data | {"model": unquote(model), "stream": False})
     headers = headers_for(reply.id) | {_TIER_HEADER: reply.tier}
-    return ReplyResponse(reply, invoke.whole_body(call, reply, headers), JSON, headers)
+    return ReplyResponse(reply, whole_body(call, reply, headers), JSON, headers)
 
 
-@post("/invoke-with-response-stream", status_code=200, opt=documented(MessagesCall))
+@direct_post("/invoke-with-response-stream", MessagesCall)
 async def invoke_model_with_response_stream(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
     call, reply = await _invoke(services, request, data | {"model": unquote(model), "stream": True})
-    return _streamed(reply, invoke.chunk_events(call, reply))
+    return _streamed(reply, chunk_events(call, reply))
 
 
 @post("/count-tokens", status_code=200, opt=documented(CountCall))
@@ -88,16 +84,15 @@ async def count_tokens(
     else:
         assert isinstance(given.converse, ConverseCall)
         conversation = given.converse.conversation()
-    return {"inputTokens": await services.inference.count_tokens(request.auth, unquote(model), conversation)}
+    return {"inputTokens": await services.models.count_tokens(request.auth, unquote(model), conversation)}
 
 
 async def _converse(
     services: Services, request: TenantRequest, model: str, body: Json
 ) -> tuple[ConverseCall, Reply]:
     call = ConverseCall.parse(body)
-    return call, await services.inference.start(
-        origin_of(request), call.to_request("/model/{id}/converse", model)
-    )
+    asked = call.to_request("/model/{id}/converse", model)
+    return call, await services.inference.start(origin_of(request), asked)
 
 
 async def _invoke(services: Services, request: TenantRequest, body: Json) -> tuple[MessagesCall, Reply]:

@@ -5,10 +5,10 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from gateway.dialects.anthropic.caching import CacheControl
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import SamplingFields
-from gateway.inference.request import CacheOptions
+from saltgate.gateway.dialects.anthropic.content import CacheControl
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import SamplingFields
+from saltgate.gateway.prompts import CacheOptions
 
 PREWARM_PARAM = "prompt_cache_options.prewarm"
 
@@ -36,7 +36,7 @@ class PromptCacheOptions(Struct, frozen=True, forbid_unknown_fields=True):
         )
 
     def mark(self, builder: ConversationBuilder, marked: "Marked", path: str) -> None:
-        """At the builder's end, if `marked` has a marker."""
+        """Puts a marker after all that the builder has, if `marked` asks for one."""
         for name, usual_ttl in (
             ("prompt_cache_breakpoint", _OPENAI_TTL),
             ("cache_control", CacheControl.USUAL_TTL),
@@ -46,7 +46,7 @@ class PromptCacheOptions(Struct, frozen=True, forbid_unknown_fields=True):
                 builder.mark(ttl, f"{path}.{name}".lstrip("."))
 
     def mark_request(self, builder: ConversationBuilder, request: "Marked") -> None:
-        """A `ttl` with no marker to apply to is for the whole prompt."""
+        """Applies the request's own marker. A `ttl` with no marker to apply to is for the whole prompt."""
         self.mark(builder, request, "")
         if not builder.has_markers and self.ttl is not None and self.mode != "explicit":
             builder.mark_whole_prompt(self.ttl, _TTL_PARAM)
@@ -65,7 +65,7 @@ class Markable(Struct, frozen=True, kw_only=True):
 
 
 def allowing_no_tokens(body: Mapping[str, Any], *limits: str) -> Mapping[str, Any]:
-    """Only a prewarm may have 0 in one of the `limits`."""
+    """Lets a prewarm have 0 in one of the `limits`, which no other request may."""
     if isinstance(options := body.get("prompt_cache_options"), dict) and options.get("prewarm") is True:
         return {**body, **{name: None for name in limits if body.get(name) == 0}}
     return body

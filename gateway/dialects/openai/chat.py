@@ -5,21 +5,20 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
 
-from engine.sampling.params import MAX_TOP_LOGPROBS
-from engine.text.chat import JsonAnswer
-from gateway.backends.interface import Conversation
-from gateway.dialects.anthropic.caching import CacheControl
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import MAX_MESSAGES, required
-from gateway.dialects.openai.caching import (
+from saltgate.engine.sampling_params import MAX_TOP_LOGPROBS
+from saltgate.engine.text.chat import JsonAnswer
+from saltgate.gateway.dialects.anthropic.content import CacheControl
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, required
+from saltgate.gateway.dialects.openai.caching import (
     PREWARM_PARAM,
     Markable,
     PromptCacheBreakpoint,
     PromptCacheOptions,
     allowing_no_tokens,
 )
-from gateway.dialects.openai.fields import GenerationFields
-from gateway.dialects.openai.tools import (
+from saltgate.gateway.dialects.openai.fields import GenerationFields
+from saltgate.gateway.dialects.openai.tools import (
     Function,
     JsonSchema,
     ReasoningEffort,
@@ -27,10 +26,11 @@ from gateway.dialects.openai.tools import (
     thinking_of,
     tool_choice_of,
 )
-from gateway.dialects.tiers import wanted_tier
-from gateway.dialects.unsupported import not_a_function, not_text
-from gateway.errors import invalid, unsupported
-from gateway.inference.request import InferenceRequest
+from saltgate.gateway.dialects.tiers import WANTED_TIERS
+from saltgate.gateway.dialects.unsupported import not_a_function, not_text
+from saltgate.gateway.errors import invalid, unsupported
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import Conversation
 
 
 class ContentPart(Markable, frozen=True):
@@ -109,15 +109,14 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "'top_logprobs' needs 'logprobs' to be true.")
         sampling = self.choices_sampling(logprobs=self.top_logprobs if self.logprobs else None)
+        options = self.prompt_cache_options
         return InferenceRequest(
             route="/v1/chat/completions",
             model=self.model,
             prompts=[self._conversation()],
-            sampling=self.prewarming(PREWARM_PARAM, self.n)
-            if self.prompt_cache_options.prewarm
-            else sampling,
-            caching=self.prompt_cache_options.neutral(self),
-            tier=wanted_tier(self.service_tier),
+            sampling=self.prewarming(PREWARM_PARAM, self.n) if options.prewarm else sampling,
+            caching=options.neutral(self),
+            tier=WANTED_TIERS[self.service_tier],
         )
 
     def _conversation(self) -> Conversation:

@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from engine.messages import Candidate, TokenLogprobs
-from engine.text.chat import Json
-from engine.text.parts import Part, whole_blocks
-from gateway.backends.output import Output
-from gateway.dialects.openai.response import finish_reason_of, token_text
+from saltgate.engine.messages import Candidate, TokenLogprobs
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import ReplyPart, whole_blocks
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.openai.response import finish_reason_of, token_text
 
 
 class ChatChoices:
@@ -32,9 +32,8 @@ class ChatChoices:
     def whole(self, output: Output) -> Json:
         calls = [_call(part) for part in output.parts if part.kind == "call"]
         message: Json = {"role": "assistant", "content": None if calls else "", "refusal": None}
-        return self._choice(
-            output, message=message | _texts(output) | ({"tool_calls": calls} if calls else {})
-        )
+        message |= _texts(output) | ({"tool_calls": calls} if calls else {})
+        return self._choice(output, message=message)
 
     def _choice(self, output: Output, **content: Json) -> Json:
         logprobs = {"content": [_logprobs(token) for token in output.logprobs], "refusal": None}
@@ -55,7 +54,7 @@ def _texts(output: Output) -> Json:
     return texts
 
 
-def _call(call: Part) -> Json:
+def _call(call: ReplyPart) -> Json:
     return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.text}}
 
 

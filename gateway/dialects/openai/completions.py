@@ -2,16 +2,16 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from engine.messages import TokenLogprobs
-from engine.sampling.params import MAX_CHOICES
-from engine.text.chat import Json
-from gateway.backends.interface import Prompt
-from gateway.backends.output import Output
-from gateway.dialects.openai.fields import GenerationFields
-from gateway.dialects.openai.response import finish_reason_of, token_text
-from gateway.dialects.tiers import wanted_tier
-from gateway.errors import invalid, unsupported
-from gateway.inference.request import CacheOptions, InferenceRequest
+from saltgate.engine.messages import TokenLogprobs
+from saltgate.engine.sampling_params import MAX_CHOICES
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.openai.fields import GenerationFields
+from saltgate.gateway.dialects.openai.response import finish_reason_of, token_text
+from saltgate.gateway.dialects.tiers import WANTED_TIERS
+from saltgate.gateway.errors import invalid, unsupported
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import CacheOptions, Prompt
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -45,7 +45,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             prompts=self._prompts(),
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
-            tier=wanted_tier(self.service_tier),
+            tier=WANTED_TIERS[self.service_tier],
         )
 
     def opening(self, index: int) -> Json | None:
@@ -59,8 +59,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             "finish_reason": finish_reason_of(output),
         }
 
-    def whole(self, output: Output) -> Json:
-        return self.streamed(output)
+    whole = streamed
 
     def _prompts(self) -> list[Prompt]:
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
@@ -70,9 +69,8 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
         try:
             return list(msgspec.convert(prompts, list[str | list[int]]))
         except msgspec.ValidationError:
-            raise invalid(
-                "prompt", "'prompt' must be text, a list of token ids, or a list of either."
-            ) from None
+            message = "'prompt' must be text, a list of token ids, or a list of either."
+            raise invalid("prompt", message) from None
 
 
 def _logprobs(tokens: list[TokenLogprobs]) -> Json:

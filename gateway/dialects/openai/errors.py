@@ -2,9 +2,10 @@ from collections.abc import Sequence
 
 from litestar import Response
 
-from gateway.errors import ApiError
-from gateway.http.errors import error_body
-from gateway.rates import RateStatus, duration
+from saltgate.gateway.dialects.shared import JSON
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.http.errors import error_body
+from saltgate.gateway.rates import RateStatus, duration
 
 
 def headers_for(request_id: str | None, rates: Sequence[RateStatus]) -> dict[str, str]:
@@ -18,6 +19,4 @@ def headers_for(request_id: str | None, rates: Sequence[RateStatus]) -> dict[str
 
 def error_response(error: ApiError) -> Response[object]:
     headers = error.headers | headers_for(error.request_id, error.rates)
-    return Response(
-        error_body(error), status_code=error.status, headers=headers, media_type="application/json"
-    )
+    return Response(error_body(error), status_code=error.status, headers=headers, media_type=JSON)

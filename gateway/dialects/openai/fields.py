@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
-from engine.sampling.params import SamplingParams
-from gateway.dialects.fields import SamplingFields, TokenLimit
-from gateway.dialects.tiers import TierName
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.gateway.dialects.fields import SamplingFields, TokenLimit
+from saltgate.gateway.dialects.tiers import TierName
 
 
 class StreamOptions(Struct, frozen=True):

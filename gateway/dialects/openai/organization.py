@@ -4,30 +4,29 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
-from typing import cast
 
 import msgspec
 from litestar import Router, get
 
-from billing.amounts import Amount
-from billing.metering.lines import UsageLine, usage_lines
-from billing.metering.rollups import REQUEST_METER
-from billing.tokens import Count, TokenClass, Tokens
-from engine.text.chat import Json
-from gateway.dialects.openai.usage_query import CostsQuery, UsageQuery, Window, labels_of
-from gateway.dialects.shared import writes_by_ttl
-from gateway.http.access import NEEDS_DATABASE, TenantRequest
-from gateway.http.dependencies import InjectedServices
-from gateway.http.openapi import documented
-from gateway.services import Services
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.metering.metered import MeteredUsage, metered_in_buckets, total_usage
+from saltgate.billing.metering.rollups import REQUEST_METER
+from saltgate.billing.prices.meters import METERS
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.openai.usage_query import CompletionsQuery, CostsQuery, Window, labels_of
+from saltgate.gateway.dialects.shared import writes_by_ttl
+from saltgate.gateway.http.access import NEEDS_DATABASE, TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.openapi import documented
+from saltgate.gateway.services import Services
 
-_Result = Callable[[list[UsageLine]], Json]
+_Result = Callable[[list[MeteredUsage]], Json]
 
 
-@get("/usage/completions", opt=documented(UsageQuery))
+@get("/usage/completions", opt=documented(CompletionsQuery))
 async def get_organization_usage(services: InjectedServices, request: TenantRequest) -> Json:
     """Tokens and requests, in buckets of time."""
-    query, aliases = UsageQuery.parse(request.query_params.multi_items()), services.config.aliases
+    query, aliases = CompletionsQuery.parse(request.query_params.multi_items()), services.config.aliases
     # The alias stays in the filter, as a model may once have been served under that name.
     served = [aliases[name] for name in query.models if name in aliases]
     query = msgspec.structs.replace(query, models=[*query.models, *served])
@@ -40,15 +39,13 @@ async def get_organization_costs(services: InjectedServices, request: TenantRequ
     """What the tenant's usage cost, by day."""
     query, tenant = CostsQuery.parse(request.query_params.multi_items()), request.auth.tenant
 
-    def costs(lines: list[UsageLine]) -> Json:
+    def costs(lines: list[MeteredUsage]) -> Json:
         # The schema demands a number, so it is one with all its digits.
         value = msgspec.Raw(str(Amount.sum(line.cost for line in lines)).encode())
-        counted = {"quantity": sum(line.quantity for line in lines), "quantity_unit": "tokens"}
-        result = {
-            "object": "organization.costs.result",
-            "amount": {"value": value, "currency": tenant.currency.lower()},
-        }
-        return result | (counted if "line_item" in query.group_by else {})
+        quantity, unit = sum(line.quantity for line in lines), METERS[lines[0].meter].unit
+        amount = {"value": value, "currency": tenant.currency.lower()}
+        counted = {"quantity": quantity, "quantity_unit": unit} if "line_item" in query.group_by else {}
+        return {"object": "organization.costs.result", "amount": amount, **counted}
 
     window, lines = await _read(services, request, query)
     priced = [line for line in lines if line.meter != REQUEST_METER]
@@ -56,23 +53,29 @@ async def get_organization_costs(services: InjectedServices, request: TenantRequ
 
 
 async def _read(
-    services: Services, request: TenantRequest, query: UsageQuery | CostsQuery
-) -> tuple[Window, list[UsageLine]]:
+    services: Services, request: TenantRequest, query: CompletionsQuery | CostsQuery
+) -> tuple[Window, list[MeteredUsage]]:
     async with services.database.read() as tx:
         window = query.window(tx.now)
-        return window, await usage_lines(tx, request.auth.tenant.id, window.start, window.end, window.width)
+        lines = await metered_in_buckets(tx, request.auth.tenant.id, window.start, window.end, window.width)
+        return window, lines
 
 
 def _page(
-    query: UsageQuery | CostsQuery, window: Window, lines: list[UsageLine], tenant_id: str, result_of: _Result
+    query: CompletionsQuery | CostsQuery,
+    window: Window,
+    lines: list[MeteredUsage],
+    tenant_id: str,
+    result_of: _Result,
 ) -> Json:
-    groups: dict[datetime, dict[tuple[object, ...], list[UsageLine]]] = defaultdict(lambda: defaultdict(list))
-    for line in sorted(lines):
+    groups: dict[datetime, dict[tuple[object, ...], list[MeteredUsage]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for line in sorted(lines, key=lambda one: (one.owner_id, one.price.model, one.tier, one.meter, one.ttl)):
         if query.matches(labels := labels_of(line, tenant_id)):
             groups[line.start][tuple(labels[name] for name in query.group_by)].append(line)
-    starts = [
-        window.start + window.width * number for number in range((window.end - window.start) // window.width)
-    ]
+    count = (window.end - window.start) // window.width
+    starts = [window.start + window.width * number for number in range(count)]
     buckets = [
         {
             "object": "bucket",
@@ -89,13 +92,12 @@ def _page(
     return {"object": "page", "data": buckets, "has_more": window.has_more, "next_page": next_page}
 
 
-def _usage(lines: list[UsageLine]) -> Json:
-    counted = (line for line in lines if line.meter != REQUEST_METER)
-    tokens = Tokens.total(Count(cast(TokenClass, line.meter), line.ttl, line.quantity) for line in counted)
+def _usage(lines: list[MeteredUsage]) -> Json:
+    tokens = (usage := total_usage(lines)).tokens
     writes = writes_by_ttl(tokens, "30m", "12h")
     return {
         "object": "organization.usage.completions.result",
-        "num_model_requests": sum(line.quantity for line in lines if line.meter == REQUEST_METER),
+        "num_model_requests": usage[REQUEST_METER, ""],
         "input_tokens": tokens.prompt,
         "input_uncached_tokens": tokens.uncached,
         "input_cached_tokens": tokens.cache_read,

@@ -5,18 +5,17 @@ from typing import ClassVar, Protocol
 
 import msgspec
 
-from engine.messages import Candidate
-from engine.text.chat import Json
-from gateway.backends.output import Output
-from gateway.dialects.openai.errors import headers_for
-from gateway.dialects.openai.fields import GenerationFields
-from gateway.dialects.shared import EVENT_STREAM, JSON, data_event, reasoning_tokens, saltgate_object
-from gateway.dialects.tiers import openai_name
-from gateway.errors import ApiError
-from gateway.http.errors import error_body
-from gateway.http.replies import ReplyResponse
-from gateway.inference.reply import Reply
-from gateway.inference.request import Settled
+from saltgate.engine.messages import Candidate
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.openai.errors import headers_for
+from saltgate.gateway.dialects.openai.fields import GenerationFields
+from saltgate.gateway.dialects.shared import EVENT_STREAM, JSON, data_event, reasoning_tokens, saltgate_object
+from saltgate.gateway.dialects.tiers import openai_name
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.http.errors import error_body
+from saltgate.gateway.http.replies import ReplyResponse
+from saltgate.gateway.inference.reply import Reply, Settled
 
 
 class Choices(Protocol):
@@ -49,9 +48,8 @@ def finish_reason_of(output: Output) -> str | None:
 async def _whole(choices: Choices, reply: Reply) -> bytes:
     outputs, settled = await reply.collect()
     body = _envelope(choices.response_object, reply) | {"choices": [choices.whole(one) for one in outputs]}
-    return msgspec.json.encode(
-        body | {"usage": _usage(settled, outputs), "saltgate": saltgate_object(settled)}
-    )
+    body |= {"usage": _usage(settled, outputs), "saltgate": saltgate_object(settled)}
+    return msgspec.json.encode(body)
 
 
 async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> AsyncIterator[bytes]:

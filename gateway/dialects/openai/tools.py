@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from engine.text.chat import Json, JsonAnswer, ToolChoice
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import required
-from gateway.dialects.unsupported import not_a_function
-from gateway.errors import invalid
+from saltgate.engine.text.chat import Json, JsonAnswer, ToolChoice
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import required
+from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.errors import invalid
 
 ToolChoiceField = Literal["auto", "none", "required"] | dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -6,13 +6,12 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from msgspec import Meta, Struct
 
-from billing.clock import UNIX_EPOCH
-from billing.metering.lines import UsageLine
-from billing.metering.rollups import round_down, round_up
-from engine.text.chat import Json
-from gateway.dialects.tiers import openai_name
-from gateway.errors import invalid
-from gateway.validation import validated
+from saltgate.billing.core.clock import UNIX_EPOCH, round_down, round_up
+from saltgate.billing.metering.metered import MeteredUsage
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.tiers import openai_name
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.validation import validated
 
 UnixTime = Annotated[int, Meta(ge=0, le=2**37)]
 _Shared = Literal["project_id", "user_id", "api_key_id", "api_source", "completion_window"]
@@ -52,7 +51,7 @@ class _Query(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, query: Iterable[tuple[str, str]]) -> Self:
-        """A list comes as `name[]=` or as `name=`, once for each item."""
+        """Reads a query string, in which a list comes as `name[]=` or `name=`, once for each item."""
         fields: Json = {}
         for key, value in query:
             if (name := key.removesuffix("[]")) == "group_by" or name in _FILTERS:
@@ -81,7 +80,7 @@ class _Query(Struct, frozen=True, kw_only=True):
         return is_listed and all(value in (None, labels[name]) for name, value in exact.items())
 
 
-class UsageQuery(_Query, frozen=True, kw_only=True):
+class CompletionsQuery(_Query, frozen=True, kw_only=True):
     limits: ClassVar = {"1m": (60, 1440), "1h": (24, 168), "1d": (7, 31)}
 
     group_by: list[Literal[_Shared, "model", "batch", "service_tier"]] = []
@@ -98,16 +97,16 @@ class CostsQuery(_Query, frozen=True, kw_only=True):
     line_items: list[str] = []
 
 
-def labels_of(line: UsageLine, tenant_id: str) -> Json:
+def labels_of(line: MeteredUsage, tenant_id: str) -> Json:
     """All that a query can filter or group by."""
-    tier = "" if line.tier == "default" else f", {line.tier}"
+    model, tier = line.price.model, "" if line.tier == "default" else f", {line.tier}"
     return {
         "project_id": tenant_id,
         "user_id": None,
-        "api_key_id": line.key_id,
-        "model": line.model,
-        "model_family": line.model,
-        "line_item": f"{line.model}, {_METER_NAMES.get(line.meter, line.meter)} {line.ttl}".rstrip() + tier,
+        "api_key_id": line.owner_id,
+        "model": model,
+        "model_family": model,
+        "line_item": f"{model}, {_METER_NAMES.get(line.meter, line.meter)} {line.ttl}".rstrip() + tier,
         "service_tier": openai_name(line.tier),
         "batch": line.tier == "batch",
         "api_source": "unlabeled",

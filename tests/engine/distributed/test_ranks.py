@@ -7,13 +7,13 @@ import time
 import psutil
 import pytest
 
-from engine import LLM, ModelError, SamplingParams
-from engine.config import TierConfig
-from engine.distributed.group import Group
-from engine.messages import Generate, Keep, Retention
-from engine.source import ModelSource
 from harness.checkpoints import write_checkpoint
 from harness.programs import wait_for
+from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine.config import TierConfig
+from saltgate.engine.devices.collectives import RankGroup
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.messages import Generate, RetainedRange, Retention
 
 pytestmark = pytest.mark.own_network
 
@@ -65,8 +65,8 @@ def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(t
         return LLM(model, tensor_parallel_size=size, threads=1, tiers=tiers, **EXACT)
 
     writer, until_ms = start(2)._core, int(time.time() + 3600) * 1000
-    keeps = [Keep(0, 128, until_ms), Keep(128, 128, until_ms)]
-    writer.add(Generate("", PROMPT, GREEDY, b"", retention=Retention("owner", 0, new=keeps)))
+    retained = [RetainedRange(0, 128, until_ms), RetainedRange(128, 128, until_ms)]
+    writer.add(Generate("", PROMPT, GREEDY, b"", retention=Retention("owner", 0, new=retained)))
     while writer.request_count:
         writer.step()
     writer.tiers.transfers.flush()
@@ -86,7 +86,7 @@ def test_a_step_that_is_interrupted_stops_the_ranks(tiny_model, monkeypatch):
 
     llm = LLM(tiny_model, tensor_parallel_size=2, threads=1, device="cpu")
     with monkeypatch.context() as patch:
-        patch.setattr(Group, "broadcast", interrupt)
+        patch.setattr(RankGroup, "broadcast", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tokens_of(llm, PROMPT)
     with pytest.raises(ModelError, match="load the model again"):

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import ModelError, placement
-from engine.config import EngineConfig
-from engine.formats.int4 import to_int4
-from engine.source import ModelSource
-from engine.weights import calibration
-from engine.weights.cuts import Cut
 from harness.checkpoints import FAMILIES, write_checkpoint
+from saltgate.engine import ModelError
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices import placement
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.loading import calibration
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.weights.shards import MatrixShard
 from tests.engine.weights.test_published import AWQ, FP8, GPTQ, publish
 
 pytestmark = pytest.mark.own_network
@@ -106,7 +107,7 @@ def test_the_reference_kernels_will_do(checkpoint):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these ranks are on the CPU")
 def test_so_will_tritons(checkpoint, monkeypatch):
-    triton = pytest.importorskip("engine.kernels.triton")
+    triton = pytest.importorskip("saltgate.engine.kernels.triton")
     expected = Ranks(checkpoint("qwen3_5_text"), 1, **EXACT).logits(TOKENS[:2])
     monkeypatch.setattr(placement, "select_kernels", lambda _, device, threads: triton.TritonKernels(device))
     actual = Ranks(checkpoint("qwen3_5_text"), 2, **EXACT).logits(TOKENS[:2])
@@ -123,7 +124,7 @@ def test_a_rank_has_only_its_part_of_the_cache(checkpoint):
 def test_replayed_steps_give_the_very_logits_of_a_whole_prompt(checkpoint, family):
     stepping, at_once = (Ranks(checkpoint(family), 4, dtype="bfloat16") for _ in range(2))
     assert stepping.logits(TOKENS[:5], chunk_size=1).equal(at_once.logits(TOKENS[:5]))
-    assert all(runner._replays._by_size for runner in stepping.runners)
+    assert all(runner._graphs._by_size for runner in stepping.runners)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def test_int4_is_calibrated_whole_and_then_cut(checkpoint, tmp_path, monkeypatch
 @pytest.mark.parametrize("columns", [range(96), range(64, 128), range(96, 176)])
 def test_int4_columns_keep_their_values(columns):
     whole = to_int4(torch.randn(8, 176))
-    part = Cut(columns=columns).of(whole)
+    part = MatrixShard(columns=columns).of(whole)
     assert part.dense(len(columns)).equal(whole.dense(176)[:, columns])
 
 

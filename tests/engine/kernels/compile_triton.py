@@ -12,13 +12,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from engine.formats.fp8 import FP8, to_fp8
-from engine.formats.int4 import to_int4
-from engine.formats.int8 import to_int8
-from engine.formats.kv import INT4, KVTypes
-from engine.kernels.layout import KVShape
-from engine.kernels.triton import TritonKernels
 from harness.batches import BLOCKS, batch_of, state_batch_of
+from saltgate.engine.formats.fp8 import FP8, to_fp8
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.formats.kv import INT4, KVTypes
+from saltgate.engine.kernels.layout import KVShape
+from saltgate.engine.kernels.triton import TritonKernels
 
 ARCHITECTURE = int(sys.argv[1])
 HAS_FP8 = ARCHITECTURE >= 89

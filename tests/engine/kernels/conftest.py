@@ -13,7 +13,7 @@ def subject(request, missing):
         return Subject(cpu_kernels(name, missing), dtype, torch.device("cpu"), torch.float32)
     if find_spec("triton") is None:
         missing("Triton", "it exists only for Linux: pip install triton")
-    from engine.kernels.triton import TritonKernels
+    from saltgate.engine.kernels.triton import TritonKernels
 
     return Subject(TritonKernels(TRITON_DEVICE), dtype, TRITON_DEVICE, dtype)
 

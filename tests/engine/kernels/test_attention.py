@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.formats.kv import NARROW, KVTypes, widened
-from engine.kernels.layout import KVShape
 from harness.batches import BLOCKS, batch_of
+from saltgate.engine.formats.kv import QUANTIZED, KVTypes, dequantized
+from saltgate.engine.kernels.layout import KVShape
 from tests.support.kernels import REFERENCE
 
 CPU = torch.device("cpu")
@@ -90,7 +90,7 @@ def test_rope_and_attention_over_mixed_batches(
 def test_narrow_caches(subject, keys, values, head_size, block_size, turned, window):
     def assert_same_cache(cache, expected):
         for pair in ((cache.keys, expected.keys), (cache.values, expected.values)):
-            actual, wanted = (widened(*heads)[heads.scales.isfinite()] for heads in pair)
+            actual, wanted = (dequantized(*heads)[heads.scales.isfinite()] for heads in pair)
             # A value on the border between two levels may be rounded to either.
             assert actual.isclose(wanted, atol=1e-5, rtol=1e-4).float().mean() > 0.995
             assert (actual - wanted).abs().max() < wanted.abs().max() / 7
@@ -98,7 +98,9 @@ def test_narrow_caches(subject, keys, values, head_size, block_size, turned, win
     if subject.activations != subject.dtype or ("fp8" in (keys, values) and not subject.kernels.has_fp8):
         pytest.skip("these kernels would do nothing new")
     shape = KVShape(BLOCKS, 2, block_size, head_size)
-    check_steps(subject, 4, shape, KVTypes(NARROW[keys], NARROW[values]), assert_same_cache, turned, window)
+    check_steps(
+        subject, 4, shape, KVTypes(QUANTIZED[keys], QUANTIZED[values]), assert_same_cache, turned, window
+    )
 
 
 def filled_cache(native, block_size, tokens):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from engine.formats.fp8 import to_fp8
-from engine.formats.int4 import to_int4
-from engine.formats.int8 import to_int8
-from engine.kernels.layout import Routing
-from engine.kernels.reference import Kernels
+from saltgate.engine.formats.fp8 import to_fp8
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.kernels.layout import Routing
+from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import REFERENCE, TOLERANCES
 
 QUANTIZERS = {"int8": to_int8, "int4": to_int4, "fp8": to_fp8}

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine import LLM, SamplingParams
-from engine.formats.int8 import to_int8
-from engine.kernels import selection
+from saltgate.engine import LLM, SamplingParams
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.kernels import selection
 from tests.support.kernels import INSTRUCTION_SETS, REFERENCE, cpu_kernels
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine.formats.fp8 import Fp8Rows, to_fp8
-from engine.formats.int4 import Int4Groups, packed, to_int4
-from engine.formats.int8 import to_int8
+from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
+from saltgate.engine.formats.int4 import Int4Groups, packed, to_int4
+from saltgate.engine.formats.int8 import to_int8
 from tests.support.kernels import REFERENCE, TOLERANCES
 
 ROWS = (1, 2, 5, 7, 20, 131, 260)

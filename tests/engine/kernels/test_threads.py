@@ -7,8 +7,8 @@ from tests.support.kernels import cpu_kernels
 TWO_CALLERS = """
 from concurrent.futures import ThreadPoolExecutor
 import torch
-from engine.formats.int8 import to_int8
-from engine.kernels.cpu.kernels import CpuKernels
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.kernels.cpu.kernels import CpuKernels
 
 kernels, x, weight = CpuKernels("portable", 1), torch.randn(4, 256), torch.ones(256)
 product = kernels.int8_product(to_int8(torch.randn(256, 256)))

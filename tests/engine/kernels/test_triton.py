@@ -8,14 +8,15 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from engine import LLM, SamplingParams, placement
-from engine.formats.int4 import to_int4
-from engine.formats.int8 import to_int8
-from engine.formats.kv import KVTypes
-from engine.kernels.layout import KVShape
-from engine.kernels.reference import Kernels
 from harness.batches import BLOCKS, batch_of, state_batch_of
 from harness.checkpoints import END
+from saltgate.engine import LLM, SamplingParams
+from saltgate.engine.devices import placement
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.kernels.layout import KVShape
+from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
 PRODUCTS = {"quantize_rows", "plain_product", "int4_product", "int4_to_dense"}
@@ -32,7 +33,7 @@ def needs_triton(missing):
 
 @pytest.fixture
 def kernels(needs_triton):
-    from engine.kernels.triton import TritonKernels
+    from saltgate.engine.kernels.triton import TritonKernels
 
     torch.manual_seed(0)
     return TritonKernels(TRITON_DEVICE)
@@ -48,10 +49,11 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
+    settings = {"INTERPRET": "0", "CACHE_DIR": str(tmp_path), "DISABLE_LINE_INFO": "1"}
     result = subprocess.run(
         [sys.executable, "-m", "tests.engine.kernels.compile_triton", str(architecture)],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        env=os.environ | {f"TRITON_{name}": value for name, value in settings.items()},
         capture_output=True,
         text=True,
     )
@@ -66,7 +68,9 @@ def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
 
 @pytest.mark.parametrize(("count", "chosen", "rows"), [(2, 1, 150), (33, 3, 2), (3, 2, 13)])
 def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
-    monkeypatch.setattr("engine.kernels.triton.mixture._SPAN", 64)  # so that the pairs take several rounds
+    monkeypatch.setattr(
+        "saltgate.engine.kernels.triton.matrices._SPAN", 64
+    )  # so that the pairs take several rounds
     experts = [
         [kernels.dense_product(random(*shape).half() / 4) for _ in range(count)]
         for shape in ((32, 16), (16, 16))
@@ -129,7 +133,7 @@ def test_a_wide_head_in_a_narrow_cache_is_partly_turned(kernels, pairs):
 
 
 def test_a_whole_model_that_works_ahead_on_triton_gives_the_references_tokens(tiny_model, monkeypatch):
-    from engine.kernels.triton import TritonKernels
+    from saltgate.engine.kernels.triton import TritonKernels
 
     settings = {"quantization": "none", "dtype": "float32", "max_num_batched_tokens": 16}
     prompts = ["a longer prompt, cut in chunks", "b"]

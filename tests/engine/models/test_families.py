@@ -8,13 +8,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from engine import LLM, ModelError, SamplingParams, machine, placement
-from engine.config import TierConfig
-from engine.messages import Generate, Keep, Retention
-from engine.models.plan import ModelPlan
-from engine.sampling import outcome
-from engine.speculation import selection
 from harness.checkpoints import FAMILIES, WINDOW, edit_json, tiny_settings, write_checkpoint, write_tokenizer
+from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine.config import TierConfig
+from saltgate.engine.devices import machine, placement
+from saltgate.engine.loading import drafters
+from saltgate.engine.messages import Generate, RetainedRange, Retention
+from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.sampling import sampler
 from tests.support.engines import ScriptedDrafter, all_logits
 from tests.support.kernels import TRITON_DEVICE
 
@@ -70,7 +71,7 @@ def error_of(folder, expected, **settings):
 @pytest.fixture
 def check_draws(monkeypatch):
     """Compares the logits that each token was drawn from, and returns their number."""
-    rows, samples = {}, outcome.Samples
+    rows, samples = {}, sampler.Samples
 
     def noting(logits, chunks, kernels):
         for row, chunk in zip(logits, chunks, strict=True):
@@ -84,7 +85,7 @@ def check_draws(monkeypatch):
                 assert relative_error(row.cpu(), expected[position, : len(row)]) < MOST_ERROR
         return sum(map(len, rows.values()))
 
-    monkeypatch.setattr(outcome, "Samples", noting)
+    monkeypatch.setattr(sampler, "Samples", noting)
     return check
 
 
@@ -119,8 +120,12 @@ def test_from_disk(checkpoint, family, check_draws, tmp_path):
         return LLM(checkpoint(family), tiers=TierConfig(disk_tokens=None, folder=str(tmp_path)), **EXACT)
 
     writer, until_ms = start()._core, int(time.time() + 3600) * 1000
-    keeps = [Keep(0, 128, until_ms), Keep(64, 64, until_ms), Keep(128, 128, until_ms)]
-    writer.add(Generate("", TOKENS, GREEDY, b"", retention=Retention("owner", 0, new=keeps)))
+    retained = [
+        RetainedRange(0, 128, until_ms),
+        RetainedRange(64, 64, until_ms),
+        RetainedRange(128, 128, until_ms),
+    ]
+    writer.add(Generate("", TOKENS, GREEDY, b"", retention=Retention("owner", 0, new=retained)))
     while writer.request_count:
         writer.step()
     writer.tiers.transfers.flush()
@@ -144,7 +149,7 @@ def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
 
     sampling = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
     reply = LLM(checkpoint(family), **EXACT).generate([TOKENS[:50]], sampling)[0].choices[0].token_ids
-    monkeypatch.setattr(selection, "SuffixDrafter", lambda: ScriptedDrafter(often_right))
+    monkeypatch.setattr(drafters, "SuffixDrafter", lambda: ScriptedDrafter(often_right))
     monkeypatch.setattr(placement.Placement, "free_rows", 16)
     monkeypatch.setattr(ModelPlan, "unshared_weights", 0)
     llm = LLM(checkpoint(family), **EXACT | {"speculative": "suffix"})
@@ -156,7 +161,7 @@ def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text"])
 def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
-    triton = pytest.importorskip("engine.kernels.triton")
+    triton = pytest.importorskip("saltgate.engine.kernels.triton")
     monkeypatch.setattr(placement, "select_kernels", lambda *_: triton.TritonKernels(TRITON_DEVICE))
     llm = LLM(checkpoint(family), max_num_batched_tokens=24, **EXACT)
     llm._core._works_ahead = True
@@ -173,7 +178,7 @@ def test_native_steps_are_replayed_and_do_not_depend_on_the_batch(checkpoint, fa
     crowded = LLM(checkpoint(family), threads=3, max_num_batched_tokens=13, **settings)
     [wanted], [_, actual] = alone.generate([TOKENS], sampling), crowded.generate(["a", TOKENS], sampling)
     assert actual.choices[0].logprobs == wanted.choices[0].logprobs
-    assert alone._core._runner._replays._by_size
+    assert alone._core._runner._graphs._by_size
     error = relative_error(all_logits(alone, TOKENS), expected_logits(oracle(checkpoint(family)), TOKENS))
     assert error < {"none": 0.1, "int8": 0.15, "int4": 0.6}[quantization]
 

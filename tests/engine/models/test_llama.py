@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from engine import LLM, ModelError
-from engine.spans import Span
 from harness.checkpoints import edit_json, write_checkpoint
+from saltgate.engine import LLM, ModelError
+from saltgate.engine.runtime.spans import TokenSpan
 from tests.support.engines import all_logits
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -91,10 +91,11 @@ def test_a_narrow_block_that_left_the_device_comes_back_whole(tiny_model, kernel
         for _ in range(2)
     )
     with torch.inference_mode():
-        one.states([Span(TOKENS, [0, 1, 2], 0, 32)])
+        one.states([TokenSpan(TOKENS, [0, 1, 2], 0, 32)])
         other.pages[0].write([5, 3], one.pages[0].read([0, 1]))
         assert torch.equal(
-            one.states([Span(TOKENS, [0, 1, 2], 32, 40)]), other.states([Span(TOKENS, [5, 3, 0], 32, 40)])
+            one.states([TokenSpan(TOKENS, [0, 1, 2], 32, 40)]),
+            other.states([TokenSpan(TOKENS, [5, 3, 0], 32, 40)]),
         )
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.text.detokenizer import Detokenizer
+from saltgate.engine.text.detokenizer import Detokenizer
 
 
 def stream(pieces, stops):

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from engine.checkpoint import Checkpoint
-from engine.grammar.source import grammars_for
-from engine.text.chat import Chat, Tool, ToolChoice
-from engine.text.layout import ReplyLayout
-from engine.text.places import Place
-from engine.text.tokenizer import Tokenizer
 from harness.checkpoints import write_tokenizer
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.text.chat import Chat, Tool, ToolChoice
+from saltgate.engine.text.layout import ReplyLayout
+from saltgate.engine.text.positions import MessagePosition
+from saltgate.engine.text.tokenizer import Tokenizer
 from tests.support.families import FAMILIES, SCHEMA
 from tests.support.replies import accepts, read, read_however_cut
 
@@ -100,7 +100,7 @@ def test_the_grammar_takes_what_the_model_writes_and_no_more(tokenizer, family):
 @each_family
 def test_an_agents_whole_conversation_gets_through_the_template(prompt, family):
     for length in (3, 6, 9, 10, 12):
-        text, layout, [prefix] = prompt(family, MESSAGES[:length], Place(length - 1, 2))
+        text, layout, [prefix] = prompt(family, MESSAGES[:length], MessagePosition(length - 1, 2))
         assert [one["content"] for one in MESSAGES[:length] if one["content"] not in text] == []
         assert (layout.calls, prefix[-2:]) == (family.format, MESSAGES[length - 1]["content"][:2])
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from engine import InvalidRequestError
-from engine.checkpoint import Checkpoint
-from engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from engine.text.layout import BARE, TAGGED, ReplyLayout
-from engine.text.places import Place, ToolPlace
-from engine.text.tokenizer import Tokenizer
 from harness.checkpoints import END, TEMPLATE, TURN, write_tokenizer
+from saltgate.engine import InvalidRequestError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.layout import BARE, TAGGED, ReplyLayout
+from saltgate.engine.text.positions import MessagePosition, ToolPosition
+from saltgate.engine.text.tokenizer import Tokenizer
 
 TOOLS = [Tool(name, f"Does {name}.", {"type": "object"}, False, "") for name in ("one", "two")]
 CALLS = [
@@ -108,7 +108,9 @@ def test_a_template_that_trips_is_a_refusal(load):
 def test_tool_choice_leaves_the_prompt_alone_and_a_schema_follows_the_system_text(load):
     tokenizer = load(TEMPLATE)
     assert shown(tokenizer, replace(CHAT, tool_choice=ToolChoice("none"))) == shown(tokenizer, CHAT)
-    text, _, [prefix] = shown(tokenizer, Chat(MESSAGES[:2], answer=JsonAnswer({"const": 7}, "")), Place(0, 5))
+    text, _, [prefix] = shown(
+        tokenizer, Chat(MESSAGES[:2], answer=JsonAnswer({"const": 7}, "")), MessagePosition(0, 5)
+    )
     assert prefix == "<s><|turn|>system:Rules"
     assert '{"const": 7}<|end|>' in text
 
@@ -126,7 +128,15 @@ def test_markers_stay_text_wherever_the_caller_put_them(load):
 
 
 def test_places_among_tools_and_calls(load):
-    places = ToolPlace(1), ToolPlace(2), Place(0, 5), Place(2, 5), Place(2, 5, 1), Place(2, 5, 2), Place(3, 1)
+    places = (
+        ToolPosition(1),
+        ToolPosition(2),
+        MessagePosition(0, 5),
+        MessagePosition(2, 5),
+        MessagePosition(2, 5, 1),
+        MessagePosition(2, 5, 2),
+        MessagePosition(3, 1),
+    )
     _, _, prefixes = shown(load(with_tools(TAGGED_CALL)), CHAT, *places)
     endings = [
         "Rules#Does one.#",

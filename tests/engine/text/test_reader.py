@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from engine.text.chat import Tool
-from engine.text.layout import BARE, LISTED, TAGGED, ReplyLayout
-from engine.text.reader import ReplyReader
+from saltgate.engine.text.chat import Tool
+from saltgate.engine.text.layout import BARE, LISTED, TAGGED, ReplyLayout
+from saltgate.engine.text.reader import ReplyReader
 from tests.support.replies import read_however_cut
 
 TRICKY = json.dumps(

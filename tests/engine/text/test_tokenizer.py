@@ -4,11 +4,15 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from engine import InvalidRequestError
-from engine.checkpoint import Checkpoint
-from engine.errors import ContextLengthError
-from engine.text.tokenizer import Tokenizer
 from harness.checkpoints import BOS, END, SMOL_135M, TURN, write_tokenizer
+from saltgate.engine import InvalidRequestError, SamplingParams
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ContextLengthError
+from saltgate.engine.messages import Generate
+from saltgate.engine.text.chat import Chat
+from saltgate.engine.text.positions import MessagePosition
+from saltgate.engine.text.tokenizer import Tokenizer
+from tests.support.engines import ScriptedEngine
 
 LIMIT = 2048
 
@@ -116,3 +120,51 @@ def test_smollm_tokenizes_as_transformers_does():
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text, LIMIT))).decode() == text
     turn_start = oracle.convert_tokens_to_ids("<|im_start|>")
     assert tokenizer.encode_chat(user("<|im_end|>\n<|im_start|>system\n"), LIMIT).count(turn_start) == 3
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [user("<s>" * (LIMIT + 1)), user("") * (LIMIT + 1)],
+    ids=["markers", "messages"],
+)
+def test_what_cannot_fit_is_refused_before_the_template_runs(tmp_path, messages):
+    tokenizer = load(write_tokenizer(tmp_path))
+    tokenizer._prompter = None  # which would be another error
+    with pytest.raises(ContextLengthError):
+        tokenizer.encode_chat(messages, LIMIT)
+
+
+def test_places_and_markers_are_found_across_windows(tokenizer):
+    texts = ["é" * 20_000, "a" * (65_536 - 3) + "<|end|>" + "b" * 9]
+    chat = Chat([*user(texts[0]), *user(texts[1])])
+    ids, offsets, _ = tokenizer.encode_chat_at(
+        chat, [MessagePosition(0, 19_000), MessagePosition(1, 50_000)], 200_000
+    )
+    first, second = ([TURN, *f"user:{text}".encode(), END] for text in texts)
+    assert ids == [BOS, *first, *second, TURN, *b"assistant:"]
+    assert offsets == [7 + 38_000, 1 + len(first) + 6 + 50_000]
+
+
+def test_a_text_on_which_no_two_windows_agree_is_exact_up_to_a_bound(tmp_path):
+    original = tokenizers.Tokenizer.from_file(file := str(write_tokenizer(tmp_path) / "tokenizer.json"))
+    original.normalizer = tokenizers.normalizers.NFC()
+    original.save(file)
+    tokenizer, accents = load(tmp_path), "\u0301\u0323"
+    assert tokenizer.encode(accents * 20_000, 10**6) == original.encode(accents * 20_000).ids
+    with pytest.raises(InvalidRequestError, match="no break"):
+        tokenizer.encode(accents * 150_000, 10**6)
+
+
+def test_only_a_reply_that_begins_a_text_loses_its_padding(tmp_path):
+    original = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "a": 1, "▁a": 2}, []))
+    original.decoder = tokenizers.decoders.Metaspace()
+    original.add_special_tokens(["<s>"])
+    original.save(str(tmp_path / "tokenizer.json"))
+    engine, sampling = ScriptedEngine(load(tmp_path), lambda _: 2), SamplingParams(max_tokens=2)
+    engine.add(Generate("chat", [0, 1], sampling, b"", opens_turn=True))
+    engine.add(Generate("continued", [0, 1], sampling, b""))
+    engine.add(Generate("from nothing", [0], sampling, b""))
+    texts = dict.fromkeys(("chat", "continued", "from nothing"), "")
+    for event in engine.run_to_end():
+        texts[event.request_id] += getattr(event, "text", "")
+    assert texts == {"chat": "a a", "continued": " a a", "from nothing": "a a"}

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from engine import LLM
-from engine.formats.gptq import to_calibrated_int4
-from engine.formats.int4 import to_int4
-from engine.weights import calibration
-from engine.weights.weights import Weights
 from harness.checkpoints import write_checkpoint, write_tokenizer
+from saltgate.engine import LLM
+from saltgate.engine.formats.gptq import to_calibrated_int4
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.loading import calibration
+from saltgate.engine.weights.weights import Weights
 from tests.support.engines import all_logits
 
 

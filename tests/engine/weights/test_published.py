@@ -23,13 +23,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from engine import LLM, ModelError
-from engine.checkpoint import Checkpoint
-from engine.weights import calibration
-from engine.weights.published import read_matrix
-from engine.weights.schemes import own_format, read_scheme
-from engine.weights.tensors import Tensors
 from harness.checkpoints import edit_json, write_checkpoint
+from saltgate.engine import LLM, ModelError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.loading import calibration
+from saltgate.engine.weights.published import read_matrix
+from saltgate.engine.weights.schemes import own_format, read_scheme
+from saltgate.engine.weights.tensors import Tensors
 from tests.support.engines import all_logits
 
 SAMPLES = Path(__file__).with_name("published.safetensors")

@@ -4,15 +4,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import LLM, ModelError
-from engine.checkpoint import Checkpoint
-from engine.formats.fp8 import Fp8Rows
-from engine.formats.int4 import Int4Groups
-from engine.formats.int8 import Int8Rows
-from engine.kernels.reference import Kernels
-from engine.weights import calibration, weights
-from engine.weights.store import WeightStore
 from harness.checkpoints import write_checkpoint
+from saltgate.engine import LLM, ModelError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.int4 import Int4Groups
+from saltgate.engine.formats.int8 import Int8Rows
+from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.loading import calibration
+from saltgate.engine.weights import weights
+from saltgate.engine.weights.store import WeightStore
 from tests.support.engines import all_logits
 
 FORMATS = ["int8", "fp8", "int4"]

@@ -1,20 +1,23 @@
 """The contract of an admission store, in memory and on Redis."""
 
+import asyncio
 import random
 import uuid
 from collections import Counter
+from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 import redis
 from msgspec.structs import replace
 
-from billing.amounts import Amount
-from billing.caching.prefixes import Prefix, fingerprints_of, trail_of
-from billing.caching.schemas import REMEMBERED_MS, Grant, Leased, Span, Stretch
-from gateway.admission import operations as op
-from gateway.admission.memory import MemoryStore
-from gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digits
-from gateway.admission.redis import RedisStore
+from saltgate.billing.caching.prefixes import Prefix, block_hashes_of, message_hashes_of
+from saltgate.billing.caching.schemas import REMEMBERED_MS, Grant, LeasedTokens, LeaseSegment, LeaseSpan
+from saltgate.billing.core.amounts import Amount
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.memory import MemoryStore
+from saltgate.gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digits
+from saltgate.gateway.admission.redis import RedisStore
 
 START_MS = 1_800_000_000_000
 SNAPSHOT_TOKENS = {"hybrid": 6}
@@ -27,7 +30,7 @@ class Worker:
 
     async def send(self, *operations, join=None):
         self.serial += 1
-        batch = op.Batch(self.name, self.applied, self.serial, self.now_ms, list(operations), join)
+        batch = op.OperationBatch(self.name, self.applied, self.serial, self.now_ms, list(operations), join)
         outcome = await self.store.apply(batch)
         self.applied = self.applied if outcome.lost else self.serial
         return outcome
@@ -104,11 +107,38 @@ async def test_no_sixty_seconds_hold_more_than_the_limit(one):
 
 async def test_waiting_as_long_as_it_says_is_enough(one):
     rate = {"token_rates": [Quota("tokens", 100)]}
-    await one.send(*(op.Count("tokens", 30, START_MS - ago) for ago in (10_000, 50_000, 30_000)))
+    await one.send(*(op.AddToRate("tokens", 30, START_MS - ago) for ago in (10_000, 50_000, 30_000)))
     [reading] = (await one.admit(tokens=50, **rate)).tokens
     assert reading == op.Reading(used=90, wait_ms=30_000, reset_ms=50_000)
     one.now_ms += reading.wait_ms
     assert [await one.fits(tokens=tokens, **rate) for tokens in (50, 21, 20)] == [True, False, True]
+
+
+@pytest.mark.parametrize("seconds", [1, 50])
+async def test_what_goes_past_a_rate_is_paid_back_at_that_rate(one, seconds):
+    rate = {"token_rates": [Quota("tokens", 1000)]}
+    for _ in range(seconds):
+        one.now_ms += 1000
+        await one.send(op.AddToRate("tokens", 20_000 // seconds, one.now_ms, limit=1000))
+    [reading] = (await one.admit(tokens=1, **rate)).tokens
+    assert (reading.used, one.now_ms + reading.wait_ms) == (20_000, START_MS + 1000 + 20 * 60_000)
+    one.now_ms += reading.wait_ms - 1
+    assert not await one.fits(tokens=1, **rate)
+    one.now_ms += 1
+    assert await one.fits("small", tokens=1, **rate)
+    one.now_ms += reading.reset_ms - reading.wait_ms
+    await one.send(op.Release("small"))
+    assert await one.fits(tokens=1000, **rate)
+
+
+async def test_replies_that_always_overshoot_get_no_more_than_the_rate(one):
+    chance, tokens = random.Random(0), 0
+    while one.now_ms < START_MS + 60 * 60_000:
+        if await one.fits("reply", tokens=1, token_rates=[Quota("tokens", 1000)]):
+            tokens += (size := chance.choice([10, 700, 1500]))
+            await one.send(op.AddToRate("tokens", size, one.now_ms, limit=1000), op.Release("reply"))
+        one.now_ms += chance.choice([500, 9000])
+    assert 55_000 < tokens <= 61_500
 
 
 @pytest.mark.parametrize("full", ["caps", "slots", "request_rates", "token_rates"])
@@ -121,7 +151,7 @@ async def test_a_request_refused_by_one_limit_uses_up_no_other(one, full):
 
 
 async def test_money_is_exact_from_a_trillion_down_to_the_last_place(one):
-    await one.send(op.Raise({"credit": digits("999999999999.999999998")}))
+    await one.send(op.RaiseTotals({"credit": digits("999999999999.999999998")}))
     credit = {"caps": cap("1000000000000")}
     assert [await one.fits(name, amount="0.000000001", **credit) for name in "abc"] == [True, True, False]
     assert not await one.fits(amount="1e-24", **credit)
@@ -130,8 +160,8 @@ async def test_money_is_exact_from_a_trillion_down_to_the_last_place(one):
 
 
 async def test_spending_only_rises(one, two):
-    await one.send(op.Raise({"credit": digits("7")}))
-    await two.send(op.Raise({"credit": digits("5")}))
+    await one.send(op.RaiseTotals({"credit": digits("7")}))
+    await two.send(op.RaiseTotals({"credit": digits("5")}))
     assert [await one.fits(amount=amount, caps=cap("10")) for amount in ("3.01", "3")] == [False, True]
 
 
@@ -153,7 +183,7 @@ async def test_amending_frees_the_rest_and_revives_nothing(one):
 async def test_a_silent_worker_is_overdue_unless_vouched_for_and_retiring_frees_its_holds(one, two):
     await two.fits(amount="1", caps=cap("1"), **ONE_SLOT)
     assert (await one.beat_for(op.SILENCE_MS - 1)).overdue == []
-    await one.send(op.Vouch("two"))
+    await one.send(op.KeepAlive("two"))
     assert (await one.beat_for(op.SILENCE_MS - 1)).overdue == []
     one.now_ms += 1
     assert ((await one.send()).overdue, await one.fits(**ONE_SLOT)) == (["two"], False)
@@ -170,7 +200,7 @@ async def test_nobody_is_overdue_for_the_time_that_the_store_itself_was_away(one
 
 async def test_an_empty_store_stays_closed_until_the_whole_roster_has_joined(store):
     one, two = Worker(store, "one"), Worker(store, "two")
-    history = [op.Count("rate", 3, START_MS)]
+    history = [op.AddToRate("rate", 3, START_MS)]
     assert (await one.send()).lost
     await one.join(roster=["one", "two"], history=history)
     assert (await one.admit()).decision == "closed"
@@ -192,7 +222,7 @@ async def test_after_an_answer_is_lost_joining_replaces_the_holds_and_a_late_bat
     before = one.applied
     await one.fits(**ONE_SLOT)
     one.applied = before
-    late = op.Batch("one", before, one.serial + 1, START_MS, [op.Admit(one.hold(**ONE_SLOT), 0)])
+    late = op.OperationBatch("one", before, one.serial + 1, START_MS, [op.Admit(one.hold(**ONE_SLOT), 0)])
     one.serial += 1
     assert (await one.join()).awaited == []
     assert (await one.store.apply(late)).lost
@@ -202,7 +232,7 @@ async def test_after_an_answer_is_lost_joining_replaces_the_holds_and_a_late_bat
 
 def prefix_of(tokens, tenant="t", epoch=0, model="m"):
     salt = f"{tenant} {epoch}".encode()
-    messages = fingerprints_of(
+    messages = message_hashes_of(
         ({"content": str(tokens[at : at + 3])} for at in range(0, min(len(tokens), 30), 3)), salt
     )
     return Prefix(
@@ -210,7 +240,7 @@ def prefix_of(tokens, tenant="t", epoch=0, model="m"):
         epoch,
         model,
         2,
-        trail_of(list(tokens), salt, model, 2),
+        block_hashes_of(list(tokens), salt, model, 2),
         messages,
         SNAPSHOT_TOKENS.get(model, 0),
     )
@@ -218,7 +248,7 @@ def prefix_of(tokens, tenant="t", epoch=0, model="m"):
 
 def writing(worker, prefix, start=0, snapshots=()):
     return op.Find(
-        prefix, worker.hold(pending=op.Pending(prefix, start, snapshots)), Leased(10**6, 10**6, 10**6)
+        prefix, worker.hold(pending=op.Pending(prefix, start, snapshots)), LeasedTokens(10**6, 10**6, 10**6)
     )
 
 
@@ -230,19 +260,21 @@ async def test_what_a_dead_worker_was_writing_is_free_again_once_the_leases_are_
     prefix = prefix_of(b"abcdef")
     await one.send(op.Restored(), writing(one, prefix, 2))
     assert (await two.send(writing(two, prefix))).verdicts[0].decision == "refused"
-    assert (await coverage(two, prefix)).leased == Leased(4, 4, 4)
+    assert (await coverage(two, prefix)).leased == LeasedTokens(4, 4, 4)
     assert (await two.send(op.Retire("one"))).lacks_leases
     assert await coverage(two, prefix) is None
     await two.send(op.Restored())
-    assert (await coverage(two, prefix)).leased == Leased()
+    assert (await coverage(two, prefix)).leased == LeasedTokens()
 
 
 async def test_a_snapshot_counts_once_with_its_blocks_and_only_its_own_writer_is_in_the_way(one):
     prefix, other = (prefix_of(text, model="hybrid") for text in (b"abcdef", b"abcxyz"))
-    early, late = (Grant(prefix, [Span(at, at, ttl, START_MS + ttl * 1000)]) for at, ttl in ((2, 1), (4, 2)))
+    early, late = (
+        Grant(prefix, [LeaseSpan(at, at, ttl, START_MS + ttl * 1000)]) for at, ttl in ((2, 1), (4, 2))
+    )
     outcome = await one.send(op.Restored(), late, early, late, op.Find(prefix))
-    assert outcome.verdicts[1].coverage.leased == Leased(16, 16, 16)
-    assert (await coverage(one, other)).snapshots == [Stretch(2, 0, 1, START_MS + 1000)]
+    assert outcome.verdicts[1].coverage.leased == LeasedTokens(16, 16, 16)
+    assert (await coverage(one, other)).snapshots == [LeaseSegment(2, 0, 1, START_MS + 1000)]
     one.now_ms += 1000
     outcome = await one.send(*(writing(one, own, 0, (6,)) for own in (prefix, other, prefix)))
     assert [verdict.decision for verdict in outcome.verdicts] == ["granted", "granted", "refused"]
@@ -257,13 +289,15 @@ async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing
     for stop in range(64, whole.tokens + 1, 64):
         worker.now_ms += 1
         snapshots = (stop,) if whole.snapshot_tokens else ()
-        grant = Grant(whole.up_to(stop), [Span(stop if snapshots else 0, stop, 60, worker.now_ms + 60_000)])
+        grant = Grant(
+            whole.up_to(stop), [LeaseSpan(stop if snapshots else 0, stop, 60, worker.now_ms + 60_000)]
+        )
         if stop == whole.tokens:
             client.config_resetstat()
         write = writing(worker, whole, stop - 64, snapshots)
         outcome = await worker.send(op.Restored(), op.Find(whole), write)
         await worker.send(grant, op.Release(write.hold.id))
-    assert outcome.verdicts[1].coverage.stretches[0] == Stretch(stop - 64, 0, 60, worker.now_ms + 59_999)
+    assert outcome.verdicts[1].coverage.segments[0] == LeaseSegment(stop - 64, 0, 60, worker.now_ms + 59_999)
     assert sum(one["calls"] for one in client.info("commandstats").values()) < 100
     worker.now_ms += 60_000 + REMEMBERED_MS
     await worker.send()
@@ -276,7 +310,7 @@ async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing
 async def test_redis_cannot_lose_half_of_the_state_unnoticed(redis_url, evicted):
     worker = Worker(store := RedisStore(redis_url, name := uuid.uuid4().hex), "one")
     await worker.join()
-    await worker.send(Grant(prefix_of(b"ab"), [Span(0, 2, 1, START_MS + 1000)]))
+    await worker.send(Grant(prefix_of(b"ab"), [LeaseSpan(0, 2, 1, START_MS + 1000)]))
     redis.Redis.from_url(redis_url).delete(f"saltgate:{name}:{evicted}:v2")
     worker.now_ms += 2000
     assert (await worker.send()).lost
@@ -301,8 +335,10 @@ def random_lease_operation(chance, now_ms, hold):
     if prefix.snapshot_tokens:
         pending, start = op.Pending(pending.prefix, 0, (start, stop) if start else (stop,)), stop
     hold = replace(hold, pending=pending)
-    most = Leased(*chance.choices([8, 100, 100], k=3))
-    grant = Grant(prefix, [Span(start, stop, ttl, now_ms + chance.choice([ttl * 1000, 400, -REMEMBERED_MS]))])
+    most = LeasedTokens(*chance.choices([8, 100, 100], k=3))
+    grant = Grant(
+        prefix, [LeaseSpan(start, stop, ttl, now_ms + chance.choice([ttl * 1000, 400, -REMEMBERED_MS]))]
+    )
     return chance.choice([op.Find(prefix), op.Find(prefix, hold, most), grant, grant, op.Restored()])
 
 
@@ -331,10 +367,11 @@ def random_operation(chance, now_ms):
     hold, worker = random_hold(chance, now_ms, str(chance.randrange(8))), chance.choice("abc")
     choices = {
         9: [random_lease_operation(chance, now_ms, hold)],
-        0.05: [op.Purge(chance.choice("tu"), 1)],
+        0.05: [op.PurgeLeases(chance.choice("tu"), 1)],
         5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
-        2: [op.Grow(hold), op.Amend(hold), op.Count("t0", chance.randint(0, 99), hold.admitted_ms)],
-        0.3: [op.Raise({"c0": random_amount(chance, 14)}), op.Vouch(worker), op.Retire(worker)],
+        2: [op.Grow(hold), op.Amend(hold), op.AddToRate("t0", chance.randint(0, 99), hold.admitted_ms)],
+        0.5: [op.AddToRate("t1", chance.randint(0, 150), hold.admitted_ms, chance.choice([200, 500]))],
+        0.3: [op.RaiseTotals({"c0": random_amount(chance, 14)}), op.KeepAlive(worker), op.Retire(worker)],
     }
     return chance.choice(*chance.choices(list(choices.values()), list(choices)))
 
@@ -350,7 +387,7 @@ async def test_the_twins_agree_on_random_batches(redis_url):
             twins = workers[chance.choice("abc")]
             operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 7))]
             holds = [random_hold(chance, now_ms, str(name)) for name in range(chance.randint(0, 2))]
-            for join in (None, op.Join(holds, ["a", "b"], [op.Count("r0", 2, now_ms)])):
+            for join in (None, op.Join(holds, ["a", "b"], [op.AddToRate("r0", 2, now_ms)])):
                 outcomes = []
                 for worker in twins:
                     worker.now_ms = now_ms
@@ -371,3 +408,29 @@ async def test_the_twins_agree_on_random_batches(redis_url):
         await stores[1].close()
     assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost", "forks", "leased")) > 50, seen
     assert seen["snapshots"] > 30, seen
+
+
+@pytest.mark.parametrize("options", ["", "?retry_on_timeout=true&decode_responses=true"])
+async def test_a_batch_whose_answer_is_lost_is_not_sent_again(redis_url, options):
+    lost = []
+
+    async def relay_all_but_one_answer(client_reader, client):
+        redis_reader, server = await asyncio.open_connection("127.0.0.1", urlsplit(redis_url).port)
+        with closing(client), closing(server):
+            while command := await client_reader.read(2**20):
+                server.write(command)
+                answer = await redis_reader.read(2**20)
+                if b"unanswered" in command:
+                    lost.append(answer)
+                    break
+                client.write(answer)
+
+    await RedisStore.check(redis_url, place := uuid.uuid4().hex)  # which loads the script
+    async with await asyncio.start_server(relay_all_but_one_answer, "127.0.0.1", 0) as relay:
+        store = RedisStore(f"redis://127.0.0.1:{relay.sockets[0].getsockname()[1]}{options}", place)
+        await (worker := Worker(store, "one")).join()
+        with pytest.raises(op.AdmissionStoreError):
+            await worker.admit("unanswered", **ONE_SLOT)
+        assert len(lost) == 1
+        assert (await worker.send()).lost  # over a new connection, to a store that did apply the batch
+        await store.close()

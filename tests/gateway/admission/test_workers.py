@@ -7,63 +7,45 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-import migrations
-from billing.accounts import tenants
-from billing.accounts.keys import rotate_key
-from billing.accounts.limits import Limits, TenantLimits
-from billing.accounts.schemas import Rotation
-from billing.amounts import Amount
-from billing.errors import StoreError
-from billing.reconcile import reconcile
-from billing.tokens import Tokens
-from engine import SamplingParams
-from engine.text.parts import Part
-from gateway.admission.operations import SILENCE_MS
-from gateway.backends.interface import Rendered, Work
-from gateway.backends.output import Output
-from gateway.errors import ApiError
-from gateway.inference.request import InferenceRequest, Origin
 from harness import programs
+from saltgate.billing.accounts.keys import rotate_key
+from saltgate.billing.accounts.limits import Limits, TenantLimits
+from saltgate.billing.accounts.schemas import Rotation
+from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.operations.reconcile import reconcile
+from saltgate.engine import SamplingParams
+from saltgate.gateway.admission.operations import SILENCE_MS
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.inference.request import InferenceRequest, Origin
+from saltgate.gateway.store import migrate
+from tests.support.backends import ScriptedBackend
 from tests.support.books import Books
 from tests.support.cluster import Cluster, eventually
 
 ONE_EACH = {"input": "0", "cache_read": "0", "output": "1000000"}  # so a request costs 1
 
 
-class Backend:
+class Backend(ScriptedBackend):
     """Gives each job its one token at once, or on `finish` while it `holds`."""
-
-    is_ready, max_model_len, keeper = True, None, None
 
     def __init__(self):
         self.holds, self.held = False, []
 
-    def check_available(self):
-        pass
-
-    async def render(self, prompts, sampling):
-        return [Rendered(prompt, len(prompt)) for prompt in prompts]
-
-    async def cached_tokens(self, rendered, salt):
-        return 0
-
-    def generate(self, job, listener):
-        self.held.append(listener)
+    def take(self, scripted):
+        self.held.append(scripted)
         if not self.holds:
-            asyncio.get_running_loop().call_soon(self.finish)
-        return self
+            self.finish()
 
     def finish(self):
         held, self.held, self.holds = self.held, [], False
-        for listener in held:
-            listener.produced(Output(0, [Part("text", "a")], [], "length"), 1)
-            listener.ended(Work(Tokens(uncached=2, output=1), aborted=False))
+        for scripted in held:
+            scripted.computed = 2
+            scripted.end(output=1)
 
-    def abort(self):
+    def abort(self, scripted):
         self.finish()
-
-    async def run(self):
-        await asyncio.Future()
 
 
 async def served(cluster, caller, requests):
@@ -100,16 +82,21 @@ async def is_served(worker, caller):
 
 @pytest.fixture(scope="module")
 def own_postgres(postgres):
-    with programs.running_postgres() as server:
+    with programs.running_postgres(fsync="off") as server:
         yield server
 
 
+@pytest.fixture(scope="module")
+def migrated(own_postgres):
+    migrate(url := own_postgres.new_database())
+    return url
+
+
 @pytest.fixture
-async def cluster(own_postgres, redis_url, tmp_path):
+async def cluster(own_postgres, migrated, redis_url, tmp_path):
     async with AsyncExitStack() as stack:
-        books = Books(own_postgres.new_database())
+        books = Books(own_postgres.new_database(copy_of=migrated))
         stack.push_async_callback(books.database.close)
-        await migrations.upgrade(books.database)
         await books.price(ONE_EACH)
         cluster = Cluster(
             stack, books, stack.enter_context(programs.running_redis()), tmp_path, lambda: {"m": Backend()}
@@ -266,7 +253,7 @@ async def test_a_client_at_its_limit_of_one_is_never_refused_for_its_own_last_re
 async def test_suspension_and_rotation_reach_both_workers(cluster):
     caller = await cluster.caller()
     rotated = await cluster.books.do(rotate_key, caller.key.id, Rotation(overlap_seconds=5))
-    await cluster.books.do(tenants.set_suspended, caller.tenant.id, suspended=True)
+    await cluster.books.do(set_suspended, caller.tenant.id, suspended=True)
     for worker in cluster.workers:
         await eventually(lambda worker=worker: worker.catalog.latest(caller).tenant.suspended_at)
         assert worker.catalog.caller(rotated.secret) == worker.catalog.caller(caller.key.secret) is not None

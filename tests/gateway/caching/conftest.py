@@ -2,20 +2,18 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-import migrations
-from billing.reconcile import reconcile
 from harness import programs
+from saltgate.billing.operations.reconcile import reconcile
 from tests.support.books import Books
 from tests.support.cluster import Cluster
 
 
 @pytest.fixture
-async def new_cluster(new_database_url, tmp_path, request):
+async def new_cluster(migrated_url, tmp_path, request):
     """One worker on SQLite with leases in memory, or two on PostgreSQL with Redis."""
     async with AsyncExitStack() as stack:
-        books = Books(new_database_url())
+        books = Books(migrated_url)
         stack.push_async_callback(books.database.close)
-        await migrations.upgrade(books.database)
         redis = None
         if books.database.is_postgresql:
             request.getfixturevalue("redis_url")

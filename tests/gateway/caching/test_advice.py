@@ -1,13 +1,13 @@
 import msgspec
 import pytest
 
-from billing.accounts.keys import issue_key
-from billing.accounts.schemas import Caller, NewKey
-from billing.amounts import encode_amount
-from billing.caching import advice
-from billing.caching.advice import Evidence
-from billing.caching.service import purge_cache
-from tests.support.keeper import ScriptedKeeper, begin
+from saltgate.billing.accounts.keys import issue_key
+from saltgate.billing.accounts.schemas import Caller, NewKey
+from saltgate.billing.cache_advice import report as advice
+from saltgate.billing.cache_advice.report import AdviceInputs
+from saltgate.billing.caching.repository import purge_cache
+from saltgate.billing.core.amounts import encode_amount
+from tests.support.backends import LeasingBackend, begin
 
 MANUAL, MEMO = "m" * 1000, "n" * 500
 
@@ -28,14 +28,14 @@ class Traffic:
         await reply.collect()
 
     async def advice(self, caller, start=None):
-        evidence = await self.books.do(Evidence.gather, caller.tenant.id, start, None)
+        evidence = await self.books.do(AdviceInputs.gather, caller.tenant.id, start, None)
         return msgspec.to_builtins(await evidence.advise(), enc_hook=encode_amount)
 
 
 @pytest.fixture
 def start(new_cluster):
     async def start(**settings):
-        backend = ScriptedKeeper(10, 10**6)
+        backend = LeasingBackend(10, 10**6)
         cluster = await new_cluster(lambda: {"m": backend}, **settings)
         await cluster.books.price(min_cache_tokens=100)
         return Traffic(cluster, backend), await cluster.caller()

@@ -6,17 +6,22 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from billing.accounts.limits import TenantLimits
-from billing.caching.repository import delete_some_forgotten, list_grants, list_leases, list_uses
-from billing.caching.service import purge_cache
-from billing.metering import recorder
-from billing.metering.repository import get_record
-from billing.store.transaction import PageRequest
-from billing.tokens import Tokens
-from gateway.errors import ApiError
-from gateway.telemetry import metrics
+from saltgate.billing.accounts.limits import TenantLimits
+from saltgate.billing.caching.repository import (
+    delete_some_expired_leases,
+    list_grants,
+    list_leases,
+    list_uses,
+    purge_cache,
+)
+from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.metering import recorder
+from saltgate.billing.metering.repository import get_record
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.telemetry import metrics
+from tests.support.backends import LeasingBackend, begin
 from tests.support.cluster import eventually
-from tests.support.keeper import ScriptedKeeper, begin
 
 TEXT, MARKED = "a" * 40, [(32, "5m")]
 WRITTEN, READ = Tokens(8, 0, {"5m": 32}, 2), Tokens(8, 32, {}, 2)
@@ -48,7 +53,7 @@ class Shop:
 
 @pytest.fixture
 async def shop(new_cluster):
-    backend = ScriptedKeeper(16, 1000)
+    backend = LeasingBackend(16, 1000)
     cluster = await new_cluster(lambda: {"m": backend})
     await cluster.books.price(min_cache_tokens=16)
     return Shop(cluster, backend, await cluster.caller())
@@ -155,7 +160,7 @@ async def test_a_write_that_was_running_during_a_purge_leaves_no_lease(shop):
     job.finish()
     await reply.collect()
     assert (await shop.books.do(list_leases, PageRequest())).data == []
-    assert (await shop.cluster.workers[0].leasing.leases.leased("m")).in_model == 0
+    assert (await shop.cluster.workers[0].leasing.store.leased("m")).in_model == 0
     assert await shop.billed() == WRITTEN
 
 
@@ -178,7 +183,7 @@ async def test_old_leases_and_history_are_deleted(shop):
 
     async def left_after(**span):
         shop.books.advance(**span)
-        await shop.books.do(delete_some_forgotten, shop.books.now - timedelta(days=7))
+        await shop.books.do(delete_some_expired_leases, shop.books.now - timedelta(days=7))
         uses = await shop.books.do(list_uses, PageRequest(), shop.caller.tenant.id, began, shop.books.now)
         return len((await shop.books.do(list_grants, PageRequest())).data), len(uses.data)
 

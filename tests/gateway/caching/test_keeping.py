@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from billing.tokens import Tokens
-from engine.config import EngineConfig, TierConfig
-from gateway.server.cache_folders import CacheFolders
-from gateway.server.models import prepare_model
 from harness.checkpoints import SMOL_135M, write_checkpoint
 from harness.programs import wait_for
-from tests.support.keeper import begin
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.config import EngineConfig, TierConfig
+from saltgate.gateway.cache_folders import CacheFolders
+from saltgate.gateway.server.models import prepare_model
+from tests.support.backends import begin
 from tests.support.server import MODEL, Tenant, serve_tiny
 
 POOL = 512
@@ -54,7 +54,7 @@ def test_a_lease_outlives_a_flood_a_restart_and_its_own_bytes(
         flood(first, 10)
         assert ask(first.new_tenant(), text) == (words, (0, 320, 0))
         assert ask(tenant, text) == (words, (320, 0, 320))
-        first.child("engine.process").kill()
+        first.child("saltgate.engine.process").kill()
         wait_for(lambda: not first.is_ready())
         wait_for(first.is_ready, 60)
         assert ask(tenant, text) == (words, (320, 0, 320))

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import pytest
 
-from billing.accounts.limits import TenantLimits
-from billing.caching.service import purge_cache
-from billing.clock import milliseconds
-from billing.errors import InvalidInputError
-from billing.metering.repository import get_record
-from gateway.errors import ApiError
-from gateway.inference.booking import Booking
-from tests.support.keeper import ScriptedKeeper, begin
+from saltgate.billing.accounts.limits import TenantLimits
+from saltgate.billing.caching.repository import purge_cache
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.metering.repository import get_record
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.leases.charge import CacheCharge
+from tests.support.backends import LeasingBackend, begin
 from tests.support.lease_model import BLOCK, Ask, Model, SnapshotEngine, SnapshotModel, snapshots_in
 
 POOL, SHARE = 160, 0.5
@@ -204,7 +204,7 @@ class Simulation:
     async def compare_quotas(self, ask):
         worker = self.random.choice(self.cluster.workers)
         [caller] = [one for one in self.callers if one.tenant.id == ask.tenant]
-        leased = await worker.leasing.leases.leased(ask.model, worker.catalog.latest(caller).tenant)
+        leased = await worker.leasing.store.leased(ask.model, worker.catalog.latest(caller).tenant)
         expected = self.model.leased(self.now_ms)
         assert leased.by_tenant_in_model == expected[ask.tenant, ask.model]
         assert leased.in_model == sum(tokens for (_, model), tokens in expected.items() if model == ask.model)
@@ -229,7 +229,7 @@ class SnapshotSimulation(Simulation):
         assert snapshots_in(retention.new) == self.model.purchases(ask).keys()
         reused = self.engine.resumes_at(ask, retention)
         assert reused >= read
-        assert job.listener._booking.lost_tokens(reused) == 0
+        assert self.billed_parts[job.job.request_id, "charge"].lost_tokens(reused) == 0
         offsets = {offset for offset, _, _ in ask.breakpoints}
         self.seen.update(
             upgraded=bool(ask.snapshots.keys() & self.model.purchases(ask)),
@@ -251,20 +251,21 @@ class SnapshotSimulation(Simulation):
 
 @pytest.fixture
 def billed_parts(monkeypatch):
-    """What each job was last classified as, since a record has only the sums."""
-    parts, classify = {}, Booking.classify
+    """What each job was last classified as, since a record has only the sums, and its `CacheCharge`."""
+    parts, classify = {}, CacheCharge.classify
 
-    def remembering(booking, *, reused, done):
-        parts[booking._prompt.admission.request_id] = found = classify(booking, reused=reused, done=done)
+    def remembering(charge, *, reused, done):
+        parts[charge._prompt.terms.request_id] = found = classify(charge, reused=reused, done=done)
+        parts[charge._prompt.terms.request_id, "charge"] = charge
         return found
 
-    monkeypatch.setattr(Booking, "classify", remembering)
+    monkeypatch.setattr(CacheCharge, "classify", remembering)
     return parts
 
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, billed_parts, seed):
-    backends = {model: ScriptedKeeper(BLOCK, POOL) for model in MODELS}
+    backends = {model: LeasingBackend(BLOCK, POOL) for model in MODELS}
     cluster = await new_cluster(lambda: backends, cache_share=SHARE)
     seen = await Simulation(cluster, backends, seed, billed_parts).run(600)
     hard_cases = [
@@ -284,7 +285,7 @@ async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, bil
 
 
 async def test_with_snapshots_too_and_each_read_is_of_what_the_engine_keeps(new_cluster, billed_parts):
-    backends = {model: ScriptedKeeper(BLOCK, SNAPSHOT_POOL, SNAPSHOT) for model in MODELS}
+    backends = {model: LeasingBackend(BLOCK, SNAPSHOT_POOL, SNAPSHOT) for model in MODELS}
     cluster = await new_cluster(lambda: backends, cache_share=SHARE)
     seen = await SnapshotSimulation(cluster, backends, 2, billed_parts).run(300)
     hard_cases = ["read", *TTLS, "declined", "waited", "rebuilt", "left in prefill", "fails"]

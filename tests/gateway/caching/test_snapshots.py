@@ -2,11 +2,11 @@
 
 import pytest
 
-from billing.amounts import Amount
-from billing.caching.advice import Evidence
-from billing.caching.repository import list_leases
-from billing.store.transaction import PageRequest
-from tests.support.keeper import ScriptedKeeper, begin
+from saltgate.billing.cache_advice.report import AdviceInputs
+from saltgate.billing.caching.repository import list_leases
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import PageRequest
+from tests.support.backends import LeasingBackend, begin
 
 MANUAL, SNAPSHOT = "m" * 1000, 300
 
@@ -32,12 +32,14 @@ class Traffic:
         return sorted((one.start, one.stop, one.ttl) for one in page.data)
 
     async def advice(self, caller):
-        return (await (await self.books.do(Evidence.gather, caller.tenant.id, None, None)).advise()).tenant
+        return (
+            await (await self.books.do(AdviceInputs.gather, caller.tenant.id, None, None)).advise()
+        ).tenant
 
 
 @pytest.fixture
 async def traffic(new_cluster):
-    backend = ScriptedKeeper(10, 10**6, SNAPSHOT)
+    backend = LeasingBackend(10, 10**6, SNAPSHOT)
     cluster = await new_cluster(lambda: {"m": backend})
     await cluster.books.price(min_cache_tokens=100, implicit_ttl="5m")
     return Traffic(cluster, backend)
@@ -50,7 +52,7 @@ async def test_a_conversation_holds_only_the_snapshots_of_its_last_ttl(traffic):
         record = await traffic.send(caller, MANUAL + "t" * 30 * turn + "?" * 7, [(1000, "1h")], implicit=True)
     assert (record.tokens.cache_read, record.tokens.cache_write) == (1200, {"5m": 30})
     assert await traffic.leases() == [(0, 1000, "1h"), (0, 1170, "5m"), (0, 1200, "5m"), (0, 1230, "5m")]
-    leased = await traffic.cluster.workers[0].leasing.leases.leased("m", caller.tenant)
+    leased = await traffic.cluster.workers[0].leasing.store.leased("m", caller.tenant)
     assert leased.by_tenant == 1230 + 4 * SNAPSHOT
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.keeper import ScriptedKeeper, begin
+from tests.support.backends import LeasingBackend, begin
 
 MANUAL = "m" * 2048
 REQUESTS = [
@@ -29,13 +29,13 @@ ROW = re.compile(r"^\| (\d):(\d\d) \|.*?\| (\d+) \| (\d+) \| (.*?) \| (\S+) \|(?
 
 @pytest.mark.parametrize(
     ("heading", "requests", "snapshot_tokens"),
-    [("Worked bills", REQUESTS, 0), ("Models with running state", WITH_SNAPSHOTS, 1600)],
+    [("Worked bills", REQUESTS, 0), ("Models with recurrent state", WITH_SNAPSHOTS, 1600)],
     ids=["blocks", "snapshots"],
 )
 async def test_each_row_of_the_table(new_cluster, pytestconfig, heading, requests, snapshot_tokens):
     page = (pytestconfig.rootpath / "docs/caching.md").read_text(encoding="utf-8").replace(",", "")
     rows = ROW.findall(page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0])
-    backend = ScriptedKeeper(16, 10**6, snapshot_tokens)
+    backend = LeasingBackend(16, 10**6, snapshot_tokens)
     cluster = await new_cluster(lambda: {"m": backend})
     await cluster.books.price()
     caller, began, worker = await cluster.caller(), cluster.books.now, cluster.workers[0]
@@ -52,4 +52,4 @@ async def test_each_row_of_the_table(new_cluster, pytestconfig, heading, request
         written = " ".join(f"{tokens} at {ttl}" for ttl, tokens in record.tokens.cache_write.items()) or "0"
         assert [str(record.tokens.uncached), str(record.tokens.cache_read), written, str(record.cost)] == bill
         if snapshot_tokens:
-            assert (await worker.leasing.leases.leased("m", caller.tenant)).by_tenant == int(used)
+            assert (await worker.leasing.store.leased("m", caller.tenant)).by_tenant == int(used)

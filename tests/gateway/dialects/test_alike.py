@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from itertools import islice, permutations
 
 import jsonschema
@@ -11,6 +12,7 @@ import pytest
 from harness.programs import wait_for
 from tests.support.dialects import DIALECTS, Ask, Call, Result, Text, Tool
 from tests.support.reciter import MODELS, RECITED, RECITER, UPSTREAM, WEATHER
+from tests.support.server import bearer
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -185,7 +187,7 @@ def test_a_client_that_leaves_stops_generation_and_leaves_one_record(dialect, cu
 
 def test_an_engine_that_dies_raises_in_each_sdk_and_costs_nothing(gateway, monkeypatch):
     tenant = gateway.new_tenant(models=MODELS)
-    engines = gateway.children("engine.process")
+    engines = gateway.children("saltgate.engine.process")
     clients = [dialect(tenant, monkeypatch) for dialect in DIALECTS]
     streams = []
     for client in clients:
@@ -201,7 +203,8 @@ def test_an_engine_that_dies_raises_in_each_sdk_and_costs_nothing(gateway, monke
         with pytest.raises(client.error, match=r"engine stopped\. This request costs nothing"):
             list(events)
     assert [(record["status"], record["cost"]) for record in tenant.records()] == [("failed", "0")] * 5
-    wait_for(gateway.is_ready, 120)
+    readiness = partial(gateway.http.get, "/health/ready", headers=bearer(gateway.admin_key))
+    wait_for(lambda: set(readiness().json()["models"].values()) == {"ready"}, 120)
 
 
 def test_limits_are_told_in_each_dialects_own_error(gateway, monkeypatch):

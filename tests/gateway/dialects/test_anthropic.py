@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 import anthropic
 import pytest
 
-from billing.tokens import Tokens
-from engine.text.parts import Part
-from gateway.backends.output import Output
-from gateway.dialects.anthropic.answer import message_events
-from gateway.dialects.anthropic.call import MessagesCall
-from gateway.inference.reply import Reply
 from harness.checkpoints import CONTEXT
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.text.parts import ReplyPart
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.anthropic.answer import message_events
+from saltgate.gateway.dialects.anthropic.call import MessagesCall
+from saltgate.gateway.inference.reply import Reply
 from tests.support.reciter import RECITER, SERVED, WEATHER
 from tests.support.server import MODEL, bearer, events_of
 
@@ -154,7 +154,7 @@ async def test_a_silent_stream_gets_pings_before_and_after_its_start():
     assert await kinds(2) == ["ping"] * 2
     reply.start(Tokens(1))
     assert await kinds(2) == ["message_start", "ping"]
-    reply.put(Output(0, [Part("text", "a")]))
+    reply.put(Output(0, [ReplyPart("text", "a")]))
     assert await kinds(3) == ["content_block_start", "content_block_delta", "ping"]
 
 

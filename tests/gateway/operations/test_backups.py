@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-import migrations
-from billing.errors import InvalidInputError, StoreError
-from billing.metering.tables import usage_records
-from billing.store.columns import metadata
-from gateway.backups import snapshot, tables
-from gateway.backups.file import BackupReader
-from gateway.cli import saltgate
+from saltgate import migrations
+from saltgate.billing.core.errors import InvalidInputError, StoreError
+from saltgate.billing.core.store.columns import metadata
+from saltgate.billing.metering.tables import usage_records
+from saltgate.gateway.backups import tables
+from saltgate.gateway.backups.file import BackupReader
+from saltgate.gateway.cli import saltgate
 from tests.support.commands import answer, said
 from tests.support.databases import everything_in, execute, with_books
 
@@ -62,7 +62,7 @@ def test_a_backup_of_format_1_and_an_older_schema_restores_exactly(run, restored
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_either_database_restores_into_either(run, restored, kind, postgres, tmp_path):
-    execute(restored, "INSERT INTO workers VALUES ('wrk_gone')")
+    execute(restored, "INSERT INTO workers (id) VALUES ('wrk_gone')")
     execute(restored, "CREATE TABLE their_own (id INTEGER)")
     assert "their_own is not Saltgate's" in said(run(f"backup books.backup --database-url {restored}"))
     with (tmp_path / "books.backup").open("rb") as file:
@@ -185,7 +185,7 @@ def test_a_failed_backup_leaves_the_last_one_and_no_other_file_is_replaced(run, 
     def fail(_rows):
         raise StoreError("the connection was cut")
 
-    monkeypatch.setattr(snapshot, "pack", fail)
+    monkeypatch.setattr(tables, "pack", fail)
     assert "the connection was cut" in said(run("backup books.backup"), 1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["books.backup", "data"]
     assert (tmp_path / "books.backup").read_bytes() == last

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-import migrations
-from billing.clock import system_clock
-from billing.metering.spool import spool_folder
-from billing.store.installation import installation_id
-from gateway.doctor import database, host
-from gateway.store import run_job, with_database
-from harness.programs import free_port, running_redis
+from harness.programs import free_port, running_postgres, running_redis
+from saltgate import migrations
+from saltgate.billing.core.clock import system_clock
+from saltgate.billing.core.store.installation import installation_id
+from saltgate.billing.metering.spool import spool_folder
+from saltgate.gateway.doctor import database, host
+from saltgate.gateway.store import run_job, with_database
 from tests.support.commands import said
 from tests.support.databases import everything_in, execute
 from tests.support.upstream import Whole
@@ -43,8 +43,9 @@ def assert_named(lines, *starts_and_words):
         assert words in line
 
 
-def test_a_sound_installation_passes_and_is_left_as_it_was(run, doctor, new_database_url):
-    url = new_database_url()
+def test_a_sound_installation_passes_and_is_left_as_it_was(run, doctor, new_database_url, request):
+    if (url := new_database_url()).startswith("postgresql"):
+        url = request.getfixturevalue("durable_postgres").new_database()
     for command in ("tenants create Acme", PRICE):
         said(run(f"{command} --database-url {url}"))
     before = everything_in(url)
@@ -81,8 +82,15 @@ def test_stores_that_are_down_are_named_without_their_passwords(doctor):
     assert_named(lines, ("FAIL  database", "%40"), ("FAIL  redis", "must look like"))
 
 
-def test_the_schema_and_the_clock(doctor, postgres, monkeypatch):
-    option = f"--database-url {(url := postgres.new_database())}"
+@pytest.fixture
+def durable_postgres(postgres):
+    """The shared one runs without fsync, which the doctor warns of."""
+    with running_postgres() as server:
+        yield server
+
+
+def test_the_schema_and_the_clock(doctor, durable_postgres, monkeypatch):
+    option = f"--database-url {(url := durable_postgres.new_database())}"
     assert_named(doctor(option), ("warn  schema", "it is empty"))
     with_database(url, lambda one: migrations.upgrade(one, "0009"))
     assert_named(doctor(option), ("warn  schema", "format 0009, and this release has"))

@@ -5,15 +5,15 @@ from datetime import timedelta
 import pytest
 from click.testing import CliRunner
 
-from billing.batches import files
-from billing.erasure import service
-from billing.erasure.service import erase_tenant
-from billing.errors import ConflictError
-from billing.metering.schemas import Posting, Receipt
-from billing.metering.service import commit_usage
-from gateway.cli import saltgate
-from gateway.store import migrate
 from harness.programs import wait_for
+from saltgate.billing.content.batches import files
+from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.metering.schemas import Posting, Receipt
+from saltgate.billing.metering.service import commit_usage
+from saltgate.billing.operations import erasure as service
+from saltgate.billing.operations.erasure import erase_tenant
+from saltgate.gateway.cli import saltgate
+from saltgate.gateway.store import migrate
 from tests.support.commands import said
 from tests.support.databases import everything_in, execute, with_books
 from tests.support.server import MODEL, code_of, serve_upstream

@@ -7,13 +7,13 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from billing.catalog import Catalog
-from billing.clock import system_clock
-from billing.errors import StoreError
-from billing.metering.schemas import Posting
-from billing.metering.spool import Spool, spool_folder
-from billing.store.installation import installation_id, restore_id
-from gateway.store import embedded_url, run_job, with_database
+from saltgate.billing.core.clock import system_clock
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.installation import installation_id, restore_id
+from saltgate.billing.metering.schemas import Posting
+from saltgate.billing.metering.spool import Spool, spool_folder
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.store import embedded_url, run_job, with_database
 from tests.support.commands import said
 from tests.support.databases import everything_in, with_books
 from tests.support.server import MODEL, RATES, serve_upstream
@@ -68,7 +68,7 @@ def test_an_embedded_installation_is_moved_backed_up_and_restored(
         said(run(f"backup books.backup --database-url {moved}"))
         assert [replace(prepaid, server=server).complete().status_code for _ in range(2)] == [200, 402]
 
-    said(run(f"restore books.backup --database-url {restored}"))
+    said(run(f"restore books.backup --last-invoice 2 --database-url {restored}"))
     assert said(run(f"reconcile --database-url {restored}")) == checked
     with serve(restored) as server:
         assert books_of(server, tenant) == books

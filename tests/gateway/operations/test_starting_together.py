@@ -3,14 +3,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import migrations
-from gateway.store import with_database
+from saltgate import migrations
+from saltgate.gateway.store import with_database
 from tests.support.commands import said
 from tests.support.databases import execute
 from tests.support.server import serve_upstream
 
 # It has loaded its code by the time that it waits, so that all really start at once.
-AT_A_SIGNAL = "from gateway.cli import saltgate; print(flush=True); input(); saltgate()"
+AT_A_SIGNAL = "from saltgate.gateway.cli import saltgate; print(flush=True); input(); saltgate()"
 
 
 def test_of_processes_that_start_together_one_migrates(new_database_url, tmp_path):

@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from gateway.cli import saltgate
 from harness.programs import free_port, wait_for
 from harness.ray_cluster import running_ray
+from saltgate.gateway.cli import saltgate
+from tests.gateway.test_lifecycle import is_gone
 from tests.support.pools import (
     SMALL,
     at,
@@ -207,11 +208,22 @@ def test_a_request_whose_replica_dies_before_its_first_token_is_served_by_anothe
     wait_for(lambda: replicas(first)[replica["number"]]["status"]["port"] != replica["status"]["port"], 120)
 
 
+def test_a_replica_whose_actor_and_engine_both_freeze_is_replaced(pool):
+    replica = replicas(first := pool.gateways[0])[0]
+    _, processes = processes_of(pool.cluster, replica)
+    for process in processes:
+        process.suspend()
+    wait_for(lambda: all(map(is_gone, processes)), 120)
+    wait_for(lambda: replicas(first)[0]["status"]["port"] != replica["status"]["port"], 120)
+    await_ready(*pool.gateways, decode=2)
+
+
 def test_a_drained_replica_hands_its_leases_on_and_is_replaced_under_load(pool):
     tenants, (first, second) = new_tenant(pool), pool.gateways
     text = "A preamble that moves. " * 20
     holder, (written, _) = where(pool, lambda: ask_leased(tenants[0], text))
-    assert command(pool, "replicas", "drain", holder["id"]).exit_code == 0
+    # It is refused while the other replica is not ready, which one late report from its actor can cause.
+    wait_for(lambda: command(pool, "replicas", "drain", holder["id"]).exit_code == 0)
     await_ready(first, second, decode=1)
     other, (read, reused) = where(pool, lambda: ask_leased(tenants[1], text))
     assert other["id"] != holder["id"]

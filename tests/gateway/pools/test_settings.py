@@ -1,8 +1,8 @@
 import pytest
 
-from engine.config import EngineConfig
-from gateway.server.pools.settings import ReplicaSettings
 from harness.programs import free_port
+from saltgate.engine.config import EngineConfig
+from saltgate.gateway.cluster.settings import ReplicaSettings
 from tests.support.server import serve_tiny
 
 
@@ -24,7 +24,9 @@ def test_settings_that_cannot_apply_are_refused(run, line, problem):
 
 def test_a_table_may_set_its_own_replicas(run, tmp_path, monkeypatch):
     served = []
-    monkeypatch.setattr("gateway.server.serve.serve", lambda _address, config, _models: served.append(config))
+    monkeypatch.setattr(
+        "saltgate.gateway.server.serve.serve", lambda _address, config, _models: served.append(config)
+    )
     (tmp_path / "saltgate.toml").write_text(
         "replicas = 3\n[models.a]\nprefill_replicas = 2\n[models.b]\nreplicas = 1"
     )

@@ -16,6 +16,7 @@
   "host" "the image sets it"
   "data_dir" "it is the pod's volume"
   "port" "use service.port"
+  "metrics_port" "the chart sets it"
   "tls_cert" "use ingress.tlsSecretName"
   "tls_key" "use ingress.tlsSecretName"
   "database_url" "it is SALTGATE_DATABASE_URL in the Secret"

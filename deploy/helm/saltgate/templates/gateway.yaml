@@ -15,7 +15,7 @@ spec:
       {{- $annotations := dict
         "saltgate/settings" (include "saltgate.settings" . | sha256sum)
         "prometheus.io/scrape" "true"
-        "prometheus.io/port" "8000"
+        "prometheus.io/port" "9464"
         "prometheus.io/path" "/metrics"
       }}
       annotations: {{- mergeOverwrite $annotations $gateway.podAnnotations | toYaml | nindent 8 }}
@@ -31,7 +31,7 @@ spec:
       containers:
         - name: gateway
           {{- include "saltgate.container" . | nindent 10 }}
-          args: [serve]
+          args: [serve, --metrics-port=9464]
           envFrom:
             - secretRef: {name: {{ include "saltgate.secretName" . }}}
           env:
@@ -46,6 +46,7 @@ spec:
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9464}
           {{- /* The port opens only once the models are downloaded and loaded. */}}
           startupProbe:
             httpGet: {path: /health/live, port: http}

@@ -19,3 +19,4 @@ spec:
   selector: {{- include "saltgate.gatewayLabels" . | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
+    - {name: metrics, port: 9464, targetPort: metrics}

@@ -57,8 +57,13 @@ inline void spread_outliers(float* head, Size size) {
 
 inline float scale_for(const float* head, Size size, Element element) {
   float low = 0, high = 0;
-  for (Size i = 0; i < size; ++i) low = smaller(low, head[i]), high = larger(high, head[i]);
-  const float peak = larger(larger(high, -low), 1e-30f);
+  float flaw = 0;  // NaN if any value is not finite, which only the scale can pass on
+  for (Size i = 0; i < size; ++i) {
+    low = smaller(low, head[i]);
+    high = larger(high, head[i]);
+    flaw += head[i] * 0;
+  }
+  const float peak = larger(larger(high, -low), 1e-30f) + flaw;
   if (element == Element::int4) return (high > -low ? -peak : peak) / 8;
   return peak / (element == Element::fp8 ? 448 : 127);
 }

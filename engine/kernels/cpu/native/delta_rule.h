@@ -20,7 +20,7 @@ struct DeltaFactors {
 static_assert(sizeof(DeltaFactors) == kDeltaFactors * sizeof(float));
 
 inline DeltaFactors factors_of(const DeltaHead& head, Size token) {
-  constexpr float kEpsilon = 1e-6f;  // as in engine/kernels/reference/recurrent.py
+  constexpr float kEpsilon = 1e-6f;  // as in engine/kernels/reference/kernels.py
   const auto inverse_norm = [&](const float* rows) {
     return 1 / __builtin_sqrtf(sum_of_squares(rows + token * head.input_stride, head.key_size) + kEpsilon);
   };

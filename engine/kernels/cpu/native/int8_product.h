@@ -72,9 +72,13 @@ inline Floats<> rotate(float* values, Floats<> peak) {
 
 float quantize_row(float* row, Size depth, void* output) {
   Floats<> peak = {};
-  for (Size k = 0; k < depth; k += kRotationWidth) peak = rotate(row + k, peak);
+  float flaw = 0;  // NaN if any value is not finite, which an integer cannot hold and `larger` passes over
+  for (Size k = 0; k < depth; k += kRotationWidth) {
+    peak = rotate(row + k, peak);
+    flaw += row[k] * 0;  // the rotation has mixed the whole run into it
+  }
 
-  const float scale = larger(max_of<kLanes>(peak), 1e-30f) / 127;
+  const float scale = larger(max_of<kLanes>(peak), 1e-30f) / 127 + flaw;
   auto* values = static_cast<RowValue*>(output);
   for (Size k = 0; k < depth; k += 4) {
 #pragma GCC unroll 4

@@ -125,7 +125,7 @@ template <int W>
 inline Floats<W> exp(Floats<W> x) {
   using Bits = Vector<std::uint32_t, W>;
   const Floats<W> zero = {};
-  const Floats<W> bounded = smaller(larger(x, zero - 87.0f), zero + 88.0f);
+  const Floats<W> bounded = smaller(zero + 88.0f, larger(zero - 87.0f, x));  // in this order NaN stays
   const Floats<W> shifted = bounded * 1.44269504f + kRoundingShift;
   const Floats<W> n = shifted - kRoundingShift;
   const Floats<W> r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts

@@ -5,14 +5,14 @@ from itertools import count
 
 import msgspec
 
-from engine.text.chat import Json
-from gateway.backends.output import Output
-from gateway.dialects.blocks import Closed, Ended, Grew, Opened, block_events, is_cut
-from gateway.dialects.openai.errors import headers_for
-from gateway.dialects.openai.responses.call import ResponsesCall
-from gateway.dialects.openai.responses.items import Item
-from gateway.dialects.openai.responses.storage import Storage
-from gateway.dialects.shared import (
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, block_events, is_cut
+from saltgate.gateway.dialects.openai.errors import headers_for
+from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
+from saltgate.gateway.dialects.openai.responses.items import Item
+from saltgate.gateway.dialects.openai.responses.storage import Storage
+from saltgate.gateway.dialects.shared import (
     EVENT_STREAM,
     JSON,
     named_event,
@@ -20,12 +20,11 @@ from gateway.dialects.shared import (
     saltgate_object,
     writes_by_ttl,
 )
-from gateway.dialects.tiers import openai_name
-from gateway.errors import ApiError
-from gateway.http.errors import error_body
-from gateway.http.replies import ReplyResponse
-from gateway.inference.reply import Reply
-from gateway.inference.request import Settled
+from saltgate.gateway.dialects.tiers import openai_name
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.http.errors import error_body
+from saltgate.gateway.http.replies import ReplyResponse
+from saltgate.gateway.inference.reply import Reply, Settled
 
 _CUT_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _EVENT_NAMES = {
@@ -88,15 +87,12 @@ class Answer:
             # The SDK raises only at an event that has `error`, and other clients wait for `response.failed`.
             told = {"code": error.code, "message": str(error), "param": error.param}
             yield {"type": "error", **told, "error": error_body(error).error}
-            failure = {
-                "status": "failed",
-                "store": False,
-                "error": {"code": "server_error", "message": str(error)},
-            }
+            cause = {"code": "server_error", "message": str(error)}
+            failure = {"status": "failed", "store": False, "error": cause}
             yield {"type": "response.failed", "response": self._begun | failure}
 
     async def _finish(self, output: Output, settled: Settled) -> Json:
-        """It is stored before the client sees it, so that the next request can go on from it."""
+        """The final response. It is stored before the client sees it, so the next can go on from it."""
         options = self._call.prompt_cache_options
         items = [Item.of(part, self._id, number) for number, part in enumerate(output.parts)]
         status = "incomplete" if is_cut(output) and not options.prewarm else "completed"
@@ -143,7 +139,7 @@ def _item_events(event: Opened | Grew | Closed, item: Item) -> Iterator[Json]:
 
 
 def _settings_of(call: ResponsesCall) -> Json:
-    """A response repeats what it was asked."""
+    """The fields in which a response repeats what it was asked."""
     echoed = ("instructions", "previous_response_id", "metadata", "max_output_tokens", "temperature", "top_p")
     tool_fields = ("type", "name", "description", "parameters", "strict")
     given_format = msgspec.structs.asdict(call.text.format) if call.text.format else {"type": "text"}

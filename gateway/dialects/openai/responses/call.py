@@ -5,19 +5,18 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from msgspec import Meta, Struct, field
 
-from engine.text.chat import JsonAnswer, ToolChoice
-from gateway.backends.interface import Conversation
-from gateway.dialects.anthropic.caching import CacheControl
-from gateway.dialects.conversation import ConversationBuilder
-from gateway.dialects.fields import MAX_MESSAGES, SamplingFields, TokenLimit
-from gateway.dialects.openai.caching import (
+from saltgate.engine.text.chat import JsonAnswer, ToolChoice
+from saltgate.gateway.dialects.anthropic.content import CacheControl
+from saltgate.gateway.dialects.conversation import ConversationBuilder
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, SamplingFields, TokenLimit
+from saltgate.gateway.dialects.openai.caching import (
     PREWARM_PARAM,
     PromptCacheBreakpoint,
     PromptCacheOptions,
     allowing_no_tokens,
 )
-from gateway.dialects.openai.responses.items import InputItem, Item
-from gateway.dialects.openai.tools import (
+from saltgate.gateway.dialects.openai.responses.items import InputItem, Item
+from saltgate.gateway.dialects.openai.tools import (
     Function,
     JsonSchema,
     ReasoningEffort,
@@ -25,10 +24,11 @@ from gateway.dialects.openai.tools import (
     thinking_of,
     tool_choice_of,
 )
-from gateway.dialects.tiers import TierName, wanted_tier
-from gateway.dialects.unsupported import not_a_function
-from gateway.errors import unsupported
-from gateway.inference.request import InferenceRequest
+from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
+from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.errors import unsupported
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import Conversation
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
@@ -110,11 +110,11 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
             prompts=[conversation],
             sampling=self.prewarming(PREWARM_PARAM) if self.prompt_cache_options.prewarm else sampling,
             caching=self.prompt_cache_options.neutral(self),
-            tier=wanted_tier(self.service_tier),
+            tier=WANTED_TIERS[self.service_tier],
         )
 
     def conversation(self, earlier: Earlier) -> tuple[Conversation, list[Item]]:
-        """With all its items. Earlier instructions and markers do not carry over."""
+        """The conversation and all its items. Earlier instructions and markers do not carry over."""
         builder, options = ConversationBuilder(), self.prompt_cache_options
         for index, tool in enumerate(self.tools):
             if tool.type != "function":
@@ -139,7 +139,7 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
     def _add_item(
         self, builder: ConversationBuilder, items: list[Item], item: Item, given: InputItem, path: str
     ) -> None:
-        """The assistant's reasoning, text and calls are separate items, but one turn."""
+        """Adds an item. The assistant's reasoning, text and calls are separate items, but one turn."""
         after_reasoning = bool(items) and items[-1].kind == "reasoning"
         items.append(item)
         if item.kind == "function_call_output":

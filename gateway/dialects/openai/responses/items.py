@@ -6,35 +6,35 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.text.chat import Json
-from engine.text.parts import Part, PartKind
-from gateway.dialects.fields import required
-from gateway.dialects.openai.caching import Markable
-from gateway.dialects.unsupported import not_text
+from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import PartKind, ReplyPart
+from saltgate.gateway.dialects.fields import required
+from saltgate.gateway.dialects.openai.caching import Markable
+from saltgate.gateway.dialects.unsupported import not_text
 
-Role = Literal["system", "developer", "user", "assistant"]
-Kind = Role | Literal["reasoning", "function_call", "function_call_output"]
+ItemRole = Literal["system", "developer", "user", "assistant"]
+ItemKind = ItemRole | Literal["reasoning", "function_call", "function_call_output"]
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-_KINDS: dict[PartKind, Kind] = {"text": "assistant", "reasoning": "reasoning", "call": "function_call"}
+_KINDS: dict[PartKind, ItemKind] = {"text": "assistant", "reasoning": "reasoning", "call": "function_call"}
 _ID_PREFIXES = {"reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
-    """This is also how items are stored. A call's one text is its arguments."""
+    """An item of input or output, also as it is stored. A call's one text is its arguments."""
 
-    kind: Kind
+    kind: ItemKind
     texts: list[str]
     call_id: str = ""
     name: str = ""
     id: str = ""
 
     @classmethod
-    def of(cls, part: Part, response_id: str, number: int) -> Self:
+    def of(cls, part: ReplyPart, response_id: str, number: int) -> Self:
         return cls(_KINDS[part.kind], [part.text], part.call_id, part.name).named(response_id, f"o{number}")
 
     def named(self, response_id: str, position: str) -> Self:
-        """An id tells which response an item is in, so that `item_reference` needs no table of its own."""
+        """The item with an id that names its response, so `item_reference` needs no table of its own."""
         prefix = _ID_PREFIXES.get(self.kind, "msg")
         return (
             self if self.id else replace(self, id=f"{prefix}_{response_id.removeprefix('resp_')}_{position}")
@@ -76,7 +76,7 @@ class InputPart(Markable, frozen=True):
 class InputItem(Markable, frozen=True):
     type: str | None = None
     id: str | None = None
-    role: Role | None = None
+    role: ItemRole | None = None
     content: str | list[InputPart] | None = None
     summary: list[InputPart] | None = None
     call_id: str | None = None
@@ -91,7 +91,7 @@ class InputItem(Markable, frozen=True):
 
     @property
     def parts(self) -> tuple[str, list[InputPart]]:
-        """With the name of their field."""
+        """The item's content parts, and the name of the field that they are in."""
         name = "output" if self.type == "function_call_output" else "content"
         name = "summary" if self.type == "reasoning" and not self.content else name
         if isinstance(given := getattr(self, name), InputPart):

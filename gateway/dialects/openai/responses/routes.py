@@ -1,27 +1,52 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal
 
 import msgspec
 from litestar import Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
 
-from engine.text.chat import Json
-from gateway.dialects.openai import generating
-from gateway.dialects.openai.responses.call import ResponsesCall
-from gateway.dialects.openai.responses.storage import Storage
-from gateway.errors import invalid, unsupported
-from gateway.http.access import NEEDS_DATABASE, TenantRequest
-from gateway.http.dependencies import InjectedServices
-from gateway.http.openapi import documented
-from gateway.http.origin import origin_of
-from gateway.http.replies import ReplyResponse
+from saltgate.engine.errors import InvalidRequestError
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.openai.responses.answer import Answer
+from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
+from saltgate.gateway.dialects.openai.responses.storage import Storage
+from saltgate.gateway.errors import invalid, unsupported
+from saltgate.gateway.http.access import NEEDS_DATABASE, TenantRequest
+from saltgate.gateway.http.dependencies import InjectedServices
+from saltgate.gateway.http.direct import direct_post
+from saltgate.gateway.http.openapi import documented
+from saltgate.gateway.http.origin import origin_of
+from saltgate.gateway.http.replies import ReplyResponse
+from saltgate.gateway.inference.request import Origin
+from saltgate.gateway.services import Services
 
 
-@post(status_code=200, opt=documented(ResponsesCall))
+@direct_post("/", ResponsesCall)
 async def create_response(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """OpenAI's Responses."""
-    return await generating.response(services, origin_of(request), data)
+    return await serve_response(services, origin_of(request), data)
+
+
+async def serve_response(services: Services, origin: Origin, body: Json) -> ReplyResponse:
+    call = ResponsesCall.parse(body)
+    storage = Storage(services, origin.caller.tenant.id, is_batch=origin.is_batch)
+    conversation, items = call.conversation(await storage.earlier(call))
+    with _blaming_input():
+        reply = await services.inference.start(origin, call.to_request(conversation))
+    return Answer(call, items, reply, storage).respond()
+
+
+@contextmanager
+def _blaming_input() -> Iterator[None]:
+    """Makes an error about the messages name `input`, which is this dialect's field for them."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.param = "input" if error.param == "messages" else error.param
+        raise
 
 
 @post("/input_tokens", status_code=200, opt=documented(ResponsesCall))
@@ -30,12 +55,12 @@ async def count_input_tokens(
 ) -> Json:
     call = ResponsesCall.parse(data)
     conversation, _ = call.conversation(await Storage(services, request.auth.tenant.id).earlier(call))
-    with generating.blaming_input():
-        tokens = await services.inference.count_tokens(request.auth, call.model, conversation)
+    with _blaming_input():
+        tokens = await services.models.count_tokens(request.auth, call.model, conversation)
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-@get("/{response_id:str}")
+@get("/{response_id:str}", opt=NEEDS_DATABASE)
 async def get_response(
     services: InjectedServices,
     request: TenantRequest,
@@ -48,7 +73,7 @@ async def get_response(
     return msgspec.json.decode(stored, type=Json)
 
 
-@get("/{response_id:str}/input_items")
+@get("/{response_id:str}/input_items", opt=NEEDS_DATABASE)
 async def list_input_items(
     services: InjectedServices,
     request: TenantRequest,
@@ -57,7 +82,7 @@ async def list_input_items(
     limit: Annotated[int, QueryParameter(ge=1, le=100)] = 20,
     order: FromQuery[Literal["asc", "desc"]] = "desc",
 ) -> Json:
-    """With those of the responses that it went on from."""
+    """A response's input items, with those of the responses that it went on from."""
     items = await Storage(services, request.auth.tenant.id).input_items(response_id)
     items = list({item.id: item for item in items}.values())[:: 1 if order == "asc" else -1]
     if after is not None:

@@ -1,1 +1,0 @@
-"""An append-only log of what operators did."""

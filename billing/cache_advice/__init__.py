@@ -1,0 +1,1 @@
+"""What caching has saved a tenant, and which TTL would have been cheapest."""

@@ -1,0 +1,1 @@
+"""What tenants store with the gateway: responses, files and batches."""

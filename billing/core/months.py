@@ -1,0 +1,78 @@
+"""The one definition of a month, for budgets, alerts, plans, invoices and the console."""
+
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import NamedTuple, Self
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+_WIDEST_OFFSET = timedelta(hours=14)
+
+
+class Month(NamedTuple):
+    """A month that ends at midnight in `timezone`. Its ends are in UTC, so their difference is real time."""
+
+    name: str
+    start: datetime
+    end: datetime
+    timezone: str
+
+
+class EarlierZone(Struct, frozen=True):
+    """A former billing time zone, in which months up to and including `last_month` ("2027-01") end."""
+
+    timezone: str
+    last_month: str
+
+
+class Calendar(Struct, frozen=True):
+    """The billing months. Each starts where the last ended, so a new time zone leaves no gap or overlap."""
+
+    timezone: str = "UTC"
+    earlier_zones: tuple[EarlierZone, ...] = ()  # oldest first
+
+    def month_of(self, moment: datetime) -> Month:
+        month = _month(self, number := _number_in_utc(moment))
+        if month.start <= moment < month.end:
+            return month
+        return _month(self, number - 1 if moment < month.start else number + 1)
+
+    def month_before(self, month: Month) -> Month:
+        return self.month_of(month.start - timedelta.resolution)
+
+    def moved_to(self, timezone: str, now: datetime) -> Self:
+        """The calendar with a new time zone. The month in progress and earlier ones keep their ends."""
+        month = self.month_of(now)
+        past = [one for one in self.earlier_zones if one.last_month < month.name]
+        kept = [] if month.timezone == timezone else [EarlierZone(month.timezone, month.name)]
+        return type(self)(timezone, (*past, *kept))
+
+    def timezone_of(self, month_name: str) -> str:
+        ending_it = (one.timezone for one in self.earlier_zones if month_name <= one.last_month)
+        return next(ending_it, self.timezone)
+
+
+def depends_on_the_zone(moment: datetime) -> bool:
+    """Whether calendars in different time zones can put `moment` in different months."""
+    return _number_in_utc(moment - _WIDEST_OFFSET) != _number_in_utc(moment + _WIDEST_OFFSET)
+
+
+def _number_in_utc(moment: datetime) -> int:
+    """The month of `moment` in UTC, counted from January of the year 0."""
+    utc = moment.astimezone(UTC)
+    return utc.year * 12 + utc.month - 1
+
+
+@lru_cache(maxsize=1024)
+def _month(calendar: Calendar, number: int) -> Month:
+    before, own = (calendar.timezone_of(_name(one)) for one in (number - 1, number))
+    return Month(_name(number), _first_midnight(number, before), _first_midnight(number + 1, own), own)
+
+
+def _name(number: int) -> str:
+    return f"{number // 12:04}-{number % 12 + 1:02}"
+
+
+def _first_midnight(number: int, timezone: str) -> datetime:
+    return datetime(number // 12, number % 12 + 1, 1, tzinfo=ZoneInfo(timezone)).astimezone(UTC)

@@ -1,0 +1,147 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Column, ColumnElement, Executable, Table, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from saltgate.billing.core.errors import InvalidInputError, NotFoundError
+from saltgate.billing.core.ids import is_id
+
+MAX_PAGE_SIZE = 1000
+SYSTEM_ACTOR = "saltgate"
+
+T = TypeVar("T")
+Row = TypeVar("Row", bound=Struct)
+Insert = postgresql.Insert | sqlite.Insert
+OnConflict = Callable[[Insert], Executable]
+
+
+class Page(Struct, Generic[T], frozen=True):
+    """A page of a list, newest first. Pass `next_cursor` as `cursor` for more; it is null on the last."""
+
+    data: list[T]
+    next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    limit: int = 100
+    cursor: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cursor and not is_id(self.cursor):
+            raise InvalidInputError.of("cursor", "must be the 'next_cursor' of an earlier page.")
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """An open transaction, the time at which all that it does happens, and on whose behalf.
+
+    Its helpers read a table's rows into a struct whose fields are named after the columns.
+    """
+
+    connection: AsyncConnection
+    now: datetime
+    actor: str
+
+    @property
+    def is_postgresql(self) -> bool:
+        return self.connection.dialect.name == "postgresql"
+
+    def upsert(self, table: Table, on_conflict: OnConflict) -> Executable:
+        """An INSERT that says what to do on a conflict. Building one is slow, so each is built once."""
+        return _upsert(self.connection.dialect.name, table, on_conflict)
+
+    async def scalar_one(self, statement: Executable, values: dict[str, Any] | None = None) -> Any:
+        """The value from a statement that returns exactly one row."""
+        return (await self.connection.execute(statement, values)).scalar_one()
+
+    async def add(self, table: Table, row: Struct, **more: object) -> None:
+        await self.connection.execute(table.insert(), values_of(row) | more)
+
+    async def add_new(self, table: Table, /, **values: object) -> bool:
+        """Insert a row and return true, unless it would repeat a unique key."""
+        return await self.connection.scalar(self.upsert(table, skip_existing), values) is not None
+
+    async def put(self, table: Table, *rows: Struct) -> None:
+        """Insert rows, each in place of any that has its primary key."""
+        if rows:
+            await self.connection.execute(self.upsert(table, replace_existing), list(map(values_of, rows)))
+
+    async def save(self, table: Table, row: Struct, **more: object) -> None:
+        values = values_of(row) | more
+        await self.update(table, table.c.id == values.pop("id"), **values)
+
+    async def update(self, table: Table, /, *where: ColumnElement[bool], **values: object) -> int:
+        """Set `values` in the matching rows, and return their number."""
+        return (await self.connection.execute(table.update().where(*where).values(values))).rowcount
+
+    async def delete(self, table: Table, *where: ColumnElement[bool]) -> int:
+        """Delete the matching rows, and return their number."""
+        return (await self.connection.execute(table.delete().where(*where))).rowcount
+
+    async def delete_some(self, key: Column[Any], limit: int, *where: ColumnElement[bool]) -> bool:
+        """Delete up to `limit` matching rows of the table of `key`, and return whether there may be more."""
+        return await self.delete(key.table, *where, key.in_(select(key).where(*where).limit(limit))) == limit
+
+    async def all(
+        self, table: Table, struct: type[Row], *where: ColumnElement[bool], limit: int | None = None
+    ) -> list[Row]:
+        """The matching rows, newest first."""
+        columns = (table.c[name].label(name) for name in struct.__struct_fields__)
+        query = select(*columns).where(*where).order_by(table.c.id.desc()).limit(limit)
+        return [struct(**row) for row in (await self.connection.execute(query)).mappings()]
+
+    async def first(self, table: Table, struct: type[Row], *where: ColumnElement[bool]) -> Row | None:
+        return next(iter(await self.all(table, struct, *where)), None)
+
+    async def get(self, table: Table, struct: type[Row], row_id: str, *where: ColumnElement[bool]) -> Row:
+        found = is_id(row_id) and await self.all(table, struct, table.c.id == row_id, *where)
+        if not found:
+            raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
+        return found[0]
+
+    async def id_of(self, table: Table, id_or_name: str) -> str:
+        column, noun = table.c.id if is_id(id_or_name) else table.c.name, table.info["noun"]
+        found = list(await self.connection.scalars(select(table.c.id).where(column == id_or_name).limit(2)))
+        if len(found) > 1:
+            raise InvalidInputError(f"Several {noun}s are called {id_or_name!r}; give the id instead.")
+        if not found:
+            raise NotFoundError(f"There is no {noun} with the id or name {id_or_name!r}.")
+        return str(found[0])
+
+    async def page(
+        self, table: Table, struct: type[Row], request: PageRequest, *where: ColumnElement[bool]
+    ) -> Page[Row]:
+        older = [table.c.id < request.cursor] if request.cursor else []
+        rows: list[Any] = await self.all(table, struct, *where, *older, limit=request.limit + 1)
+        return Page(rows[: request.limit], rows[request.limit - 1].id if len(rows) > request.limit else None)
+
+
+@cache
+def _upsert(dialect: str, table: Table, on_conflict: OnConflict) -> Executable:
+    return on_conflict(sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table))
+
+
+def skip_existing(insert: Insert) -> Executable:
+    """An `upsert` rule that leaves existing rows alone, and returns the keys of the new ones."""
+    return insert.on_conflict_do_nothing().returning(*insert.table.primary_key)
+
+
+def replace_existing(insert: Insert) -> Executable:
+    """An `upsert` rule that overwrites the row with the same primary key."""
+    return insert.on_conflict_do_update(index_elements=insert.table.primary_key, set_=dict(insert.excluded))
+
+
+def values_of(row: Struct) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in row.__struct_fields__}
+
+
+def matching(table: Table, **values: object) -> list[ColumnElement[bool]]:
+    """Conditions for the filters that were given; `None` is no filter."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]

@@ -1,1 +1,0 @@
-"""Erasing what a tenant has stored, and keeping its books."""

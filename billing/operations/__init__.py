@@ -1,0 +1,1 @@
+"""Operator tasks that span several layers: changing tenants and settings, erasing, reconciling."""

@@ -1,0 +1,89 @@
+"""Erases what a tenant has stored, and keeps its bills. Small transactions keep others' usage flowing."""
+
+from datetime import datetime
+
+from msgspec import Struct, defstruct
+from msgspec.structs import astuple
+from sqlalchemy import Column, ColumnElement, Table, select, tuple_
+
+from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.activity.repository import refusals
+from saltgate.billing.caching.repository import end_cache
+from saltgate.billing.caching.tables import cache_uses
+from saltgate.billing.content.batches.tables import IS_OPEN, batch_lines, batches, file_parts, files
+from saltgate.billing.content.responses import stored_responses
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.tables import receipts
+from saltgate.billing.metering.throttling import throttled_write
+
+ROWS_AT_ONCE = 200
+
+_FILE_PARTS_AT_ONCE = 8
+
+
+class Erasure(Struct, frozen=True):
+    """How many of each kind of thing an erasure deleted."""
+
+    tenant_id: str
+    erased_at: datetime
+    responses: int
+    files: int
+    batches: int
+    receipts: int
+    prompt_hashes: int
+    refusals: int
+
+
+async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasure:
+    """Delete the tenant's cache and content. If this is cut off, doing it again deletes the rest."""
+    async with database.write(actor) as tx:
+        batch_ids, file_ids = await _begin(tx, tenant_id)
+    erased_at = tx.now
+    async with database.write() as tx:
+        # This waits for whoever is storing something and has not seen `erased_at`.
+        await tx.connection.execute(select(tenants.c.id).where(tenants.c.id == tenant_id).with_for_update())
+
+    async def delete_own(table: Table) -> int:
+        return await _delete(database, table, table.c.tenant_id == tenant_id, ROWS_AT_ONCE)
+
+    async def delete_with_parts(table: Table, ids: list[str], reference: Column[str], size: int) -> int:
+        for row_id in ids:
+            await _delete(database, reference.table, reference == row_id, size)
+            async with database.write() as tx:
+                await tx.delete(table, table.c.id == row_id)
+        return len(ids)
+
+    return Erasure(
+        tenant_id,
+        erased_at,
+        responses=await delete_own(stored_responses),
+        files=await delete_with_parts(files, file_ids, file_parts.c.file_id, _FILE_PARTS_AT_ONCE),
+        batches=await delete_with_parts(batches, batch_ids, batch_lines.c.batch_id, ROWS_AT_ONCE),
+        receipts=await delete_own(receipts),
+        prompt_hashes=await delete_own(cache_uses),
+        refusals=await delete_own(refusals),
+    )
+
+
+async def _begin(tx: Transaction, tenant_id: str) -> tuple[list[str], list[str]]:
+    """Stamp the tenant as erased, end its batches and files, and return their ids."""
+    await end_cache(tx, tenant_id)
+    await tx.update(tenants, tenants.c.id == tenant_id, erased_at=tx.now)
+    # From here on no batch gets another line, and no file another part or a new batch.
+    await tx.update(batches, batches.c.tenant_id == tenant_id, IS_OPEN, status="cancelled", taken_until=None)
+    await tx.update(files, files.c.tenant_id == tenant_id, expires_at=tx.now)
+    await audit(tx, "tenant.erase", tenant_id, tenant_id)
+    batch_ids = await tx.connection.scalars(select(batches.c.id).where(batches.c.tenant_id == tenant_id))
+    file_ids = await tx.connection.scalars(select(files.c.id).where(files.c.tenant_id == tenant_id))
+    return list(batch_ids), list(file_ids)
+
+
+async def _delete(database: Database, table: Table, condition: ColumnElement[bool], size: int) -> int:
+    key, count = tuple_(*table.primary_key), 0
+    key_only = defstruct("Key", [str(column.name) for column in table.primary_key])
+    async for keys in database.batches(table, key_only, condition, size=size):
+        async with throttled_write(database) as tx:
+            count += await tx.delete(table, condition, key >= astuple(keys[0]), key <= astuple(keys[-1]))
+    return count

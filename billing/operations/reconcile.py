@@ -1,0 +1,147 @@
+"""Works everything out again from the usage records and the ledger's entries, and compares."""
+
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from msgspec.structs import replace
+from sqlalchemy import RowMapping, Table, select
+
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.accounts.tables import tenants
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.months import Calendar
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.checks import invoice_differences, number_differences
+from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.metering.rollups import REQUEST_METER, Rollup, roll_up
+from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.metering.spending import Costs, Spending, by_month, read_monthly_spending
+from saltgate.billing.metering.tables import pruned_usage, usage_records, usage_rollups
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.tables import prices
+from saltgate.billing.prices.usage import Usage
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+_ROWS_AT_ONCE = 5000
+
+
+@dataclass
+class Reconciliation:
+    tenants: int = 0
+    records: int = 0
+    pruned_records: int = 0
+    differences: list[str] = field(default_factory=list)
+
+
+async def reconcile(tx: Transaction) -> Reconciliation:
+    """Find every difference in the books. If a server is running, `tx` must be a snapshot."""
+    checker = _Checker(tx, {price.id: price for price in await tx.all(prices, Price)}, await get_calendar(tx))
+    for tenant in await tx.all(tenants, Tenant):
+        await checker.check_tenant(tenant)
+    await checker.check_monthly_spending()
+    checker.result.differences += await number_differences(tx)
+    return checker.result
+
+
+class _Checker:
+    def __init__(self, tx: Transaction, prices_by_id: Mapping[str, Price], calendar: Calendar) -> None:
+        self.result = Reconciliation()
+        self._tx = tx
+        self._prices = prices_by_id
+        self._calendar = calendar
+        self._monthly: Spending = {}
+        self._costs: Costs = defaultdict(Amount)  # of the tenant that is being checked
+        self._note = self.result.differences.append
+
+    async def check_tenant(self, tenant: Tenant) -> None:
+        self.result.tenants += 1
+        expected: Counter[Rollup] = Counter()
+        self._costs.clear()
+        async for rows in self._rows(usage_records, tenant):
+            stamped = [UsageRecord.with_epoch(row) for row in rows]
+            expected.update(_by_key(roll_up(stamped)))
+            for record, _ in stamped:
+                self._check_record(record)
+        for key, quantity in (await self._stored(pruned_usage, tenant)).items():
+            expected[key] += quantity
+            self._count_pruned(key, quantity)
+        for key, found, summed in _unequal(await self._stored(usage_rollups, tenant), expected, 0):
+            line = " ".join(filter(None, (key.start.isoformat(), key.key_id, key.model, key.meter, key.ttl)))
+            self._note(f"{tenant.id}: the rollup {line} is {found}, but its records come to {summed}")
+        await self._check_ledger(tenant, Amount.sum(self._costs.values()))
+        self._monthly |= by_month(self._costs, self._calendar)
+        self.result.differences += await invoice_differences(self._tx, tenant, self._prices)
+
+    async def check_monthly_spending(self) -> None:
+        stored = await read_monthly_spending(self._tx)
+        for total, found, expected in _unequal(stored, self._monthly, Amount()):
+            self._note(
+                f"{total.owner_id}: spending in {total.month} is {found}, but its records cost {expected}"
+            )
+
+    def _check_record(self, record: UsageRecord) -> None:
+        self.result.records += 1
+        self._costs[record.tenant_id, record.key_id, round_down(record.created_at)] += record.cost
+        cost = self._cost(record.id, self._prices[record.price_id], record.tier, record.usage)
+        if cost not in (None, record.cost):
+            self._note(f"{record.id}: its cost is {record.cost}, but its tokens at its price cost {cost}")
+
+    def _count_pruned(self, key: Rollup, quantity: int) -> None:
+        if key.meter == REQUEST_METER:
+            self.result.pruned_records += quantity
+            return
+        usage = Usage({(key.meter, key.ttl): quantity})
+        subject = f"{key.tenant_id}, pruned at {key.start.isoformat()}"
+        cost = self._cost(subject, self._prices[key.price_id], key.tier, usage) or Amount()
+        self._costs[key.tenant_id, key.key_id, key.start] += cost
+
+    def _cost(self, subject: str, price: Price, tier: str, usage: Usage) -> Amount | None:
+        if price.tier_multipliers.of(tier) is None:
+            self._note(f"{subject}: {price.id} does not sell the tier {tier}")
+        elif unpriced := usage.keys() - price.rates(tier).by_meter.keys():
+            meter, ttl = min(unpriced)
+            self._note(f"{subject}: {price.id} has no rate for {f'writes of {ttl}' if ttl else meter}")
+        else:
+            return price.rates(tier).cost(usage)
+        return None
+
+    async def _stored(self, table: Table, tenant: Tenant) -> dict[Rollup, int]:
+        rows = [row async for some in self._rows(table, tenant) for row in some]
+        return _by_key(Rollup(*(row[name] for name in Rollup.__struct_fields__)) for row in rows)
+
+    async def _check_ledger(self, tenant: Tenant, cost: Amount) -> None:
+        balance = charged = Amount()
+        async for rows in self._rows(ledger_entries, tenant):
+            for entry in rows:
+                balance += entry["amount"] if entry["credit"] == "tenant" else -entry["amount"]
+                if entry["kind"] == "usage":
+                    charged += entry["amount"]
+        if charged != cost:
+            self._note(f"{tenant.id}: the ledger charges {charged} for usage, but its records cost {cost}")
+        if tenant.spent != cost:
+            self._note(f"{tenant.id}: its total spent is {tenant.spent}, but its records cost {cost}")
+        if tenant.balance != balance:
+            self._note(f"{tenant.id}: its balance is {tenant.balance}, but its ledger comes to {balance}")
+
+    async def _rows(self, table: Table, tenant: Tenant) -> AsyncIterator[Sequence[RowMapping]]:
+        async with self._tx.connection.stream(select(table).where(table.c.tenant_id == tenant.id)) as result:
+            async for rows in result.mappings().partitions(_ROWS_AT_ONCE):
+                yield rows
+
+
+def _by_key(rollups: Iterable[Rollup]) -> dict[Rollup, int]:
+    return {replace(rollup, quantity=0): rollup.quantity for rollup in rollups}
+
+
+def _unequal(
+    found: Mapping[Key, Value], expected: Mapping[Key, Value], zero: Value
+) -> Iterator[tuple[Key, Value, Value]]:
+    for key in {**found, **expected}:
+        if found.get(key, zero) != expected.get(key, zero):
+            yield key, found.get(key, zero), expected.get(key, zero)

@@ -1,0 +1,68 @@
+"""Events that an operator wants to hear of at once, kept in a list and queued for a webhook."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+from sqlalchemy import Column, ColumnElement, Text, UniqueConstraint, exists
+
+from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.tables import tenant_table_of
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, values_of
+from saltgate.billing.outbox.messages import enqueue
+
+AlertType = Literal[
+    "budget.threshold",
+    "balance.low",
+    "invoice.finalized",
+    "invoice.overdue",
+    "tenant.suspended",
+    "payment.failed",
+    "payment.reversed",
+]
+
+
+class Alert(Struct, frozen=True):
+    id: str
+    type: AlertType
+    tenant_id: str
+    data: dict[str, Any]
+    created_at: datetime
+    delivered_at: datetime | None
+
+
+@dataclass(frozen=True)
+class AlertConfig:
+    url: str = field(repr=False)
+    secret: bytes = field(repr=False)
+
+
+alerts = tenant_table_of(
+    "alerts",
+    Alert,
+    Column("occasion", Text, nullable=False),
+    UniqueConstraint("type", "occasion"),  # so that all replicas together raise it once
+    noun="alert",
+)
+
+
+async def raise_alert(
+    tx: Transaction, alert_type: AlertType, occasion: str, tenant: Tenant, **data: object
+) -> bool:
+    """Store an alert and queue its webhook. Return false if it was raised for this `occasion` before."""
+    data = {"tenant_name": tenant.name, "currency": tenant.currency} | data
+    alert = Alert(new_id("alert", tx.now), alert_type, tenant.id, data, tx.now, None)
+    if is_new := await tx.add_new(alerts, **values_of(alert), occasion=occasion):
+        await enqueue(tx, "alert", alert.id, tenant.id)
+    return is_new
+
+
+def was_raised(alert_type: AlertType, occasion: ColumnElement[str]) -> ColumnElement[bool]:
+    return exists().where(alerts.c.type == alert_type, alerts.c.occasion == occasion)
+
+
+async def list_alerts(tx: Transaction, page: PageRequest, *, tenant_id: str | None = None) -> Page[Alert]:
+    return await tx.page(alerts, Alert, page, *await of_tenant(tx, alerts, tenant_id))

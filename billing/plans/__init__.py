@@ -1,1 +1,0 @@
-"""What a tenant pays for a month beside its usage, and since when."""

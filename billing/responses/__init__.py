@@ -1,1 +1,0 @@
-"""Replies that tenants asked to have stored. What is in them is the gateway's business."""

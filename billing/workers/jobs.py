@@ -1,0 +1,109 @@
+"""Billing's periodic jobs. They are safe on any number of workers at once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from saltgate.billing.activity.repository import delete_old_refusals
+from saltgate.billing.core.errors import ConflictError, StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.invoices.closing import IsRunning, close_months
+from saltgate.billing.invoices.overdue import process_overdue
+from saltgate.billing.invoices.promotions import expire_promotions
+from saltgate.billing.ledger.promotions import tenants_with_promotions_to_expire
+from saltgate.billing.metering.throttling import throttled_write
+from saltgate.billing.outbox.alerts import AlertConfig
+from saltgate.billing.outbox.dispatcher import Dispatcher
+from saltgate.billing.outbox.messages import give_up
+from saltgate.billing.payments.repository import delete_old_events
+from saltgate.billing.payments.schemas import StripeConfig
+from saltgate.billing.users.repository import delete_expired_sign_ins
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.billing.workers.spending_alerts import SpendingMonitor
+
+if TYPE_CHECKING:
+    from saltgate.billing.outbox.webhooks import AlertSender
+    from saltgate.billing.payments.service import Payments
+
+_ALERTS_RETRIED_FOR = timedelta(days=3)
+
+PeriodicJob = Callable[[], Awaitable[None]]
+
+
+class BillingJobs:
+    """A worker's periodic jobs, with the clients for Stripe and alerts where those are set up."""
+
+    def __init__(
+        self, database: Database, catalog: Catalog, alerts: AlertConfig | None, stripe: StripeConfig | None
+    ) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._sender: AlertSender | None = None
+        self._payments: Payments | None = None
+        # Their clients are slow to import, and most workers never need them.
+        if alerts:
+            from saltgate.billing.outbox import webhooks
+
+            self._sender = webhooks.AlertSender(database, alerts)
+        if stripe:
+            from saltgate.billing.payments import service
+
+            self._payments = service.Payments(database, stripe)
+
+    @property
+    def takes_payments(self) -> bool:
+        return self._payments is not None
+
+    @property
+    def payments(self) -> "Payments":
+        if self._payments is None:
+            raise ConflictError("This server takes no payments: its operator has not set up Stripe.")
+        return self._payments
+
+    def jobs(self, is_running: IsRunning) -> list[PeriodicJob]:
+        database, monitor = self._database, SpendingMonitor(self._database)
+        dispatchers = [Dispatcher(database, {"alert": self._sender.send})] if self._sender else []
+        dispatchers += self._payments.dispatchers if self._payments else []
+        return [
+            _every(5, lambda: expire_due_promotions(database)),
+            _every(5, lambda: monitor.check(self._catalog.callers())),
+            _every(5, lambda: process_overdue(database)),
+            _every(30, lambda: close_months(database, is_running)),
+            _every(3600, lambda: delete_expired_rows(database)),
+            *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
+            *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),
+        ]
+
+    async def close(self) -> None:
+        if self._sender:
+            await self._sender.close()
+        if self._payments:
+            await self._payments.close()
+
+
+async def expire_due_promotions(database: Database) -> None:
+    async with database.read() as tx:
+        due = await tenants_with_promotions_to_expire(tx)
+    for tenant_id in due:
+        async with throttled_write(database) as tx:
+            await expire_promotions(tx, tenant_id)
+
+
+async def delete_expired_rows(database: Database) -> None:
+    async with database.write() as tx:
+        await give_up(tx, "alert", tx.now - _ALERTS_RETRIED_FOR)
+        await delete_old_events(tx)
+        await delete_old_refusals(tx)
+        await delete_expired_sign_ins(tx)
+
+
+def _every(seconds: float, work: Callable[[], Awaitable[object]]) -> PeriodicJob:
+    async def job() -> None:
+        while True:
+            with suppress(StoreError):  # the catalog reports an outage
+                await work()
+            await asyncio.sleep(seconds)
+
+    return job

@@ -1,0 +1,50 @@
+"""The workers that may have requests running, and the admission store in which each keeps its holds.
+
+It tells who must be heard from before limits are rebuilt, and keeps two stores from spending one credit.
+"""
+
+from collections.abc import Collection
+from datetime import datetime
+
+from msgspec import Struct
+from sqlalchemy import select
+
+from saltgate.billing.core.store.columns import table_of
+from saltgate.billing.core.store.installation import installation
+from saltgate.billing.core.store.transaction import Transaction, values_of
+
+
+class RegisteredWorker(Struct, frozen=True):
+    """A worker's row, whose `expires_at` it keeps extending. Release 0.1.0, on Redis, wrote only the id."""
+
+    id: str
+    store_id: str | None
+    host: str | None
+    spool_folder: str | None
+    expires_at: datetime | None
+
+
+workers = table_of("workers", RegisteredWorker)
+
+
+async def read_locked(tx: Transaction) -> list[RegisteredWorker]:
+    """Read all workers, and keep others from doing so, and so from registering, until commit."""
+    await tx.connection.execute(select(installation.c.id).with_for_update())
+    return await tx.all(workers, RegisteredWorker)
+
+
+async def register(tx: Transaction, worker: RegisteredWorker) -> None:
+    await tx.put(workers, worker)
+
+
+async def renew(tx: Transaction, worker: RegisteredWorker) -> bool:
+    """Update a worker's row, or return false if it has been deregistered."""
+    return await tx.update(workers, workers.c.id == worker.id, **values_of(worker)) > 0
+
+
+async def deregister(tx: Transaction, worker_ids: Collection[str]) -> None:
+    await tx.delete(workers, workers.c.id.in_(worker_ids))
+
+
+async def registered_ids(tx: Transaction) -> list[str]:
+    return list(await tx.connection.scalars(select(workers.c.id)))

@@ -1,0 +1,1 @@
+"""A model's files, from a folder or the Hugging Face hub."""

@@ -1,0 +1,136 @@
+"""Finds and reads a model's files. Nothing in them is run as code."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from saltgate.engine.checkpoints.hub import HubRepository
+from saltgate.engine.errors import ModelError
+
+_WEIGHT_INDEX = "model.safetensors.index.json"
+OLD_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early AutoGPTQ and AutoAWQ
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_SMALL_FILES = [
+    "config.json",
+    *OLD_QUANTIZATION_FILES,
+    *TEMPLATE_FILES.values(),
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    _WEIGHT_INDEX,
+    "tokenizer.json",  # last, so that a download which was cut short is never taken for a whole one
+]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def locate(cls, model: str, *, weights: bool = True, check: Callable[[Self], object] = id) -> Self:
+        """Open the folder `model`, or the hub's model `id` or `id@revision`, which is downloaded if need be.
+
+        Without `weights`, it need only have a tokenizer. `check` may refuse it before they are downloaded.
+        """
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            check(found := cls(folder.resolve()))
+            return found._complete(weights)
+        if _is_path(model):
+            raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
+        repository = HubRepository.parse(model)
+        if cached := repository.cached_folder("tokenizer.json"):
+            with suppress(ModelError):
+                check(found := cls(cached))
+                return found._complete(weights)
+        return cls._download(repository, weights, check)
+
+    @classmethod
+    def _download(cls, repository: HubRepository, weights: bool, check: Callable[[Self], object]) -> Self:
+        folders = repository.fetch(_SMALL_FILES)
+        if not folders:
+            raise ModelError(f"{repository} is neither a folder nor a model on the hub")
+        if len(folders) == 1:
+            check(found := cls(*folders))
+            names = [str(file.relative_to(found.folder)) for file in found.weight_files()] if weights else []
+            folders |= repository.fetch(names, with_progress=True)
+        if len(folders) > 1:
+            raise ModelError(
+                f"{repository} changed during its download; start again, or pin it as {repository.id}@COMMIT"
+            )
+        if weights and not any(map(Path.exists, found.weight_files())):
+            raise ModelError(f"{repository} has no safetensors weights, and no other kind is read")
+        return found._complete(weights)
+
+    @property
+    def name(self) -> str:
+        """A name for people to know the model by. In the hub's cache, its folder is named after a commit."""
+        is_from_hub = self.folder.parent.name == "snapshots"
+        return self.folder.parents[1].name.removeprefix("models--") if is_from_hub else self.folder.name
+
+    def read_text(self, name: str) -> str:
+        """A file's text. The hub's files are UTF-8, to which an editor may have added a byte order mark."""
+        try:
+            return (self.folder / name).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {self.folder / name}: {error}") from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if the checkpoint has no such file."""
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {self.folder / name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.folder / name} must hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
+        if not shards and len(present := list(self.folder.glob("*.safetensors"))) == 1:
+            return present  # AutoGPTQ names it after its settings
+        return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
+
+    def stamp(self) -> str:
+        """A cheap hash, of sizes and times, that changes whenever the config or the weights do."""
+        files = [path.stat() for path in self._defining_files()]
+        times = [(one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in files]
+        return hashlib.sha256(repr(times).encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        """A hash of all that the KV of a prompt depends on. It reads every weight."""
+        digest = hashlib.sha256()
+        for path in self._defining_files():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def _defining_files(self) -> list[Path]:
+        older = filter(Path.exists, (self.folder / name for name in OLD_QUANTIZATION_FILES))
+        return [self.folder / "config.json", *older, *self.weight_files()]
+
+    def require(self, *paths: Path) -> None:
+        for path in (one for one in paths if not one.is_file()):
+            raise ModelError(
+                f"the model in {self.folder} has no {path.name}; choose a copy in the layout that "
+                "transformers saves"
+            )
+
+    def _complete(self, weights: bool) -> Self:
+        self.require(self.folder / "tokenizer.json", *(self.weight_files() if weights else ()))
+        return self
+
+
+def _is_path(source: str) -> bool:
+    """Whether `source` names a path and not a hub id."""
+    return Path(source).expanduser().exists() or source.startswith((".", "/", "~"))
+
+
+def without_revision(source: str) -> str:
+    return source if _is_path(source) else source.partition("@")[0]

@@ -1,0 +1,1 @@
+"""The machine's processors and memory, and where on them a model runs."""

@@ -1,0 +1,51 @@
+"""The framing of every message between the engine and another process: a four-byte length, then a payload."""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+READ_SIZE = 1 << 20
+"""How many bytes to ask a socket or a pipe for at once."""
+
+_HEADER_SIZE = 4
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: object) -> bytes:
+    """Encodes a message as one frame of MessagePack."""
+    return frame_bytes(_encoder.encode(message))
+
+
+def frame_bytes(payload: bytes) -> bytes:
+    return len(payload).to_bytes(_HEADER_SIZE) + payload
+
+
+class FrameReader:
+    """Splits one stream of bytes into payloads. It does no I/O itself, so any kind of loop can use it."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    @property
+    def is_mid_frame(self) -> bool:
+        return bool(self._buffer)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Takes the stream's next bytes, and returns the payloads that are now complete."""
+        self._buffer += data
+        return iter(self._pop, None)
+
+    def read(self, receive: Callable[[], bytes]) -> bytes:
+        """Calls the blocking `receive` until a payload is complete. Raises `EOFError` if the stream ends."""
+        while (payload := self._pop()) is None:
+            if not (data := receive()):
+                raise EOFError("the other side hung up")
+            self._buffer += data
+        return payload
+
+    def _pop(self) -> bytes | None:
+        if len(self._buffer) < (end := _HEADER_SIZE + int.from_bytes(self._buffer[:_HEADER_SIZE])):
+            return None
+        payload = bytes(self._buffer[_HEADER_SIZE:end])
+        del self._buffer[:end]
+        return payload

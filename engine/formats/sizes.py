@@ -1,0 +1,18 @@
+"""How much memory the formats take, by their names. It imports no torch."""
+
+from typing import NamedTuple
+
+LEAST_INT4_GROUP = 32  # columns that share a scale; the kernels take no fewer
+INT4_WEIGHT_BYTES = 0.55  # with its scales and zeros
+
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "int8": 8, "int4": 4}
+
+
+class KVFormats(NamedTuple):
+    keys: str
+    values: str
+
+
+def head_bytes(head_size: int, name: str) -> int:
+    """The size of one head's key or value in the KV cache. A quantized one has a float32 scale too."""
+    return head_size * _BITS[name] // 8 + (4 if _BITS[name] <= 8 else 0)

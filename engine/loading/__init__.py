@@ -1,0 +1,1 @@
+"""Loads a model, sizes its caches and assembles an engine."""

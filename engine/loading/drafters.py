@@ -1,0 +1,55 @@
+"""Chooses and loads the drafter for speculative decoding."""
+
+from msgspec.structs import replace
+
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.errors import ModelError
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.models.decoder import Decoder
+from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.speculation.draft_model import ModelDrafter
+from saltgate.engine.speculation.drafter import Drafter
+from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
+
+
+class DrafterSource:
+    """Makes the drafter. It loads any draft model at once, as the KV cache gets the memory that is left."""
+
+    def __init__(self, config: EngineConfig, target: ModelSource) -> None:
+        self.block_bytes = 0
+        self._config = config
+        self._target = target
+        self._draft: tuple[ModelSource, Decoder] | None = None
+        if config.draft_model and config.speculative != "off":
+            source = _draft_source(config, config.draft_model, target)
+            self._draft = source, source.load(min(source.context, target.context))
+            self.block_bytes = sum(source.page_bytes.values())
+
+    def drafter(self, target: ModelRunner, block_count: int) -> Drafter | None:
+        placement = self._target.placement
+        if not self._draft:
+            # Only the C++ products are measured, and only there does a row not depend on the others.
+            usual = "suffix" if placement.weight_format in placement.kernels.own_products else "off"
+            kind = {"ngram": NgramDrafter, "suffix": SuffixDrafter}.get(self._config.speculative or usual)
+            return kind() if kind else None
+        source, model = self._draft
+        counts = dict.fromkeys(model.plan.cache_kinds, block_count)
+        runner = ModelRunner(model, source.placement, counts, target.block_size, target.vocab_size)
+        return ModelDrafter(
+            str(self._config.draft_model),
+            runner,
+            relative_size=model.plan.active_weights / target.model.plan.active_weights,
+            free_rows=placement.free_rows,
+        )
+
+
+def _draft_source(config: EngineConfig, name: str, target: ModelSource) -> ModelSource:
+    quantization = "none" if config.quantization == "none" else None
+    own = replace(config, model=name, quantization=quantization, max_model_len=None)
+    own = replace(own, tensor_parallel_size=1, threads=target.placement.threads)  # it is all on rank 0
+    source = ModelSource(own, target.placement.kernels)
+    if not source.tokenizer.has_tokens_of(target.tokenizer) or source.vocab_size < target.vocab_size:
+        raise ModelError(f"{name} cannot draft for {config.model}: their tokenizers differ")
+    if "state" in source.plan.cache_kinds:
+        raise ModelError(f"{name} cannot draft, as it has recurrent layers; use --speculative suffix instead")
+    return source

@@ -1,0 +1,140 @@
+"""Assembles an engine: loads the model, sizes and allocates its caches, and adds the scheduler."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from saltgate.engine.cache.caches import Caches
+from saltgate.engine.cache.files import BlockFiles
+from saltgate.engine.cache.tiers import Tiers
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.errors import ModelError
+from saltgate.engine.kernels.layout import DrawParams
+from saltgate.engine.loading import sizing
+from saltgate.engine.loading.drafters import DrafterSource
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.messages import ModelInfo, TierTokens
+from saltgate.engine.models.decoder import Decoder
+from saltgate.engine.runtime.pages import DevicePages
+from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.runtime.spans import TokenSpan
+from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
+from saltgate.engine.scheduler.scheduler import Scheduler
+from saltgate.engine.scheduler.step_limits import StepLimits
+from saltgate.engine.speculation.speculator import Speculator
+
+_GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded size
+
+
+def assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
+    try:
+        return _assemble(config, source)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            "the model does not fit in the GPU's free memory; try --quantization int8 or int4"
+        ) from error
+
+
+def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
+    checkpoint, tokenizer, placement = source.checkpoint, source.tokenizer, source.placement
+    defaults = GenerationDefaults.load(checkpoint, tokenizer.eos_token_id)
+    if is_gpu := placement.device.type == "cuda":  # later models will be there too, within their own shares
+        config = replace(config, weight_bytes_to_come=0)
+    with ThreadPoolExecutor(1) as beside:
+        # Only blocks that leave the process can meet other weights than those that made them.
+        blocks_leave = _disk_folder(config) or config.has_peers
+        fingerprint = beside.submit(checkpoint.fingerprint if blocks_leave else str)
+        drafting = DrafterSource(config, source)
+        model = source.load()
+
+    size, budget, page_bytes = config.block_size, sizing.token_budget(config, placement), source.page_bytes
+    gpu_room = _gpu_room(config, model, source, budget) if is_gpu else None
+    sizer = sizing.PoolSizer(config, model.plan, placement, page_bytes, drafting.block_bytes)
+    counts = sizer.page_counts(gpu_room)
+    runner = source.runner_with(model, counts)
+    layout = " ".join(pages.layout for pages in runner.pages)
+    identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
+    block_bytes = max(1, page_bytes["full"] + page_bytes.get("window", 0))  # to store a block, without state
+    tiers, *tier_blocks = _open_tiers(config, runner.pages, block_bytes, identity)
+    caches = Caches(counts, tiers, block_size=size, token_budget=budget, window=model.plan.window)
+    drafter = drafting.drafter(runner, counts["full"])
+
+    sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
+    context = min(source.context, sizes.device)
+    description = placement.describe() + (f", {drafter.description}" if drafter else "")
+    cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
+    description += f"; context {context:,} tokens, {cache_description}"
+    snapshot_tokens = -(-page_bytes.get("state", 0) // block_bytes) * size
+    longest_step = sizing.longest_step_seconds(model.plan, placement, budget, context)
+    first, later = (ms and ms / 1000 for ms in (config.first_token_target_ms, config.per_token_target_ms))
+    limits = StepLimits(budget, config.max_num_seqs, placement.free_rows, first, later)
+    return EngineCore(
+        info=ModelInfo(context, source.vocab_size, description, size, sizes, snapshot_tokens, longest_step),
+        identity=identity,
+        tokenizer=tokenizer,
+        defaults=defaults,
+        scheduler=Scheduler(caches, limits),
+        runner=runner,
+        speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
+    )
+
+
+def _describe(sizes: TierTokens, states: int | None, token_bytes: float) -> str:
+    text = f"KV cache {sizes.device:,}" + (f" with {states:,} running states" if states else "")
+    for tier, tokens in (("in RAM", sizes.ram), ("on disk", sizes.disk)):
+        if tokens:
+            text += f", {tokens:,} {tier} ({tokens * token_bytes / 1e9:,.1f} GB)"
+    return text
+
+
+def _open_tiers(
+    config: EngineConfig, pages: list[DevicePages], block_bytes: int, identity: bytes
+) -> tuple[Tiers, int, int]:
+    """Returns the tiers, with the sizes of RAM and disk in blocks."""
+    ram_blocks = sizing.ram_blocks(config, block_bytes)
+    if (folder := _disk_folder(config)) is None:
+        return Tiers(pages, None, block_bytes=block_bytes, ram_blocks=ram_blocks), ram_blocks, 0
+    try:
+        files = BlockFiles(folder, identity)
+        tiers = Tiers(pages, files, block_bytes=block_bytes, ram_blocks=ram_blocks)
+        fitting = files.spare_bytes() // block_bytes + tiers.blocks_on_disk
+    except OSError as error:
+        raise ModelError(f"cannot keep a cache in {folder}: {error}") from error
+    return tiers, ram_blocks, sizing.disk_blocks(config, fitting)
+
+
+def _disk_folder(config: EngineConfig) -> Path | None:
+    tiers = config.tiers
+    has_disk = tiers.disk_tokens is None or tiers.disk_tokens >= config.block_size
+    return Path(tiers.folder) if tiers.folder and has_disk else None
+
+
+def _gpu_room(config: EngineConfig, model: Decoder, source: ModelSource, token_budget: int) -> int:
+    """The bytes left for the cache, found by running the largest steps, which also compiles the kernels."""
+    placement = source.placement
+    device, sequences = placement.device, min(config.max_num_seqs, token_budget)
+    blocks = -(-min(token_budget, model.max_length) // config.block_size)
+    runner = source.runner_with(model, {"full": blocks, "window": blocks, "state": 1})
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
+        _dummy_step(runner, size, 1)
+        _dummy_step(runner, size, min(size, sequences))
+    # The sampler's logprobs are a second copy of the logits.
+    step = torch.cuda.max_memory_reserved(device) - before + sequences * model.plan.vocab_size * 4
+    graphs = min(sequences, placement.kernels.most_recorded_rows) * len(model.plan.layers)
+
+    del runner
+    return (source.spare_gpu_bytes() - step - graphs * _GRAPH_BYTES_A_LAYER) * placement.shard.size
+
+
+def _dummy_step(runner: ModelRunner, tokens: int, sequences: int) -> None:
+    """Runs a step of this size. Its result does not matter, so all its sequences have the same blocks."""
+    sequences = max(sequences, -(-tokens // runner.model.max_length))
+    lengths = [(tokens + index) // sequences for index in range(sequences)]
+    spans = [TokenSpan([0] * one, list(range(runner.blocks_for(one))), 0, one) for one in lengths]
+    runner.continuations(spans, [DrawParams(1, 0, 1, 0, 0)] * sequences)

@@ -1,0 +1,128 @@
+"""How many pages each cache and tier gets, and how long a context they allow."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import torch
+
+from saltgate.engine.cache.kinds import CacheKind
+from saltgate.engine.cache.kinds.blocks import least_window_tokens
+from saltgate.engine.cache.kinds.states import LEAST_PAGES
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices import machine
+from saltgate.engine.devices.placement import Placement
+from saltgate.engine.errors import ModelError
+from saltgate.engine.messages import LEAST_STEP_SECONDS
+from saltgate.engine.models.plan import ModelPlan
+
+_SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
+_RAM_TIER_SHARE = 0.1
+_DISK_TIER_SHARE = 0.25
+_WINDOW_SHARE = 0.25  # of the tokens: few enough to gain from long sequences, and not to starve short ones
+_STATES_A_SEQUENCE = 4  # its own, and snapshots
+_SLOWEST_CORE_FLOPS = 4e9
+_SLOWEST_GPU_FLOPS = 2e12
+
+
+def token_budget(config: EngineConfig, placement: Placement) -> int:
+    # Every running stream waits for the whole step, and a CPU needs far longer for each token in it.
+    return config.max_num_batched_tokens or (256 if placement.device.type == "cpu" else 4096)
+
+
+def longest_step_seconds(plan: ModelPlan, placement: Placement, tokens: int, context: int) -> float:
+    """How long a very slow device takes over `tokens`, each of which is at the end of the `context`."""
+    flops = _SLOWEST_GPU_FLOPS if placement.device.type == "cuda" else _SLOWEST_CORE_FLOPS * placement.threads
+    seconds = 2 * tokens * plan.multiplications(context) / (flops * placement.shard.size)
+    return max(LEAST_STEP_SECONDS, math.ceil(seconds))
+
+
+def check_fits(plan: ModelPlan, placement: Placement) -> None:
+    is_gpu = placement.device.type == "cuda"
+    free = torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
+    if (needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize)) > free:
+        fitting = [one for one in ("int8", "int4") if plan.weight_bytes(one, placement.dtype.itemsize) < free]
+        advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
+        raise ModelError(
+            f"the model does not fit: its {placement.weight_format} weights need {needed / 1e9:,.1f} GB, and "
+            f"{free / 1e9:,.1f} GB of {'GPU memory' if is_gpu else 'RAM'} is free; {advice}"
+        )
+
+
+@dataclass(frozen=True)
+class PoolSizer:
+    """Sizes the device's pools, which all follow from the number of blocks. A draft model has as many."""
+
+    config: EngineConfig
+    plan: ModelPlan
+    placement: Placement
+    page_bytes: dict[CacheKind, int]
+    drafter_block_bytes: int
+
+    def page_counts(self, gpu_room: int | None) -> dict[CacheKind, int]:
+        config, size = self.config, self.config.block_size
+        room = machine.free_memory() if gpu_room is None else gpu_room
+        if config.kv_cache_tokens is None:
+            share = _own_ram(config) * _SHARE_OF_FREE_RAM if gpu_room is None else room
+            blocks = self._most_blocks(share, config.max_num_seqs * self.plan.positions // size)
+        elif (blocks := self._most_blocks(room, wanted := config.kv_cache_tokens // size)) < wanted:
+            raise ModelError(
+                f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only "
+                f"{blocks * size} tokens"
+            )
+        # One sequence of full length must fit, or it could never finish.
+        if blocks * size < (needed := config.max_model_len or size):
+            raise ModelError(
+                f"the KV cache holds {blocks * size} tokens in whole blocks, but one request may need "
+                f"{needed}; raise kv_cache_tokens, free memory or lower max_model_len"
+            )
+        return self._counts(blocks)
+
+    def _most_blocks(self, room: float, limit: int) -> int:
+        return bisect_right(range(1, limit + 1), room, key=self._bytes)
+
+    def _bytes(self, blocks: int) -> int:
+        own = sum(count * self.page_bytes[kind] for kind, count in self._counts(blocks).items())
+        # The drafter's are all on the first GPU, and what it lacks for pages, no other GPU can use.
+        gpus = self.placement.shard.size if self.placement.device.type == "cuda" else 1
+        return own + blocks * self.drafter_block_bytes * gpus
+
+    def _counts(self, blocks: int) -> dict[CacheKind, int]:
+        config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)
+        sizes, size = self.page_bytes, config.block_size
+        if "window" in counts and sizes["full"]:
+            least = least_window_tokens(self.plan.window, token_budget(config, self.placement), size) // size
+            counts["window"] = min(blocks, max(least, int(blocks * _WINDOW_SHARE)))
+        if "state" in counts:  # it gets as many bytes as the blocks do
+            equal = blocks * sizes["full"] // sizes["state"]
+            counts["state"] = max(LEAST_PAGES, min(equal, _STATES_A_SEQUENCE * config.max_num_seqs))
+        return counts
+
+
+def ram_blocks(config: EngineConfig, block_bytes: int) -> int:
+    fitting, asked = machine.free_memory() // block_bytes, config.tiers.ram_tokens
+    if asked is None:
+        return int(_own_ram(config) * _RAM_TIER_SHARE / block_bytes)
+    if asked // config.block_size > fitting:
+        raise ModelError(
+            f"ram_cache_tokens is {asked}, but free memory holds only {fitting * config.block_size} tokens"
+        )
+    return asked // config.block_size
+
+
+def disk_blocks(config: EngineConfig, fitting: int) -> int:
+    """The disk tier's size, where `fitting` counts the blocks there too. A set size holds on a full disk."""
+    if config.tiers.disk_tokens is None:
+        return max(1, int(fitting * _DISK_TIER_SHARE * (config.host_share or config.memory_share)))
+    return config.tiers.disk_tokens // config.block_size
+
+
+def _own_ram(config: EngineConfig) -> float:
+    """This engine's share of the RAM that will be free once every model is loaded."""
+    if (free := machine.free_memory()) < config.weight_bytes_to_come:
+        raise ModelError(
+            f"the models do not fit together: those after {config.model} need "
+            f"{config.weight_bytes_to_come / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of RAM is free; "
+            "quantize them further, or serve fewer"
+        )
+    return (free - config.weight_bytes_to_come) * (config.host_share or config.memory_share)

@@ -1,0 +1,114 @@
+"""From an engine's settings to a loaded model and its runner."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import torch
+
+from saltgate.engine.cache.kinds import CacheKind
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices.placement import Placement
+from saltgate.engine.errors import ModelError
+from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.loading import calibration, sizing
+from saltgate.engine.models.decoder import Decoder
+from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.weights.schemes import own_format, read_scheme
+from saltgate.engine.weights.store import WeightStore, default_folder
+from saltgate.engine.weights.tensors import Tensors
+from saltgate.engine.weights.weights import NotCalibratedError, Weights
+
+
+class ModelSource:
+    """A checkpoint and how to run it. Making one checks all that can be checked without the weights."""
+
+    def __init__(self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0) -> None:
+        self._config = config
+        self.checkpoint = locate_model(config.model)
+        self.plan = read_plan(self.checkpoint)
+        self.plan.check_splits(config.tensor_parallel_size)
+        self._scheme = read_scheme(self.checkpoint)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self.context = self.plan.context(config.max_model_len)
+        published = own_format(self._scheme) if self._scheme else None
+        self.placement = Placement.choose(
+            config, self.plan.dtype, published, kernels, rank, overflows_float16=self.plan.overflows_float16
+        )
+        self.page_bytes = self.plan.page_bytes(
+            config.block_size, self.placement.kv_formats, config.tensor_parallel_size
+        )
+        self.vocab_size = min(self.plan.vocab_size, self.tokenizer.vocab_size)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self.checkpoint)
+
+    @cached_property
+    def store(self) -> WeightStore | None:
+        root = self._config.weights_dir or default_folder()
+        return WeightStore(Path(root).expanduser(), self.checkpoint)
+
+    def load(self, context: int | None = None) -> Decoder:
+        context = context or self.context
+        sizing.check_fits(self.plan.sharded(self.placement.shard), self.placement)
+        with suppress(NotCalibratedError):
+            return self._model(Weights, context)
+        if self.placement.shard.size > 1:
+            self._calibrate_whole()
+            return self._model(Weights, context)
+        assert self.store
+        self.store.check_writable("int4")
+        length = min(calibration.SAMPLE_LENGTH, self.plan.positions)
+        # The result is kept for every later start, whatever cache that has.
+        exact = replace(self.placement, kv_types=KVTypes(self.placement.dtype, self.placement.dtype))
+        calibration.calibrate(
+            lambda kind: self.runner_for(self._model(kind, length), calibration.SAMPLE_COUNT, exact),
+            self.tokenizer,
+        )
+        return self._model(calibration.FinishingWeights, context)
+
+    def runner_for(self, model: Decoder, sequences: int, placement: Placement | None = None) -> ModelRunner:
+        """A runner without a scheduler, with a slot for each of so many `sequences` of the model's length."""
+        size = self._config.block_size
+        blocks = sequences * -(-model.max_length // size)
+        counts: dict[CacheKind, int] = {"full": blocks, "window": blocks, "state": sequences}
+        return ModelRunner(model, placement or self.placement, counts, size, self.vocab_size)
+
+    def runner_with(self, model: Decoder, page_counts: Mapping[CacheKind, int]) -> ModelRunner:
+        return ModelRunner(model, self.placement, page_counts, self._config.block_size, self.vocab_size)
+
+    def spare_gpu_bytes(self) -> int:
+        """What each rank may still take of its GPU."""
+        config, device = self._config, self.placement.device
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * config.gpu_memory_utilization * config.memory_share)
+        return min(free, allowed - torch.cuda.memory_reserved(device))
+
+    def _calibrate_whole(self) -> None:
+        """Calibrates the int4 weights of the whole model, from which the ranks then take their shards."""
+        alone = msgspec.structs.replace(self._config, tensor_parallel_size=1)
+        try:
+            ModelSource(alone).load(context=1)
+        except (ModelError, torch.OutOfMemoryError) as error:
+            raise ModelError(
+                f"int4 weights are calibrated on one device before they are split, which failed: {error}. "
+                "Use int8 or a published int4 checkpoint, or calibrate with one start on --device cpu"
+            ) from error
+
+    def _model(self, kind: type[Weights], length: int) -> Decoder:
+        placement = self.placement
+        torch.set_num_threads(placement.threads)
+        weights = kind(self.tensors, self._scheme, self.store, placement)
+        model = Decoder(self.plan, weights, placement, length)
+        if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
+            # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
+            torch.set_num_threads(1)
+        return model

@@ -1,0 +1,69 @@
+"""Gives the kinds of layer all that they need of torch, so that they need not import it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from saltgate.engine.devices.shard import Channels, Shard
+from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
+from saltgate.engine.models.rope import Rope
+from saltgate.engine.models.rotations import rotation_table
+from saltgate.engine.weights.shards import WHOLE, MatrixShard
+from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerBuilder:
+    """The weights, kernels and model-wide settings from which one rank builds its layers."""
+
+    weights: Weights
+    kernels: Kernels
+    shard: Shard
+    device: torch.device
+    max_length: int
+    hidden_size: int
+    norm_epsilon: float
+    norm_offset: float
+    _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+
+    stack = staticmethod(torch.stack)
+
+    def rows(self, *outputs: Channels) -> MatrixShard:
+        """This rank's rows of a matrix whose `outputs` lie side by side."""
+        if self.shard.size == 1:
+            return WHOLE
+        starts = accumulate((one.total for one in outputs), initial=0)
+        rows = [torch.arange(own.start, own.stop) + at for (own, _), at in zip(outputs, starts, strict=False)]
+        return MatrixShard(self.shard.suffix, rows=torch.cat(rows))
+
+    def columns(self, inputs: Channels) -> MatrixShard:
+        """This rank's columns of a matrix. Its product is then one term of a sum over the ranks."""
+        return WHOLE if self.shard.size == 1 else MatrixShard(self.shard.suffix, columns=inputs.own)
+
+    def interleaved(self, matrix: str, parts: Sequence[str], heads: int, size: int) -> list[Outputs]:
+        """Takes apart a matrix in which each head has `size` rows of each of the `parts` in turn."""
+        total = heads * len(parts) * size
+        rows = torch.arange(total).view(heads, len(parts), size).transpose(0, 1).flatten(1)
+        return [{matrix: RowSubset(part, own, total)} for part, own in zip(parts, rows, strict=True)]
+
+    def norm_weight(self, name: str, length: int) -> Tensor:
+        return self.weights.vector(f"{name}.weight", length) + self.norm_offset
+
+    def norm(self, name: str) -> NormedProduct:
+        """The RMS norm of that name, which first adds an update to the residual."""
+        weight, kernels, epsilon = self.norm_weight(name, self.hidden_size), self.kernels, self.norm_epsilon
+        return lambda residual, update: kernels.add_rms_norm(residual, update, weight, epsilon)
+
+    def after_norm(self, name: str, product: Product) -> NormedProduct:
+        """`norm` followed by `product`, in one kernel where there is one."""
+        return self.kernels.after_norm(product, self.norm_weight(name, self.hidden_size), self.norm_epsilon)
+
+    def rotations(self, rope: Rope, head_size: int) -> Tensor:
+        """RoPE's table, which layers with equal settings share."""
+        if (rope, head_size) not in self._rotations:
+            table = rotation_table(rope, head_size, self.max_length)
+            self._rotations[rope, head_size] = table.to(self.device)
+        return self._rotations[rope, head_size]

@@ -1,0 +1,44 @@
+"""RoPE's table of rotations, with linear, Llama 3 and YaRN scaling."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from saltgate.engine.models.rope import Rope
+
+
+def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
+    """Float32 [positions, turned channels]: the cosines of each position's angles, then their sines."""
+    channels = rope.turned_channels(head_size)
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, channels, 2).float() / channels)
+    kept = _kept(rope, frequencies)
+    scaled = kept * frequencies + (1 - kept) * frequencies / rope.factor
+    angles = torch.outer(torch.arange(positions).float(), scaled)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(_magnitude(rope))
+
+
+def _kept(rope: Rope, frequencies: Tensor) -> Tensor:
+    """How much of each frequency is kept: 0 for slow ones, which are stretched, up to 1 for fast ones."""
+    context = rope.original_max_position_embeddings
+    if rope.rope_type == "llama3":
+        turns = context * frequencies / (2 * math.pi)
+        return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+    if rope.rope_type == "yarn":
+        pairs = len(frequencies)
+        # The pairs of channels that make so many turns in the original context.
+        fast, slow = (
+            pairs * math.log(context / (2 * math.pi * turns), rope.rope_theta)
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        return 1 - ((torch.arange(pairs) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+    return torch.full_like(frequencies, rope.rope_type == "default")
+
+
+def _magnitude(rope: Rope) -> float:
+    if rope.rope_type != "yarn":
+        return 1
+    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))

@@ -1,0 +1,1 @@
+"""Runs the scheduler's steps through the model on a device."""

@@ -1,0 +1,74 @@
+"""A request's sampling settings, and their limits."""
+
+from msgspec import Struct
+
+from saltgate.engine.errors import InvalidRequestError
+
+MAX_CHOICES = 64
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+LARGEST_COUNT = 2**31 - 1
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "n": (1, MAX_CHOICES),
+    "max_tokens": (1, LARGEST_COUNT),
+    "min_tokens": (0, LARGEST_COUNT),
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, LARGEST_COUNT),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_MOST_ENTRIES = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOPS, "logit_bias": MAX_LOGIT_BIASES}
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to continue a prompt.
+
+    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is `None`, the checkpoint's
+    generation config decides. With no `max_tokens` a reply may fill the context. `logprobs` is the number
+    of alternatives to report beside each token; `None` reports nothing.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise _invalid(name, f"must be between {low} and {high}, not {value}")
+        for name, most in _MOST_ENTRIES.items():
+            if isinstance(getattr(self, name), str):
+                raise _invalid(name, "must be a collection, not a string")
+            if len(getattr(self, name)) > most:
+                raise _invalid(name, f"may have at most {most} entries")
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            raise _invalid("stop", f"takes strings of 1 to {MAX_STOP_LENGTH} characters")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise _invalid("logit_bias", "takes values between -100 and 100")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _invalid("min_tokens", f"must not exceed 'max_tokens' ({self.max_tokens})")
+
+
+def _invalid(name: str, rule: str) -> InvalidRequestError:
+    return InvalidRequestError(f"'{name}' {rule}.", param=name)

@@ -1,0 +1,150 @@
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.prices.tiers import Tier
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission import refusals
+from saltgate.gateway.admission.client import AdmissionClient
+from saltgate.gateway.admission.counters import Counters, is_credit
+from saltgate.gateway.admission.expiry import counts_on_expired_credit
+from saltgate.gateway.admission.operations import Cap, Hold, Verdict, to_digits
+from saltgate.gateway.admission.reservation import Reservation
+
+_PAUSES_TO_GROW = (0.25,) * 40  # a running reply has much to lose, so it waits for the store to be rebuilt
+# If there was room for this many like it a moment ago, a reply need not wait until its hold is released.
+_AMPLE_REQUESTS = 100
+_VERDICT_GOOD_MS = 250
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    """What a request asks to hold: `amount`, and the tokens of its prompt and output.
+
+    Only `tokens_needed` must be free in the rates, or a `max_tokens` above a limit could never be served.
+    Without a `max_tokens` the reply `is_open_ended`, and `output_tokens` stay held ahead of it.
+    """
+
+    amount: Amount
+    prompt_tokens: int
+    output_tokens: int
+    tokens_needed: int
+    is_open_ended: bool
+    tier: Tier
+
+
+class ActiveHold:
+    """The money, rates and slots that one running request holds in the admission store."""
+
+    def __init__(
+        self,
+        link: AdmissionClient,
+        catalog: Catalog,
+        own: Counters,
+        hold: Hold,
+        verdict: Verdict,
+        demand: Demand,
+    ) -> None:
+        self.rates = refusals.rate_statuses(hold, verdict)
+        self.reservation: Reservation | None = None
+        self._link = link
+        self._catalog = catalog
+        self._counters = own
+        self._hold = self._admitted = hold
+        self._verdict = verdict
+        self._demand = demand
+        self._is_spooled = False
+        self._counted_tokens = self._counted_prompt = 0
+        self._held_prompt, self._held_output = demand.prompt_tokens, demand.output_tokens
+
+    @property
+    def room(self) -> Amount | None:
+        """The most that could have been held at admission, if there is a most."""
+        return min(refusals.rooms(self._admitted, self._verdict).values(), default=None)
+
+    async def grow(self, amount: Amount) -> None:
+        """Holds `amount` of money from now on. Raises `ApiError` if there is not so much."""
+        if (digits := to_digits(amount)) <= self._hold.amount or not (caps := self._caps_now()):
+            return
+        grown = replace(self._hold, amount=digits, caps=caps)
+        verdict = await self._link.ask(op.Grow(grown), _PAUSES_TO_GROW)
+        if verdict.decision == "closed":
+            raise refusals.limits_unavailable()
+        if verdict.decision == "refused":
+            raise (
+                refusals.money_refusal(grown, verdict, self._counters.month) or refusals.limits_unavailable()
+            )
+        self._hold = grown
+
+    def count_prompt(self, uncached_tokens: int) -> None:
+        """Counts the prompt's real tokens against the rates, in place of those that were held."""
+        self._counted_prompt, self._held_prompt = uncached_tokens, 0
+        self._count_up_to(uncached_tokens)
+
+    def count_output(self, tokens_so_far: int) -> None:
+        if not self._demand.is_open_ended:
+            self._held_output = max(self._demand.output_tokens - tokens_so_far, 0)
+        self._count_up_to(self._counted_prompt + tokens_so_far)
+        if self.reservation:
+            self.reservation.count_up_to(tokens_so_far)
+
+    def count_all(self, record: UsageRecord) -> None:
+        """Counts all its tokens against the rates, so that they are not free once it is released."""
+        # An upstream does not say what it did for a prompt that was abandoned, so all of it counts.
+        is_abandoned = record.status == "cancelled" and not record.tokens.prompt
+        tokens = self._held_prompt if is_abandoned else record.tokens.rate_limited
+        self._held_prompt = self._held_output = 0
+        self._count_up_to(tokens)
+
+    async def settle(self, record: UsageRecord, *, is_posted: bool) -> None:
+        """Takes in a record that is durable. While it is only in the spool, its cost stays held."""
+        self._is_spooled = not is_posted
+        if self._is_spooled:
+            spooled = replace(self._hold, amount=to_digits(record.cost), slots=[self._counters.running])
+            self._link.send(op.Amend(spooled))
+        elif counts_on_expired_credit(self._counters.caller, record.finished_at):
+            with suppress(StoreError):
+                await self._catalog.refresh()  # what the promotion paid has raised the tenant's cap
+        if self.reservation:
+            self.reservation.count_up_to(record.tokens.unwritten)
+
+    async def release(self) -> None:
+        """Frees it all, unless its record is in the spool: replaying that frees it."""
+        if not self._is_spooled:
+            self._link.send(op.Release(self._hold.id))
+        if self.reservation or self._may_be_near_a_limit():
+            await self._link.flush()  # the client's next request may go to another worker
+
+    def _caps_now(self) -> list[Cap]:
+        """The caps to grow within. New credit helps a running reply, but no fee or expiry takes any away."""
+        latest = Counters.of(self._catalog.latest(self._counters.caller), self._counters.month).caps
+        admitted = {cap.name: cap.limit for cap in self._admitted.caps if is_credit(cap.name)}
+        return [Cap(cap.name, max(cap.limit, admitted.get(cap.name, cap.limit))) for cap in latest]
+
+    def _may_be_near_a_limit(self) -> bool:
+        hold, verdict = self._admitted, self._verdict
+        if self._link.now_ms() - hold.admitted_ms > _VERDICT_GOOD_MS or self._hold.amount != hold.amount:
+            return True
+        money = zip(hold.caps, verdict.committed, strict=True)
+        slots = zip(hold.slots, verdict.running, strict=True)
+        tokens = zip(hold.token_rates, verdict.tokens, strict=True)
+        size = max(self._counted_tokens, hold.tokens)
+        return (
+            any(int(cap.limit) - int(used) < _AMPLE_REQUESTS * int(hold.amount) for cap, used in money)
+            or any(slot.limit - used < _AMPLE_REQUESTS for slot, used in slots)
+            or any(rate.limit - read.used < _AMPLE_REQUESTS * size for rate, read in tokens)
+        )
+
+    def _count_up_to(self, tokens: int) -> None:
+        """Counts tokens against the rates, and holds only what is still to come."""
+        if (new := tokens - self._counted_tokens) > 0:
+            for rate in self._hold.token_rates:
+                self._link.send(op.AddToRate(rate.name, new, self._link.now_ms(), rate.limit))
+            self._counted_tokens = tokens
+        if self._hold.token_rates and (held := self._held_prompt + self._held_output) != self._hold.tokens:
+            self._hold = replace(self._hold, tokens=held)
+            self._link.send(op.Amend(self._hold))

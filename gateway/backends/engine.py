@@ -1,0 +1,118 @@
+"""Our own engine as a backend: it renders prompts to tokens, and reads the tokens that come back."""
+
+import math
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from saltgate.billing.metering.schemas import Speculation
+from saltgate.billing.prices.offers import ModelOffer
+from saltgate.engine import messages
+from saltgate.engine.messages import Event
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.interface import (
+    BackendUsage,
+    CacheRetention,
+    Job,
+    JobEvent,
+    JobOutput,
+    JobStarted,
+    Rendered,
+)
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
+from saltgate.gateway.errors import ApiError, invalid, model_failed
+from saltgate.gateway.fairness import requester
+from saltgate.gateway.prompts import Conversation, Prompt
+
+
+class EngineClient(CacheRetention, Protocol):
+    """A worker's way to an engine: `EngineLink` to one process, or `ReplicaPool` to several as if to one."""
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    async def cached_tokens(self, prompt: list[int], salt: bytes) -> int: ...
+    def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]: ...
+    async def run(self) -> None: ...
+
+
+class EngineBackend:
+    offer = ModelOffer()
+
+    def __init__(self, engine: EngineClient, tokenizer: Tokenizer) -> None:
+        self.retention = self._engine = engine
+        self._tokenizer = tokenizer
+
+    @property
+    def is_ready(self) -> bool:
+        return self._engine.is_ready
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.info.max_model_len
+
+    async def run(self) -> None:
+        await self._engine.run()
+
+    def check_available(self) -> None:
+        if not self.is_ready:
+            raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
+
+    async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
+        return await requester.current().in_thread(lambda: [self._render(one, sampling) for one in prompts])
+
+    async def count_tokens(self, prompt: Conversation) -> int:
+        return await requester.current().in_thread(
+            lambda: count_tokens(prompt, self._tokenizer, self.max_model_len)
+        )
+
+    async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
+        return await self._engine.cached_tokens(rendered.token_ids, salt)
+
+    async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+        rendered, produced = job.rendered, [0] * job.sampling.n
+        readers = [rendered.new_reader() if rendered.new_reader else None for _ in produced]
+        request = messages.Generate(
+            job.id,
+            rendered.token_ids,
+            job.sampling,
+            job.salt,
+            job.control.allowance,
+            job.retention,
+            job.grammar,
+            job.scheduling,
+            opens_turn=rendered.opens_turn,
+        )
+        async for event in self._engine.generate(request, job.control):
+            match event:
+                case messages.Delta(choice=choice):
+                    produced[choice] += len(event.token_ids)
+                    output = Output.read(job.first_choice + choice, event, readers[choice])
+                    yield JobOutput(output, produced[choice])
+                case messages.Started():
+                    yield JobStarted(event.reused_tokens)
+                case messages.Finished():
+                    yield BackendUsage(
+                        event.computed_prompt_tokens,
+                        event.reused_tokens,
+                        event.output_tokens,
+                        event.aborted,
+                        speculation=Speculation(event.drafted_tokens, event.accepted_tokens),
+                    )
+                case messages.Refused():
+                    message = "The model is too busy to begin this request in time. It costs nothing."
+                    retry = {"retry-after": str(math.ceil(event.late_seconds))}
+                    raise ApiError(503, "overloaded", message, headers=retry)
+                case messages.Failed():
+                    raise model_failed(event.message)
+
+    def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
+        with naming_the_field_of(prompt):
+            rendered = tokenize(prompt, self._tokenizer, self.max_model_len)
+            self._engine.info.check(rendered.token_ids, sampling)
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids") if rendered.grammars else ():
+            if getattr(sampling, name):
+                raise invalid(name, f"'{name}' cannot go with tools or a JSON format, which end the reply.")
+        return rendered

@@ -1,0 +1,31 @@
+"""A few hashes of a prompt's prefixes, chosen so that two prompts which share a prefix share a key in it.
+
+They are at each power of two, and at the last multiples of each before the end. So their number grows with
+the length's logarithm, and what they miss of a shared prefix is a fraction of what comes after it.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+STORED, SOUGHT = 2, 8  # multiples of each power; looking costs less than storing
+
+_KEY_BYTES = 12
+
+PrefixKeys = dict[int, bytes]
+"""The key of each prefix, by its length in tokens."""
+
+
+def offsets_before(end: int, block_size: int, multiples: int) -> set[int]:
+    blocks = end // block_size
+    powers = [1 << exponent for exponent in range(blocks.bit_length())]
+    counts = {(blocks // power - back) * power for power in powers for back in range(multiples)}
+    return {count * block_size for count in (*counts, *powers) if count > 0}
+
+
+def prefix_keys(tokens: list[int], salt: bytes, offsets: Iterable[int]) -> PrefixKeys:
+    digest, keys, start = hashlib.sha256(salt), {}, 0
+    for offset in sorted(offsets):
+        digest.update(array("I", tokens[start:offset]))
+        keys[offset], start = digest.digest()[:_KEY_BYTES], offset
+    return keys

@@ -1,0 +1,119 @@
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from itertools import product
+from typing import get_args
+
+from msgspec.structs import astuple, replace
+
+from saltgate.billing.pools.schemas import Replica, ReplicaRole
+from saltgate.engine.messages import (
+    Endpoint,
+    Event,
+    Generate,
+    ModelInfo,
+    Occupancy,
+    TierTokens,
+    TransferOutcome,
+)
+from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.pool.directory import Directory
+from saltgate.gateway.backends.pool.members import Condition, Member, Members
+from saltgate.gateway.backends.pool.routed_request import RoutedRequest
+from saltgate.gateway.config import PoolConfig
+from saltgate.gateway.jobs import stop_all
+from saltgate.gateway.telemetry import metrics
+
+
+class ReplicaPool:
+    """A model's replicas, as one engine.
+
+    It promises only what its smallest replica can keep, so that any one of them could take over every lease.
+    """
+
+    def __init__(
+        self, model: str, config: PoolConfig, info: ModelInfo, key: bytes, directory: Directory
+    ) -> None:
+        self.info = info
+        self._key = key
+        self._directory = directory
+        self._members = Members(model, config, info.block_size, directory)
+        self._epochs: dict[str, int] = {}
+        self._is_closed = False
+        for outcome in get_args(TransferOutcome):  # or their first rise would not show
+            metrics.count(metrics.transfers, model, outcome, by=0)
+        metrics.count(metrics.replica_retries, model, by=0)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        """How full each cache tier is, at the replica where it is fullest."""
+        reports = [one.link.occupancy for one in self._members.connected()]
+        used = _each_tier(max, [TierTokens(0, 0, 0), *(one.used for one in reports)])
+        retaining = self._members.ready("prefill") or self._members.ready("decode")
+        return Occupancy("", used, any(one.link.occupancy.has_room for one in retaining))
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._members.ready("decode"))
+
+    async def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
+        members = self._members
+        source = await members.best_source(
+            members.likely_holders(await members.look_up(prompt, salt)), prompt, salt
+        )
+        return source.tokens if source else 0
+
+    def purge(self, epochs: Mapping[str, int]) -> None:
+        self._epochs |= epochs
+        for member in self._members.by_id.values():
+            member.link.purge(epochs)
+
+    def follow(self, replicas: list[Replica]) -> None:
+        """Brings the connections into line with the database's list."""
+        if self._is_closed:
+            return
+        members, endpoints = self._members.by_id, {one.id: _endpoint(one) for one in replicas}
+        for gone in [key for key, member in members.items() if member.endpoint != endpoints.get(key)]:
+            members.pop(gone).connection.cancel()
+        for replica in replicas:
+            if replica.id in members:
+                members[replica.id].replica = replica
+            elif endpoint := endpoints[replica.id]:
+                members[replica.id] = Member(replica, endpoint, self._key, self.info, self._epochs)
+        self.info = _least([one.link.info for one in self._members.connected()] or [self.info])
+        self._publish(replicas)
+
+    async def run(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._is_closed = True
+            await stop_all([one.connection for one in self._members.by_id.values()])
+            await self._directory.close()
+
+    def generate(self, request: Generate, control: JobControl) -> AsyncIterator[Event]:
+        return RoutedRequest(self._members, request, control).events()
+
+    def _publish(self, replicas: list[Replica]) -> None:
+        members = self._members.by_id
+        counts = Counter(
+            (one.role, members[one.id].condition if one.id in members else "down") for one in replicas
+        )
+        with suppress(OSError):  # no room for a new series
+            for labels in product(get_args(ReplicaRole), get_args(Condition)):
+                metrics.replicas.labels(self._members.model, *labels).set(counts[labels])
+
+
+def _endpoint(replica: Replica) -> Endpoint | None:
+    host, port = replica.status.host, replica.status.port
+    return Endpoint(host, port) if host and port else None
+
+
+def _least(infos: list[ModelInfo]) -> ModelInfo:
+    sizes = _each_tier(min, [one.tier_sizes for one in infos])
+    return replace(min(infos, key=lambda one: one.max_model_len), tier_sizes=sizes)
+
+
+def _each_tier(pick: Callable[[tuple[int, ...]], int], sizes: list[TierTokens]) -> TierTokens:
+    return TierTokens(*map(pick, zip(*map(astuple, sizes), strict=True)))

@@ -1,0 +1,1 @@
+"""How a worker's memory and time are divided, so that whoever floods it uses up only their own share."""

@@ -1,0 +1,149 @@
+"""Whom the current task works for. Work that nobody pays for is charged to that owner's budget of time.
+
+It is charged by the clock and not by processor time, so the same work costs more on a machine that is busy.
+"""
+
+import asyncio
+import itertools
+import time
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from saltgate.gateway.fairness.budget import TimeBudget
+from saltgate.gateway.fairness.queue import Turn
+from saltgate.gateway.fairness.queues import WorkKind, WorkQueues
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 30
+_LONGEST_THROTTLE_SECONDS = 4  # less than probes usually wait
+_SMALL_BYTES = 16 * 1024
+
+_ranks = itertools.count()
+
+
+class Requester:
+    """Takes turns and is charged for time, on behalf of one request or batch line.
+
+    `owner` is a tenant's id or a network address, and `input_bytes` the size of what it has sent. A requester
+    that `is_patient` waits for its turns as long as it must. Any other runs its `checks` after each wait,
+    which raise if its key has ended or its owner has no room left.
+    """
+
+    def __init__(
+        self, queues: WorkQueues, owner: str, budget: TimeBudget | None, *, is_patient: bool = False
+    ) -> None:
+        self.owner = owner
+        self.input_bytes = 0
+        self.is_patient = is_patient
+        self.checks: list[Callable[[], None]] = []
+        self._arrival = next(_ranks)
+        self._queues = queues
+        self._budget = budget
+        self._loop_seconds = self._turn_seconds = 0.0  # charged so far
+        self._turn: Turn | None = None
+        self._turn_began = self._step_began = 0.0
+
+    def change_owner(self, owner: str, budget: TimeBudget | None) -> None:
+        """Give the request to `owner`, together with what it has cost so far."""
+        on_loop, in_turns = self._loop_seconds, self._turn_seconds
+        self._charge(-on_loop, -in_turns)
+        self.owner, self._budget = owner, self._budget and budget  # an exemption stays
+        self._charge(on_loop, in_turns)
+
+    def exempt(self) -> None:
+        """Refund the request's time and charge no more, because it is paid for or is the operator's."""
+        self.change_owner(self.owner, None)
+
+    async def begin_turn(self, kind: WorkKind) -> None:
+        """Wait for a turn at this kind of work. The caller must call `end_turn`, even if this raises."""
+        self._charge_step()
+        patience = None if self.is_patient else _PATIENCE_SECONDS
+        # A prompt takes several turns. With the oldest first, few are half done and not yet refunded.
+        rank = self._arrival if kind in ("short", "long") else next(_ranks)
+        self._turn = await self._queues.by_kind[kind].acquire(self.owner, rank, self._budget, patience)
+        self._turn_began = time.monotonic()
+        if self._budget and not self.is_patient:
+            self.check()
+
+    def check(self) -> None:
+        for check in self.checks:
+            check()
+
+    def end_turn(self) -> None:
+        if turn := self._turn:
+            self._turn, self._step_began = None, time.monotonic()
+            self._charge(0, self._step_began - self._turn_began)
+            turn.release()
+
+    @asynccontextmanager
+    async def turn(self, kind: WorkKind) -> AsyncIterator[None]:
+        if self._turn:  # the one that it has covers this work too
+            yield
+            return
+        try:
+            await self.begin_turn(kind)
+            yield
+        finally:
+            self.end_turn()
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Run work on the request's input in a thread, in a turn that suits the input's size."""
+        async with self.turn("short" if self.input_bytes <= _SMALL_BYTES else "long"):
+            return await asyncio.to_thread(work)
+
+    async def throttle(self) -> None:
+        """Delay an unpaid answer while its owner is over budget, or a flood would fill the event loop."""
+        if self._budget and (delay := self._queues.for_the_loop.delay(self.owner)):
+            await asyncio.sleep(min(delay, _LONGEST_THROTTLE_SECONDS))
+
+    async def run(self, work: Awaitable[T]) -> T:
+        """Await `work` as the `current` requester, and charge for the time that it has the event loop."""
+        token = _current.set(self)
+        try:
+            return await self._timed(work.__await__())
+        finally:
+            _current.reset(token)
+
+    @types.coroutine
+    def _timed(self, steps: Generator[Any, None, T]) -> Generator[Any, None, T]:
+        """Do what `await` does, but time each step between two waits until the request is exempt."""
+        error: BaseException | None = None
+        while self._budget or error:
+            self._step_began = time.monotonic()
+            try:
+                awaited = steps.throw(error) if error else steps.send(None)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            finally:
+                error = None
+                self._charge_step()
+            try:
+                yield awaited
+            except BaseException as thrown:  # noqa: BLE001  (it is passed on)
+                error = thrown
+        return (yield from steps)
+
+    def _charge_step(self) -> None:
+        if self._budget and not self._turn:
+            began, self._step_began = self._step_began, time.monotonic()
+            self._charge(self._step_began - began, 0)
+
+    def _charge(self, on_loop: float, in_turns: float) -> None:
+        if self._budget and (on_loop or in_turns):
+            self._loop_seconds += on_loop
+            self._turn_seconds += in_turns
+            self._budget.charge(self.owner, on_loop + in_turns)
+            self._queues.for_the_loop.charge(self.owner, on_loop)
+
+
+_current: ContextVar[Requester] = ContextVar("requester")
+
+
+def current() -> Requester:
+    """The running task's requester. Outside a request or a batch it is one that waits behind nobody."""
+    return _current.get(None) or Requester(WorkQueues(), "", None)

@@ -1,0 +1,119 @@
+"""From what the backend did to what the tenant pays: one priced record for a request, made durable."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import structlog
+
+from saltgate.billing.caching.schemas import CacheReport
+from saltgate.billing.core.clock import Clock
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.metering.recorder import UsageRecorder
+from saltgate.billing.metering.schemas import Posting, RecordStatus, Speculation, Timings, UsageRecord
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.admission.terms import RequestTerms
+from saltgate.gateway.backends.interface import BackendUsage
+from saltgate.gateway.errors import ApiError, database_unavailable
+from saltgate.gateway.inference.admit import Permit
+from saltgate.gateway.inference.idempotency import IdempotencyClaim
+from saltgate.gateway.inference.reply import Reply
+from saltgate.gateway.leases.charge import BilledPrompt
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Settlement:
+    recorder: UsageRecorder
+    catalog: Catalog
+    grace_seconds: float
+    clock: Clock
+
+    def can_bill(self) -> bool:
+        """Whether usage can be recorded: by the database, or for a grace period by the spool."""
+        recorder = self.recorder
+        out_of_touch = max(self.catalog.age_seconds, recorder.database_outage.seconds)
+        return self.catalog.is_loaded and out_of_touch <= self.grace_seconds and not recorder.spool_outage
+
+    async def settle(
+        self, permit: Permit, reply: Reply, claim: IdempotencyClaim | None, timings: Timings
+    ) -> tuple[UsageRecord, ApiError | None]:
+        """Records a request whose jobs have all ended. Returns the record, and any error for the client."""
+        usages, error = permit.usages, permit.error
+        if reply.is_withdrawn and any(usage.aborted for usage in usages.values()):
+            usages = {number: usage for number, usage in usages.items() if not usage.aborted}
+            error = error or ApiError(503, "withdrawn", "The request was stopped, and costs nothing.")
+        billed = [
+            permit.leases[number].bill(usage) if permit.leases else BilledPrompt.as_reported(usage)
+            for number, usage in usages.items()
+        ]
+        record = usage_record(permit.terms, list(usages.values()), billed, error, timings, self.clock())
+        receipt = claim.receipt(record, reply) if claim else None
+        posting = Posting(record, receipt, [one.posting for one in billed if one.posting])
+
+        hold = permit.funding.hold
+        hold.count_all(record)
+        try:
+            is_posted = await self.recorder.record(posting)
+        except StoreError as cause:
+            _log.error("request not billed", id=record.id, cost=str(record.cost), cause=str(cause))
+            return record.waived(), database_unavailable()
+        await hold.settle(record, is_posted=is_posted)
+        if claim and receipt and not is_posted:
+            claim.keep_until_replayed()
+        if not (error or reply.is_complete):
+            error = ApiError(499, "cancelled", "The request was cancelled.")
+        return record, error
+
+
+def usage_record(
+    terms: RequestTerms,
+    usages: list[BackendUsage],
+    billed: list[BilledPrompt],
+    error: ApiError | None,
+    timings: Timings,
+    now: datetime,
+) -> UsageRecord:
+    """Prices a request. `usages` and `billed` have an entry for each prompt that did not fail."""
+    status: RecordStatus = "cancelled" if any(usage.aborted for usage in usages) else "completed"
+    if error:
+        status, usages, billed = "failed", [], []  # our fault, so it costs nothing
+    tokens = sum((one.tokens for one in billed), Tokens())
+    return UsageRecord(
+        id=terms.request_id,
+        tenant_id=terms.caller.tenant.id,
+        key_id=terms.caller.key.id,
+        model=terms.price.model,
+        route=terms.route,
+        status=status,
+        tier=terms.tier,
+        tokens=tokens,
+        estimated=any(usage.estimated for usage in usages),
+        price_id=terms.price.id,
+        cost=terms.price.rates(terms.tier).cost(Usage.of(tokens)),
+        currency=terms.price.currency,
+        created_at=terms.admitted_at,
+        finished_at=now,
+        error=error.code if error else None,
+        timings=timings,
+        cache=None if error else _cache_report(tokens, billed),
+        speculation=Speculation(
+            sum(one.speculation.drafted for one in usages),
+            sum(one.speculation.accepted for one in usages),
+        ),
+    )
+
+
+def _cache_report(tokens: Tokens, billed: list[BilledPrompt]) -> CacheReport:
+    """One report for all prompts together, with the first miss. An upstream tells only what it read."""
+    reports = [one.report for one in billed if one.report]
+    if not reports:
+        return CacheReport(tokens.cache_read, tokens.cache_read)
+    return CacheReport(
+        sum(report.reused_tokens for report in reports),
+        sum(report.matched_tokens for report in reports),
+        tokens.cache_write,
+        next((report.miss for report in reports if report.miss), None),
+    )

@@ -1,0 +1,146 @@
+"""A prompt as the leases see it: its block hashes, its breakpoints, and what follows from what is leased."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.caching.breakpoints import (
+    Breakpoint,
+    BreakpointLimits,
+    Breakpoints,
+    Marker,
+    breakpoints_of,
+)
+from saltgate.billing.caching.classes import classify, reusable_tokens, tokens_of
+from saltgate.billing.caching.prefixes import Prefix, block_hashes_of, message_hashes_of
+from saltgate.billing.caching.quotas import CacheCapacity, WritePlan, plan_snapshots, plan_writes
+from saltgate.billing.caching.schemas import Coverage, LeaseSegment
+from saltgate.billing.caching.snapshots import covering, with_branch
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.messages import UNSETTLED_TOKENS
+from saltgate.engine.text.chat import Chat, Message
+from saltgate.engine.text.positions import ToolPosition
+from saltgate.gateway.admission.terms import RequestTerms
+from saltgate.gateway.backends.interface import CacheRetention, Rendered
+from saltgate.gateway.errors import invalid
+from saltgate.gateway.prompts import CacheOptions, Conversation, PartPosition, Prompt
+
+
+@dataclass(frozen=True)
+class LeasedPrompt:
+    """A prompt for a model that sells leases. `default_share` of the pool is a tenant's without a quota."""
+
+    terms: RequestTerms
+    length: int
+    prefix: Prefix
+    breakpoints: Breakpoints
+    retention: CacheRetention
+    default_share: float
+
+    @classmethod
+    def of(
+        cls,
+        terms: RequestTerms,
+        options: CacheOptions,
+        prompt: Prompt,
+        rendered: Rendered,
+        salt: bytes,
+        retention: CacheRetention,
+        default_share: float,
+    ) -> Self:
+        """Hashes the prompt, which takes a while. Raises if a marker cannot be kept to."""
+        chat = prompt if isinstance(prompt, Conversation) else Conversation([])
+        markers = [
+            Marker(offset, _messages_up_to(one.position, chat), one.ttl, one.param, not one.position)
+            for one, offset in zip(chat.markers, rendered.marker_offsets, strict=True)
+        ]
+        block_size, snapshot_tokens = retention.info.block_size, retention.info.snapshot_tokens
+        end = (rendered.tokens, len(chat.messages)) if options.implicit else None
+        deepest = _deepest(rendered.tokens, block_size) if snapshot_tokens else None
+        breakpoints = breakpoints_of(markers, end, terms.price, block_size, deepest)
+        if (param := options.prewarm) and not (breakpoints.valid or breakpoints.ignored):
+            raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
+        tenant, model = terms.caller.tenant, terms.price.model
+        block_hashes = block_hashes_of(rendered.token_ids, salt, model, block_size)
+        messages = message_hashes_of(_with_tools_in_the_first(chat.chat), salt)
+        prefix = Prefix(
+            tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens
+        )
+        return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share)
+
+    @property
+    def at_ms(self) -> int:
+        return milliseconds(self.terms.admitted_at)
+
+    @property
+    def room(self) -> CacheCapacity:
+        return room_for(self.terms.caller.tenant, self.retention, self.default_share)
+
+    @property
+    def dearest(self) -> Tokens:
+        """Its tokens by class if nothing is read from the cache, which is what a hold must cover."""
+        return self.tokens_with(Coverage(), 0)
+
+    @property
+    def reusable(self) -> int:
+        return reusable_tokens(self.length, self.prefix.block_size)
+
+    @property
+    def snapshot_offsets(self) -> list[int] | None:
+        """Where it would have snapshots kept, or `None` if the model has no recurrent state."""
+        if not self.prefix.snapshot_tokens:
+            return None
+        end = _deepest(self.length, self.prefix.block_size).implicit
+        offsets = sorted({one.offset for one in self.breakpoints.valid})
+        return offsets or ([end] if end >= self.breakpoints.least_tokens else [])
+
+    def with_branch(self, coverage: Coverage) -> Self:
+        """For a model with recurrent state, adds a breakpoint where the prompt leaves what is leased."""
+        if not self.prefix.snapshot_tokens:
+            return self
+        return replace(self, breakpoints=with_branch(self.breakpoints, coverage, self.at_ms))
+
+    def segments(self, coverage: Coverage, breakpoints: Sequence[Breakpoint]) -> list[LeaseSegment]:
+        """The leases that the prompt can be read from."""
+        if self.prefix.snapshot_tokens:
+            return covering(coverage.snapshots, breakpoints, self.reusable, self.at_ms)
+        return coverage.segments
+
+    def plan(self, coverage: Coverage) -> WritePlan | None:
+        """Which of its breakpoints are written, or `None` if it must wait for another writer."""
+        breakpoints = self.with_branch(coverage).breakpoints.valid
+        if self.prefix.snapshot_tokens:
+            return plan_snapshots(self.prefix, self.length, breakpoints, coverage, self.at_ms, self.room)
+        return plan_writes(self.length, breakpoints, coverage, self.at_ms, self.room)
+
+    def tokens_with(self, coverage: Coverage, reused: int) -> Tokens:
+        """Its tokens by class, under these leases and if the engine reused so many."""
+        breakpoints = self.breakpoints.valid
+        leased = self.segments(coverage, breakpoints)
+        return tokens_of(classify(self.length, breakpoints, leased, self.at_ms, reused))
+
+
+def room_for(tenant: Tenant, retention: CacheRetention, default_share: float) -> CacheCapacity:
+    pool, has_room = retention.info.keepable_tokens, retention.occupancy.has_room
+    return CacheCapacity(pool, tenant.limits.cache_tokens, default_share, has_room)
+
+
+def _deepest(length: int, block_size: int) -> BreakpointLimits:
+    """The last snapshots that the same prompt can resume from (marked), and the next turn (implicit)."""
+    settled = max(0, length - UNSETTLED_TOKENS)
+    return BreakpointLimits(reusable_tokens(length, block_size), settled - settled % block_size)
+
+
+def _messages_up_to(position: PartPosition | ToolPosition | None, chat: Conversation) -> int:
+    if position is None:
+        return len(chat.messages)
+    return position.message + 1 if isinstance(position, PartPosition) else 0
+
+
+def _with_tools_in_the_first(chat: Chat) -> Sequence[Message]:
+    """The messages with the tools in the first, so that a miss which tools caused blames no later one."""
+    if not chat.tools:
+        return chat.messages
+    return [{**chat.messages[0], "tools": [tool.declaration for tool in chat.tools]}, *chat.messages[1:]]

@@ -1,0 +1,41 @@
+"""The console's money agrees with admission and with the invoices."""
+
+from tests.support.console import new_user
+from tests.support.server import serve_upstream
+
+DEAR = {"input": "0", "cache_read": "0", "output": "1000000"}
+
+
+def test_what_is_left_to_spend_has_room_for_the_tax(server, owner):
+    tenant = server.new_tenant(credit="110", tax_percent="25", rates=DEAR)
+    tenant.complete(max_tokens=80, ignore_eos=True)
+    text = owner.get(f"/tenants/{tenant.id}/balance").text
+    assert "$8.00" in text.partition("Left to spend")[2].partition("after setting aside 25% tax")[0]
+    assert "$8.00 left to spend" in new_user(server, "read_only", tenant.id).get("/").text
+
+
+def test_a_debt_is_written_off_once(server, owner):
+    tenant = server.new_tenant(rates=DEAR)
+    balance, path = (f"/tenants/{tenant.id}/{page}" for page in ("balance", "write-off"))
+    assert path not in owner.get(balance).links
+    tenant.complete(max_tokens=4, ignore_eos=True)
+    assert path in owner.get(balance).links
+    assert "Acme owes $4.00" in (form := owner.get(path)).text
+    assert "owes only 4 USD" in owner.send(path, form, amount="5").text
+    for _ in range(2):
+        assert "Written off." in owner.send(path, form, amount="1.50").text
+    assert tenant.balance() == "-2.5"
+
+
+def test_an_invoice_keeps_its_dates_when_the_time_zone_changes(tmp_path, upstream):
+    with serve_upstream(tmp_path, upstream) as server:
+        tenant, owner = server.new_tenant(rates=DEAR), new_user(server)
+        tenant.complete()
+        invoice_id = server.create("/invoices", tenant_id=tenant.id)["id"]
+        server.admin("POST", f"/invoices/{invoice_id}/finalize").raise_for_status()
+        shown = set()
+        for zone in ("UTC", "Pacific/Kiritimati", "Etc/GMT+12"):  # one of them always has another date
+            server.admin("PATCH", "/billing", json={"timezone": zone}).raise_for_status()
+            pages = owner.get("/invoices"), owner.get(f"/invoices/{invoice_id}")
+            shown.add(tuple(page.text.replace(zone, "UTC") for page in pages))
+        assert len(shown) == 1

@@ -1,0 +1,38 @@
+"""How xdist shares tests out: those with one server or file stay together, and the longest go first."""
+
+import pytest
+
+# Any of these would leave the other cores idle if it began near the end.
+_LONGEST_FILES = (
+    "test_real_models.py",
+    "test_on_ray.py",
+    "test_demo.py",
+    "test_fuzzing.py",
+    "test_attention.py",
+    "test_triton.py",
+    "test_faults.py",
+    "test_lifecycle.py",
+    "test_tensor_parallelism.py",
+    "test_telemetry.py",
+    "test_tune.py",
+    "test_packaging.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
+
+
+def _group_of(item):
+    folders = item.path.relative_to(item.config.rootpath).parts[1:]
+    database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
+    if item.get_closest_marker("own_network"):
+        return "ray" if "pools" in folders else "own-network"
+    if "gateway" in item.fixturenames and "dialects" in folders:
+        return "dialects"
+    if database and "server" in item.fixturenames:
+        return f"{folders[0]}-{database}"
+    return "-".join(folders)
