@@ -1,5 +1,7 @@
 """A request's sampling settings, and their limits."""
 
+from typing import Any, Literal
+
 from msgspec import Struct
 
 from saltgate.engine.errors import InvalidRequestError
@@ -28,12 +30,24 @@ _RANGES: dict[str, tuple[float, float]] = {
 _MOST_ENTRIES = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOPS, "logit_bias": MAX_LOGIT_BIASES}
 
 
+class OutputConstraint(Struct, frozen=True):
+    """The form that a reply must have, as the request's field `param` gave it.
+
+    `value` is a JSON schema, a regular expression, a list of strings, or a grammar in Lark or GBNF.
+    """
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    param: str
+
+
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to continue a prompt.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is `None`, the checkpoint's
     generation config decides. With no `max_tokens` a reply may fill the context. `logprobs` is the number
-    of alternatives to report beside each token; `None` reports nothing.
+    of alternatives to report beside each token; `None` reports nothing. With `echo` the reply begins with
+    the prompt. Reasoning is made to end after `reasoning_budget` tokens.
     """
 
     n: int = 1
@@ -44,14 +58,18 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     stop: list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     logprobs: int | None = None
+    echo: bool = False
+    bad_words: list[str] = []
+    reasoning_budget: int | None = None
+    constraint: OutputConstraint | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():

@@ -83,7 +83,8 @@ def _adjust(logits: Tensor, row: int, chunk: TokenChunk) -> None:
         logits[row].index_copy_(0, seen, torch.where(before > 0, before / penalty, before * penalty))
     if params.presence_penalty or params.frequency_penalty:
         counts = Counter(sequence.tokens[sequence.prompt_length :]).items()
-        _add(logits[row], {one: -params.presence_penalty - params.frequency_penalty * n for one, n in counts})
+        presence, frequency = params.presence_penalty or 0, params.frequency_penalty or 0
+        _add(logits[row], {one: -presence - frequency * count for one, count in counts})
     if chunk.output_length < params.min_tokens:
         _add(logits[row], {one: -torch.inf for one in plan.end_token_ids if 0 <= one < logits.shape[1]})
     if (matcher := sequence.matcher) and not matcher.missed and matcher.banned is not None:

@@ -9,6 +9,7 @@ from saltgate.billing.metering.schemas import Speculation
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.grammar.source import Grammar
+from saltgate.engine.ignored import Ignored
 from saltgate.engine.messages import ModelInfo, Occupancy, Retention, SchedulingParams
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.reader import ReplyReader
@@ -31,6 +32,7 @@ class Rendered(Struct, frozen=True):
     grammars: Sequence[Grammar] = ()
     new_reader: Callable[[], ReplyReader] | None = None
     opens_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
+    ignored: Sequence[Ignored] = ()
 
     @property
     def likely_tokens(self) -> int:

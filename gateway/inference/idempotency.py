@@ -26,6 +26,7 @@ KEPT_FOR = timedelta(hours=24)
 _KEPT_FOR_A_BATCH = timedelta(days=7)  # its line may be looked for only when a stopped server is back
 
 _HEADER = "Idempotency-Key"
+_PENALTIES_WHEN_UNSET = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
@@ -125,7 +126,10 @@ def fingerprint_of(request: InferenceRequest) -> bytes:
     Receipts store it, so a request must keep its fingerprint from one release to the next.
     """
     meaning = asdict(request) | {"prompts": [_meaning_of(prompt) for prompt in request.prompts]}
-    encoded = msgspec.json.encode(msgspec.to_builtins(meaning, str_keys=True), order="sorted")
+    meaning = msgspec.to_builtins(meaning, str_keys=True)
+    if not request.caching.prewarm:
+        meaning["sampling"] = _PENALTIES_WHEN_UNSET | meaning["sampling"]
+    encoded = msgspec.json.encode(meaning, order="sorted")
     return hashlib.sha256(encoded).digest()
 
 
