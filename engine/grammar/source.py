@@ -8,6 +8,7 @@ from typing import NamedTuple
 from saltgate.engine.grammar import tags
 from saltgate.engine.grammar.notation import json_of, literal, regex
 from saltgate.engine.grammar.schemas import SchemaRewriter
+from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Json, Tool
 from saltgate.engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, pattern_of
 from saltgate.engine.text.parameters import Parameters
@@ -39,13 +40,15 @@ class Grammar:
     """A grammar's `source`, with what it takes to explain a compiler's error or to work around it.
 
     `schemas` names, by line, the field of each schema that the caller wrote. `loose_tools` are the lines that
-    may be given up, and `flaw` is an error that needs no compiler to find.
+    may be given up, and `flaw` is an error that needs no compiler to find. `ignored` is what it does
+    not enforce.
     """
 
     source: str
     schemas: dict[int, str]
     loose_tools: Mapping[int, OptionalRules] = field(default_factory=dict)
     flaw: str = ""
+    ignored: tuple[Ignored, ...] = ()
 
     def without_cause_of(self, error: str) -> "Grammar | None":
         """This grammar with any arguments allowed for the tool at fault, or `None` if that is strict."""

@@ -80,7 +80,7 @@ class SamplingFields(Body, frozen=True, kw_only=True):
     def sampling(self, **translated: Any) -> SamplingParams:
         """The sampling fields, with those that the dialect has `translated` from names of its own."""
         same = {name: getattr(self, name) for name in _SAME_NAMES}
-        return SamplingParams(**same | {"constraint": self.constraint()} | translated)
+        return SamplingParams(**same | translated, constraint=self.constraint())
 
     def constraint(self) -> OutputConstraint | None:
         given = self.structured_outputs

@@ -26,15 +26,15 @@ class GrammarTrials:
         self._idle: list[Process] = []
         self._places = asyncio.Semaphore(_PROCESSES)
 
-    async def choose(self, grammars: Sequence[Grammar]) -> str | None:
-        """The source of the first that compiles. Raises `ApiError` if there are some, and none does."""
+    async def choose(self, grammars: Sequence[Grammar]) -> Grammar | None:
+        """The first that compiles. Raises `ApiError` if there are some, and none does."""
         for grammar in grammars:
             attempt: Grammar | None = grammar
             for _ in range(_MOST_TOOLS_GIVEN_UP + 1):
                 if attempt is None:
                     break
                 if not (error := await self._try(attempt)):
-                    return attempt.source
+                    return attempt
                 attempt = attempt.without_cause_of(error)
         if not grammars:
             return None

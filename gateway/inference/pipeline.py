@@ -94,7 +94,7 @@ class Pipeline:
 
             # Admit
             async with self.admission.admit(caller, request, prompts, claim) as permit:
-                jobs = permit.jobs(grammar, observation.headers_to_pass_on())
+                jobs = permit.jobs(grammar.source if grammar else None, observation.headers_to_pass_on())
                 reply = permit.new_reply(keeps_outputs=claim is not None)
                 observation.begin("queue")
                 yield reply
