@@ -147,11 +147,14 @@ class FetchPages(Struct, frozen=True, tag=True):
 
 
 class Candidate(Struct, frozen=True):
-    """A token, its raw bytes (which may be part of a character) and its log probability."""
+    """A token, its raw bytes (which may be part of a character) and its log probability.
+
+    The first token of an echoed prompt follows nothing, so it has no log probability.
+    """
 
     token_id: int
     raw: bytes
-    logprob: float
+    logprob: float | None
 
 
 class TokenLogprobs(Struct, frozen=True):
@@ -268,7 +271,7 @@ class ModelInfo(Struct, frozen=True, tag=True):
         """Raise `InvalidRequestError` unless the model can serve this."""
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param="prompt")
-        reply = sampling.max_tokens or max(sampling.min_tokens, 1)
+        reply = max(sampling.min_tokens, 1) if sampling.max_tokens is None else sampling.max_tokens
         if len(prompt) + reply > self.max_model_len:
             raise ContextLengthError(
                 f"This model's maximum context length is {self.max_model_len} tokens, but the request "

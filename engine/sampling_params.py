@@ -15,7 +15,7 @@ LARGEST_COUNT = 2**31 - 1
 
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
-    "max_tokens": (1, LARGEST_COUNT),
+    "max_tokens": (0, LARGEST_COUNT),
     "min_tokens": (0, LARGEST_COUNT),
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -26,6 +26,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_TOP_LOGPROBS),
+    "reasoning_budget": (0, LARGEST_COUNT),
 }
 _MOST_ENTRIES = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOPS, "logit_bias": MAX_LOGIT_BIASES}
 
@@ -84,6 +85,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise _invalid("stop", f"takes strings of 1 to {MAX_STOP_LENGTH} characters")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise _invalid("logit_bias", "takes values between -100 and 100")
+        if self.max_tokens == 0 and not self.echo:
+            raise _invalid("max_tokens", "must be at least 1, or 0 with 'echo'")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _invalid("min_tokens", f"must not exceed 'max_tokens' ({self.max_tokens})")
 

@@ -303,7 +303,7 @@ class EngineCore:
             salt=request.salt,
             hashes=self._chain(request.salt),
             scheduling=request.scheduling,
-            max_length=len(request.prompt) + max_tokens if max_tokens else self.info.max_model_len,
+            max_length=self.info.max_model_len if max_tokens is None else len(request.prompt) + max_tokens,
             matcher=generation.new_matcher() if generation.new_matcher else None,
             may_recompute=generation.new_matcher is not None,
         )

@@ -68,7 +68,8 @@ class Funding(Struct, frozen=True):
         prompt_tokens = sum(prompt.tokens for prompt in prompts)
         dearest = [lease.prompt.dearest for lease in leases] or [Tokens(uncached=prompt_tokens)]
         quote = _Quote(rates, Amount.sum(map(rates.most_for, dearest)), 0, request.choice_count)
-        paid_for = 0 if request.caching.prewarm else max_tokens or STEP
+        is_open_ended = max_tokens is None
+        paid_for = 0 if request.caching.prewarm else STEP if max_tokens is None else max_tokens
         held_tokens = needed_tokens = prompt_tokens
         has_probed = False
         while True:
@@ -77,28 +78,28 @@ class Funding(Struct, frozen=True):
                 prompt_tokens=held_tokens,
                 output_tokens=request.choice_count * paid_for,
                 tokens_needed=needed_tokens,
-                is_open_ended=not max_tokens,
+                is_open_ended=is_open_ended,
                 tier=terms.tier,
             )
             try:
                 hold = await admit(demand)
                 break
             except OutOfMoneyError as refusal:
-                if max_tokens or not (paid_for := quote.affordable(refusal.room)):
+                if not (is_open_ended and (paid_for := quote.affordable(refusal.room))):
                     raise
             except TokenRateError:
                 if has_probed:
                     raise
                 has_probed = True
                 held_tokens, needed_tokens = await _without_cache_reads(backend, prompts, leases, salt)
-        allowance = Allowance(min(paid_for, STEP), final=paid_for <= (STEP if max_tokens else 1))
-        room = None if max_tokens or not rates.rate("output") else hold.room
+        allowance = Allowance(min(paid_for, STEP), final=paid_for <= (1 if is_open_ended else STEP))
+        room = hold.room if is_open_ended and rates.rate("output") else None
         affordable = None if room is None else quote.affordable(room)
         return cls(hold, allowance, max_tokens, affordable, rates, quote.prompt_cost)
 
     async def extend(self, tokens: int, ended_tokens: int, open_choices: int) -> int:
         """How many tokens each open choice may have after `tokens`: up to a step more."""
-        if self.max_tokens:
+        if self.max_tokens is not None:
             return min(tokens + STEP, self.max_tokens)  # held from the start
         quote, wanted = _Quote(self._rates, self._prompt_cost, ended_tokens, open_choices), tokens + STEP
         while wanted > tokens:

@@ -23,6 +23,8 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
     chunk_object: ClassVar[str] = "text_completion"
 
     prompt: str | list[Any]
+    max_tokens: int | None = None  # 0 is allowed with `echo`
+    echo: bool = False
     logprobs: int | bool = False
     top_logprobs: int = 0
     prompt_cache_options: Any = None
@@ -38,6 +40,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
         sampling = self.choices_sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
+            echo=self.echo,
         )
         return InferenceRequest(
             route="/v1/completions",
@@ -77,8 +80,12 @@ def _logprobs(tokens: list[TokenLogprobs]) -> Json:
     return {
         "tokens": [token_text(token.chosen) for token in tokens],
         "token_logprobs": [token.chosen.logprob for token in tokens],
-        "top_logprobs": [
-            {token_text(one): one.logprob for one in (*token.top, token.chosen)} for token in tokens
-        ],
+        "top_logprobs": [_top_logprobs(token) for token in tokens],
         "text_offset": [token.text_offset for token in tokens],
     }
+
+
+def _top_logprobs(token: TokenLogprobs) -> Json | None:
+    if token.chosen.logprob is None:
+        return None
+    return {token_text(one): one.logprob for one in (*token.top, token.chosen)}

@@ -22,12 +22,14 @@ class GenerationFields(SamplingFields, frozen=True, kw_only=True):
     stop: str | list[str] = field(default_factory=list)
 
     def choices_sampling(
-        self, *, logprobs: int | None, default_max_tokens: int | None = None
+        self, *, logprobs: int | None, default_max_tokens: int | None = None, echo: bool = False
     ) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        max_tokens = self.max_completion_tokens or self.max_tokens
         return self.sampling(
             n=self.n,
-            max_tokens=self.max_completion_tokens or self.max_tokens or default_max_tokens,
+            max_tokens=default_max_tokens if max_tokens is None else max_tokens,
             stop=[stop for stop in stops if stop],
             logprobs=logprobs,
+            echo=echo,
         )
