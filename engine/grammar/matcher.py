@@ -82,6 +82,7 @@ class GrammarMatcher:
     def _mask(self) -> Banned | None:
         bits = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
         banned: Banned = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little") == 0
+        banned[self._vocabulary.control_token_ids] = True  # a negation in a caller's grammar would match them
         if self._parser.is_error() or banned.all():
             return None
         return self._vocabulary.digits.bounded(banned, self._digit_run)

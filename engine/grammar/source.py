@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from saltgate.engine.grammar import tags
+from saltgate.engine.errors import InvalidRequestError
+from saltgate.engine.grammar import lark, tags
 from saltgate.engine.grammar.notation import json_of, literal, regex
 from saltgate.engine.grammar.schemas import SchemaRewriter
 from saltgate.engine.ignored import Ignored
+from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, Json, Tool
 from saltgate.engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, pattern_of
 from saltgate.engine.text.parameters import Parameters
@@ -70,20 +72,46 @@ class _Schema(NamedTuple):
     otherwise: str | None = None
 
 
-def grammars_for(chat: Chat, layout: ReplyLayout) -> list[Grammar]:
+def grammars_for(
+    chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None = None
+) -> list[Grammar]:
     """The grammars to try: none for a free reply, and a laxer second in case the first does not compile."""
-    if not (chat.tools or chat.answer):
+    if not (chat.tools or chat.answer or constraint):
         return []
     is_required = chat.tool_choice.mode == "required"
-    first = _grammar(chat, layout, every_tool=is_required)
+    first = _grammar(chat, layout, constraint, every_tool=is_required)
     if is_required and not first.flaw and not all(tool.strict for tool in chat.callable_tools):
-        return [first, _grammar(chat, layout, every_tool=False)]
+        return [first, _grammar(chat, layout, constraint, every_tool=False)]
     return [first]
 
 
-def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
+def grammar_for_constraint(constraint: OutputConstraint) -> Grammar:
+    """The grammar for the reply to a raw prompt. Raises `InvalidRequestError`."""
+    return _joined([_constrained(constraint)], ["start: answer"])
+
+
+def _constrained(constraint: OutputConstraint, unlike: str = "") -> _Schema:
+    """The rule `answer`. A regular expression or a choice does not match the terminal that it is `unlike`."""
+    kind, value, param = constraint.kind, constraint.value, constraint.param
+    if kind == "json":
+        return _in_json("answer", value, param, exact=True)
+    if kind == "grammar":
+        try:
+            return _Schema(f"answer: {lark.nested(value)}".split("\n"), param)
+        except ValueError as error:
+            raise InvalidRequestError(f"'{param}' cannot be enforced: {error}.", param=param) from None
+    text = regex(value) if kind == "regex" else " | ".join(map(literal, value))
+    return _Schema([f"ANSWER: ({text}){unlike and f' & ~({unlike})'}", "answer: ANSWER"], param)
+
+
+def _grammar(
+    chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None, *, every_tool: bool
+) -> Grammar:
     calls = layout.calls
     schemas: list[_Schema] = []
+    if constraint:
+        like_calls = f"SPACE {literal(calls.trigger)} ANY" if chat.callable_tools else ""
+        schemas.append(_constrained(constraint, like_calls))
     if chat.answer and chat.answer.schema is not None:
         schemas.append(_in_json("answer", chat.answer.schema, chat.answer.param, exact=chat.answer.is_exact))
     rules = [*_TERMINALS, f"object: {json_of(_ANY_OBJECT, exact=True)}"]
@@ -105,15 +133,13 @@ def _grammar(chat: Chat, layout: ReplyLayout, *, every_tool: bool) -> Grammar:
         rules.append(f"calls: {_any_of(calls.openings)} call {more} {_any_of((calls.closing,))}")
         rules += tags.SHARED_RULES if calls.has_tags else []
 
-    # Text that begins like a thought must be one, or the reader would not agree on where calls are.
-    rules += _reply("reply", chat, layout, "ANY")
-    if layout.is_thinking or layout.may_think:
-        opening = "" if layout.is_thinking else f"SPACE {literal(THINK)} "
-        rules.append(f"thought[lazy]: {opening}ANY {literal(END_THINK)}")
-        rules += _reply("direct", chat, layout, f"ANY & ~(SPACE {literal(THINK)} ANY)")
-        rules.append(f"start: thought BREAK? reply{'' if layout.is_thinking else ' | direct'}")
+    rules += _reply(chat, layout, constraint)
+    # A lazy terminal wins wherever it matches, so what begins like a thought is one, as for the reader.
+    rules += [f"think[lazy]: SPACE {literal(THINK)}", f"thought[lazy]: ANY {literal(END_THINK)}"]
+    if layout.is_thinking:
+        rules.append("start: thought BREAK? reply")
     else:
-        rules.append("start: reply")
+        rules.append("start: (think thought BREAK?)? reply" if layout.may_think else "start: reply")
     return _joined(schemas, rules)
 
 
@@ -146,22 +172,25 @@ def _joined(schemas: list[_Schema], rules: list[str]) -> Grammar:
     return Grammar("\n".join(lines + rules), params, loose, flaw)
 
 
-def _reply(name: str, chat: Chat, layout: ReplyLayout, text: str) -> list[str]:
-    """The rule for all that follows any reasoning. `text` is the terminal that free text must match."""
-    calls, terminal, trigger = layout.calls, name.upper(), literal(layout.calls.trigger)
+def _reply(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None) -> list[str]:
+    """The rule for all that follows any reasoning."""
+    calls, trigger = layout.calls, literal(layout.calls.trigger)
     only_calls = [f"{trigger}{'' if calls.needs_trigger else '?'} calls"] if chat.callable_tools else []
     if chat.tool_choice.mode == "required":
-        return [f"{name}: {only_calls[0]}"]
-    if chat.answer:
-        return [f"{name}: {' | '.join(['object' if chat.answer.schema is None else 'answer', *only_calls])}"]
-    if not calls.needs_trigger:  # text may not begin like a call, even of a tool that does not exist
-        text += f" & ~(SPACE {regex(calls.head_pattern())} ANY)"
+        return [f"reply: {only_calls[0]}"]
+    if only_calls and constraint and constraint.kind == "grammar":  # it may spell the trigger too
+        return [f"lead[lazy]: SPACE {trigger}", "reply: answer | lead calls"]
+    if chat.answer or constraint:
+        answer = "object" if chat.answer and chat.answer.schema is None else "answer"
+        return [f"reply: {' | '.join([answer, *only_calls])}"]
+    # Text may not begin like a call, even of a tool that does not exist.
+    text = "ANY" if calls.needs_trigger else f"ANY & ~(SPACE {regex(calls.head_pattern())} ANY)"
     if not only_calls:
-        return [f"{terminal}: {text} & ~(ANY {trigger} ANY)", f"{name}: {terminal}?"]
+        return [f"REPLY: {text} & ~(ANY {trigger} ANY)", "reply: REPLY?"]
     return [
-        f"{terminal}: {text}",
-        f"{name}_lead[lazy]: {terminal} {trigger}",
-        f"{name}: {terminal}? | {name}_lead calls{'' if calls.needs_trigger else ' | calls'}",
+        f"REPLY: {text}",
+        f"lead[lazy]: REPLY {trigger}",
+        f"reply: REPLY? | lead calls{'' if calls.needs_trigger else ' | calls'}",
     ]
 
 

@@ -37,6 +37,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> None:
         wrapped = _GuidanceTokenizer(tokenizer, size, end_token_ids)
         self.size = size
+        self.control_token_ids = np.array(sorted({*wrapped.special_token_ids} - {*end_token_ids}), np.intp)
         self.digits = DigitLimit(wrapped.tokens)
         self.trie = LLTokenizer(TokenizerWrapper(wrapped), eos_token=sorted(end_token_ids))
 

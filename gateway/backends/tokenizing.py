@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from saltgate.engine.errors import InvalidRequestError
-from saltgate.engine.grammar.source import grammars_for
+from saltgate.engine.grammar.source import grammar_for_constraint, grammars_for
+from saltgate.engine.sampling_params import OutputConstraint
+from saltgate.engine.text.chat import Chat
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Rendered
@@ -14,25 +17,39 @@ from saltgate.gateway.prompts import Conversation, Prompt
 _LEAST_COUNTED_TOKENS = 250_000
 
 
-def tokenize(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> Rendered:
+def tokenize(
+    prompt: Prompt, tokenizer: Tokenizer, limit: int, constraint: OutputConstraint | None = None
+) -> Rendered:
     """Renders a prompt to token ids. That can take a while, so call it off the event loop."""
     if not isinstance(prompt, Conversation):
         token_ids = tokenizer.encode(prompt, limit) if isinstance(prompt, str) else prompt
-        return Rendered(token_ids, len(token_ids))
-    chat, positions = (
-        prompt.chat,
-        [prompt.position_in_chat(one.position) for one in prompt.markers if one.position],
-    )
-    token_ids, offsets, layout = tokenizer.encode_chat_at(chat, positions, limit)
-    offsets += [len(token_ids)] * (len(prompt.markers) - len(positions))
+        grammars = [grammar_for_constraint(constraint)] if constraint else []
+        return Rendered(token_ids, len(token_ids), grammars=grammars)
+    chat = prompt.chat
+    if constraint:
+        _check_fit(constraint, chat)
+    positions = [prompt.position_in_chat(one.position) for one in prompt.markers if one.position]
+    encoded = tokenizer.encode_chat_at(chat, positions, limit)
+    token_ids, layout = encoded.token_ids, encoded.layout
+    if constraint:  # only a trigger tells a call from text that may have any form
+        layout = replace(layout, calls=replace(layout.calls, needs_trigger=True))
     return Rendered(
         token_ids,
         len(token_ids),
-        marker_offsets=offsets,
-        grammars=grammars_for(chat, layout),
-        new_reader=partial(ReplyReader, layout, chat.callable_tools, is_json=bool(prompt.answer)),
+        marker_offsets=encoded.offsets + [len(token_ids)] * (len(prompt.markers) - len(positions)),
+        grammars=grammars_for(chat, layout, constraint),
+        new_reader=partial(ReplyReader, layout, chat.callable_tools, is_json=bool(chat.answer or constraint)),
         opens_turn=not prompt.continues,
     )
+
+
+def _check_fit(constraint: OutputConstraint, chat: Chat) -> None:
+    param = constraint.param
+    if chat.answer:
+        raise InvalidRequestError(f"'{param}' cannot go with '{chat.answer.param}'; keep one.", param=param)
+    if chat.continues and constraint.kind == "json":
+        message = f"'{param}' makes a whole JSON value, so it cannot continue the assistant's last message."
+        raise InvalidRequestError(message, param=param)
 
 
 def count_tokens(prompt: Conversation, tokenizer: Tokenizer, context: int) -> int:

@@ -184,7 +184,7 @@ async def test_what_cannot_be_enforced_is_refused_or_given_up_as_in_json(tokeniz
             with pytest.raises(ApiError, match=f"'p' cannot be enforced: .*{cause}"):
                 await trials.choose(grammars(sound, tool, mode="required"))
         broken = taking(STRING | {"pattern": "(a"}, strict=False)
-        source = await trials.choose(grammars(sound, broken, mode="required"))
+        source = (await trials.choose(grammars(sound, broken, mode="required"))).source
     finally:
         await trials.close()
     assert accepts(tokenizer, source, call(("w", "x")))

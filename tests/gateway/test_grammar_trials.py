@@ -40,7 +40,7 @@ async def test_a_schema_that_defeats_the_compiler_is_refused_and_the_next_is_ser
     with pytest.raises(ApiError, match=r"'format' cannot be enforced: .* more than 2 seconds") as raised:
         await trials.choose([hard])
     assert raised.value.status == 400
-    assert await trials.choose([FINE]) == FINE.source
+    assert await trials.choose([FINE]) == FINE
 
 
 async def test_a_tenants_slow_schemas_hold_up_no_other_tenant(trials):
@@ -51,7 +51,7 @@ async def test_a_tenants_slow_schemas_hold_up_no_other_tenant(trials):
 
     slow = [asyncio.create_task(choose("a", TAKES_LONG)) for _ in range(5)]
     await asyncio.sleep(0)
-    assert await choose("b", FINE) == FINE.source
+    assert await choose("b", FINE) == FINE
     assert not slow[3].done()
     for task in slow:
         task.cancel()
