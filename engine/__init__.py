@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from saltgate.engine.errors import InvalidRequestError, ModelError
-from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.sampling_params import OutputConstraint, SamplingParams
 
 if TYPE_CHECKING:
     from saltgate.engine.llm import LLM
 
-__all__ = ["LLM", "InvalidRequestError", "ModelError", "SamplingParams"]
+__all__ = ["LLM", "InvalidRequestError", "ModelError", "OutputConstraint", "SamplingParams"]
 
 
 def __getattr__(name: str) -> object:

@@ -6,15 +6,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llguidance import LLMatcher
+from msgspec.structs import replace
+
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.core.echo import Echo
 from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.core.preparation import Preparation, Preparer
 from saltgate.engine.distributed.leader import start_ranks
-from saltgate.engine.errors import ModelError
+from saltgate.engine.errors import InvalidRequestError, ModelError
+from saltgate.engine.grammar.source import Grammar, explained, grammar_for_constraint, grammars_for
 from saltgate.engine.loading.loader import assemble
 from saltgate.engine.loading.source import ModelSource
-from saltgate.engine.messages import Delta, Event, Failed, Finished, Generate, SchedulingParams
+from saltgate.engine.messages import (
+    Delta,
+    Event,
+    Failed,
+    Finished,
+    Generate,
+    PromptLogprobs,
+    SchedulingParams,
+)
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.text.chat import Message
+from saltgate.engine.text.chat import Chat, Message
 
 TextOrTokens = str | list[int]
 
@@ -68,24 +82,45 @@ class LLM:
         if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
             raise TypeError("generate() takes a list of prompts; put the prompt in a list")
         tokenizer, limit = self._core.tokenizer, self._core.info.max_model_len
-        encoded = [tokenizer.encode(one, limit) if isinstance(one, str) else one for one in prompts]
-        return self._run(encoded, sampling, salt, opens_turn=False)
+        preparer = Preparer(sampling, tokenizer)
+        grammar = _compiling(grammar_for_constraint(sampling.constraint)) if sampling.constraint else None
+        prepared = []
+        for prompt in prompts:
+            text = prompt if isinstance(prompt, str) else None
+            token_ids = tokenizer.encode(prompt, limit) if isinstance(prompt, str) else prompt
+            self._core.info.check(token_ids, sampling)
+            prepared.append((token_ids, preparer.prepare(token_ids, text, None)))
+        return self._run(prepared, sampling, salt, grammar, opens_turn=False)
 
     def chat(
         self, messages: Sequence[Message], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
     ) -> Completion:
         """The assistant's next turn, after messages of the form `{"role": ..., "content": ...}`."""
-        prompt = self._core.tokenizer.encode_chat(messages, self._core.info.max_model_len)
-        return self._run([prompt], sampling, salt, opens_turn=True)[0]
+        chat, tokenizer = Chat(messages), self._core.tokenizer
+        encoded = tokenizer.encode_chat_at(chat, [], self._core.info.max_model_len)
+        self._core.info.check(encoded.token_ids, sampling)
+        grammars = grammars_for(chat, encoded.layout, sampling.constraint)
+        grammar = _compiling(grammars[0]) if grammars else None
+        preparation = Preparer(sampling, tokenizer).prepare(encoded.token_ids, None, encoded.layout)
+        return self._run([(encoded.token_ids, preparation)], sampling, salt, grammar, opens_turn=True)[0]
 
     def _run(
-        self, prompts: list[list[int]], sampling: SamplingParams, salt: str, *, opens_turn: bool
+        self,
+        prompts: list[tuple[list[int], Preparation]],
+        sampling: SamplingParams,
+        salt: str,
+        grammar: str | None,
+        *,
+        opens_turn: bool,
     ) -> list[Completion]:
+        if grammar:
+            sampling.check_for_grammar()
+        shared = Generate(
+            "", [], sampling, salt.encode(), grammar=grammar, scheduling=_NEVER_REFUSED, opens_turn=opens_turn
+        )
         requests = [
-            Generate(
-                str(index), prompt, sampling, salt.encode(), scheduling=_NEVER_REFUSED, opens_turn=opens_turn
-            )
-            for index, prompt in enumerate(prompts)
+            preparation.applied_to(replace(shared, request_id=str(index), prompt=token_ids))
+            for index, (token_ids, preparation) in enumerate(prompts)
         ]
         events: dict[str, list[Event]] = defaultdict(list)
         try:
@@ -97,10 +132,21 @@ class LLM:
         finally:
             for request in requests:
                 self._core.abort(request.request_id)
-        return [_completion(request, events[request.request_id]) for request in requests]
+        return [
+            _completion(request, events[request.request_id], preparation.echo)
+            for request, (_, preparation) in zip(requests, prompts, strict=True)
+        ]
 
 
-def _completion(request: Generate, events: list[Event]) -> Completion:
+def _compiling(grammar: Grammar) -> str:
+    """The grammar's source, or `InvalidRequestError` if it does not compile."""
+    if error := grammar.flaw or LLMatcher.validate_grammar(grammar.source):
+        param, cause = explained(grammar, error)
+        raise InvalidRequestError(f"'{param}' cannot be enforced: {cause}.", param=param)
+    return grammar.source
+
+
+def _completion(request: Generate, events: list[Event], echo: Echo | None) -> Completion:
     end = events[-1]
     if isinstance(end, Failed):
         raise ModelError(end.message)
@@ -109,4 +155,9 @@ def _completion(request: Generate, events: list[Event]) -> Completion:
         Delta.joined([event for event in events if isinstance(event, Delta) and event.choice == index])
         for index in range(request.sampling.n)
     ]
+    if echo:
+        for event in events:
+            if isinstance(event, PromptLogprobs):
+                echo.note(event)
+        choices = list(map(echo.added_to, choices))
     return Completion(request.prompt, choices, end.reused_tokens, end.drafted_tokens, end.accepted_tokens)

@@ -1,12 +1,13 @@
 """What the engine is asked and what it answers, the same in one process and across its socket."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError
-from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.sampling_params import ReasoningState, SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
 TransferOutcome = Literal["done", "failed"]
@@ -93,6 +94,8 @@ class Generate(Struct, frozen=True, tag=True):
     The reply keeps to `grammar`, which must have passed a trial: see `engine.grammar.trial`.
     One that `is_under_way` has had its wait at another engine, so it goes before its owner's others.
     A reply that `opens_turn` is a text of its own, and any other goes on from the prompt's text.
+    `bad_words` and `reasoning` come from `engine.core.preparation`. One that `has_logprobs` got those of its
+    prompt from another engine.
     """
 
     request_id: str
@@ -106,6 +109,14 @@ class Generate(Struct, frozen=True, tag=True):
     peer: Peer | None = None
     is_under_way: bool = False
     opens_turn: bool = False
+    bad_words: list[list[int]] = []
+    reasoning: ReasoningState = "possible"
+    has_logprobs: bool = False
+
+    @property
+    def is_to_be_scored(self) -> bool:
+        """Whether the engine is to send `PromptLogprobs`."""
+        return self.sampling.scores_prompt and not self.has_logprobs
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -146,6 +157,14 @@ class FetchPages(Struct, frozen=True, tag=True):
     deadline_ms: int
 
 
+class Sample(NamedTuple):
+    """A token with, if they were asked for, its logprob and the likeliest tokens in its place."""
+
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
 class Candidate(Struct, frozen=True):
     """A token, its raw bytes (which may be part of a character) and its log probability.
 
@@ -162,6 +181,13 @@ class TokenLogprobs(Struct, frozen=True):
     top: list[Candidate]
     text_offset: int
 
+    @staticmethod
+    def of(sample: Sample, bytes_of: Callable[[int], bytes], text_offset: int) -> "TokenLogprobs":
+        top = [Candidate(token_id, bytes_of(token_id), logprob) for token_id, logprob in sample.top_logprobs]
+        return TokenLogprobs(
+            Candidate(sample.token_id, bytes_of(sample.token_id), sample.logprob), top, text_offset
+        )
+
 
 class Started(Struct, frozen=True, tag=True):
     """The request has its first blocks. `reused_tokens` is final: preemption does not change it.
@@ -172,6 +198,14 @@ class Started(Struct, frozen=True, tag=True):
     request_id: str
     reused_tokens: int
     transfer: TransferOutcome | None = None
+
+
+class PromptLogprobs(Struct, frozen=True, tag=True):
+    """The prompt's tokens from index `start` on, as far as one step went. All come before any `Delta`."""
+
+    request_id: str
+    start: int
+    samples: list[Sample]
 
 
 class Delta(Struct, frozen=True, tag=True):
@@ -243,7 +277,7 @@ class Occupancy(Struct, frozen=True, tag=True):
 
 
 Command = Generate | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
-Event = Started | Delta | Finished | Refused | Failed | Cached | Occupancy
+Event = Started | PromptLogprobs | Delta | Finished | Refused | Failed | Cached | Occupancy
 LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
 

@@ -7,11 +7,16 @@ from msgspec import Struct
 from saltgate.engine.errors import InvalidRequestError
 
 MAX_CHOICES = 64
-MAX_STOPS = 16
+MAX_STOPS = 256
 MAX_STOP_LENGTH = 256
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 LARGEST_COUNT = 2**31 - 1
+
+ReasoningState = Literal["possible", "open", "over"]
+"""A reply may yet begin with reasoning, is in the middle of it, or has no more."""
 
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
@@ -28,7 +33,13 @@ _RANGES: dict[str, tuple[float, float]] = {
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "reasoning_budget": (0, LARGEST_COUNT),
 }
-_MOST_ENTRIES = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOPS, "logit_bias": MAX_LOGIT_BIASES}
+_MOST_ENTRIES = {
+    "stop": MAX_STOPS,
+    "stop_token_ids": MAX_STOPS,
+    "logit_bias": MAX_LOGIT_BIASES,
+    "bad_words": MAX_BAD_WORDS,
+}
+_LONGEST_STRINGS = {"stop": MAX_STOP_LENGTH, "bad_words": MAX_BAD_WORD_LENGTH}
 
 
 class OutputConstraint(Struct, frozen=True):
@@ -39,7 +50,7 @@ class OutputConstraint(Struct, frozen=True):
 
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
-    param: str
+    param: str = "constraint"
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -81,14 +92,26 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise _invalid(name, "must be a collection, not a string")
             if len(getattr(self, name)) > most:
                 raise _invalid(name, f"may have at most {most} entries")
-        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
-            raise _invalid("stop", f"takes strings of 1 to {MAX_STOP_LENGTH} characters")
+        for name, longest in _LONGEST_STRINGS.items():
+            if (strings := getattr(self, name)) and not all(0 < len(one) <= longest for one in strings):
+                raise _invalid(name, f"takes strings of 1 to {longest} characters")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise _invalid("logit_bias", "takes values between -100 and 100")
         if self.max_tokens == 0 and not self.echo:
             raise _invalid("max_tokens", "must be at least 1, or 0 with 'echo'")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _invalid("min_tokens", f"must not exceed 'max_tokens' ({self.max_tokens})")
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the prompt's own tokens get logprobs."""
+        return self.echo and self.logprobs is not None
+
+    def check_for_grammar(self) -> None:
+        """Raises `InvalidRequestError` for a setting that decides where the reply ends, as a grammar does."""
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids"):
+            if getattr(self, name):
+                raise _invalid(name, "cannot go with tools or a format, which end the reply")
 
 
 def _invalid(name: str, rule: str) -> InvalidRequestError:

@@ -71,14 +71,14 @@ class Caches:
         self,
         tokens: list[int],
         hashes: HashChain,
+        reusable: int,
         retained: Sequence[RetainedRange] = (),
         *,
         may_load: bool = True,
         offered: Container[bytes] = (),
     ) -> ResumePoint:
-        """Finds the furthest resume point that skips no `retained` page which has yet to be stored."""
-        # The last token is always computed, because its logits are needed.
-        block_hashes = hashes.blocks(tokens, 0, (len(tokens) - 1) // self.block_size)
+        """Finds the furthest resume point within `reusable` tokens that skips no unstored `retained` page."""
+        block_hashes = hashes.blocks(tokens, 0, reusable // self.block_size)
         full, *others = self._caches
         stored = self.tiers.stored if may_load else {}
 
@@ -99,7 +99,12 @@ class Caches:
     def resume_point_of(self, sequence: CachedSequence) -> ResumePoint:
         offered = sequence.peer_pages.names if sequence.peer_pages else ()
         return self.find(
-            sequence.tokens, sequence.hashes, sequence.retained, may_load=sequence.may_load, offered=offered
+            sequence.tokens,
+            sequence.hashes,
+            sequence.reusable,
+            sequence.retained,
+            may_load=sequence.may_load,
+            offered=offered,
         )
 
     def tail_names(self, sequence: CachedSequence, offset: int) -> set[bytes]:

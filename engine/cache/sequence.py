@@ -34,6 +34,7 @@ class CachedSequence:
     hashes: HashChain
     computed: int = 0
     running_chunks: list[ChunkBounds] = field(default_factory=list)  # on the device now
+    unscored: range = range(0)  # the positions in its prompt whose logits are still wanted
     may_recompute: bool = False  # its last token, as it must when its grammar's mask is late
     blocks: list[int] = field(default_factory=list)  # empty unless it is running
     window_blocks: list[int] = field(default_factory=list)
@@ -48,6 +49,11 @@ class CachedSequence:
     def scheduled(self) -> int:
         """The number of its tokens that are computed, or are being computed."""
         return self.running_chunks[-1][2] if self.running_chunks else self.computed
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that it may take from the cache: those before the first whose logits it needs."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     @property
     def expected_length(self) -> int:

@@ -1,7 +1,7 @@
 """Turns one choice's sampled tokens into its reply."""
 
-from saltgate.engine.messages import Allowance, Candidate, Delta, FinishReason, TokenLogprobs
-from saltgate.engine.scheduler.sequence import Sample, Sequence
+from saltgate.engine.messages import Allowance, Delta, FinishReason, Sample, TokenLogprobs
+from saltgate.engine.scheduler.sequence import Sequence
 from saltgate.engine.text.detokenizer import Detokenizer
 from saltgate.engine.text.tokenizer import Tokenizer
 
@@ -36,14 +36,20 @@ class ChoiceWriter:
         sequence.tokens.append(sample.token_id)
         text = ""
         reason: FinishReason | None = None
+        # Clients of an echo find the prompt's end by counting back, so every token has its logprobs there.
+        reports_all = sequence.plan.params.echo
         if sample.token_id in sequence.plan.end_token_ids:
             reason = "stop"
+            if reports_all:
+                self._hold_logprobs(sample)
         else:
             self._hold_logprobs(sample)
             may_stop = sequence.output_length >= sequence.plan.params.min_tokens
             visible = self._tokenizer.visible_bytes(sample.token_id)
             text = self._text.push(self._as_shown(visible), may_stop=may_stop)
             self._drops_space &= not visible
+            if sequence.reasoning:
+                sequence.reasoning.advance(visible)
             if self._text.stopped:
                 reason = "stop"
             elif sequence.tokens_left <= 0:
@@ -53,21 +59,19 @@ class ChoiceWriter:
 
         if reason and not self._text.stopped:
             text += self._text.flush()
-            logprobs = self._held_logprobs
-        else:
-            logprobs = self._release_logprobs()
+        is_last = reason and (reports_all or not self._text.stopped)
+        logprobs = self._held_logprobs if is_last else self._release_logprobs()
         return Delta(*whose, [sample.token_id], text, logprobs, reason, self._text.stopped)
 
     def _as_shown(self, token: bytes) -> bytes:
         return token.removeprefix(b" ") if self._drops_space else token
 
+    def _bytes_of(self, token_id: int) -> bytes:
+        return self._as_shown(self._tokenizer.token_bytes(token_id))
+
     def _hold_logprobs(self, sample: Sample) -> None:
         if sample.logprob is not None:
-            chosen, *top = (
-                Candidate(token_id, self._as_shown(self._tokenizer.token_bytes(token_id)), logprob)
-                for token_id, logprob in ((sample.token_id, sample.logprob), *sample.top_logprobs)
-            )
-            self._held_logprobs.append(TokenLogprobs(chosen, top, self._text.decoded_length))
+            self._held_logprobs.append(TokenLogprobs.of(sample, self._bytes_of, self._text.decoded_length))
 
     def _release_logprobs(self) -> list[TokenLogprobs]:
         # They spell out their tokens, so they wait with the text: a stop string must not leak through them.

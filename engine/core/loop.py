@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import structlog
@@ -21,14 +21,20 @@ from saltgate.engine.messages import (
     Finished,
     Generate,
     ModelInfo,
+    PromptLogprobs,
+    Sample,
     Started,
     TierTokens,
 )
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults, SamplingPlan
 from saltgate.engine.scheduler.scheduler import Scheduler
-from saltgate.engine.scheduler.sequence import BROKEN, Sample, Sequence, TokenChunk
+from saltgate.engine.scheduler.sequence import BROKEN, Sequence, TokenChunk
 from saltgate.engine.scheduler.step_times import StepSize
 from saltgate.engine.speculation.speculator import Speculator
+from saltgate.engine.text.bad_words import BadWords
+from saltgate.engine.text.layout import END_THINK
+from saltgate.engine.text.reasoning import ReasoningBudget
+from saltgate.engine.text.spelling import tokens_within_reply
 from saltgate.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -40,6 +46,9 @@ _log = structlog.get_logger()
 class StepResult(Protocol):
     def samples(self) -> list[Sample]:
         """Waits for the step, and returns a sample for each of its chunks that yields a token, in order."""
+
+    def prompt_samples(self) -> dict[Sequence, list[Sample]]:
+        """The prompt's token after each of the chunks' `scored` positions, with its logprobs."""
 
     def samples_after(self, accepted: list[TokenChunk]) -> list[Sample]:
         """The sample after each accepted draft, which grammars and penalties have seen by now."""
@@ -71,6 +80,7 @@ class _RequestState:
     plan: SamplingPlan
     allowance: Allowance | None
     new_matcher: Callable[[], GrammarMatcher] | None
+    bad_words: BadWords | None
     epoch: int  # its owner's, when it came
     choices: dict[int, ChoiceWriter] = field(default_factory=dict)
     paused: set[int] = field(default_factory=set)
@@ -125,7 +135,7 @@ class EngineCore:
         return bool(self.scheduler.shares.queues)
 
     def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        return self.scheduler.caches.find(prompt, self._chain(salt)).offset
+        return self.scheduler.caches.find(prompt, self._chain(salt), len(prompt) - 1).offset
 
     def used_tokens(self) -> TierTokens:
         pool, tiers = self.scheduler.caches.pools[0], self.tiers
@@ -141,8 +151,11 @@ class EngineCore:
         owner = request.scheduling.owner
         new_matcher = self.grammars.for_grammar(request.grammar, owner) if request.grammar else None
         plan = self._defaults.plan(request.sampling)
-        generation = _RequestState(request, plan, request.allowance, new_matcher, self._epoch_of(request))
+        bad_words, epoch = BadWords(request.bad_words) if request.bad_words else None, self._epoch_of(request)
+        generation = _RequestState(request, plan, request.allowance, new_matcher, bad_words, epoch)
         first = self._open_choice(generation, 0)
+        if request.is_to_be_scored:
+            first.unscored = range(len(request.prompt) - 1)
         if request.retention:
             generation.retention = RetentionTracker(request.retention, first, self.scheduler.caches)
         if request.peer and fetch_remote:
@@ -204,6 +217,9 @@ class EngineCore:
         drawn = [next(samples) if yields_token else None for yields_token in step.yields_token]
         taken = [pair for pair in zip(step.chunks, drawn, strict=True) if self.scheduler.collect(pair[0])]
         events: list[Event] = []
+        if any(chunk.scored for chunk, _ in taken):
+            scores = step.outcome.prompt_samples()
+            taken = [(chunk, _score(chunk, sample, scores, events)) for chunk, sample in taken]
         while accepted := self._take_all(taken, step.outcome, events):
             taken = list(zip(accepted, step.outcome.samples_after(accepted), strict=True))
         began, self._last_step_end = max(step.at, self._last_step_end), self._clock()
@@ -305,12 +321,23 @@ class EngineCore:
             scheduling=request.scheduling,
             max_length=self.info.max_model_len if max_tokens is None else len(request.prompt) + max_tokens,
             matcher=generation.new_matcher() if generation.new_matcher else None,
+            bad_words=generation.bad_words,
+            reasoning=self._reasoning_budget_of(request),
             may_recompute=generation.new_matcher is not None,
         )
         begins_text = request.opens_turn or self.tokenizer.silent_token_ids.issuperset(request.prompt)
         generation.choices[index] = ChoiceWriter(sequence, self.tokenizer, begins_text=begins_text)
         generation.choices[index].end_at(generation.allowance)
         return sequence
+
+    def _reasoning_budget_of(self, request: Generate) -> ReasoningBudget | None:
+        if (tokens := request.sampling.reasoning_budget) is None or request.reasoning == "over":
+            return None
+        return ReasoningBudget(tokens, request.reasoning, self._end_of_reasoning)
+
+    @cached_property
+    def _end_of_reasoning(self) -> list[int]:
+        return tokens_within_reply(END_THINK, self.tokenizer)
 
     def _epoch_of(self, request: Generate) -> int:
         return self._epochs.get(request.scheduling.owner, 0)
@@ -329,3 +356,17 @@ class EngineCore:
             drafted_tokens=generation.drafted_tokens,
             accepted_tokens=generation.accepted_tokens,
         )
+
+
+def _score(
+    chunk: TokenChunk, sample: Sample | None, scores: dict[Sequence, list[Sample]], events: list[Event]
+) -> Sample | None:
+    """Reports the logprobs of a chunk of a prompt. Returns its `sample`, or `BROKEN` if they are NaN."""
+    sequence, scored = chunk.sequence, chunk.scored
+    if not scored:
+        return sample
+    if BROKEN in scores[sequence]:
+        return BROKEN
+    sequence.unscored = range(scored.stop, sequence.unscored.stop)
+    events.append(PromptLogprobs(sequence.request_id, scored.start + 1, scores[sequence]))
+    return sample

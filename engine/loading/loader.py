@@ -21,6 +21,7 @@ from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import TokenSpan
+from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.step_limits import StepLimits
@@ -124,8 +125,9 @@ def _gpu_room(config: EngineConfig, model: Decoder, source: ModelSource, token_b
     for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
         _dummy_step(runner, size, 1)
         _dummy_step(runner, size, min(size, sequences))
-    # The sampler's logprobs are a second copy of the logits.
-    step = torch.cuda.max_memory_reserved(device) - before + sequences * model.plan.vocab_size * 4
+    # The sampler's logprobs are a second copy of the logits. Scoring a prompt needs both for its own rows.
+    rows = max(sequences, 2 * ROWS_AT_ONCE)
+    step = torch.cuda.max_memory_reserved(device) - before + rows * model.plan.vocab_size * 4
     graphs = min(sequences, placement.kernels.most_recorded_rows) * len(model.plan.layers)
 
     del runner

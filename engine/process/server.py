@@ -24,7 +24,7 @@ from saltgate.engine.messages import LAST_EVENTS, Cached, Command, Event, Failed
 from saltgate.engine.scheduler.fair_limit import FairLimit
 
 _REQUESTS = 4096
-_TOKENS = 1 << 25  # of prompts, a copy for each choice: about a gigabyte as Python's lists
+_TOKENS = 1 << 25  # of prompts, a copy for each choice, and of bad words: about a gigabyte as Python's lists
 _WAITING_SECONDS = 0.002  # between steps while every request waits for blocks to be moved
 _IDLE_SECONDS = 0.25
 _REFILL_SECONDS = 0.01  # for the rest of a message
@@ -43,7 +43,8 @@ class QueueLimits:
     def enter(self, request: Generate) -> bool:
         """Counts a request against its owner's share. Returns whether there was room."""
         owner = request.scheduling.owner
-        tokens = min(len(request.prompt) * request.sampling.n, _TOKENS // 2)  # or it might never fit
+        tokens = len(request.prompt) * request.sampling.n + 2 * sum(map(len, request.bad_words))
+        tokens = min(tokens, _TOKENS // 2)  # or it might never fit
         if has_room := self._requests.has_room(owner, 1) and self._tokens.has_room(owner, tokens):
             self._entered[request.request_id] = owner, tokens
             self._requests.take(owner, 1)

@@ -17,6 +17,7 @@ from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.runtime.graph_runner import GraphRunner
 from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.spans import TokenSpan, batches_of, index_lists, shaped
+from saltgate.engine.sampling.logprobs import PromptScores
 from saltgate.engine.sampling.sampler import StepOutcome
 from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 
@@ -69,9 +70,12 @@ class ModelRunner:
     def start(self, chunks: list[TokenChunk]) -> StepOutcome:
         spans = list(map(self._span, chunks))
         counts = [chunk.yields_token + len(chunk.sequence.drafts) for chunk in chunks]
-        states = self._last_states(spans, counts)
+        hidden = self.states(spans)
+        scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
+        states = self._last_states(hidden, spans, counts)
         yielding = [chunk for chunk in chunks if chunk.yields_token]
-        outcome = StepOutcome(yielding, states, self._logits(states) if yielding else states, self._kernels)
+        logits = self._logits(states) if yielding else states
+        outcome = StepOutcome(yielding, states, logits, self._kernels, scores)
         if outcome.first:
             self._last_draws = outcome.first.tokens
             self._last_rows = {chunk.sequence: row for row, chunk in enumerate(yielding)}
@@ -80,7 +84,7 @@ class ModelRunner:
     @torch.inference_mode()
     def next_logits(self, spans: list[TokenSpan]) -> Tensor:
         """The logits after each span, for use without a scheduler."""
-        return self._logits(self._last_states(spans, [1] * len(spans)))
+        return self._logits(self._last_states(self.states(spans), spans, [1] * len(spans)))
 
     def continuations(self, spans: list[TokenSpan], draws: list[DrawParams]) -> list[int]:
         tokens = self._kernels.draw(self.next_logits(spans), upload(draws, torch.float64, self._device))
@@ -134,9 +138,17 @@ class ModelRunner:
         states = sequence.state.pages if sequence.state else {}
         return TokenSpan(tokens, sequence.blocks, start, stop, last_draw, sequence.window_blocks, states)
 
-    def _last_states(self, spans: list[TokenSpan], counts: list[int]) -> Tensor:
-        """The final hidden states of the last `counts` tokens of each span."""
-        if len(hidden := self.states(spans)) == sum(counts):
+    def _scores(self, chunks: list[TokenChunk], spans: list[TokenSpan], hidden: Tensor) -> PromptScores:
+        firsts = accumulate((span.stop - span.start for span in spans), initial=0)
+        rows = [
+            first + at - one.start for one, first in zip(chunks, firsts, strict=False) for at in one.scored
+        ]
+        states = hidden.index_select(0, upload(rows, torch.int32, self._device))
+        return PromptScores([chunk for chunk in chunks if chunk.scored], states, self._logits)
+
+    def _last_states(self, hidden: Tensor, spans: list[TokenSpan], counts: list[int]) -> Tensor:
+        """Of the spans' `hidden` states, those of the last `counts` tokens of each."""
+        if len(hidden) == sum(counts):
             return hidden
         stops = accumulate(span.stop - span.start for span in spans)
         rows = [row for stop, count in zip(stops, counts, strict=True) for row in range(stop - count, stop)]

@@ -1,19 +1,21 @@
-"""Applies bias, penalties and the grammar, then draws. Only a drawn draft makes it wait for the device."""
+"""Applies bias, penalties and bans, then draws. Only a drawn draft makes it wait for the device."""
 
-import math
 from collections import Counter
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from saltgate.engine.devices.copies import download, upload
-from saltgate.engine.grammar.matcher import GrammarMatcher
+from saltgate.engine.grammar.matcher import Banned, GrammarMatcher
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.kernels.reference.draw import probabilities
 from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.messages import Sample
 from saltgate.engine.sampling import rejection
-from saltgate.engine.scheduler.sequence import BROKEN, Sample, Sequence, TokenChunk
+from saltgate.engine.sampling.logprobs import PromptScores, reported, sample_of
+from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 
 _GREEDY_BELOW = 1e-5
 
@@ -32,25 +34,16 @@ class Samples:
             GrammarMatcher.wait_for_masks(matchers)
         for row, chunk in enumerate(chunks):
             _adjust(logits, row, chunk)
+            _restrict(logits, row, chunk)
         draws = [_verified_draw(logits, row, chunk) for row, chunk in enumerate(chunks)]
         self.tokens = kernels.draw(logits, upload(draws, torch.float64, logits.device))
         results = [totals, self.tokens]
         if logprobs is not None:
-            results.append(logprobs.gather(1, self.tokens[:, None]))
-            results += logprobs.topk(min(max(asked), logits.shape[1]))
+            results += reported(logprobs, self.tokens, max(asked))
         self._download = download(results)
 
     def wait(self) -> list[Sample]:
-        return list(map(_sample, self._top_counts, *self._download()))
-
-
-def _sample(top_count: int | None, total: float, token: int, *logprobs: list[float]) -> Sample:
-    if not math.isfinite(total):
-        return BROKEN
-    if top_count is None:
-        return Sample(token)
-    [own], values, tokens = logprobs
-    return Sample(token, own, tuple(zip(map(int, tokens[:top_count]), values, strict=False)))
+        return list(map(sample_of, self._top_counts, *self._download()))
 
 
 def draw_for(sequence: Sequence, position: int, purpose: str) -> DrawParams:
@@ -85,10 +78,34 @@ def _adjust(logits: Tensor, row: int, chunk: TokenChunk) -> None:
         counts = Counter(sequence.tokens[sequence.prompt_length :]).items()
         presence, frequency = params.presence_penalty or 0, params.frequency_penalty or 0
         _add(logits[row], {one: -presence - frequency * count for one, count in counts})
-    if chunk.output_length < params.min_tokens:
-        _add(logits[row], {one: -torch.inf for one in plan.end_token_ids if 0 <= one < logits.shape[1]})
-    if (matcher := sequence.matcher) and not matcher.missed and matcher.banned is not None:
-        logits[row].masked_fill_(upload(matcher.banned, torch.bool, device), -torch.inf)
+
+
+def _restrict(logits: Tensor, row: int, chunk: TokenChunk) -> None:
+    """Rules tokens out, but never all: the grammar outranks the end of reasoning, and both outrank bans."""
+    sequence, matcher = chunk.sequence, chunk.sequence.matcher
+    mask = matcher.banned if matcher and not matcher.missed else None
+    forced = sequence.reasoning.forced_after(sequence.tokens) if sequence.reasoning else None
+    if forced is not None and _allowed_among([forced], mask, logits.shape[1]):
+        logits[row].fill_(-torch.inf)[forced].zero_()
+        return
+    if mask is not None:
+        logits[row].masked_fill_(upload(mask, torch.bool, logits.device), -torch.inf)
+    if banned := _banned(chunk):
+        size = logits.shape[1]
+        banned = _allowed_among(banned, mask, size)
+        if len(banned) < size - (0 if mask is None else np.count_nonzero(mask)):
+            logits[row].index_fill_(0, upload(banned, torch.int64, logits.device), -torch.inf)
+
+
+def _banned(chunk: TokenChunk) -> list[int]:
+    sequence, plan = chunk.sequence, chunk.sequence.plan
+    ends = list(plan.end_token_ids) if chunk.output_length < plan.params.min_tokens else []
+    words = sequence.bad_words
+    return ends + words.banned_after(sequence.tokens, sequence.prompt_length) if words else ends
+
+
+def _allowed_among(tokens: list[int], mask: Banned | None, vocab_size: int) -> list[int]:
+    return [one for one in set(tokens) if 0 <= one < vocab_size and (mask is None or not mask[one])]
 
 
 def _add(logits: Tensor, amounts: dict[int, float]) -> None:
@@ -99,16 +116,27 @@ def _add(logits: Tensor, amounts: dict[int, float]) -> None:
 class StepOutcome:
     """Samples from `states` and `logits`, which have a row for each chunk and then one for each draft."""
 
-    def __init__(self, chunks: list[TokenChunk], states: Tensor, logits: Tensor, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        chunks: list[TokenChunk],
+        states: Tensor,
+        logits: Tensor,
+        kernels: Kernels,
+        scores: PromptScores | None,
+    ) -> None:
         rows = accumulate((1 + len(chunk.sequence.drafts) for chunk in chunks), initial=0)
         self._offsets = {chunk.sequence: row - chunk.stop for chunk, row in zip(chunks, rows, strict=False)}
         self._states = states
         self._logits = logits
         self._kernels = kernels
+        self._scores = scores
         self.first = self._draw(chunks) if chunks else None
 
     def samples(self) -> list[Sample]:
         return self.first.wait() if self.first else []
+
+    def prompt_samples(self) -> dict[Sequence, list[Sample]]:
+        return self._scores.wait() if self._scores else {}
 
     @torch.inference_mode()
     def samples_after(self, accepted: list[TokenChunk]) -> list[Sample]:

@@ -47,7 +47,7 @@ class Scheduler:
     def add_first(self, sequences: list[Sequence]) -> None:
         """Puts sequences at the head of their queues. They ran a moment ago, so are likely to be cached."""
         for sequence in reversed(sequences):
-            sequence.expected_reuse = len(sequence.tokens) - 1
+            sequence.expected_reuse = sequence.reusable
             self.shares.join(sequence.scheduling).waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from saltgate.engine.cache.sequence import CachedSequence
 from saltgate.engine.grammar.matcher import GrammarMatcher
-from saltgate.engine.messages import SchedulingParams, TransferOutcome
+from saltgate.engine.messages import Sample, SchedulingParams, TransferOutcome
 from saltgate.engine.scheduler.sampling_plan import SamplingPlan
+from saltgate.engine.text.bad_words import BadWords
+from saltgate.engine.text.reasoning import ReasoningBudget
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +35,8 @@ class Sequence(CachedSequence):
     expected_reuse: int = 0
     transfer: TransferOutcome | None = None  # how its fetch from a peer went
     matcher: GrammarMatcher | None = None
+    bad_words: BadWords | None = None
+    reasoning: ReasoningBudget | None = None
     drafts: list[DraftToken] = field(default_factory=list)  # computed after its chunk, and not yet verified
 
     @property
@@ -45,8 +49,13 @@ class Sequence(CachedSequence):
 
     @property
     def needs_its_tokens(self) -> bool:
-        """Whether its next draw needs its earlier tokens on the host, for a grammar or for penalties."""
-        return bool(self.matcher) or self.plan.has_penalties
+        """Whether its next draw depends on its latest token, which must then be on the host."""
+        return bool(
+            self.matcher
+            or self.plan.has_penalties
+            or (self.bad_words and self.bad_words.look_back)
+            or (self.reasoning and self.reasoning.is_near_its_end)
+        )
 
     @property
     def is_stalled(self) -> bool:
@@ -73,11 +82,16 @@ class TokenChunk(NamedTuple):
         """The length of the reply before the token that this chunk yields."""
         return self.stop - self.sequence.prompt_length
 
+    @property
+    def scored(self) -> range:
+        """Its positions whose logits are wanted for the logprob of the prompt's next token."""
+        if not (unscored := self.sequence.unscored):
+            return unscored
+        return range(max(self.start, unscored.start), min(self.stop, unscored.stop))
 
-class Sample(NamedTuple):
-    token_id: int
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
+    @property
+    def logit_rows(self) -> int:
+        return self.yields_token + len(self.scored)
 
 
 BROKEN = Sample(-1)

@@ -32,21 +32,23 @@ class ScheduledStep:
         if most <= 0 or sequence.is_decoding:
             return max(most, 0)
         if self._throttle.applies_to(sequence.scheduling):
-            room = self._throttle.room(sequence.scheduling, sequence.scheduled, self.size, self.unthrottled)
+            room = self._throttle.room(sequence, self.size, self.unthrottled)
             return min(most, room)
         least = limits.least_prompt_tokens(self._streams.tokens) - self._prompt_tokens
-        return min(most, max(least, limits.room(self.size, sequence.scheduled, self._streams)))
+        room = limits.room(self.size, sequence.scheduled, self._streams, is_scored=bool(sequence.unscored))
+        return min(most, max(least, room))
 
     def add(self, sequence: Sequence) -> int:
         """Adds as many of a sequence's tokens as fit, and returns their number."""
         start, is_decoding = sequence.scheduled, sequence.is_decoding
-        if count := min(sequence.expected_length - start, self.room_for(sequence)):
+        stop = min(sequence.expected_length, sequence.max_length)  # its prompt may fill the context
+        if count := min(stop - start, self.room_for(sequence)):
             self.chunks.append(chunk := TokenChunk(sequence, start, start + count))
             sequence.running_chunks.append(chunk)
-            self.size = self.size.plus(start, count, chunk.yields_token)
+            self.size = self.size.plus(start, count, logit_rows := chunk.logit_rows)
             self._prompt_tokens += 0 if is_decoding else count
             if is_decoding or not self._throttle.applies_to(sequence.scheduling):
-                self.unthrottled = self.unthrottled.plus(start, count, chunk.yields_token)
+                self.unthrottled = self.unthrottled.plus(start, count, logit_rows)
             if sequence.scheduling.priority != "low":
                 self._is_wanted = True
                 self._streams = self._streams.plus(start, 1, 1) if is_decoding else self._streams
@@ -62,5 +64,5 @@ class ScheduledStep:
         size = StepSize()
         for chunk in self.chunks:
             drafts = len(chunk.sequence.drafts)
-            size = size.plus(chunk.start, chunk.stop - chunk.start + drafts, chunk.yields_token + drafts)
+            size = size.plus(chunk.start, chunk.stop - chunk.start + drafts, chunk.logit_rows + drafts)
         return size

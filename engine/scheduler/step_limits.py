@@ -44,8 +44,11 @@ class StepLimits:
         """The prompt tokens that a step takes even if it then misses a target, so that prompts move on."""
         return 1 + streams // 4 if streams else math.ceil(self.free_rows)
 
-    def room(self, size: StepSize, start: int, streams: StepSize) -> int:
-        """How many tokens from `start` on a step of this `size`, with its `streams`, can take in time."""
+    def room(self, size: StepSize, start: int, streams: StepSize, *, is_scored: bool = False) -> int:
+        """How many tokens from `start` on a step of this `size`, with its `streams`, can take in time.
+
+        Each token of a prompt that `is_scored` needs a row of logits too.
+        """
         limits = []
         if self.first_token_seconds:
             of_streams = self.times.seconds(streams) if streams.tokens else 0
@@ -54,13 +57,15 @@ class StepLimits:
             limits.append(self.per_token_seconds * _FOR_THE_STEP)
         if not limits:
             return self.token_budget - size.tokens
-        return self.room_within(min(limits) / self.times.margin, size, start)
+        return self.room_within(min(limits) / self.times.margin, size, start, is_scored=is_scored)
 
-    def room_within(self, seconds: float, size: StepSize, start: int) -> int:
+    def room_within(self, seconds: float, size: StepSize, start: int, *, is_scored: bool) -> int:
         most = self.token_budget - size.tokens
         # An estimate for a step far larger than any before it would be a guess.
         counts = range(1, min(most, max(16, 2 * self.times.most_tokens_seen)) + 1)
-        return bisect_right(counts, seconds, key=lambda count: self.times.seconds(size.plus(start, count)))
+        return bisect_right(
+            counts, seconds, key=lambda count: self.times.seconds(size.plus(start, count, count * is_scored))
+        )
 
     def lateness(self, newcomer: Sequence, shares: FairShares, pool_tokens: int) -> float:
         """The seconds by which the last sequence of a queue, `newcomer`, would miss the first-token target.

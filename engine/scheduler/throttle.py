@@ -1,9 +1,11 @@
 """Keeps one owner's long or many prompts from filling every step, which all other owners wait for."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from saltgate.engine.messages import SchedulingParams
+from saltgate.engine.scheduler.sequence import Sequence
 from saltgate.engine.scheduler.shares import OwnerQueue
 from saltgate.engine.scheduler.step_limits import StepLimits
 from saltgate.engine.scheduler.step_times import StepSize
@@ -66,16 +68,19 @@ class PrefillThrottle:
     def applies_to(self, scheduling: SchedulingParams) -> bool:
         return self._added_time(scheduling) is not None
 
-    def room(self, scheduling: SchedulingParams, start: int, size: StepSize, rest: StepSize) -> int:
+    def room(self, sequence: Sequence, size: StepSize, rest: StepSize) -> int:
         """How many tokens a throttled prompt may add to a step of `size`, of which `rest` is unthrottled."""
-        limits, added_time = self._limits, self._added_time(scheduling) or 0
+        limits, added_time = self._limits, self._added_time(sequence.scheduling) or 0
         if not (quickest := limits.times.seconds(_ONE_TOKEN)):
             return limits.token_budget  # no step has been timed yet
         seconds = limits.times.seconds(rest) if rest.tokens else quickest
+        within = partial(
+            limits.room_within, size=size, start=sequence.scheduled, is_scored=bool(sequence.unscored)
+        )
         if self._debt_seconds and rest.tokens:  # the other half pays it off
-            return limits.room_within(seconds * (1 + added_time / 2), size, start)
+            return within(seconds * (1 + added_time / 2))
         most = seconds + max(added_time * seconds, _CHUNK_STEPS * quickest)
-        return max(limits.room_within(most, size, start), int(size == rest))
+        return max(within(most), int(size == rest))
 
     def end_step(self, size: StepSize, rest: StepSize) -> None:
         if added_time := max(filter(None, map(self._added_time, self._backlogged)), default=0):

@@ -18,6 +18,7 @@ class ReplyReader:
     """
 
     def __init__(self, layout: ReplyLayout, tools: Iterable[Tool] = (), *, is_json: bool = False) -> None:
+        self.layout = layout
         self.whole_calls = 0
         self.is_in_call = False
         self.reasoning_tokens = 0

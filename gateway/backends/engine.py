@@ -4,9 +4,12 @@ import math
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from msgspec.structs import asdict
+
 from saltgate.billing.metering.schemas import Speculation
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.engine import messages
+from saltgate.engine.core.preparation import Preparer
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -21,10 +24,14 @@ from saltgate.gateway.backends.interface import (
     Rendered,
 )
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.backends.prepared import Prepared, preparation_of
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
+
+MAX_ECHOED = 2**19
+"""Tokens and alternatives in one request's echoes. Every choice has one, and the prompt is billed once."""
 
 
 class EngineClient(CacheRetention, Protocol):
@@ -61,7 +68,7 @@ class EngineBackend:
             raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
-        return await requester.current().in_thread(lambda: [self._render(one, sampling) for one in prompts])
+        return await requester.current().in_thread(lambda: self._render_all(prompts, sampling))
 
     async def count_tokens(self, prompt: Conversation) -> int:
         return await requester.current().in_thread(
@@ -69,6 +76,8 @@ class EngineBackend:
         )
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
+        if preparation_of(rendered).is_scored:
+            return 0
         return await self._engine.cached_tokens(rendered.token_ids, salt)
 
     async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
@@ -85,12 +94,17 @@ class EngineBackend:
             job.scheduling,
             opens_turn=rendered.opens_turn,
         )
-        async for event in self._engine.generate(request, job.control):
+        preparation = preparation_of(rendered)
+        echo = preparation.echo
+        async for event in self._engine.generate(preparation.applied_to(request), job.control):
             match event:
                 case messages.Delta(choice=choice):
                     produced[choice] += len(event.token_ids)
-                    output = Output.read(job.first_choice + choice, event, readers[choice])
+                    delta = echo.added_to(event) if echo else event
+                    output = Output.read(job.first_choice + choice, delta, readers[choice])
                     yield JobOutput(output, produced[choice])
+                case messages.PromptLogprobs() if echo:
+                    echo.note(event)
                 case messages.Started():
                     yield JobStarted(event.reused_tokens)
                 case messages.Finished():
@@ -108,11 +122,30 @@ class EngineBackend:
                 case messages.Failed():
                     raise model_failed(event.message)
 
+    def _render_all(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
+        rendered = [self._render(prompt, sampling) for prompt in prompts]
+        if sampling.echo:
+            _check_size_of_echo(sum(one.tokens for one in rendered), sampling)
+        preparer, prepared = Preparer(sampling, self._tokenizer), list[Rendered]()
+        for prompt, one in zip(prompts, rendered, strict=True):
+            layout = one.new_reader().layout if one.new_reader else None
+            preparation = preparer.prepare(one.token_ids, prompt if isinstance(prompt, str) else None, layout)
+            prepared.append(Prepared(**asdict(one), preparation=preparation))
+        return prepared
+
     def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
         with naming_the_field_of(prompt):
-            rendered = tokenize(prompt, self._tokenizer, self.max_model_len)
+            rendered = tokenize(prompt, self._tokenizer, self.max_model_len, sampling.constraint)
             self._engine.info.check(rendered.token_ids, sampling)
-        for name in ("ignore_eos", "min_tokens", "stop_token_ids") if rendered.grammars else ():
-            if getattr(sampling, name):
-                raise invalid(name, f"'{name}' cannot go with tools or a JSON format, which end the reply.")
+        if rendered.grammars:
+            sampling.check_for_grammar()
         return rendered
+
+
+def _check_size_of_echo(prompt_tokens: int, sampling: SamplingParams) -> None:
+    if (size := prompt_tokens * sampling.n * (1 + (sampling.logprobs or 0))) > MAX_ECHOED:
+        message = (
+            f"With 'echo', the prompts' tokens times 'n' times one more than 'logprobs' may be at most "
+            f"{MAX_ECHOED}, and this request has {size}."
+        )
+        raise invalid("echo", message)

@@ -75,6 +75,8 @@ class CacheCharge:
 
     def lost_tokens(self, reused: int) -> int:
         """The tokens that are read under a lease, and that the engine should have reused but did not."""
+        if self._prompt.is_scored:
+            return 0
         unbroken = sum(part.size for part in takewhile(lambda one: one.is_leased, self._parts))
         return max(0, min(unbroken, self._prompt.reusable) - reused)
 

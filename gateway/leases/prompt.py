@@ -24,6 +24,7 @@ from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.positions import ToolPosition
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import CacheRetention, Rendered
+from saltgate.gateway.backends.prepared import preparation_of
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.prompts import CacheOptions, Conversation, PartPosition, Prompt
 
@@ -38,6 +39,7 @@ class LeasedPrompt:
     breakpoints: Breakpoints
     retention: CacheRetention
     default_share: float
+    is_scored: bool = False  # so the engine computes all of it, even what is leased and billed as a read
 
     @classmethod
     def of(
@@ -68,7 +70,8 @@ class LeasedPrompt:
         prefix = Prefix(
             tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens
         )
-        return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share)
+        is_scored = preparation_of(rendered).is_scored
+        return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share, is_scored)
 
     @property
     def at_ms(self) -> int:

@@ -12,7 +12,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.kernels.cpu.kernels import instruction_sets
 from saltgate.engine.llm import load_engine
-from saltgate.engine.messages import Delta, Failed, Finished, Generate
+from saltgate.engine.messages import Delta, Failed, Finished, Generate, PromptLogprobs, Started
 from tests.support.kernels import TRITON_DEVICE
 
 POISON = 7
@@ -73,6 +73,14 @@ def test_only_that_request_fails(model, settings, quantization):
         assert tokens_of(beside) == expected
     assert tokens_of(*run(core, Generate("after", sound.prompt, free, b"c"))) == expected
     assert all(pool.free_blocks == pool.block_count for pool in core.scheduler.caches.pools)
+
+
+def test_an_echo_fails_at_the_chunk_that_has_no_numbers(model):
+    core = load_engine(EngineConfig(model=model, max_num_batched_tokens=16, **ON_CPU))
+    [events] = run(
+        core, Generate("r", [1] * 20 + [POISON] + [1] * 40, SamplingParams(echo=True, logprobs=0), b"")
+    )
+    assert [type(one) for one in events] == [PromptLogprobs, Started, Failed]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -24,6 +24,16 @@ def test_a_stop_string_leaks_neither_as_text_nor_as_logprobs_and_the_bill_ends_w
     assert [token.chosen.raw for token in whole.logprobs] == [b"a", b"b"]
 
 
+def test_the_first_of_many_stop_strings_to_come_ends_the_reply(tokenizer):
+    stops = [f"<{number}>" for number in range(256)]
+    deltas, end = reply(tokenizer, b"a<256><25<137><1>", stop=stops)
+    assert (Delta.joined(deltas).text, deltas[-1].stop_string, end.output_tokens) == (
+        "a<256><25",
+        "<137>",
+        14,
+    )
+
+
 def test_an_emoji_of_four_tokens_arrives_whole_with_its_raw_bytes(tokenizer):
     deltas, _ = reply(tokenizer, "🧂".encode(), max_tokens=4, logprobs=0)
     assert [delta.text for delta in deltas] == ["", "", "", "🧂"]

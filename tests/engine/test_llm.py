@@ -1,7 +1,7 @@
 import pytest
 
 from harness.checkpoints import END, OTHER_END, VOCAB_SIZE, write_checkpoint
-from saltgate.engine import LLM, InvalidRequestError, ModelError, SamplingParams
+from saltgate.engine import LLM, InvalidRequestError, ModelError, OutputConstraint, SamplingParams
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,44 @@ def test_a_refused_batch_leaves_the_engine_usable(llm):
         llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3, logit_bias={97: 100})).text
         == "aaa"
     )
+
+
+def test_a_constraint_holds_a_completion_and_a_chat(llm):
+    sampling = SamplingParams(n=3, seed=0, constraint=OutputConstraint("choice", ["rock salt", "sea salt"]))
+    for completion in (
+        *llm.generate(["a", [1]], sampling),
+        llm.chat([{"role": "user", "content": "Hi"}], sampling),
+    ):
+        assert {(one.text, one.finish_reason) for one in completion.choices} <= {
+            ("rock salt", "stop"),
+            ("sea salt", "stop"),
+        }
+
+
+@pytest.mark.parametrize(
+    ("settings", "param"),
+    [
+        ({"constraint": OutputConstraint("regex", "(a")}, "constraint"),
+        (
+            {"constraint": OutputConstraint("json", {"type": "integer", "minimum": 2, "maximum": 1})},
+            "constraint",
+        ),
+        ({"constraint": OutputConstraint("regex", "a"), "min_tokens": 2}, "min_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"reasoning_budget": -1}, "reasoning_budget"),
+        ({"bad_words": "word"}, "bad_words"),
+        ({"bad_words": [""]}, "bad_words"),
+        ({"bad_words": ["a" * 129]}, "bad_words"),
+        ({"bad_words": ["a" * 64]}, "bad_words"),  # in tokens, with its space
+        ({"bad_words": ["a"] * 1025}, "bad_words"),
+        ({"stop": ["a"] * 257}, "stop"),
+        ({"stop_token_ids": [1] * 257}, "stop_token_ids"),
+    ],
+)
+def test_sampling_that_cannot_be_served_is_refused_by_name(llm, settings, param):
+    with pytest.raises(InvalidRequestError) as raised:
+        llm.generate(["a"], SamplingParams(**settings))
+    assert raised.value.param == param
 
 
 def test_a_small_cache_shortens_the_context_and_a_reply_ends_there(tiny_model):

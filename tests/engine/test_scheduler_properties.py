@@ -31,7 +31,8 @@ def expected_reply(request, choice, context):
 
 
 class Simulation:
-    def __init__(self, tokenizer, seed, priorities=PRIORITY_CLASSES, kind="dense"):
+    def __init__(self, tokenizer, seed, priorities=PRIORITY_CLASSES, kind="dense", **settings):
+        self.settings = settings
         self.priorities = priorities
         self.random = random.Random(seed)
         self.budget, self.max_running = self.random.choice([1, 2, 5, 16, 64]), self.random.randint(1, 6)
@@ -57,7 +58,7 @@ class Simulation:
         max_tokens = self.random.choice([None, self.random.randint(1, self.context - length)])
         penalty = self.random.choice([0, 0, 0, 1])  # with one, the next step must wait for the token
         sampling = SamplingParams(
-            n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty
+            n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty, **self.settings
         )
         salt = self.random.choice([b"one", b"two", b"three"])
         scheduling = SchedulingParams(

@@ -11,6 +11,7 @@ from saltgate.engine.messages import (
     Failed,
     Finished,
     Generate,
+    PromptLogprobs,
     RetainedRange,
     Started,
 )
@@ -59,23 +60,23 @@ class RoutedRequest:
         if not (decoder := members.choose("decode", request, cached)):
             return
         may_split = bool(members.ready("prefill"))
-        source = await self._find_source(decoder, cached, must_ask=may_split)
+        # No cache has logits, so a prompt that is to be scored is computed whole.
+        source = (
+            None if request.is_to_be_scored else await self._find_source(decoder, cached, must_ask=may_split)
+        )
         new_tokens = len(request.prompt) - (source.tokens if source else 0)
         # Leased blocks are kept where their prompt is computed, so with a prefill pool, there.
         splits = may_split and (_keeps(request) or new_tokens >= members.config.prefill_min_tokens)
 
         if splits and (prefiller := members.choose("prefill", request, cached)):
-            prompt_alone = replace(
-                request, sampling=SamplingParams(max_tokens=1), allowance=Allowance(0, True), grammar=None
-            )
-            async for event in self._send_to(prefiller, prompt_alone, source):
-                if isinstance(event, Started):
+            async for event in self._send_to(prefiller, _prompt_alone(request), source):
+                if not isinstance(event, Delta):
                     yield event
             if isinstance(self._ending, Failed):
                 metrics.count(metrics.replica_retries, members.model)
             elif isinstance(self._ending, Finished) and not self._ending.aborted:
                 source = await members.best_source([prefiller], request.prompt, request.salt)
-                request = replace(request, retention=None)
+                request = replace(request, retention=None, has_logprobs=True)
             else:
                 return
             if decoder.condition != "ready":
@@ -112,8 +113,8 @@ class RoutedRequest:
 
     async def _send_to(
         self, member: Member, request: Generate, source: PrefixSource | None
-    ) -> AsyncIterator[Started | Delta]:
-        """One replica's deltas, and its start if it is the first to start."""
+    ) -> AsyncIterator[Started | PromptLogprobs | Delta]:
+        """One replica's logprobs and deltas, and its start if it is the first to start."""
         members = self._members
         if not self._control.is_aborted:
             members.note(member, request.prompt, request.salt, _keeps(request))
@@ -121,7 +122,7 @@ class RoutedRequest:
         peer = members.peer_of(member, source)
         request = replace(request, peer=peer, is_under_way=self._reused is not None)
         async for event in member.link.generate(request, self._control):
-            if isinstance(event, Delta):
+            if isinstance(event, Delta | PromptLogprobs):
                 yield event
             elif isinstance(event, Started):
                 if event.transfer:
@@ -133,6 +134,12 @@ class RoutedRequest:
                 self._ending = event
         if isinstance(ending := self._ending, Finished):
             self._furthest = max(self._furthest, ending.reused_tokens + ending.computed_prompt_tokens)
+
+
+def _prompt_alone(request: Generate) -> Generate:
+    """The request to compute the prompt, with its logprobs if they are asked for, and to generate nothing."""
+    sampling = SamplingParams(max_tokens=1, echo=request.sampling.echo, logprobs=request.sampling.logprobs)
+    return replace(request, sampling=sampling, allowance=Allowance(0, True), grammar=None, bad_words=[])
 
 
 def _keeps(request: Generate) -> list[RetainedRange]:

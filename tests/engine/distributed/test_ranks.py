@@ -31,6 +31,11 @@ def tokens_of(llm, *prompts):
     return [one.choices[0].token_ids for one in llm.generate(list(prompts), GREEDY)]
 
 
+def echoed_logprobs(llm):
+    [completion] = llm.generate([PROMPT], SamplingParams(max_tokens=9, temperature=0, echo=True, logprobs=0))
+    return [one.chosen.logprob for one in completion.choices[0].logprobs[1:]]
+
+
 @pytest.fixture(autouse=True)
 def no_rank_is_left():
     before = ranks()
@@ -47,7 +52,9 @@ def test_two_ranks_give_the_same_tokens_with_a_draft_model_and_stop_when_one_die
     llm = LLM(tiny_model, tensor_parallel_size=2, threads=3, draft_model=str(tiny_model), **EXACT)
     assert "2 ranks, each on a CPU (1 thread)" in llm.description
     llm._core._speculator.drafter.cost = 0.01  # a model is too dear to draft for itself
-    assert tokens_of(llm, *prompts) == tokens_of(LLM(tiny_model, threads=1, **EXACT), *prompts)
+    alone = LLM(tiny_model, threads=1, **EXACT)
+    assert tokens_of(llm, *prompts) == tokens_of(alone, *prompts)
+    assert echoed_logprobs(llm) == pytest.approx(echoed_logprobs(alone), abs=1e-3)
     assert llm.generate([PROMPT], GREEDY)[0].accepted_tokens > 0
     listening = [one.laddr.ip for one in newest_rank().net_connections() if one.status == "LISTEN"]
     assert set(listening) <= {"127.0.0.1"}

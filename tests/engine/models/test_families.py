@@ -6,9 +6,18 @@ from functools import cache
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from harness.checkpoints import FAMILIES, WINDOW, edit_json, tiny_settings, write_checkpoint, write_tokenizer
+from harness.checkpoints import (
+    FAMILIES,
+    VOCAB_SIZE,
+    WINDOW,
+    edit_json,
+    tiny_settings,
+    write_checkpoint,
+    write_tokenizer,
+)
 from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine.config import TierConfig
 from saltgate.engine.devices import machine, placement
@@ -132,6 +141,36 @@ def test_from_disk(checkpoint, family, check_draws, tmp_path):
     reused = [start().generate([TOKENS[:length]], GREEDY)[0].reused_tokens for length in (140, 90)]
     assert reused == [128, 64 if family == "qwen3_5_text" else 80]
     assert check_draws(checkpoint(family)) == 3 * 20
+
+
+@every_family
+@pytest.mark.parametrize("works_ahead", [False, True])
+def test_an_echo_in_chunks_beside_its_cached_prefix_and_preempted(
+    checkpoint, family, works_ahead, monkeypatch
+):
+    def preempting_once():
+        if not scheduler.preemptions and scheduler.running and scheduler.running[0].computed > 50:
+            scheduler._preempt(scheduler.running[0])
+        return step()
+
+    llm, prompts = (
+        LLM(checkpoint(family), max_num_batched_tokens=70, **EXACT),
+        [TOKENS, TOKENS[:40], TOKENS[:1]],
+    )
+    [plain] = llm.generate([TOKENS], GREEDY)
+    llm._core._works_ahead, scheduler, step = works_ahead, llm._core.scheduler, llm._core.step
+    monkeypatch.setattr(llm._core, "step", preempting_once)
+    completions = llm.generate(prompts, replace(GREEDY, echo=True, logprobs=2, n=2))
+    assert scheduler.preemptions == 1
+    assert completions[0].choices[1].token_ids == plain.choices[0].token_ids
+    for prompt, completion in zip(prompts, completions, strict=True):
+        tokens, (first, *rest) = prompt + completion.choices[1].token_ids, completion.choices[1].logprobs
+        expected = expected_logits(oracle(checkpoint(family)), tokens[:-1])[:, :VOCAB_SIZE].log_softmax(-1)
+        assert (completion.reused_tokens, first.chosen.logprob, first.top) == (0, None, [])
+        assert [one.chosen.token_id for one in (first, *rest)] == tokens
+        for entry, row in zip(rest, expected, strict=True):
+            wanted = [float(row[entry.chosen.token_id]), *row.topk(2).values.tolist()]
+            assert [one.logprob for one in (entry.chosen, *entry.top)] == pytest.approx(wanted, abs=1e-3)
 
 
 @every_family
