@@ -1,9 +1,9 @@
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from saltgate.engine.messages import TokenLogprobs
-from saltgate.engine.sampling_params import MAX_CHOICES
+from saltgate.engine.sampling_params import LARGEST_COUNT, MAX_CHOICES
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.openai.fields import GenerationFields
@@ -23,7 +23,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
     chunk_object: ClassVar[str] = "text_completion"
 
     prompt: str | list[Any]
-    max_tokens: int | None = None  # 0 is allowed with `echo`
+    max_tokens: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)] | None = None  # 0 is allowed with `echo`
     echo: bool = False
     logprobs: int | bool = False
     top_logprobs: int = 0
