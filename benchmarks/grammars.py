@@ -28,12 +28,12 @@ _CHAT = Chat(
 
 def decode_speed(core: EngineCore, streams: int, *, guided: bool) -> float:
     """Tokens a second over all streams, from the first token on."""
-    prompt, _, layout = core.tokenizer.encode_chat_at(_CHAT, [], core.info.max_model_len)
-    grammar = grammars_for(_CHAT, layout)[0].source if guided else None
+    encoded = core.tokenizer.encode_chat_at(_CHAT, [], core.info.max_model_len)
+    grammar = grammars_for(_CHAT, encoded.layout)[0].source if guided else None
     sampling = SamplingParams(
         n=streams, max_tokens=OUTPUT_TOKENS, temperature=1, seed=1, ignore_eos=not guided
     )
-    core.add(Generate("benchmark", prompt, sampling, os.urandom(32), grammar=grammar))
+    core.add(Generate("benchmark", encoded.token_ids, sampling, os.urandom(32), grammar=grammar))
     arrivals = []
     while core.request_count:
         events = core.step()

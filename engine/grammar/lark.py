@@ -26,22 +26,26 @@ _UNSUPPORTED = {
 }
 
 
+class GrammarError(Exception):
+    """A grammar cannot be used. The message is a predicate, such as "is not valid GBNF"."""
+
+
 def nested(grammar: str) -> str:
-    """An expression for `grammar`, on the same lines, in a scope of its own. Raises `ValueError`."""
+    """An expression for `grammar`, on the same lines, in a scope of its own. Raises `GrammarError`."""
     return f"%lark {{ {_checked(_from_gbnf(grammar) if _GBNF_RULE.search(grammar) else grammar)}\n}}"
 
 
 def _from_gbnf(grammar: str) -> str:
     if len(grammar) > LONGEST_GBNF or grammar.count("::=") > MOST_GBNF_RULES:
-        raise ValueError(
-            f"GBNF may have {MOST_GBNF_RULES} rules and {LONGEST_GBNF} characters; Lark has more"
+        raise GrammarError(
+            f"has more than {MOST_GBNF_RULES} rules or {LONGEST_GBNF:,} characters; write it in Lark"
         )
     try:
         return gbnf_to_lark(_GBNF_ESCAPE.sub(_without_unicode_escape, grammar))
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise GrammarError("is nested too deeply") from None
     except Exception as error:  # the only type that the converter raises for some mistakes
-        raise ValueError(f"it is not valid GBNF: {error}") from error
+        raise GrammarError(f"is not valid GBNF: {str(error)[:200]}") from error
 
 
 def _without_unicode_escape(escape: re.Match[str]) -> str:
@@ -55,9 +59,9 @@ def _checked(lark: str) -> str:
     """`lark` without comments. A stray brace would end its scope, and a lazy rule could forge a call."""
     pieces, position, depth = [], 0, 0
 
-    def mistake(problem: str) -> ValueError:
+    def mistake(problem: str) -> GrammarError:
         line = lark.count("\n", 0, position) + 1
-        return ValueError(f"line {line}: {problem}")
+        return GrammarError(f"has a mistake in line {line}: {problem}")
 
     while position < len(lark):
         if not (token := _TOKEN.match(lark, position)):

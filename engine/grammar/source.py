@@ -1,19 +1,20 @@
-"""The grammar for a chat's reply, in llguidance's dialect of Lark."""
+"""The grammar for a reply, in llguidance's dialect of Lark."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from saltgate.engine.errors import InvalidRequestError
-from saltgate.engine.grammar import lark, tags
+from saltgate.engine.grammar import tags
+from saltgate.engine.grammar.constraints import part_for
 from saltgate.engine.grammar.notation import json_of, literal, regex
-from saltgate.engine.grammar.schemas import SchemaRewriter
+from saltgate.engine.grammar.parts import Part, SchemaSource
+from saltgate.engine.grammar.patterns.translator import Translator
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, Json, Tool
-from saltgate.engine.text.layout import END_THINK, THINK, CallFormat, ReplyLayout, Spellings, pattern_of
+from saltgate.engine.text.layout import END_THINK, THINK, ReplyLayout, Spellings, pattern_of
 from saltgate.engine.text.parameters import Parameters
+
+MOST_IGNORED = 32
 
 _ANY_OBJECT: Json = {"type": "object"}
 _PLAIN_KEYWORDS = {
@@ -26,112 +27,111 @@ _PLAIN_KEYWORDS = {
     "definitions",
     "$schema",
 }
-_LOCATED = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
-_TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"BREAK: /\n{1,2}/"]
-
-
-class OptionalRules(NamedTuple):
-    """The lines of a tool's enforced arguments, and the rule to use if they are given up."""
-
-    lines: range
-    rule: str
+_SHARED_RULES = [
+    "ANY: /(?s:.*)/",
+    r"SPACE: /[ \t\r\n]*/",
+    r"BREAK: /\n{1,2}/",
+    f"object: {json_of(_ANY_OBJECT)}",
+    f"value: {json_of(True)}",
+    *tags.SHARED_RULES,
+]
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """A grammar's `source`, with what it takes to explain a compiler's error or to work around it.
+    """The `parts` that come from the caller, and our own `rules` around them."""
 
-    `schemas` names, by line, the field of each schema that the caller wrote. `loose_tools` are the lines that
-    may be given up, and `flaw` is an error that needs no compiler to find. `ignored` is what it does
-    not enforce.
-    """
+    parts: Sequence[Part]
+    rules: Sequence[str]
 
-    source: str
-    schemas: dict[int, str]
-    loose_tools: Mapping[int, OptionalRules] = field(default_factory=dict)
-    flaw: str = ""
-    ignored: tuple[Ignored, ...] = ()
+    @classmethod
+    def of(cls, part: Part) -> "Grammar":
+        return cls([part], [f"start: {part.rule}"])
 
-    def without_cause_of(self, error: str) -> "Grammar | None":
-        """This grammar with any arguments allowed for the tool at fault, or `None` if that is strict."""
-        located = _LOCATED.match(error)
-        if not located or not (loose := self.loose_tools.get(int(located[1]))):
-            return None
-        lines, start = self.source.split("\n"), loose.lines.start - 1
-        rule = f"{lines[start].partition(':')[0]}: {loose.rule}"
-        lines[start : start + len(loose.lines)] = [rule] + [""] * (len(loose.lines) - 1)
-        return replace(self, source="\n".join(lines))
+    @property
+    def source(self) -> str:
+        """The first part's lines keep their numbers, so an error in a caller's grammar has the right one."""
+        return "\n".join([*(line for part in self.parts for line in part.lines), *_SHARED_RULES, *self.rules])
 
+    @property
+    def flawed(self) -> Part | None:
+        """The first strict part that is known to be unenforceable."""
+        return next((part for part in self.parts if part.flaw), None)
 
-class _Schema(NamedTuple):
-    """The rules made from one of the caller's schemas. Without an `otherwise`, they cannot be given up."""
+    @property
+    def flaw(self) -> str:
+        return part.flaw if (part := self.flawed) else ""
 
-    lines: list[str]
-    param: str
-    problem: str | None = None
-    otherwise: str | None = None
+    @property
+    def ignored(self) -> tuple[Ignored, ...]:
+        """What is not enforced. Past `MOST_IGNORED`, one last entry counts the rest."""
+        found: list[Ignored] = []
+        for part in self.parts:
+            found += part.ignored(MOST_IGNORED - len(found))
+        if more := sum(len(part.gaps) for part in self.parts) - len(found):
+            last = next(part for part in reversed(self.parts) if part.gaps)
+            found.append(
+                Ignored(last.param, f"Up to here, {more:,} more parts of schemas were not enforced.")
+            )
+        return tuple(found)
 
 
 def grammars_for(
     chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None = None
 ) -> list[Grammar]:
-    """The grammars to try: none for a free reply, and a laxer second in case the first does not compile."""
+    """The grammars to try: none for a free reply, and a second that enforces only what is strict.
+
+    Raises `InvalidRequestError` for a mistake in the `constraint`.
+    """
     if not (chat.tools or chat.answer or constraint):
         return []
-    is_required = chat.tool_choice.mode == "required"
-    first = _grammar(chat, layout, constraint, every_tool=is_required)
-    if is_required and not first.flaw and not all(tool.strict for tool in chat.callable_tools):
-        return [first, _grammar(chat, layout, constraint, every_tool=False)]
-    return [first]
+    first = _grammar(chat, layout, constraint)
+    if not any(part.fallback for part in first.parts):
+        return [first]
+    reason = "is too large together with the request's others"
+    return [
+        first,
+        replace(first, parts=[one.given_up(reason) if one.fallback else one for one in first.parts]),
+    ]
 
 
 def grammar_for_constraint(constraint: OutputConstraint) -> Grammar:
     """The grammar for the reply to a raw prompt. Raises `InvalidRequestError`."""
-    return _joined([_constrained(constraint)], ["start: answer"])
+    return Grammar.of(part_for(constraint, Translator()))
 
 
-def _constrained(constraint: OutputConstraint, unlike: str = "") -> _Schema:
-    """The rule `answer`. A regular expression or a choice does not match the terminal that it is `unlike`."""
-    kind, value, param = constraint.kind, constraint.value, constraint.param
-    if kind == "json":
-        return _in_json("answer", value, param, exact=True)
-    if kind == "grammar":
-        try:
-            return _Schema(f"answer: {lark.nested(value)}".split("\n"), param)
-        except ValueError as error:
-            raise InvalidRequestError(f"'{param}' cannot be enforced: {error}.", param=param) from None
-    text = regex(value) if kind == "regex" else " | ".join(map(literal, value))
-    return _Schema([f"ANSWER: ({text}){unlike and f' & ~({unlike})'}", "answer: ANSWER"], param)
+def explained(grammar: Grammar, error: str) -> tuple[str, str]:
+    """The field at fault and the cause: of a flaw, or else of the compiler's `error` in a lone constraint."""
+    part = grammar.flawed or grammar.parts[0]
+    return part.param, part.flaw or f"it {part.reason_for(error)}"
 
 
-def _grammar(
-    chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None, *, every_tool: bool
-) -> Grammar:
-    calls = layout.calls
-    schemas: list[_Schema] = []
+def _grammar(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None) -> Grammar:
+    calls, translator = layout.calls, Translator()
+    parts: list[Part] = []
     if constraint:
         like_calls = f"SPACE {literal(calls.trigger)} ANY" if chat.callable_tools else ""
-        schemas.append(_constrained(constraint, like_calls))
-    if chat.answer and chat.answer.schema is not None:
-        schemas.append(_in_json("answer", chat.answer.schema, chat.answer.param, exact=chat.answer.is_exact))
-    rules = [*_TERMINALS, f"object: {json_of(_ANY_OBJECT, exact=True)}"]
-    choices = []
+        parts.append(part_for(constraint, translator, unlike=like_calls))
+    elif (answer := chat.answer) and answer.schema is not None:
+        laxer = "object" if answer.schema.get("type") == "object" else "value"
+        source = SchemaSource("answer", answer.param, answer.schema, None if answer.is_exact else laxer)
+        parts.append(source.part(translator))
+    rules, choices = [], []
     for index, tool in enumerate(chat.callable_tools):
         arguments = "any_tags" if calls.has_tags else "object"
-        if calls.has_tags and (lines := tags.loose_rules(f"loose{index}", Parameters(tool.parameters))):
-            schemas.append(_Schema(lines, tool.param))
-            arguments = f"loose{index}"
-        if tool.strict or every_tool:
-            enforced = _enforced(f"arguments{index}", tool, calls)
-            schemas.append(enforced._replace(otherwise=None if tool.strict else arguments))
-            arguments = f"arguments{index}"
+        parameters = Parameters(tool.parameters) if calls.has_tags else None
+        if parameters and (lines := tags.loose_rules(f"loose{index}", parameters)):
+            parts.append(Part(arguments := f"loose{index}", tool.param, lines))
+        if tool.strict or chat.tool_choice.mode == "required":
+            fallback, arguments = None if tool.strict else arguments, f"arguments{index}"
+            source = SchemaSource(arguments, tool.param, _arguments(tool), fallback, parameters)
+            parts.append(source.part(translator))
         # Each head is one terminal: the lexer would pass over a part of one that free text can match too.
         choices.append(f"{regex(calls.head_pattern(tool.name))} {arguments}")
     if choices:
         more = f"({literal(calls.separator)} call)*" if calls.separator and chat.tool_choice.parallel else ""
         rules.append(f"call: ({' | '.join(choices)}) {_any_of(calls.tails)}")
         rules.append(f"calls: {_any_of(calls.openings)} call {more} {_any_of((calls.closing,))}")
-        rules += tags.SHARED_RULES if calls.has_tags else []
 
     rules += _reply(chat, layout, constraint)
     # A lazy terminal wins wherever it matches, so what begins like a thought is one, as for the reader.
@@ -140,36 +140,7 @@ def _grammar(
         rules.append("start: thought BREAK? reply")
     else:
         rules.append("start: (think thought BREAK?)? reply" if layout.may_think else "start: reply")
-    return _joined(schemas, rules)
-
-
-def _enforced(rule: str, tool: Tool, calls: CallFormat) -> _Schema:
-    if not calls.has_tags:
-        return _in_json(rule, _arguments(tool), tool.param, exact=tool.strict)
-    written = tags.EnforcedTags(rule, _arguments(tool), exact=tool.strict)
-    return _Schema(written.lines, tool.param, written.problem)
-
-
-def _in_json(rule: str, schema: Json, param: str, *, exact: bool) -> _Schema:
-    rewriter = SchemaRewriter()
-    line = f"{rule}: {json_of(rewriter.rewrite(schema), exact=exact)}"
-    return _Schema([line], param, rewriter.problem if exact else None)
-
-
-def _joined(schemas: list[_Schema], rules: list[str]) -> Grammar:
-    lines: list[str] = []
-    params: dict[int, str] = {}
-    loose: dict[int, OptionalRules] = {}
-    flaw = ""
-    for one in schemas:
-        numbers = range(len(lines) + 1, len(lines) + len(one.lines) + 1)
-        lines += one.lines
-        params |= dict.fromkeys(numbers, one.param)
-        if one.otherwise:
-            loose |= dict.fromkeys(numbers, OptionalRules(numbers, one.otherwise))
-        if one.problem:
-            flaw = flaw or f"at {numbers.start}(1): {one.problem}"
-    return Grammar("\n".join(lines + rules), params, loose, flaw)
+    return Grammar(parts, rules)
 
 
 def _reply(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None) -> list[str]:
@@ -206,11 +177,3 @@ def _arguments(tool: Tool) -> Json:
     if is_plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         return schema | {"additionalProperties": False}
     return schema
-
-
-def explained(grammar: Grammar, error: str) -> tuple[str, str]:
-    """The field at fault and the cause, from llguidance's error without its quotation of the grammar."""
-    located = _LOCATED.match(error)
-    param = grammar.schemas.get(int(located[1]) if located else 1) or grammar.schemas[1]
-    cause = re.split(r"\n +\d+ \| |\n<state>", error[located.end() if located else 0 :], maxsplit=1)[0]
-    return param, " ".join(word for word in cause.split() if word.strip("^"))[:300]

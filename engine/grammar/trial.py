@@ -1,6 +1,7 @@
 """A process that tries grammars out, since a schema can make the compiler run for long, or crash.
 
-It reads a line of JSON with a grammar, and answers with one that holds the error, which may be empty.
+It reads a line of JSON with a grammar, and answers with one that holds the error, which may be empty, and
+the seconds of processor time that it took.
 """
 
 import json
@@ -9,6 +10,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,9 +27,10 @@ def _answer_each_line() -> None:
     tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process, even inside Rust
+        began = time.process_time()
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
         matcher.compute_bitmask()
-        print(json.dumps(matcher.get_error()[:4000]), flush=True)
+        print(json.dumps([matcher.get_error()[:4000], time.process_time() - began]), flush=True)
 
 
 def _lower_priority() -> None:

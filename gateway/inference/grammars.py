@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from saltgate.engine.grammar import trial
-from saltgate.engine.grammar.source import Grammar, explained
+from saltgate.engine.grammar.repair import Repair, Verdict
+from saltgate.engine.grammar.source import Grammar
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.fairness import requester
 
 _PROCESSES = 4
 _IDLE_PROCESSES = 2
-_MOST_TOOLS_GIVEN_UP = 3  # one by one; each takes a trial
 _PATIENCE_SECONDS = 30  # the process limits its own CPU time; this is for one that gets none
-_TOO_COMPLEX = f"it is nested too deeply, or takes more than {trial.CPU_SECONDS} seconds to compile"
 
 
 class GrammarTrials:
@@ -27,32 +26,28 @@ class GrammarTrials:
         self._places = asyncio.Semaphore(_PROCESSES)
 
     async def choose(self, grammars: Sequence[Grammar]) -> Grammar | None:
-        """The first that compiles. Raises `ApiError` if there are some, and none does."""
-        for grammar in grammars:
-            attempt: Grammar | None = grammar
-            for _ in range(_MOST_TOOLS_GIVEN_UP + 1):
-                if attempt is None:
-                    break
-                if not (error := await self._try(attempt)):
-                    return attempt
-                attempt = attempt.without_cause_of(error)
+        """The first that compiles, less what the compiler refuses. Raises `ApiError` if that is strict."""
         if not grammars:
             return None
-        param, cause = explained(grammar, error)
-        message = f"The schema in '{param}' cannot be enforced: {cause}."
-        raise ApiError(400, "invalid_json_schema", message, param=param)
+        grammar = await Repair(self._try, requester.current().in_thread).first_of(grammars)
+        if part := grammar.flawed:
+            code, what = (
+                ("invalid_json_schema", "The schema in ") if part.is_schema else ("invalid_value", "")
+            )
+            raise ApiError(
+                400, code, f"{what}'{part.param}' cannot be enforced: {part.flaw}.", param=part.param
+            )
+        return grammar
 
     async def close(self) -> None:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _try(self, grammar: Grammar) -> str:
-        if grammar.flaw or not grammar.schemas:
-            return grammar.flaw
+    async def _try(self, source: str) -> Verdict:
         async with requester.current().turn("long"), self._places:
-            return await self._error_in(grammar.source)
+            return await self._in_a_process(source)
 
-    async def _error_in(self, source: str) -> str:
+    async def _in_a_process(self, source: str) -> Verdict:
         self._idle = [process for process in self._idle if process.returncode is None]
         process = self._idle.pop() if self._idle else await _start()
         assert process.stdin
@@ -67,7 +62,7 @@ class GrammarTrials:
                 self._idle.append(process)
             else:
                 await _end(process)
-        return str(json.loads(answer)) if answer else _TOO_COMPLEX
+        return Verdict(*json.loads(answer)) if answer else Verdict(None, trial.CPU_SECONDS)
 
 
 async def _start() -> Process:

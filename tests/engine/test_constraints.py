@@ -78,12 +78,18 @@ def test_a_constraint_cannot_pass_for_a_call_or_a_thought_or_reach_control_token
     assert accepted(tokenizer, grammar, texts) == ["Hi"]
 
 
+def test_what_a_grammar_ignores_is_not_ignored_in_a_call(tokenizer):
+    [grammar] = grammars_for(Chat([], tools=TOOLS), ReplyLayout(), constraint("grammar", LARK))
+    texts = [CALL, CALL.replace(">", "> ", 1), CALL.replace("{}", "{} ")]
+    assert accepted(tokenizer, grammar, texts) == [CALL]
+
+
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
         ("regex", "(a", "group"),
         ("regex", "a/\nstart: <[1]>(", "group"),
-        ("regex", r"(?-u)\xff.*", ""),
+        ("regex", r"(?-u)\xff.*", "kind of group"),
         ("grammar", 'start: "a"\n}\nb: %lark { start: "b"', "line 2: this '}' closes nothing"),
         ("grammar", "start: <|end|>", "special tokens"),
         ("grammar", "start: <[1-9]>", "special tokens"),
@@ -93,6 +99,8 @@ def test_a_constraint_cannot_pass_for_a_call_or_a_thought_or_reach_control_token
         ("grammar", 'start: "a', "not closed"),
         ("grammar", "start: calls", "calls"),
         ("grammar", "", "start"),
+        ("grammar", 'start: a\na: "b" |)', "line 2"),
+        ("regex", r"(a)\1", "back-reference"),
         ("grammar", "root ::= missing", "not valid GBNF"),
         ("grammar", "root ::= " + "(" * 9000, "too deeply"),
         ("grammar", 'root ::= "a"\n' * 501, "500 rules"),

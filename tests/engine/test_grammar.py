@@ -119,7 +119,7 @@ def test_the_most_tools_that_a_request_may_have_fit_in_a_grammar(tokenizer, call
 def test_a_plain_chat_has_no_grammar_and_a_loose_tool_has_a_second_chance(tokenizer):
     assert grammars_for(Chat([]), THINKS) == []
     first, second = grammars_for(choosing("required"), PLAIN)
-    assert (list(first.schemas.values()), list(second.schemas.values())) == (["a", "b"], ["b"])
+    assert (first.ignored, [one.param for one in second.ignored]) == ((), ["a"])
     assert accepts(tokenizer, second.source, ODD)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -82,9 +83,10 @@ def as_they_are(*texts):
         (STRING | {"format": "uri", "minLength": 1, "maxLength": 2083}, as_they_are("http://a/b"), ["a"]),
         (STRING | {"format": "email"}, as_they_are("a.b+c@example.com"), ["a@", "a..b@c"]),
         (STRING | {"format": "password"}, as_they_are("1"), []),
+        (STRING | {"format": "ipv4"}, as_they_are("10.0.0.1"), ['"10.0.0.1"', "10"]),
+        (STRING | {"pattern": "^a$|^b$"}, as_they_are("b"), ["ab"]),
+        ({"anyOf": [{"not": {}}, STRING]}, as_they_are("1", '"a"'), []),
         # Bare text could not be held to these.
-        (STRING | {"format": "ipv4"}, {'"10.0.0.1"': "10.0.0.1"}, ['"10"', "10"]),
-        (STRING | {"pattern": "^a$|^b$"}, {'"b"': "b"}, ['"ab"']),
         ({"anyOf": [STRING, INTEGER | {"minimum": 5}]}, {'"3"': "3", "7": 7}, ["3"]),
         ({"enum": ["1", 2]}, {'"1"': "1", "2": 2}, ["1"]),
     ],
@@ -109,6 +111,13 @@ def test_keys_are_held_to_the_schema(tokenizer):
     assert allowed(listed | {"additionalProperties": INTEGER}, "b", "bc") == ["b"]
     assert allowed({"$ref": "#/$defs/it", "$defs": {"it": listed}}, "ab", "a") == ["ab"]
     assert allowed({"required": ["z"]}, "z", "za", "a") == ["z", "za"]
+
+
+def test_a_string_is_never_read_as_a_type_that_its_key_has_only_in_another_branch(tokenizer):
+    branches = [{"properties": {"k": {"const": k}, "v": v}} for k, v in (("s", STRING), ("n", INTEGER))]
+    [grammar] = grammars(Tool("f", None, {"oneOf": branches}, True, "p"))
+    calls = [call(("k", k), ("v", v)) for k, v in (("s", "x"), ("n", "1"), ("s", "1"), ("n", "x"))]
+    assert [accepts(tokenizer, grammar.source, one) for one in calls] == [True, True, False, False]
 
 
 def test_a_tool_that_is_not_enforced_takes_anything_that_makes_json(tokenizer):
@@ -171,21 +180,24 @@ async def test_what_cannot_be_enforced_is_refused_or_given_up_as_in_json(tokeniz
     refused = [
         (taking({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (taking({"const": 2**60}), r"2\^53"),
-        (taking({"$ref": "#/$defs/missing"}), "missing"),
+        (taking({"$ref": "#/$defs/missing"}), "points at nothing"),
         (taking(STRING | {"pattern": "(a"}), "unclosed group"),
-        (Tool("f", None, {"anyOf": [{"required": ["a"]}]}, False, "p"), "'anyOf' can only be used inside"),
-        (Tool("f", None, {"not": {"required": ["a"]}}, True, "p"), "'not' can only be used inside"),
-        (Tool("f", None, {"required": ["a>\nb"]}, True, "p"), "cannot write a property"),
-        (Tool("f", None, wide | {"$defs": {"a": {"enum": [*range(9000)]}}}, True, "p"), "refer to too much"),
+        (Tool("f", None, {"not": {"required": ["a"]}}, True, "p"), "'not' at 'not'"),
+        (Tool("f", None, {"required": ["a>\nb"]}, True, "p"), "ends a tag"),
+        (
+            Tool("f", None, wide | {"$defs": {"a": {"enum": [*range(9000)]}}}, True, "p"),
+            "too complex for a model",
+        ),
     ]
     sound, trials = Tool("g", None, {"properties": {"v": {"type": "array"}}}, False, "q"), GrammarTrials()
     try:
         for tool, cause in refused:
             with pytest.raises(ApiError, match=f"'p' cannot be enforced: .*{cause}"):
                 await trials.choose(grammars(sound, tool, mode="required"))
-        broken = taking(STRING | {"pattern": "(a"}, strict=False)
-        source = (await trials.choose(grammars(sound, broken, mode="required"))).source
+        broken = replace(refused[-1][0], strict=False)
+        grammar = await trials.choose(grammars(sound, broken, mode="required"))
     finally:
         await trials.close()
-    assert accepts(tokenizer, source, call(("w", "x")))
-    assert not accepts(tokenizer, source, call(("w", "x")).replace("=f", "=g"))
+    assert [one.param for one in grammar.ignored] == ["p"]
+    assert accepts(tokenizer, grammar.source, call(("w", "x")))
+    assert not accepts(tokenizer, grammar.source, call(("w", "x")).replace("=f", "=g"))

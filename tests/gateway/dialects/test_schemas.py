@@ -7,7 +7,7 @@ import jsonschema
 from tests.support.reciter import RECITER, UPSTREAM, WEATHER
 from tests.support.server import MODEL, bearer, code_of
 
-LOOKS_AHEAD = {"type": "object", "properties": {"a": {"type": "string", "pattern": "(?=a)"}}}
+REFERS_BACK = {"type": "object", "properties": {"a": {"type": "string", "pattern": r"(a)\1"}}}
 
 
 def answering(schema, **options):
@@ -33,10 +33,18 @@ def test_loose_schemas_are_enforced_as_far_as_they_can_be(customer):
     assert code_of(customer.chat(**answering(unique))) == (400, "invalid_json_schema")
     assert customer.chat(**answering(unique, strict=False)).json()["choices"][0]["message"]["content"] == "[]"
     forced = {"model": RECITER, "tool_choice": "required", "max_tokens": 50, "temperature": 0}
-    [choice] = customer.chat(**offering(LOOKS_AHEAD), **forced | {"max_tokens": 60}).json()["choices"]
+    [choice] = customer.chat(**offering(REFERS_BACK), **forced | {"max_tokens": 60}).json()["choices"]
     assert choice["message"]["reasoning_content"] == "Two cities."
-    refused = customer.chat(**offering(LOOKS_AHEAD, strict=True), **forced).json()["error"]
-    assert (refused["param"], "look-ahead" in refused["message"]) == ("tools[0].function.parameters", True)
+    refused = customer.chat(**offering(REFERS_BACK, strict=True), **forced).json()["error"]
+    assert refused["param"] == "tools[0].function.parameters"
+    assert "'pattern' at 'properties.a.pattern' has a back-reference" in refused["message"]
+
+
+def test_a_pattern_with_look_around_is_enforced(customer):
+    schema = {"type": "string", "pattern": r"^(?!a)\b[ab](?<!c)$"}
+    assert (
+        customer.chat(**answering(schema), max_tokens=9).json()["choices"][0]["message"]["content"] == '"b"'
+    )
 
 
 def test_one_call_at_a_time_and_none_at_all(customer):
@@ -60,10 +68,10 @@ def test_a_call_that_was_cut_short_can_be_sent_back(customer):
 
 def test_an_upstream_gets_the_format_and_its_endings_are_passed_on(customer, upstream):
     upstream.script = lambda call: [call.piece("a", "content_filter")]
-    reply = customer.chat(model=UPSTREAM, reasoning_effort="none", **answering(LOOKS_AHEAD))
+    reply = customer.chat(model=UPSTREAM, reasoning_effort="none", **answering(REFERS_BACK))
     assert reply.json()["choices"][0]["finish_reason"] == "content_filter"
     sent = upstream.calls[0].body
-    assert sent["response_format"]["json_schema"]["schema"] == LOOKS_AHEAD
+    assert sent["response_format"]["json_schema"]["schema"] == REFERS_BACK
     assert sent["chat_template_kwargs"] == {"enable_thinking": False}
     upstream.script = lambda call: [call.piece("a", "stop", stop_reason="END")]
     messages = [{"role": "user", "content": "Hi"}]
@@ -83,11 +91,11 @@ def test_what_would_not_hold_is_refused(customer):
     assert (refused.status_code, refused.headers["connection"]) == (400, "close")  # its body was not read
 
 
-def test_a_tool_that_cannot_be_compiled_leaves_the_others_enforced(customer):
+def test_a_tool_that_cannot_be_enforced_leaves_the_others_enforced(customer):
     sides = {"properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
     tools = [
         {"type": "function", "function": {"name": "a" * size, "parameters": schema}}
-        for size, schema in ((1, sides), (2, LOOKS_AHEAD))
+        for size, schema in ((1, sides), (2, REFERS_BACK))
     ]
     only_a = {str(ord('"')): 100}  # it ends the name as soon as it may
     [choice] = customer.chat(

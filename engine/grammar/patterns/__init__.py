@@ -1,0 +1,1 @@
+"""Translates a caller's regular expressions into those that llguidance compiles, which have no assertions."""
