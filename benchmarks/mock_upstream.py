@@ -51,7 +51,9 @@ _JSON, _EVENTS = [("content-type", "application/json")], [("content-type", "text
 
 async def app(scope: Any, protocol: Any) -> None:
     if scope.method == "GET":
-        protocol.response_bytes(200, _JSON, b'{"object": "list", "data": []}')
+        protocol.response_bytes(
+            200, _JSON, b'{"object": "list", "data": [{"id": "mock", "owned_by": "vllm"}]}'
+        )
         return
     body = msgspec.json.decode(await protocol())
     if not body.get("stream"):

@@ -22,11 +22,14 @@ from saltgate.gateway.http.access import AccessGuard
 from saltgate.gateway.http.bodies import JsonRequest
 from saltgate.gateway.http.capacity import Capacity, assigning_slots
 from saltgate.gateway.http.connections import Connections
+from saltgate.gateway.http.cors import CrossOrigin
 from saltgate.gateway.http.dependencies import dependencies
 from saltgate.gateway.http.edge import Edge
 from saltgate.gateway.http.openapi import AmountSchema, openapi_config
 from saltgate.gateway.jobs import running
 from saltgate.gateway.services import Services
+
+_TENANT_PATHS = "/v1/", bedrock.PREFIX
 
 
 class _App(Litestar):
@@ -59,6 +62,7 @@ def create_app(services: Services) -> Litestar:
             admin.account_router,
             *webhooks,
             console.router(services),
+            console.lead_to_the_console,
         ],
         middleware=[
             DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock),
@@ -76,5 +80,7 @@ def create_app(services: Services) -> Litestar:
         logging_config=None,
     )
     capacity = Capacity(services.queues, config.max_requests, config.client_timeout_seconds)
-    app.asgi_handler = Edge(app.asgi_handler, connections, capacity, config.trusted_proxies)
+    app.asgi_handler = Edge(
+        CrossOrigin(app.asgi_handler, _TENANT_PATHS), connections, capacity, config.trusted_proxies
+    )
     return app

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from litestar import Request, Response, Router
+from litestar import Request, Response, Router, get
+from litestar.response import Redirect
 from litestar.response.base import ASGIResponse
 from msgspec.structs import replace
 
@@ -40,6 +41,11 @@ def router(services: Services) -> Router:
         _Gateway(services), for_pages=NEEDS_DATABASE | ASSIGNS_ITS_SLOT, for_chat=NOTES_REFUSALS
     )
     return Router(PREFIX, route_handlers=handlers, opt=PUBLIC, include_in_schema=False)
+
+
+@get("/", opt=PUBLIC, include_in_schema=False)
+async def lead_to_the_console() -> Redirect:
+    return Redirect(PREFIX)
 
 
 def error_page(request: Request[Any, Any, Any], exception: Exception) -> Response[Any] | None:
@@ -125,9 +131,8 @@ class _Gateway:
         call = ChatCall.parse(parse_object(body))
         asked = replace(call.to_request(), route=request.scope["path_template"])
         reply = await self._services.inference.start(Origin(caller, None, {}), asked)
-        return respond(call, ChatChoices(logprobs=call.logprobs), reply)
+        return respond(call, ChatChoices(logprobs=call.logprobs, custom_tools=call.custom_tools), reply)
 
     def _model_health(self) -> Iterator[ModelHealth]:
         for name, backend in self._services.backends.items():
-            runs_on = backend.retention.info.description if backend.retention else "an upstream server"
-            yield ModelHealth(name, backend.is_ready, runs_on, backend.max_model_len)
+            yield ModelHealth(name, backend.is_ready, backend.description, backend.max_model_len)

@@ -1,13 +1,13 @@
 """A prompt in no dialect: text, token ids, or a conversation whose messages have typed parts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from saltgate.billing.caching.breakpoints import MAX_MARKERS
-from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.chat import Chat, Effort, Json, JsonAnswer, Tool, ToolChoice
 from saltgate.engine.text.positions import MessagePosition, ToolPosition
 from saltgate.gateway.errors import invalid
 
@@ -40,6 +40,10 @@ class ConversationMessage(Struct):
     name: str | None = None
     call_id: str | None = None
     parts: list[MessagePart] = []
+
+    @property
+    def has_calls(self) -> bool:
+        return any(isinstance(part, CallPart) for part in self.parts)
 
     def flattened(self, part_count: int | None = None) -> Json:
         """The message, or its first `part_count` parts, as chat templates take it."""
@@ -92,6 +96,9 @@ class Conversation(Struct, frozen=True, dict=True):
     answer: JsonAnswer | None = None
     thinking: bool | None = None
     continues: bool = False
+    effort: Effort | None = None
+    template_options: Json = {}
+    loaded_tools: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if (count := len(self.markers)) > MAX_MARKERS:
@@ -108,6 +115,9 @@ class Conversation(Struct, frozen=True, dict=True):
             answer=self.answer,
             thinking=self.thinking,
             continues=self.continues,
+            effort=self.effort,
+            template_options=self.template_options,
+            loaded_tools=self.loaded_tools,
         )
 
     def position_in_chat(self, position: PartPosition | ToolPosition) -> MessagePosition | ToolPosition:

@@ -5,6 +5,8 @@ DONE = b"[DONE]"
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
+_D = ord("d")
+
 
 class EventTooLongError(ValueError):
     pass
@@ -21,4 +23,8 @@ class EventReader:
         *lines, self._unread = (self._unread + piece + b"\n" * is_last).split(b"\n")
         if len(self._unread) > MAX_EVENT_BYTES:
             raise EventTooLongError(f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB")
-        return [line[5:].strip() for line in lines if line.startswith(b"data:")]
+        return [
+            line[5:].strip() if line[0] == _D else b'{"error":%s}' % line[6:]
+            for line in lines
+            if line.startswith((b"data:", b"error:"))  # llama.cpp has had a field of its own for errors
+        ]

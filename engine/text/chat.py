@@ -1,7 +1,7 @@
 """A conversation, and what it asks of the assistant's next turn."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -42,13 +42,23 @@ class ToolChoice:
 class JsonAnswer:
     """The JSON that a reply must be: as its `schema` says, or without one any object.
 
-    Unless it `is_exact`, keywords that cannot be enforced are left out.
+    Unless it `is_exact`, keywords that cannot be enforced are left out. One that `is_called_strict` was so in
+    its request's own words, which some upstreams wait for, and which others refuse for most schemas.
     """
 
     schema: Json | None
     param: str
     is_exact: bool = True
     description: str | None = None
+    is_called_strict: bool = False
+
+
+@dataclass(frozen=True)
+class Effort:
+    """A level of reasoning such as "low", in the caller's own word, from the request's field `param`."""
+
+    level: str
+    param: str
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,9 @@ class Chat:
     """A conversation as a chat template takes it.
 
     If it `continues`, the reply goes on from the last message, which is the assistant's.
-    `thinking` turns a model's reasoning on or off, where its template has such a switch.
+    `thinking` turns a model's reasoning on or off and `effort` says how much is wanted, where its template
+    has such switches. `template_options` are further variables for the template. The `loaded_tools` are
+    declared in a message, so that loading one leaves the prompt's beginning as it was.
     """
 
     messages: Sequence[Message]
@@ -66,6 +78,14 @@ class Chat:
     answer: JsonAnswer | None = None
     thinking: bool | None = None
     continues: bool = False
+    effort: Effort | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    loaded_tools: Collection[str] = ()
+
+    @property
+    def listed_tools(self) -> Sequence[Tool]:
+        """Those that the prompt begins with. It needs at least one, to say how tools are called."""
+        return [tool for tool in self.tools if tool.name not in self.loaded_tools] or self.tools
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -77,5 +97,6 @@ class Chat:
         """All that a prompt may show, with what is not text as JSON."""
         values = [value for message in self.messages for value in message.values()]
         values += [tool.declaration for tool in self.tools]
+        values += self.template_options.values()
         values += [self.answer.schema, self.answer.description or ""] if self.answer else []
         return [one if isinstance(one, str) else msgspec.json.encode(one).decode() for one in values]

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from saltgate.engine.ignored import Ignored
 from saltgate.engine.text import turns
 from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
 from saltgate.engine.text.features import TemplateFeatures
 from saltgate.engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
 from saltgate.engine.text.markers import MarkerEscaper
-from saltgate.engine.text.template import ChatTemplate
+from saltgate.engine.text.template import ChatTemplate, TemplateError
 
 _TOOL_LIST = "These tools are available, one on each line:\n<tools>\n{}\n</tools>"
 # Small models copy any tag that these name, and without the second they repeat the call or its result.
@@ -21,12 +23,14 @@ _HOW_TO_CALL = (
 )
 _AFTER_RESULTS = "Answer in plain words, unless you need another call."
 _HOW_TO_ANSWER = "Answer with JSON that follows this schema:"
+_NO_SUCH_OPTION = "The model's chat template has no such option."
 _CLOSING_TAG = re.compile("<(?=/(?:parameter|function|tool_call))")
 
 
 class RenderedPrompt(NamedTuple):
     text: str
     layout: ReplyLayout
+    ignored: Sequence[Ignored] = ()
 
 
 class PromptRenderer:
@@ -50,7 +54,7 @@ class PromptRenderer:
         if can.calls and can.calls.has_tags:
             messages = [_with_calls_for_tags(message) for message in messages]
         messages = _each_text(messages, self._quoting.apply)
-        tools: list[Json] = _each_text([tool.declaration for tool in chat.tools], self._quoting.apply)
+        tools: list[Json] = _each_text([tool.declaration for tool in chat.listed_tools], self._quoting.apply)
         begun = messages.pop()["content"] if chat.continues else ""
         if not can.writes_calls:
             messages = [_with_calls_as_text(message) for message in messages]
@@ -63,11 +67,28 @@ class PromptRenderer:
         if before or after:
             messages = _with_instructions(messages, before, after, has_system=can.system)
         messages = constraints.met_by_system_text(messages)
-        text = self._template.render(messages, tools if can.tools else (), thinking=chat.thinking)
+        text, ignored = self._with_options(chat, messages, tools if can.tools else [])
         ending = text[-64:].rstrip()
         may_think = self._thinks and not begun and not ending.endswith(END_THINK)
         layout = ReplyLayout(can.calls or TAGGED, may_think, ending.endswith(THINK))
-        return RenderedPrompt(text + begun, layout)
+        return RenderedPrompt(text + begun, layout, ignored)
+
+    def _with_options(
+        self, chat: Chat, messages: list[Message], tools: list[Json]
+    ) -> tuple[str, list[Ignored]]:
+        """Runs the template, and says which options it has no use for. An effort is only advice."""
+        template, options = self._template, _each_text(chat.template_options, self._quoting.apply)
+        unused = options.keys() - template.options - {"enable_thinking"}
+        ignored = [Ignored(f"chat_template_kwargs.{name}", _NO_SUCH_OPTION) for name in sorted(unused)]
+        if chat.thinking is not None:
+            options = {"enable_thinking": chat.thinking} | options
+        if chat.effort and "reasoning_effort" in template.options:
+            with suppress(TemplateError):  # it has other levels
+                effort = {"reasoning_effort": self._quoting.apply(chat.effort.level)}
+                return template.render(messages, tools, effort | options), ignored
+        if chat.effort and chat.effort.level != "none":
+            ignored.append(Ignored(chat.effort.param, "The model has no such level of effort."))
+        return template.render(messages, tools, options), ignored
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

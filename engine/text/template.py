@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -16,6 +16,8 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.text.chat import Json, Message
 
 TemplateError = jinja2.TemplateError
+
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
@@ -32,6 +34,8 @@ def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 class ChatTemplate:
+    """`options` are the variables that it mentions and that a caller may set. Any other is left out."""
+
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -41,19 +45,21 @@ class ChatTemplate:
         try:
             self._default = environment.from_string(sources["default"], names)
             self._with_tools = environment.from_string(sources.get("tool_use", sources["default"]), names)
+            used = (node.name for one in sources.values() for node in environment.parse(one).find_all(Name))
+            self.options = set(used) - {*names, *environment.globals, *_OWN_VARIABLES}
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"the chat template has an error on line {error.lineno}: {error}") from error
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Json] = (), *, thinking: bool | None = None
+        self, messages: Sequence[Message], tools: Sequence[Json] = (), options: Json | None = None
     ) -> str:
         """The prompt that asks for the assistant's next turn. Raises `TemplateError`."""
-        switches = {} if thinking is None else {"enable_thinking": thinking}
+        switches = {name: value for name, value in (options or {}).items() if name in self.options}
         try:
             return (self._with_tools if tools else self._default).render(
                 switches, messages=messages, add_generation_prompt=True, tools=tools or None, documents=None
             )
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise TemplateError(str(error)) from error  # it met a shape that its author did not expect
 
 

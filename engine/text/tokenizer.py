@@ -11,6 +11,7 @@ import tokenizers
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError, ModelError
+from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
 from saltgate.engine.text.markers import MarkerEscaper
@@ -29,6 +30,7 @@ class EncodedChat(NamedTuple):
     token_ids: list[int]
     offsets: list[int]
     layout: ReplyLayout
+    ignored: Sequence[Ignored]
 
 
 class Tokenizer:
@@ -90,14 +92,14 @@ class Tokenizer:
         if len(chat.messages) > limit:
             raise _too_long(limit)
         with self._encoder_for(chat.texts(), limit) as encoder:
-            text, layout = self._render(chat)  # the template writes BOS where the model wants one
+            text, layout, ignored = self._render(chat)  # the template writes BOS where the model wants one
             if not points:
-                return EncodedChat(self._ids(encoder.ids(text, limit)), [], layout)
+                return EncodedChat(self._ids(encoder.ids(text, limit)), [], layout, ignored)
             runs = list(encoder.runs(text, limit))
         cuts = (common_length(text, self._render(perturbed_after(chat, point)).text) for point in points)
         # A token that spans the place is left out.
         offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in accumulate(cuts, max)]
-        return EncodedChat(self._ids(chain.from_iterable(run.ids for run in runs)), offsets, layout)
+        return EncodedChat(self._ids(chain.from_iterable(run.ids for run in runs)), offsets, layout, ignored)
 
     def encode_reply(self, text: str) -> list[int]:
         """Tokenize part of a reply as the model would write it."""
@@ -127,11 +129,11 @@ class Tokenizer:
                 "This model has no chat template; send it a plain prompt.", param="messages"
             )
         try:
-            text, layout = self._renderer.prompt_for(chat)
+            prompt = self._renderer.prompt_for(chat)
         except TemplateError as error:
             message = f"The model's chat template refused the messages: {self._quoted.undo(str(error))}"
             raise InvalidRequestError(message, param="messages") from error
-        return RenderedPrompt(self._quoted.undo(self._control.apply(text)), layout)
+        return prompt._replace(text=self._quoted.undo(self._control.apply(prompt.text)))
 
     @contextmanager
     def _encoder_for(self, texts: list[str], limit: int) -> Iterator[WindowedEncoder]:

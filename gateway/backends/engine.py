@@ -4,7 +4,7 @@ import math
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from saltgate.billing.metering.schemas import Speculation
 from saltgate.billing.prices.offers import ModelOffer
@@ -24,14 +24,15 @@ from saltgate.gateway.backends.interface import (
     Rendered,
 )
 from saltgate.gateway.backends.output import Output
-from saltgate.gateway.backends.prepared import Prepared, preparation_of
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
 
 MAX_ECHOED = 2**19
-"""Tokens and alternatives in one request's echoes. Every choice has one, and the prompt is billed once."""
+"""Tokens and alternatives in one request's echoes."""
+MAX_ECHOED_WITH_CHOICES = 2**14
+"""The same if `n` is over 1, since every choice has an echo and the prompt is billed once."""
 
 
 class EngineClient(CacheRetention, Protocol):
@@ -47,6 +48,7 @@ class EngineClient(CacheRetention, Protocol):
 
 class EngineBackend:
     offer = ModelOffer()
+    passed_fields = ()
 
     def __init__(self, engine: EngineClient, tokenizer: Tokenizer) -> None:
         self.retention = self._engine = engine
@@ -59,6 +61,10 @@ class EngineBackend:
     @property
     def max_model_len(self) -> int:
         return self._engine.info.max_model_len
+
+    @property
+    def description(self) -> str:
+        return self._engine.info.description
 
     async def run(self) -> None:
         await self._engine.run()
@@ -76,7 +82,7 @@ class EngineBackend:
         )
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
-        if preparation_of(rendered).is_scored:
+        if rendered.preparation.is_scored:
             return 0
         return await self._engine.cached_tokens(rendered.token_ids, salt)
 
@@ -94,9 +100,8 @@ class EngineBackend:
             job.scheduling,
             opens_turn=rendered.opens_turn,
         )
-        preparation = preparation_of(rendered)
-        echo = preparation.echo
-        async for event in self._engine.generate(preparation.applied_to(request), job.control):
+        echo = rendered.preparation.echo
+        async for event in self._engine.generate(rendered.preparation.applied_to(request), job.control):
             match event:
                 case messages.Delta(choice=choice):
                     produced[choice] += len(event.token_ids)
@@ -130,7 +135,7 @@ class EngineBackend:
         for prompt, one in zip(prompts, rendered, strict=True):
             layout = one.new_reader().layout if one.new_reader else None
             preparation = preparer.prepare(one.token_ids, prompt if isinstance(prompt, str) else None, layout)
-            prepared.append(Prepared(**asdict(one), preparation=preparation))
+            prepared.append(replace(one, preparation=preparation))
         return prepared
 
     def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
@@ -143,9 +148,10 @@ class EngineBackend:
 
 
 def _check_size_of_echo(prompt_tokens: int, sampling: SamplingParams) -> None:
-    if (size := prompt_tokens * sampling.n * (1 + (sampling.logprobs or 0))) > MAX_ECHOED:
+    most = MAX_ECHOED if sampling.n == 1 else MAX_ECHOED_WITH_CHOICES
+    if (size := prompt_tokens * sampling.n * (1 + (sampling.logprobs or 0))) > most:
         message = (
             f"With 'echo', the prompts' tokens times 'n' times one more than 'logprobs' may be at most "
-            f"{MAX_ECHOED}, and this request has {size}."
+            f"{MAX_ECHOED}, or {MAX_ECHOED_WITH_CHOICES} if 'n' is over 1. This request has {size}."
         )
         raise invalid("echo", message)

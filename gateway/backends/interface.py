@@ -1,21 +1,26 @@
 """What the request path needs from whatever makes tokens: an engine, a pool of them, or an upstream."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, cast
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from saltgate.billing.metering.schemas import Speculation
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.tiers import Tier
+from saltgate.engine.core.preparation import Preparation
 from saltgate.engine.grammar.source import Grammar
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.messages import ModelInfo, Occupancy, Retention, SchedulingParams
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat import Json
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, Prompt
+
+_NO_PREPARATION = Preparation()
 
 
 class Rendered(Struct, frozen=True):
@@ -33,6 +38,7 @@ class Rendered(Struct, frozen=True):
     new_reader: Callable[[], ReplyReader] | None = None
     opens_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
     ignored: Sequence[Ignored] = ()
+    preparation: Preparation = _NO_PREPARATION
 
     @property
     def likely_tokens(self) -> int:
@@ -47,7 +53,9 @@ class Rendered(Struct, frozen=True):
 class Job(Struct, frozen=True, kw_only=True):
     """One prompt of a request, with all that a backend needs to execute it. Prompts are numbered from 0.
 
-    `affordable_tokens` bounds each choice, for a backend that cannot keep to allowances exactly.
+    `affordable_tokens` bounds each choice, for a backend that cannot keep to allowances exactly. If the job
+    `fits_context`, its `max_tokens` is not to be refused for want of room. `passed_fields` are the caller's
+    own for an upstream, and a backend adds to `omissions` whatever it leaves out.
     """
 
     request_id: str
@@ -62,6 +70,9 @@ class Job(Struct, frozen=True, kw_only=True):
     retention: Retention | None = None
     scheduling: SchedulingParams = SchedulingParams()
     tier: Tier = "default"
+    fits_context: bool = False
+    passed_fields: Json = {}
+    omissions: Omissions = field(default_factory=Omissions)
 
     @property
     def id(self) -> str:
@@ -126,6 +137,14 @@ class Backend(Protocol):
 
     @property
     def max_model_len(self) -> int | None: ...
+
+    @property
+    def description(self) -> str:
+        """What the model runs on, for people."""
+
+    @property
+    def passed_fields(self) -> Collection[str]:
+        """The fields that Saltgate lacks and that the model takes."""
 
     def check_available(self) -> None:
         """Raises `ApiError` if a job would certainly fail."""

@@ -40,6 +40,7 @@ def tokenize(
         grammars=grammars_for(chat, layout, constraint),
         new_reader=partial(ReplyReader, layout, chat.callable_tools, is_json=bool(chat.answer or constraint)),
         opens_turn=not prompt.continues,
+        ignored=encoded.ignored,
     )
 
 

@@ -106,6 +106,7 @@ async def _content(database: Database, file_id: str) -> AsyncGenerator[bytes, No
 async def create_batch(services: InjectedServices, request: TenantRequest, data: JSONBody[Json]) -> Json:
     """Creates a batch. Its lines run on spare capacity, under this key."""
     new = NewBatch.parse(data)
+    new.omissions.fields_to_pass(())
     async with services.database.write() as tx:
         batch = await service.create_batch(
             tx, request.auth, new.input_file_id, new.endpoint, new.metadata, new.output_expires_after.seconds

@@ -34,12 +34,12 @@ class Ended(NamedTuple):
 
 
 async def block_events(
-    reply: Reply, patience: float | None = None
+    reply: Reply, tick_seconds: float | None = None
 ) -> AsyncIterator[Opened | Grew | Closed | Ended | None]:
-    """Yields the blocks' events, and `None` for each `patience` seconds of silence. May raise `ApiError`."""
+    """Yields the blocks' events, and `None` after each `tick_seconds`. May raise `ApiError`."""
     closed: list[ReplyPart] = []
     current: list[ReplyPart] = []
-    async for event in reply.events(patience):
+    async for event in reply.events(tick_seconds):
         if event is None:
             yield None
             continue

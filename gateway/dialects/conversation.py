@@ -1,12 +1,13 @@
 """Builds the neutral conversation. All dialects go through it, so equal conversations make equal prompts."""
 
-import re
-
-from saltgate.engine.text.chat import Json, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.chat import Json, JsonAnswer, ToolChoice
 from saltgate.engine.text.positions import ToolPosition
 from saltgate.gateway.dialects.fields import MAX_MESSAGES
+from saltgate.gateway.dialects.reasoning import ReasoningSettings
+from saltgate.gateway.dialects.tool_set import ToolSet
 from saltgate.gateway.errors import ApiError, invalid
 from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import (
     CacheMarker,
     CallPart,
@@ -18,23 +19,23 @@ from saltgate.gateway.prompts import (
     TextPart,
 )
 
-MAX_TOOLS = 1024
-
-_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
-_NO_PARAMETERS: Json = {"type": "object", "properties": {}}
-
 
 class ConversationBuilder:
     """Takes the tools first, then the turns. A turn becomes a message once something is added to it."""
 
-    def __init__(self) -> None:
-        self._tools: dict[str, Tool] = {}
+    def __init__(self, omissions: Omissions) -> None:
+        self.tools = ToolSet(omissions)
+        self.omissions = omissions
         self._messages: list[ConversationMessage] = []
         self._turn: tuple[str, str | None] = "", None  # its role and name
         self._open: ConversationMessage | None = None
         self._marked_parts = 0  # of the last message, those that a marker would cover
         self._called: dict[str, str] = {}  # each call's tool, by the call's id
+        self._awaits_results = False  # the last message has calls
         self._markers: dict[PartPosition | ToolPosition | None, CacheMarker] = {}
+        self._unshown: tuple[int, ApiError] | None = (
+            None  # the last message with such content, and its refusal
+        )
 
     @property
     def last_role(self) -> str | None:
@@ -44,29 +45,10 @@ class ConversationBuilder:
     def has_markers(self) -> bool:
         return bool(self._markers)
 
-    def add_tool(
-        self,
-        name: str,
-        description: str | None,
-        schema: Json | None,
-        *,
-        strict: bool,
-        params: tuple[str, str],
-    ) -> None:
-        """Adds a tool. `params` are the fields that its name and its schema came from."""
-        name_param, schema_param = params
-        if not _TOOL_NAME.fullmatch(name):
-            raise invalid(name_param, f"'{name_param}' takes 1 to 128 letters, digits and _ . : / -.")
-        if name in self._tools:
-            raise invalid(name_param, f"'{name_param}' is {name!r}, and so is the name of an earlier tool.")
-        if len(self._tools) == MAX_TOOLS:
-            raise invalid(name_param, f"A request may have at most {MAX_TOOLS:,} tools.")
-        if schema and schema.get("type", "object") != "object":
-            raise invalid(schema_param, f"'{schema_param}' must be a schema of the type 'object'.")
-        self._tools[name] = Tool(name, description, schema or _NO_PARAMETERS, strict, schema_param)
-
     def begin_turn(self, role: str, name: str | None = None) -> None:
-        self._turn, self._open = ("system" if role == "developer" else role, name or None), None
+        """Begins a turn, unless the assistant goes on after its calls, whose results must come next."""
+        self._turn = "system" if role == "developer" else role, name or None
+        self._open = self._messages[-1] if role == "assistant" and self._awaits_results else None
 
     def add_text(self, text: str) -> None:
         self._add(TextPart(text))
@@ -78,7 +60,7 @@ class ConversationBuilder:
     def add_call(self, call_id: str, name: str, arguments: Json | str, param: str) -> None:
         self._check_is_assistant(param)
         self._add(CallPart(call_id, name, _parsed(arguments) if isinstance(arguments, str) else arguments))
-        self._called[call_id] = name
+        self._called[call_id], self._awaits_results = name, True
 
     def begin_result(self, call_id: str, *, failed: bool = False) -> None:
         """Begins a tool's result, which is a message of its own. Its texts follow, and then `end_result`."""
@@ -89,9 +71,34 @@ class ConversationBuilder:
     def end_result(self) -> None:
         self._open = None
 
+    def add_unshown(self, kind: str, param: str) -> None:
+        """Takes content that no model here can read, such as an image.
+
+        It is refused if the reply is to answer it. In a result or an earlier turn a refusal would end the
+        whole conversation, so there it is left out, and the model is told unless it wrote it.
+        """
+        self.omissions.add(param, f"Content of type {kind[:50]!r} is not shown to the model.")
+        if (role := self._open.role if self._open else self._turn[0]) != "assistant":
+            self.add_text(note_in_place_of(kind))
+        if role not in ("assistant", "tool"):
+            self._unshown = len(self._messages) - 1, _not_text(param, kind)
+
+    def load_tool(self, name: str, param: str) -> None:
+        """Makes a tool available from here on, as a search for tools does."""
+        if not self._messages:
+            return  # it is listed with the others
+        if text := self.tools.load(name):
+            self.add_text(text)
+        else:
+            self.omissions.add(param, f"No tool is named {name[:128]!r}.")
+
+    def withdraw_tool(self, name: str) -> None:
+        if text := self.tools.withdraw(name):
+            self.add_text(text)
+
     def mark(self, ttl: str, param: str) -> None:
         """Puts a cache marker after all that was added. Two markers in one position are one."""
-        position: PartPosition | ToolPosition = ToolPosition(len(self._tools))
+        position: PartPosition | ToolPosition = ToolPosition(len(self.tools.by_name))
         if self._messages:
             position = PartPosition(len(self._messages) - 1, self._marked_parts)
         if (first := self._markers.setdefault(position, CacheMarker(position, ttl, param))).ttl != ttl:
@@ -106,40 +113,42 @@ class ConversationBuilder:
         params: tuple[str, str],
         tool_choice: ToolChoice,
         answer: JsonAnswer | None,
+        reasoning: ReasoningSettings,
         *,
-        thinking: bool | None,
         may_continue: bool = False,
     ) -> Conversation:
         """Checks the whole. `params` are the fields that the messages and `tool_choice` came from."""
         param, choice_param = params
         if not 0 < len(self._messages) <= MAX_MESSAGES:
             raise invalid(param, f"'{param}' must have 1 to {MAX_MESSAGES:,} messages with content.")
-        if unknown := [name for name in tool_choice.names if name not in self._tools]:
-            message = f"'{choice_param}' names {unknown[0][:128]!r}, which is not a given tool."
-            raise invalid(choice_param, message)
-        if tool_choice.mode == "required" and not self._tools:
-            raise invalid(choice_param, f"'{choice_param}' requires a call, but no tools are given.")
+        tool_choice = self.tools.checked(tool_choice, choice_param)
         if may_continue and self.last_role == "assistant" and self._turn[0] == "user":
             raise invalid(param, f"The last of '{param}' has no content.")
-        has_calls = any(isinstance(part, CallPart) for part in self._messages[-1].parts)
-        continues = may_continue and self.last_role == "assistant" and not has_calls
+        continues = may_continue and self.last_role == "assistant" and not self._awaits_results
         if continues and (answer or len(self._messages) == 1):
             problem = "a JSON format" if answer else "nothing before it"
             message = f"The last of '{param}' is the assistant's, and cannot be continued with {problem}."
             raise invalid(param, message)
+        if self._unshown:
+            index, refusal = self._unshown
+            if all(one.role != "assistant" for one in self._messages[index : -1 if continues else None]):
+                raise refusal
         return Conversation(
             self._messages,
             list(self._markers.values()),
-            tools=list(self._tools.values()),
+            tools=list(self.tools.by_name.values()),
             tool_choice=tool_choice,
             answer=answer,
-            thinking=thinking,
+            thinking=reasoning.thinking,
             continues=continues,
+            effort=reasoning.effort,
+            template_options=reasoning.template_options,
+            loaded_tools=self.tools.loaded,
         )
 
     def _begin(self, message: ConversationMessage) -> ConversationMessage:
         self._messages.append(message)
-        self._open, self._marked_parts = message, 0
+        self._open, self._marked_parts, self._awaits_results = message, 0, False
         return message
 
     def _add(self, part: MessagePart) -> None:
@@ -151,6 +160,18 @@ class ConversationBuilder:
     def _check_is_assistant(self, param: str) -> None:
         if self._turn[0] != "assistant":
             raise invalid(param, f"'{param}' belongs in a message of the assistant.")
+
+
+def note_in_place_of(kind: str) -> str:
+    return f"[Content of type {kind[:50]!r} was left out here, because you cannot read it.]"
+
+
+def _not_text(param: str, kind: str) -> ApiError:
+    message = (
+        f"Content of type {kind[:50]!r} at '{param}' is not supported. Models here take text and function "
+        "calls: no images, audio or files."
+    )
+    return ApiError(400, "unsupported_parameter", message, param=param)
 
 
 def _parsed(arguments: str) -> Json | str:

@@ -1,7 +1,8 @@
 """The request fields that every dialect takes, whether or not its own API has them."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
@@ -13,9 +14,10 @@ from saltgate.engine.sampling_params import (
     SamplingParams,
 )
 from saltgate.engine.text.chat import Json
-from saltgate.gateway.dialects.unsupported import refuse_unsupported
+from saltgate.gateway.dialects.unknown import known_part
 from saltgate.gateway.errors import ApiError, invalid, missing_parameter
 from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.validation import validated
 
 T = TypeVar("T")
@@ -28,31 +30,53 @@ StopStrings = Annotated[
 ]
 CacheName = Annotated[str, Meta(max_length=1024)]
 _Choices = Annotated[list[str], Meta(min_length=1)]
-
-_CONSTRAINT_KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = (
-    "json",
-    "regex",
-    "choice",
-    "grammar",
-)
+_ConstraintKind = Literal["json", "regex", "choice", "grammar"]
 
 
-class Body(Struct, frozen=True, kw_only=True):
+class Body(Struct, frozen=True, kw_only=True, dict=True):
+    HAS_SETTINGS: ClassVar[bool] = True
+
     @classmethod
-    def parse(cls, body: Mapping[str, Any], at: str = "") -> Self:
-        """Validates a body. Null is the same as absent, and a number or a truth value may be a string."""
-        refuse_unsupported(body, cls.__struct_encode_fields__, at)
-        return validated(cls, body, strict=False, at=at)
+    def parse(cls, body: Mapping[str, Any], at: str = "", omissions: Omissions | None = None) -> Self:
+        """Validates a body. Null is the same as absent, and a number or a truth value may be a string.
+
+        One that stands inside another, `at` some field, shares that one's `omissions`.
+        """
+        omissions = omissions or Omissions()
+        parsed = validated(cls, known_part(cls.prepared(body), cls, omissions, at), strict=False, at=at)
+        vars(parsed)["omissions"] = omissions
+        return parsed
+
+    @classmethod
+    def prepared(cls, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A route's chance to rewrite a body before it is validated."""
+        return body
+
+    @cached_property
+    def omissions(self) -> Omissions:
+        return Omissions()
 
 
 class StructuredOutputs(Struct, frozen=True):
     """vLLM's constraints on a reply. The `guided_` fields are their older names."""
 
     json: Json | str | None = None
-    json_object: bool | None = None
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
+    json_object: bool | None = None
+
+    def constraints(self, prefix: str) -> Iterator[OutputConstraint]:
+        for kind in get_args(_ConstraintKind):
+            if (value := getattr(self, kind)) is not None:
+                is_text = kind == "json" and isinstance(value, str)
+                value = embedded_object(value.encode(), prefix + kind) if is_text else value
+                yield OutputConstraint(kind, value, prefix + kind)
+        if self.json_object:
+            yield OutputConstraint("json", {"type": "object"}, f"{prefix}json_object")
+
+
+_UNCONSTRAINED = StructuredOutputs()
 
 
 class SamplingFields(Body, frozen=True, kw_only=True):
@@ -83,18 +107,12 @@ class SamplingFields(Body, frozen=True, kw_only=True):
         return SamplingParams(**same | translated, constraint=self.constraint())
 
     def constraint(self) -> OutputConstraint | None:
-        given = self.structured_outputs
-        any_object = {"type": "object"} if given.json_object else None
-        found = [OutputConstraint("json", any_object, "structured_outputs.json_object")] if any_object else []
-        for kind in _CONSTRAINT_KINDS:
-            for param, value in (
-                (f"structured_outputs.{kind}", getattr(given, kind)),
-                (f"guided_{kind}", getattr(self, f"guided_{kind}")),
-            ):
-                if kind == "json" and isinstance(value, str):
-                    value = embedded_object(value.encode(), param)
-                if value is not None:
-                    found.append(OutputConstraint(kind, value, param))
+        guided = StructuredOutputs(
+            self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
+        )
+        if guided == self.structured_outputs == _UNCONSTRAINED:
+            return None
+        found = [*self.structured_outputs.constraints("structured_outputs."), *guided.constraints("guided_")]
         if len(found) > 1:
             raise invalid(found[1].param, f"'{found[1].param}' cannot go with '{found[0].param}'; keep one.")
         return found[0] if found else None

@@ -11,13 +11,19 @@ from saltgate.billing.prices.ttl import ttl_name, ttl_seconds
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.errors import ApiError
-from saltgate.gateway.inference.reply import Settled
+from saltgate.gateway.inference.reply import Reply, Settled
+from saltgate.gateway.omissions import Omissions
 
 T = TypeVar("T")
 
 EVENT_STREAM = "text/event-stream"
 JSON = "application/json"
 
+KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_SECONDS = 10
+"""How often a stream gets bytes at the least, and so how long a refusal can still have an HTTP status."""
+
+_SPARE_TOKENS = 8  # of its context, that an upstream may keep back
 # JSON allows these three bare in a string, but many clients would take them for the end of the line.
 _LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
@@ -44,7 +50,13 @@ def saltgate_object(settled: Settled) -> Json:
         "currency": record.currency,
         "cache": record.cache,
         "speculation": record.speculation,
+        **({"ignored": settled.ignored} if settled.ignored else {}),
     }
+
+
+def saltgate_note(omissions: Omissions) -> Json:
+    """What an answer that has no bill adds, to name what it left out."""
+    return {"saltgate": {"ignored": omissions.ignored}} if omissions.ignored else {}
 
 
 def writes_by_ttl(tokens: Tokens, *always: str) -> dict[str, int]:
@@ -59,9 +71,11 @@ def reasoning_tokens(settled: Settled, choices: list[Output]) -> int:
     return min(sum(choice.reasoning_tokens for choice in choices), settled.record.tokens.output)
 
 
-def filled_context(settled: Settled, max_tokens: int | None) -> bool:
-    """Whether the context ended the reply. Nothing else can, short of a `max_tokens` that is held."""
-    return settled.last_output.finish_reason == "length" and settled.record.tokens.output < (max_tokens or 0)
+def filled_context(reply: Reply, settled: Settled, max_tokens: int | None) -> bool:
+    """Whether the context ended the reply short of `max_tokens`."""
+    tokens = settled.record.tokens
+    is_full = reply.context is not None and tokens.prompt + tokens.output + _SPARE_TOKENS >= reply.context
+    return is_full and settled.last_output.finish_reason == "length" and tokens.output < (max_tokens or 0)
 
 
 async def ending_in_error(

@@ -1,23 +1,18 @@
 """Checks the other servers that the gateway needs: Redis, Ray and the upstreams."""
 
 import asyncio
-import ssl
 from collections.abc import Iterator
 from typing import Any
-
-import httpx
 
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
 from saltgate.gateway.admission.redis import RedisStore
-from saltgate.gateway.backends.upstream import wire
 from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.store import run_job
 
 _PLACE = "doctor"
-_PATIENCE_SECONDS = 10
 
 
 def check_redis(setup: Setup) -> Iterator[Finding]:
@@ -70,27 +65,32 @@ def check_ray(setup: Setup) -> Iterator[Finding]:
 def check_upstreams(setup: Setup) -> Iterator[Finding]:
     for name, config in setup.models.items():
         if isinstance(config, UpstreamConfig):
-            yield _ask_for_models(f"upstream {name}", config)
+            yield asyncio.run(_try_upstream(f"upstream {name}", config))
 
 
-def _ask_for_models(subject: str, config: UpstreamConfig) -> Finding:
-    headers = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
-    try:
-        # As a worker connects: with the system's certificates, and through no proxy.
-        with httpx.Client(verify=ssl.create_default_context(), trust_env=False) as client:
-            answer = client.get(f"{config.url}/models", headers=headers, timeout=_PATIENCE_SECONDS)
-    except httpx.HTTPError as error:
-        text = f"cannot reach {config.url}: {error}; check its URL, and that it is up"
-        return Finding("FAIL", subject, text)
-    if answer.status_code in (401, 403):
-        return Finding("FAIL", subject, f"{config.url} refuses us; check its api_key in saltgate.toml")
-    if answer.is_server_error and answer.status_code != 501:
-        return Finding("FAIL", subject, f"{config.url} answers with status {answer.status_code}; see its log")
-    listed = [model.id for model in wire.read_models(answer.content) or ()]
-    if config.model in listed:
-        return Finding("ok", subject, f"{config.url} serves {config.model}")
-    if listed:
-        advice = f"set its `model` in saltgate.toml to one that it does, such as {listed[0]}"
-        return Finding("warn", subject, f"{config.url} does not list {config.model}; {advice}")
-    text = f"{config.url} answers, but lists no models; check that it is the base URL"
-    return Finding("warn", subject, text)
+async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
+    """Lists its models and probes it, as a worker does."""
+    # Every command loads this module, and aiohttp takes memory.
+    from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+    from saltgate.gateway.backends.upstream.probe import Probe, list_models
+
+    async with UpstreamClient(config) as client:
+        try:
+            listing = await list_models(client, config)
+        except EXCHANGE_ERRORS as error:
+            return Finding("FAIL", subject, f"cannot reach {config.url}: {cause_of(error)}")
+        if not listing.names:
+            return Finding(
+                "warn", subject, f"{config.url} answers, but lists no models; check that it is the base URL"
+            )
+        if not listing.has_the_model:
+            advice = f"set its `model` in saltgate.toml to one that it does, such as {listing.names[0]}"
+            return Finding("warn", subject, f"{config.url} does not list {config.model}; {advice}")
+        try:
+            profile = await Probe(client, config, listing).run()
+        except EXCHANGE_ERRORS as error:
+            return Finding("FAIL", subject, f"{config.url} failed a request for one token: {cause_of(error)}")
+    text = f"{config.url} serves {config.model}, and is {profile.description}"
+    if listing.kind.truncates_prompts and not listing.context:
+        return Finding("warn", subject, f"{text}. It cuts long prompts in silence, so set its max_model_len")
+    return Finding("ok", subject, text)

@@ -11,6 +11,8 @@ from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.workers.catalog import Catalog
+from saltgate.engine.grammar.source import Grammar
+from saltgate.engine.text.chat import Json
 from saltgate.gateway.admission.reservation import Reservation
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.admission.terms import RequestTerms
@@ -54,7 +56,7 @@ class Permit:
     def have_all_started(self) -> bool:
         return self._started_count == len(self.prompts)
 
-    def jobs(self, grammar: str | None, trace_headers: dict[str, str]) -> list[Job]:
+    def jobs(self, grammar: Grammar | None, passed_fields: Json, trace_headers: dict[str, str]) -> list[Job]:
         terms, buys_leases = self.terms, bool(self.request.caching.first_lease_param(self.request.prompts))
         scheduling = tiers.scheduling_of(terms.caller.tenant, terms.tier, buys_leases=buys_leases)
         return [
@@ -67,7 +69,10 @@ class Permit:
                 control=self.control,
                 affordable_tokens=self.funding.affordable_tokens,
                 trace_headers=trace_headers,
-                grammar=grammar,
+                grammar=grammar.source if grammar else None,
+                passed_fields=passed_fields,
+                omissions=self.request.omissions,
+                fits_context=self.request.fits_context,
                 scheduling=scheduling,
                 tier=terms.tier,
             )
@@ -85,6 +90,7 @@ class Permit:
             rates=self.funding.hold.rates,
             control=self.control,
             outputs=[] if keeps_outputs else None,
+            omissions=self.request.omissions,
         )
 
     async def with_leases(self, job: Job) -> Job:
@@ -179,10 +185,12 @@ class Admission:
     ) -> Reservation | None:
         """Takes reserved tokens for the longest possible reply, since its tier cannot change halfway."""
         sampling, context = request.sampling, self.models.backends[request.model].max_model_len
-        if request.tier not in tiers.MAY_BE_RESERVED or not (sampling.max_tokens or context):
+        if request.tier not in tiers.MAY_BE_RESERVED or not (
+            (most := sampling.max_tokens) is not None or context
+        ):
             return None
         tokens = sum(
-            one.tokens + sampling.n * (sampling.max_tokens or max((context or 0) - one.tokens, 1))
+            one.tokens + sampling.n * (max((context or 0) - one.tokens, 1) if most is None else most)
             for one in prompts
         )
         return await self.limiter.reserve(terms.request_id, terms.caller, tokens)

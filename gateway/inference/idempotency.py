@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
@@ -14,23 +14,24 @@ from saltgate.billing.metering.repository import find_receipt, get_record
 from saltgate.billing.metering.schemas import Receipt, UsageRecord
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.workers.catalog import Catalog
+from saltgate.engine.ignored import Ignored
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.errors import DO_NOT_RETRY, ApiError, database_unavailable
 from saltgate.gateway.fairness import requester
+from saltgate.gateway.inference.fingerprint import fingerprint_of
 from saltgate.gateway.inference.reply import Reply, whole_choices
 from saltgate.gateway.inference.request import InferenceRequest, Origin
-from saltgate.gateway.prompts import Conversation, Prompt
 
 KEPT_FOR = timedelta(hours=24)
 _KEPT_FOR_A_BATCH = timedelta(days=7)  # its line may be looked for only when a stopped server is back
 
 _HEADER = "Idempotency-Key"
-_PENALTIES_WHEN_UNSET = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class _StoredReply(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     choices: list[Output]
+    ignored: list[Ignored] = []
 
 
 @dataclass
@@ -61,7 +62,8 @@ class IdempotencyClaim:
             return None
         stored = None
         if reply.is_complete and reply.outputs:
-            stored = msgspec.msgpack.encode(_StoredReply(whole_choices(reply.outputs, reply.choice_count)))
+            choices = whole_choices(reply.outputs, reply.choice_count)
+            stored = msgspec.msgpack.encode(_StoredReply(choices, reply.omissions.ignored))
         expires_at = record.finished_at + (_KEPT_FOR_A_BATCH if record.tier == "batch" else KEPT_FOR)
         return Receipt(self.tenant_id, self.key_hash, self.fingerprint, record.id, stored, expires_at)
 
@@ -120,33 +122,11 @@ class Idempotency:
         return _replay(record, msgspec.msgpack.decode(receipt.reply, type=_StoredReply))
 
 
-def fingerprint_of(request: InferenceRequest) -> bytes:
-    """A hash of what the request means, so that a retry may differ in its layout and in whether it streams.
-
-    Receipts store it, so a request must keep its fingerprint from one release to the next.
-    """
-    meaning = asdict(request) | {"prompts": [_meaning_of(prompt) for prompt in request.prompts]}
-    meaning = msgspec.to_builtins(meaning, str_keys=True)
-    if not request.caching.prewarm:
-        meaning["sampling"] = _PENALTIES_WHEN_UNSET | meaning["sampling"]
-    encoded = msgspec.json.encode(meaning, order="sorted")
-    return hashlib.sha256(encoded).digest()
-
-
-def _meaning_of(prompt: Prompt) -> object:
-    if not isinstance(prompt, Conversation):
-        return prompt
-    markers = [
-        {"place": one.position and prompt.position_in_chat(one.position), "ttl": one.ttl, "param": one.param}
-        for one in prompt.markers
-    ]
-    return vars(prompt.chat) | {"markers": markers}
-
-
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:
     reply = Reply(
         record.id, record.model, record.created_at, len(stored.choices), tier=record.tier, is_replayed=True
     )
+    reply.omissions.add_all(stored.ignored)
     reply.start(replace(record.tokens, output=0))
     for choice in stored.choices:
         reply.put(choice)

@@ -11,6 +11,7 @@ from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.errors import ApiError
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation
 
 
@@ -57,9 +58,12 @@ class ModelRegistry:
             raise ApiError(400, "tier_not_offered", message, param="service_tier")
         return price
 
-    async def count_tokens(self, caller: Caller, name: str, prompt: Conversation) -> int:
+    async def count_tokens(
+        self, caller: Caller, name: str, prompt: Conversation, omissions: Omissions
+    ) -> int:
         """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
         self.check_allowed(caller, model := self.served_name(caller, name))
+        omissions.fields_to_pass(self.backends[model].passed_fields)
         return await self.backends[model].count_tokens(prompt)
 
     def _available_to(self, caller: Caller) -> str:

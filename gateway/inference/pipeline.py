@@ -18,7 +18,6 @@ from saltgate.gateway.backends.interface import (
     JobEvent,
     JobOutput,
     JobStarted,
-    Rendered,
 )
 from saltgate.gateway.errors import ApiError, internal_error, invalid, model_failed
 from saltgate.gateway.inference.admit import Admission, Permit
@@ -26,6 +25,7 @@ from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.idempotency import Idempotency, IdempotencyClaim
 from saltgate.gateway.inference.models import ModelRegistry
 from saltgate.gateway.inference.pacing import Pacer
+from saltgate.gateway.inference.render import render
 from saltgate.gateway.inference.reply import Reply
 from saltgate.gateway.inference.request import InferenceRequest, Origin
 from saltgate.gateway.inference.settle import Settlement
@@ -67,6 +67,7 @@ class Pipeline:
             claim = await self.idempotency.claim(origin, asked)
             if isinstance(claim, Reply):
                 observation.end_unrecorded(None)
+                claim.context = self.models.backends[model].max_model_len
                 return claim
             run = self._run(origin.caller, replace(asked, model=model), claim, observation)
             reply = await anext(run)
@@ -89,13 +90,16 @@ class Pipeline:
         backend = self.models.backends[request.model]
         async with claim or nullcontext():
             # Render
-            request, prompts = await _render(request, backend)
-            grammar = await self.grammar_trials.choose(prompts[0].grammars)
+            request, prompts = await render(request, backend)
+            passed_fields = request.omissions.fields_to_pass(backend.passed_fields)
+            if grammar := await self.grammar_trials.choose(prompts[0].grammars):
+                request.omissions.add_all(grammar.ignored)
 
             # Admit
             async with self.admission.admit(caller, request, prompts, claim) as permit:
-                jobs = permit.jobs(grammar.source if grammar else None, observation.headers_to_pass_on())
+                jobs = permit.jobs(grammar, passed_fields, observation.headers_to_pass_on())
                 reply = permit.new_reply(keeps_outputs=claim is not None)
+                reply.context = backend.max_model_len
                 observation.begin("queue")
                 yield reply
 
@@ -128,18 +132,6 @@ class Pipeline:
             reply.cancel()
         if self._running:
             await asyncio.wait(self._running)
-
-
-async def _render(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:
-    """Returns the rendered prompts, and the request with its `max_tokens` lowered if it `fits_context`."""
-    sampling, context = request.sampling, backend.max_model_len
-    if not (request.fits_context and sampling.max_tokens and context):
-        return request, await backend.render(request.prompts, sampling)
-    [prompt] = await backend.render(request.prompts, replace(sampling, max_tokens=None))
-    room = context - prompt.tokens
-    if prompt.estimate is None and max(sampling.min_tokens, 1) <= room < sampling.max_tokens:
-        request = replace(request, sampling=replace(sampling, max_tokens=room))
-    return request, [prompt]
 
 
 async def _execute(

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.prices.tokens import Tokens
+from saltgate.engine.ignored import Ignored
 from saltgate.engine.messages import Allowance
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.errors import ApiError
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.rates import RateStatus
 
 
@@ -26,6 +28,7 @@ class Settled(NamedTuple):
 
     last_output: Output
     record: UsageRecord
+    ignored: Sequence[Ignored] = ()
 
 
 @dataclass(eq=False)
@@ -46,13 +49,15 @@ class Reply:
     control: JobControl = field(default_factory=lambda: JobControl(Allowance(0, final=True)))
     outputs: list[Output] | None = None
     is_replayed: bool = False
+    omissions: Omissions = field(default_factory=Omissions)
 
     def __post_init__(self) -> None:
         self.prompt_tokens: Tokens | None = None
         self.finish_reasons: list[str] = []
+        self.context: int | None = None  # the model's, in tokens
         self.is_withdrawn = False
         self.caught_up = asyncio.Event()
-        self._unread: deque[Output | Settled | ApiError] = deque()
+        self._unread: deque[Output | Settled | ApiError | None] = deque()
         self._last_output: Output | None = None
         self._whole: tuple[list[Output], Settled] | None = None
         self._early_error: ApiError | None = None
@@ -92,10 +97,10 @@ class Reply:
             self._add(ending)
         else:
             assert self._last_output
-            self._add(Settled(self._last_output, ending))
+            self._add(Settled(self._last_output, ending, self.omissions.ignored))
         self._started.set()
 
-    def _add(self, event: Output | Settled | ApiError) -> None:
+    def _add(self, event: Output | Settled | ApiError | None) -> None:
         self._unread.append(event)
         self.caught_up.clear()
         self._changed.set()
@@ -119,21 +124,29 @@ class Reply:
             raise self._early_error
         return self._started.is_set()
 
-    async def events(self, patience: float | None = None) -> AsyncIterator[Output | Settled | None]:
-        """Yields outputs, then `Settled`, and `None` for each `patience` seconds of silence.
+    async def events(self, tick_seconds: float | None = None) -> AsyncIterator[Output | Settled | None]:
+        """Yields outputs, then `Settled`. Raises `ApiError` if the request fails.
 
-        Raises `ApiError` if the request fails.
+        After each `tick_seconds` it yields `None`, even between outputs, since a dialect may show none of
+        those.
         """
-        while True:
-            if not self._unread and not await self._wait_for_more(patience):
-                yield None
-                continue
-            event = self._unread.popleft()
-            if isinstance(event, ApiError):
-                raise event
-            yield event
-            if isinstance(event, Settled):
-                return
+        tick = self._tick_after(tick_seconds)
+        try:
+            while True:
+                if not self._unread:
+                    self.caught_up.set()
+                    self._changed.clear()
+                    await self._changed.wait()
+                if isinstance(event := self._unread.popleft(), ApiError):
+                    raise event
+                yield event
+                if isinstance(event, Settled):
+                    return
+                if event is None:
+                    tick = self._tick_after(tick_seconds)
+        finally:
+            if tick:
+                tick.cancel()
 
     async def collect(self) -> tuple[list[Output], Settled]:
         """The whole reply, with one output for each choice."""
@@ -147,14 +160,8 @@ class Reply:
         self._whole = whole_choices(outputs, self.choice_count), event
         return self._whole
 
-    async def _wait_for_more(self, patience: float | None) -> bool:
-        self.caught_up.set()
-        self._changed.clear()
-        alarm = asyncio.get_running_loop().call_later(patience, self._changed.set) if patience else None
-        await self._changed.wait()
-        if alarm:
-            alarm.cancel()
-        return bool(self._unread)
+    def _tick_after(self, seconds: float | None) -> asyncio.TimerHandle | None:
+        return asyncio.get_running_loop().call_later(seconds, self._add, None) if seconds else None
 
 
 def whole_choices(outputs: Iterable[Output], choice_count: int) -> list[Output]:

@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.tiers import WantedTier
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import CacheOptions, Prompt
 
 
 class InferenceRequest(Struct, frozen=True, kw_only=True):
     """A request to generate. Each prompt gets `sampling.n` choices.
 
-    If it `fits_context`, a `max_tokens` that the context has no room for is lowered, and not refused.
+    If it `fits_context`, a `max_tokens` that the context has no room for is lowered, and not refused. If it
+    `may_truncate`, a conversation that is too long loses its oldest turns.
     """
 
     route: str
@@ -23,7 +25,9 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     sampling: SamplingParams
     caching: CacheOptions = CacheOptions()
     fits_context: bool = False
+    may_truncate: bool = False
     tier: WantedTier = "auto"
+    omissions: Omissions = field(default_factory=Omissions)
 
     @property
     def choice_count(self) -> int:

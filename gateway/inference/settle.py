@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import structlog
+from msgspec.structs import replace
 
-from saltgate.billing.caching.schemas import CacheReport
+from saltgate.billing.caching.schemas import CacheMiss, CacheReport
 from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.recorder import UsageRecorder
@@ -20,6 +21,8 @@ from saltgate.gateway.inference.admit import Permit
 from saltgate.gateway.inference.idempotency import IdempotencyClaim
 from saltgate.gateway.inference.reply import Reply
 from saltgate.gateway.leases.charge import BilledPrompt
+
+_NO_LEASES = CacheMiss("declined", "This model sells no cache leases, so nothing was written.")
 
 _log = structlog.get_logger()
 
@@ -50,6 +53,12 @@ class Settlement:
             for number, usage in usages.items()
         ]
         record = usage_record(permit.terms, list(usages.values()), billed, error, timings, self.clock())
+        if (
+            not permit.leases
+            and record.cache
+            and permit.request.caching.first_lease_param(permit.request.prompts)
+        ):
+            record = replace(record, cache=replace(record.cache, miss=_NO_LEASES))
         receipt = claim.receipt(record, reply) if claim else None
         posting = Posting(record, receipt, [one.posting for one in billed if one.posting])
 

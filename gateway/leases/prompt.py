@@ -24,7 +24,6 @@ from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.positions import ToolPosition
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import CacheRetention, Rendered
-from saltgate.gateway.backends.prepared import preparation_of
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.prompts import CacheOptions, Conversation, PartPosition, Prompt
 
@@ -70,7 +69,7 @@ class LeasedPrompt:
         prefix = Prefix(
             tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens
         )
-        is_scored = preparation_of(rendered).is_scored
+        is_scored = rendered.preparation.is_scored
         return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share, is_scored)
 
     @property

@@ -47,7 +47,7 @@ class Leasing:
     ) -> list[LeaseClaim]:
         """A claim for each prompt, not yet acquired, or none if the model sells no leases."""
         if (retention := self.retentions.get(terms.price.model)) is None:
-            if param := options.first_lease_param(prompts):
+            if param := options.prewarm:
                 raise unsupported(param, f"'{param}' (this model sells no cache leases)")
             return []
         if options.default_ttl:

@@ -3,7 +3,7 @@
 from saltgate.gateway.dialects.anthropic.call import MessagesCall
 from saltgate.gateway.dialects.openai.chat import ChatCall
 from saltgate.gateway.dialects.openai.completions import CompletionCall
-from saltgate.gateway.inference.idempotency import fingerprint_of
+from saltgate.gateway.inference.fingerprint import fingerprint_of
 
 MARK = {"cache_control": {"type": "ephemeral"}}
 COMPLETION = {"model": "m", "prompt": [[1, 2], [3]], "logit_bias": {"7": 1}, "cache_salt": "s"}

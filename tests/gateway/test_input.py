@@ -60,10 +60,10 @@ def test_harmless_fields_pass(tenant):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"prompt_cache_retention": "in_memory"}, "prompt_cache_retention"),
-        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"typical_p": 0.5}, "typical_p"),
         ({"echo": True}, "echo"),
         (message(role="function"), "messages[0].role"),
         (message(audio={"id": "1"}), "messages[0].audio"),
@@ -93,7 +93,7 @@ def test_a_bad_value_is_named_and_costs_nothing(tenant, route):
         "repetition_penalty": [0],
         "seed": [2**64],
         "service_tier": ["gold"],
-        "stop": [["x"] * 17, "x" * 257, 5],
+        "stop": [["x"] * 257, "x" * 257, 5],
         "stop_token_ids": [[VOCAB_SIZE], [10**30]],
         "logit_bias": [{"1": 101}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"word": 1}, {"1": "x"}],
         "cache_salt": ["x" * 1025],

@@ -56,7 +56,7 @@ class ScriptedJob:
 class ScriptedBackend:
     """It sells no leases, and its prompts are token ids."""
 
-    is_ready, max_model_len, retention = True, None, None
+    is_ready, max_model_len, retention, passed_fields = True, None, None, ()
 
     def __init__(self):
         self.jobs = {}

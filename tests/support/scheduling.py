@@ -30,9 +30,11 @@ def _group_of(item):
     folders = item.path.relative_to(item.config.rootpath).parts[1:]
     database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
     if item.get_closest_marker("own_network"):
-        return "ray" if "pools" in folders else "own-network"
+        return "ray" if "pools" in folders else f"{folders[0]}-own-network"
     if "gateway" in item.fixturenames and "dialects" in folders:
         return "dialects"
+    if "_mocks" in item.fixturenames:
+        return "upstream-kinds"
     if database and "server" in item.fixturenames:
         return f"{folders[0]}-{database}"
     return "-".join(folders)

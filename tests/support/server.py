@@ -136,7 +136,7 @@ class Server:
                 start_new_session=True,
             )
         try:
-            wait_for(lambda: until in self.output or self.process.poll() is not None, seconds=300)
+            wait_for(lambda: self._has_printed(until) or self.process.poll() is not None, seconds=300)
             assert self.process.poll() is None, self.output
         except BaseException:
             self.process.kill()
@@ -147,6 +147,10 @@ class Server:
         self.url = self.printed(r"(?:ready|listening) at ([^\s,]+)")
         self.admin_key = admin_key or self.printed(r"Admin key: +(\S+)")
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=self.trust)
+
+    def _has_printed(self, text):
+        assert self.output.count("\nTraceback") < 3, self.output  # a worker that cannot start is restarted
+        return text in self.output
 
     def __enter__(self):
         return self

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from harness.programs import wait_for
+
 
 @dataclass
 class Call:
@@ -31,6 +33,11 @@ class Whole:
     status: int
     body: object
     is_compressed: bool = False
+    headers: dict = field(default_factory=dict)
+
+
+def listing(owner, **fields):
+    return Whole(200, {"data": [{"id": "remote/name", "owned_by": owner, **fields}]})
 
 
 class Unframed(bytes):
@@ -51,15 +58,21 @@ def like_vllm(call, *, running_usage=True, text="a", tokens_an_event=1, pause=0.
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    _has_answered = False
 
     def do_GET(self):
         self._send_whole(self.server.models)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.calls.append(call := Call(self.path, dict(self.headers), body))
+        if self.server.drops_kept_connections and self._has_answered:
+            self.close_connection = True
+            return
+        self._has_answered = True
+        call, is_probe = Call(self.path, dict(self.headers), body), "x-saltgate-probe" in self.headers
+        (self.server.probes if is_probe else self.server.calls).append(call)
         try:
-            answer = self.server.script(call)
+            answer = (self.server.probe_script if is_probe else self.server.script)(call)
             self._send_whole(answer) if isinstance(answer, Whole) else self._send_stream(call, answer)
         except OSError:
             self.close_connection = True
@@ -69,6 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_whole(self, answer):
         data = json.dumps(answer.body).encode()
         self.send_response(answer.status)
+        for header in answer.headers.items():
+            self.send_header(*header)
         if answer.is_compressed:
             data = gzip.compress(data)
             self.send_header("content-encoding", "gzip")
@@ -112,7 +127,8 @@ class Upstream(ThreadingHTTPServer):
 
     def reset(self):
         self.script, self.calls, self.chunked = like_vllm, [], True
-        self.models = Whole(200, {"data": [{"id": "remote/name", "max_model_len": 4096}]})
+        self.probe_script, self.probes, self.drops_kept_connections = like_vllm, [], False
+        self.models = listing("vllm", max_model_len=4096)
 
     def hold_replies(self):
         """From now on a reply sends its first token, and the rest once the returned event is set."""
@@ -142,3 +158,10 @@ def running_upstream(tls=None):
             yield upstream
         finally:
             upstream.shutdown()
+
+
+def billed(tenant):
+    """The tenant's one record: its status, uncached, read and output tokens, and if those are estimates."""
+    [record] = wait_for(tenant.records)
+    tokens = record["tokens"]
+    return record["status"], tokens["uncached"], tokens["cache_read"], tokens["output"], record["estimated"]

@@ -1,61 +1,94 @@
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
 from saltgate.engine.messages import TokenLogprobs
-from saltgate.engine.text.parts import ReplyPart, whole_blocks
+from saltgate.engine.text.detokenizer import Detokenizer
+from saltgate.engine.text.parts import PartKind, ReplyPart, whole_blocks
 from saltgate.gateway.backends.output import FinishReason, Output
 from saltgate.gateway.backends.upstream import wire
+from saltgate.gateway.backends.upstream.tool_calls import CallAssembler
 
 
 class UpstreamChoice:
-    """Gathers one choice's events, so that what arrives in one read is passed on as one output."""
+    """Gathers one choice's events, so that what arrives in one read is passed on as one output.
 
-    def __init__(self, index: int, stops: list[str]) -> None:
+    It looks for the `own_stops` itself, which are those past the number that the upstream takes.
+    """
+
+    def __init__(
+        self, index: int, stops: list[str], own_stops: list[str], tool_names: Collection[str]
+    ) -> None:
         self.has_news = False  # even with nothing to show, it may have used up tokens
         self.is_reasoning = False  # whether the last event brought reasoning
         self.reasoning_tokens = 0
+        self.stop_string: str | None = None
         self._index = index
         self._stops = stops
+        self._own_stops = Detokenizer(own_stops) if own_stops else None
+        self._tool_names = tool_names
         self._parts: list[ReplyPart] = []
+        self._after_calls: list[ReplyPart] = []  # held to the end, since they may come amid a call's pieces
+        self._calls: CallAssembler | None = None
         self._logprobs: list[TokenLogprobs] = []
-        self._stop_string: str | None = None
-        self._open_call: wire.ChunkToolCall | None = None
-        self._has_calls = False
+        self._logprobs_length = 0
 
-    def add(self, event: wire.ChunkChoice) -> str:
+    def add(self, event: wire.ChunkChoice, *, is_echo: bool = False) -> str:
         """Takes in an event, and returns all the text that it brought."""
         self.has_news = True
         content = event.delta or event.message or wire.ChunkContent(event.text)
-        reasoning, text = content.reasoning_content or content.reasoning or "", content.content or ""
+        reasoning, text = (
+            content.reasoning_content or content.reasoning or "",
+            content.content or content.refusal or "",
+        )
+        if not isinstance(text, str):
+            reasoning += "".join(_text_of(piece.thinking) for piece in text)
+            text = _text_of(text)
         self.is_reasoning = reasoning != ""
         if reasoning:
-            self._parts.append(ReplyPart("reasoning", reasoning))
-        if text and not (self._open_call and text.isspace()):  # servers let the space between calls through
-            self._parts.append(ReplyPart("text", text))
-            self._open_call = None
-        for call in content.tool_calls or ():
-            text += self._add_call(call)
+            self._add_text("reasoning", reasoning)
+        if text and self._own_stops:
+            self._add_text("text", self._own_stops.push(text.encode(), may_stop=not is_echo))
+            self.stop_string = self._own_stops.stopped
+        elif text:
+            self._add_text("text", text)
+        for piece in content.tool_calls or ():
+            text += self._assembler().add(piece)
         if event.logprobs:
-            self._logprobs += event.logprobs.by_token()
+            self._add_logprobs(event.logprobs.by_token())
         if event.finish_reason and (stop := event.stop_reason or event.matched_stop) in self._stops:
-            self._stop_string = stop
+            self.stop_string = self.stop_string or stop
         return reasoning + text
 
-    def take(self, reason: FinishReason | None) -> Output:
+    def take(self, reason: FinishReason | None, *, is_at_limit: bool = False) -> Output:
+        """What is new. A choice that `is_at_limit` has all the tokens that it was allowed."""
+        if reason and self._own_stops and not self._own_stops.stopped:
+            self._add_text("text", self._own_stops.flush())
+        if self._calls:
+            self._parts += self._calls.take(is_last=bool(reason), was_cut=is_at_limit or reason == "length")
+            if reason:
+                self._parts += [part for part in whole_blocks(self._after_calls) if not part.text.isspace()]
+            if reason == "stop" and not self.stop_string:
+                reason = "length" if self._calls.is_cut else "tool_calls"
         parts = whole_blocks(self._parts) if len(self._parts) > 1 else self._parts
         logprobs, self._parts, self._logprobs, self.has_news = self._logprobs, [], [], False
-        if reason == "stop" and self._has_calls and not self._stop_string:
-            reason = "tool_calls"
-        return Output(self._index, parts, logprobs, reason, self._stop_string, self.reasoning_tokens)
+        return Output(self._index, parts, logprobs, reason, self.stop_string, self.reasoning_tokens)
 
-    def _add_call(self, call: wire.ChunkToolCall) -> str:
-        """Some servers repeat the name with each piece, and some give every call the index 0, or none."""
-        function, current = call.function or wire.ChunkFunction(), self._open_call
-        is_current = (
-            current and call.index in (None, current.index) and (not call.id or call.id == current.id)
-        )
-        if function.name and not (is_current and (call.id or call.index is not None)):
-            self._parts.append(ReplyPart.new_call(function.name))
-            self._open_call, self._has_calls = call, True
-        elif function.arguments and not (current and call.index in (None, current.index)):
-            raise wire.UpstreamError("it sent arguments for a tool call that is not open")
-        if function.arguments:
-            self._parts.append(ReplyPart("call", function.arguments))
-        return (function.name or "") + (function.arguments or "")
+    def _add_text(self, kind: PartKind, text: str) -> None:
+        if text:
+            (self._after_calls if self._calls else self._parts).append(ReplyPart(kind, text))
+
+    def _assembler(self) -> CallAssembler:
+        if self._calls is None:
+            self._add_text("text", self._own_stops.flush() if self._own_stops else "")
+            self._calls = CallAssembler(self._tool_names)
+        return self._calls
+
+    def _add_logprobs(self, tokens: list[TokenLogprobs]) -> None:
+        for token in tokens:
+            self._logprobs.append(replace(token, text_offset=self._logprobs_length))
+            self._logprobs_length += len(token.chosen.raw.decode(errors="replace"))
+
+
+def _text_of(content: str | list[wire.ContentPiece] | None) -> str:
+    return content if isinstance(content, str) else "".join(piece.text or "" for piece in content or ())

@@ -1,77 +1,253 @@
-"""What we send an upstream."""
+"""What we send an upstream: all that the caller set, in the server's own words, and nothing else."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import msgspec
 
-from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
+from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message, Tool
 from saltgate.gateway.backends.interface import Job
-from saltgate.gateway.prompts import Conversation
+from saltgate.gateway.backends.upstream.counting import max_tokens_for
+from saltgate.gateway.backends.upstream.isolation import tagged, uncached_fields
+from saltgate.gateway.backends.upstream.profile import ServerProfile
+from saltgate.gateway.backends.upstream.refusals import RefusalError
+from saltgate.gateway.errors import ApiError, invalid, unsupported
+from saltgate.gateway.prompts import Conversation, Prompt
+
+Advice = Literal["effort", "budget", "max_tokens"]
+
+_DEFAULTS = SamplingParams()
+_OWN_WAY = ("max_tokens", "stop", "reasoning_budget", "constraint")  # of the sampling settings
+_NEUTRAL = {"top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+_MENTIONS: dict[Advice, re.Pattern[str]] = {
+    "effort": re.compile("effort|does not support thinking", re.IGNORECASE),
+    "budget": re.compile("budget", re.IGNORECASE),
+    "max_tokens": re.compile("max_(completion_|new_)?tokens"),
+}
+# With these a caller could rewrite the prompt, and so its tag, or have the server run a template of its own.
+_TEMPLATE_INPUTS = frozenset(
+    ("messages", "conversation", "tools", "documents", "chat_template", "bos_token", "eos_token", "tokenize")
+) | {"add_generation_prompt", "continue_final_message"}
 
 
-def request_for(job: Job, remote_model: str, max_tokens: int | None) -> tuple[str, bytes]:
-    """The path and the body. It always asks for a stream, so that an interrupted reply can be counted."""
-    body: Json = msgspec.to_builtins(job.sampling, str_keys=True)  # without those that are unset
-    prompt, sampling = job.rendered.prompt, job.sampling
-    if max_tokens:
-        body["max_tokens"] = max_tokens
-        if sampling.min_tokens > max_tokens:
-            body["min_tokens"] = max_tokens
-    body |= {
-        "model": remote_model,
-        "stream": True,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        "cache_salt": job.salt.hex(),
-    }
-    if job.tier in ("priority", "flex"):
-        body["service_tier"] = job.tier
-    if not isinstance(prompt, Conversation):
-        return "/completions", msgspec.json.encode(body | {"prompt": prompt})
-    if sampling.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
-    return "/chat/completions", msgspec.json.encode(body | _chat_fields(prompt.chat))
+def check(prompt: Prompt, sampling: SamplingParams, profile: ServerProfile) -> None:
+    """Refuses by name what would change the reply, and what the server is known to lack."""
+    lacks, constraint = profile.lacks, sampling.constraint
+    for name in lacks.intersection(sampling.__struct_fields__):
+        if getattr(sampling, name) not in (None, getattr(_DEFAULTS, name), *_NEUTRAL.get(name, ())):
+            raise _not_taken(name)
+    chat = prompt.chat if isinstance(prompt, Conversation) else None
+    if constraint and not ((chat and constraint.kind == "json") or profile.kind.constrain(constraint)):
+        raise _not_taken(constraint.param)
+    if chat is None:
+        return
+    if constraint and chat.answer:
+        message = f"'{constraint.param}' cannot go with '{chat.answer.param}'; keep one."
+        raise invalid(constraint.param, message)
+    if "tool_choice" in lacks and chat.tool_choice.mode == "required":
+        raise _not_taken("tool_choice")
+    if chat.continues and "continue_final_message" in lacks and not profile.kind.continues_unasked:
+        raise _not_taken("messages", "a last message of the assistant's to go on from")
+    if options := sorted(chat.template_options.keys() - {"enable_thinking"}):
+        if "chat_template_kwargs" in lacks:
+            raise _not_taken("chat_template_kwargs")
+        for name in _TEMPLATE_INPUTS.intersection(options):
+            raise _not_taken(f"chat_template_kwargs.{name}")
 
 
-def _chat_fields(chat: Chat) -> Json:
-    fields: Json = {"messages": [_message(message) for message in chat.messages]}
-    if chat.tools:
-        fields |= _tool_fields(chat)
-    if chat.answer:
-        fields["response_format"] = _response_format(chat.answer)
-    if chat.thinking is not None:
-        fields["chat_template_kwargs"] = {"enable_thinking": chat.thinking}
-    if chat.continues:
-        fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    return fields
+class UpstreamRequest:
+    """One job's request. It always asks for a stream, so that an interrupted reply can be counted.
+
+    Some of it is only advice, and is left out of a further attempt if the server objects to it.
+    """
+
+    def __init__(self, job: Job, profile: ServerProfile, context: int | None) -> None:
+        prompt, most_stops = job.rendered.prompt, profile.kind.most_stops
+        self.chat = prompt.chat if isinstance(prompt, Conversation) else None
+        self.path = "/chat/completions" if self.chat else "/completions"
+        self.max_tokens = max_tokens_for(job, context)
+        self.own_stops = job.sampling.stop[most_stops:]
+        self._job = job
+        self._profile = profile
+        self._advice: set[Advice] = set()  # that the last body had
+        self._refused: set[Advice] = set()
+
+    def body(self) -> bytes:
+        job, profile, self._advice = self._job, self._profile, set()
+        body = self._sampling_fields() | profile.kind.usage_fields
+        body |= (
+            self._chat_fields(self.chat)
+            if self.chat
+            else {"prompt": job.rendered.prompt} | uncached_fields(profile)
+        )
+        body["model"], body["stream"] = profile.config.model, True
+        if "stream_options" not in profile.lacks:
+            is_running = "continuous_usage_stats" not in profile.lacks
+            body["stream_options"] = {"include_usage": True} | (
+                {"continuous_usage_stats": True} if is_running else {}
+            )
+        if "cache_salt" not in profile.lacks:
+            body["cache_salt"] = job.salt.hex()
+        if job.tier in ("priority", "flex"):
+            body["service_tier"] = job.tier
+        for ours, theirs in profile.kind.renames.items():
+            if ours in body:
+                body[theirs] = body.pop(ours)
+        return msgspec.json.encode(job.passed_fields | body)
+
+    def gives_way_to(self, refusal: RefusalError) -> bool:
+        """Drops the advice that the server objects to. Returns whether there was any."""
+        refused = {advice for advice in self._advice if refusal.mentions(_MENTIONS[advice])}
+        if refusal.is_past_the_context:
+            refused = self._advice & {"max_tokens"}
+        self._refused |= refused
+        if "max_tokens" in refused:
+            self.max_tokens = None  # the reply is then cut here
+        return bool(refused)
+
+    def _sampling_fields(self) -> Json:
+        sampling, lacks = self._job.sampling, self._profile.lacks
+        given: Json = msgspec.to_builtins(sampling, str_keys=True)  # without those that are unset
+        fields = {name: value for name, value in given.items() if name not in _OWN_WAY and name not in lacks}
+        if sampling.stop:
+            fields["stop"] = sampling.stop[: self._profile.kind.most_stops]
+        if fields.get("top_k") in (0, -1):
+            fields["top_k"] = self._profile.kind.top_k_off
+        if (max_tokens := self.max_tokens) is not None:
+            fields[self._profile.limit_field if self.chat else "max_tokens"] = max_tokens
+            if sampling.min_tokens > max_tokens:
+                fields["min_tokens"] = max_tokens
+            if self._job.fits_context or sampling.max_tokens is None:
+                self._advice.add("max_tokens")
+        if (constraint := sampling.constraint) and self.chat and constraint.kind == "json":
+            fields["response_format"] = _response_format(JsonAnswer(constraint.value, constraint.param))
+        elif constraint:
+            fields |= self._profile.kind.constrain(constraint)
+        return fields
+
+    def _chat_fields(self, chat: Chat) -> Json:
+        profile, logprobs = self._profile, self._job.sampling.logprobs
+        if chat.tools:
+            chat = replace(chat, tools=self._shown_tools(chat))
+        if profile.isolation == "tag":
+            chat = tagged(chat, self._job.salt)
+        fields = {"messages": _messages(chat.messages, profile)} | self._reasoning_fields(chat)
+        if chat.tools:
+            fields |= self._tool_fields(chat)
+        if chat.answer:
+            fields["response_format"] = _response_format(chat.answer)
+        if chat.continues and "continue_final_message" not in profile.lacks:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        if logprobs is not None:
+            fields |= {"logprobs": True, "top_logprobs": logprobs}
+        return fields
+
+    def _reasoning_fields(self, chat: Chat) -> Json:
+        fields: Json = {}
+        options, takes_options = (
+            dict(chat.template_options),
+            "chat_template_kwargs" not in self._profile.lacks,
+        )
+        level, param = (chat.effort.level, chat.effort.param) if chat.effort else (None, "thinking")
+        if chat.thinking is False and (level or not takes_options):
+            level = "none"  # any other would turn reasoning on
+        if level and self._is_taken("effort", param, "reasoning_effort"):
+            fields["reasoning_effort"] = level
+            if self._profile.kind.reads_effort_in_template:
+                options.setdefault("reasoning_effort", level)
+        if chat.thinking is not None and not (chat.thinking and fields):
+            options.setdefault("enable_thinking", chat.thinking)
+        if options and takes_options:
+            fields["chat_template_kwargs"] = options
+        budget = self._job.sampling.reasoning_budget
+        if budget is not None and self._is_taken("budget", "thinking.budget_tokens", "thinking_token_budget"):
+            fields["thinking_token_budget"] = budget
+        return fields
+
+    def _is_taken(self, advice: Advice, param: str, field: str) -> bool:
+        if advice in self._refused or field in self._profile.lacks:
+            self._job.omissions.add(param, "The model's server does not take this.")
+            return False
+        self._advice.add(advice)
+        return True
+
+    def _shown_tools(self, chat: Chat) -> Sequence[Tool]:
+        """Few servers know `allowed_tools`, and some take no tool's name, so they get only those tools."""
+        choice, profile = chat.tool_choice, self._profile
+        if "tool_choice" in profile.lacks:
+            return chat.callable_tools
+        is_named = choice.mode == "required" and len(choice.names) == 1 and profile.kind.names_tools
+        return chat.tools if is_named or not chat.callable_tools else chat.callable_tools
+
+    def _tool_fields(self, chat: Chat) -> Json:
+        choice, kind = chat.tool_choice, self._profile.kind
+        functions = (
+            tool.declaration["function"] | ({"strict": True} if tool.strict else {}) for tool in chat.tools
+        )
+        fields: Json = {"tools": [{"type": "function", "function": function} for function in functions]}
+        if choice.mode == "required" and len(choice.names) == 1 and kind.names_tools:
+            fields["tool_choice"] = {"type": "function", "function": {"name": choice.names[0]}}
+        elif choice.mode != "auto":
+            fields["tool_choice"] = choice.mode
+        if "parallel_tool_calls" in self._profile.lacks:
+            if not choice.parallel:
+                self._job.omissions.add("parallel_tool_calls", "The model's server does not take this.")
+        elif choice.parallel != kind.calls_in_parallel:
+            fields["parallel_tool_calls"] = choice.parallel
+        return fields
 
 
-def _message(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    return {**message, "tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+def _messages(messages: Sequence[Message], profile: ServerProfile) -> list[Message]:
+    shaped = _with_results_after_calls(messages)
+    if profile.constraints:
+        shaped = profile.constraints.met_by_roles(shaped)
+    # A server that refuses unknown fields of a request refuses those of a message too.
+    name = None if "cache_salt" in profile.refuses else profile.kind.reasoning_field
+    return [_assistants(one, name) if one["role"] == "assistant" else one for one in shaped]
+
+
+def _with_results_after_calls(messages: Iterable[Message]) -> list[Message]:
+    """Servers want a call's results next, and a client may have put another message between them."""
+    groups: list[list[Message]] = []
+    by_call: dict[str, list[Message]] = {}
+    for message in messages:
+        if group := by_call.get(message.get("tool_call_id", "")):
+            group.append(message)
+        else:
+            groups.append([message])
+            by_call |= {call["id"]: groups[-1] for call in message.get("tool_calls", ()) if call["id"]}
+    return [message for group in groups for message in group]
+
+
+def _assistants(message: Message, reasoning_field: str | None) -> Message:
+    changed = dict(message)
+    if (reasoning := changed.pop("reasoning_content", None)) and reasoning_field:
+        changed[reasoning_field] = reasoning
+    if "tool_calls" in message:
+        changed["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+    return changed
 
 
 def _with_text_arguments(call: Json) -> Json:
-    if isinstance(arguments := call["function"]["arguments"], str):
-        return call
-    return call | {"function": call["function"] | {"arguments": msgspec.json.encode(arguments).decode()}}
-
-
-def _tool_fields(chat: Chat) -> Json:
-    choice = chat.tool_choice
-    is_named = choice.mode == "required" and len(choice.names) == 1
-    # Few servers know `allowed_tools`, so they are shown only those.
-    shown = chat.tools if is_named or not chat.callable_tools else chat.callable_tools
-    functions = [tool.declaration["function"] | ({"strict": True} if tool.strict else {}) for tool in shown]
-    return {
-        "tools": [{"type": "function", "function": function} for function in functions],
-        "tool_choice": {"type": "function", "function": {"name": choice.names[0]}}
-        if is_named
-        else choice.mode,
-        **({} if choice.parallel else {"parallel_tool_calls": False}),
-    }
+    """Arguments that were cut short go inside an object, since most servers refuse any that are not JSON."""
+    arguments = call["function"]["arguments"]
+    text = msgspec.json.encode({"arguments": arguments} if isinstance(arguments, str) else arguments).decode()
+    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def _response_format(answer: JsonAnswer) -> Json:
     if answer.schema is None:
         return {"type": "json_object"}
     described = {"description": answer.description} if answer.description else {}
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": answer.schema, **described}}
+    strict = {"strict": True} if answer.is_called_strict else {}
+    return {
+        "type": "json_schema",
+        "json_schema": {"name": "answer", "schema": answer.schema, **described, **strict},
+    }
+
+
+def _not_taken(param: str, what: str | None = None) -> ApiError:
+    return unsupported(param, f"On this model, {what or repr(param)}")

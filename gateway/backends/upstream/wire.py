@@ -19,14 +19,70 @@ class UpstreamError(Exception):
     """A useless answer. The text is ours and can be logged, whereas an upstream's may quote the prompt."""
 
 
-class PromptDetails(Struct):
+class UsageDetails(Struct):
     cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
 
 
-class ReportedUsage(Struct):
+class ReportedUsage(UsageDetails):
+    """Usage in each spelling that servers have for it."""
+
     prompt_tokens: _Count | None = None
+    input_tokens: _Count | None = None
     completion_tokens: _Count | None = None
-    prompt_tokens_details: PromptDetails | None = None
+    output_tokens: _Count | None = None
+    total_tokens: _Count | None = None
+    prompt_tokens_details: UsageDetails | None = None
+    prompt_token_details: UsageDetails | None = None
+    input_tokens_details: UsageDetails | None = None
+    completion_tokens_details: UsageDetails | None = None
+    output_tokens_details: UsageDetails | None = None
+    prompt_cache_hit_tokens: _Count | None = None
+    num_cached_tokens: _Count | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
+
+    @property
+    def prompt(self) -> int:
+        """Anthropic's spelling counts the cache beside `input_tokens`, and all others within."""
+        return self.prompt_tokens or (
+            (self.input_tokens or 0)
+            + (self.cache_read_input_tokens or 0)
+            + (self.cache_creation_input_tokens or 0)
+        )
+
+    @property
+    def cached(self) -> int:
+        details = self.prompt_tokens_details or self.prompt_token_details or self.input_tokens_details
+        flat = self.cached_tokens or self.prompt_cache_hit_tokens or self.num_cached_tokens
+        return (details and details.cached_tokens) or flat or self.cache_read_input_tokens or 0
+
+    @property
+    def reasoning(self) -> int:
+        details = self.completion_tokens_details or self.output_tokens_details
+        return (details and details.reasoning_tokens) or self.reasoning_tokens or 0
+
+    @property
+    def output(self) -> int:
+        """Some servers leave reasoning out of the completion. Then it is in the total, or is the larger."""
+        completion, reasoning = self.completion_tokens or self.output_tokens or 0, self.reasoning
+        if self.total_tokens and (prompt := self.prompt):
+            completion = max(completion, self.total_tokens - prompt)
+        return completion + reasoning if reasoning > completion else completion
+
+
+class Timings(Struct):
+    """llama.cpp's counts, which unlike its usage can come with every event."""
+
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int = 0
+
+    def usage(self) -> ReportedUsage:
+        cached, computed, output = (
+            max(count, 0) for count in (self.cache_n, self.prompt_n, self.predicted_n)
+        )
+        return ReportedUsage(prompt_tokens=cached + computed, cached_tokens=cached, completion_tokens=output)
 
 
 class ChatLogprob(Struct):
@@ -46,29 +102,28 @@ class Logprobs(Struct):
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
-    text_offset: list[int] | None = None
 
     def by_token(self) -> list[TokenLogprobs]:
+        """Without their offsets in the text, which only some servers give."""
         if self.tokens is None:
             return [
                 TokenLogprobs(one.candidate(), [top.candidate() for top in one.top_logprobs or ()], 0)
                 for one in self.content or ()
             ]
         tops = self.top_logprobs or [None] * len(self.tokens)
-        offsets = self.text_offset or [0] * len(self.tokens)
         return [
             TokenLogprobs(
-                _candidate(token, logprob), [_candidate(*one) for one in (top or {}).items()], offset
+                Candidate(_UNKNOWN_TOKEN_ID, token.encode(), logprob),  # an echo's first has none
+                [_candidate(*one) for one in (top or {}).items()],
+                0,
             )
-            for token, logprob, top, offset in zip(
-                self.tokens, self.token_logprobs or (), tops, offsets, strict=False
-            )
+            for token, logprob, top in zip(self.tokens, self.token_logprobs or (), tops, strict=False)
         ]
 
 
 class ChunkFunction(Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: Any = None  # text, but at some servers an object
 
 
 class ChunkToolCall(Struct):
@@ -77,15 +132,23 @@ class ChunkToolCall(Struct):
     function: ChunkFunction | None = None
 
 
+class ContentPiece(Struct):
+    """Content in a list, as Mistral's reasoning models send it."""
+
+    text: str | None = None
+    thinking: "str | list[ContentPiece] | None" = None
+
+
 class ChunkContent(Struct):
-    content: str | None = None
+    content: str | list[ContentPiece] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ChunkToolCall] | None = None
 
 
 class ChunkChoice(Struct):
-    index: int = 0
+    index: int | None = None
     delta: ChunkContent | None = None
     message: ChunkContent | None = None
     text: str | None = None
@@ -93,6 +156,12 @@ class ChunkChoice(Struct):
     finish_reason: str | None = None
     stop_reason: Any = None  # the stop string, as vLLM names it
     matched_stop: Any = None  # and as SGLang does
+    usage: ReportedUsage | None = None  # Moonshot has it here
+
+
+class GroqFields(Struct):
+    usage: ReportedUsage | None = None
+    error: Any = None
 
 
 class Chunk(Struct):
@@ -100,21 +169,55 @@ class Chunk(Struct):
 
     choices: list[ChunkChoice] | None = None
     usage: ReportedUsage | None = None
+    timings: Timings | None = None
+    x_groq: GroqFields | None = None
     error: Any = None
+    # SGLang's errors have their fields at the top.
+    object: Any = None
+    message: Any = None
+    code: Any = None
+
+    def __post_init__(self) -> None:
+        if self.x_groq:
+            self.usage, self.error = self.usage or self.x_groq.usage, self.error or self.x_groq.error
+        elif self.object == "error":
+            self.error = self.error or {"message": self.message, "code": self.code}
+
+
+class _ServerDetails(Struct):
+    n_ctx: int | None = None
 
 
 class ListedModel(Struct):
     id: str
-    max_model_len: Annotated[int, Meta(ge=1)] | None = None
+    owned_by: str | None = None
+    max_model_len: int | None = None
+    context_length: int | None = None
+    context_window: int | None = None
+    meta: _ServerDetails | None = None
+    canonical_slug: str | None = None
+    lifecycle_status: str | None = None
+
+    @property
+    def context(self) -> int | None:
+        """llama.cpp's `context_length` is the trained one, of which it may serve far less."""
+        stated = None if self.owned_by == "llamacpp" else self.context_length or self.context_window
+        length = self.max_model_len or (self.meta and self.meta.n_ctx) or stated
+        return length if length and length > 0 else None
 
 
 class ModelList(Struct):
     data: list[ListedModel]
 
 
-_chunk = msgspec.json.Decoder(Chunk)
-_models = msgspec.json.Decoder(ModelList)
-_chunks = msgspec.json.Decoder(list[Chunk])
+class _Properties(Struct):
+    total_slots: Annotated[int, Meta(ge=1)]
+
+
+_properties = msgspec.json.Decoder(_Properties)
+_chunk = msgspec.json.Decoder(Chunk, strict=False)
+_models = msgspec.json.Decoder(ModelList, strict=False)
+_chunks = msgspec.json.Decoder(list[Chunk], strict=False)
 
 
 def read_chunks(events: list[bytes]) -> list[Chunk]:
@@ -134,23 +237,19 @@ def read_models(body: bytes) -> list[ListedModel] | None:
         return None
 
 
+def read_slot_count(body: bytes) -> int:
+    """From llama.cpp's `/props`, which a proxy may hide. Every server has the first slot."""
+    try:
+        return _decode(_properties, body).total_slots
+    except UpstreamError:
+        return 1
+
+
 def _decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         raise UpstreamError("its answer is not in OpenAI's format") from None
-
-
-def error_message(body: bytes) -> str | None:
-    """The message of an error answer. vLLM nests it under "error", and SGLang does not."""
-    try:
-        document = msgspec.json.decode(body)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
-        return None
-    match document:
-        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
-            return message[:1000]
-    return None
 
 
 def _candidate(token: str | bytes, logprob: float | None) -> Candidate:

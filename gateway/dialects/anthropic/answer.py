@@ -35,14 +35,14 @@ async def whole_message(call: MessagesCall, reply: Reply) -> Json:
     [output], settled = await reply.collect()
     return _begun(call, reply, settled.record.tokens) | {
         "content": [_block(call, part) for part in output.parts],
-        **_stop(call, settled),
+        **_stop(call, reply, settled),
         "usage": _final_usage(output, settled),
         "saltgate": saltgate_object(settled),
     }
 
 
-async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float | None) -> AsyncIterator[Json]:
-    """A reply as a stream's events, with pings while it is silent. Raises `ApiError` if it fails."""
+async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float) -> AsyncIterator[Json]:
+    """A reply as a stream's events, with a ping after each `ping_seconds`. Raises `ApiError` if it fails."""
     # The SDK takes the split by TTL only from `message_start`, so that waits until the split is known.
     while not await reply.wait_until_started(ping_seconds):
         yield _PING
@@ -50,7 +50,7 @@ async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float |
     async for event in block_events(reply, ping_seconds):
         if isinstance(event, Ended):
             saltgate, usage = saltgate_object(event.settled), _final_usage(*event)
-            stop = _stop(call, event.settled)
+            stop = _stop(call, reply, event.settled)
             yield {"type": "message_delta", "delta": stop, "usage": usage, "saltgate": saltgate}
             yield {"type": "message_stop", "saltgate": saltgate}
         elif event:
@@ -104,10 +104,10 @@ def _begun(call: MessagesCall, reply: Reply, tokens: Tokens) -> Json:
     return message
 
 
-def _stop(call: MessagesCall, settled: Settled) -> Json:
+def _stop(call: MessagesCall, reply: Reply, settled: Settled) -> Json:
     last = settled.last_output
     reason = "stop_sequence" if last.stop_string else _STOP_REASONS[str(last.finish_reason)]
-    if filled_context(settled, call.max_tokens):
+    if filled_context(reply, settled, call.max_tokens):
         reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": last.stop_string}
 

@@ -2,16 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct, field
 
 from saltgate.engine.sampling_params import LARGEST_COUNT
-from saltgate.engine.text.chat import JsonAnswer, ToolChoice
-from saltgate.gateway.dialects.anthropic.content import CacheControl, Content, add_system, add_turn, mark
+from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
+from saltgate.gateway.dialects.anthropic.content import (
+    AnthropicTool,
+    CacheControl,
+    Content,
+    add_system,
+    add_turn,
+    mark,
+)
 from saltgate.gateway.dialects.conversation import ConversationBuilder
-from saltgate.gateway.dialects.fields import MAX_MESSAGES, SamplingFields, StopStrings, required
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, StopStrings, required
+from saltgate.gateway.dialects.reasoning import EffortLevel, ReasoningFields, ReasoningSettings
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
-from saltgate.gateway.dialects.unsupported import not_a_function
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import CacheOptions, Conversation
@@ -20,26 +26,6 @@ from saltgate.gateway.prompts import CacheOptions, Conversation
 class AnthropicMessage(Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
     content: Content
-
-
-class AnthropicTool(Struct, frozen=True):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: list[dict[str, Any]] | None = None
-    strict: bool | None = None
-    cache_control: CacheControl | None = None
-
-    def add_to(self, builder: ConversationBuilder, path: str) -> None:
-        if self.type not in (None, "custom"):
-            raise not_a_function(f"{path}.type", self.type)
-        params = f"{path}.name", f"{path}.input_schema"
-        examples = (f"Example: {msgspec.json.encode(one).decode()}" for one in self.input_examples or ())
-        description = "\n".join(filter(None, [self.description, *examples]))
-        name, schema = required(self.name, params[0]), required(self.input_schema, params[1])
-        builder.add_tool(name, description, schema, strict=bool(self.strict), params=params)
-        mark(builder, self.cache_control, path)
 
 
 class AnthropicToolChoice(Struct, frozen=True):
@@ -54,15 +40,6 @@ class AnthropicToolChoice(Struct, frozen=True):
         return ToolChoice(mode, (), not self.disable_parallel_tool_use)
 
 
-class Thinking(Struct, frozen=True):
-    type: str
-    display: str | None = None
-
-    @property
-    def is_on(self) -> bool:
-        return self.type != "disabled"
-
-
 class OutputFormat(Struct, frozen=True):
     type: Literal["json_schema"]
     schema: dict[str, Any]
@@ -70,18 +47,23 @@ class OutputFormat(Struct, frozen=True):
 
 class OutputConfig(Struct, frozen=True):
     format: OutputFormat | None = None
+    effort: EffortLevel | None = None
 
 
 class Diagnostics(Struct, frozen=True):
     previous_message_id: str | None = None
 
 
-class ModelFields(SamplingFields, frozen=True, kw_only=True):
+class ModelFields(ReasoningFields, frozen=True, kw_only=True):
     """The fields of Messages that Converse takes too, in `additionalModelRequestFields`."""
 
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
+
+    def reasoning_settings(self, at: str = "") -> ReasoningSettings:
+        """Anthropic's effort does not turn reasoning on."""
+        settings, level = super().reasoning_settings(), self.output_config.effort
+        return settings._replace(effort=Effort(level, f"{at}output_config.effort")) if level else settings
 
     def answer(self, at: str = "") -> JsonAnswer | None:
         if self.output_config.format:
@@ -101,12 +83,11 @@ class MessagesPrompt(ModelFields, frozen=True, kw_only=True):
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     cache_control: CacheControl | None = None
     service_tier: TierName = "auto"
-    context_management: Any = None  # agents always send it; it allows edits, and we make none
     max_tokens: Annotated[int, Meta(ge=0, le=LARGEST_COUNT)] | None = None
     stop_sequences: StopStrings = field(default_factory=list)
 
     def conversation(self) -> Conversation:
-        builder = ConversationBuilder()
+        builder = ConversationBuilder(self.omissions)
         for index, tool in enumerate(self.tools):
             tool.add_to(builder, f"tools[{index}]")
         add_system(builder, self.system, "system")
@@ -120,7 +101,7 @@ class MessagesPrompt(ModelFields, frozen=True, kw_only=True):
             ("messages", "tool_choice"),
             self.tool_choice.neutral(),
             self.answer(),
-            thinking=self.thinking.is_on if self.thinking else None,
+            self.reasoning_settings(),
             may_continue=True,
         )
 
@@ -146,6 +127,7 @@ class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key, prewarm=prewarm),
             fits_context=True,
             tier=WANTED_TIERS[self.service_tier],
+            omissions=self.omissions,
         )
 
     def _check_prewarm(self, conversation: Conversation) -> None:

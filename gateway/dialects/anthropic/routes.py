@@ -6,7 +6,14 @@ from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.anthropic.answer import message_events, whole_message
 from saltgate.gateway.dialects.anthropic.call import MessagesCall, MessagesPrompt
 from saltgate.gateway.dialects.anthropic.errors import error_body, headers_for
-from saltgate.gateway.dialects.shared import EVENT_STREAM, JSON, ending_in_error, named_event
+from saltgate.gateway.dialects.shared import (
+    EVENT_STREAM,
+    JSON,
+    KEEP_ALIVE_SECONDS,
+    ending_in_error,
+    named_event,
+    saltgate_note,
+)
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.direct import direct_post
@@ -15,7 +22,6 @@ from saltgate.gateway.http.origin import origin_of
 from saltgate.gateway.http.replies import ReplyResponse
 
 PATH = "/v1/messages"
-PING_SECONDS = 10
 
 
 @direct_post("/", MessagesCall)
@@ -27,7 +33,7 @@ async def create_message(
     reply = await services.inference.start(origin_of(request), call.to_request(PATH))
     headers = headers_for(reply.id, reply.rates)
     if call.stream:
-        events = message_events(call, reply, PING_SECONDS)
+        events = message_events(call, reply, KEEP_ALIVE_SECONDS)
         body = ending_in_error(events, named_event, lambda error: named_event(error_body(error)))
         return ReplyResponse(reply, body, EVENT_STREAM, headers)
 
@@ -42,8 +48,10 @@ async def count_message_tokens(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> Json:
     prompt = MessagesPrompt.parse(data)
-    tokens = await services.models.count_tokens(request.auth, prompt.model, prompt.conversation())
-    return {"input_tokens": tokens}
+    tokens = await services.models.count_tokens(
+        request.auth, prompt.model, prompt.conversation(), prompt.omissions
+    )
+    return {"input_tokens": tokens} | saltgate_note(prompt.omissions)
 
 
 router = Router(PATH, route_handlers=[create_message, count_message_tokens], tags=["Anthropic"])

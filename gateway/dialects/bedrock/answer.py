@@ -11,7 +11,12 @@ from saltgate.gateway.dialects.anthropic.answer import SIGNATURE, message_events
 from saltgate.gateway.dialects.anthropic.call import MessagesCall
 from saltgate.gateway.dialects.bedrock.call import ConverseCall
 from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
-from saltgate.gateway.dialects.shared import filled_context, saltgate_object, writes_by_ttl
+from saltgate.gateway.dialects.shared import (
+    KEEP_ALIVE_SECONDS,
+    filled_context,
+    saltgate_object,
+    writes_by_ttl,
+)
 from saltgate.gateway.inference.reply import Reply, Settled
 
 _STOP_REASONS = {
@@ -21,6 +26,8 @@ _STOP_REASONS = {
     "content_filter": "content_filtered",
     "grammar_failed": "malformed_model_output",
 }
+# The format has no comments, and the SDKs pass over an event that they do not know.
+_PING: tuple[str, Json] = "ping", {}
 _COUNTS = {
     "input_tokens": ("input-token-count", "inputTokenCount"),
     "output_tokens": ("output-token-count", "outputTokenCount"),
@@ -32,20 +39,24 @@ _COUNTS = {
 async def whole_answer(call: ConverseCall, reply: Reply) -> bytes:
     [output], settled = await reply.collect()
     message = {"role": "assistant", "content": [_block(part) for part in output.parts]}
-    return msgspec.json.encode({"output": {"message": message}} | _stop(call, settled) | _metadata(settled))
+    return msgspec.json.encode(
+        {"output": {"message": message}} | _stop(call, reply, settled) | _metadata(settled)
+    )
 
 
 async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
     """A reply as ConverseStream's events, each with its type. Raises `ApiError` if it fails."""
-    await reply.wait_until_started()
+    await reply.wait_until_started(KEEP_ALIVE_SECONDS)
     yield "messageStart", {"role": "assistant"}
-    async for event in block_events(reply):
+    async for event in block_events(reply, KEEP_ALIVE_SECONDS):
         if isinstance(event, Ended):
-            yield "messageStop", _stop(call, event.settled)
+            yield "messageStop", _stop(call, reply, event.settled)
             yield "metadata", _metadata(event.settled)
         elif event:
             for kind, payload in _block_events(event):
                 yield kind, payload | {"contentBlockIndex": event.number}
+        else:
+            yield _PING
 
 
 def _block_events(event: Opened | Grew | Closed) -> Iterator[tuple[str, Json]]:
@@ -69,8 +80,8 @@ def _block(part: ReplyPart) -> Json:
     return {"text": part.text}
 
 
-def _stop(call: ConverseCall, settled: Settled) -> Json:
-    last, is_full = settled.last_output, filled_context(settled, call.inference_config.max_tokens)
+def _stop(call: ConverseCall, reply: Reply, settled: Settled) -> Json:
+    last, is_full = settled.last_output, filled_context(reply, settled, call.inference_config.max_tokens)
     reason = "stop_sequence" if last.stop_string else _STOP_REASONS[str(last.finish_reason)]
     return {
         "stopReason": "model_context_window_exceeded" if is_full else reason,
@@ -113,7 +124,10 @@ async def whole_body(call: MessagesCall, reply: Reply, headers: dict[str, str]) 
 
 async def chunk_events(call: MessagesCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
     metrics: Json = {}
-    async for event in message_events(call, reply, None):
+    async for event in message_events(call, reply, KEEP_ALIVE_SECONDS):
+        if event["type"] == "ping":
+            yield _PING
+            continue
         if event["type"] != "message_start":
             metrics.setdefault("firstByteLatency", _milliseconds_into(reply))
         if event["type"] == "message_delta":

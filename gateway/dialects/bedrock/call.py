@@ -1,19 +1,21 @@
 """A body of Converse."""
 
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from saltgate.engine.text.chat import JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.call import ModelFields
-from saltgate.gateway.dialects.bedrock.content import CachePoint, ContentBlock, OneOf
+from saltgate.gateway.dialects.bedrock.content import UNKNOWN, CachePoint, ContentBlock, OneOf
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import MAX_MESSAGES, Body, StopStrings, TokenLimit, embedded_object
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
-from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.errors import invalid
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import CacheOptions, Conversation
 
+_MODEL_FIELDS = "additionalModelRequestFields"
 _SCHEMA_PARAM = "outputConfig.textFormat.structure.jsonSchema.schema"
 
 
@@ -22,7 +24,9 @@ class ConverseMessage(Struct, frozen=True):
     content: list[ContentBlock]
 
 
-class InferenceConfig(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+class InferenceConfig(Struct, frozen=True, rename="camel"):
+    HAS_SETTINGS: ClassVar[bool] = True
+
     max_tokens: TokenLimit | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -46,15 +50,15 @@ class ConverseTool(OneOf, frozen=True, kw_only=True):
     system_tool: Any = UNSET
 
     def add_to(self, builder: ConversationBuilder, path: str) -> None:
-        at = f"{path}.{self.member(path)}"
+        at = f"{path}.{(member := self.member(path))}"
         if isinstance(spec := self.tool_spec, ToolSpec):
             params = f"{at}.name", f"{at}.inputSchema.json"
             schema = spec.input_schema.json
-            builder.add_tool(spec.name, spec.description, schema, strict=bool(spec.strict), params=params)
+            builder.tools.add(spec.name, spec.description, schema, strict=bool(spec.strict), params=params)
         elif isinstance(self.cache_point, CachePoint):
             self.cache_point.mark(builder, path)
         else:
-            raise not_a_function(at, "systemTool")
+            builder.tools.skip(member, path)
 
 
 class NamedTool(Struct, frozen=True):
@@ -70,6 +74,8 @@ class ConverseToolChoice(OneOf, frozen=True, kw_only=True):
         member = self.member(path)
         if isinstance(self.tool, NamedTool):
             return ToolChoice("required", [self.tool.name], parallel=False)
+        if member == UNKNOWN:
+            raise invalid(path, f"'{path}' must have exactly one of auto, any, tool.")
         return ToolChoice("required" if member == "any" else "auto")
 
 
@@ -109,9 +115,9 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
     service_tier: ServiceTier = ServiceTier()
     additional_model_request_fields: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def model_fields(self) -> ModelFields:
-        return ModelFields.parse(self.additional_model_request_fields, "additionalModelRequestFields")
+        return ModelFields.parse(self.additional_model_request_fields, _MODEL_FIELDS, self.omissions)
 
     def to_request(self, route: str, model: str) -> InferenceRequest:
         fields, config = self.model_fields, self.inference_config
@@ -128,11 +134,11 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
             fits_context=True,
             tier=WANTED_TIERS[self.service_tier.type],
+            omissions=self.omissions,
         )
 
     def conversation(self) -> Conversation:
-        builder = ConversationBuilder()
-        choice, thinking = self.tool_config.tool_choice, self.model_fields.thinking
+        builder, choice = ConversationBuilder(self.omissions), self.tool_config.tool_choice
         for index, tool in enumerate(self.tool_config.tools):
             tool.add_to(builder, f"toolConfig.tools[{index}]")
         turns = [
@@ -146,13 +152,13 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             ("messages", "toolConfig.toolChoice"),
             choice.neutral("toolConfig.toolChoice") if choice else ToolChoice(),
             self._answer(),
-            thinking=thinking.is_on if thinking else None,
+            self.model_fields.reasoning_settings(f"{_MODEL_FIELDS}."),
             may_continue=True,
         )
 
     def _answer(self) -> JsonAnswer | None:
         if not self.output_config.text_format:
-            return self.model_fields.answer("additionalModelRequestFields.")
+            return self.model_fields.answer(f"{_MODEL_FIELDS}.")
         given = self.output_config.text_format.structure.json_schema
         schema = embedded_object(given.schema.encode(), _SCHEMA_PARAM)
         return JsonAnswer(schema, _SCHEMA_PARAM, description=given.description)
@@ -163,7 +169,7 @@ class InvokeInput(Struct, frozen=True):
 
 
 class CountedInput(OneOf, frozen=True, kw_only=True):
-    converse: ConverseCall | UnsetType = UNSET
+    converse: dict[str, Any] | UnsetType = UNSET
     invoke_model: InvokeInput | UnsetType = UNSET
 
 

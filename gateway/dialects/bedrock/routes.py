@@ -10,8 +10,8 @@ from saltgate.gateway.dialects.bedrock import event_stream
 from saltgate.gateway.dialects.bedrock.answer import chunk_events, converse_events, whole_answer, whole_body
 from saltgate.gateway.dialects.bedrock.call import ConverseCall, CountCall, InvokeInput
 from saltgate.gateway.dialects.bedrock.errors import headers_for
-from saltgate.gateway.dialects.fields import embedded_object
-from saltgate.gateway.dialects.shared import JSON, ending_in_error
+from saltgate.gateway.dialects.fields import embedded_object, required
+from saltgate.gateway.dialects.shared import JSON, ending_in_error, saltgate_note
 from saltgate.gateway.errors import unsupported
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
@@ -26,6 +26,7 @@ from saltgate.gateway.services import Services
 PREFIX = "/model/"
 
 _TIER_HEADER = "x-amzn-bedrock-service-tier"
+_HEADER_FIELDS = ("anthropic_version", "anthropic_beta")
 _NEUTRAL_HEADERS = {
     "X-Amzn-Bedrock-GuardrailIdentifier": "",
     "X-Amzn-Bedrock-PerformanceConfig-Latency": "standard",
@@ -59,7 +60,7 @@ async def invoke_model(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
     """The body is that of Anthropic's Messages. The path decides `model` and `stream`."""
-    call, reply = await _invoke(services, request, data | {"model": unquote(model), "stream": False})
+    call, reply = await _invoke(services, request, _as_messages(data, model=unquote(model), stream=False))
     headers = headers_for(reply.id) | {_TIER_HEADER: reply.tier}
     return ReplyResponse(reply, whole_body(call, reply, headers), JSON, headers)
 
@@ -68,7 +69,7 @@ async def invoke_model(
 async def invoke_model_with_response_stream(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> ReplyResponse:
-    call, reply = await _invoke(services, request, data | {"model": unquote(model), "stream": True})
+    call, reply = await _invoke(services, request, _as_messages(data, model=unquote(model), stream=True))
     return _streamed(reply, chunk_events(call, reply))
 
 
@@ -76,15 +77,24 @@ async def invoke_model_with_response_stream(
 async def count_tokens(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> Json:
-    given = CountCall.parse(data).input
+    given = (call := CountCall.parse(data)).input
     given.member("input")
+    prompt: MessagesPrompt | ConverseCall
     if isinstance(given.invoke_model, InvokeInput):
         body = embedded_object(given.invoke_model.body, "input.invokeModel.body")
-        conversation = MessagesPrompt.parse(body | {"model": model}).conversation()
+        prompt = MessagesPrompt.parse(_as_messages(body, model=model), omissions=call.omissions)
     else:
-        assert isinstance(given.converse, ConverseCall)
-        conversation = given.converse.conversation()
-    return {"inputTokens": await services.models.count_tokens(request.auth, unquote(model), conversation)}
+        body = required(given.converse or None, "input.converse")
+        prompt = ConverseCall.parse(body, "input.converse", call.omissions)
+    tokens = await services.models.count_tokens(
+        request.auth, unquote(model), prompt.conversation(), call.omissions
+    )
+    return {"inputTokens": tokens} | saltgate_note(call.omissions)
+
+
+def _as_messages(body: Json, **from_the_path: object) -> Json:
+    """A body of InvokeModel, less the fields that stand for Anthropic's headers."""
+    return {name: value for name, value in body.items() if name not in _HEADER_FIELDS} | from_the_path
 
 
 async def _converse(

@@ -16,12 +16,12 @@ _OPENAI_TTL = "30m"
 _TTL_PARAM = "prompt_cache_options.ttl"
 
 
-class PromptCacheBreakpoint(Struct, frozen=True, forbid_unknown_fields=True):
+class PromptCacheBreakpoint(Struct, frozen=True):
     mode: Literal["explicit"] | None = None
     ttl: str | None = None
 
 
-class PromptCacheOptions(Struct, frozen=True, forbid_unknown_fields=True):
+class PromptCacheOptions(Struct, frozen=True):
     mode: Literal["implicit", "explicit"] | None = None
     ttl: str | None = None
     prewarm: bool | None = None
@@ -37,6 +37,8 @@ class PromptCacheOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
     def mark(self, builder: ConversationBuilder, marked: "Marked", path: str) -> None:
         """Puts a marker after all that the builder has, if `marked` asks for one."""
+        if marked.prompt_cache_breakpoint is None and marked.cache_control is None:
+            return
         for name, usual_ttl in (
             ("prompt_cache_breakpoint", _OPENAI_TTL),
             ("cache_control", CacheControl.USUAL_TTL),

@@ -1,7 +1,7 @@
 """A body of `/v1/chat/completions`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -18,30 +18,31 @@ from saltgate.gateway.dialects.openai.caching import (
     allowing_no_tokens,
 )
 from saltgate.gateway.dialects.openai.fields import GenerationFields
+from saltgate.gateway.dialects.openai.freeform import arguments_for
 from saltgate.gateway.dialects.openai.tools import (
-    Function,
     JsonSchema,
-    ReasoningEffort,
     ToolChoiceField,
-    thinking_of,
+    ToolDefinition,
     tool_choice_of,
 )
 from saltgate.gateway.dialects.tiers import WANTED_TIERS
-from saltgate.gateway.dialects.unsupported import not_a_function, not_text
 from saltgate.gateway.errors import invalid, unsupported
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import Conversation
 
 
 class ContentPart(Markable, frozen=True):
+    TYPES: ClassVar[frozenset[str]] = frozenset(("text", "refusal"))
+
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
 
-    def content(self, path: str) -> str:
-        if self.type not in ("text", "refusal"):
-            raise not_text(f"{path}.type", self.type)
-        return required(self.text if self.type == "text" else self.refusal, f"{path}.{self.type}")
+    def add_to(self, builder: ConversationBuilder, path: str) -> None:
+        if self.type in self.TYPES:
+            builder.add_text(required(getattr(self, self.type), f"{path}.{self.type}"))
+        else:
+            builder.add_unshown(self.type, f"{path}.type")
 
 
 class CalledFunction(Struct, frozen=True):
@@ -49,10 +50,27 @@ class CalledFunction(Struct, frozen=True):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustomTool(Struct, frozen=True):
+    name: str
+    input: str
+
+
 class ChatToolCall(Markable, frozen=True):
     id: str
+    index: int | None = None
     type: str | None = None
     function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def add_to(self, builder: ConversationBuilder, path: str) -> None:
+        if self.type == "custom":
+            custom = required(self.custom, f"{path}.custom")
+            builder.add_call(self.id, custom.name, arguments_for(custom.input), path)
+        elif self.function or self.type in (None, "function"):
+            function = required(self.function, f"{path}.function")
+            builder.add_call(self.id, function.name, function.arguments or {}, path)
+        else:
+            builder.add_unshown(str(self.type), f"{path}.type")
 
 
 class ChatMessage(Markable, frozen=True):
@@ -68,8 +86,18 @@ class ChatMessage(Markable, frozen=True):
 
 
 class ChatTool(Markable, frozen=True):
+    TYPES: ClassVar[frozenset[str]] = frozenset(("function", "custom"))
+
     type: str = "function"
-    function: Function | None = None
+    function: ToolDefinition | None = None
+    custom: ToolDefinition | None = None
+
+    def add_to(self, builder: ConversationBuilder, path: str) -> None:
+        if self.type in self.TYPES:
+            definition = required(getattr(self, self.type), at := f"{path}.{self.type}")
+            definition.add_to(builder, at, is_custom=self.type == "custom")
+        else:
+            builder.tools.skip(self.type, path)
 
 
 class ResponseFormat(Struct, frozen=True):
@@ -83,18 +111,12 @@ class ResponseFormat(Struct, frozen=True):
         return JsonAnswer(None, "response_format") if self.type == "json_object" else None
 
 
-class TemplateSwitches(Struct, frozen=True, forbid_unknown_fields=True):
-    enable_thinking: bool | None = None
-
-
 class ChatCall(GenerationFields, frozen=True, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: list[ChatTool] = field(default_factory=list)
     tool_choice: ToolChoiceField = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
-    reasoning_effort: ReasoningEffort | None = None
-    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
@@ -102,8 +124,12 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
     cache_control: CacheControl | None = None
 
     @classmethod
-    def parse(cls, body: Mapping[str, Any], at: str = "") -> Self:
-        return super().parse(allowing_no_tokens(body, "max_tokens", "max_completion_tokens"), at)
+    def prepared(cls, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        return allowing_no_tokens(body, "max_tokens", "max_completion_tokens")
+
+    @property
+    def custom_tools(self) -> set[str]:
+        return {str(tool.custom.name) for tool in self.tools if tool.type == "custom" and tool.custom}
 
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:
@@ -117,28 +143,26 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
             sampling=self.prewarming(PREWARM_PARAM, self.n) if options.prewarm else sampling,
             caching=options.neutral(self),
             tier=WANTED_TIERS[self.service_tier],
+            omissions=self.omissions,
         )
 
     def _conversation(self) -> Conversation:
-        builder, options = ConversationBuilder(), self.prompt_cache_options
+        builder, options = ConversationBuilder(self.omissions), self.prompt_cache_options
         for index, tool in enumerate(self.tools):
-            if tool.type != "function":
-                raise not_a_function(f"tools[{index}].type", tool.type)
-            required(tool.function, path := f"tools[{index}].function").add_to(builder, path)
+            tool.add_to(builder, f"tools[{index}]")
             options.mark(builder, tool, f"tools[{index}]")
         for index, message in enumerate(self.messages):
             self._add_message(builder, message, f"messages[{index}]")
         options.mark_request(builder, self)
-        switch = self.chat_template_kwargs.enable_thinking
         return builder.finish(
             ("messages", "tool_choice"),
             tool_choice_of(self.tool_choice, parallel=self.parallel_tool_calls),
             self.response_format.answer(),
-            thinking=thinking_of(self.reasoning_effort) if switch is None else switch,
+            self.reasoning_settings(),
         )
 
     def _add_message(self, builder: ConversationBuilder, message: ChatMessage, path: str) -> None:
-        _refuse_what_is_not_offered(message, path)
+        _check_message(message, path)
         options = self.prompt_cache_options
         builder.begin_turn(message.role, message.name)
         if message.role == "tool":
@@ -147,26 +171,22 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
             builder.add_reasoning(reasoning, f"{path}.reasoning_content")
         if isinstance(message.content, list) and message.content:
             for number, part in enumerate(message.content):
-                builder.add_text(part.content(f"{path}.content[{number}]"))
-                options.mark(builder, part, f"{path}.content[{number}]")
-        else:
-            builder.add_text(message.content if isinstance(message.content, str) else "")
+                part.add_to(builder, at := f"{path}.content[{number}]")
+                options.mark(builder, part, at)
+        elif message.content or not message.tool_calls:
+            builder.add_text(str(message.content or ""))
+        if message.audio:
+            builder.add_unshown("audio", f"{path}.audio")
         for number, call in enumerate(message.tool_calls or ()):
-            call_path = f"{path}.tool_calls[{number}]"
-            if call.type not in (None, "function"):
-                raise not_a_function(f"{call_path}.type", call.type)
-            function = required(call.function, f"{call_path}.function")
-            builder.add_call(call.id, function.name, function.arguments or {}, call_path)
-            options.mark(builder, call, call_path)
+            call.add_to(builder, at := f"{path}.tool_calls[{number}]")
+            options.mark(builder, call, at)
         options.mark(builder, message, path)
 
 
-def _refuse_what_is_not_offered(message: ChatMessage, path: str) -> None:
+def _check_message(message: ChatMessage, path: str) -> None:
     if message.role == "function":
         raise unsupported(f"{path}.role", f"The role 'function' at '{path}.role' (use 'tool')")
     if message.function_call:
         raise unsupported(f"{path}.function_call", f"'{path}.function_call' (use 'tool_calls')")
-    if message.audio:
-        raise not_text(f"{path}.audio", "audio")
     if message.role != "assistant":
         required(message.content, f"{path}.content")

@@ -15,6 +15,8 @@ from saltgate.gateway.prompts import CacheOptions, Prompt
 
 DEFAULT_MAX_TOKENS = 16
 
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "thinking", "reasoning")
+
 
 class CompletionCall(GenerationFields, frozen=True, kw_only=True):
     """A body of `/v1/completions`, and the shape of its answer."""
@@ -37,6 +39,9 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
         for name in ("prompt_cache_options", "prompt_cache_breakpoint", "cache_control"):
             if getattr(self, name):
                 raise unsupported(name, f"'{name}' (leases are bought for conversations)")
+        if (reasoning := self.reasoning_settings()).thinking or reasoning.template_options:
+            name = next(name for name in _TEMPLATE_FIELDS if getattr(self, name))
+            raise unsupported(name, f"'{name}' (no chat template is run on this route)")
         sampling = self.choices_sampling(
             logprobs=None if self.logprobs is False else int(self.logprobs),
             default_max_tokens=max(DEFAULT_MAX_TOKENS, self.min_tokens),
@@ -49,6 +54,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
             tier=WANTED_TIERS[self.service_tier],
+            omissions=self.omissions,
         )
 
     def opening(self, index: int) -> Json | None:

@@ -3,7 +3,8 @@
 from msgspec import Struct, field
 
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.gateway.dialects.fields import SamplingFields, TokenLimit
+from saltgate.gateway.dialects.fields import TokenLimit
+from saltgate.gateway.dialects.reasoning import ReasoningFields
 from saltgate.gateway.dialects.tiers import TierName
 
 
@@ -11,7 +12,7 @@ class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class GenerationFields(SamplingFields, frozen=True, kw_only=True):
+class GenerationFields(ReasoningFields, frozen=True, kw_only=True):
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

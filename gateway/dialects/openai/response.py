@@ -10,7 +10,15 @@ from saltgate.engine.text.chat import Json
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.openai.errors import headers_for
 from saltgate.gateway.dialects.openai.fields import GenerationFields
-from saltgate.gateway.dialects.shared import EVENT_STREAM, JSON, data_event, reasoning_tokens, saltgate_object
+from saltgate.gateway.dialects.shared import (
+    EVENT_STREAM,
+    JSON,
+    KEEP_ALIVE,
+    KEEP_ALIVE_SECONDS,
+    data_event,
+    reasoning_tokens,
+    saltgate_object,
+)
 from saltgate.gateway.dialects.tiers import openai_name
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.http.errors import error_body
@@ -59,12 +67,13 @@ async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> Asy
     def chunk(*own: Json, **more: Json) -> bytes:
         return data_event(envelope | {"choices": own, **more})
 
-    await reply.wait_until_started()
+    if not await reply.wait_until_started(KEEP_ALIVE_SECONDS):
+        yield KEEP_ALIVE
     for index in range(reply.choice_count):
         if opening := choices.opening(index):
             yield chunk(opening)
     try:
-        async for event in reply.events():
+        async for event in reply.events(KEEP_ALIVE_SECONDS):
             if isinstance(event, Output):
                 if event.finish_reason:
                     ended.append(event)
@@ -75,6 +84,8 @@ async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> Asy
                 yield chunk(usage=_usage(event, [*ended, event.last_output]), saltgate=saltgate_object(event))
             elif event:
                 yield chunk(choices.streamed(event.last_output), saltgate=saltgate_object(event))
+            else:
+                yield KEEP_ALIVE
     except ApiError as error:
         yield data_event(error_body(error))
     yield b"data: [DONE]\n\n"

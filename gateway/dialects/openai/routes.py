@@ -36,7 +36,7 @@ async def create_completion(
 async def serve_chat(services: Services, origin: Origin, body: Json) -> ReplyResponse:
     call = ChatCall.parse(body)
     reply = await services.inference.start(origin, call.to_request())
-    return respond(call, ChatChoices(logprobs=call.logprobs), reply)
+    return respond(call, ChatChoices(logprobs=call.logprobs, custom_tools=call.custom_tools), reply)
 
 
 async def serve_completion(services: Services, origin: Origin, body: Json) -> ReplyResponse:

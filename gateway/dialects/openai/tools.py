@@ -7,23 +7,34 @@ from msgspec import Struct
 from saltgate.engine.text.chat import Json, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import required
-from saltgate.gateway.dialects.unsupported import not_a_function
+from saltgate.gateway.dialects.openai.freeform import InputFormat
+from saltgate.gateway.dialects.tool_set import not_a_function
 from saltgate.gateway.errors import invalid
 
 ToolChoiceField = Literal["auto", "none", "required"] | dict[str, Any]
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_DEFAULT_NAMESPACE = "functions"
+_NAMED_TYPES = (None, "function", "custom")
 
 
-class Function(Struct, frozen=True, kw_only=True):
+class ToolDefinition(Struct, frozen=True, kw_only=True):
+    """A function, which has `parameters`, or a custom tool, which may have a `format`."""
+
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    format: InputFormat | None = None
 
-    def add_to(self, builder: ConversationBuilder, path: str) -> None:
-        params = f"{path}.name", f"{path}.parameters"
-        name = required(self.name, params[0])
-        builder.add_tool(name, self.description, self.parameters, strict=bool(self.strict), params=params)
+    def add_to(
+        self, builder: ConversationBuilder, path: str, *, is_custom: bool, is_deferred: bool = False
+    ) -> None:
+        params = f"{path}.name", f"{path}.{'format' if is_custom else 'parameters'}"
+        schema = (self.format or InputFormat()).schema(builder, params[1]) if is_custom else self.parameters
+        name, strict = required(self.name, params[0]), is_custom or bool(self.strict)
+        builder.tools.add(
+            name, self.description, schema, strict=strict, params=params, is_deferred=is_deferred
+        )
 
 
 class JsonSchema(Struct, frozen=True, kw_only=True):
@@ -34,7 +45,15 @@ class JsonSchema(Struct, frozen=True, kw_only=True):
 
     def answer(self, path: str) -> JsonAnswer:
         param = f"{path}.schema"
-        return JsonAnswer(required(self.schema, param), param, self.strict is not False, self.description)
+        schema = required(self.schema, param)
+        return JsonAnswer(schema, param, self.strict is not False, self.description, bool(self.strict))
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    """The name by which a model knows a tool of a namespace, in the characters that every server allows."""
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 def tool_choice_of(choice: ToolChoiceField, *, parallel: bool) -> ToolChoice:
@@ -44,20 +63,23 @@ def tool_choice_of(choice: ToolChoiceField, *, parallel: bool) -> ToolChoice:
         return ToolChoice("required", [_name_in(choice)], parallel=False)
     match choice.get("allowed_tools", choice):
         case {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}:
-            return ToolChoice(mode, [_name_in(tool) for tool in tools], parallel)
+            own = [tool for tool in tools if not _is_hosted(tool)]
+            return ToolChoice(mode, [_name_in(tool) for tool in own or tools], parallel)
     raise invalid(
         "tool_choice", "'tool_choice' needs a 'mode' of auto or required, and at least one of 'tools'."
     )
 
 
-def thinking_of(effort: ReasoningEffort | None) -> bool | None:
-    return None if effort is None else effort != "none"
+def _is_hosted(reference: object) -> bool:
+    return isinstance(reference, dict) and reference.get("type") not in _NAMED_TYPES
 
 
 def _name_in(reference: Json) -> str:
     match reference:
-        case {"type": str(kind)} if kind != "function":
+        case {"type": str(kind)} if _is_hosted(reference):
             raise not_a_function("tool_choice", kind)
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
+        case {"name": str(name), "namespace": str(namespace)}:
+            return qualified_name(namespace, name)
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
             return name
     raise invalid("tool_choice", "'tool_choice' must be auto, none or required, or give a function's 'name'.")

@@ -162,13 +162,19 @@ async def test_a_silent_stream_gets_pings_before_and_after_its_start():
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "no images"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "no hosted"),
-        ({"mcp_servers": [{"url": "x"}]}, "'mcp_servers' is not supported"),
+        (
+            {
+                "tools": [{"type": "web_search_20250305", "name": "web_search"}],
+                "tool_choice": {"type": "tool", "name": "web_search"},
+            },
+            "no hosted",
+        ),
+        ({"container": "c"}, "'container' is not supported"),
         ({"max_tokens": None}, "'max_tokens' is required"),
         ({"system": "a" * 3000}, "prompt is too long"),
         ({"system": texts("a", cache_control=EPHEMERAL) * 4, "cache_control": EPHEMERAL}, "marks 5"),
         ({"system": texts("a", cache_control=EPHEMERAL), "cache_control": {"ttl": "1h"}}, "Longer TTLs"),
-        ({"stop_sequences": ["a"] * 17}, "'stop_sequences'"),
+        ({"stop_sequences": ["a"] * 257}, "'stop_sequences'"),
     ],
 )
 def test_refusals(customer, fields, words):

@@ -49,7 +49,10 @@ def test_a_stop_sequence_and_a_reply_that_is_sent_back(client):
             },
             "no images",
         ),
-        ({"toolConfig": {"tools": [{"systemTool": {"name": "search"}}]}}, "no hosted"),
+        (
+            {"toolConfig": {"tools": [{"systemTool": {"name": "search"}}], "toolChoice": {"any": {}}}},
+            "no hosted",
+        ),
         ({"guardrailConfig": {"guardrailIdentifier": "g", "guardrailVersion": "1"}}, "'guardrailConfig'"),
         ({"performanceConfig": {"latency": "optimized"}}, "'performanceConfig'"),
         (

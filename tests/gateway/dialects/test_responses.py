@@ -173,8 +173,8 @@ def test_a_repeat_with_an_idempotency_key_has_the_same_calls(customer):
             "input[0].content[0].type",
             "no images",
         ),
-        ({"input": [{"type": "web_search_call", "id": "1"}]}, "input[0].type", "hosted tools"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "no hosted"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0].type", "not supported"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "no hosted"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "no hosted"),
         (
             {"tool_choice": {"type": "function", "name": "f"}, "tools": TOOLS},

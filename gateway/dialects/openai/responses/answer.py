@@ -6,15 +6,20 @@ from itertools import count
 import msgspec
 
 from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, block_events, is_cut
 from saltgate.gateway.dialects.openai.errors import headers_for
+from saltgate.gateway.dialects.openai.freeform import InputReader
 from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
-from saltgate.gateway.dialects.openai.responses.items import Item
+from saltgate.gateway.dialects.openai.responses.items import CALL_KINDS, Item
 from saltgate.gateway.dialects.openai.responses.storage import Storage
+from saltgate.gateway.dialects.openai.responses.tools import echoed
 from saltgate.gateway.dialects.shared import (
     EVENT_STREAM,
     JSON,
+    KEEP_ALIVE,
+    KEEP_ALIVE_SECONDS,
     named_event,
     reasoning_tokens,
     saltgate_object,
@@ -27,10 +32,14 @@ from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.reply import Reply, Settled
 
 _CUT_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_FAILURE_CODES = {code: code for code in ("context_length_exceeded", "rate_limit_exceeded")} | {
+    "invalid_value": "invalid_prompt"
+}
 _EVENT_NAMES = {
     "assistant": "response.output_text",
     "reasoning": "response.reasoning_text",
     "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
 }
 
 
@@ -40,6 +49,7 @@ class Answer:
         self._inputs = inputs
         self._reply = reply
         self._storage = storage
+        self._open, self._input_reader = Item("assistant", []), InputReader()  # of a stream
         self._id = reply.id_with("resp")
         self._begun: Json = _settings_of(call) | {
             "id": self._id,
@@ -66,35 +76,59 @@ class Answer:
         return msgspec.json.encode(await self._finish(output, settled))
 
     async def _stream(self) -> AsyncIterator[bytes]:
-        await self._reply.wait_until_started()
         numbers = count()
         async for event in self._events():
-            yield named_event(event | {"sequence_number": next(numbers)})
+            yield named_event(event | {"sequence_number": next(numbers)}) if event else KEEP_ALIVE
 
-    async def _events(self) -> AsyncIterator[Json]:
+    async def _events(self) -> AsyncIterator[Json | None]:
+        await self._reply.wait_until_started(KEEP_ALIVE_SECONDS)
         yield {"type": "response.created", "response": self._begun}
         yield {"type": "response.in_progress", "response": self._begun}
         try:
-            async for event in block_events(self._reply):
+            async for event in block_events(self._reply, KEEP_ALIVE_SECONDS):
                 if isinstance(event, Ended):
                     response = await self._finish(*event)
                     ending = {"type": f"response.{response['status']}", "response": response}
                     yield ending | {"saltgate": response["saltgate"]}
                 elif event:
-                    for item_event in _item_events(event, Item.of(event[1], self._id, event.number)):
-                        yield item_event
+                    for item_event in self._item_events(event):
+                        yield {"output_index": event.number} | item_event
+                else:
+                    yield None
         except ApiError as error:
             # The SDK raises only at an event that has `error`, and other clients wait for `response.failed`.
             told = {"code": error.code, "message": str(error), "param": error.param}
             yield {"type": "error", **told, "error": error_body(error).error}
-            cause = {"code": "server_error", "message": str(error)}
+            cause = {"code": _FAILURE_CODES.get(error.code, "server_error"), "message": str(error)}
             failure = {"status": "failed", "store": False, "error": cause}
             yield {"type": "response.failed", "response": self._begun | failure}
+
+    def _item(self, part: ReplyPart, number: int) -> Item:
+        return Item.of(part, self._call.tool_names).named(self._id, f"o{number}")
+
+    def _item_events(self, event: Opened | Grew | Closed) -> Iterator[Json]:
+        match event:
+            case Opened(number, part):
+                self._open = item = self._item(part, number)
+                self._input_reader, has_parts = InputReader(), item.kind not in CALL_KINDS
+                empty: Json = item.wire("in_progress") | ({"content": []} if has_parts else {})
+                yield {"type": "response.output_item.added", "item": empty}
+                if has_parts:
+                    yield {"type": "response.content_part.added", **_inside(item), "part": item.wire_part("")}
+            case Grew(_, part):
+                is_input = self._open.kind == "custom_tool_call"
+                yield from _delta(self._open, self._input_reader.read(part.text) if is_input else part.text)
+            case Closed(number, part, was_cut):
+                item = self._item(part, number)
+                yield from _delta(item, self._input_reader.rest())
+                yield from _endings(item)
+                done = item.wire("incomplete" if was_cut else "completed")
+                yield {"type": "response.output_item.done", "item": done}
 
     async def _finish(self, output: Output, settled: Settled) -> Json:
         """The final response. It is stored before the client sees it, so the next can go on from it."""
         options = self._call.prompt_cache_options
-        items = [Item.of(part, self._id, number) for number, part in enumerate(output.parts)]
+        items = [self._item(part, number) for number, part in enumerate(output.parts)]
         status = "incomplete" if is_cut(output) and not options.prewarm else "completed"
         response = self._begun | {
             "status": status,
@@ -115,41 +149,42 @@ class Answer:
         return response
 
 
-def _item_events(event: Opened | Grew | Closed, item: Item) -> Iterator[Json]:
-    [text], name, is_call = item.texts, _EVENT_NAMES[item.kind], item.kind == "function_call"
-    place: Json = {"output_index": event.number}
-    inside = place | {"item_id": item.id} | ({} if is_call else {"content_index": 0})
-    logprobs: Json = {"logprobs": []} if item.kind == "assistant" else {}
-    match event:
-        case Opened():
-            empty: Json = item.wire("in_progress") | ({} if is_call else {"content": []})
-            yield {"type": "response.output_item.added", **place, "item": empty}
-            if not is_call:
-                yield {"type": "response.content_part.added", **inside, "part": item.wire_part("")}
-        case Grew():
-            yield {"type": f"{name}.delta", **inside, "delta": text, **logprobs}
-        case Closed():
-            if is_call:
-                yield {"type": f"{name}.done", **inside, "name": item.name, "arguments": text}
-            else:
-                yield {"type": f"{name}.done", **inside, "text": text, **logprobs}
-                yield {"type": "response.content_part.done", **inside, "part": item.wire_part(text)}
-            done = item.wire("incomplete" if event.is_cut else "completed")
-            yield {"type": "response.output_item.done", **place, "item": done}
+def _delta(item: Item, text: str) -> Iterator[Json]:
+    if text and item.kind in _EVENT_NAMES:
+        yield {"type": f"{_EVENT_NAMES[item.kind]}.delta", **_inside(item), "delta": text, **_logprobs(item)}
+
+
+def _endings(item: Item) -> Iterator[Json]:
+    """The events that repeat an item's whole text. A search for tools has none."""
+    done = {"type": f"{_EVENT_NAMES.get(item.kind)}.done", **_inside(item)}
+    if item.kind == "function_call":
+        yield done | {"name": item.name, "arguments": item.text}
+    elif item.kind == "custom_tool_call":
+        yield done | {"input": item.text}
+    elif item.kind not in CALL_KINDS:
+        yield done | {"text": item.text, **_logprobs(item)}
+        yield {"type": "response.content_part.done", **_inside(item), "part": item.wire_part(item.text)}
+
+
+def _inside(item: Item) -> Json:
+    return {"item_id": item.id} | ({} if item.kind in CALL_KINDS else {"content_index": 0})
+
+
+def _logprobs(item: Item) -> Json:
+    return {"logprobs": []} if item.kind == "assistant" else {}
 
 
 def _settings_of(call: ResponsesCall) -> Json:
     """The fields in which a response repeats what it was asked."""
-    echoed = ("instructions", "previous_response_id", "metadata", "max_output_tokens", "temperature", "top_p")
-    tool_fields = ("type", "name", "description", "parameters", "strict")
+    same = ("instructions", "previous_response_id", "metadata", "max_output_tokens", "temperature", "top_p")
     given_format = msgspec.structs.asdict(call.text.format) if call.text.format else {"type": "text"}
     text_format = {name: value for name, value in given_format.items() if value is not None}
-    return {name: getattr(call, name) for name in echoed} | {
-        "tools": [{name: getattr(tool, name) for name in tool_fields} for tool in call.tools],
+    return {name: getattr(call, name) for name in same} | {
+        "tools": echoed(call.tools),
         "tool_choice": _tool_choice_of(call),
         "parallel_tool_calls": call.parallel_tool_calls,
         "text": {"format": ({"name": "answer"} if "schema" in text_format else {}) | text_format},
-        "truncation": "disabled",
+        "truncation": call.truncation,
     }
 
 
@@ -157,7 +192,11 @@ def _tool_choice_of(call: ResponsesCall) -> Json | str:
     if isinstance(call.tool_choice, str):
         return call.tool_choice
     choice = call.neutral_tool_choice
-    tools = [{"type": "function", "name": name} for name in choice.names]
+    tools = [
+        {"type": "custom" if kind == "custom_tool_call" else "function", "name": name}
+        | ({"namespace": namespace} if namespace else {})
+        for kind, name, namespace in map(call.tool_names.called, choice.names)
+    ]
     if call.tool_choice.get("type") == "allowed_tools":
         return {"type": "allowed_tools", "mode": choice.mode, "tools": tools}
     return tools[0]

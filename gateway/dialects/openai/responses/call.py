@@ -1,31 +1,38 @@
 """A body of `/v1/responses`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
 from saltgate.engine.text.chat import JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.content import CacheControl
 from saltgate.gateway.dialects.conversation import ConversationBuilder
-from saltgate.gateway.dialects.fields import MAX_MESSAGES, SamplingFields, TokenLimit
+from saltgate.gateway.dialects.fields import MAX_MESSAGES, TokenLimit
 from saltgate.gateway.dialects.openai.caching import (
     PREWARM_PARAM,
     PromptCacheBreakpoint,
     PromptCacheOptions,
     allowing_no_tokens,
 )
-from saltgate.gateway.dialects.openai.responses.items import InputItem, Item
+from saltgate.gateway.dialects.openai.freeform import arguments_for
+from saltgate.gateway.dialects.openai.responses.items import (
+    CALL_KINDS,
+    RESULT_KINDS,
+    InputItem,
+    InputPart,
+    Item,
+)
+from saltgate.gateway.dialects.openai.responses.tools import ResponsesTool, ToolNames
 from saltgate.gateway.dialects.openai.tools import (
-    Function,
     JsonSchema,
-    ReasoningEffort,
     ToolChoiceField,
-    thinking_of,
+    qualified_name,
     tool_choice_of,
 )
+from saltgate.gateway.dialects.reasoning import ReasoningFields
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
-from saltgate.gateway.dialects.unsupported import not_a_function
 from saltgate.gateway.errors import unsupported
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import Conversation
@@ -35,26 +42,15 @@ Metadata = Annotated[
 ]
 
 
-class ResponsesTool(Function, frozen=True, kw_only=True):
-    type: str = "function"
-    prompt_cache_breakpoint: PromptCacheBreakpoint | None = None
-    cache_control: CacheControl | None = None
-
-
 class TextFormat(JsonSchema, frozen=True, kw_only=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
 class TextOptions(Struct, frozen=True):
     format: TextFormat | None = None
-    verbosity: str | None = None
 
 
-class ReasoningOptions(Struct, frozen=True):
-    effort: ReasoningEffort | None = None
-
-
-class ResponsesCacheOptions(PromptCacheOptions, frozen=True, forbid_unknown_fields=True):
+class ResponsesCacheOptions(PromptCacheOptions, frozen=True):
     comparison_response_id: str | None = None
 
 
@@ -65,7 +61,7 @@ class Earlier(NamedTuple):
     referred: dict[str, Item]
 
 
-class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
+class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
     model: str
     input: str | Annotated[list[InputItem], Meta(max_length=MAX_MESSAGES)] = field(default_factory=list)
     instructions: str | None = None
@@ -80,19 +76,19 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
     tool_choice: ToolChoiceField = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
     prompt_cache_options: ResponsesCacheOptions = ResponsesCacheOptions()
     prompt_cache_breakpoint: PromptCacheBreakpoint | None = None
     cache_control: CacheControl | None = None
 
     @classmethod
-    def parse(cls, body: Mapping[str, Any], at: str = "") -> Self:
-        call = super().parse(allowing_no_tokens(body, "max_output_tokens"), at)
-        if call.text.verbosity not in (None, "medium"):
-            raise unsupported("text.verbosity")
-        if "message.output_text.logprobs" in call.include:
-            raise unsupported("include", "'include' with logprobs (Chat has them)")
-        return call
+    def prepared(cls, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        return allowing_no_tokens(body, "max_output_tokens")
+
+    @cached_property
+    def tool_names(self) -> ToolNames:
+        """Filled in by `conversation`, since earlier items can bring tools too."""
+        return ToolNames()
 
     @property
     def inputs(self) -> list[InputItem]:
@@ -103,6 +99,10 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
         return tool_choice_of(self.tool_choice, parallel=self.parallel_tool_calls)
 
     def to_request(self, conversation: Conversation) -> InferenceRequest:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", "'include' with logprobs (Chat has them)")
+        if self.include:
+            self.omissions.add("include", "A response here has nothing more to include.")
         sampling = self.sampling(max_tokens=self.max_output_tokens)
         return InferenceRequest(
             route="/v1/responses",
@@ -111,56 +111,61 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
             sampling=self.prewarming(PREWARM_PARAM) if self.prompt_cache_options.prewarm else sampling,
             caching=self.prompt_cache_options.neutral(self),
             tier=WANTED_TIERS[self.service_tier],
+            may_truncate=self.truncation == "auto",
+            omissions=self.omissions,
         )
 
     def conversation(self, earlier: Earlier) -> tuple[Conversation, list[Item]]:
         """The conversation and all its items. Earlier instructions and markers do not carry over."""
-        builder, options = ConversationBuilder(), self.prompt_cache_options
+        builder, options = ConversationBuilder(self.omissions), self.prompt_cache_options
         for index, tool in enumerate(self.tools):
-            if tool.type != "function":
-                raise not_a_function(f"tools[{index}].type", tool.type)
-            tool.add_to(builder, f"tools[{index}]")
+            self.tool_names.offer(builder, tool, f"tools[{index}]")
             options.mark(builder, tool, f"tools[{index}]")
         if self.instructions:
             builder.begin_turn("system")
             builder.add_text(self.instructions)
         items: list[Item] = []
-        for item in earlier.items:
-            self._add_item(builder, items, item, InputItem(), "previous_response_id")
+        for stored in earlier.items:
+            self._add_item(builder, items, stored, InputItem(), "previous_response_id")
         for index, given in enumerate(self.inputs):
             path = f"input[{index}]"
-            item = given.item(path) if given.referred_id is None else earlier.referred[given.referred_id]
-            self._add_item(builder, items, item, given, path)
+            if item := given.item(path) if given.referred_id is None else earlier.referred[given.referred_id]:
+                self._add_item(builder, items, item, given, path)
+            else:
+                self.omissions.add(
+                    path, f"An item of type {str(given.type)[:50]!r} is not shown to the model."
+                )
+            options.mark(builder, given, path)
         options.mark_request(builder, self)
-        thinking = thinking_of(self.reasoning.effort)
-        params = "input", "tool_choice"
-        return builder.finish(params, self.neutral_tool_choice, self._answer(), thinking=thinking), items
+        choice, params = self.neutral_tool_choice, ("input", "tool_choice")
+        return builder.finish(params, choice, self._answer(), self.reasoning_settings()), items
 
     def _add_item(
         self, builder: ConversationBuilder, items: list[Item], item: Item, given: InputItem, path: str
     ) -> None:
-        """Adds an item. The assistant's reasoning, text and calls are separate items, but one turn."""
-        after_reasoning = bool(items) and items[-1].kind == "reasoning"
+        _begin(builder, item, after_reasoning=bool(items) and items[-1].kind == "reasoning")
         items.append(item)
-        if item.kind == "function_call_output":
-            builder.begin_result(item.call_id)
-        elif item.kind == "function_call":
-            if builder.last_role != "assistant":
-                builder.begin_turn("assistant")
-        elif not (after_reasoning and item.kind in ("reasoning", "assistant")):
-            builder.begin_turn("assistant" if item.kind == "reasoning" else item.kind)
-
-        if item.kind == "function_call":
-            builder.add_call(item.call_id, item.name, "".join(item.texts), path)
+        if item.kind in CALL_KINDS:
+            arguments = arguments_for(item.text) if item.kind == "custom_tool_call" else item.text
+            builder.add_call(item.call_id, qualified_name(item.namespace, item.name), arguments, path)
         elif item.kind == "reasoning":
-            builder.add_reasoning("\n".join(item.texts), path)
+            builder.add_reasoning(item.text, path)
         else:
-            name, parts = given.parts
-            for number, text in enumerate(item.texts):
+            self._add_texts(builder, item, given, path)
+        for index, tool in enumerate(item.tools):
+            for name in self.tool_names.offer(builder, tool, at := f"{path}.tools[{index}]", is_found=True):
+                builder.load_tool(name, at)
+
+    def _add_texts(self, builder: ConversationBuilder, item: Item, given: InputItem, path: str) -> None:
+        """Adds an item's texts. One that was stored has no `given` parts."""
+        name, parts = given.parts
+        for number, text in enumerate(item.texts):
+            part, at = parts[number] if number < len(parts) else InputPart(), f"{path}.{name}[{number}]"
+            if part.type in part.TYPES:
                 builder.add_text(text)
-                if number < len(parts):
-                    self.prompt_cache_options.mark(builder, parts[number], f"{path}.{name}[{number}]")
-        self.prompt_cache_options.mark(builder, given, path)
+            else:
+                builder.add_unshown(part.type, f"{at}.type")
+            self.prompt_cache_options.mark(builder, part, at)
 
     def _answer(self) -> JsonAnswer | None:
         match self.text.format:
@@ -169,3 +174,17 @@ class ResponsesCall(SamplingFields, frozen=True, kw_only=True):
             case TextFormat(type="json_object"):
                 return JsonAnswer(None, "text.format")
         return None
+
+
+def _begin(builder: ConversationBuilder, item: Item, *, after_reasoning: bool) -> None:
+    """Begins the item's message. The assistant's reasoning, text and calls are items of one turn."""
+    if item.kind in RESULT_KINDS:
+        builder.begin_result(item.call_id)
+    elif item.kind in CALL_KINDS:
+        if builder.last_role != "assistant":
+            builder.begin_turn("assistant")
+    elif item.kind in ("reasoning", "assistant"):
+        if not after_reasoning:
+            builder.begin_turn("assistant")
+    else:
+        builder.begin_turn("system" if item.kind == "additional_tools" else item.kind)

@@ -1,37 +1,67 @@
 """The items of a response's input and output, reduced to what a prompt can show."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast, get_args
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from saltgate.engine.text.chat import Json
-from saltgate.engine.text.parts import PartKind, ReplyPart
+from saltgate.engine.text.parts import ReplyPart
+from saltgate.gateway.dialects.blocks import arguments_of
+from saltgate.gateway.dialects.conversation import note_in_place_of
 from saltgate.gateway.dialects.fields import required
 from saltgate.gateway.dialects.openai.caching import Markable
-from saltgate.gateway.dialects.unsupported import not_text
+from saltgate.gateway.dialects.openai.freeform import InputReader
+from saltgate.gateway.dialects.openai.responses.tools import (
+    TOOL_SEARCH,
+    CallKind,
+    ResponsesTool,
+    ToolNames,
+    echoed,
+)
+from saltgate.gateway.errors import unsupported
 
 ItemRole = Literal["system", "developer", "user", "assistant"]
-ItemKind = ItemRole | Literal["reasoning", "function_call", "function_call_output"]
+ResultKind = Literal["function_call_output", "custom_tool_call_output", "tool_search_output"]
+ItemKind = ItemRole | CallKind | ResultKind | Literal["reasoning", "additional_tools"]
 
-_TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-_KINDS: dict[PartKind, ItemKind] = {"text": "assistant", "reasoning": "reasoning", "call": "function_call"}
-_ID_PREFIXES = {"reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+CALL_KINDS, RESULT_KINDS = get_args(CallKind), get_args(ResultKind)
+
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "additional_tools": "at",
+}
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
-    """An item of input or output, also as it is stored. A call's one text is its arguments."""
+    """An item of input or output, also as it is stored. A call's one text is its arguments or its input."""
 
     kind: ItemKind
     texts: list[str]
     call_id: str = ""
     name: str = ""
     id: str = ""
+    namespace: str = ""
+    tools: list[ResponsesTool] = []
 
     @classmethod
-    def of(cls, part: ReplyPart, response_id: str, number: int) -> Self:
-        return cls(_KINDS[part.kind], [part.text], part.call_id, part.name).named(response_id, f"o{number}")
+    def of(cls, part: ReplyPart, names: ToolNames) -> Self:
+        if part.kind != "call":
+            return cls("assistant" if part.kind == "text" else "reasoning", [part.text])
+        kind, name, namespace = names.called(part.name)
+        text = InputReader.whole(part.text) if kind == "custom_tool_call" else part.text
+        return cls(kind, [text], part.call_id, name, namespace=namespace)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.texts)
 
     def named(self, response_id: str, position: str) -> Self:
         """The item with an id that names its response, so `item_reference` needs no table of its own."""
@@ -41,20 +71,35 @@ class Item(Struct, frozen=True, omit_defaults=True):
         )
 
     def wire(self, status: str = "completed") -> Json:
-        head = {"id": self.id, "type": self.kind, "status": status}
-        if self.kind == "function_call":
-            return head | {"call_id": self.call_id, "name": self.name, "arguments": "".join(self.texts)}
-        if self.kind == "function_call_output":
-            return head | {"call_id": self.call_id, "output": "\n".join(self.texts)}
-        content = [self.wire_part(text) for text in self.texts]
-        if self.kind == "reasoning":
-            return head | {"summary": [], "content": content}
-        return head | {"type": "message", "role": self.kind, "content": content}
+        return {"id": self.id, "type": self.kind, "status": status} | self._own_fields()
 
     def wire_part(self, text: str) -> Json:
         if self.kind == "assistant":
             return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
         return {"type": "reasoning_text" if self.kind == "reasoning" else "input_text", "text": text}
+
+    def _own_fields(self) -> Json:
+        called = {"call_id": self.call_id, "name": self.name} | (
+            {"namespace": self.namespace} if self.namespace else {}
+        )
+        search = {"call_id": self.call_id, "execution": "client"}
+        match self.kind:
+            case "function_call":
+                return called | {"arguments": self.text}
+            case "custom_tool_call":
+                return called | {"input": self.text}
+            case "tool_search_call":
+                return search | {"arguments": arguments_of(ReplyPart("call", self.text))}
+            case "function_call_output" | "custom_tool_call_output":
+                return {"call_id": self.call_id, "output": self.text}
+            case "tool_search_output":
+                return search | {"tools": echoed(self.tools)}
+            case "additional_tools":
+                return {"role": "developer", "tools": echoed(self.tools)}
+        content = [self.wire_part(text) for text in self.texts]
+        if self.kind == "reasoning":
+            return {"summary": [], "content": content}
+        return {"type": "message", "role": self.kind, "content": content}
 
 
 def response_id_of(item_id: str) -> str:
@@ -62,27 +107,38 @@ def response_id_of(item_id: str) -> str:
 
 
 class InputPart(Markable, frozen=True):
+    TYPES: ClassVar[frozenset[str]] = frozenset(
+        ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+    )
+
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
 
     def content(self, path: str) -> str:
-        if self.type not in _TEXT_TYPES:
-            raise not_text(f"{path}.type", self.type)
+        if self.type not in self.TYPES:
+            return note_in_place_of(self.type)
         name = "refusal" if self.type == "refusal" else "text"
         return str(required(getattr(self, name), f"{path}.{name}"))
 
 
 class InputItem(Markable, frozen=True):
+    TYPES: ClassVar[frozenset[str]] = frozenset(("message", "agent_message", "item_reference", *_ID_PREFIXES))
+
     type: str | None = None
     id: str | None = None
+    status: str | None = None
     role: ItemRole | None = None
     content: str | list[InputPart] | None = None
     summary: list[InputPart] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
-    output: str | list[InputPart] | InputPart | None = None  # a hosted tool's is one part
+    input: str | None = None
+    output: str | list[InputPart] | InputPart | None = None
+    execution: str | None = None
+    tools: list[ResponsesTool] | None = None
 
     @property
     def referred_id(self) -> str | None:
@@ -92,29 +148,59 @@ class InputItem(Markable, frozen=True):
     @property
     def parts(self) -> tuple[str, list[InputPart]]:
         """The item's content parts, and the name of the field that they are in."""
-        name = "output" if self.type == "function_call_output" else "content"
+        name = "output" if self.type in RESULT_KINDS else "content"
         name = "summary" if self.type == "reasoning" and not self.content else name
         if isinstance(given := getattr(self, name), InputPart):
             return name, [given]
         return name, [InputPart(text=given)] if isinstance(given, str) else given or []
 
-    def item(self, path: str) -> Item:
-        if self.type == "function_call":
-            arguments = required(self.arguments, f"{path}.arguments")
-            text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-            return Item("function_call", [text], self._call_id(path), required(self.name, f"{path}.name"))
-        if self.type == "item_reference":
-            required(self.id, f"{path}.id")
-        if self.type not in (None, "message", "reasoning", "function_call_output"):
-            raise not_text(f"{path}.type", self.type)
+    def item(self, path: str) -> Item | None:
+        """The item, or `None` if it records what another provider did, such as a call of a hosted tool."""
+        tools, is_by_client = self.tools or [], self.call_id and self.execution != "server"
+        match self.type:
+            case "item_reference":
+                required(self.id, f"{path}.id")
+            case "compaction_trigger" | "configuration_update":
+                raise unsupported(f"{path}.type", f"The item {self.type!r} at '{path}'")
+            case "function_call" | "custom_tool_call":
+                return self._call(required(self.name, f"{path}.name"), path)
+            case "tool_search_call" if is_by_client:
+                return self._call(TOOL_SEARCH, path)
+            case "tool_search_output" if is_by_client:
+                return Item("tool_search_output", [], self._call_id(path), tools=tools)
+            case "tool_search_output" | "additional_tools":
+                return Item("additional_tools", [], tools=tools)
+            case (
+                None
+                | "message"
+                | "agent_message"
+                | "reasoning"
+                | "function_call_output"
+                | "custom_tool_call_output"
+            ):
+                return self._with_texts(path)
+        return None
+
+    def _call(self, name: str, path: str) -> Item:
+        field = "input" if self.type == "custom_tool_call" else "arguments"
+        given = required(getattr(self, field), f"{path}.{field}")
+        text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
+        return Item(
+            cast(CallKind, self.type), [text], self._call_id(path), name, namespace=self.namespace or ""
+        )
+
+    def _with_texts(self, path: str) -> Item:
         name, parts = self.parts
         texts = [part.content(f"{path}.{name}[{number}]") for number, part in enumerate(parts)]
         if self.type == "reasoning":
             return Item("reasoning", texts)
         required(getattr(self, name), f"{path}.{name}")
-        if self.type == "function_call_output":
-            return Item("function_call_output", texts, self._call_id(path))
-        return Item(required(self.role, f"{path}.role"), texts or [""])
+        # A tool's output that answers no call, and another agent's message, come to the model as the user's.
+        if self.type in RESULT_KINDS and (self.call_id or not self.name):
+            return Item(cast(ResultKind, self.type), texts, self._call_id(path))
+        return Item(
+            required(self.role, f"{path}.role") if self.type in (None, "message") else "user", texts or [""]
+        )
 
     def _call_id(self, path: str) -> str:
         return required(self.call_id, f"{path}.call_id")

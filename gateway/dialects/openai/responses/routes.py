@@ -11,6 +11,7 @@ from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.openai.responses.answer import Answer
 from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
 from saltgate.gateway.dialects.openai.responses.storage import Storage
+from saltgate.gateway.dialects.shared import saltgate_note
 from saltgate.gateway.errors import invalid, unsupported
 from saltgate.gateway.http.access import NEEDS_DATABASE, TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
@@ -56,8 +57,8 @@ async def count_input_tokens(
     call = ResponsesCall.parse(data)
     conversation, _ = call.conversation(await Storage(services, request.auth.tenant.id).earlier(call))
     with _blaming_input():
-        tokens = await services.models.count_tokens(request.auth, call.model, conversation)
-    return {"object": "response.input_tokens", "input_tokens": tokens}
+        tokens = await services.models.count_tokens(request.auth, call.model, conversation, call.omissions)
+    return {"object": "response.input_tokens", "input_tokens": tokens} | saltgate_note(call.omissions)
 
 
 @get("/{response_id:str}", opt=NEEDS_DATABASE)

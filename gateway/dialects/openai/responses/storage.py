@@ -105,7 +105,7 @@ class Storage:
                 known |= {item.id: item for item in await self._items_beside(item_id)}
             if item_id not in known:
                 raise _not_found("item", item_id, f"input[{index}].id")
-            if (size := size + sum(map(len, known[item_id].texts))) > MAX_BODY_BYTES:
+            if (size := size + len(msgspec.json.encode(known[item_id]))) > MAX_BODY_BYTES:
                 message = f"The items that 'input' refers to are over {MAX_BODY_BYTES >> 20} MiB."
                 raise invalid("input", message)
         return Earlier(items, known)

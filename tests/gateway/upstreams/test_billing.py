@@ -9,7 +9,7 @@ import pytest
 
 from harness.programs import free_port, wait_for, write_certificate
 from tests.support.server import MODEL, Server, code_of, events_of, serve_upstream
-from tests.support.upstream import Unframed, Whole, like_vllm, running_upstream
+from tests.support.upstream import Unframed, Whole, billed, like_vllm, running_upstream
 
 COUNTED = "with a tokenizer"
 
@@ -35,12 +35,6 @@ def gateway(_upstream, tiny_model, tmp_path_factory):
 @pytest.fixture
 def tenant(gateway, upstream):
     return gateway.new_tenant()
-
-
-def billed(tenant):
-    [record] = wait_for(tenant.records)
-    tokens = record["tokens"]
-    return record["status"], tokens["uncached"], tokens["cache_read"], tokens["output"], record["estimated"]
 
 
 def test_no_engine_starts_and_the_context_length_is_the_upstreams(gateway, tenant):
@@ -73,8 +67,6 @@ def test_what_the_upstream_is_sent(gateway, tenant, upstream):
         "top_k": 5,
         "logit_bias": {"7": 1},
         "stop": ["x"],
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
         "stream": True,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
@@ -83,6 +75,10 @@ def test_what_the_upstream_is_sent(gateway, tenant, upstream):
         parent["traceparent"],
     )
     assert "cookie" not in chat.headers
+    assert (chat.headers["x-request-id"], chat.headers["user-agent"][:9]) == (
+        tenant.records()[-1]["id"],
+        "saltgate/",
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -241,11 +237,11 @@ def broken_chunk(call):
         cut_off,
         broken_chunk,
         lambda _: [],
-        lambda call: [call.piece("a"), {"error": {"message": "on a private prompt"}}],
+        lambda call: [call.piece("a"), {"error": {"message": "on A private question, it failed"}}],
         lambda call: [call.piece("a"), b"data: {private\n\n"],
         lambda call: [call.piece("a", "abort")],
         lambda call: [call.piece("a") | {"usage": call.usage(-1)}],
-        lambda _: Whole(500, {"message": "on a private prompt"}),
+        lambda _: Whole(500, {"message": "on 'private'"}),
         lambda _: Whole(401, {}),
         lambda _: Whole(307, {}),
     ],
@@ -253,7 +249,7 @@ def broken_chunk(call):
 )
 def test_a_failure_raises_in_the_sdk_costs_nothing_and_leaves_its_key_free(gateway, tenant, upstream, script):
     upstream.script, key = script, {"idempotency-key": "k"}
-    chat = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    chat = {"model": MODEL, "messages": [{"role": "user", "content": "A private question"}], "max_tokens": 4}
     with pytest.raises(openai.APIError, match="costs nothing"):
         list(tenant.sdk.chat.completions.create(**chat, stream=True, extra_headers=key))
     assert billed(tenant) == ("failed", 0, 0, 0, False)
@@ -299,7 +295,12 @@ def test_where_its_context_might_not_hold_that_the_stream_is_cut_instead(gateway
 
 def test_a_prompt_that_is_abandoned_is_free_but_counts_against_the_rate(gateway, upstream):
     tenant, done = gateway.new_tenant(limits={"tokens_per_minute": 100}), threading.Event()
-    upstream.script = lambda call: (event for event in like_vllm(call) if done.wait(60))
+
+    def script(call):
+        yield call.piece("")
+        done.wait(60)
+
+    upstream.script = script
     with tenant.stream("/chat/completions", messages=[{"role": "user", "content": "x" * 100}]):
         pass
     assert billed(tenant) == ("cancelled", 0, 0, 0, False)
@@ -377,8 +378,11 @@ def test_another_saltgate_as_the_upstream_bills_the_same(server, tmp_path):
 
 def test_an_upstream_sells_no_leases(gateway, upstream):
     tenant = gateway.new_tenant(price={"implicit_ttl": "5m"})
-    for fields in ({"cache_control": {"type": "ephemeral"}}, {"prompt_cache_options": {"prewarm": True}}):
-        assert code_of(tenant.chat(**fields)) == (400, "unsupported_parameter")
+    assert code_of(tenant.chat(prompt_cache_options={"prewarm": True})) == (400, "unsupported_parameter")
+    for path in ("/chat/completions", "/messages"):
+        body = {"model": MODEL, "messages": [{"role": "user", "content": "a" * 100}], "max_tokens": 1}
+        report = tenant.post(path, json=body | {"cache_control": {"type": "ephemeral"}}).json()["saltgate"]
+        assert (report["cache"]["miss"]["reason"], report["cost"]) == ("declined", "0.000105")
     reply = tenant.chat(messages=[{"role": "user", "content": "a" * 100}], prompt_cache_key="k").json()
     assert reply["usage"]["prompt_tokens_details"]["cache_write_tokens"] == 0
     assert tenant.get("/account/cache").json()["data"] == []

@@ -1,0 +1,95 @@
+"""Watches one upstream: whether it is up, and what server it is."""
+
+import asyncio
+from contextlib import suppress
+
+import aiohttp
+import structlog
+
+from saltgate.billing.core.outage import Outage
+from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+from saltgate.gateway.backends.upstream.config import UpstreamConfig
+from saltgate.gateway.backends.upstream.kinds import KINDS
+from saltgate.gateway.backends.upstream.probe import Listing, Probe, assumed_profile, list_models
+from saltgate.gateway.backends.upstream.profile import ServerProfile
+
+_LISTING_SECONDS = 2.0
+_PROBE_AGAIN_SECONDS = 30
+_MOST_WAIT_SECONDS = 20
+
+_log = structlog.get_logger()
+
+
+class UpstreamMonitor:
+    """Lists the server's models every few seconds, and probes it whenever it may be another server."""
+
+    def __init__(self, name: str, config: UpstreamConfig, client: UpstreamClient) -> None:
+        self.is_up = False
+        self.context = config.max_model_len
+        self.profile = assumed_profile(config, KINDS[config.kind or "other"])
+        self._name = name
+        self._config = config
+        self._client = client
+        self._listing: Listing | None = None
+        self._probing: asyncio.Task[None] | None = None
+        self._is_known = asyncio.Event()  # as well as it will be for now
+
+    async def best_profile(self) -> ServerProfile:
+        """Waits a while for a probe that is under way."""
+        if not self._is_known.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_known.wait(), _MOST_WAIT_SECONDS)
+        return self.profile
+
+    async def run(self) -> None:
+        outage = Outage(f"the upstream {self._name}")
+        try:
+            while True:
+                try:
+                    self._note(await list_models(self._client, self._config))
+                    outage.end()
+                except EXCHANGE_ERRORS as error:
+                    outage.begin(cause_of(error))
+                    self._is_known.set()
+                    if isinstance(error, aiohttp.ClientConnectorError):
+                        self._listing = None
+                self.is_up = not outage
+                await asyncio.sleep(_LISTING_SECONDS)
+        finally:
+            if self._probing:
+                self._probing.cancel()
+
+    def _note(self, listing: Listing) -> None:
+        before, self._listing, model = self._listing, listing, self._config.model
+        if not listing.names and before:
+            self._listing = before  # one odd answer from a proxy says nothing of the server
+            return
+        self.context = listing.context
+        # Only a warning, since some servers answer to any name.
+        if listing.names and not listing.has_the_model and (not before or before.names != listing.names):
+            _log.warning(
+                "the upstream does not list its model; set `model` in saltgate.toml to one that it lists",
+                upstream=self._name,
+                model=model,
+                listed=listing.names[:20],
+            )
+        if not before or before.kind is not listing.kind:
+            if self._probing:
+                self._probing.cancel()
+            if listing.kind is not self.profile.kind:
+                self.profile = assumed_profile(self._config, listing.kind)
+                self._is_known.clear()
+            self._probing = asyncio.create_task(self._probe(listing))
+
+    async def _probe(self, listing: Listing) -> None:
+        outage = Outage(f"probing the upstream {self._name}")
+        while True:
+            try:
+                self.profile = await Probe(self._client, self._config, listing).run()
+            except EXCHANGE_ERRORS as error:
+                outage.begin(cause_of(error))
+                self._is_known.set()
+            else:
+                _log.info("upstream probed", upstream=self._name, found=self.profile.description)
+                return self._is_known.set()
+            await asyncio.sleep(min(_LISTING_SECONDS + outage.seconds, _PROBE_AGAIN_SECONDS))

@@ -1,0 +1,53 @@
+"""A hash of what a request means, so that a retry may differ in its layout and in whether it streams.
+
+Receipts store it, so a request must keep its fingerprint from one release to the next. A new field therefore
+counts only where it is set, and one that an earlier release took and ignored does not count at all.
+"""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.prompts import Conversation, Prompt
+
+_REQUEST_FIELDS = ("route", "model", "caching", "fits_context", "tier")
+_CHAT_FIELDS = ("messages", "tools", "tool_choice", "thinking", "continues")
+_ANSWER_FIELDS = ("schema", "param", "is_exact", "description")
+_UNSET_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def fingerprint_of(request: InferenceRequest) -> bytes:
+    sampling = msgspec.to_builtins(replace(request.sampling, reasoning_budget=None), str_keys=True)
+    binding = {name: one.value for name, one in request.omissions.extra_fields.items() if one.is_binding}
+    meaning = _part_of(request, _REQUEST_FIELDS) | {
+        "prompts": [_meaning_of(prompt) for prompt in request.prompts],
+        "sampling": sampling if request.caching.prewarm else _UNSET_PENALTIES | sampling,
+        **_where_set(may_truncate=request.may_truncate, extra_fields=binding),
+    }
+    return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(meaning), order="sorted")).digest()
+
+
+def _meaning_of(prompt: Prompt) -> object:
+    if not isinstance(prompt, Conversation):
+        return prompt
+    markers = [
+        {"place": one.position and prompt.position_in_chat(one.position), "ttl": one.ttl, "param": one.param}
+        for one in prompt.markers
+    ]
+    options = {name: value for name, value in prompt.template_options.items() if name != "enable_thinking"}
+    chat, answer = (
+        _part_of(prompt.chat, _CHAT_FIELDS),
+        prompt.answer and _part_of(prompt.answer, _ANSWER_FIELDS),
+    )
+    return chat | {"answer": answer, "markers": markers} | _where_set(template_options=options)
+
+
+def _part_of(whole: object, names: tuple[str, ...]) -> Json:
+    return {name: getattr(whole, name) for name in names}
+
+
+def _where_set(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}

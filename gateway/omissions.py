@@ -1,0 +1,65 @@
+"""What a request is served without, gathered from parsing to execution so that its reply can name it all."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from saltgate.engine.ignored import Ignored
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.errors import unsupported
+
+MOST_NAMED = 64
+
+_INDEX = re.compile(r"\[\d+\]")
+_LONGEST_PARAM = 200
+_AND_MORE = Ignored("", f"Only the first {MOST_NAMED} are named.")
+
+
+class ExtraField(NamedTuple):
+    """A request's field that Saltgate lacks. If it `is_binding`, it changes the reply or the bill."""
+
+    param: str
+    value: Any
+    is_binding: bool
+
+
+class Omissions:
+    """`extra_fields` are by name, and wait until the backend is known, since an upstream may take them."""
+
+    def __init__(self) -> None:
+        self.extra_fields: dict[str, ExtraField] = {}
+        self._named: dict[tuple[str, str], Ignored] = {}
+
+    @property
+    def ignored(self) -> list[Ignored]:
+        return list(self._named.values())
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._named) > MOST_NAMED
+
+    def add(self, param: str, reason: str) -> None:
+        """Names a part of the request. Of those that differ only in an index, the first stands for all."""
+        if (
+            not self.is_full
+            and (key := (_INDEX.sub("", param := param[:_LONGEST_PARAM]), reason)) not in self._named
+        ):
+            self._named[key] = Ignored(param, reason) if len(self._named) < MOST_NAMED else _AND_MORE
+
+    def add_all(self, ignored: Iterable[Ignored]) -> None:
+        for one in ignored:
+            self.add(one.param, one.reason)
+
+    def add_unknown(self, field: ExtraField) -> None:
+        """Refuses a field that is binding, and names any other that asks for something."""
+        if field.is_binding:
+            raise unsupported(field.param)
+        if field.value not in (None, "", [], {}):
+            self.add(field.param, "This field has no effect here.")
+
+    def fields_to_pass(self, names: Collection[str]) -> Json:
+        """The extra fields that have one of the `names`. Each other is refused or named."""
+        for name, field in self.extra_fields.items():
+            if name not in names:
+                self.add_unknown(field)
+        return {name: field.value for name, field in self.extra_fields.items() if name in names}
