@@ -4,7 +4,7 @@ PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/cpu/native/*)
 
-.PHONY: run test setup lint lock
+.PHONY: run test setup clients lint lock
 
 run: $(VENV)/.installed
 	@exec $(VENV)/bin/saltgate serve $(ARGS)
@@ -13,6 +13,9 @@ test: setup
 	$(VENV)/bin/pytest --numprocesses auto $(ARGS)
 
 setup: $(VENV)/.installed-for-tests
+
+# The coding agents and the SDK from npm that some tests run.
+clients: $(VENV)/clients/.installed
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -28,6 +31,11 @@ lock: setup
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Saltgate needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/clients/.installed: tests/clients/package.json | $(VENV)/bin/pip
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock --loglevel error
+	@touch $@
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	$(INSTALL) .

@@ -107,19 +107,41 @@ def write_reciter(
 
     Those in `control` are control tokens.
     """
-    chain = [ord(":"), *range(VOCAB_SIZE, VOCAB_SIZE + len(script)), END]  # the template ends with a colon
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-    settings: dict[str, Any] = {"vocab_size": 320, "max_position_embeddings": CONTEXT, "eos_token_id": END}
+    return write_scripted(
+        folder, {":": script}, template or TEMPLATE.replace("<|turn|>assistant:", ":"), control
+    )
+
+
+def write_scripted(
+    folder: Path,
+    scripts: dict[str, list[str]],
+    template: str,
+    control: tuple[str, ...] = (),
+    context: int = CONTEXT,
+) -> Path:
+    """A model that recites one of several `scripts`: the one whose key is its prompt's last character."""
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "head_dim": 16,
+    }
+    settings: dict[str, Any] = {"vocab_size": 320, "max_position_embeddings": context, "eos_token_id": END}
     model = LlamaForCausalLM(LlamaConfig(**sizes | settings))
     for parameter in model.parameters():
         parameter.data.fill_(1 if parameter.dim() == 1 else 0)  # so the layer passes the embedding through
-    for place, (token, successor) in enumerate(pairwise(chain)):
+    tokens = [token for script in scripts.values() for token in script]
+    chains = [
+        [ord(key), *(VOCAB_SIZE + tokens.index(one) for one in own), END] for key, own in scripts.items()
+    ]
+    for place, (token, successor) in enumerate(pair for chain in chains for pair in pairwise(chain)):
         model.model.embed_tokens.weight.data[token, place] = 1
         model.lm_head.weight.data[successor, place] = 10
     model.save_pretrained(folder)
-    write_tokenizer(folder, template=template or TEMPLATE.replace("<|turn|>assistant:", ":"))
+    write_tokenizer(folder, template=template)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(script)
+    tokenizer.add_tokens(tokens)
     tokenizer.add_special_tokens(list(control))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

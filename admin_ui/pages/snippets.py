@@ -8,6 +8,7 @@ from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.visit import Page, Visit, view
 
 _QUESTION = "Why is the sea salty?"
+_LEAST_CONTEXT_FOR_AGENTS = 32_000
 
 
 class Snippet(NamedTuple):
@@ -22,7 +23,8 @@ async def show_snippets(visit: Visit) -> Page:
     models = visit.models_for(tenant) if (tenant := visit.signed_in.tenant) else visit.gateway.models
     model = visit.chosen("model", models) or next(iter(models), None)
     origin = visit.browser.origin
-    snippets = _snippets(origin, model) if model else []
+    contexts = {one.name: one.context_tokens for one in visit.gateway.health().models}
+    snippets = [*_snippets(origin, model), *agent_snippets(origin, model, contexts[model])] if model else []
     return visit.show("snippets.html", models=models, origin=origin, snippets=snippets)
 
 
@@ -95,3 +97,43 @@ print(reply["output"]["message"]["content"][0]["text"])""",
   -d {shlex.quote(body)}""",
         ),
     ]
+
+
+def agent_snippets(origin: str, model: str, context: int | None) -> list[Snippet]:
+    """A command that starts each coding agent. It is told the `context`, so that it compacts in time."""
+    needs = f"An agent's own prompt takes up to 15,000 tokens, and this model's context has {context or 0:,}."
+    note = needs if context and context < _LEAST_CONTEXT_FOR_AGENTS else ""
+    return [
+        Snippet(title, " \\\n  ".join(command(origin, model, context)), note)
+        for title, command in (("Codex CLI", _codex), ("Claude Code", _claude_code), ("opencode", _opencode))
+    ]
+
+
+def _codex(origin: str, model: str, context: int | None) -> list[str]:
+    provider = f'{{name="Saltgate", base_url={json.dumps(f"{origin}/v1")}, env_key="SALTGATE_API_KEY"}}'
+    return [
+        f"codex --model {shlex.quote(model)} -c model_provider=saltgate",
+        f"-c {shlex.quote(f'model_providers.saltgate={provider}')}",
+        *([f"-c model_context_window={context}"] if context else []),
+    ]
+
+
+def _claude_code(origin: str, model: str, context: int | None) -> list[str]:
+    return [
+        f'ANTHROPIC_BASE_URL={shlex.quote(origin)} ANTHROPIC_AUTH_TOKEN="$SALTGATE_API_KEY"',
+        f"ANTHROPIC_MODEL={shlex.quote(model)}",
+        *(f"ANTHROPIC_DEFAULT_{size}_MODEL={shlex.quote(model)}" for size in ("OPUS", "SONNET", "HAIKU")),
+        *([f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={context}"] if context else []),
+        "claude",
+    ]
+
+
+def _opencode(origin: str, model: str, context: int | None) -> list[str]:
+    limit = {"limit": {"context": context, "output": min(context // 4, 32_000)}} if context else {}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{origin}/v1", "apiKey": "{env:SALTGATE_API_KEY}"},
+        "models": {model: limit},
+    }
+    config = json.dumps({"model": f"saltgate/{model}", "provider": {"saltgate": provider}}, indent=2)
+    return [f"OPENCODE_CONFIG_CONTENT={shlex.quote(config)}", "opencode"]
