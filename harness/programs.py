@@ -1,7 +1,8 @@
-"""Throw-away PostgreSQL, PgBouncer and Redis servers on loopback."""
+"""Throw-away PostgreSQL, PgBouncer, Redis and llama.cpp servers on loopback."""
 
 import os
 import pwd
+import shlex
 import shutil
 import signal
 import socket
@@ -15,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import httpx
 import redis
 
 T = TypeVar("T")
@@ -212,3 +214,30 @@ def running_redis(*options: str) -> Iterator[Redis]:
             yield server
         finally:
             server.stop()
+
+
+def llama_server_program() -> str | None:
+    return shutil.which("llama-server")
+
+
+@contextmanager
+def running_llama_server(model: Path, *options: str) -> Iterator[str]:
+    """Its base URL, once it has loaded the GGUF file `model`."""
+    program, port = llama_server_program() or sys.exit("llama.cpp is not installed"), free_port()
+    command = [program, "--model", str(model), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    command += ["--no-webui", "--threads", "1", *options]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            wait_for(lambda: process.poll() is not None or _is_healthy(url))
+            assert process.poll() is None, f"this failed: {shlex.join(command)}"
+            yield f"{url}/v1"
+        finally:
+            process.kill()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
