@@ -21,7 +21,6 @@ from saltgate.billing.users.schemas import User
 from saltgate.gateway.admin import cache, documents, exports
 from saltgate.gateway.callers import check_standing
 from saltgate.gateway.dialects.openai.chat import ChatCall
-from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
 from saltgate.gateway.dialects.openai.response import respond
 from saltgate.gateway.errors import database_unavailable
 from saltgate.gateway.http.access import NEEDS_DATABASE, NOTES_REFUSALS, PUBLIC
@@ -131,7 +130,7 @@ class _Gateway:
         call = ChatCall.parse(parse_object(body))
         asked = replace(call.to_request(), route=request.scope["path_template"])
         reply = await self._services.inference.start(Origin(caller, None, {}), asked)
-        return respond(call, ChatChoices(logprobs=call.logprobs, custom_tools=call.custom_tools), reply)
+        return respond(call, call.choices(), reply)
 
     def _model_health(self) -> Iterator[ModelHealth]:
         for name, backend in self._services.backends.items():

@@ -12,7 +12,7 @@ MOST_NAMED = 64
 
 _INDEX = re.compile(r"\[\d+\]")
 _LONGEST_PARAM = 200
-_AND_MORE = Ignored("", f"Only the first {MOST_NAMED} are named.")
+_MOST_ATTEMPTS = 20_000
 
 
 class ExtraField(NamedTuple):
@@ -29,6 +29,7 @@ class Omissions:
     def __init__(self) -> None:
         self.extra_fields: dict[str, ExtraField] = {}
         self._named: dict[tuple[str, str], Ignored] = {}
+        self._attempts = 0
 
     @property
     def ignored(self) -> list[Ignored]:
@@ -36,15 +37,15 @@ class Omissions:
 
     @property
     def is_full(self) -> bool:
-        return len(self._named) > MOST_NAMED
+        """Whether no more is named. Repeats count too, or a body of them would hold the worker up."""
+        return len(self._named) == MOST_NAMED or self._attempts > _MOST_ATTEMPTS
 
     def add(self, param: str, reason: str) -> None:
         """Names a part of the request. Of those that differ only in an index, the first stands for all."""
-        if (
-            not self.is_full
-            and (key := (_INDEX.sub("", param := param[:_LONGEST_PARAM]), reason)) not in self._named
-        ):
-            self._named[key] = Ignored(param, reason) if len(self._named) < MOST_NAMED else _AND_MORE
+        if not self.is_full:
+            self._attempts += 1
+            param = param[:_LONGEST_PARAM]
+            self._named.setdefault((_INDEX.sub("", param), reason), Ignored(param, reason))
 
     def add_all(self, ignored: Iterable[Ignored]) -> None:
         for one in ignored:
@@ -54,7 +55,9 @@ class Omissions:
         """Refuses a field that is binding, and names any other that asks for something."""
         if field.is_binding:
             raise unsupported(field.param)
-        if field.value not in (None, "", [], {}):
+        if field.value in (None, "", [], {}):
+            self._attempts += 1
+        else:
             self.add(field.param, "This field has no effect here.")
 
     def fields_to_pass(self, names: Collection[str]) -> Json:
@@ -62,4 +65,5 @@ class Omissions:
         for name, field in self.extra_fields.items():
             if name not in names:
                 self.add_unknown(field)
-        return {name: field.value for name, field in self.extra_fields.items() if name in names}
+        given = self.extra_fields.items()
+        return {name: field.value for name, field in given if name in names and field.value is not None}

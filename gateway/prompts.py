@@ -41,10 +41,6 @@ class ConversationMessage(Struct):
     call_id: str | None = None
     parts: list[MessagePart] = []
 
-    @property
-    def has_calls(self) -> bool:
-        return any(isinstance(part, CallPart) for part in self.parts)
-
     def flattened(self, part_count: int | None = None) -> Json:
         """The message, or its first `part_count` parts, as chat templates take it."""
         texts, reasoning, calls = [], [], []
@@ -98,7 +94,8 @@ class Conversation(Struct, frozen=True, dict=True):
     continues: bool = False
     effort: Effort | None = None
     template_options: Json = {}
-    loaded_tools: Collection[str] = ()
+    budget_param: str = ""
+    unlisted_tools: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if (count := len(self.markers)) > MAX_MARKERS:
@@ -117,7 +114,8 @@ class Conversation(Struct, frozen=True, dict=True):
             continues=self.continues,
             effort=self.effort,
             template_options=self.template_options,
-            loaded_tools=self.loaded_tools,
+            budget_param=self.budget_param,
+            unlisted_tools=self.unlisted_tools,
         )
 
     def position_in_chat(self, position: PartPosition | ToolPosition) -> MessagePosition | ToolPosition:

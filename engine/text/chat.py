@@ -51,6 +51,7 @@ class JsonAnswer:
     is_exact: bool = True
     description: str | None = None
     is_called_strict: bool = False
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ class Chat:
 
     If it `continues`, the reply goes on from the last message, which is the assistant's.
     `thinking` turns a model's reasoning on or off and `effort` says how much is wanted, where its template
-    has such switches. `template_options` are further variables for the template. The `loaded_tools` are
-    declared in a message, so that loading one leaves the prompt's beginning as it was.
+    has such switches. `template_options` are further variables for the template. `budget_param` is the field
+    that gave a budget for reasoning, if any did. The `unlisted_tools` are declared by the message that loads
+    them, so the prompt's beginning stays as it was.
     """
 
     messages: Sequence[Message]
@@ -80,12 +82,13 @@ class Chat:
     continues: bool = False
     effort: Effort | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
-    loaded_tools: Collection[str] = ()
+    budget_param: str = ""
+    unlisted_tools: Collection[str] = ()
 
     @property
     def listed_tools(self) -> Sequence[Tool]:
         """Those that the prompt begins with. It needs at least one, to say how tools are called."""
-        return [tool for tool in self.tools if tool.name not in self.loaded_tools] or self.tools
+        return [tool for tool in self.tools if tool.name not in self.unlisted_tools] or self.tools
 
     @property
     def callable_tools(self) -> list[Tool]:

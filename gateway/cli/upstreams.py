@@ -1,12 +1,14 @@
 """The settings of upstreams, from flags and from the tables of saltgate.toml."""
 
 from collections.abc import Sequence
+from typing import get_args
 from urllib.parse import urlsplit
 
 import click
 from msgspec.structs import replace
 
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
+from saltgate.gateway.backends.upstream.config import Isolation, UpstreamConfig
+from saltgate.gateway.backends.upstream.kinds import KindName
 from saltgate.gateway.cli.model_tables import checked_aliases
 from saltgate.gateway.cli.settings import config_path, in_file
 from saltgate.gateway.errors import ApiError
@@ -60,7 +62,10 @@ def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
     try:
         config = validated(UpstreamConfig, {"model": name} | fields | ({"url": url} if url else {}))
     except ApiError as error:
-        raise click.ClickException(f"{what}: {error}") from error
+        words = get_args({"kind": KindName, "cache_isolation": Isolation}.get(str(error.param)))
+        raise click.ClickException(
+            f"{what}: {error}" + (f" It takes {', '.join(words)}." if words else "")
+        ) from error
     base = checked_http_url(config.url, f"the URL of {what}")
     parts = urlsplit(base)
     if "@" in parts.netloc:

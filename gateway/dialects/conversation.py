@@ -31,11 +31,10 @@ class ConversationBuilder:
         self._open: ConversationMessage | None = None
         self._marked_parts = 0  # of the last message, those that a marker would cover
         self._called: dict[str, str] = {}  # each call's tool, by the call's id
+        self._has_turns = False  # besides the system's
         self._awaits_results = False  # the last message has calls
         self._markers: dict[PartPosition | ToolPosition | None, CacheMarker] = {}
-        self._unshown: tuple[int, ApiError] | None = (
-            None  # the last message with such content, and its refusal
-        )
+        self._unshown: tuple[int, str, str] | None = None  # the last such content's message, field and type
 
     @property
     def last_role(self) -> str | None:
@@ -81,11 +80,11 @@ class ConversationBuilder:
         if (role := self._open.role if self._open else self._turn[0]) != "assistant":
             self.add_text(note_in_place_of(kind))
         if role not in ("assistant", "tool"):
-            self._unshown = len(self._messages) - 1, _not_text(param, kind)
+            self._unshown = len(self._messages) - 1, param, kind
 
     def load_tool(self, name: str, param: str) -> None:
         """Makes a tool available from here on, as a search for tools does."""
-        if not self._messages:
+        if not self._has_turns and self.tools.is_found(name):
             return  # it is listed with the others
         if text := self.tools.load(name):
             self.add_text(text)
@@ -130,9 +129,9 @@ class ConversationBuilder:
             message = f"The last of '{param}' is the assistant's, and cannot be continued with {problem}."
             raise invalid(param, message)
         if self._unshown:
-            index, refusal = self._unshown
+            index, *content = self._unshown
             if all(one.role != "assistant" for one in self._messages[index : -1 if continues else None]):
-                raise refusal
+                raise _not_text(*content)
         return Conversation(
             self._messages,
             list(self._markers.values()),
@@ -143,11 +142,13 @@ class ConversationBuilder:
             continues=continues,
             effort=reasoning.effort,
             template_options=reasoning.template_options,
-            loaded_tools=self.tools.loaded,
+            budget_param=reasoning.budget_param,
+            unlisted_tools=self.tools.unlisted,
         )
 
     def _begin(self, message: ConversationMessage) -> ConversationMessage:
         self._messages.append(message)
+        self._has_turns |= message.role != "system"
         self._open, self._marked_parts, self._awaits_results = message, 0, False
         return message
 

@@ -60,6 +60,8 @@ class Body(Struct, frozen=True, kw_only=True, dict=True):
 class StructuredOutputs(Struct, frozen=True):
     """vLLM's constraints on a reply. The `guided_` fields are their older names."""
 
+    HAS_SETTINGS: ClassVar[bool] = True
+
     json: Json | str | None = None
     regex: str | None = None
     choice: _Choices | None = None

@@ -9,7 +9,7 @@ from saltgate.engine.text.chat import Effort, Json
 from saltgate.gateway.dialects.fields import SamplingFields
 from saltgate.gateway.validation import validated
 
-EffortLevel = Annotated[str, Meta(min_length=1, max_length=32)]
+EffortLevel = Annotated[str, Meta(pattern=r"^[\w.-]{1,32}$")]
 _Budget = Annotated[int, Meta(ge=-1, le=LARGEST_COUNT)]  # -1 is no limit
 
 
@@ -39,6 +39,7 @@ class ReasoningSettings(NamedTuple):
     thinking: bool | None = None
     effort: Effort | None = None
     template_options: Json = {}  # noqa: RUF012
+    budget_param: str = ""
 
 
 class ReasoningFields(SamplingFields, frozen=True, kw_only=True):
@@ -49,7 +50,7 @@ class ReasoningFields(SamplingFields, frozen=True, kw_only=True):
     chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=64)] = field(default_factory=dict)
 
     def sampling(self, **translated: Any) -> SamplingParams:
-        return super().sampling(reasoning_budget=self._budget(), **translated)
+        return super().sampling(reasoning_budget=self._budget()[1], **translated)
 
     def reasoning_settings(self) -> ReasoningSettings:
         """The template's own switch outranks the others, and any effort but "none" turns reasoning on."""
@@ -64,11 +65,15 @@ class ReasoningFields(SamplingFields, frozen=True, kw_only=True):
             switch = validated(_TemplateSwitch, options, strict=False, at="chat_template_kwargs")
             if switch.enable_thinking is not None:
                 thinking = options["enable_thinking"] = switch.enable_thinking
-        return ReasoningSettings(thinking, effort, options)
+        return ReasoningSettings(thinking, effort, options, self._budget()[0])
 
-    def _budget(self) -> int | None:
-        given = self.thinking.budget_tokens if self.thinking else None
-        for budget in (self.thinking_token_budget, given, self.reasoning.max_tokens):
+    def _budget(self) -> tuple[str, int | None]:
+        """The field that has one, and its tokens."""
+        for param, budget in (
+            ("thinking_token_budget", self.thinking_token_budget),
+            ("thinking.budget_tokens", self.thinking.budget_tokens if self.thinking else None),
+            ("reasoning.max_tokens", self.reasoning.max_tokens),
+        ):
             if budget is not None:
-                return None if budget < 0 else budget
-        return None
+                return param, None if budget < 0 else budget
+        return "", None

@@ -31,10 +31,13 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "json_schema": (),
     "regex": (),
     "ebnf": (),
+    "structural_tag": (),
     # What a provider would run or keep
     "web_search_options": (),
     "container": (),
     "conversation": (),
+    "thread": (),
+    "compaction": (),
     "background": (False,),
     "guardrailConfig": ({},),
     "promptVariables": ({},),
@@ -55,6 +58,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # Billing
     "service_tier": ("auto",),
     "serviceTier": (),
+    "billing_policy": ({},),
     "speed": ("standard",),
     "performanceConfig": ({}, {"latency": "standard"}),
     "inference_geo": ("global",),
@@ -143,7 +147,7 @@ def _known(value: Any, shape: _Shape, omissions: Omissions, path: str) -> Any:
     if not value.keys() <= shape.names and (shape.has_settings or not omissions.is_full):
         for field in _unknown_fields(value, shape, path).values():
             omissions.add_unknown(field)
-    return _with_known_inner(value, shape, omissions, path)
+    return value if shape.inner.keys().isdisjoint(value) else _with_known_inner(value, shape, omissions, path)
 
 
 def _with_known_inner(value: Mapping[str, Any], shape: _Shape, omissions: Omissions, path: str) -> Json:
@@ -155,13 +159,13 @@ def _with_known_inner(value: Mapping[str, Any], shape: _Shape, omissions: Omissi
 
 
 def _unknown_fields(value: Mapping[str, Any], shape: _Shape, path: str) -> dict[str, ExtraField]:
-    """Those that ask for something. Every binding one is among them, however many others there are."""
+    """Every binding one is among them, however many others there are, unless its value is neutral."""
     neutral = _NEUTRAL_VALUES if shape.has_settings else {}
     names = [*sorted(neutral.keys() & value.keys()), *islice(value, len(shape.names) + _MOST_UNKNOWN_FIELDS)]
     return {
         name: ExtraField(_joined(path, name), value[name], is_binding=name in neutral)
         for name in names
-        if name not in shape.names and value[name] not in (None, *neutral.get(name, ()))
+        if name not in shape.names and not (name in neutral and value[name] in (None, *neutral[name]))
     }
 
 

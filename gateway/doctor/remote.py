@@ -8,6 +8,7 @@ from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
 from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.backends.upstream.config import UpstreamConfig
+from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.store import run_job
@@ -72,13 +73,16 @@ async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
     """Lists its models and probes it, as a worker does."""
     # Every command loads this module, and aiohttp takes memory.
     from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
-    from saltgate.gateway.backends.upstream.probe import Probe, list_models
+    from saltgate.gateway.backends.upstream.listing import list_models
+    from saltgate.gateway.backends.upstream.probe import Probe
 
     async with UpstreamClient(config) as client:
         try:
             listing = await list_models(client, config)
         except EXCHANGE_ERRORS as error:
             return Finding("FAIL", subject, f"cannot reach {config.url}: {cause_of(error)}")
+        if listing.problem:
+            return Finding("FAIL", subject, f"{config.url}: {listing.problem}")
         if not listing.names:
             return Finding(
                 "warn", subject, f"{config.url} answers, but lists no models; check that it is the base URL"
@@ -87,10 +91,12 @@ async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
             advice = f"set its `model` in saltgate.toml to one that it does, such as {listing.names[0]}"
             return Finding("warn", subject, f"{config.url} does not list {config.model}; {advice}")
         try:
-            profile = await Probe(client, config, listing).run()
+            profile = await Probe(client, ServerProfile.assumed(config, listing.kind), listing.context).run()
         except EXCHANGE_ERRORS as error:
             return Finding("FAIL", subject, f"{config.url} failed a request for one token: {cause_of(error)}")
     text = f"{config.url} serves {config.model}, and is {profile.description}"
+    if config.cache_isolation not in (None, profile.isolation):
+        return Finding("warn", subject, f"{text}, since it takes no cache_salt")
     if listing.kind.truncates_prompts and not listing.context:
         return Finding("warn", subject, f"{text}. It cuts long prompts in silence, so set its max_model_len")
     return Finding("ok", subject, text)

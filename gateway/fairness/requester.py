@@ -21,6 +21,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 30
 _LONGEST_THROTTLE_SECONDS = 4  # less than probes usually wait
 _SMALL_BYTES = 16 * 1024
+_INLINE_BYTES = 128 * 1024
 
 _ranks = itertools.count()
 
@@ -142,6 +143,13 @@ class Requester:
 
 
 _current: ContextVar[Requester] = ContextVar("requester")
+
+
+async def in_thread_if_large(work: Callable[..., T], *arguments: object) -> T:
+    """Run work whose time grows with the request's input. For most inputs a thread would cost more."""
+    if (requester := _current.get(None)) and requester.input_bytes > _INLINE_BYTES:
+        return await requester.in_thread(lambda: work(*arguments))
+    return work(*arguments)
 
 
 def current() -> Requester:

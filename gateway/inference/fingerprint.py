@@ -1,7 +1,7 @@
 """A hash of what a request means, so that a retry may differ in its layout and in whether it streams.
 
 Receipts store it, so a request must keep its fingerprint from one release to the next. A new field therefore
-counts only where it is set, and one that an earlier release took and ignored does not count at all.
+counts only where it is set.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ _UNSET_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 def fingerprint_of(request: InferenceRequest) -> bytes:
-    sampling = msgspec.to_builtins(replace(request.sampling, reasoning_budget=None), str_keys=True)
+    sampling = msgspec.to_builtins(request.sampling, str_keys=True)
     binding = {name: one.value for name, one in request.omissions.extra_fields.items() if one.is_binding}
     meaning = _part_of(request, _REQUEST_FIELDS) | {
         "prompts": [_meaning_of(prompt) for prompt in request.prompts],
@@ -28,6 +28,13 @@ def fingerprint_of(request: InferenceRequest) -> bytes:
         **_where_set(may_truncate=request.may_truncate, extra_fields=binding),
     }
     return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(meaning), order="sorted")).digest()
+
+
+def first_release_fingerprint_of(request: InferenceRequest) -> bytes:
+    """That release took a budget and an effort for reasoning, and left them out of its receipts."""
+    prompts = [replace(one, effort=None) if isinstance(one, Conversation) else one for one in request.prompts]
+    sampling = replace(request.sampling, reasoning_budget=None)
+    return fingerprint_of(replace(request, prompts=prompts, sampling=sampling))
 
 
 def _meaning_of(prompt: Prompt) -> object:
@@ -42,7 +49,11 @@ def _meaning_of(prompt: Prompt) -> object:
         _part_of(prompt.chat, _CHAT_FIELDS),
         prompt.answer and _part_of(prompt.answer, _ANSWER_FIELDS),
     )
-    return chat | {"answer": answer, "markers": markers} | _where_set(template_options=options)
+    return (
+        chat
+        | {"answer": answer, "markers": markers}
+        | _where_set(template_options=options, effort=prompt.effort)
+    )
 
 
 def _part_of(whole: object, names: tuple[str, ...]) -> Json:

@@ -19,7 +19,7 @@ from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.errors import DO_NOT_RETRY, ApiError, database_unavailable
 from saltgate.gateway.fairness import requester
-from saltgate.gateway.inference.fingerprint import fingerprint_of
+from saltgate.gateway.inference.fingerprint import fingerprint_of, first_release_fingerprint_of
 from saltgate.gateway.inference.reply import Reply, whole_choices
 from saltgate.gateway.inference.request import InferenceRequest, Origin
 
@@ -92,7 +92,7 @@ class Idempotency:
         async with AsyncExitStack() as unless_it_runs:
             if is_claimed:
                 await unless_it_runs.enter_async_context(claim)
-            if reply := await self._earlier_reply(claim):
+            if reply := await self._earlier_reply(claim, request):
                 return reply
             if not is_claimed:
                 message = f"A request with this {_HEADER} has not been settled yet; try again for its reply."
@@ -103,14 +103,14 @@ class Idempotency:
             unless_it_runs.pop_all()
         return claim
 
-    async def _earlier_reply(self, claim: IdempotencyClaim) -> Reply | None:
+    async def _earlier_reply(self, claim: IdempotencyClaim, request: InferenceRequest) -> Reply | None:
         if self.catalog.is_out_of_touch:
             raise database_unavailable()
         async with requester.current().turn("lookup"), self.database.read() as tx:
             if (receipt := await find_receipt(tx, claim.tenant_id, claim.key_hash)) is None:
                 return None
             record = await get_record(tx, receipt.request_id)
-        if receipt.fingerprint != claim.fingerprint:
+        if receipt.fingerprint not in (claim.fingerprint, first_release_fingerprint_of(request)):
             message = f"This {_HEADER} was used for a different request, {record.id}; choose a new one."
             raise ApiError(422, "idempotency_key_reused", message, param=_HEADER)
         if receipt.reply is None:

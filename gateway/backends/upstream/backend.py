@@ -15,13 +15,13 @@ from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
-from saltgate.gateway.backends.upstream.isolation import TAG_TOKENS, check_raw_prompt, own_usage
+from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
 from saltgate.gateway.backends.upstream.wire import UpstreamError
-from saltgate.gateway.errors import ApiError, model_failed
+from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
 
@@ -67,6 +67,8 @@ class UpstreamBackend:
         profile = await self._monitor.best_profile()
         check(prompts[0], sampling, profile)
         if not isinstance(prompts[0], Conversation):
+            if not all(prompts):  # llama.cpp answers it with the last request's usage
+                raise invalid("prompt", "The prompt is empty.")
             check_raw_prompt(profile)
         if (tokenizer := self._tokenizer) is None:
             rendered = [bound_without_tokenizer(prompt) for prompt in prompts]
@@ -83,7 +85,8 @@ class UpstreamBackend:
             raise ContextLengthError(message, param="messages")
         if profile.isolation == "tag" and isinstance(prompts[0], Conversation):
             return [
-                replace(one, tokens=one.tokens + TAG_TOKENS, estimate=one.likely_tokens) for one in rendered
+                replace(one, tokens=one.tokens + most_tag_tokens(prompts[0].chat), estimate=one.likely_tokens)
+                for one in rendered
             ]
         return rendered
 
@@ -130,7 +133,7 @@ class UpstreamBackend:
                 "messages", f"The model's server seems to have cut the prompt to {prompt_tokens} tokens."
             )
         if job.sampling.max_tokens == 0:  # vLLM counts a token that it does not show
-            usage = replace(usage, output_tokens=0)
+            usage = replace(usage, output_tokens=max(usage.output_tokens - job.sampling.n, 0))
         return own_usage(usage, job, profile) if usage.reused_tokens else usage
 
     def _failure(self, error: Exception, job: Job, *, is_early: bool) -> ApiError:
@@ -138,11 +141,13 @@ class UpstreamBackend:
         if not self._is_running:
             return model_failed("The server is stopping.")
         refusal = error if isinstance(error, RefusalError) else None
+        if refusal and self._config.api_key:
+            refusal.words = refusal.words.replace(self._config.api_key, "…")
         told = refusal.for_the_tenant() if refusal and is_early else None
         if told is None or told.status != 400:
             prompt = job.rendered.prompt
             texts = prompt.chat.texts() if isinstance(prompt, Conversation) else [str(prompt)]
-            said = refusal and refusal.for_the_log([*texts, self._config.api_key or "", job.salt.hex()])
+            said = refusal and refusal.for_the_log([*texts, job.salt.hex()])
             _log.error(
                 "upstream failed", id=job.request_id, model=self._name, cause=cause_of(error), said=said
             )
@@ -158,4 +163,4 @@ class UpstreamBackend:
 
 def _as_shown(chat: Conversation) -> Conversation:
     """An upstream lists every tool, and enforces a schema without putting it in the prompt."""
-    return replace(chat, answer=None, loaded_tools=()) if chat.answer or chat.loaded_tools else chat
+    return replace(chat, answer=None, unlisted_tools=()) if chat.answer or chat.unlisted_tools else chat

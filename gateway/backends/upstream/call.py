@@ -1,13 +1,13 @@
 """One job at an upstream: from the bytes of its answer to the backend's events."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 from aiohttp import ClientResponse
-from msgspec.structs import replace
 
-from saltgate.gateway import sse
 from saltgate.gateway.backends.control import AbortedError
 from saltgate.gateway.backends.interface import Job, JobEvent, JobOutput, JobStarted
 from saltgate.gateway.backends.output import FinishReason
@@ -33,12 +33,15 @@ _REASONS: dict[str, FinishReason] = {
     "model_length": "length",
     "content_filter": "content_filter",
 }
+# llama.cpp's words for a reply that it cannot read. A caller can bring that about, so what came is billed.
+_MALFORMED_REPLY = re.compile("Failed to parse input|produced output that does not match")
 
 
 class UpstreamCall:
     """Reads an upstream's answer as far as the job's allowance goes.
 
-    Reading no further holds the upstream back, and closing the connection stops it.
+    Reading no further holds the upstream back, and closing the connection stops it. The choice that ends last
+    is held until the answer does, since its usage and even further calls may follow its finish reason.
     """
 
     def __init__(self, job: Job, request: UpstreamRequest) -> None:
@@ -47,15 +50,16 @@ class UpstreamCall:
         self._control = job.control
         self._max_tokens = request.max_tokens
         names = [tool.name for tool in request.chat.tools] if request.chat else ()
-        self._open_choices = {
+        self._choices = {
             index: UpstreamChoice(job.first_choice + index, job.sampling.stop, request.own_stops, names)
             for index in range(job.sampling.n)
         }
+        self._open = set(self._choices)
+        self._last: tuple[int, FinishReason] | None = None
         self._counter = UsageCounter(job.rendered, job.sampling.n)
-        self._events: sse.EventReader | None = None  # if the answer is a stream
-        self._said_done = self._was_cut = False
+        self._reader = wire.AnswerReader()
+        self._was_cut = False
         self._unsent: list[JobOutput] = []
-        self._ended_reasoning = 0  # tokens, in the choices that have ended
         self._usage_deadline = 0.0
 
     @property
@@ -72,64 +76,47 @@ class UpstreamCall:
             async with asyncio.timeout(SILENCE_SECONDS):
                 response = await self._control.unless_aborted(send)
             if response.status != 200:
-                raise RefusalError.of_answer(
-                    response.status, await self._read_all(response), response.headers
-                )
-            if "json" not in response.headers.get("content-type", ""):  # some servers do not stream
-                self._events = sse.EventReader()
+                body = await self._control.unless_aborted(partial(whole_body, response))
+                raise RefusalError.of_answer(response.status, body, response.headers)
             has_more = True
-            while has_more and (self._open_choices or not self._was_cut):
-                chunks, has_more = await self._read_chunks(response), not response.content.at_eof()
+            while has_more and (self._open or not self._was_cut):
+                piece, has_more = await self._read(response), not response.content.at_eof()
+                chunks = deque(self._reader.feed(piece, is_last=not has_more))
                 while True:
                     allowance, may_go_on = self._control.allowance, self._take_allowed(chunks)
-                    if self._unsent and not self.has_started:
+                    if (self._unsent or self._last) and not self.has_started:
                         self.has_started = True
                         yield JobStarted(None)
-                    while len(self._unsent) > (not self._open_choices):  # the last waits for the usage
+                    while self._unsent:
                         yield self._unsent.pop(0)
                     if may_go_on:
                         break
                     await self._control.wait_for_other_than(allowance)
-            if self._open_choices:
+            if self._open:
                 raise UpstreamError("its answer ended before the reply did")
         except AbortedError:
             pass
         except EXCHANGE_ERRORS:
-            if self._open_choices:  # a reply that is whole stands, even if its usage never came
+            if self._open:  # a reply that is whole stands, even if its usage never came
                 raise
         finally:
             if response:
                 hang_up(response)
-        if self._unsent and not self.has_started:
-            yield JobStarted(None)
-        for output in self._with_reported_reasoning(self._unsent):
+        if self._last:
+            self._send_last(*self._last)
+            if not self.has_started:
+                yield JobStarted(None)
+        for output in self._unsent:
             yield output
-        yield self._counter.usage(aborted=bool(self._open_choices))
-
-    def _with_reported_reasoning(self, last: list[JobOutput]) -> list[JobOutput]:
-        """Only the usage tells of reasoning that a server hides, so the last output makes that up."""
-        if last and (reported := self._counter.reasoning_tokens):
-            output, tokens = last[-1]
-            own = max(output.reasoning_tokens + reported - self._ended_reasoning, 0)
-            last[-1] = JobOutput(replace(output, reasoning_tokens=own), tokens)
-        return last
-
-    async def _read_chunks(self, response: ClientResponse) -> deque[wire.Chunk]:
-        if self._events is None:
-            self._said_done = True
-            return deque([wire.read_whole(await self._read_all(response))])
-        events = self._events.feed(await self._read(response), is_last=response.content.at_eof())
-        self._said_done |= sse.DONE in events
-        return deque(wire.read_chunks(events))
-
-    async def _read_all(self, response: ClientResponse) -> bytes:
-        return await self._control.unless_aborted(lambda: whole_body(response))
+        yield self._counter.usage(aborted=bool(self._open))
 
     async def _read(self, response: ClientResponse) -> bytes:
         """The next bytes. A reply that is complete waits a while for its usage, even after an abort."""
-        if self._open_choices:
-            return await self._control.unless_aborted(lambda: next_bytes(response))
+        if self._open:
+            return await self._control.unless_aborted(partial(next_bytes, response))
         self._usage_deadline = self._usage_deadline or asyncio.get_running_loop().time() + _USAGE_SECONDS
+        if asyncio.get_running_loop().time() > self._usage_deadline:
+            raise TimeoutError
         async with asyncio.timeout_at(self._usage_deadline):
             return await next_bytes(response)
 
@@ -139,58 +126,86 @@ class UpstreamCall:
         is_bounded = self._max_tokens is not None and self._max_tokens <= self._control.allowance.tokens
         while (may_go_on := is_bounded or self._keep_to_allowance()) and chunks:
             self._take(chunks.popleft())
-        if self._said_done and may_go_on and self.has_output:
-            for choice in sorted(self._open_choices):  # some servers give no finish reason, or ignore `n`
-                if not self._counter.produced[choice]:
-                    self._job.omissions.add(
-                        "n", "The model's server gave fewer choices, so the rest are empty."
-                    )
-                self._send(choice, "stop")
-        for choice in [index for index, open_choice in self._open_choices.items() if open_choice.has_news]:
-            self._send(choice, None)
+        if self._open and self._reader.is_done and may_go_on and (self.has_output or self._counter.has_total):
+            self._end_without_reasons()
+        for index in self._open:
+            if self._choices[index].has_news:
+                self._send(index, None)
         return may_go_on
 
     def _take(self, chunk: wire.Chunk) -> None:
         if chunk.error:
-            raise RefusalError.of_event(chunk.error)
-        counter, usage, has_ended = self._counter, chunk.usage, False
+            return self._take_error(RefusalError.of_event(chunk.error))
+        usage, has_ended = chunk.usage, False
         running = chunk.timings.usage() if chunk.timings and not usage else usage
         for event in chunk.choices or ():
-            if (reason := event.finish_reason) in _FAILED_REASONS:
-                raise UpstreamError("it gave up on the reply")
-            if event.usage or reason:
+            if reason := event.finish_reason:
+                if reason in _FAILED_REASONS:
+                    raise UpstreamError("it gave up on the reply")
                 running = usage = event.usage or running
-            if choice := self._open_choices.get(index := event.index or 0):
-                is_echo = self._job.sampling.echo and not counter.produced[index]
-                text = choice.add(event, is_echo=is_echo)
-                counter.add(index, text[:1] if is_echo else text, running, is_last=bool(reason))
-                if choice.is_reasoning:
-                    choice.reasoning_tokens = counter.produced[index]
-                if reason or choice.stop_string:
-                    has_ended, self._was_cut = True, self._was_cut or not reason
-                    self._send(
-                        index,
-                        _REASONS.get(reason.lower(), "stop") if reason and not choice.stop_string else "stop",
-                    )
-        if usage and not self._was_cut and (has_ended or not (chunk.choices and self._open_choices)):
-            counter.add_total(usage, stands_alone=not (has_ended and self._events))
+                has_ended = True
+            if (index := event.index or 0) in self._choices:
+                self._take_event(index, event, running)
+        if usage and not self._was_cut and (has_ended or not (chunk.choices and self._open)):
+            self._counter.add_total(usage, stands_alone=not (has_ended and self._reader.is_stream))
+        return None
+
+    def _take_event(self, index: int, event: wire.ChunkChoice, usage: wire.ReportedUsage | None) -> None:
+        choice, counter, reason = self._choices[index], self._counter, event.finish_reason
+        is_echo = self._job.sampling.echo and not counter.produced[index]
+        text = choice.add(event, is_echo=is_echo)
+        counter.add(index, text[:1] if is_echo else text, usage, is_last=bool(reason))
+        if choice.is_reasoning:
+            choice.reasoning_tokens = counter.produced[index]
+        if index not in self._open:
+            return
+        if choice.has_own_stop:  # the upstream goes on, and only its end may tell the usage
+            counter.cut(index, counter.produced[index])
+            self._end(index, "stop")
+        elif reason:
+            self._end(index, _REASONS.get(reason.lower(), "stop"))
+
+    def _take_error(self, error: RefusalError) -> None:
+        if not (self.has_output and error.mentions(_MALFORMED_REPLY)):
+            raise error
+        for index in sorted(self._open):
+            self._end(index, "grammar_failed")
 
     def _keep_to_allowance(self) -> bool:
         """Whether reading may go on. Choices that have used up a final allowance are ended here."""
         tokens, produced = self._control.allowance.tokens, self._counter.produced
-        spent = [choice for choice in self._open_choices if produced[choice] >= tokens]
+        spent = [index for index in self._open if produced[index] >= tokens]
         if not self._control.allowance.final:
             return not spent
-        for choice in spent:
-            self._counter.cut(choice, tokens)
-            self._was_cut = True
-            self._send(choice, "length")
+        for index in spent:
+            self._counter.cut(index, tokens)
+            self._choices[index].is_closed = self._was_cut = True
+            self._end(index, "length")
         return True
 
-    def _send(self, choice: int, reason: FinishReason | None) -> None:
-        produced = self._counter.produced[choice]
-        output = self._open_choices[choice].take(reason, is_at_limit=produced == self._max_tokens)
-        if reason:
-            del self._open_choices[choice]
-            self._ended_reasoning += output.reasoning_tokens
-        self._unsent.append(JobOutput(output, produced))
+    def _end_without_reasons(self) -> None:
+        """Some servers give no finish reason, or ignore `n`."""
+        for index in sorted(self._open):
+            if index and not self._counter.produced[index]:
+                self._job.omissions.add("n", "The model's server gave fewer choices, so the rest are empty.")
+            self._end(index, "stop")
+
+    def _end(self, index: int, reason: FinishReason) -> None:
+        self._open.remove(index)
+        self._counter.stopped_choices += reason == "stop"
+        if self._open:
+            self._send(index, reason)
+        else:
+            self._last = index, reason
+
+    def _send_last(self, index: int, reason: FinishReason) -> None:
+        """Only the usage tells of reasoning that a server hides, so the last output makes that up."""
+        if reported := self._counter.reasoning_tokens:
+            others = sum(one.reasoning_tokens for number, one in self._choices.items() if number != index)
+            self._choices[index].reasoning_tokens = max(reported - others, 0)
+        self._send(index, reason)
+
+    def _send(self, index: int, reason: FinishReason | None) -> None:
+        tokens = self._counter.delivered(index)
+        output = self._choices[index].take(reason, is_at_limit=tokens == self._max_tokens)
+        self._unsent.append(JobOutput(output, tokens))

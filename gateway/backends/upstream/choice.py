@@ -22,7 +22,9 @@ class UpstreamChoice:
         self.has_news = False  # even with nothing to show, it may have used up tokens
         self.is_reasoning = False  # whether the last event brought reasoning
         self.reasoning_tokens = 0
-        self.stop_string: str | None = None
+        self.is_closed = False  # it takes no more
+        self._stop_string: str | None = None
+        self._has_content = False
         self._index = index
         self._stops = stops
         self._own_stops = Detokenizer(own_stops) if own_stops else None
@@ -33,31 +35,37 @@ class UpstreamChoice:
         self._logprobs: list[TokenLogprobs] = []
         self._logprobs_length = 0
 
+    @property
+    def has_own_stop(self) -> bool:
+        return bool(self._own_stops and self._own_stops.stopped)
+
     def add(self, event: wire.ChunkChoice, *, is_echo: bool = False) -> str:
-        """Takes in an event, and returns all the text that it brought."""
-        self.has_news = True
-        content = event.delta or event.message or wire.ChunkContent(event.text)
-        reasoning, text = (
-            content.reasoning_content or content.reasoning or "",
-            content.content or content.refusal or "",
+        """Takes an event, and returns the text in it. A whole message after deltas repeats them."""
+        content = (
+            (None if self._has_content else event.message) or event.delta or wire.ChunkContent(event.text)
         )
-        if not isinstance(text, str):
+        reasoning = content.reasoning_content or content.reasoning or ""
+        if not isinstance(text := content.content or content.refusal or "", str):
             reasoning += "".join(_text_of(piece.thinking) for piece in text)
             text = _text_of(text)
-        self.is_reasoning = reasoning != ""
+        if self.is_closed:
+            return reasoning + text
+        self.has_news, self.is_reasoning = True, reasoning != ""
         if reasoning:
             self._add_text("reasoning", reasoning)
         if text and self._own_stops:
             self._add_text("text", self._own_stops.push(text.encode(), may_stop=not is_echo))
-            self.stop_string = self._own_stops.stopped
+            self._stop_string, self.is_closed = self._own_stops.stopped, self.has_own_stop
         elif text:
             self._add_text("text", text)
-        for piece in content.tool_calls or ():
-            text += self._assembler().add(piece)
+        if content.tool_calls or content.function_call:
+            pieces = content.tool_calls or [wire.ChunkToolCall(0, None, content.function_call)]
+            text += "".join(map(self._assembler().add, pieces))
         if event.logprobs:
             self._add_logprobs(event.logprobs.by_token())
         if event.finish_reason and (stop := event.stop_reason or event.matched_stop) in self._stops:
-            self.stop_string = self.stop_string or stop
+            self._stop_string = self._stop_string or stop
+        self._has_content = self._has_content or bool(reasoning or text)
         return reasoning + text
 
     def take(self, reason: FinishReason | None, *, is_at_limit: bool = False) -> Output:
@@ -68,11 +76,12 @@ class UpstreamChoice:
             self._parts += self._calls.take(is_last=bool(reason), was_cut=is_at_limit or reason == "length")
             if reason:
                 self._parts += [part for part in whole_blocks(self._after_calls) if not part.text.isspace()]
-            if reason == "stop" and not self.stop_string:
+            if reason == "stop" and not self._stop_string:
                 reason = "length" if self._calls.is_cut else "tool_calls"
+        self.is_closed |= reason is not None
         parts = whole_blocks(self._parts) if len(self._parts) > 1 else self._parts
         logprobs, self._parts, self._logprobs, self.has_news = self._logprobs, [], [], False
-        return Output(self._index, parts, logprobs, reason, self.stop_string, self.reasoning_tokens)
+        return Output(self._index, parts, logprobs, reason, self._stop_string, self.reasoning_tokens)
 
     def _add_text(self, kind: PartKind, text: str) -> None:
         if text:

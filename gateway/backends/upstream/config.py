@@ -31,7 +31,14 @@ _NEVER_PASSED = frozenset(
             "stream_options",
         ),
         *("cache_salt", "extra_key", "cache_prompt", "n_cache_reuse", "id_slot", "kv_transfer_params"),
-        *("session_id", "session_params", "service_tier"),
+        *(
+            "session_id",
+            "session_params",
+            "service_tier",
+            "truncate_prompt_tokens",
+            "prediction",
+            "response_fields",
+        ),
     )
 )
 
@@ -56,10 +63,8 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     pass_fields: tuple[Text, ...] | None = None
 
     def __post_init__(self) -> None:
-        for name in sorted(_NEVER_PASSED.intersection(self.pass_fields or ())):
-            raise ValueError(
-                f"pass_fields cannot have {name!r}, with which a tenant could get past its bill or its cache"
-            )
+        if names := sorted(_NEVER_PASSED.intersection(self.pass_fields or ())):
+            raise ValueError(f"pass_fields cannot have {names[0]!r}, which gets past the bill or the cache")
 
     @property
     def offer(self) -> ModelOffer:

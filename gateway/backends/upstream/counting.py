@@ -1,9 +1,13 @@
 """A call's token counts: from the upstream's reports, and where it gives none, by the size of the text."""
 
+from collections import deque
+
+from saltgate.engine.sampling_params import LARGEST_COUNT
 from saltgate.gateway.backends.interface import BackendUsage, Job, Rendered
 from saltgate.gateway.backends.upstream.wire import ReportedUsage
 from saltgate.gateway.prompts import Conversation, Prompt
 
+_NO_USAGE = ReportedUsage()
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_LONG_TOKEN = 6
 _SAFE_MAX_TOKENS = 4096  # for an upstream that does not state its context
@@ -41,74 +45,87 @@ def max_tokens_for(job: Job, context: int | None) -> int | None:
 class UsageCounter:
     """One call's usage so far, by the upstream's own figures where it sends them.
 
-    A report beside a choice is that choice's so far, unless only an end has any. One that stands alone is the
-    whole call's, unless each follows the end of one choice: then each is that choice's.
+    A report beside a choice is a running one, unless only an end has any. The others are totals. With several
+    choices a server may count each apart or all together, and what was seen to come tells which.
     """
 
     def __init__(self, rendered: Rendered, choices: int) -> None:
         self.produced = [0] * choices
+        self.stopped_choices = 0  # each has an end token that no event showed
+        self.has_total = False  # and nothing was produced after it
         self._rendered = rendered
         self._bytes = [0] * choices
+        self._limits: dict[int, int] = {}
         self._first: ReportedUsage | None = None  # often the only one before the last that tells of the cache
         self._latest: ReportedUsage | None = None
-        self._has_running_usage = False
-        self._totals: list[ReportedUsage] = []
-        self._is_total_current = False  # nothing was produced after it
-        self._ended = 0
-        self._is_by_choice = True
+        self._totals: deque[ReportedUsage] = deque(maxlen=choices)
+        self._running = 0  # the last such count
+        self._only_rises = True
+        self._ends = 0
+        self._one_for_each_end = (
+            True  # so far, a total has stood alone after each choice's end, and nowhere else
+        )
 
     def add(self, choice: int, text: str, usage: ReportedUsage | None, *, is_last: bool) -> None:
         """Counts an event of one choice."""
+        self._ends += is_last
         if usage and not self._first and usage.prompt:
             self._first = usage
-        if (
-            usage
-            and (self._has_running_usage or not is_last)
-            and (count := usage.completion_tokens or usage.output)
-        ):
-            self._latest, self._has_running_usage, self._is_total_current = usage, True, False
-            self.produced[choice] = count
+        if usage and (self._running or not is_last) and (count := usage.completion_tokens or usage.output):
+            self._only_rises &= count > self._running or (count == self._running and not text)
+            self._latest, self.has_total = usage, False
+            self.produced[choice] = self._running = count
         elif text:
             self._bytes[choice] += len(text.encode())
             by_size = self._bytes[choice] // _BYTES_PER_LONG_TOKEN
-            self.produced[choice], self._is_total_current = max(self.produced[choice] + 1, by_size), False
-        self._ended += is_last
+            self.produced[choice], self.has_total = max(self.produced[choice] + 1, by_size), False
 
     def add_total(self, usage: ReportedUsage, *, stands_alone: bool) -> None:
-        """Takes a report that is not a running one. It holds until more is produced."""
         if not (usage.prompt or usage.output):
             return  # some servers fill it with zeros or nulls until they know
         self._latest, self._first = usage, self._first or usage
-        if stands_alone or not self._has_running_usage:
-            self._is_by_choice &= self._ended == len(self._totals) + 1
-            self._totals = [*self._totals, usage] if self._is_by_choice else [usage]
-            self._is_total_current = True
+        if stands_alone or not self._running:
+            self._one_for_each_end &= stands_alone and self._ends == len(self._totals) + 1
+            self._totals.append(usage)
+            self.has_total = True
 
     def cut(self, choice: int, tokens: int) -> None:
-        """Ends a choice at `tokens`. Its last event may have brought more, which are not charged."""
-        self.produced[choice], self._is_total_current = tokens, False
+        """Ends a choice at `tokens`. Whatever the upstream makes past that is not charged."""
+        self._limits[choice] = tokens
+
+    def delivered(self, choice: int) -> int:
+        return min(self.produced[choice], self._limits.get(choice, LARGEST_COUNT))
 
     @property
     def reasoning_tokens(self) -> int:
-        return sum(total.reasoning for total in self._totals)
+        return sum(total.reasoning for total in self._whole_totals())
 
     def usage(self, *, aborted: bool) -> BackendUsage:
-        is_whole = self._is_total_current and not (aborted and len(self.produced) > 1)
-        reported = sum(total.output for total in self._totals) if is_whole else 0
-        if self._has_running_usage and not reported and self._latest and len(self.produced) == 1:
-            reported = self._latest.output if self.produced[0] == self._latest.completion_tokens else 0
-        output = reported or sum(self.produced)
+        totals = self._whole_totals() if self.has_total and not (aborted and len(self.produced) > 1) else []
+        reported = sum(total.output for total in totals) or (self._by_running_usage() if self._running else 0)
+        excess = sum(self.produced[choice] - self.delivered(choice) for choice in self._limits)
+        output = max((reported or sum(self.produced)) - excess, 0)
         if aborted and not output:
             return BackendUsage(aborted=True)  # it may never have left the upstream's queue
-        first, latest = self._first or ReportedUsage(), self._latest or ReportedUsage()
+        first, latest = self._first or _NO_USAGE, self._latest or _NO_USAGE
         prompt = (told := latest.prompt or first.prompt) or self._rendered.likely_tokens
         # A further choice finds the prompt that the first has just computed.
-        cached = (
-            min(total.cached for total in self._totals)
-            if len(self._totals) > 1
-            else latest.cached or first.cached
+        cached = min(
+            prompt, min(one.cached for one in totals) if len(totals) > 1 else latest.cached or first.cached
         )
-        knows_output = bool(reported or self._has_running_usage or not output)
-        return BackendUsage(
-            prompt - min(cached, prompt), min(cached, prompt), output, aborted, not (told and knows_output)
-        )
+        return BackendUsage(prompt - cached, cached, output, aborted, not (told and (reported or not output)))
+
+    def _whole_totals(self) -> list[ReportedUsage]:
+        """The last total, or one for each choice if their places or their sum say so."""
+        totals = list(self._totals)
+        if len(totals) < max(len(self.produced), 2):
+            return totals[-1:]
+        seen = sum(self.produced) + self.stopped_choices
+        is_by_choice = abs(sum(one.output for one in totals) - seen) < abs(totals[-1].output - seen)
+        return totals if is_by_choice or self._one_for_each_end else totals[-1:]
+
+    def _by_running_usage(self) -> int:
+        """Counts that rise from one choice to the next, and never fall, are of all choices together."""
+        if self._only_rises and self._latest and self._running == max(self.produced):
+            return max(self._latest.output, self._running)
+        return sum(self.produced)

@@ -13,39 +13,42 @@ from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.prompts import Conversation
 
-TAG_TOKENS = 64
-"""The most that the tags add to a prompt, with a system message of their own."""
-
+_TAG_TOKENS = 16  # at the most, with the markers of a message of its own
 _MOST_TOKENS_BEFORE_A_TAG = 256  # where a template begins with the tools, and so with the first one's name
 
 
 def tagged(chat: Chat, salt: bytes) -> Chat:
     """The chat with a mark of its salt before each thing that a template may put first.
 
-    That is the system text, the tools, or the first turn if the system text goes with the last one.
+    That is any system message, the tools, or the first turn if the system text goes with the last one.
     """
     tag = f"[{base64.b32encode(hashlib.sha256(salt).digest())[:10].decode().lower()}]"
     messages = list(chat.messages)
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": ""})
     turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
-    for index in (0, turns[0]) if len(turns) > 1 else (0,):
-        messages[index] = _with_tag(messages[index], tag)
+    for index, message in enumerate(messages):
+        if message["role"] == "system" or (len(turns) > 1 and index == turns[0]):
+            messages[index] = _with_tag(message, tag)
     tools = [replace(tool, description=f"{tag} {tool.description or ''}".rstrip()) for tool in chat.tools[:1]]
     return replace(chat, messages=messages, tools=[*tools, *chat.tools[1:]])
+
+
+def most_tag_tokens(chat: Chat) -> int:
+    return _TAG_TOKENS * (4 + sum(message["role"] == "system" for message in chat.messages))
 
 
 def check_raw_prompt(profile: ServerProfile) -> None:
     """Refuses a plain prompt where a cache would give it away, since a tag would change its sense."""
     if profile.isolation != "tag" or profile.kind.has_slots:
         return
-    if profile.cache == "shared":
+    if profile.cache != "unknown":
         message = (
             "This model's server would share a plain prompt's cache with other tenants. Use a chat route, "
             "or ask the operator to set its cache_isolation."
         )
         raise ApiError(400, "unsupported_parameter", message, param="prompt")
-    if profile.cache == "unknown" and not profile.is_probed:
+    if not profile.is_probed:
         raise ApiError(
             503, "model_unavailable", "The model's server has not been probed yet; try again shortly."
         )

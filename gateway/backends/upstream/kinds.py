@@ -35,11 +35,10 @@ def _for_sglang(constraint: OutputConstraint) -> Json:
 
 
 def _for_llama_cpp(constraint: OutputConstraint) -> Json:
+    """A caller's own grammar is not passed on, since one can make the server abort."""
     match constraint.kind:
         case "json":
             return {"json_schema": constraint.value}
-        case "grammar":
-            return {"grammar": constraint.value}
         case "choice":
             choices = ("".join(f"\\U{ord(letter):08x}" for letter in one) for one in constraint.value)
             return {"grammar": "root ::= " + " | ".join(f'"{one}"' for one in choices)}
@@ -68,10 +67,11 @@ class ServerKind:
     continues_unasked: bool = False  # from a last message of the assistant's
     reads_effort_in_template: bool = False
     top_k_off: int = -1
+    limit_field: str = "max_tokens"  # of a chat
     reasoning_field: str | None = "reasoning_content"  # of a message that is sent back
     usage_fields: Json = field(default_factory=dict)  # they ask for usage with each event
     has_slots: bool = False  # a request can choose one, and turn the cache off
-    counts_own_warm_up: bool = False  # with several choices, it reports any prompt as cached
+    counts_own_warm_up: bool = False  # with several choices, it may report any prompt as cached
     truncates_prompts: bool = False
 
 
@@ -116,16 +116,8 @@ KINDS: dict[KindName, ServerKind] = {
             },
             constrain=_for_llama_cpp,
             passed_fields=(
-                *("grammar", "json_schema", "repeat_penalty", "typical_p", "top_n_sigma"),
-                *("xtc_probability", "xtc_threshold", "dynatemp_range", "dynatemp_exponent"),
-                *(
-                    "mirostat",
-                    "mirostat_tau",
-                    "mirostat_eta",
-                    "dry_multiplier",
-                    "dry_base",
-                    "dry_allowed_length",
-                ),
+                *("typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold"),
+                *("dynatemp_range", "dynatemp_exponent", "dry_multiplier", "dry_base"),
             ),
             most_stops=64,
             names_tools=False,
@@ -149,6 +141,7 @@ KINDS: dict[KindName, ServerKind] = {
             name="openai",
             lacks=_BEYOND_OPENAI | _LOCAL_SAMPLERS,
             passed_fields=("verbosity",),
+            limit_field="max_completion_tokens",
             reasoning_field=None,
         ),
         ServerKind(
@@ -165,6 +158,12 @@ KINDS: dict[KindName, ServerKind] = {
             cache="salted",
             most_stops=16,
         ),
-        ServerKind(name="other", constrain=_as_structured_outputs, cache="unknown", names_tools=False),
+        ServerKind(
+            name="other",
+            constrain=_as_structured_outputs,
+            cache="unknown",
+            names_tools=False,
+            counts_own_warm_up=True,
+        ),
     )
 }

@@ -3,14 +3,14 @@
 import asyncio
 from contextlib import suppress
 
-import aiohttp
 import structlog
 
 from saltgate.billing.core.outage import Outage
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.kinds import KINDS
-from saltgate.gateway.backends.upstream.probe import Listing, Probe, assumed_profile, list_models
+from saltgate.gateway.backends.upstream.listing import Listing, list_models
+from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 
 _LISTING_SECONDS = 2.0
@@ -26,7 +26,7 @@ class UpstreamMonitor:
     def __init__(self, name: str, config: UpstreamConfig, client: UpstreamClient) -> None:
         self.is_up = False
         self.context = config.max_model_len
-        self.profile = assumed_profile(config, KINDS[config.kind or "other"])
+        self.profile = ServerProfile.assumed(config, KINDS[config.kind or "other"])
         self._name = name
         self._config = config
         self._client = client
@@ -46,46 +46,51 @@ class UpstreamMonitor:
         try:
             while True:
                 try:
-                    self._note(await list_models(self._client, self._config))
-                    outage.end()
+                    problem = self._note(await list_models(self._client, self._config))
                 except EXCHANGE_ERRORS as error:
-                    outage.begin(cause_of(error))
+                    problem = cause_of(error)
                     self._is_known.set()
-                    if isinstance(error, aiohttp.ClientConnectorError):
+                    if not isinstance(error, TimeoutError):  # which is how a busy server answers
                         self._listing = None
+                if problem:
+                    outage.begin(problem)
+                else:
+                    outage.end()
                 self.is_up = not outage
                 await asyncio.sleep(_LISTING_SECONDS)
         finally:
             if self._probing:
                 self._probing.cancel()
 
-    def _note(self, listing: Listing) -> None:
-        before, self._listing, model = self._listing, listing, self._config.model
-        if not listing.names and before:
-            self._listing = before  # one odd answer from a proxy says nothing of the server
-            return
+    def _note(self, listing: Listing) -> str | None:
+        """Returns the listing's problem. One that has any is probed only once, since it tells nothing new."""
+        before, self._listing = self._listing, listing
+        if listing.problem and self._probing:
+            return listing.problem
         self.context = listing.context
         # Only a warning, since some servers answer to any name.
         if listing.names and not listing.has_the_model and (not before or before.names != listing.names):
             _log.warning(
                 "the upstream does not list its model; set `model` in saltgate.toml to one that it lists",
                 upstream=self._name,
-                model=model,
+                model=self._config.model,
                 listed=listing.names[:20],
             )
-        if not before or before.kind is not listing.kind:
+        if not before or before.problem or before.kind is not listing.kind:
             if self._probing:
                 self._probing.cancel()
-            if listing.kind is not self.profile.kind:
-                self.profile = assumed_profile(self._config, listing.kind)
+            assumed = ServerProfile.assumed(self._config, listing.kind)
+            if listing.kind is not self.profile.kind or not self.profile.is_probed:
+                self.profile = assumed
                 self._is_known.clear()
-            self._probing = asyncio.create_task(self._probe(listing))
+            self._probing = asyncio.create_task(self._probe(assumed))
+        return listing.problem
 
-    async def _probe(self, listing: Listing) -> None:
+    async def _probe(self, assumed: ServerProfile) -> None:
         outage = Outage(f"probing the upstream {self._name}")
         while True:
             try:
-                self.profile = await Probe(self._client, self._config, listing).run()
+                self.profile = await Probe(self._client, assumed, self.context).run()
             except EXCHANGE_ERRORS as error:
                 outage.begin(cause_of(error))
                 self._is_known.set()

@@ -2,10 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
+from saltgate.engine.text.chat import Json
 from saltgate.engine.text.turns import TemplateConstraints
 from saltgate.gateway.backends.upstream.config import Isolation, UpstreamConfig
 from saltgate.gateway.backends.upstream.kinds import CacheBehaviour, ServerKind
+
+ADDITIONS: dict[str, Json] = {
+    "stream_options": {"stream_options": {"include_usage": True}},
+    "continuous_usage_stats": {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    "cache_salt": {"cache_salt": "probe"},
+    "chat_template_kwargs": {"chat_template_kwargs": {"enable_thinking": False}},
+}
+"""What Saltgate adds to a request by itself if the server takes it, each with an example."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +35,36 @@ class ServerProfile:
     slots: int = 1
     is_probed: bool = False
 
+    @classmethod
+    def assumed(cls, config: UpstreamConfig, kind: ServerKind) -> Self:
+        """What is safe to go by until a probe has ended. Only the operator's word for salts is believed."""
+        cache = "unknown" if kind.cache == "salted" and not config.kind else kind.cache
+        doubted = {"continuous_usage_stats", "chat_template_kwargs"} if kind.name == "other" else set()
+        if doubted and config.cache_isolation != "salt":
+            doubted.add("cache_salt")
+        return cls(config, kind, cache, frozenset(doubted), limit_field=kind.limit_field)
+
     @cached_property
     def lacks(self) -> frozenset[str]:
         return self.kind.lacks | self.refuses
 
     @cached_property
     def isolation(self) -> Isolation:
-        return self.config.cache_isolation or ("salt" if self.cache == "salted" else "tag")
+        wanted = self.config.cache_isolation or ("salt" if self.cache == "salted" else "tag")
+        return "tag" if wanted == "salt" and "cache_salt" in self.lacks else wanted
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether it refuses fields that it does not know."""
+        return "cache_salt" in self.refuses
+
+    def own_fields(self, salt: str) -> Json:
+        """The fields that ask for usage and keep a salt's cache apart, as far as it takes them."""
+        fields = dict(self.kind.usage_fields)
+        for name in ("stream_options", "continuous_usage_stats"):
+            if name not in self.lacks and "stream_options" not in self.lacks:
+                fields |= ADDITIONS[name]
+        return fields if "cache_salt" in self.lacks else fields | {"cache_salt": salt}
 
     @cached_property
     def passed_fields(self) -> tuple[str, ...]:

@@ -17,11 +17,19 @@ from saltgate.gateway.errors import ApiError, invalid, model_failed
 _LONGEST_MESSAGE = 1000
 _LONGEST_LOGGED = 300
 _LONGEST_WAIT_SECONDS = 3600
-_QUOTED = re.compile(r"""(?<=['"`])[^'"`]+(?=['"`])""")
-_QUOTE_LENGTH, _QUOTE_STEP = 16, 4
+# The words that the log may have even if the prompt has them too, since errors are made of them.
+_PLAIN_WORDS = frozenset(
+    """
+    a allocate an and at be been by cache cannot connection context could cuda device error exceeded failed
+    for from full gpu has in input internal invalid is it memory model no not of on or out please request
+    server size the this time timeout to token tokens too was with
+    """.split()  # noqa: SIM905
+)
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+_QUOTED_REPLY = re.compile(r"(?<=\d:).*", re.DOTALL)  # llama.cpp's follows its position
 _PAST_THE_CONTEXT = re.compile(
     r"context.(length|window)|(available|max|exceed).context.size|maximum (model|prompt|allowed) length"
-    r"|max_model_len|(prompt|input) is too long|reduce the length|model token limit"
+    r"|max_model_len|(prompt|input) (is )?too long|too many input tokens|reduce the length|model token limit"
     r"|input tokens exceed|maximum number of tokens allowed|`inputs`.* tokens",
     re.IGNORECASE,
 )
@@ -97,15 +105,16 @@ class RefusalError(UpstreamError):
         return None
 
     def for_the_log(self, secrets: Iterable[str]) -> str:
-        """Its words, with each passage that stands in one of the `secrets` blanked out."""
-        words, secret = self.words[:_LONGEST_LOGGED], "\0".join(secrets)
-        spans = [found.span() for found in _QUOTED.finditer(words) if found[0] in secret]
-        for start in range(0, len(words) - _QUOTE_LENGTH + 1, _QUOTE_STEP):
-            if words[start : start + _QUOTE_LENGTH] in secret:
-                spans.append((start - _QUOTE_STEP + 1, start + _QUOTE_LENGTH + _QUOTE_STEP - 1))
-        hidden = {index for start, stop in spans for index in range(start, stop)}
+        """Its words, less each that is also in one of the `secrets`."""
+        text, secret = _ESCAPE.sub(" ", self.words[:_LONGEST_LOGGED]), "\0".join(secrets)
+        text = _QUOTED_REPLY.sub("", text) if "at pos " in text else text
+        shown = {
+            word
+            for word in set(re.findall(r"\w+", text))
+            if word.lower() in _PLAIN_WORDS or word not in secret
+        }
         return re.sub(
-            "\0+", "…", "".join("\0" if index in hidden else one for index, one in enumerate(words))
+            r"…(\W*…)+", "…", re.sub(r"\w+", lambda word: word[0] if word[0] in shown else "…", text)
         )
 
 

@@ -1,7 +1,7 @@
 """What we send an upstream: all that the caller set, in the server's own words, and nothing else."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -20,6 +20,7 @@ from saltgate.gateway.prompts import Conversation, Prompt
 Advice = Literal["effort", "budget", "max_tokens"]
 
 _DEFAULTS = SamplingParams()
+_SAMPLING_NAMES = frozenset(SamplingParams.__struct_fields__)
 _OWN_WAY = ("max_tokens", "stop", "reasoning_budget", "constraint")  # of the sampling settings
 _NEUTRAL = {"top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
 _MENTIONS: dict[Advice, re.Pattern[str]] = {
@@ -36,9 +37,8 @@ _TEMPLATE_INPUTS = frozenset(
 def check(prompt: Prompt, sampling: SamplingParams, profile: ServerProfile) -> None:
     """Refuses by name what would change the reply, and what the server is known to lack."""
     lacks, constraint = profile.lacks, sampling.constraint
-    for name in lacks.intersection(sampling.__struct_fields__):
-        if getattr(sampling, name) not in (None, getattr(_DEFAULTS, name), *_NEUTRAL.get(name, ())):
-            raise _not_taken(name)
+    if lacking := [name for name in _SAMPLING_NAMES & lacks if _asks_for(name, sampling)]:
+        raise _not_taken(min(lacking))
     chat = prompt.chat if isinstance(prompt, Conversation) else None
     if constraint and not ((chat and constraint.kind == "json") or profile.kind.constrain(constraint)):
         raise _not_taken(constraint.param)
@@ -51,11 +51,28 @@ def check(prompt: Prompt, sampling: SamplingParams, profile: ServerProfile) -> N
         raise _not_taken("tool_choice")
     if chat.continues and "continue_final_message" in lacks and not profile.kind.continues_unasked:
         raise _not_taken("messages", "a last message of the assistant's to go on from")
-    if options := sorted(chat.template_options.keys() - {"enable_thinking"}):
-        if "chat_template_kwargs" in lacks:
-            raise _not_taken("chat_template_kwargs")
-        for name in _TEMPLATE_INPUTS.intersection(options):
-            raise _not_taken(f"chat_template_kwargs.{name}")
+    if chat.template_options:
+        _check_template_options(chat.template_options, profile)
+
+
+def _asks_for(name: str, sampling: SamplingParams) -> bool:
+    return getattr(sampling, name) not in (None, getattr(_DEFAULTS, name), *_NEUTRAL.get(name, ()))
+
+
+def _check_template_options(options: Mapping[str, object], profile: ServerProfile) -> None:
+    """A template may put an option's text before the tag, where a caller could imitate another's prompt."""
+    if (
+        "chat_template_kwargs" in profile.lacks
+        and profile.is_probed
+        and options.keys() != {"enable_thinking"}
+    ):
+        raise _not_taken("chat_template_kwargs")
+    for name, value in options.items():
+        is_word = isinstance(value, int | float) or (
+            isinstance(value, str) and re.fullmatch(r"[\w.-]{,32}", value)
+        )
+        if name in _TEMPLATE_INPUTS or (profile.isolation == "tag" and not is_word):
+            raise _not_taken(f"chat_template_kwargs.{name[:100]}")
 
 
 class UpstreamRequest:
@@ -77,20 +94,12 @@ class UpstreamRequest:
 
     def body(self) -> bytes:
         job, profile, self._advice = self._job, self._profile, set()
-        body = self._sampling_fields() | profile.kind.usage_fields
-        body |= (
-            self._chat_fields(self.chat)
-            if self.chat
-            else {"prompt": job.rendered.prompt} | uncached_fields(profile)
-        )
-        body["model"], body["stream"] = profile.config.model, True
-        if "stream_options" not in profile.lacks:
-            is_running = "continuous_usage_stats" not in profile.lacks
-            body["stream_options"] = {"include_usage": True} | (
-                {"continuous_usage_stats": True} if is_running else {}
-            )
-        if "cache_salt" not in profile.lacks:
-            body["cache_salt"] = job.salt.hex()
+        body = {"model": profile.config.model, "stream": True} | self._sampling_fields()
+        body |= profile.own_fields(job.salt.hex())
+        if self.chat:
+            body |= self._chat_fields(self.chat)
+        else:
+            body |= {"prompt": job.rendered.prompt} | uncached_fields(profile)
         if job.tier in ("priority", "flex"):
             body["service_tier"] = job.tier
         for ours, theirs in profile.kind.renames.items():
@@ -134,7 +143,12 @@ class UpstreamRequest:
             chat = replace(chat, tools=self._shown_tools(chat))
         if profile.isolation == "tag":
             chat = tagged(chat, self._job.salt)
-        fields = {"messages": _messages(chat.messages, profile)} | self._reasoning_fields(chat)
+        reasoning_field = None if profile.is_strict else profile.kind.reasoning_field
+        if not reasoning_field and any("reasoning_content" in message for message in chat.messages):
+            self._job.omissions.add("messages", "The model's server takes no reasoning of earlier turns.")
+        fields = {"messages": _messages(chat.messages, profile, reasoning_field)} | self._reasoning_fields(
+            chat
+        )
         if chat.tools:
             fields |= self._tool_fields(chat)
         if chat.answer:
@@ -147,10 +161,8 @@ class UpstreamRequest:
 
     def _reasoning_fields(self, chat: Chat) -> Json:
         fields: Json = {}
-        options, takes_options = (
-            dict(chat.template_options),
-            "chat_template_kwargs" not in self._profile.lacks,
-        )
+        options, profile = dict(chat.template_options), self._profile
+        takes_options = "chat_template_kwargs" not in profile.lacks or bool(options and not profile.is_probed)
         level, param = (chat.effort.level, chat.effort.param) if chat.effort else (None, "thinking")
         if chat.thinking is False and (level or not takes_options):
             level = "none"  # any other would turn reasoning on
@@ -162,17 +174,22 @@ class UpstreamRequest:
             options.setdefault("enable_thinking", chat.thinking)
         if options and takes_options:
             fields["chat_template_kwargs"] = options
+        elif chat.thinking and not level:
+            self._leave_out("thinking")
         budget = self._job.sampling.reasoning_budget
-        if budget is not None and self._is_taken("budget", "thinking.budget_tokens", "thinking_token_budget"):
+        if budget is not None and self._is_taken("budget", chat.budget_param, "thinking_token_budget"):
             fields["thinking_token_budget"] = budget
         return fields
 
     def _is_taken(self, advice: Advice, param: str, field: str) -> bool:
         if advice in self._refused or field in self._profile.lacks:
-            self._job.omissions.add(param, "The model's server does not take this.")
+            self._leave_out(param)
             return False
         self._advice.add(advice)
         return True
+
+    def _leave_out(self, param: str) -> None:
+        self._job.omissions.add(param, "The model's server does not take this.")
 
     def _shown_tools(self, chat: Chat) -> Sequence[Tool]:
         """Few servers know `allowed_tools`, and some take no tool's name, so they get only those tools."""
@@ -189,36 +206,38 @@ class UpstreamRequest:
         )
         fields: Json = {"tools": [{"type": "function", "function": function} for function in functions]}
         if choice.mode == "required" and len(choice.names) == 1 and kind.names_tools:
-            fields["tool_choice"] = {"type": "function", "function": {"name": choice.names[0]}}
-        elif choice.mode != "auto":
+            return fields | {"tool_choice": {"type": "function", "function": {"name": choice.names[0]}}}
+        if choice.mode != "auto":
             fields["tool_choice"] = choice.mode
         if "parallel_tool_calls" in self._profile.lacks:
             if not choice.parallel:
-                self._job.omissions.add("parallel_tool_calls", "The model's server does not take this.")
+                self._leave_out("parallel_tool_calls")
         elif choice.parallel != kind.calls_in_parallel:
             fields["parallel_tool_calls"] = choice.parallel
         return fields
 
 
-def _messages(messages: Sequence[Message], profile: ServerProfile) -> list[Message]:
+def _messages(
+    messages: Sequence[Message], profile: ServerProfile, reasoning_field: str | None
+) -> list[Message]:
     shaped = _with_results_after_calls(messages)
     if profile.constraints:
         shaped = profile.constraints.met_by_roles(shaped)
-    # A server that refuses unknown fields of a request refuses those of a message too.
-    name = None if "cache_salt" in profile.refuses else profile.kind.reasoning_field
-    return [_assistants(one, name) if one["role"] == "assistant" else one for one in shaped]
+    return [_assistants(one, reasoning_field) if one["role"] == "assistant" else one for one in shaped]
 
 
 def _with_results_after_calls(messages: Iterable[Message]) -> list[Message]:
-    """Servers want a call's results next, and a client may have put another message between them."""
+    """Servers want a call's results next. One whose call is not there becomes the user's."""
     groups: list[list[Message]] = []
-    by_call: dict[str, list[Message]] = {}
+    by_call: dict[str | None, list[Message]] = {}
     for message in messages:
-        if group := by_call.get(message.get("tool_call_id", "")):
+        if group := by_call.get(message.get("tool_call_id")):
             group.append(message)
+        elif message["role"] == "tool":
+            groups.append([{"role": "user", "content": f"A tool's result:\n{message['content']}"}])
         else:
             groups.append([message])
-            by_call |= {call["id"]: groups[-1] for call in message.get("tool_calls", ()) if call["id"]}
+            by_call |= {call["id"]: groups[-1] for call in message.get("tool_calls", ())}
     return [message for group in groups for message in group]
 
 
@@ -245,7 +264,7 @@ def _response_format(answer: JsonAnswer) -> Json:
     strict = {"strict": True} if answer.is_called_strict else {}
     return {
         "type": "json_schema",
-        "json_schema": {"name": "answer", "schema": answer.schema, **described, **strict},
+        "json_schema": {"name": answer.name or "answer", "schema": answer.schema, **described, **strict},
     }
 
 

@@ -20,7 +20,7 @@ class _Call:
     """One call so far. One that `repeats` another came under its labels, and may be only a copy of it."""
 
     index: int | None
-    id: str | None
+    id: str | int | None
     name: str = ""
     repeats: "_Call | None" = None
     must_repeat: bool = False  # it has no name or id of its own, so it cannot be a further call
@@ -80,7 +80,7 @@ class CallAssembler:
         text = (
             given if isinstance(given, str) else "" if given is None else msgspec.json.encode(given).decode()
         )
-        call = self._named_by(piece, name) if name else self._unnamed(piece, text)
+        call = self._named_by(piece, name, text) if name else self._unnamed(piece, text)
         if call.is_whole and text.lstrip().startswith("{"):
             if call.has_arguments and call.name:
                 call = self._begin(_Call(call.index, call.id, call.name, repeats=call, must_repeat=True))
@@ -107,19 +107,20 @@ class CallAssembler:
             self._finished += 1
         return parts
 
-    def _named_by(self, piece: ChunkToolCall, name: str) -> _Call:
+    def _named_by(self, piece: ChunkToolCall, name: str, text: str) -> _Call:
         """The call that a piece with a name begins, or that it only names once more."""
         call = self._labelled(piece)
-        if call is None or (piece.id and call.id and piece.id != call.id):
+        if call is None:
             return self._begin(_Call(piece.index, piece.id, name))
+        if piece.id and call.id and piece.id != call.id:  # some servers give every piece with a name a new id
+            goes_on = text and name == call.name and piece.index is not None and not call.is_whole
+            return call if goes_on else self._begin(_Call(piece.index, piece.id, name))
         if not call.name or (not call.arguments and self._is_rest_of_name(call, name)):
             call.name, call.id = name if name.startswith(call.name) else call.name + name, call.id or piece.id
             return call
         if name == call.name and not call.is_whole:
             return call
-        may_repeat = (
-            name == call.name and piece.index in (None, call.index) and (call.id or piece.index is not None)
-        )
+        may_repeat = name == call.name and (call.id or piece.index is not None)
         if may_repeat and not call.has_arguments:
             return call
         return self._begin(_Call(piece.index, piece.id, name, repeats=call if may_repeat else None))

@@ -1,5 +1,6 @@
 """The parts of an upstream's answers that we read."""
 
+import codecs
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -7,6 +8,7 @@ from msgspec import Meta, Struct
 
 from saltgate.engine.messages import Candidate, TokenLogprobs
 from saltgate.engine.sampling_params import LARGEST_COUNT
+from saltgate.gateway import sse
 
 T = TypeVar("T")
 
@@ -20,7 +22,7 @@ class UpstreamError(Exception):
 
 
 class UsageDetails(Struct):
-    cached_tokens: _Count | None = None
+    cached_tokens: int | None = None  # some servers write -1 for unknown
     reasoning_tokens: _Count | None = None
 
 
@@ -44,18 +46,18 @@ class ReportedUsage(UsageDetails):
 
     @property
     def prompt(self) -> int:
-        """Anthropic's spelling counts the cache beside `input_tokens`, and all others within."""
-        return self.prompt_tokens or (
-            (self.input_tokens or 0)
-            + (self.cache_read_input_tokens or 0)
-            + (self.cache_creation_input_tokens or 0)
-        )
+        """Anthropic's spelling counts the cache beside the input, and so do some servers that mix the two."""
+        beside = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        if not (prompt := self.prompt_tokens):
+            return (self.input_tokens or 0) + beside
+        is_in_total = prompt + beside + (self.completion_tokens or 0) == self.total_tokens
+        return prompt + beside if beside > prompt or is_in_total else prompt
 
     @property
     def cached(self) -> int:
         details = self.prompt_tokens_details or self.prompt_token_details or self.input_tokens_details
         flat = self.cached_tokens or self.prompt_cache_hit_tokens or self.num_cached_tokens
-        return (details and details.cached_tokens) or flat or self.cache_read_input_tokens or 0
+        return max((details and details.cached_tokens) or flat or self.cache_read_input_tokens or 0, 0)
 
     @property
     def reasoning(self) -> int:
@@ -128,7 +130,7 @@ class ChunkFunction(Struct):
 
 class ChunkToolCall(Struct):
     index: int | None = None
-    id: str | None = None
+    id: str | int | None = None
     function: ChunkFunction | None = None
 
 
@@ -145,6 +147,7 @@ class ChunkContent(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ChunkToolCall] | None = None
+    function_call: ChunkFunction | None = None
 
 
 class ChunkChoice(Struct):
@@ -172,15 +175,14 @@ class Chunk(Struct):
     timings: Timings | None = None
     x_groq: GroqFields | None = None
     error: Any = None
-    # SGLang's errors have their fields at the top.
-    object: Any = None
+    # Some servers' errors have their fields at the top.
     message: Any = None
     code: Any = None
 
     def __post_init__(self) -> None:
         if self.x_groq:
             self.usage, self.error = self.usage or self.x_groq.usage, self.error or self.x_groq.error
-        elif self.object == "error":
+        elif self.message and not (self.choices or self.usage):
             self.error = self.error or {"message": self.message, "code": self.code}
 
 
@@ -220,13 +222,29 @@ _models = msgspec.json.Decoder(ModelList, strict=False)
 _chunks = msgspec.json.Decoder(list[Chunk], strict=False)
 
 
-def read_chunks(events: list[bytes]) -> list[Chunk]:
-    """Decodes the data of several events in one go. Those that hold no JSON object are skipped."""
-    return _decode(_chunks, b"[%s]" % b",".join([data for data in events if data.startswith(b"{")]))
+class AnswerReader:
+    """Splits an answer into chunks. Its first bytes show whether it is a stream, since its type may not."""
 
+    def __init__(self) -> None:
+        self.is_stream: bool | None = None
+        self.is_done = False  # it has said so, or is one document
+        self._events = sse.EventReader()
+        self._unread = bytearray()
 
-def read_whole(body: bytes) -> Chunk:
-    return _decode(_chunk, body)
+    def feed(self, piece: bytes, *, is_last: bool) -> list[Chunk]:
+        if self.is_stream is None:
+            if not (piece := piece.removeprefix(codecs.BOM_UTF8).lstrip()):
+                return []
+            self.is_stream = not piece.startswith(b"{")
+        if self.is_stream:
+            events = self._events.feed(piece, is_last=is_last)
+            self.is_done |= sse.DONE in events
+            return _decode(_chunks, b"[%s]" % b",".join([data for data in events if data.startswith(b"{")]))
+        self._unread += piece
+        if len(self._unread) > sse.MAX_EVENT_BYTES:
+            raise UpstreamError("its answer is too long")
+        self.is_done = is_last
+        return [_decode(_chunk, bytes(self._unread))] if is_last else []
 
 
 def read_models(body: bytes) -> list[ListedModel] | None:

@@ -25,7 +25,7 @@ from saltgate.gateway.prompts import CacheOptions, Conversation
 
 class AnthropicMessage(Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None
 
 
 class AnthropicToolChoice(Struct, frozen=True):
@@ -92,10 +92,11 @@ class MessagesPrompt(ModelFields, frozen=True, kw_only=True):
             tool.add_to(builder, f"tools[{index}]")
         add_system(builder, self.system, "system")
         for index, message in enumerate(self.messages):
+            path = f"messages[{index}].content"
             if message.role == "system":
-                add_system(builder, message.content, f"messages[{index}].content")
+                add_system(builder, message.content or [], path)
             else:
-                add_turn(builder, message.role, message.content, f"messages[{index}].content")
+                add_turn(builder, message.role, required(message.content, path), path)
         mark(builder, self.cache_control, "")
         return builder.finish(
             ("messages", "tool_choice"),

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import required
+from saltgate.gateway.dialects.tool_set import origin_of_tool
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -48,7 +49,7 @@ class AnthropicTool(Struct, frozen=True):
                 required(self.input_schema, params[1]),
                 strict=bool(self.strict),
                 params=params,
-                is_deferred=is_found or bool(self.defer_loading),
+                origin=origin_of_tool(is_found=is_found, is_deferred=self.defer_loading),
             )
         else:
             builder.tools.skip(str(self.type), path)

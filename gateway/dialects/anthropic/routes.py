@@ -14,6 +14,7 @@ from saltgate.gateway.dialects.shared import (
     named_event,
     saltgate_note,
 )
+from saltgate.gateway.fairness.requester import in_thread_if_large
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.direct import direct_post
@@ -29,8 +30,10 @@ async def create_message(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> ReplyResponse:
     """Anthropic's Messages."""
-    call = MessagesCall.parse(data)
-    reply = await services.inference.start(origin_of(request), call.to_request(PATH))
+    call = await in_thread_if_large(MessagesCall.parse, data)
+    reply = await services.inference.start(
+        origin_of(request), await in_thread_if_large(call.to_request, PATH)
+    )
     headers = headers_for(reply.id, reply.rates)
     if call.stream:
         events = message_events(call, reply, KEEP_ALIVE_SECONDS)
@@ -47,10 +50,9 @@ async def create_message(
 async def count_message_tokens(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> Json:
-    prompt = MessagesPrompt.parse(data)
-    tokens = await services.models.count_tokens(
-        request.auth, prompt.model, prompt.conversation(), prompt.omissions
-    )
+    prompt = await in_thread_if_large(MessagesPrompt.parse, data)
+    conversation = await in_thread_if_large(prompt.conversation)
+    tokens = await services.models.count_tokens(request.auth, prompt.model, conversation, prompt.omissions)
     return {"input_tokens": tokens} | saltgate_note(prompt.omissions)
 
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from saltgate.engine.text.chat import JsonAnswer, ToolChoice
+from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.call import ModelFields
 from saltgate.gateway.dialects.bedrock.content import UNKNOWN, CachePoint, ContentBlock, OneOf
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import MAX_MESSAGES, Body, StopStrings, TokenLimit, embedded_object
+from saltgate.gateway.dialects.reasoning import EffortLevel, ReasoningSettings
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.inference.request import InferenceRequest
@@ -100,6 +101,7 @@ class ConverseFormat(Struct, frozen=True):
 
 class ConverseOutputConfig(Struct, frozen=True, rename="camel"):
     text_format: ConverseFormat | None = None
+    effort: EffortLevel | None = None
 
 
 class ServiceTier(Struct, frozen=True):
@@ -152,9 +154,13 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             ("messages", "toolConfig.toolChoice"),
             choice.neutral("toolConfig.toolChoice") if choice else ToolChoice(),
             self._answer(),
-            self.model_fields.reasoning_settings(f"{_MODEL_FIELDS}."),
+            self._reasoning_settings(),
             may_continue=True,
         )
+
+    def _reasoning_settings(self) -> ReasoningSettings:
+        settings, level = self.model_fields.reasoning_settings(f"{_MODEL_FIELDS}."), self.output_config.effort
+        return settings._replace(effort=Effort(level, "outputConfig.effort")) if level else settings
 
     def _answer(self) -> JsonAnswer | None:
         if not self.output_config.text_format:

@@ -122,6 +122,7 @@ class ContentBlock(_Content, frozen=True, kw_only=True):
         at = f"{path}.{self.member(path)}"
         match self:
             case ContentBlock(guard_content={"text": {"text": str(text)}}):
+                builder.omissions.add(at, "There are no guardrails here, so it is shown as any other text.")
                 builder.add_text(text)
             case ContentBlock(cache_point=CachePoint() as point):
                 point.mark(builder, path)

@@ -13,6 +13,7 @@ from saltgate.gateway.dialects.bedrock.errors import headers_for
 from saltgate.gateway.dialects.fields import embedded_object, required
 from saltgate.gateway.dialects.shared import JSON, ending_in_error, saltgate_note
 from saltgate.gateway.errors import unsupported
+from saltgate.gateway.fairness.requester import in_thread_if_large
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.direct import direct_post
@@ -21,6 +22,7 @@ from saltgate.gateway.http.openapi import documented
 from saltgate.gateway.http.origin import origin_of
 from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.reply import Reply
+from saltgate.gateway.prompts import Conversation
 from saltgate.gateway.services import Services
 
 PREFIX = "/model/"
@@ -77,19 +79,19 @@ async def invoke_model_with_response_stream(
 async def count_tokens(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> Json:
-    given = (call := CountCall.parse(data)).input
-    given.member("input")
-    prompt: MessagesPrompt | ConverseCall
-    if isinstance(given.invoke_model, InvokeInput):
-        body = embedded_object(given.invoke_model.body, "input.invokeModel.body")
-        prompt = MessagesPrompt.parse(_as_messages(body, model=model), omissions=call.omissions)
-    else:
-        body = required(given.converse or None, "input.converse")
-        prompt = ConverseCall.parse(body, "input.converse", call.omissions)
-    tokens = await services.models.count_tokens(
-        request.auth, unquote(model), prompt.conversation(), call.omissions
-    )
+    call = CountCall.parse(data)
+    conversation = await in_thread_if_large(_counted, call, model)
+    tokens = await services.models.count_tokens(request.auth, unquote(model), conversation, call.omissions)
     return {"inputTokens": tokens} | saltgate_note(call.omissions)
+
+
+def _counted(call: CountCall, model: str) -> Conversation:
+    call.input.member("input")
+    if isinstance(call.input.invoke_model, InvokeInput):
+        body = embedded_object(call.input.invoke_model.body, "input.invokeModel.body")
+        return MessagesPrompt.parse(_as_messages(body, model=model), omissions=call.omissions).conversation()
+    body = required(call.input.converse or None, "input.converse")
+    return ConverseCall.parse(body, "input.converse", call.omissions).conversation()
 
 
 def _as_messages(body: Json, **from_the_path: object) -> Json:
@@ -100,8 +102,8 @@ def _as_messages(body: Json, **from_the_path: object) -> Json:
 async def _converse(
     services: Services, request: TenantRequest, model: str, body: Json
 ) -> tuple[ConverseCall, Reply]:
-    call = ConverseCall.parse(body)
-    asked = call.to_request("/model/{id}/converse", model)
+    call = await in_thread_if_large(ConverseCall.parse, body)
+    asked = await in_thread_if_large(call.to_request, "/model/{id}/converse", model)
     return call, await services.inference.start(origin_of(request), asked)
 
 
@@ -110,8 +112,9 @@ async def _invoke(services: Services, request: TenantRequest, body: Json) -> tup
         if header(request.scope, name.lower().encode()) not in (None, neutral):
             raise unsupported(name, f"The header {name}")
     tier = header(request.scope, _TIER_HEADER.encode())
-    call = MessagesCall.parse(body | {"service_tier": tier} if tier else body)
-    return call, await services.inference.start(origin_of(request), call.to_request("/model/{id}/invoke"))
+    call = await in_thread_if_large(MessagesCall.parse, body | {"service_tier": tier} if tier else body)
+    asked = await in_thread_if_large(call.to_request, "/model/{id}/invoke")
+    return call, await services.inference.start(origin_of(request), asked)
 
 
 def _streamed(reply: Reply, events: AsyncIterator[tuple[str, Json]]) -> ReplyResponse:

@@ -17,6 +17,7 @@ from saltgate.gateway.dialects.openai.caching import (
     PromptCacheOptions,
     allowing_no_tokens,
 )
+from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
 from saltgate.gateway.dialects.openai.fields import GenerationFields
 from saltgate.gateway.dialects.openai.freeform import arguments_for
 from saltgate.gateway.dialects.openai.tools import (
@@ -103,12 +104,14 @@ class ChatTool(Markable, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # as llama.cpp and Fireworks take it, with `json_object`
 
     def answer(self) -> JsonAnswer | None:
         if self.type == "json_schema":
             path = "response_format.json_schema"
             return required(self.json_schema, path).answer(path)
-        return JsonAnswer(None, "response_format") if self.type == "json_object" else None
+        param = "response_format" if self.schema is None else "response_format.schema"
+        return JsonAnswer(self.schema, param) if self.type == "json_object" else None
 
 
 class ChatCall(GenerationFields, frozen=True, kw_only=True):
@@ -127,9 +130,9 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
     def prepared(cls, body: Mapping[str, Any]) -> Mapping[str, Any]:
         return allowing_no_tokens(body, "max_tokens", "max_completion_tokens")
 
-    @property
-    def custom_tools(self) -> set[str]:
-        return {str(tool.custom.name) for tool in self.tools if tool.type == "custom" and tool.custom}
+    def choices(self) -> ChatChoices:
+        custom_tools = {str(tool.custom.name) for tool in self.tools if tool.type == "custom" and tool.custom}
+        return ChatChoices(logprobs=self.logprobs, custom_tools=custom_tools)
 
     def to_request(self) -> InferenceRequest:
         if self.top_logprobs and not self.logprobs:

@@ -4,10 +4,10 @@ from litestar.params import JSONBody
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.openai import organization
 from saltgate.gateway.dialects.openai.chat import ChatCall
-from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
 from saltgate.gateway.dialects.openai.completions import CompletionCall
 from saltgate.gateway.dialects.openai.response import respond
 from saltgate.gateway.dialects.openai.responses import routes as responses
+from saltgate.gateway.fairness.requester import in_thread_if_large
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.direct import direct_post
@@ -34,9 +34,9 @@ async def create_completion(
 
 
 async def serve_chat(services: Services, origin: Origin, body: Json) -> ReplyResponse:
-    call = ChatCall.parse(body)
-    reply = await services.inference.start(origin, call.to_request())
-    return respond(call, ChatChoices(logprobs=call.logprobs, custom_tools=call.custom_tools), reply)
+    call = await in_thread_if_large(ChatCall.parse, body)
+    reply = await services.inference.start(origin, await in_thread_if_large(call.to_request))
+    return respond(call, call.choices(), reply)
 
 
 async def serve_completion(services: Services, origin: Origin, body: Json) -> ReplyResponse:

@@ -94,7 +94,7 @@ def test_converse_and_completions_and_counting(customer, upstream):
 
 def test_the_names_are_bounded_and_a_binding_field_is_found_among_any_number(customer):
     many = {f"novel{number}": 1 for number in range(5000)}
-    assert len(ignored(customer.chat(**many))) == 65
+    assert len(ignored(customer.chat(**many))) == 64
     assert customer.chat(**many, best_of=2).json()["error"]["param"] == "best_of"
 
 
@@ -175,7 +175,7 @@ def test_every_block_of_a_converse_history(customer, upstream):
         {"role": "assistant", "content": said},
         {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": found}}]},
     ]
-    assert len(ignored(converse(customer, messages=messages))) == 3
+    assert len(ignored(converse(customer, messages=messages))) == 4
     *earlier, (_, text) = sent(upstream)
     assert (earlier, text.count(NOTE), "N\nD" in text) == ([("user", "Hi"), ("assistant", "Cited.")], 2, True)
     assert "no images" in converse(customer, messages=[{"role": "user", "content": [{"image": {}}]}]).text
@@ -243,15 +243,81 @@ def test_a_tool_that_a_message_loads_is_offered_and_leaves_the_prefix_as_it_was(
     assert [one["function"]["name"] for one in upstream.calls[0].body["tools"]] == ["weather", "new"]
 
 
+@pytest.mark.parametrize("path", ["/messages", "/responses"])
+def test_deferred_tools_that_are_all_sent_at_once_leave_the_prefix_too(customer, path):
+    if path == "/messages":
+        tools = [
+            {"name": name, "input_schema": WEATHER.schema, "defer_loading": name != "s"} for name in "sab"
+        ]
+        found = {
+            "type": "tool_result",
+            "tool_use_id": "c",
+            "content": [{"type": "tool_reference", "tool_name": "a"}],
+        }
+        call = {"type": "tool_use", "id": "c", "name": "s", "input": {}}
+        later = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [found]}]
+    else:
+        tools = [
+            {"type": "tool_search", "execution": "client"},
+            *({"name": name, "defer_loading": True} for name in "ab"),
+        ]
+        later = [
+            {"type": "tool_search_call", "call_id": "c", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "c", "tools": tools[1:2]},
+        ]
+    for messages in ([HI], [HI, *later]):
+        assert ignored(send(customer, path, MODEL, messages=messages, tools=tools)) == []
+    second, first = (one["tokens"] for one in customer.records())
+    assert second["cache_read"] > first["uncached"] - 32
+
+
+def test_tools_that_come_before_any_turn_are_listed_once(customer):
+    tools, ask = [{"name": "f", "parameters": WEATHER.schema}], {"instructions": "Be brief."}
+    ways = {"input": [HI], "tools": tools}, {"input": [{"type": "additional_tools", "tools": tools}, HI]}
+    assert len({send(customer, "/responses/input_tokens", MODEL, **ask, **way).text for way in ways}) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/messages", {"thread": {"type": "continue"}}, "'thread'"),
+        ("/messages", {"billing_policy": {"bill_to": "user_profile"}}, "'billing_policy'"),
+        ("/chat/completions", {"structured_outputs": {"structural_tag": "x"}}, "structural_tag'"),
+        ("/responses", {"messages": [HI, {"type": "input_text", "text": "2+2?"}]}, "'input[1].type'"),
+    ],
+)
+def test_more_that_would_change_the_reply(customer, path, fields, param):
+    response = send(customer, path, **{"messages": [HI]} | fields)
+    assert (response.status_code, param in response.text) == (400, True)
+
+
+def test_a_retry_that_reasons_otherwise_is_another_request(customer):
+    assert [
+        customer.chat({"idempotency-key": "k"}, reasoning_effort=one).status_code for one in ("low", "high")
+    ] == [200, 422]
+
+
 def test_truncation_drops_the_oldest_turns_that_do_not_fit(customer):
     turns = [{"role": role, "content": "x" * 300} for _ in range(5) for role in ("user", "assistant")]
-    ask = {"instructions": "Be brief.", "input": [*turns, HI]}
+    note = {"role": "developer", "content": "Be brief."}
+    ask = {"input": [turns[0], note, *turns[1:], HI]}
     assert send(customer, "/responses", MODEL, **ask).json()["error"]["code"] == "context_length_exceeded"
     response = send(customer, "/responses", MODEL, **ask, truncation="auto")
-    kept = send(customer, "/responses/input_tokens", MODEL, **ask | {"input": [*turns[4:], HI]}).json()
+    kept = send(customer, "/responses/input_tokens", MODEL, input=[note, *turns[4:], HI]).json()
     assert (ignored(response), response.json()["usage"]["input_tokens"]) == (["input"], kept["input_tokens"])
     assert ignored(send(customer, "/responses", MODEL, input="Hi", truncation="auto")) == []
-    assert send(customer, "/responses", MODEL, input="x" * 3000, truncation="auto").status_code == 400
+    question = [HI | {"content": "x" * 3000}, note]
+    assert send(customer, "/responses", MODEL, input=question, truncation="auto").status_code == 400
+
+
+def test_a_truncated_loop_keeps_its_question_and_mostly_reads_the_cache(gateway):
+    tenant, items = gateway.new_tenant(price={"implicit_ttl": "5m"}), [HI]
+    for number in range(40):
+        items += [{"role": "assistant", "content": f"{number:02} " * 20}]
+        if number >= 28:
+            assert ignored(send(tenant, "/responses", MODEL, input=items, truncation="auto")) == ["input"]
+    tokens = [one["tokens"] for one in tenant.records()]
+    assert sum(one["cache_read"] > 1000 for one in tokens) >= 8
 
 
 def test_a_browser_may_call_the_api_and_nothing_else(gateway, customer):

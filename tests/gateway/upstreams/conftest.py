@@ -35,6 +35,8 @@ class CachingServer:
     refuses: tuple = ()
     alternates: bool = False
     table: str = ""
+    salts_only_chats: bool = False
+    replicas: int = 1
     _prompts: list = field(default_factory=list)
 
     def __call__(self, call):
@@ -42,7 +44,8 @@ class CachingServer:
         if problem := self._problem(body):
             return Whole(400, {"error": {"message": problem}})
         text = json.dumps([body.get("tools"), body.get("messages") or body["prompt"]])
-        salt = body.get("cache_salt") if self.honours_salts else None
+        honours = self.honours_salts and not (self.salts_only_chats and "prompt" in body)
+        salt = body.get("cache_salt") if honours else None, len(self._prompts) % self.replicas
         earlier = [one for its_salt, one in self._prompts if its_salt == salt]
         cached = max((common_length(text, one) for one in earlier), default=0)
         self._prompts.append((salt, text))
@@ -57,6 +60,8 @@ class CachingServer:
         unknown = (body.keys() | body.get("stream_options", {}).keys()) - {"include_usage"}
         if names := (unknown - self.takes if self.takes else unknown & set(self.refuses)):
             return f"Unrecognized request argument supplied: {min(names)}"
+        if self.takes and body["max_completion_tokens"] == 1:
+            return "Could not finish the message because max_tokens was reached"
         if self.takes and not isinstance(body.get("tool_choice", ""), str):
             return "tool_choice must be a string"
         roles = [one["role"] for one in body.get("messages", ())]
@@ -68,6 +73,9 @@ class CachingServer:
 SERVERS = {
     "vllm": CachingServer("vllm"),
     "old vllm": CachingServer("vllm", honours_salts=False),
+    "older vllm": CachingServer("vllm", salts_only_chats=True),
+    "balanced": CachingServer("sglang", honours_salts=False, replicas=4),
+    "mistaken": CachingServer("llamacpp", honours_salts=False, table='cache_isolation = "salt"'),
     "mistral": CachingServer("vllm", refuses=("chat_template_kwargs",), alternates=True),
     "sglang": CachingServer("sglang"),
     "llama.cpp": CachingServer("llamacpp", honours_salts=False),

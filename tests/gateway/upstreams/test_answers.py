@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from saltgate.gateway.backends.upstream.refusals import RefusalError
 from tests.support.server import code_of, events_of
 from tests.support.upstream import Whole, billed
 
@@ -34,6 +35,14 @@ def tenant(new_customer):
         {"usage": {"prompt_tokens": 100.0, "total_tokens": "105", "cached_tokens": 80}},
         {"usage": {"input_tokens": 100, "output_tokens": 5, "input_tokens_details": {"cached_tokens": 80}}},
         {"usage": {"input_tokens": 20, "output_tokens": 5, "cache_read_input_tokens": 80}},
+        {
+            "usage": {
+                "prompt_tokens": 20,
+                "completion_tokens": 5,
+                "cache_read_input_tokens": 80,
+                "total_tokens": 105,
+            }
+        },
         {"x_groq": {"usage": PLAIN | {"cached_tokens": 80}}},
         {"choices": [{"index": None, "finish_reason": "eos", "usage": PLAIN | {"cached_tokens": 80}}]},
         {
@@ -41,7 +50,7 @@ def tenant(new_customer):
             "timings": {"cache_n": 80, "prompt_n": 20, "predicted_n": 5},
         },
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_each_spelling_of_usage(tenant, upstream, last):
     upstream.script = lambda call: [call.piece("a", None if "choices" in last else "stop"), last]
@@ -217,3 +226,66 @@ def test_content_in_a_list_and_text_amid_a_calls_pieces(tenant, upstream):
         {"x": 1},
         "Done.",
     ]
+
+
+def whole_call(index, **more):
+    return {
+        "tool_calls": [{"index": index, "function": {"name": "f", "arguments": f'{{"x":{index}}}'}, **more}]
+    }
+
+
+def delta(content, reason=None):
+    return {"choices": [{"delta": content, "finish_reason": reason}]}
+
+
+@pytest.mark.parametrize(
+    ("events", "blocks"),
+    [
+        ([delta(whole_call(index), "tool_calls") for index in (0, 1)], [{"x": 0}, {"x": 1}]),
+        ([delta({"content": "So."}, "stop"), delta(whole_call(0, id=7))], ["So.", {"x": 0}]),
+        (
+            [
+                delta({"tool_calls": [whole_call(0, id="a")["tool_calls"][0] | {"index": index}]})
+                for index in (0, 1)
+            ],
+            [{"x": 0}],
+        ),
+        ([delta({"function_call": {"name": "f", "arguments": '{"x":0}'}}, "function_call")], [{"x": 0}]),
+        (
+            [
+                delta({"content": "So."}),
+                {"choices": [{"message": {"content": "So."}, "finish_reason": "stop"}]},
+            ],
+            ["So."],
+        ),
+        ([{"choices": [{"delta": {}, "message": {"content": "So."}}]}], ["So."]),
+        ([b"\xef\xbb\xbfdata: %s\n\n" % json.dumps(delta({"content": "So."})).encode()], ["So."]),
+        ([{"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 1, "cached_tokens": -1}}], []),
+    ],
+    ids=range(8),
+)
+def test_nothing_is_lost_or_comes_twice(tenant, upstream, events, blocks):
+    upstream.script = lambda _: events
+    assert [
+        one.get("text") or one["input"] for one in tenant.post("/messages", json=HI).json()["content"]
+    ] == blocks
+
+
+def test_a_reply_that_llama_cpp_cannot_read_is_billed_as_far_as_it_came(tenant, upstream):
+    error = {"error": {"code": 500, "message": "Failed to parse input at pos 18: a"}}
+    upstream.script = lambda call: [call.piece("a") | {"usage": call.usage(1)}, error]
+    assert tenant.chat(**HI).json()["choices"][0]["finish_reason"] == "length"
+    assert billed(tenant) == ("completed", 2, 0, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words", "logged"),
+    [
+        ("PIN is 4711", "crashed on PIN is 4711", "crashed on … is …"),
+        ("user: bob\npass: hunter9", "crashed on 'user: bob\\npass: hunter9'", "crashed on '…'"),
+        ("пароль", 'crashed on "\\u043f\\u0430"', 'crashed on "  "'),
+        ("Hi", "Failed to parse input at pos 18: the reply", "Failed to parse input at pos 18:"),
+    ],
+)
+def test_the_log_has_no_word_of_the_prompt_or_the_reply(prompt, words, logged):
+    assert RefusalError(500, words).for_the_log([prompt]) == logged

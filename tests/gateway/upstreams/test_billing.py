@@ -342,6 +342,8 @@ def test_readiness_follows_the_upstream(gateway, upstream):
     upstream.models = Whole(404, {})
     wait_for(gateway.is_ready)
     assert json.loads(gateway.printed("(.*does not list.*)"))["listed"] == ["remote/name"]
+    upstream.reset()  # each change of kind is probed, and the next test needs the first kind back
+    wait_for(lambda: gateway.new_tenant().sdk.models.retrieve(MODEL).max_model_len)
 
 
 def test_https_is_verified_and_an_upstream_that_goes_away_is_a_502(tmp_path):

@@ -69,7 +69,9 @@ def streams(draw):
     calls, groups = [], []
     for number in range(draw(st.integers(1, 3))):
         name, arguments = draw(st.sampled_from(TOOLS)), draw(st.dictionaries(st.sampled_from("abc"), values))
-        if not is_told_apart:  # only the arguments show where such a call ends, and that it is no repeat
+        if (
+            indexes == "all 0" or not is_told_apart
+        ):  # only the arguments show where such a call ends, and that it is no repeat
             arguments = {"number": number} | arguments
         functions = [{"arguments": one} for one in draw(arguments_in_pieces(style, arguments))]
         if names == "in pieces":
@@ -156,7 +158,18 @@ def usage_streams(draw):
     counts = draw(st.lists(st.integers(1, 5), min_size=1, max_size=3))
     style = draw(
         st.sampled_from(
-            ["last", "with the last end", "running", "for each choice", "with each end", "timings", "zeros"]
+            [
+                "last",
+                "all at the end",
+                "all together",
+                "total with each end",
+                "with the last end",
+                "running",
+                "for each choice",
+                "with each end",
+                "timings",
+                "zeros",
+            ]
         )
     )
     order = draw(st.permutations([index for index, count in enumerate(counts) for _ in range(count + 1)]))
@@ -168,11 +181,15 @@ def usage_streams(draw):
     for place, index in enumerate(order):
         seen[index] += 1
         is_end = seen[index] > counts[index]
-        choice = {"finish_reason": "stop"} if is_end else {"text": "word"}
+        choice = {"finish_reason": "length"} if is_end else {"text": "word"}
         events.append(event := {"choices": [{"index": index, **choice}]})
         own = min(seen[index], counts[index])
         if style == "running":
             event |= usage(own)
+        elif style == "all together":
+            event |= usage(sum(map(min, seen, counts)), cached_tokens=32)
+        elif style == "total with each end" and is_end:
+            event |= usage(sum(counts), cached_tokens=32)
         elif style == "zeros":
             event["usage"] = {"prompt_tokens": 0, "completion_tokens": 0}
         elif style == "timings" and not is_end:
@@ -183,6 +200,8 @@ def usage_streams(draw):
             style == "with each end" or (style == "with the last end" and place == len(order) - 1)
         ):
             event |= usage(own if style == "with each end" else sum(counts), cached_tokens=32)
+    if style == "all at the end":
+        events += [{"choices": [], **usage(count, cached_tokens=32)} for count in counts]
     if style in ("last", "running", "zeros"):
         events.append({"choices": [], **usage(sum(counts), cached_tokens=32)})
     ending = draw(st.sampled_from(["\n\n", "\r\n\r\n", "\n\n: ping\n\n"]))

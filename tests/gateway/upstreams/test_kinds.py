@@ -1,13 +1,20 @@
 """What each kind of server is sent, and how tenants are kept apart on it."""
 
+import asyncio
 import uuid
 
 import pytest
 
+from harness.programs import wait_for
 from saltgate.engine.text.chat import Chat, Tool
+from saltgate.gateway.backends.upstream.client import UpstreamClient
+from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.isolation import tagged
+from saltgate.gateway.backends.upstream.kinds import KINDS
+from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
+from saltgate.gateway.backends.upstream.profile import ServerProfile
 from tests.support.server import code_of
-from tests.support.upstream import Whole, billed, like_vllm
+from tests.support.upstream import Whole, billed, like_vllm, listing
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
@@ -27,10 +34,12 @@ def test_the_probe_finds_what_each_does_with_salts(front, servers):
     by_salt = {name for name, text in found.items() if text.endswith("by cache_salt")}
     assert by_salt == {"vllm", "mistral", "sglang", "salted", "told"}
     assert {name for name, text in found.items() if "by a tag" not in text} - by_salt == {"trusted"}
-    assert [len(servers[name].probes) for name in ("told", "llama.cpp", "vllm")] == [1, 1, 4]
+    assert [len(servers[name].probes) for name in ("told", "llama.cpp", "vllm")] == [1, 1, 10]
 
 
-@pytest.mark.parametrize("model", ["vllm", "old vllm", "llama.cpp", "ollama", "salted", "shared", "strict"])
+@pytest.mark.parametrize(
+    "model", ["vllm", "old vllm", "llama.cpp", "mistaken", "ollama", "salted", "shared", "strict"]
+)
 @pytest.mark.parametrize("tools", [[], TOOLS], ids=["plain", "with tools"])
 def test_a_tenant_reads_its_own_prompt_and_never_anothers(new_customer, model, tools):
     secret, other = ([{"role": "user", "content": uuid.uuid4().hex * 20}] for _ in range(2))
@@ -51,12 +60,14 @@ def test_a_tag_comes_before_whatever_a_template_puts_first():
     tag = chat.messages[0]["content"]
     assert [one["content"] for one in chat.messages] == [tag, f"{tag}\nx", "x", "x"]
     assert [one.description for one in chat.tools] == [tag, None]
+    systems = tagged(Chat([{"role": "system", "content": "x"}] * 2), b"salt").messages
+    assert [one["content"] for one in systems] == [f"{tag}\nx"] * 2
     assert tagged(Chat(turns[:1]), b"salt").messages[1:] == turns[:1]
     assert tagged(Chat(turns[:1]), b"other").messages[0]["content"] != tag
 
 
 def test_a_plain_prompt_is_sent_unchanged_or_not_at_all(new_customer, servers):
-    for model in ("old vllm", "shared", "silent", "ollama"):
+    for model in ("old vllm", "older vllm", "balanced", "shared", "silent", "ollama"):
         response = new_customer(model).complete(model=model)
         assert (code_of(response), servers[model].calls) == ((400, "unsupported_parameter"), [])
         assert "cache_isolation" in response.text
@@ -119,6 +130,9 @@ def test_what_the_caller_set_is_sent_in_the_servers_words_and_nothing_else(
         ("vllm", {"typical_p": 0.5}, "typical_p"),
         ("told", {"include_stop_str_in_output": True}, "include_stop_str_in_output"),
         ("llama.cpp", {"bad_words": ["x"]}, "bad_words"),
+        ("llama.cpp", {"mirostat": 7}, "mirostat"),
+        ("llama.cpp", {"guided_grammar": "root ::= <[200]>"}, "guided_grammar"),
+        ("llama.cpp", {"chat_template_kwargs": {"date": "1\n\n["}}, "chat_template_kwargs.date"),
         ("llama.cpp", {"guided_regex": "a+"}, "guided_regex"),
         ("llama.cpp", {"chat_template_kwargs": {"messages": HI}}, "chat_template_kwargs.messages"),
         ("mistral", {"chat_template_kwargs": {"thinking": True}}, "chat_template_kwargs"),
@@ -199,20 +213,53 @@ def test_a_prompt_that_the_server_would_cut_in_silence_is_too_long(new_customer)
     assert code_of(response) == (400, "context_length_exceeded")
 
 
-def test_stop_strings_past_the_servers_limit_are_matched_here(new_customer, servers):
+@pytest.mark.parametrize("has_running_usage", [True, False])
+def test_stop_strings_past_the_servers_limit_are_matched_here(new_customer, servers, has_running_usage):
     def script(call):
-        for count, text in enumerate(["one <", "19", "> two"], 1):
-            yield call.piece(text) | {"usage": call.usage(count)}
-        yield from like_vllm(call, pause=0.01)
+        for count, text in enumerate(["one <", "19", "> two", " three", " four"], 1):
+            yield call.piece(text) | ({"usage": call.usage(count)} if has_running_usage else {})
+        yield {
+            "usage": {
+                "prompt_tokens": 90,
+                "cached_tokens": 80,
+                "completion_tokens": 5,
+                "reasoning_tokens": 100,
+            }
+        }
 
     servers["vllm"].script, tenant = script, new_customer("vllm")
-    reply = tenant.chat(model="vllm", max_tokens=3000, stop=[f"<{number}>" for number in range(20)]).json()
-    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (
-        "one ",
-        "stop",
+    [choice] = tenant.chat(model="vllm", max_tokens=3000, stop=[f"<{n}>" for n in range(20)]).json()[
+        "choices"
+    ]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("one ", "stop")
+    assert (len(servers["vllm"].calls[0].body["stop"]), billed(tenant)) == (
+        4,
+        ("completed", 10, 80, 103, False),
     )
-    assert (len(servers["vllm"].calls[0].body["stop"]), billed(tenant)) == (4, ("completed", 2, 0, 3, False))
-    assert servers["vllm"].calls[0].ended.wait(10)
+
+
+def test_an_empty_prompt_is_refused(new_customer):
+    assert code_of(new_customer("llama.cpp").complete(model="llama.cpp", prompt="")) == (400, "invalid_value")
+
+
+def test_until_a_probe_ends_only_the_operators_word_for_salts_is_believed():
+    def assumed(name, **table):
+        profile = ServerProfile.assumed(UpstreamConfig("http://a", "m", **table), KINDS[name])
+        return profile.isolation, "cache_salt" in profile.own_fields("s")
+
+    assert (assumed("vllm"), assumed("other")) == (("tag", True), ("tag", False))
+    assert assumed("vllm", kind="vllm") == assumed("other", cache_isolation="salt") == ("salt", True)
+
+
+async def test_a_server_is_probed_though_it_lists_no_models_and_again_after_an_outage(upstream):
+    upstream.models = Whole(403, {})
+    config = UpstreamConfig(upstream.url, "remote/name")
+    async with UpstreamClient(config) as client:
+        watching = asyncio.create_task((monitor := UpstreamMonitor("a", config, client)).run())
+        assert ((await monitor.best_profile()).is_probed, monitor.is_up) == (True, False)
+        upstream.models, upstream.probes = listing("somebody"), []
+        await asyncio.to_thread(wait_for, lambda: upstream.probes)
+        watching.cancel()
 
 
 def test_an_echo_with_no_tokens_is_passed_on(new_customer, servers):

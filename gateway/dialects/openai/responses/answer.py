@@ -192,11 +192,9 @@ def _tool_choice_of(call: ResponsesCall) -> Json | str:
     if isinstance(call.tool_choice, str):
         return call.tool_choice
     choice = call.neutral_tool_choice
-    tools = [
-        {"type": "custom" if kind == "custom_tool_call" else "function", "name": name}
-        | ({"namespace": namespace} if namespace else {})
-        for kind, name, namespace in map(call.tool_names.called, choice.names)
-    ]
+    tools = [tool.reference() for tool in map(call.tool_names.called, choice.names)]
+    if not tools:
+        return choice.mode
     if call.tool_choice.get("type") == "allowed_tools":
         return {"type": "allowed_tools", "mode": choice.mode, "tools": tools}
     return tools[0]

@@ -88,7 +88,7 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
     @cached_property
     def tool_names(self) -> ToolNames:
         """Filled in by `conversation`, since earlier items can bring tools too."""
-        return ToolNames()
+        return ToolNames(self.prompt_cache_options)
 
     @property
     def inputs(self) -> list[InputItem]:
@@ -120,7 +120,6 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
         builder, options = ConversationBuilder(self.omissions), self.prompt_cache_options
         for index, tool in enumerate(self.tools):
             self.tool_names.offer(builder, tool, f"tools[{index}]")
-            options.mark(builder, tool, f"tools[{index}]")
         if self.instructions:
             builder.begin_turn("system")
             builder.add_text(self.instructions)
@@ -131,6 +130,9 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
             path = f"input[{index}]"
             if item := given.item(path) if given.referred_id is None else earlier.referred[given.referred_id]:
                 self._add_item(builder, items, item, given, path)
+            elif str(given.type).startswith("input_"):  # a part outside any message
+                builder.begin_turn("user")
+                builder.add_unshown(str(given.type), f"{path}.type")
             else:
                 self.omissions.add(
                     path, f"An item of type {str(given.type)[:50]!r} is not shown to the model."
@@ -149,7 +151,8 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
             arguments = arguments_for(item.text) if item.kind == "custom_tool_call" else item.text
             builder.add_call(item.call_id, qualified_name(item.namespace, item.name), arguments, path)
         elif item.kind == "reasoning":
-            builder.add_reasoning(item.text, path)
+            if item.text:  # or it is another provider's, which only it can read
+                builder.add_reasoning(item.text, path)
         else:
             self._add_texts(builder, item, given, path)
         for index, tool in enumerate(item.tools):

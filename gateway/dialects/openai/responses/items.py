@@ -14,12 +14,12 @@ from saltgate.gateway.dialects.fields import required
 from saltgate.gateway.dialects.openai.caching import Markable
 from saltgate.gateway.dialects.openai.freeform import InputReader
 from saltgate.gateway.dialects.openai.responses.tools import (
-    TOOL_SEARCH,
     CallKind,
     ResponsesTool,
     ToolNames,
     echoed,
 )
+from saltgate.gateway.dialects.openai.tools import TOOL_SEARCH
 from saltgate.gateway.errors import unsupported
 
 ItemRole = Literal["system", "developer", "user", "assistant"]

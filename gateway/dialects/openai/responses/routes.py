@@ -13,6 +13,7 @@ from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
 from saltgate.gateway.dialects.openai.responses.storage import Storage
 from saltgate.gateway.dialects.shared import saltgate_note
 from saltgate.gateway.errors import invalid, unsupported
+from saltgate.gateway.fairness.requester import in_thread_if_large
 from saltgate.gateway.http.access import NEEDS_DATABASE, TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.direct import direct_post
@@ -32,9 +33,9 @@ async def create_response(
 
 
 async def serve_response(services: Services, origin: Origin, body: Json) -> ReplyResponse:
-    call = ResponsesCall.parse(body)
+    call = await in_thread_if_large(ResponsesCall.parse, body)
     storage = Storage(services, origin.caller.tenant.id, is_batch=origin.is_batch)
-    conversation, items = call.conversation(await storage.earlier(call))
+    conversation, items = await in_thread_if_large(call.conversation, await storage.earlier(call))
     with _blaming_input():
         reply = await services.inference.start(origin, call.to_request(conversation))
     return Answer(call, items, reply, storage).respond()
@@ -54,8 +55,11 @@ def _blaming_input() -> Iterator[None]:
 async def count_input_tokens(
     services: InjectedServices, request: TenantRequest, data: JSONBody[Json]
 ) -> Json:
-    call = ResponsesCall.parse(data)
-    conversation, _ = call.conversation(await Storage(services, request.auth.tenant.id).earlier(call))
+    call = await in_thread_if_large(ResponsesCall.parse, data)
+    earlier = await Storage(services, request.auth.tenant.id).earlier(call)
+    conversation, _ = await in_thread_if_large(call.conversation, earlier)
+    if call.truncation == "auto":
+        call.omissions.add("truncation", "The count is of the whole input.")
     with _blaming_input():
         tokens = await services.models.count_tokens(request.auth, call.model, conversation, call.omissions)
     return {"object": "response.input_tokens", "input_tokens": tokens} | saltgate_note(call.omissions)

@@ -96,6 +96,11 @@ class Storage:
         if (previous := call.previous_response_id) is not None:
             items += (await self._read(previous, _Input, "previous_response_id")).items
             items += (await self._read(previous, _Output, "previous_response_id")).items
+            if len(msgspec.json.encode(items)) > MAX_BODY_BYTES:
+                message = (
+                    f"The conversation that it continues is over {MAX_BODY_BYTES >> 20} MiB; begin a new one."
+                )
+                raise invalid("previous_response_id", message)
         known = {item.id: item for item in items}
         size = 0
         for index, given in enumerate(call.inputs):

@@ -9,12 +9,11 @@ from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.anthropic.content import CacheControl
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import required
-from saltgate.gateway.dialects.openai.caching import PromptCacheBreakpoint
-from saltgate.gateway.dialects.openai.tools import ToolDefinition, qualified_name
+from saltgate.gateway.dialects.openai.caching import PromptCacheBreakpoint, PromptCacheOptions
+from saltgate.gateway.dialects.openai.tools import TOOL_SEARCH, ToolDefinition, qualified_name
+from saltgate.gateway.dialects.tool_set import origin_of_tool
 
 CallKind = Literal["function_call", "custom_tool_call", "tool_search_call"]
-
-TOOL_SEARCH = "tool_search"
 
 _CALL_KINDS: dict[str, CallKind] = {
     "function": "function_call",
@@ -51,11 +50,17 @@ class CalledTool(NamedTuple):
     name: str
     namespace: str = ""
 
+    def reference(self) -> Json:
+        """The tool as `tool_choice` names it."""
+        kind = "custom" if self.kind == "custom_tool_call" else "function"
+        return {"type": kind, "name": self.name} | ({"namespace": self.namespace} if self.namespace else {})
+
 
 class ToolNames:
     """Offers a request's tools to the model under one name each, and tells which tool such a name means."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: PromptCacheOptions) -> None:
+        self._options = options
         self._called: dict[str, CalledTool] = {}
 
     def offer(
@@ -69,11 +74,13 @@ class ToolNames:
                 continue
             name = TOOL_SEARCH if member.type == TOOL_SEARCH else required(member.name, f"{at}.name")
             names.append(qualified := qualified_name(namespace, name))
-            is_deferred = is_found or bool(member.defer_loading)
+            origin = origin_of_tool(is_found=is_found, is_deferred=member.defer_loading)
             replace(member, name=qualified).add_to(
-                builder, at, is_custom=member.type == "custom", is_deferred=is_deferred
+                builder, at, is_custom=member.type == "custom", origin=origin
             )
-            self._called.setdefault(qualified, CalledTool(_CALL_KINDS[member.type], name, namespace))
+            self._called[qualified] = CalledTool(_CALL_KINDS[member.type], name, namespace)
+            self._options.mark(builder, member, at)
+        self._options.mark(builder, tool, path)
         return names
 
     def called(self, name: str) -> CalledTool:
