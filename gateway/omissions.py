@@ -62,8 +62,10 @@ class Omissions:
 
     def fields_to_pass(self, names: Collection[str]) -> Json:
         """The extra fields that have one of the `names`. Each other is refused or named."""
+        passed = {}
         for name, field in self.extra_fields.items():
             if name not in names:
                 self.add_unknown(field)
-        given = self.extra_fields.items()
-        return {name: field.value for name, field in given if name in names and field.value is not None}
+            elif field.value is not None:
+                passed[name] = field.value
+        return passed

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from msgspec import Meta, Struct
@@ -97,7 +98,7 @@ class SamplingFields(Body, frozen=True, kw_only=True):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     bad_words: list[str] = []
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = _UNCONSTRAINED
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: _Choices | None = None
@@ -105,15 +106,14 @@ class SamplingFields(Body, frozen=True, kw_only=True):
 
     def sampling(self, **translated: Any) -> SamplingParams:
         """The sampling fields, with those that the dialect has `translated` from names of its own."""
-        same = {name: getattr(self, name) for name in _SAME_NAMES}
+        same = dict(zip(_SAME_NAMES, _same_values(self), strict=True))
         return SamplingParams(**same | translated, constraint=self.constraint())
 
     def constraint(self) -> OutputConstraint | None:
-        guided = StructuredOutputs(
-            self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
-        )
-        if guided == self.structured_outputs == _UNCONSTRAINED:
+        older = self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
+        if self.structured_outputs is _UNCONSTRAINED and older == (None, None, None, None):
             return None
+        guided = StructuredOutputs(*older)
         found = [*self.structured_outputs.constraints("structured_outputs."), *guided.constraints("guided_")]
         if len(found) > 1:
             raise invalid(found[1].param, f"'{found[1].param}' cannot go with '{found[0].param}'; keep one.")
@@ -126,6 +126,7 @@ class SamplingFields(Body, frozen=True, kw_only=True):
 
 
 _SAME_NAMES = [name for name in SamplingFields.__struct_fields__ if name in SamplingParams.__struct_fields__]
+_same_values = attrgetter(*_SAME_NAMES)
 
 
 def required(value: T | None, param: str) -> T:

@@ -34,6 +34,8 @@ class ToolSet:
     @property
     def unlisted(self) -> set[str]:
         """The tools that the prompt does not begin with. A deferred one is listed if nothing can load it."""
+        if not (self._deferred or self._found):
+            return set()
         is_search_hosted = any(kind.startswith("tool_search") for kind in self._skipped_kinds)
         can_load = len(self.by_name) > len(self._deferred | self._found) and not is_search_hosted
         return (self._deferred if can_load else set()) | (self._found & self._declared.keys())

@@ -1,6 +1,5 @@
 """Bounds the requests that a worker has in hand, their bytes, and how long their bodies may take."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +15,7 @@ from saltgate.gateway.http.access import Access, access_of
 from saltgate.gateway.http.bodies import MAX_BODY_BYTES
 from saltgate.gateway.http.connections import Connection
 from saltgate.gateway.http.headers import header
+from saltgate.gateway.timeouts import CoarseTimeouts
 
 _REQUESTS_OF_STRANGERS = 1024
 _BYTES_OF_TENANTS, _BYTES_OF_STRANGERS = 256 * 2**20, 16 * 2**20
@@ -47,6 +47,7 @@ class Capacity:
     def __init__(self, queues: WorkQueues, max_requests: int, timeout_seconds: float) -> None:
         self.queues = queues
         self.timeout_seconds = timeout_seconds
+        self.timeouts = CoarseTimeouts()
         self.of_tenants = _Pool(FairLimit(max_requests), FairLimit(_BYTES_OF_TENANTS))
         self.of_strangers = _Pool(FairLimit(_REQUESTS_OF_STRANGERS), FairLimit(_BYTES_OF_STRANGERS))
 
@@ -208,8 +209,7 @@ class Slot:
     async def _receive_in_time(self) -> ReceiveMessage:
         began = time.monotonic()
         try:
-            async with asyncio.timeout(self._patience):
-                return await self._receive()
+            return await self._capacity.timeouts.wait_for(self._receive(), self._patience)
         except TimeoutError:
             message = (
                 f"The request body stalled after {self._requester.input_bytes:,} bytes. It may pause for "

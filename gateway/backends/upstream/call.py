@@ -15,7 +15,6 @@ from saltgate.gateway.backends.upstream import wire
 from saltgate.gateway.backends.upstream.choice import UpstreamChoice
 from saltgate.gateway.backends.upstream.client import (
     EXCHANGE_ERRORS,
-    SILENCE_SECONDS,
     hang_up,
     next_bytes,
     whole_body,
@@ -49,6 +48,7 @@ class UpstreamCall:
         self._job = job
         self._control = job.control
         self._max_tokens = request.max_tokens
+        self._own_stops = request.own_stops
         names = [tool.name for tool in request.chat.tools] if request.chat else ()
         self._choices = {
             index: UpstreamChoice(job.first_choice + index, job.sampling.stop, request.own_stops, names)
@@ -66,6 +66,11 @@ class UpstreamCall:
     def has_output(self) -> bool:
         return any(self._counter.produced)
 
+    @property
+    def _is_bounded(self) -> bool:
+        """Whether the upstream ends within the allowance by itself."""
+        return self._max_tokens is not None and self._max_tokens <= self._control.allowance.tokens
+
     async def events(self, send: Callable[[], Awaitable[ClientResponse]]) -> AsyncIterator[JobEvent]:
         """Raises one of `EXCHANGE_ERRORS` if the upstream fails or refuses.
 
@@ -73,15 +78,17 @@ class UpstreamCall:
         """
         response = None
         try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                response = await self._control.unless_aborted(send)
+            response = await self._control.unless_aborted(send)
             if response.status != 200:
                 body = await self._control.unless_aborted(partial(whole_body, response))
                 raise RefusalError.of_answer(response.status, body, response.headers)
             has_more = True
             while has_more and (self._open or not self._was_cut):
                 piece, has_more = await self._read(response), not response.content.at_eof()
-                chunks = deque(self._reader.feed(piece, is_last=not has_more))
+                read = self._reader.feed(piece, is_last=not has_more)
+                chunks = deque(
+                    wire.with_text_joined(read) if self._is_bounded and not self._own_stops else read
+                )
                 while True:
                     allowance, may_go_on = self._control.allowance, self._take_allowed(chunks)
                     if (self._unsent or self._last) and not self.has_started:
@@ -122,8 +129,7 @@ class UpstreamCall:
 
     def _take_allowed(self, chunks: deque[wire.Chunk]) -> bool:
         """Takes chunks until none is left or the allowance is used up. Returns whether reading may go on."""
-        # An upstream whose `max_tokens` is within the allowance ends there by itself.
-        is_bounded = self._max_tokens is not None and self._max_tokens <= self._control.allowance.tokens
+        is_bounded = self._is_bounded
         while (may_go_on := is_bounded or self._keep_to_allowance()) and chunks:
             self._take(chunks.popleft())
         if self._open and self._reader.is_done and may_go_on and (self.has_output or self._counter.has_total):
@@ -134,9 +140,9 @@ class UpstreamCall:
         return may_go_on
 
     def _take(self, chunk: wire.Chunk) -> None:
-        if chunk.error:
-            return self._take_error(RefusalError.of_event(chunk.error))
-        usage, has_ended = chunk.usage, False
+        if (chunk.error or chunk.message or chunk.x_groq) and chunk.failure:
+            return self._take_error(RefusalError.of_event(chunk.failure))
+        usage, has_ended = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None), False
         running = chunk.timings.usage() if chunk.timings and not usage else usage
         for event in chunk.choices or ():
             if reason := event.finish_reason:

@@ -75,7 +75,7 @@ class UpstreamChoice:
         if self._calls:
             self._parts += self._calls.take(is_last=bool(reason), was_cut=is_at_limit or reason == "length")
             if reason:
-                self._parts += [part for part in whole_blocks(self._after_calls) if not part.text.isspace()]
+                self._parts += [part for part in self._after_calls if not part.text.isspace()]
             if reason == "stop" and not self._stop_string:
                 reason = "length" if self._calls.is_cut else "tool_calls"
         self.is_closed |= reason is not None
@@ -84,8 +84,11 @@ class UpstreamChoice:
         return Output(self._index, parts, logprobs, reason, self._stop_string, self.reasoning_tokens)
 
     def _add_text(self, kind: PartKind, text: str) -> None:
-        if text:
-            (self._after_calls if self._calls else self._parts).append(ReplyPart(kind, text))
+        parts = self._after_calls if self._calls else self._parts
+        if parts and parts[-1].kind == kind:
+            parts[-1] = ReplyPart(kind, parts[-1].text + text)
+        elif text:
+            parts.append(ReplyPart(kind, text))
 
     def _assembler(self) -> CallAssembler:
         if self._calls is None:

@@ -1,7 +1,7 @@
 """HTTP to one upstream."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from io import BytesIO
@@ -15,6 +15,7 @@ from yarl import URL
 from saltgate.gateway import sse
 from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.wire import UpstreamError
+from saltgate.gateway.timeouts import CoarseTimeouts
 
 EXCHANGE_ERRORS = (
     UpstreamError,
@@ -23,8 +24,8 @@ EXCHANGE_ERRORS = (
     HttpProcessingError,
     TimeoutError,
 )
-SILENCE_SECONDS = 600
 
+_SILENCE_SECONDS = 600
 _CONNECT_SECONDS = 10
 _MOST_HEADER_BYTES = 64 * 1024
 _SENT_AT_ONCE_BYTES = 64 * 1024
@@ -41,6 +42,7 @@ class UpstreamClient:
     def __init__(self, config: UpstreamConfig) -> None:
         self._urls = {path: URL(config.url + path) for path in _PATHS}
         self._urls["/props"] = URL(config.url.removesuffix("/v1") + "/props")  # llama.cpp's
+        self._timeouts = CoarseTimeouts()
         self._headers = {"content-type": "application/json", "user-agent": f"saltgate/{version('saltgate')}"}
         if config.api_key:
             self._headers["authorization"] = f"Bearer {config.api_key}"
@@ -67,17 +69,16 @@ class UpstreamClient:
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
             return await self._send_with(self._unpooled, path, headers, body)
 
-    async def _send_with(
+    def _send_with(
         self, session: aiohttp.ClientSession, path: str, headers: Mapping[str, str], body: bytes | None
-    ) -> ClientResponse:
+    ) -> Awaitable[ClientResponse]:
         if session.closed:
             raise UpstreamError("the server is stopping")
         # A long body goes in pieces, so that an abort stops it.
         data = BytesIO(body) if body and len(body) > _SENT_AT_ONCE_BYTES else body
         method = "POST" if body else "GET"
-        return await session.request(
-            method, self._urls[path], headers=headers, data=data, allow_redirects=False
-        )
+        sending = session.request(method, self._urls[path], headers=headers, data=data, allow_redirects=False)
+        return self._timeouts.wait_for(sending, _SILENCE_SECONDS)
 
     def _new_session(self, connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -95,7 +96,7 @@ async def next_bytes(response: ClientResponse) -> bytes:
 
     aiohttp's `readany` alone would drop what arrived before a disconnect, and hang after a broken chunk.
     """
-    for _ in range(SILENCE_SECONDS):
+    for _ in range(_SILENCE_SECONDS):
         if (piece := response.content._read_nowait(-1)) or response.content.at_eof():
             return piece
         if not (response.connection and response.connection.transport):

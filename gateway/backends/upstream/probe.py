@@ -175,8 +175,8 @@ class Probe:
         if answer.status != 200:
             raise RefusalError.of_answer(answer.status, data, answer.headers)
         for chunk in wire.AnswerReader().feed(data, is_last=True):
-            if chunk.error:
-                raise RefusalError.of_event(chunk.error)
+            if chunk.failure:
+                raise RefusalError.of_event(chunk.failure)
             if (usage := chunk.usage) and (usage.cached or usage.prompt_tokens_details):
                 is_hit = is_hit or usage.cached > usage.prompt / 2
         return _Answer(seconds, is_hit)

@@ -60,11 +60,14 @@ class ServerProfile:
 
     def own_fields(self, salt: str) -> Json:
         """The fields that ask for usage and keep a salt's cache apart, as far as it takes them."""
-        fields = dict(self.kind.usage_fields)
-        for name in ("stream_options", "continuous_usage_stats"):
-            if name not in self.lacks and "stream_options" not in self.lacks:
-                fields |= ADDITIONS[name]
-        return fields if "cache_salt" in self.lacks else fields | {"cache_salt": salt}
+        return self._usage_fields if "cache_salt" in self.lacks else self._usage_fields | {"cache_salt": salt}
+
+    @cached_property
+    def _usage_fields(self) -> Json:
+        if "stream_options" in self.lacks:
+            return self.kind.usage_fields
+        name = "stream_options" if "continuous_usage_stats" in self.lacks else "continuous_usage_stats"
+        return self.kind.usage_fields | ADDITIONS[name]
 
     @cached_property
     def passed_fields(self) -> tuple[str, ...]:

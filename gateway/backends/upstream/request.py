@@ -37,7 +37,7 @@ _TEMPLATE_INPUTS = frozenset(
 def check(prompt: Prompt, sampling: SamplingParams, profile: ServerProfile) -> None:
     """Refuses by name what would change the reply, and what the server is known to lack."""
     lacks, constraint = profile.lacks, sampling.constraint
-    if lacking := [name for name in _SAMPLING_NAMES & lacks if _asks_for(name, sampling)]:
+    if lacks and (lacking := [name for name in _SAMPLING_NAMES & lacks if _asks_for(name, sampling)]):
         raise _not_taken(min(lacking))
     chat = prompt.chat if isinstance(prompt, Conversation) else None
     if constraint and not ((chat and constraint.kind == "json") or profile.kind.constrain(constraint)):
@@ -119,8 +119,9 @@ class UpstreamRequest:
 
     def _sampling_fields(self) -> Json:
         sampling, lacks = self._job.sampling, self._profile.lacks
-        given: Json = msgspec.to_builtins(sampling, str_keys=True)  # without those that are unset
-        fields = {name: value for name, value in given.items() if name not in _OWN_WAY and name not in lacks}
+        fields: Json = msgspec.to_builtins(sampling, str_keys=True)  # without those that are unset
+        for name in fields.keys() & _OWN_WAY | fields.keys() & lacks:
+            del fields[name]
         if sampling.stop:
             fields["stop"] = sampling.stop[: self._profile.kind.most_stops]
         if fields.get("top_k") in (0, -1):
@@ -146,9 +147,9 @@ class UpstreamRequest:
         reasoning_field = None if profile.is_strict else profile.kind.reasoning_field
         if not reasoning_field and any("reasoning_content" in message for message in chat.messages):
             self._job.omissions.add("messages", "The model's server takes no reasoning of earlier turns.")
-        fields = {"messages": _messages(chat.messages, profile, reasoning_field)} | self._reasoning_fields(
-            chat
-        )
+        fields: Json = {"messages": _messages(chat.messages, profile, reasoning_field)}
+        if chat.thinking is not None or chat.effort or chat.template_options or chat.budget_param:
+            fields |= self._reasoning_fields(chat)
         if chat.tools:
             fields |= self._tool_fields(chat)
         if chat.answer:
@@ -237,7 +238,8 @@ def _with_results_after_calls(messages: Iterable[Message]) -> list[Message]:
             groups.append([{"role": "user", "content": f"A tool's result:\n{message['content']}"}])
         else:
             groups.append([message])
-            by_call |= {call["id"]: groups[-1] for call in message.get("tool_calls", ())}
+            for call in message.get("tool_calls", ()):
+                by_call[call["id"]] = groups[-1]
     return [message for group in groups for message in group]
 
 

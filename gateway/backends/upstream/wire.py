@@ -179,11 +179,11 @@ class Chunk(Struct):
     message: Any = None
     code: Any = None
 
-    def __post_init__(self) -> None:
-        if self.x_groq:
-            self.usage, self.error = self.usage or self.x_groq.usage, self.error or self.x_groq.error
-        elif self.message and not (self.choices or self.usage):
-            self.error = self.error or {"message": self.message, "code": self.code}
+    @property
+    def failure(self) -> Any:
+        if self.message and not (self.choices or self.usage):
+            return self.error or {"message": self.message, "code": self.code}
+        return self.error or (self.x_groq and self.x_groq.error)
 
 
 class _ServerDetails(Struct):
@@ -245,6 +245,31 @@ class AnswerReader:
             raise UpstreamError("its answer is too long")
         self.is_done = is_last
         return [_decode(_chunk, bytes(self._unread))] if is_last else []
+
+
+def with_text_joined(chunks: list[Chunk]) -> list[Chunk]:
+    """Joins each run of chunks that have only one choice's text and its running usage, to save work on each.
+
+    The first chunk stays apart, since its usage may be the only one that tells of the cache.
+    """
+    joined, before = chunks[:1], None  # the delta of the last chunk, if that is only text
+    for chunk in chunks[1:]:
+        delta = _only_text_of(chunk)
+        if delta and before:
+            delta.content, joined[-1] = f"{before.content}{delta.content}", chunk
+        else:
+            joined.append(chunk)
+        before = delta
+    return joined
+
+
+def _only_text_of(chunk: Chunk) -> ChunkContent | None:
+    usage, choices = chunk.usage, chunk.choices
+    if not (usage and usage.completion_tokens and choices and len(choices) == 1) or chunk.error:
+        return None
+    delta = choices[0].delta
+    is_text = delta and isinstance(delta.content, str) and delta == ChunkContent(delta.content)
+    return delta if is_text and choices[0] == ChunkChoice(0, delta) else None
 
 
 def read_models(body: bytes) -> list[ListedModel] | None:

@@ -181,7 +181,7 @@ def usage_streams(draw):
     for place, index in enumerate(order):
         seen[index] += 1
         is_end = seen[index] > counts[index]
-        choice = {"finish_reason": "length"} if is_end else {"text": "word"}
+        choice = {"finish_reason": "length"} if is_end else {"delta": {"content": "word"}}
         events.append(event := {"choices": [{"index": index, **choice}]})
         own = min(seen[index], counts[index])
         if style == "running":
