@@ -53,7 +53,8 @@ class Attempts:
         while not self.is_stopped:
             if isinstance(outcome := await self._try(line, may_run=True), LineResult):
                 return outcome
-            failures += outcome.request_id is not None and not (outcome.is_early and outcome.status == 503)
+            is_busy = outcome.is_early and outcome.status in (429, 503)
+            failures += outcome.request_id is not None and not is_busy
             may_pass = _is_passing(outcome) or await self._is_money_held(outcome)
             if not (self.is_stopped or (may_pass and failures < _MOST_FAILURES)):
                 return wire.refused(self._batch.id, line, outcome)
