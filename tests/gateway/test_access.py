@@ -17,6 +17,7 @@ from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import FAR_OFF, filled, new_invoice, things_of
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
+TO_THE_CONSOLE = "/"
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def routes(app):
     return [
         (method, path)
         for method, path in found
-        if path not in PUBLIC and not path.startswith(("/openapi.json/", "/console"))
+        if path not in (*PUBLIC, TO_THE_CONSOLE) and not path.startswith(("/openapi.json/", "/console"))
     ]
 
 

@@ -137,7 +137,7 @@ def test_what_cannot_fit_is_refused_before_the_template_runs(tmp_path, messages)
 def test_places_and_markers_are_found_across_windows(tokenizer):
     texts = ["é" * 20_000, "a" * (65_536 - 3) + "<|end|>" + "b" * 9]
     chat = Chat([*user(texts[0]), *user(texts[1])])
-    ids, offsets, _ = tokenizer.encode_chat_at(
+    ids, offsets, *_ = tokenizer.encode_chat_at(
         chat, [MessagePosition(0, 19_000), MessagePosition(1, 50_000)], 200_000
     )
     first, second = ([TURN, *f"user:{text}".encode(), END] for text in texts)

@@ -123,13 +123,17 @@ def test_markers_that_cannot_be_kept_to_are_refused_by_name(tenant):
         ),
         ({"messages": [user(*[part("a", "5m")] * 5)]}, "messages[0].content[4].cache_control", "marks 5"),
         ({"messages": [user(part("a", "1h"))], "cache_control": {}}, "cache_control", "different TTLs"),
-        ({"prompt_cache_options": {"tll": "5m"}}, "prompt_cache_options", "tll"),
         ({"cache_control": {"type": "forever"}}, "cache_control.type", "forever"),
     ]:
         named, message = refusal(tenant.chat(**fields))
         assert (named, cause in message) == (param, True), message
     assert refusal(tenant.complete(cache_control={"type": "ephemeral"}))[0] == "cache_control"
     assert tenant.records() == []
+
+
+def test_an_unknown_cache_option_is_named(tenant):
+    [ignored] = tenant.chat(prompt_cache_options={"tll": "5m"}).json()["saltgate"]["ignored"]
+    assert ignored["param"] == "prompt_cache_options.tll"
 
 
 def test_a_lease_is_read_by_any_key_and_route_but_not_under_another_salt_key_or_tenant(server, tenant):

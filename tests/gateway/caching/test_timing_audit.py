@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.first_tokens import Answer
+from benchmarks.first_tokens import Answer, ask
 from benchmarks.servers import Endpoint
 from benchmarks.timing_audit import Audit, audit
 from tests.support.server import MODEL
@@ -12,7 +12,8 @@ def test_a_prober_reuses_its_own_tenants_prefix_and_nothing_of_anothers(server, 
     victim, colleague, stranger = (
         Endpoint(server.url, one.secret) for one in (tenant, tenant.with_new_key(), server.new_tenant())
     )
-    within, across = audit(victim, colleague, MODEL, 8, seed=0), audit(victim, stranger, MODEL, 8, seed=1)
+    within = audit(victim, colleague, MODEL, 8, seed=0, ask=ask)
+    across = audit(victim, stranger, MODEL, 8, seed=1, ask=ask)
     assert all(one.reused >= one.read > 1200 and not one.written for one in within.hits)
     # A first word that happens to repeat can fill a block.
     assert all(

@@ -193,15 +193,23 @@ def test_a_node_dies_under_load_and_nothing_is_lost_or_billed_that_failed(pool):
 def test_a_request_whose_replica_dies_before_its_first_token_is_served_by_another(pool):
     [tenant, _], first = new_tenant(pool), pool.gateways[0]
     prompt = random.Random(2).choices(range(200), k=300)
-    replica, answer = where(pool, lambda: tenant.complete(prompt=prompt, temperature=0).json())
-    _, processes = processes_of(pool.cluster, replica)
+    answer = tenant.complete(prompt=prompt, temperature=0).json()
+    processes = {one["number"]: processes_of(pool.cluster, one)[1] for one in replicas(first)}
     retries, sent = counted(first, "replica_retries"), sum(requests_by_replica(first))
-    processes[-1].suspend()
-    with ThreadPoolExecutor(1) as thread:
+
+    def ask():
         asking = thread.submit(tenant.complete, prompt=prompt, temperature=0)
         wait_for(lambda: sum(requests_by_replica(first)) > sent)
-        for process in processes:
+        return asking
+
+    for *_, engine in processes.values():  # the request may go to either
+        engine.suspend()
+    with ThreadPoolExecutor(1) as thread:
+        replica, asking = where(pool, ask)
+        for process in processes.pop(replica["number"]):
             process.kill()
+        for *_, engine in processes.values():
+            engine.resume()
     assert asking.result().json()["choices"] == answer["choices"]
     assert counted(first, "replica_retries") == retries + 1
     assert [one["status"] for one in tenant.records()] == ["completed"] * 2
