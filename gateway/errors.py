@@ -31,6 +31,10 @@ def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, "invalid_value", message, param=param)
 
 
+def conflicting(param: str, other: str) -> ApiError:
+    return invalid(param, f"'{param}' cannot go with '{other}'; keep one.")
+
+
 def missing_parameter(param: str | None) -> ApiError:
     return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param=param)
 

@@ -12,6 +12,7 @@ from saltgate.engine.text.chat import Chat
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Rendered
+from saltgate.gateway.errors import conflicting
 from saltgate.gateway.prompts import Conversation, Prompt
 
 _LEAST_COUNTED_TOKENS = 250_000
@@ -47,7 +48,7 @@ def tokenize(
 def _check_fit(constraint: OutputConstraint, chat: Chat) -> None:
     param = constraint.param
     if chat.answer:
-        raise InvalidRequestError(f"'{param}' cannot go with '{chat.answer.param}'; keep one.", param=param)
+        raise conflicting(param, chat.answer.param)
     if chat.continues and constraint.kind == "json":
         message = f"'{param}' makes a whole JSON value, so it cannot continue the assistant's last message."
         raise InvalidRequestError(message, param=param)

@@ -16,7 +16,7 @@ from saltgate.engine.sampling_params import (
 )
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.unknown import known_part
-from saltgate.gateway.errors import ApiError, invalid, missing_parameter
+from saltgate.gateway.errors import ApiError, conflicting, invalid, missing_parameter
 from saltgate.gateway.http.bodies import parse_object
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.validation import validated
@@ -116,7 +116,7 @@ class SamplingFields(Body, frozen=True, kw_only=True):
         guided = StructuredOutputs(*older)
         found = [*self.structured_outputs.constraints("structured_outputs."), *guided.constraints("guided_")]
         if len(found) > 1:
-            raise invalid(found[1].param, f"'{found[1].param}' cannot go with '{found[0].param}'; keep one.")
+            raise conflicting(found[1].param, found[0].param)
         return found[0] if found else None
 
     def prewarming(self, param: str, n: int = 1) -> SamplingParams:

@@ -62,9 +62,8 @@ class UsageCounter:
         self._running = 0  # the last such count
         self._only_rises = True
         self._ends = 0
-        self._one_for_each_end = (
-            True  # so far, a total has stood alone after each choice's end, and nowhere else
-        )
+        # So far, a total has stood alone after each choice's end, and nowhere else.
+        self._one_for_each_end = True
 
     def add(self, choice: int, text: str, usage: ReportedUsage | None, *, is_last: bool) -> None:
         """Counts an event of one choice."""

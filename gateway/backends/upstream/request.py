@@ -14,7 +14,7 @@ from saltgate.gateway.backends.upstream.counting import max_tokens_for
 from saltgate.gateway.backends.upstream.isolation import tagged, uncached_fields
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
-from saltgate.gateway.errors import ApiError, invalid, unsupported
+from saltgate.gateway.errors import ApiError, conflicting, unsupported
 from saltgate.gateway.prompts import Conversation, Prompt
 
 Advice = Literal["effort", "budget", "max_tokens"]
@@ -45,8 +45,7 @@ def check(prompt: Prompt, sampling: SamplingParams, profile: ServerProfile) -> N
     if chat is None:
         return
     if constraint and chat.answer:
-        message = f"'{constraint.param}' cannot go with '{chat.answer.param}'; keep one."
-        raise invalid(constraint.param, message)
+        raise conflicting(constraint.param, chat.answer.param)
     if "tool_choice" in lacks and chat.tool_choice.mode == "required":
         raise _not_taken("tool_choice")
     if chat.continues and "continue_final_message" in lacks and not profile.kind.continues_unasked:
@@ -194,11 +193,14 @@ class UpstreamRequest:
 
     def _shown_tools(self, chat: Chat) -> Sequence[Tool]:
         """Few servers know `allowed_tools`, and some take no tool's name, so they get only those tools."""
-        choice, profile = chat.tool_choice, self._profile
-        if "tool_choice" in profile.lacks:
+        if "tool_choice" in self._profile.lacks:
             return chat.callable_tools
-        is_named = choice.mode == "required" and len(choice.names) == 1 and profile.kind.names_tools
-        return chat.tools if is_named or not chat.callable_tools else chat.callable_tools
+        return chat.tools if self._names_the_tool(chat) or not chat.callable_tools else chat.callable_tools
+
+    def _names_the_tool(self, chat: Chat) -> bool:
+        """Whether one tool is demanded, and the server can be told its name."""
+        choice = chat.tool_choice
+        return choice.mode == "required" and len(choice.names) == 1 and self._profile.kind.names_tools
 
     def _tool_fields(self, chat: Chat) -> Json:
         choice, kind = chat.tool_choice, self._profile.kind
@@ -206,7 +208,7 @@ class UpstreamRequest:
             tool.declaration["function"] | ({"strict": True} if tool.strict else {}) for tool in chat.tools
         )
         fields: Json = {"tools": [{"type": "function", "function": function} for function in functions]}
-        if choice.mode == "required" and len(choice.names) == 1 and kind.names_tools:
+        if self._names_the_tool(chat):
             return fields | {"tool_choice": {"type": "function", "function": {"name": choice.names[0]}}}
         if choice.mode != "auto":
             fields["tool_choice"] = choice.mode
