@@ -12,7 +12,7 @@ from saltgate.engine.text.chat import Chat
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Rendered
-from saltgate.gateway.errors import conflicting
+from saltgate.gateway.errors import conflicting, invalid
 from saltgate.gateway.prompts import Conversation, Prompt
 
 _LEAST_COUNTED_TOKENS = 250_000
@@ -51,7 +51,7 @@ def _check_fit(constraint: OutputConstraint, chat: Chat) -> None:
         raise conflicting(param, chat.answer.param)
     if chat.continues and constraint.kind == "json":
         message = f"'{param}' makes a whole JSON value, so it cannot continue the assistant's last message."
-        raise InvalidRequestError(message, param=param)
+        raise invalid(param, message)
 
 
 def count_tokens(prompt: Conversation, tokenizer: Tokenizer, context: int) -> int:

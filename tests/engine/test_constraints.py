@@ -125,6 +125,6 @@ def test_a_constraint_is_not_in_the_prompt_and_goes_with_no_other_format(tokeniz
     begun = asking("Hi", "It is ", continues=True)
     assert accepted(tokenizer, tokenize(begun, tokenizer, 99, choice).grammars[0], ["a", "b"]) == ["a"]
     for prompt, given in ((begun, schema), (asking("Hi", answer=JsonAnswer(None, "format")), choice)):
-        with pytest.raises(InvalidRequestError, match="'it'") as raised:
+        with pytest.raises(ApiError, match="'it'") as raised:
             tokenize(prompt, tokenizer, 99, given)
-        assert raised.value.param == "it"
+        assert (raised.value.status, raised.value.param) == (400, "it")
