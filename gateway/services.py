@@ -8,9 +8,6 @@ from datetime import timedelta
 import structlog
 
 from saltgate.billing.activity.recorder import ActivityRecorder
-from saltgate.billing.caching.repository import delete_some_expired_leases
-from saltgate.billing.content.batches.files import delete_some_files
-from saltgate.billing.content.responses import delete_some_expired
 from saltgate.billing.core.clock import Clock, system_clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.ids import new_id
@@ -18,8 +15,8 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.pruning import prune_records
 from saltgate.billing.metering.recorder import UsageRecorder
-from saltgate.billing.metering.repository import delete_expired_receipts
 from saltgate.billing.metering.spool import Spool, spool_folder
+from saltgate.billing.operations.sweep import sweep
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.billing.workers.jobs import BillingJobs
 from saltgate.gateway.admission.client import AdmissionClient
@@ -192,10 +189,7 @@ class Services:
             has_more = False
             with suppress(StoreError):
                 async with self.database.write() as tx:
-                    await delete_expired_receipts(tx)
-                    has_more = await delete_some_expired_leases(tx, tx.now - history)
-                    has_more |= await delete_some_expired(tx)
-                    has_more |= await delete_some_files(tx)
+                    has_more = await sweep(tx, history)
             await asyncio.sleep(_SWEEP_SECONDS / 60 if has_more else _SWEEP_SECONDS)
 
     async def _keep_pruning(self) -> None:

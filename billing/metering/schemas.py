@@ -36,6 +36,29 @@ class Speculation(Struct, frozen=True):
     accepted: int = 0
 
 
+class Attempt(Struct, frozen=True, omit_defaults=True):
+    """One try at a member, with its times in milliseconds from the request's arrival.
+
+    `upstream_id` is the member's own id for the reply. One that failed has the code of its `error`, and a
+    `cause` that quotes nothing of the prompt.
+    """
+
+    model: str
+    member: str
+    began_ms: float
+    ended_ms: float
+    upstream_id: str | None = None
+    error: str | None = None
+    cause: str | None = None
+
+
+class Trace(Struct, frozen=True):
+    """What it takes to explain a reply. `requested_model` is the name that was sent, if another served."""
+
+    requested_model: str | None = None
+    attempts: list[Attempt] = []
+
+
 class UsageRecord(Struct, frozen=True, kw_only=True):
     """One request. `created_at` is when it was admitted, which fixes its price and its period.
 
@@ -62,6 +85,8 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     timings: Timings | None = None
     cache: CacheReport | None = None
     speculation: Speculation = Speculation()
+    member: str | None = None
+    trace: Trace | None = None
 
     @property
     def usage(self) -> Usage:

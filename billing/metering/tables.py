@@ -5,7 +5,7 @@ from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBina
 from saltgate.billing.accounts.tables import api_keys, tenant_table_of, tenants
 from saltgate.billing.caching.schemas import CacheReport
 from saltgate.billing.core.store.columns import AmountColumn, StructColumn, TimeColumn, metadata, table_of
-from saltgate.billing.metering.schemas import Receipt, Speculation, Timings, UsageRecord
+from saltgate.billing.metering.schemas import Receipt, Speculation, Timings, Trace, UsageRecord
 from saltgate.billing.prices.tables import prices
 
 _UNINVOICED = column("invoice_id").is_(None)
@@ -34,6 +34,7 @@ usage_records = tenant_table_of(
     Column("billing_epoch", Integer, nullable=False),
     Column("timings", StructColumn(Timings | None)),  # type: ignore[arg-type]
     Column("cache", StructColumn(CacheReport | None)),  # type: ignore[arg-type]
+    Column("trace", StructColumn(Trace | None)),  # type: ignore[arg-type]
     Column("speculation", StructColumn(Speculation), nullable=False, server_default="{}"),
     noun="request",
 )

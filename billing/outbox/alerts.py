@@ -5,12 +5,13 @@ from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct
-from sqlalchemy import Column, ColumnElement, Text, UniqueConstraint, exists
+from sqlalchemy import Column, ColumnElement, ForeignKey, Index, Text, UniqueConstraint, exists
 
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.schemas import Tenant
-from saltgate.billing.accounts.tables import tenant_table_of
+from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, values_of
 from saltgate.billing.outbox.messages import enqueue
 
@@ -22,13 +23,18 @@ AlertType = Literal[
     "tenant.suspended",
     "payment.failed",
     "payment.reversed",
+    "member.down",
+    "member.up",
+    "model.down",
+    "model.up",
+    "model.load_failed",
 ]
 
 
 class Alert(Struct, frozen=True):
     id: str
     type: AlertType
-    tenant_id: str
+    tenant_id: str | None
     data: dict[str, Any]
     created_at: datetime
     delivered_at: datetime | None
@@ -40,9 +46,11 @@ class AlertConfig:
     secret: bytes = field(repr=False)
 
 
-alerts = tenant_table_of(
+alerts = table_of(
     "alerts",
     Alert,
+    Column("tenant_id", ForeignKey(tenants.c.id)),
+    Index(None, "tenant_id", "id"),  # a page of the alerts about one tenant
     Column("occasion", Text, nullable=False),
     UniqueConstraint("type", "occasion"),  # so that all replicas together raise it once
     noun="alert",
@@ -58,6 +66,13 @@ async def raise_alert(
     if is_new := await tx.add_new(alerts, **values_of(alert), occasion=occasion):
         await enqueue(tx, "alert", alert.id, tenant.id)
     return is_new
+
+
+async def raise_server_alert(tx: Transaction, alert_type: AlertType, **data: object) -> None:
+    """Store an alert that is about no tenant, and queue its webhook."""
+    alert = Alert(new_id("alert", tx.now), alert_type, None, data, tx.now, None)
+    await tx.add(alerts, alert, occasion=alert.id)
+    await enqueue(tx, "alert", alert.id, None)
 
 
 def was_raised(alert_type: AlertType, occasion: ColumnElement[str]) -> ColumnElement[bool]:

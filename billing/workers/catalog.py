@@ -11,6 +11,8 @@ from saltgate.billing.core.outage import Outage
 from saltgate.billing.core.store import installation
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.models.repository import models_changed_since
+from saltgate.billing.models.schemas import StoredModel
 from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.repository import prices_changed_since
 
@@ -19,7 +21,7 @@ _OUT_OF_TOUCH_SECONDS = 5
 
 
 class Catalog:
-    """A worker's copy of the tenants, keys, prices and calendar, so that admission reads no database.
+    """A worker's copy of the tenants, keys, prices, models and calendar, so that admission reads no database.
 
     `fixed_admin_hash` is that of an admin key given in the settings, which takes the stored one's place.
     """
@@ -29,6 +31,7 @@ class Catalog:
     ) -> None:
         self.prices = PriceBook()
         self.calendar = Calendar()
+        self.models: dict[str, StoredModel] = {}
         self.cache_epochs: dict[str, int] = {}  # of the tenants that were ever purged
         self.database = database
         self._fixed_admin_hash = fixed_admin_hash
@@ -122,6 +125,7 @@ class Catalog:
             self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}
         for price in await prices_changed_since(tx, self._revision):
             self.prices.update(price)
+        self.models |= {one.name: one for one in await models_changed_since(tx, self._revision)}
 
     def _opens(self, key: HashedKey, secret_hash: bytes) -> bool:
         if secret_hash == key.previous_secret_hash and key.previous_secret_expires_at:

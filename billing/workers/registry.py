@@ -10,7 +10,7 @@ from msgspec import Struct
 from sqlalchemy import select
 
 from saltgate.billing.core.store.columns import table_of
-from saltgate.billing.core.store.installation import installation
+from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction, values_of
 
 
@@ -29,7 +29,7 @@ workers = table_of("workers", RegisteredWorker)
 
 async def read_locked(tx: Transaction) -> list[RegisteredWorker]:
     """Read all workers, and keep others from doing so, and so from registering, until commit."""
-    await tx.connection.execute(select(installation.c.id).with_for_update())
+    await lock_installation(tx)
     return await tx.all(workers, RegisteredWorker)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.urls import checked_http_url
 from saltgate.billing.prices.schemas import Rates
 from saltgate.gateway.cli.files import check_folder_of, writing
 from saltgate.gateway.cli.jobs import print_json
 from saltgate.gateway.cli.traffic import LoadOptions, traffic_options
-from saltgate.gateway.cli.upstreams import checked_http_url
 
 
 def _rates(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...] | None) -> Rates | None:

@@ -5,10 +5,10 @@ import re
 
 import click
 
+from saltgate.billing.core.urls import checked_http_url
 from saltgate.billing.outbox.alerts import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
 from saltgate.gateway.cli.settings import given_secret
-from saltgate.gateway.cli.upstreams import checked_http_url
 
 _PREFIX = "whsec_"
 _SHORTEST_SECRET = 16

@@ -9,10 +9,12 @@ from saltgate.gateway.cli.backups import backup, confirm_numbers, move, restore
 from saltgate.gateway.cli.bench import bench
 from saltgate.gateway.cli.billing import billing
 from saltgate.gateway.cli.cache import cache
+from saltgate.gateway.cli.costs import costs
 from saltgate.gateway.cli.demo import demo
 from saltgate.gateway.cli.doctor import doctor
 from saltgate.gateway.cli.evaluate import evaluate
 from saltgate.gateway.cli.exports import export
+from saltgate.gateway.cli.importing import import_from
 from saltgate.gateway.cli.invoices import invoices
 from saltgate.gateway.cli.keys import admin_key, keys
 from saltgate.gateway.cli.maintenance import audit, migrate, prune, reconcile
@@ -47,10 +49,12 @@ class _Saltgate(click.Group):
         tenants,
         keys,
         prices,
+        costs,
         plans,
         invoices,
         billing,
         export,
+        import_from,
         cache,
         replicas,
         users,

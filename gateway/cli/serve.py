@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from saltgate.billing.accounts.credentials import hash_secret
+from saltgate.billing.core.urls import checked_http_url
 from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
 from saltgate.gateway.cli.integrations import alert_config, stripe_config
 from saltgate.gateway.cli.model_tables import alias_targets, checked_name
@@ -22,7 +23,7 @@ from saltgate.gateway.cli.settings import (
     setting,
     store_settings,
 )
-from saltgate.gateway.cli.upstreams import checked_http_url, upstream_aliases, upstream_configs
+from saltgate.gateway.cli.upstreams import upstream_aliases, upstream_configs
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig, PoolConfig
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.tls import Tls

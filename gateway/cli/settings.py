@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_args
 import click
 import platformdirs
 
+from saltgate.billing.core.cipher import Cipher
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.text import decode_text
 from saltgate.gateway.store import embedded_database_url
@@ -18,7 +19,7 @@ from saltgate.gateway.store import embedded_database_url
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 CONFIG_VERSION = 1
-SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret"}
+SECRETS = {"admin_key", "stripe_key", "stripe_webhook_secret", "alert_secret", "encryption_key"}
 
 RECORD_DAYS = click.IntRange(1, 36_500)
 
@@ -58,6 +59,10 @@ def given_secret(name: str) -> str | None:
     """A secret from its variable or the file. It has no flag, because others can read a command line."""
     configured = click.get_current_context().meta.get(name, "")
     return (os.environ.get(f"SALTGATE_{name.upper()}") or configured).strip() or None
+
+
+def cipher_of(data_dir: Path) -> Cipher:
+    return Cipher(data_dir, given_secret("encryption_key"))
 
 
 def config_path() -> Path:

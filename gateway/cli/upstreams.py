@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from typing import get_args
-from urllib.parse import urlsplit
 
 import click
-from msgspec.structs import replace
 
-from saltgate.gateway.backends.upstream.config import Isolation, UpstreamConfig
-from saltgate.gateway.backends.upstream.kinds import KindName
+from saltgate.billing.models.upstreams import Isolation, KindName, UpstreamConfig, checked_upstreams
 from saltgate.gateway.cli.model_tables import checked_aliases
 from saltgate.gateway.cli.settings import config_path, in_file
 from saltgate.gateway.errors import ApiError
@@ -37,21 +34,6 @@ def upstream_aliases() -> dict[str, tuple[str, ...]]:
     }
 
 
-def checked_http_url(text: str, what: str, *, is_base: bool = True) -> str:
-    """Refuse what is not an HTTP URL. The error never quotes it, since it may hold a secret."""
-    try:
-        parts = urlsplit(text := text.strip())
-        is_valid = (
-            parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
-        )
-    except ValueError:
-        is_valid = False
-    if not is_valid or (is_base and parts.query) or parts.fragment or any(map(str.isspace, text)):
-        kind = "base URL" if is_base else "URL"
-        raise click.ClickException(f"{what} must be a {kind} that starts with http:// or https://")
-    return text.rstrip("/") if is_base else text
-
-
 def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
     what = f"the upstream {name!r}"
     if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
@@ -66,15 +48,4 @@ def _config(name: str, table: object, url: str | None) -> UpstreamConfig:
         raise click.ClickException(
             f"{what}: {error}" + (f" It takes {', '.join(words)}." if words else "")
         ) from error
-    base = checked_http_url(config.url, f"the URL of {what}")
-    parts = urlsplit(base)
-    if "@" in parts.netloc:
-        raise click.ClickException(
-            f"the URL of {what} has a user in it; give an api_key in saltgate.toml instead"
-        )
-    if parts.path.endswith("/completions"):
-        raise click.ClickException(f"the URL of {what} names a route; end it before that, usually at /v1")
-    api_key = config.api_key and config.api_key.strip()
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise click.ClickException(f"the api_key of {what} has a character that a header cannot hold")
-    return replace(config, url=base if parts.path else f"{base}/v1", api_key=api_key)
+    return checked_upstreams(name, [config])[0]

@@ -5,12 +5,12 @@ import click
 from saltgate.admin_ui.paths import join_url
 from saltgate.billing.core.errors import ConflictError, NotFoundError
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.urls import checked_http_url
 from saltgate.billing.users import repository, service
 from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
 from saltgate.gateway.cli.jobs import database_job, database_report
 from saltgate.gateway.cli.options import from_options
 from saltgate.gateway.cli.settings import choice_of
-from saltgate.gateway.cli.upstreams import checked_http_url
 
 _tenant = click.option("--tenant", help="An id or a name, for a user of its portal.")
 _server_url = click.option(

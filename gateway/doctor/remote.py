@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
 from saltgate.gateway.admission.redis import RedisStore
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup

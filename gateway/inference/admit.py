@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.metering.schemas import Attempt
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.engine.grammar.source import Grammar
@@ -27,6 +28,7 @@ from saltgate.gateway.inference.idempotency import IdempotencyClaim
 from saltgate.gateway.inference.models import ModelRegistry
 from saltgate.gateway.inference.reply import Reply
 from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.leases.charge import BilledPrompt
 from saltgate.gateway.leases.claim import LeaseClaim
 from saltgate.gateway.leases.service import Leasing
 
@@ -50,6 +52,8 @@ class Permit:
     usages: dict[int, BackendUsage] = field(default_factory=dict)
     error: ApiError | None = None
     prompt_tokens: Tokens | None = field(default_factory=Tokens)
+    requested_model: str | None = None
+    attempts: list[Attempt] = field(default_factory=list)
     _started_count: int = 0
 
     @property
@@ -99,6 +103,9 @@ class Permit:
             return job
         retention = await self.control.unless_aborted(lambda: self.leases[job.number].acquire(job.id))
         return replace(job, retention=retention)
+
+    def bill(self, number: int, usage: BackendUsage) -> BilledPrompt:
+        return self.leases[number].bill(usage) if self.leases else BilledPrompt.as_reported(usage)
 
     def account_for(self, job: Job, event: JobEvent | ApiError) -> None:
         lease = self.leases[job.number] if self.leases else None

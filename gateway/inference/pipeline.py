@@ -98,7 +98,7 @@ class Pipeline:
             # Admit
             async with self.admission.admit(caller, request, prompts, claim) as permit:
                 jobs = permit.jobs(grammar, passed_fields, observation.headers_to_pass_on())
-                reply = permit.new_reply(keeps_outputs=claim is not None)
+                reply = permit.new_reply(keeps_outputs=self.settlement.needs_outputs(permit, claim))
                 reply.context = backend.max_model_len
                 observation.begin("queue")
                 yield reply

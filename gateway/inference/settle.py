@@ -10,7 +10,7 @@ from saltgate.billing.caching.schemas import CacheMiss, CacheReport
 from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.recorder import UsageRecorder
-from saltgate.billing.metering.schemas import Posting, RecordStatus, Speculation, Timings, UsageRecord
+from saltgate.billing.metering.schemas import Posting, RecordStatus, Speculation, Timings, Trace, UsageRecord
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.prices.usage import Usage
 from saltgate.billing.workers.catalog import Catalog
@@ -40,6 +40,10 @@ class Settlement:
         out_of_touch = max(self.catalog.age_seconds, recorder.database_outage.seconds)
         return self.catalog.is_loaded and out_of_touch <= self.grace_seconds and not recorder.spool_outage
 
+    def needs_outputs(self, permit: Permit, claim: IdempotencyClaim | None) -> bool:
+        """Whether the reply is to keep all its outputs until it is settled."""
+        return claim is not None
+
     async def settle(
         self, permit: Permit, reply: Reply, claim: IdempotencyClaim | None, timings: Timings
     ) -> tuple[UsageRecord, ApiError | None]:
@@ -48,11 +52,10 @@ class Settlement:
         if reply.is_withdrawn and any(usage.aborted for usage in usages.values()):
             usages = {number: usage for number, usage in usages.items() if not usage.aborted}
             error = error or ApiError(503, "withdrawn", "The request was stopped, and costs nothing.")
-        billed = [
-            permit.leases[number].bill(usage) if permit.leases else BilledPrompt.as_reported(usage)
-            for number, usage in usages.items()
-        ]
+        billed = [permit.bill(number, usage) for number, usage in usages.items()]
         record = usage_record(permit.terms, list(usages.values()), billed, error, timings, self.clock())
+        member = permit.attempts[-1].member if permit.attempts else None
+        record = replace(record, member=member, trace=Trace(permit.requested_model, permit.attempts))
         if (
             not permit.leases
             and record.cache

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from saltgate.billing.caching.repository import last_to_end
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.messages import ModelInfo
@@ -22,7 +23,6 @@ from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.engine import EngineBackend
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.link import EngineLink
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.cache_folders import CacheFolders, cache_root
 from saltgate.gateway.cluster.start import RunningPool, start_pools
 from saltgate.gateway.config import GatewayConfig

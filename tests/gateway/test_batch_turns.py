@@ -5,8 +5,8 @@ from datetime import timedelta
 
 from saltgate import migrations
 from saltgate.billing.content.batches import files, service
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.gateway.backends.upstream.backend import UpstreamBackend
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.batches import runner
 from tests.support.books import Books
 from tests.support.cluster import Cluster, eventually

@@ -60,6 +60,11 @@ async def current_revision(tx: Transaction, of_restore: str | None = None) -> in
     return int(row.revision)
 
 
+async def lock_installation(tx: Transaction) -> None:
+    """Wait for, and until commit keep out, others that lock it or take a revision."""
+    await tx.connection.execute(select(installation.c.id).with_for_update())
+
+
 async def next_revision(tx: Transaction) -> int:
     """The number to stamp on a row that workers cache.
 

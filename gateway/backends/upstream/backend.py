@@ -6,6 +6,7 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.errors import ContextLengthError
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -13,7 +14,6 @@ from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, Ren
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor

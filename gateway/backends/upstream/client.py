@@ -12,8 +12,8 @@ from aiohttp import ClientResponse
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.gateway import sse
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.wire import UpstreamError
 from saltgate.gateway.timeouts import CoarseTimeouts
 

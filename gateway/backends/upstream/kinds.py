@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from saltgate.billing.models.upstreams import KindName
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Json
 
-KindName = Literal["vllm", "sglang", "llama.cpp", "ollama", "openai", "openrouter", "saltgate", "other"]
 CacheBehaviour = Literal["salted", "shared", "unknown"]
 
 

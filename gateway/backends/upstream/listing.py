@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from saltgate.billing.models.upstreams import KindName, UpstreamConfig
 from saltgate.gateway.backends.upstream import wire
 from saltgate.gateway.backends.upstream.client import UpstreamClient
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
-from saltgate.gateway.backends.upstream.kinds import KINDS, KindName, ServerKind
+from saltgate.gateway.backends.upstream.kinds import KINDS, ServerKind
 
 PROBE_HEADERS = {"x-saltgate-probe": "1"}
 

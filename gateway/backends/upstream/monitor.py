@@ -6,8 +6,8 @@ from contextlib import suppress
 import structlog
 
 from saltgate.billing.core.outage import Outage
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.kinds import KINDS
 from saltgate.gateway.backends.upstream.listing import Listing, list_models
 from saltgate.gateway.backends.upstream.probe import Probe

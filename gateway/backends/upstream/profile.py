@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from saltgate.billing.models.upstreams import Isolation, UpstreamConfig
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.turns import TemplateConstraints
-from saltgate.gateway.backends.upstream.config import Isolation, UpstreamConfig
 from saltgate.gateway.backends.upstream.kinds import CacheBehaviour, ServerKind
 
 ADDITIONS: dict[str, Json] = {

@@ -6,9 +6,9 @@ import uuid
 import pytest
 
 from harness.programs import wait_for
+from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.text.chat import Chat, Tool
 from saltgate.gateway.backends.upstream.client import UpstreamClient
-from saltgate.gateway.backends.upstream.config import UpstreamConfig
 from saltgate.gateway.backends.upstream.isolation import tagged
 from saltgate.gateway.backends.upstream.kinds import KINDS
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor

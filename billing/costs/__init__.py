@@ -1,0 +1,1 @@
+"""What members cost the operator, and the margins that follow."""

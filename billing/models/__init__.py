@@ -1,0 +1,1 @@
+"""The models that are served: their definitions, and how their members were last seen."""

@@ -1,0 +1,55 @@
+"""What makes a definition valid, alone and beside the other models."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.fields import checked_label, checked_time, optional_label
+from saltgate.billing.models.listing import checked_listing
+from saltgate.billing.models.schemas import EngineMember, ModelDefinition
+from saltgate.billing.models.upstreams import UpstreamConfig, checked_upstreams
+
+
+def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] = ()) -> ModelDefinition:
+    """The definition with its defaults filled in. `known` are the upstreams that the model had."""
+    name, source = checked_label(given.name, "name"), optional_label(given.source, "source")
+    if not (source or given.upstreams):
+        raise InvalidInputError("A model needs a 'source' for an engine, or 'upstreams'.", param="source")
+    if not source and (given.settings or given.engine != EngineMember()):
+        raise InvalidInputError.of(
+            "settings" if given.settings else "engine", "needs a 'source' to apply to."
+        )
+    if given.successor and not given.retires_at:
+        raise InvalidInputError.of("successor", "needs 'retires_at', from which it takes the requests.")
+    return replace(
+        given,
+        name=name,
+        source=source,
+        settings={key.replace("-", "_"): given.settings[key] for key in sorted(given.settings)},
+        upstreams=checked_upstreams(name, given.upstreams, known),
+        aliases=list(dict.fromkeys(checked_label(one, "aliases") for one in given.aliases)),
+        fallbacks=list(dict.fromkeys(checked_label(one, "fallbacks") for one in given.fallbacks)),
+        retires_at=given.retires_at and checked_time(given.retires_at, "retires_at"),
+        successor=optional_label(given.successor, "successor"),
+        listing=checked_listing(given.listing),
+    )
+
+
+def check_among(model: ModelDefinition, others: Mapping[str, ModelDefinition]) -> None:
+    """Refuses a name that is taken, and a fallback or a successor that leads nowhere."""
+    owners = {name: one.name for one in others.values() for name in (one.name, *one.aliases)}
+    if model.name in owners:
+        raise ConflictError(f"{model.name!r} is an alias of {owners[model.name]!r}.", param="name")
+    for alias in model.aliases:
+        if owner := (owners | {model.name: model.name}).get(alias):
+            raise ConflictError(f"The alias {alias!r} is a name of {owner!r} already.", param="aliases")
+    for param, name in (*(("fallbacks", one) for one in model.fallbacks), ("successor", model.successor)):
+        if name and name not in others:
+            known = ", ".join(others) or "none"
+            raise InvalidInputError.of(param, f"must name another model, not {name!r}. The others: {known}.")
+    line, heir = [model.name], model.successor
+    while heir and heir in others and heir not in line:
+        line, heir = [*line, heir], others[heir].successor
+    if heir and heir in line:
+        raise InvalidInputError.of("successor", f"leads in a circle: {', '.join([*line, heir])}.")

@@ -1,0 +1,68 @@
+"""The tables of models and of their members' health, and their queries."""
+
+from msgspec.structs import replace
+from sqlalchemy import BigInteger, Column, Text, select
+
+from saltgate.billing.core.errors import NotFoundError
+from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.columns import table_of
+from saltgate.billing.core.store.installation import lock_installation, next_revision
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.models.schemas import EngineSpec, MemberHealth, ModelDefinition, StoredModel
+
+models = table_of(
+    "models",
+    StoredModel,
+    Column("name", Text, nullable=False, unique=True),
+    Column("revision", BigInteger, nullable=False),
+    noun="model",
+)
+
+member_health = table_of(
+    "member_health",
+    MemberHealth,
+    Column("model", Text, primary_key=True),
+    Column("member", Text, primary_key=True),
+)
+
+
+async def all_models(tx: Transaction) -> dict[str, StoredModel]:
+    """Every name that has been served, oldest first."""
+    return {one.name: one for one in reversed(await tx.all(models, StoredModel))}
+
+
+async def models_changed_since(tx: Transaction, revision: int) -> list[StoredModel]:
+    return (await tx.all(models, StoredModel, models.c.revision > revision))[::-1]
+
+
+async def definitions(tx: Transaction) -> dict[str, ModelDefinition]:
+    """The models that there are now, fixed ones too, without their keys."""
+    return {name: one.in_force for name, one in (await all_models(tx)).items() if one.in_force}
+
+
+async def get_stored(tx: Transaction, name: str) -> StoredModel:
+    found = name.isprintable() and await tx.first(models, StoredModel, models.c.name == name)
+    if not (found and found.in_force):
+        raise NotFoundError(f"There is no model called {name[:200]!r}.")
+    return found
+
+
+def blank(tx: Transaction, name: str) -> StoredModel:
+    return StoredModel(new_id("mod", tx.now), name, None, {}, None, None, [], tx.now)
+
+
+async def save(tx: Transaction, model: StoredModel) -> None:
+    revision = await next_revision(tx)
+    is_known = await tx.first(models, StoredModel, models.c.id == model.id)
+    await (tx.save if is_known else tx.add)(models, model, revision=revision)
+
+
+async def note_loaded(tx: Transaction, name: str, spec: EngineSpec) -> None:
+    await lock_installation(tx)
+    if (model := (await all_models(tx))[name]).definition:
+        await save(tx, replace(model, loaded=spec))
+
+
+async def all_health(tx: Transaction) -> dict[tuple[str, str], MemberHealth]:
+    rows = (await tx.connection.execute(select(member_health))).mappings()
+    return {(row["model"], row["member"]): MemberHealth(**row) for row in rows}

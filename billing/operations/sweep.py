@@ -1,0 +1,15 @@
+from datetime import timedelta
+
+from saltgate.billing.caching.repository import delete_some_expired_leases
+from saltgate.billing.content.batches.files import delete_some_files
+from saltgate.billing.content.responses import delete_some_expired
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.repository import delete_expired_receipts
+
+
+async def sweep(tx: Transaction, cache_history: timedelta) -> bool:
+    """Deletes some of all that has expired, and returns whether there may be more."""
+    await delete_expired_receipts(tx)
+    has_more = await delete_some_expired_leases(tx, tx.now - cache_history)
+    has_more |= await delete_some_expired(tx)
+    return await delete_some_files(tx) or has_more

@@ -1,0 +1,1 @@
+"""Brings in the models, tenants and keys of another gateway."""
