@@ -5,15 +5,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
-import saltgate.billing.accounts.aliases
-import saltgate.billing.accounts.audit
-import saltgate.billing.activity.repository
-import saltgate.billing.content.batches.tables
-import saltgate.billing.content.responses
-import saltgate.billing.payments.repository
-import saltgate.billing.pools.repository
-import saltgate.billing.users.tables
-import saltgate.billing.workers.registry  # noqa: F401  (they add their tables to the metadata)
+import saltgate.gateway.app  # noqa: F401  (it imports every table into the metadata)
 from saltgate import migrations
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.accounts.limits import Limits, TenantLimits
