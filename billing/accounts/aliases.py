@@ -39,3 +39,5 @@ async def refuse_aliases(tx: Transaction, names: Iterable[str], param: str) -> N
 async def refuse_allowed_aliases(tx: Transaction, limits: Limits | LimitsChange | UnsetType | None) -> None:
     if limits and limits.allowed_models:
         await refuse_aliases(tx, limits.allowed_models, "limits.allowed_models")
+    if limits and limits.models:
+        await refuse_aliases(tx, limits.models, "limits.models")

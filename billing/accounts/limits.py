@@ -1,9 +1,11 @@
-from typing import Annotated, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Self, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Label, checked_label
 
 SomeLimits = TypeVar("SomeLimits", bound="Limits")
@@ -14,27 +16,57 @@ Weight = Annotated[int, Meta(ge=1, le=1000)]
 Models = Annotated[list[Label], Meta(max_length=1000)]
 
 
-class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """The limits of a tenant or of a key. Null is no limit. A month ends in the billing time zone."""
+class ModelLimits(Struct, frozen=True, forbid_unknown_fields=True):
+    """A tenant's or a key's limits on one model. Null is no limit."""
 
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
     concurrent_requests: Count | None = None
+    daily_budget: Amount | None = None
     monthly_budget: Amount | None = None
+
+    def over(self, defaults: Self) -> Self:
+        """These limits, and those of `defaults` where there is none."""
+        return replace(defaults, **{name: own for name, own in asdict(self).items() if own is not None})
+
+
+LimitsByModel = Annotated[dict[Label, ModelLimits], Meta(max_length=1000)]
+
+
+class Limits(ModelLimits, frozen=True):
+    """The limits of a tenant or of a key. Null is no limit. Days and months end in the billing time zone.
+
+    `total_budget` is for all time. `models` has further limits, by served name.
+    """
+
+    total_budget: Amount | None = None
     allowed_models: Models | None = None
+    models: LimitsByModel | None = None
 
     def allows(self, model: str) -> bool:
         return self.allowed_models is None or model in self.allowed_models
 
+    def over(self, defaults: Self) -> Self:
+        models = dict(defaults.models or {})
+        for name, own in (self.models or {}).items():
+            models[name] = own.over(models.get(name, own))
+        return replace(super().over(defaults), models=models or None)
+
 
 class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
-    """A change of limits. One that is left out stays as it is, and null removes one."""
+    """A change of limits. One that is left out stays as it is, and null removes one.
+
+    `models` replaces the limits of all models.
+    """
 
     requests_per_minute: Count | UnsetType | None = UNSET
     tokens_per_minute: Count | UnsetType | None = UNSET
     concurrent_requests: Count | UnsetType | None = UNSET
+    daily_budget: Amount | UnsetType | None = UNSET
     monthly_budget: Amount | UnsetType | None = UNSET
+    total_budget: Amount | UnsetType | None = UNSET
     allowed_models: Models | UnsetType | None = UNSET
+    models: LimitsByModel | UnsetType | None = UNSET
 
 
 class TenantLimits(Limits, frozen=True):
@@ -54,7 +86,17 @@ class TenantLimitsChange(LimitsChange, frozen=True):
 
 
 def checked_limits(limits: SomeLimits) -> SomeLimits:
-    if limits.allowed_models is None:
-        return limits
-    names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)
-    return replace(limits, allowed_models=list(dict.fromkeys(names)))
+    if limits.allowed_models is not None:
+        names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)
+        limits = replace(limits, allowed_models=list(dict.fromkeys(names)))
+    return replace(limits, models=limits_by_model((limits.models or {}).items()))
+
+
+def limits_by_model(given: Iterable[tuple[str, ModelLimits]]) -> LimitsByModel | None:
+    """The models that have any limit, by their checked names. A model may be named only once."""
+    models: LimitsByModel = {}
+    for text, limits in given:
+        if (name := checked_label(text, "limits.models")) in models:
+            raise InvalidInputError.of("limits.models", f"names {name!r} twice.")
+        models[name] = limits
+    return {name: limits for name, limits in models.items() if limits != ModelLimits()} or None

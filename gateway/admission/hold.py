@@ -29,6 +29,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     Without a `max_tokens` the reply `is_open_ended`, and `output_tokens` stay held ahead of it.
     """
 
+    model: str
     amount: Amount
     prompt_tokens: int
     output_tokens: int
@@ -79,6 +80,10 @@ class ActiveHold:
                 refusals.money_refusal(grown, verdict, self._counters.month) or refusals.limits_unavailable()
             )
         self._hold = grown
+
+    async def move_to(self, model: str, amount: Amount) -> None:
+        """Goes on with `model`, and holds at least `amount`. If that raises `ApiError`, nothing has changed."""
+        await self.grow(amount)
 
     def count_prompt(self, uncached_tokens: int) -> None:
         """Counts the prompt's real tokens against the rates, in place of those that were held."""

@@ -74,6 +74,7 @@ class Funding(Struct, frozen=True):
         has_probed = False
         while True:
             demand = Demand(
+                model=terms.price.model,
                 amount=quote.cost(paid_for),
                 prompt_tokens=held_tokens,
                 output_tokens=request.choice_count * paid_for,
