@@ -14,7 +14,7 @@ from saltgate.billing.invoices.schemas import InvoiceLine, LineKind
 from saltgate.billing.invoices.usage_lines import usage_line
 from saltgate.billing.metering.metered import MeteredUsage
 from saltgate.billing.metering.repository import IS_PRICED, rollups_between
-from saltgate.billing.metering.rollups import Rollup
+from saltgate.billing.metering.rollups import Rollup, without_members
 from saltgate.billing.metering.tables import usage_rollups
 from saltgate.billing.prices.meters import METERS
 from saltgate.billing.prices.repository import get_prices
@@ -84,7 +84,7 @@ class _BillingPeriod(NamedTuple):
 
 
 async def usage_rows(database: Database, selection: Selection) -> Batches:
-    """A row for each rollup, with its exact cost. API keys are the sub-accounts."""
+    """A row for each rollup, whoever served it, with its exact cost. API keys are the sub-accounts."""
     async with database.read() as tx:
         names, seller = await NamesById.read(tx, selection.tenant_id), (await get_settings(tx)).seller.name
         calendar, start = await get_calendar(tx), selection.start and round_down(selection.start)
@@ -99,7 +99,8 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
         line = usage_line(metered, metered.cost, one.start + QUARTER_HOUR)
         return _row(bill, line, None, one.key_id, names.keys.get(one.key_id))
 
-    async for rollups in database.batches(usage_rollups, Rollup, *where, IS_PRICED, size=BATCH // 4):
+    batches = database.batches(usage_rollups, Rollup, *where, IS_PRICED, size=BATCH // 4)
+    async for rollups in without_members(batches):
         if unknown := {one.price_id for one in rollups} - prices.keys():
             async with database.read() as tx:
                 prices |= await get_prices(tx, unknown)

@@ -57,6 +57,11 @@ async def has_any_usage(tx: Transaction, tenant_id: str | None) -> bool:
     return await tx.connection.scalar(query.limit(1)) is not None
 
 
+async def has_served(tx: Transaction, model: str, member: str) -> bool:
+    query = select(usage_rollups.c.start).where(*matching(usage_rollups, model=model, member=member))
+    return await tx.connection.scalar(query.limit(1)) is not None
+
+
 async def records_finished_since(
     tx: Transaction, moment: datetime, tenant_ids: Sequence[str]
 ) -> list[UsageRecord]:

@@ -1,10 +1,11 @@
 """Usage summed by quarter of an hour, which makes a day exact in every time zone."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from datetime import datetime, timedelta
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from saltgate.billing.core.clock import QUARTER_HOUR, round_down
 from saltgate.billing.metering.schemas import UsageRecord
@@ -14,7 +15,7 @@ REQUEST_METER = "request"  # counts requests, and has no rate
 
 
 class Rollup(Struct, frozen=True):
-    """A row of the rollups. All fields but `quantity` are its key."""
+    """A row of the rollups. All fields but `quantity` are its key. `member` is empty if none is known."""
 
     tenant_id: str
     start: datetime
@@ -25,6 +26,7 @@ class Rollup(Struct, frozen=True):
     price_id: str
     meter: str
     ttl: str
+    member: str
     quantity: int
 
 
@@ -32,14 +34,30 @@ def roll_up(
     records_and_epochs: Iterable[tuple[UsageRecord, int]], width: timedelta = QUARTER_HOUR
 ) -> list[Rollup]:
     """Sum records, each with its billing epoch, by everything that a rollup is keyed by."""
-    lines: dict[tuple[str, datetime, int, str, str, str, str], Usage] = defaultdict(Usage)
+    lines: dict[tuple[tuple[str, datetime, int, str, str, str, str], str], Usage] = defaultdict(Usage)
     for record, epoch in records_and_epochs:
         start = round_down(record.created_at, width)
-        line = lines[
-            record.tenant_id, start, epoch, record.key_id, record.model, record.tier, record.price_id
-        ]
+        key = record.tenant_id, start, epoch, record.key_id, record.model, record.tier, record.price_id
+        line = lines[key, record.member or ""]
         line[REQUEST_METER, ""] += 1
         for meter, quantity in record.usage.items():
             if quantity:
                 line[meter] += quantity
-    return [Rollup(*key, *meter, used) for key, line in lines.items() for meter, used in line.items()]
+    return [
+        Rollup(*key, *meter, member, used)
+        for (key, member), line in lines.items()
+        for meter, used in line.items()
+    ]
+
+
+async def without_members(batches: AsyncIterable[list[Rollup]]) -> AsyncIterator[list[Rollup]]:
+    """Add up the rollups that differ only in their member. They must come in the order of their key."""
+    sums: Counter[Rollup] = Counter()
+    async for batch in batches:
+        for one in batch:
+            sums[replace(one, member="", quantity=0)] += one.quantity
+        *whole, last = sums  # the next batch may add to the last
+        if whole:
+            yield [replace(key, quantity=sums.pop(key)) for key in whole]
+    if sums:
+        yield [replace(last, quantity=sums[last])]

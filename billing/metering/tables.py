@@ -22,6 +22,8 @@ def _quantity_columns() -> list[Column[Any]]:
         Column("price_id", ForeignKey(prices.c.id), primary_key=True),
         Column("meter", Text, primary_key=True),  # a name in METERS, or "request"
         Column("ttl", Text, primary_key=True),
+        # Last in the key, so that rows which differ only in their member are read one after the other.
+        Column("member", Text, primary_key=True, server_default=""),
         Column("quantity", BigInteger, nullable=False),
     ]
 

@@ -1,0 +1,85 @@
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.fields import Instant, Label
+from saltgate.billing.prices.offers import ScheduledTier
+
+CostStatus = Literal["scheduled", "current", "ended", "replaced", "withdrawn"]
+
+
+class TokenCosts(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a million tokens cost the operator.
+
+    A cache write costs as `input`, and so does a read unless `cache_read` is given. `tier_multipliers` are
+    for a supplier that charges more or less for a tier.
+    """
+
+    input: Amount
+    output: Amount
+    cache_read: Amount | None = None
+    tier_multipliers: dict[ScheduledTier, Amount] = {}
+
+    def rate(self, meter: str, tier: str) -> Amount | None:
+        """The rate of a token class in a tier. Other meters have none."""
+        read = self.input if self.cache_read is None else self.cache_read
+        rates = {"uncached": self.input, "cache_write": self.input, "cache_read": read, "output": self.output}
+        factors = {str(name): factor for name, factor in self.tier_multipliers.items()}
+        return rates[meter] * factors.get(tier, Amount(1)) if meter in rates else None
+
+
+class NewCost(Struct, frozen=True, forbid_unknown_fields=True):
+    """A cost to set, either `per_million` tokens or `per_hour`. `member` is needed if the model has several.
+
+    It may start in the past. `effective_from` is rounded down to a quarter of an hour, and `effective_until`
+    up.
+    """
+
+    model: Label
+    member: Label | None = None
+    per_million: TokenCosts | None = None
+    per_hour: Amount | None = None
+    currency: str = "USD"
+    effective_from: Instant | None = None
+    effective_until: Instant | None = None
+    note: Label | None = None
+
+
+class CostEnd(Struct, frozen=True, forbid_unknown_fields=True):
+    """When a cost ends, by default now. It is rounded up to a quarter of an hour."""
+
+    at: Instant | None = None
+
+
+class StoredCost(Struct, frozen=True):
+    id: str
+    model: str
+    member: str
+    per_million: TokenCosts | None
+    per_hour: Amount | None
+    currency: str
+    effective_from: datetime
+    effective_until: datetime | None
+    note: str | None
+    created_at: datetime
+    withdrawn_at: datetime | None
+
+
+class Cost(StoredCost, frozen=True):
+    """What a member costs from `effective_from`, until `effective_until` or until the next one starts.
+
+    That is `replaced_at`, if it comes first.
+    """
+
+    replaced_at: datetime | None
+    status: CostStatus
+
+    @property
+    def ends_at(self) -> datetime | None:
+        return self.replaced_at or self.effective_until
+
+    def covers(self, moment: datetime) -> bool:
+        has_ended = self.ends_at is not None and self.ends_at <= moment
+        return self.withdrawn_at is None and self.effective_from <= moment and not has_ended
