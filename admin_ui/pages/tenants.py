@@ -30,6 +30,11 @@ _ON_INVOICES: list[Field | str] = [
     Field("tax_id", "Tax ID"),
     Money("tax_percent", "Tax rate", unit="%"),
 ]
+_ELSEWHERE: list[Field | str] = [
+    "In other systems",
+    Field("external_id", "External id", "Its id in your own records. No two tenants have the same."),
+    Field("stripe_customer_id", "Stripe customer", "The id of one that exists. Empty makes a new one."),
+]
 
 
 @view("/tenants", OPERATORS)
@@ -60,25 +65,27 @@ async def show_tenant(visit: Visit, tenant_id: str) -> Page:
 async def new_tenant(visit: Visit) -> Page:
     form = Form(
         "New tenant",
-        [_NAME, _BILLING, CURRENCY, *await _terms(visit, None), *_ON_INVOICES],
+        [_NAME, _BILLING, CURRENCY, *await _terms(visit, None), *_ON_INVOICES, *_ELSEWHERE],
         submit="Create tenant",
         back="/tenants",
         intro="Only the name is needed now. All but the currency can be changed later.",
         initial={"currency": "USD"},
     )
-    return await visit.save(
-        form,
-        lambda tx: tenants.create_tenant(tx, form.new(NewTenant)),
-        lambda tenant: visit.go(
-            f"/tenants/{tenant.id}/keys", "Tenant created. It needs a key before it can send requests."
-        ),
-    )
+
+    async def create() -> Page:
+        await _check_customer(visit, (new := form.new(NewTenant)).stripe_customer_id)
+        async with visit.change() as tx:
+            tenant = await tenants.create_tenant(tx, new)
+        notice = "Tenant created. It needs a key before it can send requests."
+        return visit.go(f"/tenants/{tenant.id}/keys", notice)
+
+    return await visit.submit(form, create)
 
 
 @form_view("/tenants/{tenant_id}/edit", OPERATOR_BILLING)
 async def edit_tenant(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
-    parts = [_NAME, _BILLING, *await _terms(visit, tenant), *_ON_INVOICES]
+    parts = [_NAME, _BILLING, *await _terms(visit, tenant), *_ON_INVOICES, *_ELSEWHERE]
     return await _update(visit, tenant, f"Edit {tenant.name}", parts, "")
 
 
@@ -110,9 +117,19 @@ async def resume(visit: Visit, tenant_id: str) -> Page:
 
 async def _update(visit: Visit, tenant: Tenant, title: str, parts: Sequence[Field | str], intro: str) -> Page:
     form = Form(title, parts, intro=intro, initial=tenant, back=f"/tenants/{tenant.id}")
-    return await visit.save(
-        form, lambda tx: tenants.update_tenant(tx, tenant.id, form.change(TenantChange)), "Saved."
-    )
+
+    async def update() -> Page:
+        await _check_customer(visit, (change := form.change(TenantChange)).stripe_customer_id or None)
+        async with visit.change() as tx:
+            await tenants.update_tenant(tx, tenant.id, change)
+        return visit.go(form.back, "Saved.")
+
+    return await visit.submit(form, update)
+
+
+async def _check_customer(visit: Visit, customer_id: str | None) -> None:
+    if (jobs := visit.gateway.billing_jobs).takes_payments:
+        await jobs.payments.check_customer(customer_id)
 
 
 async def _terms(visit: Visit, tenant: Tenant | None) -> list[Field]:

@@ -1,5 +1,6 @@
-"""Issuing, changing, rotating and revoking API keys."""
+"""Issuing, importing, changing, rotating and revoking API keys."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 from msgspec import UnsetType
@@ -14,32 +15,46 @@ from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewK
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_label, checked_time, with_changes
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction, values_of
 
 _HINT_LENGTH = 4
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 
 
 async def issue_key(
     tx: Transaction, tenant_id: str, new: NewKey, *, is_secret_shown: bool = True
 ) -> IssuedKey:
-    _check_expiry(tx, new.expires_at)
-    await refuse_allowed_aliases(tx, new.limits)
-    tenant = await repository.get_tenant(tx, tenant_id)
     secret = new_secret(TENANT_KEY_PREFIX)
-    key = ApiKey(
-        id=new_id("key", tx.now),
-        tenant_id=tenant.id,
-        name=new.name,
-        hint=secret[-_HINT_LENGTH:] if is_secret_shown else "",
-        limits=new.limits or Limits(),
-        created_at=tx.now,
-        expires_at=new.expires_at,
-        revoked_at=None,
-        previous_secret_expires_at=None,
-    )
-    await repository.add_key(tx, key := _checked(key), hash_secret(secret))
+    hint = secret[-_HINT_LENGTH:] if is_secret_shown else ""
+    key = await _add_key(tx, tenant_id, new, hash_secret(secret), hint, imported=False)
     await audit(tx, "key.create", key.tenant_id, key.id, new)
     return IssuedKey(**values_of(key), secret=secret)
+
+
+async def import_key(
+    tx: Transaction, tenant_id: str, new: NewKey, secret_sha256: str, *, fixed_admin_hash: bytes | None
+) -> ApiKey:
+    """Add a key whose secret was made elsewhere. `fixed_admin_hash` is of an admin key from the settings.
+
+    This is the operator's alone: a tenant could choose a weak secret, or test guesses at other tenants'.
+    """
+    if not _SHA256.fullmatch(secret_sha256):  # not quoted, since it may be the secret itself
+        raise InvalidInputError.of("secret_sha256", "must be the SHA-256 of the key, as 64 hex digits.")
+    secret_hash = bytes.fromhex(secret_sha256)
+    if secret_hash in (hash_secret(""), hash_secret("\n")):
+        raise InvalidInputError.of("secret_sha256", "is the hash of an empty string; the key was not read.")
+    await repository.get_tenant_locked(tx, tenant_id)
+    await lock_installation(tx)  # so that of two imports of one secret, the second sees the first
+    if secret_hash == fixed_admin_hash or await repository.was_ever_admin_key(tx, secret_hash):
+        raise InvalidInputError.of("secret_sha256", "is the hash of an admin key, which no tenant may have.")
+    if known := await repository.key_with_hash(tx, secret_hash):
+        raise ConflictError(
+            f"'secret_sha256' is already known, from {known.id} of {known.tenant_id}.", param="secret_sha256"
+        )
+    key = await _add_key(tx, tenant_id, new, secret_hash, secret_hash.hex()[-_HINT_LENGTH:], imported=True)
+    await audit(tx, "key.import", key.tenant_id, key.id, new)
+    return key
 
 
 async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiKey:
@@ -66,7 +81,9 @@ async def rotate_key(tx: Transaction, key_id: str, rotation: Rotation) -> Issued
     if key.expires_at and key.expires_at <= tx.now:
         raise ConflictError("This key has expired; change its 'expires_at' first.")
     overlap_ends_at = tx.now + timedelta(seconds=rotation.overlap_seconds)
-    key = replace(key, hint=secret[-_HINT_LENGTH:], previous_secret_expires_at=overlap_ends_at)
+    key = replace(
+        key, hint=secret[-_HINT_LENGTH:], imported=False, previous_secret_expires_at=overlap_ends_at
+    )
     await repository.save_key(tx, key, new_secret_hash=hash_secret(secret))
     await audit(tx, "key.rotate", key.tenant_id, key.id, rotation)
     return IssuedKey(**values_of(key), secret=secret)
@@ -87,6 +104,27 @@ async def replace_admin_key(tx: Transaction) -> str:
     await repository.set_admin_key_hash(tx, key_id, hash_secret(secret))
     await audit(tx, "admin_key.replace", None, key_id)
     return secret
+
+
+async def _add_key(
+    tx: Transaction, tenant_id: str, new: NewKey, secret_hash: bytes, hint: str, *, imported: bool
+) -> ApiKey:
+    _check_expiry(tx, new.expires_at)
+    await refuse_allowed_aliases(tx, new.limits)
+    key = ApiKey(
+        id=new_id("key", tx.now),
+        tenant_id=(await repository.get_tenant(tx, tenant_id)).id,
+        name=new.name,
+        hint=hint,
+        limits=new.limits or Limits(),
+        created_at=tx.now,
+        expires_at=new.expires_at,
+        revoked_at=None,
+        previous_secret_expires_at=None,
+        imported=imported,
+    )
+    await repository.add_key(tx, key := _checked(key), secret_hash)
+    return key
 
 
 async def _unrevoked(tx: Transaction, key_id: str) -> ApiKey:

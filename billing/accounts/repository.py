@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Table, literal, or_, select
 from saltgate.billing.accounts.schemas import ApiKey, HashedKey, LockedTenant, Tenant
 from saltgate.billing.accounts.tables import admin_keys, api_keys, tenants
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.columns import AddAmounts, AmountColumn
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
@@ -43,8 +44,18 @@ async def get_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     return await tx.get(tenants, Tenant, tenant_id)
 
 
-async def tenant_id_of(tx: Transaction, id_or_name: str) -> str:
-    return await tx.id_of(tenants, id_or_name)
+async def tenant_with_external_id(tx: Transaction, external_id: str) -> Tenant | None:
+    return await tx.first(tenants, Tenant, tenants.c.external_id == external_id)
+
+
+async def tenant_id_of(tx: Transaction, reference: str) -> str:
+    """The id of the tenant that has `reference` as its id, name or external id."""
+    if (found := await tenant_with_external_id(tx, reference)) is None:
+        return await tx.id_of(tenants, reference)
+    namesakes = tenants.c.id != found.id, or_(tenants.c.name == reference, tenants.c.id == reference)
+    if other := await tx.first(tenants, Tenant, *namesakes):
+        raise InvalidInputError(f"{reference!r} could mean {other.id} or, as an external id, {found.id}.")
+    return found.id
 
 
 async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> list[ColumnElement[bool]]:
@@ -52,13 +63,13 @@ async def of_tenant(tx: Transaction, table: Table, tenant_id: str | None) -> lis
     return [] if tenant_id is None else [table.c.tenant_id == (await get_tenant(tx, tenant_id)).id]
 
 
-async def list_tenants(tx: Transaction, page: PageRequest) -> Page[Tenant]:
-    return await tx.page(tenants, Tenant, page)
+async def list_tenants(tx: Transaction, page: PageRequest, *, external_id: str | None = None) -> Page[Tenant]:
+    return await tx.page(tenants, Tenant, page, *matching(tenants, external_id=external_id))
 
 
 async def search_tenants(tx: Transaction, text: str, page: PageRequest) -> Page[Tenant]:
-    matches = or_(tenants.c.name.icontains(text, autoescape=True), tenants.c.id == text)
-    return await tx.page(tenants, Tenant, page, matches)
+    ids = (column == text for column in tenants.c["id", "external_id", "stripe_customer_id"])
+    return await tx.page(tenants, Tenant, page, or_(tenants.c.name.icontains(text, autoescape=True), *ids))
 
 
 async def tenants_with_ids(tx: Transaction, tenant_ids: Iterable[str]) -> list[Tenant]:
@@ -97,6 +108,12 @@ async def get_key(tx: Transaction, key_id: str, *, tenant_id: str | None = None)
     return await tx.get(api_keys, ApiKey, key_id, *matching(api_keys, tenant_id=tenant_id))
 
 
+async def key_with_hash(tx: Transaction, secret_hash: bytes) -> ApiKey | None:
+    """The key, live or not, that has this secret or had it before its last rotation."""
+    columns = api_keys.c["secret_hash", "previous_secret_hash"]
+    return await tx.first(api_keys, ApiKey, or_(*(column == secret_hash for column in columns)))
+
+
 async def get_key_locked(tx: Transaction, key_id: str) -> ApiKey:
     await lock_tenants(tx, [(await get_key(tx, key_id)).tenant_id])
     return await get_key(tx, key_id)
@@ -122,6 +139,11 @@ async def admin_key_hash(tx: Transaction) -> bytes | None:
     live = select(admin_keys.c.secret_hash).where(admin_keys.c.revoked_at.is_(None))
     found: bytes | None = await tx.connection.scalar(live)
     return found
+
+
+async def was_ever_admin_key(tx: Transaction, secret_hash: bytes) -> bool:
+    query = select(admin_keys.c.id).where(admin_keys.c.secret_hash == secret_hash)
+    return await tx.connection.scalar(query) is not None
 
 
 async def set_admin_key_hash(tx: Transaction, key_id: str, secret_hash: bytes) -> None:

@@ -3,7 +3,7 @@ from datetime import datetime
 from typing import Annotated, Literal, Self
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from saltgate.billing.accounts.limits import Limits, LimitsChange, TenantLimits, TenantLimitsChange
 from saltgate.billing.core.amounts import Amount
@@ -21,6 +21,8 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
     """A tenant to create. `credit_limit` is the most that a postpaid one may owe.
 
     An alert is raised when it has `low_balance` or less left to spend. Invoices go to `legal_name`, if set.
+    `external_id` is its id in another system, which no other tenant has. With `stripe_customer_id`, it pays
+    as that customer of Stripe's, and no new one is made for it.
     """
 
     name: Label
@@ -35,6 +37,8 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
     email: Label | None = None
     tax_id: Label | None = None
     tax_percent: Amount | None = None
+    external_id: Label | None = None
+    stripe_customer_id: Label | None = None
 
 
 class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -51,6 +55,8 @@ class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
     email: Label | UnsetType | None = UNSET
     tax_id: Label | UnsetType | None = UNSET
     tax_percent: Amount | UnsetType | None = UNSET
+    external_id: Label | UnsetType | None = UNSET
+    stripe_customer_id: Label | UnsetType | None = UNSET
 
 
 class Tenant(Struct, frozen=True):
@@ -84,10 +90,11 @@ class Tenant(Struct, frozen=True):
     reserved_tokens_per_minute: int = 0  # copied from the plan too
     tax_covered: Amount = field(default_factory=Amount)
     promotion_ends_at: datetime | None = None
+    external_id: str | None = None
+    stripe_customer_id: str | None = None  # one that the operator named, never one that Saltgate made
 
     def with_limits_in_force(self) -> Self:
-        own = {name: limit for name, limit in asdict(self.limits).items() if limit is not None}
-        return replace(self, limits=replace(self.plan_limits, **own))
+        return replace(self, limits=self.limits.over(self.plan_limits))
 
     @property
     def cache_epoch(self) -> int:
@@ -157,7 +164,10 @@ class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ApiKey(Struct, frozen=True):
-    """A tenant's key. `hint` is the end of its secret, and empty for the playground's, which has none."""
+    """A tenant's key. `hint` is the end of its secret, and empty for the playground's, which has none.
+
+    If the secret was `imported`, only its SHA-256 is known, and `hint` is the end of that.
+    """
 
     id: str
     tenant_id: str
@@ -168,6 +178,7 @@ class ApiKey(Struct, frozen=True):
     expires_at: datetime | None
     revoked_at: datetime | None
     previous_secret_expires_at: datetime | None
+    imported: bool
 
 
 class IssuedKey(ApiKey, frozen=True):

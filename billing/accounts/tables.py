@@ -1,5 +1,16 @@
 from msgspec import Struct
-from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    false,
+)
 from sqlalchemy.schema import SchemaItem
 
 from saltgate.billing.accounts.schemas import HashedKey, Tenant
@@ -15,6 +26,7 @@ tenants = table_of(
     Column("reserved_tokens_per_minute", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
+    Index(None, "external_id", unique=True),
     noun="tenant",
 )
 
@@ -29,7 +41,9 @@ api_keys = tenant_table_of(
     "api_keys",
     HashedKey,
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
+    Column("imported", Boolean, nullable=False, server_default=false()),
     Column("revision", BigInteger, nullable=False),
+    Index(None, "previous_secret_hash"),  # whether a secret that is being imported is known
     Index(None, "revision"),  # what changed since a worker last looked
     noun="key",
 )

@@ -14,8 +14,10 @@ from saltgate.billing.core import fields
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.promotions import owed_by
+from saltgate.billing.payments.schemas import checked_customer_id
 
 
 async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
@@ -35,6 +37,7 @@ async def create_tenant(tx: Transaction, new: NewTenant) -> Tenant:
     )
     await lock_plan(tx, new.plan_id)
     tenant = await having_joined(tx, _checked(tenant))
+    await _refuse_taken_external_id(tx, tenant)
     await repository.add_tenant(tx, tenant)
     await subscribe(tx, tenant)
     await audit(tx, "tenant.create", tenant.id, tenant.id, new)
@@ -51,9 +54,20 @@ async def update_tenant(tx: Transaction, tenant_id: str, change: TenantChange) -
     if tenant.plan_id != before.plan_id:
         tenant = await having_joined(tx, tenant)
         await subscribe(tx, tenant)
+    await _refuse_taken_external_id(tx, tenant)
     await repository.save_tenant(tx, tenant)
     await audit(tx, "tenant.update", tenant.id, tenant.id, change)
     return tenant
+
+
+async def _refuse_taken_external_id(tx: Transaction, tenant: Tenant) -> None:
+    if tenant.external_id is None:
+        return
+    await lock_installation(tx)  # so that of two tenants that take one id, the second sees the first
+    holder = await repository.tenant_with_external_id(tx, tenant.external_id)
+    if holder and holder.id != tenant.id:
+        message = f"'external_id' is already that of {holder.name} ({holder.id})."
+        raise ConflictError(message, param="external_id")
 
 
 def _checked(tenant: Tenant) -> Tenant:
@@ -72,4 +86,6 @@ def _checked(tenant: Tenant) -> Tenant:
         email=fields.optional_email(tenant.email, "email"),
         tax_id=fields.optional_label(tenant.tax_id, "tax_id"),
         tax_percent=tenant.tax_percent and fields.checked_percent(tenant.tax_percent, "tax_percent"),
+        external_id=fields.optional_label(tenant.external_id, "external_id"),
+        stripe_customer_id=checked_customer_id(tenant.stripe_customer_id),
     )

@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 import stripe
 
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.outbox.messages import DeliveryError, Handler, OutboxMessage
 from saltgate.billing.payments.schemas import StripeConfig
 
@@ -56,13 +57,15 @@ class Attempt:
 
 
 def outbox_handler(sync: Handler) -> Handler:
-    """Wrap `sync` so that Stripe's errors become the outbox's."""
+    """Wrap `sync` so that Stripe's errors, and ours about what it was asked, become the outbox's."""
 
     async def handle(message: OutboxMessage) -> datetime | None:
         try:
             return await sync(message)
         except stripe.StripeError as error:
             raise DeliveryError(describe(error), refused=error.http_status not in _NOT_FINISHED) from error
+        except InvalidInputError as error:
+            raise DeliveryError(str(error)) from error
 
     return handle
 

@@ -3,6 +3,7 @@ from datetime import datetime
 import stripe
 
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.payments import repository
 from saltgate.billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
@@ -18,27 +19,45 @@ class Customers:
         self._mode = api.mode
 
     async def known_ids(self, tenant_id: str) -> list[str]:
-        """The tenant's customer ids, with those that are gone, whose invoices can still be paid."""
+        """The tenant's customer ids, with earlier ones, whose invoices can still be paid."""
         link = await self._link(tenant_id)
         return [*filter(None, [link.customer_id]), *link.former_ids.split()] if link else []
 
-    async def up_to_date(self, tenant: Tenant, attempt: Attempt) -> str:
-        """Give the tenant a customer with its present name and email address, and return its id."""
+    async def up_to_date(self, tenant: Tenant, attempt: Attempt) -> stripe.Customer:
+        """The customer that the operator named, or else ours, with the tenant's present name and email."""
+        if tenant.stripe_customer_id:
+            return await self._adopt(tenant, tenant.stripe_customer_id)
         details: stripe.params.CustomerUpdateParams = {"name": tenant.legal_name or tenant.name}
         if tenant.email:
             details["email"] = tenant.email
         if (link := await self._link(tenant.id)) and link.customer_id:
             with unless_missing():
-                return (await self._customers.update_async(link.customer_id, details)).id
+                return await self._customers.update_async(link.customer_id, details)
             async with self._database.write() as tx:
                 await repository.break_link(tx, link.customer_id)
-        return (await self._customers.update_async(await self._create(tenant, attempt), details)).id
+        return await self._customers.update_async(await self._create(tenant, attempt), details)
+
+    async def get(self, customer_id: str) -> stripe.Customer:
+        """A customer that the operator named. Raises `InvalidInputError` if Stripe has none with that id."""
+        with unless_missing():
+            if not (customer := await self._customers.retrieve_async(customer_id)).to_dict().get("deleted"):
+                return customer
+        problem = f"is {customer_id}, and Stripe has no such customer in {self._mode} mode."
+        raise InvalidInputError.of("stripe_customer_id", problem)
+
+    async def _adopt(self, tenant: Tenant, customer_id: str) -> stripe.Customer:
+        """Use a customer whose data is not ours to change. It only gets an email address if it has none."""
+        customer = await self.get(customer_id)
+        async with self._database.write() as tx:
+            await repository.remember_customer(tx, tenant.id, self._mode, customer_id)
+        if tenant.email and not email_of(customer):
+            return await self._customers.update_async(customer_id, {"email": tenant.email})
+        return customer
 
     async def _create(self, tenant: Tenant, attempt: Attempt) -> str:
         earlier = await self._link(tenant.id)
         async with self._database.write() as tx:
-            link = {"tenant_id": tenant.id, "mode": self._mode, "asked_at": tx.now, "former_ids": ""}
-            await tx.add_new(repository.stripe_customers, **link)
+            await repository.begin_link(tx, tenant.id, self._mode)
         customer = await self._find(tenant.id, earlier.asked_at) if earlier else None
         if customer is None:
             options = attempt.options("customer", earlier.former_ids if earlier else "")
@@ -57,3 +76,8 @@ class Customers:
     async def _link(self, tenant_id: str) -> repository.CustomerLink | None:
         async with self._database.read() as tx:
             return await repository.find_link(tx, tenant_id, self._mode)
+
+
+def email_of(customer: stripe.Customer) -> str | None:
+    address: str | None = customer.to_dict().get("email")
+    return address

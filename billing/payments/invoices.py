@@ -16,7 +16,7 @@ from saltgate.billing.ledger.schemas import NewEntry
 from saltgate.billing.ledger.service import post_once
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
 from saltgate.billing.payments.api import PAGE, Attempt, StripeApi, created_since, tag_of, unless_missing
-from saltgate.billing.payments.customers import Customers
+from saltgate.billing.payments.customers import Customers, email_of
 from saltgate.billing.payments.items import ALREADY_PAID, StripeItem, items_of, units_to_collect
 from saltgate.billing.payments.schemas import INVOICE_TAG, TENANT_TAG
 from saltgate.billing.payments.units import from_stripe
@@ -65,8 +65,9 @@ class StripeInvoices:
         assert invoice.due_at
         async with self._database.read() as tx:
             tenant, settings = await get_tenant(tx, invoice.tenant_id), await get_settings(tx)
+        customer = await self._customers.up_to_date(tenant, attempt)
         params: stripe.params.InvoiceCreateParams = {
-            "customer": await self._customers.up_to_date(tenant, attempt),
+            "customer": customer.id,
             "currency": invoice.currency.lower(),
             "number": invoice.number,  # Stripe takes each once, which is one more guard against a twin
             "effective_at": int(invoice.finalized_at.timestamp()),
@@ -75,7 +76,8 @@ class StripeInvoices:
             "discounts": "",  # not the customer's coupons
             "metadata": {INVOICE_TAG: invoice.id, TENANT_TAG: tenant.id},
         }
-        if settings.stripe_collection == "send_invoice" and tenant.email:
+        address = email_of(customer) if tenant.stripe_customer_id else tenant.email
+        if settings.stripe_collection == "send_invoice" and address:
             params["collection_method"] = "send_invoice"
             params["days_until_due"] = max((invoice.due_at.date() - tx.now.date()).days, 1)
         return await self._stripe.invoices.create_async(params, attempt.options("draft", params))

@@ -17,7 +17,8 @@ stripe_customers = Table(
     Column("mode", Text, primary_key=True),  # "test" and "live" share no customers
     Column("asked_at", TimeColumn, nullable=False),
     Column("customer_id", Text),
-    Column("former_ids", Text, nullable=False),  # separated by spaces
+    # Other customers that may have its invoices: deleted ones, and those that the operator named.
+    Column("former_ids", Text, nullable=False),  # each after a space
 )
 
 stripe_events = Table(
@@ -42,6 +43,18 @@ async def find_link(tx: Transaction, tenant_id: str, mode: str) -> CustomerLink 
     query = select(*stripe_customers.c[CustomerLink._fields])
     rows = await tx.connection.execute(query.filter_by(tenant_id=tenant_id, mode=mode))
     return next((CustomerLink(*row) for row in rows), None)
+
+
+async def begin_link(tx: Transaction, tenant_id: str, mode: str) -> None:
+    await tx.add_new(stripe_customers, tenant_id=tenant_id, mode=mode, asked_at=tx.now, former_ids="")
+
+
+async def remember_customer(tx: Transaction, tenant_id: str, mode: str, customer_id: str) -> None:
+    """Note a customer that the operator named, so that its invoices are found after that name changes."""
+    await begin_link(tx, tenant_id, mode)
+    theirs, known = matching(stripe_customers, tenant_id=tenant_id, mode=mode), stripe_customers.c.former_ids
+    is_new = ~(known + " ").contains(f" {customer_id} ", autoescape=True)
+    await tx.update(stripe_customers, *theirs, is_new, former_ids=known + f" {customer_id}")
 
 
 async def finish_link(tx: Transaction, tenant_id: str, mode: str, customer_id: str) -> str:

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated
@@ -5,6 +6,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.fields import optional_label
 
 WebAddress = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$")]
 
@@ -41,3 +44,10 @@ class TopUp(Struct, frozen=True):
     currency: str
     url: str
     expires_at: datetime
+
+
+def checked_customer_id(text: str | None) -> str | None:
+    customer_id = optional_label(text, "stripe_customer_id")
+    if customer_id and not re.fullmatch(r"cus_[0-9A-Za-z_]+", customer_id):
+        raise InvalidInputError.of("stripe_customer_id", "must be a Stripe customer's id, which begins cus_.")
+    return customer_id

@@ -9,7 +9,7 @@ from saltgate.billing.payments.api import StripeApi, describe, outbox_handler
 from saltgate.billing.payments.customers import Customers
 from saltgate.billing.payments.invoices import StripeInvoices
 from saltgate.billing.payments.reversals import Reversals
-from saltgate.billing.payments.schemas import NewTopUp, StripeConfig, TopUp
+from saltgate.billing.payments.schemas import NewTopUp, StripeConfig, TopUp, checked_customer_id
 from saltgate.billing.payments.top_ups import TopUps
 
 _log = structlog.get_logger()
@@ -22,7 +22,7 @@ class Payments:
         self._database = database
         self._config = config
         self._api = StripeApi(config)
-        customers = Customers(database, self._api)
+        self._customers = customers = Customers(database, self._api)
         self._top_ups = TopUps(database, self._api, customers)
         self._reversals = Reversals(database, self._api)
         invoices = outbox_handler(StripeInvoices(database, self._api, customers).sync)
@@ -38,6 +38,15 @@ class Payments:
         except stripe.StripeError as error:
             _log.warning("a top-up could not start", tenant=tenant_id, cause=describe(error))
             raise PaymentsError("Stripe cannot be used just now, and nothing was charged.") from error
+
+    async def check_customer(self, customer_id: str | None) -> None:
+        """Refuse a `stripe_customer_id` that Stripe does not know, before an invoice depends on it."""
+        try:
+            if customer_id := checked_customer_id(customer_id):
+                await self._customers.get(customer_id)
+        except stripe.StripeError as error:
+            message = f"'stripe_customer_id' could not be checked: {describe(error)}"
+            raise PaymentsError(message, param="stripe_customer_id") from error
 
     async def receive_webhook(self, body: bytes, signature: str) -> None:
         assert self._config.webhook_secret

@@ -38,7 +38,7 @@ class TopUps:
         async with self._database.read() as tx:
             await _check(tx, tenant := await get_tenant(tx, tenant_id), new)
         attempt, expires_at = Attempt(new_id("top", tx.now)), tx.now + _OPEN_FOR
-        params = _session(tenant, await self._customers.up_to_date(tenant, attempt), new, expires_at)
+        params = _session(tenant, (await self._customers.up_to_date(tenant, attempt)).id, new, expires_at)
         try:
             session = await self._sessions.create_async(params, attempt.options(params))
         except stripe.InvalidRequestError as error:

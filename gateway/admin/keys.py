@@ -3,15 +3,34 @@ from litestar.params import FromPath, JSONBody
 
 from saltgate.billing.accounts import keys, repository
 from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
-from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.core.store.transaction import Page, values_of
 from saltgate.gateway.admin.scope import Db, TenantScope
-from saltgate.gateway.http.dependencies import InjectedPage
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
+
+
+class KeyToCreate(NewKey, frozen=True, forbid_unknown_fields=True):
+    """A new key. With `secret_sha256`, the SHA-256 in hex of a key from elsewhere, that is its secret."""
+
+    secret_sha256: str | None = None
+
+
+class CreatedKey(ApiKey, frozen=True):
+    """A key with its secret, which is not stored and cannot be shown again. An imported one's is null."""
+
+    secret: str | None
 
 
 @post("/tenants/{tenant_id:str}/keys")
-async def create_key(db: Db, tenant_id: FromPath[str], data: JSONBody[NewKey]) -> IssuedKey:
-    """Issue a key. The answer has its secret, which is never shown again."""
-    return await db.change(keys.issue_key, tenant_id, data)
+async def create_key(
+    services: InjectedServices, db: Db, tenant_id: FromPath[str], data: JSONBody[KeyToCreate]
+) -> CreatedKey:
+    """Issue a key, or import one by its hash. The answer has an issued key's secret."""
+    new = NewKey(data.name, data.limits, data.expires_at)
+    if data.secret_sha256 is None:
+        return CreatedKey(**values_of(await db.change(keys.issue_key, tenant_id, new)))
+    admin_hash = services.config.admin_key_hash
+    key = await db.change(keys.import_key, tenant_id, new, data.secret_sha256, fixed_admin_hash=admin_hash)
+    return CreatedKey(**values_of(key), secret=None)
 
 
 @get("/tenants/{tenant_id:str}/keys")

@@ -1,5 +1,5 @@
 from litestar import Router, get, patch, post
-from litestar.params import FromPath, JSONBody
+from litestar.params import FromPath, FromQuery, JSONBody
 
 from saltgate.billing.accounts import repository
 from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
@@ -17,17 +17,23 @@ from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
 
 @post("/tenants")
-async def create_tenant(db: Db, data: JSONBody[NewTenant]) -> Tenant:
+async def create_tenant(services: InjectedServices, db: Db, data: JSONBody[NewTenant]) -> Tenant:
+    if services.billing_jobs.takes_payments:
+        await services.billing_jobs.payments.check_customer(data.stripe_customer_id)
     return await db.change(tenants.create_tenant, data)
 
 
 @get("/tenants")
-async def list_tenants(db: Db, page: InjectedPage) -> Page[Tenant]:
-    return await db.read(repository.list_tenants, page)
+async def list_tenants(db: Db, page: InjectedPage, external_id: FromQuery[str | None] = None) -> Page[Tenant]:
+    return await db.read(repository.list_tenants, page, external_id=external_id)
 
 
 @patch("/tenants/{tenant_id:str}")
-async def update_tenant(db: Db, tenant_id: FromPath[str], data: JSONBody[TenantChange]) -> Tenant:
+async def update_tenant(
+    services: InjectedServices, db: Db, tenant_id: FromPath[str], data: JSONBody[TenantChange]
+) -> Tenant:
+    if services.billing_jobs.takes_payments:
+        await services.billing_jobs.payments.check_customer(data.stripe_customer_id or None)
     return await db.change(tenants.update_tenant, tenant_id, data)
 
 

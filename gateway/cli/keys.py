@@ -4,6 +4,7 @@ import click
 
 from saltgate.billing.accounts import keys as service
 from saltgate.billing.accounts import repository
+from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.gateway.cli.jobs import database_job, every_page
@@ -14,21 +15,32 @@ _name = click.option("--name", help="To tell the key from the tenant's others.")
 _expires_at = click.option("--expires-at", metavar="TIME|none", help="Or a date, in the billing time zone.")
 
 
+def fixed_admin_hash() -> bytes | None:
+    """The hash of the admin key in this command's environment or config file."""
+    return hash_secret(secret) if (secret := given_secret("admin_key")) else None
+
+
 @click.group()
 def keys() -> None:
-    """Manage tenants' API keys. TENANT is an id or a name."""
+    """Manage tenants' API keys. TENANT is an id, a name or an external id."""
 
 
 @keys.command("create")
 @click.argument("tenant")
 @_name
 @_expires_at
+@click.option("--secret-sha256", metavar="HEX", help="Import a key that exists elsewhere, by its hash.")
 @limit_options
 @database_job
-async def create_key(tx: Transaction, tenant_id: str, **options: str | None) -> IssuedKey:
+async def create_key(
+    tx: Transaction, tenant_id: str, secret_sha256: str | None, **options: str | None
+) -> ApiKey:
     """Make a key. Its secret is shown only this once."""
     options["expires_at"] = await api_time(tx, "expires_at", options["expires_at"])
-    return await service.issue_key(tx, tenant_id, from_options(NewKey, options))
+    new = from_options(NewKey, options)
+    if secret_sha256 is None:
+        return await service.issue_key(tx, tenant_id, new)
+    return await service.import_key(tx, tenant_id, new, secret_sha256, fixed_admin_hash=fixed_admin_hash())
 
 
 @keys.command("update")

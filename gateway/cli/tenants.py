@@ -33,6 +33,8 @@ _terms = together(
     click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
     click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
     click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
+    click.option("--external-id", metavar="TEXT|none", help="Its id in another system. It is unique."),
+    click.option("--stripe-customer-id", metavar="ID|none", help="A customer that Stripe has already."),
     tenant_limit_options,
 )
 
@@ -44,7 +46,7 @@ async def _with_plan_id(tx: Transaction, options: dict[str, str | None]) -> dict
 
 @click.group()
 def tenants() -> None:
-    """Manage tenants. TENANT is an id or a name."""
+    """Manage tenants. TENANT is an id, a name or an external id."""
 
 
 @tenants.command("create")
@@ -69,10 +71,11 @@ async def update_tenant(tx: Transaction, tenant_id: str, **options: str | None) 
 
 
 @tenants.command("list")
+@click.option("--external-id", metavar="TEXT", help="Only the tenant that has it.")
 @database_job
-async def list_tenants(tx: Transaction) -> list[Tenant]:
+async def list_tenants(tx: Transaction, external_id: str | None) -> list[Tenant]:
     """List the tenants with their balances."""
-    return await every_page(partial(repository.list_tenants, tx))
+    return await every_page(partial(repository.list_tenants, tx, external_id=external_id))
 
 
 @tenants.command("credit")

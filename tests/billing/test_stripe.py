@@ -1,5 +1,6 @@
 """The real SDK against a stand-in. MONEY_SEEDS tries more storms."""
 
+import copy
 import os
 import random
 from collections import Counter
@@ -296,6 +297,46 @@ async def test_a_customer_that_was_deleted_is_made_again_and_its_invoices_still_
         world.account.pay(world.mirror_of(invoice))
     await world.hear_all()
     assert (len(world.account.all("invoice")), await books.balance(caller)) == (2, "0")
+
+
+async def test_a_named_customer_pays_and_keeps_its_own_data(world, books):
+    customer = world.account.add("customer", "cus", name="Theirs", email="ap@theirs.example")
+    before = copy.deepcopy(customer)
+    caller, invoice = await world.invoice(stripe_customer_id=customer["id"], legal_name="Ours")
+    await world.work()
+    mirror = world.mirror_of(invoice)
+    assert (mirror["customer"], mirror["collection_method"]) == (customer["id"], "send_invoice")
+    prepaid = await books.caller(billing="prepaid", stripe_customer_id=customer["id"], email="a@ours.example")
+    assert (await world.top_up(prepaid, "5"))["customer"] == customer["id"]
+    assert world.account.all("customer") == [before]
+
+    # Its invoice is still followed once the tenant has another customer, which lacks an address.
+    other = world.account.add("customer", "cus", name="Other")
+    await books.send(update_tenant, caller.tenant.id, stripe_customer_id=other["id"], email="a@ours.example")
+    _, second = await world.invoice(caller=caller)
+    await world.work()
+    assert (world.mirror_of(second)["customer"], other["email"]) == (other["id"], "a@ours.example")
+    for one in (invoice, second):
+        world.account.pay(world.mirror_of(one))
+    await world.hear_all()
+    assert (len(world.account.all("invoice")), await books.balance(caller)) == (2, "0")
+
+
+@pytest.mark.parametrize("was_deleted", [False, True])
+async def test_a_named_customer_that_stripe_lacks_is_reported_and_never_replaced(world, books, was_deleted):
+    customer_id = world.account.add("customer", "cus", deleted=True)["id"] if was_deleted else "cus_typo"
+    cause = f"'stripe_customer_id' is {customer_id}, and Stripe has no such customer in test mode."
+    caller, invoice = await world.invoice(stripe_customer_id=customer_id)
+    await world.work()
+    assert [one.last_error for one in await books.all(outbox, OutboxMessage) if one.failures] == [cause]
+    with pytest.raises(InvalidInputError, match=cause):
+        await world.top_up(await books.caller(billing="prepaid", stripe_customer_id=customer_id), "5")
+    assert len(world.account.all("customer")) == was_deleted
+
+    await books.send(update_tenant, caller.tenant.id, stripe_customer_id=None)
+    books.advance(minutes=1)
+    await world.work()
+    assert world.mirror_of(invoice)["status"] == "open"
 
 
 async def test_top_ups_that_cannot_be_are_refused_with_the_cause(world, books):

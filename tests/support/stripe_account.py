@@ -112,6 +112,10 @@ class Account:
         self.objects["customer"][customer_id] |= given
         return self.objects["customer"][customer_id]
 
+    @route("GET", "customers/{}", params.CustomerRetrieveParams)
+    def get_customer(self, _, customer_id):
+        return self.objects["customer"][customer_id]
+
     @route("GET", "customers", params.CustomerListParams)
     def list_customers(self, given):
         return self._page("customer", given)
