@@ -61,8 +61,8 @@ async def rotate_key(visit: Visit, key_id: str) -> Page:
 @form_view("/keys/{key_id}/revoke", OWNERS)
 async def revoke_key(visit: Visit, key_id: str) -> Page:
     key = await _key(visit, key_id)
-    which = "whose hash ends" if key.imported else "that ends"
-    intro = f"The key {which} in {key.hint} stops working within a second, for good."
+    which = "This imported key" if key.imported else f"The key that ends in {key.hint}"
+    intro = f"{which} stops working within a second, for good."
     title = f"Revoke the key {key.name}"
     form = _form(key.tenant_id, title, submit="Revoke key", intro=intro, is_dangerous=True)
     return await visit.save(form, lambda tx: keys.revoke_key(tx, key.id), "Key revoked.")

@@ -33,11 +33,18 @@ async def issue_key(
 
 
 async def import_key(
-    tx: Transaction, tenant_id: str, new: NewKey, secret_sha256: str, *, fixed_admin_hash: bytes | None
+    tx: Transaction,
+    tenant_id: str,
+    new: NewKey,
+    secret_sha256: str,
+    *,
+    fixed_admin_hash: bytes | None,
+    hint: str = "",
 ) -> ApiKey:
     """Add a key whose secret was made elsewhere. `fixed_admin_hash` is of an admin key from the settings.
 
-    This is the operator's alone: a tenant could choose a weak secret, or test guesses at other tenants'.
+    `hint` is the end of the secret, if that is known. This is for the operator alone: a tenant could choose a
+    weak secret, or test guesses at other tenants' secrets.
     """
     if not _SHA256.fullmatch(secret_sha256):  # not quoted, since it may be the secret itself
         raise InvalidInputError.of("secret_sha256", "must be the SHA-256 of the key, as 64 hex digits.")
@@ -52,7 +59,8 @@ async def import_key(
         raise ConflictError(
             f"'secret_sha256' is already known, from {known.id} of {known.tenant_id}.", param="secret_sha256"
         )
-    key = await _add_key(tx, tenant_id, new, secret_hash, secret_hash.hex()[-_HINT_LENGTH:], imported=True)
+    hint = checked_label(hint[-_HINT_LENGTH:].rjust(_HINT_LENGTH, "?"), "hint")
+    key = await _add_key(tx, tenant_id, new, secret_hash, hint, imported=True)
     await audit(tx, "key.import", key.tenant_id, key.id, new)
     return key
 

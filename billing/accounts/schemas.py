@@ -166,7 +166,7 @@ class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
 class ApiKey(Struct, frozen=True):
     """A tenant's key. `hint` is the end of its secret, and empty for the playground's, which has none.
 
-    If the secret was `imported`, only its SHA-256 is known, and `hint` is the end of that.
+    A secret that was `imported` came as its hash, and its `hint` is "????" unless that came too.
     """
 
     id: str

@@ -25,7 +25,7 @@ def test_an_imported_key_works_within_its_limits_until_it_is_rotated(server, ten
     secret, limits = old_secret(), {"requests_per_minute": 1}
     digest = sha256(secret)
     key = server.create(f"/tenants/{tenant.id}/keys", name="old", secret_sha256=digest.upper(), limits=limits)
-    assert (key["secret"], key["imported"], key["hint"]) == (None, True, digest[-4:])
+    assert (key["secret"], key["imported"], key["hint"]) == (None, True, "????")
     old = Tenant(tenant.id, key["id"], secret, server)
     assert [old.chat().status_code for _ in range(2)] == [200, 429]
     assert Tenant(tenant.id, key["id"], digest, server).get("/account").status_code == 401
