@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 from typing import Any, ClassVar
 
+from saltgate.billing.accounts.limits import LimitsByModel
+from saltgate.billing.accounts.limits_text import format_model_limits, parse_model_limits
 from saltgate.billing.core.amounts import Amount
 
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,18}|[0-9]{1,3}([,\s_][0-9]{3}){1,5}")
@@ -100,6 +102,19 @@ class CommaList(Field):
 
     def text_of(self, value: Sequence[object]) -> str:
         return ", ".join(map(str, value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelLimitLines(Paragraph):
+    """A line of limits for each model. `model` checks a name."""
+
+    model: Callable[[str], str]
+
+    def parse(self, typed: str) -> LimitsByModel:
+        return {self.model(name): limits for name, limits in parse_model_limits(typed).items()}
+
+    def text_of(self, value: LimitsByModel) -> str:
+        return format_model_limits(value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from zoneinfo import available_timezones
 
-from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, Money
+from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, ModelLimitLines, Money
 from saltgate.billing.accounts.limits import Limits, TenantLimits
+from saltgate.billing.accounts.limits_text import EXAMPLE, LIMIT_NAMES
 
 _COMMON_CURRENCIES = ("USD", "EUR", "GBP", "JPY", "INR")
 CURRENCY = Field("currency", "Currency", "An ISO 4217 code.", required=True, suggestions=_COMMON_CURRENCIES)
@@ -15,7 +16,7 @@ CURRENCY = Field("currency", "Currency", "An ISO 4217 code.", required=True, sug
 
 def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[Field]:
     def served(typed: str) -> str:
-        if (name := typed.strip()) not in (*models, *(current.allowed_models or ())):
+        if (name := typed.strip()) not in (*models, *(current.allowed_models or ()), *(current.models or ())):
             raise ValueError(f"There is no model {name!r}. The models are {', '.join(models) or 'none'}")
         return name
 
@@ -23,13 +24,24 @@ def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[
         Count("limits.requests_per_minute", "Requests a minute"),
         Count("limits.tokens_per_minute", "Tokens a minute", "Cache reads do not count."),
         Count("limits.concurrent_requests", "Requests at once"),
+        Money(
+            "limits.daily_budget", "Daily budget", "For each day, in the billing time zone.", unit=currency
+        ),
         Money("limits.monthly_budget", "Monthly budget", "For each billing month.", unit=currency),
+        Money("limits.total_budget", "Total budget", "For all time.", unit=currency),
         CommaList(
             "limits.allowed_models",
             "Allowed models",
             "With commas between them. Empty allows all.",
             suggestions=models,
             each=served,
+            is_wide=True,
+        ),
+        ModelLimitLines(
+            "limits.models",
+            "Limits for each model",
+            f"A line for each, such as “{EXAMPLE}”. The limits are {LIMIT_NAMES}.",
+            model=served,
             is_wide=True,
         ),
     ]

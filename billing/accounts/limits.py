@@ -1,12 +1,11 @@
-from collections.abc import Iterable
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
-from saltgate.billing.core.fields import Label, checked_label
+from saltgate.billing.core.fields import Instant, Label, checked_label
 
 SomeLimits = TypeVar("SomeLimits", bound="Limits")
 
@@ -30,7 +29,16 @@ class ModelLimits(Struct, frozen=True, forbid_unknown_fields=True):
         return replace(defaults, **{name: own for name, own in asdict(self).items() if own is not None})
 
 
+class PriorSpend(Struct, frozen=True, forbid_unknown_fields=True):
+    """Spending at another gateway. It counts against `budget` on each day that begins before `until`."""
+
+    budget: Literal["daily_budget", "monthly_budget"]
+    amount: Amount
+    until: Instant
+
+
 LimitsByModel = Annotated[dict[Label, ModelLimits], Meta(max_length=1000)]
+PriorSpends = Annotated[list[PriorSpend], Meta(max_length=2)]
 
 
 class Limits(ModelLimits, frozen=True):
@@ -42,14 +50,18 @@ class Limits(ModelLimits, frozen=True):
     total_budget: Amount | None = None
     allowed_models: Models | None = None
     models: LimitsByModel | None = None
+    prior_spend: PriorSpends | None = None
 
     def allows(self, model: str) -> bool:
         return self.allowed_models is None or model in self.allowed_models
 
+    def on(self, model: str) -> ModelLimits:
+        """The further limits on one model."""
+        return (self.models or {}).get(model, ModelLimits())
+
     def over(self, defaults: Self) -> Self:
-        models = dict(defaults.models or {})
-        for name, own in (self.models or {}).items():
-            models[name] = own.over(models.get(name, own))
+        names = (defaults.models or {}) | (self.models or {})
+        models = {name: self.on(name).over(defaults.on(name)) for name in names}
         return replace(super().over(defaults), models=models or None)
 
 
@@ -67,6 +79,7 @@ class LimitsChange(Struct, frozen=True, forbid_unknown_fields=True):
     total_budget: Amount | UnsetType | None = UNSET
     allowed_models: Models | UnsetType | None = UNSET
     models: LimitsByModel | UnsetType | None = UNSET
+    prior_spend: PriorSpends | UnsetType | None = UNSET
 
 
 class TenantLimits(Limits, frozen=True):
@@ -89,13 +102,13 @@ def checked_limits(limits: SomeLimits) -> SomeLimits:
     if limits.allowed_models is not None:
         names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)
         limits = replace(limits, allowed_models=list(dict.fromkeys(names)))
-    return replace(limits, models=limits_by_model((limits.models or {}).items()))
+    return replace(limits, models=_checked_models(limits.models or {}))
 
 
-def limits_by_model(given: Iterable[tuple[str, ModelLimits]]) -> LimitsByModel | None:
+def _checked_models(given: LimitsByModel) -> LimitsByModel | None:
     """The models that have any limit, by their checked names. A model may be named only once."""
     models: LimitsByModel = {}
-    for text, limits in given:
+    for text, limits in given.items():
         if (name := checked_label(text, "limits.models")) in models:
             raise InvalidInputError.of("limits.models", f"names {name!r} twice.")
         models[name] = limits

@@ -1,6 +1,6 @@
-"""The one definition of a month, for budgets, alerts, plans, invoices and the console."""
+"""The one definition of a month and of a day, for budgets, alerts, plans, invoices and the console."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo
@@ -17,6 +17,15 @@ class Month(NamedTuple):
     start: datetime
     end: datetime
     timezone: str
+
+
+class Day(NamedTuple):
+    """A day of a billing month, in the month's time zone. Its ends are in UTC."""
+
+    name: str
+    start: datetime
+    end: datetime
+    month: Month
 
 
 class EarlierZone(Struct, frozen=True):
@@ -37,6 +46,11 @@ class Calendar(Struct, frozen=True):
         if month.start <= moment < month.end:
             return month
         return _month(self, number - 1 if moment < month.start else number + 1)
+
+    def day_of(self, moment: datetime) -> Day:
+        """The day of `moment`. In a new time zone, a month's first day is longer or shorter than others."""
+        month = self.month_of(moment)
+        return _day(month, moment.astimezone(ZoneInfo(month.timezone)).date())
 
     def month_before(self, month: Month) -> Month:
         return self.month_of(month.start - timedelta.resolution)
@@ -70,9 +84,21 @@ def _month(calendar: Calendar, number: int) -> Month:
     return Month(_name(number), _first_midnight(number, before), _first_midnight(number + 1, own), own)
 
 
+@lru_cache(maxsize=1024)
+def _day(month: Month, local_date: date) -> Day:
+    first = date.fromisoformat(f"{month.name}-01")
+    own = max(local_date, first)
+    start = month.start if own == first else max(_midnight(own, month.timezone), month.start)
+    return Day(own.isoformat(), start, _midnight(own + timedelta(days=1), month.timezone), month)
+
+
 def _name(number: int) -> str:
     return f"{number // 12:04}-{number % 12 + 1:02}"
 
 
 def _first_midnight(number: int, timezone: str) -> datetime:
-    return datetime(number // 12, number % 12 + 1, 1, tzinfo=ZoneInfo(timezone)).astimezone(UTC)
+    return _midnight(date(number // 12, number % 12 + 1, 1), timezone)
+
+
+def _midnight(day: date, timezone: str) -> datetime:
+    return datetime.combine(day, time(), ZoneInfo(timezone)).astimezone(UTC)

@@ -2,11 +2,13 @@
 
 A reply waits for its commit, and this takes one round trip where the general path takes eight, and a tenth
 of its processor time. It changes nothing if a record is already there, if a promotion of one of the tenants
-lapsed after the earliest admission, or if there are receipts and one of the tenants was ever erased. A
-property test in tests/billing/test_posting.py holds the two equal.
+lapsed after the earliest admission, or if there are receipts and one of the tenants was ever erased. Nor does
+it if a tenant's revision changed while it waited for the lock, since it could not see a total that was opened
+meanwhile. A property test in tests/billing/test_posting.py holds the two equal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -20,6 +22,7 @@ from saltgate.billing.ledger.service import new_entry
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import Posting, UsageRecord
 from saltgate.billing.metering.spending import (
+    BudgetTotal,
     Spending,
     Total,
     by_month,
@@ -35,14 +38,17 @@ def _columns(struct: type[Struct], table: str = "") -> str:
 
 
 _ROLLUP_KEY = ", ".join(column.name for column in usage_rollups.primary_key)
+_IN_TOTAL = """FROM records
+    WHERE total.owner_id IN (records.tenant_id, key_id) AND total.model IN ('', records.model)
+    AND created_at >= starts_at AND created_at < ends_at"""
 _USAGE = f"""
 WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),
 locked AS MATERIALIZED (
-    SELECT id, spent, billing_epoch, erased_at, promotion_lapsed_at FROM tenants
+    SELECT id, spent, billing_epoch, erased_at, promotion_lapsed_at, revision FROM tenants
     WHERE id = ANY ($1::text[]) ORDER BY id FOR NO KEY UPDATE
 ),
 usual AS MATERIALIZED (
-    SELECT FROM locked
+    SELECT FROM locked WHERE revision = (SELECT tenants.revision FROM tenants WHERE tenants.id = locked.id)
     HAVING count(*) = cardinality($1) AND bool_or($6 < promotion_lapsed_at) IS NOT TRUE{{also}}
 ),
 records AS (
@@ -50,6 +56,7 @@ records AS (
     SELECT {_columns(UsageRecord, "new_record.")}, locked.billing_epoch
     FROM usual, json_populate_recordset(NULL::usage_records, $2) AS new_record
     JOIN locked ON tenant_id = locked.id
+    RETURNING tenant_id, key_id, model, created_at, cost
 ),
 rollups AS (
     INSERT INTO usage_rollups ({_ROLLUP_KEY}, quantity)
@@ -69,22 +76,29 @@ monthly AS (
     SELECT month, owner_id, spent FROM usual, json_populate_recordset(NULL::monthly_spending, $5)
     ON CONFLICT (month, owner_id) DO UPDATE SET spent = monthly_spending.spent + excluded.spent
     RETURNING month, owner_id, spent
+),
+budgets AS (
+    UPDATE budget_spending AS total SET spent = spent + (SELECT sum(cost) {_IN_TOTAL})
+    FROM usual WHERE owner_id = ANY ($7::text[]) AND EXISTS (SELECT {_IN_TOTAL})
+    RETURNING total.*
 )"""
 _RECEIPTS = """,
 kept AS (
     INSERT INTO receipts (tenant_id, key_hash, fingerprint, request_id, reply, expires_at)
     SELECT tenant_id, decode(key_hash, 'base64'), decode(fingerprint, 'base64'), request_id,
         decode(reply, 'base64'), expires_at
-    FROM usual, json_to_recordset($7) AS receipt (
+    FROM usual, json_to_recordset($8) AS receipt (
         tenant_id text, key_hash text, fingerprint text, request_id text, reply text, expires_at timestamptz
     )
     ON CONFLICT (tenant_id, key_hash) DO UPDATE SET (fingerprint, request_id, reply, expires_at)
         = (excluded.fingerprint, excluded.request_id, excluded.reply, excluded.expires_at)
 )"""
 _TOTALS = """
-SELECT month, owner_id, spent::text FROM monthly
+SELECT spent::text, NULL AS month, tenant_id, owner_id, model, starts_at, ends_at FROM budgets
 UNION ALL
-SELECT '', locked.id, (spent + coalesce(amount, 0))::text
+SELECT spent::text, month, NULL, owner_id, NULL, NULL, NULL FROM monthly
+UNION ALL
+SELECT (spent + coalesce(amount, 0))::text, '', NULL, locked.id, NULL, NULL, NULL
 FROM usual, locked LEFT JOIN new_entry ON tenant_id = locked.id
 """
 
@@ -115,11 +129,21 @@ async def post_in_one_statement(database: Database, postings: Sequence[Posting])
         [_Spent(*total, cost) for total, cost in by_month(costs, calendar).items()],
     ]
     parameters = [
-        "{" + ",".join(currencies) + "}",  # the tenants' ids, as text: the driver is slow to adapt a list
+        _array(currencies),
         *[_encoder.encode(table).decode() for table in tables],
         min(record.created_at for record in records).isoformat(),
+        _array({*currencies, *(record.key_id for record in records)}),
     ]
     if receipts := [posting.receipt for posting in postings if posting.receipt]:
         parameters.append(_encoder.encode(receipts).decode())
     rows = await database.commit_statement(_WITH_RECEIPTS if receipts else _WITHOUT_RECEIPTS, *parameters)
-    return {Total(month, owner_id): Amount(spent) for month, owner_id, spent in rows} or None
+    return {_total(*row): Amount(spent) for spent, *row in rows} or None
+
+
+def _array(ids: Iterable[str]) -> str:
+    """Ids as the text of an array, since the driver is slow to adapt a list."""
+    return "{" + ",".join(ids) + "}"
+
+
+def _total(month: str | None, tenant_id: str, owner_id: str, *rest: Any) -> Total | BudgetTotal:
+    return BudgetTotal(tenant_id, owner_id, *rest) if month is None else Total(month, owner_id)

@@ -15,6 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.ledger.promotions import pay_from_expired
 from saltgate.billing.ledger.service import charge
 from saltgate.billing.metering import repository, spending
+from saltgate.billing.metering.budget_totals import add_to_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.repository import pruned_before, pruning_horizon
 from saltgate.billing.metering.rollups import roll_up
@@ -52,7 +53,7 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
         if (lapsed_at := tenants[record.tenant_id].promotion_lapsed_at) and record.created_at < lapsed_at:
             await pay_from_expired(tx, record.tenant_id, record.created_at, record.cost)
     monthly = await spending.add_monthly_spending(tx, spending.by_month(costs, calendar))
-    return monthly | spending.all_time_spending(tenants.values())
+    return monthly | await add_to_totals(tx, costs) | spending.all_time_spending(tenants.values())
 
 
 async def commit_usage(database: Database, postings: Sequence[Posting]) -> Spending:

@@ -4,8 +4,9 @@ They only ever rise, so a copy elsewhere is kept right by taking the larger of t
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import product
 from typing import Any, NamedTuple
 
 from sqlalchemy import Executable, select
@@ -20,7 +21,7 @@ from saltgate.billing.core.store.transaction import Insert, Transaction, matchin
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.metering.tables import monthly_spending
 
-ALL_TIME = ""
+ALL_TIME = ALL_MODELS = ""
 
 
 class Total(NamedTuple):
@@ -30,48 +31,88 @@ class Total(NamedTuple):
     owner_id: str
 
 
-Spending = dict[Total, Amount]
+class BudgetTotal(NamedTuple):
+    """Names what a tenant or one of its keys spent between two times, on a model or on `ALL_MODELS`."""
 
-Costs = dict[tuple[str, str, datetime], Amount]
-"""Costs by tenant, key and quarter of an hour. No month ends within a quarter."""
+    tenant_id: str
+    owner_id: str
+    model: str
+    starts_at: datetime
+    ends_at: datetime
+
+
+class CostKey(NamedTuple):
+    """Who spent on which model, in which quarter of an hour. No day or month ends within a quarter."""
+
+    tenant_id: str
+    key_id: str
+    model: str
+    quarter: datetime
+
+    @classmethod
+    def of(cls, record: UsageRecord) -> "CostKey":
+        return cls(record.tenant_id, record.key_id, record.model, round_down(record.created_at))
+
+
+Spending = dict[Total | BudgetTotal, Amount]
+Costs = dict[CostKey, Amount]
 
 
 def costs_of(records: Iterable[UsageRecord]) -> Costs:
     costs: Costs = defaultdict(Amount)
     for record in records:
-        costs[record.tenant_id, record.key_id, round_down(record.created_at)] += record.cost
+        costs[CostKey.of(record)] += record.cost
     return costs
 
 
 def need_the_calendar(costs: Costs) -> bool:
     """Whether the time zone decides the month of any cost. If not, a commit is spared reading it."""
-    return any(depends_on_the_zone(quarter) for _, _, quarter in costs)
+    return any(depends_on_the_zone(key.quarter) for key in costs)
 
 
 def by_tenant(costs: Costs) -> dict[str, Amount]:
     """The cost of each tenant that has any."""
     totals: dict[str, Amount] = defaultdict(Amount)
-    for (tenant_id, _, _), cost in costs.items():
+    for key, cost in costs.items():
         if cost:
-            totals[tenant_id] += cost
+            totals[key.tenant_id] += cost
     return totals
 
 
 def by_month(costs: Costs, calendar: Calendar) -> Spending:
     """What the costs add to each monthly total of their tenants and keys."""
     totals: Spending = defaultdict(Amount)
-    for (tenant_id, key_id, quarter), cost in costs.items():
+    for (tenant_id, key_id, _, quarter), cost in costs.items():
         month = calendar.month_of(quarter).name
         totals[Total(month, tenant_id)] += cost
         totals[Total(month, key_id)] += cost
     return totals
 
 
+def by_budget_total(costs: Costs, totals: Iterable[BudgetTotal]) -> dict[BudgetTotal, Amount]:
+    """What the costs add to each of `totals` that any of them counts in."""
+    in_scope = defaultdict(list)
+    for total in totals:
+        in_scope[total.owner_id, total.model].append(total)
+    added: dict[BudgetTotal, Amount] = defaultdict(Amount)
+    for (tenant_id, key_id, model, quarter), cost in costs.items():
+        for scope in scopes_of(tenant_id, key_id, model):
+            for total in in_scope.get(scope, ()):
+                if total.starts_at <= quarter < total.ends_at:
+                    added[total] += cost
+    return added
+
+
+def scopes_of(tenant_id: str, key_id: str, model: str) -> Iterator[tuple[str, str]]:
+    """Each owner and model of a `BudgetTotal` that a key's use of a model counts in."""
+    return product((tenant_id, key_id), (ALL_MODELS, model))
+
+
 def all_time_spending(tenants: Iterable[LockedTenant]) -> Spending:
     return {Total(ALL_TIME, tenant.id): tenant.spent for tenant in tenants}
 
 
-async def add_monthly_spending(tx: Transaction, costs: Mapping[Total, Amount]) -> Spending:
+async def add_monthly_spending(tx: Transaction, costs: Spending) -> Spending:
     """Add the costs to their totals, and return those."""
     rows = [total._asdict() | {"spent": cost} for total, cost in costs.items()]
     return _by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows))

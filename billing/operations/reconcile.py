@@ -12,14 +12,23 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.checks import invoice_differences, number_differences
 from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.metering.budget_totals import FOR_EVER, read_totals
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup, roll_up
 from saltgate.billing.metering.schemas import UsageRecord
-from saltgate.billing.metering.spending import Costs, Spending, by_month, read_monthly_spending
+from saltgate.billing.metering.spending import (
+    BudgetTotal,
+    CostKey,
+    Costs,
+    Spending,
+    Total,
+    by_budget_total,
+    by_month,
+    read_monthly_spending,
+)
 from saltgate.billing.metering.tables import pruned_usage, usage_records, usage_rollups
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.tables import prices
@@ -41,9 +50,12 @@ class Reconciliation:
 
 async def reconcile(tx: Transaction) -> Reconciliation:
     """Find every difference in the books. If a server is running, `tx` must be a snapshot."""
+    budget_totals: dict[str, dict[BudgetTotal, Amount]] = defaultdict(dict)  # by tenant
+    for total, spent in (await read_totals(tx)).items():
+        budget_totals[total.tenant_id][total] = spent
     checker = _Checker(tx, {price.id: price for price in await tx.all(prices, Price)}, await get_calendar(tx))
     for tenant in await tx.all(tenants, Tenant):
-        await checker.check_tenant(tenant)
+        await checker.check_tenant(tenant, budget_totals[tenant.id])
     await checker.check_monthly_spending()
     checker.result.differences += await number_differences(tx)
     return checker.result
@@ -59,7 +71,7 @@ class _Checker:
         self._costs: Costs = defaultdict(Amount)  # of the tenant that is being checked
         self._note = self.result.differences.append
 
-    async def check_tenant(self, tenant: Tenant) -> None:
+    async def check_tenant(self, tenant: Tenant, budget_totals: Mapping[BudgetTotal, Amount]) -> None:
         self.result.tenants += 1
         expected: Counter[Rollup] = Counter()
         self._costs.clear()
@@ -76,18 +88,24 @@ class _Checker:
             self._note(f"{tenant.id}: the rollup {line} is {found}, but its records come to {summed}")
         await self._check_ledger(tenant, Amount.sum(self._costs.values()))
         self._monthly |= by_month(self._costs, self._calendar)
+        self._check_budget_totals(budget_totals)
         self.result.differences += await invoice_differences(self._tx, tenant, self._prices)
 
     async def check_monthly_spending(self) -> None:
         stored = await read_monthly_spending(self._tx)
         for total, found, expected in _unequal(stored, self._monthly, Amount()):
-            self._note(
-                f"{total.owner_id}: spending in {total.month} is {found}, but its records cost {expected}"
-            )
+            self._note_spending(total, found, expected)
+
+    def _check_budget_totals(self, stored: Mapping[BudgetTotal, Amount]) -> None:
+        for total, found, expected in _unequal(stored, by_budget_total(self._costs, stored), Amount()):
+            self._note_spending(total, found, expected)
+
+    def _note_spending(self, total: Total | BudgetTotal, found: Amount, expected: Amount) -> None:
+        self._note(f"{total.owner_id}: spending {_scope(total)} is {found}, but its records cost {expected}")
 
     def _check_record(self, record: UsageRecord) -> None:
         self.result.records += 1
-        self._costs[record.tenant_id, record.key_id, round_down(record.created_at)] += record.cost
+        self._costs[CostKey.of(record)] += record.cost
         cost = self._cost(record.id, self._prices[record.price_id], record.tier, record.usage)
         if cost not in (None, record.cost):
             self._note(f"{record.id}: its cost is {record.cost}, but its tokens at its price cost {cost}")
@@ -99,7 +117,7 @@ class _Checker:
         usage = Usage({(key.meter, key.ttl): quantity})
         subject = f"{key.tenant_id}, pruned at {key.start.isoformat()}"
         cost = self._cost(subject, self._prices[key.price_id], key.tier, usage) or Amount()
-        self._costs[key.tenant_id, key.key_id, key.start] += cost
+        self._costs[CostKey(key.tenant_id, key.key_id, key.model, key.start)] += cost
 
     def _cost(self, subject: str, price: Price, tier: str, usage: Usage) -> Amount | None:
         if price.tier_multipliers.of(tier) is None:
@@ -133,6 +151,16 @@ class _Checker:
         async with self._tx.connection.stream(select(table).where(table.c.tenant_id == tenant.id)) as result:
             async for rows in result.mappings().partitions(_ROWS_AT_ONCE):
                 yield rows
+
+
+def _scope(total: Total | BudgetTotal) -> str:
+    if isinstance(total, Total):
+        return f"in {total.month}"
+    if (total.starts_at, total.ends_at) == FOR_EVER:
+        return "in all"
+    return (
+        f"on {total.model or 'all models'} from {total.starts_at.isoformat()} to {total.ends_at.isoformat()}"
+    )
 
 
 def _by_key(rollups: Iterable[Rollup]) -> dict[Rollup, int]:

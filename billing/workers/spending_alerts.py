@@ -8,7 +8,8 @@ from saltgate.billing.accounts.settings import get_calendar, get_settings
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.metering.spending import Spending, Total, read_monthly_spending
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.budgets import Budget, budgets_in_use, spent_of_all
 from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.outbox.alerts import AlertType, raise_alert
 
@@ -22,25 +23,15 @@ class _DueAlert(NamedTuple):
     data: Mapping[str, object]
 
 
-class _Budget(NamedTuple):
-    tenant: Tenant
-    key_id: str | None
-    amount: Amount
-
-
 class SpendingMonitor:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._raised: set[str] = set()  # spares the database; it is the database that stops repeats
 
-    async def check(self, callers: Iterable[Caller]) -> None:
-        budgets = _budgets(callers)
+    async def check(self, callers: Sequence[Caller]) -> None:
         async with self._database.read() as tx:
             due = list(_low_balances(await tx.all(tenants, Tenant, tenants.c.low_balance.is_not(None))))
-            if budgets:
-                month = (await get_calendar(tx)).month_of(tx.now).name
-                percents = (await get_settings(tx)).budget_alert_percents
-                due += _thresholds(budgets, await read_monthly_spending(tx, month=month), month, percents)
+            due += await _budget_thresholds(tx, callers)
         new = [alert for alert in due if alert.occasion not in self._raised]
         new.sort(key=lambda alert: alert.occasion)  # as other workers lock
         for start in range(0, len(new), _AT_ONCE):
@@ -50,25 +41,33 @@ class SpendingMonitor:
         self._raised = {alert.occasion for alert in due}
 
 
-def _budgets(callers: Iterable[Caller]) -> dict[str, _Budget]:
-    budgets = {}
-    for tenant, key in ((caller.tenant, caller.key) for caller in callers):
-        for key_id, amount in ((None, tenant.limits.monthly_budget), (key.id, key.limits.monthly_budget)):
-            if amount:
-                budgets[key_id or tenant.id] = _Budget(tenant, key_id, amount)
-    return budgets
+async def _budget_thresholds(tx: Transaction, callers: Sequence[Caller]) -> list[_DueAlert]:
+    day = (await get_calendar(tx)).day_of(tx.now)
+    if not (budgets := [budget for budget in budgets_in_use(callers, day) if budget.amount]):
+        return []
+    percents = (await get_settings(tx)).budget_alert_percents
+    owners = {caller.tenant.id: caller.tenant for caller in callers}
+    return [
+        _threshold(owners[budget.tenant_id], budget, spent, percent)
+        for budget, spent in zip(budgets, await spent_of_all(tx, budgets, day), strict=True)
+        for percent in percents
+        if spent.fraction * 100 >= budget.amount.fraction * percent
+    ]
 
 
-def _thresholds(
-    budgets: Mapping[str, _Budget], spending: Spending, month: str, percents: Sequence[int]
-) -> Iterator[_DueAlert]:
-    for owner_id, (tenant, key_id, budget) in budgets.items():
-        spent = spending.get(Total(month, owner_id), Amount())
-        facts = {"budget": budget, "spent": spent}
-        for percent in percents:
-            if spent.fraction * 100 >= budget.fraction * percent:
-                data = {"key_id": key_id, "month": month, "percent": percent, **facts}
-                yield _DueAlert("budget.threshold", f"{owner_id} {month} {budget} {percent:03}", tenant, data)
+def _threshold(tenant: Tenant, budget: Budget, spent: Amount, percent: int) -> _DueAlert:
+    day, month = budget.day.name, budget.day.month.name
+    period = {"daily": day, "monthly": month, "total": "total"}[budget.period]
+    occasion = f"{budget.owner_id} {period} {budget.amount} {percent:03} {budget.model or ''}".rstrip()
+    data = {
+        "key_id": budget.key_id,
+        "model": budget.model,
+        "period": budget.period,
+        "day": day,
+        "month": month,
+    }
+    facts = {"percent": percent, "budget": budget.amount, "spent": spent}
+    return _DueAlert("budget.threshold", occasion, tenant, {**data, **facts})
 
 
 def _low_balances(watched: Iterable[Tenant]) -> Iterator[_DueAlert]:

@@ -16,6 +16,7 @@ from saltgate.billing.invoices.promotions import PromotionBalance
 from saltgate.billing.invoices.reservations import ReservationUse, reservation_uses
 from saltgate.billing.ledger.schemas import LedgerEntry
 from saltgate.billing.ledger.service import list_entries
+from saltgate.billing.metering.budgets import BudgetUse, budget_uses
 from saltgate.billing.metering.spending import spent_in
 from saltgate.billing.prices.schemas import Price
 from saltgate.gateway.admin.keys import get_key
@@ -54,7 +55,8 @@ tenant_views = Router("/", route_handlers=[get_tenant, list_ledger, list_promoti
 class Balance(Struct, frozen=True):
     """A tenant's money. `left_to_spend` is what requests may still cost before tax; null is no limit.
 
-    `month` is the one that budgets and invoices count in, and the key is the one that asks.
+    `month` is the one that budgets and invoices count in, and the key is the one that asks. `budgets` are all
+    those of the tenant and of that key.
     """
 
     balance: Amount
@@ -66,6 +68,7 @@ class Balance(Struct, frozen=True):
     month_ends_at: datetime
     spent_this_month: Amount
     key_spent_this_month: Amount
+    budgets: list[BudgetUse]
 
 
 @get("/balance")
@@ -83,6 +86,7 @@ async def get_balance(services: InjectedServices, request: TenantRequest, tenant
             month_ends_at=month.end,
             spent_this_month=await spent_in(tx, month.name, tenant.id),
             key_spent_this_month=await spent_in(tx, month.name, request.auth.key.id),
+            budgets=await budget_uses(tx, tenant, request.auth.key),
         )
 
 

@@ -254,6 +254,14 @@ function perform.Grow(operation)
   return {before and fits and 'granted' or 'refused', committed}
 end
 
+function perform.Move(operation)
+  local before = #awaited() == 0 and drop(own(operation.hold.id))
+  if not before then return {'closed'} end
+  local verdict = perform.Admit({hold = operation.added, tokens_needed = operation.tokens_needed})
+  put(verdict[1] == 'granted' and operation.hold or before)
+  return verdict
+end
+
 function perform.Find(operation)
   if #awaited() > 0 or not get('restored') then return {'closed'} end
   local coverage, hold = leases.find(operation.prefix), operation.hold
@@ -290,6 +298,10 @@ function perform.RaiseTotals(operation)
   for name, spent in pairs(operation.spent) do
     if exceeds(spent, get('spent:' .. name) or ZERO) then set('spent:' .. name, spent) end
   end
+end
+
+function perform.ForgetTotals(operation)
+  for _, name in ipairs(operation.names) do set('spent:' .. name, false) end
 end
 
 function perform.KeepAlive(operation)

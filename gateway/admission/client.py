@@ -5,6 +5,7 @@ from itertools import chain
 from saltgate.billing.caching.schemas import Grant
 from saltgate.billing.core.clock import Clock, milliseconds
 from saltgate.billing.core.outage import Outage
+from saltgate.billing.metering.spending import BudgetTotal
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.operations import (
     AdmissionStore,
@@ -30,6 +31,7 @@ class AdmissionClient:
         self.store = store
         self.worker_id = worker_id
         self.holds: dict[str, Hold] = {}
+        self.open_totals: set[BudgetTotal] = set()  # the store has these, and joining gives it them again
         self.latest = _LOST
         self.has_joined = asyncio.Event()
         self._clock = clock
@@ -147,7 +149,7 @@ class AdmissionClient:
             answer.set_result(verdict)
             if hold:
                 self.holds[hold.id] = hold
-        elif hold and not isinstance(question, op.Grow):
+        elif hold and not isinstance(question, op.Grow | op.Move):
             self.send(op.Release(hold.id))
 
     async def _apply(self, operations: list[op.Operation], join: op.Join | None = None) -> BatchResult | None:

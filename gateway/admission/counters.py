@@ -1,21 +1,26 @@
-"""Turns a caller's limits into the store's counters. Each is named `<what>:<id of the tenant or key>`."""
+"""Turns a caller's limits into the store's counters.
 
-from collections.abc import Iterator
+A rate or slot is named `<limit>:<id of the tenant or key>`, with `:<model>` if it is for one model.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Self
 
-from saltgate.billing.accounts.limits import Limits
+from saltgate.billing.accounts.limits import ModelLimits
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import milliseconds
-from saltgate.billing.core.months import Month
+from saltgate.billing.core.months import Day
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.budgets import Budget, budgets_on, spent_of_one_caller, totals_to_open
 from saltgate.billing.metering.schemas import UsageRecord
-from saltgate.billing.metering.spending import ALL_TIME, Spending, Total, read_monthly_spending
-from saltgate.gateway.admission.operations import AddToRate, Cap, Hold, Quota, RaiseTotals, to_digits
+from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, Spending, Total
+from saltgate.billing.prices.tiers import Tier
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.operations import AddToRate, Cap, Hold, Quota, to_digits
 
 _CREDIT = "credit"
 _NO_LIMIT = 10**12
@@ -23,51 +28,69 @@ _NO_LIMIT = 10**12
 
 @dataclass(frozen=True)
 class Counters:
-    """The counters of one key's requests in one month. `running` limits nothing, and only counts."""
+    """The counters of one key's requests to one model on one day. `running` limits nothing, and only counts.
+
+    `budgets` are by the names of their caps. The store must have `totals` before it can check those.
+    """
 
     caller: Caller
-    month: Month
+    model: str
+    day: Day
     running: Quota
+    budgets: dict[str, Budget]
+    totals: set[BudgetTotal]
     caps: list[Cap]
     slots: list[Quota]
     request_rates: list[Quota]
     token_rates: list[Quota]
 
     @classmethod
-    def of(cls, caller: Caller, month: Month) -> Self:
-        caps = [Cap(_cap_name(total), to_digits(limit)) for total, limit in _caps(caller, month.name).items()]
+    def of(cls, caller: Caller, model: str, day: Day) -> Self:
+        running = Quota(running_name(caller.tenant.id, day.month.name), _NO_LIMIT)
+        budgets = {_cap_name(budget.total): budget for budget in budgets_on(model, caller, day)}
+        limits = {_cap_name(Total(ALL_TIME, caller.tenant.id)): caller.tenant.spending_cap}
+        limits |= {name: budget.cap for name, budget in budgets.items()}
+        caps = [Cap(name, to_digits(limit)) for name, limit in limits.items() if limit is not None]
         kinds = ("concurrent_requests", "requests_per_minute", "tokens_per_minute")
-        running = Quota(running_name(caller.tenant.id, month.name), _NO_LIMIT)
-        return cls(caller, month, running, caps, *(_quotas(caller, kind) for kind in kinds))
+        quotas = (_quotas(caller, model, kind) for kind in kinds)
+        return cls(caller, model, day, running, budgets, totals_to_open(budgets.values()), caps, *quotas)
 
-    def are_for(self, caller: Caller, month: Month) -> bool:
-        return self.caller.key is caller.key and self.caller.tenant is caller.tenant and self.month == month
+    def are_for(self, caller: Caller, day: Day) -> bool:
+        return self.caller.key is caller.key and self.caller.tenant is caller.tenant and self.day == day
 
-    def hold(self, request_id: str, admitted_at: datetime, amount: Amount, tokens: int) -> Hold:
+    def hold(self, request_id: str, admitted_ms: int, tier: Tier, amount: Amount, tokens: int) -> Hold:
+        caps = self.caps
+        if not amount:  # it fits any cap, but reserved tokens are not for a tenant that owes their fee
+            caps = [cap for cap in caps if tier == "reserved" and is_credit(cap.name)]
+        is_awaited = tier != "batch"  # a batch takes no rate or slot from those who wait for a reply
         return Hold(
             id=request_id,
-            admitted_ms=milliseconds(admitted_at),
+            admitted_ms=admitted_ms,
             amount=to_digits(amount),
-            caps=self.caps,
-            slots=[self.running, *self.slots],
-            request_rates=self.request_rates,
+            caps=caps,
+            slots=[self.running, *self.slots] if is_awaited else [self.running],
+            request_rates=self.request_rates if is_awaited else [],
             tokens=tokens,
-            token_rates=self.token_rates,
+            token_rates=self.token_rates if is_awaited else [],
         )
 
 
-async def unspent(tx: Transaction, caller: Caller) -> Amount:
-    """The least that any of the caller's caps has left, not counting what is held."""
-    month = (await get_calendar(tx)).month_of(tx.now).name
-    spent = {Total(ALL_TIME, caller.tenant.id): (await get_tenant(tx, caller.tenant.id)).spent}
-    for owner_id, _ in _owners(caller):
-        spent |= await read_monthly_spending(tx, month=month, owner_id=owner_id)
-    left = (limit - spent.get(total, Amount()) for total, limit in _caps(caller, month).items())
+async def unspent(tx: Transaction, caller: Caller, model: str) -> Amount:
+    """The least that any of the caller's caps on `model` has left, not counting what is held."""
+    budgets = budgets_on(model, caller, (await get_calendar(tx)).day_of(tx.now))
+    spent = await spent_of_one_caller(tx, budgets)
+    left = [budget.amount - used for budget, used in zip(budgets, spent, strict=True)]
+    if (cap := caller.tenant.spending_cap) is not None:
+        left.append(cap - (await get_tenant(tx, caller.tenant.id)).spent)
     return min(left, default=Amount())
 
 
-def raise_to(spending: Spending) -> RaiseTotals:
-    return RaiseTotals({_cap_name(total): to_digits(spent) for total, spent in spending.items()})
+def raise_to(spending: Spending) -> op.RaiseTotals:
+    return op.RaiseTotals({_cap_name(total): to_digits(spent) for total, spent in spending.items() if spent})
+
+
+def forget(totals: Iterable[Total | BudgetTotal]) -> op.ForgetTotals:
+    return op.ForgetTotals([_cap_name(total) for total in totals])
 
 
 def running_name(tenant_id: str, month: str) -> str:
@@ -83,7 +106,9 @@ def reserved_rate(caller: Caller) -> Quota:
 
 
 def has_rates(caller: Caller) -> bool:
-    rates = (limits.requests_per_minute or limits.tokens_per_minute for _, limits in _owners(caller))
+    owners = caller.tenant.limits, caller.key.limits
+    everything = (one for limits in owners for one in (limits, *(limits.models or {}).values()))
+    rates = (limits.requests_per_minute or limits.tokens_per_minute for limits in everything)
     return any(rates) or bool(caller.tenant.reserved_tokens_per_minute)
 
 
@@ -93,33 +118,28 @@ def counts_of(record: UsageRecord, caller: Caller) -> Iterator[AddToRate]:
         return
     if record.tier == "reserved":
         yield AddToRate(reserved_rate(caller).name, record.tokens.unwritten, milliseconds(record.finished_at))
-    for rate in _quotas(caller, "requests_per_minute"):
+    for rate in _quotas(caller, record.model, "requests_per_minute"):
         yield AddToRate(rate.name, 1, milliseconds(record.created_at))
-    for rate in _quotas(caller, "tokens_per_minute"):
+    for rate in _quotas(caller, record.model, "tokens_per_minute"):
         yield AddToRate(rate.name, record.tokens.rate_limited, milliseconds(record.finished_at))
 
 
-def owner_noun(name: str) -> str:
-    return "key" if ":key_" in name else "tenant"
+def scope_of(quota: Quota) -> tuple[str, str | None]:
+    """Whether a rate or slot is a "key"'s or a "tenant"'s, and its model if it has one."""
+    _, owner_id, *model = quota.name.split(":", 2)
+    return "key" if owner_id.startswith("key_") else "tenant", model[0] if model else None
 
 
-def _caps(caller: Caller, month: str) -> dict[Total, Amount]:
-    limits = {Total(ALL_TIME, caller.tenant.id): caller.tenant.spending_cap}
-    limits |= {Total(month, owner_id): own.monthly_budget for owner_id, own in _owners(caller)}
-    return {total: limit for total, limit in limits.items() if limit is not None}
+def _quotas(caller: Caller, model: str, kind: str) -> list[Quota]:
+    scopes: dict[str, ModelLimits] = {}
+    for owner in caller.tenant, caller.key:
+        scopes[owner.id] = owner.limits
+        scopes[f"{owner.id}:{model}"] = owner.limits.on(model)
+    return [Quota(f"{kind}:{scope}", limit) for scope, own in scopes.items() if (limit := getattr(own, kind))]
 
 
-def _quotas(caller: Caller, kind: str) -> list[Quota]:
-    return [
-        Quota(f"{kind}:{owner_id}", limit)
-        for owner_id, own in _owners(caller)
-        if (limit := getattr(own, kind))
-    ]
-
-
-def _owners(caller: Caller) -> tuple[tuple[str, Limits], ...]:
-    return (caller.tenant.id, caller.tenant.limits), (caller.key.id, caller.key.limits)
-
-
-def _cap_name(total: Total) -> str:
+def _cap_name(total: Total | BudgetTotal) -> str:
+    if isinstance(total, BudgetTotal):
+        span = f"{milliseconds(total.starts_at)}-{milliseconds(total.ends_at)}"
+        return f"budget:{span}:{total.owner_id}:{total.model}"
     return f"budget:{total.month}:{total.owner_id}" if total.month else f"{_CREDIT}:{total.owner_id}"

@@ -1,3 +1,4 @@
+import dataclasses
 from contextlib import suppress
 
 from msgspec import Struct
@@ -13,8 +14,9 @@ from saltgate.gateway.admission import refusals
 from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.counters import Counters, is_credit
 from saltgate.gateway.admission.expiry import counts_on_expired_credit
-from saltgate.gateway.admission.operations import Cap, Hold, Verdict, to_digits
+from saltgate.gateway.admission.operations import Cap, Hold, Quota, Verdict, to_digits
 from saltgate.gateway.admission.reservation import Reservation
+from saltgate.gateway.admission.totals import BudgetTotals
 
 _PAUSES_TO_GROW = (0.25,) * 40  # a running reply has much to lose, so it waits for the store to be rebuilt
 # If there was room for this many like it a moment ago, a reply need not wait until its hold is released.
@@ -23,7 +25,7 @@ _VERDICT_GOOD_MS = 250
 
 
 class Demand(Struct, frozen=True, kw_only=True):
-    """What a request asks to hold: `amount`, and the tokens of its prompt and output.
+    """What a request to `model` asks to hold: `amount`, and the tokens of its prompt and output.
 
     Only `tokens_needed` must be free in the rates, or a `max_tokens` above a limit could never be served.
     Without a `max_tokens` the reply `is_open_ended`, and `output_tokens` stay held ahead of it.
@@ -45,6 +47,7 @@ class ActiveHold:
         self,
         link: AdmissionClient,
         catalog: Catalog,
+        totals: BudgetTotals,
         own: Counters,
         hold: Hold,
         verdict: Verdict,
@@ -54,6 +57,7 @@ class ActiveHold:
         self.reservation: Reservation | None = None
         self._link = link
         self._catalog = catalog
+        self._totals = totals
         self._counters = own
         self._hold = self._admitted = hold
         self._verdict = verdict
@@ -69,21 +73,43 @@ class ActiveHold:
 
     async def grow(self, amount: Amount) -> None:
         """Holds `amount` of money from now on. Raises `ApiError` if there is not so much."""
-        if (digits := to_digits(amount)) <= self._hold.amount or not (caps := self._caps_now()):
+        if (digits := to_digits(amount)) <= self._hold.amount:
             return
-        grown = replace(self._hold, amount=digits, caps=caps)
-        verdict = await self._link.ask(op.Grow(grown), _PAUSES_TO_GROW)
-        if verdict.decision == "closed":
-            raise refusals.limits_unavailable()
+        own = self._counters_now(self._counters.model)
+        if not own.caps:
+            return
+        await self._totals.require(own.totals)
+        grown = replace(self._hold, amount=digits, caps=own.caps)
+        verdict = await self._ask(op.Grow(grown))
         if verdict.decision == "refused":
             raise (
-                refusals.money_refusal(grown, verdict, self._counters.month) or refusals.limits_unavailable()
+                refusals.money_refusal(grown, verdict, own, may_shrink=True) or refusals.limits_unavailable()
             )
         self._hold = grown
 
     async def move_to(self, model: str, amount: Amount) -> None:
-        """Goes on with `model`, and holds at least `amount`. If that raises `ApiError`, nothing has changed."""
-        await self.grow(amount)
+        """Goes on under the limits on another model, with `amount` held. Raises `ApiError` if it cannot.
+
+        A refusal changes nothing. What was counted in the rates of the model before stays counted there.
+        """
+        own, old, demand = self._counters_now(model), self._hold, self._demand
+        if amount:
+            await self._totals.require(own.totals)
+        moved = own.hold(old.id, old.admitted_ms, demand.tier, amount, self._held_prompt + self._held_output)
+        added = replace(
+            moved,
+            admitted_ms=self._link.now_ms(),
+            slots=_beyond(old.slots, moved.slots),
+            request_rates=_beyond(old.request_rates, moved.request_rates),
+            token_rates=_beyond(old.token_rates, moved.token_rates),
+        )
+        verdict = await self._ask(op.Move(moved, added, demand.tokens_needed))
+        if verdict.decision == "refused":
+            raise refusals.refusal(added, verdict, own, demand.tokens_needed, may_shrink=demand.is_open_ended)
+        self._count_in(added.token_rates, self._counted_tokens)
+        self._verdict = _verdict_on(moved, (self._admitted, self._verdict), (added, verdict))
+        self._counters, self._hold, self._admitted = own, moved, moved
+        self.rates = refusals.rate_statuses(moved, self._verdict)
 
     def count_prompt(self, uncached_tokens: int) -> None:
         """Counts the prompt's real tokens against the rates, in place of those that were held."""
@@ -124,11 +150,18 @@ class ActiveHold:
         if self.reservation or self._may_be_near_a_limit():
             await self._link.flush()  # the client's next request may go to another worker
 
-    def _caps_now(self) -> list[Cap]:
-        """The caps to grow within. New credit helps a running reply, but no fee or expiry takes any away."""
-        latest = Counters.of(self._catalog.latest(self._counters.caller), self._counters.month).caps
+    async def _ask(self, question: op.Grow | op.Move) -> Verdict:
+        verdict = await self._link.ask(question, _PAUSES_TO_GROW)
+        if verdict.decision == "closed":
+            raise refusals.limits_unavailable()
+        return verdict
+
+    def _counters_now(self, model: str) -> Counters:
+        """The limits to go on within. New credit helps a running reply, but no fee or expiry takes any."""
+        own = Counters.of(self._catalog.latest(self._counters.caller), model, self._counters.day)
         admitted = {cap.name: cap.limit for cap in self._admitted.caps if is_credit(cap.name)}
-        return [Cap(cap.name, max(cap.limit, admitted.get(cap.name, cap.limit))) for cap in latest]
+        caps = [Cap(cap.name, max(cap.limit, admitted.get(cap.name, cap.limit))) for cap in own.caps]
+        return dataclasses.replace(own, caps=caps)
 
     def _may_be_near_a_limit(self) -> bool:
         hold, verdict = self._admitted, self._verdict
@@ -147,9 +180,34 @@ class ActiveHold:
     def _count_up_to(self, tokens: int) -> None:
         """Counts tokens against the rates, and holds only what is still to come."""
         if (new := tokens - self._counted_tokens) > 0:
-            for rate in self._hold.token_rates:
-                self._link.send(op.AddToRate(rate.name, new, self._link.now_ms(), rate.limit))
+            self._count_in(self._hold.token_rates, new)
             self._counted_tokens = tokens
         if self._hold.token_rates and (held := self._held_prompt + self._held_output) != self._hold.tokens:
             self._hold = replace(self._hold, tokens=held)
             self._link.send(op.Amend(self._hold))
+
+    def _count_in(self, rates: list[Quota], tokens: int) -> None:
+        for rate in rates if tokens else ():
+            self._link.send(op.AddToRate(rate.name, tokens, self._link.now_ms(), rate.limit))
+
+
+def _beyond(old: list[Quota], new: list[Quota]) -> list[Quota]:
+    names = {quota.name for quota in old}
+    return [quota for quota in new if quota.name not in names]
+
+
+def _verdict_on(moved: Hold, before: tuple[Hold, Verdict], move: tuple[Hold, Verdict]) -> Verdict:
+    """One verdict on a moved hold. It has the move's readings, and those from before of what was kept."""
+    running: dict[str, int] = {}
+    readings: dict[str, op.Reading] = {}
+    for hold, verdict in before, move:
+        running |= zip((slot.name for slot in hold.slots), verdict.running, strict=True)
+        rates = (rate.name for rate in hold.request_rates + hold.token_rates)
+        readings |= zip(rates, verdict.requests + verdict.tokens, strict=True)
+    return Verdict(
+        "granted",
+        move[1].committed,
+        [running[slot.name] for slot in moved.slots],
+        [readings[rate.name] for rate in moved.request_rates],
+        [readings[rate.name] for rate in moved.token_rates],
+    )

@@ -16,6 +16,7 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.outage import Outage
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.metering.budget_totals import read_totals
 from saltgate.billing.metering.replay import replay_orphan
 from saltgate.billing.metering.repository import records_finished_since
 from saltgate.billing.metering.spending import all_time_spending, read_open_spending
@@ -27,6 +28,7 @@ from saltgate.gateway.admission import counters
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.admission.totals import BudgetTotals
 from saltgate.gateway.admission.window import SlidingWindow
 
 _BEAT_SECONDS = 0.25
@@ -56,6 +58,7 @@ class Membership:
         self._registration = WorkerRegistration(
             database, link.worker_id, spool_folder, identify, serves_unheard
         )
+        self._totals = BudgetTotals(link, catalog)
         self._orphans: dict[str, Spool] = {}
         self._replayed: set[str] = set()
         self._outage = Outage("rebuilding limits")
@@ -73,6 +76,8 @@ class Membership:
     async def keep_tending(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_renewing())  # apart, because a replay may outlast an enrolment
+            tasks.create_task(self._totals.keep_opening())
+            tasks.create_task(self._totals.keep_forgetting())
             while True:
                 await self.tend()
                 is_urgent = self._link.latest.lost and not self._registration.is_waiting
@@ -190,5 +195,6 @@ class Membership:
 
 async def _spent(tx: Transaction) -> op.RaiseTotals:
     standings = await lock_tenants(tx, None)  # which waits for any commit that is under way
-    monthly = await read_open_spending(tx)
-    return counters.raise_to(all_time_spending(standings.values()) | monthly)
+    spent = all_time_spending(standings.values()) | await read_open_spending(tx)
+    spent.update((await read_totals(tx)).items())
+    return counters.raise_to(spent)

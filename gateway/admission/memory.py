@@ -92,7 +92,7 @@ class MemoryStore:
     def _perform(self, own_id: str, operation: op.Operation) -> Verdict | None:
         holds = self._holds[own_id]
         match operation:
-            case op.Admit() | op.Grow() | op.Find() | op.Restored() if self._awaited():
+            case op.Admit() | op.Grow() | op.Move() | op.Find() | op.Restored() if self._awaited():
                 return Verdict("closed")
             case op.Find():
                 return self._find(holds, operation) if self._has_leases else Verdict("closed")
@@ -107,6 +107,8 @@ class MemoryStore:
                 return self._admit(holds, hold, tokens_needed)
             case op.Grow(hold):
                 return self._grow(holds, hold)
+            case op.Move():
+                return self._swap(holds, operation)
             case op.Amend(hold) if hold.id in holds:
                 self._put(holds, hold)
             case op.Release(hold_id):
@@ -115,6 +117,9 @@ class MemoryStore:
                 self._windows[name].add(count, at_ms, self._now_ms, limit)
             case op.RaiseTotals(spent):
                 self._spent |= {name: max(int(one), self._spent.get(name, 0)) for name, one in spent.items()}
+            case op.ForgetTotals(names):
+                for name in names:
+                    self._spent.pop(name, None)
             case op.KeepAlive(worker_id) if worker_id in self._workers:
                 self._workers[worker_id].seen_ms = self._now_ms
             case op.Retire(worker_id):
@@ -144,6 +149,13 @@ class MemoryStore:
         if before:
             self._put(holds, hold if affordable else before)
         return Verdict("granted" if before and affordable else "refused", committed)
+
+    def _swap(self, holds: dict[str, Hold], move: op.Move) -> Verdict:
+        if (before := self._drop(holds, move.hold.id)) is None:
+            return Verdict("closed")
+        verdict = self._admit(holds, move.added, move.tokens_needed)
+        self._put(holds, move.hold if verdict.decision == "granted" else before)
+        return verdict
 
     def _find(self, holds: dict[str, Hold], find: op.Find) -> Verdict:
         coverage = self._leases.find(find.prefix)

@@ -81,6 +81,18 @@ class Grow(Struct, frozen=True, tag=True):
     hold: Hold
 
 
+class Move(Struct, frozen=True, tag=True):
+    """Replace a hold, if `added` would be admitted in its place; otherwise change nothing.
+
+    `added` has all the caps of `hold`, but only the slots and rates that the old one lacks. The verdict is on
+    `added`, and the request is counted in its rates alone.
+    """
+
+    hold: Hold
+    added: Hold
+    tokens_needed: int
+
+
 class Amend(Struct, frozen=True, tag=True):
     """Replace a hold, if it exists, with one that takes no more."""
 
@@ -104,6 +116,12 @@ class RaiseTotals(Struct, frozen=True, tag=True):
     """What the database says was spent, by the name of the cap. A lower total than before is ignored."""
 
     spent: dict[str, Digits]
+
+
+class ForgetTotals(Struct, frozen=True, tag=True):
+    """Drop what was spent under caps that no request can have any more."""
+
+    names: list[str]
 
 
 class KeepAlive(Struct, frozen=True, tag=True):
@@ -143,8 +161,19 @@ class Restored(Struct, frozen=True, tag=True):
     hold: None = None
 
 
-Question = Admit | Grow | Find | Restored
-Operation = Question | Amend | Release | AddToRate | RaiseTotals | KeepAlive | Retire | Grant | PurgeLeases
+Question = Admit | Grow | Move | Find | Restored
+Operation = (
+    Question
+    | Amend
+    | Release
+    | AddToRate
+    | RaiseTotals
+    | ForgetTotals
+    | KeepAlive
+    | Retire
+    | Grant
+    | PurgeLeases
+)
 
 
 class Join(Struct, frozen=True):

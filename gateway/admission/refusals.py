@@ -1,20 +1,24 @@
 """Turns the store's verdicts into errors and rate-limit headers."""
 
 import math
+from datetime import UTC, datetime
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import milliseconds
-from saltgate.billing.core.months import Month
-from saltgate.gateway.admission.counters import is_credit, owner_noun
+from saltgate.billing.metering.budgets import Budget
+from saltgate.gateway.admission.counters import Counters, scope_of
 from saltgate.gateway.admission.operations import WINDOW_MS, Hold, Quota, Reading, Verdict, from_digits
 from saltgate.gateway.errors import DO_NOT_RETRY, ApiError
 from saltgate.gateway.rates import RateStatus, duration
 
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
 
 class OutOfMoneyError(ApiError):
-    def __init__(self, code: str, message: str, room: Amount) -> None:
+    def __init__(self, code: str, message: str, room: Amount, model: str) -> None:
         super().__init__(402, code, message)
         self.room = room  # the most that could have been held
+        self.model = model
 
 
 class TokenRateError(ApiError):
@@ -25,10 +29,10 @@ def limits_unavailable() -> ApiError:
     return ApiError(503, "limits_unavailable", "Limits cannot be checked at the moment; try again shortly.")
 
 
-def refusal(hold: Hold, verdict: Verdict, tokens_needed: int, month: Month) -> ApiError:
+def refusal(hold: Hold, verdict: Verdict, own: Counters, tokens_needed: int, *, may_shrink: bool) -> ApiError:
     """The error for a refused hold. Lack of money is named first, because waiting does not help there."""
     error = (
-        money_refusal(hold, verdict, month)
+        money_refusal(hold, verdict, own, may_shrink=may_shrink)
         or _rate_refusal(hold, verdict, tokens_needed)
         or _busy(hold, verdict)
     )
@@ -44,21 +48,27 @@ def rooms(hold: Hold, verdict: Verdict) -> dict[str, Amount]:
     }
 
 
-def money_refusal(hold: Hold, verdict: Verdict, month: Month) -> OutOfMoneyError | None:
-    left = rooms(hold, verdict)
-    name = min(left, key=left.__getitem__, default=None)
-    if name is None or left[name] >= (amount := from_digits(hold.amount)):
+def money_refusal(hold: Hold, verdict: Verdict, own: Counters, *, may_shrink: bool) -> OutOfMoneyError | None:
+    """Of the caps that are too small, names the one that stays so longest, so that `retry-after` is enough.
+
+    A hold that `may_shrink` to what is left is kept back only by those with the least.
+    """
+    amount = from_digits(hold.amount)
+    left = {name: max(room, Amount()) for name, room in rooms(hold, verdict).items() if room < amount}
+    if not left:
         return None
-    room = max(left[name], Amount())
-    what = "tenant's credit" if is_credit(name) else f"{owner_noun(name)}'s monthly budget"
+    least = min(left.values())
+    resets = {name: budget.resets_at for name, budget in own.budgets.items()}
+    in_the_way = (name for name, room in left.items() if room == least or not may_shrink)
+    name = max(in_the_way, key=lambda name: resets.get(name) or _NEVER)
+    budget = own.budgets.get(name)
     message = (
-        f"This request may cost up to {amount}, but only {room} of this {what} is left, "
+        f"This request may cost up to {amount}, but only {left[name]} of this {_cap_noun(budget)} is left, "
         "after what its running requests may cost."
     )
-    if is_credit(name):
-        return OutOfMoneyError("insufficient_credit", message, room)
-    error = OutOfMoneyError("budget_exceeded", message, room)
-    error.headers = _retry_in(milliseconds(month.end) - hold.admitted_ms)
+    error = OutOfMoneyError("budget_exceeded" if budget else "insufficient_credit", message, least, own.model)
+    if resets_at := resets.get(name):
+        error.headers = _retry_in(milliseconds(resets_at) - hold.admitted_ms)
     return error
 
 
@@ -88,9 +98,10 @@ def _rate_refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError 
     over_tokens = any(one.wait_ms for one in verdict.tokens)
     kind = TokenRateError if over_tokens else ApiError
     if too_small := [one for one in hold.token_rates if one.limit < tokens_needed]:
+        owner, model = scope_of(too_small[0])
         message = (
-            f"The prompt has {tokens_needed} uncached tokens, and this {owner_noun(too_small[0].name)} "
-            f"may use only {too_small[0].limit} a minute; send a shorter one."
+            f"The prompt has {tokens_needed} uncached tokens, and this {owner} "
+            f"may use only {too_small[0].limit} a minute{_for(model)}; send a shorter one."
         )
         return kind(429, "rate_limit_exceeded", message, headers=_retry_in(WINDOW_MS) | DO_NOT_RETRY)
     message = _rate_message(rate, reading, tokens_needed if rate in hold.token_rates else None)
@@ -103,16 +114,28 @@ def _rate_message(rate: Quota, reading: Reading, tokens_needed: int | None) -> s
         if tokens_needed is None
         else ("tokens", f", counting what its running requests may use, and the prompt needs {tokens_needed}")
     )
+    owner, model = scope_of(rate)
     return (
-        f"This {owner_noun(rate.name)} has used {reading.used} of its {rate.limit} {unit} a minute{needs}; "
+        f"This {owner} has used {reading.used} of its {rate.limit} {unit} a minute{_for(model)}{needs}; "
         f"try again in {duration(reading.wait_ms)}."
     )
 
 
 def _busy(hold: Hold, verdict: Verdict) -> ApiError:
     full = next(slot for slot, count in zip(hold.slots, verdict.running, strict=True) if count >= slot.limit)
-    message = f"This {owner_noun(full.name)} is at its limit of {full.limit} concurrent requests."
+    owner, model = scope_of(full)
+    message = f"This {owner} is at its limit of {full.limit} concurrent requests{_for(model)}."
     return ApiError(429, "concurrency_limit_exceeded", message, headers=_retry_in(1000))
+
+
+def _cap_noun(budget: Budget | None) -> str:
+    if budget is None:
+        return "tenant's credit"
+    return f"{'key' if budget.key_id else 'tenant'}'s {budget.period} budget{_for(budget.model)}"
+
+
+def _for(model: str | None) -> str:
+    return f" for {model!r}" if model else ""
 
 
 def _retry_in(wait_ms: int) -> dict[str, str]:

@@ -1,20 +1,20 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from msgspec.structs import replace
-
 from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.core.clock import milliseconds
 from saltgate.billing.metering.schemas import Posting
 from saltgate.billing.metering.spending import Spending
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission import refusals
 from saltgate.gateway.admission.client import AdmissionClient
-from saltgate.gateway.admission.counters import Counters, is_credit, raise_to, reserved_rate, running_name
+from saltgate.gateway.admission.counters import Counters, raise_to, reserved_rate, running_name
 from saltgate.gateway.admission.expiry import PromotionExpiry
 from saltgate.gateway.admission.hold import ActiveHold, Demand
 from saltgate.gateway.admission.operations import Hold, Verdict
 from saltgate.gateway.admission.reservation import Reservation
+from saltgate.gateway.admission.totals import BudgetTotals
 
 _PAUSES_TO_ADMIT = (0.05, 0.1, 0.2)  # rebuilding the store takes a moment, which a new request sits out
 
@@ -26,25 +26,23 @@ class Limiter:
         self._link = link
         self._catalog = catalog
         self._expiry = PromotionExpiry(catalog)
-        self._counters: dict[str, Counters] = {}  # by key
+        self._totals = BudgetTotals(link, catalog)
+        self._counters: dict[tuple[str, str], Counters] = {}  # by key and model
 
     async def admit(self, request_id: str, caller: Caller, at: datetime, demand: Demand) -> ActiveHold:
         """Checks all limits in one step. A refusal raises `ApiError`, and has used up none of them."""
         caller = await self._expiry.applied_to(caller, at)
-        own, month = self._counters.get(caller.key.id), self._catalog.calendar.month_of(at)
-        if own is None or not own.are_for(caller, month):
-            own = self._counters[caller.key.id] = Counters.of(caller, month)
-        hold = own.hold(request_id, at, demand.amount, demand.prompt_tokens + demand.output_tokens)
-        if demand.tier == "batch":  # it takes no rate or slot from those who wait for a reply
-            hold = replace(hold, slots=[own.running], request_rates=[], token_rates=[])
-        if not demand.amount:  # it fits any cap, but reserved tokens are not for a tenant that owes their fee
-            hold = replace(
-                hold, caps=[cap for cap in own.caps if demand.tier == "reserved" and is_credit(cap.name)]
-            )
+        own, day = self._counters.get((caller.key.id, demand.model)), self._catalog.calendar.day_of(at)
+        if own is None or not own.are_for(caller, day):
+            own = self._counters[caller.key.id, demand.model] = Counters.of(caller, demand.model, day)
+        if own.totals and demand.amount:
+            await self._totals.require(own.totals)
+        tokens = demand.prompt_tokens + demand.output_tokens
+        hold = own.hold(request_id, milliseconds(at), demand.tier, demand.amount, tokens)
         verdict = await self._ask_up_to_date(op.Admit(hold, demand.tokens_needed))
         if verdict.decision != "granted":
-            raise refusals.refusal(hold, verdict, demand.tokens_needed, month)
-        return ActiveHold(self._link, self._catalog, own, hold, verdict, demand)
+            raise refusals.refusal(hold, verdict, own, demand.tokens_needed, may_shrink=demand.is_open_ended)
+        return ActiveHold(self._link, self._catalog, self._totals, own, hold, verdict, demand)
 
     async def is_running(self, tenant_id: str, month: str) -> bool:
         """Whether any worker has yet to post a request that was admitted in that month, or may have."""

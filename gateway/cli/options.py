@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
+from saltgate.billing.accounts.limits import LimitsByModel
+from saltgate.billing.accounts.limits_text import LIMIT_NAMES, parse_model_limits
 from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.query import parse_time
 from saltgate.gateway.cli.settings import together
@@ -19,14 +22,16 @@ _LIMITS = {
     "requests_per_minute": ("N", "Requests in any 60 seconds."),
     "tokens_per_minute": ("N", "Tokens in any 60 seconds, without cache reads."),
     "concurrent_requests": ("N", "Requests that run at once."),
+    "daily_budget": ("AMOUNT", "For each day, in the billing time zone."),
     "monthly_budget": ("AMOUNT", "For each month, in the billing time zone."),
+    "total_budget": ("AMOUNT", "For all time."),
     "allowed_models": ("NAME,...", "The only models that it may use."),
 }
-_OF_TENANTS = {*_LIMITS, "cache_tokens", "weight"}
+_OF_TENANTS = {*_LIMITS, "models", "cache_tokens", "weight"}
 _REMOVABLE = {
     *_OF_TENANTS,
     *("credit_limit", "expires_at", "plan_id", "low_balance", "legal_name", "address", "email"),
-    *("tax_id", "tax_percent", "note", "suspend_after_days_overdue"),
+    *("tax_id", "tax_percent", "note", "suspend_after_days_overdue", "external_id", "stripe_customer_id"),
 }
 _PARAGRAPHS = {"address", "note"}
 
@@ -35,7 +40,15 @@ limit_options = together(
     *(
         click.option(f"--{name.replace('_', '-')}", metavar=f"{metavar}|{_OFF}", help=meaning)
         for name, (metavar, meaning) in _LIMITS.items()
-    )
+    ),
+    click.option(
+        "--model-limits",
+        "models",
+        metavar=f"'NAME: LIMIT=VALUE,...'|{_OFF}",
+        multiple=True,
+        callback=lambda _context, _option, lines: "\n".join(lines) if lines else None,
+        help=f"Limits on one model: {LIMIT_NAMES}. Repeat it for others. Together they replace all models'.",
+    ),
 )
 tenant_limit_options = together(
     limit_options,
@@ -72,4 +85,13 @@ def _value(name: str, text: str) -> object:
         return None
     if name in _PARAGRAPHS:
         return text.replace("\\n", "\n")
+    if name == "models":
+        return _model_limits(text)
     return text.split(",") if name == "allowed_models" else text
+
+
+def _model_limits(text: str) -> LimitsByModel:
+    try:
+        return parse_model_limits(text)
+    except ValueError as error:
+        raise InvalidInputError(f"--model-limits: {error}.", param="limits.models") from None

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 import pytest
 from msgspec import UNSET
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from sqlalchemy import select
 
 from saltgate.billing.accounts.keys import issue_key
@@ -17,15 +17,17 @@ from saltgate.billing.accounts.schemas import Caller, NewKey
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.caching.schemas import CacheReport
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.transaction import PageRequest
 from saltgate.billing.ledger.promotions import add_promotion, promotions
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.ledger.service import add_credit, ledger_entries, list_entries
+from saltgate.billing.metering.budget_totals import budget_spending, open_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.repository import delete_expired_receipts, find_receipt, get_record
 from saltgate.billing.metering.schemas import Posting, Receipt, Timings
 from saltgate.billing.metering.service import commit_usage, post_usage
-from saltgate.billing.metering.spending import ALL_TIME, Total
+from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, Total
 from saltgate.billing.metering.tables import monthly_spending, receipts, usage_records, usage_rollups
 from saltgate.billing.operations.erasure import erase_tenant
 from saltgate.billing.operations.reconcile import reconcile
@@ -117,7 +119,16 @@ async def test_both_ways_at_once_keep_the_books(books, use):
     assert (result.records, result.differences) == (225, [])
 
 
-POSTED_TABLES = usage_records, usage_rollups, monthly_spending, receipts, ledger_entries, tenants, promotions
+POSTED_TABLES = (
+    usage_records,
+    usage_rollups,
+    monthly_spending,
+    budget_spending,
+    receipts,
+    ledger_entries,
+    tenants,
+    promotions,
+)
 
 
 async def posted_rows(tx):
@@ -167,7 +178,12 @@ async def test_one_statement_leaves_what_the_general_path_does(postgres, monkeyp
     for step in range(60):
         quick.now = general.now = quick.now + timedelta(minutes=chance.randrange(80))
         closing = chance.choice(callers).tenant.id if chance.random() < 0.2 else None
+        tenant, key = astuple(chance.choice(callers))
+        day = Calendar("Asia/Kathmandu").day_of(quick.now)
+        span, model = chance.choice([day, day.month]), chance.choice(["", "m", "another"])
+        total = BudgetTotal(tenant.id, chance.choice([tenant, key]).id, model, span.start, span.end)
         for books in (quick, general):
+            await books.do(open_totals, [total])
             await expire_due_promotions(books.database)
             if closing:
                 await books.do(close_epoch, closing)

@@ -157,6 +157,12 @@ def test_a_batch_stops_at_the_end_of_the_credit(server):
     assert {one["response"]["status_code"] for one in results(tenant, batch.error_file_id).values()} == {402}
 
 
+def test_a_batch_stops_at_the_end_of_a_budget_on_its_model(server):
+    tenant = server.new_tenant(limits={"models": {MODEL: {"monthly_budget": "0.000055"}}})
+    batch = ended(tenant, submit(tenant, [line(f"{n:02}") for n in range(12)]))
+    assert (batch.request_counts.completed, batch.request_counts.failed) == (5, 7)
+
+
 @pytest.fixture
 def gate(upstream):
     """Lines whose prompt ends in 9 wait for it, in the middle of their replies."""

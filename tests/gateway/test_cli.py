@@ -95,6 +95,7 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
         ("serve --port 0 --otlp-endpoint collector", "starts with http://"),
         ("tenants create a --requests-per-minute many", "limits.requests_per_minute"),
         ("tenants create a --monthly-budget 1,5", "limits.monthly_budget"),
+        ("tenants create a --model-limits m:speed=1", "--model-limits: Expected each of requests_per_minute"),
         ("reconcile", "give the server's --data-dir"),
     ],
     ids=count(),
@@ -143,6 +144,18 @@ def test_commands_set_limits_and_are_audited(run):
         {"limits": {"requests_per_minute": 60, "monthly_budget": None}},
     )
     assert all(event["actor"].startswith("cli:") for event in events)
+
+
+def test_limits_on_models_are_replaced_together_and_left_alone_by_other_changes(run):
+    def limits(line):
+        return answer(run(line))["limits"]
+
+    both = "--model-limits 'a:8b: daily_budget=5, tokens_per_minute=9' --model-limits b:monthly_budget=1"
+    first = limits(f"tenants create Acme --daily-budget 2 {both}")
+    assert (first["models"]["a:8b"]["tokens_per_minute"], first["models"]["b"]["monthly_budget"]) == (9, "1")
+    assert limits("tenants update Acme --total-budget 7") == first | {"total_budget": "7"}
+    assert list(limits("tenants update Acme --model-limits c:daily_budget=1")["models"]) == ["c"]
+    assert limits("tenants update Acme --model-limits none")["models"] is None
 
 
 def test_a_start_that_fails_does_not_use_up_the_keys(run, tiny_model):

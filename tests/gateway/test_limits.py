@@ -79,6 +79,27 @@ def test_a_monthly_budget(limited):
     assert 0 < int(refused.headers["retry-after"]) <= 31 * 86_400
 
 
+def test_the_account_shows_each_budget_and_each_dialect_refuses_a_spent_one(server):
+    tenant = server.new_tenant(limits={"total_budget": "1"})
+    tenant = tenant.with_new_key(limits={"models": {MODEL: {"monthly_budget": millionths(22)}}})
+    assert tenant.complete(**EXACTLY).status_code == 200
+    balance = tenant.get("/account/balance").json()
+    assert [(one["period"], one["model"], one["spent"], one["resets_at"]) for one in balance["budgets"]] == [
+        ("total", None, millionths(22), None),
+        ("monthly", MODEL, millionths(22), balance["month_ends_at"]),
+    ]
+    body = {"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    refusals = [tenant.post(path, json=body) for path in ("/chat/completions", "/messages")]
+    assert [(one.status_code, "retry-after" in one.headers) for one in refusals] == [
+        (402, True),
+        (402, False),
+    ]
+    assert (refusals[0].json()["error"]["code"], refusals[1].json()["error"]["type"]) == (
+        "budget_exceeded",
+        "billing_error",
+    )
+
+
 @pytest.mark.parametrize("max_tokens", [4, None])
 def test_a_model_that_costs_nothing_is_served_past_the_budget_and_the_credit(server, tenant, max_tokens):
     tenant.complete()

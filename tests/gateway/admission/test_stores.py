@@ -370,6 +370,8 @@ def random_operation(chance, now_ms):
         0.05: [op.PurgeLeases(chance.choice("tu"), 1)],
         5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
         2: [op.Grow(hold), op.Amend(hold), op.AddToRate("t0", chance.randint(0, 99), hold.admitted_ms)],
+        1: [op.Move(hold, replace(hold, slots=hold.slots[1:], request_rates=hold.request_rates[1:]), 5)],
+        0.1: [op.ForgetTotals(["c0", "c1"])],
         0.5: [op.AddToRate("t1", chance.randint(0, 150), hold.admitted_ms, chance.choice([200, 500]))],
         0.3: [op.RaiseTotals({"c0": random_amount(chance, 14)}), op.KeepAlive(worker), op.Retire(worker)],
     }

@@ -70,6 +70,7 @@ def test_an_operator_who_names_it_is_told_the_served_name(gateway, customer):
         ("PATCH", f"/tenants/{customer.id}", limits),
         ("POST", f"/tenants/{customer.id}/keys", limits),
         ("PATCH", f"/keys/{customer.key_id}", limits),
+        ("PATCH", f"/keys/{customer.key_id}", {"limits": {"models": {ALIAS: {"daily_budget": "1"}}}}),
         ("POST", "/plans", limits | {"name": "New"}),
         ("PATCH", f"/plans/{plan['id']}", limits),
     ]:
