@@ -4,8 +4,10 @@ from typing import Literal
 from msgspec import Struct
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Instant, Label
 from saltgate.billing.prices.offers import ScheduledTier
+from saltgate.billing.prices.tiers import TierMultipliers, checked_multipliers
 
 CostStatus = Literal["scheduled", "current", "ended", "replaced", "withdrawn"]
 
@@ -22,12 +24,22 @@ class TokenCosts(Struct, frozen=True, forbid_unknown_fields=True):
     cache_read: Amount | None = None
     tier_multipliers: dict[ScheduledTier, Amount] = {}
 
+    def __post_init__(self) -> None:
+        try:
+            checked_multipliers(TierMultipliers(**self.tier_multipliers))
+        except InvalidInputError as error:
+            raise ValueError(str(error).removesuffix(".")) from None  # msgspec then adds the field's path
+
     def rate(self, meter: str, tier: str) -> Amount | None:
         """The rate of a token class in a tier. Other meters have none."""
         read = self.input if self.cache_read is None else self.cache_read
         rates = {"uncached": self.input, "cache_write": self.input, "cache_read": read, "output": self.output}
         factors = {str(name): factor for name, factor in self.tier_multipliers.items()}
         return rates[meter] * factors.get(tier, Amount(1)) if meter in rates else None
+
+    def times(self, factor: Amount) -> "TokenCosts":
+        read = self.cache_read and self.cache_read * factor
+        return TokenCosts(self.input * factor, self.output * factor, read, self.tier_multipliers)
 
 
 class NewCost(Struct, frozen=True, forbid_unknown_fields=True):

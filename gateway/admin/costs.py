@@ -1,17 +1,30 @@
-from litestar import Router, get, post
-from litestar.params import FromQuery, JSONBody
+from typing import Annotated
+
+from litestar import Router, delete, get, post
+from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
 
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.costs import repository, service
-from saltgate.billing.costs.schemas import Cost, NewCost
-from saltgate.gateway.admin.scope import Db
-from saltgate.gateway.http.dependencies import InjectedPage
+from saltgate.billing.costs.break_even import BreakEvenReport, WhatIf, break_even_report
+from saltgate.billing.costs.margins import MarginReport, margin_report
+from saltgate.billing.costs.query import MarginQuery
+from saltgate.billing.costs.schemas import Cost, CostEnd, NewCost
+from saltgate.billing.costs.warnings import CostWithWarnings, with_warnings
+from saltgate.gateway.admin.scope import Actor, Db, TenantScope
+from saltgate.gateway.admin.usage import From, Timezone, To
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
+
+_Exchange = Annotated[
+    list[str] | None, QueryParameter(description="Rates to convert at, such as EUR:USD:1.08.")
+]
+_GroupBy = Annotated[list[str] | None, QueryParameter(description="Any of model, member and tenant.")]
 
 
 @post("/costs")
-async def create_cost(db: Db, data: JSONBody[NewCost]) -> Cost:
+async def create_cost(services: InjectedServices, actor: Actor, data: JSONBody[NewCost]) -> CostWithWarnings:
     """Set what a member costs. It takes over from the member's last cost, and may start in the past."""
-    return await db.change(service.create_cost, data)
+    async with services.change(actor) as tx:
+        return await with_warnings(tx, await service.create_cost(tx, data))
 
 
 @get("/costs")
@@ -21,4 +34,85 @@ async def list_costs(
     return await db.read(repository.list_costs, page, model=model or None, member=member or None)
 
 
-router = Router("/", route_handlers=[create_cost, list_costs], tags=["Costs"])
+@get("/costs/{cost_id:str}")
+async def get_cost(db: Db, cost_id: FromPath[str]) -> Cost:
+    return await db.read(repository.get_cost, cost_id)
+
+
+@post("/costs/{cost_id:str}/end", status_code=200)
+async def end_cost(db: Db, cost_id: FromPath[str], data: JSONBody[CostEnd | None] = None) -> Cost:
+    """End a cost, or move its end. The member then has no cost."""
+    return await db.change(service.end_cost, cost_id, data or CostEnd())
+
+
+@delete("/costs/{cost_id:str}", status_code=200)
+async def withdraw_cost(db: Db, cost_id: FromPath[str]) -> Cost:
+    """Take back a cost that was a mistake. Reports are then as if it had never been set."""
+    return await db.change(service.withdraw_cost, cost_id)
+
+
+@get("/margins")
+async def get_margins(
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    start: From = "",
+    end: To = "",
+    model: FromQuery[str | None] = None,
+    group_by: _GroupBy = None,
+    exchange: _Exchange = None,
+    timezone: Timezone = "",
+) -> MarginReport:
+    """Revenue, cost and margin, with warnings. Without `from`, it is the 30 days before `to`."""
+    query = MarginQuery.parse(
+        start=start,
+        end=end,
+        timezone=timezone or services.catalog.timezone,
+        exchange=exchange or [],
+        model=model,
+        tenant_id=tenant_scope,
+        group_by=group_by or [],
+    )
+    async with services.database.snapshot() as tx:
+        return await margin_report(tx, query)
+
+
+@get("/margins/break-even")
+async def get_break_even(
+    services: InjectedServices,
+    start: From = "",
+    end: To = "",
+    model: FromQuery[str | None] = None,
+    exchange: _Exchange = None,
+    timezone: Timezone = "",
+) -> BreakEvenReport:
+    """The volume from which each hourly member beats each that is paid by the token."""
+    zone = timezone or services.catalog.timezone
+    query = MarginQuery.parse(start=start, end=end, timezone=zone, exchange=exchange or [], model=model)
+    async with services.database.snapshot() as tx:
+        return await break_even_report(tx, query)
+
+
+@post("/margins/break-even", status_code=200)
+async def try_break_even(
+    services: InjectedServices,
+    data: JSONBody[WhatIf],
+    start: From = "",
+    end: To = "",
+    exchange: _Exchange = None,
+    timezone: Timezone = "",
+) -> BreakEvenReport:
+    """The same for one model, with costs that it might have. It stores nothing."""
+    zone = timezone or services.catalog.timezone
+    query = MarginQuery.parse(start=start, end=end, timezone=zone, exchange=exchange or [])
+    async with services.database.snapshot() as tx:
+        return await break_even_report(tx, query, data)
+
+
+router = Router(
+    "/",
+    route_handlers=[
+        *(create_cost, list_costs, get_cost, end_cost, withdraw_cost),
+        *(get_margins, get_break_even, try_break_even),
+    ],
+    tags=["Costs"],
+)

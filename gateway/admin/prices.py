@@ -4,9 +4,11 @@ from typing import Any
 import structlog
 from litestar import Request, Response, Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
+from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.costs.warnings import MarginWarning, warnings_for_prices, with_cost_warnings
 from saltgate.billing.invoices.repricing import Repricing, reprice_last_month
 from saltgate.billing.prices import repository, service
 from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
@@ -21,16 +23,25 @@ from saltgate.gateway.http.errors import error_body
 _log = structlog.get_logger()
 
 
+class PriceWithWarnings(Price, frozen=True):
+    """A price that was just set. It has `warnings` only if it is below a member's cost."""
+
+    warnings: list[MarginWarning] | UnsetType = UNSET
+
+
 @post()
-async def create_price(services: InjectedServices, actor: Actor, data: JSONBody[NewPrice]) -> Price:
+async def create_price(
+    services: InjectedServices, actor: Actor, data: JSONBody[NewPrice]
+) -> PriceWithWarnings:
     """Set a price. Prices are never edited: a newer one takes over at its `effective_from`."""
     async with services.change(actor) as tx:
         price = await service.create_price(tx, data)
+        warnings = await warnings_for_prices(tx, [price])
     if price.model not in services.backends:
         _log.warning(
             "price set for a model that is not served", model=price.model, served=list(services.backends)
         )
-    return price
+    return PriceWithWarnings(**asdict(price), warnings=warnings or UNSET)
 
 
 @post("/preview", status_code=200)
@@ -54,7 +65,9 @@ async def import_price_list(
         raise invalid(None, "Send the file itself as the body, as with curl --data-binary @prices.csv.")
     table = await asyncio.to_thread(read_table, await request.body())
     async with services.change(actor) as tx:
-        result = await import_prices(tx, table, ImportOptions(dry_run, decimal, date_order))
+        result = await with_cost_warnings(
+            tx, await import_prices(tx, table, ImportOptions(dry_run, decimal, date_order))
+        )
     if not result.errors:
         return Response(result)
     refusal = invalid(None, f"Nothing was imported. {result.errors[0]} See 'errors' for all of them.")

@@ -17,6 +17,7 @@ from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.installation import mark_as_demo
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.costs.service import create_cost
 from saltgate.billing.invoices.closing import GRACE, close_months
 from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.repository import list_invoices
@@ -26,6 +27,7 @@ from saltgate.billing.ledger.promotions import NewPromotion, add_promotion
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.metering.schemas import Posting
 from saltgate.billing.metering.service import post_usage
+from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import create_tenant
 from saltgate.billing.prices.schemas import NewPrice
@@ -38,6 +40,7 @@ from saltgate.gateway.demo.serving import DemoPrompt, SimulatedServer, prompts_o
 
 _ACTOR = "demo"
 _DAY = timedelta(days=1)
+_CONTRACT = 365 * _DAY
 _CACHE_HISTORY = timedelta(days=GatewayConfig.cache_history_days)
 _TOP_UP, _TOP_UP_BELOW = Amount(50), Amount(20)
 
@@ -60,6 +63,7 @@ class DemoHistory:
         try:
             async with self._database.write(_ACTOR) as tx:
                 await self._create_tenants_and_prices(tx)
+                await self._create_members_and_costs(tx)
             for index in range(self._days):
                 await self._serve(self._start + index * _DAY, busyness=0.55 + 0.65 * index / self._days)
                 await self._run_billing()
@@ -89,6 +93,11 @@ class DemoHistory:
         await create_price(tx, NewPrice(large.name, large.rates(85), largest_tenant, effective_from=halfway))
         next_month = Calendar().month_of(self._end + 7 * _DAY).end
         await create_price(tx, NewPrice(small.name, small.rates(80), effective_from=next_month))
+
+    async def _create_members_and_costs(self, tx: Transaction) -> None:
+        await record_fixed_models(tx, profiles.DEFINITIONS)
+        for cost in profiles.COSTS:
+            await create_cost(tx, replace(cost, effective_until=self._end + _CONTRACT))
 
     async def _serve(self, day: datetime, busyness: float) -> None:
         await self._catalog.refresh()

@@ -9,6 +9,9 @@ from saltgate.billing.accounts.plans import NewPlan
 from saltgate.billing.accounts.schemas import NewTenant
 from saltgate.billing.accounts.settings import BillingSettingsChange, PartyChange
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.costs.schemas import NewCost, TokenCosts
+from saltgate.billing.models.schemas import ModelDefinition
+from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.billing.prices.schemas import Rates
 from saltgate.gateway.config import DEFAULT_MODEL
 
@@ -65,6 +68,20 @@ _WRITE_PERCENTS = {"5m": 125, "30m": 125, "1h": 200, "12h": 250}
 SMALL = DemoModel(DEFAULT_MODEL, "1", "4", 90, 9)
 LARGE = DemoModel("demo/large", "12", "48", 35, 24)
 MODELS = SMALL, LARGE
+
+# The demo only names these members. A server puts its own models in their place when it starts.
+OVERFLOW = UpstreamConfig("http://overflow.invalid/v1", LARGE.name, name="overflow")
+DEFINITIONS = {
+    SMALL.name: ModelDefinition(SMALL.name, SMALL.name),
+    LARGE.name: ModelDefinition(LARGE.name, LARGE.name, upstreams=[OVERFLOW]),
+}
+COSTS = [
+    NewCost(SMALL.name, ENGINE, per_hour=Amount("0.02"), note="A synthetic machine"),
+    NewCost(LARGE.name, ENGINE, per_hour=Amount("0.25"), note="A synthetic machine"),
+    NewCost(
+        LARGE.name, OVERFLOW.name, TokenCosts(Amount(9), Amount(30), Amount(1)), note="A synthetic supplier"
+    ),
+]
 
 SETTINGS = BillingSettingsChange(
     seller=PartyChange("Saltgate demo", "A synthetic seller", "billing@seller.example"),

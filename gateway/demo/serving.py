@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.activity.recorder import ActivityRecorder
 from saltgate.billing.caching.breakpoints import Marker, breakpoints_of
@@ -16,12 +18,13 @@ from saltgate.billing.caching.prefixes import HASH_LENGTH, Prefix
 from saltgate.billing.core.clock import Clock, milliseconds
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.metering.schemas import Posting, Timings
+from saltgate.billing.models.upstreams import ENGINE
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.engine.messages import ModelInfo, Occupancy, TierTokens
 from saltgate.gateway.admission.memory_leases import MemoryLeases
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import BackendUsage
-from saltgate.gateway.demo.profiles import Program
+from saltgate.gateway.demo.profiles import LARGE, OVERFLOW, Program
 from saltgate.gateway.errors import model_failed
 from saltgate.gateway.inference.settle import usage_record
 from saltgate.gateway.leases.charge import BilledPrompt, CacheCharge
@@ -111,6 +114,8 @@ class SimulatedServer:
             usages, billed, timings = [usage], [own], self._timings(prompt, usage)
         ended_at = prompt.at + timedelta(milliseconds=timings.total_ms)
         self.tally.note_record(record := usage_record(terms, usages, billed, error, timings, ended_at))
+        overflows = prompt.program.model is LARGE and not prompt.program.ttl and prompt.tokens % 3 == 0
+        record = replace(record, member=OVERFLOW.name if overflows else ENGINE)
         return Posting(record, cache=[one.posting for one in billed if one.posting])
 
     def _generate(self, prompt: DemoPrompt, terms: RequestTerms) -> tuple[BackendUsage, BilledPrompt]:
