@@ -27,9 +27,9 @@ _COSTS = "/margins/costs"
 _GROUPS = {"model": "Model", "member": "Member", "tenant": "Tenant"}
 _MOST_ROWS = 200
 
-_EXCHANGE = Field("exchange", "Exchange rates", attributes={"placeholder": "EUR:USD:1.08"})
+_EXCHANGE = Field("exchange", "Exchange rates", attributes={"placeholder": "Such as EUR:USD:1.08"})
 _RANGE = Choice("range", "Range", options=RANGES), Day("from", "From"), Day("through", "Through")
-_RATES = (
+_RATES: Sequence[Field | str] = (
     "By the hour",
     Money("per_hour", "For an hour", "It runs with or without traffic."),
     "By the token, for a million",
@@ -64,7 +64,7 @@ async def show_break_even(visit: Visit) -> Page:
             Count(f"mix.{name}", f"{label} tokens")
             for name, label in (("input", "Input"), ("cache_read", "Cache read"), ("output", "Output"))
         )
-        what_if = *_RATES, "A usual request, in place of the model's real mix", *mix
+        what_if: list[Field | str] = [*_RATES, "A usual request, in place of the model's real mix", *mix]
         form = Form("Break-even", [model, CURRENCY, *_RANGE, _EXCHANGE, *what_if])
         report = None
         if query := await _query(visit, tx, form):
@@ -129,7 +129,6 @@ async def end_cost(visit: Visit, cost_id: str) -> Page:
         submit="End cost",
         back=_COSTS,
         intro="The member then has no cost, so the margin of whatever it serves later is unknown.",
-        initial={"at": cost.effective_until},
     )
     return await visit.save(form, lambda tx: service.end_cost(tx, cost.id, form.new(CostEnd)), "End set.")
 

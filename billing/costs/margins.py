@@ -56,7 +56,7 @@ async def margin_report(tx: Transaction, query: MarginQuery) -> MarginReport:
     costs = [query.exchange.cost(one) for one in await all_costs(tx, query.model)]
     lines = await margin_lines(tx, query, costs)
     by_member = await asyncio.to_thread(_margins, lines, ["model", "member"])
-    warnings = [*await standing_warnings(tx, query.model, query.exchange), *_losses(by_member, costs)]
+    warnings = [*_losses(by_member, costs), *await standing_warnings(tx, query.model, query.exchange)]
     if query.tenant_id:
         tenant = await get_tenant(tx, query.tenant_id)
         lines = [one for one in lines if one.tenant_id == tenant.id]
@@ -97,8 +97,8 @@ def _losses(by_member: Sequence[Margin], costs: Iterable[Cost]) -> Iterator[Marg
     """An hourly member has no cost for a token to compare a price with, so what it earned is compared."""
     for cost in (one for one in costs if one.per_hour and one.status == "current"):
         its_own = (one for one in by_member if (one.model, one.member) == (cost.model, cost.member))
-        row, *others = [one for one in its_own if one.cost_currency] or [None]
-        if row and not others and row.margin and row.margin < Amount():
-            loss = f"{rounded(-row.margin, row.currency)} {row.currency}"
+        margins = [one.margin for one in its_own if one.cost_currency == cost.currency]
+        if len(margins) == 1 and (margin := margins[0]) and margin < Amount():
+            loss = f"{rounded(-margin, cost.currency)} {cost.currency}"
             message = f"{cost.member} of {cost.model} cost {loss} more than it earned in this range."
             yield MarginWarning("loss", message, cost.model, cost.member, cost.id)

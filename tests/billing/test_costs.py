@@ -222,7 +222,7 @@ async def test_a_removed_member_costs_until_its_cost_is_ended(shop, books):
     report = await shop.report()
     assert (figures(report.totals), kinds(report)) == (
         [("5", "7", "-2")],
-        [("member_gone", "engine"), ("loss", "engine")],
+        [("loss", "engine"), ("member_gone", "engine")],
     )
     await books.send(end_cost, cost.id, at=shop.at(60))
     report = await shop.report()
