@@ -6,6 +6,7 @@ import click
 import msgspec
 
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.costs.warnings import warnings_for_prices, with_cost_warnings
 from saltgate.billing.prices import repository, service
 from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
@@ -81,7 +82,10 @@ async def create_price(
     before = PriceBook(await repository.all_prices(tx)).replaced_by(checked)
     if before and not tier:
         price = msgspec.structs.replace(price, tier_multipliers=before.tier_multipliers)
-    return await service.create_price(tx, price)
+    created = await service.create_price(tx, price)
+    for warning in await warnings_for_prices(tx, [created]):
+        click.echo(f"Warning: {warning.message}", err=True)
+    return created
 
 
 def _pairs(given: tuple[str, ...], flag: str, noun: str) -> dict[str, str]:
@@ -106,7 +110,7 @@ async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> 
     result = await import_prices(tx, read_table(file.read()), ImportOptions(**options))
     if result.errors:
         raise click.ClickException("\n".join(["Nothing was imported.", *map(str, result.errors)]))
-    return result
+    return await with_cost_warnings(tx, result)
 
 
 @prices.command("list")

@@ -50,6 +50,8 @@ def test_the_commands(shop, run):
     created = run(["costs", "create", MODEL, "--input", "2", "--output", "2", "--flex", "0.5"])
     assert "Warning: The list price" in created.stderr
     assert answer(created)["per_million"]["tier_multipliers"] == {"flex": "0.5"}
+    priced = run(["prices", "create", MODEL, "--input", "4", "--output", "1", "--cache-read", "4"])
+    assert "output sells for 1 and costs 2" in priced.stderr
     hourly = answer(run(["costs", "create", MODEL, "--per-hour", "1", "--effective-from", DAY["from"]]))
     answer(run(["costs", "end", hourly["id"], "--at", "2025-03-01 15:00"]))
     report = answer(run(["costs", "margins", *RANGE, "--group-by", "tenant", "--exchange", "USD:EUR:2"]))
