@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Executable, ForeignKey, Table, Text, func, select
+from sqlalchemy import Column, ColumnElement, Executable, ForeignKey, Table, Text, bindparam, func, select
 
 from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.accounts.tables import tenants
@@ -44,6 +44,9 @@ budget_spending = Table(
     Column("spent", AmountColumn, nullable=False),
 )
 
+# Built once, since every posting runs it.
+_OF_OWNERS = select(budget_spending).where(budget_spending.c.owner_id.in_(bindparam("owner_ids")))
+
 
 async def open_totals(tx: Transaction, totals: Collection[BudgetTotal]) -> Spending:
     """Keep these totals from now on, and return them. Opening one again changes nothing."""
@@ -68,8 +71,9 @@ async def add_to_totals(tx: Transaction, costs: Costs) -> Spending:
 
 async def read_totals(tx: Transaction, owner_ids: Collection[str] | None = None) -> dict[BudgetTotal, Amount]:
     """The open totals of these tenants and keys, or of all."""
-    where = [] if owner_ids is None else [budget_spending.c.owner_id.in_(owner_ids)]
-    return _by_total(await tx.connection.execute(select(budget_spending).where(*where)))
+    if owner_ids is None:
+        return _by_total(await tx.connection.execute(select(budget_spending)))
+    return _by_total(await tx.connection.execute(_OF_OWNERS, {"owner_ids": list(owner_ids)}))
 
 
 async def spent_under(
