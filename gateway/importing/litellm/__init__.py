@@ -1,0 +1,1 @@
+"""Reads LiteLLM's config and exports, and puts them in Saltgate's terms."""

@@ -1,0 +1,70 @@
+from saltgate.billing.models.repository import definitions
+from saltgate.billing.models.service import delete_model
+from saltgate.gateway.store import embedded_url, run_job
+from tests.support.commands import answer, said
+from tests.support.litellm import SAMPLES, key, said_of
+
+IMPORT = f"import litellm {SAMPLES}/config.yaml {SAMPLES}/keys.csv {SAMPLES}/teams.json"
+
+
+def test_a_dry_run_lists_the_same_and_a_second_run_adds_nothing(
+    run, tenants, migrated_url, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SALTGATE_DATABASE_URL", migrated_url)
+    dry = answer(run(f"{IMPORT} --dry-run"))
+    assert (answer(run("audit")), (tmp_path / "data").exists()) == ([], False)
+    assert answer(result := run(IMPORT)) == dry
+    assert "secret-of" not in result.output + said(run("audit"))
+    assert dry["models"]["added"] == ["llama", "gpt-4o"]
+    assert dry["keys"] == {
+        "added": ["key Zürich prod", "key sk-...test"],
+        "already_here": [],
+        "left_out": ["key gone"],
+    }
+    assert dry["needs_price"] == ["gpt-4o"]
+    assert "no equal" in said_of(dry, "general_settings.master_key")
+    assert "'claude' is not a model here" in said_of(dry, "model llama")
+    assert [one.fallbacks for one in run_job(migrated_url, definitions).values()] == [["gpt-4o"], ["llama"]]
+    acme = tenants()["Acme"]
+    assert (acme["external_id"], acme["limits"]["monthly_budget"]) == ("team-1", "100")
+    prod = acme["keys"]["Zürich prod"]
+    assert (prod["hint"], prod["limits"]["total_budget"]) == ("prod", "7.6")
+    assert prod["expires_at"].startswith("2100-01-31T18:00:00")
+
+    events = answer(run("audit"))
+    again = answer(run(IMPORT))
+    assert [again[kind]["already_here"] for kind in ("models", "tenants", "keys")] == [
+        dry[kind]["added"] for kind in ("models", "tenants", "keys")
+    ]
+    assert answer(run("audit")) == events
+
+
+def test_a_dry_run_makes_no_database(run, tmp_path):
+    assert answer(run(f"{IMPORT} --dry-run"))["tenants"]["added"] == ["team Acme"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_second_run_undoes_nothing(run, imported, tenants, tmp_path):
+    records = {"team_id": "t", "rpm_limit": 5}, key("rotated", team_id="t"), key("since blocked", team_id="t")
+    imported(*records)
+    rotated = tenants()["t"]["keys"]["rotated"]["id"]
+    for line in (*[f"keys rotate {rotated}"] * 2, "tenants update t --name New --external-id crm-1"):
+        answer(run(line))
+    run_job(embedded_url(tmp_path / "data"), lambda tx: delete_model(tx, "m"), "test")
+    report = imported(*records[:2], records[2] | {"blocked": True}, key("new", team_id="t"))
+    assert [report[kind]["added"] for kind in ("models", "tenants", "keys")] == [[], [], ["key new"]]
+    assert "still works here" in said_of(report, "key since blocked")
+    assert {name: len(one["keys"]) for name, one in tenants().items()} == {"New": 3}
+
+
+def test_a_blocked_team_is_suspended_and_a_missing_page_is_listed(imported, tenants):
+    report = imported({"team_id": "t", "blocked": True}, {"keys": [key("k", team_id="t")], "total_count": 12})
+    assert tenants()["t"]["suspended_at"]
+    assert "1 of 12 keys" in said_of(report, "the export")
+    assert "starter price" in said_of(report, "model m")
+
+
+def test_one_failure_imports_nothing(run, tenants):
+    result = run(IMPORT, SALTGATE_ADMIN_KEY="sk-old-test")
+    assert "Nothing was imported, because of key sk-...test" in said(result, 1)
+    assert (tenants(), answer(run("audit"))) == ({}, [])
