@@ -15,6 +15,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.billing.workers.jobs import BillingJobs
@@ -54,14 +55,40 @@ class CachePool(NamedTuple):
     takes_writes: bool
 
 
+class ModelEditor(Protocol):
+    """Tries a change out, and stores it. Raises `BillingError` if it is refused."""
+
+    async def create(self, actor: str, new: ModelDefinition) -> Model: ...
+
+    async def change(
+        self,
+        actor: str,
+        name: str,
+        change: ModelChange | Callable[[ModelDefinition], ModelChange],
+        *,
+        force: bool = False,
+    ) -> Model: ...
+
+    async def delete(self, actor: str, name: str, *, force: bool = False) -> None: ...
+
+
 class Gateway(Protocol):
     database: Database
     billing_jobs: BillingJobs
     installation_id: str
-    models: list[str]
-    leasing_models: list[str]
-    offers: dict[str, ModelOffer]
-    aliases: Mapping[str, str]  # the served name of each
+
+    @property
+    def model_editor(self) -> ModelEditor: ...
+    @property
+    def models(self) -> list[str]: ...
+    @property
+    def leasing_models(self) -> list[str]: ...
+    @property
+    def offers(self) -> dict[str, ModelOffer]: ...
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """The served name of each."""
 
     @property
     def change(self) -> Callable[[str], AbstractAsyncContextManager[Transaction]]:

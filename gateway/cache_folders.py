@@ -42,11 +42,12 @@ class CacheFolders:
                 message = f"cannot keep a cache in {self._root}; choose another --cache-dir: {error}"
                 raise click.ClickException(message) from error
             self._claimed.add(folder)
+            stack.callback(self._claimed.discard, folder)
             return folder
 
     def keep_sweeping_others(self) -> None:
         """Deletes expired blocks in the folders of models that are no longer served."""
         while True:
-            for folder in set(self._root.glob("*-*")) - self._claimed:
+            for folder in set(self._root.glob("*-*")) - self._claimed.copy():
                 delete_expired(folder, wall_clock_ms() - _MARGIN_MS)
             time.sleep(_SWEEP_SECONDS)

@@ -3,8 +3,11 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
+from saltgate.billing.core.cipher import Cipher
+from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.outbox.alerts import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
+from saltgate.engine.config import EngineConfig
 from saltgate.gateway.telemetry.logs import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -22,13 +25,16 @@ class PoolConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GatewayConfig:
-    """The settings of `saltgate serve` that are not a model's."""
+    """The settings of `saltgate serve`, but for those of each fixed engine."""
 
     database_url: str = field(repr=False)
     data_dir: Path
     redis_url: str | None = field(default=None, repr=False)
     admin_key_hash: bytes | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)  # the served name of each
+    encryption_key: str | None = field(default=None, repr=False)
+    models: Mapping[str, ModelDefinition] = field(default_factory=dict, repr=False)  # the fixed ones
+    has_only_the_default: bool = False  # because no model was given
+    engine_defaults: EngineConfig = field(default_factory=lambda: EngineConfig(model=DEFAULT_MODEL))
     ray_address: str | None = None
     pools: Mapping[str, PoolConfig] = field(default_factory=dict)  # by served name, with Ray
     workers: int = 1
@@ -51,6 +57,11 @@ class GatewayConfig:
     restore_id: str = ""
     listen_ip: str = "127.0.0.1"
     listen_port: int = 0
+    engines_file: Path | None = None
+
+    @property
+    def cipher(self) -> Cipher:
+        return Cipher(self.data_dir, self.encryption_key)
 
     @property
     def max_connections(self) -> int:

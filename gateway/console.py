@@ -17,6 +17,7 @@ from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.gateway.admin import cache, documents, exports
 from saltgate.gateway.callers import check_standing
@@ -63,11 +64,24 @@ class _Gateway:
         self.billing_jobs = services.billing_jobs
         self.change = services.change
         self.installation_id = services.installation_id
-        self.models = list(services.backends)
-        self.offers = {name: backend.offer for name, backend in services.backends.items()}
-        self.aliases = services.config.aliases
-        self.leasing_models = list(services.leasing.retentions)
+        self.model_editor = services.model_editor
         self._services = services
+
+    @property
+    def models(self) -> list[str]:
+        return list(self._services.models.served)
+
+    @property
+    def leasing_models(self) -> list[str]:
+        return list(self._services.leasing.retentions)
+
+    @property
+    def offers(self) -> dict[str, ModelOffer]:
+        return {name: model.offer for name, model in self._services.models.served.items()}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return self._services.models.aliases
 
     def address_of(self, request: Request[Any, Any, Any]) -> tuple[str, str]:
         address = request.client.host if request.client else ""
@@ -133,5 +147,5 @@ class _Gateway:
         return respond(call, call.choices(), reply)
 
     def _model_health(self) -> Iterator[ModelHealth]:
-        for name, backend in self._services.backends.items():
-            yield ModelHealth(name, backend.is_ready, backend.description, backend.max_model_len)
+        for name, model in self._services.models.served.items():
+            yield ModelHealth(name, model.is_ready, model.description, model.max_model_len)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from saltgate.engine.ignored import Ignored
@@ -46,6 +47,10 @@ class Omissions:
             self._attempts += 1
             param = param[:_LONGEST_PARAM]
             self._named.setdefault((_INDEX.sub("", param), reason), Ignored(param, reason))
+
+    def keep_first(self, count: int) -> None:
+        """Forgets what was named later, for a member that did not serve the request after all."""
+        self._named = dict(islice(self._named.items(), count))
 
     def add_all(self, ignored: Iterable[Ignored]) -> None:
         for one in ignored:

@@ -26,17 +26,23 @@ from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.pool.discovery import ReplicaDiscovery
-from saltgate.gateway.backends.readiness import ModelReadiness
+from saltgate.gateway.backends.routing.directory import open_directory
+from saltgate.gateway.backends.routing.index import PrefixIndex
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.fairness.queues import THREADS, WorkQueues
 from saltgate.gateway.inference.admit import Admission
 from saltgate.gateway.inference.idempotency import Idempotency
-from saltgate.gateway.inference.models import ModelRegistry
 from saltgate.gateway.inference.pipeline import Pipeline
 from saltgate.gateway.inference.settle import Settlement
 from saltgate.gateway.jobs import start_all, stop_all
 from saltgate.gateway.leases.service import Leasing
 from saltgate.gateway.leases.store import LeaseStore
+from saltgate.gateway.models.editor import ModelEditor
+from saltgate.gateway.models.live import LiveModels
+from saltgate.gateway.models.readiness import ModelReadiness
+from saltgate.gateway.models.registry import ModelRegistry
+from saltgate.gateway.models.reporting import HealthReporter
+from saltgate.gateway.models.watchdog import MemberWatchdog
 from saltgate.gateway.telemetry import metrics
 from saltgate.gateway.telemetry.observation import Observer
 from saltgate.gateway.telemetry.tracing import Tracing
@@ -47,31 +53,34 @@ _LEAVE_SECONDS = 3
 _SWEEP_SECONDS = 60
 _PRUNE_SECONDS = 900
 _GAUGE_SECONDS = 0.5
+_ROUTING_BLOCK_TOKENS = 16
 
 _log = structlog.get_logger()
 
 
 class Services:
-    """The long-lived parts of one HTTP worker."""
+    """The long-lived parts of one HTTP worker. `engines` are those of the models in its settings, by name."""
 
     def __init__(
         self,
         config: GatewayConfig,
         installation_id: str,
-        backends: Mapping[str, Backend],
+        engines: Mapping[str, Backend],
         clock: Clock = system_clock,
     ) -> None:
         self.config = config
         self.installation_id = installation_id
-        self.backends = backends
-        self._readiness = ModelReadiness(backends)
         self.started_at = clock()
         self.is_draining = False
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
         self.catalog = Catalog(self.database, config.admin_key_hash, config.restore_id)
-        self.models = ModelRegistry(backends, config.aliases, self.catalog, clock)
+        self._live = LiveModels(config, engines, self.catalog, clock)
+        self.models = ModelRegistry(self._live, self.catalog, clock)
+        defaults = None if config.ray_address else config.engine_defaults
+        self.model_editor = ModelEditor(self.database, self.change, config.cipher, defaults)
+        self._readiness = ModelReadiness(self.models)
         self.billing_jobs = BillingJobs(self.database, self.catalog, config.alerts, config.stripe)
-        self.replicas = ReplicaDiscovery(self.database, backends)
+        self.replicas = ReplicaDiscovery(self.database, engines)
 
         folder = spool_folder(config.data_dir, installation_id)
         # Redis keeps the larger of two totals, so a restored database needs a fresh place in it.
@@ -88,12 +97,14 @@ class Services:
         self._tracing = Tracing(config.otlp_endpoint)
         self.tally = ActivityRecorder(self.database, self.worker_id)
         self._observer = Observer(self._tracing.tracer, self.tally)
-        self.leasing = Leasing(LeaseStore(self._link, self.catalog, clock), backends, self.catalog, config)
+        self.leasing = Leasing(LeaseStore(self._link, self.catalog, clock), self._live, self.catalog, config)
         self.queues = WorkQueues()
         self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
         self.settlement = Settlement(self._recorder, self.catalog, config.database_grace_seconds, clock)
+        self._directory = open_directory(config.redis_url, installation_id, "")
         self.inference = Pipeline(
             self.models,
+            PrefixIndex(self._directory, _ROUTING_BLOCK_TOKENS),
             Idempotency(self._limiter, self.catalog, self.database),
             Admission(
                 self.models, self.catalog, self._limiter, self.leasing, self.settlement.can_bill, clock
@@ -101,7 +112,6 @@ class Services:
             self.settlement,
             self._observer,
         )
-        self._connections: list[asyncio.Task[None]] = []
         self._jobs: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
 
@@ -121,10 +131,13 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-        self._connections = start_all(backend.run for backend in self.backends.values())
+        await self._live.open()
         self._jobs = start_all(
             [
                 self.catalog.follow,
+                self._live.follow,
+                MemberWatchdog(lambda: self._live.by_name.values()).run,
+                HealthReporter(self.models, self.database).run,
                 self.replicas.follow,
                 self._membership.keep_beating,
                 self._membership.keep_tending,
@@ -140,6 +153,7 @@ class Services:
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
         with suppress(TimeoutError):
             await asyncio.wait_for(self._link.has_joined.wait(), _START_SECONDS)
+        await self._live.settled()
         try:
             yield
         finally:
@@ -158,10 +172,11 @@ class Services:
             yield tx
         with suppress(StoreError):  # the change stands, and its answer may hold the only copy of a secret
             await self.catalog.refresh()
+        await self._live.settled()
         await self.replicas.refresh()
 
     async def _close(self) -> None:
-        await stop_all(self._connections)
+        await self._live.close()
         await self.inference.cancel_and_settle()
         await self.inference.grammar_trials.close()
         self._observer.flush()
@@ -180,6 +195,7 @@ class Services:
         self._spool.close(delete=has_left)  # otherwise the next worker here finds it, and tidies up
         self._membership.close()
         await self._link.store.close()
+        await self._directory.close()
         await self.database.close()
         await asyncio.to_thread(self._tracing.close)
 

@@ -59,7 +59,7 @@ async def save(tx: Transaction, model: StoredModel) -> None:
 
 async def note_loaded(tx: Transaction, name: str, spec: EngineSpec) -> None:
     await lock_installation(tx)
-    if (model := (await all_models(tx))[name]).definition:
+    if (model := (await all_models(tx))[name]).definition and model.loaded != spec:
         await save(tx, replace(model, loaded=spec))
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import hmac
 import time
+from collections.abc import Callable
 
 from saltgate.billing.accounts import credentials, repository
 from saltgate.billing.accounts.schemas import Caller, HashedKey, Tenant
@@ -32,6 +33,7 @@ class Catalog:
         self.prices = PriceBook()
         self.calendar = Calendar()
         self.models: dict[str, StoredModel] = {}
+        self.on_models_changed: Callable[[], None] = lambda: None
         self.cache_epochs: dict[str, int] = {}  # of the tenants that were ever purged
         self.database = database
         self._fixed_admin_hash = fixed_admin_hash
@@ -125,7 +127,9 @@ class Catalog:
             self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}
         for price in await prices_changed_since(tx, self._revision):
             self.prices.update(price)
-        self.models |= {one.name: one for one in await models_changed_since(tx, self._revision)}
+        if changed := await models_changed_since(tx, self._revision):
+            self.models |= {one.name: one for one in changed}
+            self.on_models_changed()
 
     def _opens(self, key: HashedKey, secret_hash: bytes) -> bool:
         if secret_hash == key.previous_secret_hash and key.previous_secret_expires_at:

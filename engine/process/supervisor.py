@@ -91,7 +91,7 @@ class EngineSupervisor:
         try:
             info = self._start()
         except BaseException:
-            self._stop()
+            self.stop()
             raise
         # By the time of a restart, the other models are loaded.
         self._launch = replace(self._launch, config=replace(self._launch.config, weight_bytes_to_come=0))
@@ -99,7 +99,7 @@ class EngineSupervisor:
         return info
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        self.stop()
 
     def _start(self) -> ModelInfo:
         with self._lock:
@@ -137,7 +137,8 @@ class EngineSupervisor:
             if not self._stopping.is_set():
                 _log.warning("engine died, restarting", model=model, status=process.end())
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """Any thread may call it. A load that is under way then fails."""
         with self._lock:
             self._stopping.set()
         if self._process:

@@ -110,7 +110,7 @@ async def quotas_of(services: Services, tenant: Tenant, models: Iterable[str]) -
     tenant = tenant.with_limits_in_force()
     for model in models:
         if retention := leasing.retentions.get(model):
-            leased, room = await leasing.store.leased(model, tenant), leasing.room_for(tenant, model)
+            leased, room = await leasing.store.leased(model, tenant), leasing.room_for(tenant, retention)
             used, block_size = room.used(leased), retention.info.block_size
             quotas.append(CacheQuota(model, leased.by_tenant_in_model, used, room.quota, block_size))
     return quotas

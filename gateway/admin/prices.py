@@ -37,9 +37,9 @@ async def create_price(
     async with services.change(actor) as tx:
         price = await service.create_price(tx, data)
         warnings = await warnings_for_prices(tx, [price])
-    if price.model not in services.backends:
+    if price.model not in services.models.served:
         _log.warning(
-            "price set for a model that is not served", model=price.model, served=list(services.backends)
+            "price set for a model that is not served", model=price.model, served=list(services.models.served)
         )
     return PriceWithWarnings(**asdict(price), warnings=warnings or UNSET)
 

@@ -15,6 +15,7 @@ from saltgate.gateway.admin import (
     exports,
     invoices,
     keys,
+    models,
     payments,
     plans,
     prices,
@@ -50,6 +51,7 @@ operator_router = Router(
     route_handlers=[
         tenants.router,
         keys.router,
+        models.router,
         prices.router,
         costs.router,
         usage.router,

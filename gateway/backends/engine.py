@@ -1,13 +1,13 @@
 """Our own engine as a backend: it renders prompts to tokens, and reads the tokens that come back."""
 
 import math
+import time
 from collections.abc import AsyncIterator
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from saltgate.billing.metering.schemas import Speculation
-from saltgate.billing.prices.offers import ModelOffer
 from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
 from saltgate.engine.messages import Event
@@ -34,6 +34,8 @@ MAX_ECHOED = 2**19
 MAX_ECHOED_WITH_CHOICES = 2**14
 """The same if `n` is over 1, since every choice has an echo and the prompt is billed once."""
 
+_CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
+
 
 class EngineClient(CacheRetention, Protocol):
     """A worker's way to an engine: `EngineLink` to one process, or `ReplicaPool` to several as if to one."""
@@ -47,16 +49,27 @@ class EngineClient(CacheRetention, Protocol):
 
 
 class EngineBackend:
-    offer = ModelOffer()
     passed_fields = ()
+    problem = "its engine is not running"
 
     def __init__(self, engine: EngineClient, tokenizer: Tokenizer) -> None:
         self.retention = self._engine = engine
         self._tokenizer = tokenizer
+        self._starting_until = time.monotonic() + _CONNECTING_SECONDS
 
     @property
     def is_ready(self) -> bool:
         return self._engine.is_ready
+
+    @property
+    def is_starting(self) -> bool:
+        if self.is_ready:
+            self._starting_until = 0
+        return time.monotonic() < self._starting_until
+
+    @property
+    def takes_jobs(self) -> bool:
+        return self.is_ready
 
     @property
     def max_model_len(self) -> int:
@@ -69,9 +82,8 @@ class EngineBackend:
     async def run(self) -> None:
         await self._engine.run()
 
-    def check_available(self) -> None:
-        if not self.is_ready:
-            raise ApiError(503, "model_unavailable", "The model's engine is not running; try again shortly.")
+    async def responds(self) -> bool:
+        return self.is_ready
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         return await requester.current().in_thread(lambda: self._render_all(prompts, sampling))

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol, cast
 from msgspec import Struct, field
 
 from saltgate.billing.metering.schemas import Speculation
-from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.core.preparation import Preparation
 from saltgate.engine.grammar.source import Grammar
@@ -17,6 +16,7 @@ from saltgate.engine.text.chat import Json
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.errors import ApiError
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, Prompt
 
@@ -88,6 +88,7 @@ class JobStarted(NamedTuple):
     """The model has taken the job. `reused_tokens` of the prompt were cached, if the model says so yet."""
 
     reused_tokens: int | None
+    upstream_id: str | None = None
 
 
 class JobOutput(NamedTuple):
@@ -111,6 +112,15 @@ class BackendUsage(Struct, frozen=True):
 JobEvent = JobStarted | JobOutput | BackendUsage
 
 
+class MemberError(ApiError):
+    """An upstream's failure or refusal. Only the operator is told its `cause`, which quotes no prompt."""
+
+    def __init__(self, told: ApiError, cause: str, upstream_id: str | None = None) -> None:
+        super().__init__(told.status, told.code, str(told), param=told.param, headers=told.headers)
+        self.cause = cause
+        self.upstream_id = upstream_id
+
+
 class CacheRetention(Protocol):
     """A backend's side of leases: it keeps the blocks that a job's `retention` names."""
 
@@ -126,14 +136,19 @@ class CacheRetention(Protocol):
 
 class Backend(Protocol):
     @property
-    def offer(self) -> ModelOffer: ...
-
-    @property
     def retention(self) -> CacheRetention | None:
         """A backend that has one sells leases, and renders prompts to token ids."""
 
     @property
     def is_ready(self) -> bool: ...
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether it is too new for anyone to know if it is ready."""
+
+    @property
+    def problem(self) -> str:
+        """Why it is not ready, for the operator."""
 
     @property
     def max_model_len(self) -> int | None: ...
@@ -146,8 +161,12 @@ class Backend(Protocol):
     def passed_fields(self) -> Collection[str]:
         """The fields that Saltgate lacks and that the model takes."""
 
-    def check_available(self) -> None:
-        """Raises `ApiError` if a job would certainly fail."""
+    @property
+    def takes_jobs(self) -> bool:
+        """False if a job would certainly fail."""
+
+    async def responds(self) -> bool:
+        """Asks whether it is there, to tell one that hangs from one that is busy."""
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         """Raises `InvalidRequestError` for what the model is known to refuse."""

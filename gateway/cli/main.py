@@ -9,6 +9,7 @@ from saltgate.gateway.cli.backups import backup, confirm_numbers, move, restore
 from saltgate.gateway.cli.bench import bench
 from saltgate.gateway.cli.billing import billing
 from saltgate.gateway.cli.cache import cache
+from saltgate.gateway.cli.catalog import models
 from saltgate.gateway.cli.costs import costs
 from saltgate.gateway.cli.demo import demo
 from saltgate.gateway.cli.doctor import doctor
@@ -48,6 +49,7 @@ class _Saltgate(click.Group):
         evaluate,
         tenants,
         keys,
+        models,
         prices,
         costs,
         plans,

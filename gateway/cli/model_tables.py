@@ -1,7 +1,7 @@
 """The `[models."name"]` tables of saltgate.toml, checked as the flags are, with their names and aliases."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,6 +9,7 @@ import click
 
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_label
+from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.engine.config import EngineConfig
 from saltgate.gateway.cli.settings import SECRETS, as_text, config_path, did_you_mean, in_file, known_settings
 from saltgate.gateway.config import PoolConfig
@@ -29,6 +30,7 @@ class ModelTable:
 
     model: str | None = None
     aliases: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
     memory_share: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -56,8 +58,8 @@ def _table(name: str, table: object) -> ModelTable:
     for spelling, value in table.items():
         if (key := spelling.replace("-", "_")) in values:
             raise click.ClickException(f"{place}: {key} is given twice")
-        if key == "aliases":
-            values[key] = checked_aliases(value, place)
+        if key in ("aliases", "fallbacks"):
+            values[key] = checked_names(value, place, key)
         elif key in types:
             values[key] = _converted(place, key, value, types[key])
         elif isinstance(value, dict):
@@ -70,9 +72,9 @@ def _table(name: str, table: object) -> ModelTable:
                 f"{place}: {key} is for the whole server; move it above the first table"
             )
         else:
-            hint = did_you_mean(key, [*types, "aliases"])
+            hint = did_you_mean(key, [*types, "aliases", "fallbacks"])
             raise click.ClickException(f"{place}: unknown setting {spelling!r}{hint}")
-    own = {key: values.pop(key) for key in ("model", "aliases", "memory_share") if key in values}
+    own = {key: values.pop(key) for key in ("model", "aliases", "fallbacks", "memory_share") if key in values}
     return ModelTable(**own, settings=values)
 
 
@@ -108,25 +110,28 @@ def checked_name(name: str, place: str) -> str:
     raise click.ClickException(f"{place}: write {name!r} as {checked_label(name, 'name')!r}")
 
 
-def checked_aliases(value: object, place: str) -> tuple[str, ...]:
-    aliases: list[Any] = value if isinstance(value, list) else [value]
-    if not all(isinstance(alias, str) and "," not in alias for alias in aliases):
+def checked_names(value: object, place: str, key: str) -> tuple[str, ...]:
+    names: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and "," not in name for name in names):
         raise click.ClickException(
-            f'{place}: aliases must be a list of names without commas, such as ["fast", "chat"], '
-            f"not {value!r}"
+            f'{place}: {key} must be a list of names without commas, such as ["fast", "chat"], not {value!r}'
         )
-    return tuple(checked_name(alias, f"{place}: aliases") for alias in aliases)
+    return tuple(checked_name(name, f"{place}: {key}") for name in names)
 
 
-def alias_targets(served: Collection[str], aliases: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The served name of each alias. Refuses an alias that is served itself, or is given twice."""
+def check_links(models: Mapping[str, ModelDefinition]) -> None:
+    """Refuses an alias that is served itself or is given twice, and a fallback that is no other model."""
+    for name, fallback in ((name, one) for name, model in models.items() for one in model.fallbacks):
+        if fallback == name or fallback not in models:
+            raise click.ClickException(
+                f"{place_of(name)}: fallbacks has {fallback!r}, which is no other model here"
+            )
     targets: dict[str, str] = {}
-    for name, alias in ((name, alias) for name, own in aliases.items() for alias in own):
-        place = f"{config_path()}, model {name!r}: aliases has {alias!r}"
-        if alias in served:
+    for name, alias in ((name, one) for name, model in models.items() for one in model.aliases):
+        place = f"{place_of(name)}: aliases has {alias!r}"
+        if alias in models:
             raise click.ClickException(f"{place}, which is a served name already")
         if alias in targets:
             twin = " twice" if targets[alias] == name else f", and so has the model {targets[alias]!r}"
             raise click.ClickException(place + twin)
         targets[alias] = name
-    return targets

@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
+from msgspec.structs import replace
 
+from saltgate.billing.models.schemas import EngineMember, ModelDefinition
 from saltgate.engine.checkpoints.checkpoint import without_revision
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.engine.errors import ModelError
-from saltgate.gateway.cli.model_tables import ModelTable, model_tables, place_of
+from saltgate.gateway.cli.model_tables import ModelTable, check_links, checked_name, model_tables, place_of
 from saltgate.gateway.cli.settings import config_path, in_file, setting
 from saltgate.gateway.config import DEFAULT_MODEL, PoolConfig
 
@@ -80,17 +82,50 @@ def engine_configs(
     for model, share in zip(models, _memory_shares(models, on_cluster=on_cluster), strict=True):
         settings = model.settings(shared)
         pools[model.name] = PoolConfig(**{one.name: settings.pop(one.name) for one in fields(PoolConfig)})
-        settings["weights_dir"] = settings["weights_dir"] or str(data_dir / "weights")
-        ram, disk = settings.pop("ram_cache_tokens"), settings.pop("disk_cache_tokens")
-        tiers = TierConfig(ram_tokens=ram, disk_tokens=disk)
         try:
-            configs[model.name] = EngineConfig(
-                model=model.source, tiers=tiers, memory_share=share, **settings
-            )
+            configs[model.name] = engine_config_of(model.source, settings, data_dir, memory_share=share)
         except ModelError as error:
             place = place_of(model.name) if model.table else f"model {model.name!r}"
             raise click.ClickException(f"{place}: {error}") from error
     return configs, pools
+
+
+def engine_config_of(source: str, settings: Mapping[str, Any], data_dir: Path, **more: Any) -> EngineConfig:
+    own = {key: value for key, value in settings.items() if key in EngineConfig.__struct_fields__}
+    own["weights_dir"] = own["weights_dir"] or str(data_dir / "weights")
+    tiers = TierConfig(ram_tokens=settings["ram_cache_tokens"], disk_tokens=settings["disk_cache_tokens"])
+    return EngineConfig(model=source, tiers=tiers, **own, **more)
+
+
+def engine_defaults(shared: Mapping[str, Any], data_dir: Path) -> EngineConfig:
+    """What the engine of a model in the database runs with, where its own settings are silent."""
+    speculative = None if shared["speculative"] == "draft" else shared["speculative"]
+    return engine_config_of(
+        DEFAULT_MODEL, {**shared, "draft_model": None, "speculative": speculative}, data_dir
+    )
+
+
+def fixed_models(
+    models: Sequence[ConfiguredModel],
+    engines: Mapping[str, EngineConfig],
+    upstreams: Mapping[str, ModelDefinition],
+) -> dict[str, ModelDefinition]:
+    """All the models of the settings. An engine and upstreams with one name are a pool, the engine first."""
+    fixed = {}
+    for one in models:
+        table, shared = one.table or ModelTable(), upstreams.get(one.name, ModelDefinition(one.name))
+        fixed[one.name] = replace(
+            shared,
+            source=one.source,
+            engine=EngineMember(max_requests=engines[one.name].max_num_seqs if shared.upstreams else None),
+            aliases=[*table.aliases, *shared.aliases],
+            fallbacks=[*table.fallbacks, *shared.fallbacks],
+        )
+    fixed |= {name: one for name, one in upstreams.items() if name not in fixed}
+    for name in fixed:
+        checked_name(name, "the served name")
+    check_links(fixed)
+    return fixed
 
 
 def _combined(

@@ -5,33 +5,38 @@ import re
 from dataclasses import asdict, fields
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.urls import checked_http_url
-from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
+from saltgate.engine.config import EngineConfig
+from saltgate.gateway.cli.engines import checked_pools, engine_settings, pool_settings
 from saltgate.gateway.cli.integrations import alert_config, stripe_config
-from saltgate.gateway.cli.model_tables import alias_targets, checked_name
-from saltgate.gateway.cli.models import ConfiguredModel, engine_configs, served_models
+from saltgate.gateway.cli.models import (
+    ConfiguredModel,
+    engine_configs,
+    engine_defaults,
+    fixed_models,
+    served_models,
+)
 from saltgate.gateway.cli.settings import (
     RECORD_DAYS,
     choice_of,
+    cipher_of,
     given_secret,
     resolve_database_url,
     setting,
     store_settings,
 )
-from saltgate.gateway.cli.upstreams import upstream_aliases, upstream_configs
+from saltgate.gateway.cli.upstreams import upstream_models
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig, PoolConfig
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.tls import Tls
 from saltgate.gateway.telemetry.logs import LogFormat
 
-if TYPE_CHECKING:
-    from saltgate.gateway.server.models import ModelConfig
-
+_NO_MODEL = "none"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _MOST_TOKENS = 10**12
 
@@ -40,8 +45,8 @@ _MOST_TOKENS = 10**12
 @setting(
     "--model",
     multiple=True,
-    help="A hub id or a folder. Repeatable.",
-    show_default=f"{DEFAULT_MODEL}, unless there are upstreams or tables of models",
+    help="A hub id or a folder. Repeatable. With none, only the other models are served.",
+    show_default=f"{DEFAULT_MODEL}, unless there are other models",
 )
 @setting(
     "--served-model-name",
@@ -49,7 +54,12 @@ _MOST_TOKENS = 10**12
     help="The name that tenants use, one for each model.",
     show_default="as given in --model",
 )
-@setting("--upstream", multiple=True, metavar="NAME=URL", help="An OpenAI-compatible server. Repeatable.")
+@setting(
+    "--upstream",
+    multiple=True,
+    metavar="NAME=URL",
+    help="An OpenAI-compatible server. Repeatable; with one name, they are a pool.",
+)
 @setting("--host", default="127.0.0.1", help="The address to listen on.")
 @setting("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
 @setting("--tls-cert", type=_FILE, help="A certificate with its chain, in PEM. With it, HTTPS is served.")
@@ -111,7 +121,7 @@ _MOST_TOKENS = 10**12
     help="auto is text on a terminal, and JSON otherwise.",
 )
 @setting("--otlp-endpoint", metavar="URL", help="An OTLP/HTTP collector for traces.", show_default="none")
-@setting("--alert-url", metavar="URL", help="Where billing alerts are posted.", show_default="none")
+@setting("--alert-url", metavar="URL", help="Where alerts are posted.", show_default="none")
 @setting("--stripe-url", metavar="URL", help="A proxy or stand-in for Stripe's API.", show_default="Stripe")
 @store_settings
 @setting(
@@ -151,6 +161,8 @@ def serve(host: str, port: int, **settings: Any) -> None:
 
     SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once.
     SALTGATE_STRIPE_KEY and SALTGATE_STRIPE_WEBHOOK_SECRET turn on Stripe. SALTGATE_ALERT_SECRET signs alerts.
+    SALTGATE_ENCRYPTION_KEY encrypts upstreams' keys in the database. Without it, a key in the data folder
+    does.
     """
     config, models, tls = checked_settings(**settings)
     try:
@@ -175,26 +187,23 @@ def checked_settings(
     stripe_url: str | None,
     trusted_proxy: tuple[str, ...],
     **settings: Any,
-) -> tuple[GatewayConfig, dict[str, "ModelConfig"], Tls | None]:
+) -> tuple[GatewayConfig, dict[str, EngineConfig], Tls | None]:
     """Turn the settings into configs, or refuse them. It starts nothing, since `doctor` calls it too."""
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     own["trusted_proxies"] = tuple(map(_proxy_network, trusted_proxy))
-    upstreams = upstream_configs(upstream)
-    models = served_models(model, served_model_name)
-    if not (models or upstreams):
-        models = [ConfiguredModel(DEFAULT_MODEL, DEFAULT_MODEL)]
+    upstreams, sources = upstream_models(upstream), [one for one in model if one != _NO_MODEL]
+    models = served_models(sources, served_model_name)
+    if not (model or models or upstreams):
+        models, own["has_only_the_default"] = [ConfiguredModel(DEFAULT_MODEL, DEFAULT_MODEL)], True
     if not models:
-        _refuse_engine_settings(settings | {"ray_address": own["ray_address"]})
+        _refuse_settings_of_fixed_engines(settings | {"ray_address": own["ray_address"]})
     engines, pools = engine_configs(models, settings, own["data_dir"], on_cluster=bool(own["ray_address"]))
     own["pools"] = checked_pools(own["ray_address"], pools)
-    if shared := engines.keys() & upstreams.keys():
-        raise click.UsageError(f"a model and an upstream are both called {min(shared)!r}")
-    names = [checked_name(name, "the served name") for name in (*engines, *upstreams)]
-    aliases = {one.name: one.table.aliases for one in models if one.table} | upstream_aliases()
-    own["aliases"] = alias_targets(names, aliases)
+    own["models"] = fixed_models(models, engines, upstreams)
+    own["engine_defaults"] = engine_defaults(settings, own["data_dir"])
     tls = _tls(tls_cert, tls_key)
-    return _gateway_config(own), {**engines, **upstreams}, tls
+    return _gateway_config(own), engines, tls
 
 
 def _proxy_network(text: str) -> IPv4Network | IPv6Network:
@@ -217,11 +226,12 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
     return tls
 
 
-def _refuse_engine_settings(settings: dict[str, Any]) -> None:
-    usual = {name: getattr(DEFAULTS, name, None) for name in settings} | asdict(PoolConfig())
-    if unused := [name for name, value in settings.items() if value != usual[name]]:
+def _refuse_settings_of_fixed_engines(settings: dict[str, Any]) -> None:
+    """The other settings of engines are also for those of the models in the database."""
+    usual = {"ray_address": None, "draft_model": None} | asdict(PoolConfig())
+    if unused := [name for name, value in usual.items() if settings[name] != value]:
         raise click.UsageError(
-            f"--{unused[0].replace('_', '-')} is for an engine, and only upstreams are served; add --model"
+            f"--{unused[0].replace('_', '-')} is for an engine in the settings; add --model"
         )
 
 
@@ -239,4 +249,5 @@ def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
         settings["otlp_endpoint"] = checked_http_url(settings["otlp_endpoint"], "--otlp-endpoint")
     settings["database_url"] = resolve_database_url(settings["database_url"], settings["data_dir"])
     admin_key = given_secret("admin_key")
+    settings["encryption_key"] = cipher_of(settings["data_dir"]).given
     return GatewayConfig(**settings, admin_key_hash=hash_secret(admin_key) if admin_key else None)

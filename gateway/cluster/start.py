@@ -22,8 +22,8 @@ from saltgate.engine.messages import ModelInfo
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.engine import EngineBackend
 from saltgate.gateway.backends.interface import Backend
-from saltgate.gateway.backends.pool.directory import MemoryDirectory, RedisDirectory
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
+from saltgate.gateway.backends.routing.directory import open_directory
 from saltgate.gateway.cache_folders import cache_root
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.cluster.reconciler_process import ReconcilerConfig, ReconcilerProcess
@@ -44,10 +44,9 @@ class RunningPool:
     key: bytes = field(repr=False)
 
     def open(self) -> Backend:
-        url, tokenizer = self.config.redis_url, Tokenizer(Checkpoint(self.folder))
-        directory = RedisDirectory(url, self.installation_id, self.name) if url else MemoryDirectory()
+        directory = open_directory(self.config.redis_url, self.installation_id, self.name)
         pool = ReplicaPool(self.name, self.config.pools[self.name], self.info, self.key, directory)
-        return EngineBackend(pool, tokenizer)
+        return EngineBackend(pool, Tokenizer(Checkpoint(self.folder)))
 
 
 def start_pools(

@@ -54,11 +54,11 @@ def _position(names: list[str], name: str, param: str) -> int:
 
 
 def _aliases(services: Services, name: str) -> list[str]:
-    return [alias for alias, served in services.config.aliases.items() if served == name]
+    return [alias for alias, served in services.models.aliases.items() if served == name]
 
 
 def _model(services: Services, request: TenantRequest, name: str) -> Json:
-    context, aliases = services.backends[name].max_model_len, _aliases(services, name)
+    context, aliases = services.models.served[name].max_model_len, _aliases(services, name)
     if is_from_anthropic_client(request.scope):
         return {
             "id": name,

@@ -1,6 +1,7 @@
 """Runs all the checks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import click
 
@@ -8,6 +9,7 @@ from saltgate.billing.core.errors import BillingError
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.doctor import database, host, models, remote
 from saltgate.gateway.doctor.findings import Check, Finding, Setup
+from saltgate.gateway.server.models import without_needless_default
 
 # Each check, with the subject that is reported if it raises an error.
 CHECKS: list[tuple[str, Check]] = [
@@ -25,6 +27,9 @@ CHECKS: list[tuple[str, Check]] = [
 
 
 def examine(setup: Setup) -> Iterator[Finding]:
+    if setup.is_migrated:
+        config, engines = without_needless_default(setup.config, dict(setup.engines))
+        setup = replace(setup, config=config, engines=engines)
     for subject, check in CHECKS:
         try:
             yield from check(setup)

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from saltgate import migrations
+from saltgate.billing.core.clock import system_clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.installation import installation_id
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.models.repository import all_models
+from saltgate.billing.models.schemas import ModelDefinition, StoredModel
+from saltgate.engine.config import EngineConfig
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.store import is_unmade, run_job
-
-if TYPE_CHECKING:
-    from saltgate.gateway.server.models import ModelConfig
 
 
 class Finding(NamedTuple):
@@ -31,7 +32,24 @@ class Setup:
     host: str
     port: int
     config: GatewayConfig
-    models: Mapping[str, "ModelConfig"]
+    engines: Mapping[str, EngineConfig]
+
+    @cached_property
+    def stored_models(self) -> dict[str, StoredModel]:
+        """Those in the database that this server would serve."""
+        stored = run_job(self.config.database_url, all_models) if self.is_migrated else {}
+        return {
+            name: one
+            for name, one in stored.items()
+            if one.definition
+            and not one.definition.is_retired(system_clock())
+            and name not in self.config.models
+        }
+
+    @property
+    def models(self) -> dict[str, ModelDefinition]:
+        stored = {name: one.definition for name, one in self.stored_models.items() if one.definition}
+        return {**self.config.models, **stored}
 
     @cached_property
     def stored(self) -> tuple[str, str] | None:

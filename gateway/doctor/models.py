@@ -17,27 +17,31 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.gateway.doctor.findings import Finding, Setup
-from saltgate.gateway.server.models import check_leases_hold
+from saltgate.gateway.models.engine_settings import engine_config
+from saltgate.gateway.server.models import check_all_leases_hold
 from saltgate.gateway.store import run_job
 
 
 def check_models(setup: Setup) -> Iterator[Finding]:
     plans: dict[str, ModelPlan] = {}
     runs_here = not setup.config.ray_address
-    for name, config in setup.models.items():
-        if isinstance(config, EngineConfig):
-            finding, plan = _find(f"model {name}", config.model, weights=runs_here)
-            yield finding
-            if config.draft_model and runs_here:
-                yield _find(f"draft model of {name}", config.draft_model, weights=True)[0]
-            if runs_here:
-                yield from _kernels(name, config, plan)
-            if plan:
-                yield from _fit(name, config, plan)
-                plans[name] = plan
+    stored = {
+        name: engine_config(spec, setup.config.engine_defaults)
+        for name in setup.stored_models
+        if (spec := setup.models[name].engine_spec)
+    }
+    for name, config in (configs := {**setup.engines, **stored}).items():
+        finding, plan = _find(f"model {name}", config.model, weights=runs_here)
+        yield finding
+        if config.draft_model and runs_here:
+            yield _find(f"draft model of {name}", config.draft_model, weights=True)[0]
+        if runs_here:
+            yield from _kernels(name, config, plan)
+        if plan:
+            yield from _fit(name, config, plan)
+            plans[name] = plan
     if setup.is_migrated:
-        found = {name: setup.models[name] for name in plans}
-        run_job(setup.config.database_url, partial(check_leases_hold, found, plans))
+        run_job(setup.config.database_url, partial(check_all_leases_hold, configs, plans))
 
 
 def check_prices(setup: Setup) -> list[Finding]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
@@ -11,6 +12,7 @@ from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
+from saltgate.gateway.models.sources import with_api_key
 from saltgate.gateway.store import run_job
 
 _PLACE = "doctor"
@@ -64,9 +66,18 @@ def check_ray(setup: Setup) -> Iterator[Finding]:
 
 
 def check_upstreams(setup: Setup) -> Iterator[Finding]:
-    for name, config in setup.models.items():
-        if isinstance(config, UpstreamConfig):
-            yield asyncio.run(_try_upstream(f"upstream {name}", config))
+    for name, model in setup.models.items():
+        tokens = setup.stored_models[name].api_keys if name in setup.stored_models else {}
+        for upstream in model.upstreams:
+            subject = (
+                f"upstream {upstream.name} of {name}" if len(model.upstreams) > 1 else f"upstream {name}"
+            )
+            try:
+                config = with_api_key(upstream, tokens.get(upstream.name), setup.config.cipher)
+            except ConflictError as error:
+                yield Finding("FAIL", subject, str(error))
+            else:
+                yield asyncio.run(_try_upstream(subject, config))
 
 
 async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
@@ -88,7 +99,7 @@ async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
                 "warn", subject, f"{config.url} answers, but lists no models; check that it is the base URL"
             )
         if not listing.has_the_model:
-            advice = f"set its `model` in saltgate.toml to one that it does, such as {listing.names[0]}"
+            advice = f"set its `model` to one that it does, such as {listing.names[0]}"
             return Finding("warn", subject, f"{config.url} does not list {config.model}; {advice}")
         try:
             profile = await Probe(client, ServerProfile.assumed(config, listing.kind), listing.context).run()

@@ -40,8 +40,8 @@ async def ready(services: InjectedServices, request: Request[Any, Any, Any]) -> 
     readiness = Readiness("ready" if services.is_ready else "unavailable")
     with suppress(ApiError):  # a probe gets its answer whatever key it sends
         require_operator(request.scope, services.catalog)
-        backends = services.backends.items()
-        readiness.models = {name: "ready" if one.is_ready else "down" for name, one in backends}
+        models = services.models.served.items()
+        readiness.models = {name: "ready" if one.is_ready else "down" for name, one in models}
     return Response(readiness, status_code=200 if readiness.status == "ready" else 503)
 
 

@@ -2,133 +2,29 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.ids import new_id
-from saltgate.billing.metering.schemas import Attempt
-from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.workers.catalog import Catalog
-from saltgate.engine.grammar.source import Grammar
-from saltgate.engine.text.chat import Json
 from saltgate.gateway.admission.reservation import Reservation
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.admission.terms import RequestTerms
-from saltgate.gateway.backends.control import JobControl
-from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, JobOutput, JobStarted, Rendered
 from saltgate.gateway.callers import check_standing
-from saltgate.gateway.errors import ApiError, database_unavailable
+from saltgate.gateway.errors import database_unavailable
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.inference import tiers
 from saltgate.gateway.inference.funding import Funding
 from saltgate.gateway.inference.idempotency import IdempotencyClaim
-from saltgate.gateway.inference.models import ModelRegistry
-from saltgate.gateway.inference.reply import Reply
+from saltgate.gateway.inference.permit import Permit
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.leases.charge import BilledPrompt
-from saltgate.gateway.leases.claim import LeaseClaim
 from saltgate.gateway.leases.service import Leasing
-
-
-@dataclass
-class Permit:
-    """An admitted request: its terms, what it holds, and what its jobs have done.
-
-    `funding` has its hold on money, rates and slots. `leases` has a claim for each prompt, or none if the
-    model sells no leases. `usages` are by the job's number, and `error` is that of the first job to fail.
-    `prompt_tokens` are those of the started jobs by class, or `None` if an upstream tells only at the end.
-    """
-
-    terms: RequestTerms
-    request: InferenceRequest
-    prompts: list[Rendered]
-    salt: bytes
-    funding: Funding
-    leases: list[LeaseClaim]
-    control: JobControl
-    usages: dict[int, BackendUsage] = field(default_factory=dict)
-    error: ApiError | None = None
-    prompt_tokens: Tokens | None = field(default_factory=Tokens)
-    requested_model: str | None = None
-    attempts: list[Attempt] = field(default_factory=list)
-    _started_count: int = 0
-
-    @property
-    def have_all_started(self) -> bool:
-        return self._started_count == len(self.prompts)
-
-    def jobs(self, grammar: Grammar | None, passed_fields: Json, trace_headers: dict[str, str]) -> list[Job]:
-        terms, buys_leases = self.terms, bool(self.request.caching.first_lease_param(self.request.prompts))
-        scheduling = tiers.scheduling_of(terms.caller.tenant, terms.tier, buys_leases=buys_leases)
-        return [
-            Job(
-                request_id=terms.request_id,
-                number=number,
-                rendered=prompt,
-                sampling=self.request.sampling,
-                salt=self.salt,
-                control=self.control,
-                affordable_tokens=self.funding.affordable_tokens,
-                trace_headers=trace_headers,
-                grammar=grammar.source if grammar else None,
-                passed_fields=passed_fields,
-                omissions=self.request.omissions,
-                fits_context=self.request.fits_context,
-                scheduling=scheduling,
-                tier=terms.tier,
-            )
-            for number, prompt in enumerate(self.prompts)
-        ]
-
-    def new_reply(self, *, keeps_outputs: bool) -> Reply:
-        terms = self.terms
-        return Reply(
-            terms.request_id,
-            terms.price.model,
-            terms.admitted_at,
-            self.request.choice_count,
-            tier=terms.tier,
-            rates=self.funding.hold.rates,
-            control=self.control,
-            outputs=[] if keeps_outputs else None,
-            omissions=self.request.omissions,
-        )
-
-    async def with_leases(self, job: Job) -> Job:
-        """The job with the blocks that the engine is to keep, once no other request is writing those."""
-        if not self.leases:
-            return job
-        retention = await self.control.unless_aborted(lambda: self.leases[job.number].acquire(job.id))
-        return replace(job, retention=retention)
-
-    def bill(self, number: int, usage: BackendUsage) -> BilledPrompt:
-        return self.leases[number].bill(usage) if self.leases else BilledPrompt.as_reported(usage)
-
-    def account_for(self, job: Job, event: JobEvent | ApiError) -> None:
-        lease = self.leases[job.number] if self.leases else None
-        match event:
-            case JobOutput() if lease:
-                lease.prompt_computed()
-            case JobStarted(reused):
-                self._started_count += 1
-                if reused is None or self.prompt_tokens is None:
-                    self.prompt_tokens = None
-                    return
-                fresh = job.rendered.tokens - reused
-                own = lease.prompt_started(reused) if lease else Tokens(fresh, reused)
-                self.prompt_tokens += own
-                if self.have_all_started:
-                    self.funding.hold.count_prompt(self.prompt_tokens.rate_limited)
-            case BackendUsage():
-                self.usages[job.number] = event
-            case ApiError():
-                self.error = self.error or event
-                self.control.abort()
-        if lease and isinstance(event, BackendUsage | ApiError):
-            lease.release()  # others that wait to write its prefix need not wait for the settlement too
+from saltgate.gateway.models.model import ServedModel
+from saltgate.gateway.models.registry import ModelRegistry
+from saltgate.gateway.models.target import Target
 
 
 @dataclass(frozen=True)
@@ -145,23 +41,19 @@ class Admission:
         self,
         caller: Caller,
         request: InferenceRequest,
-        prompts: list[Rendered],
+        target: Target,
         claim: IdempotencyClaim | None,
     ) -> AsyncIterator[Permit]:
         """Takes all that the request needs, or raises and keeps nothing."""
-        backend = self.models.backends[request.model]
-        backend.check_available()
-        terms = self._terms(caller, request, claim)
+        terms = self._terms(caller, request, target.model, claim)
         salt = self.catalog.cache_salt(terms.caller.tenant, request.caching.salt, request.caching.key)
-        reservation, permit = await self._reserve(terms, request, prompts), None
+        reservation, permit = await self._reserve(terms, request, target), None
         try:
             terms = replace(terms, tier="reserved") if reservation else terms
-            leases = await self.leasing.claims(terms, request.caching, request.prompts, prompts, salt)
-            funding = await Funding.secure(self.limiter, terms, request, backend, prompts, leases, salt)
+            leases = await self.leasing.claims(terms, request.caching, request.prompts, target, salt)
+            funding = await Funding.secure(self.limiter, terms, request, target, leases, salt)
             funding.hold.reservation = reservation
-            permit = Permit(
-                terms, request, prompts, salt, funding, leases, JobControl(funding.first_allowance)
-            )
+            permit = Permit(terms, request, target, salt, funding, leases)
             requester.current().exempt()  # its time is paid for from here on
             yield permit
         finally:
@@ -173,8 +65,21 @@ class Admission:
                     lease.release()
                 await permit.funding.hold.release()
 
+    async def move(self, permit: Permit, request: InferenceRequest, target: Target) -> None:
+        """Takes a request on to another member, or to another model at that one's price. It counts once.
+
+        Raises `ApiError`, and changes nothing, if the tenant's money or limits do not allow that.
+        """
+        terms = permit.terms
+        if target.model.name != terms.price.model:
+            price = self.models.price_at(terms.admitted_at, terms.caller, target.model, request.paid_tier)
+            terms = replace(terms, price=price)
+        leases = await self.leasing.claims(terms, request.caching, request.prompts, target, permit.salt)
+        funding = await permit.funding.moved(terms, request, target, leases)
+        permit.begin_again(terms, request, target, funding, leases)
+
     def _terms(
-        self, caller: Caller, request: InferenceRequest, claim: IdempotencyClaim | None
+        self, caller: Caller, request: InferenceRequest, model: ServedModel, claim: IdempotencyClaim | None
     ) -> RequestTerms:
         # Its key may have ended, or its limits changed, while the request waited for its turns.
         caller, now = self.catalog.latest(caller), self.clock()
@@ -182,22 +87,21 @@ class Admission:
         self.models.check_allowed(caller, request.model)
         if not self.can_bill():
             raise database_unavailable()
-        tier = "default" if request.tier == "auto" else request.tier
-        price = self.models.price_at(now, caller, request.model, tier)
+        price = self.models.price_at(now, caller, model, request.paid_tier)
         request_id = claim.request_id if claim else new_id("req", now)
-        return RequestTerms(request_id, request.route, caller, price, now, tier)
+        return RequestTerms(request_id, request.route, caller, price, now, request.paid_tier)
 
     async def _reserve(
-        self, terms: RequestTerms, request: InferenceRequest, prompts: list[Rendered]
+        self, terms: RequestTerms, request: InferenceRequest, target: Target
     ) -> Reservation | None:
         """Takes reserved tokens for the longest possible reply, since its tier cannot change halfway."""
-        sampling, context = request.sampling, self.models.backends[request.model].max_model_len
+        sampling, context = request.sampling, target.member.backend.max_model_len
         if request.tier not in tiers.MAY_BE_RESERVED or not (
             (most := sampling.max_tokens) is not None or context
         ):
             return None
         tokens = sum(
             one.tokens + sampling.n * (max((context or 0) - one.tokens, 1) if most is None else most)
-            for one in prompts
+            for one in target.prompts
         )
         return await self.limiter.reserve(terms.request_id, terms.caller, tokens)

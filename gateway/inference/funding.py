@@ -13,10 +13,10 @@ from saltgate.gateway.admission.hold import ActiveHold, Demand
 from saltgate.gateway.admission.refusals import OutOfMoneyError, TokenRateError
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.admission.terms import RequestTerms
-from saltgate.gateway.backends.interface import Backend, Rendered
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.leases.claim import LeaseClaim
+from saltgate.gateway.leases.service import Claim
+from saltgate.gateway.models.target import Target
 
 STEP = 256
 """Tokens by which an allowance grows, so that one request never locks up a whole balance."""
@@ -29,6 +29,12 @@ class _Quote(Struct, frozen=True):
     prompt_cost: Amount
     ended_tokens: int
     open_choices: int
+
+    @classmethod
+    def of(cls, terms: RequestTerms, request: InferenceRequest, target: Target, leases: list[Claim]) -> Self:
+        rates = terms.price.rates(terms.tier)
+        dearest = [one.dearest for one in leases] or [Tokens(uncached=one.tokens) for one in target.prompts]
+        return cls(rates, Amount.sum(map(rates.most_for, dearest)), 0, request.choice_count)
 
     def cost(self, tokens: int) -> Amount:
         return self.prompt_cost + self.rates.charge("output", self.ended_tokens + self.open_choices * tokens)
@@ -57,20 +63,15 @@ class Funding(Struct, frozen=True):
         limiter: Limiter,
         terms: RequestTerms,
         request: InferenceRequest,
-        backend: Backend,
-        prompts: list[Rendered],
-        leases: list[LeaseClaim],
+        target: Target,
+        leases: list[Claim],
         salt: bytes,
     ) -> Self:
         """Takes the hold, or raises `ApiError`. Where a refusal would not apply to less, it asks for less."""
         admit = partial(limiter.admit, terms.request_id, terms.caller, terms.admitted_at)
-        rates, max_tokens = terms.price.rates(terms.tier), request.sampling.max_tokens
-        prompt_tokens = sum(prompt.tokens for prompt in prompts)
-        dearest = [lease.prompt.dearest for lease in leases] or [Tokens(uncached=prompt_tokens)]
-        quote = _Quote(rates, Amount.sum(map(rates.most_for, dearest)), 0, request.choice_count)
-        is_open_ended = max_tokens is None
-        paid_for = 0 if request.caching.prewarm else STEP if max_tokens is None else max_tokens
-        held_tokens = needed_tokens = prompt_tokens
+        quote, paid_for = _Quote.of(terms, request, target, leases), _first_held_tokens(request)
+        is_open_ended = request.sampling.max_tokens is None
+        held_tokens = needed_tokens = sum(prompt.tokens for prompt in target.prompts)
         has_probed = False
         while True:
             demand = Demand(
@@ -92,11 +93,29 @@ class Funding(Struct, frozen=True):
                 if has_probed:
                     raise
                 has_probed = True
-                held_tokens, needed_tokens = await _without_cache_reads(backend, prompts, leases, salt)
-        allowance = Allowance(min(paid_for, STEP), final=paid_for <= (1 if is_open_ended else STEP))
-        room = hold.room if is_open_ended and rates.rate("output") else None
+                held_tokens, needed_tokens = await _without_cache_reads(target, leases, salt)
+        return cls._of(hold, request, quote, paid_for)
+
+    async def moved(
+        self, terms: RequestTerms, request: InferenceRequest, target: Target, leases: list[Claim]
+    ) -> Self:
+        """The same hold, sized for another member or model. Raises `ApiError` if it cannot be."""
+        quote, paid_for = _Quote.of(terms, request, target, leases), _first_held_tokens(request)
+        while True:
+            try:
+                await self.hold.move_to(terms.price.model, quote.cost(paid_for))
+                return self._of(self.hold, request, quote, paid_for)
+            except OutOfMoneyError as refusal:
+                if not (request.sampling.max_tokens is None and (paid_for := quote.affordable(refusal.room))):
+                    raise
+
+    @classmethod
+    def _of(cls, hold: ActiveHold, request: InferenceRequest, quote: _Quote, paid_for: int) -> Self:
+        max_tokens = request.sampling.max_tokens
+        allowance = Allowance(min(paid_for, STEP), final=paid_for <= (1 if max_tokens is None else STEP))
+        room = hold.room if max_tokens is None and quote.rates.rate("output") else None
         affordable = None if room is None else quote.affordable(room)
-        return cls(hold, allowance, max_tokens, affordable, rates, quote.prompt_cost)
+        return cls(hold, allowance, max_tokens, affordable, quote.rates, quote.prompt_cost)
 
     async def extend(self, tokens: int, ended_tokens: int, open_choices: int) -> int:
         """How many tokens each open choice may have after `tokens`: up to a step more."""
@@ -114,13 +133,16 @@ class Funding(Struct, frozen=True):
         return tokens
 
 
-async def _without_cache_reads(
-    backend: Backend, prompts: list[Rendered], leases: list[LeaseClaim], salt: bytes
-) -> tuple[int, int]:
+def _first_held_tokens(request: InferenceRequest) -> int:
+    max_tokens = request.sampling.max_tokens
+    return 0 if request.caching.prewarm else STEP if max_tokens is None else max_tokens
+
+
+async def _without_cache_reads(target: Target, leases: list[Claim], salt: bytes) -> tuple[int, int]:
     """The prompts' tokens that will not be read from the cache: at the most, and most likely."""
     held = needed = 0
-    for index, prompt in enumerate(prompts):
-        cached = await backend.cached_tokens(prompt, salt)
+    for index, prompt in enumerate(target.prompts):
+        cached = await target.member.backend.cached_tokens(prompt, salt)
         if leases:
             cached = await leases[index].expected_reads(cached)
         held += prompt.tokens - cached

@@ -1,24 +1,43 @@
-"""Renders a request's prompts, and fits them and the reply into the context where the request allows that."""
+"""Renders a request for a member, and fits it into the model's context where the request allows that."""
 
 from msgspec.structs import replace
 
 from saltgate.gateway.backends.interface import Backend, Rendered
+from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.inference.truncation import truncated
+from saltgate.gateway.models.member import Member
+from saltgate.gateway.models.model import ServedModel
+from saltgate.gateway.models.target import Target
 
 
-async def render(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:
-    """Returns the request as it is to run, and its rendered prompts."""
-    context = backend.max_model_len
+async def render(
+    request: InferenceRequest, model: ServedModel, member: Member, trials: GrammarTrials
+) -> tuple[InferenceRequest, Target]:
+    """Returns the request as it is to run there, and its rendered prompts."""
+    first = (model.engine or member).backend
+    if request.model != model.name:
+        request = replace(request, model=model.name)
     if request.may_truncate:
-        request = await truncated(request, backend)
-    sampling = request.sampling
-    if request.fits_context and sampling.max_tokens and context:
-        [prompt] = prompts = await backend.render(request.prompts, replace(sampling, max_tokens=None))
-        room = context - prompt.tokens
-        if prompt.estimate is None and max(sampling.min_tokens, 1) <= room < sampling.max_tokens:
-            request = replace(request, sampling=replace(sampling, max_tokens=room))
-    else:
-        prompts = await backend.render(request.prompts, sampling)
+        request = await truncated(request, first, model.max_model_len)
+    request, prompts = await _fitted(request, first)
+    for_the_engine = prompts if model.engine else None
+    if member.backend is not first:
+        request, prompts = await _fitted(request, member.backend)
     request.omissions.add_all(prompts[0].ignored)
+    passed_fields = request.omissions.fields_to_pass(member.backend.passed_fields)
+    if grammar := await trials.choose(prompts[0].grammars):
+        request.omissions.add_all(grammar.ignored)
+    return request, Target(model, member, prompts, for_the_engine, passed_fields, grammar)
+
+
+async def _fitted(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:
+    """The request with a `max_tokens` that there is room for, if it allows that, and its rendered prompts."""
+    sampling, context = request.sampling, backend.max_model_len
+    if not (request.fits_context and sampling.max_tokens and context):
+        return request, await backend.render(request.prompts, sampling)
+    [prompt] = prompts = await backend.render(request.prompts, replace(sampling, max_tokens=None))
+    room = context - prompt.tokens
+    if prompt.estimate is None and max(sampling.min_tokens, 1) <= room < sampling.max_tokens:
+        request = replace(request, sampling=replace(sampling, max_tokens=room))
     return request, prompts

@@ -55,7 +55,8 @@ class Reply:
         self.prompt_tokens: Tokens | None = None
         self.finish_reasons: list[str] = []
         self.context: int | None = None  # the model's, in tokens
-        self.is_withdrawn = False
+        self.is_cancelled = self.is_withdrawn = False
+        self._collected: list[Output] | None = None  # by a reader that shows nothing before the end
         self.caught_up = asyncio.Event()
         self._unread: deque[Output | Settled | ApiError | None] = deque()
         self._last_output: Output | None = None
@@ -69,6 +70,16 @@ class Reply:
         """Whether every choice has come to its end."""
         return self._last_output is not None
 
+    @property
+    def has_started(self) -> bool:
+        return self._started.is_set()
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether its client is still there, and has seen nothing of it."""
+        is_unseen = self._collected is not None or not self.has_started
+        return is_unseen and not self.is_cancelled
+
     def id_with(self, prefix: str) -> str:
         """Its id, for a dialect whose clients expect their own prefix."""
         return f"{prefix}_{self.id.partition('_')[2]}"
@@ -78,6 +89,17 @@ class Reply:
     def start(self, prompt_tokens: Tokens | None) -> None:
         self.prompt_tokens = prompt_tokens
         self._started.set()
+
+    def restart(self, model: str, control: JobControl, rates: Sequence[RateStatus]) -> None:
+        """Drops all that it has, so that another member can fill it."""
+        self.model, self.control, self.rates = model, control, rates
+        self.prompt_tokens = self._last_output = None
+        for kept in (self._unread, self.finish_reasons, self.outputs, self._collected):
+            if kept:
+                kept.clear()
+        self._started.clear()
+        if self.is_cancelled:
+            control.abort()
 
     def put(self, output: Output) -> None:
         if self.outputs is not None:
@@ -92,7 +114,7 @@ class Reply:
     def end(self, ending: UsageRecord | ApiError) -> None:
         if isinstance(ending, ApiError):
             ending.request_id, ending.rates = self.id, self.rates
-            ending.is_early = not self._started.is_set()
+            ending.is_early = not self.has_started
             self._early_error = ending if ending.is_early else None
             self._add(ending)
         else:
@@ -109,12 +131,13 @@ class Reply:
 
     def cancel(self) -> None:
         """Stops the generation. What was done until then is billed."""
+        self.is_cancelled = True
         self.control.abort()
 
     def withdraw(self) -> None:
         """Stops the generation as if through our fault, so that it costs nothing."""
         self.is_withdrawn = True
-        self.control.abort()
+        self.cancel()
 
     async def wait_until_started(self, patience: float | None = None) -> bool:
         """Whether the model took every prompt within `patience` seconds. Raises `ApiError` if it refused."""
@@ -133,7 +156,7 @@ class Reply:
         tick = self._tick_after(tick_seconds)
         try:
             while True:
-                if not self._unread:
+                while not self._unread:
                     self.caught_up.set()
                     self._changed.clear()
                     await self._changed.wait()
@@ -152,7 +175,7 @@ class Reply:
         """The whole reply, with one output for each choice."""
         if self._whole:
             return self._whole
-        outputs = []
+        outputs = self._collected = list[Output]()
         async for event in self.events():
             if event:
                 outputs.append(event if isinstance(event, Output) else event.last_output)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.tiers import WantedTier
@@ -28,6 +29,11 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     may_truncate: bool = False
     tier: WantedTier = "auto"
     omissions: Omissions = field(default_factory=Omissions)
+
+    @property
+    def paid_tier(self) -> Tier:
+        """The tier that it pays for, unless a reservation covers it."""
+        return "default" if self.tier == "auto" else self.tier
 
     @property
     def choice_count(self) -> int:

@@ -17,8 +17,8 @@ from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import BackendUsage
 from saltgate.gateway.errors import ApiError, database_unavailable
-from saltgate.gateway.inference.admit import Permit
 from saltgate.gateway.inference.idempotency import IdempotencyClaim
+from saltgate.gateway.inference.permit import Permit
 from saltgate.gateway.inference.reply import Reply
 from saltgate.gateway.leases.charge import BilledPrompt
 

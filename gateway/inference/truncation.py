@@ -12,13 +12,13 @@ from saltgate.gateway.prompts import Conversation, PartPosition
 _MOST_KEPT_FOR_THE_REPLY = 4096  # tokens, if it has no limit of its own
 
 
-async def truncated(request: InferenceRequest, backend: Backend) -> InferenceRequest:
+async def truncated(request: InferenceRequest, backend: Backend, context: int | None) -> InferenceRequest:
     """The request with room for its reply. Its system messages, its last question and its last turn stay.
 
     Turns go in steps of up to a third of those that fit, so that the next few requests begin as this one
     does.
     """
-    [conversation], sampling, context = request.prompts, request.sampling, backend.max_model_len
+    [conversation], sampling = request.prompts, request.sampling
     assert isinstance(conversation, Conversation)
     if context is None:
         request.omissions.add("truncation", "The model's context is not known here.")

@@ -27,6 +27,10 @@ class LeaseClaim:
         self._hold_id = ""
         self._has_started = self._is_computed = False
 
+    @property
+    def dearest(self) -> Tokens:
+        return self.prompt.dearest
+
     async def expected_reads(self, reused: int) -> int:
         """The tokens that would be billed as reads now, if the engine reused so many."""
         return self.prompt.tokens_with(await self._store.find(self.prompt.prefix), reused).cache_read
@@ -38,9 +42,9 @@ class LeaseClaim:
         self._charge = CacheCharge(prompt.with_branch(coverage), plan, coverage, self._store.now())
         return self._charge.retention
 
-    def prompt_started(self, reused: int) -> Tokens:
+    def prompt_started(self, reused: int | None) -> Tokens:
         """Renews the leases that it reads. Returns its tokens by class, which are now fixed."""
-        self._has_started, prompt = True, self.prompt
+        self._has_started, prompt, reused = True, self.prompt, reused or 0
         self._grant(self._charge.renewal)
         if (lost := self._charge.lost_tokens(reused)) and not self._store.was_purged(prompt.prefix):
             metrics.count(metrics.lost_tokens, prompt.prefix.model, by=lost)

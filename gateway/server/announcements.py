@@ -43,6 +43,10 @@ def announce_created(created: Created) -> None:
         )
     for model in created.unpriced_models:
         click.echo(f"Warning: {model} is off sale until `saltgate prices create` gives it a price", err=True)
+    for model in created.dropped_models:
+        click.echo(f"Note: {model} was in the settings of the last start, and is not served now", err=True)
+    for model in created.overridden_models:
+        click.echo(f"Warning: {model} is served as the settings have it, not as the database does", err=True)
     if created.admin_key or created.demo_key:
         click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
     if created.admin_key:

@@ -1,41 +1,44 @@
 """What a new installation needs before it can serve. Each thing is made only if it is missing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from saltgate.billing.accounts import keys, repository
-from saltgate.billing.accounts.aliases import replace_aliases
 from saltgate.billing.accounts.schemas import NewKey, NewTenant
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
+from saltgate.billing.models.repository import all_models
+from saltgate.billing.models.schemas import ModelDefinition
+from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.operations import tenants
-from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.repository import was_ever_priced
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.service import create_starter_price
 from saltgate.billing.users.schemas import PasswordLink
 from saltgate.billing.users.service import invite_first_owner
-from saltgate.gateway.server.models import ServedModel, Upstream
 
 
 @dataclass
 class Created:
     starter_prices: list[Price]
     unpriced_models: list[str]
+    dropped_models: list[str]
+    overridden_models: list[str] = field(default_factory=list)
     admin_key: str | None = None
     demo_key: str | None = None
     owner_link: PasswordLink | None = None
 
 
 async def provision(
-    tx: Transaction, models: Mapping[str, ServedModel], aliases: Mapping[str, str], *, admin_key_given: bool
+    tx: Transaction, models: Mapping[str, ModelDefinition], *, admin_key_given: bool
 ) -> Created:
     await next_revision(tx)  # for its lock: of servers that start together, only one finds things missing
-    await replace_aliases(tx, aliases)  # first, as a model may now have a name that was an alias
-    created = Created([], [])
+    # First, as a model may now have a name that was an alias.
+    created = Created([], [], await record_fixed_models(tx, models))
+    stored = await all_models(tx)
+    created.overridden_models = [name for name in models if stored[name].definition]
     for name, model in models.items():
-        offer = model.config.offer if isinstance(model, Upstream) else ModelOffer()
-        if price := await create_starter_price(tx, name, offer):
+        if price := await create_starter_price(tx, name, model.offer):
             created.starter_prices.append(price)
         elif not await was_ever_priced(tx, name):
             created.unpriced_models.append(name)

@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,14 +25,23 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.installation import installation_id, is_demo, restore_id
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR
 from saltgate.billing.metering.spool import spool_folder
+from saltgate.billing.models.repository import definitions
 from saltgate.billing.operations.shadowed import shadowed_by_aliases
 from saltgate.engine.devices import machine
 from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.cache_folders import CacheFolders, cache_root
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
+from saltgate.gateway.server.engine_manager import EngineManager
 from saltgate.gateway.server.first_start import provision
-from saltgate.gateway.server.models import ModelConfig, ServedModel, start_models
+from saltgate.gateway.server.models import (
+    EngineConfigs,
+    FixedEngine,
+    check_upstreams,
+    start_engines,
+    without_needless_default,
+)
 from saltgate.gateway.server.stopping import SupervisingServer
 from saltgate.gateway.store import migrate, run_job
 from saltgate.gateway.telemetry import metrics
@@ -49,7 +58,7 @@ _MOST_HEADER_BYTES = 32 * 1024
 _HTTP2_BUFFER_BYTES = 64 * 1024  # Granian takes in so much of a connection's bodies before anyone has asked
 
 
-def serve(address: Address, config: GatewayConfig, model_configs: dict[str, ModelConfig]) -> None:
+def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs) -> None:
     """Migrate, prepare each served model, and answer until a signal says to stop."""
     configure_logging(config.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until Granian takes over, so that we clean up
@@ -58,6 +67,7 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     installation = run_job(config.database_url, installation_id)
     restored = run_job(config.database_url, restore_id)
     config = replace(config, restore_id=restored, listen_ip=address.ip, listen_port=address.port)
+    config, engine_configs = without_needless_default(config, engine_configs)
     if (config.stripe or config.alerts) and run_job(config.database_url, is_demo):
         message = "this is the demo's synthetic data; serve it without Stripe and --alert-url"
         raise click.ClickException(message)
@@ -67,22 +77,26 @@ def serve(address: Address, config: GatewayConfig, model_configs: dict[str, Mode
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-", dir=_IN_MEMORY)))
-        models = start_models(stack, config, installation, model_configs, private)
+        config = replace(config, engines_file=private / "engines.json")
+        caches = CacheFolders(cache_root(config, installation))
+        check_upstreams(config.models)
+        engines = start_engines(stack, config, installation, engine_configs, private, caches)
+        stack.enter_context(EngineManager(config, private, caches))
+        threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers, and for scrapes
         if config.metrics_port:
             stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
         # After the models, so that a start which fails does not use up the one showing of the keys.
-        first_start = partial(
-            provision, models=models, aliases=config.aliases, admin_key_given=bool(config.admin_key_hash)
-        )
+        first_start = partial(provision, models=config.models, admin_key_given=bool(config.admin_key_hash))
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
-        shadowed = run_job(config.database_url, partial(shadowed_by_aliases, aliases=config.aliases))
-        announce_aliases(config.aliases, shadowed)
+        aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
+        announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
         announce_created(created)
-        announcer = partial(announce_when_ready, address, next(iter(models)), created)
+        names = [*config.models, *run_job(config.database_url, definitions)]
+        announcer = partial(announce_when_ready, address, names[0] if names else "MODEL", created)
         threading.Thread(target=announcer, daemon=True).start()
         machine.give_back_freed_memory()
-        _run_http(address, config, partial(_load_app, config, installation, models))
+        _run_http(address, config, partial(_load_app, config, installation, engines))
 
 
 def _check_spool_folder(folder: Path) -> None:
@@ -94,10 +108,10 @@ def _check_spool_folder(folder: Path) -> None:
         raise click.ClickException(message) from error
 
 
-def _load_app(config: GatewayConfig, installation: str, models: dict[str, ServedModel]) -> "Litestar":
+def _load_app(config: GatewayConfig, installation: str, engines: Mapping[str, FixedEngine]) -> "Litestar":
     from saltgate.gateway.server.worker import load_app  # only in a worker: the app takes much memory
 
-    return load_app(config, installation, models)
+    return load_app(config, installation, engines)
 
 
 def _run_http(address: Address, config: GatewayConfig, load: partial["Litestar"]) -> None:

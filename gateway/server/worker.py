@@ -6,23 +6,24 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Mapping
 
 from litestar import Litestar
 
 from saltgate.engine.devices import machine
 from saltgate.gateway.app import create_app
 from saltgate.gateway.config import GatewayConfig
-from saltgate.gateway.server.models import ServedModel
+from saltgate.gateway.server.models import FixedEngine
 from saltgate.gateway.server.stopping import WorkerDrain
 from saltgate.gateway.services import Services
 from saltgate.gateway.telemetry.logs import configure_logging
 
 
-def load_app(config: GatewayConfig, installation_id: str, models: dict[str, ServedModel]) -> Litestar:
+def load_app(config: GatewayConfig, installation_id: str, engines: Mapping[str, FixedEngine]) -> Litestar:
     configure_logging(config.log_format)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # requests are spread over threads already
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    services = Services(config, installation_id, {name: model.open() for name, model in models.items()})
+    services = Services(config, installation_id, {name: one.open() for name, one in engines.items()})
     app = create_app(services)
     app.on_startup.append(WorkerDrain(services).take_over_signals)
     gc.freeze()  # or each full collection would walk all that was imported

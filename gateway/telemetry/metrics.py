@@ -75,6 +75,14 @@ model_ready = Gauge(
     registry=_registry,
     multiprocess_mode="livemin",
 )
+member_up = Gauge(
+    "saltgate_member_up",
+    "0 while any worker finds a member of a model down or has ejected it, and otherwise 1.",
+    ("model", "member"),
+    registry=_registry,
+    multiprocess_mode="livemin",
+)
+retries = _counter("saltgate_retries", "Requests begun again after a member failed them.", "model", "member")
 replicas = Gauge(
     "saltgate_replicas",
     "Replicas on Ray, as this gateway sees them.",

@@ -120,6 +120,15 @@ class Observation:
         if phase not in self._began:
             self._began[phase] = time.time_ns()
 
+    def begin_again(self) -> None:
+        """Forgets the phases at a member that failed. Their time counts as time in the queue."""
+        self._began.pop("prefill", None)
+        self._began.pop("decode", None)
+
+    @property
+    def elapsed_ms(self) -> float:
+        return (time.time_ns() - self._began["admission"]) // 1000 / 1000
+
     def timings(self, longest: int) -> Timings:
         """The times of a request that is settling. `longest` is the tokens in its longest choice."""
         arrived = self._began["admission"]

@@ -42,7 +42,9 @@ def serve(run, config, monkeypatch):
         config.write_text(content)
         result = run(f"serve --port 0 {flags}", **env)
         assert result.exit_code == 0, result.output
-        return SimpleNamespace(aliases=arguments[1].aliases, models=arguments[2], notes=result.stderr)
+        fixed = arguments[1].models
+        aliases = {alias: name for name, one in fixed.items() for alias in one.aliases}
+        return SimpleNamespace(fixed=fixed, aliases=aliases, models=arguments[2], notes=result.stderr)
 
     return started
 
@@ -50,7 +52,7 @@ def serve(run, config, monkeypatch):
 def test_each_table_is_a_model_with_its_own_settings_and_share(serve):
     started = serve(TWO + '[models.third]\n[upstreams.up]\nurl = "http://127.0.0.1:1"\naliases = "big"')
     assert started.aliases == {"fast": "llama-3.2", "gpt-4o": "llama-3.2", "big": "up"}
-    assert started.models.pop("up").model == "up"
+    assert [one.model for one in started.fixed["up"].upstreams] == ["up"]
     assert {
         name: (one.model, one.threads, one.max_num_seqs, one.tiers.disk_tokens, round(one.memory_share, 6))
         for name, one in started.models.items()

@@ -57,12 +57,10 @@ class ScriptedBackend:
     """It sells no leases, and its prompts are token ids."""
 
     is_ready, max_model_len, retention, passed_fields = True, None, None, ()
+    takes_jobs, is_starting, description = True, False, "a script"
 
     def __init__(self):
         self.jobs = {}
-
-    def check_available(self):
-        pass
 
     async def render(self, prompts, sampling):
         return [Rendered(prompt, len(prompt)) for prompt in prompts]

@@ -8,8 +8,13 @@ from functools import partial
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.ledger.service import add_credit
+from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.services import Services
+
+
+def fixed(names):
+    return {name: ModelDefinition(name, "scripted") for name in names}
 
 
 class Cluster:
@@ -18,13 +23,16 @@ class Cluster:
         self._stack, self._folder, self._backends, self._settings = stack, folder, backends, settings
 
     async def start(self, host, *, shared=True):
+        backends = self._backends()
         config = GatewayConfig(
+            models=fixed(backends),
             database_url=self.books.url,
             redis_url=self.redis.url if shared else None,
             data_dir=self._folder / host,
             **self._settings,
         )
-        worker = Services(config, "test", self._backends(), lambda: self.books.now)
+        worker = Services(config, "test", backends, lambda: self.books.now)
+        worker.backends = backends
         await self._stack.enter_async_context(worker.running())
         self.workers.append(worker)
         await eventually(lambda: all(one.is_ready for one in self.workers))

@@ -15,10 +15,10 @@ _FOLLOW_SECONDS = 0.4
 class ReplicaDiscovery:
     """Tells a worker's pools who their replicas are. While the database is down, the last list stands."""
 
-    def __init__(self, database: Database, backends: Mapping[str, Backend]) -> None:
+    def __init__(self, database: Database, engines: Mapping[str, Backend]) -> None:
         self._database = database
-        engines = {name: backend.retention for name, backend in backends.items()}
-        self._pools = {name: one for name, one in engines.items() if isinstance(one, ReplicaPool)}
+        clients = {name: backend.retention for name, backend in engines.items()}
+        self._pools = {name: one for name, one in clients.items() if isinstance(one, ReplicaPool)}
         self._replicas: list[Replica] = []
         self._reading = asyncio.Lock()  # so that an older list never follows a newer one
 

@@ -9,20 +9,18 @@ from typing import Literal, NamedTuple
 
 from saltgate.billing.caching.classes import reusable_tokens
 from saltgate.billing.pools.schemas import Replica, ReplicaRole
-from saltgate.engine.cache.tiers import wall_clock_ms
 from saltgate.engine.distributed import handshake
 from saltgate.engine.messages import Endpoint, Generate, ModelInfo, Peer, RetainedRange
 from saltgate.gateway.backends.link import EngineLink, Streams
-from saltgate.gateway.backends.pool.directory import Directory
-from saltgate.gateway.backends.pool.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
-from saltgate.gateway.backends.pool.routing import CachedPrefix, ReplicaRouter
+from saltgate.gateway.backends.routing.directory import Directory
+from saltgate.gateway.backends.routing.index import PrefixIndex
+from saltgate.gateway.backends.routing.router import CachedPrefix, Router
 from saltgate.gateway.config import PoolConfig
 from saltgate.gateway.jobs import start_all
 
 Condition = Literal["ready", "draining", "down"]
 
 _CONNECT_SECONDS = 2
-_BEST_EFFORT_MS = 15 * 60_000
 _MOST_PROBED = 3
 
 
@@ -66,9 +64,8 @@ class Members:
         self.config = config
         self.by_id: dict[str, Member] = {}
         self._block_size = block_size
-        self._directory = directory
-        self._router = ReplicaRouter()
-        self._tasks: set[asyncio.Task[None]] = set()  # the event loop alone would not keep them alive
+        self._index = PrefixIndex(directory, block_size)
+        self._router = Router()
 
     def connected(self) -> list[Member]:
         return [one for one in self.by_id.values() if one.link.is_ready]
@@ -93,32 +90,13 @@ class Members:
         self, prompt: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
     ) -> dict[int, CachedPrefix]:
         """The longest prefix of `prompt` that each replica is known to have, by the replica's number."""
-        ends = {len(prompt) - 1, *(min(keep.stop, len(prompt)) for keep in keeps)}
-        offsets = {offset for end in ends for offset in offsets_before(end, self._block_size, SOUGHT)}
-        if not (keys := prefix_keys(prompt, salt, offsets)):
-            return {}
-        found = zip(keys.items(), await self._directory.holders(list(keys.values())), strict=True)
-        cached, unseen = {}, sum({1 << one.replica.number for one in self.connected()})
-        for (offset, key), holders in reversed(list(found)):
-            while new := holders & unseen:
-                cached[number := new.bit_length() - 1] = CachedPrefix(offset, key)
-                unseen ^= 1 << number
-        return cached
+        numbers = [one.replica.number for one in self.connected()]
+        return await self._index.look_up(numbers, prompt, salt, keeps)
 
     def note(
         self, member: Member, tokens: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
     ) -> None:
-        """Tells the directory that the replica has these tokens, for a while or until their leases end."""
-        ends = [(len(tokens) - 1, wall_clock_ms() + _BEST_EFFORT_MS)]
-        ends += [(min(keep.stop, len(tokens)), keep.until_ms) for keep in keeps]
-        deadlines = {
-            offset: until_ms
-            for end, until_ms in sorted(ends, key=lambda pair: pair[1])
-            for offset in offsets_before(end, self._block_size, STORED)
-        }
-        if keys := {key: deadlines[offset] for offset, key in prefix_keys(tokens, salt, deadlines).items()}:
-            self._tasks.add(task := asyncio.create_task(self._directory.note(member.replica.number, keys)))
-            task.add_done_callback(self._tasks.discard)
+        self._index.note(member.replica.number, tokens, salt, keeps)
 
     def likely_holders(self, cached: Mapping[int, CachedPrefix], more_than: int = 0) -> list[Member]:
         most = max((one.tokens for one in cached.values()), default=0)

@@ -18,9 +18,9 @@ from saltgate.engine.messages import (
     TransferOutcome,
 )
 from saltgate.gateway.backends.control import JobControl
-from saltgate.gateway.backends.pool.directory import Directory
 from saltgate.gateway.backends.pool.members import Condition, Member, Members
 from saltgate.gateway.backends.pool.routed_request import RoutedRequest
+from saltgate.gateway.backends.routing.directory import Directory
 from saltgate.gateway.config import PoolConfig
 from saltgate.gateway.jobs import stop_all
 from saltgate.gateway.telemetry import metrics

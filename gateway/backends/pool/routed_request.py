@@ -19,7 +19,7 @@ from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.link import Lost
 from saltgate.gateway.backends.pool.members import Member, Members, PrefixSource
-from saltgate.gateway.backends.pool.routing import CachedPrefix
+from saltgate.gateway.backends.routing.router import CachedPrefix
 from saltgate.gateway.telemetry import metrics
 
 

@@ -1,5 +1,6 @@
 """A server with OpenAI's API as a backend."""
 
+import time
 from collections.abc import AsyncIterator, Collection
 from functools import partial
 
@@ -10,17 +11,17 @@ from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.errors import ContextLengthError
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, Rendered
+from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, MemberError, Rendered
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.backends.upstream.call import UpstreamCall
-from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHABLE, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
-from saltgate.gateway.backends.upstream.wire import UpstreamError
+from saltgate.gateway.backends.upstream.wire import UpstreamError, printable
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
@@ -34,7 +35,6 @@ class UpstreamBackend:
     retention = None  # nothing can make it keep a prefix
 
     def __init__(self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | None) -> None:
-        self.offer = config.offer
         self._name = name
         self._config = config
         self._tokenizer = tokenizer
@@ -45,6 +45,14 @@ class UpstreamBackend:
     @property
     def is_ready(self) -> bool:
         return self._is_running and self._monitor.is_up
+
+    @property
+    def is_starting(self) -> bool:
+        return self._monitor.is_starting
+
+    @property
+    def problem(self) -> str:
+        return self._monitor.problem or "the server is stopping"
 
     @property
     def max_model_len(self) -> int | None:
@@ -58,10 +66,13 @@ class UpstreamBackend:
     def description(self) -> str:
         return f"an upstream: {self._monitor.profile.description}"
 
-    def check_available(self) -> None:
+    @property
+    def takes_jobs(self) -> bool:
         # One that seems down refuses nobody: a busy upstream may be slow to list its models, and still serve.
-        if not self._is_running:
-            raise ApiError(503, "model_unavailable", "The server is stopping.")
+        return self._is_running
+
+    async def responds(self) -> bool:
+        return await self._monitor.responds()
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         profile = await self._monitor.best_profile()
@@ -110,11 +121,12 @@ class UpstreamBackend:
                 async for event in call.events(
                     partial(self._client.send, request.path, headers, request.body())
                 ):
+                    self._monitor.heard_at = time.monotonic()
                     yield self._billable(event, job, profile) if isinstance(event, BackendUsage) else event
                 return
             except EXCHANGE_ERRORS as error:
                 if call.has_started or not (isinstance(error, RefusalError) and request.gives_way_to(error)):
-                    raise self._failure(error, job, is_early=not call.has_output) from None
+                    raise self._failure(error, job, call) from None
 
     async def run(self) -> None:
         async with self._client:
@@ -136,22 +148,27 @@ class UpstreamBackend:
             usage = replace(usage, output_tokens=max(usage.output_tokens - job.sampling.n, 0))
         return own_usage(usage, job, profile) if usage.reused_tokens else usage
 
-    def _failure(self, error: Exception, job: Job, *, is_early: bool) -> ApiError:
+    def _failure(self, error: Exception, job: Job, call: UpstreamCall) -> ApiError:
         """What the tenant is told. The operator's log gets the cause, unless the fault is the request's."""
         if not self._is_running:
             return model_failed("The server is stopping.")
-        refusal = error if isinstance(error, RefusalError) else None
-        if refusal and self._config.api_key:
-            refusal.words = refusal.words.replace(self._config.api_key, "…")
-        told = refusal.for_the_tenant() if refusal and is_early else None
-        if told is None or told.status != 400:
+        cause, said, told = cause_of(error), None, None
+        if isinstance(error, UNREACHABLE):
+            self._monitor.note_down(cause)
+        if isinstance(error, RefusalError):
+            if self._config.api_key:
+                error.words = error.words.replace(self._config.api_key, "…")
             prompt = job.rendered.prompt
             texts = prompt.chat.texts() if isinstance(prompt, Conversation) else [str(prompt)]
-            said = refusal and refusal.for_the_log([*texts, job.salt.hex()])
+            said = error.for_the_log([*texts, job.salt.hex()])
+            told = None if call.has_output else error.for_the_tenant()
+        if told is None or told.status != 400:
+            member = self._config.name
             _log.error(
-                "upstream failed", id=job.request_id, model=self._name, cause=cause_of(error), said=said
+                "upstream failed", id=job.request_id, model=self._name, member=member, cause=cause, said=said
             )
-        return told or ApiError(502, "upstream_failed", "The model failed. This request costs nothing.")
+        told = told or ApiError(502, "upstream_failed", "The model failed. This request costs nothing.")
+        return MemberError(told, printable(f"{cause}: {said}") if said else cause, call.upstream_id)
 
     def _count(self, prompt: Prompt, tokenizer: Tokenizer) -> Rendered:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:

@@ -45,6 +45,7 @@ class UpstreamCall:
 
     def __init__(self, job: Job, request: UpstreamRequest) -> None:
         self.has_started = False
+        self.upstream_id: str | None = None
         self._job = job
         self._control = job.control
         self._max_tokens = request.max_tokens
@@ -80,12 +81,15 @@ class UpstreamCall:
         try:
             response = await self._control.unless_aborted(send)
             if response.status != 200:
+                self._note_id(response.headers.get("x-request-id") or response.headers.get("request-id"))
                 body = await self._control.unless_aborted(partial(whole_body, response))
                 raise RefusalError.of_answer(response.status, body, response.headers)
             has_more = True
             while has_more and (self._open or not self._was_cut):
                 piece, has_more = await self._read(response), not response.content.at_eof()
                 read = self._reader.feed(piece, is_last=not has_more)
+                if read and not self.upstream_id:
+                    self._note_id(read[0].id)
                 chunks = deque(
                     wire.with_text_joined(read) if self._is_bounded and not self._own_stops else read
                 )
@@ -93,7 +97,7 @@ class UpstreamCall:
                     allowance, may_go_on = self._control.allowance, self._take_allowed(chunks)
                     if (self._unsent or self._last) and not self.has_started:
                         self.has_started = True
-                        yield JobStarted(None)
+                        yield JobStarted(None, self.upstream_id)
                     while self._unsent:
                         yield self._unsent.pop(0)
                     if may_go_on:
@@ -112,10 +116,14 @@ class UpstreamCall:
         if self._last:
             self._send_last(*self._last)
             if not self.has_started:
-                yield JobStarted(None)
+                yield JobStarted(None, self.upstream_id)
         for output in self._unsent:
             yield output
         yield self._counter.usage(aborted=bool(self._open))
+
+    def _note_id(self, given: object) -> None:
+        if given and isinstance(given, str):
+            self.upstream_id = wire.printable(given)
 
     async def _read(self, response: ClientResponse) -> bytes:
         """The next bytes. A reply that is complete waits a while for its usage, even after an abort."""

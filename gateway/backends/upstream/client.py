@@ -25,6 +25,8 @@ EXCHANGE_ERRORS = (
     TimeoutError,
 )
 
+UNREACHABLE = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
+
 _SILENCE_SECONDS = 600
 _CONNECT_SECONDS = 10
 _MOST_HEADER_BYTES = 64 * 1024

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from saltgate.billing.models.upstreams import KindName, UpstreamConfig
 from saltgate.gateway.backends.upstream import wire
-from saltgate.gateway.backends.upstream.client import UpstreamClient
+from saltgate.gateway.backends.upstream.client import UpstreamClient, whole_body
 from saltgate.gateway.backends.upstream.kinds import KINDS, ServerKind
 
 PROBE_HEADERS = {"x-saltgate-probe": "1"}
@@ -30,12 +30,14 @@ class Listing(NamedTuple):
     kind: ServerKind
     context: int | None
     problem: str | None
+    status: int
 
 
 async def list_models(client: UpstreamClient, config: UpstreamConfig) -> Listing:
     """Raises one of `EXCHANGE_ERRORS` if the server does not answer. It need not list any model."""
     async with asyncio.timeout(_PATIENCE_SECONDS):
-        body = await (answer := await client.send("/models", PROBE_HEADERS)).read()
+        async with await client.send("/models", PROBE_HEADERS) as answer:
+            body = await whole_body(answer)
     problem = None
     if answer.status in (401, 403):
         problem = f"it answered with status {answer.status}; check its api_key"
@@ -46,7 +48,7 @@ async def list_models(client: UpstreamClient, config: UpstreamConfig) -> Listing
     answers_to_any_name = kind.name == "llama.cpp" and len(models) == 1
     own = [model for model in models if model.id == config.model or answers_to_any_name]
     context = config.max_model_len or (own[0].context if own else None)
-    return Listing([model.id for model in models], bool(own), kind, context, problem)
+    return Listing([model.id for model in models], bool(own), kind, context, problem, answer.status)
 
 
 def _kind_of(models: list[wire.ListedModel], headers: Mapping[str, str]) -> KindName:

@@ -1,21 +1,25 @@
 """Watches one upstream: whether it is up, and what server it is."""
 
 import asyncio
+import time
+from collections import deque
 from contextlib import suppress
 
 import structlog
 
 from saltgate.billing.core.outage import Outage
 from saltgate.billing.models.upstreams import UpstreamConfig
-from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of, hang_up
 from saltgate.gateway.backends.upstream.kinds import KINDS
-from saltgate.gateway.backends.upstream.listing import Listing, list_models
+from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS, Listing, list_models
 from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 
 _LISTING_SECONDS = 2.0
 _PROBE_AGAIN_SECONDS = 30
 _MOST_WAIT_SECONDS = 20
+_LEAST_PATIENCE_SECONDS = 1.0
+_TIMES_SLOWER = 3
 
 _log = structlog.get_logger()
 
@@ -24,12 +28,16 @@ class UpstreamMonitor:
     """Lists the server's models every few seconds, and probes it whenever it may be another server."""
 
     def __init__(self, name: str, config: UpstreamConfig, client: UpstreamClient) -> None:
-        self.is_up = False
+        self.problem: str | None = None
+        self.heard_at = 0.0  # when a job last got anything from it
         self.context = config.max_model_len
         self.profile = ServerProfile.assumed(config, KINDS[config.kind or "other"])
         self._name = name
         self._config = config
         self._client = client
+        self._outage = Outage(f"the upstream {config.name} of {name}")
+        self._has_answered = False
+        self._listing_times = deque([0.0], maxlen=8)
         self._listing: Listing | None = None
         self._probing: asyncio.Task[None] | None = None
         self._is_known = asyncio.Event()  # as well as it will be for now
@@ -41,26 +49,61 @@ class UpstreamMonitor:
                 await asyncio.wait_for(self._is_known.wait(), _MOST_WAIT_SECONDS)
         return self.profile
 
+    @property
+    def is_up(self) -> bool:
+        return self._has_answered and self.problem is None
+
+    @property
+    def is_starting(self) -> bool:
+        return self.problem is None and not self._is_known.is_set()
+
+    def note_down(self, cause: str) -> None:
+        """It is down until it next lists its models."""
+        self.problem = cause
+        self._outage.begin(cause)
+
+    async def responds(self) -> bool:
+        """Whether it sends anything within several times what listing its models usually takes."""
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(
+                max(_LEAST_PATIENCE_SECONDS, _TIMES_SLOWER * max(self._listing_times))
+            ):
+                hang_up(await self._client.send("/models", PROBE_HEADERS))
+        except EXCHANGE_ERRORS as error:
+            if self.heard_at < began:
+                self.note_down(cause_of(error))
+                return False
+        return True
+
     async def run(self) -> None:
-        outage = Outage(f"the upstream {self._name}")
         try:
             while True:
-                try:
-                    problem = self._note(await list_models(self._client, self._config))
-                except EXCHANGE_ERRORS as error:
-                    problem = cause_of(error)
-                    self._is_known.set()
-                    if not isinstance(error, TimeoutError):  # which is how a busy server answers
-                        self._listing = None
-                if problem:
-                    outage.begin(problem)
-                else:
-                    outage.end()
-                self.is_up = not outage
-                await asyncio.sleep(_LISTING_SECONDS)
+                await self._check()
+                await asyncio.sleep(_LISTING_SECONDS / 2 if self.problem else _LISTING_SECONDS)
         finally:
             if self._probing:
                 self._probing.cancel()
+
+    async def _check(self) -> None:
+        began = time.monotonic()
+        try:
+            problem = self._note(await list_models(self._client, self._config))
+            if self.is_up or not self._has_answered:  # or the length of a freeze would count
+                self._listing_times.append(time.monotonic() - began)
+        except EXCHANGE_ERRORS as error:
+            problem = cause_of(error)
+            self._is_known.set()
+            if not isinstance(error, TimeoutError):  # which is how a busy server answers
+                self._listing = None
+            elif self.heard_at > began:
+                problem = None
+        self._has_answered = True
+        if problem:
+            self.note_down(problem)
+        else:
+            self.problem = None
+            self._outage.end()
 
     def _note(self, listing: Listing) -> str | None:
         """Returns the listing's problem. One that has any is probed only once, since it tells nothing new."""
@@ -71,7 +114,7 @@ class UpstreamMonitor:
         # Only a warning, since some servers answer to any name.
         if listing.names and not listing.has_the_model and (not before or before.names != listing.names):
             _log.warning(
-                "the upstream does not list its model; set `model` in saltgate.toml to one that it lists",
+                "the upstream does not list its model; set its `model` to one that it lists",
                 upstream=self._name,
                 model=self._config.model,
                 listed=listing.names[:20],

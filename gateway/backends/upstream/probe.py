@@ -75,7 +75,8 @@ class Probe:
             return replace(self._profile, cache=kind.cache)
         if kind.has_slots:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                properties = await (await self._client.send("/props", PROBE_HEADERS)).read()
+                async with await self._client.send("/props", PROBE_HEADERS) as answer:
+                    properties = await whole_body(answer)
             self._profile = replace(self._profile, slots=wire.read_slot_count(properties))
         await self._find_refusals()
         if self._profile.cache != "unknown" or config.cache_isolation:

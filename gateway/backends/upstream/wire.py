@@ -172,6 +172,7 @@ class Chunk(Struct):
 
     choices: list[ChunkChoice] | None = None
     usage: ReportedUsage | None = None
+    id: Any = None
     timings: Timings | None = None
     x_groq: GroqFields | None = None
     error: Any = None
@@ -270,6 +271,12 @@ def _only_text_of(chunk: Chunk) -> ChunkContent | None:
     delta = choices[0].delta
     is_text = delta and isinstance(delta.content, str) and delta == ChunkContent(delta.content)
     return delta if is_text and choices[0] == ChunkChoice(0, delta) else None
+
+
+def printable(text: str) -> str:
+    """An upstream's own text, fit to be stored and shown."""
+    text = text[:400]
+    return text if text.isprintable() else "".join(one if one.isprintable() else " " for one in text)
 
 
 def read_models(body: bytes) -> list[ListedModel] | None:

@@ -26,7 +26,7 @@ _Result = Callable[[list[MeteredUsage]], Json]
 @get("/usage/completions", opt=documented(CompletionsQuery))
 async def get_organization_usage(services: InjectedServices, request: TenantRequest) -> Json:
     """Tokens and requests, in buckets of time."""
-    query, aliases = CompletionsQuery.parse(request.query_params.multi_items()), services.config.aliases
+    query, aliases = CompletionsQuery.parse(request.query_params.multi_items()), services.models.aliases
     # The alias stays in the filter, as a model may once have been served under that name.
     served = [aliases[name] for name in query.models if name in aliases]
     query = msgspec.structs.replace(query, models=[*query.models, *served])

@@ -65,7 +65,7 @@ async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> Asy
     ended: list[Output] = []
 
     def chunk(*own: Json, **more: Json) -> bytes:
-        return data_event(envelope | {"choices": own, **more})
+        return data_event(envelope | {"model": reply.model, "choices": own, **more})  # it may be a fallback
 
     if not await reply.wait_until_started(KEEP_ALIVE_SECONDS):
         yield KEEP_ALIVE

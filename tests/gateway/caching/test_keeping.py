@@ -12,7 +12,8 @@ from harness.programs import wait_for
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.gateway.cache_folders import CacheFolders
-from saltgate.gateway.server.models import prepare_model
+from saltgate.gateway.models.engines import RunningEngine
+from saltgate.gateway.server.models import new_supervisor
 from tests.support.backends import begin
 from tests.support.server import MODEL, Tenant, serve_tiny
 
@@ -114,7 +115,8 @@ def engine(tiny_model, tmp_path_factory):
     config = EngineConfig(model=str(tiny_model), threads=1, tiers=TierConfig(disk_tokens=10_000))
     with ExitStack() as stack:
         caches = CacheFolders(folder)
-        yield prepare_model(stack, "m", config, folder / "socket", caches)
+        supervisor, model = new_supervisor(stack, "m", config, folder / "socket", caches)
+        yield RunningEngine(model, str(folder / "socket"), stack.enter_context(supervisor))
 
 
 async def test_one_tick_after_expiry_it_is_a_write_again(new_cluster, engine):

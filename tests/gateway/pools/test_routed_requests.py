@@ -27,8 +27,8 @@ from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.engine import EngineBackend
 from saltgate.gateway.backends.interface import Job, JobOutput, JobStarted, Rendered
-from saltgate.gateway.backends.pool.directory import MemoryDirectory
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
+from saltgate.gateway.backends.routing.directory import MemoryDirectory
 from saltgate.gateway.config import PoolConfig
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.leases.charge import BilledPrompt

@@ -6,9 +6,9 @@ import redis
 
 from harness.programs import free_port
 from saltgate.engine.cache.tiers import wall_clock_ms
-from saltgate.gateway.backends.pool.directory import MemoryDirectory, RedisDirectory
-from saltgate.gateway.backends.pool.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
-from saltgate.gateway.backends.pool.routing import CachedPrefix, ReplicaRouter
+from saltgate.gateway.backends.routing.directory import MemoryDirectory, RedisDirectory
+from saltgate.gateway.backends.routing.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
+from saltgate.gateway.backends.routing.router import CachedPrefix, Router
 
 
 def test_keys_miss_little_of_a_shared_prefix():
@@ -33,15 +33,15 @@ def test_keys_are_of_the_salt_and_the_prefix_alone():
 
 def test_a_holder_keeps_a_request_until_it_is_much_busier_and_longer_for_more_tokens():
     def chosen(tokens, load):
-        return ReplicaRouter().choose({0: load, 1: 0}, {0: CachedPrefix(tokens, b"key")})
+        return Router().choose({0: load, 1: 0}, {0: CachedPrefix(tokens, b"key")})
 
     assert [chosen(256, 5), chosen(256, 8), chosen(16_384, 30), chosen(16_384, 40)] == [0, 1, 0, 1]
 
 
 def test_a_lone_conversation_stays_and_a_prefix_that_all_begin_with_spreads():
-    router, idle = ReplicaRouter(), dict.fromkeys(range(4), 0)
+    router, idle = Router(), dict.fromkeys(range(4), 0)
     assert {router.choose(idle, {2: CachedPrefix(100 * turn, bytes([turn]))}) for turn in range(1, 50)} == {2}
-    router, held, taken = ReplicaRouter(), {}, Counter()
+    router, held, taken = Router(), {}, Counter()
     for _ in range(100):
         taken[number := router.choose(idle, held)] += 1
         held[number] = CachedPrefix(2000, b"system")

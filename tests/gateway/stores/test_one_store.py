@@ -16,7 +16,7 @@ from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.services import Services
 from tests.gateway.admission.test_workers import ONE_EACH, Backend, begin_held, served, status
 from tests.support.books import Books
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import Cluster, eventually, fixed
 from tests.support.server import Tenant, code_of, serve_upstream
 
 
@@ -34,9 +34,13 @@ async def cluster(migrated_url, tmp_path, monkeypatch):
 
 async def start(cluster, host, redis_url=None):
     config = GatewayConfig(
-        database_url=cluster.books.url, redis_url=redis_url, data_dir=cluster._folder / host
+        database_url=cluster.books.url,
+        redis_url=redis_url,
+        data_dir=cluster._folder / host,
+        models=fixed("m"),
     )
-    worker = Services(config, "test", {"m": Backend()}, lambda: cluster.books.now)
+    worker = Services(config, "test", backends := {"m": Backend()}, lambda: cluster.books.now)
+    worker.backends = backends
     await cluster._stack.enter_async_context(worker.running())
     cluster.workers.append(worker)
     await eventually(lambda: worker.is_ready or worker._membership._registration.is_waiting)

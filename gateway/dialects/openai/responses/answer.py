@@ -51,11 +51,10 @@ class Answer:
         self._storage = storage
         self._open, self._input_reader = Item("assistant", []), InputReader()  # of a stream
         self._id = reply.id_with("resp")
-        self._begun: Json = _settings_of(call) | {
+        self._fixed: Json = _settings_of(call) | {
             "id": self._id,
             "object": "response",
             "created_at": int(reply.created_at.timestamp()),
-            "model": reply.model,
             "service_tier": openai_name(reply.tier),
             "status": "in_progress",
             "store": call.store and storage.is_offered,
@@ -64,6 +63,10 @@ class Answer:
             "error": None,
             "incomplete_details": None,
         }
+
+    @property
+    def _begun(self) -> Json:
+        return self._fixed | {"model": self._reply.model}  # a fallback may take over
 
     def respond(self) -> ReplyResponse:
         headers = headers_for(self._reply.id, self._reply.rates)

@@ -1,4 +1,4 @@
-"""Which replica gets a prompt: the one that has most of it, unless another has much less to do."""
+"""Which server gets a prompt: the one that has most of it, unless another has much less to do."""
 
 import math
 from collections import Counter
@@ -12,25 +12,28 @@ _MEMORY = 1000  # requests, after which the counts of recent ones are halved
 
 
 class CachedPrefix(NamedTuple):
-    """The longest prefix of a prompt that a replica is known to have."""
+    """The longest prefix of a prompt that a server is known to have."""
 
     tokens: int = 0
     key: bytes = b""
 
 
-class ReplicaRouter:
-    """Chooses among replicas, which it knows by their numbers."""
+class Router:
+    """Chooses among servers, which it knows by their numbers. Those without `weights` are equal."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Mapping[int, int] | None = None) -> None:
+        self._weights = weights or {}
         self._recent: Counter[int] = Counter()
         self._diversions: Counter[bytes] = Counter()  # how often a prefix has kept a request from the idlest
 
     def choose(self, loads: Mapping[int, int], cached: Mapping[int, CachedPrefix]) -> int:
-        """One of the replicas in `loads`, which has the number of requests at each."""
+        """One of the servers in `loads`, which has the number of requests at each."""
         tokens = {number: cached.get(number, CachedPrefix()).tokens for number in loads}
-        idlest = min(loads, key=lambda number: (loads[number], self._recent[number]))
-        holder = min(loads, key=lambda number: (-tokens[number], loads[number], self._recent[number]))
-        saved, excess = tokens[holder] - tokens[idlest], loads[holder] - loads[idlest]
+        weights = {number: self._weights.get(number, 1) for number in loads}
+        busy = {one: (loads[one] / weight, self._recent[one] / weight) for one, weight in weights.items()}
+        idlest = min(loads, key=busy.__getitem__)
+        holder = min(loads, key=lambda number: (-tokens[number], busy[number]))
+        saved, excess = tokens[holder] - tokens[idlest], loads[holder] - busy[idlest][0] * weights[holder]
         spills = saved and (excess > _SLACK + math.sqrt(saved) / 4 or self._is_popular(cached[holder].key))
         self._note(chosen := idlest if spills else holder)
         return chosen

@@ -6,7 +6,7 @@ the length's logarithm, and what they miss of a shared prefix is a fraction of w
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 STORED, SOUGHT = 2, 8  # multiples of each power; looking costs less than storing
 
@@ -23,7 +23,7 @@ def offsets_before(end: int, block_size: int, multiples: int) -> set[int]:
     return {count * block_size for count in (*counts, *powers) if count > 0}
 
 
-def prefix_keys(tokens: list[int], salt: bytes, offsets: Iterable[int]) -> PrefixKeys:
+def prefix_keys(tokens: Sequence[int], salt: bytes, offsets: Iterable[int]) -> PrefixKeys:
     digest, keys, start = hashlib.sha256(salt), {}, 0
     for offset in sorted(offsets):
         digest.update(array("I", tokens[start:offset]))

@@ -1,4 +1,4 @@
-"""Which replicas have been sent a prefix, by its key. It only gives hints: losing it costs compute."""
+"""Which servers have been sent a prefix, by its key. It only gives hints: losing it costs compute."""
 
 import asyncio
 import hashlib
@@ -26,10 +26,10 @@ end
 
 class Directory(Protocol):
     async def holders(self, keys: Sequence[bytes]) -> list[int]:
-        """For each key, a bit for the number of each replica."""
+        """For each key, a bit for the number of each server."""
 
     async def note(self, number: int, deadlines: Mapping[bytes, int]) -> None:
-        """Records that a replica has each prefix, until its deadline in Unix milliseconds."""
+        """Records that a server has each prefix, until its deadline in Unix milliseconds."""
 
     async def close(self) -> None: ...
 
@@ -78,3 +78,7 @@ class RedisDirectory:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+
+def open_directory(redis_url: str | None, installation_id: str, pool: str) -> Directory:
+    return RedisDirectory(redis_url, installation_id, pool) if redis_url else MemoryDirectory()

@@ -1,0 +1,157 @@
+"""Where a request goes: to a member of its model, and if that fails to another, or to a fallback."""
+
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+
+import msgspec
+
+from saltgate.billing.accounts.schemas import Caller
+from saltgate.engine.errors import InvalidRequestError
+from saltgate.gateway.backends.routing.index import PrefixIndex
+from saltgate.gateway.backends.routing.router import CachedPrefix
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.inference.grammars import GrammarTrials
+from saltgate.gateway.inference.render import render
+from saltgate.gateway.inference.request import InferenceRequest
+from saltgate.gateway.models.member import Member
+from saltgate.gateway.models.model import ServedModel
+from saltgate.gateway.models.registry import ModelRegistry
+from saltgate.gateway.models.target import Target
+from saltgate.gateway.prompts import Conversation, Prompt
+
+MOST_ATTEMPTS = 4
+"""At each model. A request that kills its server must not take a whole pool."""
+
+_Choice = tuple[ServedModel, Member]
+
+
+class Route:
+    """Chooses members for one request, each once. The one that it chose last counts the request as its load.
+
+    Members that are well come first, model by model. Then come those that seem down, since a try costs less
+    than a refusal.
+    """
+
+    def __init__(
+        self,
+        models: ModelRegistry,
+        index: PrefixIndex,
+        trials: GrammarTrials,
+        caller: Caller,
+        model: ServedModel,
+        request: InferenceRequest,
+    ) -> None:
+        self.caller = caller
+        self.name_sent = request.model
+        self.has_alternatives = model.has_alternatives
+        self._models = models
+        self._index = index
+        self._trials = trials
+        self._model = model
+        self._request = request
+        self._omitted_count = len(request.omissions.ignored)
+        self._names = [model.name, *model.definition.fallbacks]
+        self._tried: dict[Member, str] = {}  # with its model's name
+        self._current: Member | None = None
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.leave()
+
+    @property
+    def has_a_well_member_left(self) -> bool:
+        return any(self._candidates(name, must_be_well=True) for name in self._names)
+
+    async def first_target(self) -> tuple[InferenceRequest, Target]:
+        """Raises what the model refuses, and `ApiError` if nobody can take the request."""
+        chosen = await self._choose()
+        if chosen and chosen[0].name == self._model.name:
+            return await render(self._request, *chosen, self._trials)
+        # A model that is off sale is not served by way of its fallbacks.
+        self._models.price_at(self._models.clock(), self.caller, self._model, self._request.paid_tier)
+        if found := await self._first_that_renders(chosen):
+            return found
+        raise self._model.unavailable()
+
+    async def next_target(self) -> tuple[InferenceRequest, Target] | None:
+        return await self._first_that_renders(await self._choose())
+
+    def leave(self) -> None:
+        if self._current:
+            self._current.load -= 1
+            self._current = None
+
+    async def _first_that_renders(self, chosen: _Choice | None) -> tuple[InferenceRequest, Target] | None:
+        while chosen:
+            self._request.omissions.keep_first(self._omitted_count)
+            with suppress(ApiError, InvalidRequestError):
+                return await render(self._request, *chosen, self._trials)
+            chosen = await self._choose()
+        return None
+
+    async def _choose(self) -> _Choice | None:
+        self.leave()
+        for must_be_well, name in product((True, False), self._names):
+            if not (members := self._candidates(name, must_be_well)):
+                continue
+            model = self._models.find(name)
+            assert model
+            if len(model.members) == 1:
+                return model, self._take(model, members[0])
+            prompt, salt = _as_numbers(self._request.prompts[0]), self._salt(model)
+            cached = await self._index.look_up(model.numbers.values(), prompt, salt)
+            # Meanwhile the model may have changed, and other requests have chosen.
+            if (model := self._models.find(name)) and (members := self._candidates(name, must_be_well)):
+                member = self._take(model, self._preferred(model, members, cached))
+                self._index.note(model.numbers[member], prompt, salt)
+                return model, member
+        return None
+
+    def _preferred(
+        self, model: ServedModel, members: list[Member], cached: dict[int, CachedPrefix]
+    ) -> Member:
+        """A request that marks a breakpoint waits for the engine, since no upstream can sell it a lease."""
+        if model.engine in members and self._request.caching.first_lease_param(self._request.prompts):
+            return model.engine
+        return model.choose(members, cached)
+
+    def _candidates(self, name: str, must_be_well: bool) -> list[Member]:
+        model = self._models.find(name)
+        if not model or list(self._tried.values()).count(model.name) >= MOST_ATTEMPTS:
+            return []
+        if name != self._model.name and not self._may_use(model):
+            return []
+        members = model.members_for(self._request.tier, self._tried)
+        return [one for one in members if one.is_well_for(self.caller.tenant.id)] if must_be_well else members
+
+    def _may_use(self, fallback: ServedModel) -> bool:
+        try:
+            self._models.price_at(self._models.clock(), self.caller, fallback, self._request.paid_tier)
+        except ApiError:
+            return False
+        return self.caller.may_use(fallback.name)
+
+    def _salt(self, model: ServedModel) -> bytes:
+        caching = self._request.caching
+        return self._models.catalog.cache_salt(self.caller.tenant, caching.salt, caching.key, model.name)
+
+    def _take(self, model: ServedModel, member: Member) -> Member:
+        self._tried[member], self._current = model.name, member
+        member.load += 1
+        return member
+
+
+def _as_numbers(prompt: Prompt) -> Sequence[int]:
+    """A prompt in a form that needs no tokenizer, and begins as the conversation's earlier turns did.
+
+    Each number is four bytes of it, which is about a token.
+    """
+    whole = [prompt.tools, prompt.messages] if isinstance(prompt, Conversation) else prompt
+    text = msgspec.json.encode(whole)
+    numbers = array("I")
+    numbers.frombytes(text[: len(text) - len(text) % numbers.itemsize])
+    return numbers

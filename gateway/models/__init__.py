@@ -1,0 +1,1 @@
+"""The models that a worker serves now: their members, how well those are, and changes to them."""

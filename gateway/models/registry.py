@@ -1,0 +1,93 @@
+"""Which of a worker's models a name leads to, and whether and at what price a caller may use it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.core.clock import Clock
+from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.tiers import Tier
+from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.errors import ApiError
+from saltgate.gateway.models.live import LiveModels
+from saltgate.gateway.models.model import ServedModel
+from saltgate.gateway.omissions import Omissions
+from saltgate.gateway.prompts import Conversation
+
+
+@dataclass(frozen=True)
+class ModelRegistry:
+    live: LiveModels
+    catalog: Catalog
+    clock: Clock
+
+    @property
+    def served(self) -> dict[str, ServedModel]:
+        """Those that have not retired."""
+        now = self.clock()
+        return {name: one for name, one in self.live.by_name.items() if not one.definition.is_retired(now)}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return self.live.aliases
+
+    def find(self, name: str) -> ServedModel | None:
+        """The model that serves a name now, by way of an alias and of successors."""
+        model = self.live.by_name.get(self.live.aliases.get(name, name))
+        while model and model.definition.retires_at and model.definition.is_retired(self.clock()):
+            model = self.live.by_name.get(model.definition.successor or "")
+        return model
+
+    def resolve(self, caller: Caller, name: str) -> ServedModel:
+        """Limits, prices, leases and records know only the name of the model that this returns."""
+        if model := self.find(name):
+            return model
+        raise self.unknown_model(caller, name)
+
+    def unknown_model(self, caller: Caller, name: str) -> ApiError:
+        known = self.live.by_name.get(self.live.aliases.get(name, name))
+        if known and (date := known.definition.retires_at) and caller.may_use(known.name):
+            message = f"The model {name!r} was retired on {date:%Y-%m-%d}. {self._available_to(caller)}"
+        else:
+            message = f"The model {name[:200]!r} does not exist. {self._available_to(caller)}"
+        return ApiError(404, "model_not_found", message, param="model")
+
+    def check_allowed(self, caller: Caller, model: str) -> None:
+        if not caller.may_use(model):
+            owner = "key" if caller.tenant.limits.allows(model) else "tenant"
+            message = f"This {owner} may not use the model {model!r}. {self._available_to(caller)}"
+            raise ApiError(403, "model_not_allowed", message, param="model")
+
+    def prices_for(self, caller: Caller) -> dict[str, Price]:
+        """The price of each model that the caller can use, with only what is on sale."""
+        now = self.clock()
+        return {
+            name: model.offer.part_of(price)
+            for name, model in self.served.items()
+            if caller.may_use(name) and (price := self.catalog.prices.in_force(name, caller.tenant, now))
+        }
+
+    def price_at(self, now: datetime, caller: Caller, model: ServedModel, tier: Tier) -> Price:
+        """The price that a request is admitted at. Raises `ApiError` if the model or the tier is off sale."""
+        if (price := self.catalog.prices.in_force(model.name, caller.tenant, now)) is None:
+            currency = caller.tenant.currency
+            message = f"The model {model.name!r} has no price in {currency}; ask the operator to set one."
+            raise ApiError(403, "model_not_priced", message, param="model")
+        if tier != "default" and model.offer.part_of(price).tier_multipliers.of(tier) is None:
+            message = f"The {tier} tier is not on sale for the model {model.name!r}."
+            raise ApiError(400, "tier_not_offered", message, param="service_tier")
+        return price
+
+    async def count_tokens(
+        self, caller: Caller, name: str, prompt: Conversation, omissions: Omissions
+    ) -> int:
+        """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
+        self.check_allowed(caller, (model := self.resolve(caller, name)).name)
+        if not model.members:
+            raise model.unavailable()
+        backend = min(model.members, key=lambda one: one.policy.priority).backend
+        omissions.fields_to_pass(backend.passed_fields)
+        return await backend.count_tokens(prompt)
+
+    def _available_to(self, caller: Caller) -> str:
+        return f"Available models: {', '.join(self.prices_for(caller)) or 'none'}."

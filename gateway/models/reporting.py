@@ -1,0 +1,76 @@
+"""Tells the database and the metrics how this worker sees each member. Alerts follow from that."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.database import Database
+from saltgate.billing.models.health import WHOLE_MODEL, note_health
+from saltgate.billing.models.schemas import MemberState
+from saltgate.gateway.models.model import ServedModel
+from saltgate.gateway.models.registry import ModelRegistry
+from saltgate.gateway.telemetry import metrics
+
+_ROUND_SECONDS = 0.25
+_CONFIRM_SECONDS = 1  # a member that is down for less raises no alert
+
+_Subject = tuple[str, str]  # a model and a member
+_Health = tuple[MemberState, str]
+
+
+class HealthReporter:
+    """It writes only when its own view changes, so workers that disagree do not take turns."""
+
+    def __init__(self, models: ModelRegistry, database: Database) -> None:
+        self._models = models
+        self._database = database
+        self._reported: dict[_Subject, _Health] = {}
+        self._down_since: dict[_Subject, float] = {}
+        self._served: dict[str, ServedModel] = {}
+
+    async def run(self) -> None:
+        while self._models.live.is_open:  # members that this worker has hung up on are not down
+            with suppress(StoreError):
+                await self._report()
+            await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _report(self) -> None:
+        served, now = self._models.served, time.monotonic()
+        seen = {
+            (name, member): one for name, model in served.items() for member, one in _health(model).items()
+        }
+        _publish(seen, self._reported.keys() - seen.keys())
+        self._down_since = {one: self._down_since.get(one, now) for one in seen if seen[one][0] == "down"}
+        # A change of a model may have deleted its rows.
+        self._reported = {
+            one: health
+            for one, health in self._reported.items()
+            if one in seen and served[one[0]] is self._served.get(one[0])
+        }
+        self._served = served
+        for subject, health in seen.items():
+            is_sure = health[0] != "down" or now - self._down_since[subject] >= _CONFIRM_SECONDS
+            if is_sure and health[0] != "loading" and health != self._reported.get(subject):
+                async with self._database.write() as tx:
+                    await note_health(tx, *subject, *health)
+                self._reported[subject] = health
+
+
+def _health(model: ServedModel) -> dict[str, _Health]:
+    members = model.health
+    draining = {one.name for one in model.members if one.policy.is_draining}
+    states = {state for name, (state, _) in members.items() if name not in draining}
+    if "up" in states or "loading" in states:
+        return members | {WHOLE_MODEL: ("up" if "up" in states else "loading", "")}
+    causes = (f"{name}: {'draining' if name in draining else why}" for name, (_, why) in members.items())
+    return members | {WHOLE_MODEL: ("down", "; ".join(causes))}
+
+
+def _publish(seen: dict[_Subject, _Health], gone: set[_Subject]) -> None:
+    """A series cannot be removed from the workers' shared files, so one that is gone is left at 1."""
+    for model, member in (*seen, *gone):
+        is_up = (model, member) in gone or seen[model, member][0] != "down"
+        with suppress(OSError):  # no room for a new series
+            if member != WHOLE_MODEL:
+                metrics.member_up.labels(model, member).set(is_up)

@@ -1,0 +1,21 @@
+from msgspec import Struct
+
+from saltgate.engine.grammar.source import Grammar
+from saltgate.engine.text.chat import Json
+from saltgate.gateway.backends.interface import Rendered
+from saltgate.gateway.models.member import Member
+from saltgate.gateway.models.model import ServedModel
+
+
+class Target(Struct, frozen=True):
+    """A member, and a request's prompts as they are to be sent to it.
+
+    `for_the_engine` has them as the model's engine renders them, which is how leases know them.
+    """
+
+    model: ServedModel
+    member: Member
+    prompts: list[Rendered]
+    for_the_engine: list[Rendered] | None
+    passed_fields: Json
+    grammar: Grammar | None

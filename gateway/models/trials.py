@@ -1,0 +1,46 @@
+"""Quick checks of a member that is about to be added. They load no weights and generate no token."""
+
+import asyncio
+from pathlib import Path
+from typing import NamedTuple
+
+from saltgate.billing.models.upstreams import UpstreamConfig
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.text.tokenizer import Tokenizer
+
+_PATIENCE_SECONDS = 3
+
+
+class UpstreamTrial(NamedTuple):
+    problem: str | None
+    refuses_the_key: bool = False
+
+
+def try_engine(config: EngineConfig) -> ModelPlan:
+    """Raises `ModelError` for a model or settings that no engine would take. It may download small files."""
+    for source in filter(None, (config.draft_model, config.model)):
+        checkpoint = locate_model(source, weights=Path(source).expanduser().is_dir())
+    Tokenizer(checkpoint)
+    plan = read_plan(checkpoint)
+    plan.check_splits(config.tensor_parallel_size)
+    plan.context(config.max_model_len)
+    return plan
+
+
+async def try_upstream(config: UpstreamConfig) -> UpstreamTrial:
+    # aiohttp takes memory.
+    from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+    from saltgate.gateway.backends.upstream.listing import list_models
+
+    try:
+        async with UpstreamClient(config) as client, asyncio.timeout(_PATIENCE_SECONDS):
+            listing = await list_models(client, config)
+    except EXCHANGE_ERRORS as error:
+        return UpstreamTrial(cause_of(error))
+    if listing.problem or listing.has_the_model:
+        return UpstreamTrial(listing.problem, listing.status == 401)
+    if listing.names:
+        return UpstreamTrial(f"it does not list {config.model!r}, but has {listing.names[0][:200]!r}")
+    return UpstreamTrial("it lists no models; check that its url is the base URL")
