@@ -113,7 +113,7 @@ async def add(
 @_force
 @_editing
 async def update(editor: ModelEditor, name: str, force: bool, **options: Any) -> Model:
-    """Change a model. A new source or setting loads beside the old engine, and takes over when it is ready."""
+    """Change a model. A new source or setting loads beside the old engine, and then takes over."""
     return await editor.change(cli_actor(), name, lambda now: _change(_fields(now, **options)), force=force)
 
 
