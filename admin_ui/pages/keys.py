@@ -78,6 +78,13 @@ async def _fields(visit: Visit, tenant_id: str, current: Limits) -> list[Field |
     return [
         Field("name", "Name", "To tell it from other keys.", required=True),
         Moment("expires_at", "Expires", f"In {visit.zone.key}. Empty is never.", zone=visit.zone),
+        Choice(
+            "transcript_access",
+            "Transcripts",
+            "With access it can turn them on, and read those of all keys.",
+            options={False: "No access", True: "Access"},
+            if_empty=False,
+        ),
         "Limits of its own, within the tenant's",
         *limit_fields(tenant.currency, visit.models_for(tenant), current),
     ]

@@ -1,15 +1,23 @@
 from dataclasses import replace
 from typing import cast, get_args
 
+import msgspec
+
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.visit import Page, Visit, view
-from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.accounts.repository import NamesById, get_tenant
 from saltgate.billing.activity.repository import REFUSALS_KEPT_FOR, list_refusals
+from saltgate.billing.content.transcripts.service import has_transcript
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.ids import first_id, is_id
 from saltgate.billing.core.store.transaction import PageRequest
 from saltgate.billing.metering.query import parse_time
-from saltgate.billing.metering.repository import get_record, list_records
+from saltgate.billing.metering.repository import (
+    get_record,
+    get_tenant_record,
+    list_records,
+    list_tenant_records,
+)
 from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.billing.prices.repository import get_price
 
@@ -22,17 +30,29 @@ async def list_requests(visit: Visit) -> Page:
             raise NotFoundError(f"There is no request with the id {wanted!r}.")
         return visit.go(f"/requests/{request_id}")
     status = cast(RecordStatus | None, visit.chosen("status", get_args(RecordStatus)))
+    wanted_page, member = _page_request(visit), visit.query.get("member", "").strip() or None
     async with visit.read() as tx:
-        page = await list_records(tx, _page_request(visit), tenant_id=visit.tenant_filter, status=status)
-        return visit.show("requests.html", page=page, names=await NamesById.read(tx, visit.own_tenant_id))
+        page = await (
+            list_tenant_records(tx, wanted_page, own, status=status)
+            if (own := visit.own_tenant_id)
+            else list_records(tx, wanted_page, tenant_id=visit.tenant_filter, status=status, member=member)
+        )
+        return visit.show("requests.html", page=page, names=await NamesById.read(tx, own))
 
 
 @view("/requests/{request_id}", EVERYONE)
 async def show_request(visit: Visit, request_id: str) -> Page:
     async with visit.read() as tx:
-        record = await get_record(tx, request_id, tenant_id=visit.own_tenant_id)
-        price, names = await get_price(tx, record.price_id), await NamesById.read(tx, record.tenant_id)
-    return visit.show("request.html", record=record, price=price, names=names)
+        own = visit.own_tenant_id
+        record = await (get_tenant_record(tx, request_id, own) if own else get_record(tx, request_id))
+        return visit.show(
+            "request.html",
+            record=record,
+            sampling=msgspec.to_builtins(record.sampling or None),
+            price=await get_price(tx, record.price_id),
+            names=await NamesById.read(tx, record.tenant_id),
+            has_transcript=await has_transcript(tx, record.id, await get_tenant(tx, record.tenant_id)),
+        )
 
 
 @view("/refusals", EVERYONE)

@@ -48,6 +48,7 @@ Action = Literal[
     "cost.end",
     "cost.withdraw",
     "transcript.read",
+    "transcript.retention",
     "import.add",
     "replica.add",
     "replica.drain",

@@ -130,6 +130,7 @@ async def _add_key(
         revoked_at=None,
         previous_secret_expires_at=None,
         imported=imported,
+        transcript_access=new.transcript_access,
     )
     await repository.add_key(tx, key := _checked(key), secret_hash)
     return key

@@ -64,7 +64,7 @@ class Tenant(Struct, frozen=True):
 
     `tax_covered` is how much `spent` can be with no tax still to come: the usage that has been invoiced, and
     promotional credit. `promotion_ends_at` is when the next promotion expires. Each of `plan_limits` applies
-    where `limits` has none.
+    where `limits` has none. `transcript_hours` is how long it has asked that prompts and replies be kept.
     """
 
     id: str
@@ -92,6 +92,7 @@ class Tenant(Struct, frozen=True):
     promotion_ends_at: datetime | None = None
     external_id: str | None = None
     stripe_customer_id: str | None = None  # one that the operator named, never one that Saltgate made
+    transcript_hours: int | None = None
 
     def with_limits_in_force(self) -> Self:
         return replace(self, limits=self.limits.over(self.plan_limits))
@@ -144,9 +145,12 @@ class LockedTenant:
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
+    """A key to make. With `transcript_access` it may turn its tenant's transcripts on, and read them all."""
+
     name: Label = "default"
     limits: Limits | None = None
     expires_at: Instant | None = None
+    transcript_access: bool = False
 
 
 class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -155,6 +159,7 @@ class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
     name: Label | UnsetType = UNSET
     limits: LimitsChange | UnsetType = UNSET
     expires_at: Instant | UnsetType | None = UNSET
+    transcript_access: bool | UnsetType = UNSET
 
 
 class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
@@ -179,6 +184,7 @@ class ApiKey(Struct, frozen=True):
     revoked_at: datetime | None
     previous_secret_expires_at: datetime | None
     imported: bool
+    transcript_access: bool
 
 
 class IssuedKey(ApiKey, frozen=True):

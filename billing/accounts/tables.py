@@ -9,6 +9,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    column,
     false,
 )
 from sqlalchemy.schema import SchemaItem
@@ -26,7 +27,8 @@ tenants = table_of(
     Column("reserved_tokens_per_minute", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
-    Index(None, "external_id", unique=True),
+    # Partial, or PostgreSQL would take a change to it for one to a key, and wait for rows that refer here.
+    Index(None, "external_id", unique=True, postgresql_where=column("external_id").is_not(None)),
     noun="tenant",
 )
 
@@ -42,6 +44,7 @@ api_keys = tenant_table_of(
     HashedKey,
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
     Column("imported", Boolean, nullable=False, server_default=false()),
+    Column("transcript_access", Boolean, nullable=False, server_default=false()),
     Column("revision", BigInteger, nullable=False),
     Index(None, "previous_secret_hash"),  # whether a secret that is being imported is known
     Index(None, "revision"),  # what changed since a worker last looked

@@ -6,6 +6,7 @@ from sqlalchemy import select
 
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.content.batches.tables import batches
+from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 
 
@@ -21,3 +22,9 @@ async def is_erased(tx: Transaction, tenant_id: str, began_at: datetime, *, is_b
         later = select(batches.c.id).where(batches.c.tenant_id == tenant_id, batches.c.created_at > erased_at)
         return await tx.connection.scalar(later.limit(1)) is None
     return bool(began_at <= erased_at)
+
+
+async def wait_for_writers(database: Database, tenant_id: str) -> None:
+    """Wait for whoever is storing something of the tenant's, and may not have seen its latest change."""
+    async with database.write() as tx:
+        await tx.connection.execute(select(tenants.c.id).where(tenants.c.id == tenant_id).with_for_update())

@@ -17,7 +17,14 @@ from saltgate.billing.core.store.transaction import (
     values_of,
 )
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
-from saltgate.billing.metering.schemas import Receipt, RecordPage, RecordStatus, UsageRecord
+from saltgate.billing.metering.schemas import (
+    Receipt,
+    RecordPage,
+    RecordStatus,
+    TenantRecord,
+    TenantRecordPage,
+    UsageRecord,
+)
 from saltgate.billing.metering.tables import pruned_usage, pruning, receipts, usage_records, usage_rollups
 
 IS_PRICED = usage_rollups.c.meter != REQUEST_METER
@@ -50,6 +57,10 @@ async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None =
         if (horizon := await pruning_horizon(tx)) and record_id < ids_from("req", horizon):
             raise NotFoundError(f"{error} {pruned_before(horizon)}") from None
         raise
+
+
+async def get_tenant_record(tx: Transaction, record_id: str, tenant_id: str) -> TenantRecord:
+    return (await get_record(tx, record_id, tenant_id=tenant_id)).for_tenant()
 
 
 async def has_any_usage(tx: Transaction, tenant_id: str | None) -> bool:
@@ -88,11 +99,24 @@ async def records_created_between(
 
 
 async def list_records(
-    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None, status: RecordStatus | None = None
+    tx: Transaction,
+    page: PageRequest,
+    *,
+    tenant_id: str | None = None,
+    status: RecordStatus | None = None,
+    member: str | None = None,
 ) -> RecordPage:
     theirs = await of_tenant(tx, usage_records, tenant_id)
-    found = await tx.page(usage_records, UsageRecord, page, *theirs, *matching(usage_records, status=status))
+    wanted = matching(usage_records, status=status, member=member)
+    found = await tx.page(usage_records, UsageRecord, page, *theirs, *wanted)
     return RecordPage(found.data, found.next_cursor, await pruning_horizon(tx))
+
+
+async def list_tenant_records(
+    tx: Transaction, page: PageRequest, tenant_id: str, *, status: RecordStatus | None = None
+) -> TenantRecordPage:
+    found = await list_records(tx, page, tenant_id=tenant_id, status=status)
+    return TenantRecordPage([one.for_tenant() for one in found.data], found.next_cursor, found.pruned_before)
 
 
 async def rollups_between(

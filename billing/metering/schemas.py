@@ -2,8 +2,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from msgspec import UNSET, Struct
-from msgspec.structs import replace
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import force_setattr, replace
 
 from saltgate.billing.caching.schemas import CachePosting, CacheReport
 from saltgate.billing.core.amounts import Amount
@@ -15,6 +15,8 @@ from saltgate.billing.prices.usage import Units, Usage
 RecordStatus = Literal["completed", "cancelled", "failed"]
 Bucket = Literal["15m", "hour", "day", "month"]
 Dimension = Literal["tenant_id", "key_id", "model"]
+
+_LONGEST_QUOTE = 400
 
 
 class Timings(Struct, frozen=True):
@@ -51,6 +53,12 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     cause: str | None = None
 
+    def __post_init__(self) -> None:
+        # An upstream chose this text. It must not swell a record, nor have a NUL, which PostgreSQL refuses.
+        for name in ("upstream_id", "cause"):
+            if text := getattr(self, name):
+                force_setattr(self, name, text[:_LONGEST_QUOTE].replace("\0", ""))
+
 
 class Trace(Struct, frozen=True):
     """What it takes to explain a reply. `requested_model` is the name that was sent, if another served."""
@@ -59,12 +67,36 @@ class Trace(Struct, frozen=True):
     attempts: list[Attempt] = []
 
 
-class UsageRecord(Struct, frozen=True, kw_only=True):
-    """One request. `created_at` is when it was admitted, which fixes its price and its period.
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The settings that a request gave. It has none of the tenant's text, so the last four are counts."""
 
-    `estimated` says that an upstream did not report its usage, so Saltgate counted the tokens itself.
-    `error` is the code that a failed one ended with.
-    """
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    echo: bool = False
+    reasoning_budget: int | None = None
+    thinking: bool | None = None
+    effort: str | None = None
+    format: str | None = None
+    tool_choice: str | None = None
+    tools: int = 0
+    stops: int = 0
+    logit_biases: int = 0
+    bad_words: int = 0
+
+
+class _Record(Struct, frozen=True, kw_only=True):
+    """What both the tenant and the operator may know of a request."""
 
     id: str
     tenant_id: str
@@ -85,12 +117,31 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     timings: Timings | None = None
     cache: CacheReport | None = None
     speculation: Speculation = Speculation()
-    member: str | None = None
-    trace: Trace | None = None
+    finish_reasons: list[str] | UnsetType = UNSET
+    sampling: Sampling | UnsetType = UNSET
 
     @property
     def usage(self) -> Usage:
         return Usage.of(self.tokens, self.units)
+
+
+class TenantRecord(_Record, frozen=True, kw_only=True):
+    """One request. `created_at` is when it was admitted, which fixes its price and its period.
+
+    `estimated` says that the model did not report its usage, so Saltgate counted the tokens itself. `error`
+    is the code that a failed one ended with. `finish_reasons` has each that any of its choices ended with.
+    """
+
+
+# Not a subclass of `TenantRecord`, so that a type checker refuses it wherever a tenant is answered.
+class UsageRecord(_Record, frozen=True, kw_only=True):
+    """One request with all that a `TenantRecord` has, and for the operator alone, who served it and how."""
+
+    member: str | None = None
+    trace: Trace | None = None
+
+    def for_tenant(self) -> TenantRecord:
+        return TenantRecord(**{name: getattr(self, name) for name in TenantRecord.__struct_fields__})
 
     @classmethod
     def with_epoch(cls, row: Mapping[Any, Any]) -> tuple[Self, int]:
@@ -104,6 +155,12 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
 
 
 class RecordPage(Page[UsageRecord], frozen=True, omit_defaults=True):
+    """A page of records, newest first. Those from before `pruned_before` have been deleted."""
+
+    pruned_before: datetime | None = None
+
+
+class TenantRecordPage(Page[TenantRecord], frozen=True, omit_defaults=True):
     """A page of records, newest first. Those from before `pruned_before` have been deleted."""
 
     pruned_before: datetime | None = None

@@ -12,7 +12,9 @@ from saltgate.billing.activity.repository import refusals
 from saltgate.billing.caching.repository import end_cache
 from saltgate.billing.caching.tables import cache_uses
 from saltgate.billing.content.batches.tables import IS_OPEN, batch_lines, batches, file_parts, files
+from saltgate.billing.content.erased import wait_for_writers
 from saltgate.billing.content.responses import stored_responses
+from saltgate.billing.content.transcripts.tables import transcripts
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.tables import receipts
@@ -28,6 +30,7 @@ class Erasure(Struct, frozen=True):
 
     tenant_id: str
     erased_at: datetime
+    transcripts: int
     responses: int
     files: int
     batches: int
@@ -41,9 +44,7 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
     async with database.write(actor) as tx:
         batch_ids, file_ids = await _begin(tx, tenant_id)
     erased_at = tx.now
-    async with database.write() as tx:
-        # This waits for whoever is storing something and has not seen `erased_at`.
-        await tx.connection.execute(select(tenants.c.id).where(tenants.c.id == tenant_id).with_for_update())
+    await wait_for_writers(database, tenant_id)
 
     async def delete_own(table: Table) -> int:
         return await _delete(database, table, table.c.tenant_id == tenant_id, ROWS_AT_ONCE)
@@ -58,6 +59,7 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
     return Erasure(
         tenant_id,
         erased_at,
+        transcripts=await delete_own(transcripts),
         responses=await delete_own(stored_responses),
         files=await delete_with_parts(files, file_ids, file_parts.c.file_id, _FILE_PARTS_AT_ONCE),
         batches=await delete_with_parts(batches, batch_ids, batch_lines.c.batch_id, ROWS_AT_ONCE),

@@ -3,6 +3,7 @@ from datetime import timedelta
 from saltgate.billing.caching.repository import delete_some_expired_leases
 from saltgate.billing.content.batches.files import delete_some_files
 from saltgate.billing.content.responses import delete_some_expired
+from saltgate.billing.content.transcripts.service import delete_some_expired_transcripts
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.repository import delete_expired_receipts
 
@@ -12,4 +13,5 @@ async def sweep(tx: Transaction, cache_history: timedelta) -> bool:
     await delete_expired_receipts(tx)
     has_more = await delete_some_expired_leases(tx, tx.now - cache_history)
     has_more |= await delete_some_expired(tx)
+    has_more |= await delete_some_expired_transcripts(tx)
     return await delete_some_files(tx) or has_more

@@ -25,7 +25,7 @@ async def create_key(
     services: InjectedServices, db: Db, tenant_id: FromPath[str], data: JSONBody[KeyToCreate]
 ) -> CreatedKey:
     """Issue a key, or import one by its hash. The answer has an issued key's secret."""
-    new = NewKey(data.name, data.limits, data.expires_at)
+    new = NewKey(*(getattr(data, name) for name in NewKey.__struct_fields__))
     if data.secret_sha256 is None:
         return CreatedKey(**values_of(await db.change(keys.issue_key, tenant_id, new)))
     admin_hash = services.config.admin_key_hash

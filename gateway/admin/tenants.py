@@ -50,7 +50,7 @@ async def resume_tenant(db: Db, tenant_id: FromPath[str]) -> Tenant:
 
 @post("/tenants/{tenant_id:str}/erase", status_code=200)
 async def erase_tenant(services: InjectedServices, actor: Actor, tenant_id: FromPath[str]) -> Erasure:
-    """Purge the tenant's cache, and delete its stored responses, files, batches and receipts. Bills stay."""
+    """Delete the tenant's cache, transcripts, stored responses, files, batches and receipts. Bills stay."""
     erased = await erasure.erase_tenant(services.database, tenant_id, actor)
     await services.catalog.refresh()
     await services.leasing.pass_on_purges()

@@ -1,16 +1,15 @@
 from typing import Annotated
 
 from litestar import Router, get
-from litestar.params import FromPath, FromQuery, QueryParameter
+from litestar.params import QueryParameter
 
 from saltgate.billing.activity import repository as activity
 from saltgate.billing.activity.reports import activity_report
 from saltgate.billing.activity.schemas import ActivityReport, Refusal
 from saltgate.billing.core.store.transaction import Page
-from saltgate.billing.metering import repository
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import usage_report
-from saltgate.billing.metering.schemas import RecordPage, RecordStatus, UsageRecord, UsageReport
+from saltgate.billing.metering.schemas import UsageReport
 from saltgate.gateway.admin.scope import Db, TenantScope
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
@@ -22,19 +21,6 @@ Bucket = Annotated[str, QueryParameter(description="15m, hour, day or month.")]
 Timezone = Annotated[
     str, QueryParameter(description="An IANA name, such as Asia/Kolkata. By default, billing's.")
 ]
-
-
-@get("/requests")
-async def list_requests(
-    db: Db, page: InjectedPage, tenant_scope: TenantScope, status: FromQuery[RecordStatus | None] = None
-) -> RecordPage:
-    return await db.read(repository.list_records, page, tenant_id=tenant_scope, status=status)
-
-
-@get("/requests/{request_id:str}")
-async def get_request(db: Db, tenant_scope: TenantScope, request_id: FromPath[str]) -> UsageRecord:
-    """One request's record, by the id that the tenant saw in the response and in `x-request-id`."""
-    return await db.read(repository.get_record, request_id, tenant_id=tenant_scope)
 
 
 @get("/usage")
@@ -84,4 +70,4 @@ async def get_activity(
         return await activity_report(tx, query)
 
 
-router = Router("/", route_handlers=[list_requests, get_request, list_refusals, get_usage], tags=["Usage"])
+router = Router("/", route_handlers=[list_refusals, get_usage], tags=["Usage"])

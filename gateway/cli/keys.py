@@ -13,6 +13,9 @@ from saltgate.gateway.cli.settings import given_secret
 
 _name = click.option("--name", help="To tell the key from the tenant's others.")
 _expires_at = click.option("--expires-at", metavar="TIME|none", help="Or a date, in the billing time zone.")
+_transcript_access = click.option(
+    "--transcript-access", metavar="true|false", help="Whether it may turn transcripts on, and read them."
+)
 
 
 def fixed_admin_hash() -> bytes | None:
@@ -29,6 +32,7 @@ def keys() -> None:
 @click.argument("tenant")
 @_name
 @_expires_at
+@_transcript_access
 @click.option("--secret-sha256", metavar="HEX", help="Import a key that exists elsewhere, by its hash.")
 @limit_options
 @database_job
@@ -47,6 +51,7 @@ async def create_key(
 @click.argument("key_id")
 @_name
 @_expires_at
+@_transcript_access
 @limit_options
 @database_job
 async def update_key(tx: Transaction, key_id: str, **options: str | None) -> ApiKey:

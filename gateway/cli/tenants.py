@@ -9,6 +9,8 @@ from saltgate.billing.accounts.repository import tenant_id_of
 from saltgate.billing.accounts.schemas import Billing, NewTenant, Tenant, TenantChange
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.content.transcripts.schemas import Transcript
+from saltgate.billing.content.transcripts.service import read_transcript
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import settling
@@ -136,12 +138,20 @@ async def resume_tenant(tx: Transaction, tenant_id: str) -> Tenant:
     return await set_suspended(tx, tenant_id, suspended=False)
 
 
+@tenants.command("transcript")
+@click.argument("request_id")
+@database_job
+async def show_transcript(tx: Transaction, request_id: str) -> Transcript:
+    """Print a request's prompt and reply, if its tenant has them kept. The tenant sees that it was read."""
+    return await read_transcript(tx, request_id, own_tenant_id=None)
+
+
 @tenants.command("erase")
 @click.argument("tenant")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @database_command
 async def erase(database: Database, tenant: str, yes: bool) -> Erasure:
-    """Delete a tenant's cache, stored responses, files, batches and receipts. Its books and keys stay."""
+    """Delete a tenant's cache, transcripts, responses, files, batches and receipts. Books and keys stay."""
     async with database.read() as tx:
         found = await repository.get_tenant(tx, await tenant_id_of(tx, tenant))
     if not yes:

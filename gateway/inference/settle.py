@@ -11,6 +11,7 @@ from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.recorder import UsageRecorder
 from saltgate.billing.metering.schemas import Posting, RecordStatus, Speculation, Timings, Trace, UsageRecord
+from saltgate.billing.metering.transcripts import TranscriptRecorder
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.prices.usage import Usage
 from saltgate.billing.workers.catalog import Catalog
@@ -20,6 +21,7 @@ from saltgate.gateway.errors import ApiError, database_unavailable
 from saltgate.gateway.inference.idempotency import IdempotencyClaim
 from saltgate.gateway.inference.permit import Permit
 from saltgate.gateway.inference.reply import Reply
+from saltgate.gateway.inference.transcripts import sampling_of, transcript_of
 from saltgate.gateway.leases.charge import BilledPrompt
 
 _NO_LEASES = CacheMiss("declined", "This model sells no cache leases, so nothing was written.")
@@ -30,6 +32,7 @@ _log = structlog.get_logger()
 @dataclass(frozen=True)
 class Settlement:
     recorder: UsageRecorder
+    transcripts: TranscriptRecorder
     catalog: Catalog
     grace_seconds: float
     clock: Clock
@@ -42,7 +45,7 @@ class Settlement:
 
     def needs_outputs(self, permit: Permit, claim: IdempotencyClaim | None) -> bool:
         """Whether the reply is to keep all its outputs until it is settled."""
-        return claim is not None
+        return claim is not None or _is_transcribed(permit)
 
     async def settle(
         self, permit: Permit, reply: Reply, claim: IdempotencyClaim | None, timings: Timings
@@ -54,8 +57,13 @@ class Settlement:
             error = error or ApiError(503, "withdrawn", "The request was stopped, and costs nothing.")
         billed = [permit.bill(number, usage) for number, usage in usages.items()]
         record = usage_record(permit.terms, list(usages.values()), billed, error, timings, self.clock())
-        member = permit.attempts[-1].member if permit.attempts else None
-        record = replace(record, member=member, trace=Trace(permit.requested_model, permit.attempts))
+        record = replace(
+            record,
+            finish_reasons=list(dict.fromkeys(reply.finish_reasons)),
+            sampling=sampling_of(permit.request),
+            member=permit.attempts[-1].member if permit.attempts else None,
+            trace=Trace(permit.requested_model, permit.attempts),
+        )
         if (
             not permit.leases
             and record.cache
@@ -72,12 +80,26 @@ class Settlement:
         except StoreError as cause:
             _log.error("request not billed", id=record.id, cost=str(record.cost), cause=str(cause))
             return record.waived(), database_unavailable()
+        finally:
+            self._transcribe(record, permit, reply)
         await hold.settle(record, is_posted=is_posted)
         if claim and receipt and not is_posted:
             claim.keep_until_replayed()
         if not (error or reply.is_complete):
             error = ApiError(499, "cancelled", "The request was cancelled.")
         return record, error
+
+    def _transcribe(self, record: UsageRecord, permit: Permit, reply: Reply) -> None:
+        if reply.outputs is None or not _is_transcribed(permit):
+            return
+        try:
+            self.transcripts.add(transcript_of(record, permit.request, reply.outputs))
+        except Exception as error:  # noqa: BLE001  (the request is billed, and the message may quote it)
+            _log.error("making a transcript failed", id=record.id, cause=type(error).__name__)
+
+
+def _is_transcribed(permit: Permit) -> bool:
+    return permit.terms.caller.tenant.transcript_hours is not None
 
 
 def usage_record(

@@ -22,10 +22,10 @@ def test_a_tenant_sees_its_own_account(server):
     usage = tenant.get("/account/usage", group_by="key").json()
     assert (usage["totals"]["cost"], len(usage["data"])) == ("0.000044", 2)
     first = tenant.get("/account/requests", limit=1).json()
-    assert (
-        first["data"] + tenant.get("/account/requests", cursor=first["next_cursor"]).json()["data"]
-        == tenant.records()
-    )
+    assert first["data"] + tenant.get("/account/requests", cursor=first["next_cursor"]).json()["data"] == [
+        {name: value for name, value in one.items() if name not in ("member", "trace")}
+        for one in tenant.records()
+    ]
     assert tenant.get(f"/account/requests/{ids[0]}").json()["cost"] == "0.000022"
     assert [key["id"] for key in tenant.get("/account/keys").json()["data"]] == [
         other_key.key_id,

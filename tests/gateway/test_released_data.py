@@ -67,6 +67,9 @@ def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
         ledger = server.admin("GET", path).json()["data"]
         made_now = {name: ledger[0][name] for name in ("id", "created_at")}  # by the spool's replay
         assert ledger == [replayed | made_now, *older]
+        records = json.loads(expected["answers"].pop("/requests"))
+        records["data"] = [one | {"member": None, "trace": None} for one in records["data"]]  # added since
+        assert server.admin("GET", "/requests").json() == records
         for path, answer in expected["answers"].items():
             assert_same(server.admin("GET", path), answer)
 

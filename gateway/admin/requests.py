@@ -1,0 +1,118 @@
+"""Records of single requests, and their transcripts. A tenant's routes read types that have no member."""
+
+from typing import Annotated
+
+from litestar import Router, get, put
+from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
+
+from saltgate.billing.content.transcripts import service as transcripts
+from saltgate.billing.content.transcripts.schemas import Retention, Transcript, TranscriptRead
+from saltgate.billing.core.errors import ForbiddenError
+from saltgate.billing.core.store.transaction import Page
+from saltgate.billing.metering import repository
+from saltgate.billing.metering.schemas import (
+    RecordPage,
+    RecordStatus,
+    TenantRecord,
+    TenantRecordPage,
+    UsageRecord,
+)
+from saltgate.billing.operations.transcripts import change_retention
+from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope
+from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
+
+Member = Annotated[
+    str | None, QueryParameter(description="Only those that this member served, or tried last.")
+]
+
+
+@get("/requests")
+async def list_requests(
+    db: Db,
+    page: InjectedPage,
+    tenant_scope: TenantScope,
+    status: FromQuery[RecordStatus | None] = None,
+    member: Member = None,
+) -> RecordPage:
+    return await db.read(repository.list_records, page, tenant_id=tenant_scope, status=status, member=member)
+
+
+@get("/requests/{request_id:str}")
+async def get_request(db: Db, tenant_scope: TenantScope, request_id: FromPath[str]) -> UsageRecord:
+    """One request's record, by the id that the tenant saw in the response and in `x-request-id`."""
+    return await db.read(repository.get_record, request_id, tenant_id=tenant_scope)
+
+
+@get("/requests/{request_id:str}/transcript")
+async def read_transcript(db: Db, request_id: FromPath[str]) -> Transcript:
+    """The prompt and reply, if the tenant has them kept. The reading is audited, and the tenant sees it."""
+    return await db.change(transcripts.read_transcript, request_id, own_tenant_id=None)
+
+
+@get("/requests")
+async def list_own_requests(
+    db: Db, page: InjectedPage, tenant_scope: OneTenant, status: FromQuery[RecordStatus | None] = None
+) -> TenantRecordPage:
+    return await db.read(repository.list_tenant_records, page, tenant_scope, status=status)
+
+
+@get("/requests/{request_id:str}")
+async def get_own_request(db: Db, tenant_scope: OneTenant, request_id: FromPath[str]) -> TenantRecord:
+    """One request's record, by the id in its response and in `x-request-id`."""
+    return await db.read(repository.get_tenant_record, request_id, tenant_scope)
+
+
+@get("/requests/{request_id:str}/transcript")
+async def read_own_transcript(
+    db: Db, request: TenantRequest, tenant_scope: OneTenant, request_id: FromPath[str]
+) -> Transcript:
+    """The prompt and reply. The key needs `transcript_access`, and the reading is audited."""
+    _require_access(request)
+    return await db.change(transcripts.read_transcript, request_id, own_tenant_id=tenant_scope)
+
+
+@get("/transcripts/retention")
+async def get_retention(db: Db, tenant_scope: OneTenant) -> Retention:
+    return await db.read(transcripts.get_retention, tenant_scope)
+
+
+@put("/transcripts/retention")
+async def set_retention(
+    services: InjectedServices,
+    request: TenantRequest,
+    actor: Actor,
+    tenant_scope: OneTenant,
+    data: JSONBody[Retention],
+) -> Retention:
+    """Have prompts and replies kept, or not. Any older than that go. The key needs `transcript_access`."""
+    _require_access(request)
+    await change_retention(services.database, services.change(actor), tenant_scope, data)
+    return data
+
+
+@get("/transcripts/reads")
+async def list_reads(db: Db, tenant_scope: OneTenant, page: InjectedPage) -> Page[TranscriptRead]:
+    """Each reading of one of the tenant's transcripts, the operator's too."""
+    return await db.read(transcripts.list_reads, tenant_scope, page)
+
+
+def _require_access(request: TenantRequest) -> None:
+    """Otherwise whoever held one of a tenant's keys could read what is sent with all the others."""
+    if not request.auth.key.transcript_access:
+        raise ForbiddenError("This key lacks 'transcript_access'. An owner can grant it in the portal.")
+
+
+operator_router = Router("/", route_handlers=[list_requests, get_request, read_transcript], tags=["Usage"])
+account_router = Router(
+    "/",
+    route_handlers=[
+        list_own_requests,
+        get_own_request,
+        read_own_transcript,
+        get_retention,
+        set_retention,
+        list_reads,
+    ],
+    tags=["Usage"],
+)
