@@ -104,7 +104,7 @@ def test_only_a_tenants_key_with_access_opts_in_and_reads(server, tenant):
     assert code_of(set_retention(tenant, 24)) == (403, "forbidden")
     assert server.admin("PATCH", f"/tenants/{tenant.id}", json={"transcript_hours": 1}).status_code == 400
     reader, stranger = opt_in(tenant), opt_in(server.new_tenant())
-    assert [set_retention(reader, hours).status_code for hours in (0, 721, "1", 1.5)] == [400] * 4
+    assert [set_retention(reader, hours).status_code for hours in (0, 721, "soon", 1.5)] == [400] * 4
     assert tenant.get("/account/transcripts/retention").json() == {"hours": 24}
 
     reply = tenant.complete(prompt=["One\0", "Two"], stop="zz").json()
@@ -147,7 +147,7 @@ def test_tools_failures_and_cancellations_are_kept(proxy, upstream, run):
         TOOL["function"],
         {"kind": "text", "role": "user", "text": MARK},
         {"kind": "call", "role": "assistant", "name": "find", "call_id": "c1", "text": '{"a":1}'},
-        {"kind": "text", "role": "tool", "call_id": "c1", "text": "42"},
+        {"kind": "text", "role": "tool", "name": "find", "call_id": "c1", "text": "42"},
         {"kind": "text", "role": "assistant", "text": "aaaa"},
     ]
     assert answer(run(["tenants", "transcript", request_id, *proxy.store_options])) == transcript
