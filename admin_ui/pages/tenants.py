@@ -12,6 +12,7 @@ from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.reservations import reservation_uses
+from saltgate.billing.metering.budgets import budget_uses
 from saltgate.billing.metering.spending import Total, read_monthly_spending, spent_in
 from saltgate.billing.operations import tenants
 
@@ -55,9 +56,15 @@ async def show_tenant(visit: Visit, tenant_id: str) -> Page:
         plan = await get_plan(tx, tenant.plan_id) if tenant.plan_id else None
         month = (await get_calendar(tx)).month_of(tx.now)
         spent = await spent_in(tx, month.name, tenant.id)
-        reservations = await reservation_uses(tx, tenant.id)
+        reservations, budgets = await reservation_uses(tx, tenant.id), await budget_uses(tx, tenant)
     return visit.show(
-        "tenant.html", tenant=tenant, plan=plan, reservations=reservations, month=month, spent=spent
+        "tenant.html",
+        tenant=tenant,
+        plan=plan,
+        reservations=reservations,
+        budgets=budgets,
+        month=month,
+        spent=spent,
     )
 
 
