@@ -7,18 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.programs import wait_for
-from saltgate.billing.metering.schemas import Attempt, Trace
-from saltgate.billing.metering.tables import usage_records, usage_rollups
-from saltgate.gateway.store import run_job
 from tests.support.commands import answer, said
 from tests.support.console import crawl, new_user
 from tests.support.databases import execute
 from tests.support.server import MODEL, code_of, events_of, serve_upstream
 from tests.support.things import filled, things_of
 from tests.support.transcripts import opt_in, set_retention, transcript_of
-from tests.support.upstream import Whole
+from tests.support.upstream import Whole, like_vllm
 
-MARK = "zq7"  # is in whatever the reader must not see
+MARK = "zq7"  # is in the tenant's text
+PRIVATE = "xv9"  # is in whatever only the operator may see
 TOOL = {"type": "function", "function": {"name": f"find_{MARK}", "parameters": {"type": "object"}}}
 
 
@@ -65,38 +63,58 @@ def test_no_schema_of_a_tenants_route_has_a_member(proxy):
 
 
 def test_the_operator_sees_each_attempt_and_the_tenant_none(proxy, upstream):
-    things = things_of(proxy, tenant := proxy.new_tenant()) | {"model": MODEL, "dataset": "usage"}
-    tenant.chat({"idempotency-key": "one"}).raise_for_status()
-    failed = Attempt(MODEL, f"first-{MARK}", 0, 5, error=f"code_{MARK}", cause=f"<b>cause {MARK}</b>\0")
-    served = Attempt(MODEL, f"second-{MARK}", 5, 9, upstream_id=f"id-{MARK}")
+    def script(call):
+        if call.body["model"] == "broken" or call.body.get("prompt") == "fail":
+            return Whole(500, {"error": {"message": f"<b>cause-{PRIVATE}</b>"}})
+        return (event | {"id": f"id-{PRIVATE}\0"} for event in like_vllm(call))
 
-    async def attribute(tx):
-        for table, more in ((usage_records, {"trace": Trace(None, [failed, served])}), (usage_rollups, {})):
-            await tx.update(table, table.c.tenant_id == tenant.id, member=served.member, **more)
+    tenant, model = proxy.new_tenant(models=(MODEL, "pooled")), "pooled"
+    things = things_of(proxy, tenant) | {"model": model, "dataset": "usage"}
+    first = {"url": upstream.url, "name": f"first-{PRIVATE}", "model": "broken"}
+    second = {"url": upstream.url, "name": f"second-{PRIVATE}", "model": "sound", "priority": 1}
+    proxy.create("/models", name=model, upstreams=[first, second])
+    upstream.script = script
+    reply = wait_for(lambda: (one := tenant.chat({"idempotency-key": "1"}, model=model)).is_success and one)
+    things["request_id"] = request_id = reply.json()["id"]
 
-    run_job(proxy.database, attribute, "test")
-    page = (owner := new_user(proxy)).get(f"/requests/{things['request_id']}")
-    shown = (failed.member, failed.error, f"<b>cause {MARK}</b>", served.member, served.upstream_id)
+    page = (owner := new_user(proxy)).get(f"/requests/{request_id}")
+    shown = first["name"], "status 500", second["name"], f"id-{PRIVATE}"
     assert ([one for one in shown if one not in page.text], "b" in page.tags) == ([], False)
-    for member, is_found in ((served.member, True), (failed.member, False)):
+    for member, is_found in ((second["name"], True), (first["name"], False)):
         assert bool(proxy.admin("GET", "/requests", params={"member": member}).json()["data"]) == is_found
-        assert (things["request_id"] in owner.get("/requests", member=member).html) == is_found
+        assert (request_id in owner.get("/requests", member=member).html) == is_found
 
+    lines = [{"custom_id": text, "body": {"model": model, "prompt": text, "max_tokens": 2}} for text in "ab"]
+    file = tenant.sdk.files.create(file=("in", "\n".join(map(json.dumps, lines)).encode()), purpose="batch")
+    batch = tenant.sdk.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    output_id = wait_for(lambda: tenant.sdk.batches.retrieve(batch.id).output_file_id)
+    things |= {"batch_id": batch.id, "file_id": output_id}
+    replies = {
+        "reply": reply,
+        "replay": tenant.chat({"idempotency-key": "1"}, model=model),
+        "stream": tenant.chat(model=model, stream=True),
+        "error": tenant.complete(model=model, prompt="fail"),
+    }
+    assert [one.status_code for one in replies.values()] == [200, 200, 200, 502]
     paths = proxy.http.get("/openapi.json").json()["paths"]
     own = [filled(path, things)[3:] for path in paths if path.startswith("/v1/") and "get" in paths[path]]
-    seen = {path: tenant.get(path).text for path in own}
+    replies |= {path: tenant.get(path) for path in own}
     for kind in ("csv", "jsonl", "focus"):
-        seen[kind] = tenant.get("/account/exports/usage", format=kind).raise_for_status().text
-    seen["by member"] = tenant.get("/account/usage", group_by="member").text
-    seen["replay"] = (replay := tenant.chat({"idempotency-key": "one"})).text + str(replay.headers)
-    portal, starts = new_user(proxy, tenant_id=tenant.id), ("/", f"/playground/turns/{things['request_id']}")
-    seen |= {f"portal {path}": page.html for path, page in crawl(portal, *starts).items()}
-    assert things["request_id"] in seen["/account/requests"]
-    assert any(name.startswith("portal /requests/req_") for name in seen)
-    assert [name for name, text in seen.items() if f"-{MARK}" in text or f"_{MARK}" in text] == []
+        replies[kind] = tenant.get("/account/exports/usage", format=kind).raise_for_status()
+    replies["by member"] = tenant.get("/account/usage", group_by="member")
+    seen = {name: one.text + str(one.headers) for name, one in replies.items()}
+    portal = new_user(proxy, tenant_id=tenant.id)
+    seen |= {f"portal {path}": page.html for path, page in crawl(portal).items()}
+    for path in (f"/requests/{request_id}", f"/playground/turns/{request_id}"):
+        seen[f"portal {path}"] = portal.get(path).response.raise_for_status().text
+    assert request_id in seen["/account/requests"]
+    assert "aa" in seen[f"/files/{output_id}/content"]
+    assert [name for name, text in seen.items() if PRIVATE in text] == []
     # Nor can it ask which of its requests a member served.
-    assert tenant.get("/account/requests", member=served.member).status_code == 400
-    assert things["request_id"] in portal.get("/requests", member="nobody").html
+    assert tenant.get("/account/requests", member=second["name"]).status_code == 400
+    assert request_id in portal.get("/requests", member="nobody").html
 
 
 def test_only_a_tenants_key_with_access_opts_in_and_reads(server, tenant):
