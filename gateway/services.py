@@ -16,6 +16,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.pruning import prune_records
 from saltgate.billing.metering.recorder import UsageRecorder
 from saltgate.billing.metering.spool import Spool, spool_folder
+from saltgate.billing.metering.transcripts import TranscriptRecorder
 from saltgate.billing.operations.sweep import sweep
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.billing.workers.jobs import BillingJobs
@@ -100,7 +101,10 @@ class Services:
         self.leasing = Leasing(LeaseStore(self._link, self.catalog, clock), self._live, self.catalog, config)
         self.queues = WorkQueues()
         self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
-        self.settlement = Settlement(self._recorder, self.catalog, config.database_grace_seconds, clock)
+        self._transcripts = TranscriptRecorder(self.database)
+        self.settlement = Settlement(
+            self._recorder, self._transcripts, self.catalog, config.database_grace_seconds, clock
+        )
         self._directory = open_directory(config.redis_url, installation_id, "")
         self.inference = Pipeline(
             self.models,
@@ -144,6 +148,7 @@ class Services:
                 self._recorder.keep_replaying,
                 self.leasing.follow_purges,
                 self.tally.keep_saving,
+                self._transcripts.keep_saving,
                 self._keep_sweeping,
                 self._keep_gauges,
                 *([self._keep_pruning] if self.config.record_days else []),
@@ -184,6 +189,7 @@ class Services:
         if not self.catalog.is_out_of_touch:
             with suppress(StoreError, TimeoutError):
                 await asyncio.wait_for(self.tally.save(), _LEAVE_SECONDS)
+            await self._transcripts.close()
         await self.billing_jobs.close()
         await self._recorder.close()
         has_left = False

@@ -20,6 +20,7 @@ from saltgate.gateway.admin import (
     plans,
     prices,
     replicas,
+    requests,
     tenants,
     usage,
 )
@@ -54,6 +55,7 @@ operator_router = Router(
         models.router,
         prices.router,
         costs.router,
+        requests.operator_router,
         usage.router,
         usage.get_activity,
         cache.operator_router,
@@ -74,6 +76,7 @@ account_router = Router(
     "/v1/account",
     route_handlers=[
         account.router,
+        requests.account_router,
         usage.router,
         cache.account_router,
         invoices.account_router,

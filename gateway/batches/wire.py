@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from saltgate.billing.content.batches.schemas import BatchLine, LineResult, StoredBatch, StoredFile
-from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.metering.schemas import TenantRecord
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.fields import Body
 from saltgate.gateway.dialects.openai.responses.call import Metadata
@@ -79,7 +79,7 @@ def list_object(items: Sequence[Json], *, has_more: bool) -> Json:
 
 
 def answered(
-    batch_id: str, line: BatchLine, body: bytes, record: UsageRecord, reasoning_tokens: int
+    batch_id: str, line: BatchLine, body: bytes, record: TenantRecord, reasoning_tokens: int
 ) -> LineResult:
     response = {"status_code": 200, "request_id": record.id, "body": msgspec.Raw(body)}
     text = _text(batch_id, line, response, None)

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from saltgate.billing.metering.schemas import UsageRecord
+from saltgate.billing.metering.schemas import TenantRecord, UsageRecord
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.engine.ignored import Ignored
@@ -27,7 +27,7 @@ class Settled(NamedTuple):
     """
 
     last_output: Output
-    record: UsageRecord
+    record: TenantRecord
     ignored: Sequence[Ignored] = ()
 
 
@@ -119,7 +119,7 @@ class Reply:
             self._add(ending)
         else:
             assert self._last_output
-            self._add(Settled(self._last_output, ending, self.omissions.ignored))
+            self._add(Settled(self._last_output, ending.for_tenant(), self.omissions.ignored))
         self._started.set()
 
     def _add(self, event: Output | Settled | ApiError | None) -> None:

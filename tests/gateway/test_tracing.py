@@ -177,10 +177,11 @@ def test_tools_failures_and_cancellations_are_kept(proxy, upstream, run):
         [first] = events_of(next(stream.iter_lines()))
     assert transcript_of(reader, first["id"])["reply"][0]["text"] == "a"
     release.set()
-    upstream.script = lambda _: Whole(400, {"error": {"message": "No."}})
+    upstream.script = lambda _: Whole(400, {"error": {"message": f"Cannot read {MARK}."}})
     failed = tenant.complete(prompt=MARK).headers["x-request-id"]
     assert transcript_of(reader, failed)["prompt"] == [{"kind": "text", "text": MARK}]
     assert [one["status"] for one in tenant.records()] == ["failed", "cancelled", "completed"]
+    assert MARK not in json.dumps(tenant.records())
 
 
 def test_a_request_that_runs_across_an_erasure_or_an_opt_out_leaves_none(proxy, upstream):
