@@ -295,6 +295,7 @@ class ModelInfo(Struct, frozen=True, tag=True):
     tier_sizes: TierTokens
     snapshot_tokens: int = 0
     longest_step_seconds: float = LEAST_STEP_SECONDS
+    weight_format: str = ""
 
     @property
     def keepable_tokens(self) -> int:

@@ -18,7 +18,7 @@ LARGEST_COUNT = 2**31 - 1
 ReasoningState = Literal["possible", "open", "over"]
 """A reply may yet begin with reasoning, is in the middle of it, or has no more."""
 
-_RANGES: dict[str, tuple[float, float]] = {
+RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
     "max_tokens": (0, LARGEST_COUNT),
     "min_tokens": (0, LARGEST_COUNT),
@@ -84,7 +84,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: OutputConstraint | None = None
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
+        for name, (low, high) in RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise _invalid(name, f"must be between {low} and {high}, not {value}")
         for name, most in _MOST_ENTRIES.items():

@@ -73,7 +73,16 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     first, later = (ms and ms / 1000 for ms in (config.first_token_target_ms, config.per_token_target_ms))
     limits = StepLimits(budget, config.max_num_seqs, placement.free_rows, first, later)
     return EngineCore(
-        info=ModelInfo(context, source.vocab_size, description, size, sizes, snapshot_tokens, longest_step),
+        info=ModelInfo(
+            context,
+            source.vocab_size,
+            description,
+            size,
+            sizes,
+            snapshot_tokens,
+            longest_step,
+            placement.weight_format,
+        ),
         identity=identity,
         tokenizer=tokenizer,
         defaults=defaults,

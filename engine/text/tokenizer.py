@@ -67,9 +67,9 @@ class Tokenizer:
         self._quoted = MarkerEscaper(token.content for token in markers.values())
         self._marker_ids = self._add_placeholders(markers)
         self._renderer: PromptRenderer | None = None
+        self.thinks = "default" in templates and (THINK in source or THINK in vocabulary)
         if "default" in templates:
-            thinks = THINK in source or THINK in vocabulary
-            self._renderer = PromptRenderer(ChatTemplate(templates, named), self._quoted, thinks=thinks)
+            self._renderer = PromptRenderer(ChatTemplate(templates, named), self._quoted, thinks=self.thinks)
 
     @property
     def has_chat_template(self) -> bool:

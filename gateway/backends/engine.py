@@ -8,11 +8,13 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from saltgate.billing.metering.schemas import Speculation
+from saltgate.billing.models.listing import Precision
 from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.interface import (
     BackendUsage,
@@ -35,6 +37,9 @@ MAX_ECHOED_WITH_CHOICES = 2**14
 """The same if `n` is over 1, since every choice has an echo and the prompt is billed once."""
 
 _CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
+
+_PRECISIONS: dict[str, Precision] = {"int4": "int4", "int8": "int8", "fp8": "fp8"}
+_PRECISIONS |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 
 class EngineClient(CacheRetention, Protocol):
@@ -74,6 +79,15 @@ class EngineBackend:
     @property
     def max_model_len(self) -> int:
         return self._engine.info.max_model_len
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """Grammars give tools and JSON to any model that has a chat template."""
+        lacks = set() if self._tokenizer.thinks else {"reasoning"}
+        if not self._tokenizer.has_chat_template:
+            lacks |= {"tools", "json_mode", "structured_outputs"}
+        has = frozenset((*FEATURES, *SAMPLING_FIELDS)) - lacks
+        return Capabilities(has, frozenset(lacks), _PRECISIONS.get(self._engine.info.weight_format))
 
     @property
     def description(self) -> str:

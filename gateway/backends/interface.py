@@ -14,6 +14,7 @@ from saltgate.engine.messages import ModelInfo, Occupancy, Retention, Scheduling
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.reader import ReplyReader
+from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.errors import ApiError
@@ -152,6 +153,9 @@ class Backend(Protocol):
 
     @property
     def max_model_len(self) -> int | None: ...
+
+    @property
+    def capabilities(self) -> Capabilities: ...
 
     @property
     def description(self) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 from litestar import Request, Response, Router
 
 from saltgate.billing.activity.recorder import ActivityRecorder
-from saltgate.gateway.dialects import models
 from saltgate.gateway.dialects.anthropic import errors as anthropic_errors
 from saltgate.gateway.dialects.anthropic import routes as anthropic
 from saltgate.gateway.dialects.bedrock import errors as bedrock_errors
 from saltgate.gateway.dialects.bedrock import routes as bedrock
+from saltgate.gateway.dialects.models import routes as models
 from saltgate.gateway.dialects.openai import errors as openai_errors
 from saltgate.gateway.dialects.openai import routes as openai
 from saltgate.gateway.errors import ApiError

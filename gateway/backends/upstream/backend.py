@@ -11,6 +11,7 @@ from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.errors import ContextLengthError
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.capabilities import SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, MemberError, Rendered
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.backends.upstream.call import UpstreamCall
@@ -27,6 +28,7 @@ from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
 
 _LONGEST_PROMPT = 2_000_000  # tokens, if the upstream does not say
+_TAKEN_BY_ALL = "temperature", "top_p", "stop", "max_tokens"
 
 _log = structlog.get_logger()
 
@@ -61,6 +63,13 @@ class UpstreamBackend:
     @property
     def passed_fields(self) -> Collection[str]:
         return self._monitor.profile.passed_fields
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """Features depend on its model and on how it was started, and it tells neither."""
+        profile = self._monitor.profile
+        taken = _TAKEN_BY_ALL if profile.kind.name == "other" else SAMPLING_FIELDS
+        return Capabilities(frozenset(taken) - profile.lacks, profile.lacks)
 
     @property
     def description(self) -> str:

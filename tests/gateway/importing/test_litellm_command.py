@@ -1,8 +1,10 @@
+from harness.programs import wait_for
 from saltgate.billing.models.repository import definitions
 from saltgate.billing.models.service import delete_model
 from saltgate.gateway.store import embedded_url, run_job
 from tests.support.commands import answer, said
-from tests.support.litellm import SAMPLES, key, said_of
+from tests.support.litellm import SAMPLES, deployment, key, said_of
+from tests.support.server import MODEL, Tenant, code_of, serve_upstream
 
 IMPORT = f"import litellm {SAMPLES}/config.yaml {SAMPLES}/keys.csv {SAMPLES}/teams.json"
 
@@ -68,3 +70,25 @@ def test_one_failure_imports_nothing(run, tenants):
     result = run(IMPORT, SALTGATE_ADMIN_KEY="sk-old-test")
     assert "Nothing was imported, because of key sk-...test" in said(result, 1)
     assert (tenants(), answer(run("audit"))) == ({}, [])
+
+
+def test_an_old_key_works_within_its_old_budget(run, imported, upstream, tmp_path):
+    """Each request costs 4, and the key had 10 left in all. Its team had 6 left of this month's 100."""
+    prices = {"input_cost_per_token": 0, "output_cost_per_token": 1}
+    with serve_upstream(tmp_path, upstream) as server:
+        imported(
+            key("old", max_budget=50, spend=40, models=["chat"]),
+            {"team_id": "t", "max_budget": 100, "spend": 94, "budget_duration": "30d"},
+            key("team", team_id="t"),
+            model_list=[
+                deployment("moved", model="hosted_vllm/m", api_base=upstream.url, api_key="k", **prices)
+            ],
+            router_settings={"model_group_alias": {"chat": "moved"}},
+        )
+        old, team = (Tenant("", "", secret, server) for secret in ("sk-old", "sk-team"))
+        wait_for(lambda: "moved" in old.get("/models").text)
+        assert [old.chat(model="chat").status_code for _ in range(3)] == [200, 200, 402]
+        assert [team.chat(model="moved").status_code for _ in range(2)] == [200, 402]
+        assert old.chat(model="chat", max_tokens=2).json()["saltgate"]["cost"] == "2"
+        assert code_of(old.chat(model=MODEL)) == (403, "model_not_allowed")
+    said(run("reconcile"))

@@ -1,17 +1,22 @@
 """The model list, which OpenAI and Anthropic have at one path. Anthropic's clients tell their version."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Literal
 
 from litestar import Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.types import Scope
 
 from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.models.entry import ModelEntry, entries_for
+from saltgate.gateway.dialects.models.formats import for_anthropic, for_openai
+from saltgate.gateway.dialects.models.openrouter import for_openrouter
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.headers import header
-from saltgate.gateway.services import Services
+
+Format = Annotated[Literal["openrouter"] | None, QueryParameter(name="format")]
 
 
 def is_from_anthropic_client(scope: Scope) -> bool:
@@ -25,59 +30,47 @@ async def list_models(
     limit: Annotated[int, QueryParameter(ge=1, le=1000)] = 1000,
     after_id: FromQuery[str | None] = None,
     before_id: FromQuery[str | None] = None,
+    asked: Format = None,
 ) -> Json:
     """The models that this key may use, and that have a price for its tenant."""
-    names = list(services.models.prices_for(request.auth))
+    entries, encode = entries_for(services.models, request.auth), _encoder(request, asked)
+    names = list(entries)
     names = names[_position(names, after_id, "after_id") + 1 :] if after_id else names
     names = names[: _position(names, before_id, "before_id")] if before_id else names
     page = names[-limit:] if before_id else names[:limit]
-    data = [_model(services, request, name) for name in page]
-    if not is_from_anthropic_client(request.scope):
+    data = [encode(entries[name]) for name in page]
+    if encode is for_openrouter:
+        return {"data": data}
+    if encode is for_openai:
         return {"object": "list", "data": data}
     first, last = (page[0], page[-1]) if page else (None, None)
     return {"data": data, "has_more": len(names) > limit, "first_id": first, "last_id": last}
 
 
 @get("/{model:path}")
-async def get_model(services: InjectedServices, request: TenantRequest, model: FromPath[str]) -> Json:
-    """One model. An alias gives the model that it stands for."""
-    for name in services.models.prices_for(request.auth):
-        if any(one.strip("/") == model.strip("/") for one in (name, *_aliases(services, name))):
-            return _model(services, request, name)
-    raise services.models.unknown_model(request.auth, model.strip("/"))
+async def get_model(
+    services: InjectedServices, request: TenantRequest, model: FromPath[str], asked: Format = None
+) -> Json:
+    """One model. An alias, or the name of a model that has retired, gives the one that serves it."""
+    serving = services.models.find(name := model.strip("/"))
+    for entry in entries_for(services.models, request.auth).values():
+        if entry.model is serving or any(one.strip("/") == name for one in (entry.id, *entry.aliases)):
+            return _encoder(request, asked)(entry)
+    raise services.models.unknown_model(request.auth, name)
+
+
+def _encoder(request: TenantRequest, asked: str | None) -> Callable[[ModelEntry], Json]:
+    if not asked:
+        return for_anthropic if is_from_anthropic_client(request.scope) else for_openai
+    if (currency := request.auth.tenant.currency) != "USD":
+        raise invalid("format", f"OpenRouter takes prices in USD, and this tenant pays in {currency}.")
+    return for_openrouter
 
 
 def _position(names: list[str], name: str, param: str) -> int:
     if name not in names:
         raise invalid(param, f"'{param}' must be the id of a model in the list.")
     return names.index(name)
-
-
-def _aliases(services: Services, name: str) -> list[str]:
-    return [alias for alias, served in services.models.aliases.items() if served == name]
-
-
-def _model(services: Services, request: TenantRequest, name: str) -> Json:
-    context, aliases = services.models.served[name].max_model_len, _aliases(services, name)
-    if is_from_anthropic_client(request.scope):
-        return {
-            "id": name,
-            "type": "model",
-            "display_name": name,
-            "created_at": services.started_at.replace(microsecond=0),
-            "lifecycle": "active",
-            "max_input_tokens": context,
-            "max_tokens": context,
-            "aliases": aliases,
-        }
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(services.started_at.timestamp()),
-        "owned_by": "saltgate",
-        "max_model_len": context,
-        "aliases": aliases,
-    }
 
 
 router = Router("/v1/models", route_handlers=[list_models, get_model], tags=["Models"])

@@ -1,0 +1,1 @@
+"""The list of models, as OpenAI, Anthropic and OpenRouter have it."""
