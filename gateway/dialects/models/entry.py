@@ -19,6 +19,7 @@ class ModelEntry:
 
     model: ServedModel
     price: Price
+    aliases: list[str]
     successor: str | None
 
     @property
@@ -32,10 +33,6 @@ class ModelEntry:
     @property
     def display_name(self) -> str:
         return self.listing.display_name or self.id
-
-    @property
-    def aliases(self) -> list[str]:
-        return self.model.definition.aliases
 
     @property
     def created(self) -> int:
@@ -81,8 +78,10 @@ class ModelEntry:
 def entries_for(models: ModelRegistry, caller: Caller) -> dict[str, ModelEntry]:
     served, prices, entries = models.served, models.prices_for(caller), {}
     for name, price in prices.items():
-        successor = served[name].definition.successor
-        entries[name] = ModelEntry(served[name], price, successor if successor in prices else None)
+        definition = served[name].definition
+        aliases = [alias for alias in definition.aliases if models.aliases.get(alias) == name]
+        successor = definition.successor if definition.successor in prices else None
+        entries[name] = ModelEntry(served[name], price, aliases, successor)
     return entries
 
 
