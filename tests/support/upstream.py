@@ -61,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
     _has_answered = False
 
     def do_GET(self):
+        self.server.answering.wait(60)
         self._send_whole(self.server.models)
 
     def do_POST(self):
@@ -129,6 +130,8 @@ class Upstream(ThreadingHTTPServer):
         self.script, self.calls, self.chunked = like_vllm, [], True
         self.probe_script, self.probes, self.drops_kept_connections = like_vllm, [], False
         self.models = listing("vllm", max_model_len=4096)
+        self.answering = threading.Event()  # a list of models waits for it
+        self.answering.set()
 
     def hold_replies(self):
         """From now on a reply sends its first token, and the rest once the returned event is set."""
