@@ -20,6 +20,7 @@ services:
       SALTGATE_STRIPE_KEY:
       SALTGATE_STRIPE_WEBHOOK_SECRET:
       SALTGATE_ALERT_SECRET:
+      SALTGATE_ENCRYPTION_KEY:
       HF_TOKEN:
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000"]
     networks: [default, stores]
