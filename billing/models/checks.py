@@ -36,8 +36,14 @@ def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] =
     )
 
 
-def check_among(model: ModelDefinition, others: Mapping[str, ModelDefinition]) -> None:
-    """Refuses a name that is taken, and a fallback or a successor that leads nowhere."""
+def check_among(
+    model: ModelDefinition, others: Mapping[str, ModelDefinition], before: ModelDefinition | None = None
+) -> None:
+    """Refuses a name that is taken, and a fallback or a successor that leads nowhere.
+
+    One that it had `before` may stay, since a fixed model can go without notice.
+    """
+    had = [*before.fallbacks, before.successor] if before else []
     owners = {name: one.name for one in others.values() for name in (one.name, *one.aliases)}
     if model.name in owners:
         raise ConflictError(f"{model.name!r} is an alias of {owners[model.name]!r}.", param="name")
@@ -45,7 +51,7 @@ def check_among(model: ModelDefinition, others: Mapping[str, ModelDefinition]) -
         if owner := (owners | {model.name: model.name}).get(alias):
             raise ConflictError(f"The alias {alias!r} is a name of {owner!r} already.", param="aliases")
     for param, name in (*(("fallbacks", one) for one in model.fallbacks), ("successor", model.successor)):
-        if name and name not in others:
+        if name and name not in others and name not in had:
             known = ", ".join(others) or "none"
             raise InvalidInputError.of(param, f"must name another model, not {name!r}. The others: {known}.")
     line, heir = [model.name], model.successor

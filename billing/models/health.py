@@ -16,7 +16,7 @@ WHOLE_MODEL, PENDING = "", " pending"
 async def note_health(tx: Transaction, model: str, member: str, state: MemberState, detail: str) -> None:
     """Stores what a server has seen. The first to see a member go down or come back raises an alert."""
     await lock_installation(tx)
-    before = (await repository.all_health(tx)).get((model, member))
+    before = (await repository.health_of(tx, model)).get((model, member))
     if before and before.state == state:
         return await tx.put(member_health, MemberHealth(model, member, state, detail, before.since))
     await tx.put(member_health, MemberHealth(model, member, state, detail, tx.now))

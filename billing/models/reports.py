@@ -14,13 +14,13 @@ _Health = Mapping[tuple[str, str], MemberHealth]
 
 
 async def get_model(tx: Transaction, name: str) -> Model:
-    return _shown(tx, await repository.get_stored(tx, name), await repository.all_health(tx))
+    return _shown(tx, await repository.get_stored(tx, name), await repository.health_of(tx, name))
 
 
 async def list_models(tx: Transaction, page: PageRequest) -> Page[Model]:
     stored = [one for one in (await repository.all_models(tx)).values() if one.in_force]
     older = [one for one in reversed(stored) if not page.cursor or one.id < page.cursor]
-    health = await repository.all_health(tx)
+    health = await repository.health_of(tx)
     shown = [_shown(tx, one, health) for one in older[: page.limit]]
     return Page(shown, shown[-1].id if len(older) > page.limit else None)
 

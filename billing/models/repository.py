@@ -7,7 +7,7 @@ from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.installation import lock_installation, next_revision
-from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.models.schemas import EngineSpec, MemberHealth, ModelDefinition, StoredModel
 
 models = table_of(
@@ -40,6 +40,13 @@ async def definitions(tx: Transaction) -> dict[str, ModelDefinition]:
     return {name: one.in_force for name, one in (await all_models(tx)).items() if one.in_force}
 
 
+async def name_in_path(tx: Transaction, path: str) -> str:
+    """The name that a URL's path stands for. A folder's has slashes that a path does not keep."""
+    names, parts = await definitions(tx), [part for part in path.split("/") if part]
+    alike = (name for name in names if [part for part in name.split("/") if part] == parts)
+    return plain if (plain := "/".join(parts)) in names else next(alike, plain)
+
+
 async def get_stored(tx: Transaction, name: str) -> StoredModel:
     found = name.isprintable() and await tx.first(models, StoredModel, models.c.name == name)
     if not (found and found.in_force):
@@ -63,6 +70,7 @@ async def note_loaded(tx: Transaction, name: str, spec: EngineSpec) -> None:
         await save(tx, replace(model, loaded=spec))
 
 
-async def all_health(tx: Transaction) -> dict[tuple[str, str], MemberHealth]:
-    rows = (await tx.connection.execute(select(member_health))).mappings()
+async def health_of(tx: Transaction, model: str | None = None) -> dict[tuple[str, str], MemberHealth]:
+    query = select(member_health).where(*matching(member_health, model=model))
+    rows = (await tx.connection.execute(query)).mappings()
     return {(row["model"], row["member"]): MemberHealth(**row) for row in rows}

@@ -1,7 +1,6 @@
 """Adds, changes and removes models. Every server follows within a second."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
@@ -10,14 +9,14 @@ from saltgate.billing.accounts.aliases import replace_aliases
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.caching.repository import last_to_end
 from saltgate.billing.core.cipher import Cipher
-from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import repository
+from saltgate.billing.models.api_keys import check_keys_stay, keys_to_store, without_keys
 from saltgate.billing.models.checks import check_among, checked_definition
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL, forget_health
 from saltgate.billing.models.schemas import EngineMember, ModelChange, ModelDefinition, StoredModel
-from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.prices.service import create_starter_price
 
 
@@ -36,13 +35,13 @@ async def create_model(tx: Transaction, new: ModelDefinition, cipher: Cipher) ->
     model = await proposed_model(tx, new)
     stored = (await repository.all_models(tx)).get(model.name) or repository.blank(tx, model.name)
     await _save(tx, stored, model, cipher)
-    await audit(tx, "model.create", None, stored.id, _without_keys(model))
+    await audit(tx, "model.create", None, stored.id, without_keys(model))
     await create_starter_price(tx, model.name, model.offer)
     return model.name
 
 
-async def proposed_change(tx: Transaction, name: str, change: ModelChange, cipher: Cipher) -> ModelDefinition:
-    """What `change_model` would store, with the keys that can be read here. It changes nothing."""
+async def proposed_change(tx: Transaction, name: str, change: ModelChange) -> ModelDefinition:
+    """What `change_model` would store. It changes nothing."""
     stored, before = await _changeable(tx, name)
     values = {field: value for field, value in asdict(change).items() if value is not UNSET}
     implied: dict[str, object] = {"settings": {}, "engine": EngineMember()} if change.source is None else {}
@@ -50,24 +49,20 @@ async def proposed_change(tx: Transaction, name: str, change: ModelChange, ciphe
     model = checked_definition(replace(before, **implied | values), before.upstreams)
     others = await repository.definitions(tx)
     del others[name]
-    check_among(model, others)
-    urls = {one.name: one.url for one in before.upstreams if one.name in stored.api_keys}
-    for index, one in enumerate(model.upstreams):
-        if one.api_key is UNSET and urls.get(one.name, one.url) != one.url:
-            problem = "must be given again with a new URL, or be null: a stored key goes to no other server."
-            raise InvalidInputError.of(f"upstreams[{index}].api_key", problem)
-    return replace(model, upstreams=[_with_key(one, stored, cipher) for one in model.upstreams])
+    check_among(model, others, before)
+    check_keys_stay(stored, model)
+    return model
 
 
 async def change_model(
     tx: Transaction, name: str, change: ModelChange, cipher: Cipher, *, force: bool = False
 ) -> None:
     await lock_installation(tx)
-    model, stored = await proposed_change(tx, name, change, cipher), await repository.get_stored(tx, name)
+    model, stored = await proposed_change(tx, name, change), await repository.get_stored(tx, name)
     if not force and (change.source is None or change.retires_at):
         await _check_leases_outlast(tx, model)
     await _save(tx, stored, model, cipher)
-    asked = replace(change, upstreams=_without_keys(model).upstreams) if change.upstreams else change
+    asked = replace(change, upstreams=without_keys(model).upstreams) if change.upstreams else change
     await audit(tx, "model.update", None, stored.id, _Changed(**asdict(asked), name=name))
 
 
@@ -93,7 +88,7 @@ async def record_fixed_models(tx: Transaction, fixed: Mapping[str, ModelDefiniti
     for name in dict.fromkeys([*known, *fixed]):
         stored, model = known.get(name) or repository.blank(tx, name), fixed.get(name)
         keys = [one.name for one in model.upstreams if one.api_key] if model else []
-        if (wanted := replace(stored, fixed=model and _without_keys(model), fixed_keys=keys)) != stored:
+        if (wanted := replace(stored, fixed=model and without_keys(model), fixed_keys=keys)) != stored:
             await repository.save(tx, wanted)
             await _tidy_up_after(tx, name)
             gone += [] if wanted.in_force else [name]
@@ -123,13 +118,9 @@ async def _check_leases_outlast(tx: Transaction, model: ModelDefinition) -> None
 
 
 async def _save(tx: Transaction, stored: StoredModel, model: ModelDefinition, cipher: Cipher) -> None:
-    kept = {one.name for one in model.upstreams if one.api_key is UNSET}
-    keys = {name: token for name, token in stored.api_keys.items() if name in kept}
-    if given := {one.name: one.api_key for one in model.upstreams if one.api_key}:
-        await _check_is_the_same_cipher(tx, cipher, model.name)
-        keys |= {name: cipher.encrypt(key) for name, key in given.items()}
+    keys = await keys_to_store(tx, stored, model, cipher)
     loaded = stored.loaded if model.source else None
-    await repository.save(tx, replace(stored, definition=_without_keys(model), api_keys=keys, loaded=loaded))
+    await repository.save(tx, replace(stored, definition=without_keys(model), api_keys=keys, loaded=loaded))
     await _tidy_up_after(tx, model.name)
 
 
@@ -143,29 +134,3 @@ async def _tidy_up_after(tx: Transaction, name: str) -> None:
 
 async def _store_aliases(tx: Transaction, everyone: Iterable[ModelDefinition]) -> None:
     await replace_aliases(tx, {alias: one.name for one in everyone for alias in one.aliases})
-
-
-async def _check_is_the_same_cipher(tx: Transaction, cipher: Cipher, name: str) -> None:
-    """A server with a key of its own must store nothing that the others could not read."""
-    others = [one for one in (await repository.all_models(tx)).values() if one.name != name and one.api_keys]
-    for one in others:
-        with suppress(ConflictError):
-            cipher.decrypt(next(iter(one.api_keys.values())))
-            return
-    if others:
-        raise ConflictError(
-            f"The stored key of {others[0].name!r} was encrypted with another key than the one here. "
-            "Give every server the same SALTGATE_ENCRYPTION_KEY. If that key is lost, first set each "
-            "stored api_key to null."
-        )
-
-
-def _with_key(upstream: UpstreamConfig, stored: StoredModel, cipher: Cipher) -> UpstreamConfig:
-    if upstream.api_key is UNSET and (token := stored.api_keys.get(upstream.name)):
-        with suppress(ConflictError):
-            return replace(upstream, api_key=cipher.decrypt(token))
-    return upstream
-
-
-def _without_keys(model: ModelDefinition) -> ModelDefinition:
-    return replace(model, upstreams=[replace(one, api_key=UNSET) for one in model.upstreams])

@@ -10,12 +10,13 @@ from saltgate.billing.prices.repository import all_prices
 
 
 class ShadowedByAlias(NamedTuple):
-    """The prices of an alias, and the ids of the tenants, keys and plans `allowing` it but not its model."""
+    """The prices of an alias, and the ids of the tenants, keys and plans that name it but not its model."""
 
     alias: str
     model: str
     price_ids: list[str]
     allowing: list[str]
+    limiting: list[str]
 
 
 async def shadowed_by_aliases(tx: Transaction, aliases: Mapping[str, str]) -> list[ShadowedByAlias]:
@@ -36,7 +37,12 @@ async def shadowed_by_aliases(tx: Transaction, aliases: Mapping[str, str]) -> li
             model,
             [one for key, one in prices.items() if key[0] == alias and (model, *key[1:]) not in prices],
             [owner for owner, own in owners if own.allows(alias) and not own.allows(model)],
+            [
+                owner
+                for owner, own in owners
+                if own.models and alias in own.models and model not in own.models
+            ],
         )
         for alias, model in aliases.items()
     )
-    return [one for one in found if one.price_ids or one.allowing]
+    return [one for one in found if one.price_ids or one.allowing or one.limiting]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import structlog
 
+from saltgate.billing.core.store import registry
 from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.registry import RegisteredWorker
 from saltgate.billing.metering.spool import has_died_with_nothing_spooled
-from saltgate.billing.workers import registry
-from saltgate.billing.workers.registry import RegisteredWorker
 
 RENEW_SECONDS = 2
 

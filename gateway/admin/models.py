@@ -5,6 +5,7 @@ from litestar.params import FromPath, JSONBody, QueryParameter
 
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.models import reports
+from saltgate.billing.models.repository import name_in_path
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.gateway.admin.scope import Actor, Db
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
@@ -27,30 +28,27 @@ async def create_model(services: InjectedServices, actor: Actor, data: JSONBody[
 
 @get("/{name:path}")
 async def get_served_model(db: Db, name: FromPath[str]) -> Model:
-    return await db.read(reports.get_model, _name_in(name))
+    return await db.read(reports.get_model, await db.read(name_in_path, name))
 
 
 @patch("/{name:path}")
 async def change_model(
     services: InjectedServices,
+    db: Db,
     actor: Actor,
     name: FromPath[str],
     data: JSONBody[ModelChange],
     force: _Force = False,
 ) -> Model:
     """Change, drain or retire a model. Requests that are running end where they began."""
-    return await services.model_editor.change(actor, _name_in(name), data, force=force)
+    return await services.model_editor.change(actor, await db.read(name_in_path, name), data, force=force)
 
 
 @delete("/{name:path}")
 async def delete_model(
-    services: InjectedServices, actor: Actor, name: FromPath[str], force: _Force = False
+    services: InjectedServices, db: Db, actor: Actor, name: FromPath[str], force: _Force = False
 ) -> None:
-    await services.model_editor.delete(actor, _name_in(name), force=force)
-
-
-def _name_in(path: str) -> str:
-    return path.removeprefix("/")
+    await services.model_editor.delete(actor, await db.read(name_in_path, name), force=force)
 
 
 router = Router(

@@ -14,6 +14,7 @@ from saltgate.billing.caching.repository import list_grants
 from saltgate.billing.core.clock import milliseconds
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.outage import Outage
+from saltgate.billing.core.store import registry
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.metering.budget_totals import read_totals
@@ -21,7 +22,6 @@ from saltgate.billing.metering.replay import replay_orphan
 from saltgate.billing.metering.repository import records_finished_since
 from saltgate.billing.metering.spending import all_time_spending, read_open_spending
 from saltgate.billing.metering.spool import Spool, owners_in
-from saltgate.billing.workers import registry
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.billing.workers.registration import RENEW_SECONDS, WorkerRegistration
 from saltgate.gateway.admission import counters

@@ -6,9 +6,9 @@ import sqlalchemy as sa
 
 from saltgate import migrations
 from saltgate.billing.core.errors import ConflictError, InvalidInputError, StoreError
+from saltgate.billing.core.store import registry
 from saltgate.billing.core.store.installation import mark_as_restored
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.workers import registry
 from saltgate.gateway.backups.tables import Checksum, Manifest, PortableTable, RowChunk, reflect, table_names
 
 _TRIGGER_FUNCTIONS = sa.text(

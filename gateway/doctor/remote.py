@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
@@ -12,7 +13,6 @@ from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
-from saltgate.gateway.models.sources import with_api_key
 from saltgate.gateway.store import run_job
 
 _PLACE = "doctor"
@@ -73,7 +73,7 @@ def check_upstreams(setup: Setup) -> Iterator[Finding]:
                 f"upstream {upstream.name} of {name}" if len(model.upstreams) > 1 else f"upstream {name}"
             )
             try:
-                config = with_api_key(upstream, tokens.get(upstream.name), setup.config.cipher)
+                config = with_stored_key(upstream, tokens.get(upstream.name), setup.config.cipher)
             except ConflictError as error:
                 yield Finding("FAIL", subject, str(error))
             else:

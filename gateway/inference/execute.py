@@ -49,7 +49,8 @@ async def execute(permit: Permit, reply: Reply, route: Route, observation: Obser
                     if event.tokens_so_far:
                         observation.begin("decode")
                     member.note_output(attempt)
-                    reply.put(event.output)
+                    if not permit.error:
+                        reply.put(event.output)
                     pacer.note(event)
                 elif isinstance(event, JobStarted):
                     observation.begin("prefill")

@@ -61,6 +61,7 @@ class Reply:
         self._unread: deque[Output | Settled | ApiError | None] = deque()
         self._last_output: Output | None = None
         self._whole: tuple[list[Output], Settled] | None = None
+        self._has_given_output = False  # a stream that has waited long reads on before the start
         self._early_error: ApiError | None = None
         self._started = asyncio.Event()
         self._changed = asyncio.Event()
@@ -77,7 +78,7 @@ class Reply:
     @property
     def can_restart(self) -> bool:
         """Whether its client is still there, and has seen nothing of it."""
-        is_unseen = self._collected is not None or not self.has_started
+        is_unseen = self._collected is not None or not (self.has_started or self._has_given_output)
         return is_unseen and not self.is_cancelled
 
     def id_with(self, prefix: str) -> str:
@@ -94,7 +95,8 @@ class Reply:
         """Drops all that it has, so that another member can fill it."""
         self.model, self.control, self.rates = model, control, rates
         self.prompt_tokens = self._last_output = None
-        for kept in (self._unread, self.finish_reasons, self.outputs, self._collected):
+        self._unread = deque(tick for tick in self._unread if tick is None)
+        for kept in (self.finish_reasons, self.outputs, self._collected):
             if kept:
                 kept.clear()
         self._started.clear()
@@ -162,6 +164,7 @@ class Reply:
                     await self._changed.wait()
                 if isinstance(event := self._unread.popleft(), ApiError):
                     raise event
+                self._has_given_output |= event is not None
                 yield event
                 if isinstance(event, Settled):
                     return

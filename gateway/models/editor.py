@@ -1,9 +1,11 @@
 """Changes to models, for the API, the CLI and the console. Each is tried out before it is stored."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+
+from msgspec import UNSET
 
 from saltgate.billing.core.cipher import Cipher
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
@@ -11,6 +13,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import reports, repository, service
+from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.config import EngineConfig
@@ -35,20 +38,22 @@ class ModelEditor:
         async with self.database.read() as tx:
             model = await service.proposed_model(tx, new)
         await self._check_engine(model)
-        await _try_upstreams(model, model.upstreams)
+        await self._try_upstreams(model, model.upstreams, {})
         async with self.write(actor) as tx:
             return await reports.get_model(tx, await service.create_model(tx, new, self.cipher))
 
     async def change(self, actor: str, name: str, change: Change, *, force: bool = False) -> Model:
         """A `change` that is a function is given the definition as it is when the change is stored."""
         async with self.database.read() as tx:
-            before = await service.proposed_change(tx, name, ModelChange(), self.cipher)
-            model = await service.proposed_change(tx, name, await _resolved(tx, name, change), self.cipher)
+            stored = await repository.get_stored(tx, name)
+            model = await service.proposed_change(tx, name, await _resolved(tx, name, change))
+        before = stored.definition
+        assert before
         if model.engine_spec != before.engine_spec:
             await self._check_engine(model)
         known = {_server_of(one) for one in before.upstreams}
         new = [one for one in model.upstreams if _server_of(one) not in known]
-        trials = await _try_upstreams(model, new)
+        trials = await self._try_upstreams(model, new, stored.api_keys)
         if new and not (force or (model.source and before.source)):
             await self._check_one_works(model, dict(zip(new, trials, strict=True)))
         async with self.write(actor) as tx:
@@ -76,6 +81,27 @@ class ModelEditor:
             problem = "cannot be used while engines run on Ray; give the model in the server's settings."
             raise InvalidInputError.of("source", problem)
         return engine_config(spec, self.engine_defaults)
+
+    async def _try_upstreams(
+        self, model: ModelDefinition, upstreams: list[UpstreamConfig], tokens: Mapping[str, str]
+    ) -> list[UpstreamTrial]:
+        """Refuses a wrong key or tokenizer. A server that is merely down may be added."""
+        with_keys = [
+            with_stored_key(one, tokens.get(one.name), self.cipher) if one.api_key is UNSET else one
+            for one in upstreams
+        ]
+        trials = await asyncio.gather(*map(try_upstream, with_keys))
+        for upstream, trial in zip(upstreams, trials, strict=True):
+            at = f"upstreams[{model.upstreams.index(upstream)}]"
+            if trial.refuses_the_key and upstream.api_key is not None:
+                raise InvalidInputError(
+                    f"The upstream {upstream.name}: {trial.problem}.", param=f"{at}.api_key"
+                )
+            try:
+                await asyncio.to_thread(open_tokenizer, upstream)
+            except (ModelError, OSError) as error:
+                raise InvalidInputError.of(f"{at}.tokenizer", f"cannot be used: {error}") from error
+        return trials
 
     async def _check_one_works(
         self, model: ModelDefinition, trials: dict[UpstreamConfig, UpstreamTrial]
@@ -106,19 +132,5 @@ async def _resolved(tx: Transaction, name: str, change: Change) -> ModelChange:
     return change(definition)
 
 
-async def _try_upstreams(model: ModelDefinition, upstreams: list[UpstreamConfig]) -> list[UpstreamTrial]:
-    """Refuses a wrong key or tokenizer. A server that is merely down may be added."""
-    trials = await asyncio.gather(*map(try_upstream, upstreams))
-    for upstream, trial in zip(upstreams, trials, strict=True):
-        at = f"upstreams[{model.upstreams.index(upstream)}]"
-        if trial.refuses_the_key:
-            raise InvalidInputError(f"The upstream {upstream.name}: {trial.problem}.", param=f"{at}.api_key")
-        try:
-            await asyncio.to_thread(open_tokenizer, upstream)
-        except (ModelError, OSError) as error:
-            raise InvalidInputError.of(f"{at}.tokenizer", f"cannot be used: {error}") from error
-    return trials
-
-
 def _server_of(upstream: UpstreamConfig) -> tuple[object, ...]:
-    return upstream.url, upstream.model, upstream.api_key or None, upstream.tokenizer
+    return upstream.url, upstream.model, upstream.api_key, upstream.tokenizer

@@ -17,6 +17,7 @@ from saltgate.gateway.models.sources import MemberSources
 
 _FOLLOW_SECONDS = 0.2
 _OPENING_SECONDS = 5
+_BURST_SECONDS = 0.01
 
 
 class LiveModels:
@@ -34,7 +35,8 @@ class LiveModels:
         self._clock = clock
         self._started_at = clock()
         self._engines: dict[str, EngineState] = {}
-        self._connections = Connections(self._update)
+        self._connections = Connections(self._update_soon)
+        self._due_update: asyncio.TimerHandle | None = None
         self._next_retirement: datetime | None = None
         self.is_open = False
 
@@ -48,6 +50,8 @@ class LiveModels:
     async def settled(self) -> None:
         """Waits a while for the members that are being opened."""
         await self._connections.settled(_OPENING_SECONDS)
+        if self._due_update:
+            self._update()
 
     async def follow(self) -> None:
         while True:
@@ -66,7 +70,16 @@ class LiveModels:
         self._engines = read_states(self._config.engines_file) if self._config.engines_file else {}
         return self._engines != before
 
+    def _update_soon(self) -> None:
+        """Members open in bursts, and each update goes through them all."""
+        self._due_update = self._due_update or asyncio.get_running_loop().call_later(
+            _BURST_SECONDS, self._update
+        )
+
     def _update(self) -> None:
+        if self._due_update:
+            self._due_update.cancel()
+            self._due_update = None
         if not self.is_open:
             return
         now, fixed, wanted = self._clock(), self._config.models, set[Connection]()

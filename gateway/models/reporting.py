@@ -26,6 +26,7 @@ class HealthReporter:
         self._models = models
         self._database = database
         self._reported: dict[_Subject, _Health] = {}
+        self._published: dict[_Subject, bool] = {}
         self._down_since: dict[_Subject, float] = {}
         self._served: dict[str, ServedModel] = {}
 
@@ -40,7 +41,7 @@ class HealthReporter:
         seen = {
             (name, member): one for name, model in served.items() for member, one in _health(model).items()
         }
-        _publish(seen, self._reported.keys() - seen.keys())
+        self._publish(seen)
         self._down_since = {one: self._down_since.get(one, now) for one in seen if seen[one][0] == "down"}
         # A change of a model may have deleted its rows.
         self._reported = {
@@ -56,6 +57,14 @@ class HealthReporter:
                     await note_health(tx, *subject, *health)
                 self._reported[subject] = health
 
+    def _publish(self, seen: dict[_Subject, _Health]) -> None:
+        """A series cannot be removed from the workers' shared files, so one that is gone is left at 1."""
+        now = {subject: state != "down" for subject, (state, _) in seen.items() if subject[1] != WHOLE_MODEL}
+        for subject, is_up in (dict.fromkeys(self._published, True) | now).items() - self._published.items():
+            with suppress(OSError):  # no room for a new series
+                metrics.member_up.labels(*subject).set(is_up)
+        self._published = now
+
 
 def _health(model: ServedModel) -> dict[str, _Health]:
     members = model.health
@@ -65,12 +74,3 @@ def _health(model: ServedModel) -> dict[str, _Health]:
         return members | {WHOLE_MODEL: ("up" if "up" in states else "loading", "")}
     causes = (f"{name}: {'draining' if name in draining else why}" for name, (_, why) in members.items())
     return members | {WHOLE_MODEL: ("down", "; ".join(causes))}
-
-
-def _publish(seen: dict[_Subject, _Health], gone: set[_Subject]) -> None:
-    """A series cannot be removed from the workers' shared files, so one that is gone is left at 1."""
-    for model, member in (*seen, *gone):
-        is_up = (model, member) in gone or seen[model, member][0] != "down"
-        with suppress(OSError):  # no room for a new series
-            if member != WHOLE_MODEL:
-                metrics.member_up.labels(model, member).set(is_up)

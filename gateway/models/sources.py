@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from saltgate.billing.core.cipher import Cipher
-from saltgate.billing.core.errors import ConflictError
+from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
@@ -27,6 +29,8 @@ _WITHOUT_POLICY = {
     "first_token_timeout_ms": None,
     "draining": False,
 }
+
+_tokenizers: WeakValueDictionary[Path, Tokenizer] = WeakValueDictionary()  # a pool's members share one
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,15 @@ class MemberSources:
 
 
 def open_tokenizer(upstream: UpstreamConfig) -> Tokenizer | None:
-    return Tokenizer(Checkpoint.locate(upstream.tokenizer, weights=False)) if upstream.tokenizer else None
-
-
-def with_api_key(upstream: UpstreamConfig, token: str | None, cipher: Cipher) -> UpstreamConfig:
-    try:
-        return replace(upstream, api_key=cipher.decrypt(token)) if token else upstream
-    except ConflictError as error:
-        raise ConflictError(f"Its api_key cannot be read. {error}") from error
+    if not upstream.tokenizer:
+        return None
+    checkpoint = Checkpoint.locate(upstream.tokenizer, weights=False)
+    return _tokenizers.get(checkpoint.folder) or _tokenizers.setdefault(
+        checkpoint.folder, Tokenizer(checkpoint)
+    )
 
 
 def _open_upstream(model: str, upstream: UpstreamConfig, token: str | None, cipher: Cipher) -> Backend:
     from saltgate.gateway.backends.upstream.backend import UpstreamBackend  # aiohttp takes memory
 
-    return UpstreamBackend(model, with_api_key(upstream, token, cipher), open_tokenizer(upstream))
+    return UpstreamBackend(model, with_stored_key(upstream, token, cipher), open_tokenizer(upstream))

@@ -19,13 +19,16 @@ _MOST_IDS = 10
 def announce_aliases(aliases: Mapping[str, str], shadowed: list[ShadowedByAlias]) -> None:
     for alias, model in aliases.items():
         click.echo(f"{alias} is an alias of {model}")
-    for alias, model, price_ids, allowing in shadowed:
+    for alias, model, price_ids, allowing, limiting in shadowed:
         if price_ids:
             message = f"prices of the alias {alias} do not apply; set them for {model}"
             click.echo(f"Warning: {message}: {_some(price_ids)}", err=True)
         if allowing:
             message = f"the alias {alias} in allowed_models allows nothing; put {model} in its place"
             click.echo(f"Warning: {message}: {_some(allowing)}", err=True)
+        if limiting:
+            message = f"limits on the alias {alias} do not apply; set them for {model}"
+            click.echo(f"Warning: {message}: {_some(limiting)}", err=True)
 
 
 def _some(ids: list[str]) -> str:

@@ -80,6 +80,7 @@ class StoredEngine:
     def _load(
         self, stack: ExitStack, config: EngineConfig, socket_path: Path, caches: CacheFolders
     ) -> RunningEngine:
+        _log.info("loading a model", model=self._name, source=self.spec.source)
         # By its spec, so that it finds its own cache again after a restart, whichever engine it followed.
         cache_name = msgspec.json.encode([self._name, self.spec]).decode()
         self._supervisor, folder = new_supervisor(stack, cache_name, config, socket_path, caches)

@@ -1,8 +1,10 @@
 """A server with OpenAI's API as a backend."""
 
+import re
 import time
 from collections.abc import AsyncIterator, Collection
 from functools import partial
+from urllib.parse import urlsplit
 
 import structlog
 from msgspec.structs import replace
@@ -43,6 +45,9 @@ class UpstreamBackend:
         self._client = UpstreamClient(config)
         self._monitor = UpstreamMonitor(name, config, self._client)
         self._is_running = False
+        # Its words may reach a tenant, who is not to learn which member served.
+        own = (config.url, urlsplit(config.url).netloc, config.model)
+        self._own_names = re.compile(rf"(?<![\w/.-])({'|'.join(map(re.escape, own))})(?![\w/-])")
 
     @property
     def is_ready(self) -> bool:
@@ -170,6 +175,7 @@ class UpstreamBackend:
             prompt = job.rendered.prompt
             texts = prompt.chat.texts() if isinstance(prompt, Conversation) else [str(prompt)]
             said = error.for_the_log([*texts, job.salt.hex()])
+            error.words = self._own_names.sub(lambda _: self._name, error.words)
             told = None if call.has_output else error.for_the_tenant()
         if told is None or told.status != 400:
             member = self._config.name

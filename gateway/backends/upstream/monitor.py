@@ -16,6 +16,7 @@ from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 
 _LISTING_SECONDS = 2.0
+_LONG_LIST, _LONG_LISTING_SECONDS = 20, 30
 _PROBE_AGAIN_SECONDS = 30
 _MOST_WAIT_SECONDS = 20
 _LEAST_PATIENCE_SECONDS = 1.0
@@ -80,10 +81,20 @@ class UpstreamMonitor:
         try:
             while True:
                 await self._check()
-                await asyncio.sleep(_LISTING_SECONDS / 2 if self.problem else _LISTING_SECONDS)
+                listed_at = time.monotonic()
+                while time.monotonic() - listed_at < self._pause_seconds:  # noqa: ASYNC110  (it may shorten)
+                    await asyncio.sleep(_LISTING_SECONDS / 4)
         finally:
             if self._probing:
                 self._probing.cancel()
+
+    @property
+    def _pause_seconds(self) -> float:
+        """A long list is a hosted service's, which may be behind many models here, and limits requests."""
+        if self.problem:
+            return _LISTING_SECONDS / 2
+        is_long = self._listing and len(self._listing.names) > _LONG_LIST
+        return _LONG_LISTING_SECONDS if is_long else _LISTING_SECONDS
 
     async def _check(self) -> None:
         began = time.monotonic()

@@ -150,6 +150,8 @@ def test_flags_make_a_fixed_pool_and_commands_change_the_rest(tmp_path, mocks, r
         tenant = Tenant(tenant.id, tenant.key_id, tenant.secret, again)
         assert {one.id: one.created for one in tenant.sdk.models.list()} == created
         assert (tenant.chat(model="live").status_code, tenant.chat().status_code) == (503, 200)
+        adding = f"models add more --upstream {mocks[2].url} --api-key-env KEY {store}"
+        assert "has another data folder" in said(run(adding, KEY=KEY), 1)
         wait_for(lambda: "SALTGATE_ENCRYPTION_KEY" in again.admin("GET", "/models/live").text)
     given = {"SALTGATE_ENCRYPTION_KEY": (tmp_path / "data/encryption.key").read_text()}
     with Server(elsewhere, *store.split(), admin_key=server.admin_key, env=given) as again:

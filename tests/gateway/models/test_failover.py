@@ -91,8 +91,12 @@ def test_a_reply_that_breaks_off_begins_again_unless_its_client_has_seen_any(cat
 
 def test_a_refusal_of_the_request_itself_is_not_retried(catalog, mocks):
     name = catalog.add(mocks[0], (mocks[1], LATER))
-    tenant, mocks[0].script = catalog.new_tenant(models=[name]), lambda _: Whole(400, {"message": "No."})
-    assert {tenant.chat(model=name).status_code for _ in range(5)} == {400}
+    tenant, mocks[0].script = (
+        catalog.new_tenant(models=[name]),
+        lambda _: Whole(400, {"message": "Not remote/name."}),
+    )
+    assert {tenant.chat(model=name).status_code for _ in range(4)} == {400}
+    assert tenant.chat(model=name).json()["error"]["message"].endswith(f"Not {name}.")  # and names no member
     assert (len(mocks[0].calls), mocks[1].calls) == (5, [])
 
 

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from harness.programs import running_redis, wait_for
+from saltgate.billing.core.store import registry
 from saltgate.billing.operations.reconcile import reconcile
-from saltgate.billing.workers import registration, registry
+from saltgate.billing.workers import registration
 from saltgate.gateway.admission import membership
 from saltgate.gateway.batches.runner import BatchRunner
 from saltgate.gateway.config import GatewayConfig
