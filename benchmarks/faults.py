@@ -187,7 +187,7 @@ async def _keep_topping_up(
 
 def problems_in(faults: Faults, seen: Seen, prepaid: dict[str, servers.Endpoint]) -> Iterator[str]:
     gateway = faults.gateway
-    records = {record["id"]: record for record in _all(gateway, "/requests")}
+    records = {record["id"]: record for record in gateway.listed("/requests")}
     for request_id, usage in seen.finished.items():
         record = records.get(request_id)
         if record is None or record["status"] != "completed":
@@ -207,7 +207,7 @@ def problems_in(faults: Faults, seen: Seen, prepaid: dict[str, servers.Endpoint]
         if (spendable := _spendable(endpoint)) != max(balance, Decimal()):
             yield f"{tenant_id} has {balance}, but may spend {spendable}"
     for tenant_id in {record["tenant_id"] for record in records.values()}:
-        if any(entry["kind"] == "write_off" for entry in _all(gateway, f"/tenants/{tenant_id}/ledger")):
+        if any(entry["kind"] == "write_off" for entry in gateway.listed(f"/tenants/{tenant_id}/ledger")):
             yield f"something was written off for {tenant_id}"
         if faults.has_closed_the_month:
             yield from _invoice_problems(faults, tenant_id, records.values())
@@ -227,7 +227,7 @@ def _invoice_problems(faults: Faults, tenant_id: str, records: Iterable[dict[str
 
 def _lowest_balance(gateway: servers.Saltgate, tenant_id: str) -> Amount:
     """At any time, leaving out an invoice's rounding up, which no request could have known of."""
-    listed = list(_all(gateway, f"/tenants/{tenant_id}/ledger"))
+    listed = list(gateway.listed(f"/tenants/{tenant_id}/ledger"))
     entries = reversed(msgspec.convert(listed, list[LedgerEntry], dec_hook=restore_amount))
     return min(accumulate(one.change for one in entries if one.kind != "rounding" or one.change > Amount()))
 
@@ -238,14 +238,6 @@ def _spendable(tenant: servers.Endpoint) -> Decimal:
     headers = {"authorization": f"Bearer {tenant.key}"}
     refusal = httpx.post(f"{tenant.url}/v1/completions", json=body, headers=headers, trust_env=False)
     return Decimal(*re.findall(r"only (\S+) of", refusal.text))
-
-
-def _all(gateway: servers.Saltgate, path: str) -> Iterator[dict[str, Any]]:
-    cursor = ""
-    while cursor is not None:
-        page = gateway.admin("GET", path, params={"limit": 1000, "cursor": cursor})
-        yield from page["data"]
-        cursor = page["next_cursor"]
 
 
 def run(model: Path, requests: int, fault_count: int) -> list[str]:

@@ -6,6 +6,7 @@ import secrets
 import ssl
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ import httpx
 import psutil
 
 from benchmarks import shifted_clock
-from harness.programs import free_port
+from harness.programs import free_port, running_postgres, running_redis, wait_for
 
 SALTGATE = Path(sys.executable).with_name("saltgate")
 
@@ -45,10 +46,25 @@ class Saltgate:
         headers = {"authorization": f"Bearer {self.admin_key}"}
         url = f"{self.url}/admin/v1{path}"
         return (
-            httpx.request(method, url, headers=headers, timeout=120, trust_env=False, **options)
+            httpx.request(
+                method, url, headers=headers, timeout=120, trust_env=False, verify=_TRUST, **options
+            )
             .raise_for_status()
             .json()
         )
+
+    def listed(self, path: str) -> Iterator[dict[str, Any]]:
+        """The rows of every page."""
+        cursor = ""
+        while cursor is not None:
+            page = self.admin("GET", path, params={"limit": 1000, "cursor": cursor})
+            yield from page["data"]
+            cursor = page["next_cursor"]
+
+    def add_model(self, name: str, **definition: object) -> None:
+        """Returns once it is ready. It has a starter price, unless a price has been set for any model."""
+        self.admin("POST", "/models", json={"name": name, **definition})
+        wait_for(lambda: self.admin("GET", f"/models/{name}")["status"] == "ready", 120)
 
     def new_tenant(self, *, credit: str | None = None, **limits: object) -> tuple[str, Endpoint]:
         """Its id and a key. With `credit` it is prepaid. The limits are set on the tenant and on the key."""
@@ -87,6 +103,8 @@ def saltgate(
     log, admin_key = scratch / "saltgate.log", secrets.token_hex()
     program: Command = [script]
     variables = {"SALTGATE_ADMIN_KEY": admin_key}
+    if "--alert-url" in arguments:
+        variables["SALTGATE_ALERT_SECRET"] = f"whsec_{secrets.token_hex()}"
     if clock_file:
         program = [sys.executable, "-m", shifted_clock.__name__]
         variables |= {
@@ -97,6 +115,20 @@ def saltgate(
     with running(command, "/health/ready", log, variables) as (url, pid):
         print(*re.findall(r"Serving .*", log.read_text()))
         yield Saltgate(url, admin_key, psutil.Process(pid), log)
+
+
+@contextmanager
+def two_workers(*arguments: str) -> Iterator[Saltgate]:
+    """On a PostgreSQL and a Redis of their own. It exits with 1 at the end if the books do not reconcile."""
+    with tempfile.TemporaryDirectory() as folder, running_postgres() as postgres, running_redis() as redis:
+        scratch, database_url = Path(folder), postgres.new_database()
+        stores = "--database-url", database_url, "--redis-url", redis.url
+        with saltgate(scratch, *stores, "--workers", "2", *arguments) as gateway:
+            yield gateway
+        books = reconcile(scratch, database_url)
+    print(books.stdout.strip())
+    if books.returncode:
+        raise SystemExit(books.stderr or 1)
 
 
 def reconcile(scratch: Path, database_url: str) -> subprocess.CompletedProcess[str]:
