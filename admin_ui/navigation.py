@@ -33,8 +33,10 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
     return {
         "": [*_TRAFFIC, MenuEntry("cache", "Cache", "/cache")],
         "Business": [
+            MenuEntry("models", "Models", "/models"),
             MenuEntry("tenants", "Tenants", "/tenants"),
             MenuEntry("prices", "Pricing", "/prices"),
+            MenuEntry("margins", "Margins", "/margins"),
             MenuEntry("plans", "Plans", "/plans"),
             _INVOICES,
         ],

@@ -8,10 +8,11 @@ import msgspec
 
 from saltgate.admin_ui.forms.fields import Choice, Field
 from saltgate.billing.core.amounts import decode_amount
-from saltgate.billing.core.errors import BillingError, InvalidInputError
+from saltgate.billing.core.errors import BillingError, ConflictError, InvalidInputError
 from saltgate.billing.core.fields import located
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 
 _PLAINER = {
     r"`str` of length <= (\d+)": r"at most \1 characters",
@@ -38,7 +39,7 @@ class Form:
 
     def __post_init__(self) -> None:
         self.fields = {part.name: part for part in self.parts if isinstance(part, Field)}
-        self.shown = {name: self._initial_text(one) for name, one in self.fields.items()}
+        self.shown = {name: _text_in(self.initial, one) for name, one in self.fields.items()}
         self.typed = dict(self.shown)
         self.values: dict[str, Any] = {}
         self.errors: dict[str, str] = {}  # by field, and "" for the form as a whole
@@ -83,10 +84,22 @@ class Form:
 
     def change(self, schema: type[T], **more: object) -> T:
         """A `schema` with only the fields that the user changed, so that it undoes nobody else's change."""
-        changed = (
-            name for name, text in self.typed.items() if text.splitlines() != self.shown[name].splitlines()
-        )
-        return _converted({name: self.values[name] for name in changed} | more, schema)
+        return _converted({name: self.values[name] for name in self._changed()} | more, schema)
+
+    def applied_to(self, current: S, **more: object) -> S:
+        """`current` with those of its fields that the user changed. Emptied ones get their defaults."""
+        own = [name for name in self._changed() if hasattr(current, name.split(".")[0]) and name not in more]
+        for name in own:
+            self.check_unchanged(name, current)
+        changes = {name: msgspec.UNSET if self.values[name] is None else self.values[name] for name in own}
+        return _converted(changes | more, type(current), msgspec.to_builtins(current))
+
+    def check_unchanged(self, name: str, current: object) -> None:
+        """Refuses the form, once, if someone else has changed a field since it was shown."""
+        seen, self.shown[name] = self.shown[name], _text_in(current, self.fields[name])
+        if _differ(seen, text := self.shown[name]) and _differ(self.typed[name], text):
+            deed = f"changed it to {text}" if text else "emptied it"
+            raise ConflictError(f"Someone else has {deed}. To replace that, send the form again.", param=name)
 
     def add_error(self, error: BillingError) -> None:
         """Show a service's error at its field, with labels in place of the API's paths."""
@@ -95,13 +108,22 @@ class Form:
             message = message.replace(
                 f"'{name}'", f"\N{LEFT DOUBLE QUOTATION MARK}{field.label}\N{RIGHT DOUBLE QUOTATION MARK}"
             )
-        self.errors[error.param if error.param and error.param in self.fields else ""] = message
+        at_fault = (name for name in self.fields if f"{error.param}.".startswith(f"{name}."))
+        self.errors[next(at_fault, "")] = message
 
-    def _initial_text(self, field: Field) -> str:
-        value: Any = self.initial
-        for step in field.name.split("."):
-            value = value.get(step) if isinstance(value, Mapping) else getattr(value, step, None)
-        return "" if value is None else field.text_of(value)
+    def _changed(self) -> list[str]:
+        return [name for name, text in self.typed.items() if _differ(text, self.shown[name])]
+
+
+def _text_in(value: Any, field: Field) -> str:
+    for step in field.name.split("."):
+        value = value.get(step) if isinstance(value, Mapping) else getattr(value, step, None)
+    return "" if value is None else field.text_of(value)
+
+
+def _differ(text: str, other: str) -> bool:
+    """A browser has line endings of its own."""
+    return text.splitlines() != other.splitlines()
 
 
 def _parsed(field: Field, typed: str) -> Any:
@@ -114,14 +136,17 @@ def _parsed(field: Field, typed: str) -> Any:
     return field.if_empty
 
 
-def _converted(by_path: Mapping[str, object], schema: type[T]) -> T:
-    body: dict[str, Any] = {}
+def _converted(by_path: Mapping[str, object], schema: type[T], body: dict[str, Any] | None = None) -> T:
+    """`body` with the values set in it, or taken out of it if they are unset, as a `schema`."""
+    body = body or {}
     for path, value in by_path.items():
         *outer, name = path.split(".")
         inner = body
         for step in outer:
             inner = inner.setdefault(step, {})
         inner[name] = value
+        if value is msgspec.UNSET:
+            del inner[name]
     try:
         return msgspec.convert(body, schema, dec_hook=lambda kind, value: decode_amount(kind, str(value)))
     except msgspec.ValidationError as error:

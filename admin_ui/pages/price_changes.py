@@ -15,6 +15,7 @@ from saltgate.admin_ui.visit import Page, Visit, form_view
 from saltgate.billing.accounts.repository import NamesById, get_tenant
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.costs.warnings import warnings_for_prices, with_cost_warnings
 from saltgate.billing.invoices.repricing import reprice_last_month
 from saltgate.billing.prices import repository, service
 from saltgate.billing.prices.book import PriceBook
@@ -43,7 +44,8 @@ async def new_price(visit: Visit) -> Page:
         async with visit.read() as tx:
             price = await service.checked_price(tx, new)
             service.refuse_the_past(tx, price)
-            warning = _warning(visit, book, price)
+            below_cost = (one.message for one in await warnings_for_prices(tx, [price]))
+            warning = " ".join([_warning(visit, book, price), *below_cost]).strip()
             # A price that has started cannot be taken back, so a warning is shown before it is saved.
             if not visit.was_pressed("save") or warning not in ("", (visit.posted or {}).get("warned")):
                 repricing = await reprice_last_month(tx, [price])
@@ -109,6 +111,7 @@ async def import_price_list(visit: Visit) -> Page:
         if result.applied:
             return visit.go("/prices", f"Prices imported: {len(result.prices):,}.")
         async with visit.read() as tx:
+            result = await with_cost_warnings(tx, result)
             repricing = await reprice_last_month(tx, [one.price for one in result.prices])
             names = await NamesById.read(tx, None)
         status = 400 if result.errors else 200
@@ -135,9 +138,14 @@ async def _basis(visit: Visit, tx: Transaction, book: PriceBook) -> Price | None
     if like := visit.query.get("like"):
         return await repository.get_price(tx, like)
     tenant = await get_tenant(tx, visit.tenant_filter) if visit.tenant_filter else None
-    for model in visit.gateway.models[:1]:
+    if model := _model(visit):
         return book.in_force(model, tenant, tx.now) if tenant else book.latest(model, "USD", None, tx.now)
     return None
+
+
+def _model(visit: Visit) -> str:
+    """The model that a link names, or else the first."""
+    return visit.query.get("model") or next(iter(visit.gateway.models), "")
 
 
 def _warning(visit: Visit, book: PriceBook, price: Price) -> str:
@@ -150,7 +158,7 @@ def _warning(visit: Visit, book: PriceBook, price: Price) -> str:
 
 def _price_form(visit: Visit, names: NamesById, basis: Price | None) -> Form:
     served = visit.gateway.models
-    initial: dict[str, Any] = asdict(basis or NewPrice(served[0] if served else "", service.STARTER_RATES))
+    initial: dict[str, Any] = asdict(basis or NewPrice(_model(visit), service.STARTER_RATES))
     initial |= {"effective_from": None, "tenant_id": visit.query.get("tenant_id") or initial["tenant_id"]}
     if initial["tenant_id"]:
         initial["currency"] = None

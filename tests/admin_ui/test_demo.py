@@ -56,17 +56,20 @@ def test_it_leaves_other_data_alone_and_never_reaches_stripe(demo, run):
     assert "serve it without Stripe" in served.stderr
 
 
-def test_every_page_passes_axe_in_both_themes_and_sizes(demo, new_tab):
+def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab):
     owner, tenant = new_user(demo), demo.admin("GET", "/tenants").json()["data"][-1]["id"]
     unpaid = demo.admin("GET", "/invoices?status=overdue").json()["data"][0]["id"]
     draft = demo.create("/invoices", tenant_id=tenant)["id"]
     starts = "/", f"/playground?tenant_id={tenant}", f"/invoices/{unpaid}/pay", f"/invoices/{draft}/discard"
+    members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
+    model = demo.create("/models", name="pooled", upstreams=members)["id"]
     pages = crawl(
         owner,
         *starts,
         f"/invoices/{draft}/finalize",
         f"/invoices/{unpaid}/void",
         f"/invoices/{unpaid}/credit",
+        f"/models/{model}",
     )
     expected = {kind_of(view.path) for view in VIEWS if "GET" in view.methods} - UNLINKED
     assert set(map(kind_of, pages)) == expected

@@ -1,11 +1,14 @@
+from urllib.parse import urlencode
+
 import pytest
 
 from harness.programs import wait_for
 from saltgate.admin_ui.site import VIEWS
 from tests.support.console import Visitor, crawl, invite, kind_of, new_user
 from tests.support.server import MODEL, RATES, bearer
-from tests.support.things import filled, things_of
+from tests.support.things import filled, stored_model, things_of
 
+MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
@@ -31,10 +34,13 @@ OWNING = {
     ),
     *("/playground", "/playground/turns/{}", "/tenants/{}/chat"),
 }
+OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
+OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
 OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING}
 OF_OPERATORS = {
     "read_only": READING
-    | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"},
+    | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
+    | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs"},
     "billing": {
         *(
             "/tenants/new",
@@ -52,12 +58,15 @@ OF_OPERATORS = {
             "/prices/{}/withdraw",
             "/settings/edit",
         ),
+        *("/margins/costs/new", "/margins/costs/{}/end", "/margins/costs/{}/withdraw"),
         *(
             "/invoices/new",
             *(f"/invoices/{{}}/{end}" for end in ("finalize", "discard", "pay", "credit", "void")),
         ),
     },
-    "owner": OWNING | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite"},
+    "owner": OWNING
+    | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite"}
+    | {"/models/new", *(f"/models/{{}}/{end}" for end in (*OF_A_MODEL, *OF_A_MEMBER))},
 }
 CLOSED = [view for view in VIEWS if view.path not in PUBLIC]
 
@@ -67,14 +76,19 @@ def ids_of(server, tenant):
     return things_of(server, tenant) | {"user_id": user_id, "session_id": user_id.replace("user", "ses")}
 
 
+def path_to(view, things):
+    query = f"?{urlencode({'member': things['member']})}" if view.path.endswith(OF_A_MEMBER) else ""
+    return filled(view.path, things) + query
+
+
 def last_change(server):
     return server.admin("GET", "/audit").json()["data"][0]["id"]
 
 
 @pytest.fixture(scope="module")
-def theirs(server):
-    tenant = server.new_tenant(name="Theirs")
-    return ids_of(server, tenant)
+def theirs(server, _upstream):
+    with stored_model(server, _upstream, member="rented-gpu") as model:
+        yield ids_of(server, server.new_tenant(name="Theirs")) | model
 
 
 @pytest.mark.parametrize("role", OF_TENANTS)
@@ -86,7 +100,7 @@ def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server,
     user = new_user(server, role, theirs["tenant_id"] if of_tenant else None)
     token, before = user.get("/account").fields, last_change(server)
     for view in CLOSED:
-        path = filled(view.path, theirs)
+        path = path_to(view, theirs)
         if kind_of(path) not in allowed:
             assert {user.http.request(method, path, data=token).status_code for method in view.methods} == {
                 403
@@ -117,8 +131,8 @@ def test_a_session_opens_no_route_of_the_api(server, owner):
 def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
     foreign, own = Visitor(server).get("/sign-in").fields, owner.get("/account").fields
     for view in (view for view in VIEWS if "POST" in view.methods):
-        path = filled(
-            view.path, theirs | {"token": invite(server)["link"][-48:]} if "join" in view.path else theirs
+        path = path_to(
+            view, theirs | {"token": invite(server)["link"][-48:]} if "join" in view.path else theirs
         )
         before = last_change(server)
         for data, site in (
@@ -155,24 +169,32 @@ def test_a_portal_has_nothing_of_another_tenant_or_of_the_operator(server, owner
     assert [word for word in (*theirs.values(), "Theirs", draft, owner.email) if word in shown] == []
 
 
-def test_markup_in_any_name_stays_text(server, owner):
-    markup = """'"></textarea></title><blink>{{7*7}}"""
-    plan = server.create("/plans", name=markup, limits={"allowed_models": [markup, MODEL]})
-    named = dict.fromkeys(("name", "legal_name", "address", "tax_id"), markup)
-    tenant = server.new_tenant(plan_id=plan["id"], **named).with_new_key(name=markup)
-    server.create("/prices", model=markup, tenant_id=tenant.id, per_million=RATES)
-    server.create(f"/tenants/{tenant.id}/credits", amount="0.01", reference=markup)
-    ids = ids_of(server, tenant)
-    server.create(f"/invoices/{ids['invoice_id']}/credit-notes", reason=markup)
+@pytest.fixture
+def marked_up_model(server, upstream):
+    listing = {"display_name": MARKUP, "description": MARKUP}
+    with stored_model(
+        server, upstream, f"{MARKUP} 2", MARKUP, aliases=[f"{MARKUP} 3"], listing=listing
+    ) as model:
+        yield model
+
+
+def test_markup_in_any_name_stays_text(server, owner, marked_up_model):
+    plan = server.create("/plans", name=MARKUP, limits={"allowed_models": [MARKUP, MODEL]})
+    named = dict.fromkeys(("name", "legal_name", "address", "tax_id"), MARKUP)
+    tenant = server.new_tenant(plan_id=plan["id"], **named).with_new_key(name=MARKUP)
+    server.create("/prices", model=MARKUP, tenant_id=tenant.id, per_million=RATES)
+    server.create(f"/tenants/{tenant.id}/credits", amount="0.01", reference=MARKUP)
+    ids = ids_of(server, tenant) | marked_up_model
+    server.create(f"/invoices/{ids['invoice_id']}/credit-notes", reason=MARKUP)
     invite(server, "billing", tenant.id, email="\"'{{7*7}}@example.com")
-    tenant.chat(model=markup)
+    tenant.chat(model=MARKUP)
     wait_for(lambda: tenant.get("/account/refusals").json()["data"])
-    paths = [filled(view.path, ids) for view in CLOSED if "GET" in view.methods and "/pdf" not in view.path]
+    paths = [path_to(view, ids) for view in CLOSED if "GET" in view.methods and "/pdf" not in view.path]
     for user in (owner, new_user(server, "owner", tenant.id)):
         pages = [
             user.get(path, **query)
             for path in paths
-            for query in ({}, {"tenant_id": tenant.id, "q": markup, "group_by": "key"})
+            for query in ({}, {"tenant_id": tenant.id, "q": MARKUP, "group_by": "key"})
         ]
         assert [page.response.url for page in pages if "blink" in page.tags or page.status >= 500] == []
-        assert sum(markup in page.text for page in pages) > 25
+        assert sum(MARKUP in page.text for page in pages) > 25

@@ -52,7 +52,7 @@ def replica(server):
 
 def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant, replica):
     assert len(routes) > 60
-    things = things_of(server, tenant) | replica | {"model": MODEL}
+    things = things_of(server, tenant) | replica | {"model": MODEL, "name": MODEL}
     for method, path in ((method, filled(path, things)) for method, path in routes):
         wrong_kind = tenant.secret if path.startswith("/admin") else server.admin_key
         refused = 403 if path.startswith("/model") else 401  # as Bedrock has it
@@ -74,7 +74,7 @@ def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes
     others = things_of(server, other) | replica
     in_paths = 0
     for method, pattern in sorted(routes, key=lambda route: route[0] == "DELETE"):
-        path = filled(pattern, others | {"model": MODEL})
+        path = filled(pattern, others | {"model": MODEL, "name": MODEL})
         for params in ({}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}):
             response = server.http.request(method, path, headers=bearer(me.secret), params=params)
             unasked = [word for word in (*others.values(), "Other") if word not in path]
@@ -93,8 +93,10 @@ def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes
     assert in_paths >= 6
 
 
-def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, server, tenant, replica):
-    things = things_of(server, tenant) | replica
+def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
+    routes, server, tenant, replica, upstream
+):
+    things = things_of(server, tenant) | replica | {"name": "new"}
     bodies = {
         "/admin/v1/tenants": {"name": "New"},
         "/admin/v1/prices": {"model": "m", "per_million": RATES},
@@ -102,6 +104,10 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
         f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
         f"/admin/v1/tenants/{tenant.id}/write-offs": {"amount": "0.000001", "reference": "lost"},
         "/admin/v1/plans": {"name": "New"},
+        "/admin/v1/models": {"name": "new", "upstreams": [{"url": upstream.url}]},
+        "/admin/v1/models/new": {"draining": True},
+        "/admin/v1/costs": {"model": MODEL, "per_hour": "1", "effective_from": "3000-01-01T00:00:00Z"},
+        f"/admin/v1/costs/{things['cost_id']}/end": {"at": "2999-06-01T00:00:00Z"},
         "/admin/v1/replicas": {"model": "pooled"},
         "/admin/v1/invoices": {"tenant_id": tenant.id},
         f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
@@ -114,7 +120,10 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     tenant.chat()
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
-    changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import", "/preview"))]
+    changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
+    changes = [
+        one for one in changes if not one[1].endswith(("/preview", "/break-even"))
+    ]  # they store nothing
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
@@ -130,6 +139,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(routes, serv
     assert sorted(event["action"] for event in events) == sorted(
         {one for one in get_args(Action) if not one.startswith("user.")}
         - {"admin_key.replace", "top_up.start", "records.prune", "database.restore", "database.move"}
+        - {"key.import", "import.add", "transcript.read"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]

@@ -1,6 +1,8 @@
 """One of everything that a path can name."""
 
 import re
+from contextlib import contextmanager
+from urllib.parse import quote
 
 from tests.support.server import MODEL, RATES
 
@@ -34,12 +36,24 @@ def things_of(server, tenant):
         "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
             "id"
         ],
+        "cost_id": server.create("/costs", model=MODEL, per_hour="1", effective_from=FAR_OFF)["id"],
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
         ).json()["id"],
         "price_id": server.create("/prices", per_million=RATES, **future)["id"],
     }
+
+
+@contextmanager
+def stored_model(server, upstream, name="stored", member="first", **fields):
+    """A model of two upstreams. It is deleted afterwards, since other tests list a shared server's models."""
+    upstreams = [{"name": one, "url": upstream.url, "model": "remote/name"} for one in (member, "second")]
+    yield {
+        "model_id": server.create("/models", name=name, upstreams=upstreams, **fields)["id"],
+        "member": member,
+    }
+    server.admin("DELETE", f"/models/{quote(name)}").raise_for_status()
 
 
 def filled(path, things):
