@@ -18,6 +18,7 @@ _DECLINE_REASONS: dict[DeclineReason, str] = {
     ),
     "pool": "the model's cache has no room for it",
     "disk": "the cache's disk is full or failing",
+    "retirement": "the model retires before the lease would end",
 }
 
 

@@ -12,7 +12,7 @@ from saltgate.billing.caching.prefixes import Prefix
 from saltgate.billing.caching.schemas import Coverage, LeasedTokens
 from saltgate.billing.caching.snapshots import covering, purchases_of
 
-DeclineReason = Literal["quota", "implicit_share", "pool", "disk"]
+DeclineReason = Literal["quota", "implicit_share", "pool", "disk", "retirement"]
 
 _UNLIMITED = 2**52
 _ANY = LeasedTokens(_UNLIMITED, _UNLIMITED, _UNLIMITED)

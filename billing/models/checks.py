@@ -14,6 +14,10 @@ from saltgate.billing.models.upstreams import UpstreamConfig, checked_upstreams
 def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] = ()) -> ModelDefinition:
     """The definition with its defaults filled in. `known` are the upstreams that the model had."""
     name, source = checked_label(given.name, "name"), optional_label(given.source, "source")
+    if {"", ".", ".."} & set(name.split("/")):
+        raise InvalidInputError.of(
+            "name", "must not begin or end with '/' or have '//', '/./' or '/../' in it."
+        )
     if not (source or given.upstreams):
         raise InvalidInputError("A model needs a 'source' for an engine, or 'upstreams'.", param="source")
     if not source and (given.settings or given.engine != EngineMember()):

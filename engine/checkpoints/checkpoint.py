@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +37,7 @@ class Checkpoint:
 
         Without `weights`, it need only have a tokenizer. `check` may refuse it before they are downloaded.
         """
-        folder = Path(model).expanduser()
+        folder = local_path(model)
         if folder.is_dir():
             check(found := cls(folder.resolve()))
             return found._complete(weights)
@@ -127,9 +128,14 @@ class Checkpoint:
         return self
 
 
+def local_path(source: str) -> Path:
+    """Unlike `Path.expanduser`, it leaves the `~` of an unknown user as it is."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111
+
+
 def _is_path(source: str) -> bool:
     """Whether `source` names a path and not a hub id."""
-    return Path(source).expanduser().exists() or source.startswith((".", "/", "~"))
+    return local_path(source).exists() or source.startswith((".", "/", "~"))
 
 
 def without_revision(source: str) -> str:

@@ -99,6 +99,9 @@ class EngineBackend:
     async def responds(self) -> bool:
         return self.is_ready
 
+    async def generates(self) -> bool:
+        return self.is_ready
+
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         return await requester.current().in_thread(lambda: self._render_all(prompts, sampling))
 

@@ -172,6 +172,9 @@ class Backend(Protocol):
     async def responds(self) -> bool:
         """Asks whether it is there, to tell one that hangs from one that is busy."""
 
+    async def generates(self) -> bool:
+        """Whether it soon answers a request for one token."""
+
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         """Raises `InvalidRequestError` for what the model is known to refuse."""
 

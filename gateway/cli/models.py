@@ -14,6 +14,7 @@ from saltgate.billing.models.schemas import EngineMember, ModelDefinition
 from saltgate.engine.checkpoints.checkpoint import without_revision
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.engine.errors import ModelError
+from saltgate.gateway.cli.engines import DEFAULTS
 from saltgate.gateway.cli.model_tables import ModelTable, check_links, checked_name, model_tables, place_of
 from saltgate.gateway.cli.settings import config_path, in_file, setting
 from saltgate.gateway.config import DEFAULT_MODEL, PoolConfig
@@ -98,11 +99,13 @@ def engine_config_of(source: str, settings: Mapping[str, Any], data_dir: Path, *
 
 
 def engine_defaults(shared: Mapping[str, Any], data_dir: Path) -> EngineConfig:
-    """What the engine of a model in the database runs with, where its own settings are silent."""
+    """What the engine of a model in the database runs with, where its own settings are silent.
+
+    Not with the server's block size, since a restart with another would end the model's leases.
+    """
     speculative = None if shared["speculative"] == "draft" else shared["speculative"]
-    return engine_config_of(
-        DEFAULT_MODEL, {**shared, "draft_model": None, "speculative": speculative}, data_dir
-    )
+    own = {"draft_model": None, "speculative": speculative, "block_size": DEFAULTS.block_size}
+    return engine_config_of(DEFAULT_MODEL, {**shared, **own}, data_dir)
 
 
 def fixed_models(

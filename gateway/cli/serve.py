@@ -12,7 +12,7 @@ import click
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.urls import checked_http_url
 from saltgate.engine.config import EngineConfig
-from saltgate.gateway.cli.engines import checked_pools, engine_settings, pool_settings
+from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
 from saltgate.gateway.cli.integrations import alert_config, stripe_config
 from saltgate.gateway.cli.models import (
     ConfiguredModel,
@@ -228,7 +228,9 @@ def _tls(certificate: Path | None, key: Path | None) -> Tls | None:
 
 def _refuse_settings_of_fixed_engines(settings: dict[str, Any]) -> None:
     """The other settings of engines are also for those of the models in the database."""
-    usual = {"ray_address": None, "draft_model": None} | asdict(PoolConfig())
+    usual = {"ray_address": None, "draft_model": None, "block_size": DEFAULTS.block_size} | asdict(
+        PoolConfig()
+    )
     if unused := [name for name, value in usual.items() if settings[name] != value]:
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for an engine in the settings; add --model"

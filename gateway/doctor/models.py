@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.models.health import PENDING
+from saltgate.billing.models.repository import health_of
 from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.repository import all_prices
-from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.checkpoints.checkpoint import Checkpoint, local_path
 from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
@@ -42,6 +43,10 @@ def check_models(setup: Setup) -> Iterator[Finding]:
             plans[name] = plan
     if setup.is_migrated:
         run_job(setup.config.database_url, partial(check_all_leases_hold, configs, plans))
+        health = run_job(setup.config.database_url, health_of)
+        for name in stored:
+            if (pending := health.get((name, PENDING))) and pending.state == "down":
+                yield Finding("FAIL", f"engine of {name}", f"it did not load: {pending.detail}")
 
 
 def check_prices(setup: Setup) -> list[Finding]:
@@ -85,7 +90,7 @@ def _find(subject: str, model: str, *, weights: bool) -> tuple[Finding, ModelPla
 
 def _on_this_host(model: str, weights: bool) -> str | None:
     """The path that opens the model without a download, or `None` for a hub id that needs one."""
-    if Path(model).expanduser().exists():
+    if local_path(model).exists():
         return model
     if folder := HubRepository.parse(model).cached_folder("config.json"):
         read_plan(checkpoint := Checkpoint(folder))

@@ -38,6 +38,9 @@ class Permit:
     attempts: list[Attempt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
         self.control = JobControl(self.funding.first_allowance)
         self.usages: dict[int, BackendUsage] = {}
         self.error: ApiError | None = None
@@ -65,7 +68,7 @@ class Permit:
             funding,
             leases,
         )
-        self.__post_init__()
+        self._begin_attempt()
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -77,33 +77,44 @@ class Pipeline:
         self, route: Route, claim: IdempotencyClaim | None, observation: Observation
     ) -> AsyncIterator[Reply]:
         """The whole path. It yields once, to hand the dialect the reply that it then fills."""
-        async with claim or nullcontext(), route:
-            # Render
-            request, target = await route.first_target()
+        # Render and admit
+        async with claim or nullcontext(), route, self._admitted(route, claim) as permit:
+            reply = permit.new_reply(keeps_outputs=self.settlement.needs_outputs(permit, claim))
+            observation.begin("queue")
+            yield reply
 
-            # Admit
-            async with self.admission.admit(route.caller, request, target, claim) as permit:
-                reply = permit.new_reply(keeps_outputs=self.settlement.needs_outputs(permit, claim))
-                observation.begin("queue")
-                yield reply
-
-                # Execute
+            # Execute
+            longest = await execute(permit, reply, route, observation)
+            while await self._fail_over(permit, reply, route):
+                observation.begin_again()
                 longest = await execute(permit, reply, route, observation)
-                while await self._fail_over(permit, reply, route):
-                    observation.begin_again()
-                    longest = await execute(permit, reply, route, observation)
-                route.leave()
+            route.leave()
 
-                # Settle
-                observation.begin("settle")
-                permit.requested_model = route.name_sent if route.name_sent != reply.model else None
-                record, error = await self.settlement.settle(
-                    permit, reply, claim, observation.timings(longest)
-                )
+            # Settle
+            observation.begin("settle")
+            permit.requested_model = route.name_sent if route.name_sent != reply.model else None
+            record, error = await self.settlement.settle(permit, reply, claim, observation.timings(longest))
 
         # The client sees the end only now, so that its next request finds all that this one held free.
         observation.end(record, error.code if error else None, reply.finish_reasons)
         reply.end(error or record)
+
+    @asynccontextmanager
+    async def _admitted(self, route: Route, claim: IdempotencyClaim | None) -> AsyncIterator[Permit]:
+        """A fallback's refusal is told only if nobody else will take the request."""
+        async with AsyncExitStack() as stack:
+            request, target = await route.first_target()
+            while True:
+                try:
+                    permit = await stack.enter_async_context(
+                        self.admission.admit(route.caller, request, target, claim)
+                    )
+                    break
+                except (ApiError, InvalidInputError):
+                    if not (route.is_a_fallback(target.model) and (found := await route.next_target())):
+                        raise
+                    request, target = found
+            yield permit
 
     async def _fail_over(self, permit: Permit, reply: Reply, route: Route) -> bool:
         """Moves a request that its member has failed to the next, unless its client has seen any of it."""

@@ -64,12 +64,17 @@ class Route:
 
     @property
     def has_a_well_member_left(self) -> bool:
-        return any(self._candidates(name, must_be_well=True) for name in self._names)
+        models = filter(None, map(self._models.find, self._names))
+        return any(self._candidates(model, must_be_well=True) for model in models)
+
+    def is_a_fallback(self, model: ServedModel) -> bool:
+        """A successor that takes over while the request runs is one too."""
+        return model.name != self._model.name
 
     async def first_target(self) -> tuple[InferenceRequest, Target]:
         """Raises what the model refuses, and `ApiError` if nobody can take the request."""
         chosen = await self._choose()
-        if chosen and chosen[0].name == self._model.name:
+        if chosen and not self.is_a_fallback(chosen[0]):
             return await render(self._request, *chosen, self._trials)
         # A model that is off sale is not served by way of its fallbacks.
         self._models.price_at(self._models.clock(), self.caller, self._model, self._request.paid_tier)
@@ -96,16 +101,16 @@ class Route:
     async def _choose(self) -> _Choice | None:
         self.leave()
         for must_be_well, name in product((True, False), self._names):
-            if not (members := self._candidates(name, must_be_well)):
+            if not (model := self._models.find(name)) or not (
+                members := self._candidates(model, must_be_well)
+            ):
                 continue
-            model = self._models.find(name)
-            assert model
             if len(model.members) == 1:
                 return model, self._take(model, members[0])
             prompt, salt = _as_numbers(self._request.prompts[0]), self._salt(model)
             cached = await self._index.look_up(model.numbers.values(), prompt, salt)
-            # Meanwhile the model may have changed, and other requests have chosen.
-            if (model := self._models.find(name)) and (members := self._candidates(name, must_be_well)):
+            # A member that was removed during that wait may be closed, so the model is looked at again.
+            if (model := self._models.find(name)) and (members := self._candidates(model, must_be_well)):
                 member = self._take(model, self._preferred(model, members, cached))
                 self._index.note(model.numbers[member], prompt, salt)
                 return model, member
@@ -119,13 +124,12 @@ class Route:
             return model.engine
         return model.choose(members, cached)
 
-    def _candidates(self, name: str, must_be_well: bool) -> list[Member]:
-        model = self._models.find(name)
-        if not model or list(self._tried.values()).count(model.name) >= MOST_ATTEMPTS:
+    def _candidates(self, model: ServedModel, must_be_well: bool) -> list[Member]:
+        attempts = list(self._tried.values()).count(model.name)
+        is_closed = model.definition.draining and not attempts  # one that it has is still its own
+        if is_closed or attempts >= MOST_ATTEMPTS or (self.is_a_fallback(model) and not self._may_use(model)):
             return []
-        if name != self._model.name and not self._may_use(model):
-            return []
-        members = model.members_for(self._request.tier, self._tried)
+        members = [one for one in model.members if one.takes(self._request.tier) and one not in self._tried]
         return [one for one in members if one.is_well_for(self.caller.tenant.id)] if must_be_well else members
 
     def _may_use(self, fallback: ServedModel) -> bool:

@@ -1,7 +1,9 @@
 """A prompt as the leases see it: its block hashes, its breakpoints, and what follows from what is leased."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Self
 
 from saltgate.billing.accounts.schemas import Tenant
@@ -39,6 +41,7 @@ class LeasedPrompt:
     retention: CacheRetention
     default_share: float
     is_scored: bool = False  # so the engine computes all of it, even what is leased and billed as a read
+    ends_at: datetime | None = None  # when its model retires
 
     @classmethod
     def of(
@@ -50,6 +53,7 @@ class LeasedPrompt:
         salt: bytes,
         retention: CacheRetention,
         default_share: float,
+        ends_at: datetime | None,
     ) -> Self:
         """Hashes the prompt, which takes a while. Raises if a marker cannot be kept to."""
         chat = prompt if isinstance(prompt, Conversation) else Conversation([])
@@ -70,7 +74,7 @@ class LeasedPrompt:
             tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens
         )
         is_scored = rendered.preparation.is_scored
-        return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share, is_scored)
+        return cls(terms, rendered.tokens, prefix, breakpoints, retention, default_share, is_scored, ends_at)
 
     @property
     def at_ms(self) -> int:
@@ -113,6 +117,9 @@ class LeasedPrompt:
     def plan(self, coverage: Coverage) -> WritePlan | None:
         """Which of its breakpoints are written, or `None` if it must wait for another writer."""
         breakpoints = self.with_branch(coverage).breakpoints.valid
+        time_left = (self.ends_at - self.terms.admitted_at).total_seconds() if self.ends_at else math.inf
+        if any(one.seconds > time_left for one in breakpoints):
+            return WritePlan([], "retirement")
         if self.prefix.snapshot_tokens:
             return plan_snapshots(self.prefix, self.length, breakpoints, coverage, self.at_ms, self.room)
         return plan_writes(self.length, breakpoints, coverage, self.at_ms, self.room)

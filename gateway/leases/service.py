@@ -53,9 +53,10 @@ class Leasing:
             return []
         if options.default_ttl:
             seconds_on_sale(*options.default_ttl, terms.price)
+        retires_at = target.model.definition.retires_at
         leased = await requester.current().in_thread(
             lambda: [
-                LeasedPrompt.of(terms, options, *pair, salt, retention, self._default_share)
+                LeasedPrompt.of(terms, options, *pair, salt, retention, self._default_share, retires_at)
                 for pair in zip(prompts, rendered, strict=True)
             ]
         )

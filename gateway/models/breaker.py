@@ -17,8 +17,13 @@ class CircuitBreaker:
     def is_open(self) -> bool:
         return self._failures >= _FAILURES_IN_A_ROW
 
+    @property
+    def is_open_for_all(self) -> bool:
+        return self.is_open and len(self._tenant_ids) > 1
+
     def reset(self) -> None:
         self.cause = ""
+        self.is_in_doubt = False  # one tenant has failed there, and nobody has tried it since
         self._failures = 0
         self._tenant_ids: set[str] = set()
         self._pause = _FIRST_PAUSE_SECONDS
@@ -38,6 +43,7 @@ class CircuitBreaker:
         self._failures += 1
         if len(self._tenant_ids) < 2:
             self._tenant_ids.add(tenant_id)
+        self.is_in_doubt = self.is_open and not self.is_open_for_all
         if self._failures == _FAILURES_IN_A_ROW:
             self._trial_at = time.monotonic() + self._pause
 
@@ -46,4 +52,4 @@ class CircuitBreaker:
             self.reset()
 
     def _shuts_out(self, tenant_id: str) -> bool:
-        return self.is_open and (len(self._tenant_ids) > 1 or tenant_id in self._tenant_ids)
+        return self.is_open and (self.is_open_for_all or tenant_id in self._tenant_ids)

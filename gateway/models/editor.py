@@ -15,7 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import reports, repository, service
 from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
-from saltgate.billing.models.upstreams import UpstreamConfig
+from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.models.engine_settings import check_leases_hold, engine_config
@@ -51,6 +51,8 @@ class ModelEditor:
         assert before
         if model.engine_spec != before.engine_spec:
             await self._check_engine(model)
+        if before.upstreams and not (model.upstreams or force):
+            await self._check_engine_is_up(name)
         known = {_server_of(one) for one in before.upstreams}
         new = [one for one in model.upstreams if _server_of(one) not in known]
         trials = await self._try_upstreams(model, new, stored.api_keys)
@@ -75,6 +77,16 @@ class ModelEditor:
             raise InvalidInputError(f"'source' cannot be served: {error}", param="source") from error
         async with self.database.read() as tx:
             await check_leases_hold(tx, model.name, config, plan)
+
+    async def _check_engine_is_up(self, name: str) -> None:
+        async with self.database.read() as tx:
+            members = (await reports.get_model(tx, name)).members
+        if not any(one.name == ENGINE and one.state == "up" for one in members):
+            raise ConflictError(
+                f"{name!r} has no engine that is up, so it would stop serving. Keep an upstream until "
+                "the engine has loaded, or use force.",
+                param="upstreams",
+            )
 
     def _engine_config(self, spec: EngineSpec) -> EngineConfig:
         if self.engine_defaults is None:

@@ -117,7 +117,8 @@ class LiveModels:
                 absent.pop(source.name, None)
             else:
                 absent[source.name] = _state_of(connection.problem)
-        members = members or list(old.values())
+        if not members and any(state == "loading" for name, (state, _) in absent.items() if name != ENGINE):
+            members = list(old.values())  # for the moment that it takes to open the new ones
         served = ServedModel(model, members, absent, created_at)
         return before if before and before.is_like(served) else served
 

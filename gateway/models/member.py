@@ -69,7 +69,9 @@ class Member:
             return "loading", ""
         if not self.backend.is_ready:
             return "down", self.backend.problem
-        return ("down", self.breaker.cause) if self.breaker.is_open else ("up", self.backend.description)
+        return (
+            ("down", self.breaker.cause) if self.breaker.is_open_for_all else ("up", self.backend.description)
+        )
 
     @property
     def has_room(self) -> bool:

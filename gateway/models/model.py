@@ -1,7 +1,7 @@
 """A model as a worker serves it: a definition, its members, and the choice among them."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from saltgate.billing.models.schemas import MemberState, ModelDefinition
@@ -69,11 +69,6 @@ class ServedModel:
         if self.definition.draining:
             return ApiError(503, "model_unavailable", "The model takes no new requests for now.")
         return ApiError(503, "model_unavailable", "The model is not running; try again shortly.")
-
-    def members_for(self, tier: str, tried: Collection[Member]) -> list[Member]:
-        if self.definition.draining:
-            return []
-        return [one for one in self.members if one.takes(tier) and one not in tried]
 
     def choose(self, members: Sequence[Member], cached: Mapping[int, CachedPrefix]) -> Member:
         """One of the first priority that has room. If none has, the request queues at the first priority."""

@@ -33,10 +33,13 @@ class ModelRegistry:
 
     def find(self, name: str) -> ServedModel | None:
         """The model that serves a name now, by way of an alias and of successors."""
-        model = self.live.by_name.get(self.live.aliases.get(name, name))
-        while model and model.definition.retires_at and model.definition.is_retired(self.clock()):
-            model = self.live.by_name.get(model.definition.successor or "")
-        return model
+        models = self.live.by_name
+        model = models.get(self.live.aliases.get(name, name))
+        for _ in models:  # successors that go on for longer lead in a circle
+            if not (model and model.definition.retires_at and model.definition.is_retired(self.clock())):
+                return model
+            model = models.get(model.definition.successor or "")
+        return None
 
     def resolve(self, caller: Caller, name: str) -> ServedModel:
         """Limits, prices, leases and records know only the name of the model that this returns."""

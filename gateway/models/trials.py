@@ -1,10 +1,10 @@
 """Quick checks of a member that is about to be added. They load no weights and generate no token."""
 
 import asyncio
-from pathlib import Path
 from typing import NamedTuple
 
 from saltgate.billing.models.upstreams import UpstreamConfig
+from saltgate.engine.checkpoints.checkpoint import local_path
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.models.plan import ModelPlan
@@ -21,7 +21,7 @@ class UpstreamTrial(NamedTuple):
 def try_engine(config: EngineConfig) -> ModelPlan:
     """Raises `ModelError` for a model or settings that no engine would take. It may download small files."""
     for source in filter(None, (config.draft_model, config.model)):
-        checkpoint = locate_model(source, weights=Path(source).expanduser().is_dir())
+        checkpoint = locate_model(source, weights=local_path(source).is_dir())
     Tokenizer(checkpoint)
     plan = read_plan(checkpoint)
     plan.check_splits(config.tensor_parallel_size)

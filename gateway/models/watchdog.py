@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 
 from saltgate.gateway.backends.interface import MemberError
 from saltgate.gateway.errors import ApiError
@@ -15,6 +15,9 @@ _ASK_AGAIN_SECONDS = 1
 _LEAST_PATIENCE_SECONDS = 1.0
 _TIMES_SLOWER = 3
 _IS_SLOW = "it is much slower to its first token than the other members"
+_THE_GATEWAY = ""  # in place of a tenant's id
+
+_Check = Callable[[Member], Coroutine[None, None, None]]
 
 
 class MemberWatchdog:
@@ -22,33 +25,45 @@ class MemberWatchdog:
 
     def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
         self._models = models
-        self._asking: dict[Member, asyncio.Task[None]] = {}
+        self._watched: dict[Member, ServedModel] = {}
+        self._checks: dict[tuple[_Check, Member], asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         try:
             while True:
                 await asyncio.sleep(_ROUND_SECONDS)
-                for model in self._models():
-                    for member in model.members:
-                        if not member.backend.is_ready:  # its failures have a cause, and end with that
-                            member.breaker.reset()
-                        if member.attempts and member is not model.engine:  # which has a supervisor
-                            self._examine(model, member, time.monotonic())
+                # An engine has its supervisor. A removed member is watched until its last request ends.
+                present = {
+                    one: model for model in self._models() for one in model.members if one is not model.engine
+                }
+                self._watched = {one: model for one, model in self._watched.items() if one.load} | present
+                for member, model in self._watched.items():
+                    if not member.backend.is_ready:  # its failures have a cause, and end with that
+                        member.breaker.reset()
+                    if member.breaker.is_in_doubt:
+                        self._start(_eject_for_all_if_it_fails, member)
+                    if member.attempts:
+                        self._examine(model, member, may_move=model.has_alternatives or member not in present)
         finally:
-            for task in self._asking.values():
+            for task in self._checks.values():
                 task.cancel()
 
-    def _examine(self, model: ServedModel, member: Member, now: float) -> None:
+    def _start(self, check: _Check, member: Member) -> None:
+        if (check, member) not in self._checks:
+            self._checks[check, member] = task = asyncio.create_task(check(member))
+            task.add_done_callback(lambda _: self._checks.pop((check, member)))
+
+    def _examine(self, model: ServedModel, member: Member, *, may_move: bool) -> None:
+        now = time.monotonic()
         waiting = [one for one in member.attempts if not one.has_output]
         for attempt in waiting:
             if now - attempt.began_at > member.policy.first_token_seconds:
                 attempt.fail(_too_slow("it sent no token within first_token_timeout_ms"))
-        if not model.has_alternatives:
+        if not may_move:
             return
         silent_since = max(member.heard_at, min(one.began_at for one in member.attempts))
-        if now - silent_since > _SILENCE_SECONDS and member not in self._asking:
-            self._asking[member] = task = asyncio.create_task(_move_if_frozen(member))
-            task.add_done_callback(lambda _: self._asking.pop(member))
+        if now - silent_since > _SILENCE_SECONDS:
+            self._start(_move_if_frozen, member)
         for attempt in waiting:
             if not attempt.is_overdue and _is_overdue(attempt, model, member, now):
                 attempt.is_overdue = True
@@ -61,6 +76,14 @@ async def _move_if_frozen(member: Member) -> None:
     if not await member.backend.responds():
         for attempt in [one for one in member.attempts if one.can_move()]:
             attempt.fail(_too_slow("it does not answer"))
+    await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+
+async def _eject_for_all_if_it_fails(member: Member) -> None:
+    """A request of our own tells a broken member from one tenant's bad prompts."""
+    member.breaker.is_in_doubt = False
+    if not await member.backend.generates() and member.breaker.is_open:
+        member.breaker.note_failure(_THE_GATEWAY, member.breaker.cause)
     await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
 

@@ -35,8 +35,7 @@ class _Slot:
     latest: StoredEngine
     serving: StoredEngine | None = None
     started_at: float = field(default_factory=time.monotonic)
-    was_changed: bool = False  # by an operator, since `latest` was started
-    is_retry: bool = False
+    is_retry: bool = False  # so its failure is no news
     reported: tuple[EngineSpec, MemberState] | None = None
 
     @property
@@ -61,6 +60,7 @@ class EngineManager:
         self._private = private
         self._caches = caches
         self._models: dict[str, StoredModel] = {}
+        self._changed: set[str] = set()  # by an operator, since they were last tended
         self._revision = -1
         self._slots: dict[str, _Slot] = {}
         self._engines: list[StoredEngine] = []
@@ -112,8 +112,8 @@ class EngineManager:
         self._revision = revision
         for model in changed:
             before, self._models[model.name] = self._models.get(model.name), model
-            if before and before.loaded == model.loaded and (slot := self._slots.get(model.name)):
-                slot.was_changed = True
+            if before and before.loaded == model.loaded:
+                self._changed.add(model.name)
 
     def _tend(self) -> None:
         if self._revision < 0 or self._is_stopping.is_set():
@@ -122,6 +122,7 @@ class EngineManager:
         if self._config.ray_address:
             return self._publish({name: EngineState(problem=_ON_RAY) for name in wanted})
         self._slots = {name: self._slot_for(name, spec) for name, spec in wanted.items()}
+        self._changed.clear()
         self._publish({name: slot.state for name, slot in self._slots.items()})
         needed = {one for slot in self._slots.values() for one in (slot.latest, slot.serving)}
         self._engines = [one for one in self._engines if not one.has_ended]
@@ -139,21 +140,26 @@ class EngineManager:
         }
 
     def _slot_for(self, name: str, spec: EngineSpec) -> _Slot:
-        slot = self._slots.get(name) or _Slot(self._start(name, spec))
-        if slot.serving and slot.serving.spec == spec and not slot.serving.problem:
-            slot.latest = slot.serving
-        elif slot.latest.spec != spec or (slot.latest.problem and slot.was_changed):
-            slot = _Slot(self._start(name, spec), slot.serving)
-        elif slot.state.problem and time.monotonic() - slot.started_at > _RETRY_SECONDS:
-            # Only when nothing serves, since a load takes memory from what does. It raises no new alert.
-            slot = _Slot(self._start(name, spec), reported=slot.reported, is_retry=True)
-        slot.was_changed = False
+        """The model's engines from now on: with one for `spec`, and with the best that has loaded serving."""
+        slot = self._with_an_engine_for(name, spec)
+        good = self._models[name].loaded
         if slot.latest.running:
             slot.serving = slot.latest
-        elif (
-            slot.latest.problem and not slot.serving and (good := self._models[name].loaded) and good != spec
-        ):
+        elif slot.latest.problem and not slot.serving and good and good != spec:
             slot.serving = self._start(name, good)  # what served before a restart
+        return slot
+
+    def _with_an_engine_for(self, name: str, spec: EngineSpec) -> _Slot:
+        was_changed = name in self._changed
+        if (slot := self._slots.get(name)) is None:
+            return _Slot(self._start(name, spec))
+        if slot.latest.spec != spec and slot.serving and slot.serving.spec == spec:  # the change was undone
+            return _Slot(slot.serving, slot.serving)
+        if slot.latest.spec != spec or (slot.latest.problem and was_changed):
+            return _Slot(self._start(name, spec), slot.serving)
+        # By itself it tries again only when nothing serves, since a load takes memory from what does.
+        if slot.state.problem and time.monotonic() - slot.started_at > _RETRY_SECONDS:
+            return _Slot(self._start(name, spec), is_retry=True, reported=slot.reported)
         return slot
 
     def _start(self, name: str, spec: EngineSpec) -> StoredEngine:

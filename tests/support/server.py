@@ -35,6 +35,13 @@ def events_of(text):
     return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
 
 
+def _command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:  # it has just ended
+        return []
+
+
 @dataclass
 class Tenant:
     id: str
@@ -177,7 +184,7 @@ class Server:
 
     def children(self, command_part):
         children = psutil.Process(self.process.pid).children()
-        return [child for child in children if command_part in " ".join(child.cmdline())]
+        return [child for child in children if command_part in " ".join(_command_of(child))]
 
     def child(self, command_part):
         [found] = self.children(command_part)

@@ -21,6 +21,7 @@ from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHAB
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
+from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
@@ -87,6 +88,9 @@ class UpstreamBackend:
 
     async def responds(self) -> bool:
         return await self._monitor.responds()
+
+    async def generates(self) -> bool:
+        return await Probe(self._client, self._monitor.profile, self.max_model_len).gets_an_answer()
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         profile = await self._monitor.best_profile()

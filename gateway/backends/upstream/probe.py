@@ -15,12 +15,13 @@ import msgspec
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.turns import TemplateConstraints
 from saltgate.gateway.backends.upstream import wire
-from saltgate.gateway.backends.upstream.client import UpstreamClient, hang_up, whole_body
+from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, hang_up, whole_body
 from saltgate.gateway.backends.upstream.kinds import CacheBehaviour
 from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS
 from saltgate.gateway.backends.upstream.profile import ADDITIONS, ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 
+_SOON_SECONDS = 2
 _ANSWER_SECONDS = 120
 _REFUSING_STATUSES = (400, 404, 405, 422, 501)
 _TEMPLATE = re.compile("jinja|template|role|system", re.IGNORECASE)  # llama.cpp answers 500 when one raises
@@ -67,6 +68,15 @@ class Probe:
         self._profile = replace(assumed, refuses=frozenset(), is_probed=True)
         self._words = min(_CACHED_WORDS, (context or 10**6) // 6)
         self._form = _Form(True, assumed.limit_field, 1)
+
+    async def gets_an_answer(self) -> bool:
+        """Whether a request for one token is soon served, or refused for its form."""
+        try:
+            async with asyncio.timeout(_SOON_SECONDS):
+                await self._refusal(self._form)
+        except EXCHANGE_ERRORS:
+            return False
+        return True
 
     async def run(self) -> ServerProfile:
         """Raises one of `EXCHANGE_ERRORS` if the server fails."""

@@ -85,6 +85,7 @@ def test_a_key_is_used_but_never_stored_plain_shown_or_sent_elsewhere(catalog, m
         ({"upstreams": [{"url": URL, "name": "engine"}]}, "upstreams[0].name", "another member's"),
         ({"upstreams": [{"url": URL, "tokenizer": "/no/such"}]}, "upstreams[0].tokenizer", "not a folder"),
         ({"upstreams": [{"url": URL}]}, "upstreams[0].url", "cannot connect"),
+        ({"source": "~nobody-here/x"}, "source", "not a folder"),
         ({"source": "/no/such"}, "source", "not a folder"),
         ({"source": "/no/such", "settings": {"thread": 1}}, "settings", "did you mean 'threads'"),
         ({"source": "/no/such", "settings": {"quantization": "int3"}}, "settings", "int3"),
@@ -114,6 +115,7 @@ def test_a_wrong_key_and_a_name_that_is_taken_are_refused(catalog, mocks):
     name, mocks[1].models = catalog.add(mocks[0], aliases=["taken"]), Whole(401, {})
     for body, told in [
         ({"name": "new", "upstreams": members(mocks[1])}, "check its api_key"),
+        ({"name": f"{name}/", "upstreams": members(mocks[0])}, "must not begin or end"),
         ({"name": name, "upstreams": members(mocks[0])}, "already"),
         ({"name": "taken", "upstreams": members(mocks[0])}, "is an alias"),
     ]:

@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import psutil
 
@@ -14,9 +15,7 @@ LONG = [{"role": "user", "content": "x" * 300}]
 
 
 def engines(server):
-    return {
-        one.pid for one in server.children("saltgate.engine.process") if one.status() != psutil.STATUS_ZOMBIE
-    }
+    return {one.pid for one in server.children("saltgate.engine.process")}
 
 
 def context_of(tenant, name):
@@ -38,10 +37,11 @@ def test_new_weights_take_over_once_loaded_and_bad_ones_never_do(tmp_path, tiny_
         with ThreadPoolExecutor() as pool:
             asking = pool.submit(keep_asking)
             try:
-                server.patch(
-                    name, source=str(tiny_model), settings=SMALL | {"max_model_len": 1000}, upstreams=[]
-                )
-                wait_for(lambda: context_of(tenant, name) == 1000, 120)
+                adding = {"source": str(tiny_model), "settings": SMALL | {"max_model_len": 1000}}
+                assert "Keep an upstream until" in server.patch(name, **adding, upstreams=[]).text
+                server.patch(name, **adding)
+                wait_for(lambda: server.states(name)["engine"] == "up", 120)
+                server.patch(name, upstreams=[]).raise_for_status()
                 [first] = engines(server)
                 with tenant.stream(model=name, max_tokens=900, ignore_eos=True) as stream:
                     server.patch(name, settings=SMALL | {"max_model_len": 999})
@@ -85,7 +85,11 @@ def test_an_upstream_takes_an_engines_overflow_and_honours_its_leases(catalog, t
     marked = [{"type": "text", "text": "y" * 300, "cache_control": {"type": "ephemeral"}}]
     assert ask(messages=[{"role": "user", "content": marked}])[::2] == ("engine", 304)
 
-    catalog.patch(name, engine={})
+    catalog.patch(name, engine={}, retires_at=(datetime.now(UTC) + timedelta(minutes=6)).isoformat())
+    marked[0] |= {"text": "z" * 300, "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    assert ask(messages=[{"role": "user", "content": marked}])[::2] == ("engine", 0)
+    assert "retires before" in tenant.records()[0]["cache"]["miss"]["message"]
+
     with ThreadPoolExecutor() as pool:
         [engine] = map(psutil.Process, engines(catalog))
         engine.suspend()

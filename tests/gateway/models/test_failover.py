@@ -110,16 +110,47 @@ def test_a_member_at_its_rate_limit_is_left_alone_for_as_long_as_it_asks(catalog
 
 def test_a_failing_member_is_ejected_and_brought_back_with_an_alert_for_each(catalog, mocks):
     name = catalog.add(mocks[0], (mocks[1], LATER))
-    tenant, other = catalog.new_tenant(models=[name]), catalog.new_tenant(models=[name])
-    mocks[0].script = failing
+    tenant = catalog.new_tenant(models=[name])
+    mocks[0].script = mocks[0].probe_script = failing
     assert {tenant.chat(model=name).status_code for _ in range(4)} == {200}
     assert attempts(tenant.records()[0]) == [("b", None)]
-    other.chat(model=name)  # one tenant's failures shut no other out
-    assert attempts(other.records()[0]) == [("a", "upstream_failed"), ("b", None)]
     wait_for(lambda: catalog.states(name)["a"] == "down")
     mocks[0].script = like_vllm
     wait_for(lambda: tenant.chat(model=name) and tenant.records()[0]["member"] == "a")
     wait_for(lambda: catalog.alerts_of(name) == [("member.down", "a"), ("member.up", "a")])
+
+
+def test_one_tenants_bad_prompts_take_a_member_from_no_other(catalog, mocks):
+    name = catalog.add(mocks[0], (mocks[1], LATER))
+    tenant, other = catalog.new_tenant(models=[name]), catalog.new_tenant(models=[name])
+    mocks[0].script, mocks[0].probes = (
+        lambda call: (failing if "bad" in str(call.body["messages"]) else like_vllm)(call),
+        [],
+    )
+    assert {tenant.chat(model=name, messages=says("bad")).status_code for _ in range(3)} == {200}
+    wait_for(lambda: mocks[0].probes)
+    assert catalog.metrics()["saltgate_member_up", "a", name] == 1
+    other.chat(model=name)
+    assert attempts(other.records()[0]) == [("a", None)]
+
+
+@pytest.mark.parametrize("change", ["drain", "remove", "retire"])
+def test_a_change_does_not_strand_a_running_request_or_widen_its_access(catalog, mocks, change):
+    heir, release = catalog.add(mocks[2]), threading.Event()
+    name = catalog.add((mocks[0], {"first_token_timeout_ms": 1000}), (mocks[1], LATER))
+    tenant = catalog.new_tenant(models=[name, heir], limits={"allowed_models": [name]})
+    mocks[0].script = lambda call: release.wait(60) and like_vllm(call)
+    changes = {
+        "drain": {"draining": True},
+        "remove": {"upstreams": catalog.model(name)["upstreams"][1:]},
+        "retire": {"retires_at": "2020-01-01T00:00:00Z", "successor": heir},
+    }
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(tenant.chat, model=name)
+        wait_for(lambda: mocks[0].calls)
+        catalog.patch(name, **changes[change]).raise_for_status()
+    release.set()
+    assert (asking.result().status_code, mocks[2].calls) == (504 if change == "retire" else 200, [])
 
 
 def test_a_frozen_member_loses_even_the_replies_that_it_has_begun(catalog, mocks):
@@ -162,8 +193,8 @@ def test_a_fallback_serves_at_its_own_price_and_only_those_who_may_use_it(catalo
     catalog.create("/prices", model=spare, tenant_id=tenant.id, per_million=RATES | {"output": "50"})
     limited = tenant.with_new_key(name="limited", limits={"allowed_models": [name]})
     assert limited.chat(model=name).status_code == 502
-    for path, fields in [("/chat/completions", {"messages": says("Hi"), "max_tokens": 4})] * 2:
-        events = events_of(tenant.post(path, json={"model": name, "stream": True} | fields).text)
+    for _ in ("moved", "ejected"):
+        events = events_of(tenant.chat(model=name, stream=True).text)
         assert ({one["model"] for one in events}, events[-1]["saltgate"]["cost"]) == ({spare}, "0.000202")
     moved, ejected = tenant.records()[1], tenant.records()[0]
     assert (moved["model"], moved["trace"]["requested_model"], len(attempts(moved))) == (spare, name, 2)
@@ -173,12 +204,13 @@ def test_a_fallback_serves_at_its_own_price_and_only_those_who_may_use_it(catalo
     assert response.json()["model"] == spare
 
 
-def test_a_fallback_that_the_credit_does_not_cover_is_not_used(catalog, mocks):
-    spare = catalog.add(mocks[1])
-    name = catalog.add(mocks[0], fallbacks=[spare])
-    tenant, mocks[0].script = catalog.new_tenant(models=[name], credit="0.01"), failing
-    catalog.create("/prices", model=spare, tenant_id=tenant.id, per_million=RATES | {"output": "5000"})
-    assert (tenant.chat(model=name).status_code, mocks[1].calls, tenant.balance()) == (502, [], "0.01")
+def test_a_fallback_that_the_credit_does_not_cover_is_skipped(catalog, mocks):
+    dear, cheap = catalog.add(mocks[1]), catalog.add(mocks[2])
+    name = catalog.add(mocks[0], fallbacks=[dear, cheap])
+    tenant, mocks[0].script = catalog.new_tenant(models=[name, cheap], credit="0.01"), failing
+    catalog.create("/prices", model=dear, tenant_id=tenant.id, per_million=RATES | {"output": "5000"})
+    assert [tenant.chat(model=name).json()["model"] for _ in range(5)] == [cheap] * 5  # ejected after three
+    assert (mocks[1].calls, tenant.balance()) == ([], "0.00989")
 
 
 def test_an_alert_says_why_a_whole_model_is_down(catalog):
