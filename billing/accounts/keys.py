@@ -46,15 +46,9 @@ async def import_key(
     `hint` is the end of the secret, if that is known. This is for the operator alone: a tenant could choose a
     weak secret, or test guesses at other tenants' secrets.
     """
-    if not _SHA256.fullmatch(secret_sha256):  # not quoted, since it may be the secret itself
-        raise InvalidInputError.of("secret_sha256", "must be the SHA-256 of the key, as 64 hex digits.")
-    secret_hash = bytes.fromhex(secret_sha256)
-    if secret_hash in (hash_secret(""), hash_secret("\n")):
-        raise InvalidInputError.of("secret_sha256", "is the hash of an empty string; the key was not read.")
     await repository.get_tenant_locked(tx, tenant_id)
     await lock_installation(tx)  # so that of two imports of one secret, the second sees the first
-    if secret_hash == fixed_admin_hash or await repository.was_ever_admin_key(tx, secret_hash):
-        raise InvalidInputError.of("secret_sha256", "is the hash of an admin key, which no tenant may have.")
+    secret_hash = await checked_secret_hash(tx, secret_sha256, fixed_admin_hash)
     if known := await repository.key_with_hash(tx, secret_hash):
         raise ConflictError(
             f"'secret_sha256' is already known, from {known.id} of {known.tenant_id}.", param="secret_sha256"
@@ -63,6 +57,18 @@ async def import_key(
     key = await _add_key(tx, tenant_id, new, secret_hash, hint, imported=True)
     await audit(tx, "key.import", key.tenant_id, key.id, new)
     return key
+
+
+async def checked_secret_hash(tx: Transaction, secret_sha256: str, fixed_admin_hash: bytes | None) -> bytes:
+    """The hash, if it is one that a tenant's key may have."""
+    if not _SHA256.fullmatch(secret_sha256):  # not quoted, since it may be the secret itself
+        raise InvalidInputError.of("secret_sha256", "must be the SHA-256 of the key, as 64 hex digits.")
+    secret_hash = bytes.fromhex(secret_sha256)
+    if secret_hash in (hash_secret(""), hash_secret("\n")):
+        raise InvalidInputError.of("secret_sha256", "is the hash of an empty string; the key was not read.")
+    if secret_hash == fixed_admin_hash or await repository.was_ever_admin_key(tx, secret_hash):
+        raise InvalidInputError.of("secret_sha256", "is the hash of an admin key, which no tenant may have.")
+    return secret_hash
 
 
 async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiKey:

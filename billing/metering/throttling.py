@@ -10,7 +10,7 @@ from sqlalchemy import select
 
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
 from saltgate.billing.metering.tables import usage_records
 
 _RECENT = timedelta(seconds=30)
@@ -23,9 +23,9 @@ _MOST_EXTRA_SECONDS = 0.5  # beyond the transaction's own length, so that heavy 
 
 
 @asynccontextmanager
-async def throttled_write(database: Database) -> AsyncIterator[Transaction]:
+async def throttled_write(database: Database, actor: str = SYSTEM_ACTOR) -> AsyncIterator[Transaction]:
     """A write transaction for a long job. A pause follows it, which is longer while there is traffic."""
-    async with database.write() as tx:
+    async with database.write(actor) as tx:
         began, pause = time.monotonic(), await _pause_factor(tx)
         yield tx
     seconds = time.monotonic() - began

@@ -25,19 +25,21 @@ class _Origin(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ImportHistory:
-    _tx: Transaction
     _ids: dict[_Origin, str]
 
     @classmethod
     async def read(cls, tx: Transaction) -> Self:
         events = await tx.all(audit_events, AuditEvent, audit_events.c.action == "import.add")
-        return cls(tx, {_Origin(**event.details): event.target_id for event in events})
+        return cls({_Origin(**event.details): event.target_id for event in events})
 
     def id_of(self, kind: Kind, source_id: str) -> str | None:
         return self._ids.get(_origin(kind, source_id))
 
-    async def add(self, kind: Kind, source_id: str, target_id: str, tenant_id: str | None = None) -> None:
-        await audit(self._tx, "import.add", tenant_id, target_id, _origin(kind, source_id))
+
+async def note_import(
+    tx: Transaction, kind: Kind, source_id: str, target_id: str, tenant_id: str | None = None
+) -> None:
+    await audit(tx, "import.add", tenant_id, target_id, _origin(kind, source_id))
 
 
 def _origin(kind: Kind, source_id: str) -> _Origin:

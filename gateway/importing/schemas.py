@@ -29,3 +29,11 @@ class ImportedTenant(Struct, frozen=True):
     tenant: NewTenant
     is_suspended: bool
     keys: list[ImportedKey]
+
+
+class Plan(Struct, frozen=True):
+    """What an import adds. A tenant that has an id in `tenant_ids`, by its `source_id`, only gets keys."""
+
+    models: list[ImportedModel] = []
+    tenants: list[ImportedTenant] = []
+    tenant_ids: dict[str, str] = {}

@@ -1,8 +1,6 @@
-"""A whole import from LiteLLM, in its caller's transaction."""
+"""Plans a whole import from LiteLLM."""
 
 from saltgate.billing.accounts.settings import get_calendar
-from saltgate.billing.models.repository import definitions
-from saltgate.gateway.importing.importer import Importer
 from saltgate.gateway.importing.litellm.access import ModelNames
 from saltgate.gateway.importing.litellm.accounts import Accounts, label_of
 from saltgate.gateway.importing.litellm.config import Config
@@ -10,11 +8,11 @@ from saltgate.gateway.importing.litellm.export import Export
 from saltgate.gateway.importing.litellm.limits import LimitReader
 from saltgate.gateway.importing.litellm.models import models_of
 from saltgate.gateway.importing.litellm.rows import Key, Team, User
-from saltgate.gateway.importing.report import Report
+from saltgate.gateway.importing.planner import Planner
 
 
-async def import_litellm(importer: Importer, config: Config, export: Export) -> Report:
-    tx, report, differences = importer.tx, importer.report, importer.differences
+async def plan_import(planner: Planner, config: Config, export: Export) -> None:
+    tx, report, differences = planner.tx, planner.report, planner.differences
     for table in (Key, Team, User):
         if export.lacks_pages(table):
             part = f"{len(export.rows(table))} of {export.totals[table.noun]} {table.noun}s"
@@ -24,17 +22,16 @@ async def import_litellm(importer: Importer, config: Config, export: Export) -> 
 
     models = models_of(config, export.deployments, differences)
     report.models.left_out += [name for name, model in models.items() if model is None]
-    await importer.add_models(list(filter(None, models.values())))
+    served = await planner.add_models(list(filter(None, models.values())))
 
-    limits = LimitReader(ModelNames(config, (await definitions(tx)).values()), await get_calendar(tx), tx.now)
+    limits = LimitReader(ModelNames(config, served), await get_calendar(tx), tx.now)
     shared = config.sections.general_settings.apply_user_budget_to_team_keys
     accounts = Accounts(export, limits, differences, users_share_budgets=shared)
     for row, cause in accounts.left_out:
         if isinstance(row, Key):
-            await importer.leave_out_key(label_of(row), row.token, cause)
+            await planner.leave_out_key(label_of(row), row.token, cause)
         else:
             report.tenants.left_out.append(label_of(row))
             differences.add(label_of(row), f"Left out: {cause}.")
-    await importer.add_tenants(accounts.tenants())
+    await planner.add_tenants(accounts.tenants())
     report.differences = differences.listed()
-    return report
