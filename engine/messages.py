@@ -13,6 +13,8 @@ FinishReason = Literal["stop", "length", "grammar_failed"]
 TransferOutcome = Literal["done", "failed"]
 PriorityClass = Literal["high", "normal", "low"]
 
+ModelKind = Literal["generation", "embedding", "reranking"]
+
 PRIORITY_CLASSES = get_args(PriorityClass)
 
 LEAST_STEP_SECONDS = 60.0
@@ -117,6 +119,20 @@ class Generate(Struct, frozen=True, tag=True):
     def is_to_be_scored(self) -> bool:
         """Whether the engine is to send `PromptLogprobs`."""
         return self.sampling.scores_prompt and not self.has_logprobs
+
+
+class Encode(Struct, frozen=True, tag=True):
+    """Pool each of `inputs` into an embedding, or into a score, as the model's kind has it.
+
+    In a pair for a reranker, the second text begins at its entry in `second_starts`. With `dimensions`, an
+    embedding is cut to so many before it is normalized. The answer is `Encoded` events, and then `Finished`.
+    """
+
+    request_id: str
+    inputs: list[list[int]]
+    second_starts: list[int] = []
+    dimensions: int | None = None
+    scheduling: SchedulingParams = SchedulingParams()
 
 
 class Allow(Struct, frozen=True, tag=True):
@@ -230,6 +246,15 @@ class Delta(Struct, frozen=True, tag=True):
         )
 
 
+class Encoded(Struct, frozen=True, tag=True):
+    """The results of `count` inputs from index `start` on, one after another, in little-endian float32."""
+
+    request_id: str
+    start: int
+    count: int
+    values: bytes
+
+
 class Finished(Struct, frozen=True, tag=True):
     """The last event of a request that ran or was aborted, with the work that was done for it."""
 
@@ -276,8 +301,8 @@ class Occupancy(Struct, frozen=True, tag=True):
     requests: int = 0
 
 
-Command = Generate | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
-Event = Started | PromptLogprobs | Delta | Finished | Refused | Failed | Cached | Occupancy
+Command = Generate | Encode | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
+Event = Started | PromptLogprobs | Delta | Encoded | Finished | Refused | Failed | Cached | Occupancy
 LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
 
@@ -296,6 +321,9 @@ class ModelInfo(Struct, frozen=True, tag=True):
     snapshot_tokens: int = 0
     longest_step_seconds: float = LEAST_STEP_SECONDS
     weight_format: str = ""
+    kind: ModelKind = "generation"
+    dimensions: int = 0  # of an embedding
+    takes_images: bool = False
 
     @property
     def keepable_tokens(self) -> int:

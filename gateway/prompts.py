@@ -30,7 +30,17 @@ class CallPart(NamedTuple):
     arguments: Json | str
 
 
-MessagePart = TextPart | ReasoningPart | CallPart
+class ImagePart(NamedTuple):
+    """An image that was sent in the field `param`. Its header is within the limits, and has this size."""
+
+    data: bytes
+    media_type: str
+    width: int
+    height: int
+    param: str
+
+
+MessagePart = TextPart | ReasoningPart | CallPart | ImagePart
 
 
 class ConversationMessage(Struct):

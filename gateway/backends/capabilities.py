@@ -18,6 +18,7 @@ class Capabilities(NamedTuple):
     has: frozenset[str] = frozenset()
     lacks: frozenset[str] = frozenset()
     precision: Precision | None = None
+    takes_images: bool | None = None
 
     @classmethod
     def common_to(cls, members: Sequence[Self]) -> Self:
@@ -25,8 +26,10 @@ class Capabilities(NamedTuple):
         if not members:
             return cls()
         precisions = {one.precision for one in members}
+        images = {one.takes_images for one in members}
         return cls(
             frozenset.intersection(*(one.has for one in members)),
             frozenset.union(*(one.lacks for one in members)),
             precisions.pop() if len(precisions) == 1 else None,
+            False if False in images else None if None in images else True,
         )
