@@ -20,6 +20,8 @@ _SMALL_FILES = [
     *TEMPLATE_FILES.values(),
     "chat_template.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
     _WEIGHT_INDEX,

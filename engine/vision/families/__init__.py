@@ -1,0 +1,42 @@
+"""The families that take images, by config.json's `model_type`."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ModelError
+from saltgate.engine.vision.families import idefics3
+from saltgate.engine.vision.plan import VisionPlan
+from saltgate.engine.vision.settings import Json
+
+FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {"idefics3": idefics3.plan}
+"""Each makes a plan from config.json and the processor's settings, or raises `ValueError`."""
+
+
+class NoVisionError(ModelError):
+    """A checkpoint of a family that takes images cannot take any. Its text model can still be served."""
+
+
+def read_vision_plan(checkpoint: Checkpoint) -> VisionPlan | None:
+    """How the checkpoint takes images, or `None` if its family takes none. Raises `NoVisionError`."""
+    config = checkpoint.read_json("config.json")
+    if not (family := FAMILIES.get(str(config.get("model_type")))):
+        return None
+    try:
+        return family(_without_nulls(config), _without_nulls(_processor_settings(checkpoint)))
+    except (msgspec.ValidationError, ValueError, ModelError) as error:
+        raise NoVisionError(str(error)) from error
+
+
+def _processor_settings(checkpoint: Checkpoint) -> Json:
+    """The processor's settings with its image processor's, which had their own file before transformers 5."""
+    outer = checkpoint.read_json("processor_config.json")
+    if not (inner := outer.get("image_processor") or checkpoint.read_json("preprocessor_config.json")):
+        raise ValueError("it has no preprocessor_config.json")
+    return outer | msgspec.convert(inner, Json)
+
+
+def _without_nulls(config: Json) -> Json:
+    given = {name: value for name, value in config.items() if value is not None}
+    return {name: _without_nulls(one) if isinstance(one, dict) else one for name, one in given.items()}
