@@ -6,14 +6,13 @@ from typing import Literal, NamedTuple, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
+from saltgate.engine.checkpoints.modules import ModelKind as ModelKind
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError
 from saltgate.engine.sampling_params import ReasoningState, SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
 TransferOutcome = Literal["done", "failed"]
 PriorityClass = Literal["high", "normal", "low"]
-
-ModelKind = Literal["generation", "embedding", "reranking"]
 
 PRIORITY_CLASSES = get_args(PriorityClass)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from saltgate.engine.checkpoints.hub import HubRepository
+from saltgate.engine.checkpoints.modules import (
+    MODEL_SETTINGS_FILE,
+    MODULES_FILE,
+    TEXT_SETTINGS_FILES,
+    ModelKind,
+    Module,
+    kind_of,
+    read_modules,
+)
 from saltgate.engine.errors import ModelError
 
 _WEIGHT_INDEX = "model.safetensors.index.json"
@@ -25,8 +35,10 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "tokenizer_config.json",
     _WEIGHT_INDEX,
-    "tokenizer.json",  # last, so that a download which was cut short is never taken for a whole one
+    MODULES_FILE,
 ]
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -48,18 +60,24 @@ class Checkpoint:
         repository = HubRepository.parse(model)
         if cached := repository.cached_folder("tokenizer.json"):
             with suppress(ModelError):
-                check(found := cls(cached))
+                (found := cls(cached))._ask_for_modules(repository)
+                check(found)
                 return found._complete(weights)
         return cls._download(repository, weights, check)
 
     @classmethod
     def _download(cls, repository: HubRepository, weights: bool, check: Callable[[Self], object]) -> Self:
         folders = repository.fetch(_SMALL_FILES)
+        for folder in list(folders):
+            folders |= repository.fetch(cls(folder)._module_settings())
+        # Last, so that a download which was cut short is never taken for a whole one.
+        folders |= repository.fetch(["tokenizer.json"])
         if not folders:
             raise ModelError(f"{repository} is neither a folder nor a model on the hub")
         if len(folders) == 1:
             check(found := cls(*folders))
-            names = [str(file.relative_to(found.folder)) for file in found.weight_files()] if weights else []
+            files = [*found._module_weights(), *found.weight_files()] if weights else []
+            names = [str(file.relative_to(found.folder)) for file in files]
             folders |= repository.fetch(names, with_progress=True)
         if len(folders) > 1:
             raise ModelError(
@@ -68,6 +86,26 @@ class Checkpoint:
         if weights and not any(map(Path.exists, found.weight_files())):
             raise ModelError(f"{repository} has no safetensors weights, and no other kind is read")
         return found._complete(weights)
+
+    def _ask_for_modules(self, repository: HubRepository) -> None:
+        """Another library may have filled the cache without the files that say how the model pools."""
+        if self.kind == "generation" or self.modules:
+            return
+        same = HubRepository(repository.id, self.folder.name)
+        try:
+            same.fetch([MODULES_FILE])
+            same.fetch(self._module_settings())
+        except ModelError as error:
+            _log.warning("%s is taken to have no %s: %s", repository, MODULES_FILE, error)
+
+    @property
+    def modules(self) -> list[Module]:
+        return read_modules(self.folder)
+
+    @property
+    def kind(self) -> ModelKind:
+        """What the model is for, which says nothing of whether it can be served."""
+        return kind_of(self.read_json("config.json"), self.modules, self.read_json(MODEL_SETTINGS_FILE))
 
     @property
     def name(self) -> str:
@@ -100,6 +138,13 @@ class Checkpoint:
             return present  # AutoGPTQ names it after its settings
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
 
+    def _module_settings(self) -> list[str]:
+        own = [module.config_file for module in self.modules if module.path]
+        return [MODEL_SETTINGS_FILE, *TEXT_SETTINGS_FILES, *own] if self.modules else []
+
+    def _module_weights(self) -> list[Path]:
+        return [self.folder / module.weight_file for module in self.modules if module.name == "Dense"]
+
     def stamp(self) -> str:
         """A cheap hash, of sizes and times, that changes whenever the config or the weights do."""
         files = [path.stat() for path in self._defining_files()]
@@ -121,12 +166,14 @@ class Checkpoint:
     def require(self, *paths: Path) -> None:
         for path in (one for one in paths if not one.is_file()):
             raise ModelError(
-                f"the model in {self.folder} has no {path.name}; choose a copy in the layout that "
-                "transformers saves"
+                f"the model in {self.folder} has no {path.relative_to(self.folder)}; choose a copy in the "
+                "layout that transformers saves"
             )
 
     def _complete(self, weights: bool) -> Self:
-        self.require(self.folder / "tokenizer.json", *(self.weight_files() if weights else ()))
+        self.require(
+            self.folder / "tokenizer.json", *(self.weight_files() + self._module_weights() if weights else ())
+        )
         return self
 
 

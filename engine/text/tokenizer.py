@@ -41,7 +41,7 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._inner = _load(checkpoint)
+        self._inner = load_tokenizer(checkpoint)
         self._decoder = decoder_of(checkpoint.read_json("tokenizer.json").get("decoder"))
         added = self._inner.get_added_tokens_decoder()
         special = {token_id: token.content for token_id, token in added.items() if token.special}
@@ -173,7 +173,7 @@ def _too_long(limit: int) -> ContextLengthError:
     return ContextLengthError(message, param="prompt")
 
 
-def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     text = checkpoint.read_text("tokenizer.json")
     try:
         inner = tokenizers.Tokenizer.from_str(text)

@@ -16,7 +16,8 @@ _INSPECT_SECONDS = 0.5
 
 _events: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
 
-_Opening = messages.Generate | messages.Probe | messages.Inspect
+_Request = messages.Generate | messages.Encode
+_Opening = _Request | messages.Probe | messages.Inspect
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -60,8 +61,15 @@ class EngineLink:
         self._epochs |= epochs
         self._write(messages.PurgeOwners(dict(epochs)))
 
-    async def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]:
+    def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]:
         """The engine's events for the request, to its last. Changes to `control` are passed on meanwhile."""
+        return self._events(request, control)
+
+    def encode(self, request: messages.Encode, control: JobControl) -> AsyncIterator[Event]:
+        """`Encoded` events in the order of the inputs, and last `Finished` or `Failed`."""
+        return self._events(request, control)
+
+    async def _events(self, request: _Request, control: JobControl) -> AsyncIterator[Event]:
         if control.is_aborted:
             yield messages.Finished(request.request_id, 0, 0, 0, aborted=True)
             return
@@ -102,12 +110,12 @@ class EngineLink:
         self._write(command)
         return events
 
-    def _pass_on(self, request: messages.Generate, control: JobControl) -> None:
+    def _pass_on(self, request: _Request, control: JobControl) -> None:
         if request.request_id not in self._queues:
             return
         if control.is_aborted:
             self._write(messages.Abort(request.request_id))
-        elif request.allowance and not request.allowance.final:
+        elif isinstance(request, messages.Generate) and request.allowance and not request.allowance.final:
             self._write(messages.Allow(request.request_id, control.allowance))
 
     def _write(self, command: messages.Command) -> None:
