@@ -1,23 +1,49 @@
 """The data that every implementation of the kernels works on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import accumulate
+from typing import Literal, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "sigmoid"]  # gelu is the approximation by tanh
+Activation = Literal["silu", "gelu", "gelu_erf", "sigmoid"]  # gelu is the approximation by tanh
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
-    """One step's tokens, sequence after sequence, and where their KV lives. All int32."""
+    """One step's tokens, sequence after sequence, and where their KV lives. All int32.
+
+    The last two are for prompts with images, and `None` stands for `positions`. `last_visible` does not fall
+    within a sequence, and lies between a token's own position and the sequence's last in this step.
+    """
 
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: block * block_size + offset
     query_starts: Tensor  # [sequences + 1]: each sequence's first token in the batch
     context_lengths: Tensor  # [sequences]: with this step's tokens
     block_tables: Tensor  # [sequences, most blocks]
+    rope_positions: Tensor | None = None  # [tokens]: each one's row in the table of rotations
+    last_visible: Tensor | None = None  # [tokens]: the last position that each attends to
+
+
+class PackedBatch(NamedTuple):
+    """Whole sequences, one after another without padding. None is empty."""
+
+    starts: Tensor  # int32 [sequences + 1]: each sequence's first token, and the count of tokens
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        return cls(starts, max(lengths))
+
+
+class LayerNorm(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
 
 
 @dataclass(frozen=True, slots=True)

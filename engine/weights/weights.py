@@ -99,8 +99,7 @@ class Weights:
             [_picked(self.vector(f"{layer}.bias", _total(rows)), rows) for layer, rows in outputs.items()]
         )
         biases = biases if shard.rows is None else shard.of(biases)
-        add_bias = self._kernels.add_bias
-        return lambda x: add_bias(product(x), biases)
+        return self._kernels.with_bias(product, biases)
 
     def _check_unbiased(self, outputs: Outputs) -> None:
         # Some quantizers write biases of zeros for every layer.

@@ -33,6 +33,8 @@ class Batch:
     def __init__(
         self,
         positions: int,
+        rope_positions: int,
+        last_visible: int,
         slots: int,
         query_starts: int,
         block_tables: int,

@@ -189,10 +189,17 @@ class CpuKernels(Kernels):
     def _native_batch(self, batch: AttentionBatch) -> _native.Batch:
         # Most layers are given the same batch as the one before.
         if self._last_batch is None or self._last_batch[0] is not batch:
-            indices = (batch.positions, batch.slots, batch.query_starts, batch.block_tables)
-            positions, slots, starts, tables = (address(tensor, torch.int32) for tensor in indices)
-            sequences, width = batch.block_tables.shape
-            native = _native.Batch(positions, slots, starts, tables, len(batch.positions), sequences, width)
+            positions = address(batch.positions, torch.int32)
+            rope_positions, last_visible = (
+                positions if tensor is None else address(tensor, torch.int32)
+                for tensor in (batch.rope_positions, batch.last_visible)
+            )
+            indices = batch.slots, batch.query_starts, batch.block_tables
+            slots, starts, tables = (address(tensor, torch.int32) for tensor in indices)
+            tokens, (sequences, width) = len(batch.positions), batch.block_tables.shape
+            native = _native.Batch(
+                positions, rope_positions, last_visible, slots, starts, tables, tokens, sequences, width
+            )
             self._last_batch = batch, native
         return self._last_batch[1]
 

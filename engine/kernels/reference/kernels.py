@@ -21,6 +21,8 @@ from saltgate.engine.kernels.layout import (
     DrawParams,
     Heads,
     KVShape,
+    LayerNorm,
+    PackedBatch,
     PagedKV,
     Routing,
     StateBatch,
@@ -47,6 +49,7 @@ NORM_EPSILON = 1e-6  # of the delta rule's queries and keys, whatever the model'
 _ACTIVATIONS: dict[Activation, Product] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "sigmoid": torch.sigmoid,
 }
 
@@ -113,6 +116,13 @@ class Kernels:
         """The product with int4 weights of no `order`. Other kernels may round activations to int8."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
 
+    def with_bias(self, product: Product, bias: Tensor) -> Product:
+        return lambda x: self.add_bias(product(x), bias)
+
+    def mlp(self, up: Product, activation: Activation, down: Product) -> Product:
+        """An MLP without a gate."""
+        return lambda x: down(self.activate(up(x), activation))
+
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
         return lambda residual, update: product(self.add_rms_norm(residual, update, weight, epsilon))
 
@@ -150,12 +160,27 @@ class Kernels:
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
         return weight * normed.to(residual.dtype)
 
+    def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum, normalized."""
+        if update is not None:
+            residual += update
+        return functional.layer_norm(residual, norm.weight.shape, *norm)
+
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         """In place, an RMS norm of each row's leading heads, as many as `weights` [heads, size] has."""
         heads = x[:, : weights.numel()].view(len(x), *weights.shape)
         wide = heads.float()
         heads.copy_(weights * wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon))
         return x
+
+    def rope_heads(self, x: Tensor, rotations: Tensor, heads: int, head_size: int) -> Tensor:
+        """In place, RoPE on each row's leading `heads`. `rotations` has a row for each row of `x`."""
+        leading = x[:, : heads * head_size].view(len(x), heads, head_size)
+        leading.copy_(_turned(leading, rotations))
+        return x
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](x)
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
         return _ACTIVATIONS[activation](gates) * x
@@ -217,10 +242,8 @@ class Kernels:
         """
         _, kv_heads, _, head_size = kv.shape
         heads = qkv.view(len(qkv), -1, head_size)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        half = cos.shape[-1]
-        first, second, rest = torch.split(heads[:, :-kv_heads], [half, half, head_size - 2 * half], dim=-1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        turned = _turned(heads[:, :-kv_heads], rotations[positions])
         if kv.keys.scales is not None:
             turned = rotated(turned, kv_formats.key_rotation_width(head_size))
         _store(turned[:, -kv_heads:], kv.keys, batch.slots)
@@ -232,7 +255,8 @@ class Kernels:
     ) -> Tensor:
         """Causal attention over each sequence's cached context, as [tokens, heads * head size].
 
-        A token sees the last `window` tokens, itself included. Blocks that none sees may hold anything.
+        A token sees the last `window` tokens, itself included, and those after it up to its `last_visible`.
+        Blocks that none sees may hold anything.
         """
         output = torch.empty_like(queries)
         starts, size = batch.query_starts.tolist(), kv.shape.block_size
@@ -245,18 +269,51 @@ class Kernels:
                 _gathered(heads, blocks)[None, :, : length - first].to(queries.dtype).contiguous()
                 for heads in (kv.keys, kv.values)
             )
-            distances = positions - torch.arange(first, length, device=queries.device)
-            visible = (distances >= 0) & (distances < reach)
+            seen = torch.arange(first, length, device=queries.device)
+            last = positions if batch.last_visible is None else batch.last_visible[tokens, None]
+            visible = (seen <= last) & (seen > positions - reach)
             attended = functional.scaled_dot_product_attention(
                 queries[tokens].transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
             )
             output[tokens] = attended[0].transpose(0, 1)
         return output.flatten(1)
 
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        batch: PackedBatch,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
+        """Attention within each sequence, without a cache, as [tokens, heads * head size].
+
+        `qkv` is [tokens, (heads + 2 * kv heads) * head size].
+        """
+        by_head = qkv.view(1, len(qkv), heads + 2 * kv_heads, -1).transpose(1, 2)
+        output = qkv.new_empty(len(qkv), heads, by_head.shape[-1])
+        for start, stop in pairwise(batch.starts.tolist()):
+            queries, keys, values = torch.split(by_head[:, :, start:stop], [heads, kv_heads, kv_heads], dim=1)
+            attended = functional.scaled_dot_product_attention(
+                queries, keys, values, is_causal=causal, scale=scale, enable_gqa=True
+            )
+            output[start:stop] = attended[0].transpose(0, 1)
+        return output.flatten(1)
+
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
         """An int32 token from each row of float32 `logits`, by its row of `draws`."""
         rows = zip(logits, draws.tolist(), strict=True)
         return torch.stack([token_from(row, DrawParams(*draw)) for row, draw in rows]).int()
+
+
+def _turned(heads: Tensor, rotations: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, head size], by each token's cosines and sines."""
+    cos, sin = rotations[:, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = torch.split(heads, [half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _store(new: Tensor, heads: Heads, slots: Tensor) -> None:

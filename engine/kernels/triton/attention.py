@@ -31,6 +31,7 @@ def paged_attention(
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
+    last_visible: tl.tensor,
     sequence_count: tl.tensor,
     table_width: tl.tensor,
     scale: tl.tensor,
@@ -68,7 +69,12 @@ def paged_attention(
 
     cached = tl.load(context_lengths + sequence) - token_count
     positions = cached + tokens
-    length = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, token_count)
+    if last_visible is None:
+        last = positions
+        length = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, token_count)
+    else:
+        last = tl.load(last_visible + first_token + tokens, tokens < token_count, other=0)
+        length = tl.max(last) + 1
     # No slot is read before the window of the tile's first token, for its block may have been freed.
     oldest = 0 if WINDOW is None else tl.maximum(cached + first_row // GROUP - WINDOW + 1, 0)
     share = tl.cdiv(length - oldest, splits * KEYS_AT_ONCE) * KEYS_AT_ONCE
@@ -88,7 +94,7 @@ def paged_attention(
         value = load_heads(values, value_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        visible = seen[None, :] <= positions[:, None]
+        visible = seen[None, :] <= last[:, None]
         if WINDOW is not None:
             visible &= seen[None, :] > positions[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))

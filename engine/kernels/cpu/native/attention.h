@@ -76,10 +76,10 @@ void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Siz
   }
 }
 
-// Turns the `window` scores before `visible` into weights and the rest into zeros. Returns the weights' sum.
-inline float exponentiate(float* scores, Size visible, Size window, Size length) {
+// Turns the scores from `oldest` up to `visible` into weights and the rest into zeros. Returns their sum.
+inline float exponentiate(float* scores, Size oldest, Size visible, Size length) {
   const Size padded = (length + kLanes - 1) / kLanes * kLanes;
-  for (Size i = 0; i < visible - window; ++i) scores[i] = -__builtin_inff();
+  for (Size i = 0; i < oldest; ++i) scores[i] = -__builtin_inff();
   for (Size i = visible; i < padded; ++i) scores[i] = -__builtin_inff();
   Floats<> peaks = load(scores);
   for (Size i = kLanes; i < padded; i += kLanes) peaks = larger(peaks, load(scores + i));
@@ -142,7 +142,7 @@ void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
   });
   float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    totals[r] = exponentiate(tile.scores + r * stride, tile.visible[r], tile.window, length);
+    totals[r] = exponentiate(tile.scores + r * stride, tile.oldest[r], tile.visible[r], length);
     if (kv.values.scales) take_in_value_scales(kv, tile, length, tile.scores + r * stride);
   }
   with_elements(kv.values, [&](const auto* values) {
@@ -162,9 +162,12 @@ void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
 
 // Drops the blocks that lie before every row's window. Only whole blocks go, so each token keeps its lane.
 inline AttentionTile within_window(AttentionTile tile, Size block_size) {
-  const Size unseen = larger<Size>(0, tile.visible[0] - tile.window) / block_size;
+  const Size unseen = tile.oldest[0] / block_size;
   tile.blocks += unseen;
-  for (Size r = 0; r < tile.row_count; ++r) tile.visible[r] -= unseen * block_size;
+  for (Size r = 0; r < tile.row_count; ++r) {
+    tile.oldest[r] -= unseen * block_size;
+    tile.visible[r] -= unseen * block_size;
+  }
   return tile;
 }
 
@@ -178,7 +181,8 @@ void attend(const PagedKV& kv, const AttentionTile& tile) {
   AttentionTile row = tile;
   row.row_count = 1;
   for (Size r = 0; r < tile.row_count; ++r) {
-    row.queries[0] = tile.queries[r], row.outputs[0] = tile.outputs[r], row.visible[0] = tile.visible[r];
+    row.queries[0] = tile.queries[r], row.outputs[0] = tile.outputs[r];
+    row.oldest[0] = tile.oldest[r], row.visible[0] = tile.visible[r];
     attend_rows<1, 1>(kv, within_window(row, kv.block_size));
   }
 }

@@ -79,8 +79,8 @@ struct AttentionTile {
   Size row_count, kv_head;
   const float* queries[kAttentionRows];
   float* outputs[kAttentionRows];
-  Size visible[kAttentionRows];  // each row sees none of the cached tokens from here on; ascending
-  Size window;                   // and only so many of those before
+  Size oldest[kAttentionRows];   // each row sees the cached tokens from here on; ascending
+  Size visible[kAttentionRows];  // and none from here on; ascending
   const std::int32_t* blocks;
   bool is_cold;  // no tile before it has brought these blocks into the processor's caches
   float scale;

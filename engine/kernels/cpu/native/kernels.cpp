@@ -134,8 +134,8 @@ void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turn
   reserve_scratch(size);
   for_each_row(pool_, batch.tokens, [&](Size token, int thread) {
     set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
-                        rotations + batch.positions[token] * turned, turned, heads, kv, batch.slots[token],
-                        queries + token * heads * size, scratch_[thread].data());
+                        rotations + batch.rope_positions[token] * turned, turned, heads, kv,
+                        batch.slots[token], queries + token * heads * size, scratch_[thread].data());
   });
 }
 
@@ -151,8 +151,12 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
     }
   }
   const Size longest = batch.table_width * kv.block_size, reach = window ? window : longest;
+  Size ahead = 0;
+  for (Size token = 0; token < batch.tokens; ++token) {
+    ahead = std::max<Size>(ahead, batch.last_visible[token] - batch.positions[token]);
+  }
   // A tile's first window may start late in a block, and its other rows are of later tokens.
-  const Size most_seen = std::min(longest, kv.block_size + reach + kAttentionRows);
+  const Size most_seen = std::min(longest, kv.block_size + reach + kAttentionRows + ahead);
   reserve_scratch(kAttentionRows * (most_seen + kScorePadding));
 
   const Size tile_count = tiles_.size();
@@ -165,7 +169,6 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
     // The tiles of a few tokens may fall to different threads.
     const Size start = batch.query_starts[place.sequence] * group;
     tile.is_cold = place.first_row < start + kColdTiles * kAttentionRows;
-    tile.window = reach;
     tile.scale = scale;
     tile.scores = scratch_[thread].data();
     for (Size r = 0; r < place.row_count; ++r) {
@@ -173,7 +176,8 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
       const Size head = tile.kv_head * group + (place.first_row + r) % group;
       tile.queries[r] = queries + (token * heads + head) * kv.head_size;
       tile.outputs[r] = output + (token * heads + head) * kv.head_size;
-      tile.visible[r] = batch.positions[token] + 1;
+      tile.oldest[r] = std::max<Size>(0, batch.positions[token] + 1 - reach);
+      tile.visible[r] = batch.last_visible[token] + 1;
     }
     set_.attend(kv, tile);
   });

@@ -33,7 +33,7 @@ struct DeltaStates {
 
 // These three are as in engine/kernels/layout.py.
 struct Batch {
-  const std::int32_t *positions, *slots, *query_starts, *block_tables;
+  const std::int32_t *positions, *rope_positions, *last_visible, *slots, *query_starts, *block_tables;
   Size tokens, sequences, table_width;
 };
 

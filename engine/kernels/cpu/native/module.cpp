@@ -87,9 +87,12 @@ NB_MODULE(_native, module) {
               Size head_size) { new (self) PagedKV{keys, values, kv_heads, block_size, head_size}; });
 
   nb::class_<Batch>(module, "Batch")
-      .def("__init__", [](Batch* self, Address positions, Address slots, Address query_starts,
-                          Address block_tables, Size tokens, Size sequences, Size table_width) {
+      .def("__init__", [](Batch* self, Address positions, Address rope_positions, Address last_visible,
+                          Address slots, Address query_starts, Address block_tables, Size tokens,
+                          Size sequences, Size table_width) {
         new (self) Batch{at<Index>(positions),
+                         at<Index>(rope_positions),
+                         at<Index>(last_visible),
                          at<Index>(slots),
                          at<Index>(query_starts),
                          at<Index>(block_tables),
