@@ -1,15 +1,18 @@
 """A prompt in no dialect: text, token ids, or a conversation whose messages have typed parts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from saltgate.billing.caching.breakpoints import MAX_MARKERS
 from saltgate.engine.text.chat import Chat, Effort, Json, JsonAnswer, Tool, ToolChoice
+from saltgate.engine.text.images import image_mark, without_marks
 from saltgate.engine.text.positions import MessagePosition, ToolPosition
 from saltgate.gateway.errors import invalid
+from saltgate.gateway.images import ImagePart, SentImage
 
 _BETWEEN_PARTS = "\n"
 
@@ -30,17 +33,12 @@ class CallPart(NamedTuple):
     arguments: Json | str
 
 
-class ImagePart(NamedTuple):
-    """An image that was sent in the field `param`. Its header is within the limits, and has this size."""
-
-    data: bytes
-    media_type: str
-    width: int
-    height: int
-    param: str
+MessagePart = TextPart | ReasoningPart | CallPart | SentImage | ImagePart
+"""A dialect gives a `SentImage`. A backend gets it as an `ImagePart`, or gets a note in its place."""
 
 
-MessagePart = TextPart | ReasoningPart | CallPart | ImagePart
+def note_in_place_of(kind: str) -> str:
+    return f"[Content of type {kind[:50]!r} was left out here, because you cannot read it.]"
 
 
 class ConversationMessage(Struct):
@@ -51,13 +49,21 @@ class ConversationMessage(Struct):
     call_id: str | None = None
     parts: list[MessagePart] = []
 
-    def flattened(self, part_count: int | None = None) -> Json:
-        """The message, or its first `part_count` parts, as chat templates take it."""
-        texts, reasoning, calls = [], [], []
+    def flattened(self, part_count: int | None = None, image_numbers: Iterator[int] | None = None) -> Json:
+        """The message, or its first `part_count` parts, as chat templates take it.
+
+        In a conversation that shows images, `image_numbers` gives each its index.
+        """
+        content, reasoning, calls = [], [], []
+        separator = ""  # only two texts have one between them
         for part in self.parts[:part_count]:
             match part:
                 case TextPart(text):
-                    texts.append(text)
+                    content += [separator, without_marks(text) if image_numbers else text]
+                    separator = _BETWEEN_PARTS
+                case ImagePart() if image_numbers:
+                    content.append(image_mark(next(image_numbers), part))
+                    separator = ""
                 case ReasoningPart(text) if text:
                     reasoning.append(text)
                 case CallPart(call_id, name, arguments):
@@ -67,7 +73,7 @@ class ConversationMessage(Struct):
             "role": self.role,
             "tool_call_id": self.call_id,
             "name": self.name,
-            "content": _BETWEEN_PARTS.join(texts),
+            "content": "".join(content),
             "reasoning_content": _BETWEEN_PARTS.join(reasoning) or None,
             "tool_calls": calls or None,
         }
@@ -108,15 +114,32 @@ class Conversation(Struct, frozen=True, dict=True):
     unlisted_tools: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        if (count := len(self.markers)) > MAX_MARKERS:
-            message = f"A request may mark {MAX_MARKERS} cache breakpoints, and this one marks {count}."
+        if (marked := len(self.markers)) > MAX_MARKERS:
+            message = f"A request may mark {MAX_MARKERS} cache breakpoints, and this one marks {marked}."
             raise invalid(self.markers[MAX_MARKERS].param, message)
 
     @cached_property
+    def all_images(self) -> list[SentImage | ImagePart]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, (SentImage, ImagePart))]
+
+    @cached_property
+    def images(self) -> list[ImagePart]:
+        """Those that the model is shown."""
+        return [image for image in self.all_images if isinstance(image, ImagePart)]
+
+    @property
+    def start_of_question(self) -> int:
+        """The index of the first message that the assistant has yet to answer."""
+        roles = [message.role for message in self.messages[: -1 if self.continues else None]]
+        return max((index + 1 for index, role in enumerate(roles) if role == "assistant"), default=0)
+
+    @cached_property
     def chat(self) -> Chat:
-        """The conversation with each message's parts joined, for a model that reads only text."""
+        """The conversation with each message's parts joined, and a mark in the text for each image."""
+        image_numbers = count() if self.images else None
         return Chat(
-            [message.flattened() for message in self.messages],
+            [message.flattened(None, image_numbers) for message in self.messages],
             tools=self.tools,
             tool_choice=self.tool_choice,
             answer=self.answer,
@@ -126,12 +149,13 @@ class Conversation(Struct, frozen=True, dict=True):
             template_options=self.template_options,
             budget_param=self.budget_param,
             unlisted_tools=self.unlisted_tools,
+            images=self.images,
         )
 
     def position_in_chat(self, position: PartPosition | ToolPosition) -> MessagePosition | ToolPosition:
         if isinstance(position, ToolPosition):
             return position
-        before = self.messages[position.message].flattened(position.parts)
+        before = self.messages[position.message].flattened(position.parts, count())
         return MessagePosition(position.message, len(before["content"]), len(before.get("tool_calls", ())))
 
 

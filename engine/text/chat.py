@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -10,6 +10,29 @@ Json = dict[str, Any]
 Message = Mapping[str, Any]
 """As chat templates take it. Beside `role` and `content` it may have `name`, `reasoning_content`,
 `tool_calls` (whose arguments are an object, or text if they are not JSON) and `tool_call_id`."""
+ImageDetail = Literal["auto", "low", "high"]
+
+
+class ChatImage(Protocol):
+    """A PNG, JPEG, WebP or GIF file from the request's field `param`. `digest` is the SHA-256 of its `data`.
+
+    Its size is as it is stored, before it is turned as its EXIF says.
+    """
+
+    @property
+    def data(self) -> bytes: ...
+    @property
+    def media_type(self) -> str: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def height(self) -> int: ...
+    @property
+    def digest(self) -> bytes: ...
+    @property
+    def detail(self) -> ImageDetail: ...
+    @property
+    def param(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -70,7 +93,7 @@ class Chat:
     `thinking` turns a model's reasoning on or off and `effort` says how much is wanted, where its template
     has such switches. `template_options` are further variables for the template. `budget_param` is the field
     that gave a budget for reasoning, if any did. The `unlisted_tools` are declared by the message that loads
-    them, so the prompt's beginning stays as it was.
+    them, so the prompt's beginning stays as it was. Each of the `images` has a mark in a message's content.
     """
 
     messages: Sequence[Message]
@@ -84,6 +107,7 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     budget_param: str = ""
     unlisted_tools: Collection[str] = ()
+    images: Sequence[ChatImage] = ()
 
     @property
     def listed_tools(self) -> Sequence[Tool]:

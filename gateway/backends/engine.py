@@ -87,7 +87,8 @@ class EngineBackend:
         if not self._tokenizer.has_chat_template:
             lacks |= {"tools", "json_mode", "structured_outputs"}
         has = frozenset((*FEATURES, *SAMPLING_FIELDS)) - lacks
-        return Capabilities(has, frozenset(lacks), _PRECISIONS.get(self._engine.info.weight_format))
+        info = self._engine.info
+        return Capabilities(has, frozenset(lacks), _PRECISIONS.get(info.weight_format), info.takes_images)
 
     @property
     def description(self) -> str:

@@ -7,6 +7,7 @@ from saltgate.gateway.dialects.reasoning import ReasoningSettings
 from saltgate.gateway.dialects.tool_set import ToolSet
 from saltgate.gateway.errors import ApiError, invalid
 from saltgate.gateway.http.bodies import parse_object
+from saltgate.gateway.images import SentImage
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import (
     CacheMarker,
@@ -17,6 +18,7 @@ from saltgate.gateway.prompts import (
     PartPosition,
     ReasoningPart,
     TextPart,
+    note_in_place_of,
 )
 
 
@@ -44,6 +46,10 @@ class ConversationBuilder:
     def has_markers(self) -> bool:
         return bool(self._markers)
 
+    @property
+    def _role(self) -> str:
+        return self._open.role if self._open else self._turn[0]
+
     def begin_turn(self, role: str, name: str | None = None) -> None:
         """Begins a turn, unless the assistant goes on after its calls, whose results must come next."""
         self._turn = "system" if role == "developer" else role, name or None
@@ -70,16 +76,23 @@ class ConversationBuilder:
     def end_result(self) -> None:
         self._open = None
 
+    def add_image(self, image: SentImage) -> None:
+        """Whether the model is shown it is decided once the member is known."""
+        if self._role in ("user", "tool"):
+            self._add(image)
+        else:
+            self.add_unshown(image.kind, image.param)
+
     def add_unshown(self, kind: str, param: str) -> None:
-        """Takes content that no model here can read, such as an image.
+        """Takes content that no model here can read, such as audio.
 
         It is refused if the reply is to answer it. In a result or an earlier turn a refusal would end the
         whole conversation, so there it is left out, and the model is told unless it wrote it.
         """
         self.omissions.add(param, f"Content of type {kind[:50]!r} is not shown to the model.")
-        if (role := self._open.role if self._open else self._turn[0]) != "assistant":
+        if self._role != "assistant":
             self.add_text(note_in_place_of(kind))
-        if role not in ("assistant", "tool"):
+        if self._role not in ("assistant", "tool"):
             self._unshown = len(self._messages) - 1, param, kind
 
     def load_tool(self, name: str, param: str) -> None:
@@ -128,11 +141,7 @@ class ConversationBuilder:
             problem = "a JSON format" if answer else "nothing before it"
             message = f"The last of '{param}' is the assistant's, and cannot be continued with {problem}."
             raise invalid(param, message)
-        if self._unshown:
-            index, *content = self._unshown
-            if all(one.role != "assistant" for one in self._messages[index : -1 if continues else None]):
-                raise _not_text(*content)
-        return Conversation(
+        conversation = Conversation(
             self._messages,
             list(self._markers.values()),
             tools=list(self.tools.by_name.values()),
@@ -145,6 +154,9 @@ class ConversationBuilder:
             budget_param=reasoning.budget_param,
             unlisted_tools=self.tools.unlisted,
         )
+        if self._unshown and self._unshown[0] >= conversation.start_of_question:
+            raise _not_readable(*self._unshown[1:])
+        return conversation
 
     def _begin(self, message: ConversationMessage) -> ConversationMessage:
         self._messages.append(message)
@@ -163,14 +175,10 @@ class ConversationBuilder:
             raise invalid(param, f"'{param}' belongs in a message of the assistant.")
 
 
-def note_in_place_of(kind: str) -> str:
-    return f"[Content of type {kind[:50]!r} was left out here, because you cannot read it.]"
-
-
-def _not_text(param: str, kind: str) -> ApiError:
+def _not_readable(param: str, kind: str) -> ApiError:
     message = (
         f"Content of type {kind[:50]!r} at '{param}' is not supported. Models here take text and function "
-        "calls: no images, audio or files."
+        "calls, and some take images from the user or a tool. They take no audio, video or files."
     )
     return ApiError(400, "unsupported_parameter", message, param=param)
 

@@ -32,7 +32,7 @@ def error_response(
     """The error in the client's dialect, told by path and headers since no route may have matched."""
     path = request.scope["path"]
     if path.startswith(_NOT_TEXT):  # there are no such routes
-        message = "Models here take text: no images, audio or video."
+        message = "Models here make no images, audio or video. To show one an image, send it in a chat."
         exception = ApiError(400, "unsupported_parameter", message)
     error, handler = reported(request, exception), request.scope.get("route_handler")
     if handler and handler.opt.get("notes_refusals") and request.method == "POST" and not error.request_id:

@@ -39,6 +39,7 @@ class Requester:
     ) -> None:
         self.owner = owner
         self.input_bytes = 0
+        self.has_long_work = False  # however small its input is, as an image may be
         self.is_patient = is_patient
         self.checks: list[Callable[[], None]] = []
         self._arrival = next(_ranks)
@@ -93,7 +94,7 @@ class Requester:
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Run work on the request's input in a thread, in a turn that suits the input's size."""
-        async with self.turn("short" if self.input_bytes <= _SMALL_BYTES else "long"):
+        async with self.turn("long" if self.has_long_work or self.input_bytes > _SMALL_BYTES else "short"):
             return await asyncio.to_thread(work)
 
     async def throttle(self) -> None:

@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from saltgate.engine.text.chat import Json
+from saltgate.gateway.images import SentImage
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.prompts import Conversation, Prompt
+from saltgate.gateway.prompts import Conversation, Prompt, TextPart
 
 _REQUEST_FIELDS = ("route", "model", "caching", "fits_context", "tier")
 _CHAT_FIELDS = ("messages", "tools", "tool_choice", "thinking", "continues")
@@ -52,8 +53,21 @@ def _meaning_of(prompt: Prompt) -> object:
     return (
         chat
         | {"answer": answer, "markers": markers}
-        | _where_set(template_options=options, effort=prompt.effort)
+        | _where_set(template_options=options, effort=prompt.effort, images=_images_of(prompt))
     )
+
+
+def _images_of(conversation: Conversation) -> list[object]:
+    """Each image, with its message and the number of characters before it there."""
+    images: list[object] = []
+    for index, message in enumerate(conversation.messages if conversation.all_images else ()):
+        characters = 0
+        for part in message.parts:
+            if isinstance(part, TextPart):
+                characters += len(part.text)
+            elif isinstance(part, SentImage):
+                images.append((index, characters, part.digest, part.detail))
+    return images
 
 
 def _part_of(whole: object, names: tuple[str, ...]) -> Json:

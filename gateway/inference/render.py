@@ -3,12 +3,14 @@
 from msgspec.structs import replace
 
 from saltgate.gateway.backends.interface import Backend, Rendered
+from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.inference.truncation import truncated
 from saltgate.gateway.models.member import Member
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.models.target import Target
+from saltgate.gateway.prompts import Conversation
 
 
 async def render(
@@ -18,6 +20,7 @@ async def render(
     first = (model.engine or member).backend
     if request.model != model.name:
         request = replace(request, model=model.name)
+    request = await _with_images_for(request, first, member.backend)
     if request.may_truncate:
         request = await truncated(request, first, model.max_model_len)
     request, prompts = await _fitted(request, first)
@@ -29,6 +32,12 @@ async def render(
     if grammar := await trials.choose(prompts[0].grammars):
         request.omissions.add_all(grammar.ignored)
     return request, Target(model, member, prompts, for_the_engine, passed_fields, grammar)
+
+
+async def _with_images_for(request: InferenceRequest, *backends: Backend) -> InferenceRequest:
+    if not (isinstance(prompt := request.prompts[0], Conversation) and prompt.all_images):
+        return request
+    return replace(request, prompts=[await as_shown(prompt, backends, request.omissions)])
 
 
 async def _fitted(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:

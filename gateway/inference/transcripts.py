@@ -9,8 +9,16 @@ from saltgate.billing.content.transcripts.schemas import NewTranscript, Passage
 from saltgate.billing.metering.schemas import Sampling, UsageRecord
 from saltgate.engine.text.parts import whole_blocks
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.images import ImagePart, SentImage
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.prompts import CallPart, Conversation, ConversationMessage, Prompt, ReasoningPart
+from saltgate.gateway.prompts import (
+    CallPart,
+    Conversation,
+    ConversationMessage,
+    Prompt,
+    ReasoningPart,
+    TextPart,
+)
 
 
 def sampling_of(request: InferenceRequest) -> Sampling:
@@ -84,7 +92,18 @@ def _message(message: ConversationMessage) -> Iterator[Passage]:
         elif isinstance(part, ReasoningPart):
             yield Passage("reasoning", part.text, message.role)
         else:
-            yield Passage("text", part.text, message.role, message.name, message.call_id)
+            text = part.text if isinstance(part, TextPart) else _description_of(part)
+            yield Passage("text", text, message.role, message.name, message.call_id)
+
+
+def _description_of(image: SentImage | ImagePart) -> str:
+    """Enough to tell which image it was. The image itself is not kept."""
+    size = (
+        f", {image.media_type}, {image.width} by {image.height} pixels"
+        if isinstance(image, ImagePart)
+        else ""
+    )
+    return f"[An image of {len(image.data):,} bytes{size}, with the SHA-256 {image.digest.hex()}]"
 
 
 def _reply(outputs: list[Output]) -> Iterator[Passage]:

@@ -8,6 +8,7 @@ from saltgate.billing.core.clock import Clock
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.workers.catalog import Catalog
+from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.live import LiveModels
 from saltgate.gateway.models.model import ServedModel
@@ -90,7 +91,7 @@ class ModelRegistry:
             raise model.unavailable()
         backend = min(model.members, key=lambda one: one.policy.priority).backend
         omissions.fields_to_pass(backend.passed_fields)
-        return await backend.count_tokens(prompt)
+        return await backend.count_tokens(await as_shown(prompt, [backend], omissions))
 
     def _available_to(self, caller: Caller) -> str:
         return f"Available models: {', '.join(self.prices_for(caller)) or 'none'}."

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import required
 from saltgate.gateway.dialects.tool_set import origin_of_tool
+from saltgate.gateway.images import SentImage
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -67,9 +68,9 @@ class ChangedTool(Struct, frozen=True):
 
 
 class Source(Struct, frozen=True):
-    TYPES: ClassVar[frozenset[str]] = frozenset(("text", "content"))
+    TYPES: ClassVar[frozenset[str]] = frozenset(("text", "content", "base64"))
 
-    type: str
+    type: str = "base64"
     media_type: str | None = None
     data: str | None = None
     content: "str | list[Block] | None" = None
@@ -78,7 +79,7 @@ class Source(Struct, frozen=True):
 class Block(Struct, frozen=True, kw_only=True):
     TYPES: ClassVar[frozenset[str]] = frozenset(
         ("text", "thinking", "tool_use", "tool_result", "document", "search_result", "compaction")
-    ) | {"tool_reference", "tool_addition", "tool_removal"}
+    ) | {"image", "tool_reference", "tool_addition", "tool_removal"}
 
     type: str = "text"
     text: str | None = None
@@ -145,6 +146,10 @@ def _add_content(builder: ConversationBuilder, block: Block, path: str) -> None:
     match block.type, block.source:
         case "text", _:
             builder.add_text(required(block.text, f"{path}.text"))
+        case "image", Source(type="base64", data=data):
+            builder.add_image(SentImage.of(data, "image", f"{path}.source"))
+        case "image", _:
+            builder.add_image(SentImage.elsewhere("image", f"{path}.source"))
         case "document", Source(type="text" | "content") as source:
             _add_heading(builder, block.title, block.context)
             _add_all(builder, source.data or source.content, f"{path}.source.content")

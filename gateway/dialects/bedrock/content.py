@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.errors import invalid
+from saltgate.gateway.images import SentImage
 
 UNKNOWN = "unknown"
 
@@ -47,6 +48,21 @@ class Document(Struct, frozen=True):
     source: DocumentSource = DocumentSource()
 
 
+class ImageSource(Struct, frozen=True, rename="camel"):
+    bytes: str | None = None
+    s3_location: Any = None
+
+
+class ImageBlock(Struct, frozen=True):
+    format: str | None = None
+    source: ImageSource = ImageSource()
+
+    def sent(self, param: str) -> SentImage:
+        if self.source.s3_location:
+            return SentImage.elsewhere("image", param)
+        return SentImage.of(self.source.bytes, "image", param)
+
+
 class Passages(Struct, frozen=True):
     """A search result, or a reply's text that has citations."""
 
@@ -56,19 +72,21 @@ class Passages(Struct, frozen=True):
 
 
 class _Content(OneOf, frozen=True, kw_only=True):
-    """The members that a message and a tool's result share. Those that are not text are here to be named."""
+    """The members that a message and a tool's result share. Video and audio are here to be named."""
 
     text: str | UnsetType = UNSET
     document: Document | UnsetType = UNSET
     search_result: Passages | UnsetType = UNSET
     citations_content: Passages | UnsetType = UNSET
-    image: Any = UNSET
+    image: ImageBlock | UnsetType = UNSET
     video: Any = UNSET
     audio: Any = UNSET
 
     def add_to(self, builder: ConversationBuilder, path: str) -> None:
         member = self.member(path)
-        if texts := [text for text in self._texts() if text is not None]:
+        if isinstance(self.image, ImageBlock):
+            builder.add_image(self.image.sent(f"{path}.image"))
+        elif texts := [text for text in self._texts() if text is not None]:
             for text in texts:
                 builder.add_text(text)
         else:

@@ -18,7 +18,7 @@ from saltgate.gateway.dialects.openai.caching import (
     allowing_no_tokens,
 )
 from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
-from saltgate.gateway.dialects.openai.fields import GenerationFields
+from saltgate.gateway.dialects.openai.fields import GenerationFields, detail_of
 from saltgate.gateway.dialects.openai.freeform import arguments_for
 from saltgate.gateway.dialects.openai.tools import (
     JsonSchema,
@@ -28,19 +28,31 @@ from saltgate.gateway.dialects.openai.tools import (
 )
 from saltgate.gateway.dialects.tiers import WANTED_TIERS
 from saltgate.gateway.errors import invalid, unsupported
+from saltgate.gateway.images import SentImage
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import Conversation
 
 
+class ImageUrl(Struct, frozen=True):
+    url: str | None = None
+    detail: str | None = None
+
+
 class ContentPart(Markable, frozen=True):
-    TYPES: ClassVar[frozenset[str]] = frozenset(("text", "refusal"))
+    TYPES: ClassVar[frozenset[str]] = frozenset(("text", "refusal", "image_url"))
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
 
     def add_to(self, builder: ConversationBuilder, path: str) -> None:
-        if self.type in self.TYPES:
+        if self.type == "image_url":
+            given = self.image_url if isinstance(self.image_url, ImageUrl) else ImageUrl(self.image_url)
+            at = f"{path}.image_url"
+            detail = detail_of(given.detail, f"{at}.detail", builder.omissions)
+            builder.add_image(SentImage.of(given.url, self.type, at, detail))
+        elif self.type in self.TYPES:
             builder.add_text(required(getattr(self, self.type), f"{path}.{self.type}"))
         else:
             builder.add_unshown(self.type, f"{path}.type")

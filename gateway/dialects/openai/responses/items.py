@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.dialects.blocks import arguments_of
-from saltgate.gateway.dialects.conversation import note_in_place_of
 from saltgate.gateway.dialects.fields import required
 from saltgate.gateway.dialects.openai.caching import Markable
 from saltgate.gateway.dialects.openai.freeform import InputReader
@@ -21,6 +20,7 @@ from saltgate.gateway.dialects.openai.responses.tools import (
 )
 from saltgate.gateway.dialects.openai.tools import TOOL_SEARCH
 from saltgate.gateway.errors import unsupported
+from saltgate.gateway.prompts import note_in_place_of
 
 ItemRole = Literal["system", "developer", "user", "assistant"]
 ResultKind = Literal["function_call_output", "custom_tool_call_output", "tool_search_output"]
