@@ -89,6 +89,8 @@ def rope_from(config: Json, *sources: object) -> Json:
             raise ValueError("rope_parameters and rope_scaling must be objects")
         named = {"rope_type": source.get("type"), **source}
         rope |= {name: value for name, value in named.items() if value is not None}
+    if rope.get("rope_type") == "mrope":  # Qwen2.5-VL's name for the default one with an mrope_section
+        rope["rope_type"] = "default"
     if (kind := rope.get("rope_type", "default")) not in get_args(RopeType):
         raise ValueError(f"its RoPE is of type {kind!r}, and not one of {', '.join(get_args(RopeType))}")
     if kind != "default" and "factor" not in rope:

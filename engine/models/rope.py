@@ -7,6 +7,7 @@ import msgspec
 RopeType = Literal["default", "linear", "llama3", "yarn"]
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Pairs = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -24,6 +25,21 @@ class Rope(msgspec.Struct, frozen=True):
     beta_slow: _Positive = 1.0
     truncate: bool = True
     mscale_all_dim: None = None
+    mrope_section: tuple[_Pairs, _Pairs, _Pairs] | None = None
+    mrope_interleaved: bool = False
 
     def turned_channels(self, head_size: int) -> int:
         return int(head_size * self.partial_rotary_factor)
+
+    def axes(self, head_size: int) -> list[int]:
+        """What each pair of turned channels follows in an image: 0 for time, 1 the row, 2 the column.
+
+        This is Qwen's M-RoPE. In text the three are equal, which makes it the ordinary RoPE.
+        """
+        pairs = self.turned_channels(head_size) // 2
+        counts = self.mrope_section or (pairs, 0, 0)
+        if self.mrope_interleaved:
+            return [pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(pairs)]
+        if sum(counts) != pairs:
+            raise ValueError(f"mrope_section must add up to {pairs}, the pairs of channels that RoPE turns")
+        return [axis for axis, count in enumerate(counts) for _ in range(count)]

@@ -1,7 +1,4 @@
-"""Qwen3.5's text model, which mixes attention with Gated DeltaNet.
-
-Its RoPE has three axes, for images. For text they are equal, which makes it the ordinary one.
-"""
+"""Qwen3.5's text model, which mixes attention with Gated DeltaNet."""
 
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
@@ -15,7 +12,11 @@ from saltgate.engine.models.plan import Layer, ModelPlan
 
 
 class Qwen35(DecoderConfig, frozen=True, kw_only=True):
-    usual_rope: ClassVar[Json] = {"partial_rotary_factor": 0.25}
+    usual_rope: ClassVar[Json] = {
+        "partial_rotary_factor": 0.25,
+        "mrope_section": (11, 11, 10),
+        "mrope_interleaved": True,
+    }
 
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256

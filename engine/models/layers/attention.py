@@ -35,6 +35,7 @@ class Attention(Mixer):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_size % 2 or (turned := self.rope.turned_channels(self.head_size)) % 2 or not turned:
             raise ValueError("head_dim, and the part of it that RoPE turns, must be even and not 0")
+        self.rope.axes(self.head_size)  # raises if mrope_section does not fit
 
     @property
     def cache(self) -> KVSpec:
