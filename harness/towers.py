@@ -1,4 +1,4 @@
-"""Small random checkpoints with Gemma 3's and Qwen's vision towers, and `transformers`' processors for them."""
+"""Small random checkpoints with Gemma 3's and Qwen's towers, and `transformers`' processors for them."""
 
 import json
 from pathlib import Path
@@ -36,7 +36,7 @@ _QWEN_IDS = {
 _QWEN_TOWER = {
     "depth": 3,
     "hidden_size": 48,
-    "intermediate_size": 72,
+    "intermediate_size": 76,  # as the published 3,420, not a multiple of 8
     "num_heads": 2,
     "patch_size": 4,
     "out_hidden_size": 64,

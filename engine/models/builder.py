@@ -10,7 +10,7 @@ from torch import Tensor
 from saltgate.engine.devices.shard import Channels, Shard
 from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
 from saltgate.engine.models.rope import Rope
-from saltgate.engine.models.rotations import rotation_table
+from saltgate.engine.models.rotations import LayerRotations, rotation_table
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
 
@@ -27,7 +27,7 @@ class LayerBuilder:
     hidden_size: int
     norm_epsilon: float
     norm_offset: float
-    _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    _rotations: dict[tuple[Rope, int], LayerRotations] = field(default_factory=dict)
 
     stack = staticmethod(torch.stack)
 
@@ -61,9 +61,9 @@ class LayerBuilder:
         """`norm` followed by `product`, in one kernel where there is one."""
         return self.kernels.after_norm(product, self.norm_weight(name, self.hidden_size), self.norm_epsilon)
 
-    def rotations(self, rope: Rope, head_size: int) -> Tensor:
+    def rotations(self, rope: Rope, head_size: int) -> LayerRotations:
         """RoPE's table, which layers with equal settings share."""
         if (rope, head_size) not in self._rotations:
             table = rotation_table(rope, head_size, self.max_length)
-            self._rotations[rope, head_size] = table.to(self.device)
+            self._rotations[rope, head_size] = LayerRotations(table.to(self.device), rope.axes(head_size))
         return self._rotations[rope, head_size]

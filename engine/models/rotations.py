@@ -1,11 +1,32 @@
 """RoPE's table of rotations, with linear, Llama 3 and YaRN scaling."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from saltgate.engine.kernels.layout import AttentionBatch
 from saltgate.engine.models.rope import Rope
+
+
+class LayerRotations:
+    """A `rotation_table`, and the axis of an image that each pair of its channels follows."""
+
+    def __init__(self, table: Tensor, axes: list[int]) -> None:
+        self._table = table
+        self._axes = torch.tensor(axes * 2, device=table.device)
+
+    def for_step(self, batch: AttentionBatch) -> tuple[Tensor, AttentionBatch]:
+        """The table and the batch for `rope_and_store`, which takes one row of the table for each token.
+
+        In a step with positions along three axes, each token gets a row that is put together from three.
+        """
+        if (positions := batch.rope_positions) is None or positions.ndim == 1:
+            return self._table, batch
+        table = self._table.gather(0, positions.T[:, self._axes].long())
+        rows = torch.arange(len(table), dtype=torch.int32, device=table.device)
+        return table, replace(batch, rope_positions=rows)
 
 
 def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:

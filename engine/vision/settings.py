@@ -17,7 +17,7 @@ ACTIVATIONS: dict[ActivationName, Literal["gelu", "gelu_erf", "silu"]] = {
     "silu": "silu",
 }
 
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class ProcessorConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,9 +27,9 @@ class ProcessorConfig(msgspec.Struct, frozen=True, kw_only=True):
     do_rescale: bool = True
     do_normalize: bool = True
     resample: Resampling = Resampling.BICUBIC
-    rescale_factor: _Positive = 1 / 255
+    rescale_factor: Positive = 1 / 255
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
 
     @property
     def normalization(self) -> Normalization:

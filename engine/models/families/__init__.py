@@ -10,6 +10,7 @@ from saltgate.engine.models.families.llama import Llama
 from saltgate.engine.models.families.mistral import Mistral, Mixtral
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from saltgate.engine.models.families.qwen3_5 import Qwen35
+from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.weights.schemes import read_scheme
 
@@ -19,12 +20,21 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "mistral": Mistral,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
+    "qwen2_5_vl": Qwen25Vl,  # as published, with the text model's settings at the top
+    "qwen2_5_vl_text": Qwen25Vl,
     "qwen3": Qwen3,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_text": Qwen3Vl,
 }
 # They take images too. Their text model is served, and the rest is not loaded.
-_WITH_TEXT_MODEL = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "qwen3_5_text"}
+_WITH_TEXT_MODEL = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_vl": "qwen3_vl_text",
+}
 _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
 
 
@@ -63,6 +73,8 @@ def _text_config(config: Json) -> Json:
     if not (text_type and isinstance(inner, dict)):
         return given
     shared = {name: given[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if name in given}
+    if inner.get("tie_word_embeddings"):  # some releases of transformers set it only there
+        shared["tie_word_embeddings"] = True
     return {"model_type": text_type} | _without_nulls(inner) | shared
 
 

@@ -78,7 +78,8 @@ class Attention(Mixer):
             qkv = to_qkv(residual, update)
             if head_norms is not None:
                 kernels.norm_heads(qkv, head_norms, epsilon)
-            queries = kernels.rope_and_store(qkv, rotations, kv, batch)
+            table, indexed = rotations.for_step(batch)
+            queries = kernels.rope_and_store(qkv, table, kv, indexed)
             attended = kernels.attention(queries, kv, batch, self.scale, self.window)
             if gates:
                 attended = kernels.gate(gates(residual, None), attended, "sigmoid")

@@ -6,11 +6,17 @@ import msgspec
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.errors import ModelError
-from saltgate.engine.vision.families import idefics3
+from saltgate.engine.vision.families import gemma3, idefics3, qwen
 from saltgate.engine.vision.plan import VisionPlan
 from saltgate.engine.vision.settings import Json
 
-FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {"idefics3": idefics3.plan}
+FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {
+    "gemma3": gemma3.plan,
+    "idefics3": idefics3.plan,
+    "qwen2_5_vl": qwen.plan_qwen2_5_vl,
+    "qwen3_5": qwen.plan_qwen3_5,
+    "qwen3_vl": qwen.plan_qwen3_vl,
+}
 """Each makes a plan from config.json and the processor's settings, or raises `ValueError`."""
 
 
