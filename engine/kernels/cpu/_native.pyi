@@ -19,7 +19,8 @@ class Element(Enum):
 class Activation(Enum):
     silu = 0
     gelu = 1
-    sigmoid = 2
+    gelu_erf = 2
+    sigmoid = 3
 
 class Heads:
     def __init__(self, data: int, scales: int, element: Element, /) -> None: ...
@@ -57,6 +58,7 @@ class Routing:
 
 class Int8Weights:
     def __init__(self, panels: int, scales: int, sums: int, outputs: int, depth: int, /) -> None: ...
+    def with_biases(self, biases: int, /) -> Int8Weights: ...
 
 class Int4Weights:
     def __init__(self, panels: int, grids: int, outputs: int, depth: int, group: int, /) -> None: ...
@@ -111,6 +113,36 @@ class Kernels:
     ) -> None: ...
     def attention(
         self, queries: int, heads: int, kv: PagedKV, batch: Batch, scale: float, window: int, output: int, /
+    ) -> None: ...
+    def add_layer_norm(
+        self,
+        residual: int,
+        update: int,
+        weight: int,
+        bias: int,
+        epsilon: float,
+        rows: int,
+        width: int,
+        output: int,
+        /,
+    ) -> None: ...
+    def activate(self, x: int, activation: Activation, rows: int, width: int, output: int, /) -> None: ...
+    def rope_heads(
+        self, x: int, rotations: int, turned: int, rows: int, width: int, heads: int, head_size: int, /
+    ) -> None: ...
+    def mlp(self, up: _Weights, activation: Activation, down: _Weights, x: Rows, output: int, /) -> None: ...
+    def packed_attention(
+        self,
+        qkv: int,
+        starts: int,
+        sequences: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        is_causal: bool,
+        output: int,
+        /,
     ) -> None: ...
     def route(self, logits: int, count: int, renormalize: bool, routing: Routing, /) -> None: ...
     def mix(self, experts: Experts, x: int, routing: Routing, output: int, /) -> None: ...

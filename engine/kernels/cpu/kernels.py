@@ -13,7 +13,16 @@ from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.cpu import _native, matrices, recording
 from saltgate.engine.kernels.cpu.memory import HugePages, address
-from saltgate.engine.kernels.layout import Activation, AttentionBatch, KVShape, PagedKV, Routing, StateBatch
+from saltgate.engine.kernels.layout import (
+    Activation,
+    AttentionBatch,
+    KVShape,
+    LayerNorm,
+    PackedBatch,
+    PagedKV,
+    Routing,
+    StateBatch,
+)
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product, Recorder
 
 instruction_sets = _native.instruction_sets
@@ -92,6 +101,15 @@ class CpuKernels(Kernels):
             return super().dense_product(weight)
         return matrices.of_floats(self._native, self._memory, weight, None)
 
+    def with_bias(self, product: Product, bias: Tensor) -> Product:
+        fused = product.with_bias(bias) if isinstance(product, matrices.IntegerMatrix) else None
+        return fused or super().with_bias(product, bias)
+
+    def mlp(self, up: Product, activation: Activation, down: Product) -> Product:
+        if isinstance(up, matrices.IntegerMatrix) and isinstance(down, matrices.IntegerMatrix):
+            return partial(down.of_activated, up, _native.Activation[activation])
+        return super().mlp(up, activation, down)
+
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
         if isinstance(product, matrices.IntegerMatrix):
             return partial(product.of_normed, weight, epsilon)
@@ -125,10 +143,27 @@ class CpuKernels(Kernels):
         )
         return output
 
+    def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
+        (rows, width), output = residual.shape, torch.empty_like(residual)
+        inputs = address(residual), 0 if update is None else address(update)
+        settings = address(norm.weight), address(norm.bias), norm.epsilon
+        self._native.add_layer_norm(*inputs, *settings, rows, width, output.data_ptr())
+        return output
+
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         (rows, width), (heads, size) = x.shape, weights.shape
         self._native.norm_heads(address(x), address(weights), epsilon, rows, width, heads, size)
         return x
+
+    def rope_heads(self, x: Tensor, rotations: Tensor, heads: int, head_size: int) -> Tensor:
+        (rows, width), turned = x.shape, rotations.shape[1]
+        self._native.rope_heads(address(x), address(rotations), turned, rows, width, heads, head_size)
+        return x
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        (rows, width), output = x.shape, torch.empty_like(x)
+        self._native.activate(address(x), _native.Activation[activation], rows, width, output.data_ptr())
+        return output
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
         if gates.shape != x.shape:
@@ -178,6 +213,22 @@ class CpuKernels(Kernels):
         output = queries.new_empty(tokens, heads * head_size)
         context = kv.native, self._native_batch(batch)
         self._native.attention(address(queries), heads, *context, scale, window or 0, output.data_ptr())
+        return output
+
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        batch: PackedBatch,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
+        head_size = qkv.shape[1] // (heads + 2 * kv_heads)
+        output = qkv.new_empty(len(qkv), heads * head_size)
+        inputs = address(qkv), address(batch.starts, torch.int32), len(batch.starts) - 1
+        self._native.packed_attention(*inputs, heads, kv_heads, head_size, scale, causal, output.data_ptr())
         return output
 
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:

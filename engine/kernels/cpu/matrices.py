@@ -1,7 +1,7 @@
 """Matrices, alone or as a layer's experts, in the order that the C++ products read them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ class IntegerMatrix:
     weights: _native.Int8Weights | _native.Int4Weights
     form: MatrixFormat
     tensors: tuple[Tensor, ...]
+    bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._times(x, _native.Rows.plain(address(x), *x.shape))
@@ -45,6 +46,17 @@ class IntegerMatrix:
         (rows, width), added = residual.shape, 0 if update is None else address(update)
         normed = _native.Rows.normed(address(residual), rows, width, added, address(weight), epsilon)
         return self._times(residual, normed)
+
+    def with_bias(self, bias: Tensor) -> Product | None:
+        """The product that adds `bias` as it writes its results, or `None` if this one cannot."""
+        if not isinstance(self.weights, _native.Int8Weights) or self.bias is not None:
+            return None
+        return replace(self, weights=self.weights.with_biases(address(bias)), bias=bias)
+
+    def of_activated(self, up: "IntegerMatrix", activation: _native.Activation, x: Tensor) -> Tensor:
+        output, rows = x.new_empty(len(x), self.form.outputs), _native.Rows.plain(address(x), *x.shape)
+        self.kernels.mlp(up.weights, activation, self.weights, rows, output.data_ptr())
+        return output
 
     def _times(self, source: Tensor, rows: _native.Rows) -> Tensor:
         output = source.new_empty(len(source), self.form.outputs)

@@ -11,7 +11,7 @@ def test_the_kernels_compile_for_arm_with_its_dot_product(pytestconfig, missing)
         pytestconfig.rootpath / "engine/kernels/cpu/native",
         ["-std=c++17", "-Wall", "-Wextra", "-Werror"],
     )
-    shared = ["kernels.cpp", "operands.cpp", "experts.cpp", "recurrent.cpp"]
+    shared = ["kernels.cpp", "operands.cpp", "encoder.cpp", "experts.cpp", "recurrent.cpp"]
     subprocess.run([COMPILER, *strict, "-fsyntax-only", "-DHAS_ARM_KERNELS", *shared], cwd=native, check=True)
     target = ["-O1", "-march=armv8.2-a+dotprod", "-DINSTRUCTION_SET=arm_dotprod"]
     command = [COMPILER, *strict, *target, "-S", "-o", "-", "instruction_set.cpp"]

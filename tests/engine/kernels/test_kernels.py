@@ -22,7 +22,7 @@ def test_add_rms_norm(subject, rows, width, with_update):
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize(("rows", "width"), [(1, 64), (11, 1093)])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_erf", "sigmoid"])
 def test_gates(subject, rows, width, activation):
     gate_up = subject.random(rows, 2 * width) * 4
     gate_up[0, :2] = torch.tensor([-300, 300])

@@ -34,10 +34,15 @@ inline void turn(const float* head, const float* rotation, Size turned, Size siz
   const Size half = turned / 2;
   for (Size i = 0; i < half; ++i) {
     const float cos = rotation[i], sin = rotation[half + i];
-    output[i] = head[i] * cos - head[half + i] * sin;
-    output[half + i] = head[half + i] * cos + head[i] * sin;
+    const float first = head[i], second = head[half + i];
+    output[i] = first * cos - second * sin;
+    output[half + i] = second * cos + first * sin;
   }
   for (Size i = turned; i < size; ++i) output[i] = head[i];
+}
+
+void rope_heads(float* row, const float* rotation, Size turned, Size heads, Size size) {
+  for (float* head = row; head < row + heads * size; head += size) turn(head, rotation, turned, size, head);
 }
 
 // The fast Walsh-Hadamard transform, over runs of `key_rotation_width`.

@@ -63,15 +63,16 @@ void Kernels::mix_slice(const Experts& experts, const float* input, const Routin
   const Rows plain = {Rows::none, const_cast<float*>(input), routing.tokens, width};
   for_each_row(pool_, routing.tokens, [&](Size token, int thread) {
     const Size* rows = &pair_rows_[token * chosen];
-    packed_.put(gate_up, prepared_row(plain, token, thread), rows[0]);
+    packed_.put(gate_up, prepared_row(plain, token, packed_.depth(), thread), rows[0]);
     for (Size rank = 1; rank < chosen; ++rank) packed_.copy(rows[0], rows[rank]);
   });
   multiply_groups(experts.gate_ups, results);
 
   reserve_rows(down, pairs);
   const Rows gated = {Rows::gate, results, pairs, inner};
-  for_each_row(pool_, pairs,
-               [&](Size row, int thread) { packed_.put(down, prepared_row(gated, row, thread), row); });
+  for_each_row(pool_, pairs, [&](Size row, int thread) {
+    packed_.put(down, prepared_row(gated, row, packed_.depth(), thread), row);
+  });
   multiply_groups(experts.downs, results);
 
   // In the order of the ranks, which owes nothing to the batch.

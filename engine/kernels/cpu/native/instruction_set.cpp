@@ -12,11 +12,14 @@
 #include "float_product.h"
 #include "int4_product.h"
 #include "int8_product.h"
+#include "packed_attention.h"
 #include "rowwise.h"
 
 namespace saltgate {
 
 const InstructionSet INSTRUCTION_SET = {add_rms_norm,
+                                        add_layer_norm,
+                                        activate,
                                         gate,
                                         quantize_row,
                                         sizeof(RowValue),
@@ -25,7 +28,9 @@ const InstructionSet INSTRUCTION_SET = {add_rms_norm,
                                         multiply_int4_panel,
                                         multiply_float_panel,
                                         rope_and_store,
+                                        rope_heads,
                                         attend,
+                                        attend_packed,
                                         convolve,
                                         delta_rule,
                                         draw};

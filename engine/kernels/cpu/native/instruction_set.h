@@ -7,16 +7,21 @@ namespace saltgate {
 
 using Size = std::int64_t;
 
-constexpr Size kRotationWidth = 64;  // as in engine/formats/int8.py
-constexpr Size kPanelWidth = 32;     // output channels that are packed together
-constexpr Size kAttentionRows = 6;   // (token, head) pairs that share one pass over the cache
-constexpr Size kScorePadding = 64;   // room for a whole run of vectors past a row's last score
-constexpr Size kDrawSpan = 256;      // weights that are added up in float32
-constexpr Size kStripWidth = 32;     // the most columns of a running state that advance together
-constexpr Size kDeltaFactors = 4;    // numbers that the delta rule works out for each token
+constexpr Size kRotationWidth = 64;    // as in engine/formats/int8.py
+constexpr Size kPanelWidth = 32;       // output channels that are packed together
+constexpr Size kAttentionRows = 6;     // (token, head) pairs that share one pass over the cache
+constexpr Size kScorePadding = 64;     // room for a whole run of vectors past a row's last score
+constexpr Size kDrawSpan = 256;        // weights that are added up in float32
+constexpr Size kStripWidth = 32;       // the most columns of a running state that advance together
+constexpr Size kDeltaFactors = 4;      // numbers that the delta rule works out for each token
+constexpr Size kChunkQueries = 384;    // that share one pass over a packed sequence's keys
+constexpr Size kMostTileQueries = 48;  // of those, that are scored together
+constexpr Size kBlockKeys = 64;        // that they are scored against at once
+constexpr Size kHeadPadding = 8;       // room for a whole run of channels past a head's last
 
 enum class Element { float32, float16, bfloat16, fp8, int8, int4 };
-enum class Activation { silu, gelu, sigmoid };
+enum class Activation { silu, gelu, gelu_erf, sigmoid };
+constexpr int kActivations = 4;
 
 struct Heads {
   void* data;
@@ -38,6 +43,7 @@ struct PanelProduct {
   const std::int8_t* weights;
   const float* weight_scales;
   const std::int32_t* weight_sums;
+  const float* biases;  // or null
   float* output;
   Size output_stride, columns;
 };
@@ -87,6 +93,28 @@ struct AttentionTile {
   float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the blocks that are seen
 };
 
+// Up to kChunkQueries of one head's queries in a packed sequence. The pointers are to its first token.
+struct PackedChunk {
+  const float *queries, *keys, *values;
+  float* output;
+  Size stride, output_stride, head_size;
+  Size length, first_query, query_count;
+  float scale;
+  bool is_causal;
+};
+
+// Of scratch: for a query, itself, its sums, its peak and its total.
+static inline Size floats_for_a_query(Size head_size) { return 2 * head_size + kHeadPadding + 2; }
+
+static inline Size floats_for_a_chunk(Size head_size) {
+  return kBlockKeys * (kMostTileQueries + 2 * head_size) + kChunkQueries * floats_for_a_query(head_size);
+}
+
+struct LayerNorm {
+  const float *weight, *bias;
+  float epsilon;
+};
+
 // One sequence's tokens in a step, and the slots of one part of its running state. A slot of -1 is none.
 struct StateChunk {
   Size tokens, source;
@@ -124,6 +152,8 @@ struct Draw {
 struct InstructionSet {
   void (*add_rms_norm)(float* residual, const float* update, const float* weight, float epsilon, Size width,
                        float* output);
+  void (*add_layer_norm)(float* residual, const float* update, const LayerNorm&, Size width, float* output);
+  void (*activate)(const float* x, Activation, Size width, float* output);
   void (*gate)(const float* gates, const float* values, Activation, Size width, float* output);
   // Returns the row's scale, and leaves it rotated. `depth` is a multiple of kRotationWidth.
   float (*quantize_row)(float* row, Size depth, void* output);
@@ -134,7 +164,9 @@ struct InstructionSet {
   void (*multiply_float_panel)(const FloatPanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
                          Size slot, float* queries, float* scratch);
+  void (*rope_heads)(float* row, const float* rotation, Size turned, Size heads, Size head_size);
   void (*attend)(const PagedKV&, const AttentionTile&);
+  void (*attend_packed)(const PackedChunk&, float* scratch);
   void (*convolve)(const Convolution&, const StateChunk&, float* scratch);
   void (*delta_rule)(const DeltaHead&, const StateChunk&, float* scratch);
   Size (*draw)(const float* logits, Size size, const Draw&, float* scratch);

@@ -28,7 +28,8 @@ void multiply_panel(const PanelProduct& product) {
         using Sums = Vector<std::int32_t, W>;
         const Sums exact = read<Sums>(sums[r] + c) - kRowOffset * read<Sums>(product.weight_sums + c);
         const Floats<W> scaled = __builtin_convertvector(exact, Floats<W>) * row_scale;
-        write(output + c, scaled * load<W>(product.weight_scales + c));
+        const Floats<W> biases = product.biases ? load<W>(product.biases + c) : Floats<W>{};
+        write(output + c, scaled * load<W>(product.weight_scales + c) + biases);
       });
     }
   }

@@ -54,10 +54,14 @@ std::vector<std::string> instruction_sets() {
 }
 
 Kernels::Kernels(const std::string& instruction_set, int threads)
-    : set_(find_set(instruction_set)), pool_(threads), scratch_(threads), packed_(set_) {}
+    : set_(find_set(instruction_set)),
+      pool_(threads),
+      scratch_(threads),
+      packed_(set_),
+      own_packed_(threads, packed_) {}
 
 void Kernels::reserve_scratch(Size floats) {
-  for (auto& buffer : scratch_) grow(buffer, floats);
+  for (auto& buffer : scratch_) buffer.reserve(floats);
 }
 
 void Kernels::add_rms_norm(float* residual, const float* update, const float* weight, float epsilon,
@@ -96,7 +100,7 @@ void Kernels::reserve_rows(const Weights& weights, Size rows) {
   reserve_scratch(packed_.depth());
 }
 
-float* Kernels::prepared_row(const Rows& rows, Size row, int thread) {
+float* Kernels::prepared_row(const Rows& rows, Size row, Size depth, int thread) {
   float* scratch = scratch_[thread].data();
   const Size width = rows.width, at = row * width;
   if (rows.preparation == Rows::norm) {
@@ -104,17 +108,20 @@ float* Kernels::prepared_row(const Rows& rows, Size row, int thread) {
     set_.add_rms_norm(rows.data + at, update, rows.norm_weight, rows.epsilon, width, scratch);
   } else if (rows.preparation == Rows::gate) {
     set_.gate(rows.data + 2 * at, rows.data + 2 * at + width, rows.activation, width, scratch);
+  } else if (rows.preparation == Rows::activate) {
+    set_.activate(rows.data + at, rows.activation, width, scratch);
   } else {
     std::copy_n(rows.data + at, width, scratch);
   }
-  std::fill(scratch + width, scratch + packed_.depth(), 0.0f);
+  std::fill(scratch + width, scratch + depth, 0.0f);
   return scratch;
 }
 
 void Kernels::product(const Weights& weights, const Rows& input, float* output) {
   reserve_rows(weights, input.count);
-  for_each_row(pool_, input.count,
-               [&](Size row, int thread) { packed_.put(weights, prepared_row(input, row, thread), row); });
+  for_each_row(pool_, input.count, [&](Size row, int thread) {
+    packed_.put(weights, prepared_row(input, row, packed_.depth(), thread), row);
+  });
   for_each_panel(
       pool_, input.count, packed_.row_bytes(), outputs_of(weights),
       [&](Size row, Size count, Size column) { packed_.multiply(weights, row, count, column, output); });

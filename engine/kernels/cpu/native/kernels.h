@@ -6,14 +6,15 @@
 
 #include "instruction_set.h"
 #include "operands.h"
+#include "tasks.h"
 #include "thread_pool.h"
 
 namespace saltgate {
 
-// What a quantized product multiplies. Each row is normalized or gated, rotated and rounded while it is in
-// the L1 cache.
+// What a quantized product multiplies. Each row is normalized, gated or activated, rotated and rounded while
+// it is in the L1 cache.
 struct Rows {
-  enum Preparation { none, norm, gate } preparation;
+  enum Preparation { none, norm, gate, activate } preparation;
   float* data;  // for `norm` the residual, and for `gate` twice as wide
   Size count, width;
   const float *update = nullptr, *norm_weight = nullptr;
@@ -26,15 +27,38 @@ struct Experts {
   std::vector<Weights> gate_ups, downs;
 };
 
+struct HeadShape {
+  Size heads, kv_heads, size;
+};
+
+// Floats that start on a cache line, so that no whole vector of them lies across two.
+class Scratch {
+ public:
+  void reserve(Size floats) { grow(lines_, parts(floats, kLineFloats)); }
+  float* data() { return reinterpret_cast<float*>(lines_.data()); }
+
+ private:
+  static constexpr Size kLineFloats = 16;
+  struct alignas(64) Line {
+    float floats[kLineFloats];
+  };
+  std::vector<Line> lines_;
+};
+
 struct DeltaStates {
   float* data;  // [slot][head][key size][value size]
   Size key_heads, heads, key_size, value_size;
 };
 
-// These three are as in engine/kernels/layout.py.
+// These four are as in engine/kernels/layout.py.
 struct Batch {
   const std::int32_t *positions, *rope_positions, *last_visible, *slots, *query_starts, *block_tables;
   Size tokens, sequences, table_width;
+};
+
+struct PackedBatch {
+  const std::int32_t* starts;
+  Size sequences;
 };
 
 struct StateBatch {
@@ -72,6 +96,16 @@ class Kernels {
                  Size window, float* output);
   void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
+  // In encoder.cpp.
+  void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size rows, Size width,
+                      float* output);
+  void activate(const float* x, Activation activation, Size rows, Size width, float* output);
+  void rope_heads(float* x, const float* rotations, Size turned, Size rows, Size width, Size heads,
+                  Size head_size);
+  void mlp(const Weights& up, Activation activation, const Weights& down, const Rows& input, float* output);
+  void packed_attention(const float* qkv, const PackedBatch& batch, const HeadShape& shape, float scale,
+                        bool is_causal, float* output);
+
   // In experts.cpp. `experts` is a pointer so that a recording keeps no copy.
   void route(const float* logits, Size count, bool renormalize, const Routing& routing);
   void mix(const Experts* experts, const float* input, const Routing& routing, float* output);
@@ -93,8 +127,8 @@ class Kernels {
 
   void reserve_scratch(Size floats);
   void reserve_rows(const Weights& weights, Size rows);
-  // In the thread's scratch, padded to the depth of the reserved rows.
-  float* prepared_row(const Rows& rows, Size row, int thread);
+  // At the start of the thread's scratch, padded to `depth`.
+  float* prepared_row(const Rows& rows, Size row, Size depth, int thread);
 
   void mix_slice(const Experts& experts, const float* input, const Routing& routing, float* output);
   // Gives each (token, rank) pair a row, so that each expert's rows lie together.
@@ -104,12 +138,13 @@ class Kernels {
   const InstructionSet& set_;
   ThreadPool pool_;
   // Kept between calls, so that a step allocates nothing here.
-  std::vector<std::vector<float>> scratch_;  // one for each thread
+  std::vector<Scratch> scratch_;  // one for each thread
   PackedRows packed_;
+  std::vector<PackedRows> own_packed_;  // one for each thread
   std::vector<TilePlace> tiles_;
   std::vector<Size> pair_rows_, group_starts_;
   std::vector<ExpertRun> runs_;
-  std::vector<float> pair_results_;
+  std::vector<float> pair_results_, inner_rows_;
 };
 
 }  // namespace saltgate

@@ -74,6 +74,7 @@ NB_MODULE(_native, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
+      .value("gelu_erf", Activation::gelu_erf)
       .value("sigmoid", Activation::sigmoid);
 
   nb::class_<Heads>(module, "Heads")
@@ -87,19 +88,19 @@ NB_MODULE(_native, module) {
               Size head_size) { new (self) PagedKV{keys, values, kv_heads, block_size, head_size}; });
 
   nb::class_<Batch>(module, "Batch")
-      .def("__init__", [](Batch* self, Address positions, Address rope_positions, Address last_visible,
-                          Address slots, Address query_starts, Address block_tables, Size tokens,
-                          Size sequences, Size table_width) {
-        new (self) Batch{at<Index>(positions),
-                         at<Index>(rope_positions),
-                         at<Index>(last_visible),
-                         at<Index>(slots),
-                         at<Index>(query_starts),
-                         at<Index>(block_tables),
-                         tokens,
-                         sequences,
-                         table_width};
-      });
+      .def("__init__",
+           [](Batch* self, Address positions, Address rope_positions, Address last_visible, Address slots,
+              Address query_starts, Address block_tables, Size tokens, Size sequences, Size table_width) {
+             new (self) Batch{at<Index>(positions),
+                              at<Index>(rope_positions),
+                              at<Index>(last_visible),
+                              at<Index>(slots),
+                              at<Index>(query_starts),
+                              at<Index>(block_tables),
+                              tokens,
+                              sequences,
+                              table_width};
+           });
 
   nb::class_<StateBatch>(module, "StateBatch")
       .def("__init__", [](StateBatch* self, Address query_starts, Address sources, Address targets,
@@ -120,9 +121,14 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<Int8Weights>(module, "Int8Weights")
-      .def("__init__", [](Int8Weights* self, Address panels, Address scales, Address sums, Size outputs,
-                          Size depth) {
-        new (self) Int8Weights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
+      .def("__init__",
+           [](Int8Weights* self, Address panels, Address scales, Address sums, Size outputs, Size depth) {
+             new (self)
+                 Int8Weights{at<std::int8_t>(panels), at(scales), at<std::int32_t>(sums), outputs, depth};
+           })
+      .def("with_biases", [](Int8Weights weights, Address biases) {
+        weights.biases = at(biases);
+        return weights;
       });
 
   nb::class_<Int4Weights>(module, "Int4Weights")
@@ -218,6 +224,41 @@ NB_MODULE(_native, module) {
           [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
              float scale, Size window, Address output) {
             self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(output));
+          },
+          Long())
+      .def(
+          "add_layer_norm",
+          [](RecordedKernels& self, Address residual, Address update, Address weight, Address bias,
+             float epsilon, Size rows, Size width, Address output) {
+            const LayerNorm norm = {at(weight), at(bias), epsilon};
+            self.call(&Kernels::add_layer_norm, at(residual), at(update), norm, rows, width, at(output));
+          },
+          Short())
+      .def(
+          "activate",
+          [](RecordedKernels& self, Address x, Activation activation, Size rows, Size width, Address output) {
+            self.call(&Kernels::activate, at(x), activation, rows, width, at(output));
+          },
+          Short())
+      .def(
+          "rope_heads",
+          [](RecordedKernels& self, Address x, Address rotations, Size turned, Size rows, Size width,
+             Size heads, Size head_size) {
+            self.call(&Kernels::rope_heads, at(x), at(rotations), turned, rows, width, heads, head_size);
+          },
+          Short())
+      .def(
+          "mlp",
+          [](RecordedKernels& self, const Weights& up, Activation activation, const Weights& down,
+             const Rows& input,
+             Address output) { self.call(&Kernels::mlp, up, activation, down, input, at(output)); },
+          Long())
+      .def(
+          "packed_attention",
+          [](RecordedKernels& self, Address qkv, Address starts, Size sequences, Size heads, Size kv_heads,
+             Size head_size, float scale, bool is_causal, Address output) {
+            self.call(&Kernels::packed_attention, at(qkv), PackedBatch{at<Index>(starts), sequences},
+                      HeadShape{heads, kv_heads, head_size}, scale, is_causal, at(output));
           },
           Long())
       .def(

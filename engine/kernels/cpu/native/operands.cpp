@@ -11,6 +11,10 @@ Size outputs_of(const Weights& weights) {
   return std::visit([](const auto& own) { return own.outputs; }, weights);
 }
 
+Size depth_of(const Weights& weights) {
+  return std::visit([](const auto& own) { return own.depth; }, weights);
+}
+
 FloatPanelProduct panel_product(const FloatWeights& weights, const float* rows, Size count, Size column,
                                 float* output) {
   const Size output_bytes = weights.scales ? weights.depth : 2 * weights.depth;
@@ -25,7 +29,7 @@ FloatPanelProduct panel_product(const FloatWeights& weights, const float* rows, 
 }
 
 void PackedRows::reserve(const Weights& weights, Size rows) {
-  depth_ = std::visit([](const auto& own) { return own.depth; }, weights);
+  depth_ = depth_of(weights);
   groups_in_row_ = 0;
   if (std::holds_alternative<Int8Weights>(weights)) {
     row_bytes_ = depth_ * set_.quantized_bytes;
@@ -63,7 +67,8 @@ void PackedRows::multiply(const Weights& weights, Size row, Size count, Size col
   output += row * outputs;
   if (const auto* int8 = std::get_if<Int8Weights>(&weights)) {
     set_.multiply_panel({rows, &scales_[row], count, depth_, int8->panels + column * depth_,
-                         int8->scales + column, int8->sums + column, output + column, outputs, columns});
+                         int8->scales + column, int8->sums + column,
+                         int8->biases ? int8->biases + column : nullptr, output + column, outputs, columns});
   } else if (const auto* int4 = std::get_if<Int4Weights>(&weights)) {
     set_.multiply_int4_panel(
         {rows, &groups_[row * groups_in_row_], count, depth_, int4->group, int4->panels + column * depth_ / 2,

@@ -14,6 +14,7 @@ struct Int8Weights {
   const float* scales;
   const std::int32_t* sums;  // of each output's values
   Size outputs, depth;       // depth is a multiple of kRotationWidth
+  const float* biases = nullptr;
 };
 
 struct Int4Weights {
@@ -31,6 +32,7 @@ struct FloatWeights {
 using Weights = std::variant<Int8Weights, Int4Weights, FloatWeights>;
 
 Size outputs_of(const Weights& weights);
+Size depth_of(const Weights& weights);
 
 // For the panel that starts at `column`. `output` is where the first row's first column goes.
 FloatPanelProduct panel_product(const FloatWeights& weights, const float* rows, Size count, Size column,

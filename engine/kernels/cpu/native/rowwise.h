@@ -24,32 +24,60 @@ void add_rms_norm(float* residual, const float* update, const float* weight, flo
   for (Size i = 0; i < width; ++i) output[i] = residual[i] * factor * weight[i];
 }
 
+void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size width, float* output) {
+  if (update) {
+    for (Size i = 0; i < width; ++i) residual[i] += update[i];
+  }
+  Floats<> sums = {};
+  Size whole = 0;
+  for (; whole + kLanes <= width; whole += kLanes) sums += load(residual + whole);
+  float sum = sum_of<kLanes>(sums);
+  for (Size i = whole; i < width; ++i) sum += residual[i];
+  const float mean = sum / width;
+  for (Size i = 0; i < width; ++i) output[i] = residual[i] - mean;
+  const float factor = 1 / __builtin_sqrtf(sum_of_squares(output, width) / width + norm.epsilon);
+  for (Size i = 0; i < width; ++i) output[i] = output[i] * factor * norm.weight[i] + norm.bias[i];
+}
+
+// x * P(Z < x) is max(x, 0) - |x| * P(Z > |x|), and the logarithm of that tail is nearly a polynomial.
+// The fit is good to 6e-7.
+template <int W>
+inline Floats<W> gelu_erf(Floats<W> x) {
+  const Floats<W> zero = opaque(Floats<W>{}), far = smaller(opaque(zero + 6.0f), magnitude<W>(x));
+  Floats<W> tail = far * -4.92511534e-4f + 7.22965317e-3f;
+  tail = (((tail * far - 5.22209249e-2f) * far - 0.459526255f) * far - 1.15101812f) * far - 1.00000328f;
+  return larger(zero, x) - far * exp2_of_negative<W>(tail);
+}
+
 template <Activation Kind, int W>
 inline Floats<W> activated(Floats<W> x) {
   if constexpr (Kind == Activation::sigmoid) return 1.0f / (1.0f + exp<W>(-x));
   // (1 + tanh(y)) / 2 is the sigmoid of 2y.
   if constexpr (Kind == Activation::gelu)
     return x / (1.0f + exp<W>(x * (-1.59576912f - 0.0713548163f * x * x)));
+  if constexpr (Kind == Activation::gelu_erf) return gelu_erf<W>(x);
   return x / (1.0f + exp<W>(-x));
 }
 
-template <Activation Kind>
-void gate_with(const float* gates, const float* values, Size width, float* output) {
-  for_each_vector(width, [&](Size i, auto lanes) {
-    constexpr int W = decltype(lanes)::value;
-    write(output + i, activated<Kind, W>(load<W>(gates + i)) * load<W>(values + i));
+// Calls `body(index, a vector of activated values)` along a row.
+template <class Body>
+inline void for_each_activated(const float* x, Activation activation, Size width, Body body) {
+  with_constant<kActivations>(static_cast<Size>(activation) + 1, [&](auto number) {
+    constexpr auto kKind = static_cast<Activation>(decltype(number)::value - 1);
+    for_each_vector(width, [&](Size i, auto lanes) {
+      constexpr int W = decltype(lanes)::value;
+      body(i, activated<kKind, W>(load<W>(x + i)));
+    });
   });
 }
 
+void activate(const float* x, Activation activation, Size width, float* output) {
+  for_each_activated(x, activation, width, [=](Size i, auto values) { write(output + i, values); });
+}
+
 void gate(const float* gates, const float* values, Activation activation, Size width, float* output) {
-  switch (activation) {
-    case Activation::silu:
-      return gate_with<Activation::silu>(gates, values, width, output);
-    case Activation::gelu:
-      return gate_with<Activation::gelu>(gates, values, width, output);
-    case Activation::sigmoid:
-      return gate_with<Activation::sigmoid>(gates, values, width, output);
-  }
+  for_each_activated(gates, activation, width,
+                     [=](Size i, auto own) { write(output + i, own * read<decltype(own)>(values + i)); });
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ inline void write(void* target, T value) {
 template <class T>
 inline T opaque(T vector) {
 #ifdef __AVX2__
-  asm("" : "+v"(vector));
+  if constexpr (sizeof vector >= 16) asm("" : "+v"(vector));
 #endif
   return vector;
 }
@@ -101,6 +101,11 @@ inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
   }
 #endif
   sums += factor * vector;
+}
+
+template <int W>
+inline Floats<W> magnitude(Floats<W> x) {
+  return (Floats<W>)((Vector<std::uint32_t, W>)x & 0x7fffffff);
 }
 
 template <int W>
@@ -133,6 +138,20 @@ inline Floats<W> exp(Floats<W> x) {
   series = ((((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
   const Floats<W> power = (Floats<W>)(((Bits)shifted + 127) << 23);
   return x < -87.0f ? zero : series * power;
+}
+
+// 2^x for x <= 0, in half the steps of `exp`. Good to 2e-7. It stops at 2^-64, so that a product with it is
+// not subnormal, which would be slow.
+template <int W>
+inline Floats<W> exp2_of_negative(Floats<W> x) {
+  using Bits = Vector<std::uint32_t, W>;
+  constexpr float kShift = kRoundingShift + 127;                     // with the exponent's bias
+  const Floats<W> bounded = larger(opaque(Floats<W>{} - 64.0f), x);  // in this order NaN stays
+  const Floats<W> shifted = bounded + kShift;
+  const Floats<W> r = bounded - (shifted - kShift);
+  Floats<W> series = r * 1.32764920e-3f + 9.67554913e-3f;  // a minimax fit
+  series = (((series * r + 5.55071329e-2f) * r + 0.240221196f) * r + 0.693146967f) * r + 1.00000007f;
+  return series * (Floats<W>)((Bits)shifted << 23);
 }
 
 }  // namespace
