@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
@@ -33,6 +33,7 @@ class GatewayConfig:
     admin_key_hash: bytes | None = None
     encryption_key: str | None = field(default=None, repr=False)
     models: Mapping[str, ModelDefinition] = field(default_factory=dict, repr=False)  # the fixed ones
+    own_settings: Mapping[str, Collection[str]] = field(default_factory=dict)  # of engines, in their tables
     has_only_the_default: bool = False  # because no model was given
     engine_defaults: EngineConfig = field(default_factory=lambda: EngineConfig(model=DEFAULT_MODEL))
     ray_address: str | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _ALIGNMENT = 4  # of int32; Triton compiles a kernel anew for pointers that are not aligned to 16 bytes
@@ -15,7 +16,9 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return _send(torch.as_tensor(values, dtype=dtype), device)
 
 
-def upload_indices(lists: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
+def upload_indices(
+    lists: Sequence[Sequence[int] | NDArray[np.integer]], device: torch.device
+) -> list[Tensor]:
     """Uploads several lists as int32 tensors, all in one copy."""
     *starts, size = accumulate((len(one) + -len(one) % _ALIGNMENT for one in lists), initial=0)
     together = np.empty(size, np.int32)

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -25,19 +26,26 @@ _SLOWEST_CORE_FLOPS = 4e9
 _SLOWEST_GPU_FLOPS = 2e12
 
 
+class Workload(Protocol):
+    """What a decoder's plan and an encoder's config both say of their size."""
+
+    def weight_bytes(self, quantization: str, float_bytes: int) -> int: ...
+    def multiplications(self, context: int) -> int: ...
+
+
 def token_budget(config: EngineConfig, placement: Placement) -> int:
     # Every running stream waits for the whole step, and a CPU needs far longer for each token in it.
     return config.max_num_batched_tokens or (256 if placement.device.type == "cpu" else 4096)
 
 
-def longest_step_seconds(plan: ModelPlan, placement: Placement, tokens: int, context: int) -> float:
+def longest_step_seconds(plan: Workload, placement: Placement, tokens: int, context: int) -> float:
     """How long a very slow device takes over `tokens`, each of which is at the end of the `context`."""
     flops = _SLOWEST_GPU_FLOPS if placement.device.type == "cuda" else _SLOWEST_CORE_FLOPS * placement.threads
     seconds = 2 * tokens * plan.multiplications(context) / (flops * placement.shard.size)
     return max(LEAST_STEP_SECONDS, math.ceil(seconds))
 
 
-def check_fits(plan: ModelPlan, placement: Placement) -> None:
+def check_fits(plan: Workload, placement: Placement) -> None:
     is_gpu = placement.device.type == "cuda"
     free = torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
     if (needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize)) > free:

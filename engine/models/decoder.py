@@ -30,7 +30,15 @@ _HEADS = {
 class Decoder:
     """One rank's part of a model, built from its plan."""
 
-    def __init__(self, plan: ModelPlan, weights: Weights, placement: Placement, max_length: int) -> None:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        weights: Weights,
+        placement: Placement,
+        max_length: int,
+        *,
+        has_head: bool = True,
+    ) -> None:
         self.plan = plan
         self.max_length = max_length
         self.cache_specs = [layer.mixer.sharded(placement.shard).cache for layer in plan.layers]
@@ -52,11 +60,12 @@ class Decoder:
         ]
         self._norm = builder.norm(f"{root}.norm")
         if placement.shard.rank == 0:  # the others are sent embeddings, and draw no tokens
-            self._load_vocabulary(weights, root)
+            self._embedding = weights.table(f"{root}.embed_tokens", plan.vocab_size, plan.hidden_size)
+            if has_head:
+                self._load_head(weights, root)
 
-    def _load_vocabulary(self, weights: Weights, root: str) -> None:
+    def _load_head(self, weights: Weights, root: str) -> None:
         plan, embedding = self.plan, f"{root}.embed_tokens"
-        self._embedding = weights.table(embedding, plan.vocab_size, plan.hidden_size)
         # As in transformers, which can save a head of its own under a config that calls it tied.
         is_tied = plan.ties_head and not weights.differ(_HEADS[root], embedding, *self._embedding.shape)
         layer, table = (embedding, self._embedding) if is_tied else (_HEADS[root], None)

@@ -12,6 +12,7 @@ from saltgate.engine.checkpoints.modules import (
     Module,
     architecture_of,
 )
+from saltgate.engine.config import Quantization
 from saltgate.engine.models.config import Json
 from saltgate.engine.models.families import FAMILIES, read_plan
 from saltgate.engine.models.plan import ModelPlan
@@ -29,6 +30,7 @@ from saltgate.engine.pooling.modules import (
     read_pooling,
     unsupported,
 )
+from saltgate.engine.weights.schemes import own_format, read_scheme
 
 Step = Dense | Normalize | Classifier
 
@@ -48,6 +50,7 @@ class PoolingPlan:
     max_length: int
     prompt: str  # goes before every text, or before the first of a pair
     lowercases: bool
+    published_format: Quantization | None  # that suits a checkpoint which is quantized already
 
     @property
     def dtype(self) -> str:
@@ -83,6 +86,7 @@ def read_pooling_plan(checkpoint: Checkpoint) -> PoolingPlan:
         max_length=min(length, backbone.positions) if isinstance(length, int) else backbone.positions,
         prompt=settings.prompt,
         lowercases=text.do_lower_case,
+        published_format=own_format(scheme) if (scheme := read_scheme(checkpoint)) else None,
     )
 
 

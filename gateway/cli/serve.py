@@ -201,6 +201,7 @@ def checked_settings(
     engines, pools = engine_configs(models, settings, own["data_dir"], on_cluster=bool(own["ray_address"]))
     own["pools"] = checked_pools(own["ray_address"], pools)
     own["models"] = fixed_models(models, engines, upstreams)
+    own["own_settings"] = {one.name: one.table.settings.keys() - {"replicas"} for one in models if one.table}
     own["engine_defaults"] = engine_defaults(settings, own["data_dir"])
     tls = _tls(tls_cert, tls_key)
     return _gateway_config(own), engines, tls

@@ -19,6 +19,7 @@ from saltgate.billing.pools.service import configure_pool
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.messages import ModelInfo
+from saltgate.engine.plans import check_tokenizer
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.engine import EngineBackend
 from saltgate.gateway.backends.interface import Backend
@@ -58,7 +59,7 @@ def start_pools(
     wanted = {name: ReplicaSettings(_for_nodes(one), root) for name, one in engines.items()}
     folders = {name: Checkpoint.locate(one.model, weights=False).folder for name, one in engines.items()}
     for folder in folders.values():
-        Tokenizer(Checkpoint(folder))  # so that a broken one is reported here, and not by each worker
+        check_tokenizer(Checkpoint(folder))  # here, so that each worker need not report a broken one
     known = run_job(url, repository.configured_replicas)
     try:
         check_reach(config.ray_address)

@@ -1,6 +1,6 @@
 """The served models: their files, how they would run, and their prices. Nothing is downloaded or loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -15,8 +15,8 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint, local_path
 from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
-from saltgate.engine.models.families import locate_model, read_plan
-from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.models.families import locate_model
+from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.models.engine_settings import engine_config
 from saltgate.gateway.server.models import check_all_leases_hold
@@ -24,23 +24,26 @@ from saltgate.gateway.store import run_job
 
 
 def check_models(setup: Setup) -> Iterator[Finding]:
-    plans: dict[str, ModelPlan] = {}
+    plans: dict[str, Plan] = {}
     runs_here = not setup.config.ray_address
-    stored = {
-        name: engine_config(spec, setup.config.engine_defaults)
-        for name in setup.stored_models
-        if (spec := setup.models[name].engine_spec)
-    }
-    for name, config in (configs := {**setup.engines, **stored}).items():
-        finding, plan = _find(f"model {name}", config.model, weights=runs_here)
+    specs = {name: spec for name in setup.stored_models if (spec := setup.models[name].engine_spec)}
+    stored = {name: engine_config(spec, setup.config.engine_defaults) for name, spec in specs.items()}
+    own = {**setup.config.own_settings, **{name: spec.settings for name, spec in specs.items()}}
+    configs = {**setup.engines, **stored}
+    for name, given in configs.items():
+        config = given
+        finding, plan = _find(f"model {name}", config.model, locate, weights=runs_here)
         yield finding
+        if plan:
+            plans[name] = plan
+            try:
+                config = config_for(plan, config, own.get(name, ()))
+            except ModelError as error:
+                yield Finding("FAIL", f"settings of {name}", str(error))
         if config.draft_model and runs_here:
-            yield _find(f"draft model of {name}", config.draft_model, weights=True)[0]
+            yield _find(f"draft model of {name}", config.draft_model, locate_model, weights=True)[0]
         if runs_here:
             yield from _kernels(name, config, plan)
-        if plan:
-            yield from _fit(name, config, plan)
-            plans[name] = plan
     if setup.is_migrated:
         run_job(setup.config.database_url, partial(check_all_leases_hold, configs, plans))
         health = run_job(setup.config.database_url, health_of)
@@ -77,15 +80,18 @@ def check_prices(setup: Setup) -> list[Finding]:
     return run_job(setup.config.database_url, look) if setup.is_migrated else []
 
 
-def _find(subject: str, model: str, *, weights: bool) -> tuple[Finding, ModelPlan | None]:
+def _find(
+    subject: str, model: str, finder: Callable[..., Checkpoint], *, weights: bool
+) -> tuple[Finding, Plan | None]:
     try:
         if (source := _on_this_host(model, weights)) is None:
             text = "is not on this host; the next start downloads it, so see that it can reach the hub"
             return Finding("warn", subject, f"{model} {text}"), None
-        plan = read_plan(checkpoint := locate_model(source, weights=weights))
+        plan = plan_of(checkpoint := finder(source, weights=weights))
     except ModelError as error:
         return Finding("FAIL", subject, str(error)), None
-    return Finding("ok", subject, f"supported, and in {checkpoint.folder}"), plan
+    use = "" if (kind := kind_of(plan)) == "generation" else f" for {kind}"
+    return Finding("ok", subject, f"supported{use}, and in {checkpoint.folder}"), plan
 
 
 def _on_this_host(model: str, weights: bool) -> str | None:
@@ -93,22 +99,14 @@ def _on_this_host(model: str, weights: bool) -> str | None:
     if local_path(model).exists():
         return model
     if folder := HubRepository.parse(model).cached_folder("config.json"):
-        read_plan(checkpoint := Checkpoint(folder))
+        if not (checkpoint := Checkpoint(folder)).modules:  # whose files may be yet to come
+            plan_of(checkpoint)
         with suppress(ModelError):
             return str(Checkpoint.locate(str(checkpoint.folder), weights=weights).folder)
     return None
 
 
-def _fit(name: str, config: EngineConfig, plan: ModelPlan) -> Iterator[Finding]:
-    """Report the settings that an engine would refuse for this model on any machine."""
-    try:
-        plan.check_splits(config.tensor_parallel_size)
-        plan.context(config.max_model_len)
-    except ModelError as error:
-        yield Finding("FAIL", f"settings of {name}", str(error))
-
-
-def _kernels(name: str, config: EngineConfig, plan: ModelPlan | None) -> Iterator[Finding]:
+def _kernels(name: str, config: EngineConfig, plan: Plan | None) -> Iterator[Finding]:
     from saltgate.engine.devices.placement import Placement  # it loads torch
 
     subject = f"kernels of {name}"

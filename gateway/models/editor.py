@@ -72,7 +72,7 @@ class ModelEditor:
             return
         config = self._engine_config(spec)
         try:
-            plan = await asyncio.to_thread(try_engine, config)
+            plan = await asyncio.to_thread(try_engine, config, spec.settings)
         except (ModelError, OSError) as error:
             raise InvalidInputError(f"'source' cannot be served: {error}", param="source") from error
         async with self.database.read() as tx:

@@ -13,7 +13,8 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models.schemas import EngineSpec
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
-from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.plans import Plan
+from saltgate.engine.pooling.plan import PoolingPlan
 
 _TierTokens = Annotated[int, Meta(ge=0, le=10**12)]
 
@@ -55,12 +56,14 @@ def engine_config(spec: EngineSpec, defaults: EngineConfig) -> EngineConfig:
         raise InvalidInputError(f"'settings': {error}.", param="settings") from None
 
 
-async def check_leases_hold(tx: Transaction, name: str, config: EngineConfig, plan: ModelPlan) -> None:
+async def check_leases_hold(tx: Transaction, name: str, config: EngineConfig, plan: Plan) -> None:
     """Refuse a block size or a kind of cache with which tenants would lose leases that they paid for."""
     if not (lease := await last_to_end(tx, name)):
         return
     prefix, until = lease[0], f"until {lease[1]:%Y-%m-%d %H:%M} UTC"
-    if prefix.block_size != config.block_size:
+    if isinstance(plan, PoolingPlan):
+        problem = f"{until}, which a model for {plan.kind} cannot serve; give it another name"
+    elif prefix.block_size != config.block_size:
         problem = f"with --block-size {prefix.block_size} {until}; keep that size until then"
     elif "state" in plan.cache_kinds and not prefix.snapshot_tokens:
         problem = f"{until}, which a model with running state cannot serve; give it another name"

@@ -1,14 +1,14 @@
 """Quick checks of a member that is about to be added. They load no weights and generate no token."""
 
 import asyncio
+from collections.abc import Collection
 from typing import NamedTuple
 
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import local_path
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.models.families import locate_model, read_plan
-from saltgate.engine.models.plan import ModelPlan
-from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.models.families import locate_model
+from saltgate.engine.plans import Plan, check_tokenizer, config_for, locate, plan_of
 
 _PATIENCE_SECONDS = 3
 
@@ -18,14 +18,15 @@ class UpstreamTrial(NamedTuple):
     refuses_the_key: bool = False
 
 
-def try_engine(config: EngineConfig) -> ModelPlan:
-    """Raises `ModelError` for a model or settings that no engine would take. It may download small files."""
-    for source in filter(None, (config.draft_model, config.model)):
-        checkpoint = locate_model(source, weights=local_path(source).is_dir())
-    Tokenizer(checkpoint)
-    plan = read_plan(checkpoint)
-    plan.check_splits(config.tensor_parallel_size)
-    plan.context(config.max_model_len)
+def try_engine(config: EngineConfig, own: Collection[str]) -> Plan:
+    """Raises `ModelError` for a model or settings that no engine would take. It may download small files.
+
+    `own` names the settings that were given for this model.
+    """
+    checkpoint = locate(config.model, weights=local_path(config.model).is_dir())
+    check_tokenizer(checkpoint)
+    if draft := config_for(plan := plan_of(checkpoint), config, own).draft_model:
+        locate_model(draft, weights=local_path(draft).is_dir())
     return plan
 
 

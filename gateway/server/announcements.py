@@ -9,11 +9,20 @@ import click
 
 from saltgate.admin_ui.paths import PREFIX, join_url
 from saltgate.billing.operations.shadowed import ShadowedByAlias
+from saltgate.engine.messages import ModelKind
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.first_start import Created
 
 _REFUSALS_BEFORE_A_NOTE = 40
 _MOST_IDS = 10
+_FIRST_REQUESTS: dict[ModelKind, tuple[str, dict[str, object]]] = {
+    "generation": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 50},
+    ),
+    "embedding": ("embeddings", {"input": "Say hello."}),
+    "reranking": ("rerank", {"query": "A greeting", "documents": ["Good night.", "Hello."]}),
+}
 
 
 def announce_aliases(aliases: Mapping[str, str], shadowed: list[ShadowedByAlias]) -> None:
@@ -58,19 +67,18 @@ def announce_created(created: Created) -> None:
         click.echo(f"  Demo tenant key: {created.demo_key}")
 
 
-def announce_when_ready(address: Address, model: str, created: Created) -> None:
+def announce_when_ready(address: Address, model: str, kind: ModelKind, created: Created) -> None:
     demo_key, refusals = created.demo_key, 0
     while (status := address.readiness()) != 200:
         refusals += status is not None
         if status and refusals == _REFUSALS_BEFORE_A_NOTE:
             click.echo(f"\nSaltgate is listening at {address.url}, but is not ready. Its log says why.")
         time.sleep(0.05)
-    body = json.dumps(
-        {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 50}
-    )
+    route, fields = _FIRST_REQUESTS[kind]
+    body = json.dumps({"model": model, **fields})
     trust = f"--cacert {shlex.quote(str(address.tls.certificate))} " if address.tls else ""
     curl = (
-        f'curl {trust}{address.url}/v1/chat/completions -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
+        f'curl {trust}{address.url}/v1/{route} -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
     lost_keys = (

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import click
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models.repository import all_models
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.models.families import locate_model, read_plan
-from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.errors import ModelError
+from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of
 from saltgate.engine.process.supervisor import EngineSupervisor
 from saltgate.gateway.cache_folders import CacheFolders
 from saltgate.gateway.cluster.start import RunningPool, start_pools
@@ -40,9 +40,9 @@ def without_needless_default(
     return config, engines
 
 
-def plans_of(configs: EngineConfigs, *, weights: bool = True) -> dict[str, ModelPlan]:
+def plans_of(configs: EngineConfigs, *, weights: bool = True) -> dict[str, Plan]:
     """Download and check every engine's model, so that a bad one is found before any is loaded."""
-    return {name: read_plan(locate_model(one.model, weights=weights)) for name, one in configs.items()}
+    return {name: plan_of(locate(one.model, weights=weights)) for name, one in configs.items()}
 
 
 def check_upstreams(models: Mapping[str, ModelDefinition]) -> None:
@@ -62,9 +62,10 @@ def start_engines(
 ) -> Mapping[str, FixedEngine]:
     """Start the engines, which run until `stack` closes. Their sockets go in the `private` folder."""
     plans = plans_of(configs, weights=not config.ray_address)
+    configs = {name: _applied(name, one, plans[name], config) for name, one in configs.items()}
     run_job(config.database_url, partial(check_all_leases_hold, configs, plans))
     if config.ray_address:
-        return start_pools(stack, config, installation_id, configs)
+        return start_pools(stack, _without_needless_prefill(config, plans), installation_id, configs)
     engines = {}
     for index, (name, one) in enumerate(with_weights_to_come(configs, plans).items()):
         click.echo(f"Loading {one.model}")
@@ -76,12 +77,34 @@ def start_engines(
     return engines
 
 
-async def check_all_leases_hold(configs: EngineConfigs, plans: dict[str, ModelPlan], tx: Transaction) -> None:
+def _applied(name: str, engine: EngineConfig, plan: Plan, config: GatewayConfig) -> EngineConfig:
+    """What the model runs with. The operator is told which of the shared settings it goes without."""
+    try:
+        applied = config_for(plan, engine, config.own_settings.get(name, ()))
+    except ModelError as error:
+        raise ModelError(f"model {name!r}: {error}") from error
+    unused = [
+        key for key, value in asdict(engine).items() if getattr(applied, key) != value and key != "tiers"
+    ]
+    if unused:
+        click.echo(f"Note: {name} is for {kind_of(plan)}, so it runs without {', '.join(unused)}.", err=True)
+    return applied
+
+
+def _without_needless_prefill(config: GatewayConfig, plans: dict[str, Plan]) -> GatewayConfig:
+    pools = {
+        name: pool if kind_of(plans[name]) == "generation" else with_fields(pool, prefill_replicas=0)
+        for name, pool in config.pools.items()
+    }
+    return with_fields(config, pools=pools)
+
+
+async def check_all_leases_hold(configs: EngineConfigs, plans: dict[str, Plan], tx: Transaction) -> None:
     for name, plan in plans.items():
         await check_leases_hold(tx, name, configs[name], plan)
 
 
-def with_weights_to_come(configs: EngineConfigs, plans: dict[str, ModelPlan]) -> EngineConfigs:
+def with_weights_to_come(configs: EngineConfigs, plans: dict[str, Plan]) -> EngineConfigs:
     """Tell each engine on a CPU the size of the weights loaded after it, so that its cache leaves room."""
     result, to_come = dict(configs), 0
     for name, config in reversed(configs.items()):
@@ -96,7 +119,7 @@ def new_supervisor(
     stack: ExitStack, cache_name: str, config: EngineConfig, socket_path: Path, caches: CacheFolders
 ) -> tuple[EngineSupervisor, str]:
     """A supervisor that is yet to be entered, and the model's folder. `stack` holds its cache's folder."""
-    folder, tiers = str(locate_model(config.model).folder), config.tiers
+    folder, tiers = str(locate(config.model).folder), config.tiers
     if tiers.disk_tokens != 0:
         tiers = replace(tiers, folder=str(caches.claim(stack, cache_name)))
     return EngineSupervisor(replace(config, model=folder, tiers=tiers), socket_path), folder

@@ -93,7 +93,9 @@ def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs
         announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
         announce_created(created)
         names = [*config.models, *run_job(config.database_url, definitions)]
-        announcer = partial(announce_when_ready, address, names[0] if names else "MODEL", created)
+        first = names[0] if names else "MODEL"
+        kind = engines[first].info.kind if first in engines else "generation"
+        announcer = partial(announce_when_ready, address, first, kind, created)
         threading.Thread(target=announcer, daemon=True).start()
         machine.give_back_freed_memory()
         _run_http(address, config, partial(_load_app, config, installation, engines))

@@ -13,7 +13,8 @@ from saltgate.engine.distributed.framing import frame
 from saltgate.engine.grammar import matcher
 from saltgate.engine.grammar.matcher import GrammarMatcher
 from saltgate.engine.messages import Failed, Finished, Generate, SchedulingParams
-from saltgate.engine.process.server import EngineServer, QueueLimits
+from saltgate.engine.process.limits import QueueLimits
+from saltgate.engine.process.server import EngineServer
 from tests.engine.test_grammar import RandomEngine
 from tests.support.engines import ScriptedEngine
 
@@ -45,8 +46,8 @@ def test_long_prompts_take_room_for_each_choice():
 
 
 def test_a_request_behind_a_flood_is_read_before_the_next_step_and_has_room(tokenizer, monkeypatch):
-    monkeypatch.setattr("saltgate.engine.process.server._READING_SECONDS", 60)
-    monkeypatch.setattr("saltgate.engine.process.server._REFILL_SECONDS", 2)
+    monkeypatch.setattr("saltgate.engine.process.sockets._READING_SECONDS", 60)
+    monkeypatch.setattr("saltgate.engine.process.sockets._REFILL_SECONDS", 2)
     core, failed = ScriptedEngine(tokenizer, lambda _: 1, blocks=256), []
     flood = [*(request("loud", one, [200] * 500) for one in range(4100)), request("quiet", 0)]
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as worker:

@@ -3,6 +3,7 @@
 import msgspec
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.checkpoints.modules import ENCODER_TYPES
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.config import DecoderConfig, Json
 from saltgate.engine.models.families.gemma3 import Gemma3
@@ -39,11 +40,13 @@ _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
 
 
 def locate_model(model: str, *, weights: bool = True) -> Checkpoint:
-    """Finds or downloads a model. One that cannot be served is refused before its weights are fetched."""
-    return Checkpoint.locate(model, weights=weights, check=_check)
+    """Finds or downloads a model that generates. Any other is refused before its weights are fetched."""
+    return Checkpoint.locate(model, weights=weights, check=check_generator)
 
 
-def _check(checkpoint: Checkpoint) -> None:
+def check_generator(checkpoint: Checkpoint) -> None:
+    if (kind := checkpoint.kind) != "generation":
+        raise ModelError(f"{checkpoint.name} is a model for {kind}, and this needs one that generates text")
     read_plan(checkpoint)
     read_scheme(checkpoint)
     checkpoint.require(checkpoint.folder / "tokenizer.json")
@@ -53,7 +56,7 @@ def read_plan(checkpoint: Checkpoint) -> ModelPlan:
     checkpoint.require(checkpoint.folder / "config.json")
     given = _text_config(checkpoint.read_json("config.json"))
     if not (family := FAMILIES.get(str(model_type := given.get("model_type")))):
-        known = ", ".join(sorted(FAMILIES | _WITH_TEXT_MODEL))
+        known = ", ".join(sorted([*FAMILIES, *_WITH_TEXT_MODEL, *ENCODER_TYPES]))
         raise ModelError(
             f"model_type {model_type!r} is not supported, and a checkpoint's own code is never run; choose a "
             f"model of type {known}, or serve this one as an --upstream"

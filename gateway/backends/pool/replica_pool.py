@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 
 from saltgate.billing.pools.schemas import Replica, ReplicaRole
 from saltgate.engine.messages import (
+    Encode,
     Endpoint,
     Event,
     Generate,
@@ -18,6 +19,7 @@ from saltgate.engine.messages import (
     TransferOutcome,
 )
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.pool.encoding import encoded_by_a_replica
 from saltgate.gateway.backends.pool.members import Condition, Member, Members
 from saltgate.gateway.backends.pool.routed_request import RoutedRequest
 from saltgate.gateway.backends.routing.directory import Directory
@@ -94,6 +96,9 @@ class ReplicaPool:
 
     def generate(self, request: Generate, control: JobControl) -> AsyncIterator[Event]:
         return RoutedRequest(self._members, request, control).events()
+
+    def encode(self, request: Encode, control: JobControl) -> AsyncIterator[Event]:
+        return encoded_by_a_replica(self._members, request, control)
 
     def _publish(self, replicas: list[Replica]) -> None:
         members = self._members.by_id
