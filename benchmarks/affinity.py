@@ -16,7 +16,7 @@ from benchmarks.members import MockMember
 
 KEPT_TARGET = 0.9
 SHARE_TARGET = 0.5
-AT_ONCE = 32
+AT_ONCE = 48
 
 # Round robin is the client's taking turns among three models of one member.
 _WAYS = {"One member": ["a"], "A pool of three": ["pooled"], "Three, round robin": ["a", "b", "c"]}

@@ -24,9 +24,13 @@ async def main(settings: dict[str, Any], warm_up: list[Any], load: list[Any]) ->
         if not body["stream"]:
             yield reply.id
             return
+        tokens = 0
         async for chunk in reply:
-            if chunk.choices and chunk.choices[0].delta.content:
+            if chunk.choices and (text := chunk.choices[0].delta.content):
+                tokens += len(text.split())
                 yield chunk.id
+        if tokens < body["max_tokens"]:
+            raise EOFError("the stream ended early, with no error")
 
     await offer(map(Arrival._make, warm_up), send)
     print("begun", flush=True)

@@ -21,6 +21,7 @@ UNLINKED = {
         "/sign-in",
     ),
     "/tenants/{}/top-up",
+    "/tenants/{}/transcripts/retention",
 }
 
 

@@ -16,6 +16,7 @@ READING = {
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
+    "/tenants/{}/transcripts",
 }
 OWNING = {
     *(
@@ -32,11 +33,12 @@ OWNING = {
         "/users/{}/sign-out",
         "/users/{}/remove",
     ),
-    *("/playground", "/playground/turns/{}", "/tenants/{}/chat"),
+    *("/playground", "/playground/turns/{}", "/tenants/{}/chat", "/requests/{}/transcript"),
 }
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
 OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
-OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING}
+CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
+OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING | CONSENTING}
 OF_OPERATORS = {
     "read_only": READING
     | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
@@ -96,7 +98,7 @@ def theirs(server, _upstream):
 def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server, theirs, role, of_tenant):
     table = OF_TENANTS if of_tenant else OF_OPERATORS
     allowed = set().union(*list(table.values())[: list(table).index(role) + 1])
-    assert set().union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
+    assert CONSENTING.union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
     user = new_user(server, role, theirs["tenant_id"] if of_tenant else None)
     token, before = user.get("/account").fields, last_change(server)
     for view in CLOSED:

@@ -15,6 +15,7 @@ from saltgate.gateway.services import Services
 from saltgate.gateway.store import migrate, run_job
 from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import FAR_OFF, filled, new_invoice, things_of
+from tests.support.transcripts import set_retention, transcript_of
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
 TO_THE_CONSOLE = "/"
@@ -71,12 +72,17 @@ def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, te
 def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server, replica):
     # Only the other has a price for the model, so even that is its own.
     me, other = server.new_tenant(currency="CHF", rates=None), server.new_tenant(currency="CHF", name="Other")
+    for one in (me, other):
+        server.admin("PATCH", f"/keys/{one.key_id}", json={"transcript_access": True}).raise_for_status()
+    set_retention(other, 1).raise_for_status()
     others = things_of(server, other) | replica
+    transcript_of(other, others["request_id"])
     in_paths = 0
     for method, pattern in sorted(routes, key=lambda route: route[0] == "DELETE"):
         path = filled(pattern, others | {"model": MODEL, "name": MODEL})
+        body = {"hours": 1} if method == "PUT" else None
         for params in ({}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}):
-            response = server.http.request(method, path, headers=bearer(me.secret), params=params)
+            response = server.http.request(method, path, headers=bearer(me.secret), params=params, json=body)
             unasked = [word for word in (*others.values(), "Other") if word not in path]
             assert [word for word in unasked if word in response.text] == [], (method, path)
             if path.startswith("/admin"):
@@ -121,9 +127,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
     changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
-    changes = [
-        one for one in changes if not one[1].endswith(("/preview", "/break-even"))
-    ]  # they store nothing
+    # These store nothing.
+    changes = [one for one in changes if not one[1].endswith(("/preview", "/break-even"))]
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
@@ -139,7 +144,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     assert sorted(event["action"] for event in events) == sorted(
         {one for one in get_args(Action) if not one.startswith("user.")}
         - {"admin_key.replace", "top_up.start", "records.prune", "database.restore", "database.move"}
-        - {"key.import", "import.add", "transcript.read"}
+        - {"key.import", "import.add", "transcript.read", "transcript.retention"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]
