@@ -17,7 +17,6 @@ from saltgate.billing.models.api_keys import check_keys_stay, keys_to_store, wit
 from saltgate.billing.models.checks import check_among, checked_definition
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL, forget_health
 from saltgate.billing.models.schemas import EngineMember, ModelChange, ModelDefinition, StoredModel
-from saltgate.billing.prices.service import create_starter_price
 
 
 async def proposed_model(tx: Transaction, new: ModelDefinition) -> ModelDefinition:
@@ -30,13 +29,12 @@ async def proposed_model(tx: Transaction, new: ModelDefinition) -> ModelDefiniti
 
 
 async def create_model(tx: Transaction, new: ModelDefinition, cipher: Cipher) -> str:
-    """Returns its name. Until the operator has set any price, it gets a starter price."""
+    """Returns its name."""
     await lock_installation(tx)
     model = await proposed_model(tx, new)
     stored = (await repository.all_models(tx)).get(model.name) or repository.blank(tx, model.name)
     await _save(tx, stored, model, cipher)
     await audit(tx, "model.create", None, stored.id, without_keys(model))
-    await create_starter_price(tx, model.name, model.offer)
     return model.name
 
 

@@ -72,7 +72,10 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
 def checked_upstreams(
     model: str, upstreams: Sequence[UpstreamConfig], known: Sequence[UpstreamConfig] = ()
 ) -> list[UpstreamConfig]:
-    """The upstreams with their defaults filled in. One without a name takes that of its like in `known`."""
+    """The upstreams with their defaults filled in. One without a name takes that of its like in `known`.
+
+    It never takes another's, since a cost and a key go with the name.
+    """
     checked = [_checked(model, one, f"upstreams[{index}]") for index, one in enumerate(upstreams)]
     taken = [ENGINE, *(one.name for one in checked if one.name)]
     for index, one in enumerate(checked):
@@ -81,7 +84,7 @@ def checked_upstreams(
     for index, one in enumerate(checked):
         alike = [old.name for old in known if (old.url, old.model) == (one.url, one.model)]
         if not one.name:
-            host, reserved = urlsplit(one.url).netloc[:190], {old.name for old in known if old.url != one.url}
+            host, reserved = urlsplit(one.url).netloc[:190], {old.name for old in known}.difference(alike)
             numbered = (f"{host}-{number}" for number in range(2, len(taken) + len(known) + 2))
             taken.append(next(n for n in (*alike, host, *numbered) if n not in taken and n not in reserved))
             checked[index] = replace(one, name=taken[-1])

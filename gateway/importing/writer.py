@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.keys import import_key
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
@@ -24,7 +23,6 @@ from saltgate.billing.models.repository import get_stored
 from saltgate.billing.models.schemas import ModelChange
 from saltgate.billing.models.service import change_model, create_model
 from saltgate.billing.operations.tenants import create_tenant
-from saltgate.billing.prices.repository import all_prices, mark_withdrawn
 from saltgate.billing.prices.schemas import NewPrice
 from saltgate.billing.prices.service import create_price
 from saltgate.billing.prices.tiers import TierMultipliers
@@ -67,7 +65,6 @@ class PlanWriter:
         for model in models:  # last, since two models may fall back on each other
             if fallbacks := model.definition.fallbacks:
                 await change_model(tx, model.definition.name, ModelChange(fallbacks=fallbacks), self.cipher)
-        await _withdraw_new_starter_prices(tx)
 
     async def _add_keys(self, tx: Transaction, tenant_id: str, keys: Sequence[ImportedKey]) -> None:
         for given in keys:
@@ -104,11 +101,3 @@ async def _add_tenant(tx: Transaction, given: ImportedTenant) -> str:
     if given.is_suspended:
         await set_suspended(tx, tenant.id, suspended=True)
     return tenant.id
-
-
-async def _withdraw_new_starter_prices(tx: Transaction) -> None:
-    """Paying customers' keys come with these models, so none may be sold at a price that was made up."""
-    for price in await all_prices(tx):
-        if price.starter and price.created_at == tx.now:
-            await mark_withdrawn(tx, price.id)
-            await audit(tx, "price.withdraw", None, price.id)

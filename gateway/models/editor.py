@@ -16,6 +16,7 @@ from saltgate.billing.models import reports, repository, service
 from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
+from saltgate.billing.prices.service import create_starter_price
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.models.engine_settings import check_leases_hold, engine_config
@@ -40,7 +41,9 @@ class ModelEditor:
         await self._check_engine(model)
         await self._try_upstreams(model, model.upstreams, {})
         async with self.write(actor) as tx:
-            return await reports.get_model(tx, await service.create_model(tx, new, self.cipher))
+            await service.create_model(tx, new, self.cipher)
+            await create_starter_price(tx, model.name, model.offer)
+            return await reports.get_model(tx, model.name)
 
     async def change(self, actor: str, name: str, change: Change, *, force: bool = False) -> Model:
         """A `change` that is a function is given the definition as it is when the change is stored."""

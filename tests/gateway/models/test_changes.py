@@ -111,6 +111,13 @@ def test_a_bad_definition_is_refused_with_its_cause_and_changes_nothing(
     catalog.admin("DELETE", f"/models/{name}")
 
 
+def test_a_member_keeps_its_name_and_another_at_its_host_does_not_inherit_it(catalog, mocks):
+    name, host = catalog.add((mocks[0], {"name": ""})), f"127.0.0.1:{mocks[0].server_port}"
+    for model, expected in [("remote/name", host), ("other", f"{host}-2")]:
+        changed = catalog.patch(name, {"force": True}, upstreams=[{"url": mocks[0].url, "model": model}])
+        assert [one["name"] for one in changed.json()["members"]] == [expected]
+
+
 def test_a_wrong_key_and_a_name_that_is_taken_are_refused(catalog, mocks):
     name, mocks[1].models = catalog.add(mocks[0], aliases=["taken"]), Whole(401, {})
     for body, told in [
