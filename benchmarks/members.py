@@ -36,8 +36,8 @@ class Member:
     @property
     def upstream(self) -> dict[str, object]:
         """Its part of a model's definition."""
-        timeout = {"first_token_timeout_ms": 1000 * FIRST_TOKEN_TIMEOUT_SECONDS}
-        return {"name": self.name, "url": f"{self.origin}/v1", "model": "mock"} | timeout
+        url, timeout = f"{self.origin}/v1", 1000 * FIRST_TOKEN_TIMEOUT_SECONDS
+        return {"name": self.name, "url": url, "model": "mock", "first_token_timeout_ms": timeout}
 
     @property
     def flags(self) -> tuple[str, str]:

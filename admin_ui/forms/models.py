@@ -85,6 +85,13 @@ LISTING_FIELDS = [
     ),
 ]
 
+FORCE = Choice(
+    "force",
+    "If no member would work",
+    options={False: "Refuse the change", True: "Force the change"},
+    is_wide=True,
+)
+
 STORED_KEY = Choice(
     "removes_key",
     "The stored key",
@@ -93,7 +100,8 @@ STORED_KEY = Choice(
 )
 
 
-def upstream_fields(*more: Field) -> list[Field | str]:
+def upstream_fields(model: Model, *more: Field) -> list[Field | str]:
+    """Beside an engine, an upstream that does not work is never refused, so there is nothing to force."""
     return [
         replace(_URL, required=True),
         _REMOTE_NAME,
@@ -113,13 +121,7 @@ def upstream_fields(*more: Field) -> list[Field | str]:
         Field("tokenizer", "Tokenizer", "A hub id or a folder, for exact holds."),
         CommaList("tiers", "Tiers that it schedules by", "Of priority and flex, with a comma between them."),
         CommaList("pass_fields", "Fields to pass on", "With commas between them. Empty is as for its kind."),
-        "Before it is saved",
-        Choice(
-            "force",
-            "If the server fails a check, and no other member works",
-            options={False: "Refuse the change", True: "Force the change"},
-            is_wide=True,
-        ),
+        *([] if model.source else ["Before it is saved", FORCE]),
     ]
 
 

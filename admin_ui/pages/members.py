@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from saltgate.admin_ui.access import OPERATOR_OWNERS
 from saltgate.admin_ui.forms.fields import Field
 from saltgate.admin_ui.forms.form import Form
-from saltgate.admin_ui.forms.models import ENGINE_FIELDS, STORED_KEY, lease_fields, upstream_fields
+from saltgate.admin_ui.forms.models import ENGINE_FIELDS, FORCE, STORED_KEY, lease_fields, upstream_fields
 from saltgate.admin_ui.pages.model_changes import (
     Change,
     as_typed,
@@ -49,7 +49,7 @@ async def add_upstream(visit: Visit, model_id: str) -> Page:
     name = Field("name", "Member's name", "For records and costs. Empty is its host and port.")
     form = Form(
         f"Add an upstream to {model.name}",
-        upstream_fields(name),
+        upstream_fields(model, name),
         submit="Add upstream",
         back=path_of(model),
         initial={"weight": 1, "priority": 0},
@@ -67,7 +67,7 @@ async def edit_upstream(visit: Visit, model_id: str) -> Page:
     member = _member(visit, model)
     form = Form(
         f"Edit {member.name}",
-        upstream_fields(*[STORED_KEY] * member.has_api_key),
+        upstream_fields(model, *[STORED_KEY] * member.has_api_key),
         back=path_of(model),
         intro=f"An upstream of {model.name}. Requests that are running end where they began.",
         initial=asdict(_upstream(model, member.name)) | {"api_key": None},
@@ -106,11 +106,11 @@ async def resume_member(visit: Visit, model_id: str) -> Page:
 async def remove_member(visit: Visit, model_id: str) -> Page:
     model = await changeable(visit, model_id)
     member = _member(visit, model)
-    is_engine = member.name == ENGINE
+    is_engine, leaves_only_the_engine = member.name == ENGINE, model.member_names == [ENGINE, member.name]
     loss = "The engine then stops. " * is_engine + "Its key is forgotten. " * member.has_api_key
     form = Form(
         f"Remove {_called(member.name)} of {model.name}",
-        lease_fields(model) if is_engine else [],
+        lease_fields(model) if is_engine else [FORCE] * leaves_only_the_engine,
         submit="Remove",
         back=path_of(model),
         intro=f"Its running requests go on to their end, and {_fate_without(model, member.name)}. {loss}"

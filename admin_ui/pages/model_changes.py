@@ -186,7 +186,8 @@ def _definition(form: Form) -> ModelDefinition:
         )
     values = asdict(form.new(_NewModel))
     upstream = values.pop("upstream")
-    return ModelDefinition(**values | {"upstreams": [upstream] if upstream else []})
+    values["upstreams"] = [upstream] if upstream else []
+    return ModelDefinition(**values)
 
 
 def _is_forced(form: Form) -> bool:

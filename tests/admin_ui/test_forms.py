@@ -12,7 +12,7 @@ from saltgate.admin_ui.site import VIEWS
 from tests.support.console import invite, new_user
 from tests.support.server import MODEL, RATES, code_of
 from tests.support.stripe_server import signed
-from tests.support.things import filled, new_invoice, things_of
+from tests.support.things import filled, new_invoice, path_to, stored_model, things_of
 
 NEXT_YEAR = f"{datetime.now(UTC) + timedelta(days=365):%Y-%m-%d}T12:00"
 RATE_FIELDS = {"per_million__input": "1", "per_million__output": "2", "per_million__cache_read": "0.1"}
@@ -79,8 +79,14 @@ def test_a_mistake_keeps_what_was_typed_and_is_named_at_its_field(
     assert message in page.html.partition(f'id="field-{field}-error">')[2].partition("</p>")[0]
 
 
-def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant):
-    ids = things_of(server, tenant) | {"user_id": invite(server, "billing", tenant.id)["user"]["id"]}
+@pytest.fixture
+def model(server, upstream):
+    with stored_model(server, upstream) as ids:
+        yield ids
+
+
+def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant, model):
+    ids = things_of(server, tenant) | model | {"user_id": invite(server, "billing", tenant.id)["user"]["id"]}
     filters = (
         "range",
         "cursor",
@@ -98,7 +104,7 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant):
     for view in (
         view for view in VIEWS if "GET" in view.methods and view.audience and "pdf" not in view.path
     ):
-        page = owner.get(path := filled(view.path, ids))
+        page = owner.get(path := path_to(view, ids))
         names = (
             page.fields.keys() - {"csrf"} if view.path not in ("/settings/edit", "/account/password") else ()
         )

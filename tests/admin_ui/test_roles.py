@@ -1,12 +1,10 @@
-from urllib.parse import urlencode
-
 import pytest
 
 from harness.programs import wait_for
 from saltgate.admin_ui.site import VIEWS
 from tests.support.console import Visitor, crawl, invite, kind_of, new_user
 from tests.support.server import MODEL, RATES, bearer
-from tests.support.things import filled, stored_model, things_of
+from tests.support.things import OF_A_MEMBER, filled, path_to, stored_model, things_of
 
 MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
@@ -36,7 +34,6 @@ OWNING = {
     *("/playground", "/playground/turns/{}", "/tenants/{}/chat", "/requests/{}/transcript"),
 }
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
-OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
 CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
 OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING | CONSENTING}
 OF_OPERATORS = {
@@ -76,11 +73,6 @@ CLOSED = [view for view in VIEWS if view.path not in PUBLIC]
 def ids_of(server, tenant):
     user_id = invite(server, "read_only", tenant.id)["user"]["id"]
     return things_of(server, tenant) | {"user_id": user_id, "session_id": user_id.replace("user", "ses")}
-
-
-def path_to(view, things):
-    query = f"?{urlencode({'member': things['member']})}" if view.path.endswith(OF_A_MEMBER) else ""
-    return filled(view.path, things) + query
 
 
 def last_change(server):

@@ -2,11 +2,12 @@
 
 import re
 from contextlib import contextmanager
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from tests.support.server import MODEL, RATES
 
 FAR_OFF = "2999-01-01T00:00:00Z"
+OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
 
 
 def new_invoice(server, tenant, finalized=True):
@@ -58,3 +59,9 @@ def stored_model(server, upstream, name="stored", member="first", **fields):
 
 def filled(path, things):
     return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: things[parameter[1]], path)
+
+
+def path_to(view, things):
+    """The console's pages of a member take its name in the query."""
+    query = f"?{urlencode({'member': things['member']})}" if view.path.endswith(OF_A_MEMBER) else ""
+    return filled(view.path, things) + query
