@@ -121,7 +121,7 @@ def upstream_fields(model: Model, *more: Field) -> list[Field | str]:
         Field("tokenizer", "Tokenizer", "A hub id or a folder, for exact holds."),
         CommaList("tiers", "Tiers that it schedules by", "Of priority and flex, with a comma between them."),
         CommaList("pass_fields", "Fields to pass on", "With commas between them. Empty is as for its kind."),
-        *([] if model.source else ["Before it is saved", FORCE]),
+        *(() if model.source else ("Before it is saved", FORCE)),
     ]
 
 
