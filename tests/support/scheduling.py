@@ -15,6 +15,8 @@ _LONGEST_FILES = (
     "test_tensor_parallelism.py",
     "test_telemetry.py",
     "test_tune.py",
+    "test_model_journey.py",
+    "test_engines.py",
     "test_packaging.py",
 )
 
