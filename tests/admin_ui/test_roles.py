@@ -1,12 +1,10 @@
-from urllib.parse import urlencode
-
 import pytest
 
 from harness.programs import wait_for
 from saltgate.admin_ui.site import VIEWS
 from tests.support.console import Visitor, crawl, invite, kind_of, new_user
 from tests.support.server import MODEL, RATES, bearer
-from tests.support.things import filled, stored_model, things_of
+from tests.support.things import OF_A_MEMBER, filled, path_to, stored_model, things_of
 
 MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
@@ -16,6 +14,7 @@ READING = {
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
+    "/tenants/{}/transcripts",
 }
 OWNING = {
     *(
@@ -32,11 +31,11 @@ OWNING = {
         "/users/{}/sign-out",
         "/users/{}/remove",
     ),
-    *("/playground", "/playground/turns/{}", "/tenants/{}/chat"),
+    *("/playground", "/playground/turns/{}", "/tenants/{}/chat", "/requests/{}/transcript"),
 }
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
-OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
-OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING}
+CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
+OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING | CONSENTING}
 OF_OPERATORS = {
     "read_only": READING
     | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
@@ -76,11 +75,6 @@ def ids_of(server, tenant):
     return things_of(server, tenant) | {"user_id": user_id, "session_id": user_id.replace("user", "ses")}
 
 
-def path_to(view, things):
-    query = f"?{urlencode({'member': things['member']})}" if view.path.endswith(OF_A_MEMBER) else ""
-    return filled(view.path, things) + query
-
-
 def last_change(server):
     return server.admin("GET", "/audit").json()["data"][0]["id"]
 
@@ -96,7 +90,7 @@ def theirs(server, _upstream):
 def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server, theirs, role, of_tenant):
     table = OF_TENANTS if of_tenant else OF_OPERATORS
     allowed = set().union(*list(table.values())[: list(table).index(role) + 1])
-    assert set().union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
+    assert CONSENTING.union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
     user = new_user(server, role, theirs["tenant_id"] if of_tenant else None)
     token, before = user.get("/account").fields, last_change(server)
     for view in CLOSED:
