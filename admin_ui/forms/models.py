@@ -53,6 +53,7 @@ _PRIORITY = Count(
     "priority", "Priority", "The lowest goes first. Others get what it fails or has no room for."
 )
 _MAX_REQUESTS = Count("max_requests", "Requests at once", "With that many it is full. Empty is no limit.")
+_TAKES_IMAGES = {True: "It takes them", False: "It takes none"}
 _ISOLATIONS = {"salt": "By cache_salt", "tag": "By a tag in the prompt", "none": "Not at all"}
 
 FIRST_UPSTREAM = [replace(one, name=f"upstream.{one.name}") for one in (_URL, _REMOTE_NAME, _API_KEY)]
@@ -118,6 +119,7 @@ def upstream_fields(model: Model, *more: Field) -> list[Field | str]:
         Choice("kind", "Kind", options={one: one for one in get_args(KindName)}, blank="As the probe finds"),
         Choice("cache_isolation", "Tenants are kept apart", options=_ISOLATIONS, blank="As the probe finds"),
         Count("max_model_len", "Context", "Empty is what it states.", unit="tokens"),
+        Choice("takes_images", "Images", options=_TAKES_IMAGES, blank="As the probe finds"),
         Field("tokenizer", "Tokenizer", "A hub id or a folder, for exact holds."),
         CommaList("tiers", "Tiers that it schedules by", "Of priority and flex, with a comma between them."),
         CommaList("pass_fields", "Fields to pass on", "With commas between them. Empty is as for its kind."),

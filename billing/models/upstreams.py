@@ -36,8 +36,8 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     `url` is the base URL, `model` the upstream's own name for the model, and `tokenizer` a hub id or a
     folder. An `api_key` that is left out of a change stays as it is, and null removes it. It is never shown.
     `tiers` are those that it schedules by. Most servers take a `service_tier` and ignore it. `kind`,
-    `cache_isolation` and `max_model_len` say what would otherwise be asked of the server. `pass_fields` are
-    the fields of a caller's that Saltgate lacks and passes on, in place of its kind's own.
+    `cache_isolation`, `max_model_len` and `takes_images` say what would otherwise be asked of the server.
+    `pass_fields` are the fields of a caller's that Saltgate lacks and passes on, in place of its kind's own.
 
     Records and costs know it by its `name`, which is by default the URL's host and port. The members with the
     lowest `priority` share the requests by `weight`. Others get those that the first have no room for, by
@@ -59,6 +59,7 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     cache_isolation: Isolation | None = None
     max_model_len: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     pass_fields: Annotated[tuple[Text, ...], Meta(max_length=200)] | None = None
+    takes_images: bool | None = None
 
     def __post_init__(self) -> None:
         if names := sorted(_NEVER_PASSED.intersection(self.pass_fields or ())):

@@ -5,6 +5,7 @@ refusal would end the whole conversation, so there it is left out and named.
 """
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -14,6 +15,10 @@ from saltgate.gateway.fairness import requester
 from saltgate.gateway.images import MAX_IMAGES, MAX_PIXELS_IN_ALL, ImagePart, SentImage, UnusableImageError
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, MessagePart, TextPart, note_in_place_of
+
+Image = TypeVar("Image", SentImage, ImagePart)
+
+_REFUSED = "The model's server refused the request with this image."
 
 
 async def as_shown(
@@ -25,65 +30,94 @@ async def as_shown(
     takes_images = all(backend.capabilities.takes_images is not False for backend in backends)
     asker = requester.current()
     asker.has_long_work |= takes_images
-    show = _with_checked_images if takes_images else without_images
+    show = _with_checked_images if takes_images else _without_images
     return await asker.in_thread(lambda: show(conversation, omissions))
 
 
-def without_images(conversation: Conversation, omissions: Omissions) -> Conversation:
-    """For a model that takes none."""
-
-    def leave_out(image: SentImage | ImagePart, is_to_answer: bool) -> MessagePart:
-        param = image.param
-        if is_to_answer:
-            message = f"This model takes no images, and there is one at '{param}'."
-            raise ApiError(400, "unsupported_parameter", message, param=param)
-        omissions.add(param, "This model takes no images.")
-        return TextPart(note_in_place_of(image.kind))
-
-    return _with_each_image(conversation, leave_out)
-
-
 def with_usable_images(
-    conversation: Conversation, use: Callable[[SentImage | ImagePart], ImagePart], omissions: Omissions
+    conversation: Conversation,
+    use: Callable[[Image], ImagePart],
+    omissions: Omissions,
+    of_type: type[Image],
 ) -> Conversation:
     """Replaces each image by what `use` makes of it, the last one first. That may find it unusable."""
 
-    def use_or_leave_out(image: SentImage | ImagePart, is_to_answer: bool) -> MessagePart:
+    def use_or_leave_out(image: Image, is_to_answer: bool) -> MessagePart:
         try:
             return use(image)
         except UnusableImageError as error:
             if is_to_answer:
                 raise invalid(image.param, f"The image at '{image.param}' cannot be used: {error}.") from None
-            omissions.add(image.param, f"The image is not shown to the model: {error}.")
-            return TextPart(note_in_place_of(image.kind))
+            return _left_out(image, f"The image is not shown to the model: {error}.", omissions)
 
-    return _with_each_image(conversation, use_or_leave_out)
+    return _with_each_image(conversation, of_type, use_or_leave_out)
+
+
+def with_fewer_images(conversation: Conversation, omissions: Omissions) -> Conversation | None:
+    """For a server that refuses them: keeps only the last of those that may go, or if that is all, none."""
+    spare: list[ImagePart] = []
+
+    def keep_the_last(image: ImagePart, is_to_answer: bool) -> MessagePart:
+        if is_to_answer:
+            return image
+        spare.append(image)
+        return image if len(spare) == 1 else _left_out(image, _REFUSED, omissions)
+
+    def keep_none(image: ImagePart, is_to_answer: bool) -> MessagePart:
+        return image if is_to_answer else _left_out(image, _REFUSED, omissions)
+
+    fewer = _with_each_image(conversation, ImagePart, keep_the_last)
+    if len(spare) == 1:
+        return _with_each_image(conversation, ImagePart, keep_none)
+    return fewer if spare else None
+
+
+def text_of(conversation: Conversation) -> Conversation:
+    """Its text alone, for counting that apart from its images."""
+    if not conversation.images:
+        return conversation
+    return _with_each_image(conversation, ImagePart, lambda *_: TextPart(""))
+
+
+def _without_images(conversation: Conversation, omissions: Omissions) -> Conversation:
+    def leave_out(image: SentImage, is_to_answer: bool) -> MessagePart:
+        if is_to_answer:
+            message = f"This model takes no images, and there is one at '{image.param}'."
+            raise ApiError(400, "unsupported_parameter", message, param=image.param)
+        return _left_out(image, "This model takes no images.", omissions)
+
+    return _with_each_image(conversation, SentImage, leave_out)
 
 
 def _with_checked_images(conversation: Conversation, omissions: Omissions) -> Conversation:
     count = pixels = 0
 
-    def check(image: SentImage | ImagePart) -> ImagePart:
+    def check(image: SentImage) -> ImagePart:
         nonlocal count, pixels
         if (count := count + 1) > MAX_IMAGES:
             raise UnusableImageError(f"a request may have {MAX_IMAGES} images")
-        checked = image.checked() if isinstance(image, SentImage) else image
+        checked = image.checked()
         if (pixels := pixels + checked.width * checked.height) > MAX_PIXELS_IN_ALL:
             raise UnusableImageError(f"a request's images may have {MAX_PIXELS_IN_ALL:,} pixels in all")
         return checked
 
-    return with_usable_images(conversation, check, omissions)
+    return with_usable_images(conversation, check, omissions, SentImage)
+
+
+def _left_out(image: SentImage | ImagePart, reason: str, omissions: Omissions) -> TextPart:
+    omissions.add(image.param, reason)
+    return TextPart(note_in_place_of(image.kind))
 
 
 def _with_each_image(
-    conversation: Conversation, change: Callable[[SentImage | ImagePart, bool], MessagePart]
+    conversation: Conversation, of_type: type[Image], change: Callable[[Image, bool], MessagePart]
 ) -> Conversation:
     """Goes from the last image to the first. Each part keeps its place, and so each marker does."""
     messages, start = list(conversation.messages), conversation.start_of_question
     for index, message in reversed(list(enumerate(messages))):
         is_to_answer = index >= start and message.role == "user"
         parts = [
-            change(part, is_to_answer) if isinstance(part, SentImage | ImagePart) else part
+            change(part, is_to_answer) if isinstance(part, of_type) else part
             for part in reversed(message.parts)
         ]
         messages[index] = replace(message, parts=parts[::-1])

@@ -26,12 +26,17 @@ _INLINE_BYTES = 128 * 1024
 _ranks = itertools.count()
 
 
+def hold_nothing(size: int) -> None:
+    pass
+
+
 class Requester:
     """Takes turns and is charged for time, on behalf of one request or batch line.
 
     `owner` is a tenant's id or a network address, and `input_bytes` the size of what it has sent. A requester
     that `is_patient` waits for its turns as long as it must. Any other runs its `checks` after each wait,
-    which raise if its key has ended or its owner has no room left.
+    which raise if its key has ended or its owner has no room left. `hold_copies` counts so many bytes that
+    were made of the input against the owner's share, or raises.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class Requester:
         self.has_long_work = False  # however small its input is, as an image may be
         self.is_patient = is_patient
         self.checks: list[Callable[[], None]] = []
+        self.hold_copies: Callable[[int], None] = hold_nothing
         self._arrival = next(_ranks)
         self._queues = queues
         self._budget = budget

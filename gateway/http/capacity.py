@@ -10,7 +10,7 @@ from saltgate.engine.scheduler.fair_limit import FairLimit
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.fairness.queue import overloaded
 from saltgate.gateway.fairness.queues import WorkKind, WorkQueues
-from saltgate.gateway.fairness.requester import Requester
+from saltgate.gateway.fairness.requester import Requester, hold_nothing
 from saltgate.gateway.http.access import Access, access_of
 from saltgate.gateway.http.bodies import MAX_BODY_BYTES
 from saltgate.gateway.http.connections import Connection
@@ -91,7 +91,7 @@ class Slot:
         self._pool: _Pool | None = None
         self._turns: WorkKind | None = None
         self._most_body_bytes: int | None = None
-        self._held_bytes = 0
+        self._held_bytes = self._copied_bytes = 0
         self._patience = capacity.timeout_seconds
         self._expects_body = True
 
@@ -106,12 +106,14 @@ class Slot:
         self._connection.idle_since = time.monotonic()
         del self._scope["state"][_SLOT]  # it refers back to the scope
         self._requester.checks.clear()  # they hold the request, and tasks that it started keep the requester
+        self._requester.hold_copies = hold_nothing
 
     async def assign_by_route(self) -> None:
         """Count the request against the owner that its route's access implies. Raises `ApiError` if full."""
         options, access = self._scope["route_handler"].opt, access_of(self._scope)
         self._connection.requests.add(self)
         self._requester.checks.append(self._check_room)  # unread answers may fill a share meanwhile
+        self._requester.hold_copies = self._hold_copies
         try:
             if access is Access.TENANT:
                 await self.assign(self._scope["auth"].tenant.id, is_report="needs_database" in options)
@@ -243,6 +245,13 @@ class Slot:
     def _check_room(self, size: int = 0) -> None:
         if self._pool and not self._pool.bytes.has_room(self._requester.owner, size):
             raise overloaded()
+
+    def _hold_copies(self, size: int) -> None:
+        """`size` is of all copies, since a request may be rendered several times."""
+        if (more := size - self._copied_bytes) > 0:
+            self._check_room(more)
+            self._hold(more)
+            self._copied_bytes = size
 
     def _hold(self, size: int) -> None:
         if self._pool and size:

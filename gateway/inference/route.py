@@ -6,12 +6,14 @@ from contextlib import suppress
 from itertools import product
 
 import msgspec
+from msgspec.structs import replace
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.gateway.backends.routing.index import PrefixIndex
 from saltgate.gateway.backends.routing.router import CachedPrefix
 from saltgate.gateway.errors import ApiError
+from saltgate.gateway.images import SentImage
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.render import render
 from saltgate.gateway.inference.request import InferenceRequest
@@ -19,10 +21,12 @@ from saltgate.gateway.models.member import Member
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.models.registry import ModelRegistry
 from saltgate.gateway.models.target import Target
-from saltgate.gateway.prompts import Conversation, Prompt
+from saltgate.gateway.prompts import Conversation, ConversationMessage, MessagePart, Prompt, TextPart
 
 MOST_ATTEMPTS = 4
 """At each model. A request that kills its server must not take a whole pool."""
+
+_IMAGE_BYTES = 1024
 
 _Choice = tuple[ServedModel, Member]
 
@@ -130,7 +134,15 @@ class Route:
         if is_closed or attempts >= MOST_ATTEMPTS or (self.is_a_fallback(model) and not self._may_use(model)):
             return []
         members = [one for one in model.members if one.takes(self._request.tier) and one not in self._tried]
-        return [one for one in members if one.is_well_for(self.caller.tenant.id)] if must_be_well else members
+        if must_be_well:
+            members = [one for one in members if one.is_well_for(self.caller.tenant.id)]
+        if (
+            len(members) > 1
+            and isinstance(prompt := self._request.prompts[0], Conversation)
+            and prompt.all_images
+        ):
+            return [one for one in members if one.backend.capabilities.takes_images is not False] or members
+        return members
 
     def _may_use(self, fallback: ServedModel) -> bool:
         try:
@@ -154,8 +166,21 @@ def _as_numbers(prompt: Prompt) -> Sequence[int]:
 
     Each number is four bytes of it, which is about a token.
     """
-    whole = [prompt.tools, prompt.messages] if isinstance(prompt, Conversation) else prompt
+    whole = [prompt.tools, _without_whole_images(prompt)] if isinstance(prompt, Conversation) else prompt
     text = msgspec.json.encode(whole)
     numbers = array("I")
     numbers.frombytes(text[: len(text) - len(text) % numbers.itemsize])
     return numbers
+
+
+def _without_whole_images(conversation: Conversation) -> Sequence[ConversationMessage]:
+    """An image keeps its digest, and about as many of its bytes as its tokens would have."""
+    if not conversation.all_images:
+        return conversation.messages
+
+    def shortened(part: MessagePart) -> MessagePart:
+        if isinstance(part, SentImage):
+            return TextPart(part.digest.hex() + part.data[:_IMAGE_BYTES].hex())
+        return part
+
+    return [replace(one, parts=list(map(shortened, one.parts))) for one in conversation.messages]

@@ -15,10 +15,12 @@ from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, MemberError, Rendered
+from saltgate.gateway.backends.showing import text_of
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHABLE, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
+from saltgate.gateway.backends.upstream.images import likely_tokens_for, most_tokens_for, with_readable_images
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
 from saltgate.gateway.backends.upstream.probe import Probe
@@ -28,6 +30,7 @@ from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
 from saltgate.gateway.backends.upstream.wire import UpstreamError, printable
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, Prompt
 
 _LONGEST_PROMPT = 2_000_000  # tokens, if the upstream does not say
@@ -75,7 +78,9 @@ class UpstreamBackend:
         """Features depend on its model and on how it was started, and it tells neither."""
         profile = self._monitor.profile
         taken = _TAKEN_BY_ALL if profile.kind.name == "other" else SAMPLING_FIELDS
-        return Capabilities(frozenset(taken) - profile.lacks, profile.lacks)
+        return Capabilities(
+            frozenset(taken) - profile.lacks, profile.lacks, takes_images=profile.takes_images
+        )
 
     @property
     def description(self) -> str:
@@ -99,12 +104,10 @@ class UpstreamBackend:
             if not all(prompts):  # llama.cpp answers it with the last request's usage
                 raise invalid("prompt", "The prompt is empty.")
             check_raw_prompt(profile)
-        if (tokenizer := self._tokenizer) is None:
-            rendered = [bound_without_tokenizer(prompt) for prompt in prompts]
+        if isinstance(prompts[0], Conversation) and prompts[0].images:
+            rendered = [await self._render_with_images(prompts[0], profile)]
         else:
-            rendered = await requester.current().in_thread(
-                lambda: [self._count(one, tokenizer) for one in prompts]
-            )
+            rendered = await self._render_texts(prompts)
         if (
             profile.kind.truncates_prompts
             and (context := self.max_model_len)
@@ -120,6 +123,10 @@ class UpstreamBackend:
         return rendered
 
     async def count_tokens(self, prompt: Conversation) -> int:
+        if prompt.images:
+            probed = self._monitor.profile.image_tokens
+            of_images = sum(likely_tokens_for(image, probed) for image in prompt.images)
+            return of_images + await self.count_tokens(text_of(prompt))
         if not (self._tokenizer and self._tokenizer.has_chat_template):
             return bound_without_tokenizer(prompt).likely_tokens
         return await requester.current().in_thread(
@@ -154,6 +161,25 @@ class UpstreamBackend:
             finally:
                 self._is_running = False
 
+    async def _render_texts(self, prompts: list[Prompt]) -> list[Rendered]:
+        if (tokenizer := self._tokenizer) is None:
+            return [bound_without_tokenizer(prompt) for prompt in prompts]
+        return await requester.current().in_thread(lambda: [self._count(one, tokenizer) for one in prompts])
+
+    async def _render_with_images(self, prompt: Conversation, profile: ServerProfile) -> Rendered:
+        asker, omissions, probed = requester.current(), Omissions(), profile.image_tokens
+        shown, converted_bytes = await asker.in_thread(
+            partial(with_readable_images, prompt, profile.kind, omissions)
+        )
+        asker.hold_copies(converted_bytes)
+        [text] = await self._render_texts([text_of(shown)])
+        return Rendered(
+            shown,
+            text.tokens + sum(most_tokens_for(image, probed) for image in shown.images),
+            text.likely_tokens + sum(likely_tokens_for(image, probed) for image in shown.images),
+            ignored=omissions.ignored,
+        )
+
     def _billable(self, usage: BackendUsage, job: Job, profile: ServerProfile) -> BackendUsage:
         if usage.aborted and not self._is_running:
             raise UpstreamError("the server is stopping")
@@ -178,9 +204,10 @@ class UpstreamBackend:
                 error.words = error.words.replace(self._config.api_key, "…")
             prompt = job.rendered.prompt
             texts = prompt.chat.texts() if isinstance(prompt, Conversation) else [str(prompt)]
+            has_images = isinstance(prompt, Conversation) and bool(prompt.images)
             said = error.for_the_log([*texts, job.salt.hex()])
             error.words = self._own_names.sub(lambda _: self._name, error.words)
-            told = None if call.has_output else error.for_the_tenant()
+            told = None if call.has_output else error.for_the_tenant(had_images=has_images)
         if told is None or told.status != 400:
             member = self._config.name
             _log.error(

@@ -9,6 +9,7 @@ from typing import Literal
 from saltgate.billing.models.upstreams import KindName
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Json
+from saltgate.gateway.images import GIF, JPEG, PNG, WEBP
 
 CacheBehaviour = Literal["salted", "shared", "unknown"]
 
@@ -73,6 +74,9 @@ class ServerKind:
     has_slots: bool = False  # a request can choose one, and turn the cache off
     counts_own_warm_up: bool = False  # with several choices, it may report any prompt as cached
     truncates_prompts: bool = False
+    image_types: frozenset[str] = frozenset((PNG, JPEG))
+    turns_images: bool = False  # as their EXIF says
+    reads_detail: bool = True  # of an image
 
 
 _EXTENSIONS = frozenset(
@@ -85,6 +89,7 @@ _BEYOND_OPENAI = _EXTENSIONS | {
     "bad_words",
     "continue_final_message",
 }
+_ALL_IMAGE_TYPES = frozenset((PNG, JPEG, WEBP, GIF))
 _LOCAL_SAMPLERS = frozenset(("top_k", "min_p", "repetition_penalty"))
 
 KINDS: dict[KindName, ServerKind] = {
@@ -95,6 +100,8 @@ KINDS: dict[KindName, ServerKind] = {
             constrain=_as_structured_outputs,
             passed_fields=("allowed_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
             cache="salted",
+            image_types=_ALL_IMAGE_TYPES,
+            reads_detail=False,
         ),
         ServerKind(
             name="sglang",
@@ -103,6 +110,8 @@ KINDS: dict[KindName, ServerKind] = {
             passed_fields=("regex", "ebnf", "no_stop_trim", "skip_special_tokens"),
             cache="salted",
             most_stops=32,
+            image_types=_ALL_IMAGE_TYPES,
+            reads_detail=False,
             counts_own_warm_up=True,
         ),
         ServerKind(
@@ -126,6 +135,7 @@ KINDS: dict[KindName, ServerKind] = {
             top_k_off=0,
             usage_fields={"timings_per_token": True},
             has_slots=True,
+            reads_detail=False,
         ),
         ServerKind(
             name="ollama",
@@ -136,6 +146,7 @@ KINDS: dict[KindName, ServerKind] = {
             reasoning_field="reasoning",
             continues_unasked=True,
             truncates_prompts=True,
+            reads_detail=False,
         ),
         ServerKind(
             name="openai",
@@ -143,6 +154,7 @@ KINDS: dict[KindName, ServerKind] = {
             passed_fields=("verbosity",),
             limit_field="max_completion_tokens",
             reasoning_field=None,
+            image_types=_ALL_IMAGE_TYPES - {GIF},  # it refuses one that moves
         ),
         ServerKind(
             name="openrouter",
@@ -157,6 +169,8 @@ KINDS: dict[KindName, ServerKind] = {
             constrain=lambda one: {"structured_outputs": {one.kind: one.value}},
             cache="salted",
             most_stops=16,
+            image_types=_ALL_IMAGE_TYPES,
+            turns_images=True,
         ),
         ServerKind(
             name="other",

@@ -1,6 +1,7 @@
-"""Finds out which fields an upstream takes, and whether its cache honours salts."""
+"""Finds out which fields an upstream takes, whether it takes images, and whether its cache honours salts."""
 
 import asyncio
+import io
 import random
 import re
 import secrets
@@ -11,15 +12,18 @@ from itertools import product
 from typing import NamedTuple
 
 import msgspec
+from PIL import Image
 
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.turns import TemplateConstraints
 from saltgate.gateway.backends.upstream import wire
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, hang_up, whole_body
+from saltgate.gateway.backends.upstream.images import image_url_part
 from saltgate.gateway.backends.upstream.kinds import CacheBehaviour
 from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS
 from saltgate.gateway.backends.upstream.profile import ADDITIONS, ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
+from saltgate.gateway.images import PNG, ImageFileData
 
 _SOON_SECONDS = 2
 _ANSWER_SECONDS = 120
@@ -58,6 +62,7 @@ _FORMS = [
 class _Answer(NamedTuple):
     seconds: float
     is_hit: bool | None  # `None` if its usage says nothing of the cache
+    prompt_tokens: int
 
 
 class Probe:
@@ -89,6 +94,8 @@ class Probe:
                     properties = await whole_body(answer)
             self._profile = replace(self._profile, slots=wire.read_slot_count(properties))
         await self._find_refusals()
+        if config.takes_images is not False:
+            await self._try_an_image()
         if self._profile.cache != "unknown" or config.cache_isolation:
             return self._profile
         return replace(self._profile, cache=await self._cache())
@@ -111,6 +118,22 @@ class Probe:
             constraints=constraints if any(strict.values()) else None,
             limit_field=form.limit_field,
         )
+
+    async def _try_an_image(self) -> None:
+        """A server that answers and counts nothing for the image may have dropped it, so that tells nothing."""
+        if not self._form.is_chat:
+            return
+        text, fields = {"type": "text", "text": "Hi"}, self._profile.own_fields(secrets.token_hex())
+        try:
+            shown = [{"role": "user", "content": [text, image_url_part(_small_image())]}]
+            with_it = await self._ask(self._form, shown, fields)
+            without = await self._ask(self._form, [{"role": "user", "content": [text]}], fields)
+        except EXCHANGE_ERRORS as error:
+            if isinstance(error, RefusalError) and error.may_be_for_an_image:
+                self._profile = replace(self._profile, took_an_image=False)
+            return
+        if (tokens := with_it.prompt_tokens - without.prompt_tokens) > 0:
+            self._profile = replace(self._profile, took_an_image=True, image_tokens=tokens)
 
     async def _working_form(self) -> _Form:
         refusals = []
@@ -182,12 +205,18 @@ class Probe:
                 data = await whole_body(answer)
             finally:
                 hang_up(answer)
-        seconds, is_hit = time.perf_counter() - began, None
+        seconds, is_hit, prompt_tokens = time.perf_counter() - began, None, 0
         if answer.status != 200:
             raise RefusalError.of_answer(answer.status, data, answer.headers)
         for chunk in wire.AnswerReader().feed(data, is_last=True):
             if chunk.failure:
                 raise RefusalError.of_event(chunk.failure)
+            prompt_tokens = (chunk.usage and chunk.usage.prompt) or prompt_tokens
             if (usage := chunk.usage) and (usage.cached or usage.prompt_tokens_details):
                 is_hit = is_hit or usage.cached > usage.prompt / 2
-        return _Answer(seconds, is_hit)
+        return _Answer(seconds, is_hit, prompt_tokens)
+
+
+def _small_image() -> ImageFileData:
+    Image.new("RGB", (64, 64), "gray").save(file := io.BytesIO(), "PNG")
+    return ImageFileData(file.getvalue(), PNG)

@@ -34,6 +34,8 @@ class ServerProfile:
     limit_field: str = "max_tokens"  # of a chat
     slots: int = 1
     is_probed: bool = False
+    took_an_image: bool | None = None
+    image_tokens: int | None = None  # that it counted for a small one
 
     @classmethod
     def assumed(cls, config: UpstreamConfig, kind: ServerKind) -> Self:
@@ -52,6 +54,10 @@ class ServerProfile:
     def isolation(self) -> Isolation:
         wanted = self.config.cache_isolation or ("salt" if self.cache == "salted" else "tag")
         return "tag" if wanted == "salt" and "cache_salt" in self.lacks else wanted
+
+    @property
+    def takes_images(self) -> bool | None:
+        return self.took_an_image if self.config.takes_images is None else self.config.takes_images
 
     @property
     def is_strict(self) -> bool:

@@ -27,6 +27,8 @@ _PLAIN_WORDS = frozenset(
 )
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
 _QUOTED_REPLY = re.compile(r"(?<=\d:).*", re.DOTALL)  # llama.cpp's follows its position
+_QUOTED_IMAGE = re.compile(r"(?<=base64,)[\w+/=.\\]+")
+_ABOUT_AN_IMAGE = re.compile("image|multi-?modal|vision", re.IGNORECASE)
 _PAST_THE_CONTEXT = re.compile(
     r"context.(length|window)|(available|max|exceed).context.size|maximum (model|prompt|allowed) length"
     r"|max_model_len|(prompt|input) (is )?too long|too many input tokens|reduce the length|model token limit"
@@ -51,7 +53,7 @@ class RefusalError(UpstreamError):
             f"it answered with status {status}" + ("; check its url and model" if status == 404 else "")
         )
         self.status = status
-        self.words = _message_in(error)[:_LONGEST_MESSAGE]
+        self.words = _QUOTED_IMAGE.sub("…", _message_in(error)[:_LONGEST_MESSAGE])
         self._names = (
             [str(error.get(name))[:100] for name in ("code", "type", "param")]
             if isinstance(error, dict)
@@ -85,15 +87,22 @@ class RefusalError(UpstreamError):
     def is_past_the_context(self) -> bool:
         return self.status in (400, 413, 422) and self.mentions(_PAST_THE_CONTEXT)
 
+    @property
+    def may_be_for_an_image(self) -> bool:
+        """Servers say that in many ways. llama.cpp and Ollama answer 500, and OpenRouter 404."""
+        if self.status in (404, 500, 501):
+            return self.mentions(_ABOUT_AN_IMAGE)
+        return self.status in (400, 413, 415, 422) and not self.is_past_the_context
+
     def mentions(self, pattern: re.Pattern[str]) -> bool:
         return any(map(pattern.search, [self.words, *self._names]))
 
-    def for_the_tenant(self) -> ApiError | None:
+    def for_the_tenant(self, *, had_images: bool = False) -> ApiError | None:
         """The error to pass on, or `None` if it is the operator's concern, as a spent quota is."""
         message = f"The model refused the request: {self.words or 'it gave no reason.'}"
         if self.is_past_the_context:
             return ApiError(400, "context_length_exceeded", message)
-        if self.status in (400, 413, 422):
+        if self.status in (400, 413, 422) or (had_images and self.may_be_for_an_image):
             return invalid(None, message)
         if self.status == 429 and "insufficient_quota" not in self._names:
             message = "The model's server is at its rate limit. This request costs nothing."

@@ -9,12 +9,16 @@ import msgspec
 
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message, Tool
+from saltgate.engine.text.images import with_results_images_moved
 from saltgate.gateway.backends.interface import Job
+from saltgate.gateway.backends.showing import with_fewer_images
 from saltgate.gateway.backends.upstream.counting import max_tokens_for
+from saltgate.gateway.backends.upstream.images import with_image_parts
 from saltgate.gateway.backends.upstream.isolation import tagged, uncached_fields
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.errors import ApiError, conflicting, unsupported
+from saltgate.gateway.images import ImagePart
 from saltgate.gateway.prompts import Conversation, Prompt
 
 Advice = Literal["effort", "budget", "max_tokens"]
@@ -77,12 +81,13 @@ def _check_template_options(options: Mapping[str, object], profile: ServerProfil
 class UpstreamRequest:
     """One job's request. It always asks for a stream, so that an interrupted reply can be counted.
 
-    Some of it is only advice, and is left out of a further attempt if the server objects to it.
+    Some of it is only advice, and is left out of a further attempt if the server objects to it. So are the
+    images that the reply is not to answer.
     """
 
     def __init__(self, job: Job, profile: ServerProfile, context: int | None) -> None:
         prompt, most_stops = job.rendered.prompt, profile.kind.most_stops
-        self.chat = prompt.chat if isinstance(prompt, Conversation) else None
+        self._conversation = prompt if isinstance(prompt, Conversation) else None
         self.path = "/chat/completions" if self.chat else "/completions"
         self.max_tokens = max_tokens_for(job, context)
         self.own_stops = job.sampling.stop[most_stops:]
@@ -90,6 +95,14 @@ class UpstreamRequest:
         self._profile = profile
         self._advice: set[Advice] = set()  # that the last body had
         self._refused: set[Advice] = set()
+
+    @property
+    def chat(self) -> Chat | None:
+        return self._conversation.chat if self._conversation else None
+
+    @property
+    def images(self) -> Sequence[ImagePart]:
+        return self._conversation.images if self._conversation else ()
 
     def body(self) -> bytes:
         job, profile, self._advice = self._job, self._profile, set()
@@ -114,7 +127,12 @@ class UpstreamRequest:
         self._refused |= refused
         if "max_tokens" in refused:
             self.max_tokens = None  # the reply is then cut here
-        return bool(refused)
+        return bool(refused) or (refusal.may_be_for_an_image and self._drops_images())
+
+    def _drops_images(self) -> bool:
+        fewer = self._conversation and with_fewer_images(self._conversation, self._job.omissions)
+        self._conversation = fewer or self._conversation
+        return fewer is not None
 
     def _sampling_fields(self) -> Json:
         sampling, lacks = self._job.sampling, self._profile.lacks
@@ -146,7 +164,7 @@ class UpstreamRequest:
         reasoning_field = None if profile.is_strict else profile.kind.reasoning_field
         if not reasoning_field and any("reasoning_content" in message for message in chat.messages):
             self._job.omissions.add("messages", "The model's server takes no reasoning of earlier turns.")
-        fields: Json = {"messages": _messages(chat.messages, profile, reasoning_field)}
+        fields: Json = {"messages": _messages(chat.messages, self.images, profile, reasoning_field)}
         if chat.thinking is not None or chat.effort or chat.template_options or chat.budget_param:
             fields |= self._reasoning_fields(chat)
         if chat.tools:
@@ -221,11 +239,18 @@ class UpstreamRequest:
 
 
 def _messages(
-    messages: Sequence[Message], profile: ServerProfile, reasoning_field: str | None
+    messages: Sequence[Message],
+    images: Sequence[ImagePart],
+    profile: ServerProfile,
+    reasoning_field: str | None,
 ) -> list[Message]:
     shaped = _with_results_after_calls(messages)
+    if images:
+        shaped = with_results_images_moved(shaped)
     if profile.constraints:
         shaped = profile.constraints.met_by_roles(shaped)
+    if images:
+        shaped = [with_image_parts(one, images, profile.kind) for one in shaped]
     return [_assistants(one, reasoning_field) if one["role"] == "assistant" else one for one in shaped]
 
 

@@ -18,8 +18,9 @@ from saltgate.gateway.dialects.openai.caching import (
     allowing_no_tokens,
 )
 from saltgate.gateway.dialects.openai.chat_choices import ChatChoices
-from saltgate.gateway.dialects.openai.fields import GenerationFields, detail_of
+from saltgate.gateway.dialects.openai.fields import GenerationFields
 from saltgate.gateway.dialects.openai.freeform import arguments_for
+from saltgate.gateway.dialects.openai.images import ImageUrl, detail_of
 from saltgate.gateway.dialects.openai.tools import (
     JsonSchema,
     ToolChoiceField,
@@ -33,11 +34,6 @@ from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import Conversation
 
 
-class ImageUrl(Struct, frozen=True):
-    url: str | None = None
-    detail: str | None = None
-
-
 class ContentPart(Markable, frozen=True):
     TYPES: ClassVar[frozenset[str]] = frozenset(("text", "refusal", "image_url"))
 
@@ -48,8 +44,7 @@ class ContentPart(Markable, frozen=True):
 
     def add_to(self, builder: ConversationBuilder, path: str) -> None:
         if self.type == "image_url":
-            given = self.image_url if isinstance(self.image_url, ImageUrl) else ImageUrl(self.image_url)
-            at = f"{path}.image_url"
+            given, at = ImageUrl.of(self.image_url), f"{path}.image_url"
             detail = detail_of(given.detail, f"{at}.detail", builder.omissions)
             builder.add_image(SentImage.of(given.url, self.type, at, detail))
         elif self.type in self.TYPES:

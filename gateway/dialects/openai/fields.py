@@ -3,11 +3,9 @@
 from msgspec import Struct, field
 
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.text.chat import ImageDetail
 from saltgate.gateway.dialects.fields import TokenLimit
 from saltgate.gateway.dialects.reasoning import ReasoningFields
 from saltgate.gateway.dialects.tiers import TierName
-from saltgate.gateway.omissions import Omissions
 
 
 class StreamOptions(Struct, frozen=True):
@@ -36,14 +34,3 @@ class GenerationFields(ReasoningFields, frozen=True, kw_only=True):
             logprobs=logprobs,
             echo=echo,
         )
-
-
-def detail_of(given: str | None, param: str, omissions: Omissions) -> ImageDetail:
-    """An image's `detail`. OpenAI adds words for it, and one that is new here must not fail a request."""
-    if given in ("low", "high"):
-        return given
-    if given not in (None, "auto"):
-        omissions.add(
-            param, "Only 'low', 'high' and 'auto' are known here, so the image is shown as for 'auto'."
-        )
-    return "auto"

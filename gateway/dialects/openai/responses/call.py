@@ -160,11 +160,13 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
                 builder.load_tool(name, at)
 
     def _add_texts(self, builder: ConversationBuilder, item: Item, given: InputItem, path: str) -> None:
-        """Adds an item's texts. One that was stored has no `given` parts."""
+        """Adds an item's texts and images. One that was stored has no `given` parts."""
         name, parts = given.parts
         for number, text in enumerate(item.texts):
             part, at = parts[number] if number < len(parts) else InputPart(), f"{path}.{name}[{number}]"
-            if part.type in part.TYPES:
+            if image := item.images.get(number):
+                builder.add_image(image.sent(at if parts else path, self.omissions))
+            elif part.type in part.TYPES:
                 builder.add_text(text)
             else:
                 builder.add_unshown(part.type, f"{at}.type")

@@ -12,6 +12,7 @@ from saltgate.gateway.dialects.blocks import arguments_of
 from saltgate.gateway.dialects.fields import required
 from saltgate.gateway.dialects.openai.caching import Markable
 from saltgate.gateway.dialects.openai.freeform import InputReader
+from saltgate.gateway.dialects.openai.images import ImageUrl, detail_of
 from saltgate.gateway.dialects.openai.responses.tools import (
     CallKind,
     ResponsesTool,
@@ -20,6 +21,8 @@ from saltgate.gateway.dialects.openai.responses.tools import (
 )
 from saltgate.gateway.dialects.openai.tools import TOOL_SEARCH
 from saltgate.gateway.errors import unsupported
+from saltgate.gateway.images import SentImage
+from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import note_in_place_of
 
 ItemRole = Literal["system", "developer", "user", "assistant"]
@@ -28,6 +31,9 @@ ItemKind = ItemRole | CallKind | ResultKind | Literal["reasoning", "additional_t
 
 CALL_KINDS, RESULT_KINDS = get_args(CallKind), get_args(ResultKind)
 
+MAX_STORED_IMAGE_BYTES = 16 * 2**20
+
+_IMAGE = "input_image"
 _ID_PREFIXES = {
     "reasoning": "rs",
     "function_call": "fc",
@@ -40,8 +46,36 @@ _ID_PREFIXES = {
 }
 
 
+class ItemImage(Struct, frozen=True, omit_defaults=True):
+    """An image as it was sent. One that `is_dropped` was too old for the room that a stored response has."""
+
+    url: str | None = None
+    detail: str | None = None
+    file_id: str | None = None
+    is_dropped: bool = False
+
+    def sent(self, param: str, omissions: Omissions) -> SentImage:
+        if self.is_dropped:
+            problem = f"a stored response keeps its last {MAX_STORED_IMAGE_BYTES >> 20} MiB of images"
+            return SentImage(_IMAGE, param, problem=problem)
+        if self.file_id and not self.url:
+            return SentImage.elsewhere(_IMAGE, param)
+        return SentImage.of(self.url, _IMAGE, param, detail_of(self.detail, f"{param}.detail", omissions))
+
+    def wire(self) -> Json:
+        return {
+            "type": _IMAGE,
+            "image_url": self.url,
+            "file_id": self.file_id,
+            "detail": self.detail or "auto",
+        }
+
+
 class Item(Struct, frozen=True, omit_defaults=True):
-    """An item of input or output, also as it is stored. A call's one text is its arguments or its input."""
+    """An item of input or output, also as it is stored. A call's one text is its arguments or its input.
+
+    Each of its `images` stands in place of the text with that index.
+    """
 
     kind: ItemKind
     texts: list[str]
@@ -50,6 +84,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     id: str = ""
     namespace: str = ""
     tools: list[ResponsesTool] = []
+    images: dict[int, ItemImage] = {}
 
     @classmethod
     def of(cls, part: ReplyPart, names: ToolNames) -> Self:
@@ -78,6 +113,12 @@ class Item(Struct, frozen=True, omit_defaults=True):
             return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
         return {"type": "reasoning_text" if self.kind == "reasoning" else "input_text", "text": text}
 
+    def _wire_parts(self) -> list[Json]:
+        return [
+            self.images[index].wire() if index in self.images else self.wire_part(text)
+            for index, text in enumerate(self.texts)
+        ]
+
     def _own_fields(self) -> Json:
         called = {"call_id": self.call_id, "name": self.name} | (
             {"namespace": self.namespace} if self.namespace else {}
@@ -91,15 +132,27 @@ class Item(Struct, frozen=True, omit_defaults=True):
             case "tool_search_call":
                 return search | {"arguments": arguments_of(ReplyPart("call", self.text))}
             case "function_call_output" | "custom_tool_call_output":
-                return {"call_id": self.call_id, "output": self.text}
+                return {"call_id": self.call_id, "output": self._wire_parts() if self.images else self.text}
             case "tool_search_output":
                 return search | {"tools": echoed(self.tools)}
             case "additional_tools":
                 return {"role": "developer", "tools": echoed(self.tools)}
-        content = [self.wire_part(text) for text in self.texts]
+        content = self._wire_parts()
         if self.kind == "reasoning":
             return {"summary": [], "content": content}
         return {"type": "message", "role": self.kind, "content": content}
+
+
+def with_the_last_images(items: list[Item]) -> list[Item]:
+    """The items to store. Without a bound, an agent's screenshots would soon end its conversation."""
+    room, kept = MAX_STORED_IMAGE_BYTES, []
+    for item in reversed(items):
+        images = {}
+        for index, image in reversed(item.images.items()):
+            room -= len(msgspec.json.encode(image))
+            images[index] = image if room >= 0 else ItemImage(is_dropped=True)
+        kept.append(replace(item, images=dict(reversed(images.items()))))
+    return kept[::-1]
 
 
 def response_id_of(item_id: str) -> str:
@@ -108,15 +161,23 @@ def response_id_of(item_id: str) -> str:
 
 class InputPart(Markable, frozen=True):
     TYPES: ClassVar[frozenset[str]] = frozenset(
-        ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+        ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text", _IMAGE)
     )
 
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None  # some clients send it as Chat has it
+    file_id: str | None = None
+    detail: str | None = None
+
+    @property
+    def image(self) -> ItemImage:
+        given = ImageUrl.of(self.image_url)
+        return ItemImage(given.url, self.detail or given.detail, self.file_id)
 
     def content(self, path: str) -> str:
-        if self.type not in self.TYPES:
+        if self.type not in self.TYPES or self.type == _IMAGE:
             return note_in_place_of(self.type)
         name = "refusal" if self.type == "refusal" else "text"
         return str(required(getattr(self, name), f"{path}.{name}"))
@@ -195,12 +256,12 @@ class InputItem(Markable, frozen=True):
         if self.type == "reasoning":
             return Item("reasoning", texts)
         required(getattr(self, name), f"{path}.{name}")
+        images = {number: part.image for number, part in enumerate(parts) if part.type == _IMAGE}
         # A tool's output that answers no call, and another agent's message, come to the model as the user's.
         if self.type in RESULT_KINDS and (self.call_id or not self.name):
-            return Item(cast(ResultKind, self.type), texts, self._call_id(path))
-        return Item(
-            required(self.role, f"{path}.role") if self.type in (None, "message") else "user", texts or [""]
-        )
+            return Item(cast(ResultKind, self.type), texts, self._call_id(path), images=images)
+        role = required(self.role, f"{path}.role") if self.type in (None, "message") else "user"
+        return Item(role, texts or [""], images=images)
 
     def _call_id(self, path: str) -> str:
         return required(self.call_id, f"{path}.call_id")

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, TypeVar
 import msgspec
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from saltgate.billing.content import responses
 from saltgate.billing.content.erased import is_erased
@@ -15,7 +16,7 @@ from saltgate.billing.content.responses import StoredResponse
 from saltgate.billing.core.errors import StoreError
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.openai.responses.call import Earlier, ResponsesCall
-from saltgate.gateway.dialects.openai.responses.items import Item, response_id_of
+from saltgate.gateway.dialects.openai.responses.items import Item, response_id_of, with_the_last_images
 from saltgate.gateway.errors import ApiError, database_unavailable, invalid
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.http.bodies import MAX_BODY_BYTES
@@ -58,9 +59,11 @@ class Storage:
         if self._catalog.is_out_of_touch:
             return False
         named = [item.named(response["id"], f"i{number}") for number, item in enumerate(inputs)]
-        contents = _Input(named), _Output(outputs, msgspec.Raw(msgspec.json.encode(response)))
+        answered = _Output(outputs, msgspec.Raw(msgspec.json.encode(response)))
         try:
-            input_, output = await requester.current().in_thread(lambda: [_pack(one) for one in contents])
+            input_, output = await requester.current().in_thread(
+                lambda: (_pack(_Input(with_the_last_images(named))), _pack(answered))
+            )
             async with (
                 asyncio.timeout(_SAVING_SECONDS),
                 requester.current().turn("lookup"),
@@ -96,7 +99,7 @@ class Storage:
         if (previous := call.previous_response_id) is not None:
             items += (await self._read(previous, _Input, "previous_response_id")).items
             items += (await self._read(previous, _Output, "previous_response_id")).items
-            if len(msgspec.json.encode(items)) > MAX_BODY_BYTES:
+            if len(msgspec.json.encode([replace(item, images={}) for item in items])) > MAX_BODY_BYTES:
                 message = (
                     f"The conversation that it continues is over {MAX_BODY_BYTES >> 20} MiB; begin a new one."
                 )
@@ -137,6 +140,7 @@ class Storage:
             if packed is None:
                 return None
             asker.input_bytes += len(text := await asyncio.to_thread(zlib.decompress, packed))
+            asker.hold_copies(len(text))
             return msgspec.json.decode(text, type=shape)
 
 
