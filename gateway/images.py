@@ -39,8 +39,12 @@ _DATA_URL = re.compile(r"\s{,16}data:[^,]{,256},", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s{,16}[a-z][a-z0-9+.-]{,32}:", re.IGNORECASE)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _MOST_HEADER_READS = 4096
-# Each of these may inflate to a MiB when the file is opened.
-_PACKED_CHUNKS, _MOST_PACKED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP"), 32
+# Parts that are small in a file and slow to read, by how they begin. Each such chunk may inflate to a MiB,
+# and each scan goes over all the pixels. A limit leaves room for the same bytes to come by chance.
+_SLOW_PARTS = {
+    PNG: ("chunks of text", (b"zTXt", b"iTXt", b"iCCP"), 32),
+    JPEG: ("scans", (b"\xff\xda",), 200),
+}
 _JPEG_QUALITY = 92
 
 
@@ -88,8 +92,10 @@ class SentImage:
         found = (name for name, (start, _) in _FORMATS.items() if start.match(self.data))
         if (media_type := next(found, None)) is None:
             raise UnusableImageError("it is not a PNG, JPEG, WebP or GIF file")
-        if media_type == PNG and sum(map(self.data.count, _PACKED_CHUNKS)) > _MOST_PACKED_CHUNKS:
-            raise UnusableImageError(f"it has more than {_MOST_PACKED_CHUNKS} chunks of text")
+        if media_type in _SLOW_PARTS:
+            name, starts, most = _SLOW_PARTS[media_type]
+            if sum(map(self.data.count, starts)) > most:
+                raise UnusableImageError(f"it has more than {most} {name}")
         with _opened(_HeaderReader(self.data), media_type) as image:
             width, height = image.size
         if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:

@@ -67,7 +67,10 @@ def test_harmless_fields_pass(tenant):
         ({"echo": True}, "echo"),
         (message(role="function"), "messages[0].role"),
         (message(audio={"id": "1"}), "messages[0].audio"),
-        (message(content=[{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
+        (
+            message(content=[{"type": "image_url", "image_url": {"url": "x"}}]),
+            "messages[0].content[0].image_url",
+        ),
     ],
 )
 def test_a_field_that_would_change_the_result_is_named(tenant, fields, param):

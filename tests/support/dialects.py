@@ -1,5 +1,6 @@
 """One way to ask in every dialect, through its real SDK and that SDK's stream accumulator."""
 
+import base64
 import json
 from dataclasses import dataclass, field
 
@@ -18,6 +19,20 @@ class Text:
 
 
 @dataclass
+class Picture:
+    data: bytes
+    ttl: str | None = None
+
+    @property
+    def base64(self):
+        return base64.b64encode(self.data).decode()
+
+    @property
+    def url(self):
+        return f"data:image/png;base64,{self.base64}"
+
+
+@dataclass
 class Call:
     id: str
     name: str
@@ -29,6 +44,10 @@ class Result:
     id: str
     text: str
     ttl: str | None = None
+    picture: Picture | None = None
+
+    def content(self, part_of):
+        return [part_of(Text(self.text)), part_of(self.picture)] if self.picture else self.text
 
 
 @dataclass
@@ -93,19 +112,25 @@ class Chat:
     def __init__(self, tenant, _monkeypatch):
         self.api = tenant.sdk.chat.completions
 
+    def part(self, one):
+        if isinstance(one, Picture):
+            return {"type": "image_url", "image_url": {"url": one.url}, **breakpoint_of(one)}
+        return {"type": "text", "text": one.text, **breakpoint_of(one)}
+
     def body(self, ask):
         messages = []
         for role, blocks in [("system", ask.system), *ask.turns]:
             messages += [
-                {"role": "tool", "tool_call_id": one.id, "content": one.text, **breakpoint_of(one)}
+                {
+                    "role": "tool",
+                    "tool_call_id": one.id,
+                    "content": one.content(self.part),
+                    **breakpoint_of(one),
+                }
                 for one in blocks
                 if isinstance(one, Result)
             ]
-            texts = [
-                {"type": "text", "text": one.text, **breakpoint_of(one)}
-                for one in blocks
-                if isinstance(one, Text)
-            ]
+            texts = [self.part(one) for one in blocks if isinstance(one, Text | Picture)]
             calls = [
                 {
                     "id": one.id,
@@ -165,20 +190,22 @@ class Responses:
     def __init__(self, tenant, _monkeypatch):
         self.api = tenant.sdk.responses
 
+    def part(self, one, kind="input_text"):
+        if isinstance(one, Picture):
+            return {"type": "input_image", "image_url": one.url, "detail": "auto", **breakpoint_of(one)}
+        return {"type": kind, "text": one.text, **breakpoint_of(one)}
+
     def body(self, ask):
         items = []
         for role, blocks in [("system", ask.system), *ask.turns]:
             kind = "output_text" if role == "assistant" else "input_text"
             items += [
-                {"type": "function_call_output", "call_id": one.id, "output": one.text, **breakpoint_of(one)}
+                {"type": "function_call_output", "call_id": one.id, "output": one.content(self.part)}
+                | breakpoint_of(one)
                 for one in blocks
                 if isinstance(one, Result)
             ]
-            texts = [
-                {"type": kind, "text": one.text, **breakpoint_of(one)}
-                for one in blocks
-                if isinstance(one, Text)
-            ]
+            texts = [self.part(one, kind) for one in blocks if isinstance(one, Text | Picture)]
             items += [{"role": role, "content": texts}] if texts else []
             items += [
                 {
@@ -254,7 +281,15 @@ class Messages:
             if isinstance(one, Call):
                 return {"type": "tool_use", "id": one.id, "name": one.name, "input": one.arguments}
             if isinstance(one, Result):
-                return {"type": "tool_result", "tool_use_id": one.id, "content": one.text, **control(one)}
+                return {
+                    "type": "tool_result",
+                    "tool_use_id": one.id,
+                    "content": one.content(block),
+                    **control(one),
+                }
+            if isinstance(one, Picture):
+                source = {"type": "base64", "media_type": "image/png", "data": one.base64}
+                return {"type": "image", "source": source, **control(one)}
             return {"type": "text", "text": one.text, **control(one)}
 
         def control(one):
@@ -345,7 +380,10 @@ class Converse:
             if isinstance(one, Call):
                 return {"toolUse": {"toolUseId": one.id, "name": one.name, "input": one.arguments}}
             if isinstance(one, Result):
-                return {"toolResult": {"toolUseId": one.id, "content": [{"text": one.text}]}}
+                content = one.content(member) if one.picture else [{"text": one.text}]
+                return {"toolResult": {"toolUseId": one.id, "content": content}}
+            if isinstance(one, Picture):
+                return {"image": {"format": "png", "source": {"bytes": one.data}}}
             if isinstance(one, Tool):
                 spec = {"name": one.name, "description": "A tool.", "strict": one.strict}
                 return {"toolSpec": spec | {"inputSchema": {"json": one.schema}}}

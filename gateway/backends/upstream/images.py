@@ -90,7 +90,7 @@ def _patches(image: ImagePart, side: int) -> int:
 
 
 def _openai_tiles(image: ImagePart) -> int:
-    """OpenAI fits an image in 2,048 pixels, and its shorter side in 768. GPT-4o mini bills thousands a tile."""
+    """OpenAI fits an image in 2,048 pixels, and its shorter side in 768, and bills each tile of 512."""
     short, long = sorted((image.width, image.height))
     scale = min(1, 2048 / long, 768 / short)
     return ceil(short * scale / 512) * ceil(long * scale / 512)

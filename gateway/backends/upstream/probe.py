@@ -120,7 +120,7 @@ class Probe:
         )
 
     async def _try_an_image(self) -> None:
-        """A server that answers and counts nothing for the image may have dropped it, so that tells nothing."""
+        """An answer that counts nothing for the image proves nothing, since some servers drop it."""
         if not self._form.is_chat:
             return
         text, fields = {"type": "text", "text": "Hi"}, self._profile.own_fields(secrets.token_hex())

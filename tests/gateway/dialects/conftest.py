@@ -16,6 +16,7 @@ def gateway(tiny_model, _upstream, tmp_path_factory):
     reciter = write_reciter(tmp_path_factory.mktemp("reciter"), SCRIPT)
     (folder / "saltgate.toml").write_text(
         f'[models."{MODEL}"]\naliases = ["{ALIAS}"]\n[upstreams.{UPSTREAM}]\naliases = ["{UPSTREAM_ALIAS}"]\n'
+        "takes_images = false\n"
     )
     others = "--model", reciter, "--served-model-name", RECITER, "--upstream", f"{UPSTREAM}={_upstream.url}"
     for name in RECITED_FAMILIES:

@@ -34,7 +34,7 @@ def test_the_probe_finds_what_each_does_with_salts(front, servers):
     by_salt = {name for name, text in found.items() if text.endswith("by cache_salt")}
     assert by_salt == {"vllm", "mistral", "sglang", "salted", "told"}
     assert {name for name, text in found.items() if "by a tag" not in text} - by_salt == {"trusted"}
-    assert [len(servers[name].probes) for name in ("told", "llama.cpp", "vllm")] == [1, 1, 10]
+    assert [len(servers[name].probes) for name in ("told", "llama.cpp", "vllm")] == [3, 3, 12]
 
 
 @pytest.mark.parametrize(
