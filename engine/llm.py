@@ -24,11 +24,15 @@ from saltgate.engine.messages import (
     Failed,
     Finished,
     Generate,
+    Pixels,
+    PixelsWanted,
     PromptLogprobs,
     SchedulingParams,
 )
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.text.chat import Chat, Message
+from saltgate.engine.text.chat import Message
+from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
+from saltgate.engine.text.image_files import chat_of
 
 TextOrTokens = str | list[int]
 
@@ -95,14 +99,19 @@ class LLM:
     def chat(
         self, messages: Sequence[Message], sampling: SamplingParams = _DEFAULT_SAMPLING, *, salt: str = ""
     ) -> Completion:
-        """The assistant's next turn, after messages of the form `{"role": ..., "content": ...}`."""
-        chat, tokenizer = Chat(messages), self._core.tokenizer
+        """The assistant's next turn, after messages of the form `{"role": ..., "content": ...}`.
+
+        Content is text, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`.
+        An image is a file's bytes, a `Path` or an image of Pillow's.
+        """
+        chat, tokenizer = chat_of(messages), self._core.tokenizer
         encoded = tokenizer.encode_chat_at(chat, [], self._core.info.max_model_len)
         self._core.info.check(encoded.token_ids, sampling)
         grammars = grammars_for(chat, encoded.layout, sampling.constraint)
         grammar = _compiling(grammars[0]) if grammars else None
         preparation = Preparer(sampling, tokenizer).prepare(encoded.token_ids, None, encoded.layout)
-        return self._run([(encoded.token_ids, preparation)], sampling, salt, grammar, opens_turn=True)[0]
+        prompts = [(encoded.token_ids, preparation)]
+        return self._run(prompts, sampling, salt, grammar, opens_turn=True, images=encoded.images)[0]
 
     def _run(
         self,
@@ -112,11 +121,19 @@ class LLM:
         grammar: str | None,
         *,
         opens_turn: bool,
+        images: PromptImages = NO_IMAGES,
     ) -> list[Completion]:
         if grammar:
             sampling.check_for_grammar()
         shared = Generate(
-            "", [], sampling, salt.encode(), grammar=grammar, scheduling=_NEVER_REFUSED, opens_turn=opens_turn
+            "",
+            [],
+            sampling,
+            salt.encode(),
+            grammar=grammar,
+            scheduling=_NEVER_REFUSED,
+            opens_turn=opens_turn,
+            tiles=images.tiles,
         )
         requests = [
             preparation.applied_to(replace(shared, request_id=str(index), prompt=token_ids))
@@ -129,6 +146,8 @@ class LLM:
             while self._core.request_count:
                 for event in self._core.step():
                     events[event.request_id].append(event)
+                    if isinstance(event, PixelsWanted):
+                        self._send_pixels(event, images)
         finally:
             for request in requests:
                 self._core.abort(request.request_id)
@@ -136,6 +155,11 @@ class LLM:
             _completion(request, events[request.request_id], preparation.echo)
             for request, (_, preparation) in zip(requests, prompts, strict=True)
         ]
+
+    def _send_pixels(self, wanted: PixelsWanted, images: PromptImages) -> None:
+        for indexes in images.by_image(wanted.tiles):
+            for index, data in zip(indexes, images.pixels(indexes), strict=True):
+                self._core.receive(Pixels(wanted.request_id, wanted.choice, index, data))
 
 
 def _compiling(grammar: Grammar) -> str:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from saltgate.engine.checkpoints.modules import ModelKind as ModelKind
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError
 from saltgate.engine.sampling_params import ReasoningState, SamplingParams
+from saltgate.engine.vision.tiles import PromptTile
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
 TransferOutcome = Literal["done", "failed"]
@@ -96,7 +97,7 @@ class Generate(Struct, frozen=True, tag=True):
     One that `is_under_way` has had its wait at another engine, so it goes before its owner's others.
     A reply that `opens_turn` is a text of its own, and any other goes on from the prompt's text.
     `bad_words` and `reasoning` come from `engine.core.preparation`. One that `has_logprobs` got those of its
-    prompt from another engine.
+    prompt from another engine. The pixels of its `tiles` are sent only on `PixelsWanted`.
     """
 
     request_id: str
@@ -113,6 +114,7 @@ class Generate(Struct, frozen=True, tag=True):
     bad_words: list[list[int]] = []
     reasoning: ReasoningState = "possible"
     has_logprobs: bool = False
+    tiles: list[PromptTile] = []
 
     @property
     def is_to_be_scored(self) -> bool:
@@ -134,6 +136,15 @@ class Encode(Struct, frozen=True, tag=True):
     scheduling: SchedulingParams = SchedulingParams()
 
 
+class Pixels(Struct, frozen=True, tag=True):
+    """One of the tiles that `PixelsWanted` asked for, as rows of RGB bytes."""
+
+    request_id: str
+    choice: int
+    tile: int
+    data: bytes
+
+
 class Allow(Struct, frozen=True, tag=True):
     """Replace an allowance that is not final with one that is no smaller."""
 
@@ -151,6 +162,7 @@ class Probe(Struct, frozen=True, tag=True):
     request_id: str
     prompt: list[int]
     salt: bytes
+    tiles: list[PromptTile] = []
 
 
 class Inspect(Struct, frozen=True, tag=True):
@@ -202,6 +214,17 @@ class TokenLogprobs(Struct, frozen=True):
         return TokenLogprobs(
             Candidate(sample.token_id, bytes_of(sample.token_id), sample.logprob), top, text_offset
         )
+
+
+class PixelsWanted(Struct, frozen=True, tag=True):
+    """A choice waits for the `Pixels` of these of its prompt's tiles, which the cache lacks.
+
+    It comes before `Started`, and again if the choice was preempted or paused and the cache has lost them.
+    """
+
+    request_id: str
+    choice: int
+    tiles: list[int]
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -300,8 +323,19 @@ class Occupancy(Struct, frozen=True, tag=True):
     requests: int = 0
 
 
-Command = Generate | Encode | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
-Event = Started | PromptLogprobs | Delta | Encoded | Finished | Refused | Failed | Cached | Occupancy
+Command = Generate | Encode | Pixels | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
+Event = (
+    PixelsWanted
+    | Started
+    | PromptLogprobs
+    | Delta
+    | Encoded
+    | Finished
+    | Refused
+    | Failed
+    | Cached
+    | Occupancy
+)
 LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
 
 

@@ -55,9 +55,15 @@ def hash_at(block_hashes: str, index: int) -> str:
     return block_hashes[index * HASH_LENGTH : (index + 1) * HASH_LENGTH]
 
 
-def block_hashes_of(token_ids: list[int], salt: bytes, model: str, block_size: int) -> str:
+def block_hashes_of(
+    token_ids: list[int], salt: bytes, model: str, block_size: int, images: Mapping[int, bytes] | None = None
+) -> str:
+    """`images` identifies those that begin in each block, by its index. Their token ids are all alike."""
     tokens, step = array("I", token_ids).tobytes(), block_size * array("I").itemsize
-    blocks = (tokens[stop - step : stop] for stop in range(step, len(tokens) + 1, step))
+    blocks = [tokens[stop - step : stop] for stop in range(step, len(tokens) + 1, step)]
+    for index, identity in (images or {}).items():
+        if index < len(blocks):
+            blocks[index] += identity
     return _chain(salt, [msgspec.json.encode(["blocks", model, block_size]), *blocks])
 
 

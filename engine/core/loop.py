@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -13,6 +13,7 @@ from saltgate.engine.cache.hashing import HashChain
 from saltgate.engine.cache.retention import RetentionTracker
 from saltgate.engine.cache.transfers import FetchRemote, PeerPages
 from saltgate.engine.core.choice import ChoiceWriter
+from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from saltgate.engine.messages import (
     Allowance,
@@ -21,11 +22,13 @@ from saltgate.engine.messages import (
     Finished,
     Generate,
     ModelInfo,
+    Pixels,
     PromptLogprobs,
     Sample,
     Started,
     TierTokens,
 )
+from saltgate.engine.scheduler.images import ImageResources, SequenceImages, TileWork
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults, SamplingPlan
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.sequence import BROKEN, Sequence, TokenChunk
@@ -36,6 +39,7 @@ from saltgate.engine.text.layout import END_THINK
 from saltgate.engine.text.reasoning import ReasoningBudget
 from saltgate.engine.text.spelling import tokens_within_reply
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.vision.tiles import PromptTile
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,6 +66,13 @@ class Runner(Protocol):
 
     def start(self, chunks: list[TokenChunk]) -> StepResult:
         """Compute the KV of the chunks, and of their sequences' drafts."""
+
+
+class Vision(NamedTuple):
+    """The engine's means for images. `encode` does a step's work on tiles."""
+
+    resources: ImageResources
+    encode: Callable[[list[TileWork]], None]
 
 
 class _RunningStep(NamedTuple):
@@ -107,6 +118,7 @@ class EngineCore:
         scheduler: Scheduler,
         runner: Runner,
         speculator: Speculator | None = None,
+        vision: Vision | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info
@@ -118,6 +130,7 @@ class EngineCore:
         self._identity = identity
         self._defaults = defaults
         self._runner = runner
+        self._vision = vision
         self._generations: dict[str, _RequestState] = {}
         self._steps: deque[_RunningStep] = deque()  # on the device
         self._speculator = speculator
@@ -134,8 +147,8 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self.scheduler.shares.queues)
 
-    def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        return self.scheduler.caches.find(prompt, self._chain(salt), len(prompt) - 1).offset
+    def cached_tokens(self, prompt: list[int], salt: bytes, tiles: Iterable[PromptTile] = ()) -> int:
+        return self.scheduler.caches.find(prompt, self._chain(salt, tiles), len(prompt) - 1).offset
 
     def used_tokens(self) -> TierTokens:
         pool, tiers = self.scheduler.caches.pools[0], self.tiers
@@ -148,6 +161,8 @@ class EngineCore:
         `fetch_remote` gets pages from the request's peer.
         """
         self.info.check(request.prompt, request.sampling)
+        if request.tiles and not self._vision:
+            raise InvalidRequestError("This model takes no images.", param="messages")
         owner = request.scheduling.owner
         new_matcher = self.grammars.for_grammar(request.grammar, owner) if request.grammar else None
         plan = self._defaults.plan(request.sampling)
@@ -166,6 +181,13 @@ class EngineCore:
         else:
             self.scheduler.add(first)
         self._generations[request.request_id] = generation
+
+    def receive(self, pixels: Pixels) -> None:
+        """Takes a tile that was wanted. Its request or its choice may have ended already."""
+        generation = self._generations.get(pixels.request_id)
+        choice = generation.choices.get(pixels.choice) if generation else None
+        if choice and choice.sequence.images:
+            choice.sequence.images.receive(pixels.tile, pixels.data)
 
     def allow(self, request_id: str, allowance: Allowance) -> None:
         """Replaces a request's allowance, and resumes its paused choices. It may have ended already."""
@@ -189,28 +211,41 @@ class EngineCore:
     def purge(self, epochs: dict[str, int]) -> None:
         self.tiers.purge(epochs)
         for owner, epoch in epochs.items():
-            if self._speculator and epoch > self._epochs.get(owner, 0):
+            if epoch > self._epochs.get(owner, 0):
                 self._epochs[owner] = epoch
-                self._speculator.drafter.forget(owner)
+                if self._speculator:
+                    self._speculator.drafter.forget(owner)
+                if self._vision:
+                    self._vision.resources.tails.forget(owner)
 
     def step(self) -> list[Event]:
         self.tiers.poll(self._awaited_blocks)
+        self.is_computing = False
         if not self._steps:
             self._start_step()
         if self._steps and self._works_ahead and self.scheduler.can_work_ahead:
             self._start_step()
-        self.is_computing = bool(self._steps)
-        return self._end_step(self._steps.popleft()) if self._steps else []
+        self.is_computing |= bool(self._steps)
+        events: list[Event] = []
+        if self._vision and (wanted := self._vision.resources.wanted):
+            events += wanted
+            wanted.clear()
+        return events + self._end_step(self._steps.popleft()) if self._steps else events
 
     def _start_step(self) -> None:
-        if not (chunks := (step := self.scheduler.schedule()).chunks):
-            return
-        if self._speculator:
+        step = self.scheduler.schedule()
+        self.is_computing |= bool(step.size.tokens)
+        if (chunks := step.chunks) and self._speculator:
             self._speculator.draft(step, self.scheduler.make_room_for_draft)
             for chunk in chunks:
                 self._generations[chunk.sequence.request_id].drafted_tokens += len(chunk.sequence.drafts)
         yields_token, size, now = [one.yields_token for one in chunks], step.size_with_drafts(), self._clock()
-        self._steps.append(_RunningStep(chunks, yields_token, self._runner.start(chunks), size, now))
+        if self._vision and step.tile_work:
+            self._vision.encode(step.tile_work)
+        if chunks:
+            self._steps.append(_RunningStep(chunks, yields_token, self._runner.start(chunks), size, now))
+        elif step.tile_work:
+            self.scheduler.limits.note_step(size, self._clock() - now)
 
     def _end_step(self, step: _RunningStep) -> list[Event]:
         samples = iter(step.outcome.samples())
@@ -317,7 +352,8 @@ class EngineCore:
             prompt_length=len(request.prompt),
             plan=generation.plan,
             salt=request.salt,
-            hashes=self._chain(request.salt),
+            hashes=self._chain(request.salt, request.tiles),
+            images=self._images_of(request, index),
             scheduling=request.scheduling,
             max_length=self.info.max_model_len if max_tokens is None else len(request.prompt) + max_tokens,
             matcher=generation.new_matcher() if generation.new_matcher else None,
@@ -329,6 +365,18 @@ class EngineCore:
         generation.choices[index] = ChoiceWriter(sequence, self.tokenizer, begins_text=begins_text)
         generation.choices[index].end_at(generation.allowance)
         return sequence
+
+    def _images_of(self, request: Generate, choice: int) -> SequenceImages | None:
+        if not (self._vision and request.tiles):
+            return None
+        return SequenceImages(
+            request.tiles,
+            self._vision.resources,
+            request_id=request.request_id,
+            choice=choice,
+            owner=request.scheduling.owner,
+            salt=request.salt,
+        )
 
     def _reasoning_budget_of(self, request: Generate) -> ReasoningBudget | None:
         if (tokens := request.sampling.reasoning_budget) is None or request.reasoning == "over":
@@ -342,8 +390,8 @@ class EngineCore:
     def _epoch_of(self, request: Generate) -> int:
         return self._epochs.get(request.scheduling.owner, 0)
 
-    def _chain(self, salt: bytes) -> HashChain:
-        return HashChain(salt, self._identity, self.info.block_size)
+    def _chain(self, salt: bytes, tiles: Iterable[PromptTile]) -> HashChain:
+        return HashChain(salt, self._identity, self.info.block_size, tiles)
 
     def _finish(self, generation: _RequestState, *, aborted: bool) -> Finished:
         del self._generations[generation.request.request_id]

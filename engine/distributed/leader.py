@@ -10,6 +10,7 @@ from torch import Tensor
 
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices.shard import Shard
 from saltgate.engine.distributed import ranks
 from saltgate.engine.errors import ModelError
 from saltgate.engine.loading import sizing
@@ -38,7 +39,7 @@ class _LeaderSource(ModelSource):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         if self.placement.device.type == "cpu":  # there, all ranks draw on one memory
-            sizing.check_fits(self.plan, self.placement)
+            sizing.check_fits(self.plan.sharded(Shard(0, 1)), self.placement)
         self.ranks = ranks.Ranks(self.placement.group)
 
     def load(self, context: int | None = None) -> Decoder:
@@ -83,9 +84,11 @@ class _LeaderRunner(ModelRunner):
     def _pages_of(self, kind: CacheKind, caches: Sequence[LayerCache], count: int) -> DevicePages:
         return _WholePages(caches, count, kind, self._source)
 
-    def _share(self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]]) -> Tensor:
+    def _share(
+        self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]], *, has_images: bool
+    ) -> Tensor:
         with self._source.ranks.lockstep():
-            self._source.ranks.send(ranks.RunStep(lists))
+            self._source.ranks.send(ranks.RunStep(lists, embeddings.shape[1], has_images))
             self._source.placement.group.broadcast(embeddings)
             return step()
 

@@ -56,6 +56,8 @@ class RunStep(Struct, tag=True):
     """Compute a step, whose embeddings follow by broadcast. There is no reply."""
 
     index_lists: list[list[int]]
+    width: int  # of the embeddings
+    has_images: bool
 
 
 class ReadPages(Struct, tag=True):

@@ -10,12 +10,13 @@ from saltgate.engine.cache.caches import Caches
 from saltgate.engine.cache.files import BlockFiles
 from saltgate.engine.cache.tiers import Tiers
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.core.loop import EngineCore, Vision
 from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.loading import sizing
 from saltgate.engine.loading.drafters import DrafterSource
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.loading.vision import image_resources, load_tower
 from saltgate.engine.messages import ModelInfo, TierTokens
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.runtime.pages import DevicePages
@@ -49,10 +50,14 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         blocks_leave = _disk_folder(config) or config.has_peers
         fingerprint = beside.submit(checkpoint.fingerprint if blocks_leave else str)
         drafting = DrafterSource(config, source)
+        tower = load_tower(source)
         model = source.load()
 
     size, budget, page_bytes = config.block_size, sizing.token_budget(config, placement), source.page_bytes
     gpu_room = _gpu_room(config, model, source, budget) if is_gpu else None
+    vision = model.plan.vision if tower else None
+    if vision and gpu_room is not None:  # a CPU's cache leaves half of the RAM anyway
+        gpu_room -= sizing.image_bytes(vision, placement) * placement.shard.size
     sizer = sizing.PoolSizer(config, model.plan, placement, page_bytes, drafting.block_bytes)
     counts = sizer.page_counts(gpu_room)
     runner = source.runner_with(model, counts)
@@ -60,16 +65,20 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
     block_bytes = max(1, page_bytes["full"] + page_bytes.get("window", 0))  # to store a block, without state
     tiers, *tier_blocks = _open_tiers(config, runner.pages, block_bytes, identity)
-    caches = Caches(counts, tiers, block_size=size, token_budget=budget, window=model.plan.window)
+    chunk = model.plan.longest_chunk(budget)
+    caches = Caches(counts, tiers, block_size=size, token_budget=chunk, window=model.plan.window)
     drafter = drafting.drafter(runner, counts["full"])
 
     sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
     context = min(source.context, sizes.device)
     description = placement.describe() + (f", {drafter.description}" if drafter else "")
+    description += ", takes images" if tower else ""
     cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
     description += f"; context {context:,} tokens, {cache_description}"
     snapshot_tokens = -(-page_bytes.get("state", 0) // block_bytes) * size
-    longest_step = sizing.longest_step_seconds(model.plan, placement, budget, context)
+    longest_step = sizing.longest_step_seconds(model.plan, placement, chunk, context)
+    if vision:
+        longest_step += sizing.longest_tower_seconds(model.plan, vision, placement, budget)
     first, later = (ms and ms / 1000 for ms in (config.first_token_target_ms, config.per_token_target_ms))
     limits = StepLimits(budget, config.max_num_seqs, placement.free_rows, first, later)
     return EngineCore(
@@ -82,12 +91,14 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
             snapshot_tokens,
             longest_step,
             placement.weight_format,
+            takes_images=bool(tower),
         ),
         identity=identity,
         tokenizer=tokenizer,
         defaults=defaults,
         scheduler=Scheduler(caches, limits),
         runner=runner,
+        vision=Vision(image_resources(model.plan, size), tower.run) if tower else None,
         speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
     )
 

@@ -16,6 +16,8 @@ from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
 from saltgate.engine.messages import LEAST_STEP_SECONDS
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.scheduler.image_memory import bytes_for_prompts
+from saltgate.engine.vision.plan import VisionPlan
 
 _SHARE_OF_FREE_RAM = 0.5  # the rest is for the gateway, the database and the page cache
 _RAM_TIER_SHARE = 0.1
@@ -40,14 +42,44 @@ def token_budget(config: EngineConfig, placement: Placement) -> int:
 
 def longest_step_seconds(plan: Workload, placement: Placement, tokens: int, context: int) -> float:
     """How long a very slow device takes over `tokens`, each of which is at the end of the `context`."""
-    flops = _SLOWEST_GPU_FLOPS if placement.device.type == "cuda" else _SLOWEST_CORE_FLOPS * placement.threads
-    seconds = 2 * tokens * plan.multiplications(context) / (flops * placement.shard.size)
+    seconds = 2 * tokens * plan.multiplications(context) / (_slowest_flops(placement) * placement.shard.size)
     return max(LEAST_STEP_SECONDS, math.ceil(seconds))
 
 
-def check_fits(plan: Workload, placement: Placement) -> None:
+def longest_tower_seconds(plan: ModelPlan, vision: VisionPlan, placement: Placement, tokens: int) -> float:
+    """What the tower may add. One rank spends a step's `tokens` on it, and exceeds them by a layer."""
+    layer = vision.tower.layer_multiplications(vision.processor.largest_tile)
+    return math.ceil(2 * (layer + tokens * plan.active_weights) / _slowest_flops(placement))
+
+
+def _slowest_flops(placement: Placement) -> float:
+    return _SLOWEST_GPU_FLOPS if placement.device.type == "cuda" else _SLOWEST_CORE_FLOPS * placement.threads
+
+
+def image_bytes(vision: VisionPlan, placement: Placement) -> int:
+    """The most that images take while the engine runs."""
+    working = vision.tower.working_bytes(vision.processor.largest_tile, placement.activation_dtype.itemsize)
+    return working + bytes_for_prompts(vision)
+
+
+def check_images_fit(text: ModelPlan, vision: VisionPlan, placement: Placement) -> None:
+    """Raises `ModelError` if the tower and its work would take over half of what the text model leaves."""
+    formats = placement.quantization, placement.dtype.itemsize
+    needed = vision.tower.weight_bytes(*formats) + image_bytes(vision, placement)
+    if 2 * needed > (left := max(0, _free_bytes(placement) - text.weight_bytes(*formats))):
+        raise ModelError(
+            f"they need {needed / 1e9:,.1f} GB, which is over half of the {left / 1e9:,.1f} GB that the text "
+            "model leaves free; quantize it further, or lower the largest size in its processor's config"
+        )
+
+
+def _free_bytes(placement: Placement) -> int:
     is_gpu = placement.device.type == "cuda"
-    free = torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
+    return torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
+
+
+def check_fits(plan: Workload, placement: Placement) -> None:
+    is_gpu, free = placement.device.type == "cuda", _free_bytes(placement)
     if (needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize)) > free:
         fitting = [one for one in ("int8", "int4") if plan.weight_bytes(one, placement.dtype.itemsize) < free]
         advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
@@ -99,7 +131,8 @@ class PoolSizer:
         config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)
         sizes, size = self.page_bytes, config.block_size
         if "window" in counts and sizes["full"]:
-            least = least_window_tokens(self.plan.window, token_budget(config, self.placement), size) // size
+            chunk = self.plan.longest_chunk(token_budget(config, self.placement))
+            least = least_window_tokens(self.plan.window, chunk, size) // size
             counts["window"] = min(blocks, max(least, int(blocks * _WINDOW_SHARE)))
         if "state" in counts:  # it gets as many bytes as the blocks do
             equal = blocks * sizes["full"] // sizes["state"]

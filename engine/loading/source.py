@@ -74,6 +74,9 @@ class ModelSource:
         )
         return self._model(calibration.FinishingWeights, context)
 
+    def weights_for(self, placement: Placement) -> Weights:
+        return Weights(self.tensors, self._scheme, self.store, placement)
+
     def runner_for(self, model: Decoder, sequences: int, placement: Placement | None = None) -> ModelRunner:
         """A runner without a scheduler, with a slot for each of so many `sequences` of the model's length."""
         size = self._config.block_size

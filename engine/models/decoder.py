@@ -23,6 +23,7 @@ _Inputs = ParamSpec("_Inputs")
 _HEADS = {
     "model": "lm_head",
     "model.language_model": "lm_head",
+    "model.text_model": "lm_head",
     "language_model.model": "language_model.lm_head",
 }
 
@@ -76,10 +77,19 @@ class Decoder:
         return rows if self.plan.embedding_scale == 1 else rows.mul_(self.plan.embedding_scale)
 
     def forward(self, residual: Tensor, batches: Batches, caches: list[LayerCache]) -> Tensor:
-        """Turns embeddings, which it overwrites, into final hidden states, and writes the layers' caches."""
-        update = None
+        """Turns embeddings, which it overwrites, into final hidden states, and writes the layers' caches.
+
+        If they are wider than the hidden size, each further part is added after one more layer.
+        """
+        update, later = None, []
+        if residual.shape[1] > self.plan.hidden_size:
+            residual, *later = (
+                part.contiguous() for part in residual.chunk(residual.shape[1] // self.plan.hidden_size, 1)
+            )
         for layer, cache in zip(self._layers, caches, strict=True):
             update = layer.forward(residual, update, cache, batches)
+            if later:
+                residual += later.pop(0)
         return self._norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:

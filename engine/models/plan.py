@@ -8,6 +8,7 @@ from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES, KVFormats
 from saltgate.engine.models.layers.base import FeedForward, Mixer, Sublayer
+from saltgate.engine.vision.plan import VisionPlan
 
 _MOST_SUGGESTED_RANKS = 256
 
@@ -36,6 +37,7 @@ class ModelPlan:
     norm_offset: float = 0  # added to the weights of norms
     embedding_scale: float = 1
     overflows_float16: bool = False  # its activations are too large for that type
+    vision: VisionPlan | None = None
 
     def context(self, max_model_len: int | None) -> int:
         """The context length to serve. Raises `ModelError` if more is asked for than the model has."""
@@ -57,17 +59,31 @@ class ModelPlan:
             raise ModelError(f"tensor_parallel_size is {ranks}, but {cause}; this model can have {sizes}")
 
     def sharded(self, shard: Shard) -> Self:
-        """The part that one rank holds, for sizing. The vocabulary is all on the first rank."""
+        """The part that one rank holds, for sizing. The vocabulary is all on the first rank.
+
+        The vision tower is left out, as a model that has no room for it can do without.
+        """
         layers = tuple(layer.sharded(shard) for layer in self.layers)
-        return replace(self, layers=layers, vocab_size=0 if shard.rank else self.vocab_size)
+        return replace(self, layers=layers, vocab_size=0 if shard.rank else self.vocab_size, vision=None)
 
     def weight_bytes(self, quantization: str, float_bytes: int) -> int:
         """The memory for its weights, with the embedding table and a head that is at least int8."""
         table = self.vocab_size * self.hidden_size
         layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
+        tower = self.vision.tower.weight_bytes(quantization, float_bytes) if self.vision else 0
         if quantization == "none":
-            return (layers + table * (2 - self.ties_head)) * float_bytes
-        return int(layers * (INT4_WEIGHT_BYTES if quantization == "int4" else 1)) + table * (float_bytes + 1)
+            return tower + (layers + table * (2 - self.ties_head)) * float_bytes
+        return (
+            tower
+            + int(layers * (INT4_WEIGHT_BYTES if quantization == "int4" else 1))
+            + table * (float_bytes + 1)
+        )
+
+    def longest_chunk(self, token_budget: int) -> int:
+        """The most tokens of one sequence in a step. A tile that cannot be divided may exceed the budget."""
+        if self.vision and self.vision.is_bidirectional:
+            return token_budget + self.vision.processor.largest_tile.tokens
+        return token_budget
 
     def page_bytes(self, block_size: int, formats: KVFormats, ranks: int = 1) -> dict[CacheKind, int]:
         """The size of a page of each kind of cache, with every layer's and every rank's part."""

@@ -29,12 +29,14 @@ class EngineServer(SocketServer):
                 self._submit(client, command, partial(self._add, command))
             case messages.Encode(request_id):
                 self._answer(client, Failed(request_id, "This model is for generation."))
+            case messages.Pixels():
+                self._core.receive(command)
             case messages.Allow(request_id, allowance):
                 self._core.allow(request_id, allowance)
             case messages.Abort(request_id):
                 self._deliver(self._core.abort(request_id))
-            case messages.Probe(request_id, prompt, salt):
-                self._answer(client, Cached(request_id, self._core.cached_tokens(prompt, salt)))
+            case messages.Probe(request_id, prompt, salt, tiles):
+                self._answer(client, Cached(request_id, self._core.cached_tokens(prompt, salt, tiles)))
             case messages.Inspect(request_id):
                 used, has_room = self._core.used_tokens(), self._core.tiers.has_room
                 self._answer(client, Occupancy(request_id, used, has_room, self._core.request_count))

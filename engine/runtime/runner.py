@@ -15,6 +15,7 @@ from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.runtime.graph_runner import GraphRunner
+from saltgate.engine.runtime.image_inputs import image_rows, position_lists, with_images
 from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.spans import TokenSpan, batches_of, index_lists, shaped
 from saltgate.engine.sampling.logprobs import PromptScores
@@ -48,11 +49,12 @@ class ModelRunner:
         ]
         table_width = min(page_counts["full"], self.blocks_for(model.max_length))
         self._slot_blocks = min(table_width, page_counts.get("window", table_width))
-        self._graphs = GraphRunner(
-            lambda embeddings, indices: model.forward(embeddings, batches_of(indices, kinds), caches),
-            placement.kernels,
-            table_width,
+        self._vision = vision = model.plan.vision
+        batches = partial(
+            batches_of, kinds=kinds, has_grid_positions=bool(vision and vision.has_grid_positions)
         )
+        self._run = lambda embeddings, indices: model.forward(embeddings, batches(indices), caches)
+        self._graphs = GraphRunner(self._run, placement.kernels, table_width)
         self._last_draws = torch.empty(0)
         self._last_rows: dict[Sequence, int] = {}
 
@@ -106,24 +108,32 @@ class ModelRunner:
                 unknown[len(token_ids)] = span.last_draw
             token_ids += span.tokens[span.start : span.stop] or [0]
         lists = list(index_lists(spans, self._kinds, self.block_size))
+        images = image_rows(spans) if self._vision else []
+        if self._vision:
+            lists += position_lists(spans, images, self._vision)
         ids, places, draws, *indices = upload_indices(
             [token_ids, [*unknown], [*unknown.values()], *lists], self._device
         )
         if unknown:
             ids[places] = self._last_draws.index_select(0, draws)
-        embeddings = self.model.embed(ids)
-        return self._share(partial(self._forward, embeddings, indices), embeddings, lists)
+        embeddings = with_images(self.model.embed(ids), images) if images else self.model.embed(ids)
+        step = partial(self._forward, embeddings, indices, has_images=bool(images))
+        return self._share(step, embeddings, lists, has_images=bool(images))
 
     @torch.inference_mode()
-    def follow(self, embeddings: Tensor, lists: list[list[int]]) -> None:
+    def follow(self, embeddings: Tensor, lists: list[list[int]], *, has_images: bool) -> None:
         """Computes, on another rank, the step that rank 0 has shared."""
-        self._forward(embeddings, upload_indices(lists, self._device))
+        self._forward(embeddings, upload_indices(lists, self._device), has_images=has_images)
 
-    def _share(self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]]) -> Tensor:
+    def _share(
+        self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]], *, has_images: bool
+    ) -> Tensor:
         """Runs `step`, together with any other ranks."""
         return step()
 
-    def _forward(self, embeddings: Tensor, indices: list[Tensor]) -> Tensor:
+    def _forward(self, embeddings: Tensor, indices: list[Tensor], *, has_images: bool) -> Tensor:
+        if has_images:  # its inputs are not those of a recorded step
+            return self._run(embeddings, shaped(indices, self._kinds))
         return self._graphs(embeddings, shaped(indices, self._kinds), sequences=len(indices[2]))
 
     def _pages_of(self, kind: CacheKind, caches: Items[LayerCache], count: int) -> DevicePages:
@@ -136,7 +146,9 @@ class ModelRunner:
         if drafts := [draft.token_id for draft in sequence.drafts]:
             tokens, stop = tokens + drafts, stop + len(drafts)
         states = sequence.state.pages if sequence.state else {}
-        return TokenSpan(tokens, sequence.blocks, start, stop, last_draw, sequence.window_blocks, states)
+        return TokenSpan(
+            tokens, sequence.blocks, start, stop, last_draw, sequence.window_blocks, states, sequence.images
+        )
 
     def _scores(self, chunks: list[TokenChunk], spans: list[TokenSpan], hidden: Tensor) -> PromptScores:
         firsts = accumulate((span.stop - span.start for span in spans), initial=0)

@@ -9,6 +9,7 @@ from torch import Tensor
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
 from saltgate.engine.models.decoder import Batches
+from saltgate.engine.scheduler.images import SequenceImages
 
 
 class TokenSpan(NamedTuple):
@@ -24,6 +25,7 @@ class TokenSpan(NamedTuple):
     last_draw: int | None = None  # its one token is not in `tokens` yet, but this one of the last step's
     window_blocks: list[int] | None = None
     states: Mapping[int, int] = {}
+    images: SequenceImages | None = None
 
 
 def index_lists(
@@ -50,15 +52,22 @@ def shaped(indices: list[Tensor], kinds: Iterable[CacheKind]) -> list[Tensor]:
     return indices
 
 
-def batches_of(indices: Sequence[Tensor], kinds: Iterable[CacheKind]) -> Batches:
+def batches_of(
+    indices: Sequence[Tensor], kinds: Sequence[CacheKind], *, has_grid_positions: bool = False
+) -> Batches:
+    """The batches for uploaded `index_lists`, which any `position_lists` for images follow."""
     remaining, batches = iter(indices), Batches()
     positions, starts, lengths = islice(remaining, 3)
+    for_images = iter(indices[3 + 2 * len(kinds) :])
+    rope, visible = next(for_images) if has_grid_positions else None, next(for_images, None)
+    if rope is not None and len(rope) > len(positions):
+        rope = rope.view(3, -1)
     for kind in kinds:
         by_token, by_sequence = islice(remaining, 2)
         if kind == "state":
             batches[kind] = StateBatch(starts, by_sequence, by_token)
         else:
-            batches[kind] = AttentionBatch(positions, by_token, starts, lengths, by_sequence)
+            batches[kind] = AttentionBatch(positions, by_token, starts, lengths, by_sequence, rope, visible)
     return batches
 
 

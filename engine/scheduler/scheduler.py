@@ -14,6 +14,7 @@ from saltgate.engine.scheduler.step_limits import StepLimits
 from saltgate.engine.scheduler.throttle import PrefillThrottle
 
 _SATURATION = 2.5  # times the free rows: more streams than that only slow each other down
+_IMAGE_PROMPTS_AHEAD = 2  # of a queue, that wait with their pixels or for them
 
 
 class Scheduler:
@@ -22,7 +23,8 @@ class Scheduler:
     Every stream gets its token. The rest goes to prompts, queue by queue, and oldest first in each. When
     slots or pages run out, the queue that is furthest over its share gives up its youngest. As any one
     sequence fits the pools, all of them finish. One whose pages are coming from RAM, disk or a peer, or whose
-    grammar is behind, keeps its slot but is left out of the steps.
+    grammar is behind, keeps its slot but is left out of the steps. One whose pixels are to come is passed
+    over.
     """
 
     def __init__(self, caches: Caches, limits: StepLimits) -> None:
@@ -56,6 +58,8 @@ class Scheduler:
             self._stop(sequence)
         else:
             queue.waiting.remove(sequence)
+        if sequence.images:
+            sequence.images.release()
         self.shares.leave_if_idle(queue)
 
     @property
@@ -104,6 +108,8 @@ class Scheduler:
     def commit(self, chunk: TokenChunk) -> PagesByHash:
         """Note that `chunk` was computed. Returns the pages that its sequence no longer holds."""
         chunk.sequence.computed = chunk.stop
+        if chunk.sequence.images:
+            chunk.sequence.images.passed(chunk.stop)
         return self.caches.commit(chunk)
 
     def _add_prompts(
@@ -136,13 +142,22 @@ class Scheduler:
         )
 
     def _next_ready(self, queue: OwnerQueue) -> tuple[Sequence, ResumePoint] | None:
+        lacking_pixels = 0
         for one in queue.waiting:
+            if (images := one.images) and images.awaits_pixels:
+                lacking_pixels += 1
+                continue
+            if images and not images.has_memory and lacking_pixels >= _IMAGE_PROMPTS_AHEAD:
+                continue
             if (one.load and not one.load.is_over) or (one.will_be_retained and self.caches.tiers.is_behind):
                 continue
             resume_point = self.caches.resume_point_of(one)
             one.load = self._load_that_brings(absent[0]) if (absent := resume_point.absent) else None
-            if not one.load:
+            if one.load:
+                continue
+            if not images or images.prepare(resume_point.offset):
                 return one, resume_point
+            lacking_pixels += 1
         return None
 
     def _admit(self, sequence: Sequence, resume_point: ResumePoint, step: ScheduledStep) -> bool:
@@ -156,6 +171,8 @@ class Scheduler:
                 return False
         self.caches.open(sequence, resume_point)
         sequence.peer_pages = None
+        if sequence.images:
+            sequence.images.open(resume_point.offset)
         if sequence.matcher:
             sequence.matcher.start()
         queue = self.shares.queues[sequence.scheduling]
@@ -189,6 +206,8 @@ class Scheduler:
             self.caches.end_load(sequence.load)
             sequence.load = None
         self.caches.close(sequence)
+        if sequence.images:
+            sequence.images.close()
         sequence.running_chunks.clear()
         sequence.drafts.clear()
 

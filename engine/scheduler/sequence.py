@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from saltgate.engine.cache.sequence import CachedSequence
 from saltgate.engine.grammar.matcher import GrammarMatcher
 from saltgate.engine.messages import Sample, SchedulingParams, TransferOutcome
+from saltgate.engine.scheduler.images import SequenceImages
 from saltgate.engine.scheduler.sampling_plan import SamplingPlan
 from saltgate.engine.text.bad_words import BadWords
 from saltgate.engine.text.reasoning import ReasoningBudget
@@ -37,11 +38,16 @@ class Sequence(CachedSequence):
     matcher: GrammarMatcher | None = None
     bad_words: BadWords | None = None
     reasoning: ReasoningBudget | None = None
+    images: SequenceImages | None = None
     drafts: list[DraftToken] = field(default_factory=list)  # computed after its chunk, and not yet verified
 
     @property
     def is_decoding(self) -> bool:
         return bool(self.blocks) and self.scheduled >= len(self.tokens) - 1
+
+    def work_after(self, offset: int) -> int:
+        """Its tokens from `offset` on, and as many more as encoding its images is worth."""
+        return len(self.tokens) - offset + (self.images.cost_after(offset) if self.images else 0)
 
     @property
     def tokens_left(self) -> int:

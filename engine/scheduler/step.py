@@ -1,5 +1,6 @@
 """Fills one step with chunks, within its limits."""
 
+from saltgate.engine.scheduler.images import TileWork
 from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 from saltgate.engine.scheduler.step_limits import StepLimits
 from saltgate.engine.scheduler.step_times import StepSize
@@ -11,6 +12,7 @@ class ScheduledStep:
 
     def __init__(self, limits: StepLimits, throttle: PrefillThrottle) -> None:
         self.chunks: list[TokenChunk] = []
+        self.tile_work: list[TileWork] = []  # which comes before the chunks
         self.size = self.unthrottled = StepSize()
         self._limits = limits
         self._throttle = throttle
@@ -39,29 +41,40 @@ class ScheduledStep:
         return min(most, max(least, room))
 
     def add(self, sequence: Sequence) -> int:
-        """Adds as many of a sequence's tokens as fit, and returns their number."""
+        """Adds as many of a sequence's tokens as fit. Returns their number, plus any spent on images."""
         start, is_decoding = sequence.scheduled, sequence.is_decoding
         stop = min(sequence.expected_length, sequence.max_length)  # its prompt may fill the context
-        if count := min(stop - start, self.room_for(sequence)):
+        room = self.room_for(sequence)
+        spent = count = min(stop - start, room)
+        if sequence.images and room and not is_decoding:
+            work, stop, spent = sequence.images.advance(start, stop, room)
+            self.tile_work += work
+            count = stop - start
+        logit_rows = 0
+        if count:
             self.chunks.append(chunk := TokenChunk(sequence, start, start + count))
             sequence.running_chunks.append(chunk)
-            self.size = self.size.plus(start, count, logit_rows := chunk.logit_rows)
-            self._prompt_tokens += 0 if is_decoding else count
+            logit_rows = chunk.logit_rows
+        if spent:
+            self.size = self.size.plus(start, spent, logit_rows)
+            self._prompt_tokens += 0 if is_decoding else spent
             if is_decoding or not self._throttle.applies_to(sequence.scheduling):
-                self.unthrottled = self.unthrottled.plus(start, count, logit_rows)
+                self.unthrottled = self.unthrottled.plus(start, spent, logit_rows)
             if sequence.scheduling.priority != "low":
                 self._is_wanted = True
                 self._streams = self._streams.plus(start, 1, 1) if is_decoding else self._streams
-        return count
+        return spent
 
     def drop(self, sequence: Sequence) -> int:
         """Removes a preempted sequence. Returns the number of its tokens, whose room stays unused."""
         count = sum(chunk.stop - chunk.start for chunk in self.chunks if chunk.sequence is sequence)
         self.chunks = [chunk for chunk in self.chunks if chunk.sequence is not sequence]
+        self.tile_work = [work for work in self.tile_work if work.images is not sequence.images]
         return count
 
     def size_with_drafts(self) -> StepSize:
-        size = StepSize()
+        """The work that the step really does, whenever that was counted against a budget."""
+        size = StepSize().plus_encoding(sum(work.cost for work in self.tile_work))
         for chunk in self.chunks:
             drafts = len(chunk.sequence.drafts)
             size = size.plus(chunk.start, chunk.stop - chunk.start + drafts, chunk.logit_rows + drafts)

@@ -100,7 +100,8 @@ class StepLimits:
         size = StepSize()
         for one in (one for one in sequences if not one.is_decoding):
             start = one.scheduled if one.blocks else one.expected_reuse
-            size = size.plus(start, len(one.tokens) - start)
+            count = len(one.tokens) - start
+            size = size.plus(start, count).plus_encoding(one.work_after(start) - count)
         if not size.tokens:
             return 0
         middle, least = int(size.pairs / size.tokens), self.least_prompt_tokens(streams.tokens)

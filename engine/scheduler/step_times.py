@@ -35,6 +35,10 @@ class StepSize(NamedTuple):
             self.pairs + count * (start + count / 2),
         )
 
+    def plus_encoding(self, tokens: int) -> "StepSize":
+        """This size with as much work in the vision tower as so many tokens are."""
+        return self._replace(tokens=self.tokens + tokens) if tokens else self
+
     def features(self) -> list[float]:
         in_ranges = (max(0, min(self.tokens, stop) - start) for start, stop in _RANGES)
         return [*in_ranges, 1, self.samples, self.context, self.pairs]

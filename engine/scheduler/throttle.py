@@ -60,7 +60,7 @@ class PrefillThrottle:
         recent = self._recent_tokens.get(owner, 0) + prompt_tokens
         if prompt_tokens:
             self._recent_tokens[owner] = min(recent, 2 * self._threshold)
-        to_come = sum(len(one.tokens) - one.scheduled for one in queue.running if not one.is_decoding)
+        to_come = sum(one.work_after(one.scheduled) for one in queue.running if not one.is_decoding)
         # A latency target is the operator's own word on how long a step may be.
         if (to_come or queue.waiting) and recent + to_come > self._threshold and not self._limits.has_targets:
             self._backlogged[queue.scheduling] = queue

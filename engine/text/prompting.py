@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text import turns
 from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
+from saltgate.engine.text.chat_images import ImageMarkers
 from saltgate.engine.text.features import TemplateFeatures
 from saltgate.engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
 from saltgate.engine.text.markers import MarkerEscaper
@@ -36,10 +37,15 @@ class RenderedPrompt(NamedTuple):
 class PromptRenderer:
     """Renders chats with one template. Markers that the caller wrote stay escaped by `quoting`."""
 
-    def __init__(self, template: ChatTemplate, quoting: MarkerEscaper, *, thinks: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, quoting: MarkerEscaper, *, thinks: bool, image_marker: str = ""
+    ) -> None:
         self._template = template
         self._quoting = quoting
         self._thinks = thinks
+        self._image_marker = image_marker
+        probe = [{"type": "image"}, {"type": "text", "text": "probe_mark"}]
+        self._writes_images = bool(image_marker) and template.shows(probe, f"{image_marker}probe_mark")
         self._features = TemplateFeatures.probe(template)
         self._constraints = turns.TemplateConstraints.probe(template)
 
@@ -54,6 +60,9 @@ class PromptRenderer:
         if can.calls and can.calls.has_tags:
             messages = [_with_calls_for_tags(message) for message in messages]
         messages = _each_text(messages, self._quoting.apply)
+        images = ImageMarkers(self._image_marker, chat.images) if chat.images else None
+        if images:
+            messages = list(map(images.added_to, messages))
         tools: list[Json] = _each_text([tool.declaration for tool in chat.listed_tools], self._quoting.apply)
         begun = messages.pop()["content"] if chat.continues else ""
         if not can.writes_calls:
@@ -67,6 +76,8 @@ class PromptRenderer:
         if before or after:
             messages = _with_instructions(messages, before, after, has_system=can.system)
         messages = constraints.met_by_system_text(messages)
+        if images and self._writes_images:
+            messages = list(map(images.as_parts, messages))
         text, ignored = self._with_options(chat, messages, tools if can.tools else [])
         ending = text[-64:].rstrip()
         may_think = self._thinks and not begun and not ending.endswith(END_THINK)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from saltgate.engine.text.chat import Json, Message
 TemplateError = jinja2.TemplateError
 
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+_PROBE = "probe_text"
 
 
 def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
@@ -49,12 +51,22 @@ class ChatTemplate:
             self.options = set(used) - {*names, *environment.globals, *_OWN_VARIABLES}
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"the chat template has an error on line {error.lineno}: {error}") from error
+        self._needs_parts = False
+        self._needs_parts = not self.shows(_PROBE, _PROBE) and self.shows(_as_parts(_PROBE), _PROBE)
+
+    def shows(self, content: str | list[Json], expected: str) -> bool:
+        """Whether it writes what is `expected` for a user's message with this content."""
+        with suppress(TemplateError):
+            return expected in self.render([{"role": "user", "content": content}])
+        return False
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Json] = (), options: Json | None = None
     ) -> str:
         """The prompt that asks for the assistant's next turn. Raises `TemplateError`."""
         switches = {name: value for name, value in (options or {}).items() if name in self.options}
+        if self._needs_parts:  # as do some templates of models that take images
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         try:
             return (self._with_tools if tools else self._default).render(
                 switches, messages=messages, add_generation_prompt=True, tools=tools or None, documents=None
@@ -71,6 +83,10 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _as_parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _to_json(value: object, **options: Any) -> str:

@@ -13,6 +13,7 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError, ModelError
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Message
+from saltgate.engine.text.chat_images import NO_IMAGES, ImageMarkers, LaidOutImage, PromptImages
 from saltgate.engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
 from saltgate.engine.text.markers import MarkerEscaper
 from saltgate.engine.text.positions import MessagePosition, ToolPosition, common_length, perturbed_after
@@ -20,6 +21,7 @@ from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
 from saltgate.engine.text.template import ChatTemplate, TemplateError, read_templates
 from saltgate.engine.text.token_bytes import decoder_of
 from saltgate.engine.text.windows import TooManyTokensError, WindowedEncoder
+from saltgate.engine.vision.families import usable_vision_plan
 
 _REPLY_MARKER = re.compile("|".join(map(re.escape, REPLY_MARKERS)))
 
@@ -31,6 +33,7 @@ class EncodedChat(NamedTuple):
     offsets: list[int]
     layout: ReplyLayout
     ignored: Sequence[Ignored]
+    images: PromptImages
 
 
 class Tokenizer:
@@ -68,12 +71,23 @@ class Tokenizer:
         self._marker_ids = self._add_placeholders(markers)
         self._renderer: PromptRenderer | None = None
         self.thinks = "default" in templates and (THINK in source or THINK in vocabulary)
+        vision = usable_vision_plan(checkpoint)
+        self._processor = vision.processor if vision else None
+        image_ids = [at for at, one in markers.items() if vision and one.content == vision.processor.token]
+        self._image_token_id = image_ids[0] if image_ids else None
+        # Its embedding is never used, and some models have none for it.
+        self._image_placeholder = next((one for one in image_ids if one < _embedded_tokens(checkpoint)), 0)
         if "default" in templates:
-            self._renderer = PromptRenderer(ChatTemplate(templates, named), self._quoted, thinks=self.thinks)
+            template, marker = ChatTemplate(templates, named), vision.processor.marker if vision else ""
+            self._renderer = PromptRenderer(template, self._quoted, thinks=self.thinks, image_marker=marker)
 
     @property
     def has_chat_template(self) -> bool:
         return self._renderer is not None
+
+    @property
+    def takes_images(self) -> bool:
+        return self.has_chat_template and self._image_token_id is not None
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
@@ -91,15 +105,23 @@ class Tokenizer:
         """Tokenizes a chat and finds its `points`. Offsets never fall, however the template orders them."""
         if len(chat.messages) > limit:
             raise _too_long(limit)
+        images = self._laid_out(chat)
         with self._encoder_for(chat.texts(), limit) as encoder:
-            text, layout, ignored = self._render(chat)  # the template writes BOS where the model wants one
-            if not points:
-                return EncodedChat(self._ids(encoder.ids(text, limit)), [], layout, ignored)
-            runs = list(encoder.runs(text, limit))
-        cuts = (common_length(text, self._render(perturbed_after(chat, point)).text) for point in points)
+            # The template writes BOS where the model wants one.
+            (text, layout, ignored), shown = self._render(chat, images)
+            runs = list(encoder.runs(text, limit)) if points else []
+            ids = self._ids(
+                chain.from_iterable(run.ids for run in runs) if points else encoder.ids(text, limit)
+            )
+        others = (self._render(perturbed_after(chat, point), images)[0].text for point in points)
+        cuts = accumulate((common_length(text, other) for other in others), max)
         # A token that spans the place is left out.
-        offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in accumulate(cuts, max)]
-        return EncodedChat(self._ids(chain.from_iterable(run.ids for run in runs)), offsets, layout, ignored)
+        offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in cuts]
+        if not images:
+            return EncodedChat(ids, offsets, layout, ignored, NO_IMAGES)
+        placed = self._placed(images, shown, ids, limit)
+        ids, offsets = placed.widened(ids, self._image_placeholder), list(map(placed.widened_offset, offsets))
+        return EncodedChat(ids, offsets, layout, ignored, placed)
 
     def encode_reply(self, text: str) -> list[int]:
         """Tokenize part of a reply as the model would write it."""
@@ -123,7 +145,30 @@ class Tokenizer:
         """What the token adds to a reply: nothing, if it is a control token."""
         return b"" if token_id in self.silent_token_ids else self.token_bytes(token_id)
 
-    def _render(self, chat: Chat) -> RenderedPrompt:
+    def _laid_out(self, chat: Chat) -> list[LaidOutImage]:
+        if self._processor and self.takes_images:
+            return [LaidOutImage.of(image, self._processor) for image in chat.images]
+        if chat.images:
+            raise InvalidRequestError("This model takes no images.", param=chat.images[0].param)
+        return []
+
+    def _placed(
+        self, images: list[LaidOutImage], shown: list[LaidOutImage], token_ids: list[int], limit: int
+    ) -> PromptImages:
+        """Finds the tiles of the images that are `shown`, in a prompt that has one token for each tile."""
+        places = [at for at, token_id in enumerate(token_ids) if token_id == self._image_token_id]
+        tiles = [tile for image in shown for tile in image.layout.tiles]
+        if len(token_ids) + sum(tile.tokens - 1 for tile in tiles) > limit:
+            raise _too_long(limit)
+        lost = [image for image in images if not any(image is one for one in shown)]
+        if lost or len(places) != len(tiles):
+            param = (lost or images)[0].file.param
+            message = f"The model's chat template cannot show an image in the place of '{param}'."
+            raise InvalidRequestError(message, param=param)
+        return PromptImages(shown, places)
+
+    def _render(self, chat: Chat, images: list[LaidOutImage]) -> tuple[RenderedPrompt, list[LaidOutImage]]:
+        """The prompt with its images laid out, and those in the order in which it shows them."""
         if self._renderer is None:
             raise InvalidRequestError(
                 "This model has no chat template; send it a plain prompt.", param="messages"
@@ -133,7 +178,12 @@ class Tokenizer:
         except TemplateError as error:
             message = f"The model's chat template refused the messages: {self._quoted.undo(str(error))}"
             raise InvalidRequestError(message, param="messages") from error
-        return prompt._replace(text=self._quoted.undo(self._control.apply(prompt.text)))
+        text, shown = prompt.text, []
+        if images:
+            pieces = list(ImageMarkers(images[0].processor.marker, chat.images).split(text))
+            shown = [images[piece] for piece in pieces if isinstance(piece, int)]
+            text = "".join(one if isinstance(one, str) else images[one].layout.text for one in pieces)
+        return prompt._replace(text=self._quoted.undo(self._control.apply(text))), shown
 
     @contextmanager
     def _encoder_for(self, texts: list[str], limit: int) -> Iterator[WindowedEncoder]:
@@ -189,6 +239,11 @@ def _special_tokens_around_text(inner: tokenizers.Tokenizer) -> tuple[list[int],
     probe = inner.encode("a")
     own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
     return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+
+
+def _embedded_tokens(checkpoint: Checkpoint) -> float:
+    config = checkpoint.read_json("config.json")
+    return float((config.get("text_config") or config).get("vocab_size") or "inf")
 
 
 def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:

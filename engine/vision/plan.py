@@ -46,9 +46,10 @@ class TowerPlan:
     def projection_weights(self) -> int:
         return self.hidden_size * self.output_size
 
-    @property
-    def weight_count(self) -> int:
-        return self.layers * self.layer_weights + self.projection_weights
+    def weight_bytes(self, quantization: str, float_bytes: int) -> int:
+        """The memory for its weights, which are int8 if the text model's are quantized at all."""
+        count = self.layers * self.layer_weights + self.projection_weights
+        return count * float_bytes if quantization == "none" else count
 
     def patches(self, tile: Tile) -> int:
         return (tile.width // self.patch_size) * (tile.height // self.patch_size)
@@ -61,9 +62,9 @@ class TowerPlan:
         """The most that a tile takes between steps: its states between two layers, and its embeddings."""
         return _FLOAT_BYTES * (2 * self.patches(tile) * self.hidden_size + tile.tokens * self.output_size)
 
-    def working_bytes(self, tile: Tile) -> int:
+    def working_bytes(self, tile: Tile, float_bytes: int) -> int:
         """The most that a tile takes within a layer."""
-        return _FLOAT_BYTES * self.patches(tile) * (6 * self.hidden_size + 3 * self.inner_size)
+        return float_bytes * self.patches(tile) * (6 * self.hidden_size + 3 * self.inner_size)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,12 @@ from saltgate.billing.metering.schemas import Speculation
 from saltgate.billing.models.listing import Precision
 from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
+from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat_images import PromptImages
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.interface import (
@@ -48,8 +51,10 @@ class EngineClient(CacheRetention, Protocol):
     @property
     def is_ready(self) -> bool: ...
 
-    async def cached_tokens(self, prompt: list[int], salt: bytes) -> int: ...
-    def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]: ...
+    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
+    def generate(
+        self, request: messages.Generate, control: JobControl, images: PromptImages
+    ) -> AsyncIterator[Event]: ...
     async def run(self) -> None: ...
 
 
@@ -114,7 +119,7 @@ class EngineBackend:
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         if rendered.preparation.is_scored:
             return 0
-        return await self._engine.cached_tokens(rendered.token_ids, salt)
+        return await self._engine.cached_tokens(rendered.token_ids, salt, rendered.images.tiles)
 
     async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
         rendered, produced = job.rendered, [0] * job.sampling.n
@@ -129,9 +134,10 @@ class EngineBackend:
             job.grammar,
             job.scheduling,
             opens_turn=rendered.opens_turn,
+            tiles=rendered.images.tiles,
         )
         echo = rendered.preparation.echo
-        async for event in self._engine.generate(rendered.preparation.applied_to(request), job.control):
+        async for event in self._generate(rendered.preparation.applied_to(request), job):
             match event:
                 case messages.Delta(choice=choice):
                     produced[choice] += len(event.token_ids)
@@ -156,6 +162,13 @@ class EngineBackend:
                     raise ApiError(503, "overloaded", message, headers=retry)
                 case messages.Failed():
                     raise model_failed(event.message)
+
+    async def _generate(self, request: messages.Generate, job: Job) -> AsyncIterator[Event]:
+        try:
+            async for event in self._engine.generate(request, job.control, job.rendered.images):
+                yield event
+        except InvalidRequestError as error:  # about an image, which is decoded only when the engine wants it
+            raise invalid(error.param, str(error)) from error
 
     def _render_all(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         rendered = [self._render(prompt, sampling) for prompt in prompts]

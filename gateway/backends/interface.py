@@ -13,6 +13,7 @@ from saltgate.engine.ignored import Ignored
 from saltgate.engine.messages import ModelInfo, Occupancy, Retention, SchedulingParams
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Json
+from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
@@ -40,6 +41,7 @@ class Rendered(Struct, frozen=True):
     opens_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
     ignored: Sequence[Ignored] = ()
     preparation: Preparation = _NO_PREPARATION
+    images: PromptImages = NO_IMAGES
 
     @property
     def likely_tokens(self) -> int:

@@ -1,6 +1,6 @@
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from itertools import count
 
@@ -9,7 +9,10 @@ import msgspec
 from saltgate.engine import messages
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
 from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, TierTokens
+from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
+from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.fairness import requester
 
 _RECONNECT_SECONDS = 0.1
 _INSPECT_SECONDS = 0.5
@@ -53,23 +56,37 @@ class EngineLink:
         """The engine's load: this worker's requests now, and all other workers' a moment ago."""
         return self._own_requests + self._others_requests
 
-    async def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
-        answer = await self._ask(lambda name: messages.Probe(name, prompt, salt))
+    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
+        answer = await self._ask(lambda name: messages.Probe(name, prompt, salt, tiles))
         return answer.tokens if isinstance(answer, messages.Cached) else 0
 
     def purge(self, epochs: Mapping[str, int]) -> None:
         self._epochs |= epochs
         self._write(messages.PurgeOwners(dict(epochs)))
 
-    def generate(self, request: messages.Generate, control: JobControl) -> AsyncIterator[Event]:
-        """The engine's events for the request, to its last. Changes to `control` are passed on meanwhile."""
-        return self._events(request, control)
+    async def generate(
+        self, request: messages.Generate, control: JobControl, images: PromptImages = NO_IMAGES
+    ) -> AsyncIterator[Event]:
+        """The engine's events for the request, to its last. Changes to `control` are passed on meanwhile.
+
+        Those of its `images` that the engine wants are decoded. A broken one raises `InvalidRequestError`.
+        """
+        async with aclosing(self._events(request, control)) as events:
+            async for event in events:
+                if not isinstance(event, messages.PixelsWanted):
+                    yield event
+                    continue
+                try:
+                    await self._send_pixels(event, images)
+                except BaseException:
+                    self._write(messages.Abort(request.request_id))  # or it would wait for ever
+                    raise
 
     def encode(self, request: messages.Encode, control: JobControl) -> AsyncIterator[Event]:
         """`Encoded` events in the order of the inputs, and last `Finished` or `Failed`."""
         return self._events(request, control)
 
-    async def _events(self, request: _Request, control: JobControl) -> AsyncIterator[Event]:
+    async def _events(self, request: _Request, control: JobControl) -> AsyncGenerator[Event]:
         if control.is_aborted:
             yield messages.Finished(request.request_id, 0, 0, 0, aborted=True)
             return
@@ -88,6 +105,14 @@ class EngineLink:
             with suppress(OSError):
                 await self._listen()
             await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _send_pixels(self, wanted: messages.PixelsWanted, images: PromptImages) -> None:
+        for indexes in images.by_image(wanted.tiles):
+            if wanted.request_id not in self._queues:  # it has ended meanwhile
+                return
+            tiles = await requester.current().in_thread(partial(images.pixels, indexes))
+            for index, data in zip(indexes, tiles, strict=True):
+                self._write(messages.Pixels(wanted.request_id, wanted.choice, index, data))
 
     async def _keep_inspecting(self) -> None:
         while True:

@@ -42,6 +42,7 @@ def tokenize(
         new_reader=partial(ReplyReader, layout, chat.callable_tools, is_json=bool(chat.answer or constraint)),
         opens_turn=not prompt.continues,
         ignored=encoded.ignored,
+        images=encoded.images,
     )
 
 

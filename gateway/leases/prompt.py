@@ -24,6 +24,7 @@ from saltgate.billing.prices.tokens import Tokens
 from saltgate.engine.messages import UNSETTLED_TOKENS
 from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.positions import ToolPosition
+from saltgate.engine.vision.tiles import identities_by_block
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import CacheRetention, Rendered
 from saltgate.gateway.errors import invalid
@@ -68,7 +69,8 @@ class LeasedPrompt:
         if (param := options.prewarm) and not (breakpoints.valid or breakpoints.ignored):
             raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
         tenant, model = terms.caller.tenant, terms.price.model
-        block_hashes = block_hashes_of(rendered.token_ids, salt, model, block_size)
+        images = identities_by_block(rendered.images.tiles, block_size)
+        block_hashes = block_hashes_of(rendered.token_ids, salt, model, block_size, images)
         messages = message_hashes_of(_with_tools_in_the_first(chat.chat), salt)
         prefix = Prefix(
             tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens

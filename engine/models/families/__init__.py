@@ -1,5 +1,7 @@
 """The families that can be served, by config.json's `model_type`."""
 
+from dataclasses import replace
+
 import msgspec
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
@@ -13,6 +15,7 @@ from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from saltgate.engine.models.families.qwen3_5 import Qwen35
 from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.vision.families import usable_vision_plan
 from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
@@ -28,9 +31,10 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen3_moe": Qwen3Moe,
     "qwen3_vl_text": Qwen3Vl,
 }
-# They take images too. Their text model is served, and the rest is not loaded.
+# They take images too. `engine.vision.families` has those whose towers are served.
 _WITH_TEXT_MODEL = {
     "gemma3": "gemma3_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_5": "qwen3_5_text",
@@ -62,12 +66,13 @@ def read_plan(checkpoint: Checkpoint) -> ModelPlan:
             f"model of type {known}, or serve this one as an --upstream"
         )
     try:
-        return msgspec.convert(family.normalized(given), family).plan()
+        plan = msgspec.convert(family.normalized(given), family).plan()
     except (msgspec.ValidationError, ValueError) as error:
         raise ModelError(
             f"config.json in {checkpoint.folder} is not supported: {error}; correct that, or choose "
             "another model"
         ) from error
+    return replace(plan, vision=usable_vision_plan(checkpoint))
 
 
 def _text_config(config: Json) -> Json:

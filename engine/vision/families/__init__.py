@@ -1,6 +1,7 @@
 """The families that take images, by config.json's `model_type`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
@@ -20,19 +21,22 @@ FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {
 """Each makes a plan from config.json and the processor's settings, or raises `ValueError`."""
 
 
-class NoVisionError(ModelError):
-    """A checkpoint of a family that takes images cannot take any. Its text model can still be served."""
+def usable_vision_plan(checkpoint: Checkpoint) -> VisionPlan | None:
+    """The plan, or `None` if the checkpoint can serve only text, for whatever reason."""
+    with suppress(ModelError):
+        return read_vision_plan(checkpoint)
+    return None
 
 
 def read_vision_plan(checkpoint: Checkpoint) -> VisionPlan | None:
-    """How the checkpoint takes images, or `None` if its family takes none. Raises `NoVisionError`."""
+    """How the checkpoint takes images, or `None` if its family takes none. Raises `ModelError`."""
     config = checkpoint.read_json("config.json")
     if not (family := FAMILIES.get(str(config.get("model_type")))):
         return None
     try:
         return family(_without_nulls(config), _without_nulls(_processor_settings(checkpoint)))
-    except (msgspec.ValidationError, ValueError, ModelError) as error:
-        raise NoVisionError(str(error)) from error
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ModelError(str(error)) from error
 
 
 def _processor_settings(checkpoint: Checkpoint) -> Json:

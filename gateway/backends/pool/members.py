@@ -11,6 +11,7 @@ from saltgate.billing.caching.classes import reusable_tokens
 from saltgate.billing.pools.schemas import Replica, ReplicaRole
 from saltgate.engine.distributed import handshake
 from saltgate.engine.messages import Endpoint, Generate, ModelInfo, Peer, RetainedRange
+from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.link import EngineLink, Streams
 from saltgate.gateway.backends.routing.directory import Directory
 from saltgate.gateway.backends.routing.index import PrefixIndex
@@ -87,16 +88,21 @@ class Members:
         return by_number[self._router.choose(loads, cached)] if loads else None
 
     async def look_up(
-        self, prompt: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+        self, prompt: list[int], salt: bytes, tiles: list[PromptTile], keeps: Iterable[RetainedRange] = ()
     ) -> dict[int, CachedPrefix]:
         """The longest prefix of `prompt` that each replica is known to have, by the replica's number."""
         numbers = [one.replica.number for one in self.connected()]
-        return await self._index.look_up(numbers, prompt, salt, keeps)
+        return await self._index.look_up(numbers, prompt, salt, keeps, tiles)
 
     def note(
-        self, member: Member, tokens: list[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+        self,
+        member: Member,
+        tokens: list[int],
+        salt: bytes,
+        tiles: list[PromptTile],
+        keeps: Iterable[RetainedRange] = (),
     ) -> None:
-        self._index.note(member.replica.number, tokens, salt, keeps)
+        self._index.note(member.replica.number, tokens, salt, keeps, tiles)
 
     def likely_holders(self, cached: Mapping[int, CachedPrefix], more_than: int = 0) -> list[Member]:
         most = max((one.tokens for one in cached.values()), default=0)
@@ -105,10 +111,10 @@ class Members:
         return sorted(members, key=lambda one: one.link.requests)[:_MOST_PROBED]
 
     async def best_source(
-        self, members: Iterable[Member], prompt: list[int], salt: bytes
+        self, members: Iterable[Member], prompt: list[int], salt: bytes, tiles: list[PromptTile]
     ) -> PrefixSource | None:
         """Asks which of `members` has most of the prompt. Ties go to the first, and a late answer is 0."""
-        asking = {one: asyncio.create_task(one.link.cached_tokens(prompt, salt)) for one in members}
+        asking = {one: asyncio.create_task(one.link.cached_tokens(prompt, salt, tiles)) for one in members}
         if not asking:
             return None
         _, late = await asyncio.wait(asking.values(), timeout=self.config.transfer_deadline_ms / 1000)

@@ -18,6 +18,8 @@ from saltgate.engine.messages import (
     TierTokens,
     TransferOutcome,
 )
+from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
+from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.pool.encoding import encoded_by_a_replica
 from saltgate.gateway.backends.pool.members import Condition, Member, Members
@@ -59,10 +61,10 @@ class ReplicaPool:
     def is_ready(self) -> bool:
         return bool(self._members.ready("decode"))
 
-    async def cached_tokens(self, prompt: list[int], salt: bytes) -> int:
+    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
         members = self._members
         source = await members.best_source(
-            members.likely_holders(await members.look_up(prompt, salt)), prompt, salt
+            members.likely_holders(await members.look_up(prompt, salt, tiles)), prompt, salt, tiles
         )
         return source.tokens if source else 0
 
@@ -94,8 +96,10 @@ class ReplicaPool:
             await stop_all([one.connection for one in self._members.by_id.values()])
             await self._directory.close()
 
-    def generate(self, request: Generate, control: JobControl) -> AsyncIterator[Event]:
-        return RoutedRequest(self._members, request, control).events()
+    def generate(
+        self, request: Generate, control: JobControl, images: PromptImages = NO_IMAGES
+    ) -> AsyncIterator[Event]:
+        return RoutedRequest(self._members, request, control, images).events()
 
     def encode(self, request: Encode, control: JobControl) -> AsyncIterator[Event]:
         return encoded_by_a_replica(self._members, request, control)

@@ -16,6 +16,7 @@ from saltgate.engine.messages import (
     Started,
 )
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.chat_images import PromptImages
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.link import Lost
 from saltgate.gateway.backends.pool.members import Member, Members, PrefixSource
@@ -29,10 +30,13 @@ class RoutedRequest:
     What the first engine to begin the prompt reused is what is billed, whichever engines come after it.
     """
 
-    def __init__(self, members: Members, request: Generate, control: JobControl) -> None:
+    def __init__(
+        self, members: Members, request: Generate, control: JobControl, images: PromptImages
+    ) -> None:
         self._members = members
         self._request = request
         self._control = control
+        self._images = images
         self._ending: Event = Failed(request.request_id, "No replica of the model is ready.")
         self._has_replied = False
         self._reused: int | None = None
@@ -56,7 +60,7 @@ class RoutedRequest:
     async def _attempt(self) -> AsyncIterator[Event]:
         """Prefills at one replica if that pays, and decodes at another. The last event goes in `_ending`."""
         members, request = self._members, self._request
-        cached = await members.look_up(request.prompt, request.salt, _keeps(request))
+        cached = await members.look_up(request.prompt, request.salt, request.tiles, _keeps(request))
         if not (decoder := members.choose("decode", request, cached)):
             return
         may_split = bool(members.ready("prefill"))
@@ -75,7 +79,7 @@ class RoutedRequest:
             if isinstance(self._ending, Failed):
                 metrics.count(metrics.replica_retries, members.model)
             elif isinstance(self._ending, Finished) and not self._ending.aborted:
-                source = await members.best_source([prefiller], request.prompt, request.salt)
+                source = await members.best_source([prefiller], request.prompt, request.salt, request.tiles)
                 request = replace(request, retention=None, has_logprobs=True)
             else:
                 return
@@ -89,7 +93,7 @@ class RoutedRequest:
                 self._reply += event.token_ids if event.choice == 0 else ()
             yield event
         if isinstance(self._ending, Finished) and self._reply:
-            members.note(decoder, request.prompt + self._reply, request.salt)
+            members.note(decoder, request.prompt + self._reply, request.salt, request.tiles)
 
     async def _find_source(
         self, decoder: Member, cached: dict[int, CachedPrefix], *, must_ask: bool
@@ -106,7 +110,9 @@ class RoutedRequest:
         else:
             others = members.likely_holders(cached, cached.get(decoder.replica.number, CachedPrefix()).tokens)
         if others or must_ask:
-            return await members.best_source(dict.fromkeys([decoder, *others]), request.prompt, request.salt)
+            return await members.best_source(
+                dict.fromkeys([decoder, *others]), request.prompt, request.salt, request.tiles
+            )
         # `decoder` should have the lease, but may have lost its disk. Naming a peer costs nothing otherwise.
         copies = [one for one in members.likely_holders(cached) if one is not decoder] if leased else []
         return PrefixSource(copies[0], leased) if copies else None
@@ -117,11 +123,11 @@ class RoutedRequest:
         """One replica's logprobs and deltas, and its start if it is the first to start."""
         members = self._members
         if not self._control.is_aborted:
-            members.note(member, request.prompt, request.salt, _keeps(request))
+            members.note(member, request.prompt, request.salt, request.tiles, _keeps(request))
             metrics.count(metrics.replica_requests, members.model, member.replica.number)
         peer = members.peer_of(member, source)
         request = replace(request, peer=peer, is_under_way=self._reused is not None)
-        async for event in member.link.generate(request, self._control):
+        async for event in member.link.generate(request, self._control, self._images):
             if isinstance(event, Delta | PromptLogprobs):
                 yield event
             elif isinstance(event, Started):

@@ -3,6 +3,7 @@ from collections.abc import Iterable, Sequence
 
 from saltgate.engine.cache.tiers import wall_clock_ms
 from saltgate.engine.messages import RetainedRange
+from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.routing.directory import Directory
 from saltgate.gateway.backends.routing.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
 from saltgate.gateway.backends.routing.router import CachedPrefix
@@ -19,12 +20,17 @@ class PrefixIndex:
         self._tasks: set[asyncio.Task[None]] = set()  # the event loop alone would not keep them alive
 
     async def look_up(
-        self, numbers: Iterable[int], prompt: Sequence[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+        self,
+        numbers: Iterable[int],
+        prompt: Sequence[int],
+        salt: bytes,
+        keeps: Iterable[RetainedRange] = (),
+        tiles: Iterable[PromptTile] = (),
     ) -> dict[int, CachedPrefix]:
         """The longest prefix of `prompt` that each of those servers is known to have, by its number."""
         ends = {len(prompt) - 1, *(min(keep.stop, len(prompt)) for keep in keeps)}
         offsets = {offset for end in ends for offset in offsets_before(end, self._block_size, SOUGHT)}
-        if not (keys := prefix_keys(prompt, salt, offsets)):
+        if not (keys := prefix_keys(prompt, salt, offsets, tiles)):
             return {}
         found = zip(keys.items(), await self._directory.holders(list(keys.values())), strict=True)
         cached, unseen = {}, sum({1 << number for number in numbers})
@@ -35,7 +41,12 @@ class PrefixIndex:
         return cached
 
     def note(
-        self, number: int, tokens: Sequence[int], salt: bytes, keeps: Iterable[RetainedRange] = ()
+        self,
+        number: int,
+        tokens: Sequence[int],
+        salt: bytes,
+        keeps: Iterable[RetainedRange] = (),
+        tiles: Iterable[PromptTile] = (),
     ) -> None:
         """Records that a server has these tokens, for a while or until their leases end."""
         ends = [(len(tokens) - 1, wall_clock_ms() + _BEST_EFFORT_MS)]
@@ -45,6 +56,7 @@ class PrefixIndex:
             for end, until_ms in sorted(ends, key=lambda pair: pair[1])
             for offset in offsets_before(end, self._block_size, STORED)
         }
-        if keys := {key: deadlines[offset] for offset, key in prefix_keys(tokens, salt, deadlines).items()}:
+        by_offset = prefix_keys(tokens, salt, deadlines, tiles)
+        if keys := {key: deadlines[offset] for offset, key in by_offset.items()}:
             self._tasks.add(task := asyncio.create_task(self._directory.note(number, keys)))
             task.add_done_callback(self._tasks.discard)

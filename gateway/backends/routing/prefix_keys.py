@@ -8,6 +8,8 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
 
+from saltgate.engine.vision.tiles import PromptTile
+
 STORED, SOUGHT = 2, 8  # multiples of each power; looking costs less than storing
 
 _KEY_BYTES = 12
@@ -23,9 +25,15 @@ def offsets_before(end: int, block_size: int, multiples: int) -> set[int]:
     return {count * block_size for count in (*counts, *powers) if count > 0}
 
 
-def prefix_keys(tokens: Sequence[int], salt: bytes, offsets: Iterable[int]) -> PrefixKeys:
+def prefix_keys(
+    tokens: Sequence[int], salt: bytes, offsets: Iterable[int], tiles: Iterable[PromptTile] = ()
+) -> PrefixKeys:
     digest, keys, start = hashlib.sha256(salt), {}, 0
-    for offset in sorted(offsets):
+    identities, wanted = {tile.start + 1: tile.identity for tile in tiles}, set(offsets)
+    for offset in sorted(wanted | identities.keys()):
         digest.update(array("I", tokens[start:offset]))
-        keys[offset], start = digest.digest()[:_KEY_BYTES], offset
+        digest.update(identities.get(offset, b""))
+        start = offset
+        if offset in wanted:
+            keys[offset] = digest.digest()[:_KEY_BYTES]
     return keys

@@ -57,7 +57,7 @@ def prompt(tmp_path):
 
     def render(family, messages, *places):
         tokenizer = Tokenizer(Checkpoint(write_tokenizer(tmp_path, template=family.template)))
-        ids, offsets, layout, _ = tokenizer.encode_chat_at(Chat(messages, tools=TOOLS), places, 8192)
+        ids, offsets, layout, *_ = tokenizer.encode_chat_at(Chat(messages, tools=TOOLS), places, 8192)
         text, *prefixes = (
             b"".join(map(tokenizer.token_bytes, ids[:end])).decode() for end in (None, *offsets)
         )

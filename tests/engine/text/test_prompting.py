@@ -48,7 +48,7 @@ def load(tmp_path):
 
 def shown(tokenizer, chat, *places):
     """The prompt, its layout, and the text before each place."""
-    ids, offsets, layout, _ = tokenizer.encode_chat_at(chat, places, 2048)
+    ids, offsets, layout, *_ = tokenizer.encode_chat_at(chat, places, 2048)
     text, *prefixes = (b"".join(map(tokenizer.token_bytes, ids[:stop])).decode() for stop in (None, *offsets))
     return text, layout, prefixes
 
