@@ -89,9 +89,9 @@ class Checkpoint:
 
     def _ask_for_modules(self, repository: HubRepository) -> None:
         """Another library may have filled the cache without the files that say how the model pools."""
-        if self.kind == "generation" or self.modules:
-            return
         same = HubRepository(repository.id, self.folder.name)
+        if self.kind == "generation" or self.modules or same.is_known_to_lack(MODULES_FILE):
+            return
         try:
             same.fetch([MODULES_FILE])
             same.fetch(self._module_settings())

@@ -35,6 +35,13 @@ class HubRepository:
             file = try_to_load_from_cache(self.id, holding, revision=self.revision)
         return Path(file).parent if isinstance(file, str) else None
 
+    def is_known_to_lack(self, name: str) -> bool:
+        """Whether the local cache has a note that the revision has no such file. A mirror leaves none."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with self._explaining():
+            return not isinstance(try_to_load_from_cache(self.id, name, revision=self.revision), str | None)
+
     def fetch(self, names: Iterable[str], *, with_progress: bool = False) -> set[Path]:
         """Downloads those of the files that exist, in order. Returns the folder of each commit seen."""
         from huggingface_hub import errors, hf_hub_download

@@ -8,9 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from harness.encoders import WIDTH, write_embedder
 from saltgate.engine import ModelError
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.models.families import locate_model
+from saltgate.engine.plans import locate, plan_of
 from saltgate.engine.text.template import read_templates
 from saltgate.gateway.cli.models import _combined
 
@@ -131,3 +134,38 @@ def test_it_is_refused_in_one_line_before_any_weights_or_code_are_fetched(hub, m
     with pytest.raises(ModelError, match=message):
         locate_model(model)
     assert not [name for name in hub.asked if name.endswith((".safetensors", ".py"))]
+
+
+@pytest.fixture
+def embedder(hub, tmp_path):
+    """The files of an embedding model, which the hub has in place of the other."""
+    folder = write_embedder(tmp_path / "own", dense=[{"in_features": WIDTH, "out_features": 8}])
+    files = (one for one in folder.rglob("*") if one.is_file())
+    hub.commits[NEW] = {str(one.relative_to(folder)): one.read_bytes() for one in files}
+    return hub.commits[NEW]
+
+
+@pytest.mark.parametrize("cached", [[], ["config.json", "tokenizer.json", "model.safetensors"]])
+def test_modules_are_fetched_once_even_if_transformers_filled_the_cache(hub, embedder, cached):
+    HubRepository("team/model").fetch(cached)
+    checkpoint = locate("team/model")
+    assert plan_of(checkpoint).dimensions == 8
+    assert (checkpoint.folder / "2_Dense/model.safetensors").exists()
+    hub.asked.clear()
+    locate("team/model")
+    assert hub.asked == []
+
+
+def test_an_unknown_module_is_refused_before_any_weights_are_fetched(hub, embedder):
+    embedder["modules.json"] = embedder["modules.json"].replace(b"models.Normalize", b"models.LayerNorm")
+    with pytest.raises(ModelError, match="it has a LayerNorm module"):
+        locate("team/model")
+    assert not [name for name in hub.asked if name.endswith(".safetensors")]
+
+
+def test_the_hub_is_asked_only_once_for_modules_that_it_lacks(hub, embedder):
+    del embedder["modules.json"]
+    hub.missing = {"x-error-code": "EntryNotFound", "x-repo-commit": NEW}
+    locate("team/model")
+    hub.asked.clear()
+    assert (locate("team/model").kind, hub.asked) == ("embedding", [])

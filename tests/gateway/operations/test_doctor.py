@@ -135,10 +135,10 @@ def test_upstreams(doctor, upstream):
 def test_models_and_kernels(doctor, tiny_model, tmp_path):
     assert_named(doctor(f"--model {tiny_model} --kernels reference")[1:])
     shutil.copytree(tiny_model, odd := tmp_path / "odd")
-    (odd / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    (odd / "config.json").write_text(json.dumps({"model_type": "t5"}))
     assert_named(
         doctor("--model ./odd --model ./missing --model nobody/not-downloaded --kernels reference")[1:],
-        ("FAIL  model ./odd", "'bert' is not supported"),
+        ("FAIL  model ./odd", "'t5' is not supported"),
         ("FAIL  model ./missing", "neither a folder"),
         ("warn  model nobody/not-downloaded", "the next start downloads it"),
     )
