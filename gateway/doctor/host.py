@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from saltgate.billing.metering.spool import spool_folder, unposted_usage
-from saltgate.engine.config import EngineConfig
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.server.address import Address
 
@@ -29,7 +28,9 @@ def check_address(setup: Setup) -> Iterator[Finding]:
 
 
 def check_folders(setup: Setup) -> Iterator[Finding]:
-    config, engines = setup.config, [one for one in setup.models.values() if isinstance(one, EngineConfig)]
+    config, engines = setup.config, list(setup.engines.values())
+    if any(setup.models[name].engine_spec for name in setup.stored_models):
+        engines.append(config.engine_defaults)
     yield _folder("data", config.data_dir)
     if config.ray_address:  # the engines' folders are on its nodes
         return
