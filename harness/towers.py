@@ -25,8 +25,8 @@ _QWEN_TOKENS = {
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}:"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text | trim }}{% endif %}{% endfor %}{% endif %}"
+    "<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 )
 _QWEN_IDS = {
     "vision_start_token_id": START_OF_IMAGE,
