@@ -4,6 +4,7 @@ import binascii
 import hashlib
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,10 @@ _SLOW_PARTS = {
     JPEG: ("scans", (b"\xff\xda",), 200),
 }
 _JPEG_QUALITY = 92
+
+# Pillow makes room for a GIF's first frame as it opens the file, unless its own limit stops it.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 
 class UnusableImageError(Exception):
@@ -158,7 +163,7 @@ def _opened(file: io.BytesIO, media_type: str) -> Iterator[ImageFile]:
     try:
         with _FORMATS[media_type][1](file) as image:
             yield image
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise UnusableImageError(f"it has more than {MAX_PIXELS:,} pixels") from None
     except UnusableImageError:
         raise

@@ -96,10 +96,11 @@ def _with_checked_images(conversation: Conversation, omissions: Omissions) -> Co
         nonlocal count, pixels
         if (count := count + 1) > MAX_IMAGES:
             raise UnusableImageError(f"a request may have {MAX_IMAGES} images")
-        checked = image.checked()
-        if (pixels := pixels + checked.width * checked.height) > MAX_PIXELS_IN_ALL:
-            raise UnusableImageError(f"a request's images may have {MAX_PIXELS_IN_ALL:,} pixels in all")
-        return checked
+        if pixels <= MAX_PIXELS_IN_ALL:
+            checked = image.checked()
+            if (pixels := pixels + checked.width * checked.height) <= MAX_PIXELS_IN_ALL:
+                return checked
+        raise UnusableImageError(f"a request's images may have {MAX_PIXELS_IN_ALL:,} pixels in all")
 
     return with_usable_images(conversation, check, omissions, SentImage)
 

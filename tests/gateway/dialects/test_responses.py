@@ -170,7 +170,7 @@ def test_a_repeat_with_an_idempotency_key_has_the_same_calls(customer):
     [
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content[0].type",
+            "input[0].content[0]",
             "no images",
         ),
         ({"input": [{"type": "compaction_trigger"}]}, "input[0].type", "not supported"),
