@@ -9,6 +9,7 @@ namespace {
 
 // A run of rows reads both of an MLP's matrices, and its inner rows should stay in the L2 cache meanwhile.
 constexpr Size kShortestRun = 24, kLongestRun = 96;
+constexpr Size kTileRows = 6;  // a multiple of those in every instruction set's tile for many rows
 
 }  // namespace
 
@@ -46,7 +47,7 @@ void Kernels::mlp(const Weights& up, Activation activation, const Weights& down,
   }
 
   const Size runs = parts(parts(rows, kLongestRun), pool_.size()) * pool_.size();
-  const Size run = parts(parts(rows, runs), 8) * 8;
+  const Size run = parts(parts(rows, runs), kTileRows) * kTileRows;
   const Size deepest = std::max(depth_of(up), depth_of(down));
   reserve_scratch(deepest + run * inner);
   for (PackedRows& packed : own_packed_) {
@@ -60,9 +61,7 @@ void Kernels::mlp(const Weights& up, Activation activation, const Weights& down,
       for (Size row = 0; row < count; ++row) {
         packed.put(weights, prepared_row(source, start + row, packed.depth(), thread), row);
       }
-      for (Size column = 0; column < outputs_of(weights); column += kPanelWidth) {
-        packed.multiply(weights, 0, count, column, target);
-      }
+      packed.multiply(weights, 0, count, 0, outputs_of(weights), target);
     };
     float* inner_rows = scratch_[thread].data() + deepest;
     multiply(up, input, first, inner_rows);

@@ -112,7 +112,8 @@ void Kernels::multiply_groups(const std::vector<Weights>& matrices, float* outpu
   const Size panels = parts(outputs_of(matrices[0]), kPanelWidth);
   pool_.run(runs_.size() * panels, [&](Size task, int) {
     const ExpertRun& run = runs_[task / panels];
-    packed_.multiply(*run.weights, run.first_row, run.row_count, task % panels * kPanelWidth, output);
+    packed_.multiply(*run.weights, run.first_row, run.row_count, task % panels * kPanelWidth, kPanelWidth,
+                     output);
   });
 }
 

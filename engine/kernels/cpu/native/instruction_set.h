@@ -35,7 +35,7 @@ struct PagedKV {
   Size kv_heads, block_size, head_size;
 };
 
-// Int8 rows times one panel of weights, laid out as [depth / 4][kPanelWidth][4].
+// Int8 rows times the panels of some `columns`, each laid out as [depth / 4][kPanelWidth][4].
 struct PanelProduct {
   const void* rows;  // as `quantize_row` wrote them
   const float* row_scales;
@@ -158,7 +158,7 @@ struct InstructionSet {
   // Returns the row's scale, and leaves it rotated. `depth` is a multiple of kRotationWidth.
   float (*quantize_row)(float* row, Size depth, void* output);
   Size quantized_bytes;  // that it writes for each value
-  void (*multiply_panel)(const PanelProduct&);
+  void (*multiply_panels)(const PanelProduct&);
   void (*quantize_groups)(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups);
   void (*multiply_int4_panel)(const Int4PanelProduct&);
   void (*multiply_float_panel)(const FloatPanelProduct&);

@@ -6,33 +6,112 @@
 namespace saltgate {
 namespace {
 
-void multiply_panel(const PanelProduct& product) {
+// What turns the sums of W columns into results.
+template <int W>
+struct ColumnScales {
+  using Sums = Vector<std::int32_t, W>;
+
+  ColumnScales(const PanelProduct& product, Size column)
+      : offsets(kRowOffset * read<Sums>(product.weight_sums + column)),
+        scales(load<W>(product.weight_scales + column)),
+        biases(product.biases ? load<W>(product.biases + column) : Floats<W>{}) {}
+
+  Floats<W> results(Sums sums, float row_scale) const {
+    return __builtin_convertvector(sums - offsets, Floats<W>) * row_scale * scales + biases;
+  }
+
+  Sums offsets;
+  Floats<W> scales, biases;
+};
+
+inline void multiply_panel(const PanelProduct& product, Size column) {
+  const std::int8_t* weights = product.weights + column * product.depth;
   const auto* values = static_cast<const RowValue*>(product.rows);
   const Size bytes = product.depth * kPanelWidth;
   const int tiles = (product.row_count + kTileRows - 1) / kTileRows;
   const int sharing = smaller(tiles, 3);  // they give the memory time enough, and fetching slows a tile
   for (int tile = 0; tile < tiles; ++tile) {
     const Size first = tile * kTileRows, count = smaller<Size>(kTileRows, product.row_count - first);
-    const Lookahead next = {product.weights + bytes + bytes / 2 * tile / sharing,
-                            tile < sharing ? sharing : 0};
+    const Lookahead next = {weights + bytes + bytes / 2 * tile / sharing, tile < sharing ? sharing : 0};
     TileSums sums[kTileRows];
     with_constant<kTileRows>(count, [&](auto rows) {
-      sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, product.weights, next,
-                                      sums);
+      sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, weights, next, sums);
     });
-    for (Size r = 0; r < count; ++r) {
-      const float row_scale = product.row_scales[first + r];
-      float* output = product.output + (first + r) * product.output_stride;
-      for_each_vector(product.columns, [&](Size c, auto lanes) {
-        constexpr int W = decltype(lanes)::value;
-        using Sums = Vector<std::int32_t, W>;
-        const Sums exact = read<Sums>(sums[r] + c) - kRowOffset * read<Sums>(product.weight_sums + c);
-        const Floats<W> scaled = __builtin_convertvector(exact, Floats<W>) * row_scale;
-        const Floats<W> biases = product.biases ? load<W>(product.biases + c) : Floats<W>{};
-        write(output + c, scaled * load<W>(product.weight_scales + c) + biases);
-      });
+    float* output = product.output + first * product.output_stride + column;
+    for_each_vector(smaller(kPanelWidth, product.columns - column), [&](Size c, auto lanes) {
+      constexpr int W = decltype(lanes)::value;
+      const ColumnScales<W> scales(product, column + c);
+      for (Size r = 0; r < count; ++r) {
+        const auto own = read<Vector<std::int32_t, W>>(sums[r] + c);
+        write(output + r * product.output_stride + c, scales.results(own, product.row_scales[first + r]));
+      }
+    });
+  }
+}
+
+#ifdef __AVX512VNNI__
+
+// A tile of two panels needs fewer loads for each product, which counts once the rows are many.
+constexpr int kWideRows = 6, kWideParts = 2 * kPanelWidth / kLanes;
+
+// With each word of the depth, it fetches from `ahead`, which then moves on by `step`.
+template <int Rows>
+inline void multiply_wide_tile(const PanelProduct& product, Size first, Size column, const std::int8_t* ahead,
+                               Size step) {
+  const Size depth = product.depth, stride = product.output_stride;
+  const auto* rows = static_cast<const RowValue*>(product.rows) + first * depth;
+  const std::int8_t* weights = product.weights + column * depth;
+  __m512i sums[Rows][kWideParts] = {};
+  for (const RowValue* stop = rows + depth; rows < stop; rows += 4, weights += kPanelStep, ahead += step) {
+    __builtin_prefetch(ahead, 0, 2);
+    __m512i parts[kWideParts];
+#pragma GCC unroll 4
+    for (int p = 0; p < kWideParts; ++p) {
+      parts[p] = read<__m512i>(weights + p / 2 * depth * kPanelWidth + p % 2 * 64);
+    }
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      const __m512i row = _mm512_set1_epi32(read<int>(rows + r * depth));
+#pragma GCC unroll 4
+      for (int p = 0; p < kWideParts; ++p) sums[r][p] = add_dot_products(sums[r][p], row, parts[p]);
     }
   }
+  const float* row_scales = product.row_scales + first;
+  float* output = product.output + first * stride + column;
+#pragma GCC unroll 4
+  for (int p = 0; p < kWideParts; ++p) {
+    const ColumnScales<kLanes> scales(product, column + p * kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      write(output + r * stride + p * kLanes,
+            scales.results((Vector<std::int32_t>)opaque(sums[r][p]), row_scales[r]));
+    }
+  }
+}
+
+inline void multiply_two_panels(const PanelProduct& product, Size column) {
+  const Size bytes = 2 * kPanelWidth * product.depth, tiles = (product.row_count + kWideRows - 1) / kWideRows;
+  const std::int8_t* next = product.weights + column * product.depth + bytes;
+  // Each tile fetches its share of the next two panels.
+  const Size step = smaller<Size>(64, (2 * kPanelStep + tiles - 1) / tiles);
+  for (Size tile = 0; tile < tiles; ++tile) {
+    const Size first = tile * kWideRows;
+    with_constant<kWideRows>(product.row_count - first, [&](auto rows) {
+      multiply_wide_tile<decltype(rows)::value>(product, first, column, next + bytes * tile / tiles, step);
+    });
+  }
+}
+
+#endif
+
+void multiply_panels(const PanelProduct& product) {
+  Size column = 0;
+#ifdef __AVX512VNNI__
+  for (; column + 2 * kPanelWidth <= product.columns; column += 2 * kPanelWidth) {
+    multiply_two_panels(product, column);
+  }
+#endif
+  for (; column < product.columns; column += kPanelWidth) multiply_panel(product, column);
 }
 
 // One stage of the fast Walsh-Hadamard transform, between lanes that are Distance apart.
@@ -41,13 +120,8 @@ inline Floats<> mix_lanes(Floats<> vector) {
   if constexpr (Distance == kLanes) {
     return vector;
   } else {
-    Floats<> partners, signs;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) {
-      partners[lane] = vector[lane ^ Distance];
-      signs[lane] = lane & Distance ? -1.0f : 1.0f;
-    }
-    return mix_lanes<Distance * 2>(partners + signs * vector);
+    const Floats<> signs = later_lanes<Distance>() ? Floats<>{} - 1.0f : Floats<>{} + 1.0f;
+    return mix_lanes<Distance * 2>(partners<Distance>(vector) + signs * vector);
   }
 }
 
@@ -55,8 +129,11 @@ inline Floats<> mix_lanes(Floats<> vector) {
 inline Floats<> rotate(float* values, Floats<> peak) {
   constexpr int kCount = kRotationWidth / kLanes;
   Floats<> parts[kCount];
+#pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) parts[i] = mix_lanes<1>(load(values + i * kLanes) * 0.125f);
+#pragma GCC unroll 4
   for (int distance = 1; distance < kCount; distance *= 2) {
+#pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) {
       if (i & distance) continue;
       const Floats<> a = parts[i], b = parts[i + distance];
@@ -64,11 +141,22 @@ inline Floats<> rotate(float* values, Floats<> peak) {
       parts[i + distance] = a - b;
     }
   }
+#pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) {
     write(values + i * kLanes, parts[i]);
-    peak = larger(peak, larger(parts[i], -parts[i]));
+    peak = larger(peak, magnitude<kLanes>(parts[i]));
   }
   return peak;
+}
+
+// The same as `x / divisor`, in half the time: one step of Newton's method mends the product's rounding.
+inline float quotient(float x, float divisor) {
+#ifdef __FMA__
+  const float inverse = 1 / divisor, estimate = x * inverse;
+  return __builtin_fmaf(__builtin_fmaf(-estimate, divisor, x), inverse, estimate);
+#else
+  return x / divisor;
+#endif
 }
 
 float quantize_row(float* row, Size depth, void* output) {
@@ -84,7 +172,7 @@ float quantize_row(float* row, Size depth, void* output) {
   for (Size k = 0; k < depth; k += 4) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
-      const float shifted = row[k + i] / scale + kRoundingShift;
+      const float shifted = quotient(row[k + i], scale) + kRoundingShift;
       values[k + place_of(i)] = static_cast<RowValue>(read<std::uint32_t>(&shifted) + kRowOffset);
     }
   }

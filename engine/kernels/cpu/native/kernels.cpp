@@ -17,6 +17,7 @@ namespace saltgate {
 namespace {
 
 constexpr Size kColdTiles = 2;
+constexpr Size kFewestRowsForTwoPanels = 48;  // with fewer, the next two could not be fetched meanwhile
 
 std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
   std::vector<std::pair<std::string, const InstructionSet*>> sets;
@@ -122,17 +123,22 @@ void Kernels::product(const Weights& weights, const Rows& input, float* output) 
   for_each_row(pool_, input.count, [&](Size row, int thread) {
     packed_.put(weights, prepared_row(input, row, packed_.depth(), thread), row);
   });
-  for_each_panel(
-      pool_, input.count, packed_.row_bytes(), outputs_of(weights),
-      [&](Size row, Size count, Size column) { packed_.multiply(weights, row, count, column, output); });
+  const Size outputs = outputs_of(weights);
+  const bool is_large = input.count >= kFewestRowsForTwoPanels && outputs >= 4 * kPanelWidth * pool_.size();
+  const Size width = is_large ? 2 * kPanelWidth : kPanelWidth;
+  for_each_panel(pool_, input.count, packed_.row_bytes(), outputs, width,
+                 [&](Size row, Size count, Size column) {
+                   packed_.multiply(weights, row, count, column, width, output);
+                 });
 }
 
 void Kernels::float_product(const FloatWeights& weights, const float* input, Size rows, float* output) {
   const Size depth = weights.depth, outputs = weights.outputs;
-  for_each_panel(pool_, rows, depth * sizeof *input, outputs, [&](Size row, Size count, Size column) {
-    set_.multiply_float_panel(
-        panel_product(weights, input + row * depth, count, column, output + row * outputs));
-  });
+  for_each_panel(pool_, rows, depth * sizeof *input, outputs, kPanelWidth,
+                 [&](Size row, Size count, Size column) {
+                   set_.multiply_float_panel(
+                       panel_product(weights, input + row * depth, count, column, output + row * outputs));
+                 });
 }
 
 void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads,

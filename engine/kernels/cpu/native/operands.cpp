@@ -61,21 +61,28 @@ void PackedRows::copy(Size from, Size to) {
   scales_[to] = scales_[from];
 }
 
-void PackedRows::multiply(const Weights& weights, Size row, Size count, Size column, float* output) const {
-  const Size outputs = outputs_of(weights), columns = std::min(kPanelWidth, outputs - column);
+void PackedRows::multiply(const Weights& weights, Size row, Size count, Size column, Size width,
+                          float* output) const {
+  const Size outputs = outputs_of(weights), stop = std::min(column + width, outputs);
   const std::int8_t* rows = &bytes_[row * row_bytes_];
   output += row * outputs;
   if (const auto* int8 = std::get_if<Int8Weights>(&weights)) {
-    set_.multiply_panel({rows, &scales_[row], count, depth_, int8->panels + column * depth_,
-                         int8->scales + column, int8->sums + column,
-                         int8->biases ? int8->biases + column : nullptr, output + column, outputs, columns});
-  } else if (const auto* int4 = std::get_if<Int4Weights>(&weights)) {
-    set_.multiply_int4_panel(
-        {rows, &groups_[row * groups_in_row_], count, depth_, int4->group, int4->panels + column * depth_ / 2,
-         int4->grids + column / kPanelWidth * groups_in_row_, output + column, outputs, columns});
-  } else {
-    const auto* floats = reinterpret_cast<const float*>(rows);
-    set_.multiply_float_panel(panel_product(std::get<FloatWeights>(weights), floats, count, column, output));
+    const float* biases = int8->biases ? int8->biases + column : nullptr;
+    return set_.multiply_panels({rows, &scales_[row], count, depth_, int8->panels + column * depth_,
+                                 int8->scales + column, int8->sums + column, biases, output + column, outputs,
+                                 stop - column});
+  }
+  for (; column < stop; column += kPanelWidth) {
+    if (const auto* int4 = std::get_if<Int4Weights>(&weights)) {
+      set_.multiply_int4_panel({rows, &groups_[row * groups_in_row_], count, depth_, int4->group,
+                                int4->panels + column * depth_ / 2,
+                                int4->grids + column / kPanelWidth * groups_in_row_, output + column, outputs,
+                                std::min(kPanelWidth, stop - column)});
+    } else {
+      const auto* floats = reinterpret_cast<const float*>(rows);
+      set_.multiply_float_panel(
+          panel_product(std::get<FloatWeights>(weights), floats, count, column, output));
+    }
   }
 }
 

@@ -50,8 +50,8 @@ class PackedRows {
   // From `depth()` values, which it may overwrite.
   void put(const Weights& weights, float* values, Size row);
   void copy(Size from, Size to);
-  // By the panel that starts at `column`, into the same rows of `output`.
-  void multiply(const Weights& weights, Size row, Size count, Size column, float* output) const;
+  // By the panels of `width` columns from `column` on, into the same rows of `output`.
+  void multiply(const Weights& weights, Size row, Size count, Size column, Size width, float* output) const;
 
  private:
   const InstructionSet& set_;

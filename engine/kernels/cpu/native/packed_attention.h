@@ -118,40 +118,82 @@ void attend_block(const PackedChunk& chunk, const QueryTile<Count>& tile, Size f
   }
 }
 
-// target[column][row] = source[row][column]
-inline void transpose(const float* source, Size source_stride, Size rows, Size columns, float* target,
-                      Size target_stride) {
-  for (Size row = 0; row < rows; ++row) {
-    for (Size column = 0; column < columns; ++column) {
-      target[column * target_stride + row] = source[row * source_stride + column];
+// Swaps the blocks off the diagonal, of Distance lanes a side and then of each smaller size.
+template <int Distance = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Floats<> (&square)[kLanes]) {
+  const auto is_later = later_lanes<Distance>();
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & Distance) continue;
+    const Floats<> upper = square[row], lower = square[row + Distance];
+    const Floats<> moved = opaque(partners<Distance>(opaque(is_later ? upper : lower)));
+    square[row] = is_later ? moved : upper;
+    square[row + Distance] = is_later ? lower : moved;
+  }
+  if constexpr (Distance > 1) transpose<Distance / 2>(square);
+}
+
+// Puts `count` queries in the lanes of a vector for each channel, `width` apart. Spare lanes repeat the last.
+[[gnu::noinline]] void queries_to_lanes(const PackedChunk& chunk, Size first, Size count, float* target,
+                                        Size width) {
+  const float factor = chunk.scale * 1.44269504f;  // for powers of two
+  const Size stride = chunk.stride, size = chunk.head_size;
+  const float* source = chunk.queries + first * stride;
+  Size channel = 0;
+  for (; channel + kLanes <= size; channel += kLanes) {
+    Floats<> square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i)
+      square[i] = load(source + smaller<Size>(i, count - 1) * stride + channel);
+    transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) write(target + (channel + i) * width, square[i] * factor);
+  }
+  for (; channel < size; ++channel) {
+    for (Size i = 0; i < kLanes; ++i) {
+      target[channel * width + i] = source[smaller(i, count - 1) * stride + channel] * factor;
     }
+  }
+}
+
+// The reverse, for the sums, which it divides by their `totals`.
+[[gnu::noinline]] void lanes_to_output(const PackedChunk& chunk, Size first, Size count, const float* sums,
+                                       Size width, const float* totals) {
+  const Floats<> factors = 1.0f / load(totals);
+  const Size stride = chunk.output_stride, size = chunk.head_size;
+  float* target = chunk.output + first * stride;
+  Size channel = 0;
+  for (; channel + kLanes <= size; channel += kLanes) {
+    Floats<> square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = load(sums + (channel + i) * width) * factors;
+    transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      if (i < count) write(target + i * stride + channel, square[i]);
+    }
+  }
+  for (; channel < size; ++channel) {
+    for (Size i = 0; i < count; ++i) target[i * stride + channel] = sums[channel * width + i] * factors[i];
   }
 }
 
 template <int Count>
 void begin_tile(const PackedChunk& chunk, const QueryTile<Count>& tile, Size first, Size count) {
-  constexpr Size kWidth = Count * kLanes;
-  const Size size = chunk.head_size;
-  const float factor = chunk.scale * 1.44269504f;  // for powers of two
-  for (Size channel = 0; channel < size; ++channel) {
-    write(tile.queries + (channel + 1) * kWidth - kLanes, Floats<>{});  // for the lanes without a query
+  for (Size lane = 0; lane < count; lane += kLanes) {
+    queries_to_lanes(chunk, first + lane, smaller<Size>(kLanes, count - lane), tile.queries + lane,
+                     tile.kWidth);
+    write(tile.peaks + lane, Floats<>{} - __builtin_inff());
+    write(tile.totals + lane, Floats<>{});
   }
-  transpose(chunk.queries + first * chunk.stride, chunk.stride, count, size, tile.queries, kWidth);
-  for (Size i = 0; i < size * kWidth; i += kLanes) write(tile.queries + i, load(tile.queries + i) * factor);
-  for (Size i = 0; i < kWidth; ++i) tile.peaks[i] = -__builtin_inff(), tile.totals[i] = 0;
 }
 
 template <int Count>
 void finish_tile(const PackedChunk& chunk, const QueryTile<Count>& tile, Size first, Size count) {
-  constexpr Size kWidth = Count * kLanes;
-  for (Size lane = 0; lane < kWidth; lane += kLanes) {
-    const Floats<> factors = 1.0f / load(tile.totals + lane);
-    for (Size i = lane; i < chunk.head_size * kWidth; i += kWidth) {
-      write(tile.sums + i, load(tile.sums + i) * factors);
-    }
+  for (Size lane = 0; lane < count; lane += kLanes) {
+    lanes_to_output(chunk, first + lane, smaller<Size>(kLanes, count - lane), tile.sums + lane, tile.kWidth,
+                    tile.totals + lane);
   }
-  float* output = chunk.output + first * chunk.output_stride;
-  transpose(tile.sums, kWidth, chunk.head_size, count, output, chunk.output_stride);
 }
 
 inline void fill_block(const PackedChunk& chunk, const KeyBlock& block) {

@@ -103,6 +103,24 @@ inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
   sums += factor * vector;
 }
 
+// Swaps each lane with the one that is Distance away, a power of two.
+template <int Distance>
+inline Floats<> partners(Floats<> vector) {
+  Floats<> swapped;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = vector[lane ^ Distance];
+  return swapped;
+}
+
+// True in the lanes that come after their partners.
+template <int Distance>
+inline Vector<std::int32_t> later_lanes() {
+  Vector<std::int32_t> mask;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) mask[lane] = lane & Distance ? -1 : 0;
+  return mask;
+}
+
 template <int W>
 inline Floats<W> magnitude(Floats<W> x) {
   return (Floats<W>)((Vector<std::uint32_t, W>)x & 0x7fffffff);

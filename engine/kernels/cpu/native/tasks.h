@@ -34,14 +34,14 @@ inline Size rows_in_a_run(Size rows, Size row_bytes) {
   return parts(parts(rows, runs), kWholeTiles) * kWholeTiles;
 }
 
-// Calls `body(row, row count, column)`.
+// Calls `body(row, row count, column)` for each `width` columns, which are whole panels.
 template <class Body>
-void for_each_panel(ThreadPool& pool, Size rows, Size row_bytes, Size outputs, const Body& body) {
+void for_each_panel(ThreadPool& pool, Size rows, Size row_bytes, Size outputs, Size width, const Body& body) {
   if (rows == 0) return;
-  const Size run = rows_in_a_run(rows, row_bytes), panels = parts(outputs, kPanelWidth);
+  const Size run = rows_in_a_run(rows, row_bytes), panels = parts(outputs, width);
   pool.run(parts(rows, run) * panels, [&](Size task, int) {
     const Size row = task / panels * run;
-    body(row, std::min(run, rows - row), task % panels * kPanelWidth);
+    body(row, std::min(run, rows - row), task % panels * width);
   });
 }
 
