@@ -15,7 +15,7 @@ from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes, name_of
-from saltgate.engine.kernels.layout import Activation, DrawParams, KVShape
+from saltgate.engine.kernels.layout import Activation, DrawParams, KVShape, LayerNorm, PackedBatch
 from saltgate.engine.kernels.reference.kernels import Kernels, Product
 from saltgate.engine.models.rope import Rope
 from saltgate.engine.models.rotations import rotation_table
@@ -34,6 +34,11 @@ _STATE_STEPS = [  # each sequence's source, and its tokens' targets
     [(4, [4]), (3, [1]), (5, [5])],
 ]
 _MIXTURES = {"Qwen3": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14_336)}  # experts, chosen, hidden, inner
+_ENCODERS = {  # heads, KV heads, head size, the sequences' lengths, and whether it is causal
+    "MiniLM": (12, 12, 32, [3, 256, 17, 100], False),
+    "SigLIP": (16, 16, 72, [4096, 64], False),
+    "Qwen3-Embedding": (16, 8, 128, [700, 1, 40], True),
+}
 _DRAWS = [
     (0, 0, 1, 0),
     (1, 0, 1, 0),
@@ -56,7 +61,7 @@ def checks(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Che
 
 
 def family_checks(kernels: Kernels, device: torch.device) -> Iterator[Check]:
-    for group in (_wide_heads, _mixtures, _recurrence):
+    for group in (_wide_heads, _mixtures, _recurrence, _encoders):
         yield from group(kernels, device)
 
 
@@ -183,6 +188,23 @@ def _recurrence(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         rules += [_error(*read), _error(*states)]
     yield Check("Qwen3.5's convolution", max(convolutions), _ROUNDING)
     yield Check("Qwen3.5's delta rule", max(rules), _ROUNDING)
+
+
+def _encoders(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    both = kernels, _REFERENCE
+    for family, (heads, kv_heads, size, lengths, causal) in _ENCODERS.items():
+        qkv = torch.randn(sum(lengths), (heads + 2 * kv_heads) * size, dtype=_DTYPE, device=device)
+        rotations, batch = rotation_table(Rope(), size, len(qkv)).to(device), PackedBatch.of(lengths, device)
+        turned = (one.rope_heads(qkv.clone(), rotations, heads + kv_heads, size) for one in both)
+        yield Check(f"RoPE without a cache, at {family}'s size", _error(*turned), _ROUNDING)
+        attended = (one.packed_attention(qkv, batch, heads, kv_heads, 0.1, causal=causal) for one in both)
+        yield Check(f"{family}'s packed attention", _error(*attended), 2 * _ROUNDING)
+    residual, update = torch.randn(2, 33, 1152, dtype=_DTYPE, device=device)
+    norm = LayerNorm(update[0], update[1], 1e-6)
+    norms = (one.add_layer_norm(residual.clone(), update, norm) for one in both)
+    yield Check("add and layer norm", _error(*norms), _ROUNDING)
+    for activation in get_args(Activation):
+        yield Check(activation, _error(*(one.activate(update, activation) for one in both)), _ROUNDING)
 
 
 def _draws(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:

@@ -12,10 +12,18 @@ from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import key_rotation_width
-from saltgate.engine.kernels.layout import Activation, AttentionBatch, PagedKV, Routing, StateBatch
+from saltgate.engine.kernels.layout import (
+    Activation,
+    AttentionBatch,
+    LayerNorm,
+    PackedBatch,
+    PagedKV,
+    Routing,
+    StateBatch,
+)
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, Product, Recorder, Replay
 from saltgate.engine.kernels.triton import recurrent, rowwise, tiles
-from saltgate.engine.kernels.triton.attention import merge_splits, paged_attention
+from saltgate.engine.kernels.triton.attention import merge_splits, packed_attention, paged_attention
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from saltgate.engine.kernels.triton.draw import draw
 from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
@@ -29,7 +37,7 @@ _INTERPRETED_PROCESSORS = 8
 class TritonKernels(Kernels):
     """Kernels for a GPU. On a CPU they run only in Triton's interpreter.
 
-    Activations are of one dtype. They are contiguous for products, `add_rms_norm` and attention, and
+    Activations are of one dtype. They are contiguous for products, norms of whole rows and attention, and
     elsewhere may be some columns of a wider matrix. A lone unquantized matrix is left to cuBLAS.
     """
 
@@ -87,6 +95,13 @@ class TritonKernels(Kernels):
         )
         return output
 
+    def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
+        (rows, width), output = residual.shape, torch.empty_like(residual)
+        rowwise.add_layer_norm[(rows,)](
+            residual, update, norm.weight, norm.bias, output, norm.epsilon, width, _padded(width)
+        )
+        return output
+
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         heads, size = weights.shape
         at_once = max(_ROW_SPAN // _padded(size), 1)
@@ -94,6 +109,22 @@ class TritonKernels(Kernels):
             x, weights, epsilon, x.stride(0), heads, at_once, size, _padded(size)
         )
         return x
+
+    def rope_heads(self, x: Tensor, rotations: Tensor, heads: int, head_size: int) -> Tensor:
+        pairs = rotations.shape[1] // 2
+        at_once = max(_ROW_SPAN // _padded(pairs), 1)
+        rowwise.rope_heads[(len(x), triton.cdiv(heads, at_once))](
+            x, rotations.contiguous(), x.stride(0), heads, at_once, head_size, pairs, _padded(pairs)
+        )
+        return x
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        rows, width = x.shape
+        output = x.new_empty(rows, width)
+        rowwise.activate[(rows, triton.cdiv(width, _ROW_SPAN))](
+            output, x, x.stride(0), width, _ROW_SPAN, activation
+        )
+        return output
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
         rows, width = x.shape
@@ -225,6 +256,41 @@ class TritonKernels(Kernels):
         if splits > 1:
             merge_splits[(tokens * heads,)](output, parts, log_totals, splits, tiles.MOST_SPLITS, **sizes)
         return output.flatten(1)
+
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        batch: PackedBatch,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
+        (tokens, width), sequences, group = qkv.shape, len(batch.starts) - 1, heads // kv_heads
+        head_size = width // (heads + 2 * kv_heads)
+        output = qkv.new_empty(tokens, heads * head_size)
+        head_bytes = _padded(head_size) * qkv.element_size()
+        rows, keys, _, warps, stages = tiles.for_attention(
+            tokens, sequences, kv_heads, group, head_bytes, None, self._processors
+        )
+        packed_attention[(tokens * group // rows + sequences, kv_heads)](
+            output,
+            qkv,
+            batch.starts,
+            sequences,
+            scale,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_SIZE=head_size,
+            PADDED_HEAD_SIZE=_padded(head_size),
+            ROWS=rows,
+            KEYS_AT_ONCE=keys,
+            IS_CAUSAL=causal,
+            num_warps=warps,
+            num_stages=stages,
+        )
+        return output
 
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
         rows, size = logits.shape

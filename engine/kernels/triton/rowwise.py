@@ -28,6 +28,53 @@ def add_rms_norm(
 
 
 @triton.jit
+def add_layer_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED_WIDTH)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(residual + at, inside, other=0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
+    wide = x.to(tl.float32)
+    centered = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
+    normalized = centered * tl.rsqrt(tl.sum(centered * centered) / WIDTH + epsilon)
+    scaled = normalized * tl.load(weight + columns, inside).to(tl.float32)
+    tl.store(output + at, scaled + tl.load(bias + columns, inside).to(tl.float32), inside)
+
+
+@triton.jit
+def rope_heads(
+    x: tl.tensor,
+    rotations: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PADDED_PAIRS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    pairs = tl.arange(0, PADDED_PAIRS)[None, :]
+    at, inside = x + row * STRIDE + heads * SIZE + pairs, (heads < HEADS) & (pairs < PAIRS)
+    cos = tl.load(rotations + row * (2 * PAIRS) + pairs, pairs < PAIRS)
+    sin = tl.load(rotations + row * (2 * PAIRS) + PAIRS + pairs, pairs < PAIRS)
+    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + PAIRS, inside).to(tl.float32)
+    tl.store(at, first * cos - second * sin, inside)
+    tl.store(at + PAIRS, second * cos + first * sin, inside)
+
+
+@triton.jit
 def norm_heads(
     x: tl.tensor,
     weights: tl.tensor,
@@ -49,11 +96,29 @@ def norm_heads(
 
 @triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    logit = x
-    if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
-        logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    share = tl.sigmoid(tl.where(logit < -88.0, -88.0, logit))  # below that its exponential overflows
+    if ACTIVATION == "gelu_erf":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        logit = x
+        if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+            logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+        share = tl.sigmoid(tl.where(logit < -88.0, -88.0, logit))  # below that its exponential overflows
     return share if ACTIVATION == "sigmoid" else x * share
+
+
+@triton.jit
+def activate(
+    output: tl.tensor,
+    x: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    own = tl.load(x + row * STRIDE + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + columns, activated(own, ACTIVATION), columns < WIDTH)
 
 
 @triton.jit

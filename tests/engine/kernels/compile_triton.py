@@ -5,6 +5,7 @@ It needs a process of its own, in which Triton is not in interpreter mode.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -17,7 +18,7 @@ from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes
-from saltgate.engine.kernels.layout import KVShape
+from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch
 from saltgate.engine.kernels.triton import TritonKernels
 
 ARCHITECTURE = int(sys.argv[1])
@@ -62,11 +63,22 @@ def launch_layer(kernels, dtype, heads, kv_heads, size, types):
         launch_attention(kernels, dtype, heads, kv_heads, size, types, rows=rows, turned=size)
 
 
-def launch_attention(kernels, dtype, heads, kv_heads, size, types, *, rows, turned, window=None):
+def launch_attention(
+    kernels, dtype, heads, kv_heads, size, types, *, rows, turned, window=None, has_image=False
+):
     cache = kernels.allocate_kv(KVShape(BLOCKS, kv_heads, 16, size), types, CPU)
     batch, qkv = batch_of([(0, 0, rows)], 16, CPU), empty(rows, (heads + 2 * kv_heads) * size, dtype=dtype)
+    batch = replace(batch, last_visible=batch.positions) if has_image else batch
     queries = kernels.rope_and_store(qkv, torch.empty(128, turned), cache, batch)
     kernels.attention(queries, cache, batch, 0.1, window)
+
+
+def launch_encoder(kernels, heads, kv_heads, size, *, causal):
+    hidden, qkv = empty(64, heads * size), empty(64, (heads + 2 * kv_heads) * size)
+    kernels.add_layer_norm(hidden, None if causal else hidden, LayerNorm(hidden[0], hidden[0], 1e-6))
+    kernels.activate(hidden, "gelu_erf")
+    kernels.rope_heads(qkv, torch.empty(64, size), heads + kv_heads, size)
+    kernels.packed_attention(qkv, PackedBatch.of([64], CPU), heads, kv_heads, 0.1, causal=causal)
 
 
 def launch_mixture(kernels, product_of, experts, chosen, hidden, inner, rows):
@@ -105,12 +117,17 @@ if __name__ == "__main__":
             product(torch.empty(rows, 4096, dtype=torch.bfloat16))
     # Heads of 256: Gemma 3 4B's with its window, and Qwen3.5's, of which a quarter is turned.
     wide, narrow = KVTypes(torch.bfloat16, torch.bfloat16), KVTypes(torch.int8, torch.int8)
-    launch_attention(kernels, torch.bfloat16, 8, 4, 256, wide, rows=64, turned=256, window=1024)
+    launch_attention(
+        kernels, torch.bfloat16, 8, 4, 256, wide, rows=64, turned=256, window=1024, has_image=True
+    )
     launch_attention(kernels, torch.bfloat16, 16, 4, 256, narrow, rows=1, turned=64)
     kernels.norm_heads(empty(1, 4096), empty(12, 256, dtype=torch.float32), 1e-6)
     kernels.gate_halves(empty(1, 2 * 10_240), "gelu")
     kernels.gate(empty(1, 4096), empty(1, 4096), "sigmoid")
     launch_recurrence(kernels, 16, 32, 128)
+    # The vision tower of Qwen3-VL, and Qwen3-Embedding.
+    launch_encoder(kernels, 16, 16, 72, causal=False)
+    launch_encoder(kernels, 16, 8, 128, causal=True)
     # The experts of Qwen3 30B and of Mixtral. Between them, the formats meet each way of grouping.
     qwen, mixtral = (128, 8, 2048, 768), (8, 2, 4096, 14_336)
     launch_mixture(kernels, kernels.dense_product, *mixtral, rows=1000)

@@ -21,6 +21,7 @@ from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
 PRODUCTS = {"quantize_rows", "plain_product", "int4_product", "int4_to_dense"}
 OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_splits"}
+OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
 OF_EXPERTS = {"route", "group_pairs", "add_up_pairs"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 
@@ -60,9 +61,9 @@ def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
     compiled = {report["kernel"] for report in reports if report["cubin_bytes"]}
-    assert compiled == {"draw", "convolve", "delta_rule", *PRODUCTS, *OF_A_LAYER, *OF_EXPERTS}
+    assert compiled == {"draw", "convolve", "delta_rule", *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
     assert max(report["shared_bytes"] for report in reports) <= SMALLEST_SHARED_MEMORY
-    heavy = [one for one in reports if one["kernel"] in ("paged_attention", "plain_product", "int4_product")]
+    heavy = [one for one in reports if one["kernel"].endswith(("_attention", "_product"))]
     assert all(report["tensor_cores"] for report in heavy if report["type"] != "*fp32")
 
 
