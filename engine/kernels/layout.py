@@ -32,12 +32,10 @@ class PackedBatch(NamedTuple):
     """Whole sequences, one after another without padding. None is empty."""
 
     starts: Tensor  # int32 [sequences + 1]: each sequence's first token, and the count of tokens
-    longest: int
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
-        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        return cls(starts, max(lengths))
+        return cls(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
 
 
 class LayerNorm(NamedTuple):

@@ -43,7 +43,7 @@ class BertEncoder:
         token_ids, places, starts = upload_indices(lists, placement.device)
         words = self._words.index_select(0, token_ids).to(placement.activation_dtype)
         states = placement.kernels.add_layer_norm(words, self._places.index_select(0, places), self._norm)
-        batch = PackedBatch(starts, int(inputs.lengths.max()))
+        batch = PackedBatch(starts)
         for layer in self._layers:
             states = layer.forward(states, batch)
         return states

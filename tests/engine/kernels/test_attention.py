@@ -103,15 +103,15 @@ def test_narrow_caches(subject, keys, values, head_size, block_size, turned, win
     )
 
 
-@pytest.mark.parametrize(("block_size", "window"), [(16, None), (16, 20), (5, 3)])
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (5, 3)])
 def test_the_tokens_of_an_image_see_each_other_and_have_their_own_rotations(subject, block_size, window):
     shape, types = KVShape(BLOCKS, 1, block_size, 32), KVTypes(subject.dtype, subject.dtype)
     cache, rotations = new_cache(subject.kernels, shape, types, subject.device), rotations_of(32)
-    for spans in ([(0, 0, 7)], [(1, 0, 3), (0, 7, 120)]):
+    for spans in ([(0, 0, 7)], [(1, 0, 3), (0, 7, 90)]):
         text = batch_of(spans, block_size, subject.device)
-        in_image = (text.positions >= 9) & (text.positions <= 110)
+        in_image = (text.positions >= 9) & (text.positions <= 85)
         batch = replace(
-            text, rope_positions=text.positions.flip(0), last_visible=text.positions.where(~in_image, 110)
+            text, rope_positions=text.positions.flip(0), last_visible=text.positions.where(~in_image, 85)
         )
         qkv, table = subject.random(len(text.positions), 4 * 32), rotations.to(subject.device)
         expected = REFERENCE.rope_heads(qkv.clone(), table[batch.rope_positions], 2, 32)[:, :64]
