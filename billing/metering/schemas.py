@@ -68,7 +68,7 @@ class Trace(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The settings that a request gave. It has none of the tenant's text, so the last four are counts."""
+    """The settings that a request gave. It has none of the tenant's text, so its lists are counts."""
 
     n: int = 1
     max_tokens: int | None = None
@@ -93,6 +93,9 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stops: int = 0
     logit_biases: int = 0
     bad_words: int = 0
+    inputs: int = 0  # of an encoder
+    dimensions: int | None = None
+    truncates: bool = False
 
 
 class _Record(Struct, frozen=True, kw_only=True):

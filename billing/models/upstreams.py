@@ -11,6 +11,7 @@ from saltgate.billing.accounts.limits import Weight
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Label, checked_label
 from saltgate.billing.core.urls import checked_http_url
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.offers import ModelOffer, ScheduledTier
 
 ENGINE = "engine"
@@ -36,7 +37,7 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     `url` is the base URL, `model` the upstream's own name for the model, and `tokenizer` a hub id or a
     folder. An `api_key` that is left out of a change stays as it is, and null removes it. It is never shown.
     `tiers` are those that it schedules by. Most servers take a `service_tier` and ignore it. `kind`,
-    `cache_isolation`, `max_model_len` and `takes_images` say what would otherwise be asked of the server.
+    `model_kind`, `cache_isolation`, `max_model_len` and `takes_images` say what would otherwise be asked of the server.
     `pass_fields` are the fields of a caller's that Saltgate lacks and passes on, in place of its kind's own.
 
     Records and costs know it by its `name`, which is by default the URL's host and port. The members with the
@@ -56,6 +57,7 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     tokenizer: Text | None = None
     tiers: tuple[ScheduledTier, ...] = ()
     kind: KindName | None = None
+    model_kind: ModelKind | None = None
     cache_isolation: Isolation | None = None
     max_model_len: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     pass_fields: Annotated[tuple[Text, ...], Meta(max_length=200)] | None = None
@@ -97,7 +99,7 @@ def _checked(model: str, upstream: UpstreamConfig, at: str) -> UpstreamConfig:
     parts = urlsplit(base := checked_http_url(upstream.url, what, param=param))
     if "@" in parts.netloc:
         raise InvalidInputError(f"{what} has a user in it; give an api_key instead", param=param)
-    if parts.path.endswith("/completions"):
+    if parts.path.endswith(("/completions", "/embeddings", "/rerank")):
         raise InvalidInputError(f"{what} names a route; end it before that, usually at /v1", param=param)
     api_key = (upstream.api_key.strip() or None) if upstream.api_key else upstream.api_key
     if api_key and not (api_key.isascii() and api_key.isprintable()):

@@ -21,6 +21,10 @@ class Capabilities(NamedTuple):
     takes_images: bool | None = None
 
     @classmethod
+    def of_an_encoder(cls, precision: Precision | None = None) -> Self:
+        return cls(lacks=frozenset((*FEATURES, *SAMPLING_FIELDS)), precision=precision, takes_images=False)
+
+    @classmethod
     def common_to(cls, members: Sequence[Self]) -> Self:
         """What holds whichever of them takes a request."""
         if not members:

@@ -59,6 +59,8 @@ class EngineClient(CacheRetention, Protocol):
 
 
 class EngineBackend:
+    kind: messages.ModelKind = "generation"
+    encoder = None
     passed_fields = ()
     problem = "its engine is not running"
 
@@ -105,7 +107,7 @@ class EngineBackend:
     async def responds(self) -> bool:
         return self.is_ready
 
-    async def generates(self) -> bool:
+    async def answers(self) -> bool:
         return self.is_ready
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:

@@ -10,7 +10,7 @@ from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.core.preparation import Preparation
 from saltgate.engine.grammar.source import Grammar
 from saltgate.engine.ignored import Ignored
-from saltgate.engine.messages import ModelInfo, Occupancy, Retention, SchedulingParams
+from saltgate.engine.messages import ModelInfo, ModelKind, Occupancy, Retention, SchedulingParams
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
@@ -18,21 +18,24 @@ from saltgate.engine.text.reader import ReplyReader
 from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.encoding import EncoderInputs, Encoding, Input
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, Prompt
+
+SAMPLE_TEXT = "Salt is left behind when the sea dries."
 
 _NO_PREPARATION = Preparation()
 
 
 class Rendered(Struct, frozen=True):
-    """A prompt as its backend wants it.
+    """A prompt as its backend wants it, or all of the inputs for an encoder.
 
     It has exactly `tokens` tokens, unless there is an `estimate`: then that is the likely count, and `tokens`
     the most. The reply is to keep to the first of `grammars` that can be compiled.
     """
 
-    prompt: Prompt
+    prompt: Prompt | EncoderInputs
     tokens: int
     estimate: int | None = None
     marker_offsets: Sequence[int] = ()
@@ -51,6 +54,11 @@ class Rendered(Struct, frozen=True):
     def token_ids(self) -> list[int]:
         """The prompt, if its backend renders to token ids."""
         return cast(list[int], self.prompt)
+
+    @property
+    def inputs(self) -> EncoderInputs:
+        """The inputs, if an `Encoder` rendered them."""
+        return cast(EncoderInputs, self.prompt)
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -137,7 +145,26 @@ class CacheRetention(Protocol):
         """Drops each tenant's blocks from before its epoch, now or when the engine is next reached."""
 
 
+class Encoder(Protocol):
+    """A backend's side of embedding and reranking. A request is one job, however many inputs it has."""
+
+    @property
+    def sample(self) -> bytes:
+        """Its embedding of `SAMPLE_TEXT`, by which its weights are told from others. Empty if it has none."""
+
+    async def render(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
+        """Raises `ApiError` or `InvalidRequestError` for what the model is known to refuse."""
+
+
 class Backend(Protocol):
+    @property
+    def kind(self) -> ModelKind | None:
+        """`None` until it is known."""
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """A backend that can only generate has none."""
+
     @property
     def retention(self) -> CacheRetention | None:
         """A backend that has one sells leases, and renders prompts to token ids."""
@@ -174,8 +201,8 @@ class Backend(Protocol):
     async def responds(self) -> bool:
         """Asks whether it is there, to tell one that hangs from one that is busy."""
 
-    async def generates(self) -> bool:
-        """Whether it soon answers a request for one token."""
+    async def answers(self) -> bool:
+        """Whether it soon answers the smallest request of its kind."""
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         """Raises `InvalidRequestError` for what the model is known to refuse."""

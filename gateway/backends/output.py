@@ -13,7 +13,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "gramma
 
 
 class Output(Struct, frozen=True):
-    """What is new in one choice. `reasoning_tokens` are all of that choice's so far."""
+    """What is new in one choice. `reasoning_tokens` are all of that choice's so far.
+
+    An encoder has one output, whose `values` are the results of all inputs, in little-endian float32.
+    """
 
     choice: int
     parts: list[ReplyPart]
@@ -21,6 +24,7 @@ class Output(Struct, frozen=True):
     finish_reason: FinishReason | None = None
     stop_string: str | None = None
     reasoning_tokens: int = 0
+    values: bytes = b""
 
     @classmethod
     def read(cls, choice: int, delta: Delta, reader: ReplyReader | None) -> "Output":

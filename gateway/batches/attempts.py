@@ -10,7 +10,7 @@ from saltgate.gateway.admission.counters import unspent
 from saltgate.gateway.admission.refusals import OutOfMoneyError
 from saltgate.gateway.batches import wire
 from saltgate.gateway.callers import check_standing
-from saltgate.gateway.dialects.openai.routes import SERVE_BY_PATH
+from saltgate.gateway.dialects.routes import SERVE_BY_PATH
 from saltgate.gateway.dialects.shared import reasoning_tokens
 from saltgate.gateway.errors import ApiError, database_unavailable, invalid
 from saltgate.gateway.http.errors import as_api_error

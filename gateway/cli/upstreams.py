@@ -7,6 +7,7 @@ import click
 
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import Isolation, KindName, UpstreamConfig, checked_upstreams
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.gateway.cli.model_tables import checked_names
 from saltgate.gateway.cli.settings import config_path, in_file
 from saltgate.gateway.errors import ApiError
@@ -58,7 +59,7 @@ def _config(name: str, table: dict[str, Any]) -> UpstreamConfig:
     try:
         return validated(UpstreamConfig, fields)
     except ApiError as error:
-        words = get_args({"kind": KindName, "cache_isolation": Isolation}.get(str(error.param)))
+        words = get_args({"kind": KindName, "model_kind": ModelKind, "cache_isolation": Isolation}.get(str(error.param)))
         raise click.ClickException(
             f"the upstream {name!r}: {error}" + (f" It takes {', '.join(words)}." if words else "")
         ) from error

@@ -1,5 +1,6 @@
 """All dialects' routes, and which of them an error is told in."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from litestar import Request, Response, Router
@@ -12,17 +13,28 @@ from saltgate.gateway.dialects.bedrock import routes as bedrock
 from saltgate.gateway.dialects.models import routes as models
 from saltgate.gateway.dialects.openai import errors as openai_errors
 from saltgate.gateway.dialects.openai import routes as openai
+from saltgate.gateway.dialects.retrieval import routes as retrieval
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.http.access import NOTES_REFUSALS, TENANT
 from saltgate.gateway.http.errors import reported
+from saltgate.gateway.http.replies import ReplyResponse
+from saltgate.gateway.inference.request import Origin
+from saltgate.gateway.services import Services
+from saltgate.engine.text.chat import Json
 
 ACCESS = {**TENANT, **NOTES_REFUSALS}
+
+SERVE_BY_PATH: dict[str, Callable[[Services, Origin, Json], Awaitable[ReplyResponse]]] = {
+    **openai.SERVE_BY_PATH,
+    **retrieval.SERVE_BY_PATH,
+}
+"""The routes that a batch's lines may go to."""
 
 _NOT_TEXT = "/v1/images/", "/v1/audio/", "/v1/videos"
 
 
 router = Router(
-    "/", route_handlers=[openai.router, anthropic.router, bedrock.router, models.router], opt=ACCESS
+    "/", route_handlers=[openai.router, anthropic.router, bedrock.router, retrieval.router, models.router], opt=ACCESS
 )
 
 

@@ -110,19 +110,51 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "top_p": (1,),
     "topK": (),
 }
+# The same for embeddings and reranking, in the names of vLLM, llama.cpp, Jina, Cohere and Voyage.
+_NEUTRAL_VALUES_OF_ENCODERS: dict[str, tuple[object, ...]] = {
+    # What the model reads
+    "task": (),
+    "input_type": (),
+    "instruction": ("",),
+    "prompt_name": (),
+    "messages": (),
+    "chat_template": (),
+    "add_special_tokens": (True,),
+    "truncation_side": ("right",),
+    "late_chunking": (False,),
+    "max_chunks_per_doc": (),
+    "max_tokens_per_query": (0,),
+    "rank_fields": (["text"], []),
+    # What comes back
+    "normalize": (),
+    "normalized": (),
+    "embd_normalize": (),
+    "use_activation": (),
+    "dimensions": (),
+    "output_dimension": (),
+    "embed_dtype": ("float32",),
+    "output_dtype": ("float",),
+    "embedding_type": ("float",),
+    "embedding_types": (["float"],),
+    "endianness": ("little", "native"),
+    "return_multivector": (False,),
+    "top_k": (),
+    "cache_control": (),
+}
 
 
 class _Shape(NamedTuple):
     """A struct's fields by their names on the wire, and the structs that some of them hold.
 
     A struct for several types of object lists those that it knows as `TYPES`. One that holds settings says so
-    with `HAS_SETTINGS`, since only there can an unknown field be binding.
+    with `HAS_SETTINGS`, since only there can an unknown field be binding. Those fields are in `neutral`, and
+    are others if it `IS_FOR_AN_ENCODER`.
     """
 
     names: frozenset[str]
     inner: dict[str, type[Struct]]
     types: frozenset[str] | None
-    has_settings: bool
+    neutral: Mapping[str, tuple[object, ...]]
 
 
 def known_part(body: Mapping[str, Any], struct: type[Struct], omissions: Omissions, at: str = "") -> Json:
@@ -144,7 +176,7 @@ def _known(value: Any, shape: _Shape, omissions: Omissions, path: str) -> Any:
         return value
     if shape.types and isinstance(kind := value.get("type"), str) and kind not in shape.types:
         return {name: value[name] for name in _KEPT_OF_UNKNOWN_TYPES if name in value}
-    if not value.keys() <= shape.names and (shape.has_settings or not omissions.is_full):
+    if not value.keys() <= shape.names and (shape.neutral or not omissions.is_full):
         for field in _unknown_fields(value, shape, path).values():
             omissions.add_unknown(field)
     return value if shape.inner.keys().isdisjoint(value) else _with_known_inner(value, shape, omissions, path)
@@ -160,7 +192,7 @@ def _with_known_inner(value: Mapping[str, Any], shape: _Shape, omissions: Omissi
 
 def _unknown_fields(value: Mapping[str, Any], shape: _Shape, path: str) -> dict[str, ExtraField]:
     """Every binding one is among them, however many others there are, unless its value is neutral."""
-    neutral = _NEUTRAL_VALUES if shape.has_settings else {}
+    neutral = shape.neutral
     names = [*sorted(neutral.keys() & value.keys()), *islice(value, len(shape.names) + _MOST_UNKNOWN_FIELDS)]
     return {
         name: ExtraField(_joined(path, name), value[name], is_binding=name in neutral)
@@ -172,11 +204,12 @@ def _unknown_fields(value: Mapping[str, Any], shape: _Shape, path: str) -> dict[
 @cache
 def _shape_of(struct: type[Struct]) -> _Shape:
     hints, own = get_type_hints(struct), fields(struct)
+    neutral = _NEUTRAL_VALUES_OF_ENCODERS if getattr(struct, "IS_FOR_AN_ENCODER", False) else _NEUTRAL_VALUES
     return _Shape(
         frozenset(field.encode_name for field in own),
         {field.encode_name: inner for field in own if (inner := _struct_in(hints[field.name]))},
         getattr(struct, "TYPES", None),
-        getattr(struct, "HAS_SETTINGS", False),
+        neutral if getattr(struct, "HAS_SETTINGS", False) else {},
     )
 
 

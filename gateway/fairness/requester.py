@@ -159,6 +159,14 @@ async def in_thread_if_large(work: Callable[..., T], *arguments: object) -> T:
     return work(*arguments)
 
 
+async def in_thread_for_size(size: int, work: Callable[[], T]) -> T:
+    """Run work on `size` bytes of an answer, which may be large however small the request was."""
+    if size <= _INLINE_BYTES:
+        return work()
+    async with current().turn("long"):
+        return await asyncio.to_thread(work)
+
+
 def current() -> Requester:
     """The running task's requester. Outside a request or a batch it is one that waits behind nobody."""
     return _current.get(None) or Requester(WorkQueues(), "", None)

@@ -9,7 +9,7 @@ from saltgate.gateway.http.bodies import JsonRequest
 from saltgate.gateway.http.openapi import documented
 
 
-def direct_post(path: str, body: type[Struct]) -> HTTPRouteHandler:
+def direct_post(path: str | list[str], body: type[Struct]) -> HTTPRouteHandler:
     """Declare a POST route whose handler parses its own JSON, which `body` documents.
 
     The handler takes `services`, `request`, `data` and the path's parameters, and returns an ASGI response.

@@ -3,18 +3,20 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.clock import Clock
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.prices.schemas import Price
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.admission.reservation import Reservation
 from saltgate.gateway.admission.service import Limiter
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.callers import check_standing
-from saltgate.gateway.errors import database_unavailable
+from saltgate.gateway.errors import ApiError, database_unavailable
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.inference import tiers
 from saltgate.gateway.inference.funding import Funding
@@ -72,7 +74,7 @@ class Admission:
         """
         terms = permit.terms
         if target.model.name != terms.price.model:
-            price = self.models.price_at(terms.admitted_at, terms.caller, target.model, request.paid_tier)
+            price = self._price(terms.admitted_at, terms.caller, target.model, request)
             terms = replace(terms, price=price)
         leases = await self.leasing.claims(terms, request.caching, request.prompts, target, permit.salt)
         funding = await permit.funding.moved(terms, request, target, leases)
@@ -87,9 +89,17 @@ class Admission:
         self.models.check_allowed(caller, request.model)
         if not self.can_bill():
             raise database_unavailable()
-        price = self.models.price_at(now, caller, model, request.paid_tier)
+        price = self._price(now, caller, model, request)
         request_id = claim.request_id if claim else new_id("req", now)
         return RequestTerms(request_id, request.route, caller, price, now, request.paid_tier)
+
+    def _price(self, now: datetime, caller: Caller, model: ServedModel, request: InferenceRequest) -> Price:
+        """A price with only `input` may have been set before its model was known to generate."""
+        price = self.models.price_at(now, caller, model, request.paid_tier)
+        if price.per_million.output is None and not request.encoding:
+            message = f"The model {model.name!r} has no price for output; ask the operator to set one."
+            raise ApiError(403, "model_not_priced", message, param="model")
+        return price
 
     async def _reserve(
         self, terms: RequestTerms, request: InferenceRequest, target: Target
@@ -97,7 +107,7 @@ class Admission:
         """Takes reserved tokens for the longest possible reply, since its tier cannot change halfway."""
         sampling, context = request.sampling, target.member.backend.max_model_len
         if request.tier not in tiers.MAY_BE_RESERVED or not (
-            (most := sampling.max_tokens) is not None or context
+            (most := request.max_tokens) is not None or context
         ):
             return None
         tokens = sum(

@@ -26,7 +26,7 @@ def fingerprint_of(request: InferenceRequest) -> bytes:
     meaning = _part_of(request, _REQUEST_FIELDS) | {
         "prompts": [_meaning_of(prompt) for prompt in request.prompts],
         "sampling": sampling if request.caching.prewarm else _UNSET_PENALTIES | sampling,
-        **_where_set(may_truncate=request.may_truncate, extra_fields=binding),
+        **_where_set(may_truncate=request.may_truncate, extra_fields=binding, encoding=request.encoding),
     }
     return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(meaning), order="sorted")).digest()
 

@@ -70,7 +70,7 @@ class Funding(Struct, frozen=True):
         """Takes the hold, or raises `ApiError`. Where a refusal would not apply to less, it asks for less."""
         admit = partial(limiter.admit, terms.request_id, terms.caller, terms.admitted_at)
         quote, paid_for = _Quote.of(terms, request, target, leases), _first_held_tokens(request)
-        is_open_ended = request.sampling.max_tokens is None
+        is_open_ended = request.max_tokens is None
         held_tokens = needed_tokens = sum(prompt.tokens for prompt in target.prompts)
         has_probed = False
         while True:
@@ -106,12 +106,12 @@ class Funding(Struct, frozen=True):
                 await self.hold.move_to(terms.price.model, quote.cost(paid_for))
                 return self._of(self.hold, request, quote, paid_for)
             except OutOfMoneyError as refusal:
-                if not (request.sampling.max_tokens is None and (paid_for := quote.affordable(refusal.room))):
+                if not (request.max_tokens is None and (paid_for := quote.affordable(refusal.room))):
                     raise
 
     @classmethod
     def _of(cls, hold: ActiveHold, request: InferenceRequest, quote: _Quote, paid_for: int) -> Self:
-        max_tokens = request.sampling.max_tokens
+        max_tokens = request.max_tokens
         allowance = Allowance(min(paid_for, STEP), final=paid_for <= (1 if max_tokens is None else STEP))
         room = hold.room if max_tokens is None and quote.rates.rate("output") else None
         affordable = None if room is None else quote.affordable(room)
@@ -134,7 +134,7 @@ class Funding(Struct, frozen=True):
 
 
 def _first_held_tokens(request: InferenceRequest) -> int:
-    max_tokens = request.sampling.max_tokens
+    max_tokens = request.max_tokens
     return 0 if request.caching.prewarm else STEP if max_tokens is None else max_tokens
 
 

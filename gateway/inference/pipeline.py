@@ -1,4 +1,4 @@
-"""The path of every request that generates: render, admit, execute, settle. It is all in `Pipeline._run`."""
+"""The path of every request to a model: render, admit, execute, settle. It is all in `Pipeline._run`."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.gateway.backends.routing.index import PrefixIndex
+from saltgate.gateway.encoding import check_kind
 from saltgate.gateway.errors import ApiError, internal_error, invalid
 from saltgate.gateway.inference.admit import Admission
 from saltgate.gateway.inference.execute import execute
@@ -49,9 +50,8 @@ class Pipeline:
 
         An admitted request goes on in a task of its own, so it is settled whatever becomes of the client.
         """
-        model = self.models.resolve(origin.caller, asked.model)
-        operation: Operation = "chat" if isinstance(asked.prompts[0], Conversation) else "text_completion"
-        observation = Observation(self.observer, operation, model.name, origin.trace_headers)
+        model = self.models.resolve(origin.caller, asked.model, asked.kind)
+        observation = Observation(self.observer, _operation_of(asked), model.name, origin.trace_headers)
         observation.describe(origin.caller, asked.sampling)
         try:
             self.models.check_allowed(origin.caller, model.name)
@@ -62,6 +62,7 @@ class Pipeline:
                 observation.end_unrecorded(None)
                 claim.context = model.max_model_len
                 return claim
+            check_kind(model.name, model.kind, asked.kind)
             route = Route(self.models, self.prefixes, self.grammar_trials, origin.caller, model, asked)
             run = self._run(route, claim, observation)
             reply = await anext(run)
@@ -144,6 +145,12 @@ async def _run_to_its_end(run: AsyncIterator[Reply], reply: Reply) -> None:
     except Exception as error:  # noqa: BLE001  (or the client would wait for ever)
         _log.error("request failed", id=reply.id, exc_info=error)
         reply.end(internal_error())
+
+
+def _operation_of(request: InferenceRequest) -> Operation:
+    if request.encoding:
+        return "embeddings" if request.kind == "embedding" else "rerank"
+    return "chat" if isinstance(request.prompts[0], Conversation) else "text_completion"
 
 
 def _as_a_batch_line(request: InferenceRequest) -> InferenceRequest:

@@ -1,9 +1,12 @@
 """Renders a request for a member, and fits it into the model's context where the request allows that."""
 
+from typing import cast
+
 from msgspec.structs import replace
 
 from saltgate.gateway.backends.interface import Backend, Rendered
 from saltgate.gateway.backends.showing import as_shown
+from saltgate.gateway.encoding import Encoding, Input, wrong_route
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.inference.truncation import truncated
@@ -17,9 +20,11 @@ async def render(
     request: InferenceRequest, model: ServedModel, member: Member, trials: GrammarTrials
 ) -> tuple[InferenceRequest, Target]:
     """Returns the request as it is to run there, and its rendered prompts."""
-    first = (model.engine or member).backend
     if request.model != model.name:
         request = replace(request, model=model.name)
+    if request.encoding:
+        return request, await _for_an_encoder(request, request.encoding, model, member)
+    first = (model.engine or member).backend
     request = await _with_images_for(request, first, member.backend)
     if request.may_truncate:
         request = await truncated(request, first, model.max_model_len)
@@ -38,6 +43,18 @@ async def _with_images_for(request: InferenceRequest, *backends: Backend) -> Inf
     if not (isinstance(prompt := request.prompts[0], Conversation) and prompt.all_images):
         return request
     return replace(request, prompts=[await as_shown(prompt, backends, request.omissions)])
+
+
+async def _for_an_encoder(
+    request: InferenceRequest, encoding: Encoding, model: ServedModel, member: Member
+) -> Target:
+    if (encoder := member.backend.encoder) is None:
+        raise wrong_route(f"The model {model.name!r}", "generation")
+    inputs = await encoder.render(cast(list[Input], request.prompts), encoding)
+    if model.misfit_of(member):  # its sample may have come only now
+        raise model.unavailable()
+    passed_fields = request.omissions.fields_to_pass(member.backend.passed_fields)
+    return Target(model, member, [inputs], None, passed_fields, None)
 
 
 async def _fitted(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:

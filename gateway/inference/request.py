@@ -7,6 +7,8 @@ from msgspec import Struct, field
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.messages import ModelKind
+from saltgate.gateway.encoding import Encoding
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.tiers import WantedTier
 from saltgate.gateway.omissions import Omissions
@@ -14,7 +16,9 @@ from saltgate.gateway.prompts import CacheOptions, Prompt
 
 
 class InferenceRequest(Struct, frozen=True, kw_only=True):
-    """A request to generate. Each prompt gets `sampling.n` choices.
+    """A request to generate, in which each prompt gets `sampling.n` choices.
+
+    With an `encoding` it generates nothing: its prompts are an encoder's inputs, and have one output together.
 
     If it `fits_context`, a `max_tokens` that the context has no room for is lowered, and not refused. If it
     `may_truncate`, a conversation that is too long loses its oldest turns.
@@ -23,7 +27,8 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     route: str
     model: str
     prompts: list[Prompt]
-    sampling: SamplingParams
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    encoding: Encoding | None = None
     caching: CacheOptions = CacheOptions()
     fits_context: bool = False
     may_truncate: bool = False
@@ -37,7 +42,16 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def choice_count(self) -> int:
-        return len(self.prompts) * self.sampling.n
+        return 1 if self.encoding else len(self.prompts) * self.sampling.n
+
+    @property
+    def kind(self) -> ModelKind:
+        """The kind of model that can serve it."""
+        return self.encoding.kind if self.encoding else "generation"
+
+    @property
+    def max_tokens(self) -> int | None:
+        return 0 if self.encoding else self.sampling.max_tokens
 
 
 class Origin(Struct, frozen=True):

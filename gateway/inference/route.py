@@ -35,7 +35,7 @@ class Route:
     """Chooses members for one request, each once. The one that it chose last counts the request as its load.
 
     Members that are well come first, model by model. Then come those that seem down, since a try costs less
-    than a refusal.
+    than a refusal. Embeddings go to no fallback, since its vectors could not be compared with the model's.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Route:
         self._model = model
         self._request = request
         self._omitted_count = len(request.omissions.ignored)
-        self._names = [model.name, *model.definition.fallbacks]
+        self._names = [model.name, *(() if request.kind == "embedding" else model.definition.fallbacks)]
         self._tried: dict[Member, str] = {}  # with its model's name
         self._current: Member | None = None
 
@@ -111,6 +111,8 @@ class Route:
                 continue
             if len(model.members) == 1:
                 return model, self._take(model, members[0])
+            if self._request.encoding:  # no cache would serve it
+                return model, self._take(model, model.choose(members, {}))
             prompt, salt = _as_numbers(self._request.prompts[0]), self._salt(model)
             cached = await self._index.look_up(model.numbers.values(), prompt, salt)
             # A member that was removed during that wait may be closed, so the model is looked at again.
@@ -133,7 +135,7 @@ class Route:
         is_closed = model.definition.draining and not attempts  # one that it has is still its own
         if is_closed or attempts >= MOST_ATTEMPTS or (self.is_a_fallback(model) and not self._may_use(model)):
             return []
-        members = [one for one in model.members if one.takes(self._request.tier) and one not in self._tried]
+        members = [one for one in model.fitting_members if one.takes(self._request.tier) and one not in self._tried]
         if must_be_well:
             members = [one for one in members if one.is_well_for(self.caller.tenant.id)]
         if (
@@ -149,7 +151,7 @@ class Route:
             self._models.price_at(self._models.clock(), self.caller, fallback, self._request.paid_tier)
         except ApiError:
             return False
-        return self.caller.may_use(fallback.name)
+        return self.caller.may_use(fallback.name) and fallback.kind in (None, self._request.kind)
 
     def _salt(self, model: ServedModel) -> bytes:
         caching = self._request.caching

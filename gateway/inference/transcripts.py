@@ -10,6 +10,7 @@ from saltgate.billing.metering.schemas import Sampling, UsageRecord
 from saltgate.engine.text.parts import whole_blocks
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.images import ImagePart, SentImage
+from saltgate.gateway.encoding import rows_of
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import (
     CallPart,
@@ -23,6 +24,10 @@ from saltgate.gateway.prompts import (
 
 def sampling_of(request: InferenceRequest) -> Sampling:
     """The request's settings, with only a count or a kind for those that hold the tenant's text."""
+    if encoding := request.encoding:
+        return Sampling(
+            inputs=len(request.prompts), dimensions=encoding.dimensions, truncates=bool(encoding.truncation)
+        )
     given, prompt = request.sampling, request.prompts[0]
     chat = prompt if isinstance(prompt, Conversation) else None
     constraint = given.constraint.kind if given.constraint else None
@@ -55,7 +60,8 @@ def sampling_of(request: InferenceRequest) -> Sampling:
 
 def transcript_of(record: UsageRecord, request: InferenceRequest, outputs: list[Output]) -> NewTranscript:
     prompts = (passage for index, one in enumerate(request.prompts) for passage in _prompt(one, index))
-    content = encode([*_text_settings(request), *prompts], list(_reply(outputs)))
+    reply = _scores(outputs) if request.kind == "reranking" else _reply(outputs)
+    content = encode([*_text_settings(request), *prompts], list(reply))
     is_batch = record.tier == "batch"
     return NewTranscript(
         record.id, record.tenant_id, record.created_at, record.finished_at, is_batch, content
@@ -66,6 +72,7 @@ def _text_settings(request: InferenceRequest) -> Iterable[Passage]:
     given, prompt = request.sampling, request.prompts[0]
     settings = {name: getattr(given, name) for name in ("stop", "stop_token_ids", "logit_bias", "bad_words")}
     settings["format"] = given.constraint and given.constraint.value
+    settings["query"] = request.encoding and request.encoding.query
     if isinstance(prompt, Conversation):
         settings["format"] = prompt.answer.schema if prompt.answer else settings["format"]
         settings |= {"tool_choice": prompt.tool_choice.names, "template_options": prompt.template_options}
@@ -113,6 +120,11 @@ def _reply(outputs: list[Output]) -> Iterator[Passage]:
     for choice, its_outputs in sorted(by_choice.items()):
         for part in whole_blocks(part for output in its_outputs for part in output.parts):
             yield Passage(part.kind, part.text, "assistant", part.name or None, part.call_id or None, choice)
+
+
+def _scores(outputs: list[Output]) -> Iterator[Passage]:
+    """A reranker's scores, in the documents' order. Vectors would explain nothing, so they are not kept."""
+    return (Passage("text", _json(rows_of(one.values, 1)[0].tolist()), "assistant") for one in outputs)
 
 
 def _json(value: object) -> str:

@@ -9,6 +9,10 @@ from saltgate.billing.models.upstreams import ENGINE
 from saltgate.gateway.backends.interface import CacheRetention
 from saltgate.gateway.backends.routing.router import CachedPrefix, Router
 from saltgate.gateway.errors import ApiError
+from saltgate.billing.prices.offers import ModelOffer
+from saltgate.engine.messages import ModelKind
+from saltgate.gateway.backends.capabilities import Capabilities
+from saltgate.gateway.models.likeness import difference
 from saltgate.gateway.models.member import Member
 
 _NUMBERS = 256
@@ -29,14 +33,42 @@ class ServedModel:
     ) -> None:
         self.name = definition.name
         self.definition = definition
-        self.offer = definition.offer
-        self.members = members
+        self.members = list(members)
         self.absent = absent
         self.created_at = created_at
         self.engine = next((one for one in members if one.name == ENGINE), None)
         self.has_alternatives = len(members) > 1 or bool(definition.fallbacks)
         self.numbers = _numbered(members)
         self._router = Router({number: one.policy.weight for one, number in self.numbers.items()})
+
+    @property
+    def kind(self) -> ModelKind | None:
+        """That of the first member whose kind is known."""
+        for member in self.members:
+            if kind := member.backend.kind:
+                return kind
+        return None
+
+    @property
+    def dimensions(self) -> int | None:
+        samples = (one.backend.encoder.sample for one in self.members if one.backend.encoder)
+        return next((len(sample) // 4 for sample in samples if sample), None)
+
+    @property
+    def offer(self) -> ModelOffer:
+        return self.definition.offer.for_kind(self.kind)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities.common_to([one.backend.capabilities for one in self.fitting_members])
+
+    @property
+    def fitting_members(self) -> list[Member]:
+        """The members, but for those that serve another model than the first does."""
+        return self.members if len(self.members) == 1 else [one for one in self.members if not self.misfit_of(one)]
+
+    def misfit_of(self, member: Member) -> str | None:
+        return difference(member, self.members)
 
     @property
     def retention(self) -> CacheRetention | None:
@@ -59,7 +91,10 @@ class ServedModel:
 
     @property
     def health(self) -> dict[str, tuple[MemberState, str]]:
-        return {one.name: one.health for one in self.members} | dict(self.absent)
+        present: dict[str, tuple[MemberState, str]] = {
+            one.name: ("down", cause) if (cause := self.misfit_of(one)) else one.health for one in self.members
+        }
+        return present | dict(self.absent)
 
     def is_like(self, other: "ServedModel") -> bool:
         own = self.definition, self.members, self.absent, self.created_at

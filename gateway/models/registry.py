@@ -9,6 +9,8 @@ from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.backends.showing import as_shown
+from saltgate.engine.messages import ModelKind
+from saltgate.gateway.encoding import check_kind
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.live import LiveModels
 from saltgate.gateway.models.model import ServedModel
@@ -42,16 +44,22 @@ class ModelRegistry:
             model = models.get(model.definition.successor or "")
         return None
 
-    def resolve(self, caller: Caller, name: str) -> ServedModel:
-        """Limits, prices, leases and records know only the name of the model that this returns."""
-        if model := self.find(name):
-            return model
-        raise self.unknown_model(caller, name)
+    def resolve(self, caller: Caller, name: str, kind: ModelKind = "generation") -> ServedModel:
+        """Limits, prices, leases and records know only the name of the model that this returns.
 
-    def unknown_model(self, caller: Caller, name: str) -> ApiError:
+        A successor gets no embeddings, since its vectors would be mixed with those that the caller has stored.
+        """
+        if (model := self.find(name)) is None:
+            raise self.unknown_model(caller, name)
+        if kind == "embedding" and model.name != self.live.aliases.get(name, name):
+            raise self.unknown_model(caller, name, model.name if caller.may_use(model.name) else None)
+        return model
+
+    def unknown_model(self, caller: Caller, name: str, successor: str | None = None) -> ApiError:
         known = self.live.by_name.get(self.live.aliases.get(name, name))
         if known and (date := known.definition.retires_at) and caller.may_use(known.name):
-            message = f"The model {name!r} was retired on {date:%Y-%m-%d}. {self._available_to(caller)}"
+            advice = successor and f"Its successor, {successor!r}, has other vectors: embed your texts again with it."
+            message = f"The model {name!r} was retired on {date:%Y-%m-%d}. {advice or self._available_to(caller)}"
         else:
             message = f"The model {name[:200]!r} does not exist. {self._available_to(caller)}"
         return ApiError(404, "model_not_found", message, param="model")
@@ -87,6 +95,7 @@ class ModelRegistry:
     ) -> int:
         """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
         self.check_allowed(caller, (model := self.resolve(caller, name)).name)
+        check_kind(model.name, model.kind, "generation")
         if not model.members:
             raise model.unavailable()
         backend = min(model.members, key=lambda one: one.policy.priority).backend

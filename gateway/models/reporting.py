@@ -4,6 +4,10 @@ import asyncio
 import time
 from contextlib import suppress
 
+import structlog
+
+from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.service import note_kind
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.models.health import WHOLE_MODEL, note_health
@@ -18,6 +22,8 @@ _CONFIRM_SECONDS = 1  # a member that is down for less raises no alert
 _Subject = tuple[str, str]  # a model and a member
 _Health = tuple[MemberState, str]
 
+_log = structlog.get_logger()
+
 
 class HealthReporter:
     """It writes only when its own view changes, so workers that disagree do not take turns."""
@@ -29,6 +35,7 @@ class HealthReporter:
         self._published: dict[_Subject, bool] = {}
         self._down_since: dict[_Subject, float] = {}
         self._served: dict[str, ServedModel] = {}
+        self._kinds: dict[ServedModel, ModelKind] = {}
 
     async def run(self) -> None:
         while self._models.live.is_open:  # members that this worker has hung up on are not down
@@ -49,6 +56,7 @@ class HealthReporter:
             for one, health in self._reported.items()
             if one in seen and served[one[0]] is self._served.get(one[0])
         }
+        await self._note_kinds(served)
         self._served = served
         for subject, health in seen.items():
             is_sure = health[0] != "down" or now - self._down_since[subject] >= _CONFIRM_SECONDS
@@ -56,6 +64,16 @@ class HealthReporter:
                 async with self._database.write() as tx:
                     await note_health(tx, *subject, *health)
                 self._reported[subject] = health
+
+    async def _note_kinds(self, served: dict[str, ServedModel]) -> None:
+        self._kinds = {model: kind for model, kind in self._kinds.items() if served.get(model.name) is model}
+        for model in served.values():
+            if (kind := model.kind) and kind != self._kinds.get(model):
+                async with self._database.write() as tx:
+                    await note_kind(tx, model.name, kind)
+                self._kinds[model] = kind
+                if kind == "embedding" and model.definition.fallbacks:
+                    _log.warning("an embedding model uses no fallbacks; remove them", model=model.name)
 
     def _publish(self, seen: dict[_Subject, _Health]) -> None:
         """A series cannot be removed from the workers' shared files, so one that is gone is left at 1."""

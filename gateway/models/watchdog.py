@@ -82,7 +82,7 @@ async def _move_if_frozen(member: Member) -> None:
 async def _eject_for_all_if_it_fails(member: Member) -> None:
     """A request of our own tells a broken member from one tenant's bad prompts."""
     member.breaker.is_in_doubt = False
-    if not await member.backend.generates() and member.breaker.is_open:
+    if not await member.backend.answers() and member.breaker.is_open:
         member.breaker.note_failure(_THE_GATEWAY, member.breaker.cause)
     await asyncio.sleep(_ASK_AGAIN_SECONDS)
 

@@ -21,7 +21,7 @@ from saltgate.billing.prices.usage import Usage
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.telemetry import metrics
 
-Operation = Literal["chat", "text_completion"]
+Operation = Literal["chat", "text_completion", "embeddings", "rerank"]
 Phase = Literal["admission", "queue", "prefill", "decode", "settle"]
 
 TRACE_HEADERS = ("traceparent", "tracestate")

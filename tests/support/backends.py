@@ -58,6 +58,7 @@ class ScriptedBackend:
 
     is_ready, max_model_len, retention, passed_fields = True, None, None, ()
     takes_jobs, is_starting, description = True, False, "a script"
+    kind, encoder = "generation", None
 
     def __init__(self):
         self.jobs = {}

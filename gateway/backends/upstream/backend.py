@@ -28,6 +28,9 @@ from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
 from saltgate.gateway.backends.upstream.wire import UpstreamError, printable
+from saltgate.engine.messages import ModelKind
+from saltgate.gateway.backends.upstream.encoder import UpstreamEncoder
+from saltgate.gateway.encoding import EncoderInputs, check_kind
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.omissions import Omissions
@@ -48,10 +51,15 @@ class UpstreamBackend:
         self._tokenizer = tokenizer
         self._client = UpstreamClient(config)
         self._monitor = UpstreamMonitor(name, config, self._client)
+        self.encoder = UpstreamEncoder(name, self._client, self._monitor, tokenizer)
         self._is_running = False
         # Its words may reach a tenant, who is not to learn which member served.
         own = (config.url, urlsplit(config.url).netloc, config.model)
         self._own_names = re.compile(rf"(?<![\w/.-])({'|'.join(map(re.escape, own))})(?![\w/-])")
+
+    @property
+    def kind(self) -> ModelKind | None:
+        return self._monitor.model_kind
 
     @property
     def is_ready(self) -> bool:
@@ -71,11 +79,13 @@ class UpstreamBackend:
 
     @property
     def passed_fields(self) -> Collection[str]:
-        return self._monitor.profile.passed_fields
+        return (self._config.pass_fields or ()) if self._encodes else self._monitor.profile.passed_fields
 
     @property
     def capabilities(self) -> Capabilities:
         """Features depend on its model and on how it was started, and it tells neither."""
+        if self._encodes:
+            return Capabilities.of_an_encoder()
         profile = self._monitor.profile
         taken = _TAKEN_BY_ALL if profile.kind.name == "other" else SAMPLING_FIELDS
         return Capabilities(
@@ -84,7 +94,7 @@ class UpstreamBackend:
 
     @property
     def description(self) -> str:
-        return f"an upstream: {self._monitor.profile.description}"
+        return f"an upstream: {self._monitor.description}"
 
     @property
     def takes_jobs(self) -> bool:
@@ -94,11 +104,14 @@ class UpstreamBackend:
     async def responds(self) -> bool:
         return await self._monitor.responds()
 
-    async def generates(self) -> bool:
+    async def answers(self) -> bool:
+        if self._encodes:
+            return await self.encoder.answers()
         return await Probe(self._client, self._monitor.profile, self.max_model_len).gets_an_answer()
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         profile = await self._monitor.best_profile()
+        check_kind(self._name, self.kind, "generation")
         check(prompts[0], sampling, profile)
         if not isinstance(prompts[0], Conversation):
             if not all(prompts):  # llama.cpp answers it with the last request's usage
@@ -136,10 +149,22 @@ class UpstreamBackend:
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         return 0
 
-    async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+    def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+        headers = {"x-request-id": job.id if job.number else job.request_id, **job.trace_headers}
+        is_encoding = isinstance(job.rendered.prompt, EncoderInputs)
+        return self._encode(job, headers) if is_encoding else self._generate(job, headers)
+
+    async def _encode(self, job: Job, headers: dict[str, str]) -> AsyncIterator[JobEvent]:
+        try:
+            async for event in self.encoder.execute(job, headers):
+                self._monitor.heard_at = time.monotonic()
+                yield event
+        except EXCHANGE_ERRORS as error:
+            raise self._failure(error, job) from None
+
+    async def _generate(self, job: Job, headers: dict[str, str]) -> AsyncIterator[JobEvent]:
         profile = self._monitor.profile
         request = UpstreamRequest(job, profile, self.max_model_len)
-        headers = {"x-request-id": job.id if job.number else job.request_id, **job.trace_headers}
         while True:
             call = UpstreamCall(job, request)
             try:
@@ -179,6 +204,9 @@ class UpstreamBackend:
             text.likely_tokens + sum(likely_tokens_for(image, probed) for image in shown.images),
             ignored=omissions.ignored,
         )
+    @property
+    def _encodes(self) -> bool:
+        return self.kind not in (None, "generation")
 
     def _billable(self, usage: BackendUsage, job: Job, profile: ServerProfile) -> BackendUsage:
         if usage.aborted and not self._is_running:
@@ -192,7 +220,7 @@ class UpstreamBackend:
             usage = replace(usage, output_tokens=max(usage.output_tokens - job.sampling.n, 0))
         return own_usage(usage, job, profile) if usage.reused_tokens else usage
 
-    def _failure(self, error: Exception, job: Job, call: UpstreamCall) -> ApiError:
+    def _failure(self, error: Exception, job: Job, call: UpstreamCall | None = None) -> ApiError:
         """What the tenant is told. The operator's log gets the cause, unless the fault is the request's."""
         if not self._is_running:
             return model_failed("The server is stopping.")
@@ -207,14 +235,14 @@ class UpstreamBackend:
             has_images = isinstance(prompt, Conversation) and bool(prompt.images)
             said = error.for_the_log([*texts, job.salt.hex()])
             error.words = self._own_names.sub(lambda _: self._name, error.words)
-            told = None if call.has_output else error.for_the_tenant(had_images=has_images)
+            told = None if call and call.has_output else error.for_the_tenant(had_images=has_images)
         if told is None or told.status != 400:
             member = self._config.name
             _log.error(
                 "upstream failed", id=job.request_id, model=self._name, member=member, cause=cause, said=said
             )
         told = told or ApiError(502, "upstream_failed", "The model failed. This request costs nothing.")
-        return MemberError(told, printable(f"{cause}: {said}") if said else cause, call.upstream_id)
+        return MemberError(told, printable(f"{cause}: {said}") if said else cause, call.upstream_id if call else None)
 
     def _count(self, prompt: Prompt, tokenizer: Tokenizer) -> Rendered:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:

@@ -32,7 +32,8 @@ _CONNECT_SECONDS = 10
 _MOST_HEADER_BYTES = 64 * 1024
 _SENT_AT_ONCE_BYTES = 64 * 1024
 _IDLE_SECONDS = 4  # vLLM and SGLang close an idle connection after 5
-_PATHS = ("/models", "/completions", "/chat/completions")
+_PATHS = ("/models", "/completions", "/chat/completions", "/embeddings", "/rerank")
+_PATHS_FROM_THE_ROOT = ("/props", "/api/embed")  # llama.cpp's and Ollama's
 
 
 class UpstreamClient:
@@ -43,7 +44,7 @@ class UpstreamClient:
 
     def __init__(self, config: UpstreamConfig) -> None:
         self._urls = {path: URL(config.url + path) for path in _PATHS}
-        self._urls["/props"] = URL(config.url.removesuffix("/v1") + "/props")  # llama.cpp's
+        self._urls |= {path: URL(config.url.removesuffix("/v1") + path) for path in _PATHS_FROM_THE_ROOT}
         self._timeouts = CoarseTimeouts()
         self._headers = {"content-type": "application/json", "user-agent": f"saltgate/{version('saltgate')}"}
         if config.api_key:
@@ -109,11 +110,11 @@ async def next_bytes(response: ClientResponse) -> bytes:
     raise TimeoutError
 
 
-async def whole_body(response: ClientResponse) -> bytes:
+async def whole_body(response: ClientResponse, most_bytes: int = sse.MAX_EVENT_BYTES) -> bytes:
     body = bytearray()
     while piece := await next_bytes(response):
         body += piece
-        if len(body) > sse.MAX_EVENT_BYTES:
+        if len(body) > most_bytes:
             raise UpstreamError("its answer is too long")
     return bytes(body)
 

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from saltgate.billing.models.upstreams import KindName, UpstreamConfig
+from saltgate.engine.messages import ModelKind
 from saltgate.gateway.backends.upstream import wire
 from saltgate.gateway.backends.upstream.client import UpstreamClient, whole_body
 from saltgate.gateway.backends.upstream.kinds import KINDS, ServerKind
@@ -23,7 +24,7 @@ _KINDS_BY_OWNER: dict[str | None, KindName] = {
 
 
 class Listing(NamedTuple):
-    """`context` is the configured model's. With a `problem`, the server answered but refused or failed."""
+    """`context` and `model_kind` are the configured model's. With a `problem`, it refused or failed."""
 
     names: list[str]
     has_the_model: bool
@@ -31,6 +32,7 @@ class Listing(NamedTuple):
     context: int | None
     problem: str | None
     status: int
+    model_kind: ModelKind | None
 
 
 async def list_models(client: UpstreamClient, config: UpstreamConfig) -> Listing:
@@ -48,7 +50,8 @@ async def list_models(client: UpstreamClient, config: UpstreamConfig) -> Listing
     answers_to_any_name = kind.name == "llama.cpp" and len(models) == 1
     own = [model for model in models if model.id == config.model or answers_to_any_name]
     context = config.max_model_len or (own[0].context if own else None)
-    return Listing([model.id for model in models], bool(own), kind, context, problem, answer.status)
+    model_kind = own[0].kind if own and own[0].kind in get_args(ModelKind) else None
+    return Listing([model.id for model in models], bool(own), kind, context, problem, answer.status, model_kind)
 
 
 def _kind_of(models: list[wire.ListedModel], headers: Mapping[str, str]) -> KindName:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
@@ -14,6 +15,9 @@ from saltgate.gateway.backends.upstream.kinds import KINDS
 from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS, Listing, list_models
 from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
+from saltgate.gateway.backends.upstream.wire import UpstreamError
+from saltgate.engine.messages import ModelKind
+from saltgate.gateway.backends.upstream.encoder_probe import FoundEncoder, find_encoder, kind_by_name, kinds_to_try, lacks_the_route
 
 _LISTING_SECONDS = 2.0
 _LONG_LIST, _LONG_LISTING_SECONDS = 20, 30
@@ -33,6 +37,8 @@ class UpstreamMonitor:
         self.heard_at = 0.0  # when a job last got anything from it
         self.context = config.max_model_len
         self.profile = ServerProfile.assumed(config, KINDS[config.kind or "other"])
+        self.model_kind = config.model_kind
+        self.encoder: FoundEncoder | None = None
         self._name = name
         self._config = config
         self._client = client
@@ -49,6 +55,13 @@ class UpstreamMonitor:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_known.wait(), _MOST_WAIT_SECONDS)
         return self.profile
+
+    @property
+    def description(self) -> str:
+        if self.model_kind in (None, "generation"):
+            return self.profile.description
+        name = self.profile.kind.name
+        return f"{'a server of no known kind' if name == 'other' else name}, for {self.model_kind}"
 
     @property
     def is_up(self) -> bool:
@@ -130,25 +143,49 @@ class UpstreamMonitor:
                 model=self._config.model,
                 listed=listing.names[:20],
             )
-        if not before or before.problem or before.kind is not listing.kind:
+        if not before or before.problem or before.kind is not listing.kind or before.model_kind != listing.model_kind:
             if self._probing:
                 self._probing.cancel()
             assumed = ServerProfile.assumed(self._config, listing.kind)
             if listing.kind is not self.profile.kind or not self.profile.is_probed:
                 self.profile = assumed
                 self._is_known.clear()
-            self._probing = asyncio.create_task(self._probe(assumed))
+            self._probing = asyncio.create_task(self._probe(assumed, self._config.model_kind or listing.model_kind))
         return listing.problem
 
-    async def _probe(self, assumed: ServerProfile) -> None:
+    async def _probe(self, assumed: ServerProfile, stated: ModelKind | None) -> None:
         outage = Outage(f"probing the upstream {self._name}")
         while True:
             try:
-                self.profile = await Probe(self._client, assumed, self.context).run()
+                found = await self._examine(assumed, stated)
             except EXCHANGE_ERRORS as error:
                 outage.begin(cause_of(error))
                 self._is_known.set()
             else:
-                _log.info("upstream probed", upstream=self._name, found=self.profile.description)
+                if isinstance(found, FoundEncoder):
+                    self.profile, self.encoder = replace(assumed, is_probed=True), found
+                else:
+                    self.profile, self.encoder = found, None
+                self.model_kind = self.encoder.kind if self.encoder else "generation"
+                _log.info("upstream probed", upstream=self._name, found=self.description)
                 return self._is_known.set()
             await asyncio.sleep(min(_LISTING_SECONDS + outage.seconds, _PROBE_AGAIN_SECONDS))
+
+    async def _examine(self, assumed: ServerProfile, stated: ModelKind | None) -> ServerProfile | FoundEncoder:
+        """Unless its kind is `stated` or its name suggests one, it is an encoder only if it refuses to generate."""
+        generating = Probe(self._client, assumed, self.context)
+        if stated == "generation":
+            return await generating.run()
+        if stated:
+            return await find_encoder(self._client, assumed, [stated])
+        kinds = kinds_to_try(assumed, likely := kind_by_name(self._config.model))
+        if likely:
+            with suppress(*EXCHANGE_ERRORS):
+                return await find_encoder(self._client, assumed, kinds)
+        try:
+            return await generating.run()
+        except UpstreamError as error:
+            if lacks_the_route(error) and not likely:
+                with suppress(*EXCHANGE_ERRORS):
+                    return await find_encoder(self._client, assumed, kinds)
+            raise

@@ -200,6 +200,7 @@ class ListedModel(Struct):
     meta: _ServerDetails | None = None
     canonical_slug: str | None = None
     lifecycle_status: str | None = None
+    kind: Any = None  # Saltgate's
 
     @property
     def context(self) -> int | None:
