@@ -16,6 +16,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.billing.workers.jobs import BillingJobs
@@ -87,6 +88,14 @@ class Gateway(Protocol):
     def offers(self) -> dict[str, ModelOffer]: ...
 
     @property
+    def kinds(self) -> dict[str, ModelKind]:
+        """Those that are known, by model."""
+
+    @property
+    def image_models(self) -> list[str]:
+        """The models that are known to take images."""
+
+    @property
     def aliases(self) -> Mapping[str, str]:
         """The served name of each."""
 
@@ -112,5 +121,5 @@ class Gateway(Protocol):
     ) -> ASGIResponse:
         """Stream an export. `asker` is a tenant's id, or `None` for the operator."""
 
-    async def chat(self, request: Request[Any, Any, Any], key_id: str) -> ASGIResponse:
-        """Answers the request's body as Chat Completions does for that key."""
+    async def chat(self, request: Request[Any, Any, Any], key_id: str, kind: ModelKind) -> ASGIResponse:
+        """Answers the request's body for that key, as Chat Completions or the route of that `kind` does."""

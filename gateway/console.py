@@ -23,6 +23,10 @@ from saltgate.gateway.admin import cache, documents, exports
 from saltgate.gateway.callers import check_standing
 from saltgate.gateway.dialects.openai.chat import ChatCall
 from saltgate.gateway.dialects.openai.response import respond
+from saltgate.billing.prices.kinds import ModelKind
+from saltgate.gateway.dialects.retrieval.embeddings import EmbeddingCall
+from saltgate.gateway.dialects.retrieval.fields import EncoderCall
+from saltgate.gateway.dialects.retrieval.rerank import RerankCall
 from saltgate.gateway.errors import database_unavailable
 from saltgate.gateway.http.access import NEEDS_DATABASE, NOTES_REFUSALS, PUBLIC
 from saltgate.gateway.http.bodies import parse_object
@@ -33,6 +37,7 @@ from saltgate.gateway.inference.request import Origin
 from saltgate.gateway.services import Services
 
 _TIERS = {"device": "Device", "ram": "RAM", "disk": "Disk"}
+_CALLS: dict[ModelKind, type[ChatCall | EncoderCall]] = {"generation": ChatCall, "embedding": EmbeddingCall, "reranking": RerankCall}
 
 
 def router(services: Services) -> Router:
@@ -78,6 +83,14 @@ class _Gateway:
     @property
     def offers(self) -> dict[str, ModelOffer]:
         return {name: model.offer for name, model in self._services.models.served.items()}
+
+    @property
+    def kinds(self) -> dict[str, ModelKind]:
+        return {name: kind for name, model in self._services.models.served.items() if (kind := model.kind)}
+
+    @property
+    def image_models(self) -> list[str]:
+        return [name for name, model in self._services.models.served.items() if model.capabilities.takes_images]
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -134,17 +147,17 @@ class _Gateway:
     ) -> ASGIResponse:
         return exports.download(self._services, asker, dataset, file_format, selection)
 
-    async def chat(self, request: Request[Any, Any, Any], key_id: str) -> ASGIResponse:
+    async def chat(self, request: Request[Any, Any, Any], key_id: str, kind: ModelKind) -> ASGIResponse:
         if (caller := self._services.catalog.caller_with(key_id)) is None:
             raise database_unavailable()
         request.scope["auth"] = caller  # so that a refusal is put down to it
         check_standing(caller, self.database.clock())
         body = await request.body()
         await slot_of(request.scope).assign(caller.tenant.id)
-        call = ChatCall.parse(parse_object(body))
+        call = _CALLS[kind].parse(parse_object(body))
         asked = replace(call.to_request(), route=request.scope["path_template"])
         reply = await self._services.inference.start(Origin(caller, None, {}), asked)
-        return respond(call, call.choices(), reply)
+        return respond(call, call.choices(), reply) if isinstance(call, ChatCall) else call.respond(reply)
 
     def _model_health(self) -> Iterator[ModelHealth]:
         for name, model in self._services.models.served.items():

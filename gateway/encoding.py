@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from saltgate.engine.messages import ModelKind
-from saltgate.gateway.errors import ApiError
+from saltgate.gateway.errors import ApiError, invalid
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 2**20
@@ -71,9 +71,9 @@ def wrong_route(subject: str, kind: ModelKind) -> ApiError:
     return ApiError(400, "wrong_route", message, param="model")
 
 
-def too_many_tokens(encoding: Encoding) -> ApiError:
-    message = f"A request may have {MAX_TOKENS:,} tokens in all; split '{encoding.param}' over several."
-    return ApiError(400, "max_tokens_per_request", message, param=encoding.param)
+def check_dimensions(encoding: Encoding, most: int) -> None:
+    if (encoding.dimensions or 0) > most:
+        raise invalid("dimensions", f"'dimensions' may be at most {most} for this model.")
 
 
 def check_token_ids(

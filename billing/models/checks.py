@@ -9,6 +9,7 @@ from saltgate.billing.core.fields import checked_label, checked_time, optional_l
 from saltgate.billing.models.listing import checked_listing
 from saltgate.billing.models.schemas import EngineMember, ModelDefinition
 from saltgate.billing.models.upstreams import UpstreamConfig, checked_upstreams
+from saltgate.billing.prices.kinds import ModelKind
 
 
 def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] = ()) -> ModelDefinition:
@@ -38,6 +39,22 @@ def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] =
         successor=optional_label(given.successor, "successor"),
         listing=checked_listing(given.listing),
     )
+
+
+def check_kinds(model: ModelDefinition, kind: ModelKind | None, others: Mapping[str, ModelKind]) -> None:
+    """Refuses a member, a fallback or a successor that could not take the requests of a model of `kind`."""
+    for index, upstream in enumerate(model.upstreams):
+        if upstream.model_kind not in (None, kind):
+            raise InvalidInputError.of(f"upstreams[{index}].model_kind", f"must be the model's, {kind}.")
+    if kind == "embedding" and model.fallbacks:
+        raise InvalidInputError.of(
+            "fallbacks",
+            "cannot be used for an embedding model, since another's vectors could not be compared with its own. "
+            "Add a server with the same weights as an upstream, with a later priority.",
+        )
+    for param, name in (*(("fallbacks", one) for one in model.fallbacks), ("successor", model.successor)):
+        if kind and name and others.get(name, kind) != kind:
+            raise InvalidInputError.of(param, f"must be a model for {kind}, and {name!r} is for {others[name]}.")
 
 
 def check_among(

@@ -9,23 +9,24 @@ from saltgate.billing.models import repository
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL
 from saltgate.billing.models.schemas import Member, MemberHealth, Model, ModelStatus, StoredModel
 from saltgate.billing.models.upstreams import ENGINE
+from saltgate.billing.prices.kinds import ModelKind, known_kinds
 
 _Health = Mapping[tuple[str, str], MemberHealth]
 
 
 async def get_model(tx: Transaction, name: str) -> Model:
-    return _shown(tx, await repository.get_stored(tx, name), await repository.health_of(tx, name))
+    return _shown(tx, await repository.get_stored(tx, name), await repository.health_of(tx, name), await known_kinds(tx))
 
 
 async def list_models(tx: Transaction, page: PageRequest) -> Page[Model]:
     stored = [one for one in (await repository.all_models(tx)).values() if one.in_force]
     older = [one for one in reversed(stored) if not page.cursor or one.id < page.cursor]
-    health = await repository.health_of(tx)
-    shown = [_shown(tx, one, health) for one in older[: page.limit]]
+    health, kinds = await repository.health_of(tx), await known_kinds(tx)
+    shown = [_shown(tx, one, health, kinds) for one in older[: page.limit]]
     return Page(shown, shown[-1].id if len(older) > page.limit else None)
 
 
-def _shown(tx: Transaction, model: StoredModel, health: _Health) -> Model:
+def _shown(tx: Transaction, model: StoredModel, health: _Health, kinds: Mapping[str, ModelKind]) -> Model:
     definition = model.in_force
     assert definition
     whole, pending = health.get((model.name, WHOLE_MODEL)), health.get((model.name, PENDING))
@@ -38,6 +39,7 @@ def _shown(tx: Transaction, model: StoredModel, health: _Health) -> Model:
     return Model(
         **asdict(definition),
         id=model.id,
+        kind=kinds.get(model.name),
         fixed=model.fixed is not None,
         status=status,
         members=[_member(one, health.get((model.name, one)), one in keys) for one in definition.member_names],

@@ -7,6 +7,7 @@ from saltgate.billing.accounts.limits import Weight
 from saltgate.billing.core.fields import Instant, Label
 from saltgate.billing.models.listing import ModelListing
 from saltgate.billing.models.upstreams import ENGINE, Capacity, Priority, Text, UpstreamConfig
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.offers import SCHEDULED_TIERS, ModelOffer
 
 Upstreams = Annotated[list[UpstreamConfig], Meta(max_length=64)]
@@ -64,6 +65,15 @@ class ModelDefinition(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def member_names(self) -> list[str]:
         return [ENGINE] * bool(self.source) + [one.name for one in self.upstreams]
+
+    @property
+    def stated_kind(self) -> ModelKind | None:
+        return next((one.model_kind for one in self.upstreams if one.model_kind), None)
+
+    @property
+    def weights(self) -> set[str]:
+        """The names by which its members know what they run."""
+        return {one.model for one in self.upstreams} | ({self.source} if self.source else set())
 
     @property
     def offer(self) -> ModelOffer:
@@ -136,9 +146,11 @@ class Model(ModelDefinition, frozen=True, kw_only=True):
     """A model and its state. One that is `fixed` comes from a server's settings, and changes only there.
 
     `pending` is about new weights or settings that have not taken over: they are loading, or they failed to.
+    `kind` is null until it has been found.
     """
 
     id: str
+    kind: ModelKind | None
     fixed: bool
     status: ModelStatus
     members: list[Member]

@@ -15,6 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import repository
 from saltgate.billing.models.api_keys import check_keys_stay, keys_to_store, without_keys
 from saltgate.billing.models.checks import check_among, checked_definition
+from saltgate.billing.prices.kinds import forget_kind
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL, forget_health
 from saltgate.billing.models.schemas import EngineMember, ModelChange, ModelDefinition, StoredModel
 
@@ -127,6 +128,8 @@ async def _tidy_up_after(tx: Transaction, name: str) -> None:
     model = everyone.get(name)
     pending = [PENDING] if model and model.source else []
     await forget_health(tx, name, but=[WHOLE_MODEL, *pending, *model.member_names] if model else [])
+    if model is None:
+        await forget_kind(tx, name)
     await _store_aliases(tx, everyone.values())
 
 

@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from saltgate.billing.prices.schemas import Price
+from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.schemas import Price, Rates
 
 ScheduledTier = Literal["priority", "flex"]
 """Those that take the model's own scheduler. Batches are run by the gateway."""
@@ -16,6 +17,10 @@ SCHEDULED_TIERS: tuple[ScheduledTier, ...] = ("priority", "flex")
 class ModelOffer(Struct, frozen=True):
     tiers: tuple[ScheduledTier, ...] = SCHEDULED_TIERS
     has_leases: bool = True
+    generates: bool = True
+
+    def for_kind(self, kind: ModelKind | None) -> "ModelOffer":
+        return self if kind in (None, "generation") else replace(self, has_leases=False, generates=False)
 
     def part_of(self, price: Price) -> Price:
         """The price with only what is on sale."""
@@ -23,4 +28,5 @@ class ModelOffer(Struct, frozen=True):
         price = replace(price, tier_multipliers=replace(price.tier_multipliers, **off_sale))
         if self.has_leases:
             return price
-        return replace(price, per_million=replace(price.per_million, cache_write={}), implicit_ttl=None)
+        rates = replace(price.per_million, cache_write={}) if self.generates else Rates(price.per_million.input)
+        return replace(price, per_million=rates, implicit_ttl=None)

@@ -18,15 +18,20 @@ UnitRates = dict[str, Amount] | UnsetType
 
 
 class Rates(Struct, frozen=True, forbid_unknown_fields=True):
-    """What a million tokens of each class cost. `cache_write` is by TTL, such as "5m" or "1h"."""
+    """What a million tokens of each class cost. `cache_write` is by TTL, such as "5m" or "1h".
+
+    An embedding or reranking model uses only `input`, and needs no other.
+    """
 
     input: Amount
-    output: Amount
-    cache_read: Amount
+    output: Amount | None = None
+    cache_read: Amount | None = None
     cache_write: dict[str, Amount] = {}
 
     def by_meter(self) -> dict[MeterKey, Amount]:
-        without_ttl = {"uncached": self.input, "cache_read": self.cache_read, "output": self.output}
+        """A read without a rate costs as input. No output is made at a price that has no rate for it."""
+        read = self.input if self.cache_read is None else self.cache_read
+        without_ttl = {"uncached": self.input, "cache_read": read, "output": self.output or Amount()}
         rates = {(meter, ""): rate for meter, rate in without_ttl.items()}
         return rates | {("cache_write", ttl): rate for ttl, rate in self.cache_write.items()}
 

@@ -9,6 +9,9 @@ from saltgate.billing.core.fields import checked_currency, checked_label, checke
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices import repository
+from saltgate.billing.core.store.installation import lock_installation
+from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.kinds import ModelKind, kind_of, store_kind
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates, UnitRates
@@ -40,9 +43,10 @@ def refuse_the_past(tx: Transaction, price: Price) -> None:
 async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
     """Check a new price and build it, without storing it."""
     await refuse_aliases(tx, [new.model], "model")
+    await _check_rates(tx, model := checked_label(new.model, "model"), new.per_million)
     return Price(
         id=new_id("price", tx.now),
-        model=checked_label(new.model, "model"),
+        model=model,
         tenant_id=new.tenant_id,
         currency=await _currency(tx, new),
         per_million=new.per_million,
@@ -61,9 +65,22 @@ async def create_starter_price(tx: Transaction, model: str, offer: ModelOffer | 
     """A list price for a model that has never had one, until the operator sets a price for any model."""
     if await repository.was_ever_priced(tx, model) or await repository.has_real_prices(tx):
         return None
-    price = (offer or ModelOffer()).part_of(await checked_price(tx, NewPrice(model, STARTER_RATES)))
+    offer = (offer or ModelOffer()).for_kind(await kind_of(tx, model))
+    price = offer.part_of(await checked_price(tx, NewPrice(model, STARTER_RATES)))
     new = NewPrice(model, price.per_million, tier_multipliers=price.tier_multipliers)
     return await create_price(tx, new, starter=True)
+
+
+async def note_kind(tx: Transaction, model: str, kind: ModelKind) -> None:
+    """Stores a model's kind. A starter price that was made for another kind gives way to one that fits."""
+    await lock_installation(tx)
+    if await kind_of(tx, model) == kind:
+        return
+    await store_kind(tx, model, kind)
+    price = PriceBook(await repository.all_prices(tx)).latest(model, "USD", None, tx.now)
+    if price and price.starter and (price.per_million.output is None) == (kind == "generation"):
+        rates = STARTER_RATES if kind == "generation" else Rates(STARTER_RATES.input)
+        await create_price(tx, NewPrice(model, rates, tier_multipliers=price.tier_multipliers), starter=True)
 
 
 async def withdraw_price(tx: Transaction, price_id: str) -> Price:
@@ -74,6 +91,16 @@ async def withdraw_price(tx: Transaction, price_id: str) -> Price:
         await repository.mark_withdrawn(tx, price_id)
         await audit(tx, "price.withdraw", price.tenant_id, price.id)
     return await repository.get_price(tx, price_id)
+
+
+async def _check_rates(tx: Transaction, model: str, rates: Rates) -> None:
+    """`input` may stand alone, unless the model is known to generate."""
+    if rates == Rates(rates.input) and await kind_of(tx, model) != "generation":
+        return
+    for name in ("output", "cache_read"):
+        if getattr(rates, name) is None:
+            problem = "is required. Only the price of an embedding or reranking model has input alone."
+            raise InvalidInputError.of(f"per_million.{name}", problem)
 
 
 async def _currency(tx: Transaction, new: NewPrice) -> str:

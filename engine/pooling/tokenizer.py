@@ -1,5 +1,6 @@
 """From texts and pairs of texts to the inputs of an embedding or reranking model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -73,15 +74,22 @@ class InputTokenizer:
             return 0
         return len(self._single.before) + len(self._inner.encode(self._prompt, add_special_tokens=False))
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after a text."""
+        return self._single.before, self._single.after
+
     def texts(
-        self, texts: Sequence[str], limit: int, *, truncate: bool = False, param: str = "input"
+        self, texts: Sequence[str], limit: int, *, truncate: bool = False, most_in_all: float = math.inf, param: str = "input"
     ) -> list[list[int]]:
         before, _, after = self._single
-        room, inputs = limit - self._single.size, []
+        room, inputs, total = limit - self._single.size, [], 0
         for index, ids in enumerate(self._read(texts, self._prompt, room, param)):
             if len(ids) > room and not truncate:
                 raise _too_long(f"{param}[{index}]", limit, param)
             inputs.append(before + ids[:room] + after)
+            if (total := total + len(inputs[-1])) > most_in_all:
+                raise too_many_tokens(most_in_all, param)
             if not inputs[-1]:
                 raise InvalidRequestError(f"{param}[{index}] is empty.", param=param)
         return inputs
@@ -93,20 +101,25 @@ class InputTokenizer:
         limit: int,
         *,
         truncate: bool = False,
+        most_of_a_document: int | None = None,
+        most_in_all: float = math.inf,
         param: str = "documents",
     ) -> Pairs:
         """The query with each document. Truncation takes from the longer of the two."""
         before, between, after = self._pair
-        room, pairs = limit - self._pair.size, Pairs([], [])
+        room, pairs, total = limit - self._pair.size, Pairs([], []), 0
         [first] = self._read([query], self._prompt, room, "query")
         if len(first) > room and not truncate:
             raise _too_long("query", limit, "query")
-        for index, second in enumerate(self._read(documents, "", room, param)):
+        for index, document in enumerate(self._read(documents, "", room, param)):
+            second = document[:most_of_a_document]
             if len(first) + len(second) > room and not truncate:
                 raise _too_long(f"the query with {param}[{index}]", limit, param)
             kept = _kept_of_first(len(first), len(second), room)
             opening = before + first[:kept] + between
             pairs.inputs.append(opening + second[: room - kept] + after)
+            if (total := total + len(pairs.inputs[-1])) > most_in_all:
+                raise too_many_tokens(most_in_all, param)
             if self._has_token_types:
                 pairs.second_starts.append(len(opening))
         return pairs
@@ -193,6 +206,11 @@ def _follow_transformers(inner: tokenizers.Tokenizer, family: str, settings: Jso
         scheme = "always" if settings.get("add_prefix_space", True) else "never"
         words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         inner.pre_tokenizer = pre_tokenizers.Sequence(words)
+
+
+def too_many_tokens(most: float, param: str) -> InvalidRequestError:
+    message = f"A request may have {most:,} tokens in all; split '{param}' over several."
+    return InvalidRequestError(message, param=param)
 
 
 def _too_long(what: str, limit: int, param: str) -> ContextLengthError:

@@ -36,8 +36,8 @@ def _unit_rate_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @prices.command("create")
 @click.argument("model")
 @click.option("--input", "input_rate", required=True, metavar="RATE", help="For uncached prompt tokens.")
-@click.option("--output", required=True, metavar="RATE", help="For generated tokens.")
-@click.option("--cache-read", required=True, metavar="RATE", help="For prompt tokens read from the cache.")
+@click.option("--output", metavar="RATE", help="For generated tokens. Embedding and reranking have none.")
+@click.option("--cache-read", metavar="RATE", help="For prompt tokens read from the cache.")
 @click.option("--cache-write", multiple=True, metavar="TTL=RATE", help="Such as 5m=1.25. Repeatable.")
 @_unit_rate_options
 @click.option("--tenant", help="An id or a name. Without it, this is the list price.")
@@ -55,8 +55,8 @@ def _unit_rate_options(command: Callable[..., Any]) -> Callable[..., Any]:
 async def create_price(
     tx: Transaction,
     input_rate: str,
-    output: str,
-    cache_read: str,
+    output: str | None,
+    cache_read: str | None,
     cache_write: tuple[str, ...],
     tier: tuple[str, ...],
     effective_from: str | None,
@@ -105,7 +105,7 @@ async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> 
     """Add the prices in a CSV file: all of them, or none if a row has an error.
 
     Its columns are model, input, output and cache_read, and any of cache_write_<ttl>, tenant, currency,
-    effective_from, min_cache_tokens, implicit_ttl and notes.
+    effective_from, min_cache_tokens, implicit_ttl and notes. An embedding or reranking model needs only input.
     """
     result = await import_prices(tx, read_table(file.read()), ImportOptions(**options))
     if result.errors:

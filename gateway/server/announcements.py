@@ -49,7 +49,8 @@ def announce_created(created: Created) -> None:
         rates = price.per_million
         click.echo(
             f"Starter price for {price.model}, in {price.currency} per million tokens: "
-            f"input {rates.input}, cache read {rates.cache_read}, output {rates.output}"
+            f"input {rates.input}"
+            + f", cache read {rates.cache_read}, output {rates.output}" * (rates.output is not None)
             + "; cache write " * bool(rates.cache_write)
             + ", ".join(f"{ttl} {rate}" for ttl, rate in rates.cache_write.items())
         )

@@ -13,7 +13,8 @@ from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.operations import tenants
 from saltgate.billing.prices.repository import was_ever_priced
 from saltgate.billing.prices.schemas import Price
-from saltgate.billing.prices.service import create_starter_price
+from saltgate.billing.prices.service import create_starter_price, note_kind
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.users.schemas import PasswordLink
 from saltgate.billing.users.service import invite_first_owner
 
@@ -30,14 +31,17 @@ class Created:
 
 
 async def provision(
-    tx: Transaction, models: Mapping[str, ModelDefinition], *, admin_key_given: bool
+    tx: Transaction, models: Mapping[str, ModelDefinition], kinds: Mapping[str, ModelKind], *, admin_key_given: bool
 ) -> Created:
+    """`kinds` are those of the models' engines."""
     await next_revision(tx)  # for its lock: of servers that start together, only one finds things missing
     # First, as a model may now have a name that was an alias.
     created = Created([], [], await record_fixed_models(tx, models))
     stored = await all_models(tx)
     created.overridden_models = [name for name in models if stored[name].definition]
     for name, model in models.items():
+        if kind := kinds.get(name) or model.stated_kind:
+            await note_kind(tx, name, kind)
         if price := await create_starter_price(tx, name, model.offer):
             created.starter_prices.append(price)
         elif not await was_ever_priced(tx, name):

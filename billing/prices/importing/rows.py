@@ -15,6 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices.importing.cells import decimal_mark_of, read_amount, read_count, read_time
 from saltgate.billing.prices.importing.schemas import ImportOptions, RowProblem
 from saltgate.billing.prices.importing.table import RATES, WRITE_PREFIX, Row, Table
+from saltgate.billing.prices.kinds import known_kinds
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.schemas import NewPrice, Rates
 
@@ -39,7 +40,8 @@ class RowReader:
         if row.strays:
             self.note(row, None, f"{row.strays[0][:80]!r} is under no heading. Is a comma not in quotes?")
             return None
-        for column in ("model", *RATES):
+        has_input_alone = _rates(row).keys() == {"input"} and (await known_kinds(tx)).get(row.cells.get("model", "")) != "generation"
+        for column in ("model",) if has_input_alone else ("model", *RATES):
             if column not in row.cells:
                 self.note(row, column, "It is empty.")
         tenant_id, currency = await self._tenant(tx, row)
@@ -53,7 +55,7 @@ class RowReader:
             return None
         unit_rates = {meter: rates.pop(meter) for meter in unit_meters() if meter in rates}
         writes = {name.removeprefix(WRITE_PREFIX): rate for name, rate in rates.items() if name not in RATES}
-        per_million = Rates(rates["input"], rates["output"], rates["cache_read"], writes)
+        per_million = Rates(rates["input"], rates.get("output"), rates.get("cache_read"), writes)
         price = NewPrice(str(model), per_million, tenant_id, currency, start, unit_rates=unit_rates or UNSET)
         if shortest is not None:
             price = replace(price, min_cache_tokens=shortest)

@@ -16,7 +16,7 @@ RATES = "input", "output", "cache_read"
 WRITE_PREFIX = "cache_write_"
 MOST_ROWS = 2000
 
-_REQUIRED = "model", *RATES
+_REQUIRED = "model", "input"
 _OPTIONAL = "tenant", "currency", "effective_from", "min_cache_tokens", "implicit_ttl", "notes"
 _ALIASES = {"tenant_id": "tenant"} | dict.fromkeys(("note", "comment", "comments", "remarks"), "notes")
 _DELIMITERS = ",;\t|"
@@ -53,7 +53,7 @@ def read_table(content: bytes) -> Table:
             if "model" in (header := list(map(_column_name, cells))) and len(cells) > 1:
                 _check_header(number, header, cells)
                 return Table(delimiter, _rows(records, header))
-    raise InvalidInputError(f"The file has no header row with the columns {', '.join(_REQUIRED)}.")
+    raise InvalidInputError(f"The file has no header row with the columns model, {', '.join(RATES)}.")
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -79,14 +79,16 @@ def _column_name(heading: str) -> str:
 
 
 def _check_header(number: int, header: list[str], headings: list[str]) -> None:
-    named = *_REQUIRED, *_OPTIONAL, *unit_meters()
+    named = *_REQUIRED, *RATES, *_OPTIONAL, *unit_meters()
     for name, heading in zip(header, headings, strict=True):
         if name and name not in named and not name.startswith(WRITE_PREFIX):
-            known = ", ".join((*_REQUIRED, f"{WRITE_PREFIX}<ttl>", *unit_meters(), *_OPTIONAL))
+            known = ", ".join(("model", *RATES, f"{WRITE_PREFIX}<ttl>", *unit_meters(), *_OPTIONAL))
             raise InvalidInputError(f"Row {number}: there is no column {heading[:80]!r}. They are {known}.")
         if name and header.count(name) > 1:
             raise InvalidInputError(f"Row {number}: the column {name} is there twice.")
-    if missing := [name for name in _REQUIRED if name not in header]:
+    # A list of only embedding and reranking models needs no other rate than input.
+    needed = ("model", *RATES) if {*RATES} & {*header} != {"input"} else _REQUIRED
+    if missing := [name for name in needed if name not in header]:
         raise InvalidInputError(f"Row {number}: the header lacks {', '.join(missing)}.")
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saltgate.engine.errors import ContextLengthError
-from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.pooling.tokenizer import InputTokenizer, too_many_tokens
+from saltgate.gateway.backends.input_tokens import tokenize_inputs
 from saltgate.gateway.backends.control import AbortedError
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, JobOutput, JobStarted, Rendered
 from saltgate.gateway.backends.output import Output
@@ -25,7 +26,7 @@ from saltgate.gateway.encoding import (
     Input,
     check_kind,
     check_token_ids,
-    too_many_tokens,
+    check_dimensions,
 )
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.fairness import requester
@@ -38,7 +39,7 @@ _CANNOT_TRUNCATE = "This model's server does not truncate as asked."
 
 class UpstreamEncoder:
     def __init__(
-        self, name: str, client: UpstreamClient, monitor: UpstreamMonitor, tokenizer: Tokenizer | None
+        self, name: str, client: UpstreamClient, monitor: UpstreamMonitor, tokenizer: InputTokenizer | None
     ) -> None:
         self._name = name
         self._client = client
@@ -65,11 +66,14 @@ class UpstreamEncoder:
         # OpenAI's ids are the ones that clients send unasked, and another Saltgate checks for itself.
         if profile.kind.name not in ("openai", "saltgate"):
             check_token_ids(inputs, encoding, *(self._tokenizer.frame if self._tokenizer else ([], [])))
-        if (size := len(self.sample) // 4) and (encoding.dimensions or 0) > size:
-            raise invalid("dimensions", f"'dimensions' may be at most {size} for this model.")
-        if self._tokenizer:
-            return await requester.current().in_thread(partial(self._counted, inputs, encoding))
-        return await requester.in_thread_if_large(self._counted, inputs, encoding)
+        if self.sample:
+            check_dimensions(encoding, len(self.sample) // 4)
+        context = self._monitor.context or MAX_TOKENS
+        if (tokenizer := self._tokenizer) is None:
+            most, likely = await requester.in_thread_if_large(_by_size, inputs, encoding, context)
+            return Rendered(EncoderInputs(encoding, inputs), most, estimate=likely)
+        own = await requester.current().in_thread(partial(tokenize_inputs, inputs, encoding, tokenizer, context))
+        return Rendered(EncoderInputs(encoding, inputs), own.tokens)
 
     async def execute(self, job: Job, headers: Mapping[str, str]) -> AsyncIterator[JobEvent]:
         """Raises one of `EXCHANGE_ERRORS`. A job that is left before its answer costs nothing."""
@@ -92,31 +96,18 @@ class UpstreamEncoder:
         yield JobOutput(Output(0, [], finish_reason="stop", values=values), 0)
         yield BackendUsage(answer.tokens or job.rendered.likely_tokens, estimated=not answer.tokens)
 
-    def _counted(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
-        """No token is shorter than a byte, and no input is read past the context."""
-        context = self._monitor.context or MAX_TOKENS
-        query_most, query_likely = self._count(encoding.query or "")
-        most = likely = 0
-        for one in inputs:
-            own_most, own_likely = self._count(one)
-            most += min(query_most + own_most + _MOST_ADDED_TOKENS[encoding.kind], context)
-            likely += min(query_likely + own_likely, context)
-            if likely > MAX_TOKENS:
-                raise too_many_tokens(encoding)
-        return Rendered(EncoderInputs(encoding, inputs), most, estimate=likely)
 
-    def _count(self, one: Input) -> tuple[int, int]:
-        """Its tokens: at the most, and most likely."""
-        if not isinstance(one, str) or not one:
-            return len(one), len(one)
-        if self._tokenizer is None:
-            return (size := len(one.encode())), -(-size // _BYTES_PER_TOKEN)
-        context = self._monitor.context or MAX_TOKENS
-        try:
-            tokens = len(self._tokenizer.encode(one, context))
-        except ContextLengthError:  # whether that is an error is the server's to say
-            tokens = context
-        return tokens, tokens
+def _by_size(inputs: Sequence[Input], encoding: Encoding, context: int) -> tuple[int, int]:
+    """The tokens at the most, and most likely. None is shorter than a byte, and none is past the context."""
+    query, added = len((encoding.query or "").encode()), _MOST_ADDED_TOKENS[encoding.kind]
+    most = likely = 0
+    for one in inputs:
+        size = query + len(one.encode()) if isinstance(one, str) else len(one)
+        most += min(size + added, context)
+        likely += min(-(-size // _BYTES_PER_TOKEN) if isinstance(one, str) else size, context)
+    if likely > MAX_TOKENS:
+        raise too_many_tokens(MAX_TOKENS, encoding.param)
+    return most, likely
 
 
 def _cut_to(dimensions: int | None, rows: NDArray[np.float32]) -> NDArray[np.float32]:

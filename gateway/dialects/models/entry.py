@@ -53,7 +53,17 @@ class ModelEntry:
         return bool(self.model.members) and not self.model.definition.draining
 
     @property
+    def generates(self) -> bool:
+        return self.model.kind in (None, "generation")
+
+    @property
+    def input_modalities(self) -> list[str]:
+        return ["text", "image"] if self._capabilities.takes_images else ["text"]
+
+    @property
     def max_output_length(self) -> int | None:
+        if not self.generates:
+            return None
         return min(filter(None, (self.listing.max_output_length, self.model.max_model_len)), default=None)
 
     @property
@@ -72,7 +82,7 @@ class ModelEntry:
 
     @cached_property
     def _capabilities(self) -> Capabilities:
-        return Capabilities.common_to([one.backend.capabilities for one in self.model.members])
+        return self.model.capabilities
 
 
 def entries_for(models: ModelRegistry, caller: Caller) -> dict[str, ModelEntry]:
