@@ -71,8 +71,8 @@ def wrong_route(subject: str, kind: ModelKind) -> ApiError:
     return ApiError(400, "wrong_route", message, param="model")
 
 
-def check_dimensions(encoding: Encoding, most: int) -> None:
-    if (encoding.dimensions or 0) > most:
+def check_dimensions(encoding: Encoding, most: int | None) -> None:
+    if most and (encoding.dimensions or 0) > most:
         raise invalid("dimensions", f"'dimensions' may be at most {most} for this model.")
 
 

@@ -10,6 +10,7 @@ from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, Para
 from saltgate.billing.models.listing import Feature, Precision
 from saltgate.billing.models.schemas import Model
 from saltgate.billing.models.upstreams import KindName
+from saltgate.billing.prices.kinds import ModelKind
 
 _Setting = str | int | float
 
@@ -56,7 +57,18 @@ _MAX_REQUESTS = Count("max_requests", "Requests at once", "With that many it is 
 _TAKES_IMAGES = {True: "It takes them", False: "It takes none"}
 _ISOLATIONS = {"salt": "By cache_salt", "tag": "By a tag in the prompt", "none": "Not at all"}
 
-FIRST_UPSTREAM = [replace(one, name=f"upstream.{one.name}") for one in (_URL, _REMOTE_NAME, _API_KEY)]
+_MODEL_KIND = Choice(
+    "model_kind", "Its model is for", options={one: one for one in get_args(ModelKind)}, blank="As the probe finds"
+)
+
+FIRST_UPSTREAM = [replace(one, name=f"upstream.{one.name}") for one in (_URL, _REMOTE_NAME, _API_KEY, _MODEL_KIND)]
+
+OTHER_WEIGHTS = Choice(
+    "force",
+    "If these may be other weights, whose vectors do not fit those that tenants have stored",
+    options={False: "Refuse the change", True: "Force the change"},
+    is_wide=True,
+)
 
 ENGINE_FIELDS: list[Field | str] = [
     replace(SOURCE, required=True),
@@ -117,13 +129,14 @@ def upstream_fields(model: Model, *more: Field) -> list[Field | str]:
         ),
         "About the server",
         Choice("kind", "Kind", options={one: one for one in get_args(KindName)}, blank="As the probe finds"),
+        _MODEL_KIND,
         Choice("cache_isolation", "Tenants are kept apart", options=_ISOLATIONS, blank="As the probe finds"),
         Count("max_model_len", "Context", "Empty is what it states.", unit="tokens"),
         Choice("takes_images", "Images", options=_TAKES_IMAGES, blank="As the probe finds"),
         Field("tokenizer", "Tokenizer", "A hub id or a folder, for exact holds."),
         CommaList("tiers", "Tiers that it schedules by", "Of priority and flex, with a comma between them."),
         CommaList("pass_fields", "Fields to pass on", "With commas between them. Empty is as for its kind."),
-        *(() if model.source else ("Before it is saved", FORCE)),
+        *forcing,
     ]
 
 

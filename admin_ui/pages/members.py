@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from saltgate.admin_ui.access import OPERATOR_OWNERS
 from saltgate.admin_ui.forms.fields import Field
 from saltgate.admin_ui.forms.form import Form
-from saltgate.admin_ui.forms.models import ENGINE_FIELDS, FORCE, STORED_KEY, lease_fields, upstream_fields
+from saltgate.admin_ui.forms.models import ENGINE_FIELDS, FORCE, OTHER_WEIGHTS, STORED_KEY, lease_fields, upstream_fields
 from saltgate.admin_ui.pages.model_changes import (
     Change,
     as_typed,
@@ -35,7 +35,7 @@ async def set_engine(visit: Visit, model_id: str) -> Page:
     )
     form = Form(
         f"Edit the engine of {model.name}" if model.source else f"Add an engine to {model.name}",
-        ENGINE_FIELDS,
+        [*ENGINE_FIELDS, *[OTHER_WEIGHTS] * (model.kind == "embedding")],
         back=path_of(model),
         intro=intro if model.source else "It takes requests once it has loaded.",
         initial=model,

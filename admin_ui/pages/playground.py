@@ -1,4 +1,6 @@
-"""A chat whose requests are admitted, billed and recorded like any other of the tenant's."""
+"""A chat, or a trial of an encoder, whose requests are admitted, billed and recorded like any other of the tenant's."""
+
+from typing import cast, get_args
 
 from litestar import Response
 
@@ -9,6 +11,7 @@ from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.metering.repository import get_record, get_tenant_record
 from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.repository import all_prices
 
 
@@ -33,6 +36,8 @@ async def show_playground(visit: Visit) -> Page:
         models=list(prices),
         price=prices[model] if model else None,
         sells_leases=model in visit.gateway.leasing_models,
+        kind=visit.gateway.kinds.get(model or "", "generation"),
+        takes_images=model in visit.gateway.image_models,
     )
 
 
@@ -41,7 +46,8 @@ async def chat(visit: Visit, tenant_id: str) -> Answer:
     name = "Playground" if visit.own_tenant_id else "Operator's playground"
     async with visit.change() as tx:
         key = await key_without_secret(tx, tenant_id, name)
-    return await visit.gateway.chat(visit.request, key.id)
+    kind = cast(ModelKind, visit.chosen("kind", get_args(ModelKind)) or "generation")
+    return await visit.gateway.chat(visit.request, key.id, kind)
 
 
 @view("/playground/turns/{request_id}", OWNERS)

@@ -30,6 +30,11 @@ from saltgate.billing.prices.ttl import ttl_seconds
 _WRITE = "per_million.cache_write"
 _TIERS = "tier_multipliers"
 _MOST_FILE_BYTES = 1024 * 1024
+_MOST_KINDS_TOLD = 6
+_LEASE_TERMS = [
+    Count("min_cache_tokens", "Shortest prefix to lease", required=True, unit="tokens"),
+    Field("implicit_ttl", "Lifetime without a marker", "For OpenAI's APIs, if it is sold. Empty is none."),
+]
 
 
 @form_view("/prices/new", OPERATOR_BILLING)
@@ -165,20 +170,21 @@ def _price_form(visit: Visit, names: NamesById, basis: Price | None) -> Form:
     ttls = sorted((service.STARTER_RATES.ttls() | initial["per_million"].ttls()).items())
     if not basis:
         del initial["per_million"]
+    kinds = visit.gateway.kinds
+    encoders = {name: kind for name, kind in kinds.items() if kind != "generation"}
+    # The model that a link names decides the fields. Any other may be typed in its place.
+    own_kind = encoders.get(initial["model"]) if visit.query.keys() & {"model", "like"} else None
+    told = ", ".join(f"{name} is for {kind}" for name, kind in list(encoders.items())[:_MOST_KINDS_TOLD])
+    hint = f"This model is for {own_kind}, so only its input is billed." if own_kind else told and f"{told}."
     return Form(
         "Set a price",
         [
-            Field("model", "Model", required=True, suggestions=served, is_wide=True),
+            Field("model", "Model", hint, required=True, suggestions=served, is_wide=True),
             tenant_choice(names.tenants, blank="All: the list price"),
             Field("currency", "Currency", "Empty is the tenant's, or USD."),
             "For a million tokens, in that currency",
             Money("per_million.input", "Input", required=True),
-            Money("per_million.output", "Output", required=True),
-            Money("per_million.cache_read", "Cache read", required=True),
-            "For a million tokens written to the cache. A lifetime left empty is not sold",
-            *(Money(f"{_WRITE}.{ttl}", f"Write for {ttl}") for _, ttl in ttls),
-            Field("other_ttl", "Another lifetime", "Such as 90s, 15m or 24h."),
-            Money("other_rate", "Write for that lifetime"),
+            *([] if own_kind else _generation_rates([ttl for _, ttl in ttls])),
             "For other units. One left empty is not sold",
             *(
                 Money(f"unit_rates.{name}", meter_name(name), f"For {meter.unit}.", unit=meter.per_text)
@@ -190,12 +196,7 @@ def _price_form(visit: Visit, names: NamesById, basis: Price | None) -> Form:
                 for tier in TierMultipliers.__struct_fields__
             ),
             "Terms",
-            Count("min_cache_tokens", "Shortest prefix to lease", required=True, unit="tokens"),
-            Field(
-                "implicit_ttl",
-                "Lifetime without a marker",
-                "For OpenAI's APIs, if it is sold. Empty is none.",
-            ),
+            *([] if own_kind else _LEASE_TERMS),
             Moment("effective_from", "Starts", f"In {visit.zone.key}. Empty is now.", zone=visit.zone),
         ],
         back="/prices",
@@ -204,8 +205,20 @@ def _price_form(visit: Visit, names: NamesById, basis: Price | None) -> Form:
     )
 
 
+def _generation_rates(ttls: list[str]) -> list[Field | str]:
+    hint = "Empty for embedding or reranking."
+    return [
+        Money("per_million.output", "Output", hint),
+        Money("per_million.cache_read", "Cache read", hint),
+        "For a million tokens written to the cache. A lifetime left empty is not sold",
+        *(Money(f"{_WRITE}.{ttl}", f"Write for {ttl}") for ttl in ttls),
+        Field("other_ttl", "Another lifetime", "Such as 90s, 15m or 24h."),
+        Money("other_rate", "Write for that lifetime"),
+    ]
+
+
 def _new_price(form: Form) -> NewPrice:
-    ttl, rate = form.values.pop("other_ttl"), form.values.pop("other_rate")
+    ttl, rate = form.values.pop("other_ttl", None), form.values.pop("other_rate", None)
     if (ttl is None) != (rate is None):
         message = "Give both the lifetime and its price."
         raise InvalidInputError(message, param="other_rate" if ttl else "other_ttl")

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.visit import Page, Visit, view
+from saltgate.billing.prices.kinds import ModelKind
 
 _QUESTION = "Why is the sea salty?"
+_DOCUMENTS = ["Tides follow the moon.", "Rivers carry salt from rocks to the sea."]
 _LEAST_CONTEXT_FOR_AGENTS = 32_000
 
 
@@ -24,7 +26,11 @@ async def show_snippets(visit: Visit) -> Page:
     model = visit.chosen("model", models) or next(iter(models), None)
     origin = visit.browser.origin
     contexts = {one.name: one.context_tokens for one in visit.gateway.health().models}
-    snippets = [*_snippets(origin, model), *agent_snippets(origin, model, contexts[model])] if model else []
+    snippets = []
+    if model and (kind := visit.gateway.kinds.get(model, "generation")) != "generation":
+        snippets = _encoder_snippets(origin, model, kind)
+    elif model:
+        snippets = [*_snippets(origin, model), *agent_snippets(origin, model, contexts[model])]
     return visit.show("snippets.html", models=models, origin=origin, snippets=snippets)
 
 
@@ -89,14 +95,40 @@ print(reply["output"]["message"]["content"][0]["text"])""",
             if origin.startswith("https:")
             else "boto3 sends a key only over HTTPS, which this address does not use.",
         ),
-        Snippet(
-            "curl",
-            f"""curl {shlex.quote(f"{origin}/v1/chat/completions")} \\
+        _curl(f"{origin}/v1/chat/completions", body),
+    ]
+
+
+def _encoder_snippets(origin: str, model: str, kind: ModelKind) -> list[Snippet]:
+    name, question = json.dumps(model, ensure_ascii=False), json.dumps(_QUESTION)
+    if kind == "embedding":
+        code = f"""import os
+from openai import OpenAI
+
+client = OpenAI(base_url="{origin}/v1", api_key=os.environ["SALTGATE_API_KEY"])
+reply = client.embeddings.create(model={name}, input=[{question}])
+print(reply.data[0].embedding)"""
+        body = json.dumps({"model": model, "input": [_QUESTION]})
+        return [Snippet("OpenAI, Python", code), _curl(f"{origin}/v1/embeddings", body)]
+    code = f"""import os
+from cohere import ClientV2
+
+client = ClientV2(os.environ["SALTGATE_API_KEY"], base_url="{origin}")
+documents = {json.dumps(_DOCUMENTS)}
+reply = client.rerank(model={name}, query={question}, documents=documents)
+print(documents[reply.results[0].index])"""
+    body = json.dumps({"model": model, "query": _QUESTION, "documents": _DOCUMENTS})
+    return [Snippet("Cohere, Python", code), _curl(f"{origin}/v1/rerank", body)]
+
+
+def _curl(url: str, body: str) -> Snippet:
+    return Snippet(
+        "curl",
+        f"""curl {shlex.quote(url)} \\
   -H "Authorization: Bearer $SALTGATE_API_KEY" \\
   -H "Content-Type: application/json" \\
   -d {shlex.quote(body)}""",
-        ),
-    ]
+    )
 
 
 def agent_snippets(origin: str, model: str, context: int | None) -> list[Snippet]:

@@ -19,6 +19,7 @@ from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
 from saltgate.gateway.backends.interface import (
     BackendUsage,
     CacheRetention,
@@ -39,53 +40,14 @@ MAX_ECHOED = 2**19
 MAX_ECHOED_WITH_CHOICES = 2**14
 """The same if `n` is over 1, since every choice has an echo and the prompt is billed once."""
 
-_CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
 
-_PRECISIONS: dict[str, Precision] = {"int4": "int4", "int8": "int8", "fp8": "fp8"}
-_PRECISIONS |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
-
-
-class EngineClient(CacheRetention, Protocol):
-    """A worker's way to an engine: `EngineLink` to one process, or `ReplicaPool` to several as if to one."""
-
-    @property
-    def is_ready(self) -> bool: ...
-
-    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
-    def generate(
-        self, request: messages.Generate, control: JobControl, images: PromptImages
-    ) -> AsyncIterator[Event]: ...
-    async def run(self) -> None: ...
-
-
-class EngineBackend:
-    kind: messages.ModelKind = "generation"
+class EngineBackend(EngineBase):
     encoder = None
-    passed_fields = ()
-    problem = "its engine is not running"
 
     def __init__(self, engine: EngineClient, tokenizer: Tokenizer) -> None:
-        self.retention = self._engine = engine
+        super().__init__(engine)
+        self.retention = engine
         self._tokenizer = tokenizer
-        self._starting_until = time.monotonic() + _CONNECTING_SECONDS
-
-    @property
-    def is_ready(self) -> bool:
-        return self._engine.is_ready
-
-    @property
-    def is_starting(self) -> bool:
-        if self.is_ready:
-            self._starting_until = 0
-        return time.monotonic() < self._starting_until
-
-    @property
-    def takes_jobs(self) -> bool:
-        return self.is_ready
-
-    @property
-    def max_model_len(self) -> int:
-        return self._engine.info.max_model_len
 
     @property
     def capabilities(self) -> Capabilities:
@@ -94,21 +56,7 @@ class EngineBackend:
         if not self._tokenizer.has_chat_template:
             lacks |= {"tools", "json_mode", "structured_outputs"}
         has = frozenset((*FEATURES, *SAMPLING_FIELDS)) - lacks
-        info = self._engine.info
-        return Capabilities(has, frozenset(lacks), _PRECISIONS.get(info.weight_format), info.takes_images)
-
-    @property
-    def description(self) -> str:
-        return self._engine.info.description
-
-    async def run(self) -> None:
-        await self._engine.run()
-
-    async def responds(self) -> bool:
-        return self.is_ready
-
-    async def answers(self) -> bool:
-        return self.is_ready
+        return Capabilities(has, frozenset(lacks), self.precision, self._engine.info.takes_images)
 
     async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
         return await requester.current().in_thread(lambda: self._render_all(prompts, sampling))

@@ -152,7 +152,11 @@ class Encoder(Protocol):
     def sample(self) -> bytes:
         """Its embedding of `SAMPLE_TEXT`, by which its weights are told from others. Empty if it has none."""
 
-    async def render(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
+    @property
+    def dimensions(self) -> int | None:
+        """Of its embeddings, if it makes any and that is known."""
+
+    async def render_inputs(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
         """Raises `ApiError` or `InvalidRequestError` for what the model is known to refuse."""
 
 

@@ -27,7 +27,7 @@ _OFF = "none"
 _LISTS = {"tiers", "pass_fields", "features", "datacenters"}
 
 _name = click.argument("name")
-_force = click.option("--force", is_flag=True, help="Even if no member would work, or leases would be lost.")
+_force = click.option("--force", is_flag=True, help="Even if no member would work, leases would be lost, or vectors could change.")
 _api_key = click.option("--api-key-env", metavar=f"VARIABLE|{_OFF}", help="Has the upstream's key.")
 _model_options = together(
     click.option("--source", help="A hub id or a folder, for an engine."),
@@ -165,9 +165,10 @@ async def delete(editor: ModelEditor, name: str, force: bool) -> None:
 @_name
 @click.argument("url")
 @_member_options
+@_force
 @_editing
 async def add_upstream(
-    editor: ModelEditor, name: str, url: str, api_key_env: str | None, pairs: tuple[str, ...]
+    editor: ModelEditor, name: str, url: str, api_key_env: str | None, pairs: tuple[str, ...], force: bool
 ) -> Model:
     """Add a member to a model."""
     new = (
@@ -176,7 +177,7 @@ async def add_upstream(
         | _key_in(api_key_env)
     )
     return await editor.change(
-        cli_actor(), name, lambda now: _change({"upstreams": [*_plain(now.upstreams), new]})
+        cli_actor(), name, lambda now: _change({"upstreams": [*_plain(now.upstreams), new]}), force=force
     )
 
 

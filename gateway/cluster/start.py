@@ -21,7 +21,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.messages import ModelInfo
 from saltgate.engine.plans import check_tokenizer
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.engine import EngineBackend
+from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
 from saltgate.gateway.backends.routing.directory import open_directory
@@ -47,7 +47,7 @@ class RunningPool:
     def open(self) -> Backend:
         directory = open_directory(self.config.redis_url, self.installation_id, self.name)
         pool = ReplicaPool(self.name, self.config.pools[self.name], self.info, self.key, directory)
-        return EngineBackend(pool, Tokenizer(Checkpoint(self.folder)))
+        return backend_over(pool, self.folder)
 
 
 def start_pools(

@@ -24,7 +24,7 @@ from saltgate.billing.models.schemas import ModelChange
 from saltgate.billing.models.service import change_model, create_model
 from saltgate.billing.operations.tenants import create_tenant
 from saltgate.billing.prices.schemas import NewPrice
-from saltgate.billing.prices.service import create_price
+from saltgate.billing.prices.service import create_price, note_kind
 from saltgate.billing.prices.tiers import TierMultipliers
 from saltgate.gateway.importing.history import note_import
 from saltgate.gateway.importing.schemas import ImportedKey, ImportedModel, ImportedTenant, Plan
@@ -56,6 +56,8 @@ class PlanWriter:
     async def _add_models(self, tx: Transaction, models: Sequence[ImportedModel]) -> None:
         for model in models:
             name = model.definition.name
+            if kind := model.definition.stated_kind:
+                await note_kind(tx, name, kind)
             if model.rates:
                 await create_price(tx, NewPrice(name, model.rates, tier_multipliers=_NO_DISCOUNTS))
             await create_model(tx, replace(model.definition, fallbacks=[]), self.cipher)

@@ -50,7 +50,7 @@ async def _for_an_encoder(
 ) -> Target:
     if (encoder := member.backend.encoder) is None:
         raise wrong_route(f"The model {model.name!r}", "generation")
-    inputs = await encoder.render(cast(list[Input], request.prompts), encoding)
+    inputs = await encoder.render_inputs(cast(list[Input], request.prompts), encoding)
     if model.misfit_of(member):  # its sample may have come only now
         raise model.unavailable()
     passed_fields = request.omissions.fields_to_pass(member.backend.passed_fields)

@@ -16,7 +16,10 @@ from saltgate.billing.models import reports, repository, service
 from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
-from saltgate.billing.prices.service import create_starter_price
+from saltgate.billing.models.checks import check_kinds, check_stays_itself
+from saltgate.billing.prices.kinds import ModelKind, known_kinds
+from saltgate.billing.prices.service import create_starter_price, note_kind
+from saltgate.engine.plans import kind_of
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.models.engine_settings import check_leases_hold, engine_config
@@ -38,10 +41,13 @@ class ModelEditor:
     async def create(self, actor: str, new: ModelDefinition) -> Model:
         async with self.database.read() as tx:
             model = await service.proposed_model(tx, new)
-        await self._check_engine(model)
+            kinds = await known_kinds(tx)
+        check_kinds(model, kind := await self._check_engine(model) or model.stated_kind, kinds)
         await self._try_upstreams(model, model.upstreams, {})
         async with self.write(actor) as tx:
             await service.create_model(tx, new, self.cipher)
+            if kind:
+                await note_kind(tx, model.name, kind)
             await create_starter_price(tx, model.name, model.offer)
             return await reports.get_model(tx, model.name)
 
@@ -50,10 +56,14 @@ class ModelEditor:
         async with self.database.read() as tx:
             stored = await repository.get_stored(tx, name)
             model = await service.proposed_change(tx, name, await _resolved(tx, name, change))
+            kinds = await known_kinds(tx)
         before = stored.definition
         assert before
-        if model.engine_spec != before.engine_spec:
-            await self._check_engine(model)
+        kind = await self._check_engine(model) if model.engine_spec != before.engine_spec else None
+        kind = kind or model.stated_kind or kinds.get(name)
+        if not force:
+            check_stays_itself(before, kinds.get(name), model, kind)
+        check_kinds(model, kind, kinds, before)
         if before.upstreams and not (model.upstreams or force):
             await self._check_engine_is_up(name)
         known = {_server_of(one) for one in before.upstreams}
@@ -70,9 +80,10 @@ class ModelEditor:
         async with self.write(actor) as tx:
             await service.delete_model(tx, name, force=force)
 
-    async def _check_engine(self, model: ModelDefinition) -> None:
+    async def _check_engine(self, model: ModelDefinition) -> ModelKind | None:
+        """Returns the kind of its engine, if it has one."""
         if not (spec := model.engine_spec):
-            return
+            return None
         config = self._engine_config(spec)
         try:
             plan = await asyncio.to_thread(try_engine, config, spec.settings)
@@ -80,6 +91,7 @@ class ModelEditor:
             raise InvalidInputError(f"'source' cannot be served: {error}", param="source") from error
         async with self.database.read() as tx:
             await check_leases_hold(tx, model.name, config, plan)
+        return kind_of(plan)
 
     async def _check_engine_is_up(self, name: str) -> None:
         async with self.database.read() as tx:

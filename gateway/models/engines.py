@@ -13,7 +13,7 @@ from msgspec import Struct
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.messages import ModelInfo
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.engine import EngineBackend
+from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.link import EngineLink
 
@@ -25,7 +25,7 @@ class RunningEngine(Struct, frozen=True):
 
     def open(self) -> Backend:
         link = EngineLink(partial(asyncio.open_unix_connection, self.socket_path), self.info)
-        return EngineBackend(link, Tokenizer(Checkpoint(Path(self.folder))))
+        return backend_over(link, Path(self.folder))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

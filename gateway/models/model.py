@@ -51,8 +51,8 @@ class ServedModel:
 
     @property
     def dimensions(self) -> int | None:
-        samples = (one.backend.encoder.sample for one in self.members if one.backend.encoder)
-        return next((len(sample) // 4 for sample in samples if sample), None)
+        encoders = filter(None, (one.backend.encoder for one in self.members))
+        return next((one.dimensions for one in encoders if one.dimensions), None)
 
     @property
     def offer(self) -> ModelOffer:

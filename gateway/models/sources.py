@@ -14,6 +14,7 @@ from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.config import GatewayConfig
@@ -30,7 +31,8 @@ _WITHOUT_POLICY = {
     "draining": False,
 }
 
-_tokenizers: WeakValueDictionary[Path, Tokenizer] = WeakValueDictionary()  # a pool's members share one
+# A pool's members share one.
+_tokenizers: WeakValueDictionary[Path, Tokenizer | InputTokenizer] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,12 @@ class MemberSources:
         return requests / self.config.workers if requests else math.inf
 
 
-def open_tokenizer(upstream: UpstreamConfig) -> Tokenizer | None:
+def open_tokenizer(upstream: UpstreamConfig) -> Tokenizer | InputTokenizer | None:
     if not upstream.tokenizer:
         return None
     checkpoint = Checkpoint.locate(upstream.tokenizer, weights=False)
     return _tokenizers.get(checkpoint.folder) or _tokenizers.setdefault(
-        checkpoint.folder, Tokenizer(checkpoint)
+        checkpoint.folder, Tokenizer(checkpoint) if checkpoint.kind == "generation" else InputTokenizer(checkpoint)
     )
 
 

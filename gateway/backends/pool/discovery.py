@@ -6,6 +6,7 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.billing.pools.schemas import Replica
+from saltgate.gateway.backends.engine_base import EngineBase
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
 
@@ -17,7 +18,7 @@ class ReplicaDiscovery:
 
     def __init__(self, database: Database, engines: Mapping[str, Backend]) -> None:
         self._database = database
-        clients = {name: backend.retention for name, backend in engines.items()}
+        clients = {name: one.client for name, one in engines.items() if isinstance(one, EngineBase)}
         self._pools = {name: one for name, one in clients.items() if isinstance(one, ReplicaPool)}
         self._replicas: list[Replica] = []
         self._reading = asyncio.Lock()  # so that an older list never follows a newer one

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.errors import ContextLengthError
+from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import SAMPLING_FIELDS, Capabilities
@@ -45,13 +46,14 @@ _log = structlog.get_logger()
 class UpstreamBackend:
     retention = None  # nothing can make it keep a prefix
 
-    def __init__(self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | InputTokenizer | None) -> None:
         self._name = name
         self._config = config
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else None
         self._client = UpstreamClient(config)
         self._monitor = UpstreamMonitor(name, config, self._client)
-        self.encoder = UpstreamEncoder(name, self._client, self._monitor, tokenizer)
+        of_inputs = tokenizer if isinstance(tokenizer, InputTokenizer) else None
+        self.encoder = UpstreamEncoder(name, self._client, self._monitor, of_inputs)
         self._is_running = False
         # Its words may reach a tenant, who is not to learn which member served.
         own = (config.url, urlsplit(config.url).netloc, config.model)

@@ -25,6 +25,7 @@ from saltgate.gateway.encoding import (
     Encoding,
     Input,
     check_kind,
+    rows_of,
     check_token_ids,
     check_dimensions,
 )
@@ -50,6 +51,10 @@ class UpstreamEncoder:
     def sample(self) -> bytes:
         return self._monitor.encoder.sample if self._monitor.encoder else b""
 
+    @property
+    def dimensions(self) -> int | None:
+        return rows_of(self.sample, 1).size if self.sample else None
+
     async def answers(self) -> bool:
         if (found := self._monitor.encoder) is None:  # it has yet to answer a probe
             return False
@@ -60,14 +65,13 @@ class UpstreamEncoder:
             return False
         return True
 
-    async def render(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
+    async def render_inputs(self, inputs: Sequence[Input], encoding: Encoding) -> Rendered:
         profile = await self._monitor.best_profile()
         check_kind(self._name, self._monitor.model_kind, encoding.kind)
         # OpenAI's ids are the ones that clients send unasked, and another Saltgate checks for itself.
         if profile.kind.name not in ("openai", "saltgate"):
             check_token_ids(inputs, encoding, *(self._tokenizer.frame if self._tokenizer else ([], [])))
-        if self.sample:
-            check_dimensions(encoding, len(self.sample) // 4)
+        check_dimensions(encoding, self.dimensions)
         context = self._monitor.context or MAX_TOKENS
         if (tokenizer := self._tokenizer) is None:
             most, likely = await requester.in_thread_if_large(_by_size, inputs, encoding, context)

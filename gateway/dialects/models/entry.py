@@ -54,7 +54,7 @@ class ModelEntry:
 
     @property
     def generates(self) -> bool:
-        return self.model.kind in (None, "generation")
+        return self.model.kind in (None, "generation") and self.price.per_million.output is not None
 
     @property
     def input_modalities(self) -> list[str]:

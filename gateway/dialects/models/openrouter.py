@@ -31,7 +31,7 @@ def for_openrouter(entry: ModelEntry) -> Json:
         "name": entry.display_name,
         "created": entry.created,
         "quantization": entry.quantization,
-        "input_modalities": [_text_input(entry)],
+        "input_modalities": [_text_input(entry), *({"type": one} for one in entry.input_modalities[1:])],
         "output_modalities": [_text_output(entry)],
         "is_ready": entry.is_ready,
     } | {name: value for name, value in stated.items() if value}
@@ -61,7 +61,8 @@ def _text_output(entry: ModelEntry) -> Json:
     } | _length("max_length", longest)
 
 
-def _price(kind: str, rate: Amount) -> Json:
+def _price(kind: str, rate: Amount | None) -> Json:
+    assert rate is not None  # only models that generate are listed
     return {"type": kind, "unit": "token", "cost_usd": per_token(rate)}
 
 

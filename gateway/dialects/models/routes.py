@@ -34,7 +34,7 @@ async def list_models(
 ) -> Json:
     """The models that this key may use, and that have a price for its tenant."""
     entries, encode = entries_for(services.models, request.auth), _encoder(request, asked)
-    names = list(entries)
+    names = [name for name, entry in entries.items() if entry.generates or not asked]
     names = names[_position(names, after_id, "after_id") + 1 :] if after_id else names
     names = names[: _position(names, before_id, "before_id")] if before_id else names
     page = names[-limit:] if before_id else names[:limit]
@@ -55,6 +55,8 @@ async def get_model(
     serving = services.models.find(name := model.strip("/"))
     for entry in entries_for(services.models, request.auth).values():
         if entry.model is serving or any(one.strip("/") == name for one in (entry.id, *entry.aliases)):
+            if asked and not entry.generates:
+                raise invalid("format", "Only models that generate text are given in OpenRouter's format.")
             return _encoder(request, asked)(entry)
     raise services.models.unknown_model(request.auth, name)
 

@@ -7,13 +7,15 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.gateway.importing.litellm.config import Config, Deployment, UnsetVariableError
-from saltgate.gateway.importing.litellm.providers import PROVIDERS, Provider, split_model
+from saltgate.gateway.importing.litellm.providers import Provider, provider_for, split_model
 from saltgate.gateway.importing.litellm.values import Fields, Number, converted, fields_set
 
 Count = Annotated[int, Meta(ge=0)]
 
-_NOT_FOR_CHAT = re.compile(r"embed|rerank|whisper|dall-e|gpt-image|moderation|\btts\b")
+_NOT_FOR_TEXT = re.compile(r"whisper|dall-e|gpt-image|moderation|\btts\b")
+_ENCODERS: dict[str, ModelKind] = {"rerank": "reranking", "embedding": "embedding"}  # by LiteLLM's mode
 _CREDENTIAL = "litellm_credential_name"
 
 
@@ -74,7 +76,8 @@ def member_of(deployment: Deployment, config: Config, place: str, note: Callable
     params = converted(_resolved(given, Params, config), Params, f"{place}: litellm_params")
     name, model = split_model(params.model, params.custom_llm_provider)
     _check_usable(deployment.model_name, model, info)
-    if name is None or (provider := PROVIDERS.get(name)) is None:
+    kind = _encoder_kind(model, info)
+    if name is None or (provider := provider_for(name, kind)) is None:
         which = f"the provider {name!r}" if name else "a provider that its model does not name"
         raise UnusableError(f"it needs {which}; if that has OpenAI's API, use openai/ and an api_base")
     url = provider.base_url(_api_base(given, provider, config))
@@ -90,7 +93,7 @@ def member_of(deployment: Deployment, config: Config, place: str, note: Callable
         note(f"{field} has no equal.")
     if params.rpm or params.tpm:
         note("A deployment's rpm and tpm are not enforced. They set its share where none has a weight.")
-    return Member(name, params, info, server | {"kind": provider.kind})
+    return Member(name, params, info, server | {"kind": provider.kind, "model_kind": kind})
 
 
 def _resolved(given: Fields, schema: type[Struct], config: Config) -> Fields:
@@ -112,8 +115,14 @@ def _check_usable(name: str, model: str, info: Info) -> None:
         raise UnusableError("it is blocked")
     if info.team_id:
         raise UnusableError("it belongs to one team, and a model here is for every key that allows it")
-    if info.mode not in ("chat", "completion") and (info.mode or _NOT_FOR_CHAT.search(model.lower())):
-        raise UnusableError("it is not for chat or completions")
+    if info.mode not in ("chat", "completion", *_ENCODERS) and (info.mode or _NOT_FOR_TEXT.search(model.lower())):
+        raise UnusableError("it is not for chat, completions, embeddings or reranking")
+
+
+def _encoder_kind(model: str, info: Info) -> ModelKind | None:
+    """By its mode, which LiteLLM does not require, or else by its name."""
+    by_name = "rerank" if "rerank" in model.lower() else "embedding" if "embed" in model.lower() else ""
+    return _ENCODERS.get(info.mode or by_name)
 
 
 def _api_base(given: Fields, provider: Provider, config: Config) -> str:

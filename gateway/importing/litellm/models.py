@@ -80,6 +80,9 @@ def _model(
 ) -> ImportedModel:
     if len(fallbacks := config.fallbacks_of(name)) > _MOST_FALLBACKS:
         note(f"Only its first {_MOST_FALLBACKS} fallbacks are kept.")
+    if fallbacks and any(one.server["model_kind"] == "embedding" for one in members):
+        fallbacks = []
+        note("Its fallbacks are left out, since another model's vectors could not be compared with its own.")
     aliases = [alias for alias, model in config.aliases.items() if model == name and alias != name]
     given = {"name": name, "upstreams": _upstreams(members), "listing": _listing(members)}
     given |= {"aliases": aliases, "fallbacks": fallbacks[:_MOST_FALLBACKS]}
@@ -140,12 +143,14 @@ def _costs(member: Member, name: str, described: Sequence[Deployment]) -> TokenC
         for one in described
         if one_line(one.model_name) == name and one.litellm_params.get("model") == member.params.model
     )
-    sources = [member.params, member.info, *(one for one in alike if one.output_cost_per_token)]
+    sources = [member.params, member.info, *(one for one in alike if one.output_cost_per_token or one.input_cost_per_token)]
     given = [
         next((price for one in sources if (price := getattr(one, field)) is not None), None)
         for field in Prices.__struct_fields__
     ]
     prompt, output, read = (None if one is None else _amount(exact(one) * 10**6) for one in given)
+    if member.server["model_kind"]:
+        output, read = Amount(), None
     return None if prompt is None or output is None else TokenCosts(prompt, output, read)
 
 
@@ -165,7 +170,7 @@ def _rates(
     if len(charged) > 1:
         note("Its deployments' prices differ. A model has one price here, which takes the highest rates.")
     prompt, output, read = map(max, zip(*charged, strict=True))
-    return Rates(prompt, output, read)
+    return Rates(prompt) if all(one.server["model_kind"] for one in members) else Rates(prompt, output, read)
 
 
 def _amount(rate: Fraction) -> Amount:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from saltgate.billing.models.upstreams import KindName
+from saltgate.billing.prices.kinds import ModelKind
 
 
 class Provider(NamedTuple):
@@ -27,8 +28,8 @@ class Provider(NamedTuple):
         return [f"{prefix}_{end}" for prefix in self.prefixes for end in ("BASE_URL", "API_BASE")]
 
     def base_url(self, api_base: str) -> str:
-        base = api_base.strip().rstrip("/").removesuffix("/chat/completions")
-        if self.path and (found := re.search(r"/(openai|v1|v1beta|api)(/|$)", base.partition("//")[2])):
+        base = re.sub("/(chat/completions|embeddings|rerank)$", "", api_base.strip().rstrip("/"))
+        if self.path and (found := re.search(r"/(openai|compatibility|v1|v1beta|v2|api)(/|$)", base.partition("//")[2])):
             base = base[: len(base) - len(found.string) + found.start()]
         return base + self.path
 
@@ -75,7 +76,26 @@ PROVIDERS = {
     "xai": Provider("https://api.x.ai/v1", ("XAI",)),
 }
 
-_WITHOUT_PREFIX = {"openai": re.compile(r"(ft:)?(gpt-|chatgpt-|o\d)"), "anthropic": re.compile("claude-")}
+_JINA = Provider("https://api.jina.ai/v1", ("JINA_AI",))
+_INFINITY = Provider(None, ("INFINITY",))
+_COHERE = "https://api.cohere.com"
+_FOR_ENCODERS: dict[tuple[str, ModelKind | None], Provider] = {
+    ("cohere", "embedding"): Provider(_COHERE, ("COHERE", "CO"), path="/compatibility/v1", has_own_api=True),
+    ("cohere", "reranking"): Provider(_COHERE, ("COHERE", "CO"), path="/v2"),
+    ("jina_ai", "embedding"): _JINA,
+    ("jina_ai", "reranking"): _JINA,
+    ("infinity", "embedding"): _INFINITY,
+    ("infinity", "reranking"): _INFINITY,
+}
+
+_WITHOUT_PREFIX = {
+    "openai": re.compile(r"(ft:)?(gpt-|chatgpt-|o\d|text-embedding-(ada|3))"),
+    "anthropic": re.compile("claude-"),
+}
+
+
+def provider_for(name: str, kind: ModelKind | None) -> Provider | None:
+    return _FOR_ENCODERS.get((name, kind)) or PROVIDERS.get(name)
 
 
 def split_model(model: str, provider: str | None) -> tuple[str | None, str]:
