@@ -1,8 +1,6 @@
-import { post, problem, refusesOtherChoice, showBill } from "./requests.js";
-
 const SHOWN_NUMBERS = 6;
 
-const form = document.querySelector(".playground");
+const { form, post, refusesOtherChoice, showBill, showProblem } = playground;
 const results = form.querySelector(".results");
 
 form.addEventListener("submit", async (event) => {
@@ -13,14 +11,14 @@ form.addEventListener("submit", async (event) => {
   const own = query
     ? { query: query.value, documents: lines }
     : { input: lines, dimensions: dimensions.valueAsNumber || null };
-  send.disabled = problem.hidden = true;
+  showProblem("");
+  send.disabled = true;
   try {
     const answer = await (await post({ ...own, truncate: truncate.value === "true" })).json();
     results.replaceChildren(query ? ranking(answer, lines) : vectors(answer, lines));
     await showBill(results, answer.id);
   } catch (error) {
-    problem.textContent = error.message;
-    problem.hidden = false;
+    showProblem(error.message);
   }
   send.disabled = false;
 });

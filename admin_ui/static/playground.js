@@ -1,22 +1,17 @@
-const RECORD_TRIES = 10;
-const RECORD_WAIT_MS = 300;
+// Each turn sends the earlier images again, and the console takes bodies of 4 MiB.
+const MOST_IMAGE_BYTES = 512 * 1024;
+const LONGEST_IMAGE_SIDE = 1536;
 
-const form = document.querySelector(".playground");
-const { message, send, stop, clear } = form.elements;
+const { form, post, refusesOtherChoice, showBill, showProblem } = playground;
+const { message, image, send, stop, clear } = form.elements;
 const log = form.querySelector(".turns");
-const problem = form.querySelector("[role=alert]");
 
 let conversation = [];
 let running = null;
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (hasOtherChoice()) {
-    problem.textContent = "Choose Apply first, to chat with the tenant and model that you have chosen.";
-    problem.hidden = false;
-  } else if (!running && message.value.trim()) {
-    takeTurn(message.value);
-  }
+  if (!refusesOtherChoice() && !running && message.value.trim()) takeTurn(message.value);
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -28,12 +23,8 @@ clear.addEventListener("click", () => {
   running?.abort();
   conversation = [];
   log.replaceChildren();
-  problem.hidden = true;
+  showProblem("");
 });
-
-function hasOtherChoice() {
-  return [...document.querySelectorAll(".filters option:checked")].some((one) => !one.defaultSelected);
-}
 
 async function takeTurn(text) {
   const turns = conversation; // Clear may replace it meanwhile
@@ -44,9 +35,10 @@ async function takeTurn(text) {
   let requestId = null;
   answered.classList.toggle("marked", Boolean(form.elements.breakpoint?.value));
   message.value = "";
-  problem.hidden = true;
+  showProblem("");
   setRunning(new AbortController(), answered);
   try {
+    if (image?.files.length) question.content = [await attach(image.files[0], asked), { type: "text", text }];
     const response = await ask([...turns, question]);
     requestId = response.headers.get("x-request-id");
     for await (const event of eventsOf(response)) {
@@ -56,11 +48,11 @@ async function takeTurn(text) {
       log.scrollTop = log.scrollHeight;
     }
   } catch (error) {
-    problem.textContent = error.message;
-    problem.hidden = error.name === "AbortError";
+    showProblem(error.name === "AbortError" ? "" : error.message);
   }
   if (requestId) {
     turns.push(question, { role: "assistant", content: reply.textContent });
+    if (image) image.value = "";
   } else {
     asked.remove();
     answered.remove();
@@ -68,6 +60,7 @@ async function takeTurn(text) {
   }
   setRunning(null, answered);
   if (requestId) await showBill(answered, requestId);
+  log.scrollTop = log.scrollHeight;
 }
 
 async function ask(turns) {
@@ -80,21 +73,39 @@ async function ask(turns) {
     }
     messages[index] = { ...messages[index], cache_control: { type: "ephemeral", ttl: ttl.value } };
   }
-  const response = await fetch(form.dataset.chat, {
-    method: "POST",
-    signal: running.signal,
-    headers: { "content-type": "application/json", "x-csrf-token": form.dataset.csrf },
-    body: JSON.stringify({
-      model: form.dataset.model,
-      messages,
-      stream: true,
-      max_tokens: max_tokens.valueAsNumber,
-      temperature: temperature.valueAsNumber,
-      prompt_cache_options: { mode: "explicit" }, // only the chosen breakpoint buys a lease
-    }),
+  const fields = {
+    messages,
+    stream: true,
+    max_tokens: max_tokens.valueAsNumber,
+    temperature: temperature.valueAsNumber,
+    prompt_cache_options: { mode: "explicit" }, // only the chosen breakpoint buys a lease
+  };
+  return post(fields, running.signal);
+}
+
+// Shows the image in its turn, and returns it as a part of a message. A large one is scaled down.
+async function attach(file, turn) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not an image that this browser can read.`);
   });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  const scale = Math.min(1, LONGEST_IMAGE_SIDE / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const canvas = Object.assign(document.createElement("canvas"), { width, height, role: "img", ariaLabel: file.name });
+  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white" });
+  context.fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
+  turn.append(canvas);
+  const url = file.size > MOST_IMAGE_BYTES ? canvas.toDataURL("image/jpeg", 0.85) : await dataUrlOf(file);
+  return { type: "image_url", image_url: { url } };
+}
+
+function dataUrlOf(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
 }
 
 async function* eventsOf(response) {
@@ -106,19 +117,6 @@ async function* eventsOf(response) {
     yield* events
       .filter((one) => one.startsWith("data: {"))
       .map((one) => JSON.parse(one.slice("data: ".length)));
-  }
-}
-
-// A reply that was stopped is settled a moment later.
-async function showBill(turn, requestId) {
-  for (let tries = 0; tries < RECORD_TRIES; tries++) {
-    const response = await fetch(`${form.dataset.turns}/${requestId}`, { redirect: "manual" });
-    if (response.status === 200) {
-      turn.insertAdjacentHTML("beforeend", await response.text());
-      log.scrollTop = log.scrollHeight;
-      return;
-    }
-    await new Promise((resolve) => setTimeout(resolve, RECORD_WAIT_MS));
   }
 }
 
