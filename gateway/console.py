@@ -17,13 +17,13 @@ from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.gateway.admin import cache, documents, exports
 from saltgate.gateway.callers import check_standing
 from saltgate.gateway.dialects.openai.chat import ChatCall
 from saltgate.gateway.dialects.openai.response import respond
-from saltgate.billing.prices.kinds import ModelKind
 from saltgate.gateway.dialects.retrieval.embeddings import EmbeddingCall
 from saltgate.gateway.dialects.retrieval.fields import EncoderCall
 from saltgate.gateway.dialects.retrieval.rerank import RerankCall
@@ -37,7 +37,11 @@ from saltgate.gateway.inference.request import Origin
 from saltgate.gateway.services import Services
 
 _TIERS = {"device": "Device", "ram": "RAM", "disk": "Disk"}
-_CALLS: dict[ModelKind, type[ChatCall | EncoderCall]] = {"generation": ChatCall, "embedding": EmbeddingCall, "reranking": RerankCall}
+_CALLS: dict[ModelKind, type[ChatCall | EncoderCall]] = {
+    "generation": ChatCall,
+    "embedding": EmbeddingCall,
+    "reranking": RerankCall,
+}
 
 
 def router(services: Services) -> Router:
@@ -90,7 +94,9 @@ class _Gateway:
 
     @property
     def image_models(self) -> list[str]:
-        return [name for name, model in self._services.models.served.items() if model.capabilities.takes_images]
+        return [
+            name for name, model in self._services.models.served.items() if model.capabilities.takes_images
+        ]
 
     @property
     def aliases(self) -> dict[str, str]:

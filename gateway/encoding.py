@@ -76,9 +76,7 @@ def check_dimensions(encoding: Encoding, most: int | None) -> None:
         raise invalid("dimensions", f"'dimensions' may be at most {most} for this model.")
 
 
-def check_token_ids(
-    inputs: Sequence[Input], encoding: Encoding, before: list[int], after: list[int]
-) -> None:
+def check_token_ids(inputs: Sequence[Input], encoding: Encoding, before: list[int], after: list[int]) -> None:
     """Refuses ids that may be another tokenizer's, which would give wrong vectors and no error.
 
     The model's own are known by the special tokens that it puts `before` and `after` a text, if it has any.

@@ -58,14 +58,20 @@ _TAKES_IMAGES = {True: "It takes them", False: "It takes none"}
 _ISOLATIONS = {"salt": "By cache_salt", "tag": "By a tag in the prompt", "none": "Not at all"}
 
 _MODEL_KIND = Choice(
-    "model_kind", "Its model is for", options={one: one for one in get_args(ModelKind)}, blank="As the probe finds"
+    "model_kind",
+    "Its model is for",
+    options={one: one for one in get_args(ModelKind)},
+    blank="As the probe finds",
 )
 
-FIRST_UPSTREAM = [replace(one, name=f"upstream.{one.name}") for one in (_URL, _REMOTE_NAME, _API_KEY, _MODEL_KIND)]
+FIRST_UPSTREAM = [
+    replace(one, name=f"upstream.{one.name}") for one in (_URL, _REMOTE_NAME, _API_KEY, _MODEL_KIND)
+]
 
 OTHER_WEIGHTS = Choice(
     "force",
     "If these may be other weights, whose vectors do not fit those that tenants have stored",
+    "Forcing also passes over a failed check of the last member that works.",
     options={False: "Refuse the change", True: "Force the change"},
     is_wide=True,
 )
@@ -115,6 +121,9 @@ STORED_KEY = Choice(
 
 def upstream_fields(model: Model, *more: Field) -> list[Field | str]:
     """Beside an engine, an upstream that does not work is never refused, so there is nothing to force."""
+    forcing: list[Field | str] = [] if model.source else ["Before it is saved", FORCE]
+    if model.kind == "embedding":
+        forcing = ["Before it is saved", OTHER_WEIGHTS]
     return [
         replace(_URL, required=True),
         _REMOTE_NAME,

@@ -11,7 +11,14 @@ from msgspec.structs import asdict, replace
 from saltgate.admin_ui.access import OPERATOR_OWNERS
 from saltgate.admin_ui.forms.fields import Field
 from saltgate.admin_ui.forms.form import Form
-from saltgate.admin_ui.forms.models import ENGINE_FIELDS, FORCE, OTHER_WEIGHTS, STORED_KEY, lease_fields, upstream_fields
+from saltgate.admin_ui.forms.models import (
+    ENGINE_FIELDS,
+    FORCE,
+    OTHER_WEIGHTS,
+    STORED_KEY,
+    lease_fields,
+    upstream_fields,
+)
 from saltgate.admin_ui.pages.model_changes import (
     Change,
     as_typed,

@@ -100,7 +100,8 @@ async def retire_model(visit: Visit, model_id: str) -> Page:
         back=path_of(model),
         intro="It is served until then. From then on, requests for its name go to the successor, at the "
         "successor's price. Without a successor they are refused."
-        + " Requests for embeddings are refused either way, with the successor's name." * (model.kind == "embedding"),
+        + " Requests for embeddings are refused either way, with the successor's name."
+        * (model.kind == "embedding"),
         is_dangerous=True,
         initial=model,
     )

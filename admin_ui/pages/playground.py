@@ -1,4 +1,4 @@
-"""A chat, or a trial of an encoder, whose requests are admitted, billed and recorded like any other of the tenant's."""
+"""Tries a model out. Its requests are admitted, billed and recorded like any other of the tenant's."""
 
 from typing import cast, get_args
 

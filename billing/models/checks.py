@@ -41,7 +41,12 @@ def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] =
     )
 
 
-def check_kinds(model: ModelDefinition, kind: ModelKind | None, others: Mapping[str, ModelKind], before: ModelDefinition | None = None) -> None:
+def check_kinds(
+    model: ModelDefinition,
+    kind: ModelKind | None,
+    others: Mapping[str, ModelKind],
+    before: ModelDefinition | None = None,
+) -> None:
     """Refuses a member, a fallback or a successor that could not take the requests of a model of `kind`.
 
     One that it had `before` may stay, since a kind may be found late.
@@ -53,12 +58,14 @@ def check_kinds(model: ModelDefinition, kind: ModelKind | None, others: Mapping[
     if kind == "embedding" and any(one not in had for one in model.fallbacks):
         raise InvalidInputError.of(
             "fallbacks",
-            "cannot be used for an embedding model, since another's vectors could not be compared with its own. "
+            "cannot be used for an embedding model, since another's vectors would not fit its own. "
             "Add a server with the same weights as an upstream, with a later priority.",
         )
     for param, name in (*(("fallbacks", one) for one in model.fallbacks), ("successor", model.successor)):
         if kind and name and name not in had and others.get(name, kind) != kind:
-            raise InvalidInputError.of(param, f"must be a model for {kind}, and {name!r} is for {others[name]}.")
+            raise InvalidInputError.of(
+                param, f"must be a model for {kind}, and {name!r} is for {others[name]}."
+            )
 
 
 def check_stays_itself(
@@ -67,12 +74,15 @@ def check_stays_itself(
     """Refuses a change after which callers' programs would fail, or their stored vectors would be useless."""
     param = "source" if model.source != before.source else "upstreams"
     if kind_before and kind != kind_before:
-        message = f"{model.name!r} is for {kind_before}, and would be for {kind}. Add a new model, or use force."
+        message = (
+            f"{model.name!r} is for {kind_before}, and would be for {kind}. Add a new model, or use force."
+        )
         raise ConflictError(message, param=param)
     if kind == "embedding" and (new := model.weights - before.weights):
         raise ConflictError(
-            f"{min(new)!r} may have other weights than {model.name!r} has had, and then its vectors could not be "
-            "compared with those that tenants have stored. Add it as a new model, or use force if they are the same.",
+            f"{min(new)!r} may have other weights than {model.name!r} has had, and so vectors that "
+            "do not fit those that tenants have stored. Add it as a new model, or use force if the weights "
+            "are the same.",
             param=param,
         )
 

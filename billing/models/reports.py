@@ -15,7 +15,9 @@ _Health = Mapping[tuple[str, str], MemberHealth]
 
 
 async def get_model(tx: Transaction, name: str) -> Model:
-    return _shown(tx, await repository.get_stored(tx, name), await repository.health_of(tx, name), await known_kinds(tx))
+    return _shown(
+        tx, await repository.get_stored(tx, name), await repository.health_of(tx, name), await known_kinds(tx)
+    )
 
 
 async def list_models(tx: Transaction, page: PageRequest) -> Page[Model]:

@@ -15,9 +15,9 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import repository
 from saltgate.billing.models.api_keys import check_keys_stay, keys_to_store, without_keys
 from saltgate.billing.models.checks import check_among, checked_definition
-from saltgate.billing.prices.kinds import forget_kind
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL, forget_health
 from saltgate.billing.models.schemas import EngineMember, ModelChange, ModelDefinition, StoredModel
+from saltgate.billing.prices.kinds import forget_kind
 
 
 async def proposed_model(tx: Transaction, new: ModelDefinition) -> ModelDefinition:

@@ -37,8 +37,9 @@ class UpstreamConfig(Struct, frozen=True, forbid_unknown_fields=True):
     `url` is the base URL, `model` the upstream's own name for the model, and `tokenizer` a hub id or a
     folder. An `api_key` that is left out of a change stays as it is, and null removes it. It is never shown.
     `tiers` are those that it schedules by. Most servers take a `service_tier` and ignore it. `kind`,
-    `model_kind`, `cache_isolation`, `max_model_len` and `takes_images` say what would otherwise be asked of the server.
-    `pass_fields` are the fields of a caller's that Saltgate lacks and passes on, in place of its kind's own.
+    `model_kind`, `cache_isolation`, `max_model_len` and `takes_images` say what would otherwise be asked of
+    the server. `pass_fields` are the fields of a caller's that Saltgate lacks and passes on, in place of its
+    kind's own.
 
     Records and costs know it by its `name`, which is by default the URL's host and port. The members with the
     lowest `priority` share the requests by `weight`. Others get those that the first have no room for, by

@@ -28,5 +28,7 @@ class ModelOffer(Struct, frozen=True):
         price = replace(price, tier_multipliers=replace(price.tier_multipliers, **off_sale))
         if self.has_leases:
             return price
-        rates = replace(price.per_million, cache_write={}) if self.generates else Rates(price.per_million.input)
+        rates = (
+            replace(price.per_million, cache_write={}) if self.generates else Rates(price.per_million.input)
+        )
         return replace(price, per_million=rates, implicit_ttl=None)

@@ -7,9 +7,9 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_currency, checked_label, checked_time
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices import repository
-from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.kinds import ModelKind, kind_of, store_kind
 from saltgate.billing.prices.meters import unit_meters

@@ -80,7 +80,13 @@ class InputTokenizer:
         return self._single.before, self._single.after
 
     def texts(
-        self, texts: Sequence[str], limit: int, *, truncate: bool = False, most_in_all: float = math.inf, param: str = "input"
+        self,
+        texts: Sequence[str],
+        limit: int,
+        *,
+        truncate: bool = False,
+        most_in_all: float = math.inf,
+        param: str = "input",
     ) -> list[list[int]]:
         before, _, after = self._single
         room, inputs, total = limit - self._single.size, [], 0

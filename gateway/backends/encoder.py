@@ -7,10 +7,8 @@ from functools import partial
 from typing import cast
 
 from saltgate.engine import messages
-from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
@@ -30,7 +28,6 @@ from saltgate.gateway.errors import model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.jobs import running
 from saltgate.gateway.prompts import Conversation, Prompt
-from saltgate.billing.core.ids import new_id
 
 _RETRY_SECONDS = 0.05
 
@@ -78,7 +75,9 @@ class EncoderBackend(EngineBase):
         """A job that is left is billed for the inputs that were done."""
         asked, values = job.rendered.inputs, list[bytes]()
         inputs = cast(list[list[int]], asked.inputs)
-        request = messages.Encode(job.id, inputs, asked.second_starts, asked.encoding.dimensions, job.scheduling)
+        request = messages.Encode(
+            job.id, inputs, asked.second_starts, asked.encoding.dimensions, job.scheduling
+        )
         async for event in self._engine.encode(request, job.control):
             match event:
                 case messages.Encoded():
@@ -99,5 +98,7 @@ class EncoderBackend(EngineBase):
                 inputs = self._tokenizer.texts([SAMPLE_TEXT], self.max_model_len, truncate=True)
                 request = messages.Encode(f"sample/{secrets.token_hex(8)}", inputs)
                 events = self._engine.encode(request, JobControl(messages.Allowance(0, final=True)))
-                self.sample = b"".join([one.values async for one in events if isinstance(one, messages.Encoded)])
+                self.sample = b"".join(
+                    [one.values async for one in events if isinstance(one, messages.Encoded)]
+                )
             await asyncio.sleep(_RETRY_SECONDS)

@@ -1,28 +1,21 @@
 """Our own engine as a backend: it renders prompts to tokens, and reads the tokens that come back."""
 
 import math
-import time
 from collections.abc import AsyncIterator
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from saltgate.billing.metering.schemas import Speculation
-from saltgate.billing.models.listing import Precision
 from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.text.chat_images import PromptImages
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
-from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
 from saltgate.gateway.backends.interface import (
     BackendUsage,
-    CacheRetention,
     Job,
     JobEvent,
     JobOutput,

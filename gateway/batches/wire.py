@@ -25,7 +25,9 @@ class Expiry(Struct, frozen=True):
 
 class NewBatch(Body, frozen=True, kw_only=True):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"]
+    endpoint: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"
+    ]
     completion_window: Literal["24h"] = "24h"
     metadata: Metadata = field(default_factory=dict)
     output_expires_after: Expiry = Expiry()

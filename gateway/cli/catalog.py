@@ -27,7 +27,11 @@ _OFF = "none"
 _LISTS = {"tiers", "pass_fields", "features", "datacenters"}
 
 _name = click.argument("name")
-_force = click.option("--force", is_flag=True, help="Even if no member would work, leases would be lost, or vectors could change.")
+_force = click.option(
+    "--force",
+    is_flag=True,
+    help="Even if no member would work, leases would be lost, or vectors could change.",
+)
 _api_key = click.option("--api-key-env", metavar=f"VARIABLE|{_OFF}", help="Has the upstream's key.")
 _model_options = together(
     click.option("--source", help="A hub id or a folder, for an engine."),

@@ -105,7 +105,8 @@ async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> 
     """Add the prices in a CSV file: all of them, or none if a row has an error.
 
     Its columns are model, input, output and cache_read, and any of cache_write_<ttl>, tenant, currency,
-    effective_from, min_cache_tokens, implicit_ttl and notes. An embedding or reranking model needs only input.
+    effective_from, min_cache_tokens, implicit_ttl and notes. An embedding or reranking model needs only
+    input.
     """
     result = await import_prices(tx, read_table(file.read()), ImportOptions(**options))
     if result.errors:

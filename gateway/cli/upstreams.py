@@ -59,7 +59,9 @@ def _config(name: str, table: dict[str, Any]) -> UpstreamConfig:
     try:
         return validated(UpstreamConfig, fields)
     except ApiError as error:
-        words = get_args({"kind": KindName, "model_kind": ModelKind, "cache_isolation": Isolation}.get(str(error.param)))
+        words = get_args(
+            {"kind": KindName, "model_kind": ModelKind, "cache_isolation": Isolation}.get(str(error.param))
+        )
         raise click.ClickException(
             f"the upstream {name!r}: {error}" + (f" It takes {', '.join(words)}." if words else "")
         ) from error

@@ -20,9 +20,8 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.messages import ModelInfo
 from saltgate.engine.plans import check_tokenizer
-from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.interface import Backend
+from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
 from saltgate.gateway.backends.routing.directory import open_directory
 from saltgate.gateway.cache_folders import cache_root

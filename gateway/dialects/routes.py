@@ -6,6 +6,7 @@ from typing import Any
 from litestar import Request, Response, Router
 
 from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.anthropic import errors as anthropic_errors
 from saltgate.gateway.dialects.anthropic import routes as anthropic
 from saltgate.gateway.dialects.bedrock import errors as bedrock_errors
@@ -20,7 +21,6 @@ from saltgate.gateway.http.errors import reported
 from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.request import Origin
 from saltgate.gateway.services import Services
-from saltgate.engine.text.chat import Json
 
 ACCESS = {**TENANT, **NOTES_REFUSALS}
 
@@ -34,7 +34,9 @@ _NOT_TEXT = "/v1/images/", "/v1/audio/", "/v1/videos"
 
 
 router = Router(
-    "/", route_handlers=[openai.router, anthropic.router, bedrock.router, retrieval.router, models.router], opt=ACCESS
+    "/",
+    route_handlers=[openai.router, anthropic.router, bedrock.router, retrieval.router, models.router],
+    opt=ACCESS,
 )
 
 

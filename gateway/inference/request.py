@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.prices.tiers import Tier
-from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.messages import ModelKind
+from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.encoding import Encoding
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.tiers import WantedTier
@@ -18,7 +18,8 @@ from saltgate.gateway.prompts import CacheOptions, Prompt
 class InferenceRequest(Struct, frozen=True, kw_only=True):
     """A request to generate, in which each prompt gets `sampling.n` choices.
 
-    With an `encoding` it generates nothing: its prompts are an encoder's inputs, and have one output together.
+    With an `encoding` it generates nothing: its prompts are an encoder's inputs, and have one output
+    together.
 
     If it `fits_context`, a `max_tokens` that the context has no room for is lowered, and not refused. If it
     `may_truncate`, a conversation that is too long loses its oldest turns.

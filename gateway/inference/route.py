@@ -135,7 +135,9 @@ class Route:
         is_closed = model.definition.draining and not attempts  # one that it has is still its own
         if is_closed or attempts >= MOST_ATTEMPTS or (self.is_a_fallback(model) and not self._may_use(model)):
             return []
-        members = [one for one in model.fitting_members if one.takes(self._request.tier) and one not in self._tried]
+        members = [
+            one for one in model.fitting_members if one.takes(self._request.tier) and one not in self._tried
+        ]
         if must_be_well:
             members = [one for one in members if one.is_well_for(self.caller.tenant.id)]
         if (

@@ -9,8 +9,8 @@ from saltgate.billing.content.transcripts.schemas import NewTranscript, Passage
 from saltgate.billing.metering.schemas import Sampling, UsageRecord
 from saltgate.engine.text.parts import whole_blocks
 from saltgate.gateway.backends.output import Output
-from saltgate.gateway.images import ImagePart, SentImage
 from saltgate.gateway.encoding import rows_of
+from saltgate.gateway.images import ImagePart, SentImage
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import (
     CallPart,

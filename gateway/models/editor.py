@@ -14,14 +14,14 @@ from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import reports, repository, service
 from saltgate.billing.models.api_keys import with_stored_key
+from saltgate.billing.models.checks import check_kinds, check_stays_itself
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
-from saltgate.billing.models.checks import check_kinds, check_stays_itself
 from saltgate.billing.prices.kinds import ModelKind, known_kinds
 from saltgate.billing.prices.service import create_starter_price, note_kind
-from saltgate.engine.plans import kind_of
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
+from saltgate.engine.plans import kind_of
 from saltgate.gateway.models.engine_settings import check_leases_hold, engine_config
 from saltgate.gateway.models.sources import open_tokenizer
 from saltgate.gateway.models.trials import UpstreamTrial, try_engine, try_upstream

@@ -10,12 +10,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.messages import ModelInfo
-from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.link import EngineLink
+from saltgate.gateway.backends.opening import backend_over
 
 
 class RunningEngine(Struct, frozen=True):

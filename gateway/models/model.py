@@ -6,12 +6,12 @@ from datetime import datetime
 
 from saltgate.billing.models.schemas import MemberState, ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE
-from saltgate.gateway.backends.interface import CacheRetention
-from saltgate.gateway.backends.routing.router import CachedPrefix, Router
-from saltgate.gateway.errors import ApiError
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.engine.messages import ModelKind
 from saltgate.gateway.backends.capabilities import Capabilities
+from saltgate.gateway.backends.interface import CacheRetention
+from saltgate.gateway.backends.routing.router import CachedPrefix, Router
+from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.likeness import difference
 from saltgate.gateway.models.member import Member
 
@@ -65,7 +65,11 @@ class ServedModel:
     @property
     def fitting_members(self) -> list[Member]:
         """The members, but for those that serve another model than the first does."""
-        return self.members if len(self.members) == 1 else [one for one in self.members if not self.misfit_of(one)]
+        return (
+            self.members
+            if len(self.members) == 1
+            else [one for one in self.members if not self.misfit_of(one)]
+        )
 
     def misfit_of(self, member: Member) -> str | None:
         return difference(member, self.members)
@@ -92,7 +96,8 @@ class ServedModel:
     @property
     def health(self) -> dict[str, tuple[MemberState, str]]:
         present: dict[str, tuple[MemberState, str]] = {
-            one.name: ("down", cause) if (cause := self.misfit_of(one)) else one.health for one in self.members
+            one.name: ("down", cause) if (cause := self.misfit_of(one)) else one.health
+            for one in self.members
         }
         return present | dict(self.absent)
 

@@ -8,8 +8,8 @@ from saltgate.billing.core.clock import Clock
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.workers.catalog import Catalog
-from saltgate.gateway.backends.showing import as_shown
 from saltgate.engine.messages import ModelKind
+from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.encoding import check_kind
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.live import LiveModels
@@ -47,7 +47,8 @@ class ModelRegistry:
     def resolve(self, caller: Caller, name: str, kind: ModelKind = "generation") -> ServedModel:
         """Limits, prices, leases and records know only the name of the model that this returns.
 
-        A successor gets no embeddings, since its vectors would be mixed with those that the caller has stored.
+        A successor gets no embeddings, since its vectors would be mixed with those that the caller has
+        stored.
         """
         if (model := self.find(name)) is None:
             raise self.unknown_model(caller, name)
@@ -58,8 +59,13 @@ class ModelRegistry:
     def unknown_model(self, caller: Caller, name: str, successor: str | None = None) -> ApiError:
         known = self.live.by_name.get(self.live.aliases.get(name, name))
         if known and (date := known.definition.retires_at) and caller.may_use(known.name):
-            advice = successor and f"Its successor, {successor!r}, has other vectors: embed your texts again with it."
-            message = f"The model {name!r} was retired on {date:%Y-%m-%d}. {advice or self._available_to(caller)}"
+            advice = (
+                successor
+                and f"Its successor, {successor!r}, has other vectors: embed your texts again with it."
+            )
+            message = (
+                f"The model {name!r} was retired on {date:%Y-%m-%d}. {advice or self._available_to(caller)}"
+            )
         else:
             message = f"The model {name[:200]!r} does not exist. {self._available_to(caller)}"
         return ApiError(404, "model_not_found", message, param="model")

@@ -76,7 +76,8 @@ def open_tokenizer(upstream: UpstreamConfig) -> Tokenizer | InputTokenizer | Non
         return None
     checkpoint = Checkpoint.locate(upstream.tokenizer, weights=False)
     return _tokenizers.get(checkpoint.folder) or _tokenizers.setdefault(
-        checkpoint.folder, Tokenizer(checkpoint) if checkpoint.kind == "generation" else InputTokenizer(checkpoint)
+        checkpoint.folder,
+        Tokenizer(checkpoint) if checkpoint.kind == "generation" else InputTokenizer(checkpoint),
     )
 
 

@@ -11,10 +11,10 @@ from saltgate.billing.models.repository import all_models
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.operations import tenants
+from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.repository import was_ever_priced
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.service import create_starter_price, note_kind
-from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.users.schemas import PasswordLink
 from saltgate.billing.users.service import invite_first_owner
 
@@ -31,7 +31,11 @@ class Created:
 
 
 async def provision(
-    tx: Transaction, models: Mapping[str, ModelDefinition], kinds: Mapping[str, ModelKind], *, admin_key_given: bool
+    tx: Transaction,
+    models: Mapping[str, ModelDefinition],
+    kinds: Mapping[str, ModelKind],
+    *,
+    admin_key_given: bool,
 ) -> Created:
     """`kinds` are those of the models' engines."""
     await next_revision(tx)  # for its lock: of servers that start together, only one finds things missing

@@ -88,7 +88,9 @@ def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs
             stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
         # After the models, so that a start which fails does not use up the one showing of the keys.
         kinds = {name: one.info.kind for name, one in engines.items()}
-        first_start = partial(provision, models=config.models, kinds=kinds, admin_key_given=bool(config.admin_key_hash))
+        first_start = partial(
+            provision, models=config.models, kinds=kinds, admin_key_given=bool(config.admin_key_hash)
+        )
         created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
         aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
         announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))

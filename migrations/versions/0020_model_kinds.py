@@ -10,4 +10,6 @@ down_revision = "0019"
 
 
 def upgrade() -> None:
-    op.create_table("model_kinds", *required(model=sa.Text(), kind=sa.Text()), *keys("model_kinds", ("model",)))
+    op.create_table(
+        "model_kinds", *required(model=sa.Text(), kind=sa.Text()), *keys("model_kinds", ("model",))
+    )

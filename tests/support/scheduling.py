@@ -35,6 +35,8 @@ def _group_of(item):
         return "ray" if "pools" in folders else f"{folders[0]}-own-network"
     if "gateway" in item.fixturenames and "dialects" in folders:
         return "dialects"
+    if "retrieval" in folders:
+        return "retrieval"
     if "_mocks" in item.fixturenames:
         return "upstream-kinds"
     if database and "server" in item.fixturenames:

@@ -40,7 +40,10 @@ class RowReader:
         if row.strays:
             self.note(row, None, f"{row.strays[0][:80]!r} is under no heading. Is a comma not in quotes?")
             return None
-        has_input_alone = _rates(row).keys() == {"input"} and (await known_kinds(tx)).get(row.cells.get("model", "")) != "generation"
+        has_input_alone = (
+            _rates(row).keys() == {"input"}
+            and (await known_kinds(tx)).get(row.cells.get("model", "")) != "generation"
+        )
         for column in ("model",) if has_input_alone else ("model", *RATES):
             if column not in row.cells:
                 self.note(row, column, "It is empty.")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.errors import ContextLengthError
+from saltgate.engine.messages import ModelKind
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_
 from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHABLE, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
+from saltgate.gateway.backends.upstream.encoder import UpstreamEncoder
 from saltgate.gateway.backends.upstream.images import likely_tokens_for, most_tokens_for, with_readable_images
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
@@ -29,8 +31,6 @@ from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.refusals import RefusalError
 from saltgate.gateway.backends.upstream.request import UpstreamRequest, check
 from saltgate.gateway.backends.upstream.wire import UpstreamError, printable
-from saltgate.engine.messages import ModelKind
-from saltgate.gateway.backends.upstream.encoder import UpstreamEncoder
 from saltgate.gateway.encoding import EncoderInputs, check_kind
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
@@ -46,7 +46,9 @@ _log = structlog.get_logger()
 class UpstreamBackend:
     retention = None  # nothing can make it keep a prefix
 
-    def __init__(self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | InputTokenizer | None) -> None:
+    def __init__(
+        self, name: str, config: UpstreamConfig, tokenizer: Tokenizer | InputTokenizer | None
+    ) -> None:
         self._name = name
         self._config = config
         self._tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else None
@@ -206,6 +208,7 @@ class UpstreamBackend:
             text.likely_tokens + sum(likely_tokens_for(image, probed) for image in shown.images),
             ignored=omissions.ignored,
         )
+
     @property
     def _encodes(self) -> bool:
         return self.kind not in (None, "generation")
@@ -244,7 +247,9 @@ class UpstreamBackend:
                 "upstream failed", id=job.request_id, model=self._name, member=member, cause=cause, said=said
             )
         told = told or ApiError(502, "upstream_failed", "The model failed. This request costs nothing.")
-        return MemberError(told, printable(f"{cause}: {said}") if said else cause, call.upstream_id if call else None)
+        return MemberError(
+            told, printable(f"{cause}: {said}") if said else cause, call.upstream_id if call else None
+        )
 
     def _count(self, prompt: Prompt, tokenizer: Tokenizer) -> Rendered:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:

@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from saltgate.engine.errors import ContextLengthError
 from saltgate.engine.pooling.tokenizer import InputTokenizer, too_many_tokens
-from saltgate.gateway.backends.input_tokens import tokenize_inputs
 from saltgate.gateway.backends.control import AbortedError
+from saltgate.gateway.backends.input_tokens import tokenize_inputs
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, JobOutput, JobStarted, Rendered
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient
@@ -24,12 +23,11 @@ from saltgate.gateway.encoding import (
     EncoderInputs,
     Encoding,
     Input,
-    check_kind,
-    rows_of,
-    check_token_ids,
     check_dimensions,
+    check_kind,
+    check_token_ids,
+    rows_of,
 )
-from saltgate.gateway.errors import invalid
 from saltgate.gateway.fairness import requester
 
 _BYTES_PER_TOKEN = 4
@@ -76,7 +74,9 @@ class UpstreamEncoder:
         if (tokenizer := self._tokenizer) is None:
             most, likely = await requester.in_thread_if_large(_by_size, inputs, encoding, context)
             return Rendered(EncoderInputs(encoding, inputs), most, estimate=likely)
-        own = await requester.current().in_thread(partial(tokenize_inputs, inputs, encoding, tokenizer, context))
+        own = await requester.current().in_thread(
+            partial(tokenize_inputs, inputs, encoding, tokenizer, context)
+        )
         return Rendered(EncoderInputs(encoding, inputs), own.tokens)
 
     async def execute(self, job: Job, headers: Mapping[str, str]) -> AsyncIterator[JobEvent]:

@@ -73,7 +73,9 @@ def read_answer(body: bytes, kind: ModelKind, count: int) -> EncoderAnswer:
     rows.sort(key=lambda pair: pair[0])
     if [index for index, _ in rows] != list(range(count)):
         raise UpstreamError("its answer does not have one result for each input")
-    if len({len(row) for _, row in rows}) > 1 or not all(len(row) and np.isfinite(row).all() for _, row in rows):
+    if len({len(row) for _, row in rows}) > 1 or not all(
+        len(row) and np.isfinite(row).all() for _, row in rows
+    ):
         raise UpstreamError("its results are empty, not finite, or of different lengths")
     upstream_id = printable(answer.id) if isinstance(answer.id, str) else None
     return EncoderAnswer(np.stack([row for _, row in rows]), answer.tokens, upstream_id)

@@ -51,7 +51,9 @@ async def list_models(client: UpstreamClient, config: UpstreamConfig) -> Listing
     own = [model for model in models if model.id == config.model or answers_to_any_name]
     context = config.max_model_len or (own[0].context if own else None)
     model_kind = own[0].kind if own and own[0].kind in get_args(ModelKind) else None
-    return Listing([model.id for model in models], bool(own), kind, context, problem, answer.status, model_kind)
+    return Listing(
+        [model.id for model in models], bool(own), kind, context, problem, answer.status, model_kind
+    )
 
 
 def _kind_of(models: list[wire.ListedModel], headers: Mapping[str, str]) -> KindName:

@@ -10,14 +10,20 @@ import structlog
 
 from saltgate.billing.core.outage import Outage
 from saltgate.billing.models.upstreams import UpstreamConfig
+from saltgate.engine.messages import ModelKind
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of, hang_up
+from saltgate.gateway.backends.upstream.encoder_probe import (
+    FoundEncoder,
+    find_encoder,
+    kind_by_name,
+    kinds_to_try,
+    lacks_the_route,
+)
 from saltgate.gateway.backends.upstream.kinds import KINDS
 from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS, Listing, list_models
 from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.backends.upstream.wire import UpstreamError
-from saltgate.engine.messages import ModelKind
-from saltgate.gateway.backends.upstream.encoder_probe import FoundEncoder, find_encoder, kind_by_name, kinds_to_try, lacks_the_route
 
 _LISTING_SECONDS = 2.0
 _LONG_LIST, _LONG_LISTING_SECONDS = 20, 30
@@ -143,14 +149,21 @@ class UpstreamMonitor:
                 model=self._config.model,
                 listed=listing.names[:20],
             )
-        if not before or before.problem or before.kind is not listing.kind or before.model_kind != listing.model_kind:
+        if (
+            not before
+            or before.problem
+            or before.kind is not listing.kind
+            or before.model_kind != listing.model_kind
+        ):
             if self._probing:
                 self._probing.cancel()
             assumed = ServerProfile.assumed(self._config, listing.kind)
             if listing.kind is not self.profile.kind or not self.profile.is_probed:
                 self.profile = assumed
                 self._is_known.clear()
-            self._probing = asyncio.create_task(self._probe(assumed, self._config.model_kind or listing.model_kind))
+            self._probing = asyncio.create_task(
+                self._probe(assumed, self._config.model_kind or listing.model_kind)
+            )
         return listing.problem
 
     async def _probe(self, assumed: ServerProfile, stated: ModelKind | None) -> None:
@@ -171,8 +184,10 @@ class UpstreamMonitor:
                 return self._is_known.set()
             await asyncio.sleep(min(_LISTING_SECONDS + outage.seconds, _PROBE_AGAIN_SECONDS))
 
-    async def _examine(self, assumed: ServerProfile, stated: ModelKind | None) -> ServerProfile | FoundEncoder:
-        """Unless its kind is `stated` or its name suggests one, it is an encoder only if it refuses to generate."""
+    async def _examine(
+        self, assumed: ServerProfile, stated: ModelKind | None
+    ) -> ServerProfile | FoundEncoder:
+        """Without a `stated` kind or a telling name, it is an encoder only if it refuses to generate."""
         generating = Probe(self._client, assumed, self.context)
         if stated == "generation":
             return await generating.run()

@@ -5,7 +5,10 @@ from saltgate.billing.prices.schemas import Price
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.models.entry import ModelEntry, per_token
 
-_OUTPUTS: dict[str | None, str] = {"embedding": "embeddings", "reranking": "rerank"}  # as OpenRouter names them
+_OUTPUTS: dict[str | None, str] = {
+    "embedding": "embeddings",
+    "reranking": "rerank",
+}  # as OpenRouter names them
 
 
 def for_openai(entry: ModelEntry) -> Json:

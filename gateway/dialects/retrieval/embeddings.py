@@ -39,7 +39,9 @@ class EmbeddingCall(EncoderCall, frozen=True, kw_only=True):
         if len(given) > MAX_INPUTS:
             raise invalid("input", f"'input' may have {MAX_INPUTS} entries, and has {len(given)}.")
         try:
-            inputs: list[Prompt] = msgspec.convert(given, list[str] if isinstance(given[0], str) else list[_TokenIds])
+            inputs: list[Prompt] = msgspec.convert(
+                given, list[str] if isinstance(given[0], str) else list[_TokenIds]
+            )
         except msgspec.ValidationError:
             message = "'input' must be a text, a list of token ids, or a list of the one or the other."
             raise invalid("input", message) from None
@@ -56,7 +58,9 @@ class EmbeddingCall(EncoderCall, frozen=True, kw_only=True):
     def _encoded(self, values: bytes, rest: Json) -> bytes:
         """Each vector is encoded by itself, so that no one call holds the interpreter's lock for long."""
         vectors = (
-            b'"%s"' % b64encode(row.data) if self.encoding_format == "base64" else msgspec.json.encode(row.tolist())
+            b'"%s"' % b64encode(row.data)
+            if self.encoding_format == "base64"
+            else msgspec.json.encode(row.tolist())
             for row in rows_of(values, len(self._inputs))
         )
         data = [

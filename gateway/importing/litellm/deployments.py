@@ -115,7 +115,9 @@ def _check_usable(name: str, model: str, info: Info) -> None:
         raise UnusableError("it is blocked")
     if info.team_id:
         raise UnusableError("it belongs to one team, and a model here is for every key that allows it")
-    if info.mode not in ("chat", "completion", *_ENCODERS) and (info.mode or _NOT_FOR_TEXT.search(model.lower())):
+    if info.mode not in ("chat", "completion", *_ENCODERS) and (
+        info.mode or _NOT_FOR_TEXT.search(model.lower())
+    ):
         raise UnusableError("it is not for chat, completions, embeddings or reranking")
 
 

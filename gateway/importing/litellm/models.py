@@ -143,7 +143,11 @@ def _costs(member: Member, name: str, described: Sequence[Deployment]) -> TokenC
         for one in described
         if one_line(one.model_name) == name and one.litellm_params.get("model") == member.params.model
     )
-    sources = [member.params, member.info, *(one for one in alike if one.output_cost_per_token or one.input_cost_per_token)]
+    sources = [
+        member.params,
+        member.info,
+        *(one for one in alike if one.output_cost_per_token or one.input_cost_per_token),
+    ]
     given = [
         next((price for one in sources if (price := getattr(one, field)) is not None), None)
         for field in Prices.__struct_fields__

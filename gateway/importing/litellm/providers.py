@@ -29,7 +29,9 @@ class Provider(NamedTuple):
 
     def base_url(self, api_base: str) -> str:
         base = re.sub("/(chat/completions|embeddings|rerank)$", "", api_base.strip().rstrip("/"))
-        if self.path and (found := re.search(r"/(openai|compatibility|v1|v1beta|v2|api)(/|$)", base.partition("//")[2])):
+        if self.path and (
+            found := re.search(r"/(openai|compatibility|v1|v1beta|v2|api)(/|$)", base.partition("//")[2])
+        ):
             base = base[: len(base) - len(found.string) + found.start()]
         return base + self.path
 
