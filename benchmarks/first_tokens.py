@@ -37,16 +37,16 @@ def ask(client: httpx.Client, endpoint: Endpoint, model: str, prefix: str, quest
         "temperature": 0,
         "logprobs": True,
     }
-    return _timed(client, endpoint, "/v1/chat/completions", body)
+    return timed(client, endpoint, "/v1/chat/completions", body)
 
 
 def ask_plainly(client: httpx.Client, endpoint: Endpoint, model: str, prefix: str, question: str) -> Answer:
     """The same without a chat template, and so without a lease."""
     body = {"model": model, "prompt": f"{prefix} {question}", "max_tokens": 1, "temperature": 0}
-    return _timed(client, endpoint, "/v1/completions", body)
+    return timed(client, endpoint, "/v1/completions", body)
 
 
-def _timed(client: httpx.Client, endpoint: Endpoint, path: str, body: object) -> Answer:
+def timed(client: httpx.Client, endpoint: Endpoint, path: str, body: object) -> Answer:
     content, headers = json.dumps(body), {"authorization": f"Bearer {endpoint.key}"}
     began = time.perf_counter()
     response = client.post(endpoint.url + path, content=content, headers=headers)
