@@ -1,6 +1,7 @@
 """Schedules the encoding of a prompt's images, a layer of the tower at a time, within the steps' budget."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -89,7 +90,7 @@ class SequenceImages:
 
     def prepare(self, offset: int) -> bool:
         """Whether it can resume at `offset`. If not, it asks for pixels, unless there is no room for them."""
-        needed = range(self._first_after(offset) + (self._tail_for(offset) is not None), len(self.tiles))
+        needed = range(self._first_to_encode(offset), len(self.tiles))
         if all(index in self.pixels for index in needed):
             return True
         self.release()  # two that each held some and waited for more could wait for ever
@@ -113,7 +114,7 @@ class SequenceImages:
 
     def cost_after(self, offset: int) -> int:
         """The tokens that are as much work as the encoding which is left, if it is at `offset`."""
-        first = max(self._next_tile, self._first_after(offset) + (self._tail_for(offset) is not None))
+        first = max(self._next_tile, self._first_to_encode(offset))
         costs = [self._resources.layer_cost(tile.shape) for tile in self.tiles[first:]]
         done = self._next_layer * sum(costs[:1]) + self._saved
         return max(0, self._resources.vision.tower.layers * sum(costs) - done)
@@ -164,14 +165,18 @@ class SequenceImages:
 
     def _first_after(self, offset: int) -> int:
         """The index of the first tile that has a token at `offset` or later."""
-        return next((at for at, tile in enumerate(self.tiles) if tile.stop > offset), len(self.tiles))
+        return bisect_right(self.tiles, offset, key=lambda tile: tile.stop)
 
     def _tail_for(self, offset: int) -> "Tensor | None":
         """The embeddings that were kept of the first tile after `offset`, if they are all that it needs."""
-        tails, tile = self._resources.tails, next((one for one in self.tiles if one.stop > offset), None)
-        if tile and tile.stop - max(offset, tile.start) <= tails.rows:
-            return tails.find(self._owner, self._salt, tile.digest)
-        return None
+        if (index := self._first_after(offset)) == len(self.tiles):
+            return None
+        tails, tile = self._resources.tails, self.tiles[index]
+        is_enough = tile.stop - max(offset, tile.start) <= tails.rows
+        return tails.find(self._owner, self._salt, tile.digest) if is_enough else None
+
+    def _first_to_encode(self, offset: int) -> int:
+        return self._first_after(offset) + (self._tail_for(offset) is not None)
 
     def _segments(self, start: int, stop: int) -> Iterator[tuple[int, int | None]]:
         """Where each run of text and each tile after `start` ends, with the tile's index."""

@@ -30,7 +30,7 @@ class ImageFile(NamedTuple):
 def chat_of(messages: Sequence[Message]) -> Chat:
     """The chat with a mark in the text for each image. `LLM.chat` describes the parts."""
     contents = [message.get("content") for message in messages]
-    if not any(part.get("type") == "image" for one in contents if isinstance(one, list) for part in one):
+    if not any(_is_image(part) for one in contents if isinstance(one, list) for part in one):
         return Chat(messages)
     images: list[ImageFile] = []
     flat: list[Message] = []
@@ -38,15 +38,19 @@ def chat_of(messages: Sequence[Message]) -> Chat:
         texts = []
         for at, part in enumerate(content if isinstance(content, list) else [{"text": content or ""}]):
             param = f"messages[{number}].content[{at}]"
-            if part.get("type") == "image":
+            if _is_image(part):
                 images.append(_file_of(part, param))
                 texts.append(image_mark(len(images) - 1, images[-1]))
-            elif isinstance(part.get("text"), str):
+            elif isinstance(part, dict) and isinstance(part.get("text"), str):
                 texts.append(without_marks(part["text"]))
             else:
                 raise InvalidRequestError(f"'{param}' must be of type 'text' or 'image'.", param=param)
         flat.append({**message, "content": "".join(texts)})
     return Chat(flat, images=images)
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image"
 
 
 def _file_of(part: Json, param: str) -> ImageFile:

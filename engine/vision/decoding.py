@@ -63,7 +63,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "I;16":  # which `convert` would clip, and not scale
         return image.point(lambda value: value / 257 + 0.5).convert("L").convert("RGB")
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    page, rgba = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        return _in_mode(image, "RGB")
+    page, rgba = Image.new("RGB", image.size, "white"), _in_mode(image, "RGBA")
     page.paste(rgba, mask=rgba)
     return page
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Unlike `convert`, it makes no needless copy, which for a photo is hundreds of megabytes."""
+    image.load()
+    return image if image.mode == mode else image.convert(mode)

@@ -43,7 +43,7 @@ def _processor_settings(checkpoint: Checkpoint) -> Json:
     """The processor's settings with its image processor's, which had their own file before transformers 5."""
     outer = checkpoint.read_json("processor_config.json")
     if not (inner := outer.get("image_processor") or checkpoint.read_json("preprocessor_config.json")):
-        raise ValueError("it has no preprocessor_config.json")
+        raise ValueError(f"{checkpoint.folder} has no preprocessor_config.json; download that too")
     return outer | msgspec.convert(inner, Json)
 
 

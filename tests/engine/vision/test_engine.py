@@ -134,15 +134,17 @@ def test_two_images_of_one_size_share_no_block(idefics3):
 
 
 def test_preempted_prompts_ask_for_their_pixels_again(folder):
-    long = replace(GREEDY, max_tokens=64)
-    chats = [[question(image, "?")] for image in (ONE, OTHER)]
+    chats = [[question(shapes(200, 40, seed), "?")] for seed in (1, 2)]
     roomy = Worker(folder)
     length = len(roomy.encoded(chats[0]).token_ids)
-    tight = Worker(folder, kv_cache_tokens=2 * length + 64, max_num_seqs=2)
+    pool = (length // 16 + 1) * 32
+    long = replace(GREEDY, max_tokens=pool - length)  # so that one reply evicts all of the other's blocks
+    tight = Worker(folder, kv_cache_tokens=pool)
     for name, chat in zip("ab", chats, strict=True):
         tight.add(name, chat, long)
     tight.run()
     assert tight.core.scheduler.preemptions
+    assert len(tight.wanted) > 2
     assert [tight.replies[name, 0] for name in "ab"] == [
         roomy.ask(name, chat, sampling=long) for name, chat in zip("ab", chats, strict=True)
     ]
