@@ -1,4 +1,4 @@
-"""One gateway in front of mocks of servers that count images as the real ones do, or take none."""
+"""One gateway, with a tiny model that takes images, and mocks of servers that count them or take none."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import pytest
 from harness.programs import wait_for, write_certificate
 from tests.support.dialects import DIALECTS
 from tests.support.image_files import opened
-from tests.support.server import Server
+from tests.support.server import MODEL, serve_tiny
 from tests.support.upstream import Whole, listing, running_upstream
 
 
@@ -61,7 +61,9 @@ SERVERS = {
 
 @pytest.fixture(scope="session")
 def _seeing(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
+    from harness.images import write_idefics3
+
+    folder, model = tmp_path_factory.mktemp("images"), write_idefics3(tmp_path_factory.mktemp("idefics3"))
     with ExitStack() as stack:
         mocks = {name: stack.enter_context(running_upstream()) for name in SERVERS}
         for name, mock in mocks.items():
@@ -72,7 +74,7 @@ def _seeing(tmp_path_factory):
             for name, mock in mocks.items()
         )
         (folder / "saltgate.toml").write_text("".join(tables))
-        server = stack.enter_context(Server(folder, tls=write_certificate(folder)))
+        server = stack.enter_context(serve_tiny(folder, model, tls=write_certificate(folder)))
         wait_for(lambda: len(server.logged("upstream probed")) == len(mocks))
         yield server, mocks
         assert "Traceback" not in server.output
@@ -92,7 +94,7 @@ def front(_seeing, servers):
 
 @pytest.fixture
 def customer(front):
-    return front.new_tenant(models=list(SERVERS))
+    return front.new_tenant(models=[MODEL, *SERVERS])
 
 
 @pytest.fixture(params=DIALECTS)

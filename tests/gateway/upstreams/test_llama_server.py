@@ -11,6 +11,7 @@ import pytest
 from harness import programs
 from harness.programs import wait_for
 from tests.support import sessions
+from tests.support.image_files import image_file, image_part
 from tests.support.reciter import WEATHER
 from tests.support.server import MODEL, Server, code_of, events_of
 from tests.support.upstream import billed
@@ -136,3 +137,11 @@ def test_2000_requests_and_no_failure(tenant):
         answers = Counter((one.status_code, '"error"' in one.text) for one in pool.map(ask, range(2000)))
     totals = tenant.get("/account/usage").json()["totals"]
     assert (answers, totals["requests"], totals["tokens"]["output"]) == ({(200, False): 2000}, 2000, 2000)
+
+
+def test_the_probe_finds_that_it_takes_no_images(tenant):
+    shown = {"role": "user", "content": [image_part(image_file())]}
+    assert "This model takes no images" in tenant.chat(messages=[shown]).text
+    later = [shown, {"role": "assistant", "content": "A cat."}, {"role": "user", "content": "So?"}]
+    [named] = tenant.chat(messages=later, max_tokens=1, **ONLY_A).json()["saltgate"]["ignored"]
+    assert named["reason"] == "This model takes no images."
