@@ -207,7 +207,8 @@ def plan_qwen3_vl(config: Json, processor_config: Json, *, has_deepstack: bool =
     deepstack = vision.deepstack_visual_indexes if has_deepstack else ()
     if list(deepstack) != [layer for layer in range(vision.depth) if layer in deepstack]:
         raise ValueError("deepstack_visual_indexes must be layers of the tower, in order")
-    fields = vision.plan_fields(settings) | {"output_size": vision.out_hidden_size * (1 + len(deepstack))}
+    fields = vision.plan_fields(settings)
+    fields["output_size"] *= 1 + len(deepstack)
     side = math.isqrt(vision.num_position_embeddings)
     return _plan(Qwen3TowerPlan(**fields, position_side=side, deepstack=deepstack), settings)
 

@@ -113,7 +113,7 @@ class _Grid:
         self.shape = height, width = pixels.shape[1] // plan.patch_size, pixels.shape[2] // plan.patch_size
         rows, columns, side = height // merged, width // merged, window or max(self.shape)
         tokens = torch.arange(rows * columns).view(rows, columns)
-        windows = [one.flatten() for band in tokens.split(side) for one in band.split(side, dim=1)]
+        windows = [one.flatten() for band in torch.split(tokens, side) for one in torch.split(band, side, 1)]
         self.tokens = torch.cat(windows).to(device)
         patches = torch.arange(height * width, device=device).view(rows, merged, columns, merged)
         self.order = patches.transpose(1, 2).reshape(rows * columns, -1)[self.tokens].flatten()
