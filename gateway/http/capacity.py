@@ -97,6 +97,7 @@ class Slot:
 
     def __enter__(self) -> Self:
         self._scope["state"][_SLOT] = self
+        self._requester.hold_copies = self._hold_copies
         self._connection.has_asked, self._connection.idle_since = True, time.monotonic()
         return self
 
@@ -113,7 +114,6 @@ class Slot:
         options, access = self._scope["route_handler"].opt, access_of(self._scope)
         self._connection.requests.add(self)
         self._requester.checks.append(self._check_room)  # unread answers may fill a share meanwhile
-        self._requester.hold_copies = self._hold_copies
         try:
             if access is Access.TENANT:
                 await self.assign(self._scope["auth"].tenant.id, is_report="needs_database" in options)

@@ -166,6 +166,20 @@ async def test_answers_past_a_share_leave_the_others_theirs():
     await start("loud")
 
 
+async def test_copies_of_an_input_count_once_toward_a_share_until_the_request_ends():
+    capacity = Capacity(WorkQueues(), 64, 30)
+    requester, pool = Requester(capacity.queues, "", None), capacity.of_tenants.bytes
+    room = pool.room("loud")
+    with Slot(capacity, Connection(""), requester, {"state": {}}, None, None) as slot:
+        await slot.assign("loud")
+        for _ in range(2):
+            requester.hold_copies(100 * MIB)
+        with pytest.raises(ApiError, match="all the requests"):
+            requester.hold_copies(200 * MIB)
+    requester.hold_copies(200 * MIB)
+    assert pool.room("loud") == room
+
+
 def test_a_key_or_session_that_ends_before_the_last_byte_is_refused(gateway, connect, upstream):
     tenant, user = gateway.new_tenant(), new_user(gateway)
     rotated = tenant.with_new_key(name="rotated")

@@ -54,6 +54,7 @@ SERVERS = {
     "llama.cpp": SeeingServer("llamacpp", lambda *_: 1100),
     "openai": SeeingServer("openai", as_gpt_4o_mini, table='kind = "openai"'),
     "one image": SeeingServer("vllm", most_images=1, table='cache_isolation = "salt"'),
+    "tokenized": SeeingServer("llamacpp", lambda *_: 1100, table='tokenizer = "{model}"'),
     "text": SeeingServer("llamacpp", most_images=0, refusal=NO_PROJECTOR),
     "mistaken": SeeingServer("llamacpp", most_images=0, refusal=NO_PROJECTOR, table="takes_images = true"),
 }
@@ -73,7 +74,7 @@ def _seeing(tmp_path_factory):
             f'[upstreams."{name}"]\nurl = "{mock.url}"\nmodel = "remote/name"\n{SERVERS[name].table}\n'
             for name, mock in mocks.items()
         )
-        (folder / "saltgate.toml").write_text("".join(tables))
+        (folder / "saltgate.toml").write_text("".join(tables).replace("{model}", str(model)))
         server = stack.enter_context(serve_tiny(folder, model, tls=write_certificate(folder)))
         wait_for(lambda: len(server.logged("upstream probed")) == len(mocks))
         yield server, mocks

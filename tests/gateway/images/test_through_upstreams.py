@@ -143,7 +143,7 @@ def test_detail_is_passed_on_or_named(customer, servers):
         assert sent(servers[model])[-1] == user(image_part(RED))
 
 
-@pytest.mark.parametrize("model", ["vllm", "llama.cpp", "openai"])
+@pytest.mark.parametrize("model", ["vllm", "llama.cpp", "openai", "tokenized"])
 @pytest.mark.parametrize("size", [(8, 8), (1920, 1080), (2048, 768), (6000, 4000)])
 def test_the_hold_covers_what_the_server_counts(front, customer, model, size):
     question = user(image_part(png_that_claims(*size)))
