@@ -42,6 +42,36 @@ def llama_server(source: Path, gguf: Path, threads: int, flash_attention: str) -
         yield Endpoint(url)
 
 
+@contextmanager
+def llama_embedder(
+    source: Path, gguf: Path, threads: int, flash_attention: str, longest: int
+) -> Iterator[tuple[Endpoint, int]]:
+    """With its process id. Its attention spans a whole batch, so a batch just holds the `longest` input."""
+    command: Command = [
+        source / "build/bin/llama-server",
+        "--model",
+        gguf,
+        "--host",
+        "127.0.0.1",
+        "--embedding",
+    ]
+    command += [
+        "-t",
+        str(threads),
+        "-b",
+        str(longest),
+        "-ub",
+        str(longest),
+        "-c",
+        str(16 * longest),
+        "-np",
+        "8",
+    ]
+    command += ["-kvu", "--cache-ram", "0", "--log-disable", "-fa", flash_attention]
+    with running(command, "/health", gguf.with_suffix(f".{flash_attention}.log")) as (url, pid):
+        yield Endpoint(url), pid
+
+
 def convert(source: Path, model_folder: Path, kind: str, scratch: Path) -> Path:
     if find_spec("sentencepiece") is None:
         raise SystemExit("llama.cpp's converter needs sentencepiece: pip install sentencepiece")
