@@ -61,6 +61,11 @@ inline void multiply_wide_tile(const PanelProduct& product, Size first, Size col
   const Size depth = product.depth, stride = product.output_stride;
   const auto* rows = static_cast<const RowValue*>(product.rows) + first * depth;
   const std::int8_t* weights = product.weights + column * depth;
+  float* output = product.output + first * stride + column;
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * kWideParts; ++i) {
+    __builtin_prefetch(output + i / kWideParts * stride + i % kWideParts * kLanes, 1, 2);
+  }
   __m512i sums[Rows][kWideParts] = {};
   for (const RowValue* stop = rows + depth; rows < stop; rows += 4, weights += kPanelStep, ahead += step) {
     __builtin_prefetch(ahead, 0, 2);
@@ -77,7 +82,6 @@ inline void multiply_wide_tile(const PanelProduct& product, Size first, Size col
     }
   }
   const float* row_scales = product.row_scales + first;
-  float* output = product.output + first * stride + column;
 #pragma GCC unroll 4
   for (int p = 0; p < kWideParts; ++p) {
     const ColumnScales<kLanes> scales(product, column + p * kLanes);

@@ -34,6 +34,32 @@ struct KeyBlock {
   Size first, count;
 };
 
+// Fetches the next head's part of the chunk's rows, a few tokens at a time, while this head is computed.
+// The parts are too short and too far apart for the processor to foresee.
+class NextHead {
+ public:
+  explicit NextHead(const PackedChunk& chunk) : chunk_(chunk), token_(chunk.first_query) {}
+
+  void fetch_some() {
+    constexpr Size kTokens = 2, kLineFloats = 16;
+    const Size size = chunk_.head_size,
+               stop = smaller(token_ + kTokens, chunk_.first_query + chunk_.query_count);
+    for (; token_ < stop; ++token_) {
+      for (Size i = size; i < 2 * size; i += kLineFloats) {
+        const Size at = token_ * chunk_.stride + i;
+        __builtin_prefetch(chunk_.queries + at, 0, 2);
+        __builtin_prefetch(chunk_.keys + at, 0, 2);
+        __builtin_prefetch(chunk_.values + at, 0, 2);
+        __builtin_prefetch(chunk_.output + token_ * chunk_.output_stride + i, 1, 2);
+      }
+    }
+  }
+
+ private:
+  const PackedChunk& chunk_;
+  Size token_;
+};
+
 // sums[r] += factors[r * row_step + k * step] * rows[k], over all k below `depth`.
 template <int Count>
 inline void accumulate(Floats<> (&sums)[kSumRows][Count], const float* factors, Size row_step, Size step,
@@ -86,13 +112,14 @@ inline void advance_softmax(const QueryTile<Count>& tile, float* scores, Size ke
 
 template <int Count>
 void attend_block(const PackedChunk& chunk, const QueryTile<Count>& tile, Size first_query,
-                  const KeyBlock& block, float* scores) {
+                  const KeyBlock& block, float* scores, NextHead& next) {
   constexpr Size kWidth = Count * kLanes;
   const Size size = chunk.head_size;
   const Size keys = chunk.is_causal ? smaller(block.count, first_query + kWidth - block.first) : block.count;
   if (keys <= 0) return;
 
   for (Size key = 0; key < keys; key += kSumRows) {
+    next.fetch_some();
     Floats<> sums[kSumRows][Count] = {};
     accumulate(sums, block.keys + key * size, size, 1, tile.queries, size);
     write_rows(scores + key * kWidth, sums);
@@ -105,6 +132,7 @@ void attend_block(const PackedChunk& chunk, const QueryTile<Count>& tile, Size f
   Floats<> shrinks[Count];
   advance_softmax(tile, scores, keys, shrinks);
   for (Size channel = 0; channel < size; channel += kSumRows) {
+    next.fetch_some();
     float* kept = tile.sums + channel * kWidth;
     Floats<> sums[kSumRows][Count] = {};
     if (block.first > 0) {
@@ -226,12 +254,13 @@ void attend_packed(const PackedChunk& chunk, float* scratch) {
   };
 
   for_each_tile([&](const auto& tile, Size first, Size count) { begin_tile(chunk, tile, first, count); });
+  NextHead next(chunk);
   const Size seen = chunk.is_causal ? stop : chunk.length;
   for (Size first_key = 0; first_key < seen; first_key += kBlockKeys) {
     const KeyBlock block = {keys, values, first_key, smaller(kBlockKeys, seen - first_key)};
     fill_block(chunk, block);
     for_each_tile(
-        [&](const auto& tile, Size first, Size) { attend_block(chunk, tile, first, block, scores); });
+        [&](const auto& tile, Size first, Size) { attend_block(chunk, tile, first, block, scores, next); });
   }
   for_each_tile([&](const auto& tile, Size first, Size count) { finish_tile(chunk, tile, first, count); });
 }
