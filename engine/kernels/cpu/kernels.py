@@ -145,9 +145,9 @@ class CpuKernels(Kernels):
 
     def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
         (rows, width), output = residual.shape, torch.empty_like(residual)
-        inputs = address(residual), 0 if update is None else address(update)
+        added = 0 if update is None else address(update)
         settings = address(norm.weight), address(norm.bias), norm.epsilon
-        self._native.add_layer_norm(*inputs, *settings, rows, width, output.data_ptr())
+        self._native.add_layer_norm(address(residual), added, *settings, rows, width, output.data_ptr())
         return output
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
