@@ -141,7 +141,8 @@ async def _comparisons(
 def _rates_below(price: Price, factor: Amount, costs: TokenCosts) -> Iterator[RateBelowCost]:
     for tier in (one for one in _TIERS if price.tier_multipliers.of(one) is not None):
         for (meter, ttl), rate in price.rates(tier).by_meter.items():
-            if (cost := costs.rate(meter, tier)) and rate * factor < cost:
+            is_sold = meter == "uncached" or price.per_million.output is not None
+            if is_sold and (cost := costs.rate(meter, tier)) and rate * factor < cost:
                 yield RateBelowCost(tier, meter, ttl or None, rate * factor, cost)
 
 

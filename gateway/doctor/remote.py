@@ -10,7 +10,6 @@ from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.pools.repository import all_replicas
 from saltgate.gateway.admission.operations import AdmissionStoreError
 from saltgate.gateway.admission.redis import RedisStore
-from saltgate.gateway.backends.upstream.profile import ServerProfile
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.store import run_job
@@ -84,8 +83,8 @@ async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
     """Lists its models and probes it, as a worker does."""
     # Every command loads this module, and aiohttp takes memory.
     from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of
+    from saltgate.gateway.backends.upstream.examination import description_of, examine
     from saltgate.gateway.backends.upstream.listing import list_models
-    from saltgate.gateway.backends.upstream.probe import Probe
 
     async with UpstreamClient(config) as client:
         try:
@@ -102,11 +101,13 @@ async def _try_upstream(subject: str, config: UpstreamConfig) -> Finding:
             advice = f"set its `model` to one that it does, such as {listing.names[0]}"
             return Finding("warn", subject, f"{config.url} does not list {config.model}; {advice}")
         try:
-            profile = await Probe(client, ServerProfile.assumed(config, listing.kind), listing.context).run()
+            found = await examine(client, config, listing)
         except EXCHANGE_ERRORS as error:
             return Finding("FAIL", subject, f"{config.url} failed a request for one token: {cause_of(error)}")
-    text = f"{config.url} serves {config.model}, and is {profile.description}"
-    if config.cache_isolation not in (None, profile.isolation):
+    text = f"{config.url} serves {config.model}, and is {description_of(found.profile, found.model_kind)}"
+    if found.encoder:
+        return Finding("ok", subject, text)
+    if config.cache_isolation not in (None, found.profile.isolation):
         return Finding("warn", subject, f"{text}, since it takes no cache_salt")
     if listing.kind.truncates_prompts and not listing.context:
         return Finding("warn", subject, f"{text}. It cuts long prompts in silence, so set its max_model_len")

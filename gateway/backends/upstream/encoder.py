@@ -82,7 +82,9 @@ class UpstreamEncoder:
     async def execute(self, job: Job, headers: Mapping[str, str]) -> AsyncIterator[JobEvent]:
         """Raises one of `EXCHANGE_ERRORS`. A job that is left before its answer costs nothing."""
         asked, found = job.rendered.inputs, self._monitor.encoder
-        call = EncoderCall(self._monitor.profile, found.form if found else "float", asked, job.passed_fields)
+        profile = self._monitor.profile
+        form = found.form if found else "ollama" if profile.kind.name == "ollama" else "float"
+        call = EncoderCall(profile, form, asked, job.passed_fields)
         unheeded = None if call.truncates_as_asked else asked.encoding.truncation
         try:
             answer = await job.control.unless_aborted(partial(call.answer, self._client, headers))

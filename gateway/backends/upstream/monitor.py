@@ -4,26 +4,19 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 
 import structlog
 
 from saltgate.billing.core.outage import Outage
 from saltgate.billing.models.upstreams import UpstreamConfig
-from saltgate.engine.messages import ModelKind
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient, cause_of, hang_up
 from saltgate.gateway.backends.upstream.encoder_probe import (
     FoundEncoder,
-    find_encoder,
-    kind_by_name,
-    kinds_to_try,
-    lacks_the_route,
 )
+from saltgate.gateway.backends.upstream.examination import description_of, examine
 from saltgate.gateway.backends.upstream.kinds import KINDS
 from saltgate.gateway.backends.upstream.listing import PROBE_HEADERS, Listing, list_models
-from saltgate.gateway.backends.upstream.probe import Probe
 from saltgate.gateway.backends.upstream.profile import ServerProfile
-from saltgate.gateway.backends.upstream.wire import UpstreamError
 
 _LISTING_SECONDS = 2.0
 _LONG_LIST, _LONG_LISTING_SECONDS = 20, 30
@@ -64,10 +57,7 @@ class UpstreamMonitor:
 
     @property
     def description(self) -> str:
-        if self.model_kind in (None, "generation"):
-            return self.profile.description
-        name = self.profile.kind.name
-        return f"{'a server of no known kind' if name == 'other' else name}, for {self.model_kind}"
+        return description_of(self.profile, self.model_kind)
 
     @property
     def is_up(self) -> bool:
@@ -157,50 +147,22 @@ class UpstreamMonitor:
         ):
             if self._probing:
                 self._probing.cancel()
-            assumed = ServerProfile.assumed(self._config, listing.kind)
             if listing.kind is not self.profile.kind or not self.profile.is_probed:
-                self.profile = assumed
+                self.profile = ServerProfile.assumed(self._config, listing.kind)
                 self._is_known.clear()
-            self._probing = asyncio.create_task(
-                self._probe(assumed, self._config.model_kind or listing.model_kind)
-            )
+            self._probing = asyncio.create_task(self._probe(listing))
         return listing.problem
 
-    async def _probe(self, assumed: ServerProfile, stated: ModelKind | None) -> None:
+    async def _probe(self, listing: Listing) -> None:
         outage = Outage(f"probing the upstream {self._name}")
         while True:
             try:
-                found = await self._examine(assumed, stated)
+                found = await examine(self._client, self._config, listing._replace(context=self.context))
             except EXCHANGE_ERRORS as error:
                 outage.begin(cause_of(error))
                 self._is_known.set()
             else:
-                if isinstance(found, FoundEncoder):
-                    self.profile, self.encoder = replace(assumed, is_probed=True), found
-                else:
-                    self.profile, self.encoder = found, None
-                self.model_kind = self.encoder.kind if self.encoder else "generation"
+                self.profile, self.encoder, self.model_kind = found.profile, found.encoder, found.model_kind
                 _log.info("upstream probed", upstream=self._name, found=self.description)
                 return self._is_known.set()
             await asyncio.sleep(min(_LISTING_SECONDS + outage.seconds, _PROBE_AGAIN_SECONDS))
-
-    async def _examine(
-        self, assumed: ServerProfile, stated: ModelKind | None
-    ) -> ServerProfile | FoundEncoder:
-        """Without a `stated` kind or a telling name, it is an encoder only if it refuses to generate."""
-        generating = Probe(self._client, assumed, self.context)
-        if stated == "generation":
-            return await generating.run()
-        if stated:
-            return await find_encoder(self._client, assumed, [stated])
-        kinds = kinds_to_try(assumed, likely := kind_by_name(self._config.model))
-        if likely:
-            with suppress(*EXCHANGE_ERRORS):
-                return await find_encoder(self._client, assumed, kinds)
-        try:
-            return await generating.run()
-        except UpstreamError as error:
-            if lacks_the_route(error) and not likely:
-                with suppress(*EXCHANGE_ERRORS):
-                    return await find_encoder(self._client, assumed, kinds)
-            raise

@@ -43,6 +43,24 @@ def test_a_model_group_becomes_a_pool_with_exact_prices():
     assert "secret-of" not in differences
 
 
+def test_encoders_come_with_their_kind_and_an_input_price(written):
+    own = {"api_key": "k", "api_base": None, "input_cost_per_token": 2e-08}
+    config = written(
+        deployment("vectors", model="text-embedding-3-small", **own),
+        deployment("scores", model="cohere/v3.5", info={"mode": "rerank"}, **own),
+        deployment("voice", info={"mode": "audio_speech"}),
+        router_settings={"fallbacks": [{"vectors": ["scores"]}]},
+    )
+    models, differences = read(config)
+    members = [models[name].definition.upstreams[0] for name in ("vectors", "scores")]
+    assert [(one.url, one.model_kind) for one in members] == [
+        ("https://api.openai.com/v1", "embedding"),
+        ("https://api.cohere.com/v2", "reranking"),
+    ]
+    assert (models["vectors"].rates, models["voice"]) == (Rates(Amount("0.02")), None)
+    assert (models["vectors"].definition.fallbacks, "Its fallbacks are left out" in differences) == ([], True)
+
+
 @pytest.mark.parametrize(
     ("model", "api_base", "url", "name"),
     [

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from harness import programs
 from harness.programs import wait_for
 from tests.support.encoders import (
     EMBEDDER,
@@ -50,7 +51,7 @@ def shown(gateway, name):
     return gateway.admin("GET", f"/models/{name}").json()
 
 
-def test_a_flag_is_enough_and_the_starter_price_follows_the_kind(tmp_path, upstream):
+def test_a_flag_is_enough_and_the_starter_price_follows_the_kind(tmp_path, upstream, run):
     upstream.script = upstream.probe_script = embedding
     with Server(tmp_path, "--upstream", f"m={upstream.url}") as server:
         tenant = server.new_tenant(rates=None)
@@ -59,6 +60,7 @@ def test_a_flag_is_enough_and_the_starter_price_follows_the_kind(tmp_path, upstr
         assert code_of(tenant.chat(model="m")) == (400, "wrong_route")
         wait_for(lambda: server.admin("GET", "/prices").json()["data"][0]["per_million"]["output"] is None)
         assert '"level":"error"' not in server.output.replace(" ", "")
+    assert "vllm, for embedding" in run(["doctor", "--upstream", f"m={upstream.url}"]).output
 
 
 def test_what_is_asked_is_passed_on_or_done_here(add, new_tenant):
@@ -173,3 +175,18 @@ def test_another_saltgate_is_an_upstream(gateway, new_tenant):
     gateway.create("/models", name=name, upstreams=[member])
     assert (vectors_in(embed(new_tenant(name), [0, 4, 2], name)) == vectors_in(embed(inner, "a"))).all()
     gateway.admin("DELETE", f"/models/{name}")
+
+
+def test_a_real_llama_server_embeds(gateway, new_tenant, missing, tiny_model, tmp_path):
+    from harness.gguf_files import write_gguf
+
+    if not programs.llama_server_program():
+        missing("llama-server", "conda install -c conda-forge llama.cpp, or brew install llama.cpp")
+    options = "--embedding", "--pooling", "mean", "--ubatch-size", "32"
+    with programs.running_llama_server(write_gguf(tiny_model, tmp_path / "tiny.gguf"), *options) as url:
+        gateway.create("/models", name="emb", upstreams=[{"url": url}])
+        tenant = new_tenant("emb")
+        assert vectors_in(embed(tenant, ["a", "bc"], "emb", dimensions=8)).shape == (2, 8)
+        assert billed(tenant) == ("completed", 3, 0, 0, False)
+        assert code_of(embed(tenant, "a" * 99, "emb")) == (400, "context_length_exceeded")
+        gateway.admin("DELETE", "/models/emb")
