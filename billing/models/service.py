@@ -17,7 +17,7 @@ from saltgate.billing.models.api_keys import check_keys_stay, keys_to_store, wit
 from saltgate.billing.models.checks import check_among, checked_definition
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL, forget_health
 from saltgate.billing.models.schemas import EngineMember, ModelChange, ModelDefinition, StoredModel
-from saltgate.billing.prices.kinds import forget_kind
+from saltgate.billing.prices.kinds import await_kind, forget_kind
 
 
 async def proposed_model(tx: Transaction, new: ModelDefinition) -> ModelDefinition:
@@ -128,8 +128,7 @@ async def _tidy_up_after(tx: Transaction, name: str) -> None:
     model = everyone.get(name)
     pending = [PENDING] if model and model.source else []
     await forget_health(tx, name, but=[WHOLE_MODEL, *pending, *model.member_names] if model else [])
-    if model is None:
-        await forget_kind(tx, name)
+    await (await_kind if model else forget_kind)(tx, name)
     await _store_aliases(tx, everyone.values())
 
 

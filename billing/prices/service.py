@@ -11,7 +11,7 @@ from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices import repository
 from saltgate.billing.prices.book import PriceBook
-from saltgate.billing.prices.kinds import ModelKind, kind_of, store_kind
+from saltgate.billing.prices.kinds import ModelKind, kind_of, may_be_an_encoder, store_kind
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.offers import ModelOffer
 from saltgate.billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates, UnitRates
@@ -94,12 +94,13 @@ async def withdraw_price(tx: Transaction, price_id: str) -> Price:
 
 
 async def _check_rates(tx: Transaction, model: str, rates: Rates) -> None:
-    """`input` may stand alone, unless the model is known to generate."""
-    if rates == Rates(rates.input) and await kind_of(tx, model) != "generation":
+    if rates == Rates(rates.input) and await may_be_an_encoder(tx, model):
         return
     for name in ("output", "cache_read"):
         if getattr(rates, name) is None:
-            problem = "is required. Only the price of an embedding or reranking model has input alone."
+            problem = (
+                "is required. Input alone will do only for an embedding or reranking model that is served."
+            )
             raise InvalidInputError.of(f"per_million.{name}", problem)
 
 

@@ -10,6 +10,7 @@ down_revision = "0019"
 
 
 def upgrade() -> None:
+    text = sa.Text()
     op.create_table(
-        "model_kinds", *required(model=sa.Text(), kind=sa.Text()), *keys("model_kinds", ("model",))
+        "model_kinds", *required(model=text), sa.Column("kind", text), *keys("model_kinds", ("model",))
     )

@@ -15,7 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices.importing.cells import decimal_mark_of, read_amount, read_count, read_time
 from saltgate.billing.prices.importing.schemas import ImportOptions, RowProblem
 from saltgate.billing.prices.importing.table import RATES, WRITE_PREFIX, Row, Table
-from saltgate.billing.prices.kinds import known_kinds
+from saltgate.billing.prices.kinds import may_be_an_encoder
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.schemas import NewPrice, Rates
 
@@ -40,9 +40,8 @@ class RowReader:
         if row.strays:
             self.note(row, None, f"{row.strays[0][:80]!r} is under no heading. Is a comma not in quotes?")
             return None
-        has_input_alone = (
-            _rates(row).keys() == {"input"}
-            and (await known_kinds(tx)).get(row.cells.get("model", "")) != "generation"
+        has_input_alone = _rates(row).keys() == {"input"} and await may_be_an_encoder(
+            tx, row.cells.get("model", "")
         )
         for column in ("model",) if has_input_alone else ("model", *RATES):
             if column not in row.cells:

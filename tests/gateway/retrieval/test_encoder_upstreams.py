@@ -163,8 +163,9 @@ def test_a_reranker_may_fall_back(gateway, add, new_tenant):
 
 
 def test_a_price_without_output_sells_no_generation(gateway, new_tenant, upstream):
-    tenant = new_tenant(name := uuid.uuid4().hex)
-    gateway.create("/models", name=name, upstreams=[{"url": upstream.url}])
+    upstream.probe_script = lambda _: Whole(500, {})  # so its kind is not found
+    gateway.create("/models", name=(name := uuid.uuid4().hex), upstreams=[{"url": upstream.url}])
+    tenant = new_tenant(name)
     assert (code_of(tenant.chat(model=name)), upstream.calls) == ((403, "model_not_priced"), [])
     gateway.admin("DELETE", f"/models/{name}")
 
