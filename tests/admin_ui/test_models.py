@@ -132,7 +132,7 @@ def test_a_key_goes_to_no_server_that_its_form_did_not_show(owner, pool, upstrea
 )
 def test_a_mistake_is_shown_at_its_field_and_changes_nothing(owner, pool, path, typed, field, problem):
     def definition():
-        return pool.stored() | {"members": None, "status": None}
+        return pool.stored() | {"members": None, "status": None, "kind": None}
 
     before, page = definition(), owner.submit(path.format(pool.path), **typed)
     assert (page.status, f'id="field-{field}-error"' in page.html) == (400, True), page.text

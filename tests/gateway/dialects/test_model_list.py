@@ -78,5 +78,5 @@ def test_an_upstream_is_listed_as_the_operator_states_and_created_outlasts_a_res
 def test_a_pool_claims_only_what_every_member_has():
     engine = Capabilities(frozenset(("tools", "top_k", "stop")), frozenset(("reasoning",)), "int8")
     rented = Capabilities(frozenset(("stop",)), frozenset(("top_k",)))
-    assert Capabilities.common_to([engine, rented]) == ({"stop"}, {"reasoning", "top_k"}, None)
+    assert Capabilities.common_to([engine, rented]) == ({"stop"}, {"reasoning", "top_k"}, None, None)
     assert Capabilities.common_to([engine, engine]) == engine

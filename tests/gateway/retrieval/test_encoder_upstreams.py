@@ -53,6 +53,7 @@ def shown(gateway, name):
 
 def test_a_flag_is_enough_and_the_starter_price_follows_the_kind(tmp_path, upstream, run):
     upstream.script = upstream.probe_script = embedding
+    upstream.models = listing("vllm", id="m")
     with Server(tmp_path, "--upstream", f"m={upstream.url}") as server:
         tenant = server.new_tenant(rates=None)
         assert (vectors_in(embed(tenant, ["a", "bc"], "m")) == [vector_of("a"), vector_of("bc")]).all()
@@ -183,7 +184,7 @@ def test_a_real_llama_server_embeds(gateway, new_tenant, missing, tiny_model, tm
 
     if not programs.llama_server_program():
         missing("llama-server", "conda install -c conda-forge llama.cpp, or brew install llama.cpp")
-    options = "--embedding", "--pooling", "mean", "--ubatch-size", "32"
+    options = "--embedding", "--pooling", "mean", "--ubatch-size", "64"
     with programs.running_llama_server(write_gguf(tiny_model, tmp_path / "tiny.gguf"), *options) as url:
         gateway.create("/models", name="emb", upstreams=[{"url": url}])
         tenant = new_tenant("emb")
