@@ -14,7 +14,7 @@ from saltgate.engine.devices.placement import Placement
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.layers.base import LayerCache
-from saltgate.engine.runtime.graph_runner import GraphRunner
+from saltgate.engine.runtime.graph_runner import Forward, GraphRunner
 from saltgate.engine.runtime.image_inputs import image_rows, position_lists, with_images
 from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.spans import TokenSpan, batches_of, index_lists, shaped
@@ -53,7 +53,7 @@ class ModelRunner:
         batches = partial(
             batches_of, kinds=kinds, has_grid_positions=bool(vision and vision.has_grid_positions)
         )
-        self._run = lambda embeddings, indices: model.forward(embeddings, batches(indices), caches)
+        self._run: Forward = lambda embeddings, indices: model.forward(embeddings, batches(indices), caches)
         self._graphs = GraphRunner(self._run, placement.kernels, table_width)
         self._last_draws = torch.empty(0)
         self._last_rows: dict[Sequence, int] = {}
