@@ -25,7 +25,7 @@ class InProcess:
     def __init__(self, core):
         self.core, self.info = core, core.info
 
-    async def generate(self, request, control):
+    async def generate(self, request, control, images):
         self.core.add(request)
         while self.core.request_count:
             for event in self.core.step():

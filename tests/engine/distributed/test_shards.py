@@ -59,9 +59,10 @@ class Ranks:
     def logits(self, tokens=TOKENS, chunk_size=17):
         first, *others = self.runners
 
-        def share(step, embeddings, lists):
+        def share(step, embeddings, lists, **kind):
             following = [
-                threads.submit(self._computing, other.follow, embeddings.clone(), lists) for other in others
+                threads.submit(self._computing, partial(other.follow, **kind), embeddings.clone(), lists)
+                for other in others
             ]
             result = self._computing(step)
             for one in following:
