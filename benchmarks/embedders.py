@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from benchmarks.servers import Command, Endpoint
 
-TEXTS_IN_A_REQUEST = 32
+TEXTS_IN_A_REQUEST = 128
 REQUESTS_AT_ONCE = 4
 
 Vectors = NDArray[np.float32]
