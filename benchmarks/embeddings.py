@@ -115,7 +115,9 @@ def report(embedders: Mapping[str, Embedder], rounds: Mapping[str, Sequence[Roun
 @click.command(help=__doc__)
 @click.option("--fastembed", type=peers.FOLDER, help="A virtual environment that has fastembed.")
 @click.option("--llama-cpp", type=peers.FOLDER, help="Its source, with llama-server built in build/.")
-@click.option("--texts", "count", type=click.IntRange(32), default=1024, show_default=True, help="In a round.")
+@click.option(
+    "--texts", "count", type=click.IntRange(32), default=1024, show_default=True, help="In a round."
+)
 @click.option("--rounds", type=click.IntRange(1, 50), default=3, show_default=True)
 def main(fastembed: Path | None, llama_cpp: Path | None, count: int, rounds: int) -> None:
     folder = Checkpoint.locate(MODEL).folder

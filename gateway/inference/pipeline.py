@@ -123,9 +123,8 @@ class Pipeline:
             return False
         failed = permit.target
         while found := await route.next_target():
-            with suppress(
-                ApiError, InvalidRequestError, InvalidInputError
-            ):  # the first failure is the one to tell
+            # If it cannot be moved, the member's failure is the error to tell.
+            with suppress(ApiError, InvalidRequestError, InvalidInputError):
                 await self.admission.move(permit, *found)
                 reply.restart(permit.terms.price.model, permit.control, permit.funding.hold.rates)
                 metrics.count(metrics.retries, failed.model.name, failed.member.name)

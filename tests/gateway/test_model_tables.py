@@ -63,6 +63,21 @@ def test_each_table_is_a_model_with_its_own_settings_and_share(serve):
     }
 
 
+def test_one_name_for_an_engine_and_upstreams_is_a_pool(serve):
+    tables = """
+    [[upstreams.a]]
+    url = "http://127.0.0.1:1"
+    fallbacks = ["b"]
+    [[upstreams.a]]
+    url = "http://127.0.0.1:2"
+    priority = 1
+    [models.b]
+    """
+    pool = serve(tables, "--model a --max-num-seqs 7").fixed["a"]
+    assert pool.member_names == ["engine", "127.0.0.1:1", "127.0.0.1:2"]
+    assert (pool.engine.max_requests, pool.upstreams[1].priority, pool.fallbacks) == (7, 1, ["b"])
+
+
 def test_on_a_cluster_each_model_may_have_a_whole_device(serve):
     tables = "[models.a]\nmemory_share = 1\n[models.b]\nmemory_share = 0.5\n[models.c]"
     started = serve(tables, "--ray-address 127.0.0.1:1")
