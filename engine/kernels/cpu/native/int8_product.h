@@ -145,12 +145,13 @@ inline Floats<> rotate(float* values, Floats<> peak) {
       parts[i + distance] = a - b;
     }
   }
+  Floats<> own_peak = magnitude<kLanes>(parts[0]);
 #pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) {
     write(values + i * kLanes, parts[i]);
-    peak = larger(peak, magnitude<kLanes>(parts[i]));
+    own_peak = larger(own_peak, magnitude<kLanes>(parts[i]));
   }
-  return peak;
+  return larger(peak, own_peak);
 }
 
 // The same as `x / divisor`, in half the time: one step of Newton's method mends the product's rounding.
@@ -171,11 +172,12 @@ float quantize_row(float* row, Size depth, void* output) {
     flaw += row[k] * 0;  // the rotation has mixed the whole run into it
   }
 
-  const float scale = larger(max_of<kLanes>(peak), 1e-30f) / 127 + flaw;
+  const float scale = larger(across_lanes(peak, larger<Floats<>>), 1e-30f) / 127 + flaw;
   auto* values = static_cast<RowValue*>(output);
-  for (Size k = 0; k < depth; k += 4) {
+  constexpr int kMixed = place_of(1) == 1 ? 1 : 4;  // GCC would shuffle a group even where nothing moves
+  for (Size k = 0; k < depth; k += kMixed) {
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kMixed; ++i) {
       const float shifted = quotient(row[k + i], scale) + kRoundingShift;
       values[k + place_of(i)] = static_cast<RowValue>(read<std::uint32_t>(&shifted) + kRowOffset);
     }

@@ -24,19 +24,31 @@ void add_rms_norm(float* residual, const float* update, const float* weight, flo
   for (Size i = 0; i < width; ++i) output[i] = residual[i] * factor * weight[i];
 }
 
-void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size width, float* output) {
-  if (update) {
-    for (Size i = 0; i < width; ++i) residual[i] += update[i];
-  }
+// The sum of `term(index, Constant<lanes>)` along a row.
+template <class Term>
+inline float sum_along(Size width, Term term) {
   Floats<> sums = {};
-  Size whole = 0;
-  for (; whole + kLanes <= width; whole += kLanes) sums += load(residual + whole);
-  float sum = sum_of<kLanes>(sums);
-  for (Size i = whole; i < width; ++i) sum += residual[i];
+  Size i = 0;
+  for (; i + kLanes <= width; i += kLanes) sums += term(i, Constant<kLanes>{});
+  float sum = across_lanes(sums, [](Floats<> a, Floats<> b) { return a + b; });
+  for (; i < width; ++i) sum += term(i, Constant<1>{})[0];
+  return sum;
+}
+
+void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size width, float* output) {
+  const float sum = sum_along(width, [=](Size i, auto lanes) {
+    constexpr int W = decltype(lanes)::value;
+    Floats<W> values = load<W>(residual + i);
+    if (update) write(residual + i, values += load<W>(update + i));
+    return values;
+  });
   const float mean = sum / width;
-  for (Size i = 0; i < width; ++i) output[i] = residual[i] - mean;
-  const float factor = 1 / __builtin_sqrtf(sum_of_squares(output, width) / width + norm.epsilon);
-  for (Size i = 0; i < width; ++i) output[i] = output[i] * factor * norm.weight[i] + norm.bias[i];
+  const float squares = sum_along(width, [=](Size i, auto lanes) {
+    const auto centered = load<decltype(lanes)::value>(residual + i) - mean;
+    return centered * centered;
+  });
+  const float factor = 1 / __builtin_sqrtf(squares / width + norm.epsilon);
+  for (Size i = 0; i < width; ++i) output[i] = (residual[i] - mean) * factor * norm.weight[i] + norm.bias[i];
 }
 
 // x * P(Z < x) is max(x, 0) - |x| * P(Z > |x|), and the logarithm of that tail is nearly a polynomial.

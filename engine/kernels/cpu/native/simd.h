@@ -112,6 +112,16 @@ inline Floats<> partners(Floats<> vector) {
   return swapped;
 }
 
+// Combines all the lanes in pairs, which is sooner done than one after another.
+template <int Distance = kLanes / 2, class Combine>
+inline float across_lanes(Floats<> vector, Combine combine) {
+  if constexpr (Distance == 0) {
+    return vector[0];
+  } else {
+    return across_lanes<Distance / 2>(combine(vector, partners<Distance>(opaque(vector))), combine);
+  }
+}
+
 // True in the lanes that come after their partners.
 template <int Distance>
 inline Vector<std::int32_t> later_lanes() {
@@ -123,7 +133,7 @@ inline Vector<std::int32_t> later_lanes() {
 
 template <int W>
 inline Floats<W> magnitude(Floats<W> x) {
-  return (Floats<W>)((Vector<std::uint32_t, W>)x & 0x7fffffff);
+  return opaque((Floats<W>)((Vector<std::uint32_t, W>)x & 0x7fffffff));
 }
 
 template <int W>
