@@ -136,7 +136,8 @@ def lease(rounds: int) -> None:
     ):
         tenant, other = (server.new_tenant()[1] for _ in range(2))
         for number in range(rounds):
-            photo = file_of(shapes(1600, 1200, seed=number), "JPEG")
+            # Only a square one has as many tokens as the starter price wants for a lease.
+            photo = file_of(shapes(1600, 1600, seed=number), "JPEG")
             first = _ask(client, tenant, photo, _QUESTION)
             second = _ask(client, tenant, photo, "Is any of them round?")
             if (first.read, second.read, second.written) != (0, first.written, 0) or not first.written:
@@ -153,8 +154,7 @@ def lease(rounds: int) -> None:
     ratio = statistics.median(times["first question"]) / statistics.median(times["second question"])
     print(f"The second reads {second.read} tokens, and its first token comes {ratio:.0f} times sooner")
     print(f"Another tenant reads {theirs.read} and reuses {theirs.reused}, and waits {theirs.seconds:.1f} s")
-    median, longest = 1000 * statistics.median(pauses), 1000 * max(pauses)
-    print(f"A stream beside that pauses for {median:.0f} ms as a rule, and {longest:.0f} ms at most")
+    print(f"A stream of {sum(pauses):.0f} s beside that pauses for {1000 * max(pauses):.0f} ms at most")
     raise SystemExit(ratio < TARGET or theirs.read + theirs.reused > 0)
 
 
@@ -172,7 +172,7 @@ def _ask(client: httpx.Client, endpoint: servers.Endpoint, photo: bytes, text: s
 
 
 def _note_pauses(client: httpx.Client, endpoint: servers.Endpoint, pauses: list[float]) -> None:
-    body = {"model": SMOL_VLM, "prompt": [1000], "stream": True, "max_tokens": 400, **STEADY}
+    body = {"model": SMOL_VLM, "prompt": [1000], "stream": True, "max_tokens": 3000, **STEADY}
     headers = {"authorization": f"Bearer {endpoint.key}"}
     with client.stream("POST", f"{endpoint.url}/v1/completions", json=body, headers=headers) as response:
         arrivals = [time.perf_counter() for line in response.raise_for_status().iter_lines() if line]
