@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 from urllib.parse import unquote_to_bytes
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 from PIL.GifImagePlugin import GifImageFile
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
@@ -20,6 +20,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from saltgate.engine.text.chat import ImageDetail
+from saltgate.engine.vision.decoding import turn_of
 
 MAX_IMAGE_BYTES = 10 * 2**20
 MAX_SIDE = 16_384
@@ -127,16 +128,14 @@ class ImagePart:
     @cached_property
     def is_turned(self) -> bool:
         """Whether its EXIF says that it is stored on its side or mirrored. Raises `UnusableImageError`."""
-        if self.media_type == PNG and b"eXIf" not in self.data:
-            return False  # Pillow would decode it all to look for that
         with _opened(io.BytesIO(self.data), self.media_type) as image:
-            return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+            return turn_of(image) is not None
 
     @cached_property
     def portable(self) -> ImageFileData:
         """Its first frame, upright, as a JPEG or a PNG without EXIF. Raises `UnusableImageError`."""
-        with _opened(io.BytesIO(self.data), self.media_type) as image:
-            ImageOps.exif_transpose(image, in_place=True)
+        with _opened(io.BytesIO(self.data), self.media_type) as stored:
+            image = stored if (turn := turn_of(stored)) is None else stored.transpose(turn)
             image.info = {name: value for name, value in image.info.items() if name == "transparency"}
             file = io.BytesIO()
             if self.media_type in (PNG, GIF) or image.has_transparency_data:

@@ -42,17 +42,18 @@ def opened(data: bytes, param: str) -> Iterator[Image.Image]:
 def upright_size(data: bytes, param: str) -> Size:
     """The size that `decode` will give, from the header alone."""
     with opened(data, param) as image:
-        return Size(image.height, image.width) if _turn_of(image) in _SIDEWAYS else Size(*image.size)
+        return Size(image.height, image.width) if turn_of(image) in _SIDEWAYS else Size(*image.size)
 
 
 def decode(data: bytes, param: str) -> Image.Image:
     """The first frame in 8-bit RGB, turned as its EXIF says, and on white where it is transparent."""
     with opened(data, param) as image:
-        turn, rgb = _turn_of(image), _as_rgb(image)
+        turn, rgb = turn_of(image), _as_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes an image upright, if its EXIF says that it is stored on its side or mirrored."""
     with suppress(*_DAMAGE):  # viewers show a photo whose EXIF is damaged
         # PNG's own method would decode the image, to look for EXIF after the pixels.
         return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation))

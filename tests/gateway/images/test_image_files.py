@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import struct
 import textwrap
 import zlib
 from contextlib import suppress
@@ -103,3 +104,16 @@ def test_text_cannot_pass_for_an_image_and_a_marker_follows_its_image():
     content = conversation.chat.messages[0]["content"]
     assert split_at_images(content)[1:] == [0, "b", 1]
     assert split_at_images(content[: conversation.position_in_chat(PartPosition(0, 3)).character])[1:] == [0]
+
+
+@pytest.mark.parametrize("form", FORMS[:3])
+def test_an_image_with_damaged_exif_is_taken_as_it_is_stored(form):
+    image = checked(image_file(form, exif=b"Exif\0\0no TIFF header"))
+    assert (image.is_turned, Image.open(io.BytesIO(image.portable.data)).size) == (False, (40, 20))
+
+
+def test_a_photo_is_turned_although_another_tag_has_the_wrong_type():
+    orientation, resolution_as_text = (0x112, 3, 1, b"\6"), (0x11A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, resolution_as_text))
+    image = checked(image_file("JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)))
+    assert Image.open(io.BytesIO(image.portable.data)).size == (20, 40)
