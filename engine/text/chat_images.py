@@ -22,12 +22,7 @@ class LaidOutImage:
     @classmethod
     def of(cls, file: ChatImage, processor: Processor) -> "LaidOutImage":
         processor = processor.at_low_detail() if file.detail == "low" else processor
-        size = upright_size(file.data, file.param)
-        try:
-            return cls(file, processor, processor.layout(size))
-        except ValueError as error:
-            message = f"The model cannot take the image in '{file.param}': {error}."
-            raise InvalidRequestError(message, param=file.param) from error
+        return cls(file, processor, processor.layout(upright_size(file.data, file.param)))
 
     def digests(self) -> list[bytes]:
         """A name for each tile. It covers the processor's settings, which the model's identity does not."""

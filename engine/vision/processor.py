@@ -55,7 +55,7 @@ class Processor(ABC):
 
     @abstractmethod
     def layout(self, size: Size) -> ImageLayout:
-        """Lays out an upright image of this size. Raises `ValueError`, with a clause on why, if it cannot."""
+        """Lays out an upright image of this size."""
 
     @abstractmethod
     def cut(self, image: Image) -> list[Image]:

@@ -65,8 +65,9 @@ class QwenProcessor(Processor):
         return [image.resize((tile.width, tile.height), self.resample)]
 
     def _tile(self, size: Size) -> Tile:
-        if max(size) > _MOST_RATIO * min(size):
-            raise ValueError(f"one of its sides is more than {_MOST_RATIO} times as long as the other")
+        # `transformers` refuses a thinner image. Here that would end a conversation, so it is stretched.
+        shortest = math.ceil(max(size) / _MOST_RATIO)
+        size = Size(max(size.width, shortest), max(size.height, shortest))
         side, pixels = self.token_side, size.width * size.height
         columns, rows = (round(edge / side) for edge in size)
         if rows * columns * side**2 > self.most_pixels:

@@ -18,7 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from harness.checkpoints import edit_json
 from harness.images import question
 from harness.towers import IMAGE, TOWERS, oracle_processor, write_tower_checkpoint
-from saltgate.engine import LLM, InvalidRequestError, ModelError, SamplingParams
+from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine import llm as library
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import TierConfig
@@ -166,9 +166,12 @@ def test_qwens_sizes_are_the_oracles_and_bounded(copy, least, most):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5"])
-def test_qwen_refuses_a_thin_image(checkpoint, family):
-    with pytest.raises(InvalidRequestError, match=r"content\[1\]'.*200 times as long"):
-        LLM(checkpoint(family), **EXACT).chat([question("Hi", noise(201, 1))])
+def test_qwen_stretches_an_image_that_is_thinner_than_the_oracle_takes(copy):
+    processor = read_vision_plan(Checkpoint(copy)).processor
+    for thin, taken in [((1000, 2), (1000, 5)), ((1, 16_384), (82, 16_384))]:
+        [tile] = processor.layout(Size(*thin)).tiles
+        assert [tile] == processor.layout(Size(*taken)).tiles
+        assert [one.size for one in processor.cut(noise(*thin))] == [(tile.width, tile.height)]
 
 
 @every_family
