@@ -23,6 +23,7 @@ from saltgate.gateway.backends.interface import (
     Rendered,
 )
 from saltgate.gateway.backends.output import Output
+from saltgate.gateway.backends.showing import text_of
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
@@ -125,6 +126,8 @@ class EngineBackend(EngineBase):
         return prepared
 
     def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
+        if isinstance(prompt, Conversation) and not self._engine.info.takes_images:
+            prompt = text_of(prompt)  # an upstream of its pool is shown the images, and leases know the text
         with naming_the_field_of(prompt):
             rendered = tokenize(prompt, self._tokenizer, self.max_model_len, sampling.constraint)
             self._engine.info.check(rendered.token_ids, sampling)

@@ -4,7 +4,7 @@ An image that it cannot be shown is refused if the reply is to answer it. In a r
 refusal would end the whole conversation, so there it is left out and named.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -21,13 +21,11 @@ Image = TypeVar("Image", SentImage, ImagePart)
 _REFUSED = "The model's server refused the request with this image."
 
 
-async def as_shown(
-    conversation: Conversation, backends: Iterable[Backend], omissions: Omissions
-) -> Conversation:
+async def as_shown(conversation: Conversation, backend: Backend, omissions: Omissions) -> Conversation:
     """The conversation with each image that was sent either checked or left out. Raises `ApiError`."""
     if not conversation.all_images:
         return conversation
-    takes_images = all(backend.capabilities.takes_images is not False for backend in backends)
+    takes_images = backend.capabilities.takes_images is not False
     asker = requester.current()
     asker.has_long_work |= takes_images
     show = _with_checked_images if takes_images else _without_images
@@ -73,7 +71,7 @@ def with_fewer_images(conversation: Conversation, omissions: Omissions) -> Conve
 
 
 def text_of(conversation: Conversation) -> Conversation:
-    """Its text alone, for counting that apart from its images."""
+    """Its text alone, to count that apart from its images, or to find its leases."""
     if not conversation.images:
         return conversation
     return _with_each_image(conversation, ImagePart, lambda *_: TextPart(""))

@@ -25,7 +25,7 @@ async def render(
     if request.encoding:
         return request, await _for_an_encoder(request, request.encoding, model, member)
     first = (model.engine or member).backend
-    request = await _with_images_for(request, first, member.backend)
+    request = await _with_images_for(request, member.backend)
     if request.may_truncate:
         request = await truncated(request, first, model.max_model_len)
     request, prompts = await _fitted(request, first)
@@ -39,10 +39,10 @@ async def render(
     return request, Target(model, member, prompts, for_the_engine, passed_fields, grammar)
 
 
-async def _with_images_for(request: InferenceRequest, *backends: Backend) -> InferenceRequest:
+async def _with_images_for(request: InferenceRequest, backend: Backend) -> InferenceRequest:
     if not (isinstance(prompt := request.prompts[0], Conversation) and prompt.all_images):
         return request
-    return replace(request, prompts=[await as_shown(prompt, backends, request.omissions)])
+    return replace(request, prompts=[await as_shown(prompt, backend, request.omissions)])
 
 
 async def _for_an_encoder(

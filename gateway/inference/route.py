@@ -17,7 +17,7 @@ from saltgate.gateway.images import SentImage
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.render import render
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.models.member import Member
+from saltgate.gateway.models.member import Member, able_to_show
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.models.registry import ModelRegistry
 from saltgate.gateway.models.target import Target
@@ -140,13 +140,7 @@ class Route:
         ]
         if must_be_well:
             members = [one for one in members if one.is_well_for(self.caller.tenant.id)]
-        if (
-            len(members) > 1
-            and isinstance(prompt := self._request.prompts[0], Conversation)
-            and prompt.all_images
-        ):
-            return [one for one in members if one.backend.capabilities.takes_images is not False] or members
-        return members
+        return able_to_show(self._request.prompts[0], members)
 
     def _may_use(self, fallback: ServedModel) -> bool:
         try:

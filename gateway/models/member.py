@@ -12,6 +12,7 @@ from saltgate.billing.prices.offers import SCHEDULED_TIERS, ScheduledTier
 from saltgate.gateway.backends.interface import Backend, MemberError
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.breaker import CircuitBreaker
+from saltgate.gateway.prompts import Conversation, Prompt
 
 _REMEMBERED_ATTEMPTS = 64
 _LONGEST_BACK_OFF_SECONDS = 30
@@ -108,3 +109,10 @@ class Member:
             self._busy_until = time.monotonic() + pause
         elif isinstance(error, MemberError) and error.status >= 500:
             self.breaker.note_failure(attempt.tenant_id, error.cause)
+
+
+def able_to_show(prompt: Prompt, members: list[Member]) -> list[Member]:
+    """For a prompt with images, the members that may take them. All, if none does or it has none."""
+    if len(members) > 1 and isinstance(prompt, Conversation) and prompt.all_images:
+        return [one for one in members if one.backend.capabilities.takes_images is not False] or members
+    return members

@@ -13,6 +13,7 @@ from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.encoding import check_kind
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.live import LiveModels
+from saltgate.gateway.models.member import able_to_show
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation
@@ -104,9 +105,9 @@ class ModelRegistry:
         check_kind(model.name, model.kind, "generation")
         if not model.members:
             raise model.unavailable()
-        backend = min(model.members, key=lambda one: one.policy.priority).backend
+        backend = min(able_to_show(prompt, model.members), key=lambda one: one.policy.priority).backend
         omissions.fields_to_pass(backend.passed_fields)
-        return await backend.count_tokens(await as_shown(prompt, [backend], omissions))
+        return await backend.count_tokens(await as_shown(prompt, backend, omissions))
 
     def _available_to(self, caller: Caller) -> str:
         return f"Available models: {', '.join(self.prices_for(caller)) or 'none'}."
