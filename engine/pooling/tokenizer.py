@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import tokenizers
@@ -90,7 +91,7 @@ class InputTokenizer:
     ) -> list[list[int]]:
         before, _, after = self._single
         room, inputs, total = limit - self._single.size, [], 0
-        for index, ids in enumerate(self._read(texts, self._prompt, room, param)):
+        for index, ids in enumerate(self._read(texts, self._prompt, room, truncate, param)):
             if len(ids) > room and not truncate:
                 raise _too_long(f"{param}[{index}]", limit, param)
             inputs.append(before + ids[:room] + after)
@@ -114,10 +115,10 @@ class InputTokenizer:
         """The query with each document. Truncation takes from the longer of the two."""
         before, between, after = self._pair
         room, pairs, total = limit - self._pair.size, Pairs([], []), 0
-        [first] = self._read([query], self._prompt, room, "query")
+        [first] = self._read([query], self._prompt, room, truncate, "query")
         if len(first) > room and not truncate:
             raise _too_long("query", limit, "query")
-        for index, document in enumerate(self._read(documents, "", room, param)):
+        for index, document in enumerate(self._read(documents, "", room, truncate, param)):
             second = document[:most_of_a_document]
             if len(first) + len(second) > room and not truncate:
                 raise _too_long(f"the query with {param}[{index}]", limit, param)
@@ -149,24 +150,29 @@ class InputTokenizer:
                 raise InvalidRequestError(message, param=param)
         return checked
 
-    def _read(self, texts: Sequence[str], prompt: str, room: int, param: str) -> Iterator[list[int]]:
-        """Yields each text's tokens: all of them, or else more than `room`, of which so many are right."""
-        enough = room + _CUT_SLACK
-        length = _CHARACTERS_A_TOKEN * enough
-        for group in _groups(texts, length):
-            for text, ids in zip(group, self._ids([prompt + one[:length] for one in group]), strict=True):
-                is_settled = len(text) <= length or len(ids) >= enough
-                yield ids if is_settled else self._read_on(text, prompt, enough, param)
+    def _read(
+        self, texts: Sequence[str], prompt: str, room: int, truncate: bool, param: str
+    ) -> Iterator[list[int]]:
+        """Yields each text's tokens: all of them, or else more than `room`, of which so many are right.
 
-    def _read_on(self, text: str, prompt: str, enough: int, param: str) -> list[int]:
-        length = _CHARACTERS_A_TOKEN * enough
-        while length < _MOST_CHARACTERS_A_TOKEN * enough:
-            length *= 2
-            [ids] = self._ids([prompt + text[:length]])
-            if len(text) <= length or len(ids) >= enough:
-                return ids
-        message = f"'{param}' has a text with only {len(ids):,} tokens in its first {length:,} characters."
-        raise InvalidRequestError(message, param=param)
+        A text with very few tokens for its length, such as one that holds a file in base64, is not read to
+        its end either. It is cut where the reading stops, or refused.
+        """
+        enough = room + _CUT_SLACK
+        usual, most = _CHARACTERS_A_TOKEN * enough, _MOST_CHARACTERS_A_TOKEN * enough
+        starts = chain.from_iterable(
+            self._ids([prompt + one[:usual] for one in group]) for group in _groups(texts, usual)
+        )
+        for index, (text, start) in enumerate(zip(texts, starts, strict=True)):
+            ids, length = start, usual
+            while len(ids) < enough and length < min(len(text), most):
+                length *= 2
+                [ids] = self._ids([prompt + text[:length]])
+            if len(ids) < enough and length < len(text) and not truncate:
+                what = param if param == "query" else f"{param}[{index}]"
+                message = f"This model reads at most {length:,} characters of a text, and {what} is longer."
+                raise ContextLengthError(message, param=param)
+            yield ids
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [one.ids for one in self._inner.encode_batch_fast(texts, add_special_tokens=False)]

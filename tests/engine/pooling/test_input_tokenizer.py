@@ -52,6 +52,14 @@ def test_little_of_a_huge_request_is_read_before_it_is_refused(ours, monkeypatch
     assert sum(map(len, read)) < 200_000
 
 
+def test_a_long_text_of_few_tokens_is_named_or_cut_like_any_other(ours):
+    sparse = "ab" + " " * 20_000 + "c"
+    with pytest.raises(ContextLengthError, match=r"13,056 characters of a text, and input\[1\] is longer"):
+        ours.texts(["a", sparse], 10)
+    assert ours.texts([sparse, "c"], 10, truncate=True) == ours.texts(["ab", "c"], 10)
+    assert ours.pairs(sparse, [sparse], 10, truncate=True) == ours.pairs("ab", ["ab"], 10)
+
+
 def test_a_callers_tokens_are_checked_and_keep_their_end(ours):
     assert ours.token_ids([[5], [0, 5, 6, 7, 2], [5, 6, 7, 8]], 3, truncate=True) == [
         [5],
