@@ -6,12 +6,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from saltgate.billing.content.batches.schemas import BatchLine, BatchProblem
+from saltgate.gateway.dialects.retrieval.embeddings import inputs_in
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.http.bodies import MAX_BODY_BYTES, parse_object
 from saltgate.gateway.json_lines import LineError, LineReader
 from saltgate.gateway.validation import validated
 
 MOST_LINES = 50_000
+MOST_EMBEDDINGS = 50_000  # as at OpenAI; a vector may take thousands of times the bytes of its input
 
 _MOST_PROBLEMS = 100
 
@@ -32,6 +34,7 @@ class InputFile:
         self._endpoint = endpoint
         self._reader = LineReader(MAX_BODY_BYTES)
         self._numbers: dict[str, int] = {}  # by custom id
+        self._embedding_count = 0
 
     @property
     def line_count(self) -> int:
@@ -71,6 +74,12 @@ class InputFile:
         if self.line_count > MOST_LINES:
             self.is_hopeless = True
             return self._note("too_many_tasks", f"A batch may have {MOST_LINES:,} requests.", None, number)
+        if self._endpoint == "/v1/embeddings":
+            self._embedding_count += len(inputs_in(given.body.get("input")))
+        if self._embedding_count > MOST_EMBEDDINGS:
+            self.is_hopeless = True
+            message = f"A batch may have {MOST_EMBEDDINGS:,} inputs to embed, in all of its requests."
+            return self._note("too_many_tasks", message, "body.input", number)
         return BatchLine(number, custom_id, msgspec.json.encode(given.body))
 
     def _note(self, code: str, message: str, param: str | None, number: int | None) -> BatchLine | None:

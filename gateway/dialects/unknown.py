@@ -110,7 +110,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "top_p": (1,),
     "topK": (),
 }
-# The same for embeddings and reranking, in the names of vLLM, llama.cpp, Jina, Cohere and Voyage.
+# The same for embeddings and reranking, in the names of vLLM, llama.cpp, Jina, Cohere, Voyage and TEI.
 _NEUTRAL_VALUES_OF_ENCODERS: dict[str, tuple[object, ...]] = {
     # What the model reads
     "task": (),
@@ -121,6 +121,7 @@ _NEUTRAL_VALUES_OF_ENCODERS: dict[str, tuple[object, ...]] = {
     "chat_template": (),
     "add_special_tokens": (True,),
     "truncation_side": ("right",),
+    "truncation_direction": ("right", "Right"),
     "late_chunking": (False,),
     "max_chunks_per_doc": (),
     "max_tokens_per_query": (0,),

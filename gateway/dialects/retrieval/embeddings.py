@@ -1,6 +1,6 @@
 from base64 import b64encode
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta
@@ -19,6 +19,12 @@ _TokenIds = list[Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]]
 _TIMES_LONGER_AS_FLOATS = 5
 
 
+def inputs_in(given: object) -> list[Any]:
+    """The entries of an `input`, of which a list of token ids is only one."""
+    is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return cast(list[Any], given) if is_several else [given]
+
+
 class EmbeddingCall(EncoderCall, frozen=True, kw_only=True):
     """A body of `/v1/embeddings`, and the shape of its answer."""
 
@@ -34,8 +40,7 @@ class EmbeddingCall(EncoderCall, frozen=True, kw_only=True):
 
     @cached_property
     def _inputs(self) -> list[Prompt]:
-        is_several = isinstance(self.input, list) and self.input and isinstance(self.input[0], str | list)
-        given = self.input if is_several else [self.input]
+        given = inputs_in(self.input)
         if len(given) > MAX_INPUTS:
             raise invalid("input", f"'input' may have {MAX_INPUTS} entries, and has {len(given)}.")
         try:
@@ -47,7 +52,9 @@ class EmbeddingCall(EncoderCall, frozen=True, kw_only=True):
             raise invalid("input", message) from None
         if not all(inputs):
             index = next(index for index, one in enumerate(inputs) if not one)
-            raise invalid("input", f"'input[{index}]' is empty." if is_several else "'input' is empty.")
+            raise invalid(
+                "input", f"'input[{index}]' is empty." if given is self.input else "'input' is empty."
+            )
         return inputs
 
     async def _answer(self, reply: Reply) -> bytes:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.programs import wait_for
+from saltgate.gateway.batches.validation import InputFile
 from tests.support.encoders import EMBEDDER, RERANKER, embed, rerank, vectors_in
 from tests.support.server import MODEL, bearer, code_of
 from tests.support.transcripts import opt_in, transcript_of
@@ -95,6 +96,11 @@ def test_too_long_is_an_error_unless_truncation_is_asked_for(tenant, fields, tok
         assert call(tenant, ["b " * 200], **fields).json()["usage"]["total_tokens"] == tokens
 
 
+def test_cutting_from_the_start_is_refused(tenant):
+    refusal = embed(tenant, truncate=True, truncation_direction="left")
+    assert code_of(refusal) == (400, "unsupported_parameter")
+
+
 def test_bad_input_names_its_field_and_costs_nothing(tenant):
     cases = [
         *(embed(tenant, one) for one in ("", [], [""], ["a", [1]], [1.5], [[0, 9999, 2]], ["a"] * 2049, {})),
@@ -175,6 +181,17 @@ def test_a_batch_embeds_at_its_tiers_price(tenant):
     output = wait_for(lambda: tenant.sdk.batches.retrieve(batch.id).output_file_id)
     body = tenant.sdk.files.content(output).json()["response"]["body"]
     assert (len(body["data"]), body["saltgate"]["cost"]) == (2, "0.004")
+
+
+def test_a_batch_has_a_bound_on_its_vectors():
+    def problems(*inputs):
+        lines = (json.dumps({"custom_id": at, "body": {"input": one}}) for at, one in enumerate(inputs))
+        (file := InputFile("/v1/embeddings")).read("\n".join(lines).encode(), is_last=True)
+        return [(one.code, one.line) for one in file.problems]
+
+    almost = [["a"] * 2000] * 24 + [[[5]] * 1998]
+    assert problems(*almost, "text", [0, 4, 2]) == []
+    assert problems(*almost, ["a"] * 3, "text") == [("too_many_tasks", 26)]
 
 
 def test_a_transcript_has_the_texts_and_the_scores(tenant):
