@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from saltgate.gateway.backends.interface import Backend, Rendered
 from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.encoding import Encoding, Input, wrong_route
+from saltgate.gateway.fairness import requester
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.inference.truncation import truncated
@@ -14,6 +15,9 @@ from saltgate.gateway.models.member import Member
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.models.target import Target
 from saltgate.gateway.prompts import Conversation
+
+_BYTES_A_NUMBER = 4
+_MOST_HELD_BYTES = 64 * 2**20  # so that any one request fits a tenant's share
 
 
 async def render(
@@ -51,6 +55,9 @@ async def _for_an_encoder(
     if (encoder := member.backend.encoder) is None:
         raise wrong_route(f"The model {model.name!r}", "generation")
     inputs = await encoder.render_inputs(cast(list[Input], request.prompts), encoding)
+    # A few kilobytes of inputs can ask for many megabytes of vectors, and an answer cannot be refused.
+    numbers = len(request.prompts) * (encoding.dimensions or encoder.dimensions or 1)
+    requester.current().hold_copies(min(numbers * _BYTES_A_NUMBER, _MOST_HELD_BYTES))
     if model.misfit_of(member):  # its sample may have come only now
         raise model.unavailable()
     passed_fields = request.omissions.fields_to_pass(member.backend.passed_fields)

@@ -13,7 +13,7 @@ from saltgate.gateway.backends.input_tokens import tokenize_inputs
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, JobOutput, JobStarted, Rendered
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UpstreamClient
-from saltgate.gateway.backends.upstream.encoder_call import EncoderCall
+from saltgate.gateway.backends.upstream.encoder_call import EncoderCall, as_passed_on
 from saltgate.gateway.backends.upstream.encoder_probe import sample_of
 from saltgate.gateway.backends.upstream.monitor import UpstreamMonitor
 from saltgate.gateway.backends.upstream.refusals import RefusalError
@@ -70,14 +70,15 @@ class UpstreamEncoder:
         if profile.kind.name not in ("openai", "saltgate"):
             check_token_ids(inputs, encoding, *(self._tokenizer.frame if self._tokenizer else ([], [])))
         check_dimensions(encoding, self.dimensions)
-        context = self._monitor.context or MAX_TOKENS
-        if (tokenizer := self._tokenizer) is None:
-            most, likely = await requester.in_thread_if_large(_by_size, inputs, encoding, context)
-            return Rendered(EncoderInputs(encoding, inputs), most, estimate=likely)
-        own = await requester.current().in_thread(
-            partial(tokenize_inputs, inputs, encoding, tokenizer, context)
-        )
-        return Rendered(EncoderInputs(encoding, inputs), own.tokens)
+        passed, context = as_passed_on(encoding, profile), self._monitor.context or MAX_TOKENS
+        if self._tokenizer is None:
+            most, likely = await requester.in_thread_if_large(_by_size, inputs, passed, context)
+        else:
+            count = partial(_by_tokenizer, inputs, passed, self._tokenizer, context)
+            most, likely = await requester.current().in_thread(count)
+        if likely > MAX_TOKENS:
+            raise too_many_tokens(MAX_TOKENS, encoding.param)
+        return Rendered(EncoderInputs(encoding, inputs), most, estimate=likely)
 
     async def execute(self, job: Job, headers: Mapping[str, str]) -> AsyncIterator[JobEvent]:
         """Raises one of `EXCHANGE_ERRORS`. A job that is left before its answer costs nothing."""
@@ -103,16 +104,26 @@ class UpstreamEncoder:
         yield BackendUsage(answer.tokens or job.rendered.likely_tokens, estimated=not answer.tokens)
 
 
+def _by_tokenizer(
+    inputs: Sequence[Input], encoding: Encoding, tokenizer: InputTokenizer, context: int
+) -> tuple[int, int]:
+    """The tokens at the most, and most likely. They differ because a server may ignore a limit."""
+    tokens = tokenize_inputs(inputs, encoding, tokenizer, context).tokens
+    has_limit = encoding.most_tokens or encoding.most_document_tokens
+    return max(tokens, _by_size(inputs, encoding, context)[0] if has_limit else 0), tokens
+
+
 def _by_size(inputs: Sequence[Input], encoding: Encoding, context: int) -> tuple[int, int]:
     """The tokens at the most, and most likely. None is shorter than a byte, and none is past the context."""
     query, added = len((encoding.query or "").encode()), _MOST_ADDED_TOKENS[encoding.kind]
+    longest = min(encoding.most_tokens or context, context)
+    longest_document = (encoding.most_document_tokens or context) * _BYTES_PER_TOKEN
     most = likely = 0
     for one in inputs:
-        size = query + len(one.encode()) if isinstance(one, str) else len(one)
-        most += min(size + added, context)
-        likely += min(-(-size // _BYTES_PER_TOKEN) if isinstance(one, str) else size, context)
-    if likely > MAX_TOKENS:
-        raise too_many_tokens(MAX_TOKENS, encoding.param)
+        size = len(one.encode()) if isinstance(one, str) else len(one)
+        most += min(query + size + added, context)
+        kept = query + min(size, longest_document)
+        likely += min(-(-kept // _BYTES_PER_TOKEN) if isinstance(one, str) else size, longest)
     return most, likely
 
 

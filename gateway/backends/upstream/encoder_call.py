@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.backends.upstream.client import UpstreamClient, hang_up, whole_body
@@ -20,7 +21,16 @@ EmbeddingForm = Literal["ollama", "base64", "float"]
 
 _MOST_BYTES_A_RESULT = 2**19  # 16,384 numbers, each on a line of its own
 _TO_THE_CONTEXT = -1
+_TRUNCATING_SERVERS = "vllm", "saltgate"
 _LONGER_THAN_A_BATCH = re.compile("too large to process")  # llama.cpp's words, which come with a 500
+
+
+def as_passed_on(encoding: Encoding, profile: ServerProfile) -> Encoding:
+    """The encoding without the limits on tokens that this kind of server has no field for."""
+    if profile.kind.name in _TRUNCATING_SERVERS:
+        return encoding
+    of_a_document = encoding.most_document_tokens if profile.kind.name == "other" else None
+    return replace(encoding, most_tokens=None, most_document_tokens=of_a_document)
 
 
 class EncoderCall(NamedTuple):
@@ -32,7 +42,7 @@ class EncoderCall(NamedTuple):
     @property
     def truncates_as_asked(self) -> bool:
         encoding = self.asked.encoding
-        if self.profile.kind.name in ("vllm", "saltgate"):
+        if self.profile.kind.name in _TRUNCATING_SERVERS:
             return True
         if self._is_for_ollama:
             return not encoding.most_tokens
@@ -68,12 +78,11 @@ class EncoderCall(NamedTuple):
             own["encoding_format"] = "base64" if self.form == "base64" else None
         else:
             own |= {"query": encoding.query, "documents": inputs, "top_n": len(inputs)}
+            own["max_tokens_per_doc"] = as_passed_on(encoding, self.profile).most_document_tokens
         if self._is_for_ollama:
             own["truncate"] = bool(encoding.truncation)
-        elif encoding.truncation and self.truncates_as_asked:
-            own["max_tokens_per_doc"] = encoding.most_document_tokens
-            if server != "other":
-                own["truncate_prompt_tokens"] = encoding.most_tokens or _TO_THE_CONTEXT
+        elif encoding.truncation and server in _TRUNCATING_SERVERS:
+            own["truncate_prompt_tokens"] = encoding.most_tokens or _TO_THE_CONTEXT
         if server == "saltgate" and encoding.trusts_token_ids:
             own["trust_token_ids"] = True
         return self.passed_fields | {name: value for name, value in own.items() if value is not None}

@@ -1,8 +1,10 @@
 """Embeddings and reranking through upstreams, and what keeps an embedding model's vectors its own."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from threading import Event
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from harness.programs import wait_for
 from tests.support.encoders import (
     EMBEDDER,
     NO_SUCH_ROUTE,
+    RERANKER,
     embed,
     embedding,
     rerank,
@@ -92,12 +95,51 @@ def test_a_tokenizer_gives_an_exact_hold_and_knows_its_ids(add, new_tenant, chec
     assert [embed(new_tenant(name), ids, name).status_code for ids in ([0, 4, 2], [4])] == [200, 400]
 
 
+def test_the_hold_covers_what_a_server_does_not_cut(add, new_tenant, checkpoints):
+    name, upstream = add(embedding, owner="acme", tokenizer=str(checkpoints[EMBEDDER]))
+    short, enough = (new_tenant(name, credit=one) for one in ("0.051", "0.052"))
+    assert (embed(short, "a" * 50, name, truncate_prompt_tokens=4).status_code, upstream.calls) == (402, [])
+    assert embed(enough, "a" * 50, name, truncate_prompt_tokens=4).json()["saltgate"]["cost"] == "0.05"
+
+
+def test_the_hold_covers_a_server_that_ignores_a_limit_on_documents(add, new_tenant, checkpoints):
+    name, upstream = add(reranking, owner="acme", tokenizer=str(checkpoints[RERANKER]))
+    refusal = rerank(new_tenant(name, credit="0.05"), ["a" * 50], name, max_tokens_per_doc=4)
+    assert (refusal.status_code, upstream.calls) == (402, [])
+
+
+@pytest.mark.parametrize("more", [{}, {"truncate": True}])
+def test_a_limit_on_documents_is_passed_on_and_lowers_an_estimated_bill(add, new_tenant, more):
+    name, upstream = add(reranking, owner="cohere")
+    rerank(tenant := new_tenant(name), ["a" * 4000], name, max_tokens_per_doc=10, **more)
+    assert upstream.calls[0].body["max_tokens_per_doc"] == 10
+    assert billed(tenant) == ("completed", 1 + 10, 0, 0, True)
+
+
 def test_without_usage_the_hold_covers_the_bytes_and_the_bill_is_an_estimate(add, new_tenant):
     name, upstream = add(partial(reranking, meta={"billed_units": {"search_units": 1}}), owner="cohere")
     assert (rerank(new_tenant(name, credit="0.2"), model=name).status_code, upstream.calls) == (402, [])
     results = rerank(tenant := new_tenant(name), model=name, top_n=1).json()["results"]
     assert results == [{"index": 1, "relevance_score": 1.0}]
     assert billed(tenant) == ("completed", 1 + 2, 0, 0, True)
+
+
+def test_vectors_that_are_still_to_come_count_toward_a_tenants_share(add, new_tenant):
+    def wide(call):
+        if len(call.body.get("input", ())) > 1:
+            may_answer.wait(30)
+            return Whole(400, {"error": {"message": "No."}})
+        return Whole(200, {"data": [{"embedding": [1.0] * 8192}]}) if "input" in call.body else NO_SUCH_ROUTE
+
+    may_answer, (name, upstream) = Event(), add(wide)
+    loud, inputs = new_tenant(name), ["a"] * 2048  # whose vectors take 64 MiB
+    with ThreadPoolExecutor() as threads:
+        for _ in range(2):
+            threads.submit(embed, loud, inputs, name)
+        wait_for(lambda: len(upstream.calls) == 2)
+        refusal, of_another = embed(loud, inputs, name), embed(new_tenant(name), "a", name)
+        may_answer.set()
+    assert (code_of(refusal), of_another.status_code) == ((503, "overloaded"), 200)
 
 
 def test_ollama_is_told_not_to_truncate(add, new_tenant):
