@@ -129,6 +129,12 @@ class Conversation(Struct, frozen=True, dict=True):
         return [image for image in self.all_images if isinstance(image, ImagePart)]
 
     @property
+    def asks_about_an_image(self) -> bool:
+        question = self.messages[self.start_of_question :] if self.all_images else ()
+        parts = (part for message in question if message.role == "user" for part in message.parts)
+        return any(isinstance(part, SentImage | ImagePart) for part in parts)
+
+    @property
     def start_of_question(self) -> int:
         """The index of the first message that the assistant has yet to answer."""
         roles = [message.role for message in self.messages[: -1 if self.continues else None]]

@@ -135,12 +135,13 @@ class Route:
         is_closed = model.definition.draining and not attempts  # one that it has is still its own
         if is_closed or attempts >= MOST_ATTEMPTS or (self.is_a_fallback(model) and not self._may_use(model)):
             return []
-        members = [
-            one for one in model.fitting_members if one.takes(self._request.tier) and one not in self._tried
-        ]
+        prompt, members = self._request.prompts[0], list(model.fitting_members)
+        if isinstance(prompt, Conversation) and prompt.asks_about_an_image:
+            members = able_to_show(prompt, members)  # the others would call an outage the request's fault
+        members = [one for one in members if one.takes(self._request.tier) and one not in self._tried]
         if must_be_well:
             members = [one for one in members if one.is_well_for(self.caller.tenant.id)]
-        return able_to_show(self._request.prompts[0], members)
+        return able_to_show(prompt, members)
 
     def _may_use(self, fallback: ServedModel) -> bool:
         try:

@@ -89,6 +89,9 @@ def test_a_pool_gives_images_to_the_member_that_takes_them(front, servers):
     for part in image_part(RED), text("Hi"):
         ask(customer, "mixed", user(part)).raise_for_status()
     assert (urls(servers["llama.cpp"]), urls(servers["text"])) == ([data_url(RED)], [])
+    members[1]["draining"] = True
+    front.admin("PATCH", "/models/mixed", json={"upstreams": members}).raise_for_status()
+    assert ask(customer, "mixed", user(image_part(RED))).status_code == 503
 
 
 @pytest.mark.parametrize(
