@@ -153,6 +153,6 @@ def test_the_published_reranker(record_property):
         np.array([one.score(query, DOCUMENTS, truncate=True) for query in queries])
         for one in (Encoder(model, **FLOAT32), Encoder(model))
     )
-    record_property("errors", [np.abs(one - expected).max() for one in (exact, usual)])
+    record_property("errors", float([np.abs(one - expected).max() for one in (exact, usual)]))
     np.testing.assert_allclose(exact, expected, atol=0.001, rtol=0)
     assert list(usual.argmax(1)) == list(expected.argmax(1))
