@@ -136,7 +136,7 @@ def test_a_published_embedder(model, record_property):
 
     for settings, least in ((FLOAT32, 0.9999), ({}, 0.99)):
         ours = Encoder(model, **settings).embed(TEXTS, truncate=True)
-        record_property(f"cosine against {least}", cosine := least_cosine(ours, expected))
+        record_property(f"cosine against {least}", cosine := float(least_cosine(ours, expected)))
         assert cosine >= least
         np.testing.assert_allclose(np.linalg.norm(ours, axis=1), np.linalg.norm(expected, axis=1), rtol=0.02)
 
@@ -153,6 +153,6 @@ def test_the_published_reranker(record_property):
         np.array([one.score(query, DOCUMENTS, truncate=True) for query in queries])
         for one in (Encoder(model, **FLOAT32), Encoder(model))
     )
-    record_property("errors", float([np.abs(one - expected).max() for one in (exact, usual)]))
+    record_property("errors", [float(np.abs(one - expected).max()) for one in (exact, usual)])
     np.testing.assert_allclose(exact, expected, atol=0.001, rtol=0)
     assert list(usual.argmax(1)) == list(expected.argmax(1))
