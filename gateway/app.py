@@ -29,7 +29,7 @@ from saltgate.gateway.http.openapi import AmountSchema, openapi_config
 from saltgate.gateway.jobs import running
 from saltgate.gateway.services import Services
 
-_TENANT_PATHS = "/v1/", bedrock.PREFIX
+_TENANT_PATHS = "/v1/", "/v2/rerank", "/rerank", bedrock.PREFIX
 
 
 class _App(Litestar):

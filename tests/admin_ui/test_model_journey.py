@@ -61,7 +61,7 @@ def test_from_adding_a_model_to_deleting_it(tmp_path, upstream, tiny_model, new_
         tenant.chat(model=NAME).raise_for_status()
         assert tenant.records()[0]["model"] == MODEL
         tab.follow("Delete", "Delete")
-        assert [row[0] for row in tab.rows("Models")] == [f"{MODEL} Ready Fixed"]
+        assert [row[0] for row in tab.rows("Models")] == [f"{MODEL} Ready Takes images Fixed"]
         assert served_by() == 404
         tab.follow("Health")
         expect(tab.page.get_by_role("region", name="Table: Alerts")).to_contain_text("Model load failed")

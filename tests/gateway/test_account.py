@@ -18,6 +18,7 @@ def test_a_tenant_sees_its_own_account(server):
         "month_ends_at": f"{datetime.now(UTC).replace(day=28) + timedelta(days=4):%Y-%m}-01T00:00:00Z",
         "spent_this_month": "0.000044",
         "key_spent_this_month": "0.000022",
+        "budgets": [],
     }
     usage = tenant.get("/account/usage", group_by="key").json()
     assert (usage["totals"]["cost"], len(usage["data"])) == ("0.000044", 2)

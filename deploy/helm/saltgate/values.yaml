@@ -43,7 +43,7 @@ ingress:
   annotations: {}
   # Name the controller's network in settings.trusted_proxy, or all its clients share one address's limits.
   # /admin/v1 stays inside.
-  paths: [/v1, /model, /console, /webhooks/stripe]
+  paths: [/v1, /v2/rerank, /rerank, /model, /console, /webhooks/stripe]
 
 migration:
   deadlineSeconds: 1800
