@@ -115,7 +115,9 @@ def test_a_lost_snapshot_falls_back_to_an_earlier_one_and_is_mended(start, on_di
         reused(engine, new=(offset, HOUR_MS))
     assert [reused(start(states=8), PROMPT[:length]) for length in (12, 27, 33)] == [0, 12, 28]
     [last] = (
-        path for path in on_disk() if path.stem == engine._chain(b"a", ()).blocks(PROMPT, 6, 7)[0].hex() + "01"
+        path
+        for path in on_disk()
+        if path.stem == engine._chain(b"a", ()).blocks(PROMPT, 6, 7)[0].hex() + "01"
     )
     last.write_bytes(b"")
     assert reused(start(states=8), renewed=(28, HOUR_MS)) == 12
