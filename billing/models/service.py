@@ -29,14 +29,12 @@ async def proposed_model(tx: Transaction, new: ModelDefinition) -> ModelDefiniti
     return model
 
 
-async def create_model(tx: Transaction, new: ModelDefinition, cipher: Cipher) -> str:
-    """Returns its name."""
+async def create_model(tx: Transaction, new: ModelDefinition, cipher: Cipher) -> None:
     await lock_installation(tx)
     model = await proposed_model(tx, new)
     stored = (await repository.all_models(tx)).get(model.name) or repository.blank(tx, model.name)
     await _save(tx, stored, model, cipher)
     await audit(tx, "model.create", None, stored.id, without_keys(model))
-    return model.name
 
 
 async def proposed_change(tx: Transaction, name: str, change: ModelChange) -> ModelDefinition:
