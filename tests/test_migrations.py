@@ -76,8 +76,7 @@ async def test_a_database_of_format_1_opens_whole(database):
         for rows in FORMAT_1_ROWS:
             await tx.connection.execute(text(f"INSERT INTO {rows}"), {"hash": hash_secret("old")})
     await migrations.upgrade(database)
-    async with database.snapshot() as tx:
-        assert await reconcile(tx) == Reconciliation(tenants=1, records=1)
+    assert await reconcile(database) == Reconciliation(tenants=1, records=1)
     await (catalog := Catalog(database)).refresh()
     caller = catalog.caller("old")
     assert (caller.tenant.limits, caller.key.limits, caller.tenant.spending_cap) == (

@@ -13,6 +13,7 @@ from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar
+from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.checks import invoice_differences, number_differences
 from saltgate.billing.ledger.service import ledger_entries
@@ -48,16 +49,18 @@ class Reconciliation:
     differences: list[str] = field(default_factory=list)
 
 
-async def reconcile(tx: Transaction) -> Reconciliation:
-    """Find every difference in the books. If a server is running, `tx` must be a snapshot."""
-    budget_totals: dict[str, dict[BudgetTotal, Amount]] = defaultdict(dict)  # by tenant
-    for total, spent in (await read_totals(tx)).items():
-        budget_totals[total.tenant_id][total] = spent
-    checker = _Checker(tx, {price.id: price for price in await tx.all(prices, Price)}, await get_calendar(tx))
-    for tenant in await tx.all(tenants, Tenant):
-        await checker.check_tenant(tenant, budget_totals[tenant.id])
-    await checker.check_monthly_spending()
-    checker.result.differences += await number_differences(tx)
+async def reconcile(database: Database) -> Reconciliation:
+    """Find every difference in the books. It reads one snapshot, so a server may be running."""
+    async with database.snapshot() as tx:
+        budget_totals: dict[str, dict[BudgetTotal, Amount]] = defaultdict(dict)  # by tenant
+        for total, spent in (await read_totals(tx)).items():
+            budget_totals[total.tenant_id][total] = spent
+        prices_by_id = {price.id: price for price in await tx.all(prices, Price)}
+        checker = _Checker(tx, prices_by_id, await get_calendar(tx))
+        for tenant in await tx.all(tenants, Tenant):
+            await checker.check_tenant(tenant, budget_totals[tenant.id])
+        await checker.check_monthly_spending()
+        checker.result.differences += await number_differences(tx)
     return checker.result
 
 

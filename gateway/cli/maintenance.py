@@ -17,7 +17,6 @@ from saltgate.gateway.cli.jobs import (
     cli_actor,
     database_command,
     database_job,
-    database_report,
     every_page,
     own_spool_folder,
 )
@@ -48,18 +47,19 @@ async def prune(database: Database, days: int) -> Pruned:
 
 
 @click.command()
-@database_report
-async def reconcile(tx: Transaction) -> None:
+@database_command
+async def reconcile(database: Database) -> None:
     """Check the records against prices, rollups, budgets, the ledger and invoices.
 
     It names each difference, and exits with 1 if there is any. The server may be running.
     """
-    result = await reconcile_database(tx)
+    result = await reconcile_database(database)
     if not result.tenants:
         raise click.ClickException(
             "this database has no tenants; give the server's --data-dir or --database-url"
         )
-    differences = result.differences + unposted_usage(await own_spool_folder(tx))
+    async with database.read() as tx:
+        differences = result.differences + unposted_usage(await own_spool_folder(tx))
     for difference in differences:
         click.echo(difference)
     pruned = f", and {result.pruned_records} pruned" if result.pruned_records else ""

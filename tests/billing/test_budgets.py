@@ -68,7 +68,7 @@ async def test_reconciling_names_each_total_that_is_wrong(books):
     await books.post(books.record(caller, price, uncached=MILLION))
     await books.assert_reconciled()
     await books.do(lambda tx: tx.connection.execute(text("UPDATE budget_spending SET spent = '4'")))
-    assert sorted((await books.do(reconcile)).differences) == [
+    assert sorted((await reconcile(books.database)).differences) == [
         f"{caller.key.id}: spending {scope} is 4, but its records cost 1"
         for scope in ("in all", "on m from 2027-01-15T00:00:00+00:00 to 2027-01-16T00:00:00+00:00")
     ]

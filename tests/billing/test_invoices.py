@@ -273,5 +273,5 @@ async def test_reconcile_names_damage_to_invoices(books, use, damage, named):
     await books.post(use(output=MILLION))
     await books.invoice(use.caller)
     await books.do(lambda tx: tx.connection.execute(text(damage)))
-    differences = (await books.do(reconcile)).differences
+    differences = (await reconcile(books.database)).differences
     assert all(words in difference for words, difference in zip(named, differences, strict=True))

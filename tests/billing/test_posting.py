@@ -115,7 +115,7 @@ async def test_both_ways_at_once_keep_the_books(books, use):
     )
     for other in others:
         await other.database.close()
-    result = await books.do(reconcile)
+    result = await reconcile(books.database)
     assert (result.records, result.differences) == (225, [])
 
 

@@ -50,7 +50,7 @@ async def test_the_books_stay_whole_and_uninvoiced_usage_is_still_billed(books, 
     assert await books.all(usage_records, UsageRecord) == [kept]
     assert await figures() == before
     assert str((await books.invoice(use.caller)).total) == "17.5"
-    assert await books.do(reconcile) == Reconciliation(tenants=1, records=1, pruned_records=6)
+    assert await reconcile(books.database) == Reconciliation(tenants=1, records=1, pruned_records=6)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -67,10 +67,10 @@ async def test_a_real_difference_is_still_named(books, use, prune, when):
     if when == "after":
         await prune(1)
     await books.do(lambda tx: tx.connection.execute(text(damage)))
-    differences = (await books.do(reconcile)).differences
+    differences = (await reconcile(books.database)).differences
     await prune(1)
     assert any(named in one for one in differences), differences
-    assert sorted((await books.do(reconcile)).differences) == sorted(differences)
+    assert sorted((await reconcile(books.database)).differences) == sorted(differences)
 
 
 async def test_a_spool_here_holds_pruning_back_and_one_from_afar_is_not_billed_twice(

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
-from saltgate.billing.operations.reconcile import Reconciliation, reconcile
+from saltgate.billing.operations.reconcile import Reconciliation, _Checker, reconcile
 
 
 @pytest.mark.parametrize(
@@ -33,17 +33,22 @@ from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 async def test_each_difference_is_named(books, use, damage, named):
     await books.post(use(output=10**6))
     await books.do(lambda tx: tx.connection.execute(text(damage)))
-    differences = (await books.do(reconcile)).differences
+    differences = (await reconcile(books.database)).differences
     assert len(differences) == len(named), differences
     assert all(words in difference for words, difference in zip(named, differences, strict=True)), differences
 
 
-async def test_usage_that_arrives_meanwhile_is_no_difference(books, use):
-    await books.post(use(output=1))
-    async with books.database.snapshot() as tx:
-        assert (await reconcile(tx)).records == 1
+async def test_usage_that_arrives_meanwhile_is_no_difference(books, use, monkeypatch):
+    check_ledger = _Checker._check_ledger
+
+    async def post_first(*arguments):
         await books.post(use(output=1))
-        assert await reconcile(tx) == Reconciliation(tenants=1, records=1)
+        await check_ledger(*arguments)
+
+    monkeypatch.setattr(_Checker, "_check_ledger", post_first)
+    await books.post(use(output=1))
+    for records in (1, 2):
+        assert await reconcile(books.database) == Reconciliation(tenants=1, records=records)
 
 
 @pytest.mark.parametrize("statement", ["UPDATE audit_events SET actor = 'x'", "DELETE FROM audit_events"])

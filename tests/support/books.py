@@ -110,7 +110,7 @@ class Books:
         return rows_of(b"".join([part async for part in parts]), file_format)
 
     async def assert_reconciled(self):
-        assert (await self.do(reconcile)).differences == []
+        assert (await reconcile(self.database)).differences == []
 
 
 def rows_of(content, file_format):

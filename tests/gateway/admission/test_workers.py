@@ -14,7 +14,6 @@ from saltgate.billing.accounts.schemas import Rotation
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import StoreError
-from saltgate.billing.operations.reconcile import reconcile
 from saltgate.engine import SamplingParams
 from saltgate.gateway.admission.operations import SILENCE_MS
 from saltgate.gateway.errors import ApiError
@@ -104,7 +103,7 @@ async def cluster(own_postgres, migrated, redis_url, tmp_path):
         for host in ("one", "two"):
             await cluster.start(host)
         yield cluster
-        assert (await books.do(reconcile)).differences == []
+        await books.assert_reconciled()
 
 
 async def test_credit_for_ten_serves_ten_of_fifty(cluster):

@@ -3,7 +3,6 @@ from contextlib import AsyncExitStack
 import pytest
 
 from harness import programs
-from saltgate.billing.operations.reconcile import reconcile
 from tests.support.books import Books
 from tests.support.cluster import Cluster
 
@@ -25,4 +24,4 @@ async def new_cluster(migrated_url, tmp_path, request):
             return cluster
 
         yield start
-        assert (await books.do(reconcile)).differences == []
+        await books.assert_reconciled()

@@ -9,7 +9,6 @@ import pytest
 
 from harness.programs import running_redis, wait_for
 from saltgate.billing.core.store import registry
-from saltgate.billing.operations.reconcile import reconcile
 from saltgate.billing.workers import registration
 from saltgate.gateway.admission import membership
 from saltgate.gateway.batches.runner import BatchRunner
@@ -30,7 +29,7 @@ async def cluster(migrated_url, tmp_path, monkeypatch):
         stack.push_async_callback(books.database.close)
         await books.price(ONE_EACH)
         yield Cluster(stack, books, None, tmp_path, None)
-        assert (await books.do(reconcile)).differences == []
+        await books.assert_reconciled()
 
 
 async def start(cluster, host, redis_url=None):
