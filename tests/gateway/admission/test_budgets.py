@@ -1,15 +1,12 @@
 """Daily and total budgets and the limits on each model, on one worker in memory and on two with Redis."""
 
 import asyncio
-from contextlib import AsyncExitStack
 from datetime import datetime, timedelta
 
 import msgspec
 import pytest
 import redis
 
-from harness import programs
-from saltgate import migrations
 from saltgate.billing.accounts.keys import issue_key, update_key
 from saltgate.billing.accounts.limits import Limits, TenantLimits
 from saltgate.billing.accounts.plans import create_plan
@@ -23,40 +20,11 @@ from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import update_tenant
 from saltgate.gateway.admission.hold import Demand
 from saltgate.gateway.errors import ApiError
-from tests.support.backends import ScriptedBackend
-from tests.support.books import Books
-from tests.support.cluster import Cluster
+from tests.gateway.admission.conftest import OTHER
 
-ONE_A_TOKEN = {"input": "0", "cache_read": "0", "output": "1000000"}
-OTHER = "org/other:key_8b"
 HOUR = 3600
 
 at = datetime.fromisoformat
-
-
-@pytest.fixture(scope="module")
-def migrated(new_database_url):
-    async def migrate():
-        await migrations.upgrade(books.database)
-        for model in "m", OTHER:
-            await books.price(ONE_A_TOKEN, model=model)
-        await books.database.close()
-
-    books = Books(new_database_url())
-    asyncio.run(migrate())
-    return books.url
-
-
-@pytest.fixture
-async def cluster(new_database_url, migrated, tmp_path):
-    async with AsyncExitStack() as stack:
-        books = Books(new_database_url(copy_of=migrated))
-        stack.push_async_callback(books.database.close)
-        shared = stack.enter_context(programs.running_redis()) if books.database.is_postgresql else None
-        cluster = Cluster(stack, books, shared, tmp_path, lambda: {"m": ScriptedBackend()})
-        await cluster.restart()
-        yield cluster
-        await books.assert_reconciled()
 
 
 class Request:

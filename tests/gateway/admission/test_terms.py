@@ -1,13 +1,10 @@
 """A request is paid under the terms that admitted it. The workers' clock moves only when told to."""
 
 import asyncio
-from contextlib import AsyncExitStack
 from datetime import datetime, timedelta
 
 import pytest
 
-from harness import programs
-from saltgate import migrations
 from saltgate.billing.accounts.limits import Limits, TenantLimits
 from saltgate.billing.accounts.plans import create_plan
 from saltgate.billing.core.amounts import Amount
@@ -20,38 +17,10 @@ from saltgate.billing.workers.jobs import expire_due_promotions
 from saltgate.engine import SamplingParams
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.request import InferenceRequest, Origin
-from tests.support.backends import ScriptedBackend
-from tests.support.books import Books, amounts
-from tests.support.cluster import Cluster, eventually
-
-ONE_A_TOKEN = {"input": "0", "cache_read": "0", "output": "1000000"}
+from tests.support.books import amounts
+from tests.support.cluster import eventually
 
 at = datetime.fromisoformat
-
-
-@pytest.fixture(scope="module")
-def migrated(new_database_url):
-    async def migrate():
-        await migrations.upgrade(books.database)
-        await books.price(ONE_A_TOKEN)
-        await books.database.close()
-
-    books = Books(new_database_url())
-    asyncio.run(migrate())
-    return books.url
-
-
-@pytest.fixture
-async def cluster(new_database_url, migrated, tmp_path):
-    """One worker on SQLite, or two on PostgreSQL and Redis."""
-    async with AsyncExitStack() as stack:
-        books = Books(new_database_url(copy_of=migrated))
-        stack.push_async_callback(books.database.close)
-        redis = stack.enter_context(programs.running_redis()) if books.database.is_postgresql else None
-        cluster = Cluster(stack, books, redis, tmp_path, lambda: {"m": ScriptedBackend()})
-        await cluster.restart()
-        yield cluster
-        await books.assert_reconciled()
 
 
 async def begin(worker, caller, max_tokens):
