@@ -47,7 +47,7 @@ async def read(books, request_id):
 
 
 @given(st.lists(st.tuples(st.integers(0, 150_000), st.sampled_from([0, 9, 300_000])), max_size=6))
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 def test_a_long_text_keeps_its_start_and_end_within_the_bound(sizes):
     passages = [
         Passage("text", f"<{number}{'é' * size}{number}>", name="n" * name)

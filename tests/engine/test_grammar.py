@@ -169,8 +169,11 @@ def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypat
     release, real = threading.Event(), getattr(GrammarMatcher, slow_step)
     monkeypatch.setattr(GrammarMatcher, slow_step, lambda *arguments: release.wait(60) and real(*arguments))
     (engine := RandomEngine(tokenizer, **caches)).add(guided)
+    events = []
+    while slow_step == "_after" and len(replies(events, "guided")) < 3:  # the first masks come at any time
+        events += engine.step()
     engine.add(Generate("free", [1], SamplingParams(max_tokens=20, ignore_eos=True), b""))
-    events = [event for _ in range(20) for event in engine.step()]
+    events += [event for _ in range(20) for event in engine.step()]
     assert [choice.finish_reason for choice in replies(events, "free")] == ["length"]
     assert engine.model.step_sizes[-1] == 1
     release.set()

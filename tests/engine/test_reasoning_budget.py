@@ -117,7 +117,7 @@ def test_a_reply_without_reasoning_is_left_alone(tmp_path, script):
 PIECES = ["<think>", "<", "think", ">", "</", "</think>", ">\n", " ", "a", ""]
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(
     st.lists(st.sampled_from(PIECES), max_size=12),
     st.sampled_from([["</think>"], ["</", "think", ">"]]),

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from harness.checkpoints import VOCAB_SIZE, write_checkpoint, write_reciter
 from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine.grammar import matcher
 from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.kernels.reference.draw import probabilities
@@ -77,7 +78,8 @@ def test_the_output_is_the_same_with_each_drafter_and_with_none(llm_with, drafte
 
 
 @pytest.mark.parametrize("drafter", ["suffix", "draft"])
-def test_a_reply_under_a_grammar_is_the_same_too(llm_with, drafter):
+def test_a_reply_under_a_grammar_is_the_same_too(llm_with, drafter, monkeypatch):
+    monkeypatch.setattr(matcher, "MASK_WAIT_SECONDS", 60)  # a late mask would cost a step its drafts
     schema = {"type": "array", "items": {"enum": ["rock salt", "sea salt"]}, "minItems": 6, "maxItems": 6}
     texts, source = [], grammars_for(Chat([], answer=JsonAnswer(schema, "")), ReplyLayout())[0].source
     for core in (llm_with(name)._core for name in ("off", drafter, drafter)):

@@ -1,9 +1,9 @@
 import signal
 import subprocess
 import sys
-import time
 from decimal import Decimal
 
+import psutil
 import pytest
 
 from benchmarks.servers import answers
@@ -46,7 +46,7 @@ def test_only_a_worker_that_does_no_work_is_soon_given_up(
             progress = watchdog.Progress(tmp_path, worker.pid)
             if has_started:
                 progress.file.touch()
-            time.sleep(0.1)
+            wait_for(lambda: "True" in code or progress.process.status() == psutil.STATUS_SLEEPING)
             looks = 0
             while not progress.has_stalled():
                 looks += 1

@@ -3,9 +3,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-import pytest
-
 from harness.programs import free_port, wait_for
 from tests.engine.test_broken_logits import POISON, poisoned
 from tests.support.server import MODEL, Server, bearer, code_of, events_of, serve_tiny
@@ -53,10 +50,10 @@ def test_a_frozen_engine_is_replaced_and_one_that_cannot_be_leaves_the_rest_serv
         (engine := server.child("saltgate.engine.process")).suspend()
         with ThreadPoolExecutor(1) as thread:
             waiting = thread.submit(tenant.chat)
-            with pytest.raises(httpx.ReadTimeout):  # this client leaves
-                tenant.post("/completions", json={"model": MODEL, "prompt": "Hi"}, timeout=1)
+            with tenant.abandoning({"model": MODEL, "prompt": "Hi"}):
+                wait_for(lambda: server.metrics()["saltgate_running_requests",] == 2)
             assert code_of(waiting.result()) == (503, "model_unavailable")
-        assert server.logged("engine hung, restarting")
+        wait_for(lambda: server.logged("engine hung, restarting"))
         wait_for(lambda: [(one["status"], one["cost"]) for one in tenant.records()] == [("failed", "0")] * 2)
         wait_for(lambda: not engine.is_running() and server.metrics(server.admin_key)["saltgate_holds",] == 0)
         assert tenant.balance() == "1"

@@ -106,6 +106,7 @@ def test_a_dead_engine_costs_nothing_and_comes_back(tmp_path, tiny_model):
     with serve_tiny(tmp_path, tiny_model) as server:
         tenant = server.new_tenant()
         stream = tenant.sdk.chat.completions.create(**LONG_CHAT, n=16)
+        server.process.send_signal(signal.SIGSTOP)  # or the engine could be back before it is missed
         server.child("saltgate.engine.process").kill()
         with pytest.raises(openai.APIError, match="costs nothing"):
             list(stream)
@@ -114,7 +115,8 @@ def test_a_dead_engine_costs_nothing_and_comes_back(tmp_path, tiny_model):
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "2")
         assert [(record["status"], record["cost"]) for record in tenant.records()] == [("failed", "0")]
 
-        wait_for(lambda: server.http.get("/health/ready").status_code == 200, seconds=60)
+        server.process.send_signal(signal.SIGCONT)
+        wait_for(server.is_ready)
         assert tenant.chat().status_code == 200
 
 

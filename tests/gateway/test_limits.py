@@ -223,8 +223,12 @@ def test_a_postpaid_tenant_stops_at_its_credit_limit(server):
 def test_a_key_expires(server, tenant):
     key = tenant.with_new_key(expires_at=(datetime.now(UTC) + timedelta(hours=1)).isoformat())
     assert key.chat().status_code == 200
-    soon = (datetime.now(UTC) + timedelta(seconds=1)).isoformat()
-    server.admin("PATCH", f"/keys/{key.key_id}", json={"expires_at": soon}).raise_for_status()
+
+    def expire_soon():
+        soon = (datetime.now(UTC) + timedelta(seconds=0.3)).isoformat()
+        return server.admin("PATCH", f"/keys/{key.key_id}", json={"expires_at": soon}).is_success and soon
+
+    soon = wait_for(expire_soon)  # which is refused if that time has passed when it arrives
     assert "expired at" in wait_for(lambda: key.get("/models").json().get("error"))["message"]
     assert server.admin("POST", f"/keys/{key.key_id}/rotate").status_code == 409
     assert server.admin("POST", f"/tenants/{tenant.id}/keys", json={"expires_at": soon}).status_code == 400

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
-import httpx
 import pytest
 
 from harness.programs import wait_for
@@ -79,13 +78,8 @@ def test_several_choices_pay_for_the_prompt_once(tenant):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_generation_and_pays_for_what_was_done(server, tenant, stream):
-    request = {"json": LONG | {"stream": stream}, "headers": bearer(tenant.secret)}
-    if stream:
-        with server.http.stream("POST", "/v1/completions", **request) as response:
-            next(response.iter_lines())
-    else:
-        with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/v1/completions", **request, timeout=0.3)
+    with tenant.abandoning(LONG | {"stream": stream}):
+        server.new_tenant().complete(**TEN_TOKENS).raise_for_status()  # whose steps the earlier one shares
     [record] = wait_for(tenant.records)
     output = record["tokens"]["output"]
     assert record["status"] == "cancelled"

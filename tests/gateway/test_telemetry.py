@@ -76,7 +76,8 @@ def test_one_trace_runs_through_every_phase_under_the_callers_span(server, colle
     messages = [{"role": "user", "content": "x" * 30}]
     tenant.chat(traced("2" * 32, flags="00"), messages=messages)
     reply = tenant.chat(traced(trace_id), messages=messages, ignore_eos=True, temperature=0.5).json()
-    root = wait_for(lambda: spans_of(collector, trace_id).get(f"chat {MODEL}"))
+    wait_for(lambda: len(spans_of(collector, trace_id)) >= 6)
+    root = spans_of(collector, trace_id)[f"chat {MODEL}"]
     phases = [
         spans_of(collector, trace_id)[name] for name in ("admission", "queue", "prefill", "decode", "settle")
     ]
@@ -103,7 +104,10 @@ def test_one_trace_runs_through_every_phase_under_the_callers_span(server, colle
         }.items()
     )
     assert spans_of(collector, "2" * 32) == {}
-    assert [line["id"] for line in server.logged("request") if line["trace_id"] == trace_id] == [reply["id"]]
+    logged = wait_for(
+        lambda: [line["id"] for line in server.logged("request") if line["trace_id"] == trace_id]
+    )
+    assert logged == [reply["id"]]
 
 
 def test_a_refusal_is_traced_and_a_bad_traceparent_ignored(server, collector):
@@ -130,12 +134,17 @@ def test_metrics_add_up_over_workers_outlive_one_and_name_tenants_only_to_the_op
         ("gen_ai_server_time_to_first_token_seconds_count", "text_completion", "saltgate", MODEL): 40,
         ("gen_ai_server_time_per_output_token_seconds_count", "text_completion", "saltgate", MODEL): 40,
     }
+
+    def growth(now):
+        return {name: now.get(name, 0) - before.get(name, 0) for name in grown}
+
+    wait_for(lambda: growth(server.metrics()) == grown)  # the worker that is not asked may report later
     for killed in (False, True):
         if killed:
             (worker := server.children("spawn_main")[0]).kill()
             wait_for(lambda worker=worker: not worker.is_running())
         for now in (server.metrics() for _ in range(4)):
-            assert {name: now[name] - before.get(name, 0) for name in grown} == grown
+            assert growth(now) == grown
             assert tenant.id not in str(now)
     assert server.metrics(server.admin_key)["saltgate_tenant_tokens_total", "output", MODEL, tenant.id] == 160
     assert server.http.get("/metrics", headers=bearer(tenant.secret)).status_code == 401

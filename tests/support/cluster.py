@@ -76,11 +76,19 @@ class Cluster:
         await asyncio.sleep(0.6)
 
     async def recover(self):
-        await asyncio.sleep(0.3)
-        await eventually(lambda: all(worker.is_ready for worker in self.workers))
+        """Has each worker notice what became of the store, and waits until they have made it whole."""
+
+        async def is_whole():
+            for link in (links := [worker._link for worker in self.workers]):
+                await link.flush()
+            return all(one.is_ready for one in self.workers) and not any(
+                link.latest.lacks_leases or link.latest.overdue for link in links
+            )
+
+        await eventually(is_whole)
 
 
-async def eventually(condition, seconds=20):
+async def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (await result if asyncio.iscoroutine(result := condition()) else result):
         assert time.monotonic() < deadline

@@ -7,8 +7,10 @@ import ssl
 import subprocess
 import sys
 import uuid
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -95,6 +97,14 @@ class Tenant:
         return self.server.http.stream(
             "POST", f"/v1{path}", json=body, headers=bearer(self.secret) | (headers or {})
         )
+
+    @contextmanager
+    def abandoning(self, body):
+        """Sends a request to complete, and hangs up at the end of the block with nothing read."""
+        address = self.server.http.base_url
+        with closing(HTTPConnection(address.host, address.port)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body), bearer(self.secret))
+            yield
 
     def with_new_key(self, **fields):
         key = self.server.create(f"/tenants/{self.id}/keys", **fields)

@@ -29,7 +29,7 @@ def test_what_is_shown_when(pieces, stops, shown):
     assert stream(pieces, stops) == shown
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.text("abé🧂", max_size=20), st.text("abé🧂", min_size=1, max_size=3), st.integers(1, 5))
 def test_the_text_is_the_same_however_its_bytes_are_cut(text, stop, size):
     data = text.encode()

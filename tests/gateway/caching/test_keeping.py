@@ -56,8 +56,7 @@ def test_a_lease_outlives_a_flood_a_restart_and_its_own_bytes(
         assert ask(first.new_tenant(), text) == (words, (0, 320, 0))
         assert ask(tenant, text) == (words, (320, 0, 320))
         first.child("saltgate.engine.process").kill()
-        wait_for(lambda: not first.is_ready())
-        wait_for(first.is_ready, 60)
+        wait_for(lambda: first.logged("engine died, restarting") and first.is_ready())
         assert ask(tenant, text) == (words, (320, 0, 320))
         assert first.metrics()[LOST] == 0
         late_words, _ = ask(tenant, text.upper())  # just before it stops

@@ -34,7 +34,7 @@ def calling(*calls):
     return lambda _: [{"choices": [{"delta": {"tool_calls": [piece]}}]} for piece in pieces]
 
 
-@settings(max_examples=200, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(st.text(), st.booleans(), st.integers(1, 5))
 def test_the_input_comes_out_of_its_arguments_however_they_are_cut(text, is_ascii, size):
     reader, arguments = InputReader(), json.dumps({"input": text}, ensure_ascii=is_ascii)

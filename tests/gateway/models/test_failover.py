@@ -19,12 +19,6 @@ def failing(_call):
     return Whole(500, {"error": {"message": "CUDA error\0"}}, headers={"x-request-id": "theirs-1"})
 
 
-def breaking_off(call):
-    yield call.piece("lost")
-    time.sleep(0.2)
-    yield Unframed(b"not a chunk")
-
-
 def says(text):
     return [{"role": "user", "content": text}]
 
@@ -77,11 +71,22 @@ def test_a_failure_is_retried_elsewhere_and_paid_for_once(catalog, mocks, stream
 
 def test_a_reply_that_breaks_off_begins_again_unless_its_client_has_seen_any(catalog, mocks):
     name = catalog.add(mocks[0], (mocks[1], LATER))
+    may_break = threading.Event()
+
+    def breaking_off(call):
+        yield call.piece("lost")
+        may_break.wait(60 if len(mocks[0].calls) > 1 else 0.2)  # the first has no client to say when
+        yield Unframed(b"not a chunk")
+
     tenant, mocks[0].script = catalog.new_tenant(models=[name]), breaking_off
     key = {"idempotency-key": "one"}
     for _ in ("served", "replayed"):
         assert tenant.chat(key, model=name).json()["choices"][0]["message"]["content"] == "aaaa"
-    streamed = events_of(tenant.chat(model=name, stream=True).text)
+    with tenant.stream(model=name) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if "lost" in line)
+        may_break.set()
+        streamed = events_of("\n".join(lines))
     assert streamed[-1]["error"]["code"] == "upstream_failed"
     assert [(one["status"], one["cost"]) for one in tenant.records()] == [
         ("failed", "0"),
@@ -137,9 +142,9 @@ def test_one_tenants_bad_prompts_take_a_member_from_no_other(catalog, mocks):
 @pytest.mark.parametrize("change", ["drain", "remove", "retire"])
 def test_a_change_does_not_strand_a_running_request_or_widen_its_access(catalog, mocks, change):
     heir, release = catalog.add(mocks[2]), threading.Event()
-    name = catalog.add((mocks[0], {"first_token_timeout_ms": 1000}), (mocks[1], LATER))
+    name = catalog.add(mocks[0], (mocks[1], LATER))
     tenant = catalog.new_tenant(models=[name, heir], limits={"allowed_models": [name]})
-    mocks[0].script = lambda call: release.wait(60) and like_vllm(call)
+    mocks[0].script = lambda call: release.wait(60) and failing(call)
     changes = {
         "drain": {"draining": True},
         "remove": {"upstreams": catalog.model(name)["upstreams"][1:]},
@@ -149,8 +154,8 @@ def test_a_change_does_not_strand_a_running_request_or_widen_its_access(catalog,
         asking = pool.submit(tenant.chat, model=name)
         wait_for(lambda: mocks[0].calls)
         catalog.patch(name, **changes[change]).raise_for_status()
-    release.set()
-    assert (asking.result().status_code, mocks[2].calls) == (504 if change == "retire" else 200, [])
+        release.set()
+    assert (asking.result().status_code, mocks[2].calls) == (502 if change == "retire" else 200, [])
 
 
 def test_a_frozen_member_loses_even_the_replies_that_it_has_begun(catalog, mocks):
@@ -217,5 +222,8 @@ def test_an_alert_says_why_a_whole_model_is_down(catalog):
     name = catalog.add(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}/v1"), wait=False)
     wait_for(lambda: sorted(catalog.alerts_of(name)) == [("member.down", "a"), ("model.down", None)])
     assert catalog.model(name)["status"] == "down"
-    assert catalog.receiver.alerts[-1]["data"]["cause"].startswith("a: cannot connect")
+    [alert] = [
+        one for one in catalog.receiver.alerts if (one["type"], one["data"]["model"]) == ("model.down", name)
+    ]
+    assert alert["data"]["cause"].startswith("a: cannot connect")
     assert catalog.metrics()["saltgate_member_up", "a", name] == 0

@@ -2,7 +2,6 @@
 
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from decimal import Decimal
@@ -56,7 +55,7 @@ def pool(_pool):
 def new_tenant(pool, **fields):
     """At each gateway."""
     tenants = [at(one, tenant) for tenant in [pool.gateways[0].new_tenant(**fields)] for one in pool.gateways]
-    time.sleep(1)  # within which a change takes effect everywhere
+    wait_for(lambda: all(one.id in one.get("/account/prices").text for one in tenants))
     return tenants
 
 

@@ -20,7 +20,7 @@ from saltgate.gateway.backends.upstream.tool_calls import CallAssembler
 from saltgate.gateway.backends.upstream.wire import ChunkToolCall, UpstreamError
 
 TOOLS = ("read", "read_file", "write")
-SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=300)
 
 texts = st.text('ab {}[]:,"\\\né', max_size=6)
 values = st.recursive(
