@@ -5,33 +5,34 @@ import math
 import os
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+from saltgate.engine.devices import cgroups, topology
+
 _PR_SET_PDEATHSIG = 1
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if psutil.LINUX else set(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
     # Physical cores: a second thread on one adds nothing to these kernels.
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    match _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:
-            limits.append(math.ceil(quota / period))
-    return min(limits)
+    cores = topology.count_cores(usable_cpus()) if psutil.LINUX else psutil.cpu_count(logical=False) or 1
+    return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
 def free_memory() -> int:
     """Bytes of RAM that can still be taken."""
-    limits = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    available = psutil.virtual_memory().available
+    if (limit := cgroups.memory_limit()) is None:
+        return available
     resident = psutil.Process().memory_info().rss
-    for rank in psutil.Process().children() if limits else ():
+    for rank in psutil.Process().children():
         with suppress(psutil.Error):
             resident += rank.memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - resident for limit in limits)])
+    return min(available, limit - resident)
 
 
 def give_back_freed_memory() -> None:
@@ -44,12 +45,3 @@ def wake_when_orphaned() -> None:
     """Asks for SIGCONT when the parent dies, so that even a stopped process exits and frees its memory."""
     if psutil.LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in these files, or none if one is missing or says that there is no limit."""
-    try:
-        words = [word for name in names for word in (_CGROUP / name).read_text().split()]
-    except OSError:
-        return []
-    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from saltgate.engine.config import Device, EngineConfig, Quantization
-from saltgate.engine.devices import gpus, machine
+from saltgate.engine.devices import gpus, machine, numa
 from saltgate.engine.devices.collectives import RankGroup
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
@@ -64,7 +64,8 @@ class Placement:
         if ranks > 1:
             group.check_possible(device)
         threads = max(1, (config.threads or machine.usable_cores()) // ranks)
-        kernels = kernels or select_kernels(config.kernels, device, threads)
+        nodes = numa.spread(threads, machine.usable_cpus())
+        kernels = kernels or select_kernels(config.kernels, device, threads, nodes)
         if published == "fp8" and not kernels.has_fp8:
             published = "int8"
         quantization = config.quantization or published or ("int8" if device.type == "cpu" else "none")

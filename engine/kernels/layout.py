@@ -38,6 +38,14 @@ class PackedBatch(NamedTuple):
         return cls(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
 
 
+class NodeThreads(NamedTuple):
+    """So many of the C++ kernels' threads, bound to the CPUs of one NUMA node."""
+
+    node: int
+    threads: int
+    cpus: frozenset[int]
+
+
 class LayerNorm(NamedTuple):
     weight: Tensor
     bias: Tensor

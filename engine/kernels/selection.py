@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,14 +11,17 @@ import torch
 
 from saltgate.engine.config import KernelChoice
 from saltgate.engine.errors import ModelError
+from saltgate.engine.kernels.layout import NodeThreads
 from saltgate.engine.kernels.reference.kernels import Kernels
 
 
-def select_kernels(choice: KernelChoice, device: torch.device, threads: int) -> Kernels:
+def select_kernels(
+    choice: KernelChoice, device: torch.device, threads: int, nodes: Sequence[NodeThreads] = ()
+) -> Kernels:
     """The kernels asked for, or with "auto" the fastest that this installation has for the device."""
     if choice == "reference":
         return Kernels()
-    return _for_gpu(choice, device) if device.type == "cuda" else _for_cpu(choice, threads)
+    return _for_gpu(choice, device) if device.type == "cuda" else _for_cpu(choice, threads, nodes)
 
 
 def is_before_ampere(gpu: torch.device) -> bool:
@@ -48,7 +52,7 @@ def _what_triton_lacks() -> str | None:
     return None
 
 
-def _for_cpu(choice: KernelChoice, threads: int) -> Kernels:
+def _for_cpu(choice: KernelChoice, threads: int, nodes: Sequence[NodeThreads]) -> Kernels:
     if choice == "triton":
         raise ModelError("the triton kernels run on a GPU, but the device is a CPU")
     if find_spec("saltgate.engine.kernels.cpu._native") is None:
@@ -60,7 +64,7 @@ def _for_cpu(choice: KernelChoice, threads: int) -> Kernels:
     available = instruction_sets()
     if choice != "auto" and choice not in available:
         raise ModelError(f"this processor cannot run the {choice} kernels; it has {', '.join(available)}")
-    return CpuKernels(available[0] if choice == "auto" else choice, threads)
+    return CpuKernels(available[0] if choice == "auto" else choice, threads, nodes)
 
 
 def _fall_back(choice: KernelChoice, reason: str) -> Kernels:

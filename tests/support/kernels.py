@@ -35,11 +35,11 @@ class Subject:
         )
 
 
-def cpu_kernels(name, missing, threads=3):
+def cpu_kernels(name, missing, threads=3, nodes=()):
     if find_spec("saltgate.engine.kernels.cpu._native") is None:
         missing("The C++ extension", "apt-get install g++ python3-dev, then make -B setup")
     from saltgate.engine.kernels.cpu.kernels import CpuKernels, instruction_sets
 
     if name not in instruction_sets():
         pytest.skip(f"this processor has no {name}")
-    return CpuKernels(name, threads)
+    return CpuKernels(name, threads, nodes)

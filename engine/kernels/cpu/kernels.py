@@ -18,6 +18,7 @@ from saltgate.engine.kernels.layout import (
     AttentionBatch,
     KVShape,
     LayerNorm,
+    NodeThreads,
     PackedBatch,
     PagedKV,
     Routing,
@@ -56,12 +57,14 @@ class CpuKernels(Kernels):
     own_products = frozenset({"int8", "int4", "fp8", "bfloat16"})
     most_recorded_rows = 32  # with more, the time in Python is nothing beside the products'
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int, nodes: Sequence[NodeThreads] = ()) -> None:
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
-        self._native = _native.Kernels(instruction_set, threads)
+        bound = [_native.NodeThreads(one.threads, list(one.cpus)) for one in nodes]
+        self._native = _native.Kernels(instruction_set, threads, bound)
+        self._node_numbers = [one.node for one in nodes]
         self._free_rows = _FREE_ROWS[instruction_set]
         self._recorder = recording.Recorder(self._native)
-        self._memory = HugePages()
+        self._memory = HugePages(threads, nodes)
         self._last_batch: tuple[AttentionBatch, _native.Batch] | None = None
 
     def free_rows(self, weight_format: str) -> float:
@@ -71,6 +74,9 @@ class CpuKernels(Kernels):
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
         plain = super().allocate_kv(shape, types, device)
+        for tensor in (*plain.keys, *plain.values):
+            if self._node_numbers and tensor is not None:  # any thread may come to read any block
+                _native.interleave(tensor.data_ptr(), tensor.nbytes, self._node_numbers)
         # So that one vector spans many tokens.
         across_tokens = plain.keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
         both = plain.keys._replace(data=across_tokens), plain.values

@@ -1,13 +1,18 @@
-"""Memory for the C++ kernels: checked pointers to tensors, and huge pages for weights."""
+"""Memory for the C++ kernels: checked pointers to tensors, and the pages that weights lie in."""
 
 import mmap
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from saltgate.engine.kernels.layout import NodeThreads
+
 _REGION_BYTES = 64 * 2**20
 _ALIGNMENT = 64
+_LEAST_SHARE_IN_HUGE_PAGES = 8 * 2**20  # each lies whole on one node, so a share must span several
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -17,25 +22,58 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 
 class HugePages:
-    """Copies tensors into regions of huge pages, which they share, since most are too small to fill one.
+    """Holds matrices in huge pages, with each panel on the NUMA node of the threads that begin with it.
 
     Decoding reads each weight once, and small pages would cost a TLB miss every 4 kB.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int, nodes: Sequence[NodeThreads]) -> None:
+        self._threads, self._nodes = threads, nodes
+        self._huge, self._small = _Arena("MADV_HUGEPAGE"), _Arena("MADV_NOHUGEPAGE")
+
+    def copy_of(self, panels: Tensor) -> Tensor:
+        size = panels.nbytes
+        arena = self._huge if size >= len(self._nodes) * _LEAST_SHARE_IN_HUGE_PAGES else self._small
+        own = arena.take(size)
+        self._place(own.view(len(panels), -1))
+        return own.view(panels.dtype).view(panels.shape).copy_(panels)
+
+    def _place(self, panels: Tensor) -> None:
+        """Shares out the panels as `ThreadPool::node_share` does."""
+        stop, border = len(panels), self._threads
+        for node in reversed(self._nodes):
+            border -= node.threads
+            start = -(-len(panels) * border // self._threads)
+            _touch_from(node.cpus, panels[start:stop])
+            stop = start
+
+
+def _touch_from(cpus: frozenset[int], memory: Tensor) -> None:
+    """A page goes to the node that first writes it. Unlike `mbind`, this works in any container."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        memory.numpy().reshape(-1)[:: mmap.PAGESIZE] = 0  # torch would write from its other threads
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+class _Arena:
+    """Hands out parts of large regions, since most tensors are too small to fill a huge page."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes
+    def take(self, size: int) -> Tensor:
         if size > len(self._rest):
-            self._rest = _region(max(size, _REGION_BYTES))
+            self._rest = self._region(max(size, _REGION_BYTES))
         own, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return own
 
-
-def _region(size: int) -> Tensor:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them, and it may be built without
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    with torch.inference_mode(False):  # or it could be written only in that mode
-        return torch.frombuffer(memory, dtype=torch.uint8)
+    def _region(self, size: int) -> Tensor:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only Linux has huge pages, and it may be built without
+            memory.madvise(getattr(mmap, self._advice))
+        with torch.inference_mode(False):  # or it could be written only in that mode
+            return torch.frombuffer(memory, dtype=torch.uint8)

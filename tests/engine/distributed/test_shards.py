@@ -110,7 +110,7 @@ def test_the_reference_kernels_will_do(checkpoint):
 def test_so_will_tritons(checkpoint, monkeypatch):
     triton = pytest.importorskip("saltgate.engine.kernels.triton")
     expected = Ranks(checkpoint("qwen3_5_text"), 1, **EXACT).logits(TOKENS[:2])
-    monkeypatch.setattr(placement, "select_kernels", lambda _, device, threads: triton.TritonKernels(device))
+    monkeypatch.setattr(placement, "select_kernels", lambda _, device, *cores: triton.TritonKernels(device))
     actual = Ranks(checkpoint("qwen3_5_text"), 2, **EXACT).logits(TOKENS[:2])
     assert (actual - expected).norm() < 1e-4 * expected.norm()
 

@@ -33,10 +33,9 @@ inline DeltaFactors factors_of(const DeltaHead& head, Size token) {
 
 // The first key times the state. It reads the state from end to end, which is how memory delivers it fastest.
 inline void recall(const DeltaHead& head, const float* state, float* recalled) {
-  const Size width = head.value_size;
-  for (Size row = 0; row < head.key_size; ++row, state += width) {
+  for (Size row = 0; row < head.key_size; ++row, state += head.value_size) {
     const float key = head.keys[row];
-    for_each_vector(width, [&](Size i, auto lanes) {
+    for_each_vector(head.columns, [&](Size i, auto lanes) {
       constexpr int W = decltype(lanes)::value;
       __builtin_prefetch(state + i + 1024);
       Floats<W> sum = load<W>(recalled + i);
@@ -48,11 +47,14 @@ inline void recall(const DeltaHead& head, const float* state, float* recalled) {
 
 // GCC drops calls of functions that only prefetch, so these two must be inlined.
 // Writes down a strip would wait for main memory one line at a time.
-__attribute__((always_inline)) inline void prefetch_targets(const StateChunk& chunk, Size state_size) {
+__attribute__((always_inline)) inline void prefetch_targets(const DeltaHead& head, const StateChunk& chunk) {
   for (Size token = 0; token < chunk.tokens; ++token) {
     const Size target = chunk.targets[token];
     if (target < 0 || target == chunk.source) continue;
-    for (Size i = 0; i < state_size; i += 16) __builtin_prefetch(slot_of(chunk, target) + i, 0, 2);
+    for (Size row = 0; row < head.key_size; ++row) {
+      const float* state = slot_of(chunk, target) + row * head.value_size;
+      for (Size i = 0; i < head.columns; i += 16) __builtin_prefetch(state + i, 0, 2);
+    }
   }
 }
 
@@ -122,7 +124,7 @@ void advance_strip(const DeltaHead& head, const StateChunk& chunk, const float* 
 // `scratch` has room for key size + 1 rows of kStripWidth, a value, and kDeltaFactors for each token.
 void delta_rule(const DeltaHead& head, const StateChunk& chunk, float* scratch) {
   if (chunk.tokens == 0) return;
-  const Size width = head.value_size;
+  const Size width = head.columns;
   float* strip =
       scratch + -reinterpret_cast<std::uintptr_t>(scratch) % 64 / sizeof(float);  // on a cache line
   float *recalled = strip + head.key_size * kStripWidth, *factors = recalled + width;
@@ -130,7 +132,7 @@ void delta_rule(const DeltaHead& head, const StateChunk& chunk, float* scratch) 
     write(factors + token * kDeltaFactors, factors_of(head, token));
   std::memset(recalled, 0, width * sizeof(float));
   if (chunk.source >= 0) recall(head, slot_of(chunk, chunk.source), recalled);
-  prefetch_targets(chunk, head.key_size * width);
+  prefetch_targets(head, chunk);
 
   Size column = 0;
   for (; column + kStripVectors * kLanes <= width; column += kStripVectors * kLanes) {

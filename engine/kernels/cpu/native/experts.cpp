@@ -110,10 +110,9 @@ void Kernels::multiply_groups(const std::vector<Weights>& matrices, float* outpu
       runs_.push_back({&matrices[expert], row, std::min(run, stop - row)});
   }
   const Size panels = parts(outputs_of(matrices[0]), kPanelWidth);
-  pool_.run(runs_.size() * panels, [&](Size task, int) {
-    const ExpertRun& run = runs_[task / panels];
-    packed_.multiply(*run.weights, run.first_row, run.row_count, task % panels * kPanelWidth, kPanelWidth,
-                     output);
+  for_each_run_and_panel(pool_, runs_.size(), panels, [&](Size index, Size panel) {
+    const ExpertRun& run = runs_[index];
+    packed_.multiply(*run.weights, run.first_row, run.row_count, panel * kPanelWidth, kPanelWidth, output);
   });
 }
 

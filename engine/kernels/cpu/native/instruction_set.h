@@ -134,13 +134,13 @@ struct Convolution {
   Size tap_count, width, stride;
 };
 
-// One value head of a chunk, from its first token on.
+// Some `columns` of one value head of a chunk, from its first token on.
 struct DeltaHead {
   const float *queries, *keys, *values;
   const float *writing, *forgetting;
   float* output;
   Size input_stride, rate_stride, output_stride;
-  Size key_size, value_size;
+  Size key_size, value_size, columns;
   float decay, decay_bias;
 };
 

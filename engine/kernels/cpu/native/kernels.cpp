@@ -54,9 +54,9 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Kernels::Kernels(const std::string& instruction_set, int threads)
+Kernels::Kernels(const std::string& instruction_set, int threads, const std::vector<NodeThreads>& nodes)
     : set_(find_set(instruction_set)),
-      pool_(threads),
+      pool_(threads, nodes),
       scratch_(threads),
       packed_(set_),
       own_packed_(threads, packed_) {}

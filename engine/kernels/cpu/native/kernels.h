@@ -77,7 +77,9 @@ std::vector<std::string> instruction_sets();
 
 class Kernels {
  public:
-  Kernels(const std::string& instruction_set, int threads);
+  Kernels(const std::string& instruction_set, int threads, const std::vector<NodeThreads>& nodes = {});
+
+  auto& task_counts() { return pool_.task_counts; }
 
   void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
                     Size width, float* output);

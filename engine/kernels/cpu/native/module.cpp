@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "kernels.h"
+#include "numa.h"
 
 namespace nb = nanobind;
 using namespace saltgate;
@@ -62,6 +63,12 @@ struct RecordedKernels : Kernels {
 NB_MODULE(_native, module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.def("instruction_sets", instruction_sets);
+  module.def("interleave", interleave);
+
+  nb::class_<NodeThreads>(module, "NodeThreads")
+      .def("__init__", [](NodeThreads* self, int threads, const std::vector<int>& cpus) {
+        new (self) NodeThreads{threads, cpus};
+      });
 
   nb::enum_<Element>(module, "Element")
       .value("float32", Element::float32)
@@ -83,9 +90,10 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<PagedKV>(module, "PagedKV")
-      .def("__init__",
-           [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads, Size block_size,
-              Size head_size) { new (self) PagedKV{keys, values, kv_heads, block_size, head_size}; });
+      .def("__init__", [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads,
+                          Size block_size, Size head_size) {
+        new (self) PagedKV{keys, values, kv_heads, block_size, head_size};
+      });
 
   nb::class_<Batch>(module, "Batch")
       .def("__init__",
@@ -143,12 +151,16 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<Experts>(module, "Experts")
-      .def("__init__", [](Experts* self, const std::vector<Weights>& gate_ups,
-                          const std::vector<Weights>& downs) { new (self) Experts{gate_ups, downs}; });
+      .def("__init__",
+           [](Experts* self, const std::vector<Weights>& gate_ups, const std::vector<Weights>& downs) {
+             new (self) Experts{gate_ups, downs};
+           });
 
   nb::class_<Rows>(module, "Rows")
       .def_static("plain",
-                  [](Address x, Size count, Size width) { return Rows{Rows::none, at(x), count, width}; })
+                  [](Address x, Size count, Size width) {
+                    return Rows{Rows::none, at(x), count, width};
+                  })
       .def_static("gated",
                   [](Address gate_up, Size count, Size width, Activation activation) {
                     return Rows{Rows::gate, at(gate_up), count, width, nullptr, nullptr, 0, activation};
@@ -161,7 +173,16 @@ NB_MODULE(_native, module) {
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
 
   nb::class_<RecordedKernels>(module, "Kernels")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const std::vector<NodeThreads>&>(), nb::arg(), nb::arg(),
+           nb::arg() = std::vector<NodeThreads>{})
+      .def(
+          "count_tasks",
+          [](RecordedKernels& self, const Recording& recording) {
+            self.task_counts().emplace();
+            for (const auto& call : recording.calls) call();
+            return *std::exchange(self.task_counts(), std::nullopt);
+          },
+          Short())
       .def(
           "record_into", [](RecordedKernels& self, Recording* recording) { self.recording = recording; },
           nb::arg().none(), Short())

@@ -7,7 +7,8 @@
 namespace saltgate {
 namespace {
 
-constexpr Size kChannelsPerTask = 512;
+// Tasks take whole vectors and whole strips, so that no result depends on where they are cut.
+constexpr Size kFewestChannels = 64, kMostChannels = 512;
 
 StateChunk chunk_of(const StateBatch& batch, Size sequence, float* states, Size slot_size) {
   const Size start = batch.query_starts[sequence];
@@ -19,14 +20,14 @@ StateChunk chunk_of(const StateBatch& batch, Size sequence, float* states, Size 
 
 void Kernels::convolve(const float* input, const float* taps, Size tap_count, Size channels, float* history,
                        const StateBatch& batch, float* output) {
-  const Size spans = parts(channels, kChannelsPerTask), kept = tap_count - 1;
-  reserve_scratch(kept * kChannelsPerTask);
+  const Size share = share_of(pool_, batch.sequences * channels, kFewestChannels, kMostChannels);
+  const Size spans = parts(channels, share), kept = tap_count - 1;
+  reserve_scratch(kept * share);
   pool_.run(batch.sequences * spans, [&](Size task, int thread) {
-    const Size sequence = task / spans, first = task % spans * kChannelsPerTask;
+    const Size sequence = task / spans, first = task % spans * share;
     const Size at = batch.query_starts[sequence] * channels + first;
     const Convolution span = {
-        input + at, taps + first, output + at, tap_count, std::min(kChannelsPerTask, channels - first),
-        channels};
+        input + at, taps + first, output + at, tap_count, std::min(share, channels - first), channels};
     set_.convolve(span, chunk_of(batch, sequence, history + first, kept * channels), scratch_[thread].data());
   });
 }
@@ -37,20 +38,24 @@ void Kernels::delta_rule(const float* qkv, const float* rates, const float* deca
   const Size keys = states.key_heads * key_size, width = 2 * keys + heads * value_size;
   const Size state_size = key_size * value_size;
   reserve_scratch((key_size + 1) * kStripWidth + value_size + kDeltaFactors * batch.tokens);
-  pool_.run(batch.sequences * heads, [&](Size task, int thread) {
-    const Size sequence = task / heads, index = task % heads, token = batch.query_starts[sequence];
+  const Size share = share_of(pool_, batch.sequences * heads * value_size, kStripWidth, value_size);
+  const Size spans = parts(value_size, share);
+  pool_.run(batch.sequences * heads * spans, [&](Size task, int thread) {
+    const Size sequence = task / spans / heads, index = task / spans % heads, first = task % spans * share;
+    const Size token = batch.query_starts[sequence];
     DeltaHead head;
     head.queries = qkv + token * width + index / (heads / states.key_heads) * key_size;
     head.keys = head.queries + keys;
-    head.values = qkv + token * width + 2 * keys + index * value_size;
+    head.values = qkv + token * width + 2 * keys + index * value_size + first;
     head.writing = rates + token * 2 * heads + index;
     head.forgetting = head.writing + heads;
-    head.output = output + (token * heads + index) * value_size;
+    head.output = output + (token * heads + index) * value_size + first;
     head.input_stride = width, head.rate_stride = 2 * heads, head.output_stride = heads * value_size;
-    head.key_size = key_size, head.value_size = value_size;
+    head.key_size = key_size, head.value_size = value_size,
+    head.columns = std::min(share, value_size - first);
     head.decay = decays[index], head.decay_bias = decays[heads + index];
-    const StateChunk chunk = chunk_of(batch, sequence, states.data + index * state_size, heads * state_size);
-    set_.delta_rule(head, chunk, scratch_[thread].data());
+    float* state = states.data + index * state_size + first;
+    set_.delta_rule(head, chunk_of(batch, sequence, state, heads * state_size), scratch_[thread].data());
   });
 }
 

@@ -15,33 +15,49 @@ void grow(std::vector<T>& buffer, Size size) {
   if (static_cast<Size>(buffer.size()) < size) buffer.resize(size);
 }
 
+// How much of `whole` one task takes: each thread's share in whole `unit`s, but no more than `most`.
+inline Size share_of(const ThreadPool& pool, Size whole, Size unit, Size most) {
+  return std::clamp(whole / pool.size() / unit * unit, unit, std::max(unit, most));
+}
+
 // Calls `body(row, thread)`.
 template <class Body>
 void for_each_row(ThreadPool& pool, Size rows, const Body& body) {
-  constexpr Size kRowsPerTask = 8;
-  pool.run(parts(rows, kRowsPerTask), [&](Size task, int thread) {
-    const Size stop = std::min(rows, (task + 1) * kRowsPerTask);
-    for (Size row = task * kRowsPerTask; row < stop; ++row) body(row, thread);
+  constexpr Size kMostRowsPerTask = 8;
+  const Size share = share_of(pool, rows, 1, kMostRowsPerTask);
+  pool.run(parts(rows, share), [&](Size task, int thread) {
+    const Size stop = std::min(rows, (task + 1) * share);
+    for (Size row = task * share; row < stop; ++row) body(row, thread);
   });
 }
 
 // How many rows meet a panel in one task. Every run of rows reads all the weights, so the runs are few and
 // even.
-inline Size rows_in_a_run(Size rows, Size row_bytes) {
+inline Size rows_in_a_run(Size rows, Size row_bytes, Size fewest_runs = 1) {
   constexpr Size kRowBytesPerTask = 320 * 1024;  // few enough to stay in the L2 cache while panels stream by
   constexpr Size kWholeTiles = 24;               // a multiple of every instruction set's rows in a tile
-  const Size runs = parts(rows, std::max(kWholeTiles, kRowBytesPerTask / row_bytes));
+  const Size runs = std::max(fewest_runs, parts(rows, std::max(kWholeTiles, kRowBytesPerTask / row_bytes)));
   return parts(parts(rows, runs), kWholeTiles) * kWholeTiles;
+}
+
+// Calls `body(run, panel)` for each pair. A NUMA node's threads begin with the panels that lie on it, which
+// engine/kernels/cpu/memory.py shares out in the same way.
+template <class Body>
+void for_each_run_and_panel(ThreadPool& pool, Size runs, Size panels, const Body& body) {
+  pool.run(runs * panels, [&](Size task, int) {
+    const auto [start, stop] = pool.node_share(task / runs, panels);
+    const Size within = task - start * runs;
+    body(within / (stop - start), start + within % (stop - start));
+  });
 }
 
 // Calls `body(row, row count, column)` for each `width` columns, which are whole panels.
 template <class Body>
 void for_each_panel(ThreadPool& pool, Size rows, Size row_bytes, Size outputs, Size width, const Body& body) {
   if (rows == 0) return;
-  const Size run = rows_in_a_run(rows, row_bytes), panels = parts(outputs, width);
-  pool.run(parts(rows, run) * panels, [&](Size task, int) {
-    const Size row = task / panels * run;
-    body(row, std::min(run, rows - row), task % panels * width);
+  const Size panels = parts(outputs, width), run = rows_in_a_run(rows, row_bytes, parts(pool.size(), panels));
+  for_each_run_and_panel(pool, parts(rows, run), panels, [&](Size index, Size panel) {
+    body(index * run, std::min(run, rows - index * run), panel * width);
   });
 }
 

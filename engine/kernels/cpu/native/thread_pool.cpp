@@ -1,6 +1,9 @@
 #include "thread_pool.h"
 
 #include <chrono>
+#include <stdexcept>
+
+#include "numa.h"
 
 namespace saltgate {
 namespace {
@@ -21,55 +24,57 @@ bool spin(Condition done) {
   return done();
 }
 
+std::vector<int> borders_of(int threads, const std::vector<NodeThreads>& nodes) {
+  std::vector<int> borders(nodes.size());
+  for (std::size_t node = nodes.size(); node-- > 0;) borders[node] = threads -= nodes[node].threads;
+  if (threads < 0) throw std::invalid_argument("the nodes have more threads than the pool");
+  return borders;
+}
+
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : runs_(threads) {
-  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
+ThreadPool::ThreadPool(int threads, const std::vector<NodeThreads>& nodes)
+    : borders_(borders_of(threads, nodes)), stealing_(threads, borders_) {
+  for (int thread = 1; thread < threads; ++thread) {
+    helpers_.emplace_back([this, thread] { help(thread); });
+    const auto reached = std::upper_bound(borders_.begin(), borders_.end(), thread) - borders_.begin();
+    if (reached > 0) bind_to_cpus(helpers_.back(), nodes[reached - 1].cpus);
+  }
 }
 
 ThreadPool::~ThreadPool() {
   stopping_ = true;
-  announce();
+  wake_helpers();
   for (auto& helper : helpers_) helper.join();
 }
 
-void ThreadPool::dispatch(Size count, const void* job, Call call) {
-  if (count == 1) return call(job, 0, 0);
-  job_ = job;
-  call_ = call;
-  for (int thread = 0; thread < size(); ++thread) {
-    runs_[thread].next = count * thread / size();
-    runs_[thread].end = count * (thread + 1) / size();
+std::pair<Size, Size> ThreadPool::node_share(Size item, Size count) const {
+  Size start = 0;
+  for (const int border : borders_) {
+    const Size stop = run_start(count, border, size());
+    if (item < stop) return {start, stop};
+    start = stop;
   }
-  open_ = true;
-  announce();
-  work(0);
-  // A helper counts itself in before it looks at `open_`, so after this none can still touch the job.
-  open_ = false;
-  while (!spin([&] { return inside_ == 0; })) {
-  }
+  return {start, count};
 }
 
-void ThreadPool::work(int thread) {
-  for (int offset = 0; offset < size(); ++offset) {
-    Run& run = runs_[(thread + offset) % size()];
-    for (Size task = run.next++; task < run.end; task = run.next++) call_(job_, task, thread);
+void ThreadPool::dispatch(Size count, const void* job, Stealing::Call call) {
+  if (task_counts) task_counts->push_back(count);
+  if (count == 0) return;
+  if (count == 1) return call(job, 0, 0);
+  stealing_.post(count, job, call);
+  wake_helpers();
+  stealing_.work(0);
+  while (!spin([&] { return stealing_.is_finished(); })) {
   }
 }
 
 void ThreadPool::help(int thread) {
-  for (std::uint64_t seen = 0;;) {
-    await_job_after(seen);
-    seen = jobs_;
-    if (stopping_) return;
-    ++inside_;
-    if (open_) work(thread);
-    --inside_;
-  }
+  for (Size seen = 0; !stopping_; seen = stealing_.work(thread)) await_job_after(seen);
 }
 
-void ThreadPool::await_job_after(std::uint64_t seen) {
-  const auto arrived = [&] { return jobs_ != seen; };
+void ThreadPool::await_job_after(Size seen) {
+  const auto arrived = [&] { return stealing_.tasks_posted() != seen || stopping_; };
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (std::chrono::steady_clock::now() < deadline) {
     if (spin(arrived)) return;
@@ -80,8 +85,7 @@ void ThreadPool::await_job_after(std::uint64_t seen) {
   --asleep_;
 }
 
-void ThreadPool::announce() {
-  ++jobs_;
+void ThreadPool::wake_helpers() {
   if (asleep_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();

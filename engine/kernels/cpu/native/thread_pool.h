@@ -3,23 +3,30 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
 
-#include "instruction_set.h"
+#include "work_stealing.h"
 
 namespace saltgate {
 
-// Runs numbered tasks on the calling thread and its helpers.
-//
-// Each thread starts on its own run of tasks, which keeps its reads sequential, and then takes from the
-// others' runs. Unlike an OpenMP barrier, nobody waits for a helper whose core an HTTP worker has taken.
+// So many threads, bound to the CPUs of one NUMA node.
+struct NodeThreads {
+  int threads;
+  std::vector<int> cpus;
+};
+
+// Runs numbered tasks on the calling thread and its helpers. Unlike at an OpenMP barrier, nobody waits for a
+// helper whose core an HTTP worker has taken, unless it is in the middle of a task.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // The last threads go to the `nodes`, in order. The caller is never bound: its children would inherit that.
+  explicit ThreadPool(int threads, const std::vector<NodeThreads>& nodes = {});
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(runs_.size()); }
+  int size() const { return stealing_.threads(); }
 
   // Calls `body(task, thread)` once for each task below `count`. For one caller at a time.
   template <class Body>
@@ -28,26 +35,25 @@ class ThreadPool {
              [](const void* job, Size task, int thread) { (*static_cast<const Body*>(job))(task, thread); });
   }
 
+  // With `count` items shared out as tasks are: the start and stop of those on the same node as `item`.
+  std::pair<Size, Size> node_share(Size item, Size count) const;
+
+  // While there is a list here, each job adds its count of tasks.
+  std::optional<std::vector<Size>> task_counts;
+
  private:
-  using Call = void (*)(const void* job, Size task, int thread);
-  struct alignas(64) Run {
-    std::atomic<Size> next{0};
-    Size end = 0;
-  };
+  using Stealing = WorkStealing<std::atomic<Size>>;
 
-  void dispatch(Size count, const void* job, Call call);
-  void work(int thread);
+  void dispatch(Size count, const void* job, Stealing::Call call);
   void help(int thread);
-  void await_job_after(std::uint64_t seen);
-  void announce();
+  void await_job_after(Size seen);
+  void wake_helpers();
 
-  std::vector<Run> runs_;
+  const std::vector<int> borders_;  // the first thread of each node
+  Stealing stealing_;
   std::vector<std::thread> helpers_;
-  const void* job_ = nullptr;
-  Call call_ = nullptr;
-  std::atomic<std::uint64_t> jobs_{0};
-  std::atomic<bool> open_{false}, stopping_{false};
-  std::atomic<int> inside_{0}, asleep_{0};
+  std::atomic<bool> stopping_{false};
+  std::atomic<int> asleep_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
 };
