@@ -31,7 +31,7 @@ endif()
 
 set(CMAKE_CXX_STANDARD 17)
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/kernels.cpp ${NATIVE}/operands.cpp
-                    ${NATIVE}/encoder.cpp ${NATIVE}/experts.cpp ${NATIVE}/recurrent.cpp
+                    ${NATIVE}/attention.cpp ${NATIVE}/encoder.cpp ${NATIVE}/experts.cpp ${NATIVE}/recurrent.cpp
                     ${NATIVE}/thread_pool.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -49,7 +49,7 @@ add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${AVX2_FLAGS})
-  add_instruction_set(avx512_vnni ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  add_instruction_set(avx512_vnni ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   target_compile_definitions(_native PRIVATE HAS_X86_KERNELS)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_instruction_set(arm_dotprod -march=armv8.2-a+dotprod)

@@ -58,6 +58,7 @@ class CpuKernels(Kernels):
     most_recorded_rows = 32  # with more, the time in Python is nothing beside the products'
 
     def __init__(self, instruction_set: str, threads: int, nodes: Sequence[NodeThreads] = ()) -> None:
+        self.instruction_set = instruction_set
         self.description = f"C++ kernels ({_NAMES[instruction_set]})"
         bound = [_native.NodeThreads(one.threads, list(one.cpus)) for one in nodes]
         self._native = _native.Kernels(instruction_set, threads, bound)

@@ -8,6 +8,7 @@ import torch
 from harness.batches import BLOCKS, batch_of
 from saltgate.engine.formats.kv import QUANTIZED, KVTypes, dequantized
 from saltgate.engine.kernels.layout import KVShape
+from tests.support.attention import SCALE, assert_attends
 from tests.support.kernels import REFERENCE
 
 CPU = torch.device("cpu")
@@ -26,8 +27,8 @@ def new_cache(kernels, shape, types, device):
     return cache
 
 
-def rotations_of(turned):
-    angles = torch.outer(torch.arange(256.0), 1e-4 ** (torch.arange(0, turned, 2) / turned))
+def rotations_of(turned, positions=256):
+    angles = torch.outer(torch.arange(float(positions)), 1e-4 ** (torch.arange(0, turned, 2) / turned))
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
@@ -50,8 +51,7 @@ def check_steps(subject, heads, shape, types, assert_same_cache, turned=None, wi
         queries = subject.kernels.rope_and_store(qkv, rotations, cache, batch)
         subject.assert_close(queries, REFERENCE.rope_and_store(qkv, rotations, expected_cache, batch))
         assert_same_cache(cache, expected_cache)
-        expected = REFERENCE.attention(queries, cache, batch, 0.2, window)
-        subject.assert_close(subject.kernels.attention(queries, cache, batch, 0.2, window), expected)
+        assert_attends(subject.kernels, queries, cache, batch, window, subject.assert_close)
 
 
 @pytest.mark.parametrize(
@@ -122,24 +122,37 @@ def test_the_tokens_of_an_image_see_each_other_and_have_their_own_rotations(subj
     assert not attended[5].allclose(REFERENCE.attention(queries, cache, text, 0.2, window)[5], atol=0.05)
 
 
-def filled_cache(native, block_size, tokens):
+def filled_cache(native, block_size, tokens, dtype=torch.float16, head_size=32):
     """With the queries of its one sequence, which have two heads."""
-    cache = new_cache(native, KVShape(BLOCKS, 1, block_size, 32), KVTypes(torch.float16, torch.float16), CPU)
-    batch = batch_of([(0, 0, tokens)], block_size, CPU)
-    return cache, native.rope_and_store(torch.randn(tokens, 4 * 32), rotations_of(32), cache, batch)
+    cache = new_cache(native, KVShape(BLOCKS, 1, block_size, head_size), KVTypes(dtype, dtype), CPU)
+    batch, qkv = batch_of([(0, 0, tokens)], block_size, CPU), torch.randn(tokens, 4 * head_size)
+    return cache, native.rope_and_store(qkv, rotations_of(head_size, tokens), cache, batch)
 
 
-@pytest.mark.parametrize("block_size", [16, 5])
-@pytest.mark.parametrize("window", [1, 16, 39, 500])
-def test_a_native_window_gives_the_same_bits_in_any_chunks(native, block_size, window):
-    cache, queries = filled_cache(native, block_size, 90)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float32, *dict.fromkeys(QUANTIZED.values())], ids=str
+)
+@pytest.mark.parametrize(("block_size", "head_size"), [(16, 64), (32, 96), (15, 22)])
+def test_a_long_context_gives_the_same_bits_in_any_chunks_and_threads(native, dtype, block_size, head_size):
+    cache, queries = filled_cache(native, block_size, 700, dtype, head_size)
+    others = [type(native)(native.instruction_set, threads) for threads in (1, 7)]
+    for window in (None, 1, 39, 300):
+        whole = windowed_batch([(0, 0, 700)], block_size, window, CPU)
+        expected = assert_attends(native, queries, cache, whole, window)
+        for start, stop in [(0, 1), (255, 256), (256, 257), (254, 259), (330, 530), (511, 520), (699, 700)]:
+            batch = windowed_batch([(0, start, stop)], block_size, window, CPU)
+            for kernels in (native, *others):
+                attended = kernels.attention(queries[start:stop], cache, batch, SCALE, window)
+                assert torch.equal(attended, expected[start:stop])
 
-    def attend(start, stop):
-        batch = windowed_batch([(0, start, stop)], block_size, window, CPU)
-        return native.attention(queries[start:stop], cache, batch, 0.2, window)
 
-    for size in (1, 10):
-        assert torch.equal(torch.cat([attend(at, at + size) for at in range(0, 90, size)]), attend(0, 90))
+@pytest.mark.parametrize("part", ["query", "key", "value"])
+def test_integer_attention_passes_on_what_is_not_finite(native, part):
+    cache = new_cache(native, KVShape(BLOCKS, 1, 16, 32), KVTypes(torch.int8, torch.int8), CPU)
+    batch, qkv = batch_of([(0, 0, 20)], 16, CPU), torch.randn(20, 3, 32)
+    qkv[-1, ["query", "key", "value"].index(part), 5] = torch.inf
+    queries = native.rope_and_store(qkv.flatten(1), rotations_of(32), cache, batch)
+    assert native.attention(queries, cache, batch, SCALE)[-1].isnan().all()
 
 
 def test_a_replay_follows_the_tables_of_both_full_and_windowed_layers(native):

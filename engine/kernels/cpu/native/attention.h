@@ -1,189 +1,358 @@
-// Paged attention that reads the cache's blocks where they lie: scores, softmax, then the weighted values.
+// Paged attention, one span of keys at a time: scores, their softmax, then the weighted values.
 //
-// A row's sums run in the same order whatever else is in its tile, so its result does not depend on
-// batching or on how the prompt was cut into chunks.
+// Spans start at fixed positions. A row's result for a span depends on nothing else, and the results are
+// merged in order. So the output is the same for any batch, any chunks of a prompt and any number of threads.
+//
+// With integer keys a query is rounded to int8, and with integer values each span's weights to 8 bits.
 #pragma once
 
-#include "cache.h"
+#include "span.h"
 
 namespace saltgate {
 namespace {
 
-// Vectors that each row accumulates at once: as many as the registers allow.
-constexpr int kRun = kLanes == 16 ? 4 : 2;
-static_assert(kRun * kLanes <= kScorePadding);
+constexpr float kLog2E = 1.44269504f, kInfinity = __builtin_inff();
+// So few read the blocks where they lie, at the memory's speed. More share a packed copy of each span.
+constexpr Size kMostRowsInPlace = 12;
 
-inline Size bytes_of_a_value(const PagedKV& kv) {
-  Size bytes = 0;
-  with_elements(kv.values,
-                [&](auto* values) { bytes = kv.head_size / channels_in(values) * sizeof *values; });
-  return bytes;
+// A row's softmax over some of its keys, in `floats_for_a_partial` floats.
+struct alignas(64) Partial {
+  float peak;   // the largest score, as a power of two
+  float total;  // of the weights, of which the peak's is 1
+
+  float* sums() { return reinterpret_cast<float*>(this + 1); }  // of the weighted values
+  static Partial& at(float* first, Size index, Size head_size) {
+    return *reinterpret_cast<Partial*>(first + index * floats_for_a_partial(head_size));
+  }
+};
+
+inline void clear(Partial& partial, Size head_size) {
+  partial = {-kInfinity, 0};
+  for (Size i = 0; i < head_size; i += kLanes) write(partial.sums() + i, Floats<>{});
 }
 
-template <int W, int Rows, bool IsCold, class T>
-void score_keys(const PagedKV& kv, const T* keys, const AttentionTile& tile, Size length, Size stride) {
-  const Size width = kv.head_size / channels_in(keys), block_size = kv.block_size;
-  const Size value_bytes = bytes_of_a_value(kv), value_step = W * value_bytes / kv.head_size;
-  struct Place {
-    const T* keys;
-    Size slot;
-  };
-  // Each call gives the place of the next vector of tokens. Past the end there may be no block, so it gives
-  // the last again. The softmax masks those scores.
-  Size token = 0, index = 0, inside = 0;
-  const auto next_place = [&] {
-    const Size first = first_slot(kv, tile.blocks[index], tile.kv_head);
-    const Place place = {keys + first * width + inside, first + inside};
-    if ((token += W) < length && (inside += W) == block_size) inside = 0, ++index;
-    return place;
-  };
-  Place here[kRun], next[kRun];
-  const char* values[kRun];
-  for (int v = 0; v < kRun; ++v) next[v] = next_place();
-  for (Size first = 0; first < length; first += kRun * W) {
-    for (int v = 0; v < kRun; ++v) {
-      here[v] = next[v];
-      next[v] = next_place();
-      values[v] = static_cast<const char*>(kv.values.data) + here[v].slot * value_bytes;
-    }
-    Floats<W> scores[Rows][kRun] = {};
-    Size channel = 0;
-    for (int part = 0; part < channels_in(keys); ++part) {
-      for (Size at = 0; at < width * block_size; ++channel, at += block_size) {
-        Floats<W> own[kRun];
-#pragma GCC unroll 4
-        for (int v = 0; v < kRun; ++v) {
-          if constexpr (IsCold) {
-            __builtin_prefetch(next[v].keys + at);
-            __builtin_prefetch(values[v] + channel * value_step, 0, 2);
-          }
-          own[v] = load<W>(here[v].keys + at, part);
-        }
-#pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-          for (int v = 0; v < kRun; ++v) multiply_add<W>(scores[r][v], tile.queries[r][channel], own[v]);
-        }
-      }
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < kRun; ++v) {
-      Floats<W> scales = Floats<W>{} + tile.scale;
-      if constexpr (sizeof(T) == 1) scales *= load<W>(kv.keys.scales + here[v].slot);
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) write(tile.scores + r * stride + first + v * W, scores[r][v] * scales);
-    }
+// Not inlined, so that the compiler rounds alike wherever it is called.
+__attribute__((noinline)) void merge(Partial& into, Partial& next, Size head_size) {
+  const float peak = larger(into.peak, next.peak);
+  const float earlier = exp2_or_zero(into.peak - peak + Floats<>{})[0];
+  const float later = exp2_or_zero(next.peak - peak + Floats<>{})[0];
+  for (Size i = 0; i < head_size; i += kLanes) {
+    Floats<> sums = load(into.sums() + i) * earlier;
+    multiply_add<kLanes>(sums, later, load(next.sums() + i));
+    write(into.sums() + i, sums);
   }
+  Floats<1> total = {into.total * earlier};
+  multiply_add<1>(total, later, Floats<1>{next.total});
+  into = {peak, total[0]};
 }
 
-// Turns the scores from `oldest` up to `visible` into weights and the rest into zeros. Returns their sum.
-inline float exponentiate(float* scores, Size oldest, Size visible, Size length) {
-  const Size padded = (length + kLanes - 1) / kLanes * kLanes;
-  for (Size i = 0; i < oldest; ++i) scores[i] = -__builtin_inff();
-  for (Size i = visible; i < padded; ++i) scores[i] = -__builtin_inff();
-  Floats<> peaks = load(scores);
-  for (Size i = kLanes; i < padded; i += kLanes) peaks = larger(peaks, load(scores + i));
-  const float peak = max_of<kLanes>(peaks);
-  Floats<> sums = {};
-  for (Size i = 0; i < padded; i += kLanes) {
-    const Floats<> weights = exp<kLanes>(load(scores + i) - peak);
-    write(scores + i, weights);
-    sums += weights;
-  }
-  return sum_of<kLanes>(sums);
+inline void finish(Partial& partial, Size head_size, float* output) {
+  for (Size i = 0; i < head_size; ++i) output[i] = partial.sums()[i] / partial.total;
 }
 
-inline void take_in_value_scales(const PagedKV& kv, const AttentionTile& tile, Size length, float* weights) {
-  for (Size start = 0, index = 0; start < length; start += kv.block_size, ++index) {
-    const float* scales = kv.values.scales + first_slot(kv, tile.blocks[index], tile.kv_head);
-    for_each_vector(smaller(kv.block_size, length - start), [&](Size i, auto lanes) {
-      constexpr int W = decltype(lanes)::value;
-      write(weights + start + i, load<W>(weights + start + i) * load<W>(scales + i));
-    });
-  }
+inline Range seen_by(const AttentionRow* rows, Size count) {
+  return {rows[0].oldest, rows[count - 1].visible};
 }
 
-// Writes Count vectors of each row's output, from dimension `first` on.
-template <int W, int Rows, int Count, class T>
-void weigh_values(const PagedKV& kv, const T* values, const AttentionTile& tile, Size length, Size stride,
-                  Size first, const float* totals) {
-  const Size width = kv.head_size / channels_in(values);
-  const int part = first / width;
-  Floats<W> sums[Rows][Count] = {};
-  for (Size start = 0, index = 0; start < length; start += kv.block_size, ++index) {
-    const T* value = values + first_slot(kv, tile.blocks[index], tile.kv_head) * width + first % width;
-    const Size stop = smaller(start + kv.block_size, length);
-    for (Size token = start; token < stop; ++token, value += width) {
-      Floats<W> parts[Count];
-#pragma GCC unroll 4
-      for (int v = 0; v < Count; ++v) parts[v] = load<W>(value + v * W, part);
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-        for (int v = 0; v < Count; ++v)
-          multiply_add<W>(sums[r][v], tile.scores[r * stride + token], parts[v]);
-      }
-    }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Count; ++v) write(tile.outputs[r] + first + v * W, sums[r][v] / totals[r]);
-  }
+// 0, or NaN if any value is not finite. An integer cannot hold that, so a scale must pass it on.
+inline float flaw_in(const float* values, Range range) {
+  Floats<> flaws = {};
+  for (Size i = range.start; i < range.stop; i += kLanes) flaws += load(values + i) * 0;
+  return sum_of_lanes(flaws);
 }
 
-template <int W, int Rows>
-void attend_rows(const PagedKV& kv, const AttentionTile& tile) {
-  const Size length = tile.visible[Rows - 1], stride = length + kScorePadding;
-  with_elements(kv.keys, [&](const auto* keys) {
-    // Cold keys and values come from main memory, in blocks that the processor cannot foresee.
-    if (tile.is_cold) return score_keys<W, Rows, true>(kv, keys, tile, length, stride);
-    score_keys<W, Rows, false>(kv, keys, tile, length, stride);
-  });
-  float totals[Rows];
-  for (int r = 0; r < Rows; ++r) {
-    totals[r] = exponentiate(tile.scores + r * stride, tile.oldest[r], tile.visible[r], length);
-    if (kv.values.scales) take_in_value_scales(kv, tile, length, tile.scores + r * stride);
-  }
-  with_elements(kv.values, [&](const auto* values) {
-    constexpr int kCount = channels_in(decltype(values){}) == 1 ? kRun : 2;  // half a head may have no more
-    const Size width = kv.head_size / channels_in(values);
-    for (Size first = 0; first < kv.head_size;) {
-      if (first % width + kCount * W <= width) {
-        weigh_values<W, Rows, kCount>(kv, values, tile, length, stride, first, totals);
-        first += kCount * W;
-      } else {
-        weigh_values<W, Rows, 1>(kv, values, tile, length, stride, first, totals);
-        first += W;
-      }
-    }
-  });
+// What turns a row's sums back into floats, if the row was rounded.
+struct RowScale {
+  float scale;
+  std::int32_t offset;  // that the columns' offset adds to each sum
+};
+
+template <class Dot>
+inline Floats<> unscaled(Dot, const float* sums, RowScale row) {
+  auto own = read<Vector<typename Dot::Sum>>(sums);
+  if constexpr (Dot::kColumnOffset != 0) own -= row.offset;
+  return __builtin_convertvector(own, Floats<>);
 }
 
-// Drops the blocks that lie before every row's window. Only whole blocks go, so each token keeps its lane.
-inline AttentionTile within_window(AttentionTile tile, Size block_size) {
-  const Size unseen = tile.oldest[0] / block_size;
-  tile.blocks += unseen;
-  for (Size r = 0; r < tile.row_count; ++r) {
-    tile.oldest[r] -= unseen * block_size;
-    tile.visible[r] -= unseen * block_size;
+// Writes a row of a DotProduct, whose largest magnitude is `peak`.
+template <class Dot>
+inline RowScale put_row(Dot dot, const float* values, Range range, float peak, Word* row) {
+  const float scale = Dot::kPeak ? larger(1e-30f, peak) / Dot::kPeak : 1, factor = 1 / scale;
+  Vector<Word> sums = {};
+  for (Size i = range.start; i < range.stop; i += kLanes) {
+    sums += put_in_row(dot, load(values + i), factor, reinterpret_cast<typename Dot::Value*>(row) + i);
   }
-  return tile;
+  Word sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  return {scale, sum * Dot::kColumnOffset};
 }
 
-void attend(const PagedKV& kv, const AttentionTile& tile) {
+inline bool fits_vectors(const PagedKV& kv) {
   const Size value_width = kv.values.element == Element::int4 ? kv.head_size / 2 : kv.head_size;
-  if (kv.block_size % kLanes == 0 && value_width % kLanes == 0) {
-    return with_constant<kAttentionRows>(tile.row_count, [&](auto rows) {
-      attend_rows<kLanes, decltype(rows)::value>(kv, within_window(tile, kv.block_size));
-    });
+  return kv.block_size % kLanes == 0 && value_width % kLanes == 0;
+}
+
+class SpanAttention {
+ public:
+  SpanAttention(const PagedKV& kv, const AttentionTask& task, float* scratch)
+      : kv_(kv),
+        task_(task),
+        padded_(padded_head(kv.head_size)),
+        is_in_vectors_(fits_vectors(kv)),
+        is_packed_(task.row_count > kMostRowsInPlace || !is_in_vectors_) {
+    const auto take = [&](Size floats) { return (scratch += floats) - floats; };
+    keys_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_));
+    values_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_));
+    key_scales_ = take(kSpanKeys);
+    value_scales_ = take(kSpanKeys);
+    scores_ = take(kDotRows * kSpanKeys);
+    weights_ = reinterpret_cast<Word*>(take(kDotRows * kSpanKeys));
+    tile_partials_ = take(kDotRows * floats_for_a_partial(kv.head_size));
+    queries_ = reinterpret_cast<Word*>(take(rounded_up(task.row_count, kDotRows) * padded_));
+    merged_ = scratch;
   }
-  AttentionTile row = tile;
-  row.row_count = 1;
-  for (Size r = 0; r < tile.row_count; ++r) {
-    row.queries[0] = tile.queries[r], row.outputs[0] = tile.outputs[r];
-    row.oldest[0] = tile.oldest[r], row.visible[0] = tile.visible[r];
-    attend_rows<1, 1>(kv, within_window(row, kv.block_size));
+
+  void run() {
+    with_keys([&](auto dot, auto*) { put_queries(dot); });
+    for (Size r = 0; r < task_.row_count; ++r) clear(merged(r), kv_.head_size);
+    const Range seen = seen_by(task_.rows, task_.row_count);
+    SpanSlots both[2];
+    both[task_.first_span % 2].find(kv_, task_, task_.first_span, seen);
+    for (Size span = task_.first_span; span < task_.stop_span; ++span) {
+      slots_ = next_slots_ = &both[span % 2];
+      if (span + 1 < task_.stop_span) (next_slots_ = &both[(span + 1) % 2])->find(kv_, task_, span + 1, seen);
+      copy_span();
+      for (Size row = 0; row < task_.row_count; row += kDotRows) attend_tile(row, span);
+    }
+    for (Size r = 0; !task_.partials && r < task_.row_count; ++r) {
+      finish(merged(r), kv_.head_size, task_.rows[r].output);
+    }
+  }
+
+ private:
+  // Rows that meet a span together.
+  struct Tile {
+    Size first, count;
+    Range steps;  // as all of these, from the span's start
+    Range seen[kDotRows];
+    float peaks[kDotRows];  // of the scores, before the queries' scales
+    RowScale weight_scales[kDotRows];
+  };
+
+  template <class Body>
+  void with_keys(Body body) const {
+    with_elements(kv_.keys, [&](const auto* keys) { body(decltype(dot_for<true>(keys)){}, keys); });
+  }
+
+  template <class Body>
+  void with_values(Body body) const {
+    with_elements(kv_.values, [&](const auto* values) { body(decltype(dot_for<false>(values)){}, values); });
+  }
+
+  template <class Dot>
+  Range key_words(Dot) const {
+    return Range{0, kv_.head_size}.over(kInWord<Dot>);
+  }
+
+  Partial& partial(Size row) const { return Partial::at(tile_partials_, row, kv_.head_size); }
+  Partial& merged(Size row) const { return Partial::at(merged_, row, kv_.head_size); }
+
+  template <class Dot>
+  void put_queries(Dot dot) {
+    float* query = reinterpret_cast<float*>(keys_);  // which are packed later
+    for (Size i = kv_.head_size; i < padded_; ++i) query[i] = 0;
+    for (Size r = 0; r < task_.row_count; ++r) {
+      std::memcpy(query, task_.rows[r].query, kv_.head_size * sizeof *query);
+      Floats<> peaks = {};
+      for (Size i = 0; i < padded_; i += kLanes) peaks = larger(peaks, magnitude<kLanes>(load(query + i)));
+      const float peak = largest_lane(peaks) + flaw_in(query, {0, padded_});
+      query_scales_[r] = put_row(dot, query, {0, padded_}, peak, queries_ + r * padded_ / kInWord<Dot>);
+      query_scales_[r].scale *= task_.scale * kLog2E;
+    }
+  }
+
+  template <int W, class Dot, class T>
+  KeyColumns<W, Dot, T> keys_in_cache(Dot, const T*) const {
+    return {kv_, *slots_};
+  }
+
+  template <int W, class Dot, class T>
+  ValueColumns<W, Dot, T> values_in_cache(Dot, const T*) const {
+    return {kv_, *slots_, *next_slots_};
+  }
+
+  template <class Dot>
+  PackedColumns packed_keys(Dot dot) const {
+    return {keys_, key_words(dot).stop};
+  }
+
+  template <class Dot>
+  PackedColumns packed_values(Dot) const {
+    return {values_, kSpanKeys / kInWord<Dot>};
+  }
+
+  void copy_span() {
+    const auto copy = [&](auto lanes) {
+      constexpr int W = decltype(lanes)::value;
+      const Range steps = in_steps(slots_->seen);
+      copy_scales<W>(kv_.keys, *slots_, key_scales_);
+      copy_scales<W>(kv_.values, *slots_, value_scales_);
+      value_flaw_ = flaw_in(value_scales_, steps);
+      if (!is_packed_) return;
+      with_keys([&](auto dot, auto* keys) {
+        pack(keys_in_cache<W>(dot, keys), steps, key_words(dot), packed_keys(dot));
+      });
+      with_values([&](auto dot, auto* values) {
+        const Range words = steps.over(kInWord<decltype(dot)>);
+        pack(values_in_cache<W>(dot, values), {0, kv_.head_size}, words, packed_values(dot));
+      });
+    };
+    is_in_vectors_ ? copy(Constant<kLanes>{}) : copy(Constant<1>{});
+  }
+
+  void attend_tile(Size first, Size span) {
+    const Range tokens = tokens_of(span);
+    Tile tile;
+    tile.first = first, tile.count = smaller<Size>(kDotRows, task_.row_count - first);
+    const Range seen = seen_by(task_.rows + first, tile.count).within(tokens);
+    if (seen.is_empty()) return;
+    tile.steps = in_steps(seen.from(tokens.start));
+    for (Size r = 0; r < tile.count; ++r) {
+      tile.seen[r] = seen_by(task_.rows + first + r, 1).within(tokens).from(tokens.start);
+    }
+    with_keys([&](auto dot, auto* keys) {
+      const Size stride = padded_ / kInWord<decltype(dot)>;
+      const DotProduct product = {
+          queries_ + first * stride, tile.count, stride, tile.steps, key_words(dot), scores_, kSpanKeys};
+      is_packed_ ? multiply(dot, product, packed_keys(dot))
+                 : multiply(dot, product, keys_in_cache<kLanes>(dot, keys));
+      scale_scores(dot, tile);
+    });
+    with_values([&](auto dot, auto* values) {
+      constexpr int kInRowWord = kInWord<decltype(dot)>;
+      put_weights(dot, tile);
+      const DotProduct product = {weights_,
+                                  tile.count,
+                                  kSpanKeys / kInRowWord,
+                                  {0, kv_.head_size},
+                                  tile.steps.over(kInRowWord),
+                                  partial(0).sums(),
+                                  floats_for_a_partial(kv_.head_size)};
+      is_packed_ ? multiply(dot, product, packed_values(dot))
+                 : multiply(dot, product, values_in_cache<kLanes>(dot, values));
+      scale_sums(dot, tile);
+    });
+    for (Size r = 0; r < tile.count; ++r) {
+      if (tile.seen[r].is_empty()) continue;
+      if (task_.partials) {
+        const Size index = (span - task_.first_span) * task_.row_count + first + r;
+        std::memcpy(&Partial::at(task_.partials, index, kv_.head_size), &partial(r),
+                    floats_for_a_partial(kv_.head_size) * sizeof(float));
+      } else {
+        merge(merged(first + r), partial(r), kv_.head_size);
+      }
+    }
+  }
+
+  // Leaves the tile's scores, without the queries' scales, and minus infinity where a row does not see.
+  template <class Dot>
+  void scale_scores(Dot dot, Tile& tile) {
+    const Range steps = tile.steps;
+    const float* key_scales = key_scales_;
+    for (Size r = 0; r < tile.count; ++r) {
+      float* scores = scores_ + r * kSpanKeys;
+      const RowScale query = query_scales_[tile.first + r];
+      const auto scale_row = [&](auto masked) {
+        Floats<> peaks = Floats<>{} - kInfinity;
+        for (Size step = steps.start; step < steps.stop; step += kKeyStep) {
+          Floats<> own_peaks;
+#pragma GCC unroll 16
+          for (Size i = 0; i < kKeyStep; i += kLanes) {
+            const Size at = step + i;
+            const Floats<> own = masked(unscaled(dot, scores + at, query) * load(key_scales + at), at);
+            write(scores + at, own);
+            own_peaks = i ? larger(own_peaks, own) : own;
+          }
+          peaks = larger(peaks, own_peaks);
+        }
+        tile.peaks[r] = largest_lane(peaks);
+      };
+      const Word start = tile.seen[r].start, stop = tile.seen[r].stop;
+      if (start == steps.start && stop == steps.stop) {
+        scale_row([](Floats<> own, Size) { return own; });
+      } else {
+        scale_row([=](Floats<> own, Size at) {
+          const Vector<Word> keys = lane_numbers() + static_cast<Word>(at);
+          return (keys >= start) & (keys < stop) ? own : Floats<>{} - kInfinity;
+        });
+      }
+    }
+  }
+
+  // The weights take in the values' scales, which differ along the sum.
+  template <class Dot>
+  void put_weights(Dot dot, Tile& tile) {
+    const Range steps = tile.steps;
+    const float* value_scales = value_scales_;
+    float largest[kDotRows];
+    for (Size r = 0; r < tile.count; ++r) {
+      float* scores = scores_ + r * kSpanKeys;
+      const float scale = query_scales_[tile.first + r].scale, peak = tile.peaks[r] * scale;
+      Floats<> totals = {}, peaks = {};
+#pragma GCC unroll 2
+      for (Size i = steps.start; i < steps.stop; i += kLanes) {
+        Floats<> powers = Floats<>{} - peak;
+        multiply_add<kLanes>(powers, scale, load(scores + i));
+        const Floats<> weights = exp2_or_zero(powers), scaled = weights * load(value_scales + i);
+        totals += opaque(weights);
+        if constexpr (Dot::kPeak != 0)
+          peaks = larger(peaks, Dot::kPeak < 128 ? magnitude<kLanes>(scaled) : scaled);
+        write(scores + i, scaled);
+      }
+      partial(r) = {peak, sum_of_lanes(totals)};
+      largest[r] = largest_lane(peaks) + value_flaw_;
+    }
+    for (Size r = 0; r < tile.count; ++r) {
+      Word* row = weights_ + r * kSpanKeys / kInWord<Dot>;
+      tile.weight_scales[r] = put_row(dot, scores_ + r * kSpanKeys, steps, largest[r], row);
+    }
+  }
+
+  template <class Dot>
+  void scale_sums(Dot dot, const Tile& tile) {
+    for (Size r = 0; Dot::kPeak != 0 && r < tile.count; ++r) {
+      float* sums = partial(r).sums();
+      const RowScale row = tile.weight_scales[r];
+      for (Size i = 0; i < kv_.head_size; i += kLanes)
+        write(sums + i, unscaled(dot, sums + i, row) * row.scale);
+    }
+  }
+
+  const PagedKV& kv_;
+  const AttentionTask& task_;
+  const Size padded_;
+  const bool is_in_vectors_, is_packed_;
+  SpanSlots *slots_, *next_slots_;
+  Word *keys_, *values_, *queries_, *weights_;
+  float *key_scales_, *value_scales_, *scores_, *tile_partials_, *merged_;
+  float value_flaw_;
+  RowScale query_scales_[kTaskRows];
+};
+
+void attend(const PagedKV& kv, const AttentionTask& task, float* scratch) {
+  SpanAttention(kv, task, scratch).run();
+}
+
+void merge_spans(const PagedKV& kv, const AttentionTask& task, float* scratch) {
+  Partial& merged = Partial::at(scratch, 0, kv.head_size);
+  for (Size r = 0; r < task.row_count; ++r) {
+    const AttentionRow& row = task.rows[r];
+    clear(merged, kv.head_size);
+    for (Size span = row.oldest / kSpanKeys; span * kSpanKeys < row.visible; ++span) {
+      const Size index = (span - task.first_span) * task.row_count + r;
+      merge(merged, Partial::at(task.partials, index, kv.head_size), kv.head_size);
+    }
+    finish(merged, kv.head_size, row.output);
   }
 }
 

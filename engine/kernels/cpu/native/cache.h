@@ -25,6 +25,12 @@ inline void with_elements(const Heads& heads, Body body) {
   }
 }
 
+inline Size stored_bytes(const Heads& heads, Size head_size) {
+  Size bytes = 0;
+  with_elements(heads, [&](auto* data) { bytes = head_size / channels_in(data) * sizeof *data; });
+  return bytes;
+}
+
 // Slots are numbered through all blocks and heads, as the scales lie.
 inline Size first_slot(const PagedKV& kv, Size block, Size kv_head) {
   return (block * kv.kv_heads + kv_head) * kv.block_size;
@@ -32,12 +38,13 @@ inline Size first_slot(const PagedKV& kv, Size block, Size kv_head) {
 
 inline void turn(const float* head, const float* rotation, Size turned, Size size, float* output) {
   const Size half = turned / 2;
-  for (Size i = 0; i < half; ++i) {
-    const float cos = rotation[i], sin = rotation[half + i];
-    const float first = head[i], second = head[half + i];
-    output[i] = first * cos - second * sin;
-    output[half + i] = second * cos + first * sin;
-  }
+  for_each_vector(half, [=](Size i, auto lanes) {
+    constexpr int W = decltype(lanes)::value;
+    const Floats<W> cos = load<W>(rotation + i), sin = load<W>(rotation + half + i);
+    const Floats<W> first = load<W>(head + i), second = load<W>(head + half + i);
+    write(output + i, first * cos - second * sin);
+    write(output + half + i, second * cos + first * sin);
+  });
   for (Size i = turned; i < size; ++i) output[i] = head[i];
 }
 
@@ -48,34 +55,53 @@ void rope_heads(float* row, const float* rotation, Size turned, Size heads, Size
 // The fast Walsh-Hadamard transform, over runs of `key_rotation_width`.
 inline void spread_outliers(float* head, Size size) {
   const Size half = size / 2, width = smaller(half & -half, kRotationWidth);
-  for (Size distance = 1; distance < width; distance *= 2) {
-    for (Size start = 0; start < size; start += 2 * distance) {
-      for (Size i = start; i < start + distance; ++i) {
-        const float a = head[i], b = head[i + distance];
-        head[i] = a + b;
-        head[i + distance] = a - b;
-      }
+  const float factor = 1 / __builtin_sqrtf(width);
+  const bool is_in_vectors = width >= kLanes;
+  for (Size i = 0; is_in_vectors && i < size; i += kLanes)
+    write(head + i, mix_lanes<1>(load(head + i) * factor));
+  for (Size i = 0; !is_in_vectors && i < size; ++i) head[i] *= factor;
+  for (Size distance = is_in_vectors ? kLanes : 1; distance < width; distance *= 2) {
+    for (float* run = head; run < head + size; run += 2 * distance) {
+      for_each_vector(distance, [=](Size i, auto lanes) {
+        constexpr int W = decltype(lanes)::value;
+        const Floats<W> a = load<W>(run + i), b = load<W>(run + distance + i);
+        write(run + i, a + b);
+        write(run + distance + i, a - b);
+      });
     }
   }
-  for (Size i = 0; i < size; ++i) head[i] *= 1 / __builtin_sqrtf(width);
 }
 
 inline float scale_for(const float* head, Size size, Element element) {
-  float low = 0, high = 0;
-  float flaw = 0;  // NaN if any value is not finite, which only the scale can pass on
-  for (Size i = 0; i < size; ++i) {
-    low = smaller(low, head[i]);
-    high = larger(high, head[i]);
-    flaw += head[i] * 0;
-  }
-  const float peak = larger(larger(high, -low), 1e-30f) + flaw;
-  if (element == Element::int4) return (high > -low ? -peak : peak) / 8;
+  Floats<> depths = {}, highs = {};
+  Floats<> flaws = {};  // NaN if any value is not finite, which only the scale can pass on
+  for_each_vector(size, [&](Size i, auto lanes) {
+    Floats<> values = head[i] + Floats<>{};
+    if constexpr (decltype(lanes)::value == kLanes) values = load(head + i);
+    depths = larger(depths, -values);
+    highs = larger(highs, values);
+    flaws += values * 0;
+  });
+  const float depth = largest_lane(depths), high = largest_lane(highs);
+  const float peak = larger(larger(high, depth), 1e-30f) + sum_of_lanes(flaws);
+  if (element == Element::int4) return (high > depth ? -peak : peak) / 8;
   return peak / (element == Element::fp8 ? 448 : 127);
 }
 
 template <class T>
 inline void store_head(const float* head, Size size, float scale, T* target, Size stride) {
-  for (Size i = 0; i < size; ++i) store(target + i * stride, sizeof(T) == 1 ? head[i] / scale : head[i]);
+  constexpr Size kRun = 64;
+  for (Size start = 0; start < size; start += kRun, head += kRun) {
+    T run[kRun];  // side by side, so that the compiler converts whole vectors
+    const Size count = smaller(kRun, size - start);
+    for (Size i = 0; i < count; ++i) store(run + i, sizeof(T) == 1 ? head[i] / scale : head[i]);
+    if (stride == 1) {
+      std::memcpy(target + start, run, count * sizeof(T));
+    } else {
+#pragma GCC unroll 8
+      for (Size i = 0; i < count; ++i) target[(start + i) * stride] = run[i];
+    }
+  }
 }
 
 inline void store_head(const float* head, Size size, float scale, Nibbles* target, Size stride) {
@@ -83,31 +109,29 @@ inline void store_head(const float* head, Size size, float scale, Nibbles* targe
   for (Size i = 0; i < size / 2; ++i) target[i * stride].bits = level(i) | level(size / 2 + i) << 4;
 }
 
-// `scratch` has room for a head.
+// For one KV head and the query heads that share it. `scratch` has room for a head.
 void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV& kv,
-                    Size slot, float* queries, float* scratch) {
-  const Size size = kv.head_size, block = slot / kv.block_size, offset = slot % kv.block_size;
+                    Size kv_head, Size slot, float* queries, float* scratch) {
+  const Size size = kv.head_size, group = heads / kv.kv_heads, offset = slot % kv.block_size;
+  const Size first = first_slot(kv, slot / kv.block_size, kv_head);
   const auto turn_head = [&](Size head, float* output) {
     turn(qkv + head * size, rotation, turned, size, output);
     if (kv.keys.scales) spread_outliers(output, size);
   };
-  for (Size head = 0; head < heads; ++head) turn_head(head, queries + head * size);
-  for (Size head = 0; head < kv.kv_heads; ++head) {
-    const Size first = first_slot(kv, block, head);
-    const auto put = [&](const Heads& into, const float* values, bool is_across_tokens) {
-      const float scale =
-          into.scales ? into.scales[first + offset] = scale_for(values, size, into.element) : 1;
-      with_elements(into, [&](auto* data) {
-        const Size width = size / channels_in(data);
-        if (is_across_tokens)
-          return store_head(values, size, scale, data + first * width + offset, kv.block_size);
-        store_head(values, size, scale, data + (first + offset) * width, 1);
-      });
-    };
-    turn_head(heads + head, scratch);
-    put(kv.keys, scratch, true);
-    put(kv.values, qkv + (heads + kv.kv_heads + head) * size, false);
-  }
+  const auto put = [&](const Heads& into, const float* values, bool is_across_tokens) {
+    const float scale = into.scales ? into.scales[first + offset] = scale_for(values, size, into.element) : 1;
+    with_elements(into, [&](auto* data) {
+      const Size width = size / channels_in(data);
+      if (is_across_tokens)
+        return store_head(values, size, scale, data + first * width + offset, kv.block_size);
+      store_head(values, size, scale, data + (first + offset) * width, 1);
+    });
+  };
+  turn_head(heads + kv_head, scratch);
+  put(kv.keys, scratch, true);
+  put(kv.values, qkv + (heads + kv.kv_heads + kv_head) * size, false);
+  for (Size head = kv_head * group; head < (kv_head + 1) * group; ++head)
+    turn_head(head, queries + head * size);
 }
 
 }  // namespace

@@ -94,8 +94,18 @@ inline Floats<W> load(const T* source, int /* part */) {
 }
 
 template <int W>
+inline Vector<std::int32_t, W> levels(const std::int8_t* source, int /* part */) {
+  return widen_bytes<W>(source);
+}
+
+template <int W>
+inline Vector<std::int32_t, W> levels(const Nibbles* source, int part) {
+  return (widen_bytes<W>(source) >> 4 * part & 15) - 8;
+}
+
+template <int W>
 inline Floats<W> load(const Nibbles* source, int part) {
-  return __builtin_convertvector((widen_bytes<W>(source) >> 4 * part & 15) - 8, Floats<W>);
+  return __builtin_convertvector(levels<W>(source, part), Floats<W>);
 }
 
 inline int nearest(float value) { return static_cast<int>(value + kRoundingShift - kRoundingShift); }

@@ -9,8 +9,9 @@ using Size = std::int64_t;
 
 constexpr Size kRotationWidth = 64;    // as in engine/formats/int8.py
 constexpr Size kPanelWidth = 32;       // output channels that are packed together
-constexpr Size kAttentionRows = 6;     // (token, head) pairs that share one pass over the cache
-constexpr Size kScorePadding = 64;     // room for a whole run of vectors past a row's last score
+constexpr Size kSpanKeys = 256;        // cached tokens that are attended to at once
+constexpr Size kTaskRows = 192;        // the most (token, head) pairs that share one pass over the cache
+constexpr Size kMostDotRows = 32;      // of those, that meet a span together
 constexpr Size kDrawSpan = 256;        // weights that are added up in float32
 constexpr Size kStripWidth = 32;       // the most columns of a running state that advance together
 constexpr Size kDeltaFactors = 4;      // numbers that the delta rule works out for each token
@@ -18,6 +19,8 @@ constexpr Size kChunkQueries = 384;    // that share one pass over a packed sequ
 constexpr Size kMostTileQueries = 48;  // of those, that are scored together
 constexpr Size kBlockKeys = 64;        // that they are scored against at once
 constexpr Size kHeadPadding = 8;       // room for a whole run of channels past a head's last
+
+static inline Size rounded_up(Size count, Size step) { return (count + step - 1) / step * step; }
 
 enum class Element { float32, float16, bfloat16, fp8, int8, int4 };
 enum class Activation { silu, gelu, gelu_erf, sigmoid };
@@ -80,18 +83,33 @@ struct FloatPanelProduct {
   Size output_stride, columns;
 };
 
-// Rows of one sequence that attend through the same KV head.
-struct AttentionTile {
-  Size row_count, kv_head;
-  const float* queries[kAttentionRows];
-  float* outputs[kAttentionRows];
-  Size oldest[kAttentionRows];   // each row sees the cached tokens from here on; ascending
-  Size visible[kAttentionRows];  // and none from here on; ascending
-  const std::int32_t* blocks;
-  bool is_cold;  // no tile before it has brought these blocks into the processor's caches
-  float scale;
-  float* scores;  // scratch: kAttentionRows rows, each kScorePadding longer than the blocks that are seen
+// A token with one of its heads.
+struct AttentionRow {
+  const float* query;
+  float* output;
+  Size oldest, visible;  // it sees the cached tokens from the first on, and none from the second on
 };
+
+// Rows of one sequence that attend through the same KV head, in the order of their tokens, to some spans.
+struct AttentionTask {
+  const AttentionRow* rows;
+  Size row_count, kv_head;
+  const std::int32_t* blocks;
+  float scale;
+  Size first_span, stop_span;
+  float* partials;  // [span][row], to be merged later; null if these are all the spans that the rows see
+};
+
+static inline Size padded_head(Size head_size) { return rounded_up(head_size, 64); }
+
+static inline Size floats_for_a_partial(Size head_size) { return 16 + rounded_up(head_size, 16); }
+
+// Of scratch, which must start on a cache line.
+static inline Size floats_for_attention(Size head_size) {
+  const Size padded = padded_head(head_size), partial = floats_for_a_partial(head_size);
+  return kSpanKeys * (2 * padded + 2) + kMostDotRows * (2 * kSpanKeys + partial) +
+         kTaskRows * (padded + partial);
+}
 
 // Up to kChunkQueries of one head's queries in a packed sequence. The pointers are to its first token.
 struct PackedChunk {
@@ -163,9 +181,10 @@ struct InstructionSet {
   void (*multiply_int4_panel)(const Int4PanelProduct&);
   void (*multiply_float_panel)(const FloatPanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
-                         Size slot, float* queries, float* scratch);
+                         Size kv_head, Size slot, float* queries, float* scratch);
   void (*rope_heads)(float* row, const float* rotation, Size turned, Size heads, Size head_size);
-  void (*attend)(const PagedKV&, const AttentionTile&);
+  void (*attend)(const PagedKV&, const AttentionTask&, float* scratch);
+  void (*merge_spans)(const PagedKV&, const AttentionTask&, float* scratch);  // from all its rows' partials
   void (*attend_packed)(const PackedChunk&, float* scratch);
   void (*convolve)(const Convolution&, const StateChunk&, float* scratch);
   void (*delta_rule)(const DeltaHead&, const StateChunk&, float* scratch);

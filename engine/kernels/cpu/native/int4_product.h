@@ -99,7 +99,7 @@ void quantize_groups(const float* row, Size depth, Size group, std::int8_t* valu
     for (Size k = start; k < start + group; k += kLanes) {
       const Floats<> shifted = load(row + k) / scale + kRoundingShift;
       sums += shifted - kRoundingShift;
-      write(values + k, __builtin_convertvector((Words)shifted, Vector<std::int8_t>));
+      write(values + k, narrowed<std::int8_t>((Words)shifted));
     }
     *groups++ = {scale, sum_of<kLanes>(sums)};
   }

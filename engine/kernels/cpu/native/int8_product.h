@@ -118,17 +118,6 @@ void multiply_panels(const PanelProduct& product) {
   for (; column < product.columns; column += kPanelWidth) multiply_panel(product, column);
 }
 
-// One stage of the fast Walsh-Hadamard transform, between lanes that are Distance apart.
-template <int Distance>
-inline Floats<> mix_lanes(Floats<> vector) {
-  if constexpr (Distance == kLanes) {
-    return vector;
-  } else {
-    const Floats<> signs = later_lanes<Distance>() ? Floats<>{} - 1.0f : Floats<>{} + 1.0f;
-    return mix_lanes<Distance * 2>(partners<Distance>(vector) + signs * vector);
-  }
-}
-
 // Rotates kRotationWidth values, and returns the larger of `peak` and their magnitudes.
 inline Floats<> rotate(float* values, Floats<> peak) {
   constexpr int kCount = kRotationWidth / kLanes;
@@ -172,7 +161,7 @@ float quantize_row(float* row, Size depth, void* output) {
     flaw += row[k] * 0;  // the rotation has mixed the whole run into it
   }
 
-  const float scale = larger(across_lanes(peak, larger<Floats<>>), 1e-30f) / 127 + flaw;
+  const float scale = larger(largest_lane(peak), 1e-30f) / 127 + flaw;
   auto* values = static_cast<RowValue*>(output);
   constexpr int kMixed = place_of(1) == 1 ? 1 : 4;  // GCC would shuffle a group even where nothing moves
   for (Size k = 0; k < depth; k += kMixed) {

@@ -16,7 +16,6 @@
 namespace saltgate {
 namespace {
 
-constexpr Size kColdTiles = 2;
 constexpr Size kFewestRowsForTwoPanels = 48;  // with fewer, the next two could not be fetched meanwhile
 
 std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
@@ -25,8 +24,8 @@ std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
       sets.emplace_back("avx512_vnni", &avx512_vnni);
     }
     sets.emplace_back("avx2", &avx2);
@@ -139,61 +138,6 @@ void Kernels::float_product(const FloatWeights& weights, const float* input, Siz
                    set_.multiply_float_panel(
                        panel_product(weights, input + row * depth, count, column, output + row * outputs));
                  });
-}
-
-void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads,
-                             const PagedKV& kv, const Batch& batch, float* queries) {
-  const Size size = kv.head_size;
-  reserve_scratch(size);
-  for_each_row(pool_, batch.tokens, [&](Size token, int thread) {
-    set_.rope_and_store(qkv + token * (heads + 2 * kv.kv_heads) * size,
-                        rotations + batch.rope_positions[token] * turned, turned, heads, kv,
-                        batch.slots[token], queries + token * heads * size, scratch_[thread].data());
-  });
-}
-
-void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                        Size window, float* output) {
-  // A row is a token with one of the heads that share a KV head. Rows are numbered through the batch.
-  const Size group = heads / kv.kv_heads;
-  tiles_.clear();
-  for (Size sequence = 0; sequence < batch.sequences; ++sequence) {
-    const Size stop = batch.query_starts[sequence + 1] * group;
-    for (Size row = batch.query_starts[sequence] * group; row < stop; row += kAttentionRows) {
-      tiles_.push_back({sequence, row, std::min(kAttentionRows, stop - row)});
-    }
-  }
-  const Size longest = batch.table_width * kv.block_size, reach = window ? window : longest;
-  Size ahead = 0;
-  for (Size token = 0; token < batch.tokens; ++token) {
-    ahead = std::max<Size>(ahead, batch.last_visible[token] - batch.positions[token]);
-  }
-  // A tile's first window may start late in a block, and its other rows are of later tokens.
-  const Size most_seen = std::min(longest, kv.block_size + reach + kAttentionRows + ahead);
-  reserve_scratch(kAttentionRows * (most_seen + kScorePadding));
-
-  const Size tile_count = tiles_.size();
-  pool_.run(kv.kv_heads * tile_count, [&](Size task, int thread) {
-    const TilePlace& place = tiles_[task % tile_count];
-    AttentionTile tile;
-    tile.row_count = place.row_count;
-    tile.kv_head = task / tile_count;
-    tile.blocks = batch.block_tables + place.sequence * batch.table_width;
-    // The tiles of a few tokens may fall to different threads.
-    const Size start = batch.query_starts[place.sequence] * group;
-    tile.is_cold = place.first_row < start + kColdTiles * kAttentionRows;
-    tile.scale = scale;
-    tile.scores = scratch_[thread].data();
-    for (Size r = 0; r < place.row_count; ++r) {
-      const Size token = (place.first_row + r) / group;
-      const Size head = tile.kv_head * group + (place.first_row + r) % group;
-      tile.queries[r] = queries + (token * heads + head) * kv.head_size;
-      tile.outputs[r] = output + (token * heads + head) * kv.head_size;
-      tile.oldest[r] = std::max<Size>(0, batch.positions[token] + 1 - reach);
-      tile.visible[r] = batch.last_visible[token] + 1;
-    }
-    set_.attend(kv, tile);
-  });
 }
 
 void Kernels::draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws,

@@ -72,6 +72,12 @@ struct Routing {
   Size tokens, chosen;
 };
 
+// What an AttentionTask will work on. Rows are numbered through the batch, within one KV head.
+struct AttentionShare {
+  Size sequence, kv_head, first_row, row_count, first_span, stop_span;
+  Size partials = -1;  // where its own start, if it has any
+};
+
 // The instruction sets that this processor can run, fastest first.
 std::vector<std::string> instruction_sets();
 
@@ -91,12 +97,13 @@ class Kernels {
             Size stride, float* output);
   void product(const Weights& weights, const Rows& input, float* output);
   void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
+  void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
+
+  // In attention.cpp. A `window` of 0 is none.
   void rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
-  // A `window` of 0 is none.
   void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
                  Size window, float* output);
-  void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
   // In encoder.cpp.
   void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size rows, Size width,
@@ -132,6 +139,9 @@ class Kernels {
   // At the start of the thread's scratch, padded to `depth`.
   float* prepared_row(const Rows& rows, Size row, Size depth, int thread);
 
+  // Into `shares_`, which are the tasks. `whole_shares_` is left with those that were divided by context.
+  void divide_attention(const Batch& batch, const HeadShape& shape, Size window);
+
   void mix_slice(const Experts& experts, const float* input, const Routing& routing, float* output);
   // Gives each (token, rank) pair a row, so that each expert's rows lie together.
   void group_pairs(const Routing& routing, Size experts);
@@ -144,6 +154,8 @@ class Kernels {
   PackedRows packed_;
   std::vector<PackedRows> own_packed_;  // one for each thread
   std::vector<TilePlace> tiles_;
+  std::vector<AttentionShare> shares_, whole_shares_;
+  Scratch partials_;
   std::vector<Size> pair_rows_, group_starts_;
   std::vector<ExpertRun> runs_;
   std::vector<float> pair_results_, inner_rows_;

@@ -30,7 +30,7 @@ inline float sum_along(Size width, Term term) {
   Floats<> sums = {};
   Size i = 0;
   for (; i + kLanes <= width; i += kLanes) sums += term(i, Constant<kLanes>{});
-  float sum = across_lanes(sums, [](Floats<> a, Floats<> b) { return a + b; });
+  float sum = sum_of_lanes(sums);
   for (; i < width; ++i) sum += term(i, Constant<1>{})[0];
   return sum;
 }

@@ -114,12 +114,36 @@ inline Floats<> partners(Floats<> vector) {
 
 // Combines all the lanes in pairs, which is sooner done than one after another.
 template <int Distance = kLanes / 2, class Combine>
-inline float across_lanes(Floats<> vector, Combine combine) {
+__attribute__((always_inline)) inline float across_lanes(Floats<> vector, Combine combine) {
   if constexpr (Distance == 0) {
     return vector[0];
   } else {
     return across_lanes<Distance / 2>(combine(vector, partners<Distance>(opaque(vector))), combine);
   }
+}
+
+inline float sum_of_lanes(Floats<> vector) {
+  return across_lanes(vector, [](Floats<> a, Floats<> b) { return a + b; });
+}
+
+inline float largest_lane(Floats<> vector) {
+  return across_lanes(vector, [](Floats<> a, Floats<> b) { return larger(a, b); });
+}
+
+// The low bits of each lane. GCC would take the lanes to bytes one at a time.
+template <class T>
+inline Vector<T> narrowed(Vector<std::int32_t> words) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 1) return (Vector<T>)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)words);
+#endif
+  return __builtin_convertvector(__builtin_convertvector(words, Vector<std::int16_t>), Vector<T>);
+}
+
+inline Vector<std::int32_t> lane_numbers() {
+  Vector<std::int32_t> numbers;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 // True in the lanes that come after their partners.
@@ -129,6 +153,17 @@ inline Vector<std::int32_t> later_lanes() {
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) mask[lane] = lane & Distance ? -1 : 0;
   return mask;
+}
+
+// The stages of the fast Walsh-Hadamard transform within a vector, from lanes that are Distance apart on.
+template <int Distance>
+inline Floats<> mix_lanes(Floats<> vector) {
+  if constexpr (Distance == kLanes) {
+    return vector;
+  } else {
+    const Floats<> signs = later_lanes<Distance>() ? Floats<>{} - 1.0f : Floats<>{} + 1.0f;
+    return mix_lanes<Distance * 2>(partners<Distance>(vector) + signs * vector);
+  }
 }
 
 template <int W>
@@ -180,6 +215,18 @@ inline Floats<W> exp2_of_negative(Floats<W> x) {
   Floats<W> series = r * 1.32764920e-3f + 9.67554913e-3f;  // a minimax fit
   series = (((series * r + 5.55071329e-2f) * r + 0.240221196f) * r + 0.693146967f) * r + 1.00000007f;
   return series * (Floats<W>)((Bits)shifted << 23);
+}
+
+// The same, but exactly 0 below 2^-64.
+inline Floats<> exp2_or_zero(Floats<> x) {
+#ifdef __AVX512DQ__
+  const Floats<> r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // from 0 to 1
+  Floats<> series = r * 1.87757670e-3f + 8.98934009e-3f;
+  series = (((series * r + 5.58263180e-2f) * r + 0.240153617f) * r + 0.693153073f) * r + 0.999999925f;
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, _mm512_set1_ps(-64), _CMP_NLT_UQ), series, x);
+#else
+  return x < -64.0f ? Floats<>{} : exp2_of_negative<kLanes>(x);
+#endif
 }
 
 }  // namespace
