@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
 
@@ -34,3 +35,22 @@ def state_batch_of(chunks: list[tuple[int, list[int]]], device: torch.device) ->
     starts = [0, *itertools.accumulate(len(targets) for _, targets in chunks)]
     columns = starts, [source for source, _ in chunks], [one for _, targets in chunks for one in targets]
     return StateBatch(*(torch.tensor(column, dtype=torch.int32, device=device) for column in columns))
+
+
+def padded(batch: AttentionBatch, tokens: int, sequences: int) -> AttentionBatch:
+    """The batch with so many more `tokens` and `sequences`, as a recorded step has it."""
+    return AttentionBatch(
+        positions=pad(batch.positions, (0, tokens)),
+        slots=pad(batch.slots, (0, tokens), value=-1),
+        query_starts=pad(batch.query_starts, (0, sequences), value=len(batch.positions)),
+        context_lengths=pad(batch.context_lengths, (0, sequences)),
+        block_tables=pad(batch.block_tables, (0, 0, 0, sequences), value=-1),
+    )
+
+
+def padded_states(batch: StateBatch, tokens: int, sequences: int) -> StateBatch:
+    return StateBatch(
+        pad(batch.query_starts, (0, sequences), value=len(batch.targets)),
+        pad(batch.sources, (0, sequences), value=-1),
+        pad(batch.targets, (0, tokens), value=-1),
+    )

@@ -17,6 +17,10 @@ class AttentionBatch:
 
     The last two are for prompts with images, and `None` stands for `positions`. `last_visible` does not fall
     within a sequence, and lies between a token's own position and the sequence's last in this step.
+
+    For the reference and for Triton, a step may be padded to the size of a recording. Tokens after the last
+    sequence's have slot -1 and any position. Their results may be anything, and reach no other token's. Empty
+    sequences have a context of 0. No table is read past its sequence's context.
     """
 
     positions: Tensor  # [tokens]
@@ -57,6 +61,7 @@ class StateBatch:
     """The slots that one step's recurrent states come from and go to. All int32.
 
     A target may be its own sequence's source. Otherwise no target is another's source, and none comes twice.
+    It is padded like an `AttentionBatch`, with -1 for the sources and targets.
     """
 
     query_starts: Tensor  # [sequences + 1]

@@ -50,7 +50,8 @@ class LayerBuilder:
         return [{matrix: RowSubset(part, own, total)} for part, own in zip(parts, rows, strict=True)]
 
     def norm_weight(self, name: str, length: int) -> Tensor:
-        return self.weights.vector(f"{name}.weight", length) + self.norm_offset
+        """In float32, since the sum with an offset of 1 would lose most of a narrower weight's bits."""
+        return self.weights.floats(f"{name}.weight", length) + self.norm_offset
 
     def norm(self, name: str) -> NormedProduct:
         """The RMS norm of that name, which first adds an update to the residual."""

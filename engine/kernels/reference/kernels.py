@@ -153,12 +153,12 @@ class Kernels:
         return x.add_(bias)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum, normalized."""
+        """Add `update` to `residual` in place, and return the sum, normalized. `weight` is float32."""
         if update is not None:
             residual += update
         wide = residual.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
-        return weight * normed.to(residual.dtype)
+        return (weight * normed).to(residual.dtype)
 
     def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normalized."""
@@ -261,6 +261,8 @@ class Kernels:
         output = torch.empty_like(queries)
         starts, size = batch.query_starts.tolist(), kv.shape.block_size
         for index, length in enumerate(batch.context_lengths.tolist()):
+            if not length:
+                continue
             tokens = slice(starts[index], starts[index + 1])
             positions, reach = batch.positions[tokens, None], window or length
             first = max(0, length - len(positions) - reach + 1) // size * size
@@ -317,7 +319,7 @@ def _turned(heads: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _store(new: Tensor, heads: Heads, slots: Tensor) -> None:
-    block_size = heads.data.shape[2]
+    block_size, new, slots = heads.data.shape[2], new[slots >= 0], slots[slots >= 0]
     blocks, offsets = slots // block_size, slots % block_size
     if heads.scales is not None:
         new, heads.scales[blocks, :, offsets] = kv_formats.quantized(new.float(), heads.data.dtype)
@@ -336,5 +338,6 @@ def _sequences(slots: Tensor, batch: StateBatch) -> Iterator[tuple[slice, Tensor
     """Yields each sequence's tokens, its state before them, and their targets."""
     bounds, targets = pairwise(batch.query_starts.tolist()), batch.targets.tolist()
     for (start, stop), source in zip(bounds, batch.sources.tolist(), strict=True):
-        state = slots[source] if source >= 0 else torch.zeros_like(slots[0])
-        yield slice(start, stop), state, targets[start:stop]
+        if start < stop:
+            state = slots[source] if source >= 0 else torch.zeros_like(slots[0])
+            yield slice(start, stop), state, targets[start:stop]

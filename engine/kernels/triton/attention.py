@@ -1,38 +1,20 @@
 """Flash attention: paged, for batches that mix prefill chunks and single tokens, and packed, with no cache.
 
 A row is a token with one of the heads that share a KV head, so that the group reads its keys once. Each
-sequence's rows are cut into tiles, and one program takes one tile and one KV head. A few single
-tokens would leave most of the GPU idle, so then their contexts are split too, and the parts merged after.
+sequence's rows are cut into tiles. A few tiles would leave most of the GPU idle, so the context of a sequence
+that has few is cut into parts too, which are merged after. An item of work is one part for one tile and one
+KV head. How a sequence is cut follows from its own tokens and length, so its result owes nothing to others.
 """
 
 import triton
 import triton.language as tl
 
+from saltgate.engine.kernels.triton import tiles
 from saltgate.engine.kernels.triton.cache import load_heads
+from saltgate.engine.kernels.triton.work import owner_of, tokens_of
 
-
-@triton.jit
-def _first_tile(
-    query_starts: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    # One spare tile for each sequence makes this a closed form, which the host can bound without a sync.
-    return tl.load(query_starts + sequence) * GROUP // ROWS + sequence
-
-
-@triton.jit
-def _sequence_of(
-    tile: tl.tensor,
-    query_starts: tl.tensor,
-    sequence_count: tl.tensor,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tl.tensor:
-    sequence, past = tile * 0, sequence_count
-    while past - sequence > 1:
-        middle = (sequence + past) // 2
-        reached = _first_tile(query_starts, middle, GROUP, ROWS) <= tile
-        sequence, past = tl.where(reached, middle, sequence), tl.where(reached, past, middle)
-    return sequence
+_SHORT_TILE = tl.constexpr(tiles.SMALLEST_DOT)
+_LOG2_E = tl.constexpr(1.44269504)  # scores are scaled by it, so that their weights are powers of two
 
 
 @triton.jit
@@ -56,6 +38,13 @@ def _take_in(
     return new_peak, total, weighted
 
 
+@triton.jit
+def _packed_tiles(sequence: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    starts, group, tile_rows = sizes
+    _, length = tokens_of(sequence, starts)
+    return tl.cdiv(length * group, tile_rows)
+
+
 @triton.jit(do_not_specialize=["sequence_count"])
 def packed_attention(
     output: tl.tensor,
@@ -72,14 +61,12 @@ def packed_attention(
     IS_CAUSAL: tl.constexpr,
 ) -> None:
     stride: tl.constexpr = (GROUP + 2) * KV_HEADS * HEAD_SIZE
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
-    sequence = _sequence_of(tile, starts, sequence_count, GROUP, ROWS)
-    first_token = tl.load(starts + sequence)
-    length = tl.load(starts + sequence + 1) - first_token
-    first_row = (tile - _first_tile(starts, sequence, GROUP, ROWS)) * ROWS
-    if first_row >= length * GROUP:
+    sequence, tile = owner_of(tl.program_id(0), sequence_count, _packed_tiles, (starts, GROUP, ROWS))
+    if sequence < 0:
         return
 
+    first_token, length = tokens_of(sequence, starts)
+    first_row, kv_head = tile * ROWS, tl.program_id(1)
     rows = first_row + tl.arange(0, ROWS)[:, None]
     tokens, dimensions = rows // GROUP, tl.arange(0, PADDED_HEAD_SIZE)[None, :]
     columns = (kv_head * GROUP + rows % GROUP) * HEAD_SIZE + dimensions
@@ -88,7 +75,7 @@ def packed_attention(
     keys = qkv + (KV_HEADS * GROUP + kv_head) * HEAD_SIZE + dimensions
     if IS_CAUSAL:
         length = tl.minimum(length, (first_row + ROWS - 1) // GROUP + 1)
-    scale *= 1.44269504  # for powers of two
+    scale *= _LOG2_E
 
     peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, PADDED_HEAD_SIZE], tl.float32)
@@ -104,22 +91,38 @@ def packed_attention(
     )
 
 
-@triton.jit(do_not_specialize=["sequence_count", "table_width"])
-def paged_attention(
-    queries: tl.tensor,
-    keys: tl.tensor,
+@triton.jit
+def division(sequence: tl.tensor, sizes: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's count of tiles, and of parts. `sizes` ends with the fields of a `tiles.ContextSplit`.
+
+    Parts grow with the square root of the context. More would pay too often for starting and merging one when
+    many streams fill the GPU anyway, and fewer would leave a lone stream with long ones.
+    """
+    query_starts, context_lengths, group, tile_rows, window, most_parts, split_rows, full_context = sizes
+    _, tokens = tokens_of(sequence, query_starts)
+    keys = tl.minimum(tl.load(context_lengths + sequence) - tokens, window - 1) + tokens
+    most = tl.minimum(tl.cdiv(split_rows, tl.maximum(tokens * group, 1)), most_parts)
+    parts = tl.ceil(most * tl.sqrt(tl.minimum(keys / full_context, 1.0)))
+    return tl.cdiv(tokens * group, tile_rows), parts.to(tl.int32)
+
+
+@triton.jit
+def paged_items(sequence: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    tile_count, parts = division(sequence, sizes)
+    return tile_count * parts
+
+
+@triton.jit
+def _attend_to_part(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    chunk: tl.tuple,
+    first_row: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
     key_scales: tl.tensor,
-    values: tl.tensor,
     value_scales: tl.tensor,
-    output: tl.tensor,
-    log_totals: tl.tensor,
-    query_starts: tl.tensor,
-    context_lengths: tl.tensor,
-    block_tables: tl.tensor,
     last_visible: tl.tensor,
-    sequence_count: tl.tensor,
-    table_width: tl.tensor,
-    scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -129,42 +132,31 @@ def paged_attention(
     KEYS_AT_ONCE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """Attends for one tile. With `log_totals`, `output` is [tokens, heads, splits, head size]."""
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    sequence = _sequence_of(tile, query_starts, sequence_count, GROUP, ROWS)
-    first_token = tl.load(query_starts + sequence)
-    token_count = tl.load(query_starts + sequence + 1) - first_token
-    first_row = (tile - _first_tile(query_starts, sequence, GROUP, ROWS)) * ROWS
-    if first_row >= token_count * GROUP:
-        return
-
-    rows = first_row + tl.arange(0, ROWS)
-    tokens = rows // GROUP
-    dimensions = tl.arange(0, PADDED_HEAD_SIZE)
-    in_head = dimensions[None, :] < HEAD_SIZE
+    queries, keys, values, scale = inputs
+    output, partials, log_totals, merges = outputs
+    first_token, token_count, cached, table, first_partial = chunk
+    kv_head, rows = tl.program_id(0), first_row + tl.arange(0, ROWS)
+    tokens, dimensions = rows // GROUP, tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    is_token = tokens < token_count
+    is_row = is_token[:, None] & (dimensions < HEAD_SIZE)
     heads = ((first_token + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    is_row = (tokens[:, None] < token_count) & in_head
-    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions[None, :], is_row, other=0.0)
+    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions, is_row, other=0.0)
 
-    cached = tl.load(context_lengths + sequence) - token_count
     positions = cached + tokens
     if last_visible is None:
         last = positions
         length = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, token_count)
     else:
-        last = tl.load(last_visible + first_token + tokens, tokens < token_count, other=0)
+        last = tl.load(last_visible + first_token + tokens, is_token, other=0)
         length = tl.max(last) + 1
     # No slot is read before the window of the tile's first token, for its block may have been freed.
     oldest = 0 if WINDOW is None else tl.maximum(cached + first_row // GROUP - WINDOW + 1, 0)
-    share = tl.cdiv(length - oldest, splits * KEYS_AT_ONCE) * KEYS_AT_ONCE
-    first_key = oldest + split * share
-    table = block_tables + sequence * table_width
-    scale *= 1.44269504  # for powers of two
+    share = tl.cdiv(length - oldest, parts * KEYS_AT_ONCE) * KEYS_AT_ONCE
+    first_key = oldest + part * share
 
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, since a row may see none of the first keys
-    total = tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, PADDED_HEAD_SIZE], tl.float32)
+    total = tl.full([ROWS], 0, tl.float32)
+    weighted = tl.full([ROWS, PADDED_HEAD_SIZE], 0, tl.float32)
     for start in range(first_key, tl.minimum(first_key + share, length), KEYS_AT_ONCE):
         seen = start + tl.arange(0, KEYS_AT_ONCE)
         exists = seen < length
@@ -178,29 +170,120 @@ def paged_attention(
             visible &= seen[None, :] > positions[:, None] - WINDOW
         peak, total, weighted = _take_in(query, key, value, visible, scale, peak, total, weighted)
 
-    total = tl.maximum(total, 1e-30)  # a split may be empty
-    places = heads * splits + split
-    tl.store(output + places[:, None] * HEAD_SIZE + dimensions[None, :], weighted / total[:, None], is_row)
-    if log_totals is not None:
-        tl.store(log_totals + places, peak + tl.log2(total), tokens < token_count)
+    total = tl.maximum(total, 1e-30)  # a part may be empty
+    attended, own_partials = weighted / total[:, None], first_partial + rows * parts
+    if parts == 1:
+        tl.store(output + heads[:, None] * HEAD_SIZE + dimensions, attended, is_row)
+    else:
+        places = (own_partials + part).to(tl.int64) * KV_HEADS + kv_head
+        tl.store(partials + places[:, None] * HEAD_SIZE + dimensions, attended, is_row)
+        tl.store(log_totals + places, peak + tl.log2(total), is_token)
+    if kv_head + part == 0:
+        is_first_row = is_token & (rows % GROUP == 0)
+        tl.store(merges + 2 * (first_token + tokens), parts, is_first_row)
+        tl.store(merges + 2 * (first_token + tokens) + 1, own_partials, is_first_row)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
+@triton.jit(do_not_specialize=["sequence_count", "table_stride"])
+def paged_attention(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    key_scales: tl.tensor,
+    values: tl.tensor,
+    value_scales: tl.tensor,
     output: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     log_totals: tl.tensor,
-    splits: tl.tensor,
-    MOST_SPLITS: tl.constexpr,
+    merges: tl.tensor,
+    query_starts: tl.tensor,
+    context_lengths: tl.tensor,
+    block_tables: tl.tensor,
+    last_visible: tl.tensor,
+    sequence_count: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    MOST_PARTS: tl.constexpr,
+    SPLIT_ROWS: tl.constexpr,
+    FULL_CONTEXT: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS_AT_ONCE: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    """Attends for one KV head a program. The programs of a head take its items in turn.
+
+    A whole context's result goes to `output`. A part's goes to `partials` [rows and parts, KV heads, head
+    size], where a sequence has room for SPLIT_ROWS more than its rows. `merges` gets, for each token, its
+    count of parts and its first place there.
+    """
+    reach: tl.constexpr = 2**30 if WINDOW is None else WINDOW
+    sizes = (query_starts, context_lengths, GROUP, ROWS, reach, MOST_PARTS, SPLIT_ROWS, FULL_CONTEXT)
+    inputs, outputs = (queries, keys, values, scale * _LOG2_E), (output, partials, log_totals, merges)
+    item = tl.program_id(1)
+    sequence, place = owner_of(item, sequence_count, paged_items, sizes)
+    while sequence >= 0:
+        tile_count, parts = division(sequence, sizes)
+        first_row = (tile_count - 1 - place // parts) * ROWS  # a prompt's last tiles take longest
+        first_token, token_count = tokens_of(sequence, query_starts)
+        cached, table = (
+            tl.load(context_lengths + sequence) - token_count,
+            block_tables + sequence * table_stride,
+        )
+        chunk = (first_token, token_count, cached, table, sequence * SPLIT_ROWS + first_token * GROUP)
+        for is_short in tl.static_range(2):  # compiled for both heights of tile, of which one is run
+            if (token_count * GROUP <= _SHORT_TILE) == is_short:
+                _attend_to_part(
+                    inputs,
+                    outputs,
+                    chunk,
+                    first_row,
+                    place % parts,
+                    parts,
+                    key_scales,
+                    value_scales,
+                    last_visible,
+                    KV_HEADS,
+                    GROUP,
+                    HEAD_SIZE,
+                    PADDED_HEAD_SIZE,
+                    BLOCK_SIZE,
+                    _SHORT_TILE if is_short else ROWS,
+                    KEYS_AT_ONCE,
+                    WINDOW,
+                )
+        item += tl.num_programs(1)
+        sequence, place = owner_of(item, sequence_count, paged_items, sizes)
+
+
+@triton.jit(do_not_specialize=["sequence_count"])
+def merge_parts(
+    output: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    merges: tl.tensor,
+    query_starts: tl.tensor,
+    sequence_count: tl.tensor,
+    PADDED_PARTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
 ) -> None:
-    """Merges the parts of `paged_attention`, with one program for each head of each token."""
-    head, dimensions = tl.program_id(0), tl.arange(0, PADDED_HEAD_SIZE)
-    places, exists = head * splits + tl.arange(0, MOST_SPLITS), tl.arange(0, MOST_SPLITS) < splits
-    logs = tl.load(log_totals + places, exists, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = exists[:, None] & (dimensions[None, :] < HEAD_SIZE)
-    own = tl.load(parts + places[:, None] * HEAD_SIZE + dimensions[None, :], inside, other=0.0)
-    merged = tl.sum(own * weights[:, None], 0) / tl.sum(weights)
-    tl.store(output + head * HEAD_SIZE + dimensions, merged, dimensions < HEAD_SIZE)
+    """Merges the parts of `paged_attention` for one head a program. A head's programs take tokens in turn."""
+    head, indices, dimensions = tl.program_id(0), tl.arange(0, PADDED_PARTS), tl.arange(0, PADDED_HEAD_SIZE)
+    for token in range(tl.program_id(1), tl.load(query_starts + sequence_count), tl.num_programs(1)):
+        parts = tl.load(merges + 2 * token)
+        if parts > 1:
+            first, exists = tl.load(merges + 2 * token + 1) + head % GROUP * parts, indices < parts
+            places = (first + indices).to(tl.int64) * KV_HEADS + head // GROUP
+            logs = tl.load(log_totals + places, exists, other=float("-inf"))
+            weights = tl.exp2(logs - tl.max(logs))
+            inside = exists[:, None] & (dimensions[None, :] < HEAD_SIZE)
+            own = tl.load(partials + places[:, None] * HEAD_SIZE + dimensions[None, :], inside, other=0.0)
+            merged = tl.sum(own.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
+            at = output + (tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_SIZE
+            tl.store(at + dimensions, merged, dimensions < HEAD_SIZE)

@@ -166,12 +166,13 @@ def rope_and_store(
     else:
         slot, kv_heads = tl.load(slots + token).to(tl.int64), tl.arange(0, PADDED_KV_HEADS)
         places = (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+        is_stored = (kv_heads < KV_HEADS) & (slot >= 0)
         source += (HEADS + (role - 1) * KV_HEADS) * (2 * HALF)
         if role == 1:
             first, second = _halves(
                 source, rotation, hadamard, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS
             )
-            _store_heads(keys, key_scales, places, first, second, kv_heads < KV_HEADS, HALF)
+            _store_heads(keys, key_scales, places, first, second, is_stored, HALF)
         else:
             first, second = _halves(source, None, None, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS)
-            _store_heads(values, value_scales, places, first, second, kv_heads < KV_HEADS, HALF)
+            _store_heads(values, value_scales, places, first, second, is_stored, HALF)

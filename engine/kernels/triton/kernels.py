@@ -22,15 +22,17 @@ from saltgate.engine.kernels.layout import (
     StateBatch,
 )
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, Product, Recorder, Replay
-from saltgate.engine.kernels.triton import recurrent, rowwise, tiles
-from saltgate.engine.kernels.triton.attention import merge_splits, packed_attention, paged_attention
+from saltgate.engine.kernels.triton import delta_rule, rowwise, tiles
+from saltgate.engine.kernels.triton.attention import merge_parts, packed_attention, paged_attention
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
+from saltgate.engine.kernels.triton.convolution import convolve
 from saltgate.engine.kernels.triton.draw import draw
 from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
 
 _ROW_SPAN = 1024
 _DRAW_SPAN = 8192
 _STATE_SPAN = 16  # narrow enough for one warp, whose sums need no barrier
+_CHUNKED_STATE_SPAN = 32
 _INTERPRETED_PROCESSORS = 8
 
 
@@ -142,7 +144,7 @@ class TritonKernels(Kernels):
         (tokens, channels), sequences = x.shape, len(batch.sources)
         output = x.new_empty(tokens, channels)
         at_once, span = (1, 512) if tokens == sequences else (32, 64)
-        recurrent.convolve[(triton.cdiv(channels, span), sequences)](
+        convolve[(triton.cdiv(channels, span), sequences)](
             output,
             x,
             taps,
@@ -163,28 +165,31 @@ class TritonKernels(Kernels):
     def delta_rule(
         self, qkv: Tensor, rates: Tensor, decays: Tensor, states: Tensor, batch: StateBatch
     ) -> Tensor:
-        _, heads, key_size, value_size = states.shape
-        output = qkv.new_empty(len(qkv), heads * value_size)
-        recurrent.delta_rule[(triton.cdiv(value_size, _STATE_SPAN), heads, len(batch.sources))](
-            output,
-            qkv,
-            rates,
-            decays,
-            states,
-            batch.query_starts,
-            batch.sources,
-            batch.targets,
-            QKV_STRIDE=qkv.stride(0),
-            RATES_STRIDE=rates.stride(0),
-            SLOT_STRIDE=states.stride(0),
-            KEY_HEADS=(qkv.shape[1] - heads * value_size) // (2 * key_size),
-            HEADS=heads,
-            KEY_SIZE=key_size,
-            PADDED_KEY_SIZE=triton.next_power_of_2(key_size),
-            VALUE_SIZE=value_size,
-            SPAN=_STATE_SPAN,
-            num_warps=1,
+        (_, heads, key_size, value_size), tokens, sequences = states.shape, len(qkv), len(batch.sources)
+        output = qkv.new_empty(tokens, heads * value_size)
+        operands = output, qkv, rates, decays, states, batch.query_starts, batch.sources, batch.targets
+        of_keys = {
+            "QKV_STRIDE": qkv.stride(0),
+            "RATES_STRIDE": rates.stride(0),
+            "KEY_HEADS": (qkv.shape[1] - heads * value_size) // (2 * key_size),
+            "HEADS": heads,
+            "KEY_SIZE": key_size,
+            "PADDED_KEY_SIZE": _padded(key_size),
+        }
+        sizes = of_keys | {"SLOT_STRIDE": states.stride(0), "VALUE_SIZE": value_size}
+        delta_rule.token_by_token[(triton.cdiv(value_size, _STATE_SPAN), heads, sequences)](
+            *operands, **sizes, SPAN=_STATE_SPAN, num_warps=1
         )
+        if most_chunked := min(sequences, tokens // (delta_rule.MOST_SINGLE_TOKENS.value + 1)):
+            chunk, spans = delta_rule.CHUNK.value, triton.cdiv(value_size, _CHUNKED_STATE_SPAN)
+            mixes = qkv.new_empty(tokens, heads, 2, chunk)
+            delta_rule.solve_chunks[(tokens // chunk + most_chunked, heads)](
+                mixes, qkv, rates, decays, batch.query_starts, sequences, **of_keys
+            )
+            at_once = min(most_chunked, triton.cdiv(2 * self._processors, spans * heads))
+            delta_rule.chunk_by_chunk[(spans, heads, at_once)](
+                *operands, mixes, sequences, **sizes, SPAN=_CHUNKED_STATE_SPAN
+            )
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
@@ -218,43 +223,53 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         tokens, heads, head_size = queries.shape
         _, kv_heads, block_size, _ = kv.shape
-        sequences, table_width = batch.block_tables.shape
-        group = heads // kv_heads
-        sizes = {"HEAD_SIZE": head_size, "PADDED_HEAD_SIZE": _padded(head_size)}
-        head_bytes = _padded(head_size) * queries.element_size()
-        rows, keys, splits, warps, stages = tiles.for_attention(
-            tokens, sequences, kv_heads, group, head_bytes, window, self._processors
-        )
-        output = parts = torch.empty_like(queries)
-        log_totals = None
-        if splits > 1:
-            parts = queries.new_empty(tokens, heads, splits, head_size, dtype=torch.float32)
-            log_totals = parts.new_empty(tokens, heads, splits)
-        paged_attention[(tokens * group // rows + sequences, kv_heads, splits)](
+        sequences, group = len(batch.context_lengths), heads // kv_heads
+        tiling = tiles.for_attention(_padded(head_size) * queries.element_size())
+        split = tiles.for_context(tiling, kv_heads, self._processors)
+        partials = queries.new_empty(sequences * split.split_rows + tokens * group, kv_heads, head_size)
+        log_totals = partials.new_empty(partials.shape[:2], dtype=torch.float32)
+        output, merges = torch.empty_like(queries), batch.query_starts.new_empty(tokens, 2)
+        sizes = {
+            "KV_HEADS": kv_heads,
+            "GROUP": group,
+            "HEAD_SIZE": head_size,
+            "PADDED_HEAD_SIZE": _padded(head_size),
+        }
+        # A program for each tile, and for the parts of one more sequence. If there are more, they take turns.
+        paged_attention[(kv_heads, tokens * group // tiling.rows + sequences + split.most_parts - 1)](
             queries,
             *kv.keys,
             *kv.values,
-            parts,
+            output,
+            partials,
             log_totals,
+            merges,
             batch.query_starts,
             batch.context_lengths,
             batch.block_tables,
             batch.last_visible,
             sequences,
-            table_width,
+            batch.block_tables.stride(0),
             scale,
-            KV_HEADS=kv_heads,
-            GROUP=group,
+            *split,
             BLOCK_SIZE=block_size,
-            ROWS=rows,
-            KEYS_AT_ONCE=keys,
+            ROWS=tiling.rows,
+            KEYS_AT_ONCE=tiling.keys,
             WINDOW=window,
             **sizes,
-            num_warps=warps,
-            num_stages=stages,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
-        if splits > 1:
-            merge_splits[(tokens * heads,)](output, parts, log_totals, splits, tiles.MOST_SPLITS, **sizes)
+        merge_parts[(heads, min(tokens, self._processors))](
+            output,
+            partials,
+            log_totals,
+            merges,
+            batch.query_starts,
+            sequences,
+            _padded(split.most_parts),
+            **sizes,
+        )
         return output.flatten(1)
 
     def packed_attention(
@@ -270,10 +285,7 @@ class TritonKernels(Kernels):
         (tokens, width), sequences, group = qkv.shape, len(batch.starts) - 1, heads // kv_heads
         head_size = width // (heads + 2 * kv_heads)
         output = qkv.new_empty(tokens, heads * head_size)
-        head_bytes = _padded(head_size) * qkv.element_size()
-        rows, keys, _, warps, stages = tiles.for_attention(
-            tokens, sequences, kv_heads, group, head_bytes, None, self._processors
-        )
+        rows, keys, warps, stages = tiles.for_attention(_padded(head_size) * qkv.element_size())
         packed_attention[(tokens * group // rows + sequences, kv_heads)](
             output,
             qkv,

@@ -1,13 +1,14 @@
-"""How a product is cut into programs. Few rows need many programs to keep the memory busy."""
+"""How products and attention are cut into programs. Few rows need many programs to keep the memory busy."""
 
 from typing import NamedTuple
 
 import triton
 
 SMALLEST_DOT = 16  # tl.dot takes no side shorter than this
-MOST_SPLITS = 32
 _KEY_TILE_BYTES = 16 * 1024  # keys and values, twice over for pipelining, must fit in shared memory
 _QUERY_TILE_BYTES = 32 * 1024  # and the queries beside them
+_MOST_PARTS = 64  # that one program merges in its registers
+_KEYS_A_PROCESSOR = 256  # in the shortest context that is worth the whole GPU
 MOST_SPLIT_TILES = 1024
 MOST_FUSED_INT4_ROWS = 256  # beyond it, dequantizing once for cuBLAS is quicker than once for each tile
 
@@ -50,25 +51,26 @@ def _spread(tiling: Tiling, rows: int, outputs: int, programs: int) -> Tiling:
 class AttentionTiling(NamedTuple):
     rows: int
     keys: int  # at a time
-    splits: int  # programs that share a sequence's context
     warps: int
     stages: int
 
 
-def for_attention(
-    tokens: int,
-    sequences: int,
-    kv_heads: int,
-    group: int,
-    head_bytes: int,
-    window: int | None,
-    processors: int,
-) -> AttentionTiling:
-    keys = min(max(_KEY_TILE_BYTES // head_bytes, SMALLEST_DOT), 64)
-    rows = SMALLEST_DOT
-    if tokens * group > sequences * SMALLEST_DOT:
-        rows = min(max(_QUERY_TILE_BYTES // head_bytes, SMALLEST_DOT), 64)
-    splits = 2 * processors // (sequences * kv_heads) if tokens == sequences else 1
-    if window is not None:
-        splits = min(splits, triton.cdiv(window, keys))
-    return AttentionTiling(rows, keys, min(max(splits, 1), MOST_SPLITS), 4, 2)
+def for_attention(head_bytes: int) -> AttentionTiling:
+    rows, keys = (
+        min(max(one // head_bytes, SMALLEST_DOT), 64) for one in (_QUERY_TILE_BYTES, _KEY_TILE_BYTES)
+    )
+    return AttentionTiling(rows, keys, 4, 2)
+
+
+class ContextSplit(NamedTuple):
+    """The limits within which `attention.division` cuts a context into parts."""
+
+    most_parts: int
+    split_rows: int  # a sequence's rows times its parts come to about this at most
+    full_context: int  # from which on it has all the parts that it may
+
+
+def for_context(tiling: AttentionTiling, kv_heads: int, processors: int) -> ContextSplit:
+    """A lone token gets two programs a processor. Whole tiles get one, as their parts take more memory."""
+    parts = min(triton.cdiv(2 * processors, kv_heads), _MOST_PARTS)
+    return ContextSplit(parts, parts * tiling.rows // 2, _KEYS_A_PROCESSOR * processors)

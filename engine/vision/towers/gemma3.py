@@ -21,7 +21,7 @@ class Gemma3Tower(Tower):
         self._pooled = plan.pooled
         self._across = plan.image_size // plan.patch_size // plan.pooled
         self._encoder = Siglip(plan, builder, root, plan.image_size)
-        norm = builder.floats(f"{projector}.mm_soft_emb_norm.weight", hidden) + 1
+        norm = builder.weights.floats(f"{projector}.mm_soft_emb_norm.weight", hidden) + 1
         matrix = builder.floats(f"{projector}.mm_input_projection_weight", hidden, plan.output_size)
         kernels = builder.placement.kernels
         self._project = kernels.after_norm(builder.exact_product(matrix.T), norm, plan.norm_epsilon)

@@ -75,7 +75,7 @@ class Qwen25Tower(Tower):
         kernels, linear = builder.placement.kernels, builder.weights.linear
 
         def norm(name: str) -> NormedProduct:
-            weight = builder.floats(f"{name}.weight", hidden)
+            weight = builder.weights.floats(f"{name}.weight", hidden)
             return lambda residual, update: kernels.add_rms_norm(residual, update, weight, plan.norm_epsilon)
 
         def mlp(name: str) -> Product:

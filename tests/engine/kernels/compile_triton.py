@@ -58,7 +58,7 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
 def launch_layer(kernels, dtype, heads, kv_heads, size, types):
     for rows in (64, 1):
         hidden = empty(rows, heads * size, dtype=dtype)
-        kernels.add_rms_norm(hidden, hidden if rows > 1 else None, hidden[0], 1e-5)
+        kernels.add_rms_norm(hidden, hidden if rows > 1 else None, hidden[0].float(), 1e-5)
         kernels.gate_halves(hidden, "silu")
         launch_attention(kernels, dtype, heads, kv_heads, size, types, rows=rows, turned=size)
 

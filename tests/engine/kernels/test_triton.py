@@ -20,7 +20,8 @@ from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
 PRODUCTS = {"quantize_rows", "plain_product", "int4_product", "int4_to_dense"}
-OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_splits"}
+OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_parts"}
+OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
 OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
 OF_EXPERTS = {"route", "group_pairs", "add_up_pairs"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
@@ -61,9 +62,11 @@ def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
     compiled = {report["kernel"] for report in reports if report["cubin_bytes"]}
-    assert compiled == {"draw", "convolve", "delta_rule", *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
+    assert compiled == {"draw", *OF_DELTA_NET, *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
     assert max(report["shared_bytes"] for report in reports) <= SMALLEST_SHARED_MEMORY
-    heavy = [one for one in reports if one["kernel"].endswith(("_attention", "_product"))]
+    heavy = [
+        one for one in reports if one["kernel"].endswith(("_attention", "_product", "_chunks", "_chunk"))
+    ]
     assert all(report["tensor_cores"] for report in heavy if report["type"] != "*fp32")
 
 
