@@ -32,7 +32,7 @@ def _store_heads(
     is_head: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    """Stores a token's heads, given as their `first` and `second` halves in float32 [heads, padded half]."""
+    """Stores heads, given as their `first` and `second` halves in float32 [heads, padded half]."""
     kind: tl.constexpr = data.dtype.element_ty
     channels = tl.arange(0, first.shape[1])[None, :]
     inside = is_head[:, None] & (channels < HALF)
@@ -99,18 +99,17 @@ def _partly_turned(
 
 @triton.jit
 def _halves(
-    source: tl.tensor,
+    heads: tl.tensor,
+    is_head: tl.tensor,
     rotation: tl.tensor,
     hadamard: tl.tensor,
-    COUNT: tl.constexpr,
-    PADDED_COUNT: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Loads heads as two halves. A `rotation` turns each of the first PAIRS channels with its twin."""
-    indices, channels = tl.arange(0, PADDED_COUNT)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    heads, inside = source + indices * (2 * HALF), (indices < COUNT) & (channels < HALF)
+    """Loads `heads` as two halves. Each one's `rotation` turns its first PAIRS channels with their twins."""
+    channels = tl.arange(0, PADDED_HALF)[None, :]
+    inside = is_head[:, None] & (channels < HALF)
     first = tl.load(heads + channels, inside, other=0.0).to(tl.float32)
     second = tl.load(heads + HALF + channels, inside, other=0.0).to(tl.float32)
     if rotation is not None:
@@ -124,14 +123,14 @@ def _halves(
                 second = _partly_turned(second, heads, HALF + channels, inside, rotation, PAIRS)
     if hadamard is not None:
         width: tl.constexpr = min(PADDED_HALF, WIDEST_HADAMARD)
-        runs: tl.constexpr = PADDED_COUNT * PADDED_HALF // width
+        runs: tl.constexpr = heads.shape[0] * PADDED_HALF // width
         matrix = tl.load(hadamard + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :])
         first = tl.dot(first.reshape(runs, width), matrix, input_precision="tf32x3").reshape(first.shape)
         second = tl.dot(second.reshape(runs, width), matrix, input_precision="tf32x3").reshape(second.shape)
     return first, second
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_count"])
 def rope_and_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
@@ -143,36 +142,35 @@ def rope_and_store(
     key_scales: tl.tensor,
     values: tl.tensor,
     value_scales: tl.tensor,
+    token_count: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    PADDED_KV_HEADS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Rotates and stores a token, with a program each for queries, keys and values. HALF is half a head."""
-    token, role = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source = qkv + token * STRIDE
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
-    if role == 0:
-        front, back = _halves(source, rotation, hadamard, HEADS, PADDED_HEADS, HALF, PADDED_HALF, PAIRS)
-        heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-        at = queries + (token * HEADS + heads) * (2 * HALF) + channels
-        tl.store(at, front, (heads < HEADS) & (channels < HALF))
-        tl.store(at + HALF, back, (heads < HEADS) & (channels < HALF))
+    """Rotates and stores a run of the step's query, key or value heads a program. HALF is half a head."""
+    first_row, role = tl.program_id(0) * HEADS_AT_ONCE, tl.program_id(1)
+    count = tl.where(role == 0, HEADS, KV_HEADS)
+    if first_row >= token_count * count:
+        return
+
+    rows = first_row + tl.arange(0, HEADS_AT_ONCE)
+    tokens, heads = (rows // count).to(tl.int64), rows % count
+    is_head, columns = tokens < token_count, tl.where(role == 0, 0, HEADS + (role - 1) * KV_HEADS) + heads
+    sources = (qkv + tokens * STRIDE + columns * (2 * HALF))[:, None]
+    rotation = (rotations + tl.load(positions + tokens, is_head, other=0).to(tl.int64) * (2 * PAIRS))[:, None]
+    slot = tl.load(slots + tokens, is_head, other=-1).to(tl.int64)
+    places = (slot // BLOCK_SIZE * KV_HEADS + heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+    if role == 2:
+        first, second = _halves(sources, is_head, None, None, HALF, PADDED_HALF, PAIRS)
+        _store_heads(values, value_scales, places, first, second, slot >= 0, HALF)
     else:
-        slot, kv_heads = tl.load(slots + token).to(tl.int64), tl.arange(0, PADDED_KV_HEADS)
-        places = (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
-        is_stored = (kv_heads < KV_HEADS) & (slot >= 0)
-        source += (HEADS + (role - 1) * KV_HEADS) * (2 * HALF)
+        first, second = _halves(sources, is_head, rotation, hadamard, HALF, PADDED_HALF, PAIRS)
         if role == 1:
-            first, second = _halves(
-                source, rotation, hadamard, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS
-            )
-            _store_heads(keys, key_scales, places, first, second, is_stored, HALF)
+            _store_heads(keys, key_scales, places, first, second, slot >= 0, HALF)
         else:
-            first, second = _halves(source, None, None, KV_HEADS, PADDED_KV_HEADS, HALF, PADDED_HALF, PAIRS)
-            _store_heads(values, value_scales, places, first, second, is_stored, HALF)
+            _store_heads(queries, None, rows.to(tl.int64), first, second, is_head, HALF)

@@ -196,7 +196,8 @@ class TritonKernels(Kernels):
         _, kv_heads, block_size, head_size = kv.shape
         heads = qkv.shape[1] // head_size - 2 * kv_heads
         queries = qkv.new_empty(len(qkv), heads, head_size)
-        rope_and_store[(len(qkv), 3)](
+        at_once = max(2 * _ROW_SPAN // _padded(head_size // 2), tiles.SMALLEST_DOT)
+        rope_and_store[(triton.cdiv(len(qkv) * heads, at_once), 3)](
             qkv,
             rotations,
             None if kv.keys.scales is None else _key_rotation(head_size, qkv.device),
@@ -205,11 +206,11 @@ class TritonKernels(Kernels):
             queries,
             *kv.keys,
             *kv.values,
+            len(qkv),
             STRIDE=qkv.stride(0),
             HEADS=heads,
-            PADDED_HEADS=_padded(heads),
             KV_HEADS=kv_heads,
-            PADDED_KV_HEADS=_padded(kv_heads),
+            HEADS_AT_ONCE=at_once,
             HALF=head_size // 2,
             PADDED_HALF=_padded(head_size // 2),
             PAIRS=rotations.shape[1] // 2,
