@@ -11,7 +11,7 @@ DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
 KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "arm_dotprod", "triton"]
 Quantization = Literal["none", "int8", "int4", "fp8"]
 Speculative = Literal["off", "ngram", "suffix", "draft"]
-CacheDType = Literal["auto", "fp8", "fp8_e4m3", "int8", "int4"]
+CacheDType = Literal["auto", "none", "fp8", "fp8_e4m3", "int8", "int4"]
 
 _CHOICES = {
     "device": Device,

@@ -61,7 +61,7 @@ class ModelComparison:
         self._windows = windows
         self._on_window = on_window
         self._first_counted = first_counted
-        exact_cache = {"kv_cache_dtype": "auto", "key_cache_dtype": None, "value_cache_dtype": None}
+        exact_cache = {"kv_cache_dtype": "none", "key_cache_dtype": None, "value_cache_dtype": None}
         full, _ = self._load(replace(config, quantization="none", dtype="float32", **exact_cache))
         self._exact_states, self._exact_head = list(self._states(full)), full.model.head
 

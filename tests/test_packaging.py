@@ -120,7 +120,7 @@ def test_a_wheel_built_from_git(serve_from, repository, tmp_path):
     run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
     [wheel] = tmp_path.glob("saltgate-*.whl")
     assert {name.split("/")[0].split("-")[0] for name in ZipFile(wheel).namelist()} == {"saltgate"}
-    assert "int8 weights, C++ kernels (" in serve_from(wheel)
+    assert "int8 weights, int8 keys, int8 values, C++ kernels (" in serve_from(wheel)
 
 
 def test_an_install_without_a_compiler(serve_from, repository):

@@ -1,8 +1,11 @@
-"""Blocks on disk, a file each: `<model's folder>/v<format>-<identity>/<owner>/<block hash>.kv`.
+"""Blocks on disk, a file each: `<model's folder>/v2-<identity>/<owner>/<block hash>.kv`.
 
-A file is a magic number with the format's version, a SHA-256 of the block's hash and bytes, and those bytes.
+A file is a magic number with the header's version, a SHA-256 of the block's hash and bytes, and those bytes.
 Its modification time is its deadline, so that renewing it writes no data. If a model has several kinds of
 cache, a page of any but the first has the kind's number after the hash, as one more byte.
+
+A `v1` folder has the same files, but all in one KV format. It is renamed, so that a release which counts on
+that never finds a page in another.
 """
 
 import hashlib
@@ -14,9 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-FORMAT_VERSION = 1
-
-_MAGIC = b"SGKV" + FORMAT_VERSION.to_bytes(4)
+_MAGIC = b"SGKV" + (1).to_bytes(4)
 _HEADER_SIZE = len(_MAGIC) + hashlib.sha256().digest_size
 _BLOCK_FILE = re.compile(r"([0-9a-f]{64}(?:[0-9a-f]{2})?)\.kv")
 _OWNER_FOLDER = re.compile(r"([0-9a-f]{32})\.([0-9]+)")
@@ -38,7 +39,10 @@ class BlockFiles:
     """The disk tier's files for one model. Its methods block, and may be called from any thread."""
 
     def __init__(self, folder: Path, identity: bytes) -> None:
-        self.folder = folder / f"v{FORMAT_VERSION}-{hashlib.sha256(identity).hexdigest()[:32]}"
+        name = hashlib.sha256(identity).hexdigest()[:32]
+        self.folder = folder / f"v2-{name}"
+        if (older := folder / f"v1-{name}").is_dir() and not self.folder.exists():
+            older.rename(self.folder)
 
     def scan(self) -> Iterator[tuple[CachePartition, bytes, int]]:
         """Yields each block's partition, hash and deadline. Deletes the files of other weights or formats."""

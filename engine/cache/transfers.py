@@ -30,6 +30,7 @@ class Pages(Protocol):
     def block_bytes(self) -> int: ...
     def read(self, blocks: Sequence[int]) -> list[bytes]: ...
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None: ...
+    def converted(self, page: bytes) -> bytes | None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -228,7 +229,7 @@ class Transfers:
                 yield data
 
     def _gather(
-        self, batch: Sequence[StoredPage | RemotePage | OnDevice], others: Iterator[bytes]
+        self, batch: Sequence[StoredPage | RemotePage | OnDevice], others: Iterator[bytes | None]
     ) -> list[bytes | None]:
         """The contents of a batch. Pages that are not stored here take theirs from `others`."""
         stored = self._readers.map(self._fetch, [one for one in batch if isinstance(one, StoredPage)])
@@ -244,13 +245,14 @@ class Transfers:
         for batch in (load.blocks[one] for one in self._batches(load.blocks)):
             if load.is_over:
                 return
-            contents = self._gather(batch, remote)
+            pages = self._pages[batch[0].kind]
+            contents = self._gather(batch, map(pages.converted, remote))
             good = list(filter(None, takewhile(bool, contents))) if is_whole else []
             is_whole = len(good) == len(batch)
             with load.writing:
                 if good and not load.is_over:
                     targets = load.targets[load.restored : load.restored + len(good)]
-                    self._pages[batch[0].kind].write(targets, good)
+                    pages.write(targets, good)
                     load.restored += len(good)
                 load.progressed_at = time.monotonic()
         load.end()
@@ -260,5 +262,6 @@ class Transfers:
             copying.result()
         if (data := block.data) is None and self._files:
             data = self._files.read(block.partition, block.block_hash)
+            data = data and self._pages[block.kind].converted(data)
         self._results.put(partial(self._listener.fetched, block, data))
         return data

@@ -1,6 +1,6 @@
 """Where and how a model runs: the settings, completed by a look at the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -32,6 +32,7 @@ class Placement:
     dtype: torch.dtype  # of the weights and the KV cache, where they are not quantized
     quantization: Quantization
     kv_types: KVTypes
+    nominal_kv_types: KVTypes  # those that the settings name, with auto as unquantized
     kernels: Kernels
     threads: int  # of this rank
     group: RankGroup
@@ -69,11 +70,17 @@ class Placement:
         if published == "fp8" and not kernels.has_fp8:
             published = "int8"
         quantization = config.quantization or published or ("int8" if device.type == "cpu" else "none")
-        wanted = config.key_cache_dtype, config.value_cache_dtype
-        kv_types = KVTypes(*(QUANTIZED.get(name or config.kv_cache_dtype, dtype) for name in wanted))
+        # An int8 cache adds little to the error of quantized weights, and the C++ kernels read it fastest.
+        is_native = device.type == "cpu" and quantization in kernels.own_products
+        suits_int8 = is_native and _DTYPES.get(config.dtype) != torch.float32
+        kv_types = _kv_types(config, dtype, auto=torch.int8 if suits_int8 else dtype)
+        nominal = _kv_types(config, dtype, auto=dtype)
         if (quantization == "fp8" or FP8 in kv_types) and not kernels.has_fp8:
             raise ModelError("fp8 needs a GPU of compute capability 8.9 or more; use int8, which is as small")
-        return cls(device, dtype, quantization, kv_types, kernels, threads, group, gpu_problem)
+        return cls(device, dtype, quantization, kv_types, nominal, kernels, threads, group, gpu_problem)
+
+    def with_nominal_kv(self) -> Self:
+        return replace(self, kv_types=self.nominal_kv_types)
 
     @property
     def shard(self) -> Shard:
@@ -116,6 +123,12 @@ class Placement:
         if self.kv_types != (self.dtype, self.dtype):
             formats += f", {self.kv_formats.keys} keys, {self.kv_formats.values} values"
         return f"{device}, {formats}, {self.kernels.description}"
+
+
+def _kv_types(config: EngineConfig, unquantized: torch.dtype, auto: torch.dtype) -> KVTypes:
+    types = QUANTIZED | {"none": unquantized, "auto": auto}
+    names = config.key_cache_dtype, config.value_cache_dtype
+    return KVTypes(*(types[name or config.kv_cache_dtype] for name in names))
 
 
 def _device(choice: Device) -> tuple[torch.device, str | None]:

@@ -108,7 +108,6 @@ class _WholePages(DevicePages):
         self._source = source
         self._size, self._rank_bytes = source.placement.shard.size, self.block_bytes
         self.block_bytes *= self._size
-        self.layout = f"{self._size} ranks of {self.layout}"
 
     def read(self, blocks: Sequence[int]) -> list[bytes]:
         own = super().read(blocks)

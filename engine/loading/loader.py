@@ -16,10 +16,10 @@ from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.loading import sizing
 from saltgate.engine.loading.drafters import DrafterSource
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.loading.stored_pages import StoredPages
 from saltgate.engine.loading.vision import image_resources, load_tower
 from saltgate.engine.messages import ModelInfo, TierTokens
 from saltgate.engine.models.decoder import Decoder
-from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import TokenSpan
 from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE
@@ -61,10 +61,14 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     sizer = sizing.PoolSizer(config, model.plan, placement, page_bytes, drafting.block_bytes)
     counts = sizer.page_counts(gpu_room)
     runner = source.runner_with(model, counts)
-    layout = " ".join(pages.layout for pages in runner.pages)
+    pages = [
+        StoredPages(own, [spec for spec in model.cache_specs if spec.kind == kind], size, placement)
+        for kind, own in zip(model.plan.cache_kinds, runner.pages, strict=True)
+    ]
+    layout = " ".join(one.nominal_layout for one in pages)
     identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
     block_bytes = max(1, page_bytes["full"] + page_bytes.get("window", 0))  # to store a block, without state
-    tiers, *tier_blocks = _open_tiers(config, runner.pages, block_bytes, identity)
+    tiers, *tier_blocks = _open_tiers(config, pages, block_bytes, identity)
     chunk = model.plan.longest_chunk(budget)
     caches = Caches(counts, tiers, block_size=size, token_budget=chunk, window=model.plan.window)
     drafter = drafting.drafter(runner, counts["full"])
@@ -112,7 +116,7 @@ def _describe(sizes: TierTokens, states: int | None, token_bytes: float) -> str:
 
 
 def _open_tiers(
-    config: EngineConfig, pages: list[DevicePages], block_bytes: int, identity: bytes
+    config: EngineConfig, pages: list[StoredPages], block_bytes: int, identity: bytes
 ) -> tuple[Tiers, int, int]:
     """Returns the tiers, with the sizes of RAM and disk in blocks."""
     ram_blocks = sizing.ram_blocks(config, block_bytes)

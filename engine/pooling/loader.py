@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
@@ -40,7 +41,11 @@ def load_pooling_engine(
     if length <= tokenizer.special_token_count:
         raise ModelError(f"max_model_len is {length}, which the special tokens alone would fill")
     overflows = not isinstance(plan.backbone, BertConfig) and plan.backbone.overflows_float16
-    placement = Placement.choose(config, plan.dtype, plan.published_format, overflows_float16=overflows)
+    # A decoder's keys and values last for one step here, so no memory is saved by quantizing them.
+    unquantized_kv = replace(config, kv_cache_dtype="none")
+    placement = Placement.choose(
+        unquantized_kv, plan.dtype, plan.published_format, overflows_float16=overflows
+    )
     sizing.check_fits(plan.backbone, placement)
     usual_budget = _CPU_TOKEN_BUDGET if placement.device.type == "cpu" else _GPU_TOKEN_BUDGET
     budget = config.max_num_batched_tokens or usual_budget

@@ -50,7 +50,10 @@ compute_settings = together(
         help="Of the weights and the KV cache, where they are not quantized.",
     ),
     setting(
-        "--kv-cache-dtype", type=_CACHE_DTYPE, default=DEFAULTS.kv_cache_dtype, help="auto is as --dtype."
+        "--kv-cache-dtype",
+        type=_CACHE_DTYPE,
+        default=DEFAULTS.kv_cache_dtype,
+        help="none is as --dtype. auto is int8 beside quantized weights on a CPU, and else none.",
     ),
     setting(
         "--key-cache-dtype", type=_CACHE_DTYPE, help="For keys alone.", show_default="as --kv-cache-dtype"

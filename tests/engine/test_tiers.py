@@ -191,10 +191,11 @@ def test_only_the_processs_owner_can_read_them(start, tmp_path):
 
 
 def test_a_file_of_format_1_opens(tmp_path):
-    blocks, partition, name = BlockFiles(tmp_path, b"model"), CachePartition.of("owner", 7), bytes(range(32))
+    partition, name = CachePartition.of("owner", 7), bytes(range(32))
     owner = tmp_path / "v1-9372c470eeadd5ecd9c3c74c2b3cb633/4c1029697ee358715d3a14a2add817c4.7"
     owner.mkdir(parents=True)
     (owner / f"{name.hex()}.kv").write_bytes(Path(__file__).with_name("sample.v1.kv").read_bytes())
+    blocks = BlockFiles(tmp_path, b"model")
     assert ([found[:2] for found in blocks.scan()], blocks.read(partition, name)) == (
         [(partition, name)],
         b"keys and values",

@@ -54,6 +54,9 @@ class ScriptedPages:
     def write(self, blocks, contents):
         self.contents.update(zip(blocks, map(pickle.loads, contents), strict=True))
 
+    def converted(self, page):
+        return page
+
 
 class ScriptedModel:
     """Stands in for a model, and checks that every KV slot and state which it reads holds what it should.
