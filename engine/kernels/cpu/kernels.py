@@ -12,7 +12,7 @@ from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.cpu import _native, matrices, recording
-from saltgate.engine.kernels.cpu.memory import HugePages, address
+from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty_like
 from saltgate.engine.kernels.layout import (
     Activation,
     AttentionBatch,
@@ -75,12 +75,14 @@ class CpuKernels(Kernels):
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
         plain = super().allocate_kv(shape, types, device)
-        for tensor in (*plain.keys, *plain.values):
+        # A sequence's blocks are scattered, so with small pages each would cost a TLB miss.
+        keys_data, values_data = huge_empty_like(plain.keys.data), huge_empty_like(plain.values.data)
+        for tensor in (keys_data, plain.keys.scales, values_data, plain.values.scales):
             if self._node_numbers and tensor is not None:  # any thread may come to read any block
                 _native.interleave(tensor.data_ptr(), tensor.nbytes, self._node_numbers)
         # So that one vector spans many tokens.
-        across_tokens = plain.keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
-        both = plain.keys._replace(data=across_tokens), plain.values
+        across_tokens = keys_data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
+        both = plain.keys._replace(data=across_tokens), plain.values._replace(data=values_data)
         keys, values = (
             _native.Heads(data.data_ptr(), 0 if scales is None else address(scales), _ELEMENTS[data.dtype])
             for data, scales in both

@@ -1,4 +1,4 @@
-"""Memory for the C++ kernels: checked pointers to tensors, and the pages that weights lie in."""
+"""Memory for the C++ kernels: checked pointers to tensors, and the pages that weights and KV lie in."""
 
 import mmap
 import os
@@ -10,15 +10,20 @@ from torch import Tensor
 
 from saltgate.engine.kernels.layout import NodeThreads
 
+_HUGE_PAGE_BYTES = 2 * 2**20
 _REGION_BYTES = 64 * 2**20
 _ALIGNMENT = 64
-_LEAST_SHARE_IN_HUGE_PAGES = 8 * 2**20  # each lies whole on one node, so a share must span several
+_LEAST_SHARE_IN_HUGE_PAGES = 4 * _HUGE_PAGE_BYTES  # each lies whole on one node, so a share must span several
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     if tensor.dtype is not dtype or not tensor.is_contiguous():
         raise TypeError(f"the C++ kernels need a contiguous {dtype} tensor here")
     return tensor.data_ptr()
+
+
+def huge_empty_like(tensor: Tensor) -> Tensor:
+    return _region(tensor.nbytes, "MADV_HUGEPAGE").view(tensor.dtype).view(tensor.shape)
 
 
 class HugePages:
@@ -67,13 +72,17 @@ class _Arena:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._rest):
-            self._rest = self._region(max(size, _REGION_BYTES))
+            self._rest = _region(max(size, _REGION_BYTES), self._advice)
         own, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
         return own
 
-    def _region(self, size: int) -> Tensor:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+def _region(size: int, advice: str) -> Tensor:
+    """Bytes that start where a huge page would. They take no memory until they are written."""
+    memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with torch.inference_mode(False):  # or it could be written only in that mode
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        start = -whole.data_ptr() % _HUGE_PAGE_BYTES
         with suppress(AttributeError, OSError):  # only Linux has huge pages, and it may be built without
-            memory.madvise(getattr(mmap, self._advice))
-        with torch.inference_mode(False):  # or it could be written only in that mode
-            return torch.frombuffer(memory, dtype=torch.uint8)
+            memory.madvise(getattr(mmap, advice), start, size)
+        return whole[start : start + size]

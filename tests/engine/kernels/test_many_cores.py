@@ -1,19 +1,21 @@
 """How the C++ kernels divide a step among 64 threads, and that no result depends on the division."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from harness.batches import state_batch_of
+from harness.batches import batch_of, state_batch_of
 from harness.checkpoints import write_checkpoint
 from saltgate.engine import LLM, SamplingParams
 from saltgate.engine.formats.int8 import Int8Rows
-from saltgate.engine.kernels.layout import Routing
+from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.kernels.layout import KVShape, Routing
 from tests.support.engines import all_logits
 from tests.support.kernels import cpu_kernels
 
-THREADS, CPU = 64, torch.device("cpu")
+THREADS, CPU, BF16 = 64, torch.device("cpu"), torch.bfloat16
 
 
 @pytest.fixture
@@ -48,6 +50,23 @@ def test_at_one_stream_every_thread_has_the_same_share_of_each_matrix(kernels, s
     for outputs, depth in shapes:
         _, panels = task_counts(kernels, product_of(kernels, outputs, depth), torch.ones(1, depth))
         assert busy_share(panels) == 1
+
+
+@pytest.mark.parametrize("context", [2048, 7000, 8192])
+@pytest.mark.parametrize(
+    ("kv_heads", "head_size"), [(32, 64), (8, 128)], ids=["SmolLM2-1.7B", "Llama-3.1-8B"]
+)
+def test_at_one_stream_attention_is_divided_by_context(kernels, kv_heads, head_size, context):
+    heads, block_size = 32, 16
+    # Every place in the table names the one block, which is all that the division needs.
+    batch = replace(
+        batch_of([(0, 0, 1)], block_size, CPU),
+        positions=torch.tensor([context - 1], dtype=torch.int32),
+        block_tables=torch.zeros(1, math.ceil(context / block_size), dtype=torch.int32),
+    )
+    cache = kernels.allocate_kv(KVShape(1, kv_heads, block_size, head_size), KVTypes(BF16, BF16), CPU)
+    spans, _ = task_counts(kernels, kernels.attention, torch.ones(1, heads, head_size), cache, batch, 1.0)
+    assert busy_share(spans) >= (0.875 if context == 7000 else 1)
 
 
 def test_a_narrow_matrix_is_divided_by_rows_when_they_are_many(kernels):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -60,11 +61,24 @@ def test_each_nodes_panels_are_first_written_from_its_cpus(nodes, monkeypatch):
     assert first_writers == {page: nodes[page >= 6].cpus for page in range(2, 12)}
 
 
+def test_the_kv_cache_is_in_huge_pages_that_are_taken_only_when_written(nodes, missing):
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("this system has no huge pages")
+    kernels, types = cpu_kernels("portable", missing, 1), KVTypes(torch.float32, torch.float32)
+    cache = kernels.allocate_kv(KVShape(999, 2, 16, 64), types, torch.device("cpu"))
+    mappings = Path("/proc/self/smaps").read_text()
+    for data, _ in (cache.keys, cache.values):
+        assert data.data_ptr() % 2**21 == 0
+        own = re.search(rf"^{data.data_ptr():x}-.*?^Rss: +(\d+).*?^VmFlags: (.*?)$", mappings, re.M | re.S)
+        assert own[1] == "0"
+        assert "hg" in own[2].split()
+
+
 def test_the_kv_cache_is_interleaved(nodes, missing):
     if "Seccomp:\t2" in Path("/proc/self/status").read_text():
         pytest.skip("a container's filter of system calls may refuse mbind")
     kernels, types = cpu_kernels("portable", missing, 7, nodes), KVTypes(torch.float32, torch.float32)
-    cache = kernels.allocate_kv(KVShape(2**13, 2, 16, 64), types, torch.device("cpu"))
+    cache = kernels.allocate_kv(KVShape(999, 2, 16, 64), types, torch.device("cpu"))
     lines = (line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines())
     policies = {int(start, 16): policy for start, policy, *_ in lines}
     for data, _ in (cache.keys, cache.values):
