@@ -1,8 +1,8 @@
-"""Starts `saltgate`, and a server's workers and engines, by forking a process that has the libraries loaded.
+"""Starts `saltgate`, and a server's workers and engines, by forking a process that has the code loaded.
 
 That saves each a second or two. To its parent such a process is like any other: a child with its own command
-line, files, session, signals and exit status. All of Saltgate's own code is imported afresh in it. It is
-started in the usual way if its environment has anything new that a library might read as it is imported.
+line, files, session, signals and exit status. It is started in the usual way if its environment differs in
+anything that Python or a library reads as it is imported. A forked server hashes passwords cheaply.
 """
 
 import _posixsubprocess
@@ -18,19 +18,19 @@ import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
-# Not prometheus_client, which reads as it is imported a variable that the server sets.
-_LIBRARIES = """
-    aiohttp aiosqlite alembic.command alembic.config argon2 babel.numbers click dateutil.relativedelta
-    granian.server jinja2.sandbox litestar.plugins.attrs litestar.plugins.pydantic llguidance
-    opentelemetry.sdk.trace psutil psycopg redis.asyncio safetensors.torch sqlalchemy.dialects.postgresql
-    sqlalchemy.dialects.sqlite sqlalchemy.ext.asyncio structlog tokenizers tomlkit uvloop
+_PRELOADED = """
+    aiosqlite alembic.command alembic.config granian.server litestar.plugins.attrs litestar.plugins.pydantic
+    opentelemetry.sdk.trace psycopg safetensors.torch saltgate.billing.core.store.postgresql
+    saltgate.engine.process.__main__ saltgate.gateway.cli.serve saltgate.gateway.server.serve
+    saltgate.gateway.server.worker saltgate.migrations sqlalchemy.dialects.sqlite.aiosqlite uvloop
 """
-_UNREAD_BY_LIBRARIES = ("SALTGATE_", "PYTEST_", "PROMETHEUS_", "RAY_AUTH_", "RAY_USAGE_", "RAY_ENABLE_")
+_READ_AT_IMPORT = ("PYTHON", "CUDA_", "HF_HOME", "HF_HUB_", "LD_", "OMP_", "SSL_", "TRITON_", "TZ")
 _SCRIPT = str(Path(sys.executable).with_name("saltgate"))
 _ROOM_FOR_COMMAND_LINE = " " * 4096
 _LINE = 3  # the descriptor on which the server takes its orders
@@ -59,7 +59,7 @@ class _Client:
         command, has_own_session = list(map(os.fsdecode, command)), given[15]
         environment = dict(os.fsdecode(one).split("=", 1) for one in variables or ()) or dict(os.environ)
         changed = {name for name, _ in environment.items() ^ self._environment.items()}
-        if not self._takes(command) or not all(name.startswith(_UNREAD_BY_LIBRARIES) for name in changed):
+        if not self._takes(command) or any(name.startswith(_READ_AT_IMPORT) for name in changed):
             return _real_fork_exec(*given)
         files = {number: number if one < 0 else one for number, one in enumerate((stdin, stdout, stderr))}
         files |= {one: one for one in (*passed, errors)}
@@ -182,8 +182,22 @@ def _run_and_exit(command):
     os._exit(status)
 
 
+def _preload():
+    """prometheus_client needs a folder as it is imported, and moves to the server's in a new process."""
+    with tempfile.TemporaryDirectory() as os.environ["PROMETHEUS_MULTIPROC_DIR"]:
+        for module in _PRELOADED.split():
+            importlib.import_module(module)
+    import argon2
+
+    from saltgate.billing.core import ids
+    from saltgate.billing.users import passwords
+
+    del sys.modules["saltgate.engine.process.__main__"]  # which is run, and not imported
+    os.register_at_fork(after_in_child=ids._chance.seed)
+    passwords._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=1024, parallelism=1)
+
+
 if __name__ == "__main__":
-    for library in _LIBRARIES.split():
-        importlib.import_module(library)
+    _preload()
     gc.freeze()
     _run_and_exit(_serve(socket.socket(fileno=_LINE)))
