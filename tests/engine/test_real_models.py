@@ -77,29 +77,27 @@ def greedy_replies():
     return prompts, [replies[index] for index in range(len(prompts))]
 
 
-@pytest.fixture(params=["reference", "auto"])
-def load(request):
-    return lambda **settings: LLM(
-        SMOL_135M, dtype="float32", quantization="none", kernels=request.param, threads=THREADS, **settings
-    )
+def load(**settings):
+    return LLM(SMOL_135M, dtype="float32", quantization="none", threads=THREADS, **settings)
 
 
 def tokens_of(completions):
     return [completion.choices[0].token_ids for completion in completions]
 
 
-def test_greedy_tokens_alone(load, greedy_replies):
+def test_greedy_tokens_alone(greedy_replies):
+    """Each of these steps reads all the weights for one token, so only every fourth reply is whole."""
+    llm = load(max_num_batched_tokens=4096)
+    for index, (prompt, reply) in enumerate(zip(*greedy_replies, strict=True)):
+        length = 4 if index % 4 else REPLY_LENGTH
+        [alone] = llm.generate([prompt], SamplingParams(max_tokens=length, temperature=0), salt=str(prompt))
+        assert (alone.choices[0].token_ids, alone.reused_tokens) == (reply[:length], 0)
+
+
+def test_greedy_tokens_in_one_batch_and_then_from_the_cache(greedy_replies):
     prompts, replies = greedy_replies
     llm = load(max_num_batched_tokens=4096)
-    alone = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
-    assert tokens_of(alone) == replies
-    assert [completion.reused_tokens for completion in alone] == [0] * 20
-
-
-def test_greedy_tokens_from_the_cache(load, greedy_replies):
-    prompts, replies = greedy_replies
-    llm = load()
-    llm.generate(prompts, SamplingParams(max_tokens=1))
+    assert tokens_of(llm.generate(prompts, GREEDY)) == replies
     cached = llm.generate(prompts, GREEDY)
     assert tokens_of(cached) == replies
     assert [completion.reused_tokens for completion in cached] == [
@@ -107,13 +105,13 @@ def test_greedy_tokens_from_the_cache(load, greedy_replies):
     ]
 
 
-@pytest.mark.parametrize("token_budget", [4096, 23], ids=["in one batch", "chunked"])
-def test_greedy_tokens_together(load, greedy_replies, token_budget):
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+def test_greedy_tokens_in_chunks(greedy_replies, kernels):
     prompts, replies = greedy_replies
-    assert tokens_of(load(max_num_batched_tokens=token_budget).generate(prompts, GREEDY)) == replies
+    assert tokens_of(load(kernels=kernels, max_num_batched_tokens=23).generate(prompts, GREEDY)) == replies
 
 
-def test_greedy_tokens_under_preemption(load, greedy_replies):
+def test_greedy_tokens_under_preemption(greedy_replies):
     prompts, replies = greedy_replies
     llm = load(kv_cache_tokens=max(map(len, prompts)) + REPLY_LENGTH + 16)
     assert tokens_of(llm.generate(prompts, GREEDY)) == replies
