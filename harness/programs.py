@@ -75,13 +75,12 @@ class Postgres:
         self._programs = postgres_folder() or sys.exit("PostgreSQL is not installed")
         self._as_user = _unprivileged_in(folder)
         if standby_of:
-            self._run(
-                "pg_basebackup", *standby_of._address, "--pgdata=data", "--checkpoint=fast", "--no-sync"
-            )
+            options = [*standby_of._address, "--pgdata=data", "--checkpoint=fast", "--no-sync"]
+            self._run("pg_basebackup", *options, **self._as_user)
             self._follow(standby_of)
         else:
             options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-            self._run("initdb", *options, "data")
+            self._run("initdb", *options, "data", **self._as_user)
 
     def start(self) -> None:
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
@@ -117,6 +116,9 @@ class Postgres:
         self._run("createdb", *self._address, f"--template={copy_of.rpartition('/')[2]}", name)
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
+    def drop_database(self, url: str) -> None:
+        self._run("dropdb", *self._address, "--force", url.rpartition("/")[2])
+
     @property
     def _address(self) -> list[str]:
         return ["-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres"]
@@ -126,9 +128,9 @@ class Postgres:
         self.configure(primary_conninfo=source, wal_retrieve_retry_interval="100ms", wal_keep_size="256MB")
         (self.data / "standby.signal").touch()
 
-    def _run(self, program: str, *arguments: str) -> str:
+    def _run(self, program: str, *arguments: str, **as_user: Any) -> str:
         command = [str(self._programs / program), *arguments]
-        return str(subprocess.check_output(command, text=True, **self._as_user)).strip()
+        return str(subprocess.check_output(command, text=True, **as_user)).strip()
 
 
 @contextmanager

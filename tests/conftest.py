@@ -83,6 +83,13 @@ def _forked_starts(own_data_folder):
     fork_server.install()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _statements_compiled_once():
+    from tests.support.statements import share_compiled_statements
+
+    share_compiled_statements()
+
+
 @pytest.fixture(scope="session")
 def missing(pytestconfig):
     def report(what, how_to_install):
@@ -136,9 +143,21 @@ def _migrated_template(new_database_url):
 
 
 @pytest.fixture
-def migrated_url(new_database_url):
+def copy_database(new_database_url, request):
+    """Copies for one test. Those on PostgreSQL are then dropped, before their files reach the disk."""
+
+    def copy_database(template):
+        if (url := new_database_url(copy_of=template)).startswith("postgresql"):
+            request.addfinalizer(functools.partial(request.getfixturevalue("postgres").drop_database, url))
+        return url
+
+    return copy_database
+
+
+@pytest.fixture
+def migrated_url(new_database_url, copy_database):
     """A new database in this release's format. It is a copy, so all have one installation id."""
-    return new_database_url(copy_of=_migrated_template(new_database_url))
+    return copy_database(_migrated_template(new_database_url))
 
 
 @pytest.fixture(scope="session")

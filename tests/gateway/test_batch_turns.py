@@ -3,7 +3,6 @@ import json
 from contextlib import AsyncExitStack
 from datetime import timedelta
 
-from saltgate import migrations
 from saltgate.billing.content.batches import files, service
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.gateway.backends.upstream.backend import UpstreamBackend
@@ -14,13 +13,12 @@ from tests.support.upstream import Whole, like_vllm
 
 
 async def test_batches_that_cannot_end_give_way_to_other_tenants(
-    new_database_url, tmp_path, upstream, monkeypatch
+    migrated_url, tmp_path, upstream, monkeypatch
 ):
     monkeypatch.setattr(runner, "MOST_TENANTS", 1)
     monkeypatch.setattr(runner, "TURN_SECONDS", 0.4)
     upstream.script = lambda call: Whole(429, {}) if call.body["prompt"] == "stuck" else like_vllm(call)
-    books = Books(new_database_url())
-    await migrations.upgrade(books.database)
+    books = Books(migrated_url)
     await books.price()
 
     async def submit(prompt):

@@ -25,10 +25,10 @@ def _priced(new_database_url):
 
 
 @pytest.fixture
-async def cluster(new_database_url, _priced, tmp_path):
+async def cluster(copy_database, _priced, tmp_path):
     """One worker on SQLite, or two on PostgreSQL and Redis. Each token of output costs 1."""
     async with AsyncExitStack() as stack:
-        books = Books(new_database_url(copy_of=_priced))
+        books = Books(copy_database(_priced))
         stack.push_async_callback(books.database.close)
         redis = stack.enter_context(programs.running_redis()) if books.database.is_postgresql else None
         cluster = Cluster(stack, books, redis, tmp_path, lambda: {"m": ScriptedBackend()})
