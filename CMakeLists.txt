@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(saltgate LANGUAGES NONE)
 
+include(CheckCXXSourceCompiles)
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -32,28 +33,48 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/kernels.cpp ${NATIVE}/operands.cpp
                     ${NATIVE}/attention.cpp ${NATIVE}/encoder.cpp ${NATIVE}/experts.cpp ${NATIVE}/recurrent.cpp
-                    ${NATIVE}/thread_pool.cpp)
+                    ${NATIVE}/thread_pool.cpp ${NATIVE}/processor.cpp ${NATIVE}/self_check.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# One source, compiled once for each instruction set. The module picks among them at run time.
+# The module picks among the instruction sets at run time. A set is the whole of instruction_set.cpp, or with
+# a BASE, what extension.cpp changes in that set. It is left out if the compiler does not know its FLAGS, or
+# the assembler its PROBE.
 function(add_instruction_set name)
-  add_library(${name} OBJECT ${NATIVE}/instruction_set.cpp)
+  cmake_parse_arguments(SET "" "BASE;PROBE" "FLAGS;DEFINES" ${ARGN})
+  list(JOIN SET_FLAGS " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("int main() { asm(\"${SET_PROBE}\"); }" CAN_BUILD_${name})
+  if(NOT CAN_BUILD_${name} OR (SET_BASE AND NOT TARGET ${SET_BASE}))
+    message(WARNING "The compiler is too old for the ${name} kernels, so they are not built.")
+    return()
+  endif()
+  if(SET_BASE)
+    add_library(${name} OBJECT ${NATIVE}/extension.cpp)
+    target_compile_definitions(${name} PRIVATE BASE_SET=${SET_BASE})
+  else()
+    add_library(${name} OBJECT ${NATIVE}/instruction_set.cpp)
+  endif()
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
-  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name} ${SET_DEFINES})
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -fno-math-errno -ffp-contract=fast ${SET_FLAGS})
   target_link_libraries(_native PRIVATE ${name})
+  set_property(SOURCE ${NATIVE}/processor.cpp APPEND PROPERTY COMPILE_DEFINITIONS BUILT_${name})
 endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
-  add_instruction_set(avx2 ${AVX2_FLAGS})
-  add_instruction_set(avx512_vnni ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  target_compile_definitions(_native PRIVATE HAS_X86_KERNELS)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_instruction_set(arm_dotprod -march=armv8.2-a+dotprod)
-  target_compile_definitions(_native PRIVATE HAS_ARM_KERNELS)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 FLAGS ${AVX2})
+  add_instruction_set(avx512_vnni FLAGS ${AVX512})
+  add_instruction_set(avx512_bf16 BASE avx512_vnni FLAGS ${AVX512} -mavx512bf16 DEFINES HAS_BFLOAT16_DOT
+                      PROBE "vdpbf16ps %zmm0, %zmm1, %zmm2")
+  add_instruction_set(amx BASE avx512_vnni FLAGS ${AVX512} -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16
+                      DEFINES HAS_BFLOAT16_DOT HAS_AMX PROBE "tilerelease")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_SYSTEM_NAME MATCHES "Linux|Darwin")
+  add_instruction_set(arm_dotprod FLAGS -march=armv8.2-a+dotprod)
+  add_instruction_set(arm_i8mm BASE arm_dotprod FLAGS -march=armv8.2-a+dotprod+i8mm+bf16
+                      DEFINES HAS_BFLOAT16_DOT HAS_I8MM PROBE "smmla v0.4s, v1.16b, v2.16b")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION saltgate/engine/kernels/cpu)

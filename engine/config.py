@@ -8,7 +8,18 @@ from saltgate.engine.errors import ModelError
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float", "float16", "float32", "half"]
-KernelChoice = Literal["auto", "reference", "portable", "avx2", "avx512_vnni", "arm_dotprod", "triton"]
+KernelChoice = Literal[
+    "auto",
+    "reference",
+    "portable",
+    "avx2",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx",
+    "arm_dotprod",
+    "arm_i8mm",
+    "triton",
+]
 Quantization = Literal["none", "int8", "int4", "fp8"]
 Speculative = Literal["off", "ngram", "suffix", "draft"]
 CacheDType = Literal["auto", "none", "fp8", "fp8_e4m3", "int8", "int4"]

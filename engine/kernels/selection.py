@@ -1,5 +1,6 @@
 """Chooses among the reference, C++ and Triton kernels."""
 
+import logging
 import os
 import shutil
 import sysconfig
@@ -13,6 +14,8 @@ from saltgate.engine.config import KernelChoice
 from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.layout import NodeThreads
 from saltgate.engine.kernels.reference.kernels import Kernels
+
+_log = logging.getLogger(__name__)
 
 
 def select_kernels(
@@ -59,12 +62,25 @@ def _for_cpu(choice: KernelChoice, threads: int, nodes: Sequence[NodeThreads]) -
         return _fall_back(
             choice, "the C++ kernels were not built; reinstall with a C++ compiler and Python's headers"
         )
-    from saltgate.engine.kernels.cpu.kernels import CpuKernels, instruction_sets
+    from saltgate.engine.kernels.cpu.kernels import CpuKernels
+
+    return CpuKernels(_instruction_set(choice), threads, nodes)
+
+
+def _instruction_set(choice: KernelChoice) -> str:
+    """The one asked for, or with "auto" the fastest that passes its check against the portable code."""
+    from saltgate.engine.kernels.cpu.kernels import fault_of, instruction_sets
 
     available = instruction_sets()
     if choice != "auto" and choice not in available:
         raise ModelError(f"this processor cannot run the {choice} kernels; it has {', '.join(available)}")
-    return CpuKernels(available[0] if choice == "auto" else choice, threads, nodes)
+    for name in available if choice == "auto" else [choice]:
+        if (fault := fault_of(name)) is None:
+            return name
+        failure = f"the {name} kernels failed their check on this machine: {fault}"
+        if choice == "auto":
+            _log.warning("%s; slower ones are used", failure)
+    raise ModelError(failure)
 
 
 def _fall_back(choice: KernelChoice, reason: str) -> Kernels:

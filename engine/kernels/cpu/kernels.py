@@ -26,16 +26,28 @@ from saltgate.engine.kernels.layout import (
 )
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product, Recorder
 
-instruction_sets = _native.instruction_sets
+instruction_sets, fault_of = _native.instruction_sets, _native.fault_of
 
 _NAMES = {
+    "amx": "AMX int8 and BF16",
+    "avx512_bf16": "AVX-512 VNNI and BF16",
     "avx512_vnni": "AVX-512 VNNI",
     "avx2": "AVX2",
+    "arm_i8mm": "Arm i8mm and BF16",
     "arm_dotprod": "Arm dot product",
     "portable": "portable code",
 }
 # For int8. From the speeds of prefill and decode on two x86 cores; more cores for the same memory have more.
-_FREE_ROWS = {"avx512_vnni": 8, "avx2": 4.5, "arm_dotprod": 4, "portable": 1.5}
+# Those of AMX, which is one tile's rows, and of Arm are estimates.
+_FREE_ROWS = {
+    "amx": 16,
+    "avx512_bf16": 8,
+    "avx512_vnni": 8,
+    "avx2": 4.5,
+    "arm_i8mm": 5,
+    "arm_dotprod": 4,
+    "portable": 1.5,
+}
 _ELEMENTS = {
     torch.float32: _native.Element.float32,
     torch.float16: _native.Element.float16,
@@ -111,21 +123,21 @@ class CpuKernels(Kernels):
         return matrices.of_floats(self._native, self._memory, weight, None)
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:
-        fused = product.with_bias(bias) if isinstance(product, matrices.IntegerMatrix) else None
+        fused = product.with_bias(bias) if isinstance(product, matrices.Matrix) else None
         return fused or super().with_bias(product, bias)
 
     def mlp(self, up: Product, activation: Activation, down: Product) -> Product:
-        if isinstance(up, matrices.IntegerMatrix) and isinstance(down, matrices.IntegerMatrix):
+        if isinstance(up, matrices.Matrix) and isinstance(down, matrices.Matrix):
             return partial(down.of_activated, up, _native.Activation[activation])
         return super().mlp(up, activation, down)
 
     def after_norm(self, product: Product, weight: Tensor, epsilon: float) -> NormedProduct:
-        if isinstance(product, matrices.IntegerMatrix):
+        if isinstance(product, matrices.Matrix):
             return partial(product.of_normed, weight, epsilon)
         return super().after_norm(product, weight, epsilon)
 
     def after_gate(self, product: Product, activation: Activation) -> Product:
-        if isinstance(product, matrices.IntegerMatrix):
+        if isinstance(product, matrices.Matrix):
             return partial(product.of_gated, _native.Activation[activation])
         return super().after_gate(product, activation)
 

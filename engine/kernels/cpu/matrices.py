@@ -26,13 +26,13 @@ class MatrixFormat(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class IntegerMatrix:
-    """An int8 or int4 product. It keeps alive the `tensors`, which `weights` knows only by address."""
+class Matrix:
+    """A product. It keeps alive the `tensors`, which `weights` knows only by address."""
 
     kernels: _native.Kernels
-    weights: _native.Int8Weights | _native.Int4Weights
+    weights: _Weights
     form: MatrixFormat
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Tensor | None, ...]
     bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class IntegerMatrix:
             return None
         return replace(self, weights=self.weights.with_biases(address(bias)), bias=bias)
 
-    def of_activated(self, up: "IntegerMatrix", activation: _native.Activation, x: Tensor) -> Tensor:
+    def of_activated(self, up: "Matrix", activation: _native.Activation, x: Tensor) -> Tensor:
         output, rows = x.new_empty(len(x), self.form.outputs), _native.Rows.plain(address(x), *x.shape)
         self.kernels.mlp(up.weights, activation, self.weights, rows, output.data_ptr())
         return output
@@ -64,28 +64,12 @@ class IntegerMatrix:
         return output
 
 
-@dataclass(frozen=True, slots=True)
-class FloatMatrix:
-    kernels: _native.Kernels
-    weights: _native.FloatWeights
-    form: MatrixFormat
-    tensors: tuple[Tensor | None, ...]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        rows, inputs = x.shape
-        if inputs != self.form.depth:
-            x = functional.pad(x, (0, self.form.depth - inputs))
-        output = x.new_empty(rows, self.form.outputs)
-        self.kernels.float_product(self.weights, address(x), rows, output.data_ptr())
-        return output
-
-
 def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Product:
     outputs, depth = weight.values.shape
     tensors = _in_panels(memory, weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
     native = _native.Int8Weights(panels, scales, sums, outputs, depth)
-    return IntegerMatrix(kernels, native, MatrixFormat("int8", outputs, depth), tensors)
+    return Matrix(kernels, native, MatrixFormat("int8", outputs, depth), tensors)
 
 
 def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> Product:
@@ -95,7 +79,7 @@ def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> 
     width = _native.PANEL_WIDTH
     grids = memory.copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
-    return IntegerMatrix(kernels, native, MatrixFormat("int4", outputs, depth, weight.group), (panels, grids))
+    return Matrix(kernels, native, MatrixFormat("int4", outputs, depth, weight.group), (panels, grids))
 
 
 def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
@@ -105,7 +89,7 @@ def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scale
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
     form = MatrixFormat("bfloat16" if scales is None else "fp8", outputs, depth)
-    return FloatMatrix(kernels, native, form, (panels, scales))
+    return Matrix(kernels, native, form, (panels, scales))
 
 
 def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:
@@ -147,6 +131,6 @@ def native_routing(routing: Routing) -> _native.Routing:
 
 
 def _weights_if_alike(products: Sequence[Product]) -> list[_Weights]:
-    matrices = [one for one in products if isinstance(one, IntegerMatrix | FloatMatrix)]
+    matrices = [one for one in products if isinstance(one, Matrix)]
     are_alike = len(matrices) == len(products) and len({one.form for one in matrices}) == 1
     return [one.weights for one in matrices] if are_alike else []

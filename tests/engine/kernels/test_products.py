@@ -67,7 +67,10 @@ def test_the_native_int8_product_is_exact(native, rows, outputs, inputs):
 
 
 @pytest.mark.parametrize("inputs", [64, 200])
-@pytest.mark.parametrize(("kind", "quantize"), [("int8", to_int8), ("int4", to_int4)])
+@pytest.mark.parametrize(
+    ("kind", "quantize"),
+    [("int8", to_int8), ("int4", to_int4), ("fp8", to_fp8), ("dense", torch.Tensor.bfloat16)],
+)
 def test_a_fused_norm_or_gate_changes_nothing(native, kind, quantize, inputs):
     product, weight = (
         getattr(native, f"{kind}_product")(quantize(torch.randn(77, inputs))),
@@ -86,8 +89,11 @@ def test_a_fused_norm_or_gate_changes_nothing(native, kind, quantize, inputs):
 @pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (77, 201), (96, 2560)])
 def test_bfloat16_product(native, outputs, inputs):
     weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(131, inputs)
-    product = native.dense_product(weight)
-    torch.testing.assert_close(whole := product(x), x @ weight.float().T, atol=1e-3, rtol=1e-5)
+    product, rounded = (
+        native.dense_product(weight),
+        x.bfloat16().float() if "BF16" in native.description else x,
+    )
+    torch.testing.assert_close(whole := product(x), rounded @ weight.float().T, atol=1e-3, rtol=1e-5)
     assert all(torch.equal(product(x[:rows]), whole[:rows]) for rows in range(14))
 
 

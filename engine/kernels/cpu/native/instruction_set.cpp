@@ -17,23 +17,29 @@
 
 namespace saltgate {
 
-const InstructionSet INSTRUCTION_SET = {add_rms_norm,
-                                        add_layer_norm,
-                                        activate,
-                                        gate,
-                                        quantize_row,
-                                        sizeof(RowValue),
-                                        multiply_panels,
-                                        quantize_groups,
-                                        multiply_int4_panel,
-                                        multiply_float_panel,
-                                        rope_and_store,
-                                        rope_heads,
-                                        attend,
-                                        merge_spans,
-                                        attend_packed,
-                                        convolve,
-                                        delta_rule,
-                                        draw};
+InstructionSet INSTRUCTION_SET() {
+  InstructionSet set = {};
+  set.add_rms_norm = add_rms_norm;
+  set.add_layer_norm = add_layer_norm;
+  set.activate = activate;
+  set.gate = gate;
+  set.quantize_row = quantize_row;
+  set.quantized_bytes = sizeof(RowValue);
+  set.multiply_panels = multiply_panels;
+  set.quantize_groups = quantize_groups;
+  set.multiply_int4_panel = multiply_int4_panel;
+  set.pack_floats = pack_floats;
+  set.float_bytes = sizeof(FloatRowValue);
+  set.multiply_float_panel = multiply_float_panel;
+  set.rope_and_store = rope_and_store;
+  set.rope_heads = rope_heads;
+  set.attend = attend;
+  set.merge_spans = merge_spans;
+  set.attend_packed = attend_packed;
+  set.convolve = convolve;
+  set.delta_rule = delta_rule;
+  set.draw = draw;
+  return set;
+}
 
 }  // namespace saltgate

@@ -7,6 +7,8 @@ namespace saltgate {
 
 using Size = std::int64_t;
 
+constexpr Size kCacheLine = 64;  // bytes
+
 constexpr Size kRotationWidth = 64;    // as in engine/formats/int8.py
 constexpr Size kPanelWidth = 32;       // output channels that are packed together
 constexpr Size kSpanKeys = 256;        // cached tokens that are attended to at once
@@ -73,10 +75,10 @@ struct Int4PanelProduct {
   Size output_stride, columns;
 };
 
-// Float32 rows times one panel of weights, laid out as [words of a channel][kPanelWidth][4 bytes].
+// Rows times one panel of weights, laid out as [words of a channel][kPanelWidth][4 bytes].
 struct FloatPanelProduct {
-  const float* rows;
-  Size row_count, depth;
+  const void* rows;  // as `pack_floats` wrote them, and then zeros up to a whole cache line
+  Size row_count, row_bytes, depth;
   const void* weights;
   const float* scales;  // with them the weights are fp8, and without them bfloat16
   float* output;
@@ -179,6 +181,8 @@ struct InstructionSet {
   void (*multiply_panels)(const PanelProduct&);
   void (*quantize_groups)(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups);
   void (*multiply_int4_panel)(const Int4PanelProduct&);
+  void (*pack_floats)(const float* row, Size depth, void* output);
+  Size float_bytes;  // that it writes for each value
   void (*multiply_float_panel)(const FloatPanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
                          Size kv_head, Size slot, float* queries, float* scratch);
@@ -191,6 +195,8 @@ struct InstructionSet {
   Size (*draw)(const float* logits, Size size, const Draw&, float* scratch);
 };
 
-extern const InstructionSet portable, avx2, avx512_vnni, arm_dotprod;
+// Each of these may itself use its instructions. Those of the second line are from extension.cpp.
+InstructionSet portable(), avx2(), avx512_vnni(), arm_dotprod();
+InstructionSet avx512_bf16(), amx(), arm_i8mm();
 
 }  // namespace saltgate

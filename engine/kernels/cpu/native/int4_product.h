@@ -3,8 +3,8 @@
 
 #include "elements.h"
 
-#ifdef __ARM_FEATURE_DOTPROD
-#include <arm_neon.h>
+#ifdef HAS_I8MM
+#include "i8mm.h"
 #endif
 
 namespace saltgate {
@@ -12,8 +12,33 @@ namespace {
 
 using Words = Vector<std::int32_t>;
 
-constexpr int kInt4Rows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;  // as many as the registers allow
 constexpr int kInt4Parts = kPanelWidth / kLanes;
+
+#ifdef HAS_I8MM
+
+constexpr int kInt4Rows = kMatrixRows;
+
+// The sums of `group` values of each row with their levels.
+template <int Rows>
+inline void sum_group(const std::int8_t* rows, Size depth, Size group, const std::uint8_t* weights,
+                      Words (&sums)[Rows][kInt4Parts]) {
+  const auto words_at = [=](Size k, int column) {
+    const std::uint8_t* own = weights + k / 8 * kPanelStep + 4 * column;
+    if (column == 0) prefetch_panel(own);
+    const uint8x16_t bytes = vld1q_u8(own);
+    return WordPairs{(int32x4_t)(bytes & 15), (int32x4_t)(bytes >> 4)};
+  };
+  sum_matrices<Rows>(rows, depth, group, words_at, sums);
+}
+
+#else
+
+// As many as the registers allow.
+#ifdef __aarch64__
+constexpr int kInt4Rows = 2;
+#else
+constexpr int kInt4Rows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;
+#endif
 
 // Each lane adds the products of its four `low` and four `high` levels with eight of the row's values.
 inline Words add_level_products(Words sums, Words low, Words high, const std::int8_t* row) {
@@ -40,6 +65,24 @@ inline Words add_level_products(Words sums, Words low, Words high, const std::in
 }
 
 template <int Rows>
+inline void sum_group(const std::int8_t* rows, Size depth, Size group, const std::uint8_t* weights,
+                      Words (&sums)[Rows][kInt4Parts]) {
+  for (const std::int8_t* stop = rows + group; rows < stop; rows += 8, weights += kPanelStep) {
+    prefetch_panel(weights);
+#pragma GCC unroll 8
+    for (int part = 0; part < kInt4Parts; ++part) {
+      const Words bytes = read<Words>(weights + part * sizeof(Words));
+      const Words low = bytes & 0x0f0f0f0f, high = bytes >> 4 & 0x0f0f0f0f;
+#pragma GCC unroll 8
+      for (int r = 0; r < Rows; ++r)
+        sums[r][part] = add_level_products(sums[r][part], low, high, rows + r * depth);
+    }
+  }
+}
+
+#endif
+
+template <int Rows>
 inline void sum_int4(const Int4PanelProduct& product, Size first_row, float (*totals)[kPanelWidth]) {
   const Size depth = product.depth, groups = depth / product.group;
   const std::int8_t* rows = product.rows + first_row * depth;
@@ -48,17 +91,8 @@ inline void sum_int4(const Int4PanelProduct& product, Size first_row, float (*to
     const PanelGrid& grid = product.grids[group];
     prefetch_panel<512>(&grid);
     Words sums[Rows][kInt4Parts] = {};
-    for (const std::int8_t* stop = rows + product.group; rows < stop; rows += 8, weights += kPanelStep) {
-      prefetch_panel(weights);
-#pragma GCC unroll 8
-      for (int part = 0; part < kInt4Parts; ++part) {
-        const Words bytes = read<Words>(weights + part * sizeof(Words));
-        const Words low = bytes & 0x0f0f0f0f, high = bytes >> 4 & 0x0f0f0f0f;
-#pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r)
-          sums[r][part] = add_level_products(sums[r][part], low, high, rows + r * depth);
-      }
-    }
+    sum_group<Rows>(rows, depth, product.group, weights, sums);
+    rows += product.group, weights += product.group / 8 * kPanelStep;
 #pragma GCC unroll 8
     for (int part = 0; part < kInt4Parts; ++part) {
       const Floats<> scales = load<kLanes>(reinterpret_cast<const Float16*>(grid.scales) + part * kLanes);
@@ -90,7 +124,7 @@ void multiply_int4_panel(const Int4PanelProduct& product) {
 }
 
 // Of each eight values the even ones come first, as they meet the low bits of the weights' bytes.
-void quantize_groups(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups) {
+inline void quantize_groups(const float* row, Size depth, Size group, std::int8_t* values, RowGroup* groups) {
   for (Size start = 0; start < depth; start += group) {
     Floats<> peaks = {}, sums = {};
     for (Size k = start; k < start + group; k += kLanes)

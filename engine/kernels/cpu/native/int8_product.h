@@ -11,6 +11,7 @@ template <int W>
 struct ColumnScales {
   using Sums = Vector<std::int32_t, W>;
 
+  ColumnScales() = default;
   ColumnScales(const PanelProduct& product, Size column)
       : offsets(kRowOffset * read<Sums>(product.weight_sums + column)),
         scales(load<W>(product.weight_scales + column)),
@@ -108,7 +109,7 @@ inline void multiply_two_panels(const PanelProduct& product, Size column) {
 
 #endif
 
-void multiply_panels(const PanelProduct& product) {
+inline void multiply_panels(const PanelProduct& product) {
   Size column = 0;
 #ifdef __AVX512VNNI__
   for (; column + 2 * kPanelWidth <= product.columns; column += 2 * kPanelWidth) {
@@ -153,7 +154,7 @@ inline float quotient(float x, float divisor) {
 #endif
 }
 
-float quantize_row(float* row, Size depth, void* output) {
+inline float quantize_row(float* row, Size depth, void* output) {
   Floats<> peak = {};
   float flaw = 0;  // NaN if any value is not finite, which an integer cannot hold and `larger` passes over
   for (Size k = 0; k < depth; k += kRotationWidth) {

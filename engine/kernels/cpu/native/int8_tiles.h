@@ -4,8 +4,8 @@
 
 #include "elements.h"
 
-#ifdef __ARM_FEATURE_DOTPROD
-#include <arm_neon.h>
+#ifdef HAS_I8MM
+#include "i8mm.h"
 #endif
 
 namespace saltgate {
@@ -138,6 +138,23 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
     const std::int8_t* ahead = next.start + pass * step * depth / 4;
     sum_parts<Rows, kParts, false>(rows, depth, weights, pass * kParts, ahead, step, sums);
   }
+}
+
+#elif defined(HAS_I8MM)
+
+using RowValue = std::int8_t;
+constexpr int kRowOffset = 0;
+constexpr int kTileRows = kMatrixRows;
+
+template <int Rows>
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead,
+                     TileSums* sums) {
+  const auto words_at = [=](Size k, int column) {
+    const std::int8_t* first = weights + k * kPanelWidth + 4 * column;
+    if (column == 0) prefetch_panel(first), prefetch_panel(first + kPanelStep);
+    return WordPairs{read<int32x4_t>(first), read<int32x4_t>(first + kPanelStep)};
+  };
+  sum_matrices<Rows>(rows, depth, depth, words_at, sums);
 }
 
 #elif defined(__ARM_FEATURE_DOTPROD)

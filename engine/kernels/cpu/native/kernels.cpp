@@ -2,45 +2,18 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <utility>
 
+#include "processor.h"
 #include "tasks.h"
-
-#ifdef HAS_X86_KERNELS
-#include <cpuid.h>
-#endif
-#ifdef HAS_ARM_KERNELS
-#include <sys/auxv.h>
-#endif
 
 namespace saltgate {
 namespace {
 
 constexpr Size kFewestRowsForTwoPanels = 48;  // with fewer, the next two could not be fetched meanwhile
 
-std::vector<std::pair<std::string, const InstructionSet*>> usable_sets() {
-  std::vector<std::pair<std::string, const InstructionSet*>> sets;
-#ifdef HAS_X86_KERNELS
-  unsigned eax, ebx, ecx = 0, edx;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-      sets.emplace_back("avx512_vnni", &avx512_vnni);
-    }
-    sets.emplace_back("avx2", &avx2);
-  }
-#endif
-#ifdef HAS_ARM_KERNELS
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("arm_dotprod", &arm_dotprod);
-#endif
-  sets.emplace_back("portable", &portable);
-  return sets;
-}
-
-const InstructionSet& find_set(const std::string& wanted) {
-  for (const auto& [name, set] : usable_sets()) {
-    if (name == wanted) return *set;
+InstructionSet find_set(const std::string& wanted) {
+  for (const auto& [name, entries] : supported_sets()) {
+    if (name == wanted) return entries();
   }
   throw std::invalid_argument("this processor cannot run " + wanted);
 }
@@ -49,7 +22,7 @@ const InstructionSet& find_set(const std::string& wanted) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& entry : usable_sets()) names.push_back(entry.first);
+  for (const NamedSet& set : supported_sets()) names.push_back(set.name);
   return names;
 }
 
@@ -128,15 +101,6 @@ void Kernels::product(const Weights& weights, const Rows& input, float* output) 
   for_each_panel(pool_, input.count, packed_.row_bytes(), outputs, width,
                  [&](Size row, Size count, Size column) {
                    packed_.multiply(weights, row, count, column, width, output);
-                 });
-}
-
-void Kernels::float_product(const FloatWeights& weights, const float* input, Size rows, float* output) {
-  const Size depth = weights.depth, outputs = weights.outputs;
-  for_each_panel(pool_, rows, depth * sizeof *input, outputs, kPanelWidth,
-                 [&](Size row, Size count, Size column) {
-                   set_.multiply_float_panel(
-                       panel_product(weights, input + row * depth, count, column, output + row * outputs));
                  });
 }
 

@@ -11,8 +11,8 @@
 
 namespace saltgate {
 
-// What a quantized product multiplies. Each row is normalized, gated or activated, rotated and rounded while
-// it is in the L1 cache.
+// What a product multiplies. Each row is normalized, gated or activated, rotated and rounded while it is in
+// the L1 cache.
 struct Rows {
   enum Preparation { none, norm, gate, activate } preparation;
   float* data;  // for `norm` the residual, and for `gate` twice as wide
@@ -96,7 +96,6 @@ class Kernels {
   void gate(const float* gates, const float* values, Activation activation, Size rows, Size width,
             Size stride, float* output);
   void product(const Weights& weights, const Rows& input, float* output);
-  void float_product(const FloatWeights& weights, const float* input, Size rows, float* output);
   void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
   // In attention.cpp. A `window` of 0 is none.
@@ -147,7 +146,7 @@ class Kernels {
   void group_pairs(const Routing& routing, Size experts);
   void multiply_groups(const std::vector<Weights>& matrices, float* output);
 
-  const InstructionSet& set_;
+  const InstructionSet set_;
   ThreadPool pool_;
   // Kept between calls, so that a step allocates nothing here.
   std::vector<Scratch> scratch_;  // one for each thread

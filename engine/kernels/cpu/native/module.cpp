@@ -1,6 +1,7 @@
 // Python bindings. Tensors arrive as addresses, which kernels.py has checked: the buffer protocol would cost
 // more than a small kernel does, and this way nothing here is linked to torch.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -10,6 +11,7 @@
 
 #include "kernels.h"
 #include "numa.h"
+#include "self_check.h"
 
 namespace nb = nanobind;
 using namespace saltgate;
@@ -63,6 +65,7 @@ struct RecordedKernels : Kernels {
 NB_MODULE(_native, module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.def("instruction_sets", instruction_sets);
+  module.def("fault_of", fault_of);
   module.def("interleave", interleave);
 
   nb::class_<NodeThreads>(module, "NodeThreads")
@@ -224,12 +227,6 @@ NB_MODULE(_native, module) {
           "product",
           [](RecordedKernels& self, const Weights& weights, const Rows& input, Address output) {
             self.call(&Kernels::product, weights, input, at(output));
-          },
-          Long())
-      .def(
-          "float_product",
-          [](RecordedKernels& self, const FloatWeights& weights, Address input, Size rows, Address output) {
-            self.call(&Kernels::float_product, weights, at(input), rows, at(output));
           },
           Long())
       .def(

@@ -1,7 +1,6 @@
 #include "operands.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "tasks.h"
 
@@ -15,19 +14,6 @@ Size depth_of(const Weights& weights) {
   return std::visit([](const auto& own) { return own.depth; }, weights);
 }
 
-FloatPanelProduct panel_product(const FloatWeights& weights, const float* rows, Size count, Size column,
-                                float* output) {
-  const Size output_bytes = weights.scales ? weights.depth : 2 * weights.depth;
-  return {rows,
-          count,
-          weights.depth,
-          weights.panels + column * output_bytes,
-          weights.scales ? weights.scales + column : nullptr,
-          output + column,
-          weights.outputs,
-          std::min(kPanelWidth, weights.outputs - column)};
-}
-
 void PackedRows::reserve(const Weights& weights, Size rows) {
   depth_ = depth_of(weights);
   groups_in_row_ = 0;
@@ -37,26 +23,28 @@ void PackedRows::reserve(const Weights& weights, Size rows) {
     row_bytes_ = depth_;
     groups_in_row_ = depth_ / int4->group;
   } else {
-    row_bytes_ = depth_ * sizeof(float);
+    // With an odd number of lines, a tile's rows fall into different sets of the L1 cache.
+    row_bytes_ = (parts(depth_ * set_.float_bytes, kCacheLine) | 1) * kCacheLine;
   }
-  grow(bytes_, rows * row_bytes_);
+  grow(lines_, parts(rows * row_bytes_, kCacheLine));
   grow(scales_, rows);
   grow(groups_, rows * groups_in_row_);
 }
 
 void PackedRows::put(const Weights& weights, float* values, Size row) {
-  std::int8_t* target = &bytes_[row * row_bytes_];
+  std::int8_t* target = start_of(row);
   if (std::holds_alternative<Int8Weights>(weights)) {
     scales_[row] = set_.quantize_row(values, depth_, target);
   } else if (const auto* int4 = std::get_if<Int4Weights>(&weights)) {
     set_.quantize_groups(values, depth_, int4->group, target, &groups_[row * groups_in_row_]);
   } else {
-    std::memcpy(target, values, row_bytes_);
+    set_.pack_floats(values, depth_, target);
+    std::fill(target + depth_ * set_.float_bytes, target + row_bytes_, 0);
   }
 }
 
 void PackedRows::copy(Size from, Size to) {
-  std::copy_n(&bytes_[from * row_bytes_], row_bytes_, &bytes_[to * row_bytes_]);
+  std::copy_n(start_of(from), row_bytes_, start_of(to));
   std::copy_n(groups_.data() + from * groups_in_row_, groups_in_row_, groups_.data() + to * groups_in_row_);
   scales_[to] = scales_[from];
 }
@@ -64,7 +52,7 @@ void PackedRows::copy(Size from, Size to) {
 void PackedRows::multiply(const Weights& weights, Size row, Size count, Size column, Size width,
                           float* output) const {
   const Size outputs = outputs_of(weights), stop = std::min(column + width, outputs);
-  const std::int8_t* rows = &bytes_[row * row_bytes_];
+  const std::int8_t* rows = start_of(row);
   output += row * outputs;
   if (const auto* int8 = std::get_if<Int8Weights>(&weights)) {
     const float* biases = int8->biases ? int8->biases + column : nullptr;
@@ -79,9 +67,11 @@ void PackedRows::multiply(const Weights& weights, Size row, Size count, Size col
                                 int4->grids + column / kPanelWidth * groups_in_row_, output + column, outputs,
                                 std::min(kPanelWidth, stop - column)});
     } else {
-      const auto* floats = reinterpret_cast<const float*>(rows);
-      set_.multiply_float_panel(
-          panel_product(std::get<FloatWeights>(weights), floats, count, column, output));
+      const auto& floats = std::get<FloatWeights>(weights);
+      const char* panel = floats.panels + column * depth_ * (floats.scales ? 1 : 2);
+      set_.multiply_float_panel({rows, count, row_bytes_, depth_, panel,
+                                 floats.scales ? floats.scales + column : nullptr, output + column, outputs,
+                                 std::min(kPanelWidth, stop - column)});
     }
   }
 }

@@ -34,10 +34,6 @@ using Weights = std::variant<Int8Weights, Int4Weights, FloatWeights>;
 Size outputs_of(const Weights& weights);
 Size depth_of(const Weights& weights);
 
-// For the panel that starts at `column`. `output` is where the first row's first column goes.
-FloatPanelProduct panel_product(const FloatWeights& weights, const float* rows, Size count, Size column,
-                                float* output);
-
 // After `reserve`, it serves all weights of the same format and depth. Threads may work on different rows.
 class PackedRows {
  public:
@@ -54,9 +50,17 @@ class PackedRows {
   void multiply(const Weights& weights, Size row, Size count, Size column, Size width, float* output) const;
 
  private:
+  // Rows start on cache lines, or each row of an AMX tile would take two loads.
+  struct alignas(kCacheLine) Line {
+    std::int8_t bytes[kCacheLine];
+  };
+
+  std::int8_t* start_of(Size row) { return reinterpret_cast<std::int8_t*>(lines_.data()) + row * row_bytes_; }
+  const std::int8_t* start_of(Size row) const { return const_cast<PackedRows*>(this)->start_of(row); }
+
   const InstructionSet& set_;
   Size depth_ = 0, row_bytes_ = 0, groups_in_row_ = 0;
-  std::vector<std::int8_t> bytes_;
+  std::vector<Line> lines_;
   std::vector<float> scales_;
   std::vector<RowGroup> groups_;
 };

@@ -7,6 +7,9 @@
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 #include "instruction_set.h"
 
@@ -94,6 +97,14 @@ inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
     sums = total;
     return;
   }
+#endif
+#ifdef __aarch64__
+  if constexpr (W == kLanes) {
+    sums = (Floats<W>)vfmaq_n_f32((float32x4_t)sums, (float32x4_t)vector, factor);
+    return;
+  }
+#endif
+#if defined(__AVX2__) || defined(__aarch64__)
   // A compiler may fuse in one loop and not in another, and then the same sum would come out differently.
   if constexpr (W == 1) {
     sums[0] = __builtin_fmaf(factor, vector[0], sums[0]);
