@@ -1,15 +1,15 @@
-"""What attention should give on kernels that round a side of its products, as integer dot products need."""
+"""What attention should give on kernels that round one side of each product for its instructions."""
 
 from functools import partial
 
 import torch
 
+from saltgate.engine.formats.fp8 import FP8
 from saltgate.engine.formats.kv import INT4, dequantized
-from tests.support.kernels import REFERENCE
+from tests.support.kernels import REFERENCE, WITH_BFLOAT16_DOT
 
 SCALE = 0.2
 _SPAN = 256  # keys whose weights share a scale
-_WEIGHT_LEVELS = {torch.int8: 255, INT4: 127}
 _CLOSE = partial(torch.testing.assert_close, atol=2e-5, rtol=2e-5)
 
 
@@ -17,17 +17,32 @@ def assert_attends(kernels, queries, cache, batch, window, assert_close=_CLOSE):
     """Returns what `kernels` gave."""
     actual = kernels.attention(queries, cache, batch, SCALE, window)
     exact = REFERENCE.attention(queries, cache, batch, SCALE, window)
-    has_integers = {cache.keys.data.dtype, cache.values.data.dtype} & set(_WEIGHT_LEVELS)
-    if not has_integers or getattr(kernels, "instruction_set", "portable") == "portable":
+    roundings = [
+        _rounding(kernels, heads.data.dtype, is_signed)
+        for heads, is_signed in ((cache.keys, True), (cache.values, False))
+    ]
+    if not any(roundings):
         assert_close(actual, exact)
         return actual
     by_head = queries.shape
     errors = (actual - exact).view(by_head).norm(dim=-1) / exact.view(by_head).norm(dim=-1)
     assert errors.max() < 0.08
     # A value on the border between two levels may be rounded to either, which moves its whole head.
-    is_close = actual.view(by_head).isclose(_with_rounding(queries, cache, batch, window), 2e-5, 2e-5)
+    is_close = actual.view(by_head).isclose(
+        _with_rounding(queries, cache, batch, window, *roundings), 2e-5, 2e-5
+    )
     assert (~is_close.all(-1)).sum() <= 1 + errors.numel() // 30
     return actual
+
+
+def _rounding(kernels, dtype, is_signed):
+    """What is done to the rows that meet keys or values of this type, or `None`."""
+    name = getattr(kernels, "instruction_set", "portable")
+    if dtype in (torch.int8, INT4) and name != "portable":
+        return partial(_rounded, levels=127 if is_signed or dtype == INT4 else 255)
+    if dtype in (torch.bfloat16, FP8) and name in WITH_BFLOAT16_DOT:
+        return lambda rows: rows.bfloat16().float()
+    return None
 
 
 def _rounded(rows, levels):
@@ -35,27 +50,32 @@ def _rounded(rows, levels):
     return (rows / scales).round() * scales
 
 
-def _with_rounding(queries, cache, batch, window):
-    if cache.keys.data.dtype in _WEIGHT_LEVELS:
-        queries = _rounded(queries, 127)
+def _with_rounding(queries, cache, batch, window, round_queries, round_weights):
+    if round_queries:
+        queries = round_queries(queries)
     group, outputs = queries.shape[1] // cache.shape.kv_heads, []
     lengths = batch.query_starts.diff().tolist()
-    for own, positions, table in zip(
-        queries.split(lengths), batch.positions.split(lengths), batch.block_tables, strict=True
-    ):
+    last_visible = batch.positions if batch.last_visible is None else batch.last_visible
+    by_sequence = (one.split(lengths) for one in (queries, batch.positions, last_visible))
+    for own, positions, last, table in zip(*by_sequence, batch.block_tables, strict=True):
         (keys, _), (values, scales) = (
             _of_sequence(heads, table, group) for heads in (cache.keys, cache.values)
         )
-        behind = positions[:, None] - torch.arange(keys.shape[1])
-        scores = (own.transpose(0, 1) @ keys.mT * SCALE).where(
-            (behind >= 0) & (behind < (window or 1 << 30)), -torch.inf
-        )
+        tokens = torch.arange(keys.shape[1])
+        is_seen = (tokens <= last[:, None]) & (positions[:, None] - tokens < (window or 1 << 30))
+        scores = (own.transpose(0, 1) @ keys.mT * SCALE).where(is_seen, -torch.inf)
         weights = scores.softmax(-1)
-        if levels := _WEIGHT_LEVELS.get(cache.values.data.dtype):
-            spans = (weights * scales[:, None]).split(_SPAN, -1)
-            weights = torch.cat([_rounded(span, levels) for span in spans], -1) / scales[:, None]
+        if round_weights:
+            spans = zip(weights.split(_SPAN, -1), scales[:, None].split(_SPAN, -1), strict=True)
+            weights = torch.cat([_rounded_span(round_weights, *span) for span in spans], -1)
         outputs.append((weights @ values).transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _rounded_span(round_weights, weights, scales):
+    """A span's weights are rounded as parts of its largest, with the values' scales taken in."""
+    factors = scales / weights.amax(-1, keepdim=True).clamp(min=1e-20)
+    return round_weights(weights * factors) / factors
 
 
 def _of_sequence(heads, table, group):

@@ -6,6 +6,7 @@ import torch
 from saltgate.engine.kernels.reference.kernels import Kernels
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512_vnni", "avx512_bf16", "amx", "arm_dotprod", "arm_i8mm"]
+WITH_BFLOAT16_DOT = {"avx512_bf16", "amx", "arm_i8mm"}
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 HAS_GPU = torch.cuda.is_available()
 TRITON_DEVICE = torch.device("cuda" if HAS_GPU else "cpu")

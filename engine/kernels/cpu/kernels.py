@@ -29,7 +29,7 @@ from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedPr
 instruction_sets, fault_of = _native.instruction_sets, _native.fault_of
 
 _NAMES = {
-    "amx": "AMX int8 and BF16",
+    "amx": "AMX",
     "avx512_bf16": "AVX-512 VNNI and BF16",
     "avx512_vnni": "AVX-512 VNNI",
     "avx2": "AVX2",

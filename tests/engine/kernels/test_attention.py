@@ -117,8 +117,7 @@ def test_the_tokens_of_an_image_see_each_other_and_have_their_own_rotations(subj
         expected = REFERENCE.rope_heads(qkv.clone(), table[batch.rope_positions], 2, 32)[:, :64]
         queries = subject.kernels.rope_and_store(qkv, table, cache, batch)
         subject.assert_close(queries.flatten(1), expected)
-        attended = subject.kernels.attention(queries, cache, batch, 0.2, window)
-        subject.assert_close(attended, REFERENCE.attention(queries, cache, batch, 0.2, window))
+        attended = assert_attends(subject.kernels, queries, cache, batch, window, subject.assert_close)
     assert not attended[5].allclose(REFERENCE.attention(queries, cache, text, 0.2, window)[5], atol=0.05)
 
 

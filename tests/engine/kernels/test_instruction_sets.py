@@ -7,16 +7,18 @@ from copy import deepcopy
 import pytest
 import torch
 
-from harness.batches import state_batch_of
+from harness.batches import BLOCKS, batch_of, state_batch_of
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
+from saltgate.engine.formats.fp8 import FP8, Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups, packed
 from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.cpu import kernels as cpu
-from saltgate.engine.kernels.layout import LayerNorm, PackedBatch
+from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch
 from saltgate.engine.kernels.selection import select_kernels
+from tests.support.attention import SCALE, assert_attends
 from tests.support.emulation import kernels as emulation
-from tests.support.kernels import REFERENCE
+from tests.support.kernels import REFERENCE, WITH_BFLOAT16_DOT
 
 CPU = torch.device("cpu")
 MODELLED = ["avx512_bf16", "amx"]
@@ -49,7 +51,7 @@ def emulated(request, name):
     else:
         command = ["qemu-aarch64", "-cpu", "max", request.getfixturevalue("arm_driver")]
     with subprocess.Popen([*command, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
-        yield emulation.EmulatedKernels(driver)
+        yield emulation.EmulatedKernels(name, driver)
 
 
 def assert_same_for_any_rows(product, x, expected, atol, rtol):
@@ -80,7 +82,7 @@ def test_floats(emulated, name, kind):
         product, dense = emulated.fp8_product(to_fp8(weight)), to_fp8(weight).dense(71)
     else:
         product, dense = emulated.dense_product(weight.bfloat16()), weight.bfloat16().float()
-    rounded = x if name in ("portable", "arm_dotprod") else x.bfloat16().float()
+    rounded = x.bfloat16().float() if name in WITH_BFLOAT16_DOT else x
     assert_same_for_any_rows(product, x, rounded @ dense.T, 1e-4, 1e-5)
 
 
@@ -88,6 +90,36 @@ def test_every_fp8_number_is_read_exactly(emulated):
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
     weight = Fp8Rows(codes.view(torch.float8_e4m3fn)[:, None], torch.ones(len(codes)))
     assert torch.equal(emulated.fp8_product(weight)(torch.ones(1, 1)), weight.values.float().T)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "values", "head_size", "block_size"),
+    [
+        *((name, torch.bfloat16, torch.bfloat16, 48, 16) for name in [*MODELLED, "arm_i8mm"]),
+        *((name, torch.int8, torch.int8, 80, 16) for name in ("amx", "arm_dotprod")),
+        *((name, FP8, INT4, 22, 7) for name in ("amx", "arm_i8mm")),
+        ("amx", torch.float16, FP8, 16, 16),
+        ("arm_dotprod", INT4, torch.float16, 16, 16),
+    ],
+    ids=str,
+)
+def test_attention(emulated, keys, values, head_size, block_size):
+    cache = emulated.allocate_kv(KVShape(BLOCKS, 1, block_size, head_size), KVTypes(keys, values), CPU)
+    for data, scales in (cache.keys, cache.values):
+        (data if scales is None else scales).fill_(torch.nan)  # so that reading an unwritten slot shows
+    stop, qkv = 270, torch.randn(270, 3 * head_size)
+    queries = emulated.rope_and_store(
+        qkv, torch.rand(stop, 4), cache, batch_of([(0, 0, stop)], block_size, CPU)
+    )
+    # More rows than one AMX block has, on both sides of a span's end.
+    first = stop - 37
+    whole = assert_attends(
+        emulated, queries[first:].clone(), cache, batch_of([(0, first, stop)], block_size, CPU), 100
+    )
+    for start, end in [(first, first + 1), (254, 261)]:
+        batch = batch_of([(0, start, end)], block_size, CPU)
+        attended = emulated.attention(queries[start:end].clone(), cache, batch, SCALE, 100)
+        assert torch.equal(attended, whole[start - first : end - first])
 
 
 def other_operations():

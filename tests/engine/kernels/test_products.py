@@ -6,7 +6,7 @@ import torch
 from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups, packed, to_int4
 from saltgate.engine.formats.int8 import to_int8
-from tests.support.kernels import REFERENCE, TOLERANCES
+from tests.support.kernels import REFERENCE, TOLERANCES, WITH_BFLOAT16_DOT
 
 ROWS = (1, 2, 5, 7, 20, 131, 260)
 SIZES = [(32, 64), (77, 200), (96, 1344)]
@@ -91,7 +91,7 @@ def test_bfloat16_product(native, outputs, inputs):
     weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(131, inputs)
     product, rounded = (
         native.dense_product(weight),
-        x.bfloat16().float() if "BF16" in native.description else x,
+        x.bfloat16().float() if native.instruction_set in WITH_BFLOAT16_DOT else x,
     )
     torch.testing.assert_close(whole := product(x), rounded @ weight.float().T, atol=1e-3, rtol=1e-5)
     assert all(torch.equal(product(x[:rows]), whole[:rows]) for rows in range(14))

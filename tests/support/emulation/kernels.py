@@ -105,8 +105,8 @@ def _states(batch):
 
 
 class EmulatedKernels:
-    def __init__(self, driver: subprocess.Popen):
-        self._driver = driver
+    def __init__(self, instruction_set, driver):
+        self.instruction_set, self._driver = instruction_set, driver
         self.allocate_kv = CpuKernels("portable", 1).allocate_kv
 
     def _call(self, name, output, *inputs):

@@ -34,7 +34,7 @@ inline void store_tile(void* target, Size stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(target), "r"(stride), "i"(Tile) : "memory");
 }
 
-// In these three, Sums[row][column] adds the dot product of A[row][word] and B[word][column] for each word.
+// In these four, Sums[row][column] adds the dot product of A[row][word] and B[word][column] for each word.
 template <int Sums, int A, int B>
 inline void multiply_signed_tiles() {
   asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(A), "i"(B));
@@ -43,6 +43,11 @@ inline void multiply_signed_tiles() {
 template <int Sums, int A, int B>
 inline void multiply_unsigned_by_signed_tiles() {
   asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(A), "i"(B));
+}
+
+template <int Sums, int A, int B>
+inline void multiply_signed_by_unsigned_tiles() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(A), "i"(B));
 }
 
 template <int Sums, int A, int B>

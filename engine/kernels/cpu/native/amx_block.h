@@ -11,7 +11,11 @@ constexpr Size kAmxRows = 16, kAmxBytes = 64;  // of one tile
 constexpr Size kAmxWords = kAmxBytes / 4;      // of the depth that one step takes
 constexpr Size kBlockRows = 2 * kAmxRows, kBlockColumns = 2 * kAmxWords;
 
-enum class Operands { signed_bytes, unsigned_by_signed_bytes, bfloat16 };
+enum class Operands { signed_bytes, unsigned_by_signed_bytes, signed_by_unsigned_bytes, bfloat16 };
+
+// The side that the next block meets again. The other is loaded so that it does not push that out of the L1
+// cache.
+enum class Reuse { rows, columns };
 
 // It configures the thread's tiles for as long as it lives. A configuration cannot be kept for longer,
 // because torch runs on the same thread and loads its own.
@@ -42,18 +46,18 @@ class AmxBlock {
     if (has_lower_) zero_tile<kLowerLeft>(), zero_tile<kLowerRight>();
   }
 
-  // Adds the products of kAmxWords words of each row with as many of each column, which lie as
-  // [word][column]. Strides are in bytes. Tiles are not renamed, so a load waits for the last product
-  // that read its tile. In this order another product runs meanwhile.
-  template <Operands Kind>
-  void add(const void* rows, Size row_stride, const void* columns, Size word_stride) const {
-    stream_tile<kUpper>(rows, row_stride);
-    load_tile<kLeft>(columns, word_stride);
+  // Adds the products of kAmxWords words of each row with as many of each column. The `left` and the `right`
+  // columns lie as [word][column], and strides are in bytes. Tiles are not renamed, so a load waits for the
+  // last product that read its tile. In this order another product runs meanwhile.
+  template <Operands Kind, Reuse Side>
+  void add(const void* rows, Size row_stride, const void* left, const void* right, Size word_stride) const {
+    load<kUpper, Side == Reuse::rows>(rows, row_stride);
+    load<kLeft, Side == Reuse::columns>(left, word_stride);
     multiply<Kind, kUpperLeft, kUpper, kLeft>();
-    load_tile<kRight>(static_cast<const char*>(columns) + kAmxBytes, word_stride);
+    load<kRight, Side == Reuse::columns>(right, word_stride);
     multiply<Kind, kUpperRight, kUpper, kRight>();
     if (!has_lower_) return;
-    stream_tile<kLower>(static_cast<const char*>(rows) + kAmxRows * row_stride, row_stride);
+    load<kLower, Side == Reuse::rows>(static_cast<const char*>(rows) + kAmxRows * row_stride, row_stride);
     multiply<Kind, kLowerLeft, kLower, kLeft>();
     multiply<Kind, kLowerRight, kLower, kRight>();
   }
@@ -68,10 +72,16 @@ class AmxBlock {
  private:
   enum { kUpperLeft, kUpperRight, kLowerLeft, kLowerRight, kUpper, kLower, kLeft, kRight };
 
+  template <int Tile, bool IsReused>
+  static void load(const void* source, Size stride) {
+    IsReused ? load_tile<Tile>(source, stride) : stream_tile<Tile>(source, stride);
+  }
+
   template <Operands Kind, int Sums, int A, int B>
   static void multiply() {
     if constexpr (Kind == Operands::signed_bytes) multiply_signed_tiles<Sums, A, B>();
     if constexpr (Kind == Operands::unsigned_by_signed_bytes) multiply_unsigned_by_signed_tiles<Sums, A, B>();
+    if constexpr (Kind == Operands::signed_by_unsigned_bytes) multiply_signed_by_unsigned_tiles<Sums, A, B>();
     if constexpr (Kind == Operands::bfloat16) multiply_bfloat16_tiles<Sums, A, B>();
   }
 

@@ -55,7 +55,9 @@ inline void multiply_blocks(AmxPanel panel, WeightsFor weights_for, Finish finis
       const char* rows = panel.rows + summed * panel.row_bytes;
       block.zero();
       for (Size step = 0; step < steps; ++step) {
-        block.add<Kind>(rows + step * kAmxBytes, panel.row_bytes, weights_for(step), kPanelStep);
+        const char* weights = weights_for(step);
+        block.add<Kind, Reuse::columns>(rows + step * kAmxBytes, panel.row_bytes, weights,
+                                        weights + kAmxBytes, kPanelStep);
         prefetcher.step();
         finish_up_to(smaller(finished + share, summed));
       }
@@ -126,10 +128,10 @@ void multiply_floats_on_tiles(const FloatPanelProduct& product, const T* weights
   multiply_blocks<Operands::bfloat16, float>(
       {static_cast<const char*>(product.rows), reinterpret_cast<const char*>(weights), product.row_count,
        product.row_bytes, weight_bytes, (depth + kStepDepth - 1) / kStepDepth},
-      [&](Size step) -> const void* {
+      [&](Size step) -> const char* {
         const T* own = weights + step * kStepDepth * kPanelWidth;
         const Size count = smaller(kStepDepth, depth - step * kStepDepth);
-        if (sizeof(T) == 2 && count == kStepDepth) return own;
+        if (sizeof(T) == 2 && count == kStepDepth) return reinterpret_cast<const char*>(own);
         stage(own, count, staged);
         return staged;
       },

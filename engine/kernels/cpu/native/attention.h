@@ -3,10 +3,15 @@
 // Spans start at fixed positions. A row's result for a span depends on nothing else, and the results are
 // merged in order. So the output is the same for any batch, any chunks of a prompt and any number of threads.
 //
-// With integer keys a query is rounded to int8, and with integer values each span's weights to 8 bits.
+// With integer keys a query is rounded to int8, and with integer values each span's weights to 8 bits. A
+// bfloat16 dot product, for bfloat16 or fp8 keys or values, has them rounded to bfloat16.
 #pragma once
 
 #include "span.h"
+
+#ifdef HAS_AMX
+#include "amx_dots.h"
+#endif
 
 namespace saltgate {
 namespace {
@@ -150,6 +155,11 @@ class SpanAttention {
   }
 
   template <class Dot>
+  bool is_packed(Dot) const {
+    return kNeedsPacking<Dot> || is_packed_;
+  }
+
+  template <class Dot>
   Range key_words(Dot) const {
     return Range{0, kv_.head_size}.over(kInWord<Dot>);
   }
@@ -183,7 +193,7 @@ class SpanAttention {
 
   template <class Dot>
   PackedColumns packed_keys(Dot dot) const {
-    return {keys_, key_words(dot).stop};
+    return {keys_, rounded_up(key_words(dot).stop, kPackedWords)};
   }
 
   template <class Dot>
@@ -198,11 +208,12 @@ class SpanAttention {
       copy_scales<W>(kv_.keys, *slots_, key_scales_);
       copy_scales<W>(kv_.values, *slots_, value_scales_);
       value_flaw_ = flaw_in(value_scales_, steps);
-      if (!is_packed_) return;
       with_keys([&](auto dot, auto* keys) {
+        if (!is_packed(dot)) return;
         pack(keys_in_cache<W>(dot, keys), steps, key_words(dot), packed_keys(dot));
       });
       with_values([&](auto dot, auto* values) {
+        if (!is_packed(dot)) return;
         const Range words = steps.over(kInWord<decltype(dot)>);
         pack(values_in_cache<W>(dot, values), {0, kv_.head_size}, words, packed_values(dot));
       });
@@ -224,8 +235,8 @@ class SpanAttention {
       const Size stride = padded_ / kInWord<decltype(dot)>;
       const DotProduct product = {
           queries_ + first * stride, tile.count, stride, tile.steps, key_words(dot), scores_, kSpanKeys};
-      is_packed_ ? multiply(dot, product, packed_keys(dot))
-                 : multiply(dot, product, keys_in_cache<kLanes>(dot, keys));
+      is_packed(dot) ? multiply(dot, product, packed_keys(dot))
+                     : multiply(dot, product, keys_in_cache<kLanes>(dot, keys));
       scale_scores(dot, tile);
     });
     with_values([&](auto dot, auto* values) {
@@ -238,8 +249,8 @@ class SpanAttention {
                                   tile.steps.over(kInRowWord),
                                   partial(0).sums(),
                                   floats_for_a_partial(kv_.head_size)};
-      is_packed_ ? multiply(dot, product, packed_values(dot))
-                 : multiply(dot, product, values_in_cache<kLanes>(dot, values));
+      is_packed(dot) ? multiply(dot, product, packed_values(dot))
+                     : multiply(dot, product, values_in_cache<kLanes>(dot, values));
       scale_sums(dot, tile);
     });
     for (Size r = 0; r < tile.count; ++r) {

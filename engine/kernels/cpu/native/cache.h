@@ -48,7 +48,7 @@ inline void turn(const float* head, const float* rotation, Size turned, Size siz
   for (Size i = turned; i < size; ++i) output[i] = head[i];
 }
 
-void rope_heads(float* row, const float* rotation, Size turned, Size heads, Size size) {
+inline void rope_heads(float* row, const float* rotation, Size turned, Size heads, Size size) {
   for (float* head = row; head < row + heads * size; head += size) turn(head, rotation, turned, size, head);
 }
 
@@ -110,8 +110,8 @@ inline void store_head(const float* head, Size size, float scale, Nibbles* targe
 }
 
 // For one KV head and the query heads that share it. `scratch` has room for a head.
-void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV& kv,
-                    Size kv_head, Size slot, float* queries, float* scratch) {
+inline void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads,
+                           const PagedKV& kv, Size kv_head, Size slot, float* queries, float* scratch) {
   const Size size = kv.head_size, group = heads / kv.kv_heads, offset = slot % kv.block_size;
   const Size first = first_slot(kv, slot / kv.block_size, kv_head);
   const auto turn_head = [&](Size head, float* output) {

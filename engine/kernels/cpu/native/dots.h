@@ -4,6 +4,7 @@
 // values are, and adds the products of a row's word with each word of a vector of columns.
 #pragma once
 
+#include "dot_instructions.h"
 #include "elements.h"
 
 namespace saltgate {
@@ -34,7 +35,30 @@ struct FloatDot {
 template <class Dot>
 constexpr int kInWord = sizeof(Word) / sizeof(typename Dot::Value);
 
-#if defined(__AVX512VNNI__)
+// Whether a Dot's columns are packed even for few rows.
+template <class Dot>
+constexpr bool kNeedsPacking = false;
+
+#ifdef HAS_BFLOAT16_DOT
+
+struct BFloat16Dot {
+  using Value = BFloat16;
+  using Sum = float;
+  static constexpr int kPeak = 0, kColumnOffset = 0;
+
+  static void add(Floats<>& sums, Word row, Vector<Word> columns) {
+    using Pairs = Vector<std::uint32_t>;
+    sums = add_pair_products(sums, (Pairs)(row + Vector<Word>{}), (Pairs)columns);
+  }
+};
+
+#else
+
+using BFloat16Dot = FloatDot;
+
+#endif
+
+#if defined(__AVX512VNNI__) || defined(HAS_AMX)
 
 // VNNI multiplies unsigned bytes by signed ones, so the columns are made unsigned if the rows are not.
 template <bool IsSigned>
@@ -44,10 +68,8 @@ struct IntegerDot {
   static constexpr int kPeak = IsSigned ? 127 : 255, kColumnOffset = IsSigned ? 128 : 0;
 
   static void add(Vector<Sum>& sums, Word row, Vector<Word> columns) {
-    Vector<Sum> total = sums;
     const Vector<Word> rows = row + Vector<Word>{};
-    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(IsSigned ? columns : rows), "v"(IsSigned ? rows : columns));
-    sums = total;
+    sums = IsSigned ? add_byte_products(sums, columns, rows) : add_byte_products(sums, rows, columns);
   }
 };
 
@@ -69,6 +91,25 @@ struct IntegerDot {
   }
 };
 
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+// Both sides are signed or both are not, so the columns are made unsigned if the rows are.
+template <bool IsSigned>
+struct IntegerDot {
+  using Value = std::int8_t;
+  using Sum = std::int32_t;
+  static constexpr int kPeak = IsSigned ? 127 : 255, kColumnOffset = IsSigned ? 0 : 128;
+
+  static void add(Vector<Sum>& sums, Word row, Vector<Word> columns) {
+    const Vector<Word> rows = row + Vector<Word>{};
+    if constexpr (IsSigned) {
+      sums = (Vector<Sum>)vdotq_s32((int32x4_t)sums, (int8x16_t)columns, (int8x16_t)rows);
+    } else {
+      sums = (Vector<Sum>)vdotq_u32((uint32x4_t)sums, (uint8x16_t)columns, (uint8x16_t)rows);
+    }
+  }
+};
+
 #else
 
 template <bool IsSigned>
@@ -80,12 +121,27 @@ using IntegerDot = FloatDot;
 template <bool IsSigned, class T>
 FloatDot dot_for(const T*);
 template <bool IsSigned>
+BFloat16Dot dot_for(const BFloat16*);
+template <bool IsSigned>
+BFloat16Dot dot_for(const Float8*);
+template <bool IsSigned>
 IntegerDot<IsSigned> dot_for(const std::int8_t*);
 template <bool IsSigned>
 IntegerDot<true> dot_for(const Nibbles*);  // whose scales, which go into the rows, have signs
 
 // These sums fill the registers.
-constexpr int kDotRows = 6, kDotVectors = kLanes == 16 ? 4 : 2;
+#ifdef __aarch64__
+constexpr int kVectorRows = 6, kDotVectors = 4;
+#else
+constexpr int kVectorRows = 6, kDotVectors = kLanes == 16 ? 4 : 2;
+#endif
+
+// The rows of a product. Packed columns lie in runs of kPackedColumns, and have whole steps of kPackedWords.
+#ifdef HAS_AMX
+constexpr int kDotRows = 32, kPackedColumns = 16, kPackedWords = 16;
+#else
+constexpr int kDotRows = kVectorRows, kPackedColumns = kLanes, kPackedWords = 1;
+#endif
 static_assert(kDotRows <= kMostDotRows && kTaskRows % kDotRows == 0);
 
 // The rows of a product, and which of its columns and words they meet.
@@ -99,14 +155,16 @@ struct DotProduct {
 
 // Any kind of columns has `from(column)`, whose `at(word)` gives that word of a vector of them.
 struct PackedColumns {
-  Word* data;  // [vector][word][kLanes]
+  Word* data;  // [run][word][kPackedColumns]
   Size words;
 
   struct Cursor {
     Word* first;
-    Vector<Word> at(Size word) const { return read<Vector<Word>>(first + word * kLanes); }
+    Vector<Word> at(Size word) const { return read<Vector<Word>>(first + word * kPackedColumns); }
   };
-  Cursor from(Size column) const { return {data + column / kLanes * words * kLanes + column % kLanes}; }
+  Cursor from(Size column) const {
+    return {data + column / kPackedColumns * words * kPackedColumns + column % kPackedColumns};
+  }
 };
 
 // From columns that give `Source::kWidth` at a time.
@@ -115,7 +173,10 @@ void pack(const Source source, Range columns, Range words, PackedColumns packed)
   for (Size column = columns.start; column < columns.stop; column += Source::kWidth) {
     const auto cursor = source.from(column);
     Word* target = packed.from(column).first;
-    for (Size word = words.start; word < words.stop; ++word) write(target + word * kLanes, cursor.at(word));
+    for (Size word = words.start; word < words.stop; ++word)
+      write(target + word * kPackedColumns, cursor.at(word));
+    for (Size word = words.stop; word % kPackedWords; ++word)
+      write(target + word * kPackedColumns, Vector<Word, Source::kWidth>{});
   }
 }
 
@@ -151,22 +212,32 @@ __attribute__((noinline)) void sum_words(const DotProduct& product, const Column
 }
 
 template <class Dot, class Columns>
-void multiply(Dot, const DotProduct& product, const Columns& columns) {
-  with_constant<kDotRows>(product.row_count, [&](auto rows) {
-    constexpr int Rows = decltype(rows)::value, kRun = kDotVectors * kLanes;
-    Size first = product.columns.start;
-    for (; first + kRun <= product.columns.stop; first += kRun) {
-      sum_words<Dot, Rows, kDotVectors>(product, columns, first);
-    }
-    for (; first < product.columns.stop; first += kLanes) sum_words<Dot, Rows, 1>(product, columns, first);
-  });
+void multiply(Dot, const DotProduct& whole, const Columns& columns) {
+  DotProduct product = whole;
+  for (Size row = 0; row < whole.row_count; row += kVectorRows) {
+    product.rows = whole.rows + row * whole.row_stride;
+    product.sums = static_cast<Word*>(whole.sums) + row * whole.sum_stride;
+    with_constant<kVectorRows>(whole.row_count - row, [&](auto rows) {
+      constexpr int Rows = decltype(rows)::value, kRun = kDotVectors * kLanes;
+      Size first = product.columns.start;
+      for (; first + kRun <= product.columns.stop; first += kRun) {
+        sum_words<Dot, Rows, kDotVectors>(product, columns, first);
+      }
+      for (; first < product.columns.stop; first += kLanes) sum_words<Dot, Rows, 1>(product, columns, first);
+    });
+  }
 }
+
+inline Floats<> in_values_of(FloatDot, Floats<> values) { return values; }
+#ifdef HAS_BFLOAT16_DOT
+inline Vector<std::uint16_t> in_values_of(BFloat16Dot, Floats<> values) { return to_bfloat16(values); }
+#endif
 
 // Writes a vector of a row's values. An integer Dot rounds them after scaling by `factor`, and returns them.
 template <class Dot>
 inline Vector<Word> put_in_row(Dot, Floats<> values, float factor, typename Dot::Value* target) {
   if constexpr (Dot::kPeak == 0) {
-    write(target, values);
+    write(target, in_values_of(Dot{}, values));
     return Vector<Word>{};
   } else {
     const auto shifted = (Vector<Word>)(values * factor + kRoundingShift);
@@ -175,14 +246,26 @@ inline Vector<Word> put_in_row(Dot, Floats<> values, float factor, typename Dot:
   }
 }
 
+template <int W>
+inline Vector<std::uint32_t, W> bfloat16_bits(const BFloat16* source) {
+  return widen<W>(source);
+}
+
+template <int W>
+inline Vector<std::uint32_t, W> bfloat16_bits(const Float8* source) {
+  return (Vector<std::uint32_t, W>)load<W>(source) >> 16;
+}
+
 // The words of W columns. Their first values lie side by side at `runs[0]`, their second at `runs[1]`, and
 // so on. `parts` are as for `load`.
 template <int W, bool AreAdjacent = false, class Dot, class T>
 inline Vector<Word, W> column_words(Dot, const T* const* runs, const int* parts) {
-  if constexpr (Dot::kPeak == 0) {
+  using Bits = Vector<std::uint32_t, W>;
+  if constexpr (kInWord<Dot> == 1) {
     return (Vector<Word, W>)load<W>(runs[0], parts[0]);
+  } else if constexpr (Dot::kPeak == 0) {
+    return (Vector<Word, W>)(bfloat16_bits<W>(runs[0]) | bfloat16_bits<W>(runs[1]) << 16);
   } else {
-    using Bits = Vector<std::uint32_t, W>;
     constexpr int kBits = 32 / kInWord<Dot>;
     constexpr std::uint32_t kFlipped = Dot::kColumnOffset * 0x01010101u;
 #ifdef __AVX512F__

@@ -105,7 +105,7 @@ void Kernels::multiply_groups(const std::vector<Weights>& matrices, float* outpu
   for (std::size_t expert = 0; expert < matrices.size(); ++expert) {
     const Size start = group_starts_[expert], stop = group_starts_[expert + 1];
     if (start == stop) continue;
-    const Size run = rows_in_a_run(stop - start, packed_.row_bytes());
+    const Size run = rows_in_a_run(set_.tiling, stop - start, packed_.row_bytes());
     for (Size row = start; row < stop; row += run)
       runs_.push_back({&matrices[expert], row, std::min(run, stop - row)});
   }

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set that adds instructions for products to BASE_SET. Only the entries
 // that use them are compiled again. The rule about linkage in instruction_set.cpp holds here too.
+#include "attention.h"
 #include "float_product.h"
 #include "instruction_set.h"
 
@@ -26,9 +27,12 @@ void with_enough_rows(const Product& product) {
 
 InstructionSet INSTRUCTION_SET() {
   InstructionSet set = BASE_SET();
+  set.attend = attend;
+  set.merge_spans = merge_spans;
   set.pack_floats = pack_floats;
   set.float_bytes = sizeof(FloatRowValue);
 #ifdef HAS_AMX
+  set.tiling = {kBlockRows, 1024 * 1024};  // half of the L2 cache of the Xeons that have AMX
   set.multiply_float_panel = multiply_float_panel_on_tiles;
   set.multiply_panels = with_enough_rows<&InstructionSet::multiply_panels, multiply_panels_on_tiles, 5>;
 #else

@@ -1,11 +1,8 @@
 // Rows times bfloat16 or fp8 weights. Each sum runs along its own row, whatever else is in the batch.
 #pragma once
 
+#include "dot_instructions.h"
 #include "elements.h"
-
-#ifdef HAS_BFLOAT16_DOT
-#include "bfloat16.h"
-#endif
 
 namespace saltgate {
 namespace {

@@ -19,6 +19,7 @@ namespace saltgate {
 
 InstructionSet INSTRUCTION_SET() {
   InstructionSet set = {};
+  set.tiling = {24, 320 * 1024};
   set.add_rms_norm = add_rms_norm;
   set.add_layer_norm = add_layer_norm;
   set.activate = activate;

@@ -104,7 +104,8 @@ struct AttentionTask {
 
 static inline Size padded_head(Size head_size) { return rounded_up(head_size, 64); }
 
-static inline Size floats_for_a_partial(Size head_size) { return 16 + rounded_up(head_size, 16); }
+// AMX writes the sums of 32 channels at once.
+static inline Size floats_for_a_partial(Size head_size) { return 16 + rounded_up(head_size, 32); }
 
 // Of scratch, which must start on a cache line.
 static inline Size floats_for_attention(Size head_size) {
@@ -169,7 +170,14 @@ struct Draw {
   double temperature, top_k, top_p, min_p, noise;
 };
 
+// How a product's rows are cut into runs, each of which meets all the weights.
+struct RowTiling {
+  Size tile_rows;  // a multiple of the rows in each kind of tile
+  Size run_bytes;  // few enough to stay in the L2 cache while panels stream by
+};
+
 struct InstructionSet {
+  RowTiling tiling;
   void (*add_rms_norm)(float* residual, const float* update, const float* weight, float epsilon, Size width,
                        float* output);
   void (*add_layer_norm)(float* residual, const float* update, const LayerNorm&, Size width, float* output);

@@ -98,7 +98,7 @@ void Kernels::product(const Weights& weights, const Rows& input, float* output) 
   const Size outputs = outputs_of(weights);
   const bool is_large = input.count >= kFewestRowsForTwoPanels && outputs >= 4 * kPanelWidth * pool_.size();
   const Size width = is_large ? 2 * kPanelWidth : kPanelWidth;
-  for_each_panel(pool_, input.count, packed_.row_bytes(), outputs, width,
+  for_each_panel(pool_, set_.tiling, input.count, packed_.row_bytes(), outputs, width,
                  [&](Size row, Size count, Size column) {
                    packed_.multiply(weights, row, count, column, width, output);
                  });

@@ -35,7 +35,8 @@ inline bool has_avx2() {
 
 inline bool has_avx512_vnni() {
   const bool has_vnni = has_bit(7, 0, ecx, 11);
-  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && has_vnni;
+  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl") && has_vnni;
 }
 
 inline bool has_avx512_bf16() { return has_avx512_vnni() && has_bit(7, 1, eax, 5); }

@@ -33,11 +33,9 @@ void for_each_row(ThreadPool& pool, Size rows, const Body& body) {
 
 // How many rows meet a panel in one task. Every run of rows reads all the weights, so the runs are few and
 // even.
-inline Size rows_in_a_run(Size rows, Size row_bytes, Size fewest_runs = 1) {
-  constexpr Size kRowBytesPerTask = 320 * 1024;  // few enough to stay in the L2 cache while panels stream by
-  constexpr Size kWholeTiles = 24;               // a multiple of every instruction set's rows in a tile
-  const Size runs = std::max(fewest_runs, parts(rows, std::max(kWholeTiles, kRowBytesPerTask / row_bytes)));
-  return parts(parts(rows, runs), kWholeTiles) * kWholeTiles;
+inline Size rows_in_a_run(RowTiling tiling, Size rows, Size row_bytes, Size fewest_runs = 1) {
+  const Size longest = std::max(tiling.tile_rows, tiling.run_bytes / row_bytes);
+  return rounded_up(parts(rows, std::max(fewest_runs, parts(rows, longest))), tiling.tile_rows);
 }
 
 // Calls `body(run, panel)` for each pair. A NUMA node's threads begin with the panels that lie on it, which
@@ -53,9 +51,11 @@ void for_each_run_and_panel(ThreadPool& pool, Size runs, Size panels, const Body
 
 // Calls `body(row, row count, column)` for each `width` columns, which are whole panels.
 template <class Body>
-void for_each_panel(ThreadPool& pool, Size rows, Size row_bytes, Size outputs, Size width, const Body& body) {
+void for_each_panel(ThreadPool& pool, RowTiling tiling, Size rows, Size row_bytes, Size outputs, Size width,
+                    const Body& body) {
   if (rows == 0) return;
-  const Size panels = parts(outputs, width), run = rows_in_a_run(rows, row_bytes, parts(pool.size(), panels));
+  const Size panels = parts(outputs, width),
+             run = rows_in_a_run(tiling, rows, row_bytes, parts(pool.size(), panels));
   for_each_run_and_panel(pool, parts(rows, run), panels, [&](Size index, Size panel) {
     body(index * run, std::min(run, rows - index * run), panel * width);
   });

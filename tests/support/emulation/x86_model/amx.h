@@ -1,7 +1,7 @@
 // Stands in for native/amx.h: the instructions as Intel's manual defines them. It traps where they would.
 #pragma once
 
-#include "bfloat16.h"
+#include "dot_instructions.h"
 
 namespace saltgate {
 namespace {
@@ -71,26 +71,27 @@ inline void for_each_sum(Add add) {
   }
 }
 
-template <int Sums, int A, int B, class RowByte>
+template <int Sums, int A, int B, class RowByte, class ColumnByte>
 inline void multiply_byte_tiles() {
-  for_each_sum<Sums, A, B>([](std::uint32_t& sum, const std::uint32_t* row, const TileRegister& b,
-                              int column) {
-    for (int k = 0; k < b.rows; ++k) {
-      for (int shift = 0; shift < 32; shift += 8) {
-        sum += static_cast<RowByte>(row[k] >> shift) * static_cast<std::int8_t>(b.words[k][column] >> shift);
-      }
-    }
-  });
+  for_each_sum<Sums, A, B>(
+      [](std::uint32_t& sum, const std::uint32_t* row, const TileRegister& b, int column) {
+        for (int k = 0; k < b.rows; ++k) sum += dot_of_bytes<RowByte, ColumnByte>(row[k], b.words[k][column]);
+      });
 }
 
 template <int Sums, int A, int B>
 inline void multiply_signed_tiles() {
-  multiply_byte_tiles<Sums, A, B, std::int8_t>();
+  multiply_byte_tiles<Sums, A, B, std::int8_t, std::int8_t>();
 }
 
 template <int Sums, int A, int B>
 inline void multiply_unsigned_by_signed_tiles() {
-  multiply_byte_tiles<Sums, A, B, std::uint8_t>();
+  multiply_byte_tiles<Sums, A, B, std::uint8_t, std::int8_t>();
+}
+
+template <int Sums, int A, int B>
+inline void multiply_signed_by_unsigned_tiles() {
+  multiply_byte_tiles<Sums, A, B, std::int8_t, std::uint8_t>();
 }
 
 // The even products and the odd are summed apart, so it rounds unlike VDPBF16PS.
