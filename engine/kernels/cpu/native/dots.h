@@ -169,7 +169,7 @@ struct PackedColumns {
 
 // From columns that give `Source::kWidth` at a time.
 template <class Source>
-void pack(const Source source, Range columns, Range words, PackedColumns packed) {
+__attribute__((flatten)) void pack(const Source source, Range columns, Range words, PackedColumns packed) {
   for (Size column = columns.start; column < columns.stop; column += Source::kWidth) {
     const auto cursor = source.from(column);
     Word* target = packed.from(column).first;
@@ -182,7 +182,7 @@ void pack(const Source source, Range columns, Range words, PackedColumns packed)
 
 // Inlined among other loops, it would lose registers to them.
 template <class Dot, int Rows, int Vectors, class Columns>
-__attribute__((noinline)) void sum_words(const DotProduct& product, const Columns columns, Size first) {
+__attribute__((noinline, flatten)) void sum_words(const DotProduct& product, const Columns columns, Size first) {
   typename Columns::Cursor cursors[Vectors];
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) cursors[v] = columns.from(first + v * kLanes);

@@ -133,11 +133,11 @@ __attribute__((always_inline)) inline float across_lanes(Floats<> vector, Combin
   }
 }
 
-inline float sum_of_lanes(Floats<> vector) {
+__attribute__((always_inline)) inline float sum_of_lanes(Floats<> vector) {
   return across_lanes(vector, [](Floats<> a, Floats<> b) { return a + b; });
 }
 
-inline float largest_lane(Floats<> vector) {
+__attribute__((always_inline)) inline float largest_lane(Floats<> vector) {
   return across_lanes(vector, [](Floats<> a, Floats<> b) { return larger(a, b); });
 }
 
