@@ -118,11 +118,12 @@ class SpanAttention {
   }
 
   void run() {
-    with_keys([&](auto dot, auto*) { put_queries(dot); });
-    for (Size r = 0; r < task_.row_count; ++r) clear(merged(r), kv_.head_size);
     const Range seen = seen_by(task_.rows, task_.row_count);
     SpanSlots both[2];
     both[task_.first_span % 2].find(kv_, task_, task_.first_span, seen);
+    fetch_keys(kv_, both[task_.first_span % 2]);
+    with_keys([&](auto dot, auto*) { put_queries(dot); });
+    for (Size r = 0; r < task_.row_count; ++r) clear(merged(r), kv_.head_size);
     for (Size span = task_.first_span; span < task_.stop_span; ++span) {
       slots_ = next_slots_ = &both[span % 2];
       if (span + 1 < task_.stop_span) (next_slots_ = &both[(span + 1) % 2])->find(kv_, task_, span + 1, seen);
@@ -205,8 +206,8 @@ class SpanAttention {
     const auto copy = [&](auto lanes) {
       constexpr int W = decltype(lanes)::value;
       const Range steps = in_steps(slots_->seen);
-      copy_scales<W>(kv_.keys, *slots_, key_scales_);
-      copy_scales<W>(kv_.values, *slots_, value_scales_);
+      copy_scales<W>(kv_.keys, *slots_, *next_slots_, key_scales_);
+      copy_scales<W>(kv_.values, *slots_, *next_slots_, value_scales_);
       value_flaw_ = flaw_in(value_scales_, steps);
       with_keys([&](auto dot, auto* keys) {
         if (!is_packed(dot)) return;

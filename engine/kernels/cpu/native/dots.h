@@ -182,7 +182,8 @@ __attribute__((flatten)) void pack(const Source source, Range columns, Range wor
 
 // Inlined among other loops, it would lose registers to them.
 template <class Dot, int Rows, int Vectors, class Columns>
-__attribute__((noinline, flatten)) void sum_words(const DotProduct& product, const Columns columns, Size first) {
+__attribute__((noinline, flatten)) void sum_words(const DotProduct& product, const Columns columns,
+                                                  Size first) {
   typename Columns::Cursor cursors[Vectors];
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) cursors[v] = columns.from(first + v * kLanes);

@@ -33,18 +33,38 @@ inline __m512i add_dot_products(__m512i sums, __m512i row, __m512i weights) {
   return sums;
 }
 
+// A core gets more from memory in two streams, so the panel's halves take turns.
 template <int Rows>
-inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead,
+inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead next,
                      TileSums* sums) {
   __m512i low[Rows] = {}, high[Rows] = {};
-  for (Size k = 0; k < depth; k += 4, weights += kPanelStep) {
-    prefetch_panel(weights);
-    const auto low_weights = read<__m512i>(weights), high_weights = read<__m512i>(weights + 64);
+  const auto add_word = [&](const RowValue* values, const std::int8_t* word) {
+    const auto low_weights = read<__m512i>(word), high_weights = read<__m512i>(word + 64);
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) {
-      const __m512i row = _mm512_set1_epi32(read<int>(rows + r * depth + k));
+      const __m512i row = _mm512_set1_epi32(read<int>(values + r * depth));
       low[r] = add_dot_products(low[r], row, low_weights);
       high[r] = add_dot_products(high[r], row, high_weights);
+    }
+  };
+  const Size half = depth / 2 * kPanelWidth;
+  if (next.tiles == 1) {
+    constexpr Size kNear = 1024;
+    for (Size at = 0; at < half; at += kPanelStep, rows += 4) {
+      const Size jump = at + kNear < half ? 0 : half;  // to the same half of the next panel
+#pragma GCC unroll 2
+      for (int side = 0; side < 2; ++side) {
+        prefetch_panel<kNear>(weights + side * half + at + jump);
+        add_word(rows + side * (depth / 2), weights + side * half + at);
+      }
+    }
+  } else {
+    const Size step = next.tiles ? (kPanelStep / 2 - 1) / next.tiles + 1 : 0;
+    const std::int8_t* ahead = next.start;
+    for (const RowValue* stop = rows + depth; rows < stop; rows += 4, weights += kPanelStep, ahead += step) {
+      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead + half, 0, 2);
+      add_word(rows, weights);
     }
   }
 #pragma GCC unroll 16

@@ -9,7 +9,7 @@
 namespace saltgate {
 namespace {
 
-constexpr Size kFewestRowsForTwoPanels = 48;  // with fewer, the next two could not be fetched meanwhile
+constexpr Size kFewestRowsForTwoPanels = 32;  // with fewer, the next two could not be fetched meanwhile
 
 InstructionSet find_set(const std::string& wanted) {
   for (const auto& [name, entries] : supported_sets()) {

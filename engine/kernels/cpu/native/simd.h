@@ -117,7 +117,7 @@ inline void multiply_add(Floats<W>& sums, float factor, Floats<W> vector) {
 // Swaps each lane with the one that is Distance away, a power of two.
 template <int Distance>
 inline Floats<> partners(Floats<> vector) {
-  Floats<> swapped;
+  Floats<> swapped = {};
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = vector[lane ^ Distance];
   return swapped;
@@ -151,7 +151,7 @@ inline Vector<T> narrowed(Vector<std::int32_t> words) {
 }
 
 inline Vector<std::int32_t> lane_numbers() {
-  Vector<std::int32_t> numbers;
+  Vector<std::int32_t> numbers = {};
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;

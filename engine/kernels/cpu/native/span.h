@@ -38,11 +38,21 @@ struct SpanSlots {
   }
 };
 
+// For a task's first span, which no span before it has fetched.
+inline void fetch_keys(const PagedKV& kv, const SpanSlots& slots) {
+  const Size bytes = stored_bytes(kv.keys, kv.head_size);
+  for (Size i = slots.seen.start; i < slots.seen.stop; ++i) {
+    const char* key = static_cast<const char*>(kv.keys.data) + slots.of[i] * bytes;
+    for (Size at = 0; at < bytes; at += 64) __builtin_prefetch(key + at);
+  }
+}
+
 // W tokens at a time, which lie together if W divides a block. They are 0 where nobody sees.
 template <int W>
-inline void copy_scales(const Heads& heads, const SpanSlots& slots, float* scales) {
+inline void copy_scales(const Heads& heads, const SpanSlots& slots, const SpanSlots& next, float* scales) {
   const Range steps = in_steps(slots.seen);
   for (Size i = steps.start; i < steps.stop; i += W) {
+    if (heads.scales) __builtin_prefetch(heads.scales + next.of[i]);
     write(scales + i, heads.scales ? load<W>(heads.scales + (slots.of[i] & -W)) : Floats<W>{} + 1.0f);
   }
   for (Size i = steps.start; i < slots.seen.start; ++i) scales[i] = 0;
