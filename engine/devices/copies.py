@@ -1,6 +1,7 @@
 """Copies between host and device that do not make the host wait for the work that is queued."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -40,6 +41,31 @@ def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
         return [copy.tolist() for copy in copies]
 
     return wait
+
+
+class CopyStream:
+    """A stream on which other threads move cache pages while the GPU computes. A CPU needs none."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_on_gpu = device.type == "cuda"
+        if self.is_on_gpu:
+            self._compute = torch.cuda.current_stream(device)
+            self._own = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def after_queued_steps(self) -> Iterator[None]:
+        """Runs a block's work after the steps that are queued now, beside later ones, and waits for its end.
+
+        A queued step may still write the pages, even those that its sequence has given up since. A later one
+        gets them only after this has returned.
+        """
+        if not self.is_on_gpu:
+            yield
+            return
+        self._own.wait_stream(self._compute)
+        with torch.cuda.stream(self._own):
+            yield
+        self._own.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from saltgate.engine.devices.copies import CopyStream, upload
 from saltgate.engine.models.layers.base import LayerCache
 
 
@@ -19,21 +20,29 @@ class DevicePages:
         self._rows = [_as_rows(tensor) for tensor in tensors]
         self._widths = [rows.shape[1] for rows in self._rows]
         self.block_bytes = sum(self._widths)
+        self._device = tensors[0].device
+        self._stream = CopyStream(self._device)
 
     def read(self, blocks: Sequence[int]) -> list[bytes]:
-        index = self._index(blocks)
-        batch = torch.cat([rows.index_select(0, index) for rows in self._rows], dim=1)
-        return [block.tobytes() for block in batch.cpu().numpy()]
+        staged = self._staging(len(blocks))
+        with self._stream.after_queued_steps():
+            index = upload(blocks, torch.int64, self._device)
+            batch = torch.cat([rows.index_select(0, index) for rows in self._rows], dim=1)
+            staged.copy_(batch, non_blocking=True)
+        return [block.tobytes() for block in staged.numpy()]
 
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
-        stacked = torch.from_numpy(np.stack([np.frombuffer(data, np.uint8) for data in contents]))
-        index = self._index(blocks)
-        parts = torch.split(stacked.to(index.device), self._widths, dim=1)
-        for rows, part in zip(self._rows, parts, strict=True):
-            rows.index_copy_(0, index, part)
+        staged = self._staging(len(blocks))
+        np.stack([np.frombuffer(data, np.uint8) for data in contents], out=staged.numpy())
+        with self._stream.after_queued_steps():
+            index = upload(blocks, torch.int64, self._device)
+            parts = torch.split(staged.to(self._device, non_blocking=True), self._widths, dim=1)
+            for rows, part in zip(self._rows, parts, strict=True):
+                rows.index_copy_(0, index, part)
 
-    def _index(self, blocks: Sequence[int]) -> Tensor:
-        return torch.tensor(blocks, device=self._rows[0].device)
+    def _staging(self, count: int) -> Tensor:
+        """Host memory for so many pages. A GPU copies beside its other work only if that is pinned."""
+        return torch.empty(count, sum(self._widths), dtype=torch.uint8, pin_memory=self._stream.is_on_gpu)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

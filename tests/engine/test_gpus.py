@@ -1,5 +1,9 @@
 """What is chosen and said on machines with a GPU, which is a stand-in here."""
 
+import re
+from contextlib import contextmanager
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 
@@ -7,9 +11,11 @@ from harness.checkpoints import write_checkpoint
 from saltgate.engine import ModelError
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import gpus
+from saltgate.engine.devices.copies import CopyStream
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.runtime import pages
 
 AUTO = EngineConfig(model="any")
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020)."
@@ -82,6 +88,62 @@ def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause(
     assert cause in str(refusal.value)
     [line] = [one for one in run(f"doctor --port 0 --model {tiny_model}").output.splitlines() if cause in one]
     assert line.startswith("warn")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "cause"),
+    [
+        ("13.0", "570.86.15", "its driver is 570.86.15, and torch .* needs 580 or later for CUDA 13.0"),
+        ("12.8", "470.57", "needs 525 or later"),
+        ("13.0", "580.65.06", "torch cannot start CUDA 13.0: it is busy"),
+    ],
+)
+def test_doctor_names_the_driver_that_torch_needs(machine, monkeypatch, run, tiny_model, cuda, driver, cause):
+    def refuse():
+        raise RuntimeError("it is busy")
+
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    (machine / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}\necho {driver}\n")
+    (machine / "nvidia-smi").chmod(0o755)
+    assert re.search(f"^warn.*{cause}", run(f"doctor --port 0 --model {tiny_model}").output, re.MULTILINE)
+
+
+def test_the_docs_name_the_driver_of_the_locked_cuda(pytestconfig):
+    [major] = re.findall(
+        r"^cuda-toolkit==(\d+)", (pytestconfig.rootpath / "constraints.txt").read_text(), re.MULTILINE
+    )
+    stated = f"CUDA {major}, which needs NVIDIA's driver {gpus._OLDEST_DRIVERS[major]} or later"
+    for page in ("engine", "deploying"):
+        assert stated in " ".join((pytestconfig.rootpath / f"docs/{page}.md").read_text().split())
+
+
+def test_pages_move_pinned_on_their_own_stream_after_the_queued_steps(monkeypatch):
+    cuda, cache, empty = MagicMock(), torch.arange(12, dtype=torch.uint8).view(3, 4), torch.empty
+    for name in ("current_stream", "Stream", "stream", "Event"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(pages, "CopyStream", lambda _: CopyStream(torch.device("cuda")))
+    device_pages, pinned = pages.DevicePages([[cache]], 3), []
+    monkeypatch.setattr(
+        torch, "empty", lambda *size, pin_memory, **more: pinned.append(pin_memory) or empty(*size, **more)
+    )
+    own, compute, seen = cuda.Stream.return_value, cuda.current_stream.return_value, []
+
+    def note(name):
+        return lambda *given: seen.append((name, *given[:1], int(cache[0, 0])))
+
+    @contextmanager
+    def on(stream):
+        note("on")(stream)
+        yield
+        note("off")()
+
+    own.wait_stream.side_effect, cuda.stream.side_effect = note("wait for"), on
+    own.record_event.return_value.synchronize.side_effect = note("done")
+    device_pages.write([0], device_pages.read([2]))
+    reading = [("wait for", compute, 0), ("on", own, 0), ("off", 0), ("done", 0)]
+    assert seen == [*reading, ("wait for", compute, 0), ("on", own, 0), ("off", 8), ("done", 8)]
+    assert pinned == [True, True]
 
 
 def test_a_gpu_that_is_older_than_torchs_build_is_named(gpu):

@@ -198,9 +198,11 @@ class GroupedMixture:
         pairs = chosen.numel()
         if len(chosen) == 1:  # its experts all differ, so there is nothing to group
             return ExpertGroups(chosen, None, tiles.SMALLEST_DOT, pairs)
+        # Tiles are chosen for a power of two of tokens, so that the steps at start compile every kind.
+        most_pairs = triton.next_power_of_2(len(chosen)) * chosen.shape[1]
         # Twice the mean, so that most experts fit one tile and their weights are read once.
-        height = min(tiles.height(2 * pairs // self.count), self.gate_ups.tallest, self.downs.tallest)
-        most_tiles = (pairs + min(pairs, self.count) * (height - 1)) // height
+        height = min(tiles.height(2 * most_pairs // self.count), self.gate_ups.tallest, self.downs.tallest)
+        most_tiles = (most_pairs + min(most_pairs, self.count) * (height - 1)) // height
         members = chosen.new_full((most_tiles * height,), -1)
         bins = max(triton.next_power_of_2(self.count + 1), _FEWEST_BINS)
         experts.group_pairs[(self.count,)](members, chosen, pairs, bins, height, _SPAN, num_warps=8)

@@ -1,11 +1,15 @@
 """How the Triton kernels divide a step among programs, and what they do with its padding."""
 
+from itertools import starmap
+
 import pytest
 import torch
 
 from harness.batches import BLOCKS, batch_of, padded, padded_states, state_batch_of
+from saltgate.engine.formats.int4 import to_int4
+from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import KVTypes
-from saltgate.engine.kernels.layout import KVShape
+from saltgate.engine.kernels.layout import AttentionBatch, KVShape, PackedBatch, StateBatch
 from tests.support.kernels import REFERENCE, TRITON_DEVICE
 
 triton = pytest.importorskip("triton")
@@ -148,3 +152,56 @@ def test_prompts_are_read_in_chunks_and_save_their_states_on_the_way(kernels, dt
         *zip(states, expected_states, strict=True),
     ]:
         assert (found - wanted).norm() < error * wanted.norm()
+
+
+def variant_of(kernel, *arguments, **named):
+    """What Triton would compile a kernel anew for."""
+    general = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"] or ()
+
+    def specialized(name, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        is_number = isinstance(value, int) and not name.isupper()
+        return (name in general or (value == 1, value % 16 == 0)) if is_number else value
+
+    given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+    return kernel.__name__, *starmap(specialized, given.items())
+
+
+def test_steps_of_each_power_of_two_compile_all_that_any_step_needs(kernels, monkeypatch):
+    variants = set()
+
+    def launcher(kernel, grid):
+        return lambda *arguments, **named: variants.add(variant_of(kernel, *arguments, **named))
+
+    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", launcher)
+    monkeypatch.setattr(kernels, "_processors", PROCESSORS)
+    cache, rotations, states = random_cache(kernels, 1), random(64, 16), random(1, 1, 16, 16)
+    products = [
+        kernels.int8_product(to_int8(random(1500, 48))),
+        kernels.int4_product(to_int4(random(1500, 48))),
+    ]
+    mixture = kernels.mixture(
+        *([kernels.dense_product(random(*shape))] * 12 for shape in ((64, 48), (48, 32)))
+    )
+
+    def step(tokens, sequences):
+        x, by_token, by_sequence = random(tokens, 48), indices([0] * tokens), indices([0] * sequences)
+        starts, tables = indices([0] * (sequences + 1)), indices([[0] * (tokens % 40 + 1)] * sequences)
+        batch, recurrent = (
+            AttentionBatch(by_token, by_token, starts, by_sequence, tables),
+            StateBatch(starts, by_sequence, by_token),
+        )
+        kernels.attention(kernels.rope_and_store(x, rotations, cache, batch), cache, batch, 0.3)
+        kernels.packed_attention(x, PackedBatch(starts), 1, 1, 0.3)
+        kernels.delta_rule(kernels.convolve(x, x[:1], states[0], recurrent), x, x, states, recurrent)
+        mixture(x, kernels.route(x[:, :12], 2, renormalize=True))
+        for product in products:
+            product(x)
+
+    for power in range(11):
+        step(2**power, min(2**power, 128))
+    warm = set(variants)
+    for tokens in [*range(1, 70), *range(70, 1024, 7)]:
+        step(tokens, 1 + tokens * 7 % min(tokens, 128))
+    assert variants == warm

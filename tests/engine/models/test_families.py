@@ -109,6 +109,14 @@ def test_whole_and_chunked(checkpoint, family, kernels):
         assert relative_error(all_logits(llm, TOKENS, chunk_size), expected) < MOST_ERROR
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_a_norm_adds_its_offset_in_float32_as_on_a_gpu(checkpoint, family, monkeypatch):
+    monkeypatch.setattr(placement.Placement, "activation_dtype", torch.bfloat16)
+    model = LLM(checkpoint(family), kernels="reference", **EXACT)._core._runner.model
+    x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(model._norm(x, None), oracle(checkpoint(family)).model.norm(x))
+
+
 @every_family
 def test_batched_and_from_a_cached_prefix(checkpoint, family, check_draws):
     llm = LLM(checkpoint(family), max_num_batched_tokens=40, **EXACT)

@@ -21,9 +21,11 @@ from harness.towers import IMAGE, TOWERS, oracle_processor, write_tower_checkpoi
 from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine import llm as library
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
-from saltgate.engine.config import TierConfig
+from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.engine.devices import placement
 from saltgate.engine.loading import drafters
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.loading.vision import load_tower
 from saltgate.engine.messages import Generate, RetainedRange, Retention
 from saltgate.engine.sampling import sampler
 from saltgate.engine.vision.families import read_vision_plan
@@ -181,6 +183,17 @@ def test_images_of_several_shapes(checkpoint, family, ask):
         ask(llm, question(noise(*size), "What is this?"))
     ask(llm, question(noise(20, 30), noise(30, 20), noise(20, 30)))
     ask(LLM(checkpoint(family), kernels="reference", **EXACT), TWO_IMAGES)
+
+
+@pytest.mark.parametrize("family", ["gemma3"])
+def test_gemmas_tower_adds_its_norms_offset_in_float32_as_on_a_gpu(checkpoint, family, monkeypatch):
+    monkeypatch.setattr(placement.Placement, "activation_dtype", torch.bfloat16)
+    source = ModelSource(EngineConfig(model=str(checkpoint(family)), kernels="reference", **EXACT))
+    projector = oracle(checkpoint(family), family)[1].model.multi_modal_projector
+    matrix = projector.mm_input_projection_weight.bfloat16().T.contiguous()
+    x = torch.randn(9, matrix.shape[1], generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = torch.nn.functional.linear(projector.mm_soft_emb_norm(x), matrix)
+    assert torch.equal(load_tower(source)._tower._project(x, None), expected)
 
 
 @pytest.mark.parametrize("family", ["gemma3"])
