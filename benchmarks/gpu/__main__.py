@@ -1,82 +1,71 @@
-"""Checks every GPU kernel against the reference, then times the engine. Exits 1 if a check fails."""
+"""Checks the GPU path, tries it under mixed traffic, and times and profiles it. Exits 1 if anything fails."""
 
-import gc
-import tempfile
-from collections.abc import Iterable
+import multiprocessing
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import get_args
 
 import click
 import torch
 
-from benchmarks.gpu import speeds
-from benchmarks.gpu.checks import Check, checks, family_checks
-from benchmarks.gpu.models import SHAPES, Shape, random_engine
-from saltgate.engine.config import CacheDType, Quantization
-from saltgate.engine.formats.kv import QUANTIZED, name_of
-from saltgate.engine.formats.sizes import head_bytes
+from benchmarks.gpu import plan
+from benchmarks.gpu.results import Result, Speed, Unfinished, is_fault, side_by_side
+from benchmarks.gpu.steps import Step, results_of
+from saltgate.engine.devices.gpus import why_unusable
 from saltgate.engine.kernels.selection import select_kernels
 
-_DECODES = [(1, 128), (1, 16_384), (16, 1024), (128, 1024)]  # streams, and the context of each
-_PREFILL_TOKENS = 4096
-_FORMATS = get_args(Quantization)
-
-
-def _report(title: str, results: Iterable[Check]) -> bool:
-    """Whether they all pass."""
-    print(f"\n{title}, error against the reference:")
-    is_right = True
-    for check in results:
-        is_right &= (passes := check.error <= check.limit)
-        print(f"  {check.name:44}{check.error:8.4f}  {'ok' if passes else f'OVER {check.limit}'}")
-    torch.cuda.empty_cache()
-    return is_right
-
-
-def _time(shape: Shape, quantization: str, kv_cache_dtype: str, bandwidth: float) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        core = random_engine(shape, Path(folder), quantization=quantization, kv_cache_dtype=kv_cache_dtype)
-    print(core.info.description)
-    heads = 2 * shape.num_hidden_layers * shape.num_key_value_heads
-    token_bytes = heads * head_bytes(shape.head_size, name_of(QUANTIZED.get(kv_cache_dtype, torch.bfloat16)))
-    for streams, context in _DECODES:
-        greedy = speeds.decode_step_seconds(core, streams, context, temperature=0)
-        drawn = speeds.decode_step_seconds(core, streams, context, temperature=0.8, top_p=0.9)
-        share = (
-            (speeds.weight_bytes(shape, quantization) + streams * context * token_bytes) / greedy / bandwidth
-        )
-        print(
-            f"  decode, {streams:3} x {context:6,} tokens: {streams / greedy:8,.0f} a second, "
-            f"{share:.0%} of the bandwidth; with top-p {streams / drawn:8,.0f}"
-        )
-    rate = _PREFILL_TOKENS / speeds.prefill_seconds(core, _PREFILL_TOKENS)
-    free, total = torch.cuda.mem_get_info()
-    print(f"  prefill of {_PREFILL_TOKENS:,} tokens: {rate:,.0f} a second")
-    print(f"  memory in use: {1 - free / total:.1%}")
+_STEP_SHARE = 0.2  # of the run's time, so that one step which hangs leaves time for the others
+_BYTES_A_CHECK = 8 * 10**9
 
 
 @click.command(help=__doc__)
-@click.option("--shape", "shapes", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
-@click.option("--quantization", "formats", type=click.Choice(_FORMATS), multiple=True, default=_FORMATS)
-@click.option("--kv-cache-dtype", type=click.Choice(get_args(CacheDType)), default="auto")
-def main(shapes: tuple[str, ...], formats: tuple[str, ...], kv_cache_dtype: str) -> None:
-    if not torch.cuda.is_available():
-        raise click.ClickException("torch finds no GPU")
-    torch.manual_seed(0)
-    device, bandwidth = torch.device("cuda"), speeds.memory_bandwidth()
-    kernels = select_kernels("triton", device, threads=1)
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e9:,.0f} GB/s"
+@click.option(
+    "--only", multiple=True, help="Only the steps with this in their names, such as 'right' or 'fast: 8B'."
+)
+@click.option("--minutes", default=9.5, show_default=True, help="When to stop. A step gets a fifth at most.")
+@click.option(
+    "--output", type=Path, default="gpu-results", show_default=True, help="For the report and profiles."
+)
+def main(only: tuple[str, ...], minutes: float, output: Path) -> None:
+    began = time.monotonic()
+    if (problem := why_unusable()) or not torch.cuda.is_available():
+        raise click.ClickException(problem or "torch finds no GPU")
+    has_fp8 = select_kernels("triton", torch.device("cuda"), threads=1).has_fp8
+    untimed, timed = (
+        [step for step in steps if any(word in step.name for word in only or [""])]
+        for steps in (plan.untimed_steps(has_fp8=has_fp8), plan.timed_steps(output, has_fp8=has_fp8))
     )
-    is_right = _report("Other families", family_checks(kernels, device))
-    for name in shapes:
-        is_right &= _report(name, checks(kernels, SHAPES[name], device))
-        for quantization in formats:
-            if quantization != "fp8" or kernels.has_fp8:
-                _time(SHAPES[name], quantization, kv_cache_dtype, bandwidth)
-                gc.collect()
-                torch.cuda.empty_cache()
-    raise SystemExit(not is_right)
+    if not untimed + timed:
+        raise click.BadParameter("no step has that in its name", param_hint="--only")
+    multiprocessing.set_forkserver_preload([plan.__name__])
+    output.mkdir(parents=True, exist_ok=True)
+    results: list[tuple[str, Result]] = []
+
+    with (output / "report.txt").open("w", buffering=1) as report:
+
+        def say(text: str) -> None:
+            click.echo(text)
+            report.write(f"{text}\n")
+
+        def run(step: Step) -> None:
+            for result in results_of(
+                step, min(60 * minutes * _STEP_SHARE, began + 60 * minutes - time.monotonic())
+            ):
+                results.append((step.name, result))
+                say(f"{time.monotonic() - began:4.0f} s  {step.name}: {result}")
+
+        say(plan.describe_machine())
+        fitting = torch.cuda.get_device_properties().total_memory // _BYTES_A_CHECK
+        with ThreadPoolExecutor(max(1, min(fitting, len(os.sched_getaffinity(0))))) as threads:
+            list(threads.map(run, untimed))
+        for step in timed:
+            run(step)
+        failed = dict.fromkeys(name for name, result in results if is_fault(result))
+        unfinished = [name for name, result in results if isinstance(result, Unfinished)]
+        say(f"\n{side_by_side([result for _, result in results if isinstance(result, Speed)])}\n")
+        say(f"Failed: {'; '.join(failed) or 'none'}\nUnfinished: {'; '.join(unfinished) or 'none'}")
+    raise SystemExit(bool(failed) or any(not name.startswith(("fast", "peer")) for name in unfinished))
 
 
 if __name__ == "__main__":

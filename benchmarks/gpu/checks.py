@@ -4,13 +4,14 @@ What Llama lacks is checked at the sizes of a family that has it.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from benchmarks.gpu.models import Shape
-from harness.batches import BLOCKS, batch_of, state_batch_of
+from benchmarks.gpu.results import Check
+from harness.batches import BLOCKS, batch_of, padded, padded_states, state_batch_of
 from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
@@ -23,10 +24,12 @@ from saltgate.engine.models.rotations import rotation_table
 _REFERENCE = Kernels()
 _DTYPE = torch.bfloat16
 _ROUNDING = 0.01  # bfloat16 has 8 bits
+_PADDING = 3  # tokens and sequences, as a recorded step has them
 _STEPS = [
     [(0, 0, 700), (1, 0, 1), (2, 0, 15)],
     [(1, 1, 2), (0, 700, 760), (3, 0, 17), (2, 15, 16)],
     [(2, 16, 17), (0, 760, 761), (3, 17, 18)],
+    [(2, 17, 18), (0, 761, 765)],
 ]
 _STATE_STEPS = [  # each sequence's source, and its tokens' targets
     [(-1, [*[-1] * 200, 0, *[-1] * 99, 1]), (-1, [2])],
@@ -49,40 +52,26 @@ _DRAWS = [
 ]
 
 
-class Check(NamedTuple):
-    name: str
-    error: float
-    limit: float
-
-
-def checks(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
-    for group in (_rowwise, _products, _attention, _draws):
-        yield from group(kernels, shape, device)
-
-
-def family_checks(kernels: Kernels, device: torch.device) -> Iterator[Check]:
-    for group in (_wide_heads, _mixtures, _recurrence, _encoders):
-        yield from group(kernels, device)
-
-
 def _error(actual: Tensor, expected: Tensor) -> float:
     return float(((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(torch.inf))
 
 
-def _rowwise(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
+def _rowwise(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Check]:
     residual, update = torch.randn(2, 33, shape.hidden_size, dtype=_DTYPE, device=device)
     gate_up = torch.randn(33, 2 * shape.intermediate_size, dtype=_DTYPE, device=device)
-    norms = (one.add_rms_norm(residual.clone(), update, update[0], 1e-5) for one in (kernels, _REFERENCE))
+    norms = (
+        one.add_rms_norm(residual.clone(), update, update[0].float(), 1e-5) for one in (kernels, _REFERENCE)
+    )
     yield Check("add and norm", _error(*norms), _ROUNDING)
     for activation in get_args(Activation):
         gated = (one.gate_halves(gate_up, activation) for one in (kernels, _REFERENCE))
         yield Check(f"{activation} gate", _error(*gated), _ROUNDING)
-    weights = torch.randn(shape.num_key_value_heads, shape.head_size, device=device)
+    weights = torch.randn(shape.num_key_value_heads, shape.head_dim, device=device)
     norms = (one.norm_heads(update.clone(), weights, 1e-6) for one in (kernels, _REFERENCE))
     yield Check("norm of heads", _error(*norms), _ROUNDING)
 
 
-def _products(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
+def _products(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Check]:
     errors: dict[str, list[float]] = {}
     for outputs, inputs in shape.matrices():
         weight = torch.randn(outputs, inputs, device=device)
@@ -98,9 +87,9 @@ def _products(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[
     return (Check(f"{name} product", max(own), _ROUNDING) for name, own in errors.items())
 
 
-def _attention(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
-    sizes = shape.num_attention_heads, shape.num_key_value_heads, shape.head_size
-    for cache, error in _attention_errors(kernels, device, *sizes, turned=shape.head_size, window=None):
+def _attention(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    sizes = shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim
+    for cache, error in _attention_errors(kernels, device, *sizes, turned=shape.head_dim, window=None):
         yield Check(f"RoPE, store and attention, {cache} cache", error, 2 * _ROUNDING)
 
 
@@ -130,7 +119,7 @@ def _attention_errors(
         ]
         errors = []
         for spans in _STEPS:
-            batch = batch_of(spans, 16, device)
+            batch = padded(batch_of(spans, 16, device), _PADDING, _PADDING)
             qkv = torch.randn(
                 len(batch.positions), (heads + 2 * kv_heads) * size, dtype=_DTYPE, device=device
             )
@@ -138,7 +127,7 @@ def _attention_errors(
                 one.attention(one.rope_and_store(qkv, rotations, cache, batch), cache, batch, 0.1, window)
                 for one, cache in zip((kernels, _REFERENCE), caches, strict=True)
             )
-            errors.append(_error(*outputs))
+            errors.append(_error(*(one[:-_PADDING] for one in outputs)))
         yield name_of(dtype), max(errors)
 
 
@@ -174,17 +163,18 @@ def _recurrence(kernels: Kernels, device: torch.device) -> Iterator[Check]:
     key_heads, heads, size, slots = 16, 32, 128, 6
     channels = (2 * key_heads + heads) * size
     taps, decays = torch.randn(4, channels, device=device), -torch.rand(2, heads, device=device)
+    decays[0] *= decays[0].square()  # so that some heads remember for longer than a chunk
     histories = torch.zeros(2, slots, 3, channels, device=device)
     states = torch.zeros(2, slots, heads, size, size, device=device)
     convolutions, rules = [], []
     for chunks in _STATE_STEPS:
-        batch = state_batch_of(chunks, device)
+        batch = padded_states(state_batch_of(chunks, device), _PADDING, _PADDING)
         x = torch.randn(len(batch.targets), channels, dtype=_DTYPE, device=device)
         rates = torch.randn(len(x), 2 * heads, dtype=_DTYPE, device=device)
         both = list(zip((kernels, _REFERENCE), histories, states, strict=True))
-        convolved = (one.convolve(x, taps, history, batch) for one, history, _ in both)
+        convolved = (one.convolve(x, taps, history, batch)[:-_PADDING] for one, history, _ in both)
         convolutions += [_error(*convolved), _error(*histories)]
-        read = (one.delta_rule(x, rates, decays, state, batch) for one, _, state in both)
+        read = (one.delta_rule(x, rates, decays, state, batch)[:-_PADDING] for one, _, state in both)
         rules += [_error(*read), _error(*states)]
     yield Check("Qwen3.5's convolution", max(convolutions), _ROUNDING)
     yield Check("Qwen3.5's delta rule", max(rules), _ROUNDING)
@@ -207,10 +197,19 @@ def _encoders(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         yield Check(activation, _error(*(one.activate(update, activation) for one in both)), _ROUNDING)
 
 
-def _draws(kernels: Kernels, shape: Shape, device: torch.device) -> Iterator[Check]:
+def _draws(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Check]:
     draws = [DrawParams(*settings, noise) for settings in _DRAWS for noise in torch.rand(50).tolist()]
     logits = torch.randn(len(draws), shape.vocab_size, device=device) * 4
     table = torch.tensor(draws, dtype=torch.float64, device=device)
     differing = kernels.draw(logits, table) != _REFERENCE.draw(logits, table)
     # Rounding may tip a draw that falls on the border between two tokens.
     yield Check("draws, as the share that differ", float(differing.float().mean()), 0.01)
+
+
+OF_A_SHAPE = {"attention": _attention, "products": _products, "norms and gates": _rowwise, "draws": _draws}
+OF_FAMILIES: dict[str, Callable[[Kernels, torch.device], Iterator[Check]]] = {
+    "experts": _mixtures,
+    "heads of 256": _wide_heads,
+    "DeltaNet": _recurrence,
+    "encoders": _encoders,
+}
