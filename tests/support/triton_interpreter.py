@@ -1,8 +1,18 @@
-"""Spares Triton's interpreter two kinds of work that change no result, and take most of its time."""
+"""Spares Triton's interpreter work that changes no result, and takes most of its time."""
 
 from dataclasses import replace
 
 from triton.runtime import interpreter
+
+_get_np_dtype = interpreter._get_np_dtype
+_NUMPY_TYPES = {}
+
+
+def _known_numpy_type(kind):
+    """The interpreter builds a table of all types for each answer."""
+    if kind.scalar.name not in _NUMPY_TYPES:
+        _NUMPY_TYPES[kind.scalar.name] = _get_np_dtype(kind)
+    return _NUMPY_TYPES[kind.scalar.name]
 
 
 def speed_up(monkeypatch):
@@ -22,6 +32,7 @@ def speed_up(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once_a_launch)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", _known_numpy_type)
     # It works out whether each sum overflows, but looks at the answer only with `debug`.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))

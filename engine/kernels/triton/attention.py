@@ -98,12 +98,13 @@ def division(sequence: tl.tensor, sizes: tl.tuple) -> tuple[tl.tensor, tl.tensor
     Parts grow with the square root of the context. More would pay too often for starting and merging one when
     many streams fill the GPU anyway, and fewer would leave a lone stream with long ones.
     """
-    query_starts, context_lengths, group, tile_rows, window, most_parts, split_rows, full_context = sizes
+    query_starts, context_lengths, group, tile_rows, keys_at_once, window = sizes[:6]
+    most_parts, split_rows, full_context = sizes[6:]
     _, tokens = tokens_of(sequence, query_starts)
     keys = tl.minimum(tl.load(context_lengths + sequence) - tokens, window - 1) + tokens
     most = tl.minimum(tl.cdiv(split_rows, tl.maximum(tokens * group, 1)), most_parts)
     parts = tl.ceil(most * tl.sqrt(tl.minimum(keys / full_context, 1.0)))
-    return tl.cdiv(tokens * group, tile_rows), parts.to(tl.int32)
+    return tl.cdiv(tokens * group, tile_rows), tl.minimum(parts.to(tl.int32), tl.cdiv(keys, keys_at_once))
 
 
 @triton.jit
@@ -221,7 +222,17 @@ def paged_attention(
     count of parts and its first place there.
     """
     reach: tl.constexpr = 2**30 if WINDOW is None else WINDOW
-    sizes = (query_starts, context_lengths, GROUP, ROWS, reach, MOST_PARTS, SPLIT_ROWS, FULL_CONTEXT)
+    sizes = (
+        query_starts,
+        context_lengths,
+        GROUP,
+        ROWS,
+        KEYS_AT_ONCE,
+        reach,
+        MOST_PARTS,
+        SPLIT_ROWS,
+        FULL_CONTEXT,
+    )
     inputs, outputs = (queries, keys, values, scale * _LOG2_E), (output, partials, log_totals, merges)
     item = tl.program_id(1)
     sequence, place = owner_of(item, sequence_count, paged_items, sizes)
@@ -268,22 +279,26 @@ def merge_parts(
     query_starts: tl.tensor,
     sequence_count: tl.tensor,
     PADDED_PARTS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
 ) -> None:
-    """Merges the parts of `paged_attention` for one head a program. A head's programs take tokens in turn."""
-    head, indices, dimensions = tl.program_id(0), tl.arange(0, PADDED_PARTS), tl.arange(0, PADDED_HEAD_SIZE)
+    """Merges the parts of `paged_attention`. The programs for HEADS_AT_ONCE heads take the tokens in turn."""
+    heads = tl.program_id(0) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    indices, dimensions = tl.arange(0, PADDED_PARTS)[None, :], tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    inside = (heads < KV_HEADS * GROUP) & (dimensions < HEAD_SIZE)
+    heads = tl.minimum(heads, KV_HEADS * GROUP - 1)
     for token in range(tl.program_id(1), tl.load(query_starts + sequence_count), tl.num_programs(1)):
         parts = tl.load(merges + 2 * token)
         if parts > 1:
-            first, exists = tl.load(merges + 2 * token + 1) + head % GROUP * parts, indices < parts
-            places = (first + indices).to(tl.int64) * KV_HEADS + head // GROUP
+            first, exists = tl.load(merges + 2 * token + 1) + heads % GROUP * parts, indices < parts
+            places = (first + indices).to(tl.int64) * KV_HEADS + heads // GROUP
             logs = tl.load(log_totals + places, exists, other=float("-inf"))
-            weights = tl.exp2(logs - tl.max(logs))
-            inside = exists[:, None] & (dimensions[None, :] < HEAD_SIZE)
-            own = tl.load(partials + places[:, None] * HEAD_SIZE + dimensions[None, :], inside, other=0.0)
-            merged = tl.sum(own.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
-            at = output + (tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_SIZE
-            tl.store(at + dimensions, merged, dimensions < HEAD_SIZE)
+            weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
+            at = partials + places[:, :, None] * HEAD_SIZE + dimensions[:, None, :]
+            own = tl.load(at, exists[:, :, None] & inside[:, None, :], other=0.0).to(tl.float32)
+            merged = tl.sum(own * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+            rows = tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + heads
+            tl.store(output + rows * HEAD_SIZE + dimensions, merged, inside)

@@ -30,6 +30,7 @@ from saltgate.engine.kernels.triton.draw import draw
 from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
 
 _ROW_SPAN = 1024
+_MERGE_SPAN = 8192
 _DRAW_SPAN = 8192
 _STATE_SPAN = 16  # narrow enough for one warp, whose sums need no barrier
 _CHUNKED_STATE_SPAN = 32
@@ -261,15 +262,10 @@ class TritonKernels(Kernels):
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-        merge_parts[(heads, min(tokens, self._processors))](
-            output,
-            partials,
-            log_totals,
-            merges,
-            batch.query_starts,
-            sequences,
-            _padded(split.most_parts),
-            **sizes,
+        parts = _padded(split.most_parts)
+        at_once = max(_MERGE_SPAN // (parts * _padded(head_size)), 1)
+        merge_parts[(triton.cdiv(heads, at_once), min(tokens, self._processors))](
+            output, partials, log_totals, merges, batch.query_starts, sequences, parts, at_once, **sizes
         )
         return output.flatten(1)
 

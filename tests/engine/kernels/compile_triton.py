@@ -106,10 +106,10 @@ def empty(*shape, dtype=torch.bfloat16):
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead_of_running
     kernels = TritonKernels(CPU)
-    # The shapes of Llama 3 8B, of SmolLM2 360M and of SmolLM2 135M.
+    # The shapes of Llama 3 8B and of SmolLM2 360M. Float32 has no tensor cores, so wide heads compile slowly.
     launch_layer(kernels, torch.bfloat16, 32, 8, 128, KVTypes(torch.bfloat16, torch.bfloat16))
     launch_layer(kernels, torch.float16, 15, 5, 64, KVTypes(FP8 if HAS_FP8 else torch.int8, INT4))
-    launch_layer(kernels, torch.float32, 9, 3, 64, KVTypes(torch.float32, torch.float32))
+    launch_layer(kernels, torch.float32, 9, 3, 16, KVTypes(torch.float32, torch.float32))
     weight = torch.ones(256, 4096)
     products = [kernels.int8_product(to_int8(weight)), kernels.int4_product(to_int4(weight))]
     for product in products + [kernels.fp8_product(to_fp8(weight))] * HAS_FP8:

@@ -22,7 +22,7 @@ from saltgate.engine.kernels.triton.work import owner_of  # noqa: E402
 PROCESSORS, KV_HEADS, GROUP = 132, 8, 4  # Llama 3 8B on an H100
 TILING = tiles.for_attention(128 * 2)
 SPLIT = tiles.for_context(TILING, KV_HEADS, PROCESSORS)
-SIZES = (GROUP, TILING.rows, 2**30, *SPLIT)
+SIZES = (GROUP, TILING.rows, TILING.keys, 2**30, *SPLIT)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_parts_are_not_short_and_fit_their_room():
     sequences = [(tokens, tokens + cached) for tokens in range(1, 300) for cached in (0, 99, 4000, 10**6)]
     for (tokens, length), (_, parts) in zip(sequences, divided(sequences), strict=True):
         assert 1 <= parts <= SPLIT.most_parts
-        assert parts <= 2 or length / parts > TILING.keys / 2
+        assert (parts - 1) * TILING.keys < length
         assert tokens * GROUP * parts <= SPLIT.split_rows + tokens * GROUP
 
 
