@@ -151,13 +151,9 @@ class Checkpoint:
         times = [(one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in files]
         return hashlib.sha256(repr(times).encode()).hexdigest()
 
-    def fingerprint(self) -> str:
-        """A hash of all that the KV of a prompt depends on. It reads every weight."""
-        digest = hashlib.sha256()
-        for path in self._defining_files():
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+    def fingerprint(self, sha256_of: Callable[[Path], bytes]) -> str:
+        """A hash of all that the KV of a prompt depends on."""
+        return hashlib.sha256(b"".join(map(sha256_of, self._defining_files()))).hexdigest()
 
     def _defining_files(self) -> list[Path]:
         older = filter(Path.exists, (self.folder / name for name in OLD_QUANTIZATION_FILES))

@@ -48,7 +48,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     with ThreadPoolExecutor(1) as beside:
         # Only blocks that leave the process can meet other weights than those that made them.
         blocks_leave = _disk_folder(config) or config.has_peers
-        fingerprint = beside.submit(checkpoint.fingerprint if blocks_leave else str)
+        fingerprint = beside.submit(source.fingerprint if blocks_leave else str)
         drafting = DrafterSource(config, source)
         tower = load_tower(source)
         model = source.load()

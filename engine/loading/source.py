@@ -20,6 +20,7 @@ from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.engine.weights.digests import FileDigests
 from saltgate.engine.weights.schemes import own_format, read_scheme
 from saltgate.engine.weights.store import WeightStore, default_folder
 from saltgate.engine.weights.tensors import Tensors
@@ -31,6 +32,7 @@ class ModelSource:
 
     def __init__(self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0) -> None:
         self._config = config
+        self._weights_folder = Path(config.weights_dir or default_folder()).expanduser()
         self.checkpoint = locate_model(config.model)
         self.plan = read_plan(self.checkpoint)
         self.plan.check_splits(config.tensor_parallel_size)
@@ -52,8 +54,11 @@ class ModelSource:
 
     @cached_property
     def store(self) -> WeightStore | None:
-        root = self._config.weights_dir or default_folder()
-        return WeightStore(Path(root).expanduser(), self.checkpoint)
+        return WeightStore(self._weights_folder, self.checkpoint)
+
+    def fingerprint(self) -> str:
+        """The checkpoint's. It reads only those files that no earlier start has hashed."""
+        return self.checkpoint.fingerprint(FileDigests(self._weights_folder / "digests").of)
 
     def load(self, context: int | None = None) -> Decoder:
         context = context or self.context
@@ -108,10 +113,14 @@ class ModelSource:
 
     def _model(self, kind: type[Weights], length: int) -> Decoder:
         placement = self.placement
-        torch.set_num_threads(placement.threads)
+        is_stored = kind is Weights and self.store and self.store.has_any(placement.quantization)
+        # Stored matrices are only copied, and each copy would wait for a thread whose core a gateway has.
+        torch.set_num_threads(max(1, placement.threads - 1) if is_stored else placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
         model = Decoder(self.plan, weights, placement, length)
-        if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
-            # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
-            torch.set_num_threads(1)
+        # If torch has only small jobs left, its threads would spin on the kernels' cores after each.
+        is_needed = (
+            weights.computes_with_torch or placement.weight_format not in placement.kernels.own_products
+        )
+        torch.set_num_threads(placement.threads if is_needed else 1)
         return model

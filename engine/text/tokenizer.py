@@ -5,8 +5,9 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import tokenizers
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
@@ -36,6 +37,12 @@ class EncodedChat(NamedTuple):
     images: PromptImages
 
 
+class _Decoding(msgspec.Struct):
+    """The one part of tokenizer.json that we read ourselves. Its vocabulary and merges are skipped."""
+
+    decoder: dict[str, Any] | None = None
+
+
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share among threads.
 
@@ -45,7 +52,8 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = load_tokenizer(checkpoint)
-        self._decoder = decoder_of(checkpoint.read_json("tokenizer.json").get("decoder"))
+        decoding = msgspec.json.decode(checkpoint.read_text("tokenizer.json"), type=_Decoding)
+        self._decoder = decoder_of(decoding.decoder)
         added = self._inner.get_added_tokens_decoder()
         special = {token_id: token.content for token_id, token in added.items() if token.special}
         self.silent_token_ids = {token_id for token_id, text in special.items() if text not in REPLY_MARKERS}
@@ -214,7 +222,7 @@ class Tokenizer:
             for token_id, token in markers.items()
         }
         self._inner.add_tokens(list(placeholders.values()))
-        ids = self._inner.get_vocab()
+        ids = {token.content: at for at, token in self._inner.get_added_tokens_decoder().items()}
         return {ids[token.content]: token_id for token_id, token in placeholders.items()}
 
 

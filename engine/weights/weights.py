@@ -157,7 +157,8 @@ class Weights:
     ) -> _Format | None:
         if not (self._store and (found := self._store.get(kind, stored_name(outputs) + shard.suffix))):
             return None
-        return form(**{name: tensor.to(self._placement.device, copy=True) for name, tensor in found.items()})
+        device, copy = self._placement.device, kind not in self._kernels.own_products  # those make their own
+        return form(**{name: tensor.to(device, copy=copy) for name, tensor in found.items()})
 
     def _as_published(self, parts: list[Matrix]) -> Product:
         first = parts[0]

@@ -1,9 +1,13 @@
-"""Matrices, alone or as a layer's experts, in the order that the C++ products read them."""
+"""Matrices, alone or as a layer's experts, in the order that the C++ products read them.
+
+A product keeps only copies of what it is given, which may map a file.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -66,7 +70,8 @@ class Matrix:
 
 def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Product:
     outputs, depth = weight.values.shape
-    tensors = _in_panels(memory, weight.values), weight.scales, weight.values.sum(1, dtype=torch.int32)
+    row_sums = weight.values.numpy().sum(1, dtype=np.int32)  # torch would first widen the whole matrix
+    tensors = _in_panels(memory, weight.values), weight.scales.clone(), torch.from_numpy(row_sums)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
     native = _native.Int8Weights(panels, scales, sums, outputs, depth)
     return Matrix(kernels, native, MatrixFormat("int8", outputs, depth), tensors)
@@ -84,7 +89,7 @@ def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> 
 
 def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
     """A product of fp8 `values` with their `scales`, or of bfloat16 ones without."""
-    in_bytes = values.view(torch.uint8)
+    in_bytes, scales = values.view(torch.uint8), None if scales is None else scales.clone()
     panels = _in_panels(memory, functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
@@ -99,8 +104,9 @@ def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:
 
 def _across(matrix: Tensor) -> Tensor:
     """A matrix as [panels, columns, the panel's outputs]."""
-    padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % _native.PANEL_WIDTH))
-    return padded.view(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT
+    if missing := -len(matrix) % _native.PANEL_WIDTH:  # `pad` copies even if it adds nothing
+        matrix = functional.pad(matrix, (0, 0, 0, missing))
+    return matrix.reshape(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT
 
 
 @dataclass(frozen=True, slots=True)
