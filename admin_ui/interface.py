@@ -16,8 +16,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
-from saltgate.billing.prices.kinds import ModelKind
-from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.billing.workers.jobs import BillingJobs
 

@@ -1,6 +1,7 @@
 """A model of any kind, as far as it can be known and checked without its weights."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.checkpoints.modules import ModelKind
@@ -9,8 +10,10 @@ from saltgate.engine.models.families import check_generator, read_plan
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.pooling.plan import PoolingPlan, read_pooling_plan
 from saltgate.engine.pooling.settings import pooling_config
-from saltgate.engine.pooling.tokenizer import InputTokenizer
-from saltgate.engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from saltgate.engine.pooling.tokenizer import InputTokenizer
+    from saltgate.engine.text.tokenizer import Tokenizer
 
 Plan = ModelPlan | PoolingPlan
 
@@ -36,9 +39,13 @@ def kind_of(plan: Plan) -> ModelKind:
     return plan.kind if isinstance(plan, PoolingPlan) else "generation"
 
 
-def check_tokenizer(checkpoint: Checkpoint) -> None:
-    """Raises `ModelError` for a tokenizer that no worker could open."""
-    (Tokenizer if checkpoint.kind == "generation" else InputTokenizer)(checkpoint)
+def tokenizer_of(checkpoint: Checkpoint) -> "Tokenizer | InputTokenizer":
+    """Raises `ModelError` for one that cannot be opened."""
+    # Imported here, since a server's supervisor needs only the plans.
+    from saltgate.engine.pooling.tokenizer import InputTokenizer
+    from saltgate.engine.text.tokenizer import Tokenizer
+
+    return (Tokenizer if checkpoint.kind == "generation" else InputTokenizer)(checkpoint)
 
 
 def config_for(plan: Plan, config: EngineConfig, own: Collection[str]) -> EngineConfig:

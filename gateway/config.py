@@ -5,10 +5,10 @@ from pathlib import Path
 
 from saltgate.billing.core.cipher import Cipher
 from saltgate.billing.models.schemas import ModelDefinition
-from saltgate.billing.outbox.alerts import AlertConfig
+from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
 from saltgate.engine.config import EngineConfig
-from saltgate.gateway.telemetry.logs import LogFormat
+from saltgate.gateway.telemetry.log_format import LogFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -17,8 +17,7 @@ from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.invoices.documents.content import DocumentContent
-from saltgate.billing.prices.kinds import ModelKind
-from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.gateway.admin import cache, documents, exports
 from saltgate.gateway.callers import check_standing

@@ -60,7 +60,11 @@ _log = structlog.get_logger()
 
 
 class Services:
-    """The long-lived parts of one HTTP worker. `engines` are those of the models in its settings, by name."""
+    """The long-lived parts of one HTTP worker. `engines` are those of the models in its settings, by name.
+
+    Making it touches nothing outside the process, and engines of this host may be added until it is
+    `running`.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,7 @@ class Services:
         place = installation_id + config.restore_id
         store = RedisStore(config.redis_url, place) if config.redis_url else MemoryStore()
         self.worker_id = new_id("wrk", clock())
-        self._spool = Spool.create(folder, self.worker_id)
+        self._spool = Spool(folder, self.worker_id)
         self._link = AdmissionClient(store, self.worker_id, clock)
         self._membership = Membership(
             self._link, self.database, self.catalog, folder, config.database_grace_seconds
@@ -135,6 +139,7 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+        self._spool.create()
         await self._live.open()
         self._jobs = start_all(
             [

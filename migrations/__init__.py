@@ -2,11 +2,7 @@
 
 from pathlib import Path
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, create_engine, func, inspect, select, table
+from sqlalchemy import Connection, column, create_engine, func, inspect, select, table
 
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
@@ -20,14 +16,18 @@ _LOCK_ID = int.from_bytes(b"saltgate")
 
 
 def revisions() -> list[str]:
-    """Those that this release knows, newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+    """Those that this release knows, newest first. Each file's name begins with its revision."""
+    return sorted((path.name.partition("_")[0] for path in FOLDER.glob("versions/[0-9]*.py")), reverse=True)
 
 
 async def revision_of(tx: Transaction) -> str | None:
     """`None` for an empty database. Raises `StoreError` for one that this release must leave alone."""
     await refuse_if_moved(tx)
-    current = await tx.connection.run_sync(lambda one: MigrationContext.configure(one).get_current_revision())
+    if not await tx.connection.run_sync(lambda one: inspect(one).has_table(VERSION_TABLE)):
+        return None
+    current: str | None = await tx.connection.scalar(
+        select(column("version_num")).select_from(table(VERSION_TABLE))
+    )
     if current and current not in revisions():
         raise StoreError(
             f"the database has format {current}, which this release does not know; upgrade Saltgate"
@@ -67,14 +67,14 @@ async def _check_encoding(tx: Transaction) -> None:
 
 
 async def upgrade_locked(tx: Transaction, revision: str = "head") -> None:
-    await tx.connection.run_sync(lambda connection: command.upgrade(_config(connection), revision))
+    await tx.connection.run_sync(_run_alembic, revision)
 
 
 def tables_at(revision: str) -> dict[str, int]:
     """The tables of a new database of that revision, and how many rows each starts with."""
     engine = create_engine("sqlite://")
     with engine.begin() as connection:
-        command.upgrade(_config(connection), revision)
+        _run_alembic(connection, revision)
         tables = {
             name: connection.execute(select(func.count()).select_from(table(name))).scalar_one()
             for name in inspect(connection).get_table_names()
@@ -84,7 +84,11 @@ def tables_at(revision: str) -> dict[str, int]:
     return tables
 
 
-def _config(connection: Connection | None = None) -> Config:
+def _run_alembic(connection: Connection, revision: str) -> None:
+    # Imported here, since most starts find the database up to date.
+    from alembic import command
+    from alembic.config import Config
+
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
-    return config
+    command.upgrade(config, revision)

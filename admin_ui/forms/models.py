@@ -10,7 +10,7 @@ from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, Para
 from saltgate.billing.models.listing import Feature, Precision
 from saltgate.billing.models.schemas import Model
 from saltgate.billing.models.upstreams import KindName
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 
 _Setting = str | int | float
 

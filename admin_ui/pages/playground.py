@@ -11,7 +11,7 @@ from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.metering.repository import get_record, get_tenant_record
 from saltgate.billing.prices.book import PriceBook
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.billing.prices.repository import all_prices
 
 

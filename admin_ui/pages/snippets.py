@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.visit import Page, Visit, view
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 
 _QUESTION = "Why is the sea salty?"
 _DOCUMENTS = ["Tides follow the moon.", "Rivers carry salt from rocks to the sea."]

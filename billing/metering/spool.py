@@ -30,24 +30,24 @@ _log = structlog.get_logger()
 class Spool:
     """One worker's spool file. Its methods block, and may be called from any thread."""
 
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self.worker_id = path.name.removesuffix(_SUFFIX)
-        self._path = path
+    def __init__(self, folder: Path, worker_id: str, descriptor: int = -1) -> None:
+        """Without a `descriptor`, there is no file until `create` makes it."""
+        self.worker_id = worker_id
+        self._path = folder / f"{worker_id}{_SUFFIX}"
         self._descriptor = descriptor
         self._size = 0
         self._lock = threading.Lock()
 
-    @classmethod
-    def create(cls, folder: Path, worker_id: str) -> Self:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def create(self) -> Self:
+        (folder := self._path.parent).mkdir(mode=0o700, parents=True, exist_ok=True)
         # Locked before it has its name, or another worker could take it for an orphan.
-        unnamed, path = folder / f"{worker_id}.new", folder / f"{worker_id}{_SUFFIX}"
-        descriptor = os.open(unnamed, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        unnamed.rename(path)
+        unnamed = folder / f"{self.worker_id}.new"
+        self._descriptor = os.open(unnamed, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        unnamed.rename(self._path)
         for entry in (folder, folder.parent):
             _sync_folder(entry)
-        return cls(path, descriptor)
+        return self
 
     @classmethod
     def adopt_orphans(cls, folder: Path) -> Iterator[Self]:
@@ -62,7 +62,7 @@ class Spool:
             except BlockingIOError:
                 os.close(descriptor)
             else:
-                yield cls(path, descriptor)
+                yield cls(folder, path.name.removesuffix(_SUFFIX), descriptor)
 
     def append(self, postings: Sequence[Posting]) -> None:
         """Return once they are on disk. After an `OSError`, none of them is in the file."""

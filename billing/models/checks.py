@@ -9,7 +9,7 @@ from saltgate.billing.core.fields import checked_label, checked_time, optional_l
 from saltgate.billing.models.listing import checked_listing
 from saltgate.billing.models.schemas import EngineMember, ModelDefinition
 from saltgate.billing.models.upstreams import UpstreamConfig, checked_upstreams
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 
 
 def checked_definition(given: ModelDefinition, known: Sequence[UpstreamConfig] = ()) -> ModelDefinition:

@@ -9,7 +9,8 @@ from saltgate.billing.models import repository
 from saltgate.billing.models.health import PENDING, WHOLE_MODEL
 from saltgate.billing.models.schemas import Member, MemberHealth, Model, ModelStatus, StoredModel
 from saltgate.billing.models.upstreams import ENGINE
-from saltgate.billing.prices.kinds import ModelKind, known_kinds
+from saltgate.billing.prices.kinds import known_kinds
+from saltgate.billing.prices.offers import ModelKind
 
 _Health = Mapping[tuple[str, str], MemberHealth]
 

@@ -7,8 +7,7 @@ from saltgate.billing.accounts.limits import Weight
 from saltgate.billing.core.fields import Instant, Label
 from saltgate.billing.models.listing import ModelListing
 from saltgate.billing.models.upstreams import ENGINE, Capacity, Priority, Text, UpstreamConfig
-from saltgate.billing.prices.kinds import ModelKind
-from saltgate.billing.prices.offers import SCHEDULED_TIERS, ModelOffer
+from saltgate.billing.prices.offers import SCHEDULED_TIERS, ModelKind, ModelOffer
 
 Upstreams = Annotated[list[UpstreamConfig], Meta(max_length=64)]
 Aliases = Annotated[list[Label], Meta(max_length=100)]

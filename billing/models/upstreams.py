@@ -11,8 +11,7 @@ from saltgate.billing.accounts.limits import Weight
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Label, checked_label
 from saltgate.billing.core.urls import checked_http_url
-from saltgate.billing.prices.kinds import ModelKind
-from saltgate.billing.prices.offers import ModelOffer, ScheduledTier
+from saltgate.billing.prices.offers import ModelKind, ModelOffer, ScheduledTier
 
 ENGINE = "engine"
 """The name of the member that is Saltgate's own engine."""

@@ -1,6 +1,5 @@
 """Events that an operator wants to hear of at once, kept in a list and queued for a webhook."""
 
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -38,12 +37,6 @@ class Alert(Struct, frozen=True):
     data: dict[str, Any]
     created_at: datetime
     delivered_at: datetime | None
-
-
-@dataclass(frozen=True)
-class AlertConfig:
-    url: str = field(repr=False)
-    secret: bytes = field(repr=False)
 
 
 alerts = table_of(

@@ -7,7 +7,8 @@ import httpx
 import msgspec
 
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.outbox.alerts import Alert, AlertConfig, alerts
+from saltgate.billing.outbox.alerts import Alert, alerts
+from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
 
 _ANSWER_SECONDS = 10

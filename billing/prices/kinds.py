@@ -1,14 +1,11 @@
 """The kind of each model, as a server last found it. It decides which rates the model's price needs."""
 
-from typing import Literal
-
 from msgspec import Struct
 from sqlalchemy import Column, Text, select
 
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Transaction
-
-ModelKind = Literal["generation", "embedding", "reranking"]
+from saltgate.billing.prices.offers import ModelKind
 
 
 class KindOfModel(Struct, frozen=True):

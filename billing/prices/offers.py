@@ -5,8 +5,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from saltgate.billing.prices.kinds import ModelKind
 from saltgate.billing.prices.schemas import Price, Rates
+
+ModelKind = Literal["generation", "embedding", "reranking"]
 
 ScheduledTier = Literal["priority", "flex"]
 """Those that take the model's own scheduler. Batches are run by the gateway."""

@@ -11,9 +11,9 @@ from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices import repository
 from saltgate.billing.prices.book import PriceBook
-from saltgate.billing.prices.kinds import ModelKind, kind_of, may_be_an_encoder, store_kind
+from saltgate.billing.prices.kinds import kind_of, may_be_an_encoder, store_kind
 from saltgate.billing.prices.meters import unit_meters
-from saltgate.billing.prices.offers import ModelOffer
+from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates, UnitRates
 from saltgate.billing.prices.tiers import checked_multipliers
 from saltgate.billing.prices.ttl import ttl_seconds

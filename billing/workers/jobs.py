@@ -14,7 +14,7 @@ from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.promotions import expire_promotions
 from saltgate.billing.ledger.promotions import tenants_with_promotions_to_expire
 from saltgate.billing.metering.throttling import throttled_write
-from saltgate.billing.outbox.alerts import AlertConfig
+from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.dispatcher import Dispatcher
 from saltgate.billing.outbox.messages import give_up
 from saltgate.billing.payments.repository import delete_old_events

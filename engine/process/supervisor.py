@@ -1,7 +1,6 @@
 """Starts an engine process, and restarts it when it fails."""
 
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from saltgate.engine.distributed.framing import FrameReader, frame_bytes
 from saltgate.engine.errors import ModelError
 from saltgate.engine.messages import ModelInfo
 from saltgate.engine.process.launch import InheritedSocket, Launch, LoadFailed, Report
+from saltgate.engine.process.spawning import Child, spawn
 from saltgate.engine.process.watchdog import HungError, Watchdog
 
 _FIRST_RETRY_SECONDS = 0.2
@@ -27,18 +27,9 @@ _reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 
 
 class _EngineProcess:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, spare: Child | None) -> None:
         self._launch = launch
-        # -P keeps a folder called "saltgate" in the working directory from being taken for ours.
-        # A session of its own keeps Ctrl-C away from it, so that streams can drain.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "saltgate.engine.process"],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            pass_fds=[launch.listening.descriptor] if launch.listening else (),
-        )
+        self._process = spare or spawn([launch.listening.descriptor] if launch.listening else ())
         assert self._process.stdin
         assert self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
@@ -46,10 +37,10 @@ class _EngineProcess:
 
     def load(self) -> ModelInfo:
         """Has the process load its model, and waits for that. Raises `ModelError` or `OSError`."""
-        self._input.write(frame_bytes(msgspec.json.encode(self._launch)))
         try:
+            self._input.write(frame_bytes(msgspec.json.encode(self._launch)))
             report = _reports.decode(FrameReader().read(lambda: self._watchdog.read(None)))
-        except EOFError:
+        except (BrokenPipeError, EOFError):
             raise ModelError(f"the engine ended with status {self.end()} while loading the model") from None
         except HungError as error:
             raise ModelError(f"the engine hung while loading the model: {error}") from error
@@ -77,11 +68,19 @@ class _EngineProcess:
 
 
 class EngineSupervisor:
-    """Runs an engine process for the length of a `with` block, and replaces it whenever it dies or hangs."""
+    """Runs an engine process for the length of a `with` block, and replaces it whenever it dies or hangs.
+
+    A `spare` is the first process, spawned ahead. It has inherited no socket, so it cannot be `listening`.
+    """
 
     def __init__(
-        self, config: EngineConfig, socket_path: Path, listening: InheritedSocket | None = None
+        self,
+        config: EngineConfig,
+        socket_path: Path,
+        listening: InheritedSocket | None = None,
+        spare: Child | None = None,
     ) -> None:
+        self._spare = spare
         self._launch = Launch(config, str(socket_path), listening)
         self._stopping = threading.Event()
         self._lock = threading.Lock()  # so that no process is started after the last one was stopped
@@ -89,7 +88,7 @@ class EngineSupervisor:
 
     def __enter__(self) -> ModelInfo:
         try:
-            info = self._start()
+            info = self._start(self._spare)
         except BaseException:
             self.stop()
             raise
@@ -101,11 +100,11 @@ class EngineSupervisor:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _start(self) -> ModelInfo:
+    def _start(self, spare: Child | None = None) -> ModelInfo:
         with self._lock:
             if self._stopping.is_set():
                 raise ModelError("the server is stopping")
-            process = self._process = _EngineProcess(self._launch)
+            process = self._process = _EngineProcess(self._launch, spare)
         try:
             return process.load()
         except (ModelError, OSError):

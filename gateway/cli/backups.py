@@ -29,7 +29,8 @@ from saltgate.gateway.backups.tables import Snapshot
 from saltgate.gateway.cli.files import OUTPUT, writing
 from saltgate.gateway.cli.jobs import cli_actor, database_job, own_spool_folder
 from saltgate.gateway.cli.settings import resolve_database_url, store_settings, together
-from saltgate.gateway.store import embedded_url, is_unmade, with_database
+from saltgate.gateway.embedded import embedded_url
+from saltgate.gateway.store import is_unmade, with_database
 
 
 class LastNumbers(Struct, frozen=True, omit_defaults=True):

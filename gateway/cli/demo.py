@@ -8,7 +8,8 @@ import platformdirs
 import structlog
 
 from saltgate.billing.core.clock import system_clock
-from saltgate.gateway.store import embedded_database_url, migrate
+from saltgate.gateway.embedded import embedded_database_url
+from saltgate.gateway.store import migrate
 
 
 @click.command()

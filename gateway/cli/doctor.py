@@ -7,7 +7,7 @@ from saltgate.billing.core.errors import BillingError
 from saltgate.gateway.cli.serve import checked_settings, serve
 from saltgate.gateway.cli.settings import config_path
 from saltgate.gateway.doctor.findings import Finding, Setup
-from saltgate.gateway.store import embedded_url
+from saltgate.gateway.embedded import embedded_url
 
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 

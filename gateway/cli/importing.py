@@ -4,15 +4,17 @@ from pathlib import Path
 
 import click
 
+from saltgate import migrations
 from saltgate.billing.core.store.database import Database
 from saltgate.gateway.cli.jobs import cli_actor, print_json
 from saltgate.gateway.cli.keys import fixed_admin_hash
 from saltgate.gateway.cli.settings import cipher_of, resolve_database_url, store_settings
+from saltgate.gateway.embedded import embedded_url
 from saltgate.gateway.importing.history import ImportHistory
 from saltgate.gateway.importing.planner import Planner
 from saltgate.gateway.importing.report import Report
 from saltgate.gateway.importing.writer import PlanWriter
-from saltgate.gateway.store import embedded_url, is_unmade, migrate, run_job, with_database
+from saltgate.gateway.store import is_unmade, migrate, run_job, with_database
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -62,7 +64,6 @@ def import_from_litellm(
 
 def _for_dry_run(url: str, scratch: Path) -> str:
     """A database that does not exist yet is made in `scratch` instead."""
-    from saltgate import migrations
 
     if is_unmade(url) or not (revision := run_job(url, migrations.revision_of)):
         migrate(url := embedded_url(scratch))

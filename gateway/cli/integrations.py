@@ -6,7 +6,7 @@ import re
 import click
 
 from saltgate.billing.core.urls import checked_http_url
-from saltgate.billing.outbox.alerts import AlertConfig
+from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
 from saltgate.gateway.cli.settings import given_secret
 

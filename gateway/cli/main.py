@@ -1,32 +1,52 @@
-from typing import Any
+from collections import UserDict
+from importlib import import_module
+from typing import Any, cast
 
 import click
 
 from saltgate.billing.core.errors import BillingError
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.admission.operations import AdmissionStoreError
-from saltgate.gateway.cli.backups import backup, confirm_numbers, move, restore
-from saltgate.gateway.cli.bench import bench
-from saltgate.gateway.cli.billing import billing
-from saltgate.gateway.cli.cache import cache
-from saltgate.gateway.cli.catalog import models
-from saltgate.gateway.cli.costs import costs
-from saltgate.gateway.cli.demo import demo
-from saltgate.gateway.cli.doctor import doctor
-from saltgate.gateway.cli.evaluate import evaluate
-from saltgate.gateway.cli.exports import export
-from saltgate.gateway.cli.importing import import_from
-from saltgate.gateway.cli.invoices import invoices
-from saltgate.gateway.cli.keys import admin_key, keys
-from saltgate.gateway.cli.maintenance import audit, migrate, prune, reconcile
-from saltgate.gateway.cli.plans import plans
-from saltgate.gateway.cli.prices import prices
-from saltgate.gateway.cli.replicas import replicas
-from saltgate.gateway.cli.serve import serve
-from saltgate.gateway.cli.tenants import tenants
-from saltgate.gateway.cli.tune import tune
-from saltgate.gateway.cli.users import users
 from saltgate.gateway.errors import ApiError
+
+_PLACES = {
+    "admin-key": "keys.admin_key",
+    "audit": "maintenance.audit",
+    "backup": "backups.backup",
+    "bench": "bench.bench",
+    "billing": "billing.billing",
+    "cache": "cache.cache",
+    "confirm-numbers": "backups.confirm_numbers",
+    "costs": "costs.costs",
+    "demo": "demo.demo",
+    "doctor": "doctor.doctor",
+    "eval": "evaluate.evaluate",
+    "export": "exports.export",
+    "import": "importing.import_from",
+    "invoices": "invoices.invoices",
+    "keys": "keys.keys",
+    "migrate": "maintenance.migrate",
+    "models": "catalog.models",
+    "move": "backups.move",
+    "plans": "plans.plans",
+    "prices": "prices.prices",
+    "prune": "maintenance.prune",
+    "reconcile": "maintenance.reconcile",
+    "replicas": "replicas.replicas",
+    "restore": "backups.restore",
+    "serve": "serve.serve",
+    "tenants": "tenants.tenants",
+    "tune": "tune.tune",
+    "users": "users.users",
+}
+
+
+class _Commands(UserDict[str, Any]):
+    """Imports a command when it is looked up, so that none waits for the libraries of the others."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        module, attribute = self.data[name].split(".")
+        return cast(click.Command, getattr(import_module(f"saltgate.gateway.cli.{module}"), attribute))
 
 
 class _Saltgate(click.Group):
@@ -39,39 +59,7 @@ class _Saltgate(click.Group):
             raise click.ClickException(f"{error.object!r} is not valid {error.encoding} text") from error
 
 
-@click.group(
-    cls=_Saltgate,
-    commands=[
-        serve,
-        demo,
-        bench,
-        tune,
-        evaluate,
-        tenants,
-        keys,
-        models,
-        prices,
-        costs,
-        plans,
-        invoices,
-        billing,
-        export,
-        import_from,
-        cache,
-        replicas,
-        users,
-        admin_key,
-        reconcile,
-        audit,
-        doctor,
-        migrate,
-        backup,
-        restore,
-        confirm_numbers,
-        move,
-        prune,
-    ],
-)
+@click.group(cls=_Saltgate, commands=_Commands(_PLACES))
 @click.version_option(package_name="saltgate")
 def saltgate() -> None:
     """A multi-tenant LLM gateway with its own inference engine and billing."""

@@ -12,6 +12,8 @@ import click
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.urls import checked_http_url
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.garbage import making_permanent_objects
+from saltgate.engine.process.spawning import spawned_ahead
 from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
 from saltgate.gateway.cli.integrations import alert_config, stripe_config
 from saltgate.gateway.cli.models import (
@@ -34,7 +36,7 @@ from saltgate.gateway.cli.upstreams import upstream_models
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig, PoolConfig
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.tls import Tls
-from saltgate.gateway.telemetry.logs import LogFormat
+from saltgate.gateway.telemetry.log_format import LogFormat
 
 _NO_MODEL = "none"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
@@ -172,9 +174,12 @@ def serve(host: str, port: int, **settings: Any) -> None:
 
     if config.metrics_port == address.port:
         raise click.UsageError("--metrics-port must differ from --port")
-    from saltgate.gateway.server import serve as server  # it loads the web framework
+    # The engines import torch while this process imports the database's and the web's libraries.
+    with spawned_ahead(0 if config.ray_address else len(models)) as spares:
+        with making_permanent_objects():
+            from saltgate.gateway.server import serve as server
 
-    server.serve(address, config, models)
+        server.serve(address, config, models, spares)
 
 
 def checked_settings(

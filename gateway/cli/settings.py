@@ -14,7 +14,7 @@ import platformdirs
 from saltgate.billing.core.cipher import Cipher
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.text import decode_text
-from saltgate.gateway.store import embedded_database_url
+from saltgate.gateway.embedded import embedded_database_url
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

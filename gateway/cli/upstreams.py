@@ -7,7 +7,7 @@ import click
 
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import Isolation, KindName, UpstreamConfig, checked_upstreams
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.gateway.cli.model_tables import checked_names
 from saltgate.gateway.cli.settings import config_path, in_file
 from saltgate.gateway.errors import ApiError

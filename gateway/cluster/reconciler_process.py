@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from saltgate.gateway.telemetry.logs import LogFormat
+from saltgate.gateway.telemetry.log_format import LogFormat
 
 _RESTART_SECONDS = 3
 _RAY_DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0"}

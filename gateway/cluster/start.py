@@ -19,7 +19,7 @@ from saltgate.billing.pools.service import configure_pool
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.messages import ModelInfo
-from saltgate.engine.plans import check_tokenizer
+from saltgate.engine.plans import tokenizer_of
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.backends.pool.replica_pool import ReplicaPool
@@ -46,7 +46,7 @@ class RunningPool:
     def open(self) -> Backend:
         directory = open_directory(self.config.redis_url, self.installation_id, self.name)
         pool = ReplicaPool(self.name, self.config.pools[self.name], self.info, self.key, directory)
-        return backend_over(pool, self.folder)
+        return backend_over(pool, tokenizer_of(Checkpoint(self.folder)))
 
 
 def start_pools(
@@ -58,7 +58,7 @@ def start_pools(
     wanted = {name: ReplicaSettings(_for_nodes(one), root) for name, one in engines.items()}
     folders = {name: Checkpoint.locate(one.model, weights=False).folder for name, one in engines.items()}
     for folder in folders.values():
-        check_tokenizer(Checkpoint(folder))  # here, so that each worker need not report a broken one
+        tokenizer_of(Checkpoint(folder))  # here, so that each worker need not report a broken one
     known = run_job(url, repository.configured_replicas)
     try:
         check_reach(config.ray_address)

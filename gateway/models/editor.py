@@ -17,7 +17,8 @@ from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.checks import check_kinds, check_stays_itself
 from saltgate.billing.models.schemas import EngineSpec, Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
-from saltgate.billing.prices.kinds import ModelKind, known_kinds
+from saltgate.billing.prices.kinds import known_kinds
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.billing.prices.service import create_starter_price, note_kind
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError

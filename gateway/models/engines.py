@@ -1,29 +1,20 @@
 """The engines that run on this host, as its supervisor tells its workers of them."""
 
-import asyncio
 import fcntl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from saltgate.engine.messages import ModelInfo
-from saltgate.gateway.backends.interface import Backend
-from saltgate.gateway.backends.link import EngineLink
-from saltgate.gateway.backends.opening import backend_over
 
 
 class RunningEngine(Struct, frozen=True):
     folder: str
     socket_path: str
     info: ModelInfo
-
-    def open(self) -> Backend:
-        link = EngineLink(partial(asyncio.open_unix_connection, self.socket_path), self.info)
-        return backend_over(link, Path(self.folder))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

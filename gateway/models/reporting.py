@@ -10,7 +10,7 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.models.health import WHOLE_MODEL, note_health
 from saltgate.billing.models.schemas import MemberState
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.billing.prices.service import note_kind
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.models.registry import ModelRegistry

@@ -1,5 +1,6 @@
 """From a model's definition to what it takes to open each member, and to that member's place in the pool."""
 
+import asyncio
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.plans import tokenizer_of
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Backend
+from saltgate.gateway.backends.link import EngineLink
+from saltgate.gateway.backends.opening import backend_over
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.models.connections import MemberSource
-from saltgate.gateway.models.engines import EngineState
+from saltgate.gateway.models.engines import EngineState, RunningEngine
 from saltgate.gateway.models.member import Policy
 
 _BEFORE_ALL = -1
@@ -49,7 +53,9 @@ class MemberSources:
         if backend := self.fixed_engines.get(model.name):
             yield MemberSource(ENGINE, model.name, lambda: backend), self._engine_policy(model, None)
         elif model.source and (running := engine.running):
-            source = MemberSource(ENGINE, running.socket_path, running.open, True, running.in_use)
+            source = MemberSource(
+                ENGINE, running.socket_path, partial(open_engine, running), True, running.in_use
+            )
             yield source, self._engine_policy(model, engine.max_num_seqs)
         for upstream in model.upstreams:
             own, token = replace(upstream, **_WITHOUT_POLICY), api_keys.get(upstream.name)
@@ -71,13 +77,18 @@ class MemberSources:
         return requests / self.config.workers if requests else math.inf
 
 
+def open_engine(engine: RunningEngine, tokenizer: Tokenizer | InputTokenizer | None = None) -> Backend:
+    """It reads the `tokenizer`, unless that is given."""
+    link = EngineLink(partial(asyncio.open_unix_connection, engine.socket_path), engine.info)
+    return backend_over(link, tokenizer or tokenizer_of(Checkpoint(Path(engine.folder))))
+
+
 def open_tokenizer(upstream: UpstreamConfig) -> Tokenizer | InputTokenizer | None:
     if not upstream.tokenizer:
         return None
     checkpoint = Checkpoint.locate(upstream.tokenizer, weights=False)
     return _tokenizers.get(checkpoint.folder) or _tokenizers.setdefault(
-        checkpoint.folder,
-        Tokenizer(checkpoint) if checkpoint.kind == "generation" else InputTokenizer(checkpoint),
+        checkpoint.folder, tokenizer_of(checkpoint)
     )
 
 

@@ -8,7 +8,7 @@ from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import local_path
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.models.families import locate_model
-from saltgate.engine.plans import Plan, check_tokenizer, config_for, locate, plan_of
+from saltgate.engine.plans import Plan, config_for, locate, plan_of, tokenizer_of
 
 _PATIENCE_SECONDS = 3
 
@@ -24,7 +24,7 @@ def try_engine(config: EngineConfig, own: Collection[str]) -> Plan:
     `own` names the settings that were given for this model.
     """
     checkpoint = locate(config.model, weights=local_path(config.model).is_dir())
-    check_tokenizer(checkpoint)
+    tokenizer_of(checkpoint)  # for its errors
     if draft := config_for(plan := plan_of(checkpoint), config, own).draft_model:
         locate_model(draft, weights=local_path(draft).is_dir())
     return plan

@@ -11,7 +11,7 @@ from saltgate.billing.models.repository import all_models
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.operations import tenants
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.billing.prices.repository import was_ever_priced
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.service import create_starter_price, note_kind

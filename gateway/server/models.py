@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from dataclasses import replace as with_fields
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import click
 from msgspec.structs import asdict, replace
@@ -12,19 +14,21 @@ from msgspec.structs import asdict, replace
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models.repository import all_models
 from saltgate.billing.models.schemas import ModelDefinition
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
-from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of
+from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of, tokenizer_of
+from saltgate.engine.process.spawning import Child
 from saltgate.engine.process.supervisor import EngineSupervisor
 from saltgate.gateway.cache_folders import CacheFolders
-from saltgate.gateway.cluster.start import RunningPool, start_pools
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig
 from saltgate.gateway.models.engine_settings import check_leases_hold
 from saltgate.gateway.models.engines import RunningEngine
-from saltgate.gateway.models.sources import open_tokenizer
 from saltgate.gateway.store import run_job
 
-FixedEngine = RunningEngine | RunningPool
+if TYPE_CHECKING:
+    from saltgate.gateway.cluster.start import RunningPool
+
 EngineConfigs = dict[str, EngineConfig]
 
 
@@ -40,41 +44,52 @@ def without_needless_default(
     return config, engines
 
 
-def plans_of(configs: EngineConfigs, *, weights: bool = True) -> dict[str, Plan]:
-    """Download and check every engine's model, so that a bad one is found before any is loaded."""
-    return {name: plan_of(locate(one.model, weights=weights)) for name, one in configs.items()}
-
-
 def check_upstreams(models: Mapping[str, ModelDefinition]) -> None:
     for name, model in models.items():
         for upstream in model.upstreams:
-            open_tokenizer(upstream)  # so that a broken one is reported here, and not by each worker
+            if upstream.tokenizer:  # so that a broken one is reported here, and not by each worker
+                tokenizer_of(Checkpoint.locate(upstream.tokenizer, weights=False))
             click.echo(f"Serving {name} from {upstream.url}")
 
 
-def start_engines(
-    stack: ExitStack,
-    config: GatewayConfig,
-    installation_id: str,
-    configs: EngineConfigs,
-    private: Path,
-    caches: CacheFolders,
-) -> Mapping[str, FixedEngine]:
-    """Start the engines, which run until `stack` closes. Their sockets go in the `private` folder."""
-    plans = plans_of(configs, weights=not config.ray_address)
-    configs = {name: _applied(name, one, plans[name], config) for name, one in configs.items()}
-    run_job(config.database_url, partial(check_all_leases_hold, configs, plans))
-    if config.ray_address:
-        return start_pools(stack, _without_needless_prefill(config, plans), installation_id, configs)
-    engines = {}
-    for index, (name, one) in enumerate(with_weights_to_come(configs, plans).items()):
-        click.echo(f"Loading {one.model}")
-        supervisor, folder = new_supervisor(
-            stack, name, one, socket_path := private / f"{index}.sock", caches
+@dataclass(frozen=True)
+class FixedEngines:
+    """The engines in the server's settings, by their models' names. They run until a `stack` closes."""
+
+    configs: EngineConfigs
+    plans: dict[str, Plan]
+    folders: dict[str, Path]
+
+    @classmethod
+    def checked(cls, config: GatewayConfig, configs: EngineConfigs) -> Self:
+        """Download and check every engine's model, so that a bad one is found before any is loaded."""
+        found = {name: locate(one.model, weights=not config.ray_address) for name, one in configs.items()}
+        plans = {name: plan_of(one) for name, one in found.items()}
+        configs = {name: _applied(name, one, plans[name], config) for name, one in configs.items()}
+        run_job(config.database_url, partial(check_all_leases_hold, configs, plans))
+        return cls(configs, plans, {name: one.folder for name, one in found.items()})
+
+    def start_on_ray(
+        self, stack: ExitStack, config: GatewayConfig, installation_id: str
+    ) -> dict[str, "RunningPool"]:
+        from saltgate.gateway.cluster.start import start_pools  # it imports much of what a worker needs
+
+        return start_pools(
+            stack, _without_needless_prefill(config, self.plans), installation_id, self.configs
         )
-        engines[name] = RunningEngine(folder, str(socket_path), stack.enter_context(supervisor))
-        click.echo(f"Serving {name} on {engines[name].info.description}")
-    return engines
+
+    def start_here(
+        self, stack: ExitStack, private: Path, caches: CacheFolders, spares: list[Child]
+    ) -> dict[str, RunningEngine]:
+        """Each takes one of the `spares`. Their sockets go in the `private` folder."""
+        engines = {}
+        for index, (name, one) in enumerate(with_weights_to_come(self.configs, self.plans).items()):
+            click.echo(f"Loading {one.model}")
+            located, socket_path = replace(one, model=str(self.folders[name])), private / f"{index}.sock"
+            supervisor, folder = new_supervisor(stack, name, located, socket_path, caches, spares[index])
+            engines[name] = RunningEngine(folder, str(socket_path), stack.enter_context(supervisor))
+            click.echo(f"Serving {name} on {engines[name].info.description}")
+        return engines
 
 
 def _applied(name: str, engine: EngineConfig, plan: Plan, config: GatewayConfig) -> EngineConfig:
@@ -116,10 +131,15 @@ def with_weights_to_come(configs: EngineConfigs, plans: dict[str, Plan]) -> Engi
 
 
 def new_supervisor(
-    stack: ExitStack, cache_name: str, config: EngineConfig, socket_path: Path, caches: CacheFolders
+    stack: ExitStack,
+    cache_name: str,
+    config: EngineConfig,
+    socket_path: Path,
+    caches: CacheFolders,
+    spare: Child | None = None,
 ) -> tuple[EngineSupervisor, str]:
     """A supervisor that is yet to be entered, and the model's folder. `stack` holds its cache's folder."""
     folder, tiers = str(locate(config.model).folder), config.tiers
     if tiers.disk_tokens != 0:
         tiers = replace(tiers, folder=str(caches.claim(stack, cache_name)))
-    return EngineSupervisor(replace(config, model=folder, tiers=tiers), socket_path), folder
+    return EngineSupervisor(replace(config, model=folder, tiers=tiers), socket_path, spare=spare), folder

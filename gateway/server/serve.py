@@ -1,4 +1,4 @@
-"""The supervising process of `saltgate serve`: it starts the models, and then the HTTP workers."""
+"""The supervising process of `saltgate serve`: it starts the models and the HTTP workers, side by side."""
 
 import asyncio
 import multiprocessing
@@ -8,8 +8,8 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,22 +27,25 @@ from saltgate.billing.core.store.transaction import SYSTEM_ACTOR
 from saltgate.billing.metering.spool import spool_folder
 from saltgate.billing.models.repository import definitions
 from saltgate.billing.operations.shadowed import shadowed_by_aliases
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.engine.devices import machine
-from saltgate.gateway.admission.redis import RedisStore
+from saltgate.engine.plans import kind_of
+from saltgate.engine.process.spawning import Child, discard
 from saltgate.gateway.cache_folders import CacheFolders, cache_root
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.server.address import Address
 from saltgate.gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
 from saltgate.gateway.server.engine_manager import EngineManager
 from saltgate.gateway.server.first_start import provision
+from saltgate.gateway.server.handover import Handover
 from saltgate.gateway.server.models import (
     EngineConfigs,
-    FixedEngine,
+    FixedEngines,
     check_upstreams,
-    start_engines,
     without_needless_default,
 )
 from saltgate.gateway.server.stopping import SupervisingServer
+from saltgate.gateway.server.worker_start import start_worker
 from saltgate.gateway.store import migrate, run_job
 from saltgate.gateway.telemetry import metrics
 from saltgate.gateway.telemetry.logs import GRANIAN_LOGGING, configure_logging
@@ -58,8 +61,13 @@ _MOST_HEADER_BYTES = 32 * 1024
 _HTTP2_BUFFER_BYTES = 64 * 1024  # Granian takes in so much of a connection's bodies before anyone has asked
 
 
-def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs) -> None:
-    """Migrate, prepare each served model, and answer until a signal says to stop."""
+def serve(
+    address: Address, config: GatewayConfig, engine_configs: EngineConfigs, spares: list[Child]
+) -> None:
+    """Migrate, prepare each served model, and answer until a signal says to stop.
+
+    `spares` has a process for each engine that runs on this host.
+    """
     configure_logging(config.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until Granian takes over, so that we clean up
     migrate(config.database_url)
@@ -68,11 +76,15 @@ def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs
     restored = run_job(config.database_url, restore_id)
     config = replace(config, restore_id=restored, listen_ip=address.ip, listen_port=address.port)
     config, engine_configs = without_needless_default(config, engine_configs)
+    if not engine_configs:
+        discard(spares)
     if (config.stripe or config.alerts) and run_job(config.database_url, is_demo):
         message = "this is the demo's synthetic data; serve it without Stripe and --alert-url"
         raise click.ClickException(message)
     _check_spool_folder(spool_folder(config.data_dir, installation))
     if config.redis_url:
+        from saltgate.gateway.admission.redis import RedisStore  # its client is slow to import
+
         asyncio.run(RedisStore.check(config.redis_url, installation + config.restore_id))
     with ExitStack() as stack:
         # Only our user may enter this folder, and that is all the protection the sockets have.
@@ -80,28 +92,40 @@ def serve(address: Address, config: GatewayConfig, engine_configs: EngineConfigs
         config = replace(config, engines_file=private / "engines.json")
         caches = CacheFolders(cache_root(config, installation))
         check_upstreams(config.models)
-        engines = start_engines(stack, config, installation, engine_configs, private, caches)
-        stack.enter_context(EngineManager(config, private, caches))
-        threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
+        fixed = FixedEngines.checked(config, engine_configs)
+        pools = fixed.start_on_ray(stack, config, installation) if config.ray_address else {}
+        handover = stack.enter_context(closing(Handover(private / "fixed-engines.json")))
         os.environ[metrics.FOLDER_VARIABLE] = str(private)  # for the workers, and for scrapes
-        if config.metrics_port:
-            stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
-        # After the models, so that a start which fails does not use up the one showing of the keys.
-        kinds = {name: one.info.kind for name, one in engines.items()}
-        first_start = partial(
-            provision, models=config.models, kinds=kinds, admin_key_given=bool(config.admin_key_hash)
-        )
-        created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
-        aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
-        announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
-        announce_created(created)
-        names = [*config.models, *run_job(config.database_url, definitions)]
-        first = names[0] if names else "MODEL"
-        kind = engines[first].info.kind if first in engines else "generation"
-        announcer = partial(announce_when_ready, address, first, kind, created)
-        threading.Thread(target=announcer, daemon=True).start()
-        machine.give_back_freed_memory()
-        _run_http(address, config, partial(_load_app, config, installation, engines))
+
+        def finish_start() -> None:
+            engines = {} if config.ray_address else fixed.start_here(stack, private, caches, spares)
+            stack.enter_context(EngineManager(config, private, caches))
+            threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
+            if config.metrics_port:
+                stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
+            # After the models, so that a start which fails does not use up the one showing of the keys.
+            _provision(address, config, {name: kind_of(plan) for name, plan in fixed.plans.items()})
+            handover.give(engines)
+            machine.give_back_freed_memory()
+
+        folders = {} if config.ray_address else fixed.folders
+        load = partial(start_worker, config, installation, pools, folders, handover.path)
+        _run_http(address, config, load, finish_start)
+
+
+def _provision(address: Address, config: GatewayConfig, kinds: Mapping[str, ModelKind]) -> None:
+    """Makes what the installation lacks and tells the operator, also when the server is ready."""
+    first_start = partial(
+        provision, models=config.models, kinds=kinds, admin_key_given=bool(config.admin_key_hash)
+    )
+    created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
+    aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
+    announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
+    announce_created(created)
+    names = [*config.models, *run_job(config.database_url, definitions)]
+    first = names[0] if names else "MODEL"
+    announcer = partial(announce_when_ready, address, first, kinds.get(first, "generation"), created)
+    threading.Thread(target=announcer, daemon=True).start()
 
 
 def _check_spool_folder(folder: Path) -> None:
@@ -113,19 +137,16 @@ def _check_spool_folder(folder: Path) -> None:
         raise click.ClickException(message) from error
 
 
-def _load_app(config: GatewayConfig, installation: str, engines: Mapping[str, FixedEngine]) -> "Litestar":
-    from saltgate.gateway.server.worker import load_app  # only in a worker: the app takes much memory
-
-    return load_app(config, installation, engines)
-
-
-def _run_http(address: Address, config: GatewayConfig, load: partial["Litestar"]) -> None:
+def _run_http(
+    address: Address, config: GatewayConfig, load: partial["Litestar"], finish_start: Callable[[], None]
+) -> None:
     # A forked worker would inherit our threads' locks, and the pipes that tell engines when we are gone.
     multiprocessing.set_start_method("spawn", force=True)
     with suppress(ValueError):  # a stream from an upstream takes two files, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     server = SupervisingServer(
         config.drain_seconds,
+        finish_start,
         address=address.ip,
         port=address.port,
         ssl_cert=address.tls and address.tls.certificate,

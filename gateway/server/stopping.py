@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,15 +35,27 @@ def _private_folder() -> Path:
 
 
 class SupervisingServer(MPServer):
-    """Granian's supervisor, with our handling of signals and a watchdog over its workers."""
+    """Granian's supervisor, with our handling of signals and a watchdog over its workers.
 
-    def __init__(self, drain_seconds: int, **options: Any) -> None:
+    It calls `finish_start` once the workers are spawned, so that they load meanwhile.
+    """
+
+    def __init__(self, drain_seconds: int, finish_start: Callable[[], None], **options: Any) -> None:
         super().__init__("saltgate", workers_kill_timeout=drain_seconds + _SETTLING_SECONDS, **options)
         self._drain_seconds = drain_seconds
+        self._finish_start = finish_start
+        self._has_started = False
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
     def startup(self, *arguments: Any, **options: Any) -> None:
-        super().startup(*arguments, **options)  # type: ignore[no-untyped-call]
+        try:
+            super().startup(*arguments, **options)  # type: ignore[no-untyped-call]
+            self._finish_start()
+            self._has_started = True
+        except BaseException:
+            for worker in self.wrks:
+                worker.kill()  # type: ignore[no-untyped-call]
+            raise
         watch = watchdog.keep_watching
         threading.Thread(target=watch, args=(_private_folder(), self._worker_ids), daemon=True).start()
 
@@ -56,6 +69,8 @@ class SupervisingServer(MPServer):
         self.respawned_wrks.clear()
 
     def signal_handler_interrupt(self, number: int, _frame: object) -> None:
+        if not self._has_started:  # there is nothing to drain
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(0)
         if not self.interrupt_signal:
             super().signal_handler_interrupt()  # type: ignore[no-untyped-call]
             with suppress(OSError):  # the terminal may be gone
@@ -85,8 +100,7 @@ class WorkerDrain:
 
     async def take_over_signals(self) -> None:
         # Granian's own handler blocks for good if it is signalled again and again. So it keeps only SIGINT,
-        # which we raise once, and a session of our own keeps the terminal's Ctrl-C away.
-        os.setsid()
+        # which we raise once. The worker's own session keeps the terminal's Ctrl-C away.
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._begin)
         loop.add_signal_handler(HURRY, self._hurry.set)

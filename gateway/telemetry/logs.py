@@ -2,13 +2,13 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import structlog
 from structlog.typing import Processor
 
-LogFormat = Literal["auto", "json", "text"]
+from saltgate.gateway.telemetry.log_format import LogFormat
 
 
 class _Stderr:

@@ -8,7 +8,8 @@ from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.settling import pay_invoice
 from saltgate.billing.ledger.service import add_credit
 from saltgate.billing.operations.settings import update_settings
-from saltgate.billing.outbox.alerts import Alert, AlertConfig, alerts
+from saltgate.billing.outbox.alerts import Alert, alerts
+from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.dispatcher import Dispatcher
 from saltgate.billing.outbox.webhooks import AlertSender
 from saltgate.billing.workers.spending_alerts import SpendingMonitor

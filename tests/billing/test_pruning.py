@@ -77,7 +77,7 @@ async def test_a_spool_here_holds_pruning_back_and_one_from_afar_is_not_billed_t
     books, use, prune, tmp_path
 ):
     await books.post(posted := use(output=MILLION))
-    here, afar = Spool.create(tmp_path, "wrk_here"), Spool.create(tmp_path / "afar", "wrk_afar")
+    here, afar = Spool(tmp_path, "wrk_here").create(), Spool(tmp_path / "afar", "wrk_afar").create()
     here.append([Posting(posted), Posting(use(output=MILLION))])
     books.advance(days=5)
     afar.append([Posting(posted), Posting(use(output=MILLION))])

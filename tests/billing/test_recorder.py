@@ -22,7 +22,7 @@ from saltgate.billing.metering.spool import Spool, read_spool, spool_files
 
 @pytest.fixture
 def spool(tmp_path):
-    spool = Spool.create(tmp_path, "wrk_1")
+    spool = Spool(tmp_path, "wrk_1").create()
     yield spool
     spool.close(delete=False)
 
@@ -99,7 +99,7 @@ async def test_a_record_that_can_never_be_written_is_set_aside_and_blocks_no_oth
 
 
 async def test_only_a_dead_workers_spool_is_adopted_and_only_once(books, use, spool, tmp_path):
-    dead = Spool.create(tmp_path, "wrk_2")
+    dead = Spool(tmp_path, "wrk_2").create()
     dead.append([Posting(books.record(use.caller, await books.price({"input": "1e-18"}), uncached=1))])
     dead.close(delete=False)
     [orphan] = Spool.adopt_orphans(tmp_path)

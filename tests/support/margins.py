@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.service import record_fixed_models
 from saltgate.billing.models.upstreams import UpstreamConfig
-from saltgate.gateway.store import embedded_database_url, migrate
+from saltgate.gateway.embedded import embedded_database_url
+from saltgate.gateway.store import migrate
 from tests.support.books import Books
 from tests.support.server import MODEL, serve_upstream
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 from saltgate.gateway.importing.litellm.config import Config, Deployment, UnsetVariableError
 from saltgate.gateway.importing.litellm.providers import Provider, provider_for, split_model
 from saltgate.gateway.importing.litellm.values import Fields, Number, converted, fields_set

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from saltgate.billing.models.upstreams import KindName
-from saltgate.billing.prices.kinds import ModelKind
+from saltgate.billing.prices.offers import ModelKind
 
 
 class Provider(NamedTuple):

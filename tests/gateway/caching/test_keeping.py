@@ -13,6 +13,7 @@ from saltgate.billing.prices.tokens import Tokens
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.gateway.cache_folders import CacheFolders
 from saltgate.gateway.models.engines import RunningEngine
+from saltgate.gateway.models.sources import open_engine
 from saltgate.gateway.server.models import new_supervisor
 from tests.support.backends import begin
 from tests.support.server import MODEL, Tenant, serve_tiny
@@ -119,7 +120,7 @@ def engine(tiny_model, tmp_path_factory):
 
 
 async def test_one_tick_after_expiry_it_is_a_write_again(new_cluster, engine):
-    cluster = await new_cluster(lambda: {"m": engine.open()})
+    cluster = await new_cluster(lambda: {"m": open_engine(engine)})
     cluster.books.now = datetime.now(UTC)
     await cluster.books.price(min_cache_tokens=16)
     caller = await cluster.caller()

@@ -9,8 +9,9 @@ from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.models.repository import definitions
 from saltgate.billing.models.service import delete_model
 from saltgate.billing.prices.service import create_starter_price
+from saltgate.gateway.embedded import embedded_url
 from saltgate.gateway.importing import writer
-from saltgate.gateway.store import embedded_url, run_job
+from saltgate.gateway.store import run_job
 from tests.support.commands import answer, said
 from tests.support.litellm import SAMPLES, deployment, key, said_of
 from tests.support.server import MODEL, RATES, Tenant, code_of, serve_upstream

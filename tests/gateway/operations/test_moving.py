@@ -13,7 +13,8 @@ from saltgate.billing.core.store.installation import installation_id, restore_id
 from saltgate.billing.metering.schemas import Posting
 from saltgate.billing.metering.spool import Spool, spool_folder
 from saltgate.billing.workers.catalog import Catalog
-from saltgate.gateway.store import embedded_url, run_job, with_database
+from saltgate.gateway.embedded import embedded_url
+from saltgate.gateway.store import run_job, with_database
 from tests.support.commands import said
 from tests.support.databases import everything_in, with_books
 from tests.support.server import MODEL, RATES, serve_upstream
@@ -91,7 +92,7 @@ def embedded(run, tmp_path):
     async def unposted(books):
         return books.record(await books.caller(), await books.price(), output=10**6)
 
-    spool = Spool.create(spool_folder(tmp_path / "data", run_job(url, installation_id, None)), "wrk_dead")
+    spool = Spool(spool_folder(tmp_path / "data", run_job(url, installation_id, None)), "wrk_dead").create()
     spool.append([Posting(with_books(url, unposted, system_clock()))])
     spool.close(delete=False)
     return url

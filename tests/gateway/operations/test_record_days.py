@@ -2,7 +2,8 @@ from datetime import timedelta
 
 from harness.programs import wait_for
 from saltgate.billing.core.clock import system_clock
-from saltgate.gateway.store import embedded_database_url, migrate
+from saltgate.gateway.embedded import embedded_database_url
+from saltgate.gateway.store import migrate
 from tests.support.commands import answer, said
 from tests.support.databases import with_books
 from tests.support.server import code_of, serve_upstream
