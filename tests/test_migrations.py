@@ -3,6 +3,7 @@ import asyncio
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
 import saltgate.gateway.app  # noqa: F401  (it imports every table into the metadata)
@@ -33,6 +34,11 @@ async def test_the_migrations_build_the_tables_that_the_code_expects(database):
             )
             == []
         )
+
+
+def test_the_files_names_give_the_revisions_in_alembics_order():
+    scripts = ScriptDirectory(migrations.FOLDER).walk_revisions()
+    assert migrations.revisions() == [script.revision for script in scripts]
 
 
 async def test_migrating_at_once_or_again_changes_nothing(database):

@@ -55,6 +55,7 @@ class SupervisingServer(MPServer):
         except BaseException:
             for worker in self.wrks:
                 worker.kill()  # type: ignore[no-untyped-call]
+                worker.join()  # type: ignore[no-untyped-call]
             raise
         watch = watchdog.keep_watching
         threading.Thread(target=watch, args=(_private_folder(), self._worker_ids), daemon=True).start()
