@@ -27,7 +27,7 @@ from types import SimpleNamespace
 _PRELOADED = """
     aiosqlite alembic.command alembic.config granian.server litestar.plugins.attrs litestar.plugins.pydantic
     opentelemetry.sdk.trace psycopg safetensors.torch saltgate.billing.core.store.postgresql
-    saltgate.engine.process.__main__ saltgate.gateway.cli.serve saltgate.gateway.server.serve
+    saltgate.engine.process.main saltgate.gateway.cli.serve saltgate.gateway.server.serve
     saltgate.gateway.server.worker saltgate.migrations sqlalchemy.dialects.sqlite.aiosqlite uvloop
 """
 _READ_AT_IMPORT = ("PYTHON", "CUDA_", "HF_HOME", "HF_HUB_", "LD_", "OMP_", "SSL_", "TRITON_", "TZ")
@@ -192,7 +192,6 @@ def _preload():
     from saltgate.billing.core import ids
     from saltgate.billing.users import passwords
 
-    del sys.modules["saltgate.engine.process.__main__"]  # which is run, and not imported
     os.register_at_fork(after_in_child=ids._chance.seed)
     passwords._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=1024, parallelism=1)
 
