@@ -17,7 +17,7 @@ _LOCK_ID = int.from_bytes(b"saltgate")
 
 def revisions() -> list[str]:
     """Those that this release knows, newest first. Each file's name begins with its revision."""
-    return sorted((path.name.partition("_")[0] for path in FOLDER.glob("versions/[0-9]*.py")), reverse=True)
+    return sorted((path.stem.partition("_")[0] for path in FOLDER.glob("versions/[0-9]*.py")), reverse=True)
 
 
 async def revision_of(tx: Transaction) -> str | None:

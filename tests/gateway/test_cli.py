@@ -187,7 +187,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(run, tmp_path, monkeypatch
     )
     (tmp_path / "other.toml").write_text(content, encoding=encoding, newline="\r\n")
     run("serve --port 0 --config other.toml --threads 3", SALTGATE_THREADS="2", SALTGATE_BLOCK_SIZE="2")
-    _, gateway, engines = started
+    _, gateway, engines, _ = started
     config = engines["from/file"]
     assert (config.max_num_seqs, config.block_size, config.threads) == (1, 2, 3)
     assert gateway.admin_key_hash == hash_secret("k")
