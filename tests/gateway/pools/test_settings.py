@@ -25,7 +25,8 @@ def test_settings_that_cannot_apply_are_refused(run, line, problem):
 def test_a_table_may_set_its_own_replicas(run, tmp_path, monkeypatch):
     served = []
     monkeypatch.setattr(
-        "saltgate.gateway.server.serve.serve", lambda _address, config, _models: served.append(config)
+        "saltgate.gateway.server.serve.serve",
+        lambda _address, config, _models, _spares: served.append(config),
     )
     (tmp_path / "saltgate.toml").write_text(
         "replicas = 3\n[models.a]\nprefill_replicas = 2\n[models.b]\nreplicas = 1"
