@@ -72,8 +72,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(amx BASE avx512_vnni FLAGS ${AVX512} -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16
                       DEFINES HAS_BFLOAT16_DOT HAS_AMX PROBE "tilerelease")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_SYSTEM_NAME MATCHES "Linux|Darwin")
-  add_instruction_set(arm_dotprod FLAGS -march=armv8.2-a+dotprod)
-  add_instruction_set(arm_i8mm BASE arm_dotprod FLAGS -march=armv8.2-a+dotprod+i8mm+bf16
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(ARM -fno-schedule-insns)  # which would move loads so early that the sums are spilled
+  endif()
+  add_instruction_set(arm_dotprod FLAGS ${ARM} -march=armv8.2-a+dotprod)
+  add_instruction_set(arm_i8mm BASE arm_dotprod FLAGS ${ARM} -march=armv8.2-a+dotprod+i8mm+bf16
                       DEFINES HAS_BFLOAT16_DOT HAS_I8MM PROBE "smmla v0.4s, v1.16b, v2.16b")
 endif()
 

@@ -34,7 +34,9 @@ def start(tmp_path):
 
     def start(folder, model="window", **settings):
         tiers = TierConfig(disk_tokens=4096, folder=str(tmp_path / "cache" / folder))
-        return LLM(tmp_path / model, device="cpu", threads=1, kv_cache_tokens=1024, tiers=tiers, **settings)
+        # The other instruction sets round in ways of their own, which would add to the formats' difference.
+        settings |= {"device": "cpu", "kernels": "portable"}
+        return LLM(tmp_path / model, threads=1, kv_cache_tokens=1024, tiers=tiers, **settings)
 
     return start
 

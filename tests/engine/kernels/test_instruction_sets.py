@@ -114,11 +114,11 @@ def test_attention(emulated, keys, values, head_size, block_size):
     # More rows than one AMX block has, on both sides of a span's end.
     first = stop - 37
     whole = assert_attends(
-        emulated, queries[first:].clone(), cache, batch_of([(0, first, stop)], block_size, CPU), 100
+        emulated, queries[first:], cache, batch_of([(0, first, stop)], block_size, CPU), 100
     )
     for start, end in [(first, first + 1), (254, 261)]:
         batch = batch_of([(0, start, end)], block_size, CPU)
-        attended = emulated.attention(queries[start:end].clone(), cache, batch, SCALE, 100)
+        attended = emulated.attention(queries[start:end], cache, batch, SCALE, 100)
         assert torch.equal(attended, whole[start - first : end - first])
 
 

@@ -81,13 +81,12 @@ def _words_in_panels(matrix):
 
 
 def _bytes_of(argument):
-    """A tensor's whole storage, which is changed in place by a write to the result."""
+    """For a tensor, its own memory, which must have no gaps."""
     if argument is None:
         return memoryview(b"")
     if not isinstance(argument, torch.Tensor):
         return memoryview(bytearray(struct.pack("d", argument)))
-    assert argument.storage_offset() == 0
-    return torch.empty(0, dtype=torch.uint8).set_(argument.untyped_storage()).numpy().data
+    return argument.as_strided([argument.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _paged(kv, batch):

@@ -286,6 +286,14 @@ inline Vector<Word, W> column_words(Dot, const T* const* runs, const int* parts)
       return (Vector<Word, W>)((Bits)bytes ^ kFlipped);
     }
 #endif
+#ifdef __aarch64__
+    if constexpr (W == 4 && channels_in(static_cast<T*>(nullptr)) == 1) {
+      const Bits bytes = {read<std::uint32_t>(runs[0]), read<std::uint32_t>(runs[1]),
+                          read<std::uint32_t>(runs[2]), read<std::uint32_t>(runs[3])};
+      const uint8x16_t across = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+      return (Vector<Word, W>)((Bits)vqtbl1q_u8((uint8x16_t)bytes, across) ^ kFlipped);
+    }
+#endif
     Bits words = {};
 #pragma GCC unroll 4
     for (int i = 0; i < kInWord<Dot>; ++i) {

@@ -33,6 +33,12 @@ inline Vector<std::int32_t, W> widen_bytes(const void* source) {
   if constexpr (W == 8)
     return (Vector<std::int32_t, W>)_mm256_cvtepi8_epi32(__m128i{read<long long>(source)});
 #endif
+#ifdef __aarch64__
+  if constexpr (W == 4) {
+    const auto bytes = (int8x8_t)vdup_n_s32(read<std::int32_t>(source));
+    return (Vector<std::int32_t, W>)vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+  }
+#endif
   return __builtin_convertvector(read<Vector<std::int8_t, W>>(source), Vector<std::int32_t, W>);
 }
 
@@ -50,6 +56,9 @@ inline Vector<std::uint32_t, W> widen(const void* source) {
 #endif
 #ifdef __AVX2__
   if constexpr (W == 8) return (Vector<std::uint32_t, W>)_mm256_cvtepu16_epi32(read<__m128i>(source));
+#endif
+#ifdef __aarch64__
+  if constexpr (W == 4) return (Vector<std::uint32_t, W>)vmovl_u16(read<uint16x4_t>(source));
 #endif
   return __builtin_convertvector(read<Vector<std::uint16_t, W>>(source), Vector<std::uint32_t, W>);
 }
@@ -71,6 +80,9 @@ inline Floats<W> load(const Float16* source) {
 #endif
 #ifdef __AVX2__
   if constexpr (W == 8) return _mm256_cvtph_ps(read<__m128i>(source));
+#endif
+#ifdef __aarch64__
+  if constexpr (W == 4) return (Floats<W>)vcvt_f32_f16(read<float16x4_t>(source));
 #endif
   // Move the bits into place, and mend the exponent's bias by multiplying. The cache holds no infinity.
   const auto bits = widen<W>(source);
