@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from triton.language import core
 from triton.runtime import interpreter
 
-_get_np_dtype = interpreter._get_np_dtype
-_NUMPY_TYPES = {}
+_get_np_dtype, _new_tensor = interpreter._get_np_dtype, core.tensor.__init__
+_NUMPY_TYPES, _FIELDS_BY_SHAPE = {}, {}
 
 
 def _known_numpy_type(kind):
@@ -15,14 +16,23 @@ def _known_numpy_type(kind):
     return _NUMPY_TYPES[kind.scalar.name]
 
 
+def _tensor_of_known_shape(tensor, handle, kind):
+    """Each operation's result would wrap the numbers of its shape anew."""
+    shape = tuple(kind.shape) if kind.is_block() else ()
+    if shape not in _FIELDS_BY_SHAPE:
+        _new_tensor(tensor, handle, kind)
+        _FIELDS_BY_SHAPE[shape] = vars(tensor).copy()
+    vars(tensor).update(_FIELDS_BY_SHAPE[shape], handle=handle, type=kind, dtype=kind.scalar)
+
+
 def speed_up(monkeypatch):
     patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched_for = set()
 
     def patch_once_a_launch(function):
         """The interpreter asks for this again at each call of a device function."""
-        if function.__module__ not in patched_for:
-            patched_for.add(function.__module__)
+        if (package := function.__module__.partition(".")[0]) not in patched_for:
+            patched_for.add(package)
             return patch_language(function)
         return None
 
@@ -33,6 +43,7 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once_a_launch)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
     monkeypatch.setattr(interpreter, "_get_np_dtype", _known_numpy_type)
+    monkeypatch.setattr(core.tensor, "__init__", _tensor_of_known_shape)
     # It works out whether each sum overflows, but looks at the answer only with `debug`.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))

@@ -18,14 +18,14 @@ def owner_of(
     `items_of(sequences, arguments)` counts each one's items. They are numbered from the last sequence back,
     since prompts come last in a step and take longest.
     """
-    owner, place, total = sequence_count - 1, item, item * 0
-    for start in range(0, sequence_count, _SEQUENCES_AT_ONCE):
-        sequences = sequence_count - 1 - start - tl.arange(0, _SEQUENCES_AT_ONCE)
-        counts = tl.where(sequences >= 0, items_of(tl.maximum(sequences, 0), arguments), 0)
-        is_passed = (sequences >= 0) & (total + tl.cumsum(counts, 0) <= item)
-        owner -= tl.sum(is_passed.to(tl.int32))
+    owner, place, passed = sequence_count - 1, item, item * 0 + _SEQUENCES_AT_ONCE
+    while passed == _SEQUENCES_AT_ONCE:
+        sequences = owner - tl.arange(0, _SEQUENCES_AT_ONCE)
+        counts = items_of(tl.maximum(sequences, 0), arguments)
+        is_passed = (sequences >= 0) & (tl.cumsum(counts, 0) <= place)
+        passed = tl.sum(is_passed.to(tl.int32))
+        owner -= passed
         place -= tl.sum(tl.where(is_passed, counts, 0))
-        total += tl.sum(counts)
     return owner, place
 
 

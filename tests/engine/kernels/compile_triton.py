@@ -1,10 +1,11 @@
-"""Compiles each Triton kernel for one GPU architecture, with the arguments that the engine really passes.
+"""Compiles each Triton kernel for sm_80 and sm_90, with the arguments that the engine really passes.
 
-It needs a process of its own, in which Triton is not in interpreter mode.
+It needs a process of its own, in which Triton is not in interpreter mode. A kernel's further variants
+are compiled for sm_90 too only if they use tensor cores or fp8, which is where the two differ.
 """
 
+import gc
 import json
-import sys
 from dataclasses import replace
 
 import torch
@@ -21,10 +22,8 @@ from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch
 from saltgate.engine.kernels.triton import TritonKernels
 
-ARCHITECTURE = int(sys.argv[1])
-HAS_FP8 = ARCHITECTURE >= 89
 CPU, META = torch.device("cpu"), torch.device("meta")
-COMPILED = set()
+LAUNCHES, KERNELS = set(), set()
 
 
 def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
@@ -38,21 +37,27 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
     aligned = {
         (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"
     }
-    if (launch := repr((kernel.__name__, signature, constants, options))) in COMPILED:
+    if (launch := repr((kernel.__name__, signature, constants, options))) in LAUNCHES:
         return
-    COMPILED.add(launch)
-    target = GPUTarget("cuda", ARCHITECTURE, 32)
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned), target=target, options=options
-    )
-    report = {
-        "kernel": kernel.__name__,
-        "type": next(iter(signature.values())),
-        "cubin_bytes": len(compiled.asm["cubin"]),
-        "shared_bytes": compiled.metadata.shared,
-        "tensor_cores": "mma" in compiled.asm["ptx"],
-    }
-    print(json.dumps(report))
+    LAUNCHES.add(launch)
+
+    def compile_for(architecture):
+        source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32)
+        compiled = triton.compile(source, target=target, options=options)
+        report = {
+            "architecture": architecture,
+            "kernel": kernel.__name__,
+            "type": next(iter(signature.values())),
+            "cubin_bytes": len(compiled.asm["cubin"]),
+            "shared_bytes": compiled.metadata.shared,
+            "tensor_cores": "mma" in compiled.asm["ptx"],
+        }
+        print(json.dumps(report))
+        return report
+
+    if "*fp8e4nv" in signature.values() or compile_for(80)["tensor_cores"] or kernel.__name__ not in KERNELS:
+        compile_for(90)
+    KERNELS.add(kernel.__name__)
 
 
 def launch_layer(kernels, dtype, heads, kv_heads, size, types):
@@ -104,15 +109,17 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 if __name__ == "__main__":
+    gc.disable()  # it would walk all of torch again and again
     triton.JITFunction.run = compile_instead_of_running
     kernels = TritonKernels(CPU)
-    # The shapes of Llama 3 8B and of SmolLM2 360M. Float32 has no tensor cores, so wide heads compile slowly.
+    # The shape of Llama 3 8B. The other types have narrow heads, which compile sooner.
     launch_layer(kernels, torch.bfloat16, 32, 8, 128, KVTypes(torch.bfloat16, torch.bfloat16))
-    launch_layer(kernels, torch.float16, 15, 5, 64, KVTypes(FP8 if HAS_FP8 else torch.int8, INT4))
+    for keys in (torch.int8, FP8):
+        launch_layer(kernels, torch.float16, 15, 5, 32, KVTypes(keys, INT4))
     launch_layer(kernels, torch.float32, 9, 3, 16, KVTypes(torch.float32, torch.float32))
     weight = torch.ones(256, 4096)
     products = [kernels.int8_product(to_int8(weight)), kernels.int4_product(to_int4(weight))]
-    for product in products + [kernels.fp8_product(to_fp8(weight))] * HAS_FP8:
+    for product in [*products, kernels.fp8_product(to_fp8(weight))]:
         for rows in (1, 100, 1000):
             product(torch.empty(rows, 4096, dtype=torch.bfloat16))
     # Heads of 256: Gemma 3 4B's with its window, and Qwen3.5's, of which a quarter is turned.

@@ -49,11 +49,10 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
+def test_every_kernel_compiles(tmp_path, pytestconfig):
     settings = {"INTERPRET": "0", "CACHE_DIR": str(tmp_path), "DISABLE_LINE_INFO": "1"}
     result = subprocess.run(
-        [sys.executable, "-m", "tests.engine.kernels.compile_triton", str(architecture)],
+        [sys.executable, "-m", "tests.engine.kernels.compile_triton"],
         cwd=pytestconfig.rootpath,
         env=os.environ | {f"TRITON_{name}": value for name, value in settings.items()},
         capture_output=True,
@@ -61,8 +60,11 @@ def test_every_kernel_compiles(architecture, tmp_path, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
-    compiled = {report["kernel"] for report in reports if report["cubin_bytes"]}
-    assert compiled == {"draw", *OF_DELTA_NET, *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
+    for architecture in (80, 90):
+        compiled = {
+            one["kernel"] for one in reports if one["architecture"] == architecture and one["cubin_bytes"]
+        }
+        assert compiled == {"draw", *OF_DELTA_NET, *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
     assert max(report["shared_bytes"] for report in reports) <= SMALLEST_SHARED_MEMORY
     heavy = [
         one for one in reports if one["kernel"].endswith(("_attention", "_product", "_chunks", "_chunk"))
