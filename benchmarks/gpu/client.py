@@ -19,7 +19,7 @@ class Client:
     def __init__(self, model: Model, *, has_graphs: bool = True, **settings: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             model.write_checkpoint(Path(folder))
-            defaults = {"model": folder, "weights_dir": folder, "speculative": "off"}
+            defaults: dict[str, Any] = {"model": folder, "weights_dir": folder, "speculative": "off"}
             config = EngineConfig(**defaults | model.settings | settings)
             self.source = RandomSource(config)
             if not has_graphs:

@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.gpu.client import Client
 from benchmarks.gpu.models import Model
@@ -20,7 +21,7 @@ _COARSE_FORMATS = {"fp8", "int4"}  # in which a value that rounding tips to the 
 def compare_replies(model: Model, device: str, length: int) -> Iterator[Result]:
     """Compares with replies that are computed without graphs, alone and cold. `length` is of whole blocks."""
     pool = 4 * length
-    settings = {
+    settings: dict[str, Any] = {
         "device": device,
         "kv_cache_tokens": pool,
         "max_num_seqs": 4,
