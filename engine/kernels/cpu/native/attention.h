@@ -295,7 +295,7 @@ class SpanAttention {
       } else {
         scale_row([=](Floats<> own, Size at) {
           const Vector<Word> keys = lane_numbers() + static_cast<Word>(at);
-          return (keys >= start) & (keys < stop) ? own : Floats<>{} - kInfinity;
+          return ((keys >= start) & (keys < stop)) ? own : Floats<>{} - kInfinity;
         });
       }
     }
