@@ -10,7 +10,7 @@ import click
 import psutil
 
 from benchmarks import servers
-from benchmarks.engines import WORKLOADS, bytes_for_a_token
+from benchmarks.workloads import WORKLOADS
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.loading.source import ModelSource
 from saltgate.gateway.config import DEFAULT_MODEL
@@ -42,12 +42,12 @@ def main(model: str) -> None:
                 seconds.append(time.monotonic() - began)
         with servers.saltgate(Path(scratch), *options) as server:
             endpoint = server.new_tenant()[1]
-            for seed, workload in enumerate(WORKLOADS.values()):
-                workload.run(endpoint, model, seed)
+            for seed, name in enumerate(("decode", "prefill", "chat")):
+                WORKLOADS[name].run(endpoint, model, seed)
             processes = [server.process, *server.process.children(recursive=True)]
             resident, each = resident_bytes(processes), [one.memory_info().rss for one in processes]
     later, config = statistics.median(seconds[1:]), source.plan
-    weights = bytes_for_a_token(source.checkpoint) + 2 * config.vocab_size * config.hidden_size
+    weights = config.weight_bytes("int8", float_bytes=2)
     pool = config.page_bytes(POOL_TOKENS, source.placement.kv_formats)["full"]
     print(f"Ready after {seconds[0]:.1f} s at first, and then {later:.1f} s (target {MOST_SECONDS})")
     print(f"Resident: {resident / 1e6:,.0f} MB. Each process's RSS:", *(f"{one / 1e6:,.0f}" for one in each))

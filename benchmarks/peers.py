@@ -1,11 +1,13 @@
 """The products that Saltgate is measured against, each on loopback for the length of a `with` block."""
 
 import json
+import math
 import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,10 +37,14 @@ def litellm(program: Path, upstream: Endpoint, model: str, scratch: Path) -> Ite
 
 
 @contextmanager
-def llama_server(source: Path, gguf: Path, threads: int, flash_attention: str) -> Iterator[Endpoint]:
+def llama_server(
+    source: Path, gguf: Path, threads: int, flash_attention: str, kv_tokens: int, scratch: Path
+) -> Iterator[Endpoint]:
     command: Command = [source / "build/bin/llama-server", "--model", gguf, "--host", "127.0.0.1"]
-    command += ["-t", str(threads), "-c", "16384", "-np", "16", "-kvu", "-fa", flash_attention]
-    with running(command, "/health", gguf.with_suffix(f".{flash_attention}.log")) as (url, _):
+    command += ["-t", str(threads), "-c", str(kv_tokens), "-np", "16", "-kvu", "-fa", flash_attention]
+    # No prompt comes twice. With no cache at all it would keep idle slots' tokens, and attend over them.
+    command += ["--cache-ram", "1"]
+    with running(command, "/health", scratch / "llama.log") as (url, _):
         yield Endpoint(url)
 
 
@@ -72,37 +78,60 @@ def llama_embedder(
         yield Endpoint(url), pid
 
 
-def convert(source: Path, model_folder: Path, kind: str, scratch: Path) -> Path:
+def convert(source: Path, model_folder: Path, kind: str, folder: Path) -> Path:
     if find_spec("sentencepiece") is None:
         raise SystemExit("llama.cpp's converter needs sentencepiece: pip install sentencepiece")
-    converter, gguf = source / "convert_hf_to_gguf.py", scratch / f"{kind}.gguf"
-    subprocess.run(
-        [sys.executable, converter, model_folder, "--outtype", kind, "--outfile", gguf],
-        check=True,
-        capture_output=True,
-    )
-    return gguf
+    command: Command = [sys.executable, source / "convert_hf_to_gguf.py", model_folder, "--outtype", kind]
+    return _made_once(folder / f"{kind}.gguf", lambda output: [*command, "--outfile", output])
 
 
 def to_q4_0(source: Path, gguf: Path) -> Path:
-    quantized = gguf.with_name("q4_0.gguf")
-    subprocess.run(
-        [source / "build/bin/llama-quantize", gguf, quantized, "Q4_0"], check=True, capture_output=True
-    )
-    return quantized
+    program = source / "build/bin/llama-quantize"
+    return _made_once(gguf.with_name("q4_0.gguf"), lambda output: [program, gguf, output, "Q4_0"])
+
+
+def export_to_openvino(environment: Path, model_folder: Path, weights: str, folder: Path) -> Path:
+    command: Command = [environment / "bin/optimum-cli", "export", "openvino", "--model", model_folder]
+    command += ["--task", "text-generation-with-past", "--weight-format", weights]
+    return _made_once(folder / f"openvino-{weights}", lambda output: [*command, output])
+
+
+def _made_once(path: Path, command_for: Callable[[Path], Command]) -> Path:
+    """Unless `path` exists, runs a command that writes it. One that is interrupted leaves nothing there."""
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            command = command_for(output := Path(scratch, path.name))
+            if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+                raise SystemExit(f"{path.name} could not be made:\n{result.stderr}")
+            output.rename(path)
+    return path
 
 
 @contextmanager
-def vllm(environment: Path, model_folder: Path, model: str, scratch: Path) -> Iterator[Endpoint]:
+def openvino(
+    environment: Path, exported: Path, threads: int, kv_tokens: int, scratch: Path
+) -> Iterator[Endpoint]:
+    script = Path(__file__).with_name("openvino_server.py")
+    command: Command = [environment / "bin/python", "-P", script, exported]
+    command += ["--threads", str(threads), "--kv-tokens", str(kv_tokens)]
+    with running(command, "/health", scratch / "openvino.log") as (url, _):
+        yield Endpoint(url)
+
+
+@contextmanager
+def vllm(
+    environment: Path, model_folder: Path, model: str, dtype: str, kv_bytes: int, scratch: Path
+) -> Iterator[Endpoint]:
     command: Command = [environment / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
     command += ["--host", "127.0.0.1", "--model", model_folder, "--served-model-name", model]
+    command += ["--dtype", dtype, "--max-model-len", "auto"]
     variables = {
         "LD_PRELOAD": " ".join(map(str, environment.glob("lib/libiomp5.so"))),
         "HF_HUB_OFFLINE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_KVCACHE_SPACE": "4",
+        "VLLM_CPU_KVCACHE_SPACE": str(math.ceil(kv_bytes / 2**30)),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
     }
     with running(command, "/health", scratch / "vllm.log", variables) as (url, _):
