@@ -49,7 +49,7 @@ class ChoiceWriter:
             text = self._text.push(self._as_shown(visible), may_stop=may_stop)
             self._drops_space &= not visible
             if sequence.reasoning:
-                sequence.reasoning.advance(visible)
+                sequence.reasoning.advance(sample.token_id)
             if self._text.stopped:
                 reason = "stop"
             elif sequence.tokens_left <= 0:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -12,21 +13,36 @@ from torch import Tensor
 
 _ALIGNMENT = 4  # of int32; Triton compiles a kernel anew for pointers that are not aligned to 16 bytes
 
+IndexLists = Sequence[Sequence[int] | NDArray[np.integer]]
+
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _send(torch.as_tensor(values, dtype=dtype), device)
+    return _send(torch.from_numpy(np.asarray(values, _in_numpy(dtype))), device)  # torch reads lists slowly
 
 
-def upload_indices(
-    lists: Sequence[Sequence[int] | NDArray[np.integer]], device: torch.device
-) -> list[Tensor]:
-    """Uploads several lists as int32 tensors, all in one copy."""
-    *starts, size = accumulate((len(one) + -len(one) % _ALIGNMENT for one in lists), initial=0)
-    together = np.empty(size, np.int32)
-    for start, one in zip(starts, lists, strict=True):
-        together[start : start + len(one)] = one
-    sent = _send(torch.from_numpy(together), device)
-    return [sent[start : start + len(one)] for start, one in zip(starts, lists, strict=True)]
+class DeviceIndices:
+    """Several lists as int32 `tensors`, uploaded in one copy."""
+
+    def __init__(self, lists: IndexLists, device: torch.device) -> None:
+        *self._starts, self._size = accumulate(
+            (len(one) + -len(one) % _ALIGNMENT for one in lists), initial=0
+        )
+        self._whole = whole = _send(self._joined(lists), device)
+        self.tensors = [whole[at : at + len(one)] for at, one in zip(self._starts, lists, strict=True)]
+
+    def refill(self, lists: IndexLists) -> None:
+        """Overwrites the tensors with lists of the same lengths."""
+        self._whole.copy_(_send(self._joined(lists), self._whole.device))
+
+    def _joined(self, lists: IndexLists) -> Tensor:
+        together = np.empty(self._size, np.int32)
+        for start, one in zip(self._starts, lists, strict=True):
+            together[start : start + len(one)] = one
+        return torch.from_numpy(together)
+
+
+def upload_indices(lists: IndexLists, device: torch.device) -> list[Tensor]:
+    return DeviceIndices(lists, device).tensors
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
@@ -66,6 +82,11 @@ class CopyStream:
         with torch.cuda.stream(self._own):
             yield
         self._own.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]
+
+
+@cache
+def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

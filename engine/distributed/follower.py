@@ -76,10 +76,10 @@ class _Follower:
     @torch.inference_mode()
     def _step(self, step: ranks.RunStep) -> None:
         assert self._runner
-        placement, shape = self._source.placement, (len(step.index_lists[0]), step.width)
+        placement, shape = self._source.placement, (step.indices.shape.tokens, step.width)
         embeddings = torch.empty(shape, dtype=placement.activation_dtype, device=placement.device)
         placement.group.broadcast(embeddings)
-        self._runner.follow(embeddings, step.index_lists, has_images=step.has_images)
+        self._runner.forward(embeddings, step.indices)
 
     def _move(self, command: PageCommand) -> RankReply:
         assert self._runner

@@ -19,6 +19,7 @@ from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.runtime.pages import DevicePages
 from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.runtime.spans import StepIndices
 
 
 @contextmanager
@@ -79,18 +80,18 @@ class _LeaderRunner(ModelRunner):
         self, source: _LeaderSource, model: Decoder, page_counts: Mapping[CacheKind, int], block_size: int
     ) -> None:
         self._source = source
-        super().__init__(model, source.placement, page_counts, block_size, source.vocab_size)
+        super().__init__(
+            model, source.placement, page_counts, block_size, source.vocab_size, source.most_sequences
+        )
 
     def _pages_of(self, kind: CacheKind, caches: Sequence[LayerCache], count: int) -> DevicePages:
         return _WholePages(caches, count, kind, self._source)
 
-    def _share(
-        self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]], *, has_images: bool
-    ) -> Tensor:
+    def forward(self, embeddings: Tensor, indices: StepIndices) -> Tensor:
         with self._source.ranks.lockstep():
-            self._source.ranks.send(ranks.RunStep(lists, embeddings.shape[1], has_images))
+            self._source.ranks.send(ranks.RunStep(indices, embeddings.shape[1]))
             self._source.placement.group.broadcast(embeddings)
-            return step()
+            return super().forward(embeddings, indices)
 
 
 class _WholePages(DevicePages):

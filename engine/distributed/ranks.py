@@ -25,6 +25,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.collectives import RankGroup
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
 from saltgate.engine.errors import ModelError
+from saltgate.engine.runtime.spans import StepIndices
 
 _FOLLOWER = "saltgate.engine.distributed.follower"
 _DYING_SECONDS = 1  # a rank's sockets close a moment before it has a status
@@ -55,9 +56,8 @@ class Measure(Struct, tag=True):
 class RunStep(Struct, tag=True):
     """Compute a step, whose embeddings follow by broadcast. There is no reply."""
 
-    index_lists: list[list[int]]
+    indices: StepIndices
     width: int  # of the embeddings
-    has_images: bool
 
 
 class ReadPages(Struct, tag=True):

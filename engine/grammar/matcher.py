@@ -1,10 +1,12 @@
 """Which tokens a grammar allows next. That is worked out on other threads, while the model runs."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -25,6 +27,32 @@ _quick = FairThreads("mask", 2 * _MASKS_AT_ONCE, per_owner=_MASKS_AT_ONCE)
 _slow = FairThreads("grammar", 4, per_owner=1, niceness=10)
 
 Banned = NDArray[np.bool_]
+_DraftMask = tuple[int, Banned | None]  # a draft, and the mask after it
+
+
+class _Parser:
+    """A place in a grammar, and in any run of digits."""
+
+    def __init__(self, inner: LLMatcher, vocabulary: Vocabulary, digit_run: int = 0) -> None:
+        self._inner = inner
+        self._vocabulary = vocabulary
+        self._digit_run = digit_run
+
+    def copy(self) -> "_Parser":
+        return _Parser(self._inner.deep_copy(), self._vocabulary, self._digit_run)
+
+    def consume(self, tokens: list[int]) -> None:
+        for token_id in tokens:
+            self._inner.consume_token(token_id)
+            self._digit_run = self._vocabulary.digits.run_after(self._digit_run, token_id)
+
+    def mask(self) -> Banned | None:
+        bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
+        banned: Banned = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little") == 0
+        banned[self._vocabulary.control_token_ids] = True  # a negation in a caller's grammar would match them
+        if self._inner.is_error() or banned.all():
+            return None
+        return self._vocabulary.digits.bounded(banned, self._digit_run)
 
 
 class GrammarMatcher:
@@ -36,8 +64,12 @@ class GrammarMatcher:
         self._owner = owner
         self._is_slow = False
         self._vocabulary = vocabulary
-        self._digit_run = 0
+        self._parser_lock = threading.Lock()  # a look ahead may outlast its step
         self._next: Future[Banned | None] | None = None
+        self._unconsumed: list[int] = []  # accepted drafts, whose masks came from a copy of the parser
+        self._looking: Future[None] | None = None
+        self._coming: list[_DraftMask] = []  # which that fills
+        self._ahead: list[_DraftMask] = []  # those that were in time
 
     def start(self) -> Future[Banned | None]:
         """The future of the next mask. Only the first call compiles, so a queued request costs nothing."""
@@ -57,35 +89,63 @@ class GrammarMatcher:
         """The mask of banned tokens, or `None` if the grammar grew too complex or cannot be completed."""
         return self.start().result()
 
+    @property
+    def masks(self) -> list[Banned | None]:
+        """The masks that were in time for this step: the next token's, then one after each leading draft."""
+        return [] if self.missed else [self.banned, *(mask for _, mask in self._ahead)]
+
     def advance(self, token_id: int) -> None:
-        self._next = (_slow if self._is_slow else _quick).submit(self._owner, partial(self._after, token_id))
+        self._unconsumed.append(token_id)
+        if self._ahead and self._ahead[0][0] == token_id:
+            self._next = Future()
+            self._next.set_result(self._ahead.pop(0)[1])
+            return
+        tokens, self._unconsumed, self._ahead = self._unconsumed, [], []
+        self._next = (_slow if self._is_slow else _quick).submit(self._owner, partial(self._after, tokens))
+
+    def look_ahead(self, drafts: list[int]) -> None:
+        """Starts on the mask after each draft, so that a step can draw from all its rows at once."""
+        if not self._is_slow:
+            job = partial(self._try_drafts, self.start(), [*self._unconsumed], drafts, self._coming)
+            self._looking = _quick.submit(self._owner, job)
 
     @staticmethod
     def wait_for_masks(matchers: "Collection[GrammarMatcher]") -> None:
         """Waits only a moment for the masks, so that a slow grammar holds up nobody else."""
-        wait([matcher.start() for matcher in matchers], MASK_WAIT_SECONDS)
+        futures: list[Future[Any]] = [matcher.start() for matcher in matchers]
+        wait(futures + [one._looking for one in matchers if one._looking], MASK_WAIT_SECONDS)
         for matcher in matchers:
             matcher.missed = not matcher.start().done()
+            if matcher._looking:
+                matcher._looking.cancel()
+            matcher._ahead, matcher._coming, matcher._looking = [*matcher._coming], [], None
 
     def _begin(self) -> Banned | None:
-        self._parser = self._new_parser()
-        return self._mask()
+        self._parser = _Parser(self._new_parser(), self._vocabulary)
+        return self._parser.mask()
 
-    def _after(self, token_id: int) -> Banned | None:
+    def _after(self, tokens: list[int]) -> Banned | None:
         began = time.thread_time()
-        self._parser.consume_token(token_id)
-        self._digit_run = self._vocabulary.digits.run_after(self._digit_run, token_id)
-        banned = self._mask()
+        with self._parser_lock:
+            self._parser.consume(tokens)
+            banned = self._parser.mask()
         self._is_slow = time.thread_time() - began > _SLOW_MASK_SECONDS
         return banned
 
-    def _mask(self) -> Banned | None:
-        bits = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
-        banned: Banned = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little") == 0
-        banned[self._vocabulary.control_token_ids] = True  # a negation in a caller's grammar would match them
-        if self._parser.is_error() or banned.all():
-            return None
-        return self._vocabulary.digits.bounded(banned, self._digit_run)
+    def _try_drafts(
+        self, first: Future[Banned | None], accepted: list[int], drafts: list[int], masks: list[_DraftMask]
+    ) -> None:
+        """Fills `masks`, until a draft is banned or the step has gone on without the rest."""
+        if (banned := first.result()) is None or banned[drafts[0]]:
+            return
+        with self._parser_lock:
+            parser = self._parser.copy()  # not every grammar can be rolled back
+        parser.consume(accepted)
+        for draft in drafts:
+            if banned is None or banned[draft] or masks is not self._coming:
+                return
+            parser.consume([draft])
+            masks.append((draft, banned := parser.mask()))
 
 
 class GrammarCompiler:

@@ -108,3 +108,23 @@ class DrawParams(NamedTuple):
     top_p: float
     min_p: float
     noise: float  # uniform in [0, 1)
+
+
+class PenaltyParams(NamedTuple):
+    """The penalties for one row of logits. The kernels get a float64 table that starts with these columns.
+
+    The rest of its row are drafts, which count as tokens of the reply too, and then -1.
+    """
+
+    row: int
+    counts_row: int
+    distinct: int  # the tokens in that row of the counts, with any that only its drafts have
+    repetition: float
+    presence: float
+    frequency: float
+
+    @classmethod
+    def with_drafts(cls, settings: Tensor) -> Iterator[tuple[Self, list[int]]]:
+        size = len(cls._fields)
+        for row in settings.tolist():
+            yield cls(*row[:size]), [int(one) for one in row[size:] if one >= 0]

@@ -7,7 +7,7 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.runtime.runner import ModelRunner
-from saltgate.engine.speculation.draft_model import ModelDrafter
+from saltgate.engine.speculation.draft_model import MOST_TO_READ, ModelDrafter
 from saltgate.engine.speculation.drafter import Drafter
 from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 
@@ -34,7 +34,9 @@ class DrafterSource:
             return kind() if kind else None
         source, model = self._draft
         counts = dict.fromkeys(model.plan.cache_kinds, block_count)
-        runner = ModelRunner(model, source.placement, counts, target.block_size, target.vocab_size)
+        sizes = target.block_size, target.vocab_size, self._target.most_sequences
+        runner = ModelRunner(model, source.placement, counts, *sizes)
+        runner.record_steps(MOST_TO_READ + 2 * self._target.most_sequences)
         return ModelDrafter(
             str(self._config.draft_model),
             runner,

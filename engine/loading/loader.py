@@ -1,5 +1,6 @@
 """Assembles an engine: loads the model, sizes and allocates its caches, and adds the scheduler."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from saltgate.engine.cache.caches import Caches
 from saltgate.engine.cache.files import BlockFiles
 from saltgate.engine.cache.tiers import Tiers
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.core.loop import EngineCore, Vision
+from saltgate.engine.core.interfaces import Vision
+from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.loading import sizing
@@ -21,6 +23,7 @@ from saltgate.engine.loading.vision import image_resources, load_tower
 from saltgate.engine.messages import ModelInfo, TierTokens
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.runtime.runner import ModelRunner
+from saltgate.engine.runtime.shapes import padded_shapes
 from saltgate.engine.runtime.spans import TokenSpan
 from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
@@ -28,7 +31,8 @@ from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.step_limits import StepLimits
 from saltgate.engine.speculation.speculator import Speculator
 
-_GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded size
+_GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded shape
+_TABLE_BYTES_A_TOKEN = 10  # of each running sequence: its counts for penalties, and its block tables
 
 
 def assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
@@ -61,6 +65,9 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     sizer = sizing.PoolSizer(config, model.plan, placement, page_bytes, drafting.block_bytes)
     counts = sizer.page_counts(gpu_room)
     runner = source.runner_with(model, counts)
+    runner.record_steps(budget)
+    if is_gpu:
+        runner.warm_up_sampler()
     pages = [
         StoredPages(own, [spec for spec in model.cache_specs if spec.kind == kind], size, placement)
         for kind, own in zip(model.plan.cache_kinds, runner.pages, strict=True)
@@ -140,22 +147,27 @@ def _disk_folder(config: EngineConfig) -> Path | None:
 def _gpu_room(config: EngineConfig, model: Decoder, source: ModelSource, token_budget: int) -> int:
     """The bytes left for the cache, found by running the largest steps, which also compiles the kernels."""
     placement = source.placement
-    device, sequences = placement.device, min(config.max_num_seqs, token_budget)
+    device, sequences = placement.device, source.most_sequences
     blocks = -(-min(token_budget, model.max_length) // config.block_size)
     runner = source.runner_with(model, {"full": blocks, "window": blocks, "state": 1})
+    gc.collect()  # an earlier engine's graphs must not be destroyed while these are captured
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
-    for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
+    most = min(token_budget, sequences * model.max_length)
+    for size in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
         _dummy_step(runner, size, 1)
         _dummy_step(runner, size, min(size, sequences))
+    runner.record_steps(token_budget)
     # The sampler's logprobs are a second copy of the logits. Scoring a prompt needs both for its own rows.
     rows = max(sequences, 2 * ROWS_AT_ONCE)
     step = torch.cuda.max_memory_reserved(device) - before + rows * model.plan.vocab_size * 4
-    graphs = min(sequences, placement.kernels.most_recorded_rows) * len(model.plan.layers)
+    shapes = padded_shapes(min(token_budget, placement.kernels.most_recorded_rows), sequences)
+    graphs = len(shapes) * len(model.plan.layers) * _GRAPH_BYTES_A_LAYER
+    tables = sequences * model.max_length * _TABLE_BYTES_A_TOKEN
 
     del runner
-    return (source.spare_gpu_bytes() - step - graphs * _GRAPH_BYTES_A_LAYER) * placement.shard.size
+    return (source.spare_gpu_bytes() - step - graphs - tables) * placement.shard.size
 
 
 def _dummy_step(runner: ModelRunner, tokens: int, sequences: int) -> None:

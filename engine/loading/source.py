@@ -47,6 +47,7 @@ class ModelSource:
             config.block_size, self.placement.kv_formats, config.tensor_parallel_size
         )
         self.vocab_size = min(self.plan.vocab_size, self.tokenizer.vocab_size)
+        self.most_sequences = min(config.max_num_seqs, sizing.token_budget(config, self.placement))
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -87,10 +88,11 @@ class ModelSource:
         size = self._config.block_size
         blocks = sequences * -(-model.max_length // size)
         counts: dict[CacheKind, int] = {"full": blocks, "window": blocks, "state": sequences}
-        return ModelRunner(model, placement or self.placement, counts, size, self.vocab_size)
+        return ModelRunner(model, placement or self.placement, counts, size, self.vocab_size, sequences)
 
     def runner_with(self, model: Decoder, page_counts: Mapping[CacheKind, int]) -> ModelRunner:
-        return ModelRunner(model, self.placement, page_counts, self._config.block_size, self.vocab_size)
+        size = self._config.block_size
+        return ModelRunner(model, self.placement, page_counts, size, self.vocab_size, self.most_sequences)
 
     def spare_gpu_bytes(self) -> int:
         """What each rank may still take of its GPU."""

@@ -1,8 +1,8 @@
 """Runs one rank's model on its device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from collections.abc import Sequence as Items
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -14,13 +14,16 @@ from saltgate.engine.devices.placement import Placement
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.layers.base import LayerCache
-from saltgate.engine.runtime.graph_runner import Forward, GraphRunner
-from saltgate.engine.runtime.image_inputs import image_rows, position_lists, with_images
+from saltgate.engine.runtime.block_tables import BlockTables, TableTracker
+from saltgate.engine.runtime.graph_runner import GraphRunner
+from saltgate.engine.runtime.image_inputs import ImageRows, image_rows, position_lists, with_images
+from saltgate.engine.runtime.outcome import StepOutcome
 from saltgate.engine.runtime.pages import DevicePages
-from saltgate.engine.runtime.spans import TokenSpan, batches_of, index_lists, shaped
-from saltgate.engine.sampling.logprobs import PromptScores
-from saltgate.engine.sampling.sampler import StepOutcome
-from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
+from saltgate.engine.runtime.shapes import StepShape
+from saltgate.engine.runtime.spans import StepIndices, TokenSpan, batches_of, filled, index_lists
+from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE, PromptScores
+from saltgate.engine.sampling.sampler import Sampler
+from saltgate.engine.scheduler.sequence import TokenChunk
 
 
 class ModelRunner:
@@ -33,11 +36,12 @@ class ModelRunner:
         page_counts: Mapping[CacheKind, int],
         block_size: int,
         vocab_size: int,
+        most_sequences: int,
     ) -> None:
         self.model = model
         self.works_ahead = placement.device.type == "cuda"
         self._device = placement.device
-        self._kernels = placement.kernels
+        self.kernels = placement.kernels
         self.block_size = block_size
         self.vocab_size = vocab_size
         self._kinds = kinds = model.plan.cache_kinds
@@ -50,13 +54,21 @@ class ModelRunner:
         table_width = min(page_counts["full"], self.blocks_for(model.max_length))
         self._slot_blocks = min(table_width, page_counts.get("window", table_width))
         self._vision = vision = model.plan.vision
-        batches = partial(
-            batches_of, kinds=kinds, has_grid_positions=bool(vision and vision.has_grid_positions)
+        self._most_sequences = most_sequences
+        self._block_kinds = [kind for kind in kinds if kind != "state"]
+        sizes = len(self._block_kinds), most_sequences, table_width
+        self._tracker, self._tables = TableTracker(*sizes), BlockTables(*sizes, self._device)
+        has_grid = bool(vision and vision.has_grid_positions)
+        batches = partial(batches_of, kinds=kinds, tables=self._tables.of_step, has_grid_positions=has_grid)
+        self._graphs = GraphRunner(
+            partial(model.forward, caches=caches), batches, self.kernels, most_sequences
         )
-        self._run: Forward = lambda embeddings, indices: model.forward(embeddings, batches(indices), caches)
-        self._graphs = GraphRunner(self._run, placement.kernels, table_width)
-        self._last_draws = torch.empty(0)
-        self._last_rows: dict[Sequence, int] = {}
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Made on first use, since a draft model's runner and the other ranks' need none."""
+        distinct_tokens = min(self.vocab_size, self.model.max_length)
+        return Sampler(self.kernels, self._most_sequences, distinct_tokens, self._device)
 
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
@@ -69,27 +81,36 @@ class ModelRunner:
         return TokenSpan(tokens, blocks, start, stop, states={start: slot, stop: slot})
 
     @torch.inference_mode()
+    def record_steps(self, token_budget: int) -> None:
+        """Records each padded shape on every rank, from a step that is all padding and writes no cache."""
+        for shape in self._graphs.shapes_to_record(token_budget):
+            hidden = self._compute([], [], shape, is_recorded=True)
+            if shape.tokens <= max(self._most_sequences, 2 * ROWS_AT_ONCE):
+                self._logits(hidden)  # to compile the head for so many rows
+
+    @torch.inference_mode()
+    def warm_up_sampler(self) -> None:
+        self._sampler.warm_up(self._logits(self.model.embed(upload([0], torch.int32, self._device))))
+
+    @torch.inference_mode()
     def start(self, chunks: list[TokenChunk]) -> StepOutcome:
         spans = list(map(self._span, chunks))
         counts = [chunk.yields_token + len(chunk.sequence.drafts) for chunk in chunks]
-        hidden = self.states(spans)
+        hidden = self._states(spans)
         scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
         states = self._last_states(hidden, spans, counts)
         yielding = [chunk for chunk in chunks if chunk.yields_token]
-        logits = self._logits(states) if yielding else states
-        outcome = StepOutcome(yielding, states, logits, self._kernels, scores)
-        if outcome.first:
-            self._last_draws = outcome.first.tokens
-            self._last_rows = {chunk.sequence: row for row, chunk in enumerate(yielding)}
-        return outcome
+        return StepOutcome(
+            yielding, states, self._logits(states) if yielding else states, self._sampler, scores
+        )
 
     @torch.inference_mode()
     def next_logits(self, spans: list[TokenSpan]) -> Tensor:
         """The logits after each span, for use without a scheduler."""
-        return self._logits(self._last_states(self.states(spans), spans, [1] * len(spans)))
+        return self._logits(self._last_states(self._states(spans), spans, [1] * len(spans)))
 
     def continuations(self, spans: list[TokenSpan], draws: list[DrawParams]) -> list[int]:
-        tokens = self._kernels.draw(self.next_logits(spans), upload(draws, torch.float64, self._device))
+        tokens = self.kernels.draw(self.next_logits(spans), upload(draws, torch.float64, self._device))
         return tokens.tolist()
 
     @torch.inference_mode()
@@ -99,55 +120,66 @@ class ModelRunner:
         spans = (self.span_at(0, tokens, at, min(at + chunk_size, len(tokens))) for at in starts)
         return torch.cat([self.states([span]).clone() for span in spans])
 
-    def states(self, spans: Items[TokenSpan]) -> Tensor:
+    @torch.inference_mode()
+    def states(self, spans: list[TokenSpan]) -> Tensor:
         """The final hidden state of every token in the spans. It holds until the next call."""
-        token_ids: list[int] = []
-        unknown: dict[int, int] = {}
+        return self._states(spans)[: sum(span.stop - span.start for span in spans)]
+
+    def forward(self, embeddings: Tensor, indices: StepIndices) -> Tensor:
+        """Computes this rank's part of a step."""
+        if indices.tables:
+            self._tables.apply(indices.tables)
+        return self._graphs(embeddings, indices)
+
+    def _states(self, spans: list[TokenSpan]) -> Tensor:
+        """`states`, followed by those of any padding."""
+        images = image_rows(spans) if self._vision else []
+        shape = StepShape(sum(span.stop - span.start for span in spans), len(spans))
+        recorded = None if images else self._graphs.recorded_shape(shape)  # images change the inputs' widths
+        return self._compute(spans, images, recorded or shape, is_recorded=bool(recorded))
+
+    def _compute(
+        self, spans: list[TokenSpan], images: list[ImageRows], shape: StepShape, *, is_recorded: bool
+    ) -> Tensor:
+        lists = list(index_lists(spans, shape, self._kinds, self.block_size))
+        if self._vision:
+            lists += (filled(one, shape.tokens, 0) for one in position_lists(spans, images, self._vision))
+        tables = [[span.table(kind) for span in spans] for kind in self._block_kinds]
+        changes = self._tracker.changes(tables, [self.blocks_for(span.stop) for span in spans])
+        embeddings = self.model.embed(self._token_ids(spans, shape.tokens))
+        indices = StepIndices(lists, changes, is_recorded)
+        return self.forward(with_images(embeddings, images) if images else embeddings, indices)
+
+    def _token_ids(self, spans: list[TokenSpan], rows: int) -> Tensor:
+        known: list[int] = []
+        drawn: dict[int, int] = {}
         for span in spans:
             if span.last_draw is not None:
-                unknown[len(token_ids)] = span.last_draw
-            token_ids += span.tokens[span.start : span.stop] or [0]
-        lists = list(index_lists(spans, self._kinds, self.block_size))
-        images = image_rows(spans) if self._vision else []
-        if self._vision:
-            lists += position_lists(spans, images, self._vision)
-        ids, places, draws, *indices = upload_indices(
-            [token_ids, [*unknown], [*unknown.values()], *lists], self._device
+                drawn[len(known)] = span.last_draw
+            known += span.between(span.start, span.stop) or [0]
+        if not drawn:
+            return upload(filled(known, rows, 0), torch.int32, self._device)
+        ids, places, draws = upload_indices(
+            [filled(known, rows, 0), [*drawn], [*drawn.values()]], self._device
         )
-        if unknown:
-            ids[places] = self._last_draws.index_select(0, draws)
-        embeddings = with_images(self.model.embed(ids), images) if images else self.model.embed(ids)
-        step = partial(self._forward, embeddings, indices, has_images=bool(images))
-        return self._share(step, embeddings, lists, has_images=bool(images))
-
-    @torch.inference_mode()
-    def follow(self, embeddings: Tensor, lists: list[list[int]], *, has_images: bool) -> None:
-        """Computes, on another rank, the step that rank 0 has shared."""
-        self._forward(embeddings, upload_indices(lists, self._device), has_images=has_images)
-
-    def _share(
-        self, step: Callable[[], Tensor], embeddings: Tensor, lists: list[list[int]], *, has_images: bool
-    ) -> Tensor:
-        """Runs `step`, together with any other ranks."""
-        return step()
-
-    def _forward(self, embeddings: Tensor, indices: list[Tensor], *, has_images: bool) -> Tensor:
-        if has_images:  # its inputs are not those of a recorded step
-            return self._run(embeddings, shaped(indices, self._kinds))
-        return self._graphs(embeddings, shaped(indices, self._kinds), sequences=len(indices[2]))
+        return ids.index_put_((places,), self._sampler.last.tokens.index_select(0, draws))
 
     def _pages_of(self, kind: CacheKind, caches: Items[LayerCache], count: int) -> DevicePages:
         return DevicePages(caches, count)
 
     def _span(self, chunk: TokenChunk) -> TokenSpan:
         sequence, start, stop = chunk
-        tokens = sequence.tokens
-        last_draw = self._last_rows[sequence] if stop > len(tokens) else None
-        if drafts := [draft.token_id for draft in sequence.drafts]:
-            tokens, stop = tokens + drafts, stop + len(drafts)
-        states = sequence.state.pages if sequence.state else {}
+        drafts = sequence.draft_ids
         return TokenSpan(
-            tokens, sequence.blocks, start, stop, last_draw, sequence.window_blocks, states, sequence.images
+            sequence.tokens,
+            sequence.blocks,
+            start,
+            stop + len(drafts),
+            self._sampler.last.last_rows[sequence] if stop > len(sequence.tokens) else None,
+            sequence.window_blocks,
+            sequence.state.pages if sequence.state else {},
+            sequence.images,
+            drafts,
         )
 
     def _scores(self, chunks: list[TokenChunk], spans: list[TokenSpan], hidden: Tensor) -> PromptScores:
@@ -159,13 +191,14 @@ class ModelRunner:
         return PromptScores([chunk for chunk in chunks if chunk.scored], states, self._logits)
 
     def _last_states(self, hidden: Tensor, spans: list[TokenSpan], counts: list[int]) -> Tensor:
-        """Of the spans' `hidden` states, those of the last `counts` tokens of each."""
-        if len(hidden) == sum(counts):
-            return hidden
+        """Of the spans' `hidden` states, a copy of those of the last `counts` tokens of each."""
+        if sum(span.stop - span.start for span in spans) == (count := sum(counts)):
+            return hidden.narrow_copy(0, 0, count)
         stops = accumulate(span.stop - span.start for span in spans)
-        rows = [row for stop, count in zip(stops, counts, strict=True) for row in range(stop - count, stop)]
+        rows = [row for stop, own in zip(stops, counts, strict=True) for row in range(stop - own, stop)]
         return hidden.index_select(0, upload(rows, torch.int32, self._device))
 
     def _logits(self, states: Tensor) -> Tensor:
         # A model's vocabulary may be padded past its tokenizer's, with ids that spell nothing.
-        return self.model.logits(states)[:, : self.vocab_size]
+        logits = self.model.logits(states)
+        return logits if logits.shape[1] == self.vocab_size else logits[:, : self.vocab_size]

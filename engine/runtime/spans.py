@@ -1,19 +1,22 @@
 """From the sequences of a step to the indices that the kernels take."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec import Struct
 from torch import Tensor
 
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
 from saltgate.engine.models.decoder import Batches
+from saltgate.engine.runtime.block_tables import TableChanges
+from saltgate.engine.runtime.shapes import StepShape
 from saltgate.engine.scheduler.images import SequenceImages
 
 
 class TokenSpan(NamedTuple):
-    """A sequence's tokens and pages, and the part to compute.
+    """A sequence's tokens and pages, and the part to compute, which may reach into the `drafts` after them.
 
     Without `window_blocks`, layers with a window use `blocks` too. `states` are pages by offset.
     """
@@ -26,59 +29,78 @@ class TokenSpan(NamedTuple):
     window_blocks: list[int] | None = None
     states: Mapping[int, int] = {}
     images: SequenceImages | None = None
+    drafts: Sequence[int] = ()
+
+    def between(self, start: int, stop: int) -> list[int]:
+        """A slice of its tokens and drafts."""
+        known = len(self.tokens)
+        return [*self.tokens[start:stop], *self.drafts[max(0, start - known) : max(0, stop - known)]]
+
+    def table(self, kind: CacheKind) -> list[int]:
+        return (kind == "window" and self.window_blocks) or self.blocks
+
+
+class StepIndices(Struct):
+    """All that a rank needs for a step besides its embeddings."""
+
+    lists: list[list[int]]  # `index_lists`, which any `position_lists` for images follow
+    tables: TableChanges | None
+    is_recorded: bool
+
+    @property
+    def shape(self) -> StepShape:
+        return StepShape(len(self.lists[0]), len(self.lists[2]))
+
+
+def filled(values: list[int], length: int, padding: int) -> list[int]:
+    return values + [padding] * (length - len(values))
 
 
 def index_lists(
-    spans: Sequence[TokenSpan], kinds: Iterable[CacheKind], block_size: int
+    spans: Sequence[TokenSpan], shape: StepShape, kinds: Iterable[CacheKind], block_size: int
 ) -> Iterator[list[int]]:
-    """Yields positions, query starts and lengths, then for each kind a list by token and one by sequence."""
-    yield [at for span in spans for at in range(span.start, span.stop)]
-    yield list(accumulate((span.stop - span.start for span in spans), initial=0))
-    yield [span.stop for span in spans]
+    """Yields positions, query starts and lengths, then for each kind its slots, or its targets and sources.
+
+    They are padded to `shape` with empty sequences, and with tokens that are stored nowhere.
+    """
+    tokens, sequences = shape
+    starts = list(accumulate((span.stop - span.start for span in spans), initial=0))
+    yield filled([at for span in spans for at in range(span.start, span.stop)], tokens, 0)
+    yield filled(starts, sequences + 1, starts[-1])
+    yield filled([span.stop for span in spans], sequences, 0)
     for kind in kinds:
         if kind == "state":
-            yield [span.states.get(at + 1, -1) for span in spans for at in range(span.start, span.stop)]
-            yield [span.states[span.start] if span.start else -1 for span in spans]
+            targets = [span.states.get(at + 1, -1) for span in spans for at in range(span.start, span.stop)]
+            yield filled(targets, tokens, -1)
+            yield filled([span.states[span.start] if span.start else -1 for span in spans], sequences, -1)
         else:
-            tables = [(kind == "window" and span.window_blocks) or span.blocks for span in spans]
-            yield from _slots_and_tables(spans, tables, block_size)
-
-
-def shaped(indices: list[Tensor], kinds: Iterable[CacheKind]) -> list[Tensor]:
-    """Gives each block table among the uploaded `index_lists` a row for each sequence."""
-    for place, kind in enumerate(kinds):
-        if kind != "state":
-            indices[4 + 2 * place] = indices[4 + 2 * place].view(len(indices[2]), -1)
-    return indices
+            yield filled([slot for span in spans for slot in _slots(span, kind, block_size)], tokens, -1)
 
 
 def batches_of(
-    indices: Sequence[Tensor], kinds: Sequence[CacheKind], *, has_grid_positions: bool = False
+    indices: Sequence[Tensor],
+    kinds: Sequence[CacheKind],
+    tables: Sequence[Tensor],
+    *,
+    has_grid_positions: bool,
 ) -> Batches:
-    """The batches for uploaded `index_lists`, which any `position_lists` for images follow."""
-    remaining, batches = iter(indices), Batches()
-    positions, starts, lengths = islice(remaining, 3)
-    for_images = iter(indices[3 + 2 * len(kinds) :])
+    """The batches for a step's uploaded lists. Each kind that has blocks has its `tables`."""
+    positions, starts, lengths, *others = indices
+    remaining, tables_left, batches = iter(others), iter(tables), Batches()
+    for_images = iter(others[len(kinds) + ("state" in kinds) :])
     rope, visible = next(for_images) if has_grid_positions else None, next(for_images, None)
     if rope is not None and len(rope) > len(positions):
         rope = rope.view(3, -1)
     for kind in kinds:
-        by_token, by_sequence = islice(remaining, 2)
+        by_token = next(remaining)
         if kind == "state":
-            batches[kind] = StateBatch(starts, by_sequence, by_token)
+            batches[kind] = StateBatch(starts, next(remaining), by_token)
         else:
-            batches[kind] = AttentionBatch(positions, by_token, starts, lengths, by_sequence, rope, visible)
+            own = next(tables_left)[: len(lengths)]
+            batches[kind] = AttentionBatch(positions, by_token, starts, lengths, own, rope, visible)
     return batches
 
 
-def _slots_and_tables(
-    spans: Sequence[TokenSpan], tables: list[list[int]], size: int
-) -> tuple[list[int], list[int]]:
-    slots: list[int] = []
-    padded: list[int] = []
-    width = max(map(len, tables))
-    for span, blocks in zip(spans, tables, strict=True):
-        slots += [blocks[at // size] * size + at % size for at in range(span.start, span.stop)]
-        padded += blocks
-        padded += [0] * (width - len(blocks))
-    return slots, padded
+def _slots(span: TokenSpan, kind: CacheKind, size: int) -> list[int]:
+    blocks = span.table(kind)
+    return [blocks[at // size] * size + at % size for at in range(span.start, span.stop)]

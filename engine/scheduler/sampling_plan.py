@@ -30,9 +30,12 @@ class SamplingPlan:
     end_token_ids: frozenset[int]
 
     @property
+    def counts_its_reply(self) -> bool:
+        return bool(self.params.presence_penalty or self.params.frequency_penalty)
+
+    @property
     def has_penalties(self) -> bool:
-        subtracts = self.params.presence_penalty or self.params.frequency_penalty
-        return bool(subtracts) or self.distribution.repetition_penalty != 1
+        return self.counts_its_reply or self.distribution.repetition_penalty != 1
 
     def noise(self, choice: int, position: int, purpose: str) -> float:
         """A uniform number in [0, 1) that does not depend on who else is in the batch."""

@@ -15,6 +15,7 @@ from saltgate.engine.scheduler.throttle import PrefillThrottle
 
 _SATURATION = 2.5  # times the free rows: more streams than that only slow each other down
 _IMAGE_PROMPTS_AHEAD = 2  # of a queue, that wait with their pixels or for them
+_LOOKED_UP_A_STEP = 4096  # tokens of a prompt that does not fit, on average
 
 
 class Scheduler:
@@ -35,6 +36,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._throttle = PrefillThrottle(limits)
+        self._steps = 0
+        self._next_tries: dict[OwnerQueue, int] = {}  # of queues whose prompt did not fit, unless one leaves
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. Raises `TooLateError` if its first token would miss the latency target."""
@@ -49,6 +52,7 @@ class Scheduler:
     def add_first(self, sequences: list[Sequence]) -> None:
         """Puts sequences at the head of their queues. They ran a moment ago, so are likely to be cached."""
         for sequence in reversed(sequences):
+            self._next_tries.clear()
             sequence.expected_reuse = sequence.reusable
             self.shares.join(sequence.scheduling).waiting.appendleft(sequence)
 
@@ -58,18 +62,21 @@ class Scheduler:
             self._stop(sequence)
         else:
             queue.waiting.remove(sequence)
+        self._next_tries.clear()
         if sequence.images:
             sequence.images.release()
         self.shares.leave_if_idle(queue)
 
     @property
     def can_work_ahead(self) -> bool:
-        """Whether a step can be scheduled before the last has ended: it must not have to preempt."""
-        return self.caches.can_grow(self.running) and not any(
-            one.needs_its_tokens and one.scheduled == len(one.tokens) for one in self.running
-        )
+        """Whether a step can be scheduled before the last has ended.
+
+        It must not have to preempt, and it must know where each sequence goes on, which drafts leave open.
+        """
+        return not any(one.drafts for one in self.running) and self.caches.can_grow(self.running)
 
     def schedule(self) -> ScheduledStep:
+        self._steps += 1
         for sequence in list(self.running):
             if sequence.blocks and (load := sequence.load) and (load.is_over or _is_stuck(load)):
                 self._end_load(sequence, load)
@@ -100,9 +107,8 @@ class Scheduler:
 
     def collect(self, chunk: TokenChunk) -> bool:
         """Notes that a chunk has left the device. Returns false if its sequence was removed meanwhile."""
-        running = chunk.sequence.running_chunks
-        if is_current := bool(running) and running[0] is chunk:
-            del running[0]
+        if is_current := chunk.is_current:
+            del chunk.sequence.running_chunks[0]
         return is_current
 
     def commit(self, chunk: TokenChunk) -> PagesByHash:
@@ -123,9 +129,14 @@ class Scheduler:
             sequence = running[queue].pop(0) if running[queue] else None
             may_admit = not sequence and may_pass(times[queue], blocked) and self._may_grow(queue, times)
             has_room = may_admit and queue.waiting and step.room_for(queue.waiting[0])
-            if has_room and (ready := self._next_ready(queue)):
-                sequence = ready[0] if self._admit(*ready, step) else None
-                blocked = blocked or (None if sequence else times[queue])
+            if has_room and self._steps < self._next_tries.get(queue, 0):
+                blocked = blocked or times[queue]
+            elif has_room and (ready := self._next_ready(queue)):
+                if self._admit(*ready, step):
+                    sequence = ready[0]
+                else:
+                    blocked = blocked or times[queue]
+                    self._next_tries[queue] = self._steps + len(ready[0].tokens) // _LOOKED_UP_A_STEP
             if not sequence:
                 contenders.remove(queue)
             elif sequence.blocks and not sequence.is_stalled:

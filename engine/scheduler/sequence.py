@@ -14,6 +14,8 @@ from saltgate.engine.text.reasoning import ReasoningBudget
 if TYPE_CHECKING:
     from torch import Tensor
 
+MOST_DRAFTS = 11
+
 
 class DraftToken(NamedTuple):
     """A drafted token, with the drafter's own `confidence`, and the `probabilities` that it was drawn by."""
@@ -54,18 +56,15 @@ class Sequence(CachedSequence):
         return self.max_length - len(self.tokens)
 
     @property
-    def needs_its_tokens(self) -> bool:
-        """Whether its next draw depends on its latest token, which must then be on the host."""
-        return bool(
-            self.matcher
-            or self.plan.has_penalties
-            or (self.bad_words and self.bad_words.look_back)
-            or (self.reasoning and self.reasoning.is_near_its_end)
-        )
+    def draft_ids(self) -> list[int]:
+        return [draft.token_id for draft in self.drafts]
 
     @property
     def is_stalled(self) -> bool:
-        return bool(self.load or (self.matcher and self.matcher.is_behind))
+        """Whether it must sit out a step: for its pages, a mask, or a running step that draws no token."""
+        if self.matcher and self.matcher.missed:
+            return bool(self.load) or self.matcher.is_behind or self.scheduled >= len(self.tokens)
+        return bool(self.load)
 
     @property
     def output_length(self) -> int:
@@ -78,6 +77,12 @@ class TokenChunk(NamedTuple):
     sequence: Sequence
     start: int
     stop: int
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is the next of its sequence to leave the device. It is not if that was removed since."""
+        running = self.sequence.running_chunks
+        return bool(running) and running[0] is self
 
     @property
     def yields_token(self) -> bool:

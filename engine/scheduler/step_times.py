@@ -16,6 +16,7 @@ _HALF_LIFE_STEPS = 256
 _LEAST_WEIGHT = 0.1
 _STEPS_BETWEEN_FITS = 8
 _REFIT_ERROR = 1.2
+_MOST_NOTED = 16
 
 Numbers = NDArray[np.float64]
 
@@ -61,13 +62,16 @@ class StepTimes:
         self._errors: deque[float] = deque([1.0], maxlen=64)
         self._steps = self._next_fit = 0
         self._is_stale = False
+        self._noted: list[tuple[StepSize, float]] = []
 
     @property
     def margin(self) -> float:
         """The factor by which all but about one step in thirty stay within their estimate."""
+        self._catch_up()
         return max(1.0, sorted(self._errors)[-1 - len(self._errors) // 32])
 
     def seconds(self, size: StepSize) -> float:
+        self._catch_up()
         if self._is_stale:  # fitted only now, so that an engine which needs no estimates pays for none
             self._costs, self._next_fit = self._fit().tolist(), self._steps + _STEPS_BETWEEN_FITS
             self._is_stale = False
@@ -77,8 +81,19 @@ class StepTimes:
         return sum(cost * feature for cost, feature in zip(self._costs, size.features(), strict=True))
 
     def learn(self, size: StepSize, seconds: float) -> None:
-        self._steps += 1
+        """Notes a step. The work is done for several at once, as each step empties the processor's caches."""
         self.most_tokens_seen = max(self.most_tokens_seen, size.tokens)
+        self._noted.append((size, seconds))
+        if len(self._noted) == _MOST_NOTED:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        for size, seconds in self._noted:
+            self._take_in(size, seconds)
+        self._noted.clear()
+
+    def _take_in(self, size: StepSize, seconds: float) -> None:
+        self._steps += 1
         key = size.tokens.bit_length(), (size.context // 128).bit_length()
         features = np.array(size.features())
         error = seconds / (self._by_last_fit(size) or seconds)

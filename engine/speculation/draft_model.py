@@ -4,21 +4,24 @@ Its KV cache has the same blocks as the large model's, so a cached prefix serves
 only once drafts are wanted, so it costs nothing while the engine is busy.
 """
 
+import math
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import eq
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from saltgate.engine.kernels.reference.draw import probabilities, token_at
+from saltgate.engine.devices.copies import download, upload
+from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import TokenSpan
 from saltgate.engine.sampling.sampler import draw_for
 from saltgate.engine.scheduler.sequence import DraftToken, Sequence
 from saltgate.engine.speculation.drafter import Drafter
 
-_MOST_TO_READ = 256  # tokens in one round
+MOST_TO_READ = 256  # tokens in one round
 _OVERHEAD = 1.25  # a small model runs less efficiently than its size suggests
 _LIKELY_GAIN = 0.3  # of a step, for each token
 _TRUSTED_TOKENS = 16
@@ -46,35 +49,65 @@ class ModelDrafter(Drafter):
 
     @torch.inference_mode()
     def propose(self, sequences: list[Sequence], spare_rows: float) -> list[DraftToken | None]:
-        room = min(_MOST_TO_READ, int(spare_rows / self.cost))
+        room = min(MOST_TO_READ, int(spare_rows / self.cost))
         spans: dict[Sequence, TokenSpan] = {}
         for sequence in sequences:
             if span := self._next_span(sequence, max(room, 2)):
                 spans[sequence], room = span, room - (span.stop - span.start)
         if not spans:
             return [None] * len(sequences)
-        rows = dict(zip(spans, self._runner.next_logits(list(spans.values())), strict=True))
+        logits = self._runner.next_logits(list(spans.values()))
         for sequence, span in spans.items():
             self._note(sequence, span)
-        ready = {
-            one: _propose(one, rows[one]) for one, span in spans.items() if span.stop == len(span.tokens)
-        }
-        return [ready.get(sequence) for sequence in sequences]
+        ready = {one: row for row, (one, span) in enumerate(spans.items()) if span.stop == _length(one)}
+        drafts = self._draw(logits, ready) if ready else {}
+        return [drafts.get(sequence) for sequence in sequences]
+
+    def can_draft(self, sequence: Sequence) -> bool:
+        return self._next_span(sequence, 1) is not None
 
     def _next_span(self, sequence: Sequence, most: int) -> TokenSpan | None:
-        tokens = sequence.tokens + [draft.token_id for draft in sequence.drafts]
+        span, length = (
+            TokenSpan(sequence.tokens, sequence.blocks, 0, 0, drafts=sequence.draft_ids),
+            _length(sequence),
+        )
         progress = self._progress.get(sequence)
         if progress is None or progress.blocks is not sequence.blocks:  # it is new, or was preempted
             progress = self._progress[sequence] = _Progress(sequence.blocks, self._cached_tokens(sequence))
-        pairs = zip(progress.drafted, tokens[progress.read :], strict=False)
-        accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        start = min(progress.read + accepted, len(tokens) - 1)
+        actual = span.between(progress.read, progress.read + len(progress.drafted))
+        accepted = len(list(takewhile(bool, map(eq, progress.drafted, actual))))
+        start = min(progress.read + accepted, length - 1)
         # A reply that has gone on for long is likely to go on, and so to repay the reading of a long prompt.
         repaying = min(sequence.tokens_left, sequence.output_length + _TRUSTED_TOKENS)
-        is_worthwhile = (len(tokens) - start) * self.cost < repaying * self._free_rows * _LIKELY_GAIN
-        if not is_worthwhile or len(tokens) > self._runner.model.max_length:
+        is_worthwhile = (length - start) * self.cost < repaying * self._free_rows * _LIKELY_GAIN
+        if not is_worthwhile or length > self._runner.model.max_length:
             return None
-        return TokenSpan(tokens, sequence.blocks, start, min(len(tokens), start + most))
+        return span._replace(start=start, stop=min(length, start + most))
+
+    def _draw(self, logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, DraftToken]:
+        """Drafts from each sequence's row, with one wait for all.
+
+        A draft's confidence ignores which token was drawn, or leaving it out would bias the reply.
+        """
+        kernels, device = self._runner.kernels, logits.device
+        peaks, tokens = logits.softmax(1).max(1)
+        draws = {row: draw for sequence, row in rows.items() if (draw := _draw_for_draft(sequence))}
+        chances: dict[int, Tensor] = {}
+        if draws:
+            drawn = upload(list(draws), torch.int64, device)
+            settings = upload(list(draws.values()), torch.float64, device)
+            weights = kernels.probabilities(logits.index_select(0, drawn), settings)
+            plain = upload(
+                [DrawParams(1, 0, 1, 0, one.noise) for one in draws.values()], torch.float64, device
+            )
+            tokens.index_copy_(0, drawn, kernels.draw(weights.log(), plain).long())
+            chances = dict(zip(draws, weights, strict=True))
+        likeliest, token_ids = download([peaks, tokens])()
+        return {
+            sequence: DraftToken(token_ids[row], 0.35 + 0.63 * likeliest[row], chances.get(row))
+            for sequence, row in rows.items()
+            if not math.isnan(likeliest[row])  # the draft model is broken, which need not stop the reply
+        }
 
     def _cached_tokens(self, sequence: Sequence) -> int:
         size = self._runner.block_size
@@ -87,22 +120,19 @@ class ModelDrafter(Drafter):
     def _note(self, sequence: Sequence, span: TokenSpan) -> None:
         size, progress = self._runner.block_size, self._progress[sequence]
         first, progress.read = min(progress.read, span.start) // size, min(span.stop, len(sequence.tokens))
-        progress.drafted = span.tokens[progress.read : span.stop]
+        progress.drafted = span.between(progress.read, span.stop)
         for block in span.blocks[first : self._runner.blocks_for(span.stop)]:
             self._contents.pop(block, None)
         hashes = sequence.hashes.blocks(sequence.tokens, first, progress.read // size)
         self._contents.update(zip(span.blocks[first:], hashes, strict=False))
 
 
-def _propose(sequence: Sequence, logits: Tensor) -> DraftToken | None:
-    """Drafts a token. Its confidence ignores which was drawn, or leaving it out would bias the reply."""
+def _length(sequence: Sequence) -> int:
+    return len(sequence.tokens) + len(sequence.drafts)
+
+
+def _draw_for_draft(sequence: Sequence) -> DrawParams | None:
+    """How to draw its next draft, unless that is the likeliest token."""
     draw = draw_for(sequence, sequence.output_length + len(sequence.drafts), "draft")
-    likeliest, token = logits.softmax(0).max(0)
-    if likeliest.isnan():  # the draft model is broken, which need not stop the reply
-        return None
-    confidence = 0.35 + 0.63 * float(likeliest)
     # Checking a drawn draft takes noise of its own, and a seed must give one reply whatever is drafted.
-    if not draw.temperature or sequence.plan.params.seed is not None:
-        return DraftToken(int(token), confidence)
-    chances = probabilities(logits, draw)
-    return DraftToken(int(token_at(chances, draw.noise)), confidence, chances)
+    return draw if draw.temperature and sequence.plan.params.seed is None else None

@@ -20,6 +20,10 @@ class Drafter:
         """A draft to follow each sequence's tokens and drafts, for at most `spare_rows` of the model's."""
         raise NotImplementedError
 
+    def can_draft(self, sequence: Sequence) -> bool:
+        """Whether it would try to draft for a sequence now."""
+        return True
+
     def advanced(self, sequence: Sequence, state: Callable[[], "Tensor"]) -> None:
         """Is told of each new token. For a head on the model, `state` gives the hidden state behind it."""
 

@@ -1,14 +1,13 @@
 """Drafts from text that was seen before: what followed the longest match of the sequence's last tokens?"""
 
-from array import array
 from collections import Counter, OrderedDict
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from saltgate.engine.scheduler.sequence import DraftToken, Sequence
 from saltgate.engine.speculation.drafter import Drafter
+from saltgate.engine.speculation.growing_text import GrowingText, Places, Text
 
 SEPARATOR = -1
 TOKENS_FOR_A_SALT = 2**16
@@ -16,7 +15,8 @@ TOKENS_FOR_AN_OWNER = 2**17
 MOST_SALTS_FOR_AN_OWNER = 256
 MOST_OWNERS = 64
 
-Text = NDArray[np.int32]
+_Match = tuple[int, list[int]]
+"""The length of a match, and the token after each match of that length, the latest first."""
 
 _NOTHING: Text = np.empty(0, np.int32)
 # By the length of the match. Each sequence's own acceptance corrects it.
@@ -54,21 +54,21 @@ class NgramDrafter(Drafter):
     usual_confidence = 0.5
 
     def __init__(self) -> None:
-        self._copies: WeakKeyDictionary[Sequence, array[int]] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[Sequence, GrowingText] = WeakKeyDictionary()
 
     def propose(self, sequences: list[Sequence], spare_rows: float) -> list[DraftToken | None]:
         return [self._propose(sequence) for sequence in sequences]
 
-    def _texts(self, sequence: Sequence) -> list[Text]:
-        """The texts to search, the likeliest source first."""
-        copy = self._copies.setdefault(sequence, array("i"))
-        copy.extend(sequence.tokens[len(copy) :])
-        return [np.array(copy, np.int32)]
+    def _matches(self, sequence: Sequence, backwards: Text) -> list[_Match]:
+        """The longest match in each text, the likeliest source first."""
+        if (own := self._texts.get(sequence)) is None:
+            own = self._texts[sequence] = GrowingText()
+        own.catch_up(sequence.tokens)
+        return [_followers(own.tokens, own.ends_of(backwards), backwards)]
 
     def _propose(self, sequence: Sequence) -> DraftToken | None:
-        latest = [*sequence.tokens[-len(_CONFIDENCES) :], *(draft.token_id for draft in sequence.drafts)]
-        backwards = np.array(latest[::-1][: len(_CONFIDENCES)], np.int32)
-        found = [_followers(text, backwards) for text in self._texts(sequence)]
+        latest = [*sequence.tokens[-len(_CONFIDENCES) :], *sequence.draft_ids]
+        found = self._matches(sequence, np.array(latest[::-1][: len(_CONFIDENCES)], np.int32))
         longest = max(length for length, _ in found)
         votes = Counter(token for length, tokens in found if length == longest for token in tokens)
         if not votes:
@@ -95,13 +95,15 @@ class SuffixDrafter(NgramDrafter):
     def forget(self, owner: str) -> None:
         self._history.forget(owner)
 
-    def _texts(self, sequence: Sequence) -> list[Text]:
-        return [*super()._texts(sequence), self._history.of(sequence.scheduling.owner, sequence.salt)]
+    def _matches(self, sequence: Sequence, backwards: Text) -> list[_Match]:
+        earlier = self._history.of(sequence.scheduling.owner, sequence.salt)
+        ends = np.flatnonzero(earlier[:-1] == backwards[0])
+        return [*super()._matches(sequence, backwards), _followers(earlier, ends, backwards)]
 
 
-def _followers(text: Text, backwards: Text) -> tuple[int, list[int]]:
-    """The length of the longest match, and the token after each match of that length, the latest first."""
-    ends, matched = np.flatnonzero(text[:-1] == backwards[0]), 1
+def _followers(text: Text, ends: Places, backwards: Text) -> _Match:
+    """The longest match among those that end at the ascending `ends`, where the last token matches."""
+    matched = 1
     while len(ends) > _MOST_CANDIDATES and matched < len(backwards):
         if not len(longer := ends[text.take(ends - matched, mode="clip") == backwards[matched]]):
             break

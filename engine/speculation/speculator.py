@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from saltgate.engine.scheduler.sequence import DraftToken, Sequence
+from saltgate.engine.scheduler.sequence import MOST_DRAFTS, DraftToken, Sequence
 from saltgate.engine.scheduler.step import ScheduledStep
 from saltgate.engine.speculation.drafter import Drafter
 
 _BANDS = 4  # of confidence
 _PRIOR_DRAFTS = 2
 _MEMORY = 0.995  # for each token, so that drafting which was given up is tried again
-MOST_DRAFTS = 11
 
 _UNHIDDEN = 0.15  # of a row's cost: attention and sampling, which the weights' reading does not hide
 _CAUTION = 1.25  # the costs are estimates, and a narrow gain may be a loss
+_OVERLAP_GAIN = 0.2  # the share of a step on a GPU that the host's work between two steps is taken to be
 
 
 class AcceptanceRate:
@@ -90,16 +90,8 @@ class Speculator:
 
     def draft(self, step: ScheduledStep, make_room: Callable[[Sequence], bool]) -> None:
         """Fill the `drafts` of the step's streams. `make_room` tries to find KV space for one more."""
-        rows = step.size.tokens
-        budget = _DraftBudget(self._free_rows, self._row_cost, rows, step.spare_rows, tokens=rows)
-        if budget.least_chance() >= 1:
-            return
-        streams = [chunk.sequence for chunk in step.chunks if chunk.yields_token and chunk.output_length]
-        for sequence in streams:
-            if sequence not in self._acceptances:
-                self._acceptances[sequence] = AcceptanceRate(self.drafter.usual_confidence)
-            self._acceptances[sequence].age(len(sequence.tokens))
-        chances = dict.fromkeys(streams, 1.0)  # that all its drafts are right
+        budget = self._budget(step)
+        chances = self._streams(step, budget)
         while candidates := self._candidates(chances, budget):
             proposals = self.drafter.propose(candidates, budget.spare_rows - 1)
             cost = self.drafter.cost * budget.cost_of(len(candidates))
@@ -117,9 +109,46 @@ class Speculator:
                     budget.rows, budget.spare_rows = budget.rows + 1, budget.spare_rows - 1
                     budget.tokens += chance
 
+    def outweighs_overlap(self, step: ScheduledStep) -> bool:
+        """Whether drafts for the step's streams promise more than starting each step before the last ends.
+
+        The two exclude each other: a draft needs the token before it, and the next step the verdict.
+        """
+        budget = self._budget(step)
+        streams = [
+            one
+            for one in self._candidates(self._streams(step, budget), budget)
+            if self.drafter.can_draft(one)
+        ]
+        if self.drafter.cost:
+            chances = [self._acceptances[one].usual for one in streams]
+        else:
+            offers = zip(streams, self.drafter.propose(streams, budget.spare_rows - 1), strict=True)
+            chances = [self._acceptances[one].chance(draft) for one, draft in offers if draft]
+        least = budget.least_chance()
+        # A run of drafts with one chance has so many accepted, on average.
+        return sum(one / (1 - one) for one in chances if one > least) > _OVERLAP_GAIN * budget.rows
+
     def check(self, sequence: Sequence, draft: DraftToken, token_id: int) -> bool:
         self._acceptances[sequence].note(draft, was_right=(is_right := draft.token_id == token_id))
         return is_right
+
+    def _budget(self, step: ScheduledStep) -> _DraftBudget:
+        rows = step.size.tokens
+        return _DraftBudget(self._free_rows, self._row_cost, rows, step.spare_rows, tokens=rows)
+
+    def _streams(self, step: ScheduledStep, budget: _DraftBudget) -> dict[Sequence, float]:
+        """The sequences that may get drafts, each with the chance that all its drafts so far are right."""
+        if budget.least_chance() >= 1:
+            return {}
+        streams = [
+            one.sequence for one in step.chunks if one.is_current and one.yields_token and one.output_length
+        ]
+        for sequence in streams:
+            if sequence not in self._acceptances:
+                self._acceptances[sequence] = AcceptanceRate(self.drafter.usual_confidence)
+            self._acceptances[sequence].age(len(sequence.tokens))
+        return dict.fromkeys(streams, 1.0)
 
     def _candidates(self, chances: dict[Sequence, float], budget: _DraftBudget) -> list[Sequence]:
         """The sequences whose next draft should be worth making. A free draft is made, and judged after."""

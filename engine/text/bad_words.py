@@ -32,8 +32,8 @@ class BadWords:
         self._last_tokens: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *before, last in spellings:
             self._last_tokens[tuple(before)].append(last)
-        self.look_back = max(map(len, self._last_tokens))
+        self._look_back = max(map(len, self._last_tokens))
 
-    def banned_after(self, tokens: list[int], prompt_length: int) -> list[int]:
-        recent = tuple(tokens[max(prompt_length, len(tokens) - self.look_back) :])
+    def banned_after(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> list[int]:
+        recent = (*tokens[max(prompt_length, len(tokens) - self._look_back) :], *drafts)
         return [one for start in range(len(recent) + 1) for one in self._last_tokens.get(recent[start:], ())]

@@ -1,5 +1,7 @@
 """Ends a reply's reasoning once it has used up its budget of tokens."""
 
+from collections.abc import Callable
+from copy import copy
 from itertools import takewhile
 
 from saltgate.engine.sampling_params import ReasoningState
@@ -24,20 +26,17 @@ def state_after(prompt: list[int], tokenizer: Tokenizer) -> ReasoningState:
 class ReasoningBudget:
     """Follows one reply's reasoning by the rules of `ReplyReader`. `closing` are the end marker's tokens."""
 
-    def __init__(self, tokens: int, state: ReasoningState, closing: list[int]) -> None:
+    def __init__(
+        self, tokens: int, state: ReasoningState, closing: list[int], bytes_of: Callable[[int], bytes]
+    ) -> None:
         self._left = tokens
         self._state = state
         self._closing = closing
+        self._bytes_of = bytes_of
         self._recent = b""  # which may be the beginning of a marker
 
-    @property
-    def is_near_its_end(self) -> bool:
-        """Whether one more token could use it up."""
-        return self._left <= 1 and self._state != "over"
-
-    def advance(self, token: bytes) -> None:
-        """Takes the bytes of the reply's next token."""
-        text = self._recent + token
+    def advance(self, token_id: int) -> None:
+        text = self._recent + self._bytes_of(token_id)
         if self._state == "open":
             self._left -= 1
         elif self._state == "possible":
@@ -50,10 +49,15 @@ class ReasoningBudget:
             self._state = "over"
         self._recent = text[-len(_CLOSING) :]
 
-    def forced_after(self, tokens: list[int]) -> int | None:
+    def forced_after(self, tokens: list[int], drafts: list[int]) -> int | None:
         """The end marker's next token, once the budget is used up. The model may have begun the marker."""
-        if self._left > 0 or self._state != "open":
+        if self._left > len(drafts) or self._state == "over":
             return None
-        closing = self._closing
-        written = (count for count in range(1, len(closing)) if tokens[-count:] == closing[:count])
+        later, closing = copy(self), self._closing
+        for draft in drafts:
+            later.advance(draft)
+        if later._left > 0 or later._state != "open":
+            return None
+        recent = tokens[-len(closing) :] + drafts
+        written = (count for count in range(1, len(closing)) if recent[-count:] == closing[:count])
         return closing[max(written, default=0)]

@@ -1,7 +1,6 @@
 import json
 import threading
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +10,10 @@ from saltgate.engine import SamplingParams
 from saltgate.engine.grammar.matcher import GrammarMatcher
 from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.grammar.vocabulary import _GuidanceTokenizer
-from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.messages import Delta, Generate
-from saltgate.engine.sampling.sampler import Samples
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
 from saltgate.engine.text.layout import BARE, CALL_FORMATS, END_ARGUMENTS, TAGGED, ReplyLayout
-from tests.support.engines import ScriptedEngine
+from tests.support.engines import ScriptedEngine, sampled
 from tests.support.replies import accepts
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -132,21 +129,8 @@ class RandomEngine(ScriptedEngine):
     """Its logits are noise, and go through the real sampler."""
 
     def __init__(self, tokenizer, **settings):
-        super().__init__(tokenizer, lambda sequence: 0, blocks=256, **settings)
-        self._runner = self
-
-    works_ahead = True
-
-    def start(self, chunks):
-        self.model.start(chunks)
-        yielding = [chunk for chunk in chunks if chunk.yields_token]
-        samples = (
-            Samples(torch.zeros(len(yielding), VOCAB_SIZE), yielding, Kernels()).wait() if yielding else []
-        )
-        self.model.last_draws = {
-            chunk.sequence: one.token_id for chunk, one in zip(yielding, samples, strict=True)
-        }
-        return SimpleNamespace(samples=lambda: samples)
+        super().__init__(tokenizer, lambda sequence: 0, blocks=256, works_ahead=True, **settings)
+        self.model.samples_for = lambda sequences: sampled(torch.zeros(len(sequences), VOCAB_SIZE), sequences)
 
 
 def replies(events, request_id):
@@ -173,7 +157,7 @@ def test_a_slow_grammar_holds_up_nobody_and_changes_nothing(tokenizer, monkeypat
     while slow_step == "_after" and len(replies(events, "guided")) < 3:  # the first masks come at any time
         events += engine.step()
     engine.add(Generate("free", [1], SamplingParams(max_tokens=20, ignore_eos=True), b""))
-    events += [event for _ in range(20) for event in engine.step()]
+    events += [event for _ in range(1 + 20) for event in engine.step()]  # one may have started already
     assert [choice.finish_reason for choice in replies(events, "free")] == ["length"]
     assert engine.model.step_sizes[-1] == 1
     release.set()

@@ -1,6 +1,7 @@
 """A random model is steered by `logit_bias`, so that it would reason for ever."""
 
 import json
+from copy import copy
 from functools import cache
 
 import pytest
@@ -53,7 +54,7 @@ def test_each_choice_ends_its_reasoning_at_the_budget_and_then_answers(llm_with,
     assert completion.accepted_tokens > 10 or way != "speculation"
 
 
-def test_steps_overlap_except_around_the_end_of_reasoning(llm_with, monkeypatch):
+def test_steps_overlap_at_the_end_of_reasoning_too(llm_with, monkeypatch):
     llm, early = llm_with(1, "working ahead"), []
     start = llm._core._runner.start
 
@@ -63,7 +64,7 @@ def test_steps_overlap_except_around_the_end_of_reasoning(llm_with, monkeypatch)
 
     monkeypatch.setattr(llm._core._runner, "start", noting)
     llm.chat(HI, replace(ONLY_A, reasoning_budget=20))
-    assert 25 <= sum(early) < 30
+    assert early == [False] + [True] * 30
 
 
 @with_each_marker
@@ -127,15 +128,18 @@ PIECES = ["<think>", "<", "think", ">", "</", "</think>", ">\n", " ", "a", ""]
 def test_the_reader_counts_no_more_than_the_budget_and_the_markers(wanted, closing, tokens, is_thinking):
     layout = ReplyLayout(may_think=True, is_thinking=is_thinking)
     budget, reader = (
-        ReasoningBudget(tokens, state_in(layout), list(map(PIECES.index, closing))),
+        ReasoningBudget(
+            tokens, state_in(layout), list(map(PIECES.index, closing)), lambda at: PIECES[at].encode()
+        ),
         ReplyReader(layout),
     )
-    reply = []
+    reply, unmoved = [], copy(budget)
     for piece in [*wanted, *"a" * 9]:
-        forced = budget.forced_after(reply)
+        forced = budget.forced_after(reply, [])
+        assert forced == unmoved.forced_after([], reply)
         assert forced is None or reader._state == reader._reasoning
         reply.append(PIECES.index(piece) if forced is None else forced)
-        budget.advance(PIECES[reply[-1]].encode())
+        budget.advance(reply[-1])
         reader.read(PIECES[reply[-1]], 1, is_last=False)
     assert reader._state != reader._reasoning
     assert reader.reasoning_tokens <= (not is_thinking) + tokens + len(closing)

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -6,10 +7,10 @@ from transformers import generation
 
 from saltgate.engine import SamplingParams
 from saltgate.engine.kernels.reference.kernels import Kernels
-from saltgate.engine.sampling.sampler import Samples
+from saltgate.engine.sampling.sampler import Sampler
 from saltgate.engine.scheduler.sampling_plan import Distribution, GenerationDefaults
-from saltgate.engine.scheduler.sequence import TokenChunk
-from tests.support.engines import sequence_of
+from saltgate.engine.scheduler.sequence import DraftToken
+from tests.support.engines import sampled, sequence_of
 
 DEFAULTS = GenerationDefaults(Distribution(), frozenset([0]))
 
@@ -20,7 +21,7 @@ def sequence(prompt=(9,), output=(), choice=0, **params):
 
 
 def sample(logits, sequences):
-    return Samples(logits, [TokenChunk(one, 0, len(one.tokens)) for one in sequences], Kernels()).wait()
+    return [one for [one] in sampled(logits, sequences).values()]
 
 
 def draw(logits, count, **params):
@@ -103,3 +104,23 @@ def test_logprobs_are_the_models_own_whatever_the_bias():
     expected = logits.log_softmax(-1)[0].tolist()
     [result] = sample(logits, [sequence(logit_bias={0: 100}, logprobs=2)])
     assert result == (0, expected[0], ((1, expected[1]), (2, expected[2])))
+
+
+def test_counts_follow_replies_and_drafts_while_sequences_take_turns_in_few_rows():
+    def expected(row, tokens):
+        row = generation.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens]), row[None])[0]
+        counts = torch.tensor(tokens[2:], dtype=torch.int64).bincount(minlength=20)
+        return row - 0.5 * counts.sign() - 0.25 * counts
+
+    chance, sampler = random.Random(0), Sampler(Kernels(), 2, 20, torch.device("cpu"))
+    settings = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    sequences = [sequence(prompt=[at, 9], **settings) for at in range(3)]
+    for _ in range(40):
+        for one in (step := chance.sample(sequences, 2)):
+            one.tokens += chance.choices(range(20), k=chance.randrange(2))
+            one.drafts = [DraftToken(token, 1) for token in chance.choices(range(20), k=chance.randrange(4))]
+        before = [one.tokens + one.draft_ids[:count] for one in step for count in range(1 + len(one.drafts))]
+        logits = torch.randn(len(before), 20)
+        wanted = torch.stack(list(map(expected, logits, before)))
+        sampled(logits, step, sampler)
+        torch.testing.assert_close(logits, wanted)

@@ -43,7 +43,7 @@ class Simulation:
             block_size=self.random.choice([1, 2, 4]),
             budget=self.budget,
             max_running=self.max_running,
-            works_ahead=seed % 3 == 1,
+            works_ahead=seed % 3 == 1 or seed % 6 == 2,
             drafter=ScriptedDrafter(fair_guess) if seed % 3 == 2 else None,
             **KINDS[kind],
         )
@@ -56,10 +56,7 @@ class Simulation:
     def arrive(self):
         length = self.random.randint(1, self.context - 1)
         max_tokens = self.random.choice([None, self.random.randint(1, self.context - length)])
-        penalty = self.random.choice([0, 0, 0, 1])  # with one, the next step must wait for the token
-        sampling = SamplingParams(
-            n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, presence_penalty=penalty, **self.settings
-        )
+        sampling = SamplingParams(n=self.random.choice([1, 1, 3]), max_tokens=max_tokens, **self.settings)
         salt = self.random.choice([b"one", b"two", b"three"])
         scheduling = SchedulingParams(
             salt.decode(), len(salt) - 2, self.random.choice([*self.priorities, "normal", "normal"])

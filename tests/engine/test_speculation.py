@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 from functools import cache
 
@@ -7,18 +8,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.checkpoints import VOCAB_SIZE, write_checkpoint, write_reciter
-from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine import LLM, ModelError, OutputConstraint, SamplingParams
 from saltgate.engine.grammar import matcher
 from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.kernels.reference.draw import probabilities
 from saltgate.engine.messages import Allowance, Delta, Generate, SchedulingParams
 from saltgate.engine.sampling import rejection
-from saltgate.engine.speculation import lookup
+from saltgate.engine.speculation import growing_text, lookup
 from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from saltgate.engine.text.chat import Chat, JsonAnswer
 from saltgate.engine.text.layout import ReplyLayout
-from tests.support.engines import ScriptedDrafter, ScriptedEngine
+from tests.support.engines import ScriptedDrafter, ScriptedEngine, sequence_of
 
 PROMPTS = ["abcabcabcabcabcabcabcab", "The salt road runs east. The salt road runs", "x"]
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "threads": 1, "kv_cache_tokens": 2048}
@@ -143,11 +144,11 @@ def test_the_sampled_distribution_is_unchanged(p_value_with, drafter):
 def test_that_test_fails_with_a_broken_sampler(p_value_with, monkeypatch, fault):
     right = rejection.rejection_weights
 
-    def broken(draft, wanted, noise):
+    def broken(drafts, drafted, wanted, noises):
         if fault == "accepts too much":
-            return right(draft, wanted, noise / 3)
-        weights = right(draft, wanted, noise)
-        return weights if weights[draft.token_id] else wanted
+            return right(drafts, drafted, wanted, noises / 3)
+        weights = right(drafts, drafted, wanted, noises)
+        return torch.where(weights.gather(1, drafts[:, None]) > 0, weights, wanted)
 
     monkeypatch.setattr(rejection, "rejection_weights", broken)
     assert p_value_with("draft") < 1e-4
@@ -265,3 +266,27 @@ def test_the_history_is_bounded():
         kept.add(str(number % 70 if number < 200 else 0), b"%d" % (number % 300), [7] * 3000)
     sizes = [sum(map(len, salts.values())) for salts in kept._owners.values()]
     assert (len(sizes), max(sizes) <= lookup.TOKENS_FOR_AN_OWNER) == (lookup.MOST_OWNERS, True)
+
+
+def test_an_indexed_text_gives_the_drafts_of_a_scanned_one(monkeypatch):
+    def drafts():
+        drafter, one = NgramDrafter(), sequence_of(text[:50], 50, None, 1000)
+        return [one.tokens.append(token) or drafter.propose([one], 1)[0] for token in text[50:]]
+
+    text = random.Random(0).choices([*range(10), 2**21 - 1], k=400)
+    scanned = drafts()
+    monkeypatch.setattr(growing_text, "MOST_SCANNED", 20)
+    assert drafts() == scanned
+
+
+def test_drafts_whose_masks_are_late_are_not_accepted_and_change_nothing(llm_with, monkeypatch):
+    def mask_for_one_draft(self, first, accepted, drafts, masks):
+        try_drafts(self, first, accepted, drafts[:1], masks)
+
+    try_drafts = matcher.GrammarMatcher._try_drafts
+    monkeypatch.setattr(matcher, "MASK_WAIT_SECONDS", 60)
+    monkeypatch.setattr(matcher.GrammarMatcher, "_try_drafts", mask_for_one_draft)
+    sampling = SamplingParams(constraint=OutputConstraint("regex", "(abc){10}"))
+    [completion] = llm_with("ngram").generate(PROMPTS[:1], sampling)
+    assert completion.text == "abc" * 10
+    assert completion.accepted_tokens <= 15 < completion.drafted_tokens

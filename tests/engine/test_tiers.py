@@ -117,7 +117,7 @@ def test_a_lost_snapshot_falls_back_to_an_earlier_one_and_is_mended(start, on_di
     [last] = (
         path
         for path in on_disk()
-        if path.stem == engine._chain(b"a", ()).blocks(PROMPT, 6, 7)[0].hex() + "01"
+        if path.stem == engine._opener.chain(b"a", ()).blocks(PROMPT, 6, 7)[0].hex() + "01"
     )
     last.write_bytes(b"")
     assert reused(start(states=8), renewed=(28, HOUR_MS)) == 12
@@ -217,7 +217,7 @@ def test_damaged_blocks_are_computed_again_and_mended(start, on_disk, damage):
     engine = start()
     reused(engine, new=(32, HOUR_MS))
     flood(engine)
-    names = engine._chain(b"a", ()).blocks(PROMPT, 0, 8)
+    names = engine._opener.chain(b"a", ()).blocks(PROMPT, 0, 8)
     paths = [path for name in names for path in on_disk() if path.stem == name.hex()]
     for index in (3, 6):
         damage(paths[index], paths[0])

@@ -2,6 +2,7 @@ import pickle
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from types import SimpleNamespace
 
 import torch
@@ -12,7 +13,9 @@ from saltgate.engine.cache.files import BlockFiles
 from saltgate.engine.cache.kinds.blocks import least_window_tokens
 from saltgate.engine.cache.tiers import Tiers
 from saltgate.engine.core.loop import EngineCore
+from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.messages import ModelInfo, SchedulingParams, TierTokens
+from saltgate.engine.sampling.sampler import Sampler
 from saltgate.engine.scheduler.sampling_plan import Distribution, GenerationDefaults
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.sequence import DraftToken, Sample, Sequence
@@ -86,16 +89,25 @@ class ScriptedModel:
         ]
         for kind, pages in self.pages.items():
             (self._recur if kind == "state" else partial(self._attend, kind))(pages.contents, known)
-        self.last_draws = draws = {
-            chunk.sequence: self._next_token(self._with_last_draw(chunk))
-            for chunk in chunks
-            if chunk.yields_token
-        }
+        drawn = {}
         return SimpleNamespace(
-            samples=lambda: [Sample(token, -1.0) for token in draws.values()],
-            samples_after=lambda accepted: [Sample(self._next_token(one.sequence), -1.0) for one in accepted],
+            draw=lambda chunks: drawn.update(self._draw(chunks)),
+            samples=lambda: drawn,
             state=lambda chunk: None,
         )
+
+    def _draw(self, chunks):
+        assert all(chunk.stop == len(chunk.sequence.tokens) for chunk in chunks)
+        drawn = self.samples_for([chunk.sequence for chunk in chunks])
+        self.last_draws = {sequence: samples[0].token_id for sequence, samples in drawn.items()}
+        return drawn
+
+    def samples_for(self, sequences):
+        def after(sequence, count):
+            tokens = sequence.tokens + sequence.draft_ids[:count]
+            return Sample(self._next_token(replace(sequence, tokens=tokens) if count else sequence), -1.0)
+
+        return {one: [after(one, count) for count in range(1 + len(one.drafts))] for one in sequences}
 
     def _attend(self, kind, contents, known):
         def page(sequence, position):
@@ -127,7 +139,6 @@ class ScriptedModel:
     def _with_last_draw(self, chunk):
         if chunk.stop <= len(chunk.sequence.tokens):
             return chunk.sequence
-        assert not chunk.sequence.needs_its_tokens
         self.tokens_taken_early += 1
         return replace(chunk.sequence, tokens=[*chunk.sequence.tokens, self.last_draws[chunk.sequence]])
 
@@ -218,6 +229,26 @@ class ScriptedEngine(EngineCore):
         for _ in range(2):
             self.tiers.transfers.flush()
             self.step()
+
+
+def sampled(logits, sequences, sampler=None):
+    """The real sampler's samples, from a row of `logits` for each sequence and each of its drafts."""
+    sampler = sampler or Sampler(Kernels(), len(sequences), logits.shape[1], logits.device)
+    firsts = accumulate((1 + len(one.drafts) for one in sequences), initial=0)
+    return sampler.draw(logits, dict(zip(sequences, firsts, strict=False))).wait()
+
+
+def note_logits(monkeypatch):
+    """Returns a list that gets each row that is drawn from, as its sequence, tokens before and logits."""
+    noted, results = [], Sampler._results
+
+    def noting(sampler, logits, rows):
+        pairs = zip(rows, logits.clone().cpu(), strict=True)
+        noted.extend((row.sequence, row.sequence.tokens + row.drafts, own) for row, own in pairs)
+        return results(sampler, logits, rows)
+
+    monkeypatch.setattr(Sampler, "_results", noting)
+    return noted
 
 
 @torch.inference_mode()

@@ -89,7 +89,7 @@ class StateCache(Cache):
         stored = [offset for offset in self._retained_offsets(sequence) if offset > start]
         offsets = set(stored[-_MOST_BREAKPOINTS:])  # the new ones come last
         if sequence.may_recompute:
-            offsets |= {length - 1, length}
+            offsets |= {sequence.expected_length - 1, sequence.expected_length}
         return sorted(one for one in (*offsets, *range(length + 1, length + drafts + 1)) if one > start)
 
     def _missing(self, sequence: CachedSequence, drafts: int) -> list[int]:

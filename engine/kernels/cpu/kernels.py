@@ -13,6 +13,7 @@ from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.cpu import _native, matrices, recording
 from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty_like
+from saltgate.engine.kernels.cpu.penalties import penalize_row
 from saltgate.engine.kernels.layout import (
     Activation,
     AttentionBatch,
@@ -21,6 +22,7 @@ from saltgate.engine.kernels.layout import (
     NodeThreads,
     PackedBatch,
     PagedKV,
+    PenaltyParams,
     Routing,
     StateBatch,
 )
@@ -257,6 +259,14 @@ class CpuKernels(Kernels):
         settings = address(draws, torch.float64)
         self._native.draw(address(logits[0]), rows, logits.stride(0), size, settings, tokens.data_ptr())
         return tokens
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor) -> None:
+        arrays = logits.numpy(), counts.numpy()
+        for params, drafts in PenaltyParams.with_drafts(settings):
+            penalize_row(*arrays, params, drafts)
+
+    def write_cells(self, table: Tensor, changes: Tensor) -> None:
+        table.numpy().put(*changes.numpy())
 
     def _native_batch(self, batch: AttentionBatch) -> _native.Batch:
         # Most layers are given the same batch as the one before.

@@ -24,10 +24,12 @@ from saltgate.engine.kernels.layout import (
     LayerNorm,
     PackedBatch,
     PagedKV,
+    PenaltyParams,
     Routing,
     StateBatch,
 )
-from saltgate.engine.kernels.reference.draw import token_from
+from saltgate.engine.kernels.reference.draw import probabilities, token_from
+from saltgate.engine.kernels.reference.penalties import penalize_row
 
 Product = Callable[[Tensor], Tensor]
 """Multiplies [tokens, inputs] by a weight matrix that it holds, giving [tokens, outputs]."""
@@ -69,6 +71,7 @@ class Kernels:
     own_products: frozenset[str] = frozenset()  # formats of weights that need none of torch's threads
     has_fp8 = True
     most_recorded_rows = 0
+    pads_steps = False  # to a few shapes, which are all recorded at start
 
     def free_rows(self, weight_format: str) -> float:
         """About how many rows a product can take before arithmetic costs more than reading the weights."""
@@ -308,6 +311,24 @@ class Kernels:
         """An int32 token from each row of float32 `logits`, by its row of `draws`."""
         rows = zip(logits, draws.tolist(), strict=True)
         return torch.stack([token_from(row, DrawParams(*draw)) for row, draw in rows]).int()
+
+    def probabilities(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Each token's chance in `draw`, at a temperature above 0."""
+        rows = zip(logits, draws.tolist(), strict=True)
+        return torch.stack([probabilities(row, DrawParams(*draw)) for row, draw in rows])
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor) -> None:
+        """Applies each row of `settings` to its row of float32 `logits`, in place.
+
+        `counts` is int32 [sequences, 2, width]: each one's distinct tokens, and how often its reply has them.
+        """
+        for params, drafts in PenaltyParams.with_drafts(settings):
+            penalize_row(logits, counts, params, drafts)
+
+    def write_cells(self, table: Tensor, changes: Tensor) -> None:
+        """`changes` has a row of distinct places, which count through all cells, and one of their values."""
+        places, values = changes
+        table.view(-1).index_put_((places,), values)
 
 
 def _turned(heads: Tensor, rotations: Tensor) -> Tensor:

@@ -81,6 +81,31 @@ def _token_at(
 
 
 @triton.jit
+def _likeliest(logits: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The highest logit, and the first token that has it."""
+    peaks, starts = tl.full([SPAN], float("-inf"), tl.float32), tl.zeros([SPAN], tl.int32)
+    for start in range(0, SIZE, SPAN):
+        own = tl.load(
+            logits + start + tl.arange(0, SPAN), start + tl.arange(0, SPAN) < SIZE, other=float("-inf")
+        )
+        peaks, starts = tl.where(own > peaks, own, peaks), tl.where(own > peaks, start, starts)
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(peaks == peak, starts + tl.arange(0, SPAN), SIZE - 1))
+
+
+@triton.jit
+def _lowest_kept(row: tl.tuple, params: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """The level below which top-k, top-p and min-p leave no token."""
+    top_k, top_p = tl.load(params + 1).to(tl.float32), tl.load(params + 2).to(tl.float32)
+    edge = tl.full([], _LOWEST_LEVEL, tl.float32)
+    if top_k > 0:
+        edge = _edge(row, edge, top_k, False, SIZE, SPAN)
+    if top_p < 1:
+        edge = _edge(row, edge, top_p * _weight_from(row, edge, SIZE, SPAN), True, SIZE, SPAN)
+    return tl.maximum(edge, tl.log(tl.maximum(tl.load(params + 3).to(tl.float32), 1e-37)))
+
+
+@triton.jit
 def draw(
     logits: tl.tensor,
     draws: tl.tensor,
@@ -91,24 +116,32 @@ def draw(
 ) -> None:
     logits += tl.program_id(0).to(tl.int64) * STRIDE
     draws += tl.program_id(0) * 5
-    peaks, starts = tl.full([SPAN], float("-inf"), tl.float32), tl.zeros([SPAN], tl.int32)
-    for start in range(0, SIZE, SPAN):
-        own = tl.load(
-            logits + start + tl.arange(0, SPAN), start + tl.arange(0, SPAN) < SIZE, other=float("-inf")
-        )
-        peaks, starts = tl.where(own > peaks, own, peaks), tl.where(own > peaks, start, starts)
-    peak = tl.max(peaks)
-    token = tl.min(tl.where(peaks == peak, starts + tl.arange(0, SPAN), SIZE - 1))
-
+    peak, token = _likeliest(logits, SIZE, SPAN)
     temperature = tl.load(draws).to(tl.float32)
     if temperature > 0:
-        top_k, top_p = tl.load(draws + 1).to(tl.float32), tl.load(draws + 2).to(tl.float32)
-        row, edge = (logits, peak, temperature), tl.full([], _LOWEST_LEVEL, tl.float32)
-        if top_k > 0:
-            edge = _edge(row, edge, top_k, False, SIZE, SPAN)
-        if top_p < 1:
-            edge = _edge(row, edge, top_p * _weight_from(row, edge, SIZE, SPAN), True, SIZE, SPAN)
-        edge = tl.maximum(edge, tl.log(tl.maximum(tl.load(draws + 3).to(tl.float32), 1e-37)))
+        row = (logits, peak, temperature)
+        edge = _lowest_kept(row, draws, SIZE, SPAN)
         left = tl.load(draws + 4) * _weight_from(row, edge, SIZE, SPAN)
         token = _token_at(row, edge, left, token, SIZE, SPAN)
     tl.store(tokens + tl.program_id(0), token)
+
+
+@triton.jit
+def probabilities(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    output: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    logits += tl.program_id(0).to(tl.int64) * STRIDE
+    output += tl.program_id(0).to(tl.int64) * SIZE
+    draws += tl.program_id(0) * 5
+    peak, _ = _likeliest(logits, SIZE, SPAN)
+    row = (logits, peak, tl.load(draws).to(tl.float32))
+    edge = _lowest_kept(row, draws, SIZE, SPAN)
+    total = _weight_from(row, edge, SIZE, SPAN)
+    for start in range(0, SIZE, SPAN):
+        tokens = start + tl.arange(0, SPAN)
+        tl.store(output + tokens, _weights(_levels(row, start, SIZE, SPAN), edge) / total, tokens < SIZE)

@@ -26,12 +26,14 @@ from saltgate.engine.kernels.triton import delta_rule, rowwise, tiles
 from saltgate.engine.kernels.triton.attention import merge_parts, packed_attention, paged_attention
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from saltgate.engine.kernels.triton.convolution import convolve
-from saltgate.engine.kernels.triton.draw import draw
+from saltgate.engine.kernels.triton.draw import draw, probabilities
 from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
+from saltgate.engine.kernels.triton.penalties import penalize
 
 _ROW_SPAN = 1024
 _MERGE_SPAN = 8192
 _DRAW_SPAN = 8192
+_PENALTY_PROGRAMS = 4  # for each row
 _STATE_SPAN = 16  # narrow enough for one warp, whose sums need no barrier
 _CHUNKED_STATE_SPAN = 32
 _INTERPRETED_PROCESSORS = 8
@@ -45,11 +47,11 @@ class TritonKernels(Kernels):
     """
 
     description = "Triton kernels"
-    most_recorded_rows = 256
+    most_recorded_rows = 1024
 
     def __init__(self, device: torch.device) -> None:
         self._processors, self._is_on_gpu = _INTERPRETED_PROCESSORS, device.type == "cuda"
-        self._waits = 0
+        self._waits, self.pads_steps = 0, self._is_on_gpu
         if self._is_on_gpu:
             gpu = torch.cuda.get_device_properties(device)
             self._processors, self.has_fp8 = gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9)
@@ -307,6 +309,18 @@ class TritonKernels(Kernels):
         span = min(_DRAW_SPAN, triton.next_power_of_2(size))
         draw[(rows,)](logits, draws, tokens, STRIDE=logits.stride(0), SIZE=size, SPAN=span, num_warps=32)
         return tokens
+
+    def probabilities(self, logits: Tensor, draws: Tensor) -> Tensor:
+        (rows, size), output = logits.shape, logits.new_empty(logits.shape)
+        span = min(_DRAW_SPAN, triton.next_power_of_2(size))
+        probabilities[(rows,)](logits, draws, output, logits.stride(0), size, span, num_warps=32)
+        return output
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor) -> None:
+        rows, columns = settings.shape
+        penalize[(rows, _PENALTY_PROGRAMS)](
+            logits, counts, settings, logits.stride(0), counts.shape[2], columns, _ROW_SPAN
+        )
 
 
 def _padded(size: int) -> int:

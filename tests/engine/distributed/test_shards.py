@@ -41,6 +41,7 @@ class Ranks:
             kernels.exchange = partial(self._exchange, kernels.exchange)
         self.runners = [source.runner_for(source.load(), sequences=1) for source in self._sources]
 
+    @torch.inference_mode()  # each thread has its own
     def _computing(self, job, *arguments):
         with self._turn:
             return job(*arguments)
@@ -59,12 +60,11 @@ class Ranks:
     def logits(self, tokens=TOKENS, chunk_size=17):
         first, *others = self.runners
 
-        def share(step, embeddings, lists, **kind):
+        def forward(embeddings, indices):
             following = [
-                threads.submit(self._computing, partial(other.follow, **kind), embeddings.clone(), lists)
-                for other in others
+                threads.submit(self._computing, one.forward, embeddings.clone(), indices) for one in others
             ]
-            result = self._computing(step)
+            result = self._computing(type(first).forward, first, embeddings, indices)
             for one in following:
                 one.result()
             return result
@@ -74,7 +74,7 @@ class Ranks:
 
         with ThreadPoolExecutor(len(self.runners)) as threads, tempfile.TemporaryDirectory() as folder:
             list(threads.map(connect, self._sources if others else ()))
-            first._share = share
+            first.forward = forward
             return first.model.logits(first.read_alone(tokens, chunk_size))
 
 

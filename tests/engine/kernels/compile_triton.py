@@ -141,3 +141,6 @@ if __name__ == "__main__":
     launch_mixture(kernels, lambda weight: kernels.int8_product(to_int8(weight)), *qwen, rows=1)
     launch_mixture(kernels, lambda weight: kernels.int4_product(to_int4(weight)), *qwen, rows=16)
     kernels.draw(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))
+    kernels.probabilities(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))
+    counts = torch.empty(1, 2, 8192, dtype=torch.int32)
+    kernels.penalize(torch.empty(1, 128_256), counts, torch.empty(1, 17, dtype=torch.float64))

@@ -68,6 +68,34 @@ def test_draw(subject, size):
     logits[:, ::3] = -torch.inf
     tokens = subject.kernels.draw(logits.to(subject.device)[:, :size], draws.to(subject.device))
     assert tokens.tolist() == REFERENCE.draw(logits[:, :size], draws).tolist()
+    logits, draws = logits[3::3], draws[3::3].contiguous()
+    chances = subject.kernels.probabilities(logits.to(subject.device)[:, :size], draws.to(subject.device))
+    torch.testing.assert_close(chances.cpu(), REFERENCE.probabilities(logits[:, :size], draws))
+
+
+def test_penalize(subject):
+    if subject.dtype != torch.float32:
+        pytest.skip("logits are always float32")
+    counts = torch.stack(
+        [torch.stack([torch.randperm(5000), torch.randint(3, (5000,))]) for _ in range(2)]
+    ).int()
+    drafts = counts[1, 0, [0, 0, 6]].tolist()
+    settings = torch.tensor(
+        [
+            (3, 0, 4500, 1.2, 0.5, -0.1, -1, -1, -1),
+            (0, 1, 7, 1, 0, 0.3, *drafts),
+            (2, 1, 9, 0.5, 0, 0, *drafts),
+        ],
+        dtype=torch.float64,
+    )
+    expected = torch.randn(4, 5003)
+    actual = expected.to(subject.device, copy=True)
+    REFERENCE.penalize(expected[:, :5000], counts, settings)
+    written = torch.zeros_like(counts, device=subject.device)
+    changes = torch.stack([torch.arange(counts.numel()), counts.flatten()]).flip(1).int()
+    subject.kernels.write_cells(written, changes.to(subject.device))
+    subject.kernels.penalize(actual[:, :5000], written, settings.to(subject.device))
+    torch.testing.assert_close(actual.cpu(), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

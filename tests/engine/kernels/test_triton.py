@@ -24,6 +24,7 @@ OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_att
 OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
 OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
 OF_EXPERTS = {"route", "group_pairs", "add_up_pairs"}
+OF_SAMPLING = {"penalize", "probabilities", "draw"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 
 
@@ -64,7 +65,7 @@ def test_every_kernel_compiles(tmp_path, pytestconfig):
         compiled = {
             one["kernel"] for one in reports if one["architecture"] == architecture and one["cubin_bytes"]
         }
-        assert compiled == {"draw", *OF_DELTA_NET, *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
+        assert compiled == {*OF_SAMPLING, *OF_DELTA_NET, *PRODUCTS, *OF_A_LAYER, *OF_AN_ENCODER, *OF_EXPERTS}
     assert max(report["shared_bytes"] for report in reports) <= SMALLEST_SHARED_MEMORY
     heavy = [
         one for one in reports if one["kernel"].endswith(("_attention", "_product", "_chunks", "_chunk"))

@@ -24,8 +24,7 @@ from saltgate.engine.devices import machine, placement
 from saltgate.engine.loading import drafters
 from saltgate.engine.messages import Generate, RetainedRange, Retention
 from saltgate.engine.models.plan import ModelPlan
-from saltgate.engine.sampling import sampler
-from tests.support.engines import ScriptedDrafter, all_logits
+from tests.support.engines import ScriptedDrafter, all_logits, note_logits
 from tests.support.kernels import TRITON_DEVICE
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -80,21 +79,19 @@ def error_of(folder, expected, **settings):
 @pytest.fixture
 def check_draws(monkeypatch):
     """Compares the logits that each token was drawn from, and returns their number."""
-    rows, samples = {}, sampler.Samples
-
-    def noting(logits, chunks, kernels):
-        for row, chunk in zip(logits, chunks, strict=True):
-            rows.setdefault(chunk.sequence, {})[chunk.stop - 1] = row.clone()
-        return samples(logits, chunks, kernels)
+    noted = note_logits(monkeypatch)
 
     def check(folder):
+        rows = {}
+        for sequence, before, row in noted:
+            if before == sequence.tokens[:-1][: len(before)]:  # or it followed a wrong draft
+                rows.setdefault(sequence, {})[len(before) - 1] = row
         for sequence, by_position in rows.items():
             expected = expected_logits(oracle(folder), sequence.tokens)
             for position, row in by_position.items():
-                assert relative_error(row.cpu(), expected[position, : len(row)]) < MOST_ERROR
+                assert relative_error(row, expected[position, : len(row)]) < MOST_ERROR
         return sum(map(len, rows.values()))
 
-    monkeypatch.setattr(sampler, "Samples", noting)
     return check
 
 
@@ -213,7 +210,7 @@ def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     llm = LLM(checkpoint(family), max_num_batched_tokens=24, **EXACT)
     llm._core._works_ahead = True
     llm.generate([TOKENS[: WINDOW + 7], TOKENS[:1]], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert check_draws(checkpoint(family)) == 2 * (3 + 1)  # the step after the last is dropped
+    assert check_draws(checkpoint(family)) == 2 * 3
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])

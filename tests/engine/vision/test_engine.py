@@ -246,7 +246,7 @@ def test_a_checkpoint_that_cannot_take_images_serves_text_as_before(idefics3, tm
     llm, whole = LLM(tmp_path, **EXACT), LLM(idefics3, **EXACT)
     assert "is served without images" in caplog.text
     assert (llm._core.info.takes_images, whole._core.info.takes_images) == (False, True)
-    assert llm._core._identity == whole._core._identity
+    assert llm._core._opener._identity == whole._core._opener._identity
     assert llm.chat([question("Hi")], GREEDY) == whole.chat([question("Hi")], GREEDY)
     with pytest.raises(InvalidRequestError, match="takes no images"):
         llm.chat(CHAT, GREEDY)

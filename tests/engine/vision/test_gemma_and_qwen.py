@@ -27,11 +27,10 @@ from saltgate.engine.loading import drafters
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.loading.vision import load_tower
 from saltgate.engine.messages import Generate, RetainedRange, Retention
-from saltgate.engine.sampling import sampler
 from saltgate.engine.vision.families import read_vision_plan
 from saltgate.engine.vision.families.qwen import MOST_TOKENS
 from saltgate.engine.vision.processor import Size
-from tests.support.engines import ScriptedDrafter, all_logits
+from tests.support.engines import ScriptedDrafter, all_logits, note_logits
 from tests.support.kernels import TRITON_DEVICE
 
 EXACT = {"quantization": "none", "dtype": "float32", "speculative": "off"}
@@ -83,15 +82,11 @@ def relative_error(actual, expected):
 @pytest.fixture
 def ask(checkpoint, family, monkeypatch):
     """Asks, and compares the prompt and the logits of each drawn token with the oracle's."""
-    rows, samples = {}, sampler.Samples
-
-    def noting(logits, chunks, kernels):
-        rows.update({chunk.stop - 1: row.clone().cpu() for row, chunk in zip(logits, chunks, strict=True)})
-        return samples(logits, chunks, kernels)
+    noted = note_logits(monkeypatch)
 
     @torch.no_grad()
     def ask(llm, message, sampling=GREEDY, *, most_error=MOST_ERROR, **pixel_settings):
-        rows.clear()
+        noted.clear()
         completion, (processor, model) = llm.chat([message], sampling), oracle(checkpoint(family), family)
         images = [part["image"] for part in message["content"] if part["type"] == "image"]
         text = processor.apply_chat_template([message], add_generation_prompt=True)
@@ -102,11 +97,11 @@ def ask(checkpoint, family, monkeypatch):
         types = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
         inputs.update({"input_ids": tokens, types: (tokens == IMAGE).long(), "attention_mask": None})
         expected = model(**inputs).logits[0, len(prompt) - 1 : -1]
-        actual = torch.stack([rows[len(prompt) - 1 + at] for at in range(len(reply))])
+        rows = {tuple(before): row for _, before, row in noted}
+        actual = torch.stack([rows[*prompt, *reply[:at]] for at in range(len(reply))])
         assert relative_error(actual[:, :IMAGE], expected[:, :IMAGE]) < most_error
         return completion
 
-    monkeypatch.setattr(sampler, "Samples", noting)
     return ask
 
 

@@ -1,0 +1,48 @@
+"""A step on the device, from its logits to its samples."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from saltgate.engine.messages import Sample
+from saltgate.engine.sampling.logprobs import PromptScores
+from saltgate.engine.sampling.sampler import Draws, Sampler
+from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
+
+
+class StepOutcome:
+    """Samples from `states` and `logits`, which have a row for each chunk and then one for each draft."""
+
+    _draws: Draws
+
+    def __init__(
+        self,
+        chunks: list[TokenChunk],
+        states: Tensor,
+        logits: Tensor,
+        sampler: Sampler,
+        scores: PromptScores | None,
+    ) -> None:
+        rows = accumulate((1 + len(chunk.sequence.drafts) for chunk in chunks), initial=0)
+        self._offsets = {chunk.sequence: row - chunk.stop for chunk, row in zip(chunks, rows, strict=False)}
+        self._states = states
+        self._logits = logits
+        self._sampler = sampler
+        self._scores = scores
+
+    @torch.inference_mode()
+    def draw(self, chunks: list[TokenChunk]) -> None:
+        self._draws = self._sampler.draw(self._logits, {one.sequence: self._row(one) for one in chunks})
+
+    def samples(self) -> dict[Sequence, list[Sample]]:
+        return self._draws.wait()
+
+    def prompt_samples(self) -> dict[Sequence, list[Sample]]:
+        return self._scores.wait() if self._scores else {}
+
+    def state(self, chunk: TokenChunk) -> Tensor:
+        return self._states[self._row(chunk)].clone()
+
+    def _row(self, chunk: TokenChunk) -> int:
+        return self._offsets[chunk.sequence] + chunk.stop
