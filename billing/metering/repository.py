@@ -18,14 +18,13 @@ from saltgate.billing.core.store.transaction import (
 )
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
 from saltgate.billing.metering.schemas import (
-    Receipt,
     RecordPage,
     RecordStatus,
     TenantRecord,
     TenantRecordPage,
     UsageRecord,
 )
-from saltgate.billing.metering.tables import pruned_usage, pruning, receipts, usage_records, usage_rollups
+from saltgate.billing.metering.tables import pruned_usage, pruning, usage_records, usage_rollups
 
 IS_PRICED = usage_rollups.c.meter != REQUEST_METER
 
@@ -172,15 +171,3 @@ async def refuse_if_pruned(
 
 def pruned_before(horizon: datetime) -> str:
     return f"Records of requests from before {horizon:%Y-%m-%dT%H:%M:%SZ} have been deleted."
-
-
-async def find_receipt(tx: Transaction, tenant_id: str, key_hash: bytes) -> Receipt | None:
-    query = select(receipts).where(
-        receipts.c.tenant_id == tenant_id, receipts.c.key_hash == key_hash, receipts.c.expires_at > tx.now
-    )
-    row = (await tx.connection.execute(query)).mappings().first()
-    return Receipt(**row) if row else None
-
-
-async def delete_expired_receipts(tx: Transaction) -> None:
-    await tx.connection.execute(receipts.delete().where(receipts.c.expires_at <= tx.now))

@@ -170,7 +170,7 @@ class TenantRecordPage(Page[TenantRecord], frozen=True, omit_defaults=True):
 
 
 class Receipt(Struct, frozen=True):
-    """The stored reply to a request with an idempotency key. `reply` is null if it was cancelled."""
+    """What a request with an idempotency key leaves. `reply` is null if cancelled, and empty if dropped."""
 
     tenant_id: str
     key_hash: bytes

@@ -5,7 +5,7 @@ from saltgate.billing.content.batches.files import delete_some_files
 from saltgate.billing.content.responses import delete_some_expired
 from saltgate.billing.content.transcripts.service import delete_some_expired_transcripts
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.metering.repository import delete_expired_receipts
+from saltgate.billing.metering.receipts import delete_expired_receipts
 
 
 async def sweep(tx: Transaction, cache_history: timedelta) -> bool:

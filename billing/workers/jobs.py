@@ -13,6 +13,7 @@ from saltgate.billing.invoices.closing import IsRunning, close_months
 from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.promotions import expire_promotions
 from saltgate.billing.ledger.promotions import tenants_with_promotions_to_expire
+from saltgate.billing.metering.receipts import drop_excess_replies
 from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.dispatcher import Dispatcher
@@ -71,6 +72,7 @@ class BillingJobs:
             _every(5, lambda: monitor.check(self._catalog.callers())),
             _every(5, lambda: process_overdue(database)),
             _every(30, lambda: close_months(database, is_running)),
+            _every(60, lambda: drop_excess_replies(database)),
             _every(3600, lambda: delete_expired_rows(database)),
             *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
             *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),

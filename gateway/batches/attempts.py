@@ -107,8 +107,14 @@ class Attempts:
             check_standing(caller, self._services.database.clock())
         except ApiError as error:
             objection = error
-        # No header can hold a line end, so no request of the tenant's own has this key.
-        return Origin(caller, f"\n{self._batch.id}/{line.number}", {}, is_batch=True, objection=objection)
+        return Origin(
+            caller, key_of_line(self._batch.id, line.number), {}, is_batch=True, objection=objection
+        )
+
+
+def key_of_line(batch_id: str, number: int) -> str:
+    """A line's idempotency key. No header can hold a line end, so no request of the tenant's own has it."""
+    return f"\n{batch_id}/{number}"
 
 
 def _is_passing(error: ApiError) -> bool:

@@ -3,14 +3,24 @@
 import asyncio
 import time
 
+from msgspec.structs import replace
+
 from saltgate.billing.content.batches import files, lines, service
-from saltgate.billing.content.batches.schemas import BatchLine, BatchProblem, BatchTotals, StoredBatch
+from saltgate.billing.content.batches.schemas import (
+    BatchLine,
+    BatchProblem,
+    LineResult,
+    StoredBatch,
+)
 from saltgate.billing.core.errors import NotFoundError
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.receipts import drop_replies
 from saltgate.gateway.batches import wire
-from saltgate.gateway.batches.attempts import Attempts
+from saltgate.gateway.batches.attempts import Attempts, key_of_line
 from saltgate.gateway.batches.validation import InputFile
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.fairness.requester import Requester
+from saltgate.gateway.inference.idempotency import hash_of_key
 from saltgate.gateway.services import Services
 
 LINES_AT_ONCE = 32
@@ -83,7 +93,7 @@ class BatchJob:
                     tx, batch_id, ("validating",), "failed", problems=given.problems
                 )
             else:
-                totals = BatchTotals(given.line_count)
+                totals = replace(self.batch.totals, lines=given.line_count)
                 self.batch = await service.change_status(
                     tx, batch_id, ("validating",), "in_progress", totals=totals
                 )
@@ -95,7 +105,7 @@ class BatchJob:
             requester.current().input_bytes = len(line.body)
             if result := await self.attempts.run(line):
                 async with requester.current().turn("lookup"), self._database.write() as tx:
-                    await lines.add_results(tx, self.batch.id, [result])
+                    await self._store(tx, [result])
             room.release()
 
         async with asyncio.TaskGroup() as running:
@@ -125,9 +135,15 @@ class BatchJob:
                 result or wire.not_run(batch, line) for result, line in zip(recalled, left, strict=True)
             ]
             async with requester.current().turn("report"), self._database.write() as tx:
-                await lines.add_results(tx, batch.id, results)
+                await self._store(tx, results)
         async with self._database.write() as tx:
             self.batch = await service.end_batch(tx, batch.id, sizes)
+
+    async def _store(self, tx: Transaction, results: list[LineResult]) -> None:
+        """Stores results, after which their receipts need no copy of the replies."""
+        await lines.add_results(tx, self.batch.id, results)
+        key_hashes = [hash_of_key(key_of_line(self.batch.id, one.number)) for one in results]
+        await drop_replies(tx, self.batch.tenant_id, key_hashes)
 
     async def _drop_lines(self) -> None:
         has_more = True

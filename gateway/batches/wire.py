@@ -5,7 +5,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from saltgate.billing.content.batches.schemas import BatchLine, LineResult, StoredBatch, StoredFile
+from saltgate.billing.content.batches.schemas import (
+    BatchLine,
+    BatchProblem,
+    LineResult,
+    StoredBatch,
+    StoredFile,
+)
 from saltgate.billing.metering.schemas import TenantRecord
 from saltgate.engine.text.chat import Json
 from saltgate.gateway.dialects.fields import Body
@@ -95,8 +101,9 @@ def refused(batch_id: str, line: BatchLine, error: ApiError) -> LineResult:
 
 def not_run(batch: StoredBatch, line: BatchLine) -> LineResult:
     word = "cancelled" if batch.status == "cancelling" else "expired"
-    message = f"The batch was {word} before this line ended. It costs nothing."
-    error = {"code": f"batch_{word}", "message": message}
+    ended = BatchProblem(f"batch_{word}", f"The batch was {word} before this line ended.")
+    cause = batch.problems[0] if batch.problems else ended
+    error = {"code": cause.code, "message": f"{cause.message} It costs nothing."}
     return LineResult(line.number, _text(batch.id, line, None, error), failed=True, was_run=False)
 
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.metering.repository import find_receipt, get_record
+from saltgate.billing.metering.receipts import DROPPED_REPLY, find_receipt
+from saltgate.billing.metering.repository import get_record
 from saltgate.billing.metering.schemas import Receipt, UsageRecord
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.billing.workers.catalog import Catalog
@@ -81,10 +82,7 @@ class Idempotency:
         """
         if origin.idempotency_key is None:
             return None
-        tenant_id, key_hash = (
-            origin.caller.tenant.id,
-            hashlib.sha256(origin.idempotency_key.encode()).digest(),
-        )
+        tenant_id, key_hash = origin.caller.tenant.id, hash_of_key(origin.idempotency_key)
         request_id = new_id("req", self.database.clock())
         claim = IdempotencyClaim(request_id, tenant_id, key_hash, fingerprint_of(request), self.limiter)
         # The claim comes first: whoever has it and then finds no receipt knows that nobody else will run.
@@ -119,7 +117,17 @@ class Idempotency:
                 "It was billed as far as it went. To run it again, choose a new key."
             )
             raise ApiError(409, "idempotent_request_cancelled", message, param=_HEADER, headers=DO_NOT_RETRY)
+        if receipt.reply == DROPPED_REPLY:
+            message = (
+                f"{record.id} had this {_HEADER} and was billed, but its reply was dropped to make room for "
+                "newer ones. To run it again, choose a new key."
+            )
+            raise ApiError(409, "idempotent_reply_dropped", message, param=_HEADER, headers=DO_NOT_RETRY)
         return _replay(record, msgspec.msgpack.decode(receipt.reply, type=_StoredReply))
+
+
+def hash_of_key(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
 
 
 def _replay(record: UsageRecord, stored: _StoredReply) -> Reply:

@@ -29,3 +29,17 @@ async def test_open_batches_and_unswept_files_count_toward_a_tenants_storage(boo
     await upload(other)
     await books.do(files.delete_some_files)
     assert (await create_batch(kept)).status == "validating"
+
+
+async def test_a_batch_still_counts_when_its_input_file_is_gone(books):
+    async def parts():
+        yield b"a" * 100
+
+    caller = await books.caller()
+    file = await files.store_upload(books.database, caller.tenant.id, "a", parts(), timedelta(days=1))
+    batch = await books.do(service.create_batch, caller, file.id, "/v1/completions", {}, 3600)
+    await books.do(service.change_status, batch.id, ("validating",), "in_progress")
+    await books.do(files.delete_file, caller.tenant.id, file.id)
+    while await books.do(files.delete_some_files):
+        pass
+    assert await books.do(files.room_in_all, caller.tenant.id) == files.MOST_BYTES_IN_ALL - 100

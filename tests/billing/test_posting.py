@@ -24,7 +24,8 @@ from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.ledger.service import add_credit, ledger_entries, list_entries
 from saltgate.billing.metering.budget_totals import budget_spending, open_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
-from saltgate.billing.metering.repository import delete_expired_receipts, find_receipt, get_record
+from saltgate.billing.metering.receipts import delete_expired_receipts, drop_excess_replies, find_receipt
+from saltgate.billing.metering.repository import get_record
 from saltgate.billing.metering.schemas import Posting, Receipt, Timings
 from saltgate.billing.metering.service import commit_usage, post_usage
 from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, Total
@@ -78,6 +79,20 @@ async def test_usage_beyond_prepaid_credit_is_a_debt(books, use, post):
         ("credit", "3"),
     ]
     assert [await books.balance(one) for one in (caller, use.caller)] == ["-2", "-5"]
+
+
+async def test_a_tenants_oldest_replies_are_dropped_but_not_a_batchs_or_anothers(books, use, monkeypatch):
+    monkeypatch.setattr("saltgate.billing.metering.receipts.MOST_REPLY_BYTES", 10)
+    own, other = use.caller, await books.caller()
+    senders = [(other, "default"), (own, "batch"), *[(own, "default")] * 4]
+    for key, (caller, tier) in enumerate(senders):
+        books.advance(seconds=1)
+        record = books.record(caller, use.price, tier=tier)
+        receipt = Receipt(record.tenant_id, b"%d" % key, b"", record.id, b"reply", books.now + timedelta(1))
+        await commit_usage(books.database, [Posting(record, receipt)])
+    await drop_excess_replies(books.database)
+    found = [await books.do(find_receipt, one.tenant.id, b"%d" % key) for key, (one, _) in enumerate(senders)]
+    assert [one.reply for one in found] == [b"reply", b"reply", b"", b"", b"reply", b"reply"]
 
 
 async def test_a_receipt_lasts_until_it_expires_and_can_then_be_replaced(books, use, post):

@@ -16,8 +16,11 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction, matching
 
 MOST_STORED_BYTES = 2 * 10**9  # of one tenant's uploads
-
 MOST_BYTES_IN_ALL = 10 * 10**9  # with its results, its open batches, and what is deleted but not yet swept
+LIMIT_IN_ALL = (
+    f"A tenant's uploads, open batches and results may take {MOST_BYTES_IN_ALL // 10**9} GB in all."
+)
+
 _UPLOAD_TIME = timedelta(hours=1)
 _LINES_AT_ONCE = 100
 _PARTS_AT_ONCE = 8
@@ -54,14 +57,20 @@ async def check_room(tx: Transaction, tenant_id: str, size: int) -> None:
 
 
 async def check_room_in_all(tx: Transaction, tenant_id: str, size: int) -> None:
-    """Refuse `size` more bytes if all that the locked tenant stores, batches' copies too, is too much."""
-    stored = select(func.sum(files.c.size)).where(files.c.tenant_id == tenant_id)
-    copied = stored.join_from(files, batches, batches.c.input_file_id == files.c.id).where(IS_OPEN)
-    if sum([await tx.connection.scalar(query) or 0 for query in (stored, copied)]) + size > MOST_BYTES_IN_ALL:
+    """Refuse `size` more bytes if the locked tenant has no room for them."""
+    if size > await room_in_all(tx, tenant_id):
         raise ConflictError(
-            f"A tenant's uploads, open batches and results may take {MOST_BYTES_IN_ALL // 10**9} GB in all. "
-            "Wait for a batch, or delete some files, whose room comes back within minutes."
+            f"{LIMIT_IN_ALL} Wait for a batch, or delete some files, whose room comes back within minutes."
         )
+
+
+async def room_in_all(tx: Transaction, tenant_id: str) -> int:
+    """The bytes that are left beside a tenant's files, and its open batches' inputs and results so far."""
+    stored = await tx.connection.scalar(select(func.sum(files.c.size)).where(files.c.tenant_id == tenant_id))
+    of_open = await tx.connection.scalars(
+        select(batches.c.totals).where(batches.c.tenant_id == tenant_id, IS_OPEN)
+    )
+    return MOST_BYTES_IN_ALL - int((stored or 0) + sum(totals.stored_bytes for totals in of_open))
 
 
 async def get_file(tx: Transaction, tenant_id: str, file_id: str) -> StoredFile:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import func, select
 
-from saltgate.billing.content.batches.schemas import BatchLine, BatchTotals, LineResult
+from saltgate.billing.content.batches.files import LIMIT_IN_ALL, room_in_all
+from saltgate.billing.content.batches.schemas import BatchLine, BatchProblem, BatchTotals, LineResult
 from saltgate.billing.content.batches.service import locked_batch
 from saltgate.billing.content.batches.tables import batch_lines, batches
 from saltgate.billing.core.store.transaction import Transaction, skip_existing
+
+_NO_ROOM = BatchProblem("storage_limit_exceeded", f"{LIMIT_IN_ALL} What is left did not run.")
 
 _columns = batch_lines.c
 
@@ -40,7 +43,11 @@ async def open_lines(tx: Transaction, batch_id: str, after: int, limit: int) -> 
 async def begin_lines(tx: Transaction, batch_id: str, after: int, limit: int) -> list[BatchLine]:
     """Return the next open lines and note that they were reached, or none if the batch is to stop."""
     batch = await locked_batch(tx, batch_id)
-    if batch.status != "in_progress" or not (lines := await open_lines(tx, batch_id, after, limit)):
+    goes_on = batch.status == "in_progress" and not batch.problems
+    if not (goes_on and (lines := await open_lines(tx, batch_id, after, limit))):
+        return []
+    if await room_in_all(tx, batch.tenant_id) < 0:
+        await tx.save(batches, replace(batch, problems=[_NO_ROOM]))
         return []
     await tx.save(batches, replace(batch, reached=max(batch.reached, lines[-1].number)))
     return lines
@@ -61,6 +68,7 @@ async def add_results(tx: Transaction, batch_id: str, results: Sequence[LineResu
                 totals.tokens + one.tokens,
                 totals.reasoning_tokens + one.reasoning_tokens,
                 totals.cost + one.cost,
+                totals.stored_bytes + len(one.text),
             )
     await tx.save(batches, replace(batch, totals=totals))
 

@@ -27,7 +27,7 @@ class StoredFile(Struct, frozen=True):
 
 
 class BatchProblem(Struct, frozen=True):
-    """A fault in an input file. `line` is as an editor counts them."""
+    """A fault in an input file, or the reason why a batch ended early. `line` is as an editor counts them."""
 
     code: str
     message: str
@@ -45,6 +45,7 @@ class BatchTotals(Struct, frozen=True):
     tokens: Tokens = Tokens()
     reasoning_tokens: int = 0
     cost: Amount = field(default_factory=Amount)
+    stored_bytes: int = 0  # of its input, which may be deleted while the lines remain, and of its results
 
 
 class StoredBatch(Struct, frozen=True, kw_only=True):

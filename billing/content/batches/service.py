@@ -10,7 +10,7 @@ from sqlalchemy import func, select
 from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.content.batches.files import check_room_in_all, get_file
-from saltgate.billing.content.batches.schemas import BatchStatus, StoredBatch, StoredFile
+from saltgate.billing.content.batches.schemas import BatchStatus, BatchTotals, StoredBatch, StoredFile
 from saltgate.billing.content.batches.tables import IS_OPEN, batches, files
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.ids import new_id
@@ -44,6 +44,7 @@ async def create_batch(
         input_file_id=file_id,
         labels=labels,
         output_seconds=output_seconds,
+        totals=BatchTotals(stored_bytes=file.size or 0),
         created_at=tx.now,
         expires_at=tx.now + COMPLETION_WINDOW,
     )
