@@ -83,6 +83,9 @@ member_up = Gauge(
     multiprocess_mode="livemin",
 )
 retries = _counter("saltgate_retries", "Requests begun again after a member failed them.", "model", "member")
+impossible_counts = _counter(
+    "saltgate_impossible_counts", "Upstreams' token counts that were too large to bill.", "model", "member"
+)
 replicas = Gauge(
     "saltgate_replicas",
     "Replicas on Ray, as this gateway sees them.",

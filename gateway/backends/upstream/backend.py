@@ -21,7 +21,7 @@ from saltgate.gateway.backends.showing import text_of
 from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
 from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHABLE, UpstreamClient, cause_of
-from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer
+from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer, most_prompt_tokens
 from saltgate.gateway.backends.upstream.encoder import UpstreamEncoder
 from saltgate.gateway.backends.upstream.images import likely_tokens_for, most_tokens_for, with_readable_images
 from saltgate.gateway.backends.upstream.isolation import check_raw_prompt, most_tag_tokens, own_usage
@@ -36,6 +36,7 @@ from saltgate.gateway.errors import ApiError, invalid, model_failed
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import Conversation, Prompt
+from saltgate.gateway.telemetry import metrics
 
 _LONGEST_PROMPT = 2_000_000  # tokens, if the upstream does not say
 _TAKEN_BY_ALL = "temperature", "top_p", "stop", "max_tokens"
@@ -162,7 +163,7 @@ class UpstreamBackend:
         try:
             async for event in self.encoder.execute(job, headers):
                 self._monitor.heard_at = time.monotonic()
-                yield event
+                yield self._within_bounds(event, job) if isinstance(event, BackendUsage) else event
         except EXCHANGE_ERRORS as error:
             raise self._failure(error, job) from None
 
@@ -170,13 +171,16 @@ class UpstreamBackend:
         profile = self._monitor.profile
         request = UpstreamRequest(job, profile, self.max_model_len)
         while True:
-            call = UpstreamCall(job, request)
+            call, body = UpstreamCall(job, request), request.body()
             try:
-                async for event in call.events(
-                    partial(self._client.send, request.path, headers, request.body())
-                ):
+                async for event in call.events(partial(self._client.send, request.path, headers, body)):
                     self._monitor.heard_at = time.monotonic()
-                    yield self._billable(event, job, profile) if isinstance(event, BackendUsage) else event
+                    if not isinstance(event, BackendUsage):
+                        yield event
+                        continue
+                    if call.impossible_output:
+                        self._warn_of_count(job, "output", call.impossible_output, event.output_tokens)
+                    yield self._billable(self._within_bounds(event, job, len(body)), job, profile)
                 return
             except EXCHANGE_ERRORS as error:
                 if call.has_started or not (isinstance(error, RefusalError) and request.gives_way_to(error)):
@@ -212,6 +216,21 @@ class UpstreamBackend:
     @property
     def _encodes(self) -> bool:
         return self.kind not in (None, "generation")
+
+    def _within_bounds(self, usage: BackendUsage, job: Job, sent_bytes: int = 0) -> BackendUsage:
+        """The usage with no more prompt tokens than the request can have had."""
+        most = most_prompt_tokens(job.rendered, sent_bytes)
+        if (reported := usage.computed_tokens + usage.reused_tokens) <= most:
+            return usage
+        self._warn_of_count(job, "input", reported, most)
+        reused = min(usage.reused_tokens, most)
+        return replace(usage, computed_tokens=most - reused, reused_tokens=reused, estimated=True)
+
+    def _warn_of_count(self, job: Job, of: str, reported: int, billed: int) -> None:
+        model, member = self._name, self._config.name
+        counts = {"of": of, "reported": reported, "billed": billed}
+        _log.warning("impossible token count", id=job.request_id, model=model, member=member, **counts)
+        metrics.count(metrics.impossible_counts, model, member)
 
     def _billable(self, usage: BackendUsage, job: Job, profile: ServerProfile) -> BackendUsage:
         if usage.aborted and not self._is_running:

@@ -57,7 +57,7 @@ class UpstreamCall:
         }
         self._open = set(self._choices)
         self._last: tuple[int, FinishReason] | None = None
-        self._counter = UsageCounter(job.rendered, job.sampling.n)
+        self._counter = UsageCounter(job.rendered, job.sampling.n, request.max_tokens, request.context)
         self._reader = wire.AnswerReader()
         self._was_cut = False
         self._unsent: list[JobOutput] = []
@@ -66,6 +66,11 @@ class UpstreamCall:
     @property
     def has_output(self) -> bool:
         return any(self._counter.produced)
+
+    @property
+    def impossible_output(self) -> int:
+        """A count of output that the upstream sent and that was not believed, or 0."""
+        return self._counter.impossible_output
 
     @property
     def _is_bounded(self) -> bool:

@@ -15,6 +15,10 @@ _SAFE_MAX_TOKENS = 4096  # for an upstream that does not state its context
 _TOKENS_PER_MESSAGE = 8
 _TOKENS_PER_PROMPT = 64
 _TOKENS_FOR_TOOLS = 256
+# For the bounds on what an upstream reports, which no honest count should reach.
+_MOST_ADDED_TO_A_PROMPT = 4096
+_MOST_ADDED_TO_A_REPLY = 64
+_LONGEST_REPLY = 2**18  # if the upstream does not state its context
 
 
 def bound_without_tokenizer(prompt: Prompt) -> Rendered:
@@ -26,6 +30,11 @@ def bound_without_tokenizer(prompt: Prompt) -> Rendered:
         added += _TOKENS_PER_MESSAGE * len(prompt.messages) + (_TOKENS_FOR_TOOLS if prompt.tools else 0)
     size = sum(len(text.encode()) for text in texts)
     return Rendered(prompt, size + added, estimate=-(-size // _BYTES_PER_TOKEN))
+
+
+def most_prompt_tokens(rendered: Rendered, sent_bytes: int) -> int:
+    """The most that an upstream may count. Its tokenizer may differ, and its template may show any field."""
+    return 2 * rendered.tokens + sent_bytes + _MOST_ADDED_TO_A_PROMPT
 
 
 def max_tokens_for(job: Job, context: int | None) -> int | None:
@@ -47,13 +56,18 @@ class UsageCounter:
 
     A report beside a choice is a running one, unless only an end has any. The others are totals. With several
     choices a server may count each apart or all together, and what was seen to come tells which.
+    A count of output that the call cannot have made is taken as not sent.
     """
 
-    def __init__(self, rendered: Rendered, choices: int) -> None:
+    def __init__(self, rendered: Rendered, choices: int, max_tokens: int | None, context: int | None) -> None:
+        self.impossible_output = 0  # the last such count
         self.produced = [0] * choices
         self.stopped_choices = 0  # each has an end token that no event showed
         self.has_total = False  # and nothing was produced after it
         self._rendered = rendered
+        self._most_with_reasoning = choices * max(context or _LONGEST_REPLY, max_tokens or 0)
+        self._most_output = self._most_with_reasoning if max_tokens is None else choices * max_tokens
+        self._slack = choices * _MOST_ADDED_TO_A_REPLY  # and a token for each byte that has come
         self._bytes = [0] * choices
         self._limits: dict[int, int] = {}
         self._first: ReportedUsage | None = None  # often the only one before the last that tells of the cache
@@ -68,6 +82,8 @@ class UsageCounter:
     def add(self, choice: int, text: str, usage: ReportedUsage | None, *, is_last: bool) -> None:
         """Counts an event of one choice."""
         self._ends += is_last
+        self._slack += len(text.encode())
+        usage = usage and self._possible(usage)
         if usage and not self._first and usage.prompt:
             self._first = usage
         if usage and (self._running or not is_last) and (count := usage.completion_tokens or usage.output):
@@ -80,6 +96,7 @@ class UsageCounter:
             self.produced[choice], self.has_total = max(self.produced[choice] + 1, by_size), False
 
     def add_total(self, usage: ReportedUsage, *, stands_alone: bool) -> None:
+        usage = self._possible(usage)
         if not (usage.prompt or usage.output):
             return  # some servers fill it with zeros or nulls until they know
         self._latest, self._first = usage, self._first or usage
@@ -113,6 +130,14 @@ class UsageCounter:
             prompt, min(one.cached for one in totals) if len(totals) > 1 else latest.cached or first.cached
         )
         return BackendUsage(prompt - cached, cached, output, aborted, not (told and (reported or not output)))
+
+    def _possible(self, usage: ReportedUsage) -> ReportedUsage:
+        """The report, less an impossible output. Some servers' reasoning is not bound by `max_tokens`."""
+        shown = (usage.completion_tokens or usage.output_tokens or 0) - usage.reasoning
+        if max(shown - self._most_output, usage.output - self._most_with_reasoning) <= self._slack:
+            return usage
+        self.impossible_output = usage.output
+        return ReportedUsage(prompt_tokens=usage.prompt, cached_tokens=usage.cached)
 
     def _whole_totals(self) -> list[ReportedUsage]:
         """The last total, or one for each choice if their places or their sum say so."""

@@ -89,6 +89,7 @@ class UpstreamRequest:
         prompt, most_stops = job.rendered.prompt, profile.kind.most_stops
         self._conversation = prompt if isinstance(prompt, Conversation) else None
         self.path = "/chat/completions" if self.chat else "/completions"
+        self.context = context
         self.max_tokens = max_tokens_for(job, context)
         self.own_stops = job.sampling.stop[most_stops:]
         self._job = job

@@ -84,8 +84,8 @@ def test_reasoning_is_billed_once_and_its_count_passed_on(tenant, upstream, usag
 
 def test_reads_that_only_the_first_chunk_told_of_are_billed_as_reads(tenant, upstream):
     def script(call):
-        usage = {"prompt_tokens": 100_000, "completion_tokens": 0}
-        yield call.piece("") | {"usage": usage | {"prompt_tokens_details": {"cached_tokens": 99_984}}}
+        usage = {"prompt_tokens": 1000, "completion_tokens": 0}
+        yield call.piece("") | {"usage": usage | {"prompt_tokens_details": {"cached_tokens": 984}}}
         yield call.piece("a") | {"usage": usage | {"completion_tokens": 1}}
         for _ in range(3000):
             time.sleep(0.01)
@@ -94,7 +94,7 @@ def test_reads_that_only_the_first_chunk_told_of_are_billed_as_reads(tenant, ups
     upstream.script = script
     with tenant.stream(model=MODEL) as response:
         next(response.iter_lines())
-    assert billed(tenant) == ("cancelled", 16, 99_984, 1, False)
+    assert billed(tenant) == ("cancelled", 16, 984, 1, False)
 
 
 def test_a_usage_chunk_for_each_choice_is_added_up(tenant, upstream):

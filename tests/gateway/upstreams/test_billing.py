@@ -422,3 +422,33 @@ def test_a_client_that_leaves_stops_an_upstream_on_https_at_once(tmp_path):
         with server.new_tenant().stream(max_tokens=4000) as response:
             next(response.iter_lines())
         assert secure.calls[0].ended.wait(10)  # a polite close takes 30 seconds
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_an_output_count_that_cannot_be_true_is_estimated(gateway, tenant, upstream, is_running):
+    def script(call):
+        usage = {"usage": call.usage(3000)}
+        yield call.piece("a") | (usage if is_running else {})
+        yield call.piece("b", "stop")
+        yield {"choices": [], **usage}
+
+    upstream.script = script
+    assert tenant.chat().json()["choices"][0]["message"]["content"] == "ab"
+    [record] = tenant.records()
+    assert (record["tokens"]["uncached"], record["tokens"]["output"], record["estimated"]) == (2, 2, True)
+    warning = gateway.logged("impossible token count")[-1]
+    assert (warning["id"], warning["reported"], warning["billed"]) == (record["id"], 3000, 2)
+
+
+def test_a_prompt_is_billed_as_no_more_than_it_could_have_been(gateway, tenant, upstream):
+    upstream.script = lambda call: [call.piece("a", "stop") | {"usage": call.usage(1, prompt_tokens=10**9)}]
+    tenant.chat()
+    [record] = tenant.records()
+    sent, held = int(upstream.calls[0].headers["Content-Length"]), 2 + 8 + 64
+    assert (record["tokens"]["uncached"], record["estimated"]) == (2 * held + sent + 4096, True)
+    assert gateway.logged("impossible token count")[-1]["reported"] == 10**9
+
+
+def test_hidden_reasoning_past_max_tokens_is_billed(tenant, upstream):
+    upstream.script = lambda call: [call.piece("a", "stop") | {"usage": call.usage(1, reasoning_tokens=900)}]
+    assert tenant.chat().json()["usage"]["completion_tokens"] == 901

@@ -218,9 +218,9 @@ async def events_for(choices, pieces):
     job = Job(request_id="r", rendered=Rendered("x", 1), sampling=sampling, salt=b"", control=control)
     return [
         one
-        async for one in UpstreamCall(job, SimpleNamespace(max_tokens=9, chat=None, own_stops=[])).events(
-            send
-        )
+        async for one in UpstreamCall(
+            job, SimpleNamespace(max_tokens=9, context=None, chat=None, own_stops=[])
+        ).events(send)
     ]
 
 
