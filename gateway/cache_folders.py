@@ -4,13 +4,15 @@ import fcntl
 import hashlib
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
 import click
 
-from saltgate.engine.cache.files import delete_expired, make_private_folder
+from saltgate.billing.core.errors import StoreError
+from saltgate.engine.cache.files import delete_expired, delete_purged, make_private_folder
 from saltgate.engine.cache.tiers import wall_clock_ms
 from saltgate.gateway.config import GatewayConfig
 
@@ -45,9 +47,21 @@ class CacheFolders:
             stack.callback(self._claimed.discard, folder)
             return folder
 
-    def keep_sweeping_others(self) -> None:
-        """Deletes expired blocks in the folders of models that are no longer served."""
+    def keep_sweeping_others(self, read_epochs: Callable[[], Mapping[str, int]]) -> None:
         while True:
-            for folder in set(self._root.glob("*-*")) - self._claimed.copy():
-                delete_expired(folder, wall_clock_ms() - _MARGIN_MS)
+            self.sweep_others(read_epochs)
             time.sleep(_SWEEP_SECONDS)
+
+    def sweep_others(self, read_epochs: Callable[[], Mapping[str, int]]) -> None:
+        """Deletes expired and purged blocks in the folders of models that are not being served.
+
+        `read_epochs` gives the cache epoch of each tenant that was ever purged.
+        """
+        if not (others := set(self._root.glob("*-*")) - self._claimed.copy()):
+            return
+        for folder in others:
+            delete_expired(folder, wall_clock_ms() - _MARGIN_MS)
+        with suppress(StoreError):  # the workers report an outage
+            epochs = read_epochs()
+            for folder in others:
+                delete_purged(folder, epochs)

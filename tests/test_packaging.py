@@ -94,13 +94,13 @@ def serve_from(environment, repository, tmp_path):
                 "model": SMOL_135M,
                 "messages": [{"role": "user", "content": "What is the capital of France?"}],
             }
-            headers = bearer(server.printed(r"Demo tenant key: (\S+)"))
+            headers = bearer(server.secret(r"Demo tenant key: (\S+)"))
             reply = server.http.post(
                 "/v1/chat/completions", json=body | {"temperature": 0, "max_tokens": 12}, headers=headers
             )
             assert "Paris" in reply.json()["choices"][0]["message"]["content"]
             owner = Visitor(server)
-            overview = owner.join(server.printed(r"(http\S+/console/join/\w+)"), email="owner@example.com")
+            overview = owner.join(server.secret(r"(http\S+/console/join/\w+)"), email="owner@example.com")
             assets = re.findall(r'"/console(/static/[^"#]+)', overview.html)
             assert "plotly" in "".join(assets)
             assert {owner.http.get(path).status_code for path in set(assets)} == {200}

@@ -10,6 +10,7 @@ from sqlalchemy import Executable, bindparam, or_, select, tuple_
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.repository import get_tenant_locked, of_tenant, save_tenant, tenants_with_ids
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.caching.prefixes import Prefix
 from saltgate.billing.caching.schemas import REMEMBERED_MS, CachePosting, CacheUse, Grant, Lease, LeaseSpan
 from saltgate.billing.caching.tables import cache_uses, leases
@@ -144,6 +145,12 @@ async def delete_some_expired_leases(tx: Transaction, uses_before: datetime) -> 
     is_old = cache_uses.c.id < ids_from("use", uses_before)
     has_more = await tx.delete_some(leases.c.id, _SWEPT_AT_ONCE, is_forgotten)
     return await tx.delete_some(cache_uses.c.id, _SWEPT_AT_ONCE, is_old) or has_more
+
+
+async def cache_epochs(tx: Transaction) -> dict[str, int]:
+    """The epoch of each tenant that was ever purged."""
+    purged = await tx.all(tenants, Tenant, tenants.c.cache_purged_at.is_not(None))
+    return {tenant.id: tenant.cache_epoch for tenant in purged}
 
 
 async def purge_cache(tx: Transaction, tenant_id: str) -> Tenant:

@@ -12,7 +12,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -113,6 +113,15 @@ def delete_expired(folder: Path, before_ms: int) -> None:
             with suppress(OSError):
                 if _deadline_ms(path) < before_ms:
                     path.unlink()
+
+
+def delete_purged(folder: Path, epochs: Mapping[str, int]) -> None:
+    """Deletes each owner's blocks from before its epoch, in a folder that no engine is using."""
+    purged = dict(CachePartition.of(*one) for one in epochs.items())
+    with suppress(OSError):
+        for path in list(folder.glob("v*-*/*")):
+            if (owner := _OWNER_FOLDER.fullmatch(path.name)) and int(owner[2]) < purged.get(owner[1], 0):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def make_private_folder(folder: Path) -> None:

@@ -86,7 +86,8 @@ class ReplicaActor:
                 self._failure = str(error)
                 if self._stopping.wait(_RETRY_SECONDS):
                     return
-        threading.Thread(target=folders.keep_sweeping_others, daemon=True).start()
+        # A replica has no database, so it knows of no purges.
+        threading.Thread(target=folders.keep_sweeping_others, args=[dict], daemon=True).start()
         asyncio.run(self._link.run())
 
     def _load(self, folders: CacheFolders) -> ModelInfo:

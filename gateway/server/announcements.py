@@ -1,9 +1,14 @@
 """What `saltgate serve` tells the operator."""
 
 import json
+import os
 import shlex
+import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from textwrap import indent
 
 import click
 
@@ -60,12 +65,31 @@ def announce_created(created: Created) -> None:
         click.echo(f"Note: {model} was in the settings of the last start, and is not served now", err=True)
     for model in created.overridden_models:
         click.echo(f"Warning: {model} is served as the settings have it, not as the database does", err=True)
-    if created.admin_key or created.demo_key:
-        click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
-    if created.admin_key:
-        click.echo(f"  Admin key:       {created.admin_key}")
-    if created.demo_key:
-        click.echo(f"  Demo tenant key: {created.demo_key}")
+
+
+def announce_secrets(address: Address, created: Created, file: Path) -> Created:
+    """Shows the new keys on a terminal. Any other output may be a log, so they and the link go to `file`.
+
+    Returns what may still be shown.
+    """
+    keys = {"Admin key": created.admin_key, "Demo tenant key": created.demo_key}
+    if sys.stdout.isatty():
+        if any(keys.values()):
+            click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
+            click.echo(indent(_lines_of(keys), "  "), nl=False)
+        return created
+    link = created.owner_link and join_url(address.url, created.owner_link)
+    if text := _lines_of(secrets := keys | {"Link for the console's owner": link}):
+        # Each start adds a link until one is used, and must not replace keys that nobody has read yet.
+        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "w") as private:
+            private.write(text)
+        names = ", ".join(name.lower() for name, secret in secrets.items() if secret)
+        click.echo(f"\nNew secrets ({names}) are in {file}. Keep them somewhere safe, and delete it.")
+    return replace(created, admin_key=None, demo_key=None, owner_link=None)
+
+
+def _lines_of(secrets: Mapping[str, str | None]) -> str:
+    return "".join(f"{name + ':':16} {secret}\n" for name, secret in secrets.items() if secret)
 
 
 def announce_when_ready(address: Address, model: str, kind: ModelKind, created: Created) -> None:
@@ -83,7 +107,7 @@ def announce_when_ready(address: Address, model: str, kind: ModelKind, created: 
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
     lost_keys = (
-        "\nKeys are shown only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
+        "\nKeys are given only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
         "`saltgate admin-key replace` a new admin key. Both need the same database settings as this server.\n"
     )
     console = f"Console: {address.url}{PREFIX}"

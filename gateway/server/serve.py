@@ -21,6 +21,7 @@ from granian.http import HTTP1Settings, HTTP2Settings
 from granian.log import LogLevels
 from prometheus_client import start_http_server
 
+from saltgate.billing.caching.repository import cache_epochs
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.installation import installation_id, is_demo, restore_id
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR
@@ -34,7 +35,12 @@ from saltgate.engine.process.spawning import Child, discard
 from saltgate.gateway.cache_folders import CacheFolders, cache_root
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.server.address import Address
-from saltgate.gateway.server.announcements import announce_aliases, announce_created, announce_when_ready
+from saltgate.gateway.server.announcements import (
+    announce_aliases,
+    announce_created,
+    announce_secrets,
+    announce_when_ready,
+)
 from saltgate.gateway.server.engine_manager import EngineManager
 from saltgate.gateway.server.first_start import provision
 from saltgate.gateway.server.handover import Handover
@@ -100,7 +106,8 @@ def serve(
         def finish_start() -> None:
             engines = {} if config.ray_address else fixed.start_here(stack, private, caches, spares)
             stack.enter_context(EngineManager(config, private, caches))
-            threading.Thread(target=caches.keep_sweeping_others, daemon=True).start()
+            read_epochs = partial(run_job, config.database_url, cache_epochs)
+            threading.Thread(target=caches.keep_sweeping_others, args=[read_epochs], daemon=True).start()
             if config.metrics_port:
                 stack.enter_context(_serving_metrics(address.ip, config.metrics_port))
             # After the models, so that a start which fails does not use up the one showing of the keys.
@@ -122,9 +129,10 @@ def _provision(address: Address, config: GatewayConfig, kinds: Mapping[str, Mode
     aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
     announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
     announce_created(created)
+    shown = announce_secrets(address, created, config.data_dir.expanduser().resolve() / "first-start.txt")
     names = [*config.models, *run_job(config.database_url, definitions)]
     first = names[0] if names else "MODEL"
-    announcer = partial(announce_when_ready, address, first, kinds.get(first, "generation"), created)
+    announcer = partial(announce_when_ready, address, first, kinds.get(first, "generation"), shown)
     threading.Thread(target=announcer, daemon=True).start()
 
 

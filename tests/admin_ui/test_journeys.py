@@ -41,7 +41,7 @@ def say(tab, text):
 def test_from_the_first_sign_in_to_a_downloaded_invoice(cluster, new_tab):
     tab = new_tab(cluster)
     page, api = tab.page, lambda path, **params: cluster.admin("GET", path, params=params).json()
-    tab.join(cluster.printed(r"(http\S+/console/join/\w+)"), "Owner@Example.com")
+    tab.join(cluster.secret(r"(http\S+/console/join/\w+)"), "Owner@Example.com")
     expect(page.locator(".checklist")).to_contain_text("0 of 5 done")
     assert (page.locator(".chart").count(), tab.faults()) == (0, [])
 

@@ -29,9 +29,10 @@ def join(server, email, tenant, password=PASSWORD):
 
 def test_the_link_of_a_start_makes_one_owner_who_cannot_be_removed(tmp_path, upstream, run):
     with serve_upstream(tmp_path, upstream) as server:
-        earlier = server.printed(LINK)
+        earlier = server.secret(LINK)
     with serve_upstream(tmp_path, upstream) as server:
-        link, owner = server.printed(LINK), Visitor(server, "first@example.com")
+        link, owner = server.secret(LINK), Visitor(server, "first@example.com")
+        assert link != earlier
         refused = owner.join(link, "too short", email=owner.email)
         assert (refused.status, refused.fields["email"], refused.fields["password"]) == (400, owner.email, "")
         assert "12 to 200 characters" in refused.text
@@ -48,7 +49,7 @@ def test_the_link_of_a_start_makes_one_owner_who_cannot_be_removed(tmp_path, ups
     assert "$argon2id$" in stored
     assert [one for one in (PASSWORD, link[-48:], *owner.http.cookies.values()) if one in stored] == []
     with serve_upstream(tmp_path, upstream) as server:
-        assert (server.printed(LINK), server.printed(r"Console: (\S+)")) == (None, f"{server.url}/console")
+        assert (server.secret(LINK), server.printed(r"Console: (\S+)")) == (link, f"{server.url}/console")
 
 
 def test_the_cookie_is_new_at_sign_in_and_out_of_reach_of_scripts(server, owner):

@@ -29,16 +29,20 @@ def is_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-def test_the_first_start_prints_what_a_new_user_needs_and_the_second_no_secret(tmp_path, tiny_model):
+def test_the_first_start_gives_what_a_new_user_needs_and_logs_no_secret(tmp_path, tiny_model):
     with serve_tiny(tmp_path, tiny_model) as first:
-        curl = subprocess.run(first.printed(r"  (curl .*)"), shell=True, capture_output=True, check=True)
+        command = f"API_KEY={first.secret('Demo tenant key: (.*)')}; {first.printed('  (curl .*)')}"
+        curl = subprocess.run(command, shell=True, capture_output=True, check=True)
         reply = json.loads(curl.stdout)
         assert first.printed(r"Serving test/tiny on (CPU|GPU)")
     assert first.process.returncode == 0
-    assert stat.S_IMODE((tmp_path / "data" / "saltgate.db").stat().st_mode) == 0o600
+    assert [one for one in ("sk-sg-", first.admin_key, "/join/") if one in first.output] == []
+    for name in ("saltgate.db", "first-start.txt"):
+        assert stat.S_IMODE((tmp_path / "data" / name).stat().st_mode) == 0o600
 
     with serve_tiny(tmp_path, tiny_model, admin_key=first.admin_key) as second:
         assert "sk-sg-" not in second.output
+        assert second.secret("Admin key: +(.*)") == first.admin_key
         assert [record["id"] for record in second.admin("GET", "/requests").json()["data"]] == [reply["id"]]
         assert [len(second.admin("GET", path).json()["data"]) for path in ("/tenants", "/prices")] == [1, 1]
 
@@ -47,7 +51,7 @@ def test_the_first_start_prints_what_a_new_user_needs_and_the_second_no_secret(t
 def test_a_hundred_finished_requests_are_a_hundred_records(tmp_path, tiny_model, new_database_url, death):
     arguments = (tmp_path, tiny_model, "--database-url", new_database_url())
     with serve_tiny(*arguments, **GIVEN_KEY) as server, ThreadPoolExecutor(10) as pool:
-        assert "Admin key" not in server.output
+        assert server.secret("Admin key") is None
         tenant, children = server.new_tenant(), psutil.Process(server.process.pid).children()
         worker = server.child("spawn_main")
         finished = list(pool.map(lambda index: tenant.chat(stream=index % 2 == 0), range(100)))

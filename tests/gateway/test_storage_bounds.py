@@ -1,15 +1,19 @@
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from datetime import timedelta
 
 import pytest
 from sqlalchemy import select
 
+from saltgate.billing.caching.repository import cache_epochs, purge_cache
 from saltgate.billing.content.batches import files, service
 from saltgate.billing.metering import receipts, tables
 from saltgate.billing.models.upstreams import UpstreamConfig
+from saltgate.engine.cache.files import BlockFiles, CachePartition
+from saltgate.engine.cache.tiers import wall_clock_ms
 from saltgate.gateway.backends.upstream.backend import UpstreamBackend
 from saltgate.gateway.batches.job import BatchJob
+from saltgate.gateway.cache_folders import CacheFolders
 from saltgate.gateway.dialects.routes import SERVE_BY_PATH
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.request import Origin
@@ -61,3 +65,16 @@ async def test_a_batch_ends_early_when_its_results_fill_the_tenants_storage(clus
     async with books.database.read() as tx:
         replies = (await tx.connection.scalars(select(tables.receipts.c.reply))).all()
     assert replies == [receipts.DROPPED_REPLY] * batch.totals.completed != []
+
+
+async def test_a_purge_deletes_blocks_of_a_model_that_is_not_served(books, tmp_path):
+    purged, other = [(await books.caller()).tenant.id for _ in range(2)]
+    epoch = (await books.do(purge_cache, purged)).cache_epoch
+    with ExitStack() as stack:
+        blocks = BlockFiles(CacheFolders(tmp_path).claim(stack, "m"), b"weights")
+    old, *kept = CachePartition.of(purged, 0), CachePartition.of(purged, epoch), CachePartition.of(other, 0)
+    for partition in (old, *kept):
+        blocks.write(partition, bytes(32), b"block", wall_clock_ms() + 3_600_000)
+    epochs = await books.do(cache_epochs)
+    CacheFolders(tmp_path).sweep_others(lambda: epochs)
+    assert {partition for partition, _, _ in blocks.scan()} == set(kept)

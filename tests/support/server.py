@@ -162,7 +162,7 @@ class Server:
         if "--database-url" in arguments:
             self.store_options += arguments[arguments.index("--database-url") :][:2]
         self.url = self.printed(r"(?:ready|listening) at ([^\s,]+)")
-        self.admin_key = admin_key or self.printed(r"Admin key: +(\S+)")
+        self.admin_key = admin_key or self.secret(r"Admin key: +(\S+)")
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=self.trust)
 
     def _has_printed(self, text):
@@ -187,6 +187,12 @@ class Server:
     def printed(self, pattern):
         found = re.search(pattern, self.output)
         return found and found[1]
+
+    def secret(self, pattern):
+        """The last match among the secrets that starts in this folder have written."""
+        file = self._folder / "data/first-start.txt"
+        found = re.findall(pattern, file.read_text()) if file.exists() else []
+        return found[-1] if found else None
 
     def logged(self, event):
         lines = (json.loads(line) for line in self.output.split("\n")[:-1] if line.startswith("{"))

@@ -1,0 +1,12 @@
+import sys
+
+from saltgate.gateway.server.announcements import announce_secrets
+from saltgate.gateway.server.first_start import Created
+
+
+def test_a_terminal_is_shown_the_keys_and_no_file_is_written(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    created = Created([], [], [], admin_key="first", demo_key="second")
+    assert announce_secrets(None, created, tmp_path / "secrets") == created
+    assert capsys.readouterr().out.endswith("  Admin key:       first\n  Demo tenant key: second\n")
+    assert list(tmp_path.iterdir()) == []
