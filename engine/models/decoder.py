@@ -1,6 +1,6 @@
 """The forward pass of a decoder-only model, whatever its kinds of layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 from torch import Tensor
@@ -91,6 +91,15 @@ class Decoder:
             if later:
                 residual += later.pop(0)
         return self._norm(residual, update)
+
+    def layer_by_layer(
+        self, residual: Tensor, batches: Batches, caches: list[LayerCache]
+    ) -> Iterator[Tensor]:
+        """`forward` for text, which yields after each layer. The last time, it gives the final states."""
+        update = None
+        for layer, cache in zip(self._layers, caches, strict=True):
+            update = layer.forward(residual, update, cache, batches)
+            yield self._norm(residual, update) if layer is self._layers[-1] else residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden).float()

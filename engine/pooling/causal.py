@@ -1,5 +1,7 @@
 """A decoder as the backbone of an embedding model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from torch import Tensor
 
@@ -15,8 +17,8 @@ _BLOCK_SIZE = 16
 class CausalEncoder:
     """Runs whole inputs through a decoder's own layers.
 
-    No later step reads their keys and values. So the layers share one step's scratch blocks, in which each
-    overwrites what the one before it wrote.
+    No later layer or step reads a layer's keys and values. So the layers share one step's scratch blocks, in
+    which each overwrites what the one before it wrote.
     """
 
     def __init__(self, model: Decoder, placement: Placement, most_tokens: int, most_inputs: int) -> None:
@@ -32,7 +34,7 @@ class CausalEncoder:
         """A tensor's name in a model with a head, which sentence-transformers does not save."""
         return saved if saved.startswith("model.") else f"model.{saved}"
 
-    def __call__(self, inputs: PackedInputs) -> Tensor:
+    def __call__(self, inputs: PackedInputs) -> Iterator[Tensor]:
         block_counts = -(-inputs.lengths // _BLOCK_SIZE)
         bounds = starts_of(block_counts)
         slots = (bounds[:-1] * _BLOCK_SIZE).repeat(inputs.lengths) + inputs.positions
@@ -40,6 +42,6 @@ class CausalEncoder:
         lists = [inputs.token_ids, inputs.positions, slots, inputs.starts, inputs.lengths, tables.ravel()]
         token_ids, positions, on_device, starts, lengths, blocks = upload_indices(lists, self._device)
         batch = AttentionBatch(positions, on_device, starts, lengths, blocks.view(tables.shape))
-        return self._model.forward(
+        return self._model.layer_by_layer(
             self._model.embed(token_ids), dict.fromkeys(self._kinds, batch), self._caches
         )

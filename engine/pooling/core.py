@@ -1,6 +1,6 @@
 """The loop of an embedding or reranking model, free of torch: schedule, run the model, send the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,11 @@ from saltgate.engine.messages import Encode, Encoded, Event, Failed, Finished, M
 from saltgate.engine.pooling.scheduler import InputRange, InputScheduler, QueuedRequest
 
 Rows = NDArray[np.float32]
-Pooler = Callable[[list[list[int]], list[int]], Rows]
-"""Gives a row for each input. The second argument has the index at which each one's second text begins."""
+Pooler = Callable[[list[list[int]], list[int], bool], Iterator[Rows | None]]
+"""Yields a row for each input. The second argument has the index at which each one's second text begins.
+
+If the third is true, it first pauses with `None` between each layer and the next.
+"""
 
 _LEAST_NORM = 1e-12
 
@@ -27,6 +30,7 @@ class PoolingCore:
         self._pooler = pooler
         self._normalizes = normalizes
         self._requests: dict[str, QueuedRequest] = {}
+        self._paused: dict[str, Iterator[Rows | None]] = {}  # by request
 
     @property
     def request_count(self) -> int:
@@ -47,17 +51,25 @@ class PoolingCore:
     def step(self) -> list[Event]:
         if not (ranges := self._scheduler.schedule()):
             return []
-        inputs: list[list[int]] = []
-        second_starts: list[int] = []
-        for queued, start, stop in ranges:
-            inputs += (own := queued.request.inputs[start:stop])
-            second_starts += queued.request.second_starts[start:stop] or map(len, own)
-        rows, events = self._pooler(inputs, second_starts), []
+        request_id = ranges[0].queued.request.request_id
+        work = self._paused.pop(request_id, None) or self._begin(ranges)
+        if (rows := next(work)) is None:
+            self._paused[request_id] = work
+            return []
+        events = []
         for one in ranges:
             count = one.stop - one.start
             events += self._events(one, rows[:count])
             rows = rows[count:]
         return events
+
+    def _begin(self, ranges: list[InputRange]) -> Iterator[Rows | None]:
+        inputs: list[list[int]] = []
+        second_starts: list[int] = []
+        for queued, start, stop, _ in ranges:
+            inputs += (own := queued.request.inputs[start:stop])
+            second_starts += queued.request.second_starts[start:stop] or map(len, own)
+        return self._pooler(inputs, second_starts, ranges[0].is_long)
 
     def _events(self, inputs: InputRange, rows: Rows) -> list[Event]:
         queued, request = inputs.queued, inputs.queued.request
@@ -76,6 +88,7 @@ class PoolingCore:
 
     def _drop(self, queued: QueuedRequest) -> None:
         del self._requests[queued.request.request_id]
+        self._paused.pop(queued.request.request_id, None)
         if not queued.is_done:
             self._scheduler.remove(queued)
 

@@ -1,6 +1,7 @@
 """The forward pass of BERT, RoBERTa and XLM-RoBERTa."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
@@ -38,7 +39,7 @@ class BertEncoder:
         name = re.sub(r"^(bert|roberta)\.", "", saved)
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
-    def __call__(self, inputs: PackedInputs) -> Tensor:
+    def __call__(self, inputs: PackedInputs) -> Iterator[Tensor]:
         placement, lists = self._placement, [inputs.token_ids, self._place_rows(inputs), inputs.starts]
         token_ids, places, starts = upload_indices(lists, placement.device)
         words = self._words.index_select(0, token_ids).to(placement.activation_dtype)
@@ -46,7 +47,7 @@ class BertEncoder:
         batch = PackedBatch(starts)
         for layer in self._layers:
             states = layer.forward(states, batch)
-        return states
+            yield states
 
     def _place_rows(self, inputs: PackedInputs) -> Indices:
         config, rows = self._config, inputs.positions

@@ -1,5 +1,6 @@
 """Assembles the engine of an embedding or reranking model."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -55,7 +56,7 @@ def load_pooling_engine(
         )
         if placement.device.type == "cuda":  # takes the largest step's memory, before other models can
             longest = [[0] * length] * min(max(1, budget // length), config.max_num_seqs)
-            pooler(longest, [length] * len(longest))
+            next(pooler(longest, [length] * len(longest), False))
     except torch.OutOfMemoryError as error:
         raise ModelError(
             "the model does not fit in the GPU's free memory; lower max_model_len or max_num_batched_tokens"
@@ -75,7 +76,8 @@ def load_pooling_engine(
         dimensions=plan.dimensions,
     )
     normalizes = bool(plan.steps) and isinstance(plan.steps[-1], Normalize)
-    return PoolingCore(info, InputScheduler(budget, config.max_num_seqs), pooler, normalizes=normalizes)
+    scheduler = InputScheduler(budget, config.max_num_seqs, plan.layer_count)
+    return PoolingCore(info, scheduler, pooler, normalizes=normalizes)
 
 
 def _load(
@@ -103,8 +105,14 @@ def _load(
         torch.set_num_threads(1)  # or its threads would spin on the kernels' cores after each small job
 
     @torch.inference_mode()
-    def pooler(inputs: list[list[int]], second_starts: list[int]) -> Rows:
+    def pooler(inputs: list[list[int]], second_starts: list[int], pauses: bool) -> Iterator[Rows | None]:
         packed = PackedInputs.of(inputs, second_starts)
-        return head(backbone(packed), packed).cpu().numpy()
+        for count, states in enumerate(backbone(packed), 1):
+            if count == plan.layer_count:
+                yield head(states, packed).cpu().numpy()
+            elif pauses:
+                if placement.device.type == "cuda":  # or all layers would be queued before others' inputs
+                    torch.cuda.synchronize(placement.device)
+                yield None
 
     return pooler

@@ -1,6 +1,6 @@
 """One step's inputs, one after another without padding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -27,8 +27,8 @@ class PackedInputs(NamedTuple):
         return cls(token_ids, positions, lengths, starts, np.array(second_starts, np.int32))
 
 
-Backbone = Callable[[PackedInputs], Tensor]
-"""Gives the final hidden state of every token."""
+Backbone = Callable[[PackedInputs], Iterator[Tensor]]
+"""Yields once after each layer. The last time, it gives the final hidden state of every token."""
 
 
 def starts_of(lengths: Indices) -> Indices:

@@ -56,6 +56,11 @@ class PoolingPlan:
     def dtype(self) -> str:
         return self.backbone.dtype
 
+    @property
+    def layer_count(self) -> int:
+        backbone = self.backbone
+        return backbone.num_hidden_layers if isinstance(backbone, BertConfig) else len(backbone.layers)
+
     def weight_bytes(self, quantization: str, float_bytes: int) -> int:
         return self.backbone.weight_bytes(quantization, float_bytes)
 

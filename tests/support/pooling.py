@@ -11,13 +11,16 @@ INFO = ModelInfo(512, 1000, "", 1, TierTokens(0, 0, 0), kind="embedding", dimens
 
 
 class ScriptedPooling(PoolingCore):
-    def __init__(self, budget=100, most_inputs=128):
-        super().__init__(INFO, InputScheduler(budget, most_inputs), self._pool, normalizes=False)
-        self.steps = []
+    def __init__(self, budget=100, most_inputs=128, layers=1):
+        super().__init__(INFO, InputScheduler(budget, most_inputs, layers), self._pool, normalizes=False)
+        self.steps, self._layers = [], layers
 
-    def _pool(self, inputs, second_starts):
+    def _pool(self, inputs, second_starts, pauses):
+        for _ in range(pauses * (self._layers - 1)):
+            self.steps.append(inputs)
+            yield None
         self.steps.append(inputs)
-        return np.array([[np.nan if one[0] == BROKEN else one[0], len(one)] for one in inputs], np.float32)
+        yield np.array([[np.nan if one[0] == BROKEN else one[0], len(one)] for one in inputs], np.float32)
 
 
 def encode(name, inputs, owner=None, **scheduling):

@@ -10,6 +10,7 @@ from harness.checkpoints import edit_json
 from harness.encoders import MAX_LENGTH, WIDTH, write_embedder
 from saltgate.engine import LLM, Encoder, InvalidRequestError, ModelError
 from saltgate.engine.plans import locate
+from tests.support.pooling import encode, rows_of
 
 
 def modules(*names):
@@ -25,6 +26,24 @@ def test_an_embedding_does_not_depend_on_the_rest_of_its_step(tmp_path, family):
     alone = np.concatenate([model.embed([one]) for one in inputs])
     np.testing.assert_array_equal(model.embed(inputs), alone)
     np.testing.assert_array_equal(model.embed(inputs[::-1])[::-1], alone)
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_an_embedding_does_not_depend_on_what_runs_between_its_layers(tmp_path, family):
+    folder, chance = write_embedder(tmp_path, family=family), random.Random(0)
+    long, short = chance.choices(range(100), k=100), [[number] * 16 for number in range(20)]
+    core, events = Encoder(folder, max_num_batched_tokens=16)._core, []
+    core.add(encode("long", [long]))
+    core.add(encode("short", short))
+    while step := core.step():  # until the long one is paused
+        events += step
+    events += (step := core.step())
+    assert {one.request_id for one in step} == {"short"}
+    while core.request_count:
+        events += core.step()
+    np.testing.assert_array_equal(
+        rows_of(events, "long") + rows_of(events, "short"), Encoder(folder).embed([long, *short])
+    )
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "fp8"}, {"quantization": "none", "dtype": "bfloat16"}])

@@ -19,7 +19,8 @@ def tokens_by_first(steps):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_input_is_computed_once_and_every_request_ends_once(seed):
-    chance, core, requests, events = random.Random(seed), ScriptedPooling(100, 6), {}, []
+    layers = 1 + seed % 3
+    chance, core, requests, events = random.Random(seed), ScriptedPooling(100, 6, layers), {}, []
     for number in range(60):
         inputs = [
             [chance.randrange(900)] * chance.choice([1, 7, 60, 150]) for _ in range(chance.randint(1, 9))
@@ -41,7 +42,8 @@ def test_every_input_is_computed_once_and_every_request_ends_once(seed):
             [[one[0], len(one)] for one in requests[end.request_id]],
         )
         assert rows == (expected[: len(rows)] if end.aborted else expected)
-        assert end.computed_prompt_tokens == sum(length for _, length in rows)
+        begun = end.computed_prompt_tokens - sum(length for _, length in rows)
+        assert begun == 0 or (end.aborted and layers > 1 and begun == expected[len(rows)][1] == 150)
     assert all(len(step) == 1 or (len(step) <= 6 and sum(map(len, step)) <= 100) for step in core.steps)
     assert core.step() == []
 
@@ -94,6 +96,29 @@ def test_a_stream_of_short_inputs_does_not_starve_a_long_one(owner):
         core.add(encode(str(number), [[2] * 10] * 10, owner))
         events += core.step()
     assert "long" in finished(events)
+
+
+@pytest.mark.parametrize("owner", ["another", "first"])
+def test_a_query_waits_for_one_layer_of_long_inputs_which_take_turns(owner):
+    core, events = ScriptedPooling(layers=10), []
+    core.add(encode("first", [[1] * 500] * 2))
+    core.add(encode("second", [[2] * 500] * 2))
+    for number in range(5):
+        for _ in range(7):
+            events += core.step()
+        core.add(encode(str(number), [[3] * 5], owner))
+        assert str(number) in finished(core.step() + core.step())
+    layers = [step[0][0] for step in core.steps if len(step[0]) == 500]
+    assert layers == ([1] * 10 + [2] * 10) * 2
+
+
+def test_a_long_input_that_was_begun_is_billed_and_makes_way_when_it_is_left():
+    core = ScriptedPooling(layers=2)
+    core.add(encode("left", [[1] * 500] * 2))
+    core.add(encode("next", [[2] * 500]))
+    assert core.step() == []
+    assert core.abort("left")[0].computed_prompt_tokens == 500
+    assert finished(core.step() + core.step()) == ["next"]
 
 
 def test_a_result_that_is_not_a_number_fails_only_its_request():
