@@ -78,7 +78,7 @@ def announce_secrets(address: Address, created: Created, file: Path) -> Created:
             click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
             click.echo(indent(_lines_of(keys), "  "), nl=False)
         return created
-    link = created.owner_link and join_url(address.url, created.owner_link)
+    link = join_url(address.url, created.owner_link) if created.owner_link else None
     if text := _lines_of(secrets := keys | {"Link for the console's owner": link}):
         # Each start adds a link until one is used, and must not replace keys that nobody has read yet.
         with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "w") as private:

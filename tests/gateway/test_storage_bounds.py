@@ -67,14 +67,15 @@ async def test_a_batch_ends_early_when_its_results_fill_the_tenants_storage(clus
     assert replies == [receipts.DROPPED_REPLY] * batch.totals.completed != []
 
 
-async def test_a_purge_deletes_blocks_of_a_model_that_is_not_served(books, tmp_path):
+async def test_a_purge_deletes_blocks_of_a_model_that_is_not_served(cluster, tmp_path):
+    books = cluster.books
     purged, other = [(await books.caller()).tenant.id for _ in range(2)]
     epoch = (await books.do(purge_cache, purged)).cache_epoch
     with ExitStack() as stack:
-        blocks = BlockFiles(CacheFolders(tmp_path).claim(stack, "m"), b"weights")
+        blocks = BlockFiles(CacheFolders(root := tmp_path / "cache").claim(stack, "m"), b"weights")
     old, *kept = CachePartition.of(purged, 0), CachePartition.of(purged, epoch), CachePartition.of(other, 0)
     for partition in (old, *kept):
         blocks.write(partition, bytes(32), b"block", wall_clock_ms() + 3_600_000)
     epochs = await books.do(cache_epochs)
-    CacheFolders(tmp_path).sweep_others(lambda: epochs)
+    CacheFolders(root).sweep_others(lambda: epochs)
     assert {partition for partition, _, _ in blocks.scan()} == set(kept)

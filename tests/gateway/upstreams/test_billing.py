@@ -444,7 +444,7 @@ def test_a_prompt_is_billed_as_no_more_than_it_could_have_been(gateway, tenant, 
     upstream.script = lambda call: [call.piece("a", "stop") | {"usage": call.usage(1, prompt_tokens=10**9)}]
     tenant.chat()
     [record] = tenant.records()
-    sent, held = int(upstream.calls[0].headers["Content-Length"]), 2 + 8 + 64
+    sent, held = int(upstream.calls[0].headers["Content-Length"]), len("userHi") + 8 + 64
     assert (record["tokens"]["uncached"], record["estimated"]) == (2 * held + sent + 4096, True)
     assert gateway.logged("impossible token count")[-1]["reported"] == 10**9
 
