@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 from decimal import Decimal
 
+import msgspec
 import openai
 import pytest
 
@@ -15,6 +16,9 @@ from saltgate.billing.content.batches.schemas import BatchTotals
 from saltgate.billing.content.batches.tables import batch_lines, batches, file_parts
 from saltgate.billing.core.clock import system_clock
 from saltgate.billing.core.store.database import Database
+from saltgate.billing.metering.tables import receipts
+from saltgate.gateway.backends.output import Output
+from saltgate.gateway.inference.idempotency import _StoredReply
 from saltgate.gateway.json_lines import LineReader
 from tests.support.server import MODEL, Tenant, code_of, serve_upstream
 from tests.support.upstream import Whole, like_vllm
@@ -249,6 +253,8 @@ async def test_each_line_is_billed_once_across_a_restart(tmp_path, upstream, gat
         .values(failed=None, content=json.dumps(json.loads(line(f"{n:02}"))["body"]).encode())
         for n in range(9)
     ]
+    reply = msgspec.msgpack.encode(_StoredReply([Output(0, [], finish_reason="length")]))
+    lost.append(receipts.update().values(reply=reply))  # which are dropped only as the results are kept
     due = {"taken_until": system_clock()} | ({"expires_at": system_clock()} if ending == "expiry" else {})
     await rewind(url, *lost, batches.update().values(totals=BatchTotals(50, 36), **due))
     gate.set()
