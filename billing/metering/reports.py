@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -46,10 +46,15 @@ async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     return UsageReport(start, end, totals_of(rows), [row for row in rows if row.meter or not query.by_class])
 
 
-def bucket_starts(start: datetime, end: datetime, query: UsageQuery) -> list[datetime]:
+def bucket_starts(start: datetime, end: datetime, query: UsageQuery) -> Sequence[datetime]:
     """The starts of all the buckets that the range touches, earliest first."""
+    return _bucket_starts(start, end, UsageQuery(bucket=query.bucket, timezone=query.timezone))
+
+
+@lru_cache(8)  # a page asks again for each of its reports and charts
+def _bucket_starts(start: datetime, end: datetime, query: UsageQuery) -> Sequence[datetime]:
     quarters = (start + index * QUARTER_HOUR for index in range((end - start) // QUARTER_HOUR))
-    return list(dict.fromkeys(bucket_start(quarter, query) for quarter in quarters))
+    return tuple(dict.fromkeys(bucket_start(quarter, query) for quarter in quarters))
 
 
 def _rows(sums: Iterable[Sequence[Any]], prices: Mapping[str, Price], query: UsageQuery) -> list[UsageRow]:

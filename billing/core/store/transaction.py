@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
-from sqlalchemy import Column, ColumnElement, Executable, Table, select
+from sqlalchemy import Column, ColumnElement, Executable, Select, Table, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -93,8 +93,7 @@ class Transaction:
         self, table: Table, struct: type[Row], *where: ColumnElement[bool], limit: int | None = None
     ) -> list[Row]:
         """The matching rows, newest first."""
-        columns = (table.c[name].label(name) for name in struct.__struct_fields__)
-        query = select(*columns).where(*where).order_by(table.c.id.desc()).limit(limit)
+        query = _newest_first(table, struct.__struct_fields__).where(*where).limit(limit)
         return [struct(**row) for row in (await self.connection.execute(query)).mappings()]
 
     async def first(self, table: Table, struct: type[Row], *where: ColumnElement[bool]) -> Row | None:
@@ -121,6 +120,11 @@ class Transaction:
         older = [table.c.id < request.cursor] if request.cursor else []
         rows: list[Any] = await self.all(table, struct, *where, *older, limit=request.limit + 1)
         return Page(rows[: request.limit], rows[request.limit - 1].id if len(rows) > request.limit else None)
+
+
+@cache
+def _newest_first(table: Table, names: tuple[str, ...]) -> Select[Any]:
+    return select(*(table.c[name].label(name) for name in names)).order_by(table.c.id.desc())
 
 
 @cache
