@@ -24,6 +24,7 @@ RAY_ENVIRONMENT = {
 _TUNING = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # or the server for a ray:// client often crashes as it starts
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_worker_prestart": "0",  # or a worker starts for each CPU, used or not
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",
 }
@@ -48,7 +49,7 @@ class RayNode:
             "--disable-usage-stats",
         ]
         command += [f"--object-store-memory={_STORE_BYTES}", "--min-worker-port=0", "--max-worker-port=0"]
-        command += ["--dashboard-agent-listen-port=0"]
+        command += ["--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
         cache = os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface"
         own = {"HOME": str(folder), "HF_HOME": str(cache), "PYTHONUNBUFFERED": "1"}
         log = folder / f"node-{len(list(folder.glob('node-*')))}.log"
@@ -90,9 +91,8 @@ class RayCluster:
 
     def start_head(self, cpus: int) -> RayNode:
         ports = [f"--port={self._port}", f"--ray-client-server-port={self._client_port}"]
-        return self._start(
-            cpus, ["--head", "--include-dashboard=false", f"--temp-dir={self._folder}", *ports]
-        )
+        unneeded = ["--include-dashboard=false", "--no-monitor"]
+        return self._start(cpus, ["--head", *unneeded, f"--temp-dir={self._folder}", *ports])
 
     def add_node(self, cpus: int) -> RayNode:
         return self._start(cpus, [f"--address={self.address}"])

@@ -85,7 +85,13 @@ def theirs(server, _upstream):
         yield ids_of(server, server.new_tenant(name="Theirs")) | model
 
 
-@pytest.mark.parametrize("role", OF_TENANTS)
+# Owners open every page, so only they need to do so on both databases.
+@pytest.mark.parametrize(
+    ("new_database_url", "role"),
+    [*(("sqlite", role) for role in OF_TENANTS), ("postgresql", "owner")],
+    indirect=["new_database_url"],
+    scope="session",
+)
 @pytest.mark.parametrize("of_tenant", [False, True])
 def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server, theirs, role, of_tenant):
     table = OF_TENANTS if of_tenant else OF_OPERATORS

@@ -21,17 +21,20 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 _PRELOADED = """
     aiosqlite alembic.command alembic.config granian.server litestar.plugins.attrs litestar.plugins.pydantic
     opentelemetry.sdk.trace psycopg safetensors.torch saltgate.billing.core.store.postgresql
-    saltgate.engine.process.main saltgate.gateway.cli.serve saltgate.gateway.server.serve
-    saltgate.gateway.server.worker saltgate.migrations sqlalchemy.dialects.sqlite.aiosqlite uvloop
+    saltgate.engine.process.main saltgate.gateway.admission.redis saltgate.gateway.cli.serve
+    saltgate.gateway.server.serve saltgate.gateway.server.worker saltgate.migrations
+    sqlalchemy.dialects.sqlite.aiosqlite uvloop
 """
 _READ_AT_IMPORT = ("PYTHON", "CUDA_", "HF_HOME", "HF_HUB_", "LD_", "OMP_", "SSL_", "TRITON_", "TZ")
 _SCRIPT = str(Path(sys.executable).with_name("saltgate"))
+_AS_TUNE_STARTS_IT = ["-c", "from saltgate.gateway.cli import saltgate; saltgate()"]
 _ROOM_FOR_COMMAND_LINE = " " * 4096
 _LINE = 3  # the descriptor on which the server takes its orders
 _PR_SET_CHILD_SUBREAPER = 36
@@ -42,7 +45,7 @@ _libc = ctypes.CDLL(None)
 
 def install():
     """From now on `subprocess` starts the `saltgate` script in this way."""
-    _Client(_start_server, lambda command: command[0] == _SCRIPT)
+    _Client(_start_server, lambda command: command[0] == _SCRIPT or command[1:3] == _AS_TUNE_STARTS_IT)
 
 
 class _Client:
@@ -140,6 +143,8 @@ def _show_as(command):
 
 
 def _run(command):
+    if command[1:3] == _AS_TUNE_STARTS_IT:
+        command = [_SCRIPT, *command[3:]]
     if command[0] == _SCRIPT:
         if command[1:2] == ["serve"] and (of_child := _fork_own_server()):
             return _run(of_child)
@@ -192,6 +197,8 @@ def _preload():
     from saltgate.billing.core import ids
     from saltgate.billing.users import passwords
 
+    for finalizer in weakref.finalize._registry:  # or each exit would unregister all of torch's operators
+        finalizer.atexit = False
     os.register_at_fork(after_in_child=ids._chance.seed)
     passwords._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=1024, parallelism=1)
 

@@ -1,5 +1,7 @@
 """How xdist shares tests out: those with one server or file stay together, and the longest go first."""
 
+from functools import partial
+
 import pytest
 
 # Any of these would leave the other cores idle if it began near the end.
@@ -19,6 +21,8 @@ _LONGEST_FILES = (
     "test_engines.py",
     "test_packaging.py",
 )
+_SHARED_SERVERS = ("server", "gateway", "_mocks", "_seeing")
+_running = []  # what stops each
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -28,6 +32,22 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    if fixturedef.scope == "session" and fixturedef.argname in _SHARED_SERVERS:
+        _running.append(partial(fixturedef.finish, request))
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stops a shared server after its group. Idle, each would take 3% of a core until the run ends."""
+    yield
+    if hasattr(item.config, "workerinput") and nextitem and _group_of(nextitem) != _group_of(item):
+        while _running:
+            _running.pop()()
+
+
 def _group_of(item):
     folders = item.path.relative_to(item.config.rootpath).parts[1:]
     database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
@@ -35,10 +55,12 @@ def _group_of(item):
         return "ray" if "pools" in folders else f"{folders[0]}-own-network"
     if "gateway" in item.fixturenames and "dialects" in folders:
         return "dialects"
-    if "retrieval" in folders:
+    if "gateway" in item.fixturenames and "retrieval" in folders:
         return "retrieval"
     if "_mocks" in item.fixturenames:
         return "upstream-kinds"
+    if "_seeing" in item.fixturenames:
+        return "images"
     if database and "server" in item.fixturenames:
         return f"{folders[0]}-{database}"
     return "-".join(folders)

@@ -4,7 +4,7 @@ from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.server import MODEL, Server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     from harness.encoders import write_embedder, write_reranker
 
@@ -12,7 +12,7 @@ def checkpoints(tmp_path_factory):
     return {EMBEDDER: write_embedder(new("embedder")), RERANKER: write_reranker(new("reranker"))}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def gateway(tmp_path_factory, tiny_model, checkpoints):
     """Three engines, one of each kind. In each encoder a letter is a token."""
     folder = tmp_path_factory.mktemp("retrieval")
