@@ -66,7 +66,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     counts = sizer.page_counts(gpu_room)
     runner = source.runner_with(model, counts)
     runner.record_steps(budget)
-    if is_gpu:
+    if placement.kernels.pads_steps:
         runner.warm_up_sampler()
     pages = [
         StoredPages(own, [spec for spec in model.cache_specs if spec.kind == kind], size, placement)

@@ -50,7 +50,7 @@ def test_a_second_start_hashes_nothing_and_has_the_released_identity(tiny_model,
     def fingerprint():
         tiers = TierConfig(folder=str(tmp_path / "cache"), disk_tokens=64)
         llm = LLM(tiny_model, weights_dir=str(tmp_path), tiers=tiers, threads=1, kv_cache_tokens=64)
-        return llm._core._identity.split()[0].decode()
+        return llm._core._opener._identity.split()[0].decode()
 
     names = ["config.json", "model.safetensors"]
     released = sha256(b"".join(sha256((tiny_model / name).read_bytes()) for name in names)).hex()
