@@ -115,14 +115,11 @@ class ModelSource:
 
     def _model(self, kind: type[Weights], length: int) -> Decoder:
         placement = self.placement
-        is_stored = kind is Weights and self.store and self.store.has_any(placement.quantization)
-        # Stored matrices are only copied, and each copy would wait for a thread whose core a gateway has.
-        torch.set_num_threads(max(1, placement.threads - 1) if is_stored else placement.threads)
+        torch.set_num_threads(placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
-        model = Decoder(self.plan, weights, placement, length)
-        # If torch has only small jobs left, its threads would spin on the kernels' cores after each.
-        is_needed = (
-            weights.computes_with_torch or placement.weight_format not in placement.kernels.own_products
-        )
-        torch.set_num_threads(placement.threads if is_needed else 1)
+        with placement.kernels.loading():
+            model = Decoder(self.plan, weights, placement, length)
+        if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
+            # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
+            torch.set_num_threads(1)
         return model

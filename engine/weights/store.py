@@ -39,9 +39,6 @@ class WeightStore:
         self._stamp = checkpoint.stamp()
         self._has_failed = False
 
-    def has_any(self, kind: str) -> bool:
-        return os.path.isdir(self._path(kind, "").parent)  # noqa: PTH112  (it raises no PermissionError)
-
     def get(self, kind: str, layer: str) -> dict[str, Tensor] | None:
         """A stored matrix's tensors, or `None`. They map the file, so whatever is kept must be a copy."""
         with suppress(OSError, SafetensorError), safe_open(self._path(kind, layer), "pt") as file:

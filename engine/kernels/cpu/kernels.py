@@ -1,6 +1,7 @@
 """The fused operations, as calls into the C++ module."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -102,6 +103,9 @@ class CpuKernels(Kernels):
             for data, scales in both
         )
         return _NativeKV(shape, *both, _native.PagedKV(keys, values, *shape[1:]))
+
+    def loading(self) -> AbstractContextManager[None]:
+        return self._memory.copying_in_background()
 
     def recorder(self) -> Recorder:
         return self._recorder.record

@@ -2,12 +2,14 @@
 
 import mmap
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from saltgate.engine.kernels.cpu.copies import Copy, background_copies
 from saltgate.engine.kernels.layout import NodeThreads
 
 _HUGE_PAGE_BYTES = 2 * 2**20
@@ -35,13 +37,25 @@ class HugePages:
     def __init__(self, threads: int, nodes: Sequence[NodeThreads]) -> None:
         self._threads, self._nodes = threads, nodes
         self._huge, self._small = _Arena("MADV_HUGEPAGE"), _Arena("MADV_NOHUGEPAGE")
+        self._copy: Copy = np.copyto
+
+    @contextmanager
+    def copying_in_background(self) -> Iterator[None]:
+        """Within it, `copy_of` returns before its result is filled. All are filled when it ends."""
+        with background_copies(self._threads) as self._copy:
+            try:
+                yield
+            finally:
+                self._copy = np.copyto
 
     def copy_of(self, panels: Tensor) -> Tensor:
         size = panels.nbytes
         arena = self._huge if size >= len(self._nodes) * _LEAST_SHARE_IN_HUGE_PAGES else self._small
         own = arena.take(size)
         self._place(own.view(len(panels), -1))
-        return own.view(panels.dtype).view(panels.shape).copy_(panels)
+        own = own.view(panels.dtype).view(panels.shape)
+        self._copy(own.numpy(), panels.numpy())
+        return own
 
     def _place(self, panels: Tensor) -> None:
         """Shares out the panels as `ThreadPool::node_share` does."""

@@ -1,6 +1,7 @@
 """The definition of each fused operation."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -84,6 +85,10 @@ class Kernels:
             return Heads(torch.empty(*shape[:3], width, dtype=dtype, device=device), scales)
 
         return PagedKV(shape, heads(types.keys), heads(types.values))
+
+    def loading(self) -> AbstractContextManager[None]:
+        """A block for making many products, none of which may be called before it ends."""
+        return nullcontext()
 
     def recorder(self) -> Recorder:
         """A recorder of steps. Its recordings may share memory, so a result lasts only until any replay."""
