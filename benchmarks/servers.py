@@ -171,7 +171,7 @@ def running(
             while not answers(url + health_path):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
-                time.sleep(0.025)
+                time.sleep(0.05)
             yield url, process.pid
         finally:
             process.terminate()

@@ -2,9 +2,6 @@ import os
 from importlib.metadata import version
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _EXPORT_SECONDS = 3
@@ -15,10 +12,13 @@ class Tracing:
 
     def __init__(self, endpoint: str | None) -> None:
         self.tracer: trace.Tracer | None = None
-        self._provider: TracerProvider | None = None
+        self._provider = None
         if endpoint or any(map(os.environ.get, _ENDPOINT_VARIABLES)):
-            # Imported here because it is slow to load.
+            # Imported here because they are slow to load.
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+            from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
             url = endpoint and endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
             resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME", "saltgate")})
