@@ -53,7 +53,7 @@ class Client:
                     ending = "connection lost"
                 if ending:
                     self._seen.other_endings[ending] += 1
-                    await asyncio.sleep(0.05 if ending == "left by the client" else 0.2)
+                    await asyncio.sleep(0.05)
 
     def _body(self) -> dict[str, Any]:
         text = "The same opening, to be read from the cache. " * self._random.randint(0, 2)
