@@ -161,7 +161,8 @@ _MOST_TOKENS = 10**12
 def serve(host: str, port: int, **settings: Any) -> None:
     """Migrate the database, then start the engines and the gateway.
 
-    SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once.
+    SALTGATE_ADMIN_KEY sets the admin key. Without it, one is made at first start and shown once, or without
+    a terminal written to first-start.txt in the data folder.
     SALTGATE_STRIPE_KEY and SALTGATE_STRIPE_WEBHOOK_SECRET turn on Stripe. SALTGATE_ALERT_SECRET signs alerts.
     SALTGATE_ENCRYPTION_KEY encrypts upstreams' keys in the database. Without it, a key in the data folder
     does.

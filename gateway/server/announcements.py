@@ -20,6 +20,10 @@ from saltgate.gateway.server.first_start import Created
 
 _REFUSALS_BEFORE_A_NOTE = 40
 _MOST_IDS = 10
+_LOST_KEYS = (
+    "Keys are given only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
+    "`saltgate admin-key replace` a new admin key. Both need the same database settings as this server."
+)
 _FIRST_REQUESTS: dict[ModelKind, tuple[str, dict[str, object]]] = {
     "generation": (
         "chat/completions",
@@ -80,12 +84,20 @@ def announce_secrets(address: Address, created: Created, file: Path) -> Created:
         return created
     link = join_url(address.url, created.owner_link) if created.owner_link else None
     if text := _lines_of(secrets := keys | {"Link for the console's owner": link}):
-        # Each start adds a link until one is used, and must not replace keys that nobody has read yet.
-        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "w") as private:
-            private.write(text)
+        try:
+            _append_privately(file, text)
+        except OSError as error:
+            lost = f"\n{_LOST_KEYS}" if any(keys.values()) else ""
+            raise click.ClickException(f"cannot write new secrets to {file}: {error}{lost}") from error
         names = ", ".join(name.lower() for name, secret in secrets.items() if secret)
         click.echo(f"\nNew secrets ({names}) are in {file}. Keep them somewhere safe, and delete it.")
     return replace(created, admin_key=None, demo_key=None, owner_link=None)
+
+
+def _append_privately(file: Path, text: str) -> None:
+    """Each start adds a link until one is used, and must not replace keys that nobody has read yet."""
+    with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "w") as private:
+        private.write(text)
 
 
 def _lines_of(secrets: Mapping[str, str | None]) -> str:
@@ -106,13 +118,9 @@ def announce_when_ready(address: Address, model: str, kind: ModelKind, created: 
         f'curl {trust}{address.url}/v1/{route} -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
-    lost_keys = (
-        "\nKeys are given only once. `saltgate keys create TENANT` makes another for API_KEY, and\n"
-        "`saltgate admin-key replace` a new admin key. Both need the same database settings as this server.\n"
-    )
     console = f"Console: {address.url}{PREFIX}"
     if created.owner_link:
         link = join_url(address.url, created.owner_link)
         console = f"This link works once, and makes you the console's owner:\n\n  {link}"
     parts = f"Saltgate is ready at {address.url}", console, "To try the API:", f"  {curl}"
-    click.echo("\n" + "\n\n".join(parts) + f"\n{'' if demo_key else lost_keys}")
+    click.echo("\n" + "\n\n".join(parts) + ("\n" if demo_key else f"\n\n{_LOST_KEYS}\n"))
