@@ -13,10 +13,20 @@ from saltgate.engine.formats.sizes import KVFormats
 from saltgate.engine.loading.source import ModelSource
 
 INT8, INT4, BFLOAT16, VLLM = "saltgate-int8", "saltgate-int4", "saltgate-bf16", "vllm-bf16"
+VLLM_FLOAT32 = "vllm-f32"  # for a processor without bfloat16 instructions
 
 # The peers that are likeliest to be fastest come first, so that the slow ones are known as such at once.
-USUAL = INT8, "openvino-int8", "openvino-fp16", "llama-q8_0", "llama-q8_0-flash", VLLM
-OTHERS = BFLOAT16, INT4, "vllm-f32", "llama-bf16", "llama-bf16-flash", "llama-q4_0", "llama-q4_0-flash"
+USUAL = INT8, "openvino-int8", "openvino-fp16", "llama-q8_0", "llama-q8_0-flash"
+OTHERS = (
+    BFLOAT16,
+    INT4,
+    VLLM,
+    VLLM_FLOAT32,
+    "llama-bf16",
+    "llama-bf16-flash",
+    "llama-q4_0",
+    "llama-q4_0-flash",
+)
 
 _VLLM_DTYPES = {"bf16": "bfloat16", "f32": "float32"}
 

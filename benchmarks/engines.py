@@ -18,6 +18,7 @@ from benchmarks.contenders import (
     OTHERS,
     USUAL,
     VLLM,
+    VLLM_FLOAT32,
     Contenders,
     is_rival,
     is_saltgate,
@@ -102,7 +103,7 @@ def processor() -> tuple[str, bool]:
     "names",
     type=click.Choice([*USUAL, *OTHERS]),
     multiple=True,
-    show_default=f"those of {', '.join(USUAL)} that are installed, and {BFLOAT16} where it has a target",
+    show_default=f"{', '.join(USUAL)}, and vLLM as suits the processor, where installed",
 )
 @click.option("--workload", "chosen", type=click.Choice(list(WORKLOADS)), multiple=True, show_default="all")
 @click.option("--rounds", type=click.IntRange(1, 50), default=3, show_default=True)
@@ -141,7 +142,7 @@ def main(
     usable = [one for one in (*USUAL, *OTHERS) if is_saltgate(one) or product_of(one) in installs]
     if missing := set(names).difference(usable):
         raise click.UsageError(f"{min(missing)} needs the option that says where it is installed")
-    usual = (*USUAL, BFLOAT16) if has_bfloat16 and VLLM in usable else USUAL
+    usual = (*USUAL, VLLM, BFLOAT16) if has_bfloat16 and VLLM in usable else (*USUAL, VLLM_FLOAT32)
     names = names or tuple(one for one in usual if one in usable)
     workloads = {name: one for name, one in WORKLOADS.items() if name in (chosen or WORKLOADS)}
     if dry_run:
