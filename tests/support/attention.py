@@ -39,15 +39,16 @@ def _rounding(kernels, dtype, is_signed):
     """What is done to the rows that meet keys or values of this type, or `None`."""
     name = getattr(kernels, "instruction_set", "portable")
     if dtype in (torch.int8, INT4) and name != "portable":
-        return partial(_rounded, levels=127 if is_signed or dtype == INT4 else 255)
+        return partial(_rounded, levels=127 if is_signed or dtype == INT4 else 255, is_dithered=not is_signed)
     if dtype in (torch.bfloat16, FP8) and name in WITH_BFLOAT16_DOT:
         return lambda rows: rows.bfloat16().float()
     return None
 
 
-def _rounded(rows, levels):
+def _rounded(rows, levels, is_dithered):
     scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-30) / levels
-    return (rows / scales).round() * scales
+    dither = (torch.arange(rows.shape[-1]) * 159 % 256 - 127.5) / 256
+    return (rows / scales + is_dithered * dither).round() * scales
 
 
 def _with_rounding(queries, cache, batch, window, round_queries, round_weights):

@@ -1,5 +1,6 @@
 """Every implementation of the KV cache and of attention, against the torch reference."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -143,6 +144,17 @@ def test_a_long_context_gives_the_same_bits_in_any_chunks_and_threads(native, dt
             for kernels in (native, *others):
                 attended = kernels.attention(queries[start:stop], cache, batch, SCALE, window)
                 assert torch.equal(attended, expected[start:stop])
+
+
+@pytest.mark.parametrize("lead", [5, 7, 9])
+def test_faint_weights_beside_a_strong_one_are_not_rounded_away(native, lead):
+    cache = new_cache(native, KVShape(BLOCKS, 1, 16, 32), KVTypes(torch.int8, torch.int8), CPU)
+    batch, qkv = batch_of([(0, 0, 256)], 16, CPU), torch.zeros(256, 3, 32)
+    qkv[:, 0], qkv[0, 1] = 1, lead / SCALE / 32
+    qkv[0, 2, 0] = qkv[1:, 2, 1] = 1
+    queries = native.rope_and_store(qkv.flatten(1), rotations_of(32)[[0] * 256], cache, batch)
+    strong, faint = native.attention(queries, cache, batch, SCALE)[-1, :2]
+    assert faint / strong == pytest.approx(255 * math.exp(-lead), abs=0.005)
 
 
 @pytest.mark.parametrize("part", ["query", "key", "value"])

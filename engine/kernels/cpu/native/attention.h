@@ -79,13 +79,24 @@ inline Floats<> unscaled(Dot, const float* sums, RowScale row) {
   return __builtin_convertvector(own, Floats<>);
 }
 
+// From -1/2 to 1/2 for each of a span's keys, spread evenly over any run of them. A head may look at one key
+// and faintly at hundreds, whose weights would all be rounded down to 0. With this they keep their sum.
+constexpr struct Dither {
+  constexpr Dither() : of() {
+    for (Size i = 0; i < kSpanKeys; ++i) of[i] = (i * 159 % 256 - 127.5f) / 256;
+  }
+  alignas(64) float of[kSpanKeys];
+} kDither;
+
 // Writes a row of a DotProduct, whose largest magnitude is `peak`.
-template <class Dot>
+template <bool IsDithered, class Dot>
 inline RowScale put_row(Dot dot, const float* values, Range range, float peak, Word* row) {
   const float scale = Dot::kPeak ? larger(1e-30f, peak) / Dot::kPeak : 1, factor = 1 / scale;
   Vector<Word> sums = {};
   for (Size i = range.start; i < range.stop; i += kLanes) {
-    sums += put_in_row(dot, load(values + i), factor, reinterpret_cast<typename Dot::Value*>(row) + i);
+    const Floats<> dither = IsDithered ? load(kDither.of + i) : Floats<>{};
+    sums +=
+        put_in_row(dot, load(values + i), factor, dither, reinterpret_cast<typename Dot::Value*>(row) + i);
   }
   Word sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
@@ -177,7 +188,8 @@ class SpanAttention {
       Floats<> peaks = {};
       for (Size i = 0; i < padded_; i += kLanes) peaks = larger(peaks, magnitude<kLanes>(load(query + i)));
       const float peak = largest_lane(peaks) + flaw_in(query, {0, padded_});
-      query_scales_[r] = put_row(dot, query, {0, padded_}, peak, queries_ + r * padded_ / kInWord<Dot>);
+      query_scales_[r] =
+          put_row<false>(dot, query, {0, padded_}, peak, queries_ + r * padded_ / kInWord<Dot>);
       query_scales_[r].scale *= task_.scale * kLog2E;
     }
   }
@@ -326,7 +338,7 @@ class SpanAttention {
     }
     for (Size r = 0; r < tile.count; ++r) {
       Word* row = weights_ + r * kSpanKeys / kInWord<Dot>;
-      tile.weight_scales[r] = put_row(dot, scores_ + r * kSpanKeys, steps, largest[r], row);
+      tile.weight_scales[r] = put_row<true>(dot, scores_ + r * kSpanKeys, steps, largest[r], row);
     }
   }
 

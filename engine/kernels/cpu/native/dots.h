@@ -234,14 +234,16 @@ inline Floats<> in_values_of(FloatDot, Floats<> values) { return values; }
 inline Vector<std::uint16_t> in_values_of(BFloat16Dot, Floats<> values) { return to_bfloat16(values); }
 #endif
 
-// Writes a vector of a row's values. An integer Dot rounds them after scaling by `factor`, and returns them.
+// Writes a vector of a row's values. An integer Dot scales them by `factor`, adds `dither`, and returns
+// them rounded.
 template <class Dot>
-inline Vector<Word> put_in_row(Dot, Floats<> values, float factor, typename Dot::Value* target) {
+inline Vector<Word> put_in_row(Dot, Floats<> values, float factor, Floats<> dither,
+                               typename Dot::Value* target) {
   if constexpr (Dot::kPeak == 0) {
     write(target, in_values_of(Dot{}, values));
     return Vector<Word>{};
   } else {
-    const auto shifted = (Vector<Word>)(values * factor + kRoundingShift);
+    const auto shifted = (Vector<Word>)(opaque(values * factor + dither) + kRoundingShift);
     write(target, narrowed<typename Dot::Value>(shifted));
     return shifted - (Vector<Word>)(Floats<>{} + kRoundingShift);
   }

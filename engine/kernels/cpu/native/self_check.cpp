@@ -79,13 +79,14 @@ Results fp8_products(Kernels& kernels) {
   return products(kernels, FloatWeights{panels.data(), scales.data(), kColumns, kDepth});
 }
 
-// Over a prompt, and then for its last token alone, as in decoding.
+// For a chunk of a prompt that crosses into a second span, and then for its last token alone, as in decoding.
 template <Element Kind>
 Results attention(Kernels& kernels) {
-  constexpr Size kHeads = 2, kSize = 64, kBlockSize = 16, kSlots = 48, kTokens = 37, kLast = kTokens - 1;
+  constexpr Size kHeads = 2, kSize = 64, kBlockSize = 16, kSlots = kSpanKeys + 2 * kBlockSize;
+  constexpr Size kTokens = kSlots - 11, kChunk = 37, kFirst = kTokens - kChunk, kLast = kTokens - 1;
   std::vector<float> keys(kSlots * kSize), values(kSlots * kSize), scales(2 * kSlots);
   const auto heads = [](float* data, float* own) {
-    return Heads{data, Kind == Element::int8 ? own : nullptr, Kind};
+    return Heads{data, Kind == Element::bfloat16 || Kind == Element::float16 ? nullptr : own, Kind};
   };
   const PagedKV kv = {heads(keys.data(), &scales[0]), heads(values.data(), &scales[kSlots]), 1, kBlockSize,
                       kSize};
@@ -95,16 +96,16 @@ Results attention(Kernels& kernels) {
     const std::int32_t* own = counting + first;
     return Batch{own, own, own, own, starts, counting, starts[1], 1, kSlots / kBlockSize};
   };
-  const std::int32_t whole[] = {0, kTokens}, one[] = {0, 1};
+  const std::int32_t whole[] = {0, kTokens}, chunk[] = {0, kChunk}, one[] = {0, 1};
 
   constexpr Size kWidth = kHeads * kSize;
   const std::vector<float> qkv = Noise().floats(kTokens * (kHeads + 2) * kSize);
   std::vector<float> queries(kTokens * kWidth);
-  Results results((kTokens + 1) * kWidth);
+  Results results((kChunk + 1) * kWidth);
   kernels.rope_and_store(qkv.data(), qkv.data(), 0, kHeads, kv, batch(0, whole), queries.data());
-  kernels.attention(queries.data(), kHeads, kv, batch(0, whole), 0.5f, 0, results.data());
-  kernels.attention(&queries[kLast * kWidth], kHeads, kv, batch(kLast, one), 0.5f, 0,
-                    &results[kTokens * kWidth]);
+  kernels.attention(&queries[kFirst * kWidth], kHeads, kv, batch(kFirst, chunk), 0.25f, 0, results.data());
+  kernels.attention(&queries[kLast * kWidth], kHeads, kv, batch(kLast, one), 0.25f, 0,
+                    &results[kChunk * kWidth]);
   return results;
 }
 
@@ -117,7 +118,9 @@ constexpr struct {
                {"the fp8 product", fp8_products},
                {"attention over bfloat16", attention<Element::bfloat16>},
                {"attention over float16", attention<Element::float16>},
-               {"attention over int8", attention<Element::int8>}};
+               {"attention over int8", attention<Element::int8>},
+               {"attention over int4", attention<Element::int4>},
+               {"attention over fp8", attention<Element::fp8>}};
 
 // There is room for operands that were rounded to fewer bits. A wrong kernel is off by far more.
 bool agree(const Results& actual, const Results& expected) {
