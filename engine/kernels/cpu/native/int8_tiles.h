@@ -33,7 +33,7 @@ inline __m512i add_dot_products(__m512i sums, __m512i row, __m512i weights) {
   return sums;
 }
 
-// A core gets more from memory in two streams, so the panel's halves take turns.
+// A core gets a fifth more from memory in many streams, so in its only pass a panel's parts take turns.
 template <int Rows>
 inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weights, Lookahead next,
                      TileSums* sums) {
@@ -49,13 +49,13 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
   };
   const Size half = depth / 2 * kPanelWidth;
   if (next.tiles == 1) {
-    constexpr Size kNear = 1024;
-    for (Size at = 0; at < half; at += kPanelStep, rows += 4) {
-      const Size jump = at + kNear < half ? 0 : half;  // to the same half of the next panel
-#pragma GCC unroll 2
-      for (int side = 0; side < 2; ++side) {
-        prefetch_panel<kNear>(weights + side * half + at + jump);
-        add_word(rows + side * (depth / 2), weights + side * half + at);
+    constexpr Size kStreams = kRotationWidth / 4, kNear = 640;
+    const Size part = depth / kStreams * kPanelWidth;
+    for (Size at = 0; at < part; at += kPanelStep, rows += 4) {
+      const Size jump = at + kNear < part ? 0 : 2 * half - part;  // to the same part of the next panel
+      for (Size stream = 0; stream < kStreams; ++stream) {
+        prefetch_panel<kNear>(weights + stream * part + at + jump);
+        add_word(rows + stream * (depth / kStreams), weights + stream * part + at);
       }
     }
   } else {
