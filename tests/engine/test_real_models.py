@@ -86,12 +86,11 @@ def tokens_of(completions):
 
 
 def test_greedy_tokens_alone(greedy_replies):
-    """Each of these steps reads all the weights for one token, so only every fourth reply is whole."""
+    prompts, replies = greedy_replies
     llm = load(max_num_batched_tokens=4096)
-    for index, (prompt, reply) in enumerate(zip(*greedy_replies, strict=True)):
-        length = 4 if index % 4 else REPLY_LENGTH
-        [alone] = llm.generate([prompt], SamplingParams(max_tokens=length, temperature=0), salt=str(prompt))
-        assert (alone.choices[0].token_ids, alone.reused_tokens) == (reply[:length], 0)
+    alone = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
+    assert tokens_of(alone) == replies
+    assert [completion.reused_tokens for completion in alone] == [0] * 20
 
 
 def test_greedy_tokens_in_one_batch_and_then_from_the_cache(greedy_replies):

@@ -10,7 +10,7 @@ from saltgate.engine import SamplingParams
 from saltgate.engine.messages import PRIORITY_CLASSES, Delta, Finished, Generate, SchedulingParams, Started
 from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
 
-SEEDS = range(300)
+SEEDS = range(600)
 
 
 def next_token(tokens, choice):
@@ -115,7 +115,7 @@ class Simulation:
 
 @pytest.fixture(scope="module", params=KINDS)
 def simulations(tokenizer, request):
-    seeds = SEEDS if request.param == "dense" else SEEDS[:150]
+    seeds = SEEDS if request.param == "dense" else SEEDS[:300]
     return [Simulation(tokenizer, seed, kind=request.param).run() for seed in seeds]
 
 

@@ -166,7 +166,8 @@ def test_the_log_is_json_and_nothing_holds_a_prompt_a_reply_or_a_secret(server, 
     ).json()
     assert reply["choices"][0]["text"] == "Z" * 20
     wait_for(lambda: spans_of(collector, "4" * 32))
-    log = server.output.partition("  curl ")[2].splitlines()[1:]
+    _, log = server.output.split("the same database settings as this server.\n")  # the announcements end so
+    log = log.splitlines()
     assert all(json.loads(line)["level"] for line in log if line)
     everything = f"{log} {collector.bodies} {server.metrics(server.admin_key)}"
     assert [
