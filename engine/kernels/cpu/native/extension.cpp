@@ -32,7 +32,7 @@ InstructionSet INSTRUCTION_SET() {
   set.pack_floats = pack_floats;
   set.float_bytes = sizeof(FloatRowValue);
 #ifdef HAS_AMX
-  set.tiling = {kBlockRows, 1024 * 1024};  // half of the L2 cache of the Xeons that have AMX
+  set.tiling = {kBlockRows, 1024 * 1024, kBlockRows};  // half of the L2 cache of the Xeons that have AMX
   set.multiply_float_panel = multiply_float_panel_on_tiles;
   set.multiply_panels = with_enough_rows<&InstructionSet::multiply_panels, multiply_panels_on_tiles, 5>;
 #else

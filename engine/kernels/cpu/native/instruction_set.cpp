@@ -19,7 +19,7 @@ namespace saltgate {
 
 InstructionSet INSTRUCTION_SET() {
   InstructionSet set = {};
-  set.tiling = {24, 320 * 1024};
+  set.tiling = {24, 320 * 1024, kLanes == 16 ? 256 : 24};
   set.add_rms_norm = add_rms_norm;
   set.add_layer_norm = add_layer_norm;
   set.activate = activate;

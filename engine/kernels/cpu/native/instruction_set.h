@@ -174,6 +174,7 @@ struct Draw {
 struct RowTiling {
   Size tile_rows;  // a multiple of the rows in each kind of tile
   Size run_bytes;  // few enough to stay in the L2 cache while panels stream by
+  Size run_rows;   // that a run may have however deep they are, since reading the weights again costs more
 };
 
 struct InstructionSet {

@@ -34,7 +34,7 @@ void for_each_row(ThreadPool& pool, Size rows, const Body& body) {
 // How many rows meet a panel in one task. Every run of rows reads all the weights, so the runs are few and
 // even.
 inline Size rows_in_a_run(RowTiling tiling, Size rows, Size row_bytes, Size fewest_runs = 1) {
-  const Size longest = std::max(tiling.tile_rows, tiling.run_bytes / row_bytes);
+  const Size longest = std::max(tiling.run_rows, tiling.run_bytes / row_bytes);
   return rounded_up(parts(rows, std::max(fewest_runs, parts(rows, longest))), tiling.tile_rows);
 }
 
