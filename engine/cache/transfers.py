@@ -1,5 +1,6 @@
 """The threads that move blocks between the device, RAM, disk and other engines."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
@@ -11,8 +12,6 @@ from itertools import groupby, takewhile
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
-import structlog
-
 from saltgate.engine.cache.files import BlockFiles, CachePartition
 
 _BATCH_BYTES = 8 << 20  # so that a step which must wait for a copy waits a few milliseconds
@@ -20,7 +19,7 @@ _READERS = 4
 _PEER_TRANSFERS_AT_ONCE = 4  # each way
 _HASH_BYTES = 32
 
-_log = structlog.get_logger()
+_log = logging.getLogger(__name__)
 
 
 class Pages(Protocol):
@@ -202,7 +201,7 @@ class Transfers:
             except OSError as error:
                 until_ms = None
                 if not self._write_error:
-                    _log.error("the cache cannot be written to disk", cause=str(error))
+                    _log.error("the cache cannot be written to disk: %s", error)
                 self._write_error = str(error)
             self._results.put(partial(self._listener.written, block, until_ms))
 

@@ -1,8 +1,7 @@
 """Applies a step's samples to the requests in flight, and makes their events."""
 
+import logging
 from functools import partial
-
-import structlog
 
 from saltgate.engine.core.generation import Generation
 from saltgate.engine.core.interfaces import StepResult
@@ -12,7 +11,7 @@ from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.sequence import BROKEN, Sequence, TokenChunk
 from saltgate.engine.speculation.speculator import Speculator
 
-_log = structlog.get_logger()
+_log = logging.getLogger(__name__)
 
 _Drawn = tuple[TokenChunk, list[Sample]]
 """A chunk, with the sample after it and those after its drafts."""
@@ -115,7 +114,7 @@ class Replies:
         return [delta, self._generations.pop(sequence.request_id).finished(aborted=False)]
 
     def _fail(self, request_id: str) -> Failed:
-        _log.error("the model's logits are NaN or infinite; try another --dtype", request_id=request_id)
+        _log.error("the model's logits are NaN or infinite; try another --dtype (%s)", request_id)
         self._drop(request_id)
         return Failed(request_id, "The model's output was not a number.")
 

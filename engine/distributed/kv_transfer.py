@@ -3,18 +3,17 @@
 The receiver sends `FetchPages`. The sender answers with a frame for each page, up to the first that it lacks.
 """
 
+import logging
 import socket
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 
-import structlog
-
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame, frame_bytes
 from saltgate.engine.distributed.handshake import call, seconds_until
 from saltgate.engine.messages import FetchPages, Peer
 
-_log = structlog.get_logger()
+_log = logging.getLogger(__name__)
 
 
 def fetch(peer: Peer, key: bytes, names: list[bytes]) -> Generator[bytes]:
@@ -42,4 +41,4 @@ def _receive(peer: Peer, key: bytes, names: list[bytes], deadline: float) -> Gen
             for _ in names:
                 yield frames.read(receive)
     except (OSError, EOFError) as error:
-        _log.warning("a transfer failed; its tokens are computed", peer=str(peer.endpoint), cause=str(error))
+        _log.warning("a transfer failed; its tokens are computed (%s: %s)", peer.endpoint, error)

@@ -4,6 +4,7 @@ Each rank has two channels: one for the engine's thread, and one for pages, whic
 Activations go through the group.
 """
 
+import logging
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import structlog
 from msgspec import Struct
 
 from saltgate.engine.cache.kinds import CacheKind
@@ -30,7 +30,7 @@ from saltgate.engine.runtime.spans import StepIndices
 _FOLLOWER = "saltgate.engine.distributed.follower"
 _DYING_SECONDS = 1  # a rank's sockets close a moment before it has a status
 
-_log = structlog.get_logger()
+_log = logging.getLogger(__name__)
 
 
 class LoadModel(Struct, tag=True):
@@ -172,7 +172,7 @@ class Ranks:
     def _watch(self, number: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
         if self.stop(f"rank {number} of the model ended with status {status}") and self.on_loss:
-            _log.error("a rank died", rank=number, status=status)
+            _log.error("a rank died: number %s, with status %s", number, status)
             self.on_loss()
         if number == 1:  # every stop ends it, and once is enough
             with suppress(RuntimeError):
