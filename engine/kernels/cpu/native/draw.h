@@ -12,7 +12,7 @@ inline Size likeliest(const float* logits, Size size) {
   Floats<> peaks = Floats<>{} + logits[0];
   Size i = 0;
   for (; i + kLanes <= size; i += kLanes) peaks = larger(load(logits + i), peaks);
-  float peak = max_of<kLanes>(peaks);
+  float peak = largest_lane(peaks);
   for (; i < size; ++i) peak = larger(logits[i], peak);
   for (i = 0; i < size; ++i) {
     if (logits[i] == peak) return i;
@@ -26,7 +26,7 @@ inline double weight_from(float edge, const float* weights, Size size) {
     Floats<> sums = {};
     for (Size i = start; i < start + kDrawSpan; i += kLanes)
       sums += load(weights + i) >= edge ? load(weights + i) : 0;
-    total += sum_of<kLanes>(sums);
+    total += sum_of_lanes(sums);
   }
   return total;
 }
@@ -45,10 +45,10 @@ float edge_from(float low, double wanted, const float* weights, Size size) {
       next_above = own >= middle ? larger(next_above, -own) : next_above;
       next_below = own < middle ? larger(next_below, own) : next_below;
     }
-    if (sum_of<kLanes>(found) >= wanted) {
-      low = -max_of<kLanes>(next_above);
+    if (sum_of_lanes(found) >= wanted) {
+      low = -largest_lane(next_above);
     } else {
-      high = max_of<kLanes>(next_below);
+      high = largest_lane(next_below);
     }
   }
   return low;

@@ -129,13 +129,13 @@ inline void quantize_groups(const float* row, Size depth, Size group, std::int8_
     Floats<> peaks = {}, sums = {};
     for (Size k = start; k < start + group; k += kLanes)
       peaks = larger(peaks, larger(load(row + k), -load(row + k)));
-    const float scale = larger(max_of<kLanes>(peaks), 1e-30f) / 127;
+    const float scale = larger(largest_lane(peaks), 1e-30f) / 127;
     for (Size k = start; k < start + group; k += kLanes) {
       const Floats<> shifted = load(row + k) / scale + kRoundingShift;
       sums += shifted - kRoundingShift;
       write(values + k, narrowed<std::int8_t>((Words)shifted));
     }
-    *groups++ = {scale, sum_of<kLanes>(sums)};
+    *groups++ = {scale, sum_of_lanes(sums)};
   }
   for (Size k = 0; k < depth; k += 16) {
     const auto v = read<Vector<std::int8_t, 16>>(values + k);

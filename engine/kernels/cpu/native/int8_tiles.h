@@ -49,13 +49,14 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
   };
   const Size half = depth / 2 * kPanelWidth;
   if (next.tiles == 1) {
-    constexpr Size kStreams = kRotationWidth / 4, kNear = 640;
-    const Size part = depth / kStreams * kPanelWidth;
+    constexpr Size kNear = 640, kPageBytes = 4096;
+    const Size streams = 2 * half >= 16 * kPageBytes ? 16 : 8;  // the processor follows one stream in a page
+    const Size columns = depth / streams, part = columns * kPanelWidth;
     for (Size at = 0; at < part; at += kPanelStep, rows += 4) {
       const Size jump = at + kNear < part ? 0 : 2 * half - part;  // to the same part of the next panel
-      for (Size stream = 0; stream < kStreams; ++stream) {
+      for (Size stream = 0; stream < streams; ++stream) {
         prefetch_panel<kNear>(weights + stream * part + at + jump);
-        add_word(rows + stream * (depth / kStreams), weights + stream * part + at);
+        add_word(rows + stream * columns, weights + stream * part + at);
       }
     }
   } else {

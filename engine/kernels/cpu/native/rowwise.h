@@ -10,7 +10,7 @@ inline float sum_of_squares(const float* row, Size width) {
   Floats<> squares = {};
   Size i = 0;
   for (; i + kLanes <= width; i += kLanes) squares += load(row + i) * load(row + i);
-  float sum = sum_of<kLanes>(squares);
+  float sum = sum_of_lanes(squares);
   for (; i < width; ++i) sum += row[i] * row[i];
   return sum;
 }

@@ -182,20 +182,6 @@ inline Floats<W> magnitude(Floats<W> x) {
   return opaque((Floats<W>)((Vector<std::uint32_t, W>)x & 0x7fffffff));
 }
 
-template <int W>
-inline float sum_of(Floats<W> vector) {
-  float sum = 0;
-  for (int lane = 0; lane < W; ++lane) sum += vector[lane];
-  return sum;
-}
-
-template <int W>
-inline float max_of(Floats<W> vector) {
-  float most = vector[0];
-  for (int lane = 1; lane < W; ++lane) most = larger(most, vector[lane]);
-  return most;
-}
-
 // Adding this to a small float leaves the nearest integer in the low bits of the mantissa.
 constexpr float kRoundingShift = 0x1.8p23f;
 
