@@ -33,7 +33,7 @@ inline void multiply_panel(const PanelProduct& product, Size column) {
   const int sharing = smaller(tiles, 3);  // they give the memory time enough, and fetching slows a tile
   for (int tile = 0; tile < tiles; ++tile) {
     const Size first = tile * kTileRows, count = smaller<Size>(kTileRows, product.row_count - first);
-    const Lookahead next = {weights + bytes + bytes / 2 * tile / sharing, tile < sharing ? sharing : 0};
+    const Lookahead next = {weights + bytes, tile, tile < sharing ? sharing : 0};
     TileSums sums[kTileRows];
     with_constant<kTileRows>(count, [&](auto rows) {
       sum_tile<decltype(rows)::value>(values + first * product.depth, product.depth, weights, next, sums);

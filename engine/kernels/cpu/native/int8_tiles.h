@@ -13,11 +13,13 @@ namespace {
 
 using TileSums = std::int32_t[kPanelWidth];
 
-// A tile's share of each half of the next panel. Fetching it keeps the memory busy while this panel is gone
-// over again.
+// A tile's share of the next panel. Fetching it keeps the memory busy while this panel is gone over again.
 struct Lookahead {
-  const std::int8_t* start;
-  int tiles;  // that share the panel; 0 if this one has no share
+  const std::int8_t* panel;
+  int tile, tiles;  // that share the panel; there are 0 if this one has no share
+
+  // Where the share starts in the first of the panel's parts, each of so many `bytes`.
+  const std::int8_t* start_in(Size bytes) const { return panel + (tiles ? bytes * tile / tiles : 0); }
 };
 
 #if defined(__AVX512VNNI__)
@@ -47,25 +49,28 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
       high[r] = add_dot_products(high[r], row, high_weights);
     }
   };
-  const Size half = depth / 2 * kPanelWidth;
+  const Size bytes = depth * kPanelWidth;
   if (next.tiles == 1) {
     constexpr Size kNear = 640, kPageBytes = 4096;
-    const Size streams = 2 * half >= 16 * kPageBytes ? 16 : 8;  // the processor follows one stream in a page
-    const Size columns = depth / streams, part = columns * kPanelWidth;
+    const Size streams = bytes >= 16 * kPageBytes ? 16 : 8;  // the processor follows one stream in a page
+    const Size columns = depth / streams, part = bytes / streams;
     for (Size at = 0; at < part; at += kPanelStep, rows += 4) {
-      const Size jump = at + kNear < part ? 0 : 2 * half - part;  // to the same part of the next panel
+      const Size jump = at + kNear < part ? 0 : bytes - part;  // to the same part of the next panel
       for (Size stream = 0; stream < streams; ++stream) {
         prefetch_panel<kNear>(weights + stream * part + at + jump);
         add_word(rows + stream * columns, weights + stream * part + at);
       }
     }
   } else {
-    const Size step = next.tiles ? (kPanelStep / 2 - 1) / next.tiles + 1 : 0;
-    const std::int8_t* ahead = next.start;
-    for (const RowValue* stop = rows + depth; rows < stop; rows += 4, weights += kPanelStep, ahead += step) {
-      __builtin_prefetch(ahead, 0, 2);
-      __builtin_prefetch(ahead + half, 0, 2);
-      add_word(rows, weights);
+    constexpr Size kStreams = 4;
+    const Size part = bytes / kStreams, step = next.tiles ? (kPanelStep - 1) / next.tiles + 1 : 0;
+    const std::int8_t* ahead = next.start_in(part);
+    for (const RowValue* stop = rows + depth; rows < stop; ahead += step) {
+#pragma GCC unroll 4
+      for (Size stream = 0; stream < kStreams; ++stream, rows += 4, weights += kPanelStep) {
+        __builtin_prefetch(ahead + stream * part);
+        add_word(rows, weights);
+      }
     }
   }
 #pragma GCC unroll 16
@@ -156,7 +161,7 @@ inline void sum_tile(const RowValue* rows, Size depth, const std::int8_t* weight
     return sum_parts<Rows, kParts, true>(rows, depth, weights, 0, nullptr, 0, sums);
   const Size step = next.tiles ? (kPanelStep / 2 - 1) / (kPasses * next.tiles) + 1 : 0;
   for (int pass = 0; pass < kPasses; ++pass) {
-    const std::int8_t* ahead = next.start + pass * step * depth / 4;
+    const std::int8_t* ahead = next.start_in(depth / 2 * kPanelWidth) + pass * step * depth / 4;
     sum_parts<Rows, kParts, false>(rows, depth, weights, pass * kParts, ahead, step, sums);
   }
 }
