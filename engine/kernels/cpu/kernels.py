@@ -11,13 +11,14 @@ from torch import Tensor
 from saltgate.engine.formats.fp8 import FP8, Fp8Rows
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
-from saltgate.engine.formats.kv import INT4, KVTypes
+from saltgate.engine.formats.kv import INT4, KVTypes, is_quantized, stored_width
 from saltgate.engine.kernels.cpu import _native, matrices, recording
-from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty_like
+from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty
 from saltgate.engine.kernels.cpu.penalties import penalize_row
 from saltgate.engine.kernels.layout import (
     Activation,
     AttentionBatch,
+    Heads,
     KVShape,
     LayerNorm,
     NodeThreads,
@@ -89,20 +90,24 @@ class CpuKernels(Kernels):
         return min(self._free_rows, super().free_rows(weight_format))
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
-        plain = super().allocate_kv(shape, types, device)
-        # A sequence's blocks are scattered, so with small pages each would cost a TLB miss.
-        keys_data, values_data = huge_empty_like(plain.keys.data), huge_empty_like(plain.values.data)
-        for tensor in (keys_data, plain.keys.scales, values_data, plain.values.scales):
-            if self._node_numbers and tensor is not None:  # any thread may come to read any block
-                _native.interleave(tensor.data_ptr(), tensor.nbytes, self._node_numbers)
+        keys, values = (self._allocate_heads(shape, dtype) for dtype in (types.keys, types.values))
         # So that one vector spans many tokens.
-        across_tokens = keys_data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
-        both = plain.keys._replace(data=across_tokens), plain.values._replace(data=values_data)
-        keys, values = (
+        across_tokens = keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
+        both = keys._replace(data=across_tokens), values
+        native_keys, native_values = (
             _native.Heads(data.data_ptr(), 0 if scales is None else address(scales), _ELEMENTS[data.dtype])
             for data, scales in both
         )
-        return _NativeKV(shape, *both, _native.PagedKV(keys, values, *shape[1:]))
+        return _NativeKV(shape, *both, _native.PagedKV(native_keys, native_values, *shape[1:]))
+
+    def _allocate_heads(self, shape: KVShape, dtype: torch.dtype) -> Heads:
+        # A sequence's blocks are scattered, so with small pages each would cost a TLB miss.
+        data = huge_empty((*shape[:3], stored_width(shape.head_size, dtype)), dtype)
+        heads = Heads(data, torch.empty(shape[:3]) if is_quantized(dtype) else None)
+        for tensor in heads:
+            if self._node_numbers and tensor is not None:  # any thread may come to read any block
+                _native.interleave(tensor.data_ptr(), tensor.nbytes, self._node_numbers)
+        return heads
 
     def loading(self) -> AbstractContextManager[None]:
         return self._memory.copying_in_background()

@@ -1,5 +1,6 @@
 """Memory for the C++ kernels: checked pointers to tensors, and the pages that weights and KV lie in."""
 
+import math
 import mmap
 import os
 from collections.abc import Iterator, Sequence
@@ -24,8 +25,8 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     return tensor.data_ptr()
 
 
-def huge_empty_like(tensor: Tensor) -> Tensor:
-    return _region(tensor.nbytes, "MADV_HUGEPAGE").view(tensor.dtype).view(tensor.shape)
+def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return _region(math.prod(shape) * dtype.itemsize, "MADV_HUGEPAGE").view(dtype).view(shape)
 
 
 class HugePages:
