@@ -27,7 +27,6 @@ from saltgate.engine.process.launch import Launch, LoadFailed, Report
 from saltgate.engine.process.server import EngineServer, PoolingServer
 from saltgate.engine.process.watchdog import Heartbeat
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.engine.scheduler.step_times import StepTimes
 
 
 def main() -> None:
@@ -79,7 +78,7 @@ def _warm_up(core: EngineCore) -> None:
     while core.request_count:
         core.step()
     core.grammars.prepare()
-    core.scheduler.limits.times = StepTimes()  # that step was no measure of later ones
+    core.scheduler.forget_steps()  # that one was no measure of later ones, and no tenant that may come back
 
 
 def _exit_with_supervisor(last_jobs: list[Callable[[], None]]) -> None:

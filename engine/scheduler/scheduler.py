@@ -11,6 +11,7 @@ from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 from saltgate.engine.scheduler.shares import FairShares, OwnerQueue, VirtualTime, may_pass, running_behind
 from saltgate.engine.scheduler.step import ScheduledStep
 from saltgate.engine.scheduler.step_limits import StepLimits
+from saltgate.engine.scheduler.step_times import StepTimes
 from saltgate.engine.scheduler.throttle import PrefillThrottle
 
 _SATURATION = 2.5  # times the free rows: more streams than that only slow each other down
@@ -96,6 +97,11 @@ class Scheduler:
         self._throttle.end_step(step.size, step.unthrottled)
         self.caches.begin(step.chunks)
         return step
+
+    def forget_steps(self) -> None:
+        """Forgets how long the steps so far took, and whose they were."""
+        self.limits.times = StepTimes()
+        self._throttle = PrefillThrottle(self.limits)
 
     def make_room_for_draft(self, sequence: Sequence) -> bool:
         return self.caches.grow(sequence, len(sequence.drafts) + 1)

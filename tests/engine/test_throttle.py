@@ -3,6 +3,7 @@
 import pytest
 
 from saltgate.engine.messages import SchedulingParams
+from saltgate.engine.process.main import _warm_up
 from tests.engine.test_fairness import HEAVY, LIGHT, Rig
 
 
@@ -60,6 +61,14 @@ def test_steps_are_whole_again_once_the_others_have_been_away_for_a_while(rig):
     assert max(rig.engine.model.step_sizes[-100:]) < 64
     rig.step(100)
     assert rig.engine.model.step_sizes[-1] == 256
+
+
+def test_the_first_owner_after_the_warm_up_gets_whole_steps(rig):
+    _warm_up(rig.engine)
+    rig.send(HEAVY, 4, 100)
+    rig.step(5)
+    seconds_to_read(rig, HEAVY, prompt=1020)
+    assert rig.engine.model.step_sizes[-4:] == [256] * 4
 
 
 def test_one_stream_costs_many_owners_prompts_little(rig):
