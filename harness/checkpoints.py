@@ -22,8 +22,17 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 )
 WINDOW = 24
+_GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.01,  # large enough to show whether it is scaled with the residual
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 48},
     "mistral": {"sliding_window": WINDOW},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
@@ -44,6 +53,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "linear_value_head_dim": 24,
     },
 }
+# These differ from one of the above only in layers that others have, so they need fewer tests.
+KINDRED_FAMILIES: dict[str, dict[str, Any]] = {"granite": _GRANITE}
 
 
 def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE) -> Path:
@@ -74,7 +85,7 @@ def tiny_settings(family: str, **changes: Any) -> dict[str, Any]:
         "bos_token_id": BOS,
         "eos_token_id": END,
     }
-    return common | FAMILIES[family] | changes
+    return common | (FAMILIES | KINDRED_FAMILIES)[family] | changes
 
 
 def write_checkpoint(

@@ -10,7 +10,7 @@ from torch import Tensor
 from saltgate.engine.devices.shard import Channels, Shard
 from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
 from saltgate.engine.models.rope import Rope
-from saltgate.engine.models.rotations import LayerRotations, rotation_table
+from saltgate.engine.models.rotations import LayerRotations, layer_rotations
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
 
@@ -27,7 +27,7 @@ class LayerBuilder:
     hidden_size: int
     norm_epsilon: float
     norm_offset: float
-    _rotations: dict[tuple[Rope, int], LayerRotations] = field(default_factory=dict)
+    _rotations: dict[tuple[Rope | None, int], LayerRotations] = field(default_factory=dict)
 
     stack = staticmethod(torch.stack)
 
@@ -53,18 +53,18 @@ class LayerBuilder:
         """In float32, since the sum with an offset of 1 would lose most of a narrower weight's bits."""
         return self.weights.floats(f"{name}.weight", length) + self.norm_offset
 
-    def norm(self, name: str) -> NormedProduct:
+    def norm(self, name: str, scale: float = 1) -> NormedProduct:
         """The RMS norm of that name, which first adds an update to the residual."""
-        weight, kernels, epsilon = self.norm_weight(name, self.hidden_size), self.kernels, self.norm_epsilon
+        weight = scale * self.norm_weight(name, self.hidden_size)
+        kernels, epsilon = self.kernels, self.norm_epsilon
         return lambda residual, update: kernels.add_rms_norm(residual, update, weight, epsilon)
 
     def after_norm(self, name: str, product: Product) -> NormedProduct:
         """`norm` followed by `product`, in one kernel where there is one."""
         return self.kernels.after_norm(product, self.norm_weight(name, self.hidden_size), self.norm_epsilon)
 
-    def rotations(self, rope: Rope, head_size: int) -> LayerRotations:
+    def rotations(self, rope: Rope | None, head_size: int) -> LayerRotations:
         """RoPE's table, which layers with equal settings share."""
         if (rope, head_size) not in self._rotations:
-            table = rotation_table(rope, head_size, self.max_length)
-            self._rotations[rope, head_size] = LayerRotations(table.to(self.device), rope.axes(head_size))
+            self._rotations[rope, head_size] = layer_rotations(rope, head_size, self.max_length, self.device)
         return self._rotations[rope, head_size]

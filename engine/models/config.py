@@ -15,6 +15,7 @@ from saltgate.engine.models.rope import Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 Json = dict[str, Any]
 
 

@@ -59,7 +59,7 @@ class Decoder:
             _DecoderLayer(one, builder, placement, f"{root}.layers.{at}")
             for at, one in enumerate(plan.layers)
         ]
-        self._norm = builder.norm(f"{root}.norm")
+        self._norm = builder.norm(f"{root}.norm", plan.logit_scale)
         if placement.shard.rank == 0:  # the others are sent embeddings, and draw no tokens
             self._embedding = weights.table(f"{root}.embed_tokens", plan.vocab_size, plan.hidden_size)
             if has_head:

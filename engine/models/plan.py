@@ -36,6 +36,7 @@ class ModelPlan:
     norm_epsilon: float
     norm_offset: float = 0  # added to the weights of norms
     embedding_scale: float = 1
+    logit_scale: float = 1
     overflows_float16: bool = False  # its activations are too large for that type
     vision: VisionPlan | None = None
 

@@ -29,6 +29,14 @@ class LayerRotations:
         return table, replace(batch, rope_positions=rows)
 
 
+def layer_rotations(
+    rope: Rope | None, head_size: int, positions: int, device: torch.device
+) -> LayerRotations:
+    if rope is None:  # one pair of channels is turned by no angle, so the kernels need no case for it
+        return LayerRotations(torch.tensor([1.0, 0.0], device=device).repeat(positions, 1), [0])
+    return LayerRotations(rotation_table(rope, head_size, positions).to(device), rope.axes(head_size))
+
+
 def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     """Float32 [positions, turned channels]: the cosines of each position's angles, then their sines."""
     channels = rope.turned_channels(head_size)

@@ -9,17 +9,21 @@ from saltgate.engine.checkpoints.modules import ENCODER_TYPES
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.config import DecoderConfig, Json
 from saltgate.engine.models.families.gemma3 import Gemma3
+from saltgate.engine.models.families.granite import Granite, GraniteMoe
 from saltgate.engine.models.families.llama import Llama
 from saltgate.engine.models.families.mistral import Mistral, Mixtral
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from saltgate.engine.models.families.qwen3_5 import Qwen35
 from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
+from saltgate.engine.models.families.smollm3 import SmolLm3
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.vision.families import usable_vision_plan
 from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma3_text": Gemma3,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
     "mixtral": Mixtral,
@@ -30,6 +34,7 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_vl_text": Qwen3Vl,
+    "smollm3": SmolLm3,
 }
 # They take images too. `engine.vision.families` has those whose towers are served.
 _WITH_TEXT_MODEL = {

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from saltgate.engine.models.config import Count, DecoderConfig
+from saltgate.engine.models.layers.attention import Attention
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.plan import Layer
 
@@ -12,7 +13,9 @@ class Llama(DecoderConfig, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def layer(self, index: int) -> Layer:
+    def attention(self, index: int) -> Attention:
         bias = self.attention_bias
-        attention = replace(self.attention(index), has_bias=bias, has_output_bias=bias)
-        return Layer(attention, Mlp(self.intermediate_size, has_bias=self.mlp_bias))
+        return replace(super().attention(index), has_bias=bias, has_output_bias=bias)
+
+    def layer(self, index: int) -> Layer:
+        return Layer(self.attention(index), Mlp(self.intermediate_size, has_bias=self.mlp_bias))

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json
 from saltgate.engine.models.layers.attention import Attention
-from saltgate.engine.models.layers.mlp import MixtureOfExperts
+from saltgate.engine.models.layers.mlp import ExpertNames, MixtureOfExperts
 from saltgate.engine.models.plan import Layer
 
 
@@ -32,7 +32,6 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
             count=self.num_local_experts,
             chosen=self.num_experts_per_tok,
             inner=self.intermediate_size,
-            module="block_sparse_moe",
-            matrices=("w1", "w3", "w2"),
+            names=ExpertNames(module="block_sparse_moe", matrices=("w1", "w3", "w2")),
         )
         return Layer(self.attention(index), experts)

@@ -22,7 +22,7 @@ class Attention(Mixer):
     heads: int
     kv_heads: int
     head_size: int
-    rope: Rope
+    rope: Rope | None
     scale: float
     window: int | None = None
     has_bias: bool = False
@@ -33,9 +33,11 @@ class Attention(Mixer):
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.head_size % 2 or (turned := self.rope.turned_channels(self.head_size)) % 2 or not turned:
+        turned = self.rope.turned_channels(self.head_size) if self.rope else self.head_size
+        if self.head_size % 2 or turned % 2 or not turned:
             raise ValueError("head_dim, and the part of it that RoPE turns, must be even and not 0")
-        self.rope.axes(self.head_size)  # raises if mrope_section does not fit
+        if self.rope:
+            self.rope.axes(self.head_size)  # raises if mrope_section does not fit
 
     @property
     def cache(self) -> KVSpec:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from saltgate.engine.kernels.reference.kernels import NormedProduct
     from saltgate.engine.models.builder import LayerBuilder
+    from saltgate.engine.weights.weights import Outputs, Weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ class Mlp(_GatedMlp):
         return lambda residual, update: gated_down(gate_up(residual, update))
 
 
+@dataclass(frozen=True)
+class ExpertNames:
+    """What a checkpoint calls a mixture's matrices. It has the experts' one by one, or in two `stacks`."""
+
+    module: str = "mlp"
+    router: str = "gate"
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+
+
 @dataclass(frozen=True, kw_only=True)
 class MixtureOfExperts(_GatedMlp):
     """`count` MLPs, of which a router picks `chosen` for each token."""
@@ -54,8 +65,7 @@ class MixtureOfExperts(_GatedMlp):
     count: int
     chosen: int
     renormalizes: bool = True
-    module: str = "mlp"
-    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # as the checkpoint names them
+    names: ExpertNames = ExpertNames()
 
     def __post_init__(self) -> None:
         if self.chosen > self.count:
@@ -71,15 +81,15 @@ class MixtureOfExperts(_GatedMlp):
         return self.active_weight_count(hidden_size) * (1 - self.chosen / self.count)
 
     def build(self, builder: LayerBuilder, layer: str, norm: str) -> NormedProduct:
-        name, hidden, linear = f"{layer}.{self.module}", builder.hidden_size, builder.weights.linear
-        kernels, normed, (gate, up, down) = builder.kernels, builder.norm(norm), self.matrices
-        router = builder.weights.unquantized({f"{name}.gate": self.count}, hidden)
-        experts = [f"{name}.experts.{index}" for index in range(self.count)]
-        inner = builder.shard.inner(width := self.inner)
+        name, hidden, linear = f"{layer}.{self.names.module}", builder.hidden_size, builder.weights.linear
+        kernels, normed = builder.kernels, builder.norm(norm)
+        router = builder.weights.unquantized({f"{name}.{self.names.router}": self.count}, hidden)
+        experts = [self._matrices(builder.weights, name, index) for index in range(self.count)]
+        inner = builder.shard.inner(self.inner)
         rows, columns = builder.rows(inner, inner), builder.columns(inner)
         mixture = kernels.mixture(
-            [linear({f"{one}.{gate}": width, f"{one}.{up}": width}, hidden, rows) for one in experts],
-            [linear({f"{one}.{down}": hidden}, width, columns) for one in experts],
+            [linear(gate_up, hidden, rows) for gate_up, _ in experts],
+            [linear({down: hidden}, self.inner, columns) for _, down in experts],
         )
 
         def forward(residual: Tensor, update: Tensor | None) -> Tensor:
@@ -87,3 +97,11 @@ class MixtureOfExperts(_GatedMlp):
             return mixture(x, kernels.route(router(x), self.chosen, renormalize=self.renormalizes))
 
         return forward
+
+    def _matrices(self, weights: Weights, module: str, index: int) -> tuple[Outputs, str]:
+        """Where one expert's gates and values are, and its matrix for the way down."""
+        gate_up, down = (f"{module}.{stack}[{index}]" for stack in self.names.stacks)
+        if f"{down}.weight" in weights:
+            return {gate_up: 2 * self.inner}, down
+        gate, up, down = (f"{module}.experts.{index}.{matrix}" for matrix in self.names.matrices)
+        return {gate: self.inner, up: self.inner}, down

@@ -33,6 +33,8 @@ GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 MOST_ERROR = 1e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
+    "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
+    "smollm3 by a list": ("smollm3", {"no_rope_layers": [0, 1], "num_key_value_heads": 1}),
     "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 5000.0}}),
     "qwen2 late window": (
         "qwen2",
@@ -203,7 +205,7 @@ def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
     assert check_draws(checkpoint(family)) == 40 + 40 + 20
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
 def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     triton = pytest.importorskip("saltgate.engine.kernels.triton")
     monkeypatch.setattr(placement, "select_kernels", lambda *_: triton.TritonKernels(TRITON_DEVICE))
@@ -312,6 +314,7 @@ def test_a_model_with_a_window_drafts_for_another(checkpoint):
         ("qwen3", {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ("mixtral", {"num_experts_per_tok": 5}, "more than the number of experts"),
         ("mixtral", {"num_local_experts": 5}, r"gate.weight has shape \(4, 64\)"),
+        ("granitemoe", {"intermediate_size": 40}, r"input_linear.0..weight has shape \(96, 64\)"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "no tensor model.layers.0.mlp.gate_proj.weight.*download it"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
