@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from saltgate.engine.text import probes
-from saltgate.engine.text.layout import CALL_FORMATS, TAGGED, CallFormat
+from saltgate.engine.text.layout import CALL_FORMATS, CallFormat
 from saltgate.engine.text.template import ChatTemplate
 
 
@@ -27,7 +27,8 @@ class TemplateFeatures:
             return cls(system)
         writes_results = "probe_result" in exchange
         if "probe_call" not in exchange:
-            return cls(system, True, TAGGED if TAGGED.trigger in offer else None, False, writes_results)
+            taught = next((one for one in CALL_FORMATS if one.trigger in offer), None)
+            return cls(system, True, taught, False, writes_results)
         for known in CALL_FORMATS:
             if any(call in exchange for call in probes.spellings_of_call(known)):
                 return cls(system, True, known, True, writes_results)

@@ -1,7 +1,8 @@
 """How a model marks its reasoning and its tool calls in a reply."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
 
 THINK, END_THINK = "<think>", "</think>"
 SPACE = " \t\r\n"
@@ -46,8 +47,13 @@ class CallFormat:
 
     def write(self, name: str, arguments: str) -> str:
         """One call, in the usual spelling."""
+        return self.write_all([(name, arguments)])
+
+    def write_all(self, calls: Iterable[tuple[str, str]]) -> str:
+        """A turn's calls, from the name and the arguments of each."""
         opening = (self.trigger if self.needs_trigger else "") + self.openings[0]
-        return f"{opening}{self.heads_for(name)[0]}{arguments}{self.tails[0]}{self.closing}"
+        written = (f"{self.heads_for(name)[0]}{arguments}{self.tails[0]}" for name, arguments in calls)
+        return opening + self.separator.join(written) + self.closing
 
 
 TAGGED = CallFormat(  # Hermes, Qwen2.5, Qwen3, SmolLM
@@ -76,7 +82,8 @@ BARE = CallFormat(  # Llama 3
     "",
     needs_trigger=False,
 )
-CALL_FORMATS = (TAGGED, PARAMETERS, LISTED, NAMED, BARE)
+GRANITE = replace(LISTED, trigger="<|tool_call|>", tails=("}",))
+CALL_FORMATS = (TAGGED, PARAMETERS, LISTED, NAMED, BARE, GRANITE)
 
 REPLY_MARKERS = {THINK, END_THINK, "</tool_call>", "[CALL_ID]", "[ARGS]"} | {
     one.trigger for one in CALL_FORMATS

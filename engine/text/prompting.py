@@ -12,7 +12,7 @@ from saltgate.engine.text import turns
 from saltgate.engine.text.chat import Chat, Json, JsonAnswer, Message
 from saltgate.engine.text.chat_images import ImageMarkers
 from saltgate.engine.text.features import TemplateFeatures
-from saltgate.engine.text.layout import END_THINK, TAGGED, THINK, ReplyLayout
+from saltgate.engine.text.layout import END_THINK, TAGGED, THINK, CallFormat, ReplyLayout
 from saltgate.engine.text.markers import MarkerEscaper
 from saltgate.engine.text.template import ChatTemplate, TemplateError
 
@@ -66,7 +66,7 @@ class PromptRenderer:
         tools: list[Json] = _each_text([tool.declaration for tool in chat.listed_tools], self._quoting.apply)
         begun = messages.pop()["content"] if chat.continues else ""
         if not can.writes_calls:
-            messages = [_with_calls_as_text(message) for message in messages]
+            messages = [_with_calls_as_text(message, can.calls or TAGGED) for message in messages]
         if not can.writes_results:
             messages = _with_results_as_text(messages)
         messages = constraints.met_by_roles(messages)
@@ -126,13 +126,13 @@ def _inside_tags(text: str) -> str:
     return _CLOSING_TAG.sub(r"<\\", text)
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
     if not (calls := message.get("tool_calls")):
         return message
     functions = [call["function"] for call in calls]
-    written = [TAGGED.write(_as_json(one["name"])[1:-1], _as_json(one["arguments"])) for one in functions]
+    written = form.write_all((_as_json(one["name"])[1:-1], _as_json(one["arguments"])) for one in functions)
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
+    return rest | {"content": "\n".join(filter(None, [message["content"], written]))}
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from saltgate.engine.text.layout import BARE, LISTED, NAMED, PARAMETERS, TAGGED, CallFormat
+from saltgate.engine.text.layout import BARE, GRANITE, LISTED, NAMED, PARAMETERS, TAGGED, CallFormat
 
 SCHEMA = {
     "type": "object",
@@ -131,6 +131,12 @@ FAMILIES = {
     ),
     "mixtral": Family(TAGGED, "{% set rest = messages %}" + _PLAIN, [" ", *_TAGGED_REPLY]),
     "gemma": Family(TAGGED, _SPLIT + _PLAIN, ["So.\n", *_TAGGED_REPLY], text="So."),
+    "granite": Family(
+        GRANITE,
+        "{{ 'Reply with <|tool_call|> and a list.' if tools }}" + _turns(""),
+        ["<|tool_call|>", f"[{_LIST[0]}", _LIST[1] + "}]"],
+        ("<|tool_call|>",),
+    ),
     "qwen3": Family(TAGGED, _turns("<tool_call>\n" + _NAME_AND_ARGUMENTS + "}\n</tool_call>"), _TAGGED_REPLY),
     "qwen3.5": Family(
         PARAMETERS,
