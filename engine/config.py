@@ -1,5 +1,6 @@
 """An engine's settings."""
 
+import math
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -72,6 +73,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     block_size: int = 16
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
+    cpu_offload_gb: float = 0  # GiB of each device's weights that are kept off it
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None
@@ -95,6 +97,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
                 raise ModelError(f"{name} must be at least 1, not {value}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ModelError("gpu_memory_utilization must be above 0 and at most 1")
+        if not 0 <= self.cpu_offload_gb < math.inf:
+            raise ModelError(f"cpu_offload_gb must be a number of GiB from 0 up, not {self.cpu_offload_gb}")
         if self.speculative == "draft" and not self.draft_model:
             raise ModelError("speculative is draft, but no draft_model is given")
         if self.draft_model and self.speculative in ("ngram", "suffix"):

@@ -13,6 +13,11 @@ class KVFormats(NamedTuple):
     values: str
 
 
+def value_bytes(quantization: str, float_bytes: int) -> float:
+    """The size of one weight, without its share of the scales."""
+    return float_bytes if quantization == "none" else _BITS[quantization] / 8
+
+
 def head_bytes(head_size: int, name: str) -> int:
     """The size of one head's key or value in the KV cache. A quantized one has a float32 scale too."""
     return head_size * _BITS[name] // 8 + (4 if _BITS[name] <= 8 else 0)

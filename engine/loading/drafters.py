@@ -47,7 +47,7 @@ class DrafterSource:
 
 def _draft_source(config: EngineConfig, name: str, target: ModelSource) -> ModelSource:
     quantization = "none" if config.quantization == "none" else None
-    own = replace(config, model=name, quantization=quantization, max_model_len=None)
+    own = replace(config, model=name, quantization=quantization, max_model_len=None, cpu_offload_gb=0)
     own = replace(own, tensor_parallel_size=1, threads=target.placement.threads)  # it is all on rank 0
     source = ModelSource(own, target.placement.kernels)
     if not source.tokenizer.has_tokens_of(target.tokenizer) or source.vocab_size < target.vocab_size:

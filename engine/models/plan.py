@@ -6,7 +6,7 @@ from typing import Self
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES, KVFormats
+from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES, KVFormats, value_bytes
 from saltgate.engine.models.layers.base import FeedForward, Mixer, Sublayer
 from saltgate.engine.vision.plan import VisionPlan
 
@@ -79,6 +79,11 @@ class ModelPlan:
             + int(layers * (INT4_WEIGHT_BYTES if quantization == "int4" else 1))
             + table * (float_bytes + 1)
         )
+
+    def offloadable_bytes(self, quantization: str, float_bytes: int) -> int:
+        """The most that can be kept off the device: the layers' matrices, without their scales."""
+        layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
+        return int(layers * value_bytes(quantization, float_bytes))
 
     def longest_chunk(self, token_budget: int) -> int:
         """The most tokens of one sequence in a step. A tile that cannot be divided may exceed the budget."""

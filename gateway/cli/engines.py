@@ -86,6 +86,12 @@ engine_settings = together(
         default=DEFAULTS.gpu_memory_utilization,
         help="The share of a GPU's memory for weights and cache.",
     ),
+    setting(
+        "--cpu-offload-gb",
+        type=click.FloatRange(min=0),
+        default=DEFAULTS.cpu_offload_gb,
+        help="GiB of each device's weights that are kept off it: in RAM for a GPU, on disk for a CPU.",
+    ),
     setting("--block-size", type=_COUNT, default=DEFAULTS.block_size, help="Tokens in a cache block."),
     setting(
         "--max-model-len",

@@ -1,0 +1,1 @@
+"""Keeps part of a model's weights off its device."""
