@@ -1,5 +1,6 @@
 """The settings of rotary position embeddings (RoPE). `rotations.py` turns them into a table."""
 
+import math
 from typing import Annotated, Literal
 
 import msgspec
@@ -24,9 +25,26 @@ class Rope(msgspec.Struct, frozen=True):
     beta_fast: _Positive = 32.0
     beta_slow: _Positive = 1.0
     truncate: bool = True
-    mscale_all_dim: None = None
+    mscale: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     mrope_section: tuple[_Pairs, _Pairs, _Pairs] | None = None
     mrope_interleaved: bool = False
+
+    @property
+    def magnitude(self) -> float:
+        """What the turned channels of queries and of keys are multiplied by."""
+        if self.rope_type != "yarn":
+            return 1
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._yarn_magnitude(self.mscale) / self.magnitude_of_all
+        return self._yarn_magnitude(1)
+
+    @property
+    def magnitude_of_all(self) -> float:
+        """What latent attention multiplies all channels of queries and of keys by, besides."""
+        return 1 if self.rope_type == "default" else self._yarn_magnitude(self.mscale_all_dim)
 
     def turned_channels(self, head_size: int) -> int:
         return int(head_size * self.partial_rotary_factor)
@@ -43,3 +61,6 @@ class Rope(msgspec.Struct, frozen=True):
         if sum(counts) != pairs:
             raise ValueError(f"mrope_section must add up to {pairs}, the pairs of channels that RoPE turns")
         return [axis for axis, count in enumerate(counts) for _ in range(count)]
+
+    def _yarn_magnitude(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))

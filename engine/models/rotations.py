@@ -44,7 +44,7 @@ def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     kept = _kept(rope, frequencies)
     scaled = kept * frequencies + (1 - kept) * frequencies / rope.factor
     angles = torch.outer(torch.arange(positions).float(), scaled)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(_magnitude(rope))
+    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(rope.magnitude)
 
 
 def _kept(rope: Rope, frequencies: Tensor) -> Tensor:
@@ -65,9 +65,3 @@ def _kept(rope: Rope, frequencies: Tensor) -> Tensor:
         fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
         return 1 - ((torch.arange(pairs) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
     return torch.full_like(frequencies, rope.rope_type == "default")
-
-
-def _magnitude(rope: Rope) -> float:
-    if rope.rope_type != "yarn":
-        return 1
-    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))

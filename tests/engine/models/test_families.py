@@ -44,6 +44,7 @@ VARIANTS = {
         "qwen3",
         {"rope_parameters": YARN | {"attention_factor": 1.3, "beta_fast": 4, "truncate": False}},
     ),
+    "qwen3 yarn with mscale": ("qwen3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.7}}),
     "qwen3 bias and tied head": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
     "mixtral with a window": ("mixtral", {"sliding_window": WINDOW}),
