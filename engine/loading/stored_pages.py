@@ -29,7 +29,7 @@ class StoredPages:
         self._pages = pages
         self._block_size = block_size
         self._placement, self._nominal_placement = placement, placement.with_nominal_kv()
-        ranks = placement.shard.size
+        ranks, specs = placement.shard.size, [spec for spec in specs if not spec.layers_back]
         self._runs = [(spec, len(list(run))) for spec, run in groupby(list(specs) * ranks)]
         nominal = DevicePages([spec.allocate(1, block_size, self._nominal_placement) for spec in specs], 1)
         self.nominal_layout = nominal.layout if ranks == 1 else f"{ranks} ranks of {nominal.layout}"

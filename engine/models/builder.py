@@ -1,8 +1,9 @@
 """Gives the kinds of layer all that they need of torch, so that they need not import it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from saltgate.engine.models.rotations import LayerRotations, layer_rotations
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
 
+_Inputs = ParamSpec("_Inputs")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerBuilder:
@@ -22,6 +25,7 @@ class LayerBuilder:
     weights: Weights
     kernels: Kernels
     shard: Shard
+    all_reduce: Callable[[Tensor], None]
     device: torch.device
     max_length: int
     hidden_size: int
@@ -42,6 +46,13 @@ class LayerBuilder:
     def columns(self, inputs: Channels) -> MatrixShard:
         """This rank's columns of a matrix. Its product is then one term of a sum over the ranks."""
         return WHOLE if self.shard.size == 1 else MatrixShard(self.shard.suffix, columns=inputs.own)
+
+    def all_reduced(self, sublayer: Callable[_Inputs, Tensor]) -> Callable[_Inputs, Tensor]:
+        """Adds up the ranks' results, each of which comes from one rank's heads or columns."""
+        if self.shard.size == 1:
+            return sublayer
+        exchange, all_reduce = self.kernels.exchange, self.all_reduce
+        return lambda *inputs, **named: exchange(all_reduce, sublayer(*inputs, **named))
 
     def interleaved(self, matrix: str, parts: Sequence[str], heads: int, size: int) -> list[Outputs]:
         """Takes apart a matrix in which each head has `size` rows of each of the `parts` in turn."""

@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 import msgspec
 
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
-from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.rope import Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]

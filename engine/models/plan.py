@@ -7,20 +7,12 @@ from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES, KVFormats, value_bytes
-from saltgate.engine.models.layers.base import FeedForward, Mixer, Sublayer
+from saltgate.engine.models.layers.base import Sublayer
+from saltgate.engine.models.layers.layer import Layer
+from saltgate.engine.models.layers.layer_embeddings import LayerEmbeddings
 from saltgate.engine.vision.plan import VisionPlan
 
 _MOST_SUGGESTED_RANKS = 256
-
-
-@dataclass(frozen=True)
-class Layer:
-    mixer: Mixer
-    feed_forward: FeedForward
-    norms_results: bool = False  # each sublayer has a norm after it as well as before
-
-    def sharded(self, shard: Shard) -> Self:
-        return replace(self, mixer=self.mixer.sharded(shard), feed_forward=self.feed_forward.sharded(shard))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +28,9 @@ class ModelPlan:
     norm_epsilon: float
     norm_offset: float = 0  # added to the weights of norms
     embedding_scale: float = 1
+    layer_embeddings: LayerEmbeddings | None = None
     logit_scale: float = 1
+    logit_cap: float | None = None  # which they approach by a tanh
     overflows_float16: bool = False  # its activations are too large for that type
     vision: VisionPlan | None = None
 
@@ -71,11 +65,14 @@ class ModelPlan:
         """The memory for its weights, with the embedding table and a head that is at least int8."""
         table = self.vocab_size * self.hidden_size
         layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
-        tower = self.vision.tower.weight_bytes(quantization, float_bytes) if self.vision else 0
+        others = self.vision.tower.weight_bytes(quantization, float_bytes) if self.vision else 0
+        if self.layer_embeddings and self.vocab_size:
+            layers += self.hidden_size * self.layer_embeddings.width
+            others += self.vocab_size * self.layer_embeddings.width * float_bytes
         if quantization == "none":
-            return tower + (layers + table * (2 - self.ties_head)) * float_bytes
+            return others + (layers + table * (2 - self.ties_head)) * float_bytes
         return (
-            tower
+            others
             + int(layers * (INT4_WEIGHT_BYTES if quantization == "int4" else 1))
             + table * (float_bytes + 1)
         )
@@ -115,6 +112,16 @@ class ModelPlan:
         return unshared / self.active_weights
 
     @property
+    def embedding_size(self) -> int:
+        """The width of a text token's embedding: the residual, and then any inputs of single layers."""
+        return self.hidden_size + (self.layer_embeddings.width if self.layer_embeddings else 0)
+
+    @property
+    def layer_input_size(self) -> int:
+        """The width of one layer's input, in embeddings that are wider than the residual."""
+        return self.layer_embeddings.size if self.layer_embeddings else self.hidden_size
+
+    @property
     def cache_kinds(self) -> list[CacheKind]:
         """Its kinds of cache. Every model has "full", to count its tokens in and for a draft model."""
         return list(dict.fromkeys(["full", *(layer.mixer.cache.kind for layer in self.layers)]))
@@ -126,4 +133,4 @@ class ModelPlan:
 
     @property
     def _sublayers(self) -> list[Sublayer]:
-        return [one for layer in self.layers for one in (layer.mixer, layer.feed_forward)]
+        return [one for layer in self.layers for one in layer.sublayers]

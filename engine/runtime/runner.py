@@ -90,7 +90,8 @@ class ModelRunner:
 
     @torch.inference_mode()
     def warm_up_sampler(self) -> None:
-        self._sampler.warm_up(self._logits(self.model.embed(upload([0], torch.int32, self._device))))
+        embedding = self.model.embed(upload([0], torch.int32, self._device))
+        self._sampler.warm_up(self._logits(embedding[:, : self.model.plan.hidden_size]))
 
     @torch.inference_mode()
     def start(self, chunks: list[TokenChunk]) -> StepOutcome:

@@ -160,6 +160,14 @@ class Kernels:
         """Adds `bias` to each row of `x`, in place."""
         return x.add_(bias)
 
+    def add_and_scale(self, residual: Tensor, update: Tensor, factor: float) -> Tensor:
+        """Adds `update` to `residual`, and multiplies the sum by `factor`, in place."""
+        return residual.add_(update).mul_(factor)
+
+    def columns(self, x: Tensor, *ranges: range) -> Tensor:
+        """A copy of these ranges of a matrix's columns, side by side."""
+        return torch.cat([x[:, one.start : one.stop] for one in ranges], dim=1)
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normalized. `weight` is float32."""
         if update is not None:

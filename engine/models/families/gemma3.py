@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json, LayerCount, rope_from
+from saltgate.engine.models.layers.layer import Layer, SandwichLayer
 from saltgate.engine.models.layers.mlp import Mlp
-from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.rope import Rope
 
 
@@ -51,7 +52,7 @@ class Gemma3(DecoderConfig, frozen=True, kw_only=True):
         by_pattern = (index + 1) % self.sliding_window_pattern > 0
         if self.is_of_type(index, "sliding_attention", self.layer_types, otherwise=by_pattern):
             attention = replace(attention, window=self.sliding_window, rope=self.window_rope_parameters)
-        return Layer(attention, Mlp(self.intermediate_size, "gelu"), norms_results=True)
+        return SandwichLayer(attention, Mlp(self.intermediate_size, "gelu"))
 
     def plan(self) -> ModelPlan:
         return replace(

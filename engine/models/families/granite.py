@@ -5,8 +5,9 @@ from dataclasses import replace
 from saltgate.engine.models.config import Count, Positive
 from saltgate.engine.models.families.llama import Llama
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import ExpertNames, MixtureOfExperts
-from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.plan import ModelPlan
 
 _NAMES = ExpertNames(
     module="block_sparse_moe", router="router.layer", stacks=("input_linear", "output_linear")

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from saltgate.engine.models.config import Count, DecoderConfig
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
-from saltgate.engine.models.plan import Layer
 
 
 class Llama(DecoderConfig, frozen=True, kw_only=True):

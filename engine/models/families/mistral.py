@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import ExpertNames, MixtureOfExperts
-from saltgate.engine.models.plan import Layer
 
 
 class Mistral(DecoderConfig, frozen=True, kw_only=True):

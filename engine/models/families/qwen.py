@@ -5,8 +5,8 @@ from typing import Literal
 
 from saltgate.engine.models.config import Count, DecoderConfig
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import MixtureOfExperts
-from saltgate.engine.models.plan import Layer
 
 
 class Qwen2(DecoderConfig, frozen=True, kw_only=True):

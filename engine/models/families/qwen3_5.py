@@ -7,8 +7,9 @@ import msgspec
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json
 from saltgate.engine.models.layers.delta_net import DeltaNet
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
-from saltgate.engine.models.plan import Layer, ModelPlan
+from saltgate.engine.models.plan import ModelPlan
 
 
 class Qwen35(DecoderConfig, frozen=True, kw_only=True):

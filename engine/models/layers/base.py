@@ -29,6 +29,7 @@ class CacheSpec(ABC):
     """The layout of one layer's pages, from which its cache is both sized and allocated."""
 
     window: int | None = None  # the tokens that the layer looks back on, if not all
+    layers_back: int = 0  # to the layer whose cache it reads, if it has none of its own
 
     @property
     def kind(self) -> CacheKind:
@@ -57,6 +58,20 @@ class KVSpec(CacheSpec):
 
 
 @dataclass(frozen=True)
+class SharedKVSpec(CacheSpec):
+    """No pages. The layer gets the `PagedKV` that the one `layers_back` has written."""
+
+    layers_back: int
+    window: int | None = None
+
+    def page_bytes(self, block_size: int, formats: KVFormats) -> int:
+        return 0
+
+    def allocate(self, pages: int, block_size: int, placement: Placement) -> LayerCache:
+        return ()
+
+
+@dataclass(frozen=True)
 class StateSpec(CacheSpec):
     """A recurrent state of float32 tensors. The layer gets a list of those, and a `StateBatch`."""
 
@@ -78,7 +93,7 @@ class Sublayer(ABC):
 
     Its `build` loads the weights of the decoder layer called `layer`, and returns the forward function. That
     adds the previous sublayer's update to the residual, applies the norm called `norm`, and returns its own
-    update. With tensor parallelism it returns this rank's part of that, and the decoder adds the parts up.
+    update. With tensor parallelism it returns this rank's part of that, and the `Layer` adds the parts up.
     """
 
     @abstractmethod

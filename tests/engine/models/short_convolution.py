@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from saltgate.engine.models.config import Count, DecoderConfig
 from saltgate.engine.models.layers.base import Mixer, StateSpec
+from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
-from saltgate.engine.models.plan import Layer
 
 
 @dataclass(frozen=True)
