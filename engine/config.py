@@ -1,6 +1,7 @@
 """An engine's settings."""
 
 import math
+import re
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -43,6 +44,7 @@ _COUNTS = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "per_token_target_ms",
+    "pipeline_parallel_size",
     "tensor_parallel_size",
     "threads",
 )
@@ -70,6 +72,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kernels: KernelChoice = "auto"
     threads: int | None = None
     tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    pipeline_layer_partition: str | None = None
     block_size: int = 16
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
@@ -103,3 +107,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise ModelError("speculative is draft, but no draft_model is given")
         if self.draft_model and self.speculative in ("ngram", "suffix"):
             raise ModelError(f"a draft_model is given, but speculative is {self.speculative}")
+        if (counts := self.layers_by_stage) and len(counts) != self.pipeline_parallel_size:
+            raise ModelError(
+                f"pipeline_layer_partition has {len(counts)} stages, but pipeline_parallel_size is "
+                f"{self.pipeline_parallel_size}"
+            )
+
+    @property
+    def layers_by_stage(self) -> list[int]:
+        """The numbers in `pipeline_layer_partition`."""
+        if (given := self.pipeline_layer_partition) is None:
+            return []
+        if not (isinstance(given, str) and re.fullmatch(r"[1-9]\d{0,8}(, *[1-9]\d{0,8})*", given)):
+            raise ModelError(
+                f"pipeline_layer_partition must be each stage's number of layers, as '18,14', not {given!r}"
+            )
+        return list(map(int, given.split(",")))

@@ -8,6 +8,7 @@ from saltgate.engine.checkpoints.modules import ModelKind
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.models.families import check_generator, read_plan
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.models.stages import stage_layers
 from saltgate.engine.pooling.plan import PoolingPlan, read_pooling_plan
 from saltgate.engine.pooling.settings import pooling_config
 
@@ -56,5 +57,6 @@ def config_for(plan: Plan, config: EngineConfig, own: Collection[str]) -> Engine
     if isinstance(plan, PoolingPlan):
         return pooling_config(config, plan, own)
     plan.check_splits(config.tensor_parallel_size)
+    stage_layers(plan, config)
     plan.context(config.max_model_len)
     return config

@@ -49,6 +49,7 @@ def _draft_source(config: EngineConfig, name: str, target: ModelSource) -> Model
     quantization = "none" if config.quantization == "none" else None
     own = replace(config, model=name, quantization=quantization, max_model_len=None, cpu_offload_gb=0)
     own = replace(own, tensor_parallel_size=1, threads=target.placement.threads)  # it is all on rank 0
+    own = replace(own, pipeline_parallel_size=1, pipeline_layer_partition=None)
     source = ModelSource(own, target.placement.kernels)
     if not source.tokenizer.has_tokens_of(target.tokenizer) or source.vocab_size < target.vocab_size:
         raise ModelError(f"{name} cannot draft for {config.model}: their tokenizers differ")

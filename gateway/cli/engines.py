@@ -78,6 +78,17 @@ engine_settings = together(
         help="GPUs, or processes on a CPU, that each model is split among.",
     ),
     setting(
+        "--pipeline-parallel-size",
+        type=_COUNT,
+        default=DEFAULTS.pipeline_parallel_size,
+        help="Stages that each model's layers are divided among. Each has --tensor-parallel-size ranks.",
+    ),
+    setting(
+        "--pipeline-layer-partition",
+        help="Each stage's number of layers, as 18,14.",
+        show_default="even by work, counting the head",
+    ),
+    setting(
         "--kv-cache-tokens", type=_COUNT, help="The size of the KV cache.", show_default="from free memory"
     ),
     setting(
