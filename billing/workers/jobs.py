@@ -22,6 +22,7 @@ from saltgate.billing.payments.repository import delete_old_events
 from saltgate.billing.payments.schemas import StripeConfig
 from saltgate.billing.users.repository import delete_expired_sign_ins
 from saltgate.billing.workers.catalog import Catalog
+from saltgate.billing.workers.response_bound import delete_excess_responses
 from saltgate.billing.workers.spending_alerts import SpendingMonitor
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class BillingJobs:
             _every(5, lambda: process_overdue(database)),
             _every(30, lambda: close_months(database, is_running)),
             _every(60, lambda: drop_excess_replies(database)),
+            _every(60, lambda: delete_excess_responses(database)),
             _every(3600, lambda: delete_expired_rows(database)),
             *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
             *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),
