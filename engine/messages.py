@@ -219,7 +219,8 @@ class TokenLogprobs(Struct, frozen=True):
 class PixelsWanted(Struct, frozen=True, tag=True):
     """A choice waits for the `Pixels` of these of its prompt's tiles, which the cache lacks.
 
-    It comes before `Started`, and again if the choice was preempted or paused and the cache has lost them.
+    It comes before `Started`. It comes again for the tiles that follow, if they were too many to hold at
+    once, and if the choice was preempted or paused and the cache has lost them.
     """
 
     request_id: str

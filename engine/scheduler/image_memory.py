@@ -1,7 +1,9 @@
 """Bounds what an engine holds for images: the pixels of prompts, and recent images' last embeddings."""
 
+from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from saltgate.engine.scheduler.fair_limit import FairLimit
@@ -12,12 +14,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _LEAST_BYTES = 512 << 20
+_PIXEL_BYTES_A_PROMPT = 64 << 20
 _TAIL_BYTES = 128 << 20
 
 
 def bytes_for_prompts(vision: VisionPlan) -> int:
     """The memory that all prompts share for their pixels, and for the tile that each is encoding."""
-    return max(_LEAST_BYTES, 2 * _bytes_of([vision.processor.largest_tile], vision))
+    largest = vision.processor.largest_tile
+    one_prompt = max(_PIXEL_BYTES_A_PROMPT, _pixel_bytes(largest)) + vision.tower.held_bytes(largest)
+    return max(_LEAST_BYTES, 2 * one_prompt)
 
 
 class PixelMemory:
@@ -25,12 +30,17 @@ class PixelMemory:
 
     def __init__(self, vision: VisionPlan) -> None:
         self._vision = vision
-        self._total = bytes_for_prompts(vision)
-        self._limit = FairLimit(self._total)
+        self._limit = FairLimit(bytes_for_prompts(vision))
 
-    def take(self, owner: str, tiles: Iterable[Tile]) -> int:
+    def tiles_at_once(self, tiles: Sequence[Tile]) -> int:
+        """How many of the first of these tiles a prompt may hold the pixels of."""
+        return max(1, bisect_right(list(accumulate(map(_pixel_bytes, tiles))), _PIXEL_BYTES_A_PROMPT))
+
+    def take(self, owner: str, tiles: Sequence[Tile]) -> int:
         """Returns the bytes that were taken for a prompt with these tiles, or 0 if it must wait for room."""
-        amount = min(_bytes_of(list(tiles), self._vision), self._total // 2)  # or it might never fit
+        sizes = list(map(_pixel_bytes, tiles))
+        pixels = max(*sizes, min(sum(sizes), _PIXEL_BYTES_A_PROMPT))
+        amount = pixels + max(map(self._vision.tower.held_bytes, tiles))
         if not self._limit.has_room(owner, amount):
             return 0
         self._limit.take(owner, amount)
@@ -70,5 +80,5 @@ class ImageTails:
         self._owners.pop(owner, None)
 
 
-def _bytes_of(tiles: list[Tile], vision: VisionPlan) -> int:
-    return sum(3 * tile.width * tile.height for tile in tiles) + max(map(vision.tower.held_bytes, tiles))
+def _pixel_bytes(tile: Tile) -> int:
+    return 3 * tile.width * tile.height

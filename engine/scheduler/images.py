@@ -55,7 +55,8 @@ class SequenceImages:
     """One sequence's tiles, from their pixels to their embeddings.
 
     Pixels are asked for only once the sequence is about to start, and only those that the cache does not make
-    needless. It starts when all have come, so an image that cannot be decoded has cost nothing.
+    needless. It starts when they have come. One with more pixels than it may hold gets them in parts, and
+    asks for each when it has encoded the one before.
     """
 
     def __init__(
@@ -90,14 +91,12 @@ class SequenceImages:
 
     def prepare(self, offset: int) -> bool:
         """Whether it can resume at `offset`. If not, it asks for pixels, unless there is no room for them."""
-        needed = range(self._first_to_encode(offset), len(self.tiles))
-        if all(index in self.pixels for index in needed):
+        if (first := self._first_to_encode(offset)) == len(self.tiles) or first in self.pixels:
             return True
         self.release()  # two that each held some and waited for more could wait for ever
-        self._held_bytes = self._resources.memory.take(self._owner, (self.tiles[at].shape for at in needed))
+        self._held_bytes = self._resources.memory.take(self._owner, [one.shape for one in self.tiles[first:]])
         if self._held_bytes:
-            self._awaited = set(needed)
-            self._resources.wanted.append(PixelsWanted(*self._whose, list(needed)))
+            self._ask_from(first)
         return False
 
     def receive(self, index: int, pixels: bytes) -> None:
@@ -127,7 +126,9 @@ class SequenceImages:
         """
         work: list[TileWork] = []
         at, left = start, room + self._saved
-        for end, index in self._segments(start, stop):
+        at_hand = max(self._next_tile, max(self.pixels, default=-1) + 1)  # the pixels of the rest are to come
+        stop = self.tiles[at_hand].start if at_hand < len(self.tiles) else stop
+        for end, index in self._segments(start, stop, at_hand):
             if index == self._next_tile and (layers := self._layers_within(left)):
                 work.append(layers)
                 left -= layers.cost
@@ -146,6 +147,8 @@ class SequenceImages:
         if (tile := self.tiles[index]).ends_image:
             tails = self._resources.tails
             tails.add(self._owner, self._salt, tile.digest, embeddings[-tails.rows :].to("cpu", copy=True))
+        if (following := index + 1) < len(self.tiles) and following not in self.pixels:
+            self._ask_from(following)
 
     def passed(self, offset: int) -> None:
         """Lets go of what only the tokens before `offset` needed."""
@@ -163,6 +166,12 @@ class SequenceImages:
         self._resources.memory.give_back(self._owner, self._held_bytes)
         self.pixels, self._awaited, self._held_bytes = {}, set(), 0
 
+    def _ask_from(self, first: int) -> None:
+        """Asks for the pixels of as many tiles as it may hold, in place of those that it has."""
+        count = self._resources.memory.tiles_at_once([tile.shape for tile in self.tiles[first:]])
+        self.pixels, self._awaited = {}, set(wanted := range(first, first + count))
+        self._resources.wanted.append(PixelsWanted(*self._whose, list(wanted)))
+
     def _first_after(self, offset: int) -> int:
         """The index of the first tile that has a token at `offset` or later."""
         return bisect_right(self.tiles, offset, key=lambda tile: tile.stop)
@@ -178,9 +187,9 @@ class SequenceImages:
     def _first_to_encode(self, offset: int) -> int:
         return self._first_after(offset) + (self._tail_for(offset) is not None)
 
-    def _segments(self, start: int, stop: int) -> Iterator[tuple[int, int | None]]:
+    def _segments(self, start: int, stop: int, tile_count: int) -> Iterator[tuple[int, int | None]]:
         """Where each run of text and each tile after `start` ends, with the tile's index."""
-        for index in range(self._first_after(start), len(self.tiles)):
+        for index in range(self._first_after(start), tile_count):
             if (tile := self.tiles[index]).start > start:
                 yield tile.start, None
             yield tile.stop, index

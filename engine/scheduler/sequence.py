@@ -61,7 +61,9 @@ class Sequence(CachedSequence):
 
     @property
     def is_stalled(self) -> bool:
-        """Whether it must sit out a step: for its pages, a mask, or a running step that draws no token."""
+        """Whether it must sit out a step: for pages, pixels, a mask, or a running step without a draw."""
+        if self.images and self.images.awaits_pixels:
+            return True
         if self.matcher and self.matcher.missed:
             return bool(self.load) or self.matcher.is_behind or self.scheduled >= len(self.tokens)
         return bool(self.load)

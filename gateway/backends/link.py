@@ -71,12 +71,16 @@ class EngineLink:
 
         Those of its `images` that the engine wants are decoded. A broken one raises `InvalidRequestError`.
         """
+        is_checked = False
         async with aclosing(self._events(request, control)) as events:
             async for event in events:
                 if not isinstance(event, messages.PixelsWanted):
                     yield event
                     continue
                 try:
+                    if not is_checked:
+                        await self._check_later_images(event, images)
+                        is_checked = True
                     await self._send_pixels(event, images)
                 except BaseException:
                     self._write(messages.Abort(request.request_id))  # or it would wait for ever
@@ -105,6 +109,12 @@ class EngineLink:
             with suppress(OSError):
                 await self._listen()
             await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _check_later_images(self, wanted: messages.PixelsWanted, images: PromptImages) -> None:
+        """Decodes those that the engine will want later, so that it does no work before a broken one."""
+        for indexes in images.by_image(range(wanted.tiles[-1] + 1, len(images.tiles))):
+            if wanted.request_id in self._queues:
+                await requester.current().in_thread(partial(images.pixels, indexes))
 
     async def _send_pixels(self, wanted: messages.PixelsWanted, images: PromptImages) -> None:
         for indexes in images.by_image(wanted.tiles):

@@ -24,6 +24,8 @@ from saltgate.engine.messages import (
 )
 from saltgate.engine.scheduler import image_memory
 from saltgate.engine.text.image_files import chat_of
+from saltgate.engine.vision.families.qwen import plan_qwen3_vl
+from saltgate.engine.vision.processor import Size
 
 EXACT = {"device": "cpu", "dtype": "float32", "quantization": "none", "threads": 1, "kv_cache_tokens": 4096}
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
@@ -202,7 +204,8 @@ def test_encoding_is_spread_over_steps_and_charged_to_its_owner(idefics3):
 
 
 def test_prompts_that_wait_for_pixels_hold_up_nobody_and_take_bounded_memory(idefics3, monkeypatch):
-    monkeypatch.setattr(image_memory, "_LEAST_BYTES", 0)  # so there is room for one prompt
+    for name in ("_LEAST_BYTES", "_PIXEL_BYTES_A_PROMPT"):
+        monkeypatch.setattr(image_memory, name, 0)  # so there is room for one prompt
     worker = Worker(idefics3)
     for number in range(6):
         worker.add(str(number), [question(file_of(shapes(50, 50, number)))])
@@ -216,6 +219,31 @@ def test_prompts_that_wait_for_pixels_hold_up_nobody_and_take_bounded_memory(ide
     worker.answer(worker.wanted[0])  # which comes too late
     worker.run()
     assert list(worker.finished) == ["text", *"12345"]
+
+
+@pytest.mark.parametrize("budget", [7, 2048])
+def test_a_prompt_with_many_pixels_holds_only_a_part_at_a_time(folder, expected, monkeypatch, budget):
+    monkeypatch.setattr(image_memory, "_PIXEL_BYTES_A_PROMPT", 1)  # so each part is one tile
+    worker, held = Worker(folder, max_num_batched_tokens=budget), []
+    worker.add("a", CHAT)
+    images = worker.core._generations["a"].choices[0].sequence.images
+    while worker.core.request_count:
+        asked = len(worker.wanted)
+        worker.step(answers=False)
+        for wanted in worker.wanted[asked:]:
+            worker.step()  # which it must sit out
+            worker.answer(wanted)
+        held.append(len(images.pixels))
+    assert [one.tiles for one in worker.wanted] == [[index] for index in range(len(images.tiles))]
+    assert (max(held), worker.replies["a", 0]) == (1, expected)
+
+
+def test_a_prompt_holds_five_of_qwens_largest_images_and_counts_as_that():
+    settings = {"patch_size": 16, "max_pixels": 4096**2}
+    vision = plan_qwen3_vl({"vision_config": {}}, settings)
+    memory, tiles = image_memory.PixelMemory(vision), vision.processor.layout(Size(2048, 2048)).tiles * 47
+    assert memory.tiles_at_once(tiles) == 5
+    assert memory.take("a", tiles) == (64 << 20) + vision.tower.held_bytes(tiles[0])
 
 
 def test_neither_typed_tokens_nor_token_ids_make_an_image(idefics3):
