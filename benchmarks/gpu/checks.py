@@ -69,6 +69,11 @@ def _rowwise(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[C
     weights = torch.randn(shape.num_key_value_heads, shape.head_dim, device=device)
     norms = (one.norm_heads(update.clone(), weights, 1e-6) for one in (kernels, _REFERENCE))
     yield Check("norm of heads", _error(*norms), _ROUNDING)
+    sums = (one.add_and_scale(residual.clone(), update, 0.3) for one in (kernels, _REFERENCE))
+    yield Check("add and scale", _error(*sums), _ROUNDING)
+    factors, indices = torch.randn(99, device=device), torch.randint(99, (33,), device=device).int()
+    scaled = (one.scale_rows(update.clone(), factors, indices) for one in (kernels, _REFERENCE))
+    yield Check("a factor for each row", _error(*scaled), _ROUNDING)
 
 
 def _products(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Check]:
@@ -98,6 +103,14 @@ def _wide_heads(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         yield Check(f"Gemma 3's window, {cache} cache", error, 2 * _ROUNDING)
     for cache, error in _attention_errors(kernels, device, 16, 4, 256, turned=64, window=None):
         yield Check(f"Qwen3.5's partial RoPE, {cache} cache", error, 2 * _ROUNDING)
+    for cache, error in _attention_errors(kernels, device, 8, 1, 512, turned=512, window=None):
+        yield Check(f"Gemma 4's heads of 512, {cache} cache", error, 2 * _ROUNDING)
+
+
+def _sinks(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    sinks = 4 * torch.rand(64, device=device)
+    for cache, error in _attention_errors(kernels, device, 64, 8, 64, turned=64, window=128, sinks=sinks):
+        yield Check(f"gpt-oss's sinks, {cache} cache", error, 2 * _ROUNDING)
 
 
 def _attention_errors(
@@ -109,6 +122,7 @@ def _attention_errors(
     *,
     turned: int,
     window: int | None,
+    sinks: Tensor | None = None,
 ) -> Iterator[tuple[str, float]]:
     """For each type of cache."""
     rotations = rotation_table(Rope(), turned, 1024).to(device)
@@ -124,10 +138,16 @@ def _attention_errors(
                 len(batch.positions), (heads + 2 * kv_heads) * size, dtype=_DTYPE, device=device
             )
             outputs = (
-                one.attention(one.rope_and_store(qkv, rotations, cache, batch), cache, batch, 0.1, window)
+                one.attention(
+                    one.rope_and_store(qkv, rotations, cache, batch), cache, batch, 0.1, window, sinks
+                )
                 for one, cache in zip((kernels, _REFERENCE), caches, strict=True)
             )
             errors.append(_error(*(one[:-_PADDING] for one in outputs)))
+        alone = qkv[:, : heads * size].contiguous()
+        errors.append(
+            _error(*(one.rope_queries(alone, rotations, caches[0], batch) for one in (kernels, _REFERENCE)))
+        )
         yield name_of(dtype), max(errors)
 
 
@@ -209,7 +229,8 @@ def _draws(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Che
 OF_A_SHAPE = {"attention": _attention, "products": _products, "norms and gates": _rowwise, "draws": _draws}
 OF_FAMILIES: dict[str, Callable[[Kernels, torch.device], Iterator[Check]]] = {
     "experts": _mixtures,
-    "heads of 256": _wide_heads,
+    "wide heads": _wide_heads,
+    "sinks": _sinks,
     "DeltaNet": _recurrence,
     "encoders": _encoders,
 }

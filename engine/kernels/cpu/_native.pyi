@@ -98,6 +98,11 @@ class Kernels:
         self, residual: int, update: int, weight: int, epsilon: float, rows: int, width: int, output: int, /
     ) -> None: ...
     def add_bias(self, x: int, bias: int, rows: int, width: int, /) -> None: ...
+    def add_and_scale(self, residual: int, update: int, factor: float, rows: int, width: int, /) -> None: ...
+    def scale_rows(self, x: int, factors: int, indices: int, rows: int, width: int, /) -> None: ...
+    def copy_columns(
+        self, x: int, stride: int, rows: int, width: int, output: int, output_stride: int, /
+    ) -> None: ...
     def norm_heads(
         self, x: int, weights: int, epsilon: float, rows: int, width: int, heads: int, head_size: int, /
     ) -> None: ...
@@ -117,8 +122,20 @@ class Kernels:
     def rope_and_store(
         self, qkv: int, rotations: int, turned: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
     ) -> None: ...
+    def rope_queries(
+        self, x: int, rotations: int, turned: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
+    ) -> None: ...
     def attention(
-        self, queries: int, heads: int, kv: PagedKV, batch: Batch, scale: float, window: int, output: int, /
+        self,
+        queries: int,
+        heads: int,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        window: int,
+        sinks: int,
+        output: int,
+        /,
     ) -> None: ...
     def add_layer_norm(
         self,

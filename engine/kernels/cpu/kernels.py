@@ -1,5 +1,6 @@
 """The fused operations, as calls into the C++ module."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -166,6 +167,26 @@ class CpuKernels(Kernels):
         self._native.add_bias(address(x), address(bias), *x.shape)
         return x
 
+    def add_and_scale(self, residual: Tensor, update: Tensor, factor: float) -> Tensor:
+        rows, width = residual.shape
+        self._native.add_and_scale(address(residual), address(update), factor, rows, width)
+        return residual
+
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor) -> Tensor:
+        inputs = address(x), address(factors), address(indices, torch.int32)
+        self._native.scale_rows(*inputs, len(x), math.prod(x.shape[1:]))
+        return x
+
+    def columns(self, x: Tensor, *ranges: range) -> Tensor:
+        (rows, stride), width = x.shape, sum(map(len, ranges))
+        output = x.new_empty(rows, width)
+        target = output.data_ptr()
+        for one in ranges:
+            source = address(x) + one.start * x.itemsize
+            self._native.copy_columns(source, stride, rows, len(one), target, width)
+            target += len(one) * x.itemsize
+        return output
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
         output = torch.empty_like(residual)
@@ -237,14 +258,29 @@ class CpuKernels(Kernels):
         self._native.rope_and_store(*inputs, kv.native, self._native_batch(batch), queries.data_ptr())
         return queries
 
+    def rope_queries(self, x: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
+        assert isinstance(kv, _NativeKV)
+        heads = x.shape[1] // kv.shape.head_size
+        queries = x.new_empty(len(x), heads, kv.shape.head_size)
+        inputs = address(x), address(rotations), rotations.shape[1], heads
+        self._native.rope_queries(*inputs, kv.native, self._native_batch(batch), queries.data_ptr())
+        return queries
+
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: AttentionBatch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, heads, head_size = queries.shape
         output = queries.new_empty(tokens, heads * head_size)
         context = kv.native, self._native_batch(batch)
-        self._native.attention(address(queries), heads, *context, scale, window or 0, output.data_ptr())
+        settings = scale, window or 0, 0 if sinks is None else address(sinks)
+        self._native.attention(address(queries), heads, *context, *settings, output.data_ptr())
         return output
 
     def packed_attention(

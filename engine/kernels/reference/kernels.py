@@ -164,6 +164,11 @@ class Kernels:
         """Adds `update` to `residual`, and multiplies the sum by `factor`, in place."""
         return residual.add_(update).mul_(factor)
 
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor) -> Tensor:
+        """In place, multiplies each row of `x` by the one of the float32 `factors` that its index names."""
+        x.view(len(x), -1).mul_(factors[indices, None])
+        return x
+
     def columns(self, x: Tensor, *ranges: range) -> Tensor:
         """A copy of these ranges of a matrix's columns, side by side."""
         return torch.cat([x[:, one.start : one.stop] for one in ranges], dim=1)
@@ -258,21 +263,29 @@ class Kernels:
         """
         _, kv_heads, _, head_size = kv.shape
         heads = qkv.view(len(qkv), -1, head_size)
-        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        turned = _turned(heads[:, :-kv_heads], rotations[positions])
-        if kv.keys.scales is not None:
-            turned = rotated(turned, kv_formats.key_rotation_width(head_size))
+        turned = _turned_for_cache(heads[:, :-kv_heads], rotations, kv, batch)
         _store(turned[:, -kv_heads:], kv.keys, batch.slots)
         _store(heads[:, -kv_heads:], kv.values, batch.slots)
         return turned[:, :-kv_heads].to(qkv.dtype).contiguous()
 
+    def rope_queries(self, x: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
+        """`rope_and_store` for rows that have only queries, which are to meet another layer's keys."""
+        return _turned_for_cache(x.view(len(x), -1, kv.shape.head_size), rotations, kv, batch).to(x.dtype)
+
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: AttentionBatch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over each sequence's cached context, as [tokens, heads * head size].
 
         A token sees the last `window` tokens, itself included, and those after it up to its `last_visible`.
-        Blocks that none sees may hold anything.
+        Blocks that none sees may hold anything. `sinks` is float32 [heads]: the score of one more key, which
+        every token sees and whose value is zero.
         """
         output = torch.empty_like(queries)
         starts, size = batch.query_starts.tolist(), kv.shape.block_size
@@ -290,6 +303,9 @@ class Kernels:
             seen = torch.arange(first, length, device=queries.device)
             last = positions if batch.last_visible is None else batch.last_visible[tokens, None]
             visible = (seen <= last) & (seen > positions - reach)
+            if sinks is not None:
+                keys, values = (functional.pad(one, (0, 0, 0, 1)) for one in (keys, values))
+                visible = _with_sinks(visible, sinks).to(queries.dtype)
             attended = functional.scaled_dot_product_attention(
                 queries[tokens].transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
             )
@@ -350,6 +366,19 @@ def _turned(heads: Tensor, rotations: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = torch.split(heads, [half, half, heads.shape[-1] - 2 * half], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _turned_for_cache(heads: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
+    """Keys as the cache is to hold them, or queries that are to meet such keys."""
+    positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+    turned, width = _turned(heads, rotations[positions]), kv_formats.key_rotation_width(heads.shape[-1])
+    return turned if kv.keys.scales is None else rotated(turned, width)
+
+
+def _with_sinks(visible: Tensor, sinks: Tensor) -> Tensor:
+    """A mask [tokens, keys] as terms for each head's scores, with its sink for one more key."""
+    terms = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+    return torch.cat([terms, sinks[:, None, None].expand(-1, len(visible), 1)], dim=-1)
 
 
 def _store(new: Tensor, heads: Heads, slots: Tensor) -> None:

@@ -124,6 +124,7 @@ def _attend_to_part(
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     last_visible: tl.tensor,
+    sinks: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -157,6 +158,9 @@ def _attend_to_part(
 
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, since a row may see none of the first keys
     total = tl.full([ROWS], 0, tl.float32)
+    if sinks is not None:  # the first part begins with each, as a key whose value is zero
+        peak = tl.where(part == 0, tl.load(sinks + kv_head * GROUP + rows % GROUP) * _LOG2_E, peak)
+        total = tl.where(part == 0, 1.0, total)
     weighted = tl.full([ROWS, PADDED_HEAD_SIZE], 0, tl.float32)
     for start in range(first_key, tl.minimum(first_key + share, length), KEYS_AT_ONCE):
         seen = start + tl.arange(0, KEYS_AT_ONCE)
@@ -200,6 +204,7 @@ def paged_attention(
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
     last_visible: tl.tensor,
+    sinks: tl.tensor,
     sequence_count: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -257,6 +262,7 @@ def paged_attention(
                     key_scales,
                     value_scales,
                     last_visible,
+                    sinks,
                     KV_HEADS,
                     GROUP,
                     HEAD_SIZE,

@@ -85,6 +85,18 @@ class TritonKernels(Kernels):
     def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
         return route(logits, chosen, renormalize)
 
+    def add_and_scale(self, residual: Tensor, update: Tensor, factor: float) -> Tensor:
+        rows, width = residual.shape
+        rowwise.add_and_scale[(rows, triton.cdiv(width, _ROW_SPAN))](
+            residual, update, factor, width, _ROW_SPAN
+        )
+        return residual
+
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor) -> Tensor:
+        width = x.shape[1:].numel()
+        rowwise.scale_rows[(len(x), triton.cdiv(width, _ROW_SPAN))](x, factors, indices, width, _ROW_SPAN)
+        return x
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
         output = torch.empty_like(residual)
@@ -196,11 +208,19 @@ class TritonKernels(Kernels):
         return output
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
+        return self._rope(qkv, rotations, kv, batch, stores=True)
+
+    def rope_queries(self, x: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
+        return self._rope(x, rotations, kv, batch, stores=False)
+
+    def _rope(
+        self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch, *, stores: bool
+    ) -> Tensor:
         _, kv_heads, block_size, head_size = kv.shape
-        heads = qkv.shape[1] // head_size - 2 * kv_heads
+        heads = qkv.shape[1] // head_size - 2 * kv_heads * stores
         queries = qkv.new_empty(len(qkv), heads, head_size)
         at_once = max(2 * _ROW_SPAN // _padded(head_size // 2), tiles.SMALLEST_DOT)
-        rope_and_store[(triton.cdiv(len(qkv) * heads, at_once), 3)](
+        rope_and_store[(triton.cdiv(len(qkv) * heads, at_once), 3 if stores else 1)](
             qkv,
             rotations,
             None if kv.keys.scales is None else _key_rotation(head_size, qkv.device),
@@ -223,7 +243,13 @@ class TritonKernels(Kernels):
         return queries
 
     def attention(
-        self, queries: Tensor, kv: PagedKV, batch: AttentionBatch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: AttentionBatch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, head_size = queries.shape
         _, kv_heads, block_size, _ = kv.shape
@@ -252,6 +278,7 @@ class TritonKernels(Kernels):
             batch.context_lengths,
             batch.block_tables,
             batch.last_visible,
+            sinks,
             sequences,
             batch.block_tables.stride(0),
             scale,
@@ -267,7 +294,16 @@ class TritonKernels(Kernels):
         parts = _padded(split.most_parts)
         at_once = max(_MERGE_SPAN // (parts * _padded(head_size)), 1)
         merge_parts[(triton.cdiv(heads, at_once), min(tokens, self._processors))](
-            output, partials, log_totals, merges, batch.query_starts, sequences, parts, at_once, **sizes
+            output,
+            partials,
+            log_totals,
+            merges,
+            batch.query_starts,
+            sequences,
+            parts,
+            at_once,
+            **sizes,
+            num_warps=tiling.warps,
         )
         return output.flatten(1)
 

@@ -53,6 +53,25 @@ def add_layer_norm(
 
 
 @triton.jit
+def add_and_scale(
+    residual: tl.tensor, update: tl.tensor, factor: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    total = tl.load(residual + at, inside).to(tl.float32) + tl.load(update + at, inside).to(tl.float32)
+    tl.store(residual + at, total * factor, inside)
+
+
+@triton.jit
+def scale_rows(
+    x: tl.tensor, factors: tl.tensor, indices: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    at, factor = x + row * WIDTH + columns, tl.load(factors + tl.load(indices + row))
+    tl.store(at, tl.load(at, columns < WIDTH).to(tl.float32) * factor, columns < WIDTH)
+
+
+@triton.jit
 def rope_heads(
     x: tl.tensor,
     rotations: tl.tensor,

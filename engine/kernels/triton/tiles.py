@@ -59,7 +59,9 @@ def for_attention(head_bytes: int) -> AttentionTiling:
     rows, keys = (
         min(max(one // head_bytes, SMALLEST_DOT), 64) for one in (_QUERY_TILE_BYTES, _KEY_TILE_BYTES)
     )
-    return AttentionTiling(rows, keys, 4, 2)
+    if keys * head_bytes > _KEY_TILE_BYTES:  # even the smallest tile leaves no room for pipelining
+        return AttentionTiling(rows, keys, 8, 1)
+    return AttentionTiling(rows, keys, 4 if keys > SMALLEST_DOT else 8, 2)  # wide sums need more registers
 
 
 class ContextSplit(NamedTuple):

@@ -69,13 +69,24 @@ def launch_layer(kernels, dtype, heads, kv_heads, size, types):
 
 
 def launch_attention(
-    kernels, dtype, heads, kv_heads, size, types, *, rows, turned, window=None, has_image=False
+    kernels,
+    dtype,
+    heads,
+    kv_heads,
+    size,
+    types,
+    *,
+    rows,
+    turned,
+    window=None,
+    has_image=False,
+    has_sinks=False,
 ):
     cache = kernels.allocate_kv(KVShape(BLOCKS, kv_heads, 16, size), types, CPU)
     batch, qkv = batch_of([(0, 0, rows)], 16, CPU), empty(rows, (heads + 2 * kv_heads) * size, dtype=dtype)
     batch = replace(batch, last_visible=batch.positions) if has_image else batch
     queries = kernels.rope_and_store(qkv, torch.empty(128, turned), cache, batch)
-    kernels.attention(queries, cache, batch, 0.1, window)
+    kernels.attention(queries, cache, batch, 0.1, window, torch.empty(heads) if has_sinks else None)
 
 
 def launch_encoder(kernels, heads, kv_heads, size, *, causal):
@@ -128,6 +139,10 @@ if __name__ == "__main__":
         kernels, torch.bfloat16, 8, 4, 256, wide, rows=64, turned=256, window=1024, has_image=True
     )
     launch_attention(kernels, torch.bfloat16, 16, 4, 256, narrow, rows=1, turned=64)
+    # The widest heads, those of Gemma 4 31B's global layers, with gpt-oss's sinks in the same variant.
+    launch_attention(kernels, torch.bfloat16, 32, 4, 512, wide, rows=64, turned=512, has_sinks=True)
+    kernels.add_and_scale(empty(1, 5376), empty(1, 5376), 0.5)
+    kernels.scale_rows(empty(1, 32, 128), torch.empty(8), torch.empty(1, dtype=torch.int32))
     kernels.norm_heads(empty(1, 4096), empty(12, 256, dtype=torch.float32), 1e-6)
     kernels.gate_halves(empty(1, 2 * 10_240), "gelu")
     kernels.gate(empty(1, 4096), empty(1, 4096), "sigmoid")

@@ -122,6 +122,34 @@ def test_the_tokens_of_an_image_see_each_other_and_have_their_own_rotations(subj
     assert not attended[5].allclose(REFERENCE.attention(queries, cache, text, 0.2, window)[5], atol=0.05)
 
 
+def test_sinks_take_their_share_once_however_the_context_is_divided(subject):
+    shape, types = KVShape(BLOCKS, 2, 16, 32), KVTypes(subject.dtype, subject.dtype)
+    cache, sinks = new_cache(subject.kernels, shape, types, subject.device), torch.tensor([-3.0, 0, 4, 7])
+    qkv, rotations = subject.random(600, 8 * 32), rotations_of(32, 600).to(subject.device)
+    queries = REFERENCE.rope_and_store(qkv, rotations, cache, batch_of([(0, 0, 600)], 16, subject.device))
+    for start, stop, window in [(0, 9, None), (599, 600, None), (590, 600, 24)]:
+        inputs = queries[start:stop], cache, batch_of([(0, start, stop)], 16, subject.device), SCALE, window
+        expected = REFERENCE.attention(*inputs, sinks.to(subject.device))
+        actual = subject.kernels.attention(*inputs, sinks.to(subject.device))
+        subject.assert_close(actual, expected, subject.dtype)
+        assert expected[:, -32:].norm() < REFERENCE.attention(*inputs)[:, -32:].norm() * 0.7
+
+
+@pytest.mark.parametrize("keys", [None, torch.int8])
+def test_queries_alone_are_turned_as_those_beside_keys_and_nothing_is_stored(subject, keys):
+    shape, types = KVShape(BLOCKS, 2, 16, 32), KVTypes(keys or subject.dtype, subject.dtype)
+    cache = new_cache(subject.kernels, shape, types, subject.device)
+    batch, rotations = batch_of(STEPS[2], 16, subject.device), rotations_of(32).to(subject.device)
+    qkv = subject.random(len(batch.positions), 10 * 32)
+    alone = [
+        one.rope_queries(qkv[:, : 6 * 32].clone(), rotations, cache, batch)
+        for one in (subject.kernels, REFERENCE)
+    ]
+    assert cache.values.data.isnan().all()
+    for queries in alone:
+        subject.assert_close(queries, REFERENCE.rope_and_store(qkv, rotations, cache, batch))
+
+
 def filled_cache(native, block_size, tokens, dtype=torch.float16, head_size=32):
     """With the queries of its one sequence, which have two heads."""
     cache = new_cache(native, KVShape(BLOCKS, 1, block_size, head_size), KVTypes(dtype, dtype), CPU)

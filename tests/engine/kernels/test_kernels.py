@@ -40,6 +40,26 @@ def test_add_bias(subject, rows, width):
     subject.assert_close(x, expected)
 
 
+def test_add_and_scale(subject):
+    residual, update = subject.random(2, 3, 1093)
+    expected = REFERENCE.add_and_scale(residual.clone(), update, 0.3)
+    assert subject.kernels.add_and_scale(residual, update, 0.3) is residual
+    subject.assert_close(residual, expected)
+
+
+def test_scale_rows(subject):
+    x, factors = subject.random(3, 5, 220), subject.random(9).float()
+    indices = torch.tensor([8, 0, 8], dtype=torch.int32, device=subject.device)
+    expected = REFERENCE.scale_rows(x.clone(), factors, indices)
+    assert subject.kernels.scale_rows(x, factors, indices) is x
+    subject.assert_close(x, expected)
+
+
+def test_columns(subject):
+    x = subject.random(11, 40)
+    assert subject.kernels.columns(x, range(3, 40), range(7, 9)).equal(x[:, [*range(3, 40), 7, 8]])
+
+
 @pytest.mark.parametrize(("rows", "heads", "size", "rest"), [(1, 2, 64, 0), (9, 3, 22, 44)])
 def test_norm_heads(subject, rows, heads, size, rest):
     x, weights = subject.random(rows, heads * size + rest), subject.random(heads, size)

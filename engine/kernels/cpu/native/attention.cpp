@@ -1,5 +1,6 @@
 // Divides writing to the KV cache among the threads, and attention: by sequence, KV head, rows and context.
 #include <algorithm>
+#include <limits>
 
 #include "kernels.h"
 
@@ -11,6 +12,7 @@ constexpr Size kTasksPerThread = 4;
 constexpr Size kFewestRows = 48;              // in a task, where a sequence has more
 constexpr Size kRowsLikePacking = 8;          // cost as much as copying the keys and values that they meet
 constexpr Size kMostPartialFloats = 1 << 24;  // past this, rows keep their whole context
+constexpr float kNoSink = -std::numeric_limits<float>::infinity();
 
 Size oldest_seen(const Batch& batch, Size token, Size window) {
   return window ? std::max<Size>(0, batch.positions[token] + 1 - window) : 0;
@@ -38,6 +40,14 @@ void Kernels::rope_and_store(const float* qkv, const float* rotations, Size turn
                             batch.slots[token], queries + token * heads * size, scratch_[thread].data());
       }
     }
+  });
+}
+
+void Kernels::rope_queries(const float* x, const float* rotations, Size turned, Size heads, const PagedKV& kv,
+                           const Batch& batch, float* queries) {
+  for_each_row(pool_, batch.tokens * heads, [&](Size row, int) {
+    const float* rotation = rotations + batch.rope_positions[row / heads] * turned;
+    set_.rope_for_cache(x + row * kv.head_size, rotation, turned, kv, queries + row * kv.head_size);
   });
 }
 
@@ -86,7 +96,7 @@ void Kernels::divide_attention(const Batch& batch, const HeadShape& shape, Size 
 }
 
 void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                        Size window, float* output) {
+                        Size window, const float* sinks, float* output) {
   if (batch.tokens == 0) return;
   divide_attention(batch, {heads, kv.kv_heads, kv.head_size}, window);
   reserve_scratch(floats_for_attention(kv.head_size));
@@ -97,9 +107,9 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
       AttentionRow rows[kTaskRows];
       for (Size r = 0; r < share.row_count; ++r) {
         const Size row = share.first_row + r, token = row / group;
-        const Size at = (token * heads + share.kv_head * group + row % group) * kv.head_size;
+        const Size head = share.kv_head * group + row % group, at = (token * heads + head) * kv.head_size;
         rows[r] = {queries + at, output + at, oldest_seen(batch, token, window),
-                   batch.last_visible[token] + 1};
+                   batch.last_visible[token] + 1, sinks ? sinks[head] : kNoSink};
       }
       const std::int32_t* blocks = batch.block_tables + share.sequence * batch.table_width;
       float* partials = share.partials < 0 ? nullptr : partials_.data() + share.partials;

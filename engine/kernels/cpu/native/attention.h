@@ -31,8 +31,9 @@ struct alignas(64) Partial {
   }
 };
 
-inline void clear(Partial& partial, Size head_size) {
-  partial = {-kInfinity, 0};
+// Before any key, a row has only its sink.
+inline void start(Partial& partial, const AttentionRow& row, Size head_size) {
+  partial = {row.sink * kLog2E, 1};
   for (Size i = 0; i < head_size; i += kLanes) write(partial.sums() + i, Floats<>{});
 }
 
@@ -134,7 +135,7 @@ class SpanAttention {
     both[task_.first_span % 2].find(kv_, task_, task_.first_span, seen);
     fetch_keys(kv_, both[task_.first_span % 2]);
     with_keys([&](auto dot, auto*) { put_queries(dot); });
-    for (Size r = 0; r < task_.row_count; ++r) clear(merged(r), kv_.head_size);
+    for (Size r = 0; r < task_.row_count; ++r) start(merged(r), task_.rows[r], kv_.head_size);
     for (Size span = task_.first_span; span < task_.stop_span; ++span) {
       slots_ = next_slots_ = &both[span % 2];
       if (span + 1 < task_.stop_span) (next_slots_ = &both[(span + 1) % 2])->find(kv_, task_, span + 1, seen);
@@ -371,7 +372,7 @@ void merge_spans(const PagedKV& kv, const AttentionTask& task, float* scratch) {
   Partial& merged = Partial::at(scratch, 0, kv.head_size);
   for (Size r = 0; r < task.row_count; ++r) {
     const AttentionRow& row = task.rows[r];
-    clear(merged, kv.head_size);
+    start(merged, row, kv.head_size);
     for (Size span = row.oldest / kSpanKeys; span * kSpanKeys < row.visible; ++span) {
       const Size index = (span - task.first_span) * task.row_count + r;
       merge(merged, Partial::at(task.partials, index, kv.head_size), kv.head_size);

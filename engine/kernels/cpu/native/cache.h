@@ -109,14 +109,20 @@ inline void store_head(const float* head, Size size, float scale, Nibbles* targe
   for (Size i = 0; i < size / 2; ++i) target[i * stride].bits = level(i) | level(size / 2 + i) << 4;
 }
 
+// A key as the cache is to hold it, or a query that is to meet such keys.
+inline void rope_for_cache(const float* head, const float* rotation, Size turned, const PagedKV& kv,
+                           float* output) {
+  turn(head, rotation, turned, kv.head_size, output);
+  if (kv.keys.scales) spread_outliers(output, kv.head_size);
+}
+
 // For one KV head and the query heads that share it. `scratch` has room for a head.
 inline void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads,
                            const PagedKV& kv, Size kv_head, Size slot, float* queries, float* scratch) {
   const Size size = kv.head_size, group = heads / kv.kv_heads, offset = slot % kv.block_size;
   const Size first = first_slot(kv, slot / kv.block_size, kv_head);
   const auto turn_head = [&](Size head, float* output) {
-    turn(qkv + head * size, rotation, turned, size, output);
-    if (kv.keys.scales) spread_outliers(output, size);
+    rope_for_cache(qkv + head * size, rotation, turned, kv, output);
   };
   const auto put = [&](const Heads& into, const float* values, bool is_across_tokens) {
     const float scale = into.scales ? into.scales[first + offset] = scale_for(values, size, into.element) : 1;

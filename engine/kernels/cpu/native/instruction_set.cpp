@@ -33,6 +33,7 @@ InstructionSet INSTRUCTION_SET() {
   set.float_bytes = sizeof(FloatRowValue);
   set.multiply_float_panel = multiply_float_panel;
   set.rope_and_store = rope_and_store;
+  set.rope_for_cache = rope_for_cache;
   set.rope_heads = rope_heads;
   set.attend = attend;
   set.merge_spans = merge_spans;

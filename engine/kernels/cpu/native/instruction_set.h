@@ -90,6 +90,7 @@ struct AttentionRow {
   const float* query;
   float* output;
   Size oldest, visible;  // it sees the cached tokens from the first on, and none from the second on
+  float sink;            // the score of a further key, whose value is zero; minus infinity for none
 };
 
 // Rows of one sequence that attend through the same KV head, in the order of their tokens, to some spans.
@@ -195,6 +196,8 @@ struct InstructionSet {
   void (*multiply_float_panel)(const FloatPanelProduct&);
   void (*rope_and_store)(const float* qkv, const float* rotation, Size turned, Size heads, const PagedKV&,
                          Size kv_head, Size slot, float* queries, float* scratch);
+  void (*rope_for_cache)(const float* head, const float* rotation, Size turned, const PagedKV&,
+                         float* output);
   void (*rope_heads)(float* row, const float* rotation, Size turned, Size heads, Size head_size);
   void (*attend)(const PagedKV&, const AttentionTask&, float* scratch);
   void (*merge_spans)(const PagedKV&, const AttentionTask&, float* scratch);  // from all its rows' partials

@@ -51,6 +51,25 @@ void Kernels::add_bias(float* x, const float* bias, Size rows, Size width) {
   });
 }
 
+void Kernels::add_and_scale(float* residual, const float* update, float factor, Size rows, Size width) {
+  for_each_row(pool_, rows, [=](Size row, int) {
+    for (Size i = row * width; i < (row + 1) * width; ++i) residual[i] = (residual[i] + update[i]) * factor;
+  });
+}
+
+void Kernels::scale_rows(float* x, const float* factors, const std::int32_t* indices, Size rows, Size width) {
+  for_each_row(pool_, rows, [=](Size row, int) {
+    const float factor = factors[indices[row]];
+    for (Size i = row * width; i < (row + 1) * width; ++i) x[i] *= factor;
+  });
+}
+
+void Kernels::copy_columns(const float* x, Size stride, Size rows, Size width, float* output,
+                           Size output_stride) {
+  for_each_row(pool_, rows,
+               [=](Size row, int) { std::copy_n(x + row * stride, width, output + row * output_stride); });
+}
+
 void Kernels::norm_heads(float* x, const float* weights, float epsilon, Size rows, Size width, Size heads,
                          Size head_size) {
   for_each_row(pool_, rows, [&](Size row, int) {

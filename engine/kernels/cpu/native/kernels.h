@@ -90,6 +90,9 @@ class Kernels {
   void add_rms_norm(float* residual, const float* update, const float* weight, float epsilon, Size rows,
                     Size width, float* output);
   void add_bias(float* x, const float* bias, Size rows, Size width);
+  void add_and_scale(float* residual, const float* update, float factor, Size rows, Size width);
+  void scale_rows(float* x, const float* factors, const std::int32_t* indices, Size rows, Size width);
+  void copy_columns(const float* x, Size stride, Size rows, Size width, float* output, Size output_stride);
   void norm_heads(float* x, const float* weights, float epsilon, Size rows, Size width, Size heads,
                   Size head_size);
   // The rows of `gates`, and those of `values`, are `stride` apart.
@@ -98,11 +101,13 @@ class Kernels {
   void product(const Weights& weights, const Rows& input, float* output);
   void draw(const float* logits, Size rows, Size stride, Size size, const Draw* draws, std::int32_t* tokens);
 
-  // In attention.cpp. A `window` of 0 is none.
+  // In attention.cpp. A `window` of 0 is none, and `sinks` may be null.
   void rope_and_store(const float* qkv, const float* rotations, Size turned, Size heads, const PagedKV& kv,
                       const Batch& batch, float* queries);
+  void rope_queries(const float* x, const float* rotations, Size turned, Size heads, const PagedKV& kv,
+                    const Batch& batch, float* queries);
   void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                 Size window, float* output);
+                 Size window, const float* sinks, float* output);
 
   // In encoder.cpp.
   void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size rows, Size width,

@@ -210,6 +210,25 @@ NB_MODULE(_native, module) {
           },
           Short())
       .def(
+          "add_and_scale",
+          [](RecordedKernels& self, Address residual, Address update, float factor, Size rows, Size width) {
+            self.call(&Kernels::add_and_scale, at(residual), at(update), factor, rows, width);
+          },
+          Short())
+      .def(
+          "scale_rows",
+          [](RecordedKernels& self, Address x, Address factors, Address indices, Size rows, Size width) {
+            self.call(&Kernels::scale_rows, at(x), at(factors), at<Index>(indices), rows, width);
+          },
+          Short())
+      .def(
+          "copy_columns",
+          [](RecordedKernels& self, Address x, Size stride, Size rows, Size width, Address output,
+             Size output_stride) {
+            self.call(&Kernels::copy_columns, at(x), stride, rows, width, at(output), output_stride);
+          },
+          Short())
+      .def(
           "norm_heads",
           [](RecordedKernels& self, Address x, Address weights, float epsilon, Size rows, Size width,
              Size heads, Size head_size) {
@@ -238,10 +257,18 @@ NB_MODULE(_native, module) {
           },
           Short())
       .def(
+          "rope_queries",
+          [](RecordedKernels& self, Address x, Address rotations, Size turned, Size heads, const PagedKV& kv,
+             const Batch& batch, Address queries) {
+            self.call(&Kernels::rope_queries, at(x), at(rotations), turned, heads, kv, batch, at(queries));
+          },
+          Short())
+      .def(
           "attention",
           [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
-             float scale, Size window, Address output) {
-            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(output));
+             float scale, Size window, Address sinks, Address output) {
+            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(sinks),
+                      at(output));
           },
           Long())
       .def(
