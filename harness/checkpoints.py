@@ -54,7 +54,23 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 # These differ from one of the above only in layers that others have, so they need fewer tests.
-KINDRED_FAMILIES: dict[str, dict[str, Any]] = {"granite": _GRANITE}
+KINDRED_FAMILIES: dict[str, dict[str, Any]] = {
+    "granite": _GRANITE,
+    "glm4_moe": {
+        "head_dim": 32,
+        "attention_bias": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+    },
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_text"]
+    | {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "shared_expert_intermediate_size": 40,
+    },
+}
 
 
 def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE) -> Path:
@@ -104,6 +120,9 @@ def write_checkpoint(
             parameter.data += torch.randn_like(parameter) * 0.1
         if name.endswith("A_log"):  # a state that is forgotten within a few tokens would too
             parameter.data -= 5
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # zeros would too
+            buffer += torch.randn_like(buffer) * 0.2
     model.save_pretrained(folder, max_shard_size=shard_size)
     (folder / "generation_config.json").write_text(
         json.dumps(generation or {"eos_token_id": [END, OTHER_END]})

@@ -16,7 +16,14 @@ from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes, name_of
-from saltgate.engine.kernels.layout import Activation, DrawParams, KVShape, LayerNorm, PackedBatch
+from saltgate.engine.kernels.layout import (
+    Activation,
+    DrawParams,
+    KVShape,
+    LayerNorm,
+    PackedBatch,
+    RoutingRule,
+)
 from saltgate.engine.kernels.reference.kernels import Kernels, Product
 from saltgate.engine.models.rope import Rope
 from saltgate.engine.models.rotations import rotation_table
@@ -161,7 +168,7 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         formats["fp8"] = lambda weight: kernels.fp8_product(to_fp8(weight))
     for family, (count, chosen, hidden, inner) in _MIXTURES.items():
         logits = torch.randn(2000, count, dtype=_DTYPE, device=device)
-        actual, expected = (one.route(logits, chosen, renormalize=True) for one in (kernels, _REFERENCE))
+        actual, expected = (one.route(logits, RoutingRule(chosen)) for one in (kernels, _REFERENCE))
         yield Check(f"{family}'s routing", max(map(_error, actual, expected)), 1e-5)
         for name, product_of in formats.items():
             experts = [
@@ -172,7 +179,7 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
             mixtures, errors = (kernels.mixture(*experts), Kernels.mixture(kernels, *experts)), []
             for rows in (1, 5, 50, 200, 2000):
                 x = torch.randn(rows, hidden, dtype=_DTYPE, device=device)
-                routing = kernels.route(logits[:rows], chosen, renormalize=True)
+                routing = kernels.route(logits[:rows], RoutingRule(chosen))
                 errors.append(_error(*(mixture(x, routing) for mixture in mixtures)))
             # Sums in another order tip some inputs of the second product to the next fp8 number.
             yield Check(f"{family}'s experts, {name}", max(errors), (3 if name == "fp8" else 1) * _ROUNDING)

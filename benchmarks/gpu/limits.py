@@ -8,7 +8,7 @@ import torch
 
 from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES
 from saltgate.engine.loading.source import ModelSource
-from saltgate.engine.models.layers.mlp import MixtureOfExperts
+from saltgate.engine.models.layers.experts import MixtureOfExperts
 
 _REPEATS = 10
 

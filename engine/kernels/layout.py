@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_erf", "sigmoid"]  # gelu is the approximation by tanh
+LEAST_TOTAL_SCORE = 1e-20  # added to the sum of a token's chosen scores, since sigmoids may all be 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +70,25 @@ class StateBatch:
     targets: Tensor  # [tokens]: where the state after that token is saved, or -1
 
 
+class RoutingRule(NamedTuple):
+    """How a router's logits become a `Routing`.
+
+    Experts are preferred by their scores plus their `corrections`, and the first wins a tie. Only those in
+    the best `chosen_groups` stand, where a group is as good as its two best together. A chosen expert's
+    weight is its score, without the correction, times its scale.
+    """
+
+    chosen: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    renormalizes: bool = True  # the chosen scores are divided by their sum
+    groups: int = 1  # of neighbouring experts, equal in size
+    chosen_groups: int = 1
+    corrections: Tensor | None = None  # float32 [experts]
+    scales: Tensor | None = None  # float32 [experts]
+
+
 class Routing(NamedTuple):
-    """Each token's experts, likeliest first."""
+    """Each token's experts, in order of preference."""
 
     experts: Tensor  # int32 [tokens, chosen]
     weights: Tensor  # float32 [tokens, chosen]

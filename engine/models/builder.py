@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from saltgate.engine.devices.shard import Channels, Shard
+from saltgate.engine.kernels.layout import RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
 from saltgate.engine.models.rope import Rope
 from saltgate.engine.models.rotations import LayerRotations, layer_rotations
@@ -34,6 +35,7 @@ class LayerBuilder:
     _rotations: dict[tuple[Rope | None, int], LayerRotations] = field(default_factory=dict)
 
     stack = staticmethod(torch.stack)
+    routing_rule = RoutingRule
 
     def rows(self, *outputs: Channels) -> MatrixShard:
         """This rank's rows of a matrix whose `outputs` lie side by side."""
@@ -59,6 +61,13 @@ class LayerBuilder:
         total = heads * len(parts) * size
         rows = torch.arange(total).view(heads, len(parts), size).transpose(0, 1).flatten(1)
         return [{matrix: RowSubset(part, own, total)} for part, own in zip(parts, rows, strict=True)]
+
+    def evens_then_odds(self, matrix: str, total: int) -> Outputs:
+        """A matrix of `total` rows that come in pairs, as its pairs' first rows and then their second."""
+        return {matrix: RowSubset("halves", torch.arange(total).view(-1, 2).T.flatten(), total)}
+
+    def repeated(self, value: float, length: int) -> Tensor:
+        return torch.full((length,), value, dtype=torch.float32, device=self.device)
 
     def norm_weight(self, name: str, length: int) -> Tensor:
         """In float32, since the sum with an offset of 1 would lose most of a narrower weight's bits."""

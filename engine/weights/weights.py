@@ -79,6 +79,16 @@ class Weights:
         self._check_unbiased(outputs)
         return self._unquantized(outputs, inputs, shard)
 
+    def logits(self, layer: str, rows: int, columns: int, *, bias: bool = False) -> Product:
+        """A router's product, in float32 from its weights as stored. Rounding would change its choices."""
+        weight, kernels = self._dense({layer: rows}, columns), self._kernels
+        is_exact = self._placement.dtype is torch.float32
+        product = kernels.dense_product(weight.float()) if is_exact else kernels.wide_product(weight)
+        if bias:
+            return kernels.with_bias(product, self.floats(f"{layer}.bias", rows))
+        self._check_unbiased({layer: rows})
+        return product
+
     def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
         """The product that gives the logits. `table` is the layer's matrix, if that is loaded already."""
         # No later layer evens out its errors, so it is never narrower than int8.

@@ -54,6 +54,19 @@ class StateBatch:
 class DeltaStates:
     def __init__(self, data: int, key_heads: int, heads: int, key_size: int, value_size: int, /) -> None: ...
 
+class RoutingRule:
+    def __init__(
+        self,
+        experts: int,
+        is_sigmoid: bool,
+        renormalizes: bool,
+        groups: int,
+        chosen_groups: int,
+        corrections: int,
+        scales: int,
+        /,
+    ) -> None: ...
+
 class Routing:
     def __init__(self, experts: int, weights: int, tokens: int, chosen: int, /) -> None: ...
 
@@ -69,8 +82,20 @@ class FloatWeights:
 
 _Weights: TypeAlias = Int8Weights | Int4Weights | FloatWeights
 
+class ExpertMatrix:
+    def __init__(self, weights: _Weights, biases: int, /) -> None: ...
+
+class ClampedSwiglu:
+    def __init__(self, alpha: float, limit: float, /) -> None: ...
+
 class Experts:
-    def __init__(self, gate_ups: Sequence[_Weights], downs: Sequence[_Weights], /) -> None: ...
+    def __init__(
+        self,
+        gate_ups: Sequence[ExpertMatrix],
+        downs: Sequence[ExpertMatrix],
+        activation: Activation | ClampedSwiglu,
+        /,
+    ) -> None: ...
 
 class Rows:
     @staticmethod
@@ -167,7 +192,8 @@ class Kernels:
         output: int,
         /,
     ) -> None: ...
-    def route(self, logits: int, count: int, renormalize: bool, routing: Routing, /) -> None: ...
+    def route(self, logits: int, rule: RoutingRule, routing: Routing, /) -> None: ...
+    def add_gated(self, total: int, x: int, logits: int, rows: int, width: int, /) -> None: ...
     def mix(self, experts: Experts, x: int, routing: Routing, output: int, /) -> None: ...
     def convolve(
         self,

@@ -13,7 +13,8 @@ from saltgate.engine.formats.fp8 import FP8, Fp8Rows
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import INT4, KVTypes, is_quantized, stored_width
-from saltgate.engine.kernels.cpu import _native, matrices, recording
+from saltgate.engine.kernels.activations import ExpertActivation
+from saltgate.engine.kernels.cpu import _native, experts, matrices, recording
 from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty
 from saltgate.engine.kernels.cpu.penalties import penalize_row
 from saltgate.engine.kernels.layout import (
@@ -27,6 +28,7 @@ from saltgate.engine.kernels.layout import (
     PagedKV,
     PenaltyParams,
     Routing,
+    RoutingRule,
     StateBatch,
 )
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product, Recorder
@@ -134,6 +136,15 @@ class CpuKernels(Kernels):
             return super().dense_product(weight)
         return matrices.of_floats(self._native, self._memory, weight, None)
 
+    def wide_product(self, weight: Tensor) -> Product:
+        # A float16 is exactly the sum of two bfloat16, and a float32 is to 16 bits.
+        rounded = weight.bfloat16()
+        first, remainder = self.dense_product(rounded), (weight.float() - rounded).bfloat16()
+        if not remainder.any():
+            return first
+        second = self.dense_product(remainder)
+        return lambda x: self.add_gated(first(x), second(x), None)
+
     def with_bias(self, product: Product, bias: Tensor) -> Product:
         fused = product.with_bias(bias) if isinstance(product, matrices.Matrix) else None
         return fused or super().with_bias(product, bias)
@@ -153,15 +164,18 @@ class CpuKernels(Kernels):
             return partial(product.of_gated, _native.Activation[activation])
         return super().after_gate(product, activation)
 
-    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
-        return matrices.grouped(self._native, gate_ups, downs) or super().mixture(gate_ups, downs)
+    def mixture(
+        self, gate_ups: Sequence[Product], downs: Sequence[Product], activation: ExpertActivation = "silu"
+    ) -> Mixture:
+        grouped = experts.grouped(self._native, gate_ups, downs, activation)
+        return grouped or super().mixture(gate_ups, downs, activation)
 
-    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
-        rows, count = logits.shape
-        shape = rows, min(chosen, count)
-        routing = Routing(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
-        self._native.route(address(logits), count, renormalize, matrices.native_routing(routing))
-        return routing
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
+        return experts.route(self._native, logits, rule)
+
+    def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
+        self._native.add_gated(address(total), address(x), 0 if logits is None else address(logits), *x.shape)
+        return total
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         self._native.add_bias(address(x), address(bias), *x.shape)

@@ -1,9 +1,8 @@
-"""Matrices, alone or as a layer's experts, in the order that the C++ products read them.
+"""Matrices in the order that the C++ products read them.
 
 A product keeps only copies of what it is given, which may map a file.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,8 +15,7 @@ from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.kernels.cpu import _native
 from saltgate.engine.kernels.cpu.memory import HugePages, address
-from saltgate.engine.kernels.layout import Routing
-from saltgate.engine.kernels.reference.kernels import Mixture, Product
+from saltgate.engine.kernels.reference.kernels import Product
 
 _Weights = _native.Int8Weights | _native.Int4Weights | _native.FloatWeights
 
@@ -107,36 +105,3 @@ def _across(matrix: Tensor) -> Tensor:
     if missing := -len(matrix) % _native.PANEL_WIDTH:  # `pad` copies even if it adds nothing
         matrix = functional.pad(matrix, (0, 0, 0, missing))
     return matrix.reshape(-1, _native.PANEL_WIDTH, matrix.shape[1]).mT
-
-
-@dataclass(frozen=True, slots=True)
-class _Grouped:
-    kernels: _native.Kernels
-    experts: _native.Experts
-    products: tuple[Product, ...]  # which `experts` knows only by their addresses
-
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        output = torch.empty_like(x)
-        self.kernels.mix(self.experts, address(x), native_routing(routing), output.data_ptr())
-        return output
-
-
-def grouped(
-    kernels: _native.Kernels, gate_ups: Sequence[Product], downs: Sequence[Product]
-) -> Mixture | None:
-    """The experts as one native call, or `None` unless they are native matrices of one format and shape."""
-    first, second = _weights_if_alike(gate_ups), _weights_if_alike(downs)
-    if not first or not second:
-        return None
-    return _Grouped(kernels, _native.Experts(first, second), (*gate_ups, *downs))
-
-
-def native_routing(routing: Routing) -> _native.Routing:
-    experts, weights = routing
-    return _native.Routing(address(experts, torch.int32), address(weights), *experts.shape)
-
-
-def _weights_if_alike(products: Sequence[Product]) -> list[_Weights]:
-    matrices = [one for one in products if isinstance(one, Matrix)]
-    are_alike = len(matrices) == len(products) and len({one.form for one in matrices}) == 1
-    return [one.weights for one in matrices] if are_alike else []

@@ -16,6 +16,7 @@ from saltgate.engine.formats.hadamard import rotated
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows, to_int8
 from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.kernels.activations import ClampedSwiglu, ExpertActivation
 from saltgate.engine.kernels.layout import (
     Activation,
     AttentionBatch,
@@ -27,9 +28,11 @@ from saltgate.engine.kernels.layout import (
     PagedKV,
     PenaltyParams,
     Routing,
+    RoutingRule,
     StateBatch,
 )
 from saltgate.engine.kernels.reference.draw import probabilities, token_from
+from saltgate.engine.kernels.reference.experts import clamped_swiglu, route
 from saltgate.engine.kernels.reference.penalties import penalize_row
 
 Product = Callable[[Tensor], Tensor]
@@ -63,6 +66,21 @@ class DenseMatrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x.to(self.weight.dtype), self.weight).to(x.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Biased:
+    product: Product
+    bias: Tensor
+    add_bias: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_bias(self.product(x), self.bias)
+
+
+def apart_from_bias(product: Product) -> tuple[Product, Tensor | None]:
+    """For a kernel that multiplies and adds by itself: the bare product, and any bias that follows it."""
+    return (product.product, product.bias) if isinstance(product, Biased) else (product, None)
 
 
 class Kernels:
@@ -102,6 +120,11 @@ class Kernels:
     def dense_product(self, weight: Tensor) -> Product:
         return DenseMatrix(weight)
 
+    def wide_product(self, weight: Tensor) -> Product:
+        """A product with float32 results. Other kernels may round the activations to 16 bits."""
+        wide = weight.float()
+        return lambda x: functional.linear(x.float(), wide)
+
     def int8_product(self, weight: Int8Rows) -> Product:
         # On a GPU, torch takes outputs only in eights, and only more than 16 rows.
         outputs = len(weight.values)
@@ -125,7 +148,7 @@ class Kernels:
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:
-        return lambda x: self.add_bias(product(x), bias)
+        return Biased(product, bias, self.add_bias)
 
     def mlp(self, up: Product, activation: Activation, down: Product) -> Product:
         """An MLP without a gate."""
@@ -137,9 +160,17 @@ class Kernels:
     def after_gate(self, product: Product, activation: Activation) -> Product:
         return lambda gate_up: product(self.gate_halves(gate_up, activation))
 
-    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
-        """A mixture of SiLU-gated experts. The products may be of any kind, and only the chosen are read."""
-        gated = [self.after_gate(down, "silu") for down in downs]
+    def mixture(
+        self, gate_ups: Sequence[Product], downs: Sequence[Product], activation: ExpertActivation = "silu"
+    ) -> Mixture:
+        """A mixture of gated experts. The products may be of any kind, and only the chosen are read."""
+
+        def gated_down(down: Product) -> Product:
+            if isinstance(activation, ClampedSwiglu):
+                return lambda gate_up: down(clamped_swiglu(gate_up, activation))
+            return self.after_gate(down, activation)
+
+        gated = [gated_down(down) for down in downs]
 
         def mix(x: Tensor, routing: Routing) -> Tensor:
             results = x.new_empty(*routing.experts.shape, x.shape[1])
@@ -150,11 +181,12 @@ class Kernels:
 
         return mix
 
-    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
-        """Picks each token's experts, weighted by a softmax over all or the `chosen`. The first wins ties."""
-        experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
-        weights = logits.float().softmax(-1).gather(1, experts)
-        return Routing(experts.int(), weights / weights.sum(-1, keepdim=True) if renormalize else weights)
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
+        return route(logits, rule)
+
+    def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
+        """Adds `x` to `total` in place, times the sigmoid of any float32 `logits` [rows, 1]."""
+        return total.add_(x if logits is None else logits.sigmoid() * x)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         """Adds `bias` to each row of `x`, in place."""

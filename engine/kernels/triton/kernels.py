@@ -1,7 +1,7 @@
 """The fused operations as launches of Triton kernels, and CUDA graphs of them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import key_rotation_width
+from saltgate.engine.kernels.activations import ExpertActivation
 from saltgate.engine.kernels.layout import (
     Activation,
     AttentionBatch,
@@ -19,6 +20,7 @@ from saltgate.engine.kernels.layout import (
     PackedBatch,
     PagedKV,
     Routing,
+    RoutingRule,
     StateBatch,
 )
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, Product, Recorder, Replay
@@ -27,7 +29,8 @@ from saltgate.engine.kernels.triton.attention import merge_parts, packed_attenti
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from saltgate.engine.kernels.triton.convolution import convolve
 from saltgate.engine.kernels.triton.draw import draw, probabilities
-from saltgate.engine.kernels.triton.matrices import ByteMatrix, GroupedMixture, Int4Matrix, route, stacked
+from saltgate.engine.kernels.triton.matrices import ByteMatrix, Int4Matrix, WideMatrix
+from saltgate.engine.kernels.triton.mixture import GroupedMixture, Stack, add_gated, route
 from saltgate.engine.kernels.triton.penalties import penalize
 
 _ROW_SPAN = 1024
@@ -71,10 +74,15 @@ class TritonKernels(Kernels):
     def int4_product(self, weight: Int4Groups) -> Product:
         return Int4Matrix(weight, self._processors)
 
-    def mixture(self, gate_ups: Sequence[Product], downs: Sequence[Product]) -> Mixture:
-        if (first := stacked(gate_ups, self._processors)) and (second := stacked(downs, self._processors)):
-            return GroupedMixture(first, partial(self.gate_halves, activation="silu"), second, len(downs))
-        one_by_one = super().mixture(gate_ups, downs)
+    def wide_product(self, weight: Tensor) -> Product:
+        return WideMatrix(weight, self._processors)
+
+    def mixture(
+        self, gate_ups: Sequence[Product], downs: Sequence[Product], activation: ExpertActivation = "silu"
+    ) -> Mixture:
+        if (first := Stack.of(gate_ups, self._processors)) and (second := Stack.of(downs, self._processors)):
+            return GroupedMixture(first, activation, second, len(downs))
+        one_by_one = super().mixture(gate_ups, downs, activation)
 
         def mix(x: Tensor, routing: Routing) -> Tensor:
             self._waits += 1
@@ -82,8 +90,11 @@ class TritonKernels(Kernels):
 
         return mix
 
-    def route(self, logits: Tensor, chosen: int, *, renormalize: bool) -> Routing:
-        return route(logits, chosen, renormalize)
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
+        return route(logits, rule)
+
+    def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
+        return add_gated(total, x, logits)
 
     def add_and_scale(self, residual: Tensor, update: Tensor, factor: float) -> Tensor:
         rows, width = residual.shape

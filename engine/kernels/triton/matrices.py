@@ -1,9 +1,8 @@
-"""Quantized or stacked weights on a GPU, and the launches that multiply by them or mix them as experts."""
+"""Quantized or stacked weights on a GPU, and the launches that multiply by them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,11 @@ from saltgate.engine.formats.fp8 import Fp8Rows
 from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import ROTATION_WIDTH, Int8Rows
-from saltgate.engine.kernels.layout import Routing
 from saltgate.engine.kernels.reference.kernels import DenseMatrix, Product
-from saltgate.engine.kernels.triton import experts, products, tiles
+from saltgate.engine.kernels.triton import products, tiles
 from saltgate.engine.kernels.triton.tiles import Tiling
 
 _DENSE_CHANNELS = 32
-_SPAN = 1024
-_FEWEST_BINS = 32  # one for each thread of a warp
 
 
 class ExpertGroups(NamedTuple):
@@ -38,6 +34,7 @@ class Matrix(ABC):
     """One matrix, or a stack with one for each expert. Each of its `tensors` then has a leading axis more."""
 
     tallest = 128  # of its tiles
+    result_type: torch.dtype | None = None  # if not that of the activations
 
     def __init__(self, outputs: int, tensors: Sequence[Tensor], processors: int) -> None:
         self.tensors = tensors
@@ -65,7 +62,9 @@ class Matrix(ABC):
         **sizes: int,
     ) -> Tensor:
         _, rows = self._tile_rows(x, groups)
-        output = x.new_empty(groups.experts.numel() if groups else rows, self._outputs)
+        output = x.new_empty(
+            groups.experts.numel() if groups else rows, self._outputs, dtype=self.result_type
+        )
         count, partials = tiling.tiles(rows, self._outputs), None
         if tiling.splits > 1:
             partials = x.new_empty(count * tiling.splits * tiling.rows * tiling.channels, dtype=torch.float32)
@@ -108,6 +107,12 @@ class _FloatMatrix(Matrix):
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
         [weights] = self.tensors
         return self._launch_plain(x, groups, x.to(weights.dtype), None, weights, None)
+
+
+class WideMatrix(_FloatMatrix):
+    """An unquantized matrix whose sums stay float32."""
+
+    result_type = torch.float32
 
 
 class ByteMatrix(Matrix):
@@ -165,45 +170,3 @@ def stacked(parts: Sequence[Product], processors: int) -> Matrix | None:
     stack = copy(matrices[0])
     stack.tensors = [torch.stack(same) for same in zip(*(one.tensors for one in matrices), strict=True)]
     return stack
-
-
-def route(logits: Tensor, chosen: int, renormalize: bool) -> Routing:
-    tokens, count = logits.shape
-    routing = Routing(*(logits.new_empty(tokens, chosen, dtype=one) for one in (torch.int32, torch.float32)))
-    sizes = logits.stride(0), count, triton.next_power_of_2(count), chosen
-    experts.route[(tokens,)](logits, *routing, *sizes, renormalize, num_warps=1)
-    return routing
-
-
-@dataclass(frozen=True)
-class GroupedMixture:
-    """A mixture of `count` experts with stacked matrices. No size in its launches depends on the routing."""
-
-    gate_ups: Matrix
-    gate: Callable[[Tensor], Tensor]
-    downs: Matrix
-    count: int
-
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        (tokens, width), chosen = x.shape, routing.experts.shape[1]
-        groups = self._grouped(routing.experts.contiguous())
-        results = self.downs(self.gate(self.gate_ups(x, groups)), groups)
-        output = torch.empty_like(x)
-        experts.add_up_pairs[(tokens, triton.cdiv(width, _SPAN))](
-            output, results, routing.weights.contiguous(), width, chosen, _SPAN
-        )
-        return output
-
-    def _grouped(self, chosen: Tensor) -> ExpertGroups:
-        pairs = chosen.numel()
-        if len(chosen) == 1:  # its experts all differ, so there is nothing to group
-            return ExpertGroups(chosen, None, tiles.SMALLEST_DOT, pairs)
-        # Tiles are chosen for a power of two of tokens, so that the steps at start compile every kind.
-        most_pairs = triton.next_power_of_2(len(chosen)) * chosen.shape[1]
-        # Twice the mean, so that most experts fit one tile and their weights are read once.
-        height = min(tiles.height(2 * most_pairs // self.count), self.gate_ups.tallest, self.downs.tallest)
-        most_tiles = (most_pairs + min(most_pairs, self.count) * (height - 1)) // height
-        members = chosen.new_full((most_tiles * height,), -1)
-        bins = max(triton.next_power_of_2(self.count + 1), _FEWEST_BINS)
-        experts.group_pairs[(self.count,)](members, chosen, pairs, bins, height, _SPAN, num_warps=8)
-        return ExpertGroups(chosen, members, height, most_tiles)

@@ -9,11 +9,12 @@ from saltgate.engine.checkpoints.modules import ENCODER_TYPES
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.config import DecoderConfig, Json
 from saltgate.engine.models.families.gemma3 import Gemma3
+from saltgate.engine.models.families.glm4_moe import Glm4Moe
 from saltgate.engine.models.families.granite import Granite, GraniteMoe
 from saltgate.engine.models.families.llama import Llama
 from saltgate.engine.models.families.mistral import Mistral, Mixtral
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from saltgate.engine.models.families.qwen3_5 import Qwen35
+from saltgate.engine.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
 from saltgate.engine.models.families.smollm3 import SmolLm3
 from saltgate.engine.models.plan import ModelPlan
@@ -22,6 +23,7 @@ from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma3_text": Gemma3,
+    "glm4_moe": Glm4Moe,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,
@@ -31,6 +33,7 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen2_5_vl": Qwen25Vl,  # as published, with the text model's settings at the top
     "qwen2_5_vl_text": Qwen25Vl,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_vl_text": Qwen3Vl,
@@ -43,6 +46,7 @@ _WITH_TEXT_MODEL = {
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
 }
 _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}

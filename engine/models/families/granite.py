@@ -5,13 +5,13 @@ from dataclasses import replace
 from saltgate.engine.models.config import Count, Positive
 from saltgate.engine.models.families.llama import Llama
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.experts import ExpertNames, MixtureOfExperts
 from saltgate.engine.models.layers.layer import Layer
-from saltgate.engine.models.layers.mlp import ExpertNames, MixtureOfExperts
+from saltgate.engine.models.layers.router import Router
 from saltgate.engine.models.plan import ModelPlan
 
-_NAMES = ExpertNames(
-    module="block_sparse_moe", router="router.layer", stacks=("input_linear", "output_linear")
-)
+_NAMES = ExpertNames(module="block_sparse_moe", stacks=("input_linear", "output_linear"))
+_ROUTER = Router(name="block_sparse_moe.router.layer")
 
 
 class Granite(Llama, frozen=True, kw_only=True):
@@ -39,6 +39,6 @@ class GraniteMoe(Granite, frozen=True, kw_only=True):
     num_experts_per_tok: Count = 2
 
     def layer(self, index: int) -> Layer:
-        count, chosen = self.num_local_experts, self.num_experts_per_tok
-        experts = MixtureOfExperts(count=count, chosen=chosen, inner=self.intermediate_size, names=_NAMES)
+        count, chosen, inner = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+        experts = MixtureOfExperts(count=count, chosen=chosen, inner=inner, router=_ROUTER, names=_NAMES)
         return Layer(self.attention(index), experts)

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.experts import ExpertNames, MixtureOfExperts
 from saltgate.engine.models.layers.layer import Layer
-from saltgate.engine.models.layers.mlp import ExpertNames, MixtureOfExperts
+from saltgate.engine.models.layers.router import Router
 
 
 class Mistral(DecoderConfig, frozen=True, kw_only=True):
@@ -32,6 +33,7 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
             count=self.num_local_experts,
             chosen=self.num_experts_per_tok,
             inner=self.intermediate_size,
-            names=ExpertNames(module="block_sparse_moe", matrices=("w1", "w3", "w2")),
+            router=Router(name="block_sparse_moe.gate"),
+            names=ExpertNames(module="block_sparse_moe.experts", matrices=("w1", "w3", "w2")),
         )
         return Layer(self.attention(index), experts)

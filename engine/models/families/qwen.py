@@ -5,8 +5,9 @@ from typing import Literal
 
 from saltgate.engine.models.config import Count, DecoderConfig
 from saltgate.engine.models.layers.attention import Attention
+from saltgate.engine.models.layers.experts import MixtureOfExperts
 from saltgate.engine.models.layers.layer import Layer
-from saltgate.engine.models.layers.mlp import MixtureOfExperts
+from saltgate.engine.models.layers.router import Router
 
 
 class Qwen2(DecoderConfig, frozen=True, kw_only=True):
@@ -54,6 +55,6 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
             count=self.num_local_experts or self.num_experts,
             chosen=self.num_experts_per_tok,
             inner=self.moe_intermediate_size,
-            renormalizes=self.norm_topk_prob,
+            router=Router(renormalizes=self.norm_topk_prob),
         )
         return Layer(self.attention(index), experts)

@@ -1,4 +1,4 @@
-"""Qwen3.5's text model, which mixes attention with Gated DeltaNet."""
+"""Qwen3.5's text model, which mixes attention with Gated DeltaNet, dense or a mixture of experts."""
 
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
@@ -6,7 +6,9 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from saltgate.engine.models.config import Count, DecoderConfig, Json
+from saltgate.engine.models.layers.base import FeedForward
 from saltgate.engine.models.layers.delta_net import DeltaNet
+from saltgate.engine.models.layers.experts import MixtureOfExperts, SharedExpert
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.plan import ModelPlan
@@ -32,7 +34,7 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
     linear_num_value_heads: Count = 32
 
     def layer(self, index: int) -> Layer:
-        mlp, bias = Mlp(self.intermediate_size), self.attention_bias
+        mlp, bias = self.feed_forward(), self.attention_bias
         by_interval = (index + 1) % self.full_attention_interval == 0
         if self.is_of_type(index, "full_attention", self.layer_types, otherwise=by_interval):
             attention = replace(self.attention(index), has_bias=bias, has_output_bias=bias)
@@ -46,5 +48,29 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
         )
         return Layer(delta_net, mlp)
 
+    def feed_forward(self) -> FeedForward:
+        return Mlp(self.intermediate_size)
+
     def plan(self) -> ModelPlan:
         return replace(super().plan(), norm_offset=1)
+
+
+class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 2
+    intermediate_size: Count = 1  # no layer is dense, so configs leave it out
+    mlp_only_layers: tuple[()] = ()
+    num_experts: Count = 256
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+    norm_topk_prob: Literal[True] = True
+
+    def feed_forward(self) -> FeedForward:
+        return MixtureOfExperts(
+            count=self.num_experts,
+            chosen=self.num_experts_per_tok,
+            inner=self.moe_intermediate_size,
+            shared=SharedExpert(
+                self.shared_expert_intermediate_size, "mlp.shared_expert", "mlp.shared_expert_gate"
+            ),
+        )

@@ -16,6 +16,7 @@ FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {
     "idefics3": idefics3.plan,
     "qwen2_5_vl": qwen.plan_qwen2_5_vl,
     "qwen3_5": qwen.plan_qwen3_5,
+    "qwen3_5_moe": qwen.plan_qwen3_5,
     "qwen3_vl": qwen.plan_qwen3_vl,
 }
 """Each makes a plan from config.json and the processor's settings, or raises `ValueError`."""

@@ -19,7 +19,8 @@ from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes
-from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch
+from saltgate.engine.kernels.activations import ClampedSwiglu
+from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch, RoutingRule
 from saltgate.engine.kernels.triton import TritonKernels
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -97,10 +98,20 @@ def launch_encoder(kernels, heads, kv_heads, size, *, causal):
     kernels.packed_attention(qkv, PackedBatch.of([64], CPU), heads, kv_heads, 0.1, causal=causal)
 
 
-def launch_mixture(kernels, product_of, experts, chosen, hidden, inner, rows):
+def launch_mixture(kernels, product_of, experts, chosen, hidden, inner, rows, activation="silu"):
     shapes = (2 * inner, hidden), (hidden, inner)
-    mixture = kernels.mixture(*([product_of(empty(*shape))] * experts for shape in shapes))
-    mixture(empty(rows, hidden), kernels.route(empty(rows, experts), chosen, renormalize=True))
+    mixture = kernels.mixture(*([product_of(empty(*shape))] * experts for shape in shapes), activation)
+    mixture(
+        empty(rows, hidden), kernels.route(empty(rows, experts, dtype=torch.float32), RoutingRule(chosen))
+    )
+
+
+def launch_router_and_shared_expert(kernels):
+    """DeepSeek V3's router, and Qwen3.5's gate."""
+    x, for_each = empty(1, 7168), empty(256, dtype=torch.float32)
+    logits = kernels.wide_product(empty(256, 7168))(x)
+    kernels.route(logits, RoutingRule(8, "sigmoid", True, 8, 4, for_each, for_each))
+    kernels.add_gated(x, x, logits[:, :1])
 
 
 def launch_recurrence(kernels, key_heads, heads, size):
@@ -152,9 +163,14 @@ if __name__ == "__main__":
     launch_encoder(kernels, 16, 8, 128, causal=True)
     # The experts of Qwen3 30B and of Mixtral. Between them, the formats meet each way of grouping.
     qwen, mixtral = (128, 8, 2048, 768), (8, 2, 4096, 14_336)
-    launch_mixture(kernels, kernels.dense_product, *mixtral, rows=1000)
+
+    def biased(weight):
+        return kernels.with_bias(kernels.dense_product(weight), weight[:, 0])
+
+    launch_mixture(kernels, biased, *mixtral, rows=1000, activation=ClampedSwiglu(1.702, 7.0))
     launch_mixture(kernels, lambda weight: kernels.int8_product(to_int8(weight)), *qwen, rows=1)
     launch_mixture(kernels, lambda weight: kernels.int4_product(to_int4(weight)), *qwen, rows=16)
+    launch_router_and_shared_expert(kernels)
     kernels.draw(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))
     kernels.probabilities(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))
     counts = torch.empty(1, 2, 8192, dtype=torch.int32)

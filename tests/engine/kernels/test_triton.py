@@ -15,7 +15,7 @@ from saltgate.engine.devices import placement
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import KVTypes
-from saltgate.engine.kernels.layout import KVShape
+from saltgate.engine.kernels.layout import KVShape, RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
@@ -24,7 +24,7 @@ OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_att
 OF_A_LAYER |= {"add_and_scale", "scale_rows"}
 OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
 OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
-OF_EXPERTS = {"route", "group_pairs", "add_up_pairs"}
+OF_EXPERTS = {"route", "group_pairs", "gate_pairs", "add_up_pairs", "add_gated"}
 OF_SAMPLING = {"penalize", "probabilities", "draw"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 
@@ -77,7 +77,7 @@ def test_every_kernel_compiles(tmp_path, pytestconfig):
 @pytest.mark.parametrize(("count", "chosen", "rows"), [(2, 1, 150), (33, 3, 2), (3, 2, 13)])
 def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
     monkeypatch.setattr(
-        "saltgate.engine.kernels.triton.matrices._SPAN", 64
+        "saltgate.engine.kernels.triton.mixture._SPAN", 64
     )  # so that the pairs take several rounds
     experts = [
         [kernels.dense_product(random(*shape).half() / 4) for _ in range(count)]
@@ -86,7 +86,7 @@ def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
     x, logits = random(rows, 16).half(), random(rows, count)
     for favour in (0, 100):  # then the last expert has every token
         logits[:, -1] += favour
-        routing = REFERENCE.route(logits, chosen, renormalize=True)
+        routing = REFERENCE.route(logits, RoutingRule(chosen))
         actual, expected = (one.mixture(*experts)(x, routing).float() for one in (kernels, REFERENCE))
         assert (actual - expected).norm() < expected.norm() / 500
 
@@ -94,7 +94,7 @@ def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
 def test_a_mixture_of_two_formats_splits_its_columns_and_keeps_one_copy(kernels):
     gate_ups = [kernels.int4_product(to_int4(random(64, 320) / 16)) for _ in range(3)]
     downs = [kernels.int8_product(to_int8(random(320, 32))) for _ in range(3)]
-    x, routing = random(1, 320), kernels.route(random(1, 3), 2, renormalize=True)
+    x, routing = random(1, 320), kernels.route(random(1, 3), RoutingRule(2))
     expected, mixture = (
         Kernels.mixture(kernels, gate_ups, downs)(x, routing),
         kernels.mixture(gate_ups, downs),
@@ -111,7 +111,7 @@ def test_a_step_that_mixes_experts_one_by_one_is_not_recorded(kernels, monkeypat
     monkeypatch.setattr(kernels, "_is_on_gpu", True)
     gate_ups = [kernels.dense_product(random(32, 16)), lambda rows: rows.repeat(1, 2)]
     downs = [kernels.dense_product(random(16, 16))] * 2
-    x, routing = random(2, 16), REFERENCE.route(random(2, 2), 2, renormalize=True)
+    x, routing = random(2, 16), REFERENCE.route(random(2, 2), RoutingRule(2))
     mixture = kernels.mixture(gate_ups, downs)
     result, replay = kernels.recorder()(lambda: mixture(x, routing))
     assert replay is None

@@ -9,7 +9,7 @@ from harness.batches import BLOCKS, batch_of, padded, padded_states, state_batch
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import KVTypes
-from saltgate.engine.kernels.layout import AttentionBatch, KVShape, PackedBatch, StateBatch
+from saltgate.engine.kernels.layout import AttentionBatch, KVShape, PackedBatch, RoutingRule, StateBatch
 from tests.support.kernels import REFERENCE, TRITON_DEVICE
 
 triton = pytest.importorskip("triton")
@@ -195,7 +195,7 @@ def test_steps_of_each_power_of_two_compile_all_that_any_step_needs(kernels, mon
         kernels.attention(kernels.rope_and_store(x, rotations, cache, batch), cache, batch, 0.3)
         kernels.packed_attention(x, PackedBatch(starts), 1, 1, 0.3)
         kernels.delta_rule(kernels.convolve(x, x[:1], states[0], recurrent), x, x, states, recurrent)
-        mixture(x, kernels.route(x[:, :12], 2, renormalize=True))
+        mixture(x, kernels.route(x[:, :12], RoutingRule(2)))
         for product in products:
             product(x)
 

@@ -50,6 +50,26 @@ VARIANTS = {
     "mixtral with a window": ("mixtral", {"sliding_window": WINDOW}),
     "qwen3_moe renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3_moe every other layer": ("qwen3_moe", {"decoder_sparse_step": 2}),
+    "glm4_moe": ("glm4_moe", {}),
+    "glm4_moe in groups": (
+        "glm4_moe",
+        {
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+            "use_qk_norm": True,
+            "n_shared_experts": 2,
+        },
+    ),
+    "glm4_moe not renormalized": (
+        "glm4_moe",
+        {"norm_topk_prob": False, "first_k_dense_replace": 0, "attention_bias": False, "head_dim": 16},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_5_moe of many": (
+        "qwen3_5_moe_text",
+        {"num_experts": 40, "num_experts_per_tok": 10, "moe_intermediate_size": 8},
+    ),
     "qwen3_5 bias": ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
 }
 

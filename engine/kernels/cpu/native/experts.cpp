@@ -1,4 +1,4 @@
-// Routing, and the grouped product of experts. A pair is a token with one of its chosen experts.
+// The grouped product of experts. A pair is a token with one of its chosen experts.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -13,35 +13,38 @@ namespace {
 // This bounds the memory for the pairs, and leaves each expert rows enough to be worth reading.
 constexpr Size kTokensAtOnce = 512;
 
-// By insertion, so that whatever the logits are, the experts exist and differ.
-void choose(const float* logits, Size count, Size chosen, std::int32_t* experts) {
-  for (Size expert = 0; expert < count; ++expert) {
-    Size rank = std::min(expert, chosen);
-    for (; rank > 0 && logits[expert] > logits[experts[rank - 1]]; --rank) {
-      if (rank < chosen) experts[rank] = experts[rank - 1];
-    }
-    if (rank < chosen) experts[rank] = expert;
+// Leaves a row whose SiLU-gated values are the clamped SwiGLU, as silu(alpha * x) is alpha * x *
+// sigmoid(alpha * x).
+void clamp_for_silu(ClampedSwiglu swiglu, float* gates, float* values, Size inner) {
+  const float limit = swiglu.limit, inverse = 1 / swiglu.alpha;
+  for (Size i = 0; i < inner; ++i) gates[i] = std::min(gates[i], limit) * swiglu.alpha;
+  for (Size i = 0; i < inner; ++i) values[i] = (std::min(std::max(values[i], -limit), limit) + 1) * inverse;
+}
+
+// By the panels of `width` columns from `column` on, into the same rows of `output`.
+void multiply(const PackedRows& rows, const ExpertMatrix& matrix, Size first, Size count, Size column,
+              Size width, float* output) {
+  const Size outputs = outputs_of(matrix.weights), stop = std::min(outputs, column + width);
+  const Size at_once = count < kFewestRowsForTwoPanels ? kPanelWidth : width;
+  for (Size at = column; at < stop; at += at_once)
+    rows.multiply(matrix.weights, first, count, at, at_once, output);
+  if (!matrix.biases) return;
+  for (Size row = first; row < first + count; ++row) {
+    for (Size i = column; i < stop; ++i) output[row * outputs + i] += matrix.biases[i];
   }
 }
 
 }  // namespace
 
-void Kernels::route(const float* logits, Size count, bool renormalize, const Routing& routing) {
-  const Size chosen = routing.chosen;
-  for_each_row(pool_, routing.tokens, [&](Size token, int) {
-    const float* own = logits + token * count;
-    std::int32_t* experts = routing.experts + token * chosen;
-    choose(own, count, chosen, experts);
-    const auto odds = [&](Size expert) { return std::exp(own[expert] - own[experts[0]]); };
-    float total = 0;
-    for (Size i = 0; i < (renormalize ? chosen : count); ++i) total += odds(renormalize ? experts[i] : i);
-    for (Size rank = 0; rank < chosen; ++rank)
-      routing.weights[token * chosen + rank] = odds(experts[rank]) / total;
+void Kernels::add_gated(float* total, const float* x, const float* logits, Size rows, Size width) {
+  for_each_row(pool_, rows, [&](Size row, int) {
+    const float share = logits ? 1 / (1 + std::exp(-logits[row])) : 1;
+    for (Size i = row * width; i < (row + 1) * width; ++i) total[i] += share * x[i];
   });
 }
 
 void Kernels::mix(const Experts* experts, const float* input, const Routing& routing, float* output) {
-  const Size width = outputs_of(experts->downs[0]), chosen = routing.chosen;
+  const Size width = outputs_of(experts->downs[0].weights), chosen = routing.chosen;
   for (Size slices = parts(routing.tokens, kTokensAtOnce), first = 0; slices > 0; --slices) {
     const Size tokens = (routing.tokens - first) / slices;
     const Routing slice = {routing.experts + first * chosen, routing.weights + first * chosen, tokens,
@@ -52,7 +55,7 @@ void Kernels::mix(const Experts* experts, const float* input, const Routing& rou
 }
 
 void Kernels::mix_slice(const Experts& experts, const float* input, const Routing& routing, float* output) {
-  const Weights &gate_up = experts.gate_ups[0], &down = experts.downs[0];
+  const Weights &gate_up = experts.gate_ups[0].weights, &down = experts.downs[0].weights;
   const Size width = outputs_of(down), inner = outputs_of(gate_up) / 2;
   const Size chosen = routing.chosen, pairs = routing.tokens * chosen;
   group_pairs(routing, experts.downs.size());
@@ -69,9 +72,9 @@ void Kernels::mix_slice(const Experts& experts, const float* input, const Routin
   multiply_groups(experts.gate_ups, results);
 
   reserve_rows(down, pairs);
-  const Rows gated = {Rows::gate, results, pairs, inner};
   for_each_row(pool_, pairs, [&](Size row, int thread) {
-    packed_.put(down, prepared_row(gated, row, packed_.depth(), thread), row);
+    packed_.put(
+        down, gated_row(experts.activation, results + row * 2 * inner, inner, packed_.depth(), thread), row);
   });
   multiply_groups(experts.downs, results);
 
@@ -84,6 +87,17 @@ void Kernels::mix_slice(const Experts& experts, const float* input, const Routin
       for (Size i = 0; i < width; ++i) sums[i] += weight * result[i];
     }
   });
+}
+
+float* Kernels::gated_row(const ExpertActivation& activation, float* gate_up, Size inner, Size depth,
+                          int thread) {
+  Rows row = {Rows::gate, gate_up, 1, inner};
+  if (const auto* swiglu = std::get_if<ClampedSwiglu>(&activation)) {
+    clamp_for_silu(*swiglu, gate_up, gate_up + inner, inner);
+  } else {
+    row.activation = std::get<Activation>(activation);
+  }
+  return prepared_row(row, 0, depth, thread);
 }
 
 // A counting sort.
@@ -100,7 +114,7 @@ void Kernels::group_pairs(const Routing& routing, Size experts) {
   for (Size pair = pairs - 1; pair >= 0; --pair) pair_rows_[pair] = --group_starts_[routing.experts[pair]];
 }
 
-void Kernels::multiply_groups(const std::vector<Weights>& matrices, float* output) {
+void Kernels::multiply_groups(const std::vector<ExpertMatrix>& matrices, float* output) {
   runs_.clear();
   for (std::size_t expert = 0; expert < matrices.size(); ++expert) {
     const Size start = group_starts_[expert], stop = group_starts_[expert + 1];
@@ -109,10 +123,13 @@ void Kernels::multiply_groups(const std::vector<Weights>& matrices, float* outpu
     for (Size row = start; row < stop; row += run)
       runs_.push_back({&matrices[expert], row, std::min(run, stop - row)});
   }
-  const Size panels = parts(outputs_of(matrices[0]), kPanelWidth);
-  for_each_run_and_panel(pool_, runs_.size(), panels, [&](Size index, Size panel) {
+  const bool has_long_run = std::any_of(runs_.begin(), runs_.end(), [](const ExpertRun& run) {
+    return run.row_count >= kFewestRowsForTwoPanels;
+  });
+  const Size width = has_long_run ? 2 * kPanelWidth : kPanelWidth, outputs = outputs_of(matrices[0].weights);
+  for_each_run_and_panel(pool_, runs_.size(), parts(outputs, width), [&](Size index, Size panel) {
     const ExpertRun& run = runs_[index];
-    packed_.multiply(*run.weights, run.first_row, run.row_count, panel * kPanelWidth, kPanelWidth, output);
+    multiply(packed_, *run.matrix, run.first_row, run.row_count, panel * width, width, output);
   });
 }
 

@@ -9,8 +9,6 @@
 namespace saltgate {
 namespace {
 
-constexpr Size kFewestRowsForTwoPanels = 32;  // with fewer, the next two could not be fetched meanwhile
-
 InstructionSet find_set(const std::string& wanted) {
   for (const auto& [name, entries] : supported_sets()) {
     if (name == wanted) return entries();

@@ -22,9 +22,21 @@ struct Rows {
   Activation activation = Activation::silu;
 };
 
+struct ExpertMatrix {
+  Weights weights;
+  const float* biases;  // or null
+};
+
+// As in engine/kernels/activations.py.
+struct ClampedSwiglu {
+  float alpha, limit;
+};
+using ExpertActivation = std::variant<Activation, ClampedSwiglu>;
+
 // The matrices in each list have the same format and shape.
 struct Experts {
-  std::vector<Weights> gate_ups, downs;
+  std::vector<ExpertMatrix> gate_ups, downs;
+  ExpertActivation activation;
 };
 
 struct HeadShape {
@@ -50,7 +62,7 @@ struct DeltaStates {
   Size key_heads, heads, key_size, value_size;
 };
 
-// These four are as in engine/kernels/layout.py.
+// These five are as in engine/kernels/layout.py.
 struct Batch {
   const std::int32_t *positions, *rope_positions, *last_visible, *slots, *query_starts, *block_tables;
   Size tokens, sequences, table_width;
@@ -64,6 +76,13 @@ struct PackedBatch {
 struct StateBatch {
   const std::int32_t *query_starts, *sources, *targets;
   Size tokens, sequences;
+};
+
+struct RoutingRule {
+  Size experts;
+  bool is_sigmoid, renormalizes;
+  Size groups, chosen_groups;
+  const float *corrections, *scales;  // or null
 };
 
 struct Routing {
@@ -119,8 +138,11 @@ class Kernels {
   void packed_attention(const float* qkv, const PackedBatch& batch, const HeadShape& shape, float scale,
                         bool is_causal, float* output);
 
+  // In routing.cpp.
+  void route(const float* logits, const RoutingRule& rule, const Routing& routing);
+
   // In experts.cpp. `experts` is a pointer so that a recording keeps no copy.
-  void route(const float* logits, Size count, bool renormalize, const Routing& routing);
+  void add_gated(float* total, const float* x, const float* logits, Size rows, Size width);
   void mix(const Experts* experts, const float* input, const Routing& routing, float* output);
 
   // In recurrent.cpp.
@@ -134,7 +156,7 @@ class Kernels {
     Size sequence, first_row, row_count;
   };
   struct ExpertRun {
-    const Weights* weights;
+    const ExpertMatrix* matrix;
     Size first_row, row_count;
   };
 
@@ -149,7 +171,9 @@ class Kernels {
   void mix_slice(const Experts& experts, const float* input, const Routing& routing, float* output);
   // Gives each (token, rank) pair a row, so that each expert's rows lie together.
   void group_pairs(const Routing& routing, Size experts);
-  void multiply_groups(const std::vector<Weights>& matrices, float* output);
+  void multiply_groups(const std::vector<ExpertMatrix>& matrices, float* output);
+  // Like `prepared_row`, from a row of gates and values, which it may overwrite.
+  float* gated_row(const ExpertActivation& activation, float* gate_up, Size inner, Size depth, int thread);
 
   const InstructionSet set_;
   ThreadPool pool_;

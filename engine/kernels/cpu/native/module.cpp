@@ -126,6 +126,13 @@ NB_MODULE(_native, module) {
              new (self) DeltaStates{at(data), key_heads, heads, key_size, value_size};
            });
 
+  nb::class_<RoutingRule>(module, "RoutingRule")
+      .def("__init__", [](RoutingRule* self, Size experts, bool is_sigmoid, bool renormalizes, Size groups,
+                          Size chosen_groups, Address corrections, Address scales) {
+        new (self) RoutingRule{experts,       is_sigmoid,      renormalizes, groups,
+                               chosen_groups, at(corrections), at(scales)};
+      });
+
   nb::class_<Routing>(module, "Routing")
       .def("__init__", [](Routing* self, Address experts, Address weights, Size tokens, Size chosen) {
         new (self) Routing{at<Index>(experts), at(weights), tokens, chosen};
@@ -153,11 +160,15 @@ NB_MODULE(_native, module) {
         new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth};
       });
 
+  nb::class_<ExpertMatrix>(module, "ExpertMatrix")
+      .def("__init__", [](ExpertMatrix* self, const Weights& weights, Address biases) {
+        new (self) ExpertMatrix{weights, at(biases)};
+      });
+
+  nb::class_<ClampedSwiglu>(module, "ClampedSwiglu").def(nb::init<float, float>());
+
   nb::class_<Experts>(module, "Experts")
-      .def("__init__",
-           [](Experts* self, const std::vector<Weights>& gate_ups, const std::vector<Weights>& downs) {
-             new (self) Experts{gate_ups, downs};
-           });
+      .def(nb::init<const std::vector<ExpertMatrix>&, const std::vector<ExpertMatrix>&, ExpertActivation>());
 
   nb::class_<Rows>(module, "Rows")
       .def_static("plain",
@@ -308,8 +319,14 @@ NB_MODULE(_native, module) {
           Long())
       .def(
           "route",
-          [](RecordedKernels& self, Address logits, Size count, bool renormalize, const Routing& routing) {
-            self.call(&Kernels::route, at(logits), count, renormalize, routing);
+          [](RecordedKernels& self, Address logits, const RoutingRule& rule, const Routing& routing) {
+            self.call(&Kernels::route, at(logits), rule, routing);
+          },
+          Short())
+      .def(
+          "add_gated",
+          [](RecordedKernels& self, Address total, Address x, Address logits, Size rows, Size width) {
+            self.call(&Kernels::add_gated, at(total), at(x), at(logits), rows, width);
           },
           Short())
       .def(

@@ -8,6 +8,8 @@
 
 namespace saltgate {
 
+constexpr Size kFewestRowsForTwoPanels = 32;  // with fewer, the next two could not be fetched meanwhile
+
 inline Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
 
 template <class T>
