@@ -24,6 +24,7 @@ from saltgate.engine.errors import ModelError
 _WEIGHT_INDEX = "model.safetensors.index.json"
 OLD_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early AutoGPTQ and AutoAWQ
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TIKTOKEN_FILE = "tiktoken.model"  # Kimi K2 has it instead of tokenizer.json
 _SMALL_FILES = [
     "config.json",
     *OLD_QUANTIZATION_FILES,
@@ -58,7 +59,7 @@ class Checkpoint:
         if _is_path(model):
             raise ModelError(f"{model} is not a folder; give a hub id or a folder that holds config.json")
         repository = HubRepository.parse(model)
-        if cached := repository.cached_folder("tokenizer.json"):
+        if cached := repository.cached_folder("tokenizer.json") or repository.cached_folder(TIKTOKEN_FILE):
             with suppress(ModelError):
                 (found := cls(cached))._ask_for_modules(repository)
                 check(found)
@@ -71,7 +72,7 @@ class Checkpoint:
         for folder in list(folders):
             folders |= repository.fetch(cls(folder)._module_settings())
         # Last, so that a download which was cut short is never taken for a whole one.
-        folders |= repository.fetch(["tokenizer.json"])
+        folders |= repository.fetch(["tokenizer.json"]) or repository.fetch([TIKTOKEN_FILE])
         if not folders:
             raise ModelError(f"{repository} is neither a folder nor a model on the hub")
         if len(folders) == 1:
@@ -112,6 +113,11 @@ class Checkpoint:
         """A name for people to know the model by. In the hub's cache, its folder is named after a commit."""
         is_from_hub = self.folder.parent.name == "snapshots"
         return self.folder.parents[1].name.removeprefix("models--") if is_from_hub else self.folder.name
+
+    @property
+    def tokenizer_file(self) -> Path:
+        usual, ranks = self.folder / "tokenizer.json", self.folder / TIKTOKEN_FILE
+        return ranks if ranks.is_file() and not usual.is_file() else usual
 
     def read_text(self, name: str) -> str:
         """A file's text. The hub's files are UTF-8, to which an editor may have added a byte order mark."""
@@ -167,9 +173,7 @@ class Checkpoint:
             )
 
     def _complete(self, weights: bool) -> Self:
-        self.require(
-            self.folder / "tokenizer.json", *(self.weight_files() + self._module_weights() if weights else ())
-        )
+        self.require(self.tokenizer_file, *(self.weight_files() + self._module_weights() if weights else ()))
         return self
 
 

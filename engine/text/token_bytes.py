@@ -40,6 +40,11 @@ def _byte_level_alphabet() -> dict[str, bytes]:
 
 
 _ALPHABET = _byte_level_alphabet()
+_CHARACTERS = {byte[0]: character for character, byte in _ALPHABET.items()}
+
+
+def in_byte_level_alphabet(token: bytes) -> str:
+    return token.decode("latin-1").translate(_CHARACTERS)
 
 
 def _byte_level(entry: str) -> bytes:

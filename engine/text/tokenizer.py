@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import tokenizers
 
-from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.checkpoints.checkpoint import TIKTOKEN_FILE, Checkpoint
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError, ModelError
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Message
@@ -20,6 +20,7 @@ from saltgate.engine.text.markers import MarkerEscaper
 from saltgate.engine.text.positions import MessagePosition, ToolPosition, common_length, perturbed_after
 from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
 from saltgate.engine.text.template import ChatTemplate, TemplateError, read_templates
+from saltgate.engine.text.tiktoken_model import read_tiktoken_model
 from saltgate.engine.text.token_bytes import decoder_of
 from saltgate.engine.text.windows import TooManyTokensError, WindowedEncoder
 from saltgate.engine.vision.families import usable_vision_plan
@@ -37,12 +38,6 @@ class EncodedChat(NamedTuple):
     images: PromptImages
 
 
-class _Decoding(msgspec.Struct):
-    """The one part of tokenizer.json that we read ourselves. Its vocabulary and merges are skipped."""
-
-    decoder: dict[str, Any] | None = None
-
-
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share among threads.
 
@@ -52,8 +47,8 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = load_tokenizer(checkpoint)
-        decoding = msgspec.json.decode(checkpoint.read_text("tokenizer.json"), type=_Decoding)
-        self._decoder = decoder_of(decoding.decoder)
+        decoder = self._inner.decoder  # whose settings the library gives out only as JSON
+        self._decoder = decoder_of(decoder and msgspec.json.decode(decoder.__getstate__()))
         added = self._inner.get_added_tokens_decoder()
         special = {token_id: token.content for token_id, token in added.items() if token.special}
         self.silent_token_ids = {token_id for token_id, text in special.items() if text not in REPLY_MARKERS}
@@ -232,6 +227,8 @@ def _too_long(limit: int) -> ContextLengthError:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    if checkpoint.tokenizer_file.name == TIKTOKEN_FILE:
+        return read_tiktoken_model(checkpoint)
     text = checkpoint.read_text("tokenizer.json")
     try:
         inner = tokenizers.Tokenizer.from_str(text)

@@ -62,7 +62,7 @@ def check_generator(checkpoint: Checkpoint) -> None:
         raise ModelError(f"{checkpoint.name} is a model for {kind}, and this needs one that generates text")
     read_plan(checkpoint)
     read_scheme(checkpoint)
-    checkpoint.require(checkpoint.folder / "tokenizer.json")
+    checkpoint.require(checkpoint.tokenizer_file)
 
 
 def read_plan(checkpoint: Checkpoint) -> ModelPlan:
