@@ -29,6 +29,13 @@ _GRANITE = {
     "logits_scaling": 2.0,
     "rms_norm_eps": 0.01,  # large enough to show whether it is scaled with the residual
 }
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 3.0,
+    "rms_norm_eps": 0.01,  # large enough to show a scale that is left out before a norm
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
@@ -44,6 +51,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": WINDOW,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "intermediate_size": 64,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": 320,
+    },
     "qwen3_5_text": {
         "head_dim": 32,
         "layer_types": ["linear_attention", "full_attention"],
@@ -56,6 +73,15 @@ FAMILIES: dict[str, dict[str, Any]] = {
 # These differ from one of the above only in layers that others have, so they need fewer tests.
 KINDRED_FAMILIES: dict[str, dict[str, Any]] = {
     "granite": _GRANITE,
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": {
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "num_local_experts": 8,
+        "intermediate_size": 64,
+        "swiglu_limit": 2.0,
+    },
+    "ministral3": {"head_dim": 32},
     "glm4_moe": {
         "head_dim": 32,
         "attention_bias": True,
@@ -120,9 +146,15 @@ def write_checkpoint(
             parameter.data += torch.randn_like(parameter) * 0.1
         if name.endswith("A_log"):  # a state that is forgotten within a few tokens would too
             parameter.data -= 5
+        if name.endswith("k_norm.weight") and family.startswith("gemma4"):  # nothing else scales its scores
+            parameter.data *= len(parameter) ** -0.5
+        if name.endswith(("sinks", "proj_bias")):  # and sinks far below the scores, and experts' biases of 0
+            parameter.data += torch.rand_like(parameter) * (6 if name.endswith("sinks") else 0.5)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # zeros would too
             buffer += torch.randn_like(buffer) * 0.2
+        if name.endswith("layer_scalar"):  # and ones
+            buffer.uniform_(0.2, 0.9)
     model.save_pretrained(folder, max_shard_size=shard_size)
     (folder / "generation_config.json").write_text(
         json.dumps(generation or {"eos_token_id": [END, OTHER_END]})

@@ -11,8 +11,8 @@ from torch import Tensor
 from saltgate.engine.devices.shard import Channels, Shard
 from saltgate.engine.kernels.layout import RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
-from saltgate.engine.models.rope import Rope
-from saltgate.engine.models.rotations import LayerRotations, layer_rotations
+from saltgate.engine.models.rope import QueryGrowth, Rope
+from saltgate.engine.models.rotations import LayerRotations, layer_rotations, query_factors
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
 
@@ -33,6 +33,7 @@ class LayerBuilder:
     norm_epsilon: float
     norm_offset: float
     _rotations: dict[tuple[Rope | None, int], LayerRotations] = field(default_factory=dict)
+    _query_factors: dict[QueryGrowth, Tensor] = field(default_factory=dict)
 
     stack = staticmethod(torch.stack)
     routing_rule = RoutingRule
@@ -88,3 +89,9 @@ class LayerBuilder:
         if (rope, head_size) not in self._rotations:
             self._rotations[rope, head_size] = layer_rotations(rope, head_size, self.max_length, self.device)
         return self._rotations[rope, head_size]
+
+    def query_factors(self, growth: QueryGrowth) -> Tensor:
+        """What a query is multiplied by at each position, in a table that the layers share."""
+        if growth not in self._query_factors:
+            self._query_factors[growth] = query_factors(growth, self.max_length).to(self.device)
+        return self._query_factors[growth]

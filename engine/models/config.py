@@ -95,7 +95,7 @@ def rope_from(config: Json, *sources: object) -> Json:
         rope["rope_type"] = "default"
     if (kind := rope.get("rope_type", "default")) not in get_args(RopeType):
         raise ValueError(f"its RoPE is of type {kind!r}, and not one of {', '.join(get_args(RopeType))}")
-    if kind != "default" and "factor" not in rope:
+    if kind not in ("default", "proportional") and "factor" not in rope:
         raise ValueError(f"RoPE of type {kind!r} has no factor")
     if positions := config.get("max_position_embeddings"):
         rope.setdefault("original_max_position_embeddings", positions)

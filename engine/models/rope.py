@@ -1,14 +1,21 @@
 """The settings of rotary position embeddings (RoPE). `rotations.py` turns them into a table."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-RopeType = Literal["default", "linear", "llama3", "yarn"]
+RopeType = Literal["default", "linear", "llama3", "yarn", "proportional"]
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Pairs = Annotated[int, msgspec.Meta(ge=0, le=4096)]
+
+
+class QueryGrowth(NamedTuple):
+    """Llama 4's scaling: a query is multiplied by 1 + `rate` * ln(1 + the whole `period`s before it)."""
+
+    rate: float
+    period: int
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -47,7 +54,8 @@ class Rope(msgspec.Struct, frozen=True):
         return 1 if self.rope_type == "default" else self._yarn_magnitude(self.mscale_all_dim)
 
     def turned_channels(self, head_size: int) -> int:
-        return int(head_size * self.partial_rotary_factor)
+        """Proportional RoPE pairs up the whole head, and turns the pairs past its part by no angle."""
+        return head_size if self.rope_type == "proportional" else int(head_size * self.partial_rotary_factor)
 
     def axes(self, head_size: int) -> list[int]:
         """What each pair of turned channels follows in an image: 0 for time, 1 the row, 2 the column.

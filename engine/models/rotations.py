@@ -1,4 +1,4 @@
-"""RoPE's table of rotations, with linear, Llama 3 and YaRN scaling."""
+"""RoPE's table of rotations, with linear, Llama 3, YaRN and proportional scaling."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from saltgate.engine.kernels.layout import AttentionBatch
-from saltgate.engine.models.rope import Rope
+from saltgate.engine.models.rope import QueryGrowth, Rope
 
 
 class LayerRotations:
@@ -43,8 +43,15 @@ def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, channels, 2).float() / channels)
     kept = _kept(rope, frequencies)
     scaled = kept * frequencies + (1 - kept) * frequencies / rope.factor
+    if rope.rope_type == "proportional":
+        scaled[int(head_size * rope.partial_rotary_factor) // 2 :] = 0
     angles = torch.outer(torch.arange(positions).float(), scaled)
     return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(rope.magnitude)
+
+
+def query_factors(growth: QueryGrowth, positions: int) -> Tensor:
+    """Float32 [positions]."""
+    return 1 + growth.rate * (torch.arange(positions) // growth.period).float().log1p()
 
 
 def _kept(rope: Rope, frequencies: Tensor) -> Tensor:

@@ -9,9 +9,12 @@ from saltgate.engine.checkpoints.modules import ENCODER_TYPES
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.config import DecoderConfig, Json
 from saltgate.engine.models.families.gemma3 import Gemma3
+from saltgate.engine.models.families.gemma4 import Gemma4, Gemma4Unified
 from saltgate.engine.models.families.glm4_moe import Glm4Moe
+from saltgate.engine.models.families.gpt_oss import GptOss
 from saltgate.engine.models.families.granite import Granite, GraniteMoe
 from saltgate.engine.models.families.llama import Llama
+from saltgate.engine.models.families.ministral3 import Ministral3
 from saltgate.engine.models.families.mistral import Mistral, Mixtral
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from saltgate.engine.models.families.qwen3_5 import Qwen35, Qwen35Moe
@@ -23,10 +26,14 @@ from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
@@ -42,6 +49,8 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
 # They take images too. `engine.vision.families` has those whose towers are served.
 _WITH_TEXT_MODEL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from saltgate.engine.devices.shard import Shard
-from saltgate.engine.models.layers.base import KVSpec, Mixer, MixerForward, why_heads_do_not_split
-from saltgate.engine.models.rope import Rope
+from saltgate.engine.models.layers.base import (
+    CacheSpec,
+    KVSpec,
+    Mixer,
+    MixerForward,
+    SharedKVSpec,
+    why_heads_do_not_split,
+)
+from saltgate.engine.models.rope import QueryGrowth, Rope
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from saltgate.engine.kernels.layout import AttentionBatch, PagedKV
+    from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct
     from saltgate.engine.models.builder import LayerBuilder
     from saltgate.engine.weights.weights import Outputs
+
+    _RopeKernel = Callable[[Tensor, Tensor, PagedKV, AttentionBatch], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +36,8 @@ class Attention(Mixer):
     rope: Rope | None
     scale: float
     window: int | None = None
+    query_growth: QueryGrowth | None = None
+    has_sinks: bool = False  # each head has a learned score, whose share of the softmax goes to no token
     has_bias: bool = False
     has_output_bias: bool = False
     has_head_norms: bool = False
@@ -40,11 +53,12 @@ class Attention(Mixer):
             self.rope.axes(self.head_size)  # raises if mrope_section does not fit
 
     @property
-    def cache(self) -> KVSpec:
+    def cache(self) -> CacheSpec:
         return KVSpec(self.kv_heads, self.head_size, self.window)
 
     def weight_count(self, hidden_size: int) -> int:
-        return hidden_size * ((2 + self.is_gated) * self.heads + 2 * self.kv_heads) * self.head_size
+        heads = sum(self._projections().values()) + (1 + self.is_gated) * self.heads
+        return hidden_size * heads * self.head_size
 
     def context_multiplications(self, context: int) -> int:
         return 2 * self.heads * self.head_size * min(context, self.window or context)
@@ -56,35 +70,86 @@ class Attention(Mixer):
         return replace(self, heads=shard.head_count(self.heads), kv_heads=shard.head_count(self.kv_heads))
 
     def build(self, builder: LayerBuilder, layer: str, norm: str) -> MixerForward:
-        name, hidden, linear = f"{layer}.self_attn", builder.hidden_size, builder.weights.linear
-        kernels, shard, size = builder.kernels, builder.shard, self.head_size
-        query, key = shard.heads(self.heads, size), shard.heads(self.kv_heads, size)
-        query_rows: Outputs = {f"{name}.q_proj": query.total}
-        gates = head_norms = None
-        if self.is_gated:
-            parts = "queries", "gates"
-            query_rows, gate_rows = builder.interleaved(f"{name}.q_proj", parts, self.heads, size)
-            gate_product = linear(gate_rows, hidden, builder.rows(query), bias=self.has_bias)
-            gates = builder.after_norm(norm, gate_product)
-        outputs = {**query_rows, f"{name}.k_proj": key.total, f"{name}.v_proj": key.total}
-        rows, columns = builder.rows(query, key, key), builder.columns(query)
-        to_qkv = builder.after_norm(norm, linear(outputs, hidden, rows, bias=self.has_bias))
-        output = linear({f"{name}.o_proj": hidden}, query.total, columns, bias=self.has_output_bias)
-        if self.has_head_norms:
-            own = self.sharded(shard)
-            of_query, of_key = (builder.norm_weight(f"{name}.{one}_norm", size) for one in "qk")
-            head_norms = builder.stack([of_query] * own.heads + [of_key] * own.kv_heads)
-        rotations, epsilon = builder.rotations(self.rope, size), builder.norm_epsilon
+        name, kernels, epsilon = f"{layer}.self_attn", builder.kernels, builder.norm_epsilon
+        project = self._build_projection(builder, name, norm)
+        gates = self._build_gates(builder, name, norm) if self.is_gated else None
+        head_norms = builder.stack(self._head_norms(builder, name)) if self.has_head_norms else None
+        rope, rotations = self._rope(kernels), builder.rotations(self.rope, self.head_size)
+        query_factors = builder.query_factors(self.query_growth) if self.query_growth else None
+        sinks = self._sinks(builder, name) if self.has_sinks else None
+        query = builder.shard.heads(self.heads, self.head_size)
+        output_rows, columns = {f"{name}.o_proj": builder.hidden_size}, builder.columns(query)
+        output = builder.weights.linear(output_rows, query.total, columns, bias=self.has_output_bias)
 
         def forward(residual: Tensor, update: Tensor | None, kv: PagedKV, batch: AttentionBatch) -> Tensor:
-            qkv = to_qkv(residual, update)
+            heads = project(residual, update)
             if head_norms is not None:
-                kernels.norm_heads(qkv, head_norms, epsilon)
+                kernels.norm_heads(heads, head_norms, epsilon)
             table, indexed = rotations.for_step(batch)
-            queries = kernels.rope_and_store(qkv, table, kv, indexed)
-            attended = kernels.attention(queries, kv, batch, self.scale, self.window)
+            queries = rope(heads, table, kv, indexed)
+            if query_factors is not None:
+                kernels.scale_rows(queries, query_factors, batch.positions)
+            attended = kernels.attention(queries, kv, batch, self.scale, self.window, sinks)
             if gates:
                 attended = kernels.gate(gates(residual, None), attended, "sigmoid")
             return output(attended)
 
         return forward
+
+    def _projections(self) -> dict[str, int]:
+        """The matrices that make heads of the input, with the number of heads that each makes."""
+        return {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+
+    def _build_projection(self, builder: LayerBuilder, name: str, norm: str) -> NormedProduct:
+        channels = {
+            f"{name}.{matrix}": builder.shard.heads(count, self.head_size)
+            for matrix, count in self._projections().items()
+        }
+        outputs: Outputs = {matrix: one.total for matrix, one in channels.items()}
+        if self.is_gated:
+            outputs = {**outputs, **self._queries_and_gates(builder, name)[0]}
+        rows = builder.rows(*channels.values())
+        product = builder.weights.linear(outputs, builder.hidden_size, rows, bias=self.has_bias)
+        return builder.after_norm(norm, product)
+
+    def _build_gates(self, builder: LayerBuilder, name: str, norm: str) -> NormedProduct:
+        _, outputs = self._queries_and_gates(builder, name)
+        rows = builder.rows(builder.shard.heads(self.heads, self.head_size))
+        product = builder.weights.linear(outputs, builder.hidden_size, rows, bias=self.has_bias)
+        return builder.after_norm(norm, product)
+
+    def _queries_and_gates(self, builder: LayerBuilder, name: str) -> list[Outputs]:
+        return builder.interleaved(f"{name}.q_proj", ("queries", "gates"), self.heads, self.head_size)
+
+    def _head_norms(self, builder: LayerBuilder, name: str) -> list[Tensor]:
+        """The weights for each of this rank's leading heads."""
+        own = self.sharded(builder.shard)
+        of_query, of_key = (builder.norm_weight(f"{name}.{one}_norm", self.head_size) for one in "qk")
+        return [of_query] * own.heads + [of_key] * own.kv_heads
+
+    def _sinks(self, builder: LayerBuilder, name: str) -> Tensor:
+        sinks = builder.weights.floats(f"{name}.sinks", self.heads)
+        return builder.rows(builder.shard.heads(self.heads)).of(sinks)
+
+    def _rope(self, kernels: Kernels) -> _RopeKernel:
+        return kernels.rope_and_store
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedKVAttention(Attention):
+    """It makes only queries, and reads the keys and values of the layer that is `layers_back`."""
+
+    layers_back: int
+
+    @property
+    def cache(self) -> CacheSpec:
+        return SharedKVSpec(self.layers_back, self.window)
+
+    def _projections(self) -> dict[str, int]:
+        return {"q_proj": self.heads}
+
+    def _head_norms(self, builder: LayerBuilder, name: str) -> list[Tensor]:
+        return [builder.norm_weight(f"{name}.q_norm", self.head_size)] * builder.shard.head_count(self.heads)
+
+    def _rope(self, kernels: Kernels) -> _RopeKernel:
+        return kernels.rope_queries

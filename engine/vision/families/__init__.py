@@ -33,6 +33,8 @@ def read_vision_plan(checkpoint: Checkpoint) -> VisionPlan | None:
     """How the checkpoint takes images, or `None` if its family takes none. Raises `ModelError`."""
     config = checkpoint.read_json("config.json")
     if not (family := FAMILIES.get(str(config.get("model_type")))):
+        if config.get("vision_config"):
+            raise ModelError(f"the vision tower of {config.get('model_type')} is not supported")
         return None
     try:
         return family(_without_nulls(config), _without_nulls(_processor_settings(checkpoint)))

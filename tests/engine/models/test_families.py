@@ -24,6 +24,7 @@ from saltgate.engine.devices import machine, placement
 from saltgate.engine.loading import drafters
 from saltgate.engine.messages import Generate, RetainedRange, Retention
 from saltgate.engine.models.plan import ModelPlan
+from tests.engine.distributed.test_shards import Ranks
 from tests.support.engines import ScriptedDrafter, all_logits, note_logits
 from tests.support.kernels import TRITON_DEVICE
 
@@ -32,7 +33,52 @@ EXACT = {"quantization": "none", "dtype": "float32", "speculative": "off"}
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 MOST_ERROR = 1e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GROWING = YARN | {"rope_theta": 1e6, "llama_4_scaling_beta": 0.4}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 48}
 VARIANTS = {
+    "gemma4 with experts": (
+        "gemma4_text",
+        GEMMA4_EXPERTS
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "num_kv_shared_layers": 0,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "gemma4 with heads of 512, shared by several": (
+        "gemma4_text",
+        {
+            "num_hidden_layers": 6,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 3,
+            "num_key_value_heads": 1,
+            "global_head_dim": 512,
+            "attention_bias": True,
+            "final_logit_softcapping": None,
+        },
+    ),
+    "gemma4_unified": ("gemma4_unified_text", {}),
+    "gpt_oss": ("gpt_oss", {}),
+    "gpt_oss of another shape": (
+        "gpt_oss",
+        {
+            "layer_types": ["full_attention", "sliding_attention"],
+            "num_attention_heads": 8,
+            "num_key_value_heads": 1,
+            "swiglu_alpha": 1.2,
+            "rope_parameters": dict(YARN),
+        },
+    ),
+    "ministral3": ("ministral3", {"rope_parameters": GROWING | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "ministral3 with a window": (
+        "ministral3",
+        {
+            "rope_parameters": GROWING | {"original_max_position_embeddings": 20},
+            "sliding_window": WINDOW,
+            "head_dim": 16,
+        },
+    ),
     "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
     "smollm3 by a list": ("smollm3", {"no_rope_layers": [0, 1], "num_key_value_heads": 1}),
     "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 5000.0}}),
@@ -236,7 +282,7 @@ def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     assert check_draws(checkpoint(family)) == 2 * 3
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "gemma4_text", "qwen3_5_text"])
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_native_steps_are_replayed_and_do_not_depend_on_the_batch(checkpoint, family, quantization):
     settings = {"device": "cpu", "quantization": quantization, "dtype": "bfloat16"}
@@ -257,12 +303,24 @@ def test_options(tmp_path, variant):
     assert error_of(tmp_path, expected_logits(oracle(tmp_path), TOKENS)) < MOST_ERROR
 
 
+@pytest.mark.parametrize("variant", ["gemma4 with experts", "gpt_oss", "ministral3 with a window"])
+@pytest.mark.own_network
+def test_options_on_two_ranks_with_replayed_steps(tmp_path, variant):
+    (family, changes), tokens = VARIANTS[variant], TOKENS[:30]
+    expected = expected_logits(oracle(write_checkpoint(tmp_path, family=family, **changes)), tokens)
+    assert relative_error(Ranks(tmp_path, 2, **EXACT).logits(tokens), expected) < MOST_ERROR
+    stepping, at_once = (Ranks(tmp_path, 2, dtype="bfloat16") for _ in range(2))
+    assert stepping.logits(tokens, chunk_size=3).equal(at_once.logits(tokens))
+    assert all(runner._graphs._by_size for runner in stepping.runners)
+
+
 @pytest.mark.parametrize(
     ("family", "older"),
     [
         ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}, "layer_types": None}),
         ("qwen3_moe", {"num_local_experts": None, "num_experts": 8, "rope_theta": 500}),
         ("mixtral", {}),
+        ("gpt_oss", {"rope_theta": 150_000, "rope_scaling": YARN | {"truncate": False}, "dtype": None}),
         (
             "gemma3_text",
             {
@@ -285,7 +343,12 @@ def test_configs_as_they_were_published(tmp_path, family, older):
 
 @pytest.mark.parametrize(
     ("model_type", "family"),
-    [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text"), ("mistral3", "mistral")],
+    [
+        ("gemma3", "gemma3_text"),
+        ("qwen3_5", "qwen3_5_text"),
+        ("mistral3", "mistral"),
+        ("mistral3", "ministral3"),
+    ],
 )
 def test_the_text_model_of_one_that_takes_images_too(tmp_path, model_type, family):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -340,6 +403,10 @@ def test_a_model_with_a_window_drafts_for_another(checkpoint):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"layer_types": ["full_attention"]}, "an entry for each"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "leaves layer 1 none like it"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 4}}}, "unknown field `sliding_window`"),
+        ("gemma4_text", {"enable_moe_block": True}, "needs num_experts"),
         ("qwen3_5_text", {"layer_types": ["mamba", "full_attention"]}, "mamba"),
     ],
 )
