@@ -4,13 +4,17 @@ PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/cpu/native/*)
 
-.PHONY: run test setup clients lint lock
+.PHONY: run test test-large setup clients lint lock
 
 run: $(VENV)/.installed
 	@exec $(VENV)/bin/saltgate serve $(ARGS)
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses auto $(ARGS)
+
+# On published weights that CI has no time for. It downloads 9 GB, and needs 16 GB of free RAM.
+test-large: setup
+	$(VENV)/bin/pytest tests/large --timeout 3600 $(ARGS)
 
 setup: $(VENV)/.installed-for-tests
 

@@ -12,6 +12,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Ids below 256 are the bytes themselves.
 BOS, TURN, END, OTHER_END = 256, 257, 258, 259

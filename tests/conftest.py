@@ -17,6 +17,8 @@ from tests.support.receiver import SECRET_TEXT, running_receiver
 from tests.support.server import serve_tiny, serve_upstream
 from tests.support.upstream import running_upstream
 
+collect_ignore = ["large"]  # they run only when they are named, as by `make test-large`
+
 STARTUP_FOLDER = str(Path(__file__).parent / "support/startup")
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
