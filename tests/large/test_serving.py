@@ -109,7 +109,7 @@ def test_a_lease_is_written_and_read_and_changes_no_reply(tenant):
 
 
 def test_speculation_speeds_up_a_quotation(tenant):
-    text = " ".join(PROSE.split()[:50])
+    text = ". ".join(" ".join(PROSE.split()).split(". ")[:2])
     reply = chat(tenant, f"Repeat this text exactly, and nothing else:\n\n{text}", max_tokens=150)
     assert text in reply.choices[0].message.content
     assert reply.saltgate["speculation"]["accepted"] > reply.usage.completion_tokens / 4
