@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.gpu.models import Shape
 from benchmarks.gpu.results import Check
 from harness.batches import BLOCKS, batch_of, padded, padded_states, state_batch_of
+from harness.matrices import to_block_fp8, to_mxfp4
 from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
@@ -89,8 +90,9 @@ def _products(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[
         weight = torch.randn(outputs, inputs, device=device)
         pairs = {"int8": [one.int8_product(to_int8(weight)) for one in (kernels, _REFERENCE)]}
         pairs["int4"] = [one.int4_product(to_int4(weight)) for one in (kernels, _REFERENCE)]
-        if kernels.has_fp8:
-            pairs["fp8"] = [one.fp8_product(to_fp8(weight)) for one in (kernels, _REFERENCE)]
+        pairs["fp8"] = [one.fp8_product(to_fp8(weight)) for one in (kernels, _REFERENCE)]
+        pairs["block FP8"] = [one.block_fp8_product(to_block_fp8(weight)) for one in (kernels, _REFERENCE)]
+        pairs["MXFP4"] = [one.mxfp4_product(to_mxfp4(weight)) for one in (kernels, _REFERENCE)]
         for rows in (1, 27, 100, 1000):
             # Numbers that fp8 holds, so that rounding them hides no fault.
             x = to_fp8(torch.randn(rows, inputs, device=device)).values.to(_DTYPE) / 128
@@ -163,9 +165,10 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         "bfloat16": lambda weight: kernels.dense_product(weight.to(_DTYPE)),
         "int8": lambda weight: kernels.int8_product(to_int8(weight)),
         "int4": lambda weight: kernels.int4_product(to_int4(weight)),
+        "fp8": lambda weight: kernels.fp8_product(to_fp8(weight)),
+        "block FP8": lambda weight: kernels.block_fp8_product(to_block_fp8(weight)),
+        "MXFP4": lambda weight: kernels.mxfp4_product(to_mxfp4(weight)),
     }
-    if kernels.has_fp8:
-        formats["fp8"] = lambda weight: kernels.fp8_product(to_fp8(weight))
     for family, (count, chosen, hidden, inner) in _MIXTURES.items():
         logits = torch.randn(2000, count, dtype=_DTYPE, device=device)
         actual, expected = (one.route(logits, RoutingRule(chosen)) for one in (kernels, _REFERENCE))

@@ -23,11 +23,13 @@ from saltgate.engine.errors import ModelError
 
 _WEIGHT_INDEX = "model.safetensors.index.json"
 OLD_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early AutoGPTQ and AutoAWQ
+MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's checkpoints name their quantization
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TIKTOKEN_FILE = "tiktoken.model"  # Kimi K2 has it instead of tokenizer.json
 _SMALL_FILES = [
     "config.json",
     *OLD_QUANTIZATION_FILES,
+    MODELOPT_FILE,
     *TEMPLATE_FILES.values(),
     "chat_template.json",
     "generation_config.json",

@@ -12,7 +12,7 @@ from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import FP8
 from saltgate.engine.formats.kv import QUANTIZED, KVTypes, name_of
-from saltgate.engine.formats.sizes import KVFormats
+from saltgate.engine.formats.sizes import KVFormats, OwnFormat, PublishedFormat, weight_formats
 from saltgate.engine.kernels.layout import KVShape, PagedKV
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.kernels.selection import is_before_ampere, select_kernels
@@ -37,13 +37,14 @@ class Placement:
     threads: int  # of this rank
     group: RankGroup
     gpu_problem: str | None = None  # why it runs on the CPU of a machine that has a GPU
+    published: PublishedFormat | None = None  # of the matrices that stay so, whatever `quantization` is
 
     @classmethod
     def choose(
         cls,
         config: EngineConfig,
         checkpoint_dtype: str,
-        published: Quantization | None = None,
+        own_format: OwnFormat | None = None,
         kernels: Kernels | None = None,
         rank: int = 0,
         *,
@@ -51,7 +52,7 @@ class Placement:
     ) -> Self:
         """Picks the device, formats and kernels that `config` leaves open.
 
-        `published` is the format that suits a checkpoint which is already quantized. Given `kernels` are
+        `own_format` is the one that suits a checkpoint which is already quantized. Given `kernels` are
         another model's, whose threads this one is to share.
         """
         device, gpu_problem = _device(config.device)
@@ -67,17 +68,19 @@ class Placement:
         threads = max(1, (config.threads or machine.usable_cores()) // ranks)
         nodes = numa.spread(threads, machine.usable_cpus())
         kernels = kernels or select_kernels(config.kernels, device, threads, nodes)
-        if published == "fp8" and not kernels.has_fp8:
-            published = "int8"
-        quantization = config.quantization or published or ("int8" if device.type == "cpu" else "none")
+        quantization, published = weight_formats(
+            config.quantization, own_format, is_gpu=device.type == "cuda"
+        )
         # An int8 cache adds little to the error of quantized weights, and the C++ kernels read it fastest.
         is_native = device.type == "cpu" and quantization in kernels.own_products
         suits_int8 = is_native and _DTYPES.get(config.dtype) != torch.float32
         kv_types = _kv_types(config, dtype, auto=torch.int8 if suits_int8 else dtype)
         nominal = _kv_types(config, dtype, auto=dtype)
-        if (quantization == "fp8" or FP8 in kv_types) and not kernels.has_fp8:
+        if (config.quantization == "fp8" or FP8 in kv_types) and not kernels.has_fp8:
             raise ModelError("fp8 needs a GPU of compute capability 8.9 or more; use int8, which is as small")
-        return cls(device, dtype, quantization, kv_types, nominal, kernels, threads, group, gpu_problem)
+        return cls(
+            device, dtype, quantization, kv_types, nominal, kernels, threads, group, gpu_problem, published
+        )
 
     def with_nominal_kv(self) -> Self:
         return replace(self, kv_types=self.nominal_kv_types)
@@ -93,6 +96,11 @@ class Placement:
 
     @property
     def weight_format(self) -> str:
+        """The format of most of the weights."""
+        return self.published.name if self.published else self._unpublished_format
+
+    @property
+    def _unpublished_format(self) -> str:
         return name_of(self.dtype) if self.quantization == "none" else self.quantization
 
     @property
@@ -120,6 +128,8 @@ class Placement:
         if self.shard.size > 1:
             device = f"{self.shard.size} ranks, each on a {device}"
         formats = f"{self.weight_format} weights"
+        if self.published and self.published.is_for_experts_only:
+            formats = f"{self.published.name} experts, other weights in {self._unpublished_format}"
         if self.kv_types != (self.dtype, self.dtype):
             formats += f", {self.kv_formats.keys} keys, {self.kv_formats.values} values"
         return f"{device}, {formats}, {self.kernels.description}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from saltgate.engine.formats.sizes import LEAST_INT4_GROUP
+from saltgate.engine.formats.sizes import LEAST_GROUP
 
 
 class Channels(NamedTuple):
@@ -35,7 +35,7 @@ class Shard:
         return Channels(range(first * head_size, stop * head_size), count * head_size)
 
     def inner(self, width: int) -> Channels:
-        """This rank's inner columns of an MLP. They come in runs, so that no int4 group is split."""
-        run = LEAST_INT4_GROUP if width >= LEAST_INT4_GROUP * self.size else 1
+        """This rank's inner columns of an MLP. They come in runs, so that no group of weights is split."""
+        run = LEAST_GROUP if width >= LEAST_GROUP * self.size else 1
         start, stop = (-(-width // run) * rank // self.size * run for rank in (self.rank, self.rank + 1))
         return Channels(range(start, min(stop, width)), width)

@@ -1,4 +1,4 @@
-"""The fp8 format: E4M3 numbers, with a scale for each row."""
+"""The fp8 formats: E4M3 numbers, with a scale for each row or, as some are published, for each block."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,17 @@ class Fp8Rows(NamedTuple):
 
     def dense(self, columns: int) -> Tensor:
         return self.values[:, :columns].float() * self.scales[:, None]
+
+
+class Fp8Blocks(NamedTuple):
+    """Each row has its own copy of its blocks' scales, so that rows can be picked and joined freely."""
+
+    values: Tensor  # [rows, columns]
+    scales: Tensor  # float32 [rows, groups]; the last group may be short
+    group: int  # the columns that share a scale: 32, 64 or 128
+
+    def dense(self, columns: int) -> Tensor:
+        return self.values[:, :columns].float() * self.scales.repeat_interleave(self.group, 1)[:, :columns]
 
 
 def to_fp8(matrix: Tensor) -> Fp8Rows:

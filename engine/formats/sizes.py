@@ -1,11 +1,43 @@
 """How much memory the formats take, by their names. It imports no torch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-LEAST_INT4_GROUP = 32  # columns that share a scale; the kernels take no fewer
+from saltgate.engine.config import Quantization
+
+LEAST_GROUP = 32  # columns that share a scale; the kernels take no fewer
+MXFP4_GROUP = 32
+WIDEST_FP8_GROUP = 128
 INT4_WEIGHT_BYTES = 0.55  # with its scales and zeros
 
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "int8": 8, "int4": 4}
+
+
+class PublishedFormat(NamedTuple):
+    """A format that only checkpoints come in. It holds the matrices that their publisher quantized."""
+
+    name: Literal["block-fp8", "mxfp4"]
+    weight_bytes: float  # with its scales
+    is_for_experts_only: bool = False
+
+
+OwnFormat = Quantization | PublishedFormat
+
+
+def weight_formats(
+    asked: Quantization | None, own: OwnFormat | None, *, is_gpu: bool
+) -> tuple[Quantization, PublishedFormat | None]:
+    """A model's quantization, and the format of the matrices that stay as they were published instead.
+
+    `own` is the format that suits a checkpoint which is already quantized.
+    """
+    usual: Quantization = "none" if is_gpu else "int8"
+    if isinstance(own, PublishedFormat):
+        return (asked, None) if asked else (usual, own)
+    return asked or own or usual, None
+
+
+def bytes_of_a_weight(quantization: str, float_bytes: int) -> float:
+    return {"none": float_bytes, "int4": INT4_WEIGHT_BYTES}.get(quantization, 1)
 
 
 class KVFormats(NamedTuple):

@@ -73,7 +73,8 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         for kind, own in zip(model.plan.cache_kinds, runner.pages, strict=True)
     ]
     layout = " ".join(one.nominal_layout for one in pages)
-    identity = f"{fingerprint.result()} {placement.quantization} {layout}".encode()
+    formats = (f"{placement.published.name} " if placement.published else "") + placement.quantization
+    identity = f"{fingerprint.result()} {formats} {layout}".encode()
     block_bytes = max(1, page_bytes["full"] + page_bytes.get("window", 0))  # to store a block, without state
     tiers, *tier_blocks = _open_tiers(config, pages, block_bytes, identity)
     chunk = model.plan.longest_chunk(budget)

@@ -14,6 +14,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import machine
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
+from saltgate.engine.formats.sizes import PublishedFormat
 from saltgate.engine.messages import LEAST_STEP_SECONDS
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.scheduler.image_memory import bytes_for_prompts
@@ -31,7 +32,9 @@ _SLOWEST_GPU_FLOPS = 2e12
 class Workload(Protocol):
     """What a decoder's plan and an encoder's config both say of their size."""
 
-    def weight_bytes(self, quantization: str, float_bytes: int) -> int: ...
+    def weight_bytes(
+        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
+    ) -> int: ...
     def multiplications(self, context: int) -> int: ...
 
 
@@ -66,7 +69,9 @@ def check_images_fit(text: ModelPlan, vision: VisionPlan, placement: Placement) 
     """Raises `ModelError` if the tower and its work would take over half of what the text model leaves."""
     formats = placement.quantization, placement.dtype.itemsize
     needed = vision.tower.weight_bytes(*formats) + image_bytes(vision, placement)
-    if 2 * needed > (left := max(0, _free_bytes(placement) - text.weight_bytes(*formats))):
+    if 2 * needed > (
+        left := max(0, _free_bytes(placement) - text.weight_bytes(*formats, placement.published))
+    ):
         raise ModelError(
             f"they need {needed / 1e9:,.1f} GB, which is over half of the {left / 1e9:,.1f} GB that the text "
             "model leaves free; quantize it further, or lower the largest size in its processor's config"
@@ -80,7 +85,9 @@ def _free_bytes(placement: Placement) -> int:
 
 def check_fits(plan: Workload, placement: Placement) -> None:
     is_gpu, free = placement.device.type == "cuda", _free_bytes(placement)
-    if (needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize)) > free:
+    if (
+        needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize, placement.published)
+    ) > free:
         fitting = [one for one in ("int8", "int4") if plan.weight_bytes(one, placement.dtype.itemsize) < free]
         advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
         raise ModelError(

@@ -6,7 +6,7 @@ from typing import Self
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import INT4_WEIGHT_BYTES, KVFormats, value_bytes
+from saltgate.engine.formats.sizes import KVFormats, PublishedFormat, bytes_of_a_weight, value_bytes
 from saltgate.engine.models.layers.base import Sublayer
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.layer_embeddings import LayerEmbeddings
@@ -61,7 +61,9 @@ class ModelPlan:
         layers = tuple(layer.sharded(shard) for layer in self.layers)
         return replace(self, layers=layers, vocab_size=0 if shard.rank else self.vocab_size, vision=None)
 
-    def weight_bytes(self, quantization: str, float_bytes: int) -> int:
+    def weight_bytes(
+        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
+    ) -> int:
         """The memory for its weights, with the embedding table and a head that is at least int8."""
         table = self.vocab_size * self.hidden_size
         layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
@@ -69,12 +71,13 @@ class ModelPlan:
         if self.layer_embeddings and self.vocab_size:
             layers += self.hidden_size * self.layer_embeddings.width
             others += self.vocab_size * self.layer_embeddings.width * float_bytes
-        if quantization == "none":
-            return others + (layers + table * (2 - self.ties_head)) * float_bytes
+        head = table * float_bytes * (not self.ties_head) if quantization == "none" else table
+        if published:
+            experts = sum(one.expert_weight_count(self.hidden_size) for one in self._sublayers)
+            kept = experts if published.is_for_experts_only else layers
+            layers, others = layers - kept, others + int(kept * published.weight_bytes)
         return (
-            others
-            + int(layers * (INT4_WEIGHT_BYTES if quantization == "int4" else 1))
-            + table * (float_bytes + 1)
+            others + int(layers * bytes_of_a_weight(quantization, float_bytes)) + table * float_bytes + head
         )
 
     def offloadable_bytes(self, quantization: str, float_bytes: int) -> int:

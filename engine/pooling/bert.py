@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from saltgate.engine.formats.sizes import PublishedFormat
 from saltgate.engine.models.config import Count, LayerCount
 
 
@@ -45,9 +46,12 @@ class BertConfig(msgspec.Struct, frozen=True, kw_only=True):
     def positions(self) -> int:
         return self.max_position_embeddings - (self.pad_token_id + 1 if self.is_roberta else 0)
 
-    def weight_bytes(self, quantization: str, float_bytes: int) -> int:
+    def weight_bytes(
+        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
+    ) -> int:
         table = (self.vocab_size + self.max_position_embeddings) * self.hidden_size
-        return table * float_bytes + self._layer_weights * (float_bytes if quantization == "none" else 1)
+        width = published.weight_bytes if published else float_bytes if quantization == "none" else 1
+        return table * float_bytes + int(self._layer_weights * width)
 
     def multiplications(self, context: int) -> int:
         """The work for one token of so long an input."""

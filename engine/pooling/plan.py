@@ -12,7 +12,7 @@ from saltgate.engine.checkpoints.modules import (
     Module,
     architecture_of,
 )
-from saltgate.engine.config import Quantization
+from saltgate.engine.formats.sizes import OwnFormat, PublishedFormat
 from saltgate.engine.models.config import Json
 from saltgate.engine.models.families import FAMILIES, read_plan
 from saltgate.engine.models.plan import ModelPlan
@@ -50,7 +50,7 @@ class PoolingPlan:
     max_length: int
     prompt: str  # goes before every text, or before the first of a pair
     lowercases: bool
-    published_format: Quantization | None  # that suits a checkpoint which is quantized already
+    published_format: OwnFormat | None  # that suits a checkpoint which is quantized already
 
     @property
     def dtype(self) -> str:
@@ -61,8 +61,10 @@ class PoolingPlan:
         backbone = self.backbone
         return backbone.num_hidden_layers if isinstance(backbone, BertConfig) else len(backbone.layers)
 
-    def weight_bytes(self, quantization: str, float_bytes: int) -> int:
-        return self.backbone.weight_bytes(quantization, float_bytes)
+    def weight_bytes(
+        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
+    ) -> int:
+        return self.backbone.weight_bytes(quantization, float_bytes, published)
 
 
 def read_pooling_plan(checkpoint: Checkpoint) -> PoolingPlan:

@@ -1,4 +1,4 @@
-"""Reads the matrices of GPTQ, AWQ, FP8 and compressed-tensors checkpoints."""
+"""Reads the matrices of GPTQ, AWQ, FP8, MXFP4 and compressed-tensors checkpoints."""
 
 import math
 
@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.fp8 import FP8, Fp8Rows
+from saltgate.engine.formats.fp8 import FP8, Fp8Blocks, Fp8Rows
 from saltgate.engine.formats.int4 import GROUP, Int4Groups, packed
-from saltgate.engine.weights.schemes import Awq, Compressed, Fp8, Gptq, Layout, Scheme
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups, from_e8m0
+from saltgate.engine.formats.sizes import LEAST_GROUP, MXFP4_GROUP, WIDEST_FP8_GROUP
+from saltgate.engine.weights.schemes import Awq, Compressed, Fp8, Gptq, Layout, ModelOpt, Mxfp4, Scheme
 from saltgate.engine.weights.tensors import Tensors
 
-Matrix = Tensor | Fp8Rows | Int4Groups
+Matrix = Tensor | Fp8Rows | Fp8Blocks | Int4Groups | Mxfp4Groups
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 _SIGNS_OF_QUANTIZATION = ("qweight", "weight_packed", "scales", "weight_scale_inv")
@@ -26,9 +28,13 @@ def read_matrix(tensors: Tensors, scheme: Scheme | None, layer: str, rows: int, 
             return reader.gptq(scheme)
         case Awq() if reader.has("qweight"):
             return reader.awq()
+        case Mxfp4() if reader.has("blocks"):
+            return reader.mxfp4("blocks", "scales")
+        case Compressed() if scheme.is_mxfp4 and reader.has("weight_packed"):
+            return reader.mxfp4("weight_packed", "weight_scale")
         case Compressed() if reader.has("weight_packed") or reader.has("weight_scale"):
             return reader.compressed(scheme)
-        case Fp8():
+        case Fp8() | ModelOpt():
             for name in filter(reader.has, ("weight_scale_inv", "weight_scale")):
                 return reader.fp8(scheme, name)
     for name in filter(reader.has, _SIGNS_OF_QUANTIZATION):
@@ -83,11 +89,29 @@ class _Reader:
         )
         return self._grouped(levels, scales, zeros, 4, group, "g_idx")
 
-    def fp8(self, scheme: Fp8, name: str) -> Matrix:
-        weight, (scales, group) = self._bytes(), self._scales(name)
+    def fp8(self, scheme: Fp8 | ModelOpt, name: str) -> Matrix:
+        weight, scales = self._bytes(), self._read(name, *self._scale_shapes())
+        if isinstance(scheme, Fp8) and scheme.scale_fmt == "ue8m0" and scales.dtype == torch.uint8:
+            scales = from_e8m0(scales)
+        scales, group = self._for_each_row(self._as_floats(name, scales))
         if not weight.is_floating_point():
             raise ModelError(f"{self._layer}.weight is {weight.dtype}, but its method is fp8")
-        return self._scaled(weight, 1 / scales if scheme.weight_scale_semantics else scales, group)
+        divides = isinstance(scheme, Fp8) and scheme.weight_scale_semantics
+        return self._scaled(weight, 1 / scales if divides else scales, group)
+
+    def mxfp4(self, values_name: str, exponents_name: str) -> Matrix:
+        rows, groups, size = self._rows, math.ceil(self._columns / MXFP4_GROUP), MXFP4_GROUP // 2
+        values = self._read(values_name, (rows, groups, size), (rows, math.ceil(self._columns / 2))).flatten(
+            1
+        )
+        exponents = self._read(exponents_name, (rows, groups))
+        if values.dtype != torch.uint8 or exponents.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+            raise ModelError(
+                f"{self._layer} has {values.dtype} weights and {exponents.dtype} scales, but MXFP4 has bytes"
+            )
+        if missing := groups * size - values.shape[1]:
+            values = functional.pad(values, (0, missing))
+        return Mxfp4Groups(values, exponents.view(torch.uint8))
 
     def compressed(self, scheme: Compressed) -> Matrix:
         rows, columns = self._rows, self._columns
@@ -118,7 +142,10 @@ class _Reader:
     def _scaled(self, weight: Tensor, scales: Tensor, group: int) -> Matrix:
         if weight.dtype == FP8 and scales.shape[1] == 1:
             return Fp8Rows(weight, scales[:, 0])
-        return weight.float() * scales[:, self._groups(group, "weight_g_idx")[0]]
+        (groups, order), own_group = self._groups(group, "weight_g_idx"), math.gcd(group, WIDEST_FP8_GROUP)
+        if weight.dtype != FP8 or order is not None or own_group < LEAST_GROUP:
+            return weight.float() * scales[:, groups]
+        return Fp8Blocks(weight, scales[:, groups[::own_group]], own_group)
 
     def _grouped(
         self, levels: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: int, index: str
@@ -126,7 +153,7 @@ class _Reader:
         columns = self._columns
         groups, order = self._groups(group, index)
         own_group = GROUP if group >= columns else math.gcd(group, GROUP)
-        if bits > 4 or own_group < 32:
+        if bits > 4 or own_group < LEAST_GROUP:
             return (levels.float() - zeros[:, groups]) * scales[:, groups]
         ordered = functional.pad(levels if order is None else levels[:, order], (0, -columns % own_group))
         firsts = torch.arange(0, columns, own_group) // group
@@ -144,25 +171,26 @@ class _Reader:
         return given, order
 
     def _transposed_scales(self) -> tuple[Tensor, int]:
-        scales = self._floats("scales", *(shape[::-1] for shape in self._blocks))
+        scales = self._as_floats("scales", self._read("scales", *(shape[::-1] for shape in self._blocks)))
         return self._for_each_row(scales.T)
 
     def _scales(self, name: str) -> tuple[Tensor, int]:
-        return self._for_each_row(self._floats(name, *self._scale_shapes()))
+        return self._for_each_row(self._as_floats(name, self._read(name, *self._scale_shapes())))
 
     def _scale_shapes(self) -> list[tuple[int, ...]]:
         """The shapes that scales may have: one for each block, for each row, or for the whole matrix."""
-        return [*self._blocks, (self._rows, 1), (self._rows,), (1, 1), (1,), ()]
+        spaced = [(high, 1, wide, 1) for high, wide in self._blocks]  # as ModelOpt saves those of blocks
+        return [*self._blocks, *spaced, (self._rows, 1), (self._rows,), (1, 1), (1,), ()]
 
     def _for_each_row(self, values: Tensor) -> tuple[Tensor, int]:
         """Spreads scales or zeros to [rows, groups]. Also returns the number of columns in a group."""
-        grid = values if values.dim() == 2 else values.reshape(-1, 1)
+        grid = values.flatten(1) if values.dim() >= 2 else values.reshape(-1, 1)
         whole = (self._rows if len(grid) == 1 else 1, self._columns)
         height, width = self._blocks.get((len(grid), grid.shape[1]), whole)
         return grid[torch.arange(self._rows) // height], width
 
-    def _floats(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
-        if not (scales := self._read(name, *shapes)).is_floating_point():
+    def _as_floats(self, name: str, scales: Tensor) -> Tensor:
+        if not scales.is_floating_point():
             raise ModelError(f"{self._layer}.{name} is {scales.dtype}, but scales must be floats")
         return scales.float()
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
+from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows, to_int8
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.kernels.reference.kernels import Product
 from saltgate.engine.weights.published import Matrix, read_matrix
 from saltgate.engine.weights.schemes import Scheme, own_format
@@ -123,6 +124,10 @@ class Weights:
         return self._kernels.dense_product(self._dense(outputs, inputs, shard).to(self._placement.dtype))
 
     def _product(self, outputs: Outputs, inputs: int, shard: MatrixShard) -> Product:
+        if self._placement.published:
+            parts = _sharded(self._read(outputs, inputs), shard)
+            if not all(isinstance(part, Tensor) for part in parts):
+                return self._as_published(parts)
         match self._placement.quantization:
             case "none":
                 return self._unquantized(outputs, inputs, shard)
@@ -180,6 +185,11 @@ class Weights:
             return self._kernels.dense_product(dense.to(self._placement.dtype))
         if isinstance(first, Fp8Rows):
             return self._kernels.fp8_product(Fp8Rows(*map(self._joined, *parts)))
+        if isinstance(first, Fp8Blocks):
+            values, scales = map(self._joined, *(part[:2] for part in parts))
+            return self._kernels.block_fp8_product(Fp8Blocks(values, scales, first.group))
+        if isinstance(first, Mxfp4Groups):
+            return self._kernels.mxfp4_product(Mxfp4Groups(*map(self._joined, *parts)))
         product = self._kernels.int4_product(Int4Groups(*map(self._joined, *(part[:3] for part in parts))))
         if first.order is None:
             return product
@@ -214,14 +224,14 @@ def _picked(whole: _Rows, wanted: int | RowSubset) -> _Rows:
 
 
 def _sharded(parts: list[_Rows], shard: MatrixShard) -> list[_Rows]:
-    heights = (
-        len(part if isinstance(part, Tensor) else cast(Fp8Rows | Int4Groups, part).values) for part in parts
-    )
+    heights = (len(part if isinstance(part, Tensor) else part[0]) for part in parts)
     bounds = pairwise(accumulate(heights, initial=0))
     return [shard.within(*rows).of(part) for part, rows in zip(parts, bounds, strict=True)]
 
 
 def _can_join(one: Matrix, other: Matrix) -> bool:
+    if isinstance(one, Fp8Blocks) and isinstance(other, Fp8Blocks):
+        return one.group == other.group
     if not (isinstance(one, Int4Groups) and isinstance(other, Int4Groups)):
         return type(one) is type(other)
     if one.order is None or other.order is None:

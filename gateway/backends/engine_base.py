@@ -15,6 +15,7 @@ from saltgate.gateway.backends.interface import CacheRetention
 _CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
 
 _PRECISIONS: dict[str, Precision] = {"int4": "int4", "int8": "int8", "fp8": "fp8"}
+_PRECISIONS |= {"block-fp8": "fp8", "mxfp4": "mxfp4"}
 _PRECISIONS |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 

@@ -9,10 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from saltgate.engine.formats.fp8 import FP8, Fp8Rows
+from saltgate.engine.formats.fp8 import FP8, Fp8Blocks, Fp8Rows
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import INT4, KVTypes, is_quantized, stored_width
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.kernels.activations import ExpertActivation
 from saltgate.engine.kernels.cpu import _native, experts, matrices, recording
 from saltgate.engine.kernels.cpu.memory import HugePages, address, huge_empty
@@ -73,7 +74,7 @@ class _NativeKV(PagedKV):
 class CpuKernels(Kernels):
     """Kernels for float32 activations. Products of float16 and float32 weights are left to torch."""
 
-    own_products = frozenset({"int8", "int4", "fp8", "bfloat16"})
+    own_products = frozenset({"int8", "int4", "fp8", "block-fp8", "mxfp4", "bfloat16"})
     most_recorded_rows = 32  # with more, the time in Python is nothing beside the products'
 
     def __init__(self, instruction_set: str, threads: int, nodes: Sequence[NodeThreads] = ()) -> None:
@@ -88,7 +89,7 @@ class CpuKernels(Kernels):
         self._last_batch: tuple[AttentionBatch, _native.Batch] | None = None
 
     def free_rows(self, weight_format: str) -> float:
-        if weight_format in ("int8", "int4"):
+        if weight_format in ("int8", "int4", "mxfp4"):
             return self._free_rows * (1 if weight_format == "int8" else 0.65)
         return min(self._free_rows, super().free_rows(weight_format))
 
@@ -130,6 +131,12 @@ class CpuKernels(Kernels):
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
         return matrices.of_floats(self._native, self._memory, *weight)
+
+    def block_fp8_product(self, weight: Fp8Blocks) -> Product:
+        return matrices.of_block_fp8(self._native, self._memory, weight)
+
+    def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
+        return matrices.of_mxfp4(self._native, self._memory, weight)
 
     def dense_product(self, weight: Tensor) -> Product:
         if weight.dtype is not torch.bfloat16:

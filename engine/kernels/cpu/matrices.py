@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from saltgate.engine.formats.fp8 import Fp8Blocks
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
+from saltgate.engine.formats.sizes import MXFP4_GROUP
 from saltgate.engine.kernels.cpu import _native
 from saltgate.engine.kernels.cpu.memory import HugePages, address
 from saltgate.engine.kernels.reference.kernels import Product
@@ -85,14 +88,39 @@ def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> 
     return Matrix(kernels, native, MatrixFormat("int4", outputs, depth, weight.group), (panels, grids))
 
 
+def of_mxfp4(kernels: _native.Kernels, memory: HugePages, weight: Mxfp4Groups) -> Product:
+    outputs, depth = len(weight.values), 2 * weight.values.shape[1]
+    panels, exponents = _in_panels(memory, weight.values), memory.copy_of(_across(weight.exponents))
+    native = _native.Int4Weights.of_mxfp4(
+        panels.data_ptr(), exponents.data_ptr(), outputs, depth, MXFP4_GROUP
+    )
+    return Matrix(kernels, native, MatrixFormat("mxfp4", outputs, depth, MXFP4_GROUP), (panels, exponents))
+
+
+def of_block_fp8(kernels: _native.Kernels, memory: HugePages, weight: Fp8Blocks) -> Product:
+    panels, scales = (
+        _in_panels(memory, _in_whole_words(weight.values)),
+        memory.copy_of(_across(weight.scales)),
+    )
+    outputs, depth = len(weight.values), panels.shape[1] * 4
+    native = _native.FloatWeights(panels.data_ptr(), scales.data_ptr(), outputs, depth, weight.group)
+    return Matrix(kernels, native, MatrixFormat("fp8", outputs, depth, weight.group), (panels, scales))
+
+
 def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
     """A product of fp8 `values` with their `scales`, or of bfloat16 ones without."""
-    in_bytes, scales = values.view(torch.uint8), None if scales is None else scales.clone()
-    panels = _in_panels(memory, functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4)))
+    panels, scales = _in_panels(memory, _in_whole_words(values)), None if scales is None else scales.clone()
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
-    native = _native.FloatWeights(panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth)
+    native = _native.FloatWeights(
+        panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth, depth
+    )
     form = MatrixFormat("bfloat16" if scales is None else "fp8", outputs, depth)
     return Matrix(kernels, native, form, (panels, scales))
+
+
+def _in_whole_words(matrix: Tensor) -> Tensor:
+    in_bytes = matrix.view(torch.uint8)
+    return functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4))
 
 
 def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from saltgate.engine.formats import kv as kv_formats
-from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows
 from saltgate.engine.formats.hadamard import rotated
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows, to_int8
 from saltgate.engine.formats.kv import KVTypes
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.kernels.activations import ClampedSwiglu, ExpertActivation
 from saltgate.engine.kernels.layout import (
     Activation,
@@ -145,6 +146,13 @@ class Kernels:
 
     def int4_product(self, weight: Int4Groups) -> Product:
         """The product with int4 weights of no `order`. Other kernels may round activations to int8."""
+        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+
+    def block_fp8_product(self, weight: Fp8Blocks) -> Product:
+        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+
+    def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
+        """The product with MXFP4 weights. Other kernels may round activations to int8."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:

@@ -7,11 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
-from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows
 from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.kv import key_rotation_width
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
+from saltgate.engine.formats.sizes import WIDEST_FP8_GROUP
 from saltgate.engine.kernels.activations import ExpertActivation
 from saltgate.engine.kernels.layout import (
     Activation,
@@ -29,7 +31,7 @@ from saltgate.engine.kernels.triton.attention import merge_parts, packed_attenti
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
 from saltgate.engine.kernels.triton.convolution import convolve
 from saltgate.engine.kernels.triton.draw import draw, probabilities
-from saltgate.engine.kernels.triton.matrices import ByteMatrix, Int4Matrix, WideMatrix
+from saltgate.engine.kernels.triton.matrices import BlockFp8Matrix, ByteMatrix, FourBitMatrix, WideMatrix
 from saltgate.engine.kernels.triton.mixture import GroupedMixture, Stack, add_gated, route
 from saltgate.engine.kernels.triton.penalties import penalize
 
@@ -60,7 +62,7 @@ class TritonKernels(Kernels):
             self._processors, self.has_fp8 = gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9)
 
     def free_rows(self, weight_format: str) -> float:
-        return 32 if weight_format == "int4" else 64
+        return 32 if weight_format in ("int4", "mxfp4") else 64
 
     def recorder(self) -> Recorder:
         return Graphs(lambda: self._waits).record if self._is_on_gpu else super().recorder()
@@ -69,10 +71,20 @@ class TritonKernels(Kernels):
         return ByteMatrix(weight, self._processors)
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
-        return ByteMatrix(weight, self._processors)
+        if self.has_fp8:
+            return ByteMatrix(weight, self._processors)
+        values, scales = weight  # the product of blocks needs no fp8 type
+        groups = triton.cdiv(values.shape[1], WIDEST_FP8_GROUP)
+        return self.block_fp8_product(Fp8Blocks(values, scales[:, None].expand(-1, groups), WIDEST_FP8_GROUP))
+
+    def block_fp8_product(self, weight: Fp8Blocks) -> Product:
+        return BlockFp8Matrix(weight, self._processors)
 
     def int4_product(self, weight: Int4Groups) -> Product:
-        return Int4Matrix(weight, self._processors)
+        return FourBitMatrix(weight, self._processors)
+
+    def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
+        return FourBitMatrix(weight, self._processors)
 
     def wide_product(self, weight: Tensor) -> Product:
         return WideMatrix(weight, self._processors)

@@ -10,10 +10,11 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from saltgate.engine.formats.fp8 import Fp8Rows
+from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows
 from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import ROTATION_WIDTH, Int8Rows
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.kernels.reference.kernels import DenseMatrix, Product
 from saltgate.engine.kernels.triton import products, tiles
 from saltgate.engine.kernels.triton.tiles import Tiling
@@ -134,15 +135,33 @@ class ByteMatrix(Matrix):
         return self._launch_plain(x, groups, values, scales, weights, weight_scales)
 
 
-class Int4Matrix(Matrix):
+class BlockFp8Matrix(Matrix):
+    def __init__(self, weight: Fp8Blocks, processors: int) -> None:
+        values, scales, self._group = weight
+        padded = functional.pad(values.view(torch.int8), (0, -values.shape[1] % self._group))
+        super().__init__(len(values), [padded, scales.T.contiguous()], processors)
+
+    def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
+        tiling = tiles.for_plain(
+            *self._tile_rows(x, groups), self._outputs, x.element_size(), self._processors
+        )
+        sizes = {"WIDTH": x.shape[1], "GROUP": self._group, "STEP": min(tiling.step, self._group)}
+        return self._launch(products.block_fp8_product, tiling, x, groups, x, *self.tensors, **sizes)
+
+
+class FourBitMatrix(Matrix):
     tallest = 64
 
-    def __init__(self, weight: Int4Groups, processors: int) -> None:
-        outputs, groups = weight.scales.shape
-        quads = functional.pad(weight.levels(), (0, 0, 0, -groups % 4)).view(outputs, -1, 4, weight.group)
+    def __init__(self, weight: Int4Groups | Mxfp4Groups, processors: int) -> None:
+        if isinstance(weight, Mxfp4Groups):
+            codes, grids = weight.codes(), weight.exponents
+        else:
+            codes = weight.levels()
+            grids = weight.zeros.int() << 16 | weight.scales.view(torch.int16).int() & 0xFFFF
+        outputs, groups, group = codes.shape
+        quads = functional.pad(codes, (0, 0, 0, -groups % 4)).view(outputs, -1, 4, group)
         a, b, c, d = quads.transpose(0, 1).unbind(2)
         words = torch.stack([a | b << 4, c | d << 4], -1).contiguous().view(torch.int16)[..., 0]
-        grids = weight.zeros.int() << 16 | weight.scales.view(torch.int16).int() & 0xFFFF
         super().__init__(outputs, [words, functional.pad(grids, (0, -groups % 4)).T.contiguous()], processors)
 
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:

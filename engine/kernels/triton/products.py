@@ -9,6 +9,7 @@ import triton.language as tl
 
 from saltgate.engine.kernels.triton.cache import rounded
 from saltgate.engine.kernels.triton.experts import tile_of_pairs
+from saltgate.engine.kernels.triton.widening import from_e4m3, from_four_bits
 
 _TILES_IN_A_BAND = tl.constexpr(8)
 
@@ -129,15 +130,49 @@ def plain_product(
         tl.store(output + rows.to(tl.int64) * OUTPUTS + channels, total, is_row & is_channel)
 
 
-@triton.jit
-def _dequantized(levels: tl.tensor, zero: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    # Converting integers is slow. Put in the mantissa of a float whose last bit counts 1, they need none.
-    if DTYPE.is_fp32():
-        steps = (levels - zero).to(DTYPE)
-    else:
-        base: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0x4300
-        steps = (levels | base).to(DTYPE, bitcast=True) - (zero | base).to(DTYPE, bitcast=True)
-    return steps * scale.to(DTYPE)
+@triton.jit(do_not_specialize=["row_count"])
+def block_fp8_product(
+    output: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    experts: tl.tensor,
+    members: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    row_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    STEP: tl.constexpr,
+    FANOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Multiplies by fp8 weights, which it widens to the type of `x`. So it needs no fp8 in the GPU.
+
+    `weights` are int8 [outputs, whole groups], and `scales` float32 [groups, outputs]. STEP divides GROUP.
+    """
+    matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)
+    if matrix < 0:
+        return
+    groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    is_channel = channels < OUTPUTS
+    own = tl.where(is_channel, channels, 0)
+    own_weights = weights + (matrix * OUTPUTS + own) * (groups * GROUP)
+    own_scales = scales + matrix * (groups * OUTPUTS) + own
+    own_x = x + (rows // FANOUT).to(tl.int64) * WIDTH
+    sums = tl.zeros([CHANNELS, ROWS], tl.float32)
+    for step in range(tl.program_id(1), (WIDTH + STEP - 1) // STEP, SPLITS):
+        columns = step * STEP + tl.arange(0, STEP)
+        left = from_e4m3(tl.load(own_weights + columns[None, :]), x.dtype.element_ty)
+        right = tl.load(own_x + columns[:, None], is_row & (columns[:, None] < WIDTH), other=0.0)
+        scale = tl.load(own_scales + step * STEP // GROUP * OUTPUTS)
+        sums += tl.dot(left, right, input_precision="ieee") * scale
+    is_last, total = _sum_of_splits(sums, partials, arrivals, SPLITS)
+    if is_last:
+        tl.store(output + rows.to(tl.int64) * OUTPUTS + channels, total, is_row & is_channel)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -159,10 +194,10 @@ def int4_product(
     CHANNELS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Multiplies by int4 weights, which it unpacks as it goes.
+    """Multiplies by int4 or MXFP4 weights, which it unpacks as it goes.
 
     `words` are int16 [quads of groups, outputs, GROUP]: each has a level from each of the four groups.
-    `grids` are int32 [groups, outputs], with a zero above the bits of a float16 scale.
+    `grids` are [groups, outputs], as `from_four_bits` takes them.
     """
     matrix, rows, is_row, channels = _own_tile(row_count, experts, members, OUTPUTS, ROWS, CHANNELS)
     if matrix < 0:
@@ -178,8 +213,7 @@ def int4_product(
         four = tl.load(words + (quad * OUTPUTS + own) * GROUP + in_group[None, :])
         for part in tl.static_range(4):
             grid = tl.load(grids + (quad * 4 + part) * OUTPUTS + own)
-            zero, scale = (grid >> 16).to(tl.int16), grid.to(tl.int16).to(tl.float16, bitcast=True)
-            left = _dequantized((four >> 4 * part) & 15, zero, scale, x.dtype.element_ty)
+            left = from_four_bits(four, part, grid, x.dtype.element_ty)
             columns = (quad * 4 + part) * GROUP + in_group[:, None]
             right = tl.load(own_x + columns, is_row & (columns < WIDTH), other=0.0)
             sums = tl.dot(left, right, sums, input_precision="ieee")
@@ -203,7 +237,6 @@ def int4_to_dense(
     four = tl.load(words + (quad * OUTPUTS + channels) * GROUP + in_group, channels < OUTPUTS)
     for part in tl.static_range(4):
         grid = tl.load(grids + (quad * 4 + part) * OUTPUTS + channels, channels < OUTPUTS)
-        zero, scale = (grid >> 16).to(tl.int16), grid.to(tl.int16).to(tl.float16, bitcast=True)
-        dense = _dequantized((four >> 4 * part) & 15, zero, scale, output.dtype.element_ty)
+        dense = from_four_bits(four, part, grid, output.dtype.element_ty)
         columns = (quad * 4 + part) * GROUP + in_group
         tl.store(output + channels * WIDTH + columns, dense, (channels < OUTPUTS) & (columns < WIDTH))

@@ -104,6 +104,10 @@ class Sublayer(ABC):
         """The number of weights that each token is multiplied by."""
         return self.weight_count(hidden_size)
 
+    def expert_weight_count(self, hidden_size: int) -> int:
+        """The number of weights in the experts that a router picks among."""
+        return 0
+
     def unshared_weight_count(self, hidden_size: int) -> float:
         """The number of weights that a second token in a step is likely to add to those read."""
         return 0

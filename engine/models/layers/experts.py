@@ -72,6 +72,9 @@ class MixtureOfExperts(GatedMlp):
     def active_weight_count(self, hidden_size: int) -> int:
         return self._weights_with(self.chosen, hidden_size)
 
+    def expert_weight_count(self, hidden_size: int) -> int:
+        return hidden_size * self.count * 3 * self.inner
+
     def unshared_weight_count(self, hidden_size: int) -> float:
         return hidden_size * 3 * self.inner * self.chosen * (1 - self.chosen / self.count)
 

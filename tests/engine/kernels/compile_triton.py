@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from harness.batches import BLOCKS, batch_of, state_batch_of
+from harness.matrices import to_block_fp8, to_mxfp4
 from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
@@ -144,6 +145,8 @@ if __name__ == "__main__":
     for product in [*products, kernels.fp8_product(to_fp8(weight))]:
         for rows in (1, 100, 1000):
             product(torch.empty(rows, 4096, dtype=torch.bfloat16))
+    kernels.block_fp8_product(to_block_fp8(weight))(empty(1000, 4096))
+    kernels.mxfp4_product(to_mxfp4(weight))(empty(1, 4096))
     # Heads of 256: Gemma 3 4B's with its window, and Qwen3.5's, of which a quarter is turned.
     wide, narrow = KVTypes(torch.bfloat16, torch.bfloat16), KVTypes(torch.int8, torch.int8)
     launch_attention(

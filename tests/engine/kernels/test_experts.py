@@ -1,8 +1,11 @@
 """Every implementation of routing and of the grouped product of experts, against the torch reference."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from harness.matrices import to_block_fp8, to_mxfp4
 from saltgate.engine.formats.fp8 import to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
@@ -11,7 +14,13 @@ from saltgate.engine.kernels.layout import Routing, RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import REFERENCE, TOLERANCES
 
-QUANTIZERS = {"int8": to_int8, "int4": to_int4, "fp8": to_fp8}
+QUANTIZERS = {
+    "int8": to_int8,
+    "int4": to_int4,
+    "fp8": to_fp8,
+    "block_fp8": partial(to_block_fp8, group=32),
+    "mxfp4": to_mxfp4,
+}
 KINDS = [*QUANTIZERS, "dense"]
 EXPERTS, WIDTH, INNER = 4, 70, 41
 CLAMPED = ClampedSwiglu(1.702, 1.5)
@@ -84,8 +93,6 @@ def test_add_gated(subject, is_gated):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mixture_is_the_sum_of_the_chosen_experts_alone(subject, kind):
-    if kind == "fp8" and not subject.kernels.has_fp8:
-        pytest.skip("this GPU has no fp8")
     experts = experts_of(subject.kernels, kind, subject.dtype, subject.device, broken=1)
     # Over the same products, which round their inputs in ways of their own.
     one_by_one, grouped = Kernels.mixture(subject.kernels, *experts), subject.kernels.mixture(*experts)

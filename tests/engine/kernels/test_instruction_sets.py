@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from harness.batches import BLOCKS, batch_of, state_batch_of
+from harness.matrices import to_block_fp8, to_mxfp4
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import FP8, Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups, packed
@@ -75,11 +76,21 @@ def test_int4(emulated, group):
     assert_same_for_any_rows(emulated.int4_product(weight), x, x @ weight.dense(128).T, 1e-3, 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("name", ARM)
+def test_mxfp4(emulated):
+    weight, x = to_mxfp4(torch.randn(45, 64)), torch.randint(-127, 128, (max(ROWS), 64)) / 64
+    x[:, ::32] = 127 / 64  # so that every group rounds to itself
+    assert_same_for_any_rows(emulated.mxfp4_product(weight), x, x @ weight.dense(64).T, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "fp8", "block-fp8"])
 def test_floats(emulated, name, kind):
     x, weight = torch.randn(max(ROWS), 71), torch.randn(45, 71)
     if kind == "fp8":
         product, dense = emulated.fp8_product(to_fp8(weight)), to_fp8(weight).dense(71)
+    elif kind == "block-fp8":
+        blocks = to_block_fp8(weight, 64)
+        product, dense = emulated.block_fp8_product(blocks), blocks.dense(71)
     else:
         product, dense = emulated.dense_product(weight.bfloat16()), weight.bfloat16().float()
     rounded = x.bfloat16().float() if name in WITH_BFLOAT16_DOT else x

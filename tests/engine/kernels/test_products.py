@@ -3,18 +3,20 @@
 import pytest
 import torch
 
-from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
+from harness.matrices import to_block_fp8, to_mxfp4
+from saltgate.engine.formats.fp8 import FP8, Fp8Blocks, Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups, packed, to_int4
 from saltgate.engine.formats.int8 import to_int8
+from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from tests.support.kernels import REFERENCE, TOLERANCES, WITH_BFLOAT16_DOT
 
 ROWS = (1, 2, 5, 7, 20, 131, 260)
 SIZES = [(32, 64), (77, 200), (96, 1344)]
 
 
-def assert_products_agree(subject, kind, weight, rows, floor=0):
+def assert_products_agree(subject, kind, weight, rows, floor=0, counts=ROWS):
     actual, expected = (getattr(one, f"{kind}_product")(weight) for one in (subject.kernels, REFERENCE))
-    for count in ROWS:
+    for count in counts:
         x = rows[:count].to(subject.device, subject.activations)
         error = (actual(x).float() - expected(x).float()).norm() / expected(x).float().norm()
         assert error < max(TOLERANCES[subject.activations] / 4, floor), count
@@ -29,12 +31,39 @@ def test_int8(subject, outputs, inputs):
 
 @pytest.mark.parametrize(("outputs", "inputs"), SIZES)
 def test_fp8(subject, outputs, inputs):
-    if not subject.kernels.has_fp8:
-        pytest.skip("this GPU has no fp8")
     rows = to_fp8(torch.randn(max(ROWS), inputs)).values.float() / 256  # which round to themselves
     weight = to_fp8(subject.random(outputs, inputs))
     # Tensor cores add up fp8 products with fewer bits than float32 has.
     assert_products_agree(subject, "fp8", weight, rows, floor=2e-3 * (subject.device.type == "cuda"))
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "group"), [(77, 201, 32), (40, 330, 128)])
+def test_block_fp8(subject, outputs, inputs, group):
+    weight = to_block_fp8(subject.random(outputs, inputs), group)
+    rows = torch.randn(131, inputs).bfloat16()  # which some instruction sets round to
+    assert_products_agree(subject, "block_fp8", weight, rows, counts=(1, 7, 131))
+
+
+def test_mxfp4(subject):
+    weight = to_mxfp4(
+        subject.random(77, 200) * subject.random(77, 7).exp().repeat_interleave(32, 1)[:, :200] / 8
+    )
+    rows = torch.randint(-127, 128, (max(ROWS), 200)) / 128
+    rows[:, ::32] = 127 / 128  # so that every group rounds to itself
+    assert_products_agree(subject, "mxfp4", weight, rows, counts=(1, 23, max(ROWS)))
+
+
+def test_every_published_number_is_read_exactly(subject):
+    codes = torch.arange(256, dtype=torch.uint8, device=subject.device).view(8, 32)
+    exponents = codes[:, :2] % 5 + 120
+    values = codes.where(codes & 127 != 127, 0).view(FP8)  # without the NaNs
+    for kind, weight, columns in [
+        ("block_fp8", Fp8Blocks(values, torch.ones(8, 1, device=subject.device), 32), 32),
+        ("mxfp4", Mxfp4Groups(codes, exponents), 64),
+    ]:
+        x = 127 * torch.eye(columns, device=subject.device)  # which rounds to itself in int8
+        actual = getattr(subject.kernels, f"{kind}_product")(weight)(x.to(subject.activations))
+        assert torch.equal(actual, (127 * weight.dense(columns).T).to(subject.activations))
 
 
 def test_every_fp8_number_is_read_exactly(native):

@@ -12,6 +12,7 @@ from harness.batches import BLOCKS, batch_of, state_batch_of
 from harness.checkpoints import END
 from saltgate.engine import LLM, SamplingParams
 from saltgate.engine.devices import placement
+from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import KVTypes
@@ -19,7 +20,7 @@ from saltgate.engine.kernels.layout import KVShape, RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
-PRODUCTS = {"quantize_rows", "plain_product", "int4_product", "int4_to_dense"}
+PRODUCTS = {"quantize_rows", "plain_product", "block_fp8_product", "int4_product", "int4_to_dense"}
 OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_parts"}
 OF_A_LAYER |= {"add_and_scale", "scale_rows"}
 OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
@@ -89,6 +90,13 @@ def test_a_mixture_takes_any_routing(kernels, monkeypatch, count, chosen, rows):
         routing = REFERENCE.route(logits, RoutingRule(chosen))
         actual, expected = (one.mixture(*experts)(x, routing).float() for one in (kernels, REFERENCE))
         assert (actual - expected).norm() < expected.norm() / 500
+
+
+def test_a_gpu_without_fp8_multiplies_such_weights_as_they_are(kernels):
+    kernels.has_fp8, weight, x = False, to_fp8(random(40, 200) / 16), random(3, 200)
+    product = kernels.fp8_product(weight)
+    assert FP8 not in [tensor.dtype for tensor in product.tensors]
+    assert_close(product(x), REFERENCE.fp8_product(weight)(x))
 
 
 def test_a_mixture_of_two_formats_splits_its_columns_and_keeps_one_copy(kernels):

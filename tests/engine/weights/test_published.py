@@ -26,6 +26,7 @@ from safetensors.torch import load_file, save_file
 from harness.checkpoints import edit_json, write_checkpoint
 from saltgate.engine import LLM, ModelError
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.formats.sizes import PublishedFormat
 from saltgate.engine.loading import calibration
 from saltgate.engine.weights.published import read_matrix
 from saltgate.engine.weights.schemes import own_format, read_scheme
@@ -145,7 +146,8 @@ def test_weights_that_were_saved_as_they_were_have_no_scheme(tmp_path, config):
         ("compressed-int4-shuffled", {}, "int4"),
         ("compressed-int8", {}, "int8"),
         ("transformers-fp8-whole", {}, "fp8"),
-        ("transformers-fp8-blocks", {}, "int8"),
+        ("transformers-fp8-blocks", {}, PublishedFormat("block-fp8", 1.125)),
+        ("compressed-fp8-ragged-blocks", {}, "int8"),
     ],
 )
 def test_it_runs_in_a_format_that_holds_it_or_else_in_int8(tmp_path, name, config, expected):

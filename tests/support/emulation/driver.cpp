@@ -40,8 +40,10 @@ void call(Kernels& kernels, const std::string& name, Argument* a) {
     kernels.product(Int8Weights{a[4], a[5], a[6], a[7], a[8], a[9]}, rows_from(a + 1), a[0]);
   } else if (name == "int4") {
     kernels.product(Int4Weights{a[4], a[5], a[6], a[7], a[8]}, rows_from(a + 1), a[0]);
+  } else if (name == "mxfp4") {
+    kernels.product(Int4Weights{a[4], nullptr, a[6], a[7], a[8], a[5]}, rows_from(a + 1), a[0]);
   } else if (name == "floats") {
-    kernels.product(FloatWeights{a[4], a[5], a[6], a[7]}, rows_from(a + 1), a[0]);
+    kernels.product(FloatWeights{a[4], a[5], a[6], a[7], a[8]}, rows_from(a + 1), a[0]);
   } else if (name == "rope_and_store") {
     kernels.rope_and_store(a[1], a[2], a[3], a[4], cache_from(a + 5), batch_from(a + 14), a[0]);
   } else if (name == "attention") {

@@ -137,11 +137,19 @@ class EmulatedKernels:
     def fp8_product(self, weight):
         return self.dense_product(*weight)
 
-    def dense_product(self, values, scales=None):
-        panels = _words_in_panels(values)
+    def mxfp4_product(self, weight):
+        (outputs, width), exponents = weight.values.shape, _in_panels(weight.exponents)
         return self._product(
-            "floats", len(values), panels, scales, len(values), panels.shape[1] * 4 // values.itemsize
+            "mxfp4", outputs, _words_in_panels(weight.values), exponents, outputs, 2 * width, 32
         )
+
+    def block_fp8_product(self, weight):
+        return self.dense_product(weight.values, _in_panels(weight.scales), weight.group)
+
+    def dense_product(self, values, scales=None, group=None):
+        panels = _words_in_panels(values)
+        depth = panels.shape[1] * 4 // values.itemsize
+        return self._product("floats", len(values), panels, scales, len(values), depth, group or depth)
 
     def rope_and_store(self, qkv, rotations, kv, batch):
         heads = qkv.shape[1] // kv.shape.head_size - 2 * kv.shape.kv_heads

@@ -101,7 +101,9 @@ inline void write_results(const FloatPanelProduct& product, Size row, const floa
   float* output = product.output + row * product.output_stride;
   for_each_vector(product.columns, [&](Size c, auto lanes) {
     constexpr int W = decltype(lanes)::value;
-    write(output + c, product.scales ? load<W>(sums + c) * load<W>(product.scales + c) : load<W>(sums + c));
+    if (!product.scales) return write(output + c, load<W>(sums + c));
+    const Floats<W> before = product.adds_to_output ? load<W>(output + c) : Floats<W>{};
+    write(output + c, before + load<W>(sums + c) * load<W>(product.scales + c));
   });
 }
 

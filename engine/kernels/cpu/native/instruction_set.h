@@ -64,13 +64,19 @@ struct PanelGrid {
   std::int8_t zeros[kPanelWidth];
 };
 
-// Int8 rows times one panel of int4 weights, laid out as [depth / 8][kPanelWidth][4 bytes].
+// One group of a panel's MXFP4 weights.
+struct PanelExponents {
+  std::uint8_t biased[kPanelWidth];
+};
+
+// Int8 rows times one panel of int4 or MXFP4 weights, laid out as [depth / 8][kPanelWidth][4 bytes].
 struct Int4PanelProduct {
   const std::int8_t* rows;  // as `quantize_groups` wrote them
   const RowGroup* row_groups;
   Size row_count, depth, group;
   const std::uint8_t* weights;
-  const PanelGrid* grids;
+  const PanelGrid* grids;           // for int4, or else null
+  const PanelExponents* exponents;  // for MXFP4, or else null
   float* output;
   Size output_stride, columns;
 };
@@ -81,6 +87,7 @@ struct FloatPanelProduct {
   Size row_count, row_bytes, depth;
   const void* weights;
   const float* scales;  // with them the weights are fp8, and without them bfloat16
+  bool adds_to_output;  // only with scales
   float* output;
   Size output_stride, columns;
 };

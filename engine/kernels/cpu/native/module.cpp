@@ -153,12 +153,17 @@ NB_MODULE(_native, module) {
       .def("__init__",
            [](Int4Weights* self, Address panels, Address grids, Size outputs, Size depth, Size group) {
              new (self) Int4Weights{at<std::uint8_t>(panels), at<PanelGrid>(grids), outputs, depth, group};
-           });
+           })
+      .def_static("of_mxfp4", [](Address panels, Address exponents, Size outputs, Size depth, Size group) {
+        return Int4Weights{at<std::uint8_t>(panels),     nullptr, outputs, depth, group,
+                           at<PanelExponents>(exponents)};
+      });
 
   nb::class_<FloatWeights>(module, "FloatWeights")
-      .def("__init__", [](FloatWeights* self, Address panels, Address scales, Size outputs, Size depth) {
-        new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth};
-      });
+      .def("__init__",
+           [](FloatWeights* self, Address panels, Address scales, Size outputs, Size depth, Size group) {
+             new (self) FloatWeights{at<char>(panels), at(scales), outputs, depth, group};
+           });
 
   nb::class_<ExpertMatrix>(module, "ExpertMatrix")
       .def("__init__", [](ExpertMatrix* self, const Weights& weights, Address biases) {

@@ -62,16 +62,23 @@ void PackedRows::multiply(const Weights& weights, Size row, Size count, Size col
   }
   for (; column < stop; column += kPanelWidth) {
     if (const auto* int4 = std::get_if<Int4Weights>(&weights)) {
+      const Size first_group = column / kPanelWidth * groups_in_row_;
       set_.multiply_int4_panel({rows, &groups_[row * groups_in_row_], count, depth_, int4->group,
                                 int4->panels + column * depth_ / 2,
-                                int4->grids + column / kPanelWidth * groups_in_row_, output + column, outputs,
-                                std::min(kPanelWidth, stop - column)});
-    } else {
-      const auto& floats = std::get<FloatWeights>(weights);
-      const char* panel = floats.panels + column * depth_ * (floats.scales ? 1 : 2);
-      set_.multiply_float_panel({rows, count, row_bytes_, depth_, panel,
-                                 floats.scales ? floats.scales + column : nullptr, output + column, outputs,
-                                 std::min(kPanelWidth, stop - column)});
+                                int4->grids ? int4->grids + first_group : nullptr,
+                                int4->exponents ? int4->exponents + first_group : nullptr, output + column,
+                                outputs, std::min(kPanelWidth, stop - column)});
+      continue;
+    }
+    // Each group is a product of its own, which adds to the results of those before it.
+    const auto& floats = std::get<FloatWeights>(weights);
+    const float* scales = floats.scales ? floats.scales + column * parts(depth_, floats.group) : nullptr;
+    for (Size k = 0; k < depth_; k += floats.group) {
+      const char* panel = floats.panels + (column * depth_ + k * kPanelWidth) * (scales ? 1 : 2);
+      set_.multiply_float_panel({rows + k * set_.float_bytes, count, row_bytes_,
+                                 std::min(floats.group, depth_ - k), panel, scales, k > 0, output + column,
+                                 outputs, std::min(kPanelWidth, stop - column)});
+      if (scales) scales += kPanelWidth;
     }
   }
 }

@@ -21,12 +21,15 @@ struct Int4Weights {
   const std::uint8_t* panels;
   const PanelGrid* grids;  // [panel][depth / group]
   Size outputs, depth, group;
+  const PanelExponents* exponents = nullptr;  // in place of the grids, and then the weights are MXFP4
 };
 
 struct FloatWeights {
   const char* panels;
-  const float* scales;  // with them the weights are fp8, and without them bfloat16
+  const float*
+      scales;  // [panel][group][kPanelWidth]; with them the weights are fp8, and without them bfloat16
   Size outputs, depth;
+  Size group;  // the columns that share a scale: the whole depth, or a multiple of 32
 };
 
 using Weights = std::variant<Int8Weights, Int4Weights, FloatWeights>;

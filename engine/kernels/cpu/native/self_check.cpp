@@ -67,16 +67,25 @@ Results int4_products(Kernels& kernels) {
   return products(kernels, Int4Weights{panels.data(), grids.data(), kColumns, kDepth, kGroup});
 }
 
+Results mxfp4_products(Kernels& kernels) {
+  constexpr Size kGroup = 32;
+  const auto panels = Noise().bits<std::uint8_t>(kColumns * kDepth / 2, 0xff);
+  PanelExponents group;
+  std::fill_n(group.biased, kPanelWidth, 127);  // 1
+  const std::vector<PanelExponents> exponents(kPanels * kDepth / kGroup, group);
+  return products(kernels, Int4Weights{panels.data(), nullptr, kColumns, kDepth, kGroup, exponents.data()});
+}
+
 Results bfloat16_products(Kernels& kernels) {
   const auto panels = Noise().bits<std::uint16_t>(kColumns * kDepth, 0x80ff, 0x3f00);  // from 0.5 to 2
   const char* bytes = reinterpret_cast<const char*>(panels.data());
-  return products(kernels, FloatWeights{bytes, nullptr, kColumns, kDepth});
+  return products(kernels, FloatWeights{bytes, nullptr, kColumns, kDepth, kDepth});
 }
 
 Results fp8_products(Kernels& kernels) {
   const auto panels = Noise().bits<char>(kColumns * kDepth, 0x8f, 0x30);  // from 0.5 to 2
-  const std::vector<float> scales(kColumns, 1);
-  return products(kernels, FloatWeights{panels.data(), scales.data(), kColumns, kDepth});
+  const std::vector<float> scales = Noise().floats(2 * kColumns);
+  return products(kernels, FloatWeights{panels.data(), scales.data(), kColumns, kDepth, kDepth / 2});
 }
 
 // For a chunk of a prompt that crosses into a second span, and then for its last token alone, as in decoding.
@@ -115,6 +124,7 @@ constexpr struct {
   Results (*run)(Kernels&);
 } kTrials[] = {{"the int8 product", int8_products},
                {"the int4 product", int4_products},
+               {"the MXFP4 product", mxfp4_products},
                {"the bfloat16 product", bfloat16_products},
                {"the fp8 product", fp8_products},
                {"attention over bfloat16", attention<Element::bfloat16>},
