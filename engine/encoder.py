@@ -10,6 +10,7 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.checkpoints.modules import ModelKind
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import InvalidRequestError, ModelError
+from saltgate.engine.fit.check import check_fit
 from saltgate.engine.messages import Encode, Encoded, Failed
 from saltgate.engine.plans import config_for, locate, plan_of
 from saltgate.engine.pooling.core import Rows
@@ -29,6 +30,7 @@ class Encoder:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
         config = config_for(plan_of(_pooling(locate(config.model, weights=False))), config, settings)
+        check_fit(config)
         checkpoint = locate(config.model)
         self._tokenizer = InputTokenizer(checkpoint)
         self._core = load_pooling_engine(config, checkpoint, self._tokenizer)

@@ -11,6 +11,7 @@ from torch import Tensor
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
+from saltgate.engine.fit.check import check_fit
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.runtime.runner import ModelRunner
@@ -34,7 +35,7 @@ class Evaluation(Struct, frozen=True):
 
 def windows_of(config: EngineConfig, text: str, context: int, most_tokens: int) -> list[list[int]]:
     """The text's first tokens, in parts that are each read from an empty cache."""
-    checkpoint = locate_model(config.model)
+    checkpoint = locate_model(config.model, weights=False)
     size = min(context, read_plan(checkpoint).positions)
     beginning = text[: most_tokens * _CHARACTERS_A_TOKEN]
     tokenizer = Tokenizer(checkpoint)
@@ -62,11 +63,14 @@ class ModelComparison:
         self._on_window = on_window
         self._first_counted = first_counted
         exact_cache = {"kv_cache_dtype": "none", "key_cache_dtype": None, "value_cache_dtype": None}
-        full, _ = self._load(replace(config, quantization="none", dtype="float32", **exact_cache))
+        exact = replace(config, quantization="none", dtype="float32", **exact_cache)
+        check_fit(self._for_windows(exact), advises=False)  # no setting changes what is compared with
+        full, _ = self._load(exact)
         self._exact_states, self._exact_head = list(self._states(full)), full.model.head
 
     @torch.inference_mode()
     def with_served(self, config: EngineConfig) -> Evaluation:
+        check_fit(self._for_windows(config))
         served, placement = self._load(config)
         columns = []
         for window, *both in zip(self._windows, self._exact_states, self._states(served), strict=True):
@@ -85,8 +89,12 @@ class ModelComparison:
             full_perplexity=math.exp(full_loss.mean()),
         )
 
+    def _for_windows(self, config: EngineConfig) -> EngineConfig:
+        length = max(map(len, self._windows))
+        return replace(config, max_model_len=length, kv_cache_tokens=length)
+
     def _load(self, config: EngineConfig) -> tuple[ModelRunner, Placement]:
-        source = ModelSource(replace(config, max_model_len=max(map(len, self._windows))))
+        source = ModelSource(self._for_windows(config))
         return source.runner_for(source.load(), sequences=1), source.placement
 
     def _states(self, runner: ModelRunner) -> Iterator[Tensor]:

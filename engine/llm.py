@@ -15,6 +15,7 @@ from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.core.preparation import Preparation, Preparer
 from saltgate.engine.distributed.leader import start_ranks
 from saltgate.engine.errors import InvalidRequestError, ModelError
+from saltgate.engine.fit.check import check_fit
 from saltgate.engine.grammar.source import Grammar, explained, grammar_for_constraint, grammars_for
 from saltgate.engine.loading.loader import assemble
 from saltgate.engine.loading.source import ModelSource
@@ -29,6 +30,7 @@ from saltgate.engine.messages import (
     PromptLogprobs,
     SchedulingParams,
 )
+from saltgate.engine.models.families import locate_model
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Message
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
@@ -42,6 +44,8 @@ _NEVER_REFUSED = SchedulingParams(may_wait=True)
 
 def load_engine(config: EngineConfig, on_rank_lost: Callable[[], object] | None = None) -> EngineCore:
     """Put an engine together, or raise `ModelError`."""
+    locate_model(config.model, weights=False)  # which refuses one that does not generate
+    check_fit(config)
     if config.tensor_parallel_size > 1:
         with start_ranks(config, on_rank_lost) as source:
             return assemble(config, source)

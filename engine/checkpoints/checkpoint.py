@@ -146,6 +146,17 @@ class Checkpoint:
             return present  # AutoGPTQ names it after its settings
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
 
+    @property
+    def has_weights(self) -> bool:
+        return all(map(Path.is_file, self.weight_files() + self._module_weights()))
+
+    @property
+    def indexed_bytes(self) -> int | None:
+        """The size of all the weights, if it has an index that gives it."""
+        metadata = self.read_json(_WEIGHT_INDEX).get("metadata")
+        size = metadata.get("total_size") if isinstance(metadata, dict) else None
+        return int(size) if isinstance(size, int | float) else None
+
     def _module_settings(self) -> list[str]:
         own = [module.config_file for module in self.modules if module.path]
         return [MODEL_SETTINGS_FILE, *TEXT_SETTINGS_FILES, *own] if self.modules else []

@@ -23,6 +23,11 @@ def usable_cores() -> int:
     return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
+def total_memory() -> int:
+    total: int = psutil.virtual_memory().total
+    return min(total, cgroups.memory_limit() or total)
+
+
 def free_memory() -> int:
     """Bytes of RAM that can still be taken."""
     available = psutil.virtual_memory().available

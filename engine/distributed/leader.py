@@ -10,10 +10,8 @@ from torch import Tensor
 
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.devices.shard import Shard
 from saltgate.engine.distributed import ranks
 from saltgate.engine.errors import ModelError
-from saltgate.engine.loading import sizing
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.layers.base import LayerCache
@@ -39,8 +37,6 @@ def start_ranks(config: EngineConfig, on_rank_lost: Callable[[], object] | None)
 class _LeaderSource(ModelSource):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        if self.placement.device.type == "cpu":  # there, all ranks draw on one memory
-            sizing.check_fits(self.plan.sharded(Shard(0, 1)), self.placement)
         self.ranks = ranks.Ranks(self.placement.group)
 
     def load(self, context: int | None = None) -> Decoder:

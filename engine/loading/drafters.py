@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.errors import ModelError
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.runtime.runner import ModelRunner
@@ -20,8 +19,8 @@ class DrafterSource:
         self._config = config
         self._target = target
         self._draft: tuple[ModelSource, Decoder] | None = None
-        if config.draft_model and config.speculative != "off":
-            source = _draft_source(config, config.draft_model, target)
+        if own := draft_config(config, target.placement.threads):
+            source = ModelSource(own, target.placement.kernels)
             self._draft = source, source.load(min(source.context, target.context))
             self.block_bytes = sum(source.page_bytes.values())
 
@@ -45,14 +44,13 @@ class DrafterSource:
         )
 
 
-def _draft_source(config: EngineConfig, name: str, target: ModelSource) -> ModelSource:
+def draft_config(config: EngineConfig, threads: int) -> EngineConfig | None:
+    """The settings of the draft model, if there is one. It shares a rank's `threads`."""
+    if not (name := config.draft_model) or config.speculative == "off":
+        return None
     quantization = "none" if config.quantization == "none" else None
     own = replace(config, model=name, quantization=quantization, max_model_len=None, cpu_offload_gb=0)
-    own = replace(own, tensor_parallel_size=1, threads=target.placement.threads)  # it is all on rank 0
-    own = replace(own, pipeline_parallel_size=1, pipeline_layer_partition=None)
-    source = ModelSource(own, target.placement.kernels)
-    if not source.tokenizer.has_tokens_of(target.tokenizer) or source.vocab_size < target.vocab_size:
-        raise ModelError(f"{name} cannot draft for {config.model}: their tokenizers differ")
-    if "state" in source.plan.cache_kinds:
-        raise ModelError(f"{name} cannot draft, as it has recurrent layers; use --speculative suffix instead")
-    return source
+    own = replace(own, tensor_parallel_size=1, threads=threads)  # it is all on rank 0
+    return replace(
+        own, pipeline_parallel_size=1, pipeline_layer_partition=None, draft_model=None, speculative=None
+    )

@@ -14,7 +14,6 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import machine
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import PublishedFormat
 from saltgate.engine.messages import LEAST_STEP_SECONDS
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.scheduler.image_memory import bytes_for_prompts
@@ -30,11 +29,8 @@ _SLOWEST_GPU_FLOPS = 2e12
 
 
 class Workload(Protocol):
-    """What a decoder's plan and an encoder's config both say of their size."""
+    """What a decoder's plan and an encoder's config both say of their work."""
 
-    def weight_bytes(
-        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
-    ) -> int: ...
     def multiplications(self, context: int) -> int: ...
 
 
@@ -65,13 +61,12 @@ def image_bytes(vision: VisionPlan, placement: Placement) -> int:
     return working + bytes_for_prompts(vision)
 
 
-def check_images_fit(text: ModelPlan, vision: VisionPlan, placement: Placement) -> None:
+def check_images_fit(text: ModelPlan, vision: VisionPlan, placement: Placement, offloaded: float) -> None:
     """Raises `ModelError` if the tower and its work would take over half of what the text model leaves."""
     formats = placement.quantization, placement.dtype.itemsize
     needed = vision.tower.weight_bytes(*formats) + image_bytes(vision, placement)
-    if 2 * needed > (
-        left := max(0, _free_bytes(placement) - text.weight_bytes(*formats, placement.published))
-    ):
+    resident = text.weight_bytes(*formats, placement.published) - offloaded
+    if 2 * needed > (left := max(0, _free_bytes(placement) - resident)):
         raise ModelError(
             f"they need {needed / 1e9:,.1f} GB, which is over half of the {left / 1e9:,.1f} GB that the text "
             "model leaves free; quantize it further, or lower the largest size in its processor's config"
@@ -81,19 +76,6 @@ def check_images_fit(text: ModelPlan, vision: VisionPlan, placement: Placement) 
 def _free_bytes(placement: Placement) -> int:
     is_gpu = placement.device.type == "cuda"
     return torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
-
-
-def check_fits(plan: Workload, placement: Placement) -> None:
-    is_gpu, free = placement.device.type == "cuda", _free_bytes(placement)
-    if (
-        needed := plan.weight_bytes(placement.quantization, placement.dtype.itemsize, placement.published)
-    ) > free:
-        fitting = [one for one in ("int8", "int4") if plan.weight_bytes(one, placement.dtype.itemsize) < free]
-        advice = f"try --quantization {fitting[0]}" if fitting else "free memory, or choose a smaller model"
-        raise ModelError(
-            f"the model does not fit: its {placement.weight_format} weights need {needed / 1e9:,.1f} GB, and "
-            f"{free / 1e9:,.1f} GB of {'GPU memory' if is_gpu else 'RAM'} is free; {advice}"
-        )
 
 
 @dataclass(frozen=True)
@@ -123,18 +105,18 @@ class PoolSizer:
                 f"the KV cache holds {blocks * size} tokens in whole blocks, but one request may need "
                 f"{needed}; raise kv_cache_tokens, free memory or lower max_model_len"
             )
-        return self._counts(blocks)
+        return self.counts(blocks)
 
     def _most_blocks(self, room: float, limit: int) -> int:
         return bisect_right(range(1, limit + 1), room, key=self._bytes)
 
     def _bytes(self, blocks: int) -> int:
-        own = sum(count * self.page_bytes[kind] for kind, count in self._counts(blocks).items())
+        own = sum(count * self.page_bytes[kind] for kind, count in self.counts(blocks).items())
         # The drafter's are all on the first GPU, and what it lacks for pages, no other GPU can use.
         gpus = self.placement.shard.size if self.placement.device.type == "cuda" else 1
         return own + blocks * self.drafter_block_bytes * gpus
 
-    def _counts(self, blocks: int) -> dict[CacheKind, int]:
+    def counts(self, blocks: int) -> dict[CacheKind, int]:
         config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)
         sizes, size = self.page_bytes, config.block_size
         if "window" in counts and sizes["full"]:
@@ -145,6 +127,11 @@ class PoolSizer:
             equal = blocks * sizes["full"] // sizes["state"]
             counts["state"] = max(LEAST_PAGES, min(equal, _STATES_A_SEQUENCE * config.max_num_seqs))
         return counts
+
+
+def cache_share_of_ram(config: EngineConfig) -> float:
+    """What a CPU's KV cache may take of the RAM that all weights leave, unless its size is set."""
+    return _SHARE_OF_FREE_RAM * (config.host_share or config.memory_share)
 
 
 def ram_blocks(config: EngineConfig, block_bytes: int) -> int:

@@ -18,6 +18,7 @@ from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading import calibration, sizing
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.offloading.budget import GIB
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.engine.weights.digests import FileDigests
@@ -28,7 +29,7 @@ from saltgate.engine.weights.weights import NotCalibratedError, Weights
 
 
 class ModelSource:
-    """A checkpoint and how to run it. Making one checks all that can be checked without the weights."""
+    """A checkpoint and how to run it. Making one downloads it, so `engine.fit` is asked first."""
 
     def __init__(self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0) -> None:
         self._config = config
@@ -46,6 +47,7 @@ class ModelSource:
         self.page_bytes = self.plan.page_bytes(
             config.block_size, self.placement.kv_formats, config.tensor_parallel_size
         )
+        self.offloaded_bytes = config.cpu_offload_gb * GIB
         self.vocab_size = min(self.plan.vocab_size, self.tokenizer.vocab_size)
         self.most_sequences = min(config.max_num_seqs, sizing.token_budget(config, self.placement))
 
@@ -63,7 +65,6 @@ class ModelSource:
 
     def load(self, context: int | None = None) -> Decoder:
         context = context or self.context
-        sizing.check_fits(self.plan.sharded(self.placement.shard), self.placement)
         with suppress(NotCalibratedError):
             return self._model(Weights, context)
         if self.placement.shard.size > 1:

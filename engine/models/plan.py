@@ -44,14 +44,14 @@ class ModelPlan:
 
     def check_splits(self, ranks: int) -> None:
         """Raises `ModelError` unless every layer can be sharded among so many ranks."""
-        kinds = dict.fromkeys(self._sublayers)
-
-        def why_not(size: int) -> str | None:
-            return next(filter(None, (one.why_not_split(size) for one in kinds)), None)
-
-        if cause := why_not(ranks):
-            sizes = ", ".join(str(one) for one in range(1, _MOST_SUGGESTED_RANKS + 1) if not why_not(one))
+        if cause := self.why_not_split(ranks):
+            sizes = ", ".join(
+                str(one) for one in range(1, _MOST_SUGGESTED_RANKS + 1) if not self.why_not_split(one)
+            )
             raise ModelError(f"tensor_parallel_size is {ranks}, but {cause}; this model can have {sizes}")
+
+    def why_not_split(self, ranks: int) -> str | None:
+        return next(filter(None, (one.why_not_split(ranks) for one in self._sublayers)), None)
 
     def sharded(self, shard: Shard) -> Self:
         """The part that one rank holds, for sizing. The vocabulary is all on the first rank.

@@ -47,7 +47,6 @@ def load_pooling_engine(
     placement = Placement.choose(
         unquantized_kv, plan.dtype, plan.published_format, overflows_float16=overflows
     )
-    sizing.check_fits(plan.backbone, placement)
     usual_budget = _CPU_TOKEN_BUDGET if placement.device.type == "cpu" else _GPU_TOKEN_BUDGET
     budget = config.max_num_batched_tokens or usual_budget
     try:

@@ -17,6 +17,7 @@ from saltgate.engine.devices import machine
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame_bytes
 from saltgate.engine.distributed.handshake import PeerListener
 from saltgate.engine.errors import ModelError
+from saltgate.engine.fit.check import check_fit
 from saltgate.engine.llm import load_engine
 from saltgate.engine.messages import Encode, Generate
 from saltgate.engine.plans import config_for, locate, plan_of
@@ -60,8 +61,10 @@ def main() -> None:
 
 def _load(config: EngineConfig, last_jobs: list[Callable[[], None]]) -> EngineCore | PoolingCore:
     """Loads the model and runs one token, so that a model that cannot run is never called ready."""
-    if (checkpoint := locate(config.model)).kind != "generation":
+    if (checkpoint := locate(config.model, weights=False)).kind != "generation":
         config = config_for(plan_of(checkpoint), config, own=())
+        check_fit(config)
+        checkpoint = locate(config.model)
         pooling = load_pooling_engine(config, checkpoint, InputTokenizer(checkpoint))
         pooling.add(Encode("warm-up", [[0]]))
         pooling.step()

@@ -47,6 +47,9 @@ class WeightStore:
                 return tensors
         return None
 
+    def has_any(self, kind: str) -> bool:
+        return any(self._path(kind, "").parent.glob("*.safetensors"))
+
     def check_writable(self, kind: str) -> None:
         with self._scratch(kind):
             pass

@@ -24,7 +24,8 @@ class _Doctor(click.Command):
 def doctor(host: str, port: int, **settings: Any) -> None:
     """Check what `saltgate serve` would need with these settings, and say what to do about each problem.
 
-    It changes nothing, and exits with 1 if a check fails. The server may be running.
+    It changes nothing, and of a model it downloads only the small files. It exits with 1 if a check fails.
+    The server may be running.
     """
     try:
         settings["database_url"] = settings["database_url"] or embedded_url(settings["data_dir"])

@@ -1,7 +1,6 @@
-"""The served models: their files, how they would run, and their prices. Nothing is downloaded or loaded."""
+"""The served models: their files, how they would run, and their prices. No weights are fetched or loaded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 
 from saltgate.billing.accounts.schemas import Tenant
@@ -12,7 +11,6 @@ from saltgate.billing.models.repository import health_of
 from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.repository import all_prices
 from saltgate.engine.checkpoints.checkpoint import Checkpoint, local_path
-from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.families import locate_model
@@ -30,20 +28,25 @@ def check_models(setup: Setup) -> Iterator[Finding]:
     stored = {name: engine_config(spec, setup.config.engine_defaults) for name, spec in specs.items()}
     own = {**setup.config.own_settings, **{name: spec.settings for name, spec in specs.items()}}
     configs = {**setup.engines, **stored}
-    for name, given in configs.items():
-        config = given
+    usable: dict[str, EngineConfig] = {}
+    for name, config in configs.items():
         finding, plan = _find(f"model {name}", config.model, locate, weights=runs_here)
         yield finding
         if plan:
             plans[name] = plan
             try:
-                config = config_for(plan, config, own.get(name, ()))
+                usable[name] = config_for(plan, config, own.get(name, ()))
             except ModelError as error:
                 yield Finding("FAIL", f"settings of {name}", str(error))
-        if config.draft_model and runs_here:
-            yield _find(f"draft model of {name}", config.draft_model, locate_model, weights=True)[0]
-        if runs_here:
-            yield from _kernels(name, config, plan)
+        if (draft := usable.get(name, config).draft_model) and runs_here:
+            finding, plan = _find(f"draft model of {name}", draft, locate_model, weights=True)
+            yield finding
+            if not plan:
+                usable.pop(name, None)
+    if usable and runs_here:
+        from saltgate.gateway.doctor.fitting import check_fit  # it loads torch
+
+        yield from check_fit(usable)
     if setup.is_migrated:
         run_job(setup.config.database_url, partial(check_all_leases_hold, configs, plans))
         health = run_job(setup.config.database_url, health_of)
@@ -84,38 +87,10 @@ def _find(
     subject: str, model: str, finder: Callable[..., Checkpoint], *, weights: bool
 ) -> tuple[Finding, Plan | None]:
     try:
-        if (source := _on_this_host(model, weights)) is None:
-            text = "is not on this host; the next start downloads it, so see that it can reach the hub"
-            return Finding("warn", subject, f"{model} {text}"), None
-        plan = plan_of(checkpoint := finder(source, weights=weights))
+        plan = plan_of(checkpoint := finder(model, weights=weights and local_path(model).is_dir()))
     except ModelError as error:
         return Finding("FAIL", subject, str(error)), None
     use = "" if (kind := kind_of(plan)) == "generation" else f" for {kind}"
+    if weights and not checkpoint.has_weights:
+        return Finding("warn", subject, f"supported{use}; the next start downloads its weights"), plan
     return Finding("ok", subject, f"supported{use}, and in {checkpoint.folder}"), plan
-
-
-def _on_this_host(model: str, weights: bool) -> str | None:
-    """The path that opens the model without a download, or `None` for a hub id that needs one."""
-    if local_path(model).exists():
-        return model
-    if folder := HubRepository.parse(model).cached_folder("config.json"):
-        if not (checkpoint := Checkpoint(folder)).modules:  # whose files may be yet to come
-            plan_of(checkpoint)
-        with suppress(ModelError):
-            return str(Checkpoint.locate(str(checkpoint.folder), weights=weights).folder)
-    return None
-
-
-def _kernels(name: str, config: EngineConfig, plan: Plan | None) -> Iterator[Finding]:
-    from saltgate.engine.devices.placement import Placement  # it loads torch
-
-    subject = f"kernels of {name}"
-    try:
-        placement = Placement.choose(config, plan.dtype if plan else "bfloat16")
-    except ModelError as error:
-        yield Finding("FAIL", subject, f"{error}; change --device, --kernels or the formats")
-        return
-    if placement.gpu_problem:
-        yield Finding("warn", f"GPU of {name}", f"there is one, but it is not used: {placement.gpu_problem}")
-    kernels = placement.kernels.description
-    yield Finding("warn" if "(slow:" in kernels else "ok", subject, f"{placement.device.type}, {kernels}")

@@ -18,6 +18,7 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of, tokenizer_of
+from saltgate.engine.process.downloads import download
 from saltgate.engine.process.spawning import Child
 from saltgate.engine.process.supervisor import EngineSupervisor
 from saltgate.gateway.cache_folders import CacheFolders
@@ -63,9 +64,12 @@ class FixedEngines:
     @classmethod
     def checked(cls, config: GatewayConfig, configs: EngineConfigs) -> Self:
         """Download and check every engine's model, so that a bad one is found before any is loaded."""
-        found = {name: locate(one.model, weights=not config.ray_address) for name, one in configs.items()}
+        found = {name: locate(one.model, weights=False) for name, one in configs.items()}
         plans = {name: plan_of(one) for name, one in found.items()}
         configs = {name: _applied(name, one, plans[name], config) for name, one in configs.items()}
+        if not config.ray_address:
+            found = dict(zip(configs, download(list(configs.values())), strict=True))
+            plans = {name: plan_of(one) for name, one in found.items()}  # a branch may have moved meanwhile
         run_job(config.database_url, partial(check_all_leases_hold, configs, plans))
         return cls(configs, plans, {name: one.folder for name, one in found.items()})
 

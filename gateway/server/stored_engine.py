@@ -13,6 +13,7 @@ from saltgate.billing.models.schemas import EngineSpec
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.plans import config_for, locate, plan_of
+from saltgate.engine.process.downloads import download
 from saltgate.engine.process.supervisor import EngineSupervisor
 from saltgate.gateway.cache_folders import CacheFolders
 from saltgate.gateway.models.engine_settings import engine_config
@@ -82,7 +83,8 @@ class StoredEngine:
         self, stack: ExitStack, config: EngineConfig, socket_path: Path, caches: CacheFolders
     ) -> RunningEngine:
         _log.info("loading a model", model=self._name, source=self.spec.source)
-        config = config_for(plan_of(locate(config.model)), config, self.spec.settings)
+        config = config_for(plan_of(locate(config.model, weights=False)), config, self.spec.settings)
+        download([config])
         # By its spec, so that it finds its own cache again after a restart, whichever engine it followed.
         cache_name = msgspec.json.encode([self._name, self.spec]).decode()
         self._supervisor, folder = new_supervisor(stack, cache_name, config, socket_path, caches)

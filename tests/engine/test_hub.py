@@ -1,12 +1,8 @@
-"""Models from a hub: a stand-in on loopback, which serves files by name and lists none."""
+"""Models from a hub on loopback."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
 
 from harness.encoders import WIDTH, write_embedder
 from saltgate.engine import ModelError
@@ -16,40 +12,11 @@ from saltgate.engine.models.families import locate_model
 from saltgate.engine.plans import locate, plan_of
 from saltgate.engine.text.template import read_templates
 from saltgate.gateway.cli.models import _combined
+from tests.support.hub import NEW, OLD, files_in, running_hub
 
-OLD, NEW = "a" * 40, "b" * 40
+OTHER_COPIES = "consolidated.safetensors", "original/model.safetensors", "metal/model.bin"
 SHARDS = {"model-1.safetensors": b"one", "model-2.safetensors": b"two"}
 INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode()
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        hub = self.server
-        repository, _, rest = self.path.partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        hub.asked.append(name or self.path)
-        commit = hub.refs.get(revision, revision)
-        body = hub.commits.get(commit, {}).get(name) if repository == "/team/model" else None
-        if repository == "/team/gated":
-            status, headers = 401, {"x-error-code": "GatedRepo"}
-        elif name in hub.refused:
-            status, headers = 403, {}
-        elif body is None:
-            status, headers = 404, hub.missing
-        else:
-            status, headers = 200, {"x-repo-commit": commit, "etag": hashlib.sha256(body).hexdigest()}
-        self.send_response(status)
-        for header in (headers | {"content-length": len(body or b"")}).items():
-            self.send_header(*header)
-        self.end_headers()
-        hub.refs |= hub.moves_after.pop(name, {})
-        return body or b""
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -57,21 +24,13 @@ def hub(tiny_model, tmp_path, monkeypatch):
     files = {name: (tiny_model / name).read_bytes() for name in ("config.json", "tokenizer.json")}
     files |= SHARDS | {"model.safetensors.index.json": INDEX, "modeling.py": b"raise SystemExit"}
     files |= {"additional_chat_templates/tool_use.jinja": b"tools"}
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+    files |= dict.fromkeys(OTHER_COPIES, b"unused")
+    with running_hub(tmp_path, monkeypatch) as hub:
         hub.commits = {
             OLD: files | {"chat_template.jinja": b"old"},
             NEW: files | {"chat_template.jinja": b"new"},
         }
-        hub.refs, hub.moves_after = {"main": NEW, "v1": OLD}, {}
-        hub.asked, hub.refused, hub.missing = [], set(), {}
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield hub
-        hub.shutdown()
 
 
 @pytest.mark.parametrize("missing", [{}, {"x-error-code": "EntryNotFound"}], ids=["mirror", "hub"])
@@ -81,6 +40,7 @@ def test_shards_and_templates_are_fetched_by_name_and_once(hub, missing):
     assert {file.name: file.read_bytes() for file in checkpoint.weight_files()} == SHARDS
     assert read_templates(checkpoint) == {"default": "new", "tool_use": "tools"}
     assert not [name for name in hub.asked if name.startswith("/") or name.endswith(".py")]
+    assert not set(hub.asked) & set(OTHER_COPIES)
     hub.asked.clear()
     assert locate_model("team/model").folder == checkpoint.folder
     assert hub.asked == []
@@ -140,8 +100,7 @@ def test_it_is_refused_in_one_line_before_any_weights_or_code_are_fetched(hub, m
 def embedder(hub, tmp_path):
     """The files of an embedding model, which the hub has in place of the other."""
     folder = write_embedder(tmp_path / "own", dense=[{"in_features": WIDTH, "out_features": 8}])
-    files = (one for one in folder.rglob("*") if one.is_file())
-    hub.commits[NEW] = {str(one.relative_to(folder)): one.read_bytes() for one in files}
+    hub.commits[NEW] = files_in(folder)
     return hub.commits[NEW]
 
 

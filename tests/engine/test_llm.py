@@ -104,7 +104,7 @@ def test_a_small_cache_shortens_the_context_and_a_reply_ends_there(tiny_model):
     [
         ({"max_model_len": 5000}, "only 2048 positions"),
         ({"max_model_len": 100, "kv_cache_tokens": 64}, "raise kv_cache_tokens"),
-        ({"kv_cache_tokens": 10**15}, "free memory holds only"),
+        ({"kv_cache_tokens": 10**15}, "is missing; it would fit with --kv-cache-tokens"),
         ({"quantization": "int3"}, "quantization must be one of none, int8, int4, fp8"),
         ({"block_size": 0}, "block_size must be at least 1"),
         ({"device": "cpu", "kernels": "triton"}, "run on a GPU"),

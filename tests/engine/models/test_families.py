@@ -420,24 +420,12 @@ def test_what_cannot_be_honoured_is_refused_in_one_line(checkpoint, tmp_path, fa
     assert "\n" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    ("free", "advice"),
-    [(900_000, "try --quantization int8"), (300_000, "try --quantization int4"), (1000, "a smaller model")],
-)
-def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(checkpoint, monkeypatch, free, advice):
-    monkeypatch.setattr(machine, "free_memory", lambda: free)
-    with pytest.raises(
-        ModelError, match=f"does not fit: its float32 weights need .* RAM is free; .*{advice}"
-    ):
-        LLM(checkpoint("mixtral"), device="cpu", **EXACT)
-
-
 def test_an_engine_leaves_room_for_the_weights_that_load_after_it(checkpoint, monkeypatch):
     def pool_tokens(to_come):
         llm = LLM(checkpoint("llama"), device="cpu", weight_bytes_to_come=to_come, **EXACT)
         return llm._core.info.tier_sizes.device
 
-    monkeypatch.setattr(machine, "free_memory", lambda: 1 << 22)
-    assert (pool_tokens(0), pool_tokens(3 << 20)) == (4096, 1024)
-    with pytest.raises(ModelError, match="do not fit together"):
+    monkeypatch.setattr(machine, "free_memory", lambda: 5 << 20)
+    assert (pool_tokens(0), pool_tokens(3 << 20)) == (5120, 2048)
+    with pytest.raises(ModelError, match=r"5\.2 MB for the other models.* serve fewer models"):
         pool_tokens(5 << 20)

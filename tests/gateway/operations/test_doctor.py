@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from datetime import timedelta
 from pathlib import Path
@@ -11,10 +12,12 @@ from saltgate import migrations
 from saltgate.billing.core.clock import system_clock
 from saltgate.billing.core.store.installation import installation_id
 from saltgate.billing.metering.spool import spool_folder
+from saltgate.engine.devices import machine
 from saltgate.gateway.doctor import database, host
 from saltgate.gateway.store import run_job, with_database
 from tests.support.commands import said
 from tests.support.databases import everything_in, execute
+from tests.support.hub import NEW, files_in, running_hub, weights_asked_of
 from tests.support.upstream import Whole
 
 SPOOL = Path(__file__).parents[2] / "billing/sample.v1.spool"
@@ -132,15 +135,34 @@ def test_upstreams(doctor, upstream):
     assert "cannot reach" in doctor(f"--upstream gone=http://127.0.0.1:{free_port()}")[-1]
 
 
-def test_models_and_kernels(doctor, tiny_model, tmp_path):
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    with running_hub(tmp_path / "hub", monkeypatch) as hub:
+        hub.commits[NEW] = files_in(tiny_model)
+        yield hub
+
+
+def test_a_model_on_the_hub_is_sized_without_its_weights(run, doctor, hub, monkeypatch):
+    options = "--model team/model --device cpu"
+    [size] = [line for line in run(f"doctor --port 0 {options}").stdout.splitlines() if "size of" in line]
+    assert re.match(r"ok .* it fits: .* of RAM \(.* kB for int8 weights, .* for the download, ", size)
+    to_come = ("warn  model team/model", "the next start downloads")
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    assert_named(doctor(options)[1:], to_come, ("warn  size of", "unless this server is what takes"))
+    monkeypatch.setattr(machine, "total_memory", lambda: 1000)
+    assert_named(doctor(options)[1:], to_come, ("FAIL  size of", "is missing; free some memory"))
+    assert weights_asked_of(hub) == []
+
+
+def test_models_and_kernels(doctor, tiny_model, tmp_path, hub):
     assert_named(doctor(f"--model {tiny_model} --kernels reference")[1:])
     shutil.copytree(tiny_model, odd := tmp_path / "odd")
     (odd / "config.json").write_text(json.dumps({"model_type": "t5"}))
     assert_named(
-        doctor("--model ./odd --model ./missing --model nobody/not-downloaded --kernels reference")[1:],
+        doctor("--model ./odd --model ./missing --model team/model --kernels reference")[1:],
         ("FAIL  model ./odd", "'t5' is not supported"),
-        ("FAIL  model ./missing", "neither a folder"),
-        ("warn  model nobody/not-downloaded", "the next start downloads it"),
+        ("FAIL  model ./missing", "is not a folder"),
+        ("warn  model team/model", "the next start downloads it"),
     )
     lines = doctor(f"--model {tiny_model} --device cpu --kernels triton --cache-dir odd/config.json/cache")
     assert_named(lines[1:], ("FAIL  cache folder", "--cache-dir"), ("FAIL  kernels", "run on a GPU"))

@@ -1,0 +1,1 @@
+"""Whether a model will fit this host, worked out before its weights are downloaded."""

@@ -1,0 +1,85 @@
+"""The verdict on a model: what it needs here, and if that is too much, what would do."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from saltgate.engine.config import EngineConfig
+from saltgate.engine.errors import ModelError
+from saltgate.engine.fit.advice import Adviser
+from saltgate.engine.fit.host import Host
+from saltgate.engine.fit.model import PlannedModel
+from saltgate.engine.fit.needs import Need, Needs
+
+_FOR_DISK = "make room there, or put HF_HOME or --weights-dir on another disk"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model on a host, or only its `stage`. `others` has what other models take there, by place."""
+
+    model: PlannedModel
+    host: Host
+    stage: int | None = None
+    others: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def needs(self) -> list[Need]:
+        """Disks count only before a download. Later, a start can do without storing what it quantizes."""
+        needs = self._with_others(Needs(self.model, self.model.config, self.host, self.stage))
+        return [one for one in needs if one.kind != "disk" or self.model.downloads]
+
+    def refusal(self, *, advises: bool = True) -> str | None:
+        """One line on what is missing and what would do, or `None` if it fits."""
+        if not (short := [one for one in self.needs if one.missing]):
+            return None
+        lacks_disk = any(one.kind == "disk" for one in short)
+        # Of a pipeline's GPUs, the worst is enough to tell of.
+        worst = {
+            one.place if one.kind != "device" else "": one
+            for one in sorted(short, key=lambda one: one.missing)
+        }
+        clauses = [
+            f"{self.model.config.model} does not fit: it needs "
+            + ", and it needs ".join(map(str, worst.values()))
+        ]
+        if advises and any(one.kind != "disk" for one in short):
+            clauses.append(self._advice(counts_disks=not lacks_disk))
+        return "; ".join(clauses + [_FOR_DISK] * lacks_disk)
+
+    def _advice(self, *, counts_disks: bool) -> str:
+        def counted(needs: Needs) -> list[Need]:
+            return [one for one in self._with_others(needs) if counts_disks or one.kind != "disk"]
+
+        if remedies := Adviser(self.model, self.host, self.stage, counted).remedies():
+            return "it would fit with " + ", or with ".join(remedies)
+        is_shared = self.others or self.model.config.weight_bytes_to_come
+        return "free some memory, or " + ("serve fewer models" if is_shared else "choose a smaller model")
+
+    def _with_others(self, needs: Needs) -> list[Need]:
+        return [
+            replace(one, parts=one.parts | {"the other models": taken})
+            if (taken := self.others[one.place])
+            else one
+            for one in needs.all()
+        ]
+
+
+def check_fit(config: EngineConfig, stage: int | None = None, *, advises: bool = True) -> None:
+    """Raises `ModelError` for a model that is not supported or will not fit, and fetches no weights.
+
+    With a `stage`, only that one is on this host. Unless it `advises`, it suggests no other settings.
+    """
+    model = PlannedModel.of(config).checked()
+    if refusal := Fit(model, Host.measure(model.placement.device), stage).refusal(advises=advises):
+        raise ModelError(refusal)
+
+
+def fits_together(models: Sequence[PlannedModel]) -> list[Fit]:
+    """The fit of each beside all the others. They share RAM and disks, and have their own shares of a GPU."""
+    alone = [Fit(one, Host.measure(one.placement.device)) for one in models]
+    taken = [
+        Counter({need.place: sum(need.parts.values()) for need in fit.needs if need.is_shared})
+        for fit in alone
+    ]
+    return [replace(fit, others=sum(taken, Counter()) - own) for fit, own in zip(alone, taken, strict=True)]
