@@ -17,10 +17,12 @@ from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
+from saltgate.engine.formats.sizes import weight_formats
 from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of, tokenizer_of
 from saltgate.engine.process.downloads import download
 from saltgate.engine.process.spawning import Child
 from saltgate.engine.process.supervisor import EngineSupervisor
+from saltgate.engine.weights.schemes import own_format, read_scheme
 from saltgate.gateway.cache_folders import CacheFolders
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig
 from saltgate.gateway.models.engine_settings import check_leases_hold
@@ -87,7 +89,9 @@ class FixedEngines:
     ) -> dict[str, RunningEngine]:
         """Each takes one of the `spares`. Their sockets go in the `private` folder."""
         engines = {}
-        for index, (name, one) in enumerate(with_weights_to_come(self.configs, self.plans).items()):
+        for index, (name, one) in enumerate(
+            with_weights_to_come(self.configs, self.plans, self.folders).items()
+        ):
             click.echo(f"Loading {one.model}")
             located, socket_path = replace(one, model=str(self.folders[name])), private / f"{index}.sock"
             supervisor, folder = new_supervisor(stack, name, located, socket_path, caches, spares[index])
@@ -123,14 +127,20 @@ async def check_all_leases_hold(configs: EngineConfigs, plans: dict[str, Plan], 
         await check_leases_hold(tx, name, configs[name], plan)
 
 
-def with_weights_to_come(configs: EngineConfigs, plans: dict[str, Plan]) -> EngineConfigs:
+def with_weights_to_come(
+    configs: EngineConfigs, plans: dict[str, Plan], folders: dict[str, Path]
+) -> EngineConfigs:
     """Tell each engine on a CPU the size of the weights loaded after it, so that its cache leaves room."""
     result, to_come = dict(configs), 0
     for name, config in reversed(configs.items()):
         if config.device != "cuda":
             result[name] = replace(config, weight_bytes_to_come=to_come)
             is_wide = (plans[name].dtype if config.dtype == "auto" else config.dtype) in ("float", "float32")
-            to_come += plans[name].weight_bytes(config.quantization or "int8", 4 if is_wide else 2)
+            scheme = read_scheme(Checkpoint(folders[name]))
+            quantization, published = weight_formats(
+                config.quantization, own_format(scheme) if scheme else None, is_gpu=False
+            )
+            to_come += plans[name].weight_bytes(quantization, 4 if is_wide else 2, published)
     return result
 
 

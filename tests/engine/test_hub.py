@@ -96,6 +96,13 @@ def test_it_is_refused_in_one_line_before_any_weights_or_code_are_fetched(hub, m
     assert not [name for name in hub.asked if name.endswith((".safetensors", ".py"))]
 
 
+def test_nvfp4_is_refused_before_any_weights_are_fetched(hub):
+    hub.commits[NEW]["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}'
+    with pytest.raises(ModelError, match="NVFP4"):
+        locate_model("team/model")
+    assert not [name for name in hub.asked if name.endswith(".safetensors")]
+
+
 @pytest.fixture
 def embedder(hub, tmp_path):
     """The files of an embedding model, which the hub has in place of the other."""
