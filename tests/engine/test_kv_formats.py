@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 import pytest
 
+from harness.checkpoints import write_checkpoint
 from saltgate.engine import LLM, SamplingParams
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.engine.devices.placement import Placement
@@ -93,6 +94,12 @@ def test_the_first_releases_blocks_are_read_with_the_same_settings(start, folder
 def test_they_are_read_by_an_unquantized_cache_too_even_after_an_int8_one(start):
     assert lease(start("default")) == 48
     assert_as_computed(start("default", kv_cache_dtype="none"))
+
+
+def test_blocks_are_converted_where_some_layers_have_no_cache_of_their_own(start, tmp_path):
+    write_checkpoint(tmp_path / "sharing", family="gemma4_text")
+    lease(start("new", "sharing", dtype="bfloat16", kv_cache_dtype="none"))
+    assert_as_computed(start("new", "sharing", dtype="bfloat16"))
 
 
 def test_int8_blocks_come_back_from_disk(start):
