@@ -33,7 +33,8 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/kernels.cpp ${NATIVE}/operands.cpp
                     ${NATIVE}/attention.cpp ${NATIVE}/encoder.cpp ${NATIVE}/experts.cpp ${NATIVE}/recurrent.cpp
-                    ${NATIVE}/routing.cpp ${NATIVE}/thread_pool.cpp ${NATIVE}/processor.cpp ${NATIVE}/self_check.cpp)
+                    ${NATIVE}/routing.cpp ${NATIVE}/thread_pool.cpp ${NATIVE}/processor.cpp ${NATIVE}/self_check.cpp
+                    ${NATIVE}/head_products.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -38,8 +38,21 @@ _GEMMA4 = {
     "final_logit_softcapping": 3.0,
     "rms_norm_eps": 0.01,  # large enough to show a scale that is left out before a norm
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 48,
+    "q_lora_rank": 40,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "rms_norm_eps": 0.01,  # large enough to show that the latents' norms have their own
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
     "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 48},
     "mistral": {"sliding_window": WINDOW},
@@ -75,6 +88,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 # These differ from one of the above only in layers that others have, so they need fewer tests.
 KINDRED_FAMILIES: dict[str, dict[str, Any]] = {
     "granite": _GRANITE,
+    "glm4_moe_lite": _LATENT,
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gpt_oss": {
         "head_dim": 32,

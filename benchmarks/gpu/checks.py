@@ -3,6 +3,7 @@
 What Llama lacks is checked at the sizes of a family that has it.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -160,6 +161,34 @@ def _attention_errors(
         yield name_of(dtype), max(errors)
 
 
+def _latents(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    rope_size, latent_size, both = 64, 512, (kernels, _REFERENCE)
+    rotations, shape = (
+        rotation_table(Rope(), rope_size, 1024).to(device),
+        KVShape(BLOCKS, 1, 16, rope_size, latent_size),
+    )
+    for heads, dtype in itertools.product(
+        (128, 16), (_DTYPE, torch.int8, INT4, *[FP8] * kernels.has_fp8)
+    ):  # alone, and one of 8 ranks
+        caches, errors = [one.allocate_kv(shape, KVTypes(dtype, dtype), device) for one in both], []
+        for spans in _STEPS:
+            batch, outputs = padded(batch_of(spans, 16, device), _PADDING, _PADDING), []
+            compressed, x, absorbed = (
+                torch.randn(len(batch.positions), width, dtype=_DTYPE, device=device)
+                for width in (latent_size + rope_size, heads * rope_size, heads * latent_size)
+            )
+            for one, cache in zip(both, caches, strict=True):
+                one.store_latents(compressed, rotations, cache, batch)
+                queries = one.rope_queries(x, rotations, cache, batch)
+                outputs.append(
+                    one.attention(queries, cache, batch, 0.05, latent_queries=absorbed)[:-_PADDING]
+                )
+            errors.append(_error(*outputs))
+        yield Check(
+            f"DeepSeek's latent attention, {heads} heads, {name_of(dtype)} cache", max(errors), 2 * _ROUNDING
+        )
+
+
 def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
     formats: dict[str, Callable[[Tensor], Product]] = {
         "bfloat16": lambda weight: kernels.dense_product(weight.to(_DTYPE)),
@@ -241,6 +270,7 @@ OF_FAMILIES: dict[str, Callable[[Kernels, torch.device], Iterator[Check]]] = {
     "experts": _mixtures,
     "wide heads": _wide_heads,
     "sinks": _sinks,
+    "latent attention": _latents,
     "DeltaNet": _recurrence,
     "encoders": _encoders,
 }

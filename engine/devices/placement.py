@@ -111,8 +111,10 @@ class Placement:
     def kv_formats(self) -> KVFormats:
         return KVFormats(*map(name_of, self.kv_types))
 
-    def allocate_kv(self, blocks: int, kv_heads: int, block_size: int, head_size: int) -> PagedKV:
-        shape = KVShape(blocks, kv_heads, block_size, head_size)
+    def allocate_kv(
+        self, blocks: int, kv_heads: int, block_size: int, head_size: int, latent_size: int = 0
+    ) -> PagedKV:
+        shape = KVShape(blocks, kv_heads, block_size, head_size, latent_size)
         return self.kernels.allocate_kv(shape, self.kv_types, self.device)
 
     def allocate_floats(self, *shape: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from saltgate.engine.formats.fp8 import FP8, FP8_MAX
+from saltgate.engine.formats.hadamard import rotated
 
 INT4 = torch.uint8  # a byte has a channel of the head's first half in its low bits, and its twin in the high
 QUANTIZED = {"fp8": FP8, "fp8_e4m3": FP8, "int8": torch.int8, "int4": INT4}
@@ -34,6 +35,11 @@ def stored_width(head_size: int, dtype: torch.dtype) -> int:
 
 def key_rotation_width(head_size: int) -> int:
     return math.gcd(head_size // 2, 64)
+
+
+def rotated_latents(latents: Tensor) -> Tensor:
+    """Latents as they are cached, in float32. They are rotated in every format, as the weights undo that."""
+    return rotated(latents.float().contiguous(), key_rotation_width(latents.shape[-1]))
 
 
 def quantized(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -95,10 +95,17 @@ class Routing(NamedTuple):
 
 
 class KVShape(NamedTuple):
+    """With a `latent_size`, there is one KV head. Its keys are RoPE keys, and its values are the latents."""
+
     blocks: int
     kv_heads: int
     block_size: int
     head_size: int
+    latent_size: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 class Heads(NamedTuple):

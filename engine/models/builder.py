@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from saltgate.engine.devices.shard import Channels, Shard
+from saltgate.engine.formats.kv import rotated_latents
 from saltgate.engine.kernels.layout import RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
 from saltgate.engine.models.rope import QueryGrowth, Rope
@@ -37,6 +38,7 @@ class LayerBuilder:
 
     stack = staticmethod(torch.stack)
     routing_rule = RoutingRule
+    as_cached = staticmethod(rotated_latents)
 
     def rows(self, *outputs: Channels) -> MatrixShard:
         """This rank's rows of a matrix whose `outputs` lie side by side."""
@@ -69,6 +71,11 @@ class LayerBuilder:
 
     def repeated(self, value: float, length: int) -> Tensor:
         return torch.full((length,), value, dtype=torch.float32, device=self.device)
+
+    def of_each_head(self, matrix: str, part: str, rows: Sequence[int], heads: int, size: int) -> Outputs:
+        """Some `rows`, in their order, of the `size` that each head has in a matrix."""
+        picked = torch.arange(heads * size).view(heads, size)[:, rows].flatten()
+        return {matrix: RowSubset(part, picked, heads * size)}
 
     def norm_weight(self, name: str, length: int) -> Tensor:
         """In float32, since the sum with an offset of 1 would lose most of a narrower weight's bits."""

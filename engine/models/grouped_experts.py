@@ -32,8 +32,11 @@ class GroupedExpertsConfig(DecoderConfig, frozen=True, kw_only=True):
     def layer(self, index: int) -> Layer:
         return Layer(self.attention(index), self.feed_forward(index))
 
+    def is_dense(self, index: int) -> bool:
+        return index < self.first_k_dense_replace
+
     def feed_forward(self, index: int) -> Mlp | MixtureOfExperts:
-        if index < self.first_k_dense_replace:
+        if self.is_dense(index):
             return Mlp(self.intermediate_size)
         router = Router(
             scores="sigmoid",

@@ -4,8 +4,10 @@ from functools import partial
 
 import torch
 
+from harness.batches import BLOCKS, batch_of
 from saltgate.engine.formats.fp8 import FP8
 from saltgate.engine.formats.kv import INT4, dequantized
+from saltgate.engine.kernels.layout import KVShape
 from tests.support.kernels import REFERENCE, WITH_BFLOAT16_DOT
 
 SCALE = 0.2
@@ -33,6 +35,32 @@ def assert_attends(kernels, queries, cache, batch, window, assert_close=_CLOSE):
     )
     assert (~is_close.all(-1)).sum() <= 1 + errors.numel() // 30
     return actual
+
+
+def assert_attends_to_latents(kernels, queries, absorbed, cache, batch, assert_close=_CLOSE):
+    """Returns what `kernels` gave."""
+    actual, exact = (
+        one.attention(queries, cache, batch, SCALE, latent_queries=absorbed) for one in (kernels, REFERENCE)
+    )
+    if any(_rounding(kernels, heads.data.dtype, is_signed=True) for heads in (cache.keys, cache.values)):
+        by_head = -1, cache.shape.latent_size
+        errors = (actual - exact).view(by_head).norm(dim=-1) / exact.view(by_head).norm(dim=-1)
+        assert errors.max() < 0.08
+        assert errors.mean() < 0.025
+    else:
+        assert_close(actual, exact)
+    return actual
+
+
+def filled_latents(kernels, types, tokens, factor=1):
+    """A cache on the CPU, with its sequence's two kinds of queries. `factor` scales only its RoPE keys."""
+    heads, rope_size, latent_size, device = 3, 16, 96, torch.device("cpu")
+    cache = kernels.allocate_kv(KVShape(BLOCKS, 1, 16, rope_size, latent_size), types, device)
+    compressed = torch.cat([torch.randn(tokens, latent_size), factor * torch.randn(tokens, rope_size)], 1)
+    kernels.store_latents(
+        compressed, torch.rand(tokens, rope_size), cache, batch_of([(0, 0, tokens)], 16, device)
+    )
+    return cache, torch.randn(tokens, heads, rope_size) / factor, torch.randn(tokens, heads * latent_size) / 2
 
 
 def _rounding(kernels, dtype, is_signed):

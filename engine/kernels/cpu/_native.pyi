@@ -28,7 +28,7 @@ class Heads:
 
 class PagedKV:
     def __init__(
-        self, keys: Heads, values: Heads, kv_heads: int, block_size: int, head_size: int, /
+        self, keys: Heads, values: Heads, kv_heads: int, block_size: int, head_size: int, latent_size: int, /
     ) -> None: ...
 
 class Batch:
@@ -99,6 +99,9 @@ class Experts:
         /,
     ) -> None: ...
 
+class HeadMatrices:
+    def __init__(self, weights: Sequence[_Weights], inputs: int, /) -> None: ...
+
 class Rows:
     @staticmethod
     def plain(x: int, count: int, width: int, /) -> Rows: ...
@@ -152,9 +155,12 @@ class Kernels:
     def rope_queries(
         self, x: int, rotations: int, turned: int, heads: int, kv: PagedKV, batch: Batch, queries: int, /
     ) -> None: ...
+    def store_latents(self, compressed: int, rotations: int, kv: PagedKV, batch: Batch, /) -> None: ...
+    def head_product(self, matrices: HeadMatrices, x: int, rows: int, output: int, /) -> None: ...
     def attention(
         self,
         queries: int,
+        latent_queries: int,
         heads: int,
         kv: PagedKV,
         batch: Batch,

@@ -94,7 +94,8 @@ class CpuKernels(Kernels):
         return min(self._free_rows, super().free_rows(weight_format))
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
-        keys, values = (self._allocate_heads(shape, dtype) for dtype in (types.keys, types.values))
+        keys = self._allocate_heads(shape, shape.head_size, types.keys)
+        values = self._allocate_heads(shape, shape.value_size, types.values)
         # So that one vector spans many tokens.
         across_tokens = keys.data.view(*shape[:2], -1, shape.block_size).transpose(2, 3)
         both = keys._replace(data=across_tokens), values
@@ -104,9 +105,9 @@ class CpuKernels(Kernels):
         )
         return _NativeKV(shape, *both, _native.PagedKV(native_keys, native_values, *shape[1:]))
 
-    def _allocate_heads(self, shape: KVShape, dtype: torch.dtype) -> Heads:
+    def _allocate_heads(self, shape: KVShape, size: int, dtype: torch.dtype) -> Heads:
         # A sequence's blocks are scattered, so with small pages each would cost a TLB miss.
-        data = huge_empty((*shape[:3], stored_width(shape.head_size, dtype)), dtype)
+        data = huge_empty((*shape[:3], stored_width(size, dtype)), dtype)
         heads = Heads(data, torch.empty(shape[:3]) if is_quantized(dtype) else None)
         for tensor in heads:
             if self._node_numbers and tensor is not None:  # any thread may come to read any block
@@ -151,6 +152,11 @@ class CpuKernels(Kernels):
             return first
         second = self.dense_product(remainder)
         return lambda x: self.add_gated(first(x), second(x), None)
+
+    def head_product(self, weights: Tensor) -> Product:
+        if weights.dtype is not torch.bfloat16:
+            return super().head_product(weights)
+        return matrices.of_heads(self._native, self._memory, weights)
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:
         fused = product.with_bias(bias) if isinstance(product, matrices.Matrix) else None
@@ -272,7 +278,7 @@ class CpuKernels(Kernels):
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
         assert isinstance(kv, _NativeKV)
         tokens, width = qkv.shape
-        _, kv_heads, _, head_size = kv.shape
+        kv_heads, head_size = kv.shape.kv_heads, kv.shape.head_size
         heads = width // head_size - 2 * kv_heads
         queries = qkv.new_empty(tokens, heads, head_size)
         inputs = address(qkv), address(rotations), rotations.shape[1], heads
@@ -287,6 +293,14 @@ class CpuKernels(Kernels):
         self._native.rope_queries(*inputs, kv.native, self._native_batch(batch), queries.data_ptr())
         return queries
 
+    def store_latents(
+        self, compressed: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch
+    ) -> None:
+        assert isinstance(kv, _NativeKV)
+        self._native.store_latents(
+            address(compressed), address(rotations), kv.native, self._native_batch(batch)
+        )
+
     def attention(
         self,
         queries: Tensor,
@@ -295,13 +309,16 @@ class CpuKernels(Kernels):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        *,
+        latent_queries: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(kv, _NativeKV)
-        tokens, heads, head_size = queries.shape
-        output = queries.new_empty(tokens, heads * head_size)
+        tokens, heads, _ = queries.shape
+        output = queries.new_empty(tokens, heads * kv.shape.value_size)
+        inputs = address(queries), 0 if latent_queries is None else address(latent_queries), heads
         context = kv.native, self._native_batch(batch)
         settings = scale, window or 0, 0 if sinks is None else address(sinks)
-        self._native.attention(address(queries), heads, *context, *settings, output.data_ptr())
+        self._native.attention(*inputs, *context, *settings, output.data_ptr())
         return output
 
     def packed_attention(

@@ -107,7 +107,7 @@ def of_block_fp8(kernels: _native.Kernels, memory: HugePages, weight: Fp8Blocks)
     return Matrix(kernels, native, MatrixFormat("fp8", outputs, depth, weight.group), (panels, scales))
 
 
-def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Product:
+def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Matrix:
     """A product of fp8 `values` with their `scales`, or of bfloat16 ones without."""
     panels, scales = _in_panels(memory, _in_whole_words(values)), None if scales is None else scales.clone()
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
@@ -116,6 +116,26 @@ def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scale
     )
     form = MatrixFormat("bfloat16" if scales is None else "fp8", outputs, depth)
     return Matrix(kernels, native, form, (panels, scales))
+
+
+@dataclass(frozen=True, slots=True)
+class _ByHead:
+    kernels: _native.Kernels
+    native: _native.HeadMatrices
+    matrices: list[Matrix]  # which `native` knows only by their addresses
+
+    def __call__(self, x: Tensor) -> Tensor:
+        output = x.new_empty(len(x), len(self.matrices) * self.matrices[0].form.outputs)
+        self.kernels.head_product(self.native, address(x), len(x), output.data_ptr())
+        return output
+
+
+def of_heads(kernels: _native.Kernels, memory: HugePages, weights: Tensor) -> Product:
+    """A product of each head with its own matrix of bfloat16 `weights`."""
+    matrices = [of_floats(kernels, memory, one, None) for one in weights]
+    return _ByHead(
+        kernels, _native.HeadMatrices([one.weights for one in matrices], weights.shape[2]), matrices
+    )
 
 
 def _in_whole_words(matrix: Tensor) -> Tensor:

@@ -98,12 +98,12 @@ class Kernels:
         return 3
 
     def allocate_kv(self, shape: KVShape, types: KVTypes, device: torch.device) -> PagedKV:
-        def heads(dtype: torch.dtype) -> Heads:
-            width = kv_formats.stored_width(shape.head_size, dtype)
+        def heads(size: int, dtype: torch.dtype) -> Heads:
+            width = kv_formats.stored_width(size, dtype)
             scales = torch.empty(shape[:3], device=device) if kv_formats.is_quantized(dtype) else None
             return Heads(torch.empty(*shape[:3], width, dtype=dtype, device=device), scales)
 
-        return PagedKV(shape, heads(types.keys), heads(types.values))
+        return PagedKV(shape, heads(shape.head_size, types.keys), heads(shape.value_size, types.values))
 
     def loading(self) -> AbstractContextManager[None]:
         """A block for making many products, none of which may be called before it ends."""
@@ -154,6 +154,18 @@ class Kernels:
     def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
         """The product with MXFP4 weights. Other kernels may round activations to int8."""
         return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+
+    def head_product(self, weights: Tensor) -> Product:
+        """Multiplies each head of a row by its own matrix of `weights` [heads, outputs, inputs]."""
+        heads, outputs, inputs = weights.shape
+
+        def product(x: Tensor) -> Tensor:
+            by_head = x.to(weights.dtype).view(-1, heads, inputs)
+            output = weights.new_empty(len(x), heads, outputs)
+            torch.bmm(by_head.transpose(0, 1), weights.mT, out=output.transpose(0, 1))
+            return output.flatten(1).to(x.dtype)
+
+        return product
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:
         return Biased(product, bias, self.add_bias)
@@ -301,7 +313,7 @@ class Kernels:
         `qkv` is [tokens, (heads + 2 * kv heads) * head size], and `rotations` is float32 [positions, turned
         channels], cosines then sines. A head's later channels stay. The result is [tokens, heads, head size].
         """
-        _, kv_heads, _, head_size = kv.shape
+        kv_heads, head_size = kv.shape.kv_heads, kv.shape.head_size
         heads = qkv.view(len(qkv), -1, head_size)
         turned = _turned_for_cache(heads[:, :-kv_heads], rotations, kv, batch)
         _store(turned[:, -kv_heads:], kv.keys, batch.slots)
@@ -309,8 +321,16 @@ class Kernels:
         return turned[:, :-kv_heads].to(qkv.dtype).contiguous()
 
     def rope_queries(self, x: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
-        """`rope_and_store` for rows that have only queries, which are to meet another layer's keys."""
+        """`rope_and_store` for rows that have only queries, whose keys are stored by another call."""
         return _turned_for_cache(x.view(len(x), -1, kv.shape.head_size), rotations, kv, batch).to(x.dtype)
+
+    def store_latents(
+        self, compressed: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch
+    ) -> None:
+        """Writes a cache of latents. A row of `compressed` is a latent, and then its key before RoPE."""
+        latents, keys = torch.split(compressed[:, None], [kv.shape.latent_size, kv.shape.head_size], dim=-1)
+        _store(_turned_for_cache(keys, rotations, kv, batch), kv.keys, batch.slots)
+        _store(kv_formats.rotated_latents(latents), kv.values, batch.slots)
 
     def attention(
         self,
@@ -320,14 +340,21 @@ class Kernels:
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        *,
+        latent_queries: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over each sequence's cached context, as [tokens, heads * head size].
+        """Causal attention over each sequence's cached context, as [tokens, heads * value size].
 
         A token sees the last `window` tokens, itself included, and those after it up to its `last_visible`.
         Blocks that none sees may hold anything. `sinks` is float32 [heads]: the score of one more key, which
         every token sees and whose value is zero.
+
+        A cache of latents needs `latent_queries` [tokens, heads * latent size], whose products with the
+        values are added to the scores.
         """
-        output = torch.empty_like(queries)
+        output = queries.new_empty(*queries.shape[:2], kv.shape.value_size)
+        if latent_queries is not None:
+            queries = torch.cat([queries, latent_queries.view_as(output)], -1)
         starts, size = batch.query_starts.tolist(), kv.shape.block_size
         for index, length in enumerate(batch.context_lengths.tolist()):
             if not length:
@@ -340,6 +367,8 @@ class Kernels:
                 _gathered(heads, blocks)[None, :, : length - first].to(queries.dtype).contiguous()
                 for heads in (kv.keys, kv.values)
             )
+            if latent_queries is not None:
+                keys = torch.cat([keys, values], -1)
             seen = torch.arange(first, length, device=queries.device)
             last = positions if batch.last_visible is None else batch.last_visible[tokens, None]
             visible = (seen <= last) & (seen > positions - reach)

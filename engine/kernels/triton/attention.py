@@ -18,9 +18,13 @@ _LOG2_E = tl.constexpr(1.44269504)  # scores are scaled by it, so that their wei
 
 
 @triton.jit
+def _scores(query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return tl.dot(query, tl.trans(key), input_precision="ieee")
+
+
+@triton.jit
 def _take_in(
-    query: tl.tensor,
-    key: tl.tensor,
+    scores: tl.tensor,
     value: tl.tensor,
     visible: tl.tensor,
     scale: tl.tensor,
@@ -29,7 +33,7 @@ def _take_in(
     weighted: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The running softmax after some more keys: each row's peak score, total weight and weighted values."""
-    scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
+    scores = tl.where(visible, scores * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - new_peak[:, None])
     shrink = tl.exp2(peak - new_peak)
@@ -85,7 +89,7 @@ def packed_attention(
         exists = (seen[:, None] < length) & (dimensions < HEAD_SIZE)
         key, value = tl.load(at, exists, other=0.0), tl.load(at + KV_HEADS * HEAD_SIZE, exists, other=0.0)
         visible = seen[None, :] <= (tokens if IS_CAUSAL else length - 1)
-        peak, total, weighted = _take_in(query, key, value, visible, scale, peak, total, weighted)
+        peak, total, weighted = _take_in(_scores(query, key), value, visible, scale, peak, total, weighted)
     tl.store(
         output + own_tokens * (KV_HEADS * GROUP * HEAD_SIZE) + columns, weighted / total[:, None], is_row
     )
@@ -121,6 +125,7 @@ def _attend_to_part(
     first_row: tl.tensor,
     part: tl.tensor,
     parts: tl.tensor,
+    latent_queries: tl.tensor,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     last_visible: tl.tensor,
@@ -129,6 +134,8 @@ def _attend_to_part(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS_AT_ONCE: tl.constexpr,
@@ -140,9 +147,15 @@ def _attend_to_part(
     kv_head, rows = tl.program_id(0), first_row + tl.arange(0, ROWS)
     tokens, dimensions = rows // GROUP, tl.arange(0, PADDED_HEAD_SIZE)[None, :]
     is_token = tokens < token_count
-    is_row = is_token[:, None] & (dimensions < HEAD_SIZE)
+    channels = tl.arange(0, PADDED_VALUE_SIZE)[None, :]
+    is_query, is_row = (
+        is_token[:, None] & (dimensions < HEAD_SIZE),
+        is_token[:, None] & (channels < VALUE_SIZE),
+    )
     heads = ((first_token + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions, is_row, other=0.0)
+    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions, is_query, other=0.0)
+    if latent_queries is not None:
+        latent_query = tl.load(latent_queries + heads[:, None] * VALUE_SIZE + channels, is_row, other=0.0)
 
     positions = cached + tokens
     if last_visible is None:
@@ -161,27 +174,30 @@ def _attend_to_part(
     if sinks is not None:  # the first part begins with each, as a key whose value is zero
         peak = tl.where(part == 0, tl.load(sinks + kv_head * GROUP + rows % GROUP) * _LOG2_E, peak)
         total = tl.where(part == 0, 1.0, total)
-    weighted = tl.full([ROWS, PADDED_HEAD_SIZE], 0, tl.float32)
+    weighted = tl.full([ROWS, PADDED_VALUE_SIZE], 0, tl.float32)
     for start in range(first_key, tl.minimum(first_key + share, length), KEYS_AT_ONCE):
         seen = start + tl.arange(0, KEYS_AT_ONCE)
         exists = seen < length
         blocks = tl.load(table + seen // BLOCK_SIZE, exists, other=0)
         slots = (blocks.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + seen % BLOCK_SIZE
         key = load_heads(keys, key_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
-        value = load_heads(values, value_scales, slots, exists, query.dtype, HEAD_SIZE, PADDED_HEAD_SIZE)
+        value = load_heads(values, value_scales, slots, exists, query.dtype, VALUE_SIZE, PADDED_VALUE_SIZE)
+        scores = _scores(query, key)
+        if latent_queries is not None:
+            scores += _scores(latent_query, value)
 
         visible = seen[None, :] <= last[:, None]
         if WINDOW is not None:
             visible &= seen[None, :] > positions[:, None] - WINDOW
-        peak, total, weighted = _take_in(query, key, value, visible, scale, peak, total, weighted)
+        peak, total, weighted = _take_in(scores, value, visible, scale, peak, total, weighted)
 
     total = tl.maximum(total, 1e-30)  # a part may be empty
     attended, own_partials = weighted / total[:, None], first_partial + rows * parts
     if parts == 1:
-        tl.store(output + heads[:, None] * HEAD_SIZE + dimensions, attended, is_row)
+        tl.store(output + heads[:, None] * VALUE_SIZE + channels, attended, is_row)
     else:
         places = (own_partials + part).to(tl.int64) * KV_HEADS + kv_head
-        tl.store(partials + places[:, None] * HEAD_SIZE + dimensions, attended, is_row)
+        tl.store(partials + places[:, None] * VALUE_SIZE + channels, attended, is_row)
         tl.store(log_totals + places, peak + tl.log2(total), is_token)
     if kv_head + part == 0:
         is_first_row = is_token & (rows % GROUP == 0)
@@ -192,6 +208,7 @@ def _attend_to_part(
 @triton.jit(do_not_specialize=["sequence_count", "table_stride"])
 def paged_attention(
     queries: tl.tensor,
+    latent_queries: tl.tensor,
     keys: tl.tensor,
     key_scales: tl.tensor,
     values: tl.tensor,
@@ -215,6 +232,8 @@ def paged_attention(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS_AT_ONCE: tl.constexpr,
@@ -222,7 +241,7 @@ def paged_attention(
 ) -> None:
     """Attends for one KV head a program. The programs of a head take its items in turn.
 
-    A whole context's result goes to `output`. A part's goes to `partials` [rows and parts, KV heads, head
+    A whole context's result goes to `output`. A part's goes to `partials` [rows and parts, KV heads, value
     size], where a sequence has room for SPLIT_ROWS more than its rows. `merges` gets, for each token, its
     count of parts and its first place there.
     """
@@ -259,6 +278,7 @@ def paged_attention(
                     first_row,
                     place % parts,
                     parts,
+                    latent_queries,
                     key_scales,
                     value_scales,
                     last_visible,
@@ -267,6 +287,8 @@ def paged_attention(
                     GROUP,
                     HEAD_SIZE,
                     PADDED_HEAD_SIZE,
+                    VALUE_SIZE,
+                    PADDED_VALUE_SIZE,
                     BLOCK_SIZE,
                     _SHORT_TILE if is_short else ROWS,
                     KEYS_AT_ONCE,
@@ -288,13 +310,13 @@ def merge_parts(
     HEADS_AT_ONCE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PADDED_HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_VALUE_SIZE: tl.constexpr,
 ) -> None:
     """Merges the parts of `paged_attention`. The programs for HEADS_AT_ONCE heads take the tokens in turn."""
     heads = tl.program_id(0) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
-    indices, dimensions = tl.arange(0, PADDED_PARTS)[None, :], tl.arange(0, PADDED_HEAD_SIZE)[None, :]
-    inside = (heads < KV_HEADS * GROUP) & (dimensions < HEAD_SIZE)
+    indices, dimensions = tl.arange(0, PADDED_PARTS)[None, :], tl.arange(0, PADDED_VALUE_SIZE)[None, :]
+    inside = (heads < KV_HEADS * GROUP) & (dimensions < VALUE_SIZE)
     heads = tl.minimum(heads, KV_HEADS * GROUP - 1)
     for token in range(tl.program_id(1), tl.load(query_starts + sequence_count), tl.num_programs(1)):
         parts = tl.load(merges + 2 * token)
@@ -303,8 +325,8 @@ def merge_parts(
             places = (first + indices).to(tl.int64) * KV_HEADS + heads // GROUP
             logs = tl.load(log_totals + places, exists, other=float("-inf"))
             weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
-            at = partials + places[:, :, None] * HEAD_SIZE + dimensions[:, None, :]
+            at = partials + places[:, :, None] * VALUE_SIZE + dimensions[:, None, :]
             own = tl.load(at, exists[:, :, None] & inside[:, None, :], other=0.0).to(tl.float32)
             merged = tl.sum(own * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
             rows = tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + heads
-            tl.store(output + rows * HEAD_SIZE + dimensions, merged, inside)
+            tl.store(output + rows * VALUE_SIZE + dimensions, merged, inside)

@@ -174,3 +174,34 @@ def rope_and_store(
             _store_heads(keys, key_scales, places, first, second, slot >= 0, HALF)
         else:
             _store_heads(queries, None, rows.to(tl.int64), first, second, is_head, HALF)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def store_latents(
+    compressed: tl.tensor,
+    rotations: tl.tensor,
+    key_hadamard: tl.tensor,
+    latent_hadamard: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    key_scales: tl.tensor,
+    latents: tl.tensor,
+    latent_scales: tl.tensor,
+    token_count: tl.tensor,
+    STRIDE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    LATENT_HALF: tl.constexpr,
+    PADDED_LATENT_HALF: tl.constexpr,
+) -> None:
+    """Stores the latents and RoPE keys of so many TOKENS a program. HALF is half a RoPE key."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    exists, rows = tokens < token_count, (compressed + tokens * STRIDE)[:, None]
+    rotation = (rotations + tl.load(positions + tokens, exists, other=0).to(tl.int64) * (2 * HALF))[:, None]
+    places = tl.load(slots + tokens, exists, other=-1).to(tl.int64)
+    first, second = _halves(rows + 2 * LATENT_HALF, exists, rotation, key_hadamard, HALF, PADDED_HALF, HALF)
+    _store_heads(keys, key_scales, places, first, second, places >= 0, HALF)
+    first, second = _halves(rows, exists, None, latent_hadamard, LATENT_HALF, PADDED_LATENT_HALF, 0)
+    _store_heads(latents, latent_scales, places, first, second, places >= 0, LATENT_HALF)

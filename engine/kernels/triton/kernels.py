@@ -28,7 +28,7 @@ from saltgate.engine.kernels.layout import (
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, Product, Recorder, Replay
 from saltgate.engine.kernels.triton import delta_rule, rowwise, tiles
 from saltgate.engine.kernels.triton.attention import merge_parts, packed_attention, paged_attention
-from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store
+from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store, store_latents
 from saltgate.engine.kernels.triton.convolution import convolve
 from saltgate.engine.kernels.triton.draw import draw, probabilities
 from saltgate.engine.kernels.triton.matrices import BlockFp8Matrix, ByteMatrix, FourBitMatrix, WideMatrix
@@ -239,7 +239,7 @@ class TritonKernels(Kernels):
     def _rope(
         self, qkv: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch, *, stores: bool
     ) -> Tensor:
-        _, kv_heads, block_size, head_size = kv.shape
+        _, kv_heads, block_size, head_size, _ = kv.shape
         heads = qkv.shape[1] // head_size - 2 * kv_heads * stores
         queries = qkv.new_empty(len(qkv), heads, head_size)
         at_once = max(2 * _ROW_SPAN // _padded(head_size // 2), tiles.SMALLEST_DOT)
@@ -265,6 +265,29 @@ class TritonKernels(Kernels):
         )
         return queries
 
+    def store_latents(
+        self, compressed: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch
+    ) -> None:
+        size, latent_size, at_once = kv.shape.head_size, kv.shape.latent_size, tiles.SMALLEST_DOT
+        store_latents[(triton.cdiv(len(compressed), at_once),)](
+            compressed,
+            rotations,
+            None if kv.keys.scales is None else _key_rotation(size, compressed.device),
+            _key_rotation(latent_size, compressed.device),
+            batch.positions if batch.rope_positions is None else batch.rope_positions,
+            batch.slots,
+            *kv.keys,
+            *kv.values,
+            len(compressed),
+            STRIDE=compressed.stride(0),
+            TOKENS=at_once,
+            HALF=size // 2,
+            PADDED_HALF=_padded(size // 2),
+            LATENT_HALF=latent_size // 2,
+            PADDED_LATENT_HALF=_padded(latent_size // 2),
+            num_warps=8,
+        )
+
     def attention(
         self,
         queries: Tensor,
@@ -273,24 +296,27 @@ class TritonKernels(Kernels):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        *,
+        latent_queries: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, head_size = queries.shape
-        _, kv_heads, block_size, _ = kv.shape
+        kv_heads, block_size, value_size = kv.shape.kv_heads, kv.shape.block_size, kv.shape.value_size
         sequences, group = len(batch.context_lengths), heads // kv_heads
-        tiling = tiles.for_attention(_padded(head_size) * queries.element_size())
+        tiling = tiles.for_attention(_padded(max(head_size, value_size)) * queries.element_size())
         split = tiles.for_context(tiling, kv_heads, self._processors)
-        partials = queries.new_empty(sequences * split.split_rows + tokens * group, kv_heads, head_size)
+        partials = queries.new_empty(sequences * split.split_rows + tokens * group, kv_heads, value_size)
         log_totals = partials.new_empty(partials.shape[:2], dtype=torch.float32)
-        output, merges = torch.empty_like(queries), batch.query_starts.new_empty(tokens, 2)
+        output, merges = queries.new_empty(tokens, heads, value_size), batch.query_starts.new_empty(tokens, 2)
         sizes = {
             "KV_HEADS": kv_heads,
             "GROUP": group,
-            "HEAD_SIZE": head_size,
-            "PADDED_HEAD_SIZE": _padded(head_size),
+            "VALUE_SIZE": value_size,
+            "PADDED_VALUE_SIZE": _padded(value_size),
         }
         # A program for each tile, and for the parts of one more sequence. If there are more, they take turns.
         paged_attention[(kv_heads, tokens * group // tiling.rows + sequences + split.most_parts - 1)](
             queries,
+            latent_queries,
             *kv.keys,
             *kv.values,
             output,
@@ -306,6 +332,8 @@ class TritonKernels(Kernels):
             batch.block_tables.stride(0),
             scale,
             *split,
+            HEAD_SIZE=head_size,
+            PADDED_HEAD_SIZE=_padded(head_size),
             BLOCK_SIZE=block_size,
             ROWS=tiling.rows,
             KEYS_AT_ONCE=tiling.keys,
@@ -315,7 +343,7 @@ class TritonKernels(Kernels):
             num_stages=tiling.stages,
         )
         parts = _padded(split.most_parts)
-        at_once = max(_MERGE_SPAN // (parts * _padded(head_size)), 1)
+        at_once = max(_MERGE_SPAN // (parts * _padded(value_size)), 1)
         merge_parts[(triton.cdiv(heads, at_once), min(tokens, self._processors))](
             output,
             partials,

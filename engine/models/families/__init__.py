@@ -8,6 +8,7 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.checkpoints.modules import ENCODER_TYPES
 from saltgate.engine.errors import ModelError
 from saltgate.engine.models.config import DecoderConfig, Json
+from saltgate.engine.models.families.deepseek import DeepseekV3, Glm4MoeLite
 from saltgate.engine.models.families.gemma3 import Gemma3
 from saltgate.engine.models.families.gemma4 import Gemma4, Gemma4Unified
 from saltgate.engine.models.families.glm4_moe import Glm4Moe
@@ -25,13 +26,16 @@ from saltgate.engine.vision.families import usable_vision_plan
 from saltgate.engine.weights.schemes import read_scheme
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
+    "deepseek_v3": DeepseekV3,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
     "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "kimi_k2": DeepseekV3,
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
@@ -52,13 +56,14 @@ _WITH_TEXT_MODEL = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
+    "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
 }
-_NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads"}
+_NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads", "q_lora_rank"}
 
 
 def locate_model(model: str, *, weights: bool = True) -> Checkpoint:

@@ -121,7 +121,7 @@ def test_a_rank_has_only_its_part_of_the_cache(checkpoint):
     assert [[pages.block_bytes for pages in one.pages] for one in halves] == [wanted, wanted]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text", "deepseek_v3"])
 def test_replayed_steps_give_the_very_logits_of_a_whole_prompt(checkpoint, family):
     stepping, at_once = (Ranks(checkpoint(family), 4, dtype="bfloat16") for _ in range(2))
     assert stepping.logits(TOKENS[:5], chunk_size=1).equal(at_once.logits(TOKENS[:5]))

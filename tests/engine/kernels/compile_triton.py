@@ -91,6 +91,17 @@ def launch_attention(
     kernels.attention(queries, cache, batch, 0.1, window, torch.empty(heads) if has_sinks else None)
 
 
+def launch_latents(kernels, heads, rope_size, latent_size):
+    cache = kernels.allocate_kv(
+        KVShape(BLOCKS, 1, 16, rope_size, latent_size), KVTypes(*[torch.bfloat16] * 2), CPU
+    )
+    batch = batch_of([(0, 0, 1)], 16, CPU)
+    kernels.store_latents(empty(1, latent_size + rope_size), torch.empty(128, rope_size), cache, batch)
+    kernels.attention(
+        empty(1, heads, rope_size), cache, batch, 0.1, latent_queries=empty(1, heads * latent_size)
+    )
+
+
 def launch_encoder(kernels, heads, kv_heads, size, *, causal):
     hidden, qkv = empty(64, heads * size), empty(64, (heads + 2 * kv_heads) * size)
     kernels.add_layer_norm(hidden, None if causal else hidden, LayerNorm(hidden[0], hidden[0], 1e-6))
@@ -161,6 +172,7 @@ if __name__ == "__main__":
     kernels.gate_halves(empty(1, 2 * 10_240), "gelu")
     kernels.gate(empty(1, 4096), empty(1, 4096), "sigmoid")
     launch_recurrence(kernels, 16, 32, 128)
+    launch_latents(kernels, 128, 64, 512)  # DeepSeek V3's
     # The vision tower of Qwen3-VL, and Qwen3-Embedding.
     launch_encoder(kernels, 16, 16, 72, causal=False)
     launch_encoder(kernels, 16, 8, 128, causal=True)

@@ -17,7 +17,7 @@ from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.cpu import kernels as cpu
 from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch
 from saltgate.engine.kernels.selection import select_kernels
-from tests.support.attention import SCALE, assert_attends
+from tests.support.attention import SCALE, assert_attends, assert_attends_to_latents, filled_latents
 from tests.support.emulation import kernels as emulation
 from tests.support.kernels import REFERENCE, WITH_BFLOAT16_DOT
 
@@ -131,6 +131,18 @@ def test_attention(emulated, keys, values, head_size, block_size):
         batch = batch_of([(0, start, end)], block_size, CPU)
         attended = emulated.attention(queries[start:end], cache, batch, SCALE, 100)
         assert torch.equal(attended, whole[start - first : end - first])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("amx", torch.int8), ("amx", FP8), ("avx512_bf16", torch.bfloat16), ("arm_dotprod", torch.int8)],
+    ids=str,
+)
+def test_latent_attention(emulated, dtype):
+    cache, queries, absorbed = filled_latents(cpu.CpuKernels("portable", 1), KVTypes(dtype, dtype), 262)
+    assert_attends_to_latents(
+        emulated, queries[250:], absorbed[250:], cache, batch_of([(0, 250, 262)], 16, CPU)
+    )
 
 
 def other_operations():

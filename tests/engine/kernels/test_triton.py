@@ -22,7 +22,7 @@ from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
 
 PRODUCTS = {"quantize_rows", "plain_product", "block_fp8_product", "int4_product", "int4_to_dense"}
 OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_parts"}
-OF_A_LAYER |= {"add_and_scale", "scale_rows"}
+OF_A_LAYER |= {"add_and_scale", "scale_rows", "store_latents"}
 OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
 OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
 OF_EXPERTS = {"route", "group_pairs", "gate_pairs", "add_up_pairs", "add_gated"}

@@ -81,6 +81,19 @@ VARIANTS = {
     ),
     "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
     "smollm3 by a list": ("smollm3", {"no_rope_layers": [0, 1], "num_key_value_heads": 1}),
+    "deepseek_v3 yarn": (
+        "deepseek_v3",
+        {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}, "attention_bias": True},
+    ),
+    "deepseek_v3 with whole queries and RoPE in halves": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "kv_lora_rank": 22, "qk_rope_head_dim": 6},
+    ),
+    "deepseek_v3 with the published heads": (
+        "deepseek_v3",
+        {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
     "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 5000.0}}),
     "qwen2 late window": (
         "qwen2",
@@ -272,7 +285,7 @@ def test_with_speculation(checkpoint, family, check_draws, monkeypatch):
     assert check_draws(checkpoint(family)) == 40 + 40 + 20
 
 
-@pytest.mark.parametrize("family", ["smollm3", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3_moe", "gemma3_text", "qwen3_5_text", "deepseek_v3"])
 def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     triton = pytest.importorskip("saltgate.engine.kernels.triton")
     monkeypatch.setattr(placement, "select_kernels", lambda *_: triton.TritonKernels(TRITON_DEVICE))
@@ -282,7 +295,9 @@ def test_on_triton_working_ahead(checkpoint, family, check_draws, monkeypatch):
     assert check_draws(checkpoint(family)) == 2 * 3
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_moe", "gemma3_text", "gemma4_text", "qwen3_5_text", "deepseek_v3"]
+)
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_native_steps_are_replayed_and_do_not_depend_on_the_batch(checkpoint, family, quantization):
     settings = {"device": "cpu", "quantization": quantization, "dtype": "bfloat16"}

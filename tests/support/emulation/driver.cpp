@@ -31,7 +31,7 @@ struct Argument {
 };
 
 Rows rows_from(Argument* a) { return {Rows::none, a[0], a[1], a[2]}; }
-PagedKV cache_from(Argument* a) { return {{a[0], a[1], a[2]}, {a[3], a[4], a[5]}, a[6], a[7], a[8]}; }
+PagedKV cache_from(Argument* a) { return {{a[0], a[1], a[2]}, {a[3], a[4], a[5]}, a[6], a[7], a[8], a[9]}; }
 Batch batch_from(Argument* a) { return {a[0], a[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6]}; }
 StateBatch state_batch_from(Argument* a) { return {a[0], a[1], a[2], a[3], a[4]}; }
 
@@ -45,9 +45,9 @@ void call(Kernels& kernels, const std::string& name, Argument* a) {
   } else if (name == "floats") {
     kernels.product(FloatWeights{a[4], a[5], a[6], a[7], a[8]}, rows_from(a + 1), a[0]);
   } else if (name == "rope_and_store") {
-    kernels.rope_and_store(a[1], a[2], a[3], a[4], cache_from(a + 5), batch_from(a + 14), a[0]);
+    kernels.rope_and_store(a[1], a[2], a[3], a[4], cache_from(a + 5), batch_from(a + 15), a[0]);
   } else if (name == "attention") {
-    kernels.attention(a[1], a[2], cache_from(a + 5), batch_from(a + 14), a[3], a[4], nullptr, a[0]);
+    kernels.attention(a[1], a[22], a[2], cache_from(a + 5), batch_from(a + 15), a[3], a[4], nullptr, a[0]);
   } else if (name == "packed_attention") {
     kernels.packed_attention(a[1], {a[2], a[3]}, {a[4], a[5], a[6]}, a[7], a[8], a[0]);
   } else if (name == "add_rms_norm") {

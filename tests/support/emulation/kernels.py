@@ -158,11 +158,10 @@ class EmulatedKernels:
             "rope_and_store", queries, qkv, rotations, rotations.shape[1], heads, *_paged(kv, batch)
         )
 
-    def attention(self, queries, kv, batch, scale, window=None):
-        settings = queries.shape[1], scale, window or 0
-        return self._call(
-            "attention", torch.empty_like(queries), queries, *settings, *_paged(kv, batch)
-        ).flatten(1)
+    def attention(self, queries, kv, batch, scale, window=None, *, latent_queries=None):
+        (tokens, heads, _), context = queries.shape, _paged(kv, batch)
+        output = torch.empty(tokens, heads * kv.shape.value_size)
+        return self._call("attention", output, queries, heads, scale, window or 0, *context, latent_queries)
 
     def packed_attention(self, qkv, batch, heads, kv_heads, scale, *, causal):
         size = qkv.shape[1] // (heads + 2 * kv_heads)

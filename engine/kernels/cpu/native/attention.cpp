@@ -51,6 +51,16 @@ void Kernels::rope_queries(const float* x, const float* rotations, Size turned, 
   });
 }
 
+void Kernels::store_latents(const float* compressed, const float* rotations, const PagedKV& kv,
+                            const Batch& batch) {
+  const Size width = kv.latent_size + kv.head_size;
+  reserve_scratch(width);
+  for_each_row(pool_, batch.tokens, [&](Size token, int thread) {
+    const float* rotation = rotations + batch.rope_positions[token] * kv.head_size;
+    set_.store_latent(compressed + token * width, rotation, kv, batch.slots[token], scratch_[thread].data());
+  });
+}
+
 void Kernels::divide_attention(const Batch& batch, const HeadShape& shape, Size window) {
   const Size group = shape.heads / shape.kv_heads, wanted = kTasksPerThread * pool_.size();
   const Size even_rows = rounded_up(parts(batch.tokens * shape.heads, 4 * wanted), kFewestRows);
@@ -95,11 +105,11 @@ void Kernels::divide_attention(const Batch& batch, const HeadShape& shape, Size 
   partials_.reserve(floats);
 }
 
-void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                        Size window, const float* sinks, float* output) {
+void Kernels::attention(const float* queries, const float* latent_queries, Size heads, const PagedKV& kv,
+                        const Batch& batch, float scale, Size window, const float* sinks, float* output) {
   if (batch.tokens == 0) return;
-  divide_attention(batch, {heads, kv.kv_heads, kv.head_size}, window);
-  reserve_scratch(floats_for_attention(kv.head_size));
+  divide_attention(batch, {heads, kv.kv_heads, value_size_of(kv)}, window);
+  reserve_scratch(floats_for_attention(kv));
   const Size group = heads / kv.kv_heads;
   const auto run = [&](const std::vector<AttentionShare>& shares, auto kernel) {
     pool_.run(shares.size(), [&](Size index, int thread) {
@@ -107,9 +117,10 @@ void Kernels::attention(const float* queries, Size heads, const PagedKV& kv, con
       AttentionRow rows[kTaskRows];
       for (Size r = 0; r < share.row_count; ++r) {
         const Size row = share.first_row + r, token = row / group;
-        const Size head = share.kv_head * group + row % group, at = (token * heads + head) * kv.head_size;
-        rows[r] = {queries + at, output + at, oldest_seen(batch, token, window),
-                   batch.last_visible[token] + 1, sinks ? sinks[head] : kNoSink};
+        const Size head = share.kv_head * group + row % group, at = token * heads + head;
+        rows[r] = {queries + at * kv.head_size,     latent_queries + at * kv.latent_size,
+                   output + at * value_size_of(kv), oldest_seen(batch, token, window),
+                   batch.last_visible[token] + 1,   sinks ? sinks[head] : kNoSink};
       }
       const std::int32_t* blocks = batch.block_tables + share.sequence * batch.table_width;
       float* partials = share.partials < 0 ? nullptr : partials_.data() + share.partials;

@@ -7,6 +7,7 @@
 // bfloat16 dot product, for bfloat16 or fp8 keys or values, has them rounded to bfloat16.
 #pragma once
 
+#include "latents.h"
 #include "span.h"
 
 #ifdef HAS_AMX
@@ -105,8 +106,8 @@ inline RowScale put_row(Dot dot, const float* values, Range range, float peak, W
 }
 
 inline bool fits_vectors(const PagedKV& kv) {
-  const Size value_width = kv.values.element == Element::int4 ? kv.head_size / 2 : kv.head_size;
-  return kv.block_size % kLanes == 0 && value_width % kLanes == 0;
+  const Size value_width = value_size_of(kv) / (kv.values.element == Element::int4 ? 2 : 1);
+  return kv.block_size % kLanes == 0 && value_width % kLanes == 0 && kv.head_size % 4 == 0;
 }
 
 class SpanAttention {
@@ -115,17 +116,22 @@ class SpanAttention {
       : kv_(kv),
         task_(task),
         padded_(padded_head(kv.head_size)),
+        padded_latent_(padded_head(kv.latent_size)),
+        value_size_(value_size_of(kv)),
         is_in_vectors_(fits_vectors(kv)),
         is_packed_(task.row_count > kMostRowsInPlace || !is_in_vectors_) {
     const auto take = [&](Size floats) { return (scratch += floats) - floats; };
     keys_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_));
-    values_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_));
+    values_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_head(value_size_)));
+    latents_ = reinterpret_cast<Word*>(take(kSpanKeys * padded_latent_));
     key_scales_ = take(kSpanKeys);
     value_scales_ = take(kSpanKeys);
     scores_ = take(kDotRows * kSpanKeys);
+    latent_scores_ = take(kv.latent_size ? kDotRows * kSpanKeys : 0);
     weights_ = reinterpret_cast<Word*>(take(kDotRows * kSpanKeys));
-    tile_partials_ = take(kDotRows * floats_for_a_partial(kv.head_size));
+    tile_partials_ = take(kDotRows * floats_for_a_partial(value_size_));
     queries_ = reinterpret_cast<Word*>(take(rounded_up(task.row_count, kDotRows) * padded_));
+    latent_queries_ = reinterpret_cast<Word*>(take(rounded_up(task.row_count, kDotRows) * padded_latent_));
     merged_ = scratch;
   }
 
@@ -134,8 +140,13 @@ class SpanAttention {
     SpanSlots both[2];
     both[task_.first_span % 2].find(kv_, task_, task_.first_span, seen);
     fetch_keys(kv_, both[task_.first_span % 2]);
-    with_keys([&](auto dot, auto*) { put_queries(dot); });
-    for (Size r = 0; r < task_.row_count; ++r) start(merged(r), task_.rows[r], kv_.head_size);
+    with_keys([&](auto dot, auto*) {
+      put_queries(dot, &AttentionRow::query, kv_.head_size, queries_, query_scales_);
+    });
+    with_latents([&](auto dot, auto*) {
+      put_queries(dot, &AttentionRow::latent_query, kv_.latent_size, latent_queries_, latent_query_scales_);
+    });
+    for (Size r = 0; r < task_.row_count; ++r) start(merged(r), task_.rows[r], value_size_);
     for (Size span = task_.first_span; span < task_.stop_span; ++span) {
       slots_ = next_slots_ = &both[span % 2];
       if (span + 1 < task_.stop_span) (next_slots_ = &both[(span + 1) % 2])->find(kv_, task_, span + 1, seen);
@@ -143,7 +154,7 @@ class SpanAttention {
       for (Size row = 0; row < task_.row_count; row += kDotRows) attend_tile(row, span);
     }
     for (Size r = 0; !task_.partials && r < task_.row_count; ++r) {
-      finish(merged(r), kv_.head_size, task_.rows[r].output);
+      finish(merged(r), value_size_, task_.rows[r].output);
     }
   }
 
@@ -153,7 +164,8 @@ class SpanAttention {
     Size first, count;
     Range steps;  // as all of these, from the span's start
     Range seen[kDotRows];
-    float peaks[kDotRows];  // of the scores, before the queries' scales
+    float score_scales[kDotRows];  // that the scores and their peaks are still to be multiplied by
+    float peaks[kDotRows];
     RowScale weight_scales[kDotRows];
   };
 
@@ -167,6 +179,13 @@ class SpanAttention {
     with_elements(kv_.values, [&](const auto* values) { body(decltype(dot_for<false>(values)){}, values); });
   }
 
+  // The values in their role as keys, if they are latents.
+  template <class Body>
+  void with_latents(Body body) const {
+    if (!kv_.latent_size) return;
+    with_elements(kv_.values, [&](const auto* values) { body(decltype(dot_for<true>(values)){}, values); });
+  }
+
   template <class Dot>
   bool is_packed(Dot) const {
     return kNeedsPacking<Dot> || is_packed_;
@@ -177,21 +196,21 @@ class SpanAttention {
     return Range{0, kv_.head_size}.over(kInWord<Dot>);
   }
 
-  Partial& partial(Size row) const { return Partial::at(tile_partials_, row, kv_.head_size); }
-  Partial& merged(Size row) const { return Partial::at(merged_, row, kv_.head_size); }
+  Partial& partial(Size row) const { return Partial::at(tile_partials_, row, value_size_); }
+  Partial& merged(Size row) const { return Partial::at(merged_, row, value_size_); }
 
   template <class Dot>
-  void put_queries(Dot dot) {
+  void put_queries(Dot dot, const float* AttentionRow::*part, Size size, Word* rows, RowScale* scales) {
+    const Size padded = padded_head(size);
     float* query = reinterpret_cast<float*>(keys_);  // which are packed later
-    for (Size i = kv_.head_size; i < padded_; ++i) query[i] = 0;
+    for (Size i = size; i < padded; ++i) query[i] = 0;
     for (Size r = 0; r < task_.row_count; ++r) {
-      std::memcpy(query, task_.rows[r].query, kv_.head_size * sizeof *query);
+      std::memcpy(query, task_.rows[r].*part, size * sizeof *query);
       Floats<> peaks = {};
-      for (Size i = 0; i < padded_; i += kLanes) peaks = larger(peaks, magnitude<kLanes>(load(query + i)));
-      const float peak = largest_lane(peaks) + flaw_in(query, {0, padded_});
-      query_scales_[r] =
-          put_row<false>(dot, query, {0, padded_}, peak, queries_ + r * padded_ / kInWord<Dot>);
-      query_scales_[r].scale *= task_.scale * kLog2E;
+      for (Size i = 0; i < padded; i += kLanes) peaks = larger(peaks, magnitude<kLanes>(load(query + i)));
+      const float peak = largest_lane(peaks) + flaw_in(query, {0, padded});
+      scales[r] = put_row<false>(dot, query, {0, padded}, peak, rows + r * padded / kInWord<Dot>);
+      scales[r].scale *= task_.scale * kLog2E;
     }
   }
 
@@ -215,7 +234,16 @@ class SpanAttention {
     return {values_, kSpanKeys / kInWord<Dot>};
   }
 
+  template <class Dot>
+  PackedColumns packed_latents(Dot) const {
+    return {latents_, padded_latent_ / kInWord<Dot>};
+  }
+
   void copy_span() {
+    with_latents([&](auto dot, auto* latents) {
+      float* scratch = reinterpret_cast<float*>(values_);  // which are packed later
+      pack_latents(dot, latents, kv_.latent_size, *slots_, scratch, packed_latents(dot));
+    });
     const auto copy = [&](auto lanes) {
       constexpr int W = decltype(lanes)::value;
       const Range steps = in_steps(slots_->seen);
@@ -229,7 +257,7 @@ class SpanAttention {
       with_values([&](auto dot, auto* values) {
         if (!is_packed(dot)) return;
         const Range words = steps.over(kInWord<decltype(dot)>);
-        pack(values_in_cache<W>(dot, values), {0, kv_.head_size}, words, packed_values(dot));
+        pack(values_in_cache<W>(dot, values), {0, value_size_}, words, packed_values(dot));
       });
     };
     is_in_vectors_ ? copy(Constant<kLanes>{}) : copy(Constant<1>{});
@@ -245,13 +273,14 @@ class SpanAttention {
     for (Size r = 0; r < tile.count; ++r) {
       tile.seen[r] = seen_by(task_.rows + first + r, 1).within(tokens).from(tokens.start);
     }
+    with_latents([&](auto dot, auto*) { score_latents(dot, tile); });
     with_keys([&](auto dot, auto* keys) {
       const Size stride = padded_ / kInWord<decltype(dot)>;
       const DotProduct product = {
           queries_ + first * stride, tile.count, stride, tile.steps, key_words(dot), scores_, kSpanKeys};
       is_packed(dot) ? multiply(dot, product, packed_keys(dot))
                      : multiply(dot, product, keys_in_cache<kLanes>(dot, keys));
-      scale_scores(dot, tile);
+      kv_.latent_size ? scale_scores<true>(dot, tile) : scale_scores<false>(dot, tile);
     });
     with_values([&](auto dot, auto* values) {
       constexpr int kInRowWord = kInWord<decltype(dot)>;
@@ -259,10 +288,10 @@ class SpanAttention {
       const DotProduct product = {weights_,
                                   tile.count,
                                   kSpanKeys / kInRowWord,
-                                  {0, kv_.head_size},
+                                  {0, value_size_},
                                   tile.steps.over(kInRowWord),
                                   partial(0).sums(),
-                                  floats_for_a_partial(kv_.head_size)};
+                                  floats_for_a_partial(value_size_)};
       is_packed(dot) ? multiply(dot, product, packed_values(dot))
                      : multiply(dot, product, values_in_cache<kLanes>(dot, values));
       scale_sums(dot, tile);
@@ -271,22 +300,45 @@ class SpanAttention {
       if (tile.seen[r].is_empty()) continue;
       if (task_.partials) {
         const Size index = (span - task_.first_span) * task_.row_count + first + r;
-        std::memcpy(&Partial::at(task_.partials, index, kv_.head_size), &partial(r),
-                    floats_for_a_partial(kv_.head_size) * sizeof(float));
+        std::memcpy(&Partial::at(task_.partials, index, value_size_), &partial(r),
+                    floats_for_a_partial(value_size_) * sizeof(float));
       } else {
-        merge(merged(first + r), partial(r), kv_.head_size);
+        merge(merged(first + r), partial(r), value_size_);
       }
     }
   }
 
-  // Leaves the tile's scores, without the queries' scales, and minus infinity where a row does not see.
   template <class Dot>
+  __attribute__((noinline)) void score_latents(Dot dot, const Tile& tile) {
+    const PackedColumns latents = packed_latents(dot);
+    const Word* queries = latent_queries_ + tile.first * latents.words;
+    const DotProduct product = {queries,        tile.count, latents.words, tile.steps, {0, latents.words},
+                                latent_scores_, kSpanKeys};
+    multiply(dot, product, latents);
+    for (Size r = 0; r < tile.count; ++r) {
+      float* scores = latent_scores_ + r * kSpanKeys;
+      const RowScale query = latent_query_scales_[tile.first + r];
+      for (Size i = tile.steps.start; i < tile.steps.stop; i += kLanes)
+        write(scores + i, unscaled(dot, scores + i, query) * load(value_scales_ + i) * query.scale);
+    }
+  }
+
+  // Leaves the tile's scores, and minus infinity where a row does not see.
+  template <bool AddsLatents, class Dot>
   void scale_scores(Dot dot, Tile& tile) {
     const Range steps = tile.steps;
     const float* key_scales = key_scales_;
     for (Size r = 0; r < tile.count; ++r) {
       float* scores = scores_ + r * kSpanKeys;
       const RowScale query = query_scales_[tile.first + r];
+      tile.score_scales[r] = AddsLatents ? 1 : query.scale;
+      const auto score_at = [&](Size at) {
+        const Floats<> of_keys = unscaled(dot, scores + at, query) * load(key_scales + at);
+        if constexpr (!AddsLatents) return of_keys;
+        Floats<> sums = load(latent_scores_ + r * kSpanKeys + at);
+        multiply_add<kLanes>(sums, query.scale, of_keys);
+        return sums;
+      };
       const auto scale_row = [&](auto masked) {
         Floats<> peaks = Floats<>{} - kInfinity;
         for (Size step = steps.start; step < steps.stop; step += kKeyStep) {
@@ -294,7 +346,7 @@ class SpanAttention {
 #pragma GCC unroll 16
           for (Size i = 0; i < kKeyStep; i += kLanes) {
             const Size at = step + i;
-            const Floats<> own = masked(unscaled(dot, scores + at, query) * load(key_scales + at), at);
+            const Floats<> own = masked(score_at(at), at);
             write(scores + at, own);
             own_peaks = i ? larger(own_peaks, own) : own;
           }
@@ -322,7 +374,7 @@ class SpanAttention {
     float largest[kDotRows];
     for (Size r = 0; r < tile.count; ++r) {
       float* scores = scores_ + r * kSpanKeys;
-      const float scale = query_scales_[tile.first + r].scale, peak = tile.peaks[r] * scale;
+      const float scale = tile.score_scales[r], peak = tile.peaks[r] * scale;
       Floats<> totals = {}, peaks = {};
 #pragma GCC unroll 2
       for (Size i = steps.start; i < steps.stop; i += kLanes) {
@@ -348,20 +400,20 @@ class SpanAttention {
     for (Size r = 0; Dot::kPeak != 0 && r < tile.count; ++r) {
       float* sums = partial(r).sums();
       const RowScale row = tile.weight_scales[r];
-      for (Size i = 0; i < kv_.head_size; i += kLanes)
+      for (Size i = 0; i < value_size_; i += kLanes)
         write(sums + i, unscaled(dot, sums + i, row) * row.scale);
     }
   }
 
   const PagedKV& kv_;
   const AttentionTask& task_;
-  const Size padded_;
+  const Size padded_, padded_latent_, value_size_;
   const bool is_in_vectors_, is_packed_;
   SpanSlots *slots_, *next_slots_;
-  Word *keys_, *values_, *queries_, *weights_;
-  float *key_scales_, *value_scales_, *scores_, *tile_partials_, *merged_;
+  Word *keys_, *values_, *latents_, *queries_, *latent_queries_, *weights_;
+  float *key_scales_, *value_scales_, *scores_, *latent_scores_, *tile_partials_, *merged_;
   float value_flaw_;
-  RowScale query_scales_[kTaskRows];
+  RowScale query_scales_[kTaskRows], latent_query_scales_[kTaskRows];
 };
 
 void attend(const PagedKV& kv, const AttentionTask& task, float* scratch) {
@@ -369,15 +421,16 @@ void attend(const PagedKV& kv, const AttentionTask& task, float* scratch) {
 }
 
 void merge_spans(const PagedKV& kv, const AttentionTask& task, float* scratch) {
-  Partial& merged = Partial::at(scratch, 0, kv.head_size);
+  const Size size = value_size_of(kv);
+  Partial& merged = Partial::at(scratch, 0, size);
   for (Size r = 0; r < task.row_count; ++r) {
     const AttentionRow& row = task.rows[r];
-    start(merged, row, kv.head_size);
+    start(merged, row, size);
     for (Size span = row.oldest / kSpanKeys; span * kSpanKeys < row.visible; ++span) {
       const Size index = (span - task.first_span) * task.row_count + r;
-      merge(merged, Partial::at(task.partials, index, kv.head_size), kv.head_size);
+      merge(merged, Partial::at(task.partials, index, size), size);
     }
-    finish(merged, kv.head_size, row.output);
+    finish(merged, size, row.output);
   }
 }
 

@@ -88,6 +88,10 @@ inline float scale_for(const float* head, Size size, Element element) {
   return peak / (element == Element::fp8 ? 448 : 127);
 }
 
+inline float stored_scale(const Heads& heads, Size place, const float* head, Size size) {
+  return heads.scales ? heads.scales[place] = scale_for(head, size, heads.element) : 1;
+}
+
 template <class T>
 inline void store_head(const float* head, Size size, float scale, T* target, Size stride) {
   constexpr Size kRun = 64;
@@ -109,6 +113,24 @@ inline void store_head(const float* head, Size size, float scale, Nibbles* targe
   for (Size i = 0; i < size / 2; ++i) target[i * stride].bits = level(i) | level(size / 2 + i) << 4;
 }
 
+inline void store_key(const PagedKV& kv, Size kv_head, Size slot, const float* key) {
+  const Size first = first_slot(kv, slot / kv.block_size, kv_head), offset = slot % kv.block_size;
+  const Size size = kv.head_size;
+  const float scale = stored_scale(kv.keys, first + offset, key, size);
+  with_elements(kv.keys, [&](auto* data) {
+    store_head(key, size, scale, data + first * size / channels_in(data) + offset, kv.block_size);
+  });
+}
+
+inline void store_value(const PagedKV& kv, Size kv_head, Size slot, const float* value) {
+  const Size place = first_slot(kv, slot / kv.block_size, kv_head) + slot % kv.block_size;
+  const Size size = value_size_of(kv);
+  const float scale = stored_scale(kv.values, place, value, size);
+  with_elements(kv.values, [&](auto* data) {
+    store_head(value, size, scale, data + place * size / channels_in(data), 1);
+  });
+}
+
 // A key as the cache is to hold it, or a query that is to meet such keys.
 inline void rope_for_cache(const float* head, const float* rotation, Size turned, const PagedKV& kv,
                            float* output) {
@@ -119,25 +141,12 @@ inline void rope_for_cache(const float* head, const float* rotation, Size turned
 // For one KV head and the query heads that share it. `scratch` has room for a head.
 inline void rope_and_store(const float* qkv, const float* rotation, Size turned, Size heads,
                            const PagedKV& kv, Size kv_head, Size slot, float* queries, float* scratch) {
-  const Size size = kv.head_size, group = heads / kv.kv_heads, offset = slot % kv.block_size;
-  const Size first = first_slot(kv, slot / kv.block_size, kv_head);
-  const auto turn_head = [&](Size head, float* output) {
-    rope_for_cache(qkv + head * size, rotation, turned, kv, output);
-  };
-  const auto put = [&](const Heads& into, const float* values, bool is_across_tokens) {
-    const float scale = into.scales ? into.scales[first + offset] = scale_for(values, size, into.element) : 1;
-    with_elements(into, [&](auto* data) {
-      const Size width = size / channels_in(data);
-      if (is_across_tokens)
-        return store_head(values, size, scale, data + first * width + offset, kv.block_size);
-      store_head(values, size, scale, data + (first + offset) * width, 1);
-    });
-  };
-  turn_head(heads + kv_head, scratch);
-  put(kv.keys, scratch, true);
-  put(kv.values, qkv + (heads + kv.kv_heads + kv_head) * size, false);
+  const Size size = kv.head_size, group = heads / kv.kv_heads;
+  rope_for_cache(qkv + (heads + kv_head) * size, rotation, turned, kv, scratch);
+  store_key(kv, kv_head, slot, scratch);
+  store_value(kv, kv_head, slot, qkv + (heads + kv.kv_heads + kv_head) * size);
   for (Size head = kv_head * group; head < (kv_head + 1) * group; ++head)
-    turn_head(head, queries + head * size);
+    rope_for_cache(qkv + head * size, rotation, turned, kv, queries + head * size);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "float_product.h"
 #include "int4_product.h"
 #include "int8_product.h"
+#include "latents.h"
 #include "packed_attention.h"
 #include "rowwise.h"
 
@@ -35,6 +36,7 @@ InstructionSet INSTRUCTION_SET() {
   set.rope_and_store = rope_and_store;
   set.rope_for_cache = rope_for_cache;
   set.rope_heads = rope_heads;
+  set.store_latent = store_latent;
   set.attend = attend;
   set.merge_spans = merge_spans;
   set.attend_packed = attend_packed;

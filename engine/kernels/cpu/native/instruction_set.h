@@ -36,9 +36,12 @@ struct Heads {
 
 struct PagedKV {
   Heads keys;    // [block][kv head][head size][block size], so that one vector spans many tokens
-  Heads values;  // [block][kv head][block size][head size]
+  Heads values;  // [block][kv head][block size][value size]
   Size kv_heads, block_size, head_size;
+  Size latent_size = 0;  // of the values, if they are latents
 };
+
+static inline Size value_size_of(const PagedKV& kv) { return kv.latent_size ? kv.latent_size : kv.head_size; }
 
 // Int8 rows times the panels of some `columns`, each laid out as [depth / 4][kPanelWidth][4].
 struct PanelProduct {
@@ -94,7 +97,7 @@ struct FloatPanelProduct {
 
 // A token with one of its heads.
 struct AttentionRow {
-  const float* query;
+  const float *query, *latent_query;
   float* output;
   Size oldest, visible;  // it sees the cached tokens from the first on, and none from the second on
   float sink;            // the score of a further key, whose value is zero; minus infinity for none
@@ -116,10 +119,11 @@ static inline Size padded_head(Size head_size) { return rounded_up(head_size, 64
 static inline Size floats_for_a_partial(Size head_size) { return 16 + rounded_up(head_size, 32); }
 
 // Of scratch, which must start on a cache line.
-static inline Size floats_for_attention(Size head_size) {
-  const Size padded = padded_head(head_size), partial = floats_for_a_partial(head_size);
-  return kSpanKeys * (2 * padded + 2) + kMostDotRows * (2 * kSpanKeys + partial) +
-         kTaskRows * (padded + partial);
+static inline Size floats_for_attention(const PagedKV& kv) {
+  const Size query = padded_head(kv.head_size) + padded_head(kv.latent_size);
+  const Size value = padded_head(value_size_of(kv)), partial = floats_for_a_partial(value_size_of(kv));
+  return kSpanKeys * (query + value + 2) + kMostDotRows * (3 * kSpanKeys + partial) +
+         kTaskRows * (query + partial);
 }
 
 // Up to kChunkQueries of one head's queries in a packed sequence. The pointers are to its first token.
@@ -206,6 +210,8 @@ struct InstructionSet {
   void (*rope_for_cache)(const float* head, const float* rotation, Size turned, const PagedKV&,
                          float* output);
   void (*rope_heads)(float* row, const float* rotation, Size turned, Size heads, Size head_size);
+  void (*store_latent)(const float* compressed, const float* rotation, const PagedKV&, Size slot,
+                       float* scratch);
   void (*attend)(const PagedKV&, const AttentionTask&, float* scratch);
   void (*merge_spans)(const PagedKV&, const AttentionTask&, float* scratch);  // from all its rows' partials
   void (*attend_packed)(const PackedChunk&, float* scratch);

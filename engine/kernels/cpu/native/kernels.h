@@ -39,6 +39,12 @@ struct Experts {
   ExpertActivation activation;
 };
 
+// A matrix for each head, all of one format and shape.
+struct HeadMatrices {
+  std::vector<Weights> weights;
+  Size inputs;
+};
+
 struct HeadShape {
   Size heads, kv_heads, size;
 };
@@ -125,8 +131,12 @@ class Kernels {
                       const Batch& batch, float* queries);
   void rope_queries(const float* x, const float* rotations, Size turned, Size heads, const PagedKV& kv,
                     const Batch& batch, float* queries);
-  void attention(const float* queries, Size heads, const PagedKV& kv, const Batch& batch, float scale,
-                 Size window, const float* sinks, float* output);
+  void store_latents(const float* compressed, const float* rotations, const PagedKV& kv, const Batch& batch);
+  void attention(const float* queries, const float* latent_queries, Size heads, const PagedKV& kv,
+                 const Batch& batch, float scale, Size window, const float* sinks, float* output);
+
+  // In head_products.cpp. `matrices` is a pointer so that a recording keeps no copy.
+  void head_product(const HeadMatrices* matrices, const float* input, Size rows, float* output);
 
   // In encoder.cpp.
   void add_layer_norm(float* residual, const float* update, const LayerNorm& norm, Size rows, Size width,

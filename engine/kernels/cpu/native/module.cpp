@@ -94,8 +94,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<PagedKV>(module, "PagedKV")
       .def("__init__", [](PagedKV* self, const Heads& keys, const Heads& values, Size kv_heads,
-                          Size block_size, Size head_size) {
-        new (self) PagedKV{keys, values, kv_heads, block_size, head_size};
+                          Size block_size, Size head_size, Size latent_size) {
+        new (self) PagedKV{keys, values, kv_heads, block_size, head_size, latent_size};
       });
 
   nb::class_<Batch>(module, "Batch")
@@ -174,6 +174,11 @@ NB_MODULE(_native, module) {
 
   nb::class_<Experts>(module, "Experts")
       .def(nb::init<const std::vector<ExpertMatrix>&, const std::vector<ExpertMatrix>&, ExpertActivation>());
+
+  nb::class_<HeadMatrices>(module, "HeadMatrices")
+      .def("__init__", [](HeadMatrices* self, const std::vector<Weights>& weights, Size inputs) {
+        new (self) HeadMatrices{weights, inputs};
+      });
 
   nb::class_<Rows>(module, "Rows")
       .def_static("plain",
@@ -273,6 +278,19 @@ NB_MODULE(_native, module) {
           },
           Short())
       .def(
+          "store_latents",
+          [](RecordedKernels& self, Address compressed, Address rotations, const PagedKV& kv,
+             const Batch& batch) {
+            self.call(&Kernels::store_latents, at(compressed), at(rotations), kv, batch);
+          },
+          Short())
+      .def(
+          "head_product",
+          [](RecordedKernels& self, const HeadMatrices& matrices, Address input, Size rows, Address output) {
+            self.call(&Kernels::head_product, &matrices, at(input), rows, at(output));
+          },
+          Long())
+      .def(
           "rope_queries",
           [](RecordedKernels& self, Address x, Address rotations, Size turned, Size heads, const PagedKV& kv,
              const Batch& batch, Address queries) {
@@ -281,10 +299,10 @@ NB_MODULE(_native, module) {
           Short())
       .def(
           "attention",
-          [](RecordedKernels& self, Address queries, Size heads, const PagedKV& kv, const Batch& batch,
-             float scale, Size window, Address sinks, Address output) {
-            self.call(&Kernels::attention, at(queries), heads, kv, batch, scale, window, at(sinks),
-                      at(output));
+          [](RecordedKernels& self, Address queries, Address latent_queries, Size heads, const PagedKV& kv,
+             const Batch& batch, float scale, Size window, Address sinks, Address output) {
+            self.call(&Kernels::attention, at(queries), at(latent_queries), heads, kv, batch, scale, window,
+                      at(sinks), at(output));
           },
           Long())
       .def(

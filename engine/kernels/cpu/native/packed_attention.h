@@ -146,21 +146,6 @@ void attend_block(const PackedChunk& chunk, const QueryTile<Count>& tile, Size f
   }
 }
 
-// Swaps the blocks off the diagonal, of Distance lanes a side and then of each smaller size.
-template <int Distance = kLanes / 2>
-[[gnu::always_inline]] inline void transpose(Floats<> (&square)[kLanes]) {
-  const auto is_later = later_lanes<Distance>();
-#pragma GCC unroll 16
-  for (int row = 0; row < kLanes; ++row) {
-    if (row & Distance) continue;
-    const Floats<> upper = square[row], lower = square[row + Distance];
-    const Floats<> moved = opaque(partners<Distance>(opaque(is_later ? upper : lower)));
-    square[row] = is_later ? moved : upper;
-    square[row + Distance] = is_later ? lower : moved;
-  }
-  if constexpr (Distance > 1) transpose<Distance / 2>(square);
-}
-
 // Puts `count` queries in the lanes of a vector for each channel, `width` apart. Spare lanes repeat the last.
 [[gnu::noinline]] void queries_to_lanes(const PackedChunk& chunk, Size first, Size count, float* target,
                                         Size width) {

@@ -112,9 +112,9 @@ Results attention(Kernels& kernels) {
   std::vector<float> queries(kTokens * kWidth);
   Results results((kChunk + 1) * kWidth);
   kernels.rope_and_store(qkv.data(), qkv.data(), 0, kHeads, kv, batch(0, whole), queries.data());
-  kernels.attention(&queries[kFirst * kWidth], kHeads, kv, batch(kFirst, chunk), 0.25f, 0, nullptr,
+  kernels.attention(&queries[kFirst * kWidth], nullptr, kHeads, kv, batch(kFirst, chunk), 0.25f, 0, nullptr,
                     results.data());
-  kernels.attention(&queries[kLast * kWidth], kHeads, kv, batch(kLast, one), 0.25f, 0, nullptr,
+  kernels.attention(&queries[kLast * kWidth], nullptr, kHeads, kv, batch(kLast, one), 0.25f, 0, nullptr,
                     &results[kChunk * kWidth]);
   return results;
 }

@@ -166,6 +166,21 @@ inline Vector<std::int32_t> later_lanes() {
   return mask;
 }
 
+// Swaps the blocks off the diagonal, of Distance lanes a side and then of each smaller size.
+template <int Distance = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Floats<> (&square)[kLanes]) {
+  const auto is_later = later_lanes<Distance>();
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & Distance) continue;
+    const Floats<> upper = square[row], lower = square[row + Distance];
+    const Floats<> moved = opaque(partners<Distance>(opaque(is_later ? upper : lower)));
+    square[row] = is_later ? moved : upper;
+    square[row + Distance] = is_later ? lower : moved;
+  }
+  if constexpr (Distance > 1) transpose<Distance / 2>(square);
+}
+
 // The stages of the fast Walsh-Hadamard transform within a vector, from lanes that are Distance apart on.
 template <int Distance>
 inline Floats<> mix_lanes(Floats<> vector) {

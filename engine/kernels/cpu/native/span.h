@@ -91,7 +91,8 @@ struct KeyColumns {
 
   Cursor from(Size token) const {
     const auto* keys = static_cast<const T*>(kv.keys.data);
-    const Size width = kv.head_size / channels_in(keys), value_bytes = stored_bytes(kv.values, kv.head_size);
+    const Size width = kv.head_size / channels_in(keys),
+               value_bytes = stored_bytes(kv.values, value_size_of(kv));
     const Size slot = slots.of[token] & -W, inside = slot % kv.block_size;
     return {keys + (slot - inside) * width + inside, width, kv.block_size,
             static_cast<const char*>(kv.values.data) + slot * value_bytes,
@@ -129,10 +130,10 @@ struct ValueColumns {
 
   Cursor from(Size channel) const {
     const auto* values = static_cast<const T*>(kv.values.data);
-    const Size width = kv.head_size / channels_in(values), key_bytes = stored_bytes(kv.keys, kv.head_size);
+    const Size size = value_size_of(kv), width = size / channels_in(values);
+    const Size key_bytes = stored_bytes(kv.keys, kv.head_size);
     const int part = channels_in(values) > 1 && channel >= width;
-    const char* ahead =
-        static_cast<const char*>(kv.keys.data) + channel * kInWord<Dot> * key_bytes / kv.head_size;
+    const char* ahead = static_cast<const char*>(kv.keys.data) + channel * kInWord<Dot> * key_bytes / size;
     return {values + channel - part * width, width, part, slots.of, next_slots.of, ahead, key_bytes};
   }
 };
