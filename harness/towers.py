@@ -81,6 +81,11 @@ TOWERS: dict[str, dict[str, Any]] = {
         **_QWEN_IDS,
     },
 }
+# These have one of the above's tower before a mixture of experts, so they need fewer tests.
+KINDRED_TOWERS: dict[str, dict[str, Any]] = {
+    f"{dense}_moe": TOWERS[dense] | {"text_config": tiny_settings(mixture) | TOWERS[dense]["text_config"]}
+    for dense, mixture in [("qwen3_5", "qwen3_5_moe_text"), ("qwen3_vl", "qwen3_moe")]
+}
 _GEMMA_PIXELS = {"size": {"height": 48, "width": 48}}
 _QWEN_PIXELS = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}}
 
@@ -88,7 +93,9 @@ _QWEN_PIXELS = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edg
 def write_tower_checkpoint(folder: Path, family: str, **pixel_settings: Any) -> Path:
     """Writes a model of one of the `TOWERS`. `pixel_settings` change its image processor's."""
     torch.manual_seed(0)
-    settings = json.loads(json.dumps(TOWERS[family]))  # transformers changes what it is given
+    settings = json.loads(
+        json.dumps((TOWERS | KINDRED_TOWERS)[family])
+    )  # transformers changes what it is given
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **settings))
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 or not parameter.any():  # biases, norms and Gemma's projection start even

@@ -18,6 +18,7 @@ from saltgate.engine.formats.fp8 import FP8, to_fp8
 from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes, name_of
+from saltgate.engine.kernels.activations import ClampedSwiglu, ExpertActivation
 from saltgate.engine.kernels.layout import (
     Activation,
     DrawParams,
@@ -218,6 +219,41 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
             del experts, mixtures
 
 
+def _routers(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    """DeepSeek V3's router, and the sum with a shared expert."""
+    count, hidden = 256, 7168
+    weight = torch.randn(count, hidden, dtype=_DTYPE, device=device) / hidden**0.5
+    x, total = torch.randn(2, 500, hidden, dtype=_DTYPE, device=device)
+    products = [one.wide_product(weight) for one in (kernels, _REFERENCE)]
+    errors = [_error(*(product(x[:rows]) for product in products)) for rows in (1, 50, 500)]
+    yield Check("a router's logits", max(errors), 1e-4)
+    logits, (corrections, scales) = products[1](x), torch.rand(2, count, device=device)
+    rule = RoutingRule(8, "sigmoid", groups=8, chosen_groups=4, corrections=corrections, scales=scales)
+    actual, expected = (one.route(logits, rule) for one in (kernels, _REFERENCE))
+    # Rounding may swap two experts whose preferences are all but equal.
+    differs = ((actual.experts != expected.experts) | ~actual.weights.isclose(expected.weights)).any(1)
+    yield Check("routing in groups, as the share that differs", float(differs.float().mean()), 0.005)
+    sums = (one.add_gated(total.clone(), x, logits[:, :1].contiguous()) for one in (kernels, _REFERENCE))
+    yield Check("a shared expert's gate", _error(*sums), _ROUNDING)
+
+
+def _biased_experts(kernels: Kernels, device: torch.device) -> Iterator[Check]:
+    count, chosen, hidden = 32, 4, 2880  # gpt-oss-20b's, whose experts are as wide inside
+
+    def product(outputs: int) -> Product:
+        weight = torch.randn(outputs, hidden, dtype=_DTYPE, device=device) / hidden**0.5
+        return kernels.with_bias(kernels.dense_product(weight), torch.randn_like(weight[:, 0]))
+
+    gate_ups, downs = ([product(outputs) for _ in range(count)] for outputs in (2 * hidden, hidden))
+    x = torch.randn(200, hidden, dtype=_DTYPE, device=device)
+    routing = kernels.route(torch.randn(len(x), count, device=device), RoutingRule(chosen))
+    activations: list[ExpertActivation] = [ClampedSwiglu(1.702, 2.0), "gelu"]
+    for activation in activations:
+        actual = kernels.mixture(gate_ups, downs, activation)(x, routing)
+        expected = Kernels.mixture(kernels, gate_ups, downs, activation)(x, routing)
+        yield Check(f"experts with biases, {activation}", _error(actual, expected), _ROUNDING)
+
+
 def _recurrence(kernels: Kernels, device: torch.device) -> Iterator[Check]:
     key_heads, heads, size, slots = 16, 32, 128, 6
     channels = (2 * key_heads + heads) * size
@@ -268,6 +304,8 @@ def _draws(shape: Shape, kernels: Kernels, device: torch.device) -> Iterator[Che
 OF_A_SHAPE = {"attention": _attention, "products": _products, "norms and gates": _rowwise, "draws": _draws}
 OF_FAMILIES: dict[str, Callable[[Kernels, torch.device], Iterator[Check]]] = {
     "experts": _mixtures,
+    "routers": _routers,
+    "biased experts": _biased_experts,
     "wide heads": _wide_heads,
     "sinks": _sinks,
     "latent attention": _latents,

@@ -60,8 +60,8 @@ class Tensors:
             if tensor.ndim == 0 or index >= len(tensor):
                 raise ModelError(f"{whole} has fewer experts than config.json says")
             tensor = tensor[index]
-        if is_transposed and tensor.ndim == 2:
-            tensor = tensor.T
+        if is_transposed and tensor.shape[::-1] in shapes:  # transformers saves some such stacks turned back
+            tensor = tensor.t()
         if tensor.shape not in shapes:
             raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shapes[0]}")
         self._mapped_bytes += tensor.nbytes

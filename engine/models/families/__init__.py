@@ -19,7 +19,7 @@ from saltgate.engine.models.families.ministral3 import Ministral3
 from saltgate.engine.models.families.mistral import Mistral, Mixtral
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from saltgate.engine.models.families.qwen3_5 import Qwen35, Qwen35Moe
-from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
+from saltgate.engine.models.families.qwen_vl import Qwen3Vl, Qwen3VlMoe, Qwen25Vl
 from saltgate.engine.models.families.smollm3 import SmolLm3
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.vision.families import usable_vision_plan
@@ -47,6 +47,7 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_moe_text": Qwen3VlMoe,
     "qwen3_vl_text": Qwen3Vl,
     "smollm3": SmolLm3,
 }
@@ -62,6 +63,7 @@ _WITH_TEXT_MODEL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
 _NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads", "q_lora_rank"}
 

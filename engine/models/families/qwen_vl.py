@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from saltgate.engine.models.config import Count, Json
-from saltgate.engine.models.families.qwen import Qwen2, Qwen3
+from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from saltgate.engine.models.layers.experts import ExpertNames
 
 
 class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
@@ -22,3 +23,16 @@ class Qwen3Vl(Qwen3, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Count = 128_000
     use_sliding_window: Literal[False] = False
+
+
+class Qwen3VlMoe(Qwen3Moe, frozen=True, kw_only=True):
+    usual_rope: ClassVar[Json] = Qwen3Vl.usual_rope
+    expert_names: ClassVar[ExpertNames] = ExpertNames(is_transposed=True)
+
+    num_key_value_heads: Count | None = 16
+    max_position_embeddings: Count = 128_000
+    use_sliding_window: Literal[False] = False
+    num_experts: Count = 60
+    num_experts_per_tok: Count = 4
+    moe_intermediate_size: Count = 1408
+    norm_topk_prob: Literal[True] = True

@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Json, Json], VisionPlan]] = {
     "qwen3_5": qwen.plan_qwen3_5,
     "qwen3_5_moe": qwen.plan_qwen3_5,
     "qwen3_vl": qwen.plan_qwen3_vl,
+    "qwen3_vl_moe": qwen.plan_qwen3_vl,
 }
 """Each makes a plan from config.json and the processor's settings, or raises `ValueError`."""
 

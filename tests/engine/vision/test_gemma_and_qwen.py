@@ -17,7 +17,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from harness.checkpoints import edit_json
 from harness.images import question
-from harness.towers import IMAGE, TOWERS, oracle_processor, write_tower_checkpoint
+from harness.towers import IMAGE, KINDRED_TOWERS, TOWERS, oracle_processor, write_tower_checkpoint
 from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine import llm as library
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
@@ -312,6 +312,23 @@ def test_tensors_under_other_names(copy, ask, prefixes):
         )
 
     rewrite_tensors(copy, lambda tensors: {renamed(name): tensor for name, tensor in tensors.items()})
+    ask(LLM(copy, **EXACT), TWO_IMAGES)
+
+
+@pytest.mark.parametrize("family", KINDRED_TOWERS)
+def test_towers_before_experts(checkpoint, family, ask):
+    ask(LLM(checkpoint(family), **EXACT), TWO_IMAGES)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe"])
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_qwen3_vls_experts_are_published_transposed_and_may_be_saved_otherwise(copy, ask, is_transposed):
+    model = AutoModelForImageTextToText.from_pretrained(copy)
+    weights = {
+        name: (one.mT if is_transposed and ".experts." in name else one).clone().contiguous()
+        for name, one in model.state_dict().items()
+    }
+    save_file(weights, copy / "model.safetensors")
     ask(LLM(copy, **EXACT), TWO_IMAGES)
 
 

@@ -13,8 +13,8 @@ namespace {
 // This bounds the memory for the pairs, and leaves each expert rows enough to be worth reading.
 constexpr Size kTokensAtOnce = 512;
 
-// Leaves a row whose SiLU-gated values are the clamped SwiGLU, as silu(alpha * x) is alpha * x *
-// sigmoid(alpha * x).
+// Changes a row so that gating it by SiLU gives the clamped SwiGLU.
+// That uses x * sigmoid(alpha * x) = silu(alpha * x) / alpha.
 void clamp_for_silu(ClampedSwiglu swiglu, float* gates, float* values, Size inner) {
   const float limit = swiglu.limit, inverse = 1 / swiglu.alpha;
   for (Size i = 0; i < inner; ++i) gates[i] = std::min(gates[i], limit) * swiglu.alpha;
