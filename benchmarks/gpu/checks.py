@@ -204,19 +204,22 @@ def _mixtures(kernels: Kernels, device: torch.device) -> Iterator[Check]:
         actual, expected = (one.route(logits, RoutingRule(chosen)) for one in (kernels, _REFERENCE))
         yield Check(f"{family}'s routing", max(map(_error, actual, expected)), 1e-5)
         for name, product_of in formats.items():
-            experts = [
+            gate_ups, downs = [
                 [product_of(torch.randn(outputs, inputs, device=device) / inputs**0.5) for _ in range(count)]
                 for outputs, inputs in ((2 * inner, hidden), (hidden, inner))
             ]
             # Over the same products, which have checks of their own and round their inputs alike.
-            mixtures, errors = (kernels.mixture(*experts), Kernels.mixture(kernels, *experts)), []
+            mixtures, errors = (
+                (kernels.mixture(gate_ups, downs), Kernels.mixture(kernels, gate_ups, downs)),
+                [],
+            )
             for rows in (1, 5, 50, 200, 2000):
                 x = torch.randn(rows, hidden, dtype=_DTYPE, device=device)
                 routing = kernels.route(logits[:rows], RoutingRule(chosen))
                 errors.append(_error(*(mixture(x, routing) for mixture in mixtures)))
             # Sums in another order tip some inputs of the second product to the next fp8 number.
             yield Check(f"{family}'s experts, {name}", max(errors), (3 if name == "fp8" else 1) * _ROUNDING)
-            del experts, mixtures
+            del gate_ups, downs, mixtures
 
 
 def _routers(kernels: Kernels, device: torch.device) -> Iterator[Check]:

@@ -19,7 +19,7 @@ class _View(NamedTuple):
     """A saved tensor, or one expert's part of it."""
 
     whole: str
-    index: int | None = None
+    expert: int | None = None
     is_transposed: bool = False
 
 
@@ -74,7 +74,7 @@ class Tensors:
             self._open_files, self._mapped_bytes = {}, 0
         if path not in self._open_files:
             self._open_files[path] = safe_open(path, "pt")
-        tensor: Tensor = self._open_files[path].get_tensor(saved)
+        tensor: Tensor = self._open_files[path].get_tensor(saved)  # type: ignore[no-untyped-call]
         return tensor
 
     def _view(self, name: str) -> _View:

@@ -26,7 +26,7 @@ def clamped_swiglu(gate_up: Tensor, activation: ClampedSwiglu) -> Tensor:
 
 
 def _within_best_groups(preferences: Tensor, rule: RoutingRule) -> Tensor:
-    groups = preferences.unflatten(1, (rule.groups, -1))
+    groups = preferences.view(len(preferences), rule.groups, -1)
     best = _highest(groups.topk(2).values.sum(-1), rule.chosen_groups)
     is_left_out = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(1, best, value=False)
     return groups.masked_fill(is_left_out[..., None], -torch.inf).flatten(1)

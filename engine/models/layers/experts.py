@@ -83,7 +83,8 @@ class MixtureOfExperts(GatedMlp):
         return hidden_size * (experts * 3 * self.inner + self.count) + shared
 
     def why_not_split(self, ranks: int) -> str | None:
-        return super().why_not_split(ranks) or (self.shared and Mlp(self.shared.inner).why_not_split(ranks))
+        narrowest = min(self.inner, self.shared.inner) if self.shared else self.inner
+        return Mlp(narrowest).why_not_split(ranks)
 
     def sharded(self, shard: Shard) -> Self:
         shared = self.shared and replace(self.shared, inner=Mlp(self.shared.inner).sharded(shard).inner)
