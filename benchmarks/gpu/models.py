@@ -13,6 +13,7 @@ from torch import Tensor
 from saltgate.engine.config import Quantization
 from saltgate.engine.formats.int4 import GROUP
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.models.layers.gemma4 import Gemma4Layer
 from saltgate.engine.weights.tensors import Tensors
 
 _AS_AWQ = {"quantization_config": {"quant_method": "awq", "group_size": GROUP}}  # so it needs no calibration
@@ -89,7 +90,7 @@ HYBRID = Model("DeltaNet", Shape(4096, 12_288, 8, 16, 4, 256, 248_320), {"model_
 
 
 def of_each_family(shape: Shape, window: int) -> list[Model]:
-    """Models of two layers. Every expert is chosen, or rounding would now and then choose another."""
+    """Models of few layers. Every expert is chosen, or rounding would now and then choose another."""
     configs: dict[str, dict[str, Any]] = {
         "llama": {},
         "mistral": {"sliding_window": window},
@@ -98,6 +99,17 @@ def of_each_family(shape: Shape, window: int) -> list[Model]:
         "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 4},
         "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": shape.intermediate_size // 4},
         "gemma3_text": {"sliding_window": window, "sliding_window_pattern": 2},
+        "gemma4_text": {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "sliding_window": window,
+            "global_head_dim": 2 * shape.head_dim,
+            "attention_k_eq_v": True,
+            "vocab_size_per_layer_input": shape.vocab_size,
+            "final_logit_softcapping": 30.0,
+        },
+        "gpt_oss": {"sliding_window": window, "num_local_experts": 4},
         "qwen3_5_text": {
             "full_attention_interval": 2,
             "linear_num_key_heads": shape.num_key_value_heads,
@@ -112,7 +124,9 @@ def of_each_family(shape: Shape, window: int) -> list[Model]:
 class _RandomTensors(Tensors):
     """Each follows from its name. Products keep their input's size, so the context shows in the logits."""
 
-    def __init__(self, device: torch.device, *, is_awq: bool) -> None:
+    def __init__(self, device: torch.device, *, is_awq: bool, key_norm: float) -> None:
+        # A state that lasts, and norms and scalars that keep a size.
+        self._means = {"A_log": -4, "k_norm.weight": key_norm, ".weight": 1, "layer_scalar": 1}
         self._generator = torch.Generator(device)
         self._is_awq = is_awq
 
@@ -128,9 +142,7 @@ class _RandomTensors(Tensors):
             return empty.uniform_(0, 0.25 * (shape[0] * GROUP) ** -0.5, generator=generator).half()
         if len(shape) > 1:
             return empty.normal_(0, shape[-1] ** -0.5, generator=generator)
-        mean = (
-            -4 if name.endswith("A_log") else name.endswith(".weight")
-        )  # a state that lasts, and norms of 1
+        mean = next((one for ending, one in self._means.items() if name.endswith(ending)), 0)
         return empty.normal_(mean, 0.02, generator=generator)
 
 
@@ -139,4 +151,7 @@ class RandomSource(ModelSource):
 
     @cached_property
     def tensors(self) -> Tensors:
-        return _RandomTensors(self.placement.device, is_awq=self.placement.quantization == "int4")
+        # In Gemma 4, only the keys' norm scales the scores.
+        key_norm = 0.1 if isinstance(self.plan.layers[0], Gemma4Layer) else 1
+        is_awq = self.placement.quantization == "int4"
+        return _RandomTensors(self.placement.device, is_awq=is_awq, key_norm=key_norm)
