@@ -31,10 +31,10 @@ class GptOss(DecoderConfig, frozen=True, kw_only=True):
 
     @classmethod
     def normalized(cls, given: Json) -> Json:
-        usual = {} if "rope_scaling" in given else {"rope_parameters": _YARN}
-        return super().normalized(
-            {"torch_dtype": "bfloat16", **usual} | given
-        )  # as published, it names no type
+        usual: Json = {"torch_dtype": "bfloat16"}  # the published configs name no type
+        if "rope_scaling" not in given:
+            usual["rope_parameters"] = _YARN
+        return super().normalized(usual | given)
 
     def attention(self, index: int) -> Attention:
         slides = self.is_of_type(index, "sliding_attention", self.layer_types, otherwise=index % 2 == 0)
