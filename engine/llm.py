@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,12 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.core.echo import Echo
 from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.core.preparation import Preparation, Preparer
-from saltgate.engine.distributed.leader import start_ranks
+from saltgate.engine.distributed.pipeline.stages import RemoteStages
+from saltgate.engine.distributed.sources import OnLoss, open_engine
 from saltgate.engine.errors import InvalidRequestError, ModelError
 from saltgate.engine.fit.check import check_fit
 from saltgate.engine.grammar.source import Grammar, explained, grammar_for_constraint, grammars_for
 from saltgate.engine.loading.loader import assemble
-from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.messages import (
     Delta,
     Event,
@@ -42,14 +42,14 @@ _DEFAULT_SAMPLING = SamplingParams()
 _NEVER_REFUSED = SchedulingParams(may_wait=True)
 
 
-def load_engine(config: EngineConfig, on_rank_lost: Callable[[], object] | None = None) -> EngineCore:
+def load_engine(
+    config: EngineConfig, on_loss: OnLoss = None, remote: RemoteStages | None = None
+) -> EngineCore:
     """Put an engine together, or raise `ModelError`."""
     locate_model(config.model, weights=False)  # which refuses one that does not generate
-    check_fit(config)
-    if config.tensor_parallel_size > 1:
-        with start_ranks(config, on_rank_lost) as source:
-            return assemble(config, source)
-    return assemble(config, ModelSource(config))
+    check_fit(config, config.pipeline_parallel_size - 1 if remote else None)
+    with open_engine(config, on_loss, remote) as source:
+        return assemble(config, source)
 
 
 @dataclass(frozen=True)

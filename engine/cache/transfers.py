@@ -1,8 +1,10 @@
 """The threads that move blocks between the device, RAM, disk and other engines."""
 
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -122,6 +124,7 @@ class Transfers:
         self._senders = ThreadPoolExecutor(_PEER_TRANSFERS_AT_ONCE, "peer-sender")
         self._results: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._write_error = ""
+        self._held_loads: deque[list[PageLoad]] = deque()  # behind each micro-batch in flight
 
     def deliver(self) -> None:
         while not self._results.empty():
@@ -151,7 +154,21 @@ class Transfers:
             self._start(self._writer, partial(self._measure, self._files))
 
     def load(self, load: PageLoad) -> None:
-        self._start(self._receivers if load.remote_pages else self._loader, partial(self._load, load))
+        if self._held_loads:
+            load.progressed_at = math.inf  # it is not stuck, however long the micro-batches take
+            self._held_loads[-1].append(load)
+        else:
+            self._start_load(load)
+
+    def hold_loads(self) -> None:
+        """Notes a micro-batch, which later loads wait for. It may yet write pages that were freed since."""
+        self._held_loads.append([])
+
+    def release_loads(self) -> None:
+        """Notes that the oldest micro-batch has been through every stage."""
+        for load in self._held_loads.popleft():
+            load.progressed_at = time.monotonic()
+            self._start_load(load)
 
     def send_to_peer(
         self,
@@ -167,6 +184,9 @@ class Transfers:
         """Wait until all that was saved is on disk. For any thread."""
         for thread in (self._copier, self._writer):
             thread.submit(int).result()
+
+    def _start_load(self, load: PageLoad) -> None:
+        self._start(self._receivers if load.remote_pages else self._loader, partial(self._load, load))
 
     def _start(self, threads: ThreadPoolExecutor, job: Callable[[], None]) -> Future[None]:
         future = threads.submit(job)

@@ -28,8 +28,19 @@ class StepResult(Protocol):
         """The final hidden state of a chunk's last token."""
 
 
+class EarlierStages(Protocol):
+    """The stages of a pipeline before the engine's own. The times are of the step that was drawn last."""
+
+    slowest_seconds: float  # that any of them worked on it
+    waited_seconds: float  # for it to come from them
+
+
 class Runner(Protocol):
     works_ahead: bool  # `start` returns at once, so the next step can be started while this one runs
+
+    @property
+    def earlier_stages(self) -> EarlierStages | None:
+        """With any, `start` only sends a step to them, and its `draw` computes the last stage's layers."""
 
     def start(self, chunks: list[TokenChunk]) -> StepResult:
         """Computes the chunks and their drafts. A token that the host lacks is the one last drawn."""

@@ -29,6 +29,7 @@ class _RunningStep(NamedTuple):
     outcome: StepResult
     size: StepSize
     at: float
+    starting_seconds: float
 
 
 class EngineCore:
@@ -59,9 +60,10 @@ class EngineCore:
         self._generations: dict[str, Generation] = {}
         self._opener = ChoiceOpener(info, identity, tokenizer, vision.resources if vision else None)
         self._replies = Replies(self._generations, scheduler, self._opener, speculator)
-        self._steps: deque[_RunningStep] = deque()  # on the device
+        self._steps: deque[_RunningStep] = deque()  # on the device, or in the pipeline
         self._speculator = speculator
-        self._works_ahead = runner.works_ahead
+        self._stages = scheduler.limits.stages
+        self._works_ahead = runner.works_ahead and self._stages == 1
         self._clock = clock
         self._last_step_end = 0.0
         self._epochs: dict[str, int] = {}
@@ -72,7 +74,7 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.shares.queues)
+        return bool(self.scheduler.shares.queues or (self._stages > 1 and self._steps))
 
     def cached_tokens(self, prompt: list[int], salt: bytes, tiles: Iterable[PromptTile] = ()) -> int:
         return self.scheduler.caches.find(prompt, self._opener.chain(salt, tiles), len(prompt) - 1).offset
@@ -146,9 +148,12 @@ class EngineCore:
     def step(self) -> list[Event]:
         self.tiers.poll(self._awaited_blocks)
         self.is_computing = False
-        if not self._steps:
-            self._start_step()
-        events = self._end_step() if self._steps else []
+        if self._stages > 1:
+            events = self._step_pipeline()
+        else:
+            if not self._steps:
+                self._start_step()
+            events = self._end_step() if self._steps else []
         if self._vision and (wanted := self._vision.resources.wanted):
             events[:0] = wanted
             wanted.clear()
@@ -157,13 +162,15 @@ class EngineCore:
     def _start_step(self) -> None:
         step = self.scheduler.schedule()
         self.is_computing |= bool(step.size.tokens)
-        if step.chunks and self._speculator and not self._steps:  # a draft needs the token before it
+        # A draft needs the token before it, which only a step that works ahead lacks.
+        if step.chunks and self._speculator and not (self._works_ahead and self._steps):
             self._draft(step, self._speculator)
         size, now = step.size_with_drafts(), self._clock()
         if self._vision and step.tile_work:
             self._vision.encode(step.tile_work)
         if step.chunks:
-            self._steps.append(_RunningStep(step, self._runner.start(step.chunks), size, now))
+            outcome = self._runner.start(step.chunks)
+            self._steps.append(_RunningStep(step, outcome, size, now, self._clock() - now))
         elif step.tile_work:
             self.scheduler.limits.note_step(size, self._clock() - now)
 
@@ -192,6 +199,36 @@ class EngineCore:
         if chunks:  # or it may have ended long ago, while the engine was idle
             self.scheduler.limits.note_step(step.size, self._last_step_end - began)
         return events
+
+    def _step_pipeline(self) -> list[Event]:
+        """Ends the oldest micro-batch. The first stage waits, so the next starts before events are sent."""
+        self._fill_pipeline()
+        if not self._steps:
+            return []
+        step, self.is_computing, began = self._steps[0], True, self._clock()
+        chunks = [one for one in step.scheduled.chunks if one.is_current]
+        step.outcome.draw([one for one in chunks if one.yields_token])
+        events = self._replies.advance(chunks, self._steps.popleft().outcome)
+        self.tiers.transfers.release_loads()
+        earlier = self._runner.earlier_stages
+        assert earlier
+        own_seconds = step.starting_seconds + self._clock() - began - earlier.waited_seconds
+        if chunks:
+            self.scheduler.limits.note_step(
+                step.size, self._stages * max(own_seconds, earlier.slowest_seconds)
+            )
+        self._fill_pipeline()
+        return events
+
+    def _fill_pipeline(self) -> None:
+        """Starts micro-batches until each stage has one. Only an empty pipeline preempts to make one."""
+        while (count := len(self._steps)) < self._stages and (
+            not count or self.scheduler.can_add_micro_batch
+        ):
+            self._start_step()
+            if len(self._steps) == count:
+                return
+            self.tiers.transfers.hold_loads()
 
     def _may_follow(self, step: ScheduledStep) -> bool:
         """Whether the next step can start before this one has ended, and would lose no good drafts by it."""

@@ -34,7 +34,7 @@ def free_memory() -> int:
     if (limit := cgroups.memory_limit()) is None:
         return available
     resident = psutil.Process().memory_info().rss
-    for rank in psutil.Process().children():
+    for rank in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             resident += rank.memory_info().rss
     return min(available, limit - resident)

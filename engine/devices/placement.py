@@ -65,7 +65,9 @@ class Placement:
         group = RankGroup(Shard(rank, ranks := config.tensor_parallel_size))
         if ranks > 1:
             group.check_possible(device)
-        threads = max(1, (config.threads or machine.usable_cores()) // ranks)
+        threads = max(
+            1, (config.threads or machine.usable_cores()) // (ranks * config.pipeline_parallel_size)
+        )
         nodes = numa.spread(threads, machine.usable_cpus())
         kernels = kernels or select_kernels(config.kernels, device, threads, nodes)
         quantization, published = weight_formats(

@@ -1,1 +1,1 @@
-"""An engine among other processes: the ranks of tensor parallelism, and KV transfer between engines."""
+"""An engine among other processes: the ranks and stages of its model, and KV transfer between engines."""

@@ -57,10 +57,10 @@ class _Follower:
         self, command: ranks.LoadModel | ranks.Connect | ranks.Allocate | ranks.Measure
     ) -> RankReply:
         match command:
-            case ranks.LoadModel(config, rank, gpu):
+            case ranks.LoadModel(config, rank, stage, gpu):
                 self._gpu = gpu
                 self._use_own_gpu()
-                self._source = ModelSource(config, rank=rank)
+                self._source = ModelSource(config, rank=rank, stage=stage)
                 self._model = self._source.load()
                 gc.freeze()
                 machine.give_back_freed_memory()

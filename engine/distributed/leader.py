@@ -1,8 +1,6 @@
-"""Rank 0: the ordinary engine, with a runner and pages that drive the other ranks too."""
+"""Rank 0: the ordinary engine or an earlier stage, with a runner and pages that drive the other ranks."""
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -20,23 +18,10 @@ from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import StepIndices
 
 
-@contextmanager
-def start_ranks(config: EngineConfig, on_rank_lost: Callable[[], object] | None) -> Iterator[ModelSource]:
-    """Yields the source to assemble an engine from. Unless that fails, the ranks live as long as it."""
-    source = _LeaderSource(config)
-    try:
-        yield source
-    except BaseException:
-        source.ranks.stop()
-        raise
-    source.ranks.on_loss = on_rank_lost
-    with source.ranks.lockstep():  # it raises if one died a moment ago
-        weakref.finalize(source, source.ranks.stop)
-
-
-class _LeaderSource(ModelSource):
-    def __init__(self, config: EngineConfig) -> None:
-        super().__init__(config)
+class LeaderSource(ModelSource):
+    def __init__(self, config: EngineConfig, stage: int = -1) -> None:
+        super().__init__(config, stage=stage)
+        self._stage = stage
         self.ranks = ranks.Ranks(self.placement.group)
 
     def load(self, context: int | None = None) -> Decoder:
@@ -68,12 +53,12 @@ class _LeaderSource(ModelSource):
         is_gpu = self.placement.device.type == "cuda"
         gpu = (torch.cuda.current_device() + rank) % torch.cuda.device_count() if is_gpu else None
         config = replace(self._config, model=str(self.checkpoint.folder), device="cuda" if is_gpu else "cpu")
-        return ranks.LoadModel(config, rank, gpu)
+        return ranks.LoadModel(config, rank, self._stage, gpu)
 
 
 class _LeaderRunner(ModelRunner):
     def __init__(
-        self, source: _LeaderSource, model: Decoder, page_counts: Mapping[CacheKind, int], block_size: int
+        self, source: LeaderSource, model: Decoder, page_counts: Mapping[CacheKind, int], block_size: int
     ) -> None:
         self._source = source
         super().__init__(
@@ -98,17 +83,17 @@ class _WholePages(DevicePages):
     """
 
     def __init__(
-        self, caches: Sequence[LayerCache], count: int, kind: CacheKind, source: _LeaderSource
+        self, caches: Sequence[LayerCache], count: int, kind: CacheKind, source: LeaderSource
     ) -> None:
         super().__init__(caches, count)
         self._kind = kind
         self._source = source
-        self._size, self._rank_bytes = source.placement.shard.size, self.block_bytes
-        self.block_bytes *= self._size
+        self.ranks, self._rank_bytes = source.placement.shard.size, self.block_bytes
+        self.block_bytes *= self.ranks
 
     def read(self, blocks: Sequence[int]) -> list[bytes]:
         own = super().read(blocks)
-        others = self._source.ranks.move_pages([ranks.ReadPages(self._kind, list(blocks))] * (self._size - 1))
+        others = self._source.ranks.move_pages([ranks.ReadPages(self._kind, list(blocks))] * (self.ranks - 1))
         return [b"".join(parts) for parts in zip(own, *(one.contents for one in others), strict=True)]
 
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:

@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 class LoadModel(Struct, tag=True):
     config: EngineConfig
     rank: int
+    stage: int
     gpu: int | None
 
 

@@ -58,18 +58,19 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         model = source.load()
 
     size, budget, page_bytes = config.block_size, sizing.token_budget(config, placement), source.page_bytes
-    gpu_room = _gpu_room(config, model, source, budget) if is_gpu else None
+    rooms = _gpu_rooms(config, model, source, budget) if is_gpu else source.rooms()
     vision = model.plan.vision if tower else None
-    if vision and gpu_room is not None:  # a CPU's cache leaves half of the RAM anyway
-        gpu_room -= sizing.image_bytes(vision, placement) * placement.shard.size
+    if vision and is_gpu:  # a CPU's cache leaves half of the RAM anyway
+        rooms[0] = rooms[0].less(sizing.image_bytes(vision, placement) * placement.shard.size)
     sizer = sizing.PoolSizer(config, model.plan, placement, page_bytes, drafting.block_bytes)
-    counts = sizer.page_counts(gpu_room)
+    counts = sizer.page_counts(rooms)
     runner = source.runner_with(model, counts)
     runner.record_steps(budget)
     if placement.kernels.pads_steps:
         runner.warm_up_sampler()
+    specs = model.plan.cache_specs(placement.shard)
     pages = [
-        StoredPages(own, [spec for spec in model.cache_specs if spec.kind == kind], size, placement)
+        StoredPages(own, [spec for spec in specs if spec.kind == kind], size, placement)
         for kind, own in zip(model.plan.cache_kinds, runner.pages, strict=True)
     ]
     layout = " ".join(one.nominal_layout for one in pages)
@@ -83,7 +84,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
 
     sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
     context = min(source.context, sizes.device)
-    description = placement.describe() + (f", {drafter.description}" if drafter else "")
+    description = source.describe() + (f", {drafter.description}" if drafter else "")
     description += ", takes images" if tower else ""
     cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
     description += f"; context {context:,} tokens, {cache_description}"
@@ -92,7 +93,9 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     if vision:
         longest_step += sizing.longest_tower_seconds(model.plan, vision, placement, budget)
     first, later = (ms and ms / 1000 for ms in (config.first_token_target_ms, config.per_token_target_ms))
-    limits = StepLimits(budget, config.max_num_seqs, placement.free_rows, first, later)
+    limits = StepLimits(
+        budget, config.max_num_seqs, placement.free_rows, first, later, config.pipeline_parallel_size
+    )
     return EngineCore(
         info=ModelInfo(
             context,
@@ -145,8 +148,13 @@ def _disk_folder(config: EngineConfig) -> Path | None:
     return Path(tiers.folder) if tiers.folder and has_disk else None
 
 
-def _gpu_room(config: EngineConfig, model: Decoder, source: ModelSource, token_budget: int) -> int:
-    """The bytes left for the cache, found by running the largest steps, which also compiles the kernels."""
+def _gpu_rooms(
+    config: EngineConfig, model: Decoder, source: ModelSource, token_budget: int
+) -> list[sizing.Room]:
+    """What is left for the cache, found by running the largest steps, which also compiles the kernels.
+
+    A pipeline's earlier stages are taken to need as much for a step as this one, which has the logits.
+    """
     placement = source.placement
     device, sequences = placement.device, source.most_sequences
     blocks = -(-min(token_budget, model.max_length) // config.block_size)
@@ -168,7 +176,7 @@ def _gpu_room(config: EngineConfig, model: Decoder, source: ModelSource, token_b
     tables = sequences * model.max_length * _TABLE_BYTES_A_TOKEN
 
     del runner
-    return (source.spare_gpu_bytes() - step - graphs - tables) * placement.shard.size
+    return [one.less((step + graphs + tables) * placement.shard.size) for one in source.rooms()]
 
 
 def _dummy_step(runner: ModelRunner, tokens: int, sequences: int) -> None:

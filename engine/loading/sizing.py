@@ -3,7 +3,8 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -78,6 +79,22 @@ def _free_bytes(placement: Placement) -> int:
     return torch.cuda.mem_get_info(placement.device)[0] if is_gpu else machine.free_memory()
 
 
+class Room(NamedTuple):
+    """Memory that holds `page_bytes` of each page: its `free` bytes, and those taken `by_default`."""
+
+    page_bytes: dict[CacheKind, int]
+    free: int
+    by_default: int
+
+    def less(self, taken: int) -> "Room":
+        return Room(self.page_bytes, self.free - taken, self.by_default - taken)
+
+
+def room_in_ram(config: EngineConfig, page_bytes: dict[CacheKind, int]) -> Room:
+    by_default = 0 if config.kv_cache_tokens else int(_own_ram(config) * _SHARE_OF_FREE_RAM)
+    return Room(page_bytes, machine.free_memory(), by_default)
+
+
 @dataclass(frozen=True)
 class PoolSizer:
     """Sizes the device's pools, which all follow from the number of blocks. A draft model has as many."""
@@ -88,13 +105,12 @@ class PoolSizer:
     page_bytes: dict[CacheKind, int]
     drafter_block_bytes: int
 
-    def page_counts(self, gpu_room: int | None) -> dict[CacheKind, int]:
+    def page_counts(self, rooms: list[Room]) -> dict[CacheKind, int]:
+        """The fullest of the `rooms` sets the counts. The first has the drafter's pages too."""
         config, size = self.config, self.config.block_size
-        room = machine.free_memory() if gpu_room is None else gpu_room
         if config.kv_cache_tokens is None:
-            share = _own_ram(config) * _SHARE_OF_FREE_RAM if gpu_room is None else room
-            blocks = self._most_blocks(share, config.max_num_seqs * self.plan.positions // size)
-        elif (blocks := self._most_blocks(room, wanted := config.kv_cache_tokens // size)) < wanted:
+            blocks = self._most_blocks(rooms, config.max_num_seqs * self.plan.positions // size)
+        elif (blocks := self._most_blocks(rooms, wanted := config.kv_cache_tokens // size)) < wanted:
             raise ModelError(
                 f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only "
                 f"{blocks * size} tokens"
@@ -107,14 +123,18 @@ class PoolSizer:
             )
         return self.counts(blocks)
 
-    def _most_blocks(self, room: float, limit: int) -> int:
-        return bisect_right(range(1, limit + 1), room, key=self._bytes)
+    def _most_blocks(self, rooms: list[Room], limit: int) -> int:
+        for index, room in enumerate(rooms):
+            taken = partial(self._bytes, room, 0 if index else self.drafter_block_bytes)
+            space = room.free if self.config.kv_cache_tokens else room.by_default
+            limit = bisect_right(range(1, limit + 1), space, key=taken)
+        return limit
 
-    def _bytes(self, blocks: int) -> int:
-        own = sum(count * self.page_bytes[kind] for kind, count in self.counts(blocks).items())
+    def _bytes(self, room: Room, drafter_block_bytes: int, blocks: int) -> int:
+        own = sum(count * room.page_bytes.get(kind, 0) for kind, count in self.counts(blocks).items())
         # The drafter's are all on the first GPU, and what it lacks for pages, no other GPU can use.
         gpus = self.placement.shard.size if self.placement.device.type == "cuda" else 1
-        return own + blocks * self.drafter_block_bytes * gpus
+        return own + blocks * drafter_block_bytes * gpus
 
     def counts(self, blocks: int) -> dict[CacheKind, int]:
         config, counts = self.config, dict.fromkeys(self.plan.cache_kinds, blocks)

@@ -18,6 +18,7 @@ from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading import calibration, sizing
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.families import locate_model, read_plan
+from saltgate.engine.models.stages import stage_layers, stage_plans
 from saltgate.engine.offloading.budget import GIB
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -29,14 +30,21 @@ from saltgate.engine.weights.weights import NotCalibratedError, Weights
 
 
 class ModelSource:
-    """A checkpoint and how to run it. Making one downloads it, so `engine.fit` is asked first."""
+    """A checkpoint and how to run it. Making one downloads it, so `engine.fit` is asked first.
 
-    def __init__(self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0) -> None:
+    It loads the `layers` of one `stage`. The last, which is the default, is the engine's own.
+    """
+
+    def __init__(
+        self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0, stage: int = -1
+    ) -> None:
         self._config = config
         self._weights_folder = Path(config.weights_dir or default_folder()).expanduser()
         self.checkpoint = locate_model(config.model)
         self.plan = read_plan(self.checkpoint)
         self.plan.check_splits(config.tensor_parallel_size)
+        self.stage_layers = stage_layers(self.plan, config)
+        self.layers, self.own_plan = self.stage_layers[stage], stage_plans(self.plan, config)[stage]
         self._scheme = read_scheme(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint)
         self.context = self.plan.context(config.max_model_len)
@@ -44,8 +52,9 @@ class ModelSource:
         self.placement = Placement.choose(
             config, self.plan.dtype, published, kernels, rank, overflows_float16=self.plan.overflows_float16
         )
-        self.page_bytes = self.plan.page_bytes(
-            config.block_size, self.placement.kv_formats, config.tensor_parallel_size
+        self.page_bytes, self.own_page_bytes = (
+            one.page_bytes(config.block_size, self.placement.kv_formats, config.tensor_parallel_size)
+            for one in (self.plan, self.own_plan)
         )
         self.offloaded_bytes = config.cpu_offload_gb * GIB
         self.vocab_size = min(self.plan.vocab_size, self.tokenizer.vocab_size)
@@ -67,7 +76,7 @@ class ModelSource:
         context = context or self.context
         with suppress(NotCalibratedError):
             return self._model(Weights, context)
-        if self.placement.shard.size > 1:
+        if self.placement.shard.size > 1 or len(self.stage_layers) > 1:
             self._calibrate_whole()
             return self._model(Weights, context)
         assert self.store
@@ -95,6 +104,16 @@ class ModelSource:
         size = self._config.block_size
         return ModelRunner(model, self.placement, page_counts, size, self.vocab_size, self.most_sequences)
 
+    def describe(self) -> str:
+        return self.placement.describe()
+
+    def rooms(self) -> list[sizing.Room]:
+        """The memories that hold a part of each page. This stage's is the first."""
+        if self.placement.device.type == "cpu":
+            return [sizing.room_in_ram(self._config, self.own_page_bytes)]
+        spare = self.spare_gpu_bytes() * self.placement.shard.size
+        return [sizing.Room(self.own_page_bytes, spare, spare)]
+
     def spare_gpu_bytes(self) -> int:
         """What each rank may still take of its GPU."""
         config, device = self._config, self.placement.device
@@ -104,8 +123,10 @@ class ModelSource:
         return min(free, allowed - torch.cuda.memory_reserved(device))
 
     def _calibrate_whole(self) -> None:
-        """Calibrates the int4 weights of the whole model, from which the ranks then take their shards."""
-        alone = msgspec.structs.replace(self._config, tensor_parallel_size=1)
+        """Calibrates the int4 weights of the whole model, from which ranks and stages take their parts."""
+        alone = msgspec.structs.replace(
+            self._config, tensor_parallel_size=1, pipeline_parallel_size=1, pipeline_layer_partition=None
+        )
         try:
             ModelSource(alone).load(context=1)
         except (ModelError, torch.OutOfMemoryError) as error:
@@ -119,7 +140,7 @@ class ModelSource:
         torch.set_num_threads(placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
         with placement.kernels.loading():
-            model = Decoder(self.plan, weights, placement, length)
+            model = Decoder(self.plan, weights, placement, length, layers=self.layers)
         if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
             # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
             torch.set_num_threads(1)

@@ -16,20 +16,20 @@ from saltgate.engine.formats.hadamard import rotated
 from saltgate.engine.formats.kv import key_rotation_width, quantized
 from saltgate.engine.kernels.layout import Heads, PagedKV
 from saltgate.engine.models.layers.base import CacheSpec, LayerCache
-from saltgate.engine.runtime.pages import DevicePages
+from saltgate.engine.runtime.pages import DevicePages, PageBytes
 
 
 class StoredPages:
     """The `pages` of one kind, whose layers have the given `specs` on each rank."""
 
     def __init__(
-        self, pages: DevicePages, specs: Sequence[CacheSpec], block_size: int, placement: Placement
+        self, pages: PageBytes, specs: Sequence[CacheSpec], block_size: int, placement: Placement
     ) -> None:
         self.block_bytes = pages.block_bytes
         self._pages = pages
         self._block_size = block_size
         self._placement, self._nominal_placement = placement, placement.with_nominal_kv()
-        ranks, specs = placement.shard.size, [spec for spec in specs if not spec.layers_back]
+        ranks, specs = pages.ranks, [spec for spec in specs if not spec.layers_back]
         self._runs = [(spec, len(list(run))) for spec, run in groupby(list(specs) * ranks)]
         nominal = DevicePages([spec.allocate(1, block_size, self._nominal_placement) for spec in specs], 1)
         self.nominal_layout = nominal.layout if ranks == 1 else f"{ranks} ranks of {nominal.layout}"

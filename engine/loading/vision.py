@@ -49,7 +49,9 @@ def _load(source: ModelSource, vision: VisionPlan) -> TowerRunner:
     ):
         raise ModelError("it has no weights for a vision tower")
     placement = source.placement
-    sizing.check_images_fit(source.plan.sharded(placement.shard), vision, placement, source.offloaded_bytes)
+    sizing.check_images_fit(
+        source.own_plan.sharded(placement.shard), vision, placement, source.offloaded_bytes
+    )
     # Nothing calibrates a tower, so it is never narrower than int8.
     placement = replace(placement, quantization="none" if placement.quantization == "none" else "int8")
     torch.set_num_threads(placement.threads)

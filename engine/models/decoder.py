@@ -27,7 +27,7 @@ _HEADS = {
 
 
 class Decoder:
-    """One rank's part of a model, built from its plan."""
+    """One rank's part of a model, built from its plan. A stage of a pipeline has only some `layers`."""
 
     def __init__(
         self,
@@ -36,11 +36,14 @@ class Decoder:
         placement: Placement,
         max_length: int,
         *,
+        layers: range | None = None,
         has_head: bool = True,
     ) -> None:
         self.plan = plan
         self.max_length = max_length
-        self.cache_specs = [layer.mixer.sharded(placement.shard).cache for layer in plan.layers]
+        layers = layers or range(len(plan.layers))
+        self.cache_specs = plan.cache_specs(placement.shard)[layers.start : layers.stop]
+        self._is_last = layers.stop == len(plan.layers)
         self._activation_dtype = placement.activation_dtype
         self._kernels = placement.kernels
         builder = LayerBuilder(
@@ -55,7 +58,9 @@ class Decoder:
             norm_offset=plan.norm_offset,
         )
         root = next((one for one in _HEADS if f"{one}.norm.weight" in weights), "model")
-        self._layers = [one.build(builder, f"{root}.layers.{at}") for at, one in enumerate(plan.layers)]
+        self._layers = [plan.layers[at].build(builder, f"{root}.layers.{at}") for at in layers]
+        if not self._is_last:
+            return
         self._norm = builder.norm(f"{root}.norm", plan.logit_scale)
         if placement.shard.rank == 0:  # the others are sent embeddings, and draw no tokens
             self._embedding = weights.table(f"{root}.embed_tokens", plan.vocab_size, plan.hidden_size)
@@ -84,10 +89,20 @@ class Decoder:
     def forward(self, embeddings: Tensor, batches: Batches, caches: list[LayerCache]) -> Tensor:
         """Turns embeddings, which it may overwrite, into final hidden states, and writes the layers' caches.
 
-        If they are wider than the hidden size, each further part is the input of one more layer.
+        If they are wider than the hidden size, each further part is the input of one more layer. A stage
+        before the last gives the residual instead, with its pending update added.
         """
-        [last] = deque(self._after_each_layer(embeddings, batches, caches), maxlen=1)
-        return self._norm(*last)
+        [(residual, update)] = deque(self._after_each_layer(embeddings, batches, caches), maxlen=1)
+        if self._is_last:
+            return self._norm(residual, update)
+        if update is not None:
+            self._kernels.add_and_scale(residual, update, 1)
+        return residual
+
+    def for_next_stage(self, residual: Tensor, embeddings: Tensor) -> Tensor:
+        """The next stage's embeddings: what `forward` made of these, and the inputs of later layers."""
+        used = self.plan.hidden_size + len(self._layers) * self.plan.layer_input_size
+        return torch.cat([residual, embeddings[:, used:]], dim=1)
 
     def layer_by_layer(
         self, embeddings: Tensor, batches: Batches, caches: list[LayerCache]

@@ -7,7 +7,7 @@ from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.sizes import KVFormats, PublishedFormat, bytes_of_a_weight, value_bytes
-from saltgate.engine.models.layers.base import Sublayer
+from saltgate.engine.models.layers.base import CacheSpec, Sublayer
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.layer_embeddings import LayerEmbeddings
 from saltgate.engine.vision.plan import VisionPlan
@@ -91,10 +91,14 @@ class ModelPlan:
             return token_budget + self.vision.processor.largest_tile.tokens
         return token_budget
 
+    def cache_specs(self, shard: Shard) -> list[CacheSpec]:
+        """One rank's part of each layer's cache."""
+        return [layer.mixer.sharded(shard).cache for layer in self.layers]
+
     def page_bytes(self, block_size: int, formats: KVFormats, ranks: int = 1) -> dict[CacheKind, int]:
         """The size of a page of each kind of cache, with every layer's and every rank's part."""
         sizes = dict.fromkeys(self.cache_kinds, 0)
-        for cache in (layer.mixer.sharded(Shard(0, ranks)).cache for layer in self.layers):
+        for cache in self.cache_specs(Shard(0, ranks)):
             sizes[cache.kind] += ranks * cache.page_bytes(block_size, formats)
         return sizes
 

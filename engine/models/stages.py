@@ -44,7 +44,9 @@ def stage_plans(plan: ModelPlan, config: EngineConfig) -> list[ModelPlan]:
 
 
 def _possible_borders(plan: ModelPlan) -> list[int]:
-    return list(range(1, len(plan.layers)))
+    """The layers at which a stage may begin: those from which on none uses an earlier layer's cache."""
+    owners = [at - one.mixer.cache.layers_back for at, one in enumerate(plan.layers)]
+    return [at for at in range(1, len(owners)) if min(owners[at:]) >= at]
 
 
 def _balanced_borders(plan: ModelPlan, possible: list[int], stages: int) -> list[int]:

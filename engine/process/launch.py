@@ -6,7 +6,7 @@ After that the engine writes only heartbeats: see `engine.process.watchdog`.
 from msgspec import Struct
 
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.messages import ModelInfo
+from saltgate.engine.messages import Endpoint, ModelInfo
 
 
 class InheritedSocket(Struct, frozen=True):
@@ -16,10 +16,21 @@ class InheritedSocket(Struct, frozen=True):
     key: bytes
 
 
+class StageAddresses(Struct, frozen=True):
+    """Where the earlier stages of an engine's pipeline listen, and their key."""
+
+    endpoints: list[Endpoint]
+    key: bytes
+
+
 class Launch(Struct, frozen=True):
+    """With a `stage`, the process is that earlier stage of an engine elsewhere, which calls it."""
+
     config: EngineConfig
     socket_path: str
     listening: InheritedSocket | None = None
+    earlier_stages: StageAddresses | None = None
+    stage: int | None = None
 
 
 class LoadFailed(Struct, frozen=True, tag=True):

@@ -13,7 +13,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.distributed.framing import FrameReader, frame_bytes
 from saltgate.engine.errors import ModelError
 from saltgate.engine.messages import ModelInfo
-from saltgate.engine.process.launch import InheritedSocket, Launch, LoadFailed, Report
+from saltgate.engine.process.launch import InheritedSocket, Launch, LoadFailed, Report, StageAddresses
 from saltgate.engine.process.spawning import Child, spawn
 from saltgate.engine.process.watchdog import HungError, Watchdog
 
@@ -71,6 +71,7 @@ class EngineSupervisor:
     """Runs an engine process for the length of a `with` block, and replaces it whenever it dies or hangs.
 
     A `spare` is the first process, spawned ahead. It has inherited no socket, so it cannot be `listening`.
+    `earlier_stages` and `stage` are those of a `Launch`.
     """
 
     def __init__(
@@ -79,9 +80,12 @@ class EngineSupervisor:
         socket_path: Path,
         listening: InheritedSocket | None = None,
         spare: Child | None = None,
+        *,
+        earlier_stages: StageAddresses | None = None,
+        stage: int | None = None,
     ) -> None:
         self._spare = spare
-        self._launch = Launch(config, str(socket_path), listening)
+        self._launch = Launch(config, str(socket_path), listening, earlier_stages, stage)
         self._stopping = threading.Event()
         self._lock = threading.Lock()  # so that no process is started after the last one was stopped
         self._process: _EngineProcess | None = None
@@ -93,12 +97,22 @@ class EngineSupervisor:
             self.stop()
             raise
         # By the time of a restart, the other models are loaded.
-        self._launch = replace(self._launch, config=replace(self._launch.config, weight_bytes_to_come=0))
+        with self._lock:
+            self._launch = replace(self._launch, config=replace(self._launch.config, weight_bytes_to_come=0))
         threading.Thread(target=self._keep_alive, args=[info], daemon=True).start()
         return info
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def move_to(self, earlier_stages: StageAddresses) -> None:
+        """Notes that a stage has a new address, at which the engine is to start again. For any thread."""
+        with self._lock:
+            if earlier_stages == self._launch.earlier_stages:
+                return
+            self._launch, process = replace(self._launch, earlier_stages=earlier_stages), self._process
+        if process:
+            process.end()
 
     def _start(self, spare: Child | None = None) -> ModelInfo:
         with self._lock:

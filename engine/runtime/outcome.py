@@ -1,5 +1,7 @@
 """A step on the device, from its logits to its samples."""
 
+from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -46,3 +48,26 @@ class StepOutcome:
 
     def _row(self, chunk: TokenChunk) -> int:
         return self._offsets[chunk.sequence] + chunk.stop
+
+
+class LaterOutcome:
+    """The outcome of a step that is still in a pipeline's earlier stages. Its draw calls `finish`."""
+
+    def __init__(self, finish: Callable[[], StepOutcome]) -> None:
+        self._finish = finish
+
+    @cached_property
+    def _outcome(self) -> StepOutcome:
+        return self._finish()
+
+    def draw(self, chunks: list[TokenChunk]) -> None:
+        self._outcome.draw(chunks)
+
+    def samples(self) -> dict[Sequence, list[Sample]]:
+        return self._outcome.samples()
+
+    def prompt_samples(self) -> dict[Sequence, list[Sample]]:
+        return self._outcome.prompt_samples()
+
+    def state(self, chunk: TokenChunk) -> Tensor:
+        return self._outcome.state(chunk)

@@ -1,6 +1,7 @@
 """The device's cache pages as bytes, for the tiers and KV transfer."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,8 +11,21 @@ from saltgate.engine.devices.copies import CopyStream, upload
 from saltgate.engine.models.layers.base import LayerCache
 
 
+class PageBytes(Protocol):
+    """Reads and writes the pages of one kind. A page has a part of equal size for each of so many `ranks`."""
+
+    layout: str  # of one part
+    block_bytes: int
+    ranks: int
+
+    def read(self, blocks: Sequence[int]) -> list[bytes]: ...
+    def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None: ...
+
+
 class DevicePages:
-    """Reads and writes the pages of one kind. A page has each layer's bytes, as the kernels lay them out."""
+    """The pages on one device. A page has each layer's bytes, as the kernels lay them out."""
+
+    ranks = 1
 
     def __init__(self, caches: Sequence[LayerCache], count: int) -> None:
         # A kind that no layer has gets a byte for each page, so that it is kept like any other.

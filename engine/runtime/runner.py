@@ -1,9 +1,10 @@
 """Runs one rank's model on its device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.runtime.block_tables import BlockTables, TableTracker
 from saltgate.engine.runtime.graph_runner import GraphRunner
 from saltgate.engine.runtime.image_inputs import ImageRows, image_rows, position_lists, with_images
-from saltgate.engine.runtime.outcome import StepOutcome
-from saltgate.engine.runtime.pages import DevicePages
+from saltgate.engine.runtime.outcome import LaterOutcome, StepOutcome
+from saltgate.engine.runtime.pages import DevicePages, PageBytes
 from saltgate.engine.runtime.shapes import StepShape
 from saltgate.engine.runtime.spans import StepIndices, TokenSpan, batches_of, filled, index_lists
 from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE, PromptScores
@@ -26,8 +27,22 @@ from saltgate.engine.sampling.sampler import Sampler
 from saltgate.engine.scheduler.sequence import TokenChunk
 
 
+class Pipeline(Protocol):
+    """The stages before this one."""
+
+    slowest_seconds: float
+    waited_seconds: float
+
+    def send(
+        self, embeddings: Tensor, indices: StepIndices, then: Callable[[Tensor], Tensor]
+    ) -> Callable[[], Tensor]:
+        """Starts a step. Calling the result waits for their activations, and passes those to `then`."""
+
+
 class ModelRunner:
     """Owns the caches' tensors, and runs the scheduler's chunks through the model."""
+
+    earlier_stages: Pipeline | None = None
 
     def __init__(
         self,
@@ -47,7 +62,7 @@ class ModelRunner:
         self._kinds = kinds = model.plan.cache_kinds
         caches = [spec.allocate(page_counts[spec.kind], block_size, placement) for spec in model.cache_specs]
         declared = list(zip(model.cache_specs, caches, strict=True))
-        self.pages = [
+        self.pages: list[PageBytes] = [
             self._pages_of(kind, [cache for spec, cache in declared if spec.kind == kind], page_counts[kind])
             for kind in kinds
         ]
@@ -84,7 +99,7 @@ class ModelRunner:
     def record_steps(self, token_budget: int) -> None:
         """Records each padded shape on every rank, from a step that is all padding and writes no cache."""
         for shape in self._graphs.shapes_to_record(token_budget):
-            hidden = self._compute([], [], shape, is_recorded=True)
+            hidden = self._compute([], [], shape, is_recorded=True)()
             if shape.tokens <= max(self._most_sequences, 2 * ROWS_AT_ONCE):
                 self._logits(hidden)  # to compile the head for so many rows
 
@@ -94,16 +109,10 @@ class ModelRunner:
         self._sampler.warm_up(self._logits(embedding[:, : self.model.plan.hidden_size]))
 
     @torch.inference_mode()
-    def start(self, chunks: list[TokenChunk]) -> StepOutcome:
+    def start(self, chunks: list[TokenChunk]) -> StepOutcome | LaterOutcome:
         spans = list(map(self._span, chunks))
-        counts = [chunk.yields_token + len(chunk.sequence.drafts) for chunk in chunks]
-        hidden = self._states(spans)
-        scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
-        states = self._last_states(hidden, spans, counts)
-        yielding = [chunk for chunk in chunks if chunk.yields_token]
-        return StepOutcome(
-            yielding, states, self._logits(states) if yielding else states, self._sampler, scores
-        )
+        finish = partial(self._outcome, chunks, spans, self._begin(spans))
+        return LaterOutcome(finish) if self.earlier_stages else finish()
 
     @torch.inference_mode()
     def next_logits(self, spans: list[TokenSpan]) -> Tensor:
@@ -132,8 +141,25 @@ class ModelRunner:
             self._tables.apply(indices.tables)
         return self._graphs(embeddings, indices)
 
+    @torch.inference_mode()
+    def _outcome(
+        self, chunks: list[TokenChunk], spans: list[TokenSpan], finish: Callable[[], Tensor]
+    ) -> StepOutcome:
+        hidden = finish()
+        counts = [0 if one.is_dropped else one.yields_token + len(one.sequence.drafts) for one in chunks]
+        scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
+        states = self._last_states(hidden, spans, counts)
+        yielding = [chunk for chunk, count in zip(chunks, counts, strict=True) if count]
+        return StepOutcome(
+            yielding, states, self._logits(states) if yielding else states, self._sampler, scores
+        )
+
     def _states(self, spans: list[TokenSpan]) -> Tensor:
         """`states`, followed by those of any padding."""
+        return self._begin(spans)()
+
+    def _begin(self, spans: list[TokenSpan]) -> Callable[[], Tensor]:
+        """Begins a step, and returns what computes its `_states`. Steps must end in the order they began."""
         images = image_rows(spans) if self._vision else []
         shape = StepShape(sum(span.stop - span.start for span in spans), len(spans))
         recorded = None if images else self._graphs.recorded_shape(shape)  # images change the inputs' widths
@@ -141,7 +167,7 @@ class ModelRunner:
 
     def _compute(
         self, spans: list[TokenSpan], images: list[ImageRows], shape: StepShape, *, is_recorded: bool
-    ) -> Tensor:
+    ) -> Callable[[], Tensor]:
         lists = list(index_lists(spans, shape, self._kinds, self.block_size))
         if self._vision:
             lists += (filled(one, shape.tokens, 0) for one in position_lists(spans, images, self._vision))
@@ -149,7 +175,10 @@ class ModelRunner:
         changes = self._tracker.changes(tables, [self.blocks_for(span.stop) for span in spans])
         embeddings = self.model.embed(self._token_ids(spans, shape.tokens))
         indices = StepIndices(lists, changes, is_recorded)
-        return self.forward(with_images(embeddings, images) if images else embeddings, indices)
+        embeddings = with_images(embeddings, images) if images else embeddings
+        if self.earlier_stages:
+            return self.earlier_stages.send(embeddings, indices, lambda rows: self.forward(rows, indices))
+        return partial(self.forward, embeddings, indices)
 
     def _token_ids(self, spans: list[TokenSpan], rows: int) -> Tensor:
         known: list[int] = []

@@ -7,6 +7,7 @@ from saltgate.engine.cache.kinds.base import PagesByHash
 from saltgate.engine.cache.tiers import DISK_TIMEOUT_SECONDS
 from saltgate.engine.cache.transfers import PageLoad, RemotePage, StoredPage
 from saltgate.engine.errors import TooLateError
+from saltgate.engine.scheduler.micro_batches import MicroBatch, next_micro_batch
 from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 from saltgate.engine.scheduler.shares import FairShares, OwnerQueue, VirtualTime, may_pass, running_behind
 from saltgate.engine.scheduler.step import ScheduledStep
@@ -76,26 +77,37 @@ class Scheduler:
         """
         return not any(one.drafts for one in self.running) and self.caches.can_grow(self.running)
 
+    @property
+    def can_add_micro_batch(self) -> bool:
+        """Whether there is work beside the steps that are in the pipeline, and none need be preempted."""
+        is_left = any(one.scheduled < len(one.tokens) for one in self.running)
+        is_left = is_left or any(queue.waiting for queue in self.shares.queues.values())
+        return is_left and self.caches.can_grow(self.running)
+
     def schedule(self) -> ScheduledStep:
         self._steps += 1
-        for sequence in list(self.running):
+        is_pipeline = self.limits.stages > 1
+        part = next_micro_batch(self.shares.queues.values(), self.limits) if is_pipeline else MicroBatch()
+        for sequence in [one for one in self.running if one not in part.left_out]:
             if sequence.blocks and (load := sequence.load) and (load.is_over or _is_stuck(load)):
                 self._end_load(sequence, load)
             while sequence.blocks and not self.caches.grow(sequence):
                 self._preempt(self.shares.furthest_over())
         self.shares.bound_credit()
         self._throttle.begin_step(self.shares.queues.values())
-        step, blocked = ScheduledStep(self.limits, self._throttle), None
+        step, blocked = ScheduledStep(self.limits, self._throttle, part), None
         queues = sorted(self.shares.queues.values(), key=lambda queue: (queue.priority, queue.served))
         for is_low_priority in (False, True):
             prompts = {}
             for queue in (one for one in queues if one.is_low_priority == is_low_priority):
-                ready = [one for one in queue.running if not one.is_stalled]
+                ready = [one for one in queue.running if not (one.is_stalled or one in part.left_out)]
                 prompts[queue] = [one for one in ready if not one.is_decoding]
                 queue.serve(sum(step.add(one) for one in ready if one.is_decoding))
             blocked = self._add_prompts(step, prompts, blocked)
         self._throttle.end_step(step.size, step.unthrottled)
         self.caches.begin(step.chunks)
+        for chunk in step.chunks:
+            chunk.sequence.last_step = self._steps
         return step
 
     def forget_steps(self) -> None:

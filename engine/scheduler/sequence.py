@@ -36,6 +36,7 @@ class Sequence(CachedSequence):
     scheduling: SchedulingParams
     max_length: int
     expected_reuse: int = 0
+    last_step: int = 0  # the number of the last step that it was in
     transfer: TransferOutcome | None = None  # how its fetch from a peer went
     matcher: GrammarMatcher | None = None
     bad_words: BadWords | None = None
@@ -85,6 +86,11 @@ class TokenChunk(NamedTuple):
         """Whether it is the next of its sequence to leave the device. It is not if that was removed since."""
         running = self.sequence.running_chunks
         return bool(running) and running[0] is self
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether its sequence was removed after its step began."""
+        return all(one is not self for one in self.sequence.running_chunks)
 
     @property
     def yields_token(self) -> bool:

@@ -1,6 +1,7 @@
 """Fills one step with chunks, within its limits."""
 
 from saltgate.engine.scheduler.images import TileWork
+from saltgate.engine.scheduler.micro_batches import MicroBatch
 from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 from saltgate.engine.scheduler.step_limits import StepLimits
 from saltgate.engine.scheduler.step_times import StepSize
@@ -10,21 +11,31 @@ from saltgate.engine.scheduler.throttle import PrefillThrottle
 class ScheduledStep:
     """The chunks of one step, as they are gathered."""
 
-    def __init__(self, limits: StepLimits, throttle: PrefillThrottle) -> None:
+    def __init__(self, limits: StepLimits, throttle: PrefillThrottle, part: MicroBatch) -> None:
         self.chunks: list[TokenChunk] = []
         self.tile_work: list[TileWork] = []  # which comes before the chunks
-        self.size = self.unthrottled = StepSize()
+        self.size = self._unthrottled = StepSize()
         self._limits = limits
         self._throttle = throttle
+        self._part = part
         self._streams = StepSize()
         self._prompt_tokens = 0
-        self._is_wanted = False  # by any sequence above the low priority class
+        self._is_wanted = part.is_wanted_elsewhere  # by any sequence above the low priority class
+
+    @property
+    def unthrottled(self) -> StepSize:
+        """The work that waits for this step's throttled prompts."""
+        return self._unthrottled if self._unthrottled.tokens else self._part.streams_elsewhere
+
+    @property
+    def _waiting_streams(self) -> StepSize:
+        return self._streams if self._streams.tokens else self._part.streams_elsewhere
 
     @property
     def spare_rows(self) -> int:
         """The number of rows that are left for drafts."""
         start = max(chunk.stop for chunk in self.chunks)
-        return self._limits.room(self.size, start, self._streams)
+        return self._limits.room(self.size, start, self._waiting_streams)
 
     def room_for(self, sequence: Sequence) -> int:
         limits, is_low_priority = self._limits, sequence.scheduling.priority == "low"
@@ -33,11 +44,15 @@ class ScheduledStep:
             most = min(most, int(limits.free_rows) - self.size.tokens)
         if most <= 0 or sequence.is_decoding:
             return max(most, 0)
+        most, streams = (
+            min(most, max(0, self._part.prompt_tokens - self._prompt_tokens)),
+            self._waiting_streams,
+        )
         if self._throttle.applies_to(sequence.scheduling):
             room = self._throttle.room(sequence, self.size, self.unthrottled)
             return min(most, room)
-        least = limits.least_prompt_tokens(self._streams.tokens) - self._prompt_tokens
-        room = limits.room(self.size, sequence.scheduled, self._streams, is_scored=bool(sequence.unscored))
+        least = limits.least_prompt_tokens(streams.tokens) - self._prompt_tokens
+        room = limits.room(self.size, sequence.scheduled, streams, is_scored=bool(sequence.unscored))
         return min(most, max(least, room))
 
     def add(self, sequence: Sequence) -> int:
@@ -59,7 +74,7 @@ class ScheduledStep:
             self.size = self.size.plus(start, spent, logit_rows)
             self._prompt_tokens += 0 if is_decoding else spent
             if is_decoding or not self._throttle.applies_to(sequence.scheduling):
-                self.unthrottled = self.unthrottled.plus(start, spent, logit_rows)
+                self._unthrottled = self._unthrottled.plus(start, spent, logit_rows)
             if sequence.scheduling.priority != "low":
                 self._is_wanted = True
                 self._streams = self._streams.plus(start, 1, 1) if is_decoding else self._streams

@@ -15,13 +15,18 @@ _STEPS_TO_A_FIRST_TOKEN = 3  # a newcomer waits for the step that is running, an
 
 @dataclass
 class StepLimits:
-    """What bounds a step's size. A step of up to `free_rows` tokens takes about as long as one of one."""
+    """What bounds a step's size. A step of up to `free_rows` tokens takes about as long as one of one.
+
+    A pipeline has a step in flight for each of its `stages`. A step's time is then that of a round in which
+    all are like it, which is how long its streams wait for a token.
+    """
 
     token_budget: int
     max_running: int
     free_rows: float
     first_token_seconds: float | None = None
     per_token_seconds: float | None = None
+    stages: int = 1
     times: StepTimes = field(default_factory=StepTimes)
     usual_reply: float = 128
 
@@ -78,7 +83,7 @@ class StepLimits:
         own = shares.queues[newcomer.scheduling]
         rivals = [queue for queue in shares.queues.values() if queue.priority <= own.priority]
         streams = StepSize()
-        for sequence in (one for queue in rivals for one in queue.running if one.is_decoding):
+        for sequence in [one for queue in rivals for one in queue.running if one.is_decoding][:: self.stages]:
             streams = streams.plus(sequence.scheduled, 1, samples=1)
         prefills = {
             queue: self._prefill_seconds([*queue.running, *queue.waiting], streams) for queue in rivals
@@ -106,7 +111,8 @@ class StepLimits:
             return 0
         middle, least = int(size.pairs / size.tokens), self.least_prompt_tokens(streams.tokens)
         chunk = max(self.room(streams, middle, streams), least)
-        return size.tokens / chunk * self.times.seconds(streams.plus(middle, chunk))
+        steps = size.tokens / chunk
+        return max(steps / self.stages, min(steps, 1)) * self.times.seconds(streams.plus(middle, chunk))
 
     def _slot_seconds(
         self,
@@ -126,5 +132,6 @@ class StepLimits:
         if len(own.running) + len(own.waiting) <= own_slots:
             return 0
         lacking = len(running) + sum(len(queue.waiting) * share for queue, share in before.items()) - slots
-        full = StepSize(slots, slots, streams.context, streams.pairs)
+        rows = math.ceil(slots / self.stages)
+        full = StepSize(rows, rows, streams.context, streams.pairs)
         return max(0, lacking) / slots * reply * self.times.seconds(full)

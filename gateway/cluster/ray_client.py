@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from saltgate.billing.pools.schemas import ReplicaStatus
 from saltgate.engine.config import EngineConfig
 from saltgate.gateway.cluster.actor import Assignment, ReplicaActor, ReplicaReport
+from saltgate.gateway.cluster.settings import PIPELINE_SUFFIX
 
 _ANSWER_SECONDS = 0.5
 _SILENT_SECONDS = 3
@@ -39,18 +41,22 @@ class RayClient:
         return names
 
     def demand(self, config: EngineConfig) -> dict[str, float] | None:
-        """What a replica asks of Ray, or `None` while there is no node to size it by."""
+        """What each of a replica's stages asks of Ray, or `None` while there is no node to size it by."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        threads = config.threads and max(1, config.threads // config.pipeline_parallel_size)
         if config.device == "cuda" or (config.device == "auto" and any("GPU" in node for node in nodes)):
             size = config.tensor_parallel_size
-            return {"num_gpus": size if size > 1 else config.memory_share, "num_cpus": config.threads or 0}
-        if config.threads:
-            return {"num_cpus": config.threads}
+            return {"num_gpus": size if size > 1 else config.memory_share, "num_cpus": threads or 0}
+        if threads:
+            return {"num_cpus": threads}
         cpus = [node["CPU"] for node in nodes if "CPU" in node]
         return {"num_cpus": min(cpus) * config.memory_share} if cpus else None
 
     def start(self, name: str, assignment: Assignment, demand: dict[str, float]) -> None:
         options = {"lifetime": "detached", "max_restarts": -1, "scheduling_strategy": "SPREAD", **demand}
+        if (stages := assignment.settings.engine.pipeline_parallel_size) > 1:
+            group = _placement_group(name, demand, stages)
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, stages - 1)
         actors = self._class.options(name=name, get_if_exists=True, **options)
         self._handles[name] = actors.remote(msgspec.json.encode(assignment))
 
@@ -81,6 +87,9 @@ class RayClient:
             ray.wait([handle.stop.remote(delete_cache)], timeout=_STOP_SECONDS)
 
     def kill(self, name: str) -> None:
+        if name.endswith(PIPELINE_SUFFIX):  # first, since only its actor's name leads to it
+            with suppress(ValueError):  # there is none
+                ray.util.remove_placement_group(ray.util.get_placement_group(name))
         if handle := self._handle(name):
             ray.kill(handle)
             del self._handles[name]
@@ -97,6 +106,14 @@ class RayClient:
             with suppress(ValueError):  # there is none
                 self._handles[name] = ray.get_actor(name)
         return self._handles.get(name)
+
+
+def _placement_group(name: str, demand: dict[str, float], stages: int) -> Any:
+    """Room for all stages or for none, so that two replicas never each hold a part. It takes few nodes."""
+    bundle = {resource[4:-1].upper(): count for resource, count in demand.items() if count}
+    with suppress(RayError):  # it is there already
+        ray.util.placement_group([bundle] * stages, "PACK", name, lifetime="detached")
+    return ray.util.get_placement_group(name)
 
 
 def _read(answer: Any) -> ReplicaReport | None:

@@ -104,9 +104,10 @@ class Reconciler:
             await repository.note_status(tx, replica, status, info)
 
     def _want(self, replica: ConfiguredReplica) -> str:
-        demand = self._ray.demand(ReplicaSettings.from_json(replica.settings).engine) or {}
+        demand = self._ray.demand(config := ReplicaSettings.from_json(replica.settings).engine) or {}
         free = (f"{count:g} free {name[4:-1].upper()}s" for name, count in demand.items() if count)
-        return f"for a Ray node with {' and '.join(free) or 'CPUs'}"
+        want, stages = f"for a Ray node with {' and '.join(free) or 'CPUs'}", config.pipeline_parallel_size
+        return want if stages == 1 else f"{want} for each of {stages} stages"
 
     async def _stop(self, name: str, replica: ConfiguredReplica) -> None:
         if replica.status.phase != "waiting":

@@ -9,6 +9,9 @@ from msgspec import Struct, field
 from saltgate.billing.pools.schemas import ConfiguredReplica, Json
 from saltgate.engine.config import EngineConfig
 
+PIPELINE_SUFFIX = ".pipeline"
+"""Ends the name of an actor that has a placement group, of the same name."""
+
 
 class ReplicaSettings(Struct, frozen=True):
     """What a replica runs with. It is restarted when any of it changes. Folders are on its own node."""
@@ -43,4 +46,5 @@ def differences(before: Json, after: Json) -> list[str]:
 
 def actor_name(replica: ConfiguredReplica) -> str:
     digest = hashlib.sha256(msgspec.json.encode(replica.settings, order="sorted"))
-    return f"{replica.id}.{digest.hexdigest()[:8]}"
+    is_pipeline = replica.settings["engine"].get("pipeline_parallel_size", 1) > 1
+    return f"{replica.id}.{digest.hexdigest()[:8]}{PIPELINE_SUFFIX * is_pipeline}"

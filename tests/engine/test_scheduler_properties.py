@@ -11,6 +11,7 @@ from saltgate.engine.messages import PRIORITY_CLASSES, Delta, Finished, Generate
 from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
 
 SEEDS = range(600)
+PIPELINE_SEEDS = range(45)
 
 
 def next_token(tokens, choice):
@@ -31,7 +32,7 @@ def expected_reply(request, choice, context):
 
 
 class Simulation:
-    def __init__(self, tokenizer, seed, priorities=PRIORITY_CLASSES, kind="dense", **settings):
+    def __init__(self, tokenizer, seed, priorities=PRIORITY_CLASSES, kind="dense", stages=1, **settings):
         self.settings = settings
         self.priorities = priorities
         self.random = random.Random(seed)
@@ -45,6 +46,7 @@ class Simulation:
             max_running=self.max_running,
             works_ahead=seed % 3 == 1 or seed % 6 == 2,
             drafter=ScriptedDrafter(fair_guess) if seed % 3 == 2 else None,
+            stages=stages,
             **KINDS[kind],
         )
         self.context = self.engine.info.max_model_len
@@ -81,7 +83,8 @@ class Simulation:
         busy, steps = self.engine.request_count, len(self.engine.model.step_sizes)
         self.note(self.engine.step())
         assert self.engine.is_computing or not busy, "a step did nothing while work waited"
-        assert self.engine.model.works_ahead or len(self.engine.model.step_sizes) == steps + bool(busy)
+        overlaps = self.engine.model.works_ahead or self.engine.model.earlier_stages
+        assert overlaps or len(self.engine.model.step_sizes) == steps + bool(busy)
 
     def check_blocks(self):
         scheduler, pool = self.engine.scheduler, self.engine.pool
@@ -89,7 +92,10 @@ class Simulation:
         for sequence in scheduler.running:
             assert len(set(sequence.blocks)) == len(sequence.blocks)
             offsets = sequence.state.pages if sequence.state else ()
-            assert max(offsets, default=0) <= sequence.scheduled, "a wrong draft's state is still held"
+            in_flight = len(sequence.drafts) if self.engine.model.earlier_stages else 0
+            assert max(offsets, default=0) <= sequence.scheduled + in_flight, (
+                "a wrong draft's state is still held"
+            )
             for block in sequence.blocks:
                 salts[block].add(self.requests[sequence.request_id].salt)
         assert all(len(users) == 1 for users in salts.values()), "a block is shared across salts"
@@ -116,7 +122,8 @@ class Simulation:
 @pytest.fixture(scope="module", params=KINDS)
 def simulations(tokenizer, request):
     seeds = SEEDS if request.param == "dense" else SEEDS[:300]
-    return [Simulation(tokenizer, seed, kind=request.param).run() for seed in seeds]
+    runs = [*((seed, 1) for seed in seeds), *((seed, 2 + seed // 3 % 3) for seed in PIPELINE_SEEDS)]
+    return [Simulation(tokenizer, seed, kind=request.param, stages=stages).run() for seed, stages in runs]
 
 
 def test_the_simulations_reach_the_hard_cases(simulations):
@@ -167,9 +174,10 @@ def test_the_prompt_is_counted_once_and_split_when_first_scheduled(simulations):
             assert counted == len(request.prompt) if end.output_tokens else counted < len(request.prompt)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(52))
 def test_no_request_starves_while_others_keep_arriving(tokenizer, seed):
-    simulation = Simulation(tokenizer, seed, priorities=["normal"], kind=list(KINDS)[seed // 3 % 3])
+    kind, stages = list(KINDS)[seed // 3 % 3], 1 if seed < 40 else 2 + seed % 2
+    simulation = Simulation(tokenizer, seed, priorities=["normal"], kind=kind, stages=stages)
     early = [simulation.arrive() for _ in range(5)]
     # At worst each choice runs alone at one token a step, after the other owners' turns.
     choices = sum(simulation.requests[request_id].sampling.n for request_id in early)

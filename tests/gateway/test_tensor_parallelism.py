@@ -1,4 +1,4 @@
-"""A real server whose model is split between two ranks."""
+"""A real server whose model is split between two ranks, or two stages."""
 
 import psutil
 import pytest
@@ -33,10 +33,33 @@ def has_ended(process):
         return True
 
 
-def test_tokens_and_bill_are_the_single_engines_and_a_lease_outlives_any_rank(tmp_path, tiny_model):
-    (alone := tmp_path / "alone").mkdir()
-    with serve_tiny(alone, tiny_model, *EXACT) as server:
-        expected = served_and_billed(server.new_tenant())
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, tiny_model):
+    with serve_tiny(tmp_path_factory.mktemp("alone"), tiny_model, *EXACT, "--threads", 1) as server:
+        return served_and_billed(server.new_tenant())
+
+
+def test_two_stages_give_the_same_tokens_and_bill_and_one_that_dies_costs_nothing(
+    tmp_path, tiny_model, expected
+):
+    with serve_tiny(tmp_path, tiny_model, *EXACT, "--pipeline-parallel-size", 2, "--threads", 2) as server:
+        assert "2 stages (1, 1 layers), each on a CPU (1 thread)" in server.output
+        tenant = server.new_tenant()
+        assert served_and_billed(tenant) == expected
+        [stage] = server.child("saltgate.engine.process").children()
+        assert stage.net_connections("inet") == []
+        wait_for(lambda: len(server.block_files(tenant)) >= 320 // 16)
+
+        assert tenant.cost_of_a_stream_that_loses(stage) == 0
+        wait_for(lambda: server.logged("engine died, restarting") and server.is_ready(), 120)
+        assert words_and_counts(tenant) == expected[0][1]
+        assert server.metrics()[LOST] == 0
+        [stage] = server.child("saltgate.engine.process").children()
+        assert "Traceback" not in server.output
+    wait_for(lambda: has_ended(stage))
+
+
+def test_tokens_and_bill_are_the_single_engines_and_a_lease_outlives_any_rank(tmp_path, tiny_model, expected):
     read = expected[0][1]
     assert read[1] == (320, 0, 320)
 

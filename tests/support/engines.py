@@ -1,5 +1,6 @@
 import pickle
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -64,8 +65,11 @@ class ScriptedPages:
 class ScriptedModel:
     """Stands in for a model, and checks that every KV slot and state which it reads holds what it should.
 
-    Each holds the salt and all the tokens up to its own, which is what real ones depend on.
+    Each holds the salt and all the tokens up to its own, which is what real ones depend on. With
+    `earlier_stages`, a step reads and writes only when it is drawn, as it does on a pipeline's last stage.
     """
+
+    earlier_stages = None
 
     def __init__(self, block_size, next_token, works_ahead, seconds_for, kinds, window):
         self.now = 0.0
@@ -87,14 +91,21 @@ class ScriptedModel:
             (self._with_drafts(chunk), chunk.start, chunk.stop + len(chunk.sequence.drafts))
             for chunk in chunks
         ]
-        for kind, pages in self.pages.items():
+        later, drawn = [], {}
+        if self.earlier_stages:
+            later = [(_with_its_pages_now(sequence), start, stop) for sequence, start, stop in known]
+        else:
+            self._compute(known)
+
+        def draw(chunks):
+            self._compute(later)
+            drawn.update(self._draw(chunks))
+
+        return SimpleNamespace(draw=draw, samples=lambda: drawn, state=lambda chunk: None)
+
+    def _compute(self, known):
+        for kind, pages in self.pages.items() if known else ():
             (self._recur if kind == "state" else partial(self._attend, kind))(pages.contents, known)
-        drawn = {}
-        return SimpleNamespace(
-            draw=lambda chunks: drawn.update(self._draw(chunks)),
-            samples=lambda: drawn,
-            state=lambda chunk: None,
-        )
 
     def _draw(self, chunks):
         assert all(chunk.stop == len(chunk.sequence.tokens) for chunk in chunks)
@@ -146,6 +157,11 @@ class ScriptedModel:
         return self.salts[sequence.request_id], sequence.tokens[:length]
 
 
+def _with_its_pages_now(sequence):
+    tables = {"blocks": list(sequence.blocks), "window_blocks": list(sequence.window_blocks)}
+    return replace(sequence, state=deepcopy(sequence.state), **tables)
+
+
 class ScriptedDrafter(Drafter):
     """`next_token` gets a sequence that has its drafts among its tokens."""
 
@@ -184,11 +200,14 @@ class ScriptedEngine(EngineCore):
         seconds_for=lambda chunks: 0,
         window=0,
         states=0,
+        stages=1,
     ):
         counts = {"full": blocks} | ({"state": states} if states else {})
         if window:
             counts["window"] = min(blocks, least_window_tokens(window, budget, block_size) // block_size)
         self.model = ScriptedModel(block_size, next_token, works_ahead, seconds_for, counts, window)
+        if stages > 1:
+            self.model.earlier_stages = SimpleNamespace(slowest_seconds=0, waited_seconds=0)
         self.now_ms = NOW_MS
         tiers = Tiers(
             list(self.model.pages.values()),
@@ -204,7 +223,9 @@ class ScriptedEngine(EngineCore):
             identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),
-            scheduler=Scheduler(self.caches, StepLimits(budget, max_running, free_rows, *targets)),
+            scheduler=Scheduler(
+                self.caches, StepLimits(budget, max_running, free_rows, *targets, stages=stages)
+            ),
             runner=self.model,
             speculator=drafter and Speculator(drafter, free_rows, unshared_weights),
             clock=lambda: self.model.now,

@@ -9,6 +9,7 @@ import sys
 import uuid
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
@@ -105,6 +106,16 @@ class Tenant:
         with closing(HTTPConnection(address.host, address.port)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body), bearer(self.secret))
             yield
+
+    def cost_of_a_stream_that_loses(self, *processes):
+        """Kills the processes once a very long stream has begun, which must then end with an error."""
+        with self.stream(n=16, max_tokens=480, ignore_eos=True) as response:
+            next(parts := response.iter_text())
+            for process in processes:
+                process.kill()
+            assert '"error"' in "".join(parts)
+        [failed] = [one for one in self.records() if one["status"] != "completed"]
+        return Decimal(failed["cost"])
 
     def with_new_key(self, **fields):
         key = self.server.create(f"/tenants/{self.id}/keys", **fields)
