@@ -317,8 +317,8 @@ class CpuKernels(Kernels):
         output = queries.new_empty(tokens, heads * kv.shape.value_size)
         inputs = address(queries), 0 if latent_queries is None else address(latent_queries), heads
         context = kv.native, self._native_batch(batch)
-        settings = scale, window or 0, 0 if sinks is None else address(sinks)
-        self._native.attention(*inputs, *context, *settings, output.data_ptr())
+        of_sinks = 0 if sinks is None else address(sinks)
+        self._native.attention(*inputs, *context, scale, window or 0, of_sinks, output.data_ptr())
         return output
 
     def packed_attention(
