@@ -11,7 +11,7 @@ from saltgate.engine.fit.host import Host
 from saltgate.engine.fit.model import PlannedModel
 from saltgate.engine.fit.needs import Need, Needs
 
-_FOR_DISK = "make room there, or put HF_HOME or --weights-dir on another disk"
+_FOR_DISK = "make room on that disk, or put HF_HOME or --weights-dir on another"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Fit:
             return [one for one in self._with_others(needs) if counts_disks or one.kind != "disk"]
 
         if remedies := Adviser(self.model, self.host, self.stage, counted).remedies():
-            return "it would fit with " + ", or with ".join(remedies)
+            return f"it would fit {'' if counts_disks else 'in memory '}with " + ", or with ".join(remedies)
         is_shared = self.others or self.model.config.weight_bytes_to_come
         return "free some memory, or " + ("serve fewer models" if is_shared else "choose a smaller model")
 

@@ -141,7 +141,7 @@ def test_the_download_and_the_quantized_weights_need_disk(large, ram, disk):
     refusal = refusal_of(LLM, "team/model", device="cpu")
     assert "(141.1 GB for the download, 69.5 GB for quantized weights) and 200.0 GB is free" in refusal
     assert refusal.endswith(
-        "10.6 GB is missing; make room there, or put HF_HOME or --weights-dir on another disk"
+        "10.6 GB is missing; make room on that disk, or put HF_HOME or --weights-dir on another"
     )
 
 
