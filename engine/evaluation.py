@@ -91,7 +91,7 @@ class ModelComparison:
 
     def _for_windows(self, config: EngineConfig) -> EngineConfig:
         length = max(map(len, self._windows))
-        return replace(config, max_model_len=length, kv_cache_tokens=length)
+        return replace(config, max_model_len=length, kv_cache_tokens=length + config.block_size - 1)
 
     def _load(self, config: EngineConfig) -> tuple[ModelRunner, Placement]:
         source = ModelSource(self._for_windows(config))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.checkpoints.modules import ModelKind
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.errors import ModelError
 from saltgate.engine.models.families import check_generator, read_plan
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.stages import stage_layers
@@ -59,4 +60,10 @@ def config_for(plan: Plan, config: EngineConfig, own: Collection[str]) -> Engine
     plan.check_splits(config.tensor_parallel_size)
     stage_layers(plan, config)
     plan.context(config.max_model_len)
+    size, cache = config.block_size, config.kv_cache_tokens
+    if cache and cache // size * size < (needed := config.max_model_len or size):
+        raise ModelError(
+            f"the KV cache holds {cache // size * size} tokens in whole blocks, but one request may need "
+            f"{needed}; raise kv_cache_tokens or lower max_model_len"
+        )
     return config

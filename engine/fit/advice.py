@@ -10,7 +10,8 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.fit.host import Host
 from saltgate.engine.fit.model import PlannedModel
-from saltgate.engine.fit.needs import Need, Needs
+from saltgate.engine.fit.need import Need
+from saltgate.engine.fit.needs import Needs
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.offloading.budget import GIB
 

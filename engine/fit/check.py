@@ -9,7 +9,8 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.fit.advice import Adviser
 from saltgate.engine.fit.host import Host
 from saltgate.engine.fit.model import PlannedModel
-from saltgate.engine.fit.needs import Need, Needs
+from saltgate.engine.fit.need import Need, described
+from saltgate.engine.fit.needs import Needs
 
 _FOR_DISK = "make room on that disk, or put HF_HOME or --weights-dir on another"
 
@@ -34,15 +35,10 @@ class Fit:
         if not (short := [one for one in self.needs if one.missing]):
             return None
         lacks_disk = any(one.kind == "disk" for one in short)
-        # Of a pipeline's GPUs, the worst is enough to tell of.
-        worst = {
-            one.place if one.kind != "device" else "": one
-            for one in sorted(short, key=lambda one: one.missing)
-        }
-        clauses = [
-            f"{self.model.config.model} does not fit: it needs "
-            + ", and it needs ".join(map(str, worst.values()))
-        ]
+        # Of a pipeline's GPUs, it tells only of the one that lacks most.
+        devices = sorted((one for one in short if one.kind == "device"), key=lambda one: one.missing)
+        told = devices[-1:] + [one for one in short if one.kind != "device"]
+        clauses = [f"{self.model.config.model} does not fit: {described(told)}"]
         if advises and any(one.kind != "disk" for one in short):
             clauses.append(self._advice(counts_disks=not lacks_disk))
         return "; ".join(clauses + [_FOR_DISK] * lacks_disk)

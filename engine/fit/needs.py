@@ -1,15 +1,14 @@
-"""The memory and the disk that a model takes with some settings, beside what is free."""
+"""The memory and the disk that a model takes with some settings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.fit.host import Host, disk_of
 from saltgate.engine.fit.model import PlannedModel
+from saltgate.engine.fit.need import RAM, Need
 from saltgate.engine.formats.kv import name_of
 from saltgate.engine.formats.sizes import KVFormats
 from saltgate.engine.loading import calibration, sizing
@@ -18,50 +17,10 @@ from saltgate.engine.models.stages import stage_plans
 from saltgate.engine.offloading.budget import offloaded_bytes
 from saltgate.engine.pooling.bert import BertConfig
 
-SHORTEST_CONTEXT = 1024  # that must fit if none is set, since the context is then shortened to the cache
-RAM = "RAM"
+_SHORTEST_CONTEXT = 1024  # that must fit if none is set, since the context is then shortened to the cache
 
 _STEP_BYTES_A_COLUMN = 32  # for each token of a step on a GPU, and each column of its residual
 _BYTES_A_LOGIT = 8  # with its logprob
-
-
-@dataclass(frozen=True)
-class Need:
-    """Bytes in one `place`, by what they are for. The `reserve` must be free too, but is not taken."""
-
-    kind: Literal["device", "pinned", "disk"]
-    place: str
-    parts: dict[str, int]
-    free: int
-    reserve: int = 0
-    limit: str = ""  # the settings that keep some of what is free from it
-
-    @property
-    def total(self) -> int:
-        return sum(self.parts.values()) + self.reserve
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether a host's models all draw on it. Of a GPU, each has a share of its own."""
-        return self.kind == "disk" or self.place == RAM
-
-    @property
-    def missing(self) -> int:
-        return max(0, self.total - self.free)
-
-    def __str__(self) -> str:
-        parts = [f"{_size(size)} for {name}" for name, size in self.parts.items() if size]
-        listed = ", ".join(parts + [f"{_size(self.reserve)} that the cache leaves free"] * bool(self.reserve))
-        within = f" within its {self.limit}" if self.limit else ""
-        verdict = f", so {_size(self.missing)} is missing" if self.missing else ""
-        return (
-            f"{_size(self.total)} of {self.place} ({listed}) and {_size(self.free)} is free{within}{verdict}"
-        )
-
-
-def _size(count: int) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count and max(0.1, count / unit):,.1f} {name}"
 
 
 class Needs:
@@ -110,10 +69,8 @@ class Needs:
         if isinstance(plan := self._model.plan, ModelPlan):
             share = config.gpu_memory_utilization * config.memory_share
             if (allowed := max(0, int(gpus.total * share) - gpus.own)) < free:
-                free, limit = (
-                    allowed,
-                    "gpu_memory_utilization" + " and memory_share" * (config.memory_share < 1),
-                )
+                free, limit = allowed, "gpu_memory_utilization"
+                limit += " and memory_share" if config.memory_share < 1 else ""
         for number in self._stages:
             parts = self._parts_of(number, 0)  # which has the most
             if isinstance(plan, ModelPlan):
@@ -140,9 +97,8 @@ class Needs:
         pages = stage.page_bytes(config.block_size, placement.kv_formats, ranks)
         parts[self._cache_name] = sum(counts[kind] * size for kind, size in pages.items()) // ranks
         if placement.quantization == "int4" and not self._model.has_int4:
-            parts["calibrating them"] = max(
-                0, self._calibration_bytes(stage) // ranks - parts[self._cache_name]
-            )
+            samples = self._calibration_bytes(stage) // ranks
+            parts["calibrating them"] = max(0, samples - parts[self._cache_name])  # which comes after it
         if (draft := self._draft) and isinstance(draft.plan, ModelPlan) and (number, rank) == (self._last, 0):
             parts["the draft model"] = _weight_bytes(draft.plan.sharded(Shard()), draft.placement)
             pages = draft.plan.page_bytes(config.block_size, draft.placement.kv_formats)
@@ -157,7 +113,7 @@ class Needs:
     @property
     def _tokens(self) -> int:
         config = self._config
-        shortest = min(SHORTEST_CONTEXT, self._model.backbone.positions)
+        shortest = min(_SHORTEST_CONTEXT, self._model.backbone.positions)
         return config.kv_cache_tokens or config.max_model_len or shortest
 
     @property

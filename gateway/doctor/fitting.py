@@ -7,6 +7,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.fit.check import Fit, fits_together
 from saltgate.engine.fit.model import PlannedModel
+from saltgate.engine.fit.need import described
 from saltgate.gateway.doctor.findings import Finding
 
 
@@ -39,7 +40,7 @@ def _kernels(name: str, model: PlannedModel) -> Iterator[Finding]:
 
 def _size(subject: str, fit: Fit) -> Finding:
     if not (refusal := fit.refusal()):
-        return Finding("ok", subject, "it fits: it needs " + ", and it needs ".join(map(str, fit.needs)))
+        return Finding("ok", subject, f"it fits: {described(fit.needs)}")
     if replace(fit, host=fit.host.idle()).refusal(advises=False):
         return Finding("FAIL", subject, refusal)
     return Finding("warn", subject, f"unless this server is what takes the memory now, {refusal}")
