@@ -1,7 +1,7 @@
 """Finds settings with which a model would fit, by sizing it with each."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,25 +37,36 @@ class Adviser:
     def remedies(self) -> list[str]:
         """Each is enough alone. A quantization is added to the others only where none would do without."""
         quantized = [{"quantization": one} for one in self._narrower_formats()]
-        alone = [one for one in quantized if self._fits(one)][:1] + list(self._beside({}))
-        combined = (list(self._beside(one)) for one in quantized)
-        found = list(map(_flags, alone or next(filter(None, combined), [])))
-        for base in ({}, *quantized) if not found or self._stage is not None else ():
-            if change := self._on_more_hosts(base):
-                hosts = change["pipeline_parallel_size"]
-                return [*found, f"{_flags(change)} on a Ray cluster of {hosts} hosts like this one"]
-        return found
+        alone = [one for one in quantized if self._fits(one)][:1] + self._beside({})
+        found = alone or next(filter(None, map(self._beside, quantized)), [])
+        remedies = list(map(_flags, found))
+        if self._stage is not None or all("cpu_offload_gb" in one for one in found):
+            spread = next(filter(None, map(self._on_more_hosts, [{}, *quantized])), None)
+            if spread:
+                hosts = spread["pipeline_parallel_size"]
+                remedies.append(f"{_flags(spread)} on a Ray cluster of {hosts} hosts like this one")
+        return remedies
 
     def _narrower_formats(self) -> list[str]:
         model = self._model
         takes_int4 = isinstance(model.plan, ModelPlan) or model.own_format == "int4"
         return [one for one in ("int8", "int4")[: 1 + takes_int4] if one != model.config.quantization]
 
-    def _beside(self, base: Change) -> Iterator[Change]:
+    def _beside(self, base: Change) -> list[Change]:
         """Changes that are each enough together with `base`."""
-        if isinstance(self._model.plan, ModelPlan):
-            finders = self._among_ranks, self._among_stages, self._offloaded, self._with_less_cache
-            yield from filter(None, (find(base) for find in finders))
+        if not isinstance(self._model.plan, ModelPlan):
+            return []
+        splits = self._among_ranks(base), self._among_stages(base)
+        # Where no split is enough, all of the host's GPUs still leave the least to offload.
+        takes_all = self._devices > 1 and self._stage is None and not any(splits)
+        offloaded = self._offloaded(base | self._split_into(self._most_ranks, 1) if takes_all else base)
+        return [one for one in (*splits, offloaded, self._with_less_cache(base)) if one]
+
+    @property
+    def _most_ranks(self) -> int:
+        plan = self._model.plan
+        assert isinstance(plan, ModelPlan)
+        return max(one for one in range(1, self._devices + 1) if not plan.why_not_split(one))
 
     def _among_ranks(self, base: Change) -> Change | None:
         return self._first_split(base, ((ranks, 1) for ranks in range(2, self._devices + 1)))
@@ -75,11 +86,8 @@ class Adviser:
     def _on_more_hosts(self, base: Change) -> Change | None:
         if not isinstance(self._model.plan, ModelPlan):
             return None
-        ranks = next(
-            one for one in range(self._devices, 0, -1) if self._model.plan.why_not_split(one) is None
-        )
         for stages in range(2, _MOST_STAGES + 1):
-            change = base | self._split_into(ranks, stages)
+            change = base | self._split_into(self._most_ranks, stages)
             if all(self._fits(change, stage) for stage in reversed(range(stages))):
                 return change | {"pipeline_parallel_size": stages}
         return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.devices.shard import Shard
+from saltgate.engine.errors import ModelError
 from saltgate.engine.fit.host import Host, disk_of
 from saltgate.engine.fit.model import PlannedModel
 from saltgate.engine.fit.need import RAM, Need
@@ -65,6 +66,12 @@ class Needs:
     def _on_gpus(self) -> Iterator[Need]:
         config, gpus = self._config, self._host.gpus
         assert gpus
+        if (needed := len(self._stages) * config.tensor_parallel_size) > gpus.count:
+            raise ModelError(
+                f"pipeline_parallel_size is {config.pipeline_parallel_size}, which takes {needed} GPUs, but "
+                f"torch finds only {gpus.count}; lower it, show more in CUDA_VISIBLE_DEVICES, or use several "
+                "nodes of Ray"
+            )
         free, place, limit = gpus.free, "GPU memory", ""
         if isinstance(plan := self._model.plan, ModelPlan):
             share = config.gpu_memory_utilization * config.memory_share

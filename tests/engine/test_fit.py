@@ -164,7 +164,8 @@ def test_a_model_that_is_here_starts_on_a_full_disk(model, disk):
             0,
             "size 2 --pipeline-parallel-size 5 on a Ray cluster of 5 hosts like this one",
         ),
-        (Gpus(1, 24 * GB, 23 * GB), 64, "with --quantization int8 --cpu-offload-gb 48"),
+        (Gpus(1, 24 * GB, 23 * GB), 64, "int8 --cpu-offload-gb 48, or with --pipeline-parallel-size 8 on"),
+        (Gpus(2, 24 * GB, 23 * GB), 200, "with --tensor-parallel-size 2 --cpu-offload-gb 49, or with"),
     ],
 )
 def test_on_gpus_it_advises_a_split_that_the_host_has_the_devices_for(large, disk, gpus, ram, advice):
@@ -172,11 +173,18 @@ def test_on_gpus_it_advises_a_split_that_the_host_has_the_devices_for(large, dis
     config = EngineConfig(model="team/model", device="cpu", quantization="none")
     model, host = PlannedModel.of(config), Host(ram * GB, gpus)
     refusal = Fit(model, host).refusal()
-    assert refusal.endswith(advice)
+    assert advice in refusal
     for change in advice_in(refusal):
         changed = PlannedModel.of(msgspec.structs.replace(config, **change))
-        stages = range(change["pipeline_parallel_size"]) if "Ray" in refusal else [None]
+        count = change.get("pipeline_parallel_size", 1)
+        stages = range(count) if count > gpus.count else [None]
         assert [Fit(changed, host, stage).refusal() for stage in stages] == [None] * len(stages)
+
+
+def test_a_pipeline_needs_a_gpu_for_each_rank_of_each_stage(large):
+    config = EngineConfig(model="team/model", device="cpu", tensor_parallel_size=2, pipeline_parallel_size=2)
+    fit = Fit(PlannedModel.of(config), Host(0, Gpus(3, 80 * GB, 79 * GB)))
+    assert "takes 4 GPUs, but torch finds only 3" in refusal_of(fit.refusal)
 
 
 def test_models_that_fit_alone_may_not_fit_together(large, ram, disk):

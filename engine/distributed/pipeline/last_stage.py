@@ -35,15 +35,8 @@ class LastStageSource(ModelSource):
 
     def start_stages(self) -> None:
         """Starts any that belong on this machine, so that they import torch while the engine loads."""
-        if self.stages.remote:
-            return
-        needed = len(self.stage_layers) * self.placement.shard.size
-        if self.placement.device.type == "cuda" and (gpus := torch.cuda.device_count()) < needed:
-            raise ModelError(
-                f"pipeline_parallel_size is {len(self.stage_layers)}, which takes {needed} GPUs, but torch "
-                f"finds only {gpus}; lower it, show more in CUDA_VISIBLE_DEVICES, or use several nodes of Ray"
-            )
-        self.stages.spawn(len(self._earlier))
+        if not self.stages.remote:
+            self.stages.spawn(len(self._earlier))
 
     def load(self, context: int | None = None) -> Decoder:
         # This stage may have to calibrate int4 weights, which those on its machine then find in the store.
