@@ -322,6 +322,7 @@ class Occupancy(Struct, frozen=True, tag=True):
     used: TierTokens
     has_room: bool
     requests: int = 0
+    offloaded_bytes_read: int = 0  # since it started, by the device of its own process
 
 
 Command = Generate | Encode | Pixels | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages

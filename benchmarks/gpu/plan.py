@@ -10,6 +10,7 @@ import triton
 
 from benchmarks.gpu import checks, peers
 from benchmarks.gpu.models import EXPERTS, HYBRID, LLAMA_1B, LLAMA_8B, Model, Shape, of_each_family
+from benchmarks.gpu.offloading import compare_offloaded
 from benchmarks.gpu.replies import compare_replies
 from benchmarks.gpu.results import Check, Result
 from benchmarks.gpu.speeds import time_engine
@@ -41,10 +42,17 @@ def untimed_steps(*, has_fp8: bool) -> list[Step]:
     llama, *_ = families = of_each_family(_SMALL, window=200)
     formats = [llama.in_formats("int8", "int8"), llama.in_formats("int4"), llama.in_formats("none", "int4")]
     formats += [llama.in_formats("fp8", "fp8")] * has_fp8
-    return kernels + [
+    [mixtral] = (one for one in families if one.name == "mixtral")
+    sparse = mixtral._replace(config=mixtral.config | {"num_local_experts": 16, "num_experts_per_tok": 2})
+    offloaded = [
+        Step(f"right: {model.name}, offloaded", partial(compare_offloaded, model, "cuda"))
+        for model in (sparse, sparse.in_formats("int8"), sparse.in_formats("int4"))
+    ]
+    replies = [
         Step(f"right: {model.name}", partial(compare_replies, model, "cuda", 512))
         for model in families + formats
     ]
+    return kernels + replies + offloaded
 
 
 def timed_steps(output: Path, *, has_fp8: bool) -> list[Step]:

@@ -46,6 +46,7 @@ class EngineCore:
         runner: Runner,
         speculator: Speculator | None = None,
         vision: Vision | None = None,
+        offloaded_bytes_read: Callable[[], int] = int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info
@@ -53,6 +54,7 @@ class EngineCore:
         self.scheduler = scheduler
         self.tiers = scheduler.caches.tiers
         self.grammars = GrammarCompiler(tokenizer, info.vocab_size, defaults.eos_token_ids)
+        self.offloaded_bytes_read = offloaded_bytes_read
         self.is_computing = False  # the last step ran the model
         self._defaults = defaults
         self._runner = runner

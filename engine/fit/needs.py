@@ -175,7 +175,9 @@ def _weight_bytes(plan: ModelPlan | BertConfig, placement: Placement) -> int:
 def _matrix_bytes(plan: ModelPlan | BertConfig, placement: Placement) -> int:
     if isinstance(plan, BertConfig):
         return 0
-    return plan.offloadable_bytes(placement.quantization, placement.dtype.itemsize)
+    return sum(
+        plan.offloadable(placement.quantization, placement.dtype.itemsize, placement.published).values()
+    )
 
 
 def _stored_bytes(model: PlannedModel, plan: ModelPlan | BertConfig, placement: Placement) -> int:

@@ -9,7 +9,16 @@ MXFP4_GROUP = 32
 WIDEST_FP8_GROUP = 128
 INT4_WEIGHT_BYTES = 0.55  # with its scales and zeros
 
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "int8": 8, "int4": 4}
+_BITS = {
+    "float32": 32,
+    "float16": 16,
+    "bfloat16": 16,
+    "fp8": 8,
+    "int8": 8,
+    "int4": 4,
+    "block-fp8": 8,
+    "mxfp4": 4,
+}
 
 
 class PublishedFormat(NamedTuple):

@@ -1,6 +1,6 @@
 """The data that every implementation of the kernels works on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple, Self
@@ -92,6 +92,18 @@ class Routing(NamedTuple):
 
     experts: Tensor  # int32 [tokens, chosen]
     weights: Tensor  # float32 [tokens, chosen]
+
+
+class WeightMemory(NamedTuple):
+    """Where the weights of an offloaded model lie.
+
+    `hold` gives the tensor that a product is to keep for some values, or `None` if they stay as usual. It may
+    be in host memory, and an expert's may move between steps. `addresses_of` gives an int64 table on the
+    device that has the address of each of some such tensors, wherever they move.
+    """
+
+    hold: Callable[[Tensor], Tensor | None]
+    addresses_of: Callable[[Sequence[Tensor]], Tensor]
 
 
 class KVShape(NamedTuple):

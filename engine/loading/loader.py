@@ -85,6 +85,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
     context = min(source.context, sizes.device)
     description = source.describe() + (f", {drafter.description}" if drafter else "")
+    description += f", {model.offloader.describe()}" if model.offloader else ""
     description += ", takes images" if tower else ""
     cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
     description += f"; context {context:,} tokens, {cache_description}"
@@ -113,6 +114,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         defaults=defaults,
         scheduler=Scheduler(caches, limits),
         runner=runner,
+        offloaded_bytes_read=model.offloader.bytes_read if model.offloader else int,
         vision=Vision(image_resources(model.plan, size), tower.run) if tower else None,
         speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
     )

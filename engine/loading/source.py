@@ -19,7 +19,8 @@ from saltgate.engine.loading import calibration, sizing
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.models.stages import stage_layers, stage_plans
-from saltgate.engine.offloading.budget import GIB
+from saltgate.engine.offloading.budget import GIB, MatrixKind, quotas
+from saltgate.engine.offloading.offloader import Offloader
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.engine.weights.digests import FileDigests
@@ -67,6 +68,13 @@ class ModelSource:
     @cached_property
     def store(self) -> WeightStore | None:
         return WeightStore(self._weights_folder, self.checkpoint)
+
+    @property
+    def offloadable(self) -> dict[MatrixKind, int]:
+        """The bytes that this rank could keep off its device."""
+        placement = self.placement
+        formats = placement.quantization, placement.dtype.itemsize, placement.published
+        return self.own_plan.sharded(placement.shard).offloadable(*formats)
 
     def fingerprint(self) -> str:
         """The checkpoint's. It reads only those files that no earlier start has hashed."""
@@ -124,8 +132,15 @@ class ModelSource:
 
     def _calibrate_whole(self) -> None:
         """Calibrates the int4 weights of the whole model, from which ranks and stages take their parts."""
+        config = self._config
         alone = msgspec.structs.replace(
-            self._config, tensor_parallel_size=1, pipeline_parallel_size=1, pipeline_layer_partition=None
+            config,
+            tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            pipeline_layer_partition=None,
+            cpu_offload_gb=config.cpu_offload_gb
+            * config.tensor_parallel_size
+            * config.pipeline_parallel_size,
         )
         try:
             ModelSource(alone).load(context=1)
@@ -135,12 +150,19 @@ class ModelSource:
                 "Use int8 or a published int4 checkpoint, or calibrate with one start on --device cpu"
             ) from error
 
+    def _offloader(self) -> Offloader | None:
+        if not (gib := self._config.cpu_offload_gb):
+            return None
+        return Offloader.open(quotas(gib, self.offloadable), self.placement, self._weights_folder)
+
     def _model(self, kind: type[Weights], length: int) -> Decoder:
         placement = self.placement
         torch.set_num_threads(placement.threads)
         weights = kind(self.tensors, self._scheme, self.store, placement)
         with placement.kernels.loading():
-            model = Decoder(self.plan, weights, placement, length, layers=self.layers)
+            model = Decoder(
+                self.plan, weights, placement, length, layers=self.layers, offloader=self._offloader()
+            )
         if placement.weight_format in placement.kernels.own_products and not weights.computes_with_torch:
             # Torch has only small jobs left, after which its threads would spin on the kernels' cores.
             torch.set_num_threads(1)

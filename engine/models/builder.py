@@ -1,6 +1,7 @@
 """Gives the kinds of layer all that they need of torch, so that they need not import it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import ParamSpec
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from saltgate.engine.devices.shard import Channels, Shard
 from saltgate.engine.formats.kv import rotated_latents
+from saltgate.engine.kernels.activations import ExpertActivation
 from saltgate.engine.kernels.layout import RoutingRule
-from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
+from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product
 from saltgate.engine.models.rope import QueryGrowth, Rope
 from saltgate.engine.models.rotations import LayerRotations, layer_rotations, query_factors
+from saltgate.engine.offloading.budget import MatrixKind
+from saltgate.engine.offloading.offloader import Offloader
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
 
@@ -26,6 +30,7 @@ class LayerBuilder:
 
     weights: Weights
     kernels: Kernels
+    offloader: Offloader | None
     shard: Shard
     all_reduce: Callable[[Tensor], None]
     device: torch.device
@@ -51,6 +56,19 @@ class LayerBuilder:
     def columns(self, inputs: Channels) -> MatrixShard:
         """This rank's columns of a matrix. Its product is then one term of a sum over the ranks."""
         return WHOLE if self.shard.size == 1 else MatrixShard(self.shard.suffix, columns=inputs.own)
+
+    def loading(self, kind: MatrixKind) -> AbstractContextManager[None]:
+        """A block for making products of this kind, by which they may be offloaded."""
+        return self.offloader.loading(kind) if self.offloader else nullcontext()
+
+    def mixture(
+        self, count: int, load: Callable[[int], tuple[Product, Product]], activation: ExpertActivation
+    ) -> Mixture:
+        """Of `count` experts, for each of which `load` makes the products up and down."""
+        if self.offloader:
+            return self.offloader.mixture(count, load, activation)
+        gate_ups, downs = zip(*map(load, range(count)), strict=True)
+        return self.kernels.mixture(gate_ups, downs, activation)
 
     def all_reduced(self, sublayer: Callable[_Inputs, Tensor]) -> Callable[_Inputs, Tensor]:
         """Adds up the ranks' results, each of which comes from one rank's heads or columns."""

@@ -12,6 +12,7 @@ from saltgate.engine.kernels.layout import AttentionBatch, StateBatch
 from saltgate.engine.models.builder import LayerBuilder
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.offloading.offloader import Offloader
 from saltgate.engine.weights.weights import Weights
 
 Batches = dict[CacheKind, AttentionBatch | StateBatch]
@@ -38,9 +39,11 @@ class Decoder:
         *,
         layers: range | None = None,
         has_head: bool = True,
+        offloader: Offloader | None = None,
     ) -> None:
         self.plan = plan
         self.max_length = max_length
+        self.offloader = offloader
         layers = layers or range(len(plan.layers))
         self.cache_specs = plan.cache_specs(placement.shard)[layers.start : layers.stop]
         self._is_last = layers.stop == len(plan.layers)
@@ -49,6 +52,7 @@ class Decoder:
         builder = LayerBuilder(
             weights=weights,
             kernels=placement.kernels,
+            offloader=offloader,
             shard=placement.shard,
             all_reduce=placement.group.all_reduce,
             device=placement.device,
@@ -58,7 +62,8 @@ class Decoder:
             norm_offset=plan.norm_offset,
         )
         root = next((one for one in _HEADS if f"{one}.norm.weight" in weights), "model")
-        self._layers = [plan.layers[at].build(builder, f"{root}.layers.{at}") for at in layers]
+        with builder.loading("feed_forward"):  # unless a layer says otherwise
+            self._layers = [plan.layers[at].build(builder, f"{root}.layers.{at}") for at in layers]
         if not self._is_last:
             return
         self._norm = builder.norm(f"{root}.norm", plan.logit_scale)

@@ -10,6 +10,7 @@ from saltgate.engine.formats.sizes import KVFormats, PublishedFormat, bytes_of_a
 from saltgate.engine.models.layers.base import CacheSpec, Sublayer
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.layer_embeddings import LayerEmbeddings
+from saltgate.engine.offloading.budget import MatrixKind
 from saltgate.engine.vision.plan import VisionPlan
 
 _MOST_SUGGESTED_RANKS = 256
@@ -80,10 +81,21 @@ class ModelPlan:
             others + int(layers * bytes_of_a_weight(quantization, float_bytes)) + table * float_bytes + head
         )
 
-    def offloadable_bytes(self, quantization: str, float_bytes: int) -> int:
-        """The most that can be kept off the device: the layers' matrices, without their scales."""
-        layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
-        return int(layers * value_bytes(quantization, float_bytes))
+    def offloadable(
+        self, quantization: str, float_bytes: int, published: PublishedFormat | None = None
+    ) -> dict[MatrixKind, int]:
+        """The most bytes that can be kept off the device: the layers' matrices, without their scales."""
+        experts = sum(one.expert_weight_count(self.hidden_size) for one in self._sublayers)
+        mixers = sum(one.mixer.weight_count(self.hidden_size) for one in self.layers)
+        others = sum(one.weight_count(self.hidden_size) for one in self._sublayers) - experts - mixers
+        of_experts = value_bytes(published.name if published else quantization, float_bytes)
+        is_apart = published and published.is_for_experts_only
+        of_others = value_bytes(quantization, float_bytes) if is_apart else of_experts
+        return {
+            "experts": int(experts * of_experts),
+            "feed_forward": int(others * of_others),
+            "mixer": int(mixers * of_others),
+        }
 
     def longest_chunk(self, token_budget: int) -> int:
         """The most tokens of one sequence in a step. A tile that cannot be divided may exceed the budget."""

@@ -39,7 +39,8 @@ class EngineServer(SocketServer):
                 self._answer(client, Cached(request_id, self._core.cached_tokens(prompt, salt, tiles)))
             case messages.Inspect(request_id):
                 used, has_room = self._core.used_tokens(), self._core.tiers.has_room
-                self._answer(client, Occupancy(request_id, used, has_room, self._core.request_count))
+                requests, read = self._core.request_count, self._core.offloaded_bytes_read()
+                self._answer(client, Occupancy(request_id, used, has_room, requests, read))
             case messages.PurgeOwners(epochs):
                 self._core.purge(epochs)
             case messages.FetchPages(names, deadline_ms):

@@ -139,7 +139,10 @@ class ModelRunner:
         """Computes this rank's part of a step."""
         if indices.tables:
             self._tables.apply(indices.tables)
-        return self._graphs(embeddings, indices)
+        states = self._graphs(embeddings, indices)
+        if self.model.offloader:
+            self.model.offloader.after_step()
+        return states
 
     @torch.inference_mode()
     def _outcome(

@@ -28,3 +28,6 @@ class ModelReadiness:
             with suppress(OSError):  # no room for a new series
                 metrics.model_ready.labels(name).set(name not in served or served[name].is_ready)
         self._published = set(served)
+        for name, model in served.items():
+            if model.engine and (engine := model.engine.backend.retention):
+                metrics.note_offloaded_reads(name, "", engine.occupancy.offloaded_bytes_read)

@@ -18,6 +18,7 @@ from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.sizes import weight_formats
+from saltgate.engine.offloading.budget import GIB
 from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of, tokenizer_of
 from saltgate.engine.process.downloads import download
 from saltgate.engine.process.spawning import Child
@@ -140,7 +141,9 @@ def with_weights_to_come(
             quantization, published = weight_formats(
                 config.quantization, own_format(scheme) if scheme else None, is_gpu=False
             )
-            to_come += plans[name].weight_bytes(quantization, 4 if is_wide else 2, published)
+            size = plans[name].weight_bytes(quantization, 4 if is_wide else 2, published)
+            ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+            to_come += max(0, size - int(config.cpu_offload_gb * GIB * ranks))
     return result
 
 

@@ -98,12 +98,26 @@ replica_retries = _counter("saltgate_replica_retries", "Prompts begun again as t
 transfers = _counter(
     "saltgate_transfers", "Prefixes that one replica was to get from another.", "model", "outcome"
 )
+_offloaded_reads = Gauge(
+    "saltgate_offloaded_read_bytes",
+    "Offloaded weights that one of an engine's devices has read since the engine started.",
+    ("model", "replica"),
+    registry=_registry,
+    multiprocess_mode="livemax",
+)
 tasks = _gauge("saltgate_tasks", "Tasks on the workers' event loops.")
 
 
 def count(counter: Counter, *labels: object, by: int = 1) -> None:
     with suppress(OSError):  # no room for a new series
         counter.labels(*labels).inc(by)
+
+
+def note_offloaded_reads(model: str, replica: object, size: int) -> None:
+    """Only an engine that offloads has a series."""
+    with suppress(OSError):  # no room for a new series
+        if size:
+            _offloaded_reads.labels(model, replica).set(size)
 
 
 class Scrape:

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 pytest.importorskip("triton")
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import limits, models, peers, replies, speeds, traffic
+from benchmarks.gpu import limits, models, offloading, peers, replies, speeds, traffic
 from benchmarks.gpu.client import Client
 from benchmarks.gpu.results import Check, Failure, Speed, Unfinished, is_fault
 from benchmarks.gpu.steps import Step, results_of
@@ -61,6 +61,12 @@ def test_right_finds_pages_that_never_reach_the_device(monkeypatch):
     )
     found = faults(replies.compare_replies(FAMILIES["llama"], "cpu", 32))
     assert [one.partition(",")[0] for one in found] == ["from disk", "from RAM"]
+
+
+def test_right_passes_an_offloaded_model():
+    model = FAMILIES["mixtral"]._replace(config={"model_type": "mixtral"}).in_formats("int4")
+    results = list(offloading.compare_offloaded(model, "cpu"))
+    assert (len(results), faults(results)) == (3, [])
 
 
 def test_alive_fills_the_cache_and_speculates():

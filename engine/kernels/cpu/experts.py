@@ -21,7 +21,7 @@ def route(kernels: _native.Kernels, logits: Tensor, rule: RoutingRule) -> Routin
     settings = rule.scores == "sigmoid", rule.renormalizes, rule.groups, rule.chosen_groups
     corrections, scales = (0 if one is None else address(one) for one in (rule.corrections, rule.scales))
     native_rule = _native.RoutingRule(count, *settings, corrections, scales)
-    kernels.route(address(logits), native_rule, _native_routing(routing))
+    kernels.route(address(logits), native_rule, native_routing(routing))
     return routing
 
 
@@ -33,7 +33,7 @@ class _Grouped:
 
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
         output = torch.empty_like(x)
-        self.kernels.mix(self.experts, address(x), _native_routing(routing), output.data_ptr())
+        self.kernels.mix(self.experts, address(x), native_routing(routing), output.data_ptr())
         return output
 
 
@@ -64,6 +64,6 @@ def _native_activation(activation: ExpertActivation) -> _native.Activation | _na
     return _native.Activation[activation]
 
 
-def _native_routing(routing: Routing) -> _native.Routing:
+def native_routing(routing: Routing) -> _native.Routing:
     experts, weights = routing
     return _native.Routing(address(experts, torch.int32), address(weights), *experts.shape)

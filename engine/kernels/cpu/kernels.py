@@ -125,24 +125,27 @@ class CpuKernels(Kernels):
         return x
 
     def int8_product(self, weight: Int8Rows) -> Product:
-        return matrices.of_int8(self._native, self._memory, weight)
+        return matrices.of_int8(self._native, self._copy_of, weight)
 
     def int4_product(self, weight: Int4Groups) -> Product:
-        return matrices.of_int4(self._native, self._memory, weight)
+        return matrices.of_int4(self._native, self._copy_of, weight)
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
-        return matrices.of_floats(self._native, self._memory, *weight)
+        return matrices.of_floats(self._native, self._copy_of, *weight)
 
     def block_fp8_product(self, weight: Fp8Blocks) -> Product:
-        return matrices.of_block_fp8(self._native, self._memory, weight)
+        return matrices.of_block_fp8(self._native, self._copy_of, weight)
 
     def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
-        return matrices.of_mxfp4(self._native, self._memory, weight)
+        return matrices.of_mxfp4(self._native, self._copy_of, weight)
 
     def dense_product(self, weight: Tensor) -> Product:
         if weight.dtype is not torch.bfloat16:
             return super().dense_product(weight)
-        return matrices.of_floats(self._native, self._memory, weight, None)
+        return matrices.of_floats(self._native, self._copy_of, weight, None)
+
+    def _copy_of(self, panels: Tensor) -> Tensor:
+        return self._held(panels, otherwise=self._memory.copy_of)
 
     def wide_product(self, weight: Tensor) -> Product:
         # A float16 is exactly the sum of two bfloat16, and a float32 is to 16 bits.
@@ -156,7 +159,7 @@ class CpuKernels(Kernels):
     def head_product(self, weights: Tensor) -> Product:
         if weights.dtype is not torch.bfloat16:
             return super().head_product(weights)
-        return matrices.of_heads(self._native, self._memory, weights)
+        return matrices.of_heads(self._native, self._copy_of, weights)
 
     def with_bias(self, product: Product, bias: Tensor) -> Product:
         fused = product.with_bias(bias) if isinstance(product, matrices.Matrix) else None
@@ -185,6 +188,11 @@ class CpuKernels(Kernels):
 
     def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
         return experts.route(self._native, logits, rule)
+
+    def count_experts(self, routing: Routing, counters: Tensor) -> None:
+        self._native.count_experts(
+            experts.native_routing(routing), len(counters), address(counters, torch.int64)
+        )
 
     def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
         self._native.add_gated(address(total), address(x), 0 if logits is None else address(logits), *x.shape)

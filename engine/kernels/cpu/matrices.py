@@ -3,6 +3,7 @@
 A product keeps only copies of what it is given, which may map a file.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ from saltgate.engine.formats.int8 import Int8Rows
 from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.formats.sizes import MXFP4_GROUP
 from saltgate.engine.kernels.cpu import _native
-from saltgate.engine.kernels.cpu.memory import HugePages, address
+from saltgate.engine.kernels.cpu.memory import address
 from saltgate.engine.kernels.reference.kernels import Product
 
 _Weights = _native.Int8Weights | _native.Int4Weights | _native.FloatWeights
+_Copy = Callable[[Tensor], Tensor]  # into the memory where a matrix is to lie
 
 
 class MatrixFormat(NamedTuple):
@@ -69,47 +71,47 @@ class Matrix:
         return output
 
 
-def of_int8(kernels: _native.Kernels, memory: HugePages, weight: Int8Rows) -> Product:
+def of_int8(kernels: _native.Kernels, copy_of: _Copy, weight: Int8Rows) -> Product:
     outputs, depth = weight.values.shape
     row_sums = weight.values.numpy().sum(1, dtype=np.int32)  # torch would first widen the whole matrix
-    tensors = _in_panels(memory, weight.values), weight.scales.clone(), torch.from_numpy(row_sums)
+    tensors = _in_panels(copy_of, weight.values), weight.scales.clone(), torch.from_numpy(row_sums)
     panels, scales, sums = (tensor.data_ptr() for tensor in tensors)
     native = _native.Int8Weights(panels, scales, sums, outputs, depth)
     return Matrix(kernels, native, MatrixFormat("int8", outputs, depth), tensors)
 
 
-def of_int4(kernels: _native.Kernels, memory: HugePages, weight: Int4Groups) -> Product:
+def of_int4(kernels: _native.Kernels, copy_of: _Copy, weight: Int4Groups) -> Product:
     outputs, depth = len(weight.values), 2 * weight.values.shape[1]
-    panels = _in_panels(memory, weight.values)
+    panels = _in_panels(copy_of, weight.values)
     scales, zeros = (_across(part).flatten().view(torch.uint8) for part in (weight.scales, weight.zeros))
     width = _native.PANEL_WIDTH
-    grids = memory.copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
+    grids = copy_of(torch.cat([scales.view(-1, 2 * width), zeros.view(-1, width)], dim=1))
     native = _native.Int4Weights(panels.data_ptr(), grids.data_ptr(), outputs, depth, weight.group)
     return Matrix(kernels, native, MatrixFormat("int4", outputs, depth, weight.group), (panels, grids))
 
 
-def of_mxfp4(kernels: _native.Kernels, memory: HugePages, weight: Mxfp4Groups) -> Product:
+def of_mxfp4(kernels: _native.Kernels, copy_of: _Copy, weight: Mxfp4Groups) -> Product:
     outputs, depth = len(weight.values), 2 * weight.values.shape[1]
-    panels, exponents = _in_panels(memory, weight.values), memory.copy_of(_across(weight.exponents))
+    panels, exponents = _in_panels(copy_of, weight.values), copy_of(_across(weight.exponents))
     native = _native.Int4Weights.of_mxfp4(
         panels.data_ptr(), exponents.data_ptr(), outputs, depth, MXFP4_GROUP
     )
     return Matrix(kernels, native, MatrixFormat("mxfp4", outputs, depth, MXFP4_GROUP), (panels, exponents))
 
 
-def of_block_fp8(kernels: _native.Kernels, memory: HugePages, weight: Fp8Blocks) -> Product:
+def of_block_fp8(kernels: _native.Kernels, copy_of: _Copy, weight: Fp8Blocks) -> Product:
     panels, scales = (
-        _in_panels(memory, _in_whole_words(weight.values)),
-        memory.copy_of(_across(weight.scales)),
+        _in_panels(copy_of, _in_whole_words(weight.values)),
+        copy_of(_across(weight.scales)),
     )
     outputs, depth = len(weight.values), panels.shape[1] * 4
     native = _native.FloatWeights(panels.data_ptr(), scales.data_ptr(), outputs, depth, weight.group)
     return Matrix(kernels, native, MatrixFormat("fp8", outputs, depth, weight.group), (panels, scales))
 
 
-def of_floats(kernels: _native.Kernels, memory: HugePages, values: Tensor, scales: Tensor | None) -> Matrix:
+def of_floats(kernels: _native.Kernels, copy_of: _Copy, values: Tensor, scales: Tensor | None) -> Matrix:
     """A product of fp8 `values` with their `scales`, or of bfloat16 ones without."""
-    panels, scales = _in_panels(memory, _in_whole_words(values)), None if scales is None else scales.clone()
+    panels, scales = _in_panels(copy_of, _in_whole_words(values)), None if scales is None else scales.clone()
     outputs, depth = len(values), panels.shape[1] * 4 // values.itemsize
     native = _native.FloatWeights(
         panels.data_ptr(), 0 if scales is None else address(scales), outputs, depth, depth
@@ -130,9 +132,9 @@ class _ByHead:
         return output
 
 
-def of_heads(kernels: _native.Kernels, memory: HugePages, weights: Tensor) -> Product:
+def of_heads(kernels: _native.Kernels, copy_of: _Copy, weights: Tensor) -> Product:
     """A product of each head with its own matrix of bfloat16 `weights`."""
-    matrices = [of_floats(kernels, memory, one, None) for one in weights]
+    matrices = [of_floats(kernels, copy_of, one, None) for one in weights]
     return _ByHead(
         kernels, _native.HeadMatrices([one.weights for one in matrices], weights.shape[2]), matrices
     )
@@ -143,9 +145,9 @@ def _in_whole_words(matrix: Tensor) -> Tensor:
     return functional.pad(in_bytes, (0, -in_bytes.shape[1] % 4))
 
 
-def _in_panels(memory: HugePages, matrix: Tensor) -> Tensor:
+def _in_panels(copy_of: _Copy, matrix: Tensor) -> Tensor:
     """Lays a matrix out in panels: four bytes of each of 32 outputs, then their next four."""
-    return memory.copy_of(_across(matrix.view(torch.int32)))
+    return copy_of(_across(matrix.view(torch.int32)))
 
 
 def _across(matrix: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The definition of each fused operation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -31,6 +31,7 @@ from saltgate.engine.kernels.layout import (
     Routing,
     RoutingRule,
     StateBatch,
+    WeightMemory,
 )
 from saltgate.engine.kernels.reference.draw import probabilities, token_from
 from saltgate.engine.kernels.reference.experts import clamped_swiglu, route
@@ -61,12 +62,17 @@ _ACTIVATIONS: dict[Activation, Product] = {
 }
 
 
+def beside(x: Tensor, weight: Tensor) -> Tensor:
+    """`weight` on the device of `x`. One that is offloaded from a GPU is copied, which waits for nothing."""
+    return weight.to(x.device, non_blocking=True)
+
+
 @dataclass(frozen=True, slots=True)
 class DenseMatrix:
     weight: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.weight.dtype), self.weight).to(x.dtype)
+        return functional.linear(x.to(self.weight.dtype), beside(x, self.weight)).to(x.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +98,7 @@ class Kernels:
     has_fp8 = True
     most_recorded_rows = 0
     pads_steps = False  # to a few shapes, which are all recorded at start
+    _weight_memory: WeightMemory | None = None
 
     def free_rows(self, weight_format: str) -> float:
         """About how many rows a product can take before arithmetic costs more than reading the weights."""
@@ -109,6 +116,20 @@ class Kernels:
         """A block for making many products, none of which may be called before it ends."""
         return nullcontext()
 
+    @contextmanager
+    def keeping_weights_in(self, memory: WeightMemory) -> Iterator[None]:
+        """A block whose new products and mixtures leave it to `memory` where their weights lie."""
+        outer, self._weight_memory = self._weight_memory, memory
+        try:
+            yield
+        finally:
+            self._weight_memory = outer
+
+    def _held(self, values: Tensor, otherwise: Callable[[Tensor], Tensor] = lambda same: same) -> Tensor:
+        """What a product is to keep of its `values`, which are laid out as it reads them."""
+        held = self._weight_memory.hold(values) if self._weight_memory else None
+        return otherwise(values) if held is None else held
+
     def recorder(self) -> Recorder:
         """A recorder of steps. Its recordings may share memory, so a result lasts only until any replay."""
         return lambda step: (step(), None)
@@ -119,50 +140,62 @@ class Kernels:
         return x
 
     def dense_product(self, weight: Tensor) -> Product:
-        return DenseMatrix(weight)
+        return DenseMatrix(self._held(weight))
 
     def wide_product(self, weight: Tensor) -> Product:
         """A product with float32 results. Other kernels may round the activations to 16 bits."""
-        wide = weight.float()
-        return lambda x: functional.linear(x.float(), wide)
+        wide = self._held(weight.float())
+        return lambda x: functional.linear(x.float(), beside(x, wide))
 
     def int8_product(self, weight: Int8Rows) -> Product:
         # On a GPU, torch takes outputs only in eights, and only more than 16 rows.
         outputs = len(weight.values)
-        padded, weight_scales = functional.pad(weight.values, (0, 0, 0, -outputs % 8)).T, weight.scales
+        padded, weight_scales = (
+            self._held(functional.pad(weight.values, (0, 0, 0, -outputs % 8))),
+            weight.scales,
+        )
 
         def product(x: Tensor) -> Tensor:
             values, scales = to_int8(x)
             if x.is_cuda:
                 values = functional.pad(values, (0, 0, 0, max(0, 17 - len(x))))
-            sums = torch._int_mm(values, padded)[: len(x), :outputs]
+            sums = torch._int_mm(values, beside(x, padded).T)[: len(x), :outputs]
             return (sums * scales[:, None] * weight_scales).to(x.dtype)
 
         return product
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
         """The product with fp8 weights. Other kernels may round the activations to fp8 as well."""
-        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+        return self._dequantizing(weight)
 
     def int4_product(self, weight: Int4Groups) -> Product:
         """The product with int4 weights of no `order`. Other kernels may round activations to int8."""
-        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+        return self._dequantizing(weight)
 
     def block_fp8_product(self, weight: Fp8Blocks) -> Product:
-        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+        return self._dequantizing(weight)
 
     def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
         """The product with MXFP4 weights. Other kernels may round activations to int8."""
-        return lambda x: (x.float() @ weight.dense(x.shape[1]).T).to(x.dtype)
+        return self._dequantizing(weight)
+
+    def _dequantizing(self, weight: Fp8Rows | Fp8Blocks | Int4Groups | Mxfp4Groups) -> Product:
+        held = weight._replace(values=self._held(weight.values))
+
+        def product(x: Tensor) -> Tensor:
+            dense = held._replace(values=beside(x, held.values)).dense(x.shape[1])
+            return (x.float() @ dense.T).to(x.dtype)
+
+        return product
 
     def head_product(self, weights: Tensor) -> Product:
         """Multiplies each head of a row by its own matrix of `weights` [heads, outputs, inputs]."""
-        heads, outputs, inputs = weights.shape
+        (heads, outputs, inputs), weights = weights.shape, self._held(weights)
 
         def product(x: Tensor) -> Tensor:
             by_head = x.to(weights.dtype).view(-1, heads, inputs)
-            output = weights.new_empty(len(x), heads, outputs)
-            torch.bmm(by_head.transpose(0, 1), weights.mT, out=output.transpose(0, 1))
+            output = by_head.new_empty(len(x), heads, outputs)
+            torch.bmm(by_head.transpose(0, 1), beside(x, weights).mT, out=output.transpose(0, 1))
             return output.flatten(1).to(x.dtype)
 
         return product
@@ -203,6 +236,10 @@ class Kernels:
 
     def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
         return route(logits, rule)
+
+    def count_experts(self, routing: Routing, counters: Tensor) -> None:
+        """Adds 1 to the int64 counter of each expert that any token chose. They are in host memory."""
+        counters[routing.experts.unique().cpu()] += 1
 
     def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
         """Adds `x` to `total` in place, times the sigmoid of any float32 `logits` [rows, 1]."""

@@ -73,6 +73,34 @@ def route(
     tl.store(weights + token * CHOSEN + ranks, scores, is_chosen)
 
 
+@triton.jit
+def _pairs_of_each(
+    experts: tl.tensor, pair_count: tl.tensor, BINS: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    """There are more BINS than experts, and the last takes what lies past the end."""
+    counts = tl.zeros([BINS], tl.int32)
+    for start in range(0, pair_count, SPAN):
+        pairs = start + tl.arange(0, SPAN)
+        counts += tl.histogram(tl.load(experts + pairs, pairs < pair_count, other=BINS - 1), BINS)
+    return counts
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def count_experts(
+    counters: tl.tensor,
+    experts: tl.tensor,
+    pair_count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    each = tl.arange(0, BINS)
+    is_chosen = (_pairs_of_each(experts, pair_count, BINS, SPAN) > 0) & (each < EXPERTS)
+    before = tl.load(counters + each, is_chosen)
+    tl.debug_barrier()  # several warps may hold a counter
+    tl.store(counters + each, before + 1, is_chosen)
+
+
 @triton.jit(do_not_specialize=["pair_count"])
 def group_pairs(
     members: tl.tensor,
@@ -82,15 +110,9 @@ def group_pairs(
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Lists each expert's pairs in `members`, after the tiles of those before it. Each has one program.
-
-    There are more BINS than experts, and the last takes what lies past the end.
-    """
+    """Lists each expert's pairs in `members`, after the tiles of those before it. Each has one program."""
     expert = tl.program_id(0)
-    counts = tl.zeros([BINS], tl.int32)
-    for start in range(0, pair_count, SPAN):
-        pairs = start + tl.arange(0, SPAN)
-        counts += tl.histogram(tl.load(experts + pairs, pairs < pair_count, other=BINS - 1), BINS)
+    counts = _pairs_of_each(experts, pair_count, BINS, SPAN)
     place = tl.sum(tl.where(tl.arange(0, BINS) < expert, tl.cdiv(counts, ROWS), 0)) * ROWS
     for start in range(0, pair_count, SPAN):
         pairs = start + tl.arange(0, SPAN)

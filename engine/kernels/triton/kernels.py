@@ -31,8 +31,14 @@ from saltgate.engine.kernels.triton.attention import merge_parts, packed_attenti
 from saltgate.engine.kernels.triton.cache import WIDEST_HADAMARD, rope_and_store, store_latents
 from saltgate.engine.kernels.triton.convolution import convolve
 from saltgate.engine.kernels.triton.draw import draw, probabilities
-from saltgate.engine.kernels.triton.matrices import BlockFp8Matrix, ByteMatrix, FourBitMatrix, WideMatrix
-from saltgate.engine.kernels.triton.mixture import GroupedMixture, Stack, add_gated, route
+from saltgate.engine.kernels.triton.matrices import (
+    BlockFp8Matrix,
+    ByteMatrix,
+    FourBitMatrix,
+    Matrix,
+    WideMatrix,
+)
+from saltgate.engine.kernels.triton.mixture import GroupedMixture, Stack, add_gated, count_experts, route
 from saltgate.engine.kernels.triton.penalties import penalize
 
 _ROW_SPAN = 1024
@@ -68,31 +74,37 @@ class TritonKernels(Kernels):
         return Graphs(lambda: self._waits).record if self._is_on_gpu else super().recorder()
 
     def int8_product(self, weight: Int8Rows) -> Product:
-        return ByteMatrix(weight, self._processors)
+        return self._placed(ByteMatrix(weight, self._processors))
 
     def fp8_product(self, weight: Fp8Rows) -> Product:
         if self.has_fp8:
-            return ByteMatrix(weight, self._processors)
+            return self._placed(ByteMatrix(weight, self._processors))
         values, scales = weight  # the product of blocks needs no fp8 type
         groups = triton.cdiv(values.shape[1], WIDEST_FP8_GROUP)
         return self.block_fp8_product(Fp8Blocks(values, scales[:, None].expand(-1, groups), WIDEST_FP8_GROUP))
 
     def block_fp8_product(self, weight: Fp8Blocks) -> Product:
-        return BlockFp8Matrix(weight, self._processors)
+        return self._placed(BlockFp8Matrix(weight, self._processors))
 
     def int4_product(self, weight: Int4Groups) -> Product:
-        return FourBitMatrix(weight, self._processors)
+        return self._placed(FourBitMatrix(weight, self._processors))
 
     def mxfp4_product(self, weight: Mxfp4Groups) -> Product:
-        return FourBitMatrix(weight, self._processors)
+        return self._placed(FourBitMatrix(weight, self._processors))
 
     def wide_product(self, weight: Tensor) -> Product:
-        return WideMatrix(weight, self._processors)
+        return self._placed(WideMatrix(weight, self._processors))
+
+    def _placed(self, matrix: Matrix) -> Matrix:
+        values, *scales = matrix.tensors
+        matrix.tensors = [self._held(values), *scales]
+        return matrix
 
     def mixture(
         self, gate_ups: Sequence[Product], downs: Sequence[Product], activation: ExpertActivation = "silu"
     ) -> Mixture:
-        if (first := Stack.of(gate_ups, self._processors)) and (second := Stack.of(downs, self._processors)):
+        settings = self._processors, self._weight_memory
+        if (first := Stack.of(gate_ups, *settings)) and (second := Stack.of(downs, *settings)):
             return GroupedMixture(first, activation, second, len(downs))
         one_by_one = super().mixture(gate_ups, downs, activation)
 
@@ -104,6 +116,9 @@ class TritonKernels(Kernels):
 
     def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
         return route(logits, rule)
+
+    def count_experts(self, routing: Routing, counters: Tensor) -> None:
+        count_experts(routing, counters)
 
     def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
         return add_gated(total, x, logits)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -15,7 +15,8 @@ from saltgate.engine.formats.hadamard import hadamard
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import ROTATION_WIDTH, Int8Rows
 from saltgate.engine.formats.mxfp4 import Mxfp4Groups
-from saltgate.engine.kernels.reference.kernels import DenseMatrix, Product
+from saltgate.engine.kernels.layout import WeightMemory
+from saltgate.engine.kernels.reference.kernels import DenseMatrix, Product, beside
 from saltgate.engine.kernels.triton import products, tiles
 from saltgate.engine.kernels.triton.tiles import Tiling
 
@@ -32,10 +33,15 @@ class ExpertGroups(NamedTuple):
 
 
 class Matrix(ABC):
-    """One matrix, or a stack with one for each expert. Each of its `tensors` then has a leading axis more."""
+    """One matrix, or a stack with one for each expert. Each of its `tensors` then has a leading axis more.
+
+    The first tensor has the values. Offloading may put those in host memory. A stack then has none, but
+    `addresses` with those of each expert's.
+    """
 
     tallest = 128  # of its tiles
     result_type: torch.dtype | None = None  # if not that of the activations
+    addresses: Tensor | None = None
 
     def __init__(self, outputs: int, tensors: Sequence[Tensor], processors: int) -> None:
         self.tensors = tensors
@@ -46,6 +52,23 @@ class Matrix(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
         """Multiplies `x`, which has a row a token or a pair. A stack needs `groups`, and gives one a pair."""
+
+    def stacked_with(self, others: Sequence["Matrix"], memory: WeightMemory | None) -> Self:
+        """It copies their tensors, but for the values that a `memory` holds."""
+        stack = copy(self)
+        values, *scales = zip(*(one.tensors for one in (self, *others)), strict=True)
+        if memory:
+            stack.addresses = memory.addresses_of(values)
+            joined = stack.addresses.new_empty(0, *values[0].shape, dtype=values[0].dtype)
+        else:
+            joined = torch.stack(values)
+        stack.tensors = [joined, *map(torch.stack, scales)]
+        stack._arrivals = self._arrivals.to(joined.device)
+        return stack
+
+    def _tensors_beside(self, x: Tensor) -> list[Tensor]:
+        values, *scales = self.tensors
+        return [beside(x, values), *scales]
 
     def _tile_rows(self, x: Tensor, groups: ExpertGroups | None) -> tuple[int, int]:
         """The height of a tile, and the rows to cover."""
@@ -73,6 +96,7 @@ class Matrix(ABC):
             output,
             *operands,
             *(groups[:2] if groups else (None, None)),
+            self.addresses,
             partials,
             self._arrivals,
             rows,
@@ -106,7 +130,7 @@ class _FloatMatrix(Matrix):
             self.tallest = 64
 
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
-        [weights] = self.tensors
+        [weights] = self._tensors_beside(x)
         return self._launch_plain(x, groups, x.to(weights.dtype), None, weights, None)
 
 
@@ -124,7 +148,7 @@ class ByteMatrix(Matrix):
         self._hadamard = hadamard(ROTATION_WIDTH, values.device) if isinstance(weight, Int8Rows) else None
 
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
-        weights, weight_scales = self.tensors
+        weights, weight_scales = self._tensors_beside(x)
         (rows, width), depth = x.shape, weights.shape[-1]
         if self._hadamard is not None:
             self._hadamard = self._hadamard.to(x.dtype)  # eighths, which every type holds
@@ -146,7 +170,9 @@ class BlockFp8Matrix(Matrix):
             *self._tile_rows(x, groups), self._outputs, x.element_size(), self._processors
         )
         sizes = {"WIDTH": x.shape[1], "GROUP": self._group, "STEP": min(tiling.step, self._group)}
-        return self._launch(products.block_fp8_product, tiling, x, groups, x, *self.tensors, **sizes)
+        return self._launch(
+            products.block_fp8_product, tiling, x, groups, x, *self._tensors_beside(x), **sizes
+        )
 
 
 class FourBitMatrix(Matrix):
@@ -165,7 +191,7 @@ class FourBitMatrix(Matrix):
         super().__init__(outputs, [words, functional.pad(grids, (0, -groups % 4)).T.contiguous()], processors)
 
     def __call__(self, x: Tensor, groups: ExpertGroups | None = None) -> Tensor:
-        words, grids = self.tensors
+        words, grids = self._tensors_beside(x)
         (rows, width), group = x.shape, words.shape[-1]
         if groups is None and rows > tiles.MOST_FUSED_INT4_ROWS:
             dense = x.new_empty(self._outputs, width)
@@ -179,13 +205,11 @@ class FourBitMatrix(Matrix):
         )
 
 
-def stacked(parts: Sequence[Product], processors: int) -> Matrix | None:
-    """A copy of `parts` as one stack, or `None` unless they are all matrices of one format and shape."""
+def stacked(parts: Sequence[Product], processors: int, memory: WeightMemory | None) -> Matrix | None:
+    """`parts` as one stack, or `None` unless they are all matrices of one format and shape."""
     own = (_FloatMatrix(one.weight, processors) if isinstance(one, DenseMatrix) else one for one in parts)
     matrices = [one for one in own if isinstance(one, Matrix)]
     forms = {tuple((tensor.dtype, tensor.shape) for tensor in one.tensors) for one in matrices}
     if len(matrices) < len(parts) or len(forms) != 1:
         return None
-    stack = copy(matrices[0])
-    stack.tensors = [torch.stack(same) for same in zip(*(one.tensors for one in matrices), strict=True)]
-    return stack
+    return matrices[0].stacked_with(matrices[1:], memory)

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from saltgate.engine.kernels.activations import ClampedSwiglu, ExpertActivation
-from saltgate.engine.kernels.layout import LEAST_TOTAL_SCORE, Routing, RoutingRule
+from saltgate.engine.kernels.layout import LEAST_TOTAL_SCORE, Routing, RoutingRule, WeightMemory
 from saltgate.engine.kernels.reference.kernels import Product, apart_from_bias
 from saltgate.engine.kernels.triton import experts, tiles
 from saltgate.engine.kernels.triton.matrices import ExpertGroups, Matrix, stacked
@@ -41,6 +41,15 @@ def route(logits: Tensor, rule: RoutingRule) -> Routing:
     return routing
 
 
+def count_experts(routing: Routing, counters: Tensor) -> None:
+    chosen, count = routing.experts.contiguous(), len(counters)
+    experts.count_experts[(1,)](counters, chosen, chosen.numel(), count, _bins(count), _SPAN, num_warps=8)
+
+
+def _bins(count: int) -> int:
+    return max(int(triton.next_power_of_2(count + 1)), _FEWEST_BINS)
+
+
 def add_gated(total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
     rows, width = total.shape
     experts.add_gated[(rows, triton.cdiv(width, _SPAN))](total, x, logits, width, _SPAN)
@@ -54,11 +63,13 @@ class Stack(NamedTuple):
     biases: Tensor | None  # [experts, outputs]
 
     @classmethod
-    def of(cls, products: Sequence[Product], processors: int) -> Self | None:
-        """A copy of `products`, or `None` unless they are of one format and shape, and all or none biased."""
+    def of(cls, products: Sequence[Product], processors: int, memory: WeightMemory | None) -> Self | None:
+        """`products` stacked, or `None` unless they are of one format and shape, and all or none biased."""
         parts = [apart_from_bias(one) for one in products]
         biases = [bias for _, bias in parts if bias is not None]
-        if 0 < len(biases) < len(parts) or not (matrices := stacked([one for one, _ in parts], processors)):
+        if 0 < len(biases) < len(parts):
+            return None
+        if not (matrices := stacked([one for one, _ in parts], processors, memory)):
             return None
         return cls(matrices, torch.stack(biases) if biases else None)
 
@@ -102,6 +113,6 @@ class GroupedMixture:
         height = min(tiles.height(2 * most_pairs // self.count), tallest)
         most_tiles = (most_pairs + min(most_pairs, self.count) * (height - 1)) // height
         members = chosen.new_full((most_tiles * height,), -1)
-        bins = max(triton.next_power_of_2(self.count + 1), _FEWEST_BINS)
+        bins = _bins(self.count)
         experts.group_pairs[(self.count,)](members, chosen, pairs, bins, height, _SPAN, num_warps=8)
         return ExpertGroups(chosen, members, height, most_tiles)

@@ -65,6 +65,16 @@ def _own_tile(
 
 
 @triton.jit
+def _start_of(matrix: tl.tensor, stack: tl.tensor, addresses: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where a matrix's values are: in the `stack`, or at one of the `addresses`, which may be the host's."""
+    if addresses is None:
+        start = stack + matrix * SIZE
+    else:
+        start = tl.multiple_of(tl.load(addresses + matrix).to(stack.dtype), 16)
+    return start
+
+
+@triton.jit
 def _sum_of_splits(
     sums: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -94,6 +104,7 @@ def plain_product(
     weight_scales: tl.tensor,
     experts: tl.tensor,
     members: tl.tensor,
+    addresses: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     row_count: tl.tensor,
@@ -110,7 +121,8 @@ def plain_product(
     if matrix < 0:
         return
     is_channel = channels < OUTPUTS
-    own_weights = weights + (matrix * OUTPUTS + tl.where(is_channel, channels, 0)) * DEPTH
+    own_weights = _start_of(matrix, weights, addresses, OUTPUTS * DEPTH)
+    own_weights += tl.where(is_channel, channels, 0).to(tl.int64) * DEPTH
     own_x = x + (rows // FANOUT).to(tl.int64) * DEPTH
     sums = tl.zeros([CHANNELS, ROWS], tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, DEPTH, STEP * SPLITS):
@@ -138,6 +150,7 @@ def block_fp8_product(
     scales: tl.tensor,
     experts: tl.tensor,
     members: tl.tensor,
+    addresses: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     row_count: tl.tensor,
@@ -160,7 +173,8 @@ def block_fp8_product(
     groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     is_channel = channels < OUTPUTS
     own = tl.where(is_channel, channels, 0)
-    own_weights = weights + (matrix * OUTPUTS + own) * (groups * GROUP)
+    own_weights = _start_of(matrix, weights, addresses, OUTPUTS * groups * GROUP)
+    own_weights += own.to(tl.int64) * (groups * GROUP)
     own_scales = scales + matrix * (groups * OUTPUTS) + own
     own_x = x + (rows // FANOUT).to(tl.int64) * WIDTH
     sums = tl.zeros([CHANNELS, ROWS], tl.float32)
@@ -183,6 +197,7 @@ def int4_product(
     grids: tl.tensor,
     experts: tl.tensor,
     members: tl.tensor,
+    addresses: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     row_count: tl.tensor,
@@ -203,7 +218,7 @@ def int4_product(
     if matrix < 0:
         return
     quads: tl.constexpr = (WIDTH + 4 * GROUP - 1) // (4 * GROUP)
-    words += matrix * (quads * OUTPUTS * GROUP)
+    words = _start_of(matrix, words, addresses, quads * OUTPUTS * GROUP)
     grids += matrix * (quads * 4 * OUTPUTS)
     is_channel = channels < OUTPUTS
     own, in_group = tl.where(is_channel, channels, 0), tl.arange(0, GROUP)

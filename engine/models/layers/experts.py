@@ -14,7 +14,7 @@ from saltgate.engine.models.layers.router import Router
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from saltgate.engine.kernels.reference.kernels import Mixture, NormedProduct
+    from saltgate.engine.kernels.reference.kernels import Mixture, NormedProduct, Product
     from saltgate.engine.models.builder import LayerBuilder
     from saltgate.engine.weights.weights import Outputs
 
@@ -105,12 +105,15 @@ class MixtureOfExperts(GatedMlp):
     def _mixture(self, builder: LayerBuilder, layer: str) -> Mixture:
         hidden, linear, inner = builder.hidden_size, builder.weights.linear, builder.shard.inner(self.inner)
         rows, columns = builder.rows(inner, inner), builder.columns(inner)
-        experts = [self._matrices(builder, f"{layer}.{self.names.module}", at) for at in range(self.count)]
-        return builder.kernels.mixture(
-            [linear(gate_up, hidden, rows, bias=self.has_bias) for gate_up, _ in experts],
-            [linear({down: hidden}, self.inner, columns, bias=self.has_bias) for _, down in experts],
-            self.activation,
-        )
+
+        def load(index: int) -> tuple[Product, Product]:
+            gate_up, down = self._matrices(builder, f"{layer}.{self.names.module}", index)
+            return (
+                linear(gate_up, hidden, rows, bias=self.has_bias),
+                linear({down: hidden}, self.inner, columns, bias=self.has_bias),
+            )
+
+        return builder.mixture(self.count, load, self.activation)
 
     def _matrices(self, builder: LayerBuilder, module: str, index: int) -> tuple[Outputs, str]:
         """Where one expert's gates and values are, and its matrix for the way down."""

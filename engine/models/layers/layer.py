@@ -51,7 +51,8 @@ class Layer:
         return forward
 
     def _build_mixer(self, builder: LayerBuilder, name: str) -> MixerForward:
-        return builder.all_reduced(self.mixer.build(builder, name, f"{name}.input_layernorm"))
+        with builder.loading("mixer"):
+            return builder.all_reduced(self.mixer.build(builder, name, f"{name}.input_layernorm"))
 
     def _build_feed_forward(self, builder: LayerBuilder, name: str) -> NormedProduct:
         return builder.all_reduced(self.feed_forward.build(builder, name, f"{name}.post_attention_layernorm"))

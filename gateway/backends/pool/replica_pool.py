@@ -112,6 +112,9 @@ class ReplicaPool:
         with suppress(OSError):  # no room for a new series
             for labels in product(get_args(ReplicaRole), get_args(Condition)):
                 metrics.replicas.labels(self._members.model, *labels).set(counts[labels])
+        for one in self._members.connected():
+            read = one.link.occupancy.offloaded_bytes_read
+            metrics.note_offloaded_reads(self._members.model, one.replica.number, read)
 
 
 def _endpoint(replica: Replica) -> Endpoint | None:

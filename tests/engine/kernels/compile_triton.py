@@ -21,7 +21,7 @@ from saltgate.engine.formats.int4 import to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.activations import ClampedSwiglu
-from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch, RoutingRule
+from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch, Routing, RoutingRule, WeightMemory
 from saltgate.engine.kernels.triton import TritonKernels
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -183,7 +183,10 @@ if __name__ == "__main__":
         return kernels.with_bias(kernels.dense_product(weight), weight[:, 0])
 
     launch_mixture(kernels, biased, *mixtral, rows=1000, activation=ClampedSwiglu(1.702, 7.0))
-    launch_mixture(kernels, lambda weight: kernels.int8_product(to_int8(weight)), *qwen, rows=1)
+    offloaded = WeightMemory(lambda values: values, lambda held: empty(len(held), dtype=torch.int64))
+    with kernels.keeping_weights_in(offloaded):
+        launch_mixture(kernels, lambda weight: kernels.int8_product(to_int8(weight)), *qwen, rows=1)
+    kernels.count_experts(Routing(empty(1, 8, dtype=torch.int32), None), empty(128, dtype=torch.int64))
     launch_mixture(kernels, lambda weight: kernels.int4_product(to_int4(weight)), *qwen, rows=16)
     launch_router_and_shared_expert(kernels)
     kernels.draw(torch.empty(1, 128_256), torch.empty(1, 5, dtype=torch.float64))

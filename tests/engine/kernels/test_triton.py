@@ -25,7 +25,7 @@ OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_att
 OF_A_LAYER |= {"add_and_scale", "scale_rows", "store_latents"}
 OF_DELTA_NET = {"convolve", "token_by_token", "solve_chunks", "chunk_by_chunk"}
 OF_AN_ENCODER = {"add_layer_norm", "activate", "rope_heads", "packed_attention"}
-OF_EXPERTS = {"route", "group_pairs", "gate_pairs", "add_up_pairs", "add_gated"}
+OF_EXPERTS = {"route", "count_experts", "group_pairs", "gate_pairs", "add_up_pairs", "add_gated"}
 OF_SAMPLING = {"penalize", "probabilities", "draw"}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the GPUs that run sm_80 code
 

@@ -43,6 +43,12 @@ void Kernels::add_gated(float* total, const float* x, const float* logits, Size 
   });
 }
 
+void Kernels::count_experts(const Routing& routing, Size count, std::int64_t* counters) {
+  group_pairs(routing, count);
+  for (Size expert = 0; expert < count; ++expert)
+    counters[expert] += group_starts_[expert + 1] > group_starts_[expert];
+}
+
 void Kernels::mix(const Experts* experts, const float* input, const Routing& routing, float* output) {
   const Size width = outputs_of(experts->downs[0].weights), chosen = routing.chosen;
   for (Size slices = parts(routing.tokens, kTokensAtOnce), first = 0; slices > 0; --slices) {

@@ -153,6 +153,7 @@ class Kernels {
 
   // In experts.cpp. `experts` is a pointer so that a recording keeps no copy.
   void add_gated(float* total, const float* x, const float* logits, Size rows, Size width);
+  void count_experts(const Routing& routing, Size count, std::int64_t* counters);
   void mix(const Experts* experts, const float* input, const Routing& routing, float* output);
 
   // In recurrent.cpp.

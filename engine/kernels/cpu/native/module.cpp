@@ -353,6 +353,12 @@ NB_MODULE(_native, module) {
           },
           Short())
       .def(
+          "count_experts",
+          [](RecordedKernels& self, const Routing& routing, Size count, Address counters) {
+            self.call(&Kernels::count_experts, routing, count, at<std::int64_t>(counters));
+          },
+          Short())
+      .def(
           "mix",
           [](RecordedKernels& self, const Experts& experts, Address input, const Routing& routing,
              Address output) { self.call(&Kernels::mix, &experts, at(input), routing, at(output)); },
