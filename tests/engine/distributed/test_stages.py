@@ -102,8 +102,8 @@ def test_every_family_gives_the_very_logprobs_of_one_stage(checkpoint, family, i
     ],
 )
 def test_sampling_is_as_on_one_stage_through_preemption(checkpoint, in_one_process, settings):
-    has_windows = "constraint" in settings  # with states, too few of these would run at once to be preempted
-    model = checkpoint("gemma3_text", *SHARING[:4]) if has_windows else checkpoint("qwen3_5_text", *HYBRID)
+    # With a grammar, each sequence takes so many states that too few would run at once to be preempted.
+    model = checkpoint("qwen3_5_text", *(["full_attention"] * 4 if "constraint" in settings else HYBRID))
     tight = SMALL | {"kv_cache_tokens": 208}
     one = LLM(model, speculative="off", **SMALL)
     three = LLM(model, pipeline_parallel_size=3, pipeline_layer_partition="1,2,1", **tight)
