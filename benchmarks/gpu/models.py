@@ -110,6 +110,13 @@ def of_each_family(shape: Shape, window: int) -> list[Model]:
             "final_logit_softcapping": 30.0,
         },
         "gpt_oss": {"sliding_window": window, "num_local_experts": 4},
+        "deepseek_v3": {
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 8,
+            "topk_group": 1,
+            "n_group": 1,
+            "moe_intermediate_size": shape.intermediate_size // 4,
+        },
         "qwen3_5_text": {
             "full_attention_interval": 2,
             "linear_num_key_heads": shape.num_key_value_heads,

@@ -50,6 +50,7 @@ def in_mxfp4(name, stack):
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 MODELS = {  # how it is quantized, its settings, and the description of its weights on a CPU
     "qwen3_moe": (in_blocks, BLOCKS, {"moe_intermediate_size": 160, "num_experts": 4}, "block-fp8 weights"),
+    "deepseek_v3": (in_blocks, BLOCKS, {"kv_lora_rank": 160, "q_lora_rank": 144}, "block-fp8 weights"),
     "gpt_oss": (
         in_mxfp4,
         {"quant_method": "mxfp4"},
