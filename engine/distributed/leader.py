@@ -8,6 +8,7 @@ from torch import Tensor
 
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices.shard import Shard
 from saltgate.engine.distributed import ranks
 from saltgate.engine.errors import ModelError
 from saltgate.engine.loading.source import ModelSource
@@ -66,13 +67,31 @@ class _LeaderRunner(ModelRunner):
         )
 
     def _pages_of(self, kind: CacheKind, caches: Sequence[LayerCache], count: int) -> DevicePages:
-        return _WholePages(caches, count, kind, self._source)
+        specs = [one for one in self.model.plan.cache_specs(Shard()) if one.kind == kind]
+        is_replicated = bool(specs) and all(one.is_replicated for one in specs)
+        return (_ReplicatedPages if is_replicated else _WholePages)(caches, count, kind, self._source)
 
     def forward(self, embeddings: Tensor, indices: StepIndices) -> Tensor:
         with self._source.ranks.lockstep():
             self._source.ranks.send(ranks.RunStep(indices, embeddings.shape[1]))
             self._source.placement.group.broadcast(embeddings)
             return super().forward(embeddings, indices)
+
+
+class _ReplicatedPages(DevicePages):
+    """Pages that are the same on every rank. They are read from rank 0 alone, and written to all."""
+
+    def __init__(
+        self, caches: Sequence[LayerCache], count: int, kind: CacheKind, source: LeaderSource
+    ) -> None:
+        super().__init__(caches, count)
+        self._kind = kind
+        self._source = source
+
+    def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
+        super().write(blocks, contents)  # first, for the reason that `_WholePages` gives
+        command = ranks.WritePages(self._kind, list(blocks), list(contents))
+        self._source.ranks.move_pages([command] * (self._source.placement.shard.size - 1))
 
 
 class _WholePages(DevicePages):

@@ -76,7 +76,12 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     layout = " ".join(one.nominal_layout for one in pages)
     formats = (f"{placement.published.name} " if placement.published else "") + placement.quantization
     identity = f"{fingerprint.result()} {formats} {layout}".encode()
-    block_bytes = max(1, page_bytes["full"] + page_bytes.get("window", 0))  # to store a block, without state
+    stored = {
+        kind: one.block_bytes
+        for kind, one in zip(model.plan.cache_kinds, pages, strict=True)
+        if page_bytes[kind]
+    }
+    block_bytes = max(1, stored.get("full", 0) + stored.get("window", 0))  # to store a block, without state
     tiers, *tier_blocks = _open_tiers(config, pages, block_bytes, identity)
     chunk = model.plan.longest_chunk(budget)
     caches = Caches(counts, tiers, block_size=size, token_budget=chunk, window=model.plan.window)
@@ -89,7 +94,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     description += ", takes images" if tower else ""
     cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
     description += f"; context {context:,} tokens, {cache_description}"
-    snapshot_tokens = -(-page_bytes.get("state", 0) // block_bytes) * size
+    snapshot_tokens = -(-stored.get("state", 0) // block_bytes) * size
     longest_step = sizing.longest_step_seconds(model.plan, placement, chunk, context)
     if vision:
         longest_step += sizing.longest_tower_seconds(model.plan, vision, placement, budget)

@@ -90,6 +90,13 @@ class Weights:
         self._check_unbiased({layer: rows})
         return product
 
+    def by_head(self, matrices: Tensor) -> Product:
+        """The product of each head with its own one of these `matrices`, which are never quantized."""
+        # Beside their own products, kernels that have any take bfloat16, so that torch has no part in a step.
+        is_native = self._placement.weight_format in self._kernels.own_products
+        dtype = torch.bfloat16 if is_native else self._placement.dtype
+        return self._kernels.head_product(matrices.contiguous().to(dtype))
+
     def head(self, layer: str, rows: int, columns: int, table: Tensor | None) -> Product:
         """The product that gives the logits. `table` is the layer's matrix, if that is loaded already."""
         # No later layer evens out its errors, so it is never narrower than int8.

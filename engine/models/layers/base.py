@@ -30,6 +30,7 @@ class CacheSpec(ABC):
 
     window: int | None = None  # the tokens that the layer looks back on, if not all
     layers_back: int = 0  # to the layer whose cache it reads, if it has none of its own
+    is_replicated: bool = False  # every rank holds the same bytes
 
     @property
     def kind(self) -> CacheKind:

@@ -40,6 +40,8 @@ class LatentSpec(CacheSpec):
     rope_size: int
     latent_size: int
 
+    is_replicated = True
+
     def page_bytes(self, block_size: int, formats: KVFormats) -> int:
         return block_size * sum(map(head_bytes, (self.rope_size, self.latent_size), formats))
 
@@ -137,10 +139,9 @@ class LatentAttention(Mixer):
         """
         size, own = self.key_size + self.value_size, builder.shard.heads(self.heads).own
         whole = builder.weights.table(f"{name}.kv_b_proj", self.heads * size, self.latent_size)
-        matrices = builder.as_cached(whole.view(self.heads, size, -1)[own.start : own.stop]).to(whole.dtype)
+        matrices = builder.as_cached(whole.view(self.heads, size, -1)[own.start : own.stop])
         for_keys, for_values = matrices[:, : self.key_size].mT, matrices[:, self.key_size :]
-        product = builder.kernels.head_product
-        return product(for_keys.contiguous()), product(for_values.contiguous())
+        return builder.weights.by_head(for_keys), builder.weights.by_head(for_values)
 
     def _in_halves(self, start: int) -> list[int]:
         """The RoPE channels from `start` on, in the kernels' order, where a pair has one in each half."""

@@ -11,12 +11,16 @@ from safetensors.torch import load_file, save_file
 from harness.checkpoints import edit_json, write_checkpoint
 from saltgate.engine import LLM, ModelError
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
-from saltgate.engine.config import TierConfig
+from saltgate.engine.config import EngineConfig, TierConfig
+from saltgate.engine.devices.shard import Shard
 from saltgate.engine.formats.sizes import KVFormats
+from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.loading.stored_pages import StoredPages
 from saltgate.engine.messages import Endpoint, Peer
 from saltgate.engine.models.families import read_plan
-from tests.engine.models.test_families import MOST_ERROR, TOKENS, error_of, expected_logits, oracle
-from tests.engine.test_kv_formats import ONE_TOKEN, assert_as_computed, finish, lease
+from tests.engine.models.test_families import EXACT, MOST_ERROR, TOKENS, error_of, expected_logits, oracle
+from tests.engine.test_kv_formats import ONE_TOKEN, PROMPT, assert_as_computed, finish, lease
+from tests.support.engines import all_logits
 
 LAYERS, LATENT, ROPE = 2, 48, 16
 YARN = {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
@@ -110,17 +114,53 @@ def test_a_lease_comes_back_from_ram(start):
     assert_as_computed(llm)
 
 
-@pytest.mark.parametrize("sending", ["auto", "none"])
-def test_a_peers_pages_are_taken_or_converted(start, sending):
+def test_a_peer_sends_its_pages(start):
     def fetch_remote(names):
         sent = SimpleQueue()
         sender._core.scheduler.caches.send_to_peer(names, lambda pages: sent.put(list(pages)))
         yield from sent.get()
 
-    sender, receiver = start(kv_cache_dtype=sending), start()
+    sender, receiver = start(), start()
     finish(sender)
     assert finish(receiver, fetch_remote, peer=Peer(Endpoint("127.0.0.1", 0), 48, 60_000)) == 48
     assert_as_computed(receiver)
+
+
+def test_an_unquantized_page_is_converted_to_what_int8_would_have_stored(model):
+    def first_page(cache):
+        settings = {"device": "cpu", "dtype": "bfloat16", "kv_cache_dtype": cache, "max_model_len": 16}
+        source = ModelSource(EngineConfig(model=str(model), **settings))
+        runner = source.runner_for(source.load(), sequences=1)
+        runner.read_alone(PROMPT[:16], 16)
+        pages = StoredPages(runner.pages[0], source.plan.cache_specs(Shard()), 16, source.placement)
+        return pages, pages.read([0])[0]
+
+    (_, wide), (pages, narrow) = first_page("none"), first_page("auto")
+    # Of the first layer, whose input does not depend on the format: keys, their scales, and latents.
+    converted, stored = (
+        torch.frombuffer(bytearray(page), dtype=torch.int8)[: 16 * (ROPE + 4 + LATENT)]
+        .int()
+        .split([16 * ROPE, 16 * 4, 16 * LATENT])
+        for page in (pages.converted(wide), narrow)
+    )
+    assert max((converted[part] - stored[part]).abs().max() for part in (0, 2)) <= 1
+
+
+@pytest.mark.own_network
+def test_ranks_store_a_page_once_and_all_get_it_back(start, tmp_path):
+    tiers = TierConfig(disk_tokens=None, folder=str(tmp_path))
+    ranks = start(tensor_parallel_size=2, tiers=tiers, **EXACT)
+    lease(ranks)
+    assert len(ranks._core._runner.pages[0].read([0])[0]) == 16 * LAYERS * (LATENT + ROPE) * 4
+    ranks.generate([TOKENS], ONE_TOKEN)  # which takes every block of the device
+    assert_as_computed(ranks)
+    assert_as_computed(start(tiers=tiers, **EXACT))
+
+
+def test_steps_are_replayed_beside_quantized_weights_of_any_dtype(start):
+    llm = start(dtype="float16")
+    assert torch.equal(all_logits(llm, TOKENS[:9], 1), all_logits(llm, TOKENS[:9]))
+    assert llm._core._runner._graphs._by_size
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2", "kimi_k25"])
