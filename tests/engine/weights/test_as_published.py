@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -14,6 +15,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import FP8
+from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.weights.published import read_matrix
 from saltgate.engine.weights.schemes import own_format, read_scheme
 from saltgate.engine.weights.shards import MatrixShard
@@ -183,6 +185,14 @@ def test_columns_that_begin_at_no_multiple_of_32_get_the_usual_format(tmp_path, 
 def test_other_methods_of_nvidias_are_refused_by_name(tmp_path, declaration, cause):
     with pytest.raises(ModelError, match=cause):
         declare(tmp_path, declaration)
+
+
+def test_kernels_without_fp8_keep_published_fp8_but_do_not_quantize_to_it():
+    kernels, config = Kernels(), EngineConfig(model="", device="cpu")
+    kernels.has_fp8 = False
+    assert Placement.choose(config, "bfloat16", "fp8", kernels).weight_format == "fp8"
+    with pytest.raises(ModelError, match=r"compute capability 8\.9"):
+        Placement.choose(replace(config, quantization="fp8"), "bfloat16", None, kernels)
 
 
 def test_a_checkpoint_of_which_only_the_cache_is_quantized_has_plain_weights(tmp_path):
