@@ -110,6 +110,14 @@ def test_its_plan_has_the_size_of_its_file(model, with_a_gpus_formats):
     assert planned == pytest.approx((model[0] / "model.safetensors").stat().st_size, rel=0.03)
 
 
+def test_offloading_changes_no_logit(model, tmp_path):
+    resident, offloaded = (
+        LLM(model[0], weights_dir=str(tmp_path), cpu_offload_gb=size, **SETTINGS) for size in (0, 2e-4)
+    )
+    assert "offloaded" in offloaded.description
+    assert torch.equal(all_logits(offloaded, TOKENS), all_logits(resident, TOKENS))
+
+
 def test_a_cpu_keeps_it_apart_from_the_int8_that_can_be_asked_for(family, model, tmp_path):
     published, expected = model
     fresh = LLM(published, weights_dir=str(tmp_path / "fresh"), **SETTINGS)
