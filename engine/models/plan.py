@@ -67,8 +67,10 @@ class ModelPlan:
     ) -> int:
         """The memory for its weights, with the embedding table and a head that is at least int8."""
         table = self.vocab_size * self.hidden_size
-        layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers)
+        floats = sum(one.unquantized_weight_count(self.hidden_size) for one in self._sublayers)
+        layers = sum(one.weight_count(self.hidden_size) for one in self._sublayers) - floats
         others = self.vision.tower.weight_bytes(quantization, float_bytes) if self.vision else 0
+        others += floats * float_bytes
         if self.layer_embeddings and self.vocab_size:
             layers += self.hidden_size * self.layer_embeddings.width
             others += self.vocab_size * self.layer_embeddings.width * float_bytes
@@ -88,6 +90,7 @@ class ModelPlan:
         experts = sum(one.expert_weight_count(self.hidden_size) for one in self._sublayers)
         mixers = sum(one.mixer.weight_count(self.hidden_size) for one in self.layers)
         others = sum(one.weight_count(self.hidden_size) for one in self._sublayers) - experts - mixers
+        mixers -= sum(one.mixer.unquantized_weight_count(self.hidden_size) for one in self.layers)
         of_experts = value_bytes(published.name if published else quantization, float_bytes)
         is_apart = published and published.is_for_experts_only
         of_others = value_bytes(quantization, float_bytes) if is_apart else of_experts

@@ -109,6 +109,10 @@ class Sublayer(ABC):
         """The number of weights in the experts that a router picks among."""
         return 0
 
+    def unquantized_weight_count(self, hidden_size: int) -> int:
+        """The number of its weights that stay floats and on the device, if they are enough to count."""
+        return 0
+
     def unshared_weight_count(self, hidden_size: int) -> float:
         """The number of weights that a second token in a step is likely to add to those read."""
         return 0

@@ -76,9 +76,11 @@ class LatentAttention(Mixer):
     def weight_count(self, hidden_size: int) -> int:
         queries = self.heads * (self.key_size + self.rope_size)
         to_queries = self.query_rank * (hidden_size + queries) if self.query_rank else hidden_size * queries
-        from_latent = self.latent_size * self.heads * (self.key_size + self.value_size)
         others = hidden_size * (self.latent_size + self.rope_size + self.heads * self.value_size)
-        return to_queries + from_latent + others
+        return to_queries + others + self.unquantized_weight_count(hidden_size)
+
+    def unquantized_weight_count(self, hidden_size: int) -> int:
+        return self.latent_size * self.heads * (self.key_size + self.value_size)
 
     def context_multiplications(self, context: int) -> int:
         return self.heads * (2 * self.latent_size + self.rope_size) * context

@@ -88,6 +88,8 @@ def test_the_published_sizes(tmp_path, config, weights, context):
     (tmp_path / "config.json").write_text(json.dumps(config))
     plan = read_plan(Checkpoint(tmp_path))
     assert (plan.weight_bytes("none", 1), plan.positions) == (pytest.approx(weights, rel=1e-3), context)
+    kv_b_proj, table = 61 * 512 * config["num_attention_heads"] * 256, config["vocab_size"] * 7168
+    assert plan.weight_bytes("int8", 2) - plan.weight_bytes("int8", 1) == table + kv_b_proj
     assert plan.page_bytes(1, KVFormats("bfloat16", "bfloat16")) == {"full": 61 * (512 + 64) * 2}
 
 
@@ -161,6 +163,11 @@ def test_steps_are_replayed_beside_quantized_weights_of_any_dtype(start):
     llm = start(dtype="float16")
     assert torch.equal(all_logits(llm, TOKENS[:9], 1), all_logits(llm, TOKENS[:9]))
     assert llm._core._runner._graphs._by_size
+
+
+def test_all_that_can_be_offloaded_gives_the_same_logits(model, start):
+    most = sum(read_plan(Checkpoint(model)).offloadable("int8", 2).values())
+    assert torch.equal(all_logits(start(cpu_offload_gb=most / 2**30), TOKENS), all_logits(start(), TOKENS))
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2", "kimi_k25"])

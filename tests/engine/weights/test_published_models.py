@@ -107,7 +107,11 @@ def test_it_gives_the_logits_of_its_dequantized_weights(model, with_a_gpus_forma
 def test_its_plan_has_the_size_of_its_file(model, with_a_gpus_formats):
     source = ModelSource(EngineConfig(model=str(model[0]), **SETTINGS))
     planned = source.plan.weight_bytes(source.placement.quantization, 4, source.placement.published)
-    assert planned == pytest.approx((model[0] / "model.safetensors").stat().st_size, rel=0.03)
+    file = model[0] / "model.safetensors"
+    dequantized = sum(
+        one.numel() for name, one in load_file(file).items() if name.endswith("kv_b_proj.weight")
+    )
+    assert planned == pytest.approx(file.stat().st_size + 3 * dequantized, rel=0.03)
 
 
 def test_offloading_changes_no_logit(model, tmp_path):
