@@ -31,7 +31,7 @@ def written(heads):
 def test_storing_and_attending_over_mixed_batches(
     subject, keys, latents, heads, rope_size, latent_size, block_size
 ):
-    if keys and (subject.activations != subject.dtype or not subject.kernels.has_fp8):
+    if keys and (subject.dtype != torch.float32 or not subject.kernels.has_fp8):
         pytest.skip("these kernels would do nothing new")
     types = KVTypes(*(QUANTIZED.get(name, subject.dtype) for name in (keys, latents)))
     shape, kernels = KVShape(BLOCKS, 1, block_size, rope_size, latent_size), subject.kernels
