@@ -14,9 +14,11 @@ from saltgate.gateway.config import DEFAULT_MODEL
 
 TARGET = 1.5  # for chat
 
+# Each has 16 streams. Stages share the arithmetic, but every micro-batch reads all the weights again.
 _WORKLOADS = {
     "chat": WORKLOADS["chat"],
-    "streams": Workload("output", range(4, 5), range(64, 65), requests=16, concurrency=16),
+    "longer prompts": Workload("output", range(384, 385), range(32, 33), requests=16, concurrency=16),
+    "no prompts": Workload("output", range(4, 5), range(64, 65), requests=16, concurrency=16),
 }
 
 
@@ -54,14 +56,13 @@ def main(model: str, rounds: int) -> None:
                     spent = (
                         f"{now - then:.1f}" for now, then in zip(_cpu_seconds(server), before, strict=True)
                     )
-                    print(
-                        f"{name}: {speed:.1f} tokens/s on {stages}, in {' + '.join(spent)} s of CPU",
-                        flush=True,
-                    )
+                    print(f"{name}, --pipeline-parallel-size {stages}: {speed:.1f} tokens/s", end="")
+                    print(f", in {' + '.join(spent)} s of CPU", flush=True)
             ratios[name] = statistics.median(speeds[2]) / statistics.median(speeds[1])
     is_met = ratios["chat"] >= TARGET
-    print(f"chat, two stages over one: {ratios['chat']:.2f} (target {TARGET}{', missed' * (not is_met)})")
-    print(f"streams without prompts, two stages over one: {ratios['streams']:.2f}")
+    for name, ratio in ratios.items():
+        verdict = f"target {TARGET}{', missed' * (not is_met)}" if name == "chat" else "no target"
+        print(f"{name}, two stages over one: {ratio:.2f} ({verdict})")
     raise SystemExit(not is_met)
 
 

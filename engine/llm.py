@@ -13,8 +13,9 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.core.echo import Echo
 from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.core.preparation import Preparation, Preparer
+from saltgate.engine.distributed.lifetime import OnLoss
 from saltgate.engine.distributed.pipeline.stages import RemoteStages
-from saltgate.engine.distributed.sources import OnLoss, open_engine
+from saltgate.engine.distributed.sources import open_engine
 from saltgate.engine.errors import InvalidRequestError, ModelError
 from saltgate.engine.fit.check import check_fit
 from saltgate.engine.grammar.source import Grammar, explained, grammar_for_constraint, grammars_for

@@ -109,7 +109,7 @@ class Tenant:
 
     def cost_of_a_stream_that_loses(self, *processes):
         """Kills the processes once a very long stream has begun, which must then end with an error."""
-        with self.stream(n=16, max_tokens=480, ignore_eos=True) as response:
+        with self.stream(n=64, max_tokens=480, ignore_eos=True) as response:
             next(parts := response.iter_text())
             for process in processes:
                 process.kill()

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn
 
@@ -16,6 +17,8 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import machine
 from saltgate.engine.distributed import ranks
 from saltgate.engine.distributed.handshake import PeerListener, call
+from saltgate.engine.distributed.leader import LeaderSource
+from saltgate.engine.distributed.lifetime import living_with
 from saltgate.engine.distributed.pipeline.link import Link
 from saltgate.engine.distributed.pipeline.messages import (
     Activations,
@@ -27,7 +30,6 @@ from saltgate.engine.distributed.pipeline.messages import (
     terms_of,
 )
 from saltgate.engine.distributed.pipeline.stages import CONNECT_SECONDS
-from saltgate.engine.distributed.sources import open_earlier_stage
 from saltgate.engine.errors import ModelError
 from saltgate.engine.loading import sizing
 from saltgate.engine.loading.source import ModelSource
@@ -55,8 +57,13 @@ class EarlierStage:
     """Making one loads its layers, or raises `ModelError`."""
 
     def __init__(self, config: EngineConfig, stage: int, *, is_remote: bool) -> None:
+        source = (LeaderSource if config.tensor_parallel_size > 1 else ModelSource)(config, stage=stage)
         try:
-            with open_earlier_stage(config, stage, leave) as source:
+            with (
+                living_with(source, source.ranks, leave)
+                if isinstance(source, LeaderSource)
+                else nullcontext()
+            ):
                 self._model = source.load()
         except torch.OutOfMemoryError as error:
             raise ModelError(_DOES_NOT_FIT) from error

@@ -65,11 +65,12 @@ def test_two_ranks_give_the_same_tokens_with_a_draft_model_and_stop_when_one_die
 
 
 def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(tmp_path):
-    model = write_checkpoint(tmp_path / "model", family="qwen3_5_text")
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    model = write_checkpoint(tmp_path / "model", family="qwen3_5_text", **layers)
 
-    def start(size):
+    def start(size, **more):
         tiers = TierConfig(disk_tokens=None, folder=str(tmp_path / "cache"))
-        return LLM(model, tensor_parallel_size=size, threads=1, tiers=tiers, **EXACT)
+        return LLM(model, tensor_parallel_size=size, threads=1, tiers=tiers, **EXACT, **more)
 
     writer, until_ms = start(2)._core, int(time.time() + 3600) * 1000
     retained = [RetainedRange(0, 128, until_ms), RetainedRange(128, 128, until_ms)]
@@ -85,6 +86,15 @@ def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(t
     [restored], [alone] = (start(size).generate([PROMPT], GREEDY) for size in (2, 1))
     assert (restored.reused_tokens, alone.reused_tokens) == (128, 0)
     assert restored.choices[0].token_ids == alone.choices[0].token_ids
+
+    staged = start(2, pipeline_parallel_size=2, pipeline_layer_partition="3,1")  # which changes no page
+    assert "2 stages (3, 1 layers), each with 2 ranks" in staged.description
+    assert staged.generate([PROMPT], GREEDY) == [restored]
+    [stage] = [one for one in ranks() if one.children()]
+    stage.kill()
+    for _ in range(2):
+        with pytest.raises(ModelError, match="stage 0 of the model ended"):
+            tokens_of(staged, PROMPT)
 
 
 def test_a_step_that_is_interrupted_stops_the_ranks(tiny_model, monkeypatch):

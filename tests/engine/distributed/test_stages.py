@@ -1,28 +1,24 @@
-"""What a pipeline's stages compute together. Most are in this process, which is far quicker."""
+"""What a pipeline's stages compute together. They are all in this process here, which starts far sooner."""
 
-import time
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from harness.checkpoints import FAMILIES, write_checkpoint
 from harness.towers import write_tower_checkpoint
 from saltgate.engine import LLM, ModelError, SamplingParams
-from saltgate.engine.config import EngineConfig, TierConfig
+from saltgate.engine.config import EngineConfig
 from saltgate.engine.distributed import sources
 from saltgate.engine.distributed.pipeline.pages import JoinedPages
+from saltgate.engine.distributed.pipeline.stages import Stages
 from saltgate.engine.loading.source import ModelSource
-from saltgate.engine.messages import Generate, RetainedRange, Retention
 from saltgate.engine.models.stages import stage_layers
 from saltgate.engine.plans import config_for, locate, plan_of
 from saltgate.engine.sampling_params import OutputConstraint
-from tests.engine.distributed.test_ranks import EXACT, GREEDY, PROMPT, no_rank_is_left, tokens_of  # noqa: F401
+from tests.engine.distributed.test_ranks import GREEDY, PROMPT
 from tests.engine.vision.test_engine import CHAT
-
-pytestmark = pytest.mark.own_network
 
 HYBRID = "linear_attention", "full_attention", "linear_attention", "full_attention"
 SHARING = ("sliding_attention", "full_attention") * 3  # the last two use the caches of the two before
@@ -41,7 +37,7 @@ class InOneProcess(ModelSource):
     def __init__(self, config, remote):
         super().__init__(config)
         self._earlier = [ModelSource(config, stage=at) for at in range(config.pipeline_parallel_size - 1)]
-        self.stages = sources.Stages(None)
+        self.stages = Stages(None)
 
     def start_stages(self):
         pass
@@ -124,34 +120,6 @@ def test_a_draft_model_drafts_for_micro_batches(tiny_model, in_one_process):
     llm._core._speculator.drafter.cost = 0.01  # a model is too dear to draft for itself
     assert replies(llm, GREEDY) == replies(LLM(tiny_model, speculative="off", **SMALL), GREEDY)
     assert all(one.accepted_tokens for one in llm.generate([PROMPT, [1]], GREEDY))
-
-
-def test_stages_with_ranks_read_the_pages_that_ranks_alone_stored_and_stop_when_one_dies(
-    checkpoint, tmp_path
-):
-    model = checkpoint("qwen3_5_text", *HYBRID)
-
-    def start(**settings):
-        tiers = TierConfig(disk_tokens=None, folder=str(tmp_path))
-        return LLM(model, tensor_parallel_size=2, threads=1, tiers=tiers, **EXACT, **settings)
-
-    writer, until_ms = start(), int(time.time() + 3600) * 1000
-    retained = [RetainedRange(0, 128, until_ms), RetainedRange(128, 128, until_ms)]
-    writer._core.add(Generate("", PROMPT, GREEDY, b"", retention=Retention("owner", 0, new=retained)))
-    while writer._core.request_count:
-        writer._core.step()
-    writer._core.tiers.transfers.flush()
-
-    llm = start(pipeline_parallel_size=2, pipeline_layer_partition="3,1")
-    assert "2 stages (3, 1 layers), each with 2 ranks" in llm.description
-    [restored] = llm.generate([PROMPT], GREEDY)
-    assert restored.reused_tokens == 128
-    assert [restored.choices[0].token_ids] == tokens_of(writer, PROMPT)
-    [stage] = [one for one in psutil.Process().children() if "local_stage" in " ".join(one.cmdline())]
-    stage.kill()
-    for _ in range(2):
-        with pytest.raises(ModelError, match="stage 0 of the model ended"):
-            tokens_of(llm, PROMPT)
 
 
 def test_layers_that_share_a_cache_stay_in_one_stage(checkpoint):
