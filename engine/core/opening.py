@@ -9,7 +9,6 @@ from saltgate.engine.core.generation import Generation
 from saltgate.engine.messages import Generate, ModelInfo
 from saltgate.engine.scheduler.images import ImageResources, SequenceImages
 from saltgate.engine.scheduler.sequence import Sequence
-from saltgate.engine.text.layout import END_THINK
 from saltgate.engine.text.reasoning import ReasoningBudget
 from saltgate.engine.text.spelling import tokens_within_reply
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -67,9 +66,13 @@ class ChoiceOpener:
         if (tokens := request.sampling.reasoning_budget) is None or request.reasoning == "over":
             return None
         return ReasoningBudget(
-            tokens, request.reasoning, self._end_of_reasoning, self._tokenizer.visible_bytes
+            tokens,
+            request.reasoning,
+            self._tokenizer.reasoning,
+            self._end_of_reasoning,
+            self._tokenizer.visible_bytes,
         )
 
     @cached_property
     def _end_of_reasoning(self) -> list[int]:
-        return tokens_within_reply(END_THINK, self._tokenizer)
+        return tokens_within_reply(self._tokenizer.reasoning.closing, self._tokenizer)

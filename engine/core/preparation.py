@@ -8,7 +8,7 @@ from saltgate.engine.messages import Generate
 from saltgate.engine.sampling_params import ReasoningState, SamplingParams
 from saltgate.engine.text import reasoning
 from saltgate.engine.text.bad_words import spellings_of
-from saltgate.engine.text.layout import ReplyLayout
+from saltgate.engine.text.formats import ReplyLayout
 from saltgate.engine.text.tokenizer import Tokenizer
 
 

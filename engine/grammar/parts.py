@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from saltgate.engine.grammar import reasons, tags
-from saltgate.engine.grammar.notation import json_of
+from saltgate.engine.grammar import reasons
+from saltgate.engine.grammar.arguments import ArgumentRules, JsonRules
 from saltgate.engine.grammar.patterns.translator import Translator
 from saltgate.engine.grammar.schemas import Gaps, SchemaRewriter
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.budget import OverBudgetError
 from saltgate.engine.text.cases import Path
 from saltgate.engine.text.chat import Json
-from saltgate.engine.text.parameters import Parameters
 
 _LONGEST_STEP = 64  # characters of a key that a path shows
 
@@ -22,7 +21,8 @@ class Part:
     """The `lines` that define one `rule`, from the request's field `param`.
 
     A part that has a `fallback` can be given up for that rule. Any other is strict, and must have no `gaps`.
-    A schema's part can be written again `without` some of its `keywords`.
+    A schema's part can be written again `without` some of its `keywords`. Its lines may use the rules that
+    are `shared` with other parts.
     """
 
     rule: str
@@ -32,6 +32,7 @@ class Part:
     gaps: Gaps = field(default_factory=dict)
     keywords: Sequence[Path] = ()
     without: "Callable[[Gaps], Part] | None" = None
+    shared: Sequence[str] = ()
 
     def given_up(self, reason: str) -> "Part":
         lines = [f"{self.rule}: {self.fallback}"] if self.fallback else self.lines
@@ -64,23 +65,32 @@ class Part:
 
 @dataclass(frozen=True)
 class SchemaSource:
-    """A caller's schema, to be written as JSON, or as a tag for each of its `parameters`."""
+    """A caller's schema, and the `notation` of the values that follow it."""
 
     rule: str
     param: str
     schema: Json
     fallback: str | None = None
-    parameters: Parameters | None = None
+    notation: ArgumentRules = field(default_factory=JsonRules)
 
     def part(self, translator: Translator, omitted: Gaps | None = None) -> Part:
         rewritten = SchemaRewriter(self.schema, translator, omitted or {})
-        part = Part(self.rule, self.param, (), self.fallback, rewritten.gaps, rewritten.keywords, self._again)
-        if not self.parameters:
-            return replace(part, lines=[f"{self.rule}: {json_of(rewritten.schema, rewritten.definitions)}"])
+        part = Part(
+            self.rule,
+            self.param,
+            (),
+            self.fallback,
+            rewritten.gaps,
+            rewritten.keywords,
+            self._again,
+            self.notation.shared,
+        )
         try:
-            written = tags.EnforcedTags(self.rule, rewritten, self.parameters, translator)
+            written = self.notation.enforced(self.rule, rewritten, translator)
         except OverBudgetError:
-            return part.given_up(f"{reasons.TOO_COMPLEX} for a model that writes each argument apart")
+            return part.given_up(
+                f"{reasons.TOO_COMPLEX} for a model that does not write its arguments as JSON"
+            )
         return replace(part, lines=written.lines, gaps=rewritten.gaps | written.gaps)
 
     def _again(self, omitted: Gaps) -> Part:

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from saltgate.engine.grammar import tags
+from saltgate.engine.grammar import channels
+from saltgate.engine.grammar.arguments import ArgumentRules, JsonRules
 from saltgate.engine.grammar.constraints import part_for
 from saltgate.engine.grammar.notation import json_of, literal, regex
 from saltgate.engine.grammar.parts import Part, SchemaSource
 from saltgate.engine.grammar.patterns.translator import Translator
+from saltgate.engine.grammar.quotes import QuoteRules
+from saltgate.engine.grammar.tags import TagRules
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, Json, Tool
-from saltgate.engine.text.layout import END_THINK, THINK, ReplyLayout, Spellings, pattern_of
+from saltgate.engine.text.formats import ReplyLayout
+from saltgate.engine.text.notations import Notation, QuoteNotation, TagNotation
 from saltgate.engine.text.parameters import Parameters
+from saltgate.engine.text.patterns import Spellings, pattern_of
 
 MOST_IGNORED = 32
 
@@ -27,13 +32,14 @@ _PLAIN_KEYWORDS = {
     "definitions",
     "$schema",
 }
+# Where one of two markers must come, llguidance would force their long common start as ordinary tokens.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _SHARED_RULES = [
     "ANY: /(?s:.*)/",
     r"SPACE: /[ \t\r\n]*/",
     r"BREAK: /\n{1,2}/",
     f"object: {json_of(_ANY_OBJECT)}",
     f"value: {json_of(True)}",
-    *tags.SHARED_RULES,
 ]
 
 
@@ -51,7 +57,10 @@ class Grammar:
     @property
     def source(self) -> str:
         """The first part's lines keep their numbers, so an error in a caller's grammar has the right one."""
-        return "\n".join([*(line for part in self.parts for line in part.lines), *_SHARED_RULES, *self.rules])
+        ours = dict.fromkeys(
+            [*_SHARED_RULES, *(one for part in self.parts for one in part.shared), *self.rules]
+        )
+        return "\n".join([*(line for part in self.parts for line in part.lines), *ours])
 
     @property
     def flawed(self) -> Part | None:
@@ -83,7 +92,8 @@ def grammars_for(
 
     Raises `InvalidRequestError` for a mistake in the `constraint`.
     """
-    if not (chat.tools or chat.answer or constraint):
+    could_think_again = layout.has_channels and layout.may_think and chat.budget_param
+    if not (chat.tools or chat.answer or constraint or could_think_again):
         return []
     first = _grammar(chat, layout, constraint)
     if not any(part.fallback for part in first.parts):
@@ -110,49 +120,68 @@ def _grammar(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | Non
     calls, translator = layout.calls, Translator()
     parts: list[Part] = []
     if constraint:
-        like_calls = f"SPACE {literal(calls.trigger)} ANY" if chat.callable_tools else ""
+        like_calls = f"SPACE {_any_of(calls.triggers)} ANY" if chat.callable_tools and calls.trigger else ""
         parts.append(part_for(constraint, translator, unlike=like_calls))
     elif (answer := chat.answer) and answer.schema is not None:
         laxer = "object" if answer.schema.get("type") == "object" else "value"
         source = SchemaSource("answer", answer.param, answer.schema, None if answer.is_exact else laxer)
         parts.append(source.part(translator))
-    rules, choices = [], []
+    answer_rule = "answer" if parts else "object" if chat.answer else None
+    rules, choices = list[str](), []
+    head_pattern = channels.head_pattern if layout.has_channels else calls.head_pattern
     for index, tool in enumerate(chat.callable_tools):
-        arguments = "any_tags" if calls.has_tags else "object"
-        parameters = Parameters(tool.parameters) if calls.has_tags else None
-        if parameters and (lines := tags.loose_rules(f"loose{index}", parameters)):
-            parts.append(Part(arguments := f"loose{index}", tool.param, lines))
+        notation = _rules_for(calls.notation, tool)
+        rules += notation.shared
+        arguments, lines = notation.loose(f"loose{index}")
+        if lines:
+            parts.append(Part(arguments, tool.param, lines, shared=notation.shared))
         if tool.strict or chat.tool_choice.mode == "required":
             fallback, arguments = None if tool.strict else arguments, f"arguments{index}"
-            source = SchemaSource(arguments, tool.param, _arguments(tool), fallback, parameters)
+            source = SchemaSource(arguments, tool.param, _arguments(tool), fallback, notation)
             parts.append(source.part(translator))
         # Each head is one terminal: the lexer would pass over a part of one that free text can match too.
-        choices.append(f"{regex(calls.head_pattern(tool.name))} {arguments}")
+        choices.append(f"{regex(head_pattern(tool.name))} {arguments}")
     if choices:
-        more = f"({literal(calls.separator)} call)*" if calls.separator and chat.tool_choice.parallel else ""
+        has_more = calls.separator is not None and chat.tool_choice.parallel
+        more = f"({_any_of((calls.separator or '',))} call)*" if has_more else ""
+        rules += [_NO_FORCING] if has_more and not calls.separator else []
         rules.append(f"call: ({' | '.join(choices)}) {_any_of(calls.tails)}")
         rules.append(f"calls: {_any_of(calls.openings)} call {more} {_any_of((calls.closing,))}")
+    if layout.has_channels:
+        return Grammar(parts, rules + channels.reply_rules(chat, layout, answer_rule))
+    return Grammar(parts, rules + _reply(chat, layout, constraint, answer_rule) + _reasoning(layout))
 
-    rules += _reply(chat, layout, constraint)
-    # A lazy terminal wins wherever it matches, so what begins like a thought is one, as for the reader.
-    rules += [f"think[lazy]: SPACE {literal(THINK)}", f"thought[lazy]: ANY {literal(END_THINK)}"]
+
+def _rules_for(notation: Notation, tool: Tool) -> ArgumentRules:
+    match notation:
+        case TagNotation():
+            return TagRules(notation, Parameters(tool.parameters))
+        case QuoteNotation():
+            return QuoteRules(notation)
+    return JsonRules()
+
+
+def _reasoning(layout: ReplyLayout) -> list[str]:
+    """A lazy terminal wins wherever it matches, so what begins like a thought is one, as for the reader."""
+    opening, closing = literal(layout.reasoning.opening), literal(layout.reasoning.closing)
     if layout.is_thinking:
-        rules.append("start: thought BREAK? reply")
+        before = "thought BREAK?"
     else:
-        rules.append("start: (think thought BREAK?)? reply" if layout.may_think else "start: reply")
-    return Grammar(parts, rules)
+        before = "(think thought BREAK?)?" if layout.may_think else "BREAK?" if layout.has_thought else ""
+    return [f"think[lazy]: SPACE {opening}", f"thought[lazy]: ANY {closing}", f"start: {before} reply"]
 
 
-def _reply(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None) -> list[str]:
-    """The rule for all that follows any reasoning."""
-    calls, trigger = layout.calls, literal(layout.calls.trigger)
+def _reply(
+    chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | None, answer: str | None
+) -> list[str]:
+    """The rule for all that follows any reasoning. `answer` is the rule for text that has a form."""
+    calls, trigger = layout.calls, _any_of(layout.calls.triggers)
     only_calls = [f"{trigger}{'' if calls.needs_trigger else '?'} calls"] if chat.callable_tools else []
     if chat.tool_choice.mode == "required":
         return [f"reply: {only_calls[0]}"]
     if only_calls and constraint and constraint.kind == "grammar":  # it may spell the trigger too
         return [f"lead[lazy]: SPACE {trigger}", "reply: answer | lead calls"]
-    if chat.answer or constraint:
-        answer = "object" if chat.answer and chat.answer.schema is None else "answer"
+    if answer:
         return [f"reply: {' | '.join([answer, *only_calls])}"]
     # Text may not begin like a call, even of a tool that does not exist.
     text = "ANY" if calls.needs_trigger else f"ANY & ~(SPACE {regex(calls.head_pattern())} ANY)"

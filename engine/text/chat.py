@@ -1,6 +1,6 @@
 """A conversation, and what it asks of the assistant's next turn."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -127,3 +127,14 @@ class Chat:
         values += self.template_options.values()
         values += [self.answer.schema, self.answer.description or ""] if self.answer else []
         return [one if isinstance(one, str) else msgspec.json.encode(one).decode() for one in values]
+
+
+def each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of some JSON in which each string and each key is changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [each_text(item, change) for item in value]
+    if hasattr(value, "items"):
+        return {change(key): each_text(item, change) for key, item in value.items()}
+    return value

@@ -1,35 +1,58 @@
 """Finds out, by probes, which parts of a chat a template can render."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 from typing import Self
 
 from saltgate.engine.text import probes
-from saltgate.engine.text.layout import CALL_FORMATS, CallFormat
+from saltgate.engine.text.formats import CALL_FORMATS
+from saltgate.engine.text.layout import CallFormat
 from saltgate.engine.text.template import ChatTemplate
 
 
 @dataclass(frozen=True)
 class TemplateFeatures:
-    """What a template renders by itself. `calls` is the format that it teaches, if we can read that."""
+    """What a template renders by itself. `calls` is the model's format, if we can read that.
+
+    If it `wants_json_text`, it writes calls only when their arguments are a string. If it
+    `writes_text_first`, the text of a turn with calls comes before them.
+    """
 
     system: bool
     tools: bool = False
     calls: CallFormat | None = None
     writes_calls: bool = False
     writes_results: bool = False
+    wants_json_text: bool = False
+    writes_text_first: bool = False
 
     @classmethod
-    def probe(cls, template: ChatTemplate) -> Self:
+    def probe(cls, template: ChatTemplate, markers: Collection[str]) -> Self:
+        """`markers` are the control tokens that the template mentions."""
+
+        @cache
+        def history(call_id: str, as_text: bool, content: str = "") -> str:
+            messages = probes.two_rounds(call_id, as_text=as_text, content=content)
+            return probes.rendered(template, messages, probes.TOOL)
+
         system = "probe_system" in probes.shown(template, [probes.SYSTEM, probes.USER])
         offer = probes.shown(template, [probes.USER], probes.TOOL)
-        exchange = probes.shown(template, probes.exchange(probes.ID), probes.TOOL)
-        if "probe_description" not in offer:
+        tools = "probe_description" in offer
+        # An exact match comes first, since two formats differ only in their whitespace.
+        for as_text, exactly, known in product((False, True), (True, False), CALL_FORMATS):
+            prompt = history(call_id := probes.id_for(known), as_text)
+            if probes.count_calls(known, prompt, exactly=exactly) == 2:
+                before_call = history(call_id, as_text, "probe_beside").partition("probe_call")[0]
+                results, text_first = "probe_result" in prompt, "probe_beside" in before_call
+                return cls(system, tools, known, True, results, as_text, text_first)
+        if tools and "probe_call" in history(probes.ID, False):
+            return cls(system)  # its instructions would ask for calls that we cannot read
+        # It writes no calls, or none that are right, but it may name the trigger.
+        hints = product((offer, markers), CALL_FORMATS)
+        named = next((one for hint, one in hints if one.trigger and one.trigger in hint), None)
+        if not (tools or named):
             return cls(system)
-        writes_results = "probe_result" in exchange
-        if "probe_call" not in exchange:
-            taught = next((one for one in CALL_FORMATS if one.trigger in offer), None)
-            return cls(system, True, taught, False, writes_results)
-        for known in CALL_FORMATS:
-            if any(call in exchange for call in probes.spellings_of_call(known)):
-                return cls(system, True, known, True, writes_results)
-        return cls(system)  # its instructions would ask for calls that we cannot read
+        results = any("probe_result" in history(probes.ID, as_text) for as_text in (False, True))
+        return cls(system, tools, named, False, results)

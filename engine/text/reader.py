@@ -1,13 +1,20 @@
 """Splits a reply's text into its parts as it arrives. How it was cut into pieces makes no difference."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from saltgate.engine.text.arguments import JsonArguments, TaggedArguments, without_start_of
 from saltgate.engine.text.chat import Tool
-from saltgate.engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout, pattern_of
+from saltgate.engine.text.formats import ReplyLayout
+from saltgate.engine.text.json_arguments import JsonArguments
+from saltgate.engine.text.layout import NAME_ENDS
+from saltgate.engine.text.notations import Notation, QuoteNotation, TagNotation
 from saltgate.engine.text.parameters import Parameters
 from saltgate.engine.text.parts import PartKind, ReplyPart
+from saltgate.engine.text.patterns import SPACE, pattern_of, without_start_of
+from saltgate.engine.text.quoted_arguments import QuotedArguments
+from saltgate.engine.text.tagged_arguments import TaggedArguments
+
+ArgumentReader = JsonArguments | TaggedArguments | QuotedArguments
 
 
 class ReplyReader:
@@ -28,11 +35,9 @@ class ReplyReader:
         self._unread = ""
         self._parts: list[ReplyPart] = []
         self._is_last = False
-        self._skips_space = layout.is_thinking
-        self._arguments: JsonArguments | TaggedArguments = JsonArguments()
-        self._state: Callable[[], bool] = (
-            self._reasoning if layout.is_thinking else self._opening if layout.may_think else self._answer
-        )
+        self._skips_space = layout.is_thinking or layout.has_thought
+        self._arguments: ArgumentReader = JsonArguments()
+        self._state = self._first_state()
 
     def read(self, text: str, tokens: int, *, is_last: bool) -> list[ReplyPart]:
         """The parts that are certain once `text`, which took `tokens` tokens, has come."""
@@ -45,15 +50,19 @@ class ReplyReader:
             self.reasoning_tokens += tokens
         return self._parts
 
+    def _first_state(self) -> Callable[[], bool]:
+        layout = self.layout
+        return self._reasoning if layout.is_thinking else self._opening if layout.may_think else self._answer
+
     def _opening(self) -> bool:
-        start = self._unread.lstrip(SPACE)
-        if start.startswith(THINK):
-            self._unread, self._skips_space = start.removeprefix(THINK), True
+        start, opening = self._unread.lstrip(SPACE), self.layout.reasoning.opening
+        if start.startswith(opening):
+            self._unread, self._skips_space = start.removeprefix(opening), True
             return self._go(self._reasoning)
-        return not self._may_become(start, [THINK]) and self._go(self._answer)
+        return not self._may_become(start, [opening]) and self._go(self._answer)
 
     def _reasoning(self) -> bool:
-        if not self._pass_on_until(END_THINK, "reasoning"):
+        if not self._pass_on_until([self.layout.reasoning.closing], "reasoning"):
             return False
         self._skips_space = True
         return self._go(self._answer)
@@ -67,15 +76,15 @@ class ReplyReader:
                 return self._go(self._head)
             if self._may_become(start, heads):
                 return False
-        if self._tools and self._is_json and not start.startswith(calls.trigger):
-            if self._may_become(start, [calls.trigger]):
+        if self._tools and self._is_json and not start.startswith(calls.triggers):
+            if self._may_become(start, calls.triggers):
                 return False
             self._tools = {}
         return self._go(self._text)
 
     def _text(self) -> bool:
-        trigger = self._format.trigger if self._tools else ""
-        return self._pass_on_until(trigger, "text") and self._go(self._first_call)
+        triggers = self._format.triggers if self._tools else ()
+        return self._pass_on_until(triggers, "text") and self._go(self._first_call)
 
     def _first_call(self) -> bool:
         self.is_in_call = True
@@ -83,12 +92,14 @@ class ReplyReader:
 
     def _head(self) -> bool:
         self.is_in_call = True
-        if not (head := self._take(self._format.head_pattern())):
-            return False
-        tool = self._tools[head[1]]
-        self._parts.append(ReplyPart.new_call(tool.name))
-        has_tags = self._format.has_tags
-        self._arguments = TaggedArguments(Parameters(tool.parameters)) if has_tags else JsonArguments()
+        # Where nothing marks the end of a name, it may yet grow until the arguments begin.
+        ending = "" if any(self._format.after_name) else f"(?=[{NAME_ENDS}])"
+        head = self._take(self._format.head_pattern() + ending)
+        return head is not None and self._begin_call(head[1])
+
+    def _begin_call(self, name: str) -> bool:
+        self._parts.append(ReplyPart.new_call(name))
+        self._arguments = _argument_reader(self._format.notation, self._tools[name])
         return self._go(self._call)
 
     def _call(self) -> bool:
@@ -102,23 +113,28 @@ class ReplyReader:
 
     def _between_calls(self) -> bool:
         tails, separator = self._format.tails, self._format.separator
-        has_another = separator and self._take(pattern_of(tails) + re.escape(separator))
-        return bool(has_another) and self._go(self._head)
+        if separator is None:
+            return False
+        # Without a separator, only a head tells another call from the closing.
+        another = re.escape(separator) or f"(?={pattern_of(self._format.before_name)})"
+        return bool(self._take(pattern_of(tails) + another)) and self._go(self._head)
 
     def _take(self, pattern: str) -> re.Match[str] | None:
         if found := re.match(pattern, self._unread):
             self._unread = self._unread[found.end() :]
         return found
 
-    def _pass_on_until(self, marker: str, kind: PartKind) -> bool:
-        """Emits text up to `marker`, less the space before it, and returns whether the marker came."""
+    def _pass_on_until(self, markers: Collection[str], kind: PartKind) -> bool:
+        """Emits text up to the first of the `markers`, less the space before it. Returns whether one came."""
         if self._skips_space:
             self._unread = self._unread.lstrip(SPACE)
             self._skips_space = not self._unread
-        before, found, after = self._unread.partition(marker) if marker else (self._unread, "", "")
-        if marker and not found and not self._is_last:
-            before = without_start_of(marker, before)
-        self._pass_on(kind, len(before.rstrip(SPACE) if found or (marker and not self._is_last) else before))
+        splits = (self._unread.partition(marker) for marker in markers)
+        before, found, after = min(splits, key=lambda split: len(split[0]), default=(self._unread, "", ""))
+        may_come = markers and not found and not self._is_last
+        if may_come:
+            before = min(without_start_of(marker, before) for marker in markers)
+        self._pass_on(kind, len(before.rstrip(SPACE) if found or may_come else before))
         if found:
             self._unread = after
         return bool(found)
@@ -134,3 +150,12 @@ class ReplyReader:
     def _go(self, state: Callable[[], bool]) -> bool:
         self._state = state
         return True
+
+
+def _argument_reader(notation: Notation, tool: Tool) -> ArgumentReader:
+    match notation:
+        case TagNotation():
+            return TaggedArguments(notation, Parameters(tool.parameters))
+        case QuoteNotation():
+            return QuotedArguments(notation)
+    return JsonArguments()

@@ -5,10 +5,12 @@ from copy import copy
 from itertools import takewhile
 
 from saltgate.engine.sampling_params import ReasoningState
-from saltgate.engine.text.layout import END_THINK, SPACE, THINK, ReplyLayout
+from saltgate.engine.text.formats import ReplyLayout
+from saltgate.engine.text.layout import ReasoningFormat
+from saltgate.engine.text.patterns import SPACE
 from saltgate.engine.text.tokenizer import Tokenizer
 
-_OPENING, _CLOSING, _SPACE = THINK.encode(), END_THINK.encode(), SPACE.encode()
+_SPACE = SPACE.encode()
 
 
 def state_in(layout: ReplyLayout) -> ReasoningState:
@@ -20,17 +22,24 @@ def state_after(prompt: list[int], tokenizer: Tokenizer) -> ReasoningState:
     """Where reasoning stands after a plain prompt. Only what follows its last control token counts."""
     backwards = list(takewhile(bool, map(tokenizer.visible_bytes, reversed(prompt))))
     text = b"".join(reversed(backwards))
-    return "open" if text.rfind(_OPENING) > text.rfind(_CLOSING) else "possible"
+    opening, closing = tokenizer.reasoning.opening.encode(), tokenizer.reasoning.closing.encode()
+    return "open" if text.rfind(opening) > text.rfind(closing) else "possible"
 
 
 class ReasoningBudget:
     """Follows one reply's reasoning by the rules of `ReplyReader`. `closing` are the end marker's tokens."""
 
     def __init__(
-        self, tokens: int, state: ReasoningState, closing: list[int], bytes_of: Callable[[int], bytes]
+        self,
+        tokens: int,
+        state: ReasoningState,
+        markers: ReasoningFormat,
+        closing: list[int],
+        bytes_of: Callable[[int], bytes],
     ) -> None:
         self._left = tokens
         self._state = state
+        self._opening, self._end = markers.opening.encode(), markers.closing.encode()
         self._closing = closing
         self._bytes_of = bytes_of
         self._recent = b""  # which may be the beginning of a marker
@@ -41,13 +50,13 @@ class ReasoningBudget:
             self._left -= 1
         elif self._state == "possible":
             text = text.lstrip(_SPACE)
-            if text.startswith(_OPENING):
+            if text.startswith(self._opening):
                 self._state = "open"
-            elif not _OPENING.startswith(text):
+            elif not self._opening.startswith(text):
                 self._state = "over"
-        if _CLOSING in text:
+        if self._end in text:
             self._state = "over"
-        self._recent = text[-len(_CLOSING) :]
+        self._recent = text[-max(len(self._opening), len(self._end)) :]
 
     def forced_after(self, tokens: list[int], drafts: list[int]) -> int | None:
         """The end marker's next token, once the budget is used up. The model may have begun the marker."""

@@ -18,7 +18,7 @@ from saltgate.engine.text.chat import Json, Message
 
 TemplateError = jinja2.TemplateError
 
-_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "strftime_now")
 _PROBE = "probe_text"
 
 
@@ -43,7 +43,8 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        names = {**named_tokens, "raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        names = {**named_tokens, "raise_exception": _raise_exception}
+        self.source = "".join(sources.values())
         try:
             self._default = environment.from_string(sources["default"], names)
             self._with_tools = environment.from_string(sources.get("tool_use", sources["default"]), names)
@@ -61,15 +62,24 @@ class ChatTemplate:
         return False
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Json] = (), options: Json | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Json] = (),
+        options: Json | None = None,
+        now: datetime | None = None,
     ) -> str:
-        """The prompt that asks for the assistant's next turn. Raises `TemplateError`."""
+        """The prompt that asks for the assistant's next turn, at the time `now`. Raises `TemplateError`."""
         switches = {name: value for name, value in (options or {}).items() if name in self.options}
         if self._needs_parts:  # as do some templates of models that take images
             messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         try:
             return (self._with_tools if tools else self._default).render(
-                switches, messages=messages, add_generation_prompt=True, tools=tools or None, documents=None
+                switches,
+                messages=messages,
+                add_generation_prompt=True,
+                tools=tools or None,
+                documents=None,
+                strftime_now=(now or local_time()).strftime,
             )
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise TemplateError(str(error)) from error  # it met a shape that its author did not expect
@@ -98,5 +108,5 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().astimezone().strftime(pattern)
+def local_time() -> datetime:
+    return datetime.now().astimezone()

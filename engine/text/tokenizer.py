@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
@@ -15,17 +16,15 @@ from saltgate.engine.errors import ContextLengthError, InvalidRequestError, Mode
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.chat_images import NO_IMAGES, ImageMarkers, LaidOutImage, PromptImages
-from saltgate.engine.text.layout import REPLY_MARKERS, THINK, ReplyLayout
+from saltgate.engine.text.formats import TAGGED, THINK, ReplyLayout, reasoning_format_of
 from saltgate.engine.text.markers import MarkerEscaper
 from saltgate.engine.text.positions import MessagePosition, ToolPosition, common_length, perturbed_after
 from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
-from saltgate.engine.text.template import ChatTemplate, TemplateError, read_templates
+from saltgate.engine.text.template import ChatTemplate, TemplateError, local_time, read_templates
 from saltgate.engine.text.tiktoken_model import read_tiktoken_model
 from saltgate.engine.text.token_bytes import decoder_of
 from saltgate.engine.text.windows import TooManyTokensError, WindowedEncoder
 from saltgate.engine.vision.families import usable_vision_plan
-
-_REPLY_MARKER = re.compile("|".join(map(re.escape, REPLY_MARKERS)))
 
 
 class EncodedChat(NamedTuple):
@@ -50,8 +49,6 @@ class Tokenizer:
         decoder = self._inner.decoder  # whose settings the library gives out only as JSON
         self._decoder = decoder_of(decoder and msgspec.json.decode(decoder.__getstate__()))
         added = self._inner.get_added_tokens_decoder()
-        special = {token_id: token.content for token_id, token in added.items() if token.special}
-        self.silent_token_ids = {token_id for token_id, text in special.items() if text not in REPLY_MARKERS}
         vocabulary = self._inner.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self._longest_token = max(map(len, vocabulary))
@@ -73,7 +70,8 @@ class Tokenizer:
         self._quoted = MarkerEscaper(token.content for token in markers.values())
         self._marker_ids = self._add_placeholders(markers)
         self._renderer: PromptRenderer | None = None
-        self.thinks = "default" in templates and (THINK in source or THINK in vocabulary)
+        reasoning = reasoning_format_of(source, vocabulary) if "default" in templates else None
+        self.thinks, self.reasoning = reasoning is not None, reasoning or THINK
         vision = usable_vision_plan(checkpoint)
         self._processor = vision.processor if vision else None
         image_ids = [at for at, one in markers.items() if vision and one.content == vision.processor.token]
@@ -82,7 +80,15 @@ class Tokenizer:
         self._image_placeholder = next((one for one in image_ids if one < _embedded_tokens(checkpoint)), 0)
         if "default" in templates:
             template, marker = ChatTemplate(templates, named), vision.processor.marker if vision else ""
-            self._renderer = PromptRenderer(template, self._quoted, thinks=self.thinks, image_marker=marker)
+            self._renderer = PromptRenderer(template, self._quoted, reasoning, marker)
+        # A reply shows its formats' markers, control tokens or not, so grammars and readers need only text.
+        calls = self._renderer.calls if self._renderer else TAGGED
+        pieces = "\0".join([*calls.pieces, *TAGGED.pieces, *self.reasoning.pieces])
+        shown = {token.content for token in markers.values() if token.content in pieces}
+        self._reply_marker = re.compile(
+            "|".join(map(re.escape, sorted(shown, key=len, reverse=True))) or "(?!)"
+        )
+        self.silent_token_ids = {at for at, one in added.items() if one.special and one.content not in shown}
 
     @property
     def has_chat_template(self) -> bool:
@@ -109,14 +115,15 @@ class Tokenizer:
         if len(chat.messages) > limit:
             raise _too_long(limit)
         images = self._laid_out(chat)
+        now = local_time()  # once, or a date that changed between two renderings would pass for a point
         with self._encoder_for(chat.texts(), limit) as encoder:
             # The template writes BOS where the model wants one.
-            (text, layout, ignored), shown = self._render(chat, images)
+            (text, layout, ignored), shown = self._render(chat, images, now)
             runs = list(encoder.runs(text, limit)) if points else []
             ids = self._ids(
                 chain.from_iterable(run.ids for run in runs) if points else encoder.ids(text, limit)
             )
-        others = (self._render(perturbed_after(chat, point), images)[0].text for point in points)
+        others = (self._render(perturbed_after(chat, point), images, now)[0].text for point in points)
         cuts = accumulate((common_length(text, other) for other in others), max)
         # A token that spans the place is left out.
         offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in cuts]
@@ -128,8 +135,7 @@ class Tokenizer:
 
     def encode_reply(self, text: str) -> list[int]:
         """Tokenize part of a reply as the model would write it."""
-        placeholders = self._control.placeholders
-        escaped_text = _REPLY_MARKER.sub(lambda found: placeholders.get(found[0], found[0]), text)
+        escaped_text = self._reply_marker.sub(lambda found: self._control.placeholders[found[0]], text)
         return self._ids(self._inner.encode(escaped_text, add_special_tokens=False).ids)
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -170,14 +176,16 @@ class Tokenizer:
             raise InvalidRequestError(message, param=param)
         return PromptImages(shown, places)
 
-    def _render(self, chat: Chat, images: list[LaidOutImage]) -> tuple[RenderedPrompt, list[LaidOutImage]]:
+    def _render(
+        self, chat: Chat, images: list[LaidOutImage], now: datetime
+    ) -> tuple[RenderedPrompt, list[LaidOutImage]]:
         """The prompt with its images laid out, and those in the order in which it shows them."""
         if self._renderer is None:
             raise InvalidRequestError(
                 "This model has no chat template; send it a plain prompt.", param="messages"
             )
         try:
-            prompt = self._renderer.prompt_for(chat)
+            prompt = self._renderer.prompt_for(chat, now)
         except TemplateError as error:
             message = f"The model's chat template refused the messages: {self._quoted.undo(str(error))}"
             raise InvalidRequestError(message, param="messages") from error

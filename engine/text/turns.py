@@ -10,7 +10,7 @@ from typing import Self
 
 from saltgate.engine.text import probes
 from saltgate.engine.text.chat import Json, Message
-from saltgate.engine.text.layout import SHORT_ID
+from saltgate.engine.text.patterns import SHORT_ID, WILDCARDS
 from saltgate.engine.text.template import ChatTemplate
 
 _BETWEEN_MESSAGES = "\n\n"
@@ -40,12 +40,16 @@ class TemplateConstraints:
         system, user, assistant = probes.SYSTEM, probes.USER, probes.ASSISTANT
         exchange = probes.exchange(probes.ID)
         takes_turns, takes_calls = bool(shown(user, assistant, user)), bool(with_tools(*exchange))
+        two_calls = with_tools(*probes.exchange(probes.ID, "probe0002"))
+        drops_second = two_calls.count("probe_key") == with_tools(*exchange).count("probe_key")
+        later_system = {"role": "system", "content": "probe_later"}
         after_results = with_tools(system, *exchange)
         return cls(
             short_ids=takes_calls and not with_tools(*probes.exchange(f"call_{probes.ID}")),
-            single_calls=takes_calls and not with_tools(*probes.exchange(probes.ID, "probe0002")),
+            single_calls=takes_calls and (not two_calls or drops_second),
             no_system=takes_turns and not shown(system, user),
-            system_first=takes_turns and not shown(system, user, assistant, system, user),
+            system_first=takes_turns
+            and "probe_later" not in shown(system, user, assistant, later_system, user),
             alternation=takes_turns and not shown(user, user),
             user_last="probe_system" in with_tools(system, user)
             and bool(after_results)
@@ -84,7 +88,7 @@ def _with_short_ids(message: Message) -> Message:
 
 def _short_id(call_id: str) -> str:
     """A nine-character id that depends only on `call_id`, so a prompt begins as the one before it did."""
-    if re.fullmatch(SHORT_ID, call_id):
+    if re.fullmatch(WILDCARDS[SHORT_ID], call_id):
         return call_id
     digest = hashlib.sha256(call_id.encode(errors="surrogatepass")).digest()
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])

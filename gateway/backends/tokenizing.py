@@ -8,8 +8,8 @@ from functools import partial
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.grammar.source import grammar_for_constraint, grammars_for
 from saltgate.engine.sampling_params import OutputConstraint
+from saltgate.engine.text.channel_reader import reader_for
 from saltgate.engine.text.chat import Chat
-from saltgate.engine.text.reader import ReplyReader
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.interface import Rendered
 from saltgate.gateway.errors import conflicting, invalid
@@ -39,7 +39,7 @@ def tokenize(
         len(token_ids),
         marker_offsets=encoded.offsets + [len(token_ids)] * (len(prompt.markers) - len(positions)),
         grammars=grammars_for(chat, layout, constraint),
-        new_reader=partial(ReplyReader, layout, chat.callable_tools, is_json=bool(chat.answer or constraint)),
+        new_reader=partial(reader_for, layout, chat.callable_tools, is_json=bool(chat.answer or constraint)),
         opens_turn=not prompt.continues,
         ignored=encoded.ignored,
         images=encoded.images,

@@ -6,7 +6,7 @@ from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.grammar.source import grammar_for_constraint, grammars_for
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool
-from saltgate.engine.text.layout import TAGGED, ReplyLayout
+from saltgate.engine.text.formats import TAGGED, ReplyLayout
 from saltgate.gateway.backends.tokenizing import tokenize
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.grammars import GrammarTrials

@@ -12,8 +12,9 @@ from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.grammar.vocabulary import _GuidanceTokenizer
 from saltgate.engine.messages import Delta, Generate
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from saltgate.engine.text.layout import BARE, CALL_FORMATS, END_ARGUMENTS, TAGGED, ReplyLayout
+from saltgate.engine.text.formats import BARE, CALL_FORMATS, TAGGED, ReplyLayout
 from tests.support.engines import ScriptedEngine, sampled
+from tests.support.families import layout_of
 from tests.support.replies import accepts
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -109,8 +110,8 @@ def test_what_a_grammar_lets_through(tokenizer, chat, layout, good, bad):
 def test_the_most_tools_that_a_request_may_have_fit_in_a_grammar(tokenizer, calls):
     schema = {"properties": {"list": {"type": "array"}}}
     chat = Chat([], tools=[Tool(f"a_tool_with_the_number_{n}", None, schema, False, "") for n in range(1024)])
-    text = calls.write("a_tool_with_the_number_12", END_ARGUMENTS if calls.has_tags else "{}")
-    assert accepts(tokenizer, grammars_for(chat, ReplyLayout(calls))[0].source, text)
+    text = calls.write("a_tool_with_the_number_12", calls.notation.write("list", "[]"))
+    assert accepts(tokenizer, grammars_for(chat, layout_of(calls))[0].source, text)
 
 
 def test_a_plain_chat_has_no_grammar_and_a_loose_tool_has_a_second_chance(tokenizer):

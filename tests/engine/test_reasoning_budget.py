@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from harness.checkpoints import TEMPLATE, VOCAB_SIZE, write_checkpoint, write_reciter, write_tokenizer
 from saltgate.engine import LLM, OutputConstraint, SamplingParams
-from saltgate.engine.text.layout import END_THINK, THINK, ReplyLayout
+from saltgate.engine.text.formats import ReplyLayout
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.engine.text.reasoning import ReasoningBudget, state_in
 from tests.support.engines import ScriptedDrafter
 
+THINK, END_THINK = "<think>", "</think>"
 HI = [{"role": "user", "content": "Hi"}]
 THINKING = TEMPLATE.replace("assistant:", "assistant:<think>\n")
 ONLY_A = SamplingParams(max_tokens=30, logit_bias={97: 100})
@@ -129,7 +130,11 @@ def test_the_reader_counts_no_more_than_the_budget_and_the_markers(wanted, closi
     layout = ReplyLayout(may_think=True, is_thinking=is_thinking)
     budget, reader = (
         ReasoningBudget(
-            tokens, state_in(layout), list(map(PIECES.index, closing)), lambda at: PIECES[at].encode()
+            tokens,
+            state_in(layout),
+            layout.reasoning,
+            list(map(PIECES.index, closing)),
+            lambda at: PIECES[at].encode(),
         ),
         ReplyReader(layout),
     )

@@ -18,7 +18,7 @@ from saltgate.engine.sampling import rejection
 from saltgate.engine.speculation import growing_text, lookup
 from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from saltgate.engine.text.chat import Chat, JsonAnswer
-from saltgate.engine.text.layout import ReplyLayout
+from saltgate.engine.text.formats import ReplyLayout
 from tests.support.engines import ScriptedDrafter, ScriptedEngine, sequence_of
 
 PROMPTS = ["abcabcabcabcabcabcabcab", "The salt road runs east. The salt road runs", "x"]

@@ -12,7 +12,7 @@ from harness.checkpoints import END, VOCAB_SIZE
 from saltgate.engine.grammar.matcher import GrammarCompiler
 from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.text.chat import Chat, Tool, ToolChoice
-from saltgate.engine.text.layout import PARAMETERS, ReplyLayout
+from saltgate.engine.text.formats import PARAMETERS, ReplyLayout
 from saltgate.engine.text.reader import ReplyReader
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.grammars import GrammarTrials

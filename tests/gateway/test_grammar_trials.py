@@ -7,7 +7,7 @@ from saltgate.engine.grammar.parts import Part
 from saltgate.engine.grammar.source import Grammar, grammar_for_constraint, grammars_for
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, Tool, ToolChoice
-from saltgate.engine.text.layout import ReplyLayout
+from saltgate.engine.text.formats import ReplyLayout
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.fairness.queues import WorkQueues
 from saltgate.gateway.fairness.requester import Requester

@@ -10,7 +10,7 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.llm import load_engine
 from saltgate.engine.messages import Allowance
 from saltgate.engine.text.chat import Tool, ToolChoice
-from saltgate.engine.text.layout import END_THINK
+from saltgate.engine.text.formats import THINK
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.engine import EngineBackend
 from saltgate.gateway.backends.interface import Job, JobOutput
@@ -59,7 +59,7 @@ async def test_the_answer_follows_and_the_count_is_the_budget_and_the_marker(bac
             ("reasoning", "a" * 7),
             ("text", "a" * 5),
         ]
-        assert choice.reasoning_tokens == 7 + len(END_THINK)
+        assert choice.reasoning_tokens == 7 + len(THINK.closing)
 
 
 async def test_a_call_follows(backend):

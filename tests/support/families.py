@@ -2,7 +2,26 @@
 
 from dataclasses import dataclass
 
-from saltgate.engine.text.layout import BARE, GRANITE, LISTED, NAMED, PARAMETERS, TAGGED, CallFormat
+from saltgate.engine.text import harmony
+from saltgate.engine.text.formats import (
+    BARE,
+    DEEPSEEK_V3,
+    DEEPSEEK_V3_1,
+    GEMMA_4,
+    GLM_4_5,
+    GLM_4_7,
+    GRANITE,
+    KIMI,
+    LISTED,
+    MISTRAL_THINK,
+    NAMED,
+    PARAMETERS,
+    TAGGED,
+    THINK,
+    THOUGHT_CHANNEL,
+    ReplyLayout,
+)
+from saltgate.engine.text.layout import CallFormat
 
 SCHEMA = {
     "type": "object",
@@ -14,6 +33,12 @@ CALLS = [("weather", {"zip": "8001", "days": [1, 2]}), ("weather_map", {"zip": '
 _ONE, _TWO = '{"zip": "8001", "days": [1, 2]}', '{"zip": "é \\"}]\\n"}'
 
 
+def layout_of(calls, **state):
+    """The layout of a reply with such calls, and with the reasoning that goes with them."""
+    reasoning = {harmony.CALLS: harmony.REASONING, GEMMA_4: THOUGHT_CHANNEL, NAMED: MISTRAL_THINK}
+    return ReplyLayout(calls, reasoning.get(calls, THINK), **state)
+
+
 def _refuse(condition):
     return "{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}"
 
@@ -23,11 +48,11 @@ def _alternating(speakers):
     return "{% for m in " + speakers + " %}" + _refuse(wrong) + "{% endfor %}"
 
 
-def _turns(calls, check=""):
+def _turns(calls, check="", content="m.content", tools="tools"):
     return (
-        "{{ tools | tojson if tools }}{% for m in messages %}"
+        f"{{{{ {tools} | tojson if {tools} }}}}{{% for m in messages %}}"
         + check
-        + "<|turn|>{{ m.role }} {{ m.tool_call_id }}={{ m.content }}"
+        + f"<|turn|>{{{{ m.role }}}} {{{{ m.tool_call_id }}}}={{{{ {content} }}}}"
         + "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
         + calls
         + "{% endfor %}<|end|>{% endfor %}:"
@@ -40,6 +65,7 @@ _SPLIT = (
 )
 _PLAIN = _alternating("rest") + "{{ system }}{% for m in rest %}<|turn|>{{ m.content }}<|end|>{% endfor %}:"
 _SPEAKERS = _alternating("rest if m.role != 'tool' and not m.tool_calls")
+_UNLESS_CALLS = "m.content if not m.tool_calls"
 _SHORT_IDS = _refuse("m.role == 'tool' and m.tool_call_id | length != 9")
 _SHORT_ID = _refuse("c.id | length != 9")
 _NAME_AND_ARGUMENTS = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
@@ -53,7 +79,8 @@ def _listed(space):
         + "{{ tools | tojson if tools }}{% for m in rest %}"
         + _SHORT_IDS
         + "<|turn|>{{ m.role }} {{ m.tool_call_id }}="
-        + "{{ system + '\\n\\n' if system and loop.last and m.role == 'user' }}{{ m.content }}"
+        + "{{ system + '\\n\\n' if system and loop.last and m.role == 'user' }}"
+        + "{{ m.content if not m.tool_calls }}"
         + "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
         + _SHORT_ID
         + f"{{{{ '[TOOL_CALLS]{space}[' if loop.first else ', ' }}}}{_NAME_AND_ARGUMENTS}"
@@ -86,6 +113,44 @@ _LIST = [f'{{"name": "weather", "arguments": {_ONE}', f'}}, {{"name": "weather_m
 _LLAMA = _turns(
     '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     _refuse("m.tool_calls and m.tool_calls | length > 1"),
+    _UNLESS_CALLS,
+)
+_GRANITE = "{{ 'Reply with <|tool_call|> and a list.' if tools }}" + _turns("")
+_CALLS_BEGIN, _CALLS_END = DEEPSEEK_V3.trigger, DEEPSEEK_V3.closing
+_BEGIN, _SEP, _END = DEEPSEEK_V3_1.before_name + DEEPSEEK_V3_1.after_name + DEEPSEEK_V3_1.tails
+
+
+def _section(opening, call, closing, **options):
+    """All of a turn's calls are between two markers."""
+    return _turns(f"{{{{ '{opening}' if loop.first }}}}{call}{{{{ '{closing}' if loop.last }}}}", **options)
+
+
+def _glm(space):
+    pair = "<arg_key>{{ key }}</arg_key>" + space + "<arg_value>{{ value }}</arg_value>"
+    pairs = "{% for key, value in f.arguments | items %}" + f"{{{{ '{space}' }}}}{pair}" + "{% endfor %}"
+    return _turns("<tool_call>{{ f.name }}" + pairs + f"{{{{ '{space}' }}}}</tool_call>")
+
+
+def _glm_reply(space):
+    return [
+        f"<tool_call>weather{space}<arg_key>zip</arg_key>{space}<arg_value>80",
+        f"01</arg_value>{space}<arg_key>days</arg_key>{space}<arg_value>[1, 2]</arg_value>",
+        f"{space}</tool_call>"
+        f'{space}<tool_call>weather_map{space}<arg_key>zip</arg_key>{space}<arg_value>é "}}]\n</arg_value>',
+        f"{space}</tool_call>",
+    ]
+
+
+_HARMONY = (
+    "{% for t in tools or [] %}{{ '// ' + t.function.description }}"
+    "{% for p in t.function.parameters.properties.values() if p.enum %}{{ '= ' + p.default }}{% endfor %}"
+    "{% endfor %}{{ strftime_now('%d') }} {{ reasoning_effort }}"
+    "{% for m in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+    "<|start|>{{ m.role }}{% if m.tool_calls %}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+    "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% else %}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}:"
 )
 
 FAMILIES = {
@@ -116,6 +181,7 @@ FAMILIES = {
         + _turns(
             _SHORT_ID + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}",
             _SHORT_IDS,
+            _UNLESS_CALLS,
         ),
         [
             *("So.", "[TOOL_CALLS]", "weather", "[CALL_ID]", "a1B2c3D4e", "[ARGS]", _ONE[:11]),
@@ -133,10 +199,11 @@ FAMILIES = {
     "gemma": Family(TAGGED, _SPLIT + _PLAIN, ["So.\n", *_TAGGED_REPLY], text="So."),
     "granite": Family(
         GRANITE,
-        "{{ 'Reply with <|tool_call|> and a list.' if tools }}" + _turns(""),
+        _GRANITE,
         ["<|tool_call|>", f"[{_LIST[0]}", _LIST[1] + "}]"],
         ("<|tool_call|>",),
     ),
+    "granite-3.1": Family(GRANITE, _GRANITE, [f"So.<tool_call>[{_LIST[0]}", _LIST[1] + "}]"], text="So."),
     "qwen3": Family(TAGGED, _turns("<tool_call>\n" + _NAME_AND_ARGUMENTS + "}\n</tool_call>"), _TAGGED_REPLY),
     "qwen3.5": Family(
         PARAMETERS,
@@ -153,5 +220,69 @@ FAMILIES = {
             ' "}]\n\n</parameter>\n</function>\n</tool_call>',
         ],
         text="So.",
+    ),
+    # DeepSeek's show no tools, and take arguments only as text.
+    "deepseek-v3": Family(
+        DEEPSEEK_V3,
+        _section(
+            _CALLS_BEGIN,
+            _BEGIN + "function" + _SEP + "{{ f.name }}\n```json\n{{ '' + f.arguments }}\n```" + _END,
+            _CALLS_END,
+            tools="none",
+        ),
+        [
+            f"So.{_CALLS_BEGIN}{_BEGIN}function{_SEP}weather\n```json\n{_ONE}\n```{_END}",
+            f"\n{_BEGIN}function{_SEP}weather_map\n```json\n{_TWO}\n```{_END}{_CALLS_END}",
+        ],
+        text="So.",
+    ),
+    "deepseek-v3.1": Family(
+        DEEPSEEK_V3_1,
+        _section(
+            _CALLS_BEGIN,
+            _BEGIN + "{{ f.name }}" + _SEP + "{{ '' + f.arguments }}" + _END,
+            _CALLS_END,
+            tools="none",
+        ),
+        [_CALLS_BEGIN, f"{_BEGIN}weather{_SEP}{_ONE}{_END}{_BEGIN}weather_map{_SEP}{_TWO}{_END}", _CALLS_END],
+        (_CALLS_BEGIN, _CALLS_END),
+    ),
+    "kimi": Family(
+        KIMI,
+        _section(
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+            "{{ f.arguments | tojson }}<|tool_call_end|>",
+            "<|tool_calls_section_end|>",
+        ),
+        [
+            "<|tool_calls_section_begin|>",
+            f"<|tool_call_begin|>functions.weather:9<|tool_call_argument_begin|>{_ONE}<|tool_call_end|>",
+            f"<|tool_call_begin|>functions.weather_map:10<|tool_call_argument_begin|>{_TWO}<|tool_call_end|>",
+            "<|tool_calls_section_end|>",
+        ],
+    ),
+    "glm-4.5": Family(GLM_4_5, _glm("\n"), ["So.\n", *_glm_reply("\n")], text="So."),
+    "glm-4.7": Family(GLM_4_7, _glm(""), _glm_reply("")),
+    "gemma-4": Family(
+        GEMMA_4,
+        _turns(
+            "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}"
+            "{{ key }}:{{ value }}{% endfor %}}<tool_call|>",
+            content=_UNLESS_CALLS,
+        ),
+        [
+            *("So.", "<|tool_call>", 'call:weather{days:[1,2],zip:<|"|>80', '01<|"|>}<tool_call|>'),
+            '<|tool_call>call:weather_map{zip:<|"|>é "}]\n<|"|>}<tool_call|>',
+        ],
+        ("<|tool_call>",),
+        "So.",
+    ),
+    "gpt-oss": Family(
+        harmony.CALLS,
+        _HARMONY,
+        ["<|channel|>", "commentary to=functions.weather ", "<|constrain|>", "json", "<|message|>", _ONE],
+        ("<|channel|>", "<|constrain|>", "<|message|>"),
+        count=1,
     ),
 }

@@ -2,8 +2,8 @@
 
 from harness.checkpoints import END, TURN, VOCAB_SIZE
 from saltgate.engine.grammar.matcher import GrammarCompiler
+from saltgate.engine.text.channel_reader import reader_for
 from saltgate.engine.text.parts import whole_blocks
-from saltgate.engine.text.reader import ReplyReader
 
 
 def accepts(tokenizer, source, text):
@@ -17,7 +17,7 @@ def accepts(tokenizer, source, text):
 
 
 def read(pieces, layout, tools, **options):
-    reader = ReplyReader(layout, tools, **options)
+    reader = reader_for(layout, tools, **options)
     parts = [part for piece in pieces for part in reader.read(piece, 1, is_last=False)]
     parts += reader.read("", 0, is_last=True)
     return [(part.name or part.kind, part.text) for part in whole_blocks(parts)]

@@ -2,26 +2,21 @@
 
 import json
 import random
+from dataclasses import astuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from saltgate.engine.grammar.source import grammars_for
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from saltgate.engine.text.layout import (
-    END_ARGUMENTS,
-    END_KEY,
-    END_VALUE,
-    KEY,
-    PARAMETERS,
-    TAGGED,
-    ReplyLayout,
-)
+from saltgate.engine.text.formats import GEMMA_4, GLM_4_5, PARAMETERS, TAGGED, ReplyLayout
+from saltgate.engine.text.notations import TagNotation
 from saltgate.engine.text.parameters import Parameters
 from tests.support.replies import read
 
 PLACES = "answer", "call", "tags"
 
+_FORMATS = {"answer": TAGGED, "call": TAGGED, "tags": PARAMETERS, "glm": GLM_4_5, "gemma": GEMMA_4}
 _BYTES = LLTokenizer("byte")
 _END = _BYTES.eos_token
 _WEIGHTS = np.array([0.02 if byte < 0x20 or byte > 0x7E else 1 for byte in range(256)])
@@ -58,12 +53,12 @@ def walk(parser, dice, hints=()):
 
 
 class Enforced:
-    """A schema as a JSON format, as a tool's in a JSON call, or as a tool's in tags."""
+    """A schema as a JSON format, as a tool's in a JSON call, or as a tool's in another notation."""
 
     def __init__(self, schema, place, *, strict=True):
         self.place = place
         self.tool = Tool("f", None, schema, strict, "it")
-        self.layout = ReplyLayout(PARAMETERS if place == "tags" else TAGGED)
+        self.layout = ReplyLayout(_FORMATS[place])
         calling = Chat([], tools=[self.tool], tool_choice=ToolChoice("required", parallel=False))
         chat = Chat([], answer=JsonAnswer(schema, "it", strict)) if place == "answer" else calling
         self.grammars = grammars_for(chat, self.layout)
@@ -76,20 +71,21 @@ class Enforced:
     def takes(self, value):
         """Whether the value can be written, in a way that is read back as it."""
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if self.place == "tags":
+        if isinstance(tags := self.layout.calls.notation, TagNotation):
             parameters = Parameters(self.tool.parameters)
-            text = "".join(_tag(key, one, parameters.of(key)) for key, one in value.items()) + END_ARGUMENTS
+            text = "".join(_tag(tags, key, one, parameters.of(key)) for key, one in value.items()) + tags.end
         reply = text if self.place == "answer" else self.layout.calls.write("f", text)
         return takes(self._parser, reply) and (isinstance(value, str) or self._value_in(reply) == value)
 
     def random_values(self, count, hints=(), seed=0):
-        dice, hints = random.Random(seed), [*hints, *([END_VALUE, END_KEY] if self.place == "tags" else [])]
+        dice, hints = random.Random(seed), [*hints, *astuple(self.layout.calls.notation)]
         return [self._value_in(one) for _ in range(count) if (one := walk(self._parser, dice, hints))]
 
     def _value_in(self, reply):
         return json.loads(reply if self.place == "answer" else read([reply], self.layout, [self.tool])[0][1])
 
 
-def _tag(key, value, parameter):
+def _tag(tags, key, value, parameter):
     is_bare = isinstance(value, str) and not parameter.is_quoted
-    return f"{KEY}{key}{END_KEY}{value if is_bare else json.dumps(value, ensure_ascii=False)}{END_VALUE}"
+    text = value if is_bare else json.dumps(value, ensure_ascii=False)
+    return tags.key + key + tags.end_key + text + tags.end_value

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from saltgate.engine.text.arguments import JsonArguments
+from saltgate.engine.text.json_arguments import JsonArguments
 from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.backends.upstream.wire import ChunkFunction, ChunkToolCall, UpstreamError
 

@@ -7,7 +7,7 @@ import pytest
 
 from saltgate.engine.grammar.source import MOST_IGNORED, grammars_for
 from saltgate.engine.text.chat import Chat, Tool, ToolChoice
-from saltgate.engine.text.layout import TAGGED, ReplyLayout
+from saltgate.engine.text.formats import TAGGED, ReplyLayout
 from saltgate.gateway.errors import ApiError
 from tests.support.walks import PLACES, Enforced, parser_for, takes
 
@@ -254,7 +254,7 @@ HOSTILE = {
 }
 
 
-@pytest.mark.parametrize("place", ["answer", "tags"])
+@pytest.mark.parametrize("place", ["answer", "tags", "gemma"])
 @pytest.mark.parametrize("name", HOSTILE)
 async def test_rewriting_is_bounded(name, place):
     began = time.thread_time()

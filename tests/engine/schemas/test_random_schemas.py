@@ -83,7 +83,7 @@ async def test_a_strict_schema_is_refused_or_every_reply_is_valid(trials):
             "$defs": {"it": random_schema(dice, 0, is_object=True)}
         }
         schema["$defs"]["it"] |= {"type": ["object", "null"]}
-        for place in PLACES:
+        for place in (*PLACES, "glm", "gemma"):
             try:
                 enforced = await Enforced(schema, place).tried(trials)
             except ApiError:

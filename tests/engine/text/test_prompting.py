@@ -9,7 +9,7 @@ from harness.checkpoints import END, TEMPLATE, TURN, write_tokenizer
 from saltgate.engine import InvalidRequestError
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool, ToolChoice
-from saltgate.engine.text.layout import BARE, TAGGED, ReplyLayout
+from saltgate.engine.text.formats import BARE, TAGGED, ReplyLayout
 from saltgate.engine.text.positions import MessagePosition, ToolPosition
 from saltgate.engine.text.tokenizer import Tokenizer
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from saltgate.engine.text.chat import Tool
-from saltgate.engine.text.layout import BARE, LISTED, TAGGED, ReplyLayout
+from saltgate.engine.text.formats import BARE, GLM_4_7, LISTED, TAGGED, ReplyLayout
 from saltgate.engine.text.reader import ReplyReader
 from tests.support.replies import read_however_cut
 
@@ -43,6 +43,12 @@ TOOLS = [Tool(name, None, {}, False, "") for name in ("run", "run_all")]
 )
 def test_a_reply_split_at_every_position_reads_the_same(layout, text, blocks):
     assert read_however_cut(text, layout, TOOLS) == blocks
+
+
+def test_a_list_between_tags_may_hold_the_tag_that_ends_it():
+    tool = Tool("run", None, {"properties": {"v": {"type": "array"}}}, False, "")
+    text = GLM_4_7.write("run", GLM_4_7.notation.write("v", '["</arg_value>", []]'))
+    assert read_however_cut(text, ReplyLayout(GLM_4_7), [tool]) == [("run", '{"v": ["</arg_value>", []]}')]
 
 
 def test_a_json_answer_may_quote_the_trigger():
