@@ -1,11 +1,12 @@
 """Reads arguments that are written as tags, and gives them as JSON as soon as that is certain."""
 
+import re
 from collections.abc import Callable
 
 from saltgate.engine.text.json_arguments import JsonArguments, within_quotes
 from saltgate.engine.text.notations import TagNotation
 from saltgate.engine.text.parameters import Parameters
-from saltgate.engine.text.patterns import without_start_of
+from saltgate.engine.text.patterns import pattern_of, without_start_of
 
 
 class TaggedArguments:
@@ -14,6 +15,9 @@ class TaggedArguments:
     def __init__(self, tags: TagNotation, parameters: Parameters) -> None:
         self.are_whole = False
         self._tags = tags
+        self._end_before_tag = re.compile(
+            f"{re.escape(tags.end_value)}(?={pattern_of((tags.key, tags.end))})"
+        )
         self._parameters = parameters
         self._parameter = parameters.unlisted
         self._inner = JsonArguments()
@@ -43,6 +47,11 @@ class TaggedArguments:
     def _value(self) -> bool:
         text, found, after = self._unread.partition(self._tags.end_value)
         start = text if found else without_start_of(self._tags.end_value, text)
+        if found and self._parameter.is_quoted and text.startswith(('"', "[", "{")):
+            # A string in JSON may hold the end tag, so that counts only where another tag follows it.
+            if not (end := self._end_before_tag.search(self._unread)):
+                return False
+            text, after = self._unread[: end.start()], self._unread[end.end() :]
         if self._parameter.is_container and start.startswith(("[", "{")):
             self._inner, self._state = JsonArguments("[]" if start[0] == "[" else "{}"), self._container
         elif found and (value := self._parameter.as_json(text)):

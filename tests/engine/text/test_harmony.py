@@ -137,15 +137,10 @@ def test_midnight_between_two_renderings_does_not_move_a_cache_marker(gpt_oss, m
 
 
 def test_control_tokens_reach_the_reader_and_a_budget_ends_the_analysis(tmp_path):
-    control = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")
+    control = ("<|channel|>", "<|message|>", "<|stop|>", "<|start|>")
     script = ["<|channel|>", "analysis", "<|message|>", "One.", "Two.", *control[2:], f"assistant{FINAL}Hi"]
-    folder = write_reciter(
-        tmp_path,
-        [one.replace("end", "stop") for one in script],
-        template=TEMPLATE,
-        control=tuple(one.replace("end", "stop") for one in control),
-    )
-    for file in folder.glob("tokenizer*.json"):  # `<|end|>` is not this model's end token
+    folder = write_reciter(tmp_path, script, template=TEMPLATE, control=control)
+    for file in folder.glob("tokenizer*.json"):  # the harness has `<|end|>` as its end token
         file.write_text(file.read_text().replace('"<|end|>"', '"<|return|>"').replace("<|stop|>", "<|end|>"))
     llm, tokenizer = LLM(folder), Tokenizer(Checkpoint(folder))
 

@@ -45,10 +45,13 @@ def test_a_reply_split_at_every_position_reads_the_same(layout, text, blocks):
     assert read_however_cut(text, layout, TOOLS) == blocks
 
 
-def test_a_list_between_tags_may_hold_the_tag_that_ends_it():
-    tool = Tool("run", None, {"properties": {"v": {"type": "array"}}}, False, "")
-    text = GLM_4_7.write("run", GLM_4_7.notation.write("v", '["</arg_value>", []]'))
-    assert read_however_cut(text, ReplyLayout(GLM_4_7), [tool]) == [("run", '{"v": ["</arg_value>", []]}')]
+@pytest.mark.parametrize(
+    ("schema", "value"), [({"type": "array"}, '["</arg_value>", []]'), ({"enum": ["1", 2]}, '"</arg_value>"')]
+)
+def test_json_between_tags_may_hold_the_tag_that_ends_it(schema, value):
+    tool = Tool("run", None, {"properties": {"v": schema}}, False, "")
+    text = GLM_4_7.write("run", GLM_4_7.notation.write("v", value))
+    assert read_however_cut(text, ReplyLayout(GLM_4_7), [tool]) == [("run", f'{{"v": {value}}}')]
 
 
 def test_a_json_answer_may_quote_the_trigger():
