@@ -91,7 +91,7 @@ class SchemaSource:
             return part.given_up(
                 f"{reasons.TOO_COMPLEX} for a model that does not write its arguments as JSON"
             )
-        return replace(part, lines=written.lines, gaps=rewritten.gaps | written.gaps)
+        return replace(part, lines=written.lines, gaps={**rewritten.gaps, **written.gaps})
 
     def _again(self, omitted: Gaps) -> Part:
         return self.part(Translator(), omitted)
