@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from saltgate.engine.devices import machine
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows, to_fp8
@@ -20,6 +21,8 @@ from saltgate.engine.weights.schemes import Scheme, own_format
 from saltgate.engine.weights.shards import WHOLE, MatrixShard, rows_of
 from saltgate.engine.weights.store import WeightStore
 from saltgate.engine.weights.tensors import Tensors
+
+_FEWEST_WEIGHTS_A_TRIM = 2**23
 
 _Format = TypeVar("_Format", Int8Rows, Fp8Rows, Int4Groups)
 _Rows = TypeVar("_Rows", bound=Matrix)
@@ -54,6 +57,7 @@ class Weights:
         self._store = store
         self._placement = placement
         self._kernels = placement.kernels
+        self._loaded, self._next_trim = 0, _FEWEST_WEIGHTS_A_TRIM
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -109,6 +113,7 @@ class Weights:
     ) -> Product:
         """The product with a `shard` of the matrix whose whole shape is `outputs` by `inputs`."""
         product = self._product(outputs, inputs, shard)
+        self._trim_heap(inputs * sum(map(_total, outputs.values())))
         if not bias:
             self._check_unbiased(outputs)
         if not (bias and shard.has_bias):
@@ -118,6 +123,14 @@ class Weights:
         )
         biases = biases if shard.rows is None else shard.of(biases)
         return self._kernels.with_bias(product, biases)
+
+    def _trim_heap(self, weight_count: int) -> None:
+        """Quantizing leaves gaps in the heap of about three times its results, which would pile up."""
+        self._loaded += weight_count
+        if self._loaded >= self._next_trim:
+            machine.give_back_freed_memory()
+            # A trim takes longer the more gaps there are.
+            self._next_trim = self._loaded + max(_FEWEST_WEIGHTS_A_TRIM, self._loaded // 1024)
 
     def _check_unbiased(self, outputs: Outputs) -> None:
         # Some quantizers write biases of zeros for every layer.
