@@ -115,7 +115,6 @@ def bytes_a_token(engine: Offloaded, earlier: Traffic, traffic: Traffic) -> dict
         "The experts of whole layers": reads[:offloaded].sum() * size,
         "Experts, fixed by the earlier prompts": reads[earlier.reads.argsort()[:offloaded]].sum() * size,
         "Experts, following the routing": traffic.bytes_read,
-        "of which swaps": traffic.swaps * size,
         "Experts, fixed with hindsight": np.sort(reads)[:offloaded].sum() * size,
     }
     return {name: float(total) / traffic.tokens for name, total in totals.items()}

@@ -1,6 +1,7 @@
 """Whether a model with offloaded weights gives the very logprobs of the resident one, while experts move."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.gpu.client import Client
 from benchmarks.gpu.models import Model
@@ -16,7 +17,12 @@ _REPETITIVE = SamplingParams(max_tokens=80, temperature=0, logit_bias={7: 100}, 
 
 def compare_offloaded(model: Model, device: str) -> Iterator[Result]:
     """`model` must be a mixture of experts."""
-    settings = {"device": device, "kv_cache_tokens": 512, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+    settings: dict[str, Any] = {
+        "device": device,
+        "kv_cache_tokens": 512,
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": 32,
+    }
     resident = Client(model, **settings)
     expected, sizes = _reply(resident), resident.source.offloadable
     for name, size in (("half of the experts", sizes["experts"] / 2), ("every matrix", sum(sizes.values()))):

@@ -239,7 +239,7 @@ class Kernels:
 
     def count_experts(self, routing: Routing, counters: Tensor) -> None:
         """Adds 1 to the int64 counter of each expert that any token chose. They are in host memory."""
-        counters[routing.experts.unique().cpu()] += 1
+        counters += routing.experts.flatten().bincount(minlength=len(counters)).cpu() > 0
 
     def add_gated(self, total: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
         """Adds `x` to `total` in place, times the sigmoid of any float32 `logits` [rows, 1]."""

@@ -56,7 +56,7 @@ class Matrix(ABC):
     def stacked_with(self, others: Sequence["Matrix"], memory: WeightMemory | None) -> Self:
         """It copies their tensors, but for the values that a `memory` holds."""
         stack = copy(self)
-        values, *scales = zip(*(one.tensors for one in (self, *others)), strict=True)
+        values, *scales = zip(self.tensors, *(one.tensors for one in others), strict=True)
         if memory:
             stack.addresses = memory.addresses_of(values)
             joined = stack.addresses.new_empty(0, *values[0].shape, dtype=values[0].dtype)
