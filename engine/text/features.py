@@ -45,7 +45,7 @@ class TemplateFeatures:
             prompt = history(call_id := probes.id_for(known), as_text)
             if probes.count_calls(known, prompt, exactly=exactly) == 2:
                 before_call = history(call_id, as_text, "probe_beside").partition("probe_call")[0]
-                results, text_first = "probe_result" in prompt, "probe_beside" in before_call
+                results, text_first = _marks_results(template, as_text), "probe_beside" in before_call
                 return cls(system, tools, known, True, results, as_text, text_first)
         if tools and "probe_call" in history(probes.ID, False):
             return cls(system)  # its instructions would ask for calls that we cannot read
@@ -54,5 +54,14 @@ class TemplateFeatures:
         named = next((one for hint, one in hints if one.trigger and one.trigger in hint), None)
         if not (tools or named):
             return cls(system)
-        results = any("probe_result" in history(probes.ID, as_text) for as_text in (False, True))
+        results = any(_marks_results(template, as_text) for as_text in (False, True))
         return cls(system, tools, named, False, results)
+
+
+def _marks_results(template: ChatTemplate, as_text: bool) -> bool:
+    """Whether it shows a result, and not just as the user's words, after which models repeat their call."""
+    *before, result = probes.exchange(probes.ID, as_text=as_text)
+    as_result, as_user = (
+        probes.shown(template, [*before, {**result, "role": role}], probes.TOOL) for role in ("tool", "user")
+    )
+    return "probe_result" in as_result and as_result != as_user

@@ -65,7 +65,15 @@ class ReplyReader:
         if not self._pass_on_until([self.layout.reasoning.closing], "reasoning"):
             return False
         self._skips_space = True
-        return self._go(self._answer)
+        return self._go(self._answer if self._is_json else self._after_reasoning)
+
+    def _after_reasoning(self) -> bool:
+        """SmolLM3 may close its reasoning twice."""
+        start, closing = self._unread.lstrip(SPACE), self.layout.reasoning.closing
+        if start.startswith(closing):
+            self._unread = start.removeprefix(closing)
+            return True
+        return not self._may_become(start, [closing]) and self._go(self._answer)
 
     def _answer(self) -> bool:
         calls, start = self._format, self._unread.lstrip(SPACE)

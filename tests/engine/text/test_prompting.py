@@ -84,6 +84,11 @@ def test_a_template_that_only_lists_tools_is_helped_with_the_rest(load):
     assert ("#Does one." in text, "<tools>" in text, text.count("<tool_call>")) == (True, False, 4)
 
 
+def test_results_that_would_pass_for_the_users_words_are_marked(load):
+    template = with_tools("").replace("m.role", "m.role.replace('tool', 'user')")
+    assert "[user]<tool_response>\nA\n</tool_response>" in shown(load(template), CHAT)[0]
+
+
 def test_a_checkpoint_may_have_a_second_template_for_tools(load):
     named = [
         {"name": "default", "template": TEMPLATE},

@@ -32,6 +32,7 @@ TOOLS = [Tool(name, None, {}, False, "") for name in ("run", "run_all")]
             [("reasoning", "Hm."), ("text", "Hi")],
         ),
         (THINKS, "<think>\n\n</think>\n\nHi", [("text", "Hi")]),
+        (THINKS, "<think>a</think>\n</think>\nb</think>", [("reasoning", "a"), ("text", "b</think>")]),
         (THINKS, " <thin air> and <think> \n", [("text", " <thin air> and <think> \n")]),
         (ReplyLayout(), "<think>a</think>b", [("text", "<think>a</think>b")]),
         # Cut short
