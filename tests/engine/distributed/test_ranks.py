@@ -83,13 +83,14 @@ def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(t
         with pytest.raises(ValueError, match="a page has"):
             pages.write([0], [bytes(pages.block_bytes - 1)])
 
+    staged = start(2, pipeline_parallel_size=2, pipeline_layer_partition="3,1")  # which changes no page
+    assert "2 stages (3, 1 layers), each with 2 ranks" in staged.description
+    [in_stages] = staged.generate([PROMPT], GREEDY)
     [restored], [alone] = (start(size).generate([PROMPT], GREEDY) for size in (2, 1))
     assert (restored.reused_tokens, alone.reused_tokens) == (128, 0)
     assert restored.choices[0].token_ids == alone.choices[0].token_ids
 
-    staged = start(2, pipeline_parallel_size=2, pipeline_layer_partition="3,1")  # which changes no page
-    assert "2 stages (3, 1 layers), each with 2 ranks" in staged.description
-    assert staged.generate([PROMPT], GREEDY) == [restored]
+    assert in_stages == restored
     [stage] = [one for one in ranks() if one.children()]
     stage.kill()
     for _ in range(2):

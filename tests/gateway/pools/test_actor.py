@@ -9,13 +9,13 @@ from harness.programs import wait_for
 from saltgate.engine.config import EngineConfig, TierConfig
 from saltgate.engine.loading import sizing
 from saltgate.engine.process import watchdog
-from saltgate.gateway.cluster import actor
+from saltgate.gateway.cluster import actor, node
 from saltgate.gateway.cluster.settings import ReplicaSettings
 
 
 def test_an_engine_that_hangs_is_replaced(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(actor.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
-    monkeypatch.setattr(actor, "_within_its_share", lambda config: config)
+    monkeypatch.setattr(node.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr(node, "within_its_share", lambda config: config)
     monkeypatch.setattr(watchdog, "IDLE_SECONDS", 2)
     config = EngineConfig(model=str(tiny_model), device="cpu", threads=1, kv_cache_tokens=4096)
     assignment = actor.Assignment("rep_1", ReplicaSettings(config, str(tmp_path)), b"key")
@@ -38,12 +38,12 @@ def test_an_engine_that_hangs_is_replaced(tmp_path, tiny_model, monkeypatch):
 
 def test_replicas_on_a_nodes_gpus_split_its_ram_and_disk(monkeypatch):
     context = SimpleNamespace(get_assigned_resources=lambda: {"GPU": 2}, get_node_id=lambda: "node")
-    monkeypatch.setattr(actor.ray, "get_runtime_context", lambda: context)
-    monkeypatch.setattr(actor.ray, "nodes", lambda: [{"NodeID": "node", "Resources": {"GPU": 8}}])
+    monkeypatch.setattr(node.ray, "get_runtime_context", lambda: context)
+    monkeypatch.setattr(node.ray, "nodes", lambda: [{"NodeID": "node", "Resources": {"GPU": 8}}])
     monkeypatch.setattr(sizing.machine, "free_memory", lambda: 8000)
     alone = EngineConfig(model="any", tiers=TierConfig(ram_tokens=None, disk_tokens=None))
     sizes = [
         (sizing.ram_blocks(one, 1), sizing.disk_blocks(one, 800))
-        for one in (alone, actor._within_its_share(alone))
+        for one in (alone, node.within_its_share(alone))
     ]
     assert sizes == [(800, 200), (200, 50)]
