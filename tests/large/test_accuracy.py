@@ -52,3 +52,10 @@ def test_the_defaults_stay_within_a_mean_kl_of_one_hundredth(expected, kind, req
     kl = mean_kl(load(expected), expected.scored_texts[kind])
     print(f"{expected.model}, {kind}: mean KL {kl:.4f}")
     assert kl <= 0.01
+
+
+@pytest.mark.parametrize(("quantization", "most"), [("fp8", 0.02), ("int4", 0.15)])
+def test_the_other_formats_of_weights(expected, quantization, most):
+    kl = mean_kl(load(expected, quantization=quantization), expected.scored_texts["prose"])
+    print(f"{expected.model}, {quantization}: mean KL {kl:.4f}")
+    assert kl <= most

@@ -108,8 +108,9 @@ def test_a_lease_is_written_and_read_and_changes_no_reply(tenant):
     assert first.content == second.content
 
 
-def test_speculation_speeds_up_a_quotation(tenant):
-    text = ". ".join(" ".join(PROSE.split()).split(". ")[:2])
-    reply = chat(tenant, f"Repeat this text exactly, and nothing else:\n\n{text}", max_tokens=150)
-    assert text in reply.choices[0].message.content
-    assert reply.saltgate["speculation"]["accepted"] > reply.usage.completion_tokens / 4
+def test_a_quotation_is_drafted(tenant):
+    text = " ".join(PROSE.split()[:60])
+    prompt = f"{text}\n\n{text}\n\nThe town"
+    reply = tenant.sdk.completions.create(model=MODEL, prompt=prompt, max_tokens=48, temperature=0)
+    assert text.startswith(f"The town{reply.choices[0].text}")
+    assert reply.saltgate["speculation"]["accepted"] > 48 / 3

@@ -2,6 +2,7 @@
 
 import bisect
 import inspect
+import re
 from datetime import date
 from pathlib import Path
 
@@ -41,6 +42,8 @@ TODAY = date(2026, 12, 31)  # which some templates put into the prompt
 REPLY_LENGTH = 24
 GREEDY = SamplingParams(max_tokens=REPLY_LENGTH, temperature=0)
 
+_NOW = re.compile(r"strftime_now\((.*?)\)")
+
 
 class Oracle:
     def __init__(self, name):
@@ -75,8 +78,9 @@ class Oracle:
 
     def _chat_prompt(self, question):
         messages = [{"role": "user", "content": question}]
+        template = _NOW.sub(lambda call: TODAY.strftime(call[1]), self._tokenizer.chat_template)
         return self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, strftime_now=TODAY.strftime
+            messages, chat_template=template, add_generation_prompt=True, return_dict=False
         )
 
 
