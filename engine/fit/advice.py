@@ -134,9 +134,11 @@ class Adviser:
             needs = self._counted(Needs(model, config, self._host, self._stage if stage is None else stage))
         except ModelError:
             return False
-        return all(
-            one.total <= one.free * _USABLE for one in needs if one.kind == "device" or not only_devices
-        )
+        return all(_is_met(one) for one in needs if one.kind == "device" or not only_devices)
+
+
+def _is_met(need: Need) -> bool:
+    return not need.prevents_start if need.kind == "disk" else need.total <= need.free * _USABLE
 
 
 def _first(choices: Sequence[Any], is_enough: Callable[[Any], bool]) -> Any:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
@@ -15,24 +16,28 @@ from saltgate.engine.fit.needs import Needs
 _FOR_DISK = "make room on that disk, or put HF_HOME or --weights-dir on another"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fit:
-    """A model on a host, or only its `stage`. `others` has what other models take there, by place."""
+    """A model on a host, or only its `stage`. `others` has what other models take there, by place.
+
+    Making one raises `ModelError` for settings that the model cannot have on this host.
+    """
 
     model: PlannedModel
     host: Host
     stage: int | None = None
     others: Counter[str] = field(default_factory=Counter)
 
-    @property
-    def needs(self) -> list[Need]:
-        """Disks count only before a download. Later, a start can do without storing what it quantizes."""
-        needs = self._with_others(Needs(self.model, self.model.config, self.host, self.stage))
-        return [one for one in needs if one.kind != "disk" or self.model.downloads]
+    @classmethod
+    def here(cls, model: PlannedModel, stage: int | None = None) -> Self:
+        return cls(model, Host.measure(model.placement.device), stage)
+
+    def __post_init__(self) -> None:
+        self.needs = self._with_others(Needs(self.model, self.model.config, self.host, self.stage))
 
     def refusal(self, *, advises: bool = True) -> str | None:
         """One line on what is missing and what would do, or `None` if it fits."""
-        if not (short := [one for one in self.needs if one.missing]):
+        if not (short := [one for one in self.needs if one.prevents_start]):
             return None
         lacks_disk = any(one.kind == "disk" for one in short)
         # Of a pipeline's GPUs, it tells only of the one that lacks most.
@@ -67,15 +72,16 @@ def check_fit(config: EngineConfig, stage: int | None = None, *, advises: bool =
     With a `stage`, only that one is on this host. Unless it `advises`, it suggests no other settings.
     """
     model = PlannedModel.of(config).checked()
-    if refusal := Fit(model, Host.measure(model.placement.device), stage).refusal(advises=advises):
+    if refusal := Fit.here(model, stage).refusal(advises=advises):
         raise ModelError(refusal)
 
 
-def fits_together(models: Sequence[PlannedModel]) -> list[Fit]:
+def fits_together(alone: Sequence[Fit]) -> list[Fit]:
     """The fit of each beside all the others. They share RAM and disks, and have their own shares of a GPU."""
-    alone = [Fit(one, Host.measure(one.placement.device)) for one in models]
     taken = [
-        Counter({need.place: sum(need.parts.values()) for need in fit.needs if need.is_shared})
+        Counter(
+            {need.place: sum(need.parts.values()) - need.optional for need in fit.needs if need.is_shared}
+        )
         for fit in alone
     ]
     return [replace(fit, others=sum(taken, Counter()) - own) for fit, own in zip(alone, taken, strict=True)]

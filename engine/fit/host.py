@@ -1,9 +1,6 @@
 """What a host has room for."""
 
-import os
-import shutil
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -42,10 +39,3 @@ class Host:
         return replace(
             self, ram=machine.total_memory(), gpus=self.gpus and replace(self.gpus, free=self.gpus.total)
         )
-
-
-def disk_of(folder: Path) -> tuple[Path, int]:
-    """The mount point and the free bytes of the disk that has a folder, or would have it."""
-    whole = folder.resolve()
-    existing = [one for one in (whole, *whole.parents) if os.access(one, os.F_OK)]
-    return next(one for one in existing if os.path.ismount(one)), shutil.disk_usage(existing[0]).free

@@ -102,9 +102,12 @@ class PlannedModel:
     @cached_property
     def has_int4(self) -> bool:
         """Whether int4 weights were published or have been calibrated."""
-        if self.own_format == "int4" or not self.checkpoint.has_weights:
-            return self.own_format == "int4"
-        return WeightStore(self.weights_folder, self.checkpoint).has_any("int4")
+        return self.own_format == "int4" or self.has_stored("int4")
+
+    def has_stored(self, quantization: Quantization) -> bool:
+        """Whether an earlier start has stored weights of that format."""
+        checkpoint = self.checkpoint
+        return checkpoint.has_weights and WeightStore(self.weights_folder, checkpoint).has_any(quantization)
 
     def placement_with(self, quantization: Quantization | None) -> Placement:
         """Its formats with another `quantization`. They do not depend on how it is split."""

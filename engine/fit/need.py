@@ -17,6 +17,7 @@ class Need:
     free: int
     reserve: int = 0
     limit: str = ""  # the settings that keep some of what is free from it
+    optional: int = 0  # of the `parts`: bytes that a start may do without
 
     @property
     def total(self) -> int:
@@ -30,6 +31,10 @@ class Need:
     @property
     def missing(self) -> int:
         return max(0, self.total - self.free)
+
+    @property
+    def prevents_start(self) -> bool:
+        return self.missing > self.optional
 
     def __str__(self) -> str:
         parts = [f"{_size(size)} for {name}" for name, size in self.parts.items() if size]

@@ -1,21 +1,23 @@
 """The memory and the disk that a model takes with some settings."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
-from saltgate.engine.config import EngineConfig
+from saltgate.engine.config import EngineConfig, Quantization
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
-from saltgate.engine.fit.host import Host, disk_of
+from saltgate.engine.fit.disks import Files, disk_needs, is_in_ram, is_writable
+from saltgate.engine.fit.host import Host
 from saltgate.engine.fit.model import PlannedModel
 from saltgate.engine.fit.need import RAM, Need
 from saltgate.engine.formats.kv import name_of
-from saltgate.engine.formats.sizes import KVFormats
+from saltgate.engine.formats.sizes import KVFormats, PublishedFormat
 from saltgate.engine.loading import calibration, sizing
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.stages import stage_plans
-from saltgate.engine.offloading.budget import offloaded_bytes
+from saltgate.engine.offloading.budget import MatrixKind, offloaded_bytes
+from saltgate.engine.offloading.memory import check_can_map
 from saltgate.engine.pooling.bert import BertConfig
 
 _SHORTEST_CONTEXT = 1024  # that must fit if none is set, since the context is then shortened to the cache
@@ -44,14 +46,23 @@ class Needs:
         if isinstance(plan, ModelPlan):
             plan.check_splits(config.tensor_parallel_size)
             self._offloaded = offloaded_bytes(config.cpu_offload_gb, self.most_offloaded)
+        self._maps_file = bool(self._offloaded) and not host.gpus
+        self._calibrates = self._placement.quantization == "int4" and not model.has_int4
+        if self._maps_file:
+            check_can_map()
+        if (self._maps_file or self._calibrates) and not is_writable(folder := model.weights_folder):
+            raise ModelError(
+                f"cannot keep the {'offloaded' if self._maps_file else 'int4'} weights in {folder}, which "
+                "cannot be written; choose another --weights-dir"
+            )
 
     @property
     def most_offloaded(self) -> int:
         """The bytes that every rank could keep off its device."""
-        return min(_matrix_bytes(one, self._placement) for one in self._all_ranks())
+        return min(sum(one.values()) for one in self._offloadable())
 
     def all(self) -> list[Need]:
-        return [*(self._on_gpus() if self._host.gpus else self._on_cpu()), *self._on_disks()]
+        return [*(self._on_gpus() if self._host.gpus else self._on_cpu()), *disk_needs(self._files())]
 
     def _on_cpu(self) -> Iterator[Need]:
         config, parts, reserve = self._config, Counter[str](), 0
@@ -60,6 +71,8 @@ class Needs:
                 parts.update(self._parts_of(number, rank))
         if config.kv_cache_tokens is None:
             reserve = int(parts[self._cache_name] * (1 / sizing.cache_share_of_ram(config) - 1))
+        if self._maps_file and is_in_ram(self._model.weights_folder):
+            parts["offloaded weights, as --weights-dir is a tmpfs"] = self._mapped_bytes
         parts["the other models"] = config.weight_bytes_to_come
         yield Need("device", RAM, dict(parts), self._host.ram, reserve)
 
@@ -86,7 +99,9 @@ class Needs:
                 parts["a step"] = budget * plan.hidden_size * _STEP_BYTES_A_COLUMN + logits * _BYTES_A_LOGIT
             if config.tensor_parallel_size > 1 or self._last:
                 place = "memory on each GPU" + (f" of stage {number}" if self._last else "")
-            yield Need("device", place, parts, free, limit=limit)
+            # A step is only estimated here. Weights that need no download may load, and have it measured.
+            optional = 0 if self._model.downloads else parts.get("a step", 0)
+            yield Need("device", place, parts, free, limit=limit, optional=optional)
         if pinned := self._offloaded * len(self._stages) * config.tensor_parallel_size:
             yield Need("pinned", RAM, {"offloaded weights": pinned}, self._host.ram)
 
@@ -103,7 +118,7 @@ class Needs:
         counts = sizing.PoolSizer(config, plan, placement, whole, 0).counts(blocks)
         pages = stage.page_bytes(config.block_size, placement.kv_formats, ranks)
         parts[self._cache_name] = sum(counts[kind] * size for kind, size in pages.items()) // ranks
-        if placement.quantization == "int4" and not self._model.has_int4:
+        if self._calibrates:
             samples = self._calibration_bytes(stage) // ranks
             parts["calibrating them"] = max(0, samples - parts[self._cache_name])  # which comes after it
         if (draft := self._draft) and isinstance(draft.plan, ModelPlan) and (number, rank) == (self._last, 0):
@@ -127,34 +142,29 @@ class Needs:
     def _cache_name(self) -> str:
         return f"a KV cache of {self._tokens:,} tokens"
 
-    def _on_disks(self) -> Iterator[Need]:
-        model, placement, draft = self._model, self._placement, self._draft
-        matrices = sum(_matrix_bytes(one, placement) for one in self._all_ranks())
-        stored = sum(_stored_bytes(model, one, placement) for one in self._all_ranks())
-        files = [
-            (model.checkpoint.folder, "the download", model.download_bytes),
-            (model.weights_folder, "quantized weights", stored),
-            (
-                model.weights_folder,
-                "offloaded weights",
-                matrices if self._offloaded and not self._host.gpus else 0,
-            ),
-        ]
-        if draft:
-            files.append((draft.checkpoint.folder, "the download", draft.download_bytes))
-            files.append(
-                (
-                    draft.weights_folder,
-                    "quantized weights",
-                    _stored_bytes(draft, draft.backbone, draft.placement),
-                )
-            )
-        disks, parts = {}, defaultdict[str, Counter[str]](Counter)
-        for folder, name, size in (one for one in files if one[2]):
-            mount, free = disk_of(folder)
-            disks[place := f"the disk at {mount}"] = free
-            parts[place][name] += size
-        return (Need("disk", place, dict(parts[place]), free) for place, free in disks.items())
+    @property
+    def _mapped_bytes(self) -> int:
+        """Of the files of a CPU's offloaded weights, which have the resident experts too."""
+        ranks = self._offloadable() if self._maps_file else []
+        return sum(max(self._offloaded, one["experts"]) for one in ranks)
+
+    def _files(self) -> Iterator[Files]:
+        model, folder = self._model, self._model.weights_folder
+        # Other quantized weights are quick to make again, but may take the room of the offloaded ones first.
+        is_optional = not (self._calibrates or self._maps_file)
+        stored = sum(_stored_bytes(model, one, self._placement) for one in self._all_ranks())
+        yield Files(model.checkpoint.folder, "the download", model.download_bytes)
+        yield Files(folder, "quantized weights", stored, is_optional)
+        yield Files(folder, "offloaded weights", self._mapped_bytes)
+        if draft := self._draft:
+            yield Files(draft.checkpoint.folder, "the download", draft.download_bytes)
+            stored = _stored_bytes(draft, draft.backbone, draft.placement)
+            yield Files(folder, "quantized weights", stored, is_optional=True)
+
+    def _offloadable(self) -> list[dict[MatrixKind, int]]:
+        """For each rank."""
+        formats = _formats(self._placement)
+        return [one.offloadable(*formats) for one in self._all_ranks() if isinstance(one, ModelPlan)]
 
     def _all_ranks(self) -> list[ModelPlan | BertConfig]:
         ranks = range(self._config.tensor_parallel_size)
@@ -168,21 +178,17 @@ class Needs:
         )
 
 
+def _formats(placement: Placement) -> tuple[Quantization, int, PublishedFormat | None]:
+    return placement.quantization, placement.dtype.itemsize, placement.published
+
+
 def _weight_bytes(plan: ModelPlan | BertConfig, placement: Placement) -> int:
-    return plan.weight_bytes(placement.quantization, placement.dtype.itemsize, placement.published)
-
-
-def _matrix_bytes(plan: ModelPlan | BertConfig, placement: Placement) -> int:
-    if isinstance(plan, BertConfig):
-        return 0
-    return sum(
-        plan.offloadable(placement.quantization, placement.dtype.itemsize, placement.published).values()
-    )
+    return plan.weight_bytes(*_formats(placement))
 
 
 def _stored_bytes(model: PlannedModel, plan: ModelPlan | BertConfig, placement: Placement) -> int:
-    """What goes into the store of quantized weights: all but the embeddings, and what stays as published."""
-    if placement.quantization == "none":
+    """Of the quantized weights that are yet to be stored. Embeddings and published matrices are not."""
+    if placement.quantization == "none" or model.has_stored(placement.quantization):
         return 0
     table, float_bytes = plan.vocab_size * plan.hidden_size, placement.dtype.itemsize
     if placement.quantization == model.own_format != "int8":

@@ -71,8 +71,6 @@ class MappedMemory(OffloadMemory):
     name = "a mapped file"
 
     def __init__(self, folder: Path) -> None:
-        if sys.platform != "linux":  # elsewhere, the copies cannot be discarded
-            raise ModelError("cpu_offload_gb needs Linux for a model on the CPU; set it to 0")
         self._folder = folder
         try:
             make_private_folder(folder)
@@ -124,6 +122,12 @@ class MappedMemory(OffloadMemory):
         return ModelError(
             f"cannot keep the offloaded weights in {self._folder}: {error}; choose another --weights-dir"
         )
+
+
+def check_can_map() -> None:
+    """Raises `ModelError` where a `MappedMemory` could not discard its copies."""
+    if sys.platform != "linux":
+        raise ModelError("cpu_offload_gb needs Linux for a model on the CPU; set it to 0")
 
 
 def _in_whole_pages(size: int) -> int:

@@ -12,7 +12,7 @@ from saltgate.gateway.doctor.findings import Finding
 
 
 def check_fit(configs: Mapping[str, EngineConfig]) -> Iterator[Finding]:
-    models = {}
+    alone = {}
     for name, config in configs.items():
         try:
             model = PlannedModel.of(config)
@@ -21,10 +21,10 @@ def check_fit(configs: Mapping[str, EngineConfig]) -> Iterator[Finding]:
             continue
         yield from _kernels(name, model)
         try:
-            models[name] = model.checked()
+            alone[name] = Fit.here(model.checked())
         except ModelError as error:
-            yield Finding("FAIL", f"tokenizer of {name}", str(error))
-    for name, fit in zip(models, fits_together(list(models.values())), strict=True):
+            yield Finding("FAIL", f"start of {name}", str(error))
+    for name, fit in zip(alone, fits_together(list(alone.values())), strict=True):
         yield _size(f"size of {name}", fit)
 
 
@@ -40,7 +40,13 @@ def _kernels(name: str, model: PlannedModel) -> Iterator[Finding]:
 
 def _size(subject: str, fit: Fit) -> Finding:
     if not (refusal := fit.refusal()):
+        if short := [one for one in fit.needs if one.missing]:
+            return Finding("warn", subject, f"{described(short)}; a start is still tried")
         return Finding("ok", subject, f"it fits: {described(fit.needs)}")
-    if replace(fit, host=fit.host.idle()).refusal(advises=False):
+    # A running server holds memory, and the disk for its offloaded weights. It has no download left to make.
+    lasting = (
+        one for one in replace(fit, host=fit.host.idle()).needs if one.kind != "disk" or fit.model.downloads
+    )
+    if any(one.prevents_start for one in lasting):
         return Finding("FAIL", subject, refusal)
-    return Finding("warn", subject, f"unless this server is what takes the memory now, {refusal}")
+    return Finding("warn", subject, f"unless this server is what takes the room now, {refusal}")

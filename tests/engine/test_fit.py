@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import msgspec
+import psutil
 import pytest
 
 from harness.checkpoints import write_checkpoint
@@ -14,10 +15,11 @@ from harness.encoders import write_embedder
 from saltgate.engine import LLM, Encoder, ModelError, SamplingParams, evaluation
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import machine
-from saltgate.engine.fit.check import Fit, fits_together
+from saltgate.engine.fit.check import Fit, check_fit, fits_together
 from saltgate.engine.fit.host import Gpus, Host
 from saltgate.engine.fit.model import PlannedModel
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.offloading import memory
 from saltgate.engine.process.downloads import download
 from tests.support.hub import NEW, files_in, running_hub, weights_asked_of
 
@@ -70,6 +72,7 @@ def ram(monkeypatch):
 
     monkeypatch.setattr(machine, "free_memory", lambda: free[0])
     monkeypatch.setattr(ModelSource, "load", load)
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])  # as the tests' folder may be a tmpfs
     return lambda count: free.__setitem__(0, count)
 
 
@@ -136,13 +139,45 @@ def test_the_refusal_says_how_much_is_missing_and_for_what(large, ram, disk):
     )
 
 
-def test_the_download_and_the_quantized_weights_need_disk(large, ram, disk):
-    ram(100 * GB), disk(200 * GB)
+def test_the_download_needs_disk_and_of_quantized_weights_only_int4_does(large, ram, disk):
+    ram(100 * GB), disk(140 * GB)
     refusal = refusal_of(LLM, "team/model", device="cpu")
-    assert "(141.1 GB for the download, 69.5 GB for quantized weights) and 200.0 GB is free" in refusal
+    assert "(141.1 GB for the download, 69.5 GB for quantized weights) and 140.0 GB is free" in refusal
     assert refusal.endswith(
-        "10.6 GB is missing; make room on that disk, or put HF_HOME or --weights-dir on another"
+        "70.6 GB is missing; make room on that disk, or put HF_HOME or --weights-dir on another"
     )
+    disk(150 * GB)
+    check_fit(EngineConfig(model="team/model", device="cpu"))
+    assert "make room on that disk" in refusal_of(LLM, "team/model", device="cpu", quantization="int4")
+
+
+def test_offloaded_weights_need_disk_at_every_start(model, disk, tmp_path):
+    settings = {"device": "cpu", "cpu_offload_gb": 0.0001, "weights_dir": str(tmp_path)}
+    LLM(model, **settings)
+    disk(1_000_000)
+    assert "(1.6 MB for offloaded weights) and 1.0 MB is free" in refusal_of(LLM, model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "cause"),
+    [("unwritable", "cannot be written"), ("tmpfs", "--weights-dir is a tmpfs"), ("macOS", "needs Linux")],
+)
+def test_offloading_that_cannot_work_is_neither_advised_nor_tried(
+    hub, ram, tmp_path, monkeypatch, obstacle, cause
+):
+    folder = tmp_path / "weights"
+    if obstacle == "unwritable":
+        folder.touch()
+    elif obstacle == "tmpfs":
+        mounts = [SimpleNamespace(mountpoint=one, fstype="tmpfs") for one in folder.parents]
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    else:
+        monkeypatch.setattr(memory, "sys", SimpleNamespace(platform="darwin"))
+    settings = {"device": "cpu", "weights_dir": str(folder)}
+    ram(1_500_000)
+    assert "--cpu-offload-gb" not in refusal_of(LLM, "team/model", **settings)
+    assert cause in refusal_of(LLM, "team/model", cpu_offload_gb=0.001, **settings)
+    assert weights_asked_of(hub) == []
 
 
 def test_a_model_that_is_here_starts_on_a_full_disk(model, disk):
@@ -183,15 +218,22 @@ def test_on_gpus_it_advises_a_split_that_the_host_has_the_devices_for(large, dis
 
 def test_a_pipeline_needs_a_gpu_for_each_rank_of_each_stage(large):
     config = EngineConfig(model="team/model", device="cpu", tensor_parallel_size=2, pipeline_parallel_size=2)
-    fit = Fit(PlannedModel.of(config), Host(0, Gpus(3, 80 * GB, 79 * GB)))
-    assert "takes 4 GPUs, but torch finds only 3" in refusal_of(fit.refusal)
+    host = Host(0, Gpus(3, 80 * GB, 79 * GB))
+    assert "takes 4 GPUs, but torch finds only 3" in refusal_of(Fit, PlannedModel.of(config), host)
+
+
+def test_an_estimate_for_a_step_refuses_only_what_is_yet_to_be_downloaded(hub, model):
+    for source, is_refused in (("team/model", True), (str(model), False)):
+        planned = PlannedModel.of(EngineConfig(model=source, device="cpu"))
+        needed = Fit(planned, Host(0, Gpus(1, GB, GB))).needs[0].total
+        assert bool(Fit(planned, Host(0, Gpus(1, GB, needed - 1))).refusal(advises=False)) == is_refused
 
 
 def test_models_that_fit_alone_may_not_fit_together(large, ram, disk):
     ram(100 * GB), disk(1000 * GB)
-    model = PlannedModel.of(EngineConfig(model="team/model", device="cpu"))
-    assert [fit.refusal() for fit in fits_together([model])] == [None]
-    assert "71.8 GB for the other models" in fits_together([model, model])[0].refusal()
+    alone = Fit.here(PlannedModel.of(EngineConfig(model="team/model", device="cpu")))
+    assert [fit.refusal() for fit in fits_together([alone])] == [None]
+    assert "71.8 GB for the other models" in fits_together([alone, alone])[0].refusal()
 
 
 def test_a_draft_model_is_counted_and_checked_before_it_is_fetched(hub, tiny_model, ram):

@@ -154,6 +154,12 @@ def test_a_model_on_the_hub_is_sized_without_its_weights(run, doctor, hub, monke
     assert weights_asked_of(hub) == []
 
 
+def test_a_model_that_cannot_offload_so_much_is_named_and_the_others_are_checked(doctor, tiny_model, hub):
+    lines = doctor(f"--model {tiny_model} --model team/model --device cpu --cpu-offload-gb 1")
+    failed = [(f"FAIL  start of {name}", "at most") for name in (tiny_model, "team/model")]
+    assert_named(lines[1:], ("warn  model team/model", "the next start downloads"), *failed)
+
+
 def test_models_and_kernels(doctor, tiny_model, tmp_path, hub):
     assert_named(doctor(f"--model {tiny_model} --kernels reference")[1:])
     shutil.copytree(tiny_model, odd := tmp_path / "odd")
