@@ -49,6 +49,7 @@ class GatewayConfig:
     cache_share: float = 0.25
     cache_history_days: int = 7
     response_days: int = 30
+    response_gb: int = 10
     record_days: int | None = None
     log_format: LogFormat = "auto"
     otlp_endpoint: str | None = None

@@ -157,7 +157,7 @@ class Services:
                 self._keep_sweeping,
                 self._keep_gauges,
                 *([self._keep_pruning] if self.config.record_days else []),
-                *self.billing_jobs.jobs(self._limiter.is_running),
+                *self.billing_jobs.jobs(self._limiter.is_running, self.config.response_gb * 10**9),
             ]
         )
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.

@@ -40,8 +40,6 @@ stored_responses = table_of(
     Index(None, "tenant_id", "id", "size"),  # a tenant's total, without reading its responses
 )
 
-MOST_BYTES = 10 * 10**9  # of one tenant
-
 _DELETED_AT_ONCE = 1000
 _DELETED_FOR_ROOM_AT_ONCE = 50  # since these tend to be large
 _columns = stored_responses.c
@@ -69,17 +67,17 @@ async def delete_some_expired(tx: Transaction) -> bool:
     return await tx.delete_some(_columns.id, _DELETED_AT_ONCE, _columns.expires_at <= tx.now)
 
 
-async def newest_in_excess(tx: Transaction) -> dict[str, str]:
-    """For each tenant that has more than `MOST_BYTES`, the id of its newest response that does not fit."""
+async def newest_in_excess(tx: Transaction, most_bytes: int) -> dict[str, str]:
+    """For each tenant that has more than `most_bytes`, the id of its newest response that does not fit."""
     total = func.sum(_columns.size, type_=BigInteger)
-    over = select(_columns.tenant_id).group_by(_columns.tenant_id).having(total > MOST_BYTES)
+    over = select(_columns.tenant_id).group_by(_columns.tenant_id).having(total > most_bytes)
     with_newer = total.over(partition_by=_columns.tenant_id, order_by=_columns.id.desc())
     sizes = (
         select(_columns.tenant_id, _columns.id, with_newer.label("size"))
         .where(_columns.tenant_id.in_(over))
         .subquery()
     )
-    query = select(sizes.c.tenant_id, func.max(sizes.c.id)).where(sizes.c.size > MOST_BYTES)
+    query = select(sizes.c.tenant_id, func.max(sizes.c.id)).where(sizes.c.size > most_bytes)
     return dict((await tx.connection.execute(query.group_by(sizes.c.tenant_id))).all())
 
 

@@ -64,7 +64,8 @@ class BillingJobs:
             raise ConflictError("This server takes no payments: its operator has not set up Stripe.")
         return self._payments
 
-    def jobs(self, is_running: IsRunning) -> list[PeriodicJob]:
+    def jobs(self, is_running: IsRunning, response_bytes: int) -> list[PeriodicJob]:
+        """`response_bytes` bounds each tenant's stored responses."""
         database, monitor = self._database, SpendingMonitor(self._database)
         dispatchers = [Dispatcher(database, {"alert": self._sender.send})] if self._sender else []
         dispatchers += self._payments.dispatchers if self._payments else []
@@ -74,7 +75,7 @@ class BillingJobs:
             _every(5, lambda: process_overdue(database)),
             _every(30, lambda: close_months(database, is_running)),
             _every(60, lambda: drop_excess_replies(database)),
-            _every(60, lambda: delete_excess_responses(database)),
+            _every(60, lambda: delete_excess_responses(database, response_bytes)),
             _every(3600, lambda: delete_expired_rows(database)),
             *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
             *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),

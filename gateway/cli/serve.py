@@ -114,6 +114,12 @@ _MOST_TOKENS = 10**12
     help="How long a response of /v1/responses is stored. With 0, none is.",
 )
 @setting(
+    "--response-gb",
+    type=click.IntRange(1, 10**6),
+    default=GatewayConfig.response_gb,
+    help="The most that one tenant's stored responses take. Past it, its oldest are deleted early.",
+)
+@setting(
     "--record-days", type=RECORD_DAYS, help="How long request records are kept.", show_default="for ever"
 )
 @setting(

@@ -18,8 +18,8 @@ async def store(books, tenant_id, count):
     return ids
 
 
-async def kept(books):
-    await delete_excess_responses(books.database)
+async def kept(books, most_bytes):
+    await delete_excess_responses(books.database, most_bytes)
     async with books.database.read() as tx:
         return sorted(await tx.connection.scalars(select(stored_responses.c.id)))
 
@@ -30,9 +30,8 @@ async def test_a_tenant_keeps_its_newest_responses_and_those_from_before_the_bou
     async with books.database.write() as tx:
         await tx.update(stored_responses, size=None)
     others, own = await store(books, other_id, 3), await store(books, tenant_id, 7)
-    assert await kept(books) == unsized + others + own
+    assert await kept(books, 10**15) == unsized + others + own
 
-    monkeypatch.setattr(responses, "MOST_BYTES", 15)
     monkeypatch.setattr(responses, "_DELETED_FOR_ROOM_AT_ONCE", 2)
     await books.do(responses.delete_response, tenant_id, own.pop(-2))  # which gives its room back
-    assert await kept(books) == unsized + others + own[-3:]
+    assert await kept(books, 15) == unsized + others + own[-3:]

@@ -149,6 +149,9 @@ def _pack(content: _Input | _Output) -> bytes:
 
 
 def _not_found(noun: str, name: str, param: str | None) -> ApiError:
-    message = f"There is no {noun} with the id {name[:200]!r}. It was not stored, or expired, or was deleted."
+    message = (
+        f"There is no {noun} with the id {name[:200]!r}. It was not stored, or expired, or was deleted. "
+        "An account's oldest responses are deleted early once its stored responses pass their limit in size."
+    )
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return ApiError(404, code, message, param=param)
