@@ -4,6 +4,8 @@ import asyncio
 
 from sqlalchemy import text
 
+import saltgate.billing.core.store.registry  # so that `metadata` has these tables before a command does
+import saltgate.billing.pools.repository  # noqa: F401
 from saltgate.billing.core.store.columns import metadata
 from saltgate.gateway.store import run_job
 from tests.support.books import Books
