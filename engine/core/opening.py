@@ -71,6 +71,7 @@ class ChoiceOpener:
             self._tokenizer.reasoning,
             self._end_of_reasoning,
             self._tokenizer.visible_bytes,
+            self._tokenizer.calls.triggers_in_reasoning,
         )
 
     @cached_property

@@ -28,8 +28,11 @@ def reply_rules(chat: Chat, layout: ReplyLayout, answer: str | None) -> list[str
         text = [] if is_required else [answer or "REPLY?"]
         call = [f"message {one}" for one in calls if is_required or not answer]
         return [*rules, f"start: {' | '.join(text + call)}"]
-    header = regex(escaped(FINAL) + pattern_of(AS_JSON if answer else ("",)) + escaped(MESSAGE))
+    header = regex(escaped(FINAL) + pattern_of(AS_JSON) + escaped(MESSAGE))
     final = [] if is_required else [f"{header} {answer or 'REPLY?'}"]
     analysis = f"({literal(ANALYSIS + MESSAGE)} message)?" if layout.may_think else ""
-    preamble = "" if answer or is_required else f"({literal(COMMENTARY + MESSAGE)} message)?"
-    return [*rules, f"start: {analysis} {preamble} ({' | '.join(final + calls)})"]
+    rules.append(f"last: {' | '.join(final + calls)}")
+    if answer or is_required:
+        return [*rules, f"start: {analysis} last"]
+    # The model sometimes gives its whole answer as commentary.
+    return [*rules, f"start: {analysis} (last | {literal(COMMENTARY + MESSAGE)} (message last | REPLY?))"]

@@ -149,7 +149,7 @@ def _grammar(chat: Chat, layout: ReplyLayout, constraint: OutputConstraint | Non
         rules.append(f"calls: {_any_of(calls.openings)} call {more} {_any_of((calls.closing,))}")
     if layout.has_channels:
         return Grammar(parts, rules + channels.reply_rules(chat, layout, answer_rule))
-    return Grammar(parts, rules + _reply(chat, layout, constraint, answer_rule) + _reasoning(layout))
+    return Grammar(parts, rules + _reply(chat, layout, constraint, answer_rule) + _reasoning(chat, layout))
 
 
 def _rules_for(notation: Notation, tool: Tool) -> ArgumentRules:
@@ -161,14 +161,19 @@ def _rules_for(notation: Notation, tool: Tool) -> ArgumentRules:
     return JsonRules()
 
 
-def _reasoning(layout: ReplyLayout) -> list[str]:
+def _reasoning(chat: Chat, layout: ReplyLayout) -> list[str]:
     """A lazy terminal wins wherever it matches, so what begins like a thought is one, as for the reader."""
     opening, closing = literal(layout.reasoning.opening), literal(layout.reasoning.closing)
+    rules = [f"think[lazy]: SPACE {opening}", f"thought[lazy]: ANY {closing}"]
+    rest = "thought BREAK? reply"
+    if chat.callable_tools and (triggers := layout.calls.triggers_in_reasoning):
+        rules.append(f"unclosed[lazy]: ANY {_any_of(triggers)}")
+        rest += " | unclosed calls"
     if layout.is_thinking:
-        before = "thought BREAK?"
-    else:
-        before = "(think thought BREAK?)?" if layout.may_think else "BREAK?" if layout.has_thought else ""
-    return [f"think[lazy]: SPACE {opening}", f"thought[lazy]: ANY {closing}", f"start: {before} reply"]
+        return [*rules, f"start: {rest}"]
+    if layout.may_think:
+        return [*rules, f"start: think ({rest}) | reply"]
+    return [f"start: {'BREAK?' if layout.has_thought else ''} reply"]
 
 
 def _reply(

@@ -48,13 +48,13 @@ class ChannelReader(ReplyReader):
         return self._go(self._reasoning if kind == "reasoning" else self._text)
 
     def _reasoning(self) -> bool:
-        return self._pass_on_until([END], "reasoning") and self._go(self._header)
+        return bool(self._pass_on_until([END], "reasoning")) and self._go(self._header)
 
     def _text(self) -> bool:
         """A JSON answer is the last message, and may quote the marker."""
         may_call = self.layout.is_answering and self._tools
         end = [] if self._is_json and not may_call else [END]
-        return self._pass_on_until(end, "text") and self._go(self._header)
+        return bool(self._pass_on_until(end, "text")) and self._go(self._header)
 
 
 def reader_for(layout: ReplyLayout, tools: Iterable[Tool] = (), *, is_json: bool = False) -> ReplyReader:

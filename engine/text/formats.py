@@ -28,7 +28,7 @@ LISTED = CallFormat(  # Mistral 7B and Nemo
     closing="]",
 )
 NAMED = CallFormat(  # Mistral Small 3.2, Ministral 3
-    "[TOOL_CALLS]", ("",), ("[ARGS]", "[CALL_ID]{id}[ARGS]"), ("",), "[TOOL_CALLS]"
+    "[TOOL_CALLS]", ("",), ("[ARGS]", "[CALL_ID]{id}[ARGS]"), ("",), "[TOOL_CALLS]", ends_reasoning=True
 )
 BARE = CallFormat(  # Llama 3
     "<|python_tag|>",
@@ -73,6 +73,7 @@ KIMI = CallFormat(
     "",
     closing="<|tool_calls_section_end|>",
     call_id="functions.{name}:{index}",
+    ends_reasoning=True,
 )
 GLM_4_5 = CallFormat(  # and 4.6
     "<tool_call>",
@@ -88,7 +89,13 @@ GLM_4_7 = replace(
     notation=TagNotation("<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>"),
 )
 GEMMA_4 = CallFormat(
-    "<|tool_call>", ("call:",), ("",), ("<tool_call|>",), "<|tool_call>", notation=QuoteNotation('<|"|>')
+    "<|tool_call>",
+    ("call:",),
+    ("",),
+    ("<tool_call|>",),
+    "<|tool_call>",
+    notation=QuoteNotation('<|"|>'),
+    ends_reasoning=True,
 )
 CALL_FORMATS = (
     *(TAGGED, PARAMETERS, LISTED, NAMED, BARE, GRANITE, DEEPSEEK_V3, DEEPSEEK_V3_1, KIMI),
@@ -97,7 +104,7 @@ CALL_FORMATS = (
 
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
-THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>")  # Gemma 4
+THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>", recurs=True)  # Gemma 4
 REASONING_FORMATS = (harmony.REASONING, THOUGHT_CHANNEL, MISTRAL_THINK, THINK)
 
 

@@ -16,7 +16,8 @@ class CallFormat:
     A call is a head around the tool's name, the arguments in their `notation`, and a tail. Without a
     separator, a reply has one call at most. Unless the format `needs_trigger`, a reply that begins with a
     head is a call too. Text before calls is put `around_text`. `call_id` is the form of the ids that the
-    model expects in its prompt, if it has one.
+    model expects in its prompt, if it has one. If it `ends_reasoning`, the model may go from its reasoning
+    into calls without closing it. Other models write their trigger there when they only plan a call.
     """
 
     trigger: str
@@ -32,10 +33,15 @@ class CallFormat:
     needs_trigger: bool = True
     around_text: tuple[str, str] = ("", "")
     call_id: str = ""
+    ends_reasoning: bool = False
 
     @property
     def triggers(self) -> Spellings:
         return self.trigger, *self.other_triggers
+
+    @property
+    def triggers_in_reasoning(self) -> Spellings:
+        return self.triggers if self.ends_reasoning else ()
 
     @property
     def start(self) -> str:
@@ -75,13 +81,15 @@ class ReasoningFormat:
     """Reasoning is at the start of a reply, from `opening` to `closing`.
 
     A model that has an `answer` marker writes it before its text. `efforts` are the levels that it knows,
-    from the least, where its template would show any word.
+    from the least, where its template would show any word. If it `recurs`, the model may write either marker
+    again within its text.
     """
 
     opening: str
     closing: str
     answer: str = ""
     efforts: tuple[str, ...] = ()
+    recurs: bool = False
 
     @property
     def pieces(self) -> list[str]:

@@ -62,8 +62,12 @@ class ReplyReader:
         return not self._may_become(start, [opening]) and self._go(self._answer)
 
     def _reasoning(self) -> bool:
-        if not self._pass_on_until([self.layout.reasoning.closing], "reasoning"):
+        triggers = self._format.triggers_in_reasoning if self._tools else ()
+        found = self._pass_on_until([self.layout.reasoning.closing, *triggers], "reasoning")
+        if not found:
             return False
+        if found in triggers:
+            return self._go(self._first_call)
         self._skips_space = True
         return self._go(self._answer if self._is_json else self._after_reasoning)
 
@@ -92,7 +96,13 @@ class ReplyReader:
 
     def _text(self) -> bool:
         triggers = self._format.triggers if self._tools else ()
-        return self._pass_on_until(triggers, "text") and self._go(self._first_call)
+        reasoning = self.layout.reasoning
+        again = (reasoning.opening, reasoning.closing) if reasoning.recurs and not self._is_json else ()
+        found = self._pass_on_until([*triggers, *again], "text")
+        if found == reasoning.opening:
+            self._skips_space = True
+            return self._go(self._reasoning)
+        return bool(found) and self._go(self._first_call if found in triggers else self._text)
 
     def _first_call(self) -> bool:
         self.is_in_call = True
@@ -132,8 +142,8 @@ class ReplyReader:
             self._unread = self._unread[found.end() :]
         return found
 
-    def _pass_on_until(self, markers: Collection[str], kind: PartKind) -> bool:
-        """Emits text up to the first of the `markers`, less the space before it. Returns whether one came."""
+    def _pass_on_until(self, markers: Collection[str], kind: PartKind) -> str:
+        """Emits text up to the first of the `markers`, less the space before it. Returns it, if it came."""
         if self._skips_space:
             self._unread = self._unread.lstrip(SPACE)
             self._skips_space = not self._unread
@@ -145,7 +155,7 @@ class ReplyReader:
         self._pass_on(kind, len(before.rstrip(SPACE) if found or may_come else before))
         if found:
             self._unread = after
-        return bool(found)
+        return found
 
     def _pass_on(self, kind: PartKind, length: int) -> None:
         if length:

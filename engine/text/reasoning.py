@@ -7,7 +7,7 @@ from itertools import takewhile
 from saltgate.engine.sampling_params import ReasoningState
 from saltgate.engine.text.formats import ReplyLayout
 from saltgate.engine.text.layout import ReasoningFormat
-from saltgate.engine.text.patterns import SPACE
+from saltgate.engine.text.patterns import SPACE, Spellings
 from saltgate.engine.text.tokenizer import Tokenizer
 
 _SPACE = SPACE.encode()
@@ -27,7 +27,10 @@ def state_after(prompt: list[int], tokenizer: Tokenizer) -> ReasoningState:
 
 
 class ReasoningBudget:
-    """Follows one reply's reasoning by the rules of `ReplyReader`. `closing` are the end marker's tokens."""
+    """Follows one reply's reasoning by the rules of `ReplyReader`. `closing` are the end marker's tokens.
+
+    Calls that begin with one of the `triggers` end it too, so that the marker is not forced into them.
+    """
 
     def __init__(
         self,
@@ -36,10 +39,12 @@ class ReasoningBudget:
         markers: ReasoningFormat,
         closing: list[int],
         bytes_of: Callable[[int], bytes],
+        triggers: Spellings = (),
     ) -> None:
         self._left = tokens
         self._state = state
-        self._opening, self._end = markers.opening.encode(), markers.closing.encode()
+        self._opening = markers.opening.encode()
+        self._ends = [marker.encode() for marker in (markers.closing, *triggers)]
         self._closing = closing
         self._bytes_of = bytes_of
         self._recent = b""  # which may be the beginning of a marker
@@ -54,9 +59,9 @@ class ReasoningBudget:
                 self._state = "open"
             elif not self._opening.startswith(text):
                 self._state = "over"
-        if self._end in text:
+        if any(end in text for end in self._ends):
             self._state = "over"
-        self._recent = text[-max(len(self._opening), len(self._end)) :]
+        self._recent = text[-max(map(len, [self._opening, *self._ends])) :]
 
     def forced_after(self, tokens: list[int], drafts: list[int]) -> int | None:
         """The end marker's next token, once the budget is used up. The model may have begun the marker."""

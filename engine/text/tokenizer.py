@@ -81,9 +81,9 @@ class Tokenizer:
         if "default" in templates:
             template, marker = ChatTemplate(templates, named), vision.processor.marker if vision else ""
             self._renderer = PromptRenderer(template, self._quoted, reasoning, marker)
+        self.calls = self._renderer.calls if self._renderer else TAGGED
         # A reply shows its formats' markers, control tokens or not, so grammars and readers need only text.
-        calls = self._renderer.calls if self._renderer else TAGGED
-        pieces = "\0".join([*calls.pieces, *TAGGED.pieces, *self.reasoning.pieces])
+        pieces = "\0".join([*self.calls.pieces, *TAGGED.pieces, *self.reasoning.pieces])
         shown = {token.content for token in markers.values() if token.content in pieces}
         self._reply_marker = re.compile(
             "|".join(map(re.escape, sorted(shown, key=len, reverse=True))) or "(?!)"

@@ -67,7 +67,10 @@ def test_a_json_answer_may_quote_the_end_of_a_message():
     [
         (
             Chat([], tools=TOOLS),
-            [f"{FINAL}Hi", THOUGHT + PREAMBLE + CALL, THOUGHT + CALL_AS_IN_PROMPTS, PREAMBLE + FINAL],
+            [
+                *(f"{FINAL}Hi", THOUGHT + PREAMBLE + CALL, THOUGHT + CALL_AS_IN_PROMPTS, PREAMBLE + FINAL),
+                *(THOUGHT + PREAMBLE.removesuffix(NEXT), "<|channel|>final <|constrain|>json<|message|>{}"),
+            ],
             ["Hi", THOUGHT, CALL.replace("1", "3"), CALL.replace(".f", ".g"), CALL + NEXT + CALL],
         ),
         (

@@ -5,11 +5,12 @@ import pytest
 from harness.checkpoints import TEMPLATE, write_tokenizer
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.grammar.source import grammars_for
-from saltgate.engine.text.chat import Chat, JsonAnswer
+from saltgate.engine.text.chat import Chat, JsonAnswer, Tool
 from saltgate.engine.text.formats import MISTRAL_THINK, THINK, THOUGHT_CHANNEL, ReplyLayout
 from saltgate.engine.text.reasoning import ReasoningBudget
 from saltgate.engine.text.tokenizer import Tokenizer
-from tests.support.replies import accepts, read_however_cut
+from tests.support.families import FAMILIES, SCHEMA, layout_of
+from tests.support.replies import accepts, read, read_however_cut
 
 HI = [{"role": "user", "content": "Hi"}]
 SEVEN = Chat(HI, answer=JsonAnswer({"const": 7}, ""))
@@ -18,6 +19,8 @@ IN_PARTS = (
     "{{ p.text if p.type == 'text' else '[THINK]' + p.thinking + '[/THINK]' }}"
     "{% endfor %}{% endif %}{% endfor %}:"
 )
+
+TOOLS = [Tool(name, None, SCHEMA, False, "") for name in ("weather", "weather_map")]
 
 each_format = pytest.mark.parametrize(
     "markers", [THINK, MISTRAL_THINK, THOUGHT_CHANNEL], ids=lambda one: one.opening
@@ -84,3 +87,42 @@ def test_a_line_break_after_reasoning_that_the_prompt_ended_is_not_text(tokenize
 def test_earlier_reasoning_is_a_part_of_the_content_where_the_template_looks_there(prompt):
     earlier = {"role": "assistant", "content": "So.", "reasoning_content": "Hm."}
     assert prompt(IN_PARTS, Chat([*HI, earlier, *HI]))[0] == "Hi[THINK]Hm.[/THINK]So.Hi:"
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "kimi", "ministral"])
+def test_calls_may_end_reasoning_that_was_not_closed(tokenizer, name):
+    family = FAMILIES[name]
+    layout = layout_of(family.format, may_think=True)
+    markers, calls = layout.reasoning, family.reply.removeprefix(family.text)
+    reply = f"{markers.opening}Hm.{calls}"
+    assert read_however_cut(reply, layout, TOOLS) == [("reasoning", "Hm."), *read([calls], layout, TOOLS)]
+    source = grammars_for(Chat(HI, tools=TOOLS), layout)[0].source
+    wrong = reply.replace("weather", "other") + markers.closing
+    assert [accepts(tokenizer, source, one) for one in (reply, wrong)] == [True, False]
+
+    room, closing = len("Hm." + family.format.trigger), [*markers.closing.encode()]
+    budget = ReasoningBudget(
+        room, "possible", markers, closing, lambda one: bytes([one]), family.format.triggers_in_reasoning
+    )
+    for token in reply.encode():
+        assert budget.forced_after([], []) is None
+        budget.advance(token)
+
+
+def test_a_call_that_qwen_only_plans_is_reasoning():
+    family = FAMILIES["qwen3"]
+    blocks = read([f"{family.reply}</think>No."], layout_of(family.format, is_thinking=True), TOOLS)
+    assert blocks == [("reasoning", family.reply), ("text", "No.")]
+
+
+@pytest.mark.parametrize(
+    ("reply", "blocks"),
+    [
+        ("Hi<channel|>", [("text", "Hi")]),
+        ("Hi<|channel>thought\n<channel|><channel|>", [("text", "Hi")]),
+        ("<|channel>thought\nHm.<channel|>Hi", [("reasoning", "Hm."), ("text", "Hi")]),
+    ],
+)
+def test_markers_that_gemma_repeats_stay_out_of_the_text(reply, blocks):
+    layout = ReplyLayout(reasoning=THOUGHT_CHANNEL, has_thought=True)
+    assert read_however_cut(reply, layout, []) == blocks
