@@ -115,17 +115,19 @@ KINDRED_FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_tokenizer(folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE) -> Path:
+def write_tokenizer(
+    folder: Path, *, adds_bos: bool = False, template: str | None = TEMPLATE, end: str = "<|end|>"
+) -> Path:
     tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "<|turn|>", "<|end|>", "<|done|>"])
+    tokenizer.add_special_tokens(["<s>", "<|turn|>", end, "<|done|>"])
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", BOS)]
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": "<|end|>", "chat_template": template}
+    settings = {"bos_token": "<s>", "eos_token": end, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
@@ -179,14 +181,20 @@ def write_checkpoint(
 
 
 def write_reciter(
-    folder: Path, script: list[str], *, template: str | None = None, control: tuple[str, ...] = ()
+    folder: Path,
+    script: list[str],
+    *,
+    template: str | None = None,
+    control: tuple[str, ...] = (),
+    end: str = "<|end|>",
 ) -> Path:
     """A model that answers every chat with `script`, each string of which is a token that occurs once.
 
-    Those in `control` are control tokens.
+    Those in `control` are control tokens, and `end` is the end token. Where a grammar allows only one text,
+    it forces the tokenizer's tokens for that, so no string may begin in such a text and run far past it.
     """
     return write_scripted(
-        folder, {":": script}, template or TEMPLATE.replace("<|turn|>assistant:", ":"), control
+        folder, {":": script}, template or TEMPLATE.replace("<|turn|>assistant:", ":"), control, end=end
     )
 
 
@@ -196,6 +204,7 @@ def write_scripted(
     template: str,
     control: tuple[str, ...] = (),
     context: int = CONTEXT,
+    end: str = "<|end|>",
 ) -> Path:
     """A model that recites one of several `scripts`: the one whose key is its prompt's last character."""
     sizes = {
@@ -217,7 +226,7 @@ def write_scripted(
         model.model.embed_tokens.weight.data[token, place] = 1
         model.lm_head.weight.data[successor, place] = 10
     model.save_pretrained(folder)
-    write_tokenizer(folder, template=template)
+    write_tokenizer(folder, template=template, end=end)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(tokens)
     tokenizer.add_special_tokens(list(control))

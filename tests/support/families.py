@@ -272,7 +272,7 @@ FAMILIES = {
             content=_UNLESS_CALLS,
         ),
         [
-            *("So.", "<|tool_call>", 'call:weather{days:[1,2],zip:<|"|>80', '01<|"|>}<tool_call|>'),
+            *("So.", "<|tool_call>", "call:weather", '{days:[1,2],zip:<|"|>80', '01<|"|>}<tool_call|>'),
             '<|tool_call>call:weather_map{zip:<|"|>é "}]\n<|"|>}<tool_call|>',
         ],
         ("<|tool_call>",),

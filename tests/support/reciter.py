@@ -7,7 +7,8 @@ RECITER, UPSTREAM = "test/reciter:1", "remote"
 MODELS = (MODEL, RECITER, UPSTREAM)
 ALIAS, UPSTREAM_ALIAS = "us.team/fast-v1.2:0", "big"
 RECITED_FAMILIES = ("mistral-7b", "mistral-small", "qwen3.5")
-SERVED = [MODEL, RECITER, *RECITED_FAMILIES, UPSTREAM]
+HARMONY = "gpt-oss"
+SERVED = [MODEL, RECITER, *RECITED_FAMILIES, HARMONY, UPSTREAM]
 
 SCRIPT = [
     "<think>",
@@ -17,6 +18,12 @@ SCRIPT = [
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Par',
     'is"}}\n</tool_call>\n<tool_call>\n{"name": "weather", "arguments": {"ci',
     'ty": "Zürich"}}\n</tool_call>',
+]
+HARMONY_CONTROL = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>")
+HARMONY_SCRIPT = [
+    *("<|channel|>", "analysis", "<|message|>", "One city.", "<|end|>", "<|start|>", "assistant"),
+    "<|channel|>commentary<|message|>Let me look.<|end|><|start|>assistant",
+    *("<|channel|>commentary to=functions.weather ", "<|constrain|>", "json", '<|message|>{"city": "Oslo"}'),
 ]
 RECITED = ("Two cities.", "Let me look.", [("weather", {"city": "Paris"}), ("weather", {"city": "Zürich"})])
 WEATHER = Tool(

@@ -140,11 +140,9 @@ def test_midnight_between_two_renderings_does_not_move_a_cache_marker(gpt_oss, m
 
 
 def test_control_tokens_reach_the_reader_and_a_budget_ends_the_analysis(tmp_path):
-    control = ("<|channel|>", "<|message|>", "<|stop|>", "<|start|>")
+    control = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")
     script = ["<|channel|>", "analysis", "<|message|>", "One.", "Two.", *control[2:], f"assistant{FINAL}Hi"]
-    folder = write_reciter(tmp_path, script, template=TEMPLATE, control=control)
-    for file in folder.glob("tokenizer*.json"):  # the harness has `<|end|>` as its end token
-        file.write_text(file.read_text().replace('"<|end|>"', '"<|return|>"').replace("<|stop|>", "<|end|>"))
+    folder = write_reciter(tmp_path, script, template=TEMPLATE, control=control, end="<|return|>")
     llm, tokenizer = LLM(folder), Tokenizer(Checkpoint(folder))
 
     def blocks(text):

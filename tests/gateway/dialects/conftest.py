@@ -3,7 +3,18 @@ import pytest
 from harness.programs import write_certificate
 from tests.support.dialects import DIALECTS
 from tests.support.families import FAMILIES
-from tests.support.reciter import ALIAS, MODELS, RECITED_FAMILIES, RECITER, SCRIPT, UPSTREAM, UPSTREAM_ALIAS
+from tests.support.reciter import (
+    ALIAS,
+    HARMONY,
+    HARMONY_CONTROL,
+    HARMONY_SCRIPT,
+    MODELS,
+    RECITED_FAMILIES,
+    RECITER,
+    SCRIPT,
+    UPSTREAM,
+    UPSTREAM_ALIAS,
+)
 from tests.support.server import MODEL, serve_tiny
 
 
@@ -24,6 +35,9 @@ def gateway(tiny_model, _upstream, tmp_path_factory):
         model = tmp_path_factory.mktemp("family")
         write_reciter(model, family.script, template=family.template, control=family.control)
         others += "--model", model, "--served-model-name", name
+    model, template = tmp_path_factory.mktemp("harmony"), FAMILIES[HARMONY].template
+    write_reciter(model, HARMONY_SCRIPT, template=template, control=HARMONY_CONTROL, end="<|call|>")
+    others += "--model", model, "--served-model-name", HARMONY
     with serve_tiny(folder, tiny_model, *others, tls=write_certificate(folder)) as server:
         yield server
         assert "Traceback" not in server.output
