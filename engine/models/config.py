@@ -15,6 +15,7 @@ from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.rope import Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Json = dict[str, Any]
@@ -37,6 +38,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
     rope_parameters: Rope
+    is_causal: Literal[True] = True
     dtype: str = "float32"
 
     @classmethod
@@ -97,6 +99,8 @@ def rope_from(config: Json, *sources: object) -> Json:
         raise ValueError(f"its RoPE is of type {kind!r}, and not one of {', '.join(get_args(RopeType))}")
     if kind not in ("default", "proportional") and "factor" not in rope:
         raise ValueError(f"RoPE of type {kind!r} has no factor")
-    if positions := config.get("max_position_embeddings"):
+    if original := config.get("original_max_position_embeddings"):  # which outranks all, as in transformers
+        rope["original_max_position_embeddings"] = original
+    elif positions := config.get("max_position_embeddings"):
         rope.setdefault("original_max_position_embeddings", positions)
     return rope

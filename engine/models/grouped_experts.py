@@ -1,16 +1,12 @@
 """The config of DeepSeek V3's experts, which Kimi K2 and GLM-4 have too."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
-
-from saltgate.engine.models.config import Count, DecoderConfig, Positive
+from saltgate.engine.models.config import Count, CountOrZero, DecoderConfig, Positive
 from saltgate.engine.models.layers.experts import MixtureOfExperts, SharedExpert
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.layers.router import Router
-
-CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class GroupedExpertsConfig(DecoderConfig, frozen=True, kw_only=True):

@@ -49,23 +49,33 @@ class Tensors:
 
     def read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         """A tensor, which must have one of the `shapes`. It maps the file, so what is kept must be a copy."""
-        whole, index, is_transposed = self._view(name)
+        tensor = self._as_saved(name)
+        if (
+            self._view(name).is_transposed and tensor.shape[::-1] in shapes
+        ):  # a row's scales may lie either way
+            tensor = tensor.t()
+        if tensor.shape not in shapes:
+            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shapes[0]}")
+        self._mapped_bytes += tensor.nbytes
+        return tensor
+
+    def has(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether there is such a tensor, saved in that shape."""
+        return name in self and self._as_saved(name).shape == shape
+
+    def _as_saved(self, name: str) -> Tensor:
+        whole, index, _ = self._view(name)
         if whole not in self._places:
             raise ModelError(
                 f"the model in {self._folder} has no tensor {name}, which config.json implies; download it "
                 "again, or convert it to the layout that transformers saves"
             )
         tensor = self._mapped(*self._places[whole])
-        if index is not None:
-            if tensor.ndim == 0 or index >= len(tensor):
-                raise ModelError(f"{whole} has fewer experts than config.json says")
-            tensor = tensor[index]
-        if is_transposed and tensor.shape[::-1] in shapes:  # transformers saves some such stacks turned back
-            tensor = tensor.t()
-        if tensor.shape not in shapes:
-            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shapes[0]}")
-        self._mapped_bytes += tensor.nbytes
-        return tensor
+        if index is None:
+            return tensor
+        if tensor.ndim == 0 or index >= len(tensor):
+            raise ModelError(f"{whole} has fewer experts than config.json says")
+        return tensor[index]
 
     def _mapped(self, path: Path, saved: str) -> Tensor:
         # To open a file is to parse its list of tensors, which with experts has thousands. But its pages

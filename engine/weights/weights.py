@@ -62,6 +62,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def has_matrix(self, layer: str, rows: int, columns: int) -> bool:
+        return self._tensors.has(f"{layer}.weight", (rows, columns))
+
     def table(self, layer: str, rows: int, columns: int) -> Tensor:
         return self._dense({layer: rows}, columns).to(self._placement.dtype)
 

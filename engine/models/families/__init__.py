@@ -65,7 +65,13 @@ _WITH_TEXT_MODEL = {
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
-_NULL_IS_A_VALUE = {"sliding_window", "num_key_value_heads", "q_lora_rank"}
+_NULL_IS_A_VALUE = {
+    "sliding_window",
+    "num_key_value_heads",
+    "q_lora_rank",
+    "norm_topk_prob",
+    "rope_interleave",
+}
 
 
 def locate_model(model: str, *, weights: bool = True) -> Checkpoint:

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from saltgate.engine.models.config import Count, Positive
-from saltgate.engine.models.grouped_experts import CountOrZero, GroupedExpertsConfig
+from saltgate.engine.models.config import Count, CountOrZero, Positive
+from saltgate.engine.models.grouped_experts import GroupedExpertsConfig
 from saltgate.engine.models.layers.latent_attention import LatentAttention
 from saltgate.engine.models.layers.layer import Layer
 
@@ -19,6 +19,7 @@ class DeepseekV3(GroupedExpertsConfig, frozen=True, kw_only=True):
     v_head_dim: Count = 128
     rope_interleave: bool = True
     attention_bias: bool = False
+    index_topk: None = None  # with it, this is V3.2, whose attention is sparse
 
     def layer(self, index: int) -> Layer:
         attention = LatentAttention(

@@ -1,11 +1,19 @@
 """Gemma 4's text model, in all its sizes."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
-from saltgate.engine.models.config import Count, DecoderConfig, Json, LayerCount, Positive, rope_from
+from saltgate.engine.models.config import (
+    Count,
+    CountOrZero,
+    DecoderConfig,
+    Json,
+    LayerCount,
+    Positive,
+    rope_from,
+)
 from saltgate.engine.models.layers.attention import Attention, SharedKVAttention
 from saltgate.engine.models.layers.experts import ExpertNames, MixtureOfExperts
 from saltgate.engine.models.layers.gemma4 import (
@@ -21,7 +29,6 @@ from saltgate.engine.models.layers.router import Router
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.rope import Rope
 
-_CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _ROUTER = Router(name="router.proj", norm="router.scale", expert_scales="router.per_expert_scale")
 
@@ -48,14 +55,15 @@ class Gemma4(DecoderConfig, frozen=True, kw_only=True):
     sliding_window: Count = 512
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     window_rope_parameters: Rope
+    rope_scaling: None = None  # it would not say which type of layer it is for
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
     per_layer_config: dict[str, _Heads] | None = None  # the two above, as transformers now writes them
     attention_k_eq_v: bool = False
-    num_kv_shared_layers: _CountOrZero = 0
+    num_kv_shared_layers: CountOrZero = 0
     use_double_wide_mlp: bool = False
-    hidden_size_per_layer_input: _CountOrZero = 256
-    vocab_size_per_layer_input: _CountOrZero = 262_144
+    hidden_size_per_layer_input: CountOrZero = 256
+    vocab_size_per_layer_input: CountOrZero = 262_144
     enable_moe_block: bool = False
     num_experts: Count | None = None
     top_k_experts: Count | None = None

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from saltgate.engine.models.config import Count, Json, Positive
-from saltgate.engine.models.grouped_experts import CountOrZero, GroupedExpertsConfig
+from saltgate.engine.models.config import Count, CountOrZero, Json, Positive
+from saltgate.engine.models.grouped_experts import GroupedExpertsConfig
 from saltgate.engine.models.layers.attention import Attention
 
 

@@ -51,7 +51,7 @@ class GptOss(DecoderConfig, frozen=True, kw_only=True):
             router=Router(name="mlp.router", has_bias=True),
             activation=ClampedSwiglu(self.swiglu_alpha, self.swiglu_limit),
             has_bias=True,
-            names=ExpertNames(is_transposed=True, is_interleaved=True),
+            names=ExpertNames(is_interleaved=True),
         )
         return Layer(self.attention(index), experts)
 

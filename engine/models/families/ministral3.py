@@ -1,7 +1,7 @@
 """Ministral 3: Mistral's layers, whose queries grow with the position."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
@@ -25,9 +25,9 @@ class Ministral3(Mistral, frozen=True, kw_only=True):
     head_dim: Count | None = 128
     max_position_embeddings: Count = 262_144
     rms_norm_eps: Positive = 1e-5
+    tie_word_embeddings: bool = True  # the default of `mistral3`, within which it is published
     sliding_window: Count | None = None
     llama_4_scaling_beta: Annotated[float, msgspec.Meta(ge=0)]  # from among the settings of RoPE
-    is_causal: Literal[True] = True
 
     @classmethod
     def normalized(cls, given: Json) -> Json:

@@ -1,11 +1,11 @@
 """Qwen2 (which is Qwen2.5 too), Qwen3 and Qwen3's mixture of experts."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from saltgate.engine.models.config import Count, DecoderConfig
 from saltgate.engine.models.layers.attention import Attention
-from saltgate.engine.models.layers.experts import ExpertNames, MixtureOfExperts
+from saltgate.engine.models.layers.experts import MixtureOfExperts
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.router import Router
 
@@ -36,8 +36,6 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
 
 class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
-    expert_names: ClassVar[ExpertNames] = ExpertNames()
-
     head_dim: Count | None = None
     num_experts: Count = 128
     num_local_experts: Count | None = None  # the same, as transformers 5 writes it
@@ -58,6 +56,5 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
             chosen=self.num_experts_per_tok,
             inner=self.moe_intermediate_size,
             router=Router(renormalizes=self.norm_topk_prob),
-            names=self.expert_names,
         )
         return Layer(self.attention(index), experts)

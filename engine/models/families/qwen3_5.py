@@ -25,6 +25,7 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
     head_dim: Count | None = 256
     attention_bias: bool = False
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"  # of DeltaNet; two names for one function
     full_attention_interval: Count = 4
     layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
     linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2)] = 4

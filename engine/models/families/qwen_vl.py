@@ -6,7 +6,6 @@ import msgspec
 
 from saltgate.engine.models.config import Count, Json
 from saltgate.engine.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from saltgate.engine.models.layers.experts import ExpertNames
 
 
 class Qwen25Vl(Qwen2, frozen=True, kw_only=True):
@@ -27,7 +26,6 @@ class Qwen3Vl(Qwen3, frozen=True, kw_only=True):
 
 class Qwen3VlMoe(Qwen3Moe, frozen=True, kw_only=True):
     usual_rope: ClassVar[Json] = Qwen3Vl.usual_rope
-    expert_names: ClassVar[ExpertNames] = ExpertNames(is_transposed=True)
 
     num_key_value_heads: Count | None = 16
     max_position_embeddings: Count = 128_000

@@ -17,6 +17,7 @@ class SmolLm3(Llama, frozen=True, kw_only=True):
     no_rope_layers: list[Literal[0, 1]] | None = None  # despite the name, 1 is a layer with RoPE
     no_rope_layer_interval: Count = 4
     use_sliding_window: Literal[False] = False
+    layer_types: list[Literal["full_attention"]] | None = None
 
     def attention(self, index: int) -> Attention:
         attention = super().attention(index)

@@ -26,7 +26,6 @@ class ExpertNames:
     module: str = "mlp.experts"
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     stacks: tuple[str, str] = ("gate_up_proj", "down_proj")
-    is_transposed: bool = False  # a stack's matrices are [inputs, outputs]
     is_interleaved: bool = False  # in the first stack, each gate is followed by its value
 
 
@@ -43,10 +42,8 @@ class SharedExpert:
 
     def build(self, builder: LayerBuilder, layer: str) -> Callable[[Tensor, Tensor], Tensor]:
         """Returns a function that takes the experts' input, and adds to their result."""
-        kernels, (gate_up, gated_down) = (
-            builder.kernels,
-            Mlp(self.inner).products(builder, f"{layer}.{self.name}"),
-        )
+        kernels = builder.kernels
+        gate_up, gated_down = Mlp(self.inner).products(builder, f"{layer}.{self.name}")
         gate = builder.weights.logits(f"{layer}.{self.gate}", 1, builder.hidden_size) if self.gate else None
         return lambda x, total: kernels.add_gated(total, gated_down(gate_up(x)), gate(x) if gate else None)
 
@@ -117,11 +114,16 @@ class MixtureOfExperts(GatedMlp):
 
     def _matrices(self, builder: LayerBuilder, module: str, index: int) -> tuple[Outputs, str]:
         """Where one expert's gates and values are, and its matrix for the way down."""
-        view = f"[{index}].T" if self.names.is_transposed else f"[{index}]"
-        gate_up, down = (f"{module}.{stack}{view}" for stack in self.names.stacks)
-        if not any(f"{down}.{part}" in builder.weights for part in ("weight", "blocks")):
+        weights, hidden = builder.weights, builder.hidden_size
+        gate_up, down = (f"{module}.{stack}[{index}]" for stack in self.names.stacks)
+        if not any(f"{down}.{part}" in weights for part in ("weight", "blocks")):
             gate, up, down = (f"{module}.{index}.{matrix}" for matrix in self.names.matrices)
             return {gate: self.inner, up: self.inner}, down
+        # Stacks may have inputs by outputs. That takes both to tell, since either one can be square.
+        if weights.has_matrix(gate_up, hidden, 2 * self.inner) and weights.has_matrix(
+            down, self.inner, hidden
+        ):
+            gate_up, down = f"{gate_up}.T", f"{down}.T"
         if self.names.is_interleaved:
             return builder.evens_then_odds(gate_up, 2 * self.inner), down
         return {gate_up: 2 * self.inner}, down

@@ -79,6 +79,10 @@ VARIANTS = {
             "head_dim": 16,
         },
     ),
+    "smollm3 with its original context at the top": (
+        "smollm3",
+        {"rope_parameters": dict(YARN), "original_max_position_embeddings": 512},
+    ),
     "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
     "smollm3 by a list": ("smollm3", {"no_rope_layers": [0, 1], "num_key_value_heads": 1}),
     "deepseek_v3 yarn": (
@@ -422,7 +426,14 @@ def test_a_model_with_a_window_drafts_for_another(checkpoint):
         ("gemma4_text", {"num_kv_shared_layers": 3}, "leaves layer 1 none like it"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 4}}}, "unknown field `sliding_window`"),
         ("gemma4_text", {"enable_moe_block": True}, "needs num_experts"),
+        ("gemma4_text", {"rope_scaling": YARN}, "rope_scaling"),
         ("qwen3_5_text", {"layer_types": ["mamba", "full_attention"]}, "mamba"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("smollm3", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
+        ("deepseek_v3", {"rope_interleave": None}, "rope_interleave"),
+        ("deepseek_v3", {"norm_topk_prob": None}, "norm_topk_prob"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_in_one_line(checkpoint, tmp_path, family, change, cause):

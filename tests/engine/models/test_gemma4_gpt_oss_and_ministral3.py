@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from harness.checkpoints import tiny_settings, write_tokenizer
+from harness.checkpoints import tiny_settings, write_checkpoint, write_tokenizer
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.formats.sizes import KVFormats
 from saltgate.engine.models.families import read_plan
@@ -60,6 +60,7 @@ MINISTRAL_8B = {
     "num_hidden_layers": 34,
     "num_attention_heads": 32,
     "sliding_window": None,
+    "tie_word_embeddings": False,
     "rope_parameters": YARN
     | {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16_384, "rope_theta": 1e6}
     | {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0},
@@ -123,3 +124,13 @@ def test_gemma_4_as_it_is_published_serves_text_and_says_so(tmp_path, caplog, mo
     with caplog.at_level(logging.WARNING):
         assert error_of(tmp_path, expected) < MOST_ERROR
     assert f"served without images: the vision tower of {model_type} is not supported" in caplog.text
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_ministral_3s_head_is_the_embeddings_unless_it_has_its_own(tmp_path, is_tied):
+    folder = write_checkpoint(tmp_path, family="ministral3", tie_word_embeddings=is_tied)
+    expected = expected_logits(oracle(folder), TOKENS)
+    text = json.loads((folder / "config.json").read_text())
+    del text["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert error_of(folder, expected) < MOST_ERROR

@@ -59,6 +59,20 @@ def test_either_layout_loads_and_layers_that_predict_further_tokens_are_ignored(
     assert error_of(tmp_path, expected_logits(oracle(folder), TOKENS)) < MOST_ERROR
 
 
+@pytest.mark.parametrize("inner", [32, 64], ids=["square up", "square down"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_square_stack_lies_as_the_other_does(tmp_path, inner, is_transposed):
+    folder = write_checkpoint(
+        tmp_path / "original", family="qwen3_moe", moe_intermediate_size=inner, norm_topk_prob=True
+    )
+    weights = {
+        name: one.mT.contiguous() if is_transposed and ".experts." in name else one
+        for name, one in stacked(folder).items()
+    }
+    edit_json(copy_with(folder, tmp_path, weights) / "config.json", model_type="qwen3_vl_moe_text")
+    assert error_of(tmp_path, expected_logits(oracle(folder), TOKENS)) < MOST_ERROR
+
+
 @pytest.mark.own_network
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_give_the_single_engines_logits(folder, ranks):
