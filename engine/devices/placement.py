@@ -8,11 +8,12 @@ import torch
 from saltgate.engine.config import Device, EngineConfig, Quantization
 from saltgate.engine.devices import gpus, machine, numa
 from saltgate.engine.devices.collectives import RankGroup
+from saltgate.engine.devices.quantization import OwnFormat, weight_formats
 from saltgate.engine.devices.shard import Shard
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import FP8
 from saltgate.engine.formats.kv import QUANTIZED, KVTypes, name_of
-from saltgate.engine.formats.sizes import KVFormats, OwnFormat, PublishedFormat, weight_formats
+from saltgate.engine.formats.sizes import KVFormats, PublishedFormat
 from saltgate.engine.kernels.layout import KVShape, PagedKV
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.kernels.selection import is_before_ampere, select_kernels

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from saltgate.engine.checkpoints.checkpoint import Checkpoint, local_path
 from saltgate.engine.config import EngineConfig, Quantization
 from saltgate.engine.devices.placement import Placement
+from saltgate.engine.devices.quantization import OwnFormat, weight_formats
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import OwnFormat, weight_formats
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading.drafters import draft_config
 from saltgate.engine.models.families import locate_model

@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from saltgate.engine.config import Quantization
-
 LEAST_GROUP = 32  # columns that share a scale; the kernels take no fewer
 MXFP4_GROUP = 32
 WIDEST_FP8_GROUP = 128
@@ -27,22 +25,6 @@ class PublishedFormat(NamedTuple):
     name: Literal["block-fp8", "mxfp4"]
     weight_bytes: float  # with its scales
     is_for_experts_only: bool = False
-
-
-OwnFormat = Quantization | PublishedFormat
-
-
-def weight_formats(
-    asked: Quantization | None, own: OwnFormat | None, *, is_gpu: bool
-) -> tuple[Quantization, PublishedFormat | None]:
-    """A model's quantization, and the format of the matrices that stay as they were published instead.
-
-    `own` is the format that suits a checkpoint which is already quantized.
-    """
-    usual: Quantization = "none" if is_gpu else "int8"
-    if isinstance(own, PublishedFormat):
-        return (asked, None) if asked else (usual, own)
-    return asked or own or usual, None
 
 
 def bytes_of_a_weight(quantization: str, float_bytes: int) -> float:

@@ -14,7 +14,8 @@ from saltgate.engine.kernels.reference.kernels import Product
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import TokenSpan
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.engine.weights.weights import Outputs, Weights, stored_name
+from saltgate.engine.weights.outputs import Outputs, stored_name
+from saltgate.engine.weights.weights import Weights
 
 SAMPLE_LENGTH = 256
 _QUESTIONS = (

@@ -18,8 +18,9 @@ from saltgate.engine.models.rope import QueryGrowth, Rope
 from saltgate.engine.models.rotations import LayerRotations, layer_rotations, query_factors
 from saltgate.engine.offloading.budget import MatrixKind
 from saltgate.engine.offloading.offloader import Offloader
+from saltgate.engine.weights.outputs import Outputs, RowSubset
 from saltgate.engine.weights.shards import WHOLE, MatrixShard
-from saltgate.engine.weights.weights import Outputs, RowSubset, Weights
+from saltgate.engine.weights.weights import Weights
 
 _Inputs = ParamSpec("_Inputs")
 

@@ -12,7 +12,8 @@ from saltgate.engine.checkpoints.modules import (
     Module,
     architecture_of,
 )
-from saltgate.engine.formats.sizes import OwnFormat, PublishedFormat
+from saltgate.engine.devices.quantization import OwnFormat
+from saltgate.engine.formats.sizes import PublishedFormat
 from saltgate.engine.models.config import Json
 from saltgate.engine.models.families import FAMILIES, read_plan
 from saltgate.engine.models.plan import ModelPlan

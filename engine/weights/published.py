@@ -101,9 +101,8 @@ class _Reader:
 
     def mxfp4(self, values_name: str, exponents_name: str) -> Matrix:
         rows, groups, size = self._rows, math.ceil(self._columns / MXFP4_GROUP), MXFP4_GROUP // 2
-        values = self._read(values_name, (rows, groups, size), (rows, math.ceil(self._columns / 2))).flatten(
-            1
-        )
+        shapes = (rows, groups, size), (rows, math.ceil(self._columns / 2))
+        values = self._read(values_name, *shapes).flatten(1)
         exponents = self._read(exponents_name, (rows, groups))
         if values.dtype != torch.uint8 or exponents.dtype not in (torch.uint8, torch.float8_e8m0fnu):
             raise ModelError(

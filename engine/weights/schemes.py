@@ -8,14 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from saltgate.engine.checkpoints.checkpoint import MODELOPT_FILE, OLD_QUANTIZATION_FILES, Checkpoint
+from saltgate.engine.devices.quantization import OwnFormat
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import (
-    LEAST_GROUP,
-    MXFP4_GROUP,
-    WIDEST_FP8_GROUP,
-    OwnFormat,
-    PublishedFormat,
-)
+from saltgate.engine.formats.sizes import LEAST_GROUP, MXFP4_GROUP, WIDEST_FP8_GROUP, PublishedFormat
 
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 _GroupSize = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is a whole row

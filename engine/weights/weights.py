@@ -1,9 +1,7 @@
 """Loads, shards and quantizes a model's weights."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import accumulate, pairwise
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,33 +9,21 @@ from torch import Tensor
 from saltgate.engine.devices import machine
 from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows, to_fp8
+from saltgate.engine.formats.fp8 import Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows, to_int8
-from saltgate.engine.formats.mxfp4 import Mxfp4Groups
 from saltgate.engine.kernels.reference.kernels import Product
+from saltgate.engine.weights.joining import as_published, joined
+from saltgate.engine.weights.outputs import Outputs, picked, sharded, stored_name, total_rows
 from saltgate.engine.weights.published import Matrix, read_matrix
 from saltgate.engine.weights.schemes import Scheme, own_format
-from saltgate.engine.weights.shards import WHOLE, MatrixShard, rows_of
+from saltgate.engine.weights.shards import WHOLE, MatrixShard
 from saltgate.engine.weights.store import WeightStore
 from saltgate.engine.weights.tensors import Tensors
 
 _FEWEST_WEIGHTS_A_TRIM = 2**23
 
 _Format = TypeVar("_Format", Int8Rows, Fp8Rows, Int4Groups)
-_Rows = TypeVar("_Rows", bound=Matrix)
-
-
-class RowSubset(NamedTuple):
-    """Some `rows` of a layer that has `total`. `name` sets them apart in the store."""
-
-    name: str
-    rows: Tensor
-    total: int
-
-
-Outputs = Mapping[str, int | RowSubset]
-"""Layers that share their input, each with its number of rows. Their outputs lie side by side."""
 
 
 class NotCalibratedError(Exception):
@@ -116,13 +102,13 @@ class Weights:
     ) -> Product:
         """The product with a `shard` of the matrix whose whole shape is `outputs` by `inputs`."""
         product = self._product(outputs, inputs, shard)
-        self._trim_heap(inputs * sum(map(_total, outputs.values())))
+        self._trim_heap(inputs * sum(map(total_rows, outputs.values())))
         if not bias:
             self._check_unbiased(outputs)
         if not (bias and shard.has_bias):
             return product
         biases = torch.cat(
-            [_picked(self.vector(f"{layer}.bias", _total(rows)), rows) for layer, rows in outputs.items()]
+            [picked(self.vector(f"{layer}.bias", total_rows(rows)), rows) for layer, rows in outputs.items()]
         )
         biases = biases if shard.rows is None else shard.of(biases)
         return self._kernels.with_bias(product, biases)
@@ -138,7 +124,7 @@ class Weights:
     def _check_unbiased(self, outputs: Outputs) -> None:
         # Some quantizers write biases of zeros for every layer.
         for layer, rows in outputs.items():
-            if (name := f"{layer}.bias") in self and self._tensors.read(name, (_total(rows),)).any():
+            if (name := f"{layer}.bias") in self and self._tensors.read(name, (total_rows(rows),)).any():
                 raise ModelError(
                     f"the checkpoint has {name}, but config.json says that the layer has no bias"
                 )
@@ -148,16 +134,16 @@ class Weights:
 
     def _product(self, outputs: Outputs, inputs: int, shard: MatrixShard) -> Product:
         if self._placement.published:
-            parts = _sharded(self._read(outputs, inputs), shard)
+            parts = sharded(self._read(outputs, inputs), shard)
             if not all(isinstance(part, Tensor) for part in parts):
-                return self._as_published(parts)
+                return as_published(parts, self._placement)
         match self._placement.quantization:
             case "none":
                 return self._unquantized(outputs, inputs, shard)
             case "int8":
                 return self._int8(outputs, inputs, shard)
             case wanted if self._scheme and own_format(self._scheme) == wanted:
-                return self._as_published(_sharded(self._read(outputs, inputs), shard))
+                return as_published(sharded(self._read(outputs, inputs), shard), self._placement)
             case "fp8":
                 matrix = self._stored_or_quantized("fp8", Fp8Rows, to_fp8, outputs, inputs, shard)
                 return self._kernels.fp8_product(matrix)
@@ -198,69 +184,12 @@ class Weights:
         device, copy = self._placement.device, kind not in self._kernels.own_products  # those make their own
         return form(**{name: tensor.to(device, copy=copy) for name, tensor in found.items()})
 
-    def _as_published(self, parts: list[Matrix]) -> Product:
-        first = parts[0]
-        if not all(_can_join(first, part) for part in parts):
-            apart = [self._as_published([part]) for part in parts]
-            return lambda x: torch.cat([product(x) for product in apart], dim=1)
-        if isinstance(first, Tensor):  # its publisher left it as it was
-            dense = self._joined(*cast(list[Tensor], parts))
-            return self._kernels.dense_product(dense.to(self._placement.dtype))
-        if isinstance(first, Fp8Rows):
-            return self._kernels.fp8_product(Fp8Rows(*map(self._joined, *parts)))
-        if isinstance(first, Fp8Blocks):
-            values, scales = map(self._joined, *(part[:2] for part in parts))
-            return self._kernels.block_fp8_product(Fp8Blocks(values, scales, first.group))
-        if isinstance(first, Mxfp4Groups):
-            return self._kernels.mxfp4_product(Mxfp4Groups(*map(self._joined, *parts)))
-        product = self._kernels.int4_product(Int4Groups(*map(self._joined, *(part[:3] for part in parts))))
-        if first.order is None:
-            return product
-        return partial(_reordered, product, first.order.to(self._placement.device))
-
     def _dense(self, outputs: Outputs, inputs: int, shard: MatrixShard = WHOLE) -> Tensor:
         parts = [one if isinstance(one, Tensor) else one.dense(inputs) for one in self._read(outputs, inputs)]
-        return self._joined(*_sharded(parts, shard))
+        return joined(self._placement.device, *sharded(parts, shard))
 
     def _read(self, outputs: Outputs, inputs: int) -> list[Matrix]:
         return [
-            _picked(read_matrix(self._tensors, self._scheme, layer, _total(rows), inputs), rows)
+            picked(read_matrix(self._tensors, self._scheme, layer, total_rows(rows), inputs), rows)
             for layer, rows in outputs.items()
         ]
-
-    def _joined(self, *parts: Tensor) -> Tensor:
-        """The parts concatenated, as a copy on the device."""
-        return torch.cat([part.to(self._placement.device) for part in parts])
-
-
-def stored_name(outputs: Outputs) -> str:
-    layer, rows = next(iter(outputs.items()))
-    return f"{layer}.{rows.name}" if isinstance(rows, RowSubset) else layer
-
-
-def _total(rows: int | RowSubset) -> int:
-    return rows.total if isinstance(rows, RowSubset) else rows
-
-
-def _picked(whole: _Rows, wanted: int | RowSubset) -> _Rows:
-    return rows_of(whole, wanted.rows) if isinstance(wanted, RowSubset) else whole
-
-
-def _sharded(parts: list[_Rows], shard: MatrixShard) -> list[_Rows]:
-    heights = (len(part if isinstance(part, Tensor) else part[0]) for part in parts)
-    bounds = pairwise(accumulate(heights, initial=0))
-    return [shard.within(*rows).of(part) for part, rows in zip(parts, bounds, strict=True)]
-
-
-def _can_join(one: Matrix, other: Matrix) -> bool:
-    if isinstance(one, Fp8Blocks) and isinstance(other, Fp8Blocks):
-        return one.group == other.group
-    if not (isinstance(one, Int4Groups) and isinstance(other, Int4Groups)):
-        return type(one) is type(other)
-    if one.order is None or other.order is None:
-        return one.group == other.group and one.order is other.order
-    return one.group == other.group and one.order.equal(other.order)
-
-
-def _reordered(product: Product, order: Tensor, x: Tensor) -> Tensor:
-    return product(x.index_select(1, order))

@@ -16,8 +16,8 @@ from saltgate.billing.models.repository import all_models
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
+from saltgate.engine.devices.quantization import weight_formats
 from saltgate.engine.errors import ModelError
-from saltgate.engine.formats.sizes import weight_formats
 from saltgate.engine.offloading.budget import GIB
 from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of, tokenizer_of
 from saltgate.engine.process.downloads import download

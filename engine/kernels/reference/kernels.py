@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from saltgate.engine.formats import kv as kv_formats
 from saltgate.engine.formats.fp8 import Fp8Blocks, Fp8Rows
-from saltgate.engine.formats.hadamard import rotated
 from saltgate.engine.formats.int4 import Int4Groups
 from saltgate.engine.formats.int8 import Int8Rows, to_int8
 from saltgate.engine.formats.kv import KVTypes
@@ -33,6 +32,8 @@ from saltgate.engine.kernels.layout import (
     StateBatch,
     WeightMemory,
 )
+from saltgate.engine.kernels.reference.attention import paged_attention
+from saltgate.engine.kernels.reference.cache import store, turned, turned_for_cache
 from saltgate.engine.kernels.reference.draw import probabilities, token_from
 from saltgate.engine.kernels.reference.experts import clamped_swiglu, route
 from saltgate.engine.kernels.reference.penalties import penalize_row
@@ -286,7 +287,7 @@ class Kernels:
     def rope_heads(self, x: Tensor, rotations: Tensor, heads: int, head_size: int) -> Tensor:
         """In place, RoPE on each row's leading `heads`. `rotations` has a row for each row of `x`."""
         leading = x[:, : heads * head_size].view(len(x), heads, head_size)
-        leading.copy_(_turned(leading, rotations))
+        leading.copy_(turned(leading, rotations))
         return x
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -352,22 +353,22 @@ class Kernels:
         """
         kv_heads, head_size = kv.shape.kv_heads, kv.shape.head_size
         heads = qkv.view(len(qkv), -1, head_size)
-        turned = _turned_for_cache(heads[:, :-kv_heads], rotations, kv, batch)
-        _store(turned[:, -kv_heads:], kv.keys, batch.slots)
-        _store(heads[:, -kv_heads:], kv.values, batch.slots)
-        return turned[:, :-kv_heads].to(qkv.dtype).contiguous()
+        both = turned_for_cache(heads[:, :-kv_heads], rotations, kv, batch)
+        store(both[:, -kv_heads:], kv.keys, batch.slots)
+        store(heads[:, -kv_heads:], kv.values, batch.slots)
+        return both[:, :-kv_heads].to(qkv.dtype).contiguous()
 
     def rope_queries(self, x: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
         """`rope_and_store` for rows that have only queries, whose keys are stored by another call."""
-        return _turned_for_cache(x.view(len(x), -1, kv.shape.head_size), rotations, kv, batch).to(x.dtype)
+        return turned_for_cache(x.view(len(x), -1, kv.shape.head_size), rotations, kv, batch).to(x.dtype)
 
     def store_latents(
         self, compressed: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch
     ) -> None:
         """Writes a cache of latents. A row of `compressed` is a latent, and then its key before RoPE."""
         latents, keys = torch.split(compressed[:, None], [kv.shape.latent_size, kv.shape.head_size], dim=-1)
-        _store(_turned_for_cache(keys, rotations, kv, batch), kv.keys, batch.slots)
-        _store(kv_formats.rotated_latents(latents), kv.values, batch.slots)
+        store(turned_for_cache(keys, rotations, kv, batch), kv.keys, batch.slots)
+        store(kv_formats.rotated_latents(latents), kv.values, batch.slots)
 
     def attention(
         self,
@@ -389,34 +390,7 @@ class Kernels:
         A cache of latents needs `latent_queries` [tokens, heads * latent size], whose products with the
         values are added to the scores.
         """
-        output = queries.new_empty(*queries.shape[:2], kv.shape.value_size)
-        if latent_queries is not None:
-            queries = torch.cat([queries, latent_queries.view_as(output)], -1)
-        starts, size = batch.query_starts.tolist(), kv.shape.block_size
-        for index, length in enumerate(batch.context_lengths.tolist()):
-            if not length:
-                continue
-            tokens = slice(starts[index], starts[index + 1])
-            positions, reach = batch.positions[tokens, None], window or length
-            first = max(0, length - len(positions) - reach + 1) // size * size
-            blocks = batch.block_tables[index, first // size : -(-length // size)]
-            keys, values = (
-                _gathered(heads, blocks)[None, :, : length - first].to(queries.dtype).contiguous()
-                for heads in (kv.keys, kv.values)
-            )
-            if latent_queries is not None:
-                keys = torch.cat([keys, values], -1)
-            seen = torch.arange(first, length, device=queries.device)
-            last = positions if batch.last_visible is None else batch.last_visible[tokens, None]
-            visible = (seen <= last) & (seen > positions - reach)
-            if sinks is not None:
-                keys, values = (functional.pad(one, (0, 0, 0, 1)) for one in (keys, values))
-                visible = _with_sinks(visible, sinks).to(queries.dtype)
-            attended = functional.scaled_dot_product_attention(
-                queries[tokens].transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
-            )
-            output[tokens] = attended[0].transpose(0, 1)
-        return output.flatten(1)
+        return paged_attention(queries, kv, batch, scale, window, sinks, latent_queries)
 
     def packed_attention(
         self,
@@ -464,43 +438,6 @@ class Kernels:
         """`changes` has a row of distinct places, which count through all cells, and one of their values."""
         places, values = changes
         table.view(-1).index_put_((places,), values)
-
-
-def _turned(heads: Tensor, rotations: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, head size], by each token's cosines and sines."""
-    cos, sin = rotations[:, None].chunk(2, dim=-1)
-    half = cos.shape[-1]
-    first, second, rest = torch.split(heads, [half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-
-
-def _turned_for_cache(heads: Tensor, rotations: Tensor, kv: PagedKV, batch: AttentionBatch) -> Tensor:
-    """Keys as the cache is to hold them, or queries that are to meet such keys."""
-    positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-    turned, width = _turned(heads, rotations[positions]), kv_formats.key_rotation_width(heads.shape[-1])
-    return turned if kv.keys.scales is None else rotated(turned, width)
-
-
-def _with_sinks(visible: Tensor, sinks: Tensor) -> Tensor:
-    """A mask [tokens, keys] as terms for each head's scores, with its sink for one more key."""
-    terms = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-    return torch.cat([terms, sinks[:, None, None].expand(-1, len(visible), 1)], dim=-1)
-
-
-def _store(new: Tensor, heads: Heads, slots: Tensor) -> None:
-    block_size, new, slots = heads.data.shape[2], new[slots >= 0], slots[slots >= 0]
-    blocks, offsets = slots // block_size, slots % block_size
-    if heads.scales is not None:
-        new, heads.scales[blocks, :, offsets] = kv_formats.quantized(new.float(), heads.data.dtype)
-    heads.data[blocks, :, offsets] = new.to(heads.data.dtype)
-
-
-def _gathered(heads: Heads, blocks: Tensor) -> Tensor:
-    """The keys or values in `blocks`, as [kv heads, tokens, head size]."""
-    data = heads.data[blocks]
-    if heads.scales is not None:
-        data = kv_formats.dequantized(data, heads.scales[blocks])
-    return data.transpose(0, 1).flatten(1, 2)
 
 
 def _sequences(slots: Tensor, batch: StateBatch) -> Iterator[tuple[slice, Tensor, list[int]]]:

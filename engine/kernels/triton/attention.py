@@ -148,10 +148,8 @@ def _attend_to_part(
     tokens, dimensions = rows // GROUP, tl.arange(0, PADDED_HEAD_SIZE)[None, :]
     is_token = tokens < token_count
     channels = tl.arange(0, PADDED_VALUE_SIZE)[None, :]
-    is_query, is_row = (
-        is_token[:, None] & (dimensions < HEAD_SIZE),
-        is_token[:, None] & (channels < VALUE_SIZE),
-    )
+    is_query = is_token[:, None] & (dimensions < HEAD_SIZE)
+    is_row = is_token[:, None] & (channels < VALUE_SIZE)
     heads = ((first_token + tokens).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
     query = tl.load(queries + heads[:, None] * HEAD_SIZE + dimensions, is_query, other=0.0)
     if latent_queries is not None:

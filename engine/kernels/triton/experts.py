@@ -191,9 +191,8 @@ def add_up_pairs(
     inside, total = columns < WIDTH, tl.zeros([SPAN], tl.float32)
     for rank in tl.static_range(CHOSEN):
         pair = token * CHOSEN + rank
-        total += _row_of_pair(results, pair, experts, biases, columns, inside, WIDTH) * tl.load(
-            weights + pair
-        )
+        result = _row_of_pair(results, pair, experts, biases, columns, inside, WIDTH)
+        total += result * tl.load(weights + pair)
     tl.store(output + token * WIDTH + columns, total, inside)
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from saltgate.engine.kernels.layout import AttentionBatch, PagedKV
     from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct
     from saltgate.engine.models.builder import LayerBuilder
-    from saltgate.engine.weights.weights import Outputs
+    from saltgate.engine.weights.outputs import Outputs
 
     _RopeKernel = Callable[[Tensor, Tensor, PagedKV, AttentionBatch], Tensor]
 

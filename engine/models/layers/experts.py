@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from saltgate.engine.kernels.reference.kernels import Mixture, NormedProduct, Product
     from saltgate.engine.models.builder import LayerBuilder
-    from saltgate.engine.weights.weights import Outputs
+    from saltgate.engine.weights.outputs import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,11 +16,12 @@ from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
 from saltgate.engine.formats.fp8 import FP8
 from saltgate.engine.kernels.reference.kernels import Kernels
+from saltgate.engine.weights.outputs import RowSubset
 from saltgate.engine.weights.published import read_matrix
 from saltgate.engine.weights.schemes import own_format, read_scheme
 from saltgate.engine.weights.shards import MatrixShard
 from saltgate.engine.weights.tensors import Tensors
-from saltgate.engine.weights.weights import RowSubset, Weights
+from saltgate.engine.weights.weights import Weights
 
 BLOCKS = {
     "quant_method": "fp8",

@@ -15,8 +15,8 @@ from harness.matrices import to_mxfp4
 from saltgate.engine import LLM
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices import placement
+from saltgate.engine.devices.quantization import weight_formats
 from saltgate.engine.formats.fp8 import FP8, FP8_MAX
-from saltgate.engine.formats.sizes import weight_formats
 from saltgate.engine.loading.source import ModelSource
 from tests.support.engines import all_logits
 
