@@ -1,19 +1,20 @@
 """The process of a rank after the first. It computes the steps that rank 0 tells it of, and ends with it."""
 
 import gc
-import os
 import shutil
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from saltgate.engine.devices import machine
 from saltgate.engine.distributed import ranks
+from saltgate.engine.distributed.lifetime import run_then_leave
 from saltgate.engine.distributed.ranks import PageCommand, RankChannel, RankCommand, RankReply
 from saltgate.engine.errors import ModelError
 from saltgate.engine.loading.source import ModelSource
@@ -94,17 +95,12 @@ class _Follower:
             torch.cuda.set_device(self._gpu)  # each thread has a current one
 
 
-def _run_then_exit(job: Callable[[], None], folder: Path) -> None:
-    """Runs `job`, then exits without the interpreter's clean-up, which could hang in a collective."""
+def _until_rank_0_goes(job: Callable[[], None], folder: Path) -> None:
     try:
-        job()
-    except (EOFError, ConnectionError):  # rank 0 has gone
-        pass
-    except Exception:  # noqa: BLE001
-        traceback.print_exc()
+        with suppress(EOFError, ConnectionError):
+            job()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
 
 
 def main() -> None:
@@ -112,8 +108,11 @@ def main() -> None:
     machine.wake_when_orphaned()
     folder = Path(sys.argv[1])
     follower = _Follower(folder, *(RankChannel(int(descriptor)) for descriptor in sys.argv[2:]))
-    threading.Thread(target=_run_then_exit, args=[follower.serve_pages, folder], daemon=True).start()
-    _run_then_exit(follower.follow, folder)
+    pages, steps = (
+        partial(_until_rank_0_goes, job, folder) for job in (follower.serve_pages, follower.follow)
+    )
+    threading.Thread(target=run_then_leave, args=[pages], daemon=True).start()
+    run_then_leave(steps)
 
 
 if __name__ == "__main__":

@@ -51,10 +51,17 @@ class LeaderSource(ModelSource):
         return min(super().spare_gpu_bytes(), *(one.spare_bytes for one in self.ranks.replies()))
 
     def _load_command(self, rank: int) -> ranks.LoadModel:
-        is_gpu = self.placement.device.type == "cuda"
-        gpu = (torch.cuda.current_device() + rank) % torch.cuda.device_count() if is_gpu else None
-        config = replace(self._config, model=str(self.checkpoint.folder), device="cuda" if is_gpu else "cpu")
+        config, gpu = for_local_process(self, self._config, rank)
         return ranks.LoadModel(config, rank, self._stage, gpu)
+
+
+def for_local_process(
+    source: ModelSource, config: EngineConfig, offset: int
+) -> tuple[EngineConfig, int | None]:
+    """The settings and the GPU of another process on this machine. Its GPU is `offset` after the source's."""
+    is_gpu = source.placement.device.type == "cuda"
+    gpu = (torch.cuda.current_device() + offset) % torch.cuda.device_count() if is_gpu else None
+    return replace(config, model=str(source.checkpoint.folder), device="cuda" if is_gpu else "cpu"), gpu
 
 
 class _LeaderRunner(ModelRunner):

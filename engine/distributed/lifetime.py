@@ -1,9 +1,11 @@
-"""Ties the further processes of a model to the source that started them."""
+"""Ties a model's processes to each other: they live as long as its source, and all end if one does."""
 
+import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 OnLoss = Callable[[], object] | None
 """Is called from a thread if one of the processes dies."""
@@ -29,3 +31,17 @@ def living_with(source: object, processes: Processes, on_loss: OnLoss) -> Iterat
     processes.on_loss = on_loss
     with processes.lockstep():  # it raises if one died a moment ago
         weakref.finalize(source, processes.stop)
+
+
+def leave() -> NoReturn:
+    """Exits without the interpreter's clean-up, which could hang in a collective."""
+    os._exit(1)
+
+
+def run_then_leave(job: Callable[[], object]) -> NoReturn:
+    try:
+        job()
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+    finally:
+        leave()

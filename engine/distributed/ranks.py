@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.collectives import RankGroup
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
+from saltgate.engine.distributed.lifetime import OnLoss
 from saltgate.engine.errors import ModelError
 from saltgate.engine.runtime.spans import StepIndices
 
@@ -116,7 +117,7 @@ class Ranks:
 
     def __init__(self, group: RankGroup) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="saltgate-ranks-"))
-        self.on_loss: Callable[[], object] | None = None
+        self.on_loss: OnLoss = None
         self._group = group
         self._ranks = [_Rank(self.folder) for _ in range(group.shard.size - 1)]
         self._moving_pages, self._stopping = threading.Lock(), threading.Lock()

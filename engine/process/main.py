@@ -17,7 +17,8 @@ from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.devices import machine
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame_bytes
 from saltgate.engine.distributed.handshake import PeerListener
-from saltgate.engine.distributed.pipeline.earlier_stage import EarlierStage, leave, run_then_leave
+from saltgate.engine.distributed.lifetime import leave, run_then_leave
+from saltgate.engine.distributed.pipeline.earlier_stage import EarlierStage
 from saltgate.engine.distributed.pipeline.stages import RemoteStages
 from saltgate.engine.errors import ModelError
 from saltgate.engine.fit.check import check_fit

@@ -110,7 +110,7 @@ class RayClient:
 
 def _placement_group(name: str, demand: dict[str, float], stages: int) -> Any:
     """Room for all stages or for none, so that two replicas never each hold a part. It takes few nodes."""
-    bundle = {resource[4:-1].upper(): count for resource, count in demand.items() if count}
+    bundle = {resource[4:-1].upper(): count for resource, count in demand.items() if count}  # num_gpus: GPU
     with suppress(RayError):  # it is there already
         ray.util.placement_group([bundle] * stages, "PACK", name, lifetime="detached")
     return ray.util.get_placement_group(name)

@@ -1,15 +1,12 @@
 """A stage before the last. It computes the micro-batches that come to it, and ends with any of its links."""
 
 import gc
-import os
 import selectors
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import NoReturn
 
 import torch
 
@@ -18,7 +15,7 @@ from saltgate.engine.devices import machine
 from saltgate.engine.distributed import ranks
 from saltgate.engine.distributed.handshake import PeerListener, call
 from saltgate.engine.distributed.leader import LeaderSource
-from saltgate.engine.distributed.lifetime import living_with
+from saltgate.engine.distributed.lifetime import leave, living_with, run_then_leave
 from saltgate.engine.distributed.pipeline.link import Link
 from saltgate.engine.distributed.pipeline.messages import (
     Activations,
@@ -38,19 +35,6 @@ from saltgate.engine.runtime.runner import ModelRunner
 
 _WAITING_SECONDS = 0.25
 _DOES_NOT_FIT = "its layers do not fit in its GPU's free memory"
-
-
-def leave() -> NoReturn:
-    """Exits without the interpreter's clean-up, which could hang in a collective."""
-    os._exit(1)
-
-
-def run_then_leave(job: Callable[[], object]) -> NoReturn:
-    try:
-        job()
-    except Exception:  # noqa: BLE001
-        traceback.print_exc()
-    leave()
 
 
 class EarlierStage:

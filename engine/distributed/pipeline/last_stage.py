@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 
-import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.distributed.leader import LeaderSource
+from saltgate.engine.distributed.leader import LeaderSource, for_local_process
 from saltgate.engine.distributed.pipeline.messages import Activations, LoadStage, terms_of
 from saltgate.engine.distributed.pipeline.pages import EarlierPages, JoinedPages
 from saltgate.engine.distributed.pipeline.stages import RemoteStages, Stages
@@ -79,9 +77,7 @@ class LastStageSource(ModelSource):
         return f"{len(self.stage_layers)} stages ({counts} layers), each {each} {super().describe()}"
 
     def _load_stage(self, stage: int) -> LoadStage:
-        is_gpu, first = self.placement.device.type == "cuda", (stage + 1) * self.placement.shard.size
-        gpu = (torch.cuda.current_device() + first) % torch.cuda.device_count() if is_gpu else None
-        config = replace(self._config, model=str(self.checkpoint.folder), device="cuda" if is_gpu else "cpu")
+        config, gpu = for_local_process(self, self._config, (stage + 1) * self.placement.shard.size)
         return LoadStage(config, stage, gpu)
 
     def _check_terms(self, stage: int, terms: dict[str, str]) -> None:

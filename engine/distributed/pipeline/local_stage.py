@@ -7,7 +7,8 @@ import sys
 import torch
 
 from saltgate.engine.devices import machine
-from saltgate.engine.distributed.pipeline.earlier_stage import EarlierStage, leave, run_then_leave
+from saltgate.engine.distributed.lifetime import leave, run_then_leave
+from saltgate.engine.distributed.pipeline.earlier_stage import EarlierStage
 from saltgate.engine.distributed.pipeline.link import Link
 from saltgate.engine.distributed.pipeline.messages import LoadStage, StageReply
 from saltgate.engine.errors import ModelError

@@ -14,6 +14,7 @@ from functools import partial
 from msgspec import Struct
 
 from saltgate.engine.distributed.handshake import call
+from saltgate.engine.distributed.lifetime import OnLoss
 from saltgate.engine.distributed.pipeline.link import Link
 from saltgate.engine.distributed.pipeline.messages import Activations, Join, StageReply
 from saltgate.engine.errors import ModelError
@@ -45,7 +46,7 @@ class Stages:
 
     def __init__(self, remote: RemoteStages | None) -> None:
         self.remote = remote
-        self.on_loss: Callable[[], object] | None = None
+        self.on_loss: OnLoss = None
         self._commands: list[Link] = []
         self._links: list[Link] = []
         self._processes: list[subprocess.Popen[bytes]] = []
