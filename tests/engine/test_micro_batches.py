@@ -1,11 +1,15 @@
 """What a pipeline's micro-batches hold, with a scripted model."""
 
+import random
+from collections import Counter
+
 import pytest
 
 from saltgate.engine import SamplingParams
-from saltgate.engine.messages import Generate, SchedulingParams
+from saltgate.engine.messages import Allowance, Delta, Generate, SchedulingParams
+from tests.engine.test_scheduler_properties import expected_reply, fair_guess, next_token
 from tests.engine.test_tiers import HOUR_MS, flood, reused, submit
-from tests.support.engines import ScriptedEngine
+from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
 
 
 @pytest.fixture
@@ -99,3 +103,52 @@ def test_a_prompt_is_cut_short_for_a_stream_that_is_in_another_micro_batch(start
     add(engine, "prompt", 500, priority=priority, may_wait=True)
     run(engine, 40)
     assert 1 < max(engine.model.step_sizes) <= most
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replies_are_right_through_pauses_leases_purges_and_aborts(tokenizer, tmp_path, kind):
+    seen = Counter()
+    for seed in range(6):
+        chance = random.Random(seed)
+        engine = ScriptedEngine(
+            tokenizer,
+            lambda sequence: next_token(sequence.tokens, sequence.choice),
+            blocks=chance.randint(9, 16),
+            budget=chance.choice([3, 16]),
+            folder=tmp_path / str(seed),
+            drafter=ScriptedDrafter(fair_guess) if seed % 2 else None,
+            stages=2 + seed % 3,
+            **KINDS[kind],
+        )
+        stem, prompts, events, epochs = chance.choices(b"ab", k=20), {}, [], Counter()
+        for move in chance.choices(["submit", "allow", "abort", "purge", "step"], [12, 12, 3, 1, 72], k=300):
+            owner, recent = chance.choice("abc"), list(prompts)[-6:]
+            if move == "submit":
+                prompt = stem[: chance.randint(2, 20)]
+                whose = {"salt": f"{owner}{epochs[owner]}".encode(), "owner": (owner, epochs[owner])}
+                limits = {"max_tokens": 12, "allowance": Allowance(chance.randint(2, 14), final=False)}
+                prompts[submit(engine, prompt, new=(len(prompt), HOUR_MS), **whose, **limits)] = prompt
+            elif move == "allow" and recent:
+                engine.allow(chance.choice(recent), Allowance(12, final=True))
+            elif move == "abort" and recent:
+                events += engine.abort(chance.choice(recent))
+            elif move == "purge":
+                epochs[owner] += 1
+                engine.purge(epochs)
+            else:
+                events += engine.step()
+                seen["loading"] += any(one.load for one in engine.scheduler.running)
+                seen["paused"] += any(one.paused for one in engine._generations.values())
+        for name in prompts:
+            engine.allow(name, Allowance(12, final=True))
+        events += engine.run_to_end()
+        assert engine.holds_nothing
+        for name, prompt in prompts.items():
+            *before, end = (one for one in events if one.request_id == name)
+            tokens = [one.token_ids[0] for one in before if isinstance(one, Delta)]
+            expected = expected_reply(Generate(name, prompt, SamplingParams(max_tokens=12), b""), 0, 0)
+            assert tokens == (expected[: len(tokens)] if end.aborted else expected)
+            assert end.output_tokens == len(tokens)
+            assert not tokens or end.reused_tokens + end.computed_prompt_tokens == len(prompt)
+        seen["preempted"] += engine.scheduler.preemptions
+    assert all(seen[case] for case in ("loading", "paused", "preempted")), seen

@@ -337,9 +337,10 @@ def test_blocks_of_a_model_that_is_not_served_expire_too(start, on_disk, tmp_pat
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path, kind):
     seen = Counter()
-    for seed in range(40):
+    for seed, stages in enumerate([1] * 40 + [2, 3, 4] * 2):
         chance = random.Random(seed)
         engine = start(
+            stages=stages,
             blocks=chance.randint(6, 14),
             budget=chance.choice([3, 16, 64]),
             ram_blocks=chance.choice([0, 5]),

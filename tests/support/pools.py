@@ -57,3 +57,12 @@ def processes_of(cluster, replica):
             except psutil.NoSuchProcess:
                 continue
     raise AssertionError(f"no process listens for {replica}")
+
+
+def ask_leased(tenant, text):
+    marked = {"type": "text", "text": text, "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    messages = [{"role": "user", "content": "Go on."}]
+    answer = tenant.anthropic.messages.with_raw_response.create(
+        model=MODEL, system=[marked], messages=messages, max_tokens=2
+    )
+    return answer.parse().usage, answer.http_response.json()["saltgate"]["cache"]["reused_tokens"]

@@ -1,8 +1,9 @@
-"""The library, with real processes for its ranks."""
+"""The library, with real processes for its ranks and stages."""
 
 import gc
 import shutil
 import time
+from queue import SimpleQueue
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine.config import TierConfig
 from saltgate.engine.devices.collectives import RankGroup
 from saltgate.engine.loading.source import ModelSource
-from saltgate.engine.messages import Generate, RetainedRange, Retention
+from saltgate.engine.messages import Endpoint, Generate, Peer, RetainedRange, Retention
 
 pytestmark = pytest.mark.own_network
 
@@ -96,6 +97,32 @@ def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(t
     for _ in range(2):
         with pytest.raises(ModelError, match="stage 0 of the model ended"):
             tokens_of(staged, PROMPT)
+
+
+def test_pages_are_transferred_between_pipelines_that_are_divided_differently(tmp_path):
+    def fetch_remote(names):
+        sent = SimpleQueue()
+        sender._core.scheduler.caches.send_to_peer(names, lambda pages: sent.put(list(pages)))
+        yield from sent.get()
+
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    model = write_checkpoint(tmp_path, family="qwen3_5_text", **layers)
+    sender, receiver = (
+        LLM(model, pipeline_parallel_size=2, pipeline_layer_partition=counts, threads=1, **EXACT)
+        for counts in ("1,3", "3, 1")
+    )
+    prompt, core, events = PROMPT[:129], receiver._core, []
+    sender.generate([prompt], SamplingParams(max_tokens=1))
+    core.add(Generate("other", [1], GREEDY, b""))  # so that the pages come between micro-batches
+    core.step()
+    core.add(
+        Generate("", prompt, GREEDY, b"", peer=Peer(Endpoint("127.0.0.1", 0), 128, 60_000)), fetch_remote
+    )
+    while core.request_count:
+        events += [one for one in core.step() if one.request_id == ""]
+    started, *deltas, _ = events
+    assert (started.reused_tokens, started.transfer) == (128, "done")
+    assert [[one.token_ids[0] for one in deltas]] == tokens_of(LLM(model, threads=1, **EXACT), prompt)
 
 
 def test_a_step_that_is_interrupted_stops_the_ranks(tiny_model, monkeypatch):

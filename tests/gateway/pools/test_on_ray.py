@@ -2,7 +2,6 @@
 
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from decimal import Decimal
@@ -13,12 +12,11 @@ from click.testing import CliRunner
 
 from harness.programs import free_port, wait_for
 from harness.ray_cluster import running_ray
-from saltgate.engine.distributed.handshake import call
-from saltgate.engine.messages import Endpoint
 from saltgate.gateway.cli import saltgate
 from tests.gateway.test_lifecycle import is_gone
 from tests.support.pools import (
     SMALL,
+    ask_leased,
     at,
     await_ready,
     counted,
@@ -66,15 +64,6 @@ def new_tenant(pool, **fields):
     tenants = [at(one, tenant) for tenant in [pool.gateways[0].new_tenant(**fields)] for one in pool.gateways]
     wait_for(lambda: all(one.id in one.get("/account/prices").text for one in tenants))
     return tenants
-
-
-def ask_leased(tenant, text):
-    marked = {"type": "text", "text": text, "cache_control": {"type": "ephemeral", "ttl": "1h"}}
-    messages = [{"role": "user", "content": "Go on."}]
-    answer = tenant.anthropic.messages.with_raw_response.create(
-        model=MODEL, system=[marked], messages=messages, max_tokens=2
-    )
-    return answer.parse().usage, answer.http_response.json()["saltgate"]["cache"]["reused_tokens"]
 
 
 def where(pool, action):
@@ -125,38 +114,6 @@ class Load:
             with tenant.stream(prompt=prompt, max_tokens=200, ignore_eos=True) as response:
                 text = response.read().decode()
             self.endings.append(events_of(text)[-1] if response.status_code == 200 else response.json())
-
-
-def test_a_replica_has_a_stage_on_each_node_and_keeps_its_leases_when_one_dies(cluster, tmp_path, tiny_model):
-    """It comes first, since the pool of the others needs both nodes."""
-    options = "--pipeline-parallel-size", 2, *SMALL
-    with serve_on_ray(tmp_path, "one", tiny_model, cluster.address, *options) as server:
-        await_ready(server, decode=1)
-        tenant, text, [replica] = server.new_tenant(), "A preamble in two stages. " * 15, replicas(server)
-        written = ask_leased(tenant, text)[0].cache_creation_input_tokens
-        reply = tenant.complete(max_tokens=20, temperature=0).json()["choices"]
-        wait_for(lambda: len(list(tmp_path.glob("cache/**/*.kv"))) >= written // 16 > 20)
-
-        [other] = set(cluster.nodes) - {processes_of(cluster, replica)[0]}
-        [actor] = [one for one in other.processes() if "StageActor" in "".join(one.cmdline()[:1])]
-        [stage] = actor.children()
-        [address] = [one.laddr for one in stage.net_connections() if one.status == "LISTEN"]
-        assert address.ip == "127.0.0.1"
-        with pytest.raises(ConnectionError):
-            call(Endpoint(*address), b"another key", time.monotonic() + 60)
-
-        assert tenant.cost_of_a_stream_that_loses(actor, stage) == 0  # so that it comes back at another port
-        wait_for(lambda: tenant.complete(max_tokens=20, temperature=0).json().get("choices") == reply, 180)
-        read, reused = ask_leased(tenant, text)
-        assert (read.cache_read_input_tokens, reused, counted(server, "cache_lost_tokens")) == (
-            written,
-            written,
-            0,
-        )
-
-        assert server.admin("DELETE", f"/replicas/{replica['id']}?force=true").status_code == 202
-        wait_for(lambda: not replicas(server), 120)
-        assert "Traceback" not in server.output
 
 
 def test_conversations_stay_with_their_cache_through_either_gateway_and_share_the_replicas(pool):
