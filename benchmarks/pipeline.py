@@ -4,12 +4,14 @@ import statistics
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_args
 
 import click
 import psutil
 
 from benchmarks.servers import Saltgate, saltgate
 from benchmarks.workloads import KV_TOKENS, WARM_UP, WORKLOADS, Workload
+from saltgate.engine.config import Quantization
 from saltgate.gateway.config import DEFAULT_MODEL
 
 TARGET = 1.5  # for chat
@@ -34,10 +36,11 @@ def _cpu_seconds(server: Saltgate) -> list[float]:
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub id.")
 @click.option("--rounds", type=click.IntRange(1, 50), default=2, show_default=True)
-def main(model: str, rounds: int) -> None:
+@click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8", show_default=True)
+def main(model: str, rounds: int, quantization: str) -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        shared = ["--model", model, "--device", "cpu", "--speculative", "off"]
+        shared = ["--model", model, "--device", "cpu", "--speculative", "off", "--quantization", quantization]
         shared += ["--kv-cache-tokens", str(KV_TOKENS), "--weights-dir", str(scratch / "weights")]
         servers = {}
         for stages in (1, 2):
