@@ -43,6 +43,7 @@ class ModelRunner:
     """Owns the caches' tensors, and runs the scheduler's chunks through the model."""
 
     earlier_stages: Pipeline | None = None
+    on_states: Callable[[list[TokenSpan], Tensor], None] | None = None  # is shown each step's `states`
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class ModelRunner:
         for shape in self._graphs.shapes_to_record(token_budget):
             hidden = self._compute([], [], shape, is_recorded=True)()
             if shape.tokens <= max(self._most_sequences, 2 * ROWS_AT_ONCE):
-                self._logits(hidden)  # to compile the head for so many rows
+                self._logits(self._final(hidden).contiguous())  # to compile the head for so many rows
 
     @torch.inference_mode()
     def warm_up_sampler(self) -> None:
@@ -117,7 +118,7 @@ class ModelRunner:
     @torch.inference_mode()
     def next_logits(self, spans: list[TokenSpan]) -> Tensor:
         """The logits after each span, for use without a scheduler."""
-        return self._logits(self._last_states(self._states(spans), spans, [1] * len(spans)))
+        return self._logits(self._last_states(self._final(self._states(spans)), spans, [1] * len(spans)))
 
     def continuations(self, spans: list[TokenSpan], draws: list[DrawParams]) -> list[int]:
         tokens = self.kernels.draw(self.next_logits(spans), upload(draws, torch.float64, self._device))
@@ -125,14 +126,14 @@ class ModelRunner:
 
     @torch.inference_mode()
     def read_alone(self, tokens: list[int], chunk_size: int = 256) -> Tensor:
-        """Each token's final hidden state. It overwrites the cache, so it is not for a serving engine."""
+        """Each token's row of `states`. It overwrites the cache, so it is not for a serving engine."""
         starts = range(0, len(tokens), chunk_size)
         spans = (self.span_at(0, tokens, at, min(at + chunk_size, len(tokens))) for at in starts)
         return torch.cat([self.states([span]).clone() for span in spans])
 
     @torch.inference_mode()
     def states(self, spans: list[TokenSpan]) -> Tensor:
-        """The final hidden state of every token in the spans. It holds until the next call."""
+        """Each token's final hidden state, followed by any features. They hold until the next call."""
         return self._states(spans)[: sum(span.stop - span.start for span in spans)]
 
     def forward(self, embeddings: Tensor, indices: StepIndices) -> Tensor:
@@ -149,6 +150,9 @@ class ModelRunner:
         self, chunks: list[TokenChunk], spans: list[TokenSpan], finish: Callable[[], Tensor]
     ) -> StepOutcome:
         hidden = finish()
+        if self.on_states:
+            self.on_states(spans, hidden)
+        hidden = self._final(hidden)
         counts = [0 if one.is_dropped else one.yields_token + len(one.sequence.drafts) for one in chunks]
         scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
         states = self._last_states(hidden, spans, counts)
@@ -156,6 +160,10 @@ class ModelRunner:
         return StepOutcome(
             yielding, states, self._logits(states) if yielding else states, self._sampler, scores
         )
+
+    def _final(self, states: Tensor) -> Tensor:
+        """A view of `states` without their features."""
+        return states[:, : self.model.plan.hidden_size] if self.model.feature_layers else states
 
     def _states(self, spans: list[TokenSpan]) -> Tensor:
         """`states`, followed by those of any padding."""

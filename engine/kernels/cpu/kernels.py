@@ -222,6 +222,15 @@ class CpuKernels(Kernels):
             target += len(one) * x.itemsize
         return output
 
+    def side_by_side(self, *matrices: Tensor) -> Tensor:
+        rows, width = len(matrices[0]), sum(one.shape[1] for one in matrices)
+        output = matrices[0].new_empty(rows, width)
+        target = output.data_ptr()
+        for one in matrices:
+            self._native.copy_columns(address(one), one.shape[1], rows, one.shape[1], target, width)
+            target += one.shape[1] * one.itemsize
+        return output
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
         output = torch.empty_like(residual)

@@ -263,6 +263,10 @@ class Kernels:
         """A copy of these ranges of a matrix's columns, side by side."""
         return torch.cat([x[:, one.start : one.stop] for one in ranges], dim=1)
 
+    def side_by_side(self, *matrices: Tensor) -> Tensor:
+        """A copy of matrices that have the same rows, as one."""
+        return torch.cat(matrices, dim=1)
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normalized. `weight` is float32."""
         if update is not None:
