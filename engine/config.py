@@ -23,8 +23,11 @@ KernelChoice = Literal[
     "triton",
 ]
 Quantization = Literal["none", "int8", "int4", "fp8"]
-Speculative = Literal["off", "ngram", "suffix", "draft"]
+Speculative = Literal["off", "ngram", "suffix", "draft", "eagle3"]
 CacheDType = Literal["auto", "none", "fp8", "fp8_e4m3", "int8", "int4"]
+
+WITH_DRAFT_MODEL = "draft", "eagle3"
+"""The kinds of speculation that need a `draft_model`."""
 
 _CHOICES = {
     "device": Device,
@@ -103,8 +106,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise ModelError("gpu_memory_utilization must be above 0 and at most 1")
         if not 0 <= self.cpu_offload_gb < math.inf:
             raise ModelError(f"cpu_offload_gb must be a number of GiB from 0 up, not {self.cpu_offload_gb}")
-        if self.speculative == "draft" and not self.draft_model:
-            raise ModelError("speculative is draft, but no draft_model is given")
+        if self.speculative in WITH_DRAFT_MODEL and not self.draft_model:
+            raise ModelError(f"speculative is {self.speculative}, but no draft_model is given")
         if self.draft_model and self.speculative in ("ngram", "suffix"):
             raise ModelError(f"a draft_model is given, but speculative is {self.speculative}")
         if (counts := self.layers_by_stage) and len(counts) != self.pipeline_parallel_size:

@@ -69,6 +69,29 @@ class Checkpoint:
         return cls._download(repository, weights, check)
 
     @classmethod
+    def locate_config(cls, model: str, *, offline: bool = False) -> Self | None:
+        """The folder with a model's config.json, if there is one. No other file is downloaded."""
+        if _is_path(model):
+            return cls(folder.resolve()) if (folder := local_path(model)).is_dir() else None
+        repository = HubRepository.parse(model)
+        if cached := repository.cached_folder("config.json"):
+            return cls(cached)
+        return None if offline else next(map(cls, repository.fetch(["config.json"])), None)
+
+    def with_weights(self, model: str) -> Self:
+        """Completes what `locate_config` found for `model`, which needs no tokenizer."""
+        if not (_is_path(model) or self.has_weights):
+            same = HubRepository(HubRepository.parse(model).id, self.folder.name)
+            same.fetch([_WEIGHT_INDEX])
+            same.fetch([file.name for file in self.weight_files()], with_progress=True)
+        if not self.has_weights:
+            raise ModelError(
+                f"{model} has no safetensors weights, and no other kind is read; convert a pytorch_model.bin "
+                "to model.safetensors"
+            )
+        return self
+
+    @classmethod
     def _download(cls, repository: HubRepository, weights: bool, check: Callable[[Self], object]) -> Self:
         folders = repository.fetch(_SMALL_FILES)
         for folder in list(folders):

@@ -1,14 +1,11 @@
 """What the loop needs of the parts that compute, so that it can do without torch."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from saltgate.engine.messages import Sample
 from saltgate.engine.scheduler.images import ImageResources, TileWork
 from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class StepResult(Protocol):
@@ -23,9 +20,6 @@ class StepResult(Protocol):
 
     def prompt_samples(self) -> dict[Sequence, list[Sample]]:
         """The prompt's token after each of the chunks' `scored` positions, with its logprobs."""
-
-    def state(self, chunk: TokenChunk) -> "Tensor":
-        """The final hidden state of a chunk's last token."""
 
 
 class EarlierStages(Protocol):

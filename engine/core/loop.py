@@ -143,7 +143,7 @@ class EngineCore:
                 for generation in self._generations.values():
                     generation.is_purged |= generation.request.scheduling.owner == owner
                 if self._speculator:
-                    self._speculator.drafter.forget(owner)
+                    self._speculator.forget(owner)
                 if self._vision:
                     self._vision.resources.tails.forget(owner)
 

@@ -1,7 +1,6 @@
 """Applies a step's samples to the requests in flight, and makes their events."""
 
 import logging
-from functools import partial
 
 from saltgate.engine.core.generation import Generation
 from saltgate.engine.core.interfaces import StepResult
@@ -44,15 +43,13 @@ class Replies:
             broken = {chunk.sequence.request_id for chunk, own in drawn if own and own[0] is BROKEN}
             events += map(self._fail, broken)
             sound = [pair for pair in drawn if pair[0].sequence.request_id not in broken]
-            drawn = [one for pair in sound if (one := self._take(*pair, outcome, events))]
+            drawn = [one for pair in sound if (one := self._take(*pair, events))]
         return events
 
     def abort(self, request_id: str) -> Finished:
         return self._drop(request_id).finished(aborted=True)
 
-    def _take(
-        self, chunk: TokenChunk, samples: list[Sample], outcome: StepResult, events: list[Event]
-    ) -> _Drawn | None:
+    def _take(self, chunk: TokenChunk, samples: list[Sample], events: list[Event]) -> _Drawn | None:
         """Commits a chunk and appends its first sample. If that was the draft, returns the draft's turn."""
         sequence = chunk.sequence
         generation = self._generations[sequence.request_id]
@@ -62,11 +59,9 @@ class Replies:
         drafts, sequence.drafts = sequence.drafts, []
         if samples:
             events += self._extend(generation, sequence, samples[0])
-        if not (self._speculator and sequence.blocks):  # or it has ended, or waits for its allowance
-            return None
-        if samples:
-            self._speculator.drafter.advanced(sequence, partial(outcome.state, chunk))
-        if not drafts:
+        if not (
+            self._speculator and drafts and sequence.blocks
+        ):  # or it has ended, or waits for its allowance
             return None
         if not (samples and self._speculator.check(sequence, drafts[0], samples[0].token_id) and samples[1:]):
             self._scheduler.caches.roll_back(sequence)
@@ -105,7 +100,7 @@ class Replies:
             del generation.choices[sequence.choice]
             self._scheduler.limits.note_reply(sequence.output_length)
             if self._speculator and not generation.is_purged:
-                self._speculator.drafter.finished(sequence)
+                self._speculator.finished(sequence)
         elif choice.must_wait(generation.allowance):
             self._scheduler.remove(sequence)
             generation.paused.add(sequence.choice)

@@ -88,6 +88,10 @@ class Placement:
     def with_nominal_kv(self) -> Self:
         return replace(self, kv_types=self.nominal_kv_types)
 
+    def unsharded(self) -> Self:
+        """For weights that this rank holds alone."""
+        return replace(self, group=RankGroup(Shard()))
+
     @property
     def shard(self) -> Shard:
         return self.group.shard

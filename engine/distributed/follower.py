@@ -67,7 +67,8 @@ class _Follower:
                 machine.give_back_freed_memory()
             case ranks.Connect():
                 self._source.placement.group.connect(self._folder, self._source.placement.device)
-            case ranks.Allocate(page_counts):
+            case ranks.Allocate(page_counts, feature_layers):
+                self._model.feature_layers = feature_layers
                 self._runner = self._source.runner_with(self._model, page_counts)
             case ranks.Measure():
                 self._runner = None

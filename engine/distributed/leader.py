@@ -41,7 +41,7 @@ class LeaderSource(ModelSource):
         return model
 
     def runner_with(self, model: Decoder, page_counts: Mapping[CacheKind, int]) -> ModelRunner:
-        self.ranks.send(ranks.Allocate(dict(page_counts)))
+        self.ranks.send(ranks.Allocate(dict(page_counts), model.feature_layers))
         runner = _LeaderRunner(self, model, page_counts, self._config.block_size)
         self.ranks.replies()
         return runner

@@ -46,9 +46,10 @@ class Connect(Struct, tag=True):
 
 
 class Allocate(Struct, tag=True):
-    """Allocate caches for the steps that follow."""
+    """Allocate caches for the steps that follow, which give the features of those layers."""
 
     page_counts: dict[CacheKind, int]
+    feature_layers: tuple[int, ...] = ()
 
 
 class Measure(Struct, tag=True):

@@ -15,6 +15,8 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading.drafters import draft_config
 from saltgate.engine.models.families import locate_model
+from saltgate.engine.models.heads.eagle3_plan import Eagle3Plan
+from saltgate.engine.models.heads.published import head_for
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.plans import Plan, config_for, locate, plan_of, tokenizer_of
 from saltgate.engine.pooling.bert import BertConfig
@@ -48,7 +50,7 @@ class PlannedModel:
 
     def checked(self) -> Self:
         """Raises `ModelError` for a tokenizer that would be refused only after a download or a load."""
-        if self.draft:
+        if self.draft:  # to know that, any head is checked
             self._check_drafter(self.draft)
         elif self.download_bytes:
             tokenizer_of(self.checkpoint)
@@ -66,9 +68,22 @@ class PlannedModel:
 
     @cached_property
     def draft(self) -> "PlannedModel | None":
-        if own := draft_config(self.config, self.placement.threads):
+        if not self.head and (own := draft_config(self.config, self.placement.threads)):
             return PlannedModel.of(own, locate_model(own.model, weights=False), self.kernels)
         return None
+
+    @cached_property
+    def head(self) -> tuple[Checkpoint, Eagle3Plan] | None:
+        return head_for(self.config, self.checkpoint)
+
+    @cached_property
+    def head_download_bytes(self) -> int:
+        """An estimate for the weights of a head that are yet to be fetched."""
+        if not (self.head and isinstance(self.plan, ModelPlan)):
+            return 0
+        checkpoint, plan = self.head
+        is_here = local_path(str(self.config.draft_model)).is_dir() or checkpoint.has_weights
+        return 0 if is_here else plan.weight_bytes(self.plan, "none", 2)
 
     @cached_property
     def backbone(self) -> ModelPlan | BertConfig:
@@ -93,7 +108,9 @@ class PlannedModel:
 
     @property
     def downloads(self) -> bool:
-        return bool(self.download_bytes or (self.draft and self.draft.download_bytes))
+        return bool(
+            self.download_bytes or self.head_download_bytes or (self.draft and self.draft.download_bytes)
+        )
 
     @property
     def weights_folder(self) -> Path:

@@ -14,6 +14,7 @@ from saltgate.engine.fit.need import RAM, Need
 from saltgate.engine.formats.kv import name_of
 from saltgate.engine.formats.sizes import KVFormats, PublishedFormat
 from saltgate.engine.loading import calibration, sizing
+from saltgate.engine.loading.drafters import head_block_bytes, head_placement
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.stages import stage_plans
 from saltgate.engine.offloading.budget import MatrixKind, offloaded_bytes
@@ -42,6 +43,7 @@ class Needs:
         self._stages = {number: one for number, one in enumerate(stages) if stage in (None, number)}
         self._last = len(stages) - 1
         self._draft = model.draft if self._last in self._stages else None
+        self._head = model.head if self._last in self._stages else None
         self._offloaded = 0  # by each rank
         if isinstance(plan, ModelPlan):
             plan.check_splits(config.tensor_parallel_size)
@@ -125,6 +127,10 @@ class Needs:
             parts["the draft model"] = _weight_bytes(draft.plan.sharded(Shard()), draft.placement)
             pages = draft.plan.page_bytes(config.block_size, draft.placement.kv_formats)
             parts[self._cache_name] += blocks * sum(pages.values())
+        if self._head and (number, rank) == (self._last, 0):
+            head, own = self._head[1], head_placement(placement)
+            parts["the draft head"] = head.weight_bytes(plan, own.quantization, own.dtype.itemsize)
+            parts[self._cache_name] += blocks * head_block_bytes(head.own, config.block_size, own)
         return parts
 
     def _calibration_bytes(self, plan: ModelPlan) -> int:
@@ -156,6 +162,8 @@ class Needs:
         yield Files(model.checkpoint.folder, "the download", model.download_bytes)
         yield Files(folder, "quantized weights", stored, is_optional)
         yield Files(folder, "offloaded weights", self._mapped_bytes)
+        if self._head:
+            yield Files(self._head[0].folder, "the download", model.head_download_bytes)
         if draft := self._draft:
             yield Files(draft.checkpoint.folder, "the download", draft.download_bytes)
             stored = _stored_bytes(draft, draft.backbone, draft.placement)

@@ -29,7 +29,6 @@ from saltgate.engine.sampling.logprobs import ROWS_AT_ONCE
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.step_limits import StepLimits
-from saltgate.engine.speculation.speculator import Speculator
 
 _GRAPH_BYTES_A_LAYER = 128 * 1024  # that the driver takes for each recorded shape
 _TABLE_BYTES_A_TOKEN = 10  # of each running sequence: its counts for penalties, and its block tables
@@ -56,6 +55,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         drafting = DrafterSource(config, source)
         tower = load_tower(source)
         model = source.load()
+        drafting.attach(model)
 
     size, budget, page_bytes = config.block_size, sizing.token_budget(config, placement), source.page_bytes
     rooms = _gpu_rooms(config, model, source, budget) if is_gpu else source.rooms()
@@ -85,11 +85,12 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
     tiers, *tier_blocks = _open_tiers(config, pages, block_bytes, identity)
     chunk = model.plan.longest_chunk(budget)
     caches = Caches(counts, tiers, block_size=size, token_budget=chunk, window=model.plan.window)
-    drafter = drafting.drafter(runner, counts["full"])
+    if speculator := drafting.speculator(runner, counts["full"]):
+        pages[0].on_write = speculator.drafter.loaded
 
     sizes = TierTokens(*(blocks * size for blocks in (counts["full"], *tier_blocks)))
     context = min(source.context, sizes.device)
-    description = source.describe() + (f", {drafter.description}" if drafter else "")
+    description = source.describe() + (f", {speculator.drafter.description}" if speculator else "")
     description += f", {model.offloader.describe()}" if model.offloader else ""
     description += ", takes images" if tower else ""
     cache_description = _describe(sizes, counts.get("state"), block_bytes / size)
@@ -121,7 +122,7 @@ def _assemble(config: EngineConfig, source: ModelSource) -> EngineCore:
         runner=runner,
         offloaded_bytes_read=model.offloader.bytes_read if model.offloader else int,
         vision=Vision(image_resources(model.plan, size), tower.run) if tower else None,
-        speculator=Speculator(drafter, placement.free_rows, model.plan.unshared_weights) if drafter else None,
+        speculator=speculator,
     )
 
 

@@ -6,7 +6,7 @@ keep their names in one that does. Since a name then does not tell a page's form
 nominal ones ends with theirs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
@@ -21,6 +21,8 @@ from saltgate.engine.runtime.pages import DevicePages, PageBytes
 
 class StoredPages:
     """The `pages` of one kind, whose layers have the given `specs` on each rank."""
+
+    on_write: Callable[[Sequence[int]], None] | None = None
 
     def __init__(
         self, pages: PageBytes, specs: Sequence[CacheSpec], block_size: int, placement: Placement
@@ -40,6 +42,8 @@ class StoredPages:
         return [page + self._suffix for page in self._pages.read(blocks)]
 
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
+        if self.on_write:
+            self.on_write(blocks)
         self._pages.write(blocks, [page.removesuffix(self._suffix) for page in contents])
 
     def converted(self, page: bytes) -> bytes | None:

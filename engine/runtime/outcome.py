@@ -14,21 +14,19 @@ from saltgate.engine.scheduler.sequence import Sequence, TokenChunk
 
 
 class StepOutcome:
-    """Samples from `states` and `logits`, which have a row for each chunk and then one for each draft."""
+    """Samples from `logits`, which have a row for each chunk and then one for each draft."""
 
     _draws: Draws
 
     def __init__(
         self,
         chunks: list[TokenChunk],
-        states: Tensor,
         logits: Tensor,
         sampler: Sampler,
         scores: PromptScores | None,
     ) -> None:
         rows = accumulate((1 + len(chunk.sequence.drafts) for chunk in chunks), initial=0)
         self._offsets = {chunk.sequence: row - chunk.stop for chunk, row in zip(chunks, rows, strict=False)}
-        self._states = states
         self._logits = logits
         self._sampler = sampler
         self._scores = scores
@@ -42,9 +40,6 @@ class StepOutcome:
 
     def prompt_samples(self) -> dict[Sequence, list[Sample]]:
         return self._scores.wait() if self._scores else {}
-
-    def state(self, chunk: TokenChunk) -> Tensor:
-        return self._states[self._row(chunk)].clone()
 
     def _row(self, chunk: TokenChunk) -> int:
         return self._offsets[chunk.sequence] + chunk.stop
@@ -68,6 +63,3 @@ class LaterOutcome:
 
     def prompt_samples(self) -> dict[Sequence, list[Sample]]:
         return self._outcome.prompt_samples()
-
-    def state(self, chunk: TokenChunk) -> Tensor:
-        return self._outcome.state(chunk)

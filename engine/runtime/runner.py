@@ -157,9 +157,7 @@ class ModelRunner:
         scores = self._scores(chunks, spans, hidden) if any(one.scored for one in chunks) else None
         states = self._last_states(hidden, spans, counts)
         yielding = [chunk for chunk, count in zip(chunks, counts, strict=True) if count]
-        return StepOutcome(
-            yielding, states, self._logits(states) if yielding else states, self._sampler, scores
-        )
+        return StepOutcome(yielding, self._logits(states) if yielding else states, self._sampler, scores)
 
     def _final(self, states: Tensor) -> Tensor:
         """A view of `states` without their features."""

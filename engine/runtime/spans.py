@@ -74,7 +74,7 @@ def index_lists(
             yield filled(targets, tokens, -1)
             yield filled([span.states[span.start] if span.start else -1 for span in spans], sequences, -1)
         else:
-            yield filled([slot for span in spans for slot in _slots(span, kind, block_size)], tokens, -1)
+            yield filled([slot for span in spans for slot in slots_of(span, kind, block_size)], tokens, -1)
 
 
 def batches_of(
@@ -101,6 +101,6 @@ def batches_of(
     return batches
 
 
-def _slots(span: TokenSpan, kind: CacheKind, size: int) -> list[int]:
+def slots_of(span: TokenSpan, kind: CacheKind, size: int) -> list[int]:
     blocks = span.table(kind)
     return [blocks[at // size] * size + at % size for at in range(span.start, span.stop)]

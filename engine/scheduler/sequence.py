@@ -23,6 +23,7 @@ class DraftToken(NamedTuple):
     token_id: int
     confidence: float
     probabilities: "Tensor | None" = None
+    source: int = 0  # which of the speculator's drafters made it
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -4,27 +4,19 @@ Its KV cache has the same blocks as the large model's, so a cached prefix serves
 only once drafts are wanted, so it costs nothing while the engine is busy.
 """
 
-import math
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
-from saltgate.engine.devices.copies import download, upload
-from saltgate.engine.kernels.layout import DrawParams
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.runtime.spans import TokenSpan
-from saltgate.engine.sampling.sampler import draw_for
 from saltgate.engine.scheduler.sequence import DraftToken, Sequence
 from saltgate.engine.speculation.drafter import Drafter
-
-MOST_TO_READ = 256  # tokens in one round
-_OVERHEAD = 1.25  # a small model runs less efficiently than its size suggests
-_LIKELY_GAIN = 0.3  # of a step, for each token
-_TRUSTED_TOKENS = 16
+from saltgate.engine.speculation.drawing import DraftSampler
+from saltgate.engine.speculation.reading import MOST_TO_READ, OVERHEAD, repays
 
 
 @dataclass
@@ -41,8 +33,9 @@ class ModelDrafter(Drafter):
 
     def __init__(self, name: str, runner: ModelRunner, *, relative_size: float, free_rows: float) -> None:
         self.description = f"speculation with {name}"
-        self.cost = relative_size * _OVERHEAD
+        self.cost = relative_size * OVERHEAD
         self._runner = runner
+        self._sampler = DraftSampler(runner.kernels, _confidence, runner.vocab_size)
         self._free_rows = free_rows
         self._progress: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
         self._contents: dict[int, bytes] = {}  # the hash of each block that is whole in this model's cache
@@ -60,7 +53,7 @@ class ModelDrafter(Drafter):
         for sequence, span in spans.items():
             self._note(sequence, span)
         ready = {one: row for row, (one, span) in enumerate(spans.items()) if span.stop == _length(one)}
-        drafts = self._draw(logits, ready) if ready else {}
+        drafts = self._sampler.draw(logits, ready) if ready else {}
         return [drafts.get(sequence) for sequence in sequences]
 
     def can_draft(self, sequence: Sequence) -> bool:
@@ -77,37 +70,10 @@ class ModelDrafter(Drafter):
         actual = span.between(progress.read, progress.read + len(progress.drafted))
         accepted = len(list(takewhile(bool, map(eq, progress.drafted, actual))))
         start = min(progress.read + accepted, length - 1)
-        # A reply that has gone on for long is likely to go on, and so to repay the reading of a long prompt.
-        repaying = min(sequence.tokens_left, sequence.output_length + _TRUSTED_TOKENS)
-        is_worthwhile = (length - start) * self.cost < repaying * self._free_rows * _LIKELY_GAIN
+        is_worthwhile = repays(sequence, (length - start) * self.cost, self._free_rows)
         if not is_worthwhile or length > self._runner.model.max_length:
             return None
         return span._replace(start=start, stop=min(length, start + most))
-
-    def _draw(self, logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, DraftToken]:
-        """Drafts from each sequence's row, with one wait for all.
-
-        A draft's confidence ignores which token was drawn, or leaving it out would bias the reply.
-        """
-        kernels, device = self._runner.kernels, logits.device
-        peaks, tokens = logits.softmax(1).max(1)
-        draws = {row: draw for sequence, row in rows.items() if (draw := _draw_for_draft(sequence))}
-        chances: dict[int, Tensor] = {}
-        if draws:
-            drawn = upload(list(draws), torch.int64, device)
-            settings = upload(list(draws.values()), torch.float64, device)
-            weights = kernels.probabilities(logits.index_select(0, drawn), settings)
-            plain = upload(
-                [DrawParams(1, 0, 1, 0, one.noise) for one in draws.values()], torch.float64, device
-            )
-            tokens.index_copy_(0, drawn, kernels.draw(weights.log(), plain).long())
-            chances = dict(zip(draws, weights, strict=True))
-        likeliest, token_ids = download([peaks, tokens])()
-        return {
-            sequence: DraftToken(token_ids[row], 0.35 + 0.63 * likeliest[row], chances.get(row))
-            for sequence, row in rows.items()
-            if not math.isnan(likeliest[row])  # the draft model is broken, which need not stop the reply
-        }
 
     def _cached_tokens(self, sequence: Sequence) -> int:
         size = self._runner.block_size
@@ -131,8 +97,5 @@ def _length(sequence: Sequence) -> int:
     return len(sequence.tokens) + len(sequence.drafts)
 
 
-def _draw_for_draft(sequence: Sequence) -> DrawParams | None:
-    """How to draw its next draft, unless that is the likeliest token."""
-    draw = draw_for(sequence, sequence.output_length + len(sequence.drafts), "draft")
-    # Checking a drawn draft takes noise of its own, and a seed must give one reply whatever is drafted.
-    return draw if draw.temperature and sequence.plan.params.seed is None else None
+def _confidence(peak: float, _is_drawn: bool) -> float:
+    return 0.35 + 0.63 * peak

@@ -1,12 +1,8 @@
 """The interface of a source of draft tokens."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from saltgate.engine.scheduler.sequence import DraftToken, Sequence
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Drafter:
@@ -24,8 +20,8 @@ class Drafter:
         """Whether it would try to draft for a sequence now."""
         return True
 
-    def advanced(self, sequence: Sequence, state: Callable[[], "Tensor"]) -> None:
-        """Is told of each new token. For a head on the model, `state` gives the hidden state behind it."""
+    def loaded(self, blocks: Iterable[int]) -> None:
+        """Is told, on any thread, of blocks that get their KV from a tier or a peer."""
 
     def finished(self, sequence: Sequence) -> None:
         """Is told of a reply that has ended."""

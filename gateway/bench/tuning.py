@@ -66,7 +66,12 @@ def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> str:
 def _choices(log: str) -> dict[str, object]:
     """The settings that the engine chose, from the line of the log that says how the model runs."""
     weights = re.search(r"\b(int8|int4|fp8) weights", log)
-    drafters = {"n-gram speculation": "ngram", "suffix speculation": "suffix", "speculation with": "draft"}
+    drafters = {
+        "n-gram speculation": "ngram",
+        "suffix speculation": "suffix",
+        "EAGLE-3 speculation": "eagle3",
+        "speculation with": "draft",
+    }
     speculative = next((name for words, name in drafters.items() if words in log), "off")
     return {"quantization": weights[1] if weights else "none", "speculative": speculative}
 

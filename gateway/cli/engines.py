@@ -121,9 +121,13 @@ engine_settings = together(
         "--speculative",
         type=choice_of(Speculative),
         help="Where guesses at the next tokens come from.",
-        show_default="draft with --draft-model; else suffix on the C++ kernels, and off elsewhere",
+        show_default="draft or eagle3 with --draft-model; else suffix on the C++ kernels, and off elsewhere",
     ),
-    setting("--draft-model", help="A small model with the same tokenizer.", show_default="none"),
+    setting(
+        "--draft-model",
+        help="A small model with the same tokenizer, or an EAGLE-3 head.",
+        show_default="none",
+    ),
     setting(
         "--first-token-target-ms",
         type=_COUNT,

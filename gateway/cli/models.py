@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from saltgate.billing.models.schemas import EngineMember, ModelDefinition
 from saltgate.engine.checkpoints.checkpoint import without_revision
-from saltgate.engine.config import EngineConfig, TierConfig
+from saltgate.engine.config import WITH_DRAFT_MODEL, EngineConfig, TierConfig
 from saltgate.engine.errors import ModelError
 from saltgate.gateway.cli.engines import DEFAULTS
 from saltgate.gateway.cli.model_tables import ModelTable, check_links, checked_name, model_tables, place_of
@@ -42,7 +42,7 @@ class ConfiguredModel:
         own = {key: value for key, value in (self.table or ModelTable()).settings.items() if key in shared}
         # These two depend on each other, so a table that sets one does not inherit the other against it.
         implied: dict[str, Any] = {}
-        if own.get("speculative", "draft") != "draft" and not _outranks_file("speculative"):
+        if own.get("speculative", "draft") not in WITH_DRAFT_MODEL and not _outranks_file("speculative"):
             implied["draft_model"] = None
         if "draft_model" in own:
             implied["speculative"] = None
@@ -103,7 +103,7 @@ def engine_defaults(shared: Mapping[str, Any], data_dir: Path) -> EngineConfig:
 
     Not with the server's block size, since a restart with another would end the model's leases.
     """
-    speculative = None if shared["speculative"] == "draft" else shared["speculative"]
+    speculative = None if shared["speculative"] in WITH_DRAFT_MODEL else shared["speculative"]
     own = {"draft_model": None, "speculative": speculative, "block_size": DEFAULTS.block_size}
     return engine_config_of(DEFAULT_MODEL, {**shared, **own}, data_dir)
 

@@ -10,6 +10,8 @@ import click
 import tomlkit
 from click.core import ParameterSource
 
+from saltgate.engine.config import WITH_DRAFT_MODEL
+from saltgate.engine.errors import ModelError
 from saltgate.gateway.cli.engines import engine_settings
 from saltgate.gateway.cli.files import check_folder_of, writing
 from saltgate.gateway.cli.models import ConfiguredModel, models_in_file, one_model, one_model_setting
@@ -72,7 +74,7 @@ def tune(
 
     best = best_of(first, candidates, measure)
     chosen = {name: value for name in _TUNED if (value := best.settings[name]) is not None}
-    if chosen.get("speculative", "draft") == "draft" and start["draft_model"]:
+    if chosen.get("speculative", "draft") in WITH_DRAFT_MODEL and start["draft_model"]:
         chosen["draft_model"] = start["draft_model"]
     _update(section, chosen)
     _write(output, document)
@@ -98,7 +100,7 @@ def _candidates(
     context, most = click.get_current_context(), min(load.concurrency, len(load.bodies))
     usual: dict[str, Sequence[object]] = {
         "quantization": ["int8", "none"],
-        "speculative": ["off", "suffix", *["draft"] * bool(start["draft_model"])],
+        "speculative": ["off", "suffix", *_with_draft_model(start["draft_model"])],
         "max_num_batched_tokens": [64, 1024],
         "per_token_target_ms": [max(1, round(load.per_token_target))],
         "max_num_seqs": [count for count in (most // 2, most // 4) if count]
@@ -119,12 +121,21 @@ def _candidates(
     return candidates
 
 
+def _with_draft_model(draft_model: str | None) -> list[str]:
+    from saltgate.engine.models.heads.published import speculation_with
+
+    try:
+        return [speculation_with(draft_model)] if draft_model else []
+    except ModelError as error:
+        raise click.ClickException(str(error)) from error
+
+
 def _measure(settings: "Settings", load: LoadOptions) -> "Trial":
     from saltgate.gateway.bench.load import run_load
     from saltgate.gateway.bench.tuning import Trial, trial_server
 
     click.echo(f"Trying {_describe(settings)}")
-    drafts = settings["speculative"] in (None, "draft")
+    drafts = settings["speculative"] in (None, *WITH_DRAFT_MODEL)
     with trial_server(settings if drafts else {**settings, "draft_model": None}) as (target, choices):
         asyncio.run(run_load(target, [load.bodies[0] | {"cache_salt": secrets.token_hex()}], concurrency=1))
         _, report = load.run(target)

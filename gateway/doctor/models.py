@@ -13,8 +13,8 @@ from saltgate.billing.prices.repository import all_prices
 from saltgate.engine.checkpoints.checkpoint import Checkpoint, local_path
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
-from saltgate.engine.models.families import locate_model
-from saltgate.engine.plans import Plan, config_for, kind_of, locate, plan_of
+from saltgate.engine.models.heads.published import locate_draft
+from saltgate.engine.plans import Plan, config_for, locate, plan_of
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.models.engine_settings import engine_config
 from saltgate.gateway.server.models import check_all_leases_hold
@@ -30,18 +30,18 @@ def check_models(setup: Setup) -> Iterator[Finding]:
     configs = {**setup.engines, **stored}
     usable: dict[str, EngineConfig] = {}
     for name, config in configs.items():
-        finding, plan = _find(f"model {name}", config.model, locate, weights=runs_here)
+        finding, checkpoint = _find(f"model {name}", config.model, locate, weights=runs_here)
         yield finding
-        if plan:
-            plans[name] = plan
+        if checkpoint:
+            plans[name] = plan = plan_of(checkpoint)
             try:
                 usable[name] = config_for(plan, config, own.get(name, ()))
             except ModelError as error:
                 yield Finding("FAIL", f"settings of {name}", str(error))
         if (draft := usable.get(name, config).draft_model) and runs_here:
-            finding, plan = _find(f"draft model of {name}", draft, locate_model, weights=True)
+            finding, checkpoint = _find(f"draft model of {name}", draft, locate_draft, weights=True)
             yield finding
-            if not plan:
+            if not checkpoint:
                 usable.pop(name, None)
     if usable and runs_here:
         from saltgate.gateway.doctor.fitting import check_fit  # it loads torch
@@ -85,12 +85,12 @@ def check_prices(setup: Setup) -> list[Finding]:
 
 def _find(
     subject: str, model: str, finder: Callable[..., Checkpoint], *, weights: bool
-) -> tuple[Finding, Plan | None]:
+) -> tuple[Finding, Checkpoint | None]:
     try:
-        plan = plan_of(checkpoint := finder(model, weights=weights and local_path(model).is_dir()))
+        checkpoint = finder(model, weights=weights and local_path(model).is_dir())
     except ModelError as error:
         return Finding("FAIL", subject, str(error)), None
-    use = "" if (kind := kind_of(plan)) == "generation" else f" for {kind}"
+    use = "" if (kind := checkpoint.kind) == "generation" else f" for {kind}"
     if weights and not checkpoint.has_weights:
-        return Finding("warn", subject, f"supported{use}; the next start downloads its weights"), plan
-    return Finding("ok", subject, f"supported{use}, and in {checkpoint.folder}"), plan
+        return Finding("warn", subject, f"supported{use}; the next start downloads its weights"), checkpoint
+    return Finding("ok", subject, f"supported{use}, and in {checkpoint.folder}"), checkpoint

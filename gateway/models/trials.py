@@ -7,7 +7,7 @@ from typing import NamedTuple
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.engine.checkpoints.checkpoint import local_path
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.models.families import locate_model
+from saltgate.engine.models.heads.published import head_for, locate_draft
 from saltgate.engine.plans import Plan, config_for, locate, plan_of, tokenizer_of
 
 _PATIENCE_SECONDS = 3
@@ -25,8 +25,10 @@ def try_engine(config: EngineConfig, own: Collection[str]) -> Plan:
     """
     checkpoint = locate(config.model, weights=local_path(config.model).is_dir())
     tokenizer_of(checkpoint)  # for its errors
-    if draft := config_for(plan := plan_of(checkpoint), config, own).draft_model:
-        locate_model(draft, weights=local_path(draft).is_dir())
+    usable = config_for(plan := plan_of(checkpoint), config, own)
+    if draft := usable.draft_model:
+        locate_draft(draft, weights=local_path(draft).is_dir())
+        head_for(usable, checkpoint)  # for its errors
     return plan
 
 

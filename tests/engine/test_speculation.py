@@ -154,22 +154,6 @@ def test_that_test_fails_with_a_broken_sampler(p_value_with, monkeypatch, fault)
     assert p_value_with("draft") < 1e-4
 
 
-def test_a_drafter_can_read_the_hidden_state_of_each_token(llm_with, monkeypatch):
-    llm, read = llm_with("suffix"), []
-    monkeypatch.setattr(
-        llm._core._speculator.drafter,
-        "advanced",
-        lambda sequence, state: read.append((sequence.tokens[-1], state())),
-    )
-    completions = [
-        llm.generate(PROMPTS[:1], SamplingParams(max_tokens=30, temperature=0))[0] for _ in range(2)
-    ]
-    with torch.inference_mode():
-        logits = llm._core._runner.model.logits(torch.stack([state for _, state in read]))[:, :VOCAB_SIZE]
-    assert logits.argmax(1).tolist() == [token for token, _ in read]
-    assert counts(completions)[1] > 10
-
-
 def test_a_draft_model_must_have_the_same_tokens(tiny_model, tmp_path):
     other = write_reciter(tmp_path, ["one", "two"])
     with pytest.raises(ModelError, match="tokenizers differ"):

@@ -114,6 +114,7 @@ class EarlierStage:
             self._runner = None
             return StageReply(room=source.rooms()[0])
         if isinstance(command, ranks.Allocate):
+            self._model.feature_layers = command.feature_layers
             self._runner = source.runner_with(self._model, command.page_counts)
             formats = {
                 kind: PageFormat(pages.layout, pages.block_bytes, pages.ranks)

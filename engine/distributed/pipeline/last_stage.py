@@ -51,7 +51,8 @@ class LastStageSource(ModelSource):
         return model
 
     def runner_with(self, model: Decoder, page_counts: Mapping[CacheKind, int]) -> ModelRunner:
-        formats = [self.stages.ask(stage, Allocate(dict(page_counts))).formats for stage in self._earlier]
+        command = Allocate(dict(page_counts), model.feature_layers)
+        formats = [self.stages.ask(stage, command).formats for stage in self._earlier]
         runner = super().runner_with(model, page_counts)
         runner.earlier_stages = _Ring(self)
         for index, kind in enumerate(self.plan.cache_kinds):

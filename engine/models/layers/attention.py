@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from saltgate.engine.kernels.layout import AttentionBatch, PagedKV
-    from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct
+    from saltgate.engine.kernels.reference.kernels import Kernels, NormedProduct, Product
     from saltgate.engine.models.builder import LayerBuilder
     from saltgate.engine.weights.outputs import Outputs
 
@@ -101,6 +101,9 @@ class Attention(Mixer):
         return {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
 
     def _build_projection(self, builder: LayerBuilder, name: str, norm: str) -> NormedProduct:
+        return builder.after_norm(norm, self._heads_product(builder, name, builder.hidden_size))
+
+    def _heads_product(self, builder: LayerBuilder, name: str, inputs: int) -> Product:
         channels = {
             f"{name}.{matrix}": builder.shard.heads(count, self.head_size)
             for matrix, count in self._projections().items()
@@ -108,9 +111,7 @@ class Attention(Mixer):
         outputs: Outputs = {matrix: one.total for matrix, one in channels.items()}
         if self.is_gated:
             outputs = {**outputs, **self._queries_and_gates(builder, name)[0]}
-        rows = builder.rows(*channels.values())
-        product = builder.weights.linear(outputs, builder.hidden_size, rows, bias=self.has_bias)
-        return builder.after_norm(norm, product)
+        return builder.weights.linear(outputs, inputs, builder.rows(*channels.values()), bias=self.has_bias)
 
     def _build_gates(self, builder: LayerBuilder, name: str, norm: str) -> NormedProduct:
         _, outputs = self._queries_and_gates(builder, name)
@@ -133,6 +134,19 @@ class Attention(Mixer):
 
     def _rope(self, kernels: Kernels) -> _RopeKernel:
         return kernels.rope_and_store
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideInputAttention(Attention):
+    """EAGLE-3's. In place of the residual it takes two vectors side by side, which are normalized already."""
+
+    def weight_count(self, hidden_size: int) -> int:
+        second = hidden_size * sum(self._projections().values()) * self.head_size
+        return super().weight_count(hidden_size) + second
+
+    def _build_projection(self, builder: LayerBuilder, name: str, norm: str) -> NormedProduct:
+        product = self._heads_product(builder, name, 2 * builder.hidden_size)
+        return lambda both, _update: product(both)
 
 
 @dataclass(frozen=True, kw_only=True)
