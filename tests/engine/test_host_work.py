@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from harness.checkpoints import write_checkpoint
+from harness.heads import write_head
 from saltgate.engine import LLM, SamplingParams
 from saltgate.engine.devices import placement
 from saltgate.engine.distributed.framing import frame
@@ -110,6 +111,17 @@ def test_a_draft_model_adds_one_wait_for_each_of_its_steps(tiny_model):
     _, end, steps = run(core, device, Generate("r", [1, 2, 3], sampling, b""))
     assert end.accepted_tokens > 10
     assert sum(one["waits"] for one in steps) == sum(one["replays"] for one in steps)
+
+
+def test_a_head_adds_one_wait_for_each_of_its_steps(tiny_model, tmp_path):
+    head = write_head(tmp_path, token_ids=[97])
+    core, device = on_stand_in(tiny_model, speculative="eagle3", draft_model=str(head), kv_cache_tokens=512)
+    core._speculator.lookup = None
+    sampling = replace(PLAIN, temperature=1, n=2, logit_bias={97: 100})
+    _, end, steps = run(core, device, Generate("r", [1, 2, 3], sampling, b""))
+    assert end.accepted_tokens == end.drafted_tokens > 30
+    assert sum(one["waits"] for one in steps) == sum(one["replays"] for one in steps)
+    assert not any(one["recordings"] for one in steps)
 
 
 def test_launches_do_not_grow_with_the_streams(engines):

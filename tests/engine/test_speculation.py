@@ -5,9 +5,11 @@ from functools import cache
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from harness.checkpoints import VOCAB_SIZE, write_checkpoint, write_reciter
+from harness.heads import write_head
 from saltgate.engine import LLM, ModelError, OutputConstraint, SamplingParams
 from saltgate.engine.grammar import matcher
 from saltgate.engine.grammar.source import grammars_for
@@ -33,13 +35,18 @@ def llm_with(tiny_model, tmp_path_factory):
     save_file({name: one + torch.randn_like(one) * 0.015 for name, one in weights.items()}, file)
 
     @cache
+    def head():
+        """Its weights are random, but its vocabulary is a few of the tokens that it will have to draft."""
+        params = SamplingParams(n=8, max_tokens=3, temperature=0.9, top_k=4, ignore_eos=True)
+        completions = [llm_with("off").generate(["abcabcab"], replace(params, seed=at))[0] for at in range(8)]
+        seen = Counter(at for one in completions for choice in one.choices for at in choice.token_ids[1:])
+        token_ids = sorted(token for token, _ in seen.most_common(6))
+        return write_head(tmp_path_factory.mktemp("head"), token_ids=token_ids)
+
+    @cache
     def llm_with(drafter, **settings):
-        llm = LLM(
-            tiny_model,
-            speculative=drafter,
-            draft_model=str(draft) if drafter == "draft" else None,
-            **EXACT | settings,
-        )
+        folder = {"draft": lambda: str(draft), "eagle3": lambda: str(head())}.get(drafter)
+        llm = LLM(tiny_model, speculative=drafter, draft_model=folder and folder(), **EXACT | settings)
         if speculator := llm._core._speculator:  # as on hardware where drafts pay, for models of one size too
             speculator._free_rows = speculator.drafter._free_rows = 64
             speculator.drafter.cost /= 50
@@ -52,7 +59,7 @@ def counts(completions):
     return sum(one.drafted_tokens for one in completions), sum(one.accepted_tokens for one in completions)
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "suffix", "draft"])
+@pytest.mark.parametrize("drafter", ["ngram", "suffix", "draft", "eagle3"])
 @pytest.mark.parametrize(
     ("settings", "sampling"),
     [
@@ -135,7 +142,7 @@ def p_value_with(llm_with, monkeypatch):
     return lambda drafter: chi_squared_p(llm_with(drafter), llm_with("off", kv_cache_tokens=64))
 
 
-@pytest.mark.parametrize("drafter", ["suffix", "draft"])
+@pytest.mark.parametrize("drafter", ["suffix", "draft", "eagle3"])
 def test_the_sampled_distribution_is_unchanged(p_value_with, drafter):
     assert p_value_with(drafter) > 0.01
 
