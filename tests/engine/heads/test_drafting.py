@@ -21,9 +21,7 @@ from tests.support.heads import EXACT, draft_logits, runner_of, with_head
 
 PROMPT = list(b"The salt road runs east, past the flats and the wells, to the gate.")
 LETTERS = b"abc"  # the head's vocabulary and the replies' too, so that a third of the drafts are right
-SAMPLING = SamplingParams(
-    max_tokens=16, temperature=2, seed=1, logit_bias=dict.fromkeys(LETTERS, 100)
-)
+SAMPLING = SamplingParams(max_tokens=16, temperature=2, seed=1, logit_bias=dict.fromkeys(LETTERS, 100))
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +141,7 @@ def test_in_chunks_with_choices_and_preempted(tiny_model, head, check, monkeypat
 
 def test_under_a_grammar(tiny_model, head, check, monkeypatch):
     monkeypatch.setattr(matcher, "MASK_WAIT_SECONDS", 60)  # a late mask would cost a step its drafts
-    sampling = SamplingParams(seed=1, constraint=OutputConstraint(regex="([abc]{4}-){3}"))
+    sampling = SamplingParams(seed=1, constraint=OutputConstraint("regex", "([abc]{4}-){3}"))
     check(with_head(tiny_model, head).generate([PROMPT], sampling))
 
 
