@@ -5,20 +5,25 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from harness.checkpoints import FAMILIES, write_checkpoint
+from harness.heads import write_head
 from harness.towers import write_tower_checkpoint
 from saltgate.engine import LLM, ModelError, SamplingParams
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.distributed import sources
 from saltgate.engine.distributed.pipeline.pages import JoinedPages
 from saltgate.engine.distributed.pipeline.stages import Stages
 from saltgate.engine.loading.source import ModelSource
+from saltgate.engine.models.families import read_plan
 from saltgate.engine.models.stages import stage_layers
 from saltgate.engine.plans import config_for, locate, plan_of
 from saltgate.engine.sampling_params import OutputConstraint
 from tests.engine.distributed.test_ranks import GREEDY, PROMPT
 from tests.engine.vision.test_engine import CHAT
+from tests.support.heads import with_head
 
 HYBRID = "linear_attention", "full_attention", "linear_attention", "full_attention"
 SHARING = ("sliding_attention", "full_attention") * 3  # the last two use the caches of the two before
@@ -113,6 +118,23 @@ def test_an_image_has_embeddings_for_the_layers_of_a_later_stage(tmp_path, in_on
     one, two = (LLM(folder, pipeline_parallel_size=size, threads=1, device="cpu") for size in (1, 2))
     sampling = SamplingParams(max_tokens=8, temperature=0, logprobs=1)
     assert two.chat(CHAT, sampling).choices == one.chat(CHAT, sampling).choices
+
+
+def test_a_heads_features_pass_through_stages_beside_an_images_embeddings(tmp_path, in_one_process):
+    folder = write_tower_checkpoint(tmp_path, "qwen3_vl")
+    target = read_plan(Checkpoint(folder))
+    head = write_head(
+        tmp_path / "head", layer={"vocab_size": target.vocab_size}, target_hidden_size=target.hidden_size
+    )
+
+    def outputs_with(stages):
+        llm, steps = with_head(folder, head, pipeline_parallel_size=stages), []
+        llm._core._runner.on_states = lambda _spans, outputs: steps.append(outputs.clone())
+        llm.chat(CHAT, SamplingParams(max_tokens=1))
+        return torch.cat(steps)
+
+    assert (alone := outputs_with(1)).shape[1] == 4 * target.hidden_size
+    torch.testing.assert_close(outputs_with(2), alone, atol=1e-4, rtol=0)
 
 
 def test_a_draft_model_drafts_for_micro_batches(tiny_model, in_one_process):

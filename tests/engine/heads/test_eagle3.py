@@ -8,7 +8,6 @@ from harness.checkpoints import edit_json, write_checkpoint
 from harness.heads import DRAFT_STEPS, HEAD_VARIANTS, sample_for_head, write_head
 from saltgate.engine import LLM, ModelError, SamplingParams
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
-from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.fit.check import Fit
 from saltgate.engine.fit.model import PlannedModel
@@ -16,6 +15,7 @@ from saltgate.engine.models.families import read_plan
 from saltgate.engine.models.heads.eagle3_plan import read_eagle3_plan
 from tests.engine.heads.record_logits import LOGITS
 from tests.support.heads import EXACT, draft_logits, runner_of, with_head
+from tests.support.hub import NEW, files_in, running_hub, weights_asked_of
 
 TOKENS, FEATURES = sample_for_head()
 
@@ -81,35 +81,21 @@ def test_the_layers_that_a_head_reads(tiny_model, tmp_path, given, layers):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """It has a head in its `folder`, and notes the files that are `fetched`."""
-
-    class Hub:
-        folder, cache, fetched = tmp_path / "hub", tmp_path / "cache", []
-
-    def fetch(_repository, names, **_options):
-        Hub.cache.mkdir(exist_ok=True)
-        Hub.fetched += (found := [name for name in names if (Hub.folder / name).exists()])
-        for name in found:
-            (Hub.cache / name).write_bytes((Hub.folder / name).read_bytes())
-        return {Hub.cache} if found else set()
-
-    def cached_folder(repository, name):
-        return Hub.cache if repository.id == "salt/head" and (Hub.cache / name).exists() else None
-
-    monkeypatch.setattr(HubRepository, "fetch", fetch)
-    monkeypatch.setattr(HubRepository, "cached_folder", cached_folder)
-    return Hub
+    with running_hub(tmp_path / "cache", monkeypatch) as hub:
+        yield hub
 
 
 def verifier(**named):
     return {"speculators_config": {"verifier": named}}
 
 
-def test_a_head_is_downloaded_once(tiny_model, hub):
-    write_head(hub.folder, **verifier(name_or_path="salt/model", architectures=["LlamaForCausalLM"]))
-    for _ in range(2):
-        assert "EAGLE-3" in LLM(tiny_model, draft_model="salt/head", **EXACT).description
-    assert hub.fetched == ["config.json", "model.safetensors"]
+def test_a_head_is_downloaded_once(tiny_model, hub, tmp_path):
+    named = verifier(name_or_path="team/verifier", architectures=["LlamaForCausalLM"])
+    hub.commits[NEW] = files_in(write_head(tmp_path / "head", **named))
+    for is_first in (True, False):
+        hub.asked.clear()
+        assert "EAGLE-3" in LLM(tiny_model, draft_model="team/model", **EXACT).description
+        assert bool(hub.asked) == is_first
 
 
 @pytest.mark.parametrize(
@@ -124,11 +110,11 @@ def test_a_head_is_downloaded_once(tiny_model, hub):
         ({"speculators_model_type": "dflash", "is_original": True}, "dflash"),
     ],
 )
-def test_a_head_that_does_not_suit_is_refused_before_its_download(tiny_model, hub, config, reason):
-    write_head(hub.folder, **config)
+def test_a_head_that_does_not_suit_is_refused_before_its_download(tiny_model, hub, tmp_path, config, reason):
+    hub.commits[NEW] = files_in(write_head(tmp_path / "head", **config))
     with pytest.raises(ModelError, match=reason):
-        LLM(tiny_model, draft_model="salt/head")
-    assert hub.fetched == ["config.json"]
+        LLM(tiny_model, draft_model="team/model")
+    assert weights_asked_of(hub) == []
 
 
 def test_a_head_for_a_deeper_model_on_this_machine_is_refused(tiny_model, tmp_path):

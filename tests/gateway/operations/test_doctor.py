@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.heads import write_head
 from harness.programs import free_port, running_postgres, running_redis
 from saltgate import migrations
 from saltgate.billing.core.clock import system_clock
@@ -152,6 +153,13 @@ def test_a_model_on_the_hub_is_sized_without_its_weights(run, doctor, hub, monke
     monkeypatch.setattr(machine, "total_memory", lambda: 1000)
     assert_named(doctor(options)[1:], to_come, ("FAIL  size of", "is missing; free some memory"))
     assert weights_asked_of(hub) == []
+
+
+def test_a_draft_head_is_checked_against_its_model(doctor, tiny_model, tmp_path):
+    options = f"--model {tiny_model} --device cpu --draft-model {write_head(tmp_path / 'head')}"
+    assert_named(doctor(options)[1:])
+    write_head(tmp_path / "head", layer={"hidden_size": 32})
+    assert_named(doctor(options)[1:], ("FAIL  start of", "a head for another model"))
 
 
 def test_a_model_that_cannot_offload_so_much_is_named_and_the_others_are_checked(doctor, tiny_model, hub):
