@@ -49,6 +49,8 @@ class InOneProcess(ModelSource):
 
     def runner_with(self, model, page_counts):
         earlier = [one.runner_with(one.load(), page_counts) for one in self._earlier]
+        for one in earlier:
+            one.model.feature_layers = model.feature_layers
 
         def send(rows, indices, then):
             for one in earlier:
@@ -133,7 +135,8 @@ def test_a_heads_features_pass_through_stages_beside_an_images_embeddings(tmp_pa
         llm.chat(CHAT, SamplingParams(max_tokens=1))
         return torch.cat(steps)
 
-    assert (alone := outputs_with(1)).shape[1] == 4 * target.hidden_size
+    alone = outputs_with(1)
+    assert alone.shape[1] == 4 * target.hidden_size
     torch.testing.assert_close(outputs_with(2), alone, atol=1e-4, rtol=0)
 
 
