@@ -23,7 +23,7 @@ KernelChoice = Literal[
     "triton",
 ]
 Quantization = Literal["none", "int8", "int4", "fp8"]
-Speculative = Literal["off", "ngram", "suffix", "draft", "eagle3"]
+Speculative = Literal["off", "ngram", "suffix", "draft", "eagle3", "mtp"]
 CacheDType = Literal["auto", "none", "fp8", "fp8_e4m3", "int8", "int4"]
 
 WITH_DRAFT_MODEL = "draft", "eagle3"
@@ -108,7 +108,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise ModelError(f"cpu_offload_gb must be a number of GiB from 0 up, not {self.cpu_offload_gb}")
         if self.speculative in WITH_DRAFT_MODEL and not self.draft_model:
             raise ModelError(f"speculative is {self.speculative}, but no draft_model is given")
-        if self.draft_model and self.speculative in ("ngram", "suffix"):
+        if self.draft_model and self.speculative in ("ngram", "suffix", "mtp"):
             raise ModelError(f"a draft_model is given, but speculative is {self.speculative}")
         if (counts := self.layers_by_stage) and len(counts) != self.pipeline_parallel_size:
             raise ModelError(

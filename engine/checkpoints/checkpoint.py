@@ -4,10 +4,13 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
 
 from saltgate.engine.checkpoints.hub import HubRepository
 from saltgate.engine.checkpoints.modules import (
@@ -40,6 +43,7 @@ _SMALL_FILES = [
     _WEIGHT_INDEX,
     MODULES_FILE,
 ]
+_PREDICTING = re.compile(r"(.+\.)eh_proj\.|(mtp\.).+\.experts\.")  # DeepSeek's and Qwen's
 
 _log = logging.getLogger(__name__)
 
@@ -164,10 +168,32 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
+        """Those of the model itself, without any that only multi-token prediction with experts needs."""
+        index = self._index()
+        predicting = _prediction_prefixes(index)
+        shards = {file for tensor, file in index.items() if not tensor.startswith(predicting)}
         if not shards and len(present := list(self.folder.glob("*.safetensors"))) == 1:
             return present  # AutoGPTQ names it after its settings
         return [self.folder / name for name in sorted(shards or ["model.safetensors"])]
+
+    def files_with(self, *prefixes: str) -> list[Path]:
+        """The files with tensors whose names begin so. One that is yet to be fetched may have any."""
+        if index := self._index():
+            names = {file for tensor, file in index.items() if tensor.startswith(prefixes)}
+            return [self.folder / name for name in sorted(names)]
+        return [one for one in self.weight_files() if not one.exists() or _has_tensor(one, prefixes)]
+
+    def fetch(self, files: list[Path]) -> None:
+        """Downloads those of its `files` that are missing, if it is in the hub's cache."""
+        missing = [str(one.relative_to(self.folder)) for one in files if not one.exists()]
+        if missing and (repository := HubRepository.cached_in(self.folder)):
+            repository.fetch(missing, with_progress=True)
+        self.require(*files)
+
+    def _index(self) -> dict[str, str]:
+        """Each tensor's file, if there are several."""
+        index: dict[str, str] = self.read_json(_WEIGHT_INDEX).get("weight_map", {})
+        return index
 
     @property
     def has_weights(self) -> bool:
@@ -211,6 +237,19 @@ class Checkpoint:
     def _complete(self, weights: bool) -> Self:
         self.require(self.tokenizer_file, *(self.weight_files() + self._module_weights() if weights else ()))
         return self
+
+
+def _prediction_prefixes(tensors: Iterable[str]) -> tuple[str, ...]:
+    """Of the layers for multi-token prediction that have experts, and so may fill files of their own."""
+    return tuple({found[1] or found[2] for one in tensors if (found := _PREDICTING.match(one))})
+
+
+def _has_tensor(file: Path, prefixes: tuple[str, ...]) -> bool:
+    try:
+        with safe_open(file, "numpy") as opened:
+            return any(name.startswith(prefixes) for name in opened.keys())  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"cannot read {file}: {error}") from error
 
 
 def local_path(source: str) -> Path:

@@ -24,6 +24,15 @@ class HubRepository:
             raise ModelError(f"{source} needs a commit, a tag or a branch after the @")
         return cls(repository, revision or None)
 
+    @classmethod
+    def cached_in(cls, folder: Path) -> Self | None:
+        """The commit that has this folder in the local cache, if any has."""
+        if folder.parent.name != "snapshots":
+            return None
+        found = cls(folder.parents[1].name.removeprefix("models--").replace("--", "/"), folder.name)
+        cached = found.cached_folder("config.json")
+        return found if cached and cached.samefile(folder) else None
+
     def __str__(self) -> str:
         return f"{self.id}@{self.revision}" if self.revision else self.id
 

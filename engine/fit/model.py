@@ -14,6 +14,7 @@ from saltgate.engine.devices.quantization import OwnFormat, weight_formats
 from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.reference.kernels import Kernels
 from saltgate.engine.loading.drafters import draft_config
+from saltgate.engine.loading.prediction import check_predicts
 from saltgate.engine.models.families import locate_model
 from saltgate.engine.models.heads.eagle3_plan import Eagle3Plan
 from saltgate.engine.models.heads.published import head_for
@@ -37,6 +38,8 @@ class PlannedModel:
 
     def __post_init__(self) -> None:
         self.config = config_for(self.plan, self.config, own=())
+        if self.config.speculative == "mtp" and isinstance(self.plan, ModelPlan):
+            check_predicts(self.checkpoint, self.plan)
         self.placement = self._placements[self.config.quantization] = self._choose(self.config)
         self.kernels = self.placement.kernels
 

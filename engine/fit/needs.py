@@ -14,7 +14,8 @@ from saltgate.engine.fit.need import RAM, Need
 from saltgate.engine.formats.kv import name_of
 from saltgate.engine.formats.sizes import KVFormats, PublishedFormat
 from saltgate.engine.loading import calibration, sizing
-from saltgate.engine.loading.drafters import head_block_bytes, head_placement
+from saltgate.engine.loading.heads import head_block_bytes, head_placement
+from saltgate.engine.loading.prediction import prediction_needs
 from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.models.stages import stage_plans
 from saltgate.engine.offloading.budget import MatrixKind, offloaded_bytes
@@ -131,6 +132,9 @@ class Needs:
             head, own = self._head[1], head_placement(placement)
             parts["the draft head"] = head.weight_bytes(plan, own.quantization, own.dtype.itemsize)
             parts[self._cache_name] += blocks * head_block_bytes(head.own, config.block_size, own)
+        if config.speculative == "mtp" and (number, rank) == (self._last, 0):
+            parts["the prediction layer"], block_bytes = prediction_needs(plan, placement, config.block_size)
+            parts[self._cache_name] += blocks * block_bytes
         return parts
 
     def _calibration_bytes(self, plan: ModelPlan) -> int:

@@ -1,18 +1,19 @@
 """Chooses and loads the drafter for speculative decoding."""
 
-import dataclasses
+import logging
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from saltgate.engine.config import EngineConfig
-from saltgate.engine.devices.placement import Placement
+from saltgate.engine.errors import ModelError
+from saltgate.engine.loading.heads import head_block_bytes, head_placement
+from saltgate.engine.loading.prediction import load_prediction, predicts_by_default
 from saltgate.engine.loading.source import ModelSource
 from saltgate.engine.models.decoder import Decoder
 from saltgate.engine.models.heads.base import DraftHead
 from saltgate.engine.models.heads.eagle3 import Eagle3Head
 from saltgate.engine.models.heads.published import head_for, locate_draft
-from saltgate.engine.models.plan import ModelPlan
 from saltgate.engine.runtime.head_runner import HeadRunner
 from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.speculation.draft_head import HeadDrafter
@@ -22,6 +23,8 @@ from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from saltgate.engine.speculation.reading import MOST_TO_READ
 from saltgate.engine.speculation.speculator import Speculator
 from saltgate.engine.weights.store import WeightStore, default_folder
+
+_log = logging.getLogger(__name__)
 
 
 class DrafterSource:
@@ -49,6 +52,8 @@ class DrafterSource:
             with placement.kernels.loading():
                 self._head = Eagle3Head(self._eagle3[1], checkpoint, model, placement, store)
             self._head_description = f"EAGLE-3 speculation with {config.draft_model}"
+        elif config.speculative == "mtp" or predicts_by_default(config, self._target):
+            self._head, self._head_description = self._prediction(model), "MTP speculation"
         if self._head:
             model.feature_layers = self._head.feature_layers
             self.block_bytes = head_block_bytes(self._head.plan, config.block_size, placement)
@@ -63,6 +68,16 @@ class DrafterSource:
     @property
     def _token_budget(self) -> int:
         return MOST_TO_READ + 2 * self._target.most_sequences
+
+    def _prediction(self, model: Decoder) -> DraftHead | None:
+        try:
+            return load_prediction(self._target, model)
+        except ModelError as error:
+            if self._config.speculative:
+                raise
+            # Quantizers often keep only a part of the layer, and the model does not need it.
+            _log.warning("The layer for multi-token prediction is not used: %s", error)
+            return None
 
     def _lookup(self) -> Drafter | None:
         placement = self._target.placement
@@ -111,15 +126,3 @@ def draft_config(config: EngineConfig, threads: int) -> EngineConfig | None:
     return replace(
         own, pipeline_parallel_size=1, pipeline_layer_partition=None, draft_model=None, speculative=None
     )
-
-
-def head_placement(target: Placement) -> Placement:
-    """A head is on rank 0, and quantized like its target. For int4, which needs calibrating, it is int8."""
-    quantization = "int8" if target.quantization == "int4" else target.quantization
-    return dataclasses.replace(target.unsharded(), quantization=quantization, published=None)
-
-
-def head_block_bytes(plan: ModelPlan, block_size: int, placement: Placement) -> int:
-    """What a head keeps for each of the target's blocks: its KV, and the states that it reads."""
-    states = block_size * plan.hidden_size * placement.dtype.itemsize
-    return sum(plan.page_bytes(block_size, placement.kv_formats).values()) + states

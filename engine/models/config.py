@@ -12,6 +12,7 @@ from saltgate.engine.models.layers.attention import Attention
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.models.prediction import PredictionLayer
 from saltgate.engine.models.rope import Rope, RopeType
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -62,6 +63,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             scale=max(size, 1) ** -0.5,
         )
 
+    def prediction(self) -> PredictionLayer | None:
+        return None
+
     def plan(self) -> ModelPlan:
         """The model that this config describes. Raises `ValueError` if the settings do not go together."""
         rope, positions = self.rope_parameters, self.max_position_embeddings
@@ -75,6 +79,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             dtype=self.dtype,
             ties_head=self.tie_word_embeddings,
             norm_epsilon=self.rms_norm_eps,
+            prediction=self.prediction(),
         )
 
     def is_of_type(self, index: int, wanted: str, listed: Sequence[str] | None, *, otherwise: bool) -> bool:

@@ -7,6 +7,7 @@ from saltgate.engine.models.layers.experts import MixtureOfExperts, SharedExpert
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.layers.router import Router
+from saltgate.engine.models.prediction import PredictionLayer
 
 
 class GroupedExpertsConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -24,9 +25,23 @@ class GroupedExpertsConfig(DecoderConfig, frozen=True, kw_only=True):
     routed_scaling_factor: Positive = 2.5
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+    num_nextn_predict_layers: CountOrZero = 1
 
     def layer(self, index: int) -> Layer:
         return Layer(self.attention(index), self.feed_forward(index))
+
+    def prediction(self) -> PredictionLayer | None:
+        if not self.num_nextn_predict_layers:
+            return None
+        name = f"model.layers.{self.num_hidden_layers}"
+        return PredictionLayer(
+            layer=self.layer(self.num_hidden_layers - 1),
+            name=name,
+            embedding_norm=f"{name}.enorm",
+            state_norm=f"{name}.hnorm",
+            projection=f"{name}.eh_proj",
+            final_norm=f"{name}.shared_head.norm",
+        )
 
     def is_dense(self, index: int) -> bool:
         return index < self.first_k_dense_replace

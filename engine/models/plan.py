@@ -10,6 +10,7 @@ from saltgate.engine.formats.sizes import KVFormats, PublishedFormat, bytes_of_a
 from saltgate.engine.models.layers.base import CacheSpec, Sublayer
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.layer_embeddings import LayerEmbeddings
+from saltgate.engine.models.prediction import PredictionLayer
 from saltgate.engine.offloading.budget import MatrixKind
 from saltgate.engine.vision.plan import VisionPlan
 
@@ -34,6 +35,7 @@ class ModelPlan:
     logit_cap: float | None = None  # which they approach by a tanh
     overflows_float16: bool = False  # its activations are too large for that type
     vision: VisionPlan | None = None
+    prediction: PredictionLayer | None = None  # as the config has it, which the checkpoint may not
 
     def context(self, max_model_len: int | None) -> int:
         """The context length to serve. Raises `ModelError` if more is asked for than the model has."""
@@ -61,6 +63,10 @@ class ModelPlan:
         """
         layers = tuple(layer.sharded(shard) for layer in self.layers)
         return replace(self, layers=layers, vocab_size=0 if shard.rank else self.vocab_size, vision=None)
+
+    def of_head(self, layer: Layer) -> Self:
+        """The plan of a draft head that has this one `layer`, and the model's vocabulary."""
+        return replace(self, layers=(layer,), vision=None, prediction=None)
 
     def weight_bytes(
         self, quantization: str, float_bytes: int, published: PublishedFormat | None = None

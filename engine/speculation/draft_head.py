@@ -35,11 +35,10 @@ class _Progress:
 
 
 class HeadDrafter(Drafter):
-    usual_confidence = 0.6
-
     def __init__(self, description: str, runner: HeadRunner, target: ModelRunner, free_rows: float) -> None:
         plan, whole = runner.head.plan, target.model.plan.active_weights
         self.description = description
+        self.usual_confidence = runner.head.usual_confidence
         self.cost = OVERHEAD * plan.active_weights / whole
         self._reading_share = 1 - plan.vocab_size * plan.hidden_size / plan.active_weights  # needs no logits
         self._runner = runner

@@ -70,6 +70,7 @@ def _choices(log: str) -> dict[str, object]:
         "n-gram speculation": "ngram",
         "suffix speculation": "suffix",
         "EAGLE-3 speculation": "eagle3",
+        "MTP speculation": "mtp",
         "speculation with": "draft",
     }
     speculative = next((name for words, name in drafters.items() if words in log), "off")

@@ -9,8 +9,6 @@ from saltgate.engine.models.layers.layer import Layer
 
 
 class DeepseekV3(GroupedExpertsConfig, frozen=True, kw_only=True):
-    """The layer for multi-token prediction, which follows the last in a checkpoint, is not loaded."""
-
     max_position_embeddings: Count = 4096
     kv_lora_rank: Count = 512
     q_lora_rank: Count | None = 1536

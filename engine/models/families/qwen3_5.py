@@ -5,13 +5,15 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from saltgate.engine.models.config import Count, DecoderConfig, Json
+from saltgate.engine.models.config import Count, CountOrZero, DecoderConfig, Json
+from saltgate.engine.models.layers.attention import Attention
 from saltgate.engine.models.layers.base import FeedForward
 from saltgate.engine.models.layers.delta_net import DeltaNet
 from saltgate.engine.models.layers.experts import MixtureOfExperts, SharedExpert
 from saltgate.engine.models.layers.layer import Layer
 from saltgate.engine.models.layers.mlp import Mlp
 from saltgate.engine.models.plan import ModelPlan
+from saltgate.engine.models.prediction import PredictionLayer
 
 
 class Qwen35(DecoderConfig, frozen=True, kw_only=True):
@@ -33,13 +35,13 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
     linear_value_head_dim: Count = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    mtp_num_hidden_layers: CountOrZero = 1
+    mtp_use_dedicated_embeddings: bool = False
 
     def layer(self, index: int) -> Layer:
-        mlp, bias = self.feed_forward(), self.attention_bias
         by_interval = (index + 1) % self.full_attention_interval == 0
         if self.is_of_type(index, "full_attention", self.layer_types, otherwise=by_interval):
-            attention = replace(self.attention(index), has_bias=bias, has_output_bias=bias)
-            return Layer(replace(attention, has_head_norms=True, is_gated=True), mlp)
+            return Layer(self.attention(index), self.feed_forward())
         delta_net = DeltaNet(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,
@@ -47,7 +49,23 @@ class Qwen35(DecoderConfig, frozen=True, kw_only=True):
             value_size=self.linear_value_head_dim,
             taps=self.linear_conv_kernel_dim,
         )
-        return Layer(delta_net, mlp)
+        return Layer(delta_net, self.feed_forward())
+
+    def attention(self, index: int) -> Attention:
+        usual, bias = super().attention(index), self.attention_bias
+        return replace(usual, has_bias=bias, has_output_bias=bias, has_head_norms=True, is_gated=True)
+
+    def prediction(self) -> PredictionLayer | None:
+        if not self.mtp_num_hidden_layers or self.mtp_use_dedicated_embeddings:
+            return None
+        return PredictionLayer(
+            layer=Layer(self.attention(self.num_hidden_layers), self.feed_forward()),
+            name="mtp.layers.0",
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            state_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            final_norm="mtp.norm",
+        )
 
     def feed_forward(self) -> FeedForward:
         return Mlp(self.intermediate_size)

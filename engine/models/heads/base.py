@@ -19,6 +19,7 @@ class DraftHead(ABC):
     plan: ModelPlan  # of its own layers, whose caches it is given, and its own vocabulary
     feature_layers: tuple[int, ...] = ()  # of the target
     token_ids: Tensor | None = None  # the target's int64 id for each logit, if the vocabulary is reduced
+    usual_confidence = 0.6  # the chance of its drafts, until a reply's own show another
 
     def project(self, outputs: Tensor) -> Tensor:
         """The states for rows of the target's `outputs`, which are final states followed by any features."""
