@@ -1,0 +1,1 @@
+"""Trains an EAGLE-3 head for a model, on replies that the model writes itself."""
