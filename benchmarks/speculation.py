@@ -1,11 +1,11 @@
 """Tokens a second through the gateway with each drafter, over those with none. Exits 1 below a target."""
 
 import asyncio
+import json
 import random
 import secrets
 import statistics
 import tempfile
-from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from saltgate.gateway.bench.load import Target, run_load
 from saltgate.gateway.bench.traffic import Body, Synthetic
 
 LEAST_RATIO = 0.95
+_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _CODE = '''def merge_intervals(items):
     """Merge overlapping intervals, and return them in order."""
@@ -61,25 +62,39 @@ def _chats(texts: tuple[str, ...], max_tokens: int, temperature: float = 0) -> l
     ]
 
 
+class Measured(NamedTuple):
+    tokens: float
+    seconds: float
+    accepted_drafts: float
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+    @property
+    def tokens_a_step(self) -> float:
+        """Of each stream."""
+        return self.tokens / (self.tokens - self.accepted_drafts)
+
+
 class Workload(NamedTuple):
     """With one stream, the speed is from the first token on. `targets` are by drafter."""
 
     bodies: list[Body]
     streams: int
     targets: dict[str, float]
+    least_tokens_a_step: float = 0
 
-    def speeds(self, servers: dict[str, Target], turns: random.Random) -> dict[str, float]:
+    def run(self, servers: dict[str, Target], turns: random.Random) -> dict[str, Measured]:
         """The servers take turns at each request, since the machine's speed drifts by more than 5%."""
-        tokens, seconds = Counter[str](), dict.fromkeys(servers, 0.0)
+        sent: dict[str, list[Measured]] = {name: [] for name in servers}
         for start in range(0, len(self.bodies), self.streams):
             for name in turns.sample(list(servers), len(servers)):
-                own_tokens, own_seconds = _send(servers[name], self.bodies[start : start + self.streams])
-                tokens[name] += own_tokens
-                seconds[name] += own_seconds
-        return {name: tokens[name] / seconds[name] for name in servers}
+                sent[name].append(_send(servers[name], self.bodies[start : start + self.streams]))
+        return {name: Measured(*map(sum, zip(*own, strict=True))) for name, own in sent.items()}
 
 
-def _send(target: Target, bodies: list[Body]) -> tuple[int, float]:
+def _send(target: Target, bodies: list[Body]) -> Measured:
     """Each under a new salt, so that none is guessed from an earlier one."""
     salted = [body | {"cache_salt": secrets.token_hex()} for body in bodies]
     outcomes = asyncio.run(run_load(target, salted, concurrency=len(bodies)))
@@ -89,7 +104,9 @@ def _send(target: Target, bodies: list[Body]) -> tuple[int, float]:
         sum(one.tokens.output for one in outcomes if one.tokens),
         max(one.ended for one in outcomes),
     )
-    return (tokens, ended) if len(bodies) > 1 else (tokens - 1, ended - (outcomes[0].first_token or 0))
+    if len(bodies) == 1:
+        tokens, ended = tokens - 1, ended - (outcomes[0].first_token or 0)
+    return Measured(tokens, ended, sum(one.accepted_drafts for one in outcomes))
 
 
 _RANDOM = Synthetic(input_tokens=range(16, 17), output_tokens=range(32, 33), as_token_ids=True)
@@ -100,44 +117,76 @@ WORKLOADS = {
     "4 streams": Workload(_chats(_QUESTIONS, 48), 4, {}),
     "16 streams": Workload(_chats(_QUESTIONS * 4, 24), 16, {}),
 }
+_HELD_OUT = tuple((Path(__file__).parent / "prompts/held-out.txt").read_text().splitlines())
+HEAD_WORKLOADS = {
+    "chat": Workload(_chats(_HELD_OUT, 96), 1, {"eagle3": 1.3}, least_tokens_a_step=1.6),
+    "16 streams": Workload(_chats(_HELD_OUT[:16], 96), 16, {}),
+}
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
+@click.option("--model", show_default=f"the head's, or {_MODEL}")
 @click.option("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 @click.option(
-    "--workload", "chosen", type=click.Choice(list(WORKLOADS)), multiple=True, default=list(WORKLOADS)
+    "--head",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Measures only this EAGLE-3 head, on chat prompts that `saltgate distill` did not train on.",
 )
+@click.option("--workload", "chosen", type=click.Choice(list(WORKLOADS)), multiple=True, show_default="all")
 @click.option("--rounds", type=click.IntRange(1, 50), default=3, show_default=True)
-def main(model: str, draft_model: str, chosen: tuple[str, ...], rounds: int) -> None:
-    is_met, targets, turns = True, {}, random.Random(0)
-    with ExitStack() as stack:
-        for drafter in ("off", "ngram", "suffix", "draft"):
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            options = ["--model", model, "--speculative", drafter, "--kv-cache-tokens", "4096"]
-            options += [
-                "--weights-dir",
-                str(default_folder()),
-                *["--draft-model", draft_model] * (drafter == "draft"),
+def main(
+    model: str | None, draft_model: str, head: Path | None, chosen: tuple[str, ...], rounds: int
+) -> None:
+    workloads, drafters = WORKLOADS, {"off": None, "ngram": None, "suffix": None, "draft": draft_model}
+    if head:
+        workloads, drafters = HEAD_WORKLOADS, {"off": None, "eagle3": str(head)}
+        model = (
+            model
+            or json.loads((head / "config.json").read_text())["speculators_config"]["verifier"][
+                "name_or_path"
             ]
-            endpoint = stack.enter_context(servers.saltgate(scratch, *options)).new_tenant()[1]
-            targets[drafter] = Target(f"{endpoint.url}/v1", endpoint.key, model)
-            _send(targets[drafter], _chats(_EDITS[1:], 32))
-        for name in chosen:
-            workload = WORKLOADS[name]
-            runs = [workload.speeds(targets, turns) for _ in range(rounds)]
-            for drafter in targets:
-                ratio, own = (
-                    statistics.median(one[drafter] / one["off"] for one in runs),
-                    [one[drafter] for one in runs],
-                )
-                is_met &= ratio >= (wanted := workload.targets.get(drafter, LEAST_RATIO))
-                each = ", ".join(f"{one:.1f}" for one in own)
-                print(
-                    f"{name:12}{drafter:8}{ratio:.2f} (target {wanted}); tokens a second: {each}",
-                    flush=True,
-                )
+        )
+    if others := set(chosen) - set(workloads):
+        raise click.UsageError(f"a head has no workload {min(others)!r}")
+    is_met, turns = True, random.Random(0)
+    with ExitStack() as stack:
+        running = {name: _start(stack, model or _MODEL, name, source) for name, source in drafters.items()}
+        for name in chosen or workloads:
+            runs = [workloads[name].run(running, turns) for _ in range(rounds)]
+            for drafter in running:
+                is_met &= _report(name, workloads[name], drafter, runs)
     raise SystemExit(not is_met)
+
+
+def _start(stack: ExitStack, model: str, drafter: str, draft_model: str | None) -> Target:
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    options = ["--model", model, "--speculative", drafter, "--kv-cache-tokens", "4096"]
+    options += [
+        "--weights-dir",
+        str(default_folder()),
+        *(["--draft-model", draft_model] if draft_model else []),
+    ]
+    endpoint = stack.enter_context(servers.saltgate(scratch, *options)).new_tenant()[1]
+    target = Target(f"{endpoint.url}/v1", endpoint.key, model)
+    _send(target, _chats(_EDITS[1:], 32))
+    return target
+
+
+def _report(name: str, workload: Workload, drafter: str, runs: list[dict[str, Measured]]) -> bool:
+    """Prints a drafter's line, and returns whether it met its targets."""
+    ratio = statistics.median(one[drafter].speed / one["off"].speed for one in runs)
+    tokens_a_step = statistics.median(one[drafter].tokens_a_step for one in runs)
+    wanted, least = (
+        workload.targets.get(drafter, LEAST_RATIO),
+        workload.least_tokens_a_step * (drafter != "off"),
+    )
+    print(
+        f"{name:12}{drafter:8}{ratio:.2f} (target {wanted}); tokens a step: {tokens_a_step:.2f}"
+        + (f" (target {least})" if least else "")
+        + f"; tokens a second: {', '.join(f'{one[drafter].speed:.1f}' for one in runs)}",
+        flush=True,
+    )
+    return ratio >= wanted and tokens_a_step >= least
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class RequestResult:
     tokens: Tokens | None = None
     cost: Amount | None = None
     currency: str | None = None
+    accepted_drafts: int = 0
     error: str | None = None
 
     @property
@@ -63,9 +64,14 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Cost(msgspec.Struct):
+class _Speculation(msgspec.Struct):
+    accepted: int
+
+
+class _Extras(msgspec.Struct):
     cost: str
     currency: str
+    speculation: _Speculation | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -76,7 +82,7 @@ class _Choice(msgspec.Struct):
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    saltgate: _Cost | None = None
+    saltgate: _Extras | None = None
     error: Any = None
 
 
@@ -156,6 +162,8 @@ async def _stream(
                 outcome.tokens = Tokens(usage.prompt_tokens - cached, cached, output=usage.completion_tokens)
             if event.saltgate:
                 outcome.cost, outcome.currency = Amount(event.saltgate.cost), event.saltgate.currency
+                if speculation := event.saltgate.speculation:
+                    outcome.accepted_drafts = speculation.accepted
     if outcome.tokens is None:
         raise ValueError("the stream ended without its usage")
 
