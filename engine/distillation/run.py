@@ -33,7 +33,7 @@ from saltgate.engine.models.families import locate_model, read_plan
 from saltgate.engine.text.tokenizer import Tokenizer
 
 # The shares of the time by which each stage ends. What one leaves, the next gets.
-_REPLIES_END, _VOCABULARY_END, _TRAINING_END = 0.64, 0.68, 0.99
+_REPLIES_END, _VOCABULARY_END, _TRAINING_END = 0.56, 0.62, 0.99
 _MOST_EPOCHS = 12
 _MOST_LONE_TOKENS = 16384
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}

@@ -69,7 +69,7 @@ def test_the_time_is_divided_between_replies_and_training(model, tmp_path, monke
     result = distill(model, tmp_path, seconds=100, report=lambda stage, share, _: ends.update({stage: share}))
 
     assert ends["Replying to held-out prompts"] < 0.3
-    assert 0.6 < ends["Writing replies"] < ends["Reading the vocabulary"] < 0.75
+    assert 0.56 <= ends["Writing replies"] < ends["Reading the vocabulary"] < 0.7
     assert 0.9 < ends["Training"] <= 1
     assert result.seconds <= 105
 
