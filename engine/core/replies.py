@@ -59,9 +59,8 @@ class Replies:
         drafts, sequence.drafts = sequence.drafts, []
         if samples:
             events += self._extend(generation, sequence, samples[0])
-        if not (
-            self._speculator and drafts and sequence.blocks
-        ):  # or it has ended, or waits for its allowance
+        # Without blocks it has ended, or waits for its allowance.
+        if not (self._speculator and drafts and sequence.blocks):
             return None
         if not (samples and self._speculator.check(sequence, drafts[0], samples[0].token_id) and samples[1:]):
             self._scheduler.caches.roll_back(sequence)

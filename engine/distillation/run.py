@@ -126,6 +126,7 @@ def _consult_model(
         _write_held_out(teacher, prompts, workspace, budget)
     _write_replies(teacher, prompts, workspace, budget, most_bytes)
     if not (replies := _replies_in(workspace)):
+        workspace.remove("held-out")  # those were cut short too, and a run with more time must not use them
         raise ModelError(
             "the model wrote no reply of two tokens or more; give it more time, or other prompts"
         )

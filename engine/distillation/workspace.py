@@ -69,6 +69,9 @@ class Workspace:
     def write(self, name: str, tensors: dict[str, Tensor]) -> None:
         self._save(self._work / f"{name}.safetensors", tensors)
 
+    def remove(self, name: str) -> None:
+        (self._work / f"{name}.safetensors").unlink()
+
     def save_record(self) -> None:
         self._replace(self._work / _RECORD, lambda path: path.write_bytes(msgspec.json.encode(self.record)))
 

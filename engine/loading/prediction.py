@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from saltgate.engine.cache.kinds import CacheKind
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.devices.placement import Placement
@@ -18,6 +19,8 @@ from saltgate.engine.weights.tensors import Tensors
 from saltgate.engine.weights.weights import Weights
 
 _LEAST_CACHE_LEFT = 2 / 3  # of the tokens that the KV cache would hold without the layer
+_BUSY_STREAMS = 16  # so many leave a step no room for drafts
+_STATES_A_STREAM = 4  # its own, one for a snapshot, and those that its drafts take
 
 
 def check_predicts(checkpoint: Checkpoint, plan: ModelPlan) -> None:
@@ -25,8 +28,9 @@ def check_predicts(checkpoint: Checkpoint, plan: ModelPlan) -> None:
     if not plan.prediction:
         raise ModelError(
             f"speculative is mtp, but the config of {checkpoint.name} has no layer for multi-token "
-            "prediction that shares the model's embeddings, as those of DeepSeek V3, GLM-4 and Qwen3.5 have; "
-            "use suffix, or a draft model"
+            "prediction that can draft. That takes DeepSeek V3, GLM-4 or Qwen3.5, with "
+            "num_nextn_predict_layers or mtp_num_hidden_layers above 0 and without "
+            "mtp_use_dedicated_embeddings; use suffix, or a draft model"
         )
     if not _files(checkpoint, plan):
         raise ModelError(
@@ -38,11 +42,8 @@ def check_predicts(checkpoint: Checkpoint, plan: ModelPlan) -> None:
 def prediction_needs(plan: ModelPlan, target: Placement, block_size: int) -> tuple[int, int]:
     """The bytes of the layer's weights, and those that it keeps for each block of the KV cache."""
     assert plan.prediction
-    own, placement, float_bytes = (
-        plan.of_head(plan.prediction.layer),
-        _placement(target),
-        target.dtype.itemsize,
-    )
+    own, placement = plan.of_head(plan.prediction.layer), _placement(target)
+    float_bytes = target.dtype.itemsize
     layer = replace(own, vocab_size=0).weight_bytes(placement.quantization, float_bytes, placement.published)
     projection = 2 * plan.hidden_size**2 * (float_bytes if placement.quantization == "none" else 1)
     return layer + projection, head_block_bytes(own, block_size, placement)
@@ -81,18 +82,22 @@ def _files(checkpoint: Checkpoint, plan: ModelPlan) -> list[Path]:
 
 
 def _has_room(config: EngineConfig, target: ModelSource) -> bool:
-    """Whether the KV cache would keep the size that is set for it, or else most of its own."""
+    """Whether it would leave the whole context, most of the KV cache, and running states for drafts."""
     weights, block_bytes = prediction_needs(target.plan, target.placement, config.block_size)
     room = sizing.room_in_ram(config, target.page_bytes)
 
-    def blocks(left: sizing.Room, more_bytes: int) -> int:
+    def page_counts(left: sizing.Room, more_bytes: int) -> dict[CacheKind, int]:
         sizer = sizing.PoolSizer(config, target.plan, target.placement, target.page_bytes, more_bytes)
-        return sizer.page_counts([left])["full"]
+        return sizer.page_counts([left])
 
     try:  # the weights count twice, to leave room for quantizing them and for running them
-        return blocks(room.less(2 * weights), block_bytes) >= blocks(room, 0) * _LEAST_CACHE_LEFT
+        without, with_it = page_counts(room, 0), page_counts(room.less(2 * weights), block_bytes)
     except ModelError:
         return False
+    before, after = (counts["full"] * config.block_size for counts in (without, with_it))
+    states = _STATES_A_STREAM * min(config.max_num_seqs, _BUSY_STREAMS)
+    keeps_context = after >= min(target.context, before)
+    return keeps_context and after >= before * _LEAST_CACHE_LEFT and with_it.get("state", states) >= states
 
 
 def _placement(target: Placement) -> Placement:

@@ -83,10 +83,8 @@ class HeadDrafter(Drafter):
 
     def _next_span(self, sequence: Sequence, most: int) -> TokenSpan | None:
         """The rows to compute next. The first draft of a step takes those of the accepted tokens along."""
-        if (
-            sequence.computed < len(sequence.tokens) - 1
-        ):  # it was preempted, and the target is yet to catch up
-            return None
+        if sequence.computed < len(sequence.tokens) - 1:
+            return None  # it was preempted, and the target is yet to catch up
         progress, stop = self._progress_of(sequence), _rows(sequence)
         start = stop - 1 if sequence.drafts else min(progress.read, stop - 1)
         if sequence.drafts and progress.drafted != (len(sequence.tokens), len(sequence.drafts)):

@@ -157,9 +157,8 @@ class Speculator:
         best: dict[Sequence, _Offer] = {}
         for source in range(len(self._drafters)):
             unsure = {one: own for one, own in chances.items() if one not in best or best[one].chance < _SURE}
-            for sequence, offer in self._ask(
-                source, self._candidates(source, unsure, budget), budget
-            ).items():
+            asked = self._candidates(source, unsure, budget)
+            for sequence, offer in self._ask(source, asked, budget).items():
                 if sequence not in best or offer.chance > best[sequence].chance:
                     best[sequence] = offer
         return best

@@ -121,7 +121,7 @@ engine_settings = together(
         "--speculative",
         type=choice_of(Speculative),
         help="Where guesses at the next tokens come from.",
-        show_default="draft or eagle3 with --draft-model; else suffix on the C++ kernels, and off elsewhere",
+        show_default="draft or eagle3 with --draft-model; else mtp or suffix on the C++ kernels, or off",
     ),
     setting(
         "--draft-model",

@@ -184,6 +184,31 @@ def test_it_is_the_default_on_the_native_kernels_where_memory_is_to_spare(copy, 
     assert not predicts(LLM(copy, **settings))
 
 
+def test_the_default_never_shortens_the_context(checkpoint, monkeypatch):
+    folder = checkpoint("deepseek_v3", max_position_embeddings=2**17)
+    monkeypatch.setattr("saltgate.engine.llm.check_fit", lambda *_: None)
+    monkeypatch.setattr(machine, "free_memory", lambda: 2**24)
+    monkeypatch.setattr("saltgate.engine.loading.prediction._LEAST_CACHE_LEFT", 0)  # the model is so shallow
+    settings = NATIVE | {"kv_cache_tokens": None}
+    off, usual, asked = (LLM(folder, speculative=kind, **settings) for kind in ("off", None, "mtp"))
+    assert asked._core.info.max_model_len < usual._core.info.max_model_len == off._core.info.max_model_len
+    assert predicts(LLM(folder, max_model_len=1024, **settings))
+
+
+def test_it_is_not_the_default_with_few_running_states(checkpoint):
+    few = LLM(folder := checkpoint("qwen3_5_text"), **NATIVE)
+    assert "with 8 running states" in few.description
+    assert not predicts(few)
+    assert predicts(LLM(folder, max_num_seqs=2, **NATIVE))
+
+
+def test_a_layer_with_embeddings_of_its_own_is_refused_by_that_key(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_5_text"), tmp_path / "model")
+    edit_json(folder / "config.json", mtp_use_dedicated_embeddings=True)
+    with pytest.raises(ModelError, match="mtp_use_dedicated_embeddings"):
+        LLM(folder, speculative="mtp", **NATIVE)
+
+
 def test_a_file_with_only_the_layer_is_fetched_only_if_it_is_used(copy, tmp_path, monkeypatch):
     tensors = load_file(copy / "model.safetensors")
     files = {name: "mtp.safetensors" if name.startswith(LAYER) else "model.safetensors" for name in tensors}

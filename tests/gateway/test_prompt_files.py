@@ -35,6 +35,9 @@ def read(tmp_path):
         ("a.csv", f"prompt\n{FIRST}\n{SECOND}".encode("utf-8-sig")),
         ("a.csv", f'"{FIRST}"\n{SECOND}'),
         ("a.tsv", f"Our prompts\n1\t{FIRST}\tfood\n2\t{SECOND}\tmaps"),
+        ("a.csv", f'conversation,turn,prompt\n7,1,"{FIRST}"\n7,2,{SECOND}'),
+        ("a.jsonl", lines({"turn": 1, "prompt": FIRST}, {"chat": "a7", "question": SECOND})),
+        ("a.jsonl", lines({"prompt": "x", "messages": [USER]}, {"messages": [], "prompt": SECOND})),
         ("a.jsonl", lines({"prompt": FIRST, "text": "x"}, {"prompt": ""}, {"turns": [SECOND, "More."]})),
         ("a.jsonl", lines({"body": {"messages": [USER, ASSISTANT]}}, {"instruction": SECOND, "input": ""})),
         ("a.jsonl", lines([USER], {"conversations": [{"from": "human", "value": SECOND}]})),
@@ -52,6 +55,12 @@ def test_a_conversation_is_kept_up_to_the_users_last_turn(read):
     assert read("a.jsonl", lines(record)) == [
         [{"role": "system", "content": "Be brief."}, USER, ASSISTANT, USER]
     ]
+
+
+def test_a_short_row_is_not_taken_for_a_header(read):
+    rows = f"1\tquestion\t{FIRST}\n2\tchat\tHi there\n3\tquestion\t{SECOND}"
+
+    assert [one["content"] for [one] in read("a.tsv", rows)] == [FIRST, "Hi there", SECOND]
 
 
 def test_an_instruction_is_followed_by_its_input(read):

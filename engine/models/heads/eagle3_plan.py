@@ -111,7 +111,7 @@ def read_eagle3_plan(checkpoint: Checkpoint) -> Eagle3Plan:
     given = _without_nulls(checkpoint.read_json("config.json"))
     try:
         config = msgspec.convert(given, Eagle3Config)
-        layers = _layers(_without_nulls(config.transformer_layer_config or given))
+        layers = _layers(_without_nulls(config.transformer_layer_config or _original_layer(given)))
         if config.norm_before_fc and config.fc_norm:
             raise ValueError("norm_before_fc and fc_norm exclude each other")
         vocab_size = config.target_vocab_size or layers.vocab_size
@@ -123,6 +123,11 @@ def read_eagle3_plan(checkpoint: Checkpoint) -> Eagle3Plan:
         ) from error
     own = replace(layers, vocab_size=config.draft_vocab_size or vocab_size, ties_head=False)
     return Eagle3Plan(config, own, vocab_size, config.target_hidden_size or own.hidden_size)
+
+
+def _original_layer(given: Json) -> Json:
+    """In that format the architecture names the kind of layer, and `model_type` may be the target's."""
+    return given | {"model_type": "llama"} if "Llama" in str(given.get("architectures")) else given
 
 
 def _layers(given: Json) -> ModelPlan:

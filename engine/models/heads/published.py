@@ -47,7 +47,8 @@ def head_for(config: EngineConfig, target: Checkpoint) -> tuple[Checkpoint, Eagl
 def _why_not_verifier(verifier: Verifier, target: Checkpoint, plan: ModelPlan) -> str | None:
     """A tuned or quantized copy of the verifier is as good, so only a difference in kind or size counts."""
     named, actual = _kind(verifier.architectures), _kind(target.read_json("config.json").get("architectures"))
-    if named and actual and named != actual:
+    # Earlier releases of `speculators` wrote Llama for the verifier of every head that they trained.
+    if actual and named not in (None, "Llama", actual):
         return f"it is for a {named} model, and this is a {actual}"
     with suppress(ModelError):  # the verifier need not be on this machine, nor one that can be served
         if verifier.name_or_path and (found := Checkpoint.locate_config(verifier.name_or_path, offline=True)):
@@ -58,8 +59,6 @@ def _why_not_verifier(verifier: Verifier, target: Checkpoint, plan: ModelPlan) -
 
 def _kind(architectures: object) -> str | None:
     """The family in a list such as `["Qwen3ForCausalLM"]`."""
-    return (
-        str(architectures[0]).partition("For")[0]
-        if isinstance(architectures, list) and architectures
-        else None
-    )
+    if isinstance(architectures, list) and architectures:
+        return str(architectures[0]).partition("For")[0]
+    return None

@@ -8,11 +8,12 @@ from saltgate.billing.core.errors import InvalidInputError
 
 # A name counts only if the file has none from an earlier line.
 _NAMES = (
-    {"message", "conversation", "turn", "chat", "dialogue"},
     {"prompt", "user prompt", "prompt text"},
     {"instruction", "question", "query", "queries", "user message"},
+    {"message", "conversation", "chat", "dialogue"},
     {"input", "user", "human", "request"},
     {"text", "content"},
+    {"turn"},
 )
 
 
@@ -39,6 +40,10 @@ def prompt_field(names: Iterable[str], wanted: str | None = None) -> str | None:
 def with_input(field: str, values: dict[str, object]) -> object:
     """A field's value. An instruction is followed by its input, as in Alpaca's format."""
     given = next((value for name, value in values.items() if plain(name) in ("input", "context")), None)
-    if plain(field) == "instruction" and isinstance(values[field], str) and isinstance(given, str):
+    if (
+        plain(field).removesuffix("s") == "instruction"
+        and isinstance(values[field], str)
+        and isinstance(given, str)
+    ):
         return f"{values[field]}\n\n{given}".strip()
     return values[field]

@@ -54,7 +54,8 @@ def _conversation(record: object, key: str | None) -> list[Message]:
     """Up to the user's last turn. It is empty if the record is."""
     if isinstance(record, dict) and record:
         fields = record["body"] if isinstance(record.get("body"), dict) else record  # a line of a batch
-        if not (field := prompt_field(fields, key)):
+        lists = [name for name, value in fields.items() if value and isinstance(value, list)]
+        if not (field := prompt_field(lists, key) or prompt_field(fields, key)):  # a conversation says more
             keys = ", ".join(fields)[:200]
             raise InvalidInputError(
                 f"There is no key {key or 'prompt'!r} among {keys}; name one with --column."

@@ -55,7 +55,8 @@ def _header(text: str, column: str | None) -> _Header | None:
         for number, cells in _first_rows(text, delimiter):
             is_divided = len(cells) > 1 or delimiter == _ONE_COLUMN
             could_be = is_divided and all(len(cell.split()) <= _LONGEST_HEADING for cell in cells)
-            if could_be and (field := prompt_field(cells, column)):
+            # A row that begins with its number is data, even if its category is "question" or "chat".
+            if could_be and not cells[0].isdigit() and (field := prompt_field(cells, column)):
                 return _Header(delimiter, number, cells, field)
     return None
 

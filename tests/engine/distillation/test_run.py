@@ -82,9 +82,14 @@ def test_no_more_states_are_kept_than_the_disk_may_hold(model, tmp_path):
     assert 0 < result.tokens < 200 + 48
 
 
-def test_a_run_without_time_says_so(model, tmp_path):
+def test_a_run_without_time_says_so_and_leaves_no_cut_replies_to_measure_on(model, tmp_path):
     with pytest.raises(ModelError, match=r"more (time|minutes)"):
         distill(model, tmp_path, seconds=1e-9)
+    stages = set()
+
+    distill(model, tmp_path, most_bytes=10**5, report=lambda stage, *_: stages.add(stage))
+
+    assert "Replying to held-out prompts" in stages
 
 
 def test_one_prompt_is_too_few(model, tmp_path):

@@ -117,6 +117,19 @@ def test_a_head_that_does_not_suit_is_refused_before_its_download(tiny_model, hu
     assert weights_asked_of(hub) == []
 
 
+def test_a_verifier_that_is_called_llama_may_be_any(tmp_path):
+    model = write_checkpoint(tmp_path / "model", family="qwen3")
+    named = verifier(name_or_path="runs/7/verifier", architectures=["LlamaForCausalLM"])
+    assert "EAGLE-3" in with_head(model, write_head(tmp_path / "head", **named)).description
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_an_original_heads_layer_is_that_of_its_architecture(tmp_path, model_type):
+    expected = read_eagle3_plan(Checkpoint(write_head(tmp_path, is_original=True)))
+    edit_json(tmp_path / "config.json", model_type=model_type, architectures=["LlamaForCausalLMEagle3"])
+    assert read_eagle3_plan(Checkpoint(tmp_path)) == expected
+
+
 def test_a_head_for_a_deeper_model_on_this_machine_is_refused(tiny_model, tmp_path):
     deeper = write_checkpoint(tmp_path / "deeper", num_hidden_layers=3)
     head = write_head(tmp_path / "head", **verifier(name_or_path=str(deeper)))
