@@ -2,8 +2,7 @@
 
 import gc
 import hashlib
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
@@ -13,6 +12,7 @@ import torch
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.distillation.acceptance import Acceptance, acceptance_of
 from saltgate.engine.distillation.batches import shuffled_groups
+from saltgate.engine.distillation.budget import Budget, Report
 from saltgate.engine.distillation.export import head_config, head_tensors
 from saltgate.engine.distillation.head import Head, feature_layers
 from saltgate.engine.distillation.prompts import Conversation, Prompts
@@ -39,9 +39,6 @@ _MOST_LONE_TOKENS = 16384
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
 _FILE_BYTES = 64 * 2**20
 _SAVES = 30  # in the course of the training
-
-Report = Callable[[str, float, str], None]
-"""Is told, after each step, the stage, the share of the time that has gone, and what has been done."""
 
 
 class Distilled(msgspec.Struct, frozen=True):
@@ -79,7 +76,7 @@ def distill(
             msgspec.structs.replace(config, max_model_len=prompts.context, kv_cache_tokens=cache_tokens)
         )
         source = ModelSource(config)
-        budget = _Budget(workspace, seconds, report)
+        budget = Budget(workspace, seconds, report)
         if "vocabulary" not in workspace:
             _consult_model(source, prompts, workspace, budget, most_bytes)
             gc.collect()  # so that the model's memory is free for the training
@@ -93,32 +90,8 @@ def distill(
     return Distilled(len(replies), tokens, int(trainer.steps), budget.spent, acceptance)
 
 
-class _Budget:
-    """The time of all runs on a head. Only work that was saved counts after a kill."""
-
-    def __init__(self, workspace: Workspace, seconds: float, report: Report) -> None:
-        self.seconds = seconds
-        self._workspace = workspace
-        self._report = report
-        self._origin = time.monotonic() - workspace.record.seconds
-        self.save()
-
-    @property
-    def spent(self) -> float:
-        return time.monotonic() - self._origin
-
-    def note(self, stage: str, done: str) -> float:
-        """Reports progress, and returns the share of the time that has gone."""
-        self._report(stage, share := self.spent / self.seconds, done)
-        return share
-
-    def save(self) -> None:
-        self._workspace.record.seconds = self.spent
-        self._workspace.save_record()
-
-
 def _consult_model(
-    source: ModelSource, prompts: Prompts, workspace: Workspace, budget: _Budget, most_bytes: int
+    source: ModelSource, prompts: Prompts, workspace: Workspace, budget: Budget, most_bytes: int
 ) -> None:
     """Saves all that the training needs of the model."""
     teacher = Teacher(source, feature_layers(len(source.plan.layers)), prompts.slots, prompts.context)
@@ -146,7 +119,7 @@ def _consult_model(
     budget.save()
 
 
-def _write_held_out(teacher: Teacher, prompts: Prompts, workspace: Workspace, budget: _Budget) -> None:
+def _write_held_out(teacher: Teacher, prompts: Prompts, workspace: Workspace, budget: Budget) -> None:
     def goes_on(running: int) -> bool:
         return budget.note("Replying to held-out prompts", f"{running} under way") < _REPLIES_END / 3
 
@@ -156,7 +129,7 @@ def _write_held_out(teacher: Teacher, prompts: Prompts, workspace: Workspace, bu
 
 
 def _write_replies(
-    teacher: Teacher, prompts: Prompts, workspace: Workspace, budget: _Budget, most_bytes: int
+    teacher: Teacher, prompts: Prompts, workspace: Workspace, budget: Budget, most_bytes: int
 ) -> None:
     saved = _replies_in(workspace)
     tokens, stored = sum(one.length for one in saved), sum(map(_bytes_of, saved))
@@ -186,7 +159,7 @@ def _write_replies(
 
 
 def _train(
-    source: ModelSource, vocabulary: Vocabulary, replies: list[Reply], workspace: Workspace, budget: _Budget
+    source: ModelSource, vocabulary: Vocabulary, replies: list[Reply], workspace: Workspace, budget: Budget
 ) -> Trainer:
     device, record = source.placement.device, workspace.record
     torch.set_num_threads(source.placement.threads)

@@ -9,7 +9,7 @@ from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.reference.kernels import Product
 from saltgate.engine.models.builder import LayerBuilder
 from saltgate.engine.models.decoder import Batches, Decoder
-from saltgate.engine.models.heads.base import DraftHead
+from saltgate.engine.models.heads.base import DraftHead, head_builder
 from saltgate.engine.models.heads.eagle3_plan import Eagle3Plan
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.weights.schemes import read_scheme
@@ -36,22 +36,12 @@ class Eagle3Head(DraftHead):
         self._activation_dtype = placement.activation_dtype
         self._kinds = [layer.mixer.cache.kind for layer in own.layers]
         tensors = Tensors(checkpoint, renamed=_usual_name)
-        builder = LayerBuilder(
-            weights=Weights(tensors, read_scheme(checkpoint), store, placement),
-            kernels=placement.kernels,
-            offloader=None,
-            shard=placement.shard,
-            all_reduce=placement.group.all_reduce,
-            device=placement.device,
-            max_length=target.max_length,
-            hidden_size=own.hidden_size,
-            norm_epsilon=own.norm_epsilon,
-            norm_offset=0,
-        )
+        weights = Weights(tensors, read_scheme(checkpoint), store, placement)
+        builder = head_builder(own, weights, placement, target.max_length)
         if own.vocab_size < plan.target_vocab_size:
             self.token_ids = _token_ids(tensors, plan).to(placement.device)
         self._project = self._build_projection(builder, plan.target_hidden_size)
-        self._embedding = _embeddings(builder.weights, plan, target)
+        self._embedding = _embeddings(weights, plan, target)
         self._embedding_norm = builder.norm("layers.0.input_layernorm")
         self._state_norm = builder.norm("layers.0.hidden_norm")
         first, *later = own.layers
@@ -61,7 +51,7 @@ class Eagle3Head(DraftHead):
         )
         self._later_layers = [layer.build(builder, f"layers.{at}") for at, layer in enumerate(later, 1)]
         self._norm = builder.norm("norm")
-        self._head = self._build_head(builder.weights, target)
+        self._head = self._build_head(weights, target)
 
     def project(self, outputs: Tensor) -> Tensor:
         return self._project(outputs)

@@ -63,7 +63,9 @@ def test_a_killed_run_goes_on_and_gives_a_head_that_is_served(run, model, tmp_pa
 
 
 def test_the_time_is_divided_between_replies_and_training(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "time", SimpleNamespace(monotonic=count().__next__))
+    monkeypatch.setattr(
+        "saltgate.engine.distillation.budget.time", SimpleNamespace(monotonic=count().__next__)
+    )
     ends = {}
 
     result = distill(model, tmp_path, seconds=100, report=lambda stage, share, _: ends.update({stage: share}))
