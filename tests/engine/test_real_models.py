@@ -1,11 +1,11 @@
-"""SmolLM2 against `transformers`, which is the oracle."""
+"""SmolLM2 against `transformers`, which is the oracle. `tests/large` has the slower ways to a reply."""
 
 import pytest
 import torch
 
 from harness.checkpoints import SMOL_135M, SMOL_360M
 from saltgate.engine import LLM
-from tests.support.oracle import GREEDY, REPLY_LENGTH, Oracle, mean_kl, tokens_of
+from tests.support.oracle import GREEDY, Oracle, mean_kl, tokens_of
 
 pytestmark = pytest.mark.real_model
 
@@ -21,14 +21,6 @@ def load(**settings):
     return LLM(SMOL_135M, dtype="float32", quantization="none", threads=THREADS, **settings)
 
 
-def test_greedy_tokens_alone(greedy_replies):
-    prompts, replies = greedy_replies
-    llm = load(max_num_batched_tokens=4096)
-    alone = [llm.generate([prompt], GREEDY, salt=str(prompt))[0] for prompt in prompts]
-    assert tokens_of(alone) == replies
-    assert [completion.reused_tokens for completion in alone] == [0] * 20
-
-
 def test_greedy_tokens_in_one_batch_and_then_from_the_cache(greedy_replies):
     prompts, replies = greedy_replies
     llm = load(max_num_batched_tokens=4096)
@@ -40,17 +32,9 @@ def test_greedy_tokens_in_one_batch_and_then_from_the_cache(greedy_replies):
     ]
 
 
-@pytest.mark.parametrize("kernels", ["reference", "auto"])
-def test_greedy_tokens_in_chunks(greedy_replies, kernels):
+def test_greedy_tokens_in_chunks(greedy_replies):
     prompts, replies = greedy_replies
-    assert tokens_of(load(kernels=kernels, max_num_batched_tokens=23).generate(prompts, GREEDY)) == replies
-
-
-def test_greedy_tokens_under_preemption(greedy_replies):
-    prompts, replies = greedy_replies
-    llm = load(kv_cache_tokens=max(map(len, prompts)) + REPLY_LENGTH + 16)
-    assert tokens_of(llm.generate(prompts, GREEDY)) == replies
-    assert llm._core.scheduler.preemptions >= 3
+    assert tokens_of(load(max_num_batched_tokens=23).generate(prompts, GREEDY)) == replies
 
 
 def test_int8_stays_within_a_mean_kl_of_one_hundredth():
