@@ -85,8 +85,8 @@ class _LeaderRunner(ModelRunner):
             return super().forward(embeddings, indices)
 
 
-class _ReplicatedPages(DevicePages):
-    """Pages that are the same on every rank. They are read from rank 0 alone, and written to all."""
+class _LeaderPages(DevicePages):
+    """Rank 0's pages of one kind, with the way to the other ranks'."""
 
     def __init__(
         self, caches: Sequence[LayerCache], count: int, kind: CacheKind, source: LeaderSource
@@ -95,13 +95,17 @@ class _ReplicatedPages(DevicePages):
         self._kind = kind
         self._source = source
 
+
+class _ReplicatedPages(_LeaderPages):
+    """Pages that are the same on every rank. They are read from rank 0 alone, and written to all."""
+
     def write(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
         super().write(blocks, contents)  # first, for the reason that `_WholePages` gives
         command = ranks.WritePages(self._kind, list(blocks), list(contents))
         self._source.ranks.move_pages([command] * (self._source.placement.shard.size - 1))
 
 
-class _WholePages(DevicePages):
+class _WholePages(_LeaderPages):
     """Pages whose bytes are those of each rank in turn.
 
     Rank 0 copies its own first. On a GPU that waits for the steps which it has queued, and those cannot end
@@ -111,9 +115,7 @@ class _WholePages(DevicePages):
     def __init__(
         self, caches: Sequence[LayerCache], count: int, kind: CacheKind, source: LeaderSource
     ) -> None:
-        super().__init__(caches, count)
-        self._kind = kind
-        self._source = source
+        super().__init__(caches, count, kind, source)
         self.ranks, self._rank_bytes = source.placement.shard.size, self.block_bytes
         self.block_bytes *= self.ranks
 

@@ -23,7 +23,7 @@ from saltgate.engine.plans import Plan, config_for, locate, plan_of, tokenizer_o
 from saltgate.engine.pooling.bert import BertConfig
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.engine.weights.schemes import own_format, read_scheme
-from saltgate.engine.weights.store import WeightStore, default_folder
+from saltgate.engine.weights.store import WeightStore, weights_folder
 
 
 @dataclass
@@ -117,7 +117,7 @@ class PlannedModel:
 
     @property
     def weights_folder(self) -> Path:
-        return Path(self.config.weights_dir or default_folder()).expanduser()
+        return weights_folder(self.config)
 
     @cached_property
     def has_int4(self) -> bool:

@@ -1,7 +1,6 @@
 """Chooses and loads the drafter for speculative decoding."""
 
 import logging
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -22,7 +21,7 @@ from saltgate.engine.speculation.drafter import Drafter
 from saltgate.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from saltgate.engine.speculation.reading import MOST_TO_READ
 from saltgate.engine.speculation.speculator import Speculator
-from saltgate.engine.weights.store import WeightStore, default_folder
+from saltgate.engine.weights.store import WeightStore, weights_folder
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class DrafterSource:
         config, placement = self._config, head_placement(self._target.placement)
         if self._eagle3 and config.draft_model:
             checkpoint = locate_draft(config.draft_model)
-            store = WeightStore(Path(config.weights_dir or default_folder()).expanduser(), checkpoint)
+            store = WeightStore(weights_folder(config), checkpoint)
             with placement.kernels.loading():
                 self._head = Eagle3Head(self._eagle3[1], checkpoint, model, placement, store)
             self._head_description = f"EAGLE-3 speculation with {config.draft_model}"

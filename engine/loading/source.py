@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 import torch
@@ -25,7 +24,7 @@ from saltgate.engine.runtime.runner import ModelRunner
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.engine.weights.digests import FileDigests
 from saltgate.engine.weights.schemes import own_format, read_scheme
-from saltgate.engine.weights.store import WeightStore, default_folder
+from saltgate.engine.weights.store import WeightStore, weights_folder
 from saltgate.engine.weights.tensors import Tensors
 from saltgate.engine.weights.weights import NotCalibratedError, Weights
 
@@ -40,7 +39,7 @@ class ModelSource:
         self, config: EngineConfig, kernels: Kernels | None = None, rank: int = 0, stage: int = -1
     ) -> None:
         self._config = config
-        self._weights_folder = Path(config.weights_dir or default_folder()).expanduser()
+        self._weights_folder = weights_folder(config)
         self.checkpoint = locate_model(config.model)
         self.plan = read_plan(self.checkpoint)
         self.plan.check_splits(config.tensor_parallel_size)

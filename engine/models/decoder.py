@@ -26,6 +26,27 @@ _HEADS = {
 }
 
 
+def layer_builder(
+    plan: ModelPlan,
+    weights: Weights,
+    placement: Placement,
+    max_length: int,
+    offloader: Offloader | None = None,
+) -> LayerBuilder:
+    return LayerBuilder(
+        weights=weights,
+        kernels=placement.kernels,
+        offloader=offloader,
+        shard=placement.shard,
+        all_reduce=placement.group.all_reduce,
+        device=placement.device,
+        max_length=max_length,
+        hidden_size=plan.hidden_size,
+        norm_epsilon=plan.norm_epsilon,
+        norm_offset=plan.norm_offset,
+    )
+
+
 class Decoder:
     """One rank's part of a model, built from its plan. A stage of a pipeline has only some `layers`.
 
@@ -55,18 +76,7 @@ class Decoder:
         self._is_last = layers.stop == len(plan.layers)
         self._activation_dtype = placement.activation_dtype
         self._kernels = placement.kernels
-        builder = LayerBuilder(
-            weights=weights,
-            kernels=placement.kernels,
-            offloader=offloader,
-            shard=placement.shard,
-            all_reduce=placement.group.all_reduce,
-            device=placement.device,
-            max_length=max_length,
-            hidden_size=plan.hidden_size,
-            norm_epsilon=plan.norm_epsilon,
-            norm_offset=plan.norm_offset,
-        )
+        builder = layer_builder(plan, weights, placement, max_length, offloader)
         root = next((one for one in _HEADS if f"{one}.norm.weight" in weights), "model")
         with builder.loading("feed_forward"):  # unless a layer says otherwise
             self._layers = [plan.layers[at].build(builder, f"{root}.layers.{at}") for at in layers]

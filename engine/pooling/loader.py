@@ -1,7 +1,6 @@
 """Assembles the engine of an embedding or reranking model."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from msgspec.structs import replace
@@ -24,7 +23,7 @@ from saltgate.engine.pooling.plan import PoolingPlan, read_pooling_plan
 from saltgate.engine.pooling.scheduler import InputScheduler
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.weights.schemes import read_scheme
-from saltgate.engine.weights.store import WeightStore, default_folder
+from saltgate.engine.weights.store import WeightStore, weights_folder
 from saltgate.engine.weights.tensors import Tensors
 from saltgate.engine.weights.weights import Weights
 
@@ -91,7 +90,7 @@ def _load(
     torch.set_num_threads(placement.threads)
     architecture = BertEncoder if isinstance(plan.backbone, BertConfig) else CausalEncoder
     tensors = Tensors(checkpoint, renamed=architecture.tensor_name)
-    store = WeightStore(Path(config.weights_dir or default_folder()).expanduser(), checkpoint)
+    store = WeightStore(weights_folder(config), checkpoint)
     weights = Weights(tensors, read_scheme(checkpoint), store, placement)
     backbone: Backbone
     if isinstance(plan.backbone, BertConfig):

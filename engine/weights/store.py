@@ -21,6 +21,7 @@ from torch import Tensor
 
 from saltgate.engine.cache.files import make_private_folder
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.config import EngineConfig
 from saltgate.engine.errors import ModelError
 
 FORMAT_VERSION = 1
@@ -30,6 +31,10 @@ _log = logging.getLogger(__name__)
 
 def default_folder() -> Path:
     return platformdirs.user_data_path("saltgate") / "weights"
+
+
+def weights_folder(config: EngineConfig) -> Path:
+    return Path(config.weights_dir or default_folder()).expanduser()
 
 
 class WeightStore:

@@ -4,12 +4,9 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from saltgate.engine.devices.placement import Placement
-from saltgate.engine.models.builder import LayerBuilder
 from saltgate.engine.models.decoder import Batches
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.models.plan import ModelPlan
-from saltgate.engine.weights.weights import Weights
 
 
 class DraftHead(ABC):
@@ -39,19 +36,3 @@ class DraftHead(ABC):
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor:
         """Float32, from results of `forward`, which it must not change."""
-
-
-def head_builder(plan: ModelPlan, weights: Weights, placement: Placement, max_length: int) -> LayerBuilder:
-    """Builds a head's layers, which are never offloaded."""
-    return LayerBuilder(
-        weights=weights,
-        kernels=placement.kernels,
-        offloader=None,
-        shard=placement.shard,
-        all_reduce=placement.group.all_reduce,
-        device=placement.device,
-        max_length=max_length,
-        hidden_size=plan.hidden_size,
-        norm_epsilon=plan.norm_epsilon,
-        norm_offset=plan.norm_offset,
-    )

@@ -8,8 +8,8 @@ from saltgate.engine.devices.placement import Placement
 from saltgate.engine.errors import ModelError
 from saltgate.engine.kernels.reference.kernels import Product
 from saltgate.engine.models.builder import LayerBuilder
-from saltgate.engine.models.decoder import Batches, Decoder
-from saltgate.engine.models.heads.base import DraftHead, head_builder
+from saltgate.engine.models.decoder import Batches, Decoder, layer_builder
+from saltgate.engine.models.heads.base import DraftHead
 from saltgate.engine.models.heads.eagle3_plan import Eagle3Plan
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.weights.schemes import read_scheme
@@ -37,7 +37,7 @@ class Eagle3Head(DraftHead):
         self._kinds = [layer.mixer.cache.kind for layer in own.layers]
         tensors = Tensors(checkpoint, renamed=_usual_name)
         weights = Weights(tensors, read_scheme(checkpoint), store, placement)
-        builder = head_builder(own, weights, placement, target.max_length)
+        builder = layer_builder(own, weights, placement, target.max_length)
         if own.vocab_size < plan.target_vocab_size:
             self.token_ids = _token_ids(tensors, plan).to(placement.device)
         self._project = self._build_projection(builder, plan.target_hidden_size)

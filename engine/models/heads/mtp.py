@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from saltgate.engine.devices.placement import Placement
-from saltgate.engine.models.decoder import Batches, Decoder
-from saltgate.engine.models.heads.base import DraftHead, head_builder
+from saltgate.engine.models.decoder import Batches, Decoder, layer_builder
+from saltgate.engine.models.heads.base import DraftHead
 from saltgate.engine.models.layers.base import LayerCache
 from saltgate.engine.weights.weights import Weights
 
@@ -21,7 +21,7 @@ class MtpHead(DraftHead):
         self._target = target
         self._kernels = placement.kernels
         self._cache_kind = prediction.layer.mixer.cache.kind
-        builder = head_builder(self.plan, weights, placement, target.max_length)
+        builder = layer_builder(self.plan, weights, placement, target.max_length)
         self._embedding_norm = builder.norm(prediction.embedding_norm)
         self._state_norm = builder.norm(prediction.state_norm)
         self._projection = weights.linear({prediction.projection: hidden}, 2 * hidden)
