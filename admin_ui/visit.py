@@ -1,7 +1,7 @@
 """A page, and one request for it: who asks, what they may see, and the ways to answer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlencode
@@ -12,7 +12,7 @@ from litestar.response.base import ASGIResponse
 
 from saltgate.admin_ui.access import Audience
 from saltgate.admin_ui.browser import Browser
-from saltgate.admin_ui.forms.form import Form
+from saltgate.admin_ui.forms.form import Confirmation, Form
 from saltgate.admin_ui.interface import Gateway
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.rendering import render
@@ -172,16 +172,37 @@ class Visit:
         return self.show(template, status, form=form, **context)
 
     async def save(
-        self, form: Form, work: Callable[[Transaction], Awaitable[T]], done: str | Callable[[T], Page]
+        self,
+        form: Form,
+        work: Callable[[Transaction], Awaitable[T]],
+        done: str | Callable[[T], Page | str],
+        *,
+        confirm: Callable[[T], str] | None = None,
     ) -> Page:
-        """Show a form that makes one change. `done` is a notice for the page that it goes back to."""
+        """Show a form that makes one change. `done` is or gives a notice for the page that it goes back to.
+
+        `confirm` says what the change will do, from its result. With that, or if the change raises warnings,
+        it is rolled back until the user has confirmed just that outcome.
+        """
 
         async def act() -> Page:
-            async with self.change() as tx:
-                result = await work(tx)
-            return self.go(form.back, done) if isinstance(done, str) else done(result)
+            with suppress(_UnconfirmedError):
+                async with self.change() as tx:
+                    result = await work(tx)
+                    warnings = [one.message for one in tx.warnings]
+                    if confirm or warnings:
+                        form.confirmation = Confirmation(confirm(result) if confirm else "", warnings)
+                        if form.confirmation_token != (self.posted or {}).get("confirmed"):
+                            raise _UnconfirmedError
+                answer = done if isinstance(done, str) else done(result)
+                return self.go(form.back, answer) if isinstance(answer, str) else answer
+            return self.show("form.html", form=form)
 
         return await self.submit(form, act)
+
+
+class _UnconfirmedError(Exception):
+    """Rolls back a change that the user has yet to confirm."""
 
 
 @dataclass(frozen=True)

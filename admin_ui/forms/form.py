@@ -1,8 +1,9 @@
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,6 +20,13 @@ _PLAINER = {
     "`int` >=": "at least",
     "`int` <=": "at most",
 }
+
+
+class Confirmation(NamedTuple):
+    """What a form will do as it is filled in, and the warnings about that."""
+
+    outcome: str
+    warnings: list[str]
 
 
 @dataclass
@@ -43,6 +51,7 @@ class Form:
         self.typed = dict(self.shown)
         self.values: dict[str, Any] = {}
         self.errors: dict[str, str] = {}  # by field, and "" for the form as a whole
+        self.confirmation: Confirmation | None = None  # while the user is being asked for it
 
     @property
     def sections(self) -> dict[str, list[Field]]:
@@ -55,6 +64,11 @@ class Form:
             else:
                 sections.setdefault(heading, []).append(part)
         return sections
+
+    @property
+    def confirmation_token(self) -> str:
+        """Sent back with the form, so that confirming one outcome never confirms another."""
+        return hashlib.sha256(msgspec.json.encode([self.confirmation, self.typed])).hexdigest()
 
     def in_words(self, field: Field) -> str | None:
         if not (text := self.typed[field.name]):

@@ -7,9 +7,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from litestar import Request
 from litestar.di import NamedDependency, Provide
 from litestar.params import FromPath, FromQuery, SkipValidation
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
 
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.warnings import ChangeWarning
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedServices
 
@@ -21,6 +24,7 @@ Actor = NamedDependency[str]
 IsOperator = NamedDependency[bool]
 TenantScope = NamedDependency[str | None]  # `None` is all tenants
 OneTenant = NamedDependency[str]
+Warnings = list[ChangeWarning] | UnsetType  # left out of an answer that has none
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,13 @@ class Transactions:
     async def change(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         async with self.services.change(self.actor) as tx:
             return await work(tx, *args, **kwargs)
+
+    async def change_with_warnings(
+        self, answer: Callable[..., T], work: Work[P, Struct], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """`answer` is the result's struct with one more field, `warnings`."""
+        async with self.services.change(self.actor) as tx:
+            return answer(**asdict(await work(tx, *args, **kwargs)), warnings=tx.warnings or UNSET)
 
 
 Db = NamedDependency[SkipValidation[Transactions]]

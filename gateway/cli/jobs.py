@@ -49,7 +49,10 @@ def database_job(job: Callable[..., Awaitable[object]], *, changes: bool = True)
             if "tenant" in arguments:
                 tenant = arguments.pop("tenant")
                 arguments["tenant_id"] = None if tenant is None else await tenant_id_of(tx, tenant)
-            return await job(tx, **arguments)
+            result = await job(tx, **arguments)
+        for warning in tx.warnings:
+            click.echo(f"Warning: {warning.message}", err=True)
+        return result
 
     return database_command(work)
 

@@ -79,7 +79,10 @@ class Visitor:
         return self.send(path, page, **typed)
 
     def do(self, path, /, **typed):
+        """Submits a form, and confirms it if it asks."""
         page = self.submit(path, **typed)
+        if "confirmed" in page.fields:
+            page = self.send(path, page)
         assert page.status == 200, page.text
         return page
 

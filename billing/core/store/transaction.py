@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from saltgate.billing.core.errors import InvalidInputError, NotFoundError
 from saltgate.billing.core.ids import is_id
+from saltgate.billing.core.warnings import ChangeWarning
 
 MAX_PAGE_SIZE = 1000
 SYSTEM_ACTOR = "saltgate"
@@ -48,10 +49,15 @@ class Transaction:
     connection: AsyncConnection
     now: datetime
     actor: str
+    warnings: list[ChangeWarning] = field(default_factory=list)
 
     @property
     def is_postgresql(self) -> bool:
         return self.connection.dialect.name == "postgresql"
+
+    def warn(self, kind: str, message: str) -> None:
+        """Note a likely mistake. The console asks before it commits; the API and commands pass it on."""
+        self.warnings.append(ChangeWarning(kind, message))
 
     def upsert(self, table: Table, on_conflict: OnConflict) -> Executable:
         """An INSERT that says what to do on a conflict. Building one is slow, so each is built once."""
