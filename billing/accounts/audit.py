@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Column, ForeignKey, Index
+from sqlalchemy import JSON, Column, ForeignKey, Index
 
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.tables import tenants
@@ -77,6 +77,9 @@ class AuditEvent(Struct, frozen=True):
     target_id: str
     details: dict[str, Any]
     created_at: datetime
+    before: dict[str, Any]
+    target_name: str | None
+    currency: str | None
 
 
 # Triggers, made by its migration, refuse every UPDATE and DELETE.
@@ -84,16 +87,37 @@ audit_events = table_of(
     "audit_events",
     AuditEvent,
     Column("tenant_id", ForeignKey(tenants.c.id)),
+    Column("before", JSON, nullable=False, server_default="{}"),
     Index(None, "tenant_id", "id"),  # a page of the events about one tenant
 )
 
 
 async def audit(
-    tx: Transaction, action: Action, tenant_id: str | None, target_id: str, asked: Struct | None = None
+    tx: Transaction,
+    action: Action,
+    tenant_id: str | None,
+    target_id: str,
+    details: Struct | None = None,
+    *,
+    before: Struct | None = None,
+    name: str | None = None,
+    currency: str | None = None,
 ) -> None:
-    """Log a change in its own transaction. Services call this, so that no route or command can forget to."""
-    details = msgspec.to_builtins(asked, enc_hook=encode_amount) if asked else {}
-    event = AuditEvent(new_id("aud", tx.now), tx.actor, action, tenant_id, target_id, details, tx.now)
+    """Log a change in its own transaction. Services call this, so that no route or command can forget to.
+
+    `details` is what was asked for or done. `before` is the target as it was, or what it replaces: the log
+    keeps those of its fields that `details` has too, or all without `details`. Neither may hold a secret.
+
+    `name` is what people call the target. It is needed only if the target's row is gone, or has no `name`,
+    `number` or `email`. `currency` is that of the amounts, and is needed only if it is not the tenant's.
+    """
+    asked, was = (
+        msgspec.to_builtins(one, enc_hook=encode_amount) if one else {} for one in (details, before)
+    )
+    was = {field: value for field, value in was.items() if field in asked or not details}
+    event = AuditEvent(
+        new_id("aud", tx.now), tx.actor, action, tenant_id, target_id, asked, tx.now, was, name, currency
+    )
     await tx.add(audit_events, event)
 
 
