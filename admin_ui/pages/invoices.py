@@ -4,17 +4,17 @@ from typing import Any, cast, get_args
 
 from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING
 from saltgate.admin_ui.formats import exact_text
-from saltgate.admin_ui.forms.fields import Field, Moment, Money
+from saltgate.admin_ui.forms.fields import Moment
 from saltgate.admin_ui.forms.form import Form
-from saltgate.admin_ui.forms.shared import new_reference, reference_field, tenant_choice
+from saltgate.admin_ui.forms.shared import tenant_choice
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices import drafts, issuing, repository, settling
+from saltgate.billing.invoices import drafts, issuing, repository
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.documents.service import document_content
 from saltgate.billing.invoices.drafts import preview_invoice
-from saltgate.billing.invoices.schemas import Invoice, NewCreditNote, NewInvoice, NewPayment, StatusFilter
+from saltgate.billing.invoices.schemas import Invoice, NewInvoice, StatusFilter
 
 
 @view("/invoices", EVERYONE)
@@ -115,47 +115,6 @@ async def discard(visit: Visit, invoice_id: str) -> Page:
         form,
         lambda tx: drafts.discard_draft(tx, invoice.id),
         lambda _: visit.go("/invoices", "Draft discarded."),
-    )
-
-
-@form_view("/invoices/{invoice_id}/pay", OPERATOR_BILLING)
-async def record_payment(visit: Visit, invoice_id: str) -> Page:
-    invoice = await _invoice(visit, invoice_id)
-    form = _form(
-        invoice,
-        f"Record a payment of {invoice.number}",
-        [
-            Money("amount", "Amount", required=True, unit=invoice.currency),
-            reference_field("Such as the transfer's."),
-        ],
-        submit="Record payment",
-        intro="For money that came another way than through Stripe.",
-        initial={"amount": invoice.amount_remaining, **new_reference()},
-    )
-    return await visit.save(
-        form, lambda tx: settling.pay_invoice(tx, invoice.id, form.new(NewPayment)), "Payment recorded."
-    )
-
-
-@form_view("/invoices/{invoice_id}/credit", OPERATOR_BILLING)
-async def issue_credit_note(visit: Visit, invoice_id: str) -> Page:
-    invoice = await _invoice(visit, invoice_id)
-    form = _form(
-        invoice,
-        f"Credit note for {invoice.number}",
-        [
-            Field("reason", "Reason", "It is printed on the note.", required=True, is_wide=True),
-            Money("amount", "Amount", "With tax. Empty is all that is left.", unit=invoice.currency),
-            reference_field("For your own records."),
-        ],
-        submit="Issue credit note",
-        intro="It cannot be undone. It lowers what remains to be paid, and any rest goes on the balance.",
-        initial=new_reference(),
-    )
-    return await visit.save(
-        form,
-        lambda tx: settling.create_credit_note(tx, invoice.id, form.new(NewCreditNote)),
-        "Credit note issued.",
     )
 
 
