@@ -63,6 +63,9 @@ _CHARGES: dict[LineKind, tuple[str, str]] = {
     "fee": ("Purchase", "Recurring"),
     "reservation": ("Purchase", "Recurring"),
     "minimum": ("Adjustment", "Recurring"),
+    "commitment": ("Adjustment", "One-Time"),
+    "one_off": ("Purchase", "One-Time"),
+    "recurring": ("Purchase", "Recurring"),
     "promotion": ("Credit", "One-Time"),
     "included_credit": ("Credit", "Recurring"),
     "discount": ("Credit", "Usage-Based"),
@@ -144,8 +147,12 @@ def _with_a_point(cell: object) -> object:
 
 
 def _pricing(line: InvoiceLine) -> tuple[object, ...]:
-    if sku := {"fee": "plan", "reservation": "reservation"}.get(line.kind):
-        return "Standard", Amount(1), "Units", line.amount, line.amount, sku, sku, None, None
+    if _CHARGES[line.kind][0] == "Purchase":
+        sku = "plan" if line.kind == "fee" else line.kind
+        # A unit price must not be negative, so a correction has a negative quantity.
+        quantity = Amount(line.quantity or (-1 if line.amount < Amount() else 1))
+        price = line.unit_price or line.amount * quantity
+        return "Standard", quantity, "Units", price, price, sku, sku, None, None
     if line.meter is None or line.quantity is None:
         return (None,) * 9
     meter, sku = METERS[line.meter], "/".join(filter(None, (line.tier, line.meter, line.ttl)))

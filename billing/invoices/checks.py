@@ -15,7 +15,7 @@ from saltgate.billing.invoices.numbering import numbers_on_file
 from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice
 from saltgate.billing.invoices.tables import credit_notes, document_numbers, invoices
 from saltgate.billing.ledger.promotions import Promotion, promotion_draws, promotions
-from saltgate.billing.ledger.schemas import EntryKind
+from saltgate.billing.ledger.schemas import INVOICED_KINDS, EntryKind
 from saltgate.billing.ledger.service import entries_of_kinds
 from saltgate.billing.metering.repository import IS_PRICED, sum_rollups
 from saltgate.billing.metering.tables import usage_rollups
@@ -23,7 +23,7 @@ from saltgate.billing.prices.meters import METERS
 from saltgate.billing.prices.schemas import Price
 
 _CHECKED_KINDS: tuple[EntryKind, ...] = (
-    *("fee", "reservation", "included_credit", "discount", "minimum", "tax", "rounding"),
+    *(*INVOICED_KINDS, "rounding"),
     *("credit_note", "credit_note_tax", "promotion", "promotion_expiry"),
 )
 

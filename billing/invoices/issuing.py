@@ -17,7 +17,7 @@ from saltgate.billing.invoices.overdue import alert_data, resume_if_settled
 from saltgate.billing.invoices.schemas import Invoice
 from saltgate.billing.invoices.settling import apply_funds
 from saltgate.billing.invoices.tables import invoices
-from saltgate.billing.ledger.schemas import NewEntry
+from saltgate.billing.ledger.schemas import INVOICED_KINDS, NewEntry
 from saltgate.billing.ledger.service import post
 from saltgate.billing.outbox.alerts import raise_alert
 from saltgate.billing.outbox.messages import enqueue
@@ -76,7 +76,7 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
 
 def ledger_entries_of(invoice: Invoice) -> Iterator[NewEntry]:
     """The entries for an invoice's total, but for usage and promotional credit, which are entered already."""
-    for kind in ("included_credit", "discount", "fee", "reservation", "minimum", "tax"):
+    for kind in INVOICED_KINDS:
         billed = Amount.sum(line.amount for line in invoice.lines if line.kind == kind)
         yield NewEntry(kind, -billed, invoice.number)
     yield NewEntry("rounding", -invoice.rounding, invoice.number)

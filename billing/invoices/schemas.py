@@ -9,7 +9,18 @@ from saltgate.billing.core.fields import Instant, Label
 
 # "credit" is a credit note's.
 LineKind = Literal[
-    "usage", "promotion", "fee", "reservation", "included_credit", "discount", "minimum", "tax", "credit"
+    "usage",
+    "promotion",
+    "fee",
+    "reservation",
+    "included_credit",
+    "discount",
+    "minimum",
+    "commitment",
+    "one_off",
+    "recurring",
+    "tax",
+    "credit",
 ]
 InvoiceStatus = Literal["preview", "draft", "finalized", "paid", "void"]
 StatusFilter = Literal["draft", "finalized", "overdue", "paid", "void"]
@@ -143,15 +154,18 @@ class CreditNote(Struct, frozen=True):
 
 
 class Accrual(Struct, frozen=True):
-    """What one invoice billed of one subscription's month, by kind of line.
+    """What one invoice billed for one source in one month, by kind of line.
 
-    `share` is the part of the month that the subscription took up, such as "17/31", once that is over.
+    The source is a subscription, a fixed charge or a commitment, or the tenant itself for all of its usage.
+    `share` is the part of the month that a subscription took up, such as "17/31", once that is over.
+    `paid_usage` is the exact cost of a subscription's usage, less promotional credit.
     """
 
-    subscription_id: str
+    source_id: str = field(name="subscription_id")
     month: str
     share: str | None
     amounts: dict[LineKind, Amount]
+    paid_usage: Amount = field(default_factory=Amount)
 
 
 class InvoiceSummary(Struct, frozen=True):
@@ -163,6 +177,7 @@ class InvoiceSummary(Struct, frozen=True):
     total: Amount
     amount_remaining: Amount
     accruals: list[Accrual]
+    usage_cost: Amount
 
 
 class UnpaidInvoice(Struct, frozen=True):

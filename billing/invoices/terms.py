@@ -33,7 +33,7 @@ class Term:
         """The term's lines on this invoice, given its usage and promotional credit (`used`) in the term."""
         if until <= self.start < self.end and not any(used.values()):
             return None, []
-        own = [one for one in earlier if (one.subscription_id, one.month) == self._key]
+        own = [one for one in earlier if (one.source_id, one.month) == self._key]
         billed: Amounts = defaultdict(Amount)
         for kind, amount in (item for one in own for item in one.amounts.items()):
             billed[kind] += amount

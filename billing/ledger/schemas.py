@@ -18,6 +18,9 @@ EntryKind = Literal[
     "included_credit",
     "discount",
     "minimum",
+    "commitment",
+    "one_off",
+    "recurring",
     "tax",
     "rounding",
     "payment",
@@ -26,6 +29,12 @@ EntryKind = Literal[
     "credit_note",
     "credit_note_tax",
 ]
+
+# An invoice's lines of these kinds are entered when it is finalized.
+INVOICED_KINDS: tuple[EntryKind, ...] = (
+    *("included_credit", "discount", "fee", "reservation", "minimum"),
+    *("commitment", "one_off", "recurring", "tax"),
+)
 
 # Each entry is between the tenant's account and this one.
 OTHER_ACCOUNT: dict[EntryKind, Account] = {
@@ -39,6 +48,9 @@ OTHER_ACCOUNT: dict[EntryKind, Account] = {
     "included_credit": "revenue",
     "discount": "revenue",
     "minimum": "revenue",
+    "commitment": "revenue",
+    "one_off": "revenue",
+    "recurring": "revenue",
     "tax": "tax",
     "rounding": "rounding",
     "payment": "funding",

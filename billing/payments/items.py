@@ -37,7 +37,9 @@ def items_of(invoice: Invoice) -> list[StripeItem]:
 
 
 def _describe(line: InvoiceLine) -> str:
-    if line.meter is None:
+    if line.quantity is None:
         return line.description
+    if line.meter is None:
+        return f"{line.description}: {line.quantity:,} at {line.unit_price}"
     meter = METERS[line.meter]
     return f"{line.description}: {line.quantity:,} {meter.unit} at {line.unit_price} {meter.per_text}"

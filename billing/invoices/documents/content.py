@@ -8,7 +8,7 @@ from saltgate.billing.accounts.settings import Party
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import decimal_places
 from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine, Statement
-from saltgate.billing.prices.meters import METERS, unit_meters
+from saltgate.billing.prices.meters import METERS, TOKEN_CLASSES
 
 Pairs = list[tuple[str, str]]
 
@@ -59,7 +59,7 @@ def invoice_content(invoice: Invoice) -> DocumentContent:
         ("Period", formatter.period(invoice.period_start, invoice.period_end)),
         ("Currency", invoice.currency),
     ]
-    names_units = any(line.meter in unit_meters() for line in invoice.lines)
+    names_units = any(line.quantity and line.meter not in TOKEN_CLASSES for line in invoice.lines)
     summaries = [formatter.statement(invoice.statement)] if invoice.statement else []
     if invoice.cache_savings.read_tokens or invoice.cache_savings.written_tokens:
         summaries.append(formatter.savings())
