@@ -1,7 +1,7 @@
 """The usage explorer. All of its filters are in its URL."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast, get_args
+from typing import NamedTuple
 
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.charts import Chart, currencies_of, grouped, money_chart, with_top_series
@@ -10,15 +10,14 @@ from saltgate.admin_ui.forms.fields import Choice, Day
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import distinct_labels, tenant_choice, zone_field
 from saltgate.admin_ui.periods import RANGES, USUAL_RANGE, query_for
-from saltgate.admin_ui.visit import Answer, Page, Visit, view
+from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_zone
 from saltgate.billing.core.months import Calendar
-from saltgate.billing.exports.schemas import Dataset, Format, Selection
-from saltgate.billing.metering.query import UsageQuery, parse_range
+from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import totals_of, usage_report
 from saltgate.billing.metering.schemas import Dimension, UsageRow, UsageTotals
 from saltgate.billing.prices.meters import unit_meters
@@ -69,18 +68,6 @@ async def explore_usage(visit: Visit) -> Page:
         unit_headings=[f"#{meter_name(name)}" for name in report.totals.units or ()],
         more_groups=len(groups[_MOST_GROUPS:]),
         charts=_charts(report.data, query, labels, form.values["measure"]),
-    )
-
-
-@view("/export", EVERYONE)
-async def export(visit: Visit) -> Answer:
-    given = visit.query
-    for name, choices in (("dataset", get_args(Dataset)), ("format", get_args(Format))):
-        if given.get(name) not in choices:
-            raise InvalidInputError(f"'{name}' takes {', '.join(choices)}.")
-    selection = Selection(visit.tenant_filter, *parse_range(given.get("from", ""), given.get("to", "")))
-    return visit.gateway.export(
-        visit.own_tenant_id, cast(Dataset, given["dataset"]), cast(Format, given["format"]), selection
     )
 
 

@@ -40,6 +40,12 @@ for (const form of document.querySelectorAll("form.filters")) {
   });
 }
 
+// After Back, a page from the browser's back-forward cache still has the filters that led away from it.
+// Where the page is loaded again, `autocomplete="off"` keeps the browser from restoring them.
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted) for (const form of document.querySelectorAll("form[method=get]")) form.reset();
+});
+
 for (const menu of document.querySelectorAll("details.menu")) {
   document.addEventListener("click", ({ target }) => {
     if (!menu.firstElementChild.contains(target)) menu.open = false;

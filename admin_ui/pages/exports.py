@@ -1,0 +1,21 @@
+"""The downloads behind the pages' Export menus."""
+
+from typing import cast, get_args
+
+from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.visit import Answer, Visit, view
+from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.metering.query import parse_range
+
+
+@view("/export", EVERYONE)
+async def export(visit: Visit) -> Answer:
+    given = visit.query
+    for name, choices in (("dataset", get_args(Dataset)), ("format", get_args(Format))):
+        if given.get(name) not in choices:
+            raise InvalidInputError(f"'{name}' takes {', '.join(choices)}.")
+    selection = Selection(visit.tenant_filter, *parse_range(given.get("from", ""), given.get("to", "")))
+    return visit.gateway.export(
+        visit.own_tenant_id, cast(Dataset, given["dataset"]), cast(Format, given["format"]), selection
+    )
