@@ -3,10 +3,11 @@
 from typing import cast, get_args
 
 from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.record_filters import chosen_records, chosen_span
 from saltgate.admin_ui.visit import Answer, Visit, view
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
-from saltgate.billing.metering.query import parse_range
+from saltgate.billing.metering.filters import ALL_RECORDS
 
 
 @view("/export", EVERYONE)
@@ -15,7 +16,8 @@ async def export(visit: Visit) -> Answer:
     for name, choices in (("dataset", get_args(Dataset)), ("format", get_args(Format))):
         if given.get(name) not in choices:
             raise InvalidInputError(f"'{name}' takes {', '.join(choices)}.")
-    selection = Selection(visit.tenant_filter, *parse_range(given.get("from", ""), given.get("to", "")))
+    records = chosen_records(visit) if given["dataset"] == "usage" else ALL_RECORDS
+    selection = Selection(visit.tenant_filter, *chosen_span(visit), records)
     return visit.gateway.export(
         visit.own_tenant_id, cast(Dataset, given["dataset"]), cast(Format, given["format"]), selection
     )

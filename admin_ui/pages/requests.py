@@ -1,24 +1,22 @@
-from dataclasses import replace
-from typing import cast, get_args
+from typing import get_args
 
 import msgspec
 
 from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.record_filters import chosen_records, chosen_span
 from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById, get_tenant
 from saltgate.billing.activity.repository import REFUSALS_KEPT_FOR, list_refusals
+from saltgate.billing.caching.schemas import MissReason
 from saltgate.billing.content.transcripts.service import has_transcript
 from saltgate.billing.core.errors import NotFoundError
-from saltgate.billing.core.ids import first_id, is_id
-from saltgate.billing.core.store.transaction import PageRequest
-from saltgate.billing.metering.query import parse_time
+from saltgate.billing.core.ids import is_id
 from saltgate.billing.metering.repository import (
     get_record,
     get_tenant_record,
     list_records,
     list_tenant_records,
 )
-from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.billing.prices.repository import get_price
 
 
@@ -29,15 +27,26 @@ async def list_requests(visit: Visit) -> Page:
         if not is_id(request_id := f"req_{wanted.rpartition('_')[2]}"):
             raise NotFoundError(f"There is no request with the id {wanted!r}.")
         return visit.go(f"/requests/{request_id}")
-    status = cast(RecordStatus | None, visit.chosen("status", get_args(RecordStatus)))
-    wanted_page, member = _page_request(visit), visit.query.get("member", "").strip() or None
+    span, records, own = chosen_span(visit), chosen_records(visit), visit.own_tenant_id
     async with visit.read() as tx:
         page = await (
-            list_tenant_records(tx, wanted_page, own, status=status)
-            if (own := visit.own_tenant_id)
-            else list_records(tx, wanted_page, tenant_id=visit.tenant_filter, status=status, member=member)
+            list_tenant_records(tx, visit.page_request, own, span, records)
+            if own
+            else list_records(tx, visit.page_request, visit.tenant_filter, span, records)
         )
-        return visit.show("requests.html", page=page, names=await NamesById.read(tx, own))
+        names = await NamesById.read(tx, own)
+        keys = (await NamesById.read(tx, visit.tenant_filter)).keys if visit.tenant_filter else {}
+        models = visit.models_for(await get_tenant(tx, own)) if own else visit.gateway.models
+    return visit.show(
+        "requests.html",
+        page=page,
+        names=names,
+        span=span,
+        chosen=msgspec.to_builtins(records),
+        models=models,
+        keys=keys,
+        reasons=get_args(MissReason),
+    )
 
 
 @view("/requests/{request_id}", EVERYONE)
@@ -57,16 +66,12 @@ async def show_request(visit: Visit, request_id: str) -> Page:
 
 @view("/refusals", EVERYONE)
 async def show_refusals(visit: Visit) -> Page:
+    span, code = chosen_span(visit), visit.query.get("code") or None
     async with visit.read() as tx:
-        page = await list_refusals(tx, visit.page_request, tenant_id=visit.tenant_filter)
+        page = await list_refusals(
+            tx, visit.page_request, tenant_id=visit.tenant_filter, span=span, code=code
+        )
         names = await NamesById.read(tx, visit.own_tenant_id)
-    return visit.show("refusals.html", page=page, names=names, days=REFUSALS_KEPT_FOR.days)
-
-
-def _page_request(visit: Visit) -> PageRequest:
-    """The page to show. Ids sort by age, so the time in `before` makes a cursor too."""
-    page, before = visit.page_request, visit.query.get("before")
-    if page.cursor or not before:
-        return page
-    moment = min(parse_time(before, visit.zone, "before"), visit.gateway.database.clock())
-    return replace(page, cursor=first_id("req", moment))
+    return visit.show(
+        "refusals.html", page=page, names=names, span=span, code=code, days=REFUSALS_KEPT_FOR.days
+    )

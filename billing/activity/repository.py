@@ -9,7 +9,8 @@ from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.activity.schemas import ActivityCounts, ActivityRollup, Refusal
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.columns import StructColumn, TimeColumn, metadata, table_of
-from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.metering.filters import Span
 
 # In both tables a row has one writer, which replaces it whole. So workers never wait for one another,
 # and a write whose outcome is unknown can be made again.
@@ -45,8 +46,18 @@ async def rollups_between(tx: Transaction, start: datetime, end: datetime) -> li
     return [ActivityRollup(**row) for row in (await tx.connection.execute(query)).mappings()]
 
 
-async def list_refusals(tx: Transaction, page: PageRequest, *, tenant_id: str | None = None) -> Page[Refusal]:
-    return await tx.page(refusals, Refusal, page, *await of_tenant(tx, refusals, tenant_id))
+async def list_refusals(
+    tx: Transaction,
+    page: PageRequest,
+    *,
+    tenant_id: str | None = None,
+    span: Span = (None, None),
+    code: str | None = None,
+) -> Page[Refusal]:
+    (start, end), where = span, [*await of_tenant(tx, refusals, tenant_id), *matching(refusals, code=code)]
+    where += [refusals.c.created_at >= start] if start else []
+    where += [refusals.c.created_at < end] if end else []
+    return await tx.page(refusals, Refusal, page, *where)
 
 
 async def delete_old_refusals(tx: Transaction) -> None:

@@ -92,6 +92,7 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
         names, seller = await NamesById.read(tx, selection.tenant_id), (await get_settings(tx)).seller.name
         calendar, start = await get_calendar(tx), selection.start and round_down(selection.start)
         where = await rollups_between(tx, selection.tenant_id, start, selection.end)
+    where += selection.records.rollup_conditions()
     prices: dict[str, Price] = {}
 
     def row(one: Rollup) -> tuple[object, ...]:

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
+from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter
 from saltgate.billing.prices.meters import unit_meters
 
 Dataset = Literal["usage", "invoices"]
@@ -27,6 +28,7 @@ class Selection:
     tenant_id: str | None = None
     start: datetime | None = None
     end: datetime | None = None
+    records: RecordFilter = ALL_RECORDS  # of usage
 
 
 class Writer(Protocol):

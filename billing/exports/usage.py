@@ -1,8 +1,7 @@
 """A row for each request."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import matching
 from saltgate.billing.exports.schemas import BATCH, UNIT_COLUMNS, Batches, Columns, Selection
 from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.metering.filters import ID_LEEWAY, admitted_between
 from saltgate.billing.metering.repository import pruning_horizon, refuse_if_pruned
 from saltgate.billing.metering.tables import usage_records, usage_rollups
 from saltgate.billing.prices.meters import unit_meters
@@ -44,8 +44,6 @@ COLUMNS: Columns = {
     **UNIT_COLUMNS,
 }
 
-# Records are found by their ids, which are made when a request arrives: a while before it is admitted.
-_ID_LEEWAY = timedelta(days=1)
 _UNIT_METERS = unit_meters()
 _TOKENS = msgspec.json.Decoder(Tokens)
 
@@ -57,13 +55,15 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
     async with database.read() as tx:
         names = await NamesById.read(tx, selection.tenant_id)
     query = _query(selection, tx.now)
-    after = ids_from("req", selection.start - _ID_LEEWAY) if selection.start else ""
+    after = ids_from("req", selection.start - ID_LEEWAY) if selection.start else ""
     while True:
         async with database.read() as tx:
             records = (await tx.connection.execute(query.where(_records.id > after))).all()
             if (horizon := await pruning_horizon(tx)) and after < ids_from("req", horizon):
                 instead = "use the format 'focus', which has all usage"
-                await refuse_if_pruned(tx, *astuple(selection), param="from", instead=instead)
+                await refuse_if_pruned(
+                    tx, selection.tenant_id, selection.start, selection.end, param="from", instead=instead
+                )
         if not records:
             return
         yield [_row(record, names) for record in records]
@@ -86,11 +86,7 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
     columns = [_records.tokens.cast(Text), _records.units, *_records[before], *_records[after]]
     query = select(*columns, number.scalar_subquery())
     query = query.where(*matching(usage_records, tenant_id=selection.tenant_id), _records.created_at <= now)
-    if selection.start:
-        query = query.where(_records.created_at >= selection.start)
-    if selection.end:
-        last_id = ids_from("req", selection.end + _ID_LEEWAY)
-        query = query.where(_records.created_at < selection.end, _records.id < last_id)
+    query = query.where(*admitted_between(selection.start, selection.end), *selection.records.conditions())
     return query.order_by(_records.id).limit(BATCH)
 
 

@@ -16,10 +16,10 @@ from saltgate.billing.core.store.transaction import (
     skip_existing,
     values_of,
 )
+from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span, admitted_between
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
 from saltgate.billing.metering.schemas import (
     RecordPage,
-    RecordStatus,
     TenantRecord,
     TenantRecordPage,
     UsageRecord,
@@ -100,21 +100,21 @@ async def records_created_between(
 async def list_records(
     tx: Transaction,
     page: PageRequest,
-    *,
     tenant_id: str | None = None,
-    status: RecordStatus | None = None,
-    member: str | None = None,
+    span: Span = (None, None),
+    wanted: RecordFilter = ALL_RECORDS,
 ) -> RecordPage:
     theirs = await of_tenant(tx, usage_records, tenant_id)
-    wanted = matching(usage_records, status=status, member=member)
-    found = await tx.page(usage_records, UsageRecord, page, *theirs, *wanted)
+    found = await tx.page(
+        usage_records, UsageRecord, page, *theirs, *admitted_between(*span), *wanted.conditions()
+    )
     return RecordPage(found.data, found.next_cursor, await pruning_horizon(tx))
 
 
 async def list_tenant_records(
-    tx: Transaction, page: PageRequest, tenant_id: str, *, status: RecordStatus | None = None
+    tx: Transaction, page: PageRequest, tenant_id: str, span: Span, wanted: RecordFilter
 ) -> TenantRecordPage:
-    found = await list_records(tx, page, tenant_id=tenant_id, status=status)
+    found = await list_records(tx, page, tenant_id, span, wanted)
     return TenantRecordPage([one.for_tenant() for one in found.data], found.next_cursor, found.pruned_before)
 
 

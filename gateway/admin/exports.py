@@ -7,9 +7,8 @@ from litestar.response.base import ASGIResponse
 
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
 from saltgate.billing.exports.service import FILE_TYPES, export
-from saltgate.billing.metering.query import parse_range
+from saltgate.gateway.admin.record_filters import FILTERS, InjectedSpan, Wanted
 from saltgate.gateway.admin.scope import IsOperator, TenantScope
-from saltgate.gateway.admin.usage import From, Timezone, To
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.http.dependencies import InjectedServices
 from saltgate.gateway.http.downloads import Download
@@ -18,19 +17,18 @@ from saltgate.gateway.services import Services
 _MOST_AT_ONCE = 2
 
 
-@get("/exports/{dataset:str}", tags=["Exports"])
+@get("/exports/{dataset:str}", tags=["Exports"], dependencies=FILTERS)
 async def get_export(
     services: InjectedServices,
     tenant_scope: TenantScope,
     is_operator: IsOperator,
+    span: InjectedSpan,
+    wanted: Wanted,
     dataset: FromPath[Dataset],
     file_format: Annotated[Format, QueryParameter(name="format")] = "csv",
-    start: From = "",
-    end: To = "",
-    timezone: Timezone = "",
 ) -> ASGIResponse:
     """Download usage, chosen by when it was admitted, or invoices, by when they were issued."""
-    selection = Selection(tenant_scope, *parse_range(start, end, timezone or services.catalog.timezone))
+    selection = Selection(tenant_scope, *span, wanted)
     return download(services, None if is_operator else tenant_scope, dataset, file_format, selection)
 
 

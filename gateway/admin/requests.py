@@ -1,9 +1,7 @@
 """Records of single requests, and their transcripts. A tenant's routes read types that have no member."""
 
-from typing import Annotated
-
 from litestar import Router, get, put
-from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
+from litestar.params import FromPath, JSONBody
 
 from saltgate.billing.content.transcripts import service as transcripts
 from saltgate.billing.content.transcripts.schemas import Retention, Transcript, TranscriptRead
@@ -12,30 +10,23 @@ from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.metering import repository
 from saltgate.billing.metering.schemas import (
     RecordPage,
-    RecordStatus,
     TenantRecord,
     TenantRecordPage,
     UsageRecord,
 )
 from saltgate.billing.operations.transcripts import change_retention
+from saltgate.gateway.admin.record_filters import FILTERS, InjectedSpan, Wanted
 from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
-Member = Annotated[
-    str | None, QueryParameter(description="Only those that this member served, or tried last.")
-]
 
-
-@get("/requests")
+@get("/requests", dependencies=FILTERS)
 async def list_requests(
-    db: Db,
-    page: InjectedPage,
-    tenant_scope: TenantScope,
-    status: FromQuery[RecordStatus | None] = None,
-    member: Member = None,
+    db: Db, page: InjectedPage, tenant_scope: TenantScope, span: InjectedSpan, wanted: Wanted
 ) -> RecordPage:
-    return await db.read(repository.list_records, page, tenant_id=tenant_scope, status=status, member=member)
+    """The records of requests that have ended, chosen by when they were admitted."""
+    return await db.read(repository.list_records, page, tenant_scope, span, wanted)
 
 
 @get("/requests/{request_id:str}")
@@ -50,11 +41,12 @@ async def read_transcript(db: Db, request_id: FromPath[str]) -> Transcript:
     return await db.change(transcripts.read_transcript, request_id, own_tenant_id=None)
 
 
-@get("/requests")
+@get("/requests", dependencies=FILTERS)
 async def list_own_requests(
-    db: Db, page: InjectedPage, tenant_scope: OneTenant, status: FromQuery[RecordStatus | None] = None
+    db: Db, page: InjectedPage, tenant_scope: OneTenant, span: InjectedSpan, wanted: Wanted
 ) -> TenantRecordPage:
-    return await db.read(repository.list_tenant_records, page, tenant_scope, status=status)
+    """The records of requests that have ended, chosen by when they were admitted."""
+    return await db.read(repository.list_tenant_records, page, tenant_scope, span, wanted)
 
 
 @get("/requests/{request_id:str}")

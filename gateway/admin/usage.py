@@ -7,7 +7,7 @@ from saltgate.billing.activity import repository as activity
 from saltgate.billing.activity.reports import activity_report
 from saltgate.billing.activity.schemas import ActivityReport, Refusal
 from saltgate.billing.core.store.transaction import Page
-from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.query import UsageQuery, parse_range
 from saltgate.billing.metering.reports import usage_report
 from saltgate.billing.metering.schemas import UsageReport
 from saltgate.gateway.admin.scope import Db, TenantScope
@@ -48,9 +48,19 @@ async def get_usage(
 
 
 @get("/refusals")
-async def list_refusals(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[Refusal]:
+async def list_refusals(
+    services: InjectedServices,
+    db: Db,
+    page: InjectedPage,
+    tenant_scope: TenantScope,
+    start: From = "",
+    end: To = "",
+    timezone: Timezone = "",
+    code: Annotated[str, QueryParameter(description="Only those with this error code.")] = "",
+) -> Page[Refusal]:
     """Requests for a model that were turned away in the last 30 days. They cost nothing."""
-    return await db.read(activity.list_refusals, page, tenant_id=tenant_scope)
+    span = parse_range(start, end, timezone or services.catalog.timezone)
+    return await db.read(activity.list_refusals, page, tenant_id=tenant_scope, span=span, code=code or None)
 
 
 @get("/activity", tags=["Usage"])

@@ -97,7 +97,9 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant, model):
         "bucket",
         "id",
         "like",
-        "before",
+        "to",
+        "key_id",
+        "miss",
         "model",
         "format",
     )
@@ -306,6 +308,6 @@ def test_requests_are_found_by_time_and_by_any_apis_id(owner, tenant):
         model=MODEL, max_tokens=1, messages=[{"role": "user", "content": "Hi"}]
     ).id
     later, earlier = tenant.records()
-    links = owner.get("/requests", tenant_id=tenant.id, before=later["created_at"]).links
+    links = owner.get("/requests", tenant_id=tenant.id, to=later["created_at"]).links
     assert [link for link in links if "req_" in link] == [f"/requests/{earlier['id']}"]
     assert later["id"] in owner.get("/requests", id=message_id).text
