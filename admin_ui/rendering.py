@@ -9,6 +9,7 @@ from saltgate.admin_ui.assets import asset_url, map_style_ids
 from saltgate.admin_ui.forms.shared import distinct_labels
 from saltgate.admin_ui.navigation import menu_for, tabs_for
 from saltgate.admin_ui.paths import PREFIX
+from saltgate.admin_ui.tables import labelled
 from saltgate.billing.prices.meters import unit_meters
 
 # The hash is that of no text at all: Plotly adds an empty <style>, and fills it from its script.
@@ -31,7 +32,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(formats.FILTERS)
+_templates.filters.update(formats.FILTERS, labelled=labelled)
 _templates.globals.update(
     zip=zip,
     asset=asset_url,

@@ -4,9 +4,29 @@ from axe_playwright_python.base import AXE_SCRIPT
 
 from tests.support.console import PASSWORD
 
-WIDE, PHONE = {"width": 1440, "height": 900}, {"width": 390, "height": 844}
+WIDE, PHONE = {"width": 1280, "height": 900}, {"width": 390, "height": 844}
 
 _MOST_TABS = 250
+# Code, rows of tabs and fields may scroll sideways. Whatever else overflows is cut, or covers its neighbour.
+_LAYOUT_FAULTS = """
+const mayScroll = "pre.code, .tabs, .plot, .unseen, .stacks > thead, input, select, textarea";
+const isShown = one => one.checkVisibility() && !one.closest(mayScroll);
+const holdsText = one => one.matches("th, td, dd, .stat") || getComputedStyle(one).overflowX != "visible";
+const isClipped = one => one.scrollWidth > one.clientWidth + 1 && holdsText(one) && isShown(one);
+const isHidden = one => !one.checkVisibility() && one.textContent.trim() && isShown(one.closest("table"));
+const named = (fault, selector, has) =>
+    [...document.querySelectorAll(selector)].filter(has).map(one => [fault, one.outerHTML.slice(0, 160)]);
+const layout = [
+    ...named("too wide", "html", one => one.scrollWidth > innerWidth),
+    ...named("clipped", "main *", isClipped),
+    ...named("hidden", "tbody :is(th, td), tfoot :is(th, td)", isHidden),
+];
+"""
+_FAULTS = f"""async () => {{
+{_LAYOUT_FAULTS}
+const {{ violations }} = await axe.run({{ resultTypes: ["violations"] }});
+return [...violations.map(one => [one.id, one.nodes[0].html]), ...layout];
+}}"""
 
 
 class Tab:
@@ -86,9 +106,7 @@ class Tab:
         )
 
     def faults(self):
-        """What axe-core finds, and whether the page is wider than the screen."""
+        """What axe-core finds, and whatever is wider than the screen, clipped or left out of a table."""
         if not self.page.evaluate("'axe' in window"):
             self.page.evaluate(AXE_SCRIPT)
-        found = self.page.evaluate("axe.run({resultTypes: ['violations']}).then(all => all.violations)")
-        faults = [(one["id"], one["nodes"][0]["html"]) for one in found]
-        return faults + ["too wide"] * self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+        return self.page.evaluate(_FAULTS)
