@@ -1,10 +1,9 @@
-"""The operator's view of the system: its health, and the audit log."""
+"""The operator's view of the system's health."""
 
 from datetime import timedelta
 
 from saltgate.admin_ui.access import OPERATORS
 from saltgate.admin_ui.visit import Page, Visit, view
-from saltgate.billing.accounts.audit import list_events
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.activity.reports import activity_report
 from saltgate.billing.core.store.transaction import PageRequest
@@ -26,10 +25,3 @@ async def show_health(visit: Visit) -> Page:
             alerts=(await list_alerts(tx, _LATEST)).data,
             names=await NamesById.read(tx, None),
         )
-
-
-@view("/audit", OPERATORS)
-async def show_audit_log(visit: Visit) -> Page:
-    async with visit.read() as tx:
-        page = await list_events(tx, visit.page_request, tenant_id=visit.tenant_filter)
-        return visit.show("audit.html", page=page, names=await NamesById.read(tx, None))

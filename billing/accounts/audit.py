@@ -3,16 +3,15 @@
 from datetime import datetime
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 from sqlalchemy import JSON, Column, ForeignKey, Index
 
-from saltgate.billing.accounts.repository import of_tenant
+from saltgate.billing.accounts.audit_fields import FieldPath, as_json, fields_of, money_paths
+from saltgate.billing.accounts.audit_names import ids_in, look_up
 from saltgate.billing.accounts.tables import tenants
-from saltgate.billing.core.amounts import encode_amount
 from saltgate.billing.core.ids import new_id
-from saltgate.billing.core.store.columns import table_of
-from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
+from saltgate.billing.core.store.columns import StructColumn, table_of
+from saltgate.billing.core.store.transaction import Transaction
 
 Action = Literal[
     "tenant.create",
@@ -84,7 +83,8 @@ class AuditEvent(Struct, frozen=True):
     details: dict[str, Any]
     created_at: datetime
     before: dict[str, Any]
-    target_name: str | None
+    names: dict[str, str]  # by id, as things were called then
+    money_paths: list[FieldPath] | None
     currency: str | None
 
 
@@ -94,6 +94,8 @@ audit_events = table_of(
     AuditEvent,
     Column("tenant_id", ForeignKey(tenants.c.id)),
     Column("before", JSON, nullable=False, server_default="{}"),
+    Column("names", JSON, nullable=False, server_default="{}"),
+    Column("money_paths", StructColumn(list[FieldPath] | None), nullable=False, server_default="null"),
     Index(None, "tenant_id", "id"),  # a page of the events about one tenant
 )
 
@@ -112,22 +114,25 @@ async def audit(
     """Log a change in its own transaction. Services call this, so that no route or command can forget to.
 
     `details` is what was asked for or done. `before` is the target as it was, or what it replaces: the log
-    keeps those of its fields that `details` has too, or all without `details`. Neither may hold a secret.
+    keeps those of its fields that `details` has too, or all without `details`. Secrets are left out.
 
-    `name` is what people call the target. It is needed only if the target's row is gone, or has no `name`,
-    `number` or `email`. `currency` is that of the amounts, and is needed only if it is not the tenant's.
+    `name` is what people call the target, and is needed only if `audit_names.py` cannot find that.
+    `currency` is that of the amounts, and is needed only if it is neither the target's nor the tenant's.
     """
-    asked, was = (
-        msgspec.to_builtins(one, enc_hook=encode_amount) if one else {} for one in (details, before)
-    )
-    was = {field: value for field, value in was.items() if field in asked or not details}
+    asked, was = fields_of(details), fields_of(before, like=details)
+    named = await look_up(tx, {target_id, tx.actor.removeprefix("key:"), *ids_in(asked, was)})
+    names = {thing_id: one.name for thing_id, one in named.items() if one.name}
     event = AuditEvent(
-        new_id("aud", tx.now), tx.actor, action, tenant_id, target_id, asked, tx.now, was, name, currency
+        id=new_id("aud", tx.now),
+        actor=tx.actor,
+        action=action,
+        tenant_id=tenant_id,
+        target_id=target_id,
+        details=as_json(asked),
+        created_at=tx.now,
+        before=as_json(was),
+        names=names | ({target_id: name} if name else {}),
+        money_paths=money_paths(asked, was),
+        currency=currency or getattr(before, "currency", None),
     )
     await tx.add(audit_events, event)
-
-
-async def list_events(
-    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
-) -> Page[AuditEvent]:
-    return await tx.page(audit_events, AuditEvent, page, *await of_tenant(tx, audit_events, tenant_id))

@@ -81,9 +81,10 @@ async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiK
 async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
     _check_expiry(tx, change.expires_at)
     await refuse_allowed_aliases(tx, change.limits)
-    key = _checked(with_changes(await _unrevoked(tx, key_id), change))
+    before = await _unrevoked(tx, key_id)
+    key = _checked(with_changes(before, change))
     await repository.save_key(tx, key)
-    await audit(tx, "key.update", key.tenant_id, key.id, change)
+    await audit(tx, "key.update", key.tenant_id, key.id, change, before=before)
     return key
 
 

@@ -32,7 +32,7 @@ async def update_settings(tx: Transaction, change: BillingSettingsChange) -> Bil
         update = update.values(earlier_zones=(await _calendar_in(tx, settings.timezone)).earlier_zones)
         await next_revision(tx)  # workers cache the calendar
     await tx.connection.execute(update)
-    await audit(tx, "settings.update", None, "billing", change)
+    await audit(tx, "settings.update", None, "billing", change, before=current)
     return settings
 
 

@@ -1,7 +1,6 @@
 from litestar import Router, get, patch
 from litestar.params import JSONBody
 
-from saltgate.billing.accounts.audit import AuditEvent, list_events
 from saltgate.billing.accounts.settings import BillingSettings, BillingSettingsChange, get_settings
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.operations.settings import update_settings
@@ -41,9 +40,3 @@ router = Router(
     route_handlers=[get_billing_settings, update_billing_settings, list_alerts, list_failing_deliveries],
     tags=["Billing"],
 )
-
-
-@get("/audit", tags=["Audit"])
-async def list_audit_events(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> Page[AuditEvent]:
-    """Every change that an operator made, through this API or a command."""
-    return await db.read(list_events, page, tenant_id=tenant_scope)

@@ -9,6 +9,7 @@ from litestar.params import QueryParameter
 
 from saltgate.gateway.admin import (
     account,
+    audit,
     billing,
     cache,
     costs,
@@ -65,7 +66,7 @@ operator_router = Router(
         billing.router,
         exports.get_export,
         payments.start_top_up,
-        billing.list_audit_events,
+        audit.list_audit_events,
     ],
     dependencies=OPERATOR_SCOPE,
     guards=[_refuse_unknown_query],

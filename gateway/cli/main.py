@@ -11,7 +11,7 @@ from saltgate.gateway.errors import ApiError
 
 _PLACES = {
     "admin-key": "keys.admin_key",
-    "audit": "maintenance.audit",
+    "audit": "audit.audit",
     "backup": "backups.backup",
     "bench": "bench.bench",
     "billing": "billing.billing",

@@ -1,23 +1,18 @@
 """Commands that check the books and keep the database in shape."""
 
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 import click
 
 from saltgate import migrations
-from saltgate.billing.accounts.audit import AuditEvent, list_events
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.pruning import Pruned, prune_records
 from saltgate.billing.metering.spool import unposted_usage
 from saltgate.billing.operations.reconcile import reconcile as reconcile_database
 from saltgate.gateway.cli.jobs import (
     cli_actor,
     database_command,
-    database_job,
-    every_page,
     own_spool_folder,
 )
 from saltgate.gateway.cli.settings import RECORD_DAYS, resolve_database_url, store_settings
@@ -67,11 +62,3 @@ async def reconcile(database: Database) -> None:
         f"Tenants: {result.tenants}. Records: {result.records}{pruned}. Differences: {len(differences)}."
     )
     raise SystemExit(1 if differences else 0)
-
-
-@click.command()
-@click.option("--tenant", help="Only what concerns this one: an id or a name.")
-@database_job
-async def audit(tx: Transaction, tenant_id: str | None) -> list[AuditEvent]:
-    """List what operators have changed, newest first."""
-    return await every_page(partial(list_events, tx, tenant_id=tenant_id))

@@ -9,5 +9,6 @@ down_revision = "0021"
 
 def upgrade() -> None:
     op.add_column("audit_events", sa.Column("before", sa.JSON(), nullable=False, server_default="{}"))
-    op.add_column("audit_events", sa.Column("target_name", sa.Text()))
+    op.add_column("audit_events", sa.Column("names", sa.JSON(), nullable=False, server_default="{}"))
+    op.add_column("audit_events", sa.Column("money_paths", sa.JSON(), nullable=False, server_default="null"))
     op.add_column("audit_events", sa.Column("currency", sa.Text()))

@@ -70,6 +70,13 @@ def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
         records = json.loads(expected["answers"].pop("/requests"))
         records["data"] = [one | {"member": None, "trace": None} for one in records["data"]]  # added since
         assert server.admin("GET", "/requests").json() == records
+        log = server.admin("GET", "/audit").json()["data"]
+        words = {(one["title"], one["target_name"], change) for one in log for change in one["changes"]}
+        assert words >= {
+            ("Payment recorded", "INV-000001", "Amount 0.15 EUR"),
+            ("Tenant created", "Postpaid GmbH", "Plan Team"),
+            ("Plan created", "Team", "Monthly fee 30.00 EUR"),
+        }
         for path, answer in expected["answers"].items():
             assert_same(server.admin("GET", path), answer)
 
