@@ -1,21 +1,23 @@
 """Plans and subscriptions: what a tenant pays for a month beside its usage, and since when."""
 
 from datetime import datetime
-from typing import Any
+from itertools import pairwise
+from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import asdict, replace
 from sqlalchemy import BigInteger, Column, ForeignKey, Index, select
 
 from saltgate.billing.accounts.aliases import refuse_allowed_aliases
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.limits import Quota, TenantLimits, TenantLimitsChange, checked_limits
+from saltgate.billing.accounts.namesakes import warn_of_namesake
 from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down
-from saltgate.billing.core.currencies import checked_payable
+from saltgate.billing.core.currencies import checked_payable, money_text
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import Label, checked_currency, checked_label, checked_percent, with_changes
 from saltgate.billing.core.ids import is_id, new_id
@@ -23,11 +25,22 @@ from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
 
+DiscountMode = Literal["graduated", "volume"]
+
+
+class DiscountBand(Struct, frozen=True, forbid_unknown_fields=True):
+    """A percentage off, once a month's usage beyond promotional and included credit reaches `from_usage`."""
+
+    from_usage: Amount
+    percent: Amount
+
 
 class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
     """A plan to create. The amounts are for a whole month, and `limits` are its tenants' defaults.
 
     `reservation_fee` buys `reserved_tokens_per_minute`, which go first and cost nothing more.
+    `discount_percent` applies below the first of the `discount_bands`. If they are `graduated`, each applies
+    to the usage within it. By `volume`, the highest that is reached applies to all.
     """
 
     name: Label
@@ -39,6 +52,8 @@ class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
     limits: TenantLimits | None = None
     reserved_tokens_per_minute: Quota = 0
     reservation_fee: Amount = field(default_factory=Amount)
+    discount_bands: Annotated[list[DiscountBand], Meta(max_length=10)] = []
+    discount_mode: DiscountMode = "graduated"
 
 
 class PlanChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,6 +77,8 @@ class Plan(Struct, frozen=True):
     created_at: datetime
     reserved_tokens_per_minute: int = 0
     reservation_fee: Amount = field(default_factory=Amount)
+    discount_bands: list[DiscountBand] = []
+    discount_mode: DiscountMode = "graduated"
 
 
 class Subscription(Struct, frozen=True):
@@ -136,20 +153,25 @@ async def create_plan(tx: Transaction, new: NewPlan) -> Plan:
             checked_payable(amount, plan.currency, param)
     if plan.reservation_fee and not plan.reserved_tokens_per_minute:
         raise InvalidInputError.of("reservation_fee", "needs 'reserved_tokens_per_minute'.")
+    _check_bands(tx, plan)
+    await warn_of_namesake(tx, plans, plan.id, plan.name)
     await tx.add(plans, plan)
-    await audit(tx, "plan.create", None, plan.id, new)
+    await audit(tx, "plan.create", None, plan.id, new, currency=plan.currency)
     return plan
 
 
 async def update_plan(tx: Transaction, plan_id: str, change: PlanChange) -> Plan:
     await refuse_allowed_aliases(tx, change.limits)
     await lock_plan(tx, plan_id)
-    plan = _checked(with_changes(await get_plan(tx, plan_id), change))
+    before = await get_plan(tx, plan_id)
+    plan = _checked(with_changes(before, change))
+    if plan.name != before.name:
+        await warn_of_namesake(tx, plans, plan.id, plan.name)
     await tx.save(plans, plan)
     members = tenants.c.plan_id == plan.id
     await lock_tenants(tx, (await tx.connection.scalars(select(tenants.c.id).where(members))).all())
     await tx.update(tenants, members, plan_limits=plan.limits, revision=await next_revision(tx))
-    await audit(tx, "plan.update", None, plan.id, change)
+    await audit(tx, "plan.update", None, plan.id, change, before=before, currency=plan.currency)
     return plan
 
 
@@ -166,6 +188,22 @@ async def having_joined(tx: Transaction, tenant: Tenant) -> Tenant:
     return replace(
         tenant, plan_limits=plan.limits, reserved_tokens_per_minute=plan.reserved_tokens_per_minute
     )
+
+
+def _check_bands(tx: Transaction, plan: Plan) -> None:
+    if plan.discount_mode == "volume" and not plan.discount_bands:
+        raise InvalidInputError.of("discount_mode", "needs 'discount_bands'.")
+    for lower, band in pairwise([DiscountBand(Amount(), plan.discount_percent), *plan.discount_bands]):
+        if band.from_usage <= lower.from_usage:
+            problem = f"must each start above the one before, and above 0; {band.from_usage} does not."
+            raise InvalidInputError.of("discount_bands", problem)
+        checked_payable(band.from_usage, plan.currency, "discount_bands")
+        if checked_percent(band.percent, "discount_bands") <= lower.percent:
+            start = money_text(band.from_usage, plan.currency)
+            tx.warn(
+                "discount_does_not_rise",
+                f"The discount from {start} is {band.percent}%, and below that it is {lower.percent}%.",
+            )
 
 
 def _checked(plan: Plan) -> Plan:

@@ -40,6 +40,16 @@ def percent_of(amount: Amount, percent: Amount, currency: str) -> Amount:
     return rounded(amount.fraction * percent.fraction / 100, currency)
 
 
+def amount_text(amount: Amount, currency: str) -> str:
+    """Format with the currency's decimals, or more if the amount has more."""
+    places = max(decimal_places(currency), len(str(amount).partition(".")[2]))
+    return f"{Amount(str(amount)).decimal:,.{places}f}"
+
+
+def money_text(amount: Amount, currency: str) -> str:
+    return f"{amount_text(amount, currency)} {currency}"
+
+
 def from_units(units: int, places: int) -> Amount:
     return Amount(f"{units}E-{places}")
 

@@ -1,6 +1,9 @@
 """The one definition of a month and of a day, for budgets, alerts, plans, invoices and the console."""
 
+import re
+from collections.abc import Iterator
 from datetime import UTC, date, datetime, time, timedelta
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo
@@ -17,6 +20,11 @@ class Month(NamedTuple):
     start: datetime
     end: datetime
     timezone: str
+
+    def share(self, start: datetime, end: datetime) -> Fraction:
+        """How much of the month lies between two moments."""
+        within = max(min(end, self.end) - max(start, self.start), timedelta())
+        return Fraction(within // timedelta.resolution, (self.end - self.start) // timedelta.resolution)
 
 
 class Day(NamedTuple):
@@ -47,6 +55,16 @@ class Calendar(Struct, frozen=True):
             return month
         return _month(self, number - 1 if moment < month.start else number + 1)
 
+    def month_named(self, name: str) -> Month:
+        return _month(self, _number(name))
+
+    def months(self, start: datetime, end: datetime) -> Iterator[Month]:
+        """The month of `start` and those after it, as far as they begin before `end`."""
+        month = self.month_of(start)
+        while month.start < end:
+            yield month
+            month = self.month_of(month.end)
+
     def day_of(self, moment: datetime) -> Day:
         """The day of `moment`. In a new time zone, a month's first day is longer or shorter than others."""
         month = self.month_of(moment)
@@ -65,6 +83,14 @@ class Calendar(Struct, frozen=True):
     def timezone_of(self, month_name: str) -> str:
         ending_it = (one.timezone for one in self.earlier_zones if month_name <= one.last_month)
         return next(ending_it, self.timezone)
+
+
+def is_month_name(text: str) -> bool:
+    return bool(re.fullmatch(r"(19|[2-8][0-9])[0-9]{2}-(0[1-9]|1[0-2])", text))
+
+
+def month_name_after(name: str, months: int) -> str:
+    return _name(_number(name) + months)
 
 
 def depends_on_the_zone(moment: datetime) -> bool:
@@ -94,6 +120,10 @@ def _day(month: Month, local_date: date) -> Day:
 
 def _name(number: int) -> str:
     return f"{number // 12:04}-{number % 12 + 1:02}"
+
+
+def _number(name: str) -> int:
+    return int(name[:4]) * 12 + int(name[5:]) - 1
 
 
 def _first_midnight(number: int, timezone: str) -> datetime:

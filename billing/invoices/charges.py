@@ -1,7 +1,7 @@
 """All of an invoice's arithmetic, as one pure function."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,9 +10,12 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.settings import BillingSettings
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import percent_of, rounded
-from saltgate.billing.core.months import Calendar
+from saltgate.billing.core.months import Calendar, Month
+from saltgate.billing.invoices.accruals import Accrued, Amounts, accruals_of
+from saltgate.billing.invoices.contracts.lines import fixed_charge_lines, true_up_lines
+from saltgate.billing.invoices.contracts.schemas import Contract
 from saltgate.billing.invoices.schemas import Accrual, CacheSavings, InvoiceLine, InvoiceSummary
-from saltgate.billing.invoices.terms import shared_out, terms_of
+from saltgate.billing.invoices.terms import Term, terms_of
 from saltgate.billing.invoices.usage_lines import cache_savings, usage_lines
 from saltgate.billing.ledger.promotions import Promotion, PromotionDraw, draws_for
 from saltgate.billing.metering.metered import MeteredUsage, costs_by_quarter
@@ -28,6 +31,19 @@ class ChargeInputs:
     undrawn: Mapping[Promotion, Amount]
     subscriptions: Sequence[tuple[Subscription, Plan]]
     billed: Sequence[InvoiceSummary]
+    contract: Contract
+
+    def earlier_accruals(self) -> list[Accrual]:
+        """What the standing invoices billed, less what was given back by credit notes."""
+        credited = {
+            (one.id, invoice_id) for one in self.contract.terms for invoice_id in one.credited_invoice_ids
+        }
+        return [
+            accrual
+            for invoice in self.billed
+            for accrual in accruals_of(invoice, self.tenant.id, self.tenant.currency, self.calendar)
+            if (accrual.source_id, invoice.id) not in credited
+        ]
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,7 @@ class Charges:
 
 
 def charges_for(facts: ChargeInputs) -> Charges:
-    """Work out an invoice's lines: usage less promotional credit, then the plan's, then tax on all that."""
+    """Work out an invoice's lines: usage, promotional credit, the plan's, the contract's, and tax."""
     currency = facts.tenant.currency
     lines = usage_lines(facts.usage, currency, facts.until)
     usage = Amount.sum(line.amount for line in lines)
@@ -52,30 +68,68 @@ def charges_for(facts: ChargeInputs) -> Charges:
     if promotion := usage if drawn == cost else min(rounded(drawn, currency), usage):
         lines.append(InvoiceLine("promotion", "Promotional credit", -promotion, *_span(lines)))
 
-    plan_lines, accruals = _plan_charges(facts, (usage, costs), (-promotion, _by_quarter(draws)))
-    lines += plan_lines
-    if lines and (percent := facts.tenant.tax_percent):
-        tax = percent_of(Amount.sum(line.amount for line in lines), percent, currency)
-        lines.append(InvoiceLine("tax", f"{facts.settings.tax_name} {percent}%", tax, *_span(lines)))
+    accrued = _accrue(facts, _Spread(usage, costs), _Spread(promotion, _by_quarter(draws)))
+    lines += [line for one in accrued for line in one.lines]
+    accruals = [one.accrual for one in accrued]
+    lines += tax_lines(lines, facts.tenant, facts.settings)
     return Charges(lines, cost, drawn, cache_savings(facts.usage, currency), draws, accruals)
 
 
-_RoundedAndExact = tuple[Amount, Mapping[datetime, Amount]]
+def tax_lines(lines: Sequence[InvoiceLine], tenant: Tenant, settings: BillingSettings) -> list[InvoiceLine]:
+    """The tax on all of an invoice's other lines, if there is any to pay."""
+    if not lines or not (percent := tenant.tax_percent):
+        return []
+    tax = percent_of(Amount.sum(line.amount for line in lines), percent, tenant.currency)
+    return [InvoiceLine("tax", f"{settings.tax_name} {percent}%", tax, *_span(lines))]
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """A total as its lines were rounded, and the `exact` amounts behind it, by quarter of an hour."""
+
+    total: Amount
+    exact: Mapping[datetime, Amount]
+
+    def exact_in(self, period: Month | Term) -> Amount:
+        return Amount.sum(cost for start, cost in self.exact.items() if period.start <= start < period.end)
+
+    def shared_out(self, periods: Sequence[Month | Term], currency: str) -> Iterator[Amount]:
+        """Each period's part of the total, in proportion to its part of the exact amounts."""
+        whole, exact, given = Amount.sum(self.exact.values()).fraction or 1, Amount(), Amount()
+        for period in periods:
+            exact += self.exact_in(period)
+            so_far = rounded(self.total.fraction * exact.fraction / whole, currency)
+            yield so_far - given
+            given = so_far
+
+
+def _accrue(facts: ChargeInputs, usage: _Spread, promotion: _Spread) -> list[Accrued]:
+    """All that is billed beside usage. Commitments come last, since the plan's lines draw them down."""
+    earlier, calendar, until = facts.earlier_accruals(), facts.calendar, facts.until
+    accrued = [*_usage_by_month(facts, usage), *_plan_charges(facts, usage, promotion, earlier)]
+    for charge in facts.contract.fixed_charges:
+        accrued += fixed_charge_lines(charge, earlier, calendar, until)
+    so_far = earlier + [one.accrual for one in accrued]
+    for commitment in facts.contract.commitments:
+        accrued += true_up_lines(commitment, so_far, calendar, until)
+    return accrued
+
+
+def _usage_by_month(facts: ChargeInputs, usage: _Spread) -> Iterator[Accrued]:
+    """Kept for every tenant, since a commitment may be entered, or moved, after its months were invoiced."""
+    months = sorted(set(map(facts.calendar.month_of, usage.exact)))
+    for month, part in zip(months, usage.shared_out(months, facts.tenant.currency), strict=True):
+        yield Accrued(Accrual(facts.tenant.id, month.name, None, {"usage": part}), [])
 
 
 def _plan_charges(
-    facts: ChargeInputs, usage: _RoundedAndExact, promotion: _RoundedAndExact
-) -> tuple[list[InvoiceLine], list[Accrual]]:
-    until = facts.until
-    terms = list(terms_of(facts.subscriptions, facts.calendar, max([until, *usage[1]])))
-    earlier = [accrual for one in facts.billed for accrual in one.accruals]
-    parts = (shared_out(*whole, terms, facts.tenant.currency) for whole in (usage, promotion))
-    lines, accruals = [], []
-    for term, used, promoted in zip(terms, *parts, strict=True):
-        accrual, its_lines = term.bill({"usage": used, "promotion": promoted}, earlier, until)
-        lines += its_lines
-        accruals += [accrual] if accrual else []
-    return lines, accruals
+    facts: ChargeInputs, usage: _Spread, promotion: _Spread, earlier: Sequence[Accrual]
+) -> Iterator[Accrued]:
+    terms = list(terms_of(facts.subscriptions, facts.calendar, max([facts.until, *usage.exact])))
+    parts = (whole.shared_out(terms, facts.tenant.currency) for whole in (usage, promotion))
+    for term, cost, promoted in zip(terms, *parts, strict=True):
+        used: Amounts = {"usage": cost, "promotion": -promoted}
+        yield from term.bill(used, usage.exact_in(term) - promotion.exact_in(term), earlier, facts.until)
 
 
 def _by_quarter(draws: Sequence[PromotionDraw]) -> dict[datetime, Amount]:

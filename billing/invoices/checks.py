@@ -10,6 +10,7 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import rounded
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.contracts.checks import accrual_differences
 from saltgate.billing.invoices.issuing import ledger_entries_of
 from saltgate.billing.invoices.numbering import numbers_on_file
 from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice
@@ -40,6 +41,7 @@ async def invoice_differences(tx: Transaction, tenant: Tenant, prices: Mapping[s
         for problem in _problems(invoice, claimed.pop(invoice.id, Counter()), drawn[invoice.id], prices)
     ]
     differences += [f"{tenant_id}: usage is on {one}, which is void or missing" for one in claimed]
+    differences += [one async for one in accrual_differences(tx, tenant_id, live)]
     return differences + [one async for one in _ledger_differences(tx, tenant, live)]
 
 

@@ -7,10 +7,9 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
-from saltgate.billing.accounts.plans import subscriptions_of
-from saltgate.billing.accounts.repository import close_epoch, get_tenant
+from saltgate.billing.accounts.repository import close_epoch
 from saltgate.billing.accounts.schemas import Tenant
-from saltgate.billing.accounts.settings import BillingSettings, Party, get_calendar, get_settings
+from saltgate.billing.accounts.settings import BillingSettings, Party
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
@@ -20,11 +19,12 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.charges import ChargeInputs, Charges, charges_for
 from saltgate.billing.invoices.funds import Funds
+from saltgate.billing.invoices.inputs import read_inputs
 from saltgate.billing.invoices.periods import lock_invoicing
 from saltgate.billing.invoices.promotions import expire_promotions
 from saltgate.billing.invoices.schemas import Invoice, InvoiceSummary, NewInvoice
 from saltgate.billing.invoices.tables import invoices
-from saltgate.billing.ledger.promotions import add_draws, delete_draws, undrawn_promotions
+from saltgate.billing.ledger.promotions import add_draws, delete_draws
 from saltgate.billing.metering.uninvoiced import Uninvoiced, release_usage
 
 
@@ -106,20 +106,10 @@ async def brought_up_to_date(
 async def _compute_draft(
     tx: Transaction, usage: Uninvoiced, billed: Sequence[InvoiceSummary]
 ) -> tuple[Invoice, Charges]:
-    tenant = await get_tenant(tx, usage.tenant_id)
-    inputs = ChargeInputs(
-        tenant=tenant,
-        settings=await get_settings(tx),
-        calendar=await get_calendar(tx),
-        until=usage.until or tx.now,
-        usage=await usage.read(tx),
-        undrawn=await undrawn_promotions(tx, tenant.id),
-        subscriptions=await subscriptions_of(tx, tenant.id),
-        billed=billed,
-    )
+    inputs = await read_inputs(tx, usage, billed)
     charges = await asyncio.to_thread(charges_for, inputs)  # a busy month's would stall streams
     draft = _new_draft(inputs, charges, tx.now)
-    invoice = await brought_up_to_date(tx, draft, tenant, inputs.settings, billed)
+    invoice = await brought_up_to_date(tx, draft, inputs.tenant, inputs.settings, billed)
     return replace(invoice, period_start=_period_start(invoice, inputs)), charges
 
 

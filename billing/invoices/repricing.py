@@ -15,13 +15,16 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.charges import ChargeInputs, charges_for
+from saltgate.billing.invoices.contracts.repository import contract_of
+from saltgate.billing.invoices.contracts.schemas import Contract
+from saltgate.billing.invoices.repository import billed_so_far
 from saltgate.billing.metering.metered import MeteredUsage, metered_by
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.ttl import ttl_seconds
 
 
 class RepricedBill(Struct, frozen=True):
-    """The month's usage with the plan's lines and today's tax, before promotional credit."""
+    """The month's usage with the plan, the contract and today's tax, before promotional credit."""
 
     tenant_id: str
     currency: str
@@ -100,7 +103,19 @@ async def _facts(
         usage = []
         for start, end in pairwise([month.start, *sorted(changes), month.end]):
             usage += (await metered_by(tx, "tenant_id", start, end, tenant.id))[tenant.id]
-    return ChargeInputs(tenant, settings, calendar, month.end, usage, {}, subscriptions, [])
+    earlier = [one for one in await billed_so_far(tx, tenant.id) if one.period_end <= month.start]
+    contract = _within(await contract_of(tx, tenant.id), month)
+    return ChargeInputs(tenant, settings, calendar, month.end, usage, {}, subscriptions, earlier, contract)
+
+
+def _within(contract: Contract, month: Month) -> Contract:
+    """The part of a contract that the month's own invoice bills."""
+    charges = [
+        replace(one, starts_at=max(one.starts_at, month.start))
+        for one in contract.fixed_charges
+        if one.kind == "recurring" or one.starts_at >= month.start
+    ]
+    return Contract([one for one in contract.commitments if one.last_month == month.name], charges)
 
 
 def _total(facts: ChargeInputs) -> Amount:

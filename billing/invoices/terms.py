@@ -1,22 +1,17 @@
-"""A plan's lines. A term is the part of one month that a tenant spent on one plan.
+"""A plan's lines. A term is the part of one month that a tenant spent on one plan."""
 
-Each invoice bills what a term has come to so far, less what earlier ones billed of it. So a month costs the
-same however it is cut into invoices, and usage that arrives late still counts toward its own month.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from fractions import Fraction
 
 from saltgate.billing.accounts.plans import Plan, Subscription
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.currencies import percent_of, rounded
+from saltgate.billing.core.currencies import rounded
 from saltgate.billing.core.months import Calendar, Month
+from saltgate.billing.invoices.accruals import Accrued, Amounts, due_by_now, period_until, totals_of, unbilled
+from saltgate.billing.invoices.discounts import Discount
 from saltgate.billing.invoices.schemas import Accrual, InvoiceLine, LineKind
-
-Amounts = dict[LineKind, Amount]  # signed as on an invoice
 
 
 @dataclass(frozen=True)
@@ -28,42 +23,52 @@ class Term:
     end: datetime
 
     def bill(
-        self, used: Amounts, earlier: Iterable[Accrual], until: datetime
-    ) -> tuple[Accrual | None, list[InvoiceLine]]:
-        """The term's lines on this invoice, given its usage and promotional credit (`used`) in the term."""
-        if until <= self.start < self.end and not any(used.values()):
-            return None, []
-        own = [one for one in earlier if (one.source_id, one.month) == self._key]
-        billed: Amounts = defaultdict(Amount)
-        for kind, amount in (item for one in own for item in one.amounts.items()):
-            billed[kind] += amount
+        self, used: Amounts, paid_usage: Amount, earlier: Iterable[Accrual], until: datetime
+    ) -> Iterator[Accrued]:
+        """The term's lines, given this invoice's usage and promotional credit in it, rounded and exact."""
+        has_usage = bool(paid_usage) or any(used.values())
+        if until <= self.start < self.end and not has_usage:
+            return
+        billed = totals_of(own := self.own(earlier))
         # A share is kept once it is final, so that a change in a time zone's rules cannot reopen a month.
         kept = next((Fraction(one.share) for one in own if one.share), None)
         share = self.share(self.end) if kept is None else kept
-        due = self._due(billed["usage"] + used["usage"], billed["promotion"] + used["promotion"], share)
+        usage, promotion = billed["usage"] + used["usage"], billed["promotion"] + used["promotion"]
+        exact = Amount.sum(one.paid_usage for one in own) + paid_usage
+        due, discount = self._due(usage, promotion, exact, share)
         if not (is_over := until >= self.end):
-            # Usage is still to come. An `until` in the past takes back no fee that was billed since.
             for kind, so_far in self._fees(self.share(until)).items():
-                due[kind] = min(max(so_far, billed[kind]), due[kind])
-            due["minimum"] = min(billed["minimum"], due["minimum"])
-        new = {kind: change for kind, amount in due.items() if (change := amount - billed[kind])}
-        if not new and not any(used.values()):
-            return None, []
-        accrual = Accrual(*self._key, str(share) if is_over else None, used | new)
-        period = self.start, max(self.start, min(self.end, until))
-        lines = [InvoiceLine(kind, self._describe(kind), amount, *period) for kind, amount in new.items()]
-        return accrual, lines
+                due[kind] = due_by_now(so_far, billed[kind], due[kind])
+            due["minimum"] = due_by_now(Amount(), billed["minimum"], due["minimum"])  # usage is still to come
+        if (new := unbilled(due, billed)) or has_usage:
+            texts = self._descriptions() | {"discount": discount.describe(-billed["discount"])}
+            period = period_until(self.start, self.end, until)
+            yield Accrued(
+                Accrual(*self._key, str(share) if is_over else None, used | new, paid_usage),
+                [InvoiceLine(kind, f"{self.plan.name}, {texts[kind]}", new[kind], *period) for kind in new],
+            )
 
-    def _due(self, usage: Amount, promotion: Amount, share: Fraction) -> Amounts:
+    def own(self, accruals: Iterable[Accrual]) -> list[Accrual]:
+        return [one for one in accruals if (one.source_id, one.month) == self._key]
+
+    def _due(
+        self, usage: Amount, promotion: Amount, exact: Amount, share: Fraction
+    ) -> tuple[Amounts, Discount]:
         plan, currency = self.plan, self.plan.currency
         fee = Amount.sum((fees := self._fees(share)).values())
         unpaid = max(usage + promotion, Amount())
-        included = min(rounded(plan.included_credit.fraction * share, currency), unpaid)
-        discount = percent_of(unpaid - included, plan.discount_percent, currency)
+        allowance = rounded(plan.included_credit.fraction * share, currency)
+        included = min(allowance, unpaid)
+        discount = Discount.on(unpaid - included, exact - allowance, plan, share)
         # Promotional credit counts as spent. Otherwise the minimum would take it back.
-        short = rounded(plan.minimum_spend.fraction * share, currency) - (fee + usage - included - discount)
+        spent = fee + usage - included - discount.amount
+        short = rounded(plan.minimum_spend.fraction * share, currency) - spent
         minimum = max(short, Amount()) if plan.minimum_spend else Amount()
-        return fees | {"included_credit": -included, "discount": -discount, "minimum": minimum}
+        return fees | {
+            "included_credit": -included,
+            "discount": -discount.amount,
+            "minimum": minimum,
+        }, discount
 
     def _fees(self, share: Fraction) -> Amounts:
         monthly: Amounts = {"fee": self.plan.monthly_fee, "reservation": self.plan.reservation_fee}
@@ -74,19 +79,16 @@ class Term:
         return self.subscription_id, self.month.name
 
     def share(self, until: datetime) -> Fraction:
-        passed, whole = max(until, self.start) - self.start, self.month.end - self.month.start
-        return Fraction(passed // timedelta.resolution, whole // timedelta.resolution)
+        return self.month.share(self.start, until)
 
-    def _describe(self, kind: LineKind) -> str:
+    def _descriptions(self) -> dict[LineKind, str]:
         plan = self.plan
-        what = {
+        return {
             "fee": f"fee of {plan.monthly_fee} a month",
             "reservation": f"reservation of {plan.reserved_tokens_per_minute} tokens a minute",
             "included_credit": "included usage",
-            "discount": f"{plan.discount_percent}% off usage",
             "minimum": f"shortfall to the minimum of {plan.minimum_spend} a month",
         }
-        return f"{plan.name}, {what[kind]}"
 
 
 def terms_of(
@@ -99,16 +101,3 @@ def terms_of(
             month = calendar.month_of(start)
             yield Term(subscription.id, plan, month, start, min(month.end, subscription.ends_at or month.end))
             start = month.end
-
-
-def shared_out(
-    total: Amount, costs: Mapping[datetime, Amount], terms: Sequence[Term], currency: str
-) -> list[Amount]:
-    """Each term's part of a rounded `total`, in proportion to its part of the exact `costs`."""
-    whole = Amount.sum(costs.values()).fraction or 1
-    parts, exact, given = [], Amount(), Amount()
-    for term in terms:
-        exact += Amount.sum(cost for start, cost in costs.items() if term.start <= start < term.end)
-        parts.append(rounded(total.fraction * exact.fraction / whole, currency) - given)
-        given += parts[-1]
-    return parts

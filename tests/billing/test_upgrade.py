@@ -16,6 +16,7 @@ from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.schemas import Caller, NewKey, Tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import encode_amount
+from saltgate.billing.invoices.contracts.commitments import create_commitment
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.schemas import Invoice
 from saltgate.billing.invoices.tables import invoices
@@ -47,6 +48,14 @@ async def books(restored):
     yield books
     await books.assert_reconciled()
     await books.database.close()
+
+
+async def test_usage_on_old_invoices_draws_a_commitment_down(books):
+    postpaid, _ = await books.all(tenants, Tenant)
+    commitment = await books.send(
+        create_commitment, postpaid.id, amount="100", months=1, first_month="2026-10"
+    )
+    assert str(commitment.used) == "6.59"  # 8, less 1.41 that the plan included
 
 
 async def test_old_books_open_whole_and_go_on(books):

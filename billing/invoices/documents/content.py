@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from saltgate.billing.accounts.settings import Party
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.currencies import decimal_places
+from saltgate.billing.core.currencies import amount_text, money_text
 from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine, Statement
 from saltgate.billing.prices.meters import METERS, TOKEN_CLASSES
 
@@ -122,12 +122,10 @@ class _Formatter:
         self._zone = ZoneInfo(invoice.timezone)
 
     def number(self, amount: Amount) -> str:
-        """Format with the currency's decimals, or more if the amount has more."""
-        places = max(decimal_places(self._invoice.currency), len(str(amount).partition(".")[2]))
-        return f"{Amount(str(amount)).decimal:,.{places}f}"
+        return amount_text(amount, self._invoice.currency)
 
     def money(self, amount: Amount) -> str:
-        return f"{self.number(amount)} {self._invoice.currency}"
+        return money_text(amount, self._invoice.currency)
 
     def day(self, moment: datetime) -> str:
         local = moment.astimezone(self._zone)

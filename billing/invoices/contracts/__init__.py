@@ -1,0 +1,1 @@
+"""What one tenant has agreed to beside its plan: commitments and fixed charges."""

@@ -1,0 +1,119 @@
+"""How far a tenant has come with its contract, counting the usage that is on no invoice yet."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from saltgate.billing.accounts.plans import DiscountBand, DiscountMode
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.accruals import totals_of
+from saltgate.billing.invoices.charges import ChargeInputs, charges_for
+from saltgate.billing.invoices.contracts.lines import drawn_down
+from saltgate.billing.invoices.contracts.schemas import (
+    Commitment,
+    CommitmentBalance,
+    CommitmentStatus,
+    FixedCharge,
+    FixedChargeBalance,
+)
+from saltgate.billing.invoices.discounts import bands_of
+from saltgate.billing.invoices.inputs import read_inputs
+from saltgate.billing.invoices.repository import billed_so_far
+from saltgate.billing.invoices.schemas import Accrual
+from saltgate.billing.invoices.terms import terms_of
+from saltgate.billing.metering.uninvoiced import Uninvoiced
+
+
+class DiscountBalance(Struct, frozen=True):
+    """A plan's discount in this month so far. `bands` start at 0, and are prorated for the time on the plan.
+
+    `usage` is what the discount applies to: that beyond promotional and included credit.
+    """
+
+    plan_name: str
+    month: str
+    mode: DiscountMode
+    bands: list[DiscountBand]
+    usage: Amount
+    discount: Amount
+
+
+class ContractBalance(Struct, frozen=True):
+    """A tenant's terms and its progress, before tax. The lists are newest first."""
+
+    tenant_id: str
+    currency: str
+    discount: DiscountBalance | None
+    commitments: list[CommitmentBalance]
+    fixed_charges: list[FixedChargeBalance]
+
+
+@dataclass(frozen=True)
+class Balances:
+    """The `accruals` that a tenant would have if it were invoiced now, and the `unissued` among them."""
+
+    inputs: ChargeInputs
+    accruals: list[Accrual]
+    unissued: list[Accrual]
+
+    @classmethod
+    async def read(cls, tx: Transaction, tenant_id: str) -> Self:
+        inputs = await read_inputs(tx, Uninvoiced(tenant_id), await billed_so_far(tx, tenant_id))
+        new = (await asyncio.to_thread(charges_for, inputs)).accruals
+        drafted = [accrual for one in inputs.billed if one.status == "draft" for accrual in one.accruals]
+        return cls(inputs, inputs.earlier_accruals() + new, drafted + new)
+
+    def of_commitment(self, one: Commitment) -> CommitmentBalance:
+        calendar, now, used = self.inputs.calendar, self.inputs.until, drawn_down(one, self.accruals)
+        start, end = calendar.month_named(one.first_month).start, calendar.month_named(one.last_month).end
+        status: CommitmentStatus = "scheduled" if now < start else "running" if now < end else "ended"
+        billed, unbilled = self._billed_and_unbilled(one.id)
+        return CommitmentBalance(
+            **asdict(one),
+            status="cancelled" if one.cancelled_at else status,
+            starts_at=start,
+            ends_at=end,
+            used=used,
+            remaining=Amount() if one.cancelled_at else max(one.amount - used, Amount()),
+            billed=billed,
+            unbilled=unbilled,
+        )
+
+    def of_fixed_charge(self, one: FixedCharge) -> FixedChargeBalance:
+        billed, unbilled = self._billed_and_unbilled(one.id)
+        return FixedChargeBalance(**asdict(one), billed=billed, unbilled=unbilled)
+
+    def of_discount(self) -> DiscountBalance | None:
+        now = self.inputs.until
+        terms = terms_of(self.inputs.subscriptions, self.inputs.calendar, now)
+        term = next((one for one in terms if one.start <= now < one.end), None)
+        if not term or not ((plan := term.plan).discount_bands or plan.discount_percent):
+            return None
+        totals, bands = totals_of(term.own(self.accruals)), bands_of(plan, term.share(term.end))
+        usage = max(totals["usage"] + totals["promotion"] + totals["included_credit"], Amount())
+        return DiscountBalance(
+            plan.name, term.month.name, plan.discount_mode, bands, usage, -totals["discount"]
+        )
+
+    def _billed_and_unbilled(self, source_id: str) -> tuple[Amount, Amount]:
+        due, unbilled = (
+            Amount.sum(totals_of(one for one in accruals if one.source_id == source_id).values())
+            for accruals in (self.accruals, self.unissued)
+        )
+        return due - unbilled, unbilled
+
+
+async def contract_balance(tx: Transaction, tenant_id: str) -> ContractBalance:
+    balances = await Balances.read(tx, tenant_id)
+    tenant, contract = balances.inputs.tenant, balances.inputs.contract
+    return ContractBalance(
+        tenant.id,
+        tenant.currency,
+        balances.of_discount(),
+        [balances.of_commitment(one) for one in reversed(contract.commitments)],
+        [balances.of_fixed_charge(one) for one in reversed(contract.fixed_charges)],
+    )

@@ -1,0 +1,13 @@
+from saltgate.billing.accounts.tables import tenant_table_of
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.contracts.schemas import Commitment, Contract, FixedCharge
+
+commitments = tenant_table_of("commitments", Commitment, noun="commitment")
+fixed_charges = tenant_table_of("fixed_charges", FixedCharge, noun="fixed charge")
+
+
+async def contract_of(tx: Transaction, tenant_id: str) -> Contract:
+    return Contract(
+        (await tx.all(commitments, Commitment, commitments.c.tenant_id == tenant_id))[::-1],
+        (await tx.all(fixed_charges, FixedCharge, fixed_charges.c.tenant_id == tenant_id))[::-1],
+    )
