@@ -25,6 +25,7 @@ from saltgate.billing.prices.importing.table import read_table
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.schemas import NewPrice, Price
 from saltgate.billing.prices.tiers import TierMultipliers
+from saltgate.billing.prices.timeline import refuse_the_past
 from saltgate.billing.prices.ttl import ttl_seconds
 
 _WRITE = "per_million.cache_write"
@@ -48,7 +49,7 @@ async def new_price(visit: Visit) -> Page:
         new = _new_price(form)
         async with visit.read() as tx:
             price = await service.checked_price(tx, new)
-            service.refuse_the_past(tx, price)
+            refuse_the_past(price, tx.now)
             below_cost = (one.message for one in await warnings_for_prices(tx, [price]))
             warning = " ".join([_warning(visit, book, price), *below_cost]).strip()
             # A price that has started cannot be taken back, so a warning is shown before it is saved.
@@ -154,7 +155,7 @@ def _model(visit: Visit) -> str:
 
 
 def _warning(visit: Visit, book: PriceBook, price: Price) -> str:
-    if ended := book.ttls_ended_by(price):
+    if (before := book.paid_at_start_of(price)) and (ended := before.ttls_not_in(price)):
         return (
             f"This ends the sale of cache writes for {', '.join(ended)}. Requests for them will be refused."
         )

@@ -12,11 +12,12 @@ from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import rounded, rounded_to
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.costs.below_cost import MarginWarning
 from saltgate.billing.costs.lines import Line, margin_lines
 from saltgate.billing.costs.query import Group, MarginQuery
 from saltgate.billing.costs.repository import all_costs
 from saltgate.billing.costs.schemas import Cost
-from saltgate.billing.costs.warnings import MarginWarning, standing_warnings
+from saltgate.billing.costs.warnings import standing_warnings
 
 
 class Margin(Struct, frozen=True, kw_only=True):
@@ -60,7 +61,7 @@ async def margin_report(tx: Transaction, query: MarginQuery) -> MarginReport:
     if query.tenant_id:
         tenant = await get_tenant(tx, query.tenant_id)
         lines = [one for one in lines if one.tenant_id == tenant.id]
-        warnings = [one for one in warnings if one.tenant_id in (None, tenant.id)]
+        warnings = [one for one in warnings if one.concerns(tenant.id)]
     totals, rows = await asyncio.to_thread(lambda: (_margins(lines, ()), _margins(lines, query.group_by)))
     return MarginReport(*query.span(tx.now), query.exchange.texts, totals, rows, warnings)
 

@@ -6,7 +6,8 @@ from msgspec.structs import asdict
 
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
-from saltgate.billing.costs.schemas import Cost, CostStatus, StoredCost
+from saltgate.billing.costs.schemas import Cost, StoredCost
+from saltgate.billing.prices.timeline import Status
 
 costs = table_of("costs", StoredCost, noun="cost")
 
@@ -38,7 +39,7 @@ async def list_costs(
     return Page(older[: page.limit], older[page.limit - 1].id if len(older) > page.limit else None)
 
 
-def _status(cost: StoredCost, replaced_at: datetime | None, now: datetime) -> CostStatus:
+def _status(cost: StoredCost, replaced_at: datetime | None, now: datetime) -> Status:
     if cost.withdrawn_at:
         return "withdrawn"
     if replaced_at and replaced_at <= max(now, cost.effective_from):

@@ -1,15 +1,14 @@
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Instant, Label
+from saltgate.billing.core.warnings import ChangeWarning
 from saltgate.billing.prices.offers import ScheduledTier
 from saltgate.billing.prices.tiers import TierMultipliers, checked_multipliers
-
-CostStatus = Literal["scheduled", "current", "ended", "replaced", "withdrawn"]
+from saltgate.billing.prices.timeline import Status
 
 
 class TokenCosts(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +64,14 @@ class CostEnd(Struct, frozen=True, forbid_unknown_fields=True):
     at: Instant | None = None
 
 
+class CostRates(Struct, frozen=True):
+    """What a new cost may change."""
+
+    per_million: TokenCosts | None
+    per_hour: Amount | None
+    currency: str
+
+
 class StoredCost(Struct, frozen=True):
     id: str
     model: str
@@ -78,6 +85,16 @@ class StoredCost(Struct, frozen=True):
     created_at: datetime
     withdrawn_at: datetime | None
 
+    @property
+    def name(self) -> str:
+        return f"{self.member} of {self.model}"
+
+    @property
+    def rates_text(self) -> str:
+        if rates := self.per_million:
+            return f"input {rates.input} and output {rates.output} {self.currency} a million"
+        return f"{self.per_hour} {self.currency} an hour"
+
 
 class Cost(StoredCost, frozen=True):
     """What a member costs from `effective_from`, until `effective_until` or until the next one starts.
@@ -86,7 +103,7 @@ class Cost(StoredCost, frozen=True):
     """
 
     replaced_at: datetime | None
-    status: CostStatus
+    status: Status
 
     @property
     def ends_at(self) -> datetime | None:
@@ -95,3 +112,9 @@ class Cost(StoredCost, frozen=True):
     def covers(self, moment: datetime) -> bool:
         has_ended = self.ends_at is not None and self.ends_at <= moment
         return self.withdrawn_at is None and self.effective_from <= moment and not has_ended
+
+
+class CostWithWarnings(Cost, frozen=True):
+    """A cost that was just set, with the prices that are below it or cannot be compared with it."""
+
+    warnings: list[ChangeWarning]

@@ -11,9 +11,11 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.costs.repository import all_costs, costs, get_cost
-from saltgate.billing.costs.schemas import Cost, CostEnd, NewCost, StoredCost
+from saltgate.billing.costs.schemas import Cost, CostEnd, CostRates, NewCost, StoredCost
+from saltgate.billing.costs.warnings import warnings_for_cost
 from saltgate.billing.metering.repository import has_served
 from saltgate.billing.models.repository import definitions
+from saltgate.billing.prices.schemas import End
 
 
 async def create_cost(tx: Transaction, new: NewCost) -> Cost:
@@ -37,34 +39,59 @@ async def create_cost(tx: Transaction, new: NewCost) -> Cost:
         withdrawn_at=None,
     )
     await _refuse_to_interrupt(tx, cost)
+    before = next((one for one in await all_costs(tx, model, cost.member) if one.covers(start)), None)
     await tx.add(costs, cost)
-    await audit(tx, "cost.create", None, cost.id, new)
-    return await get_cost(tx, cost.id)
+    was = before and CostRates(before.per_million, before.per_hour, before.currency)
+    await audit(tx, "cost.create", None, cost.id, new, before=was, name=cost.name)
+    created = await get_cost(tx, cost.id)
+    tx.warnings.extend(await warnings_for_cost(tx, created))
+    return created
 
 
 async def end_cost(tx: Transaction, cost_id: str, end: CostEnd) -> Cost:
     """Ends a cost, or moves its end. The member then has no cost: an earlier one does not come back."""
     await lock_installation(tx)
-    cost = await get_cost(tx, cost_id)
-    if cost.withdrawn_at:
-        raise ConflictError("This cost has been withdrawn, so it has nothing to end.")
+    cost = await _standing(tx, cost_id)
     if cost.status == "ended" and end.at is None:
         return cost  # a repeated request must not make it last longer
     until = _checked_end(cost.effective_from, end.at or tx.now, "at")
     if cost.replaced_at and cost.replaced_at < until:
         raise ConflictError(f"Another cost took over at {_text(cost.replaced_at)}; end that one.")
-    await tx.update(costs, costs.c.id == cost_id, effective_until=until)
-    await audit(tx, "cost.end", None, cost_id, CostEnd(until))
-    return await get_cost(tx, cost_id)
+    return await _set_end(tx, cost, until)
+
+
+async def cancel_cost_end(tx: Transaction, cost_id: str) -> Cost:
+    """Lets a cost run on until the next one starts, also if its end has passed."""
+    await lock_installation(tx)
+    return await _set_end(tx, await _standing(tx, cost_id), None)
 
 
 async def withdraw_cost(tx: Transaction, cost_id: str) -> Cost:
     """Takes back a mistake. Reports are then as if the cost had never been set."""
     await lock_installation(tx)
-    if (await get_cost(tx, cost_id)).withdrawn_at is None:
+    if (cost := await get_cost(tx, cost_id)).withdrawn_at is None:
         await tx.update(costs, costs.c.id == cost_id, withdrawn_at=tx.now)
-        await audit(tx, "cost.withdraw", None, cost_id)
+        was = CostRates(cost.per_million, cost.per_hour, cost.currency)
+        await audit(tx, "cost.withdraw", None, cost_id, before=was, name=cost.name)
+        for one in await all_costs(tx, cost.model, cost.member):
+            is_twin = one.effective_from == cost.effective_from and one.id < cost.id
+            if is_twin and one.covers(cost.effective_from):
+                again = f"The cost that it corrected, {one.rates_text}, applies again"
+                tx.warn("earlier_cost", f"{again} unless you withdraw it too.")
     return await get_cost(tx, cost_id)
+
+
+async def _standing(tx: Transaction, cost_id: str) -> Cost:
+    if (cost := await get_cost(tx, cost_id)).withdrawn_at:
+        raise ConflictError("This cost has been withdrawn, so it has nothing to end.")
+    return cost
+
+
+async def _set_end(tx: Transaction, cost: Cost, until: datetime | None) -> Cost:
+    if until != cost.effective_until:
+        await tx.update(costs, costs.c.id == cost.id, effective_until=until)
+        await audit(tx, "cost.end", None, cost.id, End(until), before=cost, name=cost.name)
+    return await get_cost(tx, cost.id)
 
 
 async def _checked_member(tx: Transaction, model: str, new: NewCost) -> str:

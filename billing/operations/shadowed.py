@@ -26,7 +26,9 @@ async def shadowed_by_aliases(tx: Transaction, aliases: Mapping[str, str]) -> li
     prices = {
         (price.model, price.currency, price.tenant_id): price.id
         for price in sorted(await all_prices(tx), key=lambda price: price.effective_from)
-        if not (price.starter or price.withdrawn_at)
+        if not (
+            price.starter or price.withdrawn_at or (price.effective_until and price.effective_until <= tx.now)
+        )
     }
     limits = {tenant.id: tenant.limits for tenant in await tenants_changed_since(tx, -1)}
     limits |= {plan.id: plan.limits for plan in await all_plans(tx)}

@@ -1,1 +1,1 @@
-"""The meters, dated and immutable prices, and the rate cards that turn usage into money."""
+"""The meters, dated and immutable prices and discounts, and the rate cards that turn usage into money."""

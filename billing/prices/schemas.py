@@ -55,7 +55,11 @@ class NewPrice(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Price(Struct, frozen=True, dict=True):
-    """What a model costs from `effective_from` on. A `starter` price was made up at the first start."""
+    """What a model costs from `effective_from` on. A `starter` price was made up at the first start.
+
+    Only a tenant's own price can have an `effective_until`. One with a `list_price_id` is that price with
+    `discount_percent` taken off its rates.
+    """
 
     id: str
     model: str
@@ -70,6 +74,17 @@ class Price(Struct, frozen=True, dict=True):
     withdrawn_at: datetime | None
     tier_multipliers: TierMultipliers = field(default_factory=TierMultipliers)
     unit_rates: UnitRates = UNSET
+    effective_until: datetime | None = None
+    list_price_id: str | None = None
+    discount_percent: Amount | None = None
+
+    def ttls_not_in(self, other: "Price") -> list[str]:
+        """The TTLs that this price sells and the other does not."""
+        kept = other.per_million.ttls()
+        return [name for seconds, name in self.per_million.ttls().items() if seconds not in kept]
+
+    def tiers_not_in(self, other: "Price") -> list[str]:
+        return [tier for tier in self._rate_cards if tier not in other._rate_cards]
 
     def rates(self, tier: str) -> RateCard:
         """The rate of each meter in a tier that is on sale."""
@@ -84,3 +99,57 @@ class Price(Struct, frozen=True, dict=True):
             for tier in get_args(Tier)
             if self.tier_multipliers.of(tier) is not None
         }
+
+
+class PriceTerms(Struct, frozen=True):
+    """What a new price may change."""
+
+    per_million: Rates
+    min_cache_tokens: int
+    implicit_ttl: str | None
+    tier_multipliers: TierMultipliers
+    unit_rates: UnitRates
+
+    @classmethod
+    def of(cls, price: Price) -> "PriceTerms":
+        return cls(*(getattr(price, name) for name in cls.__struct_fields__))
+
+
+class NewDiscount(Struct, frozen=True, forbid_unknown_fields=True):
+    """A discount to give. Without `model` it is on all models; 0 on one model leaves that one out."""
+
+    tenant_id: str
+    percent: Amount
+    model: Label | None = None
+    effective_from: Instant | None = None
+    effective_until: Instant | None = None
+
+
+class Discount(Struct, frozen=True):
+    """A `percent` off every rate of whichever list price is in force. The tenant's own price beats it."""
+
+    id: str
+    tenant_id: str
+    model: str | None
+    percent: Amount
+    effective_from: datetime
+    effective_until: datetime | None
+    created_at: datetime
+    withdrawn_at: datetime | None
+
+
+class DiscountTerms(Struct, frozen=True):
+    """What a new discount may change."""
+
+    percent: Amount
+    effective_until: datetime | None
+
+
+class NewEnd(Struct, frozen=True, forbid_unknown_fields=True):
+    """When a price or a discount ends, by default now."""
+
+    at: Instant | None = None
+
+
+class End(Struct, frozen=True):
+    effective_until: datetime | None

@@ -1,4 +1,5 @@
 from msgspec import UNSET
+from msgspec.structs import asdict, replace
 
 from saltgate.billing.accounts.aliases import refuse_aliases
 from saltgate.billing.accounts.audit import audit
@@ -14,8 +15,17 @@ from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.kinds import kind_of, may_be_an_encoder, store_kind
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
-from saltgate.billing.prices.schemas import DEFAULT_IMPLICIT_TTL, NewPrice, Price, Rates, UnitRates
+from saltgate.billing.prices.schemas import (
+    DEFAULT_IMPLICIT_TTL,
+    NewPrice,
+    Price,
+    PriceTerms,
+    Rates,
+    UnitRates,
+)
+from saltgate.billing.prices.tables import prices
 from saltgate.billing.prices.tiers import checked_multipliers
+from saltgate.billing.prices.timeline import refuse_the_past
 from saltgate.billing.prices.ttl import ttl_seconds
 
 STARTER_RATES = Rates(
@@ -27,17 +37,27 @@ STARTER_RATES = Rates(
 
 
 async def create_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
+    """Adds a price. One that was scheduled for the same moment is withdrawn, and so cannot come back."""
+    await lock_installation(tx)
     price = await checked_price(tx, new, starter=starter)
-    refuse_the_past(tx, price)
+    refuse_the_past(price, tx.now)
+    book = await repository.book_for(tx, price.tenant_id, price.model)
+    before = book.paid_at_start_of(price)
+    if price.effective_from > tx.now:
+        await _withdraw(tx, book.timeline_of(price).starting_at(price.effective_from))
     await repository.add_price(tx, price)
-    await audit(tx, "price.create", price.tenant_id, price.id, new)
+    await _store_discounted(tx, price)
+    await audit(
+        tx,
+        "price.create",
+        price.tenant_id,
+        price.id,
+        replace(new, implicit_ttl=price.implicit_ttl),
+        before=before and PriceTerms.of(before),
+        name=price.model,
+        currency=price.currency,
+    )
     return price
-
-
-def refuse_the_past(tx: Transaction, price: Price) -> None:
-    if price.effective_from < tx.now:
-        message = "A price cannot start in the past; leave 'effective_from' out to start now."
-        raise InvalidInputError(message, param="effective_from")
 
 
 async def checked_price(tx: Transaction, new: NewPrice, *, starter: bool = False) -> Price:
@@ -77,20 +97,45 @@ async def note_kind(tx: Transaction, model: str, kind: ModelKind) -> None:
     if await kind_of(tx, model) == kind:
         return
     await store_kind(tx, model, kind)
-    price = PriceBook(await repository.all_prices(tx)).latest(model, "USD", None, tx.now)
+    price = (await repository.book_for(tx, None, model)).latest(model, "USD", None, tx.now)
     if price and price.starter and (price.per_million.output is None) == (kind == "generation"):
         rates = STARTER_RATES if kind == "generation" else Rates(STARTER_RATES.input)
         await create_price(tx, NewPrice(model, rates, tier_multipliers=price.tier_multipliers), starter=True)
 
 
 async def withdraw_price(tx: Transaction, price_id: str) -> Price:
-    price = await repository.get_price(tx, price_id)
-    if price.withdrawn_at is None and price.effective_from <= tx.now:
-        raise ConflictError("This price has started, so it cannot be withdrawn; set a new one instead.")
-    if price.withdrawn_at is None:
-        await repository.mark_withdrawn(tx, price_id)
-        await audit(tx, "price.withdraw", price.tenant_id, price.id)
+    """Takes back a price that has not started, so that nothing changes at its start."""
+    price, book = await locked_price(tx, price_id)
+    withdrawn = book.timeline_of(price).to_withdraw(price, tx.now)
+    await _withdraw(tx, withdrawn)
+    for one in withdrawn:
+        book.update(replace(one, withdrawn_at=tx.now))
+    if stays := book.timeline_of(price).at(price.effective_from):
+        await _store_discounted(tx, stays)  # for a server whose clock had passed the start already
     return await repository.get_price(tx, price_id)
+
+
+async def locked_price(tx: Transaction, price_id: str) -> tuple[Price, PriceBook]:
+    """A price to change, with those around it. Nobody else changes any of them until the commit."""
+    await lock_installation(tx)
+    price = await repository.get_price(tx, price_id)
+    if price.list_price_id:
+        raise ConflictError(f"This is {price.list_price_id} less a discount; change that or the discount.")
+    return price, await repository.book_for(tx, price.tenant_id, price.model)
+
+
+async def _withdraw(tx: Transaction, scheduled: list[Price]) -> None:
+    for one in scheduled:
+        await repository.mark_withdrawn(tx, prices, one.id)
+        was = NewPrice(one.model, effective_from=one.effective_from, **asdict(PriceTerms.of(one)))
+        await audit(
+            tx, "price.withdraw", one.tenant_id, one.id, before=was, name=one.model, currency=one.currency
+        )
+
+
+async def _store_discounted(tx: Transaction, price: Price) -> None:
+    if price.tenant_id is None:
+        await repository.store_discounted(tx, [price], await repository.percents_off(tx, price.model))
 
 
 async def _check_rates(tx: Transaction, model: str, rates: Rates) -> None:

@@ -15,7 +15,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models.repository import models_changed_since
 from saltgate.billing.models.schemas import StoredModel
 from saltgate.billing.prices.book import PriceBook
-from saltgate.billing.prices.repository import prices_changed_since
+from saltgate.billing.prices.repository import discounts_changed_since, prices_changed_since
 
 _REFRESH_SECONDS = 0.4
 _OUT_OF_TOUCH_SECONDS = 5
@@ -125,8 +125,12 @@ class Catalog:
         for key in keys:
             self._keys[key.id] = key
             self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}
+        # First, or one might be applied to a list price that was replaced before it was given.
+        discounts = await discounts_changed_since(tx, self._revision)
         for price in await prices_changed_since(tx, self._revision):
             self.prices.update(price)
+        for discount in discounts:
+            self.prices.update_discount(discount)
         if changed := await models_changed_since(tx, self._revision):
             self.models |= {one.name: one for one in changed}
             self.on_models_changed()

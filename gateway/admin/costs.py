@@ -2,15 +2,16 @@ from typing import Annotated
 
 from litestar import Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
+from msgspec import UNSET
+from msgspec.structs import asdict
 
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.costs import repository, service
 from saltgate.billing.costs.break_even import BreakEvenReport, WhatIf, break_even_report
 from saltgate.billing.costs.margins import MarginReport, margin_report
 from saltgate.billing.costs.query import MarginQuery
-from saltgate.billing.costs.schemas import Cost, CostEnd, NewCost
-from saltgate.billing.costs.warnings import CostWithWarnings, with_warnings
-from saltgate.gateway.admin.scope import Actor, Db, TenantScope
+from saltgate.billing.costs.schemas import Cost, CostEnd, CostWithWarnings, NewCost
+from saltgate.gateway.admin.scope import Actor, Db, TenantScope, Warnings
 from saltgate.gateway.admin.usage import From, Timezone, To
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
@@ -20,11 +21,17 @@ _Exchange = Annotated[
 _GroupBy = Annotated[list[str] | None, QueryParameter(description="Any of model, member and tenant.")]
 
 
+class WithdrawnCost(Cost, frozen=True):
+    """It has `warnings` if a cost that it had corrected applies again."""
+
+    warnings: Warnings = UNSET
+
+
 @post("/costs")
 async def create_cost(services: InjectedServices, actor: Actor, data: JSONBody[NewCost]) -> CostWithWarnings:
     """Set what a member costs. It takes over from the member's last cost, and may start in the past."""
     async with services.change(actor) as tx:
-        return await with_warnings(tx, await service.create_cost(tx, data))
+        return CostWithWarnings(**asdict(await service.create_cost(tx, data)), warnings=tx.warnings)
 
 
 @get("/costs")
@@ -45,10 +52,16 @@ async def end_cost(db: Db, cost_id: FromPath[str], data: JSONBody[CostEnd | None
     return await db.change(service.end_cost, cost_id, data or CostEnd())
 
 
+@delete("/costs/{cost_id:str}/end", status_code=200)
+async def cancel_cost_end(db: Db, cost_id: FromPath[str]) -> Cost:
+    """Let a cost run on until the next one starts."""
+    return await db.change(service.cancel_cost_end, cost_id)
+
+
 @delete("/costs/{cost_id:str}", status_code=200)
-async def withdraw_cost(db: Db, cost_id: FromPath[str]) -> Cost:
+async def withdraw_cost(db: Db, cost_id: FromPath[str]) -> WithdrawnCost:
     """Take back a cost that was a mistake. Reports are then as if it had never been set."""
-    return await db.change(service.withdraw_cost, cost_id)
+    return await db.change_with_warnings(WithdrawnCost, service.withdraw_cost, cost_id)
 
 
 @get("/margins")
@@ -111,7 +124,7 @@ async def try_break_even(
 router = Router(
     "/",
     route_handlers=[
-        *(create_cost, list_costs, get_cost, end_cost, withdraw_cost),
+        *(create_cost, list_costs, get_cost, end_cost, cancel_cost_end, withdraw_cost),
         *(get_margins, get_break_even, try_break_even),
     ],
     tags=["Costs"],

@@ -1,47 +1,36 @@
 import asyncio
 from typing import Any
 
-import structlog
 from litestar import Request, Response, Router, delete, get, post
 from litestar.params import FromPath, FromQuery, JSONBody
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from saltgate.billing.core.store.transaction import Page
-from saltgate.billing.costs.warnings import MarginWarning, warnings_for_prices, with_cost_warnings
+from saltgate.billing.costs.warnings import with_cost_warnings
 from saltgate.billing.invoices.repricing import Repricing, reprice_last_month
-from saltgate.billing.prices import repository, service
+from saltgate.billing.operations.pricing import set_price
+from saltgate.billing.prices import endings, repository, service
 from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
 from saltgate.billing.prices.importing.service import import_prices
 from saltgate.billing.prices.importing.table import read_table
-from saltgate.billing.prices.schemas import NewPrice, Price
-from saltgate.gateway.admin.scope import Actor, Db, TenantScope
+from saltgate.billing.prices.schemas import NewEnd, NewPrice, Price
+from saltgate.gateway.admin.scope import Actor, Db, TenantScope, Warnings
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 from saltgate.gateway.http.errors import error_body
 
-_log = structlog.get_logger()
-
 
 class PriceWithWarnings(Price, frozen=True):
-    """A price that was just set. It has `warnings` only if it is below a member's cost."""
+    """A price that was just set or ended. A `below_cost` warning has the fields that the margins' have."""
 
-    warnings: list[MarginWarning] | UnsetType = UNSET
+    warnings: Warnings = UNSET
 
 
 @post()
-async def create_price(
-    services: InjectedServices, actor: Actor, data: JSONBody[NewPrice]
-) -> PriceWithWarnings:
+async def create_price(db: Db, data: JSONBody[NewPrice]) -> PriceWithWarnings:
     """Set a price. Prices are never edited: a newer one takes over at its `effective_from`."""
-    async with services.change(actor) as tx:
-        price = await service.create_price(tx, data)
-        warnings = await warnings_for_prices(tx, [price])
-    if price.model not in services.models.served:
-        _log.warning(
-            "price set for a model that is not served", model=price.model, served=list(services.models.served)
-        )
-    return PriceWithWarnings(**asdict(price), warnings=warnings or UNSET)
+    return await db.change_with_warnings(PriceWithWarnings, set_price, data)
 
 
 @post("/preview", status_code=200)
@@ -89,12 +78,29 @@ async def get_price(db: Db, price_id: FromPath[str]) -> Price:
 
 @delete("/{price_id:str}", status_code=200)
 async def withdraw_price(db: Db, price_id: FromPath[str]) -> Price:
-    """Withdraw a price that has not started yet."""
+    """Withdraw a price that has not started yet. Nothing then changes at its start."""
     return await db.change(service.withdraw_price, price_id)
+
+
+@post("/{price_id:str}/end", status_code=200)
+async def end_price(
+    db: Db, price_id: FromPath[str], data: JSONBody[NewEnd | None] = None
+) -> PriceWithWarnings:
+    """End a tenant's own price, or move its end. The list price then applies, less the tenant's discount."""
+    return await db.change_with_warnings(PriceWithWarnings, endings.end_price, price_id, data or NewEnd())
+
+
+@delete("/{price_id:str}/end", status_code=200)
+async def cancel_price_end(db: Db, price_id: FromPath[str]) -> Price:
+    """Cancel an end that has not come yet."""
+    return await db.change(endings.cancel_price_end, price_id)
 
 
 router = Router(
     "/prices",
-    route_handlers=[create_price, preview_price, import_price_list, list_prices, get_price, withdraw_price],
+    route_handlers=[
+        *(create_price, preview_price, import_price_list, list_prices),
+        *(get_price, withdraw_price, end_price, cancel_price_end),
+    ],
     tags=["Prices"],
 )

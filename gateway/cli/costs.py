@@ -1,6 +1,7 @@
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.store.transaction import Transaction
@@ -8,8 +9,7 @@ from saltgate.billing.costs import repository, service
 from saltgate.billing.costs.break_even import BreakEvenReport, WhatIf, break_even_report
 from saltgate.billing.costs.margins import MarginReport, margin_report
 from saltgate.billing.costs.query import MarginQuery
-from saltgate.billing.costs.schemas import Cost, CostEnd, NewCost
-from saltgate.billing.costs.warnings import CostWithWarnings, with_warnings
+from saltgate.billing.costs.schemas import Cost, CostEnd, CostWithWarnings, NewCost
 from saltgate.gateway.cli.jobs import database_job, database_report
 from saltgate.gateway.cli.options import api_time
 from saltgate.gateway.cli.settings import together
@@ -51,10 +51,8 @@ def costs() -> None:
 async def create_cost(tx: Transaction, **fields: Any) -> CostWithWarnings:
     """Add a cost by the token or by the hour. MEMBER is needed if the model has several."""
     times = {name: await api_time(tx, name, fields[name]) for name in ("effective_from", "effective_until")}
-    cost = await with_warnings(tx, await service.create_cost(tx, validated(NewCost, _body(fields | times))))
-    for warning in cost.warnings:
-        click.echo(f"Warning: {warning.message}", err=True)
-    return cost
+    cost = await service.create_cost(tx, validated(NewCost, _body(fields | times)))
+    return CostWithWarnings(**asdict(cost), warnings=tx.warnings)
 
 
 @costs.command("list")
@@ -73,6 +71,14 @@ async def list_costs(tx: Transaction, model: str | None, member: str | None) -> 
 async def end_cost(tx: Transaction, cost_id: str, at: str | None) -> Cost:
     """End a cost, as when a machine is given back."""
     return await service.end_cost(tx, cost_id, validated(CostEnd, {"at": await api_time(tx, "at", at)}))
+
+
+@costs.command("cancel-end")
+@click.argument("cost_id")
+@database_job
+async def cancel_cost_end(tx: Transaction, cost_id: str) -> Cost:
+    """Let a cost run on until the next one starts."""
+    return await service.cancel_cost_end(tx, cost_id)
 
 
 @costs.command("withdraw")

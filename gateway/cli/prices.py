@@ -6,14 +6,14 @@ import click
 import msgspec
 
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.costs.warnings import warnings_for_prices, with_cost_warnings
-from saltgate.billing.prices import repository, service
-from saltgate.billing.prices.book import PriceBook
+from saltgate.billing.costs.warnings import with_cost_warnings
+from saltgate.billing.operations.pricing import set_price
+from saltgate.billing.prices import endings, repository, service
 from saltgate.billing.prices.importing.schemas import DateOrder, DecimalMark, ImportOptions, PriceImport
 from saltgate.billing.prices.importing.service import import_prices
 from saltgate.billing.prices.importing.table import read_table
 from saltgate.billing.prices.meters import unit_meters
-from saltgate.billing.prices.schemas import NewPrice, Price
+from saltgate.billing.prices.schemas import NewEnd, NewPrice, Price
 from saltgate.gateway.cli.jobs import database_job, every_page
 from saltgate.gateway.cli.options import api_time
 from saltgate.gateway.cli.settings import choice_of
@@ -77,15 +77,10 @@ async def create_price(
     if implicit_ttl == "off":
         price = msgspec.structs.replace(price, implicit_ttl=None)
     checked = await service.checked_price(tx, price)
-    if not await repository.was_ever_priced(tx, price.model.strip()):
-        click.echo(f"Note: no model called {price.model!r} has been served or priced before.", err=True)
-    before = PriceBook(await repository.all_prices(tx)).replaced_by(checked)
+    before = (await repository.book_for(tx, checked.tenant_id, checked.model)).paid_at_start_of(checked)
     if before and not tier:
         price = msgspec.structs.replace(price, tier_multipliers=before.tier_multipliers)
-    created = await service.create_price(tx, price)
-    for warning in await warnings_for_prices(tx, [created]):
-        click.echo(f"Warning: {warning.message}", err=True)
-    return created
+    return await set_price(tx, price)
 
 
 def _pairs(given: tuple[str, ...], flag: str, noun: str) -> dict[str, str]:
@@ -111,20 +106,41 @@ async def import_price_list(tx: Transaction, file: BinaryIO, **options: Any) -> 
     result = await import_prices(tx, read_table(file.read()), ImportOptions(**options))
     if result.errors:
         raise click.ClickException("\n".join(["Nothing was imported.", *map(str, result.errors)]))
-    return await with_cost_warnings(tx, result)
+    result = await with_cost_warnings(tx, result)
+    for problem in result.warnings:
+        tx.warn("row", str(problem))
+    return result
 
 
 @prices.command("list")
 @click.option("--model", help="Only this model's.")
+@click.option("--tenant", help="Only this tenant's own: an id or a name.")
 @database_job
-async def list_prices(tx: Transaction, model: str | None) -> list[Price]:
+async def list_prices(tx: Transaction, model: str | None, tenant_id: str | None) -> list[Price]:
     """List past, present and future prices."""
-    return await every_page(partial(repository.list_prices, tx, model=model))
+    return await every_page(partial(repository.list_prices, tx, model=model, tenant_id=tenant_id))
 
 
 @prices.command("withdraw")
 @click.argument("price_id")
 @database_job
 async def withdraw_price(tx: Transaction, price_id: str) -> Price:
-    """Withdraw a price that has not started."""
+    """Withdraw a price that has not started. Nothing then changes at its start."""
     return await service.withdraw_price(tx, price_id)
+
+
+@prices.command("end")
+@click.argument("price_id")
+@click.option("--at", metavar="TIME", help="Or a date, in the billing time zone.  [default: now]")
+@database_job
+async def end_price(tx: Transaction, price_id: str, at: str | None) -> Price:
+    """End a tenant's own price, or move its end. The list price then applies."""
+    return await endings.end_price(tx, price_id, validated(NewEnd, {"at": await api_time(tx, "at", at)}))
+
+
+@prices.command("cancel-end")
+@click.argument("price_id")
+@database_job
+async def cancel_price_end(tx: Transaction, price_id: str) -> Price:
+    """Cancel an end that has not come yet."""
+    return await endings.cancel_price_end(tx, price_id)
