@@ -10,15 +10,14 @@ from saltgate.billing.accounts.keys import key_without_secret
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.metering.repository import get_record, get_tenant_record
-from saltgate.billing.prices.book import PriceBook
 from saltgate.billing.prices.offers import ModelKind
-from saltgate.billing.prices.repository import all_prices
+from saltgate.billing.prices.repository import whole_book
 
 
 @view("/playground", OWNERS)
 async def show_playground(visit: Visit) -> Page:
     async with visit.read() as tx:
-        names, book = await NamesById.read(tx, visit.own_tenant_id), PriceBook(await all_prices(tx))
+        names, book = await NamesById.read(tx, visit.own_tenant_id), await whole_book(tx)
     tenant, prices = await visit.tenant(visit.tenant_filter) if visit.tenant_filter else None, {}
     if tenant:
         prices = {

@@ -16,9 +16,8 @@ from saltgate.billing.metering.metered import MeteredUsage
 from saltgate.billing.metering.repository import IS_PRICED, rollups_between
 from saltgate.billing.metering.rollups import Rollup, without_members
 from saltgate.billing.metering.tables import usage_rollups
+from saltgate.billing.prices.list_rates import ListRates
 from saltgate.billing.prices.meters import METERS
-from saltgate.billing.prices.repository import get_prices
-from saltgate.billing.prices.schemas import Price
 
 _COLUMNS: Columns = {
     "BillingAccountId": "code",
@@ -93,27 +92,30 @@ async def usage_rows(database: Database, selection: Selection) -> Batches:
         calendar, start = await get_calendar(tx), selection.start and round_down(selection.start)
         where = await rollups_between(tx, selection.tenant_id, start, selection.end)
     where += selection.records.rollup_conditions()
-    prices: dict[str, Price] = {}
+    rates = ListRates()
 
     def row(one: Rollup) -> tuple[object, ...]:
-        price = prices[one.price_id]
+        price = rates.paid[one.price_id]
         metered = MeteredUsage(one.start, price, one.tier, one.meter, one.ttl, one.quantity)
         buyer, month = names.tenants.get(one.tenant_id), calendar.month_of(one.start)
         bill = _BillingPeriod(one.tenant_id, buyer, price.currency, month.start, month.end, seller)
         line = usage_line(metered, metered.cost, one.start + QUARTER_HOUR)
-        return _row(bill, line, None, one.key_id, names.keys.get(one.key_id))
+        return _row(bill, line, rates, None, one.key_id, names.keys.get(one.key_id))
 
     batches = database.batches(usage_rollups, Rollup, *where, IS_PRICED, size=BATCH // 4)
     async for rollups in without_members(batches):
-        if unknown := {one.price_id for one in rollups} - prices.keys():
-            async with database.read() as tx:
-                prices |= await get_prices(tx, unknown)
+        async with database.read() as tx:
+            await rates.load(tx, (one.price_id for one in rollups))
         yield [row(one) for one in rollups]
 
 
 async def invoice_rows(database: Database, selection: Selection) -> Batches:
+    rates = ListRates()
     async for documents in issued_documents(database, selection):
-        yield [_row(_bill_of(one), line, one.document.number) for one in documents for line in one.lines]
+        lines = [(one, line) for one in documents for line in one.lines]
+        async with database.read() as tx:
+            await rates.load(tx, (line.price_id for _, line in lines if line.price_id))
+        yield [_row(_bill_of(one), line, rates, one.document.number) for one, line in lines]
 
 
 def _bill_of(issued: IssuedDocument) -> _BillingPeriod:
@@ -124,18 +126,23 @@ def _bill_of(issued: IssuedDocument) -> _BillingPeriod:
     )
 
 
-def _row(bill: _BillingPeriod, line: InvoiceLine, *more: object) -> tuple[object, ...]:
-    exact = line.amount
-    if line.meter and line.quantity and line.unit_price is not None:
-        exact = METERS[line.meter].cost(line.unit_price, line.quantity)
+def _row(bill: _BillingPeriod, line: InvoiceLine, rates: ListRates, *more: object) -> tuple[object, ...]:
+    exact = at_list = line.amount
+    list_rate = line.unit_price
+    if line.price_id and line.tier and line.meter:
+        list_rate = rates.rate(line.price_id, line.tier, line.meter, line.ttl or "", line.period_start)
+    if line.meter and line.quantity and line.unit_price is not None and list_rate is not None:
+        at_list, exact = (
+            METERS[line.meter].cost(rate, line.quantity) for rate in (list_rate, line.unit_price)
+        )
     cells = (
         *(bill.tenant_id, bill.buyer, bill.currency, *_whole_seconds(bill.start, bill.end)),
         *[bill.seller or _NAMELESS_SELLER] * 3,
         *_SERVICE,
         *(*_CHARGES[line.kind], "Correction" if bill.is_correction else None, line.description),
         *_whole_seconds(line.period_start, line.period_end),
-        *(line.amount, line.amount, exact, exact),
-        *_pricing(line),
+        *(line.amount, line.amount, at_list, exact),
+        *_pricing(line, list_rate),
         *more,
         *(line.model, line.meter, line.ttl, line.tier),
     )
@@ -147,7 +154,7 @@ def _with_a_point(cell: object) -> object:
     return f"{cell}.0" if isinstance(cell, Amount) and "." not in str(cell) else cell
 
 
-def _pricing(line: InvoiceLine) -> tuple[object, ...]:
+def _pricing(line: InvoiceLine, list_rate: Amount | None) -> tuple[object, ...]:
     if _CHARGES[line.kind][0] == "Purchase":
         sku = "plan" if line.kind == "fee" else line.kind
         # A unit price must not be negative, so a correction has a negative quantity.
@@ -160,7 +167,7 @@ def _pricing(line: InvoiceLine) -> tuple[object, ...]:
     unit = meter.unit.title()
     return (
         *("Standard", meter.cost(Amount(1), line.quantity), f"{meter.per} {unit}".removeprefix("1 ")),
-        *(line.unit_price, line.unit_price),
+        *(list_rate, line.unit_price),
         *(f"{line.model}/{sku}", f"{line.price_id}/{sku}", Amount(line.quantity), unit),
     )
 

@@ -45,9 +45,10 @@ def _line(group: Sequence[MeteredUsage], currency: str, until: datetime) -> Invo
 
 def usage_line(usage: MeteredUsage, amount: Amount, end: datetime) -> InvoiceLine:
     tier = "" if usage.tier == "default" else f", {usage.tier}"
+    off = f", {percent}% off" if (percent := usage.price.discount_percent) else ""
     return InvoiceLine(
         kind="usage",
-        description=f"{usage.price.model}, {label_of(usage.meter, usage.ttl)}{tier}",
+        description=f"{usage.price.model}, {label_of(usage.meter, usage.ttl)}{tier}{off}",
         amount=amount,
         period_start=usage.start,
         period_end=end,

@@ -26,7 +26,7 @@ class ListRates:
             self._book = PriceBook(self._listed.values())
 
     def rate(self, price_id: str, tier: str, meter: str, ttl: str, start: datetime) -> Amount:
-        """The list's rate for usage from `start` on, or the rate that was paid if the list has none for it."""
+        """The list's rate for usage from `start` on, or the one that was paid if the list has none."""
         paid = self.paid[price_id]
         listed = self._list_price(paid, start)
         if listed and listed.tier_multipliers.of(tier) is not None:

@@ -70,7 +70,10 @@ async def test_focus_compares_an_own_price_with_the_list_where_that_sells_the_sa
     await pricing.own_price("0.5", cache_write={"7h": "3"})
     await pricing.use(uncached=2 * M, cache_write={"7h": M})
     rows = await books.export("usage", "focus")
-    assert sorted((row["ListCost"], row["ContractedCost"]) for row in rows) == [("2.0", "1.0"), ("3.0", "3.0")]
+    assert sorted((row["ListCost"], row["ContractedCost"]) for row in rows) == [
+        ("2.0", "1.0"),
+        ("3.0", "3.0"),
+    ]
 
 
 async def test_an_own_price_beats_a_models_discount_which_beats_one_on_all(books, pricing):
@@ -145,7 +148,7 @@ async def test_bad_discounts_are_refused(books, pricing):
 
 
 async def test_likely_mistakes_are_warned_of(books, pricing):
-    await books.do(record_fixed_models, [ModelDefinition("m", "weights")])
+    await books.do(record_fixed_models, {"m": ModelDefinition("m", "weights")})
     tenant_id = pricing.caller.tenant.id
 
     async def given(percent, **fields):
@@ -161,7 +164,7 @@ async def test_likely_mistakes_are_warned_of(books, pricing):
 
 
 async def test_a_discount_below_cost_is_found_when_given_when_the_list_falls_and_in_margins(books, pricing):
-    await books.do(record_fixed_models, [ModelDefinition("m", "weights")])
+    await books.do(record_fixed_models, {"m": ModelDefinition("m", "weights")})
     await books.send(create_cost, model="m", per_million={"input": "0", "output": "2"})
     other, full_price = Pricing(books, await books.caller()), await books.caller()
     assert await pricing.warned(give_discount, NewDiscount(pricing.caller.tenant.id, Amount(20))) == {}
