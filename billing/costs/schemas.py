@@ -3,12 +3,14 @@ from datetime import datetime
 from msgspec import Struct
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import money_text
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Instant, Label
 from saltgate.billing.core.warnings import ChangeWarning
 from saltgate.billing.prices.offers import ScheduledTier
 from saltgate.billing.prices.tiers import TierMultipliers, checked_multipliers
 from saltgate.billing.prices.timeline import Status
+from saltgate.billing.prices.wording import per_million_text
 
 
 class TokenCosts(Struct, frozen=True, forbid_unknown_fields=True):
@@ -92,8 +94,8 @@ class StoredCost(Struct, frozen=True):
     @property
     def rates_text(self) -> str:
         if rates := self.per_million:
-            return f"input {rates.input} and output {rates.output} {self.currency} a million"
-        return f"{self.per_hour} {self.currency} an hour"
+            return per_million_text(rates.input, rates.output, self.currency)
+        return f"{money_text(self.per_hour or Amount(), self.currency)} an hour"
 
 
 class Cost(StoredCost, frozen=True):

@@ -19,6 +19,7 @@ from saltgate.billing.invoices.contracts.repository import contract_of
 from saltgate.billing.invoices.contracts.schemas import Contract
 from saltgate.billing.invoices.repository import billed_so_far
 from saltgate.billing.metering.metered import MeteredUsage, metered_by
+from saltgate.billing.prices.discounted import discounted
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.ttl import ttl_seconds
 
@@ -65,7 +66,9 @@ class _PriceChange:
     def price_for(self, tenant_id: str, used: MeteredUsage) -> Price | None:
         paid = used.price
         own = self._latest.get((paid.model, paid.currency, tenant_id))
-        return own or self._latest.get((paid.model, paid.currency, paid.tenant_id))
+        if own or not (listed := self._latest.get((paid.model, paid.currency, paid.tenant_id))):
+            return own
+        return discounted(listed, paid.discount_percent)
 
     def applied(self, tenant_id: str, used: MeteredUsage) -> MeteredUsage:
         if (price := self.price_for(tenant_id, used)) is None:

@@ -59,8 +59,9 @@ async def change_model(
     if not force and (change.source is None or change.retires_at):
         await _check_leases_outlast(tx, model)
     await _save(tx, stored, model, cipher)
+    before = stored.definition and without_keys(stored.definition)
     asked = replace(change, upstreams=without_keys(model).upstreams) if change.upstreams else change
-    await audit(tx, "model.update", None, stored.id, _Changed(**asdict(asked), name=name))
+    await audit(tx, "model.update", None, stored.id, _Changed(**asdict(asked), name=name), before=before)
 
 
 async def delete_model(tx: Transaction, name: str, *, force: bool = False) -> None:

@@ -6,6 +6,7 @@ from saltgate.billing.invoices.repricing import reprice_last_month
 from saltgate.billing.operations.tenants import update_tenant
 from saltgate.billing.prices.schemas import NewPrice
 from saltgate.billing.prices.service import checked_price
+from tests.support.pricing import Pricing
 from tests.support.server import RATES
 
 MILLION = 10**6
@@ -52,3 +53,14 @@ async def test_a_list_price_leaves_own_prices_and_other_currencies_alone(books, 
     )
     assert await reprice(books, {"output": "6"}, tenant_id=own.tenant.id) == ({own.tenant.id: ("5", "6")}, [])
     assert await reprice(books, model="other") == ({}, [])
+
+
+async def test_a_list_price_reaches_a_discounted_tenant_less_its_discount(books):
+    await books.price()
+    pricing = Pricing(books, await books.caller())
+    await pricing.discount("25")
+    await pricing.use(uncached=4 * MILLION)
+    books.advance(days=30)
+    tenant_id = pricing.caller.tenant.id
+    assert await reprice(books, {"input": "2"}) == ({tenant_id: ("3", "6")}, [])
+    assert await reprice(books, {"input": "2"}, tenant_id=tenant_id) == ({tenant_id: ("3", "8")}, [])

@@ -5,8 +5,8 @@ from alembic import op
 
 from saltgate.migrations.ddl import AMOUNT, TIME, index, keys, required
 
-revision = "0023"
-down_revision = "0022"
+revision = "0024"
+down_revision = "0023"
 
 
 def upgrade() -> None:
