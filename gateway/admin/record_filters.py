@@ -10,13 +10,14 @@ from saltgate.billing.metering.query import parse_range
 from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.gateway.admin.scope import IsOperator
 from saltgate.gateway.admin.usage import From, Timezone, To
+from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.dependencies import InjectedServices
 
 InjectedSpan = NamedDependency[SkipValidation[Span]]
 Wanted = NamedDependency[SkipValidation[RecordFilter]]
 
 _MISS = "Only those that missed the cache for this reason, or for `any`."
-_MEMBER = "Only those that this member served, or tried last. It has no effect for a tenant."
+_MEMBER = "Only those that this member served, or tried last. For the operator alone."
 
 
 def _span(services: InjectedServices, start: From = "", end: To = "", timezone: Timezone = "") -> Span:
@@ -32,14 +33,15 @@ def _wanted(
     miss: Annotated[Miss | None, QueryParameter(description=_MISS)] = None,
     member: Annotated[str, QueryParameter(description=_MEMBER)] = "",
 ) -> RecordFilter:
-    served_by = member if is_operator and member else None
+    if member and not is_operator:
+        raise invalid("member", "There is no parameter 'member' on this route.")
     return RecordFilter(
         model=model or None,
         key_id=key_id or None,
         status=status,
         error=error or None,
         miss=miss,
-        member=served_by,
+        member=member or None,
     )
 
 

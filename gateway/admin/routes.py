@@ -1,11 +1,14 @@
 """Mounts the handlers under /admin/v1 for the operator, and under /v1/account for a tenant's keys."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from litestar import Router
 from litestar.connection import ASGIConnection
+from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
+from litestar.utils.signature import ParsedSignature
 
 from saltgate.gateway.admin import (
     account,
@@ -30,18 +33,21 @@ from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.access import NEEDS_DATABASE, TENANT
 from saltgate.gateway.http.bodies import ExactJsonRequest
 
-_TAKEN_BY_DEPENDENCIES = {"page": ["limit", "cursor"], "tenant_scope": ["tenant_id"]}
+
+def _query_names(signature: ParsedSignature, dependencies: Mapping[str, Provide]) -> Iterator[str]:
+    """The query parameters that a function takes, itself or through its dependencies."""
+    for name, parameter in signature.parameters.items():
+        if name in dependencies:
+            yield from _query_names(dependencies[name].parsed_fn_signature, dependencies)
+        elif isinstance(parameter.kwarg_definition, QueryParameter):
+            yield parameter.kwarg_definition.name or name
 
 
 async def _refuse_unknown_query(
     connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
 ) -> None:
     """Refuse unknown query parameters, as a mistyped filter must not quietly give everyone's figures."""
-    known = []
-    for name, parameter in handler.parsed_fn_signature.parameters.items():
-        known += [one for one in _TAKEN_BY_DEPENDENCIES.get(name, []) if one not in connection.path_params]
-        if isinstance(parameter.kwarg_definition, QueryParameter):
-            known.append(parameter.kwarg_definition.name or name)
+    known = list(_query_names(handler.parsed_fn_signature, handler.resolve_dependencies()))
     for name in connection.query_params:
         if name not in known:
             message = f"There is no parameter {name!r}; this route takes {', '.join(known) or 'none'}."
