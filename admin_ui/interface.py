@@ -13,7 +13,7 @@ from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.exports.schemas import ExportFile
 from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
@@ -115,9 +115,7 @@ class Gateway(Protocol):
     async def purge_cache(self, actor: str, tenant_id: str) -> Tenant: ...
     async def pdf(self, document: DocumentContent) -> Response[bytes]: ...
 
-    def export(
-        self, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
-    ) -> ASGIResponse:
+    def export(self, asker: str | None, file: ExportFile) -> ASGIResponse:
         """Stream an export. `asker` is a tenant's id, or `None` for the operator."""
 
     async def chat(self, request: Request[Any, Any, Any], key_id: str, kind: ModelKind) -> ASGIResponse:

@@ -15,7 +15,7 @@ from saltgate.admin_ui.paths import PREFIX
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
-from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.exports.schemas import ExportFile
 from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.users.schemas import User
@@ -147,10 +147,8 @@ class _Gateway:
     async def pdf(self, document: DocumentContent) -> Response[bytes]:
         return await documents.rendered(document, "pdf", "attachment")
 
-    def export(
-        self, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
-    ) -> ASGIResponse:
-        return exports.download(self._services, asker, dataset, file_format, selection)
+    def export(self, asker: str | None, file: ExportFile) -> ASGIResponse:
+        return exports.download(self._services, asker, file)
 
     async def chat(self, request: Request[Any, Any, Any], key_id: str, kind: ModelKind) -> ASGIResponse:
         if (caller := self._services.catalog.caller_with(key_id)) is None:

@@ -7,6 +7,7 @@ from saltgate.admin_ui.record_filters import chosen_records, chosen_span
 from saltgate.admin_ui.visit import Answer, Visit, view
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.exports.service import export_file
 from saltgate.billing.metering.filters import ALL_RECORDS
 
 
@@ -18,6 +19,6 @@ async def export(visit: Visit) -> Answer:
             raise InvalidInputError(f"'{name}' takes {', '.join(choices)}.")
     records = chosen_records(visit) if given["dataset"] == "usage" else ALL_RECORDS
     selection = Selection(visit.tenant_filter, *chosen_span(visit), records)
-    return visit.gateway.export(
-        visit.own_tenant_id, cast(Dataset, given["dataset"]), cast(Format, given["format"]), selection
-    )
+    dataset, file_format = cast(Dataset, given["dataset"]), cast(Format, given["format"])
+    file = export_file(visit.gateway.database, dataset, file_format, selection)
+    return visit.gateway.export(visit.own_tenant_id, file)

@@ -1,6 +1,6 @@
 import random
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import count
 
 from saltgate.billing.core.clock import UNIX_EPOCH
@@ -23,6 +23,11 @@ def ids_from(prefix: str, moment: datetime) -> str:
 def first_id(prefix: str, moment: datetime) -> str:
     """The bound that `ids_from` gives, padded to the form of a whole id."""
     return f"{ids_from(prefix, max(moment, UNIX_EPOCH))}{0:014x}"
+
+
+def time_of(row_id: str) -> datetime:
+    """When an id was made."""
+    return UNIX_EPOCH + timedelta(microseconds=int(row_id[-28:-14], 16))
 
 
 def is_id(text: str) -> bool:

@@ -70,6 +70,9 @@ class Calendar(Struct, frozen=True):
         month = self.month_of(moment)
         return _day(month, moment.astimezone(ZoneInfo(month.timezone)).date())
 
+    def day_named(self, day: date) -> Day:
+        return _day(self.month_named(f"{day:%Y-%m}"), day)
+
     def month_before(self, month: Month) -> Month:
         return self.month_of(month.start - timedelta.resolution)
 

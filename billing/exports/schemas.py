@@ -1,7 +1,7 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter
 from saltgate.billing.prices.meters import unit_meters
@@ -29,6 +29,14 @@ class Selection:
     start: datetime | None = None
     end: datetime | None = None
     records: RecordFilter = ALL_RECORDS  # of usage
+
+
+class ExportFile(NamedTuple):
+    """A file that is made as its `parts` are read. There is at least one, and some may be empty."""
+
+    name: str
+    media_type: str
+    parts: AsyncIterator[bytes]
 
 
 class Writer(Protocol):

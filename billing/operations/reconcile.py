@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 from sqlalchemy import RowMapping, Table, select
 
+from saltgate.billing.accounting.usage_totals import usage_between
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.tables import tenants
@@ -145,6 +146,10 @@ class _Checker:
                     charged += entry["amount"]
         if charged != cost:
             self._note(f"{tenant.id}: the ledger charges {charged} for usage, but its records cost {cost}")
+        if (
+            totalled := Amount.sum((await usage_between(self._tx, tenant.id, None, None)).values())
+        ) != charged:
+            self._note(f"{tenant.id}: the ledger charges {charged} for usage, but its totals say {totalled}")
         if tenant.spent != cost:
             self._note(f"{tenant.id}: its total spent is {tenant.spent}, but its records cost {cost}")
         if tenant.balance != balance:

@@ -1,4 +1,4 @@
-"""Changing the billing settings, which must not move a month that has usage or invoices."""
+"""Changing the billing settings, which must not move a month that has usage, money or invoices."""
 
 import re
 
@@ -15,10 +15,12 @@ from saltgate.billing.accounts.settings import (
 )
 from saltgate.billing.core import fields
 from saltgate.billing.core.errors import InvalidInputError
+from saltgate.billing.core.ids import time_of
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.tables import invoices
+from saltgate.billing.ledger.service import ledger_entries
 from saltgate.billing.metering.tables import usage_rollups
 
 _PREFIX = re.compile(r"([A-Za-z][A-Za-z0-9._/-]*(?<![0-9]))?")
@@ -40,7 +42,9 @@ async def _calendar_in(tx: Transaction, timezone: str) -> Calendar:
     """The calendar in a new time zone. It applies at once only if nothing counted would change its month."""
     old, new = await get_calendar(tx), Calendar(timezone)
     first_use = await tx.connection.scalar(select(func.min(usage_rollups.c.start)))
-    used_in = {one.month_of(at).name for one in (old, new) for at in (first_use, tx.now) if first_use}
+    first_entry = await tx.connection.scalar(select(func.min(ledger_entries.c.id)))
+    counted = [at for at in (first_use, first_entry and time_of(first_entry)) if at]
+    used_in = {one.month_of(at).name for one in (old, new) for at in (*counted, tx.now) if counted}
     has_invoices = await tx.connection.scalar(select(invoices.c.id).limit(1))
     return old.moved_to(timezone, tx.now) if has_invoices or len(used_in) > 1 else new
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from saltgate.billing.accounting.usage_totals import update_usage_totals
 from saltgate.billing.activity.repository import delete_old_refusals
 from saltgate.billing.core.errors import ConflictError, StoreError
 from saltgate.billing.core.store.database import Database
@@ -76,6 +77,7 @@ class BillingJobs:
             _every(30, lambda: close_months(database, is_running)),
             _every(60, lambda: drop_excess_replies(database)),
             _every(60, lambda: delete_excess_responses(database, response_bytes)),
+            _every(300, lambda: update_usage_totals(database)),
             _every(3600, lambda: delete_expired_rows(database)),
             *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
             *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),

@@ -5,8 +5,8 @@ from litestar import get
 from litestar.params import FromPath, QueryParameter
 from litestar.response.base import ASGIResponse
 
-from saltgate.billing.exports.schemas import Dataset, Format, Selection
-from saltgate.billing.exports.service import FILE_TYPES, export
+from saltgate.billing.exports.schemas import Dataset, ExportFile, Format, Selection
+from saltgate.billing.exports.service import export_file
 from saltgate.gateway.admin.record_filters import FILTERS, InjectedSpan, Wanted
 from saltgate.gateway.admin.scope import IsOperator, TenantScope
 from saltgate.gateway.errors import ApiError
@@ -29,12 +29,11 @@ async def get_export(
 ) -> ASGIResponse:
     """Download usage, chosen by when it was admitted, or invoices, by when they were issued."""
     selection = Selection(tenant_scope, *span, wanted)
-    return download(services, None if is_operator else tenant_scope, dataset, file_format, selection)
+    file = export_file(services.database, dataset, file_format, selection)
+    return download(services, None if is_operator else tenant_scope, file)
 
 
-def download(
-    services: Services, asker: str | None, dataset: Dataset, file_format: Format, selection: Selection
-) -> ASGIResponse:
+def download(services: Services, asker: str | None, file: ExportFile) -> ASGIResponse:
     """Stream an export, unless `asker` (a tenant's id, or `None` for the operator) has too many running."""
 
     async def parts() -> AsyncGenerator[bytes, None]:
@@ -43,10 +42,9 @@ def download(
             raise ApiError(429, "too_many_exports", message, headers={"retry-after": "5"})
         services.exports[asker] += 1
         try:
-            async for part in export(services.database, dataset, file_format, selection):
+            async for part in file.parts:
                 yield part
         finally:
             services.exports[asker] -= 1
 
-    file_type = FILE_TYPES[file_format]
-    return Download(parts(), f"{dataset}{file_type.suffix}", file_type.media_type)
+    return Download(parts(), file.name, file.media_type)

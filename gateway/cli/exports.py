@@ -45,5 +45,5 @@ async def export(
     suffixes = {kind.suffix: name for name, kind in service.FILE_TYPES.items()}
     file_format = file_format or format_by_name(output, suffixes) or "csv"
     with writing(output) as file:
-        async for part in service.export(database, dataset, file_format, selection):
+        async for part in service.export_file(database, dataset, file_format, selection).parts:
             file.write(part)

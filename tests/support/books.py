@@ -14,7 +14,7 @@ from saltgate.billing.core.amounts import decode_amount
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.exports.schemas import Selection
-from saltgate.billing.exports.service import export
+from saltgate.billing.exports.service import export_file
 from saltgate.billing.invoices.closing import close_months
 from saltgate.billing.invoices.drafts import draft_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice
@@ -106,7 +106,7 @@ class Books:
         return (await self.do(lambda tx: tx.all(table, struct)))[::-1]
 
     async def export(self, dataset, file_format, **selection):
-        parts = export(self.database, dataset, file_format, Selection(**selection))
+        parts = export_file(self.database, dataset, file_format, Selection(**selection)).parts
         return rows_of(b"".join([part async for part in parts]), file_format)
 
     async def assert_reconciled(self):

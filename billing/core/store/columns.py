@@ -1,5 +1,6 @@
 """Column types that behave the same on PostgreSQL and SQLite."""
 
+import re
 from datetime import UTC, datetime
 from decimal import Decimal
 from types import NoneType, UnionType
@@ -60,6 +61,23 @@ def _compile_add_amounts(element: AddAmounts, compiler: SQLCompiler, **options: 
 
 def add_amounts(left: str, right: str) -> str:
     return str(Amount(left) + Amount(right))
+
+
+class SumAmounts(FunctionElement[Amount]):
+    """The exact sum of a group's amounts. On SQLite it calls `sum_amounts`, with them all in one text."""
+
+    type = AmountColumn()
+    inherit_cache = True
+
+
+@compiles(SumAmounts)
+def _compile_sum_amounts(element: SumAmounts, compiler: SQLCompiler, **options: Any) -> str:
+    column = compiler.process(element.clauses, **options)
+    return f"sum_amounts(group_concat({column}))" if compiler.dialect.name == "sqlite" else f"sum({column})"
+
+
+def sum_amounts(joined: str | None) -> str | None:
+    return joined and str(Amount.sum(Amount(one[0]) for one in re.finditer("[^,]+", joined)))
 
 
 class TimeColumn(TypeDecorator[datetime]):

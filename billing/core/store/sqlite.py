@@ -7,7 +7,7 @@ from sqlalchemy import URL, Connection, event, exc, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from saltgate.billing.core.errors import StoreError
-from saltgate.billing.core.store.columns import add_amounts
+from saltgate.billing.core.store.columns import add_amounts, sum_amounts
 
 BUSY_SECONDS = 10
 
@@ -29,6 +29,7 @@ def open_sqlite(url: URL) -> AsyncEngine:
     def configure(connection: Any, _record: object) -> None:
         connection.isolation_level = None  # we begin transactions, not the driver
         connection.create_function("add_amounts", 2, add_amounts, deterministic=True)
+        connection.create_function("sum_amounts", 1, sum_amounts, deterministic=True)
         connection.run_async(_use_write_ahead_log)
         cursor = connection.cursor()
         for pragma in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):

@@ -1,0 +1,1 @@
+"""Reports for an accountant. They follow from the ledger and issued invoices, so the past never changes."""
