@@ -1,15 +1,16 @@
 """Plans and subscriptions: what a tenant pays for a month beside its usage, and since when."""
 
+from collections import Counter
 from datetime import datetime
-from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import asdict, replace
-from sqlalchemy import BigInteger, Column, ForeignKey, Index, select
+from sqlalchemy import BigInteger, Column, ForeignKey, Index, func, select
 
 from saltgate.billing.accounts.aliases import refuse_allowed_aliases
 from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.discount_bands import DiscountBand, DiscountBands, DiscountMode, check_bands
 from saltgate.billing.accounts.limits import Quota, TenantLimits, TenantLimitsChange, checked_limits
 from saltgate.billing.accounts.namesakes import warn_of_namesake
 from saltgate.billing.accounts.repository import lock_tenants
@@ -17,22 +18,13 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down
-from saltgate.billing.core.currencies import checked_payable, money_text
+from saltgate.billing.core.currencies import checked_payable
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import Label, checked_currency, checked_label, checked_percent, with_changes
 from saltgate.billing.core.ids import is_id, new_id
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
-
-DiscountMode = Literal["graduated", "volume"]
-
-
-class DiscountBand(Struct, frozen=True, forbid_unknown_fields=True):
-    """A percentage off, once a month's usage beyond promotional and included credit reaches `from_usage`."""
-
-    from_usage: Amount
-    percent: Amount
 
 
 class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,12 +44,12 @@ class NewPlan(Struct, frozen=True, forbid_unknown_fields=True):
     limits: TenantLimits | None = None
     reserved_tokens_per_minute: Quota = 0
     reservation_fee: Amount = field(default_factory=Amount)
-    discount_bands: Annotated[list[DiscountBand], Meta(max_length=10)] = []
+    discount_bands: DiscountBands = []
     discount_mode: DiscountMode = "graduated"
 
 
 class PlanChange(Struct, frozen=True, forbid_unknown_fields=True):
-    """A change to a plan, whose amounts are fixed: make another for new ones. None can join it `archived`."""
+    """A change to a plan but for its amounts: make another for new ones. None can join it `archived`."""
 
     name: Label | UnsetType = UNSET
     limits: TenantLimitsChange | UnsetType = UNSET
@@ -79,6 +71,10 @@ class Plan(Struct, frozen=True):
     reservation_fee: Amount = field(default_factory=Amount)
     discount_bands: list[DiscountBand] = []
     discount_mode: DiscountMode = "graduated"
+
+    @property
+    def all_bands(self) -> list[DiscountBand]:
+        return [DiscountBand(Amount(), self.discount_percent), *self.discount_bands]
 
 
 class Subscription(Struct, frozen=True):
@@ -118,6 +114,16 @@ async def all_plans(tx: Transaction) -> list[Plan]:
     return await tx.all(plans, Plan)
 
 
+async def tenants_on(tx: Transaction, plan_id: str, page: PageRequest) -> Page[Tenant]:
+    return await tx.page(tenants, Tenant, page, tenants.c.plan_id == (await get_plan(tx, plan_id)).id)
+
+
+async def tenant_counts(tx: Transaction) -> Counter[str]:
+    """How many tenants are on each plan, by its id."""
+    counts = await tx.connection.execute(select(tenants.c.plan_id, func.count()).group_by(tenants.c.plan_id))
+    return Counter(dict(counts.tuples().all()))
+
+
 async def lock_plan(tx: Transaction, plan_id: str | None) -> None:
     """Lock a plan, before any tenant, so that one that joins cannot miss a change of its limits."""
     if plan_id and is_id(plan_id):
@@ -147,13 +153,7 @@ async def create_plan(tx: Transaction, new: NewPlan) -> Plan:
         "limits": new.limits or TenantLimits(),
     }
     plan = _checked(Plan(id=new_id("plan", tx.now), archived=False, created_at=tx.now, **given))
-    checked_percent(plan.discount_percent, "discount_percent")
-    for param in ("monthly_fee", "included_credit", "minimum_spend", "reservation_fee"):
-        if amount := getattr(plan, param):
-            checked_payable(amount, plan.currency, param)
-    if plan.reservation_fee and not plan.reserved_tokens_per_minute:
-        raise InvalidInputError.of("reservation_fee", "needs 'reserved_tokens_per_minute'.")
-    _check_bands(tx, plan)
+    check_amounts(tx, plan)
     await warn_of_namesake(tx, plans, plan.id, plan.name)
     await tx.add(plans, plan)
     await audit(tx, "plan.create", None, plan.id, new, currency=plan.currency)
@@ -167,12 +167,30 @@ async def update_plan(tx: Transaction, plan_id: str, change: PlanChange) -> Plan
     plan = _checked(with_changes(before, change))
     if plan.name != before.name:
         await warn_of_namesake(tx, plans, plan.id, plan.name)
+    await save_plan(tx, plan)
+    await audit(tx, "plan.update", None, plan.id, change, before=before, currency=plan.currency)
+    return plan
+
+
+async def save_plan(tx: Transaction, plan: Plan) -> None:
+    """Store a locked plan, and its tenants' copies of its terms."""
     await tx.save(plans, plan)
     members = tenants.c.plan_id == plan.id
     await lock_tenants(tx, (await tx.connection.scalars(select(tenants.c.id).where(members))).all())
-    await tx.update(tenants, members, plan_limits=plan.limits, revision=await next_revision(tx))
-    await audit(tx, "plan.update", None, plan.id, change, before=before, currency=plan.currency)
-    return plan
+    copies = {"plan_limits": plan.limits, "reserved_tokens_per_minute": plan.reserved_tokens_per_minute}
+    await tx.update(tenants, members, **copies, revision=await next_revision(tx))
+
+
+def check_amounts(tx: Transaction, plan: Plan) -> None:
+    checked_percent(plan.discount_percent, "discount_percent")
+    for param in ("monthly_fee", "included_credit", "minimum_spend", "reservation_fee"):
+        if amount := getattr(plan, param):
+            checked_payable(amount, plan.currency, param)
+    if plan.reservation_fee and not plan.reserved_tokens_per_minute:
+        raise InvalidInputError.of("reservation_fee", "needs 'reserved_tokens_per_minute'.")
+    if plan.discount_mode == "volume" and not plan.discount_bands:
+        raise InvalidInputError.of("discount_mode", "needs 'discount_bands'.")
+    check_bands(tx, plan.all_bands, plan.currency)
 
 
 async def having_joined(tx: Transaction, tenant: Tenant) -> Tenant:
@@ -188,22 +206,6 @@ async def having_joined(tx: Transaction, tenant: Tenant) -> Tenant:
     return replace(
         tenant, plan_limits=plan.limits, reserved_tokens_per_minute=plan.reserved_tokens_per_minute
     )
-
-
-def _check_bands(tx: Transaction, plan: Plan) -> None:
-    if plan.discount_mode == "volume" and not plan.discount_bands:
-        raise InvalidInputError.of("discount_mode", "needs 'discount_bands'.")
-    for lower, band in pairwise([DiscountBand(Amount(), plan.discount_percent), *plan.discount_bands]):
-        if band.from_usage <= lower.from_usage:
-            problem = f"must each start above the one before, and above 0; {band.from_usage} does not."
-            raise InvalidInputError.of("discount_bands", problem)
-        checked_payable(band.from_usage, plan.currency, "discount_bands")
-        if checked_percent(band.percent, "discount_bands") <= lower.percent:
-            start = money_text(band.from_usage, plan.currency)
-            tx.warn(
-                "discount_does_not_rise",
-                f"The discount from {start} is {band.percent}%, and below that it is {lower.percent}%.",
-            )
 
 
 def _checked(plan: Plan) -> Plan:

@@ -94,11 +94,11 @@ def checked_time(moment: datetime, param: str) -> datetime:
     return moment
 
 
-def with_changes(current: Changed, change: Struct) -> Changed:
-    """`current` with the fields that `change` sets, down through nested structs."""
+def with_changes(current: Changed, change: Struct, *others: str) -> Changed:
+    """`current` with the fields that `change` sets, down through nested structs, but for the `others`."""
     values = {
         name: with_changes(getattr(current, name), value) if isinstance(value, Struct) else value
         for name, value in asdict(change).items()
-        if value is not UNSET
+        if value is not UNSET and name not in others
     }
     return replace(current, **values)

@@ -32,6 +32,10 @@ def totals_of(accruals: Iterable[Accrual]) -> Amounts:
     return totals
 
 
+def total_for(source_id: str, accruals: Iterable[Accrual]) -> Amount:
+    return Amount.sum(totals_of(one for one in accruals if one.source_id == source_id).values())
+
+
 def unbilled(due: Amounts, billed: Amounts) -> Amounts:
     return {kind: change for kind, amount in due.items() if (change := amount - billed[kind])}
 

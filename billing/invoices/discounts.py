@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, Self
 
-from saltgate.billing.accounts.plans import DiscountBand, Plan
+from saltgate.billing.accounts.discount_bands import DiscountBand
+from saltgate.billing.accounts.plans import Plan
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import amount_text, rounded
 
@@ -53,8 +54,7 @@ class Discount:
 
 def bands_of(plan: Plan, share: Fraction) -> list[DiscountBand]:
     """All of a plan's bands, from 0 on, prorated for a `share` of a month."""
-    prorated = (
+    return [
         DiscountBand(rounded(one.from_usage.fraction * share, plan.currency), one.percent)
-        for one in plan.discount_bands
-    )
-    return [DiscountBand(Amount(), plan.discount_percent), *prorated]
+        for one in plan.all_bands
+    ]

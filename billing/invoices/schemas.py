@@ -158,14 +158,14 @@ class Accrual(Struct, frozen=True):
 
     The source is a subscription, a fixed charge or a commitment, or the tenant itself for all of its usage.
     `share` is the part of the month that a subscription took up, such as "17/31", once that is over.
-    `paid_usage` is the exact cost of a subscription's usage, less promotional credit.
+    `paid_usage` is the exact cost of a subscription's usage, less promotional credit, if it was stored.
     """
 
     source_id: str = field(name="subscription_id")
     month: str
     share: str | None
     amounts: dict[LineKind, Amount]
-    paid_usage: Amount = field(default_factory=Amount)
+    paid_usage: Amount | None = None
 
 
 class InvoiceSummary(Struct, frozen=True):

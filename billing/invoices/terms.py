@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from saltgate.billing.accounts.plans import Plan, Subscription
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.currencies import rounded
+from saltgate.billing.core.currencies import amount_text, rounded
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.invoices.accruals import Accrued, Amounts, due_by_now, period_until, totals_of, unbilled
 from saltgate.billing.invoices.discounts import Discount
@@ -34,7 +34,7 @@ class Term:
         kept = next((Fraction(one.share) for one in own if one.share), None)
         share = self.share(self.end) if kept is None else kept
         usage, promotion = billed["usage"] + used["usage"], billed["promotion"] + used["promotion"]
-        exact = Amount.sum(one.paid_usage for one in own) + paid_usage
+        exact = Amount.sum(map(_paid_usage, own)) + paid_usage
         due, discount = self._due(usage, promotion, exact, share)
         if not (is_over := until >= self.end):
             for kind, so_far in self._fees(self.share(until)).items():
@@ -42,6 +42,8 @@ class Term:
             due["minimum"] = due_by_now(Amount(), billed["minimum"], due["minimum"])  # usage is still to come
         if (new := unbilled(due, billed)) or has_usage:
             texts = self._descriptions() | {"discount": discount.describe(-billed["discount"])}
+            for kind in (one for one in ("fee", "reservation", "minimum") if due[one] < billed[one]):
+                texts[kind] += f", less {amount_text(billed[kind], self.plan.currency)} billed earlier"
             period = period_until(self.start, self.end, until)
             yield Accrued(
                 Accrual(*self._key, str(share) if is_over else None, used | new, paid_usage),
@@ -89,6 +91,11 @@ class Term:
             "included_credit": "included usage",
             "minimum": f"shortfall to the minimum of {plan.minimum_spend} a month",
         }
+
+
+def _paid_usage(accrual: Accrual) -> Amount:
+    amounts = totals_of([accrual])
+    return amounts["usage"] + amounts["promotion"] if accrual.paid_usage is None else accrual.paid_usage
 
 
 def terms_of(

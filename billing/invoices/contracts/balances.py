@@ -2,18 +2,20 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import asdict
+from sqlalchemy import select
 
-from saltgate.billing.accounts.plans import DiscountBand, DiscountMode
+from saltgate.billing.accounts.discount_bands import DiscountBand, DiscountMode
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices.accruals import totals_of
+from saltgate.billing.invoices.accruals import total_for, totals_of
 from saltgate.billing.invoices.charges import ChargeInputs, charges_for
 from saltgate.billing.invoices.contracts.lines import drawn_down
 from saltgate.billing.invoices.contracts.schemas import (
+    BilledPart,
     Commitment,
     CommitmentBalance,
     CommitmentStatus,
@@ -23,7 +25,8 @@ from saltgate.billing.invoices.contracts.schemas import (
 from saltgate.billing.invoices.discounts import bands_of
 from saltgate.billing.invoices.inputs import read_inputs
 from saltgate.billing.invoices.repository import billed_so_far
-from saltgate.billing.invoices.schemas import Accrual
+from saltgate.billing.invoices.schemas import ISSUED, Accrual
+from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.invoices.terms import terms_of
 from saltgate.billing.metering.uninvoiced import Uninvoiced
 
@@ -54,24 +57,25 @@ class ContractBalance(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Balances:
-    """The `accruals` that a tenant would have if it were invoiced now, and the `unissued` among them."""
+    """The `accruals` that a tenant would have if it were invoiced now, and its invoices' `numbers` by id."""
 
     inputs: ChargeInputs
     accruals: list[Accrual]
-    unissued: list[Accrual]
+    numbers: dict[str, str]
 
     @classmethod
     async def read(cls, tx: Transaction, tenant_id: str) -> Self:
         inputs = await read_inputs(tx, Uninvoiced(tenant_id), await billed_so_far(tx, tenant_id))
         new = (await asyncio.to_thread(charges_for, inputs)).accruals
-        drafted = [accrual for one in inputs.billed if one.status == "draft" for accrual in one.accruals]
-        return cls(inputs, inputs.earlier_accruals() + new, drafted + new)
+        issued = invoices.c.tenant_id == tenant_id, invoices.c.status.in_(ISSUED)
+        numbers = await tx.connection.execute(select(invoices.c.id, invoices.c.number).where(*issued))
+        return cls(inputs, inputs.earlier_accruals() + new, dict(numbers.tuples().all()))
 
     def of_commitment(self, one: Commitment) -> CommitmentBalance:
-        calendar, now, used = self.inputs.calendar, self.inputs.until, drawn_down(one, self.accruals)
+        calendar, now, months = self.inputs.calendar, self.inputs.until, list(drawn_down(one, self.accruals))
         start, end = calendar.month_named(one.first_month).start, calendar.month_named(one.last_month).end
         status: CommitmentStatus = "scheduled" if now < start else "running" if now < end else "ended"
-        billed, unbilled = self._billed_and_unbilled(one.id)
+        used = Amount.sum(month.used for month in months)
         return CommitmentBalance(
             **asdict(one),
             status="cancelled" if one.cancelled_at else status,
@@ -79,13 +83,12 @@ class Balances:
             ends_at=end,
             used=used,
             remaining=Amount() if one.cancelled_at else max(one.amount - used, Amount()),
-            billed=billed,
-            unbilled=unbilled,
+            used_by_month=months,
+            **self._billing_of(one),
         )
 
     def of_fixed_charge(self, one: FixedCharge) -> FixedChargeBalance:
-        billed, unbilled = self._billed_and_unbilled(one.id)
-        return FixedChargeBalance(**asdict(one), billed=billed, unbilled=unbilled)
+        return FixedChargeBalance(**asdict(one), **self._billing_of(one))
 
     def of_discount(self) -> DiscountBalance | None:
         now = self.inputs.until
@@ -99,12 +102,15 @@ class Balances:
             plan.name, term.month.name, plan.discount_mode, bands, usage, -totals["discount"]
         )
 
-    def _billed_and_unbilled(self, source_id: str) -> tuple[Amount, Amount]:
-        due, unbilled = (
-            Amount.sum(totals_of(one for one in accruals if one.source_id == source_id).values())
-            for accruals in (self.accruals, self.unissued)
-        )
-        return due - unbilled, unbilled
+    def _billing_of(self, source: Commitment | FixedCharge) -> dict[str, Any]:
+        parts = [
+            BilledPart(one.id, self.numbers[one.id], amount)
+            for one in reversed(self.inputs.billed)
+            if one.id in self.numbers and one.id not in source.credited_invoice_ids
+            if (amount := total_for(source.id, one.accruals))
+        ]
+        billed = Amount.sum(one.amount for one in parts)
+        return {"billed": billed, "unbilled": total_for(source.id, self.accruals) - billed, "invoices": parts}
 
 
 async def contract_balance(tx: Transaction, tenant_id: str) -> ContractBalance:

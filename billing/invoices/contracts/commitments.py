@@ -1,6 +1,5 @@
 """Entering, correcting and cancelling commitments."""
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
@@ -8,7 +7,7 @@ from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.currencies import checked_payable, money_text
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
-from saltgate.billing.core.fields import checked_label
+from saltgate.billing.core.fields import checked_label, with_changes
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.months import is_month_name, month_name_after
 from saltgate.billing.core.store.transaction import Transaction
@@ -56,8 +55,7 @@ async def update_commitment(
 ) -> CommitmentBalance:
     change = replace(change, reason=checked_label(change.reason, "reason"))
     before = await _standing(tx, commitment_id)
-    given = {name: getattr(change, name) for name in ("amount", "months", "first_month")}
-    commitment = replace(before, **{name: value for name, value in given.items() if value is not UNSET})
+    commitment = with_changes(before, change, "reason")
     if commitment == before:
         raise InvalidInputError("This changes nothing: give another amount, first month or number of months.")
     await _check(tx, commitment)

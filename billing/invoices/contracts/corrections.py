@@ -7,7 +7,7 @@ from saltgate.billing.core.currencies import money_text, rounded
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
-from saltgate.billing.invoices.accruals import totals_of
+from saltgate.billing.invoices.accruals import total_for
 from saltgate.billing.invoices.contracts.schemas import Cancellation, Commitment, FixedCharge
 from saltgate.billing.invoices.schemas import Invoice, NewCreditNote
 from saltgate.billing.invoices.settling import create_credit_note
@@ -60,6 +60,5 @@ async def _invoices_with(
 ) -> AsyncIterator[tuple[Invoice, Amount]]:
     """The standing invoices and drafts that charge for the source, oldest first, and how much."""
     for invoice in reversed(await repository.billed_so_far(tx, source.tenant_id)):
-        own = totals_of(one for one in invoice.accruals if one.source_id == source.id)
-        if (amount := Amount.sum(own.values())) > Amount():
+        if (amount := total_for(source.id, invoice.accruals)) > Amount():
             yield await repository.get_invoice(tx, invoice.id), amount

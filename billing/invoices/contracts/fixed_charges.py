@@ -65,9 +65,8 @@ async def create_fixed_charge(tx: Transaction, tenant_id: str, new: NewFixedChar
         raise ConflictError(f"A tenant can have at most {MOST_CHARGES:,} fixed charges.")
     await tx.add(fixed_charges, charge)
     await audit(tx, "fixed_charge.create", tenant_id, charge.id, checked, name=charge.description)
-    balance = await get_fixed_charge(tx, charge.id)
-    await _warn_of_likely_mistakes(tx, balance, others)
-    return balance
+    await _warn_of_likely_mistakes(tx, charge, others)
+    return await get_fixed_charge(tx, charge.id)
 
 
 async def end_fixed_charge(tx: Transaction, charge_id: str, end: FixedChargeEnd) -> FixedChargeBalance:
@@ -140,9 +139,7 @@ def _is_like(one: FixedCharge, other: FixedCharge) -> bool:
     )
 
 
-async def _warn_of_likely_mistakes(
-    tx: Transaction, charge: FixedChargeBalance, others: list[FixedCharge]
-) -> None:
+async def _warn_of_likely_mistakes(tx: Transaction, charge: FixedCharge, others: list[FixedCharge]) -> None:
     calendar = await get_calendar(tx)
     month = calendar.month_of(charge.starts_at)
 
@@ -156,8 +153,9 @@ async def _warn_of_likely_mistakes(
             "similar_charge", f"This tenant has a charge for {charge.description} of the same amount already."
         )
     if month.end <= tx.now:
-        due = money_text(charge.unbilled, charge.currency)
+        since = "that month" if charge.kind == "one_off" else "each month since"
+        amount = money_text(charge.amount, charge.currency)
         tx.warn(
             "starts_in_the_past",
-            f"It starts in {month.name}, so the next invoice has {due} for the time until now.",
+            f"It starts in {month.name}, so the next invoice bills {amount} for {since}.",
         )

@@ -8,7 +8,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import amount_text, rounded
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.invoices.accruals import Accrued, due_by_now, period_until, totals_of
-from saltgate.billing.invoices.contracts.schemas import Commitment, FixedCharge
+from saltgate.billing.invoices.contracts.schemas import Commitment, FixedCharge, MonthUse
 from saltgate.billing.invoices.schemas import Accrual, InvoiceLine
 
 
@@ -51,13 +51,15 @@ def _fixed_line(
     return InvoiceLine(charge.kind, text, new, *period_until(start, end, until), quantity, price)
 
 
-def drawn_down(commitment: Commitment, accruals: Iterable[Accrual]) -> Amount:
-    """The usage in the commitment's months as the plan charges for it, before promotional credit."""
-    first, last = commitment.first_month, commitment.last_month
-    in_term = [one for one in accruals if first <= one.month <= last]
-    usage = totals_of(one for one in in_term if one.source_id == commitment.tenant_id)["usage"]
-    totals = totals_of(in_term)
-    return usage + totals["included_credit"] + totals["discount"] + totals["minimum"]
+def drawn_down(commitment: Commitment, accruals: Iterable[Accrual]) -> Iterator[MonthUse]:
+    """The usage in each of the commitment's months as the plan charges for it, before promotional credit."""
+    in_term = [one for one in accruals if commitment.first_month <= one.month <= commitment.last_month]
+    for month in sorted({one.month for one in in_term}):
+        totals = totals_of(its := [one for one in in_term if one.month == month])
+        usage = totals_of(one for one in its if one.source_id == commitment.tenant_id)["usage"]
+        used = usage + totals["included_credit"] + totals["discount"] + totals["minimum"]
+        if usage or used:
+            yield MonthUse(month, usage, used)
 
 
 def true_up_lines(
@@ -67,7 +69,8 @@ def true_up_lines(
 
     A true-up belongs to the last month. If a correction has moved that, the old one is given back.
     """
-    own, used = [one for one in accruals if one.source_id == commitment.id], drawn_down(commitment, accruals)
+    own = [one for one in accruals if one.source_id == commitment.id]
+    used = Amount.sum(one.used for one in drawn_down(commitment, accruals))
     for month in map(calendar.month_named, sorted({commitment.last_month, *(one.month for one in own)})):
         applies = month.name == commitment.last_month and not commitment.cancelled_at
         short = max(commitment.amount - used, Amount()) if applies else Amount()

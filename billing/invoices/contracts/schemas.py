@@ -60,6 +60,22 @@ class Commitment(Struct, frozen=True):
         return " to ".join(dict.fromkeys([self.first_month, self.last_month]))
 
 
+class BilledPart(Struct, frozen=True):
+    """What one issued invoice has of a commitment's true-up or of a fixed charge."""
+
+    invoice_id: str
+    number: str
+    amount: Amount
+
+
+class MonthUse(Struct, frozen=True):
+    """`used` is the month's `usage`, less the plan's included credit and discount, plus its minimum."""
+
+    month: str
+    usage: Amount
+    used: Amount
+
+
 class CommitmentBalance(Commitment, frozen=True):
     """A commitment as of now, with usage that is on no invoice yet.
 
@@ -71,8 +87,10 @@ class CommitmentBalance(Commitment, frozen=True):
     ends_at: datetime
     used: Amount
     remaining: Amount
+    used_by_month: list[MonthUse]
     billed: Amount
     unbilled: Amount
+    invoices: list[BilledPart]
 
 
 class NewFixedCharge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -125,6 +143,7 @@ class FixedChargeBalance(FixedCharge, frozen=True):
 
     billed: Amount
     unbilled: Amount
+    invoices: list[BilledPart]
 
 
 class Contract(Struct, frozen=True):
