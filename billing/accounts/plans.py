@@ -121,7 +121,7 @@ async def tenants_on(tx: Transaction, plan_id: str, page: PageRequest) -> Page[T
 async def tenant_counts(tx: Transaction) -> Counter[str]:
     """How many tenants are on each plan, by its id."""
     counts = await tx.connection.execute(select(tenants.c.plan_id, func.count()).group_by(tenants.c.plan_id))
-    return Counter(dict(counts.tuples().all()))
+    return Counter(dict(counts.all()))
 
 
 async def lock_plan(tx: Transaction, plan_id: str | None) -> None:

@@ -69,7 +69,7 @@ class Balances:
         new = (await asyncio.to_thread(charges_for, inputs)).accruals
         issued = invoices.c.tenant_id == tenant_id, invoices.c.status.in_(ISSUED)
         numbers = await tx.connection.execute(select(invoices.c.id, invoices.c.number).where(*issued))
-        return cls(inputs, inputs.earlier_accruals() + new, dict(numbers.tuples().all()))
+        return cls(inputs, inputs.earlier_accruals() + new, dict(numbers.all()))
 
     def of_commitment(self, one: Commitment) -> CommitmentBalance:
         calendar, now, months = self.inputs.calendar, self.inputs.until, list(drawn_down(one, self.accruals))

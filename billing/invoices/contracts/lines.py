@@ -40,9 +40,10 @@ def _fixed_line(
 ) -> InvoiceLine:
     start, text = max(charge.starts_at, month.start), charge.description
     end = start if charge.kind == "one_off" else min(month.end, charge.ends_at or month.end)
-    if new < Amount():
-        text += ", withdrawn" if charge.withdrawn_at else ", billed past its end"
-        start, end = (start, end) if charge.withdrawn_at else (max(start, end), month.end)
+    if charge.withdrawn_at:
+        text += ", withdrawn"
+    elif new < Amount():
+        text, start, end = f"{text}, billed past its end", max(start, end), month.end
     elif new != charge.amount:
         each = amount_text(charge.unit_amount, charge.currency)
         text += f", prorated from {charge.quantity:,} at {each} a month"
