@@ -18,7 +18,7 @@ async def list_audit_events(
     page: InjectedPage,
     tenant_scope: TenantScope,
     action: Annotated[str, QueryParameter(description="Such as key.rotate, or key for all of them.")] = "",
-    actor: Annotated[str, QueryParameter(description="An actor, an email address, cli or admin-key.")] = "",
+    done_by: Annotated[str, QueryParameter(name="actor", description="Or an email address, or cli.")] = "",
     target_id: Annotated[str, QueryParameter(description="The id of what was changed.")] = "",
     start: From = "",
     end: To = "",
@@ -26,4 +26,4 @@ async def list_audit_events(
 ) -> Page[AuditEntry]:
     """Every change that was made through the console, this API or a command."""
     span = parse_range(start, end, timezone or services.catalog.timezone)
-    return await db.read(list_entries, AuditQuery(tenant_scope, action, actor, target_id, *span), page)
+    return await db.read(list_entries, AuditQuery(tenant_scope, action, done_by, target_id, *span), page)
