@@ -1,9 +1,11 @@
 """Charts as data. `charts.js` draws them, and the same figures are a table for those who cannot see them."""
 
+from bisect import bisect_right
+from calendar import monthrange
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import cycle
 from typing import Any, Literal, TypeVar
@@ -11,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from saltgate.admin_ui.formats import NOTHING, count_text, meter_name, money_text, symbol
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.metering.query import UsageQuery
-from saltgate.billing.metering.reports import bucket_starts
+from saltgate.billing.metering.reports import bucket_start, bucket_starts
 from saltgate.billing.metering.schemas import UsageRow
 from saltgate.billing.prices.meters import TOKEN_CLASSES
 from saltgate.billing.prices.usage import Usage
@@ -80,8 +82,24 @@ class Chart:
             "y": [[_height(values.get(start)) for start in self._starts] for values in self.series.values()],
         }
 
-    def _name(self, start: datetime, patterns: dict[str, str]) -> str:
-        return format(start.astimezone(self.query.timezone), patterns[self.query.bucket])
+    def row_at(self, moment: datetime) -> int | None:
+        """The index of the row that `moment` is in."""
+        start, end = self.query.span
+        return bisect_right(self._starts, moment) - 1 if start <= moment < end else None
+
+    def _name(self, bucket: datetime, patterns: dict[str, str]) -> str:
+        """A bucket's name, which says so if the range has only a part of it."""
+        (start, end), zone = self.query.span, self.query.timezone
+        name = format(bucket.astimezone(zone), patterns[self.query.bucket])
+        is_cut_short = bucket == bucket_start(end, self.query)
+        if bucket >= start and not is_cut_short:
+            return name
+        if self.query.bucket != "month":
+            return f"Part of {name}"
+        first = max(bucket, start).astimezone(zone)
+        last = (end - timedelta.resolution).astimezone(zone).day
+        last = last if is_cut_short else monthrange(first.year, first.month)[1]
+        return f"{first.day}\N{EN DASH}{last} {name}" if first.day < last else f"{last} {name}"
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

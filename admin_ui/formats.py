@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from fractions import Fraction
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -49,7 +49,16 @@ def count_text(count: int) -> str:
 
 
 def percent_text(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+    """A share that is rounded neither to none nor to all."""
+    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
+def change_text(current: Amount | int, previous: Amount | int) -> str:
+    now, before = (one.fraction if isinstance(one, Amount) else Fraction(one) for one in (current, previous))
+    if now == before:
+        return "Unchanged"
+    direction = "Up" if now > before else "Down"
+    return f"{direction} {percent_text(float(abs(now / before - 1)))}" if before else direction
 
 
 def duration_text(milliseconds: float | None) -> str:
@@ -120,6 +129,19 @@ def _moment(pattern: str, back: timedelta = timedelta()) -> Callable[..., Markup
     return show
 
 
+_day, _minute = _moment("%b %Y"), _moment("%b %Y, %H:%M")
+_last_day = _moment("%b %Y", back=timedelta.resolution)  # of a period that ends then
+
+
+@jinja2.pass_context
+def _until(context: jinja2.runtime.Context, start: datetime, end: datetime) -> Markup:
+    """A half-open range: in days if it is made of whole ones, and only up to now if it is not over."""
+    in_days = all(one.astimezone(context["zone"]).time() == time() for one in (start, end))
+    first, last = (_day, _last_day) if in_days else (_minute, _minute)
+    is_running = start <= context["now"] < end
+    return Markup("{} to {}").format(first(context, start), "now" if is_running else last(context, end))
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
     "money": _money,
     "fine": _fine,
@@ -127,14 +149,16 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "number": _count,
     "compact": _compact,
     "percent": percent_text,
+    "change": change_text,
     "duration": _duration,
     "total": Amount.sum,
     "words": lambda code: re.sub(r"[._]", " ", code).capitalize(),
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "meter_name": meter_name,
-    "day": _moment("%b %Y"),
-    "last_day": _moment("%b %Y", back=timedelta.resolution),  # of a period that ends then
-    "minute": _moment("%b %Y, %H:%M"),
+    "day": _day,
+    "last_day": _last_day,
+    "minute": _minute,
+    "until": _until,
     "second": _moment("%b %Y, %H:%M:%S"),
     "month": lambda name: f"{date.fromisoformat(f'{name}-01'):%B %Y}",
 }

@@ -6,12 +6,14 @@ from saltgate.admin_ui.periods import QUICK_RANGES, query_for, quick_range
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import NamesById, get_tenant, tenants_with_ids
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.cache_advice.misses import miss_report
 from saltgate.billing.caching.repository import list_leases, tenants_with_leases
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.schemas import CacheSavings
 from saltgate.billing.invoices.usage_lines import cache_savings
 from saltgate.billing.metering.metered import metered_by, total_usage
+from saltgate.billing.metering.query import parse_time
 from saltgate.billing.prices.tokens import Tokens
 
 _USUAL_RANGE = "7d"
@@ -41,6 +43,7 @@ async def show_cache(visit: Visit) -> Page:
         "cache.html",
         ranges=QUICK_RANGES,
         range_name=range_name,
+        query=query,
         pools=await visit.gateway.pools(),
         tokens=sum(tokens.values(), Tokens()),
         net=dict(sorted(net.items(), key=lambda item: -item[1])),
@@ -63,7 +66,11 @@ async def show_tenant_cache(visit: Visit, tenant_id: str) -> Page:
     async with visit.read() as tx:
         tenant, names = await get_tenant(tx, tenant_id), await NamesById.read(tx, tenant_id)
         page = await list_leases(tx, visit.page_request, tenant_id=tenant.id)
-    query = query_for({"range": range_name}, tx.now, visit.zone)
+        query = query_for({"range": range_name}, tx.now, visit.zone)
+        start, end = query.span
+        if before := visit.query.get("misses_before"):
+            end = max(start, min(end, parse_time(before, visit.zone, "misses_before")))
+        misses = await miss_report(tx, tenant.id, start, end)
     return visit.show(
         "tenant_cache.html",
         ranges=QUICK_RANGES,
@@ -71,6 +78,8 @@ async def show_tenant_cache(visit: Visit, tenant_id: str) -> Page:
         tenant=tenant,
         names=names,
         page=page,
+        query=query,
+        misses=misses,
         quotas=await visit.gateway.quotas(tenant),
         advice=await visit.gateway.advice(tenant.id, *query.span),
     )

@@ -2,7 +2,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC
-from typing import NamedTuple
 
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.charts import (
@@ -14,7 +13,7 @@ from saltgate.admin_ui.charts import (
     with_top_series,
 )
 from saltgate.admin_ui.formats import duration_text, percent_text
-from saltgate.admin_ui.forms.shared import distinct_labels
+from saltgate.admin_ui.groups import Labels, filters_of, rankings
 from saltgate.admin_ui.pages.first_steps import first_steps
 from saltgate.admin_ui.periods import QUICK_RANGES, query_for, quick_range
 from saltgate.admin_ui.visit import Page, Visit, view
@@ -25,16 +24,11 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.repository import unpaid_invoices
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import totals_of, usage_report
-from saltgate.billing.metering.schemas import UsageRow, UsageTotals
+from saltgate.billing.metering.schemas import UsageRow
+from saltgate.billing.metering.summary import summarize
 
 _TOP = 6
-
-
-class OwnerUsage(NamedTuple):
-    """The usage of one tenant, or in the portal of one key."""
-
-    id: str
-    totals: UsageTotals
+_FEWEST_TOP = 3  # of each currency
 
 
 @view("/", EVERYONE)
@@ -43,13 +37,14 @@ async def show_overview(visit: Visit) -> Page:
     async with visit.read() as tx:
         query = query_for({"range": range_name}, tx.now, visit.zone, tenant_id=own)
         report = await usage_report(tx, replace(query, group_by=["key_id" if own else "tenant_id"]))
+        summary = await summarize(tx, query, report)
         activity = None if own else await activity_report(tx, query)
         names, unpaid = await NamesById.read(tx, own), await unpaid_invoices(tx, own)
         steps = await first_steps(tx, own)
     currencies = currencies_of(report.data)
     currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
     rows = [row for row in report.data if row.currency == currency]
-    labels = distinct_labels(names.keys if own else names.tenants)
+    labels = Labels(names, with_tenant=False)
     owed: dict[str, Amount] = defaultdict(Amount, {currency: Amount()} if unpaid else {})
     for invoice in unpaid:
         owed[invoice.currency] += invoice.amount_remaining
@@ -59,14 +54,16 @@ async def show_overview(visit: Visit) -> Page:
         ranges=QUICK_RANGES,
         range_name=range_name,
         steps=steps,
+        query=query,
         totals=report.totals,
         currency=currency,
         currencies=currencies,
         owed=owed,
         overdue=sum(invoice.due_at <= tx.now for invoice in unpaid),
         labels=labels,
-        top=_top(rows),
-        money_chart=with_top_series(money, ((labels[_owner(row)], row.start, row.cost) for row in rows)),
+        top=rankings(summary, max(_TOP // (len(currencies) or 1), _FEWEST_TOP)),
+        filters_of=filters_of,
+        money_chart=with_top_series(money, ((labels.of(row), row.start, row.cost) for row in rows)),
         tokens_chart=tokens_by_class(report.data, query),
         hits_chart=_hit_rates(report.data, query),
         activity=activity and activity.totals,
@@ -74,19 +71,11 @@ async def show_overview(visit: Visit) -> Page:
     )
 
 
-def _owner(row: UsageRow) -> str:
-    return row.key_id or row.tenant_id or ""
-
-
-def _top(rows: Sequence[UsageRow]) -> list[OwnerUsage]:
-    shares = (OwnerUsage(owner, totals_of(own)) for owner, own in grouped(rows, _owner).items())
-    return sorted(shares, key=lambda share: share.totals.cost or Amount(), reverse=True)[:_TOP]
-
-
 def _hit_rates(rows: Sequence[UsageRow], query: UsageQuery) -> Chart:
     chart = Chart("Cache hit rate", query, "lines", percent_text, "share")
     for start, own in grouped(rows, lambda row: row.start.astimezone(UTC)).items():
-        chart.add("Share of prompt tokens read", start, totals_of(own).tokens.hit_rate)
+        if (tokens := totals_of(own).tokens).prompt:
+            chart.add("Share of prompt tokens read", start, tokens.hit_rate)
     return chart
 
 

@@ -1,14 +1,16 @@
 """The usage explorer. All of its filters are in its URL."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import cast, get_args
 
 from saltgate.admin_ui.access import EVERYONE
-from saltgate.admin_ui.charts import Chart, currencies_of, grouped, money_chart, with_top_series
+from saltgate.admin_ui.charts import Chart, currencies_of, money_chart, with_top_series
 from saltgate.admin_ui.formats import meter_name
 from saltgate.admin_ui.forms.fields import Choice, Day
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import distinct_labels, tenant_choice, zone_field
+from saltgate.admin_ui.groups import Labels, filters_of, rankings
 from saltgate.admin_ui.periods import RANGES, USUAL_RANGE, query_for
 from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById
@@ -17,9 +19,12 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_zone
 from saltgate.billing.core.months import Calendar
+from saltgate.billing.exports.service import FILE_TYPES
+from saltgate.billing.exports.summary import SummaryFormat, summary_file
 from saltgate.billing.metering.query import UsageQuery
-from saltgate.billing.metering.reports import totals_of, usage_report
-from saltgate.billing.metering.schemas import Dimension, UsageRow, UsageTotals
+from saltgate.billing.metering.reports import models_used, usage_report
+from saltgate.billing.metering.schemas import Dimension, UsageRow
+from saltgate.billing.metering.summary import summarize
 from saltgate.billing.prices.meters import unit_meters
 
 _GROUPS = {"tenant": "Tenant", "key": "Key", "model": "Model", "class": "Token class"}
@@ -32,51 +37,101 @@ _DIMENSIONS: dict[str, list[Dimension]] = {
 _MEASURES = {"cost": "Cost", "tokens": "Tokens", "requests": "Requests"}
 _MEASURES |= {name: meter_name(name) for name in unit_meters()}
 _BUCKETS = {"15m": "15 minutes", "hour": "Hour", "day": "Day", "month": "Month"}
+_COMPARISONS = {"previous": "Previous period"}
 _MOST_GROUPS = 200
-
-
-class UsageGroup(NamedTuple):
-    label: str
-    currency: str
-    totals: UsageTotals
 
 
 @view("/usage", EVERYONE)
 async def explore_usage(visit: Visit) -> Page:
+    key_id, model = visit.query.get("key_id"), visit.query.get("model")
     async with visit.read() as tx:
         names = await NamesById.read(tx, visit.own_tenant_id)
-        form = _filters(visit, names)
+        keys = (await NamesById.read(tx, visit.tenant_filter)).keys if visit.tenant_filter else {}
+        if key_id in names.keys and key_id not in keys:  # the tenant was changed, and the key stayed behind
+            notice = "All keys are shown, since the tenant of that key is not chosen."
+            return visit.go("/usage", notice, **visit.query | {"key_id": None})
+        form, models = _filters(visit, names, keys), [model] if model else []
         if (query := _query(visit, form, await get_calendar(tx))) is None:
-            return visit.show("usage.html", 400, form=form, report=None)
-        report = await usage_report(tx, query)
-    labels = _Labels(names, with_tenant=query.tenant_id is None)
-    groups = [
-        UsageGroup(*key, totals_of(rows))
-        for key, rows in grouped(report.data, lambda row: (labels.of(row), row.currency)).items()
-    ]
-    currencies = currencies_of(report.data)
-    groups.sort(key=lambda group: (currencies.index(group.currency), -(group.totals.cost or Amount())))
+            return visit.show("usage.html", 400, form=form, models=models, summary=None)
+        report, compare = await usage_report(tx, query), bool(form.values["compare"])
+        summary = await summarize(tx, query, report, compare=compare)
+        models = sorted({*models, *await models_used(tx, query)})
+    labels, grouping = Labels(names, with_tenant=query.tenant_id is None), form.values["group_by"]
     return visit.show(
         "usage.html",
         form=form,
-        report=report,
+        models=models,
+        summary=summary,
         query=query,
-        currencies=currencies,
         zone=query.timezone,
-        grouping=_GROUPS[form.values["group_by"]],
-        groups=groups[:_MOST_GROUPS],
+        zero=Amount(),
+        labels=labels,
+        filters_of=filters_of,
+        grouping=_GROUPS[grouping],
+        next_grouping=_next_grouping(grouping, query),
+        rankings=rankings(summary, _MOST_GROUPS),
         unit_headings=[f"#{meter_name(name)}" for name in report.totals.units or ()],
-        more_groups=len(groups[_MOST_GROUPS:]),
+        table_query=_table_query(query, compare=compare),
         charts=_charts(report.data, query, labels, form.values["measure"]),
     )
 
 
-def _filters(visit: Visit, names: NamesById) -> Form:
+@view("/usage/export", EVERYONE)
+async def export_table(visit: Visit) -> Page:
+    given = defaultdict(str, visit.query)
+    query = UsageQuery.parse(
+        tenant_id=visit.tenant_filter,
+        key_id=given["key_id"],
+        model=given["model"],
+        start=given["from"],
+        end=given["to"],
+        group_by=[given["group_by"]],
+        timezone=given["timezone"] or visit.zone.key,
+    )
+    file_format = cast(SummaryFormat, visit.chosen("format", get_args(SummaryFormat)) or "csv")
+    compare = bool(visit.chosen("compare", list(_COMPARISONS)))
+    content = await summary_file(visit.gateway.database, query, file_format, compare=compare)
+    file_type = FILE_TYPES[file_format]
+    headers = {
+        "content-disposition": f'attachment; filename="usage-summary{file_type.suffix}"',
+        "x-content-type-options": "nosniff",
+        "cache-control": "no-store",
+    }
+    return Page(content, headers=headers, media_type=file_type.media_type.partition(";")[0])
+
+
+def _table_query(query: UsageQuery, *, compare: bool) -> dict[str, object]:
+    """The parameters of `export_table`. They name the range by its ends, so that midnight cannot move it."""
+    start, end = query.span
+    return {
+        "tenant_id": query.tenant_id,
+        "key_id": query.key_id,
+        "model": query.model,
+        "from": start.isoformat(),
+        "to": end.isoformat(),
+        "timezone": str(query.timezone),
+        "group_by": ",".join(query.group_by) or "class",
+        "compare": compare and "previous",
+    }
+
+
+def _next_grouping(grouping: str, query: UsageQuery) -> str:
+    """What one row of the table is broken down by, when it is opened."""
+    if grouping != "model" and not query.model:
+        return "model"
+    if grouping == "key" or query.key_id:
+        return "class"
+    return "key" if grouping == "tenant" or query.tenant_id else "tenant"
+
+
+def _filters(visit: Visit, names: NamesById, keys: Mapping[str, str]) -> Form:
     groups = {name: label for name, label in _GROUPS.items() if name != "tenant" or not visit.own_tenant_id}
+    key = Choice("key_id", "Key", options=distinct_labels(keys), blank="All keys")
     return Form(
         "Usage",
         [
             *([] if visit.own_tenant_id else [tenant_choice(names.tenants)]),
+            *([key] if visit.tenant_filter or visit.query.get("key_id") else []),
             Choice("range", "Range", options=RANGES),
             Day("from", "From"),
             Day("through", "Through"),
@@ -84,6 +139,7 @@ def _filters(visit: Visit, names: NamesById) -> Form:
             Choice("group_by", "Group by", options=groups),
             Choice("bucket", "Step", options=_BUCKETS, blank="Automatic"),
             Choice("measure", "Chart", options=_MEASURES),
+            Choice("compare", "Compare with", options=_COMPARISONS, blank="Nothing"),
         ],
     )
 
@@ -111,6 +167,8 @@ def _query(visit: Visit, form: Form, calendar: Calendar) -> UsageQuery | None:
             checked_zone(filters["timezone"]),
             calendar if filters["timezone"] == calendar.timezone else None,
             tenant_id=visit.tenant_filter,
+            key_id=filters.get("key_id"),
+            model=given.get("model"),
             group_by=_DIMENSIONS[filters["group_by"]],
             by_class=filters["group_by"] == "class",
         )
@@ -119,21 +177,7 @@ def _query(visit: Visit, form: Form, calendar: Calendar) -> UsageQuery | None:
         return None
 
 
-class _Labels:
-    def __init__(self, names: NamesById, *, with_tenant: bool) -> None:
-        self._tenants, self._keys = distinct_labels(names.tenants), distinct_labels(names.keys)
-        self._with_tenant = with_tenant
-
-    def of(self, row: UsageRow) -> str:
-        if row.meter:
-            return meter_name(row.meter, row.ttl)
-        tenant = self._tenants.get(row.tenant_id or "", "")
-        if row.key_id:
-            return f"{tenant}: {self._keys[row.key_id]}" if self._with_tenant else self._keys[row.key_id]
-        return row.model or tenant
-
-
-def _charts(rows: Sequence[UsageRow], query: UsageQuery, labels: _Labels, measure: str) -> list[Chart]:
+def _charts(rows: Sequence[UsageRow], query: UsageQuery, labels: Labels, measure: str) -> list[Chart]:
     """The charts of a measure: one, or for cost one for each currency."""
     if measure != "cost":
         rows = [row for row in rows if not row.meter or _count(row, measure)]  # other meters have none

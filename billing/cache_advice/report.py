@@ -92,8 +92,7 @@ class AdviceInputs:
     async def gather(
         cls, tx: Transaction, tenant_id: str, start: datetime | None, end: datetime | None
     ) -> Self:
-        end = round_up(end) if end else round_down(max(tx.now, start or tx.now)) + QUARTER_HOUR
-        tenant, start = await get_tenant(tx, tenant_id), round_down(start or end - _USUAL_RANGE)
+        tenant, (start, end) = await get_tenant(tx, tenant_id), usual_range(tx.now, start, end)
         billed = await metered_by(tx, "key_id", start, end, tenant.id)
         uses = await _latest_uses(tx, tenant.id, start, end)
         prices = await get_prices(tx, {use.price_id for use in uses})
@@ -113,6 +112,12 @@ class AdviceInputs:
         whole = _advice([line for own in self.billed.values() for line in own], list(replayed.values()))
         first = from_milliseconds(self.uses[0].at_ms) if self.uses else None
         return AdviceReport(self.tenant_id, self.currency, self.start, self.end, first, whole, keys)
+
+
+def usual_range(now: datetime, start: datetime | None, end: datetime | None) -> tuple[datetime, datetime]:
+    """The range widened to quarters of an hour. By default it is a week long, and ends now."""
+    end = round_up(end) if end else round_down(max(now, start or now)) + QUARTER_HOUR
+    return round_down(start or end - _USUAL_RANGE), end
 
 
 async def _latest_uses(tx: Transaction, tenant_id: str, start: datetime, end: datetime) -> list[CacheUse]:

@@ -35,6 +35,8 @@ class UsageQuery:
     """What a usage report covers: a half-open range, in the hours, days or months of `timezone`."""
 
     tenant_id: str | None = None
+    key_id: str | None = None
+    model: str | None = None
     start: datetime | None = None
     end: datetime | None = None
     bucket: Bucket = "day"
@@ -55,7 +57,16 @@ class UsageQuery:
 
     @classmethod
     def parse(
-        cls, *, tenant_id: str | None, start: str, end: str, bucket: str, group_by: list[str], timezone: str
+        cls,
+        *,
+        start: str,
+        end: str,
+        timezone: str,
+        tenant_id: str | None = None,
+        key_id: str | None = None,
+        model: str | None = None,
+        bucket: str = "",
+        group_by: Sequence[str] = (),
     ) -> Self:
         """Read a query from text, where an empty value is the default."""
         zone = checked_zone(timezone or "UTC")
@@ -63,17 +74,23 @@ class UsageQuery:
         groups = dict.fromkeys(_one_of(_DIMENSIONS, name, "group_by") for name in names)
         return cls(
             tenant_id=tenant_id,
+            key_id=key_id or None,
+            model=model or None,
             start=parse_time(start, zone, "from") if start else None,
             end=parse_time(end, zone, "to") if end else None,
-            bucket=_one_of(_BUCKETS, bucket or "day", "bucket"),
+            bucket=parse_bucket(bucket),
             group_by=[name for name in groups if name != "class"],
             by_class="class" in groups,
             timezone=zone,
         )
 
 
+def parse_bucket(text: str) -> Bucket:
+    return _one_of(_BUCKETS, text or "day", "bucket")
+
+
 def parse_range(start: str, end: str, timezone: str = "") -> tuple[datetime | None, datetime | None]:
-    query = UsageQuery.parse(tenant_id=None, start=start, end=end, bucket="", group_by=[], timezone=timezone)
+    query = UsageQuery.parse(start=start, end=end, timezone=timezone)
     return query.start, query.end
 
 

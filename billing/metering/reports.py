@@ -9,13 +9,17 @@ from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
+from sqlalchemy import select
+
+from saltgate.billing.accounts.repository import get_key
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import QUARTER_HOUR, round_down, round_up
-from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.repository import rollups_between, sum_rollups
 from saltgate.billing.metering.rollups import REQUEST_METER
 from saltgate.billing.metering.schemas import UsageReport, UsageRow, UsageTotals
+from saltgate.billing.metering.tables import usage_rollups
 from saltgate.billing.prices.repository import get_prices
 from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.usage import Usage
@@ -32,18 +36,27 @@ class _RowSums:
 
 async def usage_report(tx: Transaction, query: UsageQuery) -> UsageReport:
     start, end = query.start and round_down(query.start), query.end and round_up(query.end)
+    if query.key_id:
+        await get_key(tx, query.key_id, tenant_id=query.tenant_id)
+    chosen = matching(usage_rollups, key_id=query.key_id, model=query.model)
     sums: list[Sequence[Any]] = []
     if start and end and query.group_by and query.bucket in ("day", "month") and end - start <= _LONG_RANGE:
         # A query for each bucket, so that the database adds up the quarters of all those groups.
         for low, high in pairwise([start, *bucket_starts(start, end, query)[1:], end]):
             in_bucket = await rollups_between(tx, query.tenant_id, low, high)
-            sums += await sum_rollups(tx, *in_bucket, by=query.group_by, as_one=low)
+            sums += await sum_rollups(tx, *in_bucket, *chosen, by=query.group_by, as_one=low)
     else:
         where = await rollups_between(tx, query.tenant_id, start, end)
-        sums += await sum_rollups(tx, *where, by=query.group_by)
+        sums += await sum_rollups(tx, *where, *chosen, by=query.group_by)
     prices = await get_prices(tx, {row[1] for row in sums})
     rows = await asyncio.to_thread(_rows, sums, prices, query)  # a year of them would stall streams
     return UsageReport(start, end, totals_of(rows), [row for row in rows if row.meter or not query.by_class])
+
+
+async def models_used(tx: Transaction, query: UsageQuery) -> list[str]:
+    """The models that the query's tenant used in its range, whatever its other filters."""
+    where = await rollups_between(tx, query.tenant_id, query.start, query.end)
+    return sorted(await tx.connection.scalars(select(usage_rollups.c.model).where(*where).distinct()))
 
 
 def bucket_starts(start: datetime, end: datetime, query: UsageQuery) -> Sequence[datetime]:

@@ -27,10 +27,10 @@ from saltgate.billing.metering.schemas import (
 from saltgate.billing.metering.tables import pruned_usage, pruning, usage_records, usage_rollups
 
 IS_PRICED = usage_rollups.c.meter != REQUEST_METER
+LONGEST_WAIT = timedelta(minutes=10)  # from a request's arrival to its admission
 
 _IDS_IN_A_QUERY = 1000
 _BATCH = 500
-_LONGEST_WAIT = timedelta(minutes=10)
 
 
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
@@ -90,7 +90,7 @@ async def records_created_between(
 ) -> AsyncIterator[list[UsageRecord]]:
     """Yield a tenant's records in batches. Their ids date from arrival, a while before admission."""
     columns, before = usage_records.c, ids_from("req", end)
-    where = [columns.tenant_id == tenant_id, columns.id >= ids_from("req", start - _LONGEST_WAIT)]
+    where = [columns.tenant_id == tenant_id, columns.id >= ids_from("req", start - LONGEST_WAIT)]
     where += columns.created_at >= start, columns.created_at < end
     while batch := await tx.all(usage_records, UsageRecord, *where, columns.id < before, limit=_BATCH):
         yield batch
@@ -148,6 +148,18 @@ async def pruning_horizon(tx: Transaction) -> datetime | None:
     return horizon
 
 
+async def has_pruned(
+    tx: Transaction, tenant_id: str | None, start: datetime | None, end: datetime | None
+) -> bool:
+    """Whether the range has lost any records."""
+    query = select(1).select_from(pruned_usage).where(*matching(pruned_usage, tenant_id=tenant_id))
+    if start:
+        query = query.where(pruned_usage.c.start >= round_down(start))
+    if end:
+        query = query.where(pruned_usage.c.start < end)
+    return await tx.connection.scalar(query.limit(1)) is not None
+
+
 async def refuse_if_pruned(
     tx: Transaction,
     tenant_id: str | None,
@@ -158,12 +170,7 @@ async def refuse_if_pruned(
     instead: str,
 ) -> None:
     """Raise if the range has lost records. Call it after reading them, to see a pruning meanwhile too."""
-    query = select(1).select_from(pruned_usage).where(*matching(pruned_usage, tenant_id=tenant_id))
-    if start:
-        query = query.where(pruned_usage.c.start >= round_down(start))
-    if end:
-        query = query.where(pruned_usage.c.start < end)
-    if await tx.connection.scalar(query.limit(1)) and (horizon := await pruning_horizon(tx)):
+    if await has_pruned(tx, tenant_id, start, end) and (horizon := await pruning_horizon(tx)):
         raise InvalidInputError(
             f"{pruned_before(horizon)} Set '{param}' to that or later, or {instead}.", param=param
         )

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.cache_advice.misses import MissReport, miss_report
 from saltgate.billing.cache_advice.report import AdviceInputs, AdviceReport
 from saltgate.billing.caching import repository
 from saltgate.billing.caching.repository import purge_cache
@@ -16,12 +17,16 @@ from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.metering.query import parse_range
 from saltgate.engine.messages import TierTokens
 from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope
+from saltgate.gateway.admin.usage import KeyId, Model
 from saltgate.gateway.errors import missing_parameter
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 from saltgate.gateway.services import Services
 
 _TIME = "An RFC 3339 time, or a date in UTC."
+
+From = Annotated[str, QueryParameter(name="from", description=f"{_TIME} A week before `to` by default.")]
+To = Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")]
 
 
 class ModelCache(Struct, frozen=True):
@@ -43,16 +48,28 @@ async def list_leases(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> 
 
 @get("/cache/advice")
 async def get_advice(
-    services: InjectedServices,
-    tenant_scope: TenantScope,
-    start: Annotated[
-        str, QueryParameter(name="from", description=f"{_TIME} A week before `to` by default.")
-    ] = "",
-    end: Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included.")] = "",
+    services: InjectedServices, tenant_scope: TenantScope, start: From = "", end: To = ""
 ) -> AdviceReport:
     if tenant_scope is None:
         raise missing_parameter("tenant_id")
     return await advise(services, tenant_scope, *parse_range(start, end))
+
+
+@get("/cache/misses")
+async def count_misses(
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    start: From = "",
+    end: To = "",
+    key_id: KeyId = "",
+    model: Model = "",
+) -> MissReport:
+    """Count a tenant's misses by reason. `GET /requests` with `miss` lists those of one reason."""
+    if tenant_scope is None:
+        raise missing_parameter("tenant_id")
+    span = parse_range(start, end)
+    async with services.database.snapshot() as tx:
+        return await miss_report(tx, tenant_scope, *span, key_id=key_id or None, model=model or None)
 
 
 @get("/cache")
@@ -124,6 +141,10 @@ async def purge_tenant(services: Services, actor: str, tenant_id: str) -> Tenant
 
 
 operator_router = Router(
-    "/", route_handlers=[list_leases, get_advice, list_pools, list_quotas, purge], tags=["Cache"]
+    "/",
+    route_handlers=[list_leases, get_advice, count_misses, list_pools, list_quotas, purge],
+    tags=["Cache"],
 )
-account_router = Router("/", route_handlers=[list_leases, get_advice, list_own_quotas, purge_own])
+account_router = Router(
+    "/", route_handlers=[list_leases, get_advice, count_misses, list_own_quotas, purge_own]
+)

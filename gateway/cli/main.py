@@ -38,6 +38,7 @@ _PLACES = {
     "serve": "serve.serve",
     "tenants": "tenants.tenants",
     "tune": "tune.tune",
+    "usage": "usage.usage",
     "users": "users.users",
 }
 

@@ -1,11 +1,15 @@
+import re
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 from click.testing import CliRunner
+from playwright.sync_api import expect
 
 from saltgate.admin_ui.site import VIEWS
 from saltgate.gateway.cli import saltgate
 from saltgate.gateway.config import DEFAULT_MODEL
+from tests.support.books import rows_of
 from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
 from tests.support.server import Server
@@ -14,6 +18,7 @@ from tests.support.server import Server
 UNLINKED = {
     *(
         "/export",
+        "/usage/export",
         "/invoices/{}/pdf",
         "/credit-notes/{}/pdf",
         "/playground/turns/{}",
@@ -91,3 +96,68 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
             faults[path, theme] = tab.faults()
         tab.page.set_viewport_size(WIDE)
     assert {where: found for where, found in faults.items() if found} == {}
+
+
+def test_figures_cover_what_their_labels_say_and_lead_to_their_rows(demo, new_tab):
+    tab = new_tab(demo)
+    page = tab.page
+    tab.join(invite(demo)["link"])
+
+    revenue = page.locator(".stat", has_text="Revenue").locator("data")
+    in_each_currency = revenue.evaluate_all("all => all.map(one => one.value)")
+    top = tab.rows("The largest")
+    assert len(in_each_currency) == 2
+    assert sum(Decimal(row[-1]) for row in top) == sum(map(Decimal, in_each_currency))
+    tab.follow(top[0][0])
+    assert tab.figure("Cost") == top[0][-1]
+    tenant_id = page.get_by_label("Tenant", exact=True).input_value()
+
+    model, requests, *_, cost = tab.rows("Usage")[0]
+    page.get_by_label("Model", exact=True).select_option(model)
+    page.get_by_label("Compare with").select_option("previous")
+    tab.follow("Apply")
+    assert (tab.figure("Cost"), tab.figure("Requests")) == (cost, requests)
+    expect(page.locator(".lead")).to_contain_text("to now, compared with")
+    table = rows_of(tab.download("This table as CSV")[1], "csv")
+    shown = [[row[0], *row[-2:]] for row in tab.rows("Usage")]
+    assert [[row["model"], row["cost"], row["previous_cost"]] for row in table] == shown
+    tab.press("Export")
+    each = rows_of(tab.download("CSV")[1], "csv")
+    assert (len(each), sum(Decimal(row["cost"]) for row in each)) == (int(requests), Decimal(cost))
+
+    first = (datetime.now(UTC) - timedelta(days=65)).replace(day=25)
+    tab.open(f"/usage?from={first:%Y-%m-%d}&bucket=month")
+    months = page.locator(".chart").first.locator("tbody th").all_text_contents()
+    assert re.fullmatch(f"25\N{EN DASH}\\d\\d {first:%B %Y}", months[0])
+    assert months[-1].endswith(", so far")
+
+    tab.open(f"/tenants/{tenant_id}/cache?range=30d")
+    since = page.locator(".stat dt", has_text="Unread writes since").locator("time").get_attribute("datetime")
+    assert datetime.now(UTC) - datetime.fromisoformat(since) < timedelta(days=8)
+    reason, count = tab.rows("Misses by reason")[-1]
+    tab.follow(reason)
+    assert len(tab.rows("Requests")) == min(int(count), 50)
+    tab.press("Export")
+    assert len(rows_of(tab.download("CSV")[1], "csv")) == int(count)
+
+
+def test_after_back_the_filters_are_those_of_the_figures(demo, new_tab):
+    tab, tenants = new_tab(demo), demo.admin("GET", "/tenants").json()["data"]
+    page, (first, second) = tab.page, (one["id"] for one in tenants[:2])
+    tab.join(invite(demo)["link"])
+    chosen = page.get_by_label("Tenant", exact=True)
+    for path in ("/usage", "/requests", "/invoices"):
+        tab.open(f"{path}?tenant_id={first}")
+        chosen.select_option(second)
+        with page.expect_navigation():
+            page.get_by_role("button", name="Apply").click()
+        page.go_back()
+        assert (first in page.url, chosen.input_value()) == (True, first)
+
+    chosen.select_option(second)  # Playwright turns the back-forward cache off, so this is its event
+    page.evaluate("dispatchEvent(new PageTransitionEvent('pageshow', {persisted: true}))")
+    assert chosen.input_value() == first
+
+    key_id = demo.admin("GET", f"/tenants/{first}/keys").json()["data"][0]["id"]
+    tab.open(f"/usage?tenant_id={second}&key_id={key_id}&range=7d")
+    assert page.url.endswith(f"/usage?tenant_id={second}&range=7d")

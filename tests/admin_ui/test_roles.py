@@ -10,7 +10,8 @@ MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
-    *("/", "/usage", "/export", "/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),
+    *("/", "/usage", "/usage/export", "/export"),
+    *("/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
@@ -196,5 +197,6 @@ def test_markup_in_any_name_stays_text(server, owner, marked_up_model):
             for path in paths
             for query in ({}, {"tenant_id": tenant.id, "q": MARKUP, "group_by": "key"})
         ]
+        pages = [page for page in pages if "content-disposition" not in page.response.headers]
         assert [page.response.url for page in pages if "blink" in page.tags or page.status >= 500] == []
         assert sum(MARKUP in page.text for page in pages) > 25
