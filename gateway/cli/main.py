@@ -19,6 +19,7 @@ _PLACES = {
     "confirm-numbers": "backups.confirm_numbers",
     "costs": "costs.costs",
     "demo": "demo.demo",
+    "discounts": "discounts.discounts",
     "distill": "distill.distill",
     "doctor": "doctor.doctor",
     "eval": "evaluate.evaluate",
