@@ -69,6 +69,10 @@ def duration_text(milliseconds: float | None) -> str:
     return f"{milliseconds:.{0 if milliseconds >= 100 else 1}f} ms"
 
 
+def month_text(name: str) -> str:
+    return f"{date.fromisoformat(f'{name}-01'):%B %Y}"
+
+
 def meter_name(meter: str, ttl: str | None = None) -> str:
     return label_of(meter, ttl).capitalize()
 
@@ -160,5 +164,5 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "minute": _minute,
     "until": _until,
     "second": _moment("%b %Y, %H:%M:%S"),
-    "month": lambda name: f"{date.fromisoformat(f'{name}-01'):%B %Y}",
+    "month": month_text,
 }

@@ -24,6 +24,7 @@ from saltgate import migrations
 from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.plans import NewPlan, create_plan
 from saltgate.billing.accounts.schemas import ApiKey, NewKey, NewTenant
+from saltgate.billing.accounts.settings import BillingSettingsChange, PartyChange
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import system_clock
 from saltgate.billing.core.ids import new_id
@@ -34,6 +35,7 @@ from saltgate.billing.invoices.periods import closed_periods
 from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.metering.schemas import Posting, UsageRecord
 from saltgate.billing.metering.service import post_usage
+from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import create_tenant
 from saltgate.billing.prices.schemas import NewPrice, Price, Rates
 from saltgate.billing.prices.service import create_price
@@ -59,6 +61,7 @@ async def fill(url: str, tenant_count: int) -> None:
     database = Database(url, lambda: MONTH.start)
     await migrations.upgrade(database)
     async with database.write() as tx:
+        await update_settings(tx, BillingSettingsChange(seller=PartyChange("Seller")))
         price = await create_price(tx, NewPrice(MODEL, Rates(Amount(1), Amount(5), Amount("0.1"))))
         plan = await create_plan(tx, NewPlan("Team", monthly_fee=Amount(10)))
         new = NewTenant("Tenant", plan_id=plan.id, tax_percent=Amount(25))

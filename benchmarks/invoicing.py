@@ -21,6 +21,7 @@ from harness.programs import running_postgres
 from saltgate import migrations
 from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.schemas import NewKey, NewTenant
+from saltgate.billing.accounts.settings import BillingSettingsChange, PartyChange
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import QUARTER_HOUR, system_clock
 from saltgate.billing.core.months import Calendar
@@ -29,6 +30,7 @@ from saltgate.billing.invoices.closing import GRACE, close_months
 from saltgate.billing.invoices.schemas import Invoice
 from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.metering.tables import usage_rollups
+from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import create_tenant
 from saltgate.billing.prices.service import create_starter_price
 
@@ -46,6 +48,7 @@ async def close_a_month(url: str, records: int, quarters: int) -> float:
     database = Database(url, lambda: now)
     await migrations.upgrade(database)
     async with database.write() as tx:
+        await update_settings(tx, BillingSettingsChange(seller=PartyChange("Seller")))
         price = await create_starter_price(tx, MODEL)
         tenants = [await create_tenant(tx, NewTenant(f"Tenant {number}")) for number in range(TENANTS)]
         keys = {tenant.id: (await issue_key(tx, tenant.id, NewKey())).id for tenant in tenants}

@@ -1,34 +1,45 @@
-"""Invoices and credit notes, and what an operator may do with them."""
+"""The list of invoices with its totals, and each invoice's page and PDF."""
 
-from typing import Any, cast, get_args
-
-from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING
-from saltgate.admin_ui.formats import exact_text
-from saltgate.admin_ui.forms.fields import Moment
-from saltgate.admin_ui.forms.form import Form
-from saltgate.admin_ui.forms.shared import tenant_choice
-from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.admin_ui.access import EVERYONE
+from saltgate.admin_ui.formats import month_text
+from saltgate.admin_ui.invoice_filters import chosen_invoices
+from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices import drafts, issuing, repository
+from saltgate.billing.invoices import listing, repository
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.documents.service import document_content
 from saltgate.billing.invoices.drafts import preview_invoice
-from saltgate.billing.invoices.schemas import Invoice, NewInvoice, StatusFilter
+from saltgate.billing.invoices.review import drift_of
+from saltgate.billing.invoices.schemas import Invoice
+from saltgate.billing.invoices.waiting import count_drafts
 
 
 @view("/invoices", EVERYONE)
 async def list_invoices(visit: Visit) -> Page:
-    status = cast(StatusFilter | None, visit.chosen("status", get_args(StatusFilter)))
+    wanted, lists_notes = chosen_invoices(visit), bool(visit.chosen("list", ["credit_notes"]))
     async with visit.read() as tx:
-        page = await repository.list_invoices(
-            tx,
-            visit.page_request,
-            tenant_id=visit.tenant_filter,
-            status=status,
-            drafts=not visit.own_tenant_id,
+        fetch = listing.list_credit_notes if lists_notes else listing.list_invoices
+        page, totals = await fetch(tx, visit.page_request, wanted), await listing.invoice_totals(tx, wanted)
+        months, currencies = await listing.months_and_currencies(tx, visit.own_tenant_id)
+        return visit.show(
+            "invoices.html",
+            page=page,
+            totals=totals,
+            wanted=wanted,
+            lists_notes=lists_notes,
+            months={name: month_text(name) for name in _with_choice(months, wanted.month)[::-1]},
+            currencies=_with_choice(currencies, wanted.currency),
+            calendar=await get_calendar(tx),
+            draft_counts=None if visit.own_tenant_id else await count_drafts(tx, wanted.tenant_id),
+            names=await NamesById.read(tx, visit.own_tenant_id),
         )
-        return visit.show("invoices.html", page=page, names=await NamesById.read(tx, visit.own_tenant_id))
+
+
+def _with_choice(options: set[str], chosen: str | None) -> list[str]:
+    """The options in order. A link may name one that has no invoices, and its filter must still show."""
+    return sorted(options | {chosen} if chosen else options)
 
 
 @view("/invoices/{invoice_id}", EVERYONE)
@@ -45,7 +56,9 @@ async def show_preview(visit: Visit, tenant_id: str) -> Page:
 
 @view("/invoices/{invoice_id}/pdf", EVERYONE)
 async def download_invoice(visit: Visit, invoice_id: str) -> Page:
-    return await visit.gateway.pdf(invoice_content(await _invoice(visit, invoice_id)))
+    async with visit.read() as tx:
+        invoice = await _visible_invoice(visit, tx, invoice_id)
+    return await visit.gateway.pdf(invoice_content(invoice))
 
 
 @view("/credit-notes/{credit_note_id}/pdf", EVERYONE)
@@ -68,68 +81,9 @@ async def _show(visit: Visit, tx: Transaction, invoice: Invoice) -> Page:
     return visit.show(
         "invoice.html",
         has_draft=has_draft,
+        drift=await drift_of(tx, invoice) if invoice.status == "draft" else None,
         invoice=invoice,
         document=invoice_content(invoice),
         credit_notes=notes,
         names=names,
     )
-
-
-@form_view("/invoices/new", OPERATOR_BILLING)
-async def draft(visit: Visit) -> Page:
-    async with visit.read() as tx:
-        names = await NamesById.read(tx, None)
-    form = Form(
-        "Draft an invoice",
-        [
-            tenant_choice(names.tenants, blank=""),
-            Moment("until", "Up to", f"In {visit.zone.key}. Empty is all so far.", zone=visit.zone),
-        ],
-        submit="Create draft",
-        back="/invoices",
-        intro="Months are invoiced by themselves. A draft bills sooner, once you finalize it.",
-        initial={"tenant_id": visit.tenant_filter},
-    )
-    return await visit.save(
-        form,
-        lambda tx: drafts.draft_invoice(tx, form.new(NewInvoice)),
-        lambda invoice: visit.go(f"/invoices/{invoice.id}", "Draft created."),
-    )
-
-
-@form_view("/invoices/{invoice_id}/finalize", OPERATOR_BILLING)
-async def finalize(visit: Visit, invoice_id: str) -> Page:
-    invoice = await _invoice(visit, invoice_id)
-    total = exact_text(invoice.total, invoice.currency)
-    intro = f"The draft of {total} for {invoice.buyer.name} gets the next number, and never changes again."
-    form = _form(invoice, "Finalize the invoice", submit="Finalize", intro=intro)
-    return await visit.save(form, lambda tx: issuing.finalize_invoice(tx, invoice.id), "Invoice finalized.")
-
-
-@form_view("/invoices/{invoice_id}/discard", OPERATOR_BILLING)
-async def discard(visit: Visit, invoice_id: str) -> Page:
-    invoice = await _invoice(visit, invoice_id)
-    intro = "What it holds goes on the next invoice."
-    form = _form(invoice, "Discard the draft", submit="Discard", intro=intro, is_dangerous=True)
-    return await visit.save(
-        form,
-        lambda tx: drafts.discard_draft(tx, invoice.id),
-        lambda _: visit.go("/invoices", "Draft discarded."),
-    )
-
-
-@form_view("/invoices/{invoice_id}/void", OPERATOR_BILLING)
-async def void(visit: Visit, invoice_id: str) -> Page:
-    invoice = await _invoice(visit, invoice_id)
-    intro = "What it billed goes on the next invoice. To forgive that, issue a credit note instead."
-    form = _form(invoice, f"Void {invoice.number}", submit="Void invoice", intro=intro, is_dangerous=True)
-    return await visit.save(form, lambda tx: issuing.void_invoice(tx, invoice.id), "Invoice voided.")
-
-
-async def _invoice(visit: Visit, invoice_id: str) -> Invoice:
-    async with visit.read() as tx:
-        return await _visible_invoice(visit, tx, invoice_id)
-
-
-def _form(invoice: Invoice, *arguments: Any, **options: Any) -> Form:
-    return Form(*arguments, back=f"/invoices/{invoice.id}", **options)

@@ -44,6 +44,7 @@ Action = Literal[
     "fixed_charge.withdraw",
     "settings.update",
     "invoice.draft",
+    "invoice.update",
     "invoice.discard",
     "invoice.finalize",
     "invoice.pay",

@@ -9,7 +9,7 @@ from saltgate.billing.accounts.limits import Limits, LimitsChange, TenantLimits,
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import milliseconds
 from saltgate.billing.core.currencies import rounded_down
-from saltgate.billing.core.fields import Instant, Label, Paragraph
+from saltgate.billing.core.fields import Instant, Label, Paragraph, PurchaseOrder
 
 Billing = Literal["postpaid", "prepaid"]
 SuspensionCause = Literal["operator", "overdue"]
@@ -22,7 +22,7 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
 
     An alert is raised when it has `low_balance` or less left to spend. Invoices go to `legal_name`, if set.
     `external_id` is its id in another system, which no other tenant has. With `stripe_customer_id`, it pays
-    as that customer of Stripe's, and no new one is made for it.
+    as that customer of Stripe's, and no new one is made for it. `purchase_order` is printed on its invoices.
     """
 
     name: Label
@@ -39,6 +39,7 @@ class NewTenant(Struct, frozen=True, forbid_unknown_fields=True):
     tax_percent: Amount | None = None
     external_id: Label | None = None
     stripe_customer_id: Label | None = None
+    purchase_order: PurchaseOrder | None = None
 
 
 class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,6 +58,7 @@ class TenantChange(Struct, frozen=True, forbid_unknown_fields=True):
     tax_percent: Amount | UnsetType | None = UNSET
     external_id: Label | UnsetType | None = UNSET
     stripe_customer_id: Label | UnsetType | None = UNSET
+    purchase_order: PurchaseOrder | UnsetType | None = UNSET
 
 
 class Tenant(Struct, frozen=True):
@@ -93,6 +95,7 @@ class Tenant(Struct, frozen=True):
     external_id: str | None = None
     stripe_customer_id: str | None = None  # one that the operator named, never one that Saltgate made
     transcript_hours: int | None = None
+    purchase_order: str | None = None
 
     def with_limits_in_force(self) -> Self:
         return replace(self, limits=self.limits.over(self.plan_limits))

@@ -17,6 +17,7 @@ Changed = TypeVar("Changed", bound=Struct)
 
 Label = Annotated[str, Meta(max_length=200)]
 Paragraph = Annotated[str, Meta(max_length=1000)]
+PurchaseOrder = Annotated[str, Meta(max_length=140)]  # the most that Stripe prints
 Instant = Annotated[datetime, Meta(tz=True)]
 
 _MOST_LINES = 12

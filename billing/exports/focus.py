@@ -55,7 +55,7 @@ _COLUMNS: Columns = {
 _OURS: Columns = {"x_Model": "text", "x_TokenClass": "code", "x_CacheTtl": "code", "x_ServiceTier": "code"}
 
 USAGE_COLUMNS: Columns = {**_COLUMNS, "SubAccountId": "code", "SubAccountName": "text", **_OURS}
-INVOICE_COLUMNS: Columns = {**_COLUMNS, **_OURS}
+INVOICE_COLUMNS: Columns = {**_COLUMNS, **_OURS, "x_PurchaseOrder": "text"}
 
 _CHARGES: dict[LineKind, tuple[str, str]] = {
     "usage": ("Usage", "Usage-Based"),
@@ -115,7 +115,10 @@ async def invoice_rows(database: Database, selection: Selection) -> Batches:
         lines = [(one, line) for one in documents for line in one.lines]
         async with database.read() as tx:
             await rates.load(tx, (line.price_id for _, line in lines if line.price_id))
-        yield [_row(_bill_of(one), line, rates, one.document.number) for one, line in lines]
+        yield [
+            (*_row(_bill_of(one), line, rates, one.document.number), one.invoice.purchase_order)
+            for one, line in lines
+        ]
 
 
 def _bill_of(issued: IssuedDocument) -> _BillingPeriod:

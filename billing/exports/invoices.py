@@ -1,14 +1,14 @@
 """A row for each line of the invoices and credit notes that were issued."""
 
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Table
+from sqlalchemy import ColumnElement
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.transaction import matching
 from saltgate.billing.exports.schemas import UNIT_COLUMNS, Batches, Columns, Selection
 from saltgate.billing.invoices.repository import get_invoice
 from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine
@@ -39,6 +39,9 @@ COLUMNS: Columns = {
     "price_per_million": "amount",
     "amount": "amount",
     "currency": "code",
+    "invoice_period_start": "time",
+    "invoice_period_end": "time",
+    "purchase_order": "text",
     **UNIT_COLUMNS,
 }
 
@@ -70,11 +73,15 @@ class IssuedDocument(NamedTuple):
 async def issued_documents(
     database: Database, selection: Selection
 ) -> AsyncIterator[Sequence[IssuedDocument]]:
-    """Invoices, then credit notes, by the time at which they were issued."""
-    selected = _selected(invoices, invoices.c.finalized_at, selection)
+    """Invoices, then credit notes, oldest first. It has drafts only if it is asked for that status."""
+    wanted = selection.invoices
+    wanted = replace(wanted, tenant_id=selection.tenant_id, status=wanted.status or "issued")
+    async with database.read() as tx:
+        of_invoices, of_notes = await wanted.of_invoices(tx), await wanted.of_credit_notes(tx)
+    selected = of_invoices + _in_range(invoices.c.finalized_at, selection)
     async for some in database.batches(invoices, Invoice, *selected, size=_DOCUMENTS_AT_ONCE):
         yield [IssuedDocument(invoice) for invoice in some]
-    selected = _selected(credit_notes, credit_notes.c.created_at, selection)
+    selected = of_notes + _in_range(credit_notes.c.created_at, selection)
     async for notes in database.batches(credit_notes, CreditNote, *selected, size=_DOCUMENTS_AT_ONCE):
         async with database.read() as tx:
             documents = [IssuedDocument(await get_invoice(tx, note.invoice_id), note) for note in notes]
@@ -87,11 +94,8 @@ async def invoice_rows(database: Database, selection: Selection) -> Batches:
         yield [_row(one, line) for one in documents for line in one.lines or [None]]  # type: ignore[list-item]
 
 
-def _selected(
-    table: Table, issued_at: ColumnElement[datetime], selection: Selection
-) -> list[ColumnElement[bool]]:
-    where = [*matching(table, tenant_id=selection.tenant_id), issued_at.is_not(None)]
-    where += [issued_at >= selection.start] if selection.start else []
+def _in_range(issued_at: ColumnElement[datetime], selection: Selection) -> list[ColumnElement[bool]]:
+    where = [issued_at >= selection.start] if selection.start else []
     return where + ([issued_at < selection.end] if selection.end else [])
 
 
@@ -113,5 +117,6 @@ def _row(issued: IssuedDocument, line: InvoiceLine | None) -> tuple[object, ...]
         *(invoice.tenant_id, invoice.buyer.name, invoice.buyer.tax_id),
         *(line and getattr(line, name) for name in fields),
         *(quantities.get("tokens"), per_million, line.amount if line else Amount(), invoice.currency),
+        *(invoice.period_start, invoice.period_end, invoice.purchase_order),
         *map(quantities.get, unit_meters()),
     )

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
+from saltgate.billing.invoices.listing import ALL_INVOICES, InvoiceFilter
 from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter
 from saltgate.billing.prices.meters import unit_meters
 
@@ -29,6 +30,7 @@ class Selection:
     start: datetime | None = None
     end: datetime | None = None
     records: RecordFilter = ALL_RECORDS  # of usage
+    invoices: InvoiceFilter = ALL_INVOICES
 
 
 class ExportFile(NamedTuple):

@@ -8,8 +8,6 @@ from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.repository import close_epoch
-from saltgate.billing.accounts.schemas import Tenant
-from saltgate.billing.accounts.settings import BillingSettings, Party
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
@@ -18,11 +16,12 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.charges import ChargeInputs, Charges, charges_for
-from saltgate.billing.invoices.funds import Funds
+from saltgate.billing.invoices.coverage import Coverage
 from saltgate.billing.invoices.inputs import read_inputs
 from saltgate.billing.invoices.periods import lock_invoicing
 from saltgate.billing.invoices.promotions import expire_promotions
-from saltgate.billing.invoices.schemas import Invoice, InvoiceSummary, NewInvoice
+from saltgate.billing.invoices.review import addressed, refresh_draft, with_funds
+from saltgate.billing.invoices.schemas import Billed, Invoice, InvoiceSummary, NewInvoice
 from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.ledger.promotions import add_draws, delete_draws
 from saltgate.billing.metering.uninvoiced import Uninvoiced, release_usage
@@ -36,7 +35,7 @@ async def preview_invoice(tx: Transaction, tenant_id: str) -> Invoice:
 
 
 async def draft_invoice(tx: Transaction, new: NewInvoice) -> Invoice:
-    """Draft an invoice of what is unbilled. If nothing is new since the last draft, return that one."""
+    """Draft an invoice of what is unbilled. If nothing is new since the last draft, refresh that one."""
     until = new.until and round_down(checked_time(new.until, "until"))
     if until and until > tx.now:
         raise InvalidInputError.of("until", "must not be in the future; leave it out for all so far.")
@@ -46,22 +45,32 @@ async def draft_invoice(tx: Transaction, new: NewInvoice) -> Invoice:
         return invoice
     for billed in await repository.billed_so_far(tx, new.tenant_id):
         if billed.status == "draft" and billed.period_end <= (until or billed.period_end):
-            return await repository.get_invoice(tx, billed.id)
+            tx.warn("nothing_new", "Nothing is new, so no draft was made. This is the latest one.")
+            return await refresh_draft(tx, billed.id)
     before = f" before {until:%FT%RZ}" if until else ""
     raise ConflictError(f"There is nothing to invoice: this tenant has no new usage or fees{before}.")
 
 
-async def draft_closed_epochs(tx: Transaction, tenant_id: str, until: datetime | None) -> Invoice | None:
-    """Draft an invoice of closed epochs, or `None` if it is empty. The caller holds `lock_invoicing`."""
+async def draft_closed_epochs(
+    tx: Transaction, tenant_id: str, until: datetime | None, *, closes_month: bool = False
+) -> Invoice | None:
+    """Draft an invoice of closed epochs, or `None` if it is empty. The caller holds `lock_invoicing`.
+
+    One that `closes_month` takes over earlier months' drafts that have nothing to pay, so none pile up.
+    """
     usage = await Uninvoiced.closed(tx, tenant_id, until)
     billed = await repository.billed_so_far(tx, tenant_id)
     invoice, charges = await _compute_draft(tx, usage, billed)
     if not invoice.lines and not _has_balance_to_report(invoice, billed):
         return None
+    if closes_month and (idle := [one for one in billed if one.waits_for == "charges"]):
+        for one in idle:
+            await discard_draft(tx, one.id)
+        return await draft_closed_epochs(tx, tenant_id, until)
     await tx.add(invoices, invoice, accruals=charges.accruals)
     await usage.claim(tx, invoice.id)
     await add_draws(tx, invoice.id, charges.draws)
-    await audit(tx, "invoice.draft", tenant_id, invoice.id)
+    await audit(tx, "invoice.draft", tenant_id, invoice.id, Billed.of(invoice))
     return invoice
 
 
@@ -69,7 +78,9 @@ def _has_balance_to_report(invoice: Invoice, billed: Sequence[InvoiceSummary]) -
     """Whether it has a statement's movements, or a debt from a reversal that no other draft asks for."""
     if invoice.statement:
         return bool(invoice.statement.movements)
-    return bool(invoice.amount_due) and all(one.status != "draft" for one in billed)
+    return bool(invoice.amount_due) and all(
+        one.status != "draft" or one.waits_for == "charges" for one in billed
+    )
 
 
 async def discard_draft(tx: Transaction, invoice_id: str) -> None:
@@ -78,7 +89,7 @@ async def discard_draft(tx: Transaction, invoice_id: str) -> None:
         raise ConflictError(f"{invoice.number} is no draft, so it stays; void it or issue a credit note.")
     await tx.delete(invoices, invoices.c.id == invoice.id)
     await release(tx, invoice)
-    await audit(tx, "invoice.discard", invoice.tenant_id, invoice.id)
+    await audit(tx, "invoice.discard", invoice.tenant_id, invoice.id, Billed.of(invoice), name="Draft")
 
 
 async def release(tx: Transaction, invoice: Invoice) -> None:
@@ -88,29 +99,20 @@ async def release(tx: Transaction, invoice: Invoice) -> None:
     await expire_promotions(tx, invoice.tenant_id)
 
 
-async def brought_up_to_date(
-    tx: Transaction,
-    invoice: Invoice,
-    tenant: Tenant,
-    settings: BillingSettings,
-    billed: Sequence[InvoiceSummary],
-) -> Invoice:
-    """The invoice with today's names, addresses and funds. Its lines stay."""
-    others = [one for one in billed if one.id != invoice.id]
-    buyer = Party(tenant.legal_name or tenant.name, tenant.address, tenant.email, tenant.tax_id)
-    invoice = replace(invoice, seller=settings.seller, buyer=buyer, note=settings.note)
-    funds = await Funds.read(tx, tenant.id, others)
-    return funds.applied_to(invoice, tenant, _billed_until(tenant, others, invoice.period_end))
-
-
 async def _compute_draft(
     tx: Transaction, usage: Uninvoiced, billed: Sequence[InvoiceSummary]
 ) -> tuple[Invoice, Charges]:
     inputs = await read_inputs(tx, usage, billed)
     charges = await asyncio.to_thread(charges_for, inputs)  # a busy month's would stall streams
-    draft = _new_draft(inputs, charges, tx.now)
-    invoice = await brought_up_to_date(tx, draft, inputs.tenant, inputs.settings, billed)
-    return replace(invoice, period_start=_period_start(invoice, inputs)), charges
+    coverage = Coverage(inputs.tenant, inputs.calendar, billed, inputs.until)
+    start = coverage.start_for(charges.lines)
+    draft = addressed(_new_draft(inputs, charges, tx.now), inputs.tenant, inputs.settings)
+    # A statement also has the movements of months in which nothing was billed.
+    draft = replace(draft, period_start=min(start, coverage.last_end(inputs.until)))
+    draft = await with_funds(tx, draft, inputs.tenant, billed)
+    if draft.statement and draft.statement.movements:
+        start = min(start, coverage.start_before(draft.statement.movements[0].at))
+    return replace(draft, period_start=start), charges
 
 
 def _new_draft(inputs: ChargeInputs, charges: Charges, now: datetime) -> Invoice:
@@ -136,19 +138,3 @@ def _new_draft(inputs: ChargeInputs, charges: Charges, now: datetime) -> Invoice
         cache_savings=charges.cache_savings,
         created_at=now,
     )
-
-
-def _period_start(invoice: Invoice, inputs: ChargeInputs) -> datetime:
-    """Where the last invoice ended, skipping the months in which nothing happened."""
-    movements = invoice.statement.movements if invoice.statement else []
-    starts = [line.period_start for line in invoice.lines] + [one.at for one in movements]
-    first = min([inputs.until, *starts])
-    billed_until = _billed_until(inputs.tenant, inputs.billed, inputs.until)
-    if billed_until >= inputs.until:
-        return first  # all of it is late
-    return max(billed_until, inputs.calendar.month_of(min(first, inputs.until - timedelta.resolution)).start)
-
-
-def _billed_until(tenant: Tenant, billed: Sequence[InvoiceSummary], at_most: datetime) -> datetime:
-    ends = (one.period_end for one in billed if one.period_end <= at_most)
-    return max(ends, default=round_down(tenant.created_at))

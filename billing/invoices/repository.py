@@ -3,13 +3,12 @@ from datetime import datetime
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, and_
 
-from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.ids import is_id
-from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.invoices.numbering import Series, refuse_if_unconfirmed
 from saltgate.billing.invoices.periods import lock_invoicing
-from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceSummary, StatusFilter, UnpaidInvoice
+from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceSummary, UnpaidInvoice
 from saltgate.billing.invoices.tables import credit_notes, document_numbers, invoices
 
 
@@ -17,7 +16,8 @@ async def get_invoice(
     tx: Transaction, invoice_id: str, *, tenant_id: str | None = None, drafts: bool = True
 ) -> Invoice:
     theirs = matching(invoices, tenant_id=tenant_id)
-    return await tx.get(invoices, Invoice, invoice_id, *theirs, *_shown(drafts))
+    shown = [] if drafts else [invoices.c.status != "draft"]
+    return await tx.get(invoices, Invoice, invoice_id, *theirs, *shown)
 
 
 async def get_invoice_locked(tx: Transaction, invoice_id: str) -> Invoice:
@@ -31,19 +31,6 @@ async def get_document(tx: Transaction, id_or_number: str) -> Invoice | CreditNo
     if found := invoice or await tx.first(credit_notes, CreditNote, credit_notes.c[column] == id_or_number):
         return found
     raise NotFoundError(f"There is no invoice or credit note with the id or number {id_or_number!r}.")
-
-
-async def list_invoices(
-    tx: Transaction,
-    page: PageRequest,
-    *,
-    tenant_id: str | None = None,
-    status: StatusFilter | None = None,
-    drafts: bool = True,
-) -> Page[Invoice]:
-    in_status = [is_overdue(tx.now)] if status == "overdue" else matching(invoices, status=status)
-    theirs = await of_tenant(tx, invoices, tenant_id)
-    return await tx.page(invoices, Invoice, page, *theirs, *in_status, *_shown(drafts))
 
 
 async def billed_so_far(tx: Transaction, tenant_id: str) -> list[InvoiceSummary]:
@@ -73,12 +60,6 @@ async def get_credit_note(tx: Transaction, note_id: str, *, tenant_id: str | Non
     return await tx.get(credit_notes, CreditNote, note_id, *matching(credit_notes, tenant_id=tenant_id))
 
 
-async def list_credit_notes(
-    tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
-) -> Page[CreditNote]:
-    return await tx.page(credit_notes, CreditNote, page, *await of_tenant(tx, credit_notes, tenant_id))
-
-
 async def credit_notes_of(tx: Transaction, invoice: Invoice) -> list[CreditNote]:
     its = matching(credit_notes, tenant_id=invoice.tenant_id, invoice_id=invoice.id)
     return await tx.all(credit_notes, CreditNote, *its)
@@ -86,7 +67,3 @@ async def credit_notes_of(tx: Transaction, invoice: Invoice) -> list[CreditNote]
 
 def is_overdue(moment: datetime) -> ColumnElement[bool]:
     return and_(invoices.c.status == "finalized", invoices.c.due_at <= moment)
-
-
-def _shown(drafts: bool) -> list[ColumnElement[bool]]:
-    return [] if drafts else [invoices.c.status != "draft"]

@@ -1,11 +1,11 @@
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
 from saltgate.billing.accounts.settings import Party
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.fields import Instant, Label
+from saltgate.billing.core.fields import Instant, Label, PurchaseOrder
 
 # "credit" is a credit note's.
 LineKind = Literal[
@@ -23,7 +23,8 @@ LineKind = Literal[
     "credit",
 ]
 InvoiceStatus = Literal["preview", "draft", "finalized", "paid", "void"]
-StatusFilter = Literal["draft", "finalized", "overdue", "paid", "void"]
+StatusFilter = Literal["draft", "issued", "finalized", "overdue", "paid", "void"]
+WaitsFor = Literal["charges", "seller"]
 
 ISSUED: tuple[InvoiceStatus, ...] = ("finalized", "paid")
 
@@ -33,6 +34,12 @@ class NewInvoice(Struct, frozen=True, forbid_unknown_fields=True):
 
     tenant_id: str
     until: Instant | None = None
+
+
+class DraftChange(Struct, frozen=True, forbid_unknown_fields=True):
+    """A correction to one draft. Its tenant keeps its own `purchase_order`."""
+
+    purchase_order: PurchaseOrder | None
 
 
 class NewPayment(Struct, frozen=True, forbid_unknown_fields=True):
@@ -97,6 +104,9 @@ class Invoice(Struct, frozen=True, kw_only=True):
     Its `lines` sum to `total`, and `amount_due` is that less `paid_from_balance`. `usage_cost` and
     `promotion_used` are exact, and `rounding` is what their lines add to them. Once it is finalized, only
     `status` and the fields after it change.
+
+    `revision` rises whenever a draft changes. With `has_own_purchase_order`, it does not follow its tenant's.
+    `waits_for` is why a month's draft was not issued by itself.
     """
 
     id: str
@@ -109,6 +119,8 @@ class Invoice(Struct, frozen=True, kw_only=True):
     seller: Party = Party()
     buyer: Party = Party()
     note: str | None = None
+    purchase_order: str | None = None
+    has_own_purchase_order: bool = False
     lines: list[InvoiceLine]
     subtotal: Amount
     tax: Amount
@@ -120,6 +132,7 @@ class Invoice(Struct, frozen=True, kw_only=True):
     rounding: Amount
     cache_savings: CacheSavings
     statement: Statement | None = None
+    revision: int = 1
     created_at: datetime
     finalized_at: datetime | None = None
     due_at: datetime | None = None
@@ -130,11 +143,30 @@ class Invoice(Struct, frozen=True, kw_only=True):
     voided_at: datetime | None = None
     payment_url: str | None = None
     failed_payments: int = 0
+    waits_for: WaitsFor | None = None
 
     @property
     def paid_usage(self) -> Amount:
         """The exact cost of the usage that promotional credit did not pay for."""
         return self.usage_cost - self.promotion_used
+
+    @property
+    def lacks(self) -> list[WaitsFor]:
+        """What it would need to be issued without an operator."""
+        has: dict[WaitsFor, object] = {"charges": self.total or self.amount_due, "seller": self.seller.name}
+        return [name for name, value in has.items() if not value]
+
+
+class Billed(Struct, frozen=True):
+    """What the audit log keeps of an invoice."""
+
+    total: Amount
+    period_start: datetime
+    period_end: datetime
+
+    @classmethod
+    def of(cls, invoice: Invoice) -> Self:
+        return cls(invoice.total, invoice.period_start, invoice.period_end)
 
 
 class CreditNote(Struct, frozen=True):
@@ -173,6 +205,8 @@ class InvoiceSummary(Struct, frozen=True):
 
     id: str
     status: InvoiceStatus
+    waits_for: WaitsFor | None
+    period_start: datetime
     period_end: datetime
     total: Amount
     amount_remaining: Amount

@@ -1,4 +1,4 @@
-from sqlalchemy import BigInteger, Column, ForeignKey, Index, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, Table, Text, false
 
 from saltgate.billing.accounts.tables import tenant_table_of
 from saltgate.billing.core.store.columns import StructColumn, metadata
@@ -9,6 +9,8 @@ invoices = tenant_table_of(
     "invoices",
     Invoice,
     Column("number", Text, unique=True),
+    Column("has_own_purchase_order", Boolean, nullable=False, server_default=false()),
+    Column("revision", Integer, nullable=False, server_default="1"),
     Column("accruals", StructColumn(list[Accrual]), nullable=False),
     Index(None, "status", "due_at"),  # those that are overdue
     noun="invoice",

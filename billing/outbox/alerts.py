@@ -18,6 +18,7 @@ AlertType = Literal[
     "budget.threshold",
     "balance.low",
     "invoice.finalized",
+    "invoice.waiting",
     "invoice.overdue",
     "tenant.suspended",
     "payment.failed",

@@ -76,6 +76,8 @@ class StripeInvoices:
             "discounts": "",  # not the customer's coupons
             "metadata": {INVOICE_TAG: invoice.id, TENANT_TAG: tenant.id},
         }
+        if invoice.purchase_order:
+            params["custom_fields"] = [{"name": "Purchase order", "value": invoice.purchase_order}]
         address = email_of(customer) if tenant.stripe_customer_id else tenant.email
         if settings.stripe_collection == "send_invoice" and address:
             params["collection_method"] = "send_invoice"

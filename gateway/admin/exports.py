@@ -7,6 +7,7 @@ from litestar.response.base import ASGIResponse
 
 from saltgate.billing.exports.schemas import Dataset, ExportFile, Format, Selection
 from saltgate.billing.exports.service import export_file
+from saltgate.gateway.admin.invoice_filters import INVOICE_FILTERS, WantedInvoices
 from saltgate.gateway.admin.record_filters import FILTERS, InjectedSpan, Wanted
 from saltgate.gateway.admin.scope import IsOperator, TenantScope
 from saltgate.gateway.errors import ApiError
@@ -27,10 +28,24 @@ async def get_export(
     dataset: FromPath[Dataset],
     file_format: Annotated[Format, QueryParameter(name="format")] = "csv",
 ) -> ASGIResponse:
-    """Download usage, chosen by when it was admitted, or invoices, by when they were issued."""
+    """Download usage, chosen by when it was admitted."""
     selection = Selection(tenant_scope, *span, wanted)
     file = export_file(services.database, dataset, file_format, selection)
     return download(services, None if is_operator else tenant_scope, file)
+
+
+@get("/exports/invoices", tags=["Exports"], dependencies=FILTERS | INVOICE_FILTERS)
+async def get_invoice_export(
+    services: InjectedServices,
+    is_operator: IsOperator,
+    span: InjectedSpan,
+    wanted: WantedInvoices,
+    file_format: Annotated[Format, QueryParameter(name="format")] = "csv",
+) -> ASGIResponse:
+    """Download the lines of invoices and credit notes. `from` and `to` go by when they were issued."""
+    selection = Selection(wanted.tenant_id, *span, invoices=wanted)
+    file = export_file(services.database, "invoices", file_format, selection)
+    return download(services, None if is_operator else wanted.tenant_id, file)
 
 
 def download(services: Services, asker: str | None, file: ExportFile) -> ASGIResponse:

@@ -1,5 +1,6 @@
 from litestar import Router, get, patch, post
 from litestar.params import FromPath, FromQuery, JSONBody
+from msgspec import UNSET
 
 from saltgate.billing.accounts import repository
 from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
@@ -12,15 +13,21 @@ from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
 from saltgate.billing.operations import erasure, tenants
 from saltgate.billing.operations.erasure import Erasure
 from saltgate.gateway.admin.account import tenant_views
-from saltgate.gateway.admin.scope import PATH_SCOPE, Actor, Db
+from saltgate.gateway.admin.scope import PATH_SCOPE, Actor, Db, Warnings
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
 
+class SavedTenant(Tenant, frozen=True):
+    """A tenant, with `warnings` if its name is another's or its currency has no price."""
+
+    warnings: Warnings = UNSET
+
+
 @post("/tenants")
-async def create_tenant(services: InjectedServices, db: Db, data: JSONBody[NewTenant]) -> Tenant:
+async def create_tenant(services: InjectedServices, db: Db, data: JSONBody[NewTenant]) -> SavedTenant:
     if services.billing_jobs.takes_payments:
         await services.billing_jobs.payments.check_customer(data.stripe_customer_id)
-    return await db.change(tenants.create_tenant, data)
+    return await db.change_with_warnings(SavedTenant, tenants.create_tenant, data)
 
 
 @get("/tenants")
@@ -31,10 +38,10 @@ async def list_tenants(db: Db, page: InjectedPage, external_id: FromQuery[str | 
 @patch("/tenants/{tenant_id:str}")
 async def update_tenant(
     services: InjectedServices, db: Db, tenant_id: FromPath[str], data: JSONBody[TenantChange]
-) -> Tenant:
+) -> SavedTenant:
     if services.billing_jobs.takes_payments:
         await services.billing_jobs.payments.check_customer(data.stripe_customer_id or None)
-    return await db.change(tenants.update_tenant, tenant_id, data)
+    return await db.change_with_warnings(SavedTenant, tenants.update_tenant, tenant_id, data)
 
 
 @post("/tenants/{tenant_id:str}/suspend", status_code=200)

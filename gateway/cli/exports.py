@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -7,9 +8,11 @@ from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.exports import service
 from saltgate.billing.exports.schemas import Dataset, Format, Selection
+from saltgate.billing.invoices.listing import ALL_INVOICES, InvoiceFilter
 from saltgate.billing.metering.query import parse_range
 from saltgate.gateway.cli.files import OUTPUT, format_by_name, writing
 from saltgate.gateway.cli.jobs import database_command
+from saltgate.gateway.cli.options import invoice_filter_options
 from saltgate.gateway.cli.settings import choice_of
 
 
@@ -22,6 +25,7 @@ from saltgate.gateway.cli.settings import choice_of
 @click.option(
     "--timezone", default="", help="Of dates, and of times without an offset.  [default: billing's]"
 )
+@invoice_filter_options
 @click.option("--output", "-o", type=OUTPUT, default="-", help="A file.  [default: standard output]")
 @database_command
 async def export(
@@ -33,15 +37,18 @@ async def export(
     end: str,
     timezone: str,
     output: Path,
+    **filters: Any,
 ) -> None:
     """Write usage or invoices to a file.
 
     Usage is chosen by when it was admitted, and invoices by when they were issued.
     """
+    if (invoices := InvoiceFilter(**filters)) != ALL_INVOICES and dataset != "invoices":
+        raise click.UsageError("--status, --month, --by and --currency are for invoices.")
     async with database.read() as tx:
         tenant_id = None if tenant is None else await tenant_id_of(tx, tenant)
         timezone = timezone or (await get_calendar(tx)).month_of(tx.now).timezone
-    selection = Selection(tenant_id, *parse_range(start, end, timezone))
+    selection = Selection(tenant_id, *parse_range(start, end, timezone), invoices=invoices)
     suffixes = {kind.suffix: name for name, kind in service.FILE_TYPES.items()}
     file_format = file_format or format_by_name(output, suffixes) or "csv"
     with writing(output) as file:

@@ -1,5 +1,6 @@
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -7,21 +8,22 @@ from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices import drafts, issuing, repository, settling
+from saltgate.billing.invoices import drafts, issuing, listing, repository, review, settling
 from saltgate.billing.invoices.closing import close_months
 from saltgate.billing.invoices.documents.service import Format, document_content, render
+from saltgate.billing.invoices.listing import InvoiceFilter, InvoiceTotals
 from saltgate.billing.invoices.schemas import (
     CreditNote,
+    DraftChange,
     Invoice,
     NewCreditNote,
     NewInvoice,
     NewPayment,
-    StatusFilter,
 )
 from saltgate.billing.metering.query import parse_time
 from saltgate.gateway.cli.files import OUTPUT, format_by_name, writing
 from saltgate.gateway.cli.jobs import database_command, database_job, database_report, every_page
-from saltgate.gateway.cli.options import from_options
+from saltgate.gateway.cli.options import from_options, invoice_filter_options
 from saltgate.gateway.cli.settings import choice_of
 from saltgate.gateway.telemetry.logs import configure_logging
 
@@ -33,11 +35,20 @@ def invoices() -> None:
 
 @invoices.command("list")
 @click.option("--tenant", help="Only this one's.")
-@click.option("--status", type=choice_of(StatusFilter))
+@invoice_filter_options
 @database_report
-async def list_invoices(tx: Transaction, tenant_id: str | None, status: StatusFilter | None) -> list[Invoice]:
+async def list_invoices(tx: Transaction, **filters: Any) -> list[Invoice]:
     """List invoices and statements, newest first."""
-    return await every_page(partial(repository.list_invoices, tx, tenant_id=tenant_id, status=status))
+    return await every_page(partial(listing.list_invoices, tx, wanted=InvoiceFilter(**filters)))
+
+
+@invoices.command("totals")
+@click.option("--tenant", help="Only this one's.")
+@invoice_filter_options
+@database_report
+async def show_totals(tx: Transaction, **filters: Any) -> list[InvoiceTotals]:
+    """Add up invoices and credit notes, in each currency."""
+    return await listing.invoice_totals(tx, InvoiceFilter(**filters))
 
 
 @invoices.command("show")
@@ -93,12 +104,31 @@ async def discard_draft(tx: Transaction, invoice: str) -> None:
     await drafts.discard_draft(tx, await _id_of(tx, invoice))
 
 
-@invoices.command("finalize")
+@invoices.command("update")
+@click.argument("invoice")
+@click.option("--purchase-order", required=True, metavar="TEXT|none", help="For this draft only.")
+@database_job
+async def change_draft(tx: Transaction, invoice: str, **options: str) -> Invoice:
+    """Correct a draft."""
+    return await review.change_draft(tx, await _id_of(tx, invoice), from_options(DraftChange, options))
+
+
+@invoices.command("refresh")
 @click.argument("invoice")
 @database_job
-async def finalize_invoice(tx: Transaction, invoice: str) -> Invoice:
-    """Give a draft its number. It never changes again."""
-    return await issuing.finalize_invoice(tx, await _id_of(tx, invoice))
+async def refresh_draft(tx: Transaction, invoice: str) -> Invoice:
+    """Give a draft today's names, addresses, tax and balance."""
+    return await review.refresh_draft(tx, await _id_of(tx, invoice))
+
+
+@invoices.command("finalize")
+@click.argument("invoice")
+@click.option("--revision", type=int, help="Refuse unless the draft is still at this one.")
+@click.option("--as-drafted", is_flag=True, help="Even if names, addresses or tax have changed since.")
+@database_job
+async def finalize_invoice(tx: Transaction, invoice: str, **options: Any) -> Invoice:
+    """Issue a draft just as it reads. It never changes again."""
+    return await issuing.finalize_invoice(tx, await _id_of(tx, invoice), **options)
 
 
 @invoices.command("pay")

@@ -11,8 +11,10 @@ from saltgate.billing.accounts.limits_text import LIMIT_NAMES, parse_model_limit
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.listing import MonthOf
+from saltgate.billing.invoices.schemas import StatusFilter
 from saltgate.billing.metering.query import parse_time
-from saltgate.gateway.cli.settings import together
+from saltgate.gateway.cli.settings import choice_of, together
 from saltgate.gateway.validation import validated
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ _REMOVABLE = {
     *_OF_TENANTS,
     *("credit_limit", "expires_at", "plan_id", "low_balance", "legal_name", "address", "email"),
     *("tax_id", "tax_percent", "note", "suspend_after_days_overdue", "external_id", "stripe_customer_id"),
+    "purchase_order",
 }
 _PARAGRAPHS = {"address", "note"}
 
@@ -56,6 +59,18 @@ tenant_limit_options = together(
         "--cache-tokens", metavar=f"N|{_OFF}", help="Leased tokens. With none, a share of each model's pool."
     ),
     click.option("--weight", metavar=f"N|{_OFF}", help="Its share of a full engine. With none, 1."),
+)
+invoice_filter_options = together(
+    click.option("--status", type=choice_of(StatusFilter), help="Of invoices. `issued` is all but drafts."),
+    click.option("--month", metavar="YYYY-MM", help="A billing month."),
+    click.option(
+        "--by",
+        type=choice_of(MonthOf),
+        default="issued",
+        show_default=True,
+        help="Whether an invoice was issued in --month, its period ends in it, or it was voided in it.",
+    ),
+    click.option("--currency", help="An ISO 4217 code."),
 )
 
 

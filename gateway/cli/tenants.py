@@ -35,6 +35,7 @@ _terms = together(
     click.option("--email", metavar="TEXT|none", help="Where Stripe sends its invoices."),
     click.option("--tax-id", metavar="TEXT|none", help="Such as its VAT number."),
     click.option("--tax-percent", metavar="PERCENT|none", help="Added to its invoices."),
+    click.option("--purchase-order", metavar="TEXT|none", help="Printed on its invoices."),
     click.option("--external-id", metavar="TEXT|none", help="Its id in another system. It is unique."),
     click.option("--stripe-customer-id", metavar="ID|none", help="A customer that Stripe has already."),
     tenant_limit_options,

@@ -19,8 +19,8 @@ from saltgate.billing.core.store.installation import mark_as_demo
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.costs.service import create_cost
 from saltgate.billing.invoices.closing import GRACE, close_months
+from saltgate.billing.invoices.listing import InvoiceFilter, list_invoices
 from saltgate.billing.invoices.overdue import process_overdue
-from saltgate.billing.invoices.repository import list_invoices
 from saltgate.billing.invoices.schemas import NewCreditNote, NewPayment
 from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
 from saltgate.billing.ledger.promotions import NewPromotion, add_promotion
@@ -127,7 +127,7 @@ class DemoHistory:
                 is_prepaid = customer.tenant.billing == "prepaid"
                 if is_prepaid and (await get_tenant(tx, tenant_id)).balance < _TOP_UP_BELOW:
                     await credit_tenant(tx, tenant_id, NewCredit(_TOP_UP, f"Synthetic top-up of {tx.now:%F}"))
-            for invoice in (await list_invoices(tx, PageRequest(), status="finalized")).data:
+            for invoice in (await list_invoices(tx, PageRequest(), InvoiceFilter(status="finalized"))).data:
                 customer = self._customers[invoice.tenant_id]
                 if (days := customer.pays_after_days) and invoice.created_at + days * _DAY <= tx.now:
                     if customer.tenant.tax_percent:

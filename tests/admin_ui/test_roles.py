@@ -61,7 +61,10 @@ OF_OPERATORS = {
         *("/margins/costs/new", "/margins/costs/{}/end", "/margins/costs/{}/withdraw"),
         *(
             "/invoices/new",
-            *(f"/invoices/{{}}/{end}" for end in ("finalize", "discard", "pay", "credit", "void")),
+            *(
+                f"/invoices/{{}}/{end}"
+                for end in ("refresh", "purchase-order", "finalize", "discard", "pay", "credit", "void")
+            ),
         ),
     },
     "owner": OWNING

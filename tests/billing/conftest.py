@@ -6,6 +6,7 @@ from tests.support.books import Books
 @pytest.fixture
 async def books(migrated_url):
     books = Books(migrated_url)
+    await books.name_seller()
     yield books
     await books.database.close()
 

@@ -13,6 +13,7 @@ from saltgate.billing.invoices.closing import close_months
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
 from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.invoices.review import refresh_draft
 from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
 from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.ledger.service import add_credit
@@ -141,6 +142,7 @@ async def test_a_month_can_end_in_drafts(books, use):
     [draft] = await books.close(FEBRUARY)
     await books.send(update_tenant, draft.tenant_id, legal_name="Acme GmbH")
     assert (draft.status, draft.number) == ("draft", None)
+    await books.do(refresh_draft, draft.id)
     assert (await books.do(finalize_invoice, draft.id)).buyer.name == "Acme GmbH"
 
 

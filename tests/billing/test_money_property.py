@@ -17,6 +17,7 @@ from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.invoices.closing import close_months
 from saltgate.billing.invoices.drafts import discard_draft
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
+from saltgate.billing.invoices.review import refresh_draft
 from saltgate.billing.invoices.schemas import Invoice
 from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
 from saltgate.billing.invoices.tables import invoices
@@ -67,6 +68,7 @@ class History:
         await close_months(self.books.database)
         for invoice in await self.look():
             if invoice.status == "draft":
+                await self.books.do(refresh_draft, invoice.id)
                 await self.books.do(finalize_invoice, invoice.id)
         return await self.look()
 
@@ -137,7 +139,8 @@ class History:
         part = self.chance.choice([None, self.amount(decimal_places(invoice.currency))])
         if invoice.status == "draft":
             await books.do(
-                self.chance.choice([finalize_invoice, finalize_invoice, discard_draft]), invoice.id
+                self.chance.choice([finalize_invoice, finalize_invoice, refresh_draft, discard_draft]),
+                invoice.id,
             )
         elif (action := self.chance.randrange(3)) == 0:
             await books.do(void_invoice, invoice.id)

@@ -64,7 +64,9 @@ async def test_old_books_open_whole_and_go_on(books):
         for one in await books.all(invoices, Invoice)
     ]
     expected = json.loads(SAMPLE.with_suffix(".invoices.json").read_bytes())
-    assert json.loads(msgspec.json.encode(shown, enc_hook=encode_amount)) == expected
+    found = json.loads(msgspec.json.encode(shown, enc_hook=encode_amount))
+    for one, old in zip(found, expected, strict=True):  # invoices have gained fields since
+        assert one | {"invoice": {name: one["invoice"][name] for name in old["invoice"]}} == old
 
     postpaid, prepaid = await books.all(tenants, Tenant)
     months = "2026-10", "2026-11", "2026-12"

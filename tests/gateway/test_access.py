@@ -121,8 +121,9 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     # Each of these needs an invoice in a state of its own.
     invoices = {
         end: new_invoice(server, tenant, end in ("pay", "void"))
-        for end in ("pay", "void", "finalize", "{invoice_id:str}")
+        for end in ("pay", "void", "finalize", "refresh", "{invoice_id:str}")
     }
+    bodies[f"/admin/v1/invoices/{invoices['{invoice_id:str}']}"] = {"purchase_order": "PO-1"}
     tenant.chat()
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.

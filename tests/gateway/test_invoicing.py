@@ -28,6 +28,7 @@ def test_a_tenant_sees_its_invoice_once_it_is_finalized(server):
     assert tenant.get("/account/invoices").json()["data"] == []
     assert tenant.get(f"/account/invoices/{draft['id']}/pdf").status_code == 404
     invoice = server.admin("POST", f"/invoices/{draft['id']}/finalize").json()
+    assert {one["kind"] for one in invoice.pop("warnings", [])} <= {"no_seller"}
     assert tenant.get("/account/invoices").json()["data"] == [invoice]
     pdf, html = (tenant.get(f"/account/invoices/{draft['id']}/{kind}") for kind in ("pdf", "html"))
     assert (pdf.headers["content-type"], pdf.content[:5]) == ("application/pdf", b"%PDF-")

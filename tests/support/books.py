@@ -10,6 +10,7 @@ import pyarrow.parquet
 from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Caller, NewKey, NewTenant
+from saltgate.billing.accounts.settings import BillingSettings, Party, billing_settings
 from saltgate.billing.core.amounts import decode_amount
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
@@ -46,6 +47,16 @@ class Books:
     async def do(self, job, *arguments, **options):
         async with self.database.write() as tx:
             return await job(tx, *arguments, **options)
+
+    async def warned(self, job, *arguments, **options):
+        """The result of a change, and the kinds of its warnings."""
+        async with self.database.write() as tx:
+            return await job(tx, *arguments, **options), [one.kind for one in tx.warnings]
+
+    async def name_seller(self):
+        """Without one no month is issued. It leaves no trace in the audit log."""
+        settings = BillingSettings(seller=Party("Inference AB"))
+        await self.do(lambda tx: tx.update(billing_settings, settings=settings))
 
     async def caller(self, currency="USD", key_limits=None, **fields):
         tenant = await self.do(create_tenant, NewTenant("Acme", currency, **fields))

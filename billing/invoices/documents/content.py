@@ -56,7 +56,8 @@ def invoice_content(invoice: Invoice) -> DocumentContent:
         ("Number", invoice.number),
         ("Issued", invoice.finalized_at and formatter.day(invoice.finalized_at)),
         ("Due", invoice.due_at and formatter.day(invoice.due_at)),
-        ("Period", formatter.period(invoice.period_start, invoice.period_end)),
+        ("Period", period_text(invoice)),
+        ("Purchase order", invoice.purchase_order),
         ("Currency", invoice.currency),
     ]
     names_units = any(line.quantity and line.meter not in TOKEN_CLASSES for line in invoice.lines)
@@ -84,6 +85,10 @@ def invoice_content(invoice: Invoice) -> DocumentContent:
     )
 
 
+def period_text(invoice: Invoice) -> str:
+    return _Formatter(invoice).period(invoice.period_start, invoice.period_end)
+
+
 def credit_note_content(note: CreditNote, invoice: Invoice) -> DocumentContent:
     formatter = _Formatter(invoice)
     invoiced_on = formatter.day(invoice.finalized_at or invoice.created_at)
@@ -96,6 +101,7 @@ def credit_note_content(note: CreditNote, invoice: Invoice) -> DocumentContent:
             ("Number", note.number),
             ("Issued", formatter.day(note.created_at)),
             ("For invoice", f"{invoice.number} of {invoiced_on}"),
+            *([("Purchase order", invoice.purchase_order)] if invoice.purchase_order else []),
             ("Currency", note.currency),
         ],
         parties=_parties(invoice),
