@@ -17,6 +17,7 @@ _TRAFFIC = [
     MenuEntry("requests", "Requests", "/requests"),
 ]
 _INVOICES = MenuEntry("invoices", "Invoices", "/invoices")
+_PAYMENTS = MenuEntry("payments", "Payments", "/payments")
 _PLAYGROUND = MenuEntry("playground", "Playground", "/playground")
 _SNIPPETS = MenuEntry("snippets", "Connect", "/connect")
 
@@ -27,7 +28,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
         summary, keys, balance, cache, users = tabs_for(user.tenant_id)
         return {
             "": [*_TRAFFIC, cache],
-            "Billing": [MenuEntry("prices", "Prices", "/prices"), _INVOICES, balance, summary],
+            "Billing": [MenuEntry("prices", "Prices", "/prices"), _INVOICES, _PAYMENTS, balance, summary],
             "Build": [keys, _SNIPPETS, _PLAYGROUND, users],
         }
     return {
@@ -39,6 +40,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
             MenuEntry("margins", "Margins", "/margins"),
             MenuEntry("plans", "Plans", "/plans"),
             _INVOICES,
+            _PAYMENTS,
         ],
         "Build": [_PLAYGROUND, _SNIPPETS],
         "System": [

@@ -1,4 +1,4 @@
-"""A tenant's money: its ledger, credit, promotions, top-ups and write-offs."""
+"""A tenant's money: what it owes, its ledger, credit, promotions, top-ups and write-offs."""
 
 from typing import Any
 
@@ -7,13 +7,17 @@ from saltgate.admin_ui.formats import exact_text
 from saltgate.admin_ui.forms.fields import Field, Moment, Money
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import new_reference, reference_field
+from saltgate.admin_ui.pages.money_forms import REASON, Deed, save_money
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.owed import amount_owed
 from saltgate.billing.invoices.promotions import list_promotions, owed_by
+from saltgate.billing.invoices.reversing import reverse_promotion
 from saltgate.billing.invoices.settling import credit_tenant, write_off
-from saltgate.billing.ledger.promotions import NewPromotion, add_promotion
-from saltgate.billing.ledger.schemas import NewCredit, NewWriteOff
+from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion, get_promotion
+from saltgate.billing.ledger.schemas import NewCredit, NewReversal, NewWriteOff
 from saltgate.billing.ledger.service import list_entries
 from saltgate.billing.payments.schemas import NewTopUp
 
@@ -25,7 +29,8 @@ async def show_balance(visit: Visit, tenant_id: str) -> Page:
         return visit.show(
             "balance.html",
             tenant=tenant,
-            owed=await owed_by(tx, tenant),
+            owed=await amount_owed(tx, tenant_id),
+            can_write_off=bool(await owed_by(tx, tenant)),
             promotions=await list_promotions(tx, tenant_id),
             page=await list_entries(
                 tx, tenant_id, visit.page_request, with_usage=bool(visit.query.get("usage"))
@@ -39,9 +44,14 @@ async def add_credit(visit: Visit, tenant_id: str) -> Page:
         "For money that you have received. It pays open invoices first, and the rest stays on the balance."
     )
     fields = [reference_field("Such as the transfer's.")]
-    form = _form(visit, await visit.tenant(tenant_id), "Add credit", fields, intro=intro, submit="Add credit")
-    return await visit.save(
-        form, lambda tx: credit_tenant(tx, tenant_id, form.new(NewCredit)), "Credit added."
+    tenant = await visit.tenant(tenant_id)
+    form = _form(visit, tenant, "Add credit", fields, intro=intro, submit="Add credit")
+    return await save_money(
+        visit,
+        form,
+        tenant,
+        lambda tx: credit_tenant(tx, tenant_id, form.new(NewCredit)),
+        lambda entry: Deed("adds", "Added", f"a credit of {exact_text(entry.amount, entry.currency)}"),
     )
 
 
@@ -51,12 +61,18 @@ async def write_off_debt(visit: Visit, tenant_id: str) -> Page:
         tenant = await get_tenant(tx, tenant_id)
         owed = exact_text(await owed_by(tx, tenant), tenant.currency)
     intro = (
-        f"{tenant.name} owes {owed}. What you write off is at your expense, lowers its open invoices first, "
-        "and cannot be undone."
+        f"Up to {owed} can be written off: what {tenant.name} owes, without the fees and discounts "
+        "of its next invoice. It is at your expense, and lowers open invoices first."
     )
     fields = [reference_field("Such as the ticket's number.")]
     form = _form(visit, tenant, "Write off", fields, intro=intro, submit="Write off", is_dangerous=True)
-    return await visit.save(form, lambda tx: write_off(tx, tenant_id, form.new(NewWriteOff)), "Written off.")
+    return await save_money(
+        visit,
+        form,
+        tenant,
+        lambda tx: write_off(tx, tenant_id, form.new(NewWriteOff)),
+        lambda entry: Deed("writes off", "Wrote off", exact_text(entry.amount, entry.currency)),
+    )
 
 
 @form_view("/tenants/{tenant_id}/promotion", OPERATOR_BILLING)
@@ -68,8 +84,39 @@ async def give_promotion(visit: Visit, tenant_id: str) -> Page:
     intro = "It pays for usage before any other money does. What is left when it expires is taken back."
     tenant = await visit.tenant(tenant_id)
     form = _form(visit, tenant, "Give promotional credit", fields, intro=intro, submit="Give credit")
-    return await visit.save(
-        form, lambda tx: add_promotion(tx, tenant_id, form.new(NewPromotion)), "Promotional credit given."
+
+    def deed(promotion: Promotion) -> Deed:
+        amount, end = (
+            exact_text(promotion.amount, tenant.currency),
+            promotion.expires_at.astimezone(visit.zone),
+        )
+        return Deed("adds", "Added", f"{amount} of promotional credit, until {end.day} {end:%b %Y, %H:%M},")
+
+    return await save_money(
+        visit, form, tenant, lambda tx: add_promotion(tx, tenant_id, form.new(NewPromotion)), deed
+    )
+
+
+@form_view("/promotions/{promotion_id}/reverse", OPERATOR_BILLING)
+async def take_back_promotion(visit: Visit, promotion_id: str) -> Page:
+    async with visit.read() as tx:
+        promotion = await get_promotion(tx, promotion_id)
+        tenant = await get_tenant(tx, promotion.tenant_id)
+    form = Form(
+        f"Reverse {exact_text(promotion.amount, tenant.currency)} of promotional credit: {tenant.name}",
+        [REASON],
+        submit="Reverse",
+        back=f"/tenants/{tenant.id}/balance",
+        intro="It leaves the balance, and the tenant pays for all usage that is on no invoice yet.",
+        is_dangerous=True,
+    )
+
+    def deed(after: Promotion) -> Deed:
+        taken = (after.expired or Amount()) - (promotion.expired or Amount())
+        return Deed("takes back", "Took back", f"{exact_text(taken, tenant.currency)} of promotional credit")
+
+    return await save_money(
+        visit, form, tenant, lambda tx: reverse_promotion(tx, promotion.id, form.new(NewReversal)), deed
     )
 
 

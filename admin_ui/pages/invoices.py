@@ -8,7 +8,7 @@ from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import listing, repository
-from saltgate.billing.invoices.documents.content import invoice_content
+from saltgate.billing.invoices.documents.content import as_issued, invoice_content
 from saltgate.billing.invoices.documents.service import document_content
 from saltgate.billing.invoices.drafts import preview_invoice
 from saltgate.billing.invoices.review import drift_of
@@ -58,7 +58,9 @@ async def show_preview(visit: Visit, tenant_id: str) -> Page:
 async def download_invoice(visit: Visit, invoice_id: str) -> Page:
     async with visit.read() as tx:
         invoice = await _visible_invoice(visit, tx, invoice_id)
-    return await visit.gateway.pdf(invoice_content(invoice))
+    return await visit.gateway.pdf(
+        invoice_content(as_issued(invoice) if visit.query.get("as_issued") else invoice)
+    )
 
 
 @view("/credit-notes/{credit_note_id}/pdf", EVERYONE)

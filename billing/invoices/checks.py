@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from typing import get_args
 
 from sqlalchemy import select
 
@@ -15,6 +16,7 @@ from saltgate.billing.invoices.issuing import ledger_entries_of
 from saltgate.billing.invoices.numbering import numbers_on_file
 from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice
 from saltgate.billing.invoices.tables import credit_notes, document_numbers, invoices
+from saltgate.billing.ledger.payments import PaymentKind, payments_of
 from saltgate.billing.ledger.promotions import Promotion, promotion_draws, promotions
 from saltgate.billing.ledger.schemas import INVOICED_KINDS, EntryKind
 from saltgate.billing.ledger.service import entries_of_kinds
@@ -26,6 +28,7 @@ from saltgate.billing.prices.schemas import Price
 _CHECKED_KINDS: tuple[EntryKind, ...] = (
     *(*INVOICED_KINDS, "rounding"),
     *("credit_note", "credit_note_tax", "promotion", "promotion_expiry"),
+    *get_args(PaymentKind),
 )
 
 _Quantities = Counter[tuple[str, ...]]  # by price, tier, meter and TTL
@@ -62,6 +65,9 @@ def _problems(
 ) -> Iterator[str]:
     if (summed := Amount.sum(line.amount for line in invoice.lines)) != invoice.total:
         yield f"its total is {invoice.total}, but its lines come to {summed}"
+    settled = Amount.sum(one.amount for one in invoice.settlements)
+    if invoice.number and invoice.total - settled != invoice.amount_remaining:
+        yield f"{invoice.amount_remaining} of it remains, but {settled} of its {invoice.total} is settled"
     billed: _Quantities = Counter()
     cost = Amount()
     for line in invoice.lines:
@@ -94,6 +100,8 @@ async def _ledger_differences(tx: Transaction, tenant: Tenant, live: Iterable[In
     for promotion in await tx.all(promotions, Promotion, promotions.c.tenant_id == tenant_id):
         expected["promotion"] += promotion.amount
         expected["promotion_expiry"] -= promotion.expired or Amount()
+    for payment in await payments_of(tx, tenant_id):
+        expected[payment.kind] += payment.amount
     entries = await entries_of_kinds(tx, tenant_id, _CHECKED_KINDS)
     for kind in _CHECKED_KINDS:
         if (found := Amount.sum(entry.change for entry in entries if entry.kind == kind)) != expected[kind]:

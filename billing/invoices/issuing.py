@@ -14,10 +14,11 @@ from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.drafts import release
+from saltgate.billing.invoices.funds import net_settlements, standing_notes
 from saltgate.billing.invoices.overdue import alert_data, resume_if_settled
 from saltgate.billing.invoices.review import drift_of
 from saltgate.billing.invoices.schemas import Billed, Invoice, WaitsFor
-from saltgate.billing.invoices.settling import apply_funds
+from saltgate.billing.invoices.settlements import apply_funds, with_first_settlements
 from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.ledger.schemas import INVOICED_KINDS, NewEntry
 from saltgate.billing.ledger.service import post
@@ -70,6 +71,7 @@ async def issue(tx: Transaction, invoice: Invoice) -> Invoice:
     tenant, settings = await get_tenant_locked(tx, invoice.tenant_id), await get_settings(tx)
     number = await repository.next_number(tx, "invoice", settings.invoice_prefix)
     invoice = replace(invoice, number=number, finalized_at=tx.now, waits_for=None)
+    invoice = await with_first_settlements(tx, invoice)
     if invoice.amount_due:
         invoice = replace(invoice, status="finalized", due_at=tx.now + timedelta(days=settings.days_to_pay))
         await enqueue(tx, "stripe_invoice", invoice.id, tenant.id)
@@ -93,10 +95,18 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
         return invoice
     if invoice.status == "draft":
         raise ConflictError("This is a draft; delete it instead.")
-    if await repository.credit_notes_of(tx, invoice):
+    if standing_notes(await repository.credit_notes_of(tx, invoice)):
         raise ConflictError(f"{invoice.number} has credit notes; issue another for the rest instead.")
+    returned = [one.undone(tx.now) for one in net_settlements(invoice.settlements)]
     invoice = await repository.change_state(
-        tx, invoice, status="void", voided_at=tx.now, amount_remaining=Amount(), payment_url=None
+        tx,
+        invoice,
+        status="void",
+        voided_at=tx.now,
+        amount_remaining=Amount(),
+        payment_url=None,
+        settlements=[*invoice.settlements, *returned],
+        settled_as=None,
     )
     await release(tx, invoice)
     reference = f"{invoice.number} void"

@@ -1,12 +1,16 @@
 """Alerts and suspensions for overdue invoices."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from sqlalchemy import exists, select
+
+from saltgate.billing.accounts.audit import audit_events
 from saltgate.billing.accounts.repository import get_tenant_locked
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.accounts.suspension import set_suspended
+from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.invoices.repository import get_invoice_locked, is_overdue
 from saltgate.billing.invoices.schemas import Invoice, InvoiceSummary
 from saltgate.billing.invoices.tables import invoices
@@ -35,6 +39,31 @@ async def resume_if_settled(tx: Transaction, tenant_id: str) -> None:
     caused_it = was_raised("tenant.suspended", invoices.c.id)
     if not await tx.all(invoices, InvoiceSummary, *theirs, caused_it, limit=1):
         await set_suspended(tx, tenant_id, suspended=False)
+
+
+async def suspend_again(tx: Transaction, invoice: Invoice, paid_at: datetime) -> None:
+    """After a reversal has reopened an invoice, bring back the suspension that its payment had ended."""
+    days = (await get_settings(tx)).suspend_after_days_overdue
+    tenant = await get_tenant_locked(tx, invoice.tenant_id)
+    if days is None or tenant.suspended_at:
+        return
+    late = invoices.c.id == invoice.id, is_overdue(tx.now - timedelta(days=days))
+    if not await tx.first(invoices, InvoiceSummary, *late):
+        return
+    if not await tx.first(invoices, InvoiceSummary, *late, was_raised("tenant.suspended", invoices.c.id)):
+        await _escalate(tx, "tenant.suspended", invoice)
+    elif await _was_suspended_until(tx, tenant.id, paid_at):
+        await raise_alert(tx, "tenant.suspended", new_id("again", tx.now), tenant, **alert_data(invoice))
+        await set_suspended(tx, tenant.id, suspended=True, cause="overdue")
+    else:
+        return
+    tx.warn("suspension", f"This suspends {tenant.name}, because {invoice.number} is overdue again.")
+
+
+async def _was_suspended_until(tx: Transaction, tenant_id: str, moment: datetime) -> bool:
+    """If not, an operator had resumed the tenant by then although it owed, and that decision stands."""
+    resumed = matching(audit_events, tenant_id=tenant_id, action="tenant.resume")
+    return bool(await tx.scalar_one(select(exists().where(*resumed, audit_events.c.created_at >= moment))))
 
 
 def alert_data(invoice: Invoice) -> dict[str, object]:

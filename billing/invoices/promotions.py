@@ -32,11 +32,11 @@ async def owed_by(tx: Transaction, tenant: Tenant) -> Amount:
 
 
 async def expire_promotions(tx: Transaction, tenant_id: str) -> None:
-    """Take back what is left of the tenant's promotions whose time is up."""
+    """Take back what is left of the tenant's promotions whose time is up, or that were reversed."""
     await lock_invoicing(tx, tenant_id)
     await lock_tenants(tx, [tenant_id])
     for promotion, left in (await _remaining(tx, tenant_id)).items():
-        if promotion.expires_at <= tx.now and (left or promotion.expired is None):
+        if (promotion.reversed_at or promotion.expires_at <= tx.now) and (left or promotion.expired is None):
             await expire(tx, promotion, left)
 
 

@@ -25,6 +25,11 @@ LineKind = Literal[
 InvoiceStatus = Literal["preview", "draft", "finalized", "paid", "void"]
 StatusFilter = Literal["draft", "issued", "finalized", "overdue", "paid", "void"]
 WaitsFor = Literal["charges", "seller"]
+# "invoice" is another one, with a negative total. "carried" moves an amount between invoice and balance.
+SettlementKind = Literal[
+    "payment", "credit", "refund", "dispute", "write_off", "credit_note", "invoice", "carried"
+]
+SettledAs = Literal["paid", "credited", "written_off"]
 
 ISSUED: tuple[InvoiceStatus, ...] = ("finalized", "paid")
 
@@ -98,12 +103,32 @@ class Statement(Struct, frozen=True):
     closing_balance: Amount
 
 
+class Settlement(Struct, frozen=True):
+    """Money applied to an invoice, or with a negative `amount` taken back from it.
+
+    `source_id` names the payment, credit note or invoice that it came from. `at` is null for what was applied
+    as the invoice was issued.
+    """
+
+    kind: SettlementKind
+    source_id: str | None
+    reference: str | None
+    amount: Amount
+    at: datetime | None
+
+    def undone(self, at: datetime) -> "Settlement":
+        return Settlement(self.kind, self.source_id, self.reference, -self.amount, at)
+
+
 class Invoice(Struct, frozen=True, kw_only=True):
     """An invoice, or for a prepaid tenant a statement.
 
     Its `lines` sum to `total`, and `amount_due` is that less `paid_from_balance`. `usage_cost` and
     `promotion_used` are exact, and `rounding` is what their lines add to them. Once it is finalized, only
-    `status` and the fields after it change.
+    `status` and the fields after it change, and one without a `due_at` gets it if a reversal reopens it.
+
+    What is owed is `amount_remaining`: `total` less the `settlements`. The status "paid" means that nothing
+    remains, and `settled_as` says whether credit notes alone or a write-off brought that about.
 
     `revision` rises whenever a draft changes. With `has_own_purchase_order`, it does not follow its tenant's.
     `waits_for` is why a month's draft was not issued by itself.
@@ -139,6 +164,8 @@ class Invoice(Struct, frozen=True, kw_only=True):
 
     status: InvoiceStatus
     amount_remaining: Amount = field(default_factory=Amount)
+    settlements: list[Settlement] = []
+    settled_as: SettledAs | None = None
     paid_at: datetime | None = None
     voided_at: datetime | None = None
     payment_url: str | None = None
@@ -170,7 +197,10 @@ class Billed(Struct, frozen=True):
 
 
 class CreditNote(Struct, frozen=True):
-    """A credit that lowers what remains of an invoice. Anything beyond that is the tenant's to spend."""
+    """A credit that lowers what remains of an invoice. Anything beyond that is the tenant's to spend.
+
+    One with `reverses_id` cancels that note, and has its amounts with the opposite sign.
+    """
 
     id: str
     tenant_id: str
@@ -183,6 +213,7 @@ class CreditNote(Struct, frozen=True):
     tax: Amount
     total: Amount
     created_at: datetime
+    reverses_id: str | None
 
 
 class Accrual(Struct, frozen=True):
@@ -204,12 +235,14 @@ class InvoiceSummary(Struct, frozen=True):
     """As much of an invoice as the next one needs to know."""
 
     id: str
+    number: str | None
     status: InvoiceStatus
     waits_for: WaitsFor | None
     period_start: datetime
     period_end: datetime
     total: Amount
     amount_remaining: Amount
+    settlements: list[Settlement]
     accruals: list[Accrual]
     usage_cost: Amount
 

@@ -2,7 +2,7 @@ from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, 
 
 from saltgate.billing.accounts.tables import tenant_table_of
 from saltgate.billing.core.store.columns import StructColumn, metadata
-from saltgate.billing.invoices.schemas import Accrual, CreditNote, Invoice
+from saltgate.billing.invoices.schemas import Accrual, CreditNote, Invoice, Settlement
 
 # Once a row has a number, triggers refuse to delete it or to change any field before `status`.
 invoices = tenant_table_of(
@@ -11,6 +11,7 @@ invoices = tenant_table_of(
     Column("number", Text, unique=True),
     Column("has_own_purchase_order", Boolean, nullable=False, server_default=false()),
     Column("revision", Integer, nullable=False, server_default="1"),
+    Column("settlements", StructColumn(list[Settlement]), nullable=False, server_default="[]"),
     Column("accruals", StructColumn(list[Accrual]), nullable=False),
     Index(None, "status", "due_at"),  # those that are overdue
     noun="invoice",

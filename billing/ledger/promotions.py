@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import chain, count
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,13 +15,15 @@ from saltgate.billing.accounts.repository import add_tax_covered, get_tenant_loc
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down, round_up
-from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.core.currencies import money_text
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import Instant, Label, checked_label, checked_positive, checked_time
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.columns import AmountColumn, metadata, table_of
 from saltgate.billing.core.store.transaction import Transaction, matching
+from saltgate.billing.ledger.references import report_repeat
 from saltgate.billing.ledger.schemas import NewEntry
-from saltgate.billing.ledger.service import post
+from saltgate.billing.ledger.service import post, unused_reference
 
 
 class NewPromotion(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,7 +35,10 @@ class NewPromotion(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Promotion(Struct, frozen=True):
-    """Credit for requests admitted from `starts_at` until `expires_at`. `expired` is what they left."""
+    """Credit for requests admitted from `starts_at` until `expires_at`. `expired` is what they left.
+
+    One that was reversed pays for nothing more, and `expired` has what was taken back.
+    """
 
     id: str
     tenant_id: str
@@ -41,6 +47,7 @@ class Promotion(Struct, frozen=True):
     starts_at: datetime
     expires_at: datetime
     expired: Amount | None
+    reversed_at: datetime | None
 
 
 class PromotionDraw(NamedTuple):
@@ -68,6 +75,10 @@ promotion_draws = Table(
     Column("invoice_id", Text, primary_key=True),
     Column("amount", AmountColumn, nullable=False),
 )
+
+
+async def get_promotion(tx: Transaction, promotion_id: str) -> Promotion:
+    return await tx.get(promotions, Promotion, promotion_id)
 
 
 async def undrawn_promotions(tx: Transaction, tenant_id: str) -> dict[Promotion, Amount]:
@@ -100,21 +111,27 @@ async def tenants_with_promotions_to_expire(tx: Transaction) -> list[str]:
     return list(await tx.connection.scalars(select(promotions.c.tenant_id).where(*due).distinct()))
 
 
+async def unused_promotion_reference(tx: Transaction, tenant_id: str, wanted: str) -> str:
+    taken = set(await tx.connection.scalars(select(promotions.c.reference).filter_by(tenant_id=tenant_id)))
+    numbered = (f"{wanted} ({number})" for number in count(2))
+    return next(one for one in chain([wanted], numbered) if one not in taken)
+
+
 async def add_promotion(tx: Transaction, tenant_id: str, new: NewPromotion) -> Promotion:
     reference = checked_label(new.reference, "reference")
     expires_at = round_up(checked_time(new.expires_at, "expires_at"))
     checked_positive(new.amount, "amount")
-    await get_tenant_locked(tx, tenant_id)
+    tenant = await get_tenant_locked(tx, tenant_id)
     same = matching(promotions, tenant_id=tenant_id, reference=reference)
     if earlier := await tx.first(promotions, Promotion, *same):
-        if (earlier.amount, earlier.expires_at) != (new.amount, expires_at):
-            terms = f"{earlier.amount} until {earlier.expires_at:%FT%RZ}"
-            raise ConflictError(f"This reference was already used for {terms}.", param="reference")
+        terms = f"{money_text(earlier.amount, tenant.currency)} until {earlier.expires_at:%F %R} UTC"
+        is_same = (earlier.amount, earlier.expires_at) == (new.amount, expires_at)
+        report_repeat(tx, f"a promotion of {terms}", is_same=is_same)
         return earlier
     if new.expires_at <= tx.now:
         raise InvalidInputError.of("expires_at", "must be in the future.")
     promotion = Promotion(
-        new_id("promo", tx.now), tenant_id, new.amount, reference, round_down(tx.now), expires_at, None
+        new_id("promo", tx.now), tenant_id, new.amount, reference, round_down(tx.now), expires_at, None, None
     )
     await tx.add(promotions, promotion)
     await _post_change(tx, tenant_id, NewEntry("promotion", new.amount, reference))
@@ -126,9 +143,8 @@ def draws_for(
     costs: Mapping[datetime, Amount], undrawn: Mapping[Promotion, Amount]
 ) -> Iterator[PromotionDraw]:
     """Pay each quarter of an hour's cost from the promotions of that time, the first to expire first."""
-    left = {
-        one: undrawn[one] for one in sorted(undrawn, key=lambda one: (one.expires_at, one.id)) if undrawn[one]
-    }
+    in_order = sorted(undrawn, key=lambda one: (one.expires_at, one.id))
+    left = {one: undrawn[one] for one in in_order if undrawn[one] and not one.reversed_at}
     for start, cost in costs.items():
         for promotion in left:
             if promotion.starts_at <= start < promotion.expires_at and (amount := min(cost, left[promotion])):
@@ -150,15 +166,17 @@ async def pay_from_expired(tx: Transaction, tenant_id: str, admitted_at: datetim
 async def expire(tx: Transaction, promotion: Promotion, amount: Amount) -> None:
     """Take back `amount` of a promotion. A negative one returns some of what has expired."""
     await tx.save(promotions, replace(promotion, expired=(promotion.expired or Amount()) + amount))
-    reference = None if promotion.expired else promotion.reference
+    reference = None if promotion.expired and not promotion.reversed_at else promotion.reference
     await _post_change(tx, promotion.tenant_id, NewEntry("promotion_expiry", -amount, reference))
 
 
 async def _post_change(tx: Transaction, tenant_id: str, entry: NewEntry) -> None:
     """After a change to a promotion, bring the ledger and the tenant's own row up to date."""
-    await post(tx, tenant_id, entry)
+    reference = entry.reference and await unused_reference(tx, tenant_id, entry.kind, entry.reference)
+    await post(tx, tenant_id, entry._replace(reference=reference))
     await add_tax_covered(tx, tenant_id, entry.change)
-    theirs = await tx.all(promotions, Promotion, promotions.c.tenant_id == tenant_id)
+    standing = promotions.c.tenant_id == tenant_id, promotions.c.reversed_at.is_(None)
+    theirs = await tx.all(promotions, Promotion, *standing)
     await mark_tenant_changed(
         tx,
         tenant_id,

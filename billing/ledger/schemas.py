@@ -83,6 +83,20 @@ class NewWriteOff(Struct, frozen=True, forbid_unknown_fields=True):
     amount: Amount | None = None
 
 
+class NewReversal(Struct, frozen=True, forbid_unknown_fields=True):
+    """A request to reverse something that was entered by mistake. The tenant can see the `reason`."""
+
+    reason: Label
+
+
+class Reversed(Struct, frozen=True):
+    """What the audit log keeps of a reversal."""
+
+    amount: Amount
+    reference: str | None
+    reason: str
+
+
 class LedgerEntry(Struct, frozen=True):
     """Moves `amount` from the `debit` account to the `credit` one, so the ledger always balances."""
 

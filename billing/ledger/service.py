@@ -6,12 +6,9 @@ from datetime import datetime
 from sqlalchemy import UniqueConstraint, bindparam
 
 from saltgate.billing.accounts import repository as accounts
-from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.schemas import LockedTenant
 from saltgate.billing.accounts.tables import tenant_table_of, tenants
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.errors import ConflictError
-from saltgate.billing.core.fields import checked_label, checked_positive
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching, values_of
 from saltgate.billing.ledger.schemas import (
@@ -19,7 +16,6 @@ from saltgate.billing.ledger.schemas import (
     Account,
     EntryKind,
     LedgerEntry,
-    NewCredit,
     NewEntry,
 )
 
@@ -28,6 +24,7 @@ ledger_entries = tenant_table_of(
     "ledger_entries",
     LedgerEntry,
     UniqueConstraint("tenant_id", "kind", "reference"),  # an entry by its reference; all of a kind
+    noun="entry",
 )
 
 
@@ -61,26 +58,13 @@ async def entries_of_kinds(tx: Transaction, tenant_id: str, kinds: Iterable[Entr
     return await tx.all(ledger_entries, LedgerEntry, theirs, ledger_entries.c.kind.in_(kinds))
 
 
-async def add_credit(tx: Transaction, tenant_id: str, new: NewCredit) -> LedgerEntry:
-    reference = checked_label(new.reference, "reference")
-    checked_positive(new.amount, "amount")
-    await accounts.get_tenant_locked(tx, tenant_id)
-    if earlier := await made_before(tx, tenant_id, "credit", reference, new.amount):
-        return earlier
-    [entry] = await post(tx, tenant_id, NewEntry("credit", new.amount, reference))
-    await audit(tx, "credit.add", tenant_id, entry.id, new)
-    return entry
-
-
-async def made_before(
-    tx: Transaction, tenant_id: str, kind: EntryKind, reference: str, amount: Amount | None
-) -> LedgerEntry | None:
-    """The entry that a retry repeats. Raises if the reference was used for another amount."""
-    earlier = await find_entry(tx, tenant_id, kind, reference)
-    if earlier and amount not in (None, earlier.amount):
-        message = f"This reference was already used for a {kind.replace('_', '-')} of {earlier.amount}."
-        raise ConflictError(message, param="reference")
-    return earlier
+async def unused_reference(tx: Transaction, tenant_id: str, kind: EntryKind, wanted: str) -> str:
+    """`wanted`, with a number after it if an entry of that kind has it."""
+    reference, number = wanted, 1
+    while await find_entry(tx, tenant_id, kind, reference):
+        number += 1
+        reference = f"{wanted} ({number})"
+    return reference
 
 
 async def post(tx: Transaction, tenant_id: str, *wanted: NewEntry) -> list[LedgerEntry]:
@@ -91,15 +75,6 @@ async def post(tx: Transaction, tenant_id: str, *wanted: NewEntry) -> list[Ledge
         await add_entries(tx, entries, [tenant])
         await accounts.mark_tenant_changed(tx, tenant_id)  # its spending cap has moved
     return entries
-
-
-async def post_once(tx: Transaction, tenant_id: str, new: NewEntry) -> bool:
-    """Post the entry and return true, unless one of its kind has its reference already."""
-    assert new.reference
-    await accounts.lock_tenants(tx, [tenant_id])
-    if await find_entry(tx, tenant_id, new.kind, new.reference):
-        return False
-    return bool(await post(tx, tenant_id, new))
 
 
 async def charge(tx: Transaction, locked: Mapping[str, LockedTenant], costs: Mapping[str, Amount]) -> None:

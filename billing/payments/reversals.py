@@ -13,9 +13,9 @@ from saltgate.billing.core.currencies import rounded
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.periods import lock_invoicing
-from saltgate.billing.invoices.settling import apply_funds
-from saltgate.billing.ledger.schemas import NewEntry
-from saltgate.billing.ledger.service import entries_of_kinds, post
+from saltgate.billing.invoices.settlements import apply_funds
+from saltgate.billing.ledger.payments import PaymentEntry, enter_payment
+from saltgate.billing.ledger.service import entries_of_kinds
 from saltgate.billing.outbox.alerts import raise_alert
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage, enqueue
 from saltgate.billing.payments.api import PAGE, StripeApi, created_since, tag_of
@@ -113,7 +113,7 @@ async def _enter(tx: Transaction, tenant: Tenant, reversal: _Reversal, credited_
     wanted = -rounded(whole.fraction * share * credited_share, tenant.currency)
     if change := wanted - Amount.sum(earlier):
         reference = f"{source.id} ({len(earlier) + 1})" if earlier else source.id
-        await post(tx, tenant.id, NewEntry(kind, change, reference))
+        await enter_payment(tx, tenant.id, PaymentEntry(kind, change, reference, "stripe"))
         await raise_alert(
             tx, "payment.reversed", reference, tenant, kind=kind, stripe_id=source.id, balance_change=change
         )

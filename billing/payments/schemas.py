@@ -14,6 +14,7 @@ WebAddress = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$")]
 # In the metadata of what we make at Stripe. Whatever lacks them is somebody else's.
 TENANT_TAG = "saltgate_tenant"
 INVOICE_TAG = "saltgate_invoice"
+COPY_TAG = "saltgate_copy"  # counts an invoice's copies from 1
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.periods import lock_invoicing
-from saltgate.billing.invoices.settling import apply_funds
-from saltgate.billing.ledger.schemas import NewEntry
-from saltgate.billing.ledger.service import post_once
+from saltgate.billing.invoices.settlements import apply_funds
+from saltgate.billing.ledger.payments import PaymentEntry, enter_payment, payments_of
 from saltgate.billing.outbox.messages import OutboxMessage, count_messages, enqueue
 from saltgate.billing.payments.api import Attempt, StripeApi, tag_of
 from saltgate.billing.payments.customers import Customers
@@ -60,7 +59,8 @@ async def credit_if_paid(tx: Transaction, session: stripe.checkout.Session) -> N
     if session.payment_status == "paid" and session.amount_total and session.currency:
         paid = from_stripe(session.amount_total - tax_of(session), session.currency)
         await lock_invoicing(tx, tenant_id := tag_of(session, TENANT_TAG))
-        if await post_once(tx, tenant_id, NewEntry("payment", paid, session.id)):
+        if not await payments_of(tx, tenant_id, method="stripe", reference=session.id):
+            await enter_payment(tx, tenant_id, PaymentEntry("payment", paid, session.id, "stripe"))
             await apply_funds(tx, tenant_id)
 
 

@@ -12,6 +12,7 @@ from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.invoices import promotions
+from saltgate.billing.invoices.owed import AmountOwed, amount_owed
 from saltgate.billing.invoices.promotions import PromotionBalance
 from saltgate.billing.invoices.reservations import ReservationUse, reservation_uses
 from saltgate.billing.ledger.schemas import LedgerEntry
@@ -21,7 +22,7 @@ from saltgate.billing.metering.spending import spent_in
 from saltgate.billing.prices.schemas import Price
 from saltgate.gateway.admin.keys import get_key
 from saltgate.gateway.admin.scope import Db, OneTenant
-from saltgate.gateway.http.access import TenantRequest
+from saltgate.gateway.http.access import OPEN_WHEN_OVERDUE, TenantRequest
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
 
@@ -48,8 +49,17 @@ async def list_reservations(services: InjectedServices, tenant_scope: OneTenant)
         return Page(await reservation_uses(tx, tenant_scope), None)
 
 
+@get("/owed", opt=OPEN_WHEN_OVERDUE)
+async def get_amount_owed(services: InjectedServices, tenant_scope: OneTenant) -> AmountOwed:
+    """What the tenant owes, and how its balance, unpaid invoices and next invoice add up to that."""
+    async with services.database.snapshot() as tx:
+        return await amount_owed(tx, tenant_scope)
+
+
 # What the operator may read about one tenant too.
-tenant_views = Router("/", route_handlers=[get_tenant, list_ledger, list_promotions, list_reservations])
+tenant_views = Router(
+    "/", route_handlers=[get_tenant, get_amount_owed, list_ledger, list_promotions, list_reservations]
+)
 
 
 class Balance(Struct, frozen=True):

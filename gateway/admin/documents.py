@@ -1,6 +1,7 @@
 from litestar import Response, Router, get
-from litestar.params import FromPath
+from litestar.params import FromPath, FromQuery
 
+from saltgate.billing.invoices.documents import content
 from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.invoices.documents.service import MEDIA_TYPES, Format, document_content, render
 from saltgate.billing.invoices.repository import get_credit_note, get_invoice
@@ -14,16 +15,24 @@ _PDF, _HTML = MEDIA_TYPES["pdf"], MEDIA_TYPES["html"]
 
 @get("/invoices/{invoice_id:str}/pdf", media_type=_PDF)
 async def get_invoice_pdf(
-    services: InjectedServices, tenant_scope: TenantScope, is_operator: IsOperator, invoice_id: FromPath[str]
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    is_operator: IsOperator,
+    invoice_id: FromPath[str],
+    as_issued: FromQuery[bool] = False,
 ) -> Response[bytes]:
-    return await _invoice(services, invoice_id, tenant_scope, is_operator, "pdf")
+    return await _invoice(services, invoice_id, tenant_scope, is_operator, "pdf", as_issued)
 
 
 @get("/invoices/{invoice_id:str}/html", media_type=_HTML)
 async def get_invoice_html(
-    services: InjectedServices, tenant_scope: TenantScope, is_operator: IsOperator, invoice_id: FromPath[str]
+    services: InjectedServices,
+    tenant_scope: TenantScope,
+    is_operator: IsOperator,
+    invoice_id: FromPath[str],
+    as_issued: FromQuery[bool] = False,
 ) -> Response[bytes]:
-    return await _invoice(services, invoice_id, tenant_scope, is_operator, "html")
+    return await _invoice(services, invoice_id, tenant_scope, is_operator, "html", as_issued)
 
 
 @get("/credit-notes/{credit_note_id:str}/pdf", media_type=_PDF)
@@ -41,11 +50,16 @@ async def get_credit_note_html(
 
 
 async def _invoice(
-    services: Services, invoice_id: str, tenant_id: str | None, drafts: bool, file_format: Format
+    services: Services,
+    invoice_id: str,
+    tenant_id: str | None,
+    drafts: bool,
+    file_format: Format,
+    as_issued: bool,
 ) -> Response[bytes]:
     async with services.database.read() as tx:
         invoice = await get_invoice(tx, invoice_id, tenant_id=tenant_id, drafts=drafts)
-        document = await document_content(tx, invoice)
+        document = await document_content(tx, content.as_issued(invoice) if as_issued else invoice)
     return await rendered(document, file_format)
 
 
@@ -60,8 +74,8 @@ async def _credit_note(
 async def rendered(
     document: DocumentContent, file_format: Format, disposition: Disposition = "inline"
 ) -> Response[bytes]:
-    name, content = await render(document, file_format)
-    return Response(content, headers=file_headers(name, disposition), media_type=MEDIA_TYPES[file_format])
+    name, body = await render(document, file_format)
+    return Response(body, headers=file_headers(name, disposition), media_type=MEDIA_TYPES[file_format])
 
 
 router = Router(

@@ -3,15 +3,13 @@ from litestar.params import FromPath, FromQuery, JSONBody
 from msgspec import UNSET
 
 from saltgate.billing.core.store.transaction import Page
-from saltgate.billing.invoices import drafts, issuing, listing, repository, review, settling
+from saltgate.billing.invoices import drafts, issuing, listing, repository, review
 from saltgate.billing.invoices.listing import InvoiceTotals
 from saltgate.billing.invoices.schemas import (
     CreditNote,
     DraftChange,
     Invoice,
-    NewCreditNote,
     NewInvoice,
-    NewPayment,
 )
 from saltgate.gateway.admin import documents
 from saltgate.gateway.admin.invoice_filters import INVOICE_FILTERS, WantedInvoices
@@ -106,21 +104,10 @@ async def finalize_invoice(
     )
 
 
-@post("/invoices/{invoice_id:str}/pay", status_code=200)
-async def pay_invoice(db: Db, invoice_id: FromPath[str], data: JSONBody[NewPayment]) -> Invoice:
-    """Enter a payment that came another way than through Stripe."""
-    return await db.change(settling.pay_invoice, invoice_id, data)
-
-
 @post("/invoices/{invoice_id:str}/void", status_code=200)
 async def void_invoice(db: Db, invoice_id: FromPath[str]) -> ChangedInvoice:
     """Void an invoice. What it billed goes on the next one; to forgive that, issue a credit note instead."""
     return await db.change_with_warnings(ChangedInvoice, issuing.void_invoice, invoice_id)
-
-
-@post("/invoices/{invoice_id:str}/credit-notes")
-async def create_credit_note(db: Db, invoice_id: FromPath[str], data: JSONBody[NewCreditNote]) -> CreditNote:
-    return await db.change(settling.create_credit_note, invoice_id, data)
 
 
 account_router = Router(
@@ -141,7 +128,7 @@ operator_router = Router(
     "/",
     route_handlers=[
         *(account_router, draft_invoice, change_draft, refresh_draft, discard_draft, finalize_invoice),
-        *(pay_invoice, void_invoice, create_credit_note),
+        void_invoice,
     ],
     tags=["Invoices"],
 )

@@ -6,10 +6,6 @@ from saltgate.billing.accounts import repository
 from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.store.transaction import Page
-from saltgate.billing.invoices.settling import credit_tenant, write_off
-from saltgate.billing.ledger import promotions
-from saltgate.billing.ledger.promotions import NewPromotion, Promotion
-from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
 from saltgate.billing.operations import erasure, tenants
 from saltgate.billing.operations.erasure import Erasure
 from saltgate.gateway.admin.account import tenant_views
@@ -64,24 +60,6 @@ async def erase_tenant(services: InjectedServices, actor: Actor, tenant_id: From
     return erased
 
 
-@post("/tenants/{tenant_id:str}/credits")
-async def add_credit(db: Db, tenant_id: FromPath[str], data: JSONBody[NewCredit]) -> LedgerEntry:
-    """Add money to the balance. The same `reference` again returns the first entry, and adds nothing."""
-    return await db.change(credit_tenant, tenant_id, data)
-
-
-@post("/tenants/{tenant_id:str}/write-offs")
-async def write_off_debt(db: Db, tenant_id: FromPath[str], data: JSONBody[NewWriteOff]) -> LedgerEntry:
-    """Give up what the tenant owes, or part of it. The same `reference` again returns the first entry."""
-    return await db.change(write_off, tenant_id, data)
-
-
-@post("/tenants/{tenant_id:str}/promotions")
-async def add_promotion(db: Db, tenant_id: FromPath[str], data: JSONBody[NewPromotion]) -> Promotion:
-    """Give credit that pays for usage before any other does, until it expires."""
-    return await db.change(promotions.add_promotion, tenant_id, data)
-
-
 router = Router(
     "/",
     route_handlers=[
@@ -91,9 +69,6 @@ router = Router(
         suspend_tenant,
         resume_tenant,
         erase_tenant,
-        add_credit,
-        write_off_debt,
-        add_promotion,
         Router("/tenants/{tenant_id:str}", route_handlers=[tenant_views], dependencies=PATH_SCOPE),
     ],
     tags=["Tenants"],

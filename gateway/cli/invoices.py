@@ -8,8 +8,9 @@ from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices import drafts, issuing, listing, repository, review, settling
+from saltgate.billing.invoices import credit_notes, drafts, issuing, listing, repository, review, settling
 from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.documents.content import as_issued
 from saltgate.billing.invoices.documents.service import Format, document_content, render
 from saltgate.billing.invoices.listing import InvoiceFilter, InvoiceTotals
 from saltgate.billing.invoices.schemas import (
@@ -63,13 +64,17 @@ async def show_document(tx: Transaction, invoice: str) -> Invoice | CreditNote:
 @click.argument("invoice")
 @click.option("--format", "file_format", type=choice_of(Format), help="[default: by the name, or pdf]")
 @click.option("--output", "-o", type=OUTPUT, help="A file.  [default: named after the number]")
+@click.option("--as-issued", "is_as_issued", is_flag=True, help="Without later payments and credit notes.")
 @database_command
 async def save_document(
-    database: Database, invoice: str, file_format: Format | None, output: Path | None
+    database: Database, invoice: str, file_format: Format | None, output: Path | None, is_as_issued: bool
 ) -> None:
     """Save an invoice or a credit note as PDF or HTML."""
     async with database.read() as tx:
-        document = await document_content(tx, await repository.get_document(tx, invoice))
+        found = await repository.get_document(tx, invoice)
+        document = await document_content(
+            tx, as_issued(found) if is_as_issued and isinstance(found, Invoice) else found
+        )
     suffixes: dict[str, Format] = {".pdf": "pdf", ".html": "html"}
     name, content = await render(document, file_format or format_by_name(output, suffixes) or "pdf")
     with writing(output or Path(name)) as file:
@@ -150,7 +155,7 @@ async def pay_invoice(tx: Transaction, invoice: str, **options: str | None) -> I
 async def credit_invoice(tx: Transaction, invoice: str, **options: str | None) -> CreditNote:
     """Issue a credit note."""
     invoice_id = await _id_of(tx, invoice)
-    return await settling.create_credit_note(tx, invoice_id, from_options(NewCreditNote, options))
+    return await credit_notes.create_credit_note(tx, invoice_id, from_options(NewCreditNote, options))
 
 
 @invoices.command("void")

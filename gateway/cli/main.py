@@ -30,6 +30,7 @@ _PLACES = {
     "migrate": "maintenance.migrate",
     "models": "catalog.models",
     "move": "backups.move",
+    "payments": "payments.payments",
     "plans": "plans.plans",
     "prices": "prices.prices",
     "prune": "maintenance.prune",

@@ -14,6 +14,7 @@ from saltgate.billing.content.transcripts.service import read_transcript
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import settling
+from saltgate.billing.invoices.owed import AmountOwed, amount_owed
 from saltgate.billing.invoices.promotions import PromotionBalance, list_promotions
 from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion
 from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
@@ -121,6 +122,14 @@ async def promote_tenant(tx: Transaction, tenant_id: str, expires_at: str, **opt
 async def show_promotions(tx: Transaction, tenant_id: str) -> list[PromotionBalance]:
     """List a tenant's promotional credit, with what remains of it."""
     return await list_promotions(tx, tenant_id)
+
+
+@tenants.command("owed")
+@click.argument("tenant")
+@database_report
+async def show_amount_owed(tx: Transaction, tenant_id: str) -> AmountOwed:
+    """Show what a tenant owes, and how its balance, unpaid invoices and next invoice add up to that."""
+    return await amount_owed(tx, tenant_id)
 
 
 @tenants.command("suspend")

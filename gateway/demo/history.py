@@ -19,10 +19,11 @@ from saltgate.billing.core.store.installation import mark_as_demo
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.costs.service import create_cost
 from saltgate.billing.invoices.closing import GRACE, close_months
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.listing import InvoiceFilter, list_invoices
 from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.schemas import NewCreditNote, NewPayment
-from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
+from saltgate.billing.invoices.settling import credit_tenant, pay_invoice
 from saltgate.billing.ledger.promotions import NewPromotion, add_promotion
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.metering.schemas import Posting

@@ -67,6 +67,13 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     unpaid = demo.admin("GET", "/invoices?status=overdue").json()["data"][0]["id"]
     draft = demo.create("/invoices", tenant_id=tenant)["id"]
     starts = "/", f"/playground?tenant_id={tenant}", f"/invoices/{unpaid}/pay", f"/invoices/{draft}/discard"
+    [note, *_] = demo.admin("GET", "/credit-notes").json()["data"]
+    [payment, *_] = demo.admin("GET", "/payments").json()["data"]
+    gift = demo.create(
+        f"/tenants/{tenant}/promotions", amount="1", reference="a", expires_at="2999-01-01T00:00:00Z"
+    )
+    reversible = {"credit-notes": note, "payments": payment, "promotions": gift}
+    starts += tuple(f"/{kind}/{one['id']}/reverse" for kind, one in reversible.items())
     members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
     model = demo.create("/models", name="pooled", upstreams=members)["id"]
     pages = crawl(

@@ -20,10 +20,13 @@ def test_a_debt_is_written_off_once(server, owner):
     assert path not in owner.get(balance).links
     tenant.complete(max_tokens=4, ignore_eos=True)
     assert path in owner.get(balance).links
-    assert "Acme owes $4.00" in (form := owner.get(path)).text
-    assert "owes only 4 USD" in owner.send(path, form, amount="5").text
-    for _ in range(2):
-        assert "Written off." in owner.send(path, form, amount="1.50").text
+    form = owner.get(path)
+    assert "Up to $4.00 can be written off" in form.text
+    assert "At most 4.00 USD" in owner.send(path, form, amount="5").text
+    asked = owner.send(path, form, amount="1.50")
+    assert "This writes off $1.50 for Acme." in asked.text
+    assert "Wrote off $1.50 for Acme." in owner.send(path, asked).text
+    assert "already used for a write-off of 1.50 USD" in owner.send(path, asked).text
     assert tenant.balance() == "-2.5"
 
 

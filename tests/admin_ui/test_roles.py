@@ -15,7 +15,7 @@ READING = {
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
-    "/tenants/{}/transcripts",
+    *("/tenants/{}/transcripts", "/payments", "/payments/{}"),
 }
 OWNING = {
     *(
@@ -58,6 +58,7 @@ OF_OPERATORS = {
             "/prices/{}/withdraw",
             "/settings/edit",
         ),
+        *(f"/{kind}/{{}}/reverse" for kind in ("payments", "credit-notes", "promotions")),
         *("/margins/costs/new", "/margins/costs/{}/end", "/margins/costs/{}/withdraw"),
         *(
             "/invoices/new",

@@ -5,8 +5,7 @@ from saltgate.billing.accounts.limits import TenantLimits
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.overdue import process_overdue
-from saltgate.billing.invoices.settling import pay_invoice
-from saltgate.billing.ledger.service import add_credit
+from saltgate.billing.invoices.settling import credit_tenant, pay_invoice
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.outbox.alerts import Alert, alerts
 from saltgate.billing.outbox.config import AlertConfig
@@ -36,7 +35,7 @@ async def test_each_threshold_of_a_budget_is_raised_once_a_month(books):
 async def test_a_low_balance_is_raised_once_for_each_top_up(books):
     caller, price = await books.caller(billing="prepaid", low_balance=Amount(3)), await books.price()
     for reference in ("first", "second"):
-        await books.send(add_credit, caller.tenant.id, amount="6", reference=reference)
+        await books.send(credit_tenant, caller.tenant.id, amount="6", reference=reference)
         for _ in range(3):
             await books.post(books.record(caller, price, uncached=2 * 10**6))
             await look(books, caller)

@@ -22,12 +22,13 @@ from saltgate.billing.invoices.contracts.fixed_charges import (
     withdraw_fixed_charge,
 )
 from saltgate.billing.invoices.contracts.repository import fixed_charges
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
 from saltgate.billing.invoices.repository import billed_so_far, get_invoice
 from saltgate.billing.invoices.repricing import reprice_last_month
-from saltgate.billing.invoices.settling import create_credit_note, credit_tenant
+from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.operations.reconcile import reconcile
 from saltgate.billing.operations.settings import update_settings

@@ -7,11 +7,12 @@ import pytest
 from saltgate.billing.accounts.audit import AuditEvent, audit_events
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.issuing import void_invoice
 from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.promotions import list_promotions
 from saltgate.billing.invoices.repository import get_invoice
-from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, write_off
+from saltgate.billing.invoices.settling import credit_tenant, write_off
 from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.ledger.schemas import LedgerEntry
 from saltgate.billing.ledger.service import ledger_entries
@@ -106,7 +107,7 @@ async def test_an_operator_writes_off_a_debt_once_for_each_reference_and_no_more
     invoice = await books.invoice(use.caller)
     books.advance(hours=1)
     await promote(books, use.caller, "50")
-    with pytest.raises(InvalidInputError, match="owes only 5 USD"):
+    with pytest.raises(InvalidInputError, match=r"At most 5\.00 USD"):
         await books.send(write_off, tenant_id, amount="5.01", reference="a")
     with pytest.raises(InvalidInputError, match="amount"):
         await books.send(write_off, tenant_id, amount="0", reference="a")

@@ -5,10 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.invoices.documents.content import credit_note_content, invoice_content
+from saltgate.billing.invoices.credit_notes import create_credit_note
+from saltgate.billing.invoices.documents.content import as_issued, credit_note_content, invoice_content
 from saltgate.billing.invoices.documents.pdf import as_pdf
 from saltgate.billing.invoices.documents.service import as_html
-from saltgate.billing.invoices.settling import create_credit_note, pay_invoice
+from saltgate.billing.invoices.settling import pay_invoice
 from saltgate.billing.operations.settings import update_settings
 
 pytestmark = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True)
@@ -34,9 +35,10 @@ async def test_both_formats_say_what_a_finance_team_looks_for(invoice):
     assert [words for words in (*wanted, "9.00 USD") if words not in page or words not in html] == []
 
 
-async def test_paying_changes_no_byte_and_voiding_shows(books, invoice):
+async def test_paying_changes_no_byte_as_issued_and_voiding_shows(books, invoice):
     paid = await books.send(pay_invoice, invoice.id)
-    assert as_pdf(invoice_content(paid)) == as_pdf(invoice_content(invoice))
+    assert as_pdf(invoice_content(as_issued(paid))) == as_pdf(invoice_content(invoice))
+    assert invoice_content(paid).totals[-1][1].startswith("0.00 ")
     assert "VOID" in pages_of(invoice_content(replace(invoice, status="void")))[0]
 
 

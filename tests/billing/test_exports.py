@@ -7,8 +7,8 @@ import pytest
 from saltgate.billing.accounts.plans import create_plan
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.exports import focus, invoices, parquet, usage
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.issuing import void_invoice
-from saltgate.billing.invoices.settling import create_credit_note
 from saltgate.billing.operations.tenants import update_tenant
 
 FORMATS = "csv", "jsonl", "parquet", "focus"

@@ -6,9 +6,9 @@ from saltgate.billing.accounts.schemas import NewTenant, TenantChange
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.issuing import void_invoice
 from saltgate.billing.invoices.listing import InvoiceFilter, invoice_totals, list_credit_notes, list_invoices
-from saltgate.billing.invoices.settling import create_credit_note
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import create_tenant, update_tenant
 

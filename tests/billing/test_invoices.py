@@ -10,13 +10,13 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
 from saltgate.billing.invoices.repository import get_invoice
 from saltgate.billing.invoices.review import refresh_draft
-from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
+from saltgate.billing.invoices.settling import credit_tenant, pay_invoice
 from saltgate.billing.ledger.promotions import add_promotion
-from saltgate.billing.ledger.service import add_credit
 from saltgate.billing.operations.reconcile import reconcile
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import update_tenant
@@ -233,7 +233,7 @@ async def test_what_was_paid_of_a_void_invoice_pays_the_one_that_replaces_it(boo
 async def test_statements_follow_on_in_whatever_order_they_are_issued(books):
     await books.send(update_settings, finalize_automatically=False)
     caller, price = await books.caller(billing="prepaid"), await books.price()
-    await books.send(add_credit, caller.tenant.id, amount="100", reference="wire")
+    await books.send(credit_tenant, caller.tenant.id, amount="100", reference="wire")
     for days, millions in ((0, 10), (31, 20)):
         await books.post(
             books.record(caller, price, books.now + timedelta(days), uncached=millions * MILLION)
@@ -251,7 +251,7 @@ async def test_a_prepaid_tenant_gets_statements_that_follow_on(books):
     caller, price = await books.caller(billing="prepaid"), await books.price()
     statements = []
     for reference, end in (("first", FEBRUARY), ("second", "2027-03-01T00:15:00Z")):
-        await books.send(add_credit, caller.tenant.id, amount="20", reference=reference)
+        await books.send(credit_tenant, caller.tenant.id, amount="20", reference=reference)
         await books.post(books.record(caller, price, output=MILLION + 1))
         statements += await books.close(end)
     balances = [

@@ -15,11 +15,12 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import decimal_places
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.invoices.closing import close_months
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.drafts import discard_draft
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
 from saltgate.billing.invoices.review import refresh_draft
 from saltgate.billing.invoices.schemas import Invoice
-from saltgate.billing.invoices.settling import create_credit_note, credit_tenant, pay_invoice
+from saltgate.billing.invoices.settling import credit_tenant, pay_invoice
 from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.ledger.schemas import LedgerEntry

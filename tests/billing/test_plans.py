@@ -7,8 +7,8 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.invoices.drafts import discard_draft
 from saltgate.billing.invoices.promotions import list_promotions
+from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.promotions import add_promotion
-from saltgate.billing.ledger.service import add_credit
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import update_tenant
 from saltgate.billing.workers.jobs import expire_due_promotions
@@ -95,7 +95,7 @@ async def test_a_plans_limits_apply_where_the_tenant_has_none(books, member):
 
 async def test_promotional_credit_is_used_first_and_what_is_left_expires(books):
     caller, price = await books.caller(billing="prepaid"), await books.price()
-    await books.send(add_credit, caller.tenant.id, amount="100", reference="paid")
+    await books.send(credit_tenant, caller.tenant.id, amount="100", reference="paid")
     for reference, days in (("long", 5), ("short", 1), ("short", 1)):
         end = books.now + timedelta(days=days)
         await books.send(add_promotion, caller.tenant.id, amount="10", reference=reference, expires_at=end)

@@ -19,9 +19,10 @@ from saltgate.billing.caching.schemas import CacheReport
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.transaction import PageRequest
+from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.promotions import add_promotion, promotions
 from saltgate.billing.ledger.schemas import NewCredit
-from saltgate.billing.ledger.service import add_credit, ledger_entries, list_entries
+from saltgate.billing.ledger.service import ledger_entries, list_entries
 from saltgate.billing.metering.budget_totals import budget_spending, open_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.receipts import delete_expired_receipts, drop_excess_replies, find_receipt
@@ -71,7 +72,7 @@ async def test_the_usual_case_takes_one_statement(books, use):
 
 async def test_usage_beyond_prepaid_credit_is_a_debt(books, use, post):
     caller = await books.caller(billing="prepaid")
-    await books.do(add_credit, caller.tenant.id, NewCredit(Amount(3), "first"))
+    await books.do(credit_tenant, caller.tenant.id, NewCredit(Amount(3), "first"))
     await post(Posting(books.record(caller, use.price, output=10**6)), Posting(use(output=10**6)))
     entries = (await books.do(list_entries, caller.tenant.id, PageRequest())).data
     assert [(entry.kind, str(entry.amount)) for entry in entries] == [

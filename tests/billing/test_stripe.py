@@ -12,9 +12,12 @@ import stripe as sdk
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError, PaymentsError
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.issuing import void_invoice
 from saltgate.billing.invoices.repository import get_invoice
-from saltgate.billing.invoices.settling import create_credit_note, pay_invoice
+from saltgate.billing.invoices.reversing import reverse_payment
+from saltgate.billing.invoices.settling import pay_invoice
+from saltgate.billing.ledger.payments import payments_of
 from saltgate.billing.ledger.schemas import LedgerEntry
 from saltgate.billing.ledger.service import ledger_entries
 from saltgate.billing.operations.tenants import update_tenant
@@ -158,6 +161,46 @@ async def test_what_is_settled_or_voided_here_is_not_collected_there(world, book
     assert await books.balance(caller) == "0"
 
 
+@pytest.mark.parametrize(
+    ("wrong", "status", "lost"), [("1735", "paid", None), ("7", "void", "/invoices"), ("7", "void", "/void")]
+)
+async def test_a_reversal_gives_stripe_a_new_copy_that_it_does_not_collect_by_itself(
+    world, books, wrong, status, lost
+):
+    caller, invoice = await world.invoice()
+    await world.work()
+    await books.send(pay_invoice, invoice.id, amount=wrong)
+    await world.work()
+    [payment] = await books.do(payments_of, caller.tenant.id)
+    await books.send(reverse_payment, payment.id, reason="Mistyped")
+    world.server.fault = lambda method, at: (
+        "dropped after" if lost and method == "POST" and at.endswith(lost) else None
+    )
+    await world.work()
+    world.server.fault = lambda *_: None
+    books.advance(hours=25)
+    await world.work()
+    old, new = world.account.all("invoice")
+    assert (old["status"], new["number"], new["amount_remaining"]) == (status, "INV-000001-2", 1735)
+    assert (old["auto_advance"], new["auto_advance"]) == (True, False)
+    assert (await books.do(get_invoice, invoice.id)).payment_url == new["hosted_invoice_url"]
+    world.account.pay(new)
+    await world.hear_all()
+    assert (len(world.account.all("invoice")), await books.balance(caller)) == (2, "0")
+    [through_stripe] = await books.do(payments_of, caller.tenant.id, method="stripe")
+    with pytest.raises(ConflictError, match="Refund a payment there"):
+        await books.send(reverse_payment, through_stripe.id, reason="Mistyped")
+
+
+async def test_a_top_up_pays_what_a_statement_lacked_and_stripe_stops_asking(world, books):
+    caller, statement = await world.invoice(billing="prepaid")
+    await world.work()
+    assert world.mirror_of(statement)["amount_remaining"] == 1735
+    world.account.check_out(await world.top_up(caller, "20"))
+    await world.hear_all()
+    assert (world.mirror_of(statement)["amount_remaining"], await books.balance(caller)) == (0, "2.65")
+
+
 async def test_payments_are_found_even_if_no_webhook_comes(world, books):
     caller, invoice = await world.invoice()
     prepaid = await books.caller(billing="prepaid")
@@ -168,6 +211,7 @@ async def test_payments_are_found_even_if_no_webhook_comes(world, books):
     books.advance(hours=6)
     await world.work()
     assert (await books.balance(caller), await books.balance(prepaid)) == ("0", "25")
+    await world.work()
     assert {one.topic for one in await books.all(outbox, OutboxMessage)} == {"alert"}
 
 

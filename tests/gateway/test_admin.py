@@ -31,8 +31,10 @@ def test_a_key_is_shown_once_and_revoked_at_once(server, tenant):
 
 
 def test_credits(server, tenant):
-    for _ in range(2):
-        entry = server.create(f"/tenants/{tenant.id}/credits", amount="10.50", reference="wire 1")
+    entry, again = (
+        server.create(f"/tenants/{tenant.id}/credits", amount="10.50", reference="wire 1") for _ in range(2)
+    )
+    assert ([one["kind"] for one in again.pop("warnings")], again) == (["repeated"], entry)
     assert server.admin("GET", f"/tenants/{tenant.id}").json()["balance"] == "10.5"
     assert server.admin("GET", f"/tenants/{tenant.id}/ledger").json()["data"] == [entry]
     conflict = server.admin(

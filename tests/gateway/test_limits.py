@@ -127,6 +127,7 @@ def test_an_operator_writes_a_debt_off(server):
     tenant = server.new_tenant(credit_limit=millionths(22))
     assert [tenant.complete(**EXACTLY).status_code for _ in range(2)] == [200, 402]
     entries = [server.create(f"/tenants/{tenant.id}/write-offs", reference="goodwill") for _ in range(2)]
+    assert [one["kind"] for one in entries[1].pop("warnings")] == ["repeated"]
     assert (entries[0], entries[0]["amount"], tenant.balance()) == (entries[1], millionths(22), "0")
     assert tenant.complete(**EXACTLY).status_code == 200
 

@@ -6,8 +6,8 @@ import time
 from functools import partial
 
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.schemas import NewCredit
-from saltgate.billing.ledger.service import add_credit
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.services import Services
@@ -64,7 +64,7 @@ class Cluster:
     async def caller(self, credit=None, **fields):
         caller = await self.books.caller(billing="prepaid" if credit else "postpaid", **fields)
         if credit:
-            await self.books.do(add_credit, caller.tenant.id, NewCredit(Amount(credit), "first"))
+            await self.books.do(credit_tenant, caller.tenant.id, NewCredit(Amount(credit), "first"))
         await self.refresh()
         return caller
 

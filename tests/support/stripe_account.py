@@ -143,10 +143,10 @@ class Account:
         return self.objects["invoice"].pop(self._invoice(invoice_id, "draft")["id"])
 
     @route("POST", "invoices/{}/finalize", params.InvoiceFinalizeInvoiceParams)
-    def finalize_invoice(self, _, invoice_id):
+    def finalize_invoice(self, given, invoice_id):
         invoice = self._invoice(invoice_id, "draft")
         require(invoice["currency"] != "kwd" or invoice["total"] % 10 == 0, "Must be a multiple of 10")
-        invoice |= {"status": "open", "amount_remaining": invoice["total"]}
+        invoice |= given | {"status": "open", "amount_remaining": invoice["total"]}
         invoice["hosted_invoice_url"] = f"https://pay.invalid/{invoice_id}"
         self.emit("invoice.finalized", invoice)
         return invoice

@@ -37,6 +37,12 @@ def things_of(server, tenant):
         "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
             "id"
         ],
+        "payment_id": server.create(f"/tenants/{tenant.id}/credits", amount="0.01", reference=invoice_id)[
+            "id"
+        ],
+        "promotion_id": server.create(
+            f"/tenants/{tenant.id}/promotions", amount="0.01", reference=invoice_id, expires_at=FAR_OFF
+        )["id"],
         "cost_id": server.create("/costs", model=MODEL, per_hour="1", effective_from=FAR_OFF)["id"],
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(

@@ -9,8 +9,8 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.accruals import total_for
 from saltgate.billing.invoices.contracts.schemas import Cancellation, Commitment, FixedCharge
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.schemas import Invoice, NewCreditNote
-from saltgate.billing.invoices.settling import create_credit_note
 
 
 async def give_back(tx: Transaction, source: Commitment | FixedCharge, how: Cancellation) -> list[str]:

@@ -1,18 +1,23 @@
 """What a document says, as text. The HTML and the PDF only lay it out, so they cannot disagree."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from msgspec.structs import replace
+
 from saltgate.billing.accounts.settings import Party
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import amount_text, money_text
-from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine, Statement
+from saltgate.billing.invoices.funds import net_settlements
+from saltgate.billing.invoices.schemas import CreditNote, Invoice, InvoiceLine, Settlement, Statement
 from saltgate.billing.prices.meters import METERS, TOKEN_CLASSES
 
 Pairs = list[tuple[str, str]]
 
 _MARKS = {"preview": "Preview", "draft": "Draft", "void": "Void"}
+_SETTLED_BY = {"payment": "Payment", "credit_note": "Credit note {number}", "write_off": "Written off"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,20 @@ class DocumentContent:
         return f"{self.title} {self.number or str(self.mark).lower()}"
 
 
+def as_issued(invoice: Invoice) -> Invoice:
+    """The invoice without what has settled it since, so that its document has the same bytes as at first."""
+    if not invoice.number:
+        return invoice
+    return replace(
+        invoice,
+        amount_remaining=invoice.amount_due,
+        settlements=[Settlement("carried", None, None, invoice.paid_from_balance, None)],
+        due_at=invoice.due_at if invoice.amount_due else None,
+    )
+
+
 def invoice_content(invoice: Invoice) -> DocumentContent:
-    """What an invoice says. Nothing that happens after it is finalized shows, except that it is void."""
+    """What an invoice says. Once it is finalized, only its mark and what follows its total change."""
     formatter = _Formatter(invoice)
     facts = [
         ("Number", invoice.number),
@@ -89,17 +106,24 @@ def period_text(invoice: Invoice) -> str:
     return _Formatter(invoice).period(invoice.period_start, invoice.period_end)
 
 
-def credit_note_content(note: CreditNote, invoice: Invoice) -> DocumentContent:
+def credit_note_content(
+    note: CreditNote, invoice: Invoice, reverses: CreditNote | None = None
+) -> DocumentContent:
     formatter = _Formatter(invoice)
     invoiced_on = formatter.day(invoice.finalized_at or invoice.created_at)
     total = "Total credited", formatter.money(note.total)
     return DocumentContent(
-        title="Credit note",
+        title="Credit note reversal" if reverses else "Credit note",
         number=note.number,
         made_at=note.created_at,
         facts=[
             ("Number", note.number),
             ("Issued", formatter.day(note.created_at)),
+            *(
+                [("Reverses", f"{reverses.number} of {formatter.day(reverses.created_at)}")]
+                if reverses
+                else []
+            ),
             ("For invoice", f"{invoice.number} of {invoiced_on}"),
             *([("Purchase order", invoice.purchase_order)] if invoice.purchase_order else []),
             ("Currency", note.currency),
@@ -158,10 +182,23 @@ class _Formatter:
     def totals(self) -> Pairs:
         invoice = self._invoice
         totals = [*self.before_total(invoice.subtotal, invoice.tax), ("Total", self.money(invoice.total))]
-        if paid := invoice.paid_from_balance:
-            label = "Paid from balance" if paid > Amount() else "Carried on the balance"
-            totals.append((label, self.money(-paid)))
-        return [*totals, ("Amount due", self.money(invoice.amount_due))]
+        lowered_by = [(label, self.money(-amount)) for label, amount in self._lowered_by() if amount]
+        return [*totals, *lowered_by, ("Amount due", self.money(invoice.amount_remaining))]
+
+    def _lowered_by(self) -> Iterator[tuple[str, Amount]]:
+        invoice = self._invoice
+        parts = net_settlements(invoice.settlements)
+        at_issue = (
+            [one.amount for one in parts if not one.at] if invoice.number else [invoice.paid_from_balance]
+        )
+        paid = Amount.sum(at_issue)
+        yield "Paid from balance" if paid > Amount() else "Carried on the balance", paid
+        for one in parts:
+            if one.at:
+                label = _SETTLED_BY.get(one.kind, "Paid from balance").format(number=one.reference)
+                yield f"{label}, {self.day(one.at)}", one.amount
+        if invoice.status == "void":
+            yield "Voided", invoice.total - paid - invoice.amount_remaining
 
     def statement(self, statement: Statement) -> Summary:
         rows = [

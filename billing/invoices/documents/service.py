@@ -5,7 +5,7 @@ import jinja2
 
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.documents.content import DocumentContent, credit_note_content, invoice_content
-from saltgate.billing.invoices.repository import get_invoice
+from saltgate.billing.invoices.repository import get_credit_note, get_invoice
 from saltgate.billing.invoices.schemas import CreditNote, Invoice
 
 Format = Literal["pdf", "html"]
@@ -29,7 +29,8 @@ class Document(NamedTuple):
 async def document_content(tx: Transaction, subject: Invoice | CreditNote) -> DocumentContent:
     if isinstance(subject, Invoice):
         return invoice_content(subject)
-    return credit_note_content(subject, await get_invoice(tx, subject.invoice_id))
+    reverses = await get_credit_note(tx, subject.reverses_id) if subject.reverses_id else None
+    return credit_note_content(subject, await get_invoice(tx, subject.invoice_id), reverses)
 
 
 async def render(document: DocumentContent, file_format: Format) -> Document:

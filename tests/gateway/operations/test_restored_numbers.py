@@ -3,7 +3,7 @@
 import pytest
 
 from saltgate.billing.core.errors import ConflictError
-from saltgate.billing.invoices.settling import create_credit_note
+from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.gateway.store import migrate
 from tests.support.commands import said
 from tests.support.databases import with_books
