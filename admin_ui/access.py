@@ -5,8 +5,6 @@ from typing import get_args
 
 from saltgate.billing.users.schemas import Role, User
 
-ROLE_NAMES: dict[Role, str] = {"owner": "Owner", "billing": "Billing", "read_only": "Read-only"}
-
 _ALL: tuple[Role, ...] = get_args(Role)
 
 

@@ -18,6 +18,7 @@ from saltgate.billing.users.sessions import SESSION_LIFE
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?", re.ASCII)
 _SECRET = re.compile(r"[0-9a-f]{48}")
 _NOTICE_SECONDS = 60
+_MOST_NOTICE_BYTES = 3000  # a browser drops a cookie of over 4 KiB
 _TOKEN_SECONDS = 365 * 86_400
 _BROWSERS = {"Edg/": "Edge", "Firefox/": "Firefox", "Chrome/": "Chrome", "Safari/": "Safari"}
 _SYSTEMS = {"Android": "Android", "iPhone": "iOS", "Mac OS": "macOS", "Windows": "Windows", "Linux": "Linux"}
@@ -35,7 +36,10 @@ class Browser:
         self.cookies: list[Cookie] = []
         self.secret = request.cookies.get(self._secret_name, "")
         if not _SECRET.fullmatch(self.secret):
-            self._keep_secret(new_secret(""))
+            self.secret = new_secret("")
+            # Another site's form comes without our cookie, and a new one would replace the session's.
+            if request.method == "GET":
+                self._keep_secret(self.secret)
 
     @property
     def csrf_token(self) -> str:
@@ -65,6 +69,18 @@ class Browser:
         is_foreign = self._request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
         return self._request.cookies.get(self._secret_name) == self.secret and not is_foreign
 
+    @property
+    def was_on_our_page(self) -> bool:
+        """Whether the browser itself says that a page of ours sent this, which no other page can make it."""
+        headers = self._request.headers
+        return self.may_have_shown_the_form and headers.get("origin") == self.origin
+
+    @property
+    def last_page(self) -> str:
+        """The path and query of the console's page that led here, if one did."""
+        address, is_ours, page = self._request.headers.get("referer", "").partition(f"{PREFIX}/")
+        return f"/{page}" if is_ours and address.endswith(f"//{self._request.headers.get('host')}") else ""
+
     def has_token(self, token: str) -> bool:
         return self.may_have_shown_the_form and hmac.compare_digest(token.encode(), self.csrf_token.encode())
 
@@ -74,7 +90,9 @@ class Browser:
 
     def leave_notice(self, text: str) -> None:
         """Keep a message for the next page to show."""
-        self._set(self._notice_name, quote(text, safe=""), _NOTICE_SECONDS)
+        while len(quoted := quote(text, safe="")) > _MOST_NOTICE_BYTES:
+            text = f"{text[: len(text) * 9 // 10]}\N{HORIZONTAL ELLIPSIS}"
+        self._set(self._notice_name, quoted, _NOTICE_SECONDS)
 
     def take_notice(self) -> str:
         if text := self._request.cookies.get(self._notice_name, ""):

@@ -4,13 +4,13 @@ import jinja2
 from litestar import Response
 
 from saltgate.admin_ui import formats
-from saltgate.admin_ui.access import ROLE_NAMES
 from saltgate.admin_ui.assets import asset_url, map_style_ids
 from saltgate.admin_ui.forms.shared import distinct_labels
 from saltgate.admin_ui.navigation import menu_for, tabs_for
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.tables import labelled
 from saltgate.billing.prices.meters import unit_meters
+from saltgate.billing.users.schemas import ROLE_NAMES
 
 # The hash is that of no text at all: Plotly adds an empty <style>, and fills it from its script.
 _POLICY = (

@@ -15,10 +15,9 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.response.base import ASGIResponse
 
 from saltgate.admin_ui import assets, pages
-from saltgate.admin_ui.access import ROLE_NAMES
 from saltgate.admin_ui.browser import Browser
 from saltgate.admin_ui.interface import Gateway
-from saltgate.admin_ui.pages import playground
+from saltgate.admin_ui.pages import playground, sign_in
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.rendering import render
 from saltgate.admin_ui.visit import Page, SignedIn, View, Visit
@@ -28,7 +27,7 @@ from saltgate.billing.core.errors import ForbiddenError, InvalidInputError, NotF
 from saltgate.billing.core.store.installation import is_demo
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.users.repository import find_session, get_user
-from saltgate.billing.users.schemas import User
+from saltgate.billing.users.schemas import ROLE_NAMES, User
 
 _MODULES = [import_module(one.name) for one in iter_modules(pages.__path__, f"{pages.__name__}.")]
 VIEWS = [one for module in _MODULES for one in vars(module).values() if isinstance(one, View)]
@@ -119,6 +118,8 @@ async def _begin(
         return visit
     posted = await _posted(request)
     is_stale = not browser.has_token(request.headers.get("x-csrf-token") or str(posted.get("csrf", "")))
+    if is_stale and view is sign_in.sign_out and browser.was_on_our_page:
+        is_stale = False  # a tab from before a new sign-in must not leave the user signed in
     # A form of ours from before a new sign-in is shown again, and nothing is done.
     if is_stale and not (browser.may_have_shown_the_form and "GET" in view.methods):
         raise ForbiddenError("This form is out of date, or came from another site. Open it again.")
@@ -149,8 +150,8 @@ def _check_access(visit: Visit, view: View) -> Page | None:
             raise ForbiddenError(
                 "You are signed out. To keep what you typed, sign in in a new tab and reload this one."
             )
-        wanted = visit.url(visit.path, **visit.query) if "GET" in view.methods and visit.path != "/" else None
-        return visit.go("/sign-in", next=wanted)
+        wanted = visit.url(visit.path, **visit.query)
+        return visit.go("/sign-in", next="GET" in view.methods and wanted != PREFIX and wanted)
     if not view.audience.includes(visit.user):
         is_for_operators = visit.own_tenant_id and not view.audience.tenants
         who = "A tenant's user" if is_for_operators else f"The role {ROLE_NAMES[visit.user.role]}"

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 from zoneinfo import ZoneInfo
 
 from litestar import Request, Response
@@ -124,13 +124,25 @@ class Visit:
         audience = self.audiences["/".join("{}" if is_id(part) else part for part in parts)]
         return audience is None or audience.includes(self.user)
 
-    def url(self, path: str, **query: object) -> str:
+    def url(self, path: str, /, **query: object) -> str:
         given = {name: value for name, value in query.items() if value}
         return f"{PREFIX}{path.rstrip('/')}{'?' if given else ''}{urlencode(given)}"
 
-    def here(self, **changes: object) -> str:
+    def here(self, /, **changes: object) -> str:
         """This page's URL with other filters, from its first rows."""
         return self.url(self.path, **self.query | {"cursor": None} | changes)
+
+    @property
+    def came_from(self) -> str:
+        """The page that led here. A form that is shown again carries it along."""
+        carried = (self.posted or {}).get("came_from")
+        return carried if isinstance(carried, str) else self.browser.last_page
+
+    def way_back(self, path: str) -> str:
+        """The URL of a page, with the filters that it had if the user came from there."""
+        last_path, _, query = self.came_from.partition("?")
+        is_same_page = query and last_path == path.partition("?")[0]
+        return self.url(last_path, **dict(parse_qsl(query))) if is_same_page else self.url(path)
 
     def read(self) -> AbstractAsyncContextManager[Transaction]:
         return self.gateway.database.snapshot()
@@ -147,7 +159,8 @@ class Visit:
     def go(self, path: str, notice: str = "", /, **query: object) -> Page:
         if notice:
             self.browser.leave_notice(notice)
-        headers = {"location": self.url(path, **query), "cache-control": "no-store"}
+        location = self.url(path, **query) if query or self.posted is None else self.way_back(path)
+        headers = {"location": location, "cache-control": "no-store"}
         return Response(
             b"", status_code=303, headers=headers, cookies=self.browser.cookies, media_type="text/html"
         )
@@ -189,7 +202,7 @@ class Visit:
             with suppress(_UnconfirmedError):
                 async with self.change() as tx:
                     result = await work(tx)
-                    warnings = [one.message for one in tx.warnings]
+                    warnings = list(dict.fromkeys(one.message for one in tx.warnings))
                     if confirm or warnings:
                         form.confirmation = Confirmation(confirm(result) if confirm else "", warnings)
                         if form.confirmation_token != (self.posted or {}).get("confirmed"):

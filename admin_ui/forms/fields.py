@@ -98,10 +98,24 @@ class CommaList(Field):
     each: Callable[[str], Any] = str.strip
 
     def parse(self, typed: str) -> list[Any]:
-        return [self.each(part) for part in typed.split(",") if part.strip()]
+        if not (parts := list(filter(str.strip, typed.split(",")))):
+            raise ValueError("Expected values between the commas, or an empty field")
+        return list(map(self.each, parts))
 
     def text_of(self, value: Sequence[object]) -> str:
         return ", ".join(map(str, value))
+
+
+class AllowedModels(CommaList):
+    """An empty field allows all models, so an empty list, which allows none, needs words of its own."""
+
+    NONE = "no model"
+
+    def parse(self, typed: str) -> list[str]:
+        return [] if typed.strip().lower() == self.NONE else super().parse(typed)
+
+    def text_of(self, value: Sequence[object]) -> str:
+        return super().text_of(value) or self.NONE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,6 +75,11 @@ class Form:
             return None
         return field.options[field.parse(text)] if isinstance(field, Choice) else f"{text} {field.unit}"
 
+    def saved(self, subject: str) -> str:
+        """A notice that says which of the subject's fields were changed."""
+        labels = ", ".join(self.fields[name].label for name in self._changed())
+        return f"Saved {subject}: {labels}." if labels else "Nothing was changed."
+
     def read(self, sent: Mapping[str, str | bytes]) -> bool:
         """Parse what was sent into `values` and `errors`, true if valid. An empty field is `None`."""
         with suppress(msgspec.DecodeError):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from zoneinfo import available_timezones
 
-from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Field, ModelLimitLines, Money
+from saltgate.admin_ui.forms.fields import AllowedModels, Choice, Count, Field, ModelLimitLines, Money
 from saltgate.billing.accounts.limits import Limits, TenantLimits
 from saltgate.billing.accounts.limits_text import EXAMPLE, LIMIT_NAMES
 
@@ -29,10 +29,10 @@ def limit_fields(currency: str, models: Sequence[str], current: Limits) -> list[
         ),
         Money("limits.monthly_budget", "Monthly budget", "For each billing month.", unit=currency),
         Money("limits.total_budget", "Total budget", "For all time.", unit=currency),
-        CommaList(
+        AllowedModels(
             "limits.allowed_models",
             "Allowed models",
-            "With commas between them. Empty allows all.",
+            f"With commas between them. Empty allows all, and “{AllowedModels.NONE}” none.",
             suggestions=models,
             each=served,
             is_wide=True,

@@ -97,4 +97,4 @@ def _form(tenant_id: str, *arguments: Any, **options: Any) -> Form:
 def _show_secret(visit: Visit, form: Form, key: IssuedKey) -> Page:
     advice = "Copy it now. It is not stored, so it cannot be shown again."
     title = f"Secret of the key {key.name}"
-    return visit.show("secret.html", form=form, title=title, secret=key.secret, advice=advice)
+    return visit.show("secret.html", form=form, title=title, about="", secret=key.secret, advice=advice)

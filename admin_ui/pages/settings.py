@@ -16,7 +16,9 @@ async def show_settings(visit: Visit) -> Page:
 async def edit_settings(visit: Visit) -> Page:
     form = await _form(visit)
     return await visit.save(
-        form, lambda tx: update_settings(tx, form.change(BillingSettingsChange)), "Settings saved."
+        form,
+        lambda tx: update_settings(tx, form.change(BillingSettingsChange)),
+        lambda _: form.saved("the settings"),
     )
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from saltgate.admin_ui.access import EVERYONE, ROLE_NAMES
+from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.forms.fields import Choice, Email, Password
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.paths import PREFIX
@@ -14,7 +14,7 @@ from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.users import passwords, repository, service, sessions
 from saltgate.billing.users.schemas import UserAccount
 
-_OWN_PAGE = re.compile(rf"{PREFIX}(/[\w/-]*(\?[\w%&=+.~-]*)?)", re.ASCII)
+_OWN_PAGE = re.compile(rf"{PREFIX}((?:/[\w/-]*)?(\?[\w%&=+.~-]*)?)", re.ASCII)
 _EMAIL = Email("email", "Email", required=True, attributes={"autocomplete": "username"})
 _IS_CURRENT = {"autocomplete": "current-password"}
 _IS_NEW = {"autocomplete": "new-password"}
@@ -66,11 +66,12 @@ async def _choice_among(visit: Visit, accounts: list[UserAccount]) -> Choice:
 async def join(visit: Visit, token: str) -> Page:
     async with visit.read() as tx:
         user = await repository.user_with_link(tx, token)
+        account = await service.account_of(tx, user)
     if user.email is None:
         intro = "You will be the owner of this installation, and can then invite others."
         form = Form("Set up Saltgate", [_EMAIL, *NEW_PASSWORD], submit="Create the owner", intro=intro)
     else:
-        intro = f"For {user.email}, with the role {ROLE_NAMES[user.role]}."
+        intro = f"For {account}."
         form = Form("Choose a password", NEW_PASSWORD, submit="Set password and sign in", intro=intro)
 
     async def act() -> Page:
@@ -110,8 +111,8 @@ async def show_account(visit: Visit) -> Page:
 @view("/account/sessions/{session_id}/end", EVERYONE, "POST")
 async def end_session(visit: Visit, session_id: str) -> Page:
     async with visit.change() as tx:
-        await repository.end_sessions(tx, visit.user.id, session_id)
-    return visit.go("/account", "That browser is signed out.")
+        ended = await repository.end_sessions(tx, visit.user.id, session_id)
+    return visit.go("/account", "That browser is signed out." if ended else "That session had ended already.")
 
 
 @form_view("/account/password", EVERYONE)
@@ -134,6 +135,6 @@ async def change_password(visit: Visit) -> Page:
             await service.set_password(tx, user, password_hash)
             signed_in = await sessions.start_session(tx, UserAccount(user, password_hash), client)
         visit.browser.keep(signed_in)
-        return visit.go("/account", "Your password is changed.")
+        return visit.go("/account", "Your password is changed, and your other browsers are signed out.")
 
     return await visit.submit(form, act)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from saltgate.admin_ui.access import EVERYONE, OPERATOR_OWNERS, OPERATORS, OWNERS, ROLE_NAMES
+from saltgate.admin_ui.access import EVERYONE, OPERATOR_OWNERS, OPERATORS, OWNERS
 from saltgate.admin_ui.forms.fields import Choice, Email
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.paths import join_url
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.users import repository, service
-from saltgate.billing.users.schemas import NewUser, PasswordLink, User
+from saltgate.billing.users.schemas import ROLE_NAMES, NewUser, PasswordLink, User, UserChange
 
 _OPERATOR_ROLES = (
     "All may read. Billing may also change tenants' terms, prices and invoices. Owners may do all."
@@ -46,17 +46,22 @@ async def invite_tenant_user(visit: Visit, tenant_id: str) -> Page:
 
 @form_view("/users/{user_id}/role", OWNERS)
 async def change_role(visit: Visit, user_id: str) -> Page:
-    user = await _user(visit, user_id)
-    form = _form(user.tenant_id, f"Role of {user.email}", [_role(user.tenant_id)], initial=user)
-    return await visit.save(
-        form, lambda tx: service.set_role(tx, user.id, form.values["role"]), "Role saved."
-    )
+    user, account = await _user(visit, user_id)
+    intro = f"This is {account}."
+    form = _form(user.tenant_id, f"Role of {user.email}", [_role(user.tenant_id)], intro=intro, initial=user)
+
+    def done(change: UserChange) -> str:
+        if change.user.role == user.role:
+            return "Nothing was changed."
+        return f"{user.email} now has the role {ROLE_NAMES[change.user.role]}.{_ended_links(change)}"
+
+    return await visit.save(form, lambda tx: service.set_role(tx, user.id, form.values["role"]), done)
 
 
 @form_view("/users/{user_id}/link", OWNERS)
 async def renew_link(visit: Visit, user_id: str) -> Page:
-    user = await _user(visit, user_id)
-    intro = "Whoever has the link can choose a new password for this user. Any earlier link stops working."
+    user, account = await _user(visit, user_id)
+    intro = f"Whoever has the link can choose a new password for {account}. Any earlier link stops working."
     form = _form(user.tenant_id, f"New link for {user.email}", submit="Make a link", intro=intro)
     return await visit.save(
         form, lambda tx: service.renew_link(tx, user.id), lambda link: _show_link(visit, form, link)
@@ -65,20 +70,28 @@ async def renew_link(visit: Visit, user_id: str) -> Page:
 
 @form_view("/users/{user_id}/sign-out", OWNERS)
 async def sign_out_user(visit: Visit, user_id: str) -> Page:
-    user = await _user(visit, user_id)
-    intro = "All of this user's sessions end now. The password stays."
+    user, account = await _user(visit, user_id)
+    intro = f"This ends all sessions of {account}. The password stays."
     form = _form(user.tenant_id, f"Sign out {user.email}", submit="Sign out everywhere", intro=intro)
     return await visit.save(
-        form, lambda tx: service.sign_out_everywhere(tx, user.id), "Signed out everywhere."
+        form, lambda tx: service.sign_out_everywhere(tx, user.id), f"{user.email} is signed out everywhere."
     )
 
 
 @form_view("/users/{user_id}/remove", OWNERS)
 async def remove_user(visit: Visit, user_id: str) -> Page:
-    user = await _user(visit, user_id)
-    intro = "The user is signed out at once, and links that it made end. Its API keys go on working."
+    user, account = await _user(visit, user_id)
+    intro = f"This removes {account}. The user is signed out at once. API keys go on working."
     form = _form(user.tenant_id, f"Remove {user.email}", submit="Remove user", intro=intro, is_dangerous=True)
-    return await visit.save(form, lambda tx: service.remove_user(tx, user.id), "User removed.")
+    return await visit.save(
+        form,
+        lambda tx: service.remove_user(tx, user.id),
+        lambda change: f"{user.email} is removed.{_ended_links(change)}",
+    )
+
+
+def _ended_links(change: UserChange) -> str:
+    return change.ended_links and f" The links for {change.ended_links} have ended, so make new ones."
 
 
 async def _invite(visit: Visit, title: str, tenant_id: str | None) -> Page:
@@ -97,9 +110,11 @@ async def _invite(visit: Visit, title: str, tenant_id: str | None) -> Page:
     )
 
 
-async def _user(visit: Visit, user_id: str) -> User:
+async def _user(visit: Visit, user_id: str) -> tuple[User, str]:
+    """The user, and its account in words."""
     async with visit.read() as tx:
-        return await repository.get_user(tx, user_id, tenant_id=visit.own_tenant_id)
+        user = await repository.get_user(tx, user_id, tenant_id=visit.own_tenant_id)
+        return user, await service.account_of(tx, user)
 
 
 def _form(tenant_id: str | None, *arguments: Any, **options: Any) -> Form:
@@ -116,6 +131,7 @@ def _show_link(visit: Visit, form: Form, link: PasswordLink) -> Page:
         "secret.html",
         form=form,
         title=f"Link for {link.user.email}",
+        about=f"It is for {link.account}.",
         secret=join_url(visit.browser.origin, link),
         advice=f"Pass it on privately now. It works once, for {service.LINK_LIFE.days} days.",
     )

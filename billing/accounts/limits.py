@@ -100,6 +100,9 @@ class TenantLimitsChange(LimitsChange, frozen=True):
 
 def checked_limits(limits: SomeLimits) -> SomeLimits:
     if limits.allowed_models is not None:
+        if not all(name.replace(",", "").strip() for name in limits.allowed_models):
+            problem = "has an entry that names no model. To allow all models, remove the limit."
+            raise InvalidInputError.of("limits.allowed_models", problem)
         names = (checked_label(name, "limits.allowed_models") for name in limits.allowed_models)
         limits = replace(limits, allowed_models=list(dict.fromkeys(names)))
     return replace(limits, models=_checked_models(limits.models or {}))

@@ -54,9 +54,9 @@ async def list_sessions(tx: Transaction, user_id: str) -> list[Session]:
     return await tx.all(sessions, Session, sessions.c.user_id == user_id, sessions.c.expires_at > tx.now)
 
 
-async def end_sessions(tx: Transaction, user_id: str, session_id: str | None = None) -> None:
-    """End one of the user's sessions, or all."""
-    await tx.delete(sessions, *matching(sessions, user_id=user_id, id=session_id))
+async def end_sessions(tx: Transaction, user_id: str, session_id: str | None = None) -> int:
+    """End one of the user's sessions, or all, and return their number."""
+    return await tx.delete(sessions, *matching(sessions, user_id=user_id, id=session_id))
 
 
 async def delete_expired_sign_ins(tx: Transaction) -> None:

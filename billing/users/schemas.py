@@ -8,6 +8,8 @@ from saltgate.billing.core.fields import Label
 
 Role = Literal["owner", "billing", "read_only"]
 
+ROLE_NAMES: dict[Role, str] = {"owner": "Owner", "billing": "Billing", "read_only": "Read-only"}
+
 
 class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
     """A user to invite. With a `tenant_id`, the role counts for that tenant's portal only."""
@@ -44,10 +46,22 @@ class UserAccount:
 
 @dataclass(frozen=True)
 class PasswordLink:
-    """A link with which to set the user's password, once. Its `token` is not stored."""
+    """A link with which to set the user's password, once. Its `token` is not stored.
+
+    `account` says whose it is, in words.
+    """
 
     user: User
     token: str
+    account: str
+
+
+@dataclass(frozen=True)
+class UserChange:
+    """A user who was removed or given another role. `ended_links` names those whose links it had made."""
+
+    user: User
+    ended_links: str = ""
 
 
 class Session(Struct, frozen=True):

@@ -6,18 +6,21 @@ from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.credentials import hash_secret, new_secret
-from saltgate.billing.accounts.repository import get_tenant_locked
+from saltgate.billing.accounts.repository import get_tenant, get_tenant_locked
+from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_label, optional_email
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.users import repository
-from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
+from saltgate.billing.users.schemas import ROLE_NAMES, NewUser, PasswordLink, Role, User, UserChange
 from saltgate.billing.users.tables import users
 from saltgate.billing.users.throttle import note_new_password
 
 LINK_LIFE = timedelta(days=7)
+
+_MOST_NAMED = 10
 
 
 async def invite_user(tx: Transaction, new: NewUser) -> PasswordLink:
@@ -67,13 +70,14 @@ async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
     await audit(tx, "user.password", user.tenant_id, user.id, _terms(user))
 
 
-async def set_role(tx: Transaction, user_id: str, role: Role) -> User:
-    user = await _locked(tx, user_id)
-    if role != user.role:
-        await _give_up_role(tx, user)
-        await tx.save(users, user := replace(user, role=role))
-        await audit(tx, "user.update", user.tenant_id, user.id, _terms(user))
-    return user
+async def set_role(tx: Transaction, user_id: str, role: Role) -> UserChange:
+    before = await _locked(tx, user_id)
+    if role == before.role:
+        return UserChange(before)
+    ended_links = await _give_up_role(tx, before)
+    await tx.save(users, user := replace(before, role=role))
+    await audit(tx, "user.update", user.tenant_id, user.id, _terms(user), before=before)
+    return UserChange(user, ended_links)
 
 
 async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
@@ -83,12 +87,25 @@ async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
     return user
 
 
-async def remove_user(tx: Transaction, user_id: str) -> User:
+async def remove_user(tx: Transaction, user_id: str) -> UserChange:
     user = await _locked(tx, user_id)
-    await _give_up_role(tx, user)
-    await repository.delete_users(tx, users.c.id == user.id)
+    ended_links = await _give_up_role(tx, user)
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
-    return user
+    await repository.delete_users(tx, users.c.id == user.id)
+    return UserChange(user, ended_links)
+
+
+async def place_of(tx: Transaction, tenant_id: str | None) -> str:
+    """What a tenant's users sign in to, or the operator's."""
+    if tenant_id:
+        return f"the portal of {(await get_tenant(tx, tenant_id)).name}"
+    seller = (await get_settings(tx)).seller.name
+    return f"the operator's console{f' of {seller}' if seller else ''}"
+
+
+async def account_of(tx: Transaction, user: User) -> str:
+    """Whose account this is, with which role and where."""
+    return f"{user.email}, with the role {ROLE_NAMES[user.role]} in {await place_of(tx, user.tenant_id)}"
 
 
 async def _locked(tx: Transaction, user_id: str) -> User:
@@ -99,7 +116,7 @@ async def _locked(tx: Transaction, user_id: str) -> User:
 async def _new_link(tx: Transaction, user: User) -> PasswordLink:
     user, token = replace(user, link_expires_at=tx.now + LINK_LIFE), new_secret("")
     await tx.save(users, user, link_hash=hash_secret(token), link_made_by=tx.actor)
-    return PasswordLink(user, token)
+    return PasswordLink(user, token, await account_of(tx, user))
 
 
 async def _free_email(tx: Transaction, given: str, tenant_id: str | None) -> str:
@@ -110,16 +127,32 @@ async def _free_email(tx: Transaction, given: str, tenant_id: str | None) -> str
     return email
 
 
-async def _owners(tx: Transaction) -> list[User]:
-    return [one for one in await repository.list_users(tx, None) if one.role == "owner" and one.joined_at]
+async def _owners(tx: Transaction, tenant_id: str | None = None) -> list[User]:
+    return [
+        one for one in await repository.list_users(tx, tenant_id) if one.role == "owner" and one.joined_at
+    ]
 
 
-async def _give_up_role(tx: Transaction, leaving: User) -> None:
-    """Refuse to lose the only owner, and end the links that the user made, which would let it back in."""
-    if await _owners(tx) == [leaving]:
-        raise ConflictError("This is the only owner. Make somebody else an owner first.")
-    its_links = users.update().where(users.c.link_made_by == leaving.actor, users.c.link_hash.is_not(None))
-    await tx.connection.execute(its_links.values(link_hash=None, link_expires_at=tx.now))
+async def _give_up_role(tx: Transaction, leaving: User) -> str:
+    """End the links that the user made, which would let it back in, and name those whom they were for."""
+    await _keep_an_owner(tx, leaving)
+    its_links = users.c.link_made_by == leaving.actor, users.c.link_expires_at > tx.now
+    others = sorted(str(one.email) for one in await tx.all(users, User, *its_links, users.c.id != leaving.id))
+    await tx.update(users, *its_links, link_hash=None, link_expires_at=tx.now)
+    more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
+    if named := ", ".join(others[:_MOST_NAMED]) + more:
+        tx.warn("links_end", f"This ends the unused links that {leaving.email} made for {named}.")
+    return named
+
+
+async def _keep_an_owner(tx: Transaction, leaving: User) -> None:
+    """Only the operator, who can invite another, may leave a tenant without an owner."""
+    if await _owners(tx, leaving.tenant_id) != [leaving]:
+        return
+    problem = f"{leaving.email} is the only owner in {await place_of(tx, leaving.tenant_id)}."
+    if leaving.tenant_id is None or tx.actor.endswith(f"/{leaving.tenant_id}"):
+        raise ConflictError(f"{problem} Make somebody else an owner first; an invited one must have joined.")
+    tx.warn("no_owner", f"{problem} Without one, only the operator can manage its keys and users.")
 
 
 def _terms(user: User) -> NewUser:

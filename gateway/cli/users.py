@@ -56,13 +56,23 @@ async def list_users(tx: Transaction, tenant_id: str | None) -> list[User]:
     return await repository.list_users(tx, tenant_id)
 
 
+@users.command("role")
+@click.argument("email")
+@click.argument("role", type=choice_of(Role))
+@_tenant
+@database_job
+async def change_role(tx: Transaction, email: str, role: Role, tenant_id: str | None) -> User:
+    """Give a user another role, and end the links that it made."""
+    return (await service.set_role(tx, await _id_of(tx, email, tenant_id), role)).user
+
+
 @users.command("remove")
 @click.argument("email")
 @_tenant
 @database_job
 async def remove(tx: Transaction, email: str, tenant_id: str | None) -> User:
-    """Remove a user, and end its sessions."""
-    return await service.remove_user(tx, await _id_of(tx, email, tenant_id))
+    """Remove a user, and end its sessions and the links that it made."""
+    return (await service.remove_user(tx, await _id_of(tx, email, tenant_id))).user
 
 
 async def _id_of(tx: Transaction, email: str, tenant_id: str | None) -> str:
@@ -79,4 +89,4 @@ async def _id_of(tx: Transaction, email: str, tenant_id: str | None) -> str:
 
 
 def _shown(link: PasswordLink, server_url: str) -> dict[str, Any]:
-    return {"user": link.user, "link": join_url(server_url, link)}
+    return {"user": link.user, "for": link.account, "link": join_url(server_url, link)}
