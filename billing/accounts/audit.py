@@ -27,6 +27,7 @@ Action = Literal[
     "key.update",
     "key.rotate",
     "key.revoke",
+    "key.restore",
     "price.create",
     "price.end",
     "price.withdraw",

@@ -40,6 +40,7 @@ _LABELS = {
     "models": "on",
     "upstreams": "upstream",
     "at": "time",
+    "hint": "secret's ending",
 }
 _GROUPS = "limits", "per_million"  # what is in them is clear without their names
 _KEYED_BY_NAME = "models", "upstreams"

@@ -11,7 +11,8 @@ from saltgate.billing.accounts.aliases import refuse_allowed_aliases
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.credentials import ADMIN_KEY_PREFIX, TENANT_KEY_PREFIX, hash_secret, new_secret
 from saltgate.billing.accounts.limits import Limits, checked_limits
-from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.billing.accounts.old_secrets import retire_secret
+from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, RotatedKey, Rotation
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_label, checked_time, with_changes
 from saltgate.billing.core.ids import new_id
@@ -20,6 +21,10 @@ from saltgate.billing.core.store.transaction import Transaction, values_of
 
 _HINT_LENGTH = 4
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+
+
+class _Rotated(Rotation, frozen=True):
+    hint: str = ""
 
 
 async def issue_key(
@@ -71,37 +76,31 @@ async def checked_secret_hash(tx: Transaction, secret_sha256: str, fixed_admin_h
     return secret_hash
 
 
-async def key_without_secret(tx: Transaction, tenant_id: str, name: str) -> ApiKey:
-    """Get or make the key for the console's own requests, so that usage says who made them."""
-    await repository.get_tenant_locked(tx, tenant_id)
-    found = (key for key in await repository.live_keys(tx, tenant_id=tenant_id, name=name) if not key.hint)
-    return next(found, None) or await issue_key(tx, tenant_id, NewKey(name), is_secret_shown=False)
-
-
 async def update_key(tx: Transaction, key_id: str, change: KeyChange) -> ApiKey:
     _check_expiry(tx, change.expires_at)
     await refuse_allowed_aliases(tx, change.limits)
     before = await _unrevoked(tx, key_id)
     key = _checked(with_changes(before, change))
+    if not key.hint and key.name != before.name:
+        raise InvalidInputError.of("name", "cannot change, since the playground finds its key by it.")
     await repository.save_key(tx, key)
     await audit(tx, "key.update", key.tenant_id, key.id, change, before=before)
     return key
 
 
-async def rotate_key(tx: Transaction, key_id: str, rotation: Rotation) -> IssuedKey:
-    """Give the key a new secret. It keeps its id, so both secrets count against the same limits."""
-    key, secret = await _unrevoked(tx, key_id), new_secret(TENANT_KEY_PREFIX)
-    if not key.hint:
+async def rotate_key(tx: Transaction, key_id: str, rotation: Rotation) -> RotatedKey:
+    """Give the key a new secret. It keeps its id, so all its secrets count against the same limits."""
+    before, secret = await _unrevoked(tx, key_id), new_secret(TENANT_KEY_PREFIX)
+    if not before.hint:
         raise ConflictError("This is the playground's key, which has no secret.")
-    if key.expires_at and key.expires_at <= tx.now:
+    if before.expires_at and before.expires_at <= tx.now:
         raise ConflictError("This key has expired; change its 'expires_at' first.")
-    overlap_ends_at = tx.now + timedelta(seconds=rotation.overlap_seconds)
-    key = replace(
-        key, hint=secret[-_HINT_LENGTH:], imported=False, previous_secret_expires_at=overlap_ends_at
-    )
-    await repository.save_key(tx, key, new_secret_hash=hash_secret(secret))
-    await audit(tx, "key.rotate", key.tenant_id, key.id, rotation)
-    return IssuedKey(**values_of(key), secret=secret)
+    await retire_secret(tx, before, until := tx.now + timedelta(seconds=rotation.overlap_seconds))
+    key = replace(before, hint=secret[-_HINT_LENGTH:], imported=False, previous_secret_expires_at=until)
+    await repository.save_key(tx, key, secret_hash=hash_secret(secret))
+    done = _Rotated(rotation.overlap_seconds, key.hint)
+    await audit(tx, "key.rotate", key.tenant_id, key.id, done, before=before)
+    return RotatedKey(**values_of(await repository.get_listed_key(tx, key.id)), secret=secret)
 
 
 async def revoke_key(tx: Transaction, key_id: str) -> ApiKey:
@@ -146,7 +145,8 @@ async def _add_key(
 async def _unrevoked(tx: Transaction, key_id: str) -> ApiKey:
     key = await repository.get_key_locked(tx, key_id)
     if key.revoked_at:
-        raise ConflictError("This key was revoked; make a new one instead.")
+        advice = "make a new one instead" if key.hint else "restore it first"
+        raise ConflictError(f"This key was revoked; {advice}.")
     return key
 
 

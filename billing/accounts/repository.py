@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import ColumnElement, Table, literal, or_, select
 
-from saltgate.billing.accounts.schemas import ApiKey, HashedKey, LockedTenant, Tenant
-from saltgate.billing.accounts.tables import admin_keys, api_keys, tenants
+from saltgate.billing.accounts.old_secrets import working_secrets
+from saltgate.billing.accounts.schemas import ApiKey, HashedKey, ListedKey, LockedTenant, Tenant
+from saltgate.billing.accounts.tables import admin_keys, api_keys, old_secrets, tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.columns import AddAmounts, AmountColumn
 from saltgate.billing.core.store.installation import next_revision
-from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
+from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching, values_of
 
 
 async def add_tenant(tx: Transaction, tenant: Tenant) -> None:
@@ -99,9 +100,8 @@ async def add_key(tx: Transaction, key: ApiKey, secret_hash: bytes) -> None:
     await tx.add(api_keys, key, secret_hash=secret_hash, revision=await next_revision(tx))
 
 
-async def save_key(tx: Transaction, key: ApiKey, *, new_secret_hash: bytes | None = None) -> None:
-    rotated = {"secret_hash": new_secret_hash, "previous_secret_hash": api_keys.c.secret_hash}
-    await tx.save(api_keys, key, revision=await next_revision(tx), **(rotated if new_secret_hash else {}))
+async def save_key(tx: Transaction, key: ApiKey, **more: object) -> None:
+    await tx.save(api_keys, key, revision=await next_revision(tx), **more)
 
 
 async def get_key(tx: Transaction, key_id: str, *, tenant_id: str | None = None) -> ApiKey:
@@ -109,9 +109,11 @@ async def get_key(tx: Transaction, key_id: str, *, tenant_id: str | None = None)
 
 
 async def key_with_hash(tx: Transaction, secret_hash: bytes) -> ApiKey | None:
-    """The key, live or not, that has this secret or had it before its last rotation."""
-    columns = api_keys.c["secret_hash", "previous_secret_hash"]
-    return await tx.first(api_keys, ApiKey, or_(*(column == secret_hash for column in columns)))
+    """The key, live or not, that has this secret or had it before a rotation."""
+    had_it = select(old_secrets.c.key_id).where(old_secrets.c.secret_hash == secret_hash).scalar_subquery()
+    return await tx.first(
+        api_keys, ApiKey, or_(api_keys.c.secret_hash == secret_hash, api_keys.c.id == had_it)
+    )
 
 
 async def get_key_locked(tx: Transaction, key_id: str) -> ApiKey:
@@ -119,8 +121,19 @@ async def get_key_locked(tx: Transaction, key_id: str) -> ApiKey:
     return await get_key(tx, key_id)
 
 
-async def list_keys(tx: Transaction, tenant_id: str, page: PageRequest) -> Page[ApiKey]:
-    return await tx.page(api_keys, ApiKey, page, *await of_tenant(tx, api_keys, tenant_id))
+async def get_listed_key(tx: Transaction, key_id: str, *, tenant_id: str | None = None) -> ListedKey:
+    [key] = await _listed(tx, [await get_key(tx, key_id, tenant_id=tenant_id)])
+    return key
+
+
+async def list_keys(tx: Transaction, tenant_id: str, request: PageRequest) -> Page[ListedKey]:
+    page = await tx.page(api_keys, ApiKey, request, *await of_tenant(tx, api_keys, tenant_id))
+    return Page(await _listed(tx, page.data), page.next_cursor)
+
+
+async def _listed(tx: Transaction, keys: list[ApiKey]) -> list[ListedKey]:
+    old = await working_secrets(tx, api_keys.c.id.in_([key.id for key in keys]))
+    return [ListedKey(**values_of(key), old_secrets=list(old[key.id].values())) for key in keys]
 
 
 async def live_keys(
@@ -132,7 +145,11 @@ async def live_keys(
 
 
 async def keys_changed_since(tx: Transaction, revision: int) -> list[HashedKey]:
-    return await tx.all(api_keys, HashedKey, api_keys.c.revision > revision)
+    is_changed = api_keys.c.revision > revision
+    columns = api_keys.c[(*ApiKey.__struct_fields__, "secret_hash")]
+    rows = (await tx.connection.execute(select(*columns).where(is_changed))).mappings().all()
+    old = await working_secrets(tx, is_changed)
+    return [HashedKey(**row, old_secrets=old[row["id"]]) for row in rows]
 
 
 async def admin_key_hash(tx: Transaction) -> bytes | None:

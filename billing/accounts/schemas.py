@@ -166,7 +166,7 @@ class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Rotation(Struct, frozen=True, forbid_unknown_fields=True):
-    """A request for a new secret. `overlap_seconds` is how long the old one goes on working."""
+    """A request for a new secret. `overlap_seconds` is the longest that any old one goes on working."""
 
     overlap_seconds: Annotated[int, Meta(ge=0, le=365 * 86_400)] = 86_400
 
@@ -196,9 +196,32 @@ class IssuedKey(ApiKey, frozen=True):
     secret: str
 
 
+class OldSecret(Struct, frozen=True):
+    """A secret from before a rotation, which works until `expires_at`."""
+
+    hint: str
+    expires_at: datetime
+
+
+class ListedKey(ApiKey, frozen=True):
+    """A key with those of its old secrets that still work."""
+
+    old_secrets: list[OldSecret]
+
+
+class RotatedKey(IssuedKey, frozen=True):
+    """A key with its new secret, and the old ones that still work."""
+
+    old_secrets: list[OldSecret]
+
+
 class HashedKey(ApiKey, frozen=True):
     secret_hash: bytes
-    previous_secret_hash: bytes | None
+    old_secrets: dict[bytes, OldSecret]
+
+    def opens_with(self, secret_hash: bytes, now: datetime) -> bool:
+        old = self.old_secrets.get(secret_hash)
+        return secret_hash == self.secret_hash or (old is not None and now < old.expires_at)
 
 
 class Caller(Struct, frozen=True):

@@ -14,7 +14,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.schema import SchemaItem
 
-from saltgate.billing.accounts.schemas import HashedKey, Tenant
+from saltgate.billing.accounts.schemas import ApiKey, OldSecret, Tenant
 from saltgate.billing.core.store.columns import AmountColumn, TimeColumn, metadata, table_of
 
 tenants = table_of(
@@ -41,14 +41,22 @@ def tenant_table_of(name: str, row: type[Struct], *more: SchemaItem, noun: str =
 
 api_keys = tenant_table_of(
     "api_keys",
-    HashedKey,
+    ApiKey,
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
     Column("imported", Boolean, nullable=False, server_default=false()),
     Column("transcript_access", Boolean, nullable=False, server_default=false()),
     Column("revision", BigInteger, nullable=False),
-    Index(None, "previous_secret_hash"),  # whether a secret that is being imported is known
     Index(None, "revision"),  # what changed since a worker last looked
     noun="key",
+)
+
+old_secrets = table_of(
+    "old_secrets",
+    OldSecret,
+    Column("secret_hash", LargeBinary, primary_key=True),
+    Column("key_id", ForeignKey(api_keys.c.id), nullable=False),
+    Column("rotated_at", TimeColumn, nullable=False),
+    Index(None, "key_id"),  # one key's
 )
 
 admin_keys = Table(

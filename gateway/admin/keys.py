@@ -1,10 +1,11 @@
 from litestar import Router, delete, get, patch, post
 from litestar.params import FromPath, JSONBody
+from msgspec import UNSET
 
-from saltgate.billing.accounts import keys, repository
-from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.billing.accounts import keys, playground_keys, repository
+from saltgate.billing.accounts.schemas import ApiKey, KeyChange, ListedKey, NewKey, RotatedKey, Rotation
 from saltgate.billing.core.store.transaction import Page, values_of
-from saltgate.gateway.admin.scope import Db, TenantScope
+from saltgate.gateway.admin.scope import Db, TenantScope, Warnings
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
 
@@ -18,6 +19,12 @@ class CreatedKey(ApiKey, frozen=True):
     """A key with its secret, which is not stored and cannot be shown again. An imported one's is null."""
 
     secret: str | None
+
+
+class RotationResult(RotatedKey, frozen=True):
+    """A key with its new secret, and the old ones that still work."""
+
+    warnings: Warnings = UNSET
 
 
 @post("/tenants/{tenant_id:str}/keys")
@@ -34,13 +41,13 @@ async def create_key(
 
 
 @get("/tenants/{tenant_id:str}/keys")
-async def list_keys(db: Db, tenant_id: FromPath[str], page: InjectedPage) -> Page[ApiKey]:
+async def list_keys(db: Db, tenant_id: FromPath[str], page: InjectedPage) -> Page[ListedKey]:
     return await db.read(repository.list_keys, tenant_id, page)
 
 
 @get("/keys/{key_id:str}")
-async def get_key(db: Db, tenant_scope: TenantScope, key_id: FromPath[str]) -> ApiKey:
-    return await db.read(repository.get_key, key_id, tenant_id=tenant_scope)
+async def get_key(db: Db, tenant_scope: TenantScope, key_id: FromPath[str]) -> ListedKey:
+    return await db.read(repository.get_listed_key, key_id, tenant_id=tenant_scope)
 
 
 @patch("/keys/{key_id:str}")
@@ -49,9 +56,9 @@ async def update_key(db: Db, key_id: FromPath[str], data: JSONBody[KeyChange]) -
 
 
 @post("/keys/{key_id:str}/rotate", status_code=200)
-async def rotate_key(db: Db, key_id: FromPath[str], data: JSONBody[Rotation]) -> IssuedKey:
+async def rotate_key(db: Db, key_id: FromPath[str], data: JSONBody[Rotation]) -> RotationResult:
     """Give the key a new secret. Its id, limits and usage stay."""
-    return await db.change(keys.rotate_key, key_id, data)
+    return await db.change_with_warnings(RotationResult, keys.rotate_key, key_id, data)
 
 
 @delete("/keys/{key_id:str}", status_code=200)
@@ -59,6 +66,14 @@ async def revoke_key(db: Db, key_id: FromPath[str]) -> ApiKey:
     return await db.change(keys.revoke_key, key_id)
 
 
+@post("/keys/{key_id:str}/restore", status_code=200)
+async def restore_key(db: Db, key_id: FromPath[str]) -> ApiKey:
+    """Undo the revocation of a playground's key, which has no secret. Its limits and spending stay."""
+    return await db.change(playground_keys.restore_key, key_id)
+
+
 router = Router(
-    "/", route_handlers=[create_key, list_keys, get_key, update_key, rotate_key, revoke_key], tags=["Keys"]
+    "/",
+    route_handlers=[create_key, list_keys, get_key, update_key, rotate_key, revoke_key, restore_key],
+    tags=["Keys"],
 )

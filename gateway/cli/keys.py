@@ -3,9 +3,9 @@ from functools import partial
 import click
 
 from saltgate.billing.accounts import keys as service
-from saltgate.billing.accounts import repository
+from saltgate.billing.accounts import playground_keys, repository
 from saltgate.billing.accounts.credentials import hash_secret
-from saltgate.billing.accounts.schemas import ApiKey, IssuedKey, KeyChange, NewKey, Rotation
+from saltgate.billing.accounts.schemas import ApiKey, KeyChange, ListedKey, NewKey, RotatedKey, Rotation
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.gateway.cli.jobs import database_job, every_page
 from saltgate.gateway.cli.options import api_time, from_options, limit_options
@@ -62,9 +62,9 @@ async def update_key(tx: Transaction, key_id: str, **options: str | None) -> Api
 
 @keys.command("rotate")
 @click.argument("key_id")
-@click.option("--overlap-seconds", metavar="N", help="How long the old secret still works.  [default: 86400]")
+@click.option("--overlap-seconds", metavar="N", help="How long old secrets still work.  [default: 86400]")
 @database_job
-async def rotate_key(tx: Transaction, key_id: str, **options: str | None) -> IssuedKey:
+async def rotate_key(tx: Transaction, key_id: str, **options: str | None) -> RotatedKey:
     """Give a key a new secret. Its id, limits and usage stay."""
     return await service.rotate_key(tx, key_id, from_options(Rotation, options))
 
@@ -72,7 +72,7 @@ async def rotate_key(tx: Transaction, key_id: str, **options: str | None) -> Iss
 @keys.command("list")
 @click.argument("tenant")
 @database_job
-async def list_keys(tx: Transaction, tenant_id: str) -> list[ApiKey]:
+async def list_keys(tx: Transaction, tenant_id: str) -> list[ListedKey]:
     """List a tenant's keys."""
     return await every_page(partial(repository.list_keys, tx, tenant_id))
 
@@ -83,6 +83,14 @@ async def list_keys(tx: Transaction, tenant_id: str) -> list[ApiKey]:
 async def revoke_key(tx: Transaction, key_id: str) -> ApiKey:
     """Revoke a key. A running server refuses it within a second."""
     return await service.revoke_key(tx, key_id)
+
+
+@keys.command("restore")
+@click.argument("key_id")
+@database_job
+async def restore_key(tx: Transaction, key_id: str) -> ApiKey:
+    """Undo the revocation of a playground's key. Its limits and spending stay."""
+    return await playground_keys.restore_key(tx, key_id)
 
 
 @click.group("admin-key")
