@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL, PgBouncer, Redis and llama.cpp servers on loopback."""
+"""Throw-away PostgreSQL, PgBouncer, Redis, nginx and llama.cpp servers on loopback."""
 
 import os
 import pwd
@@ -216,6 +216,32 @@ def running_redis(*options: str) -> Iterator[Redis]:
             yield server
         finally:
             server.stop()
+
+
+def nginx_program() -> str | None:
+    return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+
+
+@contextmanager
+def running_nginx(rules: str, certificate: Path, key: Path) -> Iterator[str]:
+    """Its URL. It ends TLS, and `rules` are the rest of its one server's block."""
+    program, port = nginx_program() or sys.exit("nginx is not installed"), free_port()
+    with tempfile.TemporaryDirectory(prefix="saltgate-nginx-") as folder:
+        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+        buffers = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
+        tls = f"ssl_certificate {certificate}; ssl_certificate_key {key};"
+        user = "" if os.geteuid() else "user root;"  # its default one has no group on Debian
+        (config := Path(folder, "nginx.conf")).write_text(
+            f"{user} daemon off; master_process off; pid {folder}/pid; events {{}}\n"
+            f"http {{ access_log off; {buffers} server {{ listen 127.0.0.1:{port} ssl; {tls} {rules} }} }}"
+        )
+        with subprocess.Popen([program, "-e", "stderr", "-c", str(config)]) as process:
+            try:
+                wait_for(lambda: process.poll() is not None or _listens(port))
+                assert process.poll() is None, "nginx did not start"
+                yield f"https://127.0.0.1:{port}"
+            finally:
+                process.kill()
 
 
 def llama_server_program() -> str | None:

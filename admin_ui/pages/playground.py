@@ -6,7 +6,7 @@ from litestar import Response
 
 from saltgate.admin_ui.access import OWNERS
 from saltgate.admin_ui.visit import Answer, Page, Visit, view
-from saltgate.billing.accounts.keys import key_without_secret
+from saltgate.billing.accounts.playground_keys import playground_key
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.metering.repository import get_record, get_tenant_record
@@ -44,7 +44,7 @@ async def show_playground(visit: Visit) -> Page:
 async def chat(visit: Visit, tenant_id: str) -> Answer:
     name = "Playground" if visit.own_tenant_id else "Operator's playground"
     async with visit.change() as tx:
-        key = await key_without_secret(tx, tenant_id, name)
+        key = await playground_key(tx, tenant_id, name)
     kind = cast(ModelKind, visit.chosen("kind", get_args(ModelKind)) or "generation")
     return await visit.gateway.chat(visit.request, key.id, kind)
 

@@ -9,7 +9,8 @@ from typing import Any
 from saltgate.billing.accounts.audit import AuditEvent
 from saltgate.billing.accounts.audit_fields import FieldPath, leaves
 from saltgate.billing.accounts.audit_names import refers
-from saltgate.billing.core.currencies import decimal_places
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.currencies import amount_text
 
 _TITLES = {
     "admin_key.replace": "Admin key replaced",
@@ -107,9 +108,7 @@ class Wording:
         if not isinstance(value, str):
             return f"{value:,}"
         if self._is_money(path):
-            whole, _, fraction = value.partition(".")
-            places = decimal_places(self.currency or "")
-            return f"{'-' * (whole == '-0')}{int(whole):,}.{fraction.ljust(places, '0')}".rstrip(".")
+            return amount_text(Amount(value), self.currency or "")
         if _TIME.fullmatch(value):
             local = datetime.fromisoformat(value).astimezone(self.zone)
             return f"{local.day} {local:%b %Y, %H:%M}"

@@ -65,7 +65,7 @@ class Catalog:
         """The caller with this secret, or `None` if it is unknown, revoked or rotated out."""
         secret_hash = credentials.hash_secret(secret)
         key = self._keys.get(self._key_ids.get(secret_hash, ""))
-        if key is None or key.revoked_at or not self._opens(key, secret_hash):
+        if key is None or key.revoked_at or not key.opens_with(secret_hash, self.database.clock()):
             return None
         return Caller(self._tenants[key.tenant_id], key)
 
@@ -124,7 +124,7 @@ class Catalog:
                 self.cache_epochs[tenant.id] = tenant.cache_epoch
         for key in keys:
             self._keys[key.id] = key
-            self._key_ids |= {known: key.id for known in (key.secret_hash, key.previous_secret_hash) if known}
+            self._key_ids |= dict.fromkeys((key.secret_hash, *key.old_secrets), key.id)
         # First, or one might be applied to a list price that was replaced before it was given.
         discounts = await discounts_changed_since(tx, self._revision)
         for price in await prices_changed_since(tx, self._revision):
@@ -134,8 +134,3 @@ class Catalog:
         if changed := await models_changed_since(tx, self._revision):
             self.models |= {one.name: one for one in changed}
             self.on_models_changed()
-
-    def _opens(self, key: HashedKey, secret_hash: bytes) -> bool:
-        if secret_hash == key.previous_secret_hash and key.previous_secret_expires_at:
-            return self.database.clock() < key.previous_secret_expires_at
-        return secret_hash == key.secret_hash

@@ -95,3 +95,20 @@ def test_users_of_format_0011_keep_their_passwords_sessions_and_links(run, new_d
             assert sorted(linked) == ["cy@example.com", "owner@example.com"]  # Ana had invited Ben
 
     with_database(url, check)
+
+
+async def test_only_the_operator_can_leave_a_tenant_without_an_owner(books):
+    tenant = (await books.caller()).tenant
+    links = [await books.do(service.invite_user, NewUser(f"{n}@x.com", "owner", tenant.id)) for n in "abc"]
+    assert links[0].account == "a@x.com, with the role Owner in the portal of Acme"
+    owners = [await books.do(service.use_link, link.token, "", "hash") for link in links[:2]]
+
+    async def step_down(user):
+        async with books.database.write(user.actor) as tx:
+            return await service.set_role(tx, user.id, "billing")
+
+    outcomes = await asyncio.gather(*map(step_down, owners), return_exceptions=True)
+    [last] = [user for user, one in zip(owners, outcomes, strict=True) if isinstance(one, ConflictError)]
+    async with books.database.write("cli:root@host") as tx:
+        await service.remove_user(tx, last.id)
+    assert [one.kind for one in tx.warnings] == ["no_owner"]

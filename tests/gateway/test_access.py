@@ -128,6 +128,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     changes = [one for one in routes if one[0] not in ("GET", "OPTIONS") and one[1].startswith("/admin")]
     # test_invoicing.py has Stripe for top-ups, and an import makes its prices as the route for one does.
     changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
+    # Only a playground's key can be restored, which test_keys.py does.
+    changes = [one for one in changes if not one[1].endswith("{key_id:str}/restore")]
     # These store nothing.
     changes = [one for one in changes if not one[1].endswith(("/preview", "/break-even"))]
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
@@ -145,7 +147,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     assert sorted(event["action"] for event in events) == sorted(
         {one for one in get_args(Action) if not one.startswith("user.")}
         - {"admin_key.replace", "top_up.start", "records.prune", "database.restore", "database.move"}
-        - {"key.import", "import.add", "transcript.read", "transcript.retention"}
+        - {"key.import", "key.restore", "import.add", "transcript.read", "transcript.retention"}
     )
     assert {event["actor"] for event in events} == {"admin-key@127.0.0.1"}
     assert {"amount": "1.5", "reference": "wire"} in [event["details"] for event in events]

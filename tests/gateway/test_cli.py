@@ -143,6 +143,11 @@ def test_commands_set_limits_and_are_audited(run):
         {"limits": {"requests_per_minute": 60, "monthly_budget": None}},
     )
     assert all(event["actor"].startswith("cli:") for event in events)
+    assert events[-2]["changes"] == ["Requests per minute none to 60", "Monthly budget 9.50 to none (USD)"]
+    assert answer(run("audit --action tenant.update --actor cli --from 2020-01-01")) == [events[-2]]
+    assert answer(run("audit --to 2020-01-01")) == []
+    for command in ("tenants update Acme", f"keys update {key['id']}", "plans create Gold"):
+        assert "names no model" in run(f"{command} --allowed-models ,").stderr
 
 
 def test_limits_on_models_are_replaced_together_and_left_alone_by_other_changes(run):

@@ -73,6 +73,16 @@ class Tab:
             with self.page.expect_navigation():
                 self.press(name)
 
+    def click(self, *names):
+        """Like `follow` but with the mouse, which is several times faster."""
+        for name in names:
+            link, button = (self.page.get_by_role(role, name=name, exact=True) for role in ("link", "button"))
+            with self.page.expect_navigation():
+                link.or_(button).last.click()
+
+    def fill(self, label, text):
+        self.page.get_by_label(label, exact=True).fill(text)
+
     def type(self, label, text):
         self.reach(self.page.get_by_label(label, exact=True))
         self.page.keyboard.press("Control+A")
