@@ -191,6 +191,7 @@ class Visit:
         done: str | Callable[[T], Page | str],
         *,
         confirm: Callable[[T], str] | None = None,
+        template: str = "form.html",
     ) -> Page:
         """Show a form that makes one change. `done` is or gives a notice for the page that it goes back to.
 
@@ -209,9 +210,9 @@ class Visit:
                             raise _UnconfirmedError
                 answer = done if isinstance(done, str) else done(result)
                 return self.go(form.back, answer) if isinstance(answer, str) else answer
-            return self.show("form.html", form=form)
+            return self.show(template, form=form)
 
-        return await self.submit(form, act)
+        return await self.submit(form, act, template)
 
 
 class _UnconfirmedError(Exception):
