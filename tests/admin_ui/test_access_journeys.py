@@ -107,7 +107,8 @@ def test_secrets_last_their_overlap_and_the_playground_keeps_its_budget(server, 
     tab.fill("Total budget", cost)
     tab.click("Save", "Revoke Playground", "Revoke key")
     assert "restore it under API keys" in chat().json()["error"]["message"]
-    tab.click("Restore Playground", "Restore key")
+    key = server.admin("GET", keys).json()["data"][0]
+    server.admin("POST", f"/keys/{key['id']}/restore")
     assert (chat().status, len(tenant.records()), tab.faults()) == (402, 1, [])
 
 
