@@ -18,6 +18,7 @@ _TRAFFIC = [
 ]
 _INVOICES = MenuEntry("invoices", "Invoices", "/invoices")
 _PAYMENTS = MenuEntry("payments", "Payments", "/payments")
+_ACCOUNTING = MenuEntry("accounting", "Accounting", "/accounting")
 _PLAYGROUND = MenuEntry("playground", "Playground", "/playground")
 _SNIPPETS = MenuEntry("snippets", "Connect", "/connect")
 
@@ -28,7 +29,14 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
         summary, keys, balance, cache, users = tabs_for(user.tenant_id)
         return {
             "": [*_TRAFFIC, cache],
-            "Billing": [MenuEntry("prices", "Prices", "/prices"), _INVOICES, _PAYMENTS, balance, summary],
+            "Billing": [
+                MenuEntry("prices", "Prices", "/prices"),
+                _INVOICES,
+                _PAYMENTS,
+                _ACCOUNTING,
+                balance,
+                summary,
+            ],
             "Build": [keys, _SNIPPETS, _PLAYGROUND, users],
         }
     return {
@@ -41,6 +49,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
             MenuEntry("plans", "Plans", "/plans"),
             _INVOICES,
             _PAYMENTS,
+            _ACCOUNTING,
         ],
         "Build": [_PLAYGROUND, _SNIPPETS],
         "System": [

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from msgspec import Struct
-from sqlalchemy import select
+from sqlalchemy import and_, or_, select
 
 from saltgate.billing.accounting.query import Age, ReportQuery, ReportRow, Scope, with_totals
 from saltgate.billing.accounting.repository import Span
@@ -55,7 +55,7 @@ class AgeingReport(Struct, frozen=True):
 
 async def ageing_report(tx: Transaction, query: ReportQuery) -> AgeingReport:
     """The ageing at the end of the query's month or range, or now. Its `age` chooses among the invoices."""
-    query.refuse("the ageing", "from", "figure")
+    query.take_only("the ageing", "to", "age")
     scope = await Scope.of(tx, query)
     as_of = min(scope.end or tx.now, tx.now)
     unpaid, sums = await _receivables(tx, scope, as_of), await Span(scope.tenant_id, None, scope.end).sums(tx)
@@ -81,14 +81,21 @@ async def ageing_report(tx: Transaction, query: ReportQuery) -> AgeingReport:
 
 
 async def _receivables(tx: Transaction, scope: Scope, as_of: datetime) -> list[Receivable]:
-    columns = invoices.c["id", "number", "tenant_id", "finalized_at", "due_at", "total", "amount_remaining"]
-    query = select(*columns).where(*matching(invoices, tenant_id=scope.tenant_id, status="finalized"))
+    columns, end = invoices.c, scope.end
+    was_open = columns.status == "finalized"
+    if end:
+        # Any other was settled or voided before the end, and has stayed so.
+        closed_since = or_(columns.paid_at >= end, columns.voided_at >= end)
+        was_open = and_(columns.finalized_at < end, or_(was_open, closed_since))
+    query = select(*columns["id", "number", "tenant_id", "finalized_at", "due_at", "total", "settlements"])
+    query = query.where(was_open, *matching(invoices, tenant_id=scope.tenant_id))
     found = []
-    for row in await tx.connection.execute(query.order_by(invoices.c.due_at, invoices.c.id)):
-        if customer := scope.customers.get(row.tenant_id):
+    for row in await tx.connection.execute(query.order_by(columns.due_at, columns.id)):
+        settled = Amount.sum(one.amount for one in row.settlements if not (end and one.at and one.at >= end))
+        if (customer := scope.customers.get(row.tenant_id)) and settled < row.total:
             days = max((as_of - row.due_at) // timedelta(days=1) + 1, 0)
             age: Age = next((age for age, limit in _LIMITS.items() if days <= limit), "over_90")
             names = row.id, row.number, row.tenant_id, customer.name
-            amounts = row.total, row.amount_remaining, customer.currency
+            amounts = row.total, row.total - settled, customer.currency
             found.append(Receivable(*names, row.finalized_at, row.due_at, days, age, *amounts))
     return found

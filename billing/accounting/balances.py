@@ -1,19 +1,17 @@
 """What each tenant owed or had in credit at a moment, and what was on no invoice yet."""
 
-from collections import defaultdict
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import pairwise
 
 from msgspec import Struct
-from sqlalchemy import select
+from msgspec.structs import replace
 
 from saltgate.billing.accounting.query import ReportQuery, ReportRow, Scope, with_totals
 from saltgate.billing.accounting.repository import Span
-from saltgate.billing.accounting.usage_totals import entered_between, usage_between
+from saltgate.billing.accounting.usage_totals import usage_between
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.store.transaction import Transaction, matching
+from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.ledger.promotions import Promotion, draws_for, promotions
-from saltgate.billing.ledger.service import ledger_entries
 
 
 class Balance(ReportRow, frozen=True, kw_only=True):
@@ -43,7 +41,7 @@ class BalanceReport(Struct, frozen=True):
 
 async def balance_report(tx: Transaction, query: ReportQuery) -> BalanceReport:
     """Balances at the end of the query's month or range, or now. `tx` is a snapshot."""
-    query.refuse("balances", "from", "figure", "age")
+    query.take_only("balances", "to")
     scope = await Scope.of(tx, query)
     balances = await balances_at(tx, scope, scope.end)
     return BalanceReport(min(scope.end or tx.now, tx.now), *with_totals(list(balances.values())))
@@ -75,19 +73,25 @@ async def balances_at(tx: Transaction, scope: Scope, moment: datetime | None) ->
 
 async def _promotions_left(tx: Transaction, tenant_id: str, moment: datetime | None) -> Amount:
     """What was left of the tenant's promotions. Usage counts by when it was recorded, which never changes."""
-    entered = *matching(ledger_entries, tenant_id=tenant_id), *entered_between(None, moment)
-    kinds = ledger_entries.c.kind.in_(["promotion", "promotion_expiry"])
-    references: dict[str, set[str]] = defaultdict(set)
-    query = select(*ledger_entries.c["kind", "reference"]).where(kinds, *entered)
-    for kind, reference in await tx.connection.execute(query):
-        references[kind].add(reference)
-    theirs = promotions.c.tenant_id == tenant_id, promotions.c.reference.in_(references["promotion"])
-    given = {one: one.amount for one in await tx.all(promotions, Promotion, *theirs)}
-    left = {one: one.amount for one in given if one.reference not in references["promotion_expiry"]}
-    ends = {min(end, moment or end) for one in given for end in (one.starts_at, one.expires_at)}
+    until = moment or datetime.max.replace(tzinfo=UTC)
+    entries = await Span(tenant_id, None, moment).entries(tx)
+    expiries = [one for one in entries if one.kind == "promotion_expiry"]
+    theirs = promotions.c.tenant_id == tenant_id, promotions.c.starts_at < until
+    spendable, left = {}, {}
+    for promotion in await tx.all(promotions, Promotion, *theirs):
+        one, amount = replace(promotion, reversed_at=None), promotion.amount
+        if promotion.reversed_at and promotion.reversed_at < until:
+            # It still pays for what invoices had taken of it.
+            amount += Amount.sum(
+                entry.change for entry in expiries if entry.created_at == promotion.reversed_at
+            )
+        elif all(entry.created_at < one.expires_at for entry in expiries):
+            left[one] = amount
+        spendable[one] = max(amount, Amount())
+    ends = {min(end, until) for one in spendable for end in (one.starts_at, one.expires_at)}
     costs = {
         start: Amount.sum((await usage_between(tx, tenant_id, start, end)).values())
         for start, end in pairwise(sorted(ends) if left else [])
     }
-    drawn = (draw.amount for draw in draws_for(costs, given) if draw.promotion in left)
+    drawn = (draw.amount for draw in draws_for(costs, spendable) if draw.promotion in left)
     return Amount.sum(left.values()) - Amount.sum(drawn)

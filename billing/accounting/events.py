@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
+from typing import get_args
 
 from saltgate.billing.accounting import figures
 from saltgate.billing.accounting.figures import Figures
@@ -14,6 +15,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.ledger.payments import PaymentKind
 from saltgate.billing.ledger.schemas import INVOICED_KINDS, LedgerEntry, NewEntry
 
 _OF_AN_INVOICE = {*INVOICED_KINDS, "rounding"}
@@ -28,10 +30,11 @@ class Event:
     day: str
     tenant_id: str
     kind: str
-    reference: str | None
-    invoice_id: str | None
     figures: Figures
     entries: list[NewEntry]
+    reference: str | None = None
+    invoice_id: str | None = None
+    payment_id: str | None = None
 
 
 async def daily_events(
@@ -56,7 +59,7 @@ async def daily_events(
 
 def _of_usage(tenant_id: str, cost: Amount, start: datetime, day: str) -> Event:
     moved, entries = figures.of_entry("usage", -cost), [NewEntry("usage", -cost)]
-    return Event(_id(start, tenant_id), start, day, tenant_id, "usage", None, None, moved, entries)
+    return Event(_id(start, tenant_id), start, day, tenant_id, "usage", moved, entries)
 
 
 async def _documents(tx: Transaction, span: Span, day: str) -> list[Event]:
@@ -74,7 +77,7 @@ async def _documents(tx: Transaction, span: Span, day: str) -> list[Event]:
         if is_voiding:
             kind, event_id, entries = "void", _id(at, f"f{invoice_id[-13:]}"), of_invoices[f"{number} void"]
         moved = figures.of_invoice(amounts, is_voiding=is_voiding)
-        events.append(Event(event_id, at, day, tenant_id, kind, number, invoice_id, moved, entries))
+        events.append(Event(event_id, at, day, tenant_id, kind, moved, entries, number, invoice_id))
     return events
 
 
@@ -89,6 +92,7 @@ def _of_entries(entries: list[LedgerEntry], invoice_id: str | None, day: str) ->
         kind=first.kind.removesuffix("_tax"),
         reference=first.reference,
         invoice_id=invoice_id,
+        payment_id=first.id if first.kind in get_args(PaymentKind) else None,
         figures=figures.added(figures.of_entry(entry.kind, entry.change) for entry in entries),
         entries=[NewEntry(entry.kind, entry.change) for entry in entries],
     )

@@ -42,7 +42,7 @@ class Posting(NamedTuple):
 
 async def daily_postings(database: Database, query: ReportQuery) -> AsyncIterator[list[Posting]]:
     """The postings of each day. A range with a start begins with the tenants' opening balances."""
-    query.refuse("the journal", "figure", "age")
+    query.take_only("the journal", "from", "to")
     async with database.snapshot() as tx:
         scope = await Scope.of(tx, query)
         before = await Span(scope.tenant_id, None, scope.start).sums(tx) if scope.start else {}
@@ -81,7 +81,7 @@ class _Journal:
 
 def _opening(scope: Scope, tenant_id: str, start: datetime, before: Figures) -> Event:
     event_id, day = f"{ids_from('open', start)}{tenant_id[-14:]}", scope.calendar.day_of(start).name
-    return Event(event_id, start, day, tenant_id, "opening_balance", None, None, before, [])
+    return Event(event_id, start, day, tenant_id, "opening_balance", before, [])
 
 
 def _account_of(kind: EntryKind) -> str:

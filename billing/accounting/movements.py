@@ -29,6 +29,7 @@ class Movement(Struct, frozen=True):
     kind: str
     reference: str | None
     invoice_id: str | None
+    payment_id: str | None
     amount: Amount
     currency: str
 
@@ -45,7 +46,7 @@ class MovementPage(Struct, frozen=True):
 
 
 async def list_movements(database: Database, query: ReportQuery, page: PageRequest) -> MovementPage:
-    query.refuse("movements", "age")
+    query.take_only("movements", "from", "to", "figure")
     figure = query.figure or "balance"
     async with database.snapshot() as tx:
         scope = await Scope.of(tx, query)
@@ -88,6 +89,7 @@ def _movement(event: Event, figure: Figure, customer: Customer) -> Movement:
         kind=event.kind,
         reference=event.reference,
         invoice_id=event.invoice_id,
+        payment_id=event.payment_id,
         amount=event.figures[figure],
         currency=customer.currency,
     )

@@ -14,6 +14,7 @@ from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_currency
 from saltgate.billing.core.months import Calendar, is_month_name
 from saltgate.billing.core.store.transaction import Transaction, matching
+from saltgate.billing.ledger.payments import PaymentKind, PaymentMethod
 
 Age = Literal["not_due", "days_1_30", "days_31_60", "days_61_90", "over_90"]
 
@@ -29,17 +30,26 @@ class ReportQuery:
     end: datetime | None = None
     figure: Figure | None = None
     age: Age | None = None
+    kind: PaymentKind | None = None
+    method: PaymentMethod | None = None
+    invoice_id: str | None = None
 
     def __post_init__(self) -> None:
-        if self.month:
-            if not is_month_name(self.month):
-                raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {self.month!r}.")
-            self.refuse("a 'month'", "from", "to")
+        if self.month and not is_month_name(self.month):
+            raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {self.month!r}.")
+        if self.month and (self.start or self.end):
+            raise InvalidInputError("Give either a month or dates, and not both.", param="month")
 
-    def refuse(self, report: str, *unused: str) -> None:
-        """Refuse the filters that `report` cannot apply, by their names in the API, if they were given."""
-        given = {"from": self.start, "to": self.end, "figure": self.figure, "age": self.age}
-        for name in filter(given.get, unused):
+    def take_only(self, report: str, *names: str) -> None:
+        """Refuse any filter but these, by their names in the API, and those that every report takes."""
+        given: dict[str, object] = {
+            "from": self.start,
+            "to": self.end,
+            "figure": self.figure,
+            "age": self.age,
+        }
+        given |= {"kind": self.kind, "method": self.method, "invoice_id": self.invoice_id}
+        for name in (name for name, value in given.items() if value and name not in names):
             raise InvalidInputError.of(name, f"does not apply to {report}.")
 
 

@@ -55,7 +55,7 @@ class MonthSummary(Struct, frozen=True):
 
 async def month_summary(tx: Transaction, query: ReportQuery) -> MonthSummary:
     """The summary of the query's month, or else of this one. `tx` is a snapshot."""
-    query.refuse("a month's summary", "from", "to", "figure", "age")
+    query.take_only("a month's summary")
     calendar = await get_calendar(tx)
     month = calendar.month_named(query.month) if query.month else calendar.month_of(tx.now)
     if month.start > tx.now:

@@ -17,18 +17,14 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.exports.hledger import HledgerWriter
-from saltgate.billing.exports.schemas import Batches, ColumnKind, Columns, ExportFile, Rows
+from saltgate.billing.exports.schemas import BATCH, Batches, ColumnKind, Columns, ExportFile, Rows
 from saltgate.billing.exports.service import FILE_TYPES, FileType
+from saltgate.billing.ledger.payments import Payment, PaymentFilter, payments
 
-Report = Literal["summary", "ageing", "receivables", "balances", "movements", "journal"]
+Report = Literal["summary", "ageing", "receivables", "balances", "movements", "payments", "journal"]
 ReportFormat = Literal["csv", "jsonl", "parquet", "hledger"]
 
-REPORT_FILE_TYPES: dict[ReportFormat, FileType] = {
-    "csv": FILE_TYPES["csv"],
-    "jsonl": FILE_TYPES["jsonl"],
-    "parquet": FILE_TYPES["parquet"],
-    "hledger": FileType(".journal", "text/plain; charset=utf-8", lambda _: HledgerWriter()),
-}
+_HLEDGER = FileType(".journal", "text/plain; charset=utf-8", lambda _: HledgerWriter())
 
 
 class _Layout(NamedTuple):
@@ -36,13 +32,18 @@ class _Layout(NamedTuple):
     batches: Callable[[Database, ReportQuery], Batches]
 
 
+def file_types_of(report: Report) -> dict[ReportFormat, FileType]:
+    types: dict[ReportFormat, FileType] = {name: FILE_TYPES[name] for name in ("csv", "jsonl", "parquet")}
+    return types | {"hledger": _HLEDGER} if report == "journal" else types
+
+
 def report_file(
     database: Database, report: Report, file_format: ReportFormat, query: ReportQuery
 ) -> ExportFile:
-    if file_format == "hledger" and report != "journal":
-        raise InvalidInputError.of("format", "can be hledger only for the journal.")
+    if (file_type := file_types_of(report).get(file_format)) is None:
+        raise InvalidInputError.of("format", f"can be {file_format} only for the journal.")
     columns, batches = _LAYOUTS[report]
-    return REPORT_FILE_TYPES[file_format].file(report, columns, batches(database, query))
+    return file_type.file(report, columns, batches(database, query))
 
 
 async def _summary_rows(database: Database, query: ReportQuery) -> Batches:
@@ -52,7 +53,7 @@ async def _summary_rows(database: Database, query: ReportQuery) -> Batches:
 
 
 async def _ageing_rows(database: Database, query: ReportQuery) -> Batches:
-    query.refuse("the ageing by tenant", "age")
+    query.take_only("the ageing by tenant", "to")
     async with database.snapshot() as tx:
         report = await ageing_report(tx, query)
     yield _rows(report.data, report.as_of)
@@ -71,11 +72,24 @@ async def _balance_rows(database: Database, query: ReportQuery) -> Batches:
 
 
 async def _movement_rows(database: Database, query: ReportQuery) -> Batches:
-    query.refuse("movements", "age")
+    query.take_only("movements", "from", "to", "figure")
     async with database.snapshot() as tx:
         scope = await Scope.of(tx, query)
     async for movements in daily_movements(database, scope, query.figure or "balance"):
         yield _rows(movements)
+
+
+async def _payment_rows(database: Database, query: ReportQuery) -> Batches:
+    query.take_only("payments", "from", "to", "kind", "method", "invoice_id")
+    async with database.snapshot() as tx:
+        scope = await Scope.of(tx, query)
+    which = PaymentFilter(query.tenant_id, query.kind, query.method, query.invoice_id, scope.start, scope.end)
+    async for batch in database.batches(payments, Payment, *which.where, size=BATCH):
+        yield [
+            (scope.calendar.day_of(one.created_at).name, scope.customers[one.tenant_id].name, *astuple(one))
+            for one in batch
+            if one.tenant_id in scope.customers
+        ]
 
 
 def _rows(structs: Iterable[Struct], *first: object) -> Rows:
@@ -84,7 +98,12 @@ def _rows(structs: Iterable[Struct], *first: object) -> Rows:
 
 def _columns(row: type, **first: ColumnKind) -> Columns:
     """A column for each field. Any that is neither a number nor a time may have been typed by somebody."""
-    kinds: dict[object, ColumnKind] = {Amount: "amount", datetime: "time", int: "count"}
+    kinds: dict[object, ColumnKind] = {
+        Amount: "amount",
+        datetime: "time",
+        datetime | None: "time",
+        int: "count",
+    }
     return first | {name: kinds.get(hint, "text") for name, hint in get_type_hints(row).items()}
 
 
@@ -94,5 +113,6 @@ _LAYOUTS: dict[Report, _Layout] = {
     "receivables": _Layout(_columns(Receivable, as_of="time"), _receivable_rows),
     "balances": _Layout(_columns(Balance, as_of="time"), _balance_rows),
     "movements": _Layout(_columns(Movement), _movement_rows),
+    "payments": _Layout(_columns(Payment, date="code", tenant_name="text"), _payment_rows),
     "journal": _Layout(_columns(Posting), daily_postings),
 }

@@ -12,6 +12,7 @@ from litestar.utils.signature import ParsedSignature
 
 from saltgate.gateway.admin import (
     account,
+    accounting,
     audit,
     billing,
     cache,
@@ -70,6 +71,7 @@ operator_router = Router(
         replicas.router,
         invoices.operator_router,
         billing.router,
+        accounting.router,
         exports.get_export,
         exports.get_invoice_export,
         payments.operator_router,
@@ -88,6 +90,7 @@ account_router = Router(
         usage.router,
         cache.account_router,
         invoices.account_router,
+        accounting.router,
         exports.get_export,
         exports.get_invoice_export,
         payments.account_router,

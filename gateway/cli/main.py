@@ -10,6 +10,7 @@ from saltgate.gateway.admission.operations import AdmissionStoreError
 from saltgate.gateway.errors import ApiError
 
 _PLACES = {
+    "accounting": "accounting.accounting",
     "admin-key": "keys.admin_key",
     "audit": "audit.audit",
     "backup": "backups.backup",

@@ -16,6 +16,8 @@ READING = {
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
     *("/tenants/{}/transcripts", "/payments", "/payments/{}"),
+    *("/accounting", "/accounting/ageing", "/accounting/receivables", "/accounting/balances"),
+    *("/accounting/movements", "/accounting/export"),
 }
 OWNING = {
     *(
