@@ -22,6 +22,7 @@ from saltgate.billing.activity.reports import activity_report
 from saltgate.billing.activity.schemas import ActivityReport
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.repository import unpaid_invoices
+from saltgate.billing.invoices.waiting import count_drafts
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import totals_of, usage_report
 from saltgate.billing.metering.schemas import UsageRow
@@ -40,7 +41,7 @@ async def show_overview(visit: Visit) -> Page:
         summary = await summarize(tx, query, report)
         activity = None if own else await activity_report(tx, query)
         names, unpaid = await NamesById.read(tx, own), await unpaid_invoices(tx, own)
-        steps = await first_steps(tx, own)
+        steps, draft_counts = await first_steps(tx, own), None if own else await count_drafts(tx)
     currencies = currencies_of(report.data)
     currency = next((one for one in (visit.query.get("currency"), *currencies) if one in currencies), "USD")
     rows = [row for row in report.data if row.currency == currency]
@@ -54,6 +55,7 @@ async def show_overview(visit: Visit) -> Page:
         ranges=QUICK_RANGES,
         range_name=range_name,
         steps=steps,
+        draft_counts=draft_counts,
         query=query,
         totals=report.totals,
         currency=currency,

@@ -1,9 +1,11 @@
 from collections.abc import Sequence
 
 from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
+from saltgate.admin_ui.formats import exact_text
 from saltgate.admin_ui.forms.fields import Choice, Email, Field, Money, Paragraph
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import CURRENCY, distinct_labels, limit_fields
+from saltgate.admin_ui.tenant_outcomes import outcome_of, plan_text
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts import repository
 from saltgate.billing.accounts.plans import all_plans, get_plan
@@ -11,6 +13,8 @@ from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.owed import amount_owed
 from saltgate.billing.invoices.reservations import reservation_uses
 from saltgate.billing.metering.budgets import budget_uses
 from saltgate.billing.metering.spending import Total, read_monthly_spending, spent_in
@@ -30,6 +34,7 @@ _ON_INVOICES: list[Field | str] = [
     Paragraph("address", "Address", is_wide=True),
     Field("tax_id", "Tax ID"),
     Money("tax_percent", "Tax rate", unit="%"),
+    Field("purchase_order", "Purchase order", "Its number. A draft can be given another."),
 ]
 _ELSEWHERE: list[Field | str] = [
     "In other systems",
@@ -46,7 +51,7 @@ async def list_tenants(visit: Visit) -> Page:
         spending = await read_monthly_spending(tx, month=month)
         plans = {plan.id: plan.name for plan in await all_plans(tx)}
     spent = {tenant.id: spending.get(Total(month, tenant.id), Amount()) for tenant in page.data}
-    return visit.show("tenants.html", page=page, spent=spent, plans=plans)
+    return visit.show("tenants.html", page=page, spent=spent, plans=plans, month=month)
 
 
 @view("/tenants/{tenant_id}", EVERYONE)
@@ -79,14 +84,16 @@ async def new_tenant(visit: Visit) -> Page:
         initial={"currency": "USD"},
     )
 
-    async def create() -> Page:
-        await _check_customer(visit, (new := form.new(NewTenant)).stripe_customer_id)
-        async with visit.change() as tx:
-            tenant = await tenants.create_tenant(tx, new)
-        notice = "Tenant created. It needs a key before it can send requests."
+    def created(tenant: Tenant) -> Page:
+        notice = f"Tenant created: {tenant.name}. It needs a key before it can send requests."
         return visit.go(f"/tenants/{tenant.id}/keys", notice)
 
-    return await visit.submit(form, create)
+    return await visit.save(
+        form,
+        lambda tx: tenants.create_tenant(tx, form.new(NewTenant)),
+        created,
+        check=lambda: _check_customer(visit, form.new(NewTenant).stripe_customer_id),
+    )
 
 
 @form_view("/tenants/{tenant_id}/edit", OPERATOR_BILLING)
@@ -106,32 +113,59 @@ async def edit_limits(visit: Visit, tenant_id: str) -> Page:
 
 @form_view("/tenants/{tenant_id}/suspend", OPERATOR_OWNERS)
 async def suspend(visit: Visit, tenant_id: str) -> Page:
-    tenant = await visit.tenant(tenant_id)
-    intro = "Its keys are refused until you resume it. Running requests finish, and its portal stays open."
-    back = f"/tenants/{tenant.id}"
-    form = Form(f"Suspend {tenant.name}", submit="Suspend", intro=intro, is_dangerous=True, back=back)
-    return await visit.save(
-        form, lambda tx: set_suspended(tx, tenant.id, suspended=True), "Tenant suspended."
+    async with visit.read() as tx:
+        tenant = await repository.get_tenant(tx, tenant_id)
+        keys = len(await repository.live_keys(tx, tenant_id=tenant.id))
+        plan = await get_plan(tx, tenant.plan_id) if tenant.plan_id else None
+    intro = (
+        f"All keys of {tenant.name}, of which it has {keys}, are refused until you resume it. Running "
+        "requests finish, and its portal stays open."
     )
+    if plan:
+        intro += f" It is still billed for the plan {plan_text(plan)}."
+    form = Form(
+        f"Suspend {tenant.name}", submit="Suspend", intro=intro, is_dangerous=True, back=_home(tenant)
+    )
+    notice = f"{tenant.name} is suspended."
+    if tenant.suspension_cause == "operator":
+        notice = f"{tenant.name} was suspended already."
+    return await visit.save(form, lambda tx: set_suspended(tx, tenant.id, suspended=True), notice)
 
 
-@view("/tenants/{tenant_id}/resume", OPERATOR_OWNERS, "POST")
+@form_view("/tenants/{tenant_id}/resume", OPERATOR_OWNERS)
 async def resume(visit: Visit, tenant_id: str) -> Page:
-    async with visit.change() as tx:
-        await set_suspended(tx, tenant_id, suspended=False)
-    return visit.go(f"/tenants/{tenant_id}", "Tenant resumed.")
+    async with visit.read() as tx:
+        tenant, owed = await repository.get_tenant(tx, tenant_id), await amount_owed(tx, tenant_id)
+    intro = f"The keys of {tenant.name} work again at once."
+    if owed.overdue:
+        intro += f" It is still overdue with {exact_text(owed.overdue, tenant.currency)}."
+    if tenant.suspension_cause == "overdue":
+        intro += " The invoices that suspended it will not do so again."
+    form = Form(f"Resume {tenant.name}", submit="Resume", intro=intro, back=_home(tenant))
+    notice = f"{tenant.name} is resumed." if tenant.suspended_at else f"{tenant.name} was not suspended."
+    return await visit.save(form, lambda tx: set_suspended(tx, tenant.id, suspended=False), notice)
 
 
 async def _update(visit: Visit, tenant: Tenant, title: str, parts: Sequence[Field | str], intro: str) -> Page:
-    form = Form(title, parts, intro=intro, initial=tenant, back=f"/tenants/{tenant.id}")
+    form = Form(title, parts, intro=intro, initial=tenant, back=_home(tenant))
+    async with visit.read() as tx:
+        plans = {plan.id: plan for plan in await all_plans(tx)}
 
-    async def update() -> Page:
-        await _check_customer(visit, (change := form.change(TenantChange)).stripe_customer_id or None)
-        async with visit.change() as tx:
-            await tenants.update_tenant(tx, tenant.id, change)
-        return visit.go(form.back, "Saved.")
+    async def update(tx: Transaction) -> Tenant | None:
+        change = form.change(TenantChange)
+        return None if change == TenantChange() else await tenants.update_tenant(tx, tenant.id, change)
 
-    return await visit.submit(form, update)
+    return await visit.save(
+        form,
+        update,
+        lambda changed: "Saved." if changed else "Nothing was changed.",
+        check=lambda: _check_customer(visit, form.change(TenantChange).stripe_customer_id or None),
+        confirm=lambda changed: outcome_of(tenant, changed, plans) if changed else "",
+    )
+
+
+def _home(tenant: Tenant) -> str:
+    return f"/tenants/{tenant.id}"
 
 
 async def _check_customer(visit: Visit, customer_id: str | None) -> None:

@@ -80,6 +80,8 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
         owner,
         *starts,
         f"/invoices/{draft}/finalize",
+        f"/invoices/{draft}/purchase-order",
+        f"/tenants/{tenant}/resume",
         f"/invoices/{unpaid}/void",
         f"/invoices/{unpaid}/credit",
         f"/models/{model}",

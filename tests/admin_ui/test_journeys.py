@@ -148,7 +148,7 @@ def test_from_the_first_sign_in_to_a_downloaded_invoice(cluster, new_tab):
 
     tab.follow("Invoices", "Draft an invoice")
     tab.choose("Tenant", "<img")
-    tab.follow("Create draft", "Finalize", "Finalize")
+    tab.follow("Create draft", "Finalize", "Finalize", "Confirm")  # since it names no seller
     [invoice] = api("/invoices")["data"]
     assert (invoice["status"], tab.figure("Total")) == ("finalized", invoice["total"])
     name, content = tab.download("Download PDF")

@@ -462,3 +462,9 @@ async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, see
         charged = sum(account.objects["payment_intent"][one["payment_intent"]]["amount"] for one in payments)
         assert charged <= invoice.amount_due.fraction * 100
     assert len(account.all("customer")) == 2
+
+
+async def test_stripes_invoice_has_the_purchase_order(world):
+    _, invoice = await world.invoice(purchase_order="PO-7")
+    await world.work()
+    assert world.mirror_of(invoice)["custom_fields"] == [{"name": "Purchase order", "value": "PO-7"}]

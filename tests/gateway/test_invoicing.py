@@ -86,16 +86,25 @@ def test_the_commands_go_from_a_plan_to_files(server_with_stripe, run):
 
     preview, draft = answer(run("invoices preview Łódź")), answer(run("invoices draft Łódź"))
     assert (preview["total"], draft["lines"][-1]["description"]) == (draft["total"], "Tax 23%")
-    number = answer(run(f"invoices finalize {draft['id']}"))["number"]
+    assert "Warning: There is already a tenant called Łódź" in run("tenants create łódź").stderr
+    answer(run("tenants update Łódź --purchase-order PO-1"))
+    assert "purchase order has changed from none" in run(f"invoices finalize {draft['id']}").stderr
+    assert answer(run(f"invoices refresh {draft['id']}"))["purchase_order"] == "PO-1"
+    answer(run(f"invoices update {draft['id']} --purchase-order PO-2"))
+    number = answer(run(f"invoices finalize {draft['id']} --revision 3"))["number"]
     note = answer(run(f"invoices credit {number} --reason Outage --amount 0.01"))
     assert answer(run("tenants write-off Łódź 0.02 --reference ticket-7"))["kind"] == "write_off"
     assert answer(run(f"invoices pay {number}"))["status"] == "paid"
     assert "has credit notes" in run(f"invoices void {number}").stderr
     assert Path(run(f"invoices save {number}").stdout.strip()).read_bytes().startswith(b"%PDF")
+    assert "PO-2" in run(f"invoices save {number} --format html -o -").stdout
     assert "Outage" in run(f"invoices save {note['number']} --format html -o -").stdout
-    run("export invoices --tenant Łódź -o lines.parquet")
+    filters = f"--tenant Łódź --month {draft['period_end'][:7]} --by period"
+    run(f"export invoices {filters} -o lines.parquet")
     exported = sum(row["amount"] for row in rows_of(Path("lines.parquet").read_bytes(), "parquet"))
     assert exported == Decimal(draft["total"]) - Decimal("0.01")
+    assert [Decimal(one["net"]["total"]) for one in answer(run(f"invoices totals {filters}"))] == [exported]
+    assert [one["number"] for one in answer(run(f"invoices list {filters}"))] == [number]
     assert json.loads(run("export usage --tenant Łódź --format jsonl").stdout)["invoice_number"] == number
     assert "or give --format" in run("export usage -o usage.xlsx").stderr
     assert "cannot write" in run("export usage -o nowhere/usage.csv").stderr
