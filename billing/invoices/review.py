@@ -113,6 +113,8 @@ async def _revise(tx: Transaction, draft: Invoice, revised: Invoice) -> Invoice:
     if revised == draft:
         return draft
     revised = replace(revised, revision=draft.revision + 1)
+    if revised.waits_for == "charges" and "charges" not in revised.lacks:
+        revised = replace(revised, waits_for=None)
     await tx.save(invoices, revised)
     heading = _Heading(*(getattr(revised, name) for name in _Heading.__struct_fields__))
     await audit(tx, "invoice.update", draft.tenant_id, draft.id, heading, before=draft)
