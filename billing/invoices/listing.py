@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Table, func, select
 
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.settings import get_calendar
@@ -13,6 +13,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_currency
 from saltgate.billing.core.months import Month, is_month_name
+from saltgate.billing.core.store.columns import SumAmounts
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
 from saltgate.billing.invoices.repository import is_overdue
 from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice, StatusFilter
@@ -82,8 +83,8 @@ class Sums(Struct):
     tax: Amount = field(default_factory=Amount)
     total: Amount = field(default_factory=Amount)
 
-    def add(self, subtotal: Amount, tax: Amount) -> None:
-        self.count += 1
+    def add(self, count: int, subtotal: Amount, tax: Amount) -> None:
+        self.count += count
         self.subtotal += subtotal
         self.tax += tax
         self.total += subtotal + tax
@@ -119,18 +120,20 @@ async def invoice_totals(tx: Transaction, wanted: InvoiceFilter) -> list[Invoice
     def totals_in(currency: str) -> InvoiceTotals:
         return totals.get(currency) or totals.setdefault(currency, InvoiceTotals(currency))
 
-    query = select(invoices.c["currency", "status", "subtotal", "tax", "amount_remaining"])
-    for row in await tx.connection.execute(query.where(*await wanted.of_invoices(tx))):
-        own = totals_in(row.currency)
-        {"draft": own.drafts, "void": own.void}.get(row.status, own.invoices).add(row.subtotal, row.tax)
-        if row.status in ISSUED:
-            own.net.add(row.subtotal, row.tax)
-        if row.status == "finalized":
-            own.unpaid += row.amount_remaining
-    query = select(credit_notes.c["currency", "subtotal", "tax"])
-    for row in await tx.connection.execute(query.where(*await wanted.of_credit_notes(tx))):
-        totals_in(row.currency).credit_notes.add(row.subtotal, row.tax)
-        totals_in(row.currency).net.add(-row.subtotal, -row.tax)
+    groups = invoices.c.currency, invoices.c.status
+    query = select(*groups, SumAmounts(invoices.c.amount_remaining), *_sums(invoices)).group_by(*groups)
+    rows = await tx.connection.execute(query.where(*await wanted.of_invoices(tx)))
+    for currency, status, remaining, count, subtotal, tax in rows:
+        own = totals_in(currency)
+        {"draft": own.drafts, "void": own.void}.get(status, own.invoices).add(count, subtotal, tax)
+        if status in ISSUED:
+            own.net.add(count, subtotal, tax)
+            own.unpaid += remaining
+    query = select(credit_notes.c.currency, *_sums(credit_notes)).group_by(credit_notes.c.currency)
+    rows = await tx.connection.execute(query.where(*await wanted.of_credit_notes(tx)))
+    for currency, count, subtotal, tax in rows:
+        totals_in(currency).credit_notes.add(count, subtotal, tax)
+        totals_in(currency).net.add(count, -subtotal, -tax)
     return [totals[currency] for currency in sorted(totals)]
 
 
@@ -141,6 +144,10 @@ async def months_and_currencies(tx: Transaction, tenant_id: str | None) -> tuple
     starts = dict(rows.tuples().all())
     months = (await get_calendar(tx)).months(min([tx.now, *starts.values()]), tx.now)
     return {month.name for month in months}, set(starts)
+
+
+def _sums(table: Table) -> list[ColumnElement[Any]]:
+    return [func.count(), SumAmounts(table.c.subtotal), SumAmounts(table.c.tax)]
 
 
 def _within(column: ColumnElement[datetime], month: Month) -> Conditions:
