@@ -191,21 +191,26 @@ class Visit:
         done: str | Callable[[T], Page | str],
         *,
         confirm: Callable[[T], str] | None = None,
+        check: Callable[[], Awaitable[None]] | None = None,
         template: str = "form.html",
     ) -> Page:
         """Show a form that makes one change. `done` is or gives a notice for the page that it goes back to.
 
-        `confirm` says what the change will do, from its result. With that, or if the change raises warnings,
-        it is rolled back until the user has confirmed just that outcome.
+        `confirm` says what the change will do, from its result. If it says anything, or the change raises
+        warnings, it is rolled back until the user has confirmed just that outcome. `check` runs first, and
+        outside the transaction, so it may wait for another server.
         """
 
         async def act() -> Page:
+            if check:
+                await check()
             with suppress(_UnconfirmedError):
                 async with self.change() as tx:
                     result = await work(tx)
                     warnings = list(dict.fromkeys(one.message for one in tx.warnings))
-                    if confirm or warnings:
-                        form.confirmation = Confirmation(confirm(result) if confirm else "", warnings)
+                    outcome = confirm(result) if confirm else ""
+                    if outcome or warnings:
+                        form.confirmation = Confirmation(outcome, warnings)
                         if form.confirmation_token != (self.posted or {}).get("confirmed"):
                             raise _UnconfirmedError
                 answer = done if isinstance(done, str) else done(result)

@@ -13,7 +13,6 @@ from saltgate.billing.accounts.schemas import NewTenant, Tenant, TenantChange
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.suspension import set_suspended
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.owed import amount_owed
 from saltgate.billing.invoices.reservations import reservation_uses
 from saltgate.billing.metering.budgets import budget_uses
@@ -151,16 +150,12 @@ async def _update(visit: Visit, tenant: Tenant, title: str, parts: Sequence[Fiel
     async with visit.read() as tx:
         plans = {plan.id: plan for plan in await all_plans(tx)}
 
-    async def update(tx: Transaction) -> Tenant | None:
-        change = form.change(TenantChange)
-        return None if change == TenantChange() else await tenants.update_tenant(tx, tenant.id, change)
-
     return await visit.save(
         form,
-        update,
-        lambda changed: "Saved." if changed else "Nothing was changed.",
+        lambda tx: tenants.update_tenant(tx, tenant.id, form.change(TenantChange)),
+        lambda changed: form.saved(changed.name),
         check=lambda: _check_customer(visit, form.change(TenantChange).stripe_customer_id or None),
-        confirm=lambda changed: outcome_of(tenant, changed, plans) if changed else "",
+        confirm=lambda changed: outcome_of(tenant, changed, plans),
     )
 
 

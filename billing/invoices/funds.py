@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
@@ -113,7 +113,13 @@ class Funds:
             for one in so_far
             if start <= one.created_at
         ]
-        earlier = (one for one in self.billed if (one.period_end, one.id) < (invoice.period_end, invoice.id))
+        earlier = [one for one in self.billed if (one.period_end, one.id) < (invoice.period_end, invoice.id)]
+        movements += (  # a period that bills a void statement again spans those that followed it
+            Movement(one.period_end - timedelta.resolution, "Charges on another statement", -one.total)
+            for one in earlier
+            if start < one.period_end and one.total
+        )
+        movements.sort(key=lambda one: one.at)
         at_end = Amount.sum(entry.change for entry in so_far) - Amount.sum(one.total for one in earlier)
         opening = at_end - Amount.sum(one.amount for one in movements)
         return Statement(opening, movements, at_end - invoice.total)

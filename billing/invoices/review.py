@@ -58,8 +58,8 @@ async def drift_of(tx: Transaction, draft: Invoice) -> Drift:
     ]
     # With its own tax, so that a new rate is not taken for a change of the balance.
     paid = await _paid_from_funds(tx, draft, tenant)
-    paid_since = max(draft.amount_due - paid.amount_due, Amount())
-    return Drift(terms, list(_balance_changes(draft, paid)), paid_since)
+    balance = list(_balance_changes(draft, paid))
+    return Drift(terms, balance, Amount() if balance else draft.amount_due - paid.amount_due)
 
 
 async def refresh_draft(tx: Transaction, invoice_id: str) -> Invoice:
@@ -137,9 +137,10 @@ def _balance_changes(draft: Invoice, paid: Invoice) -> Iterator[str]:
         yield f"The tenant has become {'prepaid' if paid.statement else 'postpaid'}."
     elif draft.statement != paid.statement:
         yield "The balances or movements of its statement have changed."
-    if paid.amount_due > draft.amount_due:
+    carries_debt = draft.paid_from_balance < Amount()  # which may have been paid or asked for since
+    if paid.amount_due > draft.amount_due or (carries_debt and paid.amount_due != draft.amount_due):
         was, now = (money_text(one.amount_due, draft.currency) for one in (draft, paid))
-        yield f"The tenant's balance has fallen, so {now} is due and not {was}."
+        yield f"The tenant's balance has changed, so {now} is due and not {was}."
 
 
 def _quoted(text: str | None) -> str:

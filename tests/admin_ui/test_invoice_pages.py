@@ -92,9 +92,9 @@ def test_a_tenants_forms_say_what_will_happen(server, owner):
     assert f"{name} joins the plan {name}, at MNT 99.00 a month." in asked.text
     assert f"{name} becomes prepaid" in asked.text
     assert server.admin("GET", path).json()["plan_id"] is None
-    assert "Saved." in owner.send(f"{path}/edit", asked).text
+    assert f"Saved {name}: Billing, Plan." in owner.send(f"{path}/edit", asked).text
     assert "Nothing was changed." in owner.submit(f"{path}/edit").text
-    assert "Saved." in owner.submit(f"{path}/edit", purchase_order="PO-9").text
+    assert f"Saved {name}: Purchase order." in owner.submit(f"{path}/edit", purchase_order="PO-9").text
     assert "still billed for the plan" in owner.get(f"{path}/suspend").text
     notices = "is suspended", "was suspended already", "is resumed", "was not suspended"
     for action, notice in zip(("suspend", "suspend", "resume", "resume"), notices, strict=True):

@@ -4,6 +4,7 @@ import asyncio
 from datetime import datetime
 
 import pytest
+from msgspec.structs import replace
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 from structlog.testing import capture_logs
@@ -159,3 +160,19 @@ async def test_what_a_void_invoice_billed_is_in_the_period_of_the_next(books, ha
     assert [one.period_start for one in (may, middle, rest)] == [
         one.period_end for one in (april, may, middle)
     ]
+
+
+async def test_the_statement_after_a_void_one_opens_where_that_did(books):
+    caller, price, made = await books.caller(billing="prepaid"), await books.price(), []
+    for paid, end in (("100", FEBRUARY), ("20", MARCH), ("30", APRIL)):
+        await books.send(credit_tenant, caller.tenant.id, amount=paid, reference=end)
+        await books.post(books.record(caller, price, output=MILLION))
+        made += await books.close(end)
+    await books.do(void_invoice, made[1].id)
+    await books.post(books.record(caller, price, output=MILLION))
+    [april] = await books.close("2027-05-01T00:15:00Z")
+    assert april.period_start == made[1].period_start
+    assert replace(april.statement, movements=[]) == replace(
+        made[1].statement, movements=[], closing_balance=Amount(130)
+    )
+    assert [str(one.amount) for one in april.statement.movements] == ["20", "30", "-5"]
