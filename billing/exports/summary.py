@@ -54,9 +54,10 @@ def _columns(query: UsageQuery, *, compare: bool) -> Columns:
     columns: dict[str, ColumnKind] = {}
     for dimension in (*query.group_by, *["class"] * query.by_class):
         columns |= _GROUPS[dimension]
+    columns["currency"] = "code"
     period = {name: kind for name, kind in _PERIOD.items() if name != "requests" or not query.by_class}
     previous = {f"previous_{name}": kind for name, kind in period.items() if compare}
-    return columns | {"currency": "code"} | period | previous
+    return columns | period | previous
 
 
 def _cells(group: UsageGroup, summary: UsageSummary, names: NamesById) -> dict[str, object]:
