@@ -30,8 +30,8 @@ class Account:
     page_size = 3  # so that lists have several pages
     manages_payments = False  # for sessions that do not say
 
-    def __init__(self, clock):
-        self.clock = clock
+    def __init__(self, clock, pages_url):
+        self.clock, self.pages_url = clock, pages_url
         self.objects, self.events = defaultdict(dict), []
         self._serial = count(1)
 
@@ -147,7 +147,7 @@ class Account:
         invoice = self._invoice(invoice_id, "draft")
         require(invoice["currency"] != "kwd" or invoice["total"] % 10 == 0, "Must be a multiple of 10")
         invoice |= given | {"status": "open", "amount_remaining": invoice["total"]}
-        invoice["hosted_invoice_url"] = f"https://pay.invalid/{invoice_id}"
+        invoice["hosted_invoice_url"] = f"{self.pages_url}/invoice/{invoice_id}"
         self.emit("invoice.finalized", invoice)
         return invoice
 
@@ -203,10 +203,11 @@ class Account:
             "status": "open",
             "payment_status": "unpaid",
             "payment_intent": None,
-            "url": "https://pay.invalid",
             "total_details": {"amount_tax": 0},
         }
-        return self.add("checkout.session", "cs", amount_total=amount, currency=currency, **state, **given)
+        session = self.add("checkout.session", "cs", amount_total=amount, currency=currency, **state, **given)
+        session["url"] = f"{self.pages_url}/checkout.session/{session['id']}"
+        return session
 
     @route("GET", "checkout/sessions/{}", params.checkout.SessionRetrieveParams)
     def get_session(self, given, session_id):

@@ -32,12 +32,31 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         path, _, query = self.path.partition("?")
         form = self.rfile.read(int(self.headers.get("content-length", 0))).decode() or query
+        if path.startswith("/pay/"):
+            self._payment_page(*path.split("/")[2:])
+            return
         with self.server.lock:
             reply = self.server.reply(self.command, path, form, self.headers)
         if reply:
             self.send_response(reply[0])
             self.end_headers()
             self.wfile.write(json.dumps(reply[1]).encode())
+
+    def _payment_page(self, kind, object_id):
+        """What a payer sees of an invoice or a Checkout Session. Sending its form pays."""
+        account = self.server.account
+        with self.server.lock:
+            subject = account.objects[kind][object_id]
+            if self.command == "POST":
+                (account.pay if kind == "invoice" else account.check_out)(subject)
+        units = subject["amount_remaining" if kind == "invoice" else "amount_total"]
+        self.send_response(303 if self.command == "POST" else 200)
+        self.send_header("location", subject.get("success_url", self.path))
+        self.send_header("content-type", "text/html")
+        self.end_headers()
+        self.wfile.write(
+            f'<link rel="icon" href="data:,"><form method="post"><button>Pay {units}</button>'.encode()
+        )
 
     do_GET = do_POST = do_DELETE = answer
 
@@ -51,7 +70,7 @@ class StripeServer(ThreadingHTTPServer):
     def __init__(self, clock):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.account, self.lock, self.mistakes = Account(clock), threading.Lock(), []
+        self.account, self.lock, self.mistakes = Account(clock, f"{self.url}/pay"), threading.Lock(), []
         self.fault = lambda _method, _path: None
         self._remembered = {}
 
