@@ -25,7 +25,7 @@ def billed(server, tenant, amount):
 
 def charged(server, tenant, amount):
     """An issued invoice or statement with one line."""
-    server.create(f"/tenants/{tenant.id}/charges", description="Set-up", amount=amount)
+    server.create(f"/tenants/{tenant.id}/fixed-charges", description="Set-up", unit_amount=amount)
     draft = server.create("/invoices", tenant_id=tenant.id)
     return server.admin("POST", f"/invoices/{draft['id']}/finalize").raise_for_status().json()
 
