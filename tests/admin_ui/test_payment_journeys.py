@@ -11,7 +11,7 @@ from tests.support.console import invite
 from tests.support.server import MODEL
 from tests.support.stripe_server import signed
 
-pytestmark = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True, scope="session")
+on_one_database = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True, scope="session")
 
 
 def billed(server, tenant, amount):
@@ -23,13 +23,6 @@ def billed(server, tenant, amount):
     return server.admin("POST", f"/invoices/{draft['id']}/finalize").raise_for_status().json()
 
 
-def charged(server, tenant, amount):
-    """An issued invoice or statement with one line."""
-    server.create(f"/tenants/{tenant.id}/fixed-charges", description="Set-up", unit_amount=amount)
-    draft = server.create("/invoices", tenant_id=tenant.id)
-    return server.admin("POST", f"/invoices/{draft['id']}/finalize").raise_for_status().json()
-
-
 def send(tab, button, **typed):
     for label, text in typed.items():
         tab.type(label, text)
@@ -37,6 +30,7 @@ def send(tab, button, **typed):
     return tab.page.get_by_role("alert")
 
 
+@on_one_database
 def test_a_mistyped_payment_is_warned_of_reversed_and_entered_rightly(server, new_tab):
     tenant, tab = server.new_tenant(name="Bolt"), new_tab(server)
     first, second = billed(server, tenant, "14.25"), billed(server, tenant, "65.25")
@@ -70,6 +64,7 @@ def test_a_mistyped_payment_is_warned_of_reversed_and_entered_rightly(server, ne
     expect(tab.page.get_by_role("main")).to_contain_text("Mistyped")
 
 
+@on_one_database
 def test_an_invoice_and_the_balance_page_show_one_amount_owed(server, new_tab):
     tenant, tab = server.new_tenant(tax_percent="25"), new_tab(server)
     invoice, forgiven = billed(server, tenant, "52.2"), billed(server, tenant, "4")
@@ -108,7 +103,9 @@ def test_a_portal_tops_up_and_pays_an_invoice_at_stripe(server_with_stripe, new_
         return server.admin("GET", f"/invoices/{invoice['id']}").json()
 
     prepaid, tab = server.new_tenant(billing="prepaid", credit="78.86"), new_tab(server, viewport=PHONE)
-    statement = charged(server, prepaid, "97.87")
+    bounced = server.create(f"/tenants/{prepaid.id}/credits", amount="1000", reference="bounced")
+    statement = billed(server, prepaid, "97.87")
+    server.create(f"/payments/{bounced['id']}/reverse", reason="It bounced")
     tab.join(invite(server, "billing", prepaid.id)["link"])
     tab.open(f"/tenants/{prepaid.id}/balance")
     assert (tab.figure("Unpaid invoices"), tab.figure("Balance")) == ("19.01", "-19.01")
@@ -122,7 +119,7 @@ def test_a_portal_tops_up_and_pays_an_invoice_at_stripe(server_with_stripe, new_
     assert (tab.figure("Unpaid invoices"), tab.figure("Left to spend")) == ("0", "30.99")
 
     postpaid, tab = server.new_tenant(), new_tab(server)
-    invoice = charged(server, postpaid, "65.25")
+    invoice = billed(server, postpaid, "65.25")
     wait_for(lambda: shown(invoice)["payment_url"])
     tab.join(invite(server, "billing", postpaid.id)["link"])
     tab.follow("Invoices", invoice["number"])
