@@ -128,9 +128,9 @@ def test_a_tenant_its_limits_keys_and_money(server, owner, api):
     assert api("/audit")["data"][0]["details"] == {"credit_limit": None, "tax_id": "GB1"}
     owner.do(f"{path}/limits", limits__tokens_per_minute="1 000", limits__allowed_models=f"{MODEL}, ")
     owner.do(f"/plans/{plan['id']}/edit", archived="True")
-    form = owner.get(f"{path}/credit")
+    form = owner.submit(f"{path}/credit", amount="12.50")
     for _ in range(2):
-        owner.send(f"{path}/credit", form, amount="12.50")
+        owner.send(f"{path}/credit", form)
     owner.do(f"{path}/promotion", amount="1", expires_at=NEXT_YEAR)
     tenant = api(path)
     assert (tenant["address"], tenant["balance"], api(f"/plans/{plan['id']}")["archived"]) == (
@@ -219,11 +219,11 @@ def test_invoices_are_paid_credited_voided_and_discarded(server, owner, tenant, 
     paid, void, draft = (
         f"/invoices/{new_invoice(server, tenant, finalized)}" for finalized in (True, True, False)
     )
-    assert "Partly paid" in owner.do(f"{paid}/pay", amount="0.01").text
+    assert "Partly settled" in owner.do(f"{paid}/pay", amount="0.01").text
     assert "is left to credit" in owner.submit(f"{paid}/credit", reason="Late", amount="1000").text
     credited = owner.do(f"{paid}/credit", reason="Late", amount="0.02")
     assert api(paid)["amount_remaining"] in credited.figures
-    [note] = [link for link in credited.links if "credit-notes" in link]
+    [note] = [link for link in credited.links if "credit-notes" in link and link.endswith("/pdf")]
     assert owner.http.get(note).content.startswith(b"%PDF")
     owner.do(f"{paid}/pay")
     owner.do(f"{void}/void")
