@@ -26,7 +26,7 @@ _SNIPPETS = MenuEntry("snippets", "Connect", "/connect")
 def menu_for(user: User) -> dict[str, list[MenuEntry]]:
     """A user's menu, by heading."""
     if user.tenant_id:
-        summary, keys, balance, cache, users = tabs_for(user.tenant_id)
+        summary, contract, keys, balance, cache, users = tabs_for(user.tenant_id)
         return {
             "": [*_TRAFFIC, cache],
             "Billing": [
@@ -36,6 +36,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
                 _ACCOUNTING,
                 balance,
                 summary,
+                contract,
             ],
             "Build": [keys, _SNIPPETS, _PLAYGROUND, users],
         }
@@ -66,6 +67,7 @@ def tabs_for(tenant_id: str) -> list[MenuEntry]:
     base = f"/tenants/{tenant_id}"
     return [
         MenuEntry("plans", "Plan and limits", base),
+        MenuEntry("contract", "Contract", f"{base}/contract"),
         MenuEntry("keys", "API keys", f"{base}/keys"),
         MenuEntry("balance", "Balance", f"{base}/balance"),
         MenuEntry("cache", "Cache", f"{base}/cache"),

@@ -38,6 +38,7 @@ Action = Literal[
     "promotion.reverse",
     "plan.create",
     "plan.update",
+    "plan.correct",
     "commitment.create",
     "commitment.update",
     "commitment.cancel",

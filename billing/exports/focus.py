@@ -159,7 +159,7 @@ def _with_a_point(cell: object) -> object:
 
 def _pricing(line: InvoiceLine, list_rate: Amount | None) -> tuple[object, ...]:
     if _CHARGES[line.kind][0] == "Purchase":
-        sku = "plan" if line.kind == "fee" else line.kind
+        sku: str = "plan" if line.kind == "fee" else line.kind
         # A unit price must not be negative, so a correction has a negative quantity.
         quantity = Amount(line.quantity or (-1 if line.amount < Amount() else 1))
         price = line.unit_price or line.amount * quantity

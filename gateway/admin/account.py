@@ -20,6 +20,7 @@ from saltgate.billing.ledger.service import list_entries
 from saltgate.billing.metering.budgets import BudgetUse, budget_uses
 from saltgate.billing.metering.spending import spent_in
 from saltgate.billing.prices.schemas import Price
+from saltgate.gateway.admin.contracts import get_contract
 from saltgate.gateway.admin.keys import get_key
 from saltgate.gateway.admin.scope import Db, OneTenant
 from saltgate.gateway.http.access import OPEN_WHEN_OVERDUE, TenantRequest
@@ -58,7 +59,15 @@ async def get_amount_owed(services: InjectedServices, tenant_scope: OneTenant) -
 
 # What the operator may read about one tenant too.
 tenant_views = Router(
-    "/", route_handlers=[get_tenant, get_amount_owed, list_ledger, list_promotions, list_reservations]
+    "/",
+    route_handlers=[
+        get_tenant,
+        get_amount_owed,
+        list_ledger,
+        list_promotions,
+        list_reservations,
+        get_contract,
+    ],
 )
 
 

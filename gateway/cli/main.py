@@ -18,6 +18,7 @@ _PLACES = {
     "billing": "billing.billing",
     "cache": "cache.cache",
     "confirm-numbers": "backups.confirm_numbers",
+    "contracts": "contracts.contracts",
     "costs": "costs.costs",
     "demo": "demo.demo",
     "discounts": "discounts.discounts",

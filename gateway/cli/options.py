@@ -32,7 +32,7 @@ _LIMITS = {
 _OF_TENANTS = {*_LIMITS, "models", "cache_tokens", "weight"}
 _REMOVABLE = {
     *_OF_TENANTS,
-    *("credit_limit", "expires_at", "plan_id", "low_balance", "legal_name", "address", "email"),
+    *("credit_limit", "expires_at", "ends_at", "plan_id", "low_balance", "legal_name", "address", "email"),
     *("tax_id", "tax_percent", "note", "suspend_after_days_overdue", "external_id", "stripe_customer_id"),
     "purchase_order",
 }

@@ -19,6 +19,8 @@ from saltgate.billing.core.store.installation import mark_as_demo
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.costs.service import create_cost
 from saltgate.billing.invoices.closing import GRACE, close_months
+from saltgate.billing.invoices.contracts.commitments import create_commitment
+from saltgate.billing.invoices.contracts.fixed_charges import create_fixed_charge
 from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.listing import InvoiceFilter, list_invoices
 from saltgate.billing.invoices.overdue import process_overdue
@@ -83,6 +85,10 @@ class DemoHistory:
             self._customers[tenant.id] = customer
             for program in customer.programs:
                 self._programs[(await issue_key(tx, tenant.id, NewKey(program.key_name))).id] = program
+            if customer.commitment:
+                await create_commitment(tx, tenant.id, customer.commitment)
+            for charge in customer.fixed_charges:
+                await create_fixed_charge(tx, tenant.id, charge)
             if tenant.billing == "prepaid":
                 welcome = NewPromotion(Amount(10), "Synthetic welcome credit", tx.now + 60 * _DAY)
                 await add_promotion(tx, tenant.id, welcome)

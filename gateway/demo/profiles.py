@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from saltgate.billing.accounts.discount_bands import DiscountBand
 from saltgate.billing.accounts.limits import TenantLimits
 from saltgate.billing.accounts.plans import NewPlan
 from saltgate.billing.accounts.schemas import NewTenant
 from saltgate.billing.accounts.settings import BillingSettingsChange, PartyChange
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.costs.schemas import NewCost, TokenCosts
+from saltgate.billing.invoices.contracts.schemas import NewCommitment, NewFixedCharge
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.billing.prices.schemas import Rates
@@ -55,6 +57,8 @@ class Customer:
     programs: list[Program]
     plan: NewPlan | None = None
     pays_after_days: int | None = 6
+    commitment: NewCommitment | None = None
+    fixed_charges: tuple[NewFixedCharge, ...] = ()
 
 
 def _tenant(trade: str, **terms: object) -> NewTenant:
@@ -102,6 +106,7 @@ _SCALE = NewPlan(
     "Demo Scale",
     monthly_fee=Amount(199),
     discount_percent=Amount(10),
+    discount_bands=[DiscountBand(Amount(100), Amount(15)), DiscountBand(Amount(500), Amount(20))],
     limits=TenantLimits(concurrent_requests=64, weight=3),
 )
 
@@ -113,6 +118,11 @@ CUSTOMERS = [
             Program("nightly tests", SMALL, 4, 6000, 3, 700, 200, 20, "5m"),
         ],
         _SCALE,
+        commitment=NewCommitment(Amount(3000), 12),
+        fixed_charges=(
+            NewFixedCharge("Synthetic set-up", Amount(250)),
+            NewFixedCharge("Synthetic dedicated machine", Amount(90), "recurring", quantity=2),
+        ),
     ),
     Customer(
         _tenant("Helpdesk", limits=TenantLimits(monthly_budget=Amount(400))),
@@ -126,6 +136,7 @@ CUSTOMERS = [
         _tenant("Legal Search", currency="EUR", tax_percent=Amount(19)),
         [Program("research", LARGE, 5, 22_000, 3, 300, 650, 900, "5m")],
         pays_after_days=12,
+        commitment=NewCommitment(Amount(400), 2),
     ),
     Customer(
         _tenant("Tutor", billing="prepaid", low_balance=Amount(25)),

@@ -15,7 +15,7 @@ READING = {
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
-    *("/tenants/{}/transcripts", "/payments", "/payments/{}"),
+    *("/tenants/{}/transcripts", "/tenants/{}/contract", "/payments", "/payments/{}"),
     *("/accounting", "/accounting/ageing", "/accounting/receivables", "/accounting/balances"),
     *("/accounting/movements", "/accounting/export"),
 }
@@ -42,7 +42,7 @@ OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": 
 OF_OPERATORS = {
     "read_only": READING
     | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
-    | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs"},
+    | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs", "/plans/{}/tenants"},
     "billing": {
         *(
             "/tenants/new",
@@ -61,6 +61,13 @@ OF_OPERATORS = {
             "/settings/edit",
         ),
         *(f"/{kind}/{{}}/reverse" for kind in ("payments", "credit-notes", "promotions")),
+        *(
+            "/plans/{}/correct",
+            "/tenants/{}/commitments/new",
+            "/commitments/{}/correct",
+            "/commitments/{}/cancel",
+        ),
+        *("/tenants/{}/fixed-charges/new", "/fixed-charges/{}/end", "/fixed-charges/{}/withdraw"),
         *("/margins/costs/new", "/margins/costs/{}/end", "/margins/costs/{}/withdraw"),
         *(
             "/invoices/new",

@@ -26,6 +26,7 @@ from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
+from saltgate.billing.invoices.plan_corrections import correct_plan
 from saltgate.billing.invoices.repository import billed_so_far, get_invoice
 from saltgate.billing.invoices.repricing import reprice_last_month
 from saltgate.billing.invoices.settling import credit_tenant
@@ -181,6 +182,20 @@ async def test_bands_are_prorated_and_checked(books, customer):
             await books.send(create_plan, name="Bad", **terms)
     found = await warnings_of(books, create_plan, name=" team", discount_percent="15", discount_bands=BANDS)
     assert found == ["discount_does_not_rise", "duplicate_name"]
+
+
+async def test_a_mistyped_plan_is_corrected_from_its_start(books, customer):
+    acme = await customer({"monthly_fee": "990", "discount_bands": BANDS})
+    plan_id = acme.caller.tenant.plan_id
+    await acme.use(200)
+    assert await acme.close(MARCH) == [("usage", "200"), ("fee", "990"), ("discount", "-10")]
+    with pytest.raises(InvalidInputError, match="changes nothing"):
+        await books.send(correct_plan, plan_id, monthly_fee="990", reason="Typo")
+    plan = await books.send(correct_plan, plan_id, monthly_fee="99", discount_mode="volume", reason="Typo")
+    assert [(one.tenant_id, one.amount) for one in plan.adjustments] == [(acme.id, Amount(-901))]
+    [invoice] = await books.close(APRIL)
+    assert amounts(invoice) == [("fee", "-891"), ("discount", "-10"), ("fee", "99")]
+    assert invoice.lines[0].description == "Team, fee of 99 a month, less 990.00 billed earlier"
 
 
 async def test_a_commitment_is_trued_up_once_and_late_usage_gives_back(books, customer):

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote, urlencode
 
 from tests.support.server import MODEL, RATES
@@ -27,6 +28,7 @@ def things_of(server, tenant):
     batch = tenant.sdk.batches.create(
         input_file_id=file_id, endpoint="/v1/completions", completion_window="24h"
     )
+    later, description = datetime.now(UTC) + timedelta(days=400), tenant.get("/account").json()["name"]
     return {
         "file_id": file_id,
         "batch_id": batch.id,
@@ -44,6 +46,16 @@ def things_of(server, tenant):
             f"/tenants/{tenant.id}/promotions", amount="0.01", reference=invoice_id, expires_at=FAR_OFF
         )["id"],
         "cost_id": server.create("/costs", model=MODEL, per_hour="1", effective_from=FAR_OFF)["id"],
+        "commitment_id": server.create(
+            f"/tenants/{tenant.id}/commitments", amount="1", months=1, first_month=f"{later:%Y-%m}"
+        )["id"],
+        "charge_id": server.create(
+            f"/tenants/{tenant.id}/fixed-charges",
+            description=description,
+            unit_amount="1",
+            kind="recurring",
+            starts_at=later.isoformat(),
+        )["id"],
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
