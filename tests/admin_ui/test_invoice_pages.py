@@ -95,6 +95,8 @@ def test_a_tenants_forms_say_what_will_happen(server, owner):
     assert f"Saved {name}: Billing, Plan." in owner.send(f"{path}/edit", asked).text
     assert "Nothing was changed." in owner.submit(f"{path}/edit").text
     assert f"Saved {name}: Purchase order." in owner.submit(f"{path}/edit", purchase_order="PO-9").text
+    usage = [link for link in owner.get(path).links if link.startswith("/usage") and "range=" in link]
+    assert [owner.get(link).status for link in usage] == [200, 200]
     assert "still billed for the plan" in owner.get(f"{path}/suspend").text
     notices = "is suspended", "was suspended already", "is resumed", "was not suspended"
     for action, notice in zip(("suspend", "suspend", "resume", "resume"), notices, strict=True):
