@@ -1,6 +1,6 @@
 """An accountant's pages: a month's summary, the ageing, balances, and the rows behind each figure."""
 
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import cast, get_args
 
 from saltgate.admin_ui.access import EVERYONE
@@ -13,6 +13,7 @@ from saltgate.billing.accounting.query import Age, ReportQuery, months_and_curre
 from saltgate.billing.accounting.summary import month_summary
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.core.months import Day
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.exports.reports import Report, ReportFormat, report_file
 from saltgate.billing.ledger.payments import PaymentKind, PaymentMethod
@@ -24,11 +25,7 @@ _MOST_ROWS = 200
 @view("/accounting", EVERYONE)
 async def show_summary(visit: Visit) -> Page:
     async with visit.read() as tx:
-        summary, calendar = await month_summary(tx, await _asked(visit, tx)), await get_calendar(tx)
-        last_before, last = (
-            calendar.day_of(end - timedelta.resolution).name for end in (summary.start, summary.end)
-        )
-        return await _show(visit, tx, "accounting.html", summary, last_before=last_before, last=last)
+        return await _show(visit, tx, "accounting.html", await month_summary(tx, await _asked(visit, tx)))
 
 
 @view("/accounting/ageing", EVERYONE)
@@ -87,15 +84,20 @@ async def _asked(visit: Visit, tx: Transaction) -> ReportQuery:
     )
 
 
-async def _show(visit: Visit, tx: Transaction, template: str, report: object, **more: object) -> Page:
+async def _show(visit: Visit, tx: Transaction, template: str, report: object) -> Page:
+    def day_ending(end: datetime | None) -> Day | None:
+        """The billing day that ends then, unless it is still to end."""
+        return calendar.day_of(end - timedelta.resolution) if end and end < tx.now else None
+
+    calendar = await get_calendar(tx)
     months, currencies = await months_and_currencies(tx, visit.own_tenant_id)
     return visit.show(
         template,
         report=report,
-        months=months,
+        months=sorted({*months, *filter(None, [visit.query.get("month")])}, reverse=True),
         currencies=currencies,
-        calendar=await get_calendar(tx),
+        calendar=calendar,
+        day_ending=day_ending,
         names=await NamesById.read(tx, visit.own_tenant_id),
         most=_MOST_ROWS,
-        **more,
     )

@@ -85,11 +85,11 @@ class Scope:
 
 
 async def months_and_currencies(tx: Transaction, tenant_id: str | None) -> tuple[list[str], list[str]]:
-    """The months since the first tenant came, latest first, and the currencies."""
+    """The months since the first tenant came, and the currencies."""
     query = select(tenants.c.currency, func.min(tenants.c.created_at)).where(*matching(tenants, id=tenant_id))
     since = dict((await tx.connection.execute(query.group_by(tenants.c.currency))).all())
     months = (await get_calendar(tx)).months(min([tx.now, *since.values()]), tx.now + timedelta.resolution)
-    return [month.name for month in months][::-1], sorted(since)
+    return [month.name for month in months], sorted(since)
 
 
 class ReportRow(Struct, frozen=True, kw_only=True):
