@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.books import rows_of
 from tests.support.browser import PHONE
-from tests.support.console import invite, new_user
+from tests.support.console import new_user
 from tests.support.hledger import Hledger
 
 DEAR = {"input": "0", "cache_read": "0", "output": "1000000"}
@@ -38,7 +38,12 @@ def test_an_accountant_follows_each_figure_to_its_rows_and_exports_them(server, 
         return started.value.path().read_bytes()
 
     tab = new_tab(server)
-    tab.join(invite(server, "read_only")["link"])
+    cookies = new_user(server, "read_only").http.cookies.items()
+    tab.page.context.add_cookies(
+        [{"name": name, "value": value, "url": server.url} for name, value in cookies]
+    )
+    tab.open("/payments")
+    assert debtor.invoice["number"].encode() in download("Export", "CSV")
     tab.follow("Accounting")
     assert ["Debtor", "0", "50", "30", "10", "0", "10", "0"] in tab.rows("By tenant")
     assert tab.faults() == []
