@@ -124,6 +124,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         "/admin/v1/invoices": {"tenant_id": tenant.id},
         f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
     }
+    for kind in ("payment", "credit_note", "promotion"):
+        bodies[f"/admin/v1/{kind.replace('_', '-')}s/{things[f'{kind}_id']}/reverse"] = {"reason": "x"}
     # Each of these needs an invoice in a state of its own.
     invoices = {
         end: new_invoice(server, tenant, end in ("pay", "void"))
