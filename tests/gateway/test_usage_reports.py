@@ -32,6 +32,7 @@ def test_routes_and_commands_agree_and_keep_to_the_tenant(server, tenant, run):
     table = tenant.get("/account/usage/summary/export", **chosen, group_by="key").content
     assert [row["cost"] for row in rows_of(table, "csv")] == [summary["totals"]["cost"]]
     assert run(["usage", "--group-by=key", "--format=csv", *options]).stdout_bytes == table
+    assert len(rows_of(run(["export", "usage", *options]).stdout_bytes, "csv")) == 2
     assert "'from' is required to compare" in said(run(["usage", "--compare", *server.store_options]), 1)
 
     misses = tenant.get("/account/cache/misses", **chosen).json()
