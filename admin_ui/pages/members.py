@@ -19,12 +19,14 @@ from saltgate.admin_ui.forms.models import (
     lease_fields,
     upstream_fields,
 )
-from saltgate.admin_ui.pages.model_changes import (
+from saltgate.admin_ui.pages.model_editing import (
     Change,
+    apply,
     as_typed,
     changeable,
     fate_of_requests,
     path_of,
+    running_costs,
     save,
 )
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
@@ -47,7 +49,13 @@ async def set_engine(visit: Visit, model_id: str) -> Page:
         intro=intro if model.source else "It takes requests once it has loaded.",
         initial=model,
     )
-    return await save(visit, form, model, as_typed(form), "Engine saved.")
+    return await save(
+        visit,
+        form,
+        model,
+        as_typed(form),
+        f"The engine of {model.name} saved. New weights or settings take over once loaded.",
+    )
 
 
 @form_view("/models/{model_id}/upstreams/new", OPERATOR_OWNERS)
@@ -65,7 +73,7 @@ async def add_upstream(visit: Visit, model_id: str) -> Page:
     def change(current: ModelDefinition) -> ModelChange:
         return ModelChange(upstreams=[*current.upstreams, form.new(UpstreamConfig, force=UNSET)])
 
-    return await save(visit, form, model, change, "Upstream added.")
+    return await save(visit, form, model, change, f"Upstream added to {model.name}.")
 
 
 @form_view("/models/{model_id}/upstreams/edit", OPERATOR_OWNERS)
@@ -88,7 +96,7 @@ async def edit_upstream(visit: Visit, model_id: str) -> Page:
             form.check_unchanged("url", current)
         return form.applied_to(current, api_key=None if is_removed else key or UNSET)
 
-    return await save(visit, form, model, _of_upstream(member.name, edited), "Upstream saved.")
+    return await save(visit, form, model, _of_upstream(member.name, edited), f"{member.name} saved.")
 
 
 @form_view("/models/{model_id}/members/drain", OPERATOR_OWNERS)
@@ -98,15 +106,16 @@ async def drain_member(visit: Visit, model_id: str) -> Page:
     intro = f"Its running requests go on to their end. Until you resume it, {_fate_without(model, name)}."
     title = f"Drain {_called(name)} of {model.name}"
     form = Form(title, submit="Drain", back=path_of(model), intro=intro, is_dangerous=True)
-    return await save(visit, form, model, _draining(name, True), "Member drained.")
+    return await save(
+        visit, form, model, _draining(name, True), f"Drained {_called(name)}: {_fate_without(model, name)}."
+    )
 
 
 @view("/models/{model_id}/members/resume", OPERATOR_OWNERS, "POST")
 async def resume_member(visit: Visit, model_id: str) -> Page:
     model = await changeable(visit, model_id)
-    change = _draining(_member(visit, model).name, False)
-    await visit.gateway.model_editor.change(visit.user.actor, model.name, change)
-    return visit.go(path_of(model), "Member resumed.")
+    name = _member(visit, model).name
+    return await apply(visit, model, _draining(name, False), f"Resumed {_called(name)}.")
 
 
 @form_view("/models/{model_id}/members/remove", OPERATOR_OWNERS)
@@ -121,7 +130,7 @@ async def remove_member(visit: Visit, model_id: str) -> Page:
         submit="Remove",
         back=path_of(model),
         intro=f"Its running requests go on to their end, and {_fate_without(model, member.name)}. {loss}"
-        "Its records and costs stay.",
+        f"Its records and costs stay.{await running_costs(visit, model, member.name)}",
         is_dangerous=True,
     )
 
@@ -132,7 +141,7 @@ async def remove_member(visit: Visit, model_id: str) -> Page:
             return ModelChange(source=None)
         return ModelChange(upstreams=[one for one in current.upstreams if one.name != member.name])
 
-    return await save(visit, form, model, change, "Member removed.")
+    return await save(visit, form, model, change, f"Removed {_called(member.name)} from {model.name}.")
 
 
 def _member(visit: Visit, model: Model) -> Member:

@@ -1,25 +1,28 @@
 """Adding, changing, draining, retiring and deleting a model."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
 from msgspec.structs import asdict
 
 from saltgate.admin_ui.access import OPERATOR_OWNERS
 from saltgate.admin_ui.forms.fields import Choice, CommaList, Field, Moment
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.models import FIRST_UPSTREAM, LISTING_FIELDS, SETTINGS, SOURCE, lease_fields
-from saltgate.admin_ui.pages.models import model_with_id
+from saltgate.admin_ui.pages.model_editing import (
+    apply,
+    as_typed,
+    changeable,
+    errors_at_fields,
+    fate_of_requests,
+    is_forced,
+    path_of,
+    recent_users,
+    running_costs,
+    save,
+)
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
-from saltgate.billing.core.errors import BillingError, ConflictError, InvalidInputError
+from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.models.repository import definitions
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.billing.models.upstreams import UpstreamConfig
-
-Change = ModelChange | Callable[[ModelDefinition], ModelChange]
-
-_UPSTREAM_PATH = re.compile(r"upstreams\[\d+\]\.")
 
 
 class _NewModel(ModelDefinition, frozen=True):
@@ -39,9 +42,9 @@ async def new_model(visit: Visit) -> Page:
     )
 
     async def act() -> Page:
-        with _errors_at_fields("upstream."):
+        with errors_at_fields("upstream."):
             model = await visit.gateway.model_editor.create(visit.user.actor, _definition(form))
-        return visit.go(path_of(model), "Model added.")
+        return visit.go(path_of(model), f"{model.name} added.")
 
     return await visit.submit(form, act)
 
@@ -66,22 +69,24 @@ async def edit_model(visit: Visit, model_id: str) -> Page:
         back=path_of(model),
         initial=model,
     )
-    return await save(visit, form, model, as_typed(form), "Model saved.")
+    return await save(visit, form, model, as_typed(form), f"{model.name} saved.")
 
 
 @form_view("/models/{model_id}/drain", OPERATOR_OWNERS)
 async def drain_model(visit: Visit, model_id: str) -> Page:
     model = await changeable(visit, model_id)
     intro = f"Requests that are running go on to their end. Until you resume it, {fate_of_requests(model)}."
+    intro += await recent_users(visit, model)
     form = Form(f"Drain {model.name}", submit="Drain", back=path_of(model), intro=intro, is_dangerous=True)
-    return await save(visit, form, model, ModelChange(draining=True), "Model drained.")
+    return await save(
+        visit, form, model, ModelChange(draining=True), f"{model.name} drained: {fate_of_requests(model)}."
+    )
 
 
 @view("/models/{model_id}/resume", OPERATOR_OWNERS, "POST")
 async def resume_model(visit: Visit, model_id: str) -> Page:
     model = await changeable(visit, model_id)
-    await visit.gateway.model_editor.change(visit.user.actor, model.name, ModelChange(draining=False))
-    return visit.go(path_of(model), "Model resumed.")
+    return await apply(visit, model, ModelChange(draining=False), f"{model.name} resumed.")
 
 
 @form_view("/models/{model_id}/retire", OPERATOR_OWNERS)
@@ -101,18 +106,18 @@ async def retire_model(visit: Visit, model_id: str) -> Page:
         intro="It is served until then. From then on, requests for its name go to the successor, at the "
         "successor's price. Without a successor they are refused."
         + " Requests for embeddings are refused either way, with the successor's name."
-        * (model.kind == "embedding"),
+        * (model.kind == "embedding")
+        + await recent_users(visit, model),
         is_dangerous=True,
         initial=model,
     )
-    return await save(visit, form, model, as_typed(form), "Retirement set.")
+    return await save(visit, form, model, as_typed(form), f"Retirement of {model.name} set.")
 
 
 @view("/models/{model_id}/reinstate", OPERATOR_OWNERS, "POST")
 async def reinstate_model(visit: Visit, model_id: str) -> Page:
     model = await changeable(visit, model_id)
-    await visit.gateway.model_editor.change(visit.user.actor, model.name, ModelChange(retires_at=None))
-    return visit.go(path_of(model), "Retirement cancelled.")
+    return await apply(visit, model, ModelChange(retires_at=None), f"Retirement of {model.name} cancelled.")
 
 
 @form_view("/models/{model_id}/delete", OPERATOR_OWNERS)
@@ -125,58 +130,15 @@ async def delete_model(visit: Visit, model_id: str) -> Page:
         back=path_of(model),
         intro="Requests that are running go on to their end, and new ones are refused. Its members and their "
         "keys are forgotten. Its records, prices and costs stay. To send its callers to another model, "
-        "retire it instead.",
+        f"retire it instead.{await recent_users(visit, model)}{await running_costs(visit, model)}",
         is_dangerous=True,
     )
 
     async def act() -> Page:
-        await visit.gateway.model_editor.delete(visit.user.actor, model.name, force=_is_forced(form))
-        return visit.go("/models", "Model deleted.")
+        await visit.gateway.model_editor.delete(visit.user.actor, model.name, force=is_forced(form))
+        return visit.go("/models", f"{model.name} deleted.")
 
     return await visit.submit(form, act)
-
-
-def path_of(model: Model) -> str:
-    return f"/models/{model.id}"
-
-
-def fate_of_requests(model: Model) -> str:
-    """What becomes of new requests while no member takes them."""
-    return (
-        f"new requests go to {', then '.join(model.fallbacks)}"
-        if model.fallbacks
-        else "new requests are refused"
-    )
-
-
-async def changeable(visit: Visit, model_id: str) -> Model:
-    async with visit.read() as tx:
-        model = await model_with_id(tx, model_id)
-    if model.fixed:
-        raise ConflictError(f"{model.name} is fixed by the server's flags or saltgate.toml; change it there.")
-    return model
-
-
-async def save(visit: Visit, form: Form, model: Model, change: Change, done: str) -> Page:
-    """Shows a form that makes one change to a model."""
-
-    async def act() -> Page:
-        with _errors_at_fields(""):
-            editor = visit.gateway.model_editor
-            await editor.change(visit.user.actor, model.name, change, force=_is_forced(form))
-        return visit.go(form.back, done)
-
-    return await visit.submit(form, act)
-
-
-def as_typed(form: Form) -> Change:
-    """The change that a form makes, if its fields are the definition's own."""
-
-    def change(current: ModelDefinition) -> ModelChange:
-        before, after = asdict(current), asdict(form.applied_to(current))
-        return ModelChange(**{name: value for name, value in after.items() if value != before[name]})
-
-    return change
 
 
 def _definition(form: Form) -> ModelDefinition:
@@ -192,20 +154,6 @@ def _definition(form: Form) -> ModelDefinition:
     return ModelDefinition(**values)
 
 
-def _is_forced(form: Form) -> bool:
-    return bool(form.values.get("force"))
-
-
 async def _others(visit: Visit, model: Model) -> list[str]:
     async with visit.read() as tx:
         return sorted(name for name in await definitions(tx) if name != model.name)
-
-
-@contextmanager
-def _errors_at_fields(prefix: str) -> Iterator[None]:
-    """Errors name an upstream by its place in the list. A form has only one, whose fields have `prefix`."""
-    try:
-        yield
-    except BillingError as error:
-        param = error.param and _UPSTREAM_PATH.sub(prefix, error.param)
-        raise type(error)(_UPSTREAM_PATH.sub(prefix, str(error)), param=param) from None

@@ -10,7 +10,7 @@ from saltgate.billing.models import reports
 from saltgate.billing.models.repository import all_models, definitions, get_stored
 from saltgate.billing.models.schemas import Model
 from saltgate.billing.prices.book import PriceBook
-from saltgate.billing.prices.repository import all_prices
+from saltgate.billing.prices.repository import all_discounts, all_prices
 from saltgate.billing.prices.schemas import Price
 
 
@@ -31,6 +31,7 @@ async def show_model(visit: Visit, model_id: str) -> Page:
             model=model,
             loaded=(await get_stored(tx, model.name)).loaded,
             prices=(await _prices_in_force(tx))[model.name],
+            discounted=await _discounted_count(tx, model.name),
             fallback_of=[one.name for one in others if model.name in one.fallbacks],
             successor_of=[one.name for one in others if model.name == one.successor],
         )
@@ -42,6 +43,12 @@ async def model_with_id(tx: Transaction, model_id: str) -> Model:
         if one.id == model_id:
             return await reports.get_model(tx, one.name)
     raise NotFoundError("There is no such model.")
+
+
+async def _discounted_count(tx: Transaction, model: str) -> int:
+    book = PriceBook(discounts=await all_discounts(tx))
+    discounts = (book.discount(tenant_id, model, tx.now) for tenant_id in book.discounted_tenants)
+    return sum(bool(one and one.percent) for one in discounts)
 
 
 async def _prices_in_force(tx: Transaction) -> defaultdict[str, list[Price]]:

@@ -8,7 +8,7 @@ from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_time
 from saltgate.billing.prices.schemas import Discount, Price
 
-Dated = TypeVar("Dated", Price, Discount)
+Dated = TypeVar("Dated", bound=Price | Discount)
 Status = Literal["scheduled", "current", "ended", "replaced", "withdrawn"]
 
 
@@ -39,6 +39,9 @@ class Timeline(Generic[Dated]):
     def starting_at(self, moment: datetime) -> list[Dated]:
         return [entry for entry in self.entries if entry.effective_from == moment]
 
+    def hidden_by(self, entry: Dated) -> list[Dated]:
+        return [other for other in self.starting_at(entry.effective_from) if other.id < entry.id]
+
     def changes(self) -> Iterator[datetime]:
         for entry in self.entries:
             yield from filter(None, (entry.effective_from, entry.effective_until))
@@ -58,7 +61,7 @@ class Timeline(Generic[Dated]):
         if entry.effective_from <= now:
             remedy = "end it, or set a new one" if entry.tenant_id else "set a new one instead"
             raise ConflictError(f"This {_noun(entry)} has started, so it cannot be withdrawn; {remedy}.")
-        return [other for other in self.starting_at(entry.effective_from) if other.id <= entry.id]
+        return [entry, *self.hidden_by(entry)]
 
     def checked_end(self, entry: Dated, at: datetime | None, now: datetime) -> datetime:
         """When the entry ends if it is asked to at `at`, or now. Asking again changes nothing."""

@@ -78,7 +78,7 @@ def test_from_the_first_sign_in_to_a_downloaded_invoice(cluster, new_tab):
     page.get_by_label("Starts").evaluate("input => input.value = ''")
     tab.follow("Preview on last month")
     assert api("/prices", tenant_id=tenant.id)["data"] == []
-    tab.follow("Set price")
+    tab.follow("Set price", "Confirm")
     assert tab.rows("Tenants' own prices") == [[MODEL, "1000", "5000", "100", "2000"]]
     page.wait_for_timeout(1000)  # for the other worker
 

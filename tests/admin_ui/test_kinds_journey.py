@@ -29,7 +29,7 @@ def test_each_kind_is_shown_priced_and_tried(tmp_path, upstream, new_tab):
         tab.open("/prices/new?model=vectors")
         expect(page.get_by_label("Output")).to_have_count(0)
         tab.type("Input", "1000")
-        tab.follow("Set price")
+        tab.follow("Set price", "Confirm")
         expect(page.get_by_text("Price set.")).to_be_visible()
 
         tab.open(f"/playground?tenant_id={tenant.id}&model=vectors")

@@ -30,6 +30,11 @@ def test_an_operator_adds_a_cost_and_sees_the_margin(tmp_path, upstream, new_tab
             ("Total in USD", "6"),
         ]
         assert tab.faults() == []
+        tab.follow("Acme", MODEL)
+        assert tab.rows("Margins")[0][:3] == [server.member, "10000000", "18"]
+        tab.follow("Revenue")
+        assert "/usage?tenant_id=" in tab.page.url
+        assert tab.page.get_by_label("From").input_value() == "2025-03-01"
 
         tab.open(f"/margins/break-even?{DAY}&model={MODEL}")
         tab.type("Input", "0.5")
@@ -47,6 +52,9 @@ def test_an_operator_adds_a_cost_and_sees_the_margin(tmp_path, upstream, new_tab
         }.items():
             assert mistake in owner.get(path).text
         assert "Ended" in owner.do(f"/margins/costs/{cost}/end", at="2025-03-02 00:00").text
-        assert "Withdrawn" in owner.do(f"/margins/costs/{cost}/withdraw").text
+        assert "nothing was changed" in owner.submit(f"/margins/costs/{cost}/end").text
+        assert "In force" in owner.do(f"/margins/costs/{cost}/cancel-end").text
+        assert "Withdrawn: 0.50 USD an hour" in owner.do(f"/margins/costs/{cost}/withdraw").text
+        assert "withdrawn already" in owner.do(f"/margins/costs/{cost}/withdraw").text
         portal = new_user(server, tenant_id=server.new_tenant().id)
         assert {portal.get(f"/margins{page}").status for page in ("", "/costs", "/break-even")} == {403}

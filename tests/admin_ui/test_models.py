@@ -167,16 +167,31 @@ def test_a_model_without_a_price_links_to_setting_one(gateway, owner, upstream):
     [link] = [one for one in page.links if one.startswith("/prices/new")]
     assert link in owner.get("/models").links
     rates = {f"per_million__{name}": "1" for name in ("input", "output", "cache_read")}
-    owner.do(link, save="", **rates)
+    owner.do(link, **rates)
     assert "a b&c has no price" not in owner.get("/models").text
 
 
 def test_a_price_below_cost_is_pointed_out_before_it_is_saved(gateway, owner, pool):
     gateway.create("/costs", model=pool.name, member="a", per_million={"input": "3", "output": "3"})
     rates = {f"per_million__{name}": "1" for name in ("input", "output", "cache_read")}
-    warned = owner.do(path := f"/prices/new?model={pool.name}", save="", **rates)
+    warned = owner.submit(path := f"/prices/new?model={pool.name}", **rates)
     assert "is below the cost of a" in warned.text
-    assert "Price set." in owner.send(path, warned, save="").text
+    assert "Price set." in owner.send(path, warned).text
+
+
+def test_a_change_to_a_model_says_whom_it_reaches_and_whether_it_did_anything(gateway, owner, pool):
+    assert "it was used by nobody" in owner.get(f"{pool.path}/drain").text
+    tenant = gateway.new_tenant(models=[pool.name])
+    tenant.chat(model=pool.name).raise_for_status()
+    gateway.create("/costs", model=pool.name, member="a", per_hour="2")
+    name = gateway.admin("GET", f"/tenants/{tenant.id}").json()["name"]
+    assert f"it was used by {name}." in owner.get(f"{pool.path}/delete").text
+    removal = owner.get(f"{pool.path}/members/remove", member="a")
+    assert "The cost of a, 2.00 USD an hour, runs until you end it." in removal.text
+    assert f"{pool.name} drained" in owner.do(f"{pool.path}/drain").text
+    assert f"{pool.name} was like that already" in owner.do(f"{pool.path}/drain").text
+    [event] = gateway.admin("GET", "/audit", params={"limit": 1}).json()["data"]
+    assert (event["before"]["draining"], event["details"]["draining"]) == (False, True)
 
 
 def test_a_member_that_is_down_shows_its_cause_to_operators_alone(gateway, owner, pool):

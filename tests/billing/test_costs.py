@@ -304,3 +304,13 @@ async def test_tenants_exports_and_invoices_are_not_split_by_member(shop, books,
     assert [(row.requests, str(row.cost)) for row in (await books.report(bucket="15m")).data] == [(3, "18")]
     assert [str(line.amount) for line in (await books.invoice(shop.a)).lines] == ["3", "15"]
     await books.assert_reconciled()
+
+
+async def test_withdrawing_a_correction_warns_that_the_first_cost_is_back(shop, books):
+    await shop.cost("engine", per_hour="20")
+    correction = await shop.cost("engine", per_hour="2")
+    async with books.database.write() as tx:
+        await withdraw_cost(tx, correction.id)
+    assert [one.message for one in tx.warnings] == [
+        "The cost that it corrected, 20.00 USD an hour, applies again unless you withdraw it too."
+    ]

@@ -1,5 +1,6 @@
 """Discounts off the list price. The list is input 1, read 0.10 and output 5."""
 
+import asyncio
 from datetime import timedelta
 
 import msgspec
@@ -194,3 +195,11 @@ async def test_a_list_change_costs_the_same_however_many_tenants_have_a_discount
     for percent in ("10", "20.0") * 5:
         await Pricing(books, await books.caller()).discount(percent)
     assert await statements_and_rows() == few == (few[0], 3)
+
+
+async def test_a_discount_and_a_list_price_that_are_set_at_once_meet(books, pricing):
+    for percent in range(1, 6):
+        books.advance(seconds=1)
+        await asyncio.gather(pricing.discount(str(percent)), books.price({"input": "100"}))
+        assert await pricing.use(uncached=M) == str(100 - percent)
+    await books.assert_reconciled()
