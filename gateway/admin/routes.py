@@ -18,6 +18,7 @@ from saltgate.gateway.admin import (
     cache,
     contracts,
     costs,
+    discounts,
     exports,
     invoices,
     keys,
@@ -63,6 +64,7 @@ operator_router = Router(
         keys.router,
         models.router,
         prices.router,
+        discounts.router,
         costs.router,
         requests.operator_router,
         usage.router,
@@ -88,6 +90,7 @@ account_router = Router(
     "/v1/account",
     route_handlers=[
         account.router,
+        discounts.tenant_views,
         requests.account_router,
         usage.router,
         cache.account_router,

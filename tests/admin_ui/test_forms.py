@@ -184,7 +184,6 @@ def test_a_price_is_scheduled_from_another_and_withdrawn(owner, tenant, api):
         other_ttl="90s",
         other_rate="1.1",
         effective_from=NEXT_YEAR,
-        save="",
     )
     new = api("/prices", tenant_id=tenant.id)["data"][0]
     assert new["per_million"] == current["per_million"] | {
@@ -289,12 +288,12 @@ def test_a_form_left_open_undoes_no_other_change_and_outlasts_its_session(server
 
 def test_a_price_that_ends_a_lifetime_is_saved_only_after_a_warning(owner, tenant, api):
     path = f"/prices/new?tenant_id={tenant.id}"
-    warned = owner.do(path, per_million__cache_write__1h="", save="")
+    warned = owner.submit(path, per_million__cache_write__1h="")
     assert (
         "ends the sale of cache writes for 1h" in warned.text,
         len(api("/prices", tenant_id=tenant.id)["data"]),
     ) == (True, 1)
-    owner.send(path, warned, save="")
+    owner.send(path, warned)
     assert api("/prices", tenant_id=tenant.id)["data"][0]["per_million"]["cache_write"] == {"5m": "1.25"}
     file = {
         "file": ("prices.csv", f"model,tenant,input,output,cache_read\n{MODEL},{tenant.id},1,2,1\n".encode())

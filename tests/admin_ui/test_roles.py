@@ -10,6 +10,7 @@ MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
+    "/prices/discounts",
     *("/", "/usage", "/usage/export", "/export"),
     *("/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
@@ -37,6 +38,7 @@ OWNING = {
     *("/playground", "/playground/turns/{}", "/tenants/{}/chat", "/requests/{}/transcript"),
 }
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
+OF_DATED = "end", "cancel-end", "withdraw"
 CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
 OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING | CONSENTING}
 OF_OPERATORS = {
@@ -57,7 +59,8 @@ OF_OPERATORS = {
             "/plans/{}/edit",
             "/prices/new",
             "/prices/import",
-            "/prices/{}/withdraw",
+            "/prices/discounts/new",
+            *(f"/prices{of}/{{}}/{end}" for of in ("", "/discounts") for end in OF_DATED),
             "/settings/edit",
         ),
         *(f"/{kind}/{{}}/reverse" for kind in ("payments", "credit-notes", "promotions")),
@@ -68,7 +71,7 @@ OF_OPERATORS = {
             "/commitments/{}/cancel",
         ),
         *("/tenants/{}/fixed-charges/new", "/fixed-charges/{}/end", "/fixed-charges/{}/withdraw"),
-        *("/margins/costs/new", "/margins/costs/{}/end", "/margins/costs/{}/withdraw"),
+        *("/margins/costs/new", *(f"/margins/costs/{{}}/{end}" for end in OF_DATED)),
         *(
             "/invoices/new",
             *(

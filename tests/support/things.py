@@ -56,6 +56,9 @@ def things_of(server, tenant):
             kind="recurring",
             starts_at=later.isoformat(),
         )["id"],
+        "discount_id": server.create("/discounts", tenant_id=tenant.id, percent="5", effective_from=FAR_OFF)[
+            "id"
+        ],
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
