@@ -190,7 +190,7 @@ def test_a_change_to_a_model_says_whom_it_reaches_and_whether_it_did_anything(ga
     assert "The cost of a, 2.00 USD an hour, runs until you end it." in removal.text
     assert f"{pool.name} drained" in owner.do(f"{pool.path}/drain").text
     assert f"{pool.name} was like that already" in owner.do(f"{pool.path}/drain").text
-    [event] = gateway.admin("GET", "/audit", params={"limit": 1}).json()["data"]
+    _, event = gateway.admin("GET", "/audit", params={"limit": 2}).json()["data"]
     assert (event["before"]["draining"], event["details"]["draining"]) == (False, True)
 
 

@@ -17,6 +17,14 @@ def tab(server, new_tab):
     return tab
 
 
+def click(tab, *names):
+    """With the mouse, since the Tab key takes long to cross the price form."""
+    for name in names:
+        link, button = (tab.page.get_by_role(role, name=name, exact=True) for role in ("link", "button"))
+        with tab.page.expect_navigation():
+            link.or_(button).last.click()
+
+
 def input_rates(tab, table):
     return [row[1] for row in tab.rows(table)]
 
@@ -26,44 +34,44 @@ def test_a_tenants_price_is_corrected_withdrawn_and_ended_and_a_discount_follows
     asked = page.get_by_role("alert")
     for rate in ("20", "2"):
         tab.open(f"/prices/new?tenant_id={tenant.id}&model={MODEL}")
-        tab.type("Input", rate)
+        page.get_by_label("Input", exact=True).fill(rate)
         page.get_by_label("Starts").fill(LATER)
-        tab.follow("Set price")
+        click(tab, "Set price")
         expect(asked).to_contain_text(f"pays its own price (input {rate}.00 and output 5.00 USD a million)")
         warned = asked.inner_text()
-        tab.follow("Confirm")
+        click(tab, "Confirm")
     assert "scheduled for the same moment (input 20.00" in warned
     tab.open(prices)
     assert input_rates(tab, "Scheduled changes") == ["2"]
-    tab.follow(f"Withdraw {MODEL}")
+    click(tab, f"Withdraw {MODEL}")
     expect(page.locator(".intro")).to_contain_text("pays its own price (input 1.00")
-    tab.follow("Withdraw")
+    click(tab, "Withdraw")
     tab.open(prices)
     assert (input_rates(tab, "In force"), tab.rows("Scheduled changes")) == (["1"], [])
 
-    tab.follow("Discounts", "Give a discount")
+    click(tab, "Discounts", "Give a discount")
     tab.type("Off the list price", "25")
     tab.follow("Give discount")
     expect(asked).to_contain_text(f"has its own price for {MODEL}, which applies instead")
-    tab.follow("Confirm")
+    click(tab, "Confirm")
     assert (tab.rows("Discounts")[0][1], tab.faults()) == ("25", [])
 
     name = server.admin("GET", f"/tenants/{tenant.id}").json()["name"]
     about = f"{MODEL} for {name}"
     tab.open(prices)
-    tab.follow(f"End {about}")
+    click(tab, f"End {about}")
     page.get_by_label("Ends").fill(LATER)
-    tab.follow("End price")
+    click(tab, "End price")
     expect(asked).to_contain_text(f"From 1 January 2999 at 00:00 UTC, {name} pays the list price less 25%")
-    tab.follow("Confirm")
+    click(tab, "Confirm")
     tab.open(prices)
     assert (input_rates(tab, "In force"), input_rates(tab, "Scheduled changes")) == (["1"], ["0.075"])
     page.set_viewport_size(PHONE)
     assert tab.faults() == []
-    tab.follow(f"Cancel end {about}", "Cancel the end")
+    click(tab, f"Cancel end {about}", "Cancel the end")
     tab.open(prices)
     assert tab.rows("Scheduled changes") == []
-    tab.follow(f"End {about}", "End price", "Confirm")
+    click(tab, f"End {about}", "End price", "Confirm")
     tab.open(prices)
     assert input_rates(tab, "In force") == ["0.075"]
 
