@@ -7,6 +7,8 @@ from tests.support.browser import PHONE
 from tests.support.console import invite, new_user
 from tests.support.server import MODEL
 
+pytestmark = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True, scope="session")
+
 LATER = "2999-01-01T00:00"
 
 
