@@ -9,12 +9,14 @@ from litestar import Request, Response
 from litestar.response.base import ASGIResponse
 
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.activity.status import Health, RunningPage, RunningRequest
 from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.exports.schemas import ExportFile
 from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.users.schemas import User
@@ -26,20 +28,6 @@ class ModelHealth(NamedTuple):
     is_ready: bool
     runs_on: str
     context_tokens: int | None
-
-
-class Health(NamedTuple):
-    """The gateway's state, as the worker that answers sees it."""
-
-    models: list[ModelHealth]
-    records_usage: bool
-    checks_limits: bool
-    shares_limits: bool
-    is_draining: bool
-    workers: int
-    running_requests: int
-    spooled_records: int
-    started_at: datetime
 
 
 class CacheTierUse(NamedTuple):
@@ -76,6 +64,7 @@ class Gateway(Protocol):
     database: Database
     billing_jobs: BillingJobs
     installation_id: str
+    shares_limits: bool
 
     @property
     def model_editor(self) -> ModelEditor: ...
@@ -108,7 +97,10 @@ class Gateway(Protocol):
     async def identify(self, request: Request[Any, Any, Any], user: User | None) -> None:
         """Count the request in its user's share of the server. Without a user, its body must be small."""
 
-    def health(self) -> Health: ...
+    async def find_request(self, request_id: str, tenant_id: str | None) -> UsageRecord | RunningRequest: ...
+    async def running_requests(self, page: PageRequest, tenant_id: str | None) -> RunningPage: ...
+    async def health(self) -> Health: ...
+    def model_health(self) -> list[ModelHealth]: ...
     async def pools(self) -> list[CachePool]: ...
     async def quotas(self, tenant: Tenant) -> list[CacheQuota]: ...
     async def advice(self, tenant_id: str, start: datetime, end: datetime) -> AdviceReport: ...

@@ -231,12 +231,14 @@ class PixelsWanted(Struct, frozen=True, tag=True):
 class Started(Struct, frozen=True, tag=True):
     """The request has its first blocks. `reused_tokens` is final: preemption does not change it.
 
-    `transfer` is set if it asked its peer for any.
+    `transfer` is set if it asked its peer for any. It is sent after the request's first step, which took
+    `computed_seconds`.
     """
 
     request_id: str
     reused_tokens: int
     transfer: TransferOutcome | None = None
+    computed_seconds: float = 0
 
 
 class PromptLogprobs(Struct, frozen=True, tag=True):
@@ -270,12 +272,16 @@ class Delta(Struct, frozen=True, tag=True):
 
 
 class Encoded(Struct, frozen=True, tag=True):
-    """The results of `count` inputs from index `start` on, one after another, in little-endian float32."""
+    """The results of `count` inputs from index `start` on, one after another, in little-endian float32.
+
+    The engine began the request `computed_seconds` ago.
+    """
 
     request_id: str
     start: int
     count: int
     values: bytes
+    computed_seconds: float = 0
 
 
 class Finished(Struct, frozen=True, tag=True):
@@ -315,6 +321,17 @@ class TierTokens(Struct, frozen=True):
     disk: int
 
 
+class Load(Struct, frozen=True):
+    """An engine's sequences, how many may run at once, and the tokens that it has computed so far."""
+
+    engine_id: str
+    running: int
+    waiting: int
+    capacity: int | None
+    prompt_tokens: int
+    output_tokens: int = 0
+
+
 class Occupancy(Struct, frozen=True, tag=True):
     """How full an engine is. Without `has_room` its disk is full or broken, and nothing can be promised."""
 
@@ -323,6 +340,7 @@ class Occupancy(Struct, frozen=True, tag=True):
     has_room: bool
     requests: int = 0
     offloaded_bytes_read: int = 0  # since it started, by the device of its own process
+    load: Load | None = None
 
 
 Command = Generate | Encode | Pixels | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages

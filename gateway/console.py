@@ -1,6 +1,5 @@
 """The gateway as the console sees it."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -10,13 +9,16 @@ from litestar.response.base import ASGIResponse
 from msgspec.structs import replace
 
 from saltgate.admin_ui import site
-from saltgate.admin_ui.interface import CachePool, CacheTierUse, Health, ModelHealth
+from saltgate.admin_ui.interface import CachePool, CacheTierUse, ModelHealth
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.activity.status import Health, RunningPage, RunningRequest
 from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
+from saltgate.billing.core.store.transaction import PageRequest
 from saltgate.billing.exports.schemas import ExportFile
 from saltgate.billing.invoices.documents.content import DocumentContent
+from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
 from saltgate.billing.users.schemas import User
 from saltgate.gateway.admin import cache, documents, exports
@@ -35,6 +37,11 @@ from saltgate.gateway.http.errors import reported
 from saltgate.gateway.inference.request import Origin
 from saltgate.gateway.services import Services
 
+# Anybody may read this. A session that a worker remembers may have been ended since, so it opens nothing.
+_HEALTH_WITHOUT_DATABASE = (
+    "The database is out of reach, so nobody's sign-in can be checked. Meanwhile, GET /admin/v1/health gives "
+    "the state of workers and models to whoever has the admin key."
+)
 _TIERS = {"device": "Device", "ram": "RAM", "disk": "Disk"}
 _CALLS: dict[ModelKind, type[ChatCall | EncoderCall]] = {
     "generation": ChatCall,
@@ -63,6 +70,8 @@ def error_page(request: Request[Any, Any, Any], exception: Exception) -> Respons
     error = reported(request, exception)
     is_unrouted = error.status == 404 and "route_handler" not in request.scope
     message = "There is no such page." if is_unrouted else str(error)
+    if error.code == "database_unavailable" and request.scope["path"].rstrip("/") == f"{PREFIX}/health":
+        message = _HEALTH_WITHOUT_DATABASE
     return site.error_page(request, error.status, message, error.headers)
 
 
@@ -72,6 +81,7 @@ class _Gateway:
         self.billing_jobs = services.billing_jobs
         self.change = services.change
         self.installation_id = services.installation_id
+        self.shares_limits = bool(services.config.redis_url)
         self.model_editor = services.model_editor
         self._services = services
 
@@ -109,19 +119,18 @@ class _Gateway:
         slot = slot_of(request.scope)
         await (slot.assign(user.tenant_id, is_report=True) if user else slot.assign_to_stranger())
 
-    def health(self) -> Health:
-        services = self._services
-        return Health(
-            models=list(self._model_health()),
-            records_usage=services.settlement.can_bill(),
-            checks_limits=services.checks_limits,
-            shares_limits=bool(services.config.redis_url),
-            is_draining=services.is_draining,
-            workers=services.config.workers,
-            running_requests=services.inference.running_count,
-            spooled_records=services.spooled_count,
-            started_at=services.started_at,
-        )
+    async def find_request(self, request_id: str, tenant_id: str | None) -> UsageRecord | RunningRequest:
+        return await self._services.status.find(request_id, tenant_id)
+
+    async def running_requests(self, page: PageRequest, tenant_id: str | None) -> RunningPage:
+        return await self._services.status.running(page, tenant_id)
+
+    async def health(self) -> Health:
+        return await self._services.status.health()
+
+    def model_health(self) -> list[ModelHealth]:
+        models = self._services.models.served.values()
+        return [ModelHealth(one.name, one.is_ready, one.description, one.max_model_len) for one in models]
 
     async def pools(self) -> list[CachePool]:
         pools = []
@@ -160,8 +169,7 @@ class _Gateway:
         call = _CALLS[kind].parse(parse_object(body))
         asked = replace(call.to_request(), route=request.scope["path_template"])
         reply = await self._services.inference.start(Origin(caller, None, {}), asked)
-        return respond(call, call.choices(), reply) if isinstance(call, ChatCall) else call.respond(reply)
-
-    def _model_health(self) -> Iterator[ModelHealth]:
-        for name, model in self._services.models.served.items():
-            yield ModelHealth(name, model.is_ready, model.description, model.max_model_len)
+        if isinstance(call, ChatCall):
+            # The page needs the request's id at once, to show the cost of a turn that is stopped early.
+            return respond(call, call.choices(), reply, patience=0)
+        return call.respond(reply)

@@ -1,13 +1,16 @@
 import asyncio
+import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 
 import structlog
 
 from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.billing.activity.status import WorkerHealth
 from saltgate.billing.core.clock import Clock, system_clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.ids import new_id
@@ -44,6 +47,8 @@ from saltgate.gateway.models.readiness import ModelReadiness
 from saltgate.gateway.models.registry import ModelRegistry
 from saltgate.gateway.models.reporting import HealthReporter
 from saltgate.gateway.models.watchdog import MemberWatchdog
+from saltgate.gateway.status.broadcast import Broadcast
+from saltgate.gateway.status.service import Status
 from saltgate.gateway.telemetry import metrics
 from saltgate.gateway.telemetry.observation import Observer
 from saltgate.gateway.telemetry.tracing import Tracing
@@ -120,6 +125,8 @@ class Services:
             self.settlement,
             self._observer,
         )
+        broadcast = partial(Broadcast, config.redis_url, place, self.worker_id)
+        self.status = Status(self.inference, self.database, self._own_health, broadcast)
         self._jobs: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
 
@@ -131,10 +138,6 @@ class Services:
     @property
     def checks_limits(self) -> bool:
         return self._link.is_open
-
-    @property
-    def spooled_count(self) -> int:
-        return self._recorder.spooled_count
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -156,6 +159,7 @@ class Services:
                 self._transcripts.keep_saving,
                 self._keep_sweeping,
                 self._keep_gauges,
+                self.status.broadcast.listen,
                 *([self._keep_pruning] if self.config.record_days else []),
                 *self.billing_jobs.jobs(self._limiter.is_running, self.config.response_gb * 10**9),
             ]
@@ -185,6 +189,19 @@ class Services:
         await self._live.settled()
         await self.replicas.refresh()
 
+    def _own_health(self) -> WorkerHealth:
+        return WorkerHealth(
+            id=self.worker_id,
+            host=socket.gethostname(),
+            started_at=self.started_at,
+            is_draining=self.is_draining,
+            reaches_database=not self.catalog.is_out_of_touch,
+            records_usage=self.settlement.can_bill(),
+            checks_limits=self.checks_limits,
+            requests=self.inference.running_count,
+            spooled_records=self._recorder.spooled_count,
+        )
+
     async def _close(self) -> None:
         await self._live.close()
         await self.inference.cancel_and_settle()
@@ -207,6 +224,7 @@ class Services:
         self._membership.close()
         await self._link.store.close()
         await self._directory.close()
+        await self.status.broadcast.close()
         await self.database.close()
         await asyncio.to_thread(self._tracing.close)
 
@@ -233,6 +251,7 @@ class Services:
         while True:
             metrics.running_requests.set(self.inference.running_count)
             self._readiness.publish()
+            self.status.sample()
             metrics.holds.set(len(self._link.holds))
             metrics.spooled_records.set(self._recorder.spooled_count)
             metrics.tasks.set(len(asyncio.all_tasks()))

@@ -9,7 +9,7 @@ from saltgate.admin_ui.visit import Answer, Page, Visit, view
 from saltgate.billing.accounts.playground_keys import playground_key
 from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.errors import NotFoundError
-from saltgate.billing.metering.repository import get_record, get_tenant_record
+from saltgate.billing.metering.repository import get_record
 from saltgate.billing.prices.offers import ModelKind
 from saltgate.billing.prices.repository import whole_book
 
@@ -54,8 +54,7 @@ async def show_turn(visit: Visit, request_id: str) -> Page:
     """A part of the page: what one reply cost. It is empty until the request is settled."""
     try:
         async with visit.read() as tx:
-            own = visit.own_tenant_id
-            record = await (get_tenant_record(tx, request_id, own) if own else get_record(tx, request_id))
+            record = (await get_record(tx, request_id, tenant_id=visit.own_tenant_id)).for_tenant()
     except NotFoundError:
         return Response(b"", status_code=204)
     return visit.show("turn.html", record=record)

@@ -7,13 +7,12 @@ from saltgate.admin_ui.record_filters import chosen_records, chosen_span
 from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById, get_tenant
 from saltgate.billing.activity.repository import REFUSALS_KEPT_FOR, list_refusals
+from saltgate.billing.activity.status import RunningRequest, TenantRunningRequest
 from saltgate.billing.caching.schemas import MissReason
 from saltgate.billing.content.transcripts.service import has_transcript
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.ids import is_id
 from saltgate.billing.metering.repository import (
-    get_record,
-    get_tenant_record,
     list_records,
     list_tenant_records,
 )
@@ -49,17 +48,28 @@ async def list_requests(visit: Visit) -> Page:
     )
 
 
+@view("/running", EVERYONE)
+async def list_running_requests(visit: Visit) -> Page:
+    page = await visit.gateway.running_requests(visit.page_request, visit.tenant_filter)
+    async with visit.read() as tx:
+        names = await NamesById.read(tx, visit.own_tenant_id)
+    return visit.show("running.html", page=page.for_tenant() if visit.own_tenant_id else page, names=names)
+
+
 @view("/requests/{request_id}", EVERYONE)
 async def show_request(visit: Visit, request_id: str) -> Page:
+    found = await visit.gateway.find_request(request_id, visit.own_tenant_id)
+    record = found.for_tenant() if visit.own_tenant_id else found
     async with visit.read() as tx:
-        own = visit.own_tenant_id
-        record = await (get_tenant_record(tx, request_id, own) if own else get_record(tx, request_id))
+        names = await NamesById.read(tx, record.tenant_id)
+        if isinstance(record, RunningRequest | TenantRunningRequest):
+            return visit.show("running_request.html", request=record, names=names)
         return visit.show(
             "request.html",
             record=record,
             sampling=msgspec.to_builtins(record.sampling or None),
             price=await get_price(tx, record.price_id),
-            names=await NamesById.read(tx, record.tenant_id),
+            names=names,
             has_transcript=await has_transcript(tx, record.id, await get_tenant(tx, record.tenant_id)),
         )
 

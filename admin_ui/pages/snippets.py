@@ -25,7 +25,7 @@ async def show_snippets(visit: Visit) -> Page:
     models = visit.models_for(tenant) if (tenant := visit.signed_in.tenant) else visit.gateway.models
     model = visit.chosen("model", models) or next(iter(models), None)
     origin = visit.browser.origin
-    contexts = {one.name: one.context_tokens for one in visit.gateway.health().models}
+    contexts = {one.name: one.context_tokens for one in visit.gateway.model_health()}
     snippets = []
     if model and (kind := visit.gateway.kinds.get(model, "generation")) != "generation":
         snippets = _encoder_snippets(origin, model, kind)

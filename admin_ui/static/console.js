@@ -57,6 +57,17 @@ for (const menu of document.querySelectorAll("details.menu")) {
   });
 }
 
+// What the playground keeps in this tab is for the session that typed it.
+try {
+  const { session } = document.body.dataset;
+  if (session !== undefined && session !== sessionStorage.getItem("session")) {
+    sessionStorage.clear();
+    sessionStorage.setItem("session", session);
+  }
+} catch {
+  // The browser allows no storage, so nothing was kept.
+}
+
 // On a phone, a row of tabs scrolls.
 const tab = document.querySelector(".tabs [aria-current]");
 tab?.parentElement.scrollTo({ left: tab.offsetLeft - innerWidth / 2 });

@@ -1,7 +1,10 @@
 const SHOWN_NUMBERS = 6;
 
-const { form, post, refusesOtherChoice, showBill, showProblem } = playground;
+const { form, keep, kept, post, refusesOtherChoice, showBill, showProblem } = playground;
 const results = form.querySelector(".results");
+const storedAs = `request of ${form.dataset.tenant} to ${form.dataset.model}`;
+
+if (kept(storedAs)) showBill(results, kept(storedAs));
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
@@ -16,6 +19,7 @@ form.addEventListener("submit", async (event) => {
   try {
     const answer = await (await post({ ...own, truncate: truncate.value === "true" })).json();
     results.replaceChildren(query ? ranking(answer, lines) : vectors(answer, lines));
+    keep(storedAs, answer.id);
     await showBill(results, answer.id);
   } catch (error) {
     showProblem(error.message);

@@ -20,7 +20,6 @@ from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span, a
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
 from saltgate.billing.metering.schemas import (
     RecordPage,
-    TenantRecord,
     TenantRecordPage,
     UsageRecord,
 )
@@ -56,10 +55,6 @@ async def get_record(tx: Transaction, record_id: str, *, tenant_id: str | None =
         if (horizon := await pruning_horizon(tx)) and record_id < ids_from("req", horizon):
             raise NotFoundError(f"{error} {pruned_before(horizon)}") from None
         raise
-
-
-async def get_tenant_record(tx: Transaction, record_id: str, tenant_id: str) -> TenantRecord:
-    return (await get_record(tx, record_id, tenant_id=tenant_id)).for_tenant()
 
 
 async def has_any_usage(tx: Transaction, tenant_id: str | None) -> bool:

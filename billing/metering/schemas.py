@@ -22,13 +22,16 @@ _LONGEST_QUOTE = 400
 class Timings(Struct, frozen=True):
     """A request's times in milliseconds from its arrival, and null where it did not get so far.
 
-    `per_token_ms` is the mean for a token after the first.
+    It waited until `started_ms`, and the model then read its prompt for `prompt_ms`. Where that is null, the
+    model did not tell the two apart, and `started_ms` covers both. `per_token_ms` is the mean for a token
+    after the first.
     """
 
     total_ms: float
     started_ms: float | None = None
     first_token_ms: float | None = None
     per_token_ms: float | None = None
+    prompt_ms: float | None = None
 
 
 class Speculation(Struct, frozen=True):

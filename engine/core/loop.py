@@ -1,9 +1,12 @@
 """The engine's loop, free of torch: schedule, run the model, turn its samples into events."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from saltgate.engine.cache.retention import RetentionTracker
 from saltgate.engine.cache.transfers import FetchRemote, PeerPages
@@ -13,7 +16,7 @@ from saltgate.engine.core.opening import ChoiceOpener
 from saltgate.engine.core.replies import Replies
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.grammar.matcher import GrammarCompiler
-from saltgate.engine.messages import Allowance, Event, Generate, ModelInfo, Pixels, TierTokens
+from saltgate.engine.messages import Allowance, Event, Generate, Load, ModelInfo, Pixels, Started, TierTokens
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.step import ScheduledStep
@@ -69,10 +72,18 @@ class EngineCore:
         self._clock = clock
         self._last_step_end = 0.0
         self._epochs: dict[str, int] = {}
+        self._id = secrets.token_hex(8)
 
     @property
     def request_count(self) -> int:
         return len(self._generations)
+
+    @property
+    def load(self) -> Load:
+        scheduler, replies = self.scheduler, self._replies
+        waiting = sum(len(queue.waiting) for queue in scheduler.shares.queues.values())
+        running, capacity = len(scheduler.running), scheduler.limits.max_running
+        return Load(self._id, running, waiting, capacity, replies.prompt_tokens, replies.output_tokens)
 
     @property
     def has_work(self) -> bool:
@@ -200,7 +211,7 @@ class EngineCore:
         began, self._last_step_end = max(step.at, self._last_step_end), self._clock()
         if chunks:  # or it may have ended long ago, while the engine was idle
             self.scheduler.limits.note_step(step.size, self._last_step_end - began)
-        return events
+        return _timed(events, self._last_step_end - began)
 
     def _step_pipeline(self) -> list[Event]:
         """Ends the oldest micro-batch. The first stage waits, so the next starts before events are sent."""
@@ -220,7 +231,7 @@ class EngineCore:
                 step.size, self._stages * max(own_seconds, earlier.slowest_seconds)
             )
         self._fill_pipeline()
-        return events
+        return _timed(events, self._clock() - step.at)
 
     def _fill_pipeline(self) -> None:
         """Starts micro-batches until each stage has one. Only an empty pipeline preempts to make one."""
@@ -240,3 +251,7 @@ class EngineCore:
     def _awaited_blocks(self) -> set[bytes]:
         trackers = (one.retention for one in self._generations.values())
         return {block for retention in trackers if retention for block in retention.wanted}
+
+
+def _timed(events: list[Event], step_seconds: float) -> list[Event]:
+    return [replace(one, computed_seconds=step_seconds) if type(one) is Started else one for one in events]

@@ -30,6 +30,7 @@ class Replies:
         self._scheduler = scheduler
         self._opener = opener
         self._speculator = speculator
+        self.prompt_tokens = self.output_tokens = 0  # that were computed for all requests so far
 
     def advance(self, chunks: list[TokenChunk], outcome: StepResult) -> list[Event]:
         """Waits for a step, and takes in those of its `chunks`. A broken sample fails its request."""
@@ -78,6 +79,7 @@ class Replies:
             if generation.retention:
                 generation.retention.started()
         prefilled = min(chunk.stop, sequence.prompt_length)
+        self.prompt_tokens += max(0, prefilled - chunk.start)
         generation.prefilled_tokens = max(generation.prefilled_tokens, prefilled)
         if (passed := self._scheduler.commit(chunk)) and generation.retention:
             generation.retention.passed(passed)
@@ -94,6 +96,7 @@ class Replies:
         choice = generation.choices[sequence.choice]
         delta = choice.append(sample)
         generation.output_tokens += len(delta.token_ids)
+        self.output_tokens += len(delta.token_ids)
         if delta.finish_reason:
             self._scheduler.remove(sequence)
             del generation.choices[sequence.choice]

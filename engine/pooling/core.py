@@ -1,12 +1,14 @@
 """The loop of an embedding or reranking model, free of torch: schedule, run the model, send the results."""
 
+import secrets
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from saltgate.engine.errors import ContextLengthError, InvalidRequestError
-from saltgate.engine.messages import Encode, Encoded, Event, Failed, Finished, ModelInfo
+from saltgate.engine.messages import Encode, Encoded, Event, Failed, Finished, Load, ModelInfo
 from saltgate.engine.pooling.scheduler import InputRange, InputScheduler, QueuedRequest
 
 Rows = NDArray[np.float32]
@@ -31,10 +33,19 @@ class PoolingCore:
         self._normalizes = normalizes
         self._requests: dict[str, QueuedRequest] = {}
         self._paused: dict[str, Iterator[Rows | None]] = {}  # by request
+        self._began_at: dict[str, float] = {}  # by request
+        self._computed_tokens = 0
+        self._id = secrets.token_hex(8)
 
     @property
     def request_count(self) -> int:
         return len(self._requests)
+
+    @property
+    def load(self) -> Load:
+        """It has no slots: each step takes the inputs that fit, of any requests."""
+        running = len(self._began_at)
+        return Load(self._id, running, len(self._requests) - running, None, self._computed_tokens)
 
     def add(self, request: Encode) -> None:
         """Queues a request under a new id. Raises `InvalidRequestError` to refuse it."""
@@ -67,6 +78,7 @@ class PoolingCore:
         inputs: list[list[int]] = []
         second_starts: list[int] = []
         for queued, start, stop, _ in ranges:
+            self._began_at.setdefault(queued.request.request_id, time.monotonic())
             inputs += (own := queued.request.inputs[start:stop])
             second_starts += queued.request.second_starts[start:stop] or map(len, own)
         return self._pooler(inputs, second_starts, ranges[0].is_long)
@@ -80,7 +92,9 @@ class PoolingCore:
             rows = rows[:, : request.dimensions]
             if self._normalizes:
                 rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), _LEAST_NORM)
-        encoded = Encoded(request.request_id, inputs.start, len(rows), rows.astype("<f4").tobytes())
+        self._computed_tokens += sum(map(len, request.inputs[inputs.start : inputs.stop]))
+        seconds = time.monotonic() - self._began_at[request.request_id]
+        encoded = Encoded(request.request_id, inputs.start, len(rows), rows.astype("<f4").tobytes(), seconds)
         if not queued.is_done:
             return [encoded]
         self._drop(queued)
@@ -89,6 +103,7 @@ class PoolingCore:
     def _drop(self, queued: QueuedRequest) -> None:
         del self._requests[queued.request.request_id]
         self._paused.pop(queued.request.request_id, None)
+        self._began_at.pop(queued.request.request_id, None)
         if not queued.is_done:
             self._scheduler.remove(queued)
 

@@ -40,7 +40,7 @@ class EngineServer(SocketServer):
             case messages.Inspect(request_id):
                 used, has_room = self._core.used_tokens(), self._core.tiers.has_room
                 requests, read = self._core.request_count, self._core.offloaded_bytes_read()
-                self._answer(client, Occupancy(request_id, used, has_room, requests, read))
+                self._answer(client, Occupancy(request_id, used, has_room, requests, read, self._core.load))
             case messages.PurgeOwners(epochs):
                 self._core.purge(epochs)
             case messages.FetchPages(names, deadline_ms):
@@ -74,6 +74,5 @@ class PoolingServer(SocketServer):
             case messages.Probe(request_id):
                 self._answer(client, Cached(request_id, 0))
             case messages.Inspect(request_id):
-                self._answer(
-                    client, Occupancy(request_id, TierTokens(0, 0, 0), True, self._core.request_count)
-                )
+                requests, load = self._core.request_count, self._core.load
+                self._answer(client, Occupancy(request_id, TierTokens(0, 0, 0), True, requests, load=load))

@@ -1,8 +1,17 @@
 """Records of single requests, and their transcripts. A tenant's routes read types that have no member."""
 
-from litestar import Router, get, put
+from typing import Any
+
+from litestar import Response, Router, get, put
+from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, JSONBody
 
+from saltgate.billing.activity.status import (
+    RunningPage,
+    RunningRequest,
+    TenantRunningPage,
+    TenantRunningRequest,
+)
 from saltgate.billing.content.transcripts import service as transcripts
 from saltgate.billing.content.transcripts.schemas import Retention, Transcript, TranscriptRead
 from saltgate.billing.core.errors import ForbiddenError
@@ -20,6 +29,8 @@ from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 
+_RUNNING = "The request is still running, and has no record yet."
+
 
 @get("/requests", dependencies=FILTERS)
 async def list_requests(
@@ -29,10 +40,20 @@ async def list_requests(
     return await db.read(repository.list_records, page, tenant_scope, span, wanted)
 
 
-@get("/requests/{request_id:str}")
-async def get_request(db: Db, tenant_scope: TenantScope, request_id: FromPath[str]) -> UsageRecord:
+@get("/requests/running")
+async def list_running_requests(
+    services: InjectedServices, page: InjectedPage, tenant_scope: TenantScope
+) -> RunningPage:
+    """The requests that have been admitted and have not ended, on all workers."""
+    return await services.status.running(page, tenant_scope)
+
+
+@get("/requests/{request_id:str}", responses={202: ResponseSpec(RunningRequest, False, _RUNNING)})
+async def get_request(
+    services: InjectedServices, tenant_scope: TenantScope, request_id: FromPath[str]
+) -> Response[UsageRecord]:
     """One request's record, by the id that the tenant saw in the response and in `x-request-id`."""
-    return await db.read(repository.get_record, request_id, tenant_id=tenant_scope)
+    return _found(await services.status.find(request_id, tenant_scope))
 
 
 @get("/requests/{request_id:str}/transcript")
@@ -49,10 +70,20 @@ async def list_own_requests(
     return await db.read(repository.list_tenant_records, page, tenant_scope, span, wanted)
 
 
-@get("/requests/{request_id:str}")
-async def get_own_request(db: Db, tenant_scope: OneTenant, request_id: FromPath[str]) -> TenantRecord:
+@get("/requests/running")
+async def list_own_running_requests(
+    services: InjectedServices, page: InjectedPage, tenant_scope: OneTenant
+) -> TenantRunningPage:
+    """The requests that have been admitted and have not ended."""
+    return (await services.status.running(page, tenant_scope)).for_tenant()
+
+
+@get("/requests/{request_id:str}", responses={202: ResponseSpec(TenantRunningRequest, False, _RUNNING)})
+async def get_own_request(
+    services: InjectedServices, tenant_scope: OneTenant, request_id: FromPath[str]
+) -> Response[TenantRecord]:
     """One request's record, by the id in its response and in `x-request-id`."""
-    return await db.read(repository.get_tenant_record, request_id, tenant_scope)
+    return _found((await services.status.find(request_id, tenant_scope)).for_tenant())
 
 
 @get("/requests/{request_id:str}/transcript")
@@ -89,17 +120,24 @@ async def list_reads(db: Db, tenant_scope: OneTenant, page: InjectedPage) -> Pag
     return await db.read(transcripts.list_reads, tenant_scope, page)
 
 
+def _found(request: UsageRecord | TenantRecord | RunningRequest | TenantRunningRequest) -> Response[Any]:
+    return Response(request, status_code=202 if request.status == "running" else 200)
+
+
 def _require_access(request: TenantRequest) -> None:
     """Otherwise whoever held one of a tenant's keys could read what is sent with all the others."""
     if not request.auth.key.transcript_access:
         raise ForbiddenError("This key lacks 'transcript_access'. An owner can grant it in the portal.")
 
 
-operator_router = Router("/", route_handlers=[list_requests, get_request, read_transcript], tags=["Usage"])
+operator_router = Router(
+    "/", route_handlers=[list_requests, list_running_requests, get_request, read_transcript], tags=["Usage"]
+)
 account_router = Router(
     "/",
     route_handlers=[
         list_own_requests,
+        list_own_running_requests,
         get_own_request,
         read_own_transcript,
         get_retention,

@@ -82,7 +82,7 @@ class EncoderBackend(EngineBase):
             match event:
                 case messages.Encoded():
                     if not values:
-                        yield JobStarted(0)
+                        yield JobStarted(0, computed_seconds=event.computed_seconds)
                     values.append(event.values)
                 case messages.Finished():
                     if not event.aborted:

@@ -91,7 +91,7 @@ class EngineBackend(EngineBase):
                 case messages.PromptLogprobs() if echo:
                     echo.note(event)
                 case messages.Started():
-                    yield JobStarted(event.reused_tokens)
+                    yield JobStarted(event.reused_tokens, computed_seconds=event.computed_seconds)
                 case messages.Finished():
                     yield BackendUsage(
                         event.computed_prompt_tokens,

@@ -11,6 +11,7 @@ from saltgate.engine.text.chat_images import PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.interface import CacheRetention
+from saltgate.gateway.backends.link import EngineLoad
 
 _CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
 
@@ -25,6 +26,7 @@ class EngineClient(CacheRetention, Protocol):
     @property
     def is_ready(self) -> bool: ...
 
+    def loads(self) -> list[EngineLoad]: ...
     async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
     def generate(
         self, request: messages.Generate, control: JobControl, images: PromptImages

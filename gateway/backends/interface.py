@@ -96,10 +96,14 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class JobStarted(NamedTuple):
-    """The model has taken the job. `reused_tokens` of the prompt were cached, if the model says so yet."""
+    """The model has taken the job. `reused_tokens` of the prompt were cached, if the model says so yet.
+
+    It began on the prompt `computed_seconds` ago. An upstream does not tell when.
+    """
 
     reused_tokens: int | None
     upstream_id: str | None = None
+    computed_seconds: float | None = None
 
 
 class JobOutput(NamedTuple):

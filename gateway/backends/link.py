@@ -3,6 +3,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from itertools import count
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +13,7 @@ from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occu
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.throughput import Throughput
 from saltgate.gateway.fairness import requester
 
 _RECONNECT_SECONDS = 0.1
@@ -22,12 +24,23 @@ _events: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Eve
 _Request = messages.Generate | messages.Encode
 _Opening = _Request | messages.Probe | messages.Inspect
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Condition = Literal["ready", "draining", "down"]
 
 
 class Lost(Failed, frozen=True):
     """The last event of whatever an engine had when the connection to it ended."""
 
     message: str = "The model's engine stopped."
+
+
+class EngineLoad(NamedTuple):
+    """An engine's latest `report`, while it is connected. One in a pool has its `replica`'s number."""
+
+    condition: Condition
+    report: messages.Load | None = None
+    prompt_tokens_per_second: float = 0
+    output_tokens_per_second: float = 0
+    replica: int | None = None
 
 
 class EngineLink:
@@ -46,6 +59,7 @@ class EngineLink:
         self._queues: dict[str, asyncio.Queue[Event]] = {}  # by request
         self._questions = count()
         self._own_requests = self._others_requests = 0
+        self._prompts, self._outputs = Throughput(), Throughput()
 
     @property
     def is_ready(self) -> bool:
@@ -55,6 +69,11 @@ class EngineLink:
     def requests(self) -> int:
         """The engine's load: this worker's requests now, and all other workers' a moment ago."""
         return self._own_requests + self._others_requests
+
+    def loads(self) -> list[EngineLoad]:
+        if not self.is_ready:
+            return [EngineLoad("down")]
+        return [EngineLoad("ready", self.occupancy.load, self._prompts.per_second, self._outputs.per_second)]
 
     async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
         answer = await self._ask(lambda name: messages.Probe(name, prompt, salt, tiles))
@@ -130,6 +149,9 @@ class EngineLink:
             if not isinstance(answer := await self._ask(messages.Inspect), Occupancy):
                 return
             self.occupancy, self._others_requests = answer, max(0, answer.requests - own)
+            if answer.load:
+                self._prompts.sample(answer.load.prompt_tokens)
+                self._outputs.sample(answer.load.output_tokens)
             await asyncio.sleep(_INSPECT_SECONDS)
 
     async def _ask(self, question: Callable[[str], _Opening]) -> Event:

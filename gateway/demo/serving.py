@@ -150,4 +150,5 @@ class SimulatedServer:
         first_token = started + model.token_ms + prefill
         per_token = model.token_ms * noise(0, 0.18)
         total = first_token + per_token * usage.output_tokens
-        return Timings(*(round(one, 3) for one in (total, started, first_token, per_token)))
+        times = total, started, first_token, per_token, first_token - started
+        return Timings(*(round(one, 3) for one in times))

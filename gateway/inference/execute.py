@@ -51,9 +51,9 @@ async def execute(permit: Permit, reply: Reply, route: Route, observation: Obser
                     member.note_output(attempt)
                     if not permit.error:
                         reply.put(event.output)
-                    pacer.note(event)
+                    member.output_tokens += pacer.note(event)
                 elif isinstance(event, JobStarted):
-                    observation.begin("prefill")
+                    observation.begin_prefill(event.computed_seconds)
                 # Not before all have started, or a refused prompt would make the others' replies free.
                 # And while another member could take over, the client is shown nothing.
                 is_committed = attempt.has_output or not route.has_alternatives

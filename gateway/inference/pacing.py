@@ -33,8 +33,10 @@ class Pacer:
         if self._extending:
             self._extending.cancel()
 
-    def note(self, event: JobOutput) -> None:
+    def note(self, event: JobOutput) -> int:
+        """Returns how many tokens the output adds."""
         output, tokens_so_far = event
+        added = tokens_so_far - self._produced[output.choice]
         self._produced[output.choice] = tokens_so_far
         self.longest = max(self.longest, tokens_so_far)
         if output.finish_reason:
@@ -42,6 +44,7 @@ class Pacer:
             self._ended_tokens += tokens_so_far
         if self._is_due() and not self._extending:
             self._extending = asyncio.create_task(self._extend())
+        return added
 
     def _is_due(self) -> bool:
         return (

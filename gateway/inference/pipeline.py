@@ -1,9 +1,10 @@
 """The path of every request to a model: render, admit, execute, settle. It is all in `Pipeline._run`."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import structlog
 from msgspec.structs import replace
@@ -30,6 +31,14 @@ from saltgate.gateway.telemetry.observation import Observation, Observer, Operat
 _log = structlog.get_logger()
 
 
+class ActiveRequest(NamedTuple):
+    """A request from its admission until it is settled."""
+
+    reply: Reply
+    permit: Permit
+    observation: Observation
+
+
 @dataclass(frozen=True)
 class Pipeline:
     models: ModelRegistry
@@ -39,7 +48,11 @@ class Pipeline:
     settlement: Settlement
     observer: Observer
     grammar_trials: GrammarTrials = field(default_factory=GrammarTrials)
-    _running: dict[asyncio.Task[None], Reply] = field(default_factory=dict)
+    _running: dict[asyncio.Task[None], ActiveRequest] = field(default_factory=dict)
+
+    @property
+    def active(self) -> Collection[ActiveRequest]:
+        return self._running.values()
 
     @property
     def running_count(self) -> int:
@@ -65,24 +78,24 @@ class Pipeline:
             check_kind(model.name, model.kind, asked.kind)
             route = Route(self.models, self.prefixes, self.grammar_trials, origin.caller, model, asked)
             run = self._run(route, claim, observation)
-            reply = await anext(run)
+            active = await anext(run)
         except Exception as error:
             observation.end_unrecorded(error.code if isinstance(error, ApiError) else type(error).__name__)
             raise
-        task = asyncio.create_task(_run_to_its_end(run, reply))
-        self._running[task] = reply
+        task = asyncio.create_task(_run_to_its_end(run, active.reply))
+        self._running[task] = active
         task.add_done_callback(self._running.pop)
-        return reply
+        return active.reply
 
     async def _run(
         self, route: Route, claim: IdempotencyClaim | None, observation: Observation
-    ) -> AsyncIterator[Reply]:
+    ) -> AsyncIterator[ActiveRequest]:
         """The whole path. It yields once, to hand the dialect the reply that it then fills."""
         # Render and admit
         async with claim or nullcontext(), route, self._admitted(route, claim) as permit:
             reply = permit.new_reply(keeps_outputs=self.settlement.needs_outputs(permit, claim))
             observation.begin("queue")
-            yield reply
+            yield ActiveRequest(reply, permit, observation)
 
             # Execute
             longest = await execute(permit, reply, route, observation)
@@ -132,13 +145,13 @@ class Pipeline:
         return False
 
     async def cancel_and_settle(self) -> None:
-        for reply in self._running.values():
-            reply.cancel()
+        for request in self.active:
+            request.reply.cancel()
         if self._running:
             await asyncio.wait(self._running)
 
 
-async def _run_to_its_end(run: AsyncIterator[Reply], reply: Reply) -> None:
+async def _run_to_its_end(run: AsyncIterator[ActiveRequest], reply: Reply) -> None:
     try:
         await anext(run, None)
     except Exception as error:  # noqa: BLE001  (or the client would wait for ever)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from saltgate.billing.models.schemas import MemberState
 from saltgate.billing.prices.offers import SCHEDULED_TIERS, ScheduledTier
 from saltgate.gateway.backends.interface import Backend, MemberError
+from saltgate.gateway.backends.throughput import Throughput
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.models.breaker import CircuitBreaker
 from saltgate.gateway.prompts import Conversation, Prompt
@@ -62,6 +63,8 @@ class Member:
         self.attempts: set[RunningAttempt] = set()
         self.first_tokens: deque[FirstToken] = deque(maxlen=_REMEMBERED_ATTEMPTS)
         self.heard_at = 0.0
+        self.output_tokens = 0  # that it has sent this worker
+        self.throughput = Throughput()
         self._busy_until = 0.0
 
     @property

@@ -16,6 +16,7 @@ from prometheus_client import Counter, Histogram
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.activity.recorder import ActivityRecorder
+from saltgate.billing.activity.status import RunningPhase
 from saltgate.billing.metering.schemas import Timings, UsageRecord
 from saltgate.billing.prices.usage import Usage
 from saltgate.engine.sampling_params import SamplingParams
@@ -37,6 +38,12 @@ _SAMPLING_ATTRIBUTES = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
     "n": "choice.count",
+}
+
+_RUNNING_PHASES: dict[Phase, RunningPhase] = {
+    "settle": "settling",
+    "decode": "generating",
+    "prefill": "reading_prompt",
 }
 
 _propagator = TraceContextTextMapPropagator()
@@ -89,6 +96,7 @@ class Observation:
         self._observer = observer
         self._labels = (operation, _PROVIDER, model)
         self._began: dict[Phase, int] = {"admission": time.time_ns()}
+        self._is_prefill_timed = False
         parent = _propagator.extract(trace_headers) if trace_headers else None
         self._span = trace.get_current_span(parent) if parent else trace.INVALID_SPAN
         if observer.tracer:
@@ -120,10 +128,22 @@ class Observation:
         if phase not in self._began:
             self._began[phase] = time.time_ns()
 
+    def begin_prefill(self, seconds_ago: float | None) -> None:
+        """A model says that it has begun only after its first step. Some do not say how long that took."""
+        if "prefill" not in self._began:
+            began = time.time_ns() - int((seconds_ago or 0) * 1e9)
+            self._began["prefill"] = max(began, *self._began.values())
+            self._is_prefill_timed = seconds_ago is not None
+
     def begin_again(self) -> None:
         """Forgets the phases at a member that failed. Their time counts as time in the queue."""
         self._began.pop("prefill", None)
         self._began.pop("decode", None)
+        self._is_prefill_timed = False
+
+    @property
+    def running_phase(self) -> RunningPhase:
+        return next((name for phase, name in _RUNNING_PHASES.items() if phase in self._began), "waiting")
 
     @property
     def elapsed_ms(self) -> float:
@@ -135,7 +155,8 @@ class Observation:
         since = {phase: (moment - arrived) // 1000 / 1000 for phase, moment in self._began.items()}
         total, first_token = since["settle"], since.get("decode")
         per_token = round((total - first_token) / (longest - 1), 3) if first_token and longest > 1 else None
-        return Timings(total, since.get("prefill"), first_token, per_token)
+        prompt = round((first_token or total) - since["prefill"], 3) if self._is_prefill_timed else None
+        return Timings(total, since.get("prefill"), first_token, per_token, prompt)
 
     def end_unrecorded(self, error_code: str | None) -> None:
         """Ends a request that leaves no record: it was refused, or answered from its receipt."""

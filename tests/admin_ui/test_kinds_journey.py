@@ -52,6 +52,7 @@ def test_each_kind_is_shown_priced_and_tried(tmp_path, upstream, new_tab):
         tab.type("Message", "What is this?")
         page.keyboard.press("Enter")
         expect(page.locator(".bill")).to_contain_text("Cost")
+        page.reload()
         expect(page.get_by_role("img", name="red.png")).to_be_visible()
         assert "data:image/png;base64," in str(upstream.calls[-1].body["messages"])
         assert tab.faults() == []

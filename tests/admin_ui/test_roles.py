@@ -10,6 +10,7 @@ MARKUP = """'"></textarea></title><blink>{{7*7}}"""
 PUBLIC = {"/sign-in", "/join/{token}"}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
+    "/running",
     "/prices/discounts",
     *("/", "/usage", "/usage/export", "/export"),
     *("/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),

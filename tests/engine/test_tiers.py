@@ -7,6 +7,7 @@ import threading
 from collections import Counter, defaultdict
 from itertools import count
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -253,7 +254,7 @@ def test_an_allowance_of_nothing_computes_and_keeps_the_prompt(start, on_disk):
     engine = start()
     name = submit(engine, PROMPT[:32], new=(32, HOUR_MS), allowance=Allowance(0, final=True))
     assert engine.run_to_end() == [
-        Started(name, 0),
+        Started(name, 0, computed_seconds=ANY),
         Delta(name, 0, [], "", [], "length"),
         Finished(name, 0, 32, 0, False),
     ]
@@ -280,7 +281,9 @@ def test_a_slow_read_stalls_nobody_and_is_made_once(start, monkeypatch):
     assert {event.request_id for _ in range(20) for event in engine.step()} == {other}
     assert engine.request_count == 2
     gate.opened.set()
-    assert {one.request_id for one in engine.run_to_end() if one == Started(one.request_id, 32)} == readers
+    assert {
+        one.request_id for one in engine.run_to_end() if one == Started(one.request_id, 32, None, ANY)
+    } == readers
     assert gate.calls == 8
 
 

@@ -5,21 +5,19 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from saltgate.billing.caching.classes import reusable_tokens
 from saltgate.billing.pools.schemas import Replica, ReplicaRole
 from saltgate.engine.distributed import handshake
 from saltgate.engine.messages import Endpoint, Generate, ModelInfo, Peer, RetainedRange
 from saltgate.engine.vision.tiles import PromptTile
-from saltgate.gateway.backends.link import EngineLink, Streams
+from saltgate.gateway.backends.link import Condition, EngineLink, Streams
 from saltgate.gateway.backends.routing.directory import Directory
 from saltgate.gateway.backends.routing.index import PrefixIndex
 from saltgate.gateway.backends.routing.router import CachedPrefix, Router
 from saltgate.gateway.config import PoolConfig
 from saltgate.gateway.jobs import start_all
-
-Condition = Literal["ready", "draining", "down"]
 
 _CONNECT_SECONDS = 2
 _MOST_PROBED = 3

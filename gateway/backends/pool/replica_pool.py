@@ -21,8 +21,9 @@ from saltgate.engine.messages import (
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.link import Condition, EngineLoad
 from saltgate.gateway.backends.pool.encoding import encoded_by_a_replica
-from saltgate.gateway.backends.pool.members import Condition, Member, Members
+from saltgate.gateway.backends.pool.members import Member, Members
 from saltgate.gateway.backends.pool.routed_request import RoutedRequest
 from saltgate.gateway.backends.routing.directory import Directory
 from saltgate.gateway.config import PoolConfig
@@ -44,6 +45,7 @@ class ReplicaPool:
         self._directory = directory
         self._members = Members(model, config, info.block_size, directory)
         self._epochs: dict[str, int] = {}
+        self._replicas: list[Replica] = []
         self._is_closed = False
         for outcome in get_args(TransferOutcome):  # or their first rise would not show
             metrics.count(metrics.transfers, model, outcome, by=0)
@@ -61,6 +63,15 @@ class ReplicaPool:
     def is_ready(self) -> bool:
         return bool(self._members.ready("decode"))
 
+    def loads(self) -> list[EngineLoad]:
+        connected = {
+            key: one.link.loads()[0]._replace(condition=one.condition)
+            for key, one in self._members.by_id.items()
+        }
+        return [
+            connected.get(one.id, EngineLoad("down"))._replace(replica=one.number) for one in self._replicas
+        ]
+
     async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
         members = self._members
         source = await members.best_source(
@@ -77,6 +88,7 @@ class ReplicaPool:
         """Brings the connections into line with the database's list."""
         if self._is_closed:
             return
+        self._replicas = replicas
         members, endpoints = self._members.by_id, {one.id: _endpoint(one) for one in replicas}
         for gone in [key for key, member in members.items() if member.endpoint != endpoints.get(key)]:
             members.pop(gone).connection.cancel()

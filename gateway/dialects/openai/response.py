@@ -37,10 +37,18 @@ class Choices(Protocol):
     def whole(self, output: Output) -> Json: ...
 
 
-def respond(call: GenerationFields, choices: Choices, reply: Reply) -> ReplyResponse:
+def respond(
+    call: GenerationFields, choices: Choices, reply: Reply, *, patience: float | None = None
+) -> ReplyResponse:
+    """A stream holds its headers back for `patience` seconds, so that an early error gets its own status."""
     headers = headers_for(reply.id, reply.rates)
     if call.stream:
-        events = _stream(choices, reply, include_usage=bool(call.stream_options.include_usage))
+        events = _stream(
+            choices,
+            reply,
+            KEEP_ALIVE_SECONDS if patience is None else patience,
+            include_usage=bool(call.stream_options.include_usage),
+        )
         return ReplyResponse(reply, events, EVENT_STREAM, headers)
     return ReplyResponse(reply, _whole(choices, reply), JSON, headers)
 
@@ -60,14 +68,16 @@ async def _whole(choices: Choices, reply: Reply) -> bytes:
     return msgspec.json.encode(body)
 
 
-async def _stream(choices: Choices, reply: Reply, *, include_usage: bool) -> AsyncIterator[bytes]:
+async def _stream(
+    choices: Choices, reply: Reply, patience: float, *, include_usage: bool
+) -> AsyncIterator[bytes]:
     envelope = _envelope(choices.chunk_object, reply) | ({"usage": None} if include_usage else {})
     ended: list[Output] = []
 
     def chunk(*own: Json, **more: Json) -> bytes:
         return data_event(envelope | {"model": reply.model, "choices": own, **more})  # it may be a fallback
 
-    if not await reply.wait_until_started(KEEP_ALIVE_SECONDS):
+    if not await reply.wait_until_started(patience):
         yield KEEP_ALIVE
     for index in range(reply.choice_count):
         if opening := choices.opening(index):

@@ -32,6 +32,8 @@ from saltgate.gateway.backends.routing.directory import MemoryDirectory
 from saltgate.gateway.config import PoolConfig
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.leases.charge import BilledPrompt
+from saltgate.gateway.models.member import Member
+from saltgate.gateway.status.loads import combined, loads_of
 from tests.support.cluster import eventually
 from tests.support.engines import KINDS, ScriptedEngine
 
@@ -153,7 +155,7 @@ async def start(tiny_model):
         def ask(prompt=PROMPT, **options):
             return Asked(backend, prompt, **options)
 
-        return SimpleNamespace(ask=ask, engines=own, drain=drain, directory=directory)
+        return SimpleNamespace(ask=ask, engines=own, drain=drain, directory=directory, backend=backend)
 
     now = datetime.now(UTC)
     with tempfile.TemporaryDirectory() as name:  # a short path, for the sockets
@@ -321,3 +323,26 @@ async def test_an_engine_answers_nobody_without_the_key(start):
             handshake.call(endpoint, b"another key", time.monotonic() + 5)
         assert (await pool.ask()).tokens.output == 9
         assert b"scripted" not in silent.recv(1000) + noisy.recv(1000)
+
+
+async def test_each_replica_has_a_load_of_its_own_which_two_workers_count_once(start):
+    pool = await start("decode", "decode", "decode")
+    member = Member("engine", pool.backend)
+    model = SimpleNamespace(name="m", members=[member], absent={}, health={"engine": member.health})
+
+    def loads():
+        return combined([*loads_of(model, "one host"), *loads_of(model, "another")])
+
+    pool.drain(1)
+    pool.engines[2].kill()
+    pool.engines[0].may_step.clear()
+    await eventually(lambda: loads()[2].state == "down")
+    asked = [pool.ask(), pool.ask()]
+    await eventually(lambda: loads()[0].waiting == 2)
+    expected = [(0, "ready", 2), (1, "draining", 0), (2, "down", None)]
+    assert [(one.replica, one.state, one.waiting) for one in loads()] == expected
+    pool.engines[0].may_step.set()
+    for one in asked:
+        await one
+    await eventually(lambda: loads()[0].output_tokens_per_second and loads()[0].prompt_tokens_per_second)
+    assert loads()[1].output_tokens_per_second == 0

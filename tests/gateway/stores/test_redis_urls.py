@@ -19,7 +19,17 @@ def rented(redis_url):
             f"--tls-port {port} --tls-cert-file {certificate} --tls-key-file {key} --tls-auth-clients no"
         )
         with running_redis(*options.split(), "--unixsocket", f"{folder}/socket") as redis:
-            redis.run("ACL", "SETUSER", "app", "on", ">hunter2", "~saltgate:*", "+@all", "-@dangerous")
+            redis.run(
+                "ACL",
+                "SETUSER",
+                "app",
+                "on",
+                ">hunter2",
+                "~saltgate:*",
+                "resetchannels",
+                "+@all",
+                "-@dangerous",
+            )
             redis.untrusted = f"rediss://app:hunter2@127.0.0.1:{port}/2"
             redis.urls = {
                 "rediss": f"{redis.untrusted}?ssl_ca_certs={certificate}",
@@ -46,6 +56,10 @@ def test_a_user_without_dangerous_commands_passes_and_serves(rented, doctor, ups
         assert [tenant.chat().status_code for _ in range(3)] == [200, 200, 429]
         rented.run("FLUSHALL")
         wait_for(lambda: tenant.chat().status_code == 429)
+        # This user has no channels, so it cannot ask other workers.
+        health = server.admin("GET", "/health").json()
+        assert (len(health["workers"]), health["is_complete"]) == (1, False)
+        assert "give Redis's user &saltgate:*" in server.output
 
 
 def test_what_would_keep_it_from_serving_is_named(rented, doctor):
