@@ -114,6 +114,7 @@ async def test_a_reply_without_max_tokens_grows_into_the_promotion_that_admitted
 async def test_a_month_closes_as_if_its_running_requests_had_ended_first(cluster, included, balance):
     books = cluster.books
     await move_to(cluster, at("2027-02-01T00:00Z"))
+    await books.name_seller()
     plan = await books.send(create_plan, name="Team", monthly_fee="10", included_credit=included)
     caller = await cluster.caller(credit=10, plan_id=plan.id)
     running = await begin(cluster.workers[0], caller, 9)
