@@ -45,7 +45,7 @@ class Span(NamedTuple):
         parts: dict[str, list[Figures]] = defaultdict(list)
         for tenant_id, cost in (await usage_between(tx, *self)).items():
             parts[tenant_id].append(figures.of_entry("usage", -cost))
-        key = _entries["tenant_id", "kind", "credit"]
+        key = _entries.tenant_id, _entries.kind, _entries.credit
         query = select(*key, SumAmounts(_entries.amount)).where(NOT_USAGE, *self._entries).group_by(*key)
         for tenant_id, kind, credit, amount in await tx.connection.execute(query):
             parts[tenant_id].append(figures.of_entry(kind, amount if credit == "tenant" else -amount))

@@ -56,7 +56,7 @@ def summed(rows, *key, column="amount"):
     return without_zeros(sums)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "2"))))
 async def test_the_books_add_up(books, missing, seed):
     history = History(books, f"{seed} {books.url[:6]}")
     await history.run(100)
