@@ -23,12 +23,15 @@ _PAGES = {  # by the prefix of the target's id. Any other thing of a tenant's le
     "user": "{tenant}/users",
     "plan": "/plans",
     "price": "/prices/history?{model}",
+    "disc": "/prices?tenant_id={tenant_id}",
+    "com": "{tenant}/contract",
+    "fix": "{tenant}/contract",
     "cost": "/margins/costs",
     "mod": "/models/{id}",
     "rep": "/health",
     "inv": "/invoices/{id}",
     "cn": "/credit-notes/{id}/pdf",
-    "led": "{tenant}/balance",
+    "led": "/payments/{id}",
     "promo": "{tenant}/balance",
     "cs": "{tenant}/balance",
     "req": "/requests/{id}",
@@ -88,5 +91,7 @@ async def _links(tx: Transaction, entries: list[AuditEntry]) -> dict[str, str]:
             page = page.removesuffix("/{id}")
         filters = {"model": entry.target_name, "tenant_id": entry.tenant_id}
         model = urlencode({name: value for name, value in filters.items() if value})
-        links[entry.id] = page.format(id=entry.target_id, tenant=tenant, model=model)
+        links[entry.id] = page.format(
+            id=entry.target_id, tenant=tenant, tenant_id=entry.tenant_id, model=model
+        )
     return links

@@ -143,6 +143,6 @@ async def audit(
         before=as_json(was),
         names=names | ({target_id: name} if name else {}),
         money_paths=money_paths(asked, was),
-        currency=currency or getattr(before, "currency", None),
+        currency=currency or asked.get("currency") or getattr(before, "currency", None),
     )
     await tx.add(audit_events, event)

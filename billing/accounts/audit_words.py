@@ -82,6 +82,8 @@ class Wording:
 
     def _change(self, path: FieldPath, old: Any, new: Any) -> str | None:
         was, now = self._text(path, old), self._text(path, new)
+        if old and self._is_money(path) and (old_currency := self.event.before.get("currency")):
+            was += f" {old_currency}" * (old_currency != self.currency)
         if not self.event.details:
             return f"was {was}" if self._is_news(path, old) else None
         if path[0] not in self.event.before:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from saltgate.billing.accounts.aliases import replace_aliases
@@ -61,7 +61,9 @@ async def change_model(
     await _save(tx, stored, model, cipher)
     before = stored.definition and without_keys(stored.definition)
     asked = replace(change, upstreams=without_keys(model).upstreams) if change.upstreams else change
-    await audit(tx, "model.update", None, stored.id, _Changed(**asdict(asked), name=name), before=before)
+    rekeyed = [one.name for one in model.upstreams if one.api_key is not UNSET] or UNSET
+    done = _Changed(**asdict(asked), name=name, keys_changed_for=rekeyed)
+    await audit(tx, "model.update", None, stored.id, done, before=before)
 
 
 async def delete_model(tx: Transaction, name: str, *, force: bool = False) -> None:
@@ -76,7 +78,7 @@ async def delete_model(tx: Transaction, name: str, *, force: bool = False) -> No
         await _check_leases_outlast(tx, replace(model, source=None))
     await repository.save(tx, replace(stored, definition=None, api_keys={}, loaded=None))
     await _tidy_up_after(tx, name)
-    await audit(tx, "model.delete", None, stored.id, model)
+    await audit(tx, "model.delete", None, stored.id, before=model)
 
 
 async def record_fixed_models(tx: Transaction, fixed: Mapping[str, ModelDefinition]) -> list[str]:
@@ -96,6 +98,7 @@ async def record_fixed_models(tx: Transaction, fixed: Mapping[str, ModelDefiniti
 
 class _Changed(ModelChange, frozen=True, kw_only=True):
     name: str
+    keys_changed_for: list[str] | UnsetType  # the members' names, never their keys
 
 
 async def _changeable(tx: Transaction, name: str) -> tuple[StoredModel, ModelDefinition]:

@@ -1,5 +1,6 @@
 """Keys, users, sessions, the audit log and the step that confirms a change, in Chromium."""
 
+import html
 import re
 
 import pytest
@@ -8,14 +9,19 @@ from playwright.sync_api import expect
 from tests.support.browser import PHONE
 from tests.support.console import PASSWORD, invite, new_user, users_command
 from tests.support.server import MODEL, RATES, Tenant
+from tests.support.things import new_invoice, stored_model, things_of
 
 pytestmark = pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True, scope="session")
 
 
 def joined(new_tab, server, tenant_id=None):
-    tab, invited = new_tab(server), invite(server, tenant_id=tenant_id)
-    tab.join(invited["link"])
-    return tab, invited["user"]
+    """A tab that is signed in as a new owner, and that owner."""
+    tab, user = new_tab(server), new_user(server, tenant_id=tenant_id)
+    scope = {"domain": "127.0.0.1", "path": "/console", "sameSite": "Lax"}
+    tab.page.context.add_cookies(
+        [{"name": name, "value": one} | scope for name, one in user.http.cookies.items()]
+    )
+    return tab, user
 
 
 def sign_in(tab, email):
@@ -35,12 +41,13 @@ def test_the_audit_log_says_what_a_price_was_and_filters_are_kept(server, new_ta
     server.create("/prices", model=MODEL, tenant_id=tenant.id, per_million=RATES | {"input": "1.5"})
     (tab, user), view = joined(new_tab, server), f"/audit?action=price&tenant_id={tenant.id}&from=2020-01-01"
     page = tab.page
-    tab.click("Sign out")
-    for path in ("?range=7d", f"{view}&path=x", view):
-        page.context.clear_cookies()
-        tab.open(path)
-        sign_in(tab, user["email"])
-        assert page.url == f"{server.url}/console{path}"
+    for path in ("?range=7d", f"{view}&path=x"):
+        to_sign_in = server.http.get(f"/console{path}").headers["location"]
+        assert user.http.get(server.url + to_sign_in).headers["location"] == f"/console{path}"
+    page.context.clear_cookies()
+    tab.open(view)
+    sign_in(tab, user.email)
+    assert page.url == f"{server.url}/console{view}"
     rows = page.locator("tbody tr")
     expect(rows).to_have_count(2)
     for words in (
@@ -57,12 +64,37 @@ def test_the_audit_log_says_what_a_price_was_and_filters_are_kept(server, new_ta
     assert tab.faults() == []
     page.set_viewport_size(PHONE)
     assert tab.faults() == []
-    tab.fill("Person", user["email"])
+    tab.fill("Through", "2020-12-31")
     tab.click("Apply")
     expect(page.get_by_text("No changes match")).to_be_visible()
     tab.open(view)
     rows.first.get_by_role("link", name="Price set").click()
     expect(page.get_by_label("Model", exact=True)).to_have_value(MODEL)
+
+
+def test_each_event_is_named_and_leads_to_a_page_even_if_its_subject_is_gone(server, owner, tenant, upstream):
+    things_of(server, tenant)
+    server.admin("DELETE", f"/invoices/{new_invoice(server, tenant, False)}").raise_for_status()
+    tenant.credit("5")
+    users_command(server, "remove", email := invite(server, "billing", tenant.id)["user"]["email"])
+    with stored_model(server, upstream, "audited"):
+        rekeyed = [{"name": "first", "url": upstream.url, "model": "remote/name", "api_key": "sk-hidden"}]
+        server.admin("PATCH", "/models/audited", json={"upstreams": rekeyed}).raise_for_status()
+    page = owner.get("/audit")
+    text = " ".join(re.sub("<.*?>", " ", page.html).split())
+    for words in (
+        f"User removed {email}",
+        "Model deleted audited",
+        "Keys changed for first",
+        "Amount 5.00 USD",
+    ):
+        assert words in text
+    assert re.findall(r"[a-z]+_[0-9a-f]{28}|sk-hidden", text) == []
+    subjects = {
+        html.unescape(one) for one in re.findall(r'<th scope="row">\s*<a href="/console(.*?)"', page.html)
+    }
+    assert {f"/tenants/{tenant.id}/users", "/models", "/invoices"} <= subjects
+    assert {link for link in subjects if owner.http.get(link).status_code != 200} == set()
 
 
 def test_a_form_goes_back_to_the_list_as_it_was_filtered(server, tenant, new_tab):
@@ -116,9 +148,10 @@ def test_an_only_owner_stays_and_only_the_outcome_that_was_shown_is_confirmed(se
     tenant = server.new_tenant(name="Owned")
     tab, user = joined(new_tab, server, tenant.id)
     page, alert = tab.page, tab.page.get_by_role("alert")
-    tab.click("Users", f"Remove {user['email']}")
+    tab.open(f"/tenants/{tenant.id}/users")
+    tab.click(f"Remove {user.email}")
     refused(tab, "Remove user", 409, "is the only owner in the portal of Owned")
-    tab.click("Cancel", f"Role {user['email']}")
+    tab.click("Cancel", f"Role {user.email}")
     tab.choose("Role", "Billing")
     refused(tab, "Save", 409, "is the only owner")
 
@@ -156,18 +189,20 @@ def test_an_only_owner_stays_and_only_the_outcome_that_was_shown_is_confirmed(se
         "Read-only. The links for ben@example.com, cy@example.com"
     )
     assert (role(), server.http.get(link).status_code) == ("read_only", 404)
-    [event] = server.admin("GET", "/audit", params={"action": "user.update", "actor": user["email"]}).json()[
+    [event] = server.admin("GET", "/audit", params={"action": "user.update", "actor": user.email}).json()[
         "data"
     ]
-    assert (event["target_name"], event["changes"]) == (user["email"], ["Role owner to read only"])
+    assert (event["target_name"], event["changes"]) == (user.email, ["Role owner to read only"])
 
 
 def test_an_older_tab_signs_out_and_another_site_does_not(server, new_tab):
     tab, user = joined(new_tab, server)
     older, account = tab.page.context.new_page(), f"{server.url}/console/account"
     older.goto(account)
+    tab.open("/account")
     tab.click("Sign out")
-    sign_in(tab, user["email"])
+    tab.open("/account")
+    sign_in(tab, user.email)
 
     foreign = tab.page.context.new_page()
     for path in ("sign-out", "sign-in", "account/password"):

@@ -80,6 +80,15 @@ async def test_any_struct_is_put_into_words_without_its_secrets(books):
     assert "sk-" not in str(await books.all(audit_events, AuditEvent))
 
 
+async def test_a_cost_in_another_currency_names_both(books):
+    class Cost(Struct):
+        per_hour: Amount
+        currency: str
+
+    await books.do(audit, "cost.create", None, "new", Cost(Amount(2), "EUR"), before=Cost(Amount(2), "USD"))
+    assert (await entries(books))[0].changes == ["Per hour 2.00 USD to 2.00 EUR"]
+
+
 async def test_filters(books):
     caller, start = await books.caller(), books.now + timedelta(days=1)
     portal = f"user:ana@x.com/{caller.tenant.id}"

@@ -39,7 +39,9 @@ async def set_retention(tx: Transaction, tenant_id: str, retention: Retention) -
     """What is past the new retention can no longer be read. `operations/transcripts.py` also deletes it."""
     tenant = await repository.get_tenant_locked(tx, tenant_id)
     await repository.save_tenant(tx, replace(tenant, transcript_hours=retention.hours))
-    await audit(tx, "transcript.retention", tenant_id, tenant_id, retention)
+    await audit(
+        tx, "transcript.retention", tenant_id, tenant_id, retention, before=Retention(tenant.transcript_hours)
+    )
 
 
 async def store_transcripts(tx: Transaction, tenant_id: str, new: Sequence[NewTranscript]) -> None:
