@@ -6,7 +6,7 @@ from saltgate.admin_ui.forms.fields import Choice, Field, Moment
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import limit_fields
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
-from saltgate.billing.accounts import keys, repository
+from saltgate.billing.accounts import keys, playground_keys, repository
 from saltgate.billing.accounts.limits import Limits
 from saltgate.billing.accounts.schemas import (
     IssuedKey,
@@ -84,6 +84,15 @@ async def revoke_key(visit: Visit, key_id: str) -> Page:
     form = _form(tenant, f"Revoke the key {key.name}", submit="Revoke key", intro=intro, is_dangerous=True)
     done = f"The key {key.name} {'had been revoked already' if key.revoked_at else 'is revoked'}."
     return await visit.save(form, lambda tx: keys.revoke_key(tx, key.id), done)
+
+
+@form_view("/keys/{key_id}/restore", OWNERS)
+async def restore_key(visit: Visit, key_id: str) -> Page:
+    key, tenant = await _key(visit, key_id)
+    intro = f"This playground can chat as {tenant.name} again. The key's limits and what it has spent stay."
+    form = _form(tenant, f"Restore the key {key.name}", submit="Restore key", intro=intro)
+    done = f"The key {key.name} {'is restored' if key.revoked_at else 'was not revoked'}."
+    return await visit.save(form, lambda tx: playground_keys.restore_key(tx, key.id), done)
 
 
 async def _key(visit: Visit, key_id: str) -> tuple[ListedKey, Tenant]:

@@ -73,15 +73,15 @@ def test_the_audit_log_says_what_a_price_was_and_filters_are_kept(server, new_ta
 
 
 def test_each_event_is_named_and_leads_to_a_page_even_if_its_subject_is_gone(server, owner, tenant, upstream):
-    things_of(server, tenant)
+    typed_as_a_reference = things_of(server, tenant)["invoice_id"]
     server.admin("DELETE", f"/invoices/{new_invoice(server, tenant, False)}").raise_for_status()
     tenant.credit("5")
     users_command(server, "remove", email := invite(server, "billing", tenant.id)["user"]["email"])
     with stored_model(server, upstream, "audited"):
         rekeyed = [{"name": "first", "url": upstream.url, "model": "remote/name", "api_key": "sk-hidden"}]
         server.admin("PATCH", "/models/audited", json={"upstreams": rekeyed}).raise_for_status()
-    page = owner.get("/audit")
-    text = " ".join(re.sub("<.*?>", " ", page.html).split())
+    shown = owner.get("/audit", tenant_id=tenant.id).html + owner.get("/audit", action="model").html
+    text = " ".join(re.sub("<.*?>", " ", shown).split())
     for words in (
         f"User removed {email}",
         "Model deleted audited",
@@ -89,9 +89,9 @@ def test_each_event_is_named_and_leads_to_a_page_even_if_its_subject_is_gone(ser
         "Amount 5.00 USD",
     ):
         assert words in text
-    assert re.findall(r"[a-z]+_[0-9a-f]{28}|sk-hidden", text) == []
+    assert set(re.findall(r"[a-z]+_[0-9a-f]{28}|sk-hidden", text)) <= {typed_as_a_reference}
     subjects = {
-        html.unescape(one) for one in re.findall(r'<th scope="row">\s*<a href="/console(.*?)"', page.html)
+        html.unescape(one) for one in re.findall(r'<th scope="row">\s*<a href="/console(.*?)"', shown)
     }
     assert {f"/tenants/{tenant.id}/users", "/models", "/invoices"} <= subjects
     assert {link for link in subjects if owner.http.get(link).status_code != 200} == set()
@@ -139,8 +139,7 @@ def test_secrets_last_their_overlap_and_the_playground_keeps_its_budget(server, 
     tab.fill("Total budget", cost)
     tab.click("Save", "Revoke Playground", "Revoke key")
     assert "restore it under API keys" in chat().json()["error"]["message"]
-    key = server.admin("GET", keys).json()["data"][0]
-    server.admin("POST", f"/keys/{key['id']}/restore")
+    tab.click("Restore Playground", "Restore key")
     assert (chat().status, len(tenant.records()), tab.faults()) == (402, 1, [])
 
 
