@@ -52,7 +52,7 @@ async def show_audit_log(visit: Visit) -> Page:
 
 
 async def _filters(tx: Transaction) -> Form:
-    actions = {}
+    actions: dict[str, str] = {}
     for subject in SUBJECTS:
         own = {one: title_of(one) for one in ACTIONS if one.startswith(f"{subject}.")}
         actions |= {subject: f"{subject.replace('_', ' ').capitalize()}: any change"} | own

@@ -6,11 +6,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from sqlalchemy import JSON, Column, ForeignKey, Index
 
-from saltgate.billing.accounts.audit_fields import FieldPath, as_json, fields_of, money_paths
+from saltgate.billing.accounts.audit_fields import as_json, fields_of, money_paths
 from saltgate.billing.accounts.audit_names import ids_in, look_up
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.ids import new_id
-from saltgate.billing.core.store.columns import StructColumn, table_of
+from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Transaction
 
 Action = Literal[
@@ -94,7 +94,7 @@ class AuditEvent(Struct, frozen=True):
     created_at: datetime
     before: dict[str, Any]
     names: dict[str, str]  # by id, as things were called then
-    money_paths: list[FieldPath] | None
+    money_paths: list[list[str]] | None  # null in events of 0.1.0
     currency: str | None
 
 
@@ -105,7 +105,7 @@ audit_events = table_of(
     Column("tenant_id", ForeignKey(tenants.c.id)),
     Column("before", JSON, nullable=False, server_default="{}"),
     Column("names", JSON, nullable=False, server_default="{}"),
-    Column("money_paths", StructColumn(list[FieldPath] | None), nullable=False, server_default="null"),
+    Column("money_paths", JSON, nullable=False, server_default="null"),
     Index(None, "tenant_id", "id"),  # a page of the events about one tenant
 )
 

@@ -31,10 +31,11 @@ def as_json(fields: Fields) -> Fields:
     return converted
 
 
-def money_paths(*all_fields: Fields) -> list[FieldPath]:
+def money_paths(*all_fields: Fields) -> list[list[str]]:
     """Where the amounts of money are. JSON cannot tell them from text, such as a reference."""
     found = (path for fields in all_fields for path, value in leaves(fields) if isinstance(value, Amount))
-    return sorted({path for path in found if not any(word in "".join(path) for word in _PROPORTIONS)})
+    money = {path for path in found if not any(word in "".join(path) for word in _PROPORTIONS)}
+    return sorted(map(list, money))
 
 
 def leaves(fields: Mapping[str, Any], within: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
@@ -42,7 +43,9 @@ def leaves(fields: Mapping[str, Any], within: FieldPath = ()) -> Iterator[tuple[
     for name, value in fields.items():
         path = (*within, str(name))
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            yield from leaves({one.get("name") or place: one for place, one in enumerate(value, 1)}, path)
+            yield from leaves(
+                {one.get("name") or str(place): one for place, one in enumerate(value, 1)}, path
+            )
         elif isinstance(value, dict):
             yield from leaves(value, path)
         else:

@@ -99,7 +99,7 @@ def _entry(event: AuditEvent, current: Mapping[str, Named], zone: tzinfo) -> Aud
     names |= event.names
     if event.target_id not in names and (given := event.details.get("email") or event.details.get("name")):
         names[event.target_id] = given
-    owners = (current[one].currency for one in (event.target_id, event.tenant_id) if one in current)
+    owners = (current[one].currency for one in (event.target_id, event.tenant_id or "") if one in current)
     currency = event.currency or event.details.get("currency") or next(filter(None, owners), None)
     return AuditEntry(
         **{name: getattr(event, name) for name in ("id", "actor", "action", "tenant_id", "target_id")},

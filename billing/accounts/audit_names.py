@@ -1,9 +1,9 @@
 """What people call the things whose ids are in the audit log."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import column, null, select, table
+from sqlalchemy import ColumnElement, column, null, select, table
 
 from saltgate.billing.accounts.audit_fields import Fields, leaves
 from saltgate.billing.core.ids import is_id
@@ -57,14 +57,13 @@ def refers(field: str) -> bool:
 
 async def look_up(tx: Transaction, ids: Iterable[str]) -> dict[str, Named]:
     """Those of the things that exist now, by id."""
-    wanted, found = {one for one in ids if is_id(one)}, {}
+    wanted = set(filter(is_id, ids))
+    found: dict[str, Named] = {}
     for prefix in SOURCES.keys() & map(prefix_of, wanted):
         source, its_ids = SOURCES[prefix], [one for one in wanted if prefix_of(one) == prefix]
-        query = select(
-            column("id"), column(source.name), column("currency") if source.has_currency else null()
-        )
-        rows = await tx.connection.execute(
-            query.select_from(table(source.table)).where(column("id").in_(its_ids))
-        )
+        columns: list[ColumnElement[Any]] = [column("id"), column(source.name)]
+        columns.append(column("currency") if source.has_currency else null())
+        query = select(*columns).select_from(table(source.table)).where(column("id").in_(its_ids))
+        rows = await tx.connection.execute(query)
         found |= {thing_id: Named(name, currency) for thing_id, name, currency in rows}
     return found

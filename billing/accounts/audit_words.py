@@ -126,7 +126,7 @@ class Wording:
 
     def _is_money(self, path: FieldPath) -> bool:
         if self.event.money_paths is not None:
-            return path in self.event.money_paths
+            return list(path) in self.event.money_paths
         return any(map(_EARLY_MONEY.fullmatch, path)) and "tier_multipliers" not in path
 
 

@@ -27,6 +27,7 @@ OWNING = {
         "/keys/{}/edit",
         "/keys/{}/rotate",
         "/keys/{}/revoke",
+        "/keys/{}/restore",
         "/tenants/{}/cache/purge",
     ),
     *(
