@@ -57,6 +57,7 @@ def test_no_number_is_issued_until_the_last_is_confirmed(run, lost, new_database
 
 def test_a_month_closes_by_itself_once_they_are_confirmed(run, lost, new_database_url):
     async def use(books):
+        await books.name_seller()
         await books.post(books.record(await books.caller(), await books.price(), output=10**6))
 
     def close(books):
