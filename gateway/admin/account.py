@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from saltgate.billing.accounts import plans, repository
 from saltgate.billing.accounts.plans import Plan
-from saltgate.billing.accounts.schemas import ApiKey, Billing, Tenant
+from saltgate.billing.accounts.schemas import Billing, ListedKey, Tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Page
@@ -117,7 +117,7 @@ async def get_plan(services: InjectedServices, tenant_scope: OneTenant) -> Plan 
 
 
 @get("/keys")
-async def list_keys(db: Db, tenant_scope: OneTenant, page: InjectedPage) -> Page[ApiKey]:
+async def list_keys(db: Db, tenant_scope: OneTenant, page: InjectedPage) -> Page[ListedKey]:
     return await db.read(repository.list_keys, tenant_scope, page)
 
 
