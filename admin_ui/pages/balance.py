@@ -7,7 +7,7 @@ from saltgate.admin_ui.formats import exact_text
 from saltgate.admin_ui.forms.fields import Field, Moment, Money
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import new_reference, reference_field
-from saltgate.admin_ui.pages.money_forms import REASON, Deed, save_money
+from saltgate.admin_ui.pages.money_forms import Deed, reversal_form, save_money
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Tenant
@@ -102,13 +102,11 @@ async def take_back_promotion(visit: Visit, promotion_id: str) -> Page:
     async with visit.read() as tx:
         promotion = await get_promotion(tx, promotion_id)
         tenant = await get_tenant(tx, promotion.tenant_id)
-    form = Form(
-        f"Reverse {exact_text(promotion.amount, tenant.currency)} of promotional credit: {tenant.name}",
-        [REASON],
-        submit="Reverse",
-        back=f"/tenants/{tenant.id}/balance",
-        intro="It leaves the balance, and the tenant pays for all usage that is on no invoice yet.",
-        is_dangerous=True,
+    form = reversal_form(
+        tenant,
+        f"{exact_text(promotion.amount, tenant.currency)} of promotional credit",
+        f"/tenants/{tenant.id}/balance",
+        "It leaves the balance, and the tenant pays for all usage that is on no invoice yet.",
     )
 
     def deed(after: Promotion) -> Deed:

@@ -19,8 +19,6 @@ from saltgate.billing.ledger.references import REPEATED
 
 T = TypeVar("T")
 
-REASON = Field("reason", "Reason", "The tenant can see it.", required=True, is_wide=True)
-
 _MOST_NAMED = 5  # a notice travels in a cookie
 
 
@@ -60,6 +58,12 @@ class _Position:
         if self.funds != before.funds:
             changes.append(f"Money not yet applied to an invoice: {change(before.funds, self.funds)}.")
         return " ".join(changes)
+
+
+def reversal_form(tenant: Tenant, what: str, back: str, intro: str) -> Form:
+    reason = Field("reason", "Reason", "The tenant can see it.", required=True, is_wide=True)
+    title = f"Reverse {what}: {tenant.name}"
+    return Form(title, [reason], submit="Reverse", back=back, intro=intro, is_dangerous=True)
 
 
 async def save_money(

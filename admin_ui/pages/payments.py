@@ -7,7 +7,7 @@ from saltgate.admin_ui.formats import exact_text
 from saltgate.admin_ui.forms.fields import Field, Money
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import new_reference, reference_field
-from saltgate.admin_ui.pages.money_forms import REASON, Deed, save_money
+from saltgate.admin_ui.pages.money_forms import Deed, reversal_form, save_money
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.accounts.repository import NamesById, get_tenant
 from saltgate.billing.accounts.schemas import Tenant
@@ -57,13 +57,11 @@ async def reverse_payment(visit: Visit, payment_id: str) -> Page:
         payment = await payments.get_payment(tx, payment_id)
         tenant = await get_tenant(tx, payment.tenant_id)
     what = f"the {payment.noun} of {exact_text(payment.amount, payment.currency)}"
-    form = Form(
-        f"Reverse {what}: {tenant.name}",
-        [REASON],
-        submit="Reverse",
-        back=f"/payments/{payment.id}",
-        intro="This sends no money back. What it paid is owed again, and its reference is free again.",
-        is_dangerous=True,
+    form = reversal_form(
+        tenant,
+        what,
+        f"/payments/{payment.id}",
+        "This sends no money back. What it paid is owed again, and its reference is free again.",
     )
     return await save_money(
         visit,
@@ -133,13 +131,11 @@ async def reverse_credit_note(visit: Visit, credit_note_id: str) -> Page:
         note = await repository.get_credit_note(tx, credit_note_id)
         tenant = await get_tenant(tx, note.tenant_id)
     what = f"{note.number} of {exact_text(note.total, note.currency)}"
-    form = Form(
-        f"Reverse {what}: {tenant.name}",
-        [REASON],
-        submit="Reverse",
-        back=f"/invoices/{note.invoice_id}",
-        intro="A new numbered note cancels it and its tax. What it settled is owed again.",
-        is_dangerous=True,
+    form = reversal_form(
+        tenant,
+        what,
+        f"/invoices/{note.invoice_id}",
+        "A new numbered note cancels it and its tax. What it settled is owed again.",
     )
     return await save_money(
         visit,

@@ -148,7 +148,8 @@ def _open_statements(issued: list[Row], funds: Amount, due_at: datetime) -> None
 
 def _settlements(issued: list[Row], sources: list[Row]) -> dict[str, list[Row]]:
     settlements: dict[str, list[Row]] = defaultdict(list)
-    left, unexplained = {one["id"]: one["amount"] for one in sources}, {}
+    left = {one["id"]: one["amount"] for one in sources}
+    unexplained: dict[str, Amount] = {}
 
     def add(invoice: Row, amount: Amount, source: Row | None = None) -> None:
         source = source or {

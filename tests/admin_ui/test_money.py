@@ -1,7 +1,10 @@
 """The console's money agrees with admission and with the invoices."""
 
+from decimal import Decimal
+
 from tests.support.console import new_user
 from tests.support.server import serve_upstream
+from tests.support.things import FAR_OFF, new_invoice
 
 DEAR = {"input": "0", "cache_read": "0", "output": "1000000"}
 
@@ -28,6 +31,22 @@ def test_a_debt_is_written_off_once(server, owner):
     assert "Wrote off $1.50 for Acme." in owner.send(path, asked).text
     assert "already used for a write-off of 1.50 USD" in owner.send(path, asked).text
     assert tenant.balance() == "-2.5"
+
+
+def test_a_credit_note_and_a_promotion_are_reversed_with_name_and_amount(server, owner, tenant):
+    invoice_id = new_invoice(server, tenant)
+    note = server.create(f"/invoices/{invoice_id}/credit-notes", reason="Outage", amount="0.10")
+    before = Decimal(tenant.balance())
+    gifts = [
+        server.create(f"/tenants/{tenant.id}/promotions", amount="5", reference=one, expires_at=FAR_OFF)
+        for one in "ab"
+    ]
+    text = owner.do(f"/credit-notes/{note['id']}/reverse", reason="Mistyped").text
+    assert f"which reverses {note['number']} of $0.10, for Acme." in text
+    text = owner.do(f"/promotions/{gifts[0]['id']}/reverse", reason="Mistyped").text
+    assert "Took back $5.00 of promotional credit for Acme." in text
+    server.admin("POST", f"/promotions/{gifts[1]['id']}/reverse", json={"reason": "x"}).raise_for_status()
+    assert Decimal(tenant.balance()) == before - Decimal("0.10")
 
 
 def test_an_invoice_keeps_its_dates_when_the_time_zone_changes(tmp_path, upstream):
