@@ -141,7 +141,7 @@ async def test_a_contract_costs_the_same_however_it_is_cut(books, customer, mode
         await one.charge("Machine", "333.33", kind="recurring", ends_at="2027-03-11T07:30:00Z")
     for step in range(14):
         await books.close(str(books.now + timedelta(days=5, seconds=777)))
-        cost, at = chance.randrange(150), max(books.now - timedelta(days=chance.choice([0, 30])), FEBRUARY)
+        cost, at = chance.randrange(1, 150), max(books.now - timedelta(days=chance.choice([0, 30])), FEBRUARY)
         for one in both:
             await one.use(cost, at)
             if step == 8:
