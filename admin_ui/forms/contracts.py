@@ -5,11 +5,11 @@ from typing import Any
 
 from saltgate.admin_ui.forms.fields import Choice, Field, Paragraph
 from saltgate.admin_ui.forms.form import Form
+from saltgate.billing.accounts.contract_schemas import CommitmentBalance, FixedChargeBalance
 from saltgate.billing.accounts.discount_bands import DiscountBand, format_bands, parse_band
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import money_text
-from saltgate.billing.invoices.contracts.schemas import CommitmentBalance, FixedChargeBalance
 
 _Balance = CommitmentBalance | FixedChargeBalance
 

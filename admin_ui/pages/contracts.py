@@ -4,19 +4,19 @@ from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING
 from saltgate.admin_ui.forms.contracts import GIVE_BACK, REASON, contract_form, given_back, on_next_invoice
 from saltgate.admin_ui.forms.fields import Count, Field, Money
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
-from saltgate.billing.accounts.repository import get_tenant
-from saltgate.billing.accounts.schemas import Tenant
-from saltgate.billing.accounts.settings import get_calendar
-from saltgate.billing.core.currencies import money_text
-from saltgate.billing.invoices.contracts import commitments
-from saltgate.billing.invoices.contracts.balances import contract_balance
-from saltgate.billing.invoices.contracts.schemas import (
+from saltgate.billing.accounts.contract_schemas import (
     Cancellation,
     Commitment,
     CommitmentBalance,
     CommitmentChange,
     NewCommitment,
 )
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.accounts.settings import get_calendar
+from saltgate.billing.core.currencies import money_text
+from saltgate.billing.invoices.contracts import commitments
+from saltgate.billing.invoices.contracts.balances import contract_balance
 
 
 @view("/tenants/{tenant_id}/contract", EVERYONE)

@@ -5,17 +5,17 @@ from saltgate.admin_ui.forms.contracts import GIVE_BACK, REASON, contract_form, 
 from saltgate.admin_ui.forms.fields import Choice, Count, Field, Moment, Money
 from saltgate.admin_ui.forms.shared import new_reference, reference_field
 from saltgate.admin_ui.visit import Page, Visit, form_view
-from saltgate.billing.accounts.repository import get_tenant
-from saltgate.billing.accounts.schemas import Tenant
-from saltgate.billing.core.currencies import money_text
-from saltgate.billing.invoices.contracts import fixed_charges
-from saltgate.billing.invoices.contracts.schemas import (
+from saltgate.billing.accounts.contract_schemas import (
     Cancellation,
     FixedCharge,
     FixedChargeBalance,
     FixedChargeEnd,
     NewFixedCharge,
 )
+from saltgate.billing.accounts.repository import get_tenant
+from saltgate.billing.accounts.schemas import Tenant
+from saltgate.billing.core.currencies import money_text
+from saltgate.billing.invoices.contracts import fixed_charges
 
 
 @form_view("/tenants/{tenant_id}/fixed-charges/new", OPERATOR_BILLING)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from saltgate.billing.accounts.contract_schemas import Contract
 from saltgate.billing.accounts.plans import Plan, Subscription
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.settings import BillingSettings
@@ -12,8 +13,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import percent_of, rounded
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.invoices.accruals import Accrued, Amounts, accruals_of
-from saltgate.billing.invoices.contracts.lines import fixed_charge_lines, true_up_lines
-from saltgate.billing.invoices.contracts.schemas import Contract
+from saltgate.billing.invoices.contract_lines import fixed_charge_lines, true_up_lines
 from saltgate.billing.invoices.schemas import Accrual, CacheSavings, InvoiceLine, InvoiceSummary
 from saltgate.billing.invoices.terms import Term, terms_of
 from saltgate.billing.invoices.usage_lines import cache_savings, usage_lines

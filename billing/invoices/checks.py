@@ -11,7 +11,7 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import rounded
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices.contracts.checks import accrual_differences
+from saltgate.billing.invoices.accrual_checks import accrual_differences
 from saltgate.billing.invoices.issuing import ledger_entries_of
 from saltgate.billing.invoices.numbering import numbers_on_file
 from saltgate.billing.invoices.schemas import ISSUED, CreditNote, Invoice

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from saltgate.billing.accounts.contracts import contract_of
 from saltgate.billing.accounts.plans import subscriptions_of
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar, get_settings
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.charges import ChargeInputs
-from saltgate.billing.invoices.contracts.repository import contract_of
 from saltgate.billing.invoices.schemas import InvoiceSummary
 from saltgate.billing.ledger.promotions import undrawn_promotions
 from saltgate.billing.metering.uninvoiced import Uninvoiced

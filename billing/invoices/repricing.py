@@ -7,6 +7,8 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
+from saltgate.billing.accounts.contract_schemas import Contract
+from saltgate.billing.accounts.contracts import contract_of
 from saltgate.billing.accounts.plans import subscriptions_of
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Tenant
@@ -15,8 +17,6 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.charges import ChargeInputs, charges_for
-from saltgate.billing.invoices.contracts.repository import contract_of
-from saltgate.billing.invoices.contracts.schemas import Contract
 from saltgate.billing.invoices.repository import billed_so_far
 from saltgate.billing.metering.metered import MeteredUsage, metered_by
 from saltgate.billing.prices.discounted import discounted

@@ -2,9 +2,7 @@ from litestar import Router, get, patch, post
 from litestar.params import FromPath, JSONBody
 from msgspec import UNSET
 
-from saltgate.billing.invoices.contracts import commitments, fixed_charges
-from saltgate.billing.invoices.contracts.balances import ContractBalance, contract_balance
-from saltgate.billing.invoices.contracts.schemas import (
+from saltgate.billing.accounts.contract_schemas import (
     Cancellation,
     CommitmentBalance,
     CommitmentChange,
@@ -13,6 +11,8 @@ from saltgate.billing.invoices.contracts.schemas import (
     NewCommitment,
     NewFixedCharge,
 )
+from saltgate.billing.invoices.contracts import commitments, fixed_charges
+from saltgate.billing.invoices.contracts.balances import ContractBalance, contract_balance
 from saltgate.gateway.admin.scope import Db, OneTenant, Warnings
 from saltgate.gateway.http.dependencies import InjectedServices
 

@@ -1,9 +1,6 @@
 import click
 
-from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices.contracts import commitments, fixed_charges
-from saltgate.billing.invoices.contracts.balances import ContractBalance, contract_balance
-from saltgate.billing.invoices.contracts.schemas import (
+from saltgate.billing.accounts.contract_schemas import (
     Cancellation,
     CommitmentBalance,
     CommitmentChange,
@@ -12,6 +9,9 @@ from saltgate.billing.invoices.contracts.schemas import (
     NewCommitment,
     NewFixedCharge,
 )
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.contracts import commitments, fixed_charges
+from saltgate.billing.invoices.contracts.balances import ContractBalance, contract_balance
 from saltgate.gateway.cli.jobs import database_job, database_report
 from saltgate.gateway.cli.options import api_time, from_options
 from saltgate.gateway.cli.settings import together

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from saltgate.billing.accounts.contract_schemas import NewCommitment, NewFixedCharge
 from saltgate.billing.accounts.discount_bands import DiscountBand
 from saltgate.billing.accounts.limits import TenantLimits
 from saltgate.billing.accounts.plans import NewPlan
@@ -11,7 +12,6 @@ from saltgate.billing.accounts.schemas import NewTenant
 from saltgate.billing.accounts.settings import BillingSettingsChange, PartyChange
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.costs.schemas import NewCost, TokenCosts
-from saltgate.billing.invoices.contracts.schemas import NewCommitment, NewFixedCharge
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.models.upstreams import ENGINE, UpstreamConfig
 from saltgate.billing.prices.schemas import Rates

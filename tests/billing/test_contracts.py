@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from saltgate.billing.accounts.contracts import fixed_charges
 from saltgate.billing.accounts.plans import create_plan
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
@@ -21,7 +22,6 @@ from saltgate.billing.invoices.contracts.fixed_charges import (
     end_fixed_charge,
     withdraw_fixed_charge,
 )
-from saltgate.billing.invoices.contracts.repository import fixed_charges
 from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice

@@ -1,1 +1,1 @@
-"""What one tenant has agreed to beside its plan: commitments and fixed charges."""
+"""Entering and correcting commitments and fixed charges, and how far a tenant has come with them."""

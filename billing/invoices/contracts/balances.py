@@ -8,13 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import select
 
-from saltgate.billing.accounts.discount_bands import DiscountBand, DiscountMode
-from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices.accruals import total_for, totals_of
-from saltgate.billing.invoices.charges import ChargeInputs, charges_for
-from saltgate.billing.invoices.contracts.lines import drawn_down
-from saltgate.billing.invoices.contracts.schemas import (
+from saltgate.billing.accounts.contract_schemas import (
     BilledPart,
     Commitment,
     CommitmentBalance,
@@ -22,6 +16,12 @@ from saltgate.billing.invoices.contracts.schemas import (
     FixedCharge,
     FixedChargeBalance,
 )
+from saltgate.billing.accounts.discount_bands import DiscountBand, DiscountMode
+from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.invoices.accruals import total_for, totals_of
+from saltgate.billing.invoices.charges import ChargeInputs, charges_for
+from saltgate.billing.invoices.contract_lines import drawn_down
 from saltgate.billing.invoices.discounts import bands_of
 from saltgate.billing.invoices.inputs import read_inputs
 from saltgate.billing.invoices.repository import billed_so_far

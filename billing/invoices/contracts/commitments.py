@@ -3,6 +3,14 @@
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.contract_schemas import (
+    Cancellation,
+    Commitment,
+    CommitmentBalance,
+    CommitmentChange,
+    NewCommitment,
+)
+from saltgate.billing.accounts.contracts import commitments, contract_of
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.currencies import checked_payable, money_text
@@ -13,14 +21,6 @@ from saltgate.billing.core.months import is_month_name, month_name_after
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.contracts.balances import Balances
 from saltgate.billing.invoices.contracts.corrections import give_back, warn_of_invoices
-from saltgate.billing.invoices.contracts.repository import commitments, contract_of
-from saltgate.billing.invoices.contracts.schemas import (
-    Cancellation,
-    Commitment,
-    CommitmentBalance,
-    CommitmentChange,
-    NewCommitment,
-)
 from saltgate.billing.invoices.periods import lock_invoicing
 
 _FURTHEST_START = 120  # months from now, either way

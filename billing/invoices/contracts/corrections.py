@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 
+from saltgate.billing.accounts.contract_schemas import Cancellation, Commitment, FixedCharge
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import money_text, rounded
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.accruals import total_for
-from saltgate.billing.invoices.contracts.schemas import Cancellation, Commitment, FixedCharge
 from saltgate.billing.invoices.credit_notes import create_credit_note
 from saltgate.billing.invoices.schemas import Invoice, NewCreditNote
 

@@ -6,6 +6,14 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.contract_schemas import (
+    Cancellation,
+    FixedCharge,
+    FixedChargeBalance,
+    FixedChargeEnd,
+    NewFixedCharge,
+)
+from saltgate.billing.accounts.contracts import contract_of, fixed_charges
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.clock import round_down
@@ -16,14 +24,6 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.contracts.balances import Balances
 from saltgate.billing.invoices.contracts.corrections import give_back, warn_of_invoices
-from saltgate.billing.invoices.contracts.repository import contract_of, fixed_charges
-from saltgate.billing.invoices.contracts.schemas import (
-    Cancellation,
-    FixedCharge,
-    FixedChargeBalance,
-    FixedChargeEnd,
-    NewFixedCharge,
-)
 from saltgate.billing.invoices.periods import lock_invoicing
 
 MOST_CHARGES = 1000  # of one tenant, since each invoice goes through them all

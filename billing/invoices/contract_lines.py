@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from fractions import Fraction
 
+from saltgate.billing.accounts.contract_schemas import Commitment, FixedCharge, MonthUse
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import amount_text, rounded
 from saltgate.billing.core.months import Calendar, Month
 from saltgate.billing.invoices.accruals import Accrued, due_by_now, period_until, totals_of
-from saltgate.billing.invoices.contracts.schemas import Commitment, FixedCharge, MonthUse
 from saltgate.billing.invoices.schemas import Accrual, InvoiceLine
 
 

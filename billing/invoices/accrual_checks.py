@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncIterator, Iterable
 
+from saltgate.billing.accounts.contracts import contract_of
 from saltgate.billing.accounts.plans import subscriptions_of
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.accruals import totals_of
-from saltgate.billing.invoices.contracts.repository import contract_of
 from saltgate.billing.invoices.repository import billed_so_far
 from saltgate.billing.invoices.schemas import Invoice
 

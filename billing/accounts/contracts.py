@@ -1,6 +1,8 @@
+"""What one tenant has agreed to beside its plan: commitments and fixed charges."""
+
+from saltgate.billing.accounts.contract_schemas import Commitment, Contract, FixedCharge
 from saltgate.billing.accounts.tables import tenant_table_of
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.invoices.contracts.schemas import Commitment, Contract, FixedCharge
 
 commitments = tenant_table_of("commitments", Commitment, noun="commitment")
 fixed_charges = tenant_table_of("fixed_charges", FixedCharge, noun="fixed charge")
