@@ -12,8 +12,8 @@ DEAR = {"input": "0", "cache_read": "0", "output": "1000000"}
 
 @pytest.fixture
 def debtor(server):
-    """It has paid 30 and been credited 10 of an invoice of 50, and has used another 2."""
-    tenant = server.new_tenant(name="Debtor", tax_percent="25", rates=DEAR)
+    """It owes 10 of an invoice of 50, and has used another 2. Its name puts it first in a list."""
+    tenant = server.new_tenant(name="Abacus", tax_percent="25", rates=DEAR)
     tenant.complete(max_tokens=40, ignore_eos=True)
     invoice_id = server.create("/invoices", tenant_id=tenant.id)["id"]
     tenant.invoice = server.admin("POST", f"/invoices/{invoice_id}/finalize").json()
@@ -45,7 +45,7 @@ def test_an_accountant_follows_each_figure_to_its_rows_and_exports_them(server, 
     tab.open("/payments")
     assert debtor.invoice["number"].encode() in download("Export", "CSV")
     tab.follow("Accounting")
-    assert ["Debtor", "0", "50", "30", "10", "0", "10", "0"] in tab.rows("By tenant")
+    assert ["Abacus", "0", "50", "30", "10", "0", "10", "0"] in tab.rows("By tenant")
     assert tab.faults() == []
     tab.open(summary := f"/accounting?tenant_id={debtor.id}")
     assert tab.rows("Balance in USD") == [
@@ -74,9 +74,9 @@ def test_an_accountant_follows_each_figure_to_its_rows_and_exports_them(server, 
     tab.page.set_viewport_size(PHONE)
     tab.open(summary)
     follow("Details in USD", "Receivable")
-    assert tab.rows("Owed, by days overdue") == [["Debtor", "10", "0", "0", "0", "0", "10"]]
+    assert tab.rows("Owed, by days overdue") == [["Abacus", "10", "0", "0", "0", "0", "10"]]
     assert tab.faults() == []
-    follow("Owed, by days overdue", "Debtor")
+    follow("Owed, by days overdue", "Abacus")
     assert tab.rows("Unpaid invoices")[0] == [debtor.invoice["number"], "50", "10"]
     tab.follow(debtor.invoice["number"])
     assert tab.page.url.endswith(debtor.invoice["id"])
@@ -97,7 +97,7 @@ def test_a_tenant_sees_its_own_books_as_the_operator_does(server, debtor):
         assert ("$10.00" in page, "$7.00" in page) == (True, False)
     for report, count in (("payments", 1), ("receivables", 1), ("journal", 10)):
         content = debtor.get(f"/account/exports/{report}").content
-        assert [row["tenant_name"] for row in rows_of(content, "csv")] == ["Debtor"] * count
+        assert [row["tenant_name"] for row in rows_of(content, "csv")] == ["Abacus"] * count
         shown = rows_of(portal.http.get(f"/accounting/export?report={report}").content, "csv")
         assert len(shown) == count
     assert rows_of(debtor.get("/account/exports/payments", method="stripe").content, "csv") == []
