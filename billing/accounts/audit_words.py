@@ -13,6 +13,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import amount_text
 
 _TITLES = {
+    **{f"{noun}.cancel_end": f"End of {noun} cancelled" for noun in ("price", "discount", "cost")},
     "admin_key.replace": "Admin key replaced",
     "import.add": "Import recorded",
     "invoice.pay": "Payment recorded",

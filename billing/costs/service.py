@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from saltgate.billing.accounts.aliases import refuse_aliases
-from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.audit import Action, audit
 from saltgate.billing.core.clock import round_down, round_up
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_currency, checked_label, checked_time, optional_label
@@ -90,7 +90,8 @@ async def _standing(tx: Transaction, cost_id: str) -> Cost:
 async def _set_end(tx: Transaction, cost: Cost, until: datetime | None) -> Cost:
     if until != cost.effective_until:
         await tx.update(costs, costs.c.id == cost.id, effective_until=until)
-        await audit(tx, "cost.end", None, cost.id, End(until), before=cost, name=cost.name)
+        action: Action = "cost.end" if until else "cost.cancel_end"
+        await audit(tx, action, None, cost.id, End(until), before=cost, name=cost.name)
     return await get_cost(tx, cost.id)
 
 

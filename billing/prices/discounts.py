@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.aliases import refuse_aliases
-from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.audit import Action, audit
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.core.currencies import rounded_to
 from saltgate.billing.core.errors import InvalidInputError
@@ -109,10 +109,9 @@ async def _locked(tx: Transaction, discount_id: str) -> tuple[Discount, Timeline
 async def _set_end(tx: Transaction, discount: Discount, until: datetime | None) -> Discount:
     if until != discount.effective_until:
         await repository.set_end(tx, discounts, discount.id, until)
+        action: Action = "discount.end" if until else "discount.cancel_end"
         name = discount_text(discount)
-        await audit(
-            tx, "discount.end", discount.tenant_id, discount.id, End(until), before=discount, name=name
-        )
+        await audit(tx, action, discount.tenant_id, discount.id, End(until), before=discount, name=name)
     return replace(discount, effective_until=until)
 
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.audit import Action, audit
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.prices import repository
@@ -43,7 +43,8 @@ async def _own_price(tx: Transaction, price_id: str) -> tuple[Price, PriceBook]:
 
 async def _set_end(tx: Transaction, price: Price, until: datetime | None) -> Price:
     await repository.set_end(tx, prices, price.id, until)
-    await audit(tx, "price.end", price.tenant_id, price.id, End(until), before=price, name=price.model)
+    action: Action = "price.end" if until else "price.cancel_end"
+    await audit(tx, action, price.tenant_id, price.id, End(until), before=price, name=price.model)
     return replace(price, effective_until=until)
 
 

@@ -56,7 +56,7 @@ async def test_a_scheduled_end_can_be_moved_or_cancelled(books, pricing):
     assert [await pricing.input_rate(DAY), await pricing.input_rate(2 * DAY)] == ["0.5", "1"]
     await books.do(cancel_price_end, own.id)
     assert await pricing.input_rate(9 * DAY) == "0.5"
-    ends = [one for one in await books.all(audit_events, AuditEvent) if one.action == "price.end"]
+    ends = [one for one in await books.all(audit_events, AuditEvent) if one.action.endswith("end")]
     first, second = "2027-01-16T12:00:00Z", "2027-01-17T12:00:00Z"
     assert [(one.before["effective_until"], one.details["effective_until"]) for one in ends] == [
         *((None, first), (first, second), (second, None))

@@ -120,6 +120,9 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         "/admin/v1/models/new": {"draining": True},
         "/admin/v1/costs": {"model": MODEL, "per_hour": "1", "effective_from": "3000-01-01T00:00:00Z"},
         f"/admin/v1/costs/{things['cost_id']}/end": {"at": "2999-06-01T00:00:00Z"},
+        f"/admin/v1/prices/{things['price_id']}/end": {"at": "2999-06-01T00:00:00Z"},
+        "/admin/v1/discounts": {"tenant_id": tenant.id, "percent": "5"},
+        f"/admin/v1/discounts/{things['discount_id']}/end": {"at": "2999-06-01T00:00:00Z"},
         "/admin/v1/replicas": {"model": "pooled"},
         "/admin/v1/invoices": {"tenant_id": tenant.id},
         f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
@@ -141,6 +144,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     # These store nothing.
     changes = [one for one in changes if not one[1].endswith(("/preview", "/break-even"))]
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
+    changes.sort(key=lambda one: one[0] == "DELETE" and not one[1].endswith("/end"))  # before it is withdrawn
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
     for method, pattern in changes:

@@ -70,6 +70,9 @@ def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
         records = json.loads(expected["answers"].pop("/requests"))
         records["data"] = [one | {"member": None, "trace": None} for one in records["data"]]  # added since
         assert server.admin("GET", "/requests").json() == records
+        prices = json.loads(expected["answers"].pop("/prices"))["data"]
+        added = dict.fromkeys(("effective_until", "list_price_id", "discount_percent"))
+        assert server.admin("GET", "/prices").json()["data"] == [one | added for one in prices]
         log = server.admin("GET", "/audit").json()["data"]
         words = {(one["title"], one["target_name"], change) for one in log for change in one["changes"]}
         assert words >= {
