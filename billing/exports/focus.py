@@ -133,7 +133,7 @@ def _row(bill: _BillingPeriod, line: InvoiceLine, rates: ListRates, *more: objec
     exact = at_list = line.amount
     list_rate = line.unit_price
     if line.price_id and line.tier and line.meter:
-        list_rate = rates.rate(line.price_id, line.tier, line.meter, line.ttl or "", line.period_start)
+        list_rate = rates.rate(line.price_id, line.tier, line.meter, line.ttl or "")
     if line.meter and line.quantity and line.unit_price is not None and list_rate is not None:
         at_list, exact = (
             METERS[line.meter].cost(rate, line.quantity) for rate in (list_rate, line.unit_price)

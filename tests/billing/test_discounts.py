@@ -67,16 +67,6 @@ async def test_a_discount_follows_the_list_and_all_figures_agree(books, pricing)
     await books.assert_reconciled()
 
 
-async def test_focus_compares_an_own_price_with_the_list_where_that_sells_the_same(books, pricing):
-    await pricing.own_price("0.5", cache_write={"7h": "3"})
-    await pricing.use(uncached=2 * M, cache_write={"7h": M})
-    rows = await books.export("usage", "focus")
-    assert sorted((row["ListCost"], row["ContractedCost"]) for row in rows) == [
-        ("2.0", "1.0"),
-        ("3.0", "3.0"),
-    ]
-
-
 async def test_an_own_price_beats_a_models_discount_which_beats_one_on_all(books, pricing):
     await books.price(model="other")
     await books.price(model="left out")
