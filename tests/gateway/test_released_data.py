@@ -12,6 +12,7 @@ import json
 import re
 import tarfile
 from pathlib import Path
+from unittest.mock import ANY
 
 import psycopg
 import pytest
@@ -36,14 +37,42 @@ def store_options(new_database_url, tmp_path):
     return ["--database-url", url]
 
 
+# The fields that answers have gained since, and what they hold for this data.
+ADDED = dict.fromkeys(
+    ("member", "trace", "prompt_ms", "effective_until", "list_price_id", "discount_percent")
+)
+ADDED |= dict.fromkeys(("purchase_order", "x_PurchaseOrder", "waits_for", "reverses_id"))
+ADDED |= {"has_own_purchase_order": False, "revision": 1}
+ADDED |= dict.fromkeys(("settlements", "settled_as", "invoice_period_start", "invoice_period_end"), ANY)
+
+
+def with_added(old, found):
+    """The old answer, with those of `ADDED` that the new one has."""
+    if isinstance(old, dict):
+        added = {name: ADDED[name] for name in found.keys() - old.keys()}
+        return added | {name: with_added(value, found[name]) for name, value in old.items()}
+    return [with_added(*pair) for pair in zip(old, found, strict=True)] if isinstance(old, list) else old
+
+
 def assert_same(response, expected):
-    """Text to the byte, JSON whatever the order of its keys, and Parquet by its rows."""
-    if response.url.params.get("format") == "parquet":
-        assert json.dumps(rows_of(response.content, "parquet"), default=str) == expected, response.url
-    elif response.headers["content-type"] == "application/json":
-        assert response.json() == json.loads(expected), response.url
-    else:
-        assert response.text == expected, response.url
+    """Documents to the byte, and data field by field. A table keeps its columns in their order."""
+    match response.url.params.get("format") or response.url.path.rpartition("/")[2]:
+        case "html":
+            found, old = response.text, expected
+        case "parquet":
+            found = json.loads(json.dumps(rows_of(response.content, "parquet"), default=str))
+            old = json.loads(expected)
+        case "csv" | "focus":
+            assert response.text.startswith(expected.splitlines()[0]), response.url
+            found, old = (
+                [{name: cell or None for name, cell in row.items()} for row in rows_of(text.encode(), "csv")]
+                for text in (response.text, expected)
+            )
+        case "jsonl":
+            found, old = rows_of(response.content, "jsonl"), rows_of(expected.encode(), "jsonl")
+        case _:
+            found, old = response.json(), json.loads(expected)
+    assert found == with_added(old, found), response.url
 
 
 def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
@@ -67,12 +96,6 @@ def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
         ledger = server.admin("GET", path).json()["data"]
         made_now = {name: ledger[0][name] for name in ("id", "created_at")}  # by the spool's replay
         assert ledger == [replayed | made_now, *older]
-        records = json.loads(expected["answers"].pop("/requests"))
-        records["data"] = [one | {"member": None, "trace": None} for one in records["data"]]  # added since
-        assert server.admin("GET", "/requests").json() == records
-        prices = json.loads(expected["answers"].pop("/prices"))["data"]
-        added = dict.fromkeys(("effective_until", "list_price_id", "discount_percent"))
-        assert server.admin("GET", "/prices").json()["data"] == [one | added for one in prices]
         log = server.admin("GET", "/audit").json()["data"]
         words = {(one["title"], one["target_name"], change) for one in log for change in one["changes"]}
         assert words >= {
@@ -81,7 +104,15 @@ def test_it_opens_whole_and_goes_on(store_options, tmp_path, run):
             ("Plan created", "Team", "Monthly fee 30.00 EUR"),
         }
         for path, answer in expected["answers"].items():
-            assert_same(server.admin("GET", path), answer)
+            assert_same(server.admin("GET", path + "?as_issued=true" * path.endswith("/html")), answer)
+        settled = [
+            (one["amount_remaining"], [(part["kind"], part["amount"]) for part in one["settlements"]])
+            for one in server.admin("GET", "/invoices").json()["data"][-2:]
+        ]
+        assert settled == [
+            ("0", [("credit", "0.37")]),
+            ("0.14", [("credit_note", "0.1"), ("payment", "0.15")]),
+        ]
 
         # The old key still works, its lease is read, and the engine finds the old blocks on disk.
         reply = server.http.post(
