@@ -32,6 +32,7 @@ MOVED_BY_USAGE: tuple[Figure, ...] = "usage", "uninvoiced_usage"
 # since the invoice itself is counted.
 _SIGNS: Mapping[EntryKind, Mapping[Figure, int]] = {
     "usage": {"usage": -1, "uninvoiced_usage": -1},
+    "drafted_credit": {"uninvoiced_usage": -1},
     "payment": {"paid": 1, "balance": -1},
     "credit": {"paid": 1, "balance": -1},
     "refund": {"refunded": -1, "balance": -1},

@@ -65,8 +65,9 @@ class Tenant(Struct, frozen=True):
     """A customer. `balance` is negative while it owes money, and `spent` is the cost of all its usage.
 
     `tax_covered` is how much `spent` can be with no tax still to come: the usage that has been invoiced, and
-    promotional credit. `promotion_ends_at` is when the next promotion expires. Each of `plan_limits` applies
-    where `limits` has none. `transcript_hours` is how long it has asked that prompts and replies be kept.
+    promotional and drafted credit. `promotion_ends_at` is when the next promotion expires. Each of
+    `plan_limits` applies where `limits` has none. `transcript_hours` is how long it has asked that prompts
+    and replies be kept.
     """
 
     id: str

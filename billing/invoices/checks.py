@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import get_args
 
 from sqlalchemy import select
@@ -26,7 +26,7 @@ from saltgate.billing.prices.meters import METERS
 from saltgate.billing.prices.schemas import Price
 
 _CHECKED_KINDS: tuple[EntryKind, ...] = (
-    *(*INVOICED_KINDS, "rounding"),
+    *(*INVOICED_KINDS, "rounding", "drafted_credit"),
     *("credit_note", "credit_note_tax", "promotion", "promotion_expiry"),
     *get_args(PaymentKind),
 )
@@ -89,11 +89,12 @@ def _problems(
         yield f"it used {invoice.promotion_used} of promotional credit, but drew {drawn}"
 
 
-async def _ledger_differences(tx: Transaction, tenant: Tenant, live: Iterable[Invoice]) -> AsyncIterator[str]:
+async def _ledger_differences(tx: Transaction, tenant: Tenant, live: Sequence[Invoice]) -> AsyncIterator[str]:
     tenant_id, issued = tenant.id, [invoice for invoice in live if invoice.status in ISSUED]
     expected: dict[EntryKind, Amount] = defaultdict(Amount)
     for move in (move for invoice in issued for move in ledger_entries_of(invoice)):
         expected[move.kind] += move.change
+    expected["drafted_credit"] = Amount.sum(invoice.drafted_credit for invoice in live)
     for note in await tx.all(credit_notes, CreditNote, credit_notes.c.tenant_id == tenant_id):
         expected["credit_note"] += note.subtotal
         expected["credit_note_tax"] += note.tax
@@ -107,7 +108,7 @@ async def _ledger_differences(tx: Transaction, tenant: Tenant, live: Iterable[In
         if (found := Amount.sum(entry.change for entry in entries if entry.kind == kind)) != expected[kind]:
             yield f"{tenant_id}: the ledger's {kind} entries come to {found}, not {expected[kind]}"
     promotional = expected["promotion"] + expected["promotion_expiry"]
-    covered = Amount.sum(one.paid_usage for one in issued) + promotional
+    covered = Amount.sum(one.paid_usage for one in issued) + promotional + expected["drafted_credit"]
     if tenant.tax_covered != covered:
         yield f"{tenant_id}: its tax_covered is {tenant.tax_covered}, not {covered}"
 

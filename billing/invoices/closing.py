@@ -12,6 +12,7 @@ from saltgate.billing.accounts.settings import BillingSettings, get_calendar, ge
 from saltgate.billing.core.errors import NotFoundError, StoreError
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.database import Database
+from saltgate.billing.invoices.drafted_credit import update_drafted_credit
 from saltgate.billing.invoices.drafts import draft_closed_epochs
 from saltgate.billing.invoices.numbering import how_to_confirm, unconfirmed_series
 from saltgate.billing.invoices.periods import lock_invoicing, mark_closed, tenants_not_closed_until
@@ -84,6 +85,7 @@ async def _issue_with_seller(database: Database, invoice_id: str, settings: Bill
                 draft = await change_state(tx, await refresh_draft(tx, invoice_id), waits_for=None)
                 if settings.finalize_automatically:
                     await issue_or_hold(tx, draft)
+                await update_drafted_credit(tx, draft.tenant_id)
 
 
 async def _catch_up(
@@ -103,4 +105,5 @@ async def _catch_up(
             await mark_closed(tx, tenant_id, closed_until)
             if draft := await draft_closed_epochs(tx, tenant_id, closed_until, closes_month=True):
                 made[draft.id] = await issue_or_hold(tx, draft) if settings.finalize_automatically else None
+            await update_drafted_credit(tx, tenant_id)
     return made

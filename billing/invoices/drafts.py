@@ -17,6 +17,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.charges import ChargeInputs, Charges, charges_for
 from saltgate.billing.invoices.coverage import Coverage
+from saltgate.billing.invoices.drafted_credit import update_drafted_credit
 from saltgate.billing.invoices.inputs import read_inputs
 from saltgate.billing.invoices.periods import lock_invoicing
 from saltgate.billing.invoices.promotions import expire_promotions
@@ -65,7 +66,7 @@ async def draft_closed_epochs(
         return None
     if closes_month and (idle := [one for one in billed if one.waits_for == "charges"]):
         for one in idle:
-            await discard_draft(tx, one.id)
+            await _discard(tx, await repository.get_invoice(tx, one.id))
         return await draft_closed_epochs(tx, tenant_id, until)
     await tx.add(invoices, invoice, accruals=charges.accruals)
     await usage.claim(tx, invoice.id)
@@ -87,6 +88,11 @@ async def discard_draft(tx: Transaction, invoice_id: str) -> None:
     invoice = await repository.get_invoice_locked(tx, invoice_id)
     if invoice.status != "draft":
         raise ConflictError(f"{invoice.number} is no draft, so it stays; void it or issue a credit note.")
+    await _discard(tx, invoice)
+    await update_drafted_credit(tx, invoice.tenant_id)
+
+
+async def _discard(tx: Transaction, invoice: Invoice) -> None:
     await tx.delete(invoices, invoices.c.id == invoice.id)
     await release(tx, invoice)
     await audit(tx, "invoice.discard", invoice.tenant_id, invoice.id, Billed.of(invoice), name="Draft")

@@ -13,6 +13,7 @@ from saltgate.billing.core.currencies import money_text
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
+from saltgate.billing.invoices.drafted_credit import update_drafted_credit
 from saltgate.billing.invoices.drafts import release
 from saltgate.billing.invoices.funds import net_settlements, standing_notes
 from saltgate.billing.invoices.overdue import alert_data, resume_if_settled
@@ -58,6 +59,7 @@ async def finalize_invoice(
     for missing in invoice.lacks:
         tx.warn(*_LACKING[missing])
     issued = await issue(tx, invoice)
+    await update_drafted_credit(tx, invoice.tenant_id)
     if not drift.paid_since:
         return issued
     paid = money_text(drift.paid_since, invoice.currency)

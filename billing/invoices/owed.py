@@ -68,6 +68,6 @@ async def amount_owed(tx: Transaction, tenant_id: str) -> AmountOwed:
         funds=funds,
         balance=tenant.balance,
         promotional_credit=Amount.sum(one.remaining for one in await list_promotions(tx, tenant_id)),
-        not_in_balance=not_yet_invoiced - Amount.sum(one.paid_usage for one in coming),
+        not_in_balance=not_yet_invoiced - Amount.sum(one.paid_usage - one.drafted_credit for one in coming),
         invoices=open_invoices,
     )

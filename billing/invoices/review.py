@@ -17,6 +17,7 @@ from saltgate.billing.core.fields import optional_label
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices import repository
 from saltgate.billing.invoices.charges import tax_lines
+from saltgate.billing.invoices.drafted_credit import update_drafted_credit
 from saltgate.billing.invoices.funds import Funds
 from saltgate.billing.invoices.schemas import DraftChange, Invoice, InvoiceSummary
 from saltgate.billing.invoices.tables import invoices
@@ -116,6 +117,8 @@ async def _revise(tx: Transaction, draft: Invoice, revised: Invoice) -> Invoice:
     if revised.waits_for == "charges" and "charges" not in revised.lacks:
         revised = replace(revised, waits_for=None)
     await tx.save(invoices, revised)
+    if revised.waits_for != draft.waits_for:
+        await update_drafted_credit(tx, draft.tenant_id)
     heading = _Heading(*(getattr(revised, name) for name in _Heading.__struct_fields__))
     await audit(tx, "invoice.update", draft.tenant_id, draft.id, heading, before=draft)
     return revised

@@ -178,6 +178,12 @@ class Invoice(Struct, frozen=True, kw_only=True):
         return self.usage_cost - self.promotion_used
 
     @property
+    def drafted_credit(self) -> Amount:
+        """While it waits, how much less than its usage it comes to before tax, as with included credit."""
+        less = self.paid_usage - max(self.subtotal, Amount())
+        return max(less, Amount()) if self.waits_for else Amount()
+
+    @property
     def lacks(self) -> list[WaitsFor]:
         """What it would need to be issued without an operator."""
         has: dict[WaitsFor, object] = {"charges": self.total or self.amount_due, "seller": self.seller.name}

@@ -14,8 +14,9 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.invoices.closing import close_months
 from saltgate.billing.invoices.documents.content import invoice_content
-from saltgate.billing.invoices.drafts import draft_invoice
+from saltgate.billing.invoices.drafts import discard_draft, draft_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
+from saltgate.billing.invoices.owed import amount_owed
 from saltgate.billing.invoices.repository import get_invoice
 from saltgate.billing.invoices.review import change_draft, refresh_draft
 from saltgate.billing.invoices.schemas import Invoice, NewInvoice
@@ -138,6 +139,39 @@ async def test_a_month_with_nothing_to_pay_takes_no_number_and_joins_the_next(bo
     issued, warnings = await books.warned(finalize_invoice, (await books.draft(use.caller)).id)
     assert (issued.number, warnings) == ("INV-000002", ["zero_total"])
     await books.assert_reconciled()
+
+
+@pytest.mark.parametrize(("fee", "waits_for"), [("0", "charges"), ("2", "seller")])
+async def test_a_month_that_waits_gives_what_the_plan_includes(books, fee, waits_for):
+    async def left_to_spend():
+        await books.assert_reconciled()
+        owed = await books.do(amount_owed, tenant_id)
+        assert owed.total == owed.not_in_balance - owed.balance
+        return (await books.tenant(caller)).left_to_spend
+
+    books.now = datetime.fromisoformat("2027-01-01T00:00Z")
+    await books.send(update_settings, seller={"name": None})
+    plan = await books.send(create_plan, name="Team", monthly_fee=fee, included_credit="50")
+    caller = await books.caller(billing="prepaid", plan_id=plan.id, tax_percent=Amount(25))
+    tenant_id, price, left = caller.tenant.id, await books.price(), Amount(48)
+    await books.send(credit_tenant, tenant_id, amount="60", reference="wire")
+    for end in (FEBRUARY, MARCH):
+        await books.post(books.record(caller, price, uncached=40 * MILLION))
+        assert await left_to_spend() == left - Amount(40)
+        [draft] = await books.close(end)
+        assert (draft.number, draft.waits_for) == (None, waits_for)
+        assert await left_to_spend() == (left := left - Amount(fee))
+    await books.send(update_settings, seller={"name": "Late AB"})
+    await close_months(books.database)
+    assert await left_to_spend() == left
+    if waits_for == "charges":
+        await books.do(discard_draft, draft.id)
+        assert await books.balance(caller) == "-20"
+        await books.post(books.record(caller, price, uncached=MILLION))
+        [draft] = await books.close(APRIL)
+        await books.do(refresh_draft, draft.id)
+        await books.do(finalize_invoice, draft.id)
+        assert await left_to_spend() == left
 
 
 @pytest.mark.parametrize("has_usage", [True, False])

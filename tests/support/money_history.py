@@ -49,6 +49,7 @@ class Customer(Account):
     caller: object
     is_promoted: bool
     is_punctual: bool
+    drafted_credit: Fraction = Fraction()
     payments: dict = field(default_factory=dict)
     write_offs: dict = field(default_factory=dict)
     notes: dict = field(default_factory=dict)
@@ -285,6 +286,11 @@ class History:
             if invoice.status == "void" and not (before and before.status == "void"):
                 one.enter(now, voided=invoice.total.fraction, **_taken_by(invoice, -1))
             self._seen[invoice.id] = invoice
+        for one in self.customers.values():
+            waiting = (draft for draft in found if draft.tenant_id == one.id and draft.waits_for)
+            credit = sum(max(it.paid_usage.fraction - max(it.subtotal.fraction, 0), 0) for it in waiting)
+            one.enter(now, uninvoiced_usage=one.drafted_credit - credit)
+            one.drafted_credit = credit
         for promotion in await self.books.all(promotions, Promotion):
             before, after = self._expired.get(promotion.id, 0), (promotion.expired or Amount()).fraction
             self.customers[promotion.tenant_id].enter(now, uninvoiced_promotions=before - after)
