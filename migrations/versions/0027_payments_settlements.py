@@ -25,7 +25,7 @@ Row = dict[str, Any]
 
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("amount", "total", "amount_remaining", "amount_due"), AmountColumn),
-    **dict.fromkeys(("created_at", "finalized_at", "paid_at", "due_at"), TimeColumn),
+    **dict.fromkeys(("created_at", "finalized_at", "paid_at", "due_at", "voided_at"), TimeColumn),
     **dict.fromkeys(("statement", "settlements", "settings"), sa.JSON),
 }
 
@@ -83,10 +83,14 @@ def _let_a_due_date_be_set_once() -> None:
 def _fill(tenant_id: str, due_at: datetime) -> None:
     theirs = f"tenant_id = '{tenant_id}'"
     columns = "id number status currency total amount_due amount_remaining statement finalized_at due_at"
+    columns += " paid_at voided_at"
     invoices = _rows("invoices", columns, f"{theirs} AND number IS NOT NULL")
     payments = _payments(theirs, {one["number"]: one["id"] for one in invoices})
     if payments:
         op.bulk_insert(_table("payments", *payments[0]), payments)
+    for one in invoices:
+        if one["status"] == "void":
+            _update(one, settlements=_settlements_of_void(one, payments))
     issued = [one for one in invoices if one["status"] != "void"]
     notes = _rows("credit_notes", "id invoice_id number total created_at", theirs)
     sources = payments + [
@@ -181,6 +185,26 @@ def _settlements(issued: list[Row], sources: list[Row]) -> dict[str, list[Row]]:
         if unexplained[one["id"]]:
             add(one, unexplained[one["id"]])
     return settlements
+
+
+def _settlements_of_void(invoice: Row, payments: list[Row]) -> list[Row]:
+    """What had settled it and went back when it was voided, which the ageing of an earlier month needs."""
+    left, voided_at = invoice["amount_due"], invoice["voided_at"]
+    carried = {"kind": "carried", "source_id": None, "reference": None}
+    parts = [(carried, invoice["total"] - left, None)]
+    for one in payments:
+        if one["invoice_id"] == invoice["id"] and one["created_at"] <= voided_at:
+            source = {"kind": one["kind"], "source_id": one["id"], "reference": one["reference"]}
+            parts.append((source, min(one["amount"], left), one["created_at"]))
+            left -= parts[-1][1]
+    if invoice["paid_at"]:
+        parts.append((carried, left, invoice["paid_at"]))
+    parts += [(source, -amount, voided_at) for source, amount, _ in parts]
+    return [
+        source | {"amount": str(amount), "at": at and at.isoformat()}
+        for source, amount, at in parts
+        if amount
+    ]
 
 
 def _table(name: str, *columns: str) -> sa.TableClause:

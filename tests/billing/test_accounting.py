@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import pytest
-from sqlalchemy import Engine, event
+from sqlalchemy import Engine, column, event, select, table, text
 
+from saltgate import migrations
 from saltgate.billing.accounting.ageing import ageing_report
 from saltgate.billing.accounting.balances import balance_report
 from saltgate.billing.accounting.movements import list_movements
@@ -25,6 +26,7 @@ from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import update_tenant
 from saltgate.billing.workers.jobs import expire_due_promotions
+from tests.support.books import Books
 from tests.support.hledger import Hledger
 from tests.support.reports import exported, exported_rows
 
@@ -227,3 +229,32 @@ async def test_no_report_reads_usage_entries_beyond_a_range_of_time(books, use):
     steps = {row.detail for plan in plans for row in plan if " ledger_entries" in row.detail}
     assert len(steps) > 3
     assert [step for step in steps if not re.search(r"not_usage|\bid>\?", step)] == []
+
+
+@pytest.mark.parametrize("new_database_url", ["sqlite"], indirect=True, scope="session")
+async def test_invoices_that_were_voided_before_an_upgrade_age_as_they_did(books, use, new_database_url):
+    await books.send(credit_tenant, use.caller.tenant.id, amount="12", reference="wire")
+    made = []
+    for cost in (10, 30):
+        await books.post(use(uncached=cost * MILLION))
+        made.append(await books.invoice(use.caller))
+    await books.send(pay_invoice, made[1].id, amount="5", reference="part")
+    books.now = FEBRUARY
+    for invoice in reversed(made):
+        await books.do(void_invoice, invoice.id)
+
+    old = Books(new_database_url())
+    old.now = FEBRUARY
+    await migrations.upgrade(old.database, "0026")
+    async with books.database.read() as source, old.database.write() as tx:
+        for name in ("tenants", "ledger_entries", "invoices", "audit_events"):
+            kept = await tx.connection.scalars(
+                text("SELECT name FROM pragma_table_info(:name)"), {"name": name}
+            )
+            columns = table(name, *map(column, kept))
+            rows = (await source.connection.execute(select(columns))).mappings().all()
+            await tx.connection.execute(columns.insert(), rows)
+    await migrations.upgrade(old.database)
+    found = await total_of(old, ageing_report, month="2027-01"), await total_of(old, balance_report)
+    await old.database.close()
+    assert found == ({"not_due": "23", "total": "23"}, await total_of(books, balance_report))
