@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
+from saltgate.billing.accounts.contracts import forget_credit
 from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.amounts import Amount
@@ -61,6 +62,12 @@ async def reverse_credit_note(tx: Transaction, note_id: str, new: NewReversal) -
         if replaced.stands and replaced.amount < Amount():
             await enter_reversal(tx, replaced, reason)
     await take_back(tx, note.tenant_id, note.id)
+    if await forget_credit(tx, note.tenant_id, note.reference, invoice.id):
+        tx.warn(
+            "given_back_later",
+            f"{note.number} gave back a withdrawn charge or a cancelled commitment. The next invoice does so "
+            "instead. To bill it after all, enter it again.",
+        )
     await audit(
         tx, "credit_note.reverse", note.tenant_id, note.id, Reversed(note.total, note.reference, reason)
     )

@@ -22,14 +22,16 @@ from saltgate.billing.invoices.contracts.fixed_charges import (
     end_fixed_charge,
     withdraw_fixed_charge,
 )
-from saltgate.billing.invoices.credit_notes import create_credit_note
+from saltgate.billing.invoices.credit_notes import create_credit_note, reverse_credit_note
 from saltgate.billing.invoices.documents.content import invoice_content
 from saltgate.billing.invoices.drafts import discard_draft, preview_invoice
 from saltgate.billing.invoices.issuing import finalize_invoice, void_invoice
 from saltgate.billing.invoices.plan_corrections import correct_plan
 from saltgate.billing.invoices.repository import billed_so_far, get_invoice
 from saltgate.billing.invoices.repricing import reprice_last_month
+from saltgate.billing.invoices.schemas import CreditNote
 from saltgate.billing.invoices.settling import credit_tenant
+from saltgate.billing.invoices.tables import credit_notes
 from saltgate.billing.ledger.promotions import add_promotion
 from saltgate.billing.operations.reconcile import reconcile
 from saltgate.billing.operations.settings import update_settings
@@ -318,6 +320,17 @@ async def test_a_withdrawn_charge_is_given_back_once(books, customer, credit_not
     given_back = [] if credit_note else [[("recurring", "-100"), ("recurring", "-100"), ("tax", "-50")]]
     assert [amounts(one) for one in await books.close(MAY)] == given_back
     assert await books.balance(acme.caller) == "-10"
+
+
+async def test_a_withdrawn_charge_stays_withdrawn_if_its_credit_note_is_reversed(books, customer):
+    acme = await customer()
+    charge = await acme.charge("Set-up", "100")
+    await books.close(MARCH)
+    await books.send(withdraw_fixed_charge, charge.id, reason="Wrong tenant", credit_note=True)
+    [note] = await books.all(credit_notes, CreditNote)
+    assert await warnings_of(books, reverse_credit_note, note.id, reason="No note") == ["given_back_later"]
+    assert await acme.close(APRIL) == [("one_off", "-100")]
+    assert await books.balance(acme.caller) == "0"
 
 
 async def test_likely_mistakes_with_charges_are_warned_of(books, customer):

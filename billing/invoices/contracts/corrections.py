@@ -31,7 +31,7 @@ async def give_back(tx: Transaction, source: Commitment | FixedCharge, how: Canc
                 "left to credit. Give it back on the next invoice instead."
             )
             raise ConflictError(message, param="credit_note")
-        await create_credit_note(tx, invoice.id, NewCreditNote(how.reason, total))
+        await create_credit_note(tx, invoice.id, NewCreditNote(how.reason, total, reference=source.id))
         credited.append(invoice.id)
     if not credited:
         raise ConflictError("No invoice has billed this, so there is nothing to credit.", param="credit_note")
