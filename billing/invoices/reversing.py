@@ -65,7 +65,8 @@ async def reverse_promotion(tx: Transaction, promotion_id: str, new: NewReversal
         tx.warn(
             "promotion_invoiced",
             f"{money_text(invoiced, tenant.currency)} of it is on drafts or invoices, and stays there. "
-            "To bill that too, discard or void them.",
+            "To bill that too, discard or void them. A draft with nothing to pay is billed anew when it "
+            "joins the next month.",
         )
     # Renamed, so that the right promotion can have its reference.
     reference = await unused_promotion_reference(tx, tenant_id, f"{promotion.reference} reversed")
