@@ -12,7 +12,7 @@ from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_currency
-from saltgate.billing.core.months import Calendar, is_month_name
+from saltgate.billing.core.months import Calendar, check_month_filter
 from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.ledger.payments import PaymentKind, PaymentMethod
 
@@ -35,8 +35,7 @@ class ReportQuery:
     invoice_id: str | None = None
 
     def __post_init__(self) -> None:
-        if self.month and not is_month_name(self.month):
-            raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {self.month!r}.")
+        check_month_filter(self.month)
         if self.month and (self.start or self.end):
             raise InvalidInputError("Give either a month or dates, and not both.", param="month")
 

@@ -10,6 +10,8 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
+from saltgate.billing.core.errors import InvalidInputError
+
 _WIDEST_OFFSET = timedelta(hours=14)
 
 
@@ -90,6 +92,11 @@ class Calendar(Struct, frozen=True):
 
 def is_month_name(text: str) -> bool:
     return bool(re.fullmatch(r"(19|[2-8][0-9])[0-9]{2}-(0[1-9]|1[0-2])", text))
+
+
+def check_month_filter(name: str | None) -> None:
+    if name and not is_month_name(name):
+        raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {name!r}.")
 
 
 def month_name_after(name: str, months: int) -> str:

@@ -10,9 +10,8 @@ from sqlalchemy import ColumnElement, Table, func, select
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_currency
-from saltgate.billing.core.months import Month, is_month_name
+from saltgate.billing.core.months import Month, check_month_filter
 from saltgate.billing.core.store.columns import SumAmounts
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
 from saltgate.billing.invoices.repository import is_overdue
@@ -39,8 +38,7 @@ class InvoiceFilter:
     drafts: bool = True
 
     def __post_init__(self) -> None:
-        if self.month and not is_month_name(self.month):
-            raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {self.month!r}.")
+        check_month_filter(self.month)
 
     async def of_invoices(self, tx: Transaction) -> Conditions:
         where = await self._shared(tx)

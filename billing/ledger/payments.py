@@ -11,8 +11,7 @@ from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.tables import tenant_table_of
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.errors import InvalidInputError
-from saltgate.billing.core.months import is_month_name
+from saltgate.billing.core.months import check_month_filter
 from saltgate.billing.core.store.columns import SumAmounts
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
 from saltgate.billing.ledger.schemas import LedgerEntry, NewEntry
@@ -95,8 +94,7 @@ class PaymentFilter:
         """The filter for a billing month such as "2027-01", or without one as it is."""
         if not name:
             return self
-        if not is_month_name(name):
-            raise InvalidInputError.of("month", f"must be a month such as 2027-01, not {name!r}.")
+        check_month_filter(name)
         month = (await get_calendar(tx)).month_named(name)
         return replace(self, start=month.start, end=month.end)
 

@@ -25,6 +25,7 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.contracts.balances import Balances
 from saltgate.billing.invoices.contracts.corrections import give_back, warn_of_invoices
 from saltgate.billing.invoices.periods import lock_invoicing
+from saltgate.billing.ledger.references import report_repeat
 
 MOST_CHARGES = 1000  # of one tenant, since each invoice goes through them all
 _FURTHEST_START = timedelta(days=3653)
@@ -52,14 +53,9 @@ async def create_fixed_charge(tx: Transaction, tenant_id: str, new: NewFixedChar
         **asdict(checked),
     )
     for same in (one for one in others if charge.reference and one.reference == charge.reference):
-        used = f"This reference was already used for {same.description}, {money_text(same.amount, currency)}"
-        if (
-            same.withdrawn_at
-            or not _is_like(same, charge)
-            or (new.starts_at and charge.starts_at != same.starts_at)
-        ):
-            raise ConflictError(f"{used}.", param="reference")
-        tx.warn("repeated_reference", f"{used}, so nothing is added.")
+        starts_then = not new.starts_at or charge.starts_at == same.starts_at
+        is_same = _is_like(same, charge) and starts_then and not same.withdrawn_at
+        report_repeat(tx, f"{same.description}, {money_text(same.amount, currency)}", is_same=is_same)
         return await get_fixed_charge(tx, same.id)
     if len(others) >= MOST_CHARGES:
         raise ConflictError(f"A tenant can have at most {MOST_CHARGES:,} fixed charges.")
