@@ -1,7 +1,7 @@
 """Turns views into routes. Sign-in, roles, scope and CSRF are checked here, before any page's own code."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 from importlib import import_module
@@ -60,7 +60,7 @@ class RecentSessions:
 
 
 def route_handlers(
-    gateway: Gateway, for_pages: Mapping[str, Any], for_chat: Mapping[str, Any]
+    gateway: Callable[[], Gateway], for_pages: Mapping[str, Any], for_chat: Mapping[str, Any]
 ) -> list[HTTPRouteHandler]:
     """The routes of all pages and assets. `for_pages` and `for_chat` go in their routes' `opt`."""
     recent = RecentSessions()
@@ -89,10 +89,10 @@ def error_page(
 
 
 def _handler(
-    gateway: Gateway, recent: RecentSessions, view: View, opt: Mapping[str, Any]
+    gateway: Callable[[], Gateway], recent: RecentSessions, view: View, opt: Mapping[str, Any]
 ) -> HTTPRouteHandler:
     async def answer(request: Request[Any, Any, Any]) -> ASGIResponse:
-        request.state.visit = visit = await _begin(gateway, recent, request, view)
+        request.state.visit = visit = await _begin(gateway(), recent, request, view)
         shown = _check_access(visit, view) or await view.show(visit, **request.path_params)
         return shown.to_asgi_response(None, request) if isinstance(shown, Response) else shown
 

@@ -1,11 +1,10 @@
 """Builds a worker's Litestar app from its routes and middleware."""
 
-from collections.abc import Coroutine
-from functools import partial
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
 
 from litestar import Litestar, Request, Response, Router
-from litestar.datastructures import State
 from litestar.middleware import DefineMiddleware
 from litestar.types import LifeSpanReceive, LifeSpanScope, LifeSpanSend, Receive, Scope, Send
 
@@ -41,18 +40,39 @@ class _App(Litestar):
         return super().__call__(scope, receive, send)
 
 
-def _error_response(
-    services: Services, request: Request[Any, Any, Any], exception: Exception
-) -> Response[Any]:
+def _error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[Any]:
     return console.error_page(request, exception) or dialects.error_response(
-        services.tally, request, exception
+        request.app.state.services.tally, request, exception
     )
 
 
+@asynccontextmanager
+async def _lifespan(app: Litestar) -> AsyncIterator[None]:
+    services, connections = app.state.services, app.state.connections
+    async with services.running(), BatchRunner(services).running(), running([connections.keep_sweeping]):
+        yield
+
+
 def create_app(services: Services) -> Litestar:
-    config, stripe = services.config, services.config.stripe
-    webhooks = [receive_stripe_event] if stripe and stripe.webhook_secret else []
+    app, config = app_with_routes(), services.config
     connections = Connections(config.listen_port, config.max_connections, config.client_timeout_seconds)
+    app.state.update(services=services, connections=connections)
+    if config.stripe and config.stripe.webhook_secret:
+        app.register(receive_stripe_event)
+    capacity = Capacity(services.queues, config.max_requests, config.client_timeout_seconds)
+    app.asgi_handler = Edge(
+        CrossOrigin(app.asgi_handler, _TENANT_PATHS), connections, capacity, config.trusted_proxies
+    )
+    return app
+
+
+def app_with_routes() -> Litestar:
+    """The part of the app that is slow to build. It depends on no setting, so it can be built ahead."""
+
+    def services() -> Services:
+        given: Services = app.state["services"]
+        return given
+
     app = _App(
         route_handlers=[
             probes.router,
@@ -60,27 +80,18 @@ def create_app(services: Services) -> Litestar:
             Router("/v1", route_handlers=[batches.router], opt=dialects.ACCESS, tags=["OpenAI"]),
             admin.operator_router,
             admin.account_router,
-            *webhooks,
             console.router(services),
             console.lead_to_the_console,
         ],
-        middleware=[
-            DefineMiddleware(AccessGuard, catalog=services.catalog, clock=services.database.clock),
-            assigning_slots,
-        ],
+        middleware=[DefineMiddleware(AccessGuard, services=services), assigning_slots],
         dependencies=dependencies(services),
-        state=State({"services": services}, deep_copy=False),
-        lifespan=[services.running(), BatchRunner(services).running(), running([connections.keep_sweeping])],
-        exception_handlers={Exception: partial(_error_response, services)},
+        lifespan=[_lifespan],
+        exception_handlers={Exception: _error_response},
         request_class=JsonRequest,
         type_encoders={Amount: str},
         type_decoders=[(lambda annotation: annotation is Amount, decode_amount)],
         openapi_config=openapi_config(),
         plugins=[AmountSchema()],
         logging_config=None,
-    )
-    capacity = Capacity(services.queues, config.max_requests, config.client_timeout_seconds)
-    app.asgi_handler = Edge(
-        CrossOrigin(app.asgi_handler, _TENANT_PATHS), connections, capacity, config.trusted_proxies
     )
     return app

@@ -1,5 +1,7 @@
 """The gateway as the console sees it."""
 
+import functools
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -50,10 +52,11 @@ _CALLS: dict[ModelKind, type[ChatCall | EncoderCall]] = {
 }
 
 
-def router(services: Services) -> Router:
+def router(services: Callable[[], Services]) -> Router:
     """The console's routes. They take no API key: users sign in, and each page says who may see it."""
+    gateway = functools.cache(lambda: _Gateway(services()))
     handlers = site.route_handlers(
-        _Gateway(services), for_pages=NEEDS_DATABASE | ASSIGNS_ITS_SLOT, for_chat=NOTES_REFUSALS
+        gateway, for_pages=NEEDS_DATABASE | ASSIGNS_ITS_SLOT, for_chat=NOTES_REFUSALS
     )
     return Router(PREFIX, route_handlers=handlers, opt=PUBLIC, include_in_schema=False)
 

@@ -1,20 +1,20 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from litestar import Request
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from saltgate.billing.accounts.schemas import Caller
-from saltgate.billing.core.clock import Clock
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.callers import check_standing
 from saltgate.gateway.errors import database_unavailable, invalid, unauthorized
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.http.headers import header
+from saltgate.gateway.services import Services
 
 TenantRequest = Request[Any, Caller, Any]
 
@@ -45,10 +45,13 @@ class AccessGuard:
     It checks the key before the body is read, and has it checked again after each wait.
     """
 
-    def __init__(self, app: ASGIApp, catalog: Catalog, clock: Clock) -> None:
+    def __init__(self, app: ASGIApp, services: Callable[[], Services]) -> None:
         self._app = app
-        self._catalog = catalog
-        self._clock = clock
+        self._services = services
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return self._services().catalog
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if (access := access_of(scope)) is not Access.PUBLIC:
@@ -69,7 +72,7 @@ class AccessGuard:
         for key in keys:
             if caller := self._catalog.caller(key):
                 scope["auth"], is_paying = caller, "open_when_overdue" in scope["route_handler"].opt
-                return check_standing(caller, self._clock(), is_paying=is_paying)
+                return check_standing(caller, self._services().database.clock(), is_paying=is_paying)
         raise unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
 
 

@@ -1,5 +1,6 @@
 """What Litestar injects into handlers: the worker's services, and the page that a query asks for."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from litestar.di import NamedDependency, Provide
@@ -12,9 +13,9 @@ InjectedServices = NamedDependency[SkipValidation[Services]]
 InjectedPage = NamedDependency[SkipValidation[PageRequest]]
 
 
-def dependencies(services: Services) -> dict[str, Provide]:
+def dependencies(services: Callable[[], Services]) -> dict[str, Provide]:
     return {
-        "services": Provide(lambda: services, sync_to_thread=False),
+        "services": Provide(services, sync_to_thread=False),
         "page": Provide(_page, sync_to_thread=False),
     }
 
