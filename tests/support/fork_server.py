@@ -193,10 +193,12 @@ def _preload():
         for module in _PRELOADED.split():
             importlib.import_module(module)
     import argon2
+    from work_ahead import work_ahead
 
     from saltgate.billing.core import ids
     from saltgate.billing.users import passwords
 
+    work_ahead()
     for finalizer in weakref.finalize._registry:  # or each exit would unregister all of torch's operators
         finalizer.atexit = False
     os.register_at_fork(after_in_child=ids._chance.seed)
