@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 from tests.support.browser import WIDE, Tab
 from tests.support.console import new_user
 
+# The first draws pages as the others do, but has no toolbars and menus to draw beside each.
+_PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -22,8 +24,8 @@ def owner(server):
 
 @pytest.fixture(scope="module")  # while it is open, no async test can run in this process
 def chromium(missing):
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        missing("Chromium", "apt-get install chromium")
+    if not (program := next(filter(None, map(shutil.which, _PROGRAMS)), None)):
+        missing("Chromium", "apt-get install chromium-headless-shell")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=[*_OFFLINE, "--disable-gpu"])
 

@@ -7,6 +7,17 @@ from tests.support.console import PASSWORD
 WIDE, PHONE = {"width": 1280, "height": 900}, {"width": 390, "height": 844}
 
 _MOST_TABS = 250
+# The fewest presses of Tab that could lead to an element, so that they can be sent together. 0 on it.
+_STOPS_TO = """target => {
+const start = document.activeElement;
+if (start === target) return 0;
+if (start === document.body) return 1;
+const follows = (first, second) => first.compareDocumentPosition(second) & Node.DOCUMENT_POSITION_FOLLOWING;
+const isOnTheWay = one => follows(start, one) && (follows(one, target) || follows(target, start));
+const isStop = one => one.tabIndex >= 0 && one.checkVisibility({ visibilityProperty: true });
+const controls = "a[href], summary, :is(button, select, textarea, input:not([type=radio])):enabled";
+return 1 + [...document.querySelectorAll(controls)].filter(isOnTheWay).filter(isStop).length;
+}"""
 # Code, rows of tabs and fields may scroll sideways. Whatever else overflows is cut, or covers its neighbour.
 _LAYOUT_FAULTS = """
 const mayScroll = "pre.code, .tabs, .plot, .unseen, .stacks > thead, input, select, textarea";
@@ -54,13 +65,11 @@ class Tab:
             self.page.keyboard.press("Enter")
 
     def reach(self, element):
-        handle = element.element_handle()
-        for _ in range(_MOST_TABS):
-            if handle.evaluate("element => element === document.activeElement"):
-                assert handle.evaluate("element => getComputedStyle(element).outlineStyle") != "none"
-                return
-            self.page.keyboard.press("Tab")
-        raise AssertionError(f"the Tab key does not reach {element}")
+        handle, presses = element.element_handle(), 0
+        while stops := handle.evaluate(_STOPS_TO):
+            assert (presses := presses + stops) <= _MOST_TABS, f"the Tab key does not reach {element}"
+            self.page.keyboard.press("+".join(["Tab"] * stops))
+        assert handle.evaluate("element => getComputedStyle(element).outlineStyle") != "none"
 
     def press(self, name):
         """A link, a button or a summary."""
