@@ -1,7 +1,6 @@
 """The list of invoices with its totals, and each invoice's page and PDF."""
 
 from saltgate.admin_ui.access import EVERYONE
-from saltgate.admin_ui.formats import month_text
 from saltgate.admin_ui.invoice_filters import chosen_invoices
 from saltgate.admin_ui.visit import Page, Visit, view
 from saltgate.billing.accounts.repository import NamesById
@@ -29,7 +28,7 @@ async def list_invoices(visit: Visit) -> Page:
             totals=totals,
             wanted=wanted,
             lists_notes=lists_notes,
-            months={name: month_text(name) for name in _with_choice(months, wanted.month)[::-1]},
+            months=_with_choice(months, wanted.month)[::-1],
             currencies=_with_choice(currencies, wanted.currency),
             calendar=await get_calendar(tx),
             draft_counts=None if visit.own_tenant_id else await count_drafts(tx, wanted.tenant_id),
