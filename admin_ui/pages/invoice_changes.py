@@ -12,6 +12,7 @@ from saltgate.billing.accounts.repository import NamesById
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices import drafts, issuing, repository, review
 from saltgate.billing.invoices.documents.content import period_text
+from saltgate.billing.invoices.funds import standing_notes
 from saltgate.billing.invoices.schemas import DraftChange, Invoice, NewInvoice
 
 
@@ -102,6 +103,11 @@ async def void(visit: Visit, invoice_id: str) -> Page:
         return await _unchanged(visit, invoice, f"{invoice.number} was void already.")
     if not invoice.number:
         return await _unchanged(visit, invoice, "This is a draft, so discard it instead.")
+    async with visit.read() as tx:
+        notes = standing_notes(await repository.credit_notes_of(tx, invoice))
+    if notes:
+        reason = f"{invoice.number} has credit notes, so reverse them first, or issue another for the rest."
+        return await _unchanged(visit, invoice, reason)
     intro = (
         f"{invoice.number}, of {_summary(invoice)}, is cancelled for good. What it billed goes on the next "
         "invoice. To forgive that, issue a credit note instead."

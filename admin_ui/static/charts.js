@@ -80,4 +80,5 @@ function drawAll() {
 }
 
 drawAll();
+addEventListener("resize", drawAll); // the width decides how many ticks fit
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

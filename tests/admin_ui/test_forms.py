@@ -114,6 +114,9 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant, model):
             assert owner.send(path, page, **dict.fromkeys(names, text)).status < 500, (path, text)
         for name in (*filters, "tenant_id") if "{" not in view.path and not names else ():
             assert owner.get(path, **{name: "0001-01-01"}).status < 500, (path, name)
+        if "{" not in view.path and not names:  # names of our own arguments, and one of Jinja's
+            address = f"{path}?path=x&self=x&label=x&_loop_vars=x"
+            assert owner.get(address).status < 500, address
 
 
 def test_a_tenant_its_limits_keys_and_money(server, owner, api):
@@ -224,6 +227,7 @@ def test_invoices_are_paid_credited_voided_and_discarded(server, owner, tenant, 
     assert api(paid)["amount_remaining"] in credited.figures
     [note] = [link for link in credited.links if "credit-notes" in link and link.endswith("/pdf")]
     assert owner.http.get(note).content.startswith(b"%PDF")
+    assert "has credit notes" in owner.get(f"{paid}/void").text
     owner.do(f"{paid}/pay")
     owner.do(f"{void}/void")
     owner.do(f"{draft}/discard")

@@ -18,9 +18,9 @@ const isStop = one => one.tabIndex >= 0 && one.checkVisibility({ visibilityPrope
 const controls = "a[href], summary, :is(button, select, textarea, input:not([type=radio])):enabled";
 return 1 + [...document.querySelectorAll(controls)].filter(isOnTheWay).filter(isStop).length;
 }"""
-# Code, rows of tabs and fields may scroll sideways. Whatever else overflows is cut, or covers its neighbour.
+# Code and fields may scroll sideways. Whatever else overflows is cut, or covers its neighbour.
 _LAYOUT_FAULTS = """
-const mayScroll = "pre.code, .tabs, .plot, .unseen, .stacks > thead, input, select, textarea";
+const mayScroll = "pre.code, .plot, .unseen, .stacks > thead, input, select, textarea";
 const isShown = one => one.checkVisibility() && !one.closest(mayScroll);
 const holdsText = one => one.matches("th, td, dd, .stat") || getComputedStyle(one).overflowX != "visible";
 const isClipped = one => one.scrollWidth > one.clientWidth + 1 && holdsText(one) && isShown(one);
