@@ -17,8 +17,9 @@ from saltgate.billing.exports.schemas import ExportFile, Format, Selection
 from saltgate.billing.exports.service import FILE_TYPES, FileType, export_file
 from saltgate.billing.invoices.listing import InvoiceFilter
 from saltgate.billing.ledger.payments import PaymentKind, PaymentMethod
-from saltgate.billing.metering.filters import RecordFilter
+from saltgate.billing.metering.filters import Miss, RecordFilter
 from saltgate.billing.metering.query import parse_range
+from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.gateway.cli.files import OUTPUT, format_by_name, writing
 from saltgate.gateway.cli.jobs import database_command
 from saltgate.gateway.cli.options import invoice_filter_options
@@ -108,6 +109,10 @@ _add_command(
     _RANGE,
     click.option("--model", help="Only this one's."),
     click.option("--key", "key_id", metavar="KEY_ID", help="Only this one's."),
+    click.option("--member", help="Only those that this one served."),
+    click.option("--status", type=choice_of(RecordStatus)),
+    click.option("--error", metavar="CODE", help="Only those that ended with this one."),
+    click.option("--miss", type=choice_of(Miss), help="Only those that missed the cache for this reason."),
 )
 _add_command(
     "invoices",

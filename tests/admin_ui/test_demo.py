@@ -12,13 +12,15 @@ from saltgate.gateway.config import DEFAULT_MODEL
 from tests.support.books import rows_of
 from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
-from tests.support.server import Server
+from tests.support.server import RATES, Server
+from tests.support.things import FAR_OFF, contract_of
 
 # They are no pages, or no link in the demo leads to them.
 UNLINKED = {
     *(
         "/export",
         "/usage/export",
+        "/accounting/export",
         "/invoices/{}/pdf",
         "/credit-notes/{}/pdf",
         "/playground/turns/{}",
@@ -74,6 +76,15 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     )
     reversible = {"credit-notes": note, "payments": payment, "promotions": gift}
     starts += tuple(f"/{kind}/{one['id']}/reverse" for kind, one in reversible.items())
+    contract = contract_of(demo, tenant)
+    ending = {"tenant_id": tenant, "effective_from": "2998-01-01T00:00:00Z"}
+    price = demo.create("/prices", model=DEFAULT_MODEL, per_million=RATES, **ending)["id"]
+    discount = demo.create("/discounts", percent="5", **ending)["id"]
+    for path in (f"/prices/{price}/end", f"/discounts/{discount}/end"):
+        demo.admin("POST", path, json={"at": FAR_OFF}).raise_for_status()
+    starts += f"/prices/{price}/cancel-end", f"/prices/discounts/{discount}/cancel-end"
+    starts += f"/commitments/{contract['commitment_id']}/cancel", f"/tenants/{tenant}/contract"
+    starts += (f"/keys/{demo.create(f'/tenants/{tenant}/keys')['id']}/restore",)
     members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
     model = demo.create("/models", name="pooled", upstreams=members)["id"]
     pages = crawl(

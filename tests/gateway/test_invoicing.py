@@ -106,6 +106,8 @@ def test_the_commands_go_from_a_plan_to_files(server_with_stripe, run):
     assert [Decimal(one["net"]["total"]) for one in answer(run(f"invoices totals {filters}"))] == [exported]
     assert [one["number"] for one in answer(run(f"invoices list {filters}"))] == [number]
     assert json.loads(run("export usage --tenant Łódź --format jsonl").stdout)["invoice_number"] == number
+    by_status = (run(f"export usage --format jsonl --status {one}").stdout for one in ("completed", "failed"))
+    assert [len(one.splitlines()) for one in by_status] == [1, 0]
     assert "or give --format" in run("export usage -o usage.xlsx").stderr
     assert "cannot write" in run("export usage -o nowhere/usage.csv").stderr
     Path("prices.csv").write_text(PRICES)

@@ -20,6 +20,19 @@ def new_invoice(server, tenant, finalized=True):
     return invoice_id
 
 
+def contract_of(server, tenant_id):
+    later, path = datetime.now(UTC) + timedelta(days=400), f"/tenants/{tenant_id}"
+    commitment = server.create(f"{path}/commitments", amount="1", months=1, first_month=f"{later:%Y-%m}")
+    charge = server.create(
+        f"{path}/fixed-charges",
+        description=server.admin("GET", path).json()["name"],
+        unit_amount="1",
+        kind="recurring",
+        starts_at=later.isoformat(),
+    )
+    return {"commitment_id": commitment["id"], "charge_id": charge["id"]}
+
+
 def things_of(server, tenant):
     """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
     future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
@@ -28,7 +41,6 @@ def things_of(server, tenant):
     batch = tenant.sdk.batches.create(
         input_file_id=file_id, endpoint="/v1/completions", completion_window="24h"
     )
-    later, description = datetime.now(UTC) + timedelta(days=400), tenant.get("/account").json()["name"]
     return {
         "file_id": file_id,
         "batch_id": batch.id,
@@ -46,16 +58,7 @@ def things_of(server, tenant):
             f"/tenants/{tenant.id}/promotions", amount="0.01", reference=invoice_id, expires_at=FAR_OFF
         )["id"],
         "cost_id": server.create("/costs", model=MODEL, per_hour="1", effective_from=FAR_OFF)["id"],
-        "commitment_id": server.create(
-            f"/tenants/{tenant.id}/commitments", amount="1", months=1, first_month=f"{later:%Y-%m}"
-        )["id"],
-        "charge_id": server.create(
-            f"/tenants/{tenant.id}/fixed-charges",
-            description=description,
-            unit_amount="1",
-            kind="recurring",
-            starts_at=later.isoformat(),
-        )["id"],
+        **contract_of(server, tenant.id),
         "discount_id": server.create("/discounts", tenant_id=tenant.id, percent="5", effective_from=FAR_OFF)[
             "id"
         ],
