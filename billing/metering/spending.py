@@ -41,6 +41,14 @@ class BudgetTotal(NamedTuple):
     ends_at: datetime
 
 
+class EndUserTotal(NamedTuple):
+    """Names what one of a tenant's end users spent in a month."""
+
+    tenant_id: str
+    month: str
+    end_user: str
+
+
 class CostKey(NamedTuple):
     """Who spent on which model, in which quarter of an hour. No day or month ends within a quarter."""
 
@@ -54,7 +62,7 @@ class CostKey(NamedTuple):
         return cls(record.tenant_id, record.key_id, record.model, round_down(record.created_at))
 
 
-Spending = dict[Total | BudgetTotal, Amount]
+Spending = dict[Total | BudgetTotal | EndUserTotal, Amount]
 Costs = dict[CostKey, Amount]
 
 

@@ -17,7 +17,7 @@ from saltgate.billing.core.months import Day
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.budgets import Budget, budgets_on, spent_of_one_caller, totals_to_open
 from saltgate.billing.metering.schemas import UsageRecord
-from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, Spending, Total
+from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, EndUserTotal, Spending, Total
 from saltgate.billing.prices.tiers import Tier
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.operations import AddToRate, Cap, Hold, Quota, to_digits
@@ -86,7 +86,14 @@ async def unspent(tx: Transaction, caller: Caller, model: str) -> Amount:
 
 
 def raise_to(spending: Spending) -> op.RaiseTotals:
-    return op.RaiseTotals({_cap_name(total): to_digits(spent) for total, spent in spending.items() if spent})
+    """Raises the totals that the store always has. Those of end users are loaded on demand."""
+    return op.RaiseTotals(
+        {
+            _cap_name(total): to_digits(spent)
+            for total, spent in spending.items()
+            if spent and not isinstance(total, EndUserTotal)
+        }
+    )
 
 
 def forget(totals: Iterable[Total | BudgetTotal]) -> op.ForgetTotals:
