@@ -179,6 +179,15 @@ def server(new_database_url, tiny_model, tmp_path_factory, request):
         assert "Traceback" not in server.output
 
 
+@pytest.fixture(scope="session")
+def self_service(postgres, redis_url, tmp_path_factory):
+    from tests.support.self_service import running_self_service
+
+    folder = tmp_path_factory.mktemp("self-service")
+    with running_self_service(folder, postgres.new_database(), redis_url) as running:
+        yield running
+
+
 @pytest.fixture
 def tenant(server):
     return server.new_tenant()

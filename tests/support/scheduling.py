@@ -21,7 +21,7 @@ _LONGEST_FILES = (
     "test_engines.py",
     "test_packaging.py",
 )
-_SHARED_SERVERS = ("server", "gateway", "_mocks", "_seeing")
+_SHARED_SERVERS = ("server", "gateway", "_mocks", "_seeing", "self_service")
 _running = []  # what stops each
 
 
@@ -57,6 +57,8 @@ def _group_of(item):
         return "dialects"
     if "gateway" in item.fixturenames and "retrieval" in folders:
         return "retrieval"
+    if "self_service" in item.fixturenames:
+        return "self-service"
     if "_mocks" in item.fixturenames:
         return "upstream-kinds"
     if "_seeing" in item.fixturenames:
