@@ -137,6 +137,7 @@ async def _add_key(
         previous_secret_expires_at=None,
         imported=imported,
         transcript_access=new.transcript_access,
+        management=new.management,
     )
     await repository.add_key(tx, key := _checked(key), secret_hash)
     return key
@@ -156,6 +157,10 @@ def _check_expiry(tx: Transaction, expires_at: datetime | UnsetType | None) -> N
 
 
 def _checked(key: ApiKey) -> ApiKey:
+    if key.management and key.transcript_access:
+        raise InvalidInputError.of("transcript_access", "is not for a management key; use an ordinary one.")
+    if key.management and checked_limits(key.limits) != Limits():
+        raise InvalidInputError.of("limits", "are not for a management key, which calls no model.")
     return replace(
         key,
         name=checked_label(key.name, "name"),

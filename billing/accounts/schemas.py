@@ -149,12 +149,16 @@ class LockedTenant:
 
 
 class NewKey(Struct, frozen=True, forbid_unknown_fields=True):
-    """A key to make. With `transcript_access` it may turn its tenant's transcripts on, and read them all."""
+    """A key to make. With `transcript_access` it may turn its tenant's transcripts on, and read them all.
+
+    A `management` key manages the tenant's other keys and its alerts, and cannot call models.
+    """
 
     name: Label = "default"
     limits: Limits | None = None
     expires_at: Instant | None = None
     transcript_access: bool = False
+    management: bool = False
 
 
 class KeyChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -176,6 +180,7 @@ class ApiKey(Struct, frozen=True):
     """A tenant's key. `hint` is the end of its secret, and empty for the playground's, which has none.
 
     A secret that was `imported` came as its hash, and its `hint` is "????" unless that came too.
+    A `management` key manages the tenant's other keys and its alerts, and cannot call models.
     """
 
     id: str
@@ -189,6 +194,7 @@ class ApiKey(Struct, frozen=True):
     previous_secret_expires_at: datetime | None
     imported: bool
     transcript_access: bool
+    management: bool
 
 
 class IssuedKey(ApiKey, frozen=True):

@@ -45,6 +45,7 @@ api_keys = tenant_table_of(
     Column("secret_hash", LargeBinary, nullable=False, unique=True),
     Column("imported", Boolean, nullable=False, server_default=false()),
     Column("transcript_access", Boolean, nullable=False, server_default=false()),
+    Column("management", Boolean, nullable=False, server_default=false()),
     Column("revision", BigInteger, nullable=False),
     Index(None, "revision"),  # what changed since a worker last looked
     noun="key",

@@ -34,7 +34,7 @@ from saltgate.gateway.admin import (
 )
 from saltgate.gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from saltgate.gateway.errors import invalid
-from saltgate.gateway.http.access import NEEDS_DATABASE, TENANT
+from saltgate.gateway.http.access import ANY_KEY, NEEDS_DATABASE, TENANT
 from saltgate.gateway.http.bodies import ExactJsonRequest
 
 
@@ -104,7 +104,7 @@ account_router = Router(
     ],
     dependencies=ACCOUNT_SCOPE,
     guards=[_refuse_unknown_query],
-    opt={**TENANT, **NEEDS_DATABASE},
+    opt={**TENANT, **ANY_KEY, **NEEDS_DATABASE},
     request_class=ExactJsonRequest,
     tags=["Account"],
 )

@@ -1,7 +1,7 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
 from collections.abc import Awaitable, Callable
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.callers import check_standing
-from saltgate.gateway.errors import database_unavailable, invalid, unauthorized
+from saltgate.gateway.errors import ApiError, database_unavailable, invalid, unauthorized
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.http.headers import header
 from saltgate.gateway.services import Services
@@ -25,9 +25,18 @@ class Access(Enum):
     OPERATOR = auto()
 
 
+class KeyKind(Flag):
+    """The kinds of key that a tenant's route takes. One that says nothing takes only ordinary keys."""
+
+    ORDINARY = auto()
+    MANAGEMENT = auto()
+
+
 # For a route's or router's `opt`.
 PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
+ANY_KEY = {"key_kinds": KeyKind.ORDINARY | KeyKind.MANAGEMENT}
+NEEDS_MANAGEMENT_KEY = {"key_kinds": KeyKind.MANAGEMENT}
 NEEDS_DATABASE = {"needs_database": True}
 NOTES_REFUSALS = {"notes_refusals": True}
 NOTES_NO_REFUSALS = {"notes_refusals": False}  # for a route that calls no model, in a router that notes them
@@ -72,8 +81,18 @@ class AccessGuard:
         for key in keys:
             if caller := self._catalog.caller(key):
                 scope["auth"], is_paying = caller, "open_when_overdue" in scope["route_handler"].opt
-                return check_standing(caller, self._services().database.clock(), is_paying=is_paying)
+                check_standing(caller, self._services().database.clock(), is_paying=is_paying)
+                return _check_kind(caller, scope["route_handler"].opt.get("key_kinds", KeyKind.ORDINARY))
         raise unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
+
+
+def _check_kind(caller: Caller, taken: KeyKind) -> None:
+    if caller.key.management and KeyKind.MANAGEMENT not in taken:
+        message = "A management key works only under /v1/account. Use an ordinary key here."
+        raise ApiError(403, "ordinary_key_required", message)
+    if not caller.key.management and KeyKind.ORDINARY not in taken:
+        message = "This route needs a management key. An owner can make one in the portal, under API keys."
+        raise ApiError(403, "management_key_required", message)
 
 
 def require_operator(scope: Scope, catalog: Catalog) -> None:
