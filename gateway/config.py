@@ -40,6 +40,7 @@ class GatewayConfig:
     pools: Mapping[str, PoolConfig] = field(default_factory=dict)  # by served name, with Ray
     workers: int = 1
     trusted_proxies: Sequence[IPv4Network | IPv6Network] = ()
+    allowed_private_networks: Sequence[IPv4Network | IPv6Network] = ()  # for URLs that tenants name
     metrics_port: int | None = None
     client_timeout_seconds: int = 30
     max_requests: int = 4096

@@ -74,6 +74,13 @@ _MOST_TOKENS = 10**12
     show_default="none",
 )
 @setting(
+    "--allow-private-network",
+    multiple=True,
+    metavar="NETWORK",
+    help="A private address or network that URLs named by any tenant may reach. Repeatable.",
+    show_default="none",
+)
+@setting(
     "--metrics-port",
     type=click.IntRange(1, 65535),
     help="A second port on --host, where metrics need no key. Keep it from the public.",
@@ -198,12 +205,16 @@ def checked_settings(
     alert_url: str | None,
     stripe_url: str | None,
     trusted_proxy: tuple[str, ...],
+    allow_private_network: tuple[str, ...],
     **settings: Any,
 ) -> tuple[GatewayConfig, dict[str, EngineConfig], Tls | None]:
     """Turn the settings into configs, or refuse them. It starts nothing, since `doctor` calls it too."""
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
-    own["trusted_proxies"] = tuple(map(_proxy_network, trusted_proxy))
+    own["trusted_proxies"] = tuple(_network("--trusted-proxy", one) for one in trusted_proxy)
+    own["allowed_private_networks"] = tuple(
+        _network("--allow-private-network", one) for one in allow_private_network
+    )
     upstreams, sources = upstream_models(upstream), [one for one in model if one != _NO_MODEL]
     models = served_models(sources, served_model_name)
     if not (model or models or upstreams):
@@ -219,11 +230,11 @@ def checked_settings(
     return _gateway_config(own), engines, tls
 
 
-def _proxy_network(text: str) -> IPv4Network | IPv6Network:
+def _network(flag: str, text: str) -> IPv4Network | IPv6Network:
     try:
         return ip_network(text.strip(), strict=False)
     except ValueError:
-        message = f"--trusted-proxy takes an IP address, or a network such as 10.0.0.0/8; not {text!r}"
+        message = f"{flag} takes an IP address, or a network such as 10.0.0.0/8; not {text!r}"
         raise click.UsageError(message) from None
 
 
