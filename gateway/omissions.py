@@ -17,11 +17,15 @@ _MOST_ATTEMPTS = 20_000
 
 
 class ExtraField(NamedTuple):
-    """A request's field that Saltgate lacks. If it `is_binding`, it changes the reply or the bill."""
+    """A request's field that Saltgate lacks. If it `is_binding`, it changes the reply or the bill.
+
+    One that `is_recorded` has its effect here, and is extra only in that an upstream may take it too.
+    """
 
     param: str
     value: Any
     is_binding: bool
+    is_recorded: bool = False
 
 
 class Omissions:
@@ -65,12 +69,18 @@ class Omissions:
         else:
             self.add(field.param, "This field has no effect here.")
 
+    def add_recorded(self, name: str, value: object) -> None:
+        """Keeps a field that Saltgate records, for an upstream that is set to be passed it."""
+        if value is not None:
+            self.extra_fields[name] = ExtraField(name, value, is_binding=False, is_recorded=True)
+
     def fields_to_pass(self, names: Collection[str]) -> Json:
         """The extra fields that have one of the `names`. Each other is refused or named."""
         passed = {}
         for name, field in self.extra_fields.items():
             if name not in names:
-                self.add_unknown(field)
+                if not field.is_recorded:
+                    self.add_unknown(field)
             elif field.value is not None:
                 passed[name] = field.value
         return passed

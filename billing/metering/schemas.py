@@ -125,6 +125,8 @@ class _Record(Struct, frozen=True, kw_only=True):
     speculation: Speculation = Speculation()
     finish_reasons: list[str] | UnsetType = UNSET
     sampling: Sampling | UnsetType = UNSET
+    end_user: str | None = None
+    tags: list[str] | UnsetType = UNSET
 
     @property
     def usage(self) -> Usage:

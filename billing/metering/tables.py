@@ -9,6 +9,7 @@ from saltgate.billing.metering.schemas import Receipt, Speculation, Timings, Tra
 from saltgate.billing.prices.tables import prices
 
 _UNINVOICED = column("invoice_id").is_(None)
+_HAS_END_USER = column("end_user").is_not(None)
 
 
 def _quantity_columns() -> list[Column[Any]]:
@@ -38,6 +39,8 @@ usage_records = tenant_table_of(
     Column("cache", StructColumn(CacheReport | None)),  # type: ignore[arg-type]
     Column("trace", StructColumn(Trace | None)),  # type: ignore[arg-type]
     Column("speculation", StructColumn(Speculation), nullable=False, server_default="{}"),
+    # One end user's requests. A request without one adds nothing to it.
+    Index(None, "tenant_id", "end_user", "id", postgresql_where=_HAS_END_USER, sqlite_where=_HAS_END_USER),
     noun="request",
 )
 

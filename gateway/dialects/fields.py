@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
+from saltgate.billing.metering.attribution import UNATTRIBUTED, Attribution
 from saltgate.engine.sampling_params import (
     LARGEST_COUNT,
     MAX_STOP_LENGTH,
@@ -15,6 +16,7 @@ from saltgate.engine.sampling_params import (
     SamplingParams,
 )
 from saltgate.engine.text.chat import Json
+from saltgate.gateway.dialects.attribution import name_in
 from saltgate.gateway.dialects.unknown import known_part
 from saltgate.gateway.errors import ApiError, conflicting, invalid, missing_parameter
 from saltgate.gateway.http.bodies import parse_object
@@ -58,6 +60,22 @@ class Body(Struct, frozen=True, kw_only=True, dict=True):
         return Omissions()
 
 
+class AttributedBody(Body, frozen=True, kw_only=True):
+    """A body that may name its end user. `safety_identifier` is OpenAI's newer field, and goes first."""
+
+    user: Any = None
+    safety_identifier: Any = None
+
+    def attribution(self) -> Attribution:
+        if self.user is None and self.safety_identifier is None:
+            return UNATTRIBUTED
+        names = []
+        for param in ("safety_identifier", "user"):
+            self.omissions.add_recorded(param, value := getattr(self, param))
+            names.append(name_in(value, param, self.omissions))
+        return Attribution(names[0] or names[1])
+
+
 class StructuredOutputs(Struct, frozen=True):
     """vLLM's constraints on a reply. The `guided_` fields are their older names."""
 
@@ -82,7 +100,7 @@ class StructuredOutputs(Struct, frozen=True):
 _UNCONSTRAINED = StructuredOutputs()
 
 
-class SamplingFields(Body, frozen=True, kw_only=True):
+class SamplingFields(AttributedBody, frozen=True, kw_only=True):
     cache_salt: CacheName = ""
     prompt_cache_key: CacheName = ""
     min_tokens: int = 0

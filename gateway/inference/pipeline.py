@@ -69,6 +69,7 @@ class Pipeline:
         try:
             self.models.check_allowed(origin.caller, model.name)
             asked = _as_a_batch_line(asked) if origin.is_batch else asked
+            asked = asked.with_tags(origin.tags) if origin.tags else asked
             # Under the name that was sent, so that a retry gets its reply even after that alias has moved.
             claim = await self.idempotency.claim(origin, asked)
             if isinstance(claim, Reply):

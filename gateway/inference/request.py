@@ -1,10 +1,13 @@
 """The neutral request, which every dialect translates to."""
 
 from collections.abc import Mapping
+from typing import Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from saltgate.billing.accounts.schemas import Caller
+from saltgate.billing.metering.attribution import MOST_TAGS, UNATTRIBUTED, Attribution
 from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.messages import ModelKind
 from saltgate.engine.sampling_params import SamplingParams
@@ -13,6 +16,8 @@ from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.tiers import WantedTier
 from saltgate.gateway.omissions import Omissions
 from saltgate.gateway.prompts import CacheOptions, Prompt
+
+TAGS_HEADER = "x-saltgate-tags"
 
 
 class InferenceRequest(Struct, frozen=True, kw_only=True):
@@ -34,7 +39,15 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     fits_context: bool = False
     may_truncate: bool = False
     tier: WantedTier = "auto"
+    attribution: Attribution = UNATTRIBUTED
     omissions: Omissions = field(default_factory=Omissions)
+
+    def with_tags(self, tags: tuple[str, ...]) -> Self:
+        """The same request with the tags of its header after its own, as far as there is room."""
+        joined = tuple(dict.fromkeys(self.attribution.tags + tags))
+        if len(joined) > MOST_TAGS:
+            self.omissions.add(TAGS_HEADER, f"Only a request's first {MOST_TAGS} tags are recorded.")
+        return replace(self, attribution=replace(self.attribution, tags=joined[:MOST_TAGS]))
 
     @property
     def paid_tier(self) -> Tier:
@@ -66,3 +79,4 @@ class Origin(Struct, frozen=True):
     trace_headers: Mapping[str, str]
     is_batch: bool = False
     objection: ApiError | None = None
+    tags: tuple[str, ...] = ()

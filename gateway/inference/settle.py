@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import structlog
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from saltgate.billing.caching.schemas import CacheMiss, CacheReport
@@ -63,6 +64,8 @@ class Settlement:
             sampling=sampling_of(permit.request),
             member=permit.attempts[-1].member if permit.attempts else None,
             trace=Trace(permit.requested_model, permit.attempts),
+            end_user=permit.request.attribution.end_user,
+            tags=list(permit.request.attribution.tags) or UNSET,
         )
         if (
             not permit.leases

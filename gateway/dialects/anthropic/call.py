@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from saltgate.billing.metering.attribution import Attribution
 from saltgate.engine.sampling_params import LARGEST_COUNT
 from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.content import (
@@ -14,6 +15,7 @@ from saltgate.gateway.dialects.anthropic.content import (
     add_turn,
     mark,
 )
+from saltgate.gateway.dialects.attribution import end_user_in_metadata
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import MAX_MESSAGES, StopStrings, required
 from saltgate.gateway.dialects.reasoning import EffortLevel, ReasoningFields, ReasoningSettings
@@ -59,6 +61,14 @@ class ModelFields(ReasoningFields, frozen=True, kw_only=True):
 
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
+    metadata: Any = None
+
+    def attribution(self) -> Attribution:
+        shared = super().attribution()
+        if self.metadata is None:
+            return shared
+        self.omissions.add_recorded("metadata", self.metadata)
+        return Attribution(end_user_in_metadata(self.metadata, self.omissions) or shared.end_user)
 
     def reasoning_settings(self, at: str = "") -> ReasoningSettings:
         """Anthropic's effort does not turn reasoning on."""
@@ -128,6 +138,7 @@ class MessagesCall(MessagesPrompt, frozen=True, kw_only=True):
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key, prewarm=prewarm),
             fits_context=True,
             tier=WANTED_TIERS[self.service_tier],
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from saltgate.billing.metering.attribution import Attribution
 from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.call import ModelFields
+from saltgate.gateway.dialects.attribution import from_request_metadata
 from saltgate.gateway.dialects.bedrock.content import UNKNOWN, CachePoint, ContentBlock, OneOf
 from saltgate.gateway.dialects.conversation import ConversationBuilder
 from saltgate.gateway.dialects.fields import MAX_MESSAGES, Body, StopStrings, TokenLimit, embedded_object
@@ -116,6 +118,7 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
     output_config: ConverseOutputConfig = ConverseOutputConfig()
     service_tier: ServiceTier = ServiceTier()
     additional_model_request_fields: dict[str, Any] = field(default_factory=dict)
+    request_metadata: Any = None
 
     @cached_property
     def model_fields(self) -> ModelFields:
@@ -136,8 +139,17 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
             fits_context=True,
             tier=WANTED_TIERS[self.service_tier.type],
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
+
+    def attribution(self) -> Attribution:
+        of_the_model = self.model_fields.attribution()
+        if self.request_metadata is None:
+            return of_the_model
+        self.omissions.add_recorded("requestMetadata", self.request_metadata)
+        own = from_request_metadata(self.request_metadata, self.omissions)
+        return Attribution(own.end_user or of_the_model.end_user, own.tags)
 
     def conversation(self) -> Conversation:
         builder, choice = ConversationBuilder(self.omissions), self.tool_config.tool_choice

@@ -153,6 +153,7 @@ class ChatCall(GenerationFields, frozen=True, kw_only=True):
             sampling=self.prewarming(PREWARM_PARAM, self.n) if options.prewarm else sampling,
             caching=options.neutral(self),
             tier=WANTED_TIERS[self.service_tier],
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
 

@@ -54,6 +54,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             sampling=sampling,
             caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
             tier=WANTED_TIERS[self.service_tier],
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
 

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from saltgate.engine.sampling_params import LARGEST_COUNT
 from saltgate.engine.text.chat import Json
-from saltgate.gateway.dialects.fields import Body
+from saltgate.gateway.dialects.fields import AttributedBody
 from saltgate.gateway.dialects.openai.errors import headers_for
 from saltgate.gateway.dialects.shared import JSON, saltgate_object
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName, openai_name
@@ -20,7 +20,7 @@ from saltgate.gateway.prompts import Prompt
 _TO_THE_CONTEXT = -1
 
 
-class EncoderCall(Body, frozen=True, kw_only=True):
+class EncoderCall(AttributedBody, frozen=True, kw_only=True):
     """Truncation has vLLM's name, Jina's and Cohere's, and Voyage's."""
 
     IS_FOR_AN_ENCODER: ClassVar[bool] = True
@@ -48,6 +48,7 @@ class EncoderCall(Body, frozen=True, kw_only=True):
             prompts=inputs,
             encoding=Encoding(truncation=self._truncating_field(), most_tokens=most, **own),
             tier=WANTED_TIERS[self.service_tier],
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
 

@@ -112,6 +112,7 @@ class ResponsesCall(ReasoningFields, frozen=True, kw_only=True):
             caching=self.prompt_cache_options.neutral(self),
             tier=WANTED_TIERS[self.service_tier],
             may_truncate=self.truncation == "auto",
+            attribution=self.attribution(),
             omissions=self.omissions,
         )
 
