@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
+import psycopg
 import redis
 
 T = TypeVar("T")
@@ -113,11 +114,20 @@ class Postgres:
 
     def new_database(self, copy_of: str = "template1") -> str:
         name = f"test_{uuid.uuid4().hex}"
-        self._run("createdb", *self._address, f"--template={copy_of.rpartition('/')[2]}", name)
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {copy_of.rpartition('/')[2]}", self._fast_copy)
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
     def drop_database(self, url: str) -> None:
-        self._run("dropdb", *self._address, "--force", url.rpartition("/")[2])
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    @property
+    def _fast_copy(self) -> str:
+        """From version 15 on, a database is by default copied page by page through the write-ahead log."""
+        return "STRATEGY file_copy" if int((self.data / "PG_VERSION").read_text()) >= 15 else ""
+
+    def _execute(self, *words: str) -> None:
+        with psycopg.connect(f"postgresql://postgres@127.0.0.1:{self.port}", autocommit=True) as connection:
+            connection.execute(" ".join(words))
 
     @property
     def _address(self) -> list[str]:
