@@ -15,6 +15,12 @@ _OFFLINE = [
     "--disable-sync",
     "--disable-quic",
 ]
+# No page lives long enough to earn back what V8's last compiler, or another thread or process, would cost.
+_THRIFTY = [
+    "--disable-gpu",
+    "--in-process-gpu",
+    "--js-flags=--no-turbofan --single-threaded --min-semi-space-size=32",
+]
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +33,7 @@ def chromium(missing):
     if not (program := next(filter(None, map(shutil.which, _PROGRAMS)), None)):
         missing("Chromium", "apt-get install chromium-headless-shell")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_OFFLINE, "--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=program, args=[*_OFFLINE, *_THRIFTY])
 
 
 @pytest.fixture

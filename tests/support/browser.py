@@ -33,7 +33,10 @@ const layout = [
     ...named("hidden", "tbody :is(th, td), tfoot :is(th, td)", isHidden),
 ];
 """
+# As a script of each later page, it is sent and compiled once for the tab. It runs only where it is wanted.
+_OFFER_AXE = f"window.loadAxe = function () {{ {AXE_SCRIPT}\n}};"
 _FAULTS = f"""async () => {{
+if (!window.axe) loadAxe();
 {_LAYOUT_FAULTS}
 const {{ violations }} = await axe.run({{ resultTypes: ["violations"] }});
 return [...violations.map(one => [one.id, one.nodes[0].html]), ...layout];
@@ -43,6 +46,7 @@ return [...violations.map(one => [one.id, one.nodes[0].html]), ...layout];
 class Tab:
     def __init__(self, context, server):
         self.page, self.errors, self._server = context.new_page(), [], server
+        self._has_axe = False
         self.page.on(
             "console",
             lambda message: message.type in ("error", "warning") and self.errors.append(message.text),
@@ -126,6 +130,8 @@ class Tab:
 
     def faults(self):
         """What axe-core finds, and whatever is wider than the screen, clipped or left out of a table."""
-        if not self.page.evaluate("'axe' in window"):
-            self.page.evaluate(AXE_SCRIPT)
+        if not self._has_axe:
+            self.page.add_init_script(_OFFER_AXE)
+            self.page.evaluate(f"() => {{ {_OFFER_AXE} }}")
+            self._has_axe = True
         return self.page.evaluate(_FAULTS)
