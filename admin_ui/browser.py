@@ -29,6 +29,7 @@ class Browser:
 
     def __init__(self, request: Request[Any, Any, Any], gateway: Gateway) -> None:
         self._request, installation_id = request, gateway.installation_id
+        self._public_url = gateway.public_url
         self._address, self._network = gateway.address_of(request)
         # Servers on one host share cookies whatever their ports, so each installation has its own names.
         self._secret_name, self._notice_name = f"saltgate_{installation_id}", f"notice_{installation_id}"
@@ -47,7 +48,11 @@ class Browser:
 
     @property
     def origin(self) -> str:
-        """The server's address as this browser knows it."""
+        """Where links lead: the public address, or without one the server's as this browser knows it."""
+        return self._public_url or self._own_origin
+
+    @property
+    def _own_origin(self) -> str:
         if not _HOST.fullmatch(host := self._request.headers.get("host", "")):
             raise InvalidInputError("The Host header is missing or malformed.")
         return f"{'https' if self._is_secure else 'http'}://{host}"
@@ -73,7 +78,7 @@ class Browser:
     def was_on_our_page(self) -> bool:
         """Whether the browser itself says that a page of ours sent this, which no other page can make it."""
         headers = self._request.headers
-        return self.may_have_shown_the_form and headers.get("origin") == self.origin
+        return self.may_have_shown_the_form and headers.get("origin") == self._own_origin
 
     @property
     def last_page(self) -> str:

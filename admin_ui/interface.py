@@ -64,6 +64,7 @@ class Gateway(Protocol):
     database: Database
     billing_jobs: BillingJobs
     installation_id: str
+    public_url: str | None
     shares_limits: bool
 
     @property

@@ -1,6 +1,7 @@
+from saltgate.billing.core.urls import CONSOLE_PREFIX
 from saltgate.billing.users.schemas import PasswordLink
 
-PREFIX = "/console"
+PREFIX = CONSOLE_PREFIX
 
 
 def join_url(origin: str, link: PasswordLink) -> str:

@@ -4,6 +4,7 @@ from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
 from saltgate.billing.core.cipher import Cipher
+from saltgate.billing.mail.config import MailConfig
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
@@ -56,6 +57,8 @@ class GatewayConfig:
     otlp_endpoint: str | None = None
     alerts: AlertConfig | None = None
     stripe: StripeConfig | None = None
+    mail: MailConfig | None = None
+    public_url: str | None = None
     # As the server found them at its start.
     restore_id: str = ""
     listen_ip: str = "127.0.0.1"

@@ -84,6 +84,7 @@ class _Gateway:
         self.billing_jobs = services.billing_jobs
         self.change = services.change
         self.installation_id = services.installation_id
+        self.public_url = services.config.public_url
         self.shares_limits = bool(services.config.redis_url)
         self.model_editor = services.model_editor
         self._services = services

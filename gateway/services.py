@@ -89,7 +89,9 @@ class Services:
         defaults = None if config.ray_address else config.engine_defaults
         self.model_editor = ModelEditor(self.database, self.change, config.cipher, defaults)
         self._readiness = ModelReadiness(self.models)
-        self.billing_jobs = BillingJobs(self.database, self.catalog, config.alerts, config.stripe)
+        self.billing_jobs = BillingJobs(
+            self.database, self.catalog, config.alerts, config.stripe, config.mail
+        )
         self.replicas = ReplicaDiscovery(self.database, engines)
 
         folder = spool_folder(config.data_dir, installation_id)

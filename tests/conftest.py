@@ -226,3 +226,19 @@ def server_with_stripe(tmp_path, upstream):
         with serve_upstream(tmp_path, upstream, *options, env=env) as server:
             yield server, stripe.account, receiver
             assert [word for word in ("Traceback", *env.values()) if word in server.output] == []
+
+
+@pytest.fixture
+def mailbox():
+    from tests.support.mail import running_mailbox
+
+    with running_mailbox() as running:
+        yield running
+
+
+@pytest.fixture
+async def post(books, mailbox):
+    """Turns mail on for the `books`."""
+    from tests.support.mail import Post
+
+    return await Post(books, mailbox).turn_on()

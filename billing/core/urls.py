@@ -2,6 +2,8 @@ from urllib.parse import urlsplit
 
 from saltgate.billing.core.errors import InvalidInputError
 
+CONSOLE_PREFIX = "/console"
+
 
 def checked_http_url(text: str, what: str, *, is_base: bool = True, param: str | None = None) -> str:
     """Refuse what is not an HTTP URL. The error never quotes it, since it may hold a secret."""

@@ -11,9 +11,10 @@ from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.columns import TimeColumn, table_of
+from saltgate.billing.core.store.installation import sends_mail
 from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, Transaction, values_of
 
-Topic = Literal["alert", "stripe_invoice", "stripe_top_up", "stripe_payment"]
+Topic = Literal["alert", "mail", "notice", "stripe_invoice", "stripe_top_up", "stripe_payment"]
 
 
 class OutboxMessage(Struct, frozen=True):
@@ -62,6 +63,15 @@ async def enqueue(
     due_at = due_at or tx.now
     message = OutboxMessage(new_id("out", tx.now), topic, subject, tenant_id, 0, 0, 0, None, due_at, tx.now)
     await tx.connection.execute(tx.upsert(outbox, _ask_again), values_of(message))
+
+
+async def notify(tx: Transaction, subject: str, tenant_id: str | None) -> None:
+    """Have tenants told by mail of an alert, a payment, a credit note or a model's retirement, by its id.
+
+    Without mail nothing is queued, so that turning it on sends no old news.
+    """
+    if await sends_mail(tx):
+        await enqueue(tx, "notice", subject, tenant_id)
 
 
 def _ask_again(insert: Insert) -> Insert:

@@ -14,6 +14,8 @@ from saltgate.billing.invoices.closing import IsRunning, close_months
 from saltgate.billing.invoices.overdue import process_overdue
 from saltgate.billing.invoices.promotions import expire_promotions
 from saltgate.billing.ledger.promotions import tenants_with_promotions_to_expire
+from saltgate.billing.mail.config import MailConfig
+from saltgate.billing.mail.service import delete_old_mails
 from saltgate.billing.metering.receipts import drop_excess_replies
 from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.outbox.config import AlertConfig
@@ -36,13 +38,19 @@ PeriodicJob = Callable[[], Awaitable[None]]
 
 
 class BillingJobs:
-    """A worker's periodic jobs, with the clients for Stripe and alerts where those are set up."""
+    """A worker's periodic jobs, with the clients for Stripe, alerts and mail where those are set up."""
 
     def __init__(
-        self, database: Database, catalog: Catalog, alerts: AlertConfig | None, stripe: StripeConfig | None
+        self,
+        database: Database,
+        catalog: Catalog,
+        alerts: AlertConfig | None,
+        stripe: StripeConfig | None,
+        mail: MailConfig | None,
     ) -> None:
         self._database = database
         self._catalog = catalog
+        self._mail = mail
         self._sender: AlertSender | None = None
         self._payments: Payments | None = None
         # Their clients are slow to import, and most workers never need them.
@@ -70,6 +78,7 @@ class BillingJobs:
         database, monitor = self._database, SpendingMonitor(self._database)
         dispatchers = [Dispatcher(database, {"alert": self._sender.send})] if self._sender else []
         dispatchers += self._payments.dispatchers if self._payments else []
+        dispatchers += mail_dispatchers(database, self._mail) if self._mail else []
         return [
             _every(5, lambda: expire_due_promotions(database)),
             _every(5, lambda: monitor.check(self._catalog.callers())),
@@ -90,6 +99,13 @@ class BillingJobs:
             await self._payments.close()
 
 
+def mail_dispatchers(database: Database, config: MailConfig) -> list[Dispatcher]:
+    """Mail has dispatchers of its own, so that a slow mail server holds up nothing else."""
+    from saltgate.billing.notices.delivery import MailSender  # only a worker with mail needs its libraries
+
+    return [Dispatcher(database, {"mail": MailSender(database, config).send})]
+
+
 async def expire_due_promotions(database: Database) -> None:
     async with database.read() as tx:
         due = await tenants_with_promotions_to_expire(tx)
@@ -101,6 +117,7 @@ async def expire_due_promotions(database: Database) -> None:
 async def delete_expired_rows(database: Database) -> None:
     async with database.write() as tx:
         await give_up(tx, "alert", tx.now - _ALERTS_RETRIED_FOR)
+        await delete_old_mails(tx)
         await delete_old_events(tx)
         await delete_old_refusals(tx)
         await delete_expired_sign_ins(tx)

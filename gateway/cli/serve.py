@@ -15,7 +15,13 @@ from saltgate.engine.config import EngineConfig
 from saltgate.engine.garbage import making_permanent_objects
 from saltgate.engine.process.spawning import spawned_ahead
 from saltgate.gateway.cli.engines import DEFAULTS, checked_pools, engine_settings, pool_settings
-from saltgate.gateway.cli.integrations import alert_config, stripe_config
+from saltgate.gateway.cli.integrations import (
+    alert_config,
+    checked_public_url,
+    mail_config,
+    mail_settings,
+    stripe_config,
+)
 from saltgate.gateway.cli.models import (
     ConfiguredModel,
     engine_configs,
@@ -138,6 +144,7 @@ _MOST_TOKENS = 10**12
 @setting("--otlp-endpoint", metavar="URL", help="An OTLP/HTTP collector for traces.", show_default="none")
 @setting("--alert-url", metavar="URL", help="Where alerts are posted.", show_default="none")
 @setting("--stripe-url", metavar="URL", help="A proxy or stand-in for Stripe's API.", show_default="Stripe")
+@mail_settings
 @store_settings
 @setting(
     "--ram-cache-tokens",
@@ -204,6 +211,8 @@ def checked_settings(
     tls_key: Path | None,
     alert_url: str | None,
     stripe_url: str | None,
+    smtp_url: str | None,
+    mail_from: str | None,
     trusted_proxy: tuple[str, ...],
     allow_private_network: tuple[str, ...],
     **settings: Any,
@@ -211,6 +220,8 @@ def checked_settings(
     """Turn the settings into configs, or refuse them. It starts nothing, since `doctor` calls it too."""
     own = {field.name: settings.pop(field.name) for field in fields(GatewayConfig) if field.name in settings}
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
+    own["public_url"] = checked_public_url(own["public_url"])
+    own["mail"] = mail_config(smtp_url, mail_from, own["public_url"])
     own["trusted_proxies"] = tuple(_network("--trusted-proxy", one) for one in trusted_proxy)
     own["allowed_private_networks"] = tuple(
         _network("--allow-private-network", one) for one in allow_private_network

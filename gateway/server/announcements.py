@@ -71,7 +71,7 @@ def announce_created(created: Created) -> None:
         click.echo(f"Warning: {model} is served as the settings have it, not as the database does", err=True)
 
 
-def announce_secrets(address: Address, created: Created, file: Path) -> Created:
+def announce_secrets(origin: str, created: Created, file: Path) -> Created:
     """Shows the new keys on a terminal. Any other output may be a log, so they and the link go to `file`.
 
     Returns what may still be shown.
@@ -82,7 +82,7 @@ def announce_secrets(address: Address, created: Created, file: Path) -> Created:
             click.echo("\nKeep these now. They are not stored, so they cannot be shown again.")
             click.echo(indent(_lines_of(keys), "  "), nl=False)
         return created
-    link = join_url(address.url, created.owner_link) if created.owner_link else None
+    link = join_url(origin, created.owner_link) if created.owner_link else None
     if text := _lines_of(secrets := keys | {"Link for the console's owner": link}):
         try:
             _append_privately(file, text)
@@ -104,7 +104,7 @@ def _lines_of(secrets: Mapping[str, str | None]) -> str:
     return "".join(f"{name + ':':16} {secret}\n" for name, secret in secrets.items() if secret)
 
 
-def announce_when_ready(address: Address, model: str, kind: ModelKind, created: Created) -> None:
+def announce_when_ready(address: Address, origin: str, model: str, kind: ModelKind, created: Created) -> None:
     demo_key, refusals = created.demo_key, 0
     while (status := address.readiness()) != 200:
         refusals += status is not None
@@ -118,9 +118,9 @@ def announce_when_ready(address: Address, model: str, kind: ModelKind, created: 
         f'curl {trust}{address.url}/v1/{route} -H "Authorization: Bearer {demo_key or "$API_KEY"}" '
         f"-H 'Content-Type: application/json' -d {shlex.quote(body)}"
     )
-    console = f"Console: {address.url}{PREFIX}"
+    console = f"Console: {origin}{PREFIX}"
     if created.owner_link:
-        link = join_url(address.url, created.owner_link)
+        link = join_url(origin, created.owner_link)
         console = f"This link works once, and makes you the console's owner:\n\n  {link}"
     parts = f"Saltgate is ready at {address.url}", console, "To try the API:", f"  {curl}"
     click.echo("\n" + "\n\n".join(parts) + ("\n" if demo_key else f"\n\n{_LOST_KEYS}\n"))

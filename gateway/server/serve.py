@@ -23,7 +23,7 @@ from prometheus_client import start_http_server
 
 from saltgate.billing.caching.repository import cache_epochs
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.core.store.installation import installation_id, is_demo, restore_id
+from saltgate.billing.core.store.installation import installation_id, is_demo, record_mail_setup, restore_id
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR
 from saltgate.billing.metering.spool import spool_folder
 from saltgate.billing.models.repository import definitions
@@ -84,8 +84,8 @@ def serve(
     config, engine_configs = without_needless_default(config, engine_configs)
     if not engine_configs:
         discard(spares)
-    if (config.stripe or config.alerts) and run_job(config.database_url, is_demo):
-        message = "this is the demo's synthetic data; serve it without Stripe and --alert-url"
+    if (config.stripe or config.alerts or config.mail) and run_job(config.database_url, is_demo):
+        message = "this is the demo's synthetic data; serve it without Stripe, --smtp-url and --alert-url"
         raise click.ClickException(message)
     _check_spool_folder(spool_folder(config.data_dir, installation))
     if config.redis_url:
@@ -125,14 +125,17 @@ def _provision(address: Address, config: GatewayConfig, kinds: Mapping[str, Mode
     first_start = partial(
         provision, models=config.models, kinds=kinds, admin_key_given=bool(config.admin_key_hash)
     )
+    mail_setup = partial(record_mail_setup, url=config.public_url, sends=bool(config.mail))
+    run_job(config.database_url, mail_setup, SYSTEM_ACTOR)
     created = run_job(config.database_url, first_start, SYSTEM_ACTOR)
     aliases = {alias: name for name, one in config.models.items() for alias in one.aliases}
     announce_aliases(aliases, run_job(config.database_url, partial(shadowed_by_aliases, aliases=aliases)))
     announce_created(created)
-    shown = announce_secrets(address, created, config.data_dir.expanduser().resolve() / "first-start.txt")
+    origin = config.public_url or address.url
+    shown = announce_secrets(origin, created, config.data_dir.expanduser().resolve() / "first-start.txt")
     names = [*config.models, *run_job(config.database_url, definitions)]
     first = names[0] if names else "MODEL"
-    announcer = partial(announce_when_ready, address, first, kinds.get(first, "generation"), shown)
+    announcer = partial(announce_when_ready, address, origin, first, kinds.get(first, "generation"), shown)
     threading.Thread(target=announcer, daemon=True).start()
 
 

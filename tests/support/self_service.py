@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from harness.programs import free_port
 from saltgate.billing.core.clock import system_clock
+from tests.support.mail import Mailbox, running_mailbox
 from tests.support.server import Server, serve_upstream
 from tests.support.stripe_server import KEY, WEBHOOK_SECRET, StripeServer, running_stripe
 from tests.support.upstream import running_upstream
@@ -18,6 +19,7 @@ class SelfService:
     upstream: object
     stripe: StripeServer
     issuer: str
+    mailbox: Mailbox
 
 
 @contextmanager
@@ -29,13 +31,14 @@ def running_self_service(folder, database_url, redis_url, *, clock=system_clock,
         upstream = stack.enter_context(running_upstream())
         stripe = stack.enter_context(running_stripe(clock))
         issuer = f"http://localhost:{stack.enter_context(run_server_in_thread()).server_port}"
-        port = free_port()
+        mailbox, port = stack.enter_context(running_mailbox()), free_port()
         arguments = [
             *("--port", port, "--workers", 2, "--database-url", database_url, "--redis-url", redis_url),
             *("--trusted-proxy", "127.0.0.1"),
             *("--stripe-url", stripe.url),
+            *("--smtp-url", mailbox.url, "--public-url", f"http://127.0.0.1:{port}"),
         ]
         secrets = {"SALTGATE_STRIPE_KEY": KEY, "SALTGATE_STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET}
         with serve_upstream(folder, upstream, *arguments, env=secrets | (env or {}), **options) as server:
-            yield SelfService(server, upstream, stripe, issuer)
+            yield SelfService(server, upstream, stripe, issuer, mailbox)
             assert [word for word in ("Traceback", *secrets.values()) if word in server.output] == []

@@ -17,6 +17,8 @@ installation = Table(
     Column("revision", BigInteger, nullable=False),
     Column("is_demo", Boolean, nullable=False, server_default=false()),
     Column("restore_id", Text, nullable=False, server_default=""),
+    Column("sends_mail", Boolean, nullable=False, server_default=false()),
+    Column("public_url", Text),
 )
 
 
@@ -50,6 +52,20 @@ async def is_demo(tx: Transaction) -> bool:
 
 async def mark_as_demo(tx: Transaction) -> None:
     await tx.update(installation, is_demo=True)
+
+
+async def record_mail_setup(tx: Transaction, url: str | None, *, sends: bool) -> None:
+    """Store what a starting server's settings say, so that commands queue mail and make links as it does."""
+    await tx.update(installation, public_url=url, sends_mail=sends)
+
+
+async def sends_mail(tx: Transaction) -> bool:
+    return bool(await tx.connection.scalar(select(installation.c.sends_mail)))
+
+
+async def public_url(tx: Transaction) -> str | None:
+    url: str | None = await tx.connection.scalar(select(installation.c.public_url))
+    return url
 
 
 async def current_revision(tx: Transaction, of_restore: str | None = None) -> int:
