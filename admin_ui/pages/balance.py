@@ -4,7 +4,7 @@ from typing import Any
 
 from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, PAYERS
 from saltgate.admin_ui.formats import exact_text
-from saltgate.admin_ui.forms.fields import Field, Moment, Money
+from saltgate.admin_ui.forms.fields import Choice, Field, Moment, Money
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import new_reference, reference_field
 from saltgate.admin_ui.pages.money_forms import Deed, reversal_form, save_money
@@ -19,6 +19,8 @@ from saltgate.billing.invoices.settling import credit_tenant, write_off
 from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion, get_promotion
 from saltgate.billing.ledger.schemas import NewCredit, NewReversal, NewWriteOff
 from saltgate.billing.ledger.service import list_entries
+from saltgate.billing.payments.automatic.schemas import NewCard
+from saltgate.billing.payments.automatic.service import get_auto_top_up
 from saltgate.billing.payments.schemas import NewTopUp
 
 
@@ -31,6 +33,7 @@ async def show_balance(visit: Visit, tenant_id: str) -> Page:
             tenant=tenant,
             owed=await amount_owed(tx, tenant_id),
             can_write_off=bool(await owed_by(tx, tenant)),
+            automatic=await get_auto_top_up(tx, tenant_id),
             promotions=await list_promotions(tx, tenant_id),
             page=await list_entries(
                 tx, tenant_id, visit.page_request, with_usage=bool(visit.query.get("usage"))
@@ -121,12 +124,23 @@ async def take_back_promotion(visit: Visit, promotion_id: str) -> Page:
 @form_view("/tenants/{tenant_id}/top-up", PAYERS)
 async def top_up(visit: Visit, tenant_id: str) -> Page:
     intro = "You pay at Stripe. The balance rises once the payment has gone through."
-    form = _form(visit, await visit.tenant(tenant_id), "Top up", [], intro=intro, submit="Continue")
+    hint = "A saved card replaces any other. It is charged only while you have automatic top-up turned on."
+    options = {True: "Save it for automatic top-up"}
+    fields: list[Field] = [Choice("save_card", "Card", hint, options=options, blank="Do not save it")]
+    fields = fields if visit.own_tenant_id else []  # no operator can consent for a tenant
+    form = _form(visit, await visit.tenant(tenant_id), "Top up", fields, intro=intro, submit="Continue")
 
     async def act() -> Page:
         back = visit.browser.origin + visit.url(form.back)
-        new = form.new(NewTopUp, success_url=f"{back}?paid=1", cancel_url=back)
-        started = await visit.gateway.billing_jobs.payments.start_top_up(tenant_id, new, visit.user.actor)
+        payments, urls = (
+            visit.gateway.billing_jobs.payments,
+            {"success_url": f"{back}?paid=1", "cancel_url": back},
+        )
+        started = await (
+            payments.start_saving_card(tenant_id, form.new(NewCard, **urls), visit.user.actor)
+            if form.values.pop("save_card", None)
+            else payments.start_top_up(tenant_id, form.new(NewTopUp, **urls), visit.user.actor)
+        )
         # A link, because the content security policy lets no form lead to another site.
         return visit.show("top_up.html", form=form, top_up=started)
 

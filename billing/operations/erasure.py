@@ -19,6 +19,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.tables import receipts
 from saltgate.billing.metering.throttling import throttled_write
+from saltgate.billing.payments.automatic.service import erase_card
 
 ROWS_AT_ONCE = 200
 
@@ -70,9 +71,10 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
 
 
 async def _begin(tx: Transaction, tenant_id: str) -> tuple[list[str], list[str]]:
-    """Stamp the tenant as erased, end its batches and files, and return their ids."""
+    """Stamp the tenant as erased, remove its card, end its batches and files, and return their ids."""
     await end_cache(tx, tenant_id)
     await tx.update(tenants, tenants.c.id == tenant_id, erased_at=tx.now)
+    await erase_card(tx, tenant_id)
     # From here on no batch gets another line, and no file another part or a new batch.
     await tx.update(batches, batches.c.tenant_id == tenant_id, IS_OPEN, status="cancelled", taken_until=None)
     await tx.update(files, files.c.tenant_id == tenant_id, expires_at=tx.now)

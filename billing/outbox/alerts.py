@@ -23,6 +23,7 @@ AlertType = Literal[
     "tenant.suspended",
     "payment.failed",
     "payment.reversed",
+    "top_up.stopped",
     "member.down",
     "member.up",
     "model.down",

@@ -14,7 +14,16 @@ from saltgate.billing.core.store.columns import TimeColumn, table_of
 from saltgate.billing.core.store.installation import sends_mail
 from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, Transaction, values_of
 
-Topic = Literal["alert", "mail", "notice", "stripe_invoice", "stripe_top_up", "stripe_payment"]
+Topic = Literal[
+    "alert",
+    "mail",
+    "notice",
+    "stripe_invoice",
+    "stripe_top_up",
+    "stripe_payment",
+    "stripe_auto_top_up",
+    "stripe_card",
+]
 
 
 class OutboxMessage(Struct, frozen=True):

@@ -13,8 +13,9 @@ from saltgate.billing.invoices.overdue import alert_data
 from saltgate.billing.invoices.repository import change_state, get_invoice_locked
 from saltgate.billing.outbox.alerts import raise_alert
 from saltgate.billing.outbox.messages import enqueue
+from saltgate.billing.payments.automatic.repository import holders_of
 from saltgate.billing.payments.repository import stripe_events
-from saltgate.billing.payments.schemas import INVOICE_TAG, TENANT_TAG
+from saltgate.billing.payments.schemas import CHARGE_TAG, INVOICE_TAG, TENANT_TAG
 
 _REVERSALS = ("charge.refund", "charge.dispute.", "refund.")
 
@@ -61,6 +62,12 @@ async def receive(tx: Transaction, event: StripeEvent) -> None:
             await _about_invoice(tx, subject, has_failed=event.type == "invoice.payment_failed")
         elif event.type.startswith("checkout.session."):
             await _about_top_up(tx, subject, has_failed=event.type.endswith("payment_failed"))
+        elif event.type.startswith("payment_intent.") and subject.tag(CHARGE_TAG):
+            tenant = await get_tenant(tx, subject.tag(TENANT_TAG))
+            await enqueue(tx, "stripe_auto_top_up", tenant.id, tenant.id)
+        elif event.type.startswith("payment_method."):
+            for holder in await holders_of(tx, subject.id):
+                await enqueue(tx, "stripe_auto_top_up", holder.id, holder.id)
         elif event.type.startswith(_REVERSALS) and subject.payment_intent:
             await enqueue(tx, "stripe_payment", subject.payment_intent, None)
 

@@ -19,11 +19,15 @@ from saltgate.billing.ledger.service import entries_of_kinds
 from saltgate.billing.outbox.alerts import raise_alert
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage, enqueue
 from saltgate.billing.payments.api import PAGE, StripeApi, created_since, tag_of
-from saltgate.billing.payments.schemas import TENANT_TAG
+from saltgate.billing.payments.automatic.charging import credit_if_charged
+from saltgate.billing.payments.automatic.service import stop
+from saltgate.billing.payments.schemas import CHARGE_TAG, TENANT_TAG
 from saltgate.billing.payments.top_ups import credit_if_paid, tax_of
 from saltgate.billing.payments.units import from_stripe
 
 _MAY_CHANGE_FOR = timedelta(days=180)  # a bank may take months to decide a dispute
+
+_PaidFor = stripe.checkout.Session | stripe.Invoice | stripe.PaymentIntent
 
 
 class _Reversal(NamedTuple):
@@ -52,6 +56,8 @@ class Reversals:
             tenant = await get_tenant_locked(tx, owners[0].id)
             if isinstance(paid_for, stripe.checkout.Session):
                 await credit_if_paid(tx, paid_for)  # whose own webhook may be yet to come
+            elif isinstance(paid_for, stripe.PaymentIntent):
+                await credit_if_charged(tx, paid_for)
             for reversal in reversals:
                 await _enter(tx, tenant, reversal, _credited_share(paid_for))
             await apply_funds(tx, tenant.id)
@@ -67,7 +73,7 @@ class Reversals:
             async with self._database.write() as tx:
                 await enqueue(tx, "stripe_payment", str(payment_id), None)
 
-    async def _paid_for(self, payment_id: str) -> stripe.checkout.Session | stripe.Invoice | None:
+    async def _paid_for(self, payment_id: str) -> _PaidFor | None:
         for session in (await self._stripe.checkout.sessions.list_async({"payment_intent": payment_id})).data:
             return session
         payments = await self._stripe.invoice_payments.list_async(
@@ -75,7 +81,8 @@ class Reversals:
         )
         for payment in payments.data:
             return await self._stripe.invoices.retrieve_async(str(payment.invoice))
-        return None
+        intent = await self._stripe.payment_intents.retrieve_async(payment_id)
+        return intent if tag_of(intent, CHARGE_TAG) else None
 
     async def _reversals(self, payment_id: str) -> list[_Reversal]:
         refunds = await self._stripe.refunds.list_async({"payment_intent": payment_id, "limit": PAGE})
@@ -96,7 +103,7 @@ def _withdrawn_share(dispute: stripe.Dispute) -> Fraction:
     return Fraction() if withdrawn <= 0 or is_all_back else kept / withdrawn
 
 
-def _credited_share(paid_for: stripe.checkout.Session | stripe.Invoice | None) -> Fraction:
+def _credited_share(paid_for: _PaidFor | None) -> Fraction:
     """The share of the payment that was credited. Tax never was, so it is not taken back."""
     if isinstance(paid_for, stripe.checkout.Session) and paid_for.amount_total:
         return 1 - Fraction(tax_of(paid_for), paid_for.amount_total)
@@ -117,3 +124,5 @@ async def _enter(tx: Transaction, tenant: Tenant, reversal: _Reversal, credited_
         await raise_alert(
             tx, "payment.reversed", reference, tenant, kind=kind, stripe_id=source.id, balance_change=change
         )
+        if change < Amount():  # or the card would be charged for what was just given back
+            await stop(tx, tenant.id, "payment_reversed")

@@ -15,6 +15,8 @@ WebAddress = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$")]
 TENANT_TAG = "saltgate_tenant"
 INVOICE_TAG = "saltgate_invoice"
 COPY_TAG = "saltgate_copy"  # counts an invoice's copies from 1
+CARD_TAG = "saltgate_card"  # the serial number of a page that saves a card
+CHARGE_TAG = "saltgate_charge"
 
 
 @dataclass(frozen=True)

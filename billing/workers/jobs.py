@@ -89,6 +89,7 @@ class BillingJobs:
             _every(300, lambda: update_usage_totals(database)),
             _every(3600, lambda: delete_expired_rows(database)),
             *([_every(6 * 3600, self._payments.look_for_missed_reversals)] if self._payments else []),
+            *([_every(2, self._payments.start_due_charges)] if self._payments else []),
             *(_every(0.5, dispatcher.deliver_due) for dispatcher in dispatchers),
         ]
 

@@ -12,6 +12,7 @@ from saltgate.billing.ledger.payments import Payment, PaymentFilter, PaymentKind
 from saltgate.billing.ledger.promotions import NewPromotion, Promotion
 from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewReversal, NewWriteOff
 from saltgate.billing.payments.schemas import NewTopUp, TopUp
+from saltgate.gateway.admin import auto_top_up
 from saltgate.gateway.admin.scope import Actor, Db, OneTenant, TenantScope, Warnings
 from saltgate.gateway.http.access import NEEDS_DATABASE, OPEN_WHEN_OVERDUE, PUBLIC
 from saltgate.gateway.http.capacity import public_body_of
@@ -151,12 +152,12 @@ async def receive_stripe_event(services: InjectedServices, request: Request[Any,
 
 
 _views = Router("/", route_handlers=[list_payments, get_payment], opt=OPEN_WHEN_OVERDUE)
-account_router = Router("/", route_handlers=[_views, start_own_top_up])
+account_router = Router("/", route_handlers=[_views, start_own_top_up, auto_top_up.account_router])
 operator_router = Router(
     "/",
     route_handlers=[
         *(_views, pay_invoice, create_credit_note, add_credit, write_off_debt, add_promotion, start_top_up),
-        *(reverse_payment, reverse_credit_note, reverse_promotion),
+        *(reverse_payment, reverse_credit_note, reverse_promotion, auto_top_up.operator_router),
     ],
     tags=["Payments"],
 )

@@ -22,6 +22,7 @@ from saltgate.billing.invoices.numbering import (
     unconfirmed_series,
 )
 from saltgate.billing.metering.spool import unposted_usage
+from saltgate.billing.payments.automatic.service import stop_all_after_restore
 from saltgate.gateway.backups import moving
 from saltgate.gateway.backups.file import MAGIC, BackupReader, write_backup
 from saltgate.gateway.backups.loading import check_revision, load
@@ -109,7 +110,8 @@ def restore(file: BinaryIO, database_url: str | None, data_dir: Path, **last_num
     """Fill a new or empty database from a backup in FILE, or with - from standard input.
 
     Stop the servers of the database that it replaces first. No invoice or credit note is issued afterwards
-    until the last number of its kind is given, here or to `saltgate confirm-numbers`.
+    until the last number of its kind is given, here or to `saltgate confirm-numbers`. Each automatic
+    top-up stops until its tenant resumes it.
     """
     name = getattr(file, "name", "standard input")
     try:
@@ -125,6 +127,7 @@ def restore(file: BinaryIO, database_url: str | None, data_dir: Path, **last_num
         async with database.write(cli_actor()) as tx:
             count = await load(tx, reader.manifest, reader.rows())
             await mark_numbers_unconfirmed(tx)
+            await stop_all_after_restore(tx)
             await _confirm(tx, LastNumbers(**last_numbers))
             in_doubt = {series: await last_number(tx, series) for series in await unconfirmed_series(tx)}
         taken_at = f"{reader.manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC"

@@ -10,6 +10,8 @@ from saltgate.billing.invoices.schemas import CreditNote
 from saltgate.billing.ledger.payments import Payment, PaymentFilter, PaymentKind, PaymentMethod, list_payments
 from saltgate.billing.ledger.promotions import Promotion
 from saltgate.billing.ledger.schemas import NewReversal
+from saltgate.billing.payments.automatic.schemas import AutoTopUp
+from saltgate.billing.payments.automatic.service import Stop, get_auto_top_up, stop_by_operator
 from saltgate.gateway.cli.jobs import database_job, database_report, every_page
 from saltgate.gateway.cli.settings import choice_of
 from saltgate.gateway.validation import validated
@@ -17,7 +19,7 @@ from saltgate.gateway.validation import validated
 
 @click.group()
 def payments() -> None:
-    """List payments, and reverse what was entered by mistake."""
+    """List payments, reverse what was entered by mistake, and see or stop automatic top-ups."""
 
 
 @payments.command("list")
@@ -54,3 +56,20 @@ async def reverse(tx: Transaction, entry_id: str, reason: str) -> Payment | Prom
             f"{entry_id} is an invoice. `saltgate payments list` has the ids of payments."
         )
     return await credit_notes.reverse_credit_note(tx, note.id, new)
+
+
+@payments.command("auto-top-up")
+@click.argument("tenant")
+@database_report
+async def show_auto_top_up(tx: Transaction, tenant_id: str) -> AutoTopUp:
+    """Show a tenant's automatic top-up, and its saved card."""
+    return await get_auto_top_up(tx, tenant_id)
+
+
+@payments.command("stop-auto-top-up")
+@click.argument("tenant")
+@click.option("--reason", help="The tenant is told it.")
+@database_job
+async def stop_auto_top_up(tx: Transaction, tenant_id: str, reason: str | None) -> AutoTopUp:
+    """Stop charging a tenant's card. Only the tenant can resume."""
+    return await stop_by_operator(tx, tenant_id, Stop(reason))

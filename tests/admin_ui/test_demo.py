@@ -28,6 +28,10 @@ UNLINKED = {
         "/sign-in",
     ),
     "/tenants/{}/top-up",
+    *(
+        f"/tenants/{{}}/{end}"
+        for end in ("auto-top-up", "auto-top-up/off", "auto-top-up/stop", "card", "card/remove")
+    ),
     "/tenants/{}/transcripts/retention",
 }
 

@@ -7,10 +7,15 @@ from itertools import count
 from stripe import params
 
 ROUTES = []
+DECLINES = {"0341": "card_declined", "3184": "authentication_required"}
 
 
 class RefusalError(Exception):
     pass
+
+
+class DeclineError(Exception):
+    """Its argument is Stripe's error object."""
 
 
 def route(method, path, params_type):
@@ -26,9 +31,14 @@ def require(condition, message):
         raise RefusalError(message)
 
 
+def require_chargeable(amount):
+    require(50 <= amount < 10**8, "The amount must be from $0.50 to $999,999.99")
+
+
 class Account:
     page_size = 3  # so that lists have several pages
     manages_payments = False  # for sessions that do not say
+    banks_are_slow = False  # a charge is then "processing" until `end_charge`
 
     def __init__(self, clock, pages_url):
         self.clock, self.pages_url = clock, pages_url
@@ -64,14 +74,36 @@ class Account:
         invoice["attempt_count"] += 1
         self.emit("invoice.payment_failed", invoice)
 
-    def check_out(self, session, *, delayed=False):
-        terms = {"amount": session["amount_total"], "currency": session["currency"], "status": "processing"}
-        payment = self.add("payment_intent", "pi", **terms)
-        session |= {"status": "complete", "payment_intent": payment["id"]}
-        if not delayed:
-            session["payment_status"], payment["status"] = "paid", "succeeded"
+    def check_out(self, session, *, delayed=False, last4="4242"):
+        if session["mode"] == "setup":
+            payment = self.add("setup_intent", "seti", status="succeeded")
+        else:
+            terms = {
+                "amount": session["amount_total"],
+                "currency": session["currency"],
+                "status": "processing",
+            }
+            payment = self.add("payment_intent", "pi", customer=session["customer"], **terms)
+            if not delayed:
+                session["payment_status"], payment["status"] = "paid", "succeeded"
+        session |= {"status": "complete", payment["object"]: payment["id"]}
+        is_saved = session["mode"] == "setup" or "setup_future_usage" in session.get(
+            "payment_intent_data", {}
+        )
+        card = {"brand": "visa", "last4": last4, "exp_month": 12, "exp_year": 2034}
+        owner = session["customer"] if is_saved else None
+        payment["payment_method"] = self.add("payment_method", "pm", card=card, customer=owner)["id"]
         self.emit("checkout.session.completed", session)
         return payment
+
+    def end_charge(self, payment):
+        """The bank's answer, which goes by the card's last digits, as with Stripe's test cards."""
+        code = DECLINES.get(self.objects["payment_method"][payment["payment_method"]]["card"]["last4"])
+        error = code and {"type": "card_error", "code": code, "message": "Your card was declined."}
+        payment |= {"status": "succeeded", "last_payment_error": error}
+        if error:
+            payment |= {"status": "requires_payment_method", "payment_method": None}
+        self.emit(f"payment_intent.{'payment_failed' if error else 'succeeded'}", payment)
 
     def end_debit(self, session, *, paid):
         payment = self.objects["payment_intent"][session["payment_intent"]]
@@ -190,22 +222,20 @@ class Account:
 
     @route("POST", "checkout/sessions", params.checkout.SessionCreateParams)
     def create_session(self, given):
-        [item] = given.pop("line_items")
-        amount, currency = (
-            item["price_data"]["unit_amount"] * item["quantity"],
-            item["price_data"]["currency"],
-        )
-        require(50 <= amount < 10**8, "The amount must be from $0.50 to $999,999.99")
-        is_managed = given.get("managed_payments", {}).get("enabled", self.manages_payments)
-        require(not is_managed or "tax_code" in item["price_data"]["product_data"], "The tax code is missing")
         require(1800 <= given["expires_at"] - self._now <= 86_400, "expires_at is out of range")
-        state = {
-            "status": "open",
-            "payment_status": "unpaid",
-            "payment_intent": None,
-            "total_details": {"amount_tax": 0},
-        }
-        session = self.add("checkout.session", "cs", amount_total=amount, currency=currency, **state, **given)
+        state = {"status": "open", "payment_intent": None, "setup_intent": None}
+        if given["mode"] == "setup":
+            require(not given.keys() & {"line_items", "payment_intent_data"}, "Not in setup mode")
+            require(given.keys() & {"currency", "allowed_payment_method_types"}, "Missing currency")
+            state |= {"payment_status": "no_payment_required", "amount_total": None, "currency": None}
+        else:
+            [item] = given.pop("line_items")
+            price = item["price_data"]
+            require_chargeable(amount := price["unit_amount"] * item["quantity"])
+            is_managed = given.get("managed_payments", {}).get("enabled", self.manages_payments)
+            require(not is_managed or "tax_code" in price["product_data"], "The tax code is missing")
+            state |= {"payment_status": "unpaid", "amount_total": amount, "currency": price["currency"]}
+        session = self.add("checkout.session", "cs", total_details={"amount_tax": 0}, **state | given)
         session["url"] = f"{self.pages_url}/checkout.session/{session['id']}"
         return session
 
@@ -219,6 +249,52 @@ class Account:
     @route("GET", "checkout/sessions", params.checkout.SessionListParams)
     def list_sessions(self, given):
         return self._page("checkout.session", given)
+
+    @route("GET", "payment_methods/{}", params.PaymentMethodRetrieveParams)
+    def get_method(self, _, method_id):
+        return self.objects["payment_method"][method_id]
+
+    @route("POST", "payment_methods/{}/detach", params.PaymentMethodDetachParams)
+    def detach_method(self, _, method_id):
+        require((method := self.objects["payment_method"][method_id])["customer"], "It is not attached")
+        method["customer"] = None
+        self.emit("payment_method.detached", method)
+        return method
+
+    @route("POST", "payment_intents", params.PaymentIntentCreateParams)
+    def create_intent(self, given):
+        require_chargeable(given["amount"])
+        require("off_session" not in given, "off_session goes with confirm")
+        self._require_attached(given)
+        return self.add("payment_intent", "pi", status="requires_confirmation", **given)
+
+    @route("GET", "payment_intents", params.PaymentIntentListParams)
+    def list_intents(self, given):
+        return self._page("payment_intent", given)
+
+    @route("GET", "payment_intents/{}", params.PaymentIntentRetrieveParams)
+    def get_intent(self, _, intent_id):
+        return self.objects["payment_intent"][intent_id]
+
+    @route("POST", "payment_intents/{}/confirm", params.PaymentIntentConfirmParams)
+    def confirm_intent(self, given, intent_id):
+        payment = self.objects["payment_intent"][intent_id]
+        require(payment["status"] == "requires_confirmation", f"Its status is {payment['status']}")
+        self._require_attached(payment)
+        payment["status"] = "processing" if given.get("off_session") else "requires_action"
+        if payment["status"] == "processing" and not self.banks_are_slow:
+            self.end_charge(payment)
+        if error := payment.get("last_payment_error"):
+            raise DeclineError(error)
+        return payment
+
+    @route("POST", "payment_intents/{}/cancel", params.PaymentIntentCancelParams)
+    def cancel_intent(self, _, intent_id):
+        payment = self.objects["payment_intent"][intent_id]
+        require(payment["status"].startswith("requires_"), f"Its status is {payment['status']}")
+        payment["status"] = "canceled"
+        self.emit("payment_intent.canceled", payment)
+        return payment
 
     @route("GET", "invoice_payments", params.InvoicePaymentListParams)
     def list_invoice_payments(self, given):
@@ -235,6 +311,10 @@ class Account:
     @property
     def _now(self):
         return int(self.clock().timestamp())
+
+    def _require_attached(self, payment):
+        owner = self.objects["payment_method"][payment["payment_method"]]["customer"]
+        require(owner == payment["customer"], "The PaymentMethod is not attached to this customer")
 
     def _invoice(self, invoice_id, status):
         invoice = self.objects["invoice"][invoice_id]

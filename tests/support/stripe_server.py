@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.stripe_account import ROUTES, Account, RefusalError
+from tests.support.stripe_account import ROUTES, Account, DeclineError, RefusalError
 from tests.support.stripe_params import WrongParameterError, read_params
 
 KEY, WEBHOOK_SECRET = "sk_test_standin", "whsec_standin"
@@ -54,8 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("location", subject.get("success_url", self.path))
         self.send_header("content-type", "text/html")
         self.end_headers()
+        label = "Save card" if units is None else f"Pay {units}"
         self.wfile.write(
-            f'<link rel="icon" href="data:,"><form method="post"><button>Pay {units}</button>'.encode()
+            f'<link rel="icon" href="data:,"><form method="post"><button>{label}</button>'.encode()
         )
 
     do_GET = do_POST = do_DELETE = answer
@@ -102,6 +103,8 @@ class StripeServer(ThreadingHTTPServer):
                     return 200, json.loads(json.dumps(result)) | {"url": result.get("url", path)}
                 except RefusalError as error:
                     return _error(400, str(error))
+                except DeclineError as error:
+                    return 402, {"error": error.args[0]}
                 except KeyError as error:
                     return _error(404, f"No such object: {error}")
                 except WrongParameterError as error:
