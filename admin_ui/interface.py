@@ -19,6 +19,7 @@ from saltgate.billing.invoices.documents.content import DocumentContent
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.models.schemas import Model, ModelChange, ModelDefinition
 from saltgate.billing.prices.offers import ModelKind, ModelOffer
+from saltgate.billing.sign_up.config import SignUpConfig
 from saltgate.billing.users.schemas import User
 from saltgate.billing.workers.jobs import BillingJobs
 
@@ -66,6 +67,7 @@ class Gateway(Protocol):
     installation_id: str
     public_url: str | None
     shares_limits: bool
+    sign_up: SignUpConfig
 
     @property
     def model_editor(self) -> ModelEditor: ...

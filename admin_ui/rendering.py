@@ -7,8 +7,9 @@ from saltgate.admin_ui import formats
 from saltgate.admin_ui.assets import asset_url, map_style_ids
 from saltgate.admin_ui.forms.shared import distinct_labels
 from saltgate.admin_ui.navigation import menu_for, tabs_for
-from saltgate.admin_ui.paths import PREFIX
+from saltgate.admin_ui.paths import PREFIX, logo_url
 from saltgate.admin_ui.tables import labelled
+from saltgate.billing.accounts.brand import Brand
 from saltgate.billing.prices.meters import unit_meters
 from saltgate.billing.users.schemas import ROLE_NAMES
 
@@ -38,6 +39,8 @@ _templates.globals.update(
     asset=asset_url,
     map_style_ids=map_style_ids,
     prefix=PREFIX,
+    brand=Brand(),
+    logo_url=logo_url,
     role_names=ROLE_NAMES,
     menu_for=menu_for,
     tabs_for=tabs_for,

@@ -21,6 +21,7 @@ from saltgate.admin_ui.pages import playground, sign_in
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.rendering import render
 from saltgate.admin_ui.visit import Page, SignedIn, View, Visit
+from saltgate.billing.accounts.brand import get_brand
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import ForbiddenError, InvalidInputError, NotFoundError
@@ -83,7 +84,7 @@ def error_page(
     if (visit := request.scope.get("state", {}).get("visit")) and visit.signed_in:
         page: Page = visit.show("error.html", status, **context)
     else:
-        page = render("bare_error.html", status, context)
+        page = render("bare_error.html", status, context | ({"brand": visit.brand} if visit else {}))
     page.headers.update(headers)
     return page
 
@@ -130,7 +131,8 @@ async def _begin(
 async def _visit(gateway: Gateway, request: Request[Any, Any, Any], browser: Browser) -> Visit:
     async with gateway.database.snapshot() as tx:
         signed_in, zone = await _signed_in(tx, browser), (await get_settings(tx)).zone
-        return Visit(gateway, request, browser, _AUDIENCES, signed_in, None, False, zone, await is_demo(tx))
+        installation = zone, await is_demo(tx), await get_brand(tx)
+        return Visit(gateway, request, browser, _AUDIENCES, signed_in, None, False, *installation)
 
 
 async def _signed_in(tx: Transaction, browser: Browser) -> SignedIn | None:

@@ -16,6 +16,7 @@ from saltgate.admin_ui.forms.form import Confirmation, Form
 from saltgate.admin_ui.interface import Gateway
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.rendering import render
+from saltgate.billing.accounts.brand import Brand
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.core.errors import (
@@ -72,6 +73,7 @@ class Visit:
     is_stale: bool
     zone: ZoneInfo
     is_demo: bool
+    brand: Brand
 
     @property
     def user(self) -> User:
@@ -152,6 +154,8 @@ class Visit:
 
     def show(self, template: str, status_code: int = 200, /, **context: object) -> Page:
         shared = {"visit": self, "zone": self.zone, "now": self.gateway.database.clock()}
+        if not self.signed_in or self.own_tenant_id:  # the operator's own console keeps Saltgate's
+            shared["brand"] = self.brand
         page = render(template, status_code, shared | {"notice": self.browser.take_notice()} | context)
         page.cookies = self.browser.cookies
         return page

@@ -8,6 +8,7 @@ from saltgate.billing.mail.config import MailConfig
 from saltgate.billing.models.schemas import ModelDefinition
 from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.payments.schemas import StripeConfig
+from saltgate.billing.sign_up.config import SignUpConfig
 from saltgate.engine.config import EngineConfig
 from saltgate.gateway.telemetry.log_format import LogFormat
 
@@ -59,6 +60,7 @@ class GatewayConfig:
     stripe: StripeConfig | None = None
     mail: MailConfig | None = None
     public_url: str | None = None
+    sign_up: SignUpConfig = field(default_factory=SignUpConfig)
     # As the server found them at its start.
     restore_id: str = ""
     listen_ip: str = "127.0.0.1"

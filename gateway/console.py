@@ -86,6 +86,7 @@ class _Gateway:
         self.installation_id = services.installation_id
         self.public_url = services.config.public_url
         self.shares_limits = bool(services.config.redis_url)
+        self.sign_up = services.config.sign_up
         self.model_editor = services.model_editor
         self._services = services
 
