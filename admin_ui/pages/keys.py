@@ -6,7 +6,7 @@ from saltgate.admin_ui.forms.fields import Choice, Field, Moment
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import limit_fields
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
-from saltgate.billing.accounts import keys, playground_keys, repository
+from saltgate.billing.accounts import keys, own_keys, playground_keys, repository
 from saltgate.billing.accounts.limits import Limits
 from saltgate.billing.accounts.schemas import (
     IssuedKey,
@@ -34,17 +34,25 @@ async def new_key(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
     intro = f"What it is used for is billed to {tenant.name}."
     form = _form(tenant, "New API key", _fields(visit, tenant, Limits()), submit="Create key", intro=intro)
-    return await visit.save(
-        form,
-        lambda tx: keys.issue_key(tx, tenant_id, form.new(NewKey)),
-        lambda key: _show_secret(visit, form, tenant, key),
+    return await _issue(visit, form, tenant)
+
+
+@form_view("/tenants/{tenant_id}/keys/new-management", OWNERS)
+async def new_management_key(visit: Visit, tenant_id: str) -> Page:
+    tenant = await visit.tenant(tenant_id)
+    intro = (
+        f"With it a program makes, limits, rotates and revokes the ordinary keys of {tenant.name}, and sets "
+        "its alerts. It cannot call models itself, but the keys that it makes can."
     )
+    form = _form(tenant, "New management key", _common_fields(visit), submit="Create key", intro=intro)
+    return await _issue(visit, form, tenant, management=True)
 
 
 @form_view("/keys/{key_id}/edit", OWNERS)
 async def edit_key(visit: Visit, key_id: str) -> Page:
     key, tenant = await _key(visit, key_id)
-    fields, intro = _fields(visit, tenant, key.limits), f"This is a key of {tenant.name}."
+    fields = _common_fields(visit) if key.management else _fields(visit, tenant, key.limits)
+    intro = f"This is a {'management ' * key.management}key of {tenant.name}."
     form = _form(tenant, f"Edit the key {key.name}", fields, intro=intro, initial=key)
     return await visit.save(
         form,
@@ -79,6 +87,7 @@ async def revoke_key(visit: Visit, key_id: str) -> Page:
     which = f"{'imported ' * key.imported}key of {tenant.name}"
     intro = f"The {which} that ends in {key.hint} stops working within a second, for good."
     intro += " So do its old secrets." * bool(key.old_secrets)
+    intro += " The keys that it made go on working." * key.management
     if not key.hint:
         intro = f"This playground refuses to chat as {tenant.name} until an owner restores the key."
     form = _form(tenant, f"Revoke the key {key.name}", submit="Revoke key", intro=intro, is_dangerous=True)
@@ -101,10 +110,25 @@ async def _key(visit: Visit, key_id: str) -> tuple[ListedKey, Tenant]:
         return key, await repository.get_tenant(tx, key.tenant_id)
 
 
-def _fields(visit: Visit, tenant: Tenant, current: Limits) -> list[Field | str]:
+async def _issue(visit: Visit, form: Form, tenant: Tenant, *, management: bool = False) -> Page:
+    issue = own_keys.issue_own_key if visit.own_tenant_id else keys.issue_key
+    return await visit.save(
+        form,
+        lambda tx: issue(tx, tenant.id, form.new(NewKey, management=management)),
+        lambda key: _show_secret(visit, form, tenant, key),
+    )
+
+
+def _common_fields(visit: Visit) -> list[Field | str]:
     return [
         Field("name", "Name", "To tell it from other keys.", required=True),
         Moment("expires_at", "Expires", f"In {visit.zone.key}. Empty is never.", zone=visit.zone),
+    ]
+
+
+def _fields(visit: Visit, tenant: Tenant, current: Limits) -> list[Field | str]:
+    return [
+        *_common_fields(visit),
         Choice(
             "transcript_access",
             "Transcripts",
@@ -128,7 +152,7 @@ def _show_secret(
         "secret.html",
         form=form,
         title=f"Secret of the key {key.name}",
-        about=f"This is a key of {tenant.name}.",
+        about=f"This is a {'management ' * key.management}key of {tenant.name}.",
         secret=key.secret,
         old_secrets=old_secrets,
         advice="Copy it now. It is not stored, so it cannot be shown again.",

@@ -20,6 +20,7 @@ from saltgate.billing.ledger.service import list_entries
 from saltgate.billing.metering.budgets import BudgetUse, budget_uses
 from saltgate.billing.metering.spending import spent_in
 from saltgate.billing.prices.schemas import Price
+from saltgate.gateway.admin import managed_keys
 from saltgate.gateway.admin.contracts import get_contract
 from saltgate.gateway.admin.keys import get_key
 from saltgate.gateway.admin.scope import Db, OneTenant
@@ -129,4 +130,15 @@ async def list_prices(
     return Page(list(services.models.prices_for(request.auth).values()), None)
 
 
-router = Router("/", route_handlers=[tenant_views, get_balance, get_plan, list_keys, get_key, list_prices])
+router = Router(
+    "/",
+    route_handlers=[
+        tenant_views,
+        get_balance,
+        get_plan,
+        list_keys,
+        get_key,
+        managed_keys.router,
+        list_prices,
+    ],
+)

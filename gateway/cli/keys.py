@@ -33,6 +33,9 @@ def keys() -> None:
 @_name
 @_expires_at
 @_transcript_access
+@click.option(
+    "--management", metavar="true|false", help="Whether it manages the tenant's keys, and calls no model."
+)
 @click.option("--secret-sha256", metavar="HEX", help="Import a key that exists elsewhere, by its hash.")
 @limit_options
 @database_job

@@ -24,6 +24,7 @@ READING = {
 OWNING = {
     *(
         "/tenants/{}/keys/new",
+        "/tenants/{}/keys/new-management",
         "/keys/{}/edit",
         "/keys/{}/rotate",
         "/keys/{}/revoke",
