@@ -60,9 +60,7 @@ class TopUps:
         return CardPage(session.id, tenant.id, new.amount, tenant.currency, str(session.url), expires_at)
 
     async def sync(self, message: OutboxMessage) -> datetime | None:
-        session = await self._sessions.retrieve_async(
-            message.subject, {"expand": ["payment_intent", "setup_intent"]}
-        )
+        session = await self._sessions.retrieve_async(message.subject, {"expand": ["payment_intent"]})
         async with self._database.write() as tx:
             await credit_if_paid(tx, session)
         await self._cards.save_if_given(session)

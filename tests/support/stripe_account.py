@@ -250,6 +250,10 @@ class Account:
     def list_sessions(self, given):
         return self._page("checkout.session", given)
 
+    @route("GET", "setup_intents/{}", params.SetupIntentRetrieveParams)
+    def get_setup(self, _, setup_id):
+        return self.objects["setup_intent"][setup_id]
+
     @route("GET", "payment_methods/{}", params.PaymentMethodRetrieveParams)
     def get_method(self, _, method_id):
         return self.objects["payment_method"][method_id]

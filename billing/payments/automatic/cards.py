@@ -24,6 +24,7 @@ class Cards:
     def __init__(self, database: Database, api: StripeApi) -> None:
         self._database = database
         self._methods = api.v1.payment_methods
+        self._setups = api.v1.setup_intents
 
     async def ask_for_card(self, tenant_id: str, params: stripe.params.checkout.SessionCreateParams) -> None:
         """Make the Checkout Session of these `params` take only a card, and save it with consent."""
@@ -37,9 +38,12 @@ class Cards:
             params["payment_intent_data"] = {"setup_future_usage": "off_session"}
 
     async def save_if_given(self, session: stripe.checkout.Session) -> None:
-        """Keep the card of a session that asked for one. Its intents must be expanded."""
-        intent, serial = session.payment_intent or session.setup_intent, tag_of(session, CARD_TAG)
-        if not serial or not intent or isinstance(intent, str) or intent.status != "succeeded":
+        """Keep the card of a session that asked for one. Its `payment_intent` must be expanded."""
+        if not (serial := tag_of(session, CARD_TAG)):
+            return
+        setup = session.setup_intent
+        intent = await self._setups.retrieve_async(str(setup)) if setup else session.payment_intent
+        if not intent or isinstance(intent, str) or intent.status != "succeeded":
             return
         if method := await self._attached(str(intent.payment_method)):
             async with self._database.write() as tx:
