@@ -19,6 +19,7 @@ Action = Literal[
     "tenant.suspend",
     "tenant.resume",
     "tenant.erase",
+    "end_user.erase",
     "credit.add",
     "debt.write_off",
     "cache.purge",

@@ -18,6 +18,8 @@ _GROUPS: dict[str, Columns] = {
     "tenant_id": {"tenant_id": "code", "tenant_name": "text"},
     "key_id": {"key_id": "code", "key_name": "text"},
     "model": {"model": "text"},
+    "end_user": {"end_user": "text"},
+    "tag": {"tag": "text"},
     "class": {"class": "code", "ttl": "code"},
 }
 _PERIOD: Columns = {
@@ -67,6 +69,8 @@ def _cells(group: UsageGroup, summary: UsageSummary, names: NamesById) -> dict[s
         "key_id": group.key_id,
         "key_name": names.keys.get(group.key_id or ""),
         "model": group.model,
+        "end_user": group.end_user or None,
+        "tag": group.tag or None,
         "class": group.meter,
         "ttl": group.ttl,
         "currency": group.currency,

@@ -42,6 +42,8 @@ COLUMNS: Columns = {
     "currency": "code",
     "invoice_number": "code",
     **UNIT_COLUMNS,
+    "end_user": "text",
+    "tags": "text",  # a JSON list
 }
 
 _UNIT_METERS = unit_meters()
@@ -83,7 +85,7 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
     number = select(invoices.c.number).where(invoices.c.id == its_invoice.scalar_subquery())
     before = "id", "created_at", "finished_at", "tenant_id", "key_id", "model", "route", "status", "tier"
     after = "estimated", "price_id", "cost", "currency"
-    columns = [_records.tokens.cast(Text), _records.units, *_records[before], *_records[after]]
+    columns = [_records.tokens.cast(Text), *_records["units", "end_user", "tags", *before, *after]]
     query = select(*columns, number.scalar_subquery())
     query = query.where(*matching(usage_records, tenant_id=selection.tenant_id), _records.created_at <= now)
     query = query.where(*admitted_between(selection.start, selection.end), *selection.records.conditions())
@@ -91,7 +93,8 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
 
 
 def _row(record: Sequence[Any], names: NamesById) -> tuple[object, ...]:
-    counts, units, request_id, start, end, tenant_id, key_id, model, route, status, tier, *rest = record
+    counts, units, end_user, tags, request_id, start, end, *rest = record
+    tenant_id, key_id, model, route, status, tier, *rest = rest
     tokens = _TOKENS.decode(counts)
     writes = tokens.cache_write
     return (
@@ -103,4 +106,6 @@ def _row(record: Sequence[Any], names: NamesById) -> tuple[object, ...]:
         tokens.output,
         *rest,
         *[units.get(meter, 0) if units else 0 for meter in _UNIT_METERS],
+        end_user,
+        msgspec.json.encode(tags).decode() if tags else None,
     )

@@ -4,12 +4,14 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from msgspec import Struct
-from sqlalchemy import JSON, ColumnElement, type_coerce
+from sqlalchemy import JSON, ColumnElement, literal, type_coerce
 
 from saltgate.billing.caching.schemas import MissReason
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.ids import first_id
+from saltgate.billing.core.store.columns import ListHas
 from saltgate.billing.core.store.transaction import matching
+from saltgate.billing.metering.attribution import wanted_name
 from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.billing.metering.tables import usage_records, usage_rollups
 
@@ -32,16 +34,22 @@ class RecordFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     miss: Miss | None = None
     member: str | None = None
+    end_user: str | None = None
+    tag: str | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
         where = matching(usage_records, model=self.model, key_id=self.key_id, member=self.member)
-        where += matching(usage_records, status=self.status, error=self.error)
+        where += matching(
+            usage_records, status=self.status, error=self.error, end_user=wanted_name(self.end_user)
+        )
+        if tag := wanted_name(self.tag):
+            where.append(ListHas(usage_records.c.tags, literal(tag)))
         if self.miss:
             where.append(MISS_REASON.is_not(None) if self.miss == "any" else MISS_REASON.in_([self.miss]))
         return where
 
     def rollup_conditions(self) -> list[ColumnElement[bool]]:
-        for name in ("status", "error", "miss"):
+        for name in ("status", "error", "miss", "end_user", "tag"):
             if getattr(self, name):
                 raise InvalidInputError.of(name, "applies to single requests, and this format has only sums.")
         return matching(usage_rollups, model=self.model, key_id=self.key_id, member=self.member)

@@ -2,12 +2,14 @@
 
 A reply waits for its commit, and this takes one round trip where the general path takes eight, and a tenth
 of its processor time. It changes nothing if a record is already there, if a promotion of one of the tenants
-lapsed after the earliest admission, or if there are receipts and one of the tenants was ever erased. Nor does
-it if a tenant's revision changed while it waited for the lock, since it could not see a total that was opened
-meanwhile. A property test in tests/billing/test_posting.py holds the two equal.
+lapsed after the earliest admission, or if there are receipts or names and one of the tenants was ever erased.
+Nor does it if an end user was erased since that admission, if a new name has no room, or if a tenant's
+revision changed while it waited for the lock, since it could not see a total that was opened meanwhile.
+A property test in tests/billing/test_posting.py holds the two equal.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -19,10 +21,12 @@ from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.ledger.schemas import LedgerEntry, NewEntry
 from saltgate.billing.ledger.service import new_entry
+from saltgate.billing.metering import attributed_statement as by_name
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import Posting, UsageRecord
 from saltgate.billing.metering.spending import (
     BudgetTotal,
+    EndUserTotal,
     Spending,
     Total,
     by_month,
@@ -42,7 +46,7 @@ _IN_TOTAL = """FROM records
     WHERE total.owner_id IN (records.tenant_id, key_id) AND total.model IN ('', records.model)
     AND created_at >= starts_at AND created_at < ends_at"""
 _USAGE = f"""
-WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),
+WITH new_entry AS (SELECT * FROM json_populate_recordset(NULL::ledger_entries, $3)),{{inputs}}
 locked AS MATERIALIZED (
     SELECT id, spent, billing_epoch, erased_at, promotion_lapsed_at, revision FROM tenants
     WHERE id = ANY ($1::text[]) ORDER BY id FOR NO KEY UPDATE
@@ -87,7 +91,7 @@ kept AS (
     INSERT INTO receipts (tenant_id, key_hash, fingerprint, request_id, reply, expires_at)
     SELECT tenant_id, decode(key_hash, 'base64'), decode(fingerprint, 'base64'), request_id,
         decode(reply, 'base64'), expires_at
-    FROM usual, json_to_recordset($8) AS receipt (
+    FROM usual, json_to_recordset({parameter}) AS receipt (
         tenant_id text, key_hash text, fingerprint text, request_id text, reply text, expires_at timestamptz
     )
     ON CONFLICT (tenant_id, key_hash) DO UPDATE SET (fingerprint, request_id, reply, expires_at)
@@ -101,12 +105,20 @@ UNION ALL
 SELECT (spent + coalesce(amount, 0))::text, '', NULL, locked.id, NULL, NULL, NULL
 FROM usual, locked LEFT JOIN new_entry ON tenant_id = locked.id
 """
-
-_WITHOUT_RECEIPTS = _USAGE.format(also="") + _TOTALS
-_WITH_RECEIPTS = _USAGE.format(also=" AND count(erased_at) = 0") + _RECEIPTS + _TOTALS
+_NEVER_ERASED = " AND count(erased_at) = 0"
 
 _Spent = msgspec.defstruct("_Spent", [*Total._fields, "spent"])
 _encoder = msgspec.json.Encoder(enc_hook=encode_amount)
+
+
+@cache
+def _statement(*, has_names: bool, has_receipts: bool) -> str:
+    also = _NEVER_ERASED if has_names or has_receipts else ""
+    receipts = _RECEIPTS.format(parameter="$10" if has_names else "$8") if has_receipts else ""
+    if not has_names:
+        return _USAGE.format(inputs="", also=also) + receipts + _TOTALS
+    usage = _USAGE.format(inputs=by_name.INPUT, also=also + by_name.CONDITION)
+    return usage + by_name.WRITES + receipts + _TOTALS + by_name.TOTALS
 
 
 async def post_in_one_statement(database: Database, postings: Sequence[Posting]) -> Spending | None:
@@ -134,9 +146,12 @@ async def post_in_one_statement(database: Database, postings: Sequence[Posting])
         min(record.created_at for record in records).isoformat(),
         _array({*currencies, *(record.key_id for record in records)}),
     ]
+    if named := [record for record in records if record.is_attributed]:
+        parameters += [_encoder.encode(table).decode() for table in by_name.tables_for(named, calendar)]
     if receipts := [posting.receipt for posting in postings if posting.receipt]:
         parameters.append(_encoder.encode(receipts).decode())
-    rows = await database.commit_statement(_WITH_RECEIPTS if receipts else _WITHOUT_RECEIPTS, *parameters)
+    statement = _statement(has_names=bool(named), has_receipts=bool(receipts))
+    rows = await database.commit_statement(statement, *parameters)
     return {_total(*row): Amount(spent) for spent, *row in rows} or None
 
 
@@ -145,5 +160,7 @@ def _array(ids: Iterable[str]) -> str:
     return "{" + ",".join(ids) + "}"
 
 
-def _total(month: str | None, tenant_id: str, owner_id: str, *rest: Any) -> Total | BudgetTotal:
-    return BudgetTotal(tenant_id, owner_id, *rest) if month is None else Total(month, owner_id)
+def _total(month: str | None, tenant_id: str, owner: str, *rest: Any) -> Total | BudgetTotal | EndUserTotal:
+    if month is None:
+        return BudgetTotal(tenant_id, owner, *rest)
+    return EndUserTotal(tenant_id, month, owner) if tenant_id else Total(month, owner)

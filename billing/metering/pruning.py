@@ -13,6 +13,7 @@ from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
+from saltgate.billing.metering.attributed_erasure import forget_erasures
 from saltgate.billing.metering.repository import add_rollups
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import UsageRecord
@@ -49,6 +50,7 @@ async def prune_records(
     async with database.write(actor) as tx:
         is_behind = or_(pruning.c.horizon.is_(None), pruning.c.horizon < before)
         await tx.connection.execute(pruning.update().where(is_behind).values(horizon=before))
+        await forget_erasures(tx, before)
         if actor != SYSTEM_ACTOR:
             await audit(tx, "records.prune", None, usage_records.name, _PruningRequest(age.days, before))
     count, last_id = 0, ""

@@ -117,19 +117,25 @@ async def rollups_between(
     tx: Transaction, tenant_id: str | None, start: datetime | None, end: datetime | None
 ) -> list[ColumnElement[bool]]:
     """The conditions for a tenant's rollups in a half-open range. `None` is no bound, or all tenants."""
-    where = [usage_rollups.c.start >= start] if start else []
-    where += [usage_rollups.c.start < end] if end else []
-    return [*await of_tenant(tx, usage_rollups, tenant_id), *where]
+    return [*await of_tenant(tx, usage_rollups, tenant_id), *starting(usage_rollups, start, end)]
+
+
+def starting(table: Table, start: datetime | None, end: datetime | None) -> list[ColumnElement[bool]]:
+    return ([table.c.start >= start] if start else []) + ([table.c.start < end] if end else [])
 
 
 async def sum_rollups(
-    tx: Transaction, *where: ColumnElement[bool], by: Sequence[str] = (), as_one: datetime | None = None
+    tx: Transaction,
+    *where: ColumnElement[bool],
+    by: Sequence[str] = (),
+    as_one: datetime | None = None,
+    table: Table = usage_rollups,
 ) -> Sequence[Sequence[Any]]:
     """Rows of `start`, `price_id`, `tier`, `meter`, `ttl`, the summed `quantity` and the columns of `by`.
 
     With `as_one`, all quarters of an hour are summed too, and that is each row's `start`.
     """
-    columns = usage_rollups.c
+    columns = table.c
     line, groups = columns["price_id", "tier", "meter", "ttl"], [columns[name] for name in by]
     start = literal(as_one, columns.start.type) if as_one else columns.start
     query = select(start, *line, func.sum(columns.quantity).cast(BigInteger).label("quantity"), *groups)

@@ -14,7 +14,7 @@ from saltgate.billing.prices.usage import Units, Usage
 
 RecordStatus = Literal["completed", "cancelled", "failed"]
 Bucket = Literal["15m", "hour", "day", "month"]
-Dimension = Literal["tenant_id", "key_id", "model"]
+Dimension = Literal["tenant_id", "key_id", "model", "end_user", "tag"]
 
 _LONGEST_QUOTE = 400
 
@@ -132,6 +132,10 @@ class _Record(Struct, frozen=True, kw_only=True):
     def usage(self) -> Usage:
         return Usage.of(self.tokens, self.units)
 
+    @property
+    def is_attributed(self) -> bool:
+        return bool(self.end_user or self.tags)
+
 
 class TenantRecord(_Record, frozen=True, kw_only=True):
     """One request. `created_at` is when it was admitted, which fixes its price and its period.
@@ -196,7 +200,8 @@ class Posting(Struct, frozen=True):
 class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"meter": "class"}):
     """The usage of one bucket of time, in one currency, with the fields that it was grouped by.
 
-    A request belongs to no class, so by class only the totals count requests.
+    A request belongs to no class, so by class only the totals count requests. `end_user` or `tag` is null for
+    the requests that have none, and "(others)" for those whose names are not listed or not kept.
     """
 
     start: datetime
@@ -209,6 +214,8 @@ class UsageRow(Struct, frozen=True, omit_defaults=True, rename={"meter": "class"
     model: str | None = None
     meter: str | None = None
     ttl: str | None = None
+    end_user: str | UnsetType | None = UNSET
+    tag: str | UnsetType | None = UNSET
     units: Units = UNSET
 
     @property
@@ -231,9 +238,15 @@ class UsageTotals(Struct, frozen=True):
 
 
 class UsageReport(Struct, frozen=True, rename={"start": "from", "end": "to"}):
-    """Usage over time. `from` and `to` are the range that was asked for, widened to quarters of an hour."""
+    """Usage over time. `from` and `to` are the range that was asked for, widened to quarters of an hour.
+
+    A request is in the row of each of its tags, and once in the totals. By end user or tag, `has_more` says
+    whether any are not listed, and `next_after` is the `after` of the next page.
+    """
 
     start: datetime | None
     end: datetime | None
     totals: UsageTotals
     data: list[UsageRow]
+    has_more: bool | UnsetType = UNSET
+    next_after: str | UnsetType = UNSET

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.accounts.schemas import LockedTenant
 from saltgate.billing.accounts.settings import get_calendar
@@ -14,7 +17,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.ledger.promotions import pay_from_expired
 from saltgate.billing.ledger.service import charge
-from saltgate.billing.metering import repository, spending
+from saltgate.billing.metering import attributed, repository, spending
 from saltgate.billing.metering.budget_totals import add_to_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.repository import pruned_before, pruning_horizon
@@ -29,8 +32,16 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
 
     Returns each total that the records count in, as it stands afterwards.
     """
-    records = {posting.record.id: posting.record for posting in postings}.values()
+    by_id = {posting.record.id: posting.record for posting in postings}
+    records = by_id.values()
     tenants = await lock_tenants(tx, {record.tenant_id for record in records})
+    # A repeated record adds nothing, but its totals are returned too.
+    costs = dict.fromkeys(spending.costs_of(records), Amount())
+    calendar = await get_calendar(tx) if spending.need_the_calendar(costs) else Calendar()
+    for record in [one for one in records if one.is_attributed and await _is_erased(tx, one, tenants)]:
+        by_id[record.id] = replace(record, end_user=None, tags=UNSET)
+    named = await attributed.with_kept_names(tx, [one for one in records if one.is_attributed], calendar)
+    by_id |= {record.id: record for record in named}
     stamped = [(record, tenants[record.tenant_id].billing_epoch) for record in records]
     added = await repository.add_new_records(tx, stamped)
     new = [record for record in records if record.id in added]
@@ -45,14 +56,13 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
     # Each replaces an expired one with its key, which may not have been deleted yet.
     await tx.put(receipts, *(one.receipt for one in with_content if one.receipt))
     await add_cache_postings(tx, {one.record.id: one.cache for one in with_content})
-    # A repeated record adds nothing, but its totals are returned too.
-    costs = dict.fromkeys(spending.costs_of(records), Amount()) | spending.costs_of(new)
-    calendar = await get_calendar(tx) if spending.need_the_calendar(costs) else Calendar()
+    costs |= spending.costs_of(new)
     await charge(tx, tenants, spending.by_tenant(costs))
     for record in new:
         if (lapsed_at := tenants[record.tenant_id].promotion_lapsed_at) and record.created_at < lapsed_at:
             await pay_from_expired(tx, record.tenant_id, record.created_at, record.cost)
     monthly = await spending.add_monthly_spending(tx, spending.by_month(costs, calendar))
+    monthly |= await attributed.post_by_name(tx, named, [one for one in named if one.id in added], calendar)
     return monthly | await add_to_totals(tx, costs) | spending.all_time_spending(tenants.values())
 
 
@@ -71,7 +81,7 @@ async def _refuse_if_maybe_pruned(tx: Transaction, seemingly_new: Sequence[Usage
 
 
 async def _is_erased(tx: Transaction, record: UsageRecord, locked: Mapping[str, LockedTenant]) -> bool:
-    """Whether the request began before its tenant was erased, and so may leave no receipt or hashes."""
+    """Whether the request began before its tenant was erased, and so may leave no receipt, hash or name."""
     return locked[record.tenant_id].erased_at is not None and await is_erased(
         tx, record.tenant_id, record.created_at, is_batch=record.tier == "batch"
     )

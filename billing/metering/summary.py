@@ -6,13 +6,14 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_up
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.attribution import OTHERS
 from saltgate.billing.metering.comparison import previous_period
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import usage_report
@@ -54,6 +55,8 @@ class UsageGroup(Struct, frozen=True, omit_defaults=True, rename={"meter": "clas
     model: str | None = None
     meter: str | None = None
     ttl: str | None = None
+    end_user: str | UnsetType | None = UNSET
+    tag: str | UnsetType | None = UNSET
 
 
 class PreviousPeriod(Struct, frozen=True, rename={"start": "from", "end": "to"}):
@@ -65,13 +68,18 @@ class PreviousPeriod(Struct, frozen=True, rename={"start": "from", "end": "to"})
 
 
 class UsageSummary(Struct, frozen=True, rename={"start": "from", "end": "to"}):
-    """Usage by group, the dearest of each currency first. Compared, it has the groups of both periods."""
+    """Usage by group, the dearest of each currency first. Compared, it has the groups of both periods.
+
+    End users and tags are those of this period, with `has_more` and `next_after` as in a report.
+    """
 
     start: datetime | None
     end: datetime | None
     totals: UsageTotals
     previous: PreviousPeriod | None
     data: list[UsageGroup]
+    has_more: bool | UnsetType = UNSET
+    next_after: str | UnsetType = UNSET
 
 
 class _Key(NamedTuple):
@@ -81,6 +89,8 @@ class _Key(NamedTuple):
     model: str | None
     meter: str | None
     ttl: str | None
+    end_user: str | UnsetType | None
+    tag: str | UnsetType | None
 
 
 async def usage_summary(tx: Transaction, query: UsageQuery, *, compare: bool = False) -> UsageSummary:
@@ -102,7 +112,9 @@ async def summarize(
         groups.append(UsageGroup(key.currency, *sums, *key[1:]))
     sizes = Counter(group.currency for group in groups)
     groups.sort(key=lambda group: (-sizes[group.currency], group.currency, -group.current.cost))
-    return UsageSummary(report.start, report.end, report.totals, previous, groups)
+    return UsageSummary(
+        report.start, report.end, report.totals, previous, groups, report.has_more, report.next_after
+    )
 
 
 async def _previous(
@@ -112,7 +124,9 @@ async def _previous(
         problem = f"is required to compare, and at most {_LONGEST_COMPARED.days:,} days before 'to'."
         raise InvalidInputError.of("from", problem)
     start, end = previous_period(report.start, report.end, tx.now, query.timezone, await get_calendar(tx))
-    before = await usage_report(tx, replace(query, start=start, end=end, bucket="month"))
+    names = {row.end_user or row.tag for row in report.data if row.end_user != OTHERS}
+    earlier = replace(query, start=start, end=end, bucket="month")
+    before = await usage_report(tx, earlier, [name for name in names if name])
     return PreviousPeriod(start, end, before.totals), before.data
 
 

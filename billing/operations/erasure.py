@@ -17,6 +17,8 @@ from saltgate.billing.content.responses import stored_responses
 from saltgate.billing.content.transcripts.tables import transcripts
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering import attributed_erasure as by_name
+from saltgate.billing.metering.attributed_erasure import EndUserErasure
 from saltgate.billing.metering.tables import receipts
 from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.payments.automatic.service import erase_card
@@ -38,6 +40,7 @@ class Erasure(Struct, frozen=True):
     receipts: int
     prompt_hashes: int
     refusals: int
+    attributions: int  # requests that lost their end user and tags
 
 
 async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasure:
@@ -57,6 +60,12 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
                 await tx.delete(table, table.c.id == row_id)
         return len(ids)
 
+    attributions = await by_name.clear_records(database, tenant_id, erased_at)
+    for table in by_name.SUMS_BY_NAME:
+        await delete_own(table)
+    async with database.write() as tx:
+        await by_name.sum_up_again(tx, tenant_id, erased_at)
+
     return Erasure(
         tenant_id,
         erased_at,
@@ -67,7 +76,16 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
         receipts=await delete_own(receipts),
         prompt_hashes=await delete_own(cache_uses),
         refusals=await delete_own(refusals),
+        attributions=attributions,
     )
+
+
+async def erase_end_user(database: Database, tenant_id: str, end_user: str, actor: str) -> EndUserErasure:
+    """Take one end user's name off all usage. If this is cut off, doing it again does the rest."""
+    name = by_name.erasable_name(end_user)
+    await by_name.rename_records(database, tenant_id, name)
+    async with database.write(actor) as tx:
+        return await by_name.move_to_others(tx, tenant_id, name)
 
 
 async def _begin(tx: Transaction, tenant_id: str) -> tuple[list[str], list[str]]:

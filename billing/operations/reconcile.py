@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -18,7 +19,10 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.checks import invoice_differences, number_differences
 from saltgate.billing.ledger.service import ledger_entries
+from saltgate.billing.metering.attributed_checks import AttributionCheck
+from saltgate.billing.metering.attribution_tables import attributed_spending, attributed_usage
 from saltgate.billing.metering.budget_totals import FOR_EVER, read_totals
+from saltgate.billing.metering.repository import pruning_horizon
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup, roll_up
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.metering.spending import (
@@ -57,7 +61,7 @@ async def reconcile(database: Database) -> Reconciliation:
         for total, spent in (await read_totals(tx)).items():
             budget_totals[total.tenant_id][total] = spent
         prices_by_id = {price.id: price for price in await tx.all(prices, Price)}
-        checker = _Checker(tx, prices_by_id, await get_calendar(tx))
+        checker = _Checker(tx, prices_by_id, await get_calendar(tx), await pruning_horizon(tx))
         for tenant in await tx.all(tenants, Tenant):
             await checker.check_tenant(tenant, budget_totals[tenant.id])
         await checker.check_monthly_spending()
@@ -66,11 +70,14 @@ async def reconcile(database: Database) -> Reconciliation:
 
 
 class _Checker:
-    def __init__(self, tx: Transaction, prices_by_id: Mapping[str, Price], calendar: Calendar) -> None:
+    def __init__(
+        self, tx: Transaction, prices_by_id: Mapping[str, Price], calendar: Calendar, horizon: datetime | None
+    ) -> None:
         self.result = Reconciliation()
         self._tx = tx
         self._prices = prices_by_id
         self._calendar = calendar
+        self._horizon = horizon
         self._monthly: Spending = {}
         self._costs: Costs = defaultdict(Amount)  # of the tenant that is being checked
         self._note = self.result.differences.append
@@ -79,9 +86,11 @@ class _Checker:
         self.result.tenants += 1
         expected: Counter[Rollup] = Counter()
         self._costs.clear()
+        by_name = AttributionCheck(self._calendar, self._horizon)
         async for rows in self._rows(usage_records, tenant):
             stamped = [UsageRecord.with_epoch(row) for row in rows]
             expected.update(_by_key(roll_up(stamped)))
+            by_name.add_records(record for record, _ in stamped)
             for record, _ in stamped:
                 self._check_record(record)
         for key, quantity in (await self._stored(pruned_usage, tenant)).items():
@@ -90,6 +99,7 @@ class _Checker:
         for key, found, summed in _unequal(await self._stored(usage_rollups, tenant), expected, 0):
             line = " ".join(filter(None, (key.start.isoformat(), key.key_id, key.model, key.meter, key.ttl)))
             self._note(f"{tenant.id}: the rollup {line} is {found}, but its records come to {summed}")
+        await self._check_attribution(tenant, by_name)
         await self._check_ledger(tenant, Amount.sum(self._costs.values()))
         self._monthly |= by_month(self._costs, self._calendar)
         self._check_budget_totals(budget_totals)
@@ -99,6 +109,13 @@ class _Checker:
         stored = await read_monthly_spending(self._tx)
         for total, found, expected in _unequal(stored, self._monthly, Amount()):
             self._note_spending(total, found, expected)
+
+    async def _check_attribution(self, tenant: Tenant, check: AttributionCheck) -> None:
+        async for rows in self._rows(attributed_usage, tenant):
+            check.add_usage(rows)
+        async for rows in self._rows(attributed_spending, tenant):
+            check.add_spending(rows)
+        self.result.differences += [f"{tenant.id}: {difference}" for difference in check.differences()]
 
     def _check_budget_totals(self, stored: Mapping[BudgetTotal, Amount]) -> None:
         for total, found, expected in _unequal(stored, by_budget_total(self._costs, stored), Amount()):

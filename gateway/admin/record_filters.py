@@ -9,7 +9,7 @@ from saltgate.billing.metering.filters import Miss, RecordFilter, Span
 from saltgate.billing.metering.query import parse_range
 from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.gateway.admin.scope import IsOperator
-from saltgate.gateway.admin.usage import From, Timezone, To
+from saltgate.gateway.admin.usage import EndUser, From, Tag, Timezone, To
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.dependencies import InjectedServices
 
@@ -32,6 +32,8 @@ def _wanted(
     error: Annotated[str, QueryParameter(description="Only those that failed with this code.")] = "",
     miss: Annotated[Miss | None, QueryParameter(description=_MISS)] = None,
     member: Annotated[str, QueryParameter(description=_MEMBER)] = "",
+    end_user: EndUser = "",
+    tag: Tag = "",
 ) -> RecordFilter:
     if member and not is_operator:
         raise invalid("member", "There is no parameter 'member' on this route.")
@@ -42,6 +44,8 @@ def _wanted(
         error=error or None,
         miss=miss,
         member=member or None,
+        end_user=end_user or None,
+        tag=tag or None,
     )
 
 

@@ -12,7 +12,7 @@ from saltgate.billing.activity.schemas import ActivityReport, Refusal
 from saltgate.billing.core.store.transaction import Page
 from saltgate.billing.exports.service import FILE_TYPES
 from saltgate.billing.exports.summary import SummaryFormat, summary_file
-from saltgate.billing.metering.query import UsageQuery, parse_bucket, parse_range
+from saltgate.billing.metering.query import USUAL_TOP, UsageQuery, parse_bucket, parse_range
 from saltgate.billing.metering.reports import usage_report
 from saltgate.billing.metering.schemas import UsageReport
 from saltgate.billing.metering.summary import UsageSummary, usage_summary
@@ -30,6 +30,13 @@ Timezone = Annotated[
 ]
 KeyId = Annotated[str, QueryParameter(description="Only this key's.")]
 Model = Annotated[str, QueryParameter(description="Only this model's, by the name that it is served under.")]
+EndUser = Annotated[str, QueryParameter(description="Only this end user's, as sent or as shown.")]
+Tag = Annotated[str, QueryParameter(description="Only that of requests with this tag.")]
+Top = Annotated[int, QueryParameter(description="How many end users or tags to list, the dearest first.")]
+After = Annotated[
+    str | None,
+    QueryParameter(description="List end users or tags by name instead: empty at first, then `next_after`."),
+]
 Compare = Annotated[
     bool, QueryParameter(description="Add the period before, up to the same point if this one is not over.")
 ]
@@ -41,10 +48,15 @@ def _usage_query(
     tenant_scope: TenantScope,
     key_id: KeyId = "",
     model: Model = "",
+    end_user: EndUser = "",
+    tag: Tag = "",
+    top: Top = USUAL_TOP,
+    after: After = None,
     start: From = "",
     end: To = "",
     group_by: Annotated[
-        list[str] | None, QueryParameter(description="Any of tenant, key, model and class.")
+        list[str] | None,
+        QueryParameter(description="Any of tenant, key, model and class, and end_user or tag."),
     ] = None,
     timezone: Timezone = "",
 ) -> UsageQuery:
@@ -52,6 +64,10 @@ def _usage_query(
         tenant_id=tenant_scope,
         key_id=key_id,
         model=model,
+        end_user=end_user,
+        tag=tag,
+        top=top,
+        after=after,
         start=start,
         end=end,
         group_by=group_by or (),
@@ -63,8 +79,9 @@ _QUERY = {"usage_query": Provide(_usage_query, sync_to_thread=False)}
 
 
 @get("/usage", dependencies=_QUERY)
-async def get_usage(db: Db, usage_query: Query, bucket: Bucket = "day") -> UsageReport:
-    return await db.read(usage_report, replace(usage_query, bucket=parse_bucket(bucket)))
+async def get_usage(services: InjectedServices, usage_query: Query, bucket: Bucket = "day") -> UsageReport:
+    async with services.database.snapshot() as tx:
+        return await usage_report(tx, replace(usage_query, bucket=parse_bucket(bucket)))
 
 
 @get("/usage/summary", dependencies=_QUERY)

@@ -109,6 +109,8 @@ _add_command(
     _RANGE,
     click.option("--model", help="Only this one's."),
     click.option("--key", "key_id", metavar="KEY_ID", help="Only this one's."),
+    click.option("--end-user", help="Only this one's."),
+    click.option("--tag", help="Only those with this one."),
     click.option("--member", help="Only those that this one served."),
     click.option("--status", type=choice_of(RecordStatus)),
     click.option("--error", metavar="CODE", help="Only those that ended with this one."),

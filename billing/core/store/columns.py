@@ -80,6 +80,20 @@ def sum_amounts(joined: str | None) -> str | None:
     return joined and str(Amount.sum(Amount(one[0]) for one in re.finditer("[^,]+", joined)))
 
 
+class ListHas(FunctionElement[bool]):
+    """Whether a column's JSON list has a text."""
+
+    type = Boolean()
+    inherit_cache = True
+
+
+@compiles(ListHas)
+def _compile_list_has(element: ListHas, compiler: SQLCompiler, **options: Any) -> str:
+    column, text = (compiler.process(clause, **options) for clause in element.clauses)
+    items = "json_each" if compiler.dialect.name == "sqlite" else "json_array_elements_text"
+    return f"(EXISTS (SELECT 1 FROM {items}({column}) WHERE value = {text}))"
+
+
 class TimeColumn(TypeDecorator[datetime]):
     """An instant, in UTC. SQLite keeps no zone."""
 
