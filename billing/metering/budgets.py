@@ -13,13 +13,22 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Day
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.budget_totals import FOR_EVER, spent_under
-from saltgate.billing.metering.spending import ALL_MODELS, BudgetTotal, Total, read_monthly_spending, spent_in
+from saltgate.billing.metering.end_user_budgets.totals import read_total
+from saltgate.billing.metering.spending import (
+    ALL_MODELS,
+    AnyTotal,
+    BudgetTotal,
+    EndUserTotal,
+    Total,
+    read_monthly_spending,
+    spent_in,
+)
 
 Period = Literal["daily", "monthly", "total"]
 
 
 class Budget(NamedTuple):
-    """The most that a tenant, or one of its keys, may spend in the `period` that `day` is in.
+    """The most that a tenant, a key or an end user may spend in the `period` that `day` is in.
 
     `prior_spend` of it was spent at another gateway, and so is in no total.
     """
@@ -31,6 +40,7 @@ class Budget(NamedTuple):
     day: Day
     amount: Amount
     prior_spend: Amount
+    end_user: str | None = None
 
     @property
     def owner_id(self) -> str:
@@ -46,7 +56,9 @@ class Budget(NamedTuple):
         return None if self.period == "total" else self._span[1]
 
     @property
-    def total(self) -> Total | BudgetTotal:
+    def total(self) -> AnyTotal:
+        if self.end_user is not None:
+            return EndUserTotal(self.tenant_id, self.day.month.name, self.end_user)
         if self.period == "monthly" and self.model is None:
             return Total(self.day.month.name, self.owner_id)
         return BudgetTotal(self.tenant_id, self.owner_id, self.model or ALL_MODELS, *self._span)
@@ -111,13 +123,15 @@ async def budget_uses(tx: Transaction, tenant: Tenant, key: ApiKey | None = None
 
 
 async def spent_of_one_caller(tx: Transaction, budgets: Sequence[Budget]) -> list[Amount]:
-    """What was spent of each of the budgets of one tenant and key."""
+    """What was spent of each of the budgets of one tenant, key and end user."""
     spent = await spent_under(tx, totals_to_open(budgets), {budget.owner_id for budget in budgets})
-    return [
-        one.prior_spend
-        + (await spent_in(tx, *total) if isinstance(total := one.total, Total) else spent[total])
-        for one in budgets
-    ]
+
+    async def spent_of(total: AnyTotal) -> Amount:
+        if isinstance(total, EndUserTotal):
+            return await read_total(tx, total) or Amount()
+        return await spent_in(tx, *total) if isinstance(total, Total) else spent[total]
+
+    return [one.prior_spend + await spent_of(one.total) for one in budgets]
 
 
 async def spent_of_all(tx: Transaction, budgets: Sequence[Budget], day: Day) -> list[Amount]:

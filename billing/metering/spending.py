@@ -62,7 +62,8 @@ class CostKey(NamedTuple):
         return cls(record.tenant_id, record.key_id, record.model, round_down(record.created_at))
 
 
-Spending = dict[Total | BudgetTotal | EndUserTotal, Amount]
+AnyTotal = Total | BudgetTotal | EndUserTotal
+Spending = dict[AnyTotal, Amount]
 Costs = dict[CostKey, Amount]
 
 

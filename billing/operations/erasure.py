@@ -19,6 +19,8 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering import attributed_erasure as by_name
 from saltgate.billing.metering.attributed_erasure import EndUserErasure
+from saltgate.billing.metering.end_user_budgets.repository import own_budgets
+from saltgate.billing.metering.end_user_budgets.service import follow_erasure
 from saltgate.billing.metering.tables import receipts
 from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.payments.automatic.service import erase_card
@@ -61,10 +63,11 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
         return len(ids)
 
     attributions = await by_name.clear_records(database, tenant_id, erased_at)
-    for table in by_name.SUMS_BY_NAME:
+    for table in (*by_name.SUMS_BY_NAME, own_budgets):
         await delete_own(table)
     async with database.write() as tx:
         await by_name.sum_up_again(tx, tenant_id, erased_at)
+        await follow_erasure(tx, tenant_id)
 
     return Erasure(
         tenant_id,
@@ -85,7 +88,9 @@ async def erase_end_user(database: Database, tenant_id: str, end_user: str, acto
     name = by_name.erasable_name(end_user)
     await by_name.rename_records(database, tenant_id, name)
     async with database.write(actor) as tx:
-        return await by_name.move_to_others(tx, tenant_id, name)
+        erased = await by_name.move_to_others(tx, tenant_id, name)
+        await follow_erasure(tx, tenant_id, name)
+        return erased
 
 
 async def _begin(tx: Transaction, tenant_id: str) -> tuple[list[str], list[str]]:

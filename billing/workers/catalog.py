@@ -12,6 +12,8 @@ from saltgate.billing.core.outage import Outage
 from saltgate.billing.core.store import installation
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.end_user_budgets.repository import policies_changed_since
+from saltgate.billing.metering.end_user_budgets.schemas import BudgetPolicy
 from saltgate.billing.models.repository import models_changed_since
 from saltgate.billing.models.schemas import StoredModel
 from saltgate.billing.prices.book import PriceBook
@@ -35,6 +37,7 @@ class Catalog:
         self.models: dict[str, StoredModel] = {}
         self.on_models_changed: Callable[[], None] = lambda: None
         self.cache_epochs: dict[str, int] = {}  # of the tenants that were ever purged
+        self.budget_policies: dict[str, BudgetPolicy] = {}  # of the tenants whose end users have budgets
         self.database = database
         self._fixed_admin_hash = fixed_admin_hash
         self._restore_id = restore_id
@@ -125,6 +128,11 @@ class Catalog:
         for key in keys:
             self._keys[key.id] = key
             self._key_ids |= dict.fromkeys((key.secret_hash, *key.old_secrets), key.id)
+        for policy in await policies_changed_since(tx, self._revision):
+            if policy.has_budgets:
+                self.budget_policies[policy.tenant_id] = policy
+            else:
+                self.budget_policies.pop(policy.tenant_id, None)
         # First, or one might be applied to a list price that was replaced before it was given.
         discounts = await discounts_changed_since(tx, self._revision)
         for price in await prices_changed_since(tx, self._revision):

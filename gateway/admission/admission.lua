@@ -12,32 +12,6 @@
 
 local AWAITED = -1
 
--- Money is 56 digits, worked on in four limbs that a double holds exactly.
-
-local LIMB, ZERO = 1e14, string.rep('0', 56)
-
-local function limb(digits, index)
-  return tonumber(string.sub(digits, index * 14 - 13, index * 14))
-end
-
-local function add(left, right, sign)
-  local limbs, carry = {}, 0
-  for index = 4, 1, -1 do
-    local sum = limb(left, index) + sign * limb(right, index) + carry
-    carry = sum < 0 and -1 or sum >= LIMB and 1 or 0
-    limbs[index] = sum - carry * LIMB
-  end
-  return string.format('%014d%014d%014d%014d', unpack(limbs))
-end
-
-local function exceeds(left, right)
-  for index = 1, 4 do
-    local difference = limb(left, index) - limb(right, index)
-    if difference ~= 0 then return difference > 0 end
-  end
-  return false
-end
-
 -- Rates
 
 local function total_of(window)
@@ -172,10 +146,18 @@ local function release_all(worker_id)
   return released
 end
 
+local function has_totals(hold)
+  for _, cap in ipairs(hold.caps) do
+    if cap.generation and not loaded.use(cap.name, cap.generation) then return false end
+  end
+  return true
+end
+
 local function afford(hold)
   local committed, fits = {}, true
   for index, cap in ipairs(hold.caps) do
-    committed[index] = add(get('spent:' .. cap.name) or ZERO, get('taken:' .. cap.name) or ZERO, 1)
+    local spent = cap.generation and loaded.spent(cap.name) or get('spent:' .. cap.name) or ZERO
+    committed[index] = add(spent, get('taken:' .. cap.name) or ZERO, 1)
     fits = fits and not exceeds(add(committed[index], hold.amount, 1), cap.limit)
   end
   return fits, committed
@@ -217,6 +199,7 @@ local function join(joining)
   for _, one in ipairs(get('history') and {} or joining.history) do count(one.name, one.count, one.at_ms) end
   set('history', true)
   if #workers_that(function() return true end) == 1 then set('restored', false) end
+  loaded.distrust_all()
   local before = release_all(me)
   for _, hold in ipairs(joining.holds) do
     put(hold)
@@ -230,6 +213,7 @@ local perform = {}
 
 function perform.Admit(operation)
   if #awaited() > 0 then return {'closed'} end
+  if not has_totals(operation.hold) then return {'unloaded'} end
   local hold, running = operation.hold, {}
   local fits, committed = afford(hold)
   for index, slot in ipairs(hold.slots) do
@@ -248,6 +232,7 @@ end
 
 function perform.Grow(operation)
   if #awaited() > 0 then return {'closed'} end
+  if not has_totals(operation.hold) then return {'unloaded'} end
   local before = drop(own(operation.hold.id))
   local fits, committed = afford(operation.hold)
   if before then put(fits and operation.hold or before) end
@@ -298,6 +283,15 @@ function perform.RaiseTotals(operation)
   for name, spent in pairs(operation.spent) do
     if exceeds(spent, get('spent:' .. name) or ZERO) then set('spent:' .. name, spent) end
   end
+  for name, spent in pairs(operation.on_demand or {}) do loaded.raise(name, spent) end
+end
+
+function perform.WatchTotal(operation)
+  loaded.watch(operation.name, operation.generation)
+end
+
+function perform.LoadTotal(operation)
+  loaded.load(operation.name, operation.spent)
 end
 
 function perform.ForgetTotals(operation)
@@ -310,6 +304,7 @@ end
 
 function perform.Retire(operation)
   release_all(operation.worker_id)
+  loaded.distrust_all()
   workers[operation.worker_id] = nil
   if operation.worker_id ~= me then set('restored', false) end
 end
@@ -320,6 +315,7 @@ end
 if not recognised() then return finish({true}) end
 workers[me] = {serial = batch.serial, seen_ms = now}
 leases.advance()
+loaded.drop_idle()
 if batch.join then join(batch.join) end
 local verdicts = {}
 for _, operation in ipairs(batch.operations) do

@@ -3,21 +3,21 @@
 A rate or slot is named `<limit>:<id of the tenant or key>`, with `:<model>` if it is for one model.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from saltgate.billing.accounts.limits import ModelLimits
 from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.schemas import Caller
-from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import milliseconds
 from saltgate.billing.core.months import Day
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.budgets import Budget, budgets_on, spent_of_one_caller, totals_to_open
+from saltgate.billing.metering.end_user_budgets.schemas import BudgetPolicy
 from saltgate.billing.metering.schemas import UsageRecord
-from saltgate.billing.metering.spending import ALL_TIME, BudgetTotal, EndUserTotal, Spending, Total
+from saltgate.billing.metering.spending import ALL_TIME, AnyTotal, BudgetTotal, EndUserTotal, Spending, Total
 from saltgate.billing.prices.tiers import Tier
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.operations import AddToRate, Cap, Hold, Quota, to_digits
@@ -55,6 +55,10 @@ class Counters:
         quotas = (_quotas(caller, model, kind) for kind in kinds)
         return cls(caller, model, day, running, budgets, totals_to_open(budgets.values()), caps, *quotas)
 
+    def with_budget_on_demand(self, name: str, generation: int, budget: Budget) -> Self:
+        cap = Cap(name, to_digits(budget.cap), generation)
+        return replace(self, budgets=self.budgets | {name: budget}, caps=[*self.caps, cap])
+
     def are_for(self, caller: Caller, day: Day) -> bool:
         return self.caller.key is caller.key and self.caller.tenant is caller.tenant and self.day == day
 
@@ -75,9 +79,8 @@ class Counters:
         )
 
 
-async def unspent(tx: Transaction, caller: Caller, model: str) -> Amount:
-    """The least that any of the caller's caps on `model` has left, not counting what is held."""
-    budgets = budgets_on(model, caller, (await get_calendar(tx)).day_of(tx.now))
+async def unspent(tx: Transaction, caller: Caller, budgets: Sequence[Budget]) -> Amount:
+    """The least that the caller's credit or any of its `budgets` has left, not counting what is held."""
     spent = await spent_of_one_caller(tx, budgets)
     left = [budget.amount - used for budget, used in zip(budgets, spent, strict=True)]
     if (cap := caller.tenant.spending_cap) is not None:
@@ -85,18 +88,23 @@ async def unspent(tx: Transaction, caller: Caller, model: str) -> Amount:
     return min(left, default=Amount())
 
 
-def raise_to(spending: Spending) -> op.RaiseTotals:
-    """Raises the totals that the store always has. Those of end users are loaded on demand."""
-    return op.RaiseTotals(
-        {
-            _cap_name(total): to_digits(spent)
-            for total, spent in spending.items()
-            if spent and not isinstance(total, EndUserTotal)
-        }
-    )
+def raise_to(spending: Spending, policies: Mapping[str, BudgetPolicy] | None = None) -> op.RaiseTotals:
+    """Raises the store's totals. It hears of end users only where their tenant is among the `policies`."""
+    kept, on_demand = {}, {}
+    for total, spent in spending.items():
+        if not isinstance(total, EndUserTotal):
+            if spent:
+                kept[_cap_name(total)] = to_digits(spent)
+        elif policies and (policy := policies.get(total.tenant_id)):
+            on_demand[end_user_cap_name(policy, total.month, total.end_user)] = to_digits(spent)
+    return op.RaiseTotals(kept, on_demand)
 
 
-def forget(totals: Iterable[Total | BudgetTotal]) -> op.ForgetTotals:
+def end_user_cap_name(policy: BudgetPolicy, month: str, end_user: str) -> str:
+    return f"end_user:{month}:{policy.pseudonym(end_user)}"
+
+
+def forget(totals: Iterable[AnyTotal]) -> op.ForgetTotals:
     return op.ForgetTotals([_cap_name(total) for total in totals])
 
 
@@ -145,7 +153,8 @@ def _quotas(caller: Caller, model: str, kind: str) -> list[Quota]:
     return [Quota(f"{kind}:{scope}", limit) for scope, own in scopes.items() if (limit := getattr(own, kind))]
 
 
-def _cap_name(total: Total | BudgetTotal) -> str:
+def _cap_name(total: AnyTotal) -> str:
+    assert not isinstance(total, EndUserTotal), "its name needs its tenant's secret"
     if isinstance(total, BudgetTotal):
         span = f"{milliseconds(total.starts_at)}-{milliseconds(total.ends_at)}"
         return f"budget:{span}:{total.owner_id}:{total.model}"

@@ -13,6 +13,7 @@ from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission import refusals
 from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.counters import Counters, is_credit
+from saltgate.gateway.admission.end_users import EndUserBudgets
 from saltgate.gateway.admission.expiry import counts_on_expired_credit
 from saltgate.gateway.admission.operations import Cap, Hold, Quota, Verdict, to_digits
 from saltgate.gateway.admission.reservation import Reservation
@@ -38,6 +39,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     tokens_needed: int
     is_open_ended: bool
     tier: Tier
+    end_user: str | None = None
 
 
 class ActiveHold:
@@ -48,6 +50,7 @@ class ActiveHold:
         link: AdmissionClient,
         catalog: Catalog,
         totals: BudgetTotals,
+        end_users: EndUserBudgets,
         own: Counters,
         hold: Hold,
         verdict: Verdict,
@@ -58,6 +61,7 @@ class ActiveHold:
         self._link = link
         self._catalog = catalog
         self._totals = totals
+        self._end_users = end_users
         self._counters = own
         self._hold = self._admitted = hold
         self._verdict = verdict
@@ -75,12 +79,12 @@ class ActiveHold:
         """Holds `amount` of money from now on. Raises `ApiError` if there is not so much."""
         if (digits := to_digits(amount)) <= self._hold.amount:
             return
-        own = self._counters_now(self._counters.model)
+        own = await self._counters_now(self._counters.model, amount)
         if not own.caps:
             return
         await self._totals.require(own.totals)
         grown = replace(self._hold, amount=digits, caps=own.caps)
-        verdict = await self._ask(op.Grow(grown))
+        verdict = await self._ask(own, op.Grow(grown))
         if verdict.decision == "refused":
             raise (
                 refusals.money_refusal(grown, verdict, own, may_shrink=True) or refusals.limits_unavailable()
@@ -92,9 +96,10 @@ class ActiveHold:
 
         A refusal changes nothing. What was counted in the rates of the model before stays counted there.
         """
-        own, old, demand = self._counters_now(model), self._hold, self._demand
+        own = await self._counters_now(model, amount)
         if amount:
             await self._totals.require(own.totals)
+        old, demand = self._hold, self._demand
         moved = own.hold(old.id, old.admitted_ms, demand.tier, amount, self._held_prompt + self._held_output)
         added = replace(
             moved,
@@ -103,7 +108,7 @@ class ActiveHold:
             request_rates=_beyond(old.request_rates, moved.request_rates),
             token_rates=_beyond(old.token_rates, moved.token_rates),
         )
-        verdict = await self._ask(op.Move(moved, added, demand.tokens_needed))
+        verdict = await self._ask(own, op.Move(moved, added, demand.tokens_needed))
         if verdict.decision == "refused":
             raise refusals.refusal(added, verdict, own, demand.tokens_needed, may_shrink=demand.is_open_ended)
         self._count_in(added.token_rates, self._counted_tokens)
@@ -150,18 +155,19 @@ class ActiveHold:
         if self.reservation or self._may_be_near_a_limit():
             await self._link.flush()  # the client's next request may go to another worker
 
-    async def _ask(self, question: op.Grow | op.Move) -> Verdict:
-        verdict = await self._link.ask(question, _PAUSES_TO_GROW)
+    async def _ask(self, own: Counters, question: op.Grow | op.Move) -> Verdict:
+        verdict = await self._end_users.verdict(own, lambda: self._link.ask(question, _PAUSES_TO_GROW))
         if verdict.decision == "closed":
             raise refusals.limits_unavailable()
         return verdict
 
-    def _counters_now(self, model: str) -> Counters:
+    async def _counters_now(self, model: str, amount: Amount) -> Counters:
         """The limits to go on within. New credit helps a running reply, but no fee or expiry takes any."""
         own = Counters.of(self._catalog.latest(self._counters.caller), model, self._counters.day)
         admitted = {cap.name: cap.limit for cap in self._admitted.caps if is_credit(cap.name)}
         caps = [Cap(cap.name, max(cap.limit, admitted.get(cap.name, cap.limit))) for cap in own.caps]
-        return dataclasses.replace(own, caps=caps)
+        own = dataclasses.replace(own, caps=caps)
+        return await self._end_users.added_to(own, self._demand.end_user) if amount else own
 
     def _may_be_near_a_limit(self) -> bool:
         hold, verdict = self._admitted, self._verdict

@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 from saltgate.billing.caching.schemas import Coverage, Grant
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.memory_leases import MemoryLeases
+from saltgate.gateway.admission.memory_loaded import LoadedTotals
 from saltgate.gateway.admission.operations import (
     BatchResult,
     Digits,
@@ -35,6 +36,7 @@ class MemoryStore:
         self._workers: dict[str, _Worker] = {}
         self._holds: dict[str, dict[str, Hold]] = defaultdict(dict)  # by worker
         self._spent: dict[str, int] = {}
+        self._loaded = LoadedTotals()
         self._taken: Counter[str] = Counter()  # by the holds: money, slots and tokens
         self._windows: dict[str, SlidingWindow] = defaultdict(SlidingWindow)
         self._leases = MemoryLeases()
@@ -49,6 +51,7 @@ class MemoryStore:
             return BatchResult(lost=True)
         self._workers[batch.worker_id] = _Worker(batch.serial, batch.now_ms)
         self._leases.advance(batch.now_ms)
+        self._loaded.drop_idle(op.DROPPED_AT_ONCE + len(batch.operations), batch.now_ms)
         if batch.join:
             self._join(batch.worker_id, batch.join)
         answers = [self._perform(batch.worker_id, one) for one in batch.operations]
@@ -83,6 +86,7 @@ class MemoryStore:
             self._windows[count.name].add(count.count, count.at_ms, self._now_ms)
         self._has_history = True
         self._has_leases &= len(self._workers) > 1  # with nobody there, a loss would have gone unnoticed
+        self._loaded.distrust_all()
         before = self._release_all(worker_id)
         for hold in join.holds:
             self._put(self._holds[worker_id], hold)
@@ -115,8 +119,14 @@ class MemoryStore:
                 self._drop(holds, hold_id)
             case op.AddToRate(name, count, at_ms, limit):
                 self._windows[name].add(count, at_ms, self._now_ms, limit)
-            case op.RaiseTotals(spent):
+            case op.RaiseTotals(spent, on_demand):
                 self._spent |= {name: max(int(one), self._spent.get(name, 0)) for name, one in spent.items()}
+                for name, one in on_demand.items():
+                    self._loaded.raise_to(name, int(one))
+            case op.WatchTotal(name, generation):
+                self._loaded.watch(name, generation, own_id, self._now_ms)
+            case op.LoadTotal(name, one):
+                self._loaded.load(name, int(one), own_id)
             case op.ForgetTotals(names):
                 for name in names:
                     self._spent.pop(name, None)
@@ -124,11 +134,14 @@ class MemoryStore:
                 self._workers[worker_id].seen_ms = self._now_ms
             case op.Retire(worker_id):
                 self._release_all(worker_id)
+                self._loaded.distrust_all()
                 self._workers.pop(worker_id, None)
                 self._has_leases &= worker_id == own_id  # it may have posted some that it never granted
         return None
 
     def _admit(self, holds: dict[str, Hold], hold: Hold, tokens_needed: int) -> Verdict:
+        if not self._has_totals(hold):
+            return Verdict("unloaded")
         affordable, committed = self._afford(hold)
         running = [self._taken[slot.name] for slot in hold.slots]
         requests = [self._read(rate, 1) for rate in hold.request_rates]
@@ -144,6 +157,8 @@ class MemoryStore:
         return Verdict("granted" if fits else "refused", committed, running, requests, tokens)
 
     def _grow(self, holds: dict[str, Hold], hold: Hold) -> Verdict:
+        if not self._has_totals(hold):
+            return Verdict("unloaded")
         before = self._drop(holds, hold.id)
         affordable, committed = self._afford(hold)
         if before:
@@ -166,8 +181,17 @@ class MemoryStore:
             self._put(holds, find.hold)
         return Verdict("granted", coverage=coverage)
 
+    def _has_totals(self, hold: Hold) -> bool:
+        return all(
+            cap.generation is None or self._loaded.use(cap.name, cap.generation, self._now_ms)
+            for cap in hold.caps
+        )
+
+    def _spent_under(self, cap: op.Cap) -> int:
+        return self._spent.get(cap.name, 0) if cap.generation is None else self._loaded.spent(cap.name)
+
     def _afford(self, hold: Hold) -> tuple[bool, list[Digits]]:
-        committed = [self._spent.get(cap.name, 0) + self._taken[cap.name] for cap in hold.caps]
+        committed = [self._spent_under(cap) + self._taken[cap.name] for cap in hold.caps]
         limits = (int(cap.limit) for cap in hold.caps)
         fits = all(one + int(hold.amount) <= limit for one, limit in zip(committed, limits, strict=True))
         return fits, [Digits(str(one).zfill(len(hold.amount))) for one in committed]

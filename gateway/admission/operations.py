@@ -16,6 +16,11 @@ SILENCE_MS = 15_000
 """A worker that has not been heard from for this long is overdue, and its holds expire."""
 DEAF_MS = 5_000
 """If the store has heard from nobody for this long, the fault was its own, and all start afresh."""
+IDLE_MS = 600_000
+"""A total that was loaded on demand is dropped when unused for this long, or at the latest twice as long."""
+MOST_LOADED = 50_000
+DROPPED_AT_ONCE = 100
+"""How many loaded totals a batch may drop, beyond one for each of its operations."""
 
 Digits = NewType("Digits", str)
 """An amount as 26 digits before the point and 30 after, since a script's numbers are doubles."""
@@ -36,11 +41,16 @@ class Quota(Struct, frozen=True):
     limit: int
 
 
-class Cap(Struct, frozen=True):
-    """What was spent under `name`, and what is held under it, may come to `limit` together."""
+class Cap(Struct, frozen=True, omit_defaults=True):
+    """What was spent under `name`, and what is held under it, may come to `limit` together.
+
+    A total that the store lacks is 0, unless the cap has a `generation`. Such a total is loaded on demand,
+    and the verdict is "unloaded" until the store has it in that generation or a later one.
+    """
 
     name: str
     limit: Digits
+    generation: int | None = None
 
 
 class Pending(Struct, frozen=True):
@@ -112,10 +122,35 @@ class AddToRate(Struct, frozen=True, tag=True):
     limit: int | None = None
 
 
-class RaiseTotals(Struct, frozen=True, tag=True):
-    """What the database says was spent, by the name of the cap. A lower total than before is ignored."""
+class RaiseTotals(Struct, frozen=True, tag=True, omit_defaults=True):
+    """What the database says was spent, by the name of the cap. A lower total than before is ignored.
+
+    So is one of those `on_demand` that is neither watched nor loaded.
+    """
 
     spent: dict[str, Digits]
+    on_demand: dict[str, Digits] = {}
+
+
+class WatchTotal(Struct, frozen=True, tag=True):
+    """Keep what a total is raised to from now on, because this worker is about to read it.
+
+    What the store has of an earlier `generation` is dropped. That is the only way in which a total falls.
+    """
+
+    name: str
+    generation: int
+
+
+class LoadTotal(Struct, frozen=True, tag=True):
+    """Make a total known, with what was read after this worker's `WatchTotal` was applied.
+
+    It does nothing if the total was dropped since, or if any worker has joined or been retired, because the
+    store may then have missed a higher total.
+    """
+
+    name: str
+    spent: Digits
 
 
 class ForgetTotals(Struct, frozen=True, tag=True):
@@ -168,6 +203,8 @@ Operation = (
     | Release
     | AddToRate
     | RaiseTotals
+    | WatchTotal
+    | LoadTotal
     | ForgetTotals
     | KeepAlive
     | Retire
@@ -216,7 +253,7 @@ class Reading(Struct, frozen=True, array_like=True):
 class Verdict(Struct, frozen=True, array_like=True):
     """The answer to a `Question`. The lists follow those of the hold, and leave the hold itself out."""
 
-    decision: Literal["granted", "refused", "closed"]
+    decision: Literal["granted", "refused", "closed", "unloaded"]
     committed: list[Digits] = []
     running: list[int] = []
     requests: list[Reading] = []

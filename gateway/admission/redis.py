@@ -17,21 +17,24 @@ from redis.exceptions import RedisError, ResponseError
 
 from saltgate.billing.caching.prefixes import HASH_LENGTH
 from saltgate.billing.caching.schemas import REMEMBERED_MS
-from saltgate.gateway.admission.operations import (
-    DEAF_MS,
-    SILENCE_MS,
-    WINDOW_MS,
-    AdmissionStoreError,
-    BatchResult,
-    OperationBatch,
-)
+from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.operations import AdmissionStoreError, BatchResult, OperationBatch
 
 STATE_VERSION = 2
 
-_CONSTANTS = "local WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, WIDTH = {}, {}, {}, {}, {}\n"
-_SCRIPT = _CONSTANTS.format(WINDOW_MS, SILENCE_MS, DEAF_MS, REMEMBERED_MS, HASH_LENGTH) + "\n".join(
+_CONSTANTS = {
+    "WINDOW_MS": op.WINDOW_MS,
+    "SILENCE_MS": op.SILENCE_MS,
+    "DEAF_MS": op.DEAF_MS,
+    "IDLE_MS": op.IDLE_MS,
+    "MOST_LOADED": op.MOST_LOADED,
+    "DROPPED_AT_ONCE": op.DROPPED_AT_ONCE,
+    "REMEMBERED_MS": REMEMBERED_MS,
+    "WIDTH": HASH_LENGTH,
+}
+_SCRIPT = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items()) + "\n".join(
     (files("saltgate.gateway.admission") / f"{part}.lua").read_text("utf-8")
-    for part in ("state", "leases", "admission")
+    for part in ("state", "money", "loaded", "leases", "admission")
 )
 _ANSWER_SECONDS = 3
 # No URL can change these. A batch whose answer was lost may have been applied, so it is never sent again.

@@ -15,10 +15,10 @@ _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 class OutOfMoneyError(ApiError):
-    def __init__(self, code: str, message: str, room: Amount, model: str) -> None:
+    def __init__(self, code: str, message: str, room: Amount, budgets: list[Budget]) -> None:
         super().__init__(402, code, message)
         self.room = room  # the most that could have been held
-        self.model = model
+        self.budgets = budgets  # all that the request had to fit
 
 
 class TokenRateError(ApiError):
@@ -27,6 +27,22 @@ class TokenRateError(ApiError):
 
 def limits_unavailable() -> ApiError:
     return ApiError(503, "limits_unavailable", "Limits cannot be checked at the moment; try again shortly.")
+
+
+def end_user_required() -> ApiError:
+    message = (
+        "This tenant gives each end user a budget, so a request must name its end user. Name one, or "
+        "allow requests with no end user in the default budget."
+    )
+    return ApiError(400, "end_user_required", message)
+
+
+def too_many_end_users() -> ApiError:
+    message = (
+        "This tenant has as many end users as can be counted in a month, so this new end user's monthly "
+        "budget cannot be checked. Give it a budget of its own, or wait for the next month."
+    )
+    return ApiError(402, "too_many_end_users", message)
 
 
 def refusal(hold: Hold, verdict: Verdict, own: Counters, tokens_needed: int, *, may_shrink: bool) -> ApiError:
@@ -66,7 +82,7 @@ def money_refusal(hold: Hold, verdict: Verdict, own: Counters, *, may_shrink: bo
         f"This request may cost up to {amount}, but only {left[name]} of this {_cap_noun(budget)} is left, "
         "after what its running requests may cost."
     )
-    error = OutOfMoneyError("budget_exceeded" if budget else "insufficient_credit", message, least, own.model)
+    error = OutOfMoneyError(_cap_code(budget), message, least, list(own.budgets.values()))
     if resets_at := resets.get(name):
         error.headers = _retry_in(milliseconds(resets_at) - hold.admitted_ms)
     return error
@@ -128,10 +144,18 @@ def _busy(hold: Hold, verdict: Verdict) -> ApiError:
     return ApiError(429, "concurrency_limit_exceeded", message, headers=_retry_in(1000))
 
 
+def _cap_code(budget: Budget | None) -> str:
+    if budget is None:
+        return "insufficient_credit"
+    return "budget_exceeded" if budget.end_user is None else "end_user_budget_exceeded"
+
+
 def _cap_noun(budget: Budget | None) -> str:
     if budget is None:
         return "tenant's credit"
-    return f"{'key' if budget.key_id else 'tenant'}'s {budget.period} budget{_for(budget.model)}"
+    # Never an end user's name, since messages reach the log.
+    owner = "end user" if budget.end_user is not None else "key" if budget.key_id else "tenant"
+    return f"{owner}'s {budget.period} budget{_for(budget.model)}"
 
 
 def _for(model: str | None) -> str:

@@ -10,6 +10,7 @@ from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission import refusals
 from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.counters import Counters, raise_to, reserved_rate, running_name
+from saltgate.gateway.admission.end_users import EndUserBudgets
 from saltgate.gateway.admission.expiry import PromotionExpiry
 from saltgate.gateway.admission.hold import ActiveHold, Demand
 from saltgate.gateway.admission.operations import Hold, Verdict
@@ -27,6 +28,7 @@ class Limiter:
         self._catalog = catalog
         self._expiry = PromotionExpiry(catalog)
         self._totals = BudgetTotals(link, catalog)
+        self._end_users = EndUserBudgets(link, catalog)
         self._counters: dict[tuple[str, str], Counters] = {}  # by key and model
 
     async def admit(self, request_id: str, caller: Caller, at: datetime, demand: Demand) -> ActiveHold:
@@ -37,12 +39,18 @@ class Limiter:
             own = self._counters[caller.key.id, demand.model] = Counters.of(caller, demand.model, day)
         if own.totals and demand.amount:
             await self._totals.require(own.totals)
+        if demand.amount and caller.tenant.id in self._catalog.budget_policies:
+            self._end_users.check_named(caller, demand.end_user)
+            own = await self._end_users.added_to(own, demand.end_user)
         tokens = demand.prompt_tokens + demand.output_tokens
         hold = own.hold(request_id, milliseconds(at), demand.tier, demand.amount, tokens)
-        verdict = await self._ask_up_to_date(op.Admit(hold, demand.tokens_needed))
+        admission = op.Admit(hold, demand.tokens_needed)
+        verdict = await self._end_users.verdict(own, lambda: self._ask_up_to_date(admission))
         if verdict.decision != "granted":
             raise refusals.refusal(hold, verdict, own, demand.tokens_needed, may_shrink=demand.is_open_ended)
-        return ActiveHold(self._link, self._catalog, self._totals, own, hold, verdict, demand)
+        return ActiveHold(
+            self._link, self._catalog, self._totals, self._end_users, own, hold, verdict, demand
+        )
 
     async def is_running(self, tenant_id: str, month: str) -> bool:
         """Whether any worker has yet to post a request that was admitted in that month, or may have."""
@@ -74,7 +82,7 @@ class Limiter:
 
     def note_posted(self, postings: Sequence[Posting], spending: Spending, were_spooled: bool) -> None:
         """Raises the store's totals, and frees what spooled records held after their permits had ended."""
-        self._link.send(raise_to(spending))
+        self._link.send(raise_to(spending, self._catalog.budget_policies))
         for posting in postings if were_spooled else ():
             self._link.send(op.Release(posting.record.id))
             if posting.receipt:
@@ -82,7 +90,7 @@ class Limiter:
 
     async def _ask_up_to_date(self, admission: op.Admit) -> Verdict:
         verdict = await self._ask(admission)
-        if verdict.decision != "granted" and self._link.is_behind and await self._link.flush():
+        if verdict.decision == "refused" and self._link.is_behind and await self._link.flush():
             return await self._ask(admission)
         return verdict
 

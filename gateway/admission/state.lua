@@ -1,4 +1,4 @@
--- The first part of the store's script, before leases.lua and admission.lua: how state is read and written.
+-- The first part of the store's script, before the other Lua files here: how state is read and written.
 --
 -- It is one hash, whose fields are MessagePack, and a sorted set of the runs of leases by when each is next due.
 -- The hash counts the set's members, so Redis cannot evict one of the two unnoticed.

@@ -97,7 +97,7 @@ class Attempts:
         if not (caller and isinstance(error, OutOfMoneyError)):
             return False
         async with self._services.database.snapshot() as tx:
-            return await unspent(tx, caller, error.model) > error.room
+            return await unspent(tx, caller, error.budgets) > error.room
 
     def _origin(self, line: BatchLine, *, may_run: bool) -> Origin:
         if (caller := self._services.catalog.caller_with(self._batch.key_id)) is None:

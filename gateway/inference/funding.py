@@ -82,6 +82,7 @@ class Funding(Struct, frozen=True):
                 tokens_needed=needed_tokens,
                 is_open_ended=is_open_ended,
                 tier=terms.tier,
+                end_user=request.attribution.end_user,
             )
             try:
                 hold = await admit(demand)

@@ -44,16 +44,22 @@ class Request:
         await self.hold.move_to(model, Amount(cost))
         self.model = model
 
-    async def finish(self, tokens):
+    def record(self, tokens):
         price = self.worker.catalog.prices.in_force(self.model, self.caller.tenant, self.admitted_at)
         record = self.books.record(self.caller, price, self.admitted_at, output=tokens)
+        return msgspec.structs.replace(record, id=self.hold._hold.id, end_user=self.hold._demand.end_user)
+
+    async def finish(self, tokens):
+        record = self.record(tokens)
         self.hold.count_all(record)
         await self.hold.settle(record, is_posted=await self.worker._recorder.record(Posting(record)))
         await self.hold.release()
         await self.worker._link.flush()
 
 
-async def admit(cluster, caller, tokens=1, model="m", worker=-1, tier="default", is_open_ended=False):
+async def admit(
+    cluster, caller, tokens=1, model="m", worker=-1, tier="default", is_open_ended=False, end_user=None
+):
     worker, now = cluster.workers[worker % len(cluster.workers)], cluster.books.now
     demand = Demand(
         model=model,
@@ -63,14 +69,15 @@ async def admit(cluster, caller, tokens=1, model="m", worker=-1, tier="default",
         tokens_needed=1,
         is_open_ended=is_open_ended,
         tier=tier,
+        end_user=end_user,
     )
     hold = await worker._limiter.admit(new_id("req", now), worker.catalog.latest(caller), now, demand)
     return Request(cluster, worker, caller, model, hold)
 
 
-async def served(cluster, caller, requests, model="m"):
+async def served(cluster, caller, requests, model="m", end_user=None):
     """How many of these are served, sent all at once and in turn to each worker."""
-    sending = (admit(cluster, caller, 1, model, index) for index in range(requests))
+    sending = (admit(cluster, caller, 1, model, index, end_user=end_user) for index in range(requests))
     outcomes = await asyncio.gather(*sending, return_exceptions=True)
     admitted = [one for one in outcomes if isinstance(one, Request)]
     assert {one.status for one in outcomes if one not in admitted} <= {402, 429}

@@ -230,6 +230,57 @@ async def test_after_an_answer_is_lost_joining_replaces_the_holds_and_a_late_bat
     assert await two.fits(**ONE_SLOT)
 
 
+def on_demand(limit, generation=0):
+    return {"caps": [Cap("user", digits(limit), generation)]}
+
+
+async def committed(worker, generation=0):
+    """What the store has under the total that is loaded on demand, or `None` if it asks for it."""
+    verdict = await worker.admit(**on_demand("0", generation))
+    return None if verdict.decision == "unloaded" else str(from_digits(*verdict.committed))
+
+
+async def test_a_loaded_total_has_what_was_posted_while_it_was_read_and_nothing_unwatched_is_kept(one, two):
+    await two.send(op.RaiseTotals({}, {"user": digits("9")}), op.LoadTotal("user", digits("9")))
+    await one.send(op.WatchTotal("user", 0))
+    await two.send(op.RaiseTotals({}, {"user": digits("7")}), op.LoadTotal("user", digits("1")))
+    assert await committed(one) is None
+    await one.send(op.LoadTotal("user", digits("5")))
+    assert await committed(two) == "7"
+    assert await two.fits("running", amount="3", **on_demand("10"))
+    assert await committed(one, generation=1) is None
+    await one.send(op.WatchTotal("user", 1), op.LoadTotal("user", digits("1")))
+    assert [await committed(one, generation=1), await committed(two)] == ["4", "4"]
+
+
+@pytest.mark.parametrize("event", ["joins", "dies", "idles"])
+async def test_a_total_that_may_be_wrong_is_loaded_again_and_a_read_from_before_is_ignored(one, two, event):
+    await one.send(op.WatchTotal("user", 0), op.LoadTotal("user", digits("5")), op.WatchTotal("user", 0))
+    await one.fits("running", amount="1", **on_demand("10"))
+    one.now_ms += op.IDLE_MS * (event == "idles")
+    await (two.join() if event == "joins" else one.send(*[op.Retire("two")] * (event == "dies")))
+    grow = op.Grow(one.hold("running", "2", **on_demand("10")))
+    assert (await one.send(op.LoadTotal("user", digits("5")), grow)).verdicts == [op.Verdict("unloaded")]
+    await one.send(op.WatchTotal("user", 0), op.LoadTotal("user", digits("6")))
+    assert await committed(one) == "7"
+
+
+async def test_a_total_stays_while_it_is_in_use(one):
+    await one.send(op.WatchTotal("user", 0), op.LoadTotal("user", digits("5")))
+    for _ in range(4):
+        one.now_ms += op.IDLE_MS - 1
+        assert await committed(one) == "5"
+
+
+async def test_the_oldest_total_goes_when_there_are_too_many(one):
+    await one.send(op.WatchTotal("user", 0), op.LoadTotal("user", digits("5")))
+    for start in range(1, op.MOST_LOADED, 10_000):
+        await one.send(*(op.WatchTotal(str(n), 0) for n in range(start, min(start + 10_000, op.MOST_LOADED))))
+    assert await committed(one) == "5"
+    await one.send(op.WatchTotal("one more", 0))
+    assert await committed(one) is None
+
+
 def prefix_of(tokens, tenant="t", epoch=0, model="m"):
     salt = f"{tenant} {epoch}".encode()
     messages = message_hashes_of(
@@ -350,7 +401,9 @@ def random_hold(chance, now_ms, name):
         id=name,
         admitted_ms=now_ms - chance.choice([0, 0, 1500, 70_000]),
         amount=random_amount(chance),
-        caps=[Cap(f"c{index}", random_amount(chance, 16)) for index in range(chance.randint(0, 2))],
+        caps=[Cap(f"c{index}", random_amount(chance, 16)) for index in range(chance.randint(0, 2))]
+        + [Cap(chance.choice("de"), random_amount(chance, 16), chance.randint(0, 1))]
+        * (chance.random() < 0.3),
         slots=some("s", 6),
         request_rates=some("r", 12),
         tokens=chance.randint(0, 50),
@@ -365,7 +418,13 @@ def random_amount(chance, size=15):
 
 def random_operation(chance, now_ms):
     hold, worker = random_hold(chance, now_ms, str(chance.randrange(8))), chance.choice("abc")
+    total, spent = chance.choice("de"), random_amount(chance, 14)
     choices = {
+        6: [
+            op.WatchTotal(total, chance.randint(0, 1)),
+            op.LoadTotal(total, spent),
+            op.RaiseTotals({}, {total: spent}),
+        ],
         9: [random_lease_operation(chance, now_ms, hold)],
         0.05: [op.PurgeLeases(chance.choice("tu"), 1)],
         5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
@@ -387,7 +446,7 @@ async def test_the_twins_agree_on_random_batches(redis_url):
         for _ in range(400):
             now_ms += chance.choice([0, 1, 400, 400, 3000, 6000]) + REMEMBERED_MS * (chance.random() < 0.01)
             twins = workers[chance.choice("abc")]
-            operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 7))]
+            operations = [random_operation(chance, now_ms) for _ in range(chance.randint(0, 9))]
             holds = [random_hold(chance, now_ms, str(name)) for name in range(chance.randint(0, 2))]
             for join in (None, op.Join(holds, ["a", "b"], [op.AddToRate("r0", 2, now_ms)])):
                 outcomes = []
@@ -409,7 +468,7 @@ async def test_the_twins_agree_on_random_batches(redis_url):
                     break
         await stores[1].close()
     assert min(seen[kind] for kind in ("granted", "refused", "closed", "lost", "forks", "leased")) > 50, seen
-    assert seen["snapshots"] > 30, seen
+    assert min(seen["snapshots"], seen["unloaded"]) > 30, seen
 
 
 @pytest.mark.parametrize("options", ["", "?retry_on_timeout=true&decode_responses=true"])
