@@ -22,6 +22,7 @@ from saltgate.billing.ledger.payments import PaymentEntry, enter_payment, enter_
 from saltgate.billing.ledger.references import report_repeat
 from saltgate.billing.ledger.schemas import NewEntry, NewReversal, Reversed
 from saltgate.billing.ledger.service import post
+from saltgate.billing.outbox.messages import notify
 
 
 async def create_credit_note(tx: Transaction, invoice_id: str, new: NewCreditNote) -> CreditNote:
@@ -103,6 +104,7 @@ async def _issue(
     await tx.add(credit_notes, note)
     entries = NewEntry("credit_note", note.subtotal, number), NewEntry("credit_note_tax", tax, number)
     await post(tx, note.tenant_id, *entries)
+    await notify(tx, note.id, note.tenant_id)
     return note
 
 

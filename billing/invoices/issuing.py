@@ -24,7 +24,7 @@ from saltgate.billing.invoices.tables import invoices
 from saltgate.billing.ledger.schemas import INVOICED_KINDS, NewEntry
 from saltgate.billing.ledger.service import post
 from saltgate.billing.outbox.alerts import raise_alert
-from saltgate.billing.outbox.messages import enqueue
+from saltgate.billing.outbox.messages import enqueue, notify
 
 _LACKING: dict[WaitsFor, tuple[str, str]] = {
     "charges": ("zero_total", "This invoice has nothing to pay, but takes a number all the same."),
@@ -118,6 +118,7 @@ async def void_invoice(tx: Transaction, invoice_id: str) -> Invoice:
     await enqueue(tx, "stripe_invoice", invoice.id, invoice.tenant_id)
     await apply_funds(tx, invoice.tenant_id)
     await resume_if_settled(tx, invoice.tenant_id)
+    await notify(tx, invoice.id, invoice.tenant_id)
     await audit(tx, "invoice.void", invoice.tenant_id, invoice.id, Billed.of(invoice))
     return invoice
 

@@ -16,6 +16,7 @@ from saltgate.billing.core.store.columns import SumAmounts
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching
 from saltgate.billing.ledger.schemas import LedgerEntry, NewEntry
 from saltgate.billing.ledger.service import ledger_entries, post, unused_reference
+from saltgate.billing.outbox.messages import notify
 
 PaymentKind = Literal["payment", "credit", "refund", "dispute", "write_off"]
 PaymentMethod = Literal["manual", "stripe"]
@@ -150,6 +151,7 @@ async def enter_payment(tx: Transaction, tenant_id: str, new: PaymentEntry) -> P
         id=entry.id, tenant_id=tenant_id, currency=entry.currency, created_at=tx.now, **new._asdict()
     )
     await tx.add(payments, payment)
+    await notify(tx, payment.id, tenant_id)
     return payment
 
 

@@ -39,7 +39,7 @@ class Mail(Struct, frozen=True):
     """A mail to one recipient. It is `sent` once the mail server has taken it.
 
     One that the server `refused` for good is not tried again, nor is one that `expired` while it waited.
-    `error` says why the last try failed.
+    `error` says why the last try failed, and `link_purpose` what its single-use link is for, if it has one.
     """
 
     id: str
@@ -52,3 +52,8 @@ class Mail(Struct, frozen=True):
     created_at: datetime
     expires_at: datetime
     sent_at: datetime | None
+    link_purpose: str | None
+
+    @property
+    def has_link(self) -> bool:
+        return self.link_purpose is not None

@@ -2,10 +2,13 @@
 
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, func, select
 
+from saltgate.billing.accounts.brand import get_brand
 from saltgate.billing.accounts.repository import of_tenant
-from saltgate.billing.core.ids import new_id
+from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.core.ids import ids_from, new_id
 from saltgate.billing.core.store.installation import sends_mail
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching, values_of
 from saltgate.billing.mail.schemas import Letter, Mail, MailStatus, SingleUseLink
@@ -29,16 +32,33 @@ async def queue_mail(
     """Queue a mail, unless no mail is sent or the recipient has had one for this `occasion`."""
     if not await sends_mail(tx):
         return None
-    expires_at = link.expires_at if link else tx.now + TRIED_FOR
-    subject, recipient = " ".join(letter.subject.split()), recipient.strip().lower()
-    mail = Mail(
-        new_id("mail", tx.now), kind, tenant_id, recipient, subject, "queued", None, tx.now, expires_at, None
-    )
-    of_link = {"link_purpose": link and link.purpose, "link_subject": link and link.subject}
-    if not await tx.add_new(mails, **values_of(mail), **of_link, letter=letter, occasion=occasion or mail.id):
+    mail = replace(new_mail(tx.now, kind, recipient, letter), tenant_id=tenant_id)
+    if link:
+        mail = replace(mail, link_purpose=link.purpose, expires_at=link.expires_at)
+    content = {"letter": letter, "link_subject": link and link.subject, "occasion": occasion or mail.id}
+    if not await tx.add_new(mails, **values_of(mail), **content):
         return None
-    await enqueue(tx, "mail", mail.id, tenant_id)
+    await enqueue(tx, "link_mail" if link else "mail", mail.id, tenant_id)
     return mail
+
+
+def new_mail(now: datetime, kind: str, recipient: str, letter: Letter) -> Mail:
+    to, subject = recipient.strip().lower(), " ".join(letter.subject.split())
+    return Mail(
+        new_id("mail", now), kind, None, to, subject, "queued", None, now, now + TRIED_FOR, None, None
+    )
+
+
+async def operator_name(tx: Transaction) -> str:
+    """Who mails say that they are from."""
+    brand = await get_brand(tx)
+    return brand.name or (await get_settings(tx)).seller.name or brand.title
+
+
+async def count_undelivered(tx: Transaction) -> int:
+    """How many of the last week's mails failed at their last try."""
+    failed = mails.c.error.is_not(None), mails.c.id >= ids_from("mail", tx.now - timedelta(days=7))
+    return int(await tx.scalar_one(select(func.count()).where(*failed)))
 
 
 async def count_mails(

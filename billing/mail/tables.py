@@ -10,7 +10,6 @@ mails = table_of(
     Column("tenant_id", ForeignKey(tenants.c.id)),
     Column("letter", StructColumn(Letter), nullable=False),
     Column("occasion", Text, nullable=False),
-    Column("link_purpose", Text),
     Column("link_subject", Text),  # null once the link has ended
     UniqueConstraint("occasion", "recipient"),  # so that all workers together queue it once
     Index(None, "tenant_id", "id"),  # one tenant's

@@ -9,6 +9,7 @@ from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.installation import lock_installation, next_revision
 from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.models.schemas import EngineSpec, MemberHealth, ModelDefinition, StoredModel
+from saltgate.billing.outbox.messages import enqueue
 
 models = table_of(
     "models",
@@ -62,6 +63,13 @@ async def save(tx: Transaction, model: StoredModel) -> None:
     revision = await next_revision(tx)
     is_known = await tx.first(models, StoredModel, models.c.id == model.id)
     await (tx.save if is_known else tx.add)(models, model, revision=revision)
+    if _retirement_of(model) != _retirement_of(is_known):
+        await enqueue(tx, "retirement", model.id, None)
+
+
+def _retirement_of(stored: StoredModel | None) -> tuple[object, ...]:
+    model = stored.in_force if stored else None
+    return (model.retires_at, model.successor) if model and model.retires_at else ()
 
 
 async def note_loaded(tx: Transaction, name: str, spec: EngineSpec) -> None:

@@ -4,7 +4,6 @@ from email.message import EmailMessage
 
 from msgspec import Struct
 
-from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.documents.content import DocumentContent
@@ -14,6 +13,7 @@ from saltgate.billing.mail.composing import compose
 from saltgate.billing.mail.config import MailConfig
 from saltgate.billing.mail.links import new_token
 from saltgate.billing.mail.schemas import Letter, Mail
+from saltgate.billing.mail.service import operator_name
 from saltgate.billing.mail.smtp import SmtpClient, UndeliverableError
 from saltgate.billing.mail.tables import mails
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
@@ -21,7 +21,6 @@ from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
 
 class _Content(Struct, frozen=True):
     letter: Letter
-    link_purpose: str | None
     link_subject: str | None
 
 
@@ -38,11 +37,11 @@ class MailSender:
             if (mail := await tx.first(mails, Mail, this, mails.c.status == "queued")) is None:
                 return
             content = await tx.get(mails, _Content, mail.id)
-            if mail.expires_at <= tx.now or (content.link_purpose and not content.link_subject):
+            if mail.expires_at <= tx.now or (mail.has_link and not content.link_subject):
                 await tx.update(mails, this, status="expired")
                 return
-            token = await new_token(tx, mail.id) if content.link_purpose else None
-            operator = (await get_settings(tx)).seller.name or "Saltgate"
+            token = await new_token(tx, mail.id) if mail.has_link else None
+            operator = await operator_name(tx)
             document = await _document(tx, content.letter.document_id)
         try:
             await self._smtp.send(await self._composed(mail, content.letter, operator, token, document))

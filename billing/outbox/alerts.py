@@ -12,7 +12,7 @@ from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, values_of
-from saltgate.billing.outbox.messages import enqueue
+from saltgate.billing.outbox.messages import enqueue, notify
 
 AlertType = Literal[
     "budget.threshold",
@@ -55,11 +55,12 @@ alerts = table_of(
 async def raise_alert(
     tx: Transaction, alert_type: AlertType, occasion: str, tenant: Tenant, **data: object
 ) -> bool:
-    """Store an alert and queue its webhook. Return false if it was raised for this `occasion` before."""
+    """Store an alert and queue its webhook and mail. Return false if this `occasion` has had one."""
     data = {"tenant_name": tenant.name, "currency": tenant.currency} | data
     alert = Alert(new_id("alert", tx.now), alert_type, tenant.id, data, tx.now, None)
     if is_new := await tx.add_new(alerts, **values_of(alert), occasion=occasion):
         await enqueue(tx, "alert", alert.id, tenant.id)
+        await notify(tx, alert.id, tenant.id)
     return is_new
 
 

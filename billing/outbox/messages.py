@@ -16,8 +16,11 @@ from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, T
 
 Topic = Literal[
     "alert",
+    "link_mail",
     "mail",
     "notice",
+    "password_reset",
+    "retirement",
     "stripe_invoice",
     "stripe_top_up",
     "stripe_payment",
@@ -74,8 +77,8 @@ async def enqueue(
     await tx.connection.execute(tx.upsert(outbox, _ask_again), values_of(message))
 
 
-async def notify(tx: Transaction, subject: str, tenant_id: str | None) -> None:
-    """Have tenants told by mail of an alert, a payment, a credit note or a model's retirement, by its id.
+async def notify(tx: Transaction, subject: str, tenant_id: str) -> None:
+    """Have a tenant told by mail of an alert, a payment, a credit note or a void invoice, by its id.
 
     Without mail nothing is queued, so that turning it on sends no old news.
     """

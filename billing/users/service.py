@@ -19,6 +19,7 @@ from saltgate.billing.users.tables import users
 from saltgate.billing.users.throttle import note_new_password
 
 LINK_LIFE = timedelta(days=7)
+RESET = "password_reset"
 
 _MOST_NAMED = 10
 

@@ -50,7 +50,7 @@ class BillingJobs:
     ) -> None:
         self._database = database
         self._catalog = catalog
-        self._mail = mail
+        self._mail_dispatchers: list[Dispatcher] = []
         self._sender: AlertSender | None = None
         self._payments: Payments | None = None
         # Their clients are slow to import, and most workers never need them.
@@ -62,6 +62,14 @@ class BillingJobs:
             from saltgate.billing.payments import service
 
             self._payments = service.Payments(database, stripe)
+        if mail:
+            from saltgate.billing.notices import service as notices
+
+            self._mail_dispatchers = notices.dispatchers(database, mail)
+
+    @property
+    def sends_mail(self) -> bool:
+        return bool(self._mail_dispatchers)
 
     @property
     def takes_payments(self) -> bool:
@@ -78,7 +86,7 @@ class BillingJobs:
         database, monitor = self._database, SpendingMonitor(self._database)
         dispatchers = [Dispatcher(database, {"alert": self._sender.send})] if self._sender else []
         dispatchers += self._payments.dispatchers if self._payments else []
-        dispatchers += mail_dispatchers(database, self._mail) if self._mail else []
+        dispatchers += self._mail_dispatchers
         return [
             _every(5, lambda: expire_due_promotions(database)),
             _every(5, lambda: monitor.check(self._catalog.callers())),
@@ -98,13 +106,6 @@ class BillingJobs:
             await self._sender.close()
         if self._payments:
             await self._payments.close()
-
-
-def mail_dispatchers(database: Database, config: MailConfig) -> list[Dispatcher]:
-    """Mail has dispatchers of its own, so that a slow mail server holds up nothing else."""
-    from saltgate.billing.notices.delivery import MailSender  # only a worker with mail needs its libraries
-
-    return [Dispatcher(database, {"mail": MailSender(database, config).send})]
 
 
 async def expire_due_promotions(database: Database) -> None:

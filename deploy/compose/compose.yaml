@@ -21,6 +21,9 @@ services:
       SALTGATE_STRIPE_WEBHOOK_SECRET:
       SALTGATE_ALERT_SECRET:
       SALTGATE_ENCRYPTION_KEY:
+      SALTGATE_SMTP_URL:
+      SALTGATE_PUBLIC_URL:
+      SALTGATE_MAIL_FROM:
       HF_TOKEN:
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000"]
     networks: [default, stores]

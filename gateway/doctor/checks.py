@@ -7,7 +7,7 @@ import click
 
 from saltgate.billing.core.errors import BillingError
 from saltgate.engine.errors import ModelError
-from saltgate.gateway.doctor import database, host, models, remote
+from saltgate.gateway.doctor import database, host, mail, models, remote
 from saltgate.gateway.doctor.findings import Check, Finding, Setup
 from saltgate.gateway.server.models import without_needless_default
 
@@ -22,6 +22,7 @@ CHECKS: list[tuple[str, Check]] = [
     ("models", models.check_models),
     ("ray", remote.check_ray),
     ("upstreams", remote.check_upstreams),
+    ("mail", mail.check_mail),
     ("prices", models.check_prices),
 ]
 

@@ -12,8 +12,9 @@ TEXT = sa.Text()
 
 
 def upgrade() -> None:
-    sends_mail = sa.Column("sends_mail", sa.Boolean(), nullable=False, server_default=sa.false())
-    op.add_column("installation", sends_mail)
+    op.add_column(
+        "installation", sa.Column("sends_mail", sa.Boolean(), nullable=False, server_default=sa.false())
+    )
     op.add_column("installation", sa.Column("public_url", TEXT))
     op.create_table(
         "mails",

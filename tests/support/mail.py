@@ -104,9 +104,10 @@ class Post:
 
     async def deliver(self, **changes):
         """Sends what is due, and returns the messages that arrived."""
-        from saltgate.billing.workers.jobs import mail_dispatchers
+        from saltgate.billing.notices.service import dispatchers
 
         before = len(self.mailbox.messages)
-        for dispatcher in mail_dispatchers(self.books.database, self.mailbox.config(**changes)):
+        for dispatcher in dispatchers(self.books.database, self.mailbox.config(**changes)):
+            await dispatcher.deliver_due()  # which queues mails
             await dispatcher.deliver_due()
         return self.mailbox.messages[before:]

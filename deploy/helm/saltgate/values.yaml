@@ -12,6 +12,8 @@ secretName: ""
 # saltgate.toml, as YAML: the keys and tables of docs/operating.md.
 settings:
   drain_seconds: 30
+  # Mail needs this, and SALTGATE_SMTP_URL in the Secret.
+  # public_url: https://llm.example.com
 
 gateway:
   replicas: 1

@@ -21,6 +21,7 @@
   "tls_key" "use ingress.tlsSecretName"
   "database_url" "it is SALTGATE_DATABASE_URL in the Secret"
   "redis_url" "it is SALTGATE_REDIS_URL in the Secret"
+  "smtp_url" "it is SALTGATE_SMTP_URL in the Secret"
   "admin_key" "it is SALTGATE_ADMIN_KEY in the Secret"
 }}
 {{- if .Values.ray.enabled }}
