@@ -1,6 +1,6 @@
 """What the console needs from the running gateway."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,8 @@ from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.activity.status import Health, RunningPage, RunningRequest
 from saltgate.billing.cache_advice.report import AdviceReport
 from saltgate.billing.caching.schemas import CacheQuota
+from saltgate.billing.core.cipher import Cipher
+from saltgate.billing.core.networks import Network
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import PageRequest, Transaction
 from saltgate.billing.exports.schemas import ExportFile
@@ -66,6 +68,8 @@ class Gateway(Protocol):
     billing_jobs: BillingJobs
     installation_id: str
     public_url: str | None
+    cipher: Cipher
+    allowed_private_networks: Sequence[Network]
     shares_limits: bool
     sign_up: SignUpConfig
 

@@ -17,7 +17,7 @@ from litestar.response.base import ASGIResponse
 from saltgate.admin_ui import assets, pages
 from saltgate.admin_ui.browser import Browser
 from saltgate.admin_ui.interface import Gateway
-from saltgate.admin_ui.pages import playground, sign_in
+from saltgate.admin_ui.pages import codes, playground, sign_in
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.rendering import render
 from saltgate.admin_ui.visit import Page, SignedIn, View, Visit
@@ -27,8 +27,10 @@ from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import ForbiddenError, InvalidInputError, NotFoundError
 from saltgate.billing.core.store.installation import is_demo
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.users.codes import must_enrol
 from saltgate.billing.users.repository import find_session, get_user
 from saltgate.billing.users.schemas import ROLE_NAMES, User
+from saltgate.billing.users.sessions import note_use
 
 _MODULES = [import_module(one.name) for one in iter_modules(pages.__path__, f"{pages.__name__}.")]
 VIEWS = [one for module in _MODULES for one in vars(module).values() if isinstance(one, View)]
@@ -115,6 +117,8 @@ async def _begin(
     recent.note(browser.secret, visit.user if visit.signed_in else None)
     if visit.signed_in and view.audience and not remembered:
         await gateway.identify(request, visit.user)
+    if visit.signed_in:
+        await note_use(gateway.database, visit.signed_in.session)
     if request.method != "POST" or (view.audience and not visit.signed_in):
         return visit
     posted = await _posted(request)
@@ -139,7 +143,8 @@ async def _signed_in(tx: Transaction, browser: Browser) -> SignedIn | None:
     if (session := await find_session(tx, browser.secret)) is None:
         return None
     user = await get_user(tx, session.user_id)
-    return SignedIn(user, session, await get_tenant(tx, user.tenant_id) if user.tenant_id else None)
+    tenant = await get_tenant(tx, user.tenant_id) if user.tenant_id else None
+    return SignedIn(user, session, tenant, await must_enrol(tx, user))
 
 
 def _check_access(visit: Visit, view: View) -> Page | None:
@@ -154,6 +159,10 @@ def _check_access(visit: Visit, view: View) -> Page | None:
             )
         wanted = visit.url(visit.path, **visit.query)
         return visit.go("/sign-in", next="GET" in view.methods and wanted != PREFIX and wanted)
+    if visit.signed_in.must_enrol and view not in (codes.enrol, sign_in.sign_out):
+        if visit.request.method == "POST":
+            raise ForbiddenError("An owner requires one-time codes. Set them up under Your account first.")
+        return visit.go(codes.enrol.path)
     if not view.audience.includes(visit.user):
         is_for_operators = visit.own_tenant_id and not view.audience.tenants
         who = "A tenant's user" if is_for_operators else f"The role {ROLE_NAMES[visit.user.role]}"

@@ -50,11 +50,15 @@ Show = Callable[..., Awaitable[Answer]]
 
 @dataclass(frozen=True)
 class SignedIn:
-    """A signed-in user. `tenant` is the one whose portal it is, or `None` in the operator's console."""
+    """A signed-in user. `tenant` is the one whose portal it is, or `None` in the operator's console.
+
+    One who `must_enrol` for one-time codes can do nothing else.
+    """
 
     user: User
     session: Session
     tenant: Tenant | None
+    must_enrol: bool
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Visit:
     def section_of(self, path: str) -> str:
         """The part of the menu that a path belongs to. In the portal, each tab of the tenant is one."""
         first, *rest = path.removeprefix("/").split("/")
-        return rest[-1] if first == "tenants" and self.own_tenant_id else first
+        return rest[:2][-1] if first == "tenants" and self.own_tenant_id else first
 
     def models_for(self, tenant: Tenant) -> list[str]:
         return list(filter(tenant.with_limits_in_force().limits.allows, self.gateway.models))

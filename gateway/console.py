@@ -85,6 +85,8 @@ class _Gateway:
         self.change = services.change
         self.installation_id = services.installation_id
         self.public_url = services.config.public_url
+        self.cipher = services.config.cipher
+        self.allowed_private_networks = services.config.allowed_private_networks
         self.shares_limits = bool(services.config.redis_url)
         self.sign_up = services.config.sign_up
         self.model_editor = services.model_editor

@@ -1,7 +1,6 @@
-"""Signing in and out, and the user's own password and sessions."""
+"""Signing in with a password or a link, and signing out."""
 
 import re
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ from saltgate.admin_ui.paths import PREFIX
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.users import passwords, repository, service, sessions
+from saltgate.billing.users.oidc.domains import is_any_confirmed
 from saltgate.billing.users.schemas import UserAccount
 
 _OWN_PAGE = re.compile(rf"{PREFIX}((?:/[\w/-]*)?(\?[\w%&=+.~-]*)?)", re.ASCII)
@@ -28,10 +28,14 @@ NEW_PASSWORD = [
 
 @form_view("/sign-in", None)
 async def sign_in(visit: Visit) -> Page:
-    wanted = _OWN_PAGE.fullmatch(visit.query.get("next", ""))
-    onward = wanted[1] if wanted else "/"
+    onward = onward_of(visit)
     if visit.signed_in and visit.posted is None:
         return visit.go(onward)
+    async with visit.read() as tx:
+        pending = await repository.find_pending_sign_in(tx, visit.browser.secret)
+        offers_provider = bool(visit.gateway.public_url) and await is_any_confirmed(tx)
+    if pending and visit.posted is None and "again" not in visit.query:
+        return visit.go("/sign-in/code", next=visit.query.get("next"))
     password = Password("password", "Password", required=True, attributes=_IS_CURRENT)
     form = Form("Sign in", [_EMAIL, password], submit="Sign in")
 
@@ -51,7 +55,16 @@ async def sign_in(visit: Visit) -> Page:
         visit.browser.keep(signed_in)
         return visit.go(onward)
 
-    return await visit.submit(form, act, "sign_in.html")
+    return await visit.submit(form, act, "sign_in.html", offers_provider=offers_provider)
+
+
+def own_page(url: str) -> str:
+    """The path and query of one of the console's pages. Any other URL gives its first."""
+    return wanted[1] if (wanted := _OWN_PAGE.fullmatch(url)) else "/"
+
+
+def onward_of(visit: Visit) -> str:
+    return own_page(visit.query.get("next", ""))
 
 
 async def _choice_among(visit: Visit, accounts: list[UserAccount]) -> Choice:
@@ -76,10 +89,10 @@ async def join(visit: Visit, token: str) -> Page:
 
     async def act() -> Page:
         email = user.email or form.values["email"]
-        password_hash = await _new_password_hash(visit, form, email)
+        password_hash = await new_password_hash(visit, form, email)
         async with visit.gateway.database.write(replace(user, email=email.lower()).actor) as tx:
             joined = UserAccount(await service.use_link(tx, token, email, password_hash), password_hash)
-            signed_in = await sessions.start_session(tx, joined, visit.browser.client)
+            signed_in = await sessions.start_session(tx, joined, visit.browser.client, "link")
         visit.browser.keep(signed_in)
         return visit.go("/")
 
@@ -94,47 +107,9 @@ async def sign_out(visit: Visit) -> Page:
     return visit.go("/sign-in", "You are signed out.")
 
 
-async def _new_password_hash(visit: Visit, form: Form, email: str) -> str:
+async def new_password_hash(visit: Visit, form: Form, email: str) -> str:
     if form.values["password"] != form.values["again"]:
         raise InvalidInputError("The two passwords differ.", param="again")
     async with visit.read() as tx:
         others = [one.password_hash for one in await repository.accounts_of(tx, email)]
     return await passwords.hash_password(form.values["password"], others)
-
-
-@view("/account", EVERYONE)
-async def show_account(visit: Visit) -> Page:
-    async with visit.read() as tx:
-        return visit.show("account.html", sessions=await repository.list_sessions(tx, visit.user.id))
-
-
-@view("/account/sessions/{session_id}/end", EVERYONE, "POST")
-async def end_session(visit: Visit, session_id: str) -> Page:
-    async with visit.change() as tx:
-        ended = await repository.end_sessions(tx, visit.user.id, session_id)
-    return visit.go("/account", "That browser is signed out." if ended else "That session had ended already.")
-
-
-@form_view("/account/password", EVERYONE)
-async def change_password(visit: Visit) -> Page:
-    current = Password("current", "Current password", required=True, is_wide=True, attributes=_IS_CURRENT)
-    intro = "Your other browsers will be signed out."
-    form = Form("Change password", [current, *NEW_PASSWORD], back="/account", intro=intro)
-
-    async def act() -> Page:
-        user, client = visit.user, visit.browser.client
-        email, opened = user.email or "", []
-        with suppress(InvalidInputError):
-            opened = await sessions.accounts_opened_by(
-                visit.gateway.database, email, form.values["current"], client
-            )
-        if not any(one.user.id == user.id for one in opened):
-            raise InvalidInputError("This is not your password.", param="current")
-        password_hash = await _new_password_hash(visit, form, email)
-        async with visit.change() as tx:
-            await service.set_password(tx, user, password_hash)
-            signed_in = await sessions.start_session(tx, UserAccount(user, password_hash), client)
-        visit.browser.keep(signed_in)
-        return visit.go("/account", "Your password is changed, and your other browsers are signed out.")
-
-    return await visit.submit(form, act)

@@ -124,6 +124,8 @@ def _actor_name(actor: str, names: Mapping[str, str]) -> str:
             return f"The key {names.get(key_id, key_id)}"
         case "admin-key", _, address:
             return f"The admin key, from {address}"
+        case "provider", _, issuer:
+            return f"A sign-in through {issuer}"
         case "cli", _, user:
             return f"A command of {user}"
     return actor.capitalize()

@@ -22,8 +22,19 @@ _TITLES = {
     "sign_up.approve": "Sign-up approved",
     "sign_up.configure": "Sign-up settings changed",
     "sign_up.decline": "Sign-up declined",
+    "sign_in_rules.update": "Sign-in rules changed",
+    "sign_in_provider.set": "Sign-in provider set",
+    "sign_in_provider.remove": "Sign-in provider removed",
+    "sign_in_domain.confirm": "Domain confirmed",
+    "sign_in_domain.prove": "Domain proven",
     "top_up.start": "Top-up started",
     "transcript.retention": "Transcript retention changed",
+    "user.bind": "User bound to a provider",
+    "user.codes_on": "One-time codes turned on",
+    "user.codes_off": "One-time codes turned off",
+    "user.codes_reset": "One-time codes reset",
+    "user.recover": "Recovery code used",
+    "user.recovery_codes": "Recovery codes renewed",
     "user.link": "Password link made",
     "user.password": "Password set",
 }
@@ -41,6 +52,8 @@ _LABELS = {
     "external_id": "external ID",
     "timezone": "time zone",
     "url": "URL",
+    "client_id": "client ID",
+    "roles": "role for",
     "implicit_ttl": "implicit TTL",
     "models": "on",
     "upstreams": "upstream",
@@ -48,8 +61,8 @@ _LABELS = {
     "hint": "secret's ending",
 }
 _GROUPS = "limits", "per_million"  # what is in them is clear without their names
-_KEYED_BY_NAME = "models", "upstreams"
-_CODES = "role", "kind", "status", "billing", "budget", "stripe_collection"
+_KEYED_BY_NAME = "models", "upstreams", "roles"
+_CODES = "role", "default_role", "kind", "status", "billing", "budget", "stripe_collection"
 _UNSHOWN = "id", "tenant_id", "currency", "created_at", "fingerprint"
 _EMPTY: tuple[object, ...] = None, "", []
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")

@@ -1,15 +1,13 @@
 """Upstreams' keys, which are stored encrypted and apart from the definitions."""
 
-import socket
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from saltgate.billing.core.cipher import Cipher
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
-from saltgate.billing.core.store.registry import RegisteredWorker, workers
+from saltgate.billing.core.store.registry import SHARE_THE_KEY, check_all_servers_have
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.models import repository
 from saltgate.billing.models.schemas import ModelDefinition, StoredModel
@@ -44,20 +42,14 @@ async def keys_to_store(
     kept = {one.name for one in model.upstreams if one.api_key is UNSET}
     keys = {name: token for name, token in stored.api_keys.items() if name in kept}
     if given := {one.name: one.api_key for one in model.upstreams if one.api_key}:
-        await _check_all_servers_have(tx, cipher, model.name)
+        await _check_encryption_key(tx, cipher, model.name)
         keys |= {name: cipher.encrypt(key) for name, key in given.items()}
     return keys
 
 
-async def _check_all_servers_have(tx: Transaction, cipher: Cipher, name: str) -> None:
+async def _check_encryption_key(tx: Transaction, cipher: Cipher, name: str) -> None:
     """Nothing may be stored under an encryption key that other servers lack."""
-    advice = "Give every server and command the same SALTGATE_ENCRYPTION_KEY."
-    folder = cipher.data_dir.expanduser().resolve()
-    for one in [] if cipher.given else await tx.all(workers, RegisteredWorker, workers.c.expires_at > tx.now):
-        if one.host != socket.gethostname() or not Path(one.spool_folder or "").is_relative_to(folder):
-            raise ConflictError(
-                f"A server on {one.host} has another data folder, and could not read the key. {advice}"
-            )
+    await check_all_servers_have(tx, cipher)
     others = [one for one in (await repository.all_models(tx)).values() if one.name != name and one.api_keys]
     for other in others:
         with suppress(ConflictError):
@@ -65,6 +57,6 @@ async def _check_all_servers_have(tx: Transaction, cipher: Cipher, name: str) ->
             return
     if others:
         raise ConflictError(
-            f"The stored key of {others[0].name!r} was encrypted with a key that is not here. {advice} "
-            "If that key is lost, first set each stored api_key to null."
+            f"The stored key of {others[0].name!r} was encrypted with a key that is not here. "
+            f"{SHARE_THE_KEY} If that key is lost, first set each stored api_key to null."
         )

@@ -7,6 +7,8 @@ from msgspec import Struct
 from saltgate.billing.core.fields import Label
 
 Role = Literal["owner", "billing", "read_only"]
+SignInMethod = Literal["password", "link", "provider"]
+SecondStep = Literal["app", "recovery_code"]
 
 ROLE_NAMES: dict[Role, str] = {"owner": "Owner", "billing": "Billing", "read_only": "Read-only"}
 
@@ -20,7 +22,7 @@ class NewUser(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class User(Struct, frozen=True):
-    """A console user. `joined_at` is null until it sets a password, as is the first owner's `email`."""
+    """A console user. `joined_at` is null until it first signs in, as is the first owner's `email`."""
 
     id: str
     email: str | None
@@ -65,12 +67,77 @@ class UserChange:
 
 
 class Session(Struct, frozen=True):
+    """A signed-in browser. `last_used_at` lags by a few minutes, so that few pages write."""
+
     id: str
     user_id: str
     address: str
     browser: str
     created_at: datetime
     expires_at: datetime
+    method: SignInMethod
+    second_step: SecondStep | None
+    last_used_at: datetime | None
+
+
+class PendingSignIn(Struct, frozen=True):
+    """A sign-in that waits for its one-time code. It opens nothing."""
+
+    id: str
+    user_id: str
+    method: SignInMethod
+    expires_at: datetime
+
+
+class Authenticator(Struct, frozen=True):
+    """A user's app for one-time codes. `last_step` is the 30-second step of the last code that was taken."""
+
+    id: str
+    user_id: str
+    encrypted_secret: str
+    last_step: int
+    created_at: datetime
+
+
+class SignInRules(Struct, frozen=True):
+    """What the owners require of a tenant's users, or of the operator's."""
+
+    requires_codes: bool = False
+    requires_provider: bool = False
+
+
+class Provider(Struct, frozen=True):
+    """An OpenID provider. `tested_at` is when an owner first signed in through it as it is now set up."""
+
+    id: str
+    tenant_id: str | None
+    issuer: str
+    client_id: str
+    scopes: list[str]
+    role_claim: str
+    roles: dict[str, Role]
+    default_role: Role | None
+    tested_at: datetime | None
+
+
+class Domain(Struct, frozen=True):
+    """A domain of a provider's users. It counts once confirmed, by the operator or by its TXT record."""
+
+    id: str
+    provider_id: str
+    name: str
+    txt_name: str
+    txt_value: str
+    confirmed_at: datetime | None
+
+
+class Identity(Struct, frozen=True):
+    """Whom an account belongs to at its provider. It is deleted when the provider's issuer changes."""
+
+    id: str
+    user_id: str
+    provider_id: str
+    subject: str
 
 
 @dataclass(frozen=True)
@@ -85,7 +152,7 @@ class SignInClient:
 
 @dataclass(frozen=True)
 class SignIn:
-    """What a browser keeps after signing in. `secret` is the session's, and is not stored."""
+    """What a browser keeps after signing in. `secret` is the session's, or the pending sign-in's."""
 
     secret: str
     browser_token: str

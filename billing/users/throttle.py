@@ -38,12 +38,14 @@ def limits_for_known_browser(user_id: str) -> Limits:
     return {hash_secret(f"browser {user_id}"): _FROM_KNOWN_BROWSER}
 
 
-async def count_attempt(tx: Transaction, limits: Limits) -> None:
+async def count_attempt(
+    tx: Transaction, limits: Limits, what: str = "wrong passwords", window: timedelta = _WINDOW
+) -> None:
     """Count an attempt before its check, or many sent together would all pass. If this raises, roll back."""
     for subject, most in limits.items():
-        attempts, minutes = await _add_attempt(tx, subject)
+        attempts, minutes = await _add_attempt(tx, subject, window)
         if attempts > most:
-            raise TooManyAttemptsError(f"Too many wrong passwords. Try again in {minutes} min.")
+            raise TooManyAttemptsError(f"Too many {what}. Try again in {minutes} min.")
 
 
 async def take_back_attempt(tx: Transaction, limits: Limits) -> None:
@@ -67,11 +69,11 @@ def _newness_of(user_id: str) -> bytes:
     return hash_secret(f"new password {user_id}")
 
 
-async def _add_attempt(tx: Transaction, subject: bytes) -> tuple[int, int]:
+async def _add_attempt(tx: Transaction, subject: bytes, window: timedelta = _WINDOW) -> tuple[int, int]:
     """Add an attempt, and return how many there are and in how many minutes they are forgotten."""
     is_over = _columns.subject == subject, _columns.until <= tx.now
     await tx.delete(password_attempts, *is_over)
-    first = {"subject": subject, "attempts": 1, "until": tx.now + _WINDOW}
+    first = {"subject": subject, "attempts": 1, "until": tx.now + window}
     attempts, until = (await tx.connection.execute(tx.upsert(password_attempts, _add_one), first)).one()
     return attempts, math.ceil((until - tx.now) / timedelta(minutes=1))
 

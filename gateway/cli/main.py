@@ -40,6 +40,7 @@ _PLACES = {
     "replicas": "replicas.replicas",
     "restore": "backups.restore",
     "serve": "serve.serve",
+    "sign-in": "sign_in.sign_in",
     "tenants": "tenants.tenants",
     "tune": "tune.tune",
     "usage": "usage.usage",

@@ -6,7 +6,7 @@ from saltgate.admin_ui.paths import join_url
 from saltgate.billing.core.errors import ConflictError, NotFoundError
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.core.urls import checked_http_url
-from saltgate.billing.users import repository, service
+from saltgate.billing.users import codes, repository, service
 from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
 from saltgate.gateway.cli.jobs import database_job, database_report
 from saltgate.gateway.cli.options import from_options
@@ -73,6 +73,15 @@ async def change_role(tx: Transaction, email: str, role: Role, tenant_id: str | 
 async def remove(tx: Transaction, email: str, tenant_id: str | None) -> User:
     """Remove a user, and end its sessions and the links that it made."""
     return (await service.remove_user(tx, await _id_of(tx, email, tenant_id))).user
+
+
+@users.command("reset-codes")
+@click.argument("email")
+@_tenant
+@database_job
+async def reset_codes(tx: Transaction, email: str, tenant_id: str | None) -> User:
+    """Take away the one-time codes of a user who has lost them, and end its sessions."""
+    return await codes.reset_codes(tx, await _id_of(tx, email, tenant_id))
 
 
 async def _id_of(tx: Transaction, email: str, tenant_id: str | None) -> str:

@@ -34,7 +34,7 @@ def running_self_service(folder, database_url, redis_url, *, clock=system_clock,
         mailbox, port = stack.enter_context(running_mailbox()), free_port()
         arguments = [
             *("--port", port, "--workers", 2, "--database-url", database_url, "--redis-url", redis_url),
-            *("--trusted-proxy", "127.0.0.1"),
+            *("--trusted-proxy", "127.0.0.1", "--allow-private-network", "127.0.0.1"),
             *("--stripe-url", stripe.url),
             *("--smtp-url", mailbox.url, "--public-url", f"http://127.0.0.1:{port}"),
         ]

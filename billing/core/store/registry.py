@@ -3,15 +3,21 @@
 It tells who must be heard from before limits are rebuilt, and keeps two stores from spending one credit.
 """
 
+import socket
 from collections.abc import Collection
 from datetime import datetime
+from pathlib import Path
 
 from msgspec import Struct
 from sqlalchemy import select
 
+from saltgate.billing.core.cipher import Cipher
+from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.installation import lock_installation
 from saltgate.billing.core.store.transaction import Transaction, values_of
+
+SHARE_THE_KEY = "Give every server and command the same SALTGATE_ENCRYPTION_KEY."
 
 
 class RegisteredWorker(Struct, frozen=True):
@@ -48,3 +54,13 @@ async def deregister(tx: Transaction, worker_ids: Collection[str]) -> None:
 
 async def registered_ids(tx: Transaction) -> list[str]:
     return list(await tx.connection.scalars(select(workers.c.id)))
+
+
+async def check_all_servers_have(tx: Transaction, cipher: Cipher) -> None:
+    """Refuse an encryption key from a data folder that some running server does not use."""
+    folder = cipher.data_dir.expanduser().resolve()
+    for one in [] if cipher.given else await tx.all(workers, RegisteredWorker, workers.c.expires_at > tx.now):
+        if one.host != socket.gethostname() or not Path(one.spool_folder or "").is_relative_to(folder):
+            raise ConflictError(
+                f"A server on {one.host} has another data folder, and could not read the key. {SHARE_THE_KEY}"
+            )

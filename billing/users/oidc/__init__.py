@@ -1,0 +1,1 @@
+"""Signing in through an OpenID provider: the operator's, or a tenant's own."""

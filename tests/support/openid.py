@@ -1,0 +1,77 @@
+"""An OpenID provider on loopback whose tokens a test can spoil. It checks the client's secret and PKCE."""
+
+import base64
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from joserfc import jwt
+from joserfc.jwk import ECKey
+
+CLIENT_ID, CLIENT_SECRET = "saltgate", "the-clients-own-words"
+
+
+def new_key(kid="first"):
+    return ECKey.generate_key("P-256", {"kid": kid})
+
+
+class Issuer(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url, self.key, self.paths = f"http://127.0.0.1:{self.server_port}", new_key(), []
+        self.configuration = {"issuer": self.url} | {
+            name: f"{self.url}/{name}"
+            for name in ("authorization_endpoint", "token_endpoint", "jwks_uri", "userinfo_endpoint")
+        }
+        self.user_info = {}
+
+    def authorize(self, url, now, sign=None, **claims):
+        """Answers a browser's visit with the state and a code. A claim of `None` is left out."""
+        self.asked = dict(parse_qsl(urlsplit(url).query))
+        moment = int(now.timestamp())
+        usual = {"iss": self.url, "aud": CLIENT_ID, "nonce": self.asked["nonce"], "iat": moment}
+        usual |= {"exp": moment + 300, "sub": "ada", "email": "ada@acme.test", "email_verified": True}
+        claims = {name: value for name, value in (usual | claims).items() if value is not None}
+        header = {"alg": "ES256", "kid": self.key.kid}
+        self.token = sign(header, claims) if sign else jwt.encode(header, claims, self.key)
+        return self.asked["state"], "the-code"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        issuer = self.server
+        issuer.paths.append(self.path)
+        keys = {"keys": [issuer.key.as_dict(private=False)]}
+        answers = {"/jwks_uri": keys, "/userinfo_endpoint": issuer.user_info}
+        self._answer(200, answers.get(self.path, issuer.configuration))
+
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["content-length"])).decode()))
+        digest, asked = hashlib.sha256(form["code_verifier"].encode()).digest(), self.server.asked
+        is_right = (
+            base64.urlsafe_b64encode(digest).decode().rstrip("=") == asked["code_challenge"]
+            and form["redirect_uri"] == asked["redirect_uri"]
+            and base64.b64decode(self.headers["authorization"][6:]).decode() == f"{CLIENT_ID}:{CLIENT_SECRET}"
+        )
+        self._answer(*(200, {"id_token": self.server.token, "access_token": "a"}) if is_right else (400, {}))
+
+    def _answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def running_issuer():
+    with Issuer() as issuer:
+        threading.Thread(target=issuer.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield issuer
+        finally:
+            issuer.shutdown()
