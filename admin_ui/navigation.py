@@ -45,6 +45,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
         "Business": [
             MenuEntry("models", "Models", "/models"),
             MenuEntry("tenants", "Tenants", "/tenants"),
+            MenuEntry("sign-ups", "Sign-ups", "/sign-ups"),
             MenuEntry("prices", "Pricing", "/prices"),
             MenuEntry("margins", "Margins", "/margins"),
             MenuEntry("plans", "Plans", "/plans"),

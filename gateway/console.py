@@ -10,7 +10,7 @@ from litestar.response import Redirect
 from litestar.response.base import ASGIResponse
 from msgspec.structs import replace
 
-from saltgate.admin_ui import site
+from saltgate.admin_ui import site, storefront
 from saltgate.admin_ui.interface import CachePool, CacheTierUse, ModelHealth
 from saltgate.admin_ui.paths import PREFIX
 from saltgate.billing.accounts.schemas import Tenant
@@ -58,6 +58,7 @@ def router(services: Callable[[], Services]) -> Router:
     handlers = site.route_handlers(
         gateway, for_pages=NEEDS_DATABASE | ASSIGNS_ITS_SLOT, for_chat=NOTES_REFUSALS
     )
+    handlers += storefront.route_handlers(gateway, NEEDS_DATABASE)
     return Router(PREFIX, route_handlers=handlers, opt=PUBLIC, include_in_schema=False)
 
 

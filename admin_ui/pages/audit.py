@@ -19,6 +19,9 @@ from saltgate.billing.users.repository import list_users
 
 _PAGES = {  # by the prefix of the target's id. Any other thing of a tenant's leads to the tenant
     "billing": "/settings",
+    "brand": "/settings",
+    "sign-up": "/sign-ups",
+    "signup": "/sign-ups",
     "key": "{tenant}/keys",
     "user": "{tenant}/users",
     "plan": "/plans",

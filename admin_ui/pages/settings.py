@@ -1,9 +1,23 @@
+from msgspec import UNSET
+
 from saltgate.admin_ui.access import OPERATOR_BILLING, OPERATORS
-from saltgate.admin_ui.forms.fields import Choice, CommaList, Count, Email, Field, Paragraph, whole_number
+from saltgate.admin_ui.forms.fields import (
+    Choice,
+    CommaList,
+    Count,
+    Email,
+    Field,
+    Paragraph,
+    Upload,
+    whole_number,
+)
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import zone_field
 from saltgate.admin_ui.visit import Page, Visit, form_view, view
+from saltgate.billing.accounts.brand import Brand, BrandChange, update_brand
+from saltgate.billing.accounts.logos import LONGEST_SIDE, MOST_BYTES
 from saltgate.billing.accounts.settings import BillingSettingsChange, get_settings
+from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.operations.settings import update_settings
 
 
@@ -20,6 +34,35 @@ async def edit_settings(visit: Visit) -> Page:
         lambda tx: update_settings(tx, form.change(BillingSettingsChange)),
         lambda _: form.saved("the settings"),
     )
+
+
+@form_view("/settings/brand", OPERATOR_BILLING)
+async def edit_brand(visit: Visit) -> Page:
+    hint = f"PNG, JPEG or WebP, of up to {MOST_BYTES >> 20} MiB and {LONGEST_SIDE:,} pixels on a side."
+    removal = Choice("remove", "The present logo", options={True: "Remove it"}, blank="Keep, or replace it")
+    form = Form(
+        "Name and logo",
+        [
+            Field("name", "Name", "Empty is Saltgate."),
+            Choice(
+                "public_prices",
+                "The price list is public",
+                options={True: "Always", False: "Never"},
+                blank="While sign-up is on",
+            ),
+            Upload("logo", "Logo", hint, attributes={"accept": "image/png,image/jpeg,image/webp"}),
+            *([removal] if visit.brand.logo_version else []),
+        ],
+        back="/settings",
+        intro="Tenants and strangers see them. Invoices name the seller.",
+        initial=visit.brand,
+    )
+
+    async def save(tx: Transaction) -> Brand:
+        logo = form.values["logo"] or (None if form.values.get("remove") else UNSET)
+        return await update_brand(tx, form.change(BrandChange, logo=logo, remove=UNSET))
+
+    return await visit.save(form, save, lambda saved: f"Saved the name and logo of {saved.title}.")
 
 
 async def _form(visit: Visit) -> Form:

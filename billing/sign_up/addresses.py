@@ -7,16 +7,12 @@ from collections.abc import Sequence
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.installation import salt_secret
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.sign_up.config import DOMAIN
 
 _LONGEST = 200
-_DOMAIN = re.compile(r"([a-z0-9]([a-z0-9-]{,61}[a-z0-9])?\.)+[a-z][a-z0-9-]{,61}[a-z0-9]")
 # Quotes, comments and routes are left out: each would give one mailbox any number of spellings.
 _LOCAL_PART = re.compile(r"[a-z0-9_'&+-]+(\.[a-z0-9_'&+-]+)*")
 _GMAIL = "gmail.com", "googlemail.com"
-
-
-def is_domain(text: str) -> bool:
-    return bool(_DOMAIN.fullmatch(text))
 
 
 def checked_address(typed: str, domains: Sequence[str]) -> str:
@@ -24,7 +20,7 @@ def checked_address(typed: str, domains: Sequence[str]) -> str:
     address = typed.strip().lower()
     local_part, _, domain = address.rpartition("@")
     is_plain = typed.strip().isascii() and len(address) <= _LONGEST and _LOCAL_PART.fullmatch(local_part)
-    if not (is_plain and is_domain(domain)):
+    if not (is_plain and DOMAIN.fullmatch(domain)):
         raise InvalidInputError.of("email", "must be one address such as ada@example.com, without accents.")
     if domains and domain not in domains:
         # They are not listed, since they may be the operator's customers.

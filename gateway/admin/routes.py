@@ -29,6 +29,7 @@ from saltgate.gateway.admin import (
     prices,
     replicas,
     requests,
+    sign_ups,
     tenants,
     usage,
 )
@@ -72,6 +73,7 @@ operator_router = Router(
         usage.get_activity,
         cache.operator_router,
         plans.router,
+        sign_ups.router,
         contracts.router,
         replicas.router,
         health.get_health,

@@ -34,7 +34,7 @@ _REMOVABLE = {
     *_OF_TENANTS,
     *("credit_limit", "expires_at", "ends_at", "plan_id", "low_balance", "legal_name", "address", "email"),
     *("tax_id", "tax_percent", "note", "suspend_after_days_overdue", "external_id", "stripe_customer_id"),
-    "purchase_order",
+    *("purchase_order", "trial_credit"),
 }
 _PARAGRAPHS = {"address", "note"}
 

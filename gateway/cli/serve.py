@@ -11,6 +11,7 @@ import click
 
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.urls import checked_http_url
+from saltgate.billing.sign_up.config import SignUpMode
 from saltgate.engine.config import EngineConfig
 from saltgate.engine.garbage import making_permanent_objects
 from saltgate.engine.process.spawning import spawned_ahead
@@ -38,6 +39,7 @@ from saltgate.gateway.cli.settings import (
     setting,
     store_settings,
 )
+from saltgate.gateway.cli.sign_up_settings import sign_up_config, sign_up_settings
 from saltgate.gateway.cli.upstreams import upstream_models
 from saltgate.gateway.config import DEFAULT_MODEL, GatewayConfig, PoolConfig
 from saltgate.gateway.server.address import Address
@@ -145,6 +147,7 @@ _MOST_TOKENS = 10**12
 @setting("--alert-url", metavar="URL", help="Where alerts are posted.", show_default="none")
 @setting("--stripe-url", metavar="URL", help="A proxy or stand-in for Stripe's API.", show_default="Stripe")
 @mail_settings
+@sign_up_settings
 @store_settings
 @setting(
     "--ram-cache-tokens",
@@ -213,6 +216,8 @@ def checked_settings(
     stripe_url: str | None,
     smtp_url: str | None,
     mail_from: str | None,
+    sign_up: SignUpMode,
+    sign_up_domain: tuple[str, ...],
     trusted_proxy: tuple[str, ...],
     allow_private_network: tuple[str, ...],
     **settings: Any,
@@ -222,6 +227,7 @@ def checked_settings(
     own |= {"alerts": alert_config(alert_url), "stripe": stripe_config(stripe_url)}
     own["public_url"] = checked_public_url(own["public_url"])
     own["mail"] = mail_config(smtp_url, mail_from, own["public_url"])
+    own["sign_up"] = sign_up_config(sign_up, sign_up_domain, has_mail=bool(own["mail"]))
     own["trusted_proxies"] = tuple(_network("--trusted-proxy", one) for one in trusted_proxy)
     own["allowed_private_networks"] = tuple(
         _network("--allow-private-network", one) for one in allow_private_network

@@ -13,6 +13,7 @@ from tests.support.books import rows_of
 from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
 from tests.support.server import RATES, Server
+from tests.support.sign_ups import waiting_applicant
 from tests.support.things import FAR_OFF, contract_of
 
 # They are no pages, or no link in the demo leads to them.
@@ -25,6 +26,8 @@ UNLINKED = {
         "/credit-notes/{}/pdf",
         "/playground/turns/{}",
         "/join/{token}",
+        "/sign-up",
+        "/sign-up/{token}",
         "/sign-in",
     ),
     "/tenants/{}/top-up",
@@ -89,6 +92,7 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     starts += f"/prices/{price}/cancel-end", f"/prices/discounts/{discount}/cancel-end"
     starts += f"/commitments/{contract['commitment_id']}/cancel", f"/tenants/{tenant}/contract"
     starts += (f"/keys/{demo.create(f'/tenants/{tenant}/keys')['id']}/restore",)
+    waiting_applicant(demo)
     members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
     model = demo.create("/models", name="pooled", upstreams=members)["id"]
     pages = crawl(

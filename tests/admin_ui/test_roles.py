@@ -7,7 +7,7 @@ from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import OF_A_MEMBER, filled, path_to, stored_model, things_of
 
 MARKUP = """'"></textarea></title><blink>{{7*7}}"""
-PUBLIC = {"/sign-in", "/join/{token}"}
+PUBLIC = {"/sign-in", "/sign-up", "/sign-up/{token}", "/join/{token}"}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
     "/running",
@@ -47,6 +47,7 @@ OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": 
 OF_OPERATORS = {
     "read_only": READING
     | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
+    | {"/sign-ups"}
     | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs", "/plans/{}/tenants"},
     "billing": {
         *(
@@ -65,6 +66,8 @@ OF_OPERATORS = {
             "/prices/discounts/new",
             *(f"/prices{of}/{{}}/{end}" for of in ("", "/discounts") for end in OF_DATED),
             "/settings/edit",
+            "/settings/brand",
+            *(f"/sign-ups/{end}" for end in ("settings", "{}/approve", "{}/decline")),
         ),
         *(f"/{kind}/{{}}/reverse" for kind in ("payments", "credit-notes", "promotions")),
         *(
@@ -150,7 +153,8 @@ def test_a_session_opens_no_route_of_the_api(server, owner):
 
 def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
     foreign, own = Visitor(server).get("/sign-in").fields, owner.get("/account").fields
-    for view in (view for view in VIEWS if "POST" in view.methods):
+    # This server takes no sign-ups. test_sign_up.py sends those forms without their token.
+    for view in (one for one in VIEWS if "POST" in one.methods and one.path.split("/")[1] != "sign-up"):
         path = path_to(
             view, theirs | {"token": invite(server)["link"][-48:]} if "join" in view.path else theirs
         )

@@ -20,6 +20,7 @@ _LONGEST_FILES = (
     "test_model_journey.py",
     "test_engines.py",
     "test_packaging.py",
+    "test_self_service_journey.py",
 )
 _SHARED_SERVERS = ("server", "gateway", "_mocks", "_seeing", "self_service")
 _running = []  # what stops each

@@ -37,6 +37,7 @@ def running_self_service(folder, database_url, redis_url, *, clock=system_clock,
             *("--trusted-proxy", "127.0.0.1", "--allow-private-network", "127.0.0.1"),
             *("--stripe-url", stripe.url),
             *("--smtp-url", mailbox.url, "--public-url", f"http://127.0.0.1:{port}"),
+            *("--sign-up", "open"),
         ]
         secrets = {"SALTGATE_STRIPE_KEY": KEY, "SALTGATE_STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET}
         with serve_upstream(folder, upstream, *arguments, env=secrets | (env or {}), **options) as server:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from urllib.parse import quote, urlencode
 
 from tests.support.server import MODEL, RATES
+from tests.support.sign_ups import waiting_applicant
 
 FAR_OFF = "2999-01-01T00:00:00Z"
 OF_A_MEMBER = "upstreams/edit", "members/drain", "members/resume", "members/remove"
@@ -62,6 +63,7 @@ def things_of(server, tenant):
         "discount_id": server.create("/discounts", tenant_id=tenant.id, percent="5", effective_from=FAR_OFF)[
             "id"
         ],
+        "sign_up_id": waiting_applicant(server, server.admin("GET", f"/tenants/{tenant.id}").json()["name"]),
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
