@@ -5,10 +5,11 @@ Import it on first use, since httpx is slow to load.
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from ipaddress import ip_address
 
 import httpx
@@ -28,6 +29,12 @@ class NotPublicError(httpx.ConnectError):
 
     def __init__(self) -> None:
         super().__init__("the host has no public address")
+
+
+@cache
+def tls_context() -> ssl.SSLContext:
+    """Made once, since loading the certificates holds up the event loop for some 30 ms."""
+    return httpx.create_ssl_context()
 
 
 async def resolve(host: str) -> list[Address]:
@@ -51,7 +58,9 @@ class PublicTransport(httpx.AsyncBaseTransport):
         self._allowed = allowed
         self._resolver = resolver
         # None is kept open: it would be found by its address, and used for a name that it was not made for.
-        self._inner = inner or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+        self._inner = inner or httpx.AsyncHTTPTransport(
+            verify=tls_context(), limits=httpx.Limits(max_keepalive_connections=0)
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         *others, last = await self._addresses(request)

@@ -24,7 +24,7 @@ from joserfc.jws import JWSRegistry
 
 from saltgate.billing.core.errors import ConflictError, ForbiddenError
 from saltgate.billing.core.networks import Network
-from saltgate.billing.core.public_http import NotPublicError, public_client
+from saltgate.billing.core.public_http import NotPublicError, public_client, tls_context
 from saltgate.billing.users.oidc.accounts import Claims, claim_at
 from saltgate.billing.users.oidc.settings import checked_provider_url
 from saltgate.billing.users.oidc.state import Attempt
@@ -133,7 +133,9 @@ async def connected(
     provider: Provider, redirect_uri: str, allowed: Sequence[Network]
 ) -> AsyncIterator[ProviderClient]:
     """A client with the provider's configuration. A tenant's reaches public and `allowed` addresses only."""
-    async with public_client(allowed) if provider.tenant_id else httpx.AsyncClient(timeout=_SECONDS) as http:
+    is_tenants = provider.tenant_id is not None
+    http = public_client(allowed) if is_tenants else httpx.AsyncClient(timeout=_SECONDS, verify=tls_context())
+    async with http:
         url = f"{provider.issuer.rstrip('/')}/.well-known/openid-configuration"
         configuration = await _fetch(http, _Configuration, "configuration", url)
         if configuration.issuer != provider.issuer:
