@@ -11,6 +11,7 @@ import structlog
 
 from saltgate.billing.activity.recorder import ActivityRecorder
 from saltgate.billing.activity.status import WorkerHealth
+from saltgate.billing.alert_rules.schemas import WebhookSetup
 from saltgate.billing.core.clock import Clock, system_clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.ids import new_id
@@ -90,7 +91,12 @@ class Services:
         self.model_editor = ModelEditor(self.database, self.change, config.cipher, defaults)
         self._readiness = ModelReadiness(self.models)
         self.billing_jobs = BillingJobs(
-            self.database, self.catalog, config.alerts, config.stripe, config.mail
+            self.database,
+            self.catalog,
+            config.alerts,
+            config.stripe,
+            config.mail,
+            WebhookSetup(config.cipher, config.allowed_private_networks),
         )
         self.replicas = ReplicaDiscovery(self.database, engines)
 

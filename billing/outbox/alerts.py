@@ -13,10 +13,12 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.columns import table_of
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, values_of
 from saltgate.billing.outbox.messages import enqueue, notify
+from saltgate.billing.outbox.rules import pass_on
 
 AlertType = Literal[
     "budget.threshold",
     "balance.low",
+    "spending.threshold",  # only for a tenant's own rules
     "invoice.finalized",
     "invoice.waiting",
     "invoice.overdue",
@@ -61,6 +63,7 @@ async def raise_alert(
     if is_new := await tx.add_new(alerts, **values_of(alert), occasion=occasion):
         await enqueue(tx, "alert", alert.id, tenant.id)
         await notify(tx, alert.id, tenant.id)
+        await pass_on(tx, tenant.id, alert_type, alert.id, data)
     return is_new
 
 

@@ -27,12 +27,16 @@ class Dispatcher:
         async with self._database.read() as tx:
             due = await messages.due_ids(tx, list(self._handlers), _AT_ONCE)
         for message_id in due:
+            await self.deliver(message_id)
+
+    async def deliver(self, message_id: str) -> None:
+        """Try a message, unless another worker has it."""
+        async with self._database.write() as tx:
+            message = await messages.claim(tx, message_id, tx.now + _CLAIM_DURATION)
+        if message:
+            outcome = await self._try(message)
             async with self._database.write() as tx:
-                message = await messages.claim(tx, message_id, tx.now + _CLAIM_DURATION)
-            if message:
-                outcome = await self._try(message)
-                async with self._database.write() as tx:
-                    await messages.release(tx, message, *outcome)
+                await messages.release(tx, message, *outcome)
 
     async def _try(self, message: OutboxMessage) -> tuple[datetime | None, DeliveryError | None]:
         try:

@@ -16,6 +16,7 @@ from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, T
 
 Topic = Literal[
     "alert",
+    "tenant_alert",
     "link_mail",
     "mail",
     "notice",
@@ -96,6 +97,18 @@ async def due_ids(tx: Transaction, topics: Collection[Topic], limit: int) -> lis
     return list(await tx.connection.scalars(query.order_by(outbox.c.due_at, outbox.c.id).limit(limit)))
 
 
+async def next_of_each_tenant(
+    tx: Transaction, topic: Topic, busy: Collection[str], limit: int
+) -> dict[str, str]:
+    """One due message's id for each tenant that is not `busy`. Those that have failed least come first."""
+    turn = outbox.c.failures, outbox.c.due_at
+    place = func.row_number().over(partition_by=outbox.c.tenant_id, order_by=(*turn, outbox.c.id))
+    due = select(outbox.c.tenant_id, outbox.c.id, *turn, place.label("place"))
+    ranked = due.where(outbox.c.topic == topic, outbox.c.tenant_id.not_in(busy), *_can_start(tx)).subquery()
+    query = select(ranked).where(ranked.c.place == 1).order_by(ranked.c.failures, ranked.c.due_at)
+    return {row.tenant_id: row.id for row in await tx.connection.execute(query.limit(limit))}
+
+
 async def claim(tx: Transaction, message_id: str, until: datetime) -> OutboxMessage | None:
     """Claim a message `until` then and return it, or `None` if another worker was first."""
     take = outbox.update().where(outbox.c.id == message_id, *_can_start(tx)).values(leased_until=until)
@@ -129,7 +142,8 @@ async def count_messages(tx: Transaction, topic: Topic, tenant_id: str) -> int:
 async def list_failing(
     tx: Transaction, page: PageRequest, *, tenant_id: str | None = None
 ) -> Page[OutboxMessage]:
-    theirs = await of_tenant(tx, outbox, tenant_id)
+    """A tenant's own webhooks are listed only with its `tenant_id`, since the operator cannot mend them."""
+    theirs = await of_tenant(tx, outbox, tenant_id) or [outbox.c.topic != "tenant_alert"]
     return await tx.page(outbox, OutboxMessage, page, outbox.c.failures > 0, *theirs)
 
 

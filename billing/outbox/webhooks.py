@@ -1,20 +1,28 @@
 """Alerts as webhooks, signed by the Standard Webhooks rules, so that its libraries can check them."""
 
+import asyncio
 import base64
 import hmac
+from collections.abc import Sequence
+from datetime import datetime
 
 import httpx
 import msgspec
 
+from saltgate.billing.core.networks import Network
+from saltgate.billing.core.public_http import NotPublicError, public_client
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.outbox.alerts import Alert, alerts
 from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
+from saltgate.billing.outbox.rules import Delivery
 
 _ANSWER_SECONDS = 10
 
 
 class AlertSender:
+    """Posts the operator's alerts to its own URL, which may be anywhere."""
+
     def __init__(self, database: Database, config: AlertConfig) -> None:
         self._database = database
         self._config = config
@@ -23,28 +31,55 @@ class AlertSender:
     async def send(self, message: OutboxMessage) -> None:
         async with self._database.read() as tx:
             alert = await tx.get(alerts, Alert, message.subject)
-        data = {"tenant_id": alert.tenant_id} | alert.data
-        event = {"id": alert.id, "type": alert.type, "timestamp": alert.created_at, "data": data}
-        body = msgspec.json.encode(event)
-        headers = self._headers(alert.id, int(tx.now.timestamp()), body)
         try:
-            async with self._http.stream("POST", self._config.url, content=body, headers=headers) as response:
-                if not response.is_success:
-                    raise DeliveryError(f"the alert URL answered {response.status_code}", refused=True)
+            response = await _post(self._http, self._config.url, self._config.secret, alert, tx.now)
         except httpx.HTTPError as error:
             cause = str(error) or type(error).__name__
             raise DeliveryError(f"cannot reach the alert URL: {cause}") from error
+        if not response.is_success:
+            raise DeliveryError(f"the alert URL answered {response.status_code}", refused=True)
         async with self._database.write() as tx:
             await tx.update(alerts, alerts.c.id == alert.id, delivered_at=tx.now)
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    def _headers(self, alert_id: str, timestamp: int, body: bytes) -> dict[str, str]:
-        signature = hmac.digest(self._config.secret, f"{alert_id}.{timestamp}.".encode() + body, "sha256")
-        return {
-            "content-type": "application/json",
-            "webhook-id": alert_id,
-            "webhook-timestamp": str(timestamp),
-            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
-        }
+
+class TenantWebhooks:
+    """Posts tenants' alerts, to public addresses only. It keeps no connection, so it needs no closing."""
+
+    def __init__(self, allowed_networks: Sequence[Network]) -> None:
+        self._http = public_client(allowed_networks, timeout=_ANSWER_SECONDS)
+
+    async def post(self, url: str, secret: bytes, delivery: Delivery, now: datetime) -> str | None:
+        """Return what went wrong, if anything. The words are fixed, since an error may name an address."""
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                response = await _post(self._http, url, secret, delivery, now)
+        except NotPublicError:
+            return "The URL's host has no public address."
+        except (TimeoutError, httpx.TimeoutException):
+            return f"The URL did not answer within {_ANSWER_SECONDS} seconds."
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
+            return "The connection failed. Check the URL's host, port and certificate."
+        return None if response.is_success else f"The URL answered {response.status_code}."
+
+
+async def _post(
+    http: httpx.AsyncClient, url: str, secret: bytes, alert: Alert | Delivery, now: datetime
+) -> httpx.Response:
+    """Post an alert. The body of the answer is not read."""
+    data = {"tenant_id": alert.tenant_id} | alert.data
+    body = msgspec.json.encode(
+        {"id": alert.id, "type": alert.type, "timestamp": alert.created_at, "data": data}
+    )
+    timestamp = int(now.timestamp())
+    signature = hmac.digest(secret, f"{alert.id}.{timestamp}.".encode() + body, "sha256")
+    headers = {
+        "content-type": "application/json",
+        "webhook-id": alert.id,
+        "webhook-timestamp": str(timestamp),
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }
+    async with http.stream("POST", url, content=body, headers=headers) as response:
+        return response

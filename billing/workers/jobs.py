@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from saltgate.billing.accounting.usage_totals import update_usage_totals
 from saltgate.billing.activity.repository import delete_old_refusals
+from saltgate.billing.alert_rules.schemas import WebhookSetup
+from saltgate.billing.alert_rules.sender import RuleSender
 from saltgate.billing.core.errors import ConflictError, StoreError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.invoices.closing import IsRunning, close_months
@@ -21,6 +23,7 @@ from saltgate.billing.metering.throttling import throttled_write
 from saltgate.billing.outbox.config import AlertConfig
 from saltgate.billing.outbox.dispatcher import Dispatcher
 from saltgate.billing.outbox.messages import give_up
+from saltgate.billing.outbox.tenant_dispatcher import TenantDispatcher
 from saltgate.billing.payments.repository import delete_old_events
 from saltgate.billing.payments.schemas import StripeConfig
 from saltgate.billing.users.repository import delete_expired_sign_ins
@@ -47,9 +50,14 @@ class BillingJobs:
         alerts: AlertConfig | None,
         stripe: StripeConfig | None,
         mail: MailConfig | None,
+        webhook_setup: WebhookSetup,
     ) -> None:
         self._database = database
         self._catalog = catalog
+        self.webhook_setup = webhook_setup
+        self._tenant_alerts = TenantDispatcher(
+            database, "tenant_alert", RuleSender(database, webhook_setup).send
+        )
         self._mail_dispatchers: list[Dispatcher] = []
         self._sender: AlertSender | None = None
         self._payments: Payments | None = None
@@ -88,6 +96,7 @@ class BillingJobs:
         dispatchers += self._payments.dispatchers if self._payments else []
         dispatchers += self._mail_dispatchers
         return [
+            _every(1, self._tenant_alerts.start_due),
             _every(5, lambda: expire_due_promotions(database)),
             _every(5, lambda: monitor.check(self._catalog.callers())),
             _every(5, lambda: process_overdue(database)),
@@ -102,6 +111,7 @@ class BillingJobs:
         ]
 
     async def close(self) -> None:
+        await self._tenant_alerts.close()
         if self._sender:
             await self._sender.close()
         if self._payments:

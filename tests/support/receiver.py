@@ -1,4 +1,4 @@
-"""An operator's alert URL, which checks signatures with the Standard Webhooks library."""
+"""An alert URL, which checks signatures with the Standard Webhooks library."""
 
 import base64
 import threading
@@ -14,7 +14,7 @@ SECRET_TEXT = f"whsec_{base64.b64encode(SECRET).decode()}"
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
-        self.server.alerts.append(Webhook(SECRET_TEXT).verify(body, dict(self.headers)))
+        self.server.alerts.append(Webhook(self.server.secret).verify(body, dict(self.headers)))
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 204)
         self.end_headers()
 
@@ -26,6 +26,7 @@ class _Handler(BaseHTTPRequestHandler):
 def running_receiver():
     with HTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.alerts, server.statuses = f"http://127.0.0.1:{server.server_port}/?token=1", [], []
+        server.secret = SECRET_TEXT
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -1,0 +1,1 @@
+"""The alerts that a tenant sets for itself, and their delivery by mail or webhook."""
