@@ -8,8 +8,9 @@ from tests.support.server import MODEL, RATES
 
 def test_a_name_stays_the_text_it_was(server):
     name = "Müller & Söhne'; DROP TABLE tenants; <b>🧂"
-    tenant = server.create("/tenants", name=name, currency="eur")
-    assert (tenant["name"], tenant["currency"], tenant["balance"]) == (name, "EUR", "0")
+    tenant = server.create("/tenants", name=name, currency="isk")
+    assert (tenant["name"], tenant["currency"], tenant["balance"]) == (name, "ISK", "0")
+    assert [one["kind"] for one in tenant.pop("warnings")] == ["unpriced_currency"]
     assert server.admin("GET", f"/tenants/{tenant['id']}").json() == tenant
 
 

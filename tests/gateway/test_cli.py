@@ -50,7 +50,8 @@ def test_commands_manage_a_running_server(tmp_path, tiny_model, new_database_url
             answer(run(f"prices withdraw {future['id']}")) == answer(run(f"prices list --model {MODEL}"))[0]
         )
 
-        assert [answer(run(f"keys revoke {key['id']}"))] == answer(run("keys list 'Acme Ltd'"))
+        revoked = answer(run(f"keys revoke {key['id']}"))
+        assert answer(run("keys list 'Acme Ltd'")) == [revoked | {"old_secrets": []}]
         wait_for(lambda: tenant.complete().status_code == 401)
 
         lost, server.admin_key = server.admin_key, answer(run("admin-key replace"))["secret"]
