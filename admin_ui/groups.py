@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from saltgate.admin_ui.formats import meter_name
 from saltgate.admin_ui.forms.shared import distinct_labels
 from saltgate.billing.accounts.repository import NamesById
+from saltgate.billing.metering.attribution import OTHERS
 from saltgate.billing.metering.schemas import UsageRow
 from saltgate.billing.metering.summary import GroupSums, UsageGroup, UsageSummary
 
@@ -21,7 +24,7 @@ class Ranking(NamedTuple):
 
 
 class Labels:
-    """Names groups. A key gets its tenant's name too where it stands among those of other tenants."""
+    """Names groups. A key, end user or tag gets its tenant's name too among those of other tenants."""
 
     def __init__(self, names: NamesById, *, with_tenant: bool) -> None:
         self._tenants, self._keys = distinct_labels(names.tenants), distinct_labels(names.keys)
@@ -31,6 +34,9 @@ class Labels:
         if row.meter:
             return meter_name(row.meter, row.ttl)
         tenant = self._tenants.get(row.tenant_id or "", "")
+        if row.end_user is not UNSET or row.tag is not UNSET:
+            name = row.end_user or row.tag or ("(no end user)" if row.tag is UNSET else "(no tag)")
+            return f"{tenant}: {name}" if self._with_tenant else name
         if row.key_id:
             return f"{tenant}: {self._keys[row.key_id]}" if self._with_tenant else self._keys[row.key_id]
         return row.model or tenant
@@ -43,8 +49,14 @@ def rankings(summary: UsageSummary, most: int) -> list[Ranking]:
 
 
 def filters_of(group: UsageGroup) -> dict[str, str]:
-    """The query parameters that choose just this group."""
-    return {name: value for name in ("tenant_id", "key_id", "model") if (value := getattr(group, name))}
+    """The query parameters that choose just this group, or none if no filter can."""
+    if None in (group.end_user, group.tag) or group.end_user == OTHERS:
+        return {}
+    return {
+        name: value
+        for name in ("tenant_id", "key_id", "model", "end_user", "tag")
+        if (value := getattr(group, name))
+    }
 
 
 def _ranking(currency: str, groups: Sequence[UsageGroup], most: int) -> Ranking:

@@ -21,4 +21,6 @@ def chosen_records(visit: Visit) -> RecordFilter:
         error=given.get("error"),
         miss=cast(Miss | None, visit.chosen("miss", get_args(Miss))),
         member=None if visit.own_tenant_id else given.get("member"),
+        end_user=given.get("end_user"),
+        tag=given.get("tag"),
     )

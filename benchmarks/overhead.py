@@ -38,6 +38,20 @@ function done(summary, latency)
   print("result", summary.requests, summary.duration, latency:percentile(50), failed)
 end
 """
+# A thousand end users take turns, each request with two tags.
+_ATTRIBUTED = """
+wrk.headers["x-saltgate-tags"] = "team=search,production"
+local requests, sent = {}, 0
+function init()
+  for n = 1, 1000 do
+    requests[n] = wrk.format(nil, nil, nil, '{"user": "user-' .. n .. '", ' .. wrk.body:sub(2))
+  end
+end
+function request()
+  sent = sent + 1
+  return requests[1 + sent % #requests]
+end
+"""
 
 
 @dataclass(frozen=True)
@@ -68,12 +82,13 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=
 @click.option("--baseline", type=_PROGRAM, help="The saltgate program of another release, likewise.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=7, show_default=True)
 @click.option("--seconds", type=click.IntRange(1, 60), default=5, show_default=True, help="Of each load.")
-def main(litellm: Path | None, baseline: Path | None, rounds: int, seconds: int) -> None:
+@click.option("--attributed", is_flag=True, help="Send an end user and tags with each request.")
+def main(litellm: Path | None, baseline: Path | None, rounds: int, seconds: int, attributed: bool) -> None:
     if not (litellm or baseline):
         raise click.UsageError("give --litellm or --baseline, or both")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (script := scratch / "request.lua").write_text(SCRIPT)
+        (script := scratch / "request.lua").write_text(SCRIPT + _ATTRIBUTED if attributed else SCRIPT)
         upstream = stack.enter_context(servers.mock_upstream(scratch))
         postgres, redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
 

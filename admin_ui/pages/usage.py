@@ -7,7 +7,7 @@ from typing import cast, get_args
 from saltgate.admin_ui.access import EVERYONE
 from saltgate.admin_ui.charts import Chart, currencies_of, money_chart, with_top_series
 from saltgate.admin_ui.formats import meter_name
-from saltgate.admin_ui.forms.fields import Choice, Day
+from saltgate.admin_ui.forms.fields import Choice, Day, Field
 from saltgate.admin_ui.forms.form import Form
 from saltgate.admin_ui.forms.shared import distinct_labels, tenant_choice, zone_field
 from saltgate.admin_ui.groups import Labels, filters_of, rankings
@@ -21,18 +21,22 @@ from saltgate.billing.core.fields import checked_zone
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.exports.service import FILE_TYPES
 from saltgate.billing.exports.summary import SummaryFormat, summary_file
-from saltgate.billing.metering.query import UsageQuery
+from saltgate.billing.metering.attribution import wanted_name
+from saltgate.billing.metering.query import MOST_TOP, UsageQuery
 from saltgate.billing.metering.reports import models_used, usage_report
 from saltgate.billing.metering.schemas import Dimension, UsageRow
 from saltgate.billing.metering.summary import summarize
 from saltgate.billing.prices.meters import unit_meters
 
 _GROUPS = {"tenant": "Tenant", "key": "Key", "model": "Model", "class": "Token class"}
+_GROUPS |= {"end_user": "End user", "tag": "Tag"}
 _DIMENSIONS: dict[str, list[Dimension]] = {
     "tenant": ["tenant_id"],
     "key": ["tenant_id", "key_id"],
     "model": ["model"],
     "class": [],
+    "end_user": ["tenant_id", "end_user"],
+    "tag": ["tenant_id", "tag"],
 }
 _MEASURES = {"cost": "Cost", "tokens": "Tokens", "requests": "Requests"}
 _MEASURES |= {name: meter_name(name) for name in unit_meters()}
@@ -65,6 +69,7 @@ async def explore_usage(visit: Visit) -> Page:
         query=query,
         zone=query.timezone,
         zero=Amount(),
+        most_in_a_file=MOST_TOP,
         labels=labels,
         filters_of=filters_of,
         grouping=_GROUPS[grouping],
@@ -83,6 +88,9 @@ async def export_table(visit: Visit) -> Page:
         tenant_id=visit.tenant_filter,
         key_id=given["key_id"],
         model=given["model"],
+        end_user=given["end_user"],
+        tag=given["tag"],
+        top=MOST_TOP,
         start=given["from"],
         end=given["to"],
         group_by=[given["group_by"]],
@@ -107,6 +115,8 @@ def _table_query(query: UsageQuery, *, compare: bool) -> dict[str, object]:
         "tenant_id": query.tenant_id,
         "key_id": query.key_id,
         "model": query.model,
+        "end_user": query.end_user,
+        "tag": query.tag,
         "from": start.isoformat(),
         "to": end.isoformat(),
         "timezone": str(query.timezone),
@@ -136,6 +146,8 @@ def _filters(visit: Visit, names: NamesById, keys: Mapping[str, str]) -> Form:
             Day("from", "From"),
             Day("through", "Through"),
             zone_field(),
+            Field("end_user", "End user"),
+            Field("tag", "Tag"),
             Choice("group_by", "Group by", options=groups),
             Choice("bucket", "Step", options=_BUCKETS, blank="Automatic"),
             Choice("measure", "Chart", options=_MEASURES),
@@ -169,6 +181,8 @@ def _query(visit: Visit, form: Form, calendar: Calendar) -> UsageQuery | None:
             tenant_id=visit.tenant_filter,
             key_id=filters.get("key_id"),
             model=given.get("model"),
+            end_user=wanted_name(filters["end_user"]),
+            tag=wanted_name(filters["tag"]),
             group_by=_DIMENSIONS[filters["group_by"]],
             by_class=filters["group_by"] == "class",
         )

@@ -18,9 +18,10 @@ from saltgate.billing.invoices.owed import AmountOwed, amount_owed
 from saltgate.billing.invoices.promotions import PromotionBalance, list_promotions
 from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion
 from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
+from saltgate.billing.metering.attributed_erasure import EndUserErasure
 from saltgate.billing.metering.query import parse_time
 from saltgate.billing.operations import tenants as service
-from saltgate.billing.operations.erasure import Erasure, erase_tenant
+from saltgate.billing.operations.erasure import Erasure, erase_end_user, erase_tenant
 from saltgate.gateway.cli.jobs import cli_actor, database_command, database_job, database_report, every_page
 from saltgate.gateway.cli.options import from_options, tenant_limit_options
 from saltgate.gateway.cli.settings import choice_of, together
@@ -158,15 +159,24 @@ async def show_transcript(tx: Transaction, request_id: str) -> Transcript:
 
 @tenants.command("erase")
 @click.argument("tenant")
+@click.option("--end-user", help="Only take this one's name off the tenant's usage.")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @database_command
-async def erase(database: Database, tenant: str, yes: bool) -> Erasure:
+async def erase(database: Database, tenant: str, end_user: str | None, yes: bool) -> Erasure | EndUserErasure:
     """Delete a tenant's cache, transcripts, responses, files, batches and receipts. Books and keys stay."""
     async with database.read() as tx:
         found = await repository.get_tenant(tx, await tenant_id_of(tx, tenant))
     if not yes:
-        question = f"Erase all that {found.name} ({found.id}) has cached and stored? It cannot be undone."
+        whose = f"{found.name} ({found.id})"
+        what = (
+            f"all that {whose} has cached and stored"
+            if end_user is None
+            else f"the end user {end_user!r} of {whose}"
+        )
+        question = f"Erase {what}? It cannot be undone."
         # The event loop's handler would put Ctrl-C off until the question is answered.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         click.confirm(question, abort=True, err=True)
+    if end_user is not None:
+        return await erase_end_user(database, found.id, end_user, cli_actor())
     return await erase_tenant(database, found.id, cli_actor())

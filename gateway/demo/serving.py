@@ -33,6 +33,9 @@ from saltgate.gateway.leases.prompt import LeasedPrompt
 BLOCK_SIZE = 16
 ROUTE = "synthetic"
 
+_END_USERS = [f"customer-{number}" for number in (17, 17, 17, 42, 42, 108, 256)]
+_FEATURES = "feature=chat", "feature=search"
+
 _BUSIEST_HOUR, _HOURS_OF_SPREAD = 14, 5
 _WEEKEND_SHARE = 0.45
 _FAILING, _LEAVING = 0.002, 0.01
@@ -116,6 +119,9 @@ class SimulatedServer:
         self.tally.note_record(record := usage_record(terms, usages, billed, error, timings, ended_at))
         overflows = prompt.program.model is LARGE and not prompt.program.ttl and prompt.tokens % 3 == 0
         record = replace(record, member=OVERFLOW.name if overflows else ENGINE)
+        if prompt.tokens % 3:  # by its length, so that the other draws stay as they are
+            end_user, feature = _END_USERS[prompt.tokens % len(_END_USERS)], _FEATURES[prompt.tokens % 2]
+            record = replace(record, end_user=end_user, tags=[feature])
         return Posting(record, cache=[one.posting for one in billed if one.posting])
 
     def _generate(self, prompt: DemoPrompt, terms: RequestTerms) -> tuple[BackendUsage, BilledPrompt]:

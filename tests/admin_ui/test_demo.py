@@ -31,6 +31,7 @@ UNLINKED = {
         "/sign-in",
     ),
     "/tenants/{}/top-up",
+    "/tenants/{}/end-users/erase",
     *(
         f"/tenants/{{}}/{end}"
         for end in ("auto-top-up", "auto-top-up/off", "auto-top-up/stop", "card", "card/remove")

@@ -30,6 +30,7 @@ OWNING = {
         "/keys/{}/revoke",
         "/keys/{}/restore",
         "/tenants/{}/cache/purge",
+        "/tenants/{}/end-users/erase",
     ),
     *(
         "/tenants/{}/users/invite",

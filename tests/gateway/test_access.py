@@ -109,6 +109,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         f"/admin/v1/tenants/{tenant.id}/credits": {"amount": "1.50", "reference": "wire"},
         f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
         f"/admin/v1/tenants/{tenant.id}/write-offs": {"amount": "0.000001", "reference": "lost"},
+        f"/admin/v1/tenants/{tenant.id}/end-users/erase": {"end_user": "ann"},
         "/admin/v1/plans": {"name": "New"},
         f"/admin/v1/plans/{things['plan_id']}/correct": {"monthly_fee": "1", "reason": "x"},
         f"/admin/v1/tenants/{tenant.id}/commitments": {"amount": "1", "months": 2},
