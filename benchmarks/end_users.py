@@ -33,7 +33,7 @@ MODEL = "mock"
 TARGET_SECONDS = 1.0
 REGULARS = 100
 
-_PRICE = {"model": MODEL, "per_million": {"input": "1", "output": "1"}}
+_PRICE = {"model": MODEL, "per_million": {"input": "1", "output": "1", "cache_read": "1"}}
 _PASSWORD = "a password for the benchmark"
 _QUARTERS = Table(
     "quarters",
@@ -92,8 +92,9 @@ async def fill(database_url: str, month: Month, end_users: int) -> str:
         values = {"tenant": tenant.id, "key": key.id, "model": MODEL, "price": price.id, "month": month.name}
         values["amount"] = "numeric" if tx.is_postgresql else "text"
         if tx.is_postgresql:
-            for setting in ("session_replication_role = replica", "statement_timeout = 0"):
-                await tx.connection.execute(text(f"SET LOCAL {setting}"))  # the first skips foreign keys
+            await tx.connection.execute(text("SET LOCAL session_replication_role = replica"))  # no checks
+        else:
+            await tx.connection.execute(text("PRAGMA cache_size = -1000000"))  # a gigabyte, for the indexes
         for statement in _FILL:
             sql = statement.format(last=end_users - 1, quarters=quarters, regulars=REGULARS, **values)
             await tx.connection.execute(text(sql))

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 from sqlalchemy import ColumnElement, or_, select
 
 from saltgate.billing.accounts.audit import audit
@@ -46,8 +46,10 @@ class _Erased(Struct, frozen=True):
     requests: int
 
 
-class _Id(Struct, frozen=True):
+class _Names(Struct, frozen=True):
     id: str
+    end_user: str | None
+    tags: list[str] | UnsetType
 
 
 def erasable_name(end_user: str) -> str:
@@ -93,12 +95,13 @@ async def move_to_others(tx: Transaction, tenant_id: str, name: str) -> EndUserE
 
 async def clear_records(database: Database, tenant_id: str, erased_at: datetime) -> int:
     """Take end users and tags off a tenant's records up to its erasure, and return how many had any."""
-    theirs = _records.tenant_id == tenant_id, _records.created_at <= erased_at, _IS_ATTRIBUTED
+    theirs = _records.tenant_id == tenant_id, _records.created_at <= erased_at
     count = 0
-    async for batch in database.batches(usage_records, _Id, *theirs, size=RECORDS_AT_ONCE):
-        async with throttled_write(database) as tx:
-            these = _records.id.in_([one.id for one in batch])
-            count += await tx.update(usage_records, these, end_user=None, tags=UNSET)
+    # All are read, since one search for the next that has a name could take longer than a statement may.
+    async for batch in database.batches(usage_records, _Names, *theirs, size=RECORDS_AT_ONCE):
+        if ids := [one.id for one in batch if one.end_user or one.tags]:
+            async with throttled_write(database) as tx:
+                count += await tx.update(usage_records, _records.id.in_(ids), end_user=None, tags=UNSET)
     return count
 
 
