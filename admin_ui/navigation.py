@@ -56,6 +56,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
         "Build": [_PLAYGROUND, _SNIPPETS],
         "System": [
             MenuEntry("health", "Health", "/health"),
+            MenuEntry("mail", "Mail", "/mail"),
             MenuEntry("audit", "Audit log", "/audit"),
             MenuEntry("users", "Operators", "/users"),
             MenuEntry("settings", "Settings", "/settings"),

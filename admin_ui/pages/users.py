@@ -62,7 +62,7 @@ async def change_role(visit: Visit, user_id: str) -> Page:
 async def renew_link(visit: Visit, user_id: str) -> Page:
     user, account = await _user(visit, user_id)
     intro = f"Whoever has the link can choose a new password for {account}. Any earlier link stops working."
-    form = _form(user.tenant_id, f"New link for {user.email}", submit="Make a link", intro=intro)
+    form = _form(user.tenant_id, f"New link for {user.email}", submit=_link_button(visit), intro=intro)
     return await visit.save(
         form, lambda tx: service.renew_link(tx, user.id), lambda link: _show_link(visit, form, link)
     )
@@ -99,8 +99,10 @@ async def _invite(visit: Visit, title: str, tenant_id: str | None) -> Page:
         tenant_id,
         title,
         [Email("email", "Email", required=True, is_wide=True), _role(tenant_id)],
-        submit="Make a link",
-        intro="You get a link to pass on. Saltgate sends no email.",
+        submit=_link_button(visit),
+        intro="The user is mailed a link, with which to choose a password."
+        if visit.gateway.billing_jobs.sends_mail
+        else "You get a link to pass on, since this server sends no mail.",
         initial={"role": "read_only"},
     )
     return await visit.save(
@@ -126,12 +128,24 @@ def _role(tenant_id: str | None) -> Choice:
     return Choice("role", "Role", hint, options=ROLE_NAMES, required=True, is_wide=True)
 
 
-def _show_link(visit: Visit, form: Form, link: PasswordLink) -> Page:
+def _link_button(visit: Visit) -> str:
+    return "Mail a link" if visit.gateway.billing_jobs.sends_mail else "Make a link"
+
+
+def _show_link(visit: Visit, form: Form, link: PasswordLink) -> Page | str:
+    life = f"It works once, for {service.LINK_LIFE.days} days."
+    if link.token is None:
+        return f"A link is on its way to {link.user.email}. {life}"
+    advice = (
+        "A mail is on its way. If that fails, pass this on privately."
+        if link.is_mailed
+        else "Pass it on privately now."
+    )
     return visit.show(
         "secret.html",
         form=form,
         title=f"Link for {link.user.email}",
         about=f"It is for {link.account}.",
         secret=join_url(visit.browser.origin, link),
-        advice=f"Pass it on privately now. It works once, for {service.LINK_LIFE.days} days.",
+        advice=f"{advice} {life}",
     )

@@ -97,6 +97,8 @@ Action = Literal[
     "sign_in_provider.remove",
     "sign_in_domain.confirm",
     "sign_in_domain.prove",
+    "mail.test",
+    "mail.retry",
     "user.invite",
     "user.link",
     "user.password",

@@ -17,6 +17,8 @@ _TITLES = {
     "admin_key.replace": "Admin key replaced",
     "import.add": "Import recorded",
     "invoice.pay": "Payment recorded",
+    "mail.retry": "Mail queued again",
+    "mail.test": "Test mail queued",
     "price.create": "Price set",
     "cost.create": "Cost set",
     "sign_up.approve": "Sign-up approved",

@@ -3,6 +3,8 @@ from sqlalchemy import ColumnElement, select
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.store.transaction import Transaction, matching
+from saltgate.billing.mail.links import DEAD_LINK, find_link
+from saltgate.billing.users.invitations import INVITATION
 from saltgate.billing.users.schemas import PendingSignIn, Session, SignInMethod, User, UserAccount
 from saltgate.billing.users.tables import (
     authenticators,
@@ -32,9 +34,11 @@ async def accounts_of(tx: Transaction, email: str) -> list[UserAccount]:
 
 async def user_with_link(tx: Transaction, token: str) -> User:
     is_live = users.c.link_expires_at > tx.now
-    if user := await tx.first(users, User, users.c.link_hash == hash_secret(token), is_live):
+    mailed_to = await find_link(tx, INVITATION, token)
+    its = users.c.id == mailed_to if mailed_to else users.c.link_hash == hash_secret(token)
+    if user := await tx.first(users, User, its, is_live):
         return user
-    raise NotFoundError("This link was used, has expired or was replaced. Ask for a new one.")
+    raise NotFoundError(DEAD_LINK)
 
 
 async def list_users(tx: Transaction, tenant_id: str | None) -> list[User]:

@@ -50,12 +50,14 @@ class UserAccount:
 class PasswordLink:
     """A link with which to set the user's password, once. Its `token` is not stored.
 
-    `account` says whose it is, in words.
+    `account` says whose it is, in words. If it `is_mailed`, the mail has a token of its own, and only the
+    operator gets this one: a tenant's owner could otherwise join under any address.
     """
 
     user: User
-    token: str
+    token: str | None
     account: str
+    is_mailed: bool = False
 
 
 @dataclass(frozen=True)

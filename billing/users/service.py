@@ -11,9 +11,11 @@ from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import ConflictError, InvalidInputError
 from saltgate.billing.core.fields import checked_label, optional_email
 from saltgate.billing.core.ids import new_id
-from saltgate.billing.core.store.installation import next_revision
+from saltgate.billing.core.store.installation import next_revision, sends_mail
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.mail.links import end_links
 from saltgate.billing.users import repository
+from saltgate.billing.users.invitations import INVITATION, check_may_invite, mail_invitation
 from saltgate.billing.users.schemas import ROLE_NAMES, NewUser, PasswordLink, Role, User, UserChange
 from saltgate.billing.users.tables import users
 from saltgate.billing.users.throttle import note_new_password
@@ -67,6 +69,8 @@ async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
     own = users.update().where(users.c.id == user.id).values(email=user.email, joined_at=user.joined_at)
     await tx.connection.execute(own.values(password_hash=password_hash, link_hash=None, link_expires_at=None))
     await repository.end_sessions(tx, user.id)
+    await end_links(tx, INVITATION, user.id)
+    await end_links(tx, RESET, user.id)
     await note_new_password(tx, user.id)
     await audit(tx, "user.password", user.tenant_id, user.id, _terms(user))
 
@@ -91,6 +95,7 @@ async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
 async def remove_user(tx: Transaction, user_id: str) -> UserChange:
     user = await _locked(tx, user_id)
     ended_links = await _give_up_role(tx, user)
+    await end_links(tx, INVITATION, user.id)
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     await repository.delete_users(tx, users.c.id == user.id)
     return UserChange(user, ended_links)
@@ -117,7 +122,19 @@ async def _locked(tx: Transaction, user_id: str) -> User:
 async def _new_link(tx: Transaction, user: User) -> PasswordLink:
     user, token = replace(user, link_expires_at=tx.now + LINK_LIFE), new_secret("")
     await tx.save(users, user, link_hash=hash_secret(token), link_made_by=tx.actor)
-    return PasswordLink(user, token, await account_of(tx, user))
+    await end_links(tx, INVITATION, user.id)
+    account = await account_of(tx, user)
+    if not (user.email and await sends_mail(tx)):
+        return PasswordLink(user, token, account)
+    if is_by_tenant := _acts_in_portal(tx, user):
+        await check_may_invite(tx, user)
+    await mail_invitation(tx, user, account)
+    return PasswordLink(user, None if is_by_tenant else token, account, is_mailed=True)
+
+
+def _acts_in_portal(tx: Transaction, user: User) -> bool:
+    """Whether the change is made by one of the user's tenant, and not by the operator."""
+    return tx.actor.endswith(f"/{user.tenant_id}") if user.tenant_id else False
 
 
 async def _free_email(tx: Transaction, given: str, tenant_id: str | None) -> str:
@@ -151,7 +168,7 @@ async def _keep_an_owner(tx: Transaction, leaving: User) -> None:
     if await _owners(tx, leaving.tenant_id) != [leaving]:
         return
     problem = f"{leaving.email} is the only owner in {await place_of(tx, leaving.tenant_id)}."
-    if leaving.tenant_id is None or tx.actor.endswith(f"/{leaving.tenant_id}"):
+    if leaving.tenant_id is None or _acts_in_portal(tx, leaving):
         raise ConflictError(f"{problem} Make somebody else an owner first; an invited one must have joined.")
     tx.warn("no_owner", f"{problem} Without one, only the operator can manage its keys and users.")
 

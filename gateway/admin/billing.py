@@ -31,7 +31,7 @@ async def list_alerts(db: Db, page: InjectedPage, tenant_scope: TenantScope) -> 
 async def list_failing_deliveries(
     db: Db, page: InjectedPage, tenant_scope: TenantScope
 ) -> Page[OutboxMessage]:
-    """Work for Stripe or the alert URL whose last try failed. It is tried again at `due_at`."""
+    """Work for Stripe, the mail server or a webhook whose last try failed. It is tried again at `due_at`."""
     return await db.read(list_failing, page, tenant_id=tenant_scope)
 
 

@@ -30,6 +30,7 @@ _PLACES = {
     "import": "importing.import_from",
     "invoices": "invoices.invoices",
     "keys": "keys.keys",
+    "mail": "mail.mail",
     "migrate": "maintenance.migrate",
     "models": "catalog.models",
     "move": "backups.move",

@@ -4,6 +4,7 @@ import click
 
 from saltgate.admin_ui.paths import join_url
 from saltgate.billing.core.errors import ConflictError, NotFoundError
+from saltgate.billing.core.store.installation import public_url
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.core.urls import checked_http_url
 from saltgate.billing.users import codes, repository, service
@@ -12,12 +13,13 @@ from saltgate.gateway.cli.jobs import database_job, database_report
 from saltgate.gateway.cli.options import from_options
 from saltgate.gateway.cli.settings import choice_of
 
+_LOCAL_URL = "http://127.0.0.1:8000"
+
 _tenant = click.option("--tenant", help="An id or a name, for a user of its portal.")
 _server_url = click.option(
     "--server-url",
-    default="http://127.0.0.1:8000",
-    show_default=True,
-    callback=lambda _context, _option, url: checked_http_url(url, "--server-url").rstrip("/"),
+    show_default=f"the server's --public-url, or else {_LOCAL_URL}",
+    callback=lambda _context, _option, url: url and checked_http_url(url, "--server-url"),
     help="Where the user reaches the server.",
 )
 
@@ -33,9 +35,9 @@ def users() -> None:
 @_tenant
 @_server_url
 @database_job
-async def invite(tx: Transaction, server_url: str, **options: str | None) -> dict[str, Any]:
-    """Make a link with which a new user chooses a password."""
-    return _shown(await service.invite_user(tx, from_options(NewUser, options)), server_url)
+async def invite(tx: Transaction, server_url: str | None, **options: str | None) -> dict[str, Any]:
+    """Make a link with which a new user chooses a password. It is mailed too, if the server sends mail."""
+    return await _shown(tx, await service.invite_user(tx, from_options(NewUser, options)), server_url)
 
 
 @users.command("link")
@@ -43,9 +45,9 @@ async def invite(tx: Transaction, server_url: str, **options: str | None) -> dic
 @_tenant
 @_server_url
 @database_job
-async def link(tx: Transaction, email: str, tenant_id: str | None, server_url: str) -> dict[str, Any]:
+async def link(tx: Transaction, email: str, tenant_id: str | None, server_url: str | None) -> dict[str, Any]:
     """Make a new link for a user who has lost the password."""
-    return _shown(await service.renew_link(tx, await _id_of(tx, email, tenant_id)), server_url)
+    return await _shown(tx, await service.renew_link(tx, await _id_of(tx, email, tenant_id)), server_url)
 
 
 @users.command("list")
@@ -97,5 +99,6 @@ async def _id_of(tx: Transaction, email: str, tenant_id: str | None) -> str:
     raise ConflictError(f"{email} is a user of several tenants; give --tenant with one of {tenants}.")
 
 
-def _shown(link: PasswordLink, server_url: str) -> dict[str, Any]:
-    return {"user": link.user, "for": link.account, "link": join_url(server_url, link)}
+async def _shown(tx: Transaction, link: PasswordLink, server_url: str | None) -> dict[str, Any]:
+    url = join_url(server_url or await public_url(tx) or _LOCAL_URL, link)
+    return {"user": link.user, "for": link.account, "link": url, "is_mailed": link.is_mailed}

@@ -45,6 +45,7 @@ def things_of(server, tenant):
     return {
         "file_id": file_id,
         "batch_id": batch.id,
+        "mail_id": f"mail_{request_id[-28:]}",  # this server sends none
         "tenant_id": tenant.id,
         "key_id": tenant.key_id,
         "request_id": request_id,
