@@ -30,6 +30,7 @@ UNLINKED = {
         "/sign-up/{token}",
         "/sign-in",
     ),
+    *("/sign-in/code", "/sign-in/provider", "/sign-in/callback/{place}"),
     "/tenants/{}/top-up",
     "/tenants/{}/end-users/erase",
     *(
@@ -94,6 +95,12 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     starts += f"/commitments/{contract['commitment_id']}/cancel", f"/tenants/{tenant}/contract"
     starts += (f"/keys/{demo.create(f'/tenants/{tenant}/keys')['id']}/restore",)
     waiting_applicant(demo)
+    starts += "/account/codes/recovery", "/account/codes/remove", f"/users/{owner.id}/reset-codes"
+    provider = {"issuer": "https://id.test", "client_id": "a", "client_secret": "b", "domains": ["a.test"]}
+    for place in ("", f"/tenants/{tenant}"):
+        body = provider | {"roles": {"admins": "owner"}}
+        demo.admin("PUT", f"{place}/sign-in/provider", json=body).raise_for_status()
+    starts += tuple(f"/tenants/{tenant}/users/sign-in/{end}" for end in ("prove", "confirm", "remove"))
     members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
     model = demo.create("/models", name="pooled", upstreams=members)["id"]
     pages = crawl(

@@ -7,10 +7,24 @@ from tests.support.server import MODEL, RATES, bearer
 from tests.support.things import OF_A_MEMBER, filled, path_to, stored_model, things_of
 
 MARKUP = """'"></textarea></title><blink>{{7*7}}"""
-PUBLIC = {"/sign-in", "/sign-up", "/sign-up/{token}", "/join/{token}"}
+PUBLIC = {
+    "/sign-in/code",
+    "/sign-in/provider",
+    "/sign-in/callback/{place}",
+    "/sign-in",
+    "/sign-up",
+    "/sign-up/{token}",
+    "/join/{token}",
+}
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
     "/running",
+    *(
+        "/account/sessions/end-others",
+        "/account/codes/new",
+        "/account/codes/recovery",
+        "/account/codes/remove",
+    ),
     "/prices/discounts",
     *("/", "/usage", "/usage/export", "/export"),
     *("/requests", "/requests/{}", "/refusals", "/prices", "/connect", "/invoices"),
@@ -21,7 +35,10 @@ READING = {
     *("/accounting", "/accounting/ageing", "/accounting/receivables", "/accounting/balances"),
     *("/accounting/movements", "/accounting/export"),
 }
+SIGN_IN = "", "/rules", "/provider", "/remove"
 OWNING = {
+    *(f"/tenants/{{}}/users/sign-in{end}" for end in (*SIGN_IN, "/prove")),
+    "/users/{}/reset-codes",
     *(
         "/tenants/{}/keys/new",
         "/tenants/{}/keys/new-management",
@@ -89,6 +106,7 @@ OF_OPERATORS = {
     },
     "owner": OWNING
     | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite"}
+    | {"/tenants/{}/users/sign-in/confirm", *(f"/users/sign-in{end}" for end in SIGN_IN)}
     | {"/models/new", *(f"/models/{{}}/{end}" for end in (*OF_A_MODEL, *OF_A_MEMBER))},
 }
 CLOSED = [view for view in VIEWS if view.path not in PUBLIC]
