@@ -26,7 +26,7 @@ _SNIPPETS = MenuEntry("snippets", "Connect", "/connect")
 def menu_for(user: User) -> dict[str, list[MenuEntry]]:
     """A user's menu, by heading."""
     if user.tenant_id:
-        summary, contract, keys, balance, cache, users = tabs_for(user.tenant_id)
+        summary, contract, keys, balance, alerts, cache, users = tabs_for(user.tenant_id)
         return {
             "": [*_TRAFFIC, cache],
             "Billing": [
@@ -35,6 +35,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
                 _PAYMENTS,
                 _ACCOUNTING,
                 balance,
+                alerts,
                 summary,
                 contract,
             ],
@@ -72,6 +73,7 @@ def tabs_for(tenant_id: str) -> list[MenuEntry]:
         MenuEntry("contract", "Contract", f"{base}/contract"),
         MenuEntry("keys", "API keys", f"{base}/keys"),
         MenuEntry("balance", "Balance", f"{base}/balance"),
+        MenuEntry("alerts", "Alerts", f"{base}/alerts"),
         MenuEntry("cache", "Cache", f"{base}/cache"),
         MenuEntry("users", "Users", f"{base}/users"),
     ]

@@ -13,6 +13,7 @@ from litestar.utils.signature import ParsedSignature
 from saltgate.gateway.admin import (
     account,
     accounting,
+    alert_rules,
     audit,
     billing,
     cache,
@@ -34,6 +35,7 @@ from saltgate.gateway.admin import (
     sign_ups,
     tenants,
     usage,
+    users,
 )
 from saltgate.gateway.admin.scope import ACCOUNT_SCOPE, OPERATOR_SCOPE
 from saltgate.gateway.errors import invalid
@@ -66,6 +68,8 @@ operator_router = Router(
     route_handlers=[
         tenants.router,
         keys.router,
+        users.router,
+        alert_rules.operator_router,
         models.router,
         prices.router,
         discounts.router,
@@ -98,6 +102,7 @@ account_router = Router(
     "/v1/account",
     route_handlers=[
         account.router,
+        alert_rules.account_router,
         discounts.tenant_views,
         requests.account_router,
         usage.router,

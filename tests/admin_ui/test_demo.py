@@ -14,7 +14,7 @@ from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
 from tests.support.server import RATES, Server
 from tests.support.sign_ups import waiting_applicant
-from tests.support.things import FAR_OFF, contract_of
+from tests.support.things import FAR_OFF, alert_rule_of, contract_of
 
 # They are no pages, or no link in the demo leads to them.
 UNLINKED = {
@@ -86,6 +86,8 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     reversible = {"credit-notes": note, "payments": payment, "promotions": gift}
     starts += tuple(f"/{kind}/{one['id']}/reverse" for kind, one in reversible.items())
     contract = contract_of(demo, tenant)
+    alert_rule_of(demo, tenant)
+    starts += f"/tenants/{tenant}/alerts/new-mail", f"/tenants/{tenant}/alerts"
     ending = {"tenant_id": tenant, "effective_from": "2998-01-01T00:00:00Z"}
     price = demo.create("/prices", model=DEFAULT_MODEL, per_million=RATES, **ending)["id"]
     discount = demo.create("/discounts", percent="5", **ending)["id"]

@@ -31,7 +31,7 @@ READING = {
     *("/invoices/{}", "/invoices/{}/pdf", "/credit-notes/{}/pdf", "/tenants/{}", "/tenants/{}/keys"),
     *("/tenants/{}/balance", "/tenants/{}/cache", "/tenants/{}/users", "/tenants/{}/next-invoice"),
     *("/account", "/account/password", "/account/sessions/{}/end", "/sign-out"),
-    *("/tenants/{}/transcripts", "/tenants/{}/contract", "/payments", "/payments/{}"),
+    *("/tenants/{}/alerts", "/tenants/{}/transcripts", "/tenants/{}/contract", "/payments", "/payments/{}"),
     *("/accounting", "/accounting/ageing", "/accounting/receivables", "/accounting/balances"),
     *("/accounting/movements", "/accounting/export"),
 }
@@ -58,16 +58,25 @@ OWNING = {
     ),
     *("/playground", "/playground/turns/{}", "/tenants/{}/chat", "/requests/{}/transcript"),
 }
+ALERTING = {
+    *("/tenants/{}/alerts/new-mail", "/tenants/{}/alerts/new-webhook"),
+    *(f"/alerts/{{}}/{end}" for end in ("edit", "test", "rotate", "delete")),
+}
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
 OF_DATED = "end", "cancel-end", "withdraw"
 CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
-OF_TENANTS = {"read_only": READING, "billing": {"/tenants/{}/top-up"}, "owner": OWNING | CONSENTING}
+OF_TENANTS = {
+    "read_only": READING,
+    "billing": ALERTING | {"/tenants/{}/top-up"},
+    "owner": OWNING | CONSENTING,
+}
 OF_OPERATORS = {
     "read_only": READING
     | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
     | {"/sign-ups"}
     | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs", "/plans/{}/tenants"},
-    "billing": {
+    "billing": ALERTING
+    | {
         *(
             "/tenants/new",
             "/tenants/{}/edit",
@@ -113,8 +122,8 @@ CLOSED = [view for view in VIEWS if view.path not in PUBLIC]
 
 
 def ids_of(server, tenant):
-    user_id = invite(server, "read_only", tenant.id)["user"]["id"]
-    return things_of(server, tenant) | {"user_id": user_id, "session_id": user_id.replace("user", "ses")}
+    things = things_of(server, tenant)
+    return things | {"session_id": things["user_id"].replace("user", "ses")}
 
 
 def last_change(server):

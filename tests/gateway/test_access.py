@@ -1,5 +1,8 @@
+import re
 import subprocess
 import sys
+from functools import partial
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -19,6 +22,29 @@ from tests.support.transcripts import set_retention, transcript_of
 
 PUBLIC = ("/health/live", "/health/ready", "/metrics", "/openapi.json")
 TO_THE_CONSOLE = "/"
+ACCOUNT = "/v1/account"
+# Each change that a tenant's key can ask for, with a body that it takes. A new one fails until it is placed.
+MANAGEMENT_CHANGES = {
+    "POST /keys": {},
+    "PATCH /keys/{key_id:str}": {"name": "renamed"},
+    "POST /keys/{key_id:str}/rotate": {},
+    "DELETE /keys/{key_id:str}": None,
+    "POST /alert-rules": {"emails": ["nobody@example.com"], "on_invoices": True},
+    "PATCH /alert-rules/{rule_id:str}": {"name": "renamed"},
+    "POST /alert-rules/{rule_id:str}/rotate": None,
+    "POST /alert-rules/{rule_id:str}/test": None,
+    "DELETE /alert-rules/{rule_id:str}": None,
+    "PUT /auto-top-up": {"threshold": "5", "amount": "10", "monthly_cap": "100"},
+    "DELETE /auto-top-up": None,
+    "POST /card": {"success_url": "https://example.com/done"},
+    "DELETE /card": None,
+    "POST /end-users/erase": {"end_user": "ann"},
+}
+CHANGES = MANAGEMENT_CHANGES | {
+    "DELETE /cache": None,
+    "PUT /transcripts/retention": {"hours": 1},
+    "POST /top-ups": {"amount": "10", "success_url": "https://example.com/done"},
+}
 
 
 @pytest.fixture
@@ -69,34 +95,60 @@ def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, te
             assert server.http.request(method, path, headers={"host": host}).status_code in (400, refused)
 
 
+def takes(method, pattern, *, management):
+    """Whether a tenant's route takes this kind of key."""
+    if not pattern.startswith(ACCOUNT):
+        return not management
+    route = f"{method} {pattern.removeprefix(ACCOUNT)}"
+    return management or not (route in MANAGEMENT_CHANGES or route.startswith("GET /alert-"))
+
+
+def test_every_change_to_an_account_is_known_to_these_tests(routes):
+    found = {
+        f"{method} {path.removeprefix(ACCOUNT)}"
+        for method, path in routes
+        if path.startswith(ACCOUNT) and method not in ("GET", "OPTIONS")
+    }
+    assert found == CHANGES.keys()
+
+
 def test_every_route_refuses_another_tenants_ids_and_shows_nothing_of_its(routes, server, replica):
     # Only the other has a price for the model, so even that is its own.
     me, other = server.new_tenant(currency="CHF", rates=None), server.new_tenant(currency="CHF", name="Other")
     for one in (me, other):
         server.admin("PATCH", f"/keys/{one.key_id}", json={"transcript_access": True}).raise_for_status()
     set_retention(other, 1).raise_for_status()
-    others = things_of(server, other) | replica
+    others = things_of(server, other) | replica | {"key_id": other.with_new_key().key_id}
     transcript_of(other, others["request_id"])
-    in_paths = 0
+    my_manager, their_manager = (one.with_new_key(management=True) for one in (me, other))
+    private, in_paths = (*others.values(), other.key_id, their_manager.key_id, "Other"), 0
+    queries = {}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}
     for method, pattern in sorted(routes, key=lambda route: route[0] == "DELETE"):
         path = filled(pattern, others | {"model": MODEL, "name": MODEL})
-        body = {"hours": 1} if method == "PUT" else None
-        for params in ({}, {"tenant_id": other.id}, {"cursor": others["request_id"][:-1] + "f"}):
-            response = server.http.request(method, path, headers=bearer(me.secret), params=params, json=body)
-            unasked = [word for word in (*others.values(), "Other") if word not in path]
-            assert [word for word in unasked if word in response.text] == [], (method, path)
+        body = CHANGES.get(f"{method} {pattern.removeprefix(ACCOUNT)}")
+        send = partial(server.http.request, method, path, json=body)
+        is_by_id = path != pattern and method != "OPTIONS" and not path.startswith(("/admin", "/model"))
+        for key, params in product((me, my_manager), queries):
+            response = send(headers=bearer(key.secret), params=params)
+            case, is_manager = (method, path, params, key is my_manager), key is my_manager
+            assert [word for word in private if word not in path and word in response.text] == [], case
             if path.startswith("/admin"):
-                assert response.status_code == 401, (method, path)
-            elif (
-                method not in ("OPTIONS", "POST")
-                and "cursor" not in params
-                and (path != pattern or (params and "/account" in path))
-            ):
-                assert response.status_code == 404, (method, path, params)
-                if path != pattern and not params:
-                    assert server.http.request(method, path, headers=bearer(other.secret)).status_code == 200
-                    in_paths += 1
-    assert in_paths >= 6
+                assert response.status_code == 401, case
+            elif method == "OPTIONS":
+                continue
+            elif not takes(method, pattern, management=is_manager):
+                assert response.status_code == 403, case
+            elif "cursor" not in params and (is_by_id or (params and path.startswith(ACCOUNT))):
+                lacks_access = is_manager and path.endswith("/transcript") and not params
+                assert response.status_code == (403 if lacks_access else 404), case
+        if is_by_id:  # so the id was a good one
+            owner = other if takes(method, pattern, management=False) else their_manager
+            response = send(headers=bearer(owner.secret))
+            assert response.is_success or (path.endswith("/cancel") and response.status_code != 404), path
+            in_paths += 1
+    assert in_paths >= 20
+    log = server.admin("GET", "/audit", params={"tenant_id": other.id}).text
+    assert [key.key_id for key in (me, my_manager) if key.key_id in log] == []
 
 
 def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
@@ -125,6 +177,13 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         "/admin/v1/discounts": {"tenant_id": tenant.id, "percent": "5"},
         f"/admin/v1/discounts/{things['discount_id']}/end": {"at": "2999-06-01T00:00:00Z"},
         "/admin/v1/replicas": {"model": "pooled"},
+        "/admin/v1/sign-up-settings": {"trial_days": 29},
+        "/admin/v1/users": {"email": "new@example.com", "role": "billing", "tenant_id": tenant.id},
+        f"/admin/v1/users/{things['user_id']}": {"role": "billing"},
+        f"/admin/v1/tenants/{tenant.id}/alert-rules": {
+            "url": f"http://localhost:{server.http.base_url.port}",
+            "monthly_spending": [10**11],
+        },
         "/admin/v1/invoices": {"tenant_id": tenant.id},
         f"/admin/v1/invoices/{things['invoice_id']}/credit-notes": {"reason": "x"},
     }
@@ -142,6 +201,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     changes = [one for one in changes if not one[1].endswith(("/top-ups", "/prices/import"))]
     # Only a playground's key can be restored, which test_keys.py does.
     changes = [one for one in changes if not one[1].endswith("{key_id:str}/restore")]
+    # These need Stripe, a mail server or an OpenID provider, and are tested with those.
+    changes = [one for one in changes if not re.search("/auto-top-up/|/mails/|/sign-in", one[1])]
     # These store nothing.
     changes = [one for one in changes if not one[1].endswith(("/preview", "/break-even"))]
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
@@ -157,8 +218,11 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         ).raise_for_status()
     log = server.admin("GET", "/audit")
     events = [event for event in log.json()["data"] if event["id"] > before]
+    elsewhere = "user.", "card.", "auto_top_up.", "mail.", "sign_in_"
     assert sorted(event["action"] for event in events) == sorted(
-        {one for one in get_args(Action) if not one.startswith("user.")}
+        {one for one in get_args(Action) if not one.startswith(elsewhere)}.union(
+            f"user.{verb}" for verb in ("invite", "link", "update", "sign_out", "remove")
+        )
         - {"admin_key.replace", "top_up.start", "records.prune", "database.restore", "database.move"}
         - {"key.import", "key.restore", "import.add", "transcript.read", "transcript.retention"}
     )

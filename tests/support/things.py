@@ -34,6 +34,14 @@ def contract_of(server, tenant_id):
     return {"commitment_id": commitment["id"], "charge_id": charge["id"]}
 
 
+def alert_rule_of(server, tenant_id):
+    """Its URL is the server's own, and is refused at delivery unless the server allows loopback."""
+    url = f"http://localhost:{server.http.base_url.port}/health/live"
+    name = server.admin("GET", f"/tenants/{tenant_id}").json()["name"]
+    rule = server.create(f"/tenants/{tenant_id}/alert-rules", name=name, url=url, monthly_spending=[10**11])
+    return rule["id"]
+
+
 def things_of(server, tenant):
     """An id for each parameter that a path may have. A route with a new one fails here until it is added."""
     future = {"model": "future", "tenant_id": tenant.id, "effective_from": FAR_OFF}
@@ -42,12 +50,15 @@ def things_of(server, tenant):
     batch = tenant.sdk.batches.create(
         input_file_id=file_id, endpoint="/v1/completions", completion_window="24h"
     )
+    user = server.create("/users", email=f"{request_id}@example.com", role="read_only", tenant_id=tenant.id)
     return {
         "file_id": file_id,
         "batch_id": batch.id,
         "mail_id": f"mail_{request_id[-28:]}",  # this server sends none
         "tenant_id": tenant.id,
         "key_id": tenant.key_id,
+        "rule_id": alert_rule_of(server, tenant.id),
+        "user_id": user["id"],
         "request_id": request_id,
         "invoice_id": invoice_id,
         "credit_note_id": server.create(f"/invoices/{invoice_id}/credit-notes", reason="x", amount="0.01")[
