@@ -69,10 +69,14 @@ async def set_password(tx: Transaction, user: User, password_hash: str) -> None:
     own = users.update().where(users.c.id == user.id).values(email=user.email, joined_at=user.joined_at)
     await tx.connection.execute(own.values(password_hash=password_hash, link_hash=None, link_expires_at=None))
     await repository.end_sessions(tx, user.id)
-    await end_links(tx, INVITATION, user.id)
-    await end_links(tx, RESET, user.id)
+    await end_mailed_links(tx, user.id)
     await note_new_password(tx, user.id)
     await audit(tx, "user.password", user.tenant_id, user.id, _terms(user))
+
+
+async def end_mailed_links(tx: Transaction, user_id: str) -> None:
+    for purpose in (INVITATION, RESET):
+        await end_links(tx, purpose, user_id)
 
 
 async def set_role(tx: Transaction, user_id: str, role: Role) -> UserChange:
@@ -95,7 +99,7 @@ async def sign_out_everywhere(tx: Transaction, user_id: str) -> User:
 async def remove_user(tx: Transaction, user_id: str) -> UserChange:
     user = await _locked(tx, user_id)
     ended_links = await _give_up_role(tx, user)
-    await end_links(tx, INVITATION, user.id)
+    await end_mailed_links(tx, user.id)
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     await repository.delete_users(tx, users.c.id == user.id)
     return UserChange(user, ended_links)

@@ -29,6 +29,8 @@ UNLINKED = {
         "/sign-up",
         "/sign-up/{token}",
         "/sign-in",
+        "/forgot-password",
+        "/reset/{token}",
     ),
     *("/sign-in/code", "/sign-in/provider", "/sign-in/callback/{place}"),
     "/tenants/{}/top-up",

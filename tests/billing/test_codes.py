@@ -15,7 +15,7 @@ from saltgate.billing.core.errors import (
 )
 from saltgate.billing.core.store.columns import metadata
 from saltgate.billing.core.store.database import Database
-from saltgate.billing.users import codes, repository, service, sessions
+from saltgate.billing.users import codes, repository, resets, service, sessions
 from saltgate.billing.users.schemas import NewUser, SignInClient, UserAccount
 
 HERE = SignInClient("192.0.2.1", "192.0.2.1", "")
@@ -122,3 +122,13 @@ async def test_use_is_noted_every_few_minutes_and_a_user_with_codes_can_be_remov
     await ada.begin()
     await books.do(service.remove_user, ada.user.id)
     assert await books.do(codes.find_authenticator, ada.user.id) is None
+
+
+async def test_a_reset_password_still_needs_a_code(books, ada, post):
+    earlier = await ada.begin()
+    await books.do(resets.reset_password, await post.reset_token(ada.user.email), "new")
+    with pytest.raises(ForbiddenError, match="has ended"):
+        await ada.finish(earlier, ada.code(1))
+    pending = await ada.begin("new")
+    assert await books.do(repository.list_sessions, ada.user.id) == []
+    assert await ada.finish(pending, ada.code(1))

@@ -16,13 +16,9 @@ from saltgate.billing.models.service import change_model, create_model
 from saltgate.billing.outbox.alerts import raise_alert
 from saltgate.billing.users import repository, resets, service
 from saltgate.billing.users.schemas import NewUser
-from tests.support.mail import PUBLIC_URL, Post, link_in, text_of
+from tests.support.mail import PUBLIC_URL, Post, link_in, text_of, token_in
 
 AP = "ap@acme.example"
-
-
-def token_in(message):
-    return link_in(message).rpartition("/")[2]
 
 
 def subjects(messages):

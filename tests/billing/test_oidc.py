@@ -14,9 +14,9 @@ from joserfc.jwk import OctKey
 from sqlalchemy import select
 
 from saltgate.billing.core.cipher import Cipher
-from saltgate.billing.core.errors import ConflictError, ForbiddenError, InvalidInputError
+from saltgate.billing.core.errors import ConflictError, ForbiddenError, InvalidInputError, NotFoundError
 from saltgate.billing.core.store.columns import metadata
-from saltgate.billing.users import codes, repository, rules, service, sessions
+from saltgate.billing.users import codes, repository, resets, rules, service, sessions
 from saltgate.billing.users.oidc import domains, settings
 from saltgate.billing.users.oidc.flow import ProviderSignIn
 from saltgate.billing.users.oidc.schemas import ProviderSettings
@@ -250,3 +250,16 @@ async def test_a_claimed_domain_counts_only_once_its_own_record_is_found(books, 
     for changed in (["other.test"], ["acme.test"]):
         await claimant.set_up(domains=changed)
     assert await books.do(domains.providers_for, "ada@acme.test") == [acme.provider]
+
+
+async def test_a_reset_link_neither_replaces_the_provider_nor_outlives_its_address(books, acme, post):
+    ada = (await acme.user_with_password("ada@acme.test", acme.id)).user
+    await acme.sign_in()
+    await books.do(rules.change_rules, acme.id, rules.RulesChange(requires_provider=True))
+    await books.do(resets.reset_password, await post.reset_token(ada.email), "new")
+    with pytest.raises(ForbiddenError, match="takes no password"):
+        await books.do(sessions.start_session, UserAccount(ada, "new"), HERE)
+    token = await post.reset_token(ada.email)
+    assert (await acme.sign_in(email="lovelace@acme.test")).id == ada.id
+    with pytest.raises(NotFoundError):
+        await books.do(resets.reset_password, token, "newer")

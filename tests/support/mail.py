@@ -11,6 +11,7 @@ from aiosmtpd.smtp import SMTP
 
 from saltgate.billing.core.store.installation import record_mail_setup
 from saltgate.billing.mail.config import MailConfig
+from saltgate.billing.users.resets import request_reset
 
 PUBLIC_URL = "https://llm.example.com"
 
@@ -21,6 +22,10 @@ def text_of(message, kind="plain"):
 
 def link_in(message):
     return re.search(r"^https?://\S+", text_of(message), re.MULTILINE)[0]
+
+
+def token_in(message):
+    return link_in(message).rpartition("/")[2]
 
 
 class Mailbox:
@@ -101,6 +106,11 @@ class Post:
     async def turn_on(self):
         await self.books.do(record_mail_setup, PUBLIC_URL, sends=True)
         return self
+
+    async def reset_token(self, address):
+        await self.books.do(request_reset, address, "network")
+        [message] = await self.deliver()
+        return token_in(message)
 
     async def deliver(self, **changes):
         """Sends what is due, and returns the messages that arrived."""

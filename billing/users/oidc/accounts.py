@@ -81,6 +81,7 @@ async def _account(tx: Transaction, provider: Provider, subject: str, email: str
 async def _with_email(tx: Transaction, before: User, email: str) -> User:
     """Follow a change of address. A link that went to the old one must not outlive it."""
     await tx.save(users, user := replace(before, email=email, link_expires_at=None), link_hash=None)
+    await service.end_mailed_links(tx, user.id)
     await tx.update(users, users.c.link_made_by == before.actor, link_made_by=user.actor)
     await audit(
         tx, "user.update", user.tenant_id, user.id, NewUser(email, user.role, user.tenant_id), before=before
