@@ -44,7 +44,7 @@ async def remove_card(db: Db, tenant_scope: OneTenant) -> AutoTopUp:
 
 
 @post("/auto-top-up/stop", status_code=200)
-async def stop_auto_top_up(db: Db, tenant_id: FromPath[str], data: JSONBody[Stop] | None = None) -> AutoTopUp:
+async def stop_auto_top_up(db: Db, tenant_id: FromPath[str], data: JSONBody[Stop | None] = None) -> AutoTopUp:
     """Stop charging a tenant's card. Only the tenant can resume."""
     return await db.change(service.stop_by_operator, tenant_id, data or Stop())
 
