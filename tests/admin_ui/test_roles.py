@@ -65,6 +65,7 @@ ALERTING = {
 OF_A_MODEL = "edit", "drain", "resume", "retire", "reinstate", "delete", "engine", "upstreams/new"
 OF_DATED = "end", "cancel-end", "withdraw"
 CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do for a tenant
+OF_A_CARD = {f"/tenants/{{}}/{end}" for end in ("auto-top-up", "auto-top-up/off", "card", "card/remove")}
 OF_TENANTS = {
     "read_only": READING,
     "billing": ALERTING | {"/tenants/{}/top-up"},
@@ -84,6 +85,7 @@ OF_OPERATORS = {
             "/tenants/{}/promotion",
             "/tenants/{}/write-off",
             "/tenants/{}/top-up",
+            "/tenants/{}/auto-top-up/stop",
         ),
         *(
             "/plans/new",
@@ -147,7 +149,7 @@ def theirs(server, _upstream):
 def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server, theirs, role, of_tenant):
     table = OF_TENANTS if of_tenant else OF_OPERATORS
     allowed = set().union(*list(table.values())[: list(table).index(role) + 1])
-    assert CONSENTING.union(*OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
+    assert CONSENTING.union(OF_A_CARD, *OF_OPERATORS.values()) == {kind_of(view.path) for view in CLOSED}
     user = new_user(server, role, theirs["tenant_id"] if of_tenant else None)
     token, before = user.get("/account").fields, last_change(server)
     for view in CLOSED:
