@@ -68,7 +68,7 @@ CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do f
 OF_A_CARD = {f"/tenants/{{}}/{end}" for end in ("auto-top-up", "auto-top-up/off", "card", "card/remove")}
 OF_TENANTS = {
     "read_only": READING,
-    "billing": ALERTING | {"/tenants/{}/top-up"},
+    "billing": OF_A_CARD | ALERTING | {"/tenants/{}/top-up"},
     "owner": OWNING | CONSENTING,
 }
 OF_OPERATORS = {
