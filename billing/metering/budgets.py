@@ -19,6 +19,7 @@ from saltgate.billing.metering.spending import (
     AnyTotal,
     BudgetTotal,
     EndUserTotal,
+    Spending,
     Total,
     read_monthly_spending,
     spent_in,
@@ -136,7 +137,7 @@ async def spent_of_one_caller(tx: Transaction, budgets: Sequence[Budget]) -> lis
 
 async def spent_of_all(tx: Transaction, budgets: Sequence[Budget], day: Day) -> list[Amount]:
     """What was spent of each of any number of budgets of `day`."""
-    spent = await read_monthly_spending(tx, month=day.month.name)
+    spent: Spending = dict((await read_monthly_spending(tx, month=day.month.name)).items())
     spent.update((await spent_under(tx, totals_to_open(budgets))).items())
     return [budget.prior_spend + spent.get(budget.total, Amount()) for budget in budgets]
 

@@ -64,6 +64,7 @@ class CostKey(NamedTuple):
 
 AnyTotal = Total | BudgetTotal | EndUserTotal
 Spending = dict[AnyTotal, Amount]
+MonthlySpending = dict[Total, Amount]
 Costs = dict[CostKey, Amount]
 
 
@@ -88,9 +89,9 @@ def by_tenant(costs: Costs) -> dict[str, Amount]:
     return totals
 
 
-def by_month(costs: Costs, calendar: Calendar) -> Spending:
+def by_month(costs: Costs, calendar: Calendar) -> MonthlySpending:
     """What the costs add to each monthly total of their tenants and keys."""
-    totals: Spending = defaultdict(Amount)
+    totals: MonthlySpending = defaultdict(Amount)
     for (tenant_id, key_id, _, quarter), cost in costs.items():
         month = calendar.month_of(quarter).name
         totals[Total(month, tenant_id)] += cost
@@ -121,10 +122,10 @@ def all_time_spending(tenants: Iterable[LockedTenant]) -> Spending:
     return {Total(ALL_TIME, tenant.id): tenant.spent for tenant in tenants}
 
 
-async def add_monthly_spending(tx: Transaction, costs: Spending) -> Spending:
+async def add_monthly_spending(tx: Transaction, costs: MonthlySpending) -> Spending:
     """Add the costs to their totals, and return those."""
     rows = [total._asdict() | {"spent": cost} for total, cost in costs.items()]
-    return _by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows))
+    return dict(_by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows)).items())
 
 
 def _add_up(insert: Insert) -> Executable:
@@ -135,7 +136,7 @@ def _add_up(insert: Insert) -> Executable:
 
 async def read_monthly_spending(
     tx: Transaction, *, month: str | None = None, owner_id: str | None = None
-) -> Spending:
+) -> MonthlySpending:
     query = select(monthly_spending).where(*matching(monthly_spending, month=month, owner_id=owner_id))
     return _by_total(await tx.connection.execute(query))
 
@@ -145,12 +146,12 @@ async def read_open_spending(tx: Transaction) -> Spending:
     calendar = await get_calendar(tx)
     since = calendar.month_before(calendar.month_of(tx.now)).name
     query = select(monthly_spending).where(monthly_spending.c.month >= since)
-    return _by_total(await tx.connection.execute(query))
+    return dict(_by_total(await tx.connection.execute(query)).items())
 
 
 async def spent_in(tx: Transaction, month: str, owner_id: str) -> Amount:
     return Amount.sum((await read_monthly_spending(tx, month=month, owner_id=owner_id)).values())
 
 
-def _by_total(rows: Iterable[Any]) -> Spending:
+def _by_total(rows: Iterable[Any]) -> MonthlySpending:
     return {Total(row.month, row.owner_id): row.spent for row in rows}

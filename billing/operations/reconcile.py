@@ -29,7 +29,7 @@ from saltgate.billing.metering.spending import (
     BudgetTotal,
     CostKey,
     Costs,
-    Spending,
+    MonthlySpending,
     Total,
     by_budget_total,
     by_month,
@@ -78,7 +78,7 @@ class _Checker:
         self._prices = prices_by_id
         self._calendar = calendar
         self._horizon = horizon
-        self._monthly: Spending = {}
+        self._monthly: MonthlySpending = {}
         self._costs: Costs = defaultdict(Amount)  # of the tenant that is being checked
         self._note = self.result.differences.append
 

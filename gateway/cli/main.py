@@ -25,6 +25,7 @@ _PLACES = {
     "discounts": "discounts.discounts",
     "distill": "distill.distill",
     "doctor": "doctor.doctor",
+    "end-user-budgets": "end_user_budgets.end_user_budgets",
     "eval": "evaluate.evaluate",
     "export": "exports.export",
     "import": "importing.import_from",
