@@ -26,7 +26,7 @@ _SNIPPETS = MenuEntry("snippets", "Connect", "/connect")
 def menu_for(user: User) -> dict[str, list[MenuEntry]]:
     """A user's menu, by heading."""
     if user.tenant_id:
-        summary, contract, keys, balance, alerts, cache, users = tabs_for(user.tenant_id)
+        summary, contract, keys, budgets, balance, alerts, cache, users = tabs_for(user.tenant_id)
         return {
             "": [*_TRAFFIC, cache],
             "Billing": [
@@ -39,7 +39,7 @@ def menu_for(user: User) -> dict[str, list[MenuEntry]]:
                 summary,
                 contract,
             ],
-            "Build": [keys, _SNIPPETS, _PLAYGROUND, users],
+            "Build": [keys, budgets, _SNIPPETS, _PLAYGROUND, users],
         }
     return {
         "": [*_TRAFFIC, MenuEntry("cache", "Cache", "/cache")],
@@ -72,6 +72,7 @@ def tabs_for(tenant_id: str) -> list[MenuEntry]:
         MenuEntry("plans", "Plan and limits", base),
         MenuEntry("contract", "Contract", f"{base}/contract"),
         MenuEntry("keys", "API keys", f"{base}/keys"),
+        MenuEntry("budgets", "Budgets", f"{base}/budgets"),
         MenuEntry("balance", "Balance", f"{base}/balance"),
         MenuEntry("alerts", "Alerts", f"{base}/alerts"),
         MenuEntry("cache", "Cache", f"{base}/cache"),

@@ -20,6 +20,7 @@ from saltgate.gateway.admin import (
     contracts,
     costs,
     discounts,
+    end_user_budgets,
     end_user_erasure,
     exports,
     health,
@@ -69,6 +70,7 @@ operator_router = Router(
     route_handlers=[
         tenants.router,
         keys.router,
+        end_user_budgets.operator_router,
         users.router,
         alert_rules.operator_router,
         models.router,
@@ -106,6 +108,7 @@ account_router = Router(
         account.router,
         alert_rules.account_router,
         discounts.tenant_views,
+        end_user_budgets.account_router,
         requests.account_router,
         usage.router,
         end_user_erasure.account_router,

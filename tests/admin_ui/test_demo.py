@@ -87,6 +87,8 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     )
     reversible = {"credit-notes": note, "payments": payment, "promotions": gift}
     starts += tuple(f"/{kind}/{one['id']}/reverse" for kind, one in reversible.items())
+    demo.admin("POST", f"/tenants/{tenant}/end-user-budgets", json={"end_user": "ann", "monthly_budget": "5"})
+    starts += (f"/tenants/{tenant}/budgets",)
     contract = contract_of(demo, tenant)
     alert_rule_of(demo, tenant)
     starts += f"/tenants/{tenant}/alerts/new-mail", f"/tenants/{tenant}/alerts"

@@ -18,6 +18,7 @@ PUBLIC = {
 }
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
+    "/tenants/{}/budgets",
     "/running",
     *(
         "/account/sessions/end-others",
@@ -37,6 +38,7 @@ READING = {
 }
 SIGN_IN = "", "/rules", "/provider", "/remove"
 OWNING = {
+    *(f"/tenants/{{}}/budgets/{end}" for end in ("default", "set", "{}/remove")),
     *(f"/tenants/{{}}/users/sign-in{end}" for end in (*SIGN_IN, "/prove")),
     "/users/{}/reset-codes",
     *(

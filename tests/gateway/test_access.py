@@ -38,6 +38,9 @@ MANAGEMENT_CHANGES = {
     "DELETE /auto-top-up": None,
     "POST /card": {"success_url": "https://example.com/done"},
     "DELETE /card": None,
+    "PATCH /end-user-budgets/default": {"allow_no_end_user": True},
+    "POST /end-user-budgets": {"end_user": "bob", "monthly_budget": "1"},
+    "DELETE /end-user-budgets/{budget_id:str}": None,
     "POST /end-users/erase": {"end_user": "ann"},
 }
 CHANGES = MANAGEMENT_CHANGES | {
@@ -162,6 +165,8 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
         f"/admin/v1/tenants/{tenant.id}/promotions": {"amount": 1, "reference": "r", "expires_at": FAR_OFF},
         f"/admin/v1/tenants/{tenant.id}/write-offs": {"amount": "0.000001", "reference": "lost"},
         f"/admin/v1/tenants/{tenant.id}/end-users/erase": {"end_user": "ann"},
+        f"/admin/v1/tenants/{tenant.id}/end-user-budgets": {"end_user": "bob", "monthly_budget": "1"},
+        f"/admin/v1/tenants/{tenant.id}/end-user-budgets/default": {"allow_no_end_user": True},
         "/admin/v1/plans": {"name": "New"},
         f"/admin/v1/plans/{things['plan_id']}/correct": {"monthly_fee": "1", "reason": "x"},
         f"/admin/v1/tenants/{tenant.id}/commitments": {"amount": "1", "months": 2},
@@ -208,6 +213,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
     changes.sort(key=lambda one: one[0] == "DELETE" and not one[1].endswith("/end"))  # before it is withdrawn
     changes.sort(key=lambda one: (one[0] == "DELETE", "resume" in one[1], not one[1].endswith("/pay")))
+    changes.sort(key=lambda one: "{budget_id" not in one[1])  # before an erasure deletes it
     before = server.admin("GET", "/audit").json()["data"][0]["id"]
     for method, pattern in changes:
         path = filled(

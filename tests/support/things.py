@@ -76,6 +76,9 @@ def things_of(server, tenant):
             "id"
         ],
         "sign_up_id": waiting_applicant(server, server.admin("GET", f"/tenants/{tenant.id}").json()["name"]),
+        "budget_id": server.admin(
+            "POST", f"/tenants/{tenant.id}/end-user-budgets", json={"end_user": "eve", "monthly_budget": "1"}
+        ).json()["id"],
         "plan_id": server.create("/plans", name="Plan")["id"],
         "response_id": tenant.post(
             "/responses", json={"model": MODEL, "input": "Hi", "max_output_tokens": 1}
