@@ -49,4 +49,4 @@ def test_the_operator_sees_a_refusal_and_tries_again(self_service):
     server.create("/mails/test", recipient=email)
     mailbox.wait_for(email, "test mail", count=2)
     actions = [one["action"] for one in server.admin("GET", "/audit").json()["data"]]
-    assert actions[:3] == ["mail.test", "mail.retry", "mail.test"]
+    assert [one for one in actions if one.startswith("mail.")] == ["mail.test", "mail.retry", "mail.test"]

@@ -15,6 +15,8 @@ PUBLIC = {
     "/sign-up",
     "/sign-up/{token}",
     "/join/{token}",
+    "/forgot-password",
+    "/reset/{token}",
 }
 # Each role may open what the one before it may, and these. A new page fails here until it is placed.
 READING = {
@@ -75,7 +77,7 @@ OF_TENANTS = {
 }
 OF_OPERATORS = {
     "read_only": READING
-    | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/audit", "/users", "/settings"}
+    | {"/tenants", "/cache", "/plans", "/prices/history", "/health", "/mail", "/audit", "/users", "/settings"}
     | {"/sign-ups"}
     | {"/models", "/models/{}", "/margins", "/margins/break-even", "/margins/costs", "/plans/{}/tenants"},
     "billing": ALERTING
@@ -97,6 +99,7 @@ OF_OPERATORS = {
             "/prices/discounts/new",
             *(f"/prices{of}/{{}}/{end}" for of in ("", "/discounts") for end in OF_DATED),
             "/settings/edit",
+            "/mail/{}/retry",
             "/settings/brand",
             *(f"/sign-ups/{end}" for end in ("settings", "{}/approve", "{}/decline")),
         ),
@@ -118,7 +121,7 @@ OF_OPERATORS = {
         ),
     },
     "owner": OWNING
-    | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite"}
+    | {"/tenants/{}/limits", "/tenants/{}/suspend", "/tenants/{}/resume", "/users/invite", "/mail/test"}
     | {"/tenants/{}/users/sign-in/confirm", *(f"/users/sign-in{end}" for end in SIGN_IN)}
     | {"/models/new", *(f"/models/{{}}/{end}" for end in (*OF_A_MODEL, *OF_A_MEMBER))},
 }
@@ -185,8 +188,11 @@ def test_a_session_opens_no_route_of_the_api(server, owner):
 
 def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
     foreign, own = Visitor(server).get("/sign-in").fields, owner.get("/account").fields
-    # This server takes no sign-ups. test_sign_up.py sends those forms without their token.
-    for view in (one for one in VIEWS if "POST" in one.methods and one.path.split("/")[1] != "sign-up"):
+    # This server takes no sign-ups and sends no mail. test_sign_up.py and test_mail.py send those
+    # forms without their token.
+    for view in (
+        one for one in VIEWS if "POST" in one.methods and one.path.split("/")[1] not in ("sign-up", "reset")
+    ):
         path = path_to(
             view, theirs | {"token": invite(server)["link"][-48:]} if "join" in view.path else theirs
         )
