@@ -19,7 +19,7 @@ class FirstStep(NamedTuple):
 async def first_steps(tx: Transaction, tenant_id: str | None) -> list[FirstStep]:
     """The steps for the operator, or for a tenant. The last is done once there is usage to show."""
     has_usage = await has_any_usage(tx, tenant_id)
-    keys = [key for key in await live_keys(tx, tenant_id=tenant_id) if key.hint]
+    keys = [key for key in await live_keys(tx, tenant_id=tenant_id) if key.hint and not key.management]
     if tenant_id:
         return [
             FirstStep(

@@ -15,7 +15,7 @@ _OPERATOR_ROLES = (
     "All may read. Billing may also change tenants' terms, prices and invoices. Owners may do all."
 )
 _TENANT_ROLES = (
-    "Owners manage keys, users and the cache. Billing may top up. All may read the tenant's own data."
+    "Owners manage keys, users and the cache. Billing may top up and set alerts. All may read its data."
 )
 
 

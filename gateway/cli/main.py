@@ -12,6 +12,7 @@ from saltgate.gateway.errors import ApiError
 _PLACES = {
     "accounting": "accounting.accounting",
     "admin-key": "keys.admin_key",
+    "alert-rules": "alert_rules.alert_rules",
     "audit": "audit.audit",
     "backup": "backups.backup",
     "bench": "bench.bench",

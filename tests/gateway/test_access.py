@@ -60,7 +60,10 @@ def app(tmp_path):
 def routes(app):
     """Every method and path of the API that is not public, from the app's own table."""
     found = [
-        (method, route.path.replace("{dataset:str}", dataset))
+        (
+            method,
+            route.path.replace("{dataset:str}", dataset).replace("/domains/{name:str}", "/domains/a.example"),
+        )
         for route in app.routes
         for method in route.methods
         for dataset in (["usage", "invoices"] if "{dataset:" in route.path else [""])
