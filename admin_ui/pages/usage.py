@@ -43,6 +43,7 @@ _MEASURES |= {name: meter_name(name) for name in unit_meters()}
 _BUCKETS = {"15m": "15 minutes", "hour": "Hour", "day": "Day", "month": "Month"}
 _COMPARISONS = {"previous": "Previous period"}
 _MOST_GROUPS = 200
+_MOST_NAMES = 50  # end users or tags
 
 
 @view("/usage", EVERYONE)
@@ -183,6 +184,7 @@ def _query(visit: Visit, form: Form, calendar: Calendar) -> UsageQuery | None:
             model=given.get("model"),
             end_user=wanted_name(filters["end_user"]),
             tag=wanted_name(filters["tag"]),
+            top=_MOST_NAMES,
             group_by=_DIMENSIONS[filters["group_by"]],
             by_class=filters["group_by"] == "class",
         )

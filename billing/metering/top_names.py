@@ -1,5 +1,8 @@
 """Chooses the end users or tags that a report lists, without reading the usage of all of them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from sqlalchemy import ColumnElement, Double, func, select
 
 from saltgate.billing.accounts.settings import get_calendar
@@ -15,8 +18,9 @@ from saltgate.billing.metering.attribution_tables import (
 )
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.repository import starting
+from saltgate.billing.metering.rollups import REQUEST_METER
 
-_MOST_CANDIDATES = 25_000  # a query takes some 32,000 parameters
+_MOST_CANDIDATES = 25_000
 _DEEPER = 8
 _ROUNDING = 1 - 1e-9  # the weights are floats, and equal costs must count as equal
 
@@ -58,23 +62,30 @@ async def _among_top_spenders(
     months, count = await _months(tx, query, kind), query.top + 1
     depth = count
     while depth * len(months) <= _MOST_CANDIDATES:
-        candidates, threshold, has_all = set[str](), 0.0, True
+        in_range: dict[str, float] = {}
+        threshold, has_all = 0.0, True
         for month in months:
             own = matching(attributed_spending, tenant_id=query.tenant_id, kind=kind, month=month)
-            spenders = select(_spending.name, _spending.weight).where(*own, _spending.name.not_in(unlisted))
-            rows = (
-                await tx.connection.execute(spenders.order_by(_spending.weight.desc()).limit(depth))
-            ).all()
-            candidates.update(row.name for row in rows)
+            rows = await _top_spenders(tx, [*own, _spending.name.not_in(unlisted)], depth, where)
+            in_range |= {name: spent for name, _, spent in rows if spent is not None}
             if len(rows) == depth:
-                threshold, has_all = threshold + rows[-1].weight, False
-        in_range = select(_usage.name, _WEIGHT).where(*where, _usage.name.in_(candidates))
-        dearest = in_range.group_by(_usage.name).order_by(_WEIGHT.desc(), _usage.name).limit(count)
-        best = (await tx.connection.execute(dearest)).all()
-        if has_all or (len(best) == count and best[-1][1] >= threshold * _ROUNDING):
-            return [name for name, _ in best]
+                threshold, has_all = threshold + min(weight for _, weight, _ in rows), False
+        best = sorted(in_range, key=lambda name: (-in_range[name], name))[:count]
+        if has_all or (len(best) == count and in_range[best[-1]] >= threshold * _ROUNDING):
+            return best
         depth *= _DEEPER
     return None
+
+
+async def _top_spenders(
+    tx: Transaction, of_month: list[ColumnElement[bool]], count: int, in_range: list[ColumnElement[bool]]
+) -> Sequence[Sequence[Any]]:
+    """Rows of a name, what it spent in the month, and what in the range, which is NULL without usage."""
+    spenders = select(_spending.name, _spending.weight).where(*of_month).order_by(_spending.weight.desc())
+    top = spenders.limit(count).subquery()
+    # A subquery for each name, since for a join the planner may choose to read the whole table.
+    spent = select(_WEIGHT).where(*in_range, _usage.name == top.c.name, _usage.meter == REQUEST_METER)
+    return (await tx.connection.execute(select(top, spent.scalar_subquery()))).all()
 
 
 async def _months(tx: Transaction, query: UsageQuery, kind: Kind) -> list[str]:

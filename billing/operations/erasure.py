@@ -64,7 +64,7 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
 
     attributions = await by_name.clear_records(database, tenant_id, erased_at)
     for table in (*by_name.SUMS_BY_NAME, own_budgets):
-        await delete_own(table)
+        await _delete(database, table, table.c.tenant_id == tenant_id, by_name.RECORDS_AT_ONCE)
     async with database.write() as tx:
         await by_name.sum_up_again(tx, tenant_id, erased_at)
         await follow_erasure(tx, tenant_id)
