@@ -146,3 +146,18 @@ async def test_erasure_takes_an_end_users_budget_and_spending_and_leaves_the_oth
     await erase_tenant(database, caller.tenant.id, "test")
     await cluster.refresh()
     assert await room(cluster, caller, BOB) == Amount(5)
+
+
+async def test_without_the_database_an_end_user_in_use_is_checked_and_another_is_refused(
+    cluster, monkeypatch
+):
+    def fail(*_arguments):
+        raise StoreError("it is down")
+
+    caller = await budgeted(cluster, "2")
+    await change(cluster, set_budget, caller, end_user=ANN, monthly_budget="3")
+    await admit(cluster, caller, end_user=ANN)
+    with monkeypatch.context() as broken:
+        broken.setattr(cluster.workers[-1].database, "read", fail)
+        assert await room(cluster, caller, ANN) == Amount(2)
+        assert (await refusal(admit(cluster, caller, end_user=BOB))).status == 503
