@@ -5,8 +5,10 @@ import hashlib
 import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.parse import parse_qsl, urlsplit
+from datetime import UTC, datetime
+from html import escape
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from joserfc import jwt
 from joserfc.jwk import ECKey
@@ -18,7 +20,9 @@ def new_key(kid="first"):
     return ECKey.generate_key("P-256", {"kid": kid})
 
 
-class Issuer(HTTPServer):
+class Issuer(ThreadingHTTPServer):
+    """A browser that visits it is signed in with the claims in `person`."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.key, self.paths = f"http://127.0.0.1:{self.server_port}", new_key(), []
@@ -26,7 +30,10 @@ class Issuer(HTTPServer):
             name: f"{self.url}/{name}"
             for name in ("authorization_endpoint", "token_endpoint", "jwks_uri", "userinfo_endpoint")
         }
-        self.user_info = {}
+        # Under another name, so that a browser comes back from another site.
+        self.front = f"http://localhost:{self.server_port}"
+        self.configuration["authorization_endpoint"] = f"{self.front}/authorize"
+        self.user_info, self.person = {}, {}
 
     def authorize(self, url, now, sign=None, **claims):
         """Answers a browser's visit with the state and a code. A claim of `None` is left out."""
@@ -44,6 +51,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         issuer = self.server
         issuer.paths.append(self.path)
+        if self.path.startswith("/authorize?"):
+            state, code = issuer.authorize(self.path, datetime.now(UTC), **issuer.person)
+            back = f"{issuer.asked['redirect_uri']}?{urlencode({'state': state, 'code': code})}"
+            self._send(200, "text/html", f'<a href="{escape(back)}">Allow</a>')
+            return
         keys = {"keys": [issuer.key.as_dict(private=False)]}
         answers = {"/jwks_uri": keys, "/userinfo_endpoint": issuer.user_info}
         self._answer(200, answers.get(self.path, issuer.configuration))
@@ -59,9 +71,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(*(200, {"id_token": self.server.token, "access_token": "a"}) if is_right else (400, {}))
 
     def _answer(self, status, body):
+        self._send(status, "application/json", json.dumps(body))
+
+    def _send(self, status, content_type, text):
         self.send_response(status)
+        self.send_header("content-type", content_type)
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass
