@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 from saltgate.admin_ui.paths import join_url
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.core.store.transaction import Page, Transaction, values_of
-from saltgate.billing.users import repository, service
+from saltgate.billing.users import codes, repository, service
 from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
 from saltgate.billing.users.tables import users
 from saltgate.gateway.admin.scope import Db, TenantScope, Warnings
@@ -73,6 +73,12 @@ async def sign_out_user(db: Db, user_id: FromPath[str]) -> User:
     return await db.change(service.sign_out_everywhere, user_id)
 
 
+@post("/users/{user_id:str}/reset-codes", status_code=200)
+async def reset_codes(db: Db, user_id: FromPath[str]) -> User:
+    """Take away the one-time codes of a user who has lost them, and end its sessions."""
+    return await db.change(codes.reset_codes, user_id)
+
+
 @delete("/users/{user_id:str}", status_code=200)
 async def remove_user(db: Db, user_id: FromPath[str]) -> ChangedUser:
     """Remove the user, and end its sessions and the links that it made."""
@@ -90,6 +96,9 @@ def _with_link(services: Services, link: PasswordLink) -> UserWithLink:
 
 router = Router(
     "/",
-    route_handlers=[invite_user, list_users, get_user, change_role, renew_link, sign_out_user, remove_user],
+    route_handlers=[
+        *(invite_user, list_users, get_user, change_role),
+        *(renew_link, sign_out_user, reset_codes, remove_user),
+    ],
     tags=["Users"],
 )

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import PHONE, WIDE
 from tests.support.console import PASSWORD, Page, Visitor, invite, new_user, users_command
+from tests.support.mail import link_in
 from tests.support.openid import CLIENT_SECRET, running_issuer
 
 
@@ -55,6 +56,9 @@ def test_a_company_sets_up_its_provider_and_requires_it_and_codes(self_service, 
     assert "No provider" in Visitor(server).submit("/sign-in/provider", email=email).text
     assert owner.get(f"{path}/confirm").status == 403
     new_user(server).do(f"{path}/confirm", domain=domain)
+    assert server.admin("POST", f"/tenants/{tenant.id}/sign-in/domains/{domain}/confirm").json()[
+        "confirmed_at"
+    ]
     owner.do(f"{path}/rules", requires_provider="True")
     shown = [owner.get(f"{path}/provider").html, server.admin("GET", f"/tenants/{tenant.id}/sign-in").text]
     assert CLIENT_SECRET not in "".join([*shown, server.admin("GET", "/audit").text])
@@ -117,6 +121,10 @@ def test_operators_sign_in_through_a_provider_that_a_command_set_up(self_service
     assert through_provider(user := Visitor(server, email)).status == 200
     assert (user.get("/tenants/new").status, user.get("/users/invite").status) == (200, 403)
     assert f"A sign-in through {issuer.url}" in user.get("/audit", action="user.bind").text
+    required = server.admin("PATCH", "/sign-in", json={"requires_provider": True}).json()
+    assert [one["kind"] for one in required["warnings"]] == ["untested"]
+    assert "Requires provider no to yes" in user.get("/audit", action="sign_in_rules").text
+    assert "Role for finance billing" in user.get("/audit", action="sign_in_provider").text
     assert server.admin("GET", "/sign-in", params={"tenant_id": "x"}).status_code == 400
     server.admin("DELETE", "/sign-in/provider").raise_for_status()
     assert not user.is_signed_in
@@ -150,6 +158,11 @@ def test_required_codes_come_first_and_no_way_in_gets_round_them(self_service):
     take_second_step(other, other.join(link), recovery[0])
     changed = other.submit("/account/password", current=PASSWORD, password=PASSWORD, again=PASSWORD)
     take_second_step(other, changed, recovery[1])
+    other.do("/forgot-password", email=user.email)
+    reset = link_in(self_service.mailbox.wait_for(user.email, "Reset"))
+    other.join(reset)
+    assert not other.is_signed_in
+    take_second_step(other, other.sign_in(), recovery[4])
     assert "and a recovery code" in other.get("/account").text
 
     assert other.submit("/account/codes/remove", code=recovery[1]).status == 400
@@ -161,4 +174,7 @@ def test_required_codes_come_first_and_no_way_in_gets_round_them(self_service):
     enrol(other)
     users_command(server, "reset-codes", user.email)
     assert not other.is_signed_in
+    other.sign_in()
+    enrol(other)
+    assert [server.admin("POST", f"/users/{user.id}/reset-codes").status_code for _ in range(2)] == [200, 409]
     assert "Set them up to go on" in owner.do("/account/codes/remove", code=owners_recovery[0]).text

@@ -210,7 +210,7 @@ def test_every_change_that_an_operator_can_make_is_in_the_audit_log(
     # Only a playground's key can be restored, which test_keys.py does.
     changes = [one for one in changes if not one[1].endswith("{key_id:str}/restore")]
     # These need Stripe, a mail server or an OpenID provider, and are tested with those.
-    changes = [one for one in changes if not re.search("/auto-top-up/|/mails/|/sign-in", one[1])]
+    changes = [one for one in changes if not re.search("/auto-top-up/|/mails/|/sign-in|/reset-codes", one[1])]
     # These store nothing.
     changes = [one for one in changes if not one[1].endswith(("/preview", "/break-even"))]
     changes.sort(key=lambda one: not one[1].endswith("/write-offs"))  # while the tenant still owes
