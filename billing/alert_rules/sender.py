@@ -2,8 +2,6 @@
 
 import base64
 from datetime import timedelta
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
@@ -18,9 +16,6 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.mail.service import queue_mail
 from saltgate.billing.outbox.messages import DeliveryError, OutboxMessage
 from saltgate.billing.outbox.rules import AlertRule, Delivery, DeliveryStatus, alert_rules, deliveries
-
-if TYPE_CHECKING:
-    from saltgate.billing.outbox.webhooks import TenantWebhooks
 
 _RETRIED_FOR = timedelta(days=3)
 
@@ -50,14 +45,10 @@ class RuleSender:
         if problem and may_retry:
             raise DeliveryError(f"a tenant's webhook: {problem}")
 
-    @cached_property
-    def _webhooks(self) -> "TenantWebhooks":
-        from saltgate.billing.outbox.webhooks import TenantWebhooks  # slow to import, and seldom needed
-
-        return TenantWebhooks(self._setup.allowed_networks)
-
     async def _post(self, url: str, delivery: Delivery) -> str | None:
         """Post the alert, and return what went wrong in words that the tenant may see."""
+        from saltgate.billing.outbox.webhooks import post_to_tenant  # slow to import, and seldom needed
+
         async with self._database.read() as tx:
             its = select(alert_rules.c.encrypted_secret).where(alert_rules.c.id == delivery.rule_id)
             encrypted = await tx.connection.scalar(its)
@@ -65,7 +56,7 @@ class RuleSender:
             secret = base64.b64decode(self._setup.cipher.decrypt(encrypted or "").removeprefix(SECRET_PREFIX))
         except ConflictError:
             return "The server cannot read this rule's secret. Make a new one, or tell the operator."
-        return await self._webhooks.post(url, secret, delivery, tx.now)
+        return await post_to_tenant(url, secret, delivery, tx.now, self._setup.allowed_networks)
 
 
 async def _queue_mails(tx: Transaction, rule: AlertRule, delivery: Delivery) -> str | None:

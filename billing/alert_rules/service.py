@@ -18,6 +18,7 @@ from saltgate.billing.alert_rules.schemas import ListedRule, NewRule, RuleChange
 from saltgate.billing.core.errors import ConflictError, TooManyAttemptsError
 from saltgate.billing.core.fields import with_changes
 from saltgate.billing.core.ids import new_id
+from saltgate.billing.core.store.registry import check_all_servers_have
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction, matching, values_of
 from saltgate.billing.outbox.messages import outbox
 from saltgate.billing.outbox.rules import AlertRule, Delivery, alert_rules, deliveries, queue_delivery
@@ -37,7 +38,7 @@ async def create_rule(tx: Transaction, setup: WebhookSetup, tenant_id: str, new:
         raise ConflictError(f"A tenant can have {MOST_RULES} alert rules. Delete one first.")
     rule = AlertRule(id=new_id("rule", tx.now), tenant_id=tenant.id, created_at=tx.now, **values_of(new))
     rule, secret = await checked_rule(tx, tenant, rule, setup), new.url and _new_secret()
-    await tx.add(alert_rules, rule, encrypted_secret=secret and setup.cipher.encrypt(secret))
+    await tx.add(alert_rules, rule, encrypted_secret=secret and await _encrypted(tx, setup, secret))
     await audit(tx, "alert_rule.create", tenant.id, rule.id, _without_tokens(new), name=rule.name)
     return RuleWithSecret(**values_of(rule), secret=secret)
 
@@ -58,7 +59,9 @@ async def rotate_secret(tx: Transaction, setup: WebhookSetup, tenant_id: str, ru
     rule, secret = await get_rule(tx, tenant_id, rule_id), _new_secret()
     if not rule.url:
         raise ConflictError("This rule sends mail, so it has no secret.")
-    await tx.update(alert_rules, alert_rules.c.id == rule.id, encrypted_secret=setup.cipher.encrypt(secret))
+    await tx.update(
+        alert_rules, alert_rules.c.id == rule.id, encrypted_secret=await _encrypted(tx, setup, secret)
+    )
     await audit(tx, "alert_rule.rotate", rule.tenant_id, rule.id, name=rule.name)
     return RuleWithSecret(**values_of(rule), secret=secret)
 
@@ -121,6 +124,16 @@ async def _paced(tx: Transaction, tenant_id: str) -> Tenant:
             f"A tenant can make, change or test alert rules {MOST_CHANGES_AN_HOUR} times an hour."
         )
     return tenant
+
+
+async def _encrypted(tx: Transaction, setup: WebhookSetup, secret: str) -> str:
+    try:
+        await check_all_servers_have(tx, setup.cipher)
+    except ConflictError:  # whose words name the operator's hosts
+        raise ConflictError(
+            "Webhooks need the operator to set SALTGATE_ENCRYPTION_KEY on all hosts."
+        ) from None
+    return setup.cipher.encrypt(secret)
 
 
 def _new_secret() -> str:

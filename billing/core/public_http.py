@@ -19,6 +19,7 @@ from saltgate.billing.core.networks import Address, Network, address_in, may_rea
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
 
 _MOST_ADDRESSES_TRIED = 4
+_LOOK_UP_SECONDS = 5  # less than callers wait, so that a slow name server fails as an unknown name does
 
 # Threads of their own, so that a tenant's slow name server never holds up the look-up of the database.
 _look_ups = ThreadPoolExecutor(64, "public-look-up")
@@ -75,7 +76,7 @@ class PublicTransport(httpx.AsyncBaseTransport):
     async def _addresses(self, request: httpx.Request) -> list[Address]:
         host = request.url.raw_host.decode()
         try:
-            async with asyncio.timeout(request.extensions.get("timeout", {}).get("connect")):
+            async with asyncio.timeout(_LOOK_UP_SECONDS):
                 found = [spelled] if (spelled := address_in(host)) else await self._resolver(host)
         except (OSError, ValueError):
             found = []

@@ -45,24 +45,23 @@ class AlertSender:
         await self._http.aclose()
 
 
-class TenantWebhooks:
-    """Posts tenants' alerts, to public addresses only. It keeps no connection, so it needs no closing."""
+async def post_to_tenant(
+    url: str, secret: bytes, delivery: Delivery, now: datetime, allowed_networks: Sequence[Network]
+) -> str | None:
+    """Post a tenant's alert, and return what went wrong in fixed words, since an error may name an address.
 
-    def __init__(self, allowed_networks: Sequence[Network]) -> None:
-        self._http = public_client(allowed_networks, timeout=_ANSWER_SECONDS)
-
-    async def post(self, url: str, secret: bytes, delivery: Delivery, now: datetime) -> str | None:
-        """Return what went wrong, if anything. The words are fixed, since an error may name an address."""
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                response = await _post(self._http, url, secret, delivery, now)
-        except NotPublicError:
-            return "The URL's host has no public address."
-        except (TimeoutError, httpx.TimeoutException):
-            return f"The URL did not answer within {_ANSWER_SECONDS} seconds."
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
-            return "The connection failed. Check the URL's host, port and certificate."
-        return None if response.is_success else f"The URL answered {response.status_code}."
+    Each post has a client of its own, so that no cookie passes from one tenant's to another's.
+    """
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS), public_client(allowed_networks) as http:
+            response = await _post(http, url, secret, delivery, now)
+    except NotPublicError:
+        return "The URL's host has no public address."
+    except (TimeoutError, httpx.TimeoutException):
+        return f"The URL did not answer within {_ANSWER_SECONDS} seconds."
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
+        return "The connection failed. Check the URL's host, port and certificate."
+    return None if response.is_success else f"The URL answered {response.status_code}."
 
 
 async def _post(
