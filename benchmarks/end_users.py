@@ -101,6 +101,7 @@ async def fill(database_url: str, month: Month, end_users: int) -> str:
         if tx.is_postgresql:
             await tx.connection.execute(text("ANALYZE"))
     await database.close()
+    assert link.token
     return link.token
 
 

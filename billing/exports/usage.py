@@ -85,7 +85,7 @@ def _query(selection: Selection, now: datetime) -> Select[Any]:
     number = select(invoices.c.number).where(invoices.c.id == its_invoice.scalar_subquery())
     before = "id", "created_at", "finished_at", "tenant_id", "key_id", "model", "route", "status", "tier"
     after = "estimated", "price_id", "cost", "currency"
-    columns = [_records.tokens.cast(Text), *_records["units", "end_user", "tags", *before, *after]]
+    columns: list[Any] = [_records.tokens.cast(Text), *_records["units", "end_user", "tags", *before, *after]]
     query = select(*columns, number.scalar_subquery())
     query = query.where(*matching(usage_records, tenant_id=selection.tenant_id), _records.created_at <= now)
     query = query.where(*admitted_between(selection.start, selection.end), *selection.records.conditions())

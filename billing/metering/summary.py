@@ -108,8 +108,8 @@ async def summarize(
     current, earlier = _by_group(report.data), _by_group(before)
     groups = []
     for key in sorted({*current, *earlier}, key=str):
-        sums = GroupSums.of(current[key]), GroupSums.of(earlier[key]) if compare else None
-        groups.append(UsageGroup(key.currency, *sums, *key[1:]))
+        then = GroupSums.of(earlier[key]) if compare else None
+        groups.append(UsageGroup(current=GroupSums.of(current[key]), previous=then, **key._asdict()))
     sizes = Counter(group.currency for group in groups)
     groups.sort(key=lambda group: (-sizes[group.currency], group.currency, -group.current.cost))
     return UsageSummary(

@@ -23,6 +23,7 @@ from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.promotions import add_promotion, promotions
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.ledger.service import ledger_entries, list_entries
+from saltgate.billing.metering.attributed_erasure import SUMS_BY_NAME
 from saltgate.billing.metering.budget_totals import budget_spending, open_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.receipts import delete_expired_receipts, drop_excess_replies, find_receipt
@@ -144,6 +145,7 @@ POSTED_TABLES = (
     ledger_entries,
     tenants,
     promotions,
+    *SUMS_BY_NAME,
 )
 
 
@@ -169,6 +171,10 @@ def random_posting(chance, books, caller, price):
     )
     details = {"timings": Timings(chance.random(), 0.5), "cache": CacheReport(16, 32), "estimated": True}
     record = chance.choice([record, record, replace(record, **details), record.waived()])
+    if ago.microseconds % 5 == 0:
+        record = replace(
+            record, end_user=f"é{ago.microseconds % 7}", tags=["a", "b"][: ago.seconds % 7] or UNSET
+        )
     reply, expiry = chance.choice([None, chance.randbytes(9)]), books.now + timedelta(days=1)
     receipt = Receipt(record.tenant_id, chance.randbytes(8), b"print", record.id, reply, expiry)
     return Posting(record, receipt if chance.random() < 0.1 else None)

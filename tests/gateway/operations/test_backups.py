@@ -63,6 +63,8 @@ def test_a_backup_of_format_1_and_an_older_schema_restores_exactly(run, restored
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_either_database_restores_into_either(run, restored, kind, postgres, tmp_path):
     execute(restored, "INSERT INTO workers (id) VALUES ('wrk_gone')")
+    by_name = "SELECT id, 'end_user', '2027-01', 'ann', '0.1', 0.1 FROM tenants"
+    execute(restored, f"INSERT INTO attributed_spending {by_name}")
     execute(restored, "CREATE TABLE their_own (id INTEGER)")
     assert "their_own is not Saltgate's" in said(run(f"backup books.backup --database-url {restored}"))
     with (tmp_path / "books.backup").open("rb") as file:
