@@ -77,6 +77,8 @@ def _json(schema: dict[str, Any]) -> dict[str, Any]:
 def _operation_id(handler: HTTPRouteHandler, _method: object, path: Sequence[object]) -> str:
     """The handler's name, with a prefix where it may be at another path as well."""
     prefix = "account" if "account" in path else {"v2": "v2", "rerank": "root"}.get(str(path[0]))
+    if "tenants" in path and "sign-in" in path:
+        prefix = "tenant"
     return f"{prefix}_{handler.handler_name}" if prefix else handler.handler_name
 
 
