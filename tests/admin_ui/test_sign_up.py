@@ -42,7 +42,7 @@ def test_a_stranger_gets_a_key_and_learns_of_no_other_account(self_service):
     assert new.submit(link, name="Namesake", password="short", again="short").status == 400
     opened = new.submit(link, name="Namesake", password=PASSWORD, again=PASSWORD)
     assert (opened.status, existing.id in opened.html, new.is_signed_in) == (200, False, True)
-    secret = re.search(r"sk-sg-\w+", opened.text)[0]
+    secret = re.search(r"sk-sg-\w+", opened.html)[0]
     wait_for(lambda: Tenant("", "", secret, server).get("/account").status_code == 200)
     assert (new.get(link).status, secret in new.get("/").html) == (404, False)
 
