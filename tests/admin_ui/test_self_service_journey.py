@@ -52,7 +52,7 @@ def shop(tmp_path, postgres, redis_url, names, pytestconfig):
     }
     with running_self_service(tmp_path, postgres.new_database(), redis_url, env=env, program=program) as shop:
         server = shop.server
-        server.create("/prices", model=MODEL, per_million=RATES | {"input": "1000000", "output": "2000000"})
+        server.create("/prices", model=MODEL, per_million=RATES | {"input": "1000", "output": "2000000"})
         plans = [server.create("/plans", name=name)["id"] for name in ("Hobby", "Team")]
         for path, settings in {
             "/billing": {"seller": {"name": "Nimbus AB"}},
@@ -72,7 +72,7 @@ def send(tab, button, typed):
 def sign_up(tab, shop):
     wait_for(lambda: "Team" in shop.server.http.get("/console/price-list").text)
     tab.open("/price-list")
-    assert (tab.rows("Models")[0][:3], tab.faults()) == ([MODEL, "1000000", "2000000"], [])
+    assert (tab.rows("Models")[0][:3], tab.faults()) == ([MODEL, "1000", "2000000"], [])
     tab.page.set_viewport_size(PHONE)
     assert tab.faults() == []
     tab.click("Sign up")
@@ -139,18 +139,18 @@ def test_a_stranger_signs_up_pays_is_topped_up_and_gets_the_statement(
     tab.errors[:] = [one for one in tab.errors if not one.startswith((issuer.front, shop.stripe.url))]
 
     # A worker may take a second to hear of the payment.
-    answer = wait_for(lambda: tenant.complete(prompt="Hi", max_tokens=4).json().get("saltgate"))
-    assert answer["cost"] == "10"
+    answer = wait_for(lambda: tenant.complete(prompt="a" * 1000, max_tokens=4).json().get("saltgate"), 10)
+    assert answer["cost"] == "9"
     mailbox.wait_for(ADA, "Receipt for 20.00 USD")
     tab.page.reload()
-    assert tab.figure("Balance") == "26"
+    assert tab.figure("Balance") == "27"
 
     next_month = (datetime.now(UTC).replace(day=1) + timedelta(32)).replace(day=1, hour=1)
     set_clock(tmp_path / "clock", next_month)
     mail = mailbox.wait_for(ADA, "Statement", seconds=120)
     [statement], [attachment] = tenant.get("/account/invoices").json()["data"], mail.iter_attachments()
     assert (statement["number"] in mail["subject"], statement["amount_remaining"]) == (True, "0")
-    assert ("Total: 9.00 USD" in text_of(mail), attachment.get_content()[:5]) == (True, b"%PDF-")
+    assert ("Total: 8.00 USD" in text_of(mail), attachment.get_content()[:5]) == (True, b"%PDF-")
     assert [one["amount"] for one in shop.stripe.account.all("payment_intent")] == [1500, 2000]
 
     log = server.admin("GET", "/audit").json()["data"]
