@@ -18,7 +18,7 @@ test-large: setup
 
 setup: $(VENV)/.installed-for-tests
 
-# The coding agents and the SDK from npm that some tests run.
+# The coding agents, the SDK and the OpenID provider from npm that some tests run.
 clients: $(VENV)/clients/.installed
 
 lint: setup

@@ -120,6 +120,14 @@ def redis_url(missing):
 
 
 @pytest.fixture(scope="session")
+def npm_clients(missing):
+    from tests.support.agents import PROGRAMS
+
+    if not PROGRAMS.exists():
+        missing("The set of clients from npm", "make clients")
+
+
+@pytest.fixture(scope="session")
 def _new_sqlite(tmp_path_factory):
     def new_sqlite(copy_of=None):
         file = tmp_path_factory.mktemp("sqlite") / "saltgate.db"

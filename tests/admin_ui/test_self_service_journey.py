@@ -16,19 +16,14 @@ from tests.support import name_server
 from tests.support.browser import PHONE
 from tests.support.console import PASSWORD
 from tests.support.mail import link_in, text_of
-from tests.support.openid import CLIENT_ID, CLIENT_SECRET, running_issuer
+from tests.support.openid import CLIENT_ID, CLIENT_SECRET
+from tests.support.real_provider import running_provider
 from tests.support.self_service import running_self_service
 from tests.support.server import MODEL, RATES, Tenant
 from tests.support.sign_ups import image_file
 from tests.support.stripe_server import signed
 
 ADA = "ada@acme.test"
-
-
-@pytest.fixture
-def issuer():
-    with running_issuer() as issuer:
-        yield issuer
 
 
 @pytest.fixture
@@ -93,7 +88,7 @@ def sign_up(tab, shop):
 
 def set_up_provider(tab, issuer, tenant, names):
     tab.open(f"/tenants/{tenant.id}/users/sign-in/provider")
-    provider = {"Issuer": issuer.url, "Client ID": CLIENT_ID, "Client secret": CLIENT_SECRET}
+    provider = {"Issuer": issuer, "Client ID": CLIENT_ID, "Client secret": CLIENT_SECRET}
     send(tab, "Save", provider | {"Domains": "acme.test", "Values and roles": "admins = owner"})
     name, text = tab.page.locator("dd", has_text="TXT record").locator("code").all_inner_texts()
     names.records[name] = text
@@ -101,8 +96,7 @@ def set_up_provider(tab, issuer, tenant, names):
     expect(tab.page.get_by_role("status")).to_contain_text("acme.test is confirmed")
 
 
-def sign_in_through_provider(tab, issuer):
-    issuer.person = {"email": ADA, "groups": ["admins"]}
+def sign_in_through_provider(tab):
     tab.open("/sign-in")
     tab.click("Sign in through your company")
     tab.fill("Work email", ADA)
@@ -123,20 +117,22 @@ def pay_and_save_the_card(tab, shop):
 
 
 def test_a_stranger_signs_up_pays_is_topped_up_and_gets_the_statement(
-    shop, issuer, names, new_tab, tmp_path, run
+    shop, npm_clients, names, new_tab, tmp_path, run
 ):
     server, mailbox = shop.server, shop.mailbox
     set_up_until = server.admin("GET", "/audit").json()["data"][0]["id"]
     tenant = sign_up(tab := new_tab(server), shop)
-    set_up_provider(tab, issuer, tenant, names)
+    callback = f"{server.url}/console/sign-in/callback/{tenant.id}"
+    with running_provider(callback, sub="ada", email=ADA, email_verified=True, groups=["admins"]) as issuer:
+        set_up_provider(tab, issuer, tenant, names)
+        sign_in_through_provider(tab := new_tab(server))
 
-    sign_in_through_provider(tab := new_tab(server), issuer)
     pay_and_save_the_card(tab, shop)
     assert tab.figure("Balance") == "16"
     tab.click("Turn on")
     send(tab, "Turn on", {"Threshold": "10", "Amount": "20", "Monthly cap": "100"})
     tab.click("Confirm")
-    tab.errors[:] = [one for one in tab.errors if not one.startswith((issuer.front, shop.stripe.url))]
+    tab.errors[:] = [one for one in tab.errors if not one.startswith((issuer, shop.stripe.url))]
 
     # A worker may take a second to hear of the payment.
     answer = wait_for(lambda: tenant.complete(prompt="a" * 1000, max_tokens=4).json().get("saltgate"), 10)

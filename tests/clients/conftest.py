@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support import sessions
-from tests.support.agents import PROGRAMS
 from tests.support.server import MODEL, RATES, serve_tiny
 from tests.support.upstream import listing
 
@@ -37,9 +36,3 @@ def upstream(upstream):
 def tenant(gateway, upstream):
     rates = RATES | {"cache_write": RATES["cache_write"] | {"30m": "1.25"}}
     return gateway.new_tenant(models=(MODEL, UPSTREAM), rates=rates, price={"implicit_ttl": "30m"})
-
-
-@pytest.fixture(scope="session")
-def npm_clients(missing):
-    if not PROGRAMS.exists():
-        missing("The set of clients from npm", "make clients")

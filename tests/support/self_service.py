@@ -13,24 +13,18 @@ from tests.support.upstream import running_upstream
 
 @dataclass
 class SelfService:
-    """`issuer` is the URL of an OpenID provider, which takes any client."""
-
     server: Server
     upstream: object
     stripe: StripeServer
-    issuer: str
     mailbox: Mailbox
 
 
 @contextmanager
 def running_self_service(folder, database_url, redis_url, *, clock=system_clock, env=None, **options):
     """`clock` is Stripe's. Loopback is a trusted proxy, so that a test can have a network of its own."""
-    from oidc_provider_mock import run_server_in_thread
-
     with ExitStack() as stack:
         upstream = stack.enter_context(running_upstream())
         stripe = stack.enter_context(running_stripe(clock))
-        issuer = f"http://localhost:{stack.enter_context(run_server_in_thread()).server_port}"
         mailbox, port = stack.enter_context(running_mailbox()), free_port()
         arguments = [
             *("--port", port, "--workers", 2, "--database-url", database_url, "--redis-url", redis_url),
@@ -41,5 +35,5 @@ def running_self_service(folder, database_url, redis_url, *, clock=system_clock,
         ]
         secrets = {"SALTGATE_STRIPE_KEY": KEY, "SALTGATE_STRIPE_WEBHOOK_SECRET": WEBHOOK_SECRET}
         with serve_upstream(folder, upstream, *arguments, env=secrets | (env or {}), **options) as server:
-            yield SelfService(server, upstream, stripe, issuer, mailbox)
+            yield SelfService(server, upstream, stripe, mailbox)
             assert [word for word in ("Traceback", *secrets.values()) if word in server.output] == []
