@@ -1,8 +1,10 @@
+import re
 from urllib.parse import urlsplit
 
 from saltgate.billing.core.errors import InvalidInputError
 
 CONSOLE_PREFIX = "/console"
+DOMAIN = re.compile(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)+[a-z][a-z0-9-]{0,61}[a-z0-9]")
 
 
 def checked_http_url(text: str, what: str, *, is_base: bool = True, param: str | None = None) -> str:

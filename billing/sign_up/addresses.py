@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.installation import salt_secret
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.sign_up.config import DOMAIN
+from saltgate.billing.core.urls import DOMAIN
 
 _LONGEST = 200
 # Quotes, comments and routes are left out: each would give one mailbox any number of spellings.

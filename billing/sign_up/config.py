@@ -1,10 +1,7 @@
-import re
 from dataclasses import dataclass
 from typing import Literal
 
 SignUpMode = Literal["off", "open", "approval"]
-
-DOMAIN = re.compile(r"([a-z0-9]([a-z0-9-]{,61}[a-z0-9])?\.)+[a-z][a-z0-9-]{,61}[a-z0-9]")
 
 
 @dataclass(frozen=True)

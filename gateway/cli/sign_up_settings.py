@@ -2,7 +2,8 @@
 
 import click
 
-from saltgate.billing.sign_up.config import DOMAIN, SignUpConfig, SignUpMode
+from saltgate.billing.core.urls import DOMAIN
+from saltgate.billing.sign_up.config import SignUpConfig, SignUpMode
 from saltgate.gateway.cli.settings import choice_of, setting, together
 
 sign_up_settings = together(

@@ -1,6 +1,5 @@
 """The domains whose people a provider may sign in. Anybody can name one, so it counts only once confirmed."""
 
-import re
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,17 +10,17 @@ from saltgate.billing.accounts.credentials import new_secret
 from saltgate.billing.core.errors import ConflictError, InvalidInputError, NotFoundError
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.core.urls import DOMAIN
 from saltgate.billing.users import rules
 from saltgate.billing.users.schemas import Domain, Provider
 from saltgate.billing.users.tables import domains, providers
 
-_NAME = re.compile(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)+[a-z][a-z0-9-]{0,61}[a-z0-9]")
 _LOOK_UP_SECONDS = 5
 _IS_CONFIRMED = domains.c.confirmed_at.is_not(None)
 
 
 def checked_domain(text: str) -> str:
-    if not (text.isascii() and _NAME.fullmatch(name := text.strip().lower())):
+    if not (text.isascii() and DOMAIN.fullmatch(name := text.strip().lower())):
         problem = f"must be names such as example.com, in ASCII and without a wildcard; not {text!r}."
         raise InvalidInputError.of("domains", problem)
     return name
