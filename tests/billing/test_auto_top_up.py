@@ -17,6 +17,7 @@ from saltgate.billing.operations.tenants import update_tenant
 from saltgate.billing.outbox.messages import OutboxMessage, outbox
 from saltgate.billing.payments.automatic import service
 from saltgate.billing.payments.automatic.schemas import Card, NewCard
+from tests.support.mail import Post, text_of
 from tests.support.stripe_server import FAULTS
 from tests.support.stripe_world import stripe_world
 
@@ -95,6 +96,16 @@ async def test_it_charges_below_the_threshold_and_up_to_the_cap_of_each_month(pa
     assert ((await payer.state()).charged_this_month, await payer.told()) == (Amount(80), ["cap_reached"] * 2)
     books.advance(days=17)
     assert await payer.run() == ("on", None, "29")
+
+
+async def test_a_charge_gets_one_receipt_by_mail(payer, books, mailbox):
+    await books.send(update_tenant, payer.id, email="ap@acme.example")
+    post = await Post(books, mailbox).turn_on()
+    await payer.run(spend=1)
+    await payer.world.hear_all()
+    [receipt], [charge] = await post.deliver(), payer.charged()
+    assert (receipt["to"], receipt["subject"]) == ("ap@acme.example", "Receipt for 20.00 USD")
+    assert charge["id"] in text_of(receipt)
 
 
 async def test_a_top_up_that_is_too_small_is_not_repeated_without_usage(payer, books):
