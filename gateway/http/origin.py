@@ -1,4 +1,3 @@
-from contextlib import suppress
 from itertools import islice
 
 from saltgate.billing.metering.attribution import MOST_TAGS, recorded_name
@@ -19,13 +18,19 @@ def origin_of(request: TenantRequest) -> Origin:
         message = f"The header 'Idempotency-Key' must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters."
         raise invalid("Idempotency-Key", message)
     trace_headers = {name: value for name in TRACE_HEADERS if (value := header(request.scope, name.encode()))}
-    tags = header(request.scope, _TAGS_HEADER)
-    return Origin(request.auth, key, trace_headers, tags=_tags_in(tags) if tags else ())
+    has_tags = header(request.scope, _TAGS_HEADER) is not None
+    return Origin(request.auth, key, trace_headers, tags=_tags_of(request) if has_tags else ())
 
 
-def _tags_in(text: str) -> tuple[str, ...]:
-    """The tags between commas, and one more than a request may have, so that its reply can say so."""
-    with suppress(UnicodeError):  # browsers send Latin-1, and most other clients UTF-8
-        text = text.encode("latin-1").decode()
+def _tags_of(request: TenantRequest) -> tuple[str, ...]:
+    """The tags of every such header, and one more than a request may have, so that its reply can say so."""
+    text = ",".join(_decoded(value) for name, value in request.scope["headers"] if name == _TAGS_HEADER)
     tags = dict.fromkeys(filter(None, (part.strip() for part in text.split(","))))
     return tuple(map(recorded_name, islice(tags, MOST_TAGS + 1)))
+
+
+def _decoded(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeError:  # browsers send Latin-1, and most other clients UTF-8
+        return value.decode("latin-1")

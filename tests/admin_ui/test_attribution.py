@@ -42,9 +42,9 @@ def test_every_dialect_names_its_end_user(server, tenant):
 
     body = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "inferenceConfig": {"maxTokens": 1}}
     body["requestMetadata"] = {"user_id": "cy", "team": "search"}
-    headers = bearer(tenant.secret) | {"x-saltgate-tags": "prod"}
+    headers = [*bearer(tenant.secret).items(), ("x-saltgate-tags", "prod"), ("x-saltgate-tags", "eu")]
     response = server.http.post(f"/model/{MODEL}/converse", json=body, headers=headers)
-    assert recorded(response) == ("cy", "team=search", "prod")
+    assert recorded(response) == ("cy", "team=search", "prod", "eu")
 
     report = server.admin("GET", "/usage", params={"tenant_id": tenant.id, "group_by": "end_user"}).json()
     assert sum(Decimal(row["cost"]) for row in report["data"]) == Decimal(report["totals"]["cost"])
