@@ -3,12 +3,12 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 from sqlalchemy import Executable, select
 
-from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.columns import AddAmounts
@@ -32,6 +32,14 @@ from saltgate.billing.metering.spending import EndUserTotal, Spending
 
 def digest_of(tenant_id: str, end_user: str) -> bytes:
     return hashlib.sha256(f"{tenant_id} {end_user}".encode()).digest()
+
+
+async def is_end_user_erased(tx: Transaction, tenant_id: str, end_user: str, since: datetime) -> bool:
+    theirs = matching(erased_end_users, tenant_id=tenant_id, digest=digest_of(tenant_id, end_user))
+    erased_at = erased_end_users.c.erased_at
+    return (
+        await tx.connection.scalar(select(erased_at).where(*theirs, erased_at >= since).limit(1)) is not None
+    )
 
 
 async def with_kept_names(
@@ -128,7 +136,6 @@ async def open_end_user(
 
     It is `None` if they are new and the month has no room for them, unless they may go `past_bound`.
     """
-    await lock_tenants(tx, [tenant_id])
     total = NameTotal(tenant_id, "end_user", month, end_user)
     if await _take_room(tx, [total]) and not past_bound:
         return None

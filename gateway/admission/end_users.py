@@ -4,11 +4,13 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from datetime import datetime
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import from_milliseconds
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.budgets import Budget
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets
@@ -60,16 +62,18 @@ class EndUserBudgets:
         name = end_user_cap_name(policy, own.day.month.name, end_user)
         return own.with_budget_on_demand(name, policy.generation, budget)
 
-    async def verdict(self, own: Counters, ask: Callable[[], Awaitable[op.Verdict]]) -> op.Verdict:
-        """The answer to `ask`, a question about a hold under `own`, once the store has the totals for it."""
+    async def verdict(
+        self, own: Counters, hold: op.Hold, ask: Callable[[], Awaitable[op.Verdict]]
+    ) -> op.Verdict:
+        """The answer to `ask`, a question about a `hold` under `own`, once the store has its totals."""
         for _ in range(_MOST_LOADS):
             if (verdict := await ask()).decision != "unloaded":
                 return verdict
             for cap in own.caps:
-                if cap.generation is not None and isinstance(
-                    total := own.budgets[cap.name].total, EndUserTotal
-                ):
-                    await self._load_once(op.WatchTotal(cap.name, cap.generation), total)
+                if cap.generation is not None:
+                    total, watch = own.budgets[cap.name].total, op.WatchTotal(cap.name, cap.generation)
+                    assert isinstance(total, EndUserTotal)
+                    await self._load_once(watch, total, from_milliseconds(hold.admitted_ms))
         raise refusals.limits_unavailable()
 
     def _forget_idle(self) -> None:
@@ -92,23 +96,24 @@ class EndUserBudgets:
         self._forget_idle()
         return amount
 
-    async def _load_once(self, watch: op.WatchTotal, total: EndUserTotal) -> None:
+    async def _load_once(self, watch: op.WatchTotal, total: EndUserTotal, admitted_at: datetime) -> None:
         """Loads a total, or waits for the request that is doing so. A watch is good for only one load."""
         lock = self._loading.setdefault(watch.name, asyncio.Lock())
         is_first = not lock.locked()
         async with lock:
             if is_first:
                 await self._tell(watch)
-                await self._tell(op.LoadTotal(watch.name, op.to_digits(await self._opened(total))))
+                spent = await self._opened(total, admitted_at)
+                await self._tell(op.LoadTotal(watch.name, op.to_digits(spent)))
 
-    async def _opened(self, total: EndUserTotal) -> Amount:
+    async def _opened(self, total: EndUserTotal, admitted_at: datetime) -> Amount:
         """What was spent under a total, which from now on has all of its end user's costs."""
         async with self._turn_at_the_database():
             async with self._catalog.database.read() as tx:
                 spent = await read_total(tx, total)
             if spent is None:
                 async with self._catalog.database.write() as tx:
-                    spent = await open_total(tx, total)
+                    spent = await open_total(tx, total, admitted_at)
         if spent is None:
             raise refusals.too_many_end_users()
         return spent

@@ -156,7 +156,9 @@ class ActiveHold:
             await self._link.flush()  # the client's next request may go to another worker
 
     async def _ask(self, own: Counters, question: op.Grow | op.Move) -> Verdict:
-        verdict = await self._end_users.verdict(own, lambda: self._link.ask(question, _PAUSES_TO_GROW))
+        verdict = await self._end_users.verdict(
+            own, question.hold, lambda: self._link.ask(question, _PAUSES_TO_GROW)
+        )
         if verdict.decision == "closed":
             raise refusals.limits_unavailable()
         return verdict
@@ -167,7 +169,11 @@ class ActiveHold:
         admitted = {cap.name: cap.limit for cap in self._admitted.caps if is_credit(cap.name)}
         caps = [Cap(cap.name, max(cap.limit, admitted.get(cap.name, cap.limit))) for cap in own.caps]
         own = dataclasses.replace(own, caps=caps)
-        return await self._end_users.added_to(own, self._demand.end_user) if amount else own
+        if not amount:
+            return own
+        if not self._demand.amount:  # it was admitted as free, and has fallen back to a model that is not
+            self._end_users.check_named(own.caller, self._demand.end_user)
+        return await self._end_users.added_to(own, self._demand.end_user)
 
     def _may_be_near_a_limit(self) -> bool:
         hold, verdict = self._admitted, self._verdict

@@ -45,7 +45,7 @@ class Limiter:
         tokens = demand.prompt_tokens + demand.output_tokens
         hold = own.hold(request_id, milliseconds(at), demand.tier, demand.amount, tokens)
         admission = op.Admit(hold, demand.tokens_needed)
-        verdict = await self._end_users.verdict(own, lambda: self._ask_up_to_date(admission))
+        verdict = await self._end_users.verdict(own, hold, lambda: self._ask_up_to_date(admission))
         if verdict.decision != "granted":
             raise refusals.refusal(hold, verdict, own, demand.tokens_needed, may_shrink=demand.is_open_ended)
         return ActiveHold(

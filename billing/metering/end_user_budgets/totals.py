@@ -1,12 +1,15 @@
 """What end users have spent in a month, as their budgets need it."""
 
 from collections.abc import Collection
+from datetime import datetime
 
 from sqlalchemy import ColumnElement, select
 
+from saltgate.billing.accounts.repository import lock_tenants
+from saltgate.billing.content.erased import is_erased
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering.attributed import open_end_user
+from saltgate.billing.metering.attributed import is_end_user_erased, open_end_user
 from saltgate.billing.metering.attribution import OTHERS
 from saltgate.billing.metering.attribution_tables import attributed_spending
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets
@@ -20,12 +23,17 @@ async def read_total(tx: Transaction, total: EndUserTotal) -> Amount | None:
     return (await spent_by(tx, total.tenant_id, total.month, [total.end_user])).get(total.end_user)
 
 
-async def open_total(tx: Transaction, total: EndUserTotal) -> Amount | None:
+async def open_total(tx: Transaction, total: EndUserTotal, admitted_at: datetime) -> Amount | None:
     """Count an end user in a month, so that none of its costs can go to `OTHERS`, and return what it spent.
 
     Returns `None` if the month has no room for it. One with a budget of its own always has room.
+    A request that was admitted before an erasure does not bring the name back.
     """
     tenant_id, month, end_user = total
+    await lock_tenants(tx, [tenant_id])
+    is_tenant_erased = await is_erased(tx, tenant_id, admitted_at, is_batch=False)
+    if is_tenant_erased or await is_end_user_erased(tx, tenant_id, end_user, admitted_at):
+        return await read_total(tx, total) or Amount()
     has_own = bool(await find_own_budgets(tx, tenant_id, [end_user]))
     return await open_end_user(tx, tenant_id, month, end_user, past_bound=has_own)
 

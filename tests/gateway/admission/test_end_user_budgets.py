@@ -2,9 +2,12 @@
 
 import asyncio
 
+import pytest
 import redis
 
 from saltgate.billing.accounts.audit import AuditEvent, audit_events
+from saltgate.billing.accounts.playground_keys import playground_key
+from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering import attribution, recorder
@@ -123,6 +126,11 @@ async def test_no_budget_is_escaped_without_a_name_or_past_the_bound_on_names(cl
     monkeypatch.setitem(attribution.MOST_NAMES, "end_user", 1)
     caller = await budgeted(cluster, "5")
     assert (await refusal(admit(cluster, caller))).code == "end_user_required"
+    free = await admit(cluster, caller, 0)
+    assert (await refusal(free.move_to("m", 1))).code == "end_user_required"
+    playground = Caller(caller.tenant, await cluster.books.do(playground_key, caller.tenant.id, "Playground"))
+    await cluster.refresh()
+    assert await served(cluster, playground, 6) == 6
     await change(cluster, update_default, caller, allow_no_end_user=True)
     assert await served(cluster, caller, 6) == 6
     running = await admit(cluster, caller, 2, end_user=ANN)
@@ -146,6 +154,19 @@ async def test_erasure_takes_an_end_users_budget_and_spending_and_leaves_the_oth
     await erase_tenant(database, caller.tenant.id, "test")
     await cluster.refresh()
     assert await room(cluster, caller, BOB) == Amount(5)
+
+
+@pytest.mark.parametrize(("erase", "whom"), [(erase_end_user, [ANN]), (erase_tenant, [])])
+async def test_a_reply_that_grows_after_an_erasure_does_not_bring_the_name_back(cluster, erase, whom):
+    caller = await budgeted(cluster, "5")
+    running = await admit(cluster, caller, end_user=ANN)
+    await erase(cluster.books.database, caller.tenant.id, *whom, "test")
+    cluster.books.advance(seconds=1)
+    await cluster.refresh()
+    await running.hold.grow(Amount(2))
+    await running.finish(2)
+    assert await cluster.books.do(list_spending, caller.tenant.id, None, 10) == []
+    assert [await served(cluster, caller, 9, end_user=ANN) for _ in range(2)] == [5, 0]
 
 
 async def test_without_the_database_an_end_user_in_use_is_checked_and_another_is_refused(
