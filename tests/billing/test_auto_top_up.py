@@ -145,7 +145,7 @@ async def test_a_card_that_fails_stops_it_until_the_tenant_mends_it(payer):
     assert "must be from $0.50" in (await payer.state()).explanation
     await payer.turn_on()
     assert await payer.run() == ("on", None, "25")
-    payer.account.detach_method({}, payer.account.all("payment_method")[-1]["id"])  # with no webhook
+    payer.account.detach(payer.account.all("payment_method")[-1])  # with no webhook
     assert await payer.run(spend=20) == ("stopped", "card_removed", "5")
     assert await payer.told() == ["declined", "authentication_required", "refused", "card_removed"]
     assert not (await payer.state()).is_charging

@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.stripe_account import ROUTES, Account, DeclineError, RefusalError
+from tests.support import stripe_charging, stripe_invoicing
+from tests.support.stripe_account import Account
 from tests.support.stripe_params import WrongParameterError, read_params
+from tests.support.stripe_routes import DeclineError, RefusalError
 
+ROUTES = [*stripe_invoicing.routes, *stripe_charging.routes]
 KEY, WEBHOOK_SECRET = "sk_test_standin", "whsec_standin"
 FAULTS = "dropped before", "dropped after", "429", "500 before", "500 after"
 
