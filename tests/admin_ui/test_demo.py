@@ -63,7 +63,8 @@ def test_it_has_90_days_that_reconcile_and_are_marked(demo, run):
     assert timedelta(days=89) <= datetime.now(UTC) - first < timedelta(days=90, hours=1)
     assert all(any(row["tokens"][name] for row in days) for name in days[0]["tokens"])
     invoices = demo.admin("GET", "/invoices").json()["data"]
-    assert {(one["number"][:5], one["note"][:9]) for one in invoices} == {("DEMO-", "Synthetic")}
+    assert {one["note"][:9] for one in invoices} == {"Synthetic"}
+    assert {one["number"][:5] for one in invoices if one["waits_for"] != "charges"} == {"DEMO-"}
     assert {one["name"][:5] for one in demo.admin("GET", "/tenants").json()["data"]} == {"Demo "}
     assert "Differences: 0" in run(["reconcile", *demo.store_options]).output
 
@@ -75,7 +76,9 @@ def test_it_leaves_other_data_alone_and_never_reaches_stripe(demo, run):
     assert "serve it without Stripe" in served.stderr
 
 
-def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab):
+@pytest.fixture
+def pages(demo, upstream):
+    """One page of each kind, by its path. What the demo lacks for that is added."""
     owner, tenant = new_user(demo), demo.admin("GET", "/tenants").json()["data"][-1]["id"]
     unpaid = demo.admin("GET", "/invoices?status=overdue").json()["data"][0]["id"]
     draft = demo.create("/invoices", tenant_id=tenant)["id"]
@@ -109,7 +112,7 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
     starts += tuple(f"/tenants/{tenant}/users/sign-in/{end}" for end in ("prove", "confirm", "remove"))
     members = [{"name": name, "url": upstream.url, "model": "remote/name", "api_key": "k"} for name in "ab"]
     model = demo.create("/models", name="pooled", upstreams=members)["id"]
-    pages = crawl(
+    return crawl(
         owner,
         *starts,
         f"/invoices/{draft}/finalize",
@@ -119,6 +122,9 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, upstream, new_tab)
         f"/invoices/{unpaid}/credit",
         f"/models/{model}",
     )
+
+
+def test_every_page_passes_axe_in_both_themes_and_sizes(demo, pages, new_tab):
     expected = {kind_of(view.path) for view in VIEWS if "GET" in view.methods} - UNLINKED
     assert set(map(kind_of, pages)) == expected
     assert all("are synthetic" in page.text for page in pages.values())

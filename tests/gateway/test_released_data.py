@@ -41,7 +41,7 @@ def store_options(new_database_url, tmp_path):
 ADDED = dict.fromkeys(
     ("member", "trace", "prompt_ms", "effective_until", "list_price_id", "discount_percent")
 )
-ADDED |= dict.fromkeys(("purchase_order", "x_PurchaseOrder", "waits_for", "reverses_id"))
+ADDED |= dict.fromkeys(("purchase_order", "x_PurchaseOrder", "waits_for", "reverses_id", "end_user", "tags"))
 ADDED |= {"has_own_purchase_order": False, "revision": 1}
 ADDED |= dict.fromkeys(("settlements", "settled_as", "invoice_period_start", "invoice_period_end"), ANY)
 
