@@ -97,7 +97,7 @@ async def _set_provider(visit: Visit, tenant_id: str | None = None) -> Page:
         "OpenID provider",
         _PROVIDER,
         back=settings_path(tenant_id),
-        intro=f"Register a web application with the redirect URI {current.redirect_uri}."
+        intro=f"Register a web application with this redirect URI: {current.redirect_uri}"
         if current.redirect_uri
         else "It works once the operator starts the server with --public-url.",
         initial=asdict(initial) | {"client_secret": None} if initial else {"role_claim": "groups"},
