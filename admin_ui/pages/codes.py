@@ -7,7 +7,7 @@ from saltgate.admin_ui.pages.account import CURRENT_PASSWORD, check_password
 from saltgate.admin_ui.pages.sign_in import onward_of
 from saltgate.admin_ui.pages.sign_in_settings import settings_path
 from saltgate.admin_ui.visit import Page, Visit, form_view
-from saltgate.billing.accounts.settings import get_settings
+from saltgate.billing.mail.service import operator_name
 from saltgate.billing.users import codes, repository, service, sessions
 
 _IS_CODE = {"autocomplete": "one-time-code", "autocapitalize": "none", "spellcheck": "false"}
@@ -45,7 +45,7 @@ async def enrol(visit: Visit) -> Page:
     session, posted = visit.signed_in.session, str((visit.posted or {}).get("app_secret"))
     secret = posted if codes.APP_SECRET.fullmatch(posted) and not visit.is_stale else codes.new_app_secret()
     async with visit.read() as tx:
-        issuer = (await get_settings(tx)).seller.name or "Saltgate"
+        issuer = await operator_name(tx)
         is_enrolled = await codes.find_authenticator(tx, visit.user.id)
     if is_enrolled and visit.posted is None:
         return visit.go("/account", "One-time codes are on already.")

@@ -50,7 +50,7 @@ def new_mail(now: datetime, kind: str, recipient: str, letter: Letter) -> Mail:
 
 
 async def operator_name(tx: Transaction) -> str:
-    """Who mails say that they are from."""
+    """What mails and authenticator apps call the operator."""
     brand = await get_brand(tx)
     return brand.name or (await get_settings(tx)).seller.name or brand.title
 

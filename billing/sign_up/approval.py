@@ -6,14 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.audit import audit
-from saltgate.billing.accounts.brand import get_brand
 from saltgate.billing.accounts.plans import get_plan
 from saltgate.billing.accounts.settings import get_settings
 from saltgate.billing.core.errors import ConflictError, TooManyAttemptsError
 from saltgate.billing.core.fields import checked_label, optional_paragraph
 from saltgate.billing.core.store.installation import sends_mail
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.mail.service import queue_mail
+from saltgate.billing.mail.service import operator_name, queue_mail
 from saltgate.billing.sign_up import letters
 from saltgate.billing.sign_up.addresses import mailbox_hash
 from saltgate.billing.sign_up.config import SignUpConfig
@@ -57,7 +56,7 @@ async def apply(tx: Transaction, config: SignUpConfig, token: str, given: Applic
 async def approve(tx: Transaction, sign_up_id: str) -> SignUp:
     """Mail the link that opens the account. Doing it again sends a new one, and ends the last."""
     sign_up = await _decide(tx, await _locked(tx, sign_up_id), _Decision("approved"))
-    await send_link(tx, sign_up, letters.approval((await get_brand(tx)).title, sign_up, APPROVED_DAYS))
+    await send_link(tx, sign_up, letters.approval(await operator_name(tx), sign_up, APPROVED_DAYS))
     return sign_up
 
 
@@ -66,7 +65,7 @@ async def decline(tx: Transaction, sign_up_id: str, refusal: Refusal) -> SignUp:
         raise ConflictError(f"The request of {before.email} is declined already.")
     reason = optional_paragraph(refusal.reason, "reason")
     sign_up = await _decide(tx, before, _Decision("declined", reason))
-    letter = letters.refusal((await get_brand(tx)).title, sign_up, reason)
+    letter = letters.refusal(await operator_name(tx), sign_up, reason)
     await queue_mail(tx, "sign_up", sign_up.email, letter)
     return sign_up
 

@@ -2,14 +2,13 @@
 
 from datetime import timedelta
 
-from saltgate.billing.accounts.brand import get_brand
 from saltgate.billing.accounts.credentials import hash_secret
 from saltgate.billing.core.errors import NotFoundError
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.mail.links import end_links, find_link
 from saltgate.billing.mail.schemas import Letter, SingleUseLink
-from saltgate.billing.mail.service import queue_mail
+from saltgate.billing.mail.service import operator_name, queue_mail
 from saltgate.billing.sign_up import letters
 from saltgate.billing.sign_up.addresses import checked_address, mailbox_hash
 from saltgate.billing.sign_up.config import SignUpConfig
@@ -38,7 +37,7 @@ async def request_link(tx: Transaction, config: SignUpConfig, typed: str, networ
         await count_attempt(tx, {hash_secret(f"sign-up {subject}"): most}, what, window)
     sign_up = SignUp(new_id("signup", tx.now), email, "unverified", tx.now, tx.now + LINK_HOURS * _HOUR)
     await tx.add(sign_ups, sign_up, mailbox_hash=mailbox)
-    await send_link(tx, sign_up, letters.verification((await get_brand(tx)).title, LINK_HOURS))
+    await send_link(tx, sign_up, letters.verification(await operator_name(tx), LINK_HOURS))
     return sign_up
 
 

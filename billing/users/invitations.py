@@ -1,4 +1,4 @@
-"""Mails a user the link with which to choose a password."""
+"""Mails a user the link with which to choose a password, or to sign in through a required provider."""
 
 from datetime import timedelta
 
@@ -26,6 +26,17 @@ async def mail_invitation(tx: Transaction, user: User, account: str) -> None:
     )
     link = SingleUseLink(INVITATION, user.id, user.link_expires_at)
     await queue_mail(tx, INVITATION, user.email, letter, tenant_id=user.tenant_id, link=link)
+
+
+async def mail_provider_invitation(tx: Transaction, user: User, account: str) -> None:
+    """For where passwords are off, so that a link to choose one would lead nowhere."""
+    assert user.email
+    letter = Letter(
+        f"You are invited to {await operator_name(tx)}",
+        [f"There is an account for {account}. It needs no password."],
+        Button("Sign in through your company", "/sign-in/provider"),
+    )
+    await queue_mail(tx, INVITATION, user.email, letter, tenant_id=user.tenant_id)
 
 
 async def check_may_invite(tx: Transaction, user: User) -> None:

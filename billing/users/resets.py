@@ -7,7 +7,7 @@ that it takes tells whether there are any.
 from datetime import timedelta
 
 from saltgate.billing.accounts.credentials import hash_secret
-from saltgate.billing.core.errors import ConflictError, NotFoundError, TooManyAttemptsError
+from saltgate.billing.core.errors import ConflictError, NotFoundError
 from saltgate.billing.core.fields import checked_label, optional_email
 from saltgate.billing.core.store.installation import next_revision, sends_mail
 from saltgate.billing.core.store.transaction import Transaction
@@ -15,7 +15,7 @@ from saltgate.billing.mail.links import DEAD_LINK, find_link, redeem_link
 from saltgate.billing.mail.schemas import Button, Letter, SingleUseLink
 from saltgate.billing.mail.service import count_mails, operator_name, queue_mail
 from saltgate.billing.outbox.messages import enqueue
-from saltgate.billing.users import repository, throttle
+from saltgate.billing.users import repository, rules, throttle
 from saltgate.billing.users.schemas import User
 from saltgate.billing.users.service import RESET, account_of, set_password
 from saltgate.billing.users.tables import users
@@ -31,10 +31,7 @@ async def request_reset(tx: Transaction, email: str, network: str) -> None:
     if not await sends_mail(tx):
         raise ConflictError("This server sends no mail. Ask an owner to make you a link.")
     address = optional_email(checked_label(email, "email"), "email") or ""
-    try:
-        await throttle.count_attempt(tx, {hash_secret(f"reset {network}"): _FROM_NETWORK})
-    except TooManyAttemptsError:
-        raise TooManyAttemptsError("Too many links were asked for. Try again in 15 min.") from None
+    await throttle.count_attempt(tx, {hash_secret(f"reset {network}"): _FROM_NETWORK}, "links were asked for")
     await enqueue(tx, "password_reset", address.lower(), None)
 
 
@@ -44,9 +41,12 @@ async def mail_reset_links(tx: Transaction, email: str) -> None:
     if await count_mails(tx, RESET, tx.now - _COUNTED_OVER, recipient=email) >= _FOR_ACCOUNT * len(accounts):
         return
     for user in accounts:
+        paragraphs = [f"Somebody asked to reset the password of {await account_of(tx, user)}."]
+        if await rules.are_passwords_off(tx, user.tenant_id):  # an owner may still want one to fall back on
+            paragraphs.append("For now no password works there. Choose 'Sign in through your company'.")
         letter = Letter(
             f"Reset your password for {await operator_name(tx)}",
-            [f"Somebody asked to reset the password of {await account_of(tx, user)}."],
+            paragraphs,
             Button("Choose a new password", "/reset"),
             footnote="The link works once, for an hour. If it was not you who asked, your password is safe.",
         )

@@ -14,8 +14,8 @@ from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.installation import next_revision, sends_mail
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.mail.links import end_links
-from saltgate.billing.users import repository
-from saltgate.billing.users.invitations import INVITATION, check_may_invite, mail_invitation
+from saltgate.billing.users import invitations, repository, rules
+from saltgate.billing.users.invitations import INVITATION
 from saltgate.billing.users.schemas import ROLE_NAMES, NewUser, PasswordLink, Role, User, UserChange
 from saltgate.billing.users.tables import users
 from saltgate.billing.users.throttle import note_new_password
@@ -100,6 +100,9 @@ async def remove_user(tx: Transaction, user_id: str) -> UserChange:
     user = await _locked(tx, user_id)
     ended_links = await _give_up_role(tx, user)
     await end_mailed_links(tx, user.id)
+    if user.tenant_id and ((await get_tenant(tx, user.tenant_id)).email or "").lower() == user.email:
+        problem = "is also the tenant's own address, and gets its invoices until the operator changes that."
+        tx.warn("still_mailed", f"{user.email} {problem}")
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     await repository.delete_users(tx, users.c.id == user.id)
     return UserChange(user, ended_links)
@@ -128,11 +131,15 @@ async def _new_link(tx: Transaction, user: User) -> PasswordLink:
     await tx.save(users, user, link_hash=hash_secret(token), link_made_by=tx.actor)
     await end_links(tx, INVITATION, user.id)
     account = await account_of(tx, user)
+    if are_passwords_off := await rules.are_passwords_off(tx, user.tenant_id):
+        problem = "The provider is required, so no password works. It also decides who gets in, and the role."
+        tx.warn("passwords_off", problem)
     if not (user.email and await sends_mail(tx)):
         return PasswordLink(user, token, account)
     if is_by_tenant := _acts_in_portal(tx, user):
-        await check_may_invite(tx, user)
-    await mail_invitation(tx, user, account)
+        await invitations.check_may_invite(tx, user)
+    mail = invitations.mail_provider_invitation if are_passwords_off else invitations.mail_invitation
+    await mail(tx, user, account)
     return PasswordLink(user, None if is_by_tenant else token, account, is_mailed=True)
 
 

@@ -1,7 +1,7 @@
-"""Limits on guessing passwords. They are counted in the database, so all workers share them.
+"""Limits on what a stranger may try. They are counted in the database, so all workers share them.
 
-They count by email address, over all its accounts. Anybody who may invite can have an account with any
-address, so neither a right password nor a link may wipe out the wrong ones.
+Passwords count by email address, over all its accounts. Anybody who may invite can have an account with
+any address, so neither a right password nor a link may wipe out the wrong ones.
 """
 
 import math
@@ -45,7 +45,8 @@ async def count_attempt(
     for subject, most in limits.items():
         attempts, minutes = await _add_attempt(tx, subject, window)
         if attempts > most:
-            raise TooManyAttemptsError(f"Too many {what}. Try again in {minutes} min.")
+            wait = f"{minutes} min" if minutes <= 60 else f"{math.ceil(minutes / 60)} hours"
+            raise TooManyAttemptsError(f"Too many {what}. Try again in {wait}.")
 
 
 async def take_back_attempt(tx: Transaction, limits: Limits) -> None:

@@ -21,6 +21,7 @@ from saltgate.billing.users.oidc import domains, settings
 from saltgate.billing.users.oidc.flow import ProviderSignIn
 from saltgate.billing.users.oidc.schemas import ProviderSettings
 from saltgate.billing.users.schemas import NewUser, SignInClient, UserAccount
+from tests.support.mail import PUBLIC_URL, link_in, text_of
 from tests.support.openid import CLIENT_ID, CLIENT_SECRET, new_key, running_issuer
 
 HERE = SignInClient("192.0.2.1", "192.0.2.1", "")
@@ -83,6 +84,7 @@ async def test_a_token_with_any_fault_lets_nobody_in(books, acme):
     for fault, cause in (
         ({"iss": "https://other.test"}, "iss"),
         ({"aud": "other"}, "aud"),
+        ({"aud": "other", "azp": CLIENT_ID}, "aud"),
         ({"aud": [CLIENT_ID, "other"], "azp": "other"}, "azp"),
         ({"nonce": "other"}, "nonce"),
         ({"nonce": None}, "nonce"),
@@ -263,3 +265,15 @@ async def test_a_reset_link_neither_replaces_the_provider_nor_outlives_its_addre
     assert (await acme.sign_in(email="lovelace@acme.test")).id == ada.id
     with pytest.raises(NotFoundError):
         await books.do(resets.reset_password, token, "newer")
+
+
+async def test_mails_lead_to_a_provider_that_is_required(books, acme, post):
+    await acme.user_with_password("ada@acme.test", acme.id)
+    await acme.sign_in()
+    await books.do(rules.change_rules, acme.id, rules.RulesChange(requires_provider=True))
+    await post.deliver()
+    _, warnings = await books.warned(service.invite_user, NewUser("bo@acme.test", "billing", acme.id))
+    [invitation] = await post.deliver()
+    assert (warnings, link_in(invitation)) == (["passwords_off"], f"{PUBLIC_URL}/console/sign-in/provider")
+    await post.reset_token("ada@acme.test")
+    assert "no password works" in text_of(post.mailbox.messages[-1])

@@ -74,6 +74,13 @@ async def test_nothing_is_made_until_the_link_is_used_and_then_all_is(books, pos
     await books.assert_reconciled()
 
 
+async def test_the_mail_names_its_sender_and_removing_the_founder_warns_of_the_tenants_address(books, post):
+    await books.send(update_settings, seller={"name": "Nimbus AB"})
+    founder = (await signed_up(post)).owner.user
+    assert post.mailbox.messages[0]["subject"] == "Confirm your address for Nimbus AB"
+    assert "still_mailed" in (await books.warned(remove_user, founder.id))[1]
+
+
 async def test_a_link_expires_and_its_row_goes(books, post):
     token = await link_for(post)
     books.advance(hours=24)
@@ -146,7 +153,7 @@ async def test_it_is_throttled_by_mailbox_by_network_and_in_all(books, post, mon
 
     for n in range(5):
         await ask(f"ada+{n}@example.com", str(n))
-    with pytest.raises(TooManyAttemptsError, match="to this address"):
+    with pytest.raises(TooManyAttemptsError, match=r"to this address.* in 24 hours"):
         await ask(ADA, "other")
     for n in range(10):
         await ask(f"{n}@example.com", "office")
