@@ -42,7 +42,8 @@ async def new_management_key(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
     intro = (
         f"With it a program makes, limits, rotates and revokes the ordinary keys of {tenant.name}, and sets "
-        "its alerts. It cannot call models itself, but the keys that it makes can."
+        "its alerts, its end users' budgets and automatic top-up, which charges the saved card. It can erase "
+        "an end user. It cannot call models itself, but the keys that it makes can."
     )
     form = _form(tenant, "New management key", _common_fields(visit), submit="Create key", intro=intro)
     return await _issue(visit, form, tenant, management=True)
