@@ -31,8 +31,9 @@ def limits_unavailable() -> ApiError:
 
 def end_user_required() -> ApiError:
     message = (
-        "This tenant gives each end user a budget, so a request must name its end user. Name one, or "
-        "allow requests with no end user in the default budget."
+        "This tenant gives each end user a budget, so a request must name its end user. Send a name as "
+        "text in 'user' (Messages: 'metadata.user_id', Converse: 'requestMetadata.user'), or set "
+        "'allow_no_end_user' in the default budget."
     )
     return ApiError(400, "end_user_required", message)
 
