@@ -4,8 +4,7 @@ from saltgate.admin_ui.forms.form import Confirmation, Form
 from saltgate.admin_ui.visit import Page, Visit, form_view
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import money_text
-from saltgate.billing.metering.attributed_erasure import erasable_name
-from saltgate.billing.metering.attribution import OTHERS
+from saltgate.billing.metering.attribution import OTHERS, checked_end_user
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import usage_report
 from saltgate.billing.operations import erasure
@@ -25,7 +24,7 @@ async def erase_end_user(visit: Visit, tenant_id: str) -> Page:
     )
 
     async def act() -> Page:
-        name = erasable_name(form.values["end_user"])
+        name = checked_end_user(form.values["end_user"])
         async with visit.read() as tx:
             totals = (await usage_report(tx, UsageQuery(tenant_id=tenant.id, end_user=name))).totals
         cost = money_text(totals.cost or Amount(), tenant.currency)

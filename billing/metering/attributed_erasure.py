@@ -8,12 +8,11 @@ from sqlalchemy import ColumnElement, or_, select
 from saltgate.billing.accounts.audit import audit
 from saltgate.billing.accounts.repository import get_tenant_locked, lock_tenants, mark_tenant_changed
 from saltgate.billing.accounts.settings import get_calendar
-from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction, matching
 from saltgate.billing.metering import attributed
 from saltgate.billing.metering.attributed_rollups import AttributedRollup, NameTotal
-from saltgate.billing.metering.attribution import OTHERS, recorded_name
+from saltgate.billing.metering.attribution import OTHERS
 from saltgate.billing.metering.attribution_tables import (
     attributed_spending,
     attributed_usage,
@@ -50,12 +49,6 @@ class _Names(Struct, frozen=True):
     id: str
     end_user: str | None
     tags: list[str] | UnsetType
-
-
-def erasable_name(end_user: str) -> str:
-    if end_user in ("", OTHERS):
-        raise InvalidInputError.of("end_user", "must name one end user.")
-    return recorded_name(end_user)
 
 
 async def rename_records(database: Database, tenant_id: str, name: str) -> None:

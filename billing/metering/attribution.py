@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from saltgate.billing.core.errors import InvalidInputError
+
 Kind = Literal["end_user", "tag"]
 
 LONGEST_NAME = 256
@@ -39,6 +41,13 @@ def recorded_name(text: str) -> str:
     readable = "".join(filter(str.isprintable, text[:_READABLE_PART])).strip()
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
     return f"{readable}~{digest[:_DIGEST_DIGITS]}"
+
+
+def checked_end_user(text: str) -> str:
+    """The name of one end user, whether it is given as it was sent or as it is shown."""
+    if text in ("", OTHERS):
+        raise InvalidInputError.of("end_user", "must name one end user.")
+    return recorded_name(text)
 
 
 def wanted_name(text: str | None) -> str | None:

@@ -19,6 +19,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering import attributed_erasure as by_name
 from saltgate.billing.metering.attributed_erasure import EndUserErasure
+from saltgate.billing.metering.attribution import checked_end_user
 from saltgate.billing.metering.end_user_budgets.repository import own_budgets
 from saltgate.billing.metering.end_user_budgets.service import follow_erasure
 from saltgate.billing.metering.tables import receipts
@@ -85,7 +86,7 @@ async def erase_tenant(database: Database, tenant_id: str, actor: str) -> Erasur
 
 async def erase_end_user(database: Database, tenant_id: str, end_user: str, actor: str) -> EndUserErasure:
     """Take one end user's name off all usage. If this is cut off, doing it again does the rest."""
-    name = by_name.erasable_name(end_user)
+    name = checked_end_user(end_user)
     await by_name.rename_records(database, tenant_id, name)
     async with database.write(actor) as tx:
         erased = await by_name.move_to_others(tx, tenant_id, name)

@@ -44,7 +44,7 @@ def test_only_a_management_key_sets_budgets_and_every_dialect_and_a_batch_obeys_
     for method, path in (("POST", ""), ("PATCH", "/default"), ("DELETE", f"/{budget['id']}")):
         assert call(server, tenant, method, path, monthly_budget="99").status_code == 403
     assert call(server, stranger, "DELETE", f"/{budget['id']}").status_code == 404
-    for bad in ({"end_user": ""}, {"monthly_budget": "-1"}):
+    for bad in ({"end_user": ""}, {"end_user": "(others)"}, {"monthly_budget": "-1"}):
         assert (
             call(server, manager, "POST", **{"end_user": "x", "monthly_budget": "1"} | bad).status_code == 400
         )

@@ -4,8 +4,6 @@ from datetime import datetime
 from msgspec import UNSET, Struct, UnsetType
 
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.errors import InvalidInputError
-from saltgate.billing.metering.attribution import recorded_name
 
 MOST_OWN_BUDGETS = 1_000_000
 
@@ -82,10 +80,3 @@ class EndUserBudgetUse(Struct, frozen=True):
     left: Amount | None
     currency: str
     resets_at: datetime
-
-
-def checked_name(text: str) -> str:
-    """The name under which requests that send this text are counted."""
-    if not text:
-        raise InvalidInputError.of("end_user", "must not be empty.")
-    return recorded_name(text)

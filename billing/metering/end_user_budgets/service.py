@@ -13,6 +13,7 @@ from saltgate.billing.core.fields import with_changes
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Transaction, matching
+from saltgate.billing.metering.attribution import checked_end_user
 from saltgate.billing.metering.end_user_budgets import repository
 from saltgate.billing.metering.end_user_budgets.repository import get_policy, own_budgets, policies
 from saltgate.billing.metering.end_user_budgets.schemas import (
@@ -22,7 +23,6 @@ from saltgate.billing.metering.end_user_budgets.schemas import (
     DefaultBudgetChange,
     EndUserBudget,
     NewEndUserBudget,
-    checked_name,
 )
 
 
@@ -49,7 +49,7 @@ async def update_default(tx: Transaction, tenant_id: str, change: DefaultBudgetC
 
 async def set_budget(tx: Transaction, tenant_id: str, new: NewEndUserBudget) -> EndUserBudget:
     """Give an end user a budget of its own, or change the one that it has."""
-    end_user, policy = checked_name(new.end_user), await _locked_policy(tx, tenant_id)
+    end_user, policy = checked_end_user(new.end_user), await _locked_policy(tx, tenant_id)
     before = (await repository.find_own_budgets(tx, tenant_id, [end_user])).get(end_user)
     if before:
         budget = replace(before, monthly_budget=new.monthly_budget)

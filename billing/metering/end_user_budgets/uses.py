@@ -6,9 +6,10 @@ from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
+from saltgate.billing.metering.attribution import checked_end_user
 from saltgate.billing.metering.end_user_budgets import totals
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets, get_policy, own_budgets
-from saltgate.billing.metering.end_user_budgets.schemas import EndUserBudget, EndUserBudgetUse, checked_name
+from saltgate.billing.metering.end_user_budgets.schemas import EndUserBudget, EndUserBudgetUse
 
 
 async def list_own_budgets(tx: Transaction, tenant_id: str, request: PageRequest) -> Page[EndUserBudgetUse]:
@@ -22,7 +23,7 @@ async def list_spending(
 ) -> list[EndUserBudgetUse]:
     """One end user, whether it has spent anything or not, or else those who have spent most."""
     if end_user is not None:
-        return await _uses_of(tx, tenant_id, [checked_name(end_user)])
+        return await _uses_of(tx, tenant_id, [checked_end_user(end_user)])
     month = (await get_calendar(tx)).month_of(tx.now)
     return await _uses_of(tx, tenant_id, list(await totals.top_spenders(tx, tenant_id, month.name, limit)))
 
