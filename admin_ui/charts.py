@@ -25,7 +25,6 @@ _TICKS = {"15m": "%-d %b, %H:%M", "hour": "%-d %b, %H:%M", "day": "%-d %b", "mon
 # With the zone, because an hour comes twice when clocks go back.
 _LABELS = {"15m": "%-d %b, %H:%M %Z", "hour": "%-d %b, %H:%M %Z", "day": "%-d %b %Y", "month": "%B %Y"}
 _COLOURS = 8
-_MOST_SERIES = _COLOURS - 1
 _CLASS_COLOURS = {meter_name(one): index for index, one in enumerate(TOKEN_CLASSES)}
 
 
@@ -126,14 +125,22 @@ def money_chart(title: str, query: UsageQuery, currency: str) -> Chart:
     return Chart(title, query, "bars", partial(money_text, currency=currency), "money", symbol(currency))
 
 
-def with_top_series(chart: Chart, points: Iterable[tuple[str, datetime, Any]]) -> Chart:
-    """Add the largest series to a chart, and the rest as one, since few colours can be told apart."""
+def with_top_series(
+    chart: Chart, points: Iterable[tuple[str, datetime, Any]], *, overlap: bool = False
+) -> Chart:
+    """Add the largest series to a chart, and the rest as one, since few colours can be told apart.
+
+    Series that `overlap` have no sum. So they are lines and not stacked bars, and the rest are left out.
+    """
     by_name = grouped(points, lambda point: point[0])
     sizes = {name: sum(_height(value) or 0 for *_, value in own) for name, own in by_name.items()}
-    for rank, name in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
-        is_own = rank < _MOST_SERIES or len(sizes) == _MOST_SERIES + 1
+    ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    own = ranked if len(ranked) <= _COLOURS else ranked[: _COLOURS - 1]
+    if overlap and len(ranked) > 1:
+        chart.kind, chart.title = "lines", chart.title + f", the largest {len(own)}" * (own != ranked)
+    for name in own if overlap else ranked:
         for _, start, value in by_name[name]:
-            chart.add(name if is_own else f"{len(sizes) - _MOST_SERIES} others", start, value)
+            chart.add(name if name in own else f"{len(ranked) - len(own)} others", start, value)
     return chart
 
 

@@ -195,14 +195,16 @@ def _query(visit: Visit, form: Form, calendar: Calendar) -> UsageQuery | None:
 
 def _charts(rows: Sequence[UsageRow], query: UsageQuery, labels: Labels, measure: str) -> list[Chart]:
     """The charts of a measure: one, or for cost one for each currency."""
+    overlap = "tag" in query.group_by
     if measure != "cost":
         rows = [row for row in rows if not row.meter or _count(row, measure)]  # other meters have none
         counts = ((labels.of(row), row.start, _count(row, measure)) for row in rows)
-        return [with_top_series(Chart(_MEASURES[measure], query), counts)]
+        return [with_top_series(Chart(_MEASURES[measure], query), counts, overlap=overlap)]
     return [
         with_top_series(
             money_chart(f"Cost in {currency}", query, currency),
             ((labels.of(row), row.start, row.cost) for row in rows if row.currency == currency),
+            overlap=overlap,
         )
         for currency in currencies_of(rows)
     ]

@@ -68,6 +68,7 @@ def test_the_portal_shows_names_as_text_and_erases_one(server, tenant):
         assert "marquee" not in page.tags
     assert "(no end user)" in by_user.text
     assert "may add up to more than the total" in by_tag.text
+    assert ['"kind": "bars"' in page.html for page in (by_user, by_tag)] == [True, False]  # bars are stacked
     assert owner.get("/usage", group_by="tag", end_user=name).status == 400
     export = next(link for link in by_user.links if link.startswith("/usage/export?format=csv"))
     rows = rows_of(owner.http.get(export).content, "csv")
