@@ -10,7 +10,7 @@ from saltgate.billing.core.store.transaction import Page, Transaction, values_of
 from saltgate.billing.users import codes, repository, service
 from saltgate.billing.users.schemas import NewUser, PasswordLink, Role, User
 from saltgate.billing.users.tables import users
-from saltgate.gateway.admin.scope import Db, TenantScope, Warnings
+from saltgate.gateway.admin.scope import Actor, Db, TenantScope, Warnings
 from saltgate.gateway.http.dependencies import InjectedPage, InjectedServices
 from saltgate.gateway.services import Services
 
@@ -24,6 +24,7 @@ class UserWithLink(User, frozen=True):
 
     link: str
     is_mailed: bool
+    warnings: Warnings = UNSET
 
 
 class ChangedUser(User, frozen=True):
@@ -33,9 +34,10 @@ class ChangedUser(User, frozen=True):
 
 
 @post("/users")
-async def invite_user(services: InjectedServices, db: Db, data: JSONBody[NewUser]) -> UserWithLink:
+async def invite_user(services: InjectedServices, actor: Actor, data: JSONBody[NewUser]) -> UserWithLink:
     """Invite a user to a tenant's portal, or without `tenant_id` to the operator's console."""
-    return _with_link(services, await db.change(service.invite_user, data))
+    async with services.change(actor) as tx:
+        return _with_link(services, tx, await service.invite_user(tx, data))
 
 
 @get("/users")
@@ -62,9 +64,10 @@ async def change_role(db: Db, user_id: FromPath[str], data: JSONBody[RoleChange]
 
 
 @post("/users/{user_id:str}/link", status_code=200)
-async def renew_link(services: InjectedServices, db: Db, user_id: FromPath[str]) -> UserWithLink:
+async def renew_link(services: InjectedServices, actor: Actor, user_id: FromPath[str]) -> UserWithLink:
     """Make a new link, for a lost invitation or password. Any earlier one stops working."""
-    return _with_link(services, await db.change(service.renew_link, user_id))
+    async with services.change(actor) as tx:
+        return _with_link(services, tx, await service.renew_link(tx, user_id))
 
 
 @post("/users/{user_id:str}/sign-out", status_code=200)
@@ -89,9 +92,11 @@ async def remove_user(db: Db, user_id: FromPath[str]) -> ChangedUser:
     return await db.change_with_warnings(ChangedUser, remove)
 
 
-def _with_link(services: Services, link: PasswordLink) -> UserWithLink:
+def _with_link(services: Services, tx: Transaction, link: PasswordLink) -> UserWithLink:
     url = join_url(services.config.public_url or "", link)
-    return UserWithLink(**values_of(link.user), link=url, is_mailed=link.is_mailed)
+    return UserWithLink(
+        **values_of(link.user), link=url, is_mailed=link.is_mailed, warnings=tx.warnings or UNSET
+    )
 
 
 router = Router(
