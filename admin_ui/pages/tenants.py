@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS
+from saltgate.admin_ui.access import EVERYONE, OPERATOR_BILLING, OPERATOR_OWNERS, OPERATORS, PAYERS
 from saltgate.admin_ui.formats import exact_text
 from saltgate.admin_ui.forms.fields import Choice, Email, Field, Money, Paragraph
 from saltgate.admin_ui.forms.form import Form
@@ -18,6 +18,7 @@ from saltgate.billing.invoices.reservations import reservation_uses
 from saltgate.billing.metering.budgets import budget_uses
 from saltgate.billing.metering.spending import Total, read_monthly_spending, spent_in
 from saltgate.billing.operations import tenants
+from saltgate.billing.users.repository import list_users
 
 _NAME = Field("name", "Name", required=True, is_wide=True)
 _BILLING = Choice(
@@ -26,14 +27,17 @@ _BILLING = Choice(
     options={"postpaid": "Postpaid: invoiced monthly", "prepaid": "Prepaid: stops at zero"},
     required=True,
 )
-_ON_INVOICES: list[Field | str] = [
-    "On its invoices",
+_BUYER = [
     Field("legal_name", "Legal name", "If it differs from the name."),
-    Email("email", "Billing email"),
     Paragraph("address", "Address", is_wide=True),
     Field("tax_id", "Tax ID"),
+    Field("purchase_order", "Purchase order", "Its number."),
+]
+_ON_INVOICES: list[Field | str] = [
+    "On its invoices",
+    *_BUYER,
+    Email("email", "Billing email"),
     Money("tax_percent", "Tax rate", unit="%"),
-    Field("purchase_order", "Purchase order", "Its number. A draft can be given another."),
 ]
 _ELSEWHERE: list[Field | str] = [
     "In other systems",
@@ -100,6 +104,24 @@ async def edit_tenant(visit: Visit, tenant_id: str) -> Page:
     tenant = await visit.tenant(tenant_id)
     parts = [_NAME, _BILLING, *await _terms(visit, tenant), *_ON_INVOICES, *_ELSEWHERE]
     return await _update(visit, tenant, f"Edit {tenant.name}", parts, "")
+
+
+@form_view("/tenants/{tenant_id}/billing-details", PAYERS)
+async def edit_billing_details(visit: Visit, tenant_id: str) -> Page:
+    """What a tenant may change of its invoices. It cannot have them mailed to a stranger."""
+    async with visit.read() as tx:
+        tenant, users = await repository.get_tenant(tx, tenant_id), await list_users(tx, tenant_id)
+    addresses = filter(None, [tenant.email, *(one.email for one in users if one.joined_at)])
+    email = Choice(
+        "email",
+        "Billing email",
+        "That of a user who has joined.",
+        options={one: one for one in addresses},
+        blank="" if tenant.email else "None",
+        required=bool(tenant.email),  # Stripe sends invoices there
+    )
+    intro = "They are printed on invoices from now on. Those that are issued stay as they are."
+    return await _update(visit, tenant, f"Billing details of {tenant.name}", [*_BUYER, email], intro)
 
 
 @form_view("/tenants/{tenant_id}/limits", OPERATOR_OWNERS)

@@ -101,7 +101,7 @@ async def remove_user(tx: Transaction, user_id: str) -> UserChange:
     ended_links = await _give_up_role(tx, user)
     await end_mailed_links(tx, user.id)
     if user.tenant_id and ((await get_tenant(tx, user.tenant_id)).email or "").lower() == user.email:
-        problem = "is also the tenant's own address, and gets its invoices until the operator changes that."
+        problem = "is also the tenant's billing email, and gets its invoices until that is changed."
         tx.warn("still_mailed", f"{user.email} {problem}")
     await audit(tx, "user.remove", user.tenant_id, user.id, _terms(user))
     await repository.delete_users(tx, users.c.id == user.id)

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from tests.support.console import new_user
+from tests.support.console import invite, new_user
 from tests.support.server import serve_upstream
 from tests.support.things import FAR_OFF, new_invoice
 
@@ -61,3 +61,15 @@ def test_an_invoice_keeps_its_dates_when_the_time_zone_changes(tmp_path, upstrea
             pages = owner.get("/invoices"), owner.get(f"/invoices/{invoice_id}")
             shown.add(tuple(page.text.replace(zone, "UTC") for page in pages))
         assert len(shown) == 1
+
+
+def test_a_tenant_changes_the_details_on_its_invoices_and_no_more(server, tenant):
+    payer, path = new_user(server, "billing", tenant.id), f"/tenants/{tenant.id}/billing-details"
+    stranger = invite(server, "owner", tenant.id)["user"]["email"]
+    assert payer.submit(path, email=stranger).status == 400
+    payer.send(path, payer.get(path), tax_percent="5", billing="postpaid", credit_limit="9")
+    payer.do(path, legal_name="Acme AB", address="Box 1", email=payer.email)
+    found = server.admin("GET", f"/tenants/{tenant.id}").json()
+    names = "legal_name", "address", "email", "credit_limit", "tax_percent"
+    assert [found[name] for name in names] == ["Acme AB", "Box 1", payer.email, None, None]
+    assert payer.submit(path, email="").status == 400

@@ -72,7 +72,7 @@ CONSENTING = {"/tenants/{}/transcripts/retention"}  # which no operator may do f
 OF_A_CARD = {f"/tenants/{{}}/{end}" for end in ("auto-top-up", "auto-top-up/off", "card", "card/remove")}
 OF_TENANTS = {
     "read_only": READING,
-    "billing": OF_A_CARD | ALERTING | {"/tenants/{}/top-up"},
+    "billing": OF_A_CARD | ALERTING | {"/tenants/{}/top-up", "/tenants/{}/billing-details"},
     "owner": OWNING | CONSENTING,
 }
 OF_OPERATORS = {
@@ -89,6 +89,7 @@ OF_OPERATORS = {
             "/tenants/{}/promotion",
             "/tenants/{}/write-off",
             "/tenants/{}/top-up",
+            "/tenants/{}/billing-details",
             "/tenants/{}/auto-top-up/stop",
         ),
         *(
