@@ -33,7 +33,8 @@ async def entries(books, **filters):
 def test_every_action_has_a_title_of_its_own_in_words():
     titles = list(map(title_of, ACTIONS))
     assert len(set(titles)) == len(titles)
-    worded = r"[A-Z][a-z -]+ (\w*[^e]ed|set|read|made|withdrawn|written off|signed out)"
+    irregular = "set|reset|read|made|proven|withdrawn|written off|signed out|turned on|turned off"
+    worded = rf"[A-Z][a-z -]+ (\w*[^e]ed|{irregular}|queued again|bound to a provider)"
     assert [one for one in titles if not re.fullmatch(worded, one)] == []
 
 

@@ -67,7 +67,8 @@ def test_of_simultaneous_claims_to_a_secret_or_an_external_id_one_wins(server):
 
 def test_a_tenant_cannot_choose_a_secret(server, tenant):
     secret = old_secret()
-    assert tenant.post("/account/keys", json={"secret_sha256": sha256(secret)}).status_code == 405
+    for key, status in ((tenant, 403), (tenant.with_new_key(management=True), 400)):
+        assert key.post("/account/keys", json={"secret_sha256": sha256(secret)}).status_code == status
     owner, path = new_user(server, tenant_id=tenant.id), f"/tenants/{tenant.id}/keys/new"
     assert owner.send(path, owner.get(path), name="mine", secret_sha256=sha256(secret)).status == 200
     assert Tenant(tenant.id, "", secret, server).get("/account").status_code == 401
@@ -75,7 +76,7 @@ def test_a_tenant_cannot_choose_a_secret(server, tenant):
 
 def test_a_tenant_is_found_by_its_external_id(server):
     external_id = f"team {uuid.uuid4()}"
-    tenant = server.create("/tenants", name="Acme", external_id=f" {external_id} ")
+    tenant = server.create("/tenants", name=f"Acme {uuid.uuid4()}", external_id=f" {external_id} ")
 
     def found():
         return server.admin("GET", "/tenants", params={"external_id": external_id}).json()["data"]

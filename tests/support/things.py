@@ -50,7 +50,9 @@ def things_of(server, tenant):
     batch = tenant.sdk.batches.create(
         input_file_id=file_id, endpoint="/v1/completions", completion_window="24h"
     )
-    user = server.create("/users", email=f"{request_id}@example.com", role="read_only", tenant_id=tenant.id)
+    user = server.create(
+        "/users", email=f"{request_id[-28:]}@example.com", role="read_only", tenant_id=tenant.id
+    )
     return {
         "file_id": file_id,
         "batch_id": batch.id,
