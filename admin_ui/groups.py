@@ -9,7 +9,7 @@ from msgspec import UNSET
 from saltgate.admin_ui.formats import meter_name
 from saltgate.admin_ui.forms.shared import distinct_labels
 from saltgate.billing.accounts.repository import NamesById
-from saltgate.billing.metering.attribution import OTHERS
+from saltgate.billing.metering.attribution.names import OTHERS
 from saltgate.billing.metering.schemas import UsageRow
 from saltgate.billing.metering.summary import GroupSums, UsageGroup, UsageSummary
 

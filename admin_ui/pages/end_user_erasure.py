@@ -4,7 +4,7 @@ from saltgate.admin_ui.forms.form import Confirmation, Form
 from saltgate.admin_ui.visit import Page, Visit, form_view
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.currencies import money_text
-from saltgate.billing.metering.attribution import OTHERS, checked_end_user
+from saltgate.billing.metering.attribution.names import OTHERS, checked_end_user
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import usage_report
 from saltgate.billing.operations import erasure

@@ -21,7 +21,7 @@ from saltgate.billing.core.fields import checked_zone
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.exports.service import FILE_TYPES
 from saltgate.billing.exports.summary import SummaryFormat, summary_file
-from saltgate.billing.metering.attribution import wanted_name
+from saltgate.billing.metering.attribution.names import wanted_name
 from saltgate.billing.metering.query import MOST_TOP, UsageQuery
 from saltgate.billing.metering.reports import models_used, usage_report
 from saltgate.billing.metering.schemas import Dimension, UsageRow

@@ -11,7 +11,7 @@ from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.ids import first_id
 from saltgate.billing.core.store.columns import ListHas
 from saltgate.billing.core.store.transaction import matching
-from saltgate.billing.metering.attribution import wanted_name
+from saltgate.billing.metering.attribution.names import wanted_name
 from saltgate.billing.metering.schemas import RecordStatus
 from saltgate.billing.metering.tables import usage_records, usage_rollups
 

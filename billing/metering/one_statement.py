@@ -21,7 +21,7 @@ from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.ledger.schemas import LedgerEntry, NewEntry
 from saltgate.billing.ledger.service import new_entry
-from saltgate.billing.metering import attributed_statement as by_name
+from saltgate.billing.metering.attribution import statement as by_name
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import Posting, UsageRecord
 from saltgate.billing.metering.spending import (

@@ -13,7 +13,7 @@ from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
-from saltgate.billing.metering.attributed_erasure import forget_erasures
+from saltgate.billing.metering.attribution.erasure import forget_erasures
 from saltgate.billing.metering.repository import add_rollups
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import UsageRecord

@@ -6,7 +6,7 @@ from typing import Literal, Self, TypeVar
 
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.fields import checked_time, checked_zone
-from saltgate.billing.metering.attribution import Kind, wanted_name
+from saltgate.billing.metering.attribution.names import Kind, wanted_name
 from saltgate.billing.metering.schemas import Bucket, Dimension
 
 T = TypeVar("T")

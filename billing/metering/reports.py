@@ -16,8 +16,8 @@ from saltgate.billing.accounts.repository import get_key, get_tenant
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import QUARTER_HOUR, round_down, round_up
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering.attribution import OTHERS, Kind
-from saltgate.billing.metering.attribution_tables import ANY_NAME, attributed_usage
+from saltgate.billing.metering.attribution.names import OTHERS, Kind
+from saltgate.billing.metering.attribution.tables import ANY_NAME, attributed_usage
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.repository import rollups_between, starting, sum_rollups
 from saltgate.billing.metering.rollups import REQUEST_METER

@@ -17,7 +17,8 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.ledger.promotions import pay_from_expired
 from saltgate.billing.ledger.service import charge
-from saltgate.billing.metering import attributed, repository, spending
+from saltgate.billing.metering import repository, spending
+from saltgate.billing.metering.attribution.service import post_by_name, with_kept_names
 from saltgate.billing.metering.budget_totals import add_to_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.repository import pruned_before, pruning_horizon
@@ -40,7 +41,7 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
     calendar = await get_calendar(tx) if spending.need_the_calendar(costs) else Calendar()
     for record in [one for one in records if one.is_attributed and await _is_erased(tx, one, tenants)]:
         by_id[record.id] = replace(record, end_user=None, tags=UNSET)
-    named = await attributed.with_kept_names(tx, [one for one in records if one.is_attributed], calendar)
+    named = await with_kept_names(tx, [one for one in records if one.is_attributed], calendar)
     by_id |= {record.id: record for record in named}
     stamped = [(record, tenants[record.tenant_id].billing_epoch) for record in records]
     added = await repository.add_new_records(tx, stamped)
@@ -62,7 +63,7 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
         if (lapsed_at := tenants[record.tenant_id].promotion_lapsed_at) and record.created_at < lapsed_at:
             await pay_from_expired(tx, record.tenant_id, record.created_at, record.cost)
     monthly = await spending.add_monthly_spending(tx, spending.by_month(costs, calendar))
-    monthly |= await attributed.post_by_name(tx, named, [one for one in named if one.id in added], calendar)
+    monthly |= await post_by_name(tx, named, [one for one in named if one.id in added], calendar)
     return monthly | await add_to_totals(tx, costs) | spending.all_time_spending(tenants.values())
 
 

@@ -13,7 +13,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_up
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.metering.attribution import OTHERS
+from saltgate.billing.metering.attribution.names import OTHERS
 from saltgate.billing.metering.comparison import previous_period
 from saltgate.billing.metering.query import UsageQuery
 from saltgate.billing.metering.reports import usage_report

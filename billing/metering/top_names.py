@@ -8,8 +8,8 @@ from sqlalchemy import ColumnElement, Double, func, select
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering.attribution import OTHERS, Kind
-from saltgate.billing.metering.attribution_tables import (
+from saltgate.billing.metering.attribution.names import OTHERS, Kind
+from saltgate.billing.metering.attribution.tables import (
     ANY_NAME,
     COUNTS_REQUESTS,
     attributed_spending,

@@ -17,9 +17,9 @@ from saltgate.billing.content.responses import stored_responses
 from saltgate.billing.content.transcripts.tables import transcripts
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.metering import attributed_erasure as by_name
-from saltgate.billing.metering.attributed_erasure import EndUserErasure
-from saltgate.billing.metering.attribution import checked_end_user
+from saltgate.billing.metering.attribution import erasure as by_name
+from saltgate.billing.metering.attribution.erasure import EndUserErasure
+from saltgate.billing.metering.attribution.names import checked_end_user
 from saltgate.billing.metering.end_user_budgets.repository import own_budgets
 from saltgate.billing.metering.end_user_budgets.service import follow_erasure
 from saltgate.billing.metering.tables import receipts

@@ -19,8 +19,8 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.checks import invoice_differences, number_differences
 from saltgate.billing.ledger.service import ledger_entries
-from saltgate.billing.metering.attributed_checks import AttributionCheck
-from saltgate.billing.metering.attribution_tables import attributed_spending, attributed_usage
+from saltgate.billing.metering.attribution.checks import AttributionCheck
+from saltgate.billing.metering.attribution.tables import attributed_spending, attributed_usage
 from saltgate.billing.metering.budget_totals import FOR_EVER, read_totals
 from saltgate.billing.metering.repository import pruning_horizon
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup, roll_up

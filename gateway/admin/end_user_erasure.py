@@ -4,7 +4,7 @@ from litestar import Router, post
 from litestar.params import JSONBody
 from msgspec import Meta, Struct
 
-from saltgate.billing.metering.attributed_erasure import EndUserErasure
+from saltgate.billing.metering.attribution.erasure import EndUserErasure
 from saltgate.billing.operations import erasure
 from saltgate.gateway.admin.scope import PATH_SCOPE, Actor, OneTenant
 from saltgate.gateway.http.access import NEEDS_MANAGEMENT_KEY

@@ -18,7 +18,7 @@ from saltgate.billing.invoices.owed import AmountOwed, amount_owed
 from saltgate.billing.invoices.promotions import PromotionBalance, list_promotions
 from saltgate.billing.ledger.promotions import NewPromotion, Promotion, add_promotion
 from saltgate.billing.ledger.schemas import LedgerEntry, NewCredit, NewWriteOff
-from saltgate.billing.metering.attributed_erasure import EndUserErasure
+from saltgate.billing.metering.attribution.erasure import EndUserErasure
 from saltgate.billing.metering.query import parse_time
 from saltgate.billing.operations import tenants as service
 from saltgate.billing.operations.erasure import Erasure, erase_end_user, erase_tenant

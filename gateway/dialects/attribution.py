@@ -7,7 +7,7 @@ from itertools import islice
 
 import msgspec
 
-from saltgate.billing.metering.attribution import MOST_TAGS, Attribution, recorded_name
+from saltgate.billing.metering.attribution.names import MOST_TAGS, Attribution, recorded_name
 from saltgate.gateway.omissions import Omissions
 
 _END_USER_KEYS = ("end_user", "user_id", "user")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
-from saltgate.billing.metering.attribution import UNATTRIBUTED, Attribution
+from saltgate.billing.metering.attribution.names import UNATTRIBUTED, Attribution
 from saltgate.engine.sampling_params import (
     LARGEST_COUNT,
     MAX_STOP_LENGTH,

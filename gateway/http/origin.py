@@ -1,6 +1,6 @@
 from itertools import islice
 
-from saltgate.billing.metering.attribution import MOST_TAGS, recorded_name
+from saltgate.billing.metering.attribution.names import MOST_TAGS, recorded_name
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.access import TenantRequest
 from saltgate.gateway.http.headers import header

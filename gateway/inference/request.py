@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saltgate.billing.accounts.schemas import Caller
-from saltgate.billing.metering.attribution import MOST_TAGS, UNATTRIBUTED, Attribution
+from saltgate.billing.metering.attribution.names import MOST_TAGS, UNATTRIBUTED, Attribution
 from saltgate.billing.prices.tiers import Tier
 from saltgate.engine.messages import ModelKind
 from saltgate.engine.sampling_params import SamplingParams

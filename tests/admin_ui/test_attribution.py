@@ -3,7 +3,7 @@
 import json
 from decimal import Decimal
 
-from saltgate.billing.metering.attribution import MOST_TAGS, recorded_name
+from saltgate.billing.metering.attribution.names import MOST_TAGS, recorded_name
 from tests.support.books import rows_of
 from tests.support.console import new_user
 from tests.support.server import MODEL, bearer

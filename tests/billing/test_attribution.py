@@ -11,10 +11,10 @@ from saltgate.billing.core.amounts import Amount, encode_amount, restore_amount
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.core.store.columns import metadata
 from saltgate.billing.core.store.transaction import PageRequest
-from saltgate.billing.metering import attributed_erasure, top_names
-from saltgate.billing.metering.attributed import open_end_user
-from saltgate.billing.metering.attribution import LONGEST_NAME, MOST_NAMES, OTHERS, recorded_name
-from saltgate.billing.metering.attribution_tables import attributed_spending, attributed_usage
+from saltgate.billing.metering import top_names
+from saltgate.billing.metering.attribution.names import LONGEST_NAME, MOST_NAMES, OTHERS, recorded_name
+from saltgate.billing.metering.attribution.service import open_end_user
+from saltgate.billing.metering.attribution.tables import attributed_spending, attributed_usage
 from saltgate.billing.metering.filters import RecordFilter
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.pruning import prune_records
@@ -161,7 +161,7 @@ async def test_names_take_no_further_round_trip(books, shop):
 
 
 async def test_an_erased_end_user_stays_erased(books, shop, monkeypatch, tmp_path):
-    monkeypatch.setattr(attributed_erasure, "RECORDS_AT_ONCE", 1)
+    monkeypatch.setattr("saltgate.billing.metering.attribution.erasure.RECORDS_AT_ONCE", 1)
     await books.post(shop.record("ann@x"))
     books.advance(days=40)
     await prune_records(books.database, timedelta(days=30), tmp_path)

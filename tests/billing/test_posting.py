@@ -23,7 +23,7 @@ from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.promotions import add_promotion, promotions
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.ledger.service import ledger_entries, list_entries
-from saltgate.billing.metering.attributed_erasure import SUMS_BY_NAME
+from saltgate.billing.metering.attribution.erasure import SUMS_BY_NAME
 from saltgate.billing.metering.budget_totals import budget_spending, open_totals
 from saltgate.billing.metering.one_statement import post_in_one_statement
 from saltgate.billing.metering.receipts import delete_expired_receipts, drop_excess_replies, find_receipt

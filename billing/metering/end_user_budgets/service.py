@@ -13,7 +13,7 @@ from saltgate.billing.core.fields import with_changes
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.installation import next_revision
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering.attribution import checked_end_user
+from saltgate.billing.metering.attribution.names import checked_end_user
 from saltgate.billing.metering.end_user_budgets import repository
 from saltgate.billing.metering.end_user_budgets.repository import get_policy, own_budgets, policies
 from saltgate.billing.metering.end_user_budgets.schemas import (

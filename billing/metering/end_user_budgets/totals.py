@@ -9,9 +9,9 @@ from saltgate.billing.accounts.repository import lock_tenants
 from saltgate.billing.content.erased import is_erased
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering.attributed import is_end_user_erased, open_end_user
-from saltgate.billing.metering.attribution import OTHERS
-from saltgate.billing.metering.attribution_tables import attributed_spending
+from saltgate.billing.metering.attribution.names import OTHERS
+from saltgate.billing.metering.attribution.service import is_end_user_erased, open_end_user
+from saltgate.billing.metering.attribution.tables import attributed_spending
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets
 from saltgate.billing.metering.spending import EndUserTotal
 

@@ -6,7 +6,7 @@ from saltgate.billing.accounts.repository import get_tenant
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.store.transaction import Page, PageRequest, Transaction
-from saltgate.billing.metering.attribution import checked_end_user
+from saltgate.billing.metering.attribution.names import checked_end_user
 from saltgate.billing.metering.end_user_budgets import totals
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets, get_policy, own_budgets
 from saltgate.billing.metering.end_user_budgets.schemas import EndUserBudget, EndUserBudgetUse

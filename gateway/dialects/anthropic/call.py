@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from saltgate.billing.metering.attribution import Attribution
+from saltgate.billing.metering.attribution.names import Attribution
 from saltgate.engine.sampling_params import LARGEST_COUNT
 from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.content import (

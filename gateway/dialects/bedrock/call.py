@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from saltgate.billing.metering.attribution import Attribution
+from saltgate.billing.metering.attribution.names import Attribution
 from saltgate.engine.text.chat import Effort, JsonAnswer, ToolChoice
 from saltgate.gateway.dialects.anthropic.call import ModelFields
 from saltgate.gateway.dialects.attribution import from_request_metadata

@@ -10,7 +10,8 @@ from saltgate.billing.accounts.playground_keys import playground_key
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.errors import StoreError
-from saltgate.billing.metering import attribution, recorder
+from saltgate.billing.metering import recorder
+from saltgate.billing.metering.attribution.names import MOST_NAMES
 from saltgate.billing.metering.end_user_budgets.service import remove_budget, set_budget, update_default
 from saltgate.billing.metering.end_user_budgets.uses import list_spending
 from saltgate.billing.operations.erasure import erase_end_user, erase_tenant
@@ -123,7 +124,7 @@ async def test_a_budget_that_comes_back_counts_what_was_spent_without_one(cluste
 
 
 async def test_no_budget_is_escaped_without_a_name_or_past_the_bound_on_names(cluster, monkeypatch):
-    monkeypatch.setitem(attribution.MOST_NAMES, "end_user", 1)
+    monkeypatch.setitem(MOST_NAMES, "end_user", 1)
     caller = await budgeted(cluster, "5")
     assert (await refusal(admit(cluster, caller))).code == "end_user_required"
     free = await admit(cluster, caller, 0)

@@ -9,8 +9,8 @@ from msgspec.structs import astuple
 
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar
-from saltgate.billing.metering.attributed_rollups import AttributedRollup, roll_up_by_name
-from saltgate.billing.metering.attribution_tables import ANY_NAME
+from saltgate.billing.metering.attribution.rollups import AttributedRollup, roll_up_by_name
+from saltgate.billing.metering.attribution.tables import ANY_NAME
 from saltgate.billing.metering.schemas import UsageRecord
 
 _NOUNS = {"end_user": "end user", "tag": "tag"}

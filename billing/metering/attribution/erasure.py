@@ -10,10 +10,10 @@ from saltgate.billing.accounts.repository import get_tenant_locked, lock_tenants
 from saltgate.billing.accounts.settings import get_calendar
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction, matching
-from saltgate.billing.metering import attributed
-from saltgate.billing.metering.attributed_rollups import AttributedRollup, NameTotal
-from saltgate.billing.metering.attribution import OTHERS
-from saltgate.billing.metering.attribution_tables import (
+from saltgate.billing.metering.attribution import service
+from saltgate.billing.metering.attribution.names import OTHERS
+from saltgate.billing.metering.attribution.rollups import AttributedRollup, NameTotal
+from saltgate.billing.metering.attribution.tables import (
     attributed_spending,
     attributed_usage,
     erased_end_users,
@@ -69,16 +69,16 @@ async def move_to_others(tx: Transaction, tenant_id: str, name: str) -> EndUserE
     usage = attributed_usage.delete().where(*matching(attributed_usage, **theirs)).returning(attributed_usage)
     rows = (await tx.connection.execute(usage)).mappings()
     rollups = [AttributedRollup(**{**row, "name": OTHERS}) for row in rows]
-    await attributed.add_attributed_usage(tx, rollups)
+    await service.add_attributed_usage(tx, rollups)
 
     months = select(name_counts.c.month).where(*matching(name_counts, tenant_id=tenant_id, kind="end_user"))
     in_any_month = *matching(attributed_spending, **theirs), attributed_spending.c.month.in_(months)
     spending = attributed_spending.delete().where(*in_any_month).returning(attributed_spending)
     totals = await tx.connection.execute(spending)
     moved = {NameTotal(tenant_id, "end_user", row.month, OTHERS): row.spent for row in totals}
-    await attributed.add_attributed_spending(tx, moved)
+    await service.add_attributed_spending(tx, moved)
 
-    digest = attributed.digest_of(tenant_id, name)
+    digest = service.digest_of(tenant_id, name)
     await tx.add_new(erased_end_users, tenant_id=tenant_id, erased_at=tx.now, digest=digest)
     await mark_tenant_changed(tx, tenant_id)  # a statement that waits for the lock cannot see that row
     requests = sum(one.quantity for one in rollups if one.meter == REQUEST_METER)
@@ -107,8 +107,8 @@ async def sum_up_again(tx: Transaction, tenant_id: str, erased_at: datetime) -> 
     await tx.delete(erased_end_users, erased.tenant_id == tenant_id, erased.erased_at <= erased_at)
     since = _records.tenant_id == tenant_id, *admitted_between(erased_at, None), _IS_ATTRIBUTED
     calendar = await get_calendar(tx)
-    records = await attributed.with_kept_names(tx, await tx.all(usage_records, UsageRecord, *since), calendar)
-    await attributed.post_by_name(tx, records, records, calendar)
+    records = await service.with_kept_names(tx, await tx.all(usage_records, UsageRecord, *since), calendar)
+    await service.post_by_name(tx, records, records, calendar)
 
 
 async def forget_erasures(tx: Transaction, horizon: datetime) -> None:

@@ -10,10 +10,8 @@ from msgspec import Struct
 from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.months import Calendar
-from saltgate.billing.metering.attribution import Kind
-from saltgate.billing.metering.attribution_tables import (
-    ANY_NAME,
-)
+from saltgate.billing.metering.attribution.names import Kind
+from saltgate.billing.metering.attribution.tables import ANY_NAME
 from saltgate.billing.metering.rollups import REQUEST_METER
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.prices.usage import Usage

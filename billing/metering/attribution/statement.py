@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import msgspec
 
 from saltgate.billing.core.months import Calendar
-from saltgate.billing.metering.attributed_rollups import (
+from saltgate.billing.metering.attribution.names import MOST_NAMES, OTHERS
+from saltgate.billing.metering.attribution.rollups import (
     AttributedRollup,
     NameTotal,
     costs_by_name,
     roll_up_by_name,
 )
-from saltgate.billing.metering.attribution import MOST_NAMES, OTHERS
-from saltgate.billing.metering.attribution_tables import attributed_usage
+from saltgate.billing.metering.attribution.tables import attributed_usage
 from saltgate.billing.metering.schemas import UsageRecord
 
 _COLUMNS = ", ".join(AttributedRollup.__struct_fields__)

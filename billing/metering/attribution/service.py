@@ -13,14 +13,14 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.columns import AddAmounts
 from saltgate.billing.core.store.transaction import Insert, Transaction, matching, values_of
-from saltgate.billing.metering.attributed_rollups import (
+from saltgate.billing.metering.attribution.names import MOST_NAMES, OTHERS, Kind
+from saltgate.billing.metering.attribution.rollups import (
     AttributedRollup,
     NameTotal,
     costs_by_name,
     roll_up_by_name,
 )
-from saltgate.billing.metering.attribution import MOST_NAMES, OTHERS, Kind
-from saltgate.billing.metering.attribution_tables import (
+from saltgate.billing.metering.attribution.tables import (
     attributed_spending,
     attributed_usage,
     erased_end_users,

@@ -1,0 +1,1 @@
+"""Usage by end user and by tag."""
