@@ -40,22 +40,29 @@ class Installation:
 
 @contextmanager
 def installation(
-    models: Mapping[str, Mapping[str, object]], *arguments: str, gateways: int = 1
+    models: Mapping[str, Mapping[str, object]],
+    *arguments: str,
+    gateways: int = 1,
+    program: Path = servers.SALTGATE,
 ) -> Iterator[Installation]:
-    """`models` are the tables of saltgate.toml. Call `restart_in_own_network` first."""
+    """`models` are the tables of saltgate.toml. Call `restart_in_own_network` first.
+
+    `program` is a release's `saltgate`, which lies beside the Python of its environment.
+    """
     os.environ.update(RAY_ENVIRONMENT)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (settings := scratch / "saltgate.toml").write_text(tomlkit.dumps({"models": models}))
         postgres, redis = stack.enter_context(running_postgres()), stack.enter_context(running_redis())
-        cluster, url = stack.enter_context(running_ray(_NODE_CPUS, _NODE_CPUS)), postgres.new_database()
+        python, url = str(program.with_name("python")), postgres.new_database()
+        cluster = stack.enter_context(running_ray(_NODE_CPUS, _NODE_CPUS, python=python))
         shared: servers.Command = ["--config", settings, "--speculative", "off", *_TIERS, *arguments]
         shared += ["--database-url", url, "--redis-url", redis.url, "--ray-address", cluster.address]
         shared += ["--cache-dir", scratch / "cache", "--weights-dir", scratch / "weights"]
         started = []
         for number in range(gateways):
             (folder := scratch / f"gateway-{number}").mkdir()
-            started.append(stack.enter_context(servers.saltgate(folder, *shared)))
+            started.append(stack.enter_context(servers.saltgate(folder, *shared, script=program)))
         wait_for(lambda: all(map(_reaches_every_replica, started)), _LOAD_SECONDS)
         yield Installation(started, postgres, url, redis)
 

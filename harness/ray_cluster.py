@@ -40,8 +40,8 @@ _STORE_BYTES = 80 << 20  # the least that Ray takes; replicas store nothing ther
 
 
 class RayNode:
-    def __init__(self, folder: Path, cpus: int, options: list[str]) -> None:
-        command = [sys.executable, "-P", "-c", _RAY, "start", "--block", *options]
+    def __init__(self, folder: Path, cpus: int, options: list[str], python: str) -> None:
+        command = [python, "-P", "-c", _RAY, "start", "--block", *options]
         command += [
             "--node-ip-address=127.0.0.1",
             f"--num-cpus={cpus}",
@@ -80,9 +80,12 @@ class RayNode:
 
 
 class RayCluster:
-    def __init__(self, folder: Path) -> None:
+    """Its replicas run whichever Saltgate is installed for `python`."""
+
+    def __init__(self, folder: Path, python: str = sys.executable) -> None:
         self.nodes: list[RayNode] = []
         self._folder = folder
+        self._python = python
         self._port, self._client_port = free_port(), free_port()
         self.address = f"127.0.0.1:{self._port}"
         self.client_address = f"ray://127.0.0.1:{self._client_port}"
@@ -102,14 +105,14 @@ class RayCluster:
             self.nodes.pop().kill()
 
     def _start(self, cpus: int, options: list[str]) -> RayNode:
-        self.nodes.append(node := RayNode(self._folder, cpus, options))
+        self.nodes.append(node := RayNode(self._folder, cpus, options, self._python))
         return node
 
 
 @contextmanager
-def running_ray(head_cpus: int, *other_nodes_cpus: int) -> Iterator[RayCluster]:
+def running_ray(head_cpus: int, *other_nodes_cpus: int, python: str = sys.executable) -> Iterator[RayCluster]:
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
-        cluster = RayCluster(Path(folder))
+        cluster = RayCluster(Path(folder), python)
         try:
             cluster.start_head(head_cpus)
             for cpus in other_nodes_cpus:
