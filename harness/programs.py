@@ -56,6 +56,10 @@ def redis_program() -> str | None:
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
+def valkey_program() -> str | None:
+    return shutil.which("valkey-server")
+
+
 def pgbouncer_program() -> str | None:
     return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
@@ -182,23 +186,17 @@ def _listens(port: int) -> bool:
 class Redis:
     """It keeps nothing on disk, unless it is told to SAVE."""
 
-    def __init__(self, folder: str, *options: str) -> None:
+    def __init__(
+        self, folder: str, *options: str, program: str | None = None, sentinel_config: Path | None = None
+    ) -> None:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
-        self._options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            "--dir",
-            folder,
-            *options,
-        ]
+        self._program = program
+        role = [str(sentinel_config), "--sentinel"] if sentinel_config else ["--save", ""]
+        self._options = [*role, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder, *options]
 
     def start(self) -> None:
-        program = redis_program() or sys.exit("Redis is not installed")
+        program = self._program or redis_program() or sys.exit("Redis is not installed")
         self.process = subprocess.Popen([program, *self._options], stdout=subprocess.DEVNULL)
         wait_for(self._answers)
 
@@ -207,8 +205,11 @@ class Redis:
         self.process.wait()
 
     def run(self, *command: str) -> Any:
-        with redis.Redis.from_url(self.url) as client:
+        with redis.Redis.from_url(self.url, protocol=2) as client:
             return client.execute_command(*command)
+
+    def info(self, section: str) -> dict[str, Any]:
+        return dict(self.run("INFO", section))
 
     def _answers(self) -> bool:
         try:
@@ -218,9 +219,9 @@ class Redis:
 
 
 @contextmanager
-def running_redis(*options: str) -> Iterator[Redis]:
+def running_redis(*options: str, program: str | None = None) -> Iterator[Redis]:
     with tempfile.TemporaryDirectory(prefix="saltgate-redis-") as folder:
-        server = Redis(folder, *options)
+        server = Redis(folder, *options, program=program)
         server.start()
         try:
             yield server
