@@ -13,6 +13,10 @@ class TooLateError(Exception):
         self.seconds = seconds
 
 
+class NoRoomError(Exception):
+    """A request is refused, because the blocks that it would have retained do not fit."""
+
+
 class InvalidRequestError(ValueError):
     """A request that the model cannot serve. `param` names the field at fault."""
 

@@ -142,7 +142,7 @@ class _Gateway:
 
     async def pools(self) -> list[CachePool]:
         pools = []
-        for pool in await cache.pools_of(self._services):
+        for pool in cache.pools_of(self._services):
             leased = CacheTierUse("Leased", pool.leased_tokens, pool.pool_tokens)
             tiers = [
                 CacheTierUse(name, getattr(pool.used, tier), getattr(pool.sizes, tier))

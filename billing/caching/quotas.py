@@ -15,7 +15,7 @@ from saltgate.billing.caching.snapshots import covering, purchases_of
 DeclineReason = Literal["quota", "implicit_share", "pool", "disk", "retirement"]
 
 _UNLIMITED = 2**52
-_ANY = LeasedTokens(_UNLIMITED, _UNLIMITED, _UNLIMITED)
+_ANY = LeasedTokens(_UNLIMITED, _UNLIMITED)
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,25 @@ class CacheCapacity:
     """How many tokens may be leased in a model's `pool`, and by one tenant.
 
     A tenant's `own_quota` is for all models together. Without one, it has `default_share` of each pool.
+    One prompt could add `free` tokens a moment ago. The engine decides, and may have refused a write that
+    ends at `refused_at`.
     """
 
     pool: int
+    free: int
     own_quota: int | None
     default_share: float
     takes_writes: bool = True
+    refused_at: int | None = None
 
     @property
     def quota(self) -> int:
         return int(self.pool * self.default_share) if self.own_quota is None else self.own_quota
+
+    @property
+    def share(self) -> float:
+        """The quota as a part of the pool."""
+        return self.quota / max(1, self.pool)
 
     def used(self, leased: LeasedTokens) -> int:
         return leased.by_tenant_in_model if self.own_quota is None else leased.by_tenant
@@ -42,7 +51,7 @@ class CacheCapacity:
 class WritePlan:
     """The breakpoints that were `accepted`, and why the rest were declined.
 
-    The writes lie between `start` and `stop`, and fit while no more than `most_before` is leased.
+    The writes lie between `start` and `stop`, and fit while the tenant has no more than `most_before`.
     """
 
     accepted: list[Breakpoint]
@@ -106,6 +115,8 @@ def _fit(
         writes = [part for part in parts if part.breakpoint is breakpoint]
         start, stop = (parts[0].start, writes[-1].stop) if writes else (plan.start, plan.stop)
         most_before = plan.most_before
+        if writes and capacity.refused_at and stop >= capacity.refused_at:
+            return WritePlan(plan.accepted, "pool", plan.start, plan.stop, most_before)
         if writes and (added := tokens_added(writes)):
             fresh += added
             if reason := _decline_reason(breakpoint, fresh, leased, capacity):
@@ -125,13 +136,13 @@ def _decline_reason(
         return "pool"
     if capacity.used(leased) + fresh > _quota_for(breakpoint, capacity):
         return "quota" if capacity.used(leased) + fresh > capacity.quota else "implicit_share"
-    return "pool" if leased.in_model + fresh > capacity.pool else None
+    return "pool" if fresh > capacity.free else None
 
 
 def _most_before(breakpoint: Breakpoint, fresh: int, capacity: CacheCapacity) -> LeasedTokens:
     counter = "by_tenant_in_model" if capacity.own_quota is None else "by_tenant"
     quota_left = {counter: _quota_for(breakpoint, capacity) - fresh}
-    return replace(_ANY, in_model=capacity.pool - fresh, **quota_left)
+    return replace(_ANY, **quota_left)
 
 
 def _quota_for(breakpoint: Breakpoint, capacity: CacheCapacity) -> int:

@@ -53,7 +53,6 @@ class LeasedTokens(Struct, frozen=True, array_like=True):
 
     by_tenant: int = 0
     by_tenant_in_model: int = 0
-    in_model: int = 0
 
 
 class Coverage(Struct, frozen=True, array_like=True):

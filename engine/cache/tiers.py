@@ -3,11 +3,12 @@
 import heapq
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import islice
 
 from saltgate.engine.cache.files import BlockFiles, CachePartition
+from saltgate.engine.cache.room import Room
 from saltgate.engine.cache.transfers import Pages, StoredPage, Transfers
 
 DISK_TIMEOUT_SECONDS = 20
@@ -74,6 +75,7 @@ class Tiers:
         self._stored_bytes = 0
         self.clock = clock
         self.stored: dict[bytes, StoredPage] = {}
+        self.room = Room(self.stored, self._page_bytes, block_bytes)
         self._partitions: dict[CachePartition, set[StoredPage]] = defaultdict(set)
         self._deadlines: list[tuple[int, bytes]] = []  # a heap, which renewals leave as it is
         self._epochs: dict[str, int] = {}
@@ -142,14 +144,14 @@ class Tiers:
         for partition in [one for one in self._partitions if one.epoch < self._epochs.get(one.owner_hash, 0)]:
             self._drop(list(self._partitions[partition]))
 
-    def poll(self, wanted: Callable[[], Container[bytes]]) -> None:
-        """Applies what the threads have done, and expires pages. Those that are `wanted` do not expire."""
+    def poll(self) -> None:
+        """Applies what the threads have done, and expires pages. Those that a request wants stay."""
         self.transfers.deliver()
         while self._written_in_ram.bytes > max(0, self._ram_bytes - self._unwritten.bytes):
             self._written_in_ram.pop_oldest().data = None
         if (now_ms := self.clock()) >= self._next_sweep_ms:
             self._next_sweep_ms = now_ms + _SWEEP_MS
-            self._expire(now_ms - _GRACE_MS, wanted)
+            self._expire(now_ms - _GRACE_MS)
             self.transfers.measure()
             if self._spare_bytes > 0:
                 self.transfers.write_files(list(islice(self._refused, _RETRIED_AT_ONCE)))
@@ -203,6 +205,7 @@ class Tiers:
             self._unwritten.add(block)
 
     def _add(self, block: StoredPage) -> None:
+        self.room.count(block.partition, [block.block_hash], 1)
         self.stored[block.block_hash] = block
         self._stored_bytes += self._page_bytes[block.kind]
         self._partitions[block.partition].add(block)
@@ -216,12 +219,12 @@ class Tiers:
             block.disk_until_ms = block.until_ms + max(0, block.until_ms - now_ms) // 10
         self.transfers.renew(behind)
 
-    def _expire(self, before_ms: int, wanted: Callable[[], Container[bytes]]) -> None:
+    def _expire(self, before_ms: int) -> None:
         due = set()
         while self._deadlines and self._deadlines[0][0] <= before_ms:
             if block := self.stored.get(heapq.heappop(self._deadlines)[1]):
                 due.add(block)
-        spared = wanted() if due else ()
+        spared = self.room.wanted
         expired = {block for block in due if block.until_ms <= before_ms and block.block_hash not in spared}
         for block in due - expired:
             heapq.heappush(self._deadlines, (block.until_ms, block.block_hash))
@@ -239,6 +242,7 @@ class Tiers:
             self._written_in_ram.discard(block)
             by_partition[block.partition].append(block.block_hash)
         for partition, block_hashes in by_partition.items():
+            self.room.count(partition, block_hashes, -1)
             self.transfers.delete(partition, block_hashes)
             if not self._partitions[partition]:
                 del self._partitions[partition]

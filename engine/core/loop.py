@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from saltgate.engine.cache.retention import RetentionTracker
+from saltgate.engine.cache.retention import RetentionTracker, renew
+from saltgate.engine.cache.sequence import CachedSequence
 from saltgate.engine.cache.transfers import FetchRemote, PeerPages
 from saltgate.engine.core.generation import Generation
 from saltgate.engine.core.interfaces import Runner, StepResult, Vision
@@ -16,7 +17,19 @@ from saltgate.engine.core.opening import ChoiceOpener
 from saltgate.engine.core.replies import Replies
 from saltgate.engine.errors import InvalidRequestError
 from saltgate.engine.grammar.matcher import GrammarCompiler
-from saltgate.engine.messages import Allowance, Event, Generate, Load, ModelInfo, Pixels, Started, TierTokens
+from saltgate.engine.messages import (
+    Allowance,
+    Event,
+    Generate,
+    LeaseRoom,
+    Load,
+    ModelInfo,
+    Occupancy,
+    Pixels,
+    Probe,
+    Started,
+    TierTokens,
+)
 from saltgate.engine.scheduler.sampling_plan import GenerationDefaults
 from saltgate.engine.scheduler.scheduler import Scheduler
 from saltgate.engine.scheduler.step import ScheduledStep
@@ -92,15 +105,25 @@ class EngineCore:
     def cached_tokens(self, prompt: list[int], salt: bytes, tiles: Iterable[PromptTile] = ()) -> int:
         return self.scheduler.caches.find(prompt, self._opener.chain(salt, tiles), len(prompt) - 1).offset
 
+    def renew(self, probe: Probe) -> None:
+        hashes = self._opener.chain(probe.salt, probe.tiles)
+        sequence = CachedSequence(tokens=probe.prompt, prompt_length=len(probe.prompt), hashes=hashes)
+        renew(probe.renewed, sequence, self.scheduler.caches)
+
+    def occupancy(self) -> Occupancy:
+        size, taken = self.info.keepable_tokens, self.tiers.room.blocks_taken() * self.info.block_size
+        room, read = LeaseRoom(size, taken, max(0, size - taken)), self.offloaded_bytes_read()
+        return Occupancy(self.used_tokens(), room, self.tiers.has_room, self.request_count, read, self.load)
+
     def used_tokens(self) -> TierTokens:
         pool, tiers = self.scheduler.caches.pools[0], self.tiers
         blocks = pool.filled_blocks, tiers.blocks_in_ram, tiers.blocks_on_disk
         return TierTokens(*(count * pool.block_size for count in blocks))
 
     def add(self, request: Generate, fetch_remote: FetchRemote | None = None) -> None:
-        """Queues a request under a new id. Raises `InvalidRequestError` or `TooLateError` to refuse it.
+        """Queues a request under a new id. `fetch_remote` gets pages from the request's peer.
 
-        `fetch_remote` gets pages from the request's peer.
+        Raises `InvalidRequestError`, `NoRoomError` or `TooLateError` to refuse it.
         """
         self.info.check(request.prompt, request.sampling)
         if request.tiles and not self._vision:
@@ -114,7 +137,10 @@ class EngineCore:
         if request.is_to_be_scored:
             first.unscored = range(len(request.prompt) - 1)
         if request.retention:
-            generation.retention = RetentionTracker(request.retention, first, self.scheduler.caches)
+            room_blocks = self.info.keepable_tokens // self.info.block_size
+            generation.retention = RetentionTracker(
+                request.retention, first, self.scheduler.caches, room_blocks
+            )
         if request.peer and fetch_remote:
             offset = min(request.peer.tokens, len(request.prompt))
             first.peer_pages = PeerPages(self.scheduler.caches.tail_names(first, offset), fetch_remote)
@@ -122,6 +148,8 @@ class EngineCore:
             self.scheduler.add_first([first])
         else:
             self.scheduler.add(first)
+        if generation.retention:
+            generation.retention.reserve()
         self._generations[request.request_id] = generation
 
     def receive(self, pixels: Pixels) -> None:
@@ -159,7 +187,7 @@ class EngineCore:
                     self._vision.resources.tails.forget(owner)
 
     def step(self) -> list[Event]:
-        self.tiers.poll(self._awaited_blocks)
+        self.tiers.poll()
         self.is_computing = False
         if self._stages > 1:
             events = self._step_pipeline()
@@ -247,10 +275,6 @@ class EngineCore:
         """Whether the next step can start before this one has ended, and would lose no good drafts by it."""
         is_able = self.scheduler.can_work_ahead
         return is_able and not (self._speculator and self._speculator.outweighs_overlap(step))
-
-    def _awaited_blocks(self) -> set[bytes]:
-        trackers = (one.retention for one in self._generations.values())
-        return {block for retention in trackers if retention for block in retention.wanted}
 
 
 def _timed(events: list[Event], step_seconds: float) -> list[Event]:

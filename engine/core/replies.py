@@ -117,6 +117,8 @@ class Replies:
 
     def _drop(self, request_id: str) -> Generation:
         generation = self._generations.pop(request_id)
+        if generation.retention:
+            generation.retention.release()
         for index, choice in generation.choices.items():
             if index not in generation.paused:
                 self._scheduler.remove(choice.sequence)

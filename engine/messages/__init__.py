@@ -8,11 +8,11 @@ from saltgate.engine.messages.commands import (
     Allow,
     Allowance,
     Command,
+    CopyRule,
     Encode,
     Endpoint,
     FetchPages,
     Generate,
-    Inspect,
     Peer,
     Pixels,
     PriorityClass,
@@ -21,6 +21,7 @@ from saltgate.engine.messages.commands import (
     RetainedRange,
     Retention,
     SchedulingParams,
+    Subscribe,
 )
 from saltgate.engine.messages.events import (
     LAST_EVENTS,
@@ -31,8 +32,7 @@ from saltgate.engine.messages.events import (
     Failed,
     Finished,
     FinishReason,
-    Load,
-    Occupancy,
+    NoRoom,
     PixelsWanted,
     PromptLogprobs,
     Refused,
@@ -41,11 +41,13 @@ from saltgate.engine.messages.events import (
 )
 from saltgate.engine.messages.logprobs import Candidate, Sample, TokenLogprobs
 from saltgate.engine.messages.model_info import LEAST_STEP_SECONDS, ModelInfo, TierTokens
+from saltgate.engine.messages.occupancy import REPEAT_SECONDS, LeaseRoom, Load, Occupancy
 
 __all__ = [
     "LAST_EVENTS",
     "LEAST_STEP_SECONDS",
     "PRIORITY_CLASSES",
+    "REPEAT_SECONDS",
     "UNSETTLED_TOKENS",
     "Abort",
     "Allow",
@@ -53,6 +55,7 @@ __all__ = [
     "Cached",
     "Candidate",
     "Command",
+    "CopyRule",
     "Delta",
     "Encode",
     "Encoded",
@@ -63,10 +66,11 @@ __all__ = [
     "FinishReason",
     "Finished",
     "Generate",
-    "Inspect",
+    "LeaseRoom",
     "Load",
     "ModelInfo",
     "ModelKind",
+    "NoRoom",
     "Occupancy",
     "Peer",
     "Pixels",
@@ -81,6 +85,7 @@ __all__ = [
     "Sample",
     "SchedulingParams",
     "Started",
+    "Subscribe",
     "TierTokens",
     "TokenLogprobs",
     "TransferOutcome",

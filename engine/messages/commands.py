@@ -8,6 +8,7 @@ from saltgate.engine.sampling_params import ReasoningState, SamplingParams
 from saltgate.engine.vision.tiles import PromptTile
 
 PriorityClass = Literal["high", "normal", "low"]
+CopyRule = Literal["optional", "required", "spare"]
 
 PRIORITY_CLASSES = get_args(PriorityClass)
 
@@ -53,13 +54,18 @@ class Retention(Struct, frozen=True):
     """The parts of a prompt to keep in the tiers. `owner` is opaque, and is for `PurgeOwners`.
 
     `renewed` counts from when the request starts, and `new` only if its prompt is computed to the end. If any
-    is new, all deadlines move on by the time that took.
+    is new, all deadlines move on by the time that took. The answer is `NoRoom` unless all of it fits.
+
+    Renewed pages that the engine lacks are `copies`. If they are "optional" and nothing is new, it goes on
+    without those that do not fit. "spare" ones must also leave the owner within its `share` of the room.
     """
 
     owner: str
     epoch: int
     renewed: list[RetainedRange] = []
     new: list[RetainedRange] = []
+    share: float = 1
+    copies: CopyRule = "optional"
 
 
 class Endpoint(NamedTuple):
@@ -148,18 +154,20 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Probe(Struct, frozen=True, tag=True):
-    """Ask how much of `prompt` would be reused now. The answer is `Cached`."""
+    """Ask how much of `prompt` would be reused now, and renew what is stored of `renewed`.
+
+    The answer is `Cached`.
+    """
 
     request_id: str
     prompt: list[int]
     salt: bytes
     tiles: list[PromptTile] = []
+    renewed: list[RetainedRange] = []
 
 
-class Inspect(Struct, frozen=True, tag=True):
-    """Ask how full the tiers are. The answer is `Occupancy`."""
-
-    request_id: str
+class Subscribe(Struct, frozen=True, tag=True):
+    """Ask for an `Occupancy` now, and for as long as the connection lasts. Each is a frame of its own."""
 
 
 class PurgeOwners(Struct, frozen=True, tag=True):
@@ -175,4 +183,4 @@ class FetchPages(Struct, frozen=True, tag=True):
     deadline_ms: int
 
 
-Command = Generate | Encode | Pixels | Allow | Abort | Probe | Inspect | PurgeOwners | FetchPages
+Command = Generate | Encode | Pixels | Allow | Abort | Probe | Subscribe | PurgeOwners | FetchPages

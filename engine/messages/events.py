@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saltgate.engine.messages.logprobs import Sample, TokenLogprobs
-from saltgate.engine.messages.model_info import TierTokens
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
 TransferOutcome = Literal["done", "failed"]
@@ -99,6 +98,12 @@ class Refused(Struct, frozen=True, tag=True):
     late_seconds: float
 
 
+class NoRoom(Struct, frozen=True, tag=True):
+    """The only event of a request whose `Retention` does not fit."""
+
+    request_id: str
+
+
 class Failed(Struct, frozen=True, tag=True):
     """The last event of a request that the engine could not take or could not finish."""
 
@@ -111,38 +116,7 @@ class Cached(Struct, frozen=True, tag=True):
     tokens: int
 
 
-class Load(Struct, frozen=True):
-    """An engine's sequences, how many may run at once, and the tokens that it has computed so far."""
-
-    engine_id: str
-    running: int
-    waiting: int
-    capacity: int | None
-    prompt_tokens: int
-    output_tokens: int = 0
-
-
-class Occupancy(Struct, frozen=True, tag=True):
-    """How full an engine is. Without `has_room` its disk is full or broken, and nothing can be promised."""
-
-    request_id: str
-    used: TierTokens
-    has_room: bool
-    requests: int = 0
-    offloaded_bytes_read: int = 0  # since it started, by the device of its own process
-    load: Load | None = None
-
-
 Event = (
-    PixelsWanted
-    | Started
-    | PromptLogprobs
-    | Delta
-    | Encoded
-    | Finished
-    | Refused
-    | Failed
-    | Cached
-    | Occupancy
+    PixelsWanted | Started | PromptLogprobs | Delta | Encoded | Finished | Refused | Failed | Cached | NoRoom
 )
-LAST_EVENTS = (Finished, Refused, Failed, Cached, Occupancy)
+LAST_EVENTS = (Finished, Refused, Failed, Cached, NoRoom)

@@ -6,7 +6,7 @@ from functools import partial
 from saltgate.engine import messages
 from saltgate.engine.core.loop import EngineCore
 from saltgate.engine.distributed import kv_transfer
-from saltgate.engine.messages import Cached, Command, Failed, Generate, Occupancy, TierTokens
+from saltgate.engine.messages import Cached, Command, Failed, Generate, Occupancy
 from saltgate.engine.pooling.core import PoolingCore
 from saltgate.engine.process.sockets import IDLE_SECONDS, Client, SocketServer
 
@@ -17,6 +17,9 @@ class EngineServer(SocketServer):
     """Serves a model that generates."""
 
     _core: EngineCore
+
+    def _occupancy(self) -> Occupancy:
+        return self._core.occupancy()
 
     def _pause(self) -> float:
         if not self._core.has_work:
@@ -36,11 +39,8 @@ class EngineServer(SocketServer):
             case messages.Abort(request_id):
                 self._deliver(self._core.abort(request_id))
             case messages.Probe(request_id, prompt, salt, tiles):
+                self._core.renew(command)
                 self._answer(client, Cached(request_id, self._core.cached_tokens(prompt, salt, tiles)))
-            case messages.Inspect(request_id):
-                used, has_room = self._core.used_tokens(), self._core.tiers.has_room
-                requests, read = self._core.request_count, self._core.offloaded_bytes_read()
-                self._answer(client, Occupancy(request_id, used, has_room, requests, read, self._core.load))
             case messages.PurgeOwners(epochs):
                 self._core.purge(epochs)
             case messages.FetchPages(names, deadline_ms):
@@ -60,6 +60,9 @@ class PoolingServer(SocketServer):
 
     _core: PoolingCore
 
+    def _occupancy(self) -> Occupancy:
+        return Occupancy(requests=self._core.request_count, load=self._core.load)
+
     def _pause(self) -> float:
         return 0 if self._core.request_count else IDLE_SECONDS
 
@@ -73,6 +76,3 @@ class PoolingServer(SocketServer):
                 self._deliver(self._core.abort(request_id))
             case messages.Probe(request_id):
                 self._answer(client, Cached(request_id, 0))
-            case messages.Inspect(request_id):
-                requests, load = self._core.request_count, self._core.load
-                self._answer(client, Occupancy(request_id, TierTokens(0, 0, 0), True, requests, load=load))

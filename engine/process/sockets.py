@@ -1,6 +1,7 @@
 """Serves one engine to any number of clients, on one thread: sockets between steps.
 
 A client is first sent a `ModelInfo`. After that it writes `Command`s, and reads a list of `Event`s a step.
+One that subscribes is also sent the engine's `Occupancy`.
 """
 
 import selectors
@@ -17,7 +18,7 @@ import msgspec
 
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
 from saltgate.engine.distributed.handshake import PeerListener
-from saltgate.engine.errors import InvalidRequestError, TooLateError
+from saltgate.engine.errors import InvalidRequestError, NoRoomError, TooLateError
 from saltgate.engine.messages import (
     LAST_EVENTS,
     Command,
@@ -26,9 +27,13 @@ from saltgate.engine.messages import (
     Failed,
     Generate,
     ModelInfo,
+    NoRoom,
+    Occupancy,
     Refused,
+    Subscribe,
 )
 from saltgate.engine.process.limits import QueueLimits
+from saltgate.engine.process.publisher import Publisher
 
 IDLE_SECONDS = 0.25
 _REFILL_SECONDS = 0.01  # for the rest of a message
@@ -60,6 +65,7 @@ class SocketServer(ABC):
         self._peer_listener = peer_listener
         self._owners: dict[str, Client] = {}
         self._limits = QueueLimits()
+        self._publisher = Publisher(self._occupancy, self._offer)
         self._selector = selectors.DefaultSelector()
         socket_path.unlink(missing_ok=True)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -73,11 +79,12 @@ class SocketServer(ABC):
         while True:
             self._exchange()
             self._deliver(self._core.step())
+            self._publisher.poll()
             heartbeat()
 
     def _exchange(self) -> None:
         """Serves the sockets. It reads on mid-frame, or a request would wait behind another owner's flood."""
-        ready = self._selector.select(self._pause())
+        ready = self._selector.select(0 if self._publisher.is_sending else self._pause())
         deadline = time.monotonic() + _READING_SECONDS
         while ready:
             for key, events in ready:
@@ -97,6 +104,9 @@ class SocketServer(ABC):
     @abstractmethod
     def _pause(self) -> float:
         """How long to wait for the sockets before the next step."""
+
+    @abstractmethod
+    def _occupancy(self) -> Occupancy: ...
 
     @abstractmethod
     def _handle(self, client: Client, command: Command) -> None: ...
@@ -121,7 +131,10 @@ class SocketServer(ABC):
             client.connection.close()
             return
         for payload in client.incoming.feed(data):
-            self._handle(client, _commands.decode(payload))
+            if isinstance(command := _commands.decode(payload), Subscribe):
+                self._publisher.subscribe(client)
+            else:
+                self._handle(client, command)
             if client.is_forgotten:
                 return
 
@@ -136,6 +149,8 @@ class SocketServer(ABC):
             add()
         except InvalidRequestError as error:
             self._deliver([Failed(name, str(error))])
+        except NoRoomError:
+            self._deliver([NoRoom(name)])
         except TooLateError as error:
             self._deliver([Refused(name, error.seconds)])
 
@@ -154,6 +169,14 @@ class SocketServer(ABC):
             client.outgoing += frame(own_events)
             self._flush(client)
 
+    def _offer(self, client: Client, data: bytes) -> bool:
+        """Sends what a client can do without, unless it is behind. Returns whether it was sent."""
+        if client.outgoing:
+            return False
+        client.outgoing += data
+        self._flush(client)
+        return True
+
     def _flush(self, client: Client) -> None:
         try:
             del client.outgoing[: client.connection.send(client.outgoing)]
@@ -166,6 +189,7 @@ class SocketServer(ABC):
 
     def _forget(self, client: Client) -> None:
         self._selector.unregister(client.connection)
+        self._publisher.forget(client)
         client.is_forgotten = True
         for request_id in [request_id for request_id, owner in self._owners.items() if owner is client]:
             del self._owners[request_id]

@@ -30,11 +30,15 @@ To = Annotated[str, QueryParameter(name="to", description=f"{_TIME} Not included
 
 
 class ModelCache(Struct, frozen=True):
-    """A model's cache, in tokens. On Ray, `used` is of the fullest replica and `sizes` of the smallest."""
+    """A model's cache, in tokens. On Ray these are sums over the replicas.
+
+    `leased_tokens` is the room that leases take, with their copies. One prompt can add `free_tokens`.
+    """
 
     model: str
     leased_tokens: int
     pool_tokens: int
+    free_tokens: int
     takes_writes: bool
     used: TierTokens
     sizes: TierTokens
@@ -74,7 +78,7 @@ async def count_misses(
 
 @get("/cache")
 async def list_pools(services: InjectedServices) -> Page[ModelCache]:
-    return Page(await pools_of(services), None)
+    return Page(pools_of(services), None)
 
 
 @get("/tenants/{tenant_id:str}/cache")
@@ -113,12 +117,12 @@ async def advise(
     return await evidence.advise()
 
 
-async def pools_of(services: Services) -> list[ModelCache]:
+def pools_of(services: Services) -> list[ModelCache]:
     pools = []
     for model, retention in services.leasing.retentions.items():
-        leased = (await services.leasing.store.leased(model)).in_model
-        info, use = retention.info, retention.occupancy
-        pools.append(ModelCache(model, leased, info.keepable_tokens, use.has_room, use.used, info.tier_sizes))
+        use, sizes = retention.occupancy, retention.info.tier_sizes
+        room = use.room
+        pools.append(ModelCache(model, room.taken, room.size, room.free, use.takes_writes, use.used, sizes))
     return pools
 
 

@@ -4,7 +4,6 @@
 --   run:<root><first>     blocks that follow one another, by the fingerprints of their space and of their first
 --   runs                  how many there are
 --   leased:<tenant>       {epoch, by_model}
---   pool:<model>          tokens
 --
 -- A run's `stretches` are its LeaseSegments, each {stop, writers, ttl, expires_ms}. So are its snapshots, in order.
 -- A `trail` is a string of block hashes. Both names are stored in Redis, so a new one needs a new STATE_VERSION.
@@ -141,10 +140,6 @@ local function tenant_of(tenant_id)
   return get('leased:' .. tenant_id) or {epoch = 0, by_model = {}}
 end
 
-local function add_to_pool(model, tokens)
-  set('pool:' .. model, (get('pool:' .. model) or 0) + tokens)
-end
-
 -- Puts the quotas right, and notes when that next changes by itself.
 local function recount(field, run)
   local counted, start = 0, run.start
@@ -165,7 +160,6 @@ local function recount(field, run)
   if run.epoch == tenant.epoch and counted ~= run.counted then
     tenant.by_model[run.model] = (tenant.by_model[run.model] or 0) + counted - run.counted
     set('leased:' .. run.tenant_id, tenant)
-    add_to_pool(run.model, counted - run.counted)
   end
   run.counted, due[field] = counted, due_ms > now and due_ms
   set(field, due_ms > now and run)
@@ -192,7 +186,7 @@ function leases.find(prefix)
   local last, own, total = path[#path], tenant_of(prefix.tenant_id).by_model, 0
   local forks = last ~= nil and last.stop < stop_of(last.run) and last.run.needed_until_ms > now
   for _, tokens in pairs(own) do total = total + tokens end
-  local leased = {total, own[prefix.model] or 0, get('pool:' .. prefix.model) or 0}
+  local leased = {total, own[prefix.model] or 0}
   local snapshots = prefix.snapshot_tokens > 0 and snapshots_on(path) or {}
   return {stretches, forks, known_messages(prefix, path), leased, snapshots}
 end
@@ -249,8 +243,6 @@ end
 
 -- Stops counting a tenant's leases from before `epoch`. Nothing reaches them, so they just expire.
 function leases.purge(tenant_id, epoch)
-  local tenant = tenant_of(tenant_id)
-  if epoch <= tenant.epoch then return end
-  for model, tokens in pairs(tenant.by_model) do add_to_pool(model, -tokens) end
+  if epoch <= tenant_of(tenant_id).epoch then return end
   set('leased:' .. tenant_id, {epoch = epoch, by_model = {}})
 end

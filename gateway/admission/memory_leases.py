@@ -54,7 +54,6 @@ class MemoryLeases:
         self._tree = RadixTree(_Block())
         self._run_info: dict[RadixNode[_Block], _RunInfo] = {}
         self._tenants: dict[str, _Tenant] = defaultdict(_Tenant)
-        self._pools: Counter[str] = Counter()
         self._due: list[tuple[int, str]] = []  # a heap, with an entry no later than each run's `due_ms`
         self._now_ms = 0
 
@@ -79,7 +78,7 @@ class MemoryLeases:
             [LeaseSegment(stop, *block) for _, stop, block in ranges_on(path)],
             forks,
             self._known_messages(prefix, path),
-            LeasedTokens(own.total(), own[prefix.model], self._pools[prefix.model]),
+            LeasedTokens(own.total(), own[prefix.model]),
             self._snapshots_on(path) if prefix.snapshot_tokens else [],
         )
 
@@ -109,7 +108,6 @@ class MemoryLeases:
     def purge(self, tenant_id: str, epoch: int) -> None:
         """Stop counting a tenant's leases from before `epoch`. Nothing reaches them, so they just expire."""
         if epoch > self._tenants[tenant_id].epoch:
-            self._pools.subtract(self._tenants[tenant_id].by_model)
             self._tenants[tenant_id] = _Tenant(epoch)
 
     def _grow(self, prefix: Prefix) -> list[RadixMatch[_Block]]:
@@ -155,7 +153,6 @@ class MemoryLeases:
         counted, tenant = sum(size for size, _ in live), self._tenants[info.tenant_id]
         if info.epoch == tenant.epoch:
             tenant.by_model[info.model] += counted - info.counted
-            self._pools[info.model] += counted - info.counted
         info.counted = counted
         forget_ms = (now_ms if info.pins else info.needed_until_ms) + REMEMBERED_MS
         due_ms = min([forget_ms, *(one.expires_ms for _, one in live if one.expires_ms > now_ms)])

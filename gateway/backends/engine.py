@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from saltgate.billing.metering.schemas import Speculation
 from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
-from saltgate.engine.errors import InvalidRequestError
+from saltgate.engine.errors import InvalidRequestError, NoRoomError
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.tokenizer import Tokenizer
@@ -100,6 +100,8 @@ class EngineBackend(EngineBase):
                         event.aborted,
                         speculation=Speculation(event.drafted_tokens, event.accepted_tokens),
                     )
+                case messages.NoRoom():
+                    raise NoRoomError
                 case messages.Refused():
                     message = "The model is too busy to begin this request in time. It costs nothing."
                     retry = {"retry-after": str(math.ceil(event.late_seconds))}

@@ -224,7 +224,8 @@ class Backend(Protocol):
     def execute(self, job: Job) -> AsyncIterator[JobEvent]:
         """Yields `JobStarted`, then outputs, and last the usage, even after an abort.
 
-        Raises `ApiError` if the job is refused or fails.
+        Raises `ApiError` if the job is refused or fails. Before any event, raises `NoRoomError` if the new
+        blocks of its `retention` do not fit.
         """
 
     async def run(self) -> None:

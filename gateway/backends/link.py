@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from itertools import count
@@ -9,7 +9,7 @@ import msgspec
 
 from saltgate.engine import messages
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
-from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, TierTokens
+from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, RetainedRange
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
@@ -17,12 +17,11 @@ from saltgate.gateway.backends.throughput import Throughput
 from saltgate.gateway.fairness import requester
 
 _RECONNECT_SECONDS = 0.1
-_INSPECT_SECONDS = 0.5
 
-_events: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
+_frames: msgspec.msgpack.Decoder[list[Event] | Occupancy] = msgspec.msgpack.Decoder(list[Event] | Occupancy)
 
 _Request = messages.Generate | messages.Encode
-_Opening = _Request | messages.Probe | messages.Inspect
+_Opening = _Request | messages.Probe
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Condition = Literal["ready", "draining", "down"]
 
@@ -46,13 +45,19 @@ class EngineLoad(NamedTuple):
 class EngineLink:
     """A worker's connection to one engine, made again whenever it ends.
 
-    An engine's supervisor ends one that hangs. In case it cannot, the link gives up on one that answers
-    nothing for longer than any step may take.
+    An engine's supervisor ends one that hangs. In case it cannot, the link gives up on one that is silent
+    for longer than any step may take. `on_change` is called when `is_ready` or `occupancy` may have changed.
     """
 
-    def __init__(self, connect: Callable[[], Awaitable[Streams]], info: ModelInfo) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[Streams]],
+        info: ModelInfo,
+        on_change: Callable[[], object] = lambda: None,
+    ) -> None:
         self.info = info
-        self.occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
+        self.occupancy = Occupancy.when_empty(info)
+        self._on_change = on_change
         self._connect = connect
         self._epochs: dict[str, int] = {}
         self._writer: asyncio.StreamWriter | None = None
@@ -75,8 +80,12 @@ class EngineLink:
             return [EngineLoad("down")]
         return [EngineLoad("ready", self.occupancy.load, self._prompts.per_second, self._outputs.per_second)]
 
-    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
-        answer = await self._ask(lambda name: messages.Probe(name, prompt, salt, tiles))
+    async def cached_tokens(
+        self, prompt: list[int], salt: bytes, tiles: list[PromptTile], renewed: Sequence[RetainedRange] = ()
+    ) -> int:
+        # The engine answers before it reads on, so other workers may use the same id.
+        probe = messages.Probe(f"question/{next(self._questions)}", prompt, salt, tiles, list(renewed))
+        answer = await self._open(probe).get()
         return answer.tokens if isinstance(answer, messages.Cached) else 0
 
     def purge(self, epochs: Mapping[str, int]) -> None:
@@ -143,20 +152,12 @@ class EngineLink:
             for index, data in zip(indexes, tiles, strict=True):
                 self._write(messages.Pixels(wanted.request_id, wanted.choice, index, data))
 
-    async def _keep_inspecting(self) -> None:
-        while True:
-            own = self._own_requests
-            if not isinstance(answer := await self._ask(messages.Inspect), Occupancy):
-                return
-            self.occupancy, self._others_requests = answer, max(0, answer.requests - own)
-            if answer.load:
-                self._prompts.sample(answer.load.prompt_tokens)
-                self._outputs.sample(answer.load.output_tokens)
-            await asyncio.sleep(_INSPECT_SECONDS)
-
-    async def _ask(self, question: Callable[[str], _Opening]) -> Event:
-        # The engine answers before it reads on, so other workers may use the same id.
-        return await self._open(question(f"question/{next(self._questions)}")).get()
+    def _note(self, occupancy: Occupancy) -> None:
+        self.occupancy, self._others_requests = occupancy, max(0, occupancy.requests - self._own_requests)
+        if occupancy.load:
+            self._prompts.sample(occupancy.load.prompt_tokens)
+            self._outputs.sample(occupancy.load.output_tokens)
+        self._on_change()
 
     def _open(self, command: _Opening) -> asyncio.Queue[Event]:
         """Sends the command, and returns the queue on which its events will arrive."""
@@ -186,14 +187,18 @@ class EngineLink:
             self.info = msgspec.msgpack.decode(await anext(payloads), type=ModelInfo)
             self._writer = writer
             self.purge(self._epochs)  # those that it missed while it was not running
-            inspecting = asyncio.create_task(self._keep_inspecting())
+            self._write(messages.Subscribe())
+            self._note(Occupancy.when_empty(self.info))
             try:
                 async for payload in payloads:
-                    for event in _events.decode(payload):
-                        self._dispatch(event)
+                    if isinstance(received := _frames.decode(payload), Occupancy):
+                        self._note(received)
+                    else:
+                        for event in received:
+                            self._dispatch(event)
             finally:
-                inspecting.cancel()
                 self._writer = None
+                self._on_change()
                 for request_id in list(self._queues):
                     self._dispatch(Lost(request_id))
 
@@ -206,7 +211,7 @@ class EngineLink:
         """The engine's frames. Raises `OSError` when it hangs up, or is silent for too long."""
         frames = FrameReader()
         while True:
-            async with asyncio.timeout(self.info.longest_step_seconds + _INSPECT_SECONDS):
+            async with asyncio.timeout(self.info.longest_step_seconds + messages.REPEAT_SECONDS):
                 if not (data := await reader.read(READ_SIZE)):
                     raise ConnectionResetError
             for payload in frames.feed(data):

@@ -85,7 +85,7 @@ def _block_hashes(chance: random.Random, blocks: int) -> str:
 
 class _UnlimitedRetention:
     info = ModelInfo(10**6, 0, "", BLOCK_SIZE, TierTokens(0, 0, disk=10**9))
-    occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
+    occupancy = Occupancy.when_empty(info)
 
     def purge(self, epochs: Mapping[str, int]) -> None:
         """Do nothing, since there are no blocks to delete."""

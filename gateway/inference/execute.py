@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import structlog
 
 from saltgate.billing.metering.schemas import Attempt
+from saltgate.engine.errors import NoRoomError
 from saltgate.gateway.backends.control import AbortedError
 from saltgate.gateway.backends.interface import (
     BackendUsage,
@@ -77,8 +79,11 @@ def _traced(permit: Permit, began_ms: float, ended_ms: float) -> Attempt:
 async def _events_of(job: Job, permit: Permit) -> AsyncIterator[tuple[Job, JobEvent | ApiError]]:
     """One prompt's events. The last is always its usage or its failure, so that the request is settled."""
     try:
-        async for event in permit.target.member.backend.execute(await permit.with_leases(job)):
-            yield job, event
+        while True:
+            with suppress(NoRoomError):  # its leases are then acquired again, with a breakpoint fewer
+                async for event in permit.target.member.backend.execute(await permit.with_leases(job)):
+                    yield job, event
+                return
     except AbortedError:
         yield job, BackendUsage(aborted=True)
     except ApiError as error:

@@ -58,7 +58,8 @@ class CacheCharge:
     def retention(self) -> Retention:
         prefix = self._prompt.prefix
         keeps = _snapshot_keeps if prefix.snapshot_tokens else _keeps
-        return Retention(prefix.tenant_id, prefix.epoch, keeps(self._renewed), keeps(self._bought))
+        share = self._prompt.room.share
+        return Retention(prefix.tenant_id, prefix.epoch, keeps(self._renewed), keeps(self._bought), share)
 
     def buy(self, now: datetime) -> Grant | None:
         """The leases that it writes. Their TTLs count from `now`, so that no wait uses them up."""

@@ -1,5 +1,7 @@
 """One prompt's way through the leases: wait for other writers, reserve what it writes, and grant that."""
 
+from dataclasses import replace
+
 import structlog
 
 from saltgate.billing.caching.classes import tokens_of
@@ -25,6 +27,7 @@ class LeaseClaim:
         self._store = store
         self._keeps_history = keeps_history
         self._hold_id = ""
+        self._written_to = 0
         self._has_started = self._is_computed = False
 
     @property
@@ -36,9 +39,17 @@ class LeaseClaim:
         return self.prompt.tokens_with(await self._store.find(self.prompt.prefix), reused).cache_read
 
     async def acquire(self, hold_id: str) -> Retention:
-        """Waits for whoever is writing the same prefix. Returns the blocks that the engine is to keep."""
+        """Waits for whoever is writing the same prefix. Returns the blocks that the engine is to keep.
+
+        It is called again if the engine had no room for those, and then declines the last write.
+        """
+        if self._hold_id:
+            assert self._written_to, "a read is never declined"
+            self.release()
+            self.prompt = replace(self.prompt, refused_at=self._written_to)
         self._hold_id, prompt = hold_id, self.prompt
         plan, coverage = await self._store.reserve(hold_id, prompt.prefix, prompt.plan)
+        self._written_to = plan.stop
         self._charge = CacheCharge(prompt.with_branch(coverage), plan, coverage, self._store.now())
         return self._charge.retention
 

@@ -43,6 +43,7 @@ class LeasedPrompt:
     default_share: float
     is_scored: bool = False  # so the engine computes all of it, even what is leased and billed as a read
     ends_at: datetime | None = None  # when its model retires
+    refused_at: int | None = None  # the end of a write for which the engine had no room
 
     @classmethod
     def of(
@@ -84,7 +85,7 @@ class LeasedPrompt:
 
     @property
     def room(self) -> CacheCapacity:
-        return room_for(self.terms.caller.tenant, self.retention, self.default_share)
+        return room_for(self.terms.caller.tenant, self.retention, self.default_share, self.refused_at)
 
     @property
     def dearest(self) -> Tokens:
@@ -133,9 +134,12 @@ class LeasedPrompt:
         return tokens_of(classify(self.length, breakpoints, leased, self.at_ms, reused))
 
 
-def room_for(tenant: Tenant, retention: CacheRetention, default_share: float) -> CacheCapacity:
-    pool, has_room = retention.info.keepable_tokens, retention.occupancy.has_room
-    return CacheCapacity(pool, tenant.limits.cache_tokens, default_share, has_room)
+def room_for(
+    tenant: Tenant, retention: CacheRetention, default_share: float, refused_at: int | None = None
+) -> CacheCapacity:
+    occupancy = retention.occupancy
+    room, quota = occupancy.room, tenant.limits.cache_tokens
+    return CacheCapacity(room.size, room.free, quota, default_share, occupancy.takes_writes, refused_at)
 
 
 def _deepest(length: int, block_size: int) -> BreakpointLimits:

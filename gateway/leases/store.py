@@ -31,9 +31,9 @@ class LeaseStore:
     async def find(self, prefix: Prefix) -> Coverage:
         return (await self._ask(op.Find(prefix)))[1]
 
-    async def leased(self, model: str, tenant: Tenant | None = None) -> LeasedTokens:
-        owner = (tenant.id, tenant.cache_epoch) if tenant else ("", 0)
-        return (await self.find(Prefix(*owner, model, block_size=1, block_hashes=""))).leased
+    async def leased(self, model: str, tenant: Tenant) -> LeasedTokens:
+        prefix = Prefix(tenant.id, tenant.cache_epoch, model, block_size=1, block_hashes="")
+        return (await self.find(prefix)).leased
 
     async def reserve(
         self, hold_id: str, prefix: Prefix, plan_for: Callable[[Coverage], WritePlan | None]

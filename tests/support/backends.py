@@ -4,6 +4,7 @@ import asyncio
 from itertools import pairwise
 
 from saltgate.engine import SamplingParams
+from saltgate.engine.errors import NoRoomError
 from saltgate.engine.messages import ModelInfo, Occupancy, TierTokens
 from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.backends.interface import BackendUsage, JobOutput, JobStarted, Rendered
@@ -106,10 +107,16 @@ class LeasingBackend(ScriptedBackend):
         super().__init__()
         self.retention, self.purged = self, {}
         self.info = ModelInfo(10**6, 256, "scripted", block_size, TierTokens(0, 0, pool), snapshot_tokens)
-        self.occupancy = Occupancy("", TierTokens(0, 0, 0), has_room=True)
+        self.occupancy = Occupancy.when_empty(self.info)
+        self.has_room_for = lambda job: True
 
     def purge(self, epochs):
         self.purged |= epochs
+
+    def take(self, scripted):
+        if not self.has_room_for(scripted.job):
+            raise NoRoomError
+        super().take(scripted)
 
     async def render(self, prompts, sampling):
         [chat] = prompts

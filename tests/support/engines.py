@@ -191,6 +191,7 @@ class ScriptedEngine(EngineCore):
         max_running=8,
         folder=None,
         ram_blocks=0,
+        room=10**9,
         identity=b"scripted",
         works_ahead=False,
         drafter=None,
@@ -219,7 +220,7 @@ class ScriptedEngine(EngineCore):
         self.caches = Caches(counts, tiers, block_size=block_size, token_budget=budget, window=window)
         self.pool = self.caches.pools[0]
         super().__init__(
-            info=ModelInfo(blocks * block_size, VOCAB_SIZE, "scripted", block_size, TierTokens(0, 0, 0)),
+            info=ModelInfo(blocks * block_size, VOCAB_SIZE, "scripted", block_size, TierTokens(0, 0, room)),
             identity=identity,
             tokenizer=tokenizer,
             defaults=GenerationDefaults(Distribution(), frozenset([END])),

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from saltgate.billing.caching.classes import reusable_tokens
 from saltgate.billing.pools.schemas import Replica, ReplicaRole
 from saltgate.engine.distributed import handshake
-from saltgate.engine.messages import Endpoint, Generate, ModelInfo, Peer, RetainedRange
+from saltgate.engine.messages import Endpoint, ModelInfo, Peer, RetainedRange
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.link import Condition, EngineLink, Streams
 from saltgate.gateway.backends.routing.directory import Directory
@@ -27,11 +27,17 @@ class Member:
     """A replica as one worker sees it."""
 
     def __init__(
-        self, replica: Replica, endpoint: Endpoint, key: bytes, info: ModelInfo, epochs: Mapping[str, int]
+        self,
+        replica: Replica,
+        endpoint: Endpoint,
+        key: bytes,
+        info: ModelInfo,
+        epochs: Mapping[str, int],
+        on_change: Callable[[], object],
     ) -> None:
         self.replica = replica
         self.endpoint = endpoint
-        self.link = EngineLink(partial(_connect, endpoint, key), info)
+        self.link = EngineLink(partial(_connect, endpoint, key), info, on_change)
         self.link.purge(epochs)
         [self.connection] = start_all([self.link.run])
 
@@ -65,25 +71,30 @@ class Members:
         self._block_size = block_size
         self._index = PrefixIndex(directory, block_size)
         self._router = Router()
+        self._ready: dict[ReplicaRole, list[Member]] = {}
+
+    def note_change(self) -> None:
+        """Is to be called when a member comes or goes, or its condition changes."""
+        self._ready = {}
 
     def connected(self) -> list[Member]:
         return [one for one in self.by_id.values() if one.link.is_ready]
 
     def ready(self, role: ReplicaRole) -> list[Member]:
-        return [one for one in self.by_id.values() if one.condition == "ready" and one.replica.role == role]
+        if role not in self._ready:
+            own = (one for one in self.by_id.values() if one.replica.role == role)
+            self._ready[role] = [one for one in own if one.condition == "ready"]
+        return self._ready[role]
 
     def reusable(self, prompt: list[int]) -> int:
         return reusable_tokens(len(prompt), self._block_size)
 
-    def choose(
-        self, role: ReplicaRole, request: Generate, cached: Mapping[int, CachedPrefix]
-    ) -> Member | None:
-        ready = self.ready(role)
-        if request.retention and request.retention.new:
-            ready = [one for one in ready if one.link.occupancy.has_room] or ready
-        by_number = {one.replica.number: one for one in ready}
+    def choose(self, among: list[Member], cached: Mapping[int, CachedPrefix]) -> Member:
+        if len(among) == 1:
+            return among[0]
+        by_number = {one.replica.number: one for one in among}
         loads = {number: one.link.requests for number, one in by_number.items()}
-        return by_number[self._router.choose(loads, cached)] if loads else None
+        return by_number[self._router.choose(loads, cached)]
 
     async def look_up(
         self, prompt: list[int], salt: bytes, tiles: list[PromptTile], keeps: Iterable[RetainedRange] = ()
@@ -109,10 +120,20 @@ class Members:
         return sorted(members, key=lambda one: one.link.requests)[:_MOST_PROBED]
 
     async def best_source(
-        self, members: Iterable[Member], prompt: list[int], salt: bytes, tiles: list[PromptTile]
+        self,
+        members: Iterable[Member],
+        prompt: list[int],
+        salt: bytes,
+        tiles: list[PromptTile],
+        renewed: Sequence[RetainedRange] = (),
     ) -> PrefixSource | None:
-        """Asks which of `members` has most of the prompt. Ties go to the first, and a late answer is 0."""
-        asking = {one: asyncio.create_task(one.link.cached_tokens(prompt, salt, tiles)) for one in members}
+        """Asks which of `members` has most of the prompt. Ties go to the first, and a late answer is 0.
+
+        Each also renews what it keeps of `renewed`.
+        """
+        asking = {
+            one: asyncio.create_task(one.link.cached_tokens(prompt, salt, tiles, renewed)) for one in members
+        }
         if not asking:
             return None
         _, late = await asyncio.wait(asking.values(), timeout=self.config.transfer_deadline_ms / 1000)

@@ -1,6 +1,6 @@
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from itertools import product
 from typing import get_args
@@ -13,6 +13,7 @@ from saltgate.engine.messages import (
     Endpoint,
     Event,
     Generate,
+    LeaseRoom,
     ModelInfo,
     Occupancy,
     TierTokens,
@@ -34,7 +35,7 @@ from saltgate.gateway.telemetry import metrics
 class ReplicaPool:
     """A model's replicas, as one engine.
 
-    It promises only what its smallest replica can keep, so that any one of them could take over every lease.
+    Its room for leases is the sum of theirs. A prompt is kept whole by one of them.
     """
 
     def __init__(
@@ -47,17 +48,22 @@ class ReplicaPool:
         self._epochs: dict[str, int] = {}
         self._replicas: list[Replica] = []
         self._is_closed = False
+        self._occupancy: Occupancy | None = None  # until a member changes
         for outcome in get_args(TransferOutcome):  # or their first rise would not show
             metrics.count(metrics.transfers, model, outcome, by=0)
         metrics.count(metrics.replica_retries, model, by=0)
 
     @property
     def occupancy(self) -> Occupancy:
-        """How full each cache tier is, at the replica where it is fullest."""
-        reports = [one.link.occupancy for one in self._members.connected()]
-        used = _each_tier(max, [TierTokens(0, 0, 0), *(one.used for one in reports)])
-        retaining = self._members.ready("prefill") or self._members.ready("decode")
-        return Occupancy("", used, any(one.link.occupancy.has_room for one in retaining))
+        """The sum of the replicas' tiers. The room is of those that new prompts are computed on."""
+        if self._occupancy is None:
+            members = self._members
+            used = _summed([one.link.occupancy.used for one in members.connected()])
+            keeping = [one.link.occupancy for one in members.ready("prefill") or members.ready("decode")]
+            free = [one.room.free for one in keeping if one.takes_writes]
+            size, taken = sum(one.room.size for one in keeping), sum(one.room.taken for one in keeping)
+            self._occupancy = Occupancy(used, LeaseRoom(size, taken, max(free, default=0)), bool(free))
+        return self._occupancy
 
     @property
     def is_ready(self) -> bool:
@@ -96,8 +102,11 @@ class ReplicaPool:
             if replica.id in members:
                 members[replica.id].replica = replica
             elif endpoint := endpoints[replica.id]:
-                members[replica.id] = Member(replica, endpoint, self._key, self.info, self._epochs)
-        self.info = _least([one.link.info for one in self._members.connected()] or [self.info])
+                members[replica.id] = Member(
+                    replica, endpoint, self._key, self.info, self._epochs, self._note_change
+                )
+        self._note_change()
+        self.info = _combined([one.link.info for one in self._members.connected()] or [self.info])
         self._publish(replicas)
 
     async def run(self) -> None:
@@ -115,6 +124,10 @@ class ReplicaPool:
 
     def encode(self, request: Encode, control: JobControl) -> AsyncIterator[Event]:
         return encoded_by_a_replica(self._members, request, control)
+
+    def _note_change(self) -> None:
+        self._occupancy = None
+        self._members.note_change()
 
     def _publish(self, replicas: list[Replica]) -> None:
         members = self._members.by_id
@@ -134,10 +147,10 @@ def _endpoint(replica: Replica) -> Endpoint | None:
     return Endpoint(host, port) if host and port else None
 
 
-def _least(infos: list[ModelInfo]) -> ModelInfo:
-    sizes = _each_tier(min, [one.tier_sizes for one in infos])
+def _combined(infos: list[ModelInfo]) -> ModelInfo:
+    sizes = _summed([one.tier_sizes for one in infos])
     return replace(min(infos, key=lambda one: one.max_model_len), tier_sizes=sizes)
 
 
-def _each_tier(pick: Callable[[tuple[int, ...]], int], sizes: list[TierTokens]) -> TierTokens:
-    return TierTokens(*map(pick, zip(*map(astuple, sizes), strict=True)))
+def _summed(sizes: list[TierTokens]) -> TierTokens:
+    return TierTokens(*map(sum, zip((0, 0, 0), *map(astuple, sizes), strict=True)))

@@ -299,7 +299,7 @@ def prefix_of(tokens, tenant="t", epoch=0, model="m"):
 
 def writing(worker, prefix, start=0, snapshots=()):
     return op.Find(
-        prefix, worker.hold(pending=op.Pending(prefix, start, snapshots)), LeasedTokens(10**6, 10**6, 10**6)
+        prefix, worker.hold(pending=op.Pending(prefix, start, snapshots)), LeasedTokens(10**6, 10**6)
     )
 
 
@@ -311,7 +311,7 @@ async def test_what_a_dead_worker_was_writing_is_free_again_once_the_leases_are_
     prefix = prefix_of(b"abcdef")
     await one.send(op.Restored(), writing(one, prefix, 2))
     assert (await two.send(writing(two, prefix))).verdicts[0].decision == "refused"
-    assert (await coverage(two, prefix)).leased == LeasedTokens(4, 4, 4)
+    assert (await coverage(two, prefix)).leased == LeasedTokens(4, 4)
     assert (await two.send(op.Retire("one"))).lacks_leases
     assert await coverage(two, prefix) is None
     await two.send(op.Restored())
@@ -324,12 +324,12 @@ async def test_a_snapshot_counts_once_with_its_blocks_and_only_its_own_writer_is
         Grant(prefix, [LeaseSpan(at, at, ttl, START_MS + ttl * 1000)]) for at, ttl in ((2, 1), (4, 2))
     )
     outcome = await one.send(op.Restored(), late, early, late, op.Find(prefix))
-    assert outcome.verdicts[1].coverage.leased == LeasedTokens(16, 16, 16)
+    assert outcome.verdicts[1].coverage.leased == LeasedTokens(16, 16)
     assert (await coverage(one, other)).snapshots == [LeaseSegment(2, 0, 1, START_MS + 1000)]
     one.now_ms += 1000
     outcome = await one.send(*(writing(one, own, 0, (6,)) for own in (prefix, other, prefix)))
     assert [verdict.decision for verdict in outcome.verdicts] == ["granted", "granted", "refused"]
-    assert [verdict.coverage.leased.in_model for verdict in outcome.verdicts] == [10, 18, 28]
+    assert [verdict.coverage.leased.by_tenant_in_model for verdict in outcome.verdicts] == [10, 18, 28]
 
 
 @pytest.mark.parametrize("model", ["m", "hybrid"])
@@ -386,7 +386,7 @@ def random_lease_operation(chance, now_ms, hold):
     if prefix.snapshot_tokens:
         pending, start = op.Pending(pending.prefix, 0, (start, stop) if start else (stop,)), stop
     hold = replace(hold, pending=pending)
-    most = LeasedTokens(*chance.choices([8, 100, 100], k=3))
+    most = LeasedTokens(*chance.choices([8, 100, 100], k=2))
     grant = Grant(
         prefix, [LeaseSpan(start, stop, ttl, now_ms + chance.choice([ttl * 1000, 400, -REMEMBERED_MS]))]
     )

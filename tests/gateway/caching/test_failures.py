@@ -97,7 +97,7 @@ async def test_writers_at_once_fill_the_quota_exactly(shop):
 
 async def test_a_full_disk_declines_writes_but_not_renewals(shop):
     await shop.billed()
-    shop.backend.occupancy = replace(shop.backend.occupancy, has_room=False)
+    shop.backend.occupancy = replace(shop.backend.occupancy, takes_writes=False)
     assert "disk is full" in (await shop.finish(await shop.begin("b" * 40))).record.cache.miss.message
     for _ in range(2):
         shop.books.advance(minutes=4)
@@ -160,7 +160,7 @@ async def test_a_write_that_was_running_during_a_purge_leaves_no_lease(shop):
     job.finish()
     await reply.collect()
     assert (await shop.books.do(list_leases, PageRequest())).data == []
-    assert (await shop.cluster.workers[0].leasing.store.leased("m")).in_model == 0
+    assert (await shop.cluster.workers[0].leasing.store.leased("m", tenant)).by_tenant == 0
     assert await shop.billed() == WRITTEN
 
 

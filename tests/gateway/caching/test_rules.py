@@ -12,6 +12,7 @@ from saltgate.billing.caching.repository import purge_cache
 from saltgate.billing.core.clock import milliseconds
 from saltgate.billing.core.errors import InvalidInputError
 from saltgate.billing.metering.repository import get_record
+from saltgate.engine.messages import LeaseRoom, Occupancy
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.leases.charge import CacheCharge
 from tests.support.backends import LeasingBackend, begin
@@ -99,7 +100,7 @@ class Simulation:
 
     async def alone(self):
         if sent := await self.send(self.random.choice(self.callers), self.random.choice(("m", "m", "other"))):
-            assert self.model.look_up(sent[0], self.now_ms)
+            assert self.look_up(*sent)
             await self.carry_out(*sent)
 
     async def together(self):
@@ -107,20 +108,36 @@ class Simulation:
         caller = self.random.choice(self.callers)
         if not (first := await self.send(caller, "m")):
             return
-        assert self.model.look_up(first[0], self.now_ms)
+        assert self.look_up(*first)
         await self.backends["m"].job_of(first[1])
         second = await self.send(caller, "m")
-        if waits := second and not self.model.look_up(second[0], self.now_ms):
+        if waits := second and not self.look_up(*second):
             await asyncio.sleep(0.03)
             assert not self.backends["m"].has_job(second[1])
             self.seen["waited"] += 1
         elif second:
             await self.carry_out(*second)
-        await self.carry_out(
-            *first, before_others=lambda: not waits or self.model.look_up(second[0], self.now_ms)
-        )
+        await self.carry_out(*first, before_others=lambda: not waits or self.look_up(*second))
         if waits:
             await self.carry_out(*second)
+
+    def look_up(self, ask, reply):
+        """Every other time the engine has published too much room, and refuses what does not fit."""
+        backend, pool, leased = self.backends[ask.model], self.model.pool, self.model.leased(self.now_ms)
+        taken = sum(tokens for (_, model), tokens in leased.items() if model == ask.model)
+        self.seen["looked up"] += 1
+        backend.occupancy = Occupancy(
+            room=LeaseRoom(pool, taken, pool - taken * (self.seen["looked up"] % 2))
+        )
+
+        def has_room_for(job):
+            accepted = max((offset for offset, _, _ in ask.breakpoints), default=0)
+            fits = job.request_id != reply.id or all(one.stop <= accepted for one in job.retention.new)
+            self.seen["no room"] += not fits
+            return fits
+
+        backend.has_room_for = has_room_for
+        return self.model.look_up(ask, self.now_ms)
 
     def beginning(self):
         return self.random.choice(self.texts[:2] + self.texts[-4:])[: self.random.randint(1, 60)]
@@ -207,7 +224,6 @@ class Simulation:
         leased = await worker.leasing.store.leased(ask.model, worker.catalog.latest(caller).tenant)
         expected = self.model.leased(self.now_ms)
         assert leased.by_tenant_in_model == expected[ask.tenant, ask.model]
-        assert leased.in_model == sum(tokens for (_, model), tokens in expected.items() if model == ask.model)
 
 
 class SnapshotSimulation(Simulation):
@@ -273,6 +289,7 @@ async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, bil
         "uncached",
         *TTLS,
         "declined",
+        "no room",
         "waited",
         "refused",
         "rebuilt",

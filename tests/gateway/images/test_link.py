@@ -27,7 +27,7 @@ async def test_the_engine_gets_no_pixels_if_a_later_image_is_broken(monkeypatch,
     processor = plan_qwen3_vl({"vision_config": {}}, {"patch_size": 16}).processor
     files = [SimpleNamespace(data=data, digest=b"", detail="auto", param="image") for data in (WHOLE, last)]
     images = PromptImages([LaidOutImage.of(file, processor) for file in files], [0, 1])
-    link, written = EngineLink(None, None), []
+    link, written = EngineLink(None, messages.ModelInfo(2, 1, "", 1, messages.TierTokens(0, 0, 0))), []
     link._events, link._write, link._queues = events, written.append, {"a": None}
     monkeypatch.setattr(requester, "current", lambda: SimpleNamespace(in_thread=asyncio.to_thread))
     with nullcontext() if last is WHOLE else pytest.raises(InvalidRequestError, match="cannot be decoded"):
