@@ -1,8 +1,6 @@
 """Storing, listing and purging leases, and the prompts kept for advice."""
 
-from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any
 
 from msgspec.structs import replace
 from sqlalchemy import Executable, bindparam, or_, select, tuple_
@@ -12,10 +10,19 @@ from saltgate.billing.accounts.repository import get_tenant_locked, of_tenant, s
 from saltgate.billing.accounts.schemas import Tenant
 from saltgate.billing.accounts.tables import tenants
 from saltgate.billing.caching.prefixes import Prefix
-from saltgate.billing.caching.schemas import REMEMBERED_MS, CachePosting, CacheUse, Grant, Lease, LeaseSpan
+from saltgate.billing.caching.rows import (
+    LeaseRow,
+    PostingsByRequest,
+    Superseded,
+    grants_in,
+    rows_of,
+    superseded_by,
+    uses_in,
+)
+from saltgate.billing.caching.schemas import REMEMBERED_MS, CacheUse, Grant, Lease, LeaseSpan
 from saltgate.billing.caching.tables import cache_uses, leases
 from saltgate.billing.core.clock import from_milliseconds, milliseconds
-from saltgate.billing.core.ids import ids_from, new_id
+from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.transaction import Insert, Page, PageRequest, Transaction, values_of
 from saltgate.billing.prices.ttl import ttl_name
 
@@ -42,42 +49,23 @@ class _WholeRow(LeaseSpan, frozen=True):
     prefix: Prefix
 
 
-async def add_cache_postings(tx: Transaction, by_request: Mapping[str, Sequence[CachePosting]]) -> None:
+async def add_cache_postings(tx: Transaction, by_request: PostingsByRequest) -> None:
     """Store leases and uses. The caller has locked the tenants, so that no purge slips in between."""
-    postings = [(request_id, one) for request_id, own in by_request.items() for one in own]
-    if uses := [values_of(one.use) for _, one in postings if one.use]:
-        await tx.connection.execute(cache_uses.insert(), uses)
-    if not (tenant_ids := {one.grant.prefix.tenant_id for _, one in postings if one.grant}):
+    if uses := uses_in(by_request):
+        await tx.connection.execute(cache_uses.insert(), list(map(values_of, uses)))
+    if not (grants := grants_in(by_request)):
         return
+    tenant_ids = {grant.prefix.tenant_id for _, grant, _ in grants}
     epochs = {tenant.id: tenant.cache_epoch for tenant in await tenants_with_ids(tx, tenant_ids)}
-    rows: list[dict[str, Any]] = []
-    superseded: list[dict[str, Any]] = []
-    for request_id, posting in postings:
-        if (grant := posting.grant) and grant.prefix.epoch == epochs[grant.prefix.tenant_id]:
-            rows += (_row(grant.prefix, span, request_id, tx.now) for span in grant.spans)
-            superseded += _superseded(grant, posting.earlier_stops)
+    rows: list[LeaseRow] = []
+    superseded: list[Superseded] = []
+    for request_id, grant, earlier_stops in grants:
+        if grant.prefix.epoch == epochs[grant.prefix.tenant_id]:
+            rows += rows_of(grant, request_id, tx.now)
+            superseded += superseded_by(grant, earlier_stops)
     if rows:
-        await tx.connection.execute(tx.upsert(leases, _renew), rows)
-        await tx.connection.execute(_DELETE_SUPERSEDED, superseded)
-
-
-def _row(prefix: Prefix, span: LeaseSpan, request_id: str, now: datetime) -> dict[str, Any]:
-    return values_of(span) | {
-        "id": new_id("lease", now),
-        "tenant_id": prefix.tenant_id,
-        "model": prefix.model,
-        "tip": prefix.hash_at(span.stop),
-        "request_id": request_id,
-        "prefix": prefix.up_to(span.stop, prefix.message_count),
-    }
-
-
-def _superseded(grant: Grant, earlier_stops: list[int]) -> Iterator[dict[str, Any]]:
-    """Parameters to delete the leases inside the grant's, so that a conversation has only one row."""
-    for span in grant.spans:
-        for stop in (*(one for one in earlier_stops if span.start < one < span.stop), span.stop):
-            outer = {f"outer_{name}": getattr(span, name) for name in ("start", "stop", "expires_ms")}
-            yield {"owner": grant.prefix.tenant_id, "inner_tip": grant.prefix.hash_at(stop), **outer}
+        await tx.connection.execute(tx.upsert(leases, _renew), list(map(values_of, rows)))
+        await tx.connection.execute(_DELETE_SUPERSEDED, list(map(values_of, superseded)))
 
 
 def _renew(insert: Insert) -> Executable:

@@ -66,7 +66,7 @@ async def add_to_totals(tx: Transaction, costs: Costs) -> Spending:
     if not (added := by_budget_total(costs, stored)):
         return {}
     rows = await tx.connection.execute(tx.upsert(budget_spending, _add_up), _rows_of(added))
-    return dict(_by_total(rows).items())
+    return {BudgetTotal(*total): spent for *total, spent in rows}
 
 
 async def read_totals(tx: Transaction, owner_ids: Collection[str] | None = None) -> dict[BudgetTotal, Amount]:

@@ -20,11 +20,14 @@ _reply_size = func.length(_columns.reply)
 
 
 async def find_receipt(tx: Transaction, tenant_id: str, key_hash: bytes) -> Receipt | None:
+    """A receipt that is found is durable once the transaction has ended, and may then be answered from."""
     query = select(receipts).where(
         _columns.tenant_id == tenant_id, _columns.key_hash == key_hash, _columns.expires_at > tx.now
     )
-    row = (await tx.connection.execute(query)).mappings().first()
-    return Receipt(**row) if row else None
+    if (row := (await tx.connection.execute(query)).mappings().first()) is None:
+        return None
+    await tx.end_durably()
+    return Receipt(**row)
 
 
 async def delete_expired_receipts(tx: Transaction) -> None:

@@ -18,7 +18,7 @@ _log = structlog.get_logger()
 async def replay(database: Database, spool: Spool, postings: Sequence[Posting]) -> Spending:
     """Post some of a spool. A posting that can never be written is set aside, and holds up no other."""
     try:
-        async with database.write() as tx:
+        async with database.contended_write() as tx:
             return await post_usage(tx, postings, is_replay=True)
     except StoreError:
         raise

@@ -62,16 +62,16 @@ async def post_usage(tx: Transaction, postings: Sequence[Posting], *, is_replay:
     for record in new:
         if (lapsed_at := tenants[record.tenant_id].promotion_lapsed_at) and record.created_at < lapsed_at:
             await pay_from_expired(tx, record.tenant_id, record.created_at, record.cost)
-    monthly = await spending.add_monthly_spending(tx, spending.by_month(costs, calendar))
-    monthly |= await post_by_name(tx, named, [one for one in named if one.id in added], calendar)
-    return monthly | await add_to_totals(tx, costs) | spending.all_time_spending(tenants.values())
+    totals = await spending.add_monthly_spending(tx, spending.by_month(costs, calendar))
+    totals |= await post_by_name(tx, named, [one for one in named if one.id in added], calendar)
+    return totals | await add_to_totals(tx, costs) | spending.all_time_spending(tenants.values())
 
 
 async def commit_usage(database: Database, postings: Sequence[Posting]) -> Spending:
     """`post_usage` in a transaction of its own, by the quickest way."""
     if database.is_postgresql and (totals := await post_in_one_statement(database, postings)):
         return totals
-    async with database.write() as tx:
+    async with database.contended_write() as tx:
         return await post_usage(tx, postings)
 
 

@@ -125,7 +125,7 @@ def all_time_spending(tenants: Iterable[LockedTenant]) -> Spending:
 async def add_monthly_spending(tx: Transaction, costs: MonthlySpending) -> Spending:
     """Add the costs to their totals, and return those."""
     rows = [total._asdict() | {"spent": cost} for total, cost in costs.items()]
-    return dict(_by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows)).items())
+    return _by_total(await tx.connection.execute(tx.upsert(monthly_spending, _add_up), rows))
 
 
 def _add_up(insert: Insert) -> Executable:
@@ -138,7 +138,7 @@ async def read_monthly_spending(
     tx: Transaction, *, month: str | None = None, owner_id: str | None = None
 ) -> MonthlySpending:
     query = select(monthly_spending).where(*matching(monthly_spending, month=month, owner_id=owner_id))
-    return _by_total(await tx.connection.execute(query))
+    return {Total(row.month, row.owner_id): row.spent for row in await tx.connection.execute(query)}
 
 
 async def read_open_spending(tx: Transaction) -> Spending:
@@ -146,12 +146,12 @@ async def read_open_spending(tx: Transaction) -> Spending:
     calendar = await get_calendar(tx)
     since = calendar.month_before(calendar.month_of(tx.now)).name
     query = select(monthly_spending).where(monthly_spending.c.month >= since)
-    return dict(_by_total(await tx.connection.execute(query)).items())
+    return _by_total(await tx.connection.execute(query))
 
 
 async def spent_in(tx: Transaction, month: str, owner_id: str) -> Amount:
     return Amount.sum((await read_monthly_spending(tx, month=month, owner_id=owner_id)).values())
 
 
-def _by_total(rows: Iterable[Any]) -> MonthlySpending:
+def _by_total(rows: Iterable[Any]) -> Spending:
     return {Total(row.month, row.owner_id): row.spent for row in rows}

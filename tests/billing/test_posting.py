@@ -14,9 +14,15 @@ from sqlalchemy import select
 from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.repository import close_epoch
 from saltgate.billing.accounts.schemas import Caller, NewKey
+from saltgate.billing.accounts.settings import BillingSettings, billing_settings
 from saltgate.billing.accounts.tables import tenants
-from saltgate.billing.caching.schemas import CacheReport
+from saltgate.billing.caching.prefixes import Prefix, block_hashes_of
+from saltgate.billing.caching.repository import purge_cache
+from saltgate.billing.caching.schemas import CachePosting, CacheReport, CacheUse, Grant, LeaseSpan
+from saltgate.billing.caching.tables import cache_uses, leases
 from saltgate.billing.core.amounts import Amount
+from saltgate.billing.core.clock import milliseconds
+from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.months import Calendar
 from saltgate.billing.core.store.transaction import PageRequest
 from saltgate.billing.invoices.settling import credit_tenant
@@ -69,6 +75,16 @@ async def test_the_usual_case_takes_one_statement(books, use):
     else:
         await books.post(use(output=1))
     assert await books.balance(use.caller) == "-0.000005"
+
+
+async def test_the_remembered_calendar_is_checked(books, use):
+    books.now = datetime.fromisoformat("2027-01-31T20:00Z")
+    assert Total("2027-01", use.caller.key.id) in await books.post(use(output=1))
+    await books.do(lambda tx: tx.update(billing_settings, settings=BillingSettings(timezone="Asia/Tokyo")))
+    assert Total("2027-02", use.caller.key.id) in await books.post(use(output=1))
+    if books.database.is_postgresql:
+        totals = await post_in_one_statement(books.database, [Posting(use(output=1))])
+        assert totals[Total("2027-02", use.caller.key.id)] == Amount("0.00001")
 
 
 async def test_usage_beyond_prepaid_credit_is_a_debt(books, use, post):
@@ -145,20 +161,39 @@ POSTED_TABLES = (
     ledger_entries,
     tenants,
     promotions,
+    leases,
+    cache_uses,
     *SUMS_BY_NAME,
 )
 
 
-async def posted_rows(tx):
-    """Without the ids of ledger entries, which are random."""
+async def posted_rows(tx, tables=POSTED_TABLES):
+    """Without the ids of ledger entries and leases, which are random."""
     rows = {}
-    for table in POSTED_TABLES:
-        columns = [one for one in table.c if one is not ledger_entries.c.id]
+    for table in tables:
+        columns = [one for one in table.c if one not in {ledger_entries.c.id, leases.c.id}]
         rows[table.name] = sorted(map(repr, await tx.connection.execute(select(*columns))))
     return rows
 
 
-def random_posting(chance, books, caller, price):
+def random_cache_posting(chance, record, epoch):
+    """Of so few prompts and expiries that leases often renew and supersede each other, also in one batch."""
+    tokens = [0, 0, *[chance.randrange(2)] * 2]
+    hashes = block_hashes_of(tokens, b"%d" % epoch, "m", 1)
+    prefix = Prefix(record.tenant_id, epoch, "m", 1, hashes, "m" * chance.choice([0, 12, 24]))
+    hour = milliseconds(record.finished_at) // 3_600_000
+    spans = [
+        LeaseSpan(*sorted(chance.choices(range(5), k=2)), chance.choice([300, 3600]), expiry * 3_600_000)
+        for expiry in chance.choices(range(hour, hour + 3), k=chance.randrange(4))
+    ]
+    whose = new_id("use", record.created_at), record.tenant_id, record.key_id, record.price_id
+    snapshots = chance.choice([None, [2]])
+    use = CacheUse(*whose, hour, 1, hashes, 2, record.tokens, spans[:1], spans[1:], record.tier, snapshots)
+    grant = Grant(prefix, spans) if chance.random() < 0.9 else None
+    return CachePosting(grant, chance.sample(range(5), 3), chance.choice([None, use]))
+
+
+def random_posting(chance, books, caller, price, epochs):
     ago = timedelta(minutes=chance.choice([0, 0, 1, 20, 400]), microseconds=chance.randrange(10**6))
     record = books.record(
         caller,
@@ -177,7 +212,10 @@ def random_posting(chance, books, caller, price):
         )
     reply, expiry = chance.choice([None, chance.randbytes(9)]), books.now + timedelta(days=1)
     receipt = Receipt(record.tenant_id, chance.randbytes(8), b"print", record.id, reply, expiry)
-    return Posting(record, receipt if chance.random() < 0.1 else None)
+    cache = [
+        random_cache_posting(chance, record, one) for one in chance.choices(epochs, k=chance.randrange(3))
+    ]
+    return Posting(record, receipt if chance.random() < 0.1 else None, cache)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "1"))))
@@ -196,9 +234,9 @@ async def test_one_statement_leaves_what_the_general_path_does(postgres, monkeyp
     await quick.database.close()
     general = Books(postgres.new_database(copy_of=quick.url))
 
-    earlier, ways = [], Counter()
+    earlier, ways, epochs = [], Counter(), [0]
     for step in range(60):
-        quick.now = general.now = quick.now + timedelta(minutes=chance.randrange(80))
+        quick.now = general.now = quick.now + timedelta(minutes=chance.randrange(80), microseconds=777)
         closing = chance.choice(callers).tenant.id if chance.random() < 0.2 else None
         tenant, key = astuple(chance.choice(callers))
         day = Calendar("Asia/Kathmandu").day_of(quick.now)
@@ -209,16 +247,19 @@ async def test_one_statement_leaves_what_the_general_path_does(postgres, monkeyp
             await expire_due_promotions(books.database)
             if closing:
                 await books.do(close_epoch, closing)
-            if step == 40:
+            if step == 20:  # half of the grants that follow are from before the purge
+                epochs = [0, (await books.do(purge_cache, callers[0].tenant.id)).cache_epoch]
+            if step == 50:
                 await erase_tenant(books.database, callers[2].tenant.id, "test")
         some = chance.choices(callers, k=chance.randint(1, 6))
-        postings = [random_posting(chance, quick, caller, price) for caller in some]
+        postings = [random_posting(chance, quick, caller, price, epochs) for caller in some]
         repeated = [chance.choice(earlier)] if earlier and chance.random() < 0.15 else []
         earlier, postings = earlier + postings, postings + repeated
 
         totals = await post_in_one_statement(quick.database, postings)
         ways["one statement" if totals else "declined"] += 1
         assert (totals or await quick.do(post_usage, postings)) == await general.do(post_usage, postings)
+        assert await quick.do(posted_rows, [leases]) == await general.do(posted_rows, [leases])
 
     assert await quick.do(posted_rows) == await general.do(posted_rows)
     assert (ways["one statement"] >= 30, ways["declined"] >= 1) == (True, True), ways

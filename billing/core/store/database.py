@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from saltgate.billing.core.clock import Clock, system_clock
 from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store.durability import COMMIT_THEN_WAIT
 from saltgate.billing.core.store.sqlite import BUSY_SECONDS, open_sqlite, sqlite_url
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Row, Transaction
 
@@ -61,6 +62,14 @@ class Database:
         """A write transaction, which commits on exit. `actor` is who the audit log names."""
         return self._transaction(self._writer, actor) if self._postgresql else self._write_in_order(actor)
 
+    @asynccontextmanager
+    async def contended_write(self) -> AsyncIterator[Transaction]:
+        """A `write` that frees its locks before it waits to be durable, along with all that it has read."""
+        async with self.write() as tx:
+            yield tx
+            if self._postgresql:
+                await tx.connection.exec_driver_sql(COMMIT_THEN_WAIT)
+
     async def batches(
         self, table: Table, struct: type[Row], *where: ColumnElement[bool], size: int
     ) -> AsyncIterator[list[Row]]:
@@ -80,8 +89,11 @@ class Database:
     def is_postgresql(self) -> bool:
         return self._postgresql is not None
 
-    async def commit_statement(self, statement: str, *parameters: object) -> list[Any]:
-        """Run and commit a PostgreSQL statement in one round trip. A broken constraint gives no rows."""
+    async def commit_statement(self, statement: str, *parameters: bytes) -> list[Any]:
+        """A `contended_write` of one PostgreSQL statement, in one round trip and outside SQLAlchemy.
+
+        `parameters` are the text of its `$1`, `$2` and so on. A broken constraint gives no rows.
+        """
         assert self._postgresql
         try:
             return await self._postgresql.commit_statement(statement, parameters)

@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from saltgate.billing.core.errors import InvalidInputError, NotFoundError
 from saltgate.billing.core.ids import is_id
+from saltgate.billing.core.store.durability import WRITE_TO_THE_LOG
 from saltgate.billing.core.warnings import ChangeWarning
 
 MAX_PAGE_SIZE = 1000
@@ -58,6 +59,11 @@ class Transaction:
     def warn(self, kind: str, message: str) -> None:
         """Note a likely mistake. The console asks before it commits; the API and commands pass it on."""
         self.warnings.append(ChangeWarning(kind, message))
+
+    async def end_durably(self) -> None:
+        """Have the commit wait until all that was read is durable. A `contended_write` shows before it is."""
+        if self.is_postgresql:
+            await self.connection.exec_driver_sql(WRITE_TO_THE_LOG)
 
     def upsert(self, table: Table, on_conflict: OnConflict) -> Executable:
         """An INSERT that says what to do on a conflict. Building one is slow, so each is built once."""

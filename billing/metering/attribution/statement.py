@@ -1,6 +1,6 @@
 """The parts that the single statement has only if some record has an end user or a tag.
 
-Its parameter $8 is the rows for `attributed_usage`, and $9 what `attributed_spending` grows by.
+`$usage_by_name` is the rows for `attributed_usage`, and `$names` what `attributed_spending` grows by.
 """
 
 from collections.abc import Sequence
@@ -21,18 +21,19 @@ from saltgate.billing.metering.schemas import UsageRecord
 _COLUMNS = ", ".join(AttributedRollup.__struct_fields__)
 _KEY = ", ".join(column.name for column in attributed_usage.primary_key)
 
-INPUT = """new_spending AS (
-    SELECT * FROM json_to_recordset($9)
-        AS given (tenant_id text, kind text, month text, name text, spent numeric, most integer)
-),"""
+INPUT = """
+new_spending AS (
+    SELECT * FROM json_to_recordset($names)
+        AS given (tenant_id text, kind text, month text, name text, spent numeric)
+)"""
 
 # The counts' own check would refuse a name that has no room too, but with an error in the database's log.
 # The look-ups are scalar so that each goes by its key, however few rows the planner expects of a table.
 CONDITION = """
-    AND NOT EXISTS (SELECT FROM erased_end_users WHERE tenant_id = ANY ($1) AND erased_at >= $6)
+    AND NOT EXISTS (SELECT FROM erased_end_users WHERE tenant_id = ANY ($tenants) AND erased_at >= $earliest)
     AND NOT EXISTS (
         SELECT FROM new_spending AS given
-        WHERE given.most <= (
+        WHERE ($most::jsonb ->> given.kind)::integer <= (
             SELECT names FROM name_counts
             WHERE (tenant_id, kind, month) = (given.tenant_id, given.kind, given.month)
         ) AND (
@@ -41,10 +42,10 @@ CONDITION = """
         ) IS NULL
     )"""
 
-WRITES = f""",
+WRITES = f"""
 usage_by_name AS (
     INSERT INTO attributed_usage AS total ({_COLUMNS})
-    SELECT {_COLUMNS} FROM usual, json_populate_recordset(NULL::attributed_usage, $8)
+    SELECT {_COLUMNS} FROM usual, json_populate_recordset(NULL::attributed_usage, $usage_by_name)
     ON CONFLICT ({_KEY})
     DO UPDATE SET quantity = total.quantity + excluded.quantity, cost = total.cost + excluded.cost
 ),
@@ -57,21 +58,23 @@ spending_by_name AS (
 ),
 counted AS (
     INSERT INTO name_counts AS total (tenant_id, kind, month, names, most)
-    SELECT tenant_id, kind, month, count(*), most
-    FROM spending_by_name JOIN new_spending USING (tenant_id, kind, month, name)
-    WHERE is_new AND name != '{OTHERS}' GROUP BY tenant_id, kind, month, most
+    SELECT tenant_id, kind, month, count(*), ($most::jsonb ->> kind)::integer FROM spending_by_name
+    WHERE is_new AND name != '{OTHERS}' GROUP BY tenant_id, kind, month
     ON CONFLICT (tenant_id, kind, month)
     DO UPDATE SET names = total.names + excluded.names, most = excluded.most
 )"""
 
 TOTALS = f"""UNION ALL
-SELECT spent::text, month, tenant_id, name, NULL, NULL, NULL FROM spending_by_name
+SELECT spent, month, tenant_id, name, NULL, NULL, NULL FROM spending_by_name
 WHERE kind = 'end_user' AND name != '{OTHERS}'
 """
 
-_Spent = msgspec.defstruct("_Spent", [*NameTotal._fields, "spent", "most"])
+_Spent = msgspec.defstruct("_Spent", [*NameTotal._fields, "spent"])
 
 
-def tables_for(records: Sequence[UsageRecord], calendar: Calendar) -> list[object]:
-    costs = costs_by_name(records, calendar).items()
-    return [roll_up_by_name(records), [_Spent(*total, cost, MOST_NAMES[total.kind]) for total, cost in costs]]
+def tables_for(records: Sequence[UsageRecord], calendar: Calendar) -> dict[str, object]:
+    return {
+        "usage_by_name": roll_up_by_name(records),
+        "names": [_Spent(*total, cost) for total, cost in costs_by_name(records, calendar).items()],
+        "most": MOST_NAMES,
+    }

@@ -138,9 +138,9 @@ async def test_a_statement_that_gets_no_answer_is_an_outage_that_passes(rented):
 
 async def test_a_session_of_our_own_prepares_the_group_commit(rented):
     database = Database(rented.url)
-    statement = "SELECT count(*) FROM pg_prepared_statements"
+    statement = "SELECT generic_plans FROM pg_prepared_statements WHERE statement = current_query()"
     await database.commit_statement(statement)
-    assert await database.commit_statement(statement) == [(1,)]
+    assert await database.commit_statement(statement) == [(2,)]
     await database.close()
 
 

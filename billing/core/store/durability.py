@@ -1,0 +1,12 @@
+"""Committing on PostgreSQL without holding locks while the write-ahead log is flushed and replicated.
+
+The transaction commits without waiting, which frees its locks. A second one, which locks nothing, then
+commits as the server's `synchronous_commit` says. The log is flushed and replicated in order, so that covers
+the first, and all that the first has read. Both go in one request with one end, which no pooler can divide
+between two sessions, and no failover between two servers.
+"""
+
+WRITE_TO_THE_LOG = "SELECT pg_logical_emit_message(true, 'saltgate', '')"
+"""A commit waits only if its transaction has written to the log. This does so, and touches no table."""
+
+COMMIT_THEN_WAIT = f"SET LOCAL synchronous_commit = off; COMMIT; {WRITE_TO_THE_LOG}"
