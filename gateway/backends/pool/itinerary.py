@@ -36,14 +36,16 @@ class Itinerary:
     async def legs(self) -> AsyncIterator[Leg]:
         """Prefills at one replica if that pays, and decodes at another."""
         members, request, decoder, source = self._members, self._request, None, None
-        self._cached = await members.look_up(request.prompt, request.salt, request.tiles, keeps_of(request))
+        keeps = keeps_of(request)
+        if len(members.by_id) > 1:
+            self._cached = await members.look_up(request.prompt, request.salt, request.tiles, keeps)
         if members.ready("prefill") and (decoders := members.ready("decode")):
             decoder = members.choose(decoders, self._cached)
             source = await self._find_source(decoder, must_ask=True)
         new_tokens = len(request.prompt) - (source.tokens if source else 0)
 
         # Leased blocks are kept where their prompt is computed, so with a prefill pool, there.
-        if decoder and (keeps_of(request) or new_tokens >= members.config.prefill_min_tokens):
+        if decoder and (keeps or new_tokens >= members.config.prefill_min_tokens):
             async for leg in self._legs_at("prefill", _prompt_alone(request), source):
                 yield leg._replace(is_prefill=True)
             if isinstance(self.ending, Failed):
@@ -54,11 +56,8 @@ class Itinerary:
             else:
                 return
 
-        if (
-            decoder
-            and not keeps_of(request)
-            and (decoder.condition == "ready" or not members.ready("decode"))
-        ):
+        is_gone = decoder and decoder.condition != "ready" and members.ready("decode")
+        if decoder and not (is_gone or keeps_of(request)):
             yield Leg(decoder, request, source)
         else:
             async for leg in self._legs_at("decode", request, source):
@@ -68,9 +67,9 @@ class Itinerary:
         self, role: ReplicaRole, request: Generate, source: PrefixSource | None
     ) -> AsyncIterator[Leg]:
         """One leg, or more while replicas refuse for want of room. The ending is `NoRoom` if all do."""
-        members, retention = self._members, request.retention
+        members, retention = self._members, request.retention if keeps_of(request) else None
         choose = partial(members.choose, cached=self._cached)
-        if retention and keeps_of(request) and (ready := members.ready(role)):
+        if retention and (ready := members.ready(role)):
             self.ending = NoRoom(request.request_id)
             for member, copies in offers(ready, retention, self._cached, choose):
                 offered = replace(request, retention=replace(retention, copies=copies))
@@ -84,9 +83,7 @@ class Itinerary:
                 members.connected(), request.prompt, request.salt, request.tiles, retention.renewed
             )
         if ready := members.ready(role):
-            member = (
-                source.member if keeps_of(request) and source and source.member in ready else choose(ready)
-            )
+            member = source.member if retention and source and source.member in ready else choose(ready)
             yield Leg(member, request, source or await self._find_source(member))
         else:
             self.ending = _no_replica(request)

@@ -137,6 +137,11 @@ def test_conversations_stay_with_their_cache_through_either_gateway_and_share_th
     assert max(taken) <= 0.65 * 160
 
 
+def test_the_pool_sells_the_room_of_both_replicas(pool):
+    [cache] = pool.gateways[0].admin("GET", "/cache").json()["data"]
+    assert cache["pool_tokens"] == cache["sizes"]["disk"] == 2 * 65536
+
+
 def test_the_doctor_sees_ray_and_its_replicas(pool, tiny_model):
     served = "--model", str(tiny_model), "--served-model-name"
     found = command(pool, "doctor", "--ray-address", pool.cluster.address, *served, MODEL).output
