@@ -1,5 +1,6 @@
 """A request's sampling settings, and their limits."""
 
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -40,6 +41,7 @@ _MOST_ENTRIES = {
     "bad_words": MAX_BAD_WORDS,
 }
 _LONGEST_STRINGS = {"stop": MAX_STOP_LENGTH, "bad_words": MAX_BAD_WORD_LENGTH}
+_numbers_of, _collections_of = attrgetter(*RANGES), attrgetter(*_MOST_ENTRIES)
 
 
 class OutputConstraint(Struct, frozen=True):
@@ -84,9 +86,19 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: OutputConstraint | None = None
 
     def __post_init__(self) -> None:
-        for name, (low, high) in RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise _invalid(name, f"must be between {low} and {high}, not {value}")
+        for name, value in zip(RANGES, _numbers_of(self), strict=True):
+            if value is not None:
+                low, high = RANGES[name]
+                if not low <= value <= high:
+                    raise _invalid(name, f"must be between {low} and {high}, not {value}")
+        if _collections_of(self) != ([], [], {}, []):
+            self._check_collections()
+        if self.max_tokens == 0 and not self.echo:
+            raise _invalid("max_tokens", "must be at least 1, or 0 with 'echo'")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _invalid("min_tokens", f"must not exceed 'max_tokens' ({self.max_tokens})")
+
+    def _check_collections(self) -> None:
         for name, most in _MOST_ENTRIES.items():
             if isinstance(getattr(self, name), str):
                 raise _invalid(name, "must be a collection, not a string")
@@ -97,10 +109,6 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise _invalid(name, f"takes strings of 1 to {longest} characters")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise _invalid("logit_bias", "takes values between -100 and 100")
-        if self.max_tokens == 0 and not self.echo:
-            raise _invalid("max_tokens", "must be at least 1, or 0 with 'echo'")
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _invalid("min_tokens", f"must not exceed 'max_tokens' ({self.max_tokens})")
 
     @property
     def scores_prompt(self) -> bool:

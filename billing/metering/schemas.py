@@ -1,5 +1,6 @@
 from collections.abc import Mapping
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from msgspec import UNSET, Struct, UnsetType
@@ -145,6 +146,9 @@ class TenantRecord(_Record, frozen=True, kw_only=True):
     """
 
 
+_tenants_part = attrgetter(*TenantRecord.__struct_fields__)
+
+
 # Not a subclass of `TenantRecord`, so that a type checker refuses it wherever a tenant is answered.
 class UsageRecord(_Record, frozen=True, kw_only=True):
     """One request with all that a `TenantRecord` has, and for the operator alone, who served it and how."""
@@ -153,7 +157,7 @@ class UsageRecord(_Record, frozen=True, kw_only=True):
     trace: Trace | None = None
 
     def for_tenant(self) -> TenantRecord:
-        return TenantRecord(**{name: getattr(self, name) for name in TenantRecord.__struct_fields__})
+        return TenantRecord(**dict(zip(TenantRecord.__struct_fields__, _tenants_part(self), strict=True)))
 
     @classmethod
     def with_epoch(cls, row: Mapping[Any, Any]) -> tuple[Self, int]:

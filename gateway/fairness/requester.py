@@ -19,6 +19,7 @@ from saltgate.gateway.fairness.queues import WorkKind, WorkQueues
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 30
+_UNCHARGED_SECONDS = 0.002  # most requests are exempt sooner, which spares them a charge and its refund
 _LONGEST_THROTTLE_SECONDS = 4  # less than probes usually wait
 _SMALL_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024
@@ -52,15 +53,18 @@ class Requester:
         self._queues = queues
         self._budget = budget
         self._loop_seconds = self._turn_seconds = 0.0  # charged so far
+        self._uncharged_seconds = 0.0  # on the event loop
         self._turn: Turn | None = None
         self._turn_began = self._step_began = 0.0
 
     def change_owner(self, owner: str, budget: TimeBudget | None) -> None:
         """Give the request to `owner`, together with what it has cost so far."""
         on_loop, in_turns = self._loop_seconds, self._turn_seconds
-        self._charge(-on_loop, -in_turns)
+        if on_loop or in_turns:
+            self._charge(-on_loop, -in_turns)
         self.owner, self._budget = owner, self._budget and budget  # an exemption stays
-        self._charge(on_loop, in_turns)
+        if on_loop or in_turns:
+            self._charge(on_loop, in_turns)
 
     def exempt(self) -> None:
         """Refund the request's time and charge no more, because it is paid for or is the operator's."""
@@ -68,7 +72,7 @@ class Requester:
 
     async def begin_turn(self, kind: WorkKind) -> None:
         """Wait for a turn at this kind of work. The caller must call `end_turn`, even if this raises."""
-        self._charge_step()
+        self._end_step(uncharged=0)
         patience = None if self.is_patient else _PATIENCE_SECONDS
         # A prompt takes several turns. With the oldest first, few are half done and not yet refunded.
         rank = self._arrival if kind in ("short", "long") else next(_ranks)
@@ -114,6 +118,7 @@ class Requester:
         try:
             return await self._timed(work.__await__())
         finally:
+            self._charge_the_loop()
             _current.reset(token)
 
     @types.coroutine
@@ -129,20 +134,27 @@ class Requester:
                 return result
             finally:
                 error = None
-                self._charge_step()
+                self._end_step(_UNCHARGED_SECONDS)
             try:
                 yield awaited
             except BaseException as thrown:  # noqa: BLE001  (it is passed on)
                 error = thrown
         return (yield from steps)
 
-    def _charge_step(self) -> None:
+    def _end_step(self, uncharged: float) -> None:
+        """Count the time since the step began, and charge once there is more than may stay `uncharged`."""
         if self._budget and not self._turn:
             began, self._step_began = self._step_began, time.monotonic()
-            self._charge(self._step_began - began, 0)
+            self._uncharged_seconds += self._step_began - began
+            if self._uncharged_seconds > uncharged:
+                self._charge_the_loop()
+
+    def _charge_the_loop(self) -> None:
+        self._charge(self._uncharged_seconds, 0)
+        self._uncharged_seconds = 0
 
     def _charge(self, on_loop: float, in_turns: float) -> None:
-        if self._budget and (on_loop or in_turns):
+        if self._budget:
             self._loop_seconds += on_loop
             self._turn_seconds += in_turns
             self._budget.charge(self.owner, on_loop + in_turns)

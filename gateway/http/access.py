@@ -1,9 +1,9 @@
 """Who may call a route. One guard covers the whole app, so a route that says nothing is the operator's."""
 
-from collections.abc import Awaitable, Callable
-from enum import Enum, Flag, auto
+from collections.abc import Awaitable, Callable, Collection
+from enum import Enum, auto
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 from litestar import Request
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -25,18 +25,14 @@ class Access(Enum):
     OPERATOR = auto()
 
 
-class KeyKind(Flag):
-    """The kinds of key that a tenant's route takes. One that says nothing takes only ordinary keys."""
-
-    ORDINARY = auto()
-    MANAGEMENT = auto()
-
+KeyKind = Literal["ordinary", "management"]
+"""A tenant's route that names no `key_kinds` takes only ordinary keys."""
 
 # For a route's or router's `opt`.
 PUBLIC = {"access": Access.PUBLIC}
 TENANT = {"access": Access.TENANT}
-ANY_KEY = {"key_kinds": KeyKind.ORDINARY | KeyKind.MANAGEMENT}
-NEEDS_MANAGEMENT_KEY = {"key_kinds": KeyKind.MANAGEMENT}
+ANY_KEY = {"key_kinds": ("ordinary", "management")}
+NEEDS_MANAGEMENT_KEY = {"key_kinds": ("management",)}
 NEEDS_DATABASE = {"needs_database": True}
 NOTES_REFUSALS = {"notes_refusals": True}
 NOTES_NO_REFUSALS = {"notes_refusals": False}  # for a route that calls no model, in a router that notes them
@@ -82,17 +78,18 @@ class AccessGuard:
             if caller := self._catalog.caller(key):
                 scope["auth"], is_paying = caller, "open_when_overdue" in scope["route_handler"].opt
                 check_standing(caller, self._services().database.clock(), is_paying=is_paying)
-                return _check_kind(caller, scope["route_handler"].opt.get("key_kinds", KeyKind.ORDINARY))
+                return _check_kind(caller, scope["route_handler"].opt.get("key_kinds", ("ordinary",)))
         raise unauthorized("This is not a tenant's API key, or it was revoked or rotated.")
 
 
-def _check_kind(caller: Caller, taken: KeyKind) -> None:
-    if caller.key.management and KeyKind.MANAGEMENT not in taken:
+def _check_kind(caller: Caller, taken: Collection[KeyKind]) -> None:
+    if ("management" if caller.key.management else "ordinary") in taken:
+        return
+    if caller.key.management:
         message = "A management key works only under /v1/account. Use an ordinary key here."
         raise ApiError(403, "ordinary_key_required", message)
-    if not caller.key.management and KeyKind.ORDINARY not in taken:
-        message = "This route needs a management key. An owner can make one in the portal, under API keys."
-        raise ApiError(403, "management_key_required", message)
+    message = "This route needs a management key. An owner can make one in the portal, under API keys."
+    raise ApiError(403, "management_key_required", message)
 
 
 def require_operator(scope: Scope, catalog: Catalog) -> None:

@@ -150,14 +150,18 @@ class Slot:
     async def receive(self) -> ReceiveMessage:
         if not self._expects_body:
             return await self._receive()
-        if self._most_body_bytes:
-            self._check_size(int(header(self._scope, b"content-length") or 0))
+        declared = int(header(self._scope, b"content-length") or 0)
+        self._check_size(declared)
         self._requester.end_turn()
         message = await self._receive_in_time()
         if message["type"] != "http.request":
             raise ApiError(400, "invalid_json", "The request body was cut short.")
-        size, self._expects_body = len(message["body"]), message.get("more_body", False)
+        size = len(message["body"])
         self._requester.input_bytes += size
+        # Granian tells of the end in an empty message of its own, which takes a trip to its thread.
+        if 0 < declared == self._requester.input_bytes and not header(self._scope, b"transfer-encoding"):
+            message["more_body"] = False
+        self._expects_body = message.get("more_body", False)
         self._check_size(self._requester.input_bytes)
         self._patience = min(self._capacity.timeout_seconds, self._patience + size / _LEAST_BYTES_A_SECOND)
         in_memory = min(size, MAX_BODY_BYTES - self._held_bytes)  # only an upload has more, on disk

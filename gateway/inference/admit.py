@@ -1,7 +1,6 @@
 """Admits a request. All that it then holds belongs to one `Permit`, and is released when its block ends."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -38,34 +37,27 @@ class Admission:
     can_bill: Callable[[], bool]
     clock: Clock
 
-    @asynccontextmanager
     async def admit(
-        self,
-        caller: Caller,
-        request: InferenceRequest,
-        target: Target,
-        claim: IdempotencyClaim | None,
-    ) -> AsyncIterator[Permit]:
-        """Takes all that the request needs, or raises and keeps nothing."""
+        self, caller: Caller, request: InferenceRequest, target: Target, claim: IdempotencyClaim | None
+    ) -> Permit:
+        """Takes all that the request needs, or raises and keeps nothing. Enter the permit at once."""
         terms = self._terms(caller, request, target.model, claim)
-        salt = self.catalog.cache_salt(terms.caller.tenant, request.caching.salt, request.caching.key)
-        reservation, permit = await self._reserve(terms, request, target), None
+        tenant = terms.caller.tenant
+        salt = self.catalog.cache_salt(tenant, request.caching.salt, request.caching.key)
+        reservation = (
+            await self._reserve(terms, request, target) if tenant.reserved_tokens_per_minute else None
+        )
         try:
             terms = replace(terms, tier="reserved") if reservation else terms
             leases = await self.leasing.claims(terms, request.caching, request.prompts, target, salt)
             funding = await Funding.secure(self.limiter, terms, request, target, leases, salt)
-            funding.hold.reservation = reservation
-            permit = Permit(terms, request, target, salt, funding, leases)
-            requester.current().exempt()  # its time is paid for from here on
-            yield permit
-        finally:
+        except BaseException:
             if reservation:
                 reservation.release()
-            if permit:
-                permit.control.abort()
-                for lease in permit.leases:
-                    lease.release()
-                await permit.funding.hold.release()
+            raise
+        funding.hold.reservation = reservation
+        requester.current().exempt()  # its time is paid for from here on
+        return Permit(terms, request, target, salt, funding, leases)
 
     async def move(self, permit: Permit, request: InferenceRequest, target: Target) -> None:
         """Takes a request on to another member, or to another model at that one's price. It counts once.

@@ -1,6 +1,7 @@
 """All that an admitted request holds, and what has been done for it."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -23,6 +24,8 @@ from saltgate.gateway.models.target import Target
 class Permit:
     """An admitted request: its terms, what it holds, and what its jobs have done at its present `target`.
 
+    The end of its `async with` block releases what it holds.
+
     `funding` has its hold on money, rates and slots. `leases` has a claim for each prompt, or none if the
     model sells no leases. `usages` are by the job's number, and `error` is that of the first job to fail.
     `prompt_tokens` are those of the started jobs by class, or `None` if an upstream tells only at the end.
@@ -39,6 +42,17 @@ class Permit:
 
     def __post_init__(self) -> None:
         self._begin_attempt()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if reservation := self.funding.hold.reservation:
+            reservation.release()
+        self.control.abort()
+        for lease in self.leases:
+            lease.release()
+        await self.funding.hold.release()
 
     def _begin_attempt(self) -> None:
         self.control = JobControl(self.funding.first_allowance)

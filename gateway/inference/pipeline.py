@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ class Pipeline:
     ) -> AsyncIterator[ActiveRequest]:
         """The whole path. It yields once, to hand the dialect the reply that it then fills."""
         # Render and admit
-        async with claim or nullcontext(), route, self._admitted(route, claim) as permit:
+        async with claim or nullcontext(), route, await self._admit(route, claim) as permit:
             reply = permit.new_reply(keeps_outputs=self.settlement.needs_outputs(permit, claim))
             observation.begin("queue")
             yield ActiveRequest(reply, permit, observation)
@@ -114,22 +114,16 @@ class Pipeline:
         observation.end(record, error.code if error else None, reply.finish_reasons)
         reply.end(error or record)
 
-    @asynccontextmanager
-    async def _admitted(self, route: Route, claim: IdempotencyClaim | None) -> AsyncIterator[Permit]:
+    async def _admit(self, route: Route, claim: IdempotencyClaim | None) -> Permit:
         """A fallback's refusal is told only if nobody else will take the request."""
-        async with AsyncExitStack() as stack:
-            request, target = await route.first_target()
-            while True:
-                try:
-                    permit = await stack.enter_async_context(
-                        self.admission.admit(route.caller, request, target, claim)
-                    )
-                    break
-                except (ApiError, InvalidInputError):
-                    if not (route.is_a_fallback(target.model) and (found := await route.next_target())):
-                        raise
-                    request, target = found
-            yield permit
+        request, target = await route.first_target()
+        while True:
+            try:
+                return await self.admission.admit(route.caller, request, target, claim)
+            except (ApiError, InvalidInputError):
+                if not (route.is_a_fallback(target.model) and (found := await route.next_target())):
+                    raise
+                request, target = found
 
     async def _fail_over(self, permit: Permit, reply: Reply, route: Route) -> bool:
         """Moves a request that its member has failed to the next, unless its client has seen any of it."""

@@ -155,13 +155,14 @@ class UpstreamCall:
     def _take(self, chunk: wire.Chunk) -> None:
         if (chunk.error or chunk.message or chunk.x_groq) and chunk.failure:
             return self._take_error(RefusalError.of_event(chunk.failure))
-        usage, has_ended = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None), False
-        running = chunk.timings.usage() if chunk.timings and not usage else usage
+        reported, has_ended = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None), False
+        usage = reported.counts() if reported else None
+        running = chunk.timings.counts() if chunk.timings and not usage else usage
         for event in chunk.choices or ():
             if reason := event.finish_reason:
                 if reason in _FAILED_REASONS:
                     raise UpstreamError("it gave up on the reply")
-                running = usage = event.usage or running
+                running = usage = event.usage.counts() if event.usage else running
                 has_ended = True
             if (index := event.index or 0) in self._choices:
                 self._take_event(index, event, running)
@@ -169,7 +170,7 @@ class UpstreamCall:
             self._counter.add_total(usage, stands_alone=not (has_ended and self._reader.is_stream))
         return None
 
-    def _take_event(self, index: int, event: wire.ChunkChoice, usage: wire.ReportedUsage | None) -> None:
+    def _take_event(self, index: int, event: wire.ChunkChoice, usage: wire.Counts | None) -> None:
         choice, counter, reason = self._choices[index], self._counter, event.finish_reason
         is_echo = self._job.sampling.echo and not counter.produced[index]
         text = choice.add(event, is_echo=is_echo)

@@ -4,10 +4,10 @@ from collections import deque
 
 from saltgate.engine.sampling_params import LARGEST_COUNT
 from saltgate.gateway.backends.interface import BackendUsage, Job, Rendered
-from saltgate.gateway.backends.upstream.wire import ReportedUsage
+from saltgate.gateway.backends.upstream.wire import Counts
 from saltgate.gateway.prompts import Conversation, Prompt
 
-_NO_USAGE = ReportedUsage()
+_NO_USAGE = Counts()
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_LONG_TOKEN = 6
 _SAFE_MAX_TOKENS = 4096  # for an upstream that does not state its context
@@ -70,23 +70,23 @@ class UsageCounter:
         self._slack = choices * _MOST_ADDED_TO_A_REPLY  # and a token for each byte that has come
         self._bytes = [0] * choices
         self._limits: dict[int, int] = {}
-        self._first: ReportedUsage | None = None  # often the only one before the last that tells of the cache
-        self._latest: ReportedUsage | None = None
-        self._totals: deque[ReportedUsage] = deque(maxlen=choices)
+        self._first: Counts | None = None  # often the only one before the last that tells of the cache
+        self._latest: Counts | None = None
+        self._totals: deque[Counts] = deque(maxlen=choices)
         self._running = 0  # the last such count
         self._only_rises = True
         self._ends = 0
         # So far, a total has stood alone after each choice's end, and nowhere else.
         self._one_for_each_end = True
 
-    def add(self, choice: int, text: str, usage: ReportedUsage | None, *, is_last: bool) -> None:
+    def add(self, choice: int, text: str, usage: Counts | None, *, is_last: bool) -> None:
         """Counts an event of one choice."""
         self._ends += is_last
         self._slack += len(text.encode())
         usage = usage and self._possible(usage)
         if usage and not self._first and usage.prompt:
             self._first = usage
-        if usage and (self._running or not is_last) and (count := usage.completion_tokens or usage.output):
+        if usage and (self._running or not is_last) and (count := usage.so_far):
             self._only_rises &= count > self._running or (count == self._running and not text)
             self._latest, self.has_total = usage, False
             self.produced[choice] = self._running = count
@@ -95,7 +95,7 @@ class UsageCounter:
             by_size = self._bytes[choice] // _BYTES_PER_LONG_TOKEN
             self.produced[choice], self.has_total = max(self.produced[choice] + 1, by_size), False
 
-    def add_total(self, usage: ReportedUsage, *, stands_alone: bool) -> None:
+    def add_total(self, usage: Counts, *, stands_alone: bool) -> None:
         usage = self._possible(usage)
         if not (usage.prompt or usage.output):
             return  # some servers fill it with zeros or nulls until they know
@@ -131,15 +131,14 @@ class UsageCounter:
         )
         return BackendUsage(prompt - cached, cached, output, aborted, not (told and (reported or not output)))
 
-    def _possible(self, usage: ReportedUsage) -> ReportedUsage:
+    def _possible(self, usage: Counts) -> Counts:
         """The report, less an impossible output. Some servers' reasoning is not bound by `max_tokens`."""
-        shown = (usage.completion_tokens or usage.output_tokens or 0) - usage.reasoning
-        if max(shown - self._most_output, usage.output - self._most_with_reasoning) <= self._slack:
+        if max(usage.shown - self._most_output, usage.output - self._most_with_reasoning) <= self._slack:
             return usage
         self.impossible_output = usage.output
-        return ReportedUsage(prompt_tokens=usage.prompt, cached_tokens=usage.cached)
+        return Counts(usage.prompt, usage.cached)
 
-    def _whole_totals(self) -> list[ReportedUsage]:
+    def _whole_totals(self) -> list[Counts]:
         """The last total, or one for each choice if their places or their sum say so."""
         totals = list(self._totals)
         if len(totals) < max(len(self.produced), 2):

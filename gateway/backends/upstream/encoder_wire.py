@@ -41,7 +41,7 @@ class _Answer(Struct):
     @property
     def tokens(self) -> int:
         usage = self.usage or (self.meta and (self.meta.tokens or self.meta.billed_units))
-        return (usage and (usage.prompt or usage.total_tokens)) or self.prompt_eval_count or 0
+        return (usage and (usage.counts().prompt or usage.total_tokens)) or self.prompt_eval_count or 0
 
 
 class EncoderAnswer(NamedTuple):

@@ -211,9 +211,11 @@ class Probe:
         for chunk in wire.AnswerReader().feed(data, is_last=True):
             if chunk.failure:
                 raise RefusalError.of_event(chunk.failure)
-            prompt_tokens = (chunk.usage and chunk.usage.prompt) or prompt_tokens
-            if (usage := chunk.usage) and (usage.cached or usage.prompt_tokens_details):
-                is_hit = is_hit or usage.cached > usage.prompt / 2
+            if chunk.usage:
+                counts = chunk.usage.counts()
+                prompt_tokens = counts.prompt or prompt_tokens
+                if counts.cached or chunk.usage.prompt_tokens_details:
+                    is_hit = is_hit or counts.cached > counts.prompt / 2
         return _Answer(seconds, is_hit, prompt_tokens)
 
 

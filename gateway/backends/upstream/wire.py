@@ -1,6 +1,7 @@
 """The parts of an upstream's answers that we read."""
 
 import codecs
+from operator import methodcaller
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -14,11 +15,26 @@ T = TypeVar("T")
 
 _Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 _UNKNOWN_TOKEN_ID = -1
+_IS_AN_OBJECT = methodcaller("startswith", b"{")
 _IMPOSSIBLE = -9999.0  # as OpenAI writes a log probability of minus infinity
 
 
 class UpstreamError(Exception):
     """A useless answer. The text is ours and can be logged, whereas an upstream's may quote the prompt."""
+
+
+class Counts(Struct, frozen=True):
+    """The tokens that a report tells of, whatever its spelling.
+
+    `output` includes the `reasoning`, and `shown` does not. `so_far` is the output of a running report.
+    """
+
+    prompt: int = 0
+    cached: int = 0
+    reasoning: int = 0
+    output: int = 0
+    shown: int = 0
+    so_far: int = 0
 
 
 class UsageDetails(Struct):
@@ -44,33 +60,25 @@ class ReportedUsage(UsageDetails):
     cache_read_input_tokens: _Count | None = None
     cache_creation_input_tokens: _Count | None = None
 
-    @property
-    def prompt(self) -> int:
-        """Anthropic's spelling counts the cache beside the input, and so do some servers that mix the two."""
+    def counts(self) -> Counts:
+        prompt, completion = self.prompt_tokens, self.completion_tokens or self.output_tokens or 0
+        # Anthropic's spelling counts the cache beside the input, and so do some servers that mix the two.
         beside = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        if not (prompt := self.prompt_tokens):
-            return (self.input_tokens or 0) + beside
-        is_in_total = prompt + beside + (self.completion_tokens or 0) == self.total_tokens
-        return prompt + beside if beside > prompt or is_in_total else prompt
-
-    @property
-    def cached(self) -> int:
+        if not prompt:
+            prompt = (self.input_tokens or 0) + beside
+        elif beside > prompt or prompt + beside + (self.completion_tokens or 0) == self.total_tokens:
+            prompt += beside
         details = self.prompt_tokens_details or self.prompt_token_details or self.input_tokens_details
         flat = self.cached_tokens or self.prompt_cache_hit_tokens or self.num_cached_tokens
-        return max((details and details.cached_tokens) or flat or self.cache_read_input_tokens or 0, 0)
-
-    @property
-    def reasoning(self) -> int:
+        cached = max((details and details.cached_tokens) or flat or self.cache_read_input_tokens or 0, 0)
         details = self.completion_tokens_details or self.output_tokens_details
-        return (details and details.reasoning_tokens) or self.reasoning_tokens or 0
-
-    @property
-    def output(self) -> int:
-        """Some servers leave reasoning out of the completion. Then it is in the total, or is the larger."""
-        completion, reasoning = self.completion_tokens or self.output_tokens or 0, self.reasoning
-        if self.total_tokens and (prompt := self.prompt):
-            completion = max(completion, self.total_tokens - prompt)
-        return completion + reasoning if reasoning > completion else completion
+        reasoning = (details and details.reasoning_tokens) or self.reasoning_tokens or 0
+        # Some servers leave reasoning out of the completion. Then it is in the total, or is the larger.
+        output = max(completion, self.total_tokens - prompt) if self.total_tokens and prompt else completion
+        output += reasoning if reasoning > output else 0
+        return Counts(
+            prompt, cached, reasoning, output, completion - reasoning, self.completion_tokens or output
+        )
 
 
 class Timings(Struct):
@@ -80,11 +88,11 @@ class Timings(Struct):
     prompt_n: int = 0
     predicted_n: int = 0
 
-    def usage(self) -> ReportedUsage:
+    def counts(self) -> Counts:
         cached, computed, output = (
             max(count, 0) for count in (self.cache_n, self.prompt_n, self.predicted_n)
         )
-        return ReportedUsage(prompt_tokens=cached + computed, cached_tokens=cached, completion_tokens=output)
+        return Counts(cached + computed, cached, 0, output, output, output)
 
 
 class ChatLogprob(Struct):
@@ -241,7 +249,7 @@ class AnswerReader:
         if self.is_stream:
             events = self._events.feed(piece, is_last=is_last)
             self.is_done |= sse.DONE in events
-            return _decode(_chunks, b"[%s]" % b",".join([data for data in events if data.startswith(b"{")]))
+            return _decode(_chunks, b"[%s]" % b",".join(filter(_IS_AN_OBJECT, events)))
         self._unread += piece
         if len(self._unread) > sse.MAX_EVENT_BYTES:
             raise UpstreamError("its answer is too long")
@@ -254,24 +262,21 @@ def with_text_joined(chunks: list[Chunk]) -> list[Chunk]:
 
     The first chunk stays apart, since its usage may be the only one that tells of the cache.
     """
-    joined, before = chunks[:1], None  # the delta of the last chunk, if that is only text
+    joined, before = chunks[:1], None  # the text of the last chunk, if it has nothing else
     for chunk in chunks[1:]:
-        delta = _only_text_of(chunk)
-        if delta and before:
-            delta.content, joined[-1] = f"{before.content}{delta.content}", chunk
-        else:
+        choices = chunk.choices
+        delta = choices[0].delta if choices and chunk.usage and chunk.usage.completion_tokens else None
+        text = delta.content if delta and not chunk.error else None
+        if not (delta and isinstance(text, str) and choices == [ChunkChoice(0, ChunkContent(text))]):
             joined.append(chunk)
-        before = delta
+            before = None
+        elif before is None:
+            joined.append(chunk)
+            before = text
+        else:
+            delta.content = before = before + text
+            joined[-1] = chunk
     return joined
-
-
-def _only_text_of(chunk: Chunk) -> ChunkContent | None:
-    usage, choices = chunk.usage, chunk.choices
-    if not (usage and usage.completion_tokens and choices and len(choices) == 1) or chunk.error:
-        return None
-    delta = choices[0].delta
-    is_text = delta and isinstance(delta.content, str) and delta == ChunkContent(delta.content)
-    return delta if is_text and choices[0] == ChunkChoice(0, delta) else None
 
 
 def printable(text: str) -> str:
