@@ -1,6 +1,7 @@
 """Turns a caller's limits into the store's counters.
 
-A rate or slot is named `<limit>:<id of the tenant or key>`, with `:<model>` if it is for one model.
+A rate or slot is named `<kind>:<id of the tenant or key>`, with `:<model>` if it is for one model. The kinds
+are short, because Redis hashes and copies a name each time that it is used.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from saltgate.gateway.admission.operations import AddToRate, Cap, Hold, Quota, t
 
 _CREDIT = "credit"
 _NO_LIMIT = 10**12
+_KINDS = {"concurrent_requests": "slots", "requests_per_minute": "rpm", "tokens_per_minute": "tpm"}
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ class Counters:
         limits = {_cap_name(Total(ALL_TIME, caller.tenant.id)): caller.tenant.spending_cap}
         limits |= {name: budget.cap for name, budget in budgets.items()}
         caps = [Cap(name, to_digits(limit)) for name, limit in limits.items() if limit is not None]
-        kinds = ("concurrent_requests", "requests_per_minute", "tokens_per_minute")
-        quotas = (_quotas(caller, model, kind) for kind in kinds)
+        quotas = (_quotas(caller, model, kind) for kind in _KINDS)
         return cls(caller, model, day, running, budgets, totals_to_open(budgets.values()), caps, *quotas)
 
     def with_budget_on_demand(self, name: str, generation: int, budget: Budget) -> Self:
@@ -150,7 +151,8 @@ def _quotas(caller: Caller, model: str, kind: str) -> list[Quota]:
     for owner in caller.tenant, caller.key:
         scopes[owner.id] = owner.limits
         scopes[f"{owner.id}:{model}"] = owner.limits.on(model)
-    return [Quota(f"{kind}:{scope}", limit) for scope, own in scopes.items() if (limit := getattr(own, kind))]
+    limits = ((scope, getattr(own, kind)) for scope, own in scopes.items())
+    return [Quota(f"{_KINDS[kind]}:{scope}", limit) for scope, limit in limits if limit]
 
 
 def _cap_name(total: AnyTotal) -> str:

@@ -15,7 +15,7 @@ from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.counters import Counters, is_credit
 from saltgate.gateway.admission.end_users import EndUserBudgets
 from saltgate.gateway.admission.expiry import counts_on_expired_credit
-from saltgate.gateway.admission.operations import Cap, Hold, Quota, Verdict, to_digits
+from saltgate.gateway.admission.operations import Cap, Hold, Quota, Verdict, to_digits, to_units
 from saltgate.gateway.admission.reservation import Reservation
 from saltgate.gateway.admission.totals import BudgetTotals
 
@@ -179,28 +179,34 @@ class ActiveHold:
         hold, verdict = self._admitted, self._verdict
         if self._link.now_ms() - hold.admitted_ms > _VERDICT_GOOD_MS or self._hold.amount != hold.amount:
             return True
-        money = zip(hold.caps, verdict.committed, strict=True)
-        slots = zip(hold.slots, verdict.running, strict=True)
-        tokens = zip(hold.token_rates, verdict.tokens, strict=True)
-        size = max(self._counted_tokens, hold.tokens)
-        return (
-            any(int(cap.limit) - int(used) < _AMPLE_REQUESTS * int(hold.amount) for cap, used in money)
-            or any(slot.limit - used < _AMPLE_REQUESTS for slot, used in slots)
-            or any(rate.limit - read.used < _AMPLE_REQUESTS * size for rate, read in tokens)
-        )
+        ample = _AMPLE_REQUESTS * to_units(hold.amount)
+        for cap, committed in zip(hold.caps, verdict.committed, strict=True):
+            if to_units(cap.limit) - to_units(committed) < ample:
+                return True
+        for slot, running in zip(hold.slots, verdict.running, strict=True):
+            if slot.limit - running < _AMPLE_REQUESTS:
+                return True
+        ample = _AMPLE_REQUESTS * max(self._counted_tokens, hold.tokens)
+        for rate, reading in zip(hold.token_rates, verdict.tokens, strict=True):
+            if rate.limit - reading.used < ample:
+                return True
+        return False
 
     def _count_up_to(self, tokens: int) -> None:
         """Counts tokens against the rates, and holds only what is still to come."""
+        rates = self._hold.token_rates
         if (new := tokens - self._counted_tokens) > 0:
-            self._count_in(self._hold.token_rates, new)
+            self._count_in(rates, new)
             self._counted_tokens = tokens
-        if self._hold.token_rates and (held := self._held_prompt + self._held_output) != self._hold.tokens:
+        if rates and (held := self._held_prompt + self._held_output) != self._hold.tokens:
             self._hold = replace(self._hold, tokens=held)
-            self._link.send(op.Amend(self._hold))
+            self._link.send(op.AmendTokens(self._hold))
 
     def _count_in(self, rates: list[Quota], tokens: int) -> None:
-        for rate in rates if tokens else ():
-            self._link.send(op.AddToRate(rate.name, tokens, self._link.now_ms(), rate.limit))
+        if rates and tokens:
+            now_ms = self._link.now_ms()
+            for rate in rates:
+                self._link.send(op.AddToRate(rate.name, tokens, now_ms, rate.limit))
 
 
 def _beyond(old: list[Quota], new: list[Quota]) -> list[Quota]:

@@ -1,9 +1,9 @@
-"""The admission store of a single worker. It is the twin of `admission.lua`: change both together."""
+"""The admission store of a single worker. It is the twin of the script in `lua/`: change both together."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from saltgate.billing.caching.schemas import Coverage, Grant
 from saltgate.gateway.admission import operations as op
@@ -17,6 +17,8 @@ from saltgate.gateway.admission.operations import (
     Quota,
     Reading,
     Verdict,
+    from_units,
+    to_units,
 )
 from saltgate.gateway.admission.window import SlidingWindow
 
@@ -113,6 +115,8 @@ class MemoryStore:
                 return self._grow(holds, hold)
             case op.Move():
                 return self._swap(holds, operation)
+            case op.AmendTokens(hold) if hold.id in holds:
+                self._amend_tokens(holds, hold.id, hold.tokens)
             case op.Amend(hold) if hold.id in holds:
                 self._put(holds, hold)
             case op.Release(hold_id):
@@ -120,13 +124,14 @@ class MemoryStore:
             case op.AddToRate(name, count, at_ms, limit):
                 self._windows[name].add(count, at_ms, self._now_ms, limit)
             case op.RaiseTotals(spent, on_demand):
-                self._spent |= {name: max(int(one), self._spent.get(name, 0)) for name, one in spent.items()}
+                for name, one in spent.items():
+                    self._spent[name] = max(to_units(one), self._spent.get(name, 0))
                 for name, one in on_demand.items():
-                    self._loaded.raise_to(name, int(one))
+                    self._loaded.raise_to(name, to_units(one))
             case op.WatchTotal(name, generation):
                 self._loaded.watch(name, generation, own_id, self._now_ms)
             case op.LoadTotal(name, one):
-                self._loaded.load(name, int(one), own_id)
+                self._loaded.load(name, to_units(one), own_id)
             case op.ForgetTotals(names):
                 for name in names:
                     self._spent.pop(name, None)
@@ -192,9 +197,10 @@ class MemoryStore:
 
     def _afford(self, hold: Hold) -> tuple[bool, list[Digits]]:
         committed = [self._spent_under(cap) + self._taken[cap.name] for cap in hold.caps]
-        limits = (int(cap.limit) for cap in hold.caps)
-        fits = all(one + int(hold.amount) <= limit for one, limit in zip(committed, limits, strict=True))
-        return fits, [Digits(str(one).zfill(len(hold.amount))) for one in committed]
+        limits = (to_units(cap.limit) for cap in hold.caps)
+        amount = to_units(hold.amount)
+        fits = all(one + amount <= limit for one, limit in zip(committed, limits, strict=True))
+        return fits, [from_units(one) for one in committed]
 
     def _read(self, rate: Quota, needed: int) -> Reading:
         return self._windows[rate.name].read(rate.limit, self._taken[rate.name], needed, self._now_ms)
@@ -208,6 +214,11 @@ class MemoryStore:
         holds[hold.id] = hold
         self._move(hold, +1)
 
+    def _amend_tokens(self, holds: dict[str, Hold], hold_id: str, tokens: int) -> None:
+        before = holds[hold_id]
+        holds[hold_id] = replace(before, tokens=tokens)
+        self._take(before.token_rates, tokens - before.tokens)
+
     def _drop(self, holds: dict[str, Hold], hold_id: str) -> Hold | None:
         if hold := holds.pop(hold_id, None):
             self._move(hold, -1)
@@ -220,17 +231,16 @@ class MemoryStore:
         return holds
 
     def _move(self, hold: Hold, sign: int) -> None:
-        for counters, size in (
-            (hold.caps, int(hold.amount)),
-            (hold.slots, 1),
-            (hold.token_rates, hold.tokens),
-        ):
-            for counter in counters:
-                self._taken[counter.name] += sign * size
-                if not self._taken[counter.name]:
-                    del self._taken[counter.name]
+        self._take(hold.caps, sign * to_units(hold.amount))
+        self._take(hold.slots, sign)
+        self._take(hold.token_rates, sign * hold.tokens)
         if hold.pending:
             self._leases.move(hold.pending, sign)
+
+    def _take(self, counters: list[op.Cap] | list[Quota], size: int) -> None:
+        for counter in counters:
+            if taken := self._taken.pop(counter.name, 0) + size:
+                self._taken[counter.name] = taken
 
     def _awaited(self) -> list[str]:
         return [name for name, worker in self._workers.items() if worker.serial == _AWAITED]

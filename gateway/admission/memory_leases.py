@@ -1,4 +1,4 @@
-"""The leases of a single worker's store. It is the twin of `leases.lua`: change both together."""
+"""The leases of a single worker's store. It is the twin of `lua/leases.lua`: change both together."""
 
 import heapq
 from bisect import bisect_left

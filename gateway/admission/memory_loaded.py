@@ -1,4 +1,4 @@
-"""The totals that are loaded on demand. It is the twin of `loaded.lua`: change both together."""
+"""The totals that are loaded on demand. It is the twin of `lua/loaded.lua`: change both together."""
 
 from collections import deque
 from dataclasses import dataclass, field

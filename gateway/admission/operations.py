@@ -1,8 +1,9 @@
-"""What a worker asks of the admission store. `memory.py` and `admission.lua` both carry it out.
+"""What a worker asks of the admission store. `memory.py` and the script in `lua/` both carry it out.
 
 The store knows counters by name. Limits come with each request, from the worker's catalog.
 """
 
+from decimal import Context
 from typing import Literal, NewType, Protocol
 
 from msgspec import Struct
@@ -22,18 +23,31 @@ MOST_LOADED = 50_000
 DROPPED_AT_ONCE = 100
 """How many loaded totals a batch may drop, beyond one for each of its operations."""
 
-Digits = NewType("Digits", str)
-"""An amount as 26 digits before the point and 30 after, since a script's numbers are doubles."""
+Digits = NewType("Digits", tuple[int, int, int, int])
+"""An amount in units of 10^-30, as four digits in base 2^48, since a script's numbers are doubles.
 
-_WIDTH, _PLACES = 56, 30
+The highest comes first, so they compare as their amounts do.
+"""
+
+_PLACES, _DIGIT = 30, 2**48 - 1
+_ROOMY = Context(prec=100)
 
 
 def to_digits(amount: Amount) -> Digits:
-    return Digits(f"{amount.decimal:0{_WIDTH + 1}.{_PLACES}f}".replace(".", ""))
+    return from_units(round(amount.decimal.scaleb(_PLACES, _ROOMY)))
 
 
 def from_digits(digits: Digits) -> Amount:
-    return Amount(f"{digits}e-{_PLACES}")
+    return Amount(f"{to_units(digits)}e-{_PLACES}")
+
+
+def to_units(digits: Digits) -> int:
+    first, second, third, fourth = digits
+    return first << 144 | second << 96 | third << 48 | fourth
+
+
+def from_units(units: int) -> Digits:
+    return Digits((units >> 144, units >> 96 & _DIGIT, units >> 48 & _DIGIT, units & _DIGIT))
 
 
 class Quota(Struct, frozen=True):
@@ -41,7 +55,7 @@ class Quota(Struct, frozen=True):
     limit: int
 
 
-class Cap(Struct, frozen=True, omit_defaults=True):
+class Cap(Struct, frozen=True):
     """What was spent under `name`, and what is held under it, may come to `limit` together.
 
     A total that the store lacks is 0, unless the cap has a `generation`. Such a total is loaded on demand,
@@ -75,7 +89,7 @@ class Hold(Struct, frozen=True, kw_only=True):
     pending: Pending | None = None
 
 
-class Admit(Struct, frozen=True, tag=True):
+class Admit(Struct, frozen=True):
     """Take the hold and count a request, if it fits; otherwise change nothing.
 
     Of each token rate only `tokens_needed` must be free, however many the hold takes.
@@ -85,13 +99,13 @@ class Admit(Struct, frozen=True, tag=True):
     tokens_needed: int
 
 
-class Grow(Struct, frozen=True, tag=True):
+class Grow(Struct, frozen=True):
     """Replace a hold, if the new amount fits."""
 
     hold: Hold
 
 
-class Move(Struct, frozen=True, tag=True):
+class Move(Struct, frozen=True):
     """Replace a hold, if `added` would be admitted in its place; otherwise change nothing.
 
     `added` has all the caps of `hold`, but only the slots and rates that the old one lacks. The verdict is on
@@ -103,17 +117,21 @@ class Move(Struct, frozen=True, tag=True):
     tokens_needed: int
 
 
-class Amend(Struct, frozen=True, tag=True):
+class Amend(Struct, frozen=True):
     """Replace a hold, if it exists, with one that takes no more."""
 
     hold: Hold
 
 
-class Release(Struct, frozen=True, tag=True):
+class AmendTokens(Amend, frozen=True):
+    """An `Amend` that differs from the hold only in its `tokens`, so the store need look at nothing else."""
+
+
+class Release(Struct, frozen=True):
     hold_id: str
 
 
-class AddToRate(Struct, frozen=True, tag=True):
+class AddToRate(Struct, frozen=True):
     """Add to a rate, for a minute from `at_ms`. What goes past `limit` counts in later minutes."""
 
     name: str
@@ -122,7 +140,7 @@ class AddToRate(Struct, frozen=True, tag=True):
     limit: int | None = None
 
 
-class RaiseTotals(Struct, frozen=True, tag=True, omit_defaults=True):
+class RaiseTotals(Struct, frozen=True):
     """What the database says was spent, by the name of the cap. A lower total than before is ignored.
 
     So is one of those `on_demand` that is neither watched nor loaded.
@@ -132,7 +150,7 @@ class RaiseTotals(Struct, frozen=True, tag=True, omit_defaults=True):
     on_demand: dict[str, Digits] = {}
 
 
-class WatchTotal(Struct, frozen=True, tag=True):
+class WatchTotal(Struct, frozen=True):
     """Keep what a total is raised to from now on, because this worker is about to read it.
 
     What the store has of an earlier `generation` is dropped. That is the only way in which a total falls.
@@ -142,7 +160,7 @@ class WatchTotal(Struct, frozen=True, tag=True):
     generation: int
 
 
-class LoadTotal(Struct, frozen=True, tag=True):
+class LoadTotal(Struct, frozen=True):
     """Make a total known, with what was read after this worker's `WatchTotal` was applied.
 
     It does nothing if the total was dropped since, or if any worker has joined or been retired, because the
@@ -153,25 +171,25 @@ class LoadTotal(Struct, frozen=True, tag=True):
     spent: Digits
 
 
-class ForgetTotals(Struct, frozen=True, tag=True):
+class ForgetTotals(Struct, frozen=True):
     """Drop what was spent under caps that no request can have any more."""
 
     names: list[str]
 
 
-class KeepAlive(Struct, frozen=True, tag=True):
+class KeepAlive(Struct, frozen=True):
     """Keep a dead worker's holds from expiring, because its spool has yet to be replayed."""
 
     worker_id: str
 
 
-class Retire(Struct, frozen=True, tag=True):
+class Retire(Struct, frozen=True):
     """Forget a worker, and release its holds."""
 
     worker_id: str
 
 
-class Find(Struct, frozen=True, tag=True):
+class Find(Struct, frozen=True):
     """Ask for a prefix's `Coverage`, as it is before this.
 
     Then take `hold`, if no more than `most_before` is leased and nobody else is writing its pending
@@ -183,14 +201,14 @@ class Find(Struct, frozen=True, tag=True):
     most_before: LeasedTokens = LeasedTokens()
 
 
-class PurgeLeases(Struct, frozen=True, tag=True):
+class PurgeLeases(Struct, frozen=True):
     """A tenant's leases from before `epoch` no longer count."""
 
     tenant_id: str
     epoch: int
 
 
-class Restored(Struct, frozen=True, tag=True):
+class Restored(Struct, frozen=True):
     """All the database's leases have been granted."""
 
     hold: None = None
@@ -224,7 +242,7 @@ class Join(Struct, frozen=True):
     history: list[AddToRate]
 
 
-class OperationBatch(Struct, frozen=True, omit_defaults=True):
+class OperationBatch(Struct, frozen=True):
     """One exchange's operations, which the store applies atomically and in order.
 
     `after` is the `serial` of the last batch that the worker saw applied, or 0. Unless the store agrees, the

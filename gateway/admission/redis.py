@@ -1,11 +1,10 @@
-"""The admission store on Redis, which workers share across hosts. Its logic is in the Lua files here."""
+"""The admission store on Redis, which workers share across hosts. Its logic is in `lua/`."""
 
 import asyncio
 import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -15,33 +14,12 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
-from saltgate.billing.caching.prefixes import HASH_LENGTH
-from saltgate.billing.caching.schemas import REMEMBERED_MS
-from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission import script
 from saltgate.gateway.admission.operations import AdmissionStoreError, BatchResult, OperationBatch
 
-STATE_VERSION = 2
-
-_CONSTANTS = {
-    "WINDOW_MS": op.WINDOW_MS,
-    "SILENCE_MS": op.SILENCE_MS,
-    "DEAF_MS": op.DEAF_MS,
-    "IDLE_MS": op.IDLE_MS,
-    "MOST_LOADED": op.MOST_LOADED,
-    "DROPPED_AT_ONCE": op.DROPPED_AT_ONCE,
-    "REMEMBERED_MS": REMEMBERED_MS,
-    "WIDTH": HASH_LENGTH,
-}
-_SCRIPT = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items()) + "\n".join(
-    (files("saltgate.gateway.admission") / f"{part}.lua").read_text("utf-8")
-    for part in ("state", "money", "loaded", "leases", "admission")
-)
 _ANSWER_SECONDS = 3
 # No URL can change these. A batch whose answer was lost may have been applied, so it is never sent again.
 _FIXED_OPTIONS = {"retry": Retry(NoBackoff(), 0), "decode_responses": False}
-
-_encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(BatchResult)
 
 
 class RedisStore:
@@ -64,8 +42,10 @@ class RedisStore:
                 raise AdmissionStoreError(f"the Redis URL has the unknown option {unknown[1]}") from None
             raise AdmissionStoreError("the Redis URL must look like redis://:password@host:6379/0") from None
         self._redis = Redis.from_pool(pool)
-        self._script = self._redis.register_script(_SCRIPT)
-        self._keys = [f"saltgate:{installation_id}:{name}:v{STATE_VERSION}" for name in ("admission", "due")]
+        self._script = self._redis.register_script(script.SCRIPT)
+        self._keys = [
+            f"saltgate:{installation_id}:{name}:v{script.STATE_VERSION}" for name in ("admission", "due")
+        ]
 
     @classmethod
     async def check(cls, url: str, installation_id: str) -> None:
@@ -78,7 +58,7 @@ class RedisStore:
 
     async def apply(self, batch: OperationBatch) -> BatchResult:
         async with self._answering():
-            return _decoder.decode(await self._script(self._keys, [_encoder.encode(batch)]))
+            return script.decode(await self._script(self._keys, [script.encode(batch)]))
 
     async def identity(self) -> str:
         """An id that is the same for all who share this store, by whatever address, until it is emptied."""

@@ -90,21 +90,21 @@ def money_refusal(hold: Hold, verdict: Verdict, own: Counters, *, may_shrink: bo
 
 
 def rate_statuses(hold: Hold, verdict: Verdict) -> list[RateStatus]:
-    statuses = []
-    granted = verdict.decision == "granted"
-    for unit, rates, readings, size in (
-        ("requests", hold.request_rates, verdict.requests, 1),
-        ("tokens", hold.token_rates, verdict.tokens, hold.tokens),
-    ):
-        if rates:
-            rate, reading = min(
-                zip(rates, readings, strict=True), key=lambda pair: pair[0].limit - pair[1].used
-            )
-            remaining = max(0, rate.limit - reading.used - granted * size)
-            statuses.append(
-                RateStatus(unit, rate.limit, remaining, max(reading.reset_ms, WINDOW_MS * granted))
-            )
+    statuses, granted = [], verdict.decision == "granted"
+    if hold.request_rates:
+        statuses.append(_tightest("requests", hold.request_rates, verdict.requests, 1, granted))
+    if hold.token_rates:
+        statuses.append(_tightest("tokens", hold.token_rates, verdict.tokens, hold.tokens, granted))
     return statuses
+
+
+def _tightest(unit: str, rates: list[Quota], readings: list[Reading], size: int, granted: bool) -> RateStatus:
+    rate, reading = rates[0], readings[0]
+    for index in range(1, len(rates)):
+        if rates[index].limit - readings[index].used < rate.limit - reading.used:
+            rate, reading = rates[index], readings[index]
+    remaining = max(0, rate.limit - reading.used - granted * size)
+    return RateStatus(unit, rate.limit, remaining, max(reading.reset_ms, WINDOW_MS * granted))
 
 
 def _rate_refusal(hold: Hold, verdict: Verdict, tokens_needed: int) -> ApiError | None:

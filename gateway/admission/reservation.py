@@ -16,7 +16,7 @@ class Reservation:
         if (new := tokens - self._counted) > 0:
             self._counted, self._hold = tokens, replace(self._hold, tokens=max(0, self._hold.tokens - new))
             self._link.send(op.AddToRate(self._hold.token_rates[0].name, new, self._link.now_ms()))
-            self._link.send(op.Amend(self._hold))
+            self._link.send(op.AmendTokens(self._hold))
 
     def release(self) -> None:
         self._link.send(op.Release(self._hold.id))

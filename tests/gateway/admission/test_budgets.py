@@ -255,7 +255,8 @@ async def test_totals_are_kept_only_for_budgets_and_go_when_their_periods_have_e
         if not cluster.redis:
             return list(cluster.workers[0]._link.store._spent)
         with redis.Redis.from_url(cluster.redis.url, decode_responses=True) as client:
-            return [name for name in client.hkeys(*client.keys("*admission*")) if name.startswith("spent:")]
+            names = client.hkeys(*client.keys("*admission*"))
+            return [name for name in names if name.startswith(("credit:", "budget:"))]
 
     assert await served(cluster, await cluster.caller(), 1) == 1
     assert await cluster.books.do(read_totals) == {}

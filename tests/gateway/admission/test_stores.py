@@ -18,6 +18,7 @@ from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.memory import MemoryStore
 from saltgate.gateway.admission.operations import Cap, Hold, Quota, from_digits, to_digits
 from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.admission.script import STATE_VERSION
 
 START_MS = 1_800_000_000_000
 SNAPSHOT_TOKENS = {"hybrid": 6}
@@ -352,8 +353,11 @@ async def test_a_long_conversation_takes_redis_a_few_commands_and_leaves_nothing
     assert sum(one["calls"] for one in client.info("commandstats").values()) < 100
     worker.now_ms += 60_000 + REMEMBERED_MS
     await worker.send()
-    fields = client.hkeys(f"saltgate:{name}:admission:v2")
-    assert (client.exists(f"saltgate:{name}:due:v2"), [one for one in fields if b"run:" in one]) == (0, [])
+    fields = client.hkeys(f"saltgate:{name}:admission:v{STATE_VERSION}")
+    assert (
+        client.exists(f"saltgate:{name}:due:v{STATE_VERSION}"),
+        [one for one in fields if b"run:" in one],
+    ) == (0, [])
     await store.close()
 
 
@@ -362,7 +366,7 @@ async def test_redis_cannot_lose_half_of_the_state_unnoticed(redis_url, evicted)
     worker = Worker(store := RedisStore(redis_url, name := uuid.uuid4().hex), "one")
     await worker.join()
     await worker.send(Grant(prefix_of(b"ab"), [LeaseSpan(0, 2, 1, START_MS + 1000)]))
-    redis.Redis.from_url(redis_url).delete(f"saltgate:{name}:{evicted}:v2")
+    redis.Redis.from_url(redis_url).delete(f"saltgate:{name}:{evicted}:v{STATE_VERSION}")
     worker.now_ms += 2000
     assert (await worker.send()).lost
     assert (await worker.join()).lacks_leases
@@ -399,7 +403,7 @@ def random_hold(chance, now_ms, name):
 
     return Hold(
         id=name,
-        admitted_ms=now_ms - chance.choice([0, 0, 1500, 70_000]),
+        admitted_ms=now_ms - chance.choice([0, 0, 1500, 7000, 70_000]),
         amount=random_amount(chance),
         caps=[Cap(f"c{index}", random_amount(chance, 16)) for index in range(chance.randint(0, 2))]
         + [Cap(chance.choice("de"), random_amount(chance, 16), chance.randint(0, 1))]
@@ -412,8 +416,9 @@ def random_hold(chance, now_ms, name):
 
 
 def random_amount(chance, size=15):
-    """Long runs of 0 and 9, to make carries."""
-    return digits("".join(chance.choices("0099995", k=size)) + "." + "".join(chance.choices("0099991", k=24)))
+    """Of up to so many figures before the point. Digits that are empty or full make carries."""
+    lower = chance.choices([0, 1, 2**48 - 1, chance.getrandbits(48)], k=3)
+    return op.Digits((chance.randint(0, 10 ** (size + 30) >> 144), *lower))
 
 
 def random_operation(chance, now_ms):
@@ -430,6 +435,7 @@ def random_operation(chance, now_ms):
         5: [op.Admit(hold, chance.randint(0, 50)), op.Release(hold.id)],
         2: [op.Grow(hold), op.Amend(hold), op.AddToRate("t0", chance.randint(0, 99), hold.admitted_ms)],
         1: [op.Move(hold, replace(hold, slots=hold.slots[1:], request_rates=hold.request_rates[1:]), 5)],
+        1.5: [op.AmendTokens(hold)],
         0.1: [op.ForgetTotals(["c0", "c1"])],
         0.5: [op.AddToRate("t1", chance.randint(0, 150), hold.admitted_ms, chance.choice([200, 500]))],
         0.3: [op.RaiseTotals({"c0": random_amount(chance, 14)}), op.KeepAlive(worker), op.Retire(worker)],

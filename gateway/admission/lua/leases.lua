@@ -1,17 +1,16 @@
 -- The leases. It is the twin of memory_leases.py and of the tree under that: change them together.
 --
 -- Its fields:
---   run:<root><first>     blocks that follow one another, by the fingerprints of their space and of their first
---   runs                  how many there are
---   leased:<tenant>       {epoch, by_model}
+--   run:<root><first>           blocks that follow one another, by the hashes of their space and of their first
+--   run:<root><first>:hashes    their hashes, as one plain string. Only a prompt that leaves the run halfway reads it
+--   leased:<tenant>             {epoch, by_model}
 --
--- A run's `stretches` are its LeaseSegments, each {stop, writers, ttl, expires_ms}. So are its snapshots, in order.
--- A `trail` is a string of block hashes. Both names are stored in Redis, so a new one needs a new STATE_VERSION.
+-- A run's `segments` are LeaseSegments, each {stop, writers, ttl, expires_ms}. So are its snapshots, in order.
 
 local leases = {}
 
-local function fingerprint_at(trail, index)
-  return string.sub(trail, index * WIDTH + 1, (index + 1) * WIDTH)
+local function hash_at(hashes, index)
+  return string.sub(hashes, index * WIDTH + 1, (index + 1) * WIDTH)
 end
 
 -- Finds by bisection for how many of 0 .. count - 1 the test holds. Those must come first.
@@ -26,76 +25,83 @@ end
 
 -- Runs
 
-local function run_field(trail, index)
-  return 'run:' .. fingerprint_at(trail, 0) .. fingerprint_at(trail, index)
+local function run_field(hashes, index)
+  return 'run:' .. hash_at(hashes, 0) .. hash_at(hashes, index)
 end
 
 local function stop_of(run)
-  local last = run.stretches[#run.stretches]
+  local last = run.segments[#run.segments]
   return last and last[1] or run.start
 end
 
 local function extend(run, stop, writers, ttl, expires_ms)
   if stop <= stop_of(run) then return end
-  local last = run.stretches[#run.stretches]
+  local last = run.segments[#run.segments]
   if last and last[2] == writers and last[3] == ttl and last[4] == expires_ms then
     last[1] = stop
   else
-    table.insert(run.stretches, {stop, writers, ttl, expires_ms})
+    table.insert(run.segments, {stop, writers, ttl, expires_ms})
   end
 end
 
 local function change_on(path, start, stop, alter)
   for _, step in ipairs(path) do
     local run = step.run
-    local before, own_start = run.stretches, run.start
-    run.stretches = {}
-    for _, stretch in ipairs(before) do
-      local low, high = math.max(own_start, start), math.min(stretch[1], stop, step.stop)
+    local before, own_start = run.segments, run.start
+    run.segments = {}
+    for _, segment in ipairs(before) do
+      local low, high = math.max(own_start, start), math.min(segment[1], stop, step.stop)
       if low < high then
-        extend(run, low, unpack(stretch, 2))
-        extend(run, high, alter(unpack(stretch, 2)))
+        extend(run, low, unpack(segment, 2))
+        extend(run, high, alter(unpack(segment, 2)))
       end
-      extend(run, unpack(stretch))
-      own_start = stretch[1]
+      extend(run, unpack(segment))
+      own_start = segment[1]
     end
   end
 end
 
 local function walk(prefix)
-  local path, matched, trail = {}, 0, prefix.trail
-  while get(run_field(trail, matched)) do
-    local field, first = run_field(trail, matched), matched
+  local path, matched, hashes = {}, 0, prefix.block_hashes
+  while matched * WIDTH < #hashes do
+    local field, first = run_field(hashes, matched), matched
     local run = get(field)
-    matched = first + leading(#run.trail / WIDTH, function(index)
-      return fingerprint_at(run.trail, index) == fingerprint_at(trail, first + index)
-    end)
-    table.insert(path, {field = field, run = run, stop = (matched - 1) * prefix.block_size})
+    if not run then break end
+    matched = first + run.length
+    if hash_at(hashes, matched - 1) ~= run.last_hash then  -- a hash stands for all the blocks before it too
+      local own = get(field .. ':hashes', as_is)
+      matched = first + leading(run.length, function(index)
+        return hash_at(own, index) == hash_at(hashes, first + index)
+      end)
+    end
+    path[#path + 1] = {field = field, run = run, stop = (matched - 1) * prefix.block_size}
   end
   return path, matched
 end
 
 local function tokens_of(prefix)
-  return (#prefix.trail / WIDTH - 1) * prefix.block_size
+  return (#prefix.block_hashes / WIDTH - 1) * prefix.block_size
 end
 
 local function grow(prefix)
   leases.purge(prefix.tenant_id, prefix.epoch)
   local path, matched = walk(prefix)
-  local rest, last = string.sub(prefix.trail, matched * WIDTH + 1), path[#path]
+  local rest, last = string.sub(prefix.block_hashes, matched * WIDTH + 1), path[#path]
   if rest == '' then return path end
   if not last or stop_of(last.run) > last.stop then
     local run = {
-      start = last and last.stop or 0, trail = '', stretches = {}, messages = '',
+      start = last and last.stop or 0, length = 0, segments = {}, messages = '',
       tenant_id = prefix.tenant_id, epoch = prefix.epoch, model = prefix.model,
       needed_until_ms = 0, pins = 0, counted = 0,
     }
-    last = {field = run_field(prefix.trail, matched), run = run}
+    last = {field = run_field(prefix.block_hashes, matched), run = run}
     table.insert(path, last)
-    set('runs', (get('runs') or 0) + 1)
+    set_head('runs', head.runs + 1)
   end
-  last.run.trail, last.stop = last.run.trail .. rest, tokens_of(prefix)
-  extend(last.run, last.stop, 0, 0, 0)
+  local run, field = last.run, last.field .. ':hashes'
+  set(field, run.length > 0 and get(field, as_is) .. rest or rest, as_is)
+  run.length, run.last_hash, last.stop = run.length + #rest / WIDTH, string.sub(rest, -WIDTH), tokens_of(prefix)
+  extend(run, last.stop, 0, 0, 0)
   return path
 end
 
@@ -104,7 +110,7 @@ local function known_messages(prefix, path)
   for index, step in ipairs(path) do known[index] = step.run.messages end
   known = table.concat(known)
   return leading(#prefix.messages / WIDTH, function(index)
-    return string.find(known, fingerprint_at(prefix.messages, index), 1, true)
+    return string.find(known, hash_at(prefix.messages, index), 1, true)
   end)
 end
 
@@ -148,9 +154,9 @@ local function recount(field, run)
     if writers > 0 or expires_ms > now then counted = counted + tokens end
     if expires_ms > now then due_ms = math.min(due_ms, expires_ms) end
   end
-  for _, stretch in ipairs(run.stretches) do
-    count(stretch[1] - start, stretch[2], stretch[4])
-    start = stretch[1]
+  for _, segment in ipairs(run.segments) do
+    count(segment[1] - start, segment[2], segment[4])
+    start = segment[1]
   end
   if run.snapshots then
     run.snapshots = snapshots_on({{run = run, stop = math.huge}})
@@ -161,26 +167,32 @@ local function recount(field, run)
     tenant.by_model[run.model] = (tenant.by_model[run.model] or 0) + counted - run.counted
     set('leased:' .. run.tenant_id, tenant)
   end
-  run.counted, due[field] = counted, due_ms > now and due_ms
-  set(field, due_ms > now and run)
-  if due_ms <= now then set('runs', get('runs') - 1) end
+  run.counted = counted
+  if due_ms <= now then
+    due[field] = false
+    set(field, false)
+    set(field .. ':hashes', false)
+    set_head('runs', head.runs - 1)
+    return
+  end
+  if not run.due_ms or due_ms < run.due_ms then  -- a renewal leaves it due too early, which does no harm
+    run.due_ms, due[field] = due_ms, due_ms
+    set_head('runs_due_ms', math.min(head.runs_due_ms or due_ms, due_ms))
+  end
+  set(field, run)
 end
 
--- Operations
+-- Coverage
 
-function leases.advance()
-  for _, field in ipairs(redis.call('ZRANGEBYSCORE', DUE, '-inf', now)) do recount(field, get(field)) end
-end
-
-function leases.find(prefix)
+local function coverage_of(prefix)
   leases.purge(prefix.tenant_id, prefix.epoch)
-  local path, stretches = walk(prefix), {}
+  local path, segments = walk(prefix), {}
   for _, step in ipairs(path) do
     local start = step.run.start
-    for _, stretch in ipairs(step.run.stretches) do
+    for _, segment in ipairs(step.run.segments) do
       if start >= step.stop then break end
-      table.insert(stretches, {math.min(stretch[1], step.stop), unpack(stretch, 2)})
-      start = stretch[1]
+      table.insert(segments, {math.min(segment[1], step.stop), unpack(segment, 2)})
+      start = segment[1]
     end
   end
   local last, own, total = path[#path], tenant_of(prefix.tenant_id).by_model, 0
@@ -188,11 +200,11 @@ function leases.find(prefix)
   for _, tokens in pairs(own) do total = total + tokens end
   local leased = {total, own[prefix.model] or 0}
   local snapshots = prefix.snapshot_tokens > 0 and snapshots_on(path) or {}
-  return {stretches, forks, known_messages(prefix, path), leased, snapshots}
+  return {segments, forks, known_messages(prefix, path), leased, snapshots}
 end
 
-function leases.may_write(pending, coverage, most_before)
-  local stretches, leased, start = coverage[1], coverage[4], 0
+local function may_write(pending, coverage, most_before)
+  local segments, leased, start = coverage[1], coverage[4], 0
   for index, most in ipairs(most_before) do
     if leased[index] > most then return false end
   end
@@ -202,11 +214,38 @@ function leases.may_write(pending, coverage, most_before)
     end
   end
   if #pending.snapshots > 0 then return true end
-  for _, stretch in ipairs(stretches) do
-    if stretch[2] > 0 and start < tokens_of(pending.prefix) and stretch[1] > pending.start then return false end
-    start = stretch[1]
+  for _, segment in ipairs(segments) do
+    if segment[2] > 0 and start < tokens_of(pending.prefix) and segment[1] > pending.start then return false end
+    start = segment[1]
   end
   return true
+end
+
+-- Operations
+
+function leases.advance()
+  local later = redis.call('ZRANGEBYSCORE', DUE, string.format('(%d', now), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+  set_head('runs_due_ms', tonumber(later[2] or ''))
+  for _, field in ipairs(redis.call('ZRANGEBYSCORE', DUE, '-inf', now)) do
+    local run = get(field)
+    run.due_ms = nil
+    recount(field, run)
+  end
+end
+
+function leases.restored()
+  if is_closed() then return {'closed'} end
+  set_head('has_leases', true)
+  return {'granted'}
+end
+
+-- All after `prefix` are given only with a hold that is to be taken.
+function leases.find(prefix, id, packed, most_before)
+  if is_closed() or not head.has_leases then return {'closed'} end
+  local coverage, holds = coverage_of(prefix), id and require('holds')
+  local fits = not id or may_write(holds.decode(packed).pending, coverage, most_before)
+  if id and fits then holds.put(id, packed) end
+  return {fits and 'granted' or 'refused', {}, {}, {}, {}, coverage}
 end
 
 function leases.move(pending, sign)
@@ -220,9 +259,9 @@ function leases.move(pending, sign)
   end
 end
 
-function leases.grant(grant)
-  local path, latest_ms = grow(grant.prefix), 0
-  for _, span in ipairs(grant.spans) do
+function leases.grant(prefix, spans)
+  local path, latest_ms = grow(prefix), 0
+  for _, span in ipairs(spans) do
     local start, stop, new_ttl, new_expires_ms = unpack(span)
     latest_ms = math.max(latest_ms, new_expires_ms)
     local function leased(writers, ttl, expires_ms)
@@ -231,10 +270,10 @@ function leases.grant(grant)
       return writers, ttl, expires_ms
     end
     change_on(path, start == stop and 0 or start, stop, leased)
-    if start == stop then change_snapshot(grant.prefix, path, stop, leased) end
+    if start == stop then change_snapshot(prefix, path, stop, leased) end
   end
   local last = path[#path].run
-  last.messages = last.messages .. string.sub(grant.prefix.messages, known_messages(grant.prefix, path) * WIDTH + 1)
+  last.messages = last.messages .. string.sub(prefix.messages, known_messages(prefix, path) * WIDTH + 1)
   for _, step in ipairs(path) do
     step.run.needed_until_ms = math.max(step.run.needed_until_ms, latest_ms)
     recount(step.field, step.run)
@@ -246,3 +285,5 @@ function leases.purge(tenant_id, epoch)
   if epoch <= tenant_of(tenant_id).epoch then return end
   set('leased:' .. tenant_id, {epoch = epoch, by_model = {}})
 end
+
+return leases

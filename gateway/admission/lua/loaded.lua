@@ -5,6 +5,7 @@
 --   loaded:<name>     {spent, epoch, generation, used_ms, is_known, watchers}
 --   queued:<number>   {name, queued_ms}, one for each total, oldest first
 
+local money = require('money')
 local loaded = {}
 
 local function load_queue()
@@ -15,11 +16,17 @@ local function queue_field(number)
   return string.format('queued:%d', number)
 end
 
+local function save_queue(queue)
+  local oldest = queue.first < queue.next and get(queue_field(queue.first))
+  set('loaded', queue)
+  set_head('loaded_due_ms', queue.next - queue.first > MOST_LOADED and 0 or oldest and oldest[2] + IDLE_MS)
+end
+
 local function enqueue(name)
   local queue = load_queue()
   set(queue_field(queue.next), {name, now})
   queue.next = queue.next + 1
-  set('loaded', queue)
+  save_queue(queue)
 end
 
 local function current(name, generation)
@@ -30,14 +37,14 @@ end
 function loaded.watch(name, generation)
   if not get('loaded:' .. name) then enqueue(name) end
   local total = current(name, generation)
-    or {spent = ZERO, epoch = load_queue().epoch, generation = generation, watchers = {}}
+    or {spent = money.ZERO, epoch = load_queue().epoch, generation = generation, watchers = {}}
   total.used_ms, total.watchers[me] = now, true
   set('loaded:' .. name, total)
 end
 
 function loaded.raise(name, spent)
   local total = current(name)
-  if total and exceeds(spent, total.spent) then
+  if total and money.exceeds(spent, total.spent) then
     total.spent = spent
     set('loaded:' .. name, total)
   end
@@ -52,16 +59,16 @@ function loaded.load(name, spent)
   end
 end
 
-function loaded.use(name, generation)
-  local total = current(name, generation)
-  if not (total and total.is_known) then return false end
-  total.used_ms = now
-  set('loaded:' .. name, total)
-  return true
-end
-
-function loaded.spent(name)
-  return current(name).spent
+-- Takes pairs of a name and a generation. Returns what was spent by name, or nothing if any is not known.
+function loaded.use(generations)
+  local spent = {}
+  for _, pair in ipairs(generations) do
+    local total = current(unpack(pair))
+    if not (total and total.is_known) then return end
+    total.used_ms, spent[pair[1]] = now, total.spent
+    set('loaded:' .. pair[1], total)
+  end
+  return spent
 end
 
 function loaded.distrust_all()
@@ -74,14 +81,13 @@ end
 
 function loaded.drop_idle()
   local queue = get('loaded')
-  for _ = 1, queue and DROPPED_AT_ONCE + #batch.operations or 0 do
-    if queue.first == queue.next then return end
+  for _ = 1, DROPPED_AT_ONCE + #operations do
+    if not head.loaded_due_ms or head.loaded_due_ms > now then return end
     local field, is_full = queue_field(queue.first), queue.next - queue.first > MOST_LOADED
-    local name, queued_ms = unpack(get(field))
-    if queued_ms + IDLE_MS > now and not is_full then return end
+    local name = get(field)[1]
     set(field, false)
     queue.first = queue.first + 1
-    set('loaded', queue)
+    save_queue(queue)
     if is_full or get('loaded:' .. name).used_ms + IDLE_MS <= now then
       set('loaded:' .. name, false)
     else
@@ -89,3 +95,5 @@ function loaded.drop_idle()
     end
   end
 end
+
+return loaded
