@@ -17,10 +17,10 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.ids import new_id
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
-from saltgate.billing.metering.pruning import prune_records
 from saltgate.billing.metering.recorder import UsageRecorder
 from saltgate.billing.metering.spool import Spool, spool_folder
 from saltgate.billing.metering.transcripts import TranscriptRecorder
+from saltgate.billing.metering.upkeep import RecordUpkeep
 from saltgate.billing.operations.sweep import sweep
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.billing.workers.jobs import BillingJobs
@@ -58,7 +58,6 @@ _STATEMENT_SECONDS = 30
 _START_SECONDS = 5
 _LEAVE_SECONDS = 3
 _SWEEP_SECONDS = 60
-_PRUNE_SECONDS = 900
 _GAUGE_SECONDS = 0.5
 _ROUTING_BLOCK_TOKENS = 16
 
@@ -84,6 +83,7 @@ class Services:
         self.started_at = clock()
         self.is_draining = False
         self.database = Database(config.database_url, clock, statement_seconds=_STATEMENT_SECONDS)
+        self._upkeep = RecordUpkeep(self.database, config.database_url)
         self.catalog = Catalog(self.database, config.admin_key_hash, config.restore_id)
         self._live = LiveModels(config, engines, self.catalog, clock)
         self.models = ModelRegistry(self._live, self.catalog, clock)
@@ -168,6 +168,7 @@ class Services:
                 self._keep_sweeping,
                 self._keep_gauges,
                 self.status.broadcast.listen,
+                *([self._upkeep.keep_partitioning] if self.database.is_postgresql else []),
                 *([self._keep_pruning] if self.config.record_days else []),
                 *self.billing_jobs.jobs(self._limiter.is_running, self.config.response_gb * 10**9),
             ]
@@ -248,12 +249,7 @@ class Services:
     async def _keep_pruning(self) -> None:
         age = timedelta(days=self.config.record_days or 0)
         await self._link.has_joined.wait()  # by then the spools of dead workers have been replayed
-        while True:
-            with suppress(StoreError):
-                await prune_records(
-                    self.database, age, spool_folder(self.config.data_dir, self.installation_id)
-                )
-            await asyncio.sleep(_PRUNE_SECONDS)
+        await self._upkeep.keep_pruning(age, spool_folder(self.config.data_dir, self.installation_id))
 
     async def _keep_gauges(self) -> None:
         while True:

@@ -14,6 +14,7 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.columns import metadata
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.installation import salt_secret
+from saltgate.billing.metering.partitions.catalog import is_partition
 from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 from saltgate.billing.workers.catalog import Catalog
 
@@ -27,13 +28,12 @@ async def database(new_database_url):
 
 async def test_the_migrations_build_the_tables_that_the_code_expects(database):
     await migrations.upgrade(database)
+    options = {"include_name": lambda name, kind, _: kind != "table" or not is_partition(name)}
     async with database.read() as tx:
-        assert (
-            await tx.connection.run_sync(
-                lambda sync: compare_metadata(MigrationContext.configure(sync), metadata)
-            )
-            == []
+        differences = await tx.connection.run_sync(
+            lambda sync: compare_metadata(MigrationContext.configure(sync, opts=options), metadata)
         )
+    assert differences == []
 
 
 def test_the_files_names_give_the_revisions_in_alembics_order():

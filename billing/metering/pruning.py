@@ -14,6 +14,8 @@ from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
 from saltgate.billing.metering.attribution.erasure import forget_erasures
+from saltgate.billing.metering.partitions.catalog import DAY
+from saltgate.billing.metering.partitions.dropping import drop_partitions
 from saltgate.billing.metering.repository import add_rollups
 from saltgate.billing.metering.rollups import roll_up
 from saltgate.billing.metering.schemas import UsageRecord
@@ -44,7 +46,11 @@ class _PruningRequest(Struct, frozen=True):
 async def prune_records(
     database: Database, age: timedelta, spool_folder: Path, actor: str = SYSTEM_ACTOR
 ) -> Pruned:
-    """Delete the records older than `age`. It may be cut off anywhere, and run by several at once."""
+    """Delete the records of the days, in UTC, that are wholly older than `age`.
+
+    Partitions that have nothing newer are dropped, and the rest goes row by row. It may be cut off anywhere,
+    and run by several at once.
+    """
     before, obstacle = await _limit(database, age, spool_folder)
     # In a transaction of its own, so that whoever finds a record gone also finds the horizon past it.
     async with database.write(actor) as tx:
@@ -53,7 +59,7 @@ async def prune_records(
         await forget_erasures(tx, before)
         if actor != SYSTEM_ACTOR:
             await audit(tx, "records.prune", None, usage_records.name, _PruningRequest(age.days, before))
-    count, last_id = 0, ""
+    count, last_id = await drop_partitions(database, before), ""
     while True:
         async with throttled_write(database) as tx:
             ids = await _prune_some(tx, before, last_id)
@@ -74,7 +80,7 @@ async def _limit(database: Database, age: timedelta, folder: Path) -> tuple[date
         "spool": spooled,
         "idempotency_key": retriable,
     }
-    return min(((round_down(at), why) for why, at in limits.items() if at), key=lambda limit: limit[0])
+    return min(((round_down(at, DAY), why) for why, at in limits.items() if at), key=lambda limit: limit[0])
 
 
 def _oldest_spooled(folder: Path) -> datetime | None:
@@ -86,7 +92,7 @@ async def _prune_some(tx: Transaction, before: datetime, after_id: str) -> list[
     await tx.connection.execute(select(pruning).with_for_update())  # two at once could deadlock
     is_old = _records.id > after_id, _records.id < ids_from("req", before), _records.created_at < before
     some = select(_records.id).where(*is_old).order_by(_records.id).limit(RECORDS_AT_ONCE)
-    deletion = usage_records.delete().where(_records.id.in_(some)).returning(usage_records)
+    deletion = usage_records.delete().where(*is_old, _records.id.in_(some)).returning(usage_records)
     rows = (await tx.connection.execute(deletion)).mappings().all()
     if rows:
         await add_rollups(tx, pruned_usage, roll_up(map(UsageRecord.with_epoch, rows)))

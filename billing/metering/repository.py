@@ -2,11 +2,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Executable, Table, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, Executable, Table, exc, func, literal, select
 
 from saltgate.billing.accounts.repository import of_tenant
 from saltgate.billing.core.clock import round_down
-from saltgate.billing.core.errors import InvalidInputError, NotFoundError
+from saltgate.billing.core.errors import InvalidInputError, NotFoundError, StoreError
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.transaction import (
     Insert,
@@ -17,6 +17,8 @@ from saltgate.billing.core.store.transaction import (
     values_of,
 )
 from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span, admitted_between
+from saltgate.billing.metering.partitions.catalog import END_CHECK
+from saltgate.billing.metering.partitions.locks import hold_partitions
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
 from saltgate.billing.metering.schemas import (
     RecordPage,
@@ -35,7 +37,12 @@ _BATCH = 500
 async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[UsageRecord, int]]) -> set[str]:
     """Insert the records that are not there already, and return their ids."""
     rows = [values_of(record) | {"billing_epoch": epoch} for record, epoch in records_and_epochs]
-    return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
+    try:
+        return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
+    except exc.IntegrityError as error:
+        if END_CHECK in str(error.orig).partition("\n")[0]:  # as in an outage, the spool keeps them
+            raise StoreError("a record waits until the first partition has been given its end") from None
+        raise
 
 
 async def add_rollups(tx: Transaction, table: Table, rollups: Iterable[Rollup]) -> None:
@@ -153,6 +160,7 @@ async def has_pruned(
     tx: Transaction, tenant_id: str | None, start: datetime | None, end: datetime | None
 ) -> bool:
     """Whether the range has lost any records."""
+    await hold_partitions(tx)
     query = select(1).select_from(pruned_usage).where(*matching(pruned_usage, tenant_id=tenant_id))
     if start:
         query = query.where(pruned_usage.c.start >= round_down(start))

@@ -1,6 +1,18 @@
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, ForeignKey, Index, Integer, LargeBinary, Table, Text, column
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    column,
+)
 
 from saltgate.billing.accounts.tables import api_keys, tenant_table_of, tenants
 from saltgate.billing.caching.schemas import CacheReport
@@ -29,6 +41,7 @@ def _quantity_columns() -> list[Column[Any]]:
     ]
 
 
+# On PostgreSQL it is partitioned by ranges of id.
 usage_records = tenant_table_of(
     "usage_records",
     UsageRecord,
@@ -61,6 +74,24 @@ pruned_usage = Table(
     metadata,
     *_quantity_columns(),
     Index(None, "start"),  # whether a period has lost any records
+)
+
+# What a partition's records come to, until it is dropped and that is added to `pruned_usage`.
+partition_sums = Table(
+    "partition_sums",
+    metadata,
+    Column("partition_name", Text, primary_key=True),
+    *(Column(one.name, one.type, primary_key=one.primary_key, nullable=False) for one in pruned_usage.c),
+)
+
+summed_partitions = Table(
+    "summed_partitions",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("admitted_before", TimeColumn, nullable=False),
+    Column("summed_to", Text, nullable=False),
+    Column("later_ids", JSON, nullable=False),
+    Column("is_finished", Boolean, nullable=False),
 )
 
 pruning = Table(

@@ -22,6 +22,7 @@ from saltgate.billing.ledger.service import ledger_entries
 from saltgate.billing.metering.attribution.checks import AttributionCheck
 from saltgate.billing.metering.attribution.tables import attributed_spending, attributed_usage
 from saltgate.billing.metering.budget_totals import FOR_EVER, read_totals
+from saltgate.billing.metering.partitions.locks import hold_partitions
 from saltgate.billing.metering.repository import pruning_horizon
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup, roll_up
 from saltgate.billing.metering.schemas import UsageRecord
@@ -57,6 +58,7 @@ class Reconciliation:
 async def reconcile(database: Database) -> Reconciliation:
     """Find every difference in the books. It reads one snapshot, so a server may be running."""
     async with database.snapshot() as tx:
+        await hold_partitions(tx)
         budget_totals: dict[str, dict[BudgetTotal, Amount]] = defaultdict(dict)  # by tenant
         for total, spent in (await read_totals(tx)).items():
             budget_totals[total.tenant_id][total] = spent

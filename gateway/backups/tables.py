@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from types import GenericAlias
@@ -17,6 +18,8 @@ from saltgate.billing.core.amounts import Amount, encode_amount, restore_amount
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.columns import AmountColumn, TimeColumn
 from saltgate.billing.core.store.transaction import Transaction
+from saltgate.billing.metering.partitions.catalog import is_partition
+from saltgate.billing.metering.partitions.locks import hold_partitions
 
 _ROWS_AT_ONCE = 1000
 _BLOBS_AT_ONCE = 16  # each may be of megabytes
@@ -100,7 +103,9 @@ async def reflect(tx: Transaction, names: Collection[str]) -> list[sa.Table]:
 
 
 async def table_names(tx: Transaction) -> list[str]:
-    return await tx.connection.run_sync(lambda connection: sa.inspect(connection).get_table_names())
+    """Without the partitions of records, which are read and written through their table."""
+    names = await tx.connection.run_sync(lambda connection: sa.inspect(connection).get_table_names())
+    return [name for name in names if not is_partition(name)]
 
 
 def pack(rows: Row | list[Row]) -> bytes:
@@ -136,6 +141,9 @@ class Snapshot:
     @classmethod
     async def of(cls, tx: Transaction) -> Self:
         """Begin to read the database in `tx`, which must see one state of it throughout."""
+        with suppress(sa.exc.ProgrammingError):  # the checks below name a table that is missing
+            async with tx.connection.begin_nested():
+                await hold_partitions(tx)
         if (revision := await migrations.revision_of(tx)) is None:
             raise StoreError("this database is empty; give the server's --data-dir or --database-url")
         ours, found = migrations.tables_at(revision), set(await table_names(tx))

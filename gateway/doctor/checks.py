@@ -16,6 +16,7 @@ CHECKS: list[tuple[str, Check]] = [
     ("address", host.check_address),
     ("database", database.check_database),
     ("numbers", database.check_numbers),
+    ("partitions", database.check_partitions),
     ("redis", remote.check_redis),
     ("folders", host.check_folders),
     ("spool", host.check_spool),

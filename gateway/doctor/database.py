@@ -1,4 +1,4 @@
-"""Checks the database: its version, settings, schema and clock, and the numbers after a restore."""
+"""Checks the database: its version, settings, schema, partitions, clock, and numbers after a restore."""
 
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
@@ -11,6 +11,8 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.numbering import how_to_confirm, unconfirmed_series
+from saltgate.billing.metering.partitions.catalog import DEFAULT, may_change_partitions, size_of
+from saltgate.billing.metering.partitions.making import MOST_SCANNED_BYTES
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.doctor.host import is_writable
 from saltgate.gateway.store import is_unmade, run_job
@@ -43,6 +45,20 @@ def check_numbers(setup: Setup) -> Iterator[Finding]:
     for series in run_job(setup.config.database_url, unconfirmed_series) if setup.is_migrated else ():
         text = f"since a restore, none is issued; give the last that was with {how_to_confirm(series)}"
         yield Finding("warn", f"{series.replace('_', ' ')} numbers", text)
+
+
+def check_partitions(setup: Setup) -> Iterator[Finding]:
+    async def obstacle(tx: Transaction) -> str | None:
+        if not tx.is_postgresql:
+            return None
+        if not await may_change_partitions(tx):
+            return "this user does not own usage_records; make it the owner of that table and its partitions"
+        if (size := await size_of(tx, DEFAULT)) > MOST_SCANNED_BYTES:
+            return f"{DEFAULT} has {size / 1e6:,.0f} MB; prune it, or restore a backup into a new database"
+        return None
+
+    if setup.is_migrated and (found := run_job(setup.config.database_url, obstacle)):
+        yield Finding("warn", "partitions", f"none is made, so pruning is slow, because {found}")
 
 
 def _version(tx: Transaction, database: Database) -> Finding:
