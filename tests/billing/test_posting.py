@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 from msgspec import UNSET
 from msgspec.structs import astuple, replace
-from sqlalchemy import select
+from sqlalchemy import select, text
 
 from saltgate.billing.accounts.keys import issue_key
 from saltgate.billing.accounts.repository import close_epoch
@@ -150,6 +150,28 @@ async def test_both_ways_at_once_keep_the_books(books, use):
         await other.database.close()
     result = await reconcile(books.database)
     assert (result.records, result.differences) == (225, [])
+
+
+@pytest.mark.parametrize(("meanwhile", "kept"), [("renewal", [1, 2]), ("purge", [])])
+async def test_leases_respect_what_happened_while_they_waited_for_the_tenant(books, use, meanwhile, kept):
+    prefix = Prefix(use.caller.tenant.id, 0, "m", 1, block_hashes_of([0, 0], b"", "m", 1))
+
+    def lease(stop, expires_ms):
+        return [
+            Posting(use(), None, [CachePosting(Grant(prefix, [LeaseSpan(0, stop, 300, expires_ms)]), [1])])
+        ]
+
+    await commit_usage(books.database, lease(1, 1000))
+    async with books.database.write() as tx:
+        await (
+            post_usage(tx, lease(1, 3000)) if meanwhile == "renewal" else purge_cache(tx, prefix.tenant_id)
+        )
+        longer = asyncio.create_task(commit_usage(books.database, lease(2, 2000)))
+        waiting = text("SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))")
+        while tx.is_postgresql and not await tx.connection.scalar(waiting):
+            assert not longer.done()
+    await longer
+    assert sorted(await books.do(lambda tx: tx.connection.scalars(select(leases.c.stop)))) == kept
 
 
 POSTED_TABLES = (

@@ -17,6 +17,7 @@ _SETTINGS = {
     "synchronous_commit": "off",
     "plan_cache_mode": "force_generic_plan",  # planning takes several times as long as running
     "enable_seqscan": "off",  # a plan is kept, and may have been made while a table was small
+    "enable_bitmapscan": "off",
     "jit": "off",
 }
 _SET_LOCALLY = "SELECT " + ", ".join(f"set_config('{name}', '{to}', true)" for name, to in _SETTINGS.items())
