@@ -111,11 +111,12 @@ class LLM:
         """
         chat, tokenizer = chat_of(messages), self._core.tokenizer
         encoded = tokenizer.encode_chat_at(chat, [], self._core.info.max_model_len)
-        self._core.info.check(encoded.token_ids, sampling)
+        token_ids = encoded.token_ids.tolist()
+        self._core.info.check(token_ids, sampling)
         grammars = grammars_for(chat, encoded.layout, sampling.constraint)
         grammar = _compiling(grammars[0]) if grammars else None
-        preparation = Preparer(sampling, tokenizer).prepare(encoded.token_ids, None, encoded.layout)
-        prompts = [(encoded.token_ids, preparation)]
+        preparation = Preparer(sampling, tokenizer).prepare(token_ids, None, encoded.layout)
+        prompts = [(token_ids, preparation)]
         return self._run(prompts, sampling, salt, grammar, opens_turn=True, images=encoded.images)[0]
 
     def _run(

@@ -163,6 +163,7 @@ class Services:
                 self._membership.keep_tending,
                 self._recorder.keep_replaying,
                 self.leasing.follow_purges,
+                partial(self.models.memory.keep_sweeping, self.catalog.cache_epochs),
                 self.tally.keep_saving,
                 self._transcripts.keep_saving,
                 self._keep_sweeping,

@@ -6,8 +6,8 @@ Unlike the engine's block hashes they do not depend on the weights, so a lease o
 import hashlib
 from array import array
 from base64 import b64encode
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, Self
 
 import msgspec
 from msgspec import Struct, field
@@ -17,6 +17,17 @@ HASH_LENGTH = 12
 """Characters in a hash: 72 bits, in Base64."""
 
 _BYTES = HASH_LENGTH * 3 // 4
+_BLOCKS_IN_A_RUN = 32
+_RUNS = "block hashes"
+
+_in_order = msgspec.json.Encoder(order="sorted")
+
+
+class HashMemory(Protocol):
+    """Keeps hashes for the next prompt that begins in the same way."""
+
+    def get(self, kind: str, source: bytes) -> bytes | None: ...
+    def put(self, kind: str, source: bytes, result: bytes) -> None: ...
 
 
 class Prefix(Struct, frozen=True):
@@ -56,24 +67,51 @@ def hash_at(block_hashes: str, index: int) -> str:
 
 
 def block_hashes_of(
-    token_ids: list[int], salt: bytes, model: str, block_size: int, images: Mapping[int, bytes] | None = None
+    token_ids: Sequence[int],
+    salt: bytes,
+    model: str,
+    block_size: int,
+    images: Mapping[int, bytes] | None = None,
+    memory: HashMemory | None = None,
 ) -> str:
-    """`images` identifies those that begin in each block, by its index. Their token ids are all alike."""
+    """`images` identifies those that begin in each block, by its index. Their token ids are all alike.
+
+    Ending a hash costs far more than going on with one. So a run of blocks is first hashed in one piece, and
+    that digest, which covers the salt and all that came before, finds the run's hashes in `memory`.
+    """
     tokens, step = array("I", token_ids).tobytes(), block_size * array("I").itemsize
-    blocks = [tokens[stop - step : stop] for stop in range(step, len(tokens) + 1, step)]
-    for index, identity in (images or {}).items():
-        if index < len(blocks):
-            blocks[index] += identity
-    return _chain(salt, [msgspec.json.encode(["blocks", model, block_size]), *blocks])
+    count, running, images = len(tokens) // step, _begun(salt), images or {}
+    runs_with_images = {index // _BLOCKS_IN_A_RUN for index in images}
+
+    def blocks(indexes: range) -> list[bytes]:
+        return [tokens[at * step : (at + 1) * step] + images.get(at, b"") for at in indexes]
+
+    hashes = [_chain(running, [msgspec.json.encode(["blocks", model, block_size])])]
+    for number, first in enumerate(range(0, count, _BLOCKS_IN_A_RUN)):
+        run = range(first, min(first + _BLOCKS_IN_A_RUN, count))
+        if memory is None or len(run) < _BLOCKS_IN_A_RUN or number in runs_with_images:
+            hashes.append(_chain(running, blocks(run)))
+            continue
+        before = running.copy()
+        running.update(tokens[run.start * step : run.stop * step])
+        if (known := memory.get(_RUNS, digest := running.digest())) is None:
+            memory.put(_RUNS, digest, known := _chain(before, blocks(run)))
+        hashes.append(known)
+    return b"".join(hashes).decode()
 
 
 def message_hashes_of(messages: Iterable[Mapping[str, object]], salt: bytes) -> str:
-    return _chain(salt, (msgspec.json.encode(message, order="sorted") for message in messages))
+    return _chain(_begun(salt), map(_in_order.encode, messages)).decode()
 
 
-def _chain(salt: bytes, parts: Iterable[bytes]) -> str:
-    running, digests = hashlib.sha256(hashlib.sha256(salt).digest()), []
+def _begun(salt: bytes) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(salt).digest())
+
+
+def _chain(running: "hashlib._Hash", parts: Iterable[bytes]) -> bytes:
+    """Adds each part to `running`, and returns the hash after each."""
+    digests = []
     for part in parts:
         running.update(part)
         digests.append(running.digest()[:_BYTES])
-    return b64encode(b"".join(digests)).decode()
+    return b64encode(b"".join(digests))

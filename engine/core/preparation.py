@@ -1,5 +1,7 @@
 """The part of a request that needs the tokenizer. Callers do it, so that it holds up no step."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -39,13 +41,17 @@ class Preparer:
         self._tokenizer = tokenizer
         self._bad_words = spellings_of(sampling.bad_words, tokenizer)
 
-    def prepare(self, token_ids: list[int], text: str | None, layout: ReplyLayout | None) -> Preparation:
+    def prepare(self, token_ids: Sequence[int], text: str | None, layout: ReplyLayout | None) -> Preparation:
         """A prompt that was given as text has its `text`, and a chat has the `layout` of its reply."""
         sampling, tokenizer = self._sampling, self._tokenizer
         state: ReasoningState = "over"
         if layout:
             state = reasoning.state_in(layout)
         elif sampling.reasoning_budget is not None and not sampling.constraint:  # which leaves no room for it
-            state = reasoning.state_after(token_ids, tokenizer)
-        echo = Echo(token_ids, text, tokenizer, is_scored=sampling.scores_prompt) if sampling.echo else None
+            state = reasoning.state_after(list(token_ids), tokenizer)
+        echo = (
+            Echo(list(token_ids), text, tokenizer, is_scored=sampling.scores_prompt)
+            if sampling.echo
+            else None
+        )
         return Preparation(self._bad_words, state, echo)

@@ -1,14 +1,29 @@
 """The framing of every message between the engine and another process: a four-byte length, then a payload."""
 
+from array import array
 from collections.abc import Callable, Iterator
 
 import msgspec
+import numpy as np
 
 READ_SIZE = 1 << 20
 """How many bytes to ask a socket or a pipe for at once."""
 
 _HEADER_SIZE = 4
-_encoder = msgspec.msgpack.Encoder()
+_ARRAY_32, _UINT_32 = b"\xdd", 0xCE  # MessagePack's marks
+_MARKED_NUMBER = np.dtype([("mark", "u1"), ("number", ">u4")])
+
+
+def _as_a_list(token_ids: object) -> msgspec.Raw:
+    """An array of token ids as the list that its reader decodes, without making an object of each."""
+    if not (isinstance(token_ids, array) and token_ids.typecode == "I"):
+        raise NotImplementedError(f"cannot send a {type(token_ids).__name__}")
+    items = np.empty(len(token_ids), _MARKED_NUMBER)
+    items["mark"], items["number"] = _UINT_32, token_ids
+    return msgspec.Raw(_ARRAY_32 + len(items).to_bytes(4) + items.tobytes())
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_as_a_list)
 
 
 def frame(message: object) -> bytes:

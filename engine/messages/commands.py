@@ -1,5 +1,6 @@
 """What an engine is asked."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
@@ -98,7 +99,7 @@ class Generate(Struct, frozen=True, tag=True):
     """
 
     request_id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: SamplingParams
     salt: bytes
     allowance: Allowance | None = None
@@ -160,7 +161,7 @@ class Probe(Struct, frozen=True, tag=True):
     """
 
     request_id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     salt: bytes
     tiles: list[PromptTile] = []
     renewed: list[RetainedRange] = []

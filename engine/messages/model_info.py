@@ -1,5 +1,9 @@
 """What an engine says of itself, before anything else."""
 
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
 from msgspec import Struct
 
 from saltgate.engine.checkpoints.modules import ModelKind
@@ -40,7 +44,7 @@ class ModelInfo(Struct, frozen=True, tag=True):
         """The tokens that can be retained. With a disk tier, RAM only holds copies."""
         return self.tier_sizes.disk or self.tier_sizes.ram
 
-    def check(self, prompt: list[int], sampling: SamplingParams) -> None:
+    def check(self, prompt: Sequence[int], sampling: SamplingParams) -> None:
         """Raise `InvalidRequestError` unless the model can serve this."""
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param="prompt")
@@ -57,6 +61,12 @@ class ModelInfo(Struct, frozen=True, tag=True):
             "stop_token_ids": sampling.stop_token_ids,
         }
         for name, token_ids in token_fields.items():
-            if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
+            if token_ids and not _are_below(self.vocab_size, token_ids):
                 message = f"'{name}' has a token id outside the vocabulary (0 to {self.vocab_size - 1})."
                 raise InvalidRequestError(message, param=name)
+
+
+def _are_below(bound: int, token_ids: Sequence[int]) -> bool:
+    if isinstance(token_ids, array):  # as a tokenizer gives them, without a sign
+        return bool(np.asarray(token_ids).max() < bound)
+    return min(token_ids) >= 0 and max(token_ids) < bound

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from functools import cached_property
 from itertools import count
 
 from saltgate.engine.text.chat import Json, Message, each_text
@@ -65,8 +66,11 @@ class TextBeforeCalls:
 
     def __init__(self, calls: CallFormat) -> None:
         self._calls = calls
-        self._nonce = secrets.token_hex(12)
         self._texts: dict[str, str] = {}
+
+    @cached_property
+    def _nonce(self) -> str:
+        return secrets.token_hex(12)
 
     def taken_from(self, message: Message) -> Message:
         if not (message.get("tool_calls") and message["content"]):
@@ -78,6 +82,8 @@ class TextBeforeCalls:
 
     def put_back(self, prompt: str) -> str:
         """A template may repeat a call's name in its result, so only the first mark of a turn counts."""
+        if not self._texts:
+            return prompt
         pieces = re.split(f"{self._nonce}([0-9]+)x", prompt)
         opening, closing = self._calls.around_text
         for at in range(1, len(pieces), 2):

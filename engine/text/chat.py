@@ -136,5 +136,8 @@ def each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [each_text(item, change) for item in value]
     if hasattr(value, "items"):
-        return {change(key): each_text(item, change) for key, item in value.items()}
+        return {
+            change(key): change(item) if isinstance(item, str) else each_text(item, change)
+            for key, item in value.items()
+        }
     return value

@@ -1,6 +1,7 @@
 """Lays a chat's images out in its prompt. Their sizes decide that, so none is decoded until it is wanted."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -54,11 +55,11 @@ class PromptImages:
                 self._sources.append((image, at))
                 grown += shape.tokens - 1
 
-    def widened(self, token_ids: list[int], placeholder: int) -> list[int]:
+    def widened(self, token_ids: "array[int]", placeholder: int) -> "array[int]":
         """The prompt with all the tokens of each tile, in place of one."""
-        wide, start = [], 0
+        wide, start = array("I"), 0
         for place, tile in zip(self._places, self.tiles, strict=True):
-            wide += token_ids[start:place] + [placeholder] * tile.shape.tokens
+            wide += token_ids[start:place] + array("I", [placeholder]) * tile.shape.tokens
             start = place + 1
         return wide + token_ids[start:]
 

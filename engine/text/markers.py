@@ -3,37 +3,54 @@
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 _SLICE = 1 << 16  # characters in one search, which holds the interpreter lock
 
 
 class MarkerEscaper:
-    """Can `apply` placeholders that nobody can guess in place of markers, and `undo` that."""
+    """Can `apply` placeholders that nobody can guess in place of markers, and `undo` that.
+
+    A placeholder is the `stem`, a number and an "x": only what every template filter leaves as it is.
+    """
 
     def __init__(self, markers: Iterable[str]) -> None:
-        nonce = secrets.token_hex(12)
-        # Letters and digits only, which every template filter leaves as they are.
-        self.placeholders = {marker: f"x{nonce}n{index}x" for index, marker in enumerate(markers)}
-        self.apply = _Swap(self.placeholders)
-        self.undo = _Swap({placeholder: marker for marker, placeholder in self.placeholders.items()})
+        self.stem = f"x{secrets.token_hex(12)}n"
+        self.placeholders = {marker: f"{self.stem}{index}x" for index, marker in enumerate(markers)}
+        self.apply = _Swap(self.placeholders, {marker[:1] for marker in self.placeholders})
+        self.undo = _Swap({one: marker for marker, one in self.placeholders.items()}, {self.stem})
 
 
 class _Swap:
-    def __init__(self, replacements: Mapping[str, str]) -> None:
+    """All that it replaces begins with one of `beginnings`, which are much quicker to look for."""
+
+    def __init__(self, replacements: Mapping[str, str], beginnings: Collection[str]) -> None:
         self._replacements = replacements
+        self._beginnings = beginnings
         self._pattern = re.compile(_any_of(replacements) if replacements else r"(?!)")
         self._longest = max(map(len, replacements), default=0)
 
+    def may_change(self, text: str) -> bool:
+        for beginning in self._beginnings:  # noqa: SIM110  (a generator would take longer than the search)
+            if beginning in text:
+                return True
+        return False
+
     def __call__(self, text: str) -> str:
+        if not self.may_change(text):
+            return text
         pieces: list[str] = []
         position = 0
-        for found in self.matches(text):
+        for found in self._matches(text):
             pieces += text[position : found.start()], self._replacements[found[0]]
             position = found.end()
         return "".join([*pieces, text[position:]])
 
-    def matches(self, text: str) -> Iterator[re.Match[str]]:
+    def occurs_over(self, most: int, texts: Iterable[str]) -> bool:
+        found = chain.from_iterable(map(self._matches, filter(self.may_change, texts)))
+        return any(islice(found, most, None))
+
+    def _matches(self, text: str) -> Iterator[re.Match[str]]:
         position = 0
         while position < len(text):
             stop = position + _SLICE

@@ -4,7 +4,6 @@ A template may trim, repeat, reorder or drop text. So all that follows the posit
 prompt that this makes is compared with the real one.
 """
 
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from saltgate.engine.text.chat import Chat, Json, Message, Tool
@@ -41,7 +40,11 @@ def perturbed_after(chat: Chat, point: MessagePosition | ToolPosition) -> Chat:
 
 
 def common_length(one: str, other: str) -> int:
-    return bisect_left(range(1, len(one) + 1), True, key=lambda length: not other.startswith(one[:length]))
+    same, most = 0, min(len(one), len(other))
+    while same < most:
+        middle = (same + most + 1) // 2
+        same, most = (middle, most) if other.startswith(one[same:middle], same) else (same, middle - 1)
+    return same
 
 
 def _perturbed(message: Message, character: int | None, kept_calls: int) -> Message:

@@ -1,11 +1,10 @@
 """From prompts and chats to token ids, and from token ids to bytes."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from array import array
+from collections.abc import Sequence
 from datetime import datetime
-from itertools import accumulate, chain, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -18,8 +17,10 @@ from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.chat_images import NO_IMAGES, ImageMarkers, LaidOutImage, PromptImages
 from saltgate.engine.text.formats import TAGGED, THINK, ReplyLayout, reasoning_format_of
 from saltgate.engine.text.markers import MarkerEscaper
+from saltgate.engine.text.pending import Pending
 from saltgate.engine.text.positions import MessagePosition, ToolPosition, common_length, perturbed_after
 from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
+from saltgate.engine.text.segments import NO_MEMORY, Memory, SegmentedText, Separators
 from saltgate.engine.text.template import ChatTemplate, TemplateError, local_time, read_templates
 from saltgate.engine.text.tiktoken_model import read_tiktoken_model
 from saltgate.engine.text.token_bytes import decoder_of
@@ -30,7 +31,7 @@ from saltgate.engine.vision.families import usable_vision_plan
 class EncodedChat(NamedTuple):
     """A chat's tokens. `offsets` has, for each position, how many of them owe nothing to what follows it."""
 
-    token_ids: list[int]
+    token_ids: "array[int]"
     offsets: list[int]
     layout: ReplyLayout
     ignored: Sequence[Ignored]
@@ -69,6 +70,7 @@ class Tokenizer:
         self._control = MarkerEscaper(token.content for token in markers.values())
         self._quoted = MarkerEscaper(token.content for token in markers.values())
         self._marker_ids = self._add_placeholders(markers)
+        self._separators = Separators.among(self._inner.get_added_tokens_decoder(), self._control.stem)
         self._renderer: PromptRenderer | None = None
         reasoning = reasoning_format_of(source, vocabulary) if "default" in templates else None
         self.thinks, self.reasoning = reasoning is not None, reasoning or THINK
@@ -99,44 +101,66 @@ class Tokenizer:
         return self.has_chat_template and self._image_token_id is not None
 
     def encode(self, text: str, limit: int) -> list[int]:
-        """Tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
-        with self._encoder_for([text], limit) as encoder:
-            ids = self._before + self._ids(encoder.ids(self._control.apply(text), limit)) + self._after
-        return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
+        return self.begin(text, limit).finish()
 
     def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
-        """Tokenize a conversation. Markers inside the messages stay text."""
-        return self.encode_chat_at(Chat(messages), [], limit).token_ids
+        return self.encode_chat_at(Chat(messages), [], limit).token_ids.tolist()
 
     def encode_chat_at(
         self, chat: Chat, points: Sequence[MessagePosition | ToolPosition], limit: int
     ) -> EncodedChat:
-        """Tokenizes a chat and finds its `points`. Offsets never fall, however the template orders them."""
+        return self.begin_chat(chat, points, limit).finish()
+
+    def begin(self, text: str, limit: int, memory: Memory = NO_MEMORY) -> Pending[list[int]]:
+        """Begins to tokenize a raw prompt. Its author lays it out, so markers in it are control tokens."""
+        self._check_size([text], limit)
+
+        def framed(own: "array[int]") -> list[int]:
+            ids = [*self._before, *own, *self._after]
+            return ids[1:] if ids[:2] == [self._bos_token_id] * 2 else ids
+
+        return self._tokens_of(self._control.apply(text), [], limit, memory).then(
+            lambda found: framed(found[0])
+        )
+
+    def begin_chat(
+        self,
+        chat: Chat,
+        points: Sequence[MessagePosition | ToolPosition],
+        limit: int,
+        memory: Memory = NO_MEMORY,
+    ) -> Pending[EncodedChat]:
+        """Begins to tokenize a chat, in whose messages markers stay text, and to find its `points`.
+
+        Offsets never fall, however the template orders them, and leave out a token that spans the point.
+        The template always runs on the whole chat, since a new turn may change how it shows any earlier one.
+        """
         if len(chat.messages) > limit:
             raise _too_long(limit)
         images = self._laid_out(chat)
         now = local_time()  # once, or a date that changed between two renderings would pass for a point
-        with self._encoder_for(chat.texts(), limit) as encoder:
-            # The template writes BOS where the model wants one.
-            (text, layout, ignored), shown = self._render(chat, images, now)
-            runs = list(encoder.runs(text, limit)) if points else []
-            ids = self._ids(
-                chain.from_iterable(run.ids for run in runs) if points else encoder.ids(text, limit)
-            )
+        self._check_size(chat.texts(), limit)
+        (text, layout, ignored), shown = self._render(chat, images, now)  # with BOS, if the model wants one
         others = (self._render(perturbed_after(chat, point), images, now)[0].text for point in points)
-        cuts = accumulate((common_length(text, other) for other in others), max)
-        # A token that spans the place is left out.
-        offsets = [sum(bisect_right(run.ends, cut) for run in runs) for cut in cuts]
-        if not images:
-            return EncodedChat(ids, offsets, layout, ignored, NO_IMAGES)
-        placed = self._placed(images, shown, ids, limit)
-        ids, offsets = placed.widened(ids, self._image_placeholder), list(map(placed.widened_offset, offsets))
-        return EncodedChat(ids, offsets, layout, ignored, placed)
+        cuts = list(accumulate((common_length(text, other) for other in others), max))
+
+        def with_images(ids: "array[int]", offsets: list[int]) -> EncodedChat:
+            if not images:
+                return EncodedChat(ids, offsets, layout, ignored, NO_IMAGES)
+            placed = self._placed(images, shown, ids, limit)
+            wide = placed.widened(ids, self._image_placeholder)
+            return EncodedChat(wide, list(map(placed.widened_offset, offsets)), layout, ignored, placed)
+
+        return self._tokens_of(text, cuts, limit, memory).then(lambda found: with_images(*found))
+
+    def has_more_markers(self, most: int, texts: list[str]) -> bool:
+        return self._control.apply.occurs_over(most, texts)
 
     def encode_reply(self, text: str) -> list[int]:
         """Tokenize part of a reply as the model would write it."""
         escaped_text = self._reply_marker.sub(lambda found: self._control.placeholders[found[0]], text)
-        return self._ids(self._inner.encode(escaped_text, add_special_tokens=False).ids)
+        ids = self._inner.encode(escaped_text, add_special_tokens=False).ids
+        return [self._marker_ids.get(token_id, token_id) for token_id in ids]
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._decoder.read(self._inner.id_to_token(token_id) or "")
@@ -162,7 +186,7 @@ class Tokenizer:
         return []
 
     def _placed(
-        self, images: list[LaidOutImage], shown: list[LaidOutImage], token_ids: list[int], limit: int
+        self, images: list[LaidOutImage], shown: list[LaidOutImage], token_ids: Sequence[int], limit: int
     ) -> PromptImages:
         """Finds the tiles of the images that are `shown`, in a prompt that has one token for each tile."""
         places = [at for at, token_id in enumerate(token_ids) if token_id == self._image_token_id]
@@ -196,19 +220,23 @@ class Tokenizer:
             text = "".join(one if isinstance(one, str) else images[one].layout.text for one in pieces)
         return prompt._replace(text=self._quoted.undo(self._control.apply(text))), shown
 
-    @contextmanager
-    def _encoder_for(self, texts: list[str], limit: int) -> Iterator[WindowedEncoder]:
-        """Yields an encoder. What cannot fit is refused first, before templates and placeholders grow it."""
-        markers = chain.from_iterable(map(self._control.apply.matches, texts))
-        if sum(map(len, texts)) > limit * self._longest_token or any(islice(markers, limit, None)):
+    def _check_size(self, texts: list[str], limit: int) -> None:
+        """Refuses what cannot fit, before templates and placeholders grow it."""
+        if sum(map(len, texts)) > limit * self._longest_token or self.has_more_markers(limit, texts):
             raise _too_long(limit)
-        try:
-            yield WindowedEncoder(self._inner, self._longest_token)
-        except TooManyTokensError:
-            raise _too_long(limit) from None
 
-    def _ids(self, inner_ids: Iterable[int]) -> list[int]:
-        return [self._marker_ids.get(token_id, token_id) for token_id in inner_ids]
+    def _tokens_of(
+        self, text: str, cuts: list[int], limit: int, memory: Memory
+    ) -> "Pending[tuple[array[int], list[int]]]":
+        segments = SegmentedText(text, cuts, self._separators, self._marker_ids, memory)
+
+        def finish() -> "tuple[array[int], list[int]]":
+            try:
+                return segments.encode(WindowedEncoder(self._inner, self._longest_token), limit)
+            except TooManyTokensError:
+                raise _too_long(limit) from None
+
+        return Pending(segments.new_bytes, finish)
 
     def _add_placeholders(self, markers: dict[int, tokenizers.AddedToken]) -> dict[int, int]:
         """Adds each marker's placeholder to the vocabulary. Returns the markers' ids by placeholder id."""

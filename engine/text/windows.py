@@ -62,12 +62,12 @@ class WindowedEncoder:
         [head] = self._inner.encode_batch_fast([text[:WINDOW]], add_special_tokens=False)
         if len(text) <= WINDOW:
             return list(head.ids)
-        _check(len(head), limit)
+        check_count(len(head), limit)
         # Windows take twice the time, so a text that is likely to fit, and in little memory, is read whole.
         is_likely_to_fit = len(head) * len(text) / WINDOW <= min(limit, _MOST_TOKENS_AT_ONCE)
         if is_likely_to_fit and len(text) <= min(_WIDEST, _MOST_CHARACTERS_A_TOKEN * limit):
             [whole] = self._inner.encode_batch_fast([text], add_special_tokens=False)
-            _check(len(whole), limit)
+            check_count(len(whole), limit)
             return list(whole.ids)
         return [token_id for run in self.runs(text, limit) for token_id in run.ids]
 
@@ -75,7 +75,7 @@ class WindowedEncoder:
         """Yields the text's tokens a window at a time. Raises `TooManyTokensError` well past `limit`."""
         window, first, count = self._read(text, 0, WINDOW), 0, 0
         while window.stop < len(text):
-            _check(count + len(window.ids) - first, limit)
+            check_count(count + len(window.ids) - first, limit)
             seam = window.stop - self._margin
             if following := self._following(text, window, seam):
                 last = window.index_at(seam)
@@ -105,6 +105,6 @@ class WindowedEncoder:
         return _Window(start, stop, encoding.ids, [start + end for _, end in encoding.offsets])
 
 
-def _check(count: int, limit: int) -> None:
+def check_count(count: int, limit: int) -> None:
     if count > limit + _CUT_SLACK:
         raise TooManyTokensError

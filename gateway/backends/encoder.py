@@ -9,6 +9,7 @@ from typing import cast
 from saltgate.engine import messages
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.segments import Memory
 from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
@@ -62,10 +63,10 @@ class EncoderBackend(EngineBase):
             partial(tokenize_inputs, inputs, encoding, self._tokenizer, self.max_model_len)
         )
 
-    async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
+    async def render(self, prompts: list[Prompt], sampling: SamplingParams, memory: Memory) -> list[Rendered]:
         raise wrong_route("This model", self.kind)
 
-    async def count_tokens(self, prompt: Conversation) -> int:
+    async def count_tokens(self, prompt: Conversation, memory: Memory) -> int:
         raise wrong_route("This model", self.kind)
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:

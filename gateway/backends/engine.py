@@ -11,6 +11,8 @@ from saltgate.engine.core.preparation import Preparer
 from saltgate.engine.errors import InvalidRequestError, NoRoomError
 from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.pending import Pending, all_of
+from saltgate.engine.text.segments import NO_MEMORY, Memory
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
@@ -24,9 +26,8 @@ from saltgate.gateway.backends.interface import (
 )
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.backends.showing import text_of
-from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
+from saltgate.gateway.backends.tokenizing import begin_rendering, count_tokens, tokenized
 from saltgate.gateway.errors import ApiError, invalid, model_failed
-from saltgate.gateway.fairness import requester
 from saltgate.gateway.prompts import Conversation, Prompt
 
 MAX_ECHOED = 2**19
@@ -52,13 +53,19 @@ class EngineBackend(EngineBase):
         has = frozenset((*FEATURES, *SAMPLING_FIELDS)) - lacks
         return Capabilities(has, frozenset(lacks), self.precision, self._engine.info.takes_images)
 
-    async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
-        return await requester.current().in_thread(lambda: self._render_all(prompts, sampling))
+    async def render(
+        self, prompts: list[Prompt], sampling: SamplingParams, memory: Memory = NO_MEMORY
+    ) -> list[Rendered]:
+        def begin() -> Pending[list[Rendered]]:
+            each = all_of([self._begin(prompt, sampling, memory) for prompt in prompts])
+            return each.then(lambda rendered: self._prepared(prompts, rendered, sampling))
 
-    async def count_tokens(self, prompt: Conversation) -> int:
-        return await requester.current().in_thread(
-            lambda: count_tokens(prompt, self._tokenizer, self.max_model_len)
-        )
+        reads_back = sampling.reasoning_budget is not None and not isinstance(prompts[0], Conversation)
+        is_plain = not (sampling.echo or sampling.bad_words or sampling.constraint or reads_back)
+        return await tokenized(prompts, self._tokenizer, begin, is_plain=is_plain)
+
+    async def count_tokens(self, prompt: Conversation, memory: Memory) -> int:
+        return await count_tokens(prompt, self._tokenizer, self.max_model_len, memory)
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         if rendered.preparation.is_scored:
@@ -116,8 +123,21 @@ class EngineBackend(EngineBase):
         except InvalidRequestError as error:  # about an image, which is decoded only when the engine wants it
             raise invalid(error.param, str(error)) from error
 
-    def _render_all(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
-        rendered = [self._render(prompt, sampling) for prompt in prompts]
+    def _begin(self, prompt: Prompt, sampling: SamplingParams, memory: Memory) -> Pending[Rendered]:
+        if isinstance(prompt, Conversation) and not self._engine.info.takes_images:
+            prompt = text_of(prompt)  # an upstream of its pool is shown the images, and leases know the text
+        rendering = begin_rendering(prompt, self._tokenizer, self.max_model_len, memory, sampling.constraint)
+        return rendering.then(lambda rendered: self._checked(rendered, sampling))
+
+    def _checked(self, rendered: Rendered, sampling: SamplingParams) -> Rendered:
+        self._engine.info.check(rendered.token_ids, sampling)
+        if rendered.grammars:
+            sampling.check_for_grammar()
+        return rendered
+
+    def _prepared(
+        self, prompts: list[Prompt], rendered: list[Rendered], sampling: SamplingParams
+    ) -> list[Rendered]:
         if sampling.echo:
             _check_size_of_echo(sum(one.tokens for one in rendered), sampling)
         preparer, prepared = Preparer(sampling, self._tokenizer), list[Rendered]()
@@ -126,16 +146,6 @@ class EngineBackend(EngineBase):
             preparation = preparer.prepare(one.token_ids, prompt if isinstance(prompt, str) else None, layout)
             prepared.append(replace(one, preparation=preparation))
         return prepared
-
-    def _render(self, prompt: Prompt, sampling: SamplingParams) -> Rendered:
-        if isinstance(prompt, Conversation) and not self._engine.info.takes_images:
-            prompt = text_of(prompt)  # an upstream of its pool is shown the images, and leases know the text
-        with naming_the_field_of(prompt):
-            rendered = tokenize(prompt, self._tokenizer, self.max_model_len, sampling.constraint)
-            self._engine.info.check(rendered.token_ids, sampling)
-        if rendered.grammars:
-            sampling.check_for_grammar()
-        return rendered
 
 
 def _check_size_of_echo(prompt_tokens: int, sampling: SamplingParams) -> None:

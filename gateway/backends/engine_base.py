@@ -1,7 +1,7 @@
 """What our own engine is as a backend, whichever kind of model it runs."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
 from saltgate.billing.models.listing import Precision
@@ -27,7 +27,7 @@ class EngineClient(CacheRetention, Protocol):
     def is_ready(self) -> bool: ...
 
     def loads(self) -> list[EngineLoad]: ...
-    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
+    async def cached_tokens(self, prompt: Sequence[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
     def generate(
         self, request: messages.Generate, control: JobControl, images: PromptImages
     ) -> AsyncIterator[Event]: ...

@@ -15,6 +15,7 @@ from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.text.reader import ReplyReader
+from saltgate.engine.text.segments import Memory
 from saltgate.gateway.backends.capabilities import Capabilities
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.output import Output
@@ -35,7 +36,7 @@ class Rendered(Struct, frozen=True):
     the most. The reply is to keep to the first of `grammars` that can be compiled.
     """
 
-    prompt: Prompt | EncoderInputs
+    prompt: Prompt | Sequence[int] | EncoderInputs
     tokens: int
     estimate: int | None = None
     marker_offsets: Sequence[int] = ()
@@ -51,9 +52,9 @@ class Rendered(Struct, frozen=True):
         return self.tokens if self.estimate is None else self.estimate
 
     @property
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> Sequence[int]:
         """The prompt, if its backend renders to token ids."""
-        return cast(list[int], self.prompt)
+        return cast(Sequence[int], self.prompt)
 
     @property
     def inputs(self) -> EncoderInputs:
@@ -212,10 +213,10 @@ class Backend(Protocol):
     async def answers(self) -> bool:
         """Whether it soon answers the smallest request of its kind."""
 
-    async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
-        """Raises `InvalidRequestError` for what the model is known to refuse."""
+    async def render(self, prompts: list[Prompt], sampling: SamplingParams, memory: Memory) -> list[Rendered]:
+        """Raises `InvalidRequestError` for what the model is known to refuse. `memory` is their salt's."""
 
-    async def count_tokens(self, prompt: Conversation) -> int:
+    async def count_tokens(self, prompt: Conversation, memory: Memory) -> int:
         """Counts even a prompt that is too long to be served."""
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:

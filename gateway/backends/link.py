@@ -81,7 +81,11 @@ class EngineLink:
         return [EngineLoad("ready", self.occupancy.load, self._prompts.per_second, self._outputs.per_second)]
 
     async def cached_tokens(
-        self, prompt: list[int], salt: bytes, tiles: list[PromptTile], renewed: Sequence[RetainedRange] = ()
+        self,
+        prompt: Sequence[int],
+        salt: bytes,
+        tiles: list[PromptTile],
+        renewed: Sequence[RetainedRange] = (),
     ) -> int:
         # The engine answers before it reads on, so other workers may use the same id.
         probe = messages.Probe(f"question/{next(self._questions)}", prompt, salt, tiles, list(renewed))

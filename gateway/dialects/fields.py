@@ -21,6 +21,7 @@ from saltgate.gateway.dialects.unknown import known_part
 from saltgate.gateway.errors import ApiError, conflicting, invalid, missing_parameter
 from saltgate.gateway.http.bodies import parse_object
 from saltgate.gateway.omissions import Omissions
+from saltgate.gateway.prompts import CacheOptions
 from saltgate.gateway.validation import validated
 
 T = TypeVar("T")
@@ -121,6 +122,10 @@ class SamplingFields(AttributedBody, frozen=True, kw_only=True):
     guided_regex: str | None = None
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
+
+    def salted(self) -> CacheOptions:
+        """The options that only divide the tenant's cache."""
+        return CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key)
 
     def sampling(self, **translated: Any) -> SamplingParams:
         """The sampling fields, with those that the dialect has `translated` from names of its own."""

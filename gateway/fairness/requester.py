@@ -23,6 +23,7 @@ _UNCHARGED_SECONDS = 0.002  # most requests are exempt sooner, which spares them
 _LONGEST_THROTTLE_SECONDS = 4  # less than probes usually wait
 _SMALL_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024
+INLINE_TEXT_BYTES = 256 * 1024
 
 _ranks = itertools.count()
 
@@ -46,6 +47,7 @@ class Requester:
         self.owner = owner
         self.input_bytes = 0
         self.has_long_work = False  # however small its input is, as an image may be
+        self.is_mostly_text = False  # its input has few values for its size, and so is quick to walk
         self.is_patient = is_patient
         self.checks: list[Callable[[], None]] = []
         self.hold_copies: Callable[[int], None] = hold_nothing
@@ -56,6 +58,18 @@ class Requester:
         self._uncharged_seconds = 0.0  # on the event loop
         self._turn: Turn | None = None
         self._turn_began = self._step_began = 0.0
+
+    @property
+    def is_large(self) -> bool:
+        return self.input_bytes > (INLINE_TEXT_BYTES if self.is_mostly_text else _INLINE_BYTES)
+
+    @property
+    def may_use_the_loop(self) -> bool:
+        """Whether a little work may do without a turn. An owner that is over a budget waits for one."""
+        if self.has_long_work or self.is_large:
+            return False
+        budget, owner = self._budget, self.owner
+        return not (budget and (budget.delay(owner) or self._queues.for_the_loop.delay(owner)))
 
     def change_owner(self, owner: str, budget: TimeBudget | None) -> None:
         """Give the request to `owner`, together with what it has cost so far."""
@@ -166,7 +180,7 @@ _current: ContextVar[Requester] = ContextVar("requester")
 
 async def in_thread_if_large(work: Callable[..., T], *arguments: object) -> T:
     """Run work whose time grows with the request's input. For most inputs a thread would cost more."""
-    if (requester := _current.get(None)) and requester.input_bytes > _INLINE_BYTES:
+    if (requester := _current.get(None)) and requester.is_large:
         return await requester.in_thread(lambda: work(*arguments))
     return work(*arguments)
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 from litestar import Request
 from litestar.types import Scope
 
@@ -19,6 +20,8 @@ MAX_BRACKETS = 200_000
 MAX_COMMAS = 1_000_000
 
 _PARSED_INLINE_BYTES = 64 * 1024
+_FEW_VALUES = 8192
+_SHORT_BYTES = 4096
 _LEGACY_CHARSETS = {"iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252"}
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 _WAS_READ = "body_was_read"
@@ -62,10 +65,15 @@ class JsonRequest(Request[Any, Any, Any]):
             raise ApiError(415, "unsupported_encoding", f"Send the body uncompressed, not as {encoding!r}.")
         has_options = ";" in (header(self.scope, b"content-type") or "")
         charset = self.content_type[1].get("charset", "").lower() if has_options else ""
-        arguments = await self.body(), charset, self.decoder
-        if len(arguments[0]) <= _PARSED_INLINE_BYTES:
-            return _parse(*arguments)
-        return await requester.current().in_thread(lambda: _parse(*arguments))
+        if len(body := await self.body()) <= _PARSED_INLINE_BYTES:
+            return _parse(body, charset, self.decoder)
+        asker = requester.current()
+        asker.is_mostly_text = (
+            len(body) <= requester.INLINE_TEXT_BYTES and _count(body, b"{[,") <= _FEW_VALUES
+        )
+        if asker.is_mostly_text and asker.may_use_the_loop:
+            return _parse(body, charset, self.decoder)
+        return await asker.in_thread(lambda: _parse(body, charset, self.decoder))
 
 
 def _exact_number(text: str) -> Decimal | int:
@@ -85,8 +93,8 @@ def parse_object(text: bytes) -> dict[str, Any]:
 
 
 def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dict[str, Any]:
-    brackets = body.count(b"{") + body.count(b"[")
-    if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+    brackets = _count(body, b"{[")
+    if brackets > MAX_BRACKETS or (len(body) > MAX_COMMAS and _count(body, b",") > MAX_COMMAS):
         raise _bad_body(f"has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas")
     try:
         document = decoder.decode(
@@ -107,6 +115,13 @@ def _parse(body: bytes, charset: str, decoder: msgspec.json.Decoder[Any]) -> dic
     return document
 
 
+def _count(body: bytes, characters: bytes) -> int:
+    if len(body) <= _SHORT_BYTES:
+        return sum(map(body.count, characters))
+    codes = np.frombuffer(body, np.uint8)  # ten times as fast, once it has begun
+    return sum(int(np.count_nonzero(codes == character)) for character in characters)
+
+
 def _check_nesting(document: dict[str, Any]) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_NESTING):
@@ -114,7 +129,7 @@ def _check_nesting(document: dict[str, Any]) -> None:
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            if isinstance(child, (dict, list))
         ]
         if not level:
             return

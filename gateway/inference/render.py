@@ -4,6 +4,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from saltgate.engine.text.segments import Memory
 from saltgate.gateway.backends.interface import Backend, Rendered
 from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.encoding import Encoding, Input, wrong_route
@@ -21,7 +22,7 @@ _MOST_HELD_BYTES = 64 * 2**20  # so that any one request fits a tenant's share
 
 
 async def render(
-    request: InferenceRequest, model: ServedModel, member: Member, trials: GrammarTrials
+    request: InferenceRequest, model: ServedModel, member: Member, trials: GrammarTrials, memory: Memory
 ) -> tuple[InferenceRequest, Target]:
     """Returns the request as it is to run there, and its rendered prompts."""
     if request.model != model.name:
@@ -31,16 +32,16 @@ async def render(
     first = (model.engine or member).backend
     request = await _with_images_for(request, member.backend)
     if request.may_truncate:
-        request = await truncated(request, first, model.max_model_len)
-    request, prompts = await _fitted(request, first)
+        request = await truncated(request, first, model.max_model_len, memory)
+    request, prompts = await _fitted(request, first, memory)
     for_the_engine = prompts if model.engine else None
     if member.backend is not first:
-        request, prompts = await _fitted(request, member.backend)
+        request, prompts = await _fitted(request, member.backend, memory)
     request.omissions.add_all(prompts[0].ignored)
     passed_fields = request.omissions.fields_to_pass(member.backend.passed_fields)
     if grammar := await trials.choose(prompts[0].grammars):
         request.omissions.add_all(grammar.ignored)
-    return request, Target(model, member, prompts, for_the_engine, passed_fields, grammar)
+    return request, Target(model, member, prompts, for_the_engine, passed_fields, grammar, memory)
 
 
 async def _with_images_for(request: InferenceRequest, backend: Backend) -> InferenceRequest:
@@ -64,12 +65,14 @@ async def _for_an_encoder(
     return Target(model, member, [inputs], None, passed_fields, None)
 
 
-async def _fitted(request: InferenceRequest, backend: Backend) -> tuple[InferenceRequest, list[Rendered]]:
+async def _fitted(
+    request: InferenceRequest, backend: Backend, memory: Memory
+) -> tuple[InferenceRequest, list[Rendered]]:
     """The request with a `max_tokens` that there is room for, if it allows that, and its rendered prompts."""
     sampling, context = request.sampling, backend.max_model_len
     if not (request.fits_context and sampling.max_tokens and context):
-        return request, await backend.render(request.prompts, sampling)
-    [prompt] = prompts = await backend.render(request.prompts, replace(sampling, max_tokens=None))
+        return request, await backend.render(request.prompts, sampling, memory)
+    [prompt] = prompts = await backend.render(request.prompts, replace(sampling, max_tokens=None), memory)
     room = context - prompt.tokens
     if prompt.estimate is None and max(sampling.min_tokens, 1) <= room < sampling.max_tokens:
         request = replace(request, sampling=replace(sampling, max_tokens=room))

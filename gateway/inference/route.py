@@ -79,7 +79,7 @@ class Route:
         """Raises what the model refuses, and `ApiError` if nobody can take the request."""
         chosen = await self._choose()
         if chosen and not self.is_a_fallback(chosen[0]):
-            return await render(self._request, *chosen, self._trials)
+            return await self._render(*chosen)
         # A model that is off sale is not served by way of its fallbacks.
         self._models.price_at(self._models.clock(), self.caller, self._model, self._request.paid_tier)
         if found := await self._first_that_renders(chosen):
@@ -98,9 +98,13 @@ class Route:
         while chosen:
             self._request.omissions.keep_first(self._omitted_count)
             with suppress(ApiError, InvalidRequestError):
-                return await render(self._request, *chosen, self._trials)
+                return await self._render(*chosen)
             chosen = await self._choose()
         return None
+
+    async def _render(self, model: ServedModel, member: Member) -> tuple[InferenceRequest, Target]:
+        memory = self._models.memory_for(self.caller, self._request.caching)
+        return await render(self._request, model, member, self._trials, memory)
 
     async def _choose(self) -> _Choice | None:
         self.leave()

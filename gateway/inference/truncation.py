@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from saltgate.engine.errors import ContextLengthError
+from saltgate.engine.text.segments import Memory
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.inference.request import InferenceRequest
 from saltgate.gateway.prompts import Conversation, PartPosition
@@ -12,7 +13,9 @@ from saltgate.gateway.prompts import Conversation, PartPosition
 _MOST_KEPT_FOR_THE_REPLY = 4096  # tokens, if it has no limit of its own
 
 
-async def truncated(request: InferenceRequest, backend: Backend, context: int | None) -> InferenceRequest:
+async def truncated(
+    request: InferenceRequest, backend: Backend, context: int | None, memory: Memory
+) -> InferenceRequest:
     """The request with room for its reply. Its system messages, its last question and its last turn stay.
 
     Turns go in steps of up to a third of those that fit, so that the next few requests begin as this one
@@ -26,7 +29,7 @@ async def truncated(request: InferenceRequest, backend: Backend, context: int | 
 
     async def fits(candidate: Conversation, reply_tokens: int) -> bool:
         try:
-            [prompt] = await backend.render([candidate], sampling)
+            [prompt] = await backend.render([candidate], sampling, memory)
         except ContextLengthError:
             return False
         # An estimate takes four bytes for a token, and code has nearer three.

@@ -24,11 +24,14 @@ from saltgate.billing.prices.tokens import Tokens
 from saltgate.engine.messages import UNSETTLED_TOKENS
 from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.positions import ToolPosition
+from saltgate.engine.text.segments import Memory
 from saltgate.engine.vision.tiles import identities_by_block
 from saltgate.gateway.admission.terms import RequestTerms
 from saltgate.gateway.backends.interface import CacheRetention, Rendered
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.prompts import CacheOptions, Conversation, PartPosition, Prompt
+
+_QUICK_TOKENS, _QUICK_MESSAGES = 65_536, 256
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,12 @@ class LeasedPrompt:
         prompt: Prompt,
         rendered: Rendered,
         salt: bytes,
+        memory: Memory,
         retention: CacheRetention,
         default_share: float,
         ends_at: datetime | None,
     ) -> Self:
-        """Hashes the prompt, which takes a while. Raises if a marker cannot be kept to."""
+        """Hashes the prompt, which may take a while. Raises if a marker cannot be kept to."""
         chat = prompt if isinstance(prompt, Conversation) else Conversation([])
         markers = [
             Marker(offset, _messages_up_to(one.position, chat), one.ttl, one.param, not one.position)
@@ -71,7 +75,7 @@ class LeasedPrompt:
             raise invalid(param, f"'{param}' needs a cache breakpoint, and this request has none; mark one.")
         tenant, model = terms.caller.tenant, terms.price.model
         images = identities_by_block(rendered.images.tiles, block_size)
-        block_hashes = block_hashes_of(rendered.token_ids, salt, model, block_size, images)
+        block_hashes = block_hashes_of(rendered.token_ids, salt, model, block_size, images, memory)
         messages = message_hashes_of(_with_tools_in_the_first(chat.chat), salt)
         prefix = Prefix(
             tenant.id, tenant.cache_epoch, model, block_size, block_hashes, messages, snapshot_tokens
@@ -132,6 +136,12 @@ class LeasedPrompt:
         breakpoints = self.breakpoints.valid
         leased = self.segments(coverage, breakpoints)
         return tokens_of(classify(self.length, breakpoints, leased, self.at_ms, reused))
+
+
+def is_quick_to_hash(prompt: Prompt, rendered: Rendered) -> bool:
+    """Whether it takes only a few milliseconds, even if none of it is remembered."""
+    messages = len(prompt.messages) if isinstance(prompt, Conversation) else 0
+    return rendered.tokens <= _QUICK_TOKENS and messages <= _QUICK_MESSAGES
 
 
 def room_for(

@@ -12,7 +12,7 @@ from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.errors import unsupported
 from saltgate.gateway.fairness import requester
 from saltgate.gateway.leases.claim import LeaseClaim
-from saltgate.gateway.leases.prompt import LeasedPrompt, room_for
+from saltgate.gateway.leases.prompt import LeasedPrompt, is_quick_to_hash, room_for
 from saltgate.gateway.leases.read_only import ReadOnlyClaim
 from saltgate.gateway.leases.store import LeaseStore
 from saltgate.gateway.models.live import LiveModels
@@ -54,12 +54,17 @@ class Leasing:
         if options.default_ttl:
             seconds_on_sale(*options.default_ttl, terms.price)
         retires_at = target.model.definition.retires_at
-        leased = await requester.current().in_thread(
-            lambda: [
-                LeasedPrompt.of(terms, options, *pair, salt, retention, self._default_share, retires_at)
+
+        def hashed() -> list[LeasedPrompt]:
+            shared = salt, target.memory, retention, self._default_share, retires_at
+            return [
+                LeasedPrompt.of(terms, options, *pair, *shared)
                 for pair in zip(prompts, rendered, strict=True)
             ]
-        )
+
+        asker = requester.current()
+        is_inline = asker.may_use_the_loop and len(prompts) == 1 and is_quick_to_hash(prompts[0], rendered[0])
+        leased = hashed() if is_inline else await asker.in_thread(hashed)
         if is_at_the_engine:
             return [LeaseClaim(prompt, self.store, keeps_history=self._keeps_history) for prompt in leased]
         is_marked = bool(options.first_lease_param(prompts))

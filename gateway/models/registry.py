@@ -1,6 +1,6 @@
 """Which of a worker's models a name leads to, and whether and at what price a caller may use it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from saltgate.billing.accounts.schemas import Caller
@@ -9,6 +9,8 @@ from saltgate.billing.prices.schemas import Price
 from saltgate.billing.prices.tiers import Tier
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.engine.messages import ModelKind
+from saltgate.engine.text.segments import Memory
+from saltgate.gateway.backends.prompt_memory import PromptMemory
 from saltgate.gateway.backends.showing import as_shown
 from saltgate.gateway.encoding import check_kind
 from saltgate.gateway.errors import ApiError
@@ -16,7 +18,7 @@ from saltgate.gateway.models.live import LiveModels
 from saltgate.gateway.models.member import able_to_show
 from saltgate.gateway.models.model import ServedModel
 from saltgate.gateway.omissions import Omissions
-from saltgate.gateway.prompts import Conversation
+from saltgate.gateway.prompts import CacheOptions, Conversation
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class ModelRegistry:
     live: LiveModels
     catalog: Catalog
     clock: Clock
+    memory: PromptMemory = field(default_factory=PromptMemory)
 
     @property
     def served(self) -> dict[str, ServedModel]:
@@ -97,8 +100,13 @@ class ModelRegistry:
             raise ApiError(400, "tier_not_offered", message, param="service_tier")
         return price
 
+    def memory_for(self, caller: Caller, caching: CacheOptions) -> Memory:
+        """What this worker remembers of the prompts that were sent with the same salt."""
+        salt = self.catalog.cache_salt(tenant := caller.tenant, caching.salt, caching.key)
+        return self.memory.under(tenant.id, tenant.cache_epoch, salt)
+
     async def count_tokens(
-        self, caller: Caller, name: str, prompt: Conversation, omissions: Omissions
+        self, caller: Caller, name: str, prompt: Conversation, caching: CacheOptions, omissions: Omissions
     ) -> int:
         """The prompt tokens that a request would be billed for. This is free, and leaves no record."""
         self.check_allowed(caller, (model := self.resolve(caller, name)).name)
@@ -107,7 +115,8 @@ class ModelRegistry:
             raise model.unavailable()
         backend = min(able_to_show(prompt, model.members), key=lambda one: one.policy.priority).backend
         omissions.fields_to_pass(backend.passed_fields)
-        return await backend.count_tokens(await as_shown(prompt, backend, omissions))
+        shown = await as_shown(prompt, backend, omissions)
+        return await backend.count_tokens(shown, self.memory_for(caller, caching))
 
     def _available_to(self, caller: Caller) -> str:
         return f"Available models: {', '.join(self.prices_for(caller)) or 'none'}."

@@ -7,10 +7,10 @@ from saltgate.engine.grammar.source import grammar_for_constraint, grammars_for
 from saltgate.engine.sampling_params import OutputConstraint
 from saltgate.engine.text.chat import Chat, JsonAnswer, Tool
 from saltgate.engine.text.formats import TAGGED, ReplyLayout
-from saltgate.gateway.backends.tokenizing import tokenize
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.inference.grammars import GrammarTrials
 from saltgate.gateway.prompts import Conversation, ConversationMessage, TextPart
+from tests.support.prompts import tokenize
 from tests.support.replies import accepts
 
 TOOLS = [Tool("f", None, {}, False, "tools")]

@@ -64,7 +64,7 @@ class ScriptedBackend:
     def __init__(self):
         self.jobs = {}
 
-    async def render(self, prompts, sampling):
+    async def render(self, prompts, sampling, memory):
         return [Rendered(prompt, len(prompt)) for prompt in prompts]
 
     async def cached_tokens(self, rendered, salt):
@@ -118,7 +118,7 @@ class LeasingBackend(ScriptedBackend):
             raise NoRoomError
         super().take(scripted)
 
-    async def render(self, prompts, sampling):
+    async def render(self, prompts, sampling, memory):
         [chat] = prompts
         texts = [part.text.encode() for part in chat.messages[0].parts]
         offsets = [len(b"".join(texts[: one.position.parts])) for one in chat.markers]

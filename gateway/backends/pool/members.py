@@ -86,7 +86,7 @@ class Members:
             self._ready[role] = [one for one in own if one.condition == "ready"]
         return self._ready[role]
 
-    def reusable(self, prompt: list[int]) -> int:
+    def reusable(self, prompt: Sequence[int]) -> int:
         return reusable_tokens(len(prompt), self._block_size)
 
     def choose(self, among: list[Member], cached: Mapping[int, CachedPrefix]) -> Member:
@@ -97,7 +97,7 @@ class Members:
         return by_number[self._router.choose(loads, cached)]
 
     async def look_up(
-        self, prompt: list[int], salt: bytes, tiles: list[PromptTile], keeps: Iterable[RetainedRange] = ()
+        self, prompt: Sequence[int], salt: bytes, tiles: list[PromptTile], keeps: Iterable[RetainedRange] = ()
     ) -> dict[int, CachedPrefix]:
         """The longest prefix of `prompt` that each replica is known to have, by the replica's number."""
         numbers = [one.replica.number for one in self.connected()]
@@ -106,7 +106,7 @@ class Members:
     def note(
         self,
         member: Member,
-        tokens: list[int],
+        tokens: Sequence[int],
         salt: bytes,
         tiles: list[PromptTile],
         keeps: Iterable[RetainedRange] = (),
@@ -122,7 +122,7 @@ class Members:
     async def best_source(
         self,
         members: Iterable[Member],
-        prompt: list[int],
+        prompt: Sequence[int],
         salt: bytes,
         tiles: list[PromptTile],
         renewed: Sequence[RetainedRange] = (),

@@ -1,6 +1,6 @@
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import get_args
@@ -78,7 +78,7 @@ class ReplicaPool:
             connected.get(one.id, EngineLoad("down"))._replace(replica=one.number) for one in self._replicas
         ]
 
-    async def cached_tokens(self, prompt: list[int], salt: bytes, tiles: list[PromptTile]) -> int:
+    async def cached_tokens(self, prompt: Sequence[int], salt: bytes, tiles: list[PromptTile]) -> int:
         members = self._members
         source = await members.best_source(
             members.likely_holders(await members.look_up(prompt, salt, tiles)), prompt, salt, tiles

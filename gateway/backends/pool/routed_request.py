@@ -1,5 +1,6 @@
 """One request's way through a pool. To the request path, it looks like one engine's answer."""
 
+from array import array
 from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
@@ -42,7 +43,7 @@ class RoutedRequest:
 
     async def events(self) -> AsyncIterator[Event]:
         """Every token passes through here, so it is the only generator between the link and the backend."""
-        members, request, has_replied, reply = self._members, self._request, False, list[int]()
+        members, request, has_replied, reply = self._members, self._request, False, array("I")
         for attempt in range(_ATTEMPTS):
             if attempt:
                 metrics.count(metrics.replica_retries, members.model)
@@ -53,7 +54,7 @@ class RoutedRequest:
                         if not leg.is_prefill:
                             has_replied = True
                             if not event.choice:
-                                reply += event.token_ids
+                                reply.extend(event.token_ids)
                             yield event
                     elif isinstance(event, Started):
                         if self._note_start(leg, event):
@@ -68,7 +69,7 @@ class RoutedRequest:
             if has_replied or not (isinstance(itinerary.ending, Lost) and members.ready("decode")):
                 break
         if reply and isinstance(itinerary.ending, Finished):
-            members.note(leg.member, [*request.prompt, *reply], request.salt, request.tiles)
+            members.note(leg.member, array("I", request.prompt) + reply, request.salt, request.tiles)
         yield self._last_event(itinerary.ending)
 
     def _send(self, leg: Leg) -> AsyncIterator[Event]:

@@ -7,6 +7,7 @@ the length's logarithm, and what they miss of a shared prefix is a fraction of w
 import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from saltgate.engine.vision.tiles import PromptTile
 
@@ -18,21 +19,27 @@ PrefixKeys = dict[int, bytes]
 """The key of each prefix, by its length in tokens."""
 
 
-def offsets_before(end: int, block_size: int, multiples: int) -> set[int]:
-    blocks = end // block_size
+def offsets_before(end: int, block_size: int, multiples: int) -> frozenset[int]:
+    return _offsets(end // block_size, block_size, multiples)
+
+
+@lru_cache(maxsize=1024)
+def _offsets(blocks: int, block_size: int, multiples: int) -> frozenset[int]:
     powers = [1 << exponent for exponent in range(blocks.bit_length())]
     counts = {(blocks // power - back) * power for power in powers for back in range(multiples)}
-    return {count * block_size for count in (*counts, *powers) if count > 0}
+    return frozenset(count * block_size for count in (*counts, *powers) if count > 0)
 
 
 def prefix_keys(
     tokens: Sequence[int], salt: bytes, offsets: Iterable[int], tiles: Iterable[PromptTile] = ()
 ) -> PrefixKeys:
     digest, keys, start = hashlib.sha256(salt), {}, 0
+    numbers = memoryview(tokens if isinstance(tokens, array) else array("I", tokens))
     identities, wanted = {tile.start + 1: tile.identity for tile in tiles}, set(offsets)
     for offset in sorted(wanted | identities.keys()):
-        digest.update(array("I", tokens[start:offset]))
-        digest.update(identities.get(offset, b""))
+        digest.update(numbers[start:offset])
+        if offset in identities:
+            digest.update(identities[offset])
         start = offset
         if offset in wanted:
             keys[offset] = digest.digest()[:_KEY_BYTES]

@@ -14,11 +14,13 @@ from saltgate.engine.errors import ContextLengthError
 from saltgate.engine.messages import ModelKind
 from saltgate.engine.pooling.tokenizer import InputTokenizer
 from saltgate.engine.sampling_params import SamplingParams
+from saltgate.engine.text.pending import Pending, all_of, ready
+from saltgate.engine.text.segments import Memory
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, MemberError, Rendered
 from saltgate.gateway.backends.showing import text_of
-from saltgate.gateway.backends.tokenizing import count_tokens, naming_the_field_of, tokenize
+from saltgate.gateway.backends.tokenizing import begin_rendering, count_tokens, tokenized
 from saltgate.gateway.backends.upstream.call import UpstreamCall
 from saltgate.gateway.backends.upstream.client import EXCHANGE_ERRORS, UNREACHABLE, UpstreamClient, cause_of
 from saltgate.gateway.backends.upstream.counting import bound_without_tokenizer, most_prompt_tokens
@@ -114,7 +116,7 @@ class UpstreamBackend:
             return await self.encoder.answers()
         return await Probe(self._client, self._monitor.profile, self.max_model_len).gets_an_answer()
 
-    async def render(self, prompts: list[Prompt], sampling: SamplingParams) -> list[Rendered]:
+    async def render(self, prompts: list[Prompt], sampling: SamplingParams, memory: Memory) -> list[Rendered]:
         profile = await self._monitor.best_profile()
         check_kind(self._name, self.kind, "generation")
         check(prompts[0], sampling, profile)
@@ -123,9 +125,9 @@ class UpstreamBackend:
                 raise invalid("prompt", "The prompt is empty.")
             check_raw_prompt(profile)
         if isinstance(prompts[0], Conversation) and prompts[0].images:
-            rendered = [await self._render_with_images(prompts[0], profile)]
+            rendered = [await self._render_with_images(prompts[0], profile, memory)]
         else:
-            rendered = await self._render_texts(prompts)
+            rendered = await self._render_texts(prompts, memory)
         if (
             profile.kind.truncates_prompts
             and (context := self.max_model_len)
@@ -140,16 +142,14 @@ class UpstreamBackend:
             ]
         return rendered
 
-    async def count_tokens(self, prompt: Conversation) -> int:
+    async def count_tokens(self, prompt: Conversation, memory: Memory) -> int:
         if prompt.images:
             probed = self._monitor.profile.image_tokens
             of_images = sum(likely_tokens_for(image, probed) for image in prompt.images)
-            return of_images + await self.count_tokens(text_of(prompt))
+            return of_images + await self.count_tokens(text_of(prompt), memory)
         if not (self._tokenizer and self._tokenizer.has_chat_template):
             return bound_without_tokenizer(prompt).likely_tokens
-        return await requester.current().in_thread(
-            partial(count_tokens, _as_shown(prompt), self._tokenizer, self.max_model_len or 0)
-        )
+        return await count_tokens(_as_shown(prompt), self._tokenizer, self.max_model_len or 0, memory)
 
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         return 0
@@ -194,18 +194,22 @@ class UpstreamBackend:
             finally:
                 self._is_running = False
 
-    async def _render_texts(self, prompts: list[Prompt]) -> list[Rendered]:
+    async def _render_texts(self, prompts: list[Prompt], memory: Memory) -> list[Rendered]:
         if (tokenizer := self._tokenizer) is None:
             return [bound_without_tokenizer(prompt) for prompt in prompts]
-        return await requester.current().in_thread(lambda: [self._count(one, tokenizer) for one in prompts])
+        return await tokenized(
+            prompts, tokenizer, lambda: all_of([self._count(one, tokenizer, memory) for one in prompts])
+        )
 
-    async def _render_with_images(self, prompt: Conversation, profile: ServerProfile) -> Rendered:
+    async def _render_with_images(
+        self, prompt: Conversation, profile: ServerProfile, memory: Memory
+    ) -> Rendered:
         asker, omissions, probed = requester.current(), Omissions(), profile.image_tokens
         shown, converted_bytes = await asker.in_thread(
             partial(with_readable_images, prompt, profile.kind, omissions)
         )
         asker.hold_copies(converted_bytes)
-        [text] = await self._render_texts([text_of(shown)])
+        [text] = await self._render_texts([text_of(shown)], memory)
         return Rendered(
             shown,
             text.tokens + sum(most_tokens_for(image, probed) for image in shown.images),
@@ -270,12 +274,12 @@ class UpstreamBackend:
             told, printable(f"{cause}: {said}") if said else cause, call.upstream_id if call else None
         )
 
-    def _count(self, prompt: Prompt, tokenizer: Tokenizer) -> Rendered:
+    def _count(self, prompt: Prompt, tokenizer: Tokenizer, memory: Memory) -> Pending[Rendered]:
         if isinstance(prompt, Conversation) and not tokenizer.has_chat_template:
-            return bound_without_tokenizer(prompt)
-        with naming_the_field_of(prompt):
-            shown = _as_shown(prompt) if isinstance(prompt, Conversation) else prompt
-            return Rendered(prompt, tokenize(shown, tokenizer, self.max_model_len or _LONGEST_PROMPT).tokens)
+            return ready(bound_without_tokenizer(prompt))
+        shown = _as_shown(prompt) if isinstance(prompt, Conversation) else prompt
+        rendering = begin_rendering(shown, tokenizer, self.max_model_len or _LONGEST_PROMPT, memory)
+        return rendering.then(lambda rendered: Rendered(prompt, rendered.tokens))
 
 
 def _as_shown(chat: Conversation) -> Conversation:

@@ -52,7 +52,9 @@ async def count_message_tokens(
 ) -> Json:
     prompt = await in_thread_if_large(MessagesPrompt.parse, data)
     conversation = await in_thread_if_large(prompt.conversation)
-    tokens = await services.models.count_tokens(request.auth, prompt.model, conversation, prompt.omissions)
+    tokens = await services.models.count_tokens(
+        request.auth, prompt.model, conversation, prompt.salted(), prompt.omissions
+    )
     return {"input_tokens": tokens} | saltgate_note(prompt.omissions)
 
 

@@ -16,7 +16,7 @@ from saltgate.gateway.dialects.reasoning import EffortLevel, ReasoningSettings
 from saltgate.gateway.dialects.tiers import WANTED_TIERS, TierName
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.prompts import CacheOptions, Conversation
+from saltgate.gateway.prompts import Conversation
 
 _MODEL_FIELDS = "additionalModelRequestFields"
 _SCHEMA_PARAM = "outputConfig.textFormat.structure.jsonSchema.schema"
@@ -136,7 +136,7 @@ class ConverseCall(Body, frozen=True, kw_only=True, rename="camel"):
             sampling=fields.sampling(
                 max_tokens=config.max_tokens, stop=config.stop_sequences or [], **shaping
             ),
-            caching=CacheOptions(salt=fields.cache_salt, key=fields.prompt_cache_key),
+            caching=fields.salted(),
             fits_context=True,
             tier=WANTED_TIERS[self.service_tier.type],
             attribution=self.attribution(),

@@ -22,7 +22,7 @@ from saltgate.gateway.http.openapi import documented
 from saltgate.gateway.http.origin import origin_of
 from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.reply import Reply
-from saltgate.gateway.prompts import Conversation
+from saltgate.gateway.prompts import CacheOptions, Conversation
 from saltgate.gateway.services import Services
 
 PREFIX = "/model/"
@@ -80,18 +80,22 @@ async def count_tokens(
     services: InjectedServices, request: TenantRequest, model: FromPath[str], data: JSONBody[Json]
 ) -> Json:
     call = CountCall.parse(data)
-    conversation = await in_thread_if_large(_counted, call, model)
-    tokens = await services.models.count_tokens(request.auth, unquote(model), conversation, call.omissions)
+    conversation, caching = await in_thread_if_large(_counted, call, model)
+    tokens = await services.models.count_tokens(
+        request.auth, unquote(model), conversation, caching, call.omissions
+    )
     return {"inputTokens": tokens} | saltgate_note(call.omissions)
 
 
-def _counted(call: CountCall, model: str) -> Conversation:
+def _counted(call: CountCall, model: str) -> tuple[Conversation, CacheOptions]:
     call.input.member("input")
     if isinstance(call.input.invoke_model, InvokeInput):
         body = embedded_object(call.input.invoke_model.body, "input.invokeModel.body")
-        return MessagesPrompt.parse(_as_messages(body, model=model), omissions=call.omissions).conversation()
+        prompt = MessagesPrompt.parse(_as_messages(body, model=model), omissions=call.omissions)
+        return prompt.conversation(), prompt.salted()
     body = required(call.input.converse or None, "input.converse")
-    return ConverseCall.parse(body, "input.converse", call.omissions).conversation()
+    converse = ConverseCall.parse(body, "input.converse", call.omissions)
+    return converse.conversation(), converse.model_fields.salted()
 
 
 def _as_messages(body: Json, **from_the_path: object) -> Json:

@@ -11,7 +11,7 @@ from saltgate.gateway.dialects.openai.response import finish_reason_of, token_te
 from saltgate.gateway.dialects.tiers import WANTED_TIERS
 from saltgate.gateway.errors import invalid, unsupported
 from saltgate.gateway.inference.request import InferenceRequest
-from saltgate.gateway.prompts import CacheOptions, Prompt
+from saltgate.gateway.prompts import Prompt
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -52,7 +52,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
             model=self.model,
             prompts=self._prompts(),
             sampling=sampling,
-            caching=CacheOptions(salt=self.cache_salt, key=self.prompt_cache_key),
+            caching=self.salted(),
             tier=WANTED_TIERS[self.service_tier],
             attribution=self.attribution(),
             omissions=self.omissions,

@@ -14,9 +14,9 @@ from saltgate.engine.text import harmony
 from saltgate.engine.text.chat import Chat, Effort, JsonAnswer, Tool, ToolChoice
 from saltgate.engine.text.positions import MessagePosition
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.tokenizing import tokenize
 from saltgate.gateway.prompts import Conversation, ConversationMessage, TextPart
 from tests.support.families import FAMILIES, layout_of
+from tests.support.prompts import tokenize
 from tests.support.replies import accepts, read_however_cut
 
 TEMPLATE = FAMILIES["gpt-oss"].template
@@ -136,7 +136,7 @@ def test_midnight_between_two_renderings_does_not_move_a_cache_marker(gpt_oss, m
     for module in ("template", "tokenizer"):
         monkeypatch.setattr(f"saltgate.engine.text.{module}.local_time", days.__next__)
     encoded = gpt_oss.encode_chat_at(Chat(HI), [MessagePosition(0, 2)], 2048)
-    assert bytes(encoded.token_ids[: encoded.offsets[0]]).endswith(b"Hi")
+    assert bytes(encoded.token_ids[: encoded.offsets[0]].tolist()).endswith(b"Hi")
 
 
 def test_control_tokens_reach_the_reader_and_a_budget_ends_the_analysis(tmp_path):

@@ -24,7 +24,7 @@ PLACES = [
 
 def prefixes(tokenizer, messages, places):
     ids, offsets, *_ = tokenizer.encode_chat_at(Chat(messages), places, 2048)
-    assert ids == tokenizer.encode_chat(messages, 2048)
+    assert list(ids) == tokenizer.encode_chat(messages, 2048)
     return [b"".join(map(tokenizer.token_bytes, ids[:offset])).decode() for offset in offsets]
 
 

@@ -19,8 +19,10 @@ from saltgate.engine.scheduler.sampling_plan import Distribution, GenerationDefa
 from saltgate.engine.scheduler.sequence import Sample
 from saltgate.engine.text import windows
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.prompt_memory import PromptMemory
 from tests.support import published_tokenizers
 from tests.support.engines import sequence_of
+from tests.support.prompts import check_a_growing_chat
 
 pytestmark = pytest.mark.real_model
 
@@ -64,6 +66,18 @@ def test_prompts_are_what_tokenizers_encodes(both, monkeypatch, in_windows):
     ours, theirs = both
     for text in (*TEXTS, *LONG_TEXTS.values()):
         assert ours.encode(f".{text}", NO_LIMIT) == theirs.encode(f".{text}").ids, text[:40]
+
+
+def test_a_growing_chat_has_the_tokens_of_a_fresh_one(both):
+    ours, theirs = both
+    chance, memory, text = random.Random(0), PromptMemory().under("tenant", 0, b"salt"), "."
+    for _ in range(30):
+        text += chance.choice([*TEXTS, " ", "\n"]) + chance.choice(
+            ["</s>", "<|im_end|>", "<|eot_id|>", "<eos>"]
+        )
+        assert ours.begin(text, NO_LIMIT, memory).finish() == theirs.encode(text).ids
+    if ours.has_chat_template:
+        assert sum(check_a_growing_chat(ours, chance, 6) for _ in range(6)) >= 18
 
 
 def test_every_added_token_is_what_tokenizers_decodes(both):

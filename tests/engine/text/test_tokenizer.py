@@ -141,7 +141,7 @@ def test_places_and_markers_are_found_across_windows(tokenizer):
         chat, [MessagePosition(0, 19_000), MessagePosition(1, 50_000)], 200_000
     )
     first, second = ([TURN, *f"user:{text}".encode(), END] for text in texts)
-    assert ids == [BOS, *first, *second, TURN, *b"assistant:"]
+    assert list(ids) == [BOS, *first, *second, TURN, *b"assistant:"]
     assert offsets == [7 + 38_000, 1 + len(first) + 6 + 50_000]
 
 

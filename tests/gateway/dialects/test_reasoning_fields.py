@@ -5,9 +5,9 @@ import pytest
 from harness.checkpoints import write_tokenizer
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.text.tokenizer import Tokenizer
-from saltgate.gateway.backends.tokenizing import tokenize
 from saltgate.gateway.dialects.anthropic.call import MessagesCall
 from saltgate.gateway.dialects.openai.chat import ChatCall
+from tests.support.prompts import tokenize
 from tests.support.reciter import RECITER
 from tests.support.server import bearer
 

@@ -61,7 +61,9 @@ async def count_input_tokens(
     if call.truncation == "auto":
         call.omissions.add("truncation", "The count is of the whole input.")
     with _blaming_input():
-        tokens = await services.models.count_tokens(request.auth, call.model, conversation, call.omissions)
+        tokens = await services.models.count_tokens(
+            request.auth, call.model, conversation, call.salted(), call.omissions
+        )
     return {"object": "response.input_tokens", "input_tokens": tokens} | saltgate_note(call.omissions)
 
 
