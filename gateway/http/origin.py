@@ -3,16 +3,19 @@ from itertools import islice
 from saltgate.billing.metering.attribution.names import MOST_TAGS, recorded_name
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.access import TenantRequest
-from saltgate.gateway.http.headers import header
+from saltgate.gateway.http.headers import header, headers_by_name
 from saltgate.gateway.inference.request import TAGS_HEADER, Origin
 from saltgate.gateway.telemetry.observation import TRACE_HEADERS
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 
 _TAGS_HEADER = TAGS_HEADER.encode()
+_READ_HERE = frozenset((b"idempotency-key", _TAGS_HEADER, *map(str.encode, TRACE_HEADERS)))
 
 
 def origin_of(request: TenantRequest) -> Origin:
+    if _READ_HERE.isdisjoint(headers_by_name(request.scope)):
+        return Origin(request.auth, None, {})
     key = header(request.scope, b"idempotency-key")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_LENGTH:
         message = f"The header 'Idempotency-Key' must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters."
@@ -24,13 +27,7 @@ def origin_of(request: TenantRequest) -> Origin:
 
 def _tags_of(request: TenantRequest) -> tuple[str, ...]:
     """The tags of every such header, and one more than a request may have, so that its reply can say so."""
-    text = ",".join(_decoded(value) for name, value in request.scope["headers"] if name == _TAGS_HEADER)
+    sent = b",".join(value for name, value in request.scope["headers"] if name == _TAGS_HEADER)
+    text = sent.decode(errors="backslashreplace")
     tags = dict.fromkeys(filter(None, (part.strip() for part in text.split(","))))
     return tuple(map(recorded_name, islice(tags, MOST_TAGS + 1)))
-
-
-def _decoded(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeError:  # browsers send Latin-1, and most other clients UTF-8
-        return value.decode("latin-1")

@@ -1,7 +1,10 @@
 import logging
 import os
+import select
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -10,15 +13,41 @@ from structlog.typing import Processor
 
 from saltgate.gateway.telemetry.log_format import LogFormat
 
+_waiting: ContextVar[list[bytes] | None] = ContextVar("lines to be written together", default=None)
+
 
 class _Stderr:
-    """Writes each line at once, so workers' lines do not mix. A full disk loses it, and fails nothing."""
+    def _take(self, line: str | bytes) -> None:
+        line = (line.encode(errors="backslashreplace") if isinstance(line, str) else line) + b"\n"
+        if (waiting := _waiting.get()) is None:
+            _write(line)
+        else:
+            waiting.append(line)
 
-    def _write(self, line: str | bytes) -> None:
-        with suppress(OSError):
-            os.write(2, (line.encode(errors="backslashreplace") if isinstance(line, str) else line) + b"\n")
+    debug = info = warning = error = critical = _take
 
-    debug = info = warning = error = critical = _write
+
+@contextmanager
+def written_together() -> Iterator[None]:
+    """Writes the block's lines at its end, as many at once as a pipe takes in one piece."""
+    token, piece = _waiting.set(lines := list[bytes]()), b""
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+        for line in lines:
+            if piece and len(piece) + len(line) > select.PIPE_BUF:
+                _write(piece)
+                piece = b""
+            piece += line
+        if piece:
+            _write(piece)
+
+
+def _write(lines: bytes) -> None:
+    """In one call, so that workers' lines do not mix. A full disk loses them, and fails nothing."""
+    with suppress(OSError):
+        os.write(2, lines)
 
 
 class _Forwarder(logging.Handler):

@@ -10,11 +10,12 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     Metric,
     generate_latest,
     multiprocess,
 )
+
+from saltgate.gateway.telemetry.histogram import BatchHistogram
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # read when the library is imported
 CONTENT_TYPE = "text/plain; version=0.0.4"
@@ -25,8 +26,8 @@ _GEN_AI = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_mode
 _registry = CollectorRegistry()
 
 
-def _histogram(name: str, what: str, buckets: Iterable[float], *more: str) -> Histogram:
-    return Histogram(name, what, (*_GEN_AI, *more), registry=_registry, buckets=tuple(buckets))
+def _histogram(name: str, what: str, buckets: Iterable[float], *more: str) -> BatchHistogram:
+    return BatchHistogram(name, what, (*_GEN_AI, *more), registry=_registry, buckets=tuple(buckets))
 
 
 def _counter(name: str, what: str, *labels: str) -> Counter:

@@ -12,15 +12,15 @@ from typing import Any, Literal
 import structlog
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.activity.recorder import ActivityRecorder
 from saltgate.billing.activity.status import RunningPhase
 from saltgate.billing.metering.schemas import Timings, UsageRecord
-from saltgate.billing.prices.usage import Usage
 from saltgate.engine.sampling_params import SamplingParams
-from saltgate.gateway.telemetry import metrics
+from saltgate.gateway.telemetry import logs, metrics
+from saltgate.gateway.telemetry.histogram import BatchHistogram
 
 Operation = Literal["chat", "text_completion", "embeddings", "rerank"]
 Phase = Literal["admission", "queue", "prefill", "decode", "settle"]
@@ -57,7 +57,8 @@ class Observer:
         self.tracer = tracer
         self.tally = tally
         self._reports: list[Callable[[], None]] = []
-        self._increments: defaultdict[tuple[Counter, *tuple[str, ...]], int] = defaultdict(int)
+        self._used: defaultdict[tuple[str, str, str], list[UsageRecord]] = defaultdict(list)
+        self._seconds: defaultdict[tuple[BatchHistogram, tuple[str, ...]], list[float]] = defaultdict(list)
 
     def defer(self, report: Callable[[], None]) -> None:
         if not self._reports:
@@ -66,25 +67,48 @@ class Observer:
 
     def flush(self) -> None:
         reports, self._reports = self._reports, []
-        for report in reports:
-            report()
-        while self._increments:
-            series, increment = self._increments.popitem()
+        with logs.written_together():
+            for report in reports:
+                report()
+        # Each series is written once for all the records of a batch.
+        while self._used:
+            labels, records = self._used.popitem()
             with suppress(OSError):  # no room for a new series
-                _series(*series).inc(increment)
+                _count(*labels, records)
+        while self._seconds:
+            (histogram, more_labels), seconds = self._seconds.popitem()
+            with suppress(OSError):
+                _series(histogram, *more_labels).observe_all(seconds)
 
-    def count(self, record: UsageRecord) -> None:
-        """Adds a record to the counters. Each series is written once for all the records of a batch."""
-        increments, tenant, model = self._increments, record.tenant_id, record.model
-        increments[metrics.requests, model, record.status] += 1
-        increments[metrics.tenant_requests, tenant, model, record.status] += 1
-        if record.speculation.drafted:
-            increments[metrics.drafted_tokens, model] += record.speculation.drafted
-            increments[metrics.accepted_tokens, model] += record.speculation.accepted
-        for (token_class, _), count in Usage.of(record.tokens).items():
-            if count:
-                increments[metrics.tokens, model, token_class] += count
-                increments[metrics.tenant_tokens, tenant, model, token_class] += count
+    def note(self, record: UsageRecord, labels: tuple[str, ...], seconds: float, error: str | None) -> None:
+        """Adds a request to the counters and histograms of the batch that is being reported."""
+        self.tally.note_record(record)
+        self._used[record.tenant_id, record.model, record.status].append(record)
+        self._seconds[metrics.request_duration, (*labels, error or "")].append(seconds)
+        if (timings := record.timings) and not error:
+            if timings.first_token_ms is not None:
+                self._seconds[metrics.time_to_first_token, labels].append(timings.first_token_ms / 1000)
+            if timings.per_token_ms is not None:
+                self._seconds[metrics.time_per_output_token, labels].append(timings.per_token_ms / 1000)
+
+
+def _count(tenant: str, model: str, status: str, records: list[UsageRecord]) -> None:
+    uncached = read = written = output = drafted = accepted = 0
+    for record in records:
+        tokens = record.tokens
+        uncached, read, output = uncached + tokens.uncached, read + tokens.cache_read, output + tokens.output
+        written += sum(tokens.cache_write.values())
+        drafted, accepted = drafted + record.speculation.drafted, accepted + record.speculation.accepted
+    _series(metrics.requests, model, status).inc(len(records))
+    _series(metrics.tenant_requests, tenant, model, status).inc(len(records))
+    by_class = {"uncached": uncached, "cache_read": read, "cache_write": written, "output": output}
+    for token_class, count in by_class.items():
+        if count:
+            _series(metrics.tokens, model, token_class).inc(count)
+            _series(metrics.tenant_tokens, tenant, model, token_class).inc(count)
+    if drafted:
+        _series(metrics.drafted_tokens, model).inc(drafted)
+        _series(metrics.accepted_tokens, model).inc(accepted)
 
 
 class Observation:
@@ -168,15 +192,12 @@ class Observation:
     def _report(
         self, now: int, record: UsageRecord, error_code: str | None, finish_reasons: list[str]
     ) -> None:
-        self._observer.tally.note_record(record)
-        self._observer.count(record)
-        with suppress(OSError):  # no room for a new series
-            self._measure(now, error_code, record.timings)
+        self._observer.note(record, self._labels, (now - self._began["admission"]) / 1e9, error_code)
         if self._span.is_recording():
             self._span.set_attributes(
                 _attributes(record) | {"gen_ai.response.finish_reasons": finish_reasons}
             )
-        self._end_span(now, error_code)
+            self._end_span(now, error_code)
         context = self._span.get_span_context()
         _log.info(
             "request",
@@ -194,15 +215,6 @@ class Observation:
             **({"trace_id": trace.format_trace_id(context.trace_id)} if context.is_valid else {}),
         )
 
-    def _measure(self, now: int, error_code: str | None, timings: Timings | None) -> None:
-        seconds = (now - self._began["admission"]) / 1e9
-        _series(metrics.request_duration, *self._labels, error_code or "").observe(seconds)
-        if timings and not error_code:
-            if timings.first_token_ms is not None:
-                _series(metrics.time_to_first_token, *self._labels).observe(timings.first_token_ms / 1000)
-            if timings.per_token_ms is not None:
-                _series(metrics.time_per_output_token, *self._labels).observe(timings.per_token_ms / 1000)
-
     def _end_span(self, now: int, error_code: str | None) -> None:
         if not (self._observer.tracer and self._span.is_recording()):
             return
@@ -217,7 +229,7 @@ class Observation:
 
 
 @cache
-def _series(metric: Counter | Histogram, *labels: str) -> Any:
+def _series(metric: Counter | BatchHistogram, *labels: str) -> Any:
     return metric.labels(*labels)
 
 
