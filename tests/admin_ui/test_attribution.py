@@ -28,6 +28,7 @@ def test_every_dialect_names_its_end_user(server, tenant):
     assert recorded(tenant.complete(user=42)) == ("42",)
     assert recorded(tenant.complete(user={"id": 1}), "user") == (None,)
     assert recorded(tenant.complete(user=(odd := "a\0" * 5000))) == (recorded_name(odd),)
+    assert recorded(tenant.complete({"x-saltgate-tags": "é,è".encode("latin-1")})) == (None, r"\xe9", r"\xe8")
     many = {"x-saltgate-tags": ",".join(map(str, range(100)))}
     assert recorded(tenant.complete(many), "x-saltgate-tags") == (None, *map(str, range(MOST_TAGS)))
     response = tenant.post(
