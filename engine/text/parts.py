@@ -10,7 +10,7 @@ from msgspec.structs import replace
 PartKind = Literal["reasoning", "text", "call"]
 
 
-class ReplyPart(Struct, frozen=True, omit_defaults=True):
+class ReplyPart(Struct, frozen=True, omit_defaults=True, gc=False):
     """All or some of a block of a reply. A call's `text` is its arguments, and its first part has its id."""
 
     kind: PartKind

@@ -38,11 +38,18 @@ class ReplyReader:
         self._skips_space = layout.is_thinking or layout.has_thought
         self._arguments: ArgumentReader = JsonArguments()
         self._state = self._first_state()
+        self._passing: PartKind | None = None  # set while it only looks for a marker, with nothing unread
+        self._marker_starts: set[str] = set()
 
     def read(self, text: str, tokens: int, *, is_last: bool) -> list[ReplyPart]:
         """The parts that are certain once `text`, which took `tokens` tokens, has come."""
+        kind, starts = self._passing, self._marker_starts
+        if kind and text and (not starts or (text[-1] not in SPACE and starts.isdisjoint(text))):
+            # As with most tokens, no marker can begin in it or take its last space.
+            self.reasoning_tokens += tokens if kind == "reasoning" else 0
+            return [ReplyPart(kind, text)]
         self._unread += text
-        self._is_last, self._parts = is_last, []
+        self._is_last, self._parts, self._passing = is_last, [], None
         was_reasoning = self._state == self._reasoning
         while self._state():
             pass
@@ -155,6 +162,8 @@ class ReplyReader:
         self._pass_on(kind, len(before.rstrip(SPACE) if found or may_come else before))
         if found:
             self._unread = after
+        elif not (self._unread or self._skips_space):
+            self._passing, self._marker_starts = kind, {marker[0] for marker in markers}
         return found
 
     def _pass_on(self, kind: PartKind, length: int) -> None:

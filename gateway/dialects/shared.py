@@ -1,5 +1,6 @@
 """What the answers of all dialects have in common."""
 
+import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
@@ -24,23 +25,39 @@ KEEP_ALIVE_SECONDS = 10
 """How often a stream gets bytes at the least, and so how long a refusal can still have an HTTP status."""
 
 _SPARE_TOKENS = 8  # of its context, that an upstream may keep back
+_PLACEHOLDER = secrets.token_hex()  # no name in an event can equal it
 # JSON allows these three bare in a string, but many clients would take them for the end of the line.
 _LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
-def json_line(payload: object) -> bytes:
+def _json_in_a_line(payload: object) -> bytes:
     data = msgspec.json.encode(payload)
-    for separator, escaped in _LINE_SEPARATORS.items():
-        data = data.replace(separator, escaped)
-    return data + b"\n"
+    if not data.isascii():
+        for separator, escaped in _LINE_SEPARATORS.items():
+            data = data.replace(separator, escaped)
+    return data
+
+
+def json_line(payload: object) -> bytes:
+    return _json_in_a_line(payload) + b"\n"
 
 
 def data_event(payload: object) -> bytes:
-    return b"data: %s\n" % json_line(payload)
+    return b"data: %s\n\n" % _json_in_a_line(payload)
 
 
 def named_event(payload: Json) -> bytes:
-    return b"event: %s\n%s" % (payload["type"].encode(), data_event(payload))
+    return b"event: %s\ndata: %s\n\n" % (payload["type"].encode(), _json_in_a_line(payload))
+
+
+class TextEvents:
+    """Events that differ only in one string of JSON. What `encode` puts around that is encoded once."""
+
+    def __init__(self, encode: Callable[[str], bytes]) -> None:
+        self._before, self._after = encode(_PLACEHOLDER).split(_json_in_a_line(_PLACEHOLDER))
+
+    def of(self, text: str) -> bytes:
+        return self._before + _json_in_a_line(text) + self._after
 
 
 def saltgate_object(settled: Settled) -> Json:
@@ -79,12 +96,13 @@ def filled_context(reply: Reply, settled: Settled, max_tokens: int | None) -> bo
 
 
 async def ending_in_error(
-    events: AsyncIterator[T], encode: Callable[[T], bytes], encode_error: Callable[[ApiError], bytes]
+    batches: AsyncIterator[list[T]], encode: Callable[[T], bytes], encode_error: Callable[[ApiError], bytes]
 ) -> AsyncIterator[bytes]:
     """Encodes a stream, with an error as its last event. One before the first is raised instead."""
-    yield encode(await anext(events))
+    yield b"".join(map(encode, await anext(batches)))
     try:
-        async for event in events:
-            yield encode(event)
+        async for events in batches:
+            if events:
+                yield b"".join(map(encode, events))
     except ApiError as error:
         yield encode_error(error)

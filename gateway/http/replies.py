@@ -59,10 +59,12 @@ class ReplyResponse(ASGIResponse):
     async def _begin(self, send: Send, body: bytes, *, more: bool) -> None:
         headers = [
             (b"content-type", self._media_type.encode()),
-            *((name.encode(), value.encode()) for name, value in self._headers.items()),
+            *[(name.encode(), value.encode()) for name, value in self._headers.items()],
             (b"cache-control", b"no-store"),
             (b"x-accel-buffering", b"no"),  # or nginx would hold a stream back
         ]
+        if not more:
+            headers.append((b"content-length", b"%d" % len(body)))
         if self.reply.is_replayed:
             headers.append((b"idempotent-replayed", b"true"))
         await send({"type": "http.response.start", "status": 200, "headers": headers})

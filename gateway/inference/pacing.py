@@ -54,7 +54,8 @@ class Pacer:
     async def _extend(self) -> None:
         while self._is_due():
             try:
-                await asyncio.wait_for(self._reply.caught_up.wait(), STALLED_READER_SECONDS)
+                async with asyncio.timeout(STALLED_READER_SECONDS):
+                    await self._reply.wait_until_caught_up()
             except TimeoutError:
                 self._reply.cancel()
                 return

@@ -8,7 +8,7 @@ from saltgate.engine.text.chat import Json
 from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.anthropic.call import MessagesCall
-from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from saltgate.gateway.dialects.blocks import Blocks, Closed, Ended, Grew, Opened, arguments_of
 from saltgate.gateway.dialects.shared import filled_context, reasoning_tokens, saltgate_object, writes_by_ttl
 from saltgate.gateway.dialects.tiers import anthropic_name
 from saltgate.gateway.inference.reply import Reply, Settled
@@ -41,38 +41,45 @@ async def whole_message(call: MessagesCall, reply: Reply) -> Json:
     }
 
 
-async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float) -> AsyncIterator[Json]:
-    """A reply as a stream's events, with a ping after each `ping_seconds`. Raises `ApiError` if it fails."""
+async def message_events(call: MessagesCall, reply: Reply, ping_seconds: float) -> AsyncIterator[list[Json]]:
+    """A stream's events in batches, with a ping after each `ping_seconds`. Raises `ApiError` if it fails."""
     # The SDK takes the split by TTL only from `message_start`, so that waits until the split is known.
     while not await reply.wait_until_started(ping_seconds):
-        yield _PING
-    yield {"type": "message_start", "message": _begun(call, reply, reply.prompt_tokens or Tokens())}
-    async for event in block_events(reply, ping_seconds):
-        if isinstance(event, Ended):
-            saltgate, usage = saltgate_object(event.settled), _final_usage(*event)
-            stop = _stop(call, reply, event.settled)
+        yield [_PING]
+    blocks, message = Blocks(), _begun(call, reply, reply.prompt_tokens or Tokens())
+    events: list[Json] = [{"type": "message_start", "message": message}]
+    async for batch in reply.batches(ping_seconds):
+        for event in blocks.events(batch):
+            if isinstance(event, Grew):
+                if not _is_hidden(call, event.more):
+                    kind, field = _DELTAS[event.more.kind]
+                    events.append(_delta(event.number, {"type": kind, field: event.more.text}))
+            else:
+                events += _events_of(call, reply, event)
+        yield events
+        events = []
+
+
+def _events_of(call: MessagesCall, reply: Reply, event: Opened | Closed | Ended | None) -> Iterator[Json]:
+    match event:
+        case Opened(number, part):
+            block = _block(call, part) | ({"signature": ""} if part.kind == "reasoning" else {})
+            yield {"type": "content_block_start", "content_block": block, "index": number}
+        case Closed(number, part):
+            if part.kind == "reasoning":
+                yield _delta(number, {"type": "signature_delta", "signature": SIGNATURE})
+            yield {"type": "content_block_stop", "index": number}
+        case Ended(whole, settled):
+            saltgate, usage = saltgate_object(settled), _final_usage(whole, settled)
+            stop = _stop(call, reply, settled)
             yield {"type": "message_delta", "delta": stop, "usage": usage, "saltgate": saltgate}
             yield {"type": "message_stop", "saltgate": saltgate}
-        elif event:
-            for block_event in _block_events(call, event):
-                yield block_event | {"index": event.number}
-        else:
+        case None:
             yield _PING
 
 
-def _block_events(call: MessagesCall, event: Opened | Grew | Closed) -> Iterator[Json]:
-    match event:
-        case Opened(_, part):
-            unsigned = {"signature": ""} if part.kind == "reasoning" else {}
-            yield {"type": "content_block_start", "content_block": _block(call, part) | unsigned}
-        case Grew(_, part) if not _is_hidden(call, part):
-            kind, field = _DELTAS[part.kind]
-            yield {"type": "content_block_delta", "delta": {"type": kind, field: part.text}}
-        case Closed(_, part):
-            if part.kind == "reasoning":
-                signature = {"type": "signature_delta", "signature": SIGNATURE}
-                yield {"type": "content_block_delta", "delta": signature}
-            yield {"type": "content_block_stop"}
+def _delta(number: int, delta: Json) -> Json:
+    return {"type": "content_block_delta", "delta": delta, "index": number}
 
 
 def _block(call: MessagesCall, part: ReplyPart) -> Json:

@@ -10,7 +10,8 @@ from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.dialects.anthropic.answer import SIGNATURE, message_events, whole_message
 from saltgate.gateway.dialects.anthropic.call import MessagesCall
 from saltgate.gateway.dialects.bedrock.call import ConverseCall
-from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, arguments_of, block_events
+from saltgate.gateway.dialects.bedrock.event_stream import TypedEvent
+from saltgate.gateway.dialects.blocks import Blocks, Closed, Ended, Grew, Opened, arguments_of
 from saltgate.gateway.dialects.shared import (
     KEEP_ALIVE_SECONDS,
     filled_context,
@@ -27,7 +28,7 @@ _STOP_REASONS = {
     "grammar_failed": "malformed_model_output",
 }
 # The format has no comments, and the SDKs pass over an event that they do not know.
-_PING: tuple[str, Json] = "ping", {}
+_PING: TypedEvent = "ping", {}
 _COUNTS = {
     "input_tokens": ("input-token-count", "inputTokenCount"),
     "output_tokens": ("output-token-count", "outputTokenCount"),
@@ -44,32 +45,46 @@ async def whole_answer(call: ConverseCall, reply: Reply) -> bytes:
     )
 
 
-async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
-    """A reply as ConverseStream's events, each with its type. Raises `ApiError` if it fails."""
+async def converse_events(call: ConverseCall, reply: Reply) -> AsyncIterator[list[TypedEvent]]:
+    """ConverseStream's events in batches. Raises `ApiError` if the reply fails."""
     await reply.wait_until_started(KEEP_ALIVE_SECONDS)
-    yield "messageStart", {"role": "assistant"}
-    async for event in block_events(reply, KEEP_ALIVE_SECONDS):
-        if isinstance(event, Ended):
-            yield "messageStop", _stop(call, reply, event.settled)
-            yield "metadata", _metadata(event.settled)
-        elif event:
-            for kind, payload in _block_events(event):
-                yield kind, payload | {"contentBlockIndex": event.number}
-        else:
+    blocks, events = Blocks(), list[TypedEvent]([("messageStart", {"role": "assistant"})])
+    async for batch in reply.batches(KEEP_ALIVE_SECONDS):
+        for event in blocks.events(batch):
+            if isinstance(event, Grew):
+                events.append(_delta(event.number, _more(event.more)))
+            else:
+                events += _events_of(call, reply, event)
+        yield events
+        events = []
+
+
+def _events_of(
+    call: ConverseCall, reply: Reply, event: Opened | Closed | Ended | None
+) -> Iterator[TypedEvent]:
+    match event:
+        case Opened(number, ReplyPart(kind="call") as part):
+            start = {"toolUse": {"toolUseId": part.call_id, "name": part.name}}
+            yield "contentBlockStart", {"start": start, "contentBlockIndex": number}
+        case Closed(number, part):
+            if part.kind == "reasoning":
+                yield _delta(number, {"reasoningContent": {"signature": SIGNATURE}})
+            yield "contentBlockStop", {"contentBlockIndex": number}
+        case Ended(_, settled):
+            yield "messageStop", _stop(call, reply, settled)
+            yield "metadata", _metadata(settled)
+        case None:
             yield _PING
 
 
-def _block_events(event: Opened | Grew | Closed) -> Iterator[tuple[str, Json]]:
-    match event:
-        case Opened(_, ReplyPart(kind="call") as call):
-            yield "contentBlockStart", {"start": {"toolUse": {"toolUseId": call.call_id, "name": call.name}}}
-        case Grew(_, ReplyPart(kind, text)):
-            shapes = {"call": {"toolUse": {"input": text}}, "reasoning": {"reasoningContent": {"text": text}}}
-            yield "contentBlockDelta", {"delta": shapes.get(kind, {"text": text})}
-        case Closed(_, part):
-            if part.kind == "reasoning":
-                yield "contentBlockDelta", {"delta": {"reasoningContent": {"signature": SIGNATURE}}}
-            yield "contentBlockStop", {}
+def _delta(number: int, delta: Json) -> TypedEvent:
+    return "contentBlockDelta", {"delta": delta, "contentBlockIndex": number}
+
+
+def _more(part: ReplyPart) -> Json:
+    if part.kind == "call":
+        return {"toolUse": {"input": part.text}}
+    return {"reasoningContent": {"text": part.text}} if part.kind == "reasoning" else {"text": part.text}
 
 
 def _block(part: ReplyPart) -> Json:
@@ -122,20 +137,23 @@ async def whole_body(call: MessagesCall, reply: Reply, headers: dict[str, str]) 
     return msgspec.json.encode(message)
 
 
-async def chunk_events(call: MessagesCall, reply: Reply) -> AsyncIterator[tuple[str, Json]]:
+async def chunk_events(call: MessagesCall, reply: Reply) -> AsyncIterator[list[TypedEvent]]:
     metrics: Json = {}
-    async for event in message_events(call, reply, KEEP_ALIVE_SECONDS):
+
+    def chunk(event: Json) -> TypedEvent:
         if event["type"] == "ping":
-            yield _PING
-            continue
-        if event["type"] != "message_start":
-            metrics.setdefault("firstByteLatency", _milliseconds_into(reply))
+            return _PING
+        if not metrics and event["type"] != "message_start":
+            metrics["firstByteLatency"] = _milliseconds_into(reply)
         if event["type"] == "message_delta":
-            metrics |= {name: event["usage"][field] for field, (_, name) in _COUNTS.items()}
+            metrics.update({name: event["usage"][field] for field, (_, name) in _COUNTS.items()})
         elif event["type"] == "message_stop":
             metrics["invocationLatency"] = _milliseconds_into(reply)
             event["amazon-bedrock-invocationMetrics"] = metrics
-        yield "chunk", {"bytes": msgspec.json.encode(event)}
+        return "chunk", {"bytes": msgspec.json.encode(event)}
+
+    async for events in message_events(call, reply, KEEP_ALIVE_SECONDS):
+        yield list(map(chunk, events))
 
 
 def _milliseconds_into(reply: Reply) -> int:

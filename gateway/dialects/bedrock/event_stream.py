@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import cache
 
 import msgspec
 
@@ -10,21 +11,32 @@ from saltgate.gateway.errors import ApiError
 
 MEDIA_TYPE = "application/vnd.amazon.eventstream"
 
+TypedEvent = tuple[str, Json]
+
 _STRING = 7
 _FRAMING_BYTES = 16  # two lengths and two checksums
 
 
-def event_frame(event: tuple[str, Json]) -> bytes:
-    return _frame({":message-type": "event", ":event-type": event[0]}, event[1])
+def event_frame(event: TypedEvent) -> bytes:
+    return _frame(_head("event", event[0]), event[1])
 
 
 def exception_frame(error: ApiError) -> bytes:
     kind = "serviceUnavailableException" if error.status == 503 else "modelStreamErrorException"
-    return _frame({":message-type": "exception", ":exception-type": kind}, {"message": str(error)})
+    return _frame(_head("exception", kind), {"message": str(error)})
 
 
-def _frame(headers: dict[str, str], payload: Json) -> bytes:
-    head = b"".join(_header(*pair) for pair in (headers | {":content-type": "application/json"}).items())
+@cache
+def _head(message_type: str, kind: str) -> bytes:
+    headers = {
+        ":message-type": message_type,
+        f":{message_type}-type": kind,
+        ":content-type": "application/json",
+    }
+    return b"".join(_header(*pair) for pair in headers.items())
+
+
+def _frame(head: bytes, payload: Json) -> bytes:
     body = msgspec.json.encode(payload)
     prelude = _checked(struct.pack(">II", _FRAMING_BYTES + len(head) + len(body), len(head)))
     return _checked(prelude + head + body)

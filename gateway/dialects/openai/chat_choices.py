@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from saltgate.engine.messages import Candidate, TokenLogprobs
 from saltgate.engine.text.chat import Json
-from saltgate.engine.text.parts import ReplyPart, whole_blocks
+from saltgate.engine.text.parts import PartKind, ReplyPart, whole_blocks
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.openai.freeform import InputReader
 from saltgate.gateway.dialects.openai.response import finish_reason_of, token_text
@@ -14,6 +14,7 @@ from saltgate.gateway.dialects.openai.response import finish_reason_of, token_te
 class ChatChoices:
     response_object: ClassVar[str] = "chat.completion"
     chunk_object: ClassVar[str] = "chat.completion.chunk"
+    texts: ClassVar[tuple[PartKind, ...]] = "text", "reasoning"
 
     def __init__(self, *, logprobs: bool, custom_tools: Container[str]) -> None:
         self._has_logprobs = logprobs

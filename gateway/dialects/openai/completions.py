@@ -5,6 +5,7 @@ import msgspec
 from saltgate.engine.messages import TokenLogprobs
 from saltgate.engine.sampling_params import LARGEST_COUNT, MAX_CHOICES
 from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import PartKind
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.openai.fields import GenerationFields
 from saltgate.gateway.dialects.openai.response import finish_reason_of, token_text
@@ -23,6 +24,7 @@ class CompletionCall(GenerationFields, frozen=True, kw_only=True):
 
     response_object: ClassVar[str] = "text_completion"
     chunk_object: ClassVar[str] = "text_completion"
+    texts: ClassVar[tuple[PartKind, ...]] = ("text",)
 
     prompt: str | list[Any]
     max_tokens: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)] | None = None  # 0 is allowed with `echo`

@@ -7,6 +7,7 @@ import msgspec
 
 from saltgate.engine.messages import Candidate
 from saltgate.engine.text.chat import Json
+from saltgate.engine.text.parts import PartKind, ReplyPart
 from saltgate.gateway.backends.output import Output
 from saltgate.gateway.dialects.openai.errors import headers_for
 from saltgate.gateway.dialects.openai.fields import GenerationFields
@@ -15,6 +16,7 @@ from saltgate.gateway.dialects.shared import (
     JSON,
     KEEP_ALIVE,
     KEEP_ALIVE_SECONDS,
+    TextEvents,
     data_event,
     reasoning_tokens,
     saltgate_object,
@@ -25,12 +27,15 @@ from saltgate.gateway.http.errors import error_body
 from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.reply import Reply, Settled
 
+_DONE = b"data: [DONE]\n\n"
+
 
 class Choices(Protocol):
     """The shape of a route's choices."""
 
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    texts: ClassVar[tuple[PartKind, ...]]  # the kinds of part that it streams as they are
 
     def opening(self, index: int) -> Json | None: ...
     def streamed(self, output: Output) -> Json: ...
@@ -43,12 +48,8 @@ def respond(
     """A stream holds its headers back for `patience` seconds, so that an early error gets its own status."""
     headers = headers_for(reply.id, reply.rates)
     if call.stream:
-        events = _stream(
-            choices,
-            reply,
-            KEEP_ALIVE_SECONDS if patience is None else patience,
-            include_usage=bool(call.stream_options.include_usage),
-        )
+        chunks = _Chunks(choices, reply, include_usage=bool(call.stream_options.include_usage))
+        events = _stream(chunks, reply, KEEP_ALIVE_SECONDS if patience is None else patience)
         return ReplyResponse(reply, events, EVENT_STREAM, headers)
     return ReplyResponse(reply, _whole(choices, reply), JSON, headers)
 
@@ -68,37 +69,63 @@ async def _whole(choices: Choices, reply: Reply) -> bytes:
     return msgspec.json.encode(body)
 
 
-async def _stream(
-    choices: Choices, reply: Reply, patience: float, *, include_usage: bool
-) -> AsyncIterator[bytes]:
-    envelope = _envelope(choices.chunk_object, reply) | ({"usage": None} if include_usage else {})
-    ended: list[Output] = []
+class _Chunks:
+    """Encodes one stream's events."""
 
-    def chunk(*own: Json, **more: Json) -> bytes:
-        return data_event(envelope | {"model": reply.model, "choices": own, **more})  # it may be a fallback
+    def __init__(self, choices: Choices, reply: Reply, *, include_usage: bool) -> None:
+        self._choices = choices
+        self._reply = reply
+        self._include_usage = include_usage
+        self._envelope = _envelope(choices.chunk_object, reply) | ({"usage": None} if include_usage else {})
+        self._ended: list[Output] = []
+        self._texts: dict[tuple[int, PartKind], TextEvents] = {}  # no fallback takes over after an output
 
+    def opening(self) -> bytes:
+        openings = map(self._choices.opening, range(self._reply.choice_count))
+        return b"".join([self._chunk(opening) for opening in openings if opening])
+
+    def of(self, event: Output | Settled | None) -> bytes:
+        if not isinstance(event, Output):
+            return self._ending(event) if event else KEEP_ALIVE
+        if event.finish_reason:
+            self._ended.append(event)
+        elif len(event.parts) == 1 and not event.logprobs:
+            if (part := event.parts[0]).kind in self._choices.texts:
+                key = event.choice, part.kind
+                return (self._texts.get(key) or self._new_texts(*key)).of(part.text)
+        elif not (event.parts or event.logprobs):
+            return b""
+        return self._chunk(self._choices.streamed(event))
+
+    def _new_texts(self, choice: int, kind: PartKind) -> TextEvents:
+        texts = self._texts[choice, kind] = TextEvents(
+            lambda text: self._chunk(self._choices.streamed(Output(choice, [ReplyPart(kind, text)])))
+        )
+        return texts
+
+    def _ending(self, settled: Settled) -> bytes:
+        last, saltgate = self._choices.streamed(settled.last_output), saltgate_object(settled)
+        if not self._include_usage:
+            return self._chunk(last, saltgate=saltgate) + _DONE
+        usage = _usage(settled, [*self._ended, settled.last_output])
+        return self._chunk(last) + self._chunk(usage=usage, saltgate=saltgate) + _DONE
+
+    def _chunk(self, *own: Json, **more: Json) -> bytes:
+        model = self._reply.model  # it may be a fallback
+        return data_event(self._envelope | {"model": model, "choices": own, **more})
+
+
+async def _stream(chunks: _Chunks, reply: Reply, patience: float) -> AsyncIterator[bytes]:
     if not await reply.wait_until_started(patience):
         yield KEEP_ALIVE
-    for index in range(reply.choice_count):
-        if opening := choices.opening(index):
-            yield chunk(opening)
+    unsent = chunks.opening()
     try:
-        async for event in reply.events(KEEP_ALIVE_SECONDS):
-            if isinstance(event, Output):
-                if event.finish_reason:
-                    ended.append(event)
-                if event.parts or event.logprobs or event.finish_reason:
-                    yield chunk(choices.streamed(event))
-            elif event and include_usage:
-                yield chunk(choices.streamed(event.last_output))
-                yield chunk(usage=_usage(event, [*ended, event.last_output]), saltgate=saltgate_object(event))
-            elif event:
-                yield chunk(choices.streamed(event.last_output), saltgate=saltgate_object(event))
-            else:
-                yield KEEP_ALIVE
+        async for batch in reply.batches(KEEP_ALIVE_SECONDS):
+            if unsent := unsent + b"".join(map(chunks.of, batch)):
+                yield unsent
+                unsent = b""
     except ApiError as error:
-        yield data_event(error_body(error))
-    yield b"data: [DONE]\n\n"
+        yield data_event(error_body(error)) + _DONE
 
 
 def _envelope(kind: str, reply: Reply) -> Json:

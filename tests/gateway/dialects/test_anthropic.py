@@ -148,14 +148,14 @@ async def test_a_silent_stream_gets_pings_before_and_after_its_start():
     reply = Reply("req_1", MODEL, datetime.now(UTC), 1)
     events = message_events(MessagesCall.parse(HI), reply, 0.01)
 
-    async def kinds(count):
-        return [(await asyncio.wait_for(anext(events), 20))["type"] for _ in range(count)]
+    async def kinds(batches):
+        return [one["type"] for _ in range(batches) for one in await asyncio.wait_for(anext(events), 20)]
 
     assert await kinds(2) == ["ping"] * 2
     reply.start(Tokens(1))
     assert await kinds(2) == ["message_start", "ping"]
     reply.put(Output(0, [ReplyPart("text", "a")]))
-    assert await kinds(3) == ["content_block_start", "content_block_delta", "ping"]
+    assert (await kinds(2))[:3] == ["content_block_start", "content_block_delta", "ping"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import msgspec
 from saltgate.engine.text.chat import Json
 from saltgate.engine.text.parts import ReplyPart
 from saltgate.gateway.backends.output import Output
-from saltgate.gateway.dialects.blocks import Closed, Ended, Grew, Opened, block_events, is_cut
+from saltgate.gateway.dialects.blocks import Blocks, Closed, Ended, Grew, Opened, is_cut
 from saltgate.gateway.dialects.openai.errors import headers_for
 from saltgate.gateway.dialects.openai.freeform import InputReader
 from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
@@ -50,6 +50,8 @@ class Answer:
         self._reply = reply
         self._storage = storage
         self._open, self._input_reader = Item("assistant", []), InputReader()  # of a stream
+        self._open_delta: Json | None = None  # what all deltas of the open item have
+        self._numbers = count()
         self._id = reply.id_with("resp")
         self._fixed: Json = _settings_of(call) | {
             "id": self._id,
@@ -79,54 +81,67 @@ class Answer:
         return msgspec.json.encode(await self._finish(output, settled))
 
     async def _stream(self) -> AsyncIterator[bytes]:
-        numbers = count()
-        async for event in self._events():
-            yield named_event(event | {"sequence_number": next(numbers)}) if event else KEEP_ALIVE
-
-    async def _events(self) -> AsyncIterator[Json | None]:
         await self._reply.wait_until_started(KEEP_ALIVE_SECONDS)
-        yield {"type": "response.created", "response": self._begun}
-        yield {"type": "response.in_progress", "response": self._begun}
+        blocks, encode = Blocks(), self._encode
+        unsent = encode({"type": "response.created", "response": self._begun})
+        unsent += encode({"type": "response.in_progress", "response": self._begun})
         try:
-            async for event in block_events(self._reply, KEEP_ALIVE_SECONDS):
-                if isinstance(event, Ended):
-                    response = await self._finish(*event)
-                    ending = {"type": f"response.{response['status']}", "response": response}
-                    yield ending | {"saltgate": response["saltgate"]}
-                elif event:
-                    for item_event in self._item_events(event):
-                        yield {"output_index": event.number} | item_event
-                else:
-                    yield None
+            async for batch in self._reply.batches(KEEP_ALIVE_SECONDS):
+                for event in blocks.events(batch):
+                    if isinstance(event, Grew):
+                        text = event.more.text
+                        is_input = self._open.kind == "custom_tool_call"
+                        unsent += self._delta(self._input_reader.read(text) if is_input else text)
+                    elif isinstance(event, Ended):
+                        if unsent:  # it need not wait for the response to be stored
+                            yield unsent
+                        response = await self._finish(*event)
+                        ending = {"type": f"response.{response['status']}", "response": response}
+                        unsent = encode(ending | {"saltgate": response["saltgate"]})
+                    elif isinstance(event, Opened):
+                        unsent += self._opened(event)
+                    else:
+                        unsent += self._closed(event) if event else KEEP_ALIVE
+                if unsent:
+                    yield unsent
+                    unsent = b""
         except ApiError as error:
             # The SDK raises only at an event that has `error`, and other clients wait for `response.failed`.
             told = {"code": error.code, "message": str(error), "param": error.param}
-            yield {"type": "error", **told, "error": error_body(error).error}
+            unsent = encode({"type": "error", **told, "error": error_body(error).error})
             cause = {"code": _FAILURE_CODES.get(error.code, "server_error"), "message": str(error)}
             failure = {"status": "failed", "store": False, "error": cause}
-            yield {"type": "response.failed", "response": self._begun | failure}
+            yield unsent + encode({"type": "response.failed", "response": self._begun | failure})
+
+    def _encode(self, event: Json) -> bytes:
+        return named_event(event | {"sequence_number": next(self._numbers)})
 
     def _item(self, part: ReplyPart, number: int) -> Item:
         return Item.of(part, self._call.tool_names).named(self._id, f"o{number}")
 
-    def _item_events(self, event: Opened | Grew | Closed) -> Iterator[Json]:
-        match event:
-            case Opened(number, part):
-                self._open = item = self._item(part, number)
-                self._input_reader, has_parts = InputReader(), item.kind not in CALL_KINDS
-                empty: Json = item.wire("in_progress") | ({"content": []} if has_parts else {})
-                yield {"type": "response.output_item.added", "item": empty}
-                if has_parts:
-                    yield {"type": "response.content_part.added", **_inside(item), "part": item.wire_part("")}
-            case Grew(_, part):
-                is_input = self._open.kind == "custom_tool_call"
-                yield from _delta(self._open, self._input_reader.read(part.text) if is_input else part.text)
-            case Closed(number, part, was_cut):
-                item = self._item(part, number)
-                yield from _delta(item, self._input_reader.rest())
-                yield from _endings(item)
-                done = item.wire("incomplete" if was_cut else "completed")
-                yield {"type": "response.output_item.done", "item": done}
+    def _opened(self, block: Opened) -> bytes:
+        self._open = item = self._item(block.empty, block.number)
+        self._input_reader, has_parts = InputReader(), item.kind not in CALL_KINDS
+        name, place = _EVENT_NAMES.get(item.kind), {"output_index": block.number}
+        self._open_delta = (
+            place | {"type": f"{name}.delta", **_inside(item), **_logprobs(item)} if name else None
+        )
+        empty: Json = item.wire("in_progress") | ({"content": []} if has_parts else {})
+        events: list[Json] = [{"type": "response.output_item.added", "item": empty}]
+        if has_parts:
+            events.append(
+                {"type": "response.content_part.added", **_inside(item), "part": item.wire_part("")}
+            )
+        return b"".join([self._encode(place | event) for event in events])
+
+    def _delta(self, text: str) -> bytes:
+        return self._encode(self._open_delta | {"delta": text}) if text and self._open_delta else b""
+
+    def _closed(self, block: Closed) -> bytes:
+        item, rest = self._item(block.whole, block.number), self._delta(self._input_reader.rest())
+        done = item.wire("incomplete" if block.is_cut else "completed")
+        events: list[Json] = [*_endings(item), {"type": "response.output_item.done", "item": done}]
+        return rest + b"".join([self._encode({"output_index": block.number} | event) for event in events])
 
     async def _finish(self, output: Output, settled: Settled) -> Json:
         """The final response. It is stored before the client sees it, so the next can go on from it."""
@@ -150,11 +165,6 @@ class Answer:
         elif response["store"]:
             response["store"] = await self._storage.save(response, self._inputs, items)
         return response
-
-
-def _delta(item: Item, text: str) -> Iterator[Json]:
-    if text and item.kind in _EVENT_NAMES:
-        yield {"type": f"{_EVENT_NAMES[item.kind]}.delta", **_inside(item), "delta": text, **_logprobs(item)}
 
 
 def _endings(item: Item) -> Iterator[Json]:
