@@ -37,7 +37,7 @@ class Itinerary:
         """Prefills at one replica if that pays, and decodes at another."""
         members, request, decoder, source = self._members, self._request, None, None
         keeps = keeps_of(request)
-        if len(members.by_id) > 1:
+        if members.has_choice:
             self._cached = await members.look_up(request.prompt, request.salt, request.tiles, keeps)
         if members.ready("prefill") and (decoders := members.ready("decode")):
             decoder = members.choose(decoders, self._cached)

@@ -73,6 +73,11 @@ class Members:
         self._router = Router()
         self._ready: dict[ReplicaRole, list[Member]] = {}
 
+    @property
+    def has_choice(self) -> bool:
+        """A pool of one reads no directory. It writes it once a request, for replicas that join later."""
+        return len(self.by_id) > 1
+
     def note_change(self) -> None:
         """Is to be called when a member comes or goes, or its condition changes."""
         self._ready = {}

@@ -1,7 +1,7 @@
 """One request's way through a pool. To the request path, it looks like one engine's answer."""
 
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
 
@@ -68,8 +68,8 @@ class RoutedRequest:
                             self._furthest = max(self._furthest, done)
             if has_replied or not (isinstance(itinerary.ending, Lost) and members.ready("decode")):
                 break
-        if reply and isinstance(itinerary.ending, Finished):
-            members.note(leg.member, array("I", request.prompt) + reply, request.salt, request.tiles)
+        if isinstance(itinerary.ending, Finished) and self._reused is not None:
+            self._note_reply(leg, reply)
         yield self._last_event(itinerary.ending)
 
     def _send(self, leg: Leg) -> AsyncIterator[Event]:
@@ -95,8 +95,17 @@ class RoutedRequest:
 
     def _note_taken(self, leg: Leg) -> None:
         members, request = self._members, leg.request
-        members.note(leg.member, request.prompt, request.salt, request.tiles, keeps_of(request))
+        if members.has_choice:
+            members.note(leg.member, request.prompt, request.salt, request.tiles, keeps_of(request))
         metrics.count(metrics.replica_requests, members.model, leg.member.replica.number)
+
+    def _note_reply(self, leg: Leg, reply: Sequence[int]) -> None:
+        members, request = self._members, leg.request
+        if reply or not members.has_choice:
+            tokens = array("I", request.prompt)
+            tokens.extend(reply)
+            keeps = () if members.has_choice else keeps_of(request)
+            members.note(leg.member, tokens, request.salt, request.tiles, keeps)
 
     def _last_event(self, ending: Event) -> Event:
         if isinstance(ending, Finished):

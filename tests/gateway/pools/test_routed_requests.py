@@ -41,6 +41,15 @@ async def test_a_split_gives_the_replies_and_counts_of_one_engine(start, kind, l
     assert (bool(decoder.core.tiers.stored), bool(prefiller.core.tiers.stored)) == (False, leases)
 
 
+async def test_a_pool_of_one_reads_no_directory_but_leaves_its_leases_there(start, monkeypatch):
+    pool = await start("decode")
+    with monkeypatch.context() as patch:
+        patch.setattr(pool.directory, "holders", None)
+        await pool.ask(retention=(retention := lease(pool.engines[0], 36, is_new=True)))
+    cached = await pool.pool._members.look_up([*PROMPT[:36], 0], b"a", [], retention.new)
+    assert cached[0].tokens == 36
+
+
 async def test_a_short_prompt_skips_the_prefill_pool(start):
     pool = await start("decode", "prefill")
     assert (await pool.ask(PROMPT[:19])).tokens == Tokens(19, 0, output=9)
