@@ -1,4 +1,3 @@
-import asyncio
 from collections.abc import Iterable, Sequence
 
 from saltgate.engine.cache.tiers import wall_clock_ms
@@ -17,7 +16,6 @@ class PrefixIndex:
     def __init__(self, directory: Directory, block_size: int) -> None:
         self._directory = directory
         self._block_size = block_size
-        self._tasks: set[asyncio.Task[None]] = set()  # the event loop alone would not keep them alive
 
     async def look_up(
         self,
@@ -32,7 +30,7 @@ class PrefixIndex:
         offsets = {offset for end in ends for offset in offsets_before(end, self._block_size, SOUGHT)}
         if not (keys := prefix_keys(prompt, salt, offsets, tiles)):
             return {}
-        found = zip(keys.items(), await self._directory.holders(list(keys.values())), strict=True)
+        found = zip(keys.items(), await self._directory.holders(salt, list(keys.values())), strict=True)
         cached, unseen = {}, sum({1 << number for number in numbers})
         for (offset, key), holders in reversed(list(found)):
             while new := holders & unseen:
@@ -57,6 +55,4 @@ class PrefixIndex:
             for offset in offsets_before(end, self._block_size, STORED)
         }
         by_offset = prefix_keys(tokens, salt, deadlines, tiles)
-        if keys := {key: deadlines[offset] for offset, key in by_offset.items()}:
-            self._tasks.add(task := asyncio.create_task(self._directory.note(number, keys)))
-            task.add_done_callback(self._tasks.discard)
+        self._directory.note(salt, number, {key: deadlines[offset] for offset, key in by_offset.items()})

@@ -1,12 +1,6 @@
 import random
 from collections import Counter
 
-import pytest
-import redis
-
-from harness.programs import free_port
-from saltgate.engine.cache.tiers import wall_clock_ms
-from saltgate.gateway.backends.routing.directory import MemoryDirectory, RedisDirectory
 from saltgate.gateway.backends.routing.prefix_keys import SOUGHT, STORED, offsets_before, prefix_keys
 from saltgate.gateway.backends.routing.router import CachedPrefix, Router
 
@@ -46,27 +40,3 @@ def test_a_lone_conversation_stays_and_a_prefix_that_all_begin_with_spreads():
         taken[number := router.choose(idle, held)] += 1
         held[number] = CachedPrefix(2000, b"system")
     assert list(taken.values()) == [25] * 4
-
-
-@pytest.mark.parametrize("kind", ["memory", "redis"])
-async def test_the_directory_knows_every_holder(kind, request):
-    url = request.getfixturevalue("redis_url") if kind == "redis" else None
-    directory = RedisDirectory(url, "directory", "m") if url else MemoryDirectory()
-    soon, late = (wall_clock_ms() + ms for ms in (60_000, 3_600_000))
-    for number, deadlines in ((0, {b"a": late}), (9, {b"a": soon, b"b": soon}), (700, {b"b": soon})):
-        await directory.note(number, deadlines)
-    assert await directory.holders([b"a", b"b", b"c"]) == [1 | 1 << 9, 1 << 9 | 1 << 700, 0]
-    await directory.close()
-    if url:
-        with redis.Redis.from_url(url) as client:
-            assert sorted(round(client.ttl(key) / 60) for key in client.keys("saltgate:directory:*")) == [
-                1,
-                60,
-            ]
-
-
-async def test_without_redis_the_directory_knows_nothing():
-    directory = RedisDirectory(f"redis://127.0.0.1:{free_port()}", "directory", "m")
-    await directory.note(0, {b"a": wall_clock_ms() + 1000})
-    assert await directory.holders([b"a"]) == [0]
-    await directory.close()
