@@ -20,6 +20,10 @@ from saltgate.gateway.store import is_unmade, run_job
 _OLDEST = {"PostgreSQL": (12,), "SQLite": (3, 35)}  # for MATERIALIZED, and for RETURNING
 _CONNECTIONS_OF_A_WORKER = 16  # SQLAlchemy's pool at its fullest, and the one for group commits
 _MOST_SKEW_SECONDS = 1
+_MAY_WRITE_TO_THE_LOG = text(
+    "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc "
+    "WHERE proname = 'pg_logical_emit_message'"
+)
 
 
 def check_database(setup: Setup) -> Iterator[Finding]:
@@ -99,6 +103,9 @@ async def _postgresql(tx: Transaction, workers: int) -> AsyncIterator[Finding]:
     for name in ("fsync", "synchronous_commit"):
         if await setting(name) == "off":
             yield Finding("warn", "database", f"{name} is off, so a crash can lose billed usage; turn it on")
+    if not await tx.connection.scalar(_MAY_WRITE_TO_THE_LOG):
+        problem = "commits of usage call pg_logical_emit_message; grant this user EXECUTE on it"
+        yield Finding("FAIL", "database", problem)
     if (most := int(await setting("max_connections"))) < (needed := workers * _CONNECTIONS_OF_A_WORKER):
         problem = f"max_connections is {most}, and the workers may take {needed}; raise it"
         yield Finding("warn", "database", problem)
