@@ -106,9 +106,10 @@ class EngineCore:
         return self.scheduler.caches.find(prompt, self._opener.chain(salt, tiles), len(prompt) - 1).offset
 
     def renew(self, probe: Probe) -> None:
-        hashes = self._opener.chain(probe.salt, probe.tiles)
-        sequence = CachedSequence(tokens=probe.prompt, prompt_length=len(probe.prompt), hashes=hashes)
-        renew(probe.renewed, sequence, self.scheduler.caches)
+        if probe.renewed:
+            prompt, hashes = list(probe.prompt), self._opener.chain(probe.salt, probe.tiles)
+            sequence = CachedSequence(tokens=prompt, prompt_length=len(prompt), hashes=hashes)
+            renew(probe.renewed, sequence, self.scheduler.caches)
 
     def occupancy(self) -> Occupancy:
         size, taken = self.info.keepable_tokens, self.tiers.room.blocks_taken() * self.info.block_size
