@@ -1,9 +1,8 @@
 """A prompt in no dialect: text, token ids, or a conversation whose messages have typed parts."""
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -14,7 +13,22 @@ from saltgate.engine.text.positions import MessagePosition, ToolPosition
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.images import ImagePart, SentImage
 
+T = TypeVar("T")
+
 _BETWEEN_PARTS = "\n"
+
+
+class _ComputedOnce(Generic[T]):
+    """Python 3.11's `cached_property` has one lock for all instances, so a thread would hold up the loop."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class TextPart(NamedTuple):
@@ -121,12 +135,12 @@ class Conversation(Struct, frozen=True, dict=True):
             message = f"A request may mark {MAX_MARKERS} cache breakpoints, and this one marks {marked}."
             raise invalid(self.markers[MAX_MARKERS].param, message)
 
-    @cached_property
+    @_ComputedOnce
     def all_images(self) -> list[SentImage | ImagePart]:
         parts = (part for message in self.messages for part in message.parts)
         return [part for part in parts if isinstance(part, (SentImage, ImagePart))]
 
-    @cached_property
+    @_ComputedOnce
     def images(self) -> list[ImagePart]:
         """Those that the model is shown."""
         return [image for image in self.all_images if isinstance(image, ImagePart)]
@@ -143,7 +157,7 @@ class Conversation(Struct, frozen=True, dict=True):
         roles = [message.role for message in self.messages[: -1 if self.continues else None]]
         return max((index + 1 for index, role in enumerate(roles) if role == "assistant"), default=0)
 
-    @cached_property
+    @_ComputedOnce
     def chat(self) -> Chat:
         """The conversation with each message's parts joined, and a mark in the text for each image."""
         image_numbers = count() if self.images else None
@@ -186,5 +200,7 @@ class CacheOptions(Struct, frozen=True, kw_only=True):
 
     def first_lease_param(self, prompts: Sequence[Prompt]) -> str | None:
         """The first field that asks for a lease, if any does."""
-        chats = (prompt for prompt in prompts if isinstance(prompt, Conversation))
-        return next((marker.param for chat in chats for marker in chat.markers), self.prewarm)
+        for prompt in prompts:
+            if isinstance(prompt, Conversation) and prompt.markers:
+                return prompt.markers[0].param
+        return self.prewarm
