@@ -13,7 +13,7 @@ from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import matching
 from saltgate.billing.exports.schemas import BATCH, UNIT_COLUMNS, Batches, Columns, Selection
 from saltgate.billing.invoices.tables import invoices
-from saltgate.billing.metering.filters import ID_LEEWAY, admitted_between
+from saltgate.billing.metering.record_times import ID_LEEWAY, admitted_between
 from saltgate.billing.metering.repository import pruning_horizon, refuse_if_pruned
 from saltgate.billing.metering.tables import usage_records, usage_rollups
 from saltgate.billing.prices.meters import unit_meters

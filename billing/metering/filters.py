@@ -1,6 +1,6 @@
 """Which records a list or an export covers. Both take their conditions from here, so that they agree."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +8,6 @@ from sqlalchemy import JSON, ColumnElement, literal, type_coerce
 
 from saltgate.billing.caching.schemas import MissReason
 from saltgate.billing.core.errors import InvalidInputError
-from saltgate.billing.core.ids import first_id
 from saltgate.billing.core.store.columns import ListHas
 from saltgate.billing.core.store.transaction import matching
 from saltgate.billing.metering.attribution.names import wanted_name
@@ -20,9 +19,6 @@ Span = tuple[datetime | None, datetime | None]
 
 MISS_REASON: ColumnElement[str] = type_coerce(usage_records.c.cache, JSON)["miss", "reason"].as_string()
 """Why a record's prompt missed the cache, or NULL."""
-
-# Records are found by their ids, which are made when a request arrives: a while before it is admitted.
-ID_LEEWAY = timedelta(days=1)
 
 
 class RecordFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -56,13 +52,3 @@ class RecordFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 ALL_RECORDS = RecordFilter()
-
-
-def admitted_between(start: datetime | None, end: datetime | None) -> list[ColumnElement[bool]]:
-    """The conditions for records in a half-open range. `None` is no bound."""
-    columns, where = usage_records.c, list[ColumnElement[bool]]()
-    if start:
-        where += columns.created_at >= start, columns.id >= first_id("req", start - ID_LEEWAY)
-    if end:
-        where += columns.created_at < end, columns.id < first_id("req", end + ID_LEEWAY)
-    return where

@@ -16,9 +16,10 @@ from saltgate.billing.core.store.transaction import (
     skip_existing,
     values_of,
 )
-from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span, admitted_between
+from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span
 from saltgate.billing.metering.partitions.catalog import END_CHECK
 from saltgate.billing.metering.partitions.locks import hold_partitions
+from saltgate.billing.metering.record_times import admitted_between
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
 from saltgate.billing.metering.schemas import (
     RecordPage,

@@ -19,7 +19,7 @@ from saltgate.billing.metering.attribution.tables import (
     erased_end_users,
     name_counts,
 )
-from saltgate.billing.metering.filters import admitted_between
+from saltgate.billing.metering.record_times import admitted_between
 from saltgate.billing.metering.rollups import REQUEST_METER
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.metering.tables import usage_records
