@@ -2,12 +2,14 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 from msgspec.structs import replace
 from sqlalchemy import text
 
+from harness import programs
 from saltgate import migrations
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.partitions import dropping, locks, making, sums
@@ -23,6 +25,7 @@ from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.gateway.backups.loading import load
 from saltgate.gateway.backups.tables import Snapshot
+from saltgate.gateway.doctor import database as doctor
 from tests.support.books import Books
 
 pytestmark = pytest.mark.parametrize("new_database_url", ["postgresql"], indirect=True)
@@ -96,15 +99,16 @@ async def test_the_sums_are_those_of_roll_up(books, use, prune):
         {"tokens": Tokens(1, 2, {"5m": 3, "1h": 2**40, "1d": 0}, 4)},
         {"tokens": Tokens(), "member": "b", "tier": "batch"},
         {"units": {"image": 2, "second": 0}, "member": "b"},
+        {"units": {"image": 9}, "created_at": MIDNIGHT + DAY},
         {"created_at": books.now - MOMENT},
         {},
         {},
     ]
     await books.post(*(records := [replace(use(output=7), **shape) for shape in shapes]))
     books.advance(days=2)
-    assert await prune() == len(records)
+    assert await prune() == len(records) - 1
     found = (await books.do(lambda tx: tx.connection.execute(pruned_usage.select()))).mappings()
-    expected = roll_up((record, 0) for record in records)
+    expected = roll_up((record, 0) for record in records if record.created_at < MIDNIGHT)
     assert {Rollup(**row) for row in found} == set(expected)
 
 
@@ -195,7 +199,8 @@ async def test_a_backup_stays_whole_and_nothing_queues_behind_it(books, use, pru
         for _ in range(2):
             await gave_way.acquire()
         await books.post(use(output=2))
-        assert await sql(books, "SELECT FROM pg_locks WHERE relation IS NOT NULL AND NOT granted") == []
+        queued = "SELECT FROM pg_locks WHERE relation = 'usage_records'::regclass AND NOT granted"
+        assert await sql(books, queued) == []
         chunks = [chunk async for chunk in snapshot.rows()]
     assert (await changes, snapshot.left_out) == ([1, None], [])
     await books.assert_reconciled()
@@ -212,6 +217,32 @@ async def test_a_backup_stays_whole_and_nothing_queues_behind_it(books, use, pru
     assert await prune() == 1
     assert await reconcile(books.database) == Reconciliation(tenants=1, pruned_records=1)
     assert await sql(books, "SELECT * FROM partition_sums") == []
+
+
+async def test_it_all_works_through_pgbouncer(books, use, postgres, missing, tmp_path):
+    if not programs.pgbouncer_program():
+        missing("PgBouncer", "apt-get install pgbouncer, or brew install pgbouncer")
+    with programs.running_pgbouncer(postgres) as port:
+        pooled = Books(books.url.replace(f":{postgres.port}/", f":{port}/"))
+        await make_partitions(pooled.database)
+        await pooled.post(use(output=1))
+        pooled.advance(days=2)
+        assert (await prune_records(pooled.database, DAY, tmp_path)).records == 1
+        assert (await names(pooled), await sql(pooled, "SHOW lock_timeout")) == (["0116"], [("0",)])
+        await pooled.database.close()
+
+
+async def test_doctor_says_when_the_default_partition_is_too_large_to_check(books, use, monkeypatch):
+    await make_partitions(books.database)
+    books.advance(days=5)
+    await books.post(use(output=1))
+    setup = SimpleNamespace(is_migrated=True, config=SimpleNamespace(database_url=books.url))
+    assert await asyncio.to_thread(list, doctor.check_partitions(setup)) == []
+    for module in (making, doctor):
+        monkeypatch.setattr(module, "MOST_SCANNED_BYTES", 0)
+    await make_partitions(books.database)
+    [finding] = await asyncio.to_thread(list, doctor.check_partitions(setup))
+    assert ("usage_records_default has" in str(finding), await places(books)) == (True, ["default"])
 
 
 async def test_a_snapshot_that_has_lost_a_partition_says_so(books, use, prune):

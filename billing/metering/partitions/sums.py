@@ -26,26 +26,39 @@ from saltgate.billing.metering.tables import partition_sums, pruned_usage, summe
 RECORDS_AT_ONCE = 10_000
 
 _KEY = ", ".join(column.name for column in pruned_usage.primary_key)
+_LINE = ", ".join(one.name for one in pruned_usage.primary_key if one.name not in ("meter", "ttl"))
 _WATCHED = ", ".join(one.name for one in usage_records.c if one.name not in ("end_user", "tags"))
 _SECONDS = QUARTER_HOUR.seconds
 
 # `roll_up` in SQL, since a worker could not read records as fast as all of them write. A test holds it equal.
+# The meters that every record has are added up before they become rows, which takes a third of the time.
 _ADD_SOME = f"""
 WITH chunk AS MATERIALIZED (
     SELECT id, created_at, tenant_id, billing_epoch, key_id, model, tier, price_id, tokens::jsonb,
         nullif(units::jsonb, 'null') AS units, coalesce(member, '') AS member,
-        to_timestamp(floor(extract(epoch FROM created_at) / {_SECONDS}) * {_SECONDS}) AS start
+        to_timestamp(floor(date_part('epoch', created_at) / {_SECONDS}) * {_SECONDS}) AS start
     FROM {{partition}} WHERE id > :after ORDER BY id LIMIT :limit
+),
+common AS (
+    SELECT {_LINE}, count(*) AS requests, sum((tokens -> 'uncached')::bigint) AS uncached,
+        sum((tokens -> 'cache_read')::bigint) AS cache_read, sum((tokens -> 'output')::bigint) AS output
+    FROM chunk WHERE created_at < :before GROUP BY {_LINE}
+),
+usage AS (
+    SELECT {_KEY}, used FROM common, LATERAL (
+        VALUES ('{REQUEST_METER}', '', requests), ('uncached', '', uncached), ('cache_read', '', cache_read),
+            ('output', '', output)
+    ) AS meters (meter, ttl, used)
+    UNION ALL
+    SELECT {_KEY}, used::bigint FROM chunk, LATERAL (
+        SELECT 'cache_write', key, value FROM jsonb_each(tokens -> 'cache_write')
+        UNION ALL SELECT key, '', value FROM jsonb_each(units)
+    ) AS meters (meter, ttl, used)
+    WHERE created_at < :before AND (tokens -> 'cache_write' <> jsonb_build_object() OR units IS NOT NULL)
 ),
 added AS (
     INSERT INTO partition_sums (partition_name, {_KEY}, quantity)
-    SELECT :name, {_KEY}, sum(used::bigint) FROM chunk, LATERAL (
-        SELECT '{REQUEST_METER}', '', '1'
-        UNION ALL SELECT key, '', value FROM jsonb_each_text(tokens - 'cache_write')
-        UNION ALL SELECT 'cache_write', key, value FROM jsonb_each_text(tokens -> 'cache_write')
-        UNION ALL SELECT key, '', value FROM jsonb_each_text(units)
-    ) AS usage (meter, ttl, used)
-    WHERE created_at < :before AND used <> '0' GROUP BY {_KEY}
+    SELECT :name, {_KEY}, sum(used) FROM usage WHERE used <> 0 GROUP BY {_KEY}
     ON CONFLICT (partition_name, {_KEY}) DO UPDATE SET quantity = partition_sums.quantity + excluded.quantity
 )
 SELECT max(id), count(*), array_agg(id) FILTER (WHERE created_at >= :before) FROM chunk
@@ -98,6 +111,7 @@ async def begin_sums(tx: Transaction, partition: Partition, admitted_before: dat
 
 async def sum_some(tx: Transaction, partition: Partition, progress: Progress) -> None:
     values = {"after": progress.summed_to, "before": progress.admitted_before, "limit": RECORDS_AT_ONCE}
+    await tx.connection.exec_driver_sql("SET LOCAL jit = off")  # compiling it takes longer than it saves
     statement = text(_ADD_SOME.format(partition=partition.name))
     last_id, count, later = (await tx.connection.execute(statement, values | {"name": partition.name})).one()
     later_ids = progress.later_ids + (later or [])

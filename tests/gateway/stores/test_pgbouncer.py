@@ -6,7 +6,8 @@ import pytest
 
 from harness import programs
 from saltgate import migrations
-from saltgate.gateway.store import with_database
+from saltgate.billing.metering.partitions.catalog import list_partitions
+from saltgate.gateway.store import run_job, with_database
 from tests.support.commands import said
 from tests.support.databases import execute
 from tests.support.server import serve_upstream
@@ -48,6 +49,7 @@ def test_two_workers_serve_and_every_command_works(new_pooled_url, redis_url, up
             )
         assert {reply.status_code for reply in replies} == {200}
         assert len(tenant.records()) == before + 60
+        programs.wait_for(lambda: len(run_job(url, list_partitions)) >= 5)  # the first, and four days
         assert {row for _ in range(8) for row in execute(url, LEFT_IN_A_SESSION)} == {(0, "0")}
         said(run(["doctor", "--port", "0", "--upstream", f"test/tiny={upstream.url}", *stores]))
         said(run(f"backup saltgate.backup --database-url {url}"))
