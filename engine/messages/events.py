@@ -44,7 +44,7 @@ class PromptLogprobs(Struct, frozen=True, tag=True):
     samples: list[Sample]
 
 
-class Delta(Struct, frozen=True, tag=True):
+class Delta(Struct, frozen=True, tag=True, gc=False):
     """New tokens of one choice. Text and logprobs lag while a character or a stop string is incomplete."""
 
     request_id: str
@@ -119,4 +119,6 @@ class Cached(Struct, frozen=True, tag=True):
 Event = (
     PixelsWanted | Started | PromptLogprobs | Delta | Encoded | Finished | Refused | Failed | Cached | NoRoom
 )
+Progress = Started | PromptLogprobs | Delta
+"""What a request that generates hears of its work, before its last event."""
 LAST_EVENTS = (Finished, Refused, Failed, Cached, NoRoom)

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -17,8 +17,8 @@ from saltgate.gateway.backends.input_tokens import tokenize_inputs
 from saltgate.gateway.backends.interface import (
     SAMPLE_TEXT,
     BackendUsage,
+    Emit,
     Job,
-    JobEvent,
     JobOutput,
     JobStarted,
     Rendered,
@@ -72,7 +72,7 @@ class EncoderBackend(EngineBase):
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         return 0
 
-    async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+    async def execute(self, job: Job, emit: Emit) -> None:
         """A job that is left is billed for the inputs that were done."""
         asked, values = job.rendered.inputs, list[bytes]()
         inputs = cast(list[list[int]], asked.inputs)
@@ -83,12 +83,12 @@ class EncoderBackend(EngineBase):
             match event:
                 case messages.Encoded():
                     if not values:
-                        yield JobStarted(0, computed_seconds=event.computed_seconds)
+                        emit(JobStarted(0, computed_seconds=event.computed_seconds))
                     values.append(event.values)
                 case messages.Finished():
                     if not event.aborted:
-                        yield JobOutput(Output(0, [], finish_reason="stop", values=b"".join(values)), 0)
-                    yield BackendUsage(event.computed_prompt_tokens, aborted=event.aborted)
+                        emit(JobOutput(Output(0, [], finish_reason="stop", values=b"".join(values)), 0))
+                    emit(BackendUsage(event.computed_prompt_tokens, aborted=event.aborted))
                 case messages.Failed():
                     raise model_failed(event.message)
 

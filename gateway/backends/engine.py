@@ -1,33 +1,23 @@
 """Our own engine as a backend: it renders prompts to tokens, and reads the tokens that come back."""
 
-import math
-from collections.abc import AsyncIterator
-
 from msgspec.structs import replace
 
-from saltgate.billing.metering.schemas import Speculation
-from saltgate.engine import messages
 from saltgate.engine.core.preparation import Preparer
-from saltgate.engine.errors import InvalidRequestError, NoRoomError
-from saltgate.engine.messages import Event
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.engine.text.pending import Pending, all_of
 from saltgate.engine.text.segments import NO_MEMORY, Memory
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import FEATURES, SAMPLING_FIELDS, Capabilities
 from saltgate.gateway.backends.engine_base import EngineBase, EngineClient
+from saltgate.gateway.backends.engine_job import EngineJob
 from saltgate.gateway.backends.interface import (
-    BackendUsage,
+    Emit,
     Job,
-    JobEvent,
-    JobOutput,
-    JobStarted,
     Rendered,
 )
-from saltgate.gateway.backends.output import Output
 from saltgate.gateway.backends.showing import text_of
 from saltgate.gateway.backends.tokenizing import begin_rendering, count_tokens, tokenized
-from saltgate.gateway.errors import ApiError, invalid, model_failed
+from saltgate.gateway.errors import invalid
 from saltgate.gateway.prompts import Conversation, Prompt
 
 MAX_ECHOED = 2**19
@@ -72,56 +62,8 @@ class EngineBackend(EngineBase):
             return 0
         return await self._engine.cached_tokens(rendered.token_ids, salt, rendered.images.tiles)
 
-    async def execute(self, job: Job) -> AsyncIterator[JobEvent]:
-        rendered, produced = job.rendered, [0] * job.sampling.n
-        readers = [rendered.new_reader() if rendered.new_reader else None for _ in produced]
-        request = messages.Generate(
-            job.id,
-            rendered.token_ids,
-            job.sampling,
-            job.salt,
-            job.control.allowance,
-            job.retention,
-            job.grammar,
-            job.scheduling,
-            opens_turn=rendered.opens_turn,
-            tiles=rendered.images.tiles,
-        )
-        echo = rendered.preparation.echo
-        async for event in self._generate(rendered.preparation.applied_to(request), job):
-            match event:
-                case messages.Delta(choice=choice):
-                    produced[choice] += len(event.token_ids)
-                    delta = echo.added_to(event) if echo else event
-                    output = Output.read(job.first_choice + choice, delta, readers[choice])
-                    yield JobOutput(output, produced[choice])
-                case messages.PromptLogprobs() if echo:
-                    echo.note(event)
-                case messages.Started():
-                    yield JobStarted(event.reused_tokens, computed_seconds=event.computed_seconds)
-                case messages.Finished():
-                    yield BackendUsage(
-                        event.computed_prompt_tokens,
-                        event.reused_tokens,
-                        event.output_tokens,
-                        event.aborted,
-                        speculation=Speculation(event.drafted_tokens, event.accepted_tokens),
-                    )
-                case messages.NoRoom():
-                    raise NoRoomError
-                case messages.Refused():
-                    message = "The model is too busy to begin this request in time. It costs nothing."
-                    retry = {"retry-after": str(math.ceil(event.late_seconds))}
-                    raise ApiError(503, "overloaded", message, headers=retry)
-                case messages.Failed():
-                    raise model_failed(event.message)
-
-    async def _generate(self, request: messages.Generate, job: Job) -> AsyncIterator[Event]:
-        try:
-            async for event in self._engine.generate(request, job.control, job.rendered.images):
-                yield event
-        except InvalidRequestError as error:  # about an image, which is decoded only when the engine wants it
-            raise invalid(error.param, str(error)) from error
+    async def execute(self, job: Job, emit: Emit) -> None:
+        await EngineJob(job, emit).run_on(self._engine)
 
     def _begin(self, prompt: Prompt, sampling: SamplingParams, memory: Memory) -> Pending[Rendered]:
         if isinstance(prompt, Conversation) and not self._engine.info.takes_images:

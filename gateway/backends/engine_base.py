@@ -11,7 +11,7 @@ from saltgate.engine.text.chat_images import PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.interface import CacheRetention
-from saltgate.gateway.backends.link import EngineLoad
+from saltgate.gateway.backends.link import EngineLoad, Receive
 
 _CONNECTING_SECONDS = 5  # an engine has loaded before a worker hears of it
 
@@ -28,9 +28,9 @@ class EngineClient(CacheRetention, Protocol):
 
     def loads(self) -> list[EngineLoad]: ...
     async def cached_tokens(self, prompt: Sequence[int], salt: bytes, tiles: list[PromptTile]) -> int: ...
-    def generate(
-        self, request: messages.Generate, control: JobControl, images: PromptImages
-    ) -> AsyncIterator[Event]: ...
+    async def generate(
+        self, request: messages.Generate, control: JobControl, receive: Receive, images: PromptImages
+    ) -> Event: ...
     def encode(self, request: messages.Encode, control: JobControl) -> AsyncIterator[Event]: ...
     async def run(self) -> None: ...
 

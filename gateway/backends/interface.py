@@ -1,6 +1,6 @@
 """What the request path needs from whatever makes tokens: an engine, a pool of them, or an upstream."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, cast
 
 from msgspec import Struct, field
@@ -107,7 +107,7 @@ class JobStarted(NamedTuple):
     computed_seconds: float | None = None
 
 
-class JobOutput(NamedTuple):
+class JobOutput(Struct, frozen=True, gc=False):
     """More of one choice, which now has `tokens_so_far`."""
 
     output: Output
@@ -126,6 +126,8 @@ class BackendUsage(Struct, frozen=True):
 
 
 JobEvent = JobStarted | JobOutput | BackendUsage
+Emit = Callable[[JobEvent], None]
+"""Takes a job's next event. It never waits, so a backend may call it straight from its connection."""
 
 
 class MemberError(ApiError):
@@ -222,8 +224,8 @@ class Backend(Protocol):
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         """How much of the prompt is known to be in the cache now."""
 
-    def execute(self, job: Job) -> AsyncIterator[JobEvent]:
-        """Yields `JobStarted`, then outputs, and last the usage, even after an abort.
+    async def execute(self, job: Job, emit: Emit) -> None:
+        """Emits `JobStarted`, then outputs, and last the usage, even after an abort.
 
         Raises `ApiError` if the job is refused or fails. Before any event, raises `NoRoomError` if the new
         blocks of its `retention` do not fit.

@@ -1,11 +1,12 @@
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
 import msgspec
+import structlog
 
 from saltgate.engine import messages
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
@@ -13,15 +14,20 @@ from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occu
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
+from saltgate.gateway.backends.pixels import PixelSender
 from saltgate.gateway.backends.throughput import Throughput
-from saltgate.gateway.fairness import requester
 
 _RECONNECT_SECONDS = 0.1
+_SLACK_SECONDS = 0.25  # on the deadline for an engine's next frame, or each step would set a timer
+
+_log = structlog.get_logger()
 
 _frames: msgspec.msgpack.Decoder[list[Event] | Occupancy] = msgspec.msgpack.Decoder(list[Event] | Occupancy)
 
 _Request = messages.Generate | messages.Encode
 _Opening = _Request | messages.Probe
+_PROGRESS = messages.Delta, messages.Started, messages.PromptLogprobs
+Receive = Callable[[messages.Progress], None]
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Condition = Literal["ready", "draining", "down"]
 
@@ -62,6 +68,7 @@ class EngineLink:
         self._epochs: dict[str, int] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._queues: dict[str, asyncio.Queue[Event]] = {}  # by request
+        self._receivers: dict[str, Receive] = {}  # likewise, and their progress goes past the queue
         self._questions = count()
         self._own_requests = self._others_requests = 0
         self._prompts, self._outputs = Throughput(), Throughput()
@@ -97,43 +104,37 @@ class EngineLink:
         self._write(messages.PurgeOwners(dict(epochs)))
 
     async def generate(
-        self, request: messages.Generate, control: JobControl, images: PromptImages = NO_IMAGES
-    ) -> AsyncIterator[Event]:
-        """The engine's events for the request, to its last. Changes to `control` are passed on meanwhile.
+        self,
+        request: messages.Generate,
+        control: JobControl,
+        receive: Receive,
+        images: PromptImages = NO_IMAGES,
+    ) -> Event:
+        """Returns the request's last event. Changes to `control` are passed on meanwhile.
 
-        Those of its `images` that the engine wants are decoded. A broken one raises `InvalidRequestError`.
+        `receive` is called as its progress is read from the socket, so no task wakes for a token. Those of
+        its `images` that the engine wants are decoded. A broken one raises `InvalidRequestError`.
         """
-        is_checked = False
-        async with aclosing(self._events(request, control)) as events:
-            async for event in events:
-                if not isinstance(event, messages.PixelsWanted):
-                    yield event
-                    continue
-                try:
-                    if not is_checked:
-                        await self._check_later_images(event, images)
-                        is_checked = True
-                    await self._send_pixels(event, images)
-                except BaseException:
-                    self._write(messages.Abort(request.request_id))  # or it would wait for ever
-                    raise
-
-    def encode(self, request: messages.Encode, control: JobControl) -> AsyncIterator[Event]:
-        """`Encoded` events in the order of the inputs, and last `Finished` or `Failed`."""
-        return self._events(request, control)
-
-    async def _events(self, request: _Request, control: JobControl) -> AsyncGenerator[Event]:
-        if control.is_aborted:
-            yield messages.Finished(request.request_id, 0, 0, 0, aborted=True)
-            return
-        events = self._open(request)
-        self._own_requests += 1
+        name = request.request_id
+        pixels = PixelSender(images, self._write, lambda: name in self._queues)
+        self._receivers[name] = receive
         try:
-            with control.watched_by(partial(self._pass_on, request, control)):
-                while not isinstance(event := await events.get(), LAST_EVENTS):
-                    yield event
+            with self._following(request, control) as events:
+                while isinstance(event := await events.get(), messages.PixelsWanted):
+                    try:
+                        await pixels.send(event)
+                    except BaseException:
+                        self._write(messages.Abort(name))  # or it would wait for ever
+                        raise
+                return event
         finally:
-            self._own_requests -= 1
+            self._receivers.pop(name, None)
+
+    async def encode(self, request: messages.Encode, control: JobControl) -> AsyncIterator[Event]:
+        """`Encoded` events in the order of the inputs, and last `Finished` or `Failed`."""
+        with self._following(request, control) as events:
+            while not isinstance(event := await events.get(), LAST_EVENTS):
+                yield event
         yield event
 
     async def run(self) -> None:
@@ -142,19 +143,19 @@ class EngineLink:
                 await self._listen()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def _check_later_images(self, wanted: messages.PixelsWanted, images: PromptImages) -> None:
-        """Decodes those that the engine will want later, so that it does no work before a broken one."""
-        for indexes in images.by_image(range(wanted.tiles[-1] + 1, len(images.tiles))):
-            if wanted.request_id in self._queues:
-                await requester.current().in_thread(partial(images.pixels, indexes))
-
-    async def _send_pixels(self, wanted: messages.PixelsWanted, images: PromptImages) -> None:
-        for indexes in images.by_image(wanted.tiles):
-            if wanted.request_id not in self._queues:  # it has ended meanwhile
-                return
-            tiles = await requester.current().in_thread(partial(images.pixels, indexes))
-            for index, data in zip(indexes, tiles, strict=True):
-                self._write(messages.Pixels(wanted.request_id, wanted.choice, index, data))
+    @contextmanager
+    def _following(self, request: _Request, control: JobControl) -> Iterator[asyncio.Queue[Event]]:
+        if control.is_aborted:
+            events = asyncio.Queue[Event]()
+            events.put_nowait(messages.Finished(request.request_id, 0, 0, 0, aborted=True))
+        else:
+            events = self._open(request)
+        self._own_requests += 1
+        try:
+            with control.watched_by(partial(self._pass_on, request, control)):
+                yield events
+        finally:
+            self._own_requests -= 1
 
     def _note(self, occupancy: Occupancy) -> None:
         self.occupancy, self._others_requests = occupancy, max(0, occupancy.requests - self._own_requests)
@@ -185,38 +186,56 @@ class EngineLink:
             self._writer.write(frame(command))
 
     async def _listen(self) -> None:
+        """Raises `OSError` when the engine hangs up, or is silent for too long."""
         reader, writer = await self._connect()
-        with closing(writer):
-            payloads = self._payloads(reader)
-            self.info = msgspec.msgpack.decode(await anext(payloads), type=ModelInfo)
-            self._writer = writer
-            self.purge(self._epochs)  # those that it missed while it was not running
-            self._write(messages.Subscribe())
-            self._note(Occupancy.when_empty(self.info))
-            try:
-                async for payload in payloads:
-                    if isinstance(received := _frames.decode(payload), Occupancy):
-                        self._note(received)
-                    else:
-                        for event in received:
-                            self._dispatch(event)
-            finally:
-                self._writer = None
-                self._on_change()
-                for request_id in list(self._queues):
-                    self._dispatch(Lost(request_id))
+        frames, loop = FrameReader(), asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                while True:
+                    due = loop.time() + self.info.longest_step_seconds + messages.REPEAT_SECONDS
+                    if not due <= (deadline.when() or 0) <= due + _SLACK_SECONDS:
+                        deadline.reschedule(due + _SLACK_SECONDS)
+                    if not (data := await reader.read(READ_SIZE)):
+                        raise ConnectionResetError
+                    for payload in frames.feed(data):
+                        if not self._writer:
+                            self._begin(writer, msgspec.msgpack.decode(payload, type=ModelInfo))
+                        elif isinstance(received := _frames.decode(payload), Occupancy):
+                            self._note(received)
+                        else:
+                            for event in received:
+                                self._dispatch(event)
+        finally:
+            writer.close()
+            if self._writer:
+                self._end()
+
+    def _begin(self, writer: asyncio.StreamWriter, info: ModelInfo) -> None:
+        self.info, self._writer = info, writer
+        self.purge(self._epochs)  # those that it missed while it was not running
+        self._write(messages.Subscribe())
+        self._note(Occupancy.when_empty(info))
+
+    def _end(self) -> None:
+        self._writer = None
+        self._on_change()
+        for request_id in list(self._queues):
+            self._dispatch(Lost(request_id))
 
     def _dispatch(self, event: Event) -> None:
+        if isinstance(event, _PROGRESS):
+            if receive := self._receivers.get(event.request_id):
+                try:
+                    receive(event)
+                except Exception as error:  # noqa: BLE001  (the link's other requests go on)
+                    self._fail(event.request_id, error)
+            return
         self._queues[event.request_id].put_nowait(event)
         if isinstance(event, LAST_EVENTS):
             del self._queues[event.request_id]
 
-    async def _payloads(self, reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
-        """The engine's frames. Raises `OSError` when it hangs up, or is silent for too long."""
-        frames = FrameReader()
-        while True:
-            async with asyncio.timeout(self.info.longest_step_seconds + messages.REPEAT_SECONDS):
-                if not (data := await reader.read(READ_SIZE)):
-                    raise ConnectionResetError
-            for payload in frames.feed(data):
-                yield payload
+    def _fail(self, name: str, error: Exception) -> None:
+        _log.error("executing a request failed", id=name, exc_info=error)
+        del self._receivers[name]
+        self._write(messages.Abort(name))
+        self._queues[name].put_nowait(Failed(name, "The request could not be carried out."))

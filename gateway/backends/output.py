@@ -12,7 +12,7 @@ from saltgate.engine.text.reader import ReplyReader
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "grammar_failed"]
 
 
-class Output(Struct, frozen=True):
+class Output(Struct, frozen=True, gc=False):
     """What is new in one choice. `reasoning_tokens` are all of that choice's so far.
 
     An encoder has one output, whose `values` are the results of all inputs, in little-endian float32.
@@ -33,7 +33,7 @@ class Output(Struct, frozen=True):
         if reader is None:
             parts = [ReplyPart("text", delta.text)] if delta.text else []
             return cls(choice, parts, delta.logprobs, reason, delta.stop_string)
-        parts = reader.read(delta.text, len(delta.token_ids), is_last=bool(reason))
+        parts = reader.read(delta.text, len(delta.token_ids), is_last=reason is not None)
         if reason == "stop" and reader.whole_calls and not reader.is_in_call:
             reason = "tool_calls"
         stop_string = delta.stop_string if reason == "stop" else None

@@ -1,9 +1,8 @@
 """One attempt: a request's jobs at one member, and their events to the permit and the reply."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import dataclass
 
 import structlog
 
@@ -26,8 +25,6 @@ from saltgate.gateway.inference.route import Route
 from saltgate.gateway.models.member import RunningAttempt
 from saltgate.gateway.telemetry.observation import Observation
 
-T = TypeVar("T")
-
 _log = structlog.get_logger()
 
 
@@ -45,22 +42,8 @@ async def execute(permit: Permit, reply: Reply, route: Route, observation: Obser
     member.begin(attempt)
     try:
         with Pacer(permit.funding, reply) as pacer:
-            async for job, event in _merged([_events_of(job, permit) for job in jobs]):
-                permit.account_for(job, event)
-                if isinstance(event, JobOutput):
-                    if event.tokens_so_far:
-                        observation.begin("decode")
-                    member.note_output(attempt)
-                    if not permit.error:
-                        reply.put(event.output)
-                    member.output_tokens += pacer.note(event)
-                elif isinstance(event, JobStarted):
-                    observation.begin_prefill(event.computed_seconds)
-                # Not before all have started, or a refused prompt would make the others' replies free.
-                # And while another member could take over, the client is shown nothing.
-                is_committed = attempt.has_output or not route.has_alternatives
-                if not reply.has_started and permit.have_all_started and is_committed and not permit.error:
-                    reply.start(permit.prompt_tokens)
+            runs = [_JobRun(job, permit, reply, route, observation, attempt, pacer).run() for job in jobs]
+            await (runs[0] if len(runs) == 1 else asyncio.gather(*runs))  # a lone one needs no task
     finally:
         member.end(attempt, permit.error)
     permit.attempts.append(_traced(permit, began_ms, observation.elapsed_ms))
@@ -76,36 +59,56 @@ def _traced(permit: Permit, began_ms: float, ended_ms: float) -> Attempt:
     return Attempt(model, member, began_ms, ended_ms, upstream_id, error.code if error else None, cause)
 
 
-async def _events_of(job: Job, permit: Permit) -> AsyncIterator[tuple[Job, JobEvent | ApiError]]:
-    """One prompt's events. The last is always its usage or its failure, so that the request is settled."""
-    try:
-        while True:
-            with suppress(NoRoomError):  # its leases are then acquired again, with a breakpoint fewer
-                async for event in permit.target.member.backend.execute(await permit.with_leases(job)):
-                    yield job, event
-                return
-    except AbortedError:
-        yield job, BackendUsage(aborted=True)
-    except ApiError as error:
-        yield job, error
-    except Exception as error:  # noqa: BLE001
-        _log.error("executing a request failed", id=job.request_id, exc_info=error)
-        yield job, model_failed("The request could not be carried out.")
+@dataclass(slots=True)
+class _JobRun:
+    """One prompt at the member."""
 
+    job: Job
+    permit: Permit
+    reply: Reply
+    route: Route
+    observation: Observation
+    attempt: RunningAttempt
+    pacer: Pacer
+    is_decoding: bool = False
 
-def _merged(streams: Sequence[AsyncIterator[T]]) -> AsyncIterator[T]:
-    """The items of all `streams` as they come. A lone one, as nearly all requests have, needs no task."""
+    async def run(self) -> None:
+        """Its last event is always its usage or its failure, so that the request is settled."""
+        backend = self.permit.target.member.backend
+        try:
+            while True:
+                with suppress(NoRoomError):  # its leases are then acquired again, with a breakpoint fewer
+                    return await backend.execute(await self.permit.with_leases(self.job), self._take)
+        except AbortedError:
+            self._take(BackendUsage(aborted=True))
+        except ApiError as error:
+            self._take(error)
+        except Exception as error:  # noqa: BLE001
+            _log.error("executing a request failed", id=self.job.request_id, exc_info=error)
+            self._take(model_failed("The request could not be carried out."))
 
-    async def interleave() -> AsyncIterator[T]:
-        items: asyncio.Queue[T | None] = asyncio.Queue()
+    def _take(self, event: JobEvent | ApiError) -> None:
+        if self.is_decoding and isinstance(event, JobOutput):  # only the first tokens change its state
+            self._pass_on(event)
+            return
+        permit, reply = self.permit, self.reply
+        permit.account_for(self.job, event)
+        if isinstance(event, JobOutput):
+            if event.tokens_so_far:
+                self.is_decoding = True
+                self.observation.begin("decode")
+            self._pass_on(event)
+        elif isinstance(event, JobStarted):
+            self.observation.begin_prefill(event.computed_seconds)
+        # Not before all have started, or a refused prompt would make the others' replies free.
+        # And while another member could take over, the client is shown nothing.
+        is_committed = self.attempt.has_output or not self.route.has_alternatives
+        if not reply.has_started and permit.have_all_started and is_committed and not permit.error:
+            reply.start(permit.prompt_tokens)
 
-        async def forward(stream: AsyncIterator[T]) -> None:
-            async for item in stream:
-                items.put_nowait(item)
-
-        forwarding = asyncio.gather(*map(forward, streams))
-        forwarding.add_done_callback(lambda _: items.put_nowait(None))
-        while item := await items.get():
-            yield item
-
-    return streams[0] if len(streams) == 1 else interleave()
+    def _pass_on(self, event: JobOutput) -> None:
+        member = self.permit.target.member
+        member.note_output(self.attempt)
+        if not self.permit.error:
+            self.reply.put(event.output)
+        member.output_tokens += self.pacer.note(event)

@@ -35,14 +35,15 @@ class Pacer:
 
     def note(self, event: JobOutput) -> int:
         """Returns how many tokens the output adds."""
-        output, tokens_so_far = event
+        output, tokens_so_far = event.output, event.tokens_so_far
         added = tokens_so_far - self._produced[output.choice]
         self._produced[output.choice] = tokens_so_far
-        self.longest = max(self.longest, tokens_so_far)
+        if tokens_so_far > self.longest:
+            self.longest = tokens_so_far
         if output.finish_reason:
             self._open_choices -= 1
             self._ended_tokens += tokens_so_far
-        if self._is_due() and not self._extending:
+        if self.longest >= self._extend_at and not self._extending and self._is_due():
             self._extending = asyncio.create_task(self._extend())
         return added
 

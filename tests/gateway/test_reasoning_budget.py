@@ -25,11 +25,14 @@ class InProcess:
     def __init__(self, core):
         self.core, self.info = core, core.info
 
-    async def generate(self, request, control, images):
+    async def generate(self, request, control, receive, images):
         self.core.add(request)
+        events = []
         while self.core.request_count:
-            for event in self.core.step():
-                yield event
+            events += self.core.step()
+        for event in events[:-1]:
+            receive(event)
+        return events[-1]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,8 @@ async def choices_of(backend, max_tokens, **options):
     job = Job(
         request_id="r", rendered=rendered, sampling=sampling, salt=b"", control=control, grammar=grammar
     )
-    return whole_choices([one.output async for one in backend.execute(job) if isinstance(one, JobOutput)], 2)
+    await backend.execute(job, (events := []).append)
+    return whole_choices([one.output for one in events if isinstance(one, JobOutput)], 2)
 
 
 async def test_the_answer_follows_and_the_count_is_the_budget_and_the_marker(backend):

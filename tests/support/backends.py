@@ -70,16 +70,16 @@ class ScriptedBackend:
     async def cached_tokens(self, rendered, salt):
         return 0
 
-    async def execute(self, job):
+    async def execute(self, job, emit):
         self.take(scripted := ScriptedJob(job))
         with job.control.watched_by(lambda: job.control.is_aborted and self.abort(scripted)):
             if job.control.is_aborted:
                 self.abort(scripted)
             while not isinstance(event := await scripted.events.get(), BackendUsage | ApiError):
-                yield event
+                emit(event)
         if isinstance(event, ApiError):
             raise event
-        yield event
+        emit(event)
 
     def take(self, scripted):
         self._arrival(scripted.job.request_id).set_result(scripted)

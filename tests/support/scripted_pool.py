@@ -83,18 +83,22 @@ class Asked:
             control=self.control,
             retention=retention,
         )
-        self.ending = asyncio.create_task(self._read(backend.execute(job), len(prompt)))
+        self.ending = asyncio.create_task(self._execute(backend, job))
 
-    async def _read(self, events, length):
+    async def _execute(self, backend, job):
+        def take(event):
+            events.append(event)
+            if isinstance(event, JobStarted):
+                self.starts.append(Tokens(job.rendered.tokens - event.reused_tokens, event.reused_tokens))
+            elif isinstance(event, JobOutput):
+                self.text += event.output.text
+
+        events = []
         try:
-            async for event in events:
-                if isinstance(event, JobStarted):
-                    self.starts.append(Tokens(length - event.reused_tokens, event.reused_tokens))
-                elif isinstance(event, JobOutput):
-                    self.text += event.output.text
+            await backend.execute(job, take)
         except (ApiError, NoRoomError) as error:
             return error
-        return event
+        return events[-1]
 
     def __await__(self):
         yield from asyncio.wait_for(self.ending, 30).__await__()

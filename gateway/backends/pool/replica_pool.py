@@ -22,7 +22,7 @@ from saltgate.engine.messages import (
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
 from saltgate.gateway.backends.control import JobControl
-from saltgate.gateway.backends.link import Condition, EngineLoad
+from saltgate.gateway.backends.link import Condition, EngineLoad, Receive
 from saltgate.gateway.backends.pool.encoding import encoded_by_a_replica
 from saltgate.gateway.backends.pool.members import Member, Members
 from saltgate.gateway.backends.pool.routed_request import RoutedRequest
@@ -117,10 +117,10 @@ class ReplicaPool:
             await stop_all([one.connection for one in self._members.by_id.values()])
             await self._directory.close()
 
-    def generate(
-        self, request: Generate, control: JobControl, images: PromptImages = NO_IMAGES
-    ) -> AsyncIterator[Event]:
-        return RoutedRequest(self._members, request, control, images).events()
+    async def generate(
+        self, request: Generate, control: JobControl, receive: Receive, images: PromptImages = NO_IMAGES
+    ) -> Event:
+        return await RoutedRequest(self._members, request, control, receive, images).run()
 
     def encode(self, request: Encode, control: JobControl) -> AsyncIterator[Event]:
         return encoded_by_a_replica(self._members, request, control)

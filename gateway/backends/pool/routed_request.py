@@ -1,7 +1,7 @@
 """One request's way through a pool. To the request path, it looks like one engine's answer."""
 
 from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,12 +12,12 @@ from saltgate.engine.messages import (
     Finished,
     Generate,
     NoRoom,
-    PromptLogprobs,
+    Progress,
     Started,
 )
 from saltgate.engine.text.chat_images import PromptImages
 from saltgate.gateway.backends.control import JobControl
-from saltgate.gateway.backends.link import Lost
+from saltgate.gateway.backends.link import Lost, Receive
 from saltgate.gateway.backends.pool.itinerary import Itinerary, Leg, keeps_of
 from saltgate.gateway.backends.pool.members import Members
 from saltgate.gateway.telemetry import metrics
@@ -31,48 +31,39 @@ class RoutedRequest:
     What the first engine to begin the prompt reused is what is billed, whichever engines come after it.
     """
 
+    _leg: Leg  # the one that is under way
+
     def __init__(
-        self, members: Members, request: Generate, control: JobControl, images: PromptImages
+        self, members: Members, request: Generate, control: JobControl, receive: Receive, images: PromptImages
     ) -> None:
         self._members = members
         self._request = request
         self._control = control
+        self._receive = receive
         self._images = images
         self._reused: int | None = None
         self._furthest = 0  # in the prompt, at any engine
+        self._has_replied = False
+        self._reply = array("I")  # of the first choice
 
-    async def events(self) -> AsyncIterator[Event]:
-        """Every token passes through here, so it is the only generator between the link and the backend."""
-        members, request, has_replied, reply = self._members, self._request, False, array("I")
+    async def run(self) -> Event:
+        """Returns the last event."""
+        members, request = self._members, self._request
         for attempt in range(_ATTEMPTS):
             if attempt:
                 metrics.count(metrics.replica_retries, members.model)
             itinerary = Itinerary(members, request)
             async for leg in itinerary.legs():
-                async for event in self._send(leg):
-                    if type(event) is Delta:
-                        if not leg.is_prefill:
-                            has_replied = True
-                            if not event.choice:
-                                reply.extend(event.token_ids)
-                            yield event
-                    elif isinstance(event, Started):
-                        if self._note_start(leg, event):
-                            yield event
-                    elif isinstance(event, PromptLogprobs):
-                        yield event
-                    else:
-                        itinerary.ending = event
-                        if isinstance(event, Finished):
-                            done = event.reused_tokens + event.computed_prompt_tokens
-                            self._furthest = max(self._furthest, done)
-            if has_replied or not (isinstance(itinerary.ending, Lost) and members.ready("decode")):
+                itinerary.ending = ending = await self._send(leg)
+                if isinstance(ending, Finished):
+                    self._furthest = max(self._furthest, ending.reused_tokens + ending.computed_prompt_tokens)
+            if self._has_replied or not (isinstance(itinerary.ending, Lost) and members.ready("decode")):
                 break
         if isinstance(itinerary.ending, Finished) and self._reused is not None:
-            self._note_reply(leg, reply)
-        yield self._last_event(itinerary.ending)
+            self._note_reply(leg, self._reply)
+        return self._last_event(itinerary.ending)
 
-    def _send(self, leg: Leg) -> AsyncIterator[Event]:
+    async def _send(self, leg: Leg) -> Event:
         if not (keeps_of(leg.request) or self._control.is_aborted):
             self._note_taken(leg)
         request = replace(
@@ -81,7 +72,19 @@ class RoutedRequest:
             peer=self._members.peer_of(leg.member, leg.source),
             is_under_way=self._reused is not None,
         )
-        return leg.member.link.generate(request, self._control, self._images)
+        self._leg = leg
+        return await leg.member.link.generate(request, self._control, self._pass_on, self._images)
+
+    def _pass_on(self, event: Progress) -> None:
+        if isinstance(event, Delta):
+            if self._leg.is_prefill:
+                return
+            self._has_replied = True
+            if not event.choice:
+                self._reply.extend(event.token_ids)
+        elif isinstance(event, Started) and not self._note_start(self._leg, event):
+            return
+        self._receive(event)
 
     def _note_start(self, leg: Leg, started: Started) -> bool:
         """Returns whether this replica is the first to start the prompt."""

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -18,7 +18,7 @@ from saltgate.engine.text.pending import Pending, all_of, ready
 from saltgate.engine.text.segments import Memory
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.capabilities import SAMPLING_FIELDS, Capabilities
-from saltgate.gateway.backends.interface import BackendUsage, Job, JobEvent, MemberError, Rendered
+from saltgate.gateway.backends.interface import BackendUsage, Emit, Job, MemberError, Rendered
 from saltgate.gateway.backends.showing import text_of
 from saltgate.gateway.backends.tokenizing import begin_rendering, count_tokens, tokenized
 from saltgate.gateway.backends.upstream.call import UpstreamCall
@@ -154,20 +154,20 @@ class UpstreamBackend:
     async def cached_tokens(self, rendered: Rendered, salt: bytes) -> int:
         return 0
 
-    def execute(self, job: Job) -> AsyncIterator[JobEvent]:
+    async def execute(self, job: Job, emit: Emit) -> None:
         headers = {"x-request-id": job.id if job.number else job.request_id, **job.trace_headers}
         is_encoding = isinstance(job.rendered.prompt, EncoderInputs)
-        return self._encode(job, headers) if is_encoding else self._generate(job, headers)
+        await (self._encode if is_encoding else self._generate)(job, headers, emit)
 
-    async def _encode(self, job: Job, headers: dict[str, str]) -> AsyncIterator[JobEvent]:
+    async def _encode(self, job: Job, headers: dict[str, str], emit: Emit) -> None:
         try:
             async for event in self.encoder.execute(job, headers):
                 self._monitor.heard_at = time.monotonic()
-                yield self._within_bounds(event, job) if isinstance(event, BackendUsage) else event
+                emit(self._within_bounds(event, job) if isinstance(event, BackendUsage) else event)
         except EXCHANGE_ERRORS as error:
             raise self._failure(error, job) from None
 
-    async def _generate(self, job: Job, headers: dict[str, str]) -> AsyncIterator[JobEvent]:
+    async def _generate(self, job: Job, headers: dict[str, str], emit: Emit) -> None:
         profile = self._monitor.profile
         request = UpstreamRequest(job, profile, self.max_model_len)
         while True:
@@ -176,11 +176,11 @@ class UpstreamBackend:
                 async for event in call.events(partial(self._client.send, request.path, headers, body)):
                     self._monitor.heard_at = time.monotonic()
                     if not isinstance(event, BackendUsage):
-                        yield event
+                        emit(event)
                         continue
                     if call.impossible_output:
                         self._warn_of_count(job, "output", call.impossible_output, event.output_tokens)
-                    yield self._billable(self._within_bounds(event, job, len(body)), job, profile)
+                    emit(self._billable(self._within_bounds(event, job, len(body)), job, profile))
                 return
             except EXCHANGE_ERRORS as error:
                 if call.has_started or not (isinstance(error, RefusalError) and request.gives_way_to(error)):

@@ -121,7 +121,7 @@ async def _invoke(services: Services, request: TenantRequest, body: Json) -> tup
     return call, await services.inference.start(origin_of(request), asked)
 
 
-def _streamed(reply: Reply, events: AsyncIterator[tuple[str, Json]]) -> ReplyResponse:
+def _streamed(reply: Reply, events: AsyncIterator[list[event_stream.TypedEvent]]) -> ReplyResponse:
     frames = ending_in_error(events, event_stream.event_frame, event_stream.exception_frame)
     headers = headers_for(reply.id) | {"x-amzn-bedrock-content-type": JSON, _TIER_HEADER: reply.tier}
     return ReplyResponse(reply, frames, event_stream.MEDIA_TYPE, headers)

@@ -36,7 +36,8 @@ async def check_echo(backend, prompt, max_tokens):
     [rendered] = await backend.render([prompt], sampling)
     control = JobControl(Allowance(max_tokens, final=True))
     job = Job(request_id="echo", rendered=rendered, sampling=sampling, salt=b"a", control=control)
-    *events, usage = [event async for event in backend.execute(job)]
+    await backend.execute(job, (events := []).append)
+    usage = events.pop()
     for choice in whole_choices([one.output for one in events if isinstance(one, JobOutput)], 2):
         assert [one.chosen.logprob for one in choice.logprobs] == LOGPROBS + [-1] * max_tokens
     assert (usage.computed_tokens, usage.reused_tokens, usage.output_tokens) == (50, 0, 2 * max_tokens)
