@@ -9,18 +9,18 @@ from saltgate.engine.messages import Allowance
 from saltgate.gateway.backends.control import JobControl
 from saltgate.gateway.backends.interface import Job, JobOutput
 from saltgate.gateway.inference.reply import whole_choices
-from tests.gateway.pools.test_routed_requests import PROMPT, start  # noqa: F401
 from tests.support.cluster import eventually
 from tests.support.engines import KINDS
 from tests.support.scoring import logprob_of, score_prompts
+from tests.support.scripted_pool import PROMPT
 
 LOGPROBS = [None, *(logprob_of(PROMPT, index) for index in range(1, len(PROMPT)))]
 
 
 @pytest.fixture
-def start_scoring(start, monkeypatch):  # noqa: F811
+def start_scoring(start, monkeypatch):
     """Its pools `ask` for an echo, and check it."""
-    monkeypatch.setattr("tests.gateway.pools.test_routed_requests.Asked", check_echo)
+    monkeypatch.setattr("tests.support.scripted_pool.Asked", check_echo)
 
     async def start_scoring(*roles, **options):
         pool = await start(*roles, **options)
