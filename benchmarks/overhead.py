@@ -17,7 +17,7 @@ from harness.programs import running_postgres, running_redis
 
 MODEL = "mock"
 # Over each peer's: the least requests a second, and the most added latency.
-TARGETS = {"LiteLLM": (25, 1 / 6), "Baseline": (0.9, 1.1)}
+TARGETS = {"LiteLLM": (35, 1 / 7), "Baseline": (0.9, 1.1)}
 # Every limit is on, for the tenant and for its key, and too high to refuse anything.
 LIMITS = {
     "requests_per_minute": 10**9,
