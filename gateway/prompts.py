@@ -137,8 +137,9 @@ class Conversation(Struct, frozen=True, dict=True):
 
     @_ComputedOnce
     def all_images(self) -> list[SentImage | ImagePart]:
-        parts = (part for message in self.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, (SentImage, ImagePart))]
+        return [
+            part for one in self.messages for part in one.parts if isinstance(part, (SentImage, ImagePart))
+        ]
 
     @_ComputedOnce
     def images(self) -> list[ImagePart]:

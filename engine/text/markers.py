@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, groupby, islice
 
 _SLICE = 1 << 16  # characters in one search, which holds the interpreter lock
+_WHOLE = 4 * _SLICE  # a text that is still split in one call
 
 
 class MarkerEscaper:
@@ -27,7 +28,7 @@ class _Swap:
     def __init__(self, replacements: Mapping[str, str], beginnings: Collection[str]) -> None:
         self._replacements = replacements
         self._beginnings = beginnings
-        self._pattern = re.compile(_any_of(replacements) if replacements else r"(?!)")
+        self._pattern = re.compile(f"({_any_of(replacements)})" if replacements else r"(?!)")
         self._longest = max(map(len, replacements), default=0)
 
     def may_change(self, text: str) -> bool:
@@ -39,8 +40,11 @@ class _Swap:
     def __call__(self, text: str) -> str:
         if not self.may_change(text):
             return text
-        pieces: list[str] = []
-        position = 0
+        if len(text) <= _WHOLE:
+            pieces = self._pattern.split(text)
+            pieces[1::2] = map(self._replacements.__getitem__, pieces[1::2])
+            return "".join(pieces)
+        pieces, position = [], 0
         for found in self._matches(text):
             pieces += text[position : found.start()], self._replacements[found[0]]
             position = found.end()

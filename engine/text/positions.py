@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from saltgate.engine.text.chat import Chat, Json, Message, Tool
 
-_SENTINEL = "\U0010fffd"  # a character for private use, which no template takes for space
+# A control character that no template takes for space. A wider one would widen the whole prompt's string.
+_SENTINEL = "\x9e"
 _SENTINEL_TOOL = Tool(_SENTINEL, _SENTINEL, {"type": "object", "properties": {}}, False, "")
 
 

@@ -20,6 +20,7 @@ from saltgate.engine.text.markers import MarkerEscaper
 from saltgate.engine.text.template import ChatTemplate, TemplateError
 from saltgate.engine.text.thinking import TemplateThinking
 
+_ROLES = "user", "assistant", "system"
 _TOOL_LIST = "These tools are available, one on each line:\n<tools>\n{}\n</tools>"
 # Small models copy any tag that these name, and without the second they repeat the call or its result.
 _HOW_TO_TAG = (
@@ -71,7 +72,7 @@ class PromptRenderer:
         calls, messages = can.calls or TAGGED, list(chat.messages)
         if can.writes_calls:  # before the quoting, whose placeholders differ from one start to the next
             messages = call_history.in_format(constraints.met_by_calls(messages), calls)
-        messages = each_text(messages, self._quoting.apply)
+        messages = list(map(self._quoted, messages))
         images = ImageMarkers(self._image_marker, chat.images) if chat.images else None
         if images:
             messages = list(map(images.added_to, messages))
@@ -93,6 +94,12 @@ class PromptRenderer:
         text, ignored = self._with_options(chat, messages, tools, now)
         text, layout = self._thinking.opening_reply(texts.put_back(text), chat, is_begun=bool(begun))
         return RenderedPrompt(text + begun, replace(layout, calls=calls), ignored)
+
+    def _quoted(self, message: Message) -> Message:
+        """Most messages are a role and a text without markers, and need no copy."""
+        quote, content = self._quoting.apply, message.get("content")
+        is_plain = len(message) == 2 and message.get("role") in _ROLES and isinstance(content, str)
+        return message if is_plain and not quote.may_change(message["content"]) else each_text(message, quote)
 
     def _with_options(
         self, chat: Chat, messages: list[Message], tools: list[Json], now: datetime

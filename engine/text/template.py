@@ -10,7 +10,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from saltgate.engine.checkpoints.checkpoint import TEMPLATE_FILES, Checkpoint
 from saltgate.engine.errors import ModelError
@@ -20,6 +22,7 @@ TemplateError = jinja2.TemplateError
 
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "strftime_now")
 _PROBE = "probe_text"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
@@ -39,7 +42,7 @@ class ChatTemplate:
     """`options` are the variables that it mentions and that a caller may set. Any other is left out."""
 
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -83,6 +86,20 @@ class ChatTemplate:
             )
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise TemplateError(str(error)) from error  # it met a shape that its author did not expect
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Gives Jinja's own answers sooner, for the look-ups that a template makes for every message."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (LoopContext, Namespace, str):  # which are neither code nor mutable collections
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):

@@ -74,6 +74,9 @@ def test_a_prompt_of_few_long_tokens_is_not_mistaken_for_a_long_one(tokenizer):
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages[0].role.__class__.__mro__ }}", "unsafe"),
+        ("{% for m in messages %}{{ loop._iterable.x }}{% endfor %}", "unsafe"),
+        ("{{ messages[0].clear() }}", "unsafe"),
         (None, "no chat template"),
     ],
 )
