@@ -13,7 +13,7 @@ from saltgate.engine.errors import ContextLengthError, InvalidRequestError, Mode
 from saltgate.engine.models.config import Json
 from saltgate.engine.pooling.modules import unsupported
 from saltgate.engine.pooling.plan import read_pooling_plan
-from saltgate.engine.text.tokenizer import load_tokenizer
+from saltgate.engine.text.tokenizer_files import load_tokenizer
 
 _CUT_SLACK = 128  # tokens at the end of a text that may differ because it was cut in the middle of a word
 _CHARACTERS_A_TOKEN = 6  # in most texts there are fewer, so one reading is enough

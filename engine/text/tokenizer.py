@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 import tokenizers
 
-from saltgate.engine.checkpoints.checkpoint import TIKTOKEN_FILE, Checkpoint
-from saltgate.engine.errors import ContextLengthError, InvalidRequestError, ModelError
+from saltgate.engine.checkpoints.checkpoint import Checkpoint
+from saltgate.engine.errors import ContextLengthError, InvalidRequestError
 from saltgate.engine.ignored import Ignored
 from saltgate.engine.text.chat import Chat, Message
 from saltgate.engine.text.chat_images import NO_IMAGES, ImageMarkers, LaidOutImage, PromptImages
@@ -22,8 +22,13 @@ from saltgate.engine.text.positions import MessagePosition, ToolPosition, common
 from saltgate.engine.text.prompting import PromptRenderer, RenderedPrompt
 from saltgate.engine.text.segments import NO_MEMORY, Memory, SegmentedText, Separators
 from saltgate.engine.text.template import ChatTemplate, TemplateError, local_time, read_templates
-from saltgate.engine.text.tiktoken_model import read_tiktoken_model
 from saltgate.engine.text.token_bytes import decoder_of
+from saltgate.engine.text.tokenizer_files import (
+    embedded_tokens,
+    load_tokenizer,
+    named_tokens,
+    special_tokens_around_text,
+)
 from saltgate.engine.text.windows import TooManyTokensError, WindowedEncoder
 from saltgate.engine.vision.families import usable_vision_plan
 
@@ -54,7 +59,7 @@ class Tokenizer:
         self.vocab_size: int = max(vocabulary.values()) + 1
         self._longest_token = max(map(len, vocabulary))
 
-        named = _named_tokens(checkpoint)
+        named = named_tokens(checkpoint)
         self._bos_token_id = self._inner.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_token_id = self._inner.token_to_id(named["eos_token"]) if "eos_token" in named else None
         templates = read_templates(checkpoint)
@@ -66,7 +71,7 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special or (token.content.strip() and token.content in source)
         }
-        self._before, self._after = _special_tokens_around_text(self._inner)
+        self._before, self._after = special_tokens_around_text(self._inner)
         self._control = MarkerEscaper(token.content for token in markers.values())
         self._quoted = MarkerEscaper(token.content for token in markers.values())
         self._marker_ids = self._add_placeholders(markers)
@@ -79,7 +84,7 @@ class Tokenizer:
         image_ids = [at for at, one in markers.items() if vision and one.content == vision.processor.token]
         self._image_token_id = image_ids[0] if image_ids else None
         # Its embedding is never used, and some models have none for it.
-        self._image_placeholder = next((one for one in image_ids if one < _embedded_tokens(checkpoint)), 0)
+        self._image_placeholder = next((one for one in image_ids if one < embedded_tokens(checkpoint)), 0)
         if "default" in templates:
             template, marker = ChatTemplate(templates, named), vision.processor.marker if vision else ""
             self._renderer = PromptRenderer(template, self._quoted, reasoning, marker)
@@ -260,38 +265,3 @@ class Tokenizer:
 def _too_long(limit: int) -> ContextLengthError:
     message = f"This model's maximum context length is {limit} tokens, and the prompt is longer."
     return ContextLengthError(message, param="prompt")
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
-    if checkpoint.tokenizer_file.name == TIKTOKEN_FILE:
-        return read_tiktoken_model(checkpoint)
-    text = checkpoint.read_text("tokenizer.json")
-    try:
-        inner = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the only type that the library raises
-        raise ModelError(f"cannot read tokenizer.json in {checkpoint.folder}: {error}") from error
-    inner.no_truncation()
-    inner.no_padding()
-    return inner
-
-
-def _special_tokens_around_text(inner: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before a plain prompt, and those after it."""
-    probe = inner.encode("a")
-    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
-
-
-def _embedded_tokens(checkpoint: Checkpoint) -> float:
-    config = checkpoint.read_json("config.json")
-    return float((config.get("text_config") or config).get("vocab_size") or "inf")
-
-
-def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, as templates refer to them."""
-    settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
