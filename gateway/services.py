@@ -24,11 +24,9 @@ from saltgate.billing.metering.upkeep import RecordUpkeep
 from saltgate.billing.operations.sweep import sweep
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.billing.workers.jobs import BillingJobs
-from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.membership import Membership
-from saltgate.gateway.admission.memory import MemoryStore
-from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.admission.service import Limiter
+from saltgate.gateway.admission.shards import Shards
 from saltgate.gateway.backends.interface import Backend
 from saltgate.gateway.backends.pool.discovery import ReplicaDiscovery
 from saltgate.gateway.backends.routing.directory import open_directory
@@ -103,19 +101,18 @@ class Services:
         folder = spool_folder(config.data_dir, installation_id)
         # Redis keeps the larger of two totals, so a restored database needs a fresh place in it.
         place = installation_id + config.restore_id
-        store = RedisStore(config.redis_url, place) if config.redis_url else MemoryStore()
         self.worker_id = new_id("wrk", clock())
         self._spool = Spool(folder, self.worker_id)
-        self._link = AdmissionClient(store, self.worker_id, clock)
-        self._membership = Membership(
-            self._link, self.database, self.catalog, folder, config.database_grace_seconds
-        )
-        self._limiter = Limiter(self._link, self.catalog)
+        self._shards = Shards(config.redis_url, place, self.worker_id, clock)
+        self._membership = Membership(self._shards, self.catalog, folder, config.database_grace_seconds)
+        self._limiter = Limiter(self._shards, self.catalog)
         self._recorder = UsageRecorder(self.database, self._spool, self._limiter.note_posted)
         self._tracing = Tracing(config.otlp_endpoint)
         self.tally = ActivityRecorder(self.database, self.worker_id)
         self._observer = Observer(self._tracing.tracer, self.tally)
-        self.leasing = Leasing(LeaseStore(self._link, self.catalog, clock), self._live, self.catalog, config)
+        self.leasing = Leasing(
+            LeaseStore(self._shards, self.catalog, clock), self._live, self.catalog, config
+        )
         self.queues = WorkQueues()
         self.exports: Counter[str | None] = Counter()  # that are running, by the tenant that asked
         self._transcripts = TranscriptRecorder(self.database)
@@ -145,7 +142,8 @@ class Services:
 
     @property
     def checks_limits(self) -> bool:
-        return self._link.is_open
+        """In any shard. If all had to be open, a load balancer would make one shard's fault everyone's."""
+        return self._shards.is_any_open
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -176,7 +174,7 @@ class Services:
         )
         # If the stores stay out of reach, serve all the same: a 503 is a better answer than none.
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._link.has_joined.wait(), _START_SECONDS)
+            await asyncio.wait_for(self._shards.wait_until_all_joined(), _START_SECONDS)
         await self._live.settled()
         try:
             yield
@@ -208,6 +206,7 @@ class Services:
             reaches_database=not self.catalog.is_out_of_touch,
             records_usage=self.settlement.can_bill(),
             checks_limits=self.checks_limits,
+            closed_shards=self._shards.closed,
             requests=self.inference.running_count,
             spooled_records=self._recorder.spooled_count,
         )
@@ -232,7 +231,7 @@ class Services:
                 has_left = await asyncio.wait_for(self._membership.leave(), _LEAVE_SECONDS)
         self._spool.close(delete=has_left)  # otherwise the next worker here finds it, and tidies up
         self._membership.close()
-        await self._link.store.close()
+        await self._shards.close()
         await self._directory.close()
         await self.status.broadcast.close()
         await self.database.close()
@@ -249,7 +248,7 @@ class Services:
 
     async def _keep_pruning(self) -> None:
         age = timedelta(days=self.config.record_days or 0)
-        await self._link.has_joined.wait()  # by then the spools of dead workers have been replayed
+        await self._shards.has_joined.wait()  # by then the spools of dead workers have been replayed
         await self._upkeep.keep_pruning(age, spool_folder(self.config.data_dir, self.installation_id))
 
     async def _keep_gauges(self) -> None:
@@ -257,7 +256,8 @@ class Services:
             metrics.running_requests.set(self.inference.running_count)
             self._readiness.publish()
             self.status.sample()
-            metrics.holds.set(len(self._link.holds))
+            metrics.holds.set(self._shards.hold_count)
+            metrics.closed_shards.set(len(self._shards.closed))
             metrics.spooled_records.set(self._recorder.spooled_count)
             metrics.tasks.set(len(asyncio.all_tasks()))
             await asyncio.sleep(_GAUGE_SECONDS)

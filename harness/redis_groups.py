@@ -44,6 +44,9 @@ class _Group:
         primary.run("ACL", "SETUSER", "default", "-psync", "-sync")
         primary.run("CLIENT", "KILL", "TYPE", "replica")
 
+    def resume_replicating(self, server: Redis) -> None:
+        server.run("ACL", "SETUSER", "default", "+@all")
+
     def _folder(self) -> str:
         return self._stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-redis-"))
 

@@ -120,6 +120,19 @@ def redis_url(missing):
 
 
 @pytest.fixture(scope="session")
+def valkey(missing):
+    return programs.valkey_program() or missing(
+        "Valkey", "micromamba install valkey-server, or brew install valkey"
+    )
+
+
+@pytest.fixture(scope="session")
+def valkey_url(valkey):
+    with programs.running_redis(program=valkey) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
 def npm_clients(missing):
     from tests.support.agents import PROGRAMS
 

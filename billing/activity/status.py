@@ -62,7 +62,10 @@ class TenantRunningPage(Struct, frozen=True):
 
 
 class WorkerHealth(Struct, frozen=True, kw_only=True):
-    """One HTTP worker. Without the database it `records_usage` in its spool, for the grace period."""
+    """One HTTP worker. Without the database it `records_usage` in its spool, for the grace period.
+
+    It `checks_limits` while any shard of the admission store is open. Only a Redis cluster has several.
+    """
 
     id: str
     host: str
@@ -71,6 +74,7 @@ class WorkerHealth(Struct, frozen=True, kw_only=True):
     reaches_database: bool
     records_usage: bool
     checks_limits: bool
+    closed_shards: list[int] = []
     requests: int
     spooled_records: int
 

@@ -1,5 +1,6 @@
 """Storing, listing and purging leases, and the prompts kept for advice."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -101,8 +102,11 @@ async def tenants_with_leases(tx: Transaction) -> list[str]:
     return list(await tx.connection.scalars(select(leases.c.tenant_id).where(is_live).distinct()))
 
 
-async def list_grants(tx: Transaction, page: PageRequest) -> Page[Grant]:
-    rows = await tx.page(leases, _WholeRow, page)
+async def list_grants(
+    tx: Transaction, page: PageRequest, tenant_ids: Sequence[str] | None = None
+) -> Page[Grant]:
+    theirs = [] if tenant_ids is None else [leases.c.tenant_id.in_(tenant_ids)]
+    rows = await tx.page(leases, _WholeRow, page, *theirs)
     grants = [
         Grant(row.prefix, [LeaseSpan(row.start, row.stop, row.ttl, row.expires_ms)]) for row in rows.data
     ]

@@ -141,11 +141,13 @@ async def read_monthly_spending(
     return {Total(row.month, row.owner_id): row.spent for row in await tx.connection.execute(query)}
 
 
-async def read_open_spending(tx: Transaction) -> Spending:
-    """The monthly totals that a new or a running request can count in."""
+async def read_open_spending(tx: Transaction, owner_ids: Iterable[str] | None = None) -> Spending:
+    """The monthly totals that a new or a running request can count in, of these tenants and keys or all."""
     calendar = await get_calendar(tx)
     since = calendar.month_before(calendar.month_of(tx.now)).name
     query = select(monthly_spending).where(monthly_spending.c.month >= since)
+    if owner_ids is not None:
+        query = query.where(monthly_spending.c.owner_id.in_(owner_ids))
     return _by_total(await tx.connection.execute(query))
 
 

@@ -6,7 +6,7 @@ or a failover would drop while its worker still serves.
 
 import socket
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import structlog
 from saltgate.billing.core.store import registry
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.registry import RegisteredWorker
+from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.spool import has_died_with_nothing_spooled
 
 RENEW_SECONDS = 2
@@ -30,7 +31,8 @@ _log = structlog.get_logger()
 class WorkerRegistration:
     """Registers one worker and renews its row.
 
-    `identify` gives the id of a shared store. The worker may serve for `outage_grace` without the database.
+    `identify` gives an id for each shard of a shared store, which is empty while that is out of reach. The
+    worker may serve for `outage_grace` without the database.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class WorkerRegistration:
         database: Database,
         worker_id: str,
         spool_folder: Path,
-        identify: Callable[[], Awaitable[str]] | None,
+        identify: Callable[[], list[str]] | None,
         outage_grace: timedelta,
     ) -> None:
         self._database = database
@@ -55,14 +57,18 @@ class WorkerRegistration:
         return self._waiting_since is not None
 
     @property
+    def unrenewed_seconds(self) -> float:
+        return time.monotonic() - self._renewed_at
+
+    @property
     def has_lapsed(self) -> bool:
         """Whether another server may have taken over. Workers that share a Redis learn that from it."""
-        return not self._is_shared and time.monotonic() - self._renewed_at > self._term.total_seconds()
+        return not self._is_shared and self.unrenewed_seconds > self._term.total_seconds()
 
     async def register(self, dead: Collection[str]) -> bool:
         """Register, or return false while another store is in use. The `dead` have nothing spooled."""
         waiting_since, self._waiting_since = self._waiting_since, None  # a failure starts the wait anew
-        began, store_id = time.monotonic(), await self._store_id()
+        began, store_id = time.monotonic(), self._store_id()
         async with self._database.write() as tx:
             everyone = {one.id: one for one in await registry.read_locked(tx)}
             # Once registered, it differs only from workers that have yet to see that Redis was emptied.
@@ -85,18 +91,22 @@ class WorkerRegistration:
 
     async def renew(self) -> bool:
         """Extend the registration, or return false if this worker has been deregistered."""
-        began, store_id = time.monotonic(), await self._store_id()
+        began, store_id = time.monotonic(), self._store_id()
         async with self._database.write() as tx:
             is_registered = await registry.renew(tx, self._row(store_id, tx.now))
         if is_registered:
             self._renewed_at = began
         return is_registered
 
-    async def _store_id(self) -> str:
-        return await self._identify() if self._identify else _IN_MEMORY + self._worker_id
+    def _store_id(self) -> str:
+        return ",".join(self._identify()) if self._identify else _IN_MEMORY + self._worker_id
 
     def _shares(self, other: RegisteredWorker, store_id: str) -> bool:
-        return other.store_id == store_id or (other.store_id is None and self._is_shared)
+        """One shard in common is enough, since others may be out of reach or just emptied."""
+        if other.store_id is None:
+            return self._is_shared
+        ours, theirs = store_id.split(","), other.store_id.split(",")
+        return len(ours) == len(theirs) and any(set(ours).intersection(theirs))
 
     def _row(self, store_id: str, now: datetime) -> RegisteredWorker:
         return RegisteredWorker(
@@ -106,6 +116,8 @@ class WorkerRegistration:
     def _log_conflict(self, other: RegisteredWorker) -> None:
         if (other.store_id or "").startswith(_IN_MEMORY):
             place = "its memory"
+        elif self._is_shared and (other.store_id or "").count(",") != self._store_id().count(","):
+            place = "Redis with another number of shards"
         else:
             place = "another Redis" if self._is_shared else "Redis"
         _log.error(
@@ -115,6 +127,15 @@ class WorkerRegistration:
             host=other.host,
             worker=other.id,
         )
+
+
+async def shards_in_use(tx: Transaction) -> dict[str, list[str]]:
+    """The ids of the shards that each registered worker reaches. One that has stopped renewing has none."""
+    lately = tx.now + _SHORTEST_TERM - _TIME_TO_RENEW - timedelta(seconds=RENEW_SECONDS)
+    return {
+        one.id: one.store_id.split(",") if one.store_id and not _expired(one, lately) else []
+        for one in await tx.all(registry.workers, RegisteredWorker)
+    }
 
 
 def _is_dead(other: RegisteredWorker, known_dead: Collection[str]) -> bool:

@@ -20,29 +20,60 @@ _CLOSED = Verdict("closed")
 _LOST = BatchResult(lost=True)
 
 
+class Linger:
+    """One timer for the queues of all shards, so that the batches for one server share a write."""
+
+    def __init__(self) -> None:
+        self._links: set[AdmissionClient] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, link: "AdmissionClient") -> None:
+        self._links.add(link)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._send_all)
+
+    def discard(self, link: "AdmissionClient") -> None:
+        self._links.discard(link)
+        if self._timer and not self._links:
+            self._timer.cancel()
+            self._timer = None
+
+    def _send_all(self) -> None:
+        for link in list(self._links):
+            link.send_queued()
+
+
 class AdmissionClient:
-    """Sends a worker's operations to the store. All that is sent during one exchange shares the next.
+    """Sends a worker's operations to one shard. All that is sent during one exchange shares the next.
 
     It knows the worker's holds, and the leases that it granted and the database may not have yet. After any
     failure it is lost until it joins again, which puts the store right. So no operation is ever retried.
     """
 
-    def __init__(self, store: AdmissionStore, worker_id: str, clock: Clock) -> None:
+    def __init__(
+        self, store: AdmissionStore, worker_id: str, clock: Clock, linger: Linger, shard: int | None
+    ) -> None:
         self.store = store
+        self.shard = shard  # if there are several
         self.worker_id = worker_id
         self.holds: dict[str, Hold] = {}
         self.open_totals: set[BudgetTotal] = set()  # the store has these, and joining gives it them again
         self.latest = _LOST
         self.has_joined = asyncio.Event()
         self._clock = clock
-        self._outage = Outage("the admission store")
+        self._outage = Outage(
+            "the admission store" if shard is None else f"shard {shard} of the admission store"
+        )
         self._grants: dict[str, list[Grant]] = {}  # by request
         self._applied = self._serial = 0
         self._queued: list[op.Operation] = []
         self._asked: list[tuple[op.Question, asyncio.Future[Verdict]]] = []
-        self._next_exchange: asyncio.Task[bool] | None = None
-        self._lingering: asyncio.TimerHandle | None = None
-        self._queue_is_due = False
+        self._flushes: list[asyncio.Future[bool]] = []
+        self._next_exchange: asyncio.Task[None] | None = None
+        self._linger = linger
+        self._queue_is_due = self._is_beat_due = False
+        # That answers an admission sooner. Among shards, whose batches are small, it would double them.
+        self._admissions_overtake = store.is_shared and shard is None
         self._exchanging = asyncio.Lock()
 
     @property
@@ -59,18 +90,27 @@ class AdmissionClient:
 
     def send(self, operation: op.Operation) -> None:
         """Queue an operation for a moment, so that others go with it. While lost, it waits for the join."""
-        match operation:
-            case op.Amend(hold) if hold.id in self.holds:
-                self.holds[hold.id] = hold
-            case op.Release(hold_id):
-                self.holds.pop(hold_id, None)
+        if isinstance(operation, op.Release):
+            self.holds.pop(operation.hold_id, None)
+        elif isinstance(operation, op.Amend) and operation.hold.id in self.holds:
+            self.holds[operation.hold.id] = operation.hold
+        if not self._queued:
+            self._linger.add(self)
         self._queued.append(operation)
-        if self._lingering is None:
-            self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._schedule_all)
 
     def send_now(self, operation: op.Operation) -> None:
         self.send(operation)
-        self._schedule_all()
+        self.send_queued()
+
+    def send_queued(self) -> None:
+        self._linger.discard(self)
+        self._queue_is_due = True
+        self._schedule()
+
+    def beat(self) -> None:
+        """Let the store hear from this worker, and forget the grants that the database has by now."""
+        self._is_beat_due = True
+        self.send_queued()
 
     def grant(self, request_id: str, grant: Grant) -> None:
         self._grants.setdefault(request_id, []).append(grant)
@@ -85,13 +125,12 @@ class AdmissionClient:
         return await self._ask_once(operation)
 
     async def flush(self) -> bool:
-        """Send all that is queued, and say whether it was applied. With nothing to send it is a heartbeat."""
-        posted = [request_id for request_id in self._grants if request_id not in self.holds]
-        if self.latest.lost or not await asyncio.shield(self._schedule_all()):
+        """Send all that is queued, and say whether it was applied."""
+        if self.latest.lost:
             return False
-        for request_id in posted:  # the store is whole, so whoever restores it later finds these
-            self._grants.pop(request_id, None)
-        return True
+        self._flushes.append(applied := asyncio.get_running_loop().create_future())
+        self.send_queued()
+        return await applied
 
     async def is_reachable(self) -> bool:
         async with self._exchanging:
@@ -108,40 +147,42 @@ class AdmissionClient:
                 self.has_joined.set()
 
     async def _ask_once(self, operation: op.Question) -> Verdict:
-        """Ask in the next exchange. Questions follow what is queued, but to Redis an admission overtakes."""
+        """Ask in the next exchange. Questions follow what is queued, unless admissions overtake."""
         if self.latest.lost:
             return _CLOSED
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._asked.append((operation, verdict))
-        self._queue_is_due |= not (isinstance(operation, op.Admit) and self.store.is_shared)
+        self._queue_is_due |= not (self._admissions_overtake and isinstance(operation, op.Admit))
         self._schedule()
         return await verdict
 
-    def _schedule_all(self) -> asyncio.Task[bool]:
-        if self._lingering:
-            self._lingering.cancel()
-        self._lingering, self._queue_is_due = None, True
-        return self._schedule()
-
-    def _schedule(self) -> asyncio.Task[bool]:
+    def _schedule(self) -> None:
         if self._next_exchange is None:
             self._next_exchange = asyncio.create_task(self._exchange())
-        return self._next_exchange
 
-    async def _exchange(self) -> bool:
+    async def _exchange(self) -> None:
         async with self._exchanging:
             self._next_exchange = None
             asked, self._asked = [one for one in self._asked if not one[1].cancelled()], []
+            flushes, self._flushes = self._flushes, []
+            posted = self._grants.keys() - self.holds.keys() if self._is_beat_due else ()
+            self._is_beat_due = False
             if not self.latest.lost:
                 operations: list[op.Operation] = [question for question, _ in asked]
                 if self._queue_is_due:
                     # Questions last, so that they find whatever has been released.
                     operations, self._queued, self._queue_is_due = self._queued + operations, [], False
+                    self._linger.discard(self)
                 self.latest = await self._apply(operations) or _LOST
-            verdicts = [_CLOSED] * len(asked) if self.latest.lost else self.latest.verdicts
+            is_applied = not self.latest.lost
+            verdicts = self.latest.verdicts if is_applied else [_CLOSED] * len(asked)
             for (question, answer), verdict in zip(asked, verdicts, strict=True):
                 self._deliver(question, verdict, answer)
-            return not self.latest.lost
+            for flush in flushes:
+                if not flush.cancelled():
+                    flush.set_result(is_applied)
+            for request_id in posted if is_applied else ():  # whoever restores the store later finds these
+                self._grants.pop(request_id, None)
 
     def _deliver(self, question: op.Question, verdict: Verdict, answer: asyncio.Future[Verdict]) -> None:
         hold = question.hold if verdict.decision == "granted" else None

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.core.amounts import Amount
-from saltgate.billing.core.clock import from_milliseconds
+from saltgate.billing.core.clock import from_milliseconds, milliseconds
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.metering.budgets import Budget
 from saltgate.billing.metering.end_user_budgets.repository import find_own_budgets
@@ -20,8 +20,8 @@ from saltgate.billing.metering.spending import EndUserTotal
 from saltgate.billing.workers.catalog import Catalog
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission import refusals
-from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.counters import Counters, end_user_cap_name
+from saltgate.gateway.admission.shards import Shards
 from saltgate.gateway.errors import database_unavailable
 from saltgate.gateway.fairness import requester
 
@@ -39,8 +39,8 @@ class _Known(NamedTuple):
 class EndUserBudgets:
     """Adds an end user's budget to a request's counters, and gives the store its total when it lacks it."""
 
-    def __init__(self, link: AdmissionClient, catalog: Catalog) -> None:
-        self._link = link
+    def __init__(self, shards: Shards, catalog: Catalog) -> None:
+        self._shards = shards
         self._catalog = catalog
         self._known: OrderedDict[str, _Known] = OrderedDict()  # by pseudonym, the latest used last
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -76,8 +76,8 @@ class EndUserBudgets:
                     await self._load_once(watch, total, from_milliseconds(hold.admitted_ms))
         raise refusals.limits_unavailable()
 
-    def _forget_idle(self) -> None:
-        idle_since = self._link.now_ms() - op.IDLE_MS
+    def _forget_idle(self, now_ms: int) -> None:
+        idle_since = now_ms - op.IDLE_MS
         while self._known and (
             len(self._known) > op.MOST_LOADED or next(iter(self._known.values())).used_ms <= idle_since
         ):
@@ -91,9 +91,10 @@ class EndUserBudgets:
             async with self._turn_at_the_database(), self._catalog.database.read() as tx:
                 found = await find_own_budgets(tx, policy.tenant_id, [end_user])
             amount = found.get(end_user, policy).monthly_budget
-        self._known[pseudonym] = _Known(amount, policy.revision, self._link.now_ms())
+        now_ms = milliseconds(self._catalog.database.clock())
+        self._known[pseudonym] = _Known(amount, policy.revision, now_ms)
         self._known.move_to_end(pseudonym)
-        self._forget_idle()
+        self._forget_idle(now_ms)
         return amount
 
     async def _load_once(self, watch: op.WatchTotal, total: EndUserTotal, admitted_at: datetime) -> None:
@@ -102,9 +103,9 @@ class EndUserBudgets:
         is_first = not lock.locked()
         async with lock:
             if is_first:
-                await self._tell(watch)
+                await self._tell(total.tenant_id, watch)
                 spent = await self._opened(total, admitted_at)
-                await self._tell(op.LoadTotal(watch.name, op.to_digits(spent)))
+                await self._tell(total.tenant_id, op.LoadTotal(watch.name, op.to_digits(spent)))
 
     async def _opened(self, total: EndUserTotal, admitted_at: datetime) -> Amount:
         """What was spent under a total, which from now on has all of its end user's costs."""
@@ -118,9 +119,9 @@ class EndUserBudgets:
             raise refusals.too_many_end_users()
         return spent
 
-    async def _tell(self, operation: op.Operation) -> None:
-        self._link.send(operation)
-        if not await self._link.flush():
+    async def _tell(self, tenant_id: str, operation: op.Operation) -> None:
+        (link := self._shards.of(tenant_id)).send(operation)
+        if not await link.flush():
             raise refusals.limits_unavailable()
 
     @asynccontextmanager

@@ -1,7 +1,6 @@
 """`saltgate serve`: the gateway's settings, and their checks."""
 
 import math
-import re
 from dataclasses import asdict, fields
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
@@ -102,7 +101,10 @@ _MOST_TOKENS = 10**12
 )
 @setting("--workers", type=click.IntRange(1, 256), default=1, help="HTTP workers. More than one needs Redis.")
 @setting(
-    "--redis-url", help="Where workers share limits and holds.", show_default="in the one worker's memory"
+    "--redis-url",
+    help="Where workers share limits and holds: redis://HOST:PORT, redis+cluster://HOST:PORT,... or "
+    "redis+sentinel://HOST:PORT,.../SERVICE. For TLS, begin with rediss.",
+    show_default="in the one worker's memory",
 )
 @setting(
     "--max-requests",
@@ -284,8 +286,6 @@ def _gateway_config(settings: dict[str, Any]) -> GatewayConfig:
             "more than one worker needs --redis-url: without Redis each would count limits and credit "
             "by itself, and tenants could spend more than they may"
         )
-    if settings["redis_url"]:  # providers of Valkey write its own name, and it speaks the same protocol
-        settings["redis_url"] = re.sub(r"^valkey(?=s?://)", "redis", settings["redis_url"])
     if math.isnan(settings["cache_share"]):
         raise click.UsageError("--cache-share must be a number from 0 to 1")
     if settings["otlp_endpoint"]:

@@ -7,7 +7,7 @@ import click
 
 from saltgate.billing.core.errors import BillingError
 from saltgate.engine.errors import ModelError
-from saltgate.gateway.doctor import database, host, mail, models, remote
+from saltgate.gateway.doctor import database, host, mail, models, redis, remote
 from saltgate.gateway.doctor.findings import Check, Finding, Setup
 from saltgate.gateway.server.models import without_needless_default
 
@@ -17,7 +17,7 @@ CHECKS: list[tuple[str, Check]] = [
     ("database", database.check_database),
     ("numbers", database.check_numbers),
     ("partitions", database.check_partitions),
-    ("redis", remote.check_redis),
+    ("redis", redis.check_redis),
     ("folders", host.check_folders),
     ("spool", host.check_spool),
     ("models", models.check_models),

@@ -1,49 +1,15 @@
-"""Checks the other servers that the gateway needs: Redis, Ray and the upstreams."""
+"""Checks the other servers that the gateway needs: Ray and the upstreams."""
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from saltgate.billing.core.errors import ConflictError
 from saltgate.billing.models.api_keys import with_stored_key
 from saltgate.billing.models.upstreams import UpstreamConfig
 from saltgate.billing.pools.repository import all_replicas
-from saltgate.gateway.admission.operations import AdmissionStoreError
-from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.cluster.address import check_reach
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.store import run_job
-
-_PLACE = "doctor"
-
-
-def check_redis(setup: Setup) -> Iterator[Finding]:
-    if not (url := setup.config.redis_url):
-        yield Finding("ok", "redis", "none: limits are in memory, so one server at a time uses this database")
-        return
-    try:
-        info = asyncio.run(_try_redis(url))
-    except AdmissionStoreError as error:
-        advice = "check --redis-url, and that Redis is up, is a single primary and runs scripts"
-        yield Finding("FAIL", "redis", f"{error}; {advice}")
-        return
-    version, policy = f"Redis {info.get('redis_version')}", str(info.get("maxmemory_policy"))
-    if not info:
-        yield Finding("ok", "redis", "it runs our scripts; this user may not ask whether it evicts keys")
-    elif info.get("maxmemory") and policy.startswith("allkeys"):  # other policies spare keys with no expiry
-        harm = "which closes admission until limits are rebuilt"
-        text = f"{version} evicts by {policy}, {harm}; set maxmemory-policy noeviction"
-        yield Finding("warn", "redis", text)
-    else:
-        yield Finding("ok", "redis", f"{version}, which will not evict our keys")
-
-
-async def _try_redis(url: str) -> dict[str, Any]:
-    """Run the script, whose write a replica refuses and whose two keys a cluster does. Returns INFO."""
-    await RedisStore.check(url, _PLACE)
-    info = await (store := RedisStore(url, _PLACE)).server_info()
-    await store.delete()
-    return info
 
 
 def check_ray(setup: Setup) -> Iterator[Finding]:

@@ -51,7 +51,7 @@ class IdempotencyClaim:
 
     async def __aexit__(self, *exception: object) -> None:
         if not self._is_kept:
-            await self._limiter.unclaim(self.request_id)
+            await self._limiter.unclaim(self.request_id, self.tenant_id)
 
     def keep_until_replayed(self) -> None:
         """Keeps the claim while its receipt is in the spool, where a retry would not find it."""
@@ -86,7 +86,7 @@ class Idempotency:
         request_id = new_id("req", self.database.clock())
         claim = IdempotencyClaim(request_id, tenant_id, key_hash, fingerprint_of(request), self.limiter)
         # The claim comes first: whoever has it and then finds no receipt knows that nobody else will run.
-        is_claimed = await self.limiter.claim(request_id, f"{tenant_id}:{key_hash.hex()}")
+        is_claimed = await self.limiter.claim(request_id, tenant_id, key_hash.hex())
         async with AsyncExitStack() as unless_it_runs:
             if is_claimed:
                 await unless_it_runs.enter_async_context(claim)

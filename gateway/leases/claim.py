@@ -70,7 +70,7 @@ class LeaseClaim:
             self.release()
 
     def release(self) -> None:
-        self._store.release(self._hold_id)
+        self._store.release(self._hold_id, self.prompt.prefix)
 
     def bill(self, usage: BackendUsage) -> BilledPrompt:
         if not self._has_started:

@@ -18,6 +18,7 @@ FAILURES = (RedisError, RedisClusterException, OSError)
 
 DEFAULT_SHARDS = 12
 MOST_SHARDS = 120
+SENTINEL_SECONDS = 1
 
 Kind = Literal["server", "sentinel", "cluster"]
 
@@ -32,7 +33,6 @@ _SEVERAL = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
-_SENTINEL_SECONDS = 1
 # No URL can change these. A command whose answer was lost may have been applied, so it is never sent again.
 _FIXED_OPTIONS = {"retry": Retry(NoBackoff(), 0), "decode_responses": False, "protocol": 2}
 _POOL_OPTIONS = ("connection_class", "max_connections", "timeout")
@@ -97,7 +97,7 @@ class RedisUrl:
                 **self.options,
             )
         if self.kind == "sentinel":
-            options = self._sentinel_options() | {"ssl": is_secure, "socket_timeout": _SENTINEL_SECONDS}
+            options = self._sentinel_options() | {"ssl": is_secure, "socket_timeout": SENTINEL_SECONDS}
             sentinels = Sentinel(self.seeds, sentinel_kwargs=options, ssl=is_secure, **self.options)
             return sentinels.master_for(
                 self.service, _SentinelClient, _SentinelPool, max_connections=connections

@@ -68,6 +68,12 @@ lost_tokens = _counter(
 )
 running_requests = _gauge("saltgate_running_requests", "Requests that are admitted and not settled.")
 holds = _gauge("saltgate_holds", "Holds in the admission store.")
+closed_shards = Gauge(
+    "saltgate_closed_shards",
+    "Shards of the admission store that admit nothing, at the worker with the most.",
+    registry=_registry,
+    multiprocess_mode="livemax",
+)
 spooled_records = _gauge("saltgate_spooled_records", "Records that wait in a spool for the database.")
 model_ready = Gauge(
     "saltgate_model_ready",

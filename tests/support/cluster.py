@@ -9,6 +9,7 @@ from saltgate.billing.core.amounts import Amount
 from saltgate.billing.invoices.settling import credit_tenant
 from saltgate.billing.ledger.schemas import NewCredit
 from saltgate.billing.models.schemas import ModelDefinition
+from saltgate.gateway.admission.shards import flush_all
 from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.services import Services
 
@@ -21,6 +22,10 @@ class Cluster:
     def __init__(self, stack, books, redis, folder, backends, **settings):
         self.books, self.redis, self.workers = books, redis, []
         self._stack, self._folder, self._backends, self._settings = stack, folder, backends, settings
+
+    @property
+    def links(self):
+        return [link for worker in self.workers for link in worker._shards.links]
 
     async def start(self, host, *, shared=True):
         backends = self._backends()
@@ -54,12 +59,13 @@ class Cluster:
         for job in worker._jobs:
             job.cancel()
         await asyncio.wait(worker._jobs)
-        worker._link.store.apply = lambda _batch: asyncio.Future()
-        worker._link.flush = partial(asyncio.sleep, 0, False)  # or the loop could not end its requests
+        for link in worker._shards.links:
+            link.store.apply = lambda _batch: asyncio.Future()
+            link.flush = partial(asyncio.sleep, 0, False)  # or the loop could not end its requests
         worker.inference._running.clear()
         worker._closing = asyncio.create_task(worker.database.close())
         os.close(worker._spool._descriptor)
-        await worker._link.store.close()
+        await worker._shards.close()
 
     async def caller(self, credit=None, **fields):
         caller = await self.books.caller(billing="prepaid" if credit else "postpaid", **fields)
@@ -71,18 +77,16 @@ class Cluster:
     async def pass_time(self, span_ms):
         for passed in range(0, span_ms, 1000):
             self.books.advance(milliseconds=min(1000, span_ms - passed))
-            for worker in self.workers:
-                await worker._link.flush()
+            await flush_all(self.links)
         await asyncio.sleep(0.6)
 
     async def recover(self):
         """Has each worker notice what became of the store, and waits until they have made it whole."""
 
         async def is_whole():
-            for link in (links := [worker._link for worker in self.workers]):
-                await link.flush()
+            await flush_all(self.links)
             return all(one.is_ready for one in self.workers) and not any(
-                link.latest.lacks_leases or link.latest.overdue for link in links
+                not link.is_open or link.latest.lacks_leases or link.latest.overdue for link in self.links
             )
 
         await eventually(is_whole)

@@ -54,7 +54,7 @@ class Request:
         self.hold.count_all(record)
         await self.hold.settle(record, is_posted=await self.worker._recorder.record(Posting(record)))
         await self.hold.release()
-        await self.worker._link.flush()
+        await self.worker._shards.links[0].flush()
 
 
 async def admit(
@@ -253,7 +253,7 @@ async def test_a_day_begins_without_the_database_but_a_new_budget_does_not(clust
 async def test_totals_are_kept_only_for_budgets_and_go_when_their_periods_have_ended(cluster):
     def stored():
         if not cluster.redis:
-            return list(cluster.workers[0]._link.store._spent)
+            return list(cluster.workers[0]._shards.links[0].store._spent)
         with redis.Redis.from_url(cluster.redis.url, decode_responses=True) as client:
             names = client.hkeys(*client.keys("*admission*"))
             return [name for name in names if name.startswith(("credit:", "budget:"))]

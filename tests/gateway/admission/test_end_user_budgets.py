@@ -41,7 +41,7 @@ async def room(cluster, caller, end_user, worker=-1):
 def stored(cluster):
     """All that the store has, as text."""
     if not cluster.redis:
-        return str(vars((store := cluster.workers[0]._link.store)._loaded)) + str(vars(store))
+        return str(vars((store := cluster.workers[0]._shards.links[0].store)._loaded)) + str(vars(store))
     with redis.Redis.from_url(cluster.redis.url) as client:
         return str(client.hgetall(*client.keys("*admission*")))
 
@@ -93,7 +93,7 @@ async def test_usage_counts_while_it_waits_in_the_spool_and_after_its_worker_has
         await (await admit(cluster, caller, 5, end_user=ANN)).finish(3)
         assert (worker._recorder.spooled_count, await room(cluster, caller, ANN, 0)) == (1, Amount(7))
     await eventually(lambda: not worker._recorder.spooled_count)
-    await worker._link.flush()
+    await worker._shards.links[0].flush()
     assert await room(cluster, caller, ANN, 0) == Amount(7)
     if cluster.redis:
         request = await admit(cluster, caller, 6, end_user=ANN)

@@ -199,7 +199,7 @@ async def test_a_worker_on_this_host_that_is_only_frozen_keeps_its_holds(cluster
     await cluster.workers.pop(0).close()
     await begin_held(frozen, caller)
     cluster.workers.remove(frozen)
-    async with frozen._link._exchanging:
+    async with frozen._shards.links[0]._exchanging:
         await cluster.pass_time(2 * SILENCE_MS)
         assert await status(cluster.workers[0], caller) == 402
 
@@ -222,7 +222,7 @@ async def test_what_a_worker_committed_just_before_it_died_is_not_spent_again(cl
     await cluster.books.post(cluster.books.record(caller, price, output=1))
     await cluster.start("one")  # which finds the dead worker's spool, and need not wait
     await eventually(
-        lambda: not two._link.latest.overdue and len(list(cluster._folder.rglob("*.spool"))) == 2
+        lambda: not two._shards.links[0].latest.overdue and len(list(cluster._folder.rglob("*.spool"))) == 2
     )
     assert await served(cluster, caller, 5) == 1
 
@@ -235,11 +235,13 @@ async def test_spooled_usage_keeps_its_money_and_its_idempotency_key(cluster, ow
     one.backends["m"].finish()
     await running.collect()
     assert (await served(cluster, caller, 20), await status(two, caller, key="once")) == (9, 503)
-    assert f"{running.id}/claim" in one._link.holds
+    assert f"{running.id}/claim" in one._shards.links[0].holds
     await cluster.kill(one)
     own_postgres.start()
     await cluster.start("one")
-    await eventually(lambda: len(list(cluster._folder.rglob("*.spool"))) == 2 and not two._link.holds)
+    await eventually(
+        lambda: len(list(cluster._folder.rglob("*.spool"))) == 2 and not two._shards.links[0].holds
+    )
     assert (await served(cluster, caller, 5), await cluster.books.balance(caller)) == (0, "0")
     assert (await begin(two, caller, key="once")).id == running.id
 

@@ -108,7 +108,7 @@ async def test_a_full_disk_declines_writes_but_not_renewals(shop):
 async def test_an_emptied_redis_gets_back_leases_that_are_pending_or_not_yet_posted(shop):
     (_, decoding), (_, prefilling) = await shop.prefilling(), await shop.prefilling("b" * 40)
     decoding.end_prefill()
-    await shop.cluster.workers[0]._link.flush()
+    await shop.cluster.workers[0]._shards.links[0].flush()
     shop.cluster.redis.run("FLUSHALL")
     await shop.cluster.recover()
     assert await shop.billed(worker=1) == READ

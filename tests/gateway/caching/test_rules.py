@@ -214,7 +214,7 @@ class Simulation:
         recorded = Counter(read=tokens.cache_read, uncached=tokens.uncached, **tokens.cache_write)
         assert +recorded == Counter(TTLS.get(one, one) for one in expected)
         for worker in self.cluster.workers:
-            await worker._link.flush()
+            await worker._shards.links[0].flush()
         if not self.model.pending:
             await self.compare_quotas(ask)
 

@@ -98,7 +98,7 @@ async def test_one_that_was_taken_for_dead_stops_serving(cluster):
     first, second = await start(cluster, "one"), await start(cluster, "two")
     caller = await cluster.caller(credit=10)
     running = await begin_held(first, caller)
-    async with first._link._exchanging:  # so that the second is the one to enrol
+    async with first._shards.links[0]._exchanging:  # so that the second is the one to enrol
         await cluster.books.do(registry.deregister, [first.worker_id])
         await eventually(lambda: second.is_ready)
     await eventually(lambda: not first.is_ready)
