@@ -16,8 +16,10 @@ from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.store import migrate
 from tests.gateway.admission.test_workers import ONE_EACH, Backend, begin_held, is_served, served, status
+from tests.gateway.caching.test_failures import READ, WRITTEN, Shop
 from tests.gateway.stores.test_one_store import start
 from tests.gateway.stores.test_redis_failover import FEW_RIGHTS, as_app
+from tests.support.backends import LeasingBackend
 from tests.support.books import Books
 from tests.support.cluster import Cluster, eventually
 from tests.support.commands import said
@@ -87,6 +89,23 @@ async def test_limits_are_exact_in_every_shard_and_one_that_is_emptied_disturbs_
         primary.run("FLUSHALL")
     await cluster.recover()
     assert [await served(cluster, caller, 6) for caller in callers] == [0] + [3] * 7
+
+
+async def test_leases_come_back_to_their_own_shards(cluster, nodes):
+    backend = LeasingBackend(16, 1000)
+    cluster._backends = lambda: {"m": backend}
+    await cluster.books.price(min_cache_tokens=16)
+    await cluster.restart()
+    shops = [Shop(cluster, backend, await cluster.caller()) for _ in range(4)]
+    assert [await shop.billed() for shop in shops] == [WRITTEN] * 4
+    await cluster.restart()  # so that only the database has them
+    for primary in nodes.primaries:
+        primary.run("FLUSHALL")
+    await cluster.recover()
+    assert [await shop.billed(worker=1) for shop in shops] == [READ] * 4
+    assert sum(len(one.run("KEYS", "*:due:*")) for one in nodes.primaries) == len(
+        {store_of(cluster, shop.caller) for shop in shops}
+    )
 
 
 async def test_a_worker_with_another_number_of_shards_does_not_serve(cluster, nodes, monkeypatch):
