@@ -190,4 +190,6 @@ def _completion(request: Generate, events: list[Event], echo: Echo | None) -> Co
             if isinstance(event, PromptLogprobs):
                 echo.note(event)
         choices = list(map(echo.added_to, choices))
-    return Completion(request.prompt, choices, end.reused_tokens, end.drafted_tokens, end.accepted_tokens)
+    return Completion(
+        list(request.prompt), choices, end.reused_tokens, end.drafted_tokens, end.accepted_tokens
+    )

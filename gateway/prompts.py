@@ -68,7 +68,7 @@ class ConversationMessage(Struct):
 
         In a conversation that shows images, `image_numbers` gives each its index.
         """
-        is_bare = part_count is image_numbers is None and self.name is self.call_id is None
+        is_bare = (part_count, image_numbers, self.name, self.call_id) == (None, None, None, None)
         if is_bare and len(self.parts) == 1 and isinstance(only := self.parts[0], TextPart):  # as most are
             return {"role": self.role, "content": only.text}
         content, reasoning, calls = [], [], []

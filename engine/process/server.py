@@ -40,7 +40,7 @@ class EngineServer(SocketServer):
                 self._deliver(self._core.abort(request_id))
             case messages.Probe(request_id, prompt, salt, tiles):
                 self._core.renew(command)
-                self._answer(client, Cached(request_id, self._core.cached_tokens(prompt, salt, tiles)))
+                self._answer(client, Cached(request_id, self._core.cached_tokens(list(prompt), salt, tiles)))
             case messages.PurgeOwners(epochs):
                 self._core.purge(epochs)
             case messages.FetchPages(names, deadline_ms):

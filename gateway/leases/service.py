@@ -56,10 +56,10 @@ class Leasing:
         retires_at = target.model.definition.retires_at
 
         def hashed() -> list[LeasedPrompt]:
-            shared = salt, target.memory, retention, self._default_share, retires_at
+            memory, share = target.memory, self._default_share
             return [
-                LeasedPrompt.of(terms, options, *pair, *shared)
-                for pair in zip(prompts, rendered, strict=True)
+                LeasedPrompt.of(terms, options, prompt, one, salt, memory, retention, share, retires_at)
+                for prompt, one in zip(prompts, rendered, strict=True)
             ]
 
         asker = requester.current()
