@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 import time
+from functools import partial
 from typing import Any
 
 from sqlalchemy import URL, Connection, event, exc, make_url
@@ -8,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.columns import add_amounts, sum_amounts
+from saltgate.billing.core.store.sqlite_cursor import Cursor
 
 BUSY_SECONDS = 10
 
@@ -27,6 +29,7 @@ def open_sqlite(url: URL) -> AsyncEngine:
 
     @event.listens_for(engine.sync_engine, "connect")
     def configure(connection: Any, _record: object) -> None:
+        connection.driver_connection.cursor = partial(Cursor, connection.driver_connection)
         connection.isolation_level = None  # we begin transactions, not the driver
         connection.create_function("add_amounts", 2, add_amounts, deterministic=True)
         connection.create_function("sum_amounts", 1, sum_amounts, deterministic=True)
