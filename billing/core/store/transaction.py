@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
-from sqlalchemy import Column, ColumnElement, Executable, Select, Table, select
+from sqlalchemy import Column, ColumnElement, Executable, Select, Table, Update, bindparam, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -74,7 +74,7 @@ class Transaction:
         return (await self.connection.execute(statement, values)).scalar_one()
 
     async def add(self, table: Table, row: Struct, **more: object) -> None:
-        await self.connection.execute(table.insert(), values_of(row) | more)
+        await self.connection.execute(_insert(table), values_of(row) | more)
 
     async def add_new(self, table: Table, /, **values: object) -> bool:
         """Insert a row and return true, unless it would repeat a unique key."""
@@ -87,7 +87,7 @@ class Transaction:
 
     async def save(self, table: Table, row: Struct, **more: object) -> None:
         values = values_of(row) | more
-        await self.update(table, table.c.id == values.pop("id"), **values)
+        await self.connection.execute(_update_by_id(table), {"row_id": values.pop("id"), **values})
 
     async def update(self, table: Table, /, *where: ColumnElement[bool], **values: object) -> int:
         """Set `values` in the matching rows, and return their number."""
@@ -105,14 +105,16 @@ class Transaction:
         self, table: Table, struct: type[Row], *where: ColumnElement[bool], limit: int | None = None
     ) -> list[Row]:
         """The matching rows, newest first."""
-        query = _newest_first(table, struct.__struct_fields__).where(*where).limit(limit)
-        return [struct(**row) for row in (await self.connection.execute(query)).mappings()]
+        query = _newest_first(table, struct)
+        query = query.where(*where) if where else query
+        return await self._read(table, struct, query if limit is None else query.limit(limit))
 
     async def first(self, table: Table, struct: type[Row], *where: ColumnElement[bool]) -> Row | None:
         return next(iter(await self.all(table, struct, *where)), None)
 
     async def get(self, table: Table, struct: type[Row], row_id: str, *where: ColumnElement[bool]) -> Row:
-        found = is_id(row_id) and await self.all(table, struct, table.c.id == row_id, *where)
+        query = _by_id(table, struct).where(*where) if where else _by_id(table, struct)
+        found = is_id(row_id) and await self._read(table, struct, query, row_id=row_id)
         if not found:
             raise NotFoundError(f"There is no {table.info['noun']} with the id {row_id!r}.")
         return found[0]
@@ -133,10 +135,38 @@ class Transaction:
         rows: list[Any] = await self.all(table, struct, *where, *older, limit=request.limit + 1)
         return Page(rows[: request.limit], rows[request.limit - 1].id if len(rows) > request.limit else None)
 
+    async def _read(self, table: Table, struct: type[Row], query: Select[Any], **values: str) -> list[Row]:
+        names, result = _fields(table, struct), await self.connection.execute(query, values)
+        return [struct(**dict(zip(names, row, strict=True))) for row in result.all()]
+
 
 @cache
-def _newest_first(table: Table, names: tuple[str, ...]) -> Select[Any]:
-    return select(*(table.c[name].label(name) for name in names)).order_by(table.c.id.desc())
+def _fields(table: Table, struct: type[Struct]) -> tuple[str, ...]:
+    """The struct's fields, in the order of the table's columns."""
+    return tuple(sorted(struct.__struct_fields__, key=table.c.keys().index))
+
+
+@cache
+def _newest_first(table: Table, struct: type[Struct]) -> Select[Any]:
+    """SQLAlchemy walks each new statement to find its SQL, and passes a whole table in one step."""
+    names = _fields(table, struct)
+    columns = [table] if len(names) == len(table.c) else list(table.c[names])
+    return select(*columns).order_by(table.c.id.desc())
+
+
+@cache
+def _by_id(table: Table, struct: type[Struct]) -> Select[Any]:
+    return _newest_first(table, struct).where(table.c.id == bindparam("row_id"))
+
+
+@cache
+def _insert(table: Table) -> Executable:
+    return table.insert()
+
+
+@cache
+def _update_by_id(table: Table) -> Update:
+    return table.update().where(table.c.id == bindparam("row_id"))
 
 
 @cache
