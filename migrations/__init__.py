@@ -1,5 +1,7 @@
 """The database's format, as Alembic revisions that run on both SQLite and PostgreSQL."""
 
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, column, create_engine, func, inspect, select, table
@@ -70,7 +72,8 @@ async def upgrade_locked(tx: Transaction, revision: str = "head") -> None:
     await tx.connection.run_sync(_run_alembic, revision)
 
 
-def tables_at(revision: str) -> dict[str, int]:
+@cache
+def tables_at(revision: str) -> Mapping[str, int]:
     """The tables of a new database of that revision, and how many rows each starts with."""
     engine = create_engine("sqlite://")
     with engine.begin() as connection:
