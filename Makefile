@@ -4,13 +4,17 @@ PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/cpu/native/*)
 
-.PHONY: run test test-large setup clients lint lock
+.PHONY: run test test-thorough test-large setup clients lint lock
 
 run: $(VENV)/.installed
 	@exec $(VENV)/bin/saltgate serve $(ARGS)
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses auto $(ARGS)
+
+# The same tests with every seed, size and combination, of which CI has time for a part.
+test-thorough: setup
+	THOROUGH=1 $(VENV)/bin/pytest --numprocesses auto $(ARGS)
 
 # On published weights that CI has no time for. It downloads 9 GB, and needs 16 GB of free RAM.
 test-large: setup

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from harness import programs
 from saltgate.billing.core.clock import system_clock
-from tests.support import fork_server, own_network, scheduling
+from tests.support import fork_server, own_network, scheduling, sweeps
 from tests.support.receiver import SECRET_TEXT, running_receiver
 from tests.support.server import serve_tiny, serve_upstream
 from tests.support.upstream import running_upstream
@@ -39,13 +39,14 @@ structlog.configure(
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """One more than there are cores, because many tests wait for a timer or a disk."""
-    return min(len(os.sched_getaffinity(0)) + 1, 5)
+    """Two more than there are cores, because many tests wait for a timer or a disk."""
+    return min(len(os.sched_getaffinity(0)) + 2, 5)
 
 
 def pytest_configure(config):
     config.pluginmanager.register(own_network)
     config.pluginmanager.register(scheduling)
+    config.pluginmanager.register(sweeps)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -81,8 +82,8 @@ def own_data_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _forked_starts(own_data_folder):
-    fork_server.install()
+def forked_starts(own_data_folder):
+    return fork_server.install()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Starts `saltgate`, and a server's workers and engines, by forking a process that has the code loaded.
+"""Starts `saltgate`, its workers and engines, and the library's ranks by forking a process with their code.
 
 That saves each a second or two. To its parent such a process is like any other: a child with its own command
 line, files, session, signals and exit status. It is started in the usual way if its environment differs in
@@ -35,6 +35,9 @@ _PRELOADED = """
 _READ_AT_IMPORT = ("PYTHON", "CUDA_", "HF_HOME", "HF_HUB_", "LD_", "OMP_", "SSL_", "TRITON_", "TZ")
 _SCRIPT = str(Path(sys.executable).with_name("saltgate"))
 _AS_TUNE_STARTS_IT = ["-c", "from saltgate.gateway.cli import saltgate; saltgate()"]
+_RANK_OR_STAGE = [
+    ["-m", f"saltgate.engine.distributed.{one}"] for one in ("follower", "pipeline.local_stage")
+]
 _ROOM_FOR_COMMAND_LINE = " " * 4096
 _LINE = 3  # the descriptor on which the server takes its orders
 _PR_SET_CHILD_SUBREAPER = 36
@@ -44,8 +47,12 @@ _libc = ctypes.CDLL(None)
 
 
 def install():
-    """From now on `subprocess` starts the `saltgate` script in this way."""
-    _Client(_start_server, lambda command: command[0] == _SCRIPT or command[1:3] == _AS_TUNE_STARTS_IT)
+    """From now on `subprocess` starts the `saltgate` script, ranks and stages in this way."""
+
+    def takes(command):
+        return command[0] == _SCRIPT or command[1:3] == _AS_TUNE_STARTS_IT or command[2:4] in _RANK_OR_STAGE
+
+    return _Client(_start_server, takes)
 
 
 class _Client:
@@ -56,6 +63,10 @@ class _Client:
         self._environment = dict(os.environ)
         self._lock = threading.Lock()
         subprocess._fork_exec = _posixsubprocess.fork_exec = self._fork_exec
+
+    def connect(self):
+        """Starts the server, unless it runs."""
+        self._line = self._line or self._connect(self._environment)
 
     def _fork_exec(self, *given):
         command, _, _, passed, folder, variables, stdin, _, _, stdout, _, stderr, _, errors = given[:14]
@@ -76,7 +87,7 @@ class _Client:
             most_files=resource.getrlimit(resource.RLIMIT_NOFILE),
         )
         with self._lock:
-            self._line = self._line or self._connect(self._environment)
+            self.connect()
             _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the server orphans the new process, and so it is ours
             try:
                 socket.send_fds(self._line, [pickle.dumps(order)], list(files.values()))

@@ -38,7 +38,8 @@ def echoed_logprobs(llm):
 
 
 @pytest.fixture(autouse=True)
-def no_rank_is_left():
+def no_rank_is_left(forked_starts):
+    forked_starts.connect()  # its server is a child too
     before = ranks()
     yield
     wait_for(lambda: (gc.collect(), set(ranks()) <= set(before))[1])
@@ -92,7 +93,7 @@ def test_whole_pages_of_each_kind_come_back_from_disk_but_not_for_another_size(t
     assert restored.choices[0].token_ids == alone.choices[0].token_ids
 
     assert in_stages == restored
-    [stage] = [one for one in ranks() if one.children()]
+    [stage] = [one for one in ranks() if one.children() and "local_stage" in " ".join(one.cmdline())]
     stage.kill()
     for _ in range(2):
         with pytest.raises(ModelError, match="stage 0 of the model ended"):
