@@ -12,6 +12,7 @@ from saltgate.admin_ui.site import VIEWS
 from tests.support.console import invite, new_user
 from tests.support.server import MODEL, RATES, code_of
 from tests.support.stripe_server import signed
+from tests.support.sweeps import IS_THOROUGH, databases_in_turn
 from tests.support.things import filled, new_invoice, path_to, stored_model, things_of
 
 NEXT_YEAR = f"{datetime.now(UTC) + timedelta(days=365):%Y-%m-%d}T12:00"
@@ -23,6 +24,7 @@ def api(server):
     return lambda path, **params: server.admin("GET", path, params=params).json()
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("path", "typed", "field", "message"),
     [
@@ -102,7 +104,12 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant, model):
         "miss",
         "model",
         "format",
+        "tenant_id",
     )
+    texts = "", "\0", "9" * 30, "9999-12-31T23:59", "\U0001f9c2\u202e"
+    if server.store_options[-1].startswith("sqlite") and not IS_THOROUGH:
+        # PostgreSQL is stricter about text, but SQLite has limits of its own for numbers and times.
+        texts, filters = texts[2:4], ("from", "through", "to")
     for view in (
         view for view in VIEWS if "GET" in view.methods and view.audience and "pdf" not in view.path
     ):
@@ -110,9 +117,9 @@ def test_no_form_or_filter_fails_on_nonsense(server, owner, tenant, model):
         names = (
             page.fields.keys() - {"csrf"} if view.path not in ("/settings/edit", "/account/password") else ()
         )
-        for text in ("", "\0", "9" * 30, "9999-12-31T23:59", "\U0001f9c2\u202e") if names else ():
+        for text in texts if names else ():
             assert owner.send(path, page, **dict.fromkeys(names, text)).status < 500, (path, text)
-        for name in (*filters, "tenant_id") if "{" not in view.path and not names else ():
+        for name in filters if "{" not in view.path and not names else ():
             assert owner.get(path, **{name: "0001-01-01"}).status < 500, (path, name)
         if "{" not in view.path and not names:  # names of our own arguments, and one of Jinja's
             address = f"{path}?path=x&self=x&label=x&_loop_vars=x"

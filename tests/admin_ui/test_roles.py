@@ -4,6 +4,7 @@ from harness.programs import wait_for
 from saltgate.admin_ui.site import VIEWS
 from tests.support.console import Visitor, crawl, invite, kind_of, new_user
 from tests.support.server import MODEL, RATES, bearer
+from tests.support.sweeps import only_on, sized
 from tests.support.things import OF_A_MEMBER, filled, path_to, stored_model, things_of
 
 MARKUP = """'"></textarea></title><blink>{{7*7}}"""
@@ -144,10 +145,15 @@ def theirs(server, _upstream):
         yield ids_of(server, server.new_tenant(name="Theirs")) | model
 
 
-# Owners open every page, so only they need to do so on both databases.
+# Owners open every page. On SQLite they do so in the test of markup too.
 @pytest.mark.parametrize(
     ("new_database_url", "role"),
-    [*(("sqlite", role) for role in OF_TENANTS), ("postgresql", "owner")],
+    [
+        ("sqlite", "read_only"),
+        ("sqlite", "billing"),
+        *sized([], thorough=[("sqlite", "owner")]),
+        ("postgresql", "owner"),
+    ],
     indirect=["new_database_url"],
     scope="session",
 )
@@ -170,6 +176,7 @@ def test_a_role_is_refused_all_that_it_may_not_do_and_offered_none_of_it(server,
     assert {kind_of(link) for page in crawl(user).values() for link in page.links} <= allowed
 
 
+@only_on("postgresql")
 def test_nothing_opens_without_a_session_not_even_with_a_key(server, theirs):
     visitor = Visitor(server, **bearer(server.admin_key))
     token = visitor.get("/sign-in").fields
@@ -187,6 +194,7 @@ def test_a_session_opens_no_route_of_the_api(server, owner):
     } == {401}
 
 
+@only_on("postgresql")
 def test_no_form_is_taken_without_its_token_or_from_another_site(server, owner, theirs):
     foreign, own = Visitor(server).get("/sign-in").fields, owner.get("/account").fields
     # This server takes no sign-ups and sends no mail. test_sign_up.py and test_mail.py send those
@@ -241,6 +249,7 @@ def marked_up_model(server, upstream):
         yield model
 
 
+@only_on("sqlite")
 def test_markup_in_any_name_stays_text(server, owner, marked_up_model):
     plan = server.create("/plans", name=MARKUP, limits={"allowed_models": [MARKUP, MODEL]})
     named = dict.fromkeys(("name", "legal_name", "address", "tax_id"), MARKUP)

@@ -38,6 +38,7 @@ from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.operations.tenants import update_tenant
 from saltgate.billing.payments.items import items_of
 from tests.support.books import amounts
+from tests.support.sweeps import databases_in_turn
 
 FEBRUARY = datetime(2027, 2, 1, tzinfo=UTC)
 MARCH, APRIL, MAY = (f"2027-0{month}-01T00:15:00Z" for month in (3, 4, 5))
@@ -130,6 +131,7 @@ async def test_rounding_on_several_invoices_does_not_decide_a_volume_band(books,
     assert (await acme.invoice()).lines[-1].description.endswith("20% of 499.99, less 10.00 given earlier")
 
 
+@databases_in_turn
 @pytest.mark.parametrize("mode", ["graduated", "volume"])
 async def test_a_contract_costs_the_same_however_it_is_cut(books, customer, mode):
     """Two tenants do the same. One gets monthly invoices, and the other drafts, discards and voids too."""

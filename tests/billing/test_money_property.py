@@ -22,6 +22,7 @@ from tests.support.hledger import Hledger
 from tests.support.money_history import History
 from tests.support.money_model import PLACES, SIGNS, name_of
 from tests.support.reports import exported, exported_rows
+from tests.support.sweeps import databases_in_turn
 
 FORMATS = "csv", "jsonl", "parquet"
 FIELDS = Summary.__struct_fields__[3:]
@@ -56,6 +57,7 @@ def summed(rows, *key, column="amount"):
     return without_zeros(sums)
 
 
+@databases_in_turn
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "2"))))
 async def test_the_books_add_up(books, missing, seed):
     history = History(books, f"{seed} {books.url[:6]}")

@@ -18,6 +18,7 @@ from saltgate.billing.operations.settings import update_settings
 from saltgate.billing.outbox.alerts import Alert, alerts
 from saltgate.billing.workers.spending_alerts import SpendingMonitor
 from tests.support.books import amounts
+from tests.support.sweeps import databases_in_turn
 
 MILLION = 10**6
 LOS_ANGELES, TOKYO = "America/Los_Angeles", "Asia/Tokyo"
@@ -59,6 +60,7 @@ async def test_spending_alerts_and_the_invoice_count_in_the_same_month(books):
     await books.assert_reconciled()
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("zone", "end"), [(LOS_ANGELES, "2027-04-01T00:00-07:00"), (TOKYO, "2027-04-01T00:00+09:00")]
 )

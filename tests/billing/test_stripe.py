@@ -26,6 +26,7 @@ from saltgate.billing.payments.items import items_of
 from tests.support.stripe_params import WrongParameterError, read_params
 from tests.support.stripe_server import FAULTS, signed
 from tests.support.stripe_world import stripe_world
+from tests.support.sweeps import databases_in_turn, sized
 
 
 @pytest.fixture
@@ -40,6 +41,7 @@ def test_the_stand_in_refuses_what_the_sdks_types_do_not_allow(form):
         read_params(form, sdk.params.InvoiceItemCreateParams)
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("currency", "items"),
     [
@@ -74,6 +76,7 @@ async def test_more_lines_than_stripe_takes_are_summed(world):
     assert (len(items_of(long)), sum(item.units for item in items_of(long))) == (249, 100)
 
 
+@databases_in_turn
 @pytest.mark.parametrize("path", ["/customers", "/invoices", "/invoiceitems", "/finalize", "/credit_notes"])
 async def test_a_lost_reply_makes_no_twin_after_its_key_has_expired(world, books, path):
     _, invoice = await world.invoice()
@@ -118,6 +121,7 @@ async def test_what_is_settled_or_voided_here_is_not_collected_there(world, book
     assert await books.balance(caller) == "0"
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("wrong", "status", "lost"), [("1735", "paid", None), ("7", "void", "/invoices"), ("7", "void", "/void")]
 )
@@ -233,6 +237,7 @@ async def test_a_remainder_that_stripe_cannot_charge_is_rounded_up_and_the_exces
     assert "write_off" not in {entry.kind for entry in await books.all(ledger_entries, LedgerEntry)}
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("rates", "back", "status", "balance"),
     [
@@ -323,6 +328,7 @@ async def test_a_named_customer_pays_and_keeps_its_own_data(world, books):
     assert (len(world.account.all("invoice")), await books.balance(caller)) == (2, "0")
 
 
+@databases_in_turn
 @pytest.mark.parametrize("was_deleted", [False, True])
 async def test_a_named_customer_that_stripe_lacks_is_reported_and_never_replaced(world, books, was_deleted):
     customer_id = world.account.add("customer", "cus", deleted=True)["id"] if was_deleted else "cus_typo"
@@ -372,6 +378,7 @@ async def test_an_event_needs_a_fresh_signature_and_its_amounts_are_not_believed
     assert await books.balance(caller) == "0"
 
 
+@databases_in_turn
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MONEY_SEEDS", "2"))))
 async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, seed):
     chance, weather = (random.Random(f"{seed} {books.url[:6]} {use}") for use in range(2))
@@ -383,7 +390,7 @@ async def test_nothing_is_charged_or_credited_twice_in_a_storm(world, books, see
         return found
 
     world.server.fault = fault
-    for _ in range(12):
+    for _ in range(sized(8, thorough=12)):
         invoices.append((await world.invoice(caller=postpaid, uncached=chance.randrange(10**8)))[1])
         with suppress(PaymentsError):
             account.check_out(await world.top_up(prepaid, chance.randrange(5, 50)))

@@ -17,6 +17,7 @@ from saltgate.gateway.config import GatewayConfig
 from saltgate.gateway.services import Services
 from saltgate.gateway.store import migrate, run_job
 from tests.support.server import MODEL, RATES, bearer
+from tests.support.sweeps import only_on
 from tests.support.things import FAR_OFF, filled, new_invoice, things_of
 from tests.support.transcripts import set_retention, transcript_of
 
@@ -83,6 +84,7 @@ def replica(server):
     return {"replica_id": server.create("/replicas", model=pool.id)["id"]}
 
 
+@only_on("postgresql")
 def test_every_route_refuses_no_key_and_the_wrong_kind_of_key(routes, server, tenant, replica):
     assert len(routes) > 60
     things = things_of(server, tenant) | replica | {"model": MODEL, "name": MODEL}

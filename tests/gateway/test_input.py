@@ -6,6 +6,7 @@ import pytest
 
 from harness.checkpoints import VOCAB_SIZE
 from tests.support.server import MODEL
+from tests.support.sweeps import databases_in_turn
 
 BODY = {"model": MODEL, "prompt": "café", "max_tokens": 2, "temperature": 0}
 TEXT = json.dumps(BODY, ensure_ascii=False, indent=2)
@@ -19,6 +20,7 @@ def refusal(response):
     return response.status_code, response.json()["error"]["param"]
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("content", "content_type"),
     [
@@ -57,6 +59,7 @@ def test_harmless_fields_pass(tenant):
     assert tenant.chat(**harmless, **neutral, messages=history).status_code == 200
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -108,6 +111,7 @@ def test_a_bad_value_is_named_and_costs_nothing(tenant, route):
     assert tenant.records() == []
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -126,6 +130,7 @@ def test_a_bad_conversation_is_named(tenant, fields, param):
     assert refusal(tenant.chat(**fields)) == (400, param)
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     "prompt", [None, "", [], [[]], [-1], [VOCAB_SIZE], [10**30], [1, "a"], [1.5], ["a"] * 65]
 )
@@ -134,6 +139,7 @@ def test_a_bad_prompt_is_named_and_the_next_request_works(tenant, prompt):
     assert tenant.complete().status_code == 200
 
 
+@databases_in_turn
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -3,6 +3,7 @@
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from html.parser import HTMLParser
 
 import httpx
@@ -13,15 +14,28 @@ from saltgate.gateway.cli import saltgate
 PASSWORD = "correct horse battery"
 
 
-class Page(HTMLParser):
-    """`fields` are those of its main form, as a browser would send them."""
+class Page:
+    """It has the attributes of its `_Content` too, and is parsed when one is first used."""
 
     def __init__(self, response):
-        super().__init__()
         self.response, self.status, self.html = response, response.status_code, response.text
+
+    @cached_property
+    def _content(self):
+        return _Content(self.html)
+
+    def __getattr__(self, name):
+        return getattr(self._content, name)
+
+
+class _Content(HTMLParser):
+    """`fields` are those of the page's main form, as a browser would send them."""
+
+    def __init__(self, html):
+        super().__init__()
         self.fields, self.links, self.tags, self.figures, self._texts = {}, set(), set(), [], []
         self._is_in_form, self._control = False, None
-        self.feed(self.html)
+        self.feed(html)
         self.text = " ".join("".join(self._texts).split())
 
     def handle_starttag(self, tag, attributes):

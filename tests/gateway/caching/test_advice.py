@@ -8,6 +8,7 @@ from saltgate.billing.cache_advice.report import AdviceInputs
 from saltgate.billing.caching.repository import purge_cache
 from saltgate.billing.core.amounts import encode_amount
 from tests.support.backends import LeasingBackend, begin
+from tests.support.sweeps import databases_in_turn
 
 MANUAL, MEMO = "m" * 1000, "n" * 500
 
@@ -82,6 +83,7 @@ async def test_a_worked_example_for_a_tenant_and_each_key(start):
     assert unread == {"tokens": 500, "premium": "0.0005", "waiting_tokens": 0}
 
 
+@databases_in_turn
 @pytest.mark.parametrize(("gap_minutes", "best"), [(4, "5m"), (5, "1h"), (60, None)])
 async def test_traffic_without_markers_gets_the_cost_that_markers_then_have(start, gap_minutes, best):
     traffic, unmarked = await start()

@@ -7,6 +7,7 @@ import pytest
 
 from harness.programs import wait_for
 from tests.support.server import MODEL, RATES, bearer, events_of
+from tests.support.sweeps import databases_in_turn
 
 WITH_30M = RATES | {"cache_write": RATES["cache_write"] | {"30m": "1.5"}}
 NO_OUTPUT = {"prompt_cache_options": {"prewarm": True}}
@@ -39,6 +40,7 @@ def refusal(response):
     return response.json()["error"]["param"], response.json()["error"]["message"]
 
 
+@databases_in_turn
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("field", ["cache_control", "prompt_cache_breakpoint"])
 def test_400_tokens_for_an_hour_and_592_for_five_minutes(tenant, field, stream):

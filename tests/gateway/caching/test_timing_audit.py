@@ -6,8 +6,10 @@ from benchmarks.first_tokens import Answer, ask
 from benchmarks.servers import Endpoint
 from benchmarks.timing_audit import Audit, audit
 from tests.support.server import MODEL
+from tests.support.sweeps import only_on
 
 
+@only_on("postgresql")
 def test_a_prober_reuses_its_own_tenants_prefix_and_nothing_of_anothers(server, tenant):
     victim, colleague, stranger = (
         Endpoint(server.url, one.secret) for one in (tenant, tenant.with_new_key(), server.new_tenant())

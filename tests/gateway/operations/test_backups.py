@@ -16,6 +16,7 @@ from saltgate.gateway.backups.file import BackupReader
 from saltgate.gateway.cli import saltgate
 from tests.support.commands import answer, said
 from tests.support.databases import everything_in, execute, with_books
+from tests.support.sweeps import databases_in_turn
 
 SAMPLE = Path(__file__).with_name("sample.v1.backup")  # of schema revision 0009
 
@@ -60,7 +61,8 @@ def test_a_backup_of_format_1_and_an_older_schema_restores_exactly(run, restored
     assert execute(restored, "SELECT count(*) FROM audit_events WHERE action = 'database.restore'") == [(1,)]
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+@databases_in_turn
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])  # in this order, each gets the other's backup
 def test_either_database_restores_into_either(run, restored, kind, postgres, tmp_path):
     execute(restored, "INSERT INTO workers (id) VALUES ('wrk_gone')")
     by_name = "SELECT id, 'end_user', '2027-01', 'ann', '0.1', 0.1 FROM tenants"

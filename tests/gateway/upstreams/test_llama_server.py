@@ -14,6 +14,7 @@ from tests.support import sessions
 from tests.support.image_files import image_file, image_part
 from tests.support.reciter import WEATHER
 from tests.support.server import MODEL, Server, code_of, events_of
+from tests.support.sweeps import sized
 from tests.support.upstream import billed
 
 SCRIPTED = "scripted"
@@ -127,16 +128,18 @@ def test_a_tenant_is_not_shown_anothers_prompt_as_cached(llama, tenant):
     assert [cached(one.complete(prompt=secret, **ONLY_A)) for one in (tenant, other)] == [0, 0]
 
 
-def test_2000_requests_and_no_failure(tenant):
+def test_many_requests_and_no_failure(tenant):
+    count = sized(400, thorough=2000)
+
     def ask(number):
         return (tenant.chat if number % 2 else tenant.complete)(
             max_tokens=1, stream=number % 3 == 0, **ONLY_A
         )
 
     with ThreadPoolExecutor(8) as pool:
-        answers = Counter((one.status_code, '"error"' in one.text) for one in pool.map(ask, range(2000)))
+        answers = Counter((one.status_code, '"error"' in one.text) for one in pool.map(ask, range(count)))
     totals = tenant.get("/account/usage").json()["totals"]
-    assert (answers, totals["requests"], totals["tokens"]["output"]) == ({(200, False): 2000}, 2000, 2000)
+    assert (answers, totals["requests"], totals["tokens"]["output"]) == ({(200, False): count}, count, count)
 
 
 def test_the_probe_finds_that_it_takes_no_images(tenant):
