@@ -14,6 +14,7 @@ from tests.engine.test_scheduler_properties import Simulation, expected_reply
 from tests.support.engines import KINDS, ScriptedEngine
 from tests.support.padding_tokenizer import padding_tokenizer
 from tests.support.scoring import logprob_of, score_prompts
+from tests.support.sweeps import sized
 
 SCORED = SamplingParams(echo=True, logprobs=1, max_tokens=1, temperature=0)
 
@@ -90,7 +91,7 @@ def test_a_text_comes_back_as_it_was_sent_whatever_the_tokenizer_adds_or_changes
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_token_is_scored_once_whatever_the_scheduler_does(tokenizer, kind):
     preempted_midway = 0
-    for seed in range(90):
+    for seed in range(sized(45, thorough=90)):
         simulation = Simulation(tokenizer, seed, kind=kind, echo=True, logprobs=0)
         score_prompts(simulation.engine.model)
         scheduler, unscored = simulation.engine.scheduler, []

@@ -6,6 +6,7 @@ import torch
 from harness.checkpoints import SMOL_135M, SMOL_360M
 from saltgate.engine import LLM
 from tests.support.oracle import GREEDY, Oracle, mean_kl, tokens_of
+from tests.support.sweeps import sized
 
 pytestmark = pytest.mark.real_model
 
@@ -14,7 +15,7 @@ THREADS = torch.get_num_threads()
 
 @pytest.fixture(scope="module")
 def greedy_replies():
-    return Oracle(SMOL_135M).greedy_replies()
+    return Oracle(SMOL_135M).greedy_replies(sized(slice(2, None, 3), thorough=slice(None)))
 
 
 def load(**settings):
@@ -38,7 +39,7 @@ def test_greedy_tokens_in_chunks(greedy_replies):
 
 
 def test_int8_stays_within_a_mean_kl_of_one_hundredth():
-    scored_texts = Oracle(SMOL_360M).scored_texts()
+    scored_texts = Oracle(SMOL_360M).scored_texts(sized(160, thorough=None))
     llm = LLM(SMOL_360M, quantization="int8", threads=THREADS)
     for kind, scored in scored_texts.items():
         assert mean_kl(llm, scored) <= 0.01, kind

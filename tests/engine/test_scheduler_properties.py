@@ -9,9 +9,10 @@ from harness.checkpoints import END
 from saltgate.engine import SamplingParams
 from saltgate.engine.messages import PRIORITY_CLASSES, Delta, Finished, Generate, SchedulingParams, Started
 from tests.support.engines import KINDS, ScriptedDrafter, ScriptedEngine
+from tests.support.sweeps import sized
 
-SEEDS = range(600)
-PIPELINE_SEEDS = range(45)
+SEEDS = range(sized(120, thorough=600))
+PIPELINE_SEEDS = range(sized(18, thorough=45))
 
 
 def next_token(tokens, choice):
@@ -121,7 +122,7 @@ class Simulation:
 
 @pytest.fixture(scope="module", params=KINDS)
 def simulations(tokenizer, request):
-    seeds = SEEDS if request.param == "dense" else SEEDS[:300]
+    seeds = SEEDS if request.param == "dense" else SEEDS[: len(SEEDS) // 2]
     runs = [*((seed, 1) for seed in seeds), *((seed, 2 + seed // 3 % 3) for seed in PIPELINE_SEEDS)]
     return [Simulation(tokenizer, seed, kind=request.param, stages=stages).run() for seed, stages in runs]
 

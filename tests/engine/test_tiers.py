@@ -17,6 +17,7 @@ from saltgate.engine.cache.files import BlockFiles, CachePartition
 from saltgate.engine.messages import Allowance, Delta, Finished, Generate, RetainedRange, Retention, Started
 from saltgate.engine.scheduler import scheduler
 from tests.support.engines import KINDS, NOW_MS, ScriptedEngine
+from tests.support.sweeps import sized
 
 PROMPT = list(range(33))  # eight blocks and a token
 HOUR_MS = 3_600_000
@@ -340,7 +341,7 @@ def test_blocks_of_a_model_that_is_not_served_expire_too(start, on_disk, tmp_pat
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_traffic_always_gets_back_what_is_kept(start, tmp_path, kind):
     seen = Counter()
-    for seed, stages in enumerate([1] * 40 + [2, 3, 4] * 2):
+    for seed, stages in enumerate([1] * sized(20, thorough=40) + [2, 3, 4] * sized(1, thorough=2)):
         chance = random.Random(seed)
         engine = start(
             stages=stages,

@@ -1,9 +1,15 @@
 """The ways to SmolLM2's replies that take too long for CI, which has them on tiny models."""
 
-from tests.engine.test_real_models import greedy_replies, load
-from tests.support.oracle import GREEDY, REPLY_LENGTH, tokens_of
+import pytest
 
-__all__ = ["greedy_replies"]
+from harness.checkpoints import SMOL_135M
+from tests.engine.test_real_models import load
+from tests.support.oracle import GREEDY, REPLY_LENGTH, Oracle, tokens_of
+
+
+@pytest.fixture(scope="module")
+def greedy_replies():
+    return Oracle(SMOL_135M).greedy_replies()
 
 
 def test_greedy_tokens_alone(greedy_replies):

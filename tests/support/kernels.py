@@ -19,6 +19,8 @@ IMPLEMENTATIONS = [
     for dtype in TOLERANCES
     if HAS_GPU or (name, dtype) != ("triton", torch.bfloat16)
 ]
+# The interpreter is slow, so in CI each case of a long sweep has one of its two types.
+triton_types_in_turn = (lambda test: test) if HAS_GPU else pytest.mark.in_turn("subject", among="triton")
 
 
 class Subject:

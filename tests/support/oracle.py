@@ -51,11 +51,12 @@ class Oracle:
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
 
-    def greedy_replies(self):
-        """Twenty prompts, and the reply to each."""
+    def greedy_replies(self, which=slice(None)):
+        """Twenty prompts or a slice of them, and the reply to each."""
         tokenizer, replies = self._tokenizer, {}
         prompts = [*map(self._chat_prompt, QUESTIONS), *map(tokenizer.encode, TEXTS)]
         assert len(prompts) == 20
+        prompts = prompts[which]
         for is_long in (False, True):  # in two batches, since one prompt at a time takes minutes
             indices = [index for index, prompt in enumerate(prompts) if (len(prompt) > 100) == is_long]
             batch = tokenizer.pad({"input_ids": [prompts[index] for index in indices]}, return_tensors="pt")
@@ -65,10 +66,12 @@ class Oracle:
                 replies[index] = reply[: reply.index(end) + 1] if end in reply else reply
         return prompts, [replies[index] for index in range(len(prompts))]
 
-    def scored_texts(self):
+    def scored_texts(self, most_tokens=None):
+        """The chat is never cut, or the template's preamble would be most of it."""
         encode = self._tokenizer.encode
         chat = [*self._chat_prompt("Tell me about salt."), *encode(PROSE[1500:])]
-        texts = {"prose": encode(PROSE), "code": encode(inspect.getsource(bisect)), "chat": chat}
+        prose, code = (encode(text)[:most_tokens] for text in (PROSE, inspect.getsource(bisect)))
+        texts = {"prose": prose, "code": code, "chat": chat}
         return {kind: [self.scored(tokens)] for kind, tokens in texts.items()}
 
     @torch.no_grad()

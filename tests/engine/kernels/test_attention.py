@@ -10,7 +10,7 @@ from harness.batches import BLOCKS, batch_of
 from saltgate.engine.formats.kv import QUANTIZED, KVTypes, dequantized
 from saltgate.engine.kernels.layout import KVShape
 from tests.support.attention import SCALE, assert_attends
-from tests.support.kernels import REFERENCE
+from tests.support.kernels import REFERENCE, triton_types_in_turn
 
 CPU = torch.device("cpu")
 STEPS = [
@@ -55,6 +55,7 @@ def check_steps(subject, heads, shape, types, assert_same_cache, turned=None, wi
         assert_attends(subject.kernels, queries, cache, batch, window, subject.assert_close)
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "block_size", "turned", "window"),
     [
@@ -79,6 +80,7 @@ def test_rope_and_attention_over_mixed_batches(
     )
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize(
     ("keys", "values", "head_size", "block_size", "turned", "window"),
     [

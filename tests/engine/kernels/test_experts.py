@@ -12,7 +12,7 @@ from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.kernels.activations import ClampedSwiglu
 from saltgate.engine.kernels.layout import Routing, RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels
-from tests.support.kernels import REFERENCE, TOLERANCES
+from tests.support.kernels import REFERENCE, TOLERANCES, triton_types_in_turn
 
 QUANTIZERS = {
     "int8": to_int8,
@@ -90,6 +90,7 @@ def test_add_gated(subject, is_gated):
     subject.assert_close(total, expected)
 
 
+@triton_types_in_turn
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mixture_is_the_sum_of_the_chosen_experts_alone(subject, kind):
@@ -106,6 +107,7 @@ def test_a_mixture_is_the_sum_of_the_chosen_experts_alone(subject, kind):
         assert (actual - expected).float().norm() < expected.float().norm() * TOLERANCES[x.dtype]
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize(("kind", "activation"), [("int8", "gelu"), ("int4", CLAMPED), ("dense", CLAMPED)])
 def test_experts_may_have_biases_and_other_activations(subject, kind, activation):
     experts = experts_of(subject.kernels, kind, subject.dtype, subject.device, bias_type=subject.activations)

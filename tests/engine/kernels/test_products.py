@@ -8,7 +8,7 @@ from saltgate.engine.formats.fp8 import FP8, Fp8Blocks, Fp8Rows, to_fp8
 from saltgate.engine.formats.int4 import Int4Groups, packed, to_int4
 from saltgate.engine.formats.int8 import to_int8
 from saltgate.engine.formats.mxfp4 import Mxfp4Groups
-from tests.support.kernels import REFERENCE, TOLERANCES, WITH_BFLOAT16_DOT
+from tests.support.kernels import REFERENCE, TOLERANCES, WITH_BFLOAT16_DOT, triton_types_in_turn
 
 ROWS = (1, 2, 5, 7, 20, 131, 260)
 SIZES = [(32, 64), (77, 200), (96, 1344)]
@@ -22,6 +22,7 @@ def assert_products_agree(subject, kind, weight, rows, floor=0, counts=ROWS):
         assert error < max(TOLERANCES[subject.activations] / 4, floor), count
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize(("outputs", "inputs"), SIZES)
 def test_int8(subject, outputs, inputs):
     # Triton multiplies by a scale's reciprocal, and so now and then rounds an activation the other way.
@@ -29,6 +30,7 @@ def test_int8(subject, outputs, inputs):
     assert_products_agree(subject, "int8", weight, torch.randn(max(ROWS), inputs), floor=1e-3)
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize(("outputs", "inputs"), SIZES)
 def test_fp8(subject, outputs, inputs):
     rows = to_fp8(torch.randn(max(ROWS), inputs)).values.float() / 256  # which round to themselves
@@ -72,6 +74,7 @@ def test_every_fp8_number_is_read_exactly(native):
     assert torch.equal(native.fp8_product(weight)(torch.eye(len(codes))), weight.values.float().T)
 
 
+@triton_types_in_turn
 @pytest.mark.parametrize("group", [32, 64])
 @pytest.mark.parametrize(("outputs", "inputs"), SIZES)
 def test_int4(subject, outputs, inputs, group):

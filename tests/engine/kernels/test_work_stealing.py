@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.sweeps import sized
+
 SCHEDULES = ["lockstep", "jittery", "preempted", "one_absent", "half_absent", "alone"]
 
 
@@ -28,7 +30,7 @@ def simulate(pytestconfig, tmp_path_factory, missing):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_traffic_of_a_job_grows_as_n_log_n(simulate, schedule):
-    for threads in (2, 16, 64, 256):
+    for threads in (2, 16, 64, *sized([], thorough=[256])):
         assert simulate(schedule, threads, 2 * threads)["transfers"] <= 4 * threads * math.log2(2 * threads)
 
 
