@@ -1,6 +1,6 @@
 """The `own_network` marker: a test runs, with all its fixtures, in a pytest that has only loopback.
 
-Marked tests that follow each other share that pytest, and so their wider fixtures.
+Marked tests of one xdist group that follow each other share that pytest, and so their wider fixtures.
 """
 
 import contextlib
@@ -25,6 +25,11 @@ def _name(item):
     return item and "::".join(item.listnames())
 
 
+def _share_a_pytest(first, second):
+    groups = [[mark.args for mark in one.iter_markers("xdist_group")] for one in (first, second)]
+    return second.get_closest_marker("own_network") and groups[0] == groups[1]
+
+
 def _send(line, message):
     line.write(json.dumps(message, default=str) + "\n")
     line.flush()
@@ -35,7 +40,7 @@ class _InnerPytest:
         self._config = config = item.config
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         folder = config._tmp_path_factory.mktemp("net")
-        files = sorted({str(one.path) for one in item.session.items if one.get_closest_marker("own_network")})
+        files = sorted({str(one.path) for one in item.session.items if _share_a_pytest(item, one)})
         command = [sys.executable, "-m", "pytest", *files, f"--basetemp={folder}"]
         command += ["-p", "no:cacheprovider", f"--rootdir={config.rootpath}"]
         if (seconds := config.getoption("timeout")) is not None:
@@ -88,7 +93,7 @@ def pytest_runtest_protocol(item, nextitem):
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     if _inner not in stash:
         stash[_inner] = _InnerPytest(item)
-    goes_on = nextitem and nextitem.get_closest_marker("own_network")
+    goes_on = nextitem and _share_a_pytest(item, nextitem)
     reports = stash[_inner].run(item, nextitem if goes_on else None)
     if not reports or not goes_on:
         ending = _close(stash)

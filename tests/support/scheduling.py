@@ -6,8 +6,8 @@ import pytest
 
 # Any of these would leave the other cores idle if it began near the end.
 _LONGEST_FILES = (
-    "test_real_models.py",
     "test_on_ray.py",
+    "test_real_models.py",
     "test_demo.py",
     "test_fuzzing.py",
     "test_attention.py",
@@ -21,6 +21,11 @@ _LONGEST_FILES = (
     "test_engines.py",
     "test_packaging.py",
     "test_self_service_journey.py",
+    "test_journeys.py",
+    "test_roles.py",
+    "test_rules.py",
+    "test_stripe.py",
+    "test_published_tokenizers.py",
 )
 _SHARED_SERVERS = ("server", "gateway", "_mocks", "_seeing", "self_service")
 _running = []  # what stops each
@@ -53,7 +58,7 @@ def _group_of(item):
     folders = item.path.relative_to(item.config.rootpath).parts[1:]
     database = item.callspec.params.get("new_database_url") if hasattr(item, "callspec") else None
     if item.get_closest_marker("own_network"):
-        return "ray" if "pools" in folders else f"{folders[0]}-own-network"
+        return "ray" if "pools" in folders else "own-network"  # each group starts a pytest of its own
     if "gateway" in item.fixturenames and "dialects" in folders:
         return "dialects"
     if "gateway" in item.fixturenames and "retrieval" in folders:
