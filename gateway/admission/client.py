@@ -113,8 +113,9 @@ class AdmissionClient:
         self.send_queued()
 
     def grant(self, request_id: str, grant: Grant) -> None:
+        """Queue a grant. Those who wait for a write are let in by the release that follows it."""
         self._grants.setdefault(request_id, []).append(grant)
-        self.send_now(grant)
+        self.send(grant)
 
     async def ask(self, operation: op.Question, pauses: Sequence[float]) -> Verdict:
         """Get the store's verdict. While it is closed, ask again after each of `pauses`."""

@@ -1,5 +1,6 @@
 """One prompt's way through the leases: wait for other writers, reserve what it writes, and grant that."""
 
+import asyncio
 from dataclasses import replace
 
 import structlog
@@ -29,6 +30,8 @@ class LeaseClaim:
         self._hold_id = ""
         self._written_to = 0
         self._has_started = self._is_computed = False
+        # It is asked now, so that it shares an exchange with the request's admission, which comes next.
+        self._first_found = asyncio.create_task(store.find_if_open(prompt.prefix))
 
     @property
     def dearest(self) -> Tokens:
@@ -43,12 +46,13 @@ class LeaseClaim:
 
         It is called again if the engine had no room for those, and then declines the last write.
         """
+        found = None if self._hold_id else await self._first_found
         if self._hold_id:
             assert self._written_to, "a read is never declined"
             self.release()
             self.prompt = replace(self.prompt, refused_at=self._written_to)
         self._hold_id, prompt = hold_id, self.prompt
-        plan, coverage = await self._store.reserve(hold_id, prompt.prefix, prompt.plan)
+        plan, coverage = await self._store.reserve(hold_id, prompt.prefix, prompt.plan, found)
         self._written_to = plan.stop
         self._charge = CacheCharge(prompt.with_branch(coverage), plan, coverage, self._store.now())
         return self._charge.retention

@@ -31,18 +31,27 @@ class LeaseStore:
     async def find(self, prefix: Prefix) -> Coverage:
         return (await self._ask(op.Find(prefix)))[1]
 
+    async def find_if_open(self, prefix: Prefix) -> Coverage | None:
+        """It neither waits for a store that is being rebuilt, nor fails."""
+        return (await self._shards.of(prefix.tenant_id).ask(op.Find(prefix), ())).coverage
+
     async def leased(self, model: str, tenant: Tenant) -> LeasedTokens:
         prefix = Prefix(tenant.id, tenant.cache_epoch, model, block_size=1, block_hashes="")
         return (await self.find(prefix)).leased
 
     async def reserve(
-        self, hold_id: str, prefix: Prefix, plan_for: Callable[[Coverage], WritePlan | None]
+        self,
+        hold_id: str,
+        prefix: Prefix,
+        plan_for: Callable[[Coverage], WritePlan | None],
+        found: Coverage | None,
     ) -> tuple[WritePlan, Coverage]:
         """Wait until there is a plan, and keep others from what it writes until `release`.
 
         The store does not plan. It takes the hold only if the plan still fits, and says what it knew then.
+        So the first plan may be made from what was `found` a moment ago.
         """
-        began, coverage = time.monotonic(), await self.find(prefix)
+        began, coverage = time.monotonic(), found or await self.find(prefix)
         while True:
             if plan := plan_for(coverage):
                 if not plan.stop:

@@ -18,6 +18,7 @@ from saltgate.billing.core.store.transaction import PageRequest
 from saltgate.billing.metering import recorder
 from saltgate.billing.metering.repository import get_record
 from saltgate.billing.prices.tokens import Tokens
+from saltgate.gateway.admission.operations import Admit, Find
 from saltgate.gateway.errors import ApiError
 from saltgate.gateway.telemetry import metrics
 from tests.support.backends import LeasingBackend, begin
@@ -77,6 +78,16 @@ async def test_those_who_wait_read_as_soon_as_the_prefill_ends_however_long_it_t
     assert [(await shop.finish(one)).record.tokens for one in (early, late)] == [READ, READ]
     shop.books.advance(minutes=5, milliseconds=-1)
     assert await shop.billed() == READ
+
+
+async def test_a_read_asks_the_store_one_question_before_it_reaches_the_engine(shop, monkeypatch):
+    await shop.billed()
+    store, batches = shop.cluster.workers[0]._shards.of(shop.caller.tenant.id).store, []
+    apply = store.apply
+    monkeypatch.setattr(store, "apply", lambda batch: batches.append(batch) or apply(batch))
+    assert await shop.billed() == READ
+    asked = [{type(one) for one in batch.operations} & {Admit, Find} for batch in batches]
+    assert [kinds for kinds in asked if kinds] == [{Admit, Find}]
 
 
 async def test_a_client_that_leaves_while_it_waits_pays_nothing(shop):
