@@ -68,10 +68,10 @@ def cap(limit):
 ONE_SLOT = {"slots": [Quota("slot", 1)]}
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "valkey"])
 async def store(request):
-    in_memory = request.param == "memory"
-    store = MemoryStore() if in_memory else RedisStore(request.getfixturevalue("redis_url"), uuid.uuid4().hex)
+    url = None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+    store = RedisStore(url, uuid.uuid4().hex) if url else MemoryStore()
     yield store
     await store.close()
 
@@ -443,11 +443,12 @@ def random_operation(chance, now_ms):
     return chance.choice(*chance.choices(list(choices.values()), list(choices)))
 
 
-async def test_the_twins_agree_on_random_batches(redis_url):
-    seen = Counter()
+@pytest.mark.parametrize("server", ["redis", "valkey"])
+async def test_the_twins_agree_on_random_batches(request, server):
+    seen, url = Counter(), request.getfixturevalue(f"{server}_url")
     for seed in range(8):
         chance, now_ms = random.Random(seed), START_MS
-        stores = MemoryStore(), RedisStore(redis_url, uuid.uuid4().hex)
+        stores = MemoryStore(), RedisStore(url, uuid.uuid4().hex)
         workers = {name: [Worker(store, name) for store in stores] for name in "abc"}
         for _ in range(400):
             now_ms += chance.choice([0, 1, 400, 400, 3000, 6000]) + REMEMBERED_MS * (chance.random() < 0.01)

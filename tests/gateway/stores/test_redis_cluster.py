@@ -23,6 +23,7 @@ from tests.support.backends import LeasingBackend
 from tests.support.books import Books
 from tests.support.cluster import Cluster, eventually
 from tests.support.commands import said
+from tests.support.console import new_user
 from tests.support.server import serve_upstream
 
 
@@ -161,6 +162,12 @@ def test_a_real_gateway_passes_the_doctor_and_serves(nodes, run, upstream, tmp_p
         tenants = [server.new_tenant(limits={"requests_per_minute": 2}) for _ in range(4)]
         assert [[one.chat().status_code for _ in range(3)] for one in tenants] == [[200, 200, 429]] * 4
         assert wait_for(lambda: server.admin("GET", "/health").json()["is_complete"])
+        nodes.primaries[0].run("ACL", "SETUSER", "app", "-evalsha")
+        wait_for(lambda: server.metrics()["saltgate_closed_shards",] == 4)
+        page = new_user(server, "owner").get("/health").text
+        assert ("Failing for some tenants" in page, "Closed shards: 0, 1, 2, 3" in page) == (True, True)
+        assert server.is_ready()
+        nodes.primaries[0].run("ACL", "SETUSER", "app", "+evalsha")
         assert "hunter2" not in output + server.output
 
 
