@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asyncpg
 import click
@@ -44,10 +44,10 @@ SELECT (SELECT count(*) FROM usage_records) AS requests,
 """
 
 
-def write_tiny_model(folder: Path) -> Path:
+def write_tiny_model(folder: Path, **changes: Any) -> Path:
     real = Checkpoint.locate(SMOL_135M, weights=False)
     sizes = {"vocab_size": real.read_json("config.json")["vocab_size"], "num_hidden_layers": 1}
-    write_checkpoint(folder, generation={"eos_token_id": 2}, **sizes)
+    write_checkpoint(folder, generation={"eos_token_id": 2}, **sizes, **changes)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(real.folder / name, folder)
     return folder

@@ -20,7 +20,6 @@ from benchmarks import servers
 from benchmarks.capacity import QUESTION_WORDS, write_tiny_model
 from benchmarks.first_tokens import words
 from benchmarks.timed_replies import STEADY, Reply, chat, new_session
-from harness.checkpoints import edit_json
 from harness.programs import running_postgres, running_redis, wait_for
 
 TURNS, MESSAGE_WORDS = 30, 504
@@ -28,9 +27,16 @@ MOST_RATIO = 3
 
 _MODEL = "tiny"
 _CONTEXT = 32_768
+# One head, for the shortest waits: the longer they are, the more the idle worker's noise counts.
+_SIZES = {
+    "max_position_embeddings": _CONTEXT,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
 _LEASED_TOKENS = 2**21
 _LEAST_READ_TOKENS = 28_000
-_IDLE_SECONDS = 2
+_IDLE_SECONDS = 5
 _SETTLING_SECONDS = 0.3  # for what is reported and saved in batches
 
 Messages = list[dict[str, str]]
@@ -74,8 +80,10 @@ class Release:
         return replies
 
     def microseconds_for(self, name: str) -> float:
-        idle = self._elapsed[name] * self._used["idle"] / self._elapsed["idle"]
-        return (self._used[name] - idle) / self._requests[name]
+        return self._used[name] / self._requests[name] - self.idle_microseconds_in(name)
+
+    def idle_microseconds_in(self, name: str) -> float:
+        return self._elapsed[name] / self._requests[name] * self._used["idle"] / self._elapsed["idle"]
 
     def _cpu_microseconds(self) -> int:
         return round(1e6 * sum(self._worker.cpu_times()[:2]))
@@ -101,7 +109,7 @@ def _check_leases(replies: list[Reply]) -> None:
 
 def _report(name: str, releases: list[Release], figure: Callable[[Release], float], form: str) -> None:
     own, *others = map(figure, releases)
-    print(f"{name:16}{own:10{form}}", *(f"{other:10{form}} ({own / other:.2f})" for other in others))
+    print(f"{name:18}{own:10{form}}", *(f"{other:10{form}} ({own / other:.2f})" for other in others))
 
 
 def _ratio(release: Release) -> float:
@@ -121,8 +129,7 @@ def _ratio(release: Release) -> float:
 def main(requests: int, rounds: int, baselines: tuple[Path, ...]) -> None:
     earlier = [message for _ in range(TURNS - 1) for message in _exchange()][1:]
     with ExitStack() as stack:
-        model = write_tiny_model(Path(stack.enter_context(tempfile.TemporaryDirectory()), _MODEL))
-        edit_json(model / "config.json", max_position_embeddings=_CONTEXT)
+        model = write_tiny_model(Path(stack.enter_context(tempfile.TemporaryDirectory()), _MODEL), **_SIZES)
         releases = [stack.enter_context(_serving(one, model)) for one in (servers.SALTGATE, *baselines)]
         for release in releases:
             asyncio.run(release.send([earlier, earlier + _exchange(), *(_first_turn() for _ in range(30))]))
@@ -135,6 +142,7 @@ def main(requests: int, rounds: int, baselines: tuple[Path, ...]) -> None:
     print("The worker's CPU: this release", *(f"{one} (our share)" for one in baselines), sep=", ")
     _report("first turn, µs", releases, lambda one: one.microseconds_for("first"), ",.0f")
     _report(f"turn {TURNS}, µs", releases, lambda one: one.microseconds_for("last"), ",.0f")
+    _report("  idle, taken off", releases, lambda one: one.idle_microseconds_in("last"), ",.0f")
     _report("their ratio", releases, _ratio, ".2f")
     raise SystemExit(_ratio(releases[0]) > MOST_RATIO)
 
