@@ -259,5 +259,6 @@ class Services:
             metrics.holds.set(self._shards.hold_count)
             metrics.closed_shards.set(len(self._shards.closed))
             metrics.spooled_records.set(self._recorder.spooled_count)
+            metrics.remembered_bytes.set(self.models.memory.size)
             metrics.tasks.set(len(asyncio.all_tasks()))
             await asyncio.sleep(_GAUGE_SECONDS)

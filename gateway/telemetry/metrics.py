@@ -112,6 +112,7 @@ _offloaded_reads = Gauge(
     registry=_registry,
     multiprocess_mode="livemax",
 )
+remembered_bytes = _gauge("saltgate_remembered_prompt_bytes", "What the workers remember of recent prompts.")
 tasks = _gauge("saltgate_tasks", "Tasks on the workers' event loops.")
 
 

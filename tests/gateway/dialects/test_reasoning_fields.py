@@ -51,7 +51,7 @@ def test_what_reaches_the_template(tmp_path, dialect, fields, prompt, ignored):
     call = dialect.parse(HI | fields)
     [conversation] = (call.to_request() if dialect is ChatCall else call.to_request("/v1/messages")).prompts
     rendered = tokenize(conversation, tokenizer, 100)
-    assert (bytes(rendered.token_ids).decode(), [one.param for one in rendered.ignored]) == (
+    assert (bytes(rendered.token_ids.tolist()).decode(), [one.param for one in rendered.ignored]) == (
         f"Hi {prompt}",
         ignored,
     )
