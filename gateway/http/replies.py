@@ -45,11 +45,9 @@ class ReplyResponse(ASGIResponse):
                 await self._begin(send, await self._body, more=False)
                 return
             await self._begin(send, await anext(self._body), more=True)
-            async for part in self._body:
-                if self._watcher and self._watcher.done():
-                    return
-                await send({"type": "http.response.body", "body": part, "more_body": True})
-            await send({"type": "http.response.body", "body": b"", "more_body": False})
+            # A task wakes through every frame of its stack, and this one has all the middleware's.
+            rest = self._send_rest(send, self._body)
+            await (rest if self.reply.is_complete else asyncio.create_task(rest))
         finally:
             watching.cancel()
             if self._watcher:
@@ -69,6 +67,13 @@ class ReplyResponse(ASGIResponse):
             headers.append((b"idempotent-replayed", b"true"))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _send_rest(self, send: Send, parts: AsyncIterator[bytes]) -> None:
+        async for part in parts:
+            if self._watcher and self._watcher.done():
+                return
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body", "body": b"", "more_body": False})
 
     def _watch(self, receive: Receive) -> None:
         self._watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
