@@ -1,7 +1,8 @@
 """Compiles each Triton kernel for sm_80 and sm_90, with the arguments that the engine really passes.
 
 It needs a process of its own, in which Triton is not in interpreter mode. A kernel's further variants
-are compiled for sm_90 too only if they use tensor cores or fp8, which is where the two differ.
+are compiled for sm_90 too only if they use tensor cores or fp8, which is where the two differ. CI
+leaves out sm_90 for those that use only tensor cores.
 """
 
 import gc
@@ -23,6 +24,7 @@ from saltgate.engine.formats.kv import INT4, KVTypes
 from saltgate.engine.kernels.activations import ClampedSwiglu
 from saltgate.engine.kernels.layout import KVShape, LayerNorm, PackedBatch, Routing, RoutingRule, WeightMemory
 from saltgate.engine.kernels.triton import TritonKernels
+from tests.support.sweeps import IS_THOROUGH
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 LAUNCHES, KERNELS = set(), set()
@@ -57,7 +59,8 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
         print(json.dumps(report))
         return report
 
-    if "*fp8e4nv" in signature.values() or compile_for(80)["tensor_cores"] or kernel.__name__ not in KERNELS:
+    needs_sm_90 = "*fp8e4nv" in signature.values()
+    if needs_sm_90 or (compile_for(80)["tensor_cores"] and IS_THOROUGH) or kernel.__name__ not in KERNELS:
         compile_for(90)
     KERNELS.add(kernel.__name__)
 

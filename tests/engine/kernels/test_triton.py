@@ -19,6 +19,7 @@ from saltgate.engine.formats.kv import KVTypes
 from saltgate.engine.kernels.layout import KVShape, RoutingRule
 from saltgate.engine.kernels.reference.kernels import Kernels
 from tests.support.kernels import HAS_GPU, REFERENCE, TRITON_DEVICE
+from tests.support.sweeps import sized
 
 PRODUCTS = {"quantize_rows", "plain_product", "block_fp8_product", "int4_product", "int4_to_dense"}
 OF_A_LAYER = {"add_rms_norm", "norm_heads", "gate", "rope_and_store", "paged_attention", "merge_parts"}
@@ -54,10 +55,12 @@ def assert_close(actual, expected):
 
 def test_every_kernel_compiles(tmp_path, pytestconfig):
     settings = {"INTERPRET": "0", "CACHE_DIR": str(tmp_path), "DISABLE_LINE_INFO": "1"}
+    env = {f"TRITON_{name}": value for name, value in settings.items()}
+    env["DISABLE_PTXAS_OPT"] = sized("1", thorough="0")  # all that is checked is settled before that
     result = subprocess.run(
         [sys.executable, "-m", "tests.engine.kernels.compile_triton"],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {f"TRITON_{name}": value for name, value in settings.items()},
+        env=os.environ | env,
         capture_output=True,
         text=True,
     )
