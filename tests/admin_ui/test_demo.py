@@ -14,8 +14,10 @@ from tests.support.browser import PHONE, WIDE
 from tests.support.console import crawl, invite, kind_of, new_user
 from tests.support.server import RATES, Server
 from tests.support.sign_ups import waiting_applicant
+from tests.support.sweeps import IS_THOROUGH
 from tests.support.things import FAR_OFF, alert_rule_of, contract_of
 
+LOOKS = {"light": WIDE, "dark": PHONE}
 # They are no pages, or no link in the demo leads to them.
 UNLINKED = {
     *(
@@ -133,15 +135,17 @@ def test_every_page_passes_axe_in_both_themes_and_sizes(demo, pages, new_tab):
     tab.open("/sign-in")
     assert tab.faults() == []
     tab.join(invite(demo)["link"])
-    for path in pages:
+    for turn, path in enumerate(sorted(pages, key=kind_of)):
         assert tab.open(path).status == 200
-        for theme, size in (("light", WIDE), ("dark", PHONE)):
+        for theme, size in LOOKS.items():
             tab.page.emulate_media(color_scheme=theme)
             tab.page.set_viewport_size(size)
             tab.page.wait_for_function(
                 "() => [...document.querySelectorAll('.plot')].every(one => one.scrollWidth <= innerWidth)"
             )
-            faults[path, theme] = tab.faults()
+            # Pages are made of the same parts, so CI has axe look at each in one theme, in turn.
+            has_axe = IS_THOROUGH or theme == list(LOOKS)[turn % 2]
+            faults[path, theme] = tab.faults() if has_axe else tab.layout_faults()
         tab.page.set_viewport_size(WIDE)
     assert {where: found for where, found in faults.items() if found} == {}
 

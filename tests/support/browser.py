@@ -135,3 +135,6 @@ class Tab:
             self.page.evaluate(f"() => {{ {_OFFER_AXE} }}")
             self._has_axe = True
         return self.page.evaluate(_FAULTS)
+
+    def layout_faults(self):
+        return self.page.evaluate(f"() => {{ {_LAYOUT_FAULTS} return layout; }}")
