@@ -7,6 +7,7 @@ from saltgate.billing.core.clock import Clock, milliseconds
 from saltgate.billing.core.outage import Outage
 from saltgate.billing.metering.spending import BudgetTotal
 from saltgate.gateway.admission import operations as op
+from saltgate.gateway.admission.linger import Linger
 from saltgate.gateway.admission.operations import (
     AdmissionStore,
     AdmissionStoreError,
@@ -15,32 +16,8 @@ from saltgate.gateway.admission.operations import (
     Verdict,
 )
 
-_LINGER_SECONDS = 0.02
 _CLOSED = Verdict("closed")
 _LOST = BatchResult(lost=True)
-
-
-class Linger:
-    """One timer for the queues of all shards, so that the batches for one server share a write."""
-
-    def __init__(self) -> None:
-        self._links: set[AdmissionClient] = set()
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, link: "AdmissionClient") -> None:
-        self._links.add(link)
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._send_all)
-
-    def discard(self, link: "AdmissionClient") -> None:
-        self._links.discard(link)
-        if self._timer and not self._links:
-            self._timer.cancel()
-            self._timer = None
-
-    def _send_all(self) -> None:
-        for link in list(self._links):
-            link.send_queued()
 
 
 class AdmissionClient:
@@ -129,7 +106,8 @@ class AdmissionClient:
         """Send all that is queued, and say whether it was applied."""
         if self.latest.lost:
             return False
-        self._flushes.append(applied := asyncio.get_running_loop().create_future())
+        applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._flushes.append(applied)
         self.send_queued()
         return await applied
 

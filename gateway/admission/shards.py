@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from saltgate.billing.core.clock import Clock
-from saltgate.gateway.admission.client import AdmissionClient, Linger
+from saltgate.gateway.admission.client import AdmissionClient
+from saltgate.gateway.admission.linger import Linger
 from saltgate.gateway.admission.memory import MemoryStore
 from saltgate.gateway.admission.operations import AdmissionStore
 from saltgate.gateway.admission.redis import RedisStore

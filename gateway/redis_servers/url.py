@@ -99,16 +99,17 @@ class RedisUrl:
         if self.kind == "sentinel":
             options = self._sentinel_options() | {"ssl": is_secure, "socket_timeout": SENTINEL_SECONDS}
             sentinels = Sentinel(self.seeds, sentinel_kwargs=options, ssl=is_secure, **self.options)
-            return sentinels.master_for(
+            client: Redis = sentinels.master_for(
                 self.service, _SentinelClient, _SentinelPool, max_connections=connections
             )
+            return client
         pool = BlockingConnectionPool(connections, connection_class=self.connection_class, **self.options)
         return Redis.from_pool(pool)
 
     def connection(self, address: Address | None = None) -> Connection:
         """One connection, not yet made, to the only server or the one at `address`. It has no deadlines."""
-        place = address._asdict() if address else {}
-        return self.connection_class(**self.options | place | {"socket_timeout": None})
+        own: dict[str, Any] = {"socket_timeout": None, **(address._asdict() if address else {})}
+        return self.connection_class(**self.options | own)
 
     def sentinel_connection(self, address: Address) -> Connection:
         return self.connection_class(**self._sentinel_options(), **address._asdict())
@@ -158,7 +159,7 @@ def _address(text: str, default_port: int) -> Address:
     return Address(parts["ipv6"] or parts["name"], port)
 
 
-class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):
+class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
     """Waits for a connection where its first parent would fail."""
 
 

@@ -134,9 +134,10 @@ class Broadcast:
 
     async def _send(self, channel: str, message: _Message) -> int:
         """Returns how many heard it."""
-        assert self._publisher
+        publisher = self._publisher
+        assert publisher is not None
         command = self._publish, channel, msgspec.msgpack.encode(message)
         try:
-            return int(await self._publisher().call(*command))
+            return int(await publisher().call(*command))
         except RedisConnectionError:  # the server has closed it while it lay idle
-            return int(await self._publisher().call(*command)) if self._publisher else 0
+            return int(await publisher().call(*command))

@@ -21,6 +21,7 @@ from tests.support.cluster import Cluster, eventually
 from tests.support.commands import said
 from tests.support.forwarder import forwarding_to
 from tests.support.server import serve_upstream
+from tests.support.sweeps import only_on
 
 FEW_RIGHTS = ["--user", "app", "on", ">hunter2", "~saltgate:*", "&saltgate:*", "+@all", "-@dangerous"]
 ONE_A_MINUTE = {"request_rates": [op.Quota("rate", 1)]}
@@ -112,6 +113,7 @@ async def cluster(migrated_url, tmp_path, monkeypatch, redis_url):
         await books.assert_reconciled()
 
 
+@only_on("postgresql")
 async def test_workers_on_two_primaries_do_not_retire_each_other(cluster):
     old, new = (cluster._stack.enter_context(running_redis()) for _ in range(2))
     names = [cluster._stack.enter_context(forwarding_to(old.port)) for _ in range(2)]
@@ -161,6 +163,7 @@ def test_a_gateway_follows_sentinel_and_its_limits_outlast_lost_writes(group, ru
     group.resume_replicating(old)
 
 
+@only_on("sqlite")
 async def test_without_sentinels_a_worker_serves_on_until_the_database_is_gone_too(cluster, monkeypatch):
     monkeypatch.setattr(membership, "_ISOLATED_SECONDS", 1.5)
     group = cluster._stack.enter_context(running_sentinels(sentinels=1))
