@@ -67,22 +67,15 @@ services:
 
   redis:
     <<: *service
-    image: redis:7.2.14-alpine
-    user: redis
-    # Nothing in it needs saving. The password is on standard input, where `ps` does not show it.
-    command:
-      - sh
-      - -c
-      - |
-        exec redis-server - <<END
-        save ""
-        requirepass $$REDISCLI_AUTH
-        END
+    image: ${REDIS_IMAGE:-redis:7.2.14-alpine}  # or Valkey's, which has Redis's commands too
+    user: "999"  # the server's own, in both images
+    command: [sh, /etc/redis.sh, server]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run ./make-env}
     networks: [stores]
+    volumes: ["./redis.sh:/etc/redis.sh:ro"]
     healthcheck:
-      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      test: [CMD, sh, /etc/redis.sh, check]
       interval: 5s
 
   collector:

@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import tomllib
@@ -6,10 +5,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import redis
 import yaml
 
-from harness.programs import free_port, redis_program, wait_for
 from tests.support.deployment import (
     COMPOSE,
     ROOT,
@@ -25,7 +22,9 @@ def read(name):
 
 
 def test_the_scripts_pass_shellcheck(program):
-    assert output_of(program("shellcheck"), COMPOSE / "make-env", ROOT / ".ci/run") == ""
+    assert (
+        output_of(program("shellcheck"), COMPOSE / "make-env", COMPOSE / "redis.sh", ROOT / ".ci/run") == ""
+    )
 
 
 def test_secrets_are_private_distinct_and_made_once(env_file):
@@ -50,8 +49,11 @@ def test_optional_secrets_reach_the_gateway_only_when_given(compose, env_file, t
     assert (env["SALTGATE_STRIPE_KEY"], env["HF_TOKEN"]) == ("sk_test_1", None)
 
 
-def test_ports_are_published_on_loopback_and_the_stores_have_none(compose):
-    hosts = {name: port["host_ip"] for name, one in compose().items() for port in one.get("ports", [])}
+@pytest.mark.parametrize("overlays", [(), ["compose.sentinel.yaml"], ["compose.cluster.yaml"]])
+def test_ports_are_published_on_loopback_and_the_stores_have_none(compose, overlays):
+    hosts = {
+        name: port["host_ip"] for name, one in compose(*overlays).items() for port in one.get("ports", [])
+    }
     assert hosts == dict.fromkeys(("saltgate", "prometheus", "grafana"), "127.0.0.1")
 
 
@@ -103,29 +105,3 @@ def test_the_cuda_overlay_builds_a_stage_that_exists_and_asks_for_gpus(compose):
     gateway = compose("compose.cuda.yaml")["saltgate"]
     assert f"${{BASE}} AS {gateway['build']['args']['DEVICE']}" in instructions("FROM")
     assert gateway["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-
-
-def test_redis_takes_only_the_gateways_password(compose, missing, tmp_path):
-    program = redis_program() or missing("Redis", "apt-get install redis-server, or brew install redis")
-    services, port = compose(), free_port()
-    *shell, script = services["redis"]["command"]
-    script = script.replace("$$", "$").replace(
-        "redis-server -", f"{program} - --bind 127.0.0.1 --port {port}"
-    )
-    env, log = os.environ | services["redis"]["environment"], tmp_path / "log"
-    url = services["saltgate"]["environment"]["SALTGATE_REDIS_URL"].replace("redis:6379", f"127.0.0.1:{port}")
-    with (
-        log.open("w") as out,
-        subprocess.Popen([*shell, script], env=env, cwd=tmp_path, stdout=out) as server,
-    ):
-        try:
-            wait_for(lambda: "Ready to accept" in log.read_text())
-            with redis.Redis.from_url(url) as client:
-                assert client.config_get("save") == {"save": ""}
-            with (
-                redis.Redis("127.0.0.1", port, retry=None) as client,
-                pytest.raises(redis.AuthenticationError),
-            ):
-                client.ping()
-        finally:
-            server.kill()

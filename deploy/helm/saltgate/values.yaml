@@ -6,6 +6,7 @@ image:
 
 # Required: a Secret that exists already, with SALTGATE_DATABASE_URL, SALTGATE_REDIS_URL and
 # SALTGATE_ADMIN_KEY, and for Ray a random RAY_AUTH_TOKEN. Each of its keys is a variable of the gateways.
+# Redis's URL may name one server, sentinels or a cluster, of Redis or Valkey: see docs/stores.md.
 # Ray's pods get only that token, and its workers HF_TOKEN.
 secretName: ""
 
