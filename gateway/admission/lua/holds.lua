@@ -15,7 +15,9 @@ local function decode(packed)
 end
 
 local function encode(hold)
-  return hold.packed
+  if not hold.is_amended then return hold.packed end
+  local length = cmsgpack.unpack_one(hold.packed)  -- of the tokens, which come first
+  return cmsgpack.pack(hold.tokens) .. string.sub(hold.packed, length + 1)
 end
 
 local function decode_slot(packed)
@@ -29,7 +31,10 @@ end
 local function take(hold, sign)
   local slots = hold.slots
   fetch(slots, decode_slot)
-  for index = 1, #slots do set(slots[index], fields[slots[index]] + sign, encode_slot) end
+  for index = 1, #slots do
+    local name = slots[index]
+    fields[name], changed[name] = fields[name] + sign, encode_slot
+  end
   money.hold(hold.caps, hold.amount, sign)
   rates.hold(hold.token_rates, sign * hold.tokens)
   if hold.pending then require('leases').move(hold.pending, sign) end
@@ -103,12 +108,12 @@ function holds.amend(id, packed)
 end
 
 function holds.amend_tokens(id, tokens)
-  local hold = get(own .. id, decode)
+  local field = own .. id
+  local hold = get(field, decode)
   if not hold then return end
   rates.hold(hold.token_rates, tokens - hold.tokens)
-  local length = cmsgpack.unpack_one(hold.packed)  -- of the tokens, which come first
-  hold.tokens, hold.packed = tokens, cmsgpack.pack(tokens) .. string.sub(hold.packed, length + 1)
-  set(own .. id, hold, encode)
+  hold.tokens, hold.is_amended = tokens, true
+  set(field, hold, encode)
 end
 
 function holds.release(id)

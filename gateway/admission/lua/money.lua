@@ -1,39 +1,45 @@
 -- Money, and what was spent and is held under each cap. An amount is Digits: four in base 2^48, the highest first.
 --
--- A cap's field is the digits of `spent` and of `held`, as eight doubles.
+-- A cap is the digits of what was spent and then of what is held, and its field has them as eight doubles.
 
 local BASE, CAP, ZERO = 2 ^ 48, '<dddddddd', {0, 0, 0, 0}
+local NOTHING = string.rep('\0', 64)
 local money = {ZERO = ZERO}
 
-local function add(left, right, sign)
-  local a, b = left[1] + sign * right[1], left[2] + sign * right[2]
-  local c, d = left[3] + sign * right[3], left[4] + sign * right[4]
+-- Puts right the digits of a sum or a difference of two amounts.
+local function carry(a, b, c, d)
   if d < 0 then c, d = c - 1, d + BASE elseif d >= BASE then c, d = c + 1, d - BASE end
   if c < 0 then b, c = b - 1, c + BASE elseif c >= BASE then b, c = b + 1, c - BASE end
   if b < 0 then a, b = a - 1, b + BASE elseif b >= BASE then a, b = a + 1, b - BASE end
-  return {a, b, c, d}
+  return a, b, c, d
 end
 
-local function exceeds(left, right)
-  for index = 1, 4 do
-    if left[index] ~= right[index] then return left[index] > right[index] end
-  end
-  return false
+local function is_below(amount, a, b, c, d)
+  if amount[1] ~= a then return amount[1] < a end
+  if amount[2] ~= b then return amount[2] < b end
+  if amount[3] ~= c then return amount[3] < c end
+  return amount[4] < d
 end
 
 local function decode(packed)
-  if not packed then return {spent = ZERO, held = ZERO} end
-  local a, b, c, d, e, f, g, h = struct.unpack(CAP, packed)
-  return {spent = {a, b, c, d}, held = {e, f, g, h}}
+  local a, b, c, d, e, f, g, h = struct.unpack(CAP, packed or NOTHING)
+  return {a, b, c, d, e, f, g, h}
 end
 
 local function encode(cap)
-  local spent = cap.spent
-  return (exceeds(spent, ZERO) or exceeds(cap.held, ZERO))
-    and struct.pack(CAP, spent[1], spent[2], spent[3], spent[4], unpack(cap.held))
+  local packed = struct.pack(CAP, unpack(cap))
+  return packed ~= NOTHING and packed
 end
 
-money.exceeds = exceeds
+local function set_spent(name, spent)
+  local cap = fields[name]
+  cap[1], cap[2], cap[3], cap[4] = unpack(spent)
+  changed[name] = encode
+end
+
+function money.exceeds(left, right)
+  return is_below(right, unpack(left))
+end
 
 -- Whether `amount` fits each cap, and what each has without it. `loaded` has the totals that are kept apart.
 function money.afford(names, limits, amount, loaded)
@@ -41,36 +47,35 @@ function money.afford(names, limits, amount, loaded)
   fetch(names, decode)
   for index = 1, #names do
     local cap = fields[names[index]]
-    committed[index] = add(loaded and loaded[names[index]] or cap.spent, cap.held, 1)
-    fits = fits and not exceeds(add(committed[index], amount, 1), limits[index])
+    local spent = loaded and loaded[names[index]] or cap
+    local a, b, c, d = carry(spent[1] + cap[5], spent[2] + cap[6], spent[3] + cap[7], spent[4] + cap[8])
+    committed[index] = {a, b, c, d}
+    fits = fits and not is_below(limits[index], carry(a + amount[1], b + amount[2], c + amount[3], d + amount[4]))
   end
   return fits, committed
 end
 
 function money.hold(names, amount, sign)
+  local a, b, c, d = sign * amount[1], sign * amount[2], sign * amount[3], sign * amount[4]
   fetch(names, decode)
   for index = 1, #names do
     local cap = fields[names[index]]
-    cap.held = add(cap.held, amount, sign)
-    set(names[index], cap, encode)
+    cap[5], cap[6], cap[7], cap[8] = carry(cap[5] + a, cap[6] + b, cap[7] + c, cap[8] + d)
+    changed[names[index]] = encode
   end
 end
 
 function money.raise(names, totals, on_demand)
   fetch(names, decode)
   for index = 1, #names do
-    local cap = fields[names[index]]
-    if exceeds(totals[index], cap.spent) then
-      cap.spent = totals[index]
-      set(names[index], cap, encode)
-    end
+    if is_below(fields[names[index]], unpack(totals[index])) then set_spent(names[index], totals[index]) end
   end
   for name, spent in pairs(on_demand) do require('loaded').raise(name, spent) end
 end
 
 function money.forget(names)
   fetch(names, decode)
-  for _, name in ipairs(names) do set(name, {spent = ZERO, held = fields[name].held}, encode) end
+  for _, name in ipairs(names) do set_spent(name, ZERO) end
 end
 
 return money

@@ -34,10 +34,12 @@ end
 
 local function insert(name, rate, count, at_ms)
   local start_ms = at_ms - at_ms % 1000
-  if rate.latest_ms < start_ms or rate.total == 0 then
-    if rate.total > 0 then
-      set_earlier(name, rate, earlier_of(name, rate) .. struct.pack(SECOND, rate.latest_ms, rate.latest))
-    end
+  if rate.total == 0 then
+    rate.latest_ms, rate.latest = at_ms, count
+  elseif rate.latest_ms < start_ms then
+    local field, second = 'earlier:' .. name, struct.pack(SECOND, rate.latest_ms, rate.latest)
+    if rate.total == rate.latest then rate.oldest_ms = rate.latest_ms end
+    set(field, rate.total > rate.latest and get(field, as_is) .. second or second, as_is)
     rate.latest_ms, rate.latest = at_ms, count
   elseif rate.latest_ms < start_ms + 1000 then
     rate.latest_ms, rate.latest = math.max(rate.latest_ms, at_ms), rate.latest + count
@@ -66,7 +68,7 @@ local function forget(name, rate)
     end
     set_earlier(name, rate, table.concat(moved))
     rate.owed, rate.latest_ms = rate.owed - minutes * rate.total, rate.latest_ms + minutes * WINDOW_MS
-    set(name, rate, encode)
+    changed[name] = encode
   end
   while rate.total > 0 and (rate.total > rate.latest and rate.oldest_ms or rate.latest_ms) + WINDOW_MS <= now do
     local earlier, at_ms, count = earlier_of(name, rate), rate.latest_ms, rate.latest
@@ -79,14 +81,14 @@ local function forget(name, rate)
     local repaid = math.min(count, rate.owed)
     rate.total, rate.owed = rate.total - count, rate.owed - repaid
     if repaid > 0 then insert(name, rate, repaid, at_ms + WINDOW_MS) end
-    set(name, rate, encode)
+    changed[name] = encode
   end
 end
 
 local function wait_to_free(name, rate, count)
   if count <= 0 then return 0 end
-  local minutes, before = math.floor((count - 1) / rate.total), (count - 1) % rate.total
-  local at_ms = rate.latest_ms
+  local before, at_ms = (count - 1) % rate.total, rate.latest_ms
+  local minutes = (count - 1 - before) / rate.total
   if before < rate.total - rate.latest then
     local earlier, place, own = earlier_of(name, rate), 1, 0
     while before >= 0 do
@@ -106,9 +108,12 @@ function rates.read(names, limits, skipped, needed)
     local rate = fields[name]
     forget(name, rate)
     local counted = rate.total + rate.owed
-    local excess, reset_ms = counted + rate.held + needed - limits[skipped + index], wait_to_free(name, rate, counted)
-    local wait_ms = excess > counted and math.max(WINDOW_MS, reset_ms) or wait_to_free(name, rate, excess)
-    fits, readings[index] = fits and excess <= 0, {counted + rate.held, wait_ms, reset_ms}
+    local excess = counted + rate.held + needed - limits[skipped + index]
+    local wait_ms, reset_ms = 0, wait_to_free(name, rate, counted)
+    if excess > 0 then
+      fits, wait_ms = false, excess > counted and math.max(WINDOW_MS, reset_ms) or wait_to_free(name, rate, excess)
+    end
+    readings[index] = {counted + rate.held, wait_ms, reset_ms}
   end
   return fits, readings
 end
@@ -122,7 +127,7 @@ function rates.add(name, count, at_ms, limit)
     rate.owed = rate.owed - count
   end
   if count > 0 then insert(name, rate, count, at_ms) end
-  set(name, rate, encode)
+  changed[name] = encode
 end
 
 function rates.hold(names, tokens)
@@ -131,7 +136,7 @@ function rates.hold(names, tokens)
   for index = 1, #names do
     local rate = fields[names[index]]
     rate.held = rate.held + tokens
-    set(names[index], rate, encode)
+    changed[names[index]] = encode
   end
 end
 

@@ -20,14 +20,15 @@ local AT_ONCE = 1000  -- values, since unpack has a limit
 local modules, exports = {}, {}
 
 local function require(name)
-  exports[name] = exports[name] or modules[name]()
+  if not exports[name] then exports[name] = modules[name]() end
   return exports[name]
 end
 
 -- Fields are read once and written at the end, so that an error leaves nothing half done. false is absent.
+-- `changed` has the `encode` of each field that is to be written.
 -- A `decode` gets false for an absent field, and an `encode` gives false for one that is to be deleted.
 
-local fields, encoders, due = {}, {}, {}
+local fields, changed, due = {}, {}, {}
 
 local function decode_any(packed)
   return packed and cmsgpack.unpack(packed)
@@ -38,46 +39,50 @@ local function as_is(packed)
 end
 
 local function get(field, decode)
-  if fields[field] == nil then fields[field] = (decode or decode_any)(redis.call('HGET', STATE, field)) end
-  return fields[field]
+  local value = fields[field]
+  if value == nil then
+    value = (decode or decode_any)(redis.call('HGET', STATE, field))
+    fields[field] = value
+  end
+  return value
+end
+
+-- Runs a command on the hash, with as many of `arguments` from `first` on as it can take.
+local function call(command, arguments, first)
+  local last = first + AT_ONCE - 1
+  return redis.call(command, STATE, unpack(arguments, first, last < #arguments and last or #arguments))
 end
 
 -- Reads several into `fields`, with one command.
 local function fetch(names, decode)
-  local found, first = nil, 1
+  local found, skipped = nil, -AT_ONCE
   for index = 1, #names do
-    if fields[names[index]] == nil then
-      if not found or index >= first + AT_ONCE then
-        first = index
-        found = redis.call('HMGET', STATE, unpack(names, first, math.min(first + AT_ONCE - 1, #names)))
-      end
-      fields[names[index]] = decode(found[index - first + 1])
+    local name = names[index]
+    if fields[name] == nil then
+      if index > skipped + AT_ONCE then found, skipped = call('HMGET', names, index), index - 1 end
+      fields[name] = decode(found[index - skipped])
     end
   end
 end
 
 local function set(field, value, encode)
-  fields[field], encoders[field] = value, encode or cmsgpack.pack
-end
-
-local function write(command, arguments)
-  for first = 1, #arguments, AT_ONCE do
-    redis.call(command, STATE, unpack(arguments, first, math.min(first + AT_ONCE - 1, #arguments)))
-  end
+  fields[field], changed[field] = value, encode or cmsgpack.pack
 end
 
 local function finish(outcome)
   local reply, written, count, deleted = cmsgpack.pack(outcome), {}, 0, {}
-  for field, encode in pairs(encoders) do
-    local packed = fields[field] and encode(fields[field])
+  for field, encode in pairs(changed) do
+    local value = fields[field]
+    local packed = value and encode(value)
     if packed then
       written[count + 1], written[count + 2], count = field, packed, count + 2
     else
       deleted[#deleted + 1] = field
     end
   end
-  write('HSET', written)  -- first, because a Redis that is out of memory refuses only a script's first write
-  write('HDEL', deleted)
+  -- HSET comes first, because a Redis that is out of memory refuses only a script's first write.
+  for first = 1, #written, AT_ONCE do call('HSET', written, first) end
+  for first = 1, #deleted, AT_ONCE do call('HDEL', deleted, first) end
   for field, due_ms in pairs(due) do
     if due_ms then redis.call('ZADD', DUE, due_ms, field) else redis.call('ZREM', DUE, field) end
   end
