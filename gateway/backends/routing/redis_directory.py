@@ -25,7 +25,7 @@ _LINGER_SECONDS = 0.05
 _RETRY_SECONDS = 1
 _SPARE = 1 / 16  # of an entry's life, added so that a prefix in steady use is seldom written again
 _MOST_KNOWN = 4096
-_DEADLINE_BYTES = 6
+_DEADLINE_SPAN = 1 << 48
 _NOTE = """
 for index, key in ipairs(KEYS) do
   local value, life_ms = ARGV[2 * index - 1], ARGV[2 * index]
@@ -52,10 +52,10 @@ class _Entry(NamedTuple):
 
     @classmethod
     def decode(cls, value: bytes) -> "_Entry":
-        return cls(*divmod(int.from_bytes(value, "little"), 256**_DEADLINE_BYTES))
+        return cls(*divmod(int.from_bytes(value, "little"), _DEADLINE_SPAN))
 
     def encode(self) -> bytes:
-        whole = self.holders * 256**_DEADLINE_BYTES + self.until_ms
+        whole = self.holders * _DEADLINE_SPAN + self.until_ms
         return whole.to_bytes((whole.bit_length() + 7) // 8, "little")
 
 
