@@ -16,7 +16,7 @@ from saltgate.billing.core.clock import round_down
 from saltgate.billing.core.ids import first_id
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.filters import MISS_REASON, RecordFilter
-from saltgate.billing.metering.repository import LONGEST_WAIT, has_pruned, pruning_horizon
+from saltgate.billing.metering.repository import LONGEST_WAIT, horizon_if_pruned
 from saltgate.billing.metering.tables import usage_records
 
 MOST_REQUESTS = 50_000
@@ -63,7 +63,7 @@ async def miss_report(
     where = [*await of_tenant(tx, usage_records, tenant_id), _records.id < first_id("req", end)]
     if key_id:
         await get_key(tx, key_id, tenant_id=tenant_id)
-    horizon = await pruning_horizon(tx) if await has_pruned(tx, tenant_id, start, end) else None
+    horizon = await horizon_if_pruned(tx, tenant_id, start, end)
     kept_from = min(max(start, horizon or start), end)
 
     latest = select(_records.id).where(*where, _records.id >= first_id("req", kept_from))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sqlalchemy import func, or_, select
 
 from saltgate.billing.accounts.audit import audit
-from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.clock import QUARTER_HOUR, round_down
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.database import Database
 from saltgate.billing.core.store.transaction import SYSTEM_ACTOR, Transaction
@@ -46,10 +46,9 @@ class _PruningRequest(Struct, frozen=True):
 async def prune_records(
     database: Database, age: timedelta, spool_folder: Path, actor: str = SYSTEM_ACTOR
 ) -> Pruned:
-    """Delete the records of the days, in UTC, that are wholly older than `age`.
+    """Delete the records older than `age`. It may be cut off anywhere, and run by several at once.
 
-    Partitions that have nothing newer are dropped, and the rest goes row by row. It may be cut off anywhere,
-    and run by several at once.
+    On PostgreSQL it goes by whole days in UTC, so that it can drop their partitions.
     """
     before, obstacle = await _limit(database, age, spool_folder)
     # In a transaction of its own, so that whoever finds a record gone also finds the horizon past it.
@@ -80,7 +79,8 @@ async def _limit(database: Database, age: timedelta, folder: Path) -> tuple[date
         "spool": spooled,
         "idempotency_key": retriable,
     }
-    return min(((round_down(at, DAY), why) for why, at in limits.items() if at), key=lambda limit: limit[0])
+    step = DAY if database.is_postgresql else QUARTER_HOUR
+    return min(((round_down(at, step), why) for why, at in limits.items() if at), key=lambda limit: limit[0])
 
 
 def _oldest_spooled(folder: Path) -> datetime | None:

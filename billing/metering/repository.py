@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Executable, Table, exc, func, literal, select
 
 from saltgate.billing.accounts.repository import of_tenant
-from saltgate.billing.core.clock import round_down
+from saltgate.billing.core.clock import QUARTER_HOUR, round_down
 from saltgate.billing.core.errors import InvalidInputError, NotFoundError, StoreError
 from saltgate.billing.core.ids import ids_from
 from saltgate.billing.core.store.transaction import (
@@ -17,7 +17,8 @@ from saltgate.billing.core.store.transaction import (
     values_of,
 )
 from saltgate.billing.metering.filters import ALL_RECORDS, RecordFilter, Span
-from saltgate.billing.metering.partitions.catalog import END_CHECK
+from saltgate.billing.metering.partitions import reserving
+from saltgate.billing.metering.partitions.catalog import end_of_dropped
 from saltgate.billing.metering.partitions.locks import hold_partitions
 from saltgate.billing.metering.record_times import admitted_between
 from saltgate.billing.metering.rollups import REQUEST_METER, Rollup
@@ -41,8 +42,8 @@ async def add_new_records(tx: Transaction, records_and_epochs: Iterable[tuple[Us
     try:
         return set(await tx.connection.scalars(tx.upsert(usage_records, skip_existing), rows))
     except exc.IntegrityError as error:
-        if END_CHECK in str(error.orig).partition("\n")[0]:  # as in an outage, the spool keeps them
-            raise StoreError("a record waits until the first partition has been given its end") from None
+        if reserving.CONSTRAINT in str(error.orig).partition("\n")[0]:  # the spool keeps them meanwhile
+            raise StoreError("a record waits for its partition") from None
         raise
 
 
@@ -157,17 +158,21 @@ async def pruning_horizon(tx: Transaction) -> datetime | None:
     return horizon
 
 
-async def has_pruned(
+async def horizon_if_pruned(
     tx: Transaction, tenant_id: str | None, start: datetime | None, end: datetime | None
-) -> bool:
-    """Whether the range has lost any records."""
+) -> datetime | None:
+    """From when the transaction sees all records, if the range has lost any."""
     await hold_partitions(tx)
+    if tx.is_postgresql and (dropped := await end_of_dropped(tx)):
+        whole_from = dropped + QUARTER_HOUR  # it also had some that were admitted up to `LONGEST_WAIT` later
+        if start is None or start < whole_from:
+            return max(whole_from, await pruning_horizon(tx) or whole_from)
     query = select(1).select_from(pruned_usage).where(*matching(pruned_usage, tenant_id=tenant_id))
     if start:
         query = query.where(pruned_usage.c.start >= round_down(start))
     if end:
         query = query.where(pruned_usage.c.start < end)
-    return await tx.connection.scalar(query.limit(1)) is not None
+    return await pruning_horizon(tx) if await tx.connection.scalar(query.limit(1)) else None
 
 
 async def refuse_if_pruned(
@@ -180,7 +185,7 @@ async def refuse_if_pruned(
     instead: str,
 ) -> None:
     """Raise if the range has lost records. Call it after reading them, to see a pruning meanwhile too."""
-    if await has_pruned(tx, tenant_id, start, end) and (horizon := await pruning_horizon(tx)):
+    if horizon := await horizon_if_pruned(tx, tenant_id, start, end):
         raise InvalidInputError(
             f"{pruned_before(horizon)} Set '{param}' to that or later, or {instead}.", param=param
         )

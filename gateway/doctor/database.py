@@ -9,10 +9,10 @@ from saltgate import migrations
 from saltgate.billing.core.clock import system_clock
 from saltgate.billing.core.errors import StoreError
 from saltgate.billing.core.store.database import Database
+from saltgate.billing.core.store.durability import SEQUENCE
 from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.invoices.numbering import how_to_confirm, unconfirmed_series
-from saltgate.billing.metering.partitions.catalog import DEFAULT, may_change_partitions, size_of
-from saltgate.billing.metering.partitions.making import MOST_SCANNED_BYTES
+from saltgate.billing.metering.partitions.catalog import may_change_partitions
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.doctor.host import is_writable
 from saltgate.gateway.store import is_unmade, run_job
@@ -21,8 +21,7 @@ _OLDEST = {"PostgreSQL": (12,), "SQLite": (3, 35)}  # for MATERIALIZED, and for 
 _CONNECTIONS_OF_A_WORKER = 16  # SQLAlchemy's pool at its fullest, and the one for group commits
 _MOST_SKEW_SECONDS = 1
 _MAY_WRITE_TO_THE_LOG = text(
-    "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc "
-    "WHERE proname = 'pg_logical_emit_message'"
+    f"SELECT has_sequence_privilege(to_regclass('{SEQUENCE}'), 'UPDATE') IS NOT FALSE"
 )
 
 
@@ -52,17 +51,12 @@ def check_numbers(setup: Setup) -> Iterator[Finding]:
 
 
 def check_partitions(setup: Setup) -> Iterator[Finding]:
-    async def obstacle(tx: Transaction) -> str | None:
-        if not tx.is_postgresql:
-            return None
-        if not await may_change_partitions(tx):
-            return "this user does not own usage_records; make it the owner of that table and its partitions"
-        if (size := await size_of(tx, DEFAULT)) > MOST_SCANNED_BYTES:
-            return f"{DEFAULT} has {size / 1e6:,.0f} MB; prune it, or restore a backup into a new database"
-        return None
+    async def lacks_the_right(tx: Transaction) -> bool:
+        return tx.is_postgresql and not await may_change_partitions(tx)
 
-    if setup.is_migrated and (found := run_job(setup.config.database_url, obstacle)):
-        yield Finding("warn", "partitions", f"none is made, so pruning is slow, because {found}")
+    if setup.is_migrated and run_job(setup.config.database_url, lacks_the_right):
+        advice = "make this user the owner of usage_records and its partitions"
+        yield Finding("warn", "partitions", f"none can be made, so pruning is slow; {advice}")
 
 
 def _version(tx: Transaction, database: Database) -> Finding:
@@ -104,7 +98,7 @@ async def _postgresql(tx: Transaction, workers: int) -> AsyncIterator[Finding]:
         if await setting(name) == "off":
             yield Finding("warn", "database", f"{name} is off, so a crash can lose billed usage; turn it on")
     if not await tx.connection.scalar(_MAY_WRITE_TO_THE_LOG):
-        problem = "commits of usage call pg_logical_emit_message; grant this user EXECUTE on it"
+        problem = f"commits of usage set the sequence {SEQUENCE}; grant this user UPDATE on it"
         yield Finding("FAIL", "database", problem)
     if (most := int(await setting("max_connections"))) < (needed := workers * _CONNECTIONS_OF_A_WORKER):
         problem = f"max_connections is {most}, and the workers may take {needed}; raise it"

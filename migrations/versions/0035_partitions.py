@@ -1,4 +1,4 @@
-"""Usage records in partitions on PostgreSQL, and the sums that let one be dropped.
+"""Usage records in partitions on PostgreSQL, the sums that let one be dropped, and what commits wait with.
 
 The old table becomes the first partition, with its rows, indexes and foreign keys. Its range is all ids,
 which needs no check, so nothing here reads a record. A worker gives it an end later.
@@ -61,7 +61,8 @@ BEGIN
     END LOOP;
 END $$
 """
-# A restore into a database that was migrated finds the function there.
+# A restore into a database that was migrated finds the sequence and the function there.
+_COMMIT_WAIT = "CREATE SEQUENCE IF NOT EXISTS commit_wait; GRANT UPDATE ON SEQUENCE commit_wait TO PUBLIC"
 _FORGET_SUMS = """
 CREATE OR REPLACE FUNCTION forget_partition_sums() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -90,5 +91,5 @@ def upgrade() -> None:
         *keys("partition_sums", tuple(column.name for column in line)),
     )
     if op.get_bind().dialect.name == "postgresql":
-        for statements in (_FORGET_SUMS, _LOCK, _PARTITION, _KEEP_GRANTS):
+        for statements in (_COMMIT_WAIT, _FORGET_SUMS, _LOCK, _PARTITION, _KEEP_GRANTS):
             op.get_bind().exec_driver_sql(statements)

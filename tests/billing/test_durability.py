@@ -56,6 +56,18 @@ async def test_an_immediate_stop_loses_nothing_that_was_acknowledged(own_server,
     await books.assert_reconciled()
 
 
+async def test_rights_on_the_tables_are_all_that_a_commit_needs(books, use):
+    with psycopg.connect(books.url) as admin:
+        admin.execute("CREATE ROLE app LOGIN; GRANT ALL ON ALL TABLES IN SCHEMA public TO app")
+        functions = "SELECT oid::regprocedure FROM pg_proc WHERE proname = 'pg_logical_emit_message'"
+        for [function] in admin.execute(functions).fetchall():
+            admin.execute(f"REVOKE EXECUTE ON FUNCTION {function} FROM PUBLIC")
+    database = Database(books.url.replace("postgres@", "app@"), books.database.clock)
+    for post in (commit_usage, by_replay):
+        assert await post(database, [Posting(use(output=1))])
+    await database.close()
+
+
 async def test_workers_wait_for_the_standby_together_and_not_for_each_other(own_server, books, use, missing):
     if not programs.pgbouncer_program():
         missing("PgBouncer", "apt-get install pgbouncer, or brew install pgbouncer")

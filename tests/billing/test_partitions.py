@@ -2,7 +2,6 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -17,7 +16,7 @@ from saltgate.billing.metering.partitions.catalog import DAY, NO_END, list_parti
 from saltgate.billing.metering.partitions.dropping import sum_ahead
 from saltgate.billing.metering.partitions.making import make_partitions
 from saltgate.billing.metering.pruning import prune_records
-from saltgate.billing.metering.repository import has_pruned
+from saltgate.billing.metering.repository import horizon_if_pruned
 from saltgate.billing.metering.rollups import Rollup, roll_up
 from saltgate.billing.metering.schemas import UsageRecord
 from saltgate.billing.metering.tables import partition_sums, pruned_usage, summed_partitions, usage_records
@@ -25,7 +24,6 @@ from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 from saltgate.billing.prices.tokens import Tokens
 from saltgate.gateway.backups.loading import load
 from saltgate.gateway.backups.tables import Snapshot
-from saltgate.gateway.doctor import database as doctor
 from tests.support.books import Books
 
 pytestmark = pytest.mark.parametrize("new_database_url", ["postgresql"], indirect=True)
@@ -232,33 +230,55 @@ async def test_it_all_works_through_pgbouncer(books, use, postgres, missing, tmp
         await pooled.database.close()
 
 
-async def test_doctor_says_when_the_default_partition_is_too_large_to_check(books, use, monkeypatch):
+async def step_without_a_scan_under_a_lock(books, table):
+    """One step of making partitions, as by a job that is then cut off."""
+    scans = text(f"SELECT pg_stat_get_xact_numscans('{table}'::regclass)")
+    locks = text("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'AccessExclusive'")
+    async with books.database.write() as tx:
+        await tx.connection.execute(text("SET LOCAL enable_seqscan = off"))  # as for a large table
+        earlier = await tx.scalar_one(scans)
+        await making._take_a_step(tx)
+        assert await tx.scalar_one(scans) == earlier or not await tx.scalar_one(locks)
+
+
+async def test_partitions_resume_beside_a_large_default_one(books, use, monkeypatch):
     await make_partitions(books.database)
     books.advance(days=5)
-    await books.post(use(output=1))
-    setup = SimpleNamespace(is_migrated=True, config=SimpleNamespace(database_url=books.url))
-    assert await asyncio.to_thread(list, doctor.check_partitions(setup)) == []
-    for module in (making, doctor):
-        monkeypatch.setattr(module, "MOST_SCANNED_BYTES", 0)
-    await make_partitions(books.database)
-    [finding] = await asyncio.to_thread(list, doctor.check_partitions(setup))
-    assert ("usage_records_default has" in str(finding), await places(books)) == (True, ["default"])
+    monkeypatch.setattr(making, "MOST_SCANNED_BYTES", 0)
+    monkeypatch.setattr(making, "AHEAD", 2 * DAY)
+    await books.post(use(output=1), use(books.now + 3 * DAY, output=1))
+    await step_without_a_scan_under_a_lock(books, "usage_records_default")
+    with pytest.raises(StoreError, match="a record waits"):
+        await books.post(waiting := use(books.now + 2 * DAY, output=1))
+    books.advance(days=1)  # too late for that day
+    for _ in range(4):
+        await step_without_a_scan_under_a_lock(books, "usage_records_default")
+    await books.post(waiting, use(books.now + 2 * DAY + MOMENT, output=1))
+    assert await places(books) == ["default"] * 3 + ["0123"]
+    await books.assert_reconciled()
 
 
-async def test_a_snapshot_that_has_lost_a_partition_says_so(books, use, prune):
+async def test_a_snapshot_that_has_lost_a_partition_takes_it_as_pruned(books, use, prune):
     await make_partitions(books.database)
     await books.post(use(output=1))
     books.advance(days=2)
     async with books.database.snapshot() as tx:
         await tx.connection.execute(text("SELECT FROM tenants"))
         assert await prune() == 1
-        with pytest.raises(StoreError, match="pruned while they were being read"):
-            await has_pruned(tx, None, None, None)
+        horizon = await horizon_if_pruned(tx, None, None, None)
+        assert horizon == MIDNIGHT + timedelta(minutes=15)
+        assert await horizon_if_pruned(tx, None, horizon, None) is None
+
+
+async def unpartitioned(url):
+    books = Books(url)
+    await migrations.upgrade(books.database, "0034")
+    await sql(books, "CREATE SEQUENCE commit_wait")  # so that today's code can post
+    return books
 
 
 async def test_a_large_old_table_is_not_copied_or_read_under_a_lock(new_database_url, tmp_path, monkeypatch):
-    books = Books(new_database_url())
-    await migrations.upgrade(books.database, "0034")
+    books = await unpartitioned(new_database_url())
     caller, price = await books.caller(), await books.price()
     await books.post(old := books.record(caller, price, output=1))
     await sql(books, "GRANT SELECT ON usage_records TO PUBLIC")
@@ -276,23 +296,15 @@ async def test_a_large_old_table_is_not_copied_or_read_under_a_lock(new_database
         assert await scans(tx) == earlier
     assert await sql(books, "SELECT has_table_privilege('public', 'usage_records', 'SELECT')") == [(True,)]
 
-    # The job is cut off after each step, and the service then stops for longer than the end is ahead.
-    async def step():
-        async with books.database.write() as tx:
-            await tx.connection.execute(text("SET LOCAL enable_seqscan = off"))  # as for a large table
-            earlier = await scans(tx)
-            await making._end_the_first(tx)
-            query = "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'AccessExclusive'"
-            assert await scans(tx) == earlier or not await tx.scalar_one(text(query))
-
+    # The service stops for longer than the end is ahead.
     monkeypatch.setattr(making, "MOST_SCANNED_BYTES", 0)
-    await step()
+    await step_without_a_scan_under_a_lock(books, "usage_records_first")
     books.advance(days=10)
     with pytest.raises(StoreError, match="a record waits"):  # so it is spooled, and not set aside
         await books.post(waiting := books.record(caller, price, output=2))
-    for _ in range(3):
+    for _ in range(4):
         assert (await books.do(list_partitions))[0].end == NO_END
-        await step()
+        await step_without_a_scan_under_a_lock(books, "usage_records_first")
         await books.post(old, waiting)
     assert (await books.do(list_partitions))[0].end == MIDNIGHT + 11 * DAY
     assert await sql(books, parts.format("'usage_records_first'::regclass")) == before
@@ -305,8 +317,7 @@ async def test_a_large_old_table_is_not_copied_or_read_under_a_lock(new_database
 
 
 async def test_the_migration_lets_commits_pass_while_it_waits_for_a_reader(new_database_url):
-    books = Books(new_database_url())
-    await migrations.upgrade(books.database, "0034")
+    books = await unpartitioned(new_database_url())
     caller, price = await books.caller(), await books.price()
     async with await psycopg.AsyncConnection.connect(books.url) as reader:
         await reader.execute("SELECT FROM usage_records")

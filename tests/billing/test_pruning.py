@@ -26,6 +26,10 @@ from saltgate.billing.operations.reconcile import Reconciliation, reconcile
 MILLION, DAY = 10**6, timedelta(days=1)
 
 
+def horizon_at(books, moment):
+    return round_down(moment, DAY if books.database.is_postgresql else timedelta(minutes=15))
+
+
 @pytest.fixture
 async def prune(books, tmp_path, monkeypatch):
     """On PostgreSQL the first days have partitions, and later ones go row by row."""
@@ -39,7 +43,7 @@ async def test_the_books_stay_whole_and_uninvoiced_usage_is_still_billed(books, 
     await books.invoice(use.caller)
     await books.post(use(output=MILLION), books.record(use.caller, use.price, tier="batch", output=MILLION))
     books.advance(days=20, minutes=7)
-    horizon = round_down(books.now - 10 * DAY, DAY)
+    horizon = horizon_at(books, books.now - 10 * DAY)
     await books.post(
         use(horizon - timedelta(microseconds=1), output=MILLION), kept := use(horizon, output=MILLION)
     )
@@ -85,7 +89,7 @@ async def test_a_spool_here_holds_pruning_back_and_one_from_afar_is_not_billed_t
     here.append([Posting(posted), Posting(use(output=MILLION))])
     books.advance(days=5)
     afar.append([Posting(posted), Posting(use(output=MILLION))])
-    assert await prune(1) == pruning.Pruned(round_down(posted.created_at, DAY), "spool", 0)
+    assert await prune(1) == pruning.Pruned(horizon_at(books, posted.created_at), "spool", 0)
     await replay_orphan(books.database, here)
     here.close(delete=True)
     assert (await prune(1)).records == 2
@@ -101,9 +105,9 @@ async def test_a_record_stays_while_a_retry_may_be_answered_from_it(books, use, 
     receipt = Receipt(record.tenant_id, b"key", b"", record.id, b"reply", books.now + 7 * DAY)
     await commit_usage(books.database, [Posting(record, receipt)])
     books.advance(days=6)
-    assert await prune(1) == pruning.Pruned(round_down(record.created_at, DAY), "idempotency_key", 0)
+    assert await prune(1) == pruning.Pruned(horizon_at(books, record.created_at), "idempotency_key", 0)
     books.advance(days=1)
-    assert await prune(1) == pruning.Pruned(round_down(books.now - DAY, DAY), None, 1)
+    assert await prune(1) == pruning.Pruned(horizon_at(books, books.now - DAY), None, 1)
     assert (await books.do(first_steps, None))[-1].is_done
 
 
@@ -113,7 +117,7 @@ async def test_what_needs_deleted_records_is_refused(books, use, prune):
     books.advance(days=2)
     await books.post(use(output=2), books.record(other, use.price, output=3))
     horizon = (await prune(1)).before
-    with pytest.raises(InvalidInputError, match=r"before 2027-01-16T00:00:00Z .* Set 'from'"):
+    with pytest.raises(InvalidInputError, match=rf"before {horizon:%FT%T}Z .* Set 'from'"):
         await books.export("usage", "csv")
     assert len(await books.export("usage", "csv", start=horizon)) == 2
     assert len(await books.export("usage", "csv", tenant_id=other.tenant.id)) == 1

@@ -6,7 +6,12 @@ the first, and all that the first has read. Both go in one request with one end,
 between two sessions, and no failover between two servers.
 """
 
-WRITE_TO_THE_LOG = "SELECT pg_logical_emit_message(true, 'saltgate', '')"
-"""A commit waits only if its transaction has written to the log. This does so, and touches no table."""
+SEQUENCE = "commit_wait"  # its value means nothing
+
+WRITE_TO_THE_LOG = f"SELECT setval('{SEQUENCE}', 1)"
+"""A commit waits only if its transaction has written to the log. This does so, and locks and leaves no row.
+
+`pg_logical_emit_message` would do as well, but a role may be denied it and have no way to get it.
+"""
 
 COMMIT_THEN_WAIT = f"SET LOCAL synchronous_commit = off; COMMIT; {WRITE_TO_THE_LOG}"

@@ -15,12 +15,16 @@ NO_END = datetime.max.replace(tzinfo=UTC)
 
 FIRST = "usage_records_first"  # all that was there at the migration, or came with a restore
 DEFAULT = "usage_records_default"  # any record that no other partition takes
-END_CHECK = "ck_usage_records_first_ends_"  # and the day: the start of a constraint's name
 
 _PARTITIONS = text("""
 SELECT relname, pg_get_expr(relpartbound, 0), EXISTS (SELECT FROM pg_trigger WHERE tgrelid = inhrelid
     AND tgname = 'forget_sums' AND tgenabled = 'A')
 FROM pg_inherits JOIN pg_class ON pg_class.oid = inhrelid WHERE inhparent = 'usage_records'::regclass
+""")
+# The query sees the catalog as of the snapshot, and the function sees it as it is now.
+_DROPPED = text("""
+SELECT pg_get_expr(relpartbound, 0) FROM pg_inherits JOIN pg_class ON pg_class.oid = inhrelid
+WHERE inhparent = 'usage_records'::regclass AND pg_relation_filenode(inhrelid) IS NULL
 """)
 _IS_OWNER = text("SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'usage_records'::regclass")
 _RANGE = re.compile(r"FOR VALUES FROM \((?:MINVALUE|'(\w+)')\) TO \((?:MAXVALUE|'(\w+)')\)")
@@ -47,6 +51,12 @@ async def list_partitions(tx: Transaction) -> list[Partition]:
             start = time_of(found[1]) if found[1] else UNIX_EPOCH
             partitions.append(Partition(name, start, time_of(found[2]) if found[2] else NO_END, is_watched))
     return sorted(partitions, key=lambda one: one.start)
+
+
+async def end_of_dropped(tx: Transaction) -> datetime | None:
+    """The end of the partitions that were dropped since the transaction took its snapshot, if any were."""
+    ranges = map(_RANGE.fullmatch, await tx.connection.scalars(_DROPPED))
+    return max((time_of(found[2]) if found[2] else tx.now for found in ranges if found), default=None)
 
 
 async def may_change_partitions(tx: Transaction) -> bool:

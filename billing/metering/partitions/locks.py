@@ -25,11 +25,6 @@ SELECT DISTINCT virtualtransaction FROM pg_locks
 WHERE relation = 'usage_records'::regclass AND granted AND pid IS DISTINCT FROM pg_backend_pid()
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """)
-# The query sees the catalog as of the snapshot, and the function sees it as it is now.
-_HAS_LOST_ONE = text("""
-SELECT EXISTS (SELECT FROM pg_inherits WHERE inhparent = 'usage_records'::regclass
-    AND pg_relation_filenode(inhrelid) IS NULL)
-""")
 
 _log = structlog.get_logger()
 
@@ -84,9 +79,7 @@ async def _lock(tx: Transaction, partitions: tuple[str, ...], tables: str, mode:
 async def hold_partitions(tx: Transaction) -> None:
     """Keep partitions from being dropped under a snapshot, which would see neither their records nor sums.
 
-    As a transaction's first statement it cannot fail. Later, it raises `StoreError` if that has happened.
+    It takes no snapshot itself, so as a transaction's first statement it leaves no gap.
     """
     if tx.is_postgresql:
         await tx.connection.exec_driver_sql("LOCK ONLY usage_records IN ACCESS SHARE MODE")
-        if await tx.scalar_one(_HAS_LOST_ONE):
-            raise StoreError("request records were pruned while they were being read; try again")

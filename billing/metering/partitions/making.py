@@ -1,6 +1,6 @@
 """Makes partitions ahead of the clock. Each step is a transaction, which any worker may take next."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import func, select, text
 
@@ -11,7 +11,6 @@ from saltgate.billing.core.store.transaction import Transaction
 from saltgate.billing.metering.partitions.catalog import (
     DAY,
     DEFAULT,
-    END_CHECK,
     FIRST,
     NO_END,
     Partition,
@@ -22,6 +21,14 @@ from saltgate.billing.metering.partitions.catalog import (
 )
 from saltgate.billing.metering.partitions.locks import give_way_to_long_readers, lock_table, retrying
 from saltgate.billing.metering.partitions.moving import MOST_MOVED, put_back, take_out
+from saltgate.billing.metering.partitions.reserving import (
+    TIME_TO_VALIDATE,
+    Reservation,
+    release,
+    reservation_in,
+    reserve,
+    validate,
+)
 
 AHEAD = 3 * DAY
 MOST_SCANNED_BYTES = 128 * 2**20  # of a partition that PostgreSQL checks while commits wait
@@ -31,10 +38,6 @@ MOST_DAILY = 100
 WIDE = 90 * DAY  # the span of a new partition while there are that many
 
 _LOCK_ID = int.from_bytes(b"saltpart")
-_END_CHECK = text(f"""
-SELECT conname, convalidated FROM pg_constraint
-WHERE conrelid = '{FIRST}'::regclass AND starts_with(conname, '{END_CHECK}')
-""")
 
 
 async def make_partitions(database: Database) -> None:
@@ -46,74 +49,92 @@ async def make_partitions(database: Database) -> None:
                 return False
             if not await tx.scalar_one(select(func.pg_try_advisory_xact_lock(_LOCK_ID))):
                 return False
-            partitions = await list_partitions(tx)
-            if partitions and partitions[0].end == NO_END:
-                return await _end_the_first(tx)
-            return await _add_one(tx, partitions)
+            return await _take_a_step(tx)
 
     while await retrying(step):
         pass
 
 
-def first_missing_day(partitions: list[Partition], now: datetime) -> datetime:
-    day = round_down(now, DAY)
+async def _take_a_step(tx: Transaction) -> bool:
+    """Return false if none is left."""
+    partitions = await list_partitions(tx)
+    first_has_no_end = bool(partitions) and partitions[0].end == NO_END
+    catch_all = FIRST if first_has_no_end else DEFAULT
+    reserved = await reservation_in(tx, catch_all)
+    if reserved and reserved.awaits_validation(tx.now):
+        await validate(tx, catch_all)
+    elif first_has_no_end:
+        await _end_the_first(tx, reserved)
+    elif reserved:
+        await _lock_unless_in_use(tx, DEFAULT)
+        if reserved.is_valid:
+            await _create(tx, reserved.start, reserved.end)
+        await release(tx, DEFAULT)
+    else:
+        return await _add_one(tx, partitions)
+    return True
+
+
+async def _add_one(tx: Transaction, partitions: list[Partition]) -> bool:
+    """Make the next partition that is missing. Beside a large default partition, only reserve its range."""
+    is_large = await size_of(tx, DEFAULT) > MOST_SCANNED_BYTES
+    day = _first_missing_day(partitions, tx.now + TIME_TO_VALIDATE + DAY if is_large else tx.now)
+    if day > tx.now + AHEAD:
+        return False
+    end = day + (DAY if len(partitions) < MOST_DAILY else WIDE)
+    end = min([end, *(round_down(one.start, DAY) for one in partitions if one.start > day)])
+    while await tx.scalar_one(text(f"SELECT {bound(end)} <= {bound(day)}")):  # in Danish, "aa" follows "f"
+        end += DAY
+    await _lock_unless_in_use(tx, DEFAULT)
+    # Records that came before their partition move into it. If they are too many, it begins after some.
+    theirs = f"SELECT id FROM {DEFAULT} WHERE id >= {bound(day)} AND id < {bound(end)} ORDER BY id DESC"
+    staying = await tx.connection.scalar(text(f"{theirs} OFFSET {0 if is_large else MOST_MOVED} LIMIT 1"))
+    start = time_of(staying) + timedelta.resolution if staying else day
+    if is_large:
+        await reserve(tx, DEFAULT, start, end)
+    else:
+        early = await take_out(tx, f"id >= {bound(start)} AND id < {bound(end)}")
+        await _create(tx, start, end)
+        await put_back(tx, early)
+    return True
+
+
+def _first_missing_day(partitions: list[Partition], earliest: datetime) -> datetime:
+    day = round_down(earliest, DAY)
     for one in partitions:
         if round_down(one.start, DAY) <= day < one.end:
             day = one.end
     return day
 
 
-async def _add_one(tx: Transaction, partitions: list[Partition]) -> bool:
-    day = first_missing_day(partitions, tx.now)
-    if day > tx.now + AHEAD or await size_of(tx, DEFAULT) > MOST_SCANNED_BYTES:
-        return False
-    end = day + (DAY if len(partitions) < MOST_DAILY else WIDE)
-    end = min([end, *(round_down(one.start, DAY) for one in partitions if one.start > day)])
-    while await tx.scalar_one(text(f"SELECT {bound(end)} <= {bound(day)}")):  # in Danish, "aa" follows "f"
-        end += DAY
-    await give_way_to_long_readers(tx)
-    await lock_table(tx, DEFAULT)
-    # Records that came before their partition move into it. If they are too many, it begins after some.
-    theirs = f"SELECT id FROM {DEFAULT} WHERE id >= {bound(day)} AND id < {bound(end)}"
-    staying = await tx.connection.scalar(text(f"{theirs} ORDER BY id DESC OFFSET {MOST_MOVED} LIMIT 1"))
-    start = time_of(staying) + timedelta.resolution if staying else day
-    early = await take_out(tx, f"id >= {bound(start)} AND id < {bound(end)}")
+async def _create(tx: Transaction, start: datetime, end: datetime) -> None:
     await tx.connection.exec_driver_sql(
         f"CREATE TABLE usage_records_{start:%Y%m%d} PARTITION OF usage_records "
         f"FOR VALUES FROM ({bound(start)}) TO ({bound(end)})"
     )
-    await put_back(tx, early)
-    return True
 
 
-async def _end_the_first(tx: Transaction) -> bool:
-    """Take a step toward an end for the first partition, which the migration left without one.
-
-    PostgreSQL reads a partition to check its range, unless a constraint proves it. So a large one gets such a
-    constraint, some days ahead, and that is validated while commits go on.
-    """
-    check, is_valid = (await tx.connection.execute(_END_CHECK)).first() or (None, False)
-    end = datetime.strptime(check[-8:], "%Y%m%d").replace(tzinfo=UTC) if check else None
-    if end and not is_valid and end > tx.now + AHEAD - DAY:
-        await tx.connection.exec_driver_sql(f"ALTER TABLE {FIRST} VALIDATE CONSTRAINT {check}")
-        return True
-    await give_way_to_long_readers(tx)
-    await lock_table(tx, FIRST, DEFAULT)
-    drop_check = [f"ALTER TABLE {FIRST} DROP CONSTRAINT {check}"] if check else []
-    if end and is_valid:
-        changes = [_set_end(end), *drop_check]
-    elif await size_of(tx, FIRST) <= MOST_SCANNED_BYTES:
-        changes = [_set_end(await _midnight_after_all(tx, round_down(tx.now, DAY))), *drop_check]
+async def _end_the_first(tx: Transaction, reserved: Reservation | None) -> None:
+    """Give the first partition the end that the migration left out. If it is large, only reserve the rest."""
+    await _lock_unless_in_use(tx, FIRST, DEFAULT)
+    today = round_down(tx.now, DAY)
+    if reserved:
+        if reserved.is_valid:
+            await _set_end(tx, reserved.start)
+        await release(tx, FIRST)
+    elif await size_of(tx, FIRST) > MOST_SCANNED_BYTES:
+        await reserve(tx, FIRST, await _midnight_after_all(tx, today + AHEAD + DAY))
     else:
-        end = await _midnight_after_all(tx, round_down(tx.now, DAY) + AHEAD + DAY)
-        constraint = f"{END_CHECK}{end:%Y%m%d} CHECK (id < {bound(end)})"
-        changes = [*drop_check, f"ALTER TABLE {FIRST} ADD CONSTRAINT {constraint} NOT VALID"]
-    await tx.connection.exec_driver_sql("; ".join(changes))
-    return True
+        await _set_end(tx, await _midnight_after_all(tx, today))
 
 
-def _set_end(end: datetime) -> str:
-    return (
+async def _lock_unless_in_use(tx: Transaction, *partitions: str) -> None:
+    await give_way_to_long_readers(tx)
+    await lock_table(tx, *partitions)
+
+
+async def _set_end(tx: Transaction, end: datetime) -> None:
+    await tx.connection.exec_driver_sql(
         f"ALTER TABLE usage_records DETACH PARTITION {FIRST}; "
         f"ALTER TABLE usage_records ATTACH PARTITION {FIRST} FOR VALUES FROM (MINVALUE) TO ({bound(end)})"
     )

@@ -103,9 +103,9 @@ def test_the_schema_and_the_clock(doctor, durable_postgres, monkeypatch):
     assert_named(doctor(option), ("FAIL  clock", "NTP"), ("FAIL  schema", "upgrade Saltgate"))
     execute(url, "CREATE ROLE app LOGIN IN ROLE pg_read_all_data")
     option = option.replace("postgres@", "app@")
-    assert "pg_logical_emit_message" not in str(doctor(option))
-    execute(url, "REVOKE EXECUTE ON FUNCTION pg_logical_emit_message(boolean, text, text) FROM PUBLIC")
-    assert_named(doctor(option), ("FAIL  database", "EXECUTE"), ("FAIL  clock", ""), ("FAIL  schema", ""))
+    assert "commit_wait" not in str(doctor(option))
+    execute(url, "CREATE SEQUENCE commit_wait")
+    assert_named(doctor(option), ("FAIL  database", "UPDATE"), ("FAIL  clock", ""), ("FAIL  schema", ""))
 
 
 def test_prices_the_spool_and_folders(run, doctor, tmp_path, monkeypatch):
