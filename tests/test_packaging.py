@@ -72,8 +72,11 @@ def environment(repository, tmp_path_factory):
     project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
     for dependency in declared(project["dependencies"]):
         files = {file for file in dependency.files if not {"..", "__pycache__"} & set(file.parts)}
+        # One link does for a whole package, but several distributions may share another folder.
+        whole = {file.parts[0] for file in files if file.parts[1:] == ("__init__.py",)}
+        files = {file for file in files if file.parts[0] not in whole}
         bytecode = {file.with_name("__pycache__") for file in files if file.suffix == ".py"}
-        for file in files | bytecode:
+        for file in files | bytecode | whole:
             link, target = packages / file, dependency.locate_file(file)
             if target.exists() and not link.exists():
                 link.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +90,15 @@ def serve_from(environment, repository, tmp_path):
     def install_and_ask(source, **env):
         pip = (*PIP, "--python", environment / "bin/python")
         run(*pip, "uninstall", "--yes", "saltgate")
-        run(*pip, "install", "--constraint", repository / "constraints.txt", source, env=os.environ | env)
+        run(
+            *pip,
+            "install",
+            "--no-compile",
+            "--constraint",
+            repository / "constraints.txt",
+            source,
+            env=os.environ | env,
+        )
         model = "--model", SMOL_135M, "--device", "cpu", "--threads", 1
         with Server(tmp_path, *model, program=environment / "bin/saltgate", env={"PYTHONPATH": ""}) as server:
             body = {
