@@ -17,6 +17,7 @@ from saltgate.gateway.errors import ApiError
 from saltgate.gateway.leases.charge import CacheCharge
 from tests.support.backends import LeasingBackend, begin
 from tests.support.lease_model import BLOCK, Ask, Model, SnapshotEngine, SnapshotModel, snapshots_in
+from tests.support.sweeps import databases_in_turn
 
 POOL, SHARE = 160, 0.5
 SNAPSHOT, SNAPSHOT_POOL = 8, 480
@@ -279,6 +280,7 @@ def billed_parts(monkeypatch):
     return parts
 
 
+@databases_in_turn
 @pytest.mark.parametrize("seed", range(2))
 async def test_every_token_has_the_class_that_the_rules_give_it(new_cluster, billed_parts, seed):
     backends = {model: LeasingBackend(BLOCK, POOL) for model in MODELS}
