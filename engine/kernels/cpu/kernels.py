@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ from saltgate.engine.kernels.layout import (
 )
 from saltgate.engine.kernels.reference.kernels import Kernels, Mixture, NormedProduct, Product, Recorder
 
-instruction_sets, fault_of = _native.instruction_sets, _native.fault_of
+instruction_sets, fault_of = _native.instruction_sets, cache(_native.fault_of)
 
 _NAMES = {
     "amx": "AMX",
