@@ -24,7 +24,7 @@ class Dispatcher:
         self._handlers = handlers
 
     async def deliver_due(self) -> None:
-        async with self._database.read() as tx:
+        async with self._database.poll() as tx:
             due = await messages.due_ids(tx, list(self._handlers), _AT_ONCE)
         for message_id in due:
             await self.deliver(message_id)

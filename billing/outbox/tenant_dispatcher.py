@@ -25,7 +25,7 @@ class TenantDispatcher:
     async def start_due(self) -> None:
         """Start a delivery for each tenant that has one due and none running, and wait for none of them."""
         room = _TENANTS_AT_ONCE - len(self.running)
-        async with self._database.read() as tx:
+        async with self._database.poll() as tx:
             due = await messages.next_of_each_tenant(tx, self._topic, list(self.running), room)
         for tenant_id, message_id in due.items():
             self.running[tenant_id] = asyncio.create_task(self._deliver(tenant_id, message_id))

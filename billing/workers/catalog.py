@@ -97,7 +97,7 @@ class Catalog:
 
     async def refresh(self) -> None:
         """Take in all that was committed before this call."""
-        async with self._refreshing, self.database.read() as tx:
+        async with self._refreshing, self.database.poll() as tx:
             # Read first: a change that lands during this refresh is then fetched again by the next.
             revision = await installation.current_revision(tx, self._restore_id)
             if revision != self._revision:

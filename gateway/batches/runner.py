@@ -57,7 +57,7 @@ class BatchRunner:
                 job.release()
 
     async def _claim_more(self) -> None:
-        async with self._services.database.read() as tx:
+        async with self._services.database.poll() as tx:
             untaken = await service.unclaimed_batches(tx)
         for batch_id, tenant_id, status in untaken:
             own = [job.batch for job in self._jobs.values()]

@@ -83,7 +83,7 @@ class Reconciler:
     async def _start(self, name: str, replica: ConfiguredReplica) -> None:
         settings = ReplicaSettings.from_json(replica.settings)
         if demand := self._ray.demand(settings.engine):
-            async with self._database.read() as tx:
+            async with self._database.poll() as tx:
                 key = settings.key_from(await pool_key(tx, replica.model))
             self._ray.start(name, Assignment(replica.id, settings, key), demand)
         else:

@@ -105,7 +105,7 @@ class EngineManager:
             self._tend()
 
     async def _read(self) -> None:
-        async with self._database.read() as tx:
+        async with self._database.poll() as tx:
             if (revision := await current_revision(tx, self._config.restore_id)) == self._revision:
                 return
             changed = await repository.models_changed_since(tx, self._revision)

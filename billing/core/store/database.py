@@ -38,7 +38,7 @@ class Database:
             parsed = sqlite_url(url)
             self.file = Path(parsed.database or "")
             self._name = parsed.set(drivername="sqlite", query={}).render_as_string()
-            self._reader = self._snapshot = open_sqlite(parsed)
+            self._reader = self._snapshot = self._poller = open_sqlite(parsed)
             self._writer = self._reader.execution_options(writes=True)
         else:
             from saltgate.billing.core.store import postgresql  # libpq would take memory beside SQLite too
@@ -47,12 +47,17 @@ class Database:
             self._name = str(self._postgresql.url)
             self._reader = self._writer = self._postgresql.engine
             self._snapshot = self._reader.execution_options(isolation_level="REPEATABLE READ")
+            self._poller = self._reader.execution_options(isolation_level="AUTOCOMMIT")
 
     def __str__(self) -> str:
         return self._name
 
     def read(self) -> AbstractAsyncContextManager[Transaction]:
         return self._transaction(self._reader)
+
+    def poll(self) -> AbstractAsyncContextManager[Transaction]:
+        """A `read` that takes no lock, for frequent jobs. PostgreSQL is spared three round trips of four."""
+        return self._transaction(self._poller)
 
     def snapshot(self) -> AbstractAsyncContextManager[Transaction]:
         """A read transaction in which every query sees the database as the first one did."""

@@ -136,7 +136,8 @@ class Postgresql:
 
         @event.listens_for(engine.sync_engine, "begin")
         def begin(connection: Connection) -> None:
-            if self._statement_seconds:
+            is_a_transaction = connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT"
+            if self._statement_seconds and is_a_transaction:
                 connection.exec_driver_sql(_END_IF_ABANDONED)
 
         @event.listens_for(engine.sync_engine, "handle_error")

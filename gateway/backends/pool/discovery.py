@@ -27,7 +27,7 @@ class ReplicaDiscovery:
         if not self._pools:
             return
         with suppress(StoreError):
-            async with self._reading, self._database.read() as tx:
+            async with self._reading, self._database.poll() as tx:
                 self._replicas = await all_replicas(tx)
         for name, pool in self._pools.items():
             pool.follow([one for one in self._replicas if one.model == name])
