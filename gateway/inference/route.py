@@ -123,6 +123,7 @@ class Route:
             if (model := self._models.find(name)) and (members := self._candidates(model, must_be_well)):
                 member = self._take(model, self._preferred(model, members, cached))
                 self._index.note(model.numbers[member], prompt, salt)
+                self._index.flush(salt)
                 return model, member
         return None
 

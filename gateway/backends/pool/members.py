@@ -118,6 +118,9 @@ class Members:
     ) -> None:
         self._index.note(member.replica.number, tokens, salt, keeps, tiles)
 
+    def flush_notes(self, salt: bytes) -> None:
+        self._index.flush(salt)
+
     def likely_holders(self, cached: Mapping[int, CachedPrefix], more_than: int = 0) -> list[Member]:
         most = max((one.tokens for one in cached.values()), default=0)
         best = {number for number, one in cached.items() if one.tokens == most > more_than}

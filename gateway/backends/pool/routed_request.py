@@ -104,6 +104,8 @@ class RoutedRequest:
 
     def _note_reply(self, leg: Leg, reply: Sequence[int]) -> None:
         members, request = self._members, leg.request
+        if members.has_choice:
+            members.flush_notes(request.salt)  # the prompt's are enough to route the next turn
         if reply or not members.has_choice:
             tokens = array("I", request.prompt)
             tokens.extend(reply)

@@ -18,6 +18,9 @@ class Directory(Protocol):
     def note(self, salt: bytes, number: int, deadlines: Mapping[bytes, int]) -> None:
         """Records that a server has each prefix, until its deadline in Unix milliseconds."""
 
+    def flush(self, salt: bytes) -> None:
+        """Lets other workers know a salt's notes at once. Otherwise they may wait a moment for more."""
+
     async def close(self) -> None: ...
 
 
@@ -35,6 +38,9 @@ class MemoryDirectory:
             self._holders[key] = self._holders.pop(key, 0) | 1 << number
         while len(self._holders) > _MOST_IN_MEMORY:
             self._holders.popitem(last=False)
+
+    def flush(self, salt: bytes) -> None:
+        pass
 
     async def close(self) -> None:
         self._holders.clear()

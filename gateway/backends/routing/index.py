@@ -56,3 +56,7 @@ class PrefixIndex:
         }
         by_offset = prefix_keys(tokens, salt, deadlines, tiles)
         self._directory.note(salt, number, {key: deadlines[offset] for offset, key in by_offset.items()})
+
+    def flush(self, salt: bytes) -> None:
+        """Call it before a reply ends, since the next turn may come to another worker at once."""
+        self._directory.flush(salt)

@@ -77,6 +77,8 @@ class _Shard:
         self._sought: set[bytes] = set()
         self._next_read: asyncio.Task[dict[bytes, _Entry]] | None = None
         self._unsent: dict[bytes, _Entry] = {}
+        self._unsent_salts: set[bytes] = set()
+        self._is_flushed = asyncio.Event()
         self._sending: dict[bytes, _Entry] = {}
 
     async def holders(self, keys: Sequence[bytes]) -> list[int]:
@@ -88,7 +90,7 @@ class _Shard:
                 holders[key] |= entries[key].holders
         return [holders[key] for key in keys]
 
-    def note(self, number: int, deadlines: Mapping[bytes, int]) -> None:
+    def note(self, salt: bytes, number: int, deadlines: Mapping[bytes, int]) -> None:
         was_idle, now_ms = not (self._unsent or self._sending), wall_clock_ms()
         for key, until_ms in deadlines.items():
             known = self._known.get(key, _NO_ENTRY)
@@ -96,8 +98,13 @@ class _Shard:
                 holders, unsent_ms = self._unsent.get(key, _NO_ENTRY)
                 padded_ms = max(until_ms + int(max(until_ms - now_ms, 0) * _SPARE), unsent_ms)
                 self._known[key] = self._unsent[key] = _Entry(holders | 1 << number, padded_ms)
+                self._unsent_salts.add(salt)
         if was_idle and self._unsent:
             self._start(self._write())
+
+    def flush(self, salt: bytes) -> None:
+        if salt in self._unsent_salts and not self._is_down:
+            self._is_flushed.set()
 
     async def _find(self, keys: Sequence[bytes]) -> dict[bytes, _Entry]:
         self._sought.update(keys)
@@ -124,7 +131,11 @@ class _Shard:
 
     async def _write(self) -> None:
         while self._unsent:
-            await asyncio.sleep(_RETRY_SECONDS if self._is_down else _LINGER_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS if self._is_down else _LINGER_SECONDS):
+                    await self._is_flushed.wait()
+            self._is_flushed.clear()
+            self._unsent_salts.clear()
             self._sending, self._unsent, now_ms = self._unsent, {}, wall_clock_ms()
             arguments: list[bytes | int] = [self._prefix + key for key in self._sending]
             for entry in self._sending.values():
@@ -167,7 +178,10 @@ class RedisDirectory:
         return await self._shard_of(salt).holders(keys)
 
     def note(self, salt: bytes, number: int, deadlines: Mapping[bytes, int]) -> None:
-        self._shard_of(salt).note(number, deadlines)
+        self._shard_of(salt).note(salt, number, deadlines)
+
+    def flush(self, salt: bytes) -> None:
+        self._shard_of(salt).flush(salt)
 
     async def close(self) -> None:
         tasks = [task for shard in self._shards for task in shard.tasks]

@@ -87,6 +87,17 @@ async def test_requests_share_commands_and_a_prefix_is_written_again_only_if_red
         await two.comes_to_see(["system"], [1])
 
 
+async def test_notes_that_are_flushed_do_not_wait_for_more(server, monkeypatch):
+    monkeypatch.setattr(redis_directory, "_LINGER_SECONDS", 3600)
+    async with aclosing(Gateway(server.url)) as one, aclosing(Gateway(server.url)) as two:
+        for key in "ab":
+            one.note(0, **{key: 15})
+            one.directory.flush(b"another salt")
+            assert [await two.holders(key) for _ in range(3)] == [[0]] * 3
+            one.directory.flush(SALT)
+            await two.comes_to_see(key, [1])
+
+
 @pytest.mark.usefixtures("redis_url")
 async def test_on_a_cluster_a_primary_that_hangs_costs_only_its_own_hints_and_one_short_wait(monkeypatch):
     monkeypatch.setattr(redis_directory, "_RETRY_SECONDS", 0.05)
