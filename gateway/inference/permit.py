@@ -153,6 +153,9 @@ class Permit:
                     self.funding.hold.count_prompt(self.prompt_tokens.rate_limited)
             case BackendUsage():
                 self.usages[job.number] = event
+                # A whole prompt is billed with its writes, even if the client left before any output.
+                if lease and event.reused_tokens + event.computed_tokens == job.rendered.tokens:
+                    lease.prompt_computed()
             case ApiError():
                 self.fail(event)
         if lease and isinstance(event, BackendUsage | ApiError):

@@ -69,6 +69,15 @@ async def test_if_the_writer_fails_or_leaves_one_of_those_who_wait_writes(shop, 
     assert (billed.count(WRITTEN), billed.count(READ)) == (1, 5)
 
 
+async def test_a_writer_that_leaves_between_its_prefill_and_its_first_token_has_what_it_pays_for(shop):
+    reply, job = await shop.prefilling()
+    job.abort(computed=len(TEXT))
+    with pytest.raises(ApiError, match="cancelled"):
+        await reply.collect()
+    assert (await shop.books.do(get_record, reply.id)).tokens == replace(WRITTEN, output=0)
+    assert await shop.billed() == READ
+
+
 async def test_those_who_wait_read_as_soon_as_the_prefill_ends_however_long_it_took(shop):
     _, job = await shop.prefilling()
     early = await shop.begin(worker=-1)
