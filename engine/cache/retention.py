@@ -14,7 +14,7 @@ class RetentionTracker:
     """Stores and renews a request's pages in the tiers, as its first choice computes the prompt.
 
     From `reserve` until the prompt is computed, its pages have their room, and none of them expires: the
-    sequence skips those it finds. Raises `NoRoomError` if the tiers, of `room_blocks`, cannot take them.
+    sequence skips those it finds. Raises `NoRoomError` if they do not fit `room_blocks`, or the disk fails.
     """
 
     def __init__(
@@ -67,8 +67,8 @@ class RetentionTracker:
         self.release()
 
     def _fits(self, lacking: list[bytes], retention: Retention, room_blocks: int) -> bool:
-        room = self._tiers.room
-        if room.blocks_taken(lacking) > room_blocks:
+        room, is_promised = self._tiers.room, bool(self._new) or retention.copies != "optional"
+        if room.blocks_taken(lacking) > room_blocks or (is_promised and not self._tiers.has_room):
             return False
         if retention.copies == "spare" and any(room.lacking(self._names[one]) for one in self._renewed):
             return room.blocks_taken(lacking, self._partition) <= retention.share * room_blocks

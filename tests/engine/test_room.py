@@ -82,3 +82,17 @@ def test_whatever_happens_it_stores_no_more_than_its_room_and_gives_all_of_it_ba
     engine.now_ms += 10**7
     engine.settle()
     assert (10 < refused < 140, tiers.room.blocks_taken(), tiers.room._bytes_by_partition) == (True, 0, {})
+
+
+def test_with_a_full_disk_it_takes_no_write_whatever_the_worker_last_heard(start):
+    engine = start(room=400)
+    submit(engine, "kept", [0] * 17)
+    engine.run_to_end()
+    engine.settle()
+    engine.tiers.measured(spare_bytes=0)
+    for options in ({}, {"read": 16, "copies": "required"}):
+        with pytest.raises(NoRoomError):
+            submit(engine, "refused", [1] * 17, **options)
+    submit(engine, "read", [0] * 17, read=16, copies="required")
+    submit(engine, "lost", [1] * 17, read=16)
+    assert engine.request_count == 2
