@@ -15,7 +15,8 @@ def offers(
 ) -> Iterator[tuple[Member, CopyRule]]:
     """The replicas that may have room, in the order in which to try them until one accepts.
 
-    The router's choice is first. A copy there is only spare while another replica may have the lease.
+    The router's choice is first. A copy of a lease is only spare until every replica has been asked, since
+    the directory knows who was sent a prefix, and not who keeps it.
     """
     leased = max((one.stop for one in retention.renewed), default=0)
     end = max([leased, *(one.stop for one in retention.new)])
@@ -35,10 +36,9 @@ def offers(
     if not (fitting := list(filter(may_fit, ready))):
         return
     first = choose(fitting)
-    holders = [one for one in fitting if one is not first and has(one) >= leased] if leased else []
-    yield first, "spare" if holders else "required"
-    for holder in sorted(holders, key=lambda one: one.link.requests):
-        yield holder, "spare"
-    for member in sorted(fitting, key=lambda one: one.link.occupancy.room.free, reverse=True):
-        if holders or member is not first:
-            yield member, "required"
+    others = [one for one in fitting if one is not first]
+    if leased and others:
+        for member in [first, *sorted(others, key=lambda one: (has(one) < leased, one.link.requests))]:
+            yield member, "spare"
+    for member in [first, *sorted(others, key=lambda one: one.link.occupancy.room.free, reverse=True)]:
+        yield member, "required"

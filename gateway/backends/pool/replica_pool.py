@@ -62,7 +62,8 @@ class ReplicaPool:
             keeping = [one.link.occupancy for one in members.ready("prefill") or members.ready("decode")]
             free = [one.room.free for one in keeping if one.takes_writes]
             size, taken = sum(one.room.size for one in keeping), sum(one.room.taken for one in keeping)
-            self._occupancy = Occupancy(used, LeaseRoom(size, taken, max(free, default=0)), bool(free))
+            room = LeaseRoom(size, taken, max(free, default=0))
+            self._occupancy = Occupancy(used, room, takes_writes=bool(free) or not keeping)
         return self._occupancy
 
     @property

@@ -141,3 +141,20 @@ async def test_a_write_that_has_begun_is_retried_only_where_it_fits(start, room,
     worker.engines[0].kill()
     assert isinstance((await asked).ending.result(), ApiError) == fails
     assert taken(worker)[1] == (0 if fails else 40)
+
+
+async def test_a_replica_that_only_saw_a_prefix_makes_no_copy_past_the_share(start):
+    worker = await start("decode", "decode", rooms=(80, 80))
+    worker.drain(0)
+    await worker.ask(PROMPT[:37], max_tokens=1)
+    worker.drain(1)
+    assert await is_kept(worker, written=48)
+    worker.drain()
+    assert await is_kept(worker, 36, prompt=PROMPT[:37], hours=2, share=0.1)
+    assert (taken(worker), max(deadlines(worker.engines[0]))) == ([48, 0], 2)
+
+
+async def test_a_pool_with_no_replica_ready_has_no_room_and_blames_no_disk(start):
+    worker = await start("decode", rooms=(40,))
+    worker.drain(0)
+    assert (worker.pool.occupancy.room, worker.pool.occupancy.takes_writes) == (LeaseRoom(), True)
