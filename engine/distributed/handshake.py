@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 from saltgate.engine.messages import Endpoint
 
-_GREETING = b"saltgate engine 2\n"
+_GREETING = b"saltgate engine 3\n"  # rises when the messages change, since an unknown one ends an engine
 _SIZE = 32  # of a nonce, and of a proof
 _SILENT_SECONDS = 10
 _MOST_AT_ONCE = 64
@@ -22,12 +22,16 @@ _HANDSHAKE_SECONDS = 5
 _RETRY_SECONDS = 0.1
 
 
+class OtherVersionError(ConnectionError):
+    """What answered is no engine, or one whose messages are not ours."""
+
+
 def call(endpoint: Endpoint, key: bytes, deadline: float) -> socket.socket:
     """Connects to an engine. Raises `OSError`, at the latest at `deadline` on the monotonic clock."""
     connection = socket.create_connection(endpoint, seconds_until(deadline))
     try:
         if _read_exactly(connection, len(_GREETING), deadline) != _GREETING:
-            raise ConnectionError("that is no engine, or one that speaks another version")
+            raise OtherVersionError("that is no engine, or one that speaks another version")
         nonces = bytes(_read_exactly(connection, _SIZE, deadline)) + (own := os.urandom(_SIZE))
         connection.sendall(own + _proof(key, b"caller", nonces))
         _expect(connection, _proof(key, b"engine", nonces), deadline)

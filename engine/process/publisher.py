@@ -9,7 +9,7 @@ from saltgate.engine.distributed.framing import frame
 from saltgate.engine.messages import REPEAT_SECONDS, Occupancy
 
 _CHANGE_SECONDS = 0.5
-_SENT_AT_ONCE = 32  # between two steps
+_SENT_AT_ONCE = 32  # between two quick steps
 
 Subscriber = TypeVar("Subscriber")
 
@@ -33,6 +33,7 @@ class Publisher(Generic[Subscriber]):
         self._due: deque[Subscriber] = deque()
         self._report = b""
         self._measure_at = self._repeat_at = 0.0
+        self._polled_at = clock()
 
     @property
     def is_sending(self) -> bool:
@@ -46,12 +47,17 @@ class Publisher(Generic[Subscriber]):
         self._sent.pop(subscriber, None)
 
     def poll(self) -> None:
-        """The step loop calls this, so an engine that hangs falls silent."""
-        if not self._due and (now := self._clock()) >= self._measure_at:
+        """The step loop calls this, so an engine that hangs falls silent.
+
+        More are sent after a slow step, or the last subscribers would hear nothing for many such steps.
+        """
+        now = self._clock()
+        rounds, self._polled_at = (now - self._polled_at) / _CHANGE_SECONDS, now
+        if not self._due and now >= self._measure_at:
             self._measure_at, self._report = now + _CHANGE_SECONDS, frame(self._measure())
             if now >= self._repeat_at:
                 self._repeat_at, self._sent = now + REPEAT_SECONDS, dict.fromkeys(self._sent, b"")
             self._due.extend(one for one, sent in self._sent.items() if sent != self._report)
-        for _ in range(min(len(self._due), _SENT_AT_ONCE)):
+        for _ in range(min(len(self._due), max(_SENT_AT_ONCE, int(rounds * len(self._sent))))):
             if (subscriber := self._due.popleft()) in self._sent and self._offer(subscriber, self._report):
                 self._sent[subscriber] = self._report

@@ -1,6 +1,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
@@ -10,6 +10,7 @@ import structlog
 
 from saltgate.engine import messages
 from saltgate.engine.distributed.framing import READ_SIZE, FrameReader, frame
+from saltgate.engine.distributed.handshake import OtherVersionError
 from saltgate.engine.messages import LAST_EVENTS, Event, Failed, ModelInfo, Occupancy, RetainedRange
 from saltgate.engine.text.chat_images import NO_IMAGES, PromptImages
 from saltgate.engine.vision.tiles import PromptTile
@@ -138,9 +139,16 @@ class EngineLink:
         yield event
 
     async def run(self) -> None:
+        has_warned = False
         while True:
-            with suppress(OSError):
+            try:
                 await self._listen()
+            except OtherVersionError:
+                if not has_warned:
+                    _log.error("a replica runs another release: install this one there, and restart Ray")
+                has_warned = True
+            except OSError:
+                has_warned = False
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     @contextmanager

@@ -1,22 +1,28 @@
 """Engines tell workers their load, and are never asked for it."""
 
+import asyncio
 import socket
 import tempfile
 import threading
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from msgspec.structs import replace
+from structlog.testing import capture_logs
 
 from saltgate.engine import messages
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.distributed.framing import frame
-from saltgate.engine.messages import Occupancy, Subscribe
+from saltgate.engine.messages import Endpoint, ModelInfo, Occupancy, Subscribe, TierTokens
 from saltgate.engine.process import publisher
 from saltgate.engine.process.publisher import Publisher
 from saltgate.engine.process.server import EngineServer
 from saltgate.engine.text.tokenizer import Tokenizer
+from saltgate.gateway.backends.link import EngineLink
+from saltgate.gateway.backends.pool import members
 from tests.support.cluster import eventually
 from tests.support.engines import ScriptedEngine
 
@@ -56,8 +62,20 @@ def test_many_workers_share_one_report_which_is_sent_when_it_changes_and_a_few_a
     assert {latest[one] for one in range(240) if one != 1} == {frame(Occupancy(requests=engine.requests))}
 
 
+def test_every_worker_hears_from_an_engine_after_each_of_its_slow_steps():
+    now, heard = 0, set()
+    reporter = Publisher(Occupancy, lambda worker, _: heard.add(worker) or True, lambda: now)
+    for worker in range(240):
+        reporter.subscribe(worker)
+    for _ in range(3):
+        now += 9
+        heard.clear()
+        reporter.poll()
+        assert len(heard) == 240
+
+
 def test_a_worker_that_reads_nothing_has_at_most_one_report_waiting(tiny_model, monkeypatch):
-    monkeypatch.setattr(publisher, "_CHANGE_SECONDS", 0)
+    monkeypatch.setattr(publisher, "_CHANGE_SECONDS", 1e-9)
     monkeypatch.setattr(publisher, "REPEAT_SECONDS", 0)
     core = ScriptedEngine(Tokenizer(Checkpoint(tiny_model)), lambda _: 1)
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as worker:
@@ -105,3 +123,23 @@ async def test_an_idle_replica_stays_connected_and_a_frozen_one_does_not(start, 
     finally:
         thawed.set()
     await eventually(lambda: member.link.is_ready)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_replica_from_before_subscriptions_is_sent_nothing_and_is_logged_once(version):
+    received = []
+
+    async def greet(reader, writer):
+        writer.write(b"saltgate engine %d\n" % version)
+        received.append(await reader.read())
+        writer.close()
+
+    async with await asyncio.start_server(greet, "127.0.0.1") as replica:
+        connect = partial(members._connect, Endpoint(*replica.sockets[0].getsockname()), b"key")
+        link = EngineLink(connect, ModelInfo(64, 256, "", 4, TierTokens(0, 0, 0)))
+        with capture_logs() as logs:
+            running = asyncio.create_task(link.run())
+            await eventually(lambda: len(received) > 1)
+            running.cancel()
+    assert (set(received), link.is_ready) == ({b""}, False)
+    assert ["another release" in one["event"] for one in logs] == [True]
