@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _LEAST_COUNTED_TOKENS = 250_000
 
-# The most that the event loop takes on, of which none is more than a few milliseconds of work.
+# The most that the event loop takes on, of which each is usually a few milliseconds of work at most.
 _INLINE_NEW_BYTES = 8 * 1024
 _INLINE_CHARACTERS = 256 * 1024
 _INLINE_TOKEN_IDS = 32 * 1024
@@ -45,10 +45,10 @@ async def tokenized(
             is_plain and len(prompts) == 1 and asker.may_use_the_loop and _is_light(prompts[0], tokenizer)
         ):
             return await asker.in_thread(lambda: begin().finish())
-        pending = begin()
+        pending = asker.on_the_loop(begin)
         if pending.new_bytes > _INLINE_NEW_BYTES:
             return await asker.in_thread(pending.finish)
-        return pending.finish()
+        return asker.on_the_loop(pending.finish)
 
 
 def begin_rendering(

@@ -28,3 +28,5 @@ class WorkQueues:
         self.for_reports = TimeBudget(rate=0.25, burst_seconds=5)
         # Time on the event loop counts here too, since everybody waits for as long as a burst of it lasts.
         self.for_the_loop = TimeBudget(rate=0.1, burst_seconds=0.25)
+        # Work that was taken to be quick and held up the loop. Paying for it is no help to those who waited.
+        self.for_stalls = TimeBudget(rate=0.02, burst_seconds=0.02)

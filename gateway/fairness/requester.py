@@ -21,6 +21,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 30
 _UNCHARGED_SECONDS = 0.002  # most requests are exempt sooner, which spares them a charge and its refund
 _LONGEST_THROTTLE_SECONDS = 4  # less than probes usually wait
+_QUICK_SECONDS = 0.01  # of the processor, for all that one request does `on_the_loop`
 _SMALL_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024
 INLINE_TEXT_BYTES = 256 * 1024
@@ -56,6 +57,7 @@ class Requester:
         self._budget = budget
         self._loop_seconds = self._turn_seconds = 0.0  # charged so far
         self._uncharged_seconds = 0.0  # on the event loop
+        self._quick_seconds_left = _QUICK_SECONDS
         self._turn: Turn | None = None
         self._turn_began = self._step_began = 0.0
 
@@ -66,7 +68,7 @@ class Requester:
     @property
     def may_use_the_loop(self) -> bool:
         """Whether a little work may do without a turn. An owner that is over a budget waits for one."""
-        if self.has_long_work or self.is_large:
+        if self.has_long_work or self.is_large or self._queues.for_stalls.delay(self.owner):
             return False
         budget, owner = self._budget, self.owner
         return not (budget and (budget.delay(owner) or self._queues.for_the_loop.delay(owner)))
@@ -115,6 +117,17 @@ class Requester:
             yield
         finally:
             self.end_turn()
+
+    def on_the_loop(self, work: Callable[[], T]) -> T:
+        """Run work that should be quick. An owner for whom it keeps being slow loses `may_use_the_loop`."""
+        began = time.thread_time()
+        try:
+            return work()
+        finally:
+            left = self._quick_seconds_left - (time.thread_time() - began)
+            self._quick_seconds_left = max(0, left)
+            if left < 0:
+                self._queues.for_stalls.charge(self.owner, -left)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Run work on the request's input in a thread, in a turn that suits the input's size."""

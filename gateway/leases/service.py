@@ -64,7 +64,7 @@ class Leasing:
 
         asker = requester.current()
         is_inline = asker.may_use_the_loop and len(prompts) == 1 and is_quick_to_hash(prompts[0], rendered[0])
-        leased = hashed() if is_inline else await asker.in_thread(hashed)
+        leased = asker.on_the_loop(hashed) if is_inline else await asker.in_thread(hashed)
         if is_at_the_engine:
             return [LeaseClaim(prompt, self.store, keeps_history=self._keeps_history) for prompt in leased]
         is_marked = bool(options.first_lease_param(prompts))

@@ -3,22 +3,28 @@
 import asyncio
 import hashlib
 import random
+import threading
+import time
 from array import array
 from base64 import b64encode
 
 import msgspec
 
 from harness.checkpoints import write_tokenizer
+from harness.programs import wait_for
 from saltgate.billing.caching.prefixes import block_hashes_of
 from saltgate.engine.checkpoints.checkpoint import Checkpoint
 from saltgate.engine.distributed.framing import frame
 from saltgate.engine.text.chat import Tool
+from saltgate.engine.text.pending import ready
 from saltgate.engine.text.tokenizer import Tokenizer
 from saltgate.gateway.backends.prompt_memory import KEPT_SECONDS, PromptMemory
-from saltgate.gateway.backends.tokenizing import count_tokens
+from saltgate.gateway.backends.tokenizing import count_tokens, tokenized
 from saltgate.gateway.fairness.queues import WorkQueues
 from saltgate.gateway.fairness.requester import Requester
 from saltgate.gateway.prompts import Conversation, ConversationMessage, TextPart
+from tests.support.server import MODEL, bearer
+from tests.support.sweeps import only_on
 
 
 def conversation(*texts, **options):
@@ -116,3 +122,36 @@ def test_only_long_work_goes_to_a_thread(tmp_path, monkeypatch):
     assert is_in_a_thread(conversation("Hi", tools=[Tool("tide", None, {}, False, "")]))
     queues.for_the_loop.charge("tenant", 60)
     assert is_in_a_thread(conversation("Hi"))
+
+
+async def test_a_paying_tenant_whose_prompts_hold_up_the_loop_moves_to_threads(tmp_path, monkeypatch):
+    tokenizer, queues = Tokenizer(Checkpoint(write_tokenizer(tmp_path))), WorkQueues()
+    processor_seconds = 0
+    monkeypatch.setattr(time, "thread_time", lambda: processor_seconds)
+
+    async def renders_on_the_loop(tenant, seconds):
+        def begin():
+            nonlocal processor_seconds
+            processor_seconds += seconds
+            return ready(threading.current_thread())
+
+        asker = Requester(queues, tenant, queues.for_prompts)
+        thread = await asker.run(tokenized([conversation("Hi")], tokenizer, begin))
+        asker.exempt()
+        return thread is threading.current_thread()
+
+    assert [await renders_on_the_loop("slow", 1) for _ in range(2)] == [True, False]
+    assert all([await renders_on_the_loop("quick", 0.005) for _ in range(50)])
+
+
+@only_on("sqlite")
+def test_the_gauge_rises_with_a_prompt_and_falls_when_its_tenant_purges(server, tenant):
+    def remembered():
+        return server.metrics()["saltgate_remembered_prompt_bytes",]
+
+    before, messages = remembered(), [{"role": "user", "content": "salt " * 20_000}]
+    tenant.post("/messages/count_tokens", json={"model": MODEL, "messages": messages}).raise_for_status()
+    wait_for(lambda: remembered() > before + 400_000)
+    most = remembered()
+    server.http.delete("/v1/account/cache", headers=bearer(tenant.secret)).raise_for_status()
+    wait_for(lambda: remembered() < most - 400_000)
