@@ -4,20 +4,21 @@ from array import array
 from collections.abc import Callable, Iterator
 
 import msgspec
-import numpy as np
 
 READ_SIZE = 1 << 20
 """How many bytes to ask a socket or a pipe for at once."""
 
 _HEADER_SIZE = 4
 _ARRAY_32, _UINT_32 = b"\xdd", 0xCE  # MessagePack's marks
-_MARKED_NUMBER = np.dtype([("mark", "u1"), ("number", ">u4")])
+_MARKED_NUMBER = [("mark", "u1"), ("number", ">u4")]
 
 
 def _as_a_list(token_ids: object) -> msgspec.Raw:
     """An array of token ids as the list that its reader decodes, without making an object of each."""
     if not (isinstance(token_ids, array) and token_ids.typecode == "I"):
         raise NotImplementedError(f"cannot send a {type(token_ids).__name__}")
+    import numpy as np  # not at the top: a server imports this module before it starts its workers
+
     items = np.empty(len(token_ids), _MARKED_NUMBER)
     items["mark"], items["number"] = _UINT_32, token_ids
     return msgspec.Raw(_ARRAY_32 + len(items).to_bytes(4) + items.tobytes())

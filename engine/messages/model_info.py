@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 
-import numpy as np
 from msgspec import Struct
 
 from saltgate.engine.checkpoints.modules import ModelKind
@@ -68,5 +67,7 @@ class ModelInfo(Struct, frozen=True, tag=True):
 
 def _are_below(bound: int, token_ids: Sequence[int]) -> bool:
     if isinstance(token_ids, array):  # as a tokenizer gives them, without a sign
+        import numpy as np  # not at the top: a server imports this module before it starts its engine
+
         return bool(np.asarray(token_ids).max() < bound)
     return min(token_ids) >= 0 and max(token_ids) < bound
