@@ -136,6 +136,7 @@ class Requester:
 
     async def throttle(self) -> None:
         """Delay an unpaid answer while its owner is over budget, or a flood would fill the event loop."""
+        self._end_step(uncharged=0)  # or the requests that wait here would not count against the next
         if self._budget and (delay := self._queues.for_the_loop.delay(self.owner)):
             await asyncio.sleep(min(delay, _LONGEST_THROTTLE_SECONDS))
 

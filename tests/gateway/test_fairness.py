@@ -126,10 +126,31 @@ async def test_quick_unpaid_requests_are_answered_later_once_they_have_had_their
         Requester(queues, owner, queues.for_prompts) for owner in ("flood", "flood", "other")
     )
     paid.exempt()
-    answers = [asyncio.create_task(one.throttle()) for one in (flood, paid, other)]
+    answers = [asyncio.create_task(one.run(one.throttle())) for one in (flood, paid, other)]
     await asyncio.sleep(0)
     assert [one.done() for one in answers] == [False, True, True]
     answers[0].cancel()
+
+
+async def test_a_flood_of_brief_requests_is_charged_while_its_answers_are_delayed():
+    queues, answered = WorkQueues(), []
+    queues.for_the_loop = TimeBudget(rate=0.001, burst_seconds=0.005)
+
+    async def refuse():
+        until = time.monotonic() + 0.0005
+        while time.monotonic() < until:
+            pass
+        await requester.current().throttle()
+        await asyncio.sleep(0)  # sending
+        answered.append(True)
+
+    flood = [asyncio.create_task(Requester(queues, "a", queues.for_prompts).run(refuse())) for _ in range(40)]
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert len(answered) < 20
+    for request in flood:
+        request.cancel()
+    await asyncio.wait(flood)
 
 
 async def test_a_cancelled_request_gives_its_turn_back():
