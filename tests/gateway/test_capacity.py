@@ -314,3 +314,14 @@ def test_token_counts_hold_up_no_other_tenant_and_no_bookkeeping(server, connect
     assert len(select.select(counts, [], [], 0)[0]) < 100
     server.admin("DELETE", f"/keys/{hostile.key_id}")  # which ends those that still wait
     assert {status_of(one) for one in counts} == {200, 401}
+
+
+def test_one_connection_takes_bodies_that_end_at_their_length_or_their_last_chunk(gateway, connect):
+    key = f"Bearer {gateway.new_tenant().secret}"
+    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
+    whole = head(ROUTES[0], len(body), authorization=key) + body.encode()
+    # The chunks decide, though the first is as long as a length that is declared too.
+    chunked = head(ROUTES[0], 9, authorization=key, transfer_encoding="chunked")
+    chunked += f"9\r\n{body[:9]}\r\n{len(body) - 9:x}\r\n{body[9:]}\r\n0\r\n\r\n".encode()
+    with connect(gateway, whole + whole + chunked).makefile("rb") as answers:
+        assert answers.read().count(b"HTTP/1.1 200 OK") == 3
