@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -18,6 +19,7 @@ from saltgate.billing.metering.repository import get_record
 from saltgate.billing.metering.schemas import Posting, Receipt
 from saltgate.billing.metering.service import commit_usage
 from saltgate.billing.metering.spending import ALL_TIME, Total
+from saltgate.gateway.doctor.database import check_partitions
 from saltgate.migrations import upgrade
 from tests.support.books import Books
 
@@ -56,16 +58,19 @@ async def test_an_immediate_stop_loses_nothing_that_was_acknowledged(own_server,
     await books.assert_reconciled()
 
 
-async def test_rights_on_the_tables_are_all_that_a_commit_needs(books, use):
+async def test_rights_on_the_tables_do_for_commits_but_not_for_partitions(books, use):
     with psycopg.connect(books.url) as admin:
         admin.execute("CREATE ROLE app LOGIN; GRANT ALL ON ALL TABLES IN SCHEMA public TO app")
         functions = "SELECT oid::regprocedure FROM pg_proc WHERE proname = 'pg_logical_emit_message'"
         for [function] in admin.execute(functions).fetchall():
             admin.execute(f"REVOKE EXECUTE ON FUNCTION {function} FROM PUBLIC")
-    database = Database(books.url.replace("postgres@", "app@"), books.database.clock)
+    database = Database(url := books.url.replace("postgres@", "app@"), books.database.clock)
     for post in (commit_usage, by_replay):
         assert await post(database, [Posting(use(output=1))])
     await database.close()
+    setup = SimpleNamespace(is_migrated=True, config=SimpleNamespace(database_url=url))
+    [finding] = await asyncio.to_thread(list, check_partitions(setup))
+    assert "the owner of usage_records" in str(finding)
 
 
 async def test_workers_wait_for_the_standby_together_and_not_for_each_other(own_server, books, use, missing):
