@@ -21,20 +21,31 @@ _MOST_TRIES = 4
 _FIRST_SLOT = 8  # among the fields of CLUSTER NODES
 
 
-async def adopt(server: Pipeline, keys: Sequence[str], moved_from: Pipeline | None) -> str:
-    """Make the state safe to use for as long as this connection lasts, and return its identity.
+class Adoption:
+    """What one worker knows of whose a shard's state is. `mark` names the script that it last found there."""
 
-    `moved_from` is the node that has just redirected this worker here.
-    """
-    for _ in range(_MOST_TRIES):
-        mark, identity = await server.call("HMGET", keys[0], "server", "identity")
-        if mark and identity and await _has_script(server, mark):
-            return str(identity.decode())
-        is_whole = bool(mark and moved_from and await _has_handed_over(moved_from, mark))
-        own_mark = await server.call("SCRIPT", "LOAD", f"return '{secrets.token_hex(16)}'")
-        values = mark or "", own_mark, secrets.token_hex(8), int(is_whole)
-        await server.call("EVAL", _ADOPT, len(keys), *keys, *values)
-    raise RedisError("it does not keep the scripts that it is given")
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.mark = b""
+        self._keys = keys
+        self._replaced: set[bytes] = set()  # a former primary that is failed back to still has its own
+
+    async def adopt(self, server: Pipeline, moved_from: Pipeline | None) -> str:
+        """Make the state safe to use with this server process, and return its identity.
+
+        `moved_from` is the node that has just redirected this worker here.
+        """
+        for _ in range(_MOST_TRIES):
+            mark, identity = await server.call("HMGET", self._keys[0], "server", "identity")
+            may_be_whole = bool(mark and identity) and mark not in self._replaced
+            if may_be_whole and await _has_script(server, mark):
+                self._replaced |= {self.mark} - {mark}
+                self.mark = mark
+                return str(identity.decode())
+            is_whole = bool(may_be_whole and moved_from and await _has_handed_over(moved_from, mark))
+            own_mark = await server.call("SCRIPT", "LOAD", f"return '{secrets.token_hex(16)}'")
+            values = mark or "", own_mark, secrets.token_hex(8), int(is_whole)
+            await server.call("EVAL", _ADOPT, len(self._keys), *self._keys, *values)
+        raise RedisError("it does not keep the scripts that it is given")
 
 
 async def _has_script(server: Pipeline, sha: bytes) -> bool:

@@ -1,7 +1,7 @@
 """The admission store on Redis, which workers share across hosts. Its logic is in `lua/`."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha1
 from typing import Any, Self
 
@@ -17,15 +17,18 @@ from redis.exceptions import (
 )
 
 from saltgate.gateway.admission import script
-from saltgate.gateway.admission.adoption import adopt
+from saltgate.gateway.admission.adoption import Adoption
 from saltgate.gateway.admission.operations import AdmissionStoreError, BatchResult, OperationBatch
 from saltgate.gateway.redis_servers.pipeline import Pipeline
 from saltgate.gateway.redis_servers.primaries import ClusterPrimaries, Primaries, primaries_of
+from saltgate.gateway.redis_servers.program import Program
 from saltgate.gateway.redis_servers.sharding import hash_tag, slot_of
 from saltgate.gateway.redis_servers.url import FAILURES, RedisUrl, RedisUrlError
 
-_SHA = sha1(script.SCRIPT.encode(), usedforsecurity=False).hexdigest()
-_PAUSES = (0, 0, 0.005, 0.01, 0.02) + (0.05,) * 100  # while a slot moves, or the cluster elects a primary
+_PAUSES = (0, 0, 0, 0.005, 0.01, 0.02) + (0.05,) * 100  # while a slot moves, or the cluster elects a primary
+_MOVE_MS = 3000  # after a longer silence, a slot may have moved and its new node have failed over as well
+
+_Request = Callable[[Pipeline], Awaitable[Any]]
 
 
 class RedisStore:
@@ -44,10 +47,12 @@ class RedisStore:
         self.slot = slot_of(tag := hash_tag(shard, url.shards))
         prefix = f"saltgate:{place}:{{{tag}}}" if url.kind == "cluster" else f"saltgate:{place}"
         self._keys = [f"{prefix}:{name}:v{script.STATE_VERSION}" for name in ("admission", "due")]
-        self._run_script = "EVALSHA", _SHA, len(self._keys), *self._keys
+        self._adoption = Adoption(self._keys)
+        self._sha = ""
         self._server: Pipeline | None = None
         self._adopted_on: Pipeline | None = None
         self._is_doubted = False
+        self._applied_ms = 0
 
     @classmethod
     def shards(cls, url: str, place: str) -> list[Self]:
@@ -67,15 +72,19 @@ class RedisStore:
     @classmethod
     async def try_all(cls, stores: Sequence[Self]) -> dict[int, BaseException]:
         """The errors of the shards that do not run the script. If none does, the first is raised."""
-        nothing = OperationBatch(worker_id="", after=0, serial=1, now_ms=0, operations=[])
-        results = await asyncio.gather(*(store.apply(nothing) for store in stores), return_exceptions=True)
+        results = await asyncio.gather(*(one._call(one._try) for one in stores), return_exceptions=True)
         failures = {shard: one for shard, one in enumerate(results) if isinstance(one, BaseException)}
         if len(failures) == len(stores):
             raise failures[0]
         return failures
 
     async def apply(self, batch: OperationBatch) -> BatchResult:
-        answer = await self._call(*self._run_script, script.encode(batch))
+        encoded = script.encode(batch)
+        answer = await self._call(
+            lambda server: server.call("EVALSHA", self._sha, len(self._keys), *self._keys, encoded),
+            follows_move=batch.now_ms < self._applied_ms + _MOVE_MS,
+        )
+        self._applied_ms = batch.now_ms
         try:
             result = script.decode(answer)
         except msgspec.DecodeError as error:
@@ -90,54 +99,73 @@ class RedisStore:
 
     async def delete(self) -> None:
         """Remove the shard's keys, and close the connections."""
-        await self._call("UNLINK", *self._keys)
+        await self._call(lambda server: server.call("UNLINK", *self._keys))
         await self.close()
 
     async def close(self) -> None:
         await self.primaries.close()
 
-    async def _call(self, *command: Any) -> Any:
+    @property
+    def _script(self) -> bytes:
+        """Only the process that has adopted the state has it, which tells of a failover behind a proxy."""
+        return b"%b-- %b" % (script.SCRIPT.encode(), self._adoption.mark)
+
+    async def _try(self, server: Pipeline) -> None:
+        """It runs the plain script, since Redis would keep one of `_script`'s kind for each trial."""
+        if self.primaries.url.kind != "server" and (program := await Program.of(server)).replicates_scripts:
+            raise RedisError(f"{program} would hide a failover's lost writes; use 7 or later")
+        nothing = OperationBatch(worker_id="", after=0, serial=1, now_ms=0, operations=[])
+        sha = await server.call("SCRIPT", "LOAD", script.SCRIPT)
+        await server.call("EVALSHA", sha, len(self._keys), *self._keys, script.encode(nothing))
+
+    async def _call(self, request: _Request, *, follows_move: bool = False) -> Any:
         try:
             if self._is_doubted:
                 await self._leave_server()
-            return await self._call_the_primary(command)
+            return await self._call_the_primary(request, follows_move)
         except FAILURES as error:
             self.identity = ""
             await self._leave_server()
             cause = str(error) or "it does not answer"
             if isinstance(error, MovedError | ClusterCrossSlotError) and self.primaries.url.kind != "cluster":
                 cause = "it is part of a cluster, so its URL must begin with redis+cluster://"
+            elif isinstance(error, AskError | TryAgainError) and not isinstance(error, MovedError):
+                cause = (
+                    f"slot {self.slot} is half moved; if its move has stopped, run redis-cli --cluster fix"
+                )
             raise AdmissionStoreError(f"cannot use Redis: {cause}") from error
 
-    async def _call_the_primary(self, command: tuple[Any, ...]) -> Any:
-        """Sends the command again only after an error which says that it was not applied."""
-        moved_from, pauses = None, iter(_PAUSES)
+    async def _call_the_primary(self, request: _Request, follows_move: bool) -> Any:
+        """Sends the request again only after an error which says that it was not applied."""
+        owner, moved_from, lacks_script = self._server if follows_move else None, None, False
+        pauses = iter(_PAUSES)
         while True:
             try:
                 if not (server := self._server) or server.is_closed:
                     server = self._server = await self.primaries.serving(self.slot)
-                if server is not self._adopted_on:
-                    self.identity = await adopt(server, self._keys, moved_from)
+                if lacks_script or server is not self._adopted_on:
+                    self.identity = await self._adoption.adopt(server, moved_from)
+                    self._sha = sha1(self._script, usedforsecurity=False).hexdigest()
                     self._adopted_on = server
-                return await server.call(*command)
+                if lacks_script:
+                    await server.call("SCRIPT", "LOAD", self._script)
+                return await request(server)
             except (NoScriptError, AskError, TryAgainError, ClusterDownError) as refusal:
                 if (pause := next(pauses, None)) is None:
                     raise
-                if isinstance(refusal, MovedError):
-                    moved_from = moved_from or self._server
-                await self._prepare_to_repeat(refusal)
+                lacks_script = isinstance(refusal, NoScriptError)
+                if isinstance(refusal, MovedError | ClusterDownError):
+                    moved_from = owner if isinstance(refusal, MovedError) and self._server is owner else None
+                    self._look_elsewhere(refusal)
+                # An ASK is waited out: while a slot moves, its new node refuses a script that lacks a key.
                 await asyncio.sleep(pause)
 
-    async def _prepare_to_repeat(self, refusal: RedisError) -> None:
-        """An ASK is waited out: while a slot moves, its new node refuses a script that lacks either key."""
-        if self._server and isinstance(refusal, NoScriptError):
-            await self._server.call("SCRIPT", "LOAD", script.SCRIPT)
-        elif self._server and isinstance(refusal, MovedError):
-            if not isinstance(self.primaries, ClusterPrimaries):
-                raise refusal
-            self._server, self._adopted_on = self.primaries.redirected(self._server, refusal), None
-        elif isinstance(refusal, ClusterDownError):
-            self._server = self._adopted_on = None
+    def _look_elsewhere(self, refusal: MovedError | ClusterDownError) -> None:
+        if not isinstance(self.primaries, ClusterPrimaries):
+            raise refusal
+        source, self._server, self._adopted_on = self._server, None, None
+        if source and isinstance(refusal, MovedError):
+            self._server = self.primaries.redirected(source, refusal)
 
     async def _leave_server(self) -> None:
         server, self._server, self._adopted_on, self._is_doubted = self._server, None, None, False

@@ -12,6 +12,7 @@ from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.doctor.findings import Finding, Setup
 from saltgate.gateway.redis_servers.pipeline import Pipeline
 from saltgate.gateway.redis_servers.primaries import ClusterPrimaries, SentinelPrimary
+from saltgate.gateway.redis_servers.program import Program
 from saltgate.gateway.redis_servers.sharding import SLOTS
 from saltgate.gateway.redis_servers.url import FAILURES, Address
 
@@ -61,11 +62,10 @@ async def _check(stores: list[RedisStore]) -> AsyncIterator[Finding]:
 
 
 async def _check_primary(server: Pipeline, address: Address | None) -> Finding:
-    place, greeting = f"{address}: " if address else "", await server.call("HELLO", 2)
-    name, version = (greeting[greeting.index(field) + 1].decode() for field in (b"server", b"version"))
-    program = f"{place}{name.title()} {version}"
-    if address and int(version.partition(".")[0]) < 7:
-        return Finding("FAIL", "redis", f"{program} would hide a failover's lost writes; use 7 or later")
+    running = await Program.of(server)
+    program = f"{address}: {running}" if address else str(running)
+    if running.replicates_scripts:
+        return Finding("warn", "redis", f"{program} may hide lost writes if it fails over; use 7 or later")
     try:
         lines = (await server.call("INFO", "memory")).decode().splitlines()
     except ResponseError:

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import signal
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -15,6 +17,7 @@ from saltgate.gateway.admission import membership
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.store import migrate
+from tests.gateway.admission.test_stores import Worker
 from tests.gateway.admission.test_workers import ONE_EACH, Backend, begin_held, is_served, served, status
 from tests.gateway.caching.test_failures import READ, WRITTEN, Shop
 from tests.gateway.stores.test_one_store import start
@@ -134,6 +137,45 @@ async def test_moving_a_slot_under_load_costs_no_error_and_no_rebuilding(cluster
         await eventually(lambda enough=enough: len(statuses) > enough)
     load.cancel()
     assert (set(statuses), identities(cluster.workers[0])) == ({200}, before)
+
+
+async def test_a_slot_that_stays_half_moved_is_explained_and_one_that_moved_unseen_is_emptied(
+    nodes, monkeypatch
+):
+    monkeypatch.setattr("saltgate.gateway.admission.redis._PAUSES", (0, 0, 0))
+    idle, busy = (Worker(RedisStore(nodes.url, "moved"), name) for name in ("idle", "busy"))
+    for worker in idle, busy:
+        await worker.join()
+    source = nodes.primary_of(slot := idle.store.slot)
+    next(steps := nodes.moving_slot(slot, next(one for one in nodes.primaries if one is not source)))
+    with pytest.raises(op.AdmissionStoreError, match=f"slot {slot} is half moved"):
+        await busy.send()
+    list(steps)
+    idle.now_ms += 60_000  # time enough for the new node to take writes, and to lose them in a failover
+    assert (await idle.send()).lost
+    nodes.move_slot(slot, source)
+    for worker in idle, busy:
+        await worker.store.close()
+
+
+async def test_a_node_that_hangs_keeps_no_other_shards_tenant_waiting(cluster, nodes):
+    caller = await cluster.caller(credit=1)
+    hung = nodes.primary_of(store_of(cluster, caller).slot)
+    other, waits = await caller_not_on(cluster, hung), []
+    hung.process.send_signal(signal.SIGSTOP)
+    try:
+        refused = asyncio.gather(*(status(worker, caller) for worker in cluster.workers))
+        while not refused.done():
+            for worker in cluster.workers:
+                began = time.monotonic()
+                assert await status(worker, other) == 200
+                waits.append(time.monotonic() - began)
+            await asyncio.sleep(0.2)
+    finally:
+        hung.process.send_signal(signal.SIGCONT)
+    assert (await refused, max(waits) < 2) == ([503, 503], True)
+    await cluster.recover()
+    assert await served(cluster, caller, 2) == 1
 
 
 async def test_a_worker_is_retired_only_from_the_shards_where_it_is_silent(cluster):

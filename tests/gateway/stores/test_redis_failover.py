@@ -13,6 +13,7 @@ from saltgate.billing.core.errors import StoreError
 from saltgate.gateway.admission import membership
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.redis import RedisStore
+from saltgate.gateway.redis_servers.program import Program
 from tests.gateway.admission.test_stores import ONE_SLOT, Worker, cap, coverage, prefix_of, writing
 from tests.gateway.admission.test_workers import ONE_EACH, begin_held, status
 from tests.gateway.stores.test_one_store import start
@@ -90,16 +91,73 @@ async def test_nothing_is_kept_of_a_snapshots_holds_rates_or_pending_leases(save
 
 
 async def test_a_new_connection_to_the_same_server_loses_nothing(saved):
-    server, new_worker = saved
+    _, new_worker = saved
     await (one := new_worker("one")).join()
     assert await one.fits(**ONE_SLOT)
-    server.run("SCRIPT", "FLUSH")
-    assert (await one.admit(**ONE_SLOT)).decision == "refused"  # the script was loaded again
-    await one.store.close()
-    await one.join([one.hold(**ONE_SLOT)])
     identity = one.store.identity
     await one.store.close()
     assert ((await one.admit(**ONE_SLOT)).decision, one.store.identity) == ("refused", identity)
+
+
+async def test_a_flush_of_scripts_costs_one_rebuilding_however_many_workers_come_back(saved):
+    server, new_worker = saved
+    workers, identities = [new_worker(name) for name in "abcd"], set()
+    for worker in workers:
+        await worker.join()
+    server.run("SCRIPT", "FLUSH")
+    await asyncio.gather(*(worker.send() for worker in workers[:2]))
+    for worker in workers:
+        outcome = await worker.join(roster="abcd")
+        identities.add(worker.store.identity)
+    assert (outcome.awaited, len(identities)) == ([], 1)
+
+
+def copy_state(source, target):
+    for key in source.run("KEYS", "saltgate:*"):
+        target.run("RESTORE", key, "0", source.run("DUMP", key), "REPLACE")
+
+
+@pytest.fixture
+async def pair(redis_url):
+    """Two servers, and two workers that have joined the first through an address that can be moved."""
+    async with AsyncExitStack() as stack:
+        old, new = (stack.enter_context(running_redis()) for _ in range(2))
+        address = stack.enter_context(forwarding_to(old.port))
+        workers = [Worker(RedisStore(f"redis://127.0.0.1:{address.port}", "place"), name) for name in "ab"]
+        for worker in workers:
+            stack.push_async_callback(worker.store.close)
+            await worker.join()
+        yield old, new, address, *workers
+
+
+async def test_a_failover_behind_a_proxy_that_keeps_the_connection_is_noticed(pair):
+    old, new, _, one, two = pair
+    await RedisStore.check(new.url, "another installation")
+    copy_state(old, new)
+    assert await one.fits(amount="1", caps=cap("1"))
+    two.store._server.call = (behind := RedisStore(new.url, "place").primaries).at(None).call
+    assert (await two.send(op.Admit(two.hold(amount="1", caps=cap("1")), 0))).lost
+    assert (await two.join(roster="ab")).awaited == ["a"]
+    await behind.close()
+
+
+async def test_failing_back_to_a_primary_that_kept_running_forgets_no_request(pair):
+    old, new, address, *workers = pair
+    for server, history in (new, []), (old, [op.AddToRate("rate", 1, workers[0].now_ms)]):
+        address.target_port = server.port
+        for worker in workers:
+            await worker.store.close()
+            await worker.join(roster="ab", history=history)
+        assert await workers[0].fits(**ONE_A_MINUTE) == (server is new)
+
+
+async def test_a_trial_leaves_no_long_script_behind(saved):
+    server, _ = saved
+    sizes = []
+    for place in "abc":
+        await RedisStore.check(server.url, place)
+        sizes.append(server.info("memory")["used_memory_scripts"])
+    assert sizes[2] - sizes[0] < 2000
 
 
 @pytest.fixture
@@ -144,6 +202,13 @@ async def test_workers_on_two_primaries_do_not_retire_each_other(cluster):
 def group(redis_url):
     with running_sentinels(*FEW_RIGHTS, timeout_ms=5000) as running:
         yield running
+
+
+async def test_a_version_that_would_hide_lost_writes_stops_the_start(group, monkeypatch):
+    monkeypatch.setattr(Program, "of", lambda _: asyncio.sleep(0, Program("redis", "6.2.6")))
+    with pytest.raises(op.AdmissionStoreError, match=r"Redis 6\.2\.6 would hide"):
+        await RedisStore.check(group.url, "place")
+    await RedisStore.check(group.primary.url, "place")
 
 
 def test_a_gateway_follows_sentinel_and_its_limits_outlast_lost_writes(group, run, upstream, tmp_path):
