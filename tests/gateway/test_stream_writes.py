@@ -28,7 +28,7 @@ from saltgate.gateway.dialects.openai.completions import CompletionCall
 from saltgate.gateway.dialects.openai.response import respond
 from saltgate.gateway.dialects.openai.responses.answer import Answer
 from saltgate.gateway.dialects.openai.responses.call import ResponsesCall
-from saltgate.gateway.dialects.shared import ending_in_error, named_event
+from saltgate.gateway.dialects.shared import KEEP_ALIVE, ending_in_error, named_event
 from saltgate.gateway.errors import ApiError, model_failed
 from saltgate.gateway.http.replies import ReplyResponse
 from saltgate.gateway.inference.reply import Reply
@@ -193,6 +193,40 @@ async def test_what_came_before_a_failure_is_written_before_it():
         (0, {"content": "a"}),
     ]
     assert "It broke." in failure["error"]["message"]
+
+
+async def test_a_stream_that_was_kept_alive_names_the_fallback_that_takes_over():
+    call = ChatCall.parse(CHAT)
+    client = Client(lambda reply: respond(call, call.choices(), reply, patience=0))
+    await turns()
+    assert client.writes[0] == KEEP_ALIVE
+    assert client.reply.can_restart
+    client.reply.restart("fallback", client.reply.control, [])
+    client.reply.start(Tokens(1))
+    for text in "ab":
+        client.reply.put(Output(0, [ReplyPart("text", text)]))
+    await turns()
+    assert [(one["model"], text_in(one)) for one in events_in(client.writes[-1])] == [
+        ("fallback", "a"),
+        ("fallback", "b"),
+    ]
+    assert not client.reply.can_restart
+    client.task.cancel()
+
+
+async def test_a_reader_has_caught_up_only_once_all_its_writes_are_taken():
+    client = Client(chat)
+    client.is_reading.clear()
+    client.reply.start(Tokens(1))
+    client.reply.put(Output(0, [ReplyPart("text", "a")]))
+    await turns()
+    pacing = asyncio.create_task(client.reply.wait_until_caught_up())
+    await turns()
+    assert not pacing.done()
+    client.is_reading.set()
+    await turns()
+    assert pacing.done()
+    client.task.cancel()
 
 
 async def test_a_reader_that_is_far_behind_gets_every_output_in_writes_of_a_bounded_size():
