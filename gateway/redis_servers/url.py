@@ -32,6 +32,7 @@ _SEVERAL = re.compile(
     r"(?P<path>/[^?#@]*)?(?P<query>\?[^#]*)?",
     re.IGNORECASE,
 )
+_CUT_PASSWORD = re.compile(r"redis[\w+]*://[^/?#@]*:[^/?#@]*[/?#][^=]*@", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 # No URL can change these. A command whose answer was lost may have been applied, so it is never sent again.
 _FIXED_OPTIONS = {"retry": Retry(NoBackoff(), 0), "decode_responses": False, "protocol": 2}
@@ -67,6 +68,8 @@ class RedisUrl:
         url = re.sub(r"^valkey", "redis", url)  # its providers write its own name
         scheme = url.partition("://")[0].lower()
         kind: Kind = "sentinel" if "+sentinel" in scheme else "cluster" if "+cluster" in scheme else "server"
+        if _CUT_PASSWORD.match(url):  # its pieces would be taken for a host, a port or an option
+            raise RedisUrlError("the Redis URL has an @ after its host; percent-encode its password")
         try:
             parsed = cls._of(kind, url) if kind == "server" else cls._of_several(kind, url)
             parsed.connection()  # which checks the options, and does not connect

@@ -58,20 +58,23 @@ class Broadcast:
         self._own = f"{self._everyone}:{worker_id}"
         self._answer = answer
         self._publisher: Callable[[], Pipeline] | None = None  # while it listens
+        self._is_stalled = False  # Redis let a question time out, and has answered no ping since
         self._awaited: dict[str, asyncio.Queue[bytes]] = {}
 
     async def ask(self, question: bytes) -> Answers:
         bodies = [self._answer(question)]
-        if not self._publisher:
+        if not self._publisher or self._is_stalled:
             return Answers(bodies, is_complete=self._primaries is None)
         asked = _Message(secrets.token_hex(8), self._own, question)
         answers = self._awaited[asked.question_id] = asyncio.Queue()
+        listeners = 0
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 listeners = await self._send(self._everyone, asked)
                 while len(bodies) < listeners:
                     bodies.append(await answers.get())
-        except FAILURES:
+        except FAILURES as error:
+            self._is_stalled = isinstance(error, TimeoutError) and not listeners
             return Answers(bodies, is_complete=False)
         finally:
             del self._awaited[asked.question_id]
@@ -99,8 +102,9 @@ class Broadcast:
             async with asyncio.timeout(_PING_SECONDS):
                 await channels.send_command(self._subscribe, self._own, self._everyone)
                 await channels.read_response()
-            self._publisher = partial(primaries.at, address)
+            self._publisher, self._is_stalled = partial(primaries.at, address), False
             while await self._take_messages(channels):
+                self._is_stalled = False
                 with suppress(*FAILURES):  # the primary serves on without its sentinels
                     if await primaries.locate(slot_of(_TAG)) != address:
                         return

@@ -21,6 +21,13 @@ def test_a_cluster_has_several_hosts_and_a_number_of_shards():
     assert "p@ss" not in repr(url)
 
 
+@pytest.mark.parametrize(
+    "url", ["redis://a:1/0?password=p@ss", "redis://:p@ss@a:1/0", "unix://:p@ss@/run/a@b"]
+)
+def test_an_at_sign_that_cannot_mislead_is_accepted(url):
+    assert RedisUrl.parse(url).options["password"] == "p@ss"
+
+
 def test_sentinels_have_their_own_user_and_password():
     login = "sentinel_username=watcher&sentinel_password=hunter3"
     url = RedisUrl.parse(f"redis+sentinel://app:hunter2@a,b:5000/my%20service/3?{login}")
@@ -41,7 +48,9 @@ def test_sentinels_have_their_own_user_and_password():
         ("redis+cluster://:hunter2@a,,b", "must look like redis+cluster://"),
         ("redis+cluster://:hunter2@a:70000", "must look like redis+cluster://"),
         ("redis+cluster://:hunter2@::1:7000", "must look like redis+cluster://"),
-        ("redis+cluster://app:12/hunter2@a", "must look like redis+cluster://"),
+        ("redis+cluster://app:12/hunter2@a", "percent-encode its password"),
+        ("redis://:12/hunter2@a", "percent-encode its password"),
+        ("redis://app:12?hunter2@a", "percent-encode its password"),
         ("redis+cluster://:hunter2@a/1", "only database 0"),
         ("redis+cluster://:hunter2@a?shards=0", "from 1 to"),
         ("redis+cluster://:hunter2@a?shards=many", "from 1 to"),

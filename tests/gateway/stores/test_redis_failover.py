@@ -1,6 +1,7 @@
 """A Redis that lacks its latest writes, or is no longer the only primary. No worker may admit against it."""
 
 import asyncio
+import signal
 import uuid
 from contextlib import AsyncExitStack
 
@@ -14,6 +15,7 @@ from saltgate.gateway.admission import membership
 from saltgate.gateway.admission import operations as op
 from saltgate.gateway.admission.redis import RedisStore
 from saltgate.gateway.redis_servers.program import Program
+from saltgate.gateway.status import broadcast
 from tests.gateway.admission.test_stores import ONE_SLOT, Worker, cap, coverage, prefix_of, writing
 from tests.gateway.admission.test_workers import ONE_EACH, begin_held, status
 from tests.gateway.stores.test_one_store import start
@@ -149,6 +151,28 @@ async def test_failing_back_to_a_primary_that_kept_running_forgets_no_request(pa
             await worker.store.close()
             await worker.join(roster="ab", history=history)
         assert await workers[0].fits(**ONE_A_MINUTE) == (server is new)
+
+
+async def test_a_server_that_hangs_keeps_only_one_question_to_the_workers_waiting(redis_url, monkeypatch):
+    monkeypatch.setattr(broadcast, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(broadcast, "_PING_SECONDS", 1.5)
+    with running_redis() as server:
+        asker = broadcast.Broadcast(server.url, "place", "one", bytes)
+        listening = asyncio.create_task(asker.listen())
+
+        async def is_answered():
+            return (await asker.ask(b"")).is_complete
+
+        await eventually(is_answered)
+        server.process.send_signal(signal.SIGSTOP)
+        assert not await is_answered()
+        monkeypatch.setattr(broadcast, "_ANSWER_SECONDS", 60)
+        assert not await asyncio.wait_for(is_answered(), 1)
+        server.process.send_signal(signal.SIGCONT)
+        await eventually(is_answered)
+        listening.cancel()
+        await asyncio.wait([listening])
+        await asker.close()
 
 
 async def test_a_trial_leaves_no_long_script_behind(saved):
