@@ -43,14 +43,8 @@ class Saltgate:
     log: Path
 
     def admin(self, method: str, path: str, **options: Any) -> Any:
-        headers = {"authorization": f"Bearer {self.admin_key}"}
-        url = f"{self.url}/admin/v1{path}"
         return (
-            httpx.request(
-                method, url, headers=headers, timeout=120, trust_env=False, verify=_TRUST, **options
-            )
-            .raise_for_status()
-            .json()
+            request(method, f"{self.url}/admin/v1{path}", self.admin_key, **options).raise_for_status().json()
         )
 
     def listed(self, path: str) -> Iterator[dict[str, Any]]:
@@ -175,6 +169,11 @@ def running(
             yield url, process.pid
         finally:
             process.terminate()
+
+
+def request(method: str, url: str, key: str, **options: Any) -> httpx.Response:
+    headers = {"authorization": f"Bearer {key}"}
+    return httpx.request(method, url, headers=headers, timeout=120, trust_env=False, verify=_TRUST, **options)
 
 
 def answers(url: str, key: str | None = None) -> bool:

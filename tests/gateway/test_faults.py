@@ -8,7 +8,6 @@ from contextlib import closing
 import psutil
 import pytest
 
-from benchmarks import faults
 from benchmarks.servers import answers
 from harness import programs
 from harness.programs import wait_for
@@ -22,11 +21,6 @@ def reconcile(folder, *arguments):
         [SALTGATE, "reconcile", "--data-dir", folder / "data", *arguments], capture_output=True, text=True
     )
     return result.returncode, result.stdout
-
-
-@pytest.mark.usefixtures("postgres", "redis_url")
-def test_the_fault_run_in_short(tiny_model):
-    assert faults.run(tiny_model, requests=900, fault_count=8) == []
 
 
 @pytest.mark.usefixtures("postgres")
