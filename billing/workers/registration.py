@@ -65,8 +65,11 @@ class WorkerRegistration:
         """Whether another server may have taken over. Workers that share a Redis learn that from it."""
         return not self._is_shared and self.unrenewed_seconds > self._term.total_seconds()
 
-    async def register(self, dead: Collection[str]) -> bool:
-        """Register, or return false while another store is in use. The `dead` have nothing spooled."""
+    async def register(self, dead: Collection[str], old: Collection[str]) -> bool:
+        """Register, or return false while another store is in use.
+
+        The `dead` have nothing spooled. The `old` are of release 0.1.0, and are known to be running.
+        """
         waiting_since, self._waiting_since = self._waiting_since, None  # a failure starts the wait anew
         began, store_id = time.monotonic(), self._store_id()
         async with self._database.write() as tx:
@@ -77,7 +80,7 @@ class WorkerRegistration:
             has_waited = tx.now - (waiting_since or tx.now) >= _TIME_TO_RENEW
             gone = {
                 one.id for one in conflicts if _is_dead(one, dead) or (has_waited and _expired(one, tx.now))
-            }
+            }.difference(old)
             await registry.deregister(tx, gone)
             if not (conflicts := [one for one in conflicts if one.id not in gone]):
                 await registry.register(tx, self._row(store_id, tx.now))
@@ -103,9 +106,7 @@ class WorkerRegistration:
 
     def _shares(self, other: RegisteredWorker, store_id: str) -> bool:
         """One shard in common is enough, since others may be out of reach or just emptied."""
-        if other.store_id is None:
-            return self._is_shared
-        ours, theirs = store_id.split(","), other.store_id.split(",")
+        ours, theirs = store_id.split(","), (other.store_id or "").split(",")
         return len(ours) == len(theirs) and any(set(ours).intersection(theirs))
 
     def _row(self, store_id: str, now: datetime) -> RegisteredWorker:
@@ -114,9 +115,16 @@ class WorkerRegistration:
         )
 
     def _log_conflict(self, other: RegisteredWorker) -> None:
-        if (other.store_id or "").startswith(_IN_MEMORY):
+        if other.store_id is None:
+            _log.error(
+                "not serving: a server of release 0.1.0 uses this database, so credit could be spent twice. "
+                "This one takes over when all of those have stopped",
+                worker=other.id,
+            )
+            return
+        if other.store_id.startswith(_IN_MEMORY):
             place = "its memory"
-        elif self._is_shared and (other.store_id or "").count(",") != self._store_id().count(","):
+        elif self._is_shared and other.store_id.count(",") != self._store_id().count(","):
             place = "Redis with another number of shards"
         else:
             place = "another Redis" if self._is_shared else "Redis"

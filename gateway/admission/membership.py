@@ -76,11 +76,11 @@ class Membership:
         """Do what is due: replay dead workers' spools, join, retire those who are gone, restore leases."""
         try:
             await self._replay_orphans()
-            # It registers first, so that the totals have all that a server before this one spent.
-            if (lost := await self._lost_but_reachable()) and await self._registration.register(
-                self._replayed
-            ):
-                await self._rebuilder.join(lost)
+            if lost := await self._lost_but_reachable():
+                # It registers first, so that the totals have all that a server before this one spent.
+                old = await self._shards.workers_of_first_release()
+                if await self._registration.register(self._replayed, old):
+                    await self._rebuilder.join(lost)
             await self._retire_the_gone()
             if lacking := [link for link in self._shards.links if link.is_open and link.latest.lacks_leases]:
                 await self._rebuilder.restore_leases(lacking)

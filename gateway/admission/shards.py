@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from saltgate.billing.core.clock import Clock
+from saltgate.gateway.admission import first_release
 from saltgate.gateway.admission.client import AdmissionClient
 from saltgate.gateway.admission.linger import Linger
 from saltgate.gateway.admission.memory import MemoryStore
@@ -21,6 +22,7 @@ class Shards:
 
     def __init__(self, redis_url: str | None, place: str, worker_id: str, clock: Clock) -> None:
         self.worker_id = worker_id
+        self._place = place
         self.in_redis = RedisStore.shards(redis_url, place) if redis_url else []
         stores: Sequence[AdmissionStore] = self.in_redis or [MemoryStore()]
         linger = Linger()
@@ -51,6 +53,14 @@ class Shards:
         for item in items:
             divided[self.of(tenant_of(item))].append(item)
         return divided
+
+    async def workers_of_first_release(self) -> set[str]:
+        """Those that keep this worker from joining for the first time."""
+        if not self.in_redis or self.has_joined.is_set():
+            return set()
+        return await first_release.running_workers(
+            self.in_redis[0].primaries, self._place, self.links[0].now_ms()
+        )
 
     async def wait_until_all_joined(self) -> None:
         for link in self.links:

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from contextlib import AsyncExitStack, ExitStack
 
+import msgspec
 import psutil
 import pytest
 
@@ -92,6 +93,20 @@ async def test_a_silent_server_on_another_host_is_waited_for_as_long_as_it_could
     assert not second.is_ready
     cluster.books.advance(seconds=1)
     await eventually(lambda: second.is_ready)
+
+
+async def test_a_worker_of_the_first_release_is_waited_for_until_its_heartbeats_stop(cluster, redis_url):
+    redis = cluster._stack.enter_context(running_redis())
+    await (earlier := await start(cluster, "one", redis.url)).close()
+    await cluster.books.do(registry.register, registry.RegisteredWorker("wrk_old", None, None, None, None))
+    beat = msgspec.msgpack.encode({"wrk_old": {"serial": 9, "seen_ms": earlier._shards.links[0].now_ms()}})
+    redis.run("HSET", f"saltgate:{earlier.installation_id}:admission:v2", "workers", beat)
+    worker = await start(cluster, "two", redis.url)
+    cluster.books.advance(seconds=14)
+    await worker._membership.tend()
+    assert (worker.is_ready, await cluster.books.do(registry.registered_ids)) == (False, ["wrk_old"])
+    cluster.books.advance(seconds=1)
+    await eventually(lambda: worker.is_ready)
 
 
 async def test_one_that_was_taken_for_dead_stops_serving(cluster):
