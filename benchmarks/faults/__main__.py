@@ -35,7 +35,7 @@ _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 @click.option(
     "--minutes", type=click.FloatRange(0, 600), default=25, show_default=True, help="Of traffic, at most."
 )
-@click.option("--clients", type=click.IntRange(6, 600), default=144, show_default=True)
+@click.option("--clients", type=click.IntRange(6, 600), default=240, show_default=True)
 def main(redis: str, requests: int, faults: int, minutes: float, clients: int) -> None:
     load = Load(clients, min(_MOST_ENGINE_REQUESTS / requests, _LARGEST_ENGINE_SHARE))
     told_to_stop = _keep_signals_from_the_servers()

@@ -4,9 +4,7 @@ A general client takes several times the processor time for a request, and repea
 """
 
 import asyncio
-import random
 import re
-import time
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -14,7 +12,6 @@ import msgspec
 
 BROKEN = OSError, asyncio.IncompleteReadError
 
-_LIFE_SECONDS = 3  # at most, so that a worker which has been replaced soon has its share again
 _LENGTH = re.compile(rb"\ncontent-length: (\d+)")
 _REQUEST_ID = re.compile(rb"\nx-request-id: (\S+)")
 
@@ -31,15 +28,12 @@ class Connection:
     def __init__(self, url: str) -> None:
         self._address = urlsplit(url)
         self._writer: asyncio.StreamWriter | None = None
-        self._renew_at = 0.0
 
     async def open(self) -> None:
-        if self._writer is None or time.monotonic() > self._renew_at:
-            self.close()
+        if self._writer is None:
             self._reader, self._writer = await asyncio.open_connection(
                 self._address.hostname, self._address.port
             )
-            self._renew_at = time.monotonic() + random.uniform(0, _LIFE_SECONDS)
 
     async def post(self, path: str, key: str, body: object, idempotency_key: str | None = None) -> Head:
         assert self._writer

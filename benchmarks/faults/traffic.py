@@ -15,7 +15,7 @@ from benchmarks.faults.seen import Seen, Tenant, Usage
 
 _BACKOFF_SECONDS = 0.4
 _REPLY_SECONDS = 90
-_DOCUMENT_SECONDS = 4
+_MOST_DOCUMENT_SECONDS = 30
 _LEAST_PREPAID_ENGINE_SHARE = 0.05  # only there do holds grow
 _ONLY_E = {"stop": "e", "logit_bias": {ord("e"): 100}}
 
@@ -47,7 +47,11 @@ class Client:
         self._first_reply: tuple[str, Usage] | None = None  # to the request that is being repeated
 
     async def run(self, pause_seconds: float, stop: Event) -> None:
+        phase = self._seen.phase
         while not stop.is_set():
+            if phase != self._seen.phase:  # so that a worker which has been replaced gets its share again
+                phase = self._seen.phase
+                self._connection.close()
             request, self._first_reply = self._next_request(), None
             for _ in range(3 if request.idempotency_key else 1):
                 began = time.monotonic()
@@ -75,7 +79,8 @@ class Client:
         document = None
         if chance() < 0.5:
             # New documents keep coming, and each is asked about by several clients at once.
-            document = int(time.monotonic() / _DOCUMENT_SECONDS) - self._random.choice([0, 0, 0, 1, 20])
+            seconds = min(1 / self._engine_share, _MOST_DOCUMENT_SECONDS)
+            document = int(time.monotonic() / seconds) - self._random.choice([0, 0, 0, 1, 10])
             messages.insert(
                 0, {"role": "system", "content": f"{document:<24}", "cache_control": {"ttl": "1h"}}
             )
