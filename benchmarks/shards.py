@@ -86,11 +86,11 @@ def report(setups: dict[str, Setup]) -> bool:
         cpu = setup.cpu_of(setup.primaries)
         share = f"({cpu / most:.2f})" if most else ""
         print(f"{name:34}{setup.requests:9,}{cpu:11.0f} {share:6}{setup.cpu_of(setup.replicas):9.0f}")
-    cluster, one = setups[_CLUSTER], setups[_ONE]
+    cluster = setups[_CLUSTER]
     times = [cluster.scripts[primary] for primary in cluster.primaries]
     shares = [own / sum(times) for own in times]
     print("Each primary's share of the scripts' time:", ", ".join(f"{share:.1%}" for share in shares))
-    is_cheap = not most or one.cpu_of(one.primaries) <= MOST_OF_THE_BASELINE * most
+    is_cheap = not most or cluster.cpu_of(cluster.primaries) <= MOST_OF_THE_BASELINE * most
     return is_cheap and max(shares) <= MOST_OF_THE_SCRIPTS
 
 
