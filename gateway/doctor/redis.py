@@ -112,4 +112,5 @@ async def _check_cluster(
     if counts[0]:
         yield Finding("ok", "redis", text)
     else:
-        yield Finding("warn", "redis", f"{text}; one without any does none of admission's work")
+        remedy = f"give them equal ranges of slots, and the URL ?shards={len(counts)} or a multiple"
+        yield Finding("warn", "redis", f"{text}; one without any does none of admission's work, so {remedy}")

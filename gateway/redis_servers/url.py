@@ -16,7 +16,7 @@ from redis.exceptions import RedisClusterException, RedisError
 FAILURES = (RedisError, RedisClusterException, OSError)
 """All that a client raises when Redis cannot be used. A timeout is an `OSError`."""
 
-DEFAULT_SHARDS = 12
+DEFAULT_SHARDS = 3  # the primaries of the smallest cluster. Each further shard divides the batches again
 MOST_SHARDS = 120
 SENTINEL_SECONDS = 1
 

@@ -74,7 +74,7 @@ def redis_server(missing):
     [
         ("redis_server", [], "will not evict our keys"),
         ("redis_server", ["compose.sentinel.yaml"], "3 of 3 sentinels answer, with a quorum"),
-        ("valkey", ["compose.cluster.yaml"], "have 4, 4, 4 of 12 shards"),
+        ("valkey", ["compose.cluster.yaml"], "have 1, 1, 1 of 3 shards"),
     ],
 )
 def test_the_servers_come_together_and_take_only_the_gateways_password(

@@ -67,14 +67,12 @@ def test_a_bad_url_is_explained_without_its_password(url, words):
     assert "hunter2" not in str(error.value)
 
 
-@pytest.mark.parametrize("primaries", [2, 3, 4, 6, 12])
-def test_equal_ranges_of_slots_get_equal_shares_of_the_tenants(primaries):
-    slots = [
-        key_slot(f"a:{{{hash_tag(shard, DEFAULT_SHARDS)}}}:b".encode()) for shard in range(DEFAULT_SHARDS)
-    ]
-    assert set(Counter(slot * primaries // SLOTS for slot in slots).values()) == {DEFAULT_SHARDS // primaries}
+@pytest.mark.parametrize(("primaries", "shards"), [(3, DEFAULT_SHARDS), *((n, 12) for n in (2, 3, 4, 6, 12))])
+def test_equal_ranges_of_slots_get_equal_shares_of_the_tenants(primaries, shards):
+    slots = [key_slot(f"a:{{{hash_tag(shard, shards)}}}:b".encode()) for shard in range(shards)]
+    assert set(Counter(slot * primaries // SLOTS for slot in slots).values()) == {shards // primaries}
     tenants = [new_id("ten", system_clock()) for _ in range(1000)]
-    shares = Counter(slots[shard_of(tenant, DEFAULT_SHARDS)] * primaries // SLOTS for tenant in tenants)
+    shares = Counter(slots[shard_of(tenant, shards)] * primaries // SLOTS for tenant in tenants)
     assert max(shares.values()) < 1000 / primaries + 100
 
 

@@ -34,7 +34,7 @@ from tests.support.server import serve_upstream
 def nodes(redis_url):
     """No node is taken for failed by itself, however slow the machine is."""
     with running_cluster(*FEW_RIGHTS, timeout_ms=60_000) as running:
-        running.url = as_app(running.url)
+        running.url = f"{as_app(running.url)}?shards=12"  # so that a primary has several
         yield running
 
 
@@ -114,7 +114,7 @@ async def test_leases_come_back_to_their_own_shards(cluster, nodes):
 
 async def test_a_worker_with_another_number_of_shards_does_not_serve(cluster, nodes, monkeypatch):
     monkeypatch.setattr("saltgate.gateway.services._START_SECONDS", 0.3)
-    other = await start(cluster, "three", f"{nodes.url}?shards=6")
+    other = await start(cluster, "three", nodes.url.replace("shards=12", "shards=6"))
     assert [worker.is_ready for worker in cluster.workers] == [True, True, False]
     assert await status(other, await cluster.caller()) == 503
 
@@ -222,7 +222,7 @@ def test_the_doctor_looks_at_every_primary_and_names_closed_shards(run, upstream
             node.run("CLUSTER", "DELSLOTS", str(RedisStore(nodes.url, "place", 1).slot))
         output = said(run(f"doctor --port 0 --upstream m={upstream.url} --redis-url {nodes.url}"), 1)
     for words in (
-        "of 12 shards, these are closed: 1. ",
+        "of 3 shards, these are closed: 1. ",
         "1 of the cluster's slots have no node",
         "no replica could take over from 127.0.0.1:",
     ):
