@@ -153,6 +153,7 @@ def test_a_rank_that_cannot_load_is_reported(tiny_model, tmp_path, monkeypatch, 
         rank.resume() if mishap == "files" else rank.kill()
         return loaded
 
+    monkeypatch.setenv("PYTHONFAULTHANDLER", "1")  # so that the rank is not forked, with torch imported
     monkeypatch.setattr(ModelSource, "load", load_then_fail)
     with pytest.raises(ModelError, match=cause):
         LLM(model, tensor_parallel_size=2, threads=1, **EXACT)

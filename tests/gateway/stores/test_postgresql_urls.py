@@ -11,6 +11,7 @@ from sqlalchemy import text
 
 from harness import programs
 from saltgate.billing.core.errors import StoreError
+from saltgate.billing.core.store import durability
 from saltgate.billing.core.store.database import Database
 from tests.support.commands import said
 from tests.support.databases import execute
@@ -34,6 +35,7 @@ def rented(postgres):
         (server.data / "pg_hba.conf").write_text(rules)
         server.start()
         server.url = f"postgresql://app:{ENCODED}@127.0.0.1:{server.port}/books"
+        execute(server.url, f"CREATE SEQUENCE {durability.SEQUENCE}")
         yield server
 
 
