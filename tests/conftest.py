@@ -39,8 +39,8 @@ structlog.configure(
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Two more than there are cores, because many tests wait for a timer or a disk."""
-    return min(len(os.sched_getaffinity(0)) + 2, 5)
+    """One more than there are cores, because many tests wait for a timer or a disk."""
+    return min(len(os.sched_getaffinity(0)) + 1, 5)
 
 
 def pytest_configure(config):

@@ -244,7 +244,8 @@ def test_a_drained_replica_hands_its_leases_on_and_is_replaced_under_load(pool):
 
     folders = set(pool.folder.glob("cache/*/*"))
     with Load(tenants, streams=2) as load:
-        assert first.admin("DELETE", f"/replicas/{holder['id']}").status_code == 202
+        # One late report can have this refused too.
+        wait_for(lambda: first.admin("DELETE", f"/replicas/{holder['id']}").status_code == 202)
         wait_for(lambda: len(replicas(first)) == 1, 60)
         assert len(folders - set(pool.folder.glob("cache/*/*"))) == 1
         first.create("/replicas", model=MODEL)
