@@ -76,11 +76,9 @@ class Requester:
     def change_owner(self, owner: str, budget: TimeBudget | None) -> None:
         """Give the request to `owner`, together with what it has cost so far."""
         on_loop, in_turns = self._loop_seconds, self._turn_seconds
-        if on_loop or in_turns:
-            self._charge(-on_loop, -in_turns)
+        self._charge(-on_loop, -in_turns)
         self.owner, self._budget = owner, self._budget and budget  # an exemption stays
-        if on_loop or in_turns:
-            self._charge(on_loop, in_turns)
+        self._charge(on_loop, in_turns)
 
     def exempt(self) -> None:
         """Refund the request's time and charge no more, because it is paid for or is the operator's."""
@@ -182,7 +180,7 @@ class Requester:
         self._uncharged_seconds = 0
 
     def _charge(self, on_loop: float, in_turns: float) -> None:
-        if self._budget:
+        if self._budget and (on_loop or in_turns):
             self._loop_seconds += on_loop
             self._turn_seconds += in_turns
             self._budget.charge(self.owner, on_loop + in_turns)

@@ -3,19 +3,16 @@ from itertools import islice
 from saltgate.billing.metering.attribution.names import MOST_TAGS, recorded_name
 from saltgate.gateway.errors import invalid
 from saltgate.gateway.http.access import TenantRequest
-from saltgate.gateway.http.headers import header, headers_by_name
+from saltgate.gateway.http.headers import header
 from saltgate.gateway.inference.request import TAGS_HEADER, Origin
 from saltgate.gateway.telemetry.observation import TRACE_HEADERS
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 
 _TAGS_HEADER = TAGS_HEADER.encode()
-_READ_HERE = frozenset((b"idempotency-key", _TAGS_HEADER, *map(str.encode, TRACE_HEADERS)))
 
 
 def origin_of(request: TenantRequest) -> Origin:
-    if _READ_HERE.isdisjoint(headers_by_name(request.scope)):
-        return Origin(request.auth, None, {})
     key = header(request.scope, b"idempotency-key")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_LENGTH:
         message = f"The header 'Idempotency-Key' must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters."

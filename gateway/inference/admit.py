@@ -42,11 +42,8 @@ class Admission:
     ) -> Permit:
         """Takes all that the request needs, or raises and keeps nothing. Enter the permit at once."""
         terms = self._terms(caller, request, target.model, claim)
-        tenant = terms.caller.tenant
-        salt = self.catalog.cache_salt(tenant, request.caching.salt, request.caching.key)
-        reservation = (
-            await self._reserve(terms, request, target) if tenant.reserved_tokens_per_minute else None
-        )
+        salt = self.catalog.cache_salt(terms.caller.tenant, request.caching.salt, request.caching.key)
+        reservation = await self._reserve(terms, request, target)
         try:
             terms = replace(terms, tier="reserved") if reservation else terms
             leases = await self.leasing.claims(terms, request.caching, request.prompts, target, salt)
@@ -97,10 +94,10 @@ class Admission:
         self, terms: RequestTerms, request: InferenceRequest, target: Target
     ) -> Reservation | None:
         """Takes reserved tokens for the longest possible reply, since its tier cannot change halfway."""
-        sampling, context = request.sampling, target.member.backend.max_model_len
-        if request.tier not in tiers.MAY_BE_RESERVED or not (
-            (most := request.max_tokens) is not None or context
-        ):
+        if not terms.caller.tenant.reserved_tokens_per_minute or request.tier not in tiers.MAY_BE_RESERVED:
+            return None
+        sampling, most, context = request.sampling, request.max_tokens, target.member.backend.max_model_len
+        if most is None and not context:
             return None
         tokens = sum(
             one.tokens + sampling.n * (max((context or 0) - one.tokens, 1) if most is None else most)

@@ -1,11 +1,12 @@
 """Which shard a tenant belongs to, and where in a cluster a shard lies. Every worker must agree on both."""
 
-from binascii import crc_hqx
 from functools import cache, lru_cache
 from hashlib import blake2b
 from itertools import count
 
-SLOTS = 16384
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+SLOTS = REDIS_CLUSTER_HASH_SLOTS
 _NEAR = 16  # slots. Looking for an exact one would take thousands of tries for each shard
 
 
@@ -15,7 +16,7 @@ def shard_of(tenant_id: str, shards: int) -> int:
 
 
 def slot_of(tag: str) -> int:
-    return crc_hqx(tag.encode(), 0) % SLOTS
+    return key_slot(tag.encode())
 
 
 @cache

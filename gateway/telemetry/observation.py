@@ -18,6 +18,8 @@ from saltgate.billing.accounts.schemas import Caller
 from saltgate.billing.activity.recorder import ActivityRecorder
 from saltgate.billing.activity.status import RunningPhase
 from saltgate.billing.metering.schemas import Timings, UsageRecord
+from saltgate.billing.prices.tokens import Tokens
+from saltgate.billing.prices.usage import Usage
 from saltgate.engine.sampling_params import SamplingParams
 from saltgate.gateway.telemetry import logs, metrics
 from saltgate.gateway.telemetry.histogram import BatchHistogram
@@ -73,11 +75,10 @@ class Observer:
         # Each series is written once for all the records of a batch.
         while self._used:
             labels, records = self._used.popitem()
-            with suppress(OSError):  # no room for a new series
-                _count(*labels, records)
+            _count(*labels, records)
         while self._seconds:
             (histogram, more_labels), seconds = self._seconds.popitem()
-            with suppress(OSError):
+            with suppress(OSError):  # no room for a new series
                 _series(histogram, *more_labels).observe_all(seconds)
 
     def note(self, record: UsageRecord, labels: tuple[str, ...], seconds: float, error: str | None) -> None:
@@ -93,22 +94,20 @@ class Observer:
 
 
 def _count(tenant: str, model: str, status: str, records: list[UsageRecord]) -> None:
-    uncached = read = written = output = drafted = accepted = 0
-    for record in records:
-        tokens = record.tokens
-        uncached, read, output = uncached + tokens.uncached, read + tokens.cache_read, output + tokens.output
-        written += sum(tokens.cache_write.values())
-        drafted, accepted = drafted + record.speculation.drafted, accepted + record.speculation.accepted
-    _series(metrics.requests, model, status).inc(len(records))
-    _series(metrics.tenant_requests, tenant, model, status).inc(len(records))
-    by_class = {"uncached": uncached, "cache_read": read, "cache_write": written, "output": output}
-    for token_class, count in by_class.items():
+    _add(len(records), metrics.requests, model, status)
+    _add(len(records), metrics.tenant_requests, tenant, model, status)
+    if drafted := sum(record.speculation.drafted for record in records):
+        _add(drafted, metrics.drafted_tokens, model)
+        _add(sum(record.speculation.accepted for record in records), metrics.accepted_tokens, model)
+    for (token_class, _), count in Usage.of(sum((record.tokens for record in records), Tokens())).items():
         if count:
-            _series(metrics.tokens, model, token_class).inc(count)
-            _series(metrics.tenant_tokens, tenant, model, token_class).inc(count)
-    if drafted:
-        _series(metrics.drafted_tokens, model).inc(drafted)
-        _series(metrics.accepted_tokens, model).inc(accepted)
+            _add(count, metrics.tokens, model, token_class)
+            _add(count, metrics.tenant_tokens, tenant, model, token_class)
+
+
+def _add(count: int, counter: Counter, *labels: str) -> None:
+    with suppress(OSError):  # no room for a new series
+        _series(counter, *labels).inc(count)
 
 
 class Observation:
